@@ -1,0 +1,1 @@
+"""What services, workers and clients say to each other. No policy lives here."""

@@ -1,0 +1,124 @@
+"""The kinds of message, and the field types that they share."""
+
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
+
+from refab_common.errors import BadInput
+from refab_common.units import parse_duration
+
+
+def rfc3339(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+
+
+def _epoch_seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    moment = datetime.fromisoformat(value)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", value):
+        raise BadInput(f"{value!r} is not a name; use up to 128 letters, digits and _ . + -")
+    return value
+
+
+def _text(value: str) -> str:
+    if re.search("[\0\ud800-\udfff]", value):
+        raise BadInput(f"{value!r} holds a NUL or bytes that are not UTF-8")
+    return value
+
+
+def _thousandths(value: float) -> float:
+    if abs(value * 1000 - round(value * 1000)) > 1e-6:
+        raise BadInput(f"{value} is finer than a thousandth")
+    return int(value) if value == int(value) else value
+
+
+Time = Annotated[
+    float,
+    BeforeValidator(_epoch_seconds),
+    PlainSerializer(rfc3339, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+"""Seconds since 1970 in Python, RFC 3339 in JSON."""
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Name = Annotated[str, AfterValidator(_name)]
+Text = Annotated[str, AfterValidator(_text)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+"""The SHA-256 of a file in the store."""
+
+Amount = Annotated[int | float, Field(ge=0, le=1_000_000), AfterValidator(_thousandths)]
+"""CPUs or GPUs, which may be fractional."""
+
+
+class Model(BaseModel):
+    """Readers ignore fields that they do not know, so a newer writer can add some."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class UserModel(Model):
+    """Written by a person, so an unknown key is a mistake."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Message(Model):
+    """An input of a core. Its name on the wire comes from its class: `JobStarted` is `job-started`."""
+
+    type: ClassVar[str]
+    registry: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.type = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
+        if Message.registry.setdefault(cls.type, cls).__module__ != cls.__module__ and "[" not in cls.type:
+            raise TypeError(f"two messages are called {cls.type}")
+
+
+class Event(Message):
+    """A fact, published for every service."""
+
+
+class WorkerEvent(Event):
+    """An event that one worker must act on."""
+
+    node: str
+    worker: str
+    """The incarnation addressed: a node's later workers ignore the event."""
+
+
+class Notice(Message):
+    """An input from a core's own process: a timer, or the result of an effect."""
+
+
+Reply = TypeVar("Reply", bound=Model)
+
+
+class Request(Message, Generic[Reply]):
+    """Sent to one service, which replies with the model in the brackets."""
+
+    service: ClassVar[str]
+
+
+class Command(Request[Reply], Generic[Reply]):
+    """Changes state, so it is an input of the core and is answered after the commit."""
+
+
+class Query(Request[Reply], Generic[Reply]):
+    """Reads committed state and changes nothing."""
+
+
+class Done(Model):
+    """The reply that has nothing to add."""
+
+
+class Reason(Model):
+    code: str = Field(min_length=1)
+    message: str = Field(min_length=1)

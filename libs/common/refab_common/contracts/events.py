@@ -1,0 +1,286 @@
+"""Every event, grouped by who publishes it."""
+
+from typing import Any
+
+from refab_common.contracts.base import Event, Model, Reason, Time, WorkerEvent
+from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, State
+from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+
+# The scheduler
+
+
+class JobSubmitted(Event):
+    """A job or an array was accepted."""
+
+    job: str
+    jobs: int
+    owner: str
+    shape: str
+    spec: JobSpec
+
+
+class BuildRequested(Event):
+    """A shape's jobs are to be placed. The accelerator's rebuild names the region that it loaded for them."""
+
+    shape: str
+    job: str
+    rebuild: bool = False
+    region: RegionId | None = None
+
+
+class AllocationRequested(Event):
+    """A claim, to be granted whole or not at all."""
+
+    allocations: tuple[Allocation, ...]
+
+
+class AllocationFailed(Event):
+    """No node can take a shape now. `job` is the first in its queue."""
+
+    shape: str
+    job: str
+    needs: Shape
+    waiting: int
+    reason: Reason
+
+
+class DemandChanged(Event):
+    """The number of a shape's jobs that found no place. It is 0 when the last has left."""
+
+    shape: str
+    job: str | None
+    needs: Shape
+    waiting: int
+
+
+class Batch(Model):
+    program: Program
+    runs: tuple[Run, ...]
+
+
+class JobsAssigned(WorkerEvent):
+    """Jobs join the end of an allocation's queue."""
+
+    allocation: Allocation
+    batches: tuple[Batch, ...]
+
+
+class JobsRecallRequested(WorkerEvent):
+    """Return these jobs if they have not started. With `stop`, end those that have."""
+
+    allocation: str
+    runs: tuple[Run, ...]
+    stop: bool = False
+
+
+class AllocationCloseRequested(WorkerEvent):
+    """The allocation gets no more jobs, and any that it still has are to be ended."""
+
+    allocation: str
+
+
+class JobRequeued(Event):
+    """An attempt ended, and the job waits for another."""
+
+    job: str
+    reason: Reason
+
+
+class JobHeld(Event):
+    job: str
+    indexes: str | None = None
+    """Set when `job` is an array: which of its jobs."""
+    reason: Reason
+
+
+class JobReleased(Event):
+    job: str
+    indexes: str | None = None
+
+
+class JobFinished(Event):
+    job: str
+    indexes: str | None = None
+    state: State
+    exit_code: int | None = None
+    reason: Reason | None = None
+
+
+class WorkerDismissed(WorkerEvent):
+    """The worker may exit: its results are committed, or another worker has taken its node's name."""
+
+
+# The inventory
+
+
+class NodeChanged(Event):
+    """A node's whole tree, after any change to it."""
+
+    node: Node
+
+
+class NodeReportRequested(WorkerEvent):
+    """An unreachable node was heard again, and offers nothing until it has reported."""
+
+
+class AllocationGranted(Event):
+    allocations: tuple[Allocation, ...]
+
+
+class AllocationRefused(Event):
+    allocations: tuple[str, ...]
+    reason: Reason
+
+
+class AllocationReleased(Event):
+    allocation: str
+
+
+class RegionLocked(Event):
+    """None of the region's functions is allocated, and none will be until it is unlocked."""
+
+    region: RegionId
+    worker: str
+    generation: int
+
+
+class RegionLockRefused(Event):
+    region: RegionId
+    reason: Reason
+
+
+# The accelerator
+
+
+class ImageAdded(Event):
+    image: Image
+
+
+class BuildDeferred(Event):
+    """Why a shape's functions are not there yet."""
+
+    shape: str
+    reason: Reason
+
+
+class RegionLockRequested(Event):
+    """Stop allocating from the region, and lock it once it is idle."""
+
+    region: RegionId
+
+
+class RegionUnlockRequested(Event):
+    region: RegionId
+
+
+class ReprogramRequested(WorkerEvent):
+    region: RegionId
+    generation: int
+    image: Image
+
+
+class DeviceReprogrammed(Event):
+    region: RegionId
+    image: Image
+    seconds: float
+
+
+class ReprogramFailed(Event):
+    region: RegionId
+    image: str
+    reason: Reason
+
+
+# Workers
+
+
+class NodeReported(Event):
+    """What a node has, with its regions as they were read back."""
+
+    node: Node
+
+
+class NodeLeaving(Event):
+    node: str
+    worker: str
+
+
+class RegionReadBack(Event):
+    """What a region holds after a load was tried, or refused."""
+
+    region: RegionId
+    worker: str
+    generation: int
+    image: Image | None
+    seconds: float = 0
+    error: str | None = None
+
+
+class JobStarted(Event):
+    job: str
+    attempt: int
+    ticket: int
+    node: str
+    at: Time
+
+
+class JobUsageSampled(Event):
+    job: str
+    attempt: int
+    node: str
+    at: Time
+    memory_bytes: int
+    peak_memory_bytes: int
+    final: bool = False
+
+
+class JobExited(Event):
+    job: str
+    attempt: int
+    ticket: int
+    node: str
+    at: Time
+    outcome: Outcome
+    exit_code: int | None = None
+    detail: str | None = None
+    peak_memory_bytes: int | None = None
+    stdout_bytes: int | None = None
+    stderr_bytes: int | None = None
+
+
+class JobsReturned(Event):
+    """These jobs did not start here and never will."""
+
+    node: str
+    runs: tuple[Run, ...]
+
+
+class AllocationClosed(Event):
+    """No process of the allocation remains."""
+
+    allocation: str
+
+
+# Every service
+
+
+class InputSetAside(Event):
+    """An input made a service's step raise. It waits for an operator to retry or discard it."""
+
+    input: str
+    error: str
+
+
+class LocalInput(Model):
+    id: str
+    type: str
+    data: dict[str, Any]
+
+
+class StepRecorded(Event):
+    """All that is needed to run a step again. The step's time is the event's."""
+
+    settings: str
+    inputs: tuple[str | LocalInput, ...]
+    """In the order taken: events by id, and commands, timers and results in full."""
+    outputs: tuple[str, ...]

@@ -1,0 +1,144 @@
+"""What a job is, and what becomes of it."""
+
+import hashlib
+import re
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
+from refab_common.contracts.resources import FunctionCounts
+from refab_common.errors import BadInput
+from refab_common.indexes import Indexes
+from refab_common.units import MIB
+
+MAX_COMMAND_BYTES = 128 * 1024
+
+State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
+Stream = Literal["stdout", "stderr"]
+Outcome = Literal["exited", "time-limit", "stopped", "cannot-start", "missing-folder", "interrupted", "lost"]
+"""How an attempt ended: `stopped` is by cancel or hold, `interrupted` by its worker leaving."""
+
+
+def job_id(submission: int, index: int | None) -> str:
+    return str(submission) if index is None else f"{submission}.{index}"
+
+
+def parse_job_id(text: str) -> tuple[int, int | None]:
+    match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,10}))?", text)
+    if not match:
+        raise BadInput(f"{text!r} is not a job id; ids look like 42, or 42.7 for a job of an array")
+    return int(match[1]), None if match[2] is None else int(match[2])
+
+
+class Resources(UserModel):
+    cpus: Amount = 1
+    memory_bytes: int = Field(default=128 * MIB, gt=0, le=2**60)
+    gpus: Amount = 0
+    functions: FunctionCounts = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _can_be_carved(self) -> Self:
+        if not self.cpus:
+            raise BadInput("cpus must be above 0")
+        if self.gpus > 1 and self.gpus % 1:
+            raise BadInput(f"gpus is a whole number, or a fraction below 1, not {self.gpus}")
+        return self
+
+
+class JobSpec(Resources):
+    """A job or an array, as its submitter describes it."""
+
+    command: tuple[Text, ...] = Field(min_length=1)
+    folder: Text = Field(pattern="^/", max_length=4096)
+    name: Text | None = Field(default=None, max_length=256)
+    array: Annotated[str, AfterValidator(lambda text: str(Indexes.parse(text)))] | None = None
+    time_limit: float | None = Field(default=None, gt=0, le=10**9)
+    """Seconds for each attempt."""
+    retries: int = Field(default=0, ge=0, le=1000)
+    priority: int = Field(default=0, ge=-(10**9), le=10**9)
+    rerun: bool = True
+    """Whether it may run again when nobody knows how far an attempt got."""
+    hold: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_started(self) -> Self:
+        if not self.command[0]:
+            raise BadInput("the command's first word, the program, is empty")
+        if sum(len(word.encode()) + 3 for word in self.command) > MAX_COMMAND_BYTES:
+            raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
+        return self
+
+
+class Shape(Resources):
+    """All that placement looks at. Jobs of one shape share a queue and a verdict."""
+
+    model_config = Model.model_config | {"extra": "ignore"}
+
+    owner: str
+    namespace: str
+    priority: int = 0
+    rerun: bool = True
+
+    @classmethod
+    def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
+        fields = {name: getattr(spec, name) for name in cls.model_fields if name in JobSpec.model_fields}
+        return cls(**fields | {"functions": dict(sorted(spec.functions.items()))}, owner=owner, namespace=namespace)
+
+    @cached_property
+    def id(self) -> str:
+        # Defaults are left out so that a new field does not rename the shapes that are stored.
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
+
+
+class Run(Model):
+    """One attempt, as handed to a worker."""
+
+    ticket: int
+    """New for every hand-over, so a report about an earlier one is recognised."""
+    job: str
+    attempt: int
+
+
+class Program(Model):
+    """What the jobs of one submission have in common."""
+
+    command: tuple[str, ...]
+    folder: str
+    environment: Digest | None = None
+    time_limit: float | None = None
+
+
+class Attempt(Model):
+    number: int
+    node: str
+    started_at: Time | None = None
+    ended_at: Time | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    """128 plus the signal's number, if a signal ended it."""
+    peak_memory_bytes: int | None = None
+    stdout_bytes: int | None = None
+    stderr_bytes: int | None = None
+
+
+class Job(Model):
+    id: str
+    name: str
+    owner: str
+    submitted_at: Time
+    state: State
+    reason: Reason | None
+    exit_code: int | None
+    peak_memory_bytes: int | None
+    attempts: tuple[Attempt, ...]
+    spec: JobSpec
+    counts: dict[State, int] | None = None
+    """Set when this stands for a whole array: its jobs by state."""
+
+    @model_validator(mode="after")
+    def _says_why_it_waits(self) -> Self:
+        if self.state in ("pending", "held") and self.reason is None:
+            raise ValueError(f"a {self.state} job needs a reason")
+        return self

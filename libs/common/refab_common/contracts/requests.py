@@ -1,0 +1,245 @@
+"""Every command and query, with its reply, grouped by the service that answers it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason, Time
+from refab_common.contracts.jobs import Job, JobSpec, State, Stream
+from refab_common.contracts.resources import Image, NodeState
+
+# The scheduler
+
+
+class Submitted(Model):
+    id: str
+    jobs: int
+    warnings: tuple[str, ...] = ()
+
+
+class SubmitJob(Command[Submitted]):
+    service = "scheduler"
+    spec: JobSpec
+    environment: Digest | None = None
+    """A JSON object of variables, in the file store."""
+    owner: str
+    namespace: str = "default"
+    key: str = Field(min_length=1, max_length=128)
+    """Sending the same key again within an hour gives the same job."""
+
+
+class Changed(Model):
+    id: str
+    jobs: int
+
+
+class ChangeJob(Command[Changed]):
+    """Refused if none of the id's jobs is in a state that the action applies to."""
+
+    service = "scheduler"
+    job: str
+    action: Literal["cancel", "hold", "release"]
+    user: str
+
+
+class GetJob(Query[Job]):
+    service = "scheduler"
+    job: str
+
+
+class JobPage(Model):
+    jobs: tuple[Job, ...]
+    next: str | None = None
+    """Pass it as `after` for more. A page can be empty and still have a next."""
+
+
+class ListJobs(Query[JobPage]):
+    """Jobs in the order of their ids. With `fold`, an array is one entry."""
+
+    service = "scheduler"
+    job: str | None = None
+    state: State | None = None
+    user: str | None = None
+    name: str | None = None
+    since: Time | None = None
+    fold: bool = False
+    after: str | None = None
+    limit: int = Field(default=500, ge=1, le=1000)
+
+
+class Counts(Model):
+    jobs: dict[State, int]
+    """Has every state, with 0 where there is none."""
+
+
+class CountJobs(Query[Counts]):
+    service = "scheduler"
+
+
+class Progress(Counts):
+    settled: bool
+    """Whether every job has ended or is held."""
+
+
+class AwaitJobs(Query[Progress]):
+    """Answered as soon as the jobs have settled, or after `patience` seconds."""
+
+    service = "scheduler"
+    jobs: tuple[str, ...] = Field(min_length=1, max_length=50_000)
+    patience: float = Field(default=0, ge=0, le=2)
+
+
+class Explanation(Reason):
+    id: str
+    state: State
+    advice: str | None = None
+    """What would change it."""
+    nodes: dict[str, int] = Field(default_factory=dict)
+    """For a pending job: how many nodes each reason rules out."""
+
+
+class ExplainJob(Query[Explanation]):
+    service = "scheduler"
+    job: str
+
+
+# The inventory
+
+
+class Use(Model):
+    total: int | float
+    used: int | float
+
+
+class NodeView(Model):
+    name: str
+    state: NodeState
+    cpus: Use
+    memory_bytes: Use
+    gpus: Use
+    labels: dict[str, str]
+    devices: int
+
+
+class RegionView(Model):
+    index: int
+    image: str | None
+    state: Literal["blank", "ready", "draining", "loading", "offline"]
+    functions: dict[str, Use]
+
+
+class DeviceView(Model):
+    node: str
+    name: str
+    driver: str
+    type: str
+    fixed: bool
+    regions: tuple[RegionView, ...]
+
+
+class NodePage(Model):
+    nodes: tuple[NodeView, ...]
+    devices: tuple[DeviceView, ...]
+    next: str | None = None
+
+
+class ListNodes(Query[NodePage]):
+    """Nodes in the order of their names, with their devices."""
+
+    service = "inventory"
+    after: str | None = None
+
+
+# The accelerator
+
+
+class AddImage(Command[Image]):
+    """An image of the same name is replaced. Regions that hold the old one keep it until their next load."""
+
+    service = "accelerator"
+    image: Image
+
+
+class Images(Model):
+    images: tuple[Image, ...]
+
+
+class ListImages(Query[Images]):
+    service = "accelerator"
+
+
+# The monitor
+
+
+class Peaks(Model):
+    peaks: dict[str, int]
+
+
+class GetPeaks(Query[Peaks]):
+    """The peak so far of attempts that are running, given as job id and attempt number."""
+
+    service = "monitor"
+    attempts: dict[str, int]
+
+
+class OutputChunk(Model):
+    model_config = Model.model_config | {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
+
+    data: bytes
+    length: int
+    """How much of the stream the monitor has in all."""
+    path: str
+    """The live file, on the monitor's machine."""
+
+
+class ReadOutput(Query[OutputChunk]):
+    """Up to 512 KiB from `offset`. If there is nothing yet, waits up to `patience` seconds for some."""
+
+    service = "monitor"
+    job: str
+    attempt: int = Field(ge=1)
+    stream: Stream
+    offset: int = Field(default=0, ge=0)
+    patience: float = Field(default=0, ge=0, le=2)
+
+
+# The gateway
+
+
+class FileChunk(Model):
+    model_config = OutputChunk.model_config
+
+    data: bytes
+    size: int
+
+
+class ReadFile(Query[FileChunk]):
+    """Up to 512 KiB of a stored file, for a worker."""
+
+    service = "gateway"
+    digest: Digest
+    offset: int = Field(default=0, ge=0)
+
+
+# Every service that has a core. The sender names it: `scheduler`, or `worker.NODE`.
+
+
+class BadEvent(Model):
+    id: str
+    type: str
+    data: str
+    error: str
+    at: Time
+
+
+class BadEvents(Model):
+    events: tuple[BadEvent, ...]
+
+
+class ListSetAside(Query[BadEvents]):
+    pass
+
+
+class ResolveSetAside(Command[Done]):
+    input: str
+    action: Literal["retry", "discard"]

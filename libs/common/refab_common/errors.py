@@ -1,0 +1,34 @@
+"""The errors that users see. Each message names the cause and, where there is one, the next step."""
+
+
+class RefabError(Exception):
+    code = "error"
+    exit_status = 1
+
+
+class Refused(RefabError):
+    """The request was well formed, but the cluster will not do it."""
+
+    code = "refused"
+
+
+class NotFound(Refused):
+    code = "not-found"
+
+
+class BadInput(RefabError, ValueError):
+    """Also a ValueError, so that pydantic reports it against the field that caused it."""
+
+    code = "bad-input"
+    exit_status = 2
+
+
+class Unreachable(RefabError):
+    code = "unreachable"
+    exit_status = 3
+
+
+def error_for(code: str, message: str) -> RefabError:
+    """Rebuild an error that crossed the bus or HTTP."""
+    kinds = {kind.code: kind for kind in (Refused, NotFound, BadInput, Unreachable)}
+    return kinds.get(code, RefabError)(message)
