@@ -1,0 +1,82 @@
+"""Checks of what users type, and pydantic's complaints in their words."""
+
+import re
+import reprlib
+from collections.abc import Iterable
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from refab_common.contracts.resources import FunctionCounts
+from refab_common.errors import BadInput
+
+_MOST_ERRORS = 5
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a number",
+    "bool": "true or false",
+    "string": "text",
+    "path": "a path",
+    "list": "a list",
+    "tuple": "a list",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+}
+# pydantic adds these to a location to name a member of a union, or the key of a mapping.
+_NOT_KEYS = ("int", "float", "[key]")
+
+
+def parse_functions(values: Iterable[str]) -> dict[str, int]:
+    """Counts from words like `gzip` and `sha256:2`. A name that is repeated adds up."""
+    counts: dict[str, int] = {}
+    for value in values:
+        match = re.fullmatch(r"\s*([^:\s]+)\s*(?::\s*([0-9]{1,9})\s*)?", value)
+        if not match:
+            raise BadInput(f"{value!r} is not a function; write NAME or NAME:COUNT, like gzip or sha256:2")
+        counts[match[1]] = counts.get(match[1], 0) + int(match[2] or 1)
+    try:
+        return TypeAdapter(FunctionCounts).validate_python(counts)
+    except ValidationError as error:
+        raise BadInput(f"function {describe_errors(error)}") from None
+
+
+def describe_errors(error: ValidationError) -> str:
+    """One line that names each wrong field and what is wrong with it."""
+    problems = [f"{format_location(at)}: {cause}" if at else cause for at, cause in find_causes(error).items()]
+    if len(problems) > _MOST_ERRORS:
+        problems[_MOST_ERRORS:] = [f"and {len(problems) - _MOST_ERRORS} more"]
+    return "; ".join(problems)
+
+
+def find_causes(error: ValidationError) -> dict[tuple[int | str, ...], str]:
+    """What is wrong, by the keys and indexes that lead to it."""
+    causes: dict[tuple[int | str, ...], str] = {}
+    for detail in error.errors():
+        at = detail["loc"]
+        at = at[:-1] if at and at[-1] in _NOT_KEYS else at
+        # A list whose only item is wrong is also reported as too short.
+        if detail["type"] != "too_short" or not any(known[: len(at)] == at for known in causes):
+            causes[at] = _cause(detail)
+    return causes
+
+
+def format_location(at: Iterable[int | str]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at).removeprefix(".")
+
+
+def _cause(detail: ErrorDetails) -> str:
+    kind, given = detail["type"], reprlib.repr(detail["input"])
+    if kind == "value_error":
+        return detail["msg"].removeprefix("Value error, ")
+    if kind == "missing":
+        return "is missing; add it"
+    if kind == "extra_forbidden":
+        return "is not a known key; remove it or check its spelling"
+    if kind == "too_short":
+        return "must not be empty"
+    if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and kind.split("_")[0] in _EXPECTED:
+        return f"must be {_EXPECTED[kind.split('_')[0]]}, not {given}"
+    cause = re.sub(r"^\w+ should", "must", detail["msg"])
+    cause = cause.replace("greater than or equal to", "at least").replace("less than or equal to", "at most")
+    return f"{cause}, not {given}" if cause.startswith("must") else cause
