@@ -1,0 +1,1 @@
+"""A cluster on this machine: plain processes under one supervisor, with their state in one folder."""

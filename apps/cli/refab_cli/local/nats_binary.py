@@ -1,0 +1,36 @@
+"""Finding `nats-server`, and the command line that runs it for one user."""
+
+import os
+import shutil
+from pathlib import Path
+
+from refab_cli.local.files import write_private
+from refab_cli.local.system_packages import unpack_package, user_cache
+from refab_common.errors import BadInput, RefabError
+
+
+def find_nats_server() -> Path:
+    if chosen := os.environ.get("REFAB_NATS_SERVER"):
+        if found := shutil.which(chosen):
+            return Path(found).absolute()
+        raise BadInput(f"REFAB_NATS_SERVER is {chosen!r}, which is not a program; correct it or unset it")
+    # Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
+    if found := shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin"):
+        return Path(found).absolute()
+    try:
+        root = unpack_package("nats-server", user_cache())
+        for program in root.glob("usr/*bin/nats-server"):
+            return program
+        raise RefabError(f"{root} does not hold the program; delete that folder")
+    except (RefabError, OSError) as error:
+        raise RefabError(
+            f"nats-server is not on the PATH, and the system's package could not be unpacked: {error}\n"
+            "Install nats-server 2.9 or later with your package manager, or download it from "
+            "https://nats.io/download, then put it on the PATH or name it in REFAB_NATS_SERVER."
+        ) from None
+
+
+def nats_command(program: Path, config: Path, store: Path, port: int, token: str) -> list[str]:
+    """Write the config file, which keeps the token out of `ps`. Version 2.9 knows each of its settings."""
+    write_private(config, f'listen: "127.0.0.1:{port}"\nauthorization {{ token: "{token}" }}\n')
+    return [str(program), "--config", str(config), "--jetstream", "--store_dir", str(store)]

@@ -1,0 +1,37 @@
+"""PostgreSQL's programs: the machine's own, else unpacked into a cache."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from refab_cli.local.files import locked
+from refab_cli.local.system_packages import unpack_package, user_cache
+
+_DEBIAN_INITDB = "usr/lib/postgresql/*/bin/initdb"
+
+
+def find_postgres() -> tuple[Path, dict[str, str]]:
+    """Return the folder of `initdb` and `postgres`, and the variables that they need."""
+    if initdb := max(Path("/").glob(_DEBIAN_INITDB), default=None) or shutil.which("initdb"):
+        return Path(initdb).resolve().parent, {}
+    # Root runs them as nobody, who cannot enter root's home.
+    cache = Path("/var/cache/refab") if os.geteuid() == 0 else user_cache()
+    if shutil.which("apt-get"):
+        root = unpack_package("postgresql", cache)
+        libraries = [*root.glob("usr/lib/*-linux-*"), *root.glob("lib/*-linux-*")]
+        return max(root.glob(_DEBIAN_INITDB)).parent, {"LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries))}
+    if shutil.which("micromamba"):
+        return _from_conda_forge(cache) / "bin", {}
+    raise RuntimeError("the tests need PostgreSQL: put its initdb on the PATH, or start a Docker engine")
+
+
+def _from_conda_forge(cache: Path) -> Path:
+    prefix = cache / "postgresql-conda"
+    cache.mkdir(parents=True, exist_ok=True)
+    with locked(cache / "postgresql-conda.lock"):
+        if not (prefix / "complete").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "postgresql"], check=True)
+            (prefix / "complete").touch()
+    return prefix

@@ -1,0 +1,209 @@
+"""Real NATS and PostgreSQL servers on loopback: containers where a Docker engine answers, else local programs."""
+
+import asyncio
+import functools
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import asyncpg
+import pytest
+
+from refab_cli.local.nats_binary import find_nats_server, nats_command
+from refab_cli.local.ports import free_port
+from support.postgres_binaries import find_postgres
+from support.waiting import wait_until
+
+NATS_IMAGE = "nats:2.10-alpine"
+POSTGRES_IMAGE = "postgres:17-alpine"
+POSTGRES_OPTIONS = ["-c", "fsync=off", "-c", "max_connections=300"]
+
+
+@functools.cache
+def docker_answers() -> bool:
+    """Only an engine on this machine counts, since the tests share its loopback and its folders."""
+    import docker
+
+    host = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
+    if not host.startswith("unix://") or not Path(host.removeprefix("unix://")).is_socket():
+        return False
+    try:
+        with closing(docker.from_env(timeout=5)) as client:
+            return bool(client.ping())
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+@contextmanager
+def _container(image: str, command: list[str], ports: tuple[int, int], **options: Any) -> Iterator[None]:
+    from testcontainers.core.config import testcontainers_config
+    from testcontainers.core.container import DockerContainer
+
+    testcontainers_config.ryuk_disabled = True  # Its reaper would listen on every interface.
+    inside, outside = ports
+    container = DockerContainer(image, command=command, **options)
+    container.ports[f"{inside}/tcp"] = ("127.0.0.1", outside)  # `with_bind_ports` takes no address.
+    with container:
+        yield
+
+
+@contextmanager
+def _process(
+    command: list[Any], log: Path, answers: Callable[[], bool], stop: signal.Signals, **options: Any
+) -> Iterator[None]:
+    with log.open("ab") as output, subprocess.Popen(command, stdout=output, stderr=output, **options) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or answers(), f"{command[0]} to answer")
+            assert process.poll() is None, log.read_text()
+            yield
+        finally:
+            process.send_signal(stop)
+
+
+class NatsServer:
+    def __init__(self, folder: Path) -> None:
+        self.port = free_port()
+        self.token = secrets.token_hex(16)
+        self.url = f"nats://{self.token}@127.0.0.1:{self.port}"
+        self.store = folder / "store"
+        self._folder = folder
+        self._running: ExitStack | None = None
+
+    def start(self) -> None:
+        """Serve on the same port and store as before, and return once it answers."""
+        assert self._running is None, "NATS is already running"
+        self.store.mkdir(exist_ok=True)
+        if docker_answers():
+            server = _container(
+                NATS_IMAGE,
+                ["--jetstream", "--store_dir", "/store", "--auth", self.token],
+                (4222, self.port),
+                volumes=[(str(self.store), "/store", "rw")],
+                user=os.getuid(),
+            )
+        else:
+            command = nats_command(find_nats_server(), self._folder / "nats.conf", self.store, self.port, self.token)
+            server = _process(command, self._folder / "nats.log", self._answers, signal.SIGKILL)
+        self._running = ExitStack()
+        self._running.enter_context(server)
+        wait_until(self._answers, "NATS to answer")
+
+    def kill(self) -> None:
+        """As `kill -9` does."""
+        if self._running:
+            self._running.close()
+            self._running = None
+
+    def wipe(self) -> None:
+        """Lose the whole store."""
+        with self._stopped():
+            shutil.rmtree(self.store)
+
+    def save_store(self) -> Path:
+        with self._stopped():
+            return shutil.copytree(self.store, Path(tempfile.mkdtemp(dir=self._folder), "store"))
+
+    def restore_store(self, saved: Path) -> None:
+        """Lose all that was stored since `save_store` returned this copy."""
+        with self._stopped():
+            shutil.rmtree(self.store, ignore_errors=True)
+            shutil.copytree(saved, self.store)
+
+    @contextmanager
+    def _stopped(self) -> Iterator[None]:
+        """A server that was running is killed for the change and started again; a killed one stays down."""
+        was_running = self._running is not None
+        self.kill()
+        yield
+        if was_running:
+            self.start()
+
+    def _answers(self) -> bool:
+        try:
+            with socket.create_connection(("127.0.0.1", self.port), timeout=5) as connection:
+                return connection.recv(4) == b"INFO"
+        except OSError:
+            return False
+
+
+@dataclass(frozen=True)
+class PostgresServer:
+    port: int
+    password: str
+
+    def dsn(self, database: str = "postgres") -> str:
+        """For asyncpg itself."""
+        return f"postgresql://refab:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def fresh_url(self) -> str:
+        """A value for REFAB_DATABASE_URL whose databases do not exist yet."""
+        return self.dsn(f"test_{secrets.token_hex(6)}_{{service}}").replace("postgresql", "postgresql+asyncpg", 1)
+
+    def answers(self) -> bool:
+        async def connect() -> None:
+            await (await asyncpg.connect(self.dsn(), ssl=False)).close()
+
+        try:
+            asyncio.run(connect())
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+            return False
+        return True
+
+
+@contextmanager
+def _local_postgres(server: PostgresServer) -> Iterator[None]:
+    programs, variables = find_postgres()
+    # Not under pytest's own folder, which no other user can enter.
+    with tempfile.TemporaryDirectory(prefix="refab-postgres-") as name:
+        folder = Path(name)
+        options: dict[str, Any] = {"cwd": folder, "env": os.environ | variables | {"LC_ALL": "C"}}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        (folder / "password").write_text(server.password)
+        (folder / "password").chmod(0o644)
+        initdb = [programs / "initdb", "data", "-Urefab", "-Ascram-sha-256", "--pwfile=password", "-EUTF8", "--no-sync"]
+        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
+        postgres = [programs / "postgres", "-Ddata", "-h127.0.0.1", f"-p{server.port}", "-k", "", *POSTGRES_OPTIONS]
+        with _process(postgres, folder / "log", server.answers, signal.SIGQUIT, **options):
+            yield
+
+
+@pytest.fixture
+def nats_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[NatsServer]:
+    server = NatsServer(tmp_path_factory.mktemp("nats"))
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres_server() -> Iterator[PostgresServer]:
+    server = PostgresServer(free_port(), secrets.token_hex(16))
+    if docker_answers():
+        variables = {"POSTGRES_USER": "refab", "POSTGRES_PASSWORD": server.password}
+        running = _container(POSTGRES_IMAGE, POSTGRES_OPTIONS, (5432, server.port), env=variables)
+    else:
+        running = _local_postgres(server)
+    with running:
+        wait_until(server.answers, "PostgreSQL to answer")
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request: pytest.FixtureRequest) -> str | None:
+    """The value of REFAB_DATABASE_URL, which SQLite does without."""
+    return request.getfixturevalue("postgres_server").fresh_url() if request.param == "postgres" else None
