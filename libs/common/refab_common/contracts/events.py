@@ -283,4 +283,5 @@ class StepRecorded(Event):
     settings: str
     inputs: tuple[str | LocalInput, ...]
     """In the order taken: events by id, and commands, timers and results in full."""
-    outputs: tuple[str, ...]
+    outputs: tuple[str, str] | None
+    """The ids of its first and last event. Those between are numbered without a gap."""

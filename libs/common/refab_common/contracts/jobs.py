@@ -84,7 +84,8 @@ class Shape(Resources):
     @classmethod
     def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
         fields = {name: getattr(spec, name) for name in cls.model_fields if name in JobSpec.model_fields}
-        return cls(**fields | {"functions": dict(sorted(spec.functions.items()))}, owner=owner, namespace=namespace)
+        fields["functions"] = dict(sorted(spec.functions.items()))
+        return cls(**fields, owner=owner, namespace=namespace)
 
     @cached_property
     def id(self) -> str:

@@ -221,7 +221,7 @@ class ReadFile(Query[FileChunk]):
     offset: int = Field(default=0, ge=0)
 
 
-# Every service that has a core. The sender names it: `scheduler`, or `worker.NODE`.
+# Every service that has a core. The sender names it: `scheduler`, or `worker:NODE`.
 
 
 class BadEvent(Model):

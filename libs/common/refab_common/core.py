@@ -1,0 +1,197 @@
+"""The contract between a service's decisions and whatever runs them: the live runtime, a test or a simulation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter
+
+from refab_common.contracts.base import Done, Event, Message, Model, Notice
+from refab_common.contracts.events import InputSetAside
+from refab_common.contracts.requests import BadEvent, ResolveSetAside
+from refab_common.errors import NotFound, RefabError, Refused
+
+Snapshot = dict[str, dict[str, str]]
+"""Records as JSON, by kind and key."""
+
+Changes = dict[tuple[str, str], str | None]
+"""Records as JSON by kind and key, with None for one that was deleted."""
+
+Record = TypeVar("Record")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Restored(Notice):
+    """The first input after `restore`. Effects may have been cut short, so this is when to repeat them."""
+
+
+class Tick(Notice):
+    """The time that `next_deadline` named has come."""
+
+
+class StepRaised(Notice):
+    event: BadEvent
+
+
+@dataclass(slots=True)
+class Input:
+    body: Message
+    id: str = ""
+
+
+@dataclass(slots=True)
+class Step:
+    events: list[tuple[Event, str]] = field(default_factory=list)
+    """Each with the id of its cause."""
+    replies: dict[str, Model | RefabError] = field(default_factory=dict)
+    effects: list[object] = field(default_factory=list)
+    records: dict[tuple[str, str], object | None] = field(default_factory=dict)
+    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """History by table: stored for queries, and never read by the core."""
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+class Records(dict[str, Record], Generic[Record]):
+    """One kind of a core's lasting state. Whoever changes a record calls `put` or `drop`."""
+
+    def __init__(self, core: "Core", kind: str, record_type: type[Record]) -> None:
+        self._core, self._kind, self.record_type = core, kind, record_type
+        core.kinds[kind] = self
+
+    def put(self, key: str, record: Record) -> Record:
+        self[key] = self._core.out.records[self._kind, key] = record
+        return record
+
+    def drop(self, key: str) -> Record | None:
+        if key in self:
+            self._core.out.records[self._kind, key] = None
+        return self.pop(key, None)
+
+
+def handles(method: Method) -> Method:
+    """Marks the method that takes the message type named by its argument's annotation."""
+    method.handles = next(iter(get_type_hints(method).values()))  # type: ignore[attr-defined]
+    return method
+
+
+def handlers_of(owner: object) -> dict[type, Callable[[Any], Any]]:
+    members = {name: getattr(type(owner), name) for name in dir(type(owner))}
+    return {member.handles: getattr(owner, name) for name, member in members.items() if hasattr(member, "handles")}
+
+
+class Core:
+    """Decides, and nothing else: no I/O, no clock, no randomness.
+
+    A command's handler returns the reply, or raises a RefabError before it has changed anything.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, settings: Model) -> None:
+        self.settings_json = settings.model_dump_json()
+        self.kinds: dict[str, Records[Any]] = {}
+        self.set_aside = Records(self, "set-aside", BadEvent)
+        self.handlers = handlers_of(self)
+        self.out = Step()
+        self.now = 0.0
+        self.cause = ""
+
+    def step(self, now: float, inputs: Sequence[Input]) -> Step:
+        self.out, self.now = Step(), now
+        for taken in inputs:
+            self.cause = taken.id
+            handler = self.handlers[type(taken.body)]
+            if isinstance(taken.body, Event | Notice):
+                handler(taken.body)
+                continue
+            try:
+                self.out.replies[taken.id] = handler(taken.body)
+            except RefabError as refusal:
+                self.out.replies[taken.id] = refusal
+        self.decide()
+        return self.out
+
+    def next_deadline(self) -> float | None:
+        """When the core wants a Tick."""
+        return None
+
+    def snapshot(self) -> Snapshot:
+        return {
+            kind: {key: self._encode(kind, record) for key, record in records.items()}
+            for kind, records in self.kinds.items()
+            if records
+        }
+
+    def restore(self, snapshot: Mapping[str, Mapping[str, str]]) -> None:
+        for kind, records in self.kinds.items():
+            records.clear()
+            # Sorted, so that decisions do not depend on the order in which a database returns rows.
+            for key, body in sorted(snapshot.get(kind, {}).items(), key=lambda item: (len(item[0]), item[0])):
+                records[key] = _adapter(records.record_type).validate_json(body)
+        self.reindex()
+
+    def changes(self, step: Step) -> Changes:
+        return {at: None if record is None else self._encode(at[0], record) for at, record in step.records.items()}
+
+    def _encode(self, kind: str, record: object) -> str:
+        return _adapter(self.kinds[kind].record_type).dump_json(record).decode()
+
+    def emit(self, event: Event, cause: str | None = None) -> None:
+        self.out.events.append((event, cause or self.cause))
+
+    def archive(self, table: str, **row: object) -> None:
+        self.out.rows.setdefault(table, []).append(row)
+
+    def reindex(self) -> None:
+        """Rebuild whatever is derived from the records."""
+
+    def decide(self) -> None:
+        """Runs once a step, after its inputs, so that one pass serves a burst."""
+
+    def hold_subject_of(self, event: Message, problem: str) -> None:
+        """An event was set aside: stop work on what it was about, and give `problem` as the reason."""
+
+    @handles
+    def restored(self, notice: Restored) -> None:
+        pass
+
+    @handles
+    def tick(self, notice: Tick) -> None:
+        pass
+
+    @handles
+    def step_raised(self, notice: StepRaised) -> None:
+        bad = self.set_aside.put(notice.event.id, notice.event)
+        self.emit(InputSetAside(input=bad.id, error=bad.error))
+        if event := _reread(bad):
+            self.hold_subject_of(event, f"the {self.name} could not apply {bad.type} {bad.id} ({bad.error})")
+
+    @handles
+    def resolve_set_aside(self, command: ResolveSetAside) -> Done:
+        if (bad := self.set_aside.get(command.input)) is None:
+            raise NotFound(f"the {self.name} has not set {command.input} aside")
+        if command.action == "retry":
+            if (event := _reread(bad)) is None:
+                raise Refused(f"{bad.id} is still not a valid {bad.type}; discard it")
+            self.handlers[type(event)](event)
+        self.set_aside.drop(bad.id)
+        return Done()
+
+
+def apply_changes(snapshot: Snapshot, changes: Changes) -> None:
+    for (kind, key), body in changes.items():
+        if body is not None:
+            snapshot.setdefault(kind, {})[key] = body
+        elif snapshot.get(kind, {}).pop(key, None) and not snapshot[kind]:
+            del snapshot[kind]
+
+
+def _reread(bad: BadEvent) -> Message | None:
+    try:
+        event: Message = Message.registry[bad.type].model_validate_json(bad.data)
+    except ValueError:
+        return None
+    return event

@@ -1,0 +1,146 @@
+"""SQLite and PostgreSQL behind one call: `run` a function in a transaction."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, Double, Executable, Table, create_engine, literal_column, make_url, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.sql import ColumnElement
+
+from refab_common.errors import BadInput, RefabError
+
+Result = TypeVar("Result")
+
+
+class DatabaseAway(Exception):
+    """The transaction may or may not have been committed."""
+
+
+class Database(ABC):
+    clock: ClassVar[ColumnElement[float]]
+    """Seconds since 1970 by the database's clock, the only one that rivals for a lease share."""
+    migration_lock: ClassVar[str]
+
+    @abstractmethod
+    async def run(self, work: Callable[[Connection], Result]) -> Result: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def insert(self, table: Table) -> Any: ...
+
+    def upsert(self, table: Table) -> Executable:
+        insert = self.insert(table)
+        values = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
+        statement: Executable = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
+        return statement
+
+    async def migrate(self, service_versions: Sequence[Path]) -> None:
+        here = Path(__file__).parent / "migrations"
+        config = Config()
+        config.set_main_option("path_separator", "newline")
+        for option, paths in (
+            ("script_location", [here]),
+            ("version_locations", [here / "versions", *service_versions]),
+        ):
+            config.set_main_option(option, "\n".join(map(str, paths)).replace("%", "%%"))
+
+        def upgrade(connection: Connection) -> None:
+            connection.execute(text(self.migration_lock))
+            config.attributes["connection"] = connection
+            command.upgrade(config, "heads")
+
+        try:
+            await self.run(upgrade)
+        except CommandError as error:
+            raise RefabError(f"the database is another service's, or from a newer Refab ({error})") from None
+
+
+class Sqlite(Database):
+    """Used on the event loop's thread: a commit takes less time than the hops to another thread would."""
+
+    clock = literal_column("((julianday('now') - 2440587.5) * 86400)", Double)
+    migration_lock = "BEGIN IMMEDIATE"
+
+    def __init__(self, path: Path) -> None:
+        self._engine = create_engine(URL.create("sqlite", database=str(path)))
+        self._connection: Connection | None = None
+
+    async def run(self, work: Callable[[Connection], Result]) -> Result:
+        try:
+            if self._connection is None:
+                self._connection = self._engine.connect()
+                self._connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                self._connection.exec_driver_sql("PRAGMA synchronous = FULL")
+                self._connection.commit()
+            with self._connection.begin():
+                return work(self._connection)
+        except DBAPIError as error:
+            raise DatabaseAway(str(error.orig)) from error
+
+    async def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        self._engine.dispose()
+
+    def insert(self, table: Table) -> Any:
+        return sqlite.insert(table)
+
+
+class Postgres(Database):
+    clock = literal_column("extract(epoch from clock_timestamp())", Double)
+    migration_lock = "SELECT pg_advisory_xact_lock(1)"
+
+    def __init__(self, url: URL) -> None:
+        self._url = url.set(drivername="postgresql+asyncpg")
+        # A leader that is stopped inside a transaction would otherwise keep its standby from the lease.
+        options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
+        self._engine = create_async_engine(self._url, connect_args=options)
+
+    async def run(self, work: Callable[[Connection], Result]) -> Result:
+        from asyncpg import PostgresError  # type: ignore[import-untyped]
+
+        try:
+            async with self._engine.begin() as connection:
+                return await connection.run_sync(work)
+        except (DBAPIError, PostgresError, OSError) as error:
+            cause = getattr(error, "orig", error)
+            if getattr(cause, "sqlstate", None) == "3D000":
+                await self._create()
+                return await self.run(work)
+            raise DatabaseAway(str(cause) or type(cause).__name__) from error
+
+    async def _create(self) -> None:
+        engine = create_async_engine(self._url.set(database="postgres"), isolation_level="AUTOCOMMIT")
+        name = engine.dialect.identifier_preparer.quote(self._url.database or "")
+        try:
+            async with engine.connect() as connection:
+                await connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        except (DBAPIError, OSError) as error:
+            raise DatabaseAway(f"database {name} is missing, and making it failed: {error}") from error
+        finally:
+            await engine.dispose()
+
+    async def close(self) -> None:
+        with suppress(DBAPIError, OSError):
+            await self._engine.dispose()
+
+    def insert(self, table: Table) -> Any:
+        return postgresql.insert(table)
+
+
+def open_database(url: str | None, service: str, folder: Path) -> Database:
+    if url is None:
+        return Sqlite(folder / "state.sqlite")
+    if not url.startswith(("postgresql://", "postgresql+asyncpg://")):
+        raise BadInput("REFAB_DATABASE_URL must start with postgresql://; leave it unset for SQLite")
+    return Postgres(make_url(url.replace("{service}", service)))

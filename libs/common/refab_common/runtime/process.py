@@ -1,0 +1,53 @@
+"""Runs services as a process: logging, signals, and a new term after an infrastructure error."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from refab_common.errors import RefabError
+from refab_common.runtime.database import DatabaseAway
+from refab_common.runtime.retrying import keep_trying, leaves
+from refab_common.runtime.service import Service
+from refab_common.runtime.store import Deposed
+
+Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
+"""Serves until the event is set."""
+
+
+async def serve_terms(make: Callable[[], Service[Any]], stop: asyncio.Event) -> None:
+    async for attempt in keep_trying("the database", (DatabaseAway, Deposed)):
+        with attempt:
+            service = make()
+            async with asyncio.TaskGroup() as tasks:
+                term = tasks.create_task(service.run())
+                await stop.wait()
+                await service.leave()
+                term.cancel()
+
+
+def run_process(*servers: Serve) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+
+    async def serve_all() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with asyncio.TaskGroup() as tasks:
+            for serve in servers:
+                tasks.create_task(serve(stop))
+
+    # Imported modules are never garbage, and bursts of events would make the collector walk them over and over.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    try:
+        uvloop.run(serve_all())
+    except ExceptionGroup as errors:
+        if isinstance(first := leaves(errors)[0], RefabError):
+            raise first from None
+        raise

@@ -1,0 +1,85 @@
+"""Sends committed events to the bus, and sends again whatever the bus turns out to lack."""
+
+import asyncio
+import logging
+import time
+
+from refab_common.errors import RefabError
+from refab_common.runtime.store import Store
+from refab_common.runtime.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
+from refab_common.wire import EVENTS, Numbering, Packet, Span, name_of, token
+
+PIPELINE_DEPTH = 1000
+LOST_AFTER_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(self, store: Store, numbering: Numbering) -> None:
+        self._store, self._numbering, self._source = store, numbering, numbering.source
+        self._queue: asyncio.Queue[list[Packet]] | None = None
+        self.confirmed = 0
+
+    def offer(self, packets: list[Packet]) -> None:
+        """Without a session they are dropped: the next one reads them from the outbox."""
+        if self._queue is not None:
+            self._queue.put_nowait(packets)
+
+    async def run(self, session: Session) -> None:
+        queue = self._queue = asyncio.Queue()
+        try:
+            await self._republish(session)
+            while True:
+                packets = await queue.get()
+                while not queue.empty():
+                    packets = packets + queue.get_nowait()
+                await self._send(session, packets)
+        finally:
+            self._queue = None
+
+    async def _send(self, session: Session, packets: list[Packet]) -> None:
+        packets = [packet for packet in packets if packet.last > self.confirmed]
+        for start in range(0, len(packets), PIPELINE_DEPTH):
+            batch = packets[start : start + PIPELINE_DEPTH]
+            self.confirmed = batch[0].first - 1
+            async with asyncio.timeout(BUS_TIMEOUT):
+                acks = [
+                    await session.jetstream.publish_async(
+                        packet.subject, packet.data, headers=packet.headers(self._source, self.confirmed)
+                    )
+                    for packet in batch
+                ]
+                await asyncio.gather(*acks)
+            self.confirmed = batch[-1].last
+
+    async def _republish(self, session: Session) -> None:
+        span = await _last_span(session, self._source)
+        if span and span.last > self._numbering.last:
+            raise RefabError(f"the bus has later events of {self._source} than its database: that is an old copy")
+        # Messages after the confirmed ones may be void, unless the last is the only such message.
+        self.confirmed = 0 if span is None else span.last if span.first == span.confirmed + 1 else span.confirmed
+        present: dict[str, float] = {}
+        while rows := await self._store.outbox_after(self.confirmed):
+            for causes, packets in rows:
+                for source, number in causes.items():
+                    if source != self._source and present.get(source, 0) < number:
+                        present[source] = await _await_cause(session, source, number)
+                await self._send(session, packets)
+
+
+async def _last_span(session: Session, source: str) -> Span | None:
+    message = await session.message(CONTROL_STREAM, subject=f"{EVENTS}.*.{token(name_of(source))}.*")
+    span = Span.read(message.headers) if message else None
+    return span if span and span.source == source else None
+
+
+async def _await_cause(session: Session, source: str, number: int) -> float:
+    """After a loss every source republishes at once, and an effect must not be stored ahead of its cause."""
+    deadline = time.monotonic() + LOST_AFTER_SECONDS
+    while time.monotonic() < deadline:
+        if (span := await _last_span(session, source)) and span.last >= number:
+            return span.last
+        await asyncio.sleep(0.02)
+    log.warning("%s has not republished its events, and is taken as lost", source)
+    return float("inf")

@@ -1,0 +1,130 @@
+"""Commands and queries over the bus: both the asking and the answering side."""
+
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import Any
+
+import nats.errors
+from faststream.nats import NatsBroker
+from nats.aio.client import Client
+from pydantic import ValidationError
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from refab_common.contracts.base import Model, Reply, Request
+from refab_common.errors import BadInput, RefabError, Unreachable, error_for
+from refab_common.runtime.database import DatabaseAway
+from refab_common.runtime.retrying import keep_trying
+from refab_common.runtime.streams import BUS_ERRORS, ignore_error
+from refab_common.wire import MAX_EVENT_BYTES, REQUESTS, token
+
+Answer = Callable[[Any], Awaitable[Model]]
+
+ANSWER_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def reply_type(kind: type[Request[Any]]) -> Any:
+    return kind.__mro__[1].__pydantic_generic_metadata__["args"][0]  # type: ignore[attr-defined]
+
+
+def _subject(service: str, kind: type[Request[Any]]) -> str:
+    return f"{REQUESTS}.{token(service)}.{kind.type}"
+
+
+async def ask(client: Client, request: Request[Reply], *, service: str | None = None, patience: float = 20) -> Reply:
+    """Keeps asking for `patience` seconds while the service is away, so a request may arrive twice."""
+    service = service or request.service
+    subject, data = _subject(service, type(request)), request.model_dump_json().encode()
+    if len(data) > MAX_EVENT_BYTES:
+        raise BadInput(f"the request is over {MAX_EVENT_BYTES} bytes; send it in parts")
+
+    async def once() -> Reply:
+        try:
+            reply = (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
+        except (nats.errors.Error, TimeoutError) as error:
+            raise Unreachable(f"the {service} does not answer; check `refab status` and its log") from error
+        if reply.startswith(b'{"error":'):
+            raise error_for(**json.loads(reply)["error"])
+        result: Reply = reply_type(type(request)).model_validate_json(reply)
+        return result
+
+    with suppress(*([Unreachable] if patience else [])):
+        return await once()
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(Unreachable),
+        wait=wait_exponential(0.02, max=0.25),
+        stop=stop_after_delay(patience),
+        reraise=True,
+    )
+    return await retrying(once)
+
+
+async def _raw(message: Any) -> bytes:
+    body: bytes = message.body
+    return body
+
+
+def _replier(kind: type[Request[Any]], answer: Answer) -> Callable[[bytes], Awaitable[bytes]]:
+    async def reply(data: bytes) -> bytes:
+        failure: RefabError
+        try:
+            try:
+                request = kind.model_validate_json(data)
+            except ValidationError as error:
+                raise BadInput(f"not a valid {kind.type}: {error}") from None
+            return (await answer(request)).model_dump_json().encode()
+        except RefabError as error:
+            failure = error
+        except DatabaseAway as error:
+            failure = Unreachable(f"the database does not answer: {error}")
+        except Exception as error:
+            log.exception("%s failed", kind.type)
+            failure = RefabError(f"{kind.type} failed inside Refab ({error!r}); the service's log has more")
+        return json.dumps({"error": {"code": failure.code, "message": str(failure)}}).encode()
+
+    return reply
+
+
+@asynccontextmanager
+async def answering(
+    nats_url: str,
+    service: str,
+    answers: dict[type[Request[Any]], Answer],
+    listeners: Iterable[tuple[str, Callable[[bytes], Awaitable[None]]]] = (),
+) -> AsyncIterator[Client]:
+    """Answer requests and listen to plain subjects, over a connection that reconnects by itself and can also ask."""
+    broker = NatsBroker(
+        nats_url,
+        name=f"{service} requests",
+        error_cb=ignore_error,
+        reconnect_time_wait=0.2,  # type: ignore[arg-type]
+        max_reconnect_attempts=-1,
+        graceful_timeout=0.1,
+        logger=None,
+        apply_types=False,
+        decoder=_raw,
+    )
+    for kind, answer in answers.items():
+        # Concurrent, so that commands share a commit and a waiting query holds up no other.
+        broker.subscriber(_subject(service, kind), queue=token(service), max_workers=2048)(_replier(kind, answer))
+    for subject, listener in listeners:
+        broker.subscriber(subject)(listener)
+    async for attempt in keep_trying("the bus", (*BUS_ERRORS, OSError)):
+        with attempt:
+            # The broker would wait in silence, even for a wrong token.
+            probe = await nats.connect(nats_url, allow_reconnect=False, error_cb=ignore_error)
+            await probe.close()
+    client = await broker.connect()
+    try:
+        await broker.start()
+        yield client
+    finally:
+        with suppress(*BUS_ERRORS, OSError):
+            await broker.stop()
+        with suppress(*BUS_ERRORS, OSError):
+            await client.close()

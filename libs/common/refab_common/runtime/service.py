@@ -1,0 +1,245 @@
+"""One term of a service as leader: take every input that is ready, step, commit, publish, reply."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from nats.aio.client import Client
+from pydantic import ValidationError
+from sqlalchemy import MetaData
+
+from refab_common.contracts.base import Command, Event, Model, Notice
+from refab_common.contracts.requests import BadEvent, BadEvents, ListSetAside
+from refab_common.core import Core, Input, Restored, StepRaised, Tick, handlers_of, handles
+from refab_common.errors import RefabError, Unreachable
+from refab_common.runtime.database import DatabaseAway, open_database
+from refab_common.runtime.publisher import Publisher
+from refab_common.runtime.readers import Reader, StreamReader
+from refab_common.runtime.requests import Answer, answering
+from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.steps import Batch
+from refab_common.runtime.store import LEASE_SECONDS, Commit, Deposed, Position, Store, Term
+from refab_common.runtime.streams import CONTROL_STREAM, Session, keep_sessions
+from refab_common.wire import Numbering, Span, type_in, unpack
+
+AnyCore = TypeVar("AnyCore", bound=Core)
+Duty = Callable[[Session], Coroutine[Any, Any, None]]
+
+APPLIED, SENT = "runtime-applied", "runtime-sent"
+INBOX_LIMIT = 5000
+TIDY_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Service(Generic[AnyCore]):
+    """A subclass adds queries (methods marked `handles`), effects and background work."""
+
+    stream: ClassVar[str] = CONTROL_STREAM
+    history: ClassVar[MetaData] = MetaData()
+    migrations: ClassVar[Sequence[Path]] = ()
+
+    client: Client
+    """For asking other services. It is there once `ready` is set."""
+
+    def __init__(self, core: AnyCore, settings: RuntimeSettings, name: str | None = None) -> None:
+        self.core, self.settings, self.name = core, settings, name or core.name
+        self.folder = settings.folder_of(self.name)
+        self.database = open_database(settings.database_url, self.name, self.folder)
+        self.committed = asyncio.Condition()
+        """Whoever holds it sees only committed state. It is notified after each commit."""
+        self.ready = asyncio.Event()
+        self._store = Store(self.database, self.name, self.history.tables)
+        self._wanted = {kind.type for kind in core.handlers if issubclass(kind, Event)}
+        self._inbox: list[Input] = []
+        self._askers: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
+        self._arrived, self._drained = asyncio.Event(), asyncio.Event()
+        self._uncommitted = False
+
+    def perform(self, effects: list[object]) -> None:
+        """Start the effects of a commit. Their results come back through `notify`."""
+
+    async def attend(self) -> None:
+        """Background work for the whole term."""
+
+    async def leave(self) -> None:
+        """Runs when the process is told to stop, while the service still works."""
+
+    def duties(self) -> list[Duty]:
+        """Background work that starts afresh with each connection to the bus."""
+        return []
+
+    def listeners(self) -> list[tuple[str, Callable[[bytes], Awaitable[None]]]]:
+        return []
+
+    def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
+        return StreamReader(self.stream, position, applied, self.deliver)
+
+    def notify(self, *notices: Notice) -> None:
+        self._inbox += map(Input, notices)
+        self._arrived.set()
+
+    async def until(self, condition: Callable[[], object], seconds: float) -> None:
+        """For a holder of `committed`: wait until a commit makes the condition true, or the time is up."""
+        if seconds and not condition():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.committed.wait_for(condition)
+
+    @handles
+    async def list_set_aside(self, query: ListSetAside) -> BadEvents:
+        events = list(self.core.set_aside.values())[:200]
+        return BadEvents(events=tuple(bad.model_copy(update={"data": bad.data[:2000]}) for bad in events))
+
+    async def run(self) -> None:
+        """Returns only by an exception. After a failed commit the state in memory is void, and so is this object."""
+        try:
+            await self.database.migrate(self.migrations)
+            term = await self._await_lease()
+            try:
+                await self._lead(term)
+            finally:
+                with suppress(DatabaseAway, Deposed, TimeoutError):
+                    await asyncio.wait_for(self._store.give_up_lease(), 1)
+        finally:
+            await self.database.close()
+
+    async def _await_lease(self) -> Term:
+        if not (term := await self._store.take_lease()):
+            log.info("another %s holds the lease; standing by", self.name)
+        while not term:
+            await asyncio.sleep(LEASE_SECONDS / 12)
+            term = await self._store.take_lease()
+        return term
+
+    async def _lead(self, term: Term) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_lease())
+            snapshot = await self._store.load()
+            self.source = term.source
+            self._numbering = Numbering(term.source, term.last_number)
+            self._numbering.last_to = {target: int(last) for target, last in snapshot.get(SENT, {}).items()}
+            applied = {source: int(last) for source, last in snapshot.get(APPLIED, {}).items()}
+            self._reader, self._stored_position = self.make_reader(term.position, applied), term.position
+            self._publisher = Publisher(self._store, self._numbering)
+            self.core.restore(snapshot)
+            del snapshot
+            self.notify(Restored())
+            await self._take_inputs()
+            log.info("%s leads", term.source)
+
+            tasks.create_task(self._loop())
+            tasks.create_task(self._tidy())
+            tasks.create_task(self.attend())
+            duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]
+            tasks.create_task(keep_sessions(self.settings, self.name, *duties))
+            async with answering(self.settings.nats_url, self.name, self._answers(), self.listeners()) as self.client:
+                self.ready.set()
+                await asyncio.Future()
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 3)
+            await self._store.renew_lease()
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_SECONDS)
+            await self._store.prune_outbox(self._publisher.confirmed, time.time() - self.settings.outbox_retention)
+            if self._reader.position != self._stored_position:
+                # Skipped messages cause no commit, and a restart should not read them all again.
+                await self._take_inputs(store_position=True)
+
+    def deliver(self, subject: str, span: Span, data: bytes) -> None:
+        if (kind := type_in(subject)) not in self._wanted:
+            return
+        try:
+            for number, envelope in enumerate(unpack(kind, data), span.first):
+                self._inbox.append(Input(envelope.data, f"{span.source}/{number}"))
+            self._arrived.set()
+        except ValidationError as error:
+            text = data[:10_000].decode(errors="replace").replace("\0", "")
+            problem = f"malformed: {error.errors()[0]['msg']}"
+            self.notify(StepRaised(event=BadEvent(id=span.id, type=kind, data=text, error=problem, at=time.time())))
+
+    async def _room(self) -> None:
+        while len(self._inbox) > INBOX_LIMIT:
+            self._drained.clear()
+            await self._drained.wait()
+
+    async def _loop(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            timer = None
+            if (deadline := self.core.next_deadline()) is not None:
+                wait = deadline - time.time()
+                # A timeout must not fire while the event that would prevent it is still unread.
+                if wait <= 0 and self._reader.caught_up:
+                    self.notify(Tick())
+                else:
+                    timer = loop.call_later(wait if wait > 0 else 0.1, self._arrived.set)
+            await self._arrived.wait()
+            self._arrived.clear()
+            if timer:
+                timer.cancel()
+            if self._inbox:
+                await self._take_inputs()
+                await asyncio.sleep(0)
+
+    async def _take_inputs(self, store_position: bool = False) -> None:
+        async with self.committed:
+            inputs, askers, self._inbox, self._askers = self._inbox, self._askers, [], []
+            self._drained.set()
+            commit = Commit(at=round(time.time(), 6), position=self._reader.position)
+            progress = self._reader.take_progress()
+            batch = Batch(self.core, self._numbering, commit, self._store.load)
+            self._uncommitted = True
+            await batch.take(inputs)
+            if commit.packets or store_position:
+                await self._commit(commit, progress)
+            else:
+                self._reader.keep_progress(progress)
+            self._uncommitted = False
+            self.committed.notify_all()
+        if commit.packets:
+            self._publisher.offer(commit.packets)
+            self.perform(batch.effects)
+        for taken, asker in askers:
+            if not asker.done():
+                asker.set_result(batch.replies[taken.id])
+
+    async def _commit(self, commit: Commit, progress: dict[str, int]) -> None:
+        commit.last_number = self._numbering.last
+        if self.stream != CONTROL_STREAM:
+            commit.causes = {}
+        commit.records |= {(APPLIED, source): str(last) for source, last in progress.items()}
+        commit.records |= {(SENT, target): str(last) for target, last in self._numbering.take_targets().items()}
+        await self._store.commit(commit)
+        self._stored_position = commit.position
+
+    def _answers(self) -> dict[Any, Answer]:
+        commands = {kind: self._command for kind in self.core.handlers if issubclass(kind, Command)}
+        return commands | {kind: self._query(method) for kind, method in handlers_of(self).items()}
+
+    async def _command(self, command: Command[Any]) -> Model:
+        taken, reply = Input(command), asyncio.Future[Model | RefabError]()
+        self._inbox.append(taken)
+        self._askers.append((taken, reply))
+        self._arrived.set()
+        if isinstance(result := await reply, RefabError):
+            raise result
+        return result
+
+    def _query(self, method: Answer) -> Answer:
+        async def answer(query: Any) -> Model:
+            async with self.committed:
+                reply = await method(query)
+                if self._uncommitted:
+                    raise Unreachable(f"the {self.name} is reloading its state")
+                return reply
+
+        return answer

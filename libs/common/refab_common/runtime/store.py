@@ -1,0 +1,139 @@
+"""A service's truth: its lease, records, outbox and input position, written in one fenced transaction."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, update
+
+from refab_common.core import Changes, Snapshot
+from refab_common.errors import RefabError
+from refab_common.runtime.database import Database
+from refab_common.runtime.schema import outbox, records, source
+from refab_common.wire import Packet
+
+LEASE_SECONDS = 3.0
+
+
+class Deposed(Exception):
+    """Another process has become the leader."""
+
+
+class Position(NamedTuple):
+    """A stream sequence alone is not enough: after a lost tail it names another message."""
+
+    sequence: int = 0
+    id: str = ""
+
+
+class Term(NamedTuple):
+    source: str
+    last_number: int
+    position: Position
+
+
+class OutboxRow(NamedTuple):
+    causes: dict[str, int]
+    """The highest number of each source among the inputs behind these packets."""
+    packets: list[Packet]
+
+
+@dataclass
+class Commit:
+    at: float
+    last_number: int = 0
+    position: Position = field(default_factory=Position)
+    records: Changes = field(default_factory=dict)
+    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    causes: dict[str, int] = field(default_factory=dict)
+    packets: list[Packet] = field(default_factory=list)
+
+
+class Store:
+    def __init__(self, database: Database, name: str, history: Mapping[str, Table]) -> None:
+        self._database, self._name, self._epoch = database, name, 0
+        self._fenced = update(source).where(source.c.epoch == bindparam("mine"))
+        self._renew = self._fenced.values(lease_until=database.clock + LEASE_SECONDS)
+        self._put = database.upsert(records)
+        self._drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
+        self._post = insert(outbox)
+        self._archive = {name: database.upsert(table) for name, table in history.items()}
+
+    async def take_lease(self) -> Term | None:
+        clock = self._database.clock
+
+        def take(connection: Connection) -> Term | None:
+            fresh = {"epoch": 0, "lease_until": 0, "last_number": 0, "read_sequence": 0, "read_id": ""}
+            first = self._database.insert(source).values(name=self._name, incarnation=secrets.token_hex(4), **fresh)
+            connection.execute(first.on_conflict_do_nothing())
+            if other := connection.scalar(select(source.c.name).where(source.c.name != self._name)):
+                raise RefabError(f"this database belongs to {other}; give {self._name} one of its own")
+            claim = update(source).values(epoch=source.c.epoch + 1, lease_until=clock + LEASE_SECONDS)
+            # A lease that ends too far ahead was written before the clock was set back.
+            over = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
+            if not connection.execute(claim.where(over)).rowcount:
+                return None
+            row = connection.execute(select(source)).one()
+            self._epoch = row.epoch
+            return Term(f"{row.name}/{row.incarnation}", row.last_number, Position(row.read_sequence, row.read_id))
+
+        return await self._database.run(take)
+
+    async def renew_lease(self) -> None:
+        await self._database.run(lambda connection: self._fence(connection, self._renew))
+
+    async def give_up_lease(self) -> None:
+        await self._database.run(lambda connection: self._fence(connection, self._fenced, lease_until=0))
+
+    def _fence(self, connection: Connection, statement: Any, **values: object) -> None:
+        if not connection.execute(statement, {"mine": self._epoch, **values}).rowcount:
+            raise Deposed(f"another {self._name} has taken over")
+
+    async def load(self) -> Snapshot:
+        snapshot: Snapshot = {}
+        for kind, key, body in await self._database.run(lambda connection: connection.execute(select(records)).all()):
+            snapshot.setdefault(kind, {})[key] = body
+        return snapshot
+
+    async def commit(self, commit: Commit) -> None:
+        put = [{"kind": kind, "key": key, "body": body} for (kind, key), body in commit.records.items() if body]
+        drop = [{"of": kind, "at": key} for (kind, key), body in commit.records.items() if not body]
+        writes: list[tuple[Any, list[dict[str, Any]]]] = [(self._put, put), (self._drop, drop)]
+        writes += [(self._archive[table], rows) for table, rows in commit.rows.items()]
+        if commit.packets:
+            row = {"at": commit.at, "causes": json.dumps(commit.causes), "packets": _join(commit.packets)}
+            writes.append((self._post, [row | {"last_number": commit.last_number}]))
+        sequence, read_id = commit.position
+
+        def write(connection: Connection) -> None:
+            self._fence(
+                connection, self._fenced, last_number=commit.last_number, read_sequence=sequence, read_id=read_id
+            )
+            for statement, values in writes:
+                if values:
+                    connection.execute(statement, values)
+
+        await self._database.run(write)
+
+    async def outbox_after(self, number: int) -> list[OutboxRow]:
+        page = select(outbox).where(outbox.c.last_number > number).order_by(outbox.c.last_number).limit(100)
+        rows = await self._database.run(lambda connection: connection.execute(page).all())
+        return [OutboxRow(json.loads(row.causes), _split(row.packets)) for row in rows]
+
+    async def prune_outbox(self, confirmed: int, before: float) -> None:
+        # Bounded by the first young row, so that the delete never scans those that stay.
+        young = select(outbox.c.last_number).where(outbox.c.at >= before).order_by(outbox.c.last_number).limit(1)
+        old = outbox.c.last_number < func.coalesce(young.scalar_subquery(), confirmed + 1)
+        statement = delete(outbox).where(old, outbox.c.last_number <= confirmed)
+        await self._database.run(lambda connection: connection.execute(statement))
+
+
+def _join(packets: list[Packet]) -> bytes:
+    return b"\n".join(b"%b %d %d %d %b" % (p.subject.encode(), p.first, p.last, p.previous, p.data) for p in packets)
+
+
+def _split(stored: bytes) -> list[Packet]:
+    lines = (line.split(b" ", 4) for line in stored.split(b"\n"))
+    return [Packet(to.decode(), int(first), int(last), int(before), data) for to, first, last, before, data in lines]

@@ -1,0 +1,116 @@
+"""The JetStream streams, and connections that end rather than reconnect.
+
+A bus that comes back may have lost messages. So all work on streams runs inside a session, which begins by checking
+what the bus has, and the next connection gets a new session.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import nats
+import nats.errors
+from nats.aio.client import Client
+from nats.js import JetStreamContext, api
+from nats.js.errors import NotFoundError
+
+from refab_common.runtime.retrying import keep_trying
+from refab_common.runtime.settings import RuntimeSettings
+from refab_common.units import GIB
+from refab_common.wire import EVENTS, LIVE, OUTPUT, USAGE
+
+CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM = "REFAB_EVENTS", "REFAB_USAGE", "REFAB_OUTPUT"
+BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
+BUS_TIMEOUT = 10.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Session:
+    client: Client
+    jetstream: JetStreamContext
+
+    async def message(self, stream: str, **which: Any) -> api.RawStreamMsg | None:
+        try:
+            return await self.jetstream.get_msg(stream, **which)
+        except NotFoundError:
+            return None
+
+
+def _streams(settings: RuntimeSettings) -> list[api.StreamConfig]:
+    live = api.RePublish(src=f"{EVENTS}.>", dest=f"{LIVE}.>")
+    queue = api.RetentionPolicy.WORK_QUEUE
+    return [
+        api.StreamConfig(
+            name=CONTROL_STREAM, subjects=[f"{EVENTS}.>"], max_age=settings.event_retention, republish=live
+        ),
+        api.StreamConfig(name=USAGE_STREAM, subjects=[f"{USAGE}.>"], max_age=86400, max_bytes=GIB // 4),
+        # Workers keep output until the monitor has synced it, so the stream need not.
+        api.StreamConfig(
+            name=OUTPUT_STREAM, subjects=[f"{OUTPUT}.>"], max_age=120, max_bytes=GIB // 4, retention=queue
+        ),
+    ]
+
+
+async def _declare(jetstream: JetStreamContext, settings: RuntimeSettings) -> None:
+    for config in _streams(settings):
+        try:
+            await jetstream.stream_info(config.name or "")
+        except NotFoundError:
+            await jetstream.add_stream(config)
+
+
+async def ignore_error(error: Exception) -> None:
+    """nats-py would log a traceback for each failed connection, which the caller sees anyway."""
+    log.debug("bus error: %r", error)
+
+
+@asynccontextmanager
+async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Session]:
+    """The body is cancelled when the connection ends, and a bus error is raised in an exception group."""
+    closed = asyncio.Event()
+
+    async def on_close() -> None:
+        closed.set()
+
+    async def fail_once_closed() -> NoReturn:
+        await closed.wait()
+        raise ConnectionError("the connection was closed")
+
+    client = Client()
+    try:
+        await client.connect(
+            settings.nats_url,
+            name=name,
+            allow_reconnect=False,
+            ping_interval=10,
+            closed_cb=on_close,
+            error_cb=ignore_error,
+        )
+    except OSError as error:
+        raise ConnectionError(error) from error
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            watcher = tasks.create_task(fail_once_closed())
+            jetstream = client.jetstream(timeout=BUS_TIMEOUT)
+            await _declare(jetstream, settings)
+            yield Session(client, jetstream)
+            watcher.cancel()
+    finally:
+        with suppress(*BUS_ERRORS, OSError):
+            await asyncio.wait_for(client.close(), 1)
+
+
+async def keep_sessions(
+    settings: RuntimeSettings, name: str, *duties: Callable[[Session], Coroutine[Any, Any, None]]
+) -> None:
+    """Run the duties side by side, and all of them afresh whenever the bus fails one."""
+    async for attempt in keep_trying("the bus", BUS_ERRORS):
+        with attempt:
+            async with open_session(settings, name) as session, asyncio.TaskGroup() as tasks:
+                for duty in duties:
+                    tasks.create_task(duty(session))
