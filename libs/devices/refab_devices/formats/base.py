@@ -1,0 +1,33 @@
+"""What every image format provides. A format is a module here, listed in `refab_devices.images`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from pydantic import Field
+
+from refab_common.contracts.base import Model
+from refab_common.contracts.resources import FunctionCounts
+
+
+class Contents(Model):
+    """What a format's reader finds. Formats leave out what they do not record."""
+
+    format: str
+    uuid: str | None = None
+    """As the file has it, which can be all zeros."""
+    part: str | None = None
+    functions: FunctionCounts = Field(default_factory=dict)
+    type: str | None = None
+    """The type of device that it fits."""
+    platform: str | None = None
+    agfi: str | None = None
+    """The id by which AWS loads it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    magic: bytes
+    suffixes: tuple[str, ...]
+    read: Callable[[BinaryIO, int], Contents]
+    """Given the open file and its size. Raises BadInput with the cause if the file is damaged."""

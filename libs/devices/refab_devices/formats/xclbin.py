@@ -1,0 +1,137 @@
+"""AMD/Xilinx `.xclbin` files, and the AWS kind, which holds an id in place of the bitstream."""
+
+import re
+import struct
+from collections import Counter
+from typing import BinaryIO
+from uuid import UUID
+from xml.parsers import expat
+
+from refab_common.errors import BadInput
+from refab_common.units import MIB, format_size
+from refab_devices.formats.base import Contents, Format
+
+_HEADER = struct.Struct("<304xQ40x64s16s16xI4x")  # length, platform, UUID, number of sections
+_SECTION = struct.Struct("<I20xQQ")  # kind, offset, size
+_LAYOUT_HEADER = struct.Struct("<I4x")  # number of entries
+_LAYOUT_ENTRY = struct.Struct("<I12x64s")  # type, name
+_BITSTREAM, _METADATA, _IP_LAYOUT = 0, 2, 8
+_COMPUTE_UNIT = 1
+_MOST_SECTIONS = 0x10000
+_LARGEST_DESCRIPTION = 8 * MIB
+
+
+class _Sections:
+    """The checked table of sections, whose contents are read only on demand."""
+
+    def __init__(self, file: BinaryIO, count: int, length: int) -> None:
+        table_end = _HEADER.size + count * _SECTION.size
+        if not 0 < count <= _MOST_SECTIONS or table_end > length:
+            raise BadInput(f"its header claims {count} sections in {length} bytes")
+        self._file = file
+        self._places: dict[int, tuple[int, int]] = {}
+        for kind, offset, size in _SECTION.iter_unpack(file.read(count * _SECTION.size)):
+            if size and not table_end <= offset <= length - size:
+                raise BadInput(f"a section of {size} bytes at offset {offset} does not lie within its data")
+            if size:
+                self._places.setdefault(kind, (offset, size))
+
+    def read(self, kind: int) -> bytes:
+        """Empty if there is no such section."""
+        data = self.start_of(kind, _LARGEST_DESCRIPTION + 1)
+        if len(data) > _LARGEST_DESCRIPTION:
+            raise BadInput(f"a section that describes it is over {format_size(_LARGEST_DESCRIPTION)}")
+        return data
+
+    def start_of(self, kind: int, limit: int) -> bytes:
+        offset, size = self._places.get(kind, (0, 0))
+        self._file.seek(offset)
+        return self._file.read(min(size, limit))
+
+
+class _Metadata:
+    """The facts in the embedded XML. No tree is built and no entity expanded, so the cost is bounded by its size."""
+
+    def __init__(self, xml: bytes) -> None:
+        self.part: str | None = None
+        self.platform: list[str] = []
+        self.kernels: list[str] = []
+        """A kernel's name for each of its instances."""
+        self._open: list[tuple[str, str]] = [("", "")]
+        parser = expat.ParserCreate()
+        parser.StartDoctypeDeclHandler = self._refuse_doctype
+        parser.StartElementHandler = self._enter
+        parser.EndElementHandler = lambda _: self._open.pop()
+        try:
+            if xml:
+                parser.Parse(xml.rstrip(b"\0").decode(errors="replace"), True)
+        except expat.ExpatError as error:
+            raise BadInput(f"its XML metadata is broken ({error})") from None
+
+    def _refuse_doctype(self, *_: object) -> None:
+        raise BadInput("its XML metadata has a DOCTYPE, which the vendor's tools never write")
+
+    def _enter(self, tag: str, attributes: dict[str, str]) -> None:
+        parent, parent_name = self._open[-1]
+        if len(self._open) > 100:
+            raise BadInput("its XML metadata is nested too deeply")
+        self._open.append((tag, attributes.get("name", "")))
+        self.part = self.part or attributes.get("fpgaDevice") or None
+        if tag == "platform":
+            self.platform = [attributes.get(key, "") for key in ("vendor", "boardid", "name")]
+        elif (parent, tag) == ("platform", "version"):
+            self.platform += [attributes.get(key, "") for key in ("major", "minor")]
+        elif (parent, tag) == ("kernel", "instance"):
+            self.kernels.append(parent_name)
+
+
+def _read(file: BinaryIO, size: int) -> Contents:
+    if size < _HEADER.size:
+        raise BadInput(f"it is truncated: {size} bytes, where the header alone takes {_HEADER.size}")
+    length, platform, uuid, count = _HEADER.unpack(file.read(_HEADER.size))
+    if size < length:  # A longer file is fine: some tools leave bytes after the end.
+        raise BadInput(f"it is truncated: {size} bytes of {length}")
+    sections = _Sections(file, count, length)
+    metadata = _Metadata(sections.read(_METADATA))
+    layout = sections.read(_IP_LAYOUT)
+    agfi = _agfi(sections.start_of(_BITSTREAM, 64))
+    return Contents(
+        format="awsxclbin" if agfi else "xclbin",
+        uuid=str(UUID(bytes=uuid)),
+        part=metadata.part,
+        functions=Counter(_kernels(layout) if layout else metadata.kernels),
+        type=_device_type(_text(platform), metadata.platform),
+        platform=_text(platform) or None,
+        agfi=agfi,
+    )
+
+
+def _kernels(layout: bytes) -> list[str]:
+    """A kernel's name for each of its compute units."""
+    count = int.from_bytes(layout[:4], "little")
+    end = _LAYOUT_HEADER.size + count * _LAYOUT_ENTRY.size
+    if end > len(layout):
+        raise BadInput(f"its IP_LAYOUT section claims {count} entries in {len(layout)} bytes")
+    entries = _LAYOUT_ENTRY.iter_unpack(layout[_LAYOUT_HEADER.size : end])
+    return [_text(name).partition(":")[0] for kind, name in entries if kind == _COMPUTE_UNIT]
+
+
+def _agfi(bitstream_start: bytes) -> str | None:
+    if not bitstream_start.startswith(b"agfi-"):
+        return None
+    if match := re.fullmatch(rb"(agfi-[0-9a-f]{17})[\s\0]*", bitstream_start):
+        return match[1].decode()
+    raise BadInput(f"{_text(bitstream_start)!r} is not an AWS image id")
+
+
+def _device_type(stated: str, described: list[str]) -> str | None:
+    """The platform's name as XRT spells it. The header's copy can be empty or cut short; the XML then completes it."""
+    short, full = (re.sub("[:.]", "_", name) for name in (stated, "_".join(filter(None, described))))
+    return (full if full.startswith(short) else short) or None
+
+
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="replace")
+
+
+XCLBIN = Format(magic=b"xclbin2\0", suffixes=(".xclbin", ".awsxclbin"), read=_read)

@@ -1,0 +1,59 @@
+"""The cluster file."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageConfig, NodeConfig
+from refab_common.errors import BadInput
+from refab_devices.images import describe_image
+from refab_jobfiles.yaml_file import Location, YamlFile, suggest
+
+
+def read_cluster(path: Path) -> ClusterConfig:
+    """In the result, every image's file is an absolute path, and `describe_image` accepts every image."""
+    file = YamlFile(path)
+    cluster = file.read(ClusterConfig)
+    _check_names_differ(file, ("nodes",), cluster.nodes)
+    _check_names_differ(file, ("images",), cluster.images)
+    images = tuple(_with_absolute_file(image, path.parent) for image in cluster.images)
+    types = {image.name: _type_of(file, ("images", index), image) for index, image in enumerate(images)}
+    for node_index, node in enumerate(cluster.nodes):
+        at = ("nodes", node_index, "devices")
+        _check_names_differ(file, at, node.devices)
+        for index, device in enumerate(node.devices):
+            _check_first_image(file, (*at, index), device, types)
+    return cluster.model_copy(update={"images": images})
+
+
+def _check_names_differ(file: YamlFile, at: Location, items: Sequence[NodeConfig | DeviceConfig | ImageConfig]) -> None:
+    first: dict[str, int] = {}
+    for index, item in enumerate(items):
+        if first.setdefault(item.name, index) != index:
+            line = file.line((*at, first[item.name], "name"))
+            raise file.error((*at, index, "name"), f"{item.name!r} is already used on line {line}; rename one of them")
+
+
+def _with_absolute_file(image: ImageConfig, folder: Path) -> ImageConfig:
+    if image.file is None:
+        return image
+    return image.model_copy(update={"file": (folder / os.path.expanduser(image.file)).absolute()})
+
+
+def _type_of(file: YamlFile, at: Location, image: ImageConfig) -> str:
+    try:
+        return describe_image(image).type
+    except BadInput as error:
+        raise file.error((*at, "file") if image.file else at, str(error)) from None
+
+
+def _check_first_image(file: YamlFile, at: Location, device: DeviceConfig, types: dict[str, str]) -> None:
+    if device.loaded is None:
+        if device.fixed:
+            raise file.error((*at, "fixed"), "a fixed device is never programmed; name its image with `loaded`")
+    elif device.loaded not in types:
+        advice = suggest(device.loaded, types) if types else "add it under `images`"
+        raise file.error((*at, "loaded"), f"there is no image {device.loaded!r}; {advice}")
+    elif types[device.loaded] != device.type:
+        cause = f"image {device.loaded} fits type {types[device.loaded]!r}, but this device has type {device.type!r}"
+        raise file.error((*at, "loaded"), f"{cause}; load another image or correct a type")

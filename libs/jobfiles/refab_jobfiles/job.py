@@ -1,0 +1,95 @@
+"""A YAML job, whose keys are the options of `refab submit`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from refab_common.contracts.base import Duration, Model, Text, UserModel
+from refab_common.contracts.jobs import JobSpec
+from refab_common.errors import BadInput
+from refab_common.units import parse_size
+from refab_common.validation import find_causes, parse_functions
+from refab_jobfiles.yaml_file import YamlFile
+
+Export = Literal["all", "none"]
+
+_KEY_OF_FIELD = {"memory_bytes": "memory", "functions": "function", "time_limit": "time"}
+
+
+class JobFile(Model):
+    spec: JobSpec
+    env: dict[str, str]
+    export: Export
+
+
+def _words(command: object) -> object:
+    if not isinstance(command, str):
+        return command
+    return ["/bin/sh", "-c", command] if command.strip() else []
+
+
+def _functions(value: object) -> dict[str, int]:
+    words = []
+    for item in value if isinstance(value, list) else [value]:
+        words += [f"{name}:{count}" for name, count in item.items()] if isinstance(item, dict) else [str(item)]
+    return parse_functions(words)
+
+
+def _variables(value: object) -> object:
+    if isinstance(value, dict):
+        return value
+    variables = {}
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, str) or "=" not in item:
+            raise BadInput(f"{item!r} is not a variable; write NAME=VALUE, or a mapping of names to values")
+        name, _, text = item.partition("=")
+        variables[name] = text
+    return variables
+
+
+def _variable_name(name: str) -> str:
+    if not name or "=" in name:
+        raise BadInput(f"{name!r} cannot name a variable; write NAME: VALUE")
+    return name
+
+
+class _JobKeys(UserModel):
+    """What differs from JobSpec is converted here. JobSpec checks the rest, and has the defaults."""
+
+    command: Annotated[list[str], BeforeValidator(_words)]
+    name: str | None = None
+    cpus: str | None = None
+    memory: Annotated[int, BeforeValidator(parse_size)] | None = None
+    gpus: str | None = None
+    function: Annotated[dict[str, int], BeforeValidator(_functions)] | None = None
+    array: str | None = None
+    time: Duration | None = None
+    retries: int | None = None
+    priority: int | None = None
+    hold: bool | None = None
+    rerun: bool | None = None
+    folder: Text = ""
+    env: Annotated[dict[Annotated[Text, AfterValidator(_variable_name)], Text], BeforeValidator(_variables)] = Field(
+        default_factory=dict
+    )
+    export: Annotated[Export, BeforeValidator(lambda value: str(value).lower())] = "all"
+
+
+def read_job(path: Path, folder: Path) -> JobFile:
+    """`folder` is the submitter's: the job runs there, or in the file's `folder`, which is relative to it."""
+    file = YamlFile(path)
+    keys = file.read(_JobKeys)
+    given = {field: getattr(keys, _KEY_OF_FIELD.get(field, field), None) for field in JobSpec.model_fields}
+    given["folder"] = str((folder / os.path.expanduser(keys.folder)).absolute())
+    try:
+        spec = JobSpec.model_validate({field: value for field, value in given.items() if value is not None})
+    except ValidationError as error:
+        at, cause = next(iter(find_causes(error).items()))
+        if at:
+            raise file.error((_KEY_OF_FIELD.get(str(at[0]), at[0]), *at[1:]), cause) from None
+        # A check of the whole spec has no location, but its message names the key.
+        named = [key for key in _JobKeys.model_fields if key in cause]
+        raise file.error((min(named, key=cause.index),) if named else (), cause) from None
+    return JobFile(spec=spec, env=keys.env, export=keys.export)

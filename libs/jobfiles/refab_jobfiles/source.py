@@ -1,0 +1,46 @@
+"""The text of a file that a person wrote, whatever their editor saved it as."""
+
+import json
+from pathlib import Path
+
+from refab_common.errors import BadInput
+from refab_common.units import MIB, format_size
+
+_LARGEST_FILE = 16 * MIB
+
+
+def error_at(path: Path, line: int, message: str) -> BadInput:
+    return BadInput(f"{path}:{line}: {message}")
+
+
+def read_source(path: Path) -> str:
+    """Decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except FileNotFoundError:
+        raise BadInput(f"{path}: no such file; check the path") from None
+    except IsADirectoryError:
+        raise BadInput(f"{path}: is a folder; give the path of a file") from None
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None
+    if len(data) > _LARGEST_FILE:
+        raise BadInput(f"{path}: is over {format_size(_LARGEST_FILE)}; check that it is the right file")
+    encoding = json.detect_encoding(data)  # YAML tells encodings apart by the same rule as JSON.
+    readable = _with_plain_newlines(data.decode(encoding, errors="replace"))
+    if "\0" in readable:
+        raise error_at(path, line_of(readable, readable.index("\0")), "this is binary data; give a text file")
+    try:
+        data.decode(encoding)
+    except UnicodeDecodeError:
+        line = line_of(readable, readable.index("\ufffd"))
+        raise error_at(path, line, "this is not UTF-8 text; save the file as UTF-8") from None
+    return readable
+
+
+def line_of(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+def _with_plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
