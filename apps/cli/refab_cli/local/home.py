@@ -1,0 +1,38 @@
+"""Where a local cluster keeps its files."""
+
+import stat
+from pathlib import Path
+
+from refab_common.errors import BadInput
+
+
+class Home:
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self.client_settings = self.root / "client.json"
+        self.data = self.root / "data"
+        self.logs = self.root / "logs"
+        self.local = self.root / "local"
+        self.lock = self.local / "lock"
+        self.identity = self.local / "identity.json"
+        self.cluster_file = self.local / "cluster.yaml"
+        self.images = self.local / "images"
+        self.nats_config = self.local / "nats.conf"
+        self.plan = self.local / "plan.json"
+        self.supervisor = self.local / "supervisor.json"
+        self.parts = self.local / "parts.json"
+
+    def log(self, name: str) -> Path:
+        return self.logs / f"{name.replace(':', '.')}.log"
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            for folder in (self.local, self.data, self.logs):
+                folder.mkdir(mode=0o700, exist_ok=True)
+                folder.chmod(0o700)
+            # A folder that everyone shares, such as /tmp, is not ours to close.
+            if not self.root.stat().st_mode & stat.S_ISVTX and self.root != self.root.parent:
+                self.root.chmod(0o700)
+        except OSError as error:
+            raise BadInput(f"cannot keep a cluster in {self.root}: {error}; set REFAB_HOME to another folder") from None

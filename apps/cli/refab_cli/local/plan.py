@@ -1,0 +1,53 @@
+"""The command and variables of each part of a local cluster."""
+
+import os
+import pwd
+import re
+import socket
+import sys
+from pathlib import Path
+
+from refab_cli.local.home import Home
+from refab_cli.local.identity import Identity
+from refab_cli.local.nats_binary import nats_command
+from refab_cli.local.parts import BUS, SERVICES, WORKERS, Part
+from refab_common.contracts.cluster import ClusterConfig
+
+_REFAB = [sys.executable, "-P", "-m", "refab_cli"]
+
+
+def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, nats_server: Path) -> list[Part]:
+    shared = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
+    services: dict[str, dict[str, str]] = {
+        "scheduler": {"OPENBLAS_NUM_THREADS": "1"},  # Its arrays are too small to gain from threads.
+        "inventory": {},
+        "accelerator": {},
+        "monitor": {},
+        "gateway": {
+            "REFAB_TOKEN": identity.token,
+            "REFAB_USER": _user_name(),
+            "REFAB_GATEWAY_HOST": "127.0.0.1",
+            "REFAB_GATEWAY_PORT": str(identity.gateway_port),
+        },
+    }
+    workers = {node.name: ["--cluster", str(home.cluster_file)] for node in cluster.nodes} or {this_machine(): []}
+    nats = nats_command(nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token)
+    return [
+        Part("nats", BUS, nats, {}),
+        *(Part(name, SERVICES, [*_REFAB, "serve", name], shared | own) for name, own in services.items()),
+        *(
+            Part(f"worker:{node}", WORKERS, [*_REFAB, "worker", *source, "--node", node], shared)
+            for node, source in workers.items()
+        ),
+    ]
+
+
+def this_machine() -> str:
+    return re.sub(r"[^A-Za-z0-9_.+-]", "_", socket.gethostname()).lstrip(".+-") or "localhost"
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # Containers often run under a bare number.
+        return f"uid{os.getuid()}"

@@ -1,0 +1,92 @@
+"""Waiting until a local cluster can take jobs."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import nats.errors
+from nats.aio.client import Client as Bus
+
+from refab import Client
+from refab_cli.local.control import describe
+from refab_cli.local.home import Home
+from refab_cli.local.identity import Identity
+from refab_cli.local.parts import Part, log_tail
+from refab_common.contracts.base import Request
+from refab_common.contracts.requests import CountJobs, GetPeaks, ListImages, ListNodes
+from refab_common.errors import RefabError, Unreachable
+from refab_common.wire import REQUESTS
+
+Probe = Callable[[], object]
+"""Returns a truthy value once its part is ready. Until then it may also raise a RefabError."""
+
+
+def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[str, Probe]:
+    """Services are asked directly, since a failure seen through the gateway would not say whose it is."""
+    queries: list[Request[Any]] = [CountJobs(), ListNodes(), ListImages(), GetPeaks(attempts={})]
+
+    def node_is_ready(name: str) -> bool:
+        return any(node.name == name and node.state == "ready" for node in client.nodes())
+
+    return {
+        "nats": partial(_answers, identity.nats_url, None),
+        **{query.service: partial(_answers, identity.nats_url, query) for query in queries},
+        "gateway": client.status,
+        **{
+            part.name: partial(node_is_ready, part.name.removeprefix("worker:"))
+            for part in parts
+            if part.name.startswith("worker:")
+        },
+    }
+
+
+def wait_until_ready(home: Home, probes: dict[str, Probe], timeout: float) -> None:
+    """Pass the probes, named after their parts, in order. A crash loop ends the wait early."""
+    deadline = time.monotonic() + timeout
+    for name, probe in probes.items():
+        while problem := _problem(probe):
+            for process in describe(home):
+                if process.state == "backing-off" or (process.name, process.state) == ("supervisor", "dead"):
+                    raise RefabError(
+                        f"the cluster is not ready: {process.name} {process.last_error}\nIts log is {process.log}"
+                    )
+            if time.monotonic() > deadline:
+                log = home.log(name)
+                raise RefabError(
+                    f"the cluster is not ready after {timeout:g} s: {name} {problem}\n{log_tail(log)}\nIts log is {log}"
+                )
+            time.sleep(0.1)
+
+
+def _problem(probe: Probe) -> str | None:
+    try:
+        return None if probe() else "has not reported"
+    except RefabError as error:
+        return f"does not answer: {error}"
+
+
+def _answers(nats_url: str, query: Request[Any] | None) -> bool:
+    # The runtime's own `ask` would bring in FastStream and SQLAlchemy, which doubles this command's start-up.
+    async def ask() -> bool:
+        bus = Bus()
+        await bus.connect(
+            nats_url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=_ignore
+        )
+        try:
+            if query is None:
+                return True
+            reply = await bus.request(f"{REQUESTS}.{query.service}.{query.type}", query.model_dump_json().encode(), 2)
+            return not reply.data.startswith(b'{"error":')
+        finally:
+            await bus.close()
+
+    try:
+        return asyncio.run(ask())
+    except (nats.errors.Error, OSError) as error:
+        raise Unreachable(str(error)) from None
+
+
+async def _ignore(error: Exception) -> None:
+    """By default, nats-py logs a traceback for each refused connection."""

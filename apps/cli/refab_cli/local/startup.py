@@ -1,0 +1,68 @@
+"""From whatever state a home is in to a cluster that is ready."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from refab import Client
+from refab_cli.local import control
+from refab_cli.local.files import locked, write_private
+from refab_cli.local.home import Home
+from refab_cli.local.identity import Identity
+from refab_cli.local.nats_binary import find_nats_server
+from refab_cli.local.parts import Part, read_plan, read_records, stop_parts
+from refab_cli.local.plan import plan_parts
+from refab_cli.local.readiness import probes_for, wait_until_ready
+from refab_cli.local.saved_cluster import copy_into, read_checked, saved_text
+from refab_common.errors import Refused
+from refab_jobfiles.cluster import read_cluster
+
+START_SECONDS = 60
+START_SECONDS_PER_PART = 5
+
+
+def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subprocess.Popen[bytes] | None]":
+    """Return the URL, and the supervisor if this call started it."""
+    cluster = read_checked(cluster_file) if cluster_file else None
+    home.create()
+    with locked(home.lock):
+        identity = Identity.load(home)
+        previous = saved_text(home)
+        wanted = copy_into(home, cluster) if cluster else previous
+        if control.is_supervised(home):
+            if wanted != previous:
+                raise Refused(
+                    f"the cluster in {home.root} is running with another cluster file; run `refab down` first"
+                )
+            _make_ready(home, identity, read_plan(home), replace_images=False)
+            return identity.url, None
+
+        nats_server = find_nats_server()
+        mark = identity.mark(home)
+        # Only a parent hears of a death, so a dead supervisor's parts are replaced. Their jobs run on meanwhile.
+        if wanted == previous:
+            stop_parts(read_records(home), keep_jobs=True)
+        else:
+            control.stop(home, mark)
+        try:
+            write_private(home.cluster_file, wanted)
+            identity.take_free_ports()
+            identity.save(home)
+            parts = plan_parts(home, identity, read_cluster(home.cluster_file), nats_server)
+            supervisor = control.start(home, mark, parts)
+            _make_ready(home, identity, parts, replace_images=cluster is not None)
+        except BaseException:
+            control.stop(home, mark)
+            write_private(home.cluster_file, previous)
+            raise
+        return identity.url, supervisor
+
+
+def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_images: bool) -> None:
+    client = Client(identity.url, identity.token)
+    wait_until_ready(home, probes_for(parts, identity, client), START_SECONDS + START_SECONDS_PER_PART * len(parts))
+    kept = set() if replace_images else {image.name for image in client.images()}
+    for image in read_cluster(home.cluster_file).images:
+        if image.name not in kept:
+            client.add_image(image)
+    write_private(home.client_settings, json.dumps({"url": identity.url, "token": identity.token}) + "\n")

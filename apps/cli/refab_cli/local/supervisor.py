@@ -1,0 +1,111 @@
+"""Keeps the parts of a home's plan running. It sleeps until a signal comes or a restart is due."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from refab_cli.local.home import Home
+from refab_cli.local.parts import Part, Record, log_tail, read_plan, stop_parts, write_records
+from refab_cli.local.pids import Pid
+
+STEADY_SECONDS = 10
+PROMPT_RESTARTS = 3
+LONGEST_PAUSE_SECONDS = 30
+LOG_LIMIT_BYTES = 10 * 1024**2
+
+
+def pause_after(quick_deaths: int) -> float:
+    excess = quick_deaths - PROMPT_RESTARTS
+    return min(0.5 * 2.0 ** min(excess - 1, 16), LONGEST_PAUSE_SECONDS) if excess > 0 else 0
+
+
+class Supervised:
+    def __init__(self, part: Part, log: Path) -> None:
+        self.record = Record(part.name, part.stage)
+        self.due: float | None = 0
+        self._part = part
+        self._log = log
+        self._log_start = 0
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started = 0.0
+        self._quick_deaths = 0
+
+    def tend(self) -> None:
+        if self._process and (status := self._process.poll()) is not None:
+            how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+            self._died(f"{how}\n{log_tail(self._log, self._log_start)}".strip())
+        if self.due is not None and self.due <= time.monotonic():
+            self._start()
+
+    def _start(self) -> None:
+        self._started, self.due = time.monotonic(), None
+        if self.record.last_error:
+            self.record = self.record._replace(restarts=self.record.restarts + 1)
+        try:
+            self._log.parent.mkdir(mode=0o700, exist_ok=True)
+            if self._log.exists() and self._log.stat().st_size > LOG_LIMIT_BYTES:
+                self._log.replace(f"{self._log}.1")
+            with self._log.open("ab") as log:
+                self._log_start = log.tell()
+                self._process = subprocess.Popen(
+                    self._part.command,
+                    env=os.environ | self._part.variables,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._died(f"could not be started: {error}")
+        else:
+            self.record = self.record._replace(pid=Pid.of(self._process.pid))
+
+    def _died(self, error: str) -> None:
+        now = time.monotonic()
+        self._quick_deaths = self._quick_deaths + 1 if now - self._started < STEADY_SECONDS else 0
+        pause = pause_after(self._quick_deaths)
+        self._process, self.due = None, now + pause
+        self.record = self.record._replace(pid=None, last_error=error)
+        _note(f"{self._part.name} {error.splitlines()[0]}; next start in {pause:g} s")
+
+
+def supervise(home: Home) -> None:
+    # Signals arrive as bytes in a pipe, so one that comes between a look and the sleep still ends the sleep.
+    signals, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(signal_writer)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    parts = [Supervised(part, home.log(part.name)) for part in read_plan(home)]
+    saved: list[Record] = []
+    while True:
+        for part in parts:
+            part.tend()
+            # Saved after each start: should the supervisor be killed, the record is how its orphans are found.
+            if (records := [each.record for each in parts]) != saved:
+                try:
+                    write_records(home, records)
+                    saved = records
+                except OSError as error:
+                    _note(f"could not save the state of the parts: {error}")
+        dues = [max(part.due - time.monotonic(), 0) for part in parts if part.due is not None]
+        readable, _, _ = select.select([signals], [], [], min(dues, default=None))
+        if readable and set(os.read(signals, 4096)) - {signal.SIGCHLD}:
+            break
+    _note("stopping")
+    stop_parts([part.record for part in parts])
+    with suppress(ChildProcessError):  # Some containers have no init that would reap them.
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _note(message: str) -> None:
+    with suppress(OSError):  # A full disk must not stop the restarts.
+        print(time.strftime("%Y-%m-%d %H:%M:%S"), message, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    supervise(Home(Path(sys.argv[1])))
