@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: help setup demo test check fmt lock
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
+
+setup: $(INSTALLED) ## Install Refab and its pinned tools in .venv
+
+demo: setup ## Run the example workload on a throwaway cluster
+	$(BIN)/refab demo
+
+test: setup ## Run all tests; ARGS goes to pytest
+	$(BIN)/pytest -n 2 $(ARGS)
+
+check: setup ## Check style, types and import boundaries
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fmt: setup ## Fix what ruff can, and format
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+lock: | $(BIN)/pip ## Write constraints.txt anew; ARGS=--upgrade moves the pins forward
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
+		--custom-compile-command 'make lock' --output-file constraints.txt $(ARGS) pyproject.toml
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# Debian and Ubuntu ship Python without ensurepip. There, pip comes from the system's package, which needs no root.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'Refab needs Python 3.11 or later. Name one like this: make PYTHON=python3.12' >&2; exit 1; }
+	$(PYTHON) -m venv --without-pip $(VENV)
+	@$(BIN)/python -m ensurepip --default-pip >/dev/null 2>&1 || \
+		PYTHONPATH=apps/cli:libs/common $(BIN)/python deploy/bootstrap_pip.py
