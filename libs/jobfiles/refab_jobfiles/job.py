@@ -11,6 +11,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
 from refab_common.units import parse_size
 from refab_common.validation import find_causes, parse_functions
+from refab_jobfiles.source import error_at
 from refab_jobfiles.yaml_file import YamlFile
 
 Export = Literal["all", "none"]
@@ -91,5 +92,5 @@ def read_job(path: Path, folder: Path) -> JobFile:
             raise file.error((_KEY_OF_FIELD.get(str(at[0]), at[0]), *at[1:]), cause) from None
         # A check of the whole spec has no location, but its message names the key.
         named = [key for key in _JobKeys.model_fields if key in cause]
-        raise file.error((min(named, key=cause.index),) if named else (), cause) from None
+        raise error_at(path, file.line((min(named, key=cause.index),) if named else ()), cause) from None
     return JobFile(spec=spec, env=keys.env, export=keys.export)

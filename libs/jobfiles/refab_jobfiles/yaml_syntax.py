@@ -1,5 +1,6 @@
 """Parse YAML into nodes, which know their lines and keep every value as the text that was written."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -69,6 +70,9 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     began = error.context_mark.index if error.context_mark else at
     if text[at : at + 1] == "\t":
         return line_of(text, at), "YAML does not allow a tab here; use spaces"
+    # Text pasted from a web page looks right, so only naming the character helps.
+    if pasted := re.search(r"(^ *-?|:)\xa0", text[: at + 1], re.MULTILINE):
+        return line_of(text, pasted.start()), "this line has a non-breaking space (U+00A0); type a plain space instead"
     cause = ", ".join(filter(None, (error.context, error.problem)))
     if line_of(text, began) != line_of(text, at):
         if at >= len(text.rstrip()) or "simple key" in cause:  # Noticed late: the mistake is where it began.
