@@ -59,10 +59,10 @@ def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subproc
 
 
 def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_images: bool) -> None:
-    client = Client(identity.url, identity.token)
-    wait_until_ready(home, probes_for(parts, identity, client), START_SECONDS + START_SECONDS_PER_PART * len(parts))
-    kept = set() if replace_images else {image.name for image in client.images()}
-    for image in read_cluster(home.cluster_file).images:
-        if image.name not in kept:
-            client.add_image(image)
+    with Client(identity.url, identity.token) as client:
+        wait_until_ready(home, probes_for(parts, identity, client), START_SECONDS + START_SECONDS_PER_PART * len(parts))
+        kept = set() if replace_images else {image.name for image in client.images()}
+        for image in read_cluster(home.cluster_file).images:
+            if image.name not in kept:
+                client.add_image(image)
     write_private(home.client_settings, json.dumps({"url": identity.url, "token": identity.token}) + "\n")
