@@ -1,0 +1,38 @@
+"""Refab's Python client. Names are imported on first use, so that `import refab` costs nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from refab.client import Client, OutputLost
+    from refab_common.contracts.cluster import ImageConfig
+    from refab_common.contracts.jobs import Job, JobSpec
+    from refab_common.errors import BadInput, NotFound, RefabError, Refused, Unreachable
+
+__all__ = [
+    "BadInput",
+    "Client",
+    "ImageConfig",
+    "Job",
+    "JobSpec",
+    "NotFound",
+    "OutputLost",
+    "RefabError",
+    "Refused",
+    "Unreachable",
+]
+
+_MODULES = {
+    "Client": "refab.client",
+    "OutputLost": "refab.client",
+    "ImageConfig": "refab_common.contracts.cluster",
+    "Job": "refab_common.contracts.jobs",
+    "JobSpec": "refab_common.contracts.jobs",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'refab' has no attribute {name!r}")
+        return getattr(import_module(_MODULES.get(name, "refab_common.errors")), name)

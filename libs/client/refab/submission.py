@@ -1,0 +1,80 @@
+"""From what a submitter types to a job's spec and environment."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from refab_common.contracts.jobs import JobSpec
+from refab_common.errors import BadInput
+from refab_common.units import parse_duration, parse_size
+from refab_common.validation import describe_errors, parse_functions
+
+Word = str | os.PathLike[str]
+Functions = str | Iterable[str] | Mapping[str, int]
+
+_SECRET_OR_OF_ANOTHER_JOB = re.compile(
+    r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|NATS_URL|DATABASE_URL|FILE_STORE"
+    r"|JOB_ID|ARRAY_INDEX|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER)"
+)
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise BadInput("the working folder is gone, and a job would run in it; cd to one that exists") from None
+
+
+def _words(command: str | Iterable[Word]) -> list[str]:
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
+
+
+def _folder(folder: Word) -> str:
+    path = os.path.expanduser(folder)
+    return path if os.path.isabs(path) else os.path.abspath(os.path.join(working_folder(), path))
+
+
+def _functions(functions: Functions) -> dict[str, int]:
+    if isinstance(functions, Mapping):
+        return dict(functions)
+    return parse_functions([functions] if isinstance(functions, str) else functions)
+
+
+def _array(array: str | range) -> str:
+    return f"{array.start}-{array.stop - 1}:{array.step}" if isinstance(array, range) else str(array)
+
+
+_CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "command": ("command", _words),
+    "folder": ("folder", _folder),
+    "memory": ("memory_bytes", parse_size),
+    "function": ("functions", _functions),
+    "array": ("array", _array),
+    "time": ("time_limit", parse_duration),
+}
+
+
+def make_spec(base: JobSpec | None = None, **options: object) -> JobSpec:
+    """The options are those of `Client.submit`. One that is None leaves the base's value, or the default."""
+    fields = dict(base or {})
+    for option, value in options.items():
+        if value is not None:
+            field, convert = _CONVERTED.get(option, (option, lambda same: same))
+            fields[field] = convert(value)
+    if "folder" not in fields:
+        fields["folder"] = working_folder()
+    try:
+        return JobSpec.model_validate(fields)
+    except ValidationError as error:
+        raise BadInput(describe_errors(error)) from None
+
+
+def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
+    if export not in ("all", "none"):
+        raise BadInput(f"export is all or none, not {export!r}")
+    inherited = dict(os.environ) if export == "all" else {}
+    kept = {name: value for name, value in inherited.items() if name and not _SECRET_OR_OF_ANOTHER_JOB.fullmatch(name)}
+    return kept | dict(env or {})

@@ -1,0 +1,179 @@
+"""HTTP to the gateway over kept connections, with retries that outlast a restart."""
+
+import base64
+import ipaddress
+import json
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from ssl import SSLCertVerificationError
+from typing import BinaryIO
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from refab_common.errors import BadInput, RefabError, Unreachable, error_for
+
+FIRST_CONTACT_SECONDS = 5.0
+"""With no sign of life yet, the cluster is more likely stopped than restarting."""
+SILENCE_SECONDS = 20.0
+
+Body = bytes | BinaryIO | None
+
+
+class Transport:
+    def __init__(self, url: str, token: str, advice: str) -> None:
+        try:
+            self._address = urlsplit(url)
+            self._port = self._address.port
+            self._host = (self._address.hostname or "").encode("idna").decode()
+            if self._address.scheme not in ("http", "https") or not self._host or not _is_plain(url):
+                raise ValueError
+        except ValueError:
+            raise BadInput(f"{url!r} is not a gateway's URL; write it like https://refab.example.org:8400") from None
+        if not _is_plain(token):
+            raise BadInput("the token holds spaces or characters that are not ASCII; check REFAB_TOKEN")
+        self._url, self._advice = url, advice
+        self._prefix = f"{self._address.path.rstrip('/')}/api/v1"
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._proxy = None if _is_loopback(self._host) else _proxy_for(self._address)
+        if self._proxy and self._address.scheme == "http":
+            self._prefix = f"http://{self._address.netloc}{self._prefix}"
+            self._headers |= _credentials(self._proxy)
+        self._idle: list[tuple[int, HTTPConnection]] = []
+        self._has_answered = False
+        weakref.finalize(self, _close_all, self._idle)
+
+    def close(self) -> None:
+        _close_all(self._idle)
+
+    def call(self, method: str, path: str, body: Body = None, *, patience: float) -> bytes:
+        """Sent again while the cluster is away, so it must be safe to repeat."""
+        since, pause = time.monotonic(), 0.02
+        while True:
+            try:
+                with self._exchange(method, path, body) as response:
+                    return response.read()
+            except Unreachable:
+                if not self.is_worth_waiting(since, patience):
+                    raise
+            time.sleep(pause := min(pause * 2, 0.25))
+
+    def lines(self, path: str) -> Iterator[bytes]:
+        """One try at a stream of JSON Lines, whose blank lines are signs of life. A cut-off stream raises."""
+        with self._exchange("GET", path, None) as response:
+            rest = b""
+            while chunk := response.read1(1 << 20):
+                *whole, rest = (rest + chunk).split(b"\n")
+                for line in whole:
+                    if line.startswith(b'{"error":'):
+                        raise error_for(**json.loads(line)["error"])
+                    yield line
+
+    def is_worth_waiting(self, away_since: float, patience: float) -> bool:
+        limit = patience if self._has_answered else min(patience, FIRST_CONTACT_SECONDS)
+        return time.monotonic() - away_since < limit
+
+    @contextmanager
+    def _exchange(self, method: str, path: str, body: Body) -> Iterator[HTTPResponse]:
+        try:
+            connection, response = self._send(method, path, body)
+            try:
+                if response.status != 200:
+                    raise self._refusal(response)
+                self._has_answered = True
+                yield response
+            finally:
+                if response.isclosed():
+                    self._idle.append((os.getpid(), connection))
+                else:
+                    connection.close()
+        except SSLCertVerificationError as error:
+            raise RefabError(
+                f"{self._url} is not trusted ({error.verify_message}); name its authority in SSL_CERT_FILE"
+            ) from None
+        except (OSError, HTTPException) as error:
+            self.close()
+            cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
+            raise Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}") from None
+
+    def _send(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
+        while True:
+            kept = self._take_idle()
+            connection = kept or self._new_connection()
+            try:
+                if connection.sock is None:
+                    connection.connect()  # It sets TCP_NODELAY.
+                    connection.sock.settimeout(SILENCE_SECONDS)  # type: ignore[attr-defined]
+                if body is not None and not isinstance(body, bytes):
+                    body.seek(0)
+                connection.request(method, self._prefix + path, body, self._headers)
+                return connection, connection.getresponse()
+            except BaseException as error:
+                connection.close()
+                # The gateway may have closed a kept connection long ago, which says nothing about it now.
+                if not kept or not isinstance(error, OSError | HTTPException) or isinstance(error, TimeoutError):
+                    raise
+
+    def _take_idle(self) -> HTTPConnection | None:
+        try:
+            while True:
+                owner, connection = self._idle.pop()
+                if owner == os.getpid():  # After a fork, the parent still uses it.
+                    return connection
+                connection.close()
+        except IndexError:
+            return None
+
+    def _new_connection(self) -> HTTPConnection:
+        is_secure = self._address.scheme == "https"
+        kind, port = (HTTPSConnection, self._port or 443) if is_secure else (HTTPConnection, self._port or 80)
+        peer = (self._proxy.hostname or "", self._proxy.port or 80) if self._proxy else (self._host, port)
+        connection = kind(*peer, timeout=FIRST_CONTACT_SECONDS, blocksize=1 << 18)
+        if self._proxy and is_secure:
+            connection.set_tunnel(self._host, port, _credentials(self._proxy))
+        return connection
+
+    def _refusal(self, response: HTTPResponse) -> RefabError:
+        try:
+            error = error_for(**json.loads(response.read())["error"])
+        except (ValueError, LookupError, TypeError):
+            return Unreachable(f"{self._url} answers with HTTP {response.status}, not as Refab does; {self._advice}")
+        self._has_answered = True
+        return error
+
+
+def _close_all(idle: list[tuple[int, HTTPConnection]]) -> None:
+    try:
+        while True:
+            idle.pop()[1].close()
+    except IndexError:
+        pass
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _proxy_for(address: SplitResult) -> SplitResult | None:
+    from urllib.request import getproxies, proxy_bypass  # Slow to import, and a local cluster has no need of it.
+
+    proxy = getproxies().get(address.scheme)
+    if not proxy or proxy_bypass(address.netloc):
+        return None
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _credentials(proxy: SplitResult) -> dict[str, str]:
+    if not proxy.username:
+        return {}
+    pair = unquote(f"{proxy.username}:{proxy.password or ''}")
+    return {"Proxy-Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
