@@ -1,0 +1,52 @@
+"""The HTTP application: its routes, its token check and its errors."""
+
+import hmac
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from refab_common.errors import BadInput, NotFound, RefabError, Refused
+from refab_gateway.backend import Backend
+from refab_gateway.exchange import error_reply
+from refab_gateway.routes import cluster, events, jobs
+
+HEALTH = "/healthz"
+
+
+def make_api(backend: Backend, token: str) -> ASGIApp:
+    api = FastAPI(openapi_url=None, redirect_slashes=False)
+    api.state.backend = backend
+    for group in (jobs, cluster, events):
+        api.include_router(group.router, prefix="/api/v1")
+    api.add_api_route(HEALTH, _health)
+    for kind in (RefabError, HTTPException, ClientDisconnect, Exception):
+        api.add_exception_handler(kind, _explain)
+    return _behind_token(api, token.encode())
+
+
+async def _health() -> Response:
+    return JSONResponse({"status": "ok"})
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RefabError):
+        return error_reply(error)
+    if isinstance(error, HTTPException):
+        kind = NotFound if error.status_code == 404 else BadInput
+        return error_reply(kind(f"there is no route {request.method} {request.url.path}"), error.status_code)
+    return error_reply(RefabError(f"the request failed inside Refab ({error!r}); the gateway's log has more"))
+
+
+def _behind_token(api: ASGIApp, token: bytes) -> ASGIApp:
+    refusal = error_reply(Refused("the token is missing or wrong; set REFAB_TOKEN to this cluster's token"), 401)
+    refusal.headers["WWW-Authenticate"] = "Bearer"
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        is_allowed = scope["path"] == HEALTH or (scheme.lower() == b"bearer" and hmac.compare_digest(given, token))
+        await (api if is_allowed else refusal)(scope, receive, send)
+
+    return guarded

@@ -1,0 +1,78 @@
+"""The gateway: the HTTP door for people, and the file store for workers."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from refab_common.contracts.requests import ReadFile
+from refab_common.errors import RefabError
+from refab_common.runtime.requests import answering
+from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_gateway.api import make_api
+from refab_gateway.backend import Backend
+from refab_gateway.files import FileStore
+from refab_gateway.settings import GatewaySettings
+
+GRACE_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+async def serve(stop: asyncio.Event) -> None:
+    runtime, settings = from_environment(RuntimeSettings), from_environment(GatewaySettings)
+    files = FileStore(settings.file_store, runtime.folder_of("gateway"))
+
+    async def open_doors() -> None:
+        async with answering(runtime.nats_url, "gateway", {ReadFile: files.read}) as bus:
+            await _serve_http(make_api(Backend(bus, runtime, files, settings.user), settings.token), settings)
+
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(open_doors())
+        await stop.wait()
+        serving.cancel()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They belong to the process, which may run other services too."""
+        yield
+
+
+async def _serve_http(api: ASGIApp, settings: GatewaySettings) -> None:
+    host, port = settings.gateway_host, settings.gateway_port
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise RefabError(
+            f"cannot listen on {host}:{port} ({error.strerror}); set REFAB_GATEWAY_HOST or REFAB_GATEWAY_PORT"
+        ) from None
+    config = uvicorn.Config(
+        api,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    log.info("listening on %s:%d", host, port)
+    try:
+        await asyncio.shield(running)
+    finally:
+        server.should_exit = True
+        await asyncio.wait([running], timeout=GRACE_SECONDS)
+        # Streams never end by themselves. Their clients resume them with the next gateway.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([running], timeout=GRACE_SECONDS)

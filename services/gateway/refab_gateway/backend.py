@@ -1,0 +1,31 @@
+"""What the routes work with."""
+
+from dataclasses import dataclass
+
+from nats.aio.client import Client
+from starlette.requests import Request as HttpRequest
+
+from refab_common.contracts.base import Reply, Request
+from refab_common.errors import Unreachable
+from refab_common.runtime.requests import ask
+from refab_common.runtime.settings import RuntimeSettings
+from refab_gateway.files import FileStore
+
+
+@dataclass(frozen=True)
+class Backend:
+    bus: Client
+    runtime: RuntimeSettings
+    files: FileStore
+    user: str
+
+    async def ask(self, request: Request[Reply], *, service: str | None = None, patience: float = 2) -> Reply:
+        """The patience is short because the client knows how long it wants to wait, and asks again."""
+        if not self.bus.is_connected:
+            raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
+        return await ask(self.bus, request, service=service, patience=patience)
+
+
+def backend_of(request: HttpRequest) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend

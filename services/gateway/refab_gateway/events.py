@@ -1,0 +1,174 @@
+"""The control and usage streams as one sequence of CloudEvents, each event once."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from contextlib import AsyncExitStack, suppress
+from datetime import UTC, datetime
+
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext, api
+from pydantic import Field
+from pydantic_core import from_json, to_json
+
+from refab_common.contracts import events
+from refab_common.contracts.base import Event, Message, Model, Time
+from refab_common.contracts.requests import GetJob
+from refab_common.errors import BadInput, Unreachable
+from refab_common.runtime.retrying import leaves
+from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
+from refab_common.wire import EVENTS, USAGE, Span, type_in
+from refab_gateway.backend import Backend
+from refab_gateway.exchange import Write
+from refab_gateway.story import Story
+
+FETCHED_MESSAGES = 64
+QUIET_SECONDS = 5.0
+STALLED_READER_SECONDS = 600.0
+
+log = logging.getLogger(__name__)
+
+
+class EventQuery(Model):
+    job: str | None = None
+    type: frozenset[str] = frozenset()
+    since: Time | None = Field(default=None, ge=0, le=2**33)
+    follow: bool = False
+
+
+async def send_events(backend: Backend, query: EventQuery, write: Write) -> None:
+    known = {name for name, kind in Message.registry.items() if issubclass(kind, Event)} - {"event", "worker-event"}
+    if unknown := query.type - known:
+        raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(known))}")
+    output = _Output(query, write)
+    if query.job:
+        with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
+            await backend.ask(GetJob(job=query.job), patience=0)
+    if not backend.bus.is_connected:
+        raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
+    try:
+        async with open_session(backend.runtime, "gateway events") as session, AsyncExitStack() as opened:
+            # A story can be told only from its start.
+            since = None if query.job else query.since
+            feeds = [
+                _Feed(session.jetstream, stream, f"{prefix}.>", since)
+                for stream, prefix in ((CONTROL_STREAM, EVENTS), (USAGE_STREAM, USAGE))
+            ]
+            for feed in feeds:
+                await feed.open()
+                opened.push_async_callback(feed.close)
+            await _send_stored(feeds, output)
+            if query.follow:
+                await output.flush(always=True)
+                async with asyncio.TaskGroup() as tasks:
+                    for feed in feeds:
+                        tasks.create_task(_send_new(feed, output))
+    except Exception as error:
+        if all(isinstance(leaf, BUS_ERRORS) for leaf in leaves(error)):
+            raise Unreachable("the events were cut off, because the bus (NATS) went away; ask again") from error
+        raise
+
+
+class _Feed:
+    """One stream, read no faster than the client takes it."""
+
+    def __init__(self, jetstream: JetStreamContext, stream: str, subject: str, since: float | None) -> None:
+        self._jetstream, self._stream, self._subject, self._since = jetstream, stream, subject, since
+        self._applied: dict[str, int] = {}
+        self._delivered = self._pending = 0
+        self.fetched: deque[Msg] = deque()
+        self.stored = 0
+        """How many of the messages that were there at the start are still to be fetched."""
+
+    async def open(self) -> None:
+        config = api.ConsumerConfig(
+            ack_policy=api.AckPolicy.NONE, inactive_threshold=STALLED_READER_SECONDS, mem_storage=True
+        )
+        if self._since:
+            config.deliver_policy = api.DeliverPolicy.BY_START_TIME
+            config.opt_start_time = datetime.fromtimestamp(self._since, UTC)
+        self._subscription = await self._jetstream.pull_subscribe(self._subject, stream=self._stream, config=config)
+        info = await self._subscription.consumer_info()
+        self._consumer, self.stored = info.name, info.num_pending or 0
+        self._pending = self.stored
+
+    async def close(self) -> None:
+        with suppress(*BUS_ERRORS):
+            await asyncio.wait_for(self._jetstream.delete_consumer(self._stream, self._consumer), 1)
+
+    async def fetch(self) -> None:
+        try:
+            # Asking for more than there is would wait out the timeout.
+            messages = await self._subscription.fetch(min(self._pending, FETCHED_MESSAGES) or 1, QUIET_SECONDS)
+        except TimeoutError:
+            info = await self._subscription.consumer_info()
+            self._pending = info.num_pending or 0
+            if not self._pending and info.delivered and info.delivered.consumer_seq == self._delivered:
+                self.stored = 0  # The rest has expired.
+            elif not self._pending and self.stored:
+                raise ConnectionError("the last messages were lost on the way") from None
+            return
+        for message in messages:
+            self._delivered += 1
+            if message.metadata.sequence.consumer != self._delivered:
+                raise ConnectionError("a message was lost on the way")
+            self._pending = message.metadata.num_pending
+            self.stored = min(max(0, self.stored - 1), self._pending)
+            if self._is_new(Span.read(message.headers)):
+                self.fetched.append(message)
+
+    def _is_new(self, span: Span | None) -> bool:
+        # A reader that starts in the middle has to trust the first message that it sees of each source.
+        if span is None or not span.follows(self._applied.get(span.source, span.first - 1 if self._since else 0)):
+            return False
+        self._applied[span.source] = span.last
+        return True
+
+
+class _Output:
+    def __init__(self, query: EventQuery, write: Write) -> None:
+        self._query, self._write = query, write
+        self._story = Story(query.job) if query.job else None
+        self._lines: list[bytes] = []
+        self._written_at = time.monotonic()
+
+    def add(self, message: Msg) -> None:
+        kind, types = type_in(message.subject), self._query.type
+        is_wanted = (not types or kind in types) and message.metadata.timestamp.timestamp() >= (self._query.since or 0)
+        if not (kind != events.StepRecorded.type if self._story else is_wanted):
+            return
+        try:
+            batch = [event for event in from_json(message.data) if event.keys() >= {"id", "source", "type", "time"}]
+            kept = list(filter(self._story.includes, batch)) if self._story else batch
+        except (ValueError, LookupError, TypeError, AttributeError):
+            log.warning("skipped message %d, which is not a batch of %s", message.metadata.sequence.stream, kind)
+            return
+        if is_wanted:
+            self._lines += map(to_json, kept)
+
+    async def flush(self, always: bool = False) -> None:
+        """With nothing to say for a while, a blank line tells the client that the gateway is still there."""
+        if self._lines or always or time.monotonic() - self._written_at >= QUIET_SECONDS:
+            lines, self._lines, self._written_at = self._lines, [], time.monotonic()
+            await self._write(b"\n".join(lines) + b"\n")
+
+
+async def _send_stored(feeds: list[_Feed], output: _Output) -> None:
+    while True:
+        for feed in feeds:
+            while feed.stored and not feed.fetched:
+                await output.flush()
+                await feed.fetch()
+        if not (queues := [feed.fetched for feed in feeds if feed.fetched]):
+            await output.flush()
+            return
+        output.add(min(queues, key=lambda queue: queue[0].metadata.timestamp).popleft())
+
+
+async def _send_new(feed: _Feed, output: _Output) -> None:
+    while True:
+        await feed.fetch()
+        while feed.fetched:
+            output.add(feed.fetched.popleft())
+        await output.flush()

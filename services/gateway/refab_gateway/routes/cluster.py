@@ -1,0 +1,70 @@
+"""Nodes, devices, images and files."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from refab.replies import Devices, Nodes, Status
+from refab_common.contracts.requests import AddImage, CountJobs, ListImages, ListNodes, NodePage, ReadFile
+from refab_common.contracts.resources import Image
+from refab_common.errors import Refused
+from refab_gateway.backend import Backend, backend_of
+from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_object, reply
+
+router = APIRouter()
+
+
+@router.get("/status")
+async def status(request: Request) -> Response:
+    backend = backend_of(request)
+    counts, inventory = await asyncio.gather(backend.ask(CountJobs(), patience=0), all_nodes(backend, patience=0))
+    return reply(Status(jobs=counts.jobs, workers=sum(node.state == "ready" for node in inventory.nodes)))
+
+
+@router.get("/nodes")
+async def nodes(request: Request) -> Response:
+    return reply(Nodes(nodes=(await all_nodes(backend_of(request))).nodes))
+
+
+@router.get("/devices")
+async def devices(request: Request) -> Response:
+    return reply(Devices(devices=(await all_nodes(backend_of(request))).devices))
+
+
+@router.get("/images")
+async def images(request: Request) -> Response:
+    return reply(await backend_of(request).ask(ListImages()))
+
+
+@router.post("/images")
+async def add_image(request: Request) -> Response:
+    backend, image = backend_of(request), parse(Image, await read_object(request))
+    if image.file and not await backend.files.has(image.file):
+        raise Refused(f"the file of image {image.name} is not in the store; upload it to /api/v1/files first")
+    return reply(await backend.ask(AddImage(image=image)))
+
+
+@router.post("/files")
+async def upload(request: Request) -> Response:
+    return reply(await backend_of(request).files.add(request.stream()))
+
+
+@router.get("/files/{digest}")
+async def download(request: Request, digest: str) -> Response:
+    async def send(write: Write) -> None:
+        query = parse(ReadFile, {"digest": digest})
+        while data := (await backend_of(request).files.read(query)).data:
+            await write(data)
+            query = ReadFile(digest=digest, offset=query.offset + len(data))
+
+    return Streamed(send, BYTES)
+
+
+async def all_nodes(backend: Backend, patience: float = 2) -> NodePage:
+    pages = [await backend.ask(ListNodes(), patience=patience)]
+    while after := pages[-1].next:
+        pages.append(await backend.ask(ListNodes(after=after), patience=patience))
+    return NodePage(
+        nodes=tuple(node for page in pages for node in page.nodes),
+        devices=tuple(device for page in pages for device in page.devices),
+    )

@@ -1,0 +1,113 @@
+"""Submitting jobs, asking about them and changing them."""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from refab_common.contracts.jobs import Job, job_id, parse_job_id
+from refab_common.contracts.requests import AwaitJobs, ChangeJob, ExplainJob, GetJob, GetPeaks, ListJobs, SubmitJob
+from refab_common.errors import BadInput, NotFound, RefabError
+from refab_gateway.backend import Backend, backend_of
+from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
+from refab_gateway.logs import LogQuery, send_logs
+
+PEAKS_SECONDS = 1.0
+
+# The surrogates that are left out stand for bytes that are not UTF-8, as they do in `os.environ`.
+_NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+
+router = APIRouter()
+
+
+@router.post("/jobs")
+async def submit(request: Request) -> Response:
+    backend, fields = backend_of(request), await read_object(request)
+    if "owner" in fields or "namespace" in fields:
+        raise BadInput("a job's owner and namespace come from the token; leave them out")
+    environment = _encode_environment(fields.get("environment"))
+    digest = hashlib.sha256(environment).hexdigest() if environment else None
+    key = fields.get("key") or os.urandom(16).hex()
+    command = parse(SubmitJob, fields | {"environment": digest, "owner": backend.user, "key": key})
+    if digest:
+        await backend.files.add_small(environment, digest)
+    return reply(await backend.ask(command))
+
+
+@router.post("/jobs/wait")
+async def wait(request: Request) -> Response:
+    query = parse(AwaitJobs, await read_object(request))
+    return reply(await backend_of(request).ask(query))
+
+
+@router.get("/jobs")
+async def list_jobs(request: Request) -> Response:
+    backend = backend_of(request)
+    page = await backend.ask(parse(ListJobs, query_of(request)))
+    return reply(page.model_copy(update={"jobs": await _with_peaks(backend, page.jobs)}))
+
+
+@router.get("/jobs/{id}")
+async def get_job(request: Request, id: str) -> Response:
+    backend = backend_of(request)
+    (job,) = await _with_peaks(backend, [await backend.ask(GetJob(job=_checked(id)))])
+    return reply(job)
+
+
+@router.get("/jobs/{id}/why")
+async def why(request: Request, id: str) -> Response:
+    return reply(await backend_of(request).ask(ExplainJob(job=_checked(id))))
+
+
+@router.get("/jobs/{id}/logs")
+async def logs(request: Request, id: str) -> Response:
+    query = parse(LogQuery, query_of(request))
+    return Streamed(partial(send_logs, backend_of(request), _checked(id), query), JSON_LINES if query.pieces else BYTES)
+
+
+@router.post("/jobs/{id}/{action}")
+async def change(request: Request, id: str, action: str) -> Response:
+    backend = backend_of(request)
+    if action not in ("cancel", "hold", "release"):
+        raise NotFound(f"{action!r} is not an action; use cancel, hold or release")
+    command = parse(ChangeJob, {"job": _checked(id), "action": action, "user": backend.user})
+    return reply(await backend.ask(command))
+
+
+def _checked(id: str) -> str:
+    return job_id(*parse_job_id(id))
+
+
+def _encode_environment(variables: Any) -> bytes:
+    if variables is None or variables == {}:
+        return b""
+    if not isinstance(variables, dict):
+        raise BadInput("environment: must be a mapping of names to text")
+    for name, value in variables.items():
+        if not name or "=" in name or _NOT_IN_A_VARIABLE.search(name):
+            raise BadInput(f"environment: {name!r} cannot name a variable")
+        if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
+            raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
+    return json.dumps(variables, sort_keys=True).encode()
+
+
+async def _with_peaks(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
+    """The scheduler learns a peak when an attempt ends. Until then the monitor has it, if the monitor is there."""
+    running = {job.id: job.attempts[-1].number for job in jobs if job.state == "running" and job.attempts}
+    try:
+        async with asyncio.timeout(PEAKS_SECONDS):
+            peaks = (await backend.ask(GetPeaks(attempts=running), patience=0)).peaks if running else {}
+    except (RefabError, TimeoutError):
+        peaks = {}
+    return tuple(_with_peak(job, peaks[job.id]) if job.id in peaks else job for job in jobs)
+
+
+def _with_peak(job: Job, peak: int) -> Job:
+    attempts = (*job.attempts[:-1], job.attempts[-1].model_copy(update={"peak_memory_bytes": peak}))
+    return job.model_copy(update={"peak_memory_bytes": peak, "attempts": attempts})

@@ -1,0 +1,25 @@
+"""The gateway's REFAB_* variables."""
+
+import getpass
+import os
+
+from pydantic import Field
+
+from refab_common.contracts.base import Model
+
+
+def _unix_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # Containers often run under a bare number.
+        return f"uid{os.getuid()}"
+
+
+class GatewaySettings(Model):
+    token: str = Field(pattern="^[!-~]+$", repr=False)
+    user: str = Field(default_factory=_unix_user)
+    """The token's owner, who owns the jobs."""
+    gateway_host: str = "127.0.0.1"
+    gateway_port: int = Field(default=8400, ge=1, le=65535)
+    file_store: str | None = None
+    """Any fsspec URL. Without one, files are kept in the gateway's data folder."""

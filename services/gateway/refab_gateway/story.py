@@ -1,0 +1,95 @@
+"""Which events concern a job, or any job of an array."""
+
+from typing import Any
+
+from refab_common.contracts.jobs import parse_job_id
+from refab_common.indexes import MAX_INDEX, Indexes
+
+_EVERY_INDEX = Indexes(((0, MAX_INDEX),))
+_STARTS_A_WAIT = ("job-requeued", "job-released")
+_ENDS_A_WAIT = ("job-started", "job-held", "job-finished")
+_ENDS_A_LOAD = ("device-reprogrammed", "reprogram-failed", "region-lock-refused", "region-unlock-requested")
+
+
+class Story:
+    """Is shown every event from the start, in order, because what concerns a job depends on whether it waits.
+
+    A job that is not of an array counts as index 0.
+    """
+
+    def __init__(self, id: str) -> None:
+        submission, index = parse_job_id(id)
+        self._submission = str(submission)
+        self._indexes = _EVERY_INDEX if index is None else Indexes.one(index)
+        self._waiting = Indexes()
+        self._shape: str | None = None
+        self._functions: set[str] = set()
+        self._shape_events: set[str] = set()
+        self._claims: set[str] = set()
+        self._allocations: set[str] = set()
+        self._regions: list[dict[str, Any]] = []
+
+    def includes(self, event: dict[str, Any]) -> bool:
+        kind, data = event["type"], event["data"]
+        if kind == "job-submitted":
+            return self._submitted(data)
+        if "shape" in data:
+            if is_mine := bool(self._waiting) and data["shape"] == self._shape:
+                self._shape_events.add(event["id"])
+            return is_mine
+        if "job" in data:
+            return self._job_changed(kind, data)
+        if "region" in data:
+            return self._region_changed(kind, data, event.get("cause"))
+        if kind == "jobs-assigned":
+            if is_mine := any(self._among(run) for batch in data["batches"] for run in batch["runs"]):
+                self._allocations.add(data["allocation"]["id"])
+            return is_mine
+        if "runs" in data:
+            return any(map(self._among, data["runs"]))
+        if kind == "allocation-requested" and self._waiting:
+            self._claims |= {claim["id"] for claim in data["allocations"] if claim["shape"] == self._shape}
+        if "allocations" in data:
+            return any(_id_of(claim) in self._claims for claim in data["allocations"])
+        return data.get("allocation") in self._allocations
+
+    def _among(self, data: dict[str, Any]) -> Indexes:
+        """Those of the story's jobs that the data names."""
+        submission, _, index = data["job"].partition(".")
+        if submission != self._submission:
+            return Indexes()
+        named = index or data.get("indexes")
+        return self._indexes & Indexes.parse(named) if named else self._indexes
+
+    def _submitted(self, data: dict[str, Any]) -> bool:
+        if data["job"] != self._submission:
+            return False
+        spec = data["spec"]
+        self._shape, self._functions = data["shape"], set(spec["functions"])
+        self._indexes &= Indexes.parse(spec["array"] or "0")
+        self._waiting = Indexes() if spec["hold"] else self._indexes
+        return True
+
+    def _job_changed(self, kind: str, data: dict[str, Any]) -> bool:
+        if not (indexes := self._among(data)):
+            return False
+        if kind in _STARTS_A_WAIT:
+            self._waiting |= indexes
+        elif kind in _ENDS_A_WAIT:
+            self._waiting -= indexes
+        return True
+
+    def _region_changed(self, kind: str, data: dict[str, Any], cause: str | None) -> bool:
+        region, image = data["region"], data.get("image")
+        if region not in self._regions:
+            offered = image["functions"] if isinstance(image, dict) else ()
+            if not (self._waiting and (cause in self._shape_events or self._functions.intersection(offered))):
+                return False
+            self._regions.append(region)
+        if kind in _ENDS_A_LOAD:
+            self._regions.remove(region)
+        return True
+
+
+def _id_of(allocation: dict[str, Any] | str) -> str:
+    return allocation if isinstance(allocation, str) else allocation["id"]
