@@ -1,0 +1,3 @@
+from refab_cli.main import main
+
+main()

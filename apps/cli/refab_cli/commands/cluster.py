@@ -1,0 +1,89 @@
+"""Starting, stopping and checking a cluster."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from refab.home import refab_home
+from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_table, say
+from refab_common.errors import Unreachable
+
+if TYPE_CHECKING:
+    from refab_cli.local.cluster import Process
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    cluster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Nodes and images. Without it, this machine is the one node.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the cluster is ready.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Start a local cluster, and restart any part that dies."""
+    from refab_cli.local import cluster as local
+
+    home = refab_home()
+
+    def on_ready(url: str) -> None:
+        if json:
+            print_json({"url": url, "home": str(home)})
+        else:
+            say(f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}.")
+        if os.environ.get("REFAB_URL"):
+            notice("warning: REFAB_URL is set, so other commands go to that cluster; unset it to use this one")
+
+    local.up(home, cluster, detach, on_ready)
+
+
+@app.command()
+def down(json: JsonFlag = False) -> None:
+    """Stop the local cluster, keeping its state."""
+    from refab_cli.local import cluster as local
+
+    stopped = local.down(home := refab_home())
+    if json:
+        print_json({"stopped": stopped, "home": str(home)})
+    else:
+        say(f"Stopped. Its state is kept in {home}." if stopped else f"No cluster is running in {home}.")
+
+
+@app.command()
+def status(json: JsonFlag = False) -> None:
+    """Show the cluster's processes, workers and jobs."""
+    from refab import Client
+    from refab_cli.local import cluster as local
+
+    processes = [] if os.environ.get("REFAB_URL") else local.processes(refab_home())
+    url, answer, failure = None, None, None
+    try:
+        client = Client()
+        url = client.url
+        answer = client.status()
+    except Unreachable as error:
+        if not processes:
+            raise
+        failure = error
+    workers, jobs = (answer.workers, answer.jobs) if answer else (None, None)
+    if json:
+        print_json({"url": url, "processes": processes, "workers": workers, "jobs": jobs})
+    else:
+        print_fields({"URL": url or "unknown", "Workers": workers, "Jobs": jobs and format_counts(jobs)})
+        if processes:
+            _print_processes(processes)
+    if failure:
+        raise failure
+
+
+def _print_processes(processes: "list[Process]") -> None:
+    say()
+    rows = [(process.name, process.pid, process.state, process.restarts) for process in processes]
+    print_table(["PROCESS", "PID", "STATE", "RESTARTS"], rows, wrap=["PROCESS"])
+    for process in processes:
+        if process.last_error and process.state != "running":
+            say(f"\n{process.name} {process.last_error}\nIts log is {process.log}")
+    say(f"\nLogs are in {processes[0].log.parent}")

@@ -1,0 +1,63 @@
+"""What the cluster has, and how much of it is in use."""
+
+import typer
+
+from refab_cli.output import JsonFlag, notice, print_json, print_table
+from refab_common.units import format_size
+
+app = typer.Typer()
+
+
+@app.command()
+def nodes(json: JsonFlag = False) -> None:
+    """List nodes, with what is used of each."""
+    from refab import Client
+
+    found = Client().nodes()
+    if json:
+        print_json(found)
+        return
+    rows = [
+        (
+            node.name,
+            node.state,
+            f"{node.cpus.used:g}/{node.cpus.total:g}",
+            f"{format_size(int(node.memory_bytes.used))}/{format_size(int(node.memory_bytes.total))}",
+            f"{node.gpus.used:g}/{node.gpus.total:g}" if node.gpus.total else None,
+            node.devices or None,
+            " ".join(f"{name}={value}" for name, value in node.labels.items()) or None,
+        )
+        for node in found
+    ]
+    if rows:
+        print_table(["NODE", "STATE", "CPUS", "MEMORY", "GPUS", "DEVICES", "LABELS"], rows, wrap=["NODE", "LABELS"])
+    else:
+        notice("No nodes. Start one with `refab worker`.")
+
+
+@app.command()
+def devices(json: JsonFlag = False) -> None:
+    """List FPGA regions, with their images and functions."""
+    from refab import Client
+
+    found = Client().devices()
+    if json:
+        print_json(found)
+        return
+    rows = [
+        (
+            f"{device.node}/{device.name}/{region.index}",
+            device.driver,
+            device.type,
+            region.state,
+            f"{region.image} (fixed)" if device.fixed else region.image,
+            ", ".join(f"{name} {use.used}/{use.total}" for name, use in region.functions.items()) or None,
+        )
+        for device in found
+        for region in device.regions
+    ]
+    if rows:
+        columns = ["REGION", "DRIVER", "TYPE", "STATE", "IMAGE", "FUNCTIONS USED"]
+        print_table(columns, rows, wrap=["REGION", "TYPE", "IMAGE", "FUNCTIONS USED"])
+    else:
+        notice("No devices. A cluster file gives a node its devices: `refab up --cluster FILE`.")

@@ -1,0 +1,107 @@
+"""The image catalogue."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from refab_cli.output import JsonFlag, format_functions, notice, print_fields, print_json, print_table
+from refab_common.errors import BadInput
+from refab_common.units import format_size
+
+if TYPE_CHECKING:
+    from refab_common.contracts.resources import Image
+
+File = Annotated[Path, typer.Argument(metavar="FILE")]
+
+app = typer.Typer()
+
+
+@app.command()
+def add(
+    file: File,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="By default, the file's name.")] = None,
+    type: Annotated[str | None, typer.Option(metavar="TEXT", help="The type of device that it fits.")] = None,
+    function: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[:COUNT]", help="What it offers. Repeatable.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Add an image file, or the images of a cluster file.
+
+    Options override what the file says. An image of the same name is replaced.
+    """
+    from refab import Client, ImageConfig
+    from refab_cli.checked import checked
+    from refab_common.validation import parse_functions
+    from refab_devices.images import describe_image
+    from refab_jobfiles.cluster import read_cluster
+
+    given = {"name": name, "type": type, "functions": parse_functions(function or ())}
+    overrides = {key: value for key, value in given.items() if value}
+    if is_cluster_file := file.suffix.lower() in (".yaml", ".yml"):
+        described = [dict(image) for image in read_cluster(file).images]
+        if not described:
+            raise BadInput(f"{file} has no images; list them under `images`")
+        if overrides and len(described) > 1:
+            raise BadInput(f"{file} has {len(described)} images, and options describe one; edit the file instead")
+    else:
+        described = [{"name": re.sub(r"[^A-Za-z0-9_.+-]", "_", file.stem).lstrip(".+-") or "image", "file": file}]
+    configs = [checked(ImageConfig, **fields | overrides) for fields in described]
+    describe_image(configs[0])  # A bad file is bad input, whether or not a cluster is running.
+    client = Client()
+    added = [client.add_image(config) for config in configs]
+    if json:
+        print_json(added if is_cluster_file else added[0])
+    else:
+        _print_images(added)
+    types = sorted({device.type for device in client.devices()})
+    for image in added:
+        if image.type not in types:
+            advice = f"the cluster has {', '.join(types)}, and --type overrides" if types else "the cluster has none"
+            notice(f"warning: {image.name} fits devices of type {image.type}; {advice}")
+
+
+@app.command("list")
+def list_images(json: JsonFlag = False) -> None:
+    """List the images that the cluster can load."""
+    from refab import Client
+
+    found = Client().images()
+    if json:
+        print_json(found)
+    elif found:
+        _print_images(found)
+    else:
+        notice("No images. Add one with `refab images add FILE`.")
+
+
+@app.command()
+def inspect(file: File, json: JsonFlag = False) -> None:
+    """Show what an image file says about itself. Needs no cluster."""
+    from refab_devices.images import inspect_image
+
+    info = inspect_image(file)
+    if json:
+        print_json(info)
+        return
+    print_fields(
+        {
+            "Format": info.format,
+            "UUID": info.uuid,
+            "Part": info.part,
+            "Platform": info.platform,
+            "AGFI": info.agfi,
+            "Device type": info.type,
+            "Functions": format_functions(info.functions) or "none",
+            "Size": format_size(info.size),
+            "SHA-256": info.sha256,
+        }
+    )
+
+
+def _print_images(images: "Sequence[Image]") -> None:
+    rows = [(image.name, image.type, image.format or "emulated", format_functions(image.functions)) for image in images]
+    print_table(["IMAGE", "TYPE", "FORMAT", "FUNCTIONS"], rows, wrap=["IMAGE", "TYPE", "FUNCTIONS"])

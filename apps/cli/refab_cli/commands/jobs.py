@@ -1,0 +1,215 @@
+"""Looking at jobs and changing them."""
+
+import shlex
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from refab_cli.output import (
+    JsonFlag,
+    format_counts,
+    format_functions,
+    format_time,
+    notice,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+)
+from refab_common.errors import Refused
+from refab_common.units import format_duration, format_size, plural
+
+if TYPE_CHECKING:
+    from refab_common.contracts.jobs import Attempt, Job
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="42, or 42.7 for a job of an array.")]
+Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="An array's id stands for all its jobs.")]
+
+app = typer.Typer()
+
+
+@app.command()
+def wait(
+    ids: Ids,
+    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Give up after this long.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Wait until jobs have ended or are held.
+
+    The exit status is 0 only if all succeeded.
+    """
+    from refab import Client
+    from refab_cli.watching import check_succeeded
+    from refab_common.units import parse_duration
+
+    seconds = None if timeout is None else parse_duration(timeout)
+    progress = (client := Client()).wait(*ids, timeout=seconds)
+    if json:
+        print_json(progress)
+    check_succeeded(client, ids, progress)
+    if not json:
+        say(format_counts(progress.jobs))
+
+
+@app.command()
+def jobs(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this job, or this array's jobs.")] = None,
+    state: Annotated[
+        str | None,
+        typer.Option("--state", metavar="STATE", help="pending, running, held, succeeded, failed or cancelled."),
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this owner's.")] = None,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those of this name.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Submitted since a time, or within a duration such as 2h.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """List jobs, finished ones too."""
+    from refab import Client
+
+    found = Client().jobs(id, state=state, user=user, name=name, since=since, fold=not (json or id))
+    if json:
+        print_json(found)
+    elif found:
+        print_table(["ID", "NAME", "STATE", "TIME", "PEAK", "DETAIL"], map(_row, found), wrap=["NAME", "DETAIL"])
+    else:
+        notice("No jobs.")
+
+
+@app.command()
+def show(id: Id, json: JsonFlag = False) -> None:
+    """Show one job and its attempts."""
+    from refab import Client
+
+    job = Client().job(id)
+    if json:
+        print_json(job)
+        return
+    spec = job.spec
+    needs = [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), plural(spec.gpus, "GPU") if spec.gpus else ""]
+    print_fields(
+        {
+            "Job": job.id,
+            "Name": job.name,
+            "Owner": job.owner,
+            "State": job.state,
+            "Reason": job.reason and job.reason.message,
+            "Array": job.counts and f"{spec.array}: {format_counts(job.counts)}",
+            "Exit code": job.exit_code,
+            "Peak memory": _size(job.peak_memory_bytes),
+            "Submitted": format_time(job.submitted_at),
+            "Command": shlex.join(spec.command),
+            "Folder": spec.folder,
+            "Needs": ", ".join(filter(None, [*needs, format_functions(spec.functions)])),
+            "Time limit": spec.time_limit and format_duration(spec.time_limit),
+            "Retries": spec.retries or None,
+            "Priority": spec.priority or None,
+            "Rerun": None if spec.rerun else "no",
+        }
+    )
+    if job.attempts:
+        say()
+        columns = ["ATTEMPT", "NODE", "STARTED", "TIME", "OUTCOME", "EXIT", "PEAK"]
+        print_table(columns, map(_attempt_row, job.attempts), wrap=["NODE"])
+
+
+@app.command()
+def why(id: Id, json: JsonFlag = False) -> None:
+    """Say why a job waits, is held or failed."""
+    from refab import Client
+
+    explanation = Client().why(id)
+    if json:
+        print_json(explanation)
+        return
+    say(f"{explanation.id} {explanation.state}: {explanation.message}")
+    for reason, count in explanation.nodes.items():
+        say(f"  {plural(count, 'node')}: {reason}")
+    if explanation.advice:
+        say(explanation.advice)
+
+
+@app.command()
+def logs(
+    id: Id,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
+    stderr: Annotated[bool, typer.Option("--stderr", help="Its standard error, not its standard output.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Print a job's output, byte for byte."""
+    from refab import Client
+
+    chunks = Client().stream_logs(id, stderr, follow)
+    if json:
+        text = b"".join(chunks).decode(errors="replace")
+        print_json({"id": id, "stream": "stderr" if stderr else "stdout", "text": text})
+        return
+    for chunk in chunks:
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
+
+
+@app.command()
+def cancel(ids: Ids, json: JsonFlag = False) -> None:
+    """End jobs for good."""
+    _change("cancel", "Cancelled", ids, json)
+
+
+@app.command()
+def hold(ids: Ids, json: JsonFlag = False) -> None:
+    """Keep jobs from running until they are released."""
+    _change("hold", "Held", ids, json)
+
+
+@app.command()
+def release(ids: Ids, json: JsonFlag = False) -> None:
+    """Let held jobs run."""
+    _change("release", "Released", ids, json)
+
+
+def _change(action: str, done: str, ids: list[str], json: bool) -> None:
+    """One refusal does not keep the other ids from being changed."""
+    from refab import Client
+    from refab_common.contracts.jobs import parse_job_id
+
+    for id in ids:
+        parse_job_id(id)
+    client, changes = Client(), []
+    for id in ids:
+        try:
+            changes.append(changed := getattr(client, action)(id))
+        except Refused as refusal:
+            notice(f"error: {refusal}")
+            continue
+        if not json:
+            say(f"{done} {changed.id}" + (f" ({changed.jobs} jobs)" if changed.jobs > 1 else ""))
+    if json and changes:
+        print_json(changes if len(ids) > 1 else changes[0])
+    if len(changes) < len(ids):
+        raise typer.Exit(1)
+
+
+def _row(job: "Job") -> tuple[object, ...]:
+    last = job.attempts[-1] if job.attempts else None
+    detail = format_counts(job.counts) if job.counts else job.reason.message if job.reason else None
+    id = f"{job.id}[{job.spec.array}]" if job.counts and len(job.spec.array or "") < 12 else job.id
+    name = job.name if len(job.name) <= 20 else f"{job.name[:17]}..."
+    return id, name, job.state, _elapsed(last), _size(job.peak_memory_bytes), detail or (last and f"on {last.node}")
+
+
+def _attempt_row(attempt: "Attempt") -> tuple[object, ...]:
+    timing = format_time(attempt.started_at), _elapsed(attempt)
+    return attempt.number, attempt.node, *timing, attempt.outcome, attempt.exit_code, _size(attempt.peak_memory_bytes)
+
+
+def _elapsed(attempt: "Attempt | None") -> str | None:
+    if attempt is None or attempt.started_at is None:
+        return None
+    return format_duration(max(0, (attempt.ended_at or time.time()) - attempt.started_at))
+
+
+def _size(size: int | None) -> str | None:
+    return None if size is None else format_size(size)

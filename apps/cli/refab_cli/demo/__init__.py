@@ -1,0 +1,1 @@
+"""`refab demo`: a workload on a throwaway cluster, and its story."""

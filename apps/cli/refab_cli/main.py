@@ -1,0 +1,63 @@
+"""The `refab` command."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from refab_cli.commands import cluster, demo, events, hardware, images, jobs, serving, submitting
+from refab_cli.output import notice
+from refab_common.errors import RefabError
+
+app = typer.Typer(
+    rich_markup_mode=None,  # Importing Rich would double the time that help takes.
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for group in (cluster, demo, submitting, jobs, hardware, serving):
+    app.add_typer(group.app)
+app.add_typer(images.app, name="images", help="Add, list and inspect FPGA images.", no_args_is_help=True)
+app.add_typer(events.app, name="events", help="Follow and export events.", no_args_is_help=True)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"refab {version('refab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def refab(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A batch scheduler that reprograms FPGAs to fit the work.
+
+    Start with `refab up --detach`, then `refab run -- echo hi`.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            app(prog_name="refab")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except RefabError as error:
+        notice(f"error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+        if not isinstance(error, BrokenPipeError):
+            notice(f"error: {error}")
+        sys.exit(1)
