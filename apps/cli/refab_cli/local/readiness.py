@@ -45,10 +45,13 @@ def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[st
 def wait_until_ready(home: Home, probes: dict[str, Probe], timeout: float) -> None:
     """Pass the probes, named after their parts, in order. A crash loop ends the wait early."""
     deadline = time.monotonic() + timeout
+    earlier = {process.name: process.restarts for process in describe(home)}
     for name, probe in probes.items():
         while problem := _problem(probe):
             for process in describe(home):
-                if process.state == "backing-off" or (process.name, process.state) == ("supervisor", "dead"):
+                # Counted here: on a busy machine, a part can take too long over each failure ever to back off.
+                looping = process.restarts - earlier.get(process.name, 0) >= 2
+                if looping or (process.name, process.state) == ("supervisor", "dead"):
                     raise RefabError(
                         f"the cluster is not ready: {process.name} {process.last_error}\nIts log is {process.log}"
                     )
