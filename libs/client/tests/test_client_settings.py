@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from refab import BadInput, Client, Unreachable
+from refab.submission import make_environment, make_spec
+
+
+def test_importing_refab_loads_neither_pydantic_nor_http() -> None:
+    code = "import refab, sys; print(sorted({'pydantic', 'http.client'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_local_token_goes_only_to_the_local_url(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    tokens = []
+
+    class Recorder(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            tokens.append(self.headers["Authorization"].removeprefix("Bearer").strip())
+            self.send_error(502)
+
+    with HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        (tmp_path / "client.json").write_text(json.dumps({"url": url, "token": "local"}))
+        try:
+            for name, value in {"REFAB_HOME": str(tmp_path), "REFAB_URL": url, "REFAB_TOKEN": "remote"}.items():
+                monkeypatch.setenv(name, value)
+                with pytest.raises(Unreachable, match="HTTP 502"):
+                    Client().status()
+        finally:
+            server.shutdown()
+
+    assert tokens == ["local", "", "remote"]
+
+
+@pytest.mark.parametrize("url", ["localhost:8400", "ftp://host", "http://", "http://host:port", "http://a b"])
+def test_malformed_url_is_bad_input(url: str) -> None:
+    with pytest.raises(BadInput, match="not a gateway's URL"):
+        Client(url)
+
+
+def test_job_inherits_neither_secrets_nor_another_jobs_identity(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in ("TOKEN", "NATS_URL", "DATABASE_URL", "POSTGRES_PASSWORD", "JOB_ID", "ARRAY_INDEX", "HOME"):
+        monkeypatch.setenv(f"REFAB_{name}", "x")
+    monkeypatch.delenv("REFAB_NATS_SERVER", raising=False)
+
+    assert [name for name in make_environment({}, "all") if name.startswith("REFAB_")] == ["REFAB_HOME"]
+    assert make_environment({"A": "b"}, "none") == {"A": "b"}
+
+
+def test_options_become_a_spec() -> None:
+    spec = make_spec(command="echo hi", memory="1.5 g", time="1h30m", function=["a:2", "b"], array=range(1, 6, 2))
+
+    assert (spec.command, spec.folder) == (("/bin/sh", "-c", "echo hi"), str(Path.cwd()))
+    assert (spec.memory_bytes, spec.time_limit) == (1536 * 1024**2, 5400)
+    assert (spec.functions, spec.array) == ({"a": 2, "b": 1}, "1,3,5")
