@@ -57,7 +57,7 @@ def export(
 @app.command("set-aside")
 def set_aside(
     service: Annotated[
-        str | None, typer.Argument(metavar="[SERVICE]", help="Such as scheduler or worker:NODE. By default, all.")
+        str | None, typer.Argument(metavar="SERVICE", help="Such as scheduler or worker:NODE. By default, all.")
     ] = None,
     retry: Annotated[str | None, typer.Option(metavar="EVENT", help="Have the service apply this event again.")] = None,
     discard: Annotated[str | None, typer.Option(metavar="EVENT", help="Have the service drop this event.")] = None,

@@ -14,7 +14,7 @@ from refab_common.units import format_size
 if TYPE_CHECKING:
     from refab_common.contracts.resources import Image
 
-File = Annotated[Path, typer.Argument(metavar="FILE")]
+File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
 
 app = typer.Typer()
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from refab_common.contracts.jobs import Attempt, Job
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="42, or 42.7 for a job of an array.")]
-Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="An array's id stands for all its jobs.")]
+Ids = Annotated[list[str], typer.Argument(metavar="ID", help="An array's id stands for all its jobs.")]
 
 app = typer.Typer()
 
@@ -55,7 +55,7 @@ def wait(
 
 @app.command()
 def jobs(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this job, or this array's jobs.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="Only this job, or this array's jobs.")] = None,
     state: Annotated[
         str | None,
         typer.Option("--state", metavar="STATE", help="pending, running, held, succeeded, failed or cancelled."),

@@ -15,7 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
-def serve(services: Annotated[list[str], typer.Argument(metavar="SERVICE...", help=", ".join(SERVICES))]) -> None:
+def serve(services: Annotated[list[str], typer.Argument(metavar="SERVICE", help=", ".join(SERVICES))]) -> None:
     """Run services in this process, set up by REFAB_* variables."""
     for name in services:
         if name not in SERVICES:

@@ -49,7 +49,7 @@ class _CountsWordsAfterDashes(TyperCommand):
 @app.command(cls=_CountsWordsAfterDashes)
 def submit(
     context: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="FILE | -- COMMAND...")],
+    words: Annotated[list[str], typer.Argument(metavar="FILE | -- COMMAND", hidden=True)],
     cpus: Cpus = None,
     memory: Memory = None,
     gpus: Gpus = None,
@@ -94,7 +94,7 @@ def submit(
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     context: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND", hidden=True)],
     cpus: Cpus = None,
     memory: Memory = None,
     gpus: Gpus = None,
