@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, Literal, Self
 from urllib.parse import urlencode
 
-from refab.home import local_address
+from refab.home import is_supervised, local_address
 from refab.replies import Devices, LogPiece, Nodes, SetAside, Status
 from refab.submission import Functions, Word, make_environment, make_spec
 from refab.transport import Transport
@@ -51,12 +51,14 @@ class Client:
         if url := url or os.environ.get("REFAB_URL"):
             token = token or os.environ.get("REFAB_TOKEN", "")
             advice = "check the URL (REFAB_URL), and that its gateway is running"
+            is_running = False
         else:
             url, local_token = local_address()
             token = token or local_token
             advice = "start it with `refab up --detach`, or see `refab status`"
+            is_running = is_supervised()
         self.url = url
-        self._transport = Transport(url, token.strip(), advice)
+        self._transport = Transport(url, token.strip(), advice, is_running)
 
     def __enter__(self) -> Self:
         return self

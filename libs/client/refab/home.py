@@ -30,3 +30,12 @@ def local_address() -> tuple[str, str]:
         ) from None
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise BadInput(f"{path} cannot be read ({error}); `refab up` writes it anew") from None
+
+
+def is_supervised() -> bool:
+    """Whether the home's supervisor lives, so that a gateway that does not answer is on its way back."""
+    try:
+        pid = json.loads((refab_home() / "local" / "supervisor.json").read_bytes())[0]
+    except (OSError, ValueError, LookupError):
+        return False
+    return os.path.exists(f"/proc/{pid}")

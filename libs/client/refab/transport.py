@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from refab_common.errors import BadInput, RefabError, Unreachable, error_for
 
-FIRST_CONTACT_SECONDS = 5.0
+FIRST_CONTACT_SECONDS = 3.0
 """With no sign of life yet, the cluster is more likely stopped than restarting."""
 SILENCE_SECONDS = 20.0
 
@@ -23,7 +23,7 @@ Body = bytes | BinaryIO | None
 
 
 class Transport:
-    def __init__(self, url: str, token: str, advice: str) -> None:
+    def __init__(self, url: str, token: str, advice: str, is_running: bool) -> None:
         try:
             self._address = urlsplit(url)
             self._port = self._address.port
@@ -42,7 +42,7 @@ class Transport:
             self._prefix = f"http://{self._address.netloc}{self._prefix}"
             self._headers |= _credentials(self._proxy)
         self._idle: list[tuple[int, HTTPConnection]] = []
-        self._has_answered = False
+        self._has_shown_life = is_running
         weakref.finalize(self, _close_all, self._idle)
 
     def close(self) -> None:
@@ -72,7 +72,7 @@ class Transport:
                     yield line
 
     def is_worth_waiting(self, away_since: float, patience: float) -> bool:
-        limit = patience if self._has_answered else min(patience, FIRST_CONTACT_SECONDS)
+        limit = patience if self._has_shown_life else min(patience, FIRST_CONTACT_SECONDS)
         return time.monotonic() - away_since < limit
 
     @contextmanager
@@ -82,7 +82,7 @@ class Transport:
             try:
                 if response.status != 200:
                     raise self._refusal(response)
-                self._has_answered = True
+                self._has_shown_life = True
                 yield response
             finally:
                 if response.isclosed():
@@ -140,7 +140,7 @@ class Transport:
             error = error_for(**json.loads(response.read())["error"])
         except (ValueError, LookupError, TypeError):
             return Unreachable(f"{self._url} answers with HTTP {response.status}, not as Refab does; {self._advice}")
-        self._has_answered = True
+        self._has_shown_life = True
         return error
 
 
