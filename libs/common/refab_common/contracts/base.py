@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
 from refab_common.errors import BadInput
-from refab_common.units import parse_duration
+from refab_common.units import parse_duration, parse_size
 
 
 def rfc3339(seconds: float) -> str:
@@ -48,6 +48,9 @@ Time = Annotated[
 """Seconds since 1970 in Python, RFC 3339 in JSON."""
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)]
+"""Bytes, read from what a person wrote. A bare number is MiB, so this is not for what is stored or sent."""
+
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]

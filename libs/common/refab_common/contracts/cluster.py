@@ -1,13 +1,11 @@
 """How an operator describes nodes and images."""
 
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from refab_common.contracts.base import Amount, Duration, Name, UserModel
+from refab_common.contracts.base import Amount, Duration, Name, Size, UserModel
 from refab_common.contracts.resources import FunctionCounts
-from refab_common.units import parse_size
 
 
 class DeviceConfig(UserModel):
@@ -26,7 +24,7 @@ class NodeConfig(UserModel):
     name: Name
     cpus: Amount | None = None
     """Left out, as `memory` may be too, it is what the machine has."""
-    memory: Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)] | None = None
+    memory: Size | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     devices: tuple[DeviceConfig, ...] = ()
 

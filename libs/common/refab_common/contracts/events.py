@@ -109,6 +109,8 @@ class JobFinished(Event):
 class WorkerDismissed(WorkerEvent):
     """The worker may exit: its results are committed, or another worker has taken its node's name."""
 
+    replaced: bool = False
+
 
 # The inventory
 
@@ -157,10 +159,10 @@ class ImageAdded(Event):
 
 
 class BuildDeferred(Event):
-    """Why a shape's functions are not there yet."""
+    """Why a shape's functions are not there yet. The reason is null once the accelerator has nothing to add."""
 
     shape: str
-    reason: Reason
+    reason: Reason | None
 
 
 class RegionLockRequested(Event):
@@ -253,6 +255,8 @@ class JobsReturned(Event):
 
     node: str
     runs: tuple[Run, ...]
+    unusable: bool = False
+    """Set when their allocation can run no job at all, and should be closed."""
 
 
 class AllocationClosed(Event):

@@ -18,7 +18,7 @@ MAX_COMMAND_BYTES = 128 * 1024
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
 Outcome = Literal["exited", "time-limit", "stopped", "cannot-start", "missing-folder", "interrupted", "lost"]
-"""How an attempt ended: `stopped` is by cancel or hold, `interrupted` by its worker leaving."""
+"""How an attempt ended: `stopped` is by a cancel, `interrupted` by its worker leaving."""
 
 
 def job_id(submission: int, index: int | None) -> str:

@@ -43,6 +43,8 @@ class Service(Generic[AnyCore]):
     history: ClassVar[MetaData] = MetaData()
     migrations: ClassVar[Sequence[Path]] = ()
 
+    tasks: asyncio.TaskGroup
+    """Owns the term's background work, so that a task that fails ends the term."""
     client: Client
     """For asking other services. It is there once `ready` is set."""
 
@@ -62,6 +64,9 @@ class Service(Generic[AnyCore]):
 
     def perform(self, effects: list[object]) -> None:
         """Start the effects of a commit. Their results come back through `notify`."""
+
+    async def prepare(self) -> None:
+        """Runs before the first event is read."""
 
     async def attend(self) -> None:
         """Background work for the whole term."""
@@ -118,6 +123,7 @@ class Service(Generic[AnyCore]):
 
     async def _lead(self, term: Term) -> None:
         async with asyncio.TaskGroup() as tasks:
+            self.tasks = tasks
             tasks.create_task(self._keep_lease())
             snapshot = await self._store.load()
             self.source = term.source
@@ -133,6 +139,7 @@ class Service(Generic[AnyCore]):
             log.info("%s leads", term.source)
 
             tasks.create_task(self._loop())
+            await self.prepare()
             tasks.create_task(self._tidy())
             tasks.create_task(self.attend())
             duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]

@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, Text
 
-revision = "runtime-1"
+revision = "runtime_1"
 down_revision = None
 
 

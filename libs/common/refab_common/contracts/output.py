@@ -1,0 +1,39 @@
+"""Job output on its way from a worker to the monitor."""
+
+from typing import Self
+
+from refab_common.contracts.base import Model
+from refab_common.contracts.jobs import Stream
+
+
+class Piece(Model):
+    job: str
+    attempt: int
+    stream: Stream
+    offset: int
+    size: int
+
+
+class Shipment(Model):
+    """On the bus: this as one line of JSON, then the pieces' bytes one after another."""
+
+    pieces: tuple[Piece, ...]
+    confirm_to: str
+
+    def pack(self, contents: list[bytes]) -> bytes:
+        return b"".join([self.model_dump_json().encode(), b"\n", *contents])
+
+    @classmethod
+    def unpack(cls, message: bytes) -> tuple[Self, list[bytes]]:
+        end = message.index(b"\n")
+        shipment, contents, start = cls.model_validate_json(message[:end]), [], end + 1
+        for piece in shipment.pieces:
+            contents.append(message[start : start + piece.size])
+            start += piece.size
+        return shipment, contents
+
+
+class Synced(Model):
+    """For each piece, how much of its stream is now safe on the monitor's disk."""
+
+    lengths: tuple[int, ...]

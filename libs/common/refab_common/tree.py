@@ -1,0 +1,155 @@
+"""Fit arithmetic: what is free on a node, how much of a request it can take, and whether a claim still fits."""
+
+from collections.abc import Callable, Container, Iterator
+
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import Resources
+from refab_common.contracts.resources import Allocation, Device, GpuShare, Instance, Node, Region, RegionId
+
+RegionKey = tuple[str, int]
+"""A device's name and a region's index."""
+
+WHOLE = 1000
+
+
+def millis(amount: float) -> int:
+    return round(amount * WHOLE)
+
+
+def regions_of(node: Node) -> Iterator[tuple[Device, Region]]:
+    return ((device, region) for device in node.devices for region in device.regions)
+
+
+def map_regions(node: Node, changes: Callable[[str, Region], dict[str, object]]) -> Node:
+    devices = []
+    for device in node.devices:
+        regions = tuple(region.model_copy(update=changes(device.name, region)) for region in device.regions)
+        devices.append(device.model_copy(update={"regions": regions}))
+    return node.model_copy(update={"devices": tuple(devices)})
+
+
+def with_region(node: Node, where: RegionId, **values: object) -> Node:
+    key = (where.device, where.index)
+    return map_regions(node, lambda device, region: values if (device, region.index) == key else {})
+
+
+def capacity(node: Node, needs: Resources) -> int:
+    """How many such requests the node holds when it is empty, functions apart."""
+    return Ledger(node).lump_room(needs)
+
+
+class Ledger:
+    """A node, and the sum of what is allocated on it."""
+
+    def __init__(self, node: Node) -> None:
+        self._millicpus = self._memory = 0
+        self.gpu_millis: dict[str, int] = {}
+        self.taken: dict[RegionKey, set[tuple[str, int]]] = {}
+        self.allocations: dict[str, Allocation] = {}
+        self.describe(node)
+
+    def describe(self, node: Node) -> None:
+        self.node = node
+        self.total_millicpus = millis(node.cpus)
+        self.regions = {(device.name, region.index): region for device, region in regions_of(node)}
+
+    @property
+    def free_millicpus(self) -> int:
+        return self.total_millicpus - self._millicpus
+
+    @property
+    def free_memory(self) -> int:
+        return self.node.memory_bytes - self._memory
+
+    def add(self, allocation: Allocation) -> None:
+        self.allocations[allocation.id] = allocation
+        self._count(allocation, 1)
+        for held in allocation.instances:
+            self.taken.setdefault((held.device, held.region), set()).add((held.function, held.instance))
+
+    def remove(self, allocation: Allocation) -> None:
+        del self.allocations[allocation.id]
+        self._count(allocation, -1)
+        for held in allocation.instances:
+            self.taken[held.device, held.region].discard((held.function, held.instance))
+
+    def _count(self, allocation: Allocation, sign: int) -> None:
+        self._millicpus += sign * millis(allocation.cpus)
+        self._memory += sign * allocation.memory_bytes
+        for part in allocation.gpus:
+            self.gpu_millis[part.gpu] = self.gpu_millis.get(part.gpu, 0) + sign * millis(part.share)
+
+    def is_idle(self, region: RegionKey) -> bool:
+        return not self.taken.get(region)
+
+    def lump_room(self, needs: Resources) -> int:
+        room = min(self.free_millicpus // millis(needs.cpus), self.free_memory // needs.memory_bytes)
+        return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
+
+    def gpu_room(self, needs: Resources) -> int:
+        shares = sum(free // min(millis(needs.gpus), WHOLE) for free in self._free_gpus().values())
+        return shares // max(1, int(needs.gpus))
+
+    def function_room(self, needs: Resources, barred: Container[RegionKey] = ()) -> int:
+        return min(len(self.free_instances(name, barred)) // count for name, count in needs.functions.items())
+
+    def fits(self, needs: Resources) -> bool:
+        return self.lump_room(needs) > 0 and (not needs.functions or self.function_room(needs) > 0)
+
+    def fits_without(self, needs: Resources, allocations: list[Allocation]) -> bool:
+        for allocation in allocations:
+            self.remove(allocation)
+        fits = self.fits(needs)
+        for allocation in allocations:
+            self.add(allocation)
+        return fits
+
+    def offers(self, function: str) -> int:
+        """Instances in loaded images, busy ones too."""
+        images = (region.image for region in self.regions.values() if region.state != "locked")
+        return sum(image.functions.get(function, 0) for image in images if image)
+
+    def free_instances(self, function: str, barred: Container[RegionKey] = ()) -> list[tuple[RegionKey, int]]:
+        """Those of the busiest regions come first, so that the others stay free to be reprogrammed."""
+        free = [
+            (key, number)
+            for key, region in self.regions.items()
+            if region.image and region.state == "ready" and key not in barred
+            for number in range(region.image.functions.get(function, 0))
+            if (function, number) not in self.taken.get(key, ())
+        ]
+        return sorted(free, key=lambda instance: -len(self.taken.get(instance[0], ())))
+
+    def pick_instances(self, needs: Resources, barred: Container[RegionKey] = ()) -> tuple[Instance, ...]:
+        return tuple(
+            Instance(device=key[0], region=key[1], generation=self.regions[key].generation, function=name, instance=at)
+            for name, count in needs.functions.items()
+            for key, at in self.free_instances(name, barred)[:count]
+        )
+
+    def pick_gpus(self, needs: Resources) -> tuple[GpuShare, ...]:
+        """The fullest that fit, so that whole GPUs stay whole."""
+        share, free = min(needs.gpus, 1), self._free_gpus()
+        fitting = sorted((name for name in free if free[name] >= millis(share)), key=free.__getitem__)
+        return tuple(GpuShare(gpu=name, share=share) for name in fitting[: max(1, int(needs.gpus))])
+
+    def _free_gpus(self) -> dict[str, int]:
+        return {gpu.name: WHOLE - self.gpu_millis.get(gpu.name, 0) for gpu in self.node.gpus}
+
+    def obstacle(self, claim: Allocation) -> Reason | None:
+        """Why the allocation cannot be added."""
+        name = self.node.name
+        if self.node.state != "ready" or self.node.worker != claim.worker:
+            return Reason(code="node-not-ready", message=f"{name} is not ready, or has a new worker")
+        if millis(claim.cpus) > self.free_millicpus or claim.memory_bytes > self.free_memory:
+            return Reason(code="node-full", message=f"{name} has too few CPUs or too little memory free")
+        if any(millis(part.share) > self._free_gpus().get(part.gpu, 0) for part in claim.gpus):
+            return Reason(code="gpus-busy", message=f"a GPU of {name} is taken")
+        for wanted in claim.instances:
+            key = (wanted.device, wanted.region)
+            region = self.regions.get(key)
+            current = region is not None and region.generation == wanted.generation
+            if not current or (key, wanted.instance) not in self.free_instances(wanted.function):
+                where = f"{name}/{wanted.device}/{wanted.region}"
+                return Reason(code="function-busy", message=f"{wanted.function} on {where} is taken or gone")
+        return None

@@ -1,0 +1,53 @@
+"""The inventory service. Heartbeats are counted here, so that only a change of liveness costs a commit."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+from refab_common.contracts.requests import ListNodes, NodePage
+from refab_common.core import handles
+from refab_common.runtime.process import serve_terms
+from refab_common.runtime.service import Service
+from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_common.wire import HEARTBEATS
+from refab_inventory.domain.core import InventoryCore, InventorySettings, WorkerHeard, WorkerSilent
+from refab_inventory.domain.views import list_nodes
+
+ROUNDS_OF_SILENCE = 10
+
+
+class Inventory(Service[InventoryCore]):
+    def __init__(self, core: InventoryCore, settings: RuntimeSettings) -> None:
+        super().__init__(core, settings)
+        self._silent_rounds: Counter[str] = Counter()
+
+    @handles
+    async def list_nodes(self, query: ListNodes) -> NodePage:
+        return list_nodes(self.core, query.after)
+
+    def listeners(self) -> list[tuple[str, Callable[[bytes], Awaitable[None]]]]:
+        return [(f"{HEARTBEATS}.*", self._heartbeat)]
+
+    async def _heartbeat(self, data: bytes) -> None:
+        name, _, worker = data.decode().partition(" ")
+        if (node := self.core.nodes.get(name)) and node.worker == worker:
+            self._silent_rounds.pop(name, None)
+            if node.state == "unreachable":
+                self.notify(WorkerHeard(node=name))
+
+    async def attend(self) -> None:
+        """Counts rounds and not seconds: while this process or its bus is away, no silence adds up."""
+        await self.ready.wait()
+        while True:
+            await asyncio.sleep(self.core.settings.unreachable_after / ROUNDS_OF_SILENCE)
+            expected = [node.name for node in self.core.nodes.values() if node.state in ("ready", "leaving")]
+            counted = expected if self.client.is_connected else []
+            self._silent_rounds = Counter({name: self._silent_rounds[name] + 1 for name in counted})
+            for name, rounds in self._silent_rounds.items():
+                if rounds > ROUNDS_OF_SILENCE:
+                    self.notify(WorkerSilent(node=name))
+
+
+async def serve(stop: asyncio.Event) -> None:
+    settings, runtime = from_environment(InventorySettings), from_environment(RuntimeSettings)
+    await serve_terms(lambda: Inventory(InventoryCore(settings), runtime), stop)

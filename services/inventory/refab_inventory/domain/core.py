@@ -1,0 +1,158 @@
+"""The judge of what fits. It owns nodes, their liveness, region locks and allocations."""
+
+from refab_common.contracts import events
+from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
+from refab_common.contracts.resources import Allocation, Node, NodeState, RegionId
+from refab_common.core import Core, Records, handles
+from refab_common.tree import Ledger, map_regions, regions_of, with_region
+
+
+class InventorySettings(Model):
+    unreachable_after: Duration = 15.0
+    """How long a worker may be silent."""
+
+
+class WorkerSilent(Notice):
+    node: str
+
+
+class WorkerHeard(Notice):
+    """A heartbeat from a node that is unreachable."""
+
+    node: str
+
+
+class InventoryCore(Core):
+    name = "inventory"
+
+    def __init__(self, settings: InventorySettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self.nodes = Records(self, "nodes", Node)
+        self.allocations = Records(self, "allocations", Allocation)
+
+    def reindex(self) -> None:
+        self.ledgers = {name: Ledger(node) for name, node in self.nodes.items()}
+        for allocation in self.allocations.values():
+            self.ledgers[allocation.node].add(allocation)
+
+    @handles
+    def node_reported(self, report: events.NodeReported) -> None:
+        node = report.node
+        ledger = self.ledgers.setdefault(node.name, Ledger(node))
+        known = ledger.node
+        if known.worker != node.worker:
+            self.emit(events.WorkerDismissed(node=node.name, worker=known.worker, replaced=True))
+            self._publish(node)
+            for allocation in list(ledger.allocations.values()):
+                self._release(allocation)
+            return
+        # A lock outlives a restart of the worker, which then repeats the load.
+        states = {key: region.state for key, region in ledger.regions.items()}
+        self._publish(map_regions(node, lambda device, region: {"state": states.get((device, region.index), "ready")}))
+
+    @handles
+    def node_leaving(self, notice: events.NodeLeaving) -> None:
+        if (node := self.nodes.get(notice.node)) and node.worker == notice.worker:
+            self._set_state(node.name, "leaving")
+            self._settle(self.ledgers[node.name])
+
+    @handles
+    def worker_silent(self, notice: WorkerSilent) -> None:
+        if self.nodes[notice.node].state in ("ready", "leaving"):
+            self._set_state(notice.node, "unreachable")
+
+    @handles
+    def worker_heard(self, notice: WorkerHeard) -> None:
+        if (node := self.nodes[notice.node]).state == "unreachable":
+            self.emit(events.NodeReportRequested(node=node.name, worker=node.worker))
+
+    @handles
+    def allocation_requested(self, claim: events.AllocationRequested) -> None:
+        for granted, allocation in enumerate(claim.allocations):
+            if obstacle := self._obstacle(allocation):
+                for earlier in claim.allocations[:granted]:
+                    self.ledgers[earlier.node].remove(earlier)
+                refused = tuple(allocation.id for allocation in claim.allocations)
+                self.emit(events.AllocationRefused(allocations=refused, reason=obstacle))
+                return
+            self.ledgers[allocation.node].add(allocation)
+        for allocation in claim.allocations:
+            self.allocations.put(allocation.id, allocation)
+        self.emit(events.AllocationGranted(allocations=claim.allocations))
+
+    def _obstacle(self, allocation: Allocation) -> Reason | None:
+        if (ledger := self.ledgers.get(allocation.node)) is None:
+            return Reason(code="node-not-ready", message=f"there is no node {allocation.node}")
+        return ledger.obstacle(allocation)
+
+    @handles
+    def allocation_closed(self, closed: events.AllocationClosed) -> None:
+        if allocation := self.allocations.get(closed.allocation):
+            self._release(allocation)
+            self._settle(self.ledgers[allocation.node])
+
+    def _release(self, allocation: Allocation) -> None:
+        self.allocations.drop(allocation.id)
+        self.ledgers[allocation.node].remove(allocation)
+        self.emit(events.AllocationReleased(allocation=allocation.id))
+
+    @handles
+    def region_lock_requested(self, request: events.RegionLockRequested) -> None:
+        where = request.region
+        if problem := self._why_not_lock(where):
+            reason = Reason(code="cannot-lock", message=f"{where} {problem}")
+            self.emit(events.RegionLockRefused(region=where, reason=reason))
+        elif self.ledgers[where.node].is_idle((where.device, where.index)):
+            self._lock(where)
+        else:
+            self._change_region(where, state="draining")
+
+    def _why_not_lock(self, where: RegionId) -> str | None:
+        ledger = self.ledgers.get(where.node)
+        if ledger is None or (where.device, where.index) not in ledger.regions:
+            return "does not exist"
+        if any(device.fixed for device in ledger.node.devices if device.name == where.device):
+            return "is on a fixed device"
+        return None if ledger.node.state == "ready" else f"is on a node that is {ledger.node.state}"
+
+    def _lock(self, where: RegionId) -> None:
+        self._change_region(where, state="locked")
+        ledger = self.ledgers[where.node]
+        generation = ledger.regions[where.device, where.index].generation
+        self.emit(events.RegionLocked(region=where, worker=ledger.node.worker, generation=generation))
+
+    @handles
+    def region_read_back(self, report: events.RegionReadBack) -> None:
+        if (node := self.nodes.get(report.region.node)) and node.worker == report.worker:
+            self._change_region(report.region, image=report.image, generation=report.generation)
+
+    @handles
+    def region_unlock_requested(self, request: events.RegionUnlockRequested) -> None:
+        self._change_region(request.region, state="ready")
+
+    def _settle(self, ledger: Ledger) -> None:
+        """Finish what was waiting for allocations to end."""
+        name = ledger.node.name
+        for device, region in regions_of(ledger.node):
+            if region.state == "draining" and ledger.is_idle((device.name, region.index)):
+                self._lock(RegionId(node=name, device=device.name, index=region.index))
+        if ledger.node.state == "leaving" and not ledger.allocations:
+            self._set_state(name, "stopped")
+
+    def _set_state(self, name: str, state: NodeState) -> None:
+        self._publish(self.nodes[name].model_copy(update={"state": state}))
+
+    def _change_region(self, where: RegionId, **values: object) -> None:
+        if node := self.nodes.get(where.node):
+            self._publish(with_region(node, where, **values))
+
+    def _publish(self, node: Node) -> None:
+        if node != self.nodes.get(node.name):
+            self.ledgers[node.name].describe(self.nodes.put(node.name, node))
+            self.emit(events.NodeChanged(node=node))
+
+    def hold_subject_of(self, event: Message, problem: str) -> None:
+        if isinstance(event, events.AllocationRequested):
+            ids = tuple(allocation.id for allocation in event.allocations)
+            self.emit(events.AllocationRefused(allocations=ids, reason=Reason(code="set-aside", message=problem)))

@@ -1,0 +1,68 @@
+"""Nodes and devices, as users see them."""
+
+from collections import Counter
+
+from refab_common.contracts.requests import DeviceView, NodePage, NodeView, RegionView, Use
+from refab_common.contracts.resources import Region
+from refab_common.tree import WHOLE, Ledger
+from refab_common.wire import PACKED_BYTES
+from refab_inventory.domain.core import InventoryCore
+
+
+def list_nodes(core: InventoryCore, after: str | None = None) -> NodePage:
+    nodes: list[NodeView] = []
+    devices: list[DeviceView] = []
+    size = 0
+    for name in sorted(name for name in core.ledgers if after is None or name > after):
+        if size > PACKED_BYTES:
+            return NodePage(nodes=tuple(nodes), devices=tuple(devices), next=nodes[-1].name)
+        node, its_devices = _node(core.ledgers[name]), _devices(core.ledgers[name])
+        size += sum(len(view.model_dump_json()) for view in (node, *its_devices))
+        nodes.append(node)
+        devices += its_devices
+    return NodePage(nodes=tuple(nodes), devices=tuple(devices))
+
+
+def _amount(thousandths: int) -> int | float:
+    return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
+
+
+def _node(ledger: Ledger) -> NodeView:
+    node = ledger.node
+    return NodeView(
+        name=node.name,
+        state=node.state,
+        cpus=Use(total=node.cpus, used=_amount(ledger.total_millicpus - ledger.free_millicpus)),
+        memory_bytes=Use(total=node.memory_bytes, used=node.memory_bytes - ledger.free_memory),
+        gpus=Use(total=len(node.gpus), used=_amount(sum(ledger.gpu_millis.values()))),
+        labels=node.labels,
+        devices=len(node.devices),
+    )
+
+
+def _devices(ledger: Ledger) -> list[DeviceView]:
+    return [
+        DeviceView(
+            node=ledger.node.name,
+            name=device.name,
+            driver=device.driver,
+            type=device.type,
+            fixed=device.fixed,
+            regions=tuple(_region(ledger, device.name, region) for region in device.regions),
+        )
+        for device in ledger.node.devices
+    ]
+
+
+def _region(ledger: Ledger, device: str, region: Region) -> RegionView:
+    used = Counter(function for function, _ in ledger.taken.get((device, region.index), ()))
+    offered = region.image.functions if region.image else {}
+    state = {"locked": "loading", "draining": "draining"}.get(region.state, "ready" if region.image else "blank")
+    return RegionView.model_validate(
+        {
+            "index": region.index,
+            "image": region.image and region.image.name,
+            "state": state if ledger.node.state == "ready" else "offline",
+            "functions": {name: Use(total=count, used=used[name]) for name, count in offered.items()},
+        }
+    )

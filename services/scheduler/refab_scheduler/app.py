@@ -1,0 +1,62 @@
+"""The scheduler service: its core, and the queries about jobs."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from refab_common.contracts import requests
+from refab_common.contracts.jobs import Job
+from refab_common.core import handles
+from refab_common.runtime.process import serve_terms
+from refab_common.runtime.service import Service
+from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_scheduler import archive
+from refab_scheduler.domain.core import SchedulerCore, SchedulerSettings
+from refab_scheduler.domain.views import Views
+
+Result = TypeVar("Result")
+
+
+class Scheduler(Service[SchedulerCore]):
+    history = archive.metadata
+    migrations = (Path(__file__).parent / "migrations",)
+
+    async def _view(self, look: Callable[[Views], Result]) -> Result:
+        return await self.database.run(lambda connection: look(Views(self.core, archive.SqlArchive(connection))))
+
+    @handles
+    async def get_job(self, query: requests.GetJob) -> Job:
+        return await self._view(lambda views: views.job(query.job))
+
+    @handles
+    async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:
+        return await self._view(lambda views: views.page(query))
+
+    @handles
+    async def count_jobs(self, query: requests.CountJobs) -> requests.Counts:
+        return await self._view(Views.totals)
+
+    @handles
+    async def explain_job(self, query: requests.ExplainJob) -> requests.Explanation:
+        return await self._view(lambda views: views.reasons.explain(views.job(query.job)))
+
+    @handles
+    async def await_jobs(self, query: requests.AwaitJobs) -> requests.Progress:
+        book = self.core.book
+        found = [book.find(text) for text in reversed(query.jobs)]
+        watched = [(submission.id, index) for submission, index in found if submission]
+
+        def settled() -> bool:
+            # Each commit costs a waiter one look, however many jobs it waits for.
+            while watched and book.is_settled(*watched[-1]):
+                watched.pop()
+            return not watched
+
+        await self.until(settled, query.patience)
+        return await self._view(lambda views: views.progress(query.jobs))
+
+
+async def serve(stop: asyncio.Event) -> None:
+    settings, runtime = from_environment(SchedulerSettings), from_environment(RuntimeSettings)
+    await serve_terms(lambda: Scheduler(SchedulerCore(settings), runtime), stop)

@@ -1,0 +1,255 @@
+"""The life of jobs: accepted, queued, tried, held, finished. Where they run is decided elsewhere."""
+
+import bisect
+import hashlib
+from collections import deque
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from refab_common.contracts import events
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import Shape, parse_job_id
+from refab_common.contracts.requests import SubmitJob
+from refab_common.core import Core, Records
+from refab_common.errors import NotFound
+from refab_common.indexes import Indexes
+from refab_scheduler.domain.queues import Queue
+from refab_scheduler.domain.records import Counters, Line, Receipt, Submission, Tried
+
+Ending = Literal["succeeded", "failed", "cancelled"]
+
+KEY_SECONDS = 3600
+
+submission_json = TypeAdapter(Submission)
+tried_json = TypeAdapter(Tried)
+
+
+class Book:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self.submissions = Records(core, "submissions", Submission)
+        self.tried = Records(core, "tried", Tried)
+        self._lines = Records(core, "lines", Line)
+        self._receipts = Records(core, "receipts", Receipt)
+        self._counters = Records(core, "counters", Counters)
+
+    def reindex(self) -> None:
+        self.counters = self._counters.get("all") or Counters()
+        self.queues = {key: Queue(key, line) for key, line in self._lines.items()}
+        self.touched = dict(self.queues)
+        """Queues that the next pass must look at."""
+        self.tried_of: dict[int, dict[int, Tried]] = {}
+        self._receipt_order = deque(sorted(self._receipts, key=lambda key: self._receipts[key].submission))
+        for submission in self.submissions.values():
+            self.tried_of[submission.id] = {}
+            self.queues[submission.shape].unfinished += 1
+            self._count_waiting(submission, len(submission.waiting))
+        for job in self.tried.values():
+            self.tried_of[job.submission][job.index] = job
+
+    def count(self) -> Counters:
+        """The counters, for a caller that is about to raise one."""
+        return self._counters.put("all", self.counters)
+
+    def save_line(self, queue: Queue) -> None:
+        self._lines.put(queue.id, queue.line)
+
+    def touch(self, queue: Queue) -> None:
+        self.touched[queue.id] = queue
+
+    def forget_if_unused(self, queue: Queue) -> None:
+        if not (queue.unfinished or queue.lanes):
+            self._lines.drop(queue.id)
+            del self.queues[queue.id]
+
+    def submission_of(self, job: Tried) -> Submission:
+        return self.submissions[str(job.submission)]
+
+    def find(self, text: str) -> tuple[Submission | None, int | None]:
+        """The submission is None if it has ended, and the index is None for all of its jobs."""
+        number, index = parse_job_id(text)
+        submission = self.submissions.get(str(number))
+        if not 0 < number <= self.counters.submission:
+            raise no_such_job(text)
+        if submission:
+            check_index(submission, index)
+        return submission, index
+
+    def is_settled(self, number: int, index: int | None) -> bool:
+        """Whether the job, or every job of the submission, has ended or is held."""
+        if (submission := self.submissions.get(str(number))) is None:
+            return True
+        if index is None:
+            return submission.unfinished == len(submission.held)
+        job = self.tried_of[number].get(index)
+        return not (index in submission.waiting or (job and job.slot))
+
+    def sign(self, submission: Submission, user: str) -> None:
+        submission.changed_by = user
+        self._save(submission)
+
+    def accept(self, request: SubmitJob) -> Receipt:
+        now, spec = self._core.now, request.spec
+        while self._receipt_order and self._receipts[self._receipt_order[0]].at < now - KEY_SECONDS:
+            self._receipts.drop(self._receipt_order.popleft())
+        key = hashlib.sha256(f"{request.owner}\n{request.key}".encode()).hexdigest()[:32]
+        if receipt := self._receipts.get(key):
+            return receipt
+
+        shape, indexes = Shape.of(spec, request.owner, request.namespace), Indexes.parse(spec.array or "0")
+        if shape.id not in self.queues:
+            self.queues[shape.id] = Queue(shape.id, self._lines.put(shape.id, Line(shape, self._core.cause)))
+        self.queues[shape.id].unfinished += 1
+        self.count().submission += 1
+        number, size = self.counters.submission, len(indexes)
+        submission = Submission(number, spec, request.environment, request.owner, shape.id, now, size)
+        self.tried_of[number] = {}
+        self._core.emit(events.JobSubmitted(job=str(number), jobs=size, owner=request.owner, shape=shape.id, spec=spec))
+        if spec.hold:
+            submission.changed_by = request.owner
+            self.hold(submission, indexes, submission.hold_reason)
+        else:
+            self.request_build(submission, indexes)
+        self._receipt_order.append(key)
+        return self._receipts.put(key, Receipt(number, size, now))
+
+    def request_build(self, submission: Submission, indexes: Indexes) -> None:
+        self.enqueue(submission, indexes)
+        queue = self.queues[submission.shape]
+        queue.line.cause = self._core.cause
+        self.save_line(queue)
+        self._core.emit(events.BuildRequested(shape=queue.id, job=_subject(submission, indexes)["job"]))
+
+    def enqueue(self, submission: Submission, indexes: Indexes) -> None:
+        submission.waiting |= indexes
+        self._count_waiting(submission, len(indexes))
+        self._save(submission)
+
+    def dequeue(self, submission: Submission, indexes: Indexes) -> Indexes:
+        """Returns those of the indexes that were waiting."""
+        if leaving := submission.waiting & indexes:
+            submission.waiting -= leaving
+            self._count_waiting(submission, -len(leaving))
+            self._save(submission)
+        return leaving
+
+    def _count_waiting(self, submission: Submission, change: int) -> None:
+        queue = self.queues[submission.shape]
+        queue.waiting += change
+        at = bisect.bisect_left(queue.submissions, submission.id)
+        listed = at < len(queue.submissions) and queue.submissions[at] == submission.id
+        if listed != bool(submission.waiting):
+            queue.submissions[at : at + listed] = [] if listed else [submission.id]
+        self.touch(queue)
+
+    def take(self, queue: Queue, count: int) -> tuple[Submission, list[Tried]]:
+        """Up to `count` jobs of the queue's oldest submission."""
+        submission = self.submissions[str(queue.submissions[0])]
+        taken, submission.waiting = submission.waiting.take(count)
+        self._count_waiting(submission, -len(taken))
+        self._save(submission)
+        tried = self.tried_of[submission.id]
+        for index in taken:
+            if index not in tried:
+                tried[index] = Tried(submission.job_id(index), submission.id, index)
+        return submission, [tried[index] for index in taken]
+
+    def head(self, queue: Queue) -> str:
+        submission = self.submissions[str(queue.submissions[0])]
+        return submission.job_id(submission.waiting.ranges[0][0])
+
+    def put_back(self, job: Tried) -> None:
+        """A job has left its worker without finishing."""
+        submission, index = self.submission_of(job), Indexes.one(job.index)
+        wish, job.wish = job.wish, None
+        if wish == "cancel":
+            self.finish(job, "cancelled", submission.cancel_reason)
+            return
+        if job.attempts or job.reason:
+            self.tried.put(job.id, job)
+        else:
+            self._forget(job)
+        if job.reason or wish == "hold":
+            self.hold(submission, index, job.reason or submission.hold_reason)
+        else:
+            self.enqueue(submission, index)
+
+    def hold(self, submission: Submission, indexes: Indexes, reason: Reason) -> None:
+        submission.held |= indexes
+        self._save(submission)
+        self._core.emit(events.JobHeld(**_subject(submission, indexes), reason=reason))
+
+    def release(self, submission: Submission, indexes: Indexes) -> int:
+        if released := submission.held & indexes:
+            submission.held -= released
+            for job in self.tried_among(submission, released):
+                job.reason, job.losses = None, 0
+                self.tried.put(job.id, job)
+            self._core.emit(events.JobReleased(**_subject(submission, released)))
+            self.request_build(submission, released)
+        return len(released)
+
+    def cancel(self, submission: Submission, indexes: Indexes) -> int:
+        """Cancel those of the jobs that are not on a worker."""
+        cancelled = self.dequeue(submission, indexes) | (submission.held & indexes)
+        submission.held -= cancelled
+        tried = self.tried_among(submission, cancelled)
+        if untried := cancelled - Indexes.of((job.index, job.index) for job in tried):
+            submission.dropped |= untried
+            subject = _subject(submission, untried)
+            self._core.emit(events.JobFinished(**subject, state="cancelled", reason=submission.cancel_reason))
+            self._count_ended(submission, "cancelled", len(untried))
+        for job in tried:
+            self.finish(job, "cancelled", submission.cancel_reason)
+        return len(cancelled)
+
+    def tried_among(self, submission: Submission, indexes: Indexes) -> list[Tried]:
+        return [job for job in self.tried_of[submission.id].values() if job.index in indexes]
+
+    def finish(self, job: Tried, state: Ending, reason: Reason | None = None) -> None:
+        submission, job.reason = self.submission_of(job), reason
+        self._forget(job)
+        body = tried_json.dump_json(job).decode()
+        self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=body)
+        exit_code = job.attempts[-1].exit_code if job.attempts else None
+        self._core.emit(events.JobFinished(job=job.id, state=state, exit_code=exit_code, reason=reason))
+        self._count_ended(submission, state, 1)
+
+    def _forget(self, job: Tried) -> None:
+        self.tried.drop(job.id)
+        del self.tried_of[job.submission][job.index]
+
+    def _count_ended(self, submission: Submission, state: Ending, count: int) -> None:
+        for tally in (submission, self.count()):
+            setattr(tally, state, getattr(tally, state) + count)
+        if submission.unfinished:
+            self._save(submission)
+            return
+        self.submissions.drop(str(submission.id))
+        del self.tried_of[submission.id]
+        queue = self.queues[submission.shape]
+        queue.unfinished -= 1
+        self.touch(queue)
+        columns = ("id", "owner", "name", "submitted_at", "succeeded", "failed", "cancelled")
+        row = {column: getattr(submission, column) for column in columns}
+        self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())
+
+    def _save(self, submission: Submission) -> None:
+        self.submissions.put(str(submission.id), submission)
+
+
+def no_such_job(text: str) -> NotFound:
+    return NotFound(f"there is no job {text}; `refab jobs` lists them")
+
+
+def check_index(submission: Submission, index: int | None) -> None:
+    if index is not None and not (submission.spec.array and index in submission.indexes):
+        what = f"has the indexes {submission.spec.array:.200}" if submission.spec.array else "is not an array"
+        raise NotFound(f"there is no job {submission.id}.{index}: job {submission.id} {what}")
+
+
+def _subject(submission: Submission, indexes: Indexes) -> dict[str, Any]:
+    if len(indexes) == 1:
+        return {"job": submission.job_id(indexes.ranges[0][0])}
+    return {"job": str(submission.id), "indexes": str(indexes)}

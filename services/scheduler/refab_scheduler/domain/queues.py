@@ -1,0 +1,66 @@
+"""One queue for each shape. All of it is derived from the records."""
+
+from dataclasses import dataclass, field
+
+from refab_common.contracts.jobs import Shape
+from refab_scheduler.domain.records import Line, Slot, Tried
+
+Rank = tuple[int, float]
+"""Lower goes first: by priority, then by age."""
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """A slot and the jobs on it, of which the first is running or about to."""
+
+    slot: Slot
+    queue: "Queue"
+    jobs: dict[int, Tried] = field(default_factory=dict)
+    slow: bool = False
+    """It gave jobs back, so it gets none to queue until its own has ended."""
+    spent: bool = False
+    """Its worker can run nothing on it."""
+
+    @property
+    def id(self) -> str:
+        return self.slot.allocation.id
+
+    def recallable(self) -> list[Tried]:
+        return [job for job in list(self.jobs.values())[1:] if not job.recalled and job.started_at is None]
+
+
+@dataclass(slots=True, eq=False)
+class Queue:
+    id: str
+    line: Line
+    submissions: list[int] = field(default_factory=list)
+    """Those with waiting jobs, oldest first."""
+    waiting: int = 0
+    unfinished: int = 0
+    """Submissions, held ones too."""
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    spare: dict[str, Lane] = field(default_factory=dict)
+    """Lanes that are proposed or open, and have no job."""
+    shallow: dict[str, Lane] = field(default_factory=dict)
+    """Lanes that have jobs, and ran out of waiting ones to queue."""
+    deep: dict[str, Lane] = field(default_factory=dict)
+    """Lanes with jobs queued behind their first."""
+    ahead: int = 0
+    """How many jobs are so queued."""
+    recalling: int = 0
+    full: bool = False
+    """No node had room at the last look, and nothing since could have made any."""
+    earmark: str | None = None
+    """The node on which lower priorities make way for it."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.line.shape
+
+    @property
+    def rank(self) -> Rank:
+        return -self.line.shape.priority, self.submissions[0] if self.submissions else float("inf")
+
+    @property
+    def unplaced(self) -> int:
+        return max(0, self.waiting - len(self.spare))

@@ -1,0 +1,147 @@
+"""What the scheduler stores."""
+
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Literal
+
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, job_id
+from refab_common.contracts.resources import Allocation, RegionId
+from refab_common.indexes import Indexes
+
+
+@dataclass(slots=True)
+class Counters:
+    submission: int = 0
+    allocation: int = 0
+    ticket: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
+@dataclass(slots=True)
+class Submission:
+    """A job or an array. A lone job is index 0. Jobs that no worker has had are only ranges here."""
+
+    id: int
+    spec: JobSpec
+    environment: str | None
+    owner: str
+    shape: str
+    submitted_at: float
+    size: int
+    waiting: Indexes = field(default_factory=Indexes)
+    held: Indexes = field(default_factory=Indexes)
+    dropped: Indexes = field(default_factory=Indexes)
+    """Cancelled before any attempt."""
+    changed_by: str = ""
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.spec.name or PurePosixPath(self.spec.command[0]).name[:256]
+
+    @property
+    def indexes(self) -> Indexes:
+        return Indexes.parse(self.spec.array or "0")
+
+    @property
+    def unfinished(self) -> int:
+        return self.size - self.succeeded - self.failed - self.cancelled
+
+    @property
+    def program(self) -> Program:
+        spec = self.spec
+        return Program(
+            command=spec.command, folder=spec.folder, environment=self.environment, time_limit=spec.time_limit
+        )
+
+    @property
+    def hold_reason(self) -> Reason:
+        return Reason(code="held-by-user", message=f"held by {self.changed_by}")
+
+    @property
+    def cancel_reason(self) -> Reason:
+        return Reason(code="cancelled", message=f"cancelled by {self.changed_by}")
+
+    def job_id(self, index: int) -> str:
+        return job_id(self.id, index if self.spec.array else None)
+
+
+@dataclass(slots=True)
+class Try:
+    node: str
+    started_at: float | None = None
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    peak_memory_bytes: int | None = None
+    stdout_bytes: int | None = None
+    stderr_bytes: int | None = None
+
+
+@dataclass(slots=True)
+class Tried:
+    """An unfinished job that is on a worker, or has been."""
+
+    id: str
+    submission: int
+    index: int
+    attempts: list[Try] = field(default_factory=list)
+    """Those that have ended."""
+    failures: int = 0
+    losses: int = 0
+    reason: Reason | None = None
+    """Why it is held, if not by a user's word; or why it ended."""
+    slot: str | None = None
+    ticket: int = 0
+    started_at: float | None = None
+    recalled: bool = False
+    wish: Literal["hold", "cancel"] | None = None
+
+    @property
+    def run(self) -> Run:
+        return Run(ticket=self.ticket, job=self.id, attempt=len(self.attempts) + 1)
+
+
+@dataclass(slots=True)
+class Slot:
+    """An allocation, from its proposal to its release."""
+
+    allocation: Allocation
+    state: Literal["proposed", "open", "closing"] = "proposed"
+    served: int = 0
+
+
+@dataclass(slots=True)
+class Line:
+    """What lasts of a shape's queue."""
+
+    shape: Shape
+    cause: str
+    """The id of the input behind its latest build."""
+    failure: str | None = None
+    """The code in its last allocation-failed, while that still holds."""
+    demand: int = 0
+    deferred: Reason | None = None
+    runtime: float | None = None
+    """A moving average of its jobs' run times."""
+
+
+@dataclass(slots=True)
+class Keep:
+    """A freshly loaded region is kept for the shape that it was loaded for."""
+
+    region: RegionId
+    shape: str
+    until: float
+
+
+@dataclass(slots=True)
+class Receipt:
+    submission: int
+    jobs: int
+    at: float

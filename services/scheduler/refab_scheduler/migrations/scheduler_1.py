@@ -1,0 +1,30 @@
+"""The archive of finished submissions and jobs."""
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Double, Text
+
+revision = "scheduler_1"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "submissions",
+        Column("id", BigInteger, primary_key=True, autoincrement=False),
+        Column("owner", Text, nullable=False),
+        Column("name", Text, nullable=False),
+        Column("submitted_at", Double, nullable=False),
+        Column("succeeded", BigInteger, nullable=False),
+        Column("failed", BigInteger, nullable=False),
+        Column("cancelled", BigInteger, nullable=False),
+        Column("body", Text, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "jobs",
+        Column("submission", BigInteger, primary_key=True, autoincrement=False),
+        Column("position", BigInteger, primary_key=True, autoincrement=False),
+        Column("state", Text, nullable=False),
+        Column("body", Text, nullable=False),
+        sqlite_with_rowid=False,
+    )

@@ -1,0 +1,179 @@
+"""The worker service: its core, joined to launchers, devices and the bus."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from refab_common.contracts.cluster import NodeConfig
+from refab_common.contracts.events import JobUsageSampled
+from refab_common.contracts.requests import FileChunk, ReadFile
+from refab_common.contracts.resources import Allocation
+from refab_common.errors import RefabError
+from refab_common.runtime.process import serve_terms
+from refab_common.runtime.readers import Reader, WorkerReader
+from refab_common.runtime.requests import ask
+from refab_common.runtime.service import Duty, Service
+from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_common.runtime.store import Position
+from refab_common.runtime.streams import Session
+from refab_common.sockets import remove_socket_folder
+from refab_common.wire import HEARTBEATS, USAGE, Numbering, token
+from refab_worker.domain import effects
+from refab_worker.domain.core import WorkerCore, WorkerSettings
+from refab_worker.files import FileCache
+from refab_worker.hardware import Hardware, Preloads
+from refab_worker.journal import News
+from refab_worker.shifts import Shifts
+from refab_worker.spool import Spool
+
+FAREWELL_SECONDS = 10.0
+"""How long a stopping worker waits for the control plane, beyond its jobs' grace."""
+
+USAGE_SECONDS = 0.25
+UNSENT_SAMPLES = 50_000
+
+log = logging.getLogger(__name__)
+
+
+class Worker(Service[WorkerCore]):
+    def __init__(
+        self, core: WorkerCore, settings: RuntimeSettings, node: NodeConfig, preloads: Preloads, stop: asyncio.Event
+    ) -> None:
+        super().__init__(core, settings.model_copy(update={"database_url": None}), f"worker:{node.name}")
+        self.node_name, self._stop = node.name, stop
+        self.boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self.spool = Spool(self.folder / "spool", node.name)
+        self._hardware = Hardware(node, preloads, self.folder)
+        self._files = FileCache(self.folder / "files", self._read_file)
+        self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
+        self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
+        self._sampled = asyncio.Event()
+        self._probed = self._dismissed = False
+        self._performers: dict[type, Callable[[Any], object]] = {
+            effects.Launch: self._shifts.launch,
+            effects.Adopt: self._shifts.adopt,
+            effects.Recall: self._shifts.recall,
+            effects.EndShift: self._shifts.end,
+            effects.ForgetShift: self._shifts.forget,
+            effects.LoadImage: lambda effect: self.tasks.create_task(self._load(effect)),
+            effects.Quit: self._quit,
+        }
+
+    def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
+        return WorkerReader(self.node_name, position, applied, self.deliver)
+
+    def duties(self) -> list[Duty]:
+        return [self._beat, self._send_usage, self.spool.ship]
+
+    def perform(self, effects: list[object]) -> None:
+        for effect in effects:
+            self._performers[type(effect)](effect)
+
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            self._shifts.close()
+
+    async def prepare(self) -> None:
+        self._shifts.start_ahead()
+        worker = self.source.partition("/")[2]
+        node = await asyncio.to_thread(self._hardware.probe, worker, self.core.known_node, set(self.core.loads))
+        self.notify(effects.NodeProbed(node=node, boot=self.boot))
+        self._probed = True
+
+    async def attend(self) -> None:
+        while True:
+            self._files.drop_unused()
+            await asyncio.sleep(3600)
+
+    async def leave(self) -> None:
+        if not self._probed:
+            return
+        self.notify(effects.Leave())
+        deadline = time.monotonic() + self.core.settings.stop_grace + FAREWELL_SECONDS
+        while not (self._dismissed and not self.core.shifts and self.spool.is_empty() and not self._samples):
+            if time.monotonic() > deadline:
+                log.warning("stopping without the control plane's word; what is unsent goes out at the next start")
+                break
+            await asyncio.sleep(0.02)
+        await asyncio.to_thread(self._hardware.close)
+        remove_socket_folder(self.folder)
+
+    def _quit(self, effect: effects.Quit) -> None:
+        if effect.replaced:
+            log.error("another worker has joined as %s; stopping. Give each node its own name", self.node_name)
+        self._dismissed = True
+        self._stop.set()
+
+    # For shifts
+
+    def report(self, report: effects.LauncherReported | None, news: News) -> None:
+        if report:
+            self.notify(report)
+        if news.has_output:
+            self.spool.stirred.set()
+        if news.samples:
+            self._samples += news.samples
+            self._sampled.set()
+
+    def variables(self, allocation: Allocation) -> dict[str, str]:
+        return self._hardware.variables(allocation)
+
+    def environment(self, digest: str) -> tuple[Path, Callable[[], Coroutine[Any, Any, object]] | None]:
+        return self._files.path(digest), None if self._files.has(digest) else partial(self._try_fetch, digest)
+
+    async def _try_fetch(self, digest: str) -> None:
+        # Without the file, the launcher fails the job and says why.
+        with suppress(RefabError, OSError):
+            await self._files.fetch(digest)
+
+    async def _read_file(self, query: ReadFile) -> FileChunk:
+        await self.ready.wait()
+        return await ask(self.client, query)
+
+    # Devices
+
+    async def _load(self, effect: effects.LoadImage) -> None:
+        began, problem = time.monotonic(), None
+        try:
+            file = await self._files.fetch(effect.image.file) if effect.image.file else None
+            await asyncio.to_thread(self._hardware.load, effect.region, effect.image, file)
+        except Exception as error:  # A driver's fault fails the load, not the node.
+            log.warning("loading %s on %s failed: %s", effect.image.name, effect.region, error)
+            problem = (str(error) or repr(error))[:1000]
+        self.notify(effects.LoadEnded(region=effect.region, seconds=round(time.monotonic() - began, 6), error=problem))
+
+    # The bus
+
+    async def _beat(self, session: Session) -> None:
+        beat = f"{self.node_name} {self.source.partition('/')[2]}".encode()
+        while True:
+            await session.client.publish(f"{HEARTBEATS}.{token(self.node_name)}", beat)
+            await asyncio.sleep(self.settings.heartbeat_interval)
+
+    async def _send_usage(self, session: Session) -> None:
+        """Samples bypass the outbox. One that is lost costs nothing: the next carries the peak so far."""
+        numbering = Numbering(f"{self.name}/{secrets.token_hex(4)}", prefix=USAGE)
+        while True:
+            await self._sampled.wait()
+            await asyncio.sleep(USAGE_SECONDS)
+            self._sampled.clear()
+            packets = numbering.pack(time.time(), [(sample, "") for sample in self._samples])
+            self._samples.clear()
+            for packet in packets:
+                headers = packet.headers(numbering.source, confirmed=packet.first - 1)
+                await session.jetstream.publish(packet.subject, packet.data, headers=headers)
+
+
+async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event) -> None:
+    settings, runtime = from_environment(WorkerSettings), from_environment(RuntimeSettings)
+    await serve_terms(lambda: Worker(WorkerCore(settings), runtime, node, preloads, stop), stop)

@@ -1,0 +1,254 @@
+"""One node's decisions: which launcher gets which job, what is reported, and which loads are safe."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from refab_common.contracts import events
+from refab_common.contracts.base import Duration, Event, Model, WorkerEvent
+from refab_common.contracts.jobs import Run
+from refab_common.contracts.resources import Allocation, Node, Region, RegionId
+from refab_common.core import Core, Records, Restored, handles
+from refab_common.tree import RegionKey, map_regions, regions_of, with_region
+from refab_worker.domain import effects
+
+
+class WorkerSettings(Model):
+    stop_grace: Duration = 5.0
+    """The time between SIGTERM and SIGKILL."""
+    queue_patience: Duration = 0.5
+    """How long a job may run before those queued behind it are returned."""
+
+
+@dataclass(slots=True)
+class Machine:
+    node: Node
+    boot: str
+
+
+class Handed(NamedTuple):
+    job: str
+    attempt: int
+    cause: str
+    started: bool = False
+    stop: bool = False
+
+
+@dataclass(slots=True)
+class Shift:
+    allocation: Allocation
+    boot: str
+    jobs: dict[int, Handed] = field(default_factory=dict)
+    closing: bool = False
+
+
+class WorkerCore(Core):
+    name = "worker"
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self._machine = Records(self, "machine", Machine)
+        self.shifts = Records(self, "shifts", Shift)
+        self.loads = Records(self, "loads", effects.LoadImage)
+        self._leaving = False
+
+    def reindex(self) -> None:
+        self._shift_of = {shift.allocation.id: name for name, shift in self.shifts.items()}
+        self._report_due = False
+        self._reports: list[tuple[Event, str]] = []
+
+    @property
+    def node(self) -> Node:
+        return self._machine["this"].node
+
+    @property
+    def known_node(self) -> Node | None:
+        return self.node if self._machine else None
+
+    def decide(self) -> None:
+        # Events of one type share a message only if they are neighbours. No job's own order changes.
+        order: list[type] = [events.JobStarted, events.JobExited, events.JobsReturned, events.AllocationClosed]
+        for report in sorted(self._reports, key=lambda report: order.index(type(report[0]))):
+            self.emit(*report)
+        self._reports = []
+        if self._report_due and not any(shift.closing for shift in self.shifts.values()):
+            self._report_due = False
+            node = self.node
+            self.emit(events.NodeReported(node=node))
+            if self._leaving:
+                self.emit(events.NodeLeaving(node=node.name, worker=node.worker))
+
+    def _do(self, effect: object) -> None:
+        self.out.effects.append(effect)
+
+    def _is_mine(self, event: WorkerEvent) -> bool:
+        return event.worker == self.node.worker
+
+    # The worker's own life
+
+    @handles
+    def restored(self, notice: Restored) -> None:
+        for name, shift in self.shifts.items():
+            self._do(effects.Adopt(name, shift.boot))
+            # Whether these reached the launcher is unknown, and it alone can say.
+            self._do(effects.Recall(name, [ticket for ticket, job in shift.jobs.items() if not job.stop], False))
+            self._do(effects.Recall(name, [ticket for ticket, job in shift.jobs.items() if job.stop], True))
+            if shift.closing:
+                self._do(effects.EndShift(name))
+
+    @handles
+    def node_probed(self, notice: effects.NodeProbed) -> None:
+        before = _regions(self.node) if self._machine else {}
+
+        def generation(device: str, region: Region) -> dict[str, object]:
+            old = before.get((device, region.index))
+            return {"generation": old.generation + (old.image != region.image) if old else 0}
+
+        node = map_regions(notice.node, generation)
+        self._machine.put("this", Machine(node, notice.boot))
+        self._report_due = True
+        for key, load in list(self.loads.items()):
+            if (load.region.device, load.region.index) in _regions(node):
+                self._do(load)
+            else:
+                self.loads.drop(key)
+
+    @handles
+    def report_requested(self, event: events.NodeReportRequested) -> None:
+        self._report_due |= self._is_mine(event)
+
+    @handles
+    def leave(self, notice: effects.Leave) -> None:
+        self._leaving = True
+        self.emit(events.NodeLeaving(node=self.node.name, worker=self.node.worker))
+        for name in self.shifts:
+            self._do(effects.EndShift(name))
+
+    @handles
+    def dismissed(self, event: events.WorkerDismissed) -> None:
+        # A dismissal that an earlier process did not wait for is no reason for this one to go.
+        if self._is_mine(event) and (self._leaving or event.replaced):
+            self._do(effects.Quit(event.replaced))
+
+    # Jobs
+
+    @handles
+    def jobs_assigned(self, event: events.JobsAssigned) -> None:
+        if not self._is_mine(event):
+            return
+        allocation, runs = event.allocation, tuple(run for batch in event.batches for run in batch.runs)
+        if self._leaving or not self._is_current(allocation):
+            self._reports.append((events.JobsReturned(node=event.node, runs=runs, unusable=True), self.cause))
+            return
+        name = self._shift_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
+        shift = self.shifts.put(name, self.shifts.get(name) or Shift(allocation, self._machine["this"].boot))
+        shift.jobs |= {run.ticket: Handed(run.job, run.attempt, self.cause) for run in runs}
+        self._do(effects.Launch(name, allocation, event.batches))
+
+    def _is_current(self, allocation: Allocation) -> bool:
+        regions = _regions(self.node) if allocation.instances else {}
+        held = ((regions.get((wanted.device, wanted.region)), wanted) for wanted in allocation.instances)
+        return all(region and region.image and region.generation == wanted.generation for region, wanted in held)
+
+    @handles
+    def recall_requested(self, event: events.JobsRecallRequested) -> None:
+        if self._is_mine(event) and (name := self._shift_of.get(event.allocation)):
+            shift = self.shifts.put(name, self.shifts[name])
+            tickets = [run.ticket for run in event.runs if run.ticket in shift.jobs]
+            if event.stop:
+                shift.jobs |= {ticket: shift.jobs[ticket]._replace(stop=True) for ticket in tickets}
+            self._do(effects.Recall(name, tickets, event.stop))
+
+    @handles
+    def close_requested(self, event: events.AllocationCloseRequested) -> None:
+        if not self._is_mine(event):
+            return
+        if name := self._shift_of.get(event.allocation):
+            self.shifts.put(name, self.shifts[name]).closing = True
+            # After an outage, jobs can arrive together with the word that they have been run elsewhere.
+            self.out.effects = [e for e in self.out.effects if not (isinstance(e, effects.Launch) and e.shift == name)]
+            self._do(effects.EndShift(name))
+        else:
+            self._reports.append((events.AllocationClosed(allocation=event.allocation), self.cause))
+
+    @handles
+    def launcher_reported(self, report: effects.LauncherReported) -> None:
+        if not (shift := self.shifts.get(report.shift)):
+            return
+        self.shifts.put(report.shift, shift)
+        for ticket, at in report.started:
+            if (job := shift.jobs.get(ticket)) and not job.started:
+                shift.jobs[ticket] = job._replace(started=True)
+                node = shift.allocation.node
+                started = events.JobStarted(job=job.job, attempt=job.attempt, ticket=ticket, node=node, at=at)
+                self._reports.append((started, job.cause))
+        for exited in report.exited:
+            self._exit(shift, exited)
+        if not report.complete:
+            for ticket in list(shift.jobs):
+                self._exit(shift, effects.Exit(ticket, self.now, "lost", detail="lost in a reboot"))
+        self._return(shift, list(shift.jobs if report.ended else report.returned))
+        if report.ended:
+            self.shifts.drop(report.shift)
+            del self._shift_of[shift.allocation.id]
+            self._do(effects.ForgetShift(report.shift))
+            if shift.closing:
+                self._reports.append((events.AllocationClosed(allocation=shift.allocation.id), self.cause))
+
+    def _exit(self, shift: Shift, exited: effects.Exit) -> None:
+        if job := shift.jobs.pop(exited.ticket, None):
+            event = events.JobExited(job=job.job, attempt=job.attempt, node=shift.allocation.node, **exited._asdict())
+            self._reports.append((event, job.cause))
+
+    def _return(self, shift: Shift, tickets: list[int]) -> None:
+        jobs = {ticket: shift.jobs.pop(ticket) for ticket in tickets if ticket in shift.jobs}
+        if runs := tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs.items()):
+            self._reports.append((events.JobsReturned(node=shift.allocation.node, runs=runs), self.cause))
+
+    # Devices
+
+    @handles
+    def reprogram_requested(self, request: events.ReprogramRequested) -> None:
+        if not self._is_mine(request):
+            return
+        where = request.region
+        if refusal := self._why_not_load(request):
+            self._read_back(where, 0, f"the worker refused the load: {refusal}")
+            return
+        self._set_region(where, image=None, generation=request.generation + 1)
+        self._do(self.loads.put(str(where), effects.LoadImage(where, request.image)))
+
+    def _why_not_load(self, request: events.ReprogramRequested) -> str | None:
+        key = (request.region.device, request.region.index)
+        found = [(device, region) for device, region in regions_of(self.node) if (device.name, region.index) == key]
+        if not found:
+            return "there is no such region"
+        device, region = found[0]
+        instances = (held for shift in self.shifts.values() for held in shift.allocation.instances)
+        refusals = {
+            "the device is fixed": device.fixed,
+            f"the image fits {request.image.type}, not {device.type}": request.image.type != device.type,
+            "the region has changed since it was locked": region.generation != request.generation,
+            "a job holds the region": any((held.device, held.region) == key for held in instances),
+            "it is stopping": self._leaving,
+        }
+        return next((refusal for refusal, applies in refusals.items() if applies), None)
+
+    @handles
+    def load_ended(self, notice: effects.LoadEnded) -> None:
+        if load := self.loads.drop(str(notice.region)):
+            self._set_region(load.region, image=None if notice.error else load.image)
+            self._read_back(load.region, notice.seconds, notice.error)
+
+    def _set_region(self, where: RegionId, **values: object) -> None:
+        machine = self._machine.put("this", self._machine["this"])
+        machine.node = with_region(machine.node, where, **values)
+
+    def _read_back(self, where: RegionId, seconds: float, error: str | None) -> None:
+        region = _regions(self.node).get((where.device, where.index)) or Region(index=where.index)
+        found = {"worker": self.node.worker, "generation": region.generation, "image": region.image}
+        self.emit(events.RegionReadBack.model_validate(found | {"region": where, "seconds": seconds, "error": error}))
+
+
+def _regions(node: Node) -> dict[RegionKey, Region]:
+    return {(device.name, region.index): region for device, region in regions_of(node)}

@@ -1,0 +1,66 @@
+"""The worker's copies of files from the gateway's store."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from refab_common.contracts.requests import FileChunk, ReadFile
+from refab_common.errors import RefabError, Unreachable
+from refab_common.runtime.retrying import keep_trying
+
+UNUSED_SECONDS = 7 * 86400
+
+
+class FileCache:
+    def __init__(self, folder: Path, read: Callable[[ReadFile], Awaitable[FileChunk]]) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder, self._read = folder, read
+        self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def path(self, digest: str) -> Path:
+        return self._folder / digest
+
+    def has(self, digest: str) -> bool:
+        """Asking counts as a use."""
+        try:
+            os.utime(self.path(digest))
+        except FileNotFoundError:
+            return False
+        return True
+
+    async def fetch(self, digest: str) -> Path:
+        """Waits for as long as the gateway is away. A file gets its name only once its checksum is right."""
+        async with self._fetching.setdefault(digest, asyncio.Lock()):
+            async for attempt in keep_trying("the gateway", (Unreachable,)):
+                with attempt:
+                    if not self.has(digest):
+                        await self._download(digest)
+        return self.path(digest)
+
+    async def _download(self, digest: str) -> None:
+        partial, checksum = self._folder / f"{digest}.part", hashlib.sha256()
+        try:
+            with partial.open("wb") as file:
+                while (chunk := await self._read(ReadFile(digest=digest, offset=file.tell()))).data:
+                    file.write(chunk.data)
+                    checksum.update(chunk.data)
+                    if file.tell() >= chunk.size:
+                        break
+                file.flush()
+                os.fsync(file.fileno())
+            if checksum.hexdigest() != digest:
+                raise RefabError(f"the stored file {digest[:12]} is damaged; add it again")
+            partial.rename(self.path(digest))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def drop_unused(self) -> None:
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - UNUSED_SECONDS:
+                    path.unlink()

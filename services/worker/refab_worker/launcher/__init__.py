@@ -1,0 +1,12 @@
+"""The small process that starts jobs, one after another, and outlives a restart of its worker.
+
+It imports only the standard library: it starts quickly, and a job's measured size begins at its parent's.
+
+The worker sends it orders, as lines of JSON. It answers only in its journal, and then nudges the worker to read it.
+
+    serve JOURNAL SOCKET SPOOL VARIABLES
+    run PROGRAM [[TICKET, JOB, ATTEMPT]...]       intent TICKET JOB ATTEMPT, started TICKET TIME PID,
+                                                  output, usage TICKET TIME NOW PEAK, exited TICKET TIME OUTCOME ...
+    recall [TICKET...] STOP                       returned [TICKET...]
+    end                                           ended
+"""

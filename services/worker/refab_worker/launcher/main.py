@@ -1,0 +1,206 @@
+"""The launcher's loop. It alone decides whether a queued job starts or is returned."""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+
+from refab_worker.launcher import processes
+from refab_worker.launcher.attempt import NEVER, Attempt, CannotStart, Output, Program
+
+GATHER_SECONDS = 0.02
+"""While it has work, the launcher nudges the worker no more often than this."""
+
+URGENT, ROUTINE = b"!", b"."
+
+encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Launcher:
+    def __init__(self, worker: socket.socket, grace: float, patience: float) -> None:
+        self._grace, self._patience = grace, patience
+        self._poll = select.poll()
+        self._worker: socket.socket | None = None
+        self._listener: socket.socket | None = None
+        self._journal: int | None = None
+        self._queue: deque[tuple[int, str, int, Program]] = deque()
+        self._known: set[int] = set()
+        self._attempt: Attempt | None = None
+        self._pipes: dict[int, Output] = {}
+        self._ending = self._terminated = False
+        self._nudge_at = NEVER
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self._poll.register(self._signals, select.POLLIN)
+        self._attach(worker)
+
+    def run(self) -> None:
+        # With no worker and no job, the journal says all there is to say.
+        while (self._worker and not self._terminated) or self._attempt:
+            wait = min(self._nudge_at, self._deadline()) - time.monotonic()
+            for descriptor, _ in self._poll.poll(None if wait == NEVER else max(0, wait * 1000)):
+                self._on_ready(descriptor)
+            self._advance(time.monotonic())
+
+    def _deadline(self) -> float:
+        if not self._attempt:
+            return NEVER
+        return min(self._attempt.deadline, self._attempt.began + self._patience if self._queue else NEVER)
+
+    def _on_ready(self, descriptor: int) -> None:
+        if output := self._pipes.get(descriptor):
+            first = not output.length
+            if not output.copy():
+                self._poll.unregister(descriptor)
+                del self._pipes[descriptor]
+            elif first:
+                self._write("output")
+        elif descriptor == self._signals:
+            if signal.SIGTERM in os.read(descriptor, 4096):
+                self._terminated = True
+                self._order_end()
+            if self._attempt and self._attempt.reap():
+                self._finish(self._attempt)
+        elif self._listener and descriptor == self._listener.fileno():
+            self._attach(self._listener.accept()[0])
+        elif self._worker and descriptor == self._worker.fileno():
+            self._receive(self._worker)
+
+    def _advance(self, now: float) -> None:
+        if attempt := self._attempt:
+            attempt.enforce(now)
+            if (memory := attempt.sample(now)) is not None:
+                self._write("usage", attempt.ticket, time.time(), memory, attempt.peak)
+            if self._queue and now >= attempt.began + self._patience:
+                self._order_recall([ticket for ticket, *_ in self._queue], False)
+        while self._queue and not self._attempt:
+            self._start(*self._queue.popleft())
+        if self._ending and not self._attempt:
+            self._end_shift()
+        if self._nudge_at < NEVER and (now >= self._nudge_at or not self._attempt):
+            urgent, self._nudge_at = not self._attempt or not self._nudge_at, NEVER
+            if self._worker:
+                with suppress(OSError):
+                    self._worker.send(URGENT if urgent else ROUTINE)
+
+    def _write(self, *entry: object) -> None:
+        if self._journal is not None:
+            line = encode(entry).encode() + b"\n"
+            if os.write(self._journal, line) < len(line):
+                raise OSError("the journal's disk is full")
+            self._nudge_at = min(self._nudge_at, time.monotonic() + GATHER_SECONDS)
+
+    # Jobs
+
+    def _start(self, ticket: int, job: str, number: int, program: Program) -> None:
+        self._write("intent", ticket, job, number)
+        attempt, at = Attempt(ticket, job, number, program, self._spool, self._grace), time.time()
+        try:
+            pid = attempt.start(self._variables, self._null)
+        except CannotStart as error:
+            for output in attempt.outputs:
+                output.finish(at_end=True)
+            self._write("exited", ticket, at, error.outcome, error.exit_code, error.detail, None, 0, 0)
+            return
+        self._write("started", ticket, at, pid)
+        self._attempt = attempt
+        for output in attempt.outputs:
+            self._pipes[output.pipe] = output
+            self._poll.register(output.pipe, select.POLLIN)
+
+    def _finish(self, attempt: Attempt) -> None:
+        for output in attempt.outputs:
+            if still_open := self._pipes.pop(output.pipe, None):
+                self._poll.unregister(output.pipe)
+            output.finish(at_end=not still_open)
+        self._attempt = None
+        self._write("exited", attempt.ticket, time.time(), *attempt.result())
+
+    # Orders
+
+    def _attach(self, worker: socket.socket | None) -> None:
+        """Orders that an earlier worker left unread go with it. Its successor recalls those jobs."""
+        if self._worker:
+            self._poll.unregister(self._worker)
+            self._worker.close()
+        self._worker, self._unread = worker, b""
+        if worker:
+            worker.setblocking(False)
+            self._poll.register(worker, select.POLLIN)
+
+    def _receive(self, worker: socket.socket) -> None:
+        try:
+            data = worker.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._attach(None)
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            order, *arguments = json.loads(line)
+            getattr(self, f"_order_{order}")(*arguments)
+
+    def _order_serve(self, journal: str, address: str, spool: str, variables: dict[str, str]) -> None:
+        self._journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
+        fcntl.flock(self._journal, fcntl.LOCK_EX)
+        if os.fstat(self._journal).st_size:
+            sys.exit()  # This order is from a worker that died, and its successor has given the shift up.
+        self._listener = socket.socket(socket.AF_UNIX)
+        with suppress(FileNotFoundError):
+            os.unlink(address)
+        self._listener.bind(address)
+        self._listener.listen()
+        self._poll.register(self._listener, select.POLLIN)
+        self._spool, self._variables, self._known = spool, variables, set()
+
+    def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
+        program = Program(**description)  # type: ignore[arg-type]
+        if self._journal is not None and not self._ending:
+            self._queue += [(ticket, job, number, program) for ticket, job, number in jobs if ticket not in self._known]
+            self._known.update(ticket for ticket, *_ in jobs)
+
+    def _order_recall(self, tickets: list[int], stop: bool) -> None:
+        wanted = set(tickets)
+        returned = (wanted - self._known) | (wanted & {ticket for ticket, *_ in self._queue})
+        self._known |= wanted
+        self._queue = deque(entry for entry in self._queue if entry[0] not in returned)
+        if returned:
+            self._write("returned", sorted(returned))
+            self._nudge_at = 0
+        if stop and self._attempt and self._attempt.ticket in wanted:
+            self._attempt.stop("stopped")
+
+    def _order_end(self) -> None:
+        self._ending = self._journal is not None
+        self._queue.clear()
+        if self._attempt:
+            self._attempt.stop("interrupted")
+
+    def _end_shift(self) -> None:
+        self._write("ended")
+        if self._listener and self._journal is not None:
+            self._poll.unregister(self._listener)
+            self._listener.close()
+            os.close(self._journal)
+        self._listener, self._journal, self._ending = None, None, False
+
+
+def main() -> None:
+    processes.become_subreaper()
+    worker = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        Launcher(worker, grace=float(sys.argv[1]), patience=float(sys.argv[2])).run()
+    finally:
+        processes.signal_all(signal.SIGKILL)

@@ -1,0 +1,270 @@
+"""The worker's side of its launchers: start them ahead, pass orders on, read their journals, find them again."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from refab_common.contracts.events import Batch
+from refab_common.contracts.resources import Allocation
+from refab_common.sockets import socket_folder
+from refab_worker.domain import effects
+from refab_worker.domain.core import WorkerSettings
+from refab_worker.journal import Journal, News
+from refab_worker.launcher.main import GATHER_SECONDS, URGENT
+from refab_worker.orphans import SHIFT_MARK, end_orphans
+from refab_worker.spool import Spool
+
+INSTALLED_IN = str(Path(__file__).parents[1])
+START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launcher.main import main; main()"
+STARTED_AHEAD = 2
+PASSED_ON = ("REFAB_LOCAL_CLUSTER",)
+"""`refab down` finds what a local cluster left behind by this mark."""
+
+log = logging.getLogger(__name__)
+
+
+class Host(Protocol):
+    """What shifts need from the worker."""
+
+    source: str
+    tasks: asyncio.TaskGroup
+    folder: Path
+    spool: Spool
+    node_name: str
+    boot: str
+
+    def report(self, report: effects.LauncherReported | None, news: News) -> None: ...
+
+    def variables(self, allocation: Allocation) -> dict[str, str]: ...
+
+    def environment(self, digest: str) -> tuple[Path, Callable[[], Coroutine[Any, Any, object]] | None]:
+        """Where the file is, and how to fetch it if it is not there yet."""
+
+
+class Link(asyncio.Protocol):
+    """The connection to one launcher. Orders can be given before it is made."""
+
+    def __init__(self, shifts: "Shifts", process: "subprocess.Popen[bytes] | None" = None) -> None:
+        self._shifts, self.process = shifts, process
+        self.shift: Shift | None = None
+        self._transport: asyncio.WriteTransport | None = None
+        self._unsent = b""
+
+    def order(self, *order: object) -> None:
+        self._unsent += json.dumps(order).encode() + b"\n"
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(self._unsent)
+            self._unsent = b""
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._flush()
+
+    def data_received(self, data: bytes) -> None:
+        if self.shift:
+            self._shifts.nudged(self.shift, urgent=URGENT in data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._shifts.lost(self)
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+
+
+@dataclass(eq=False)
+class Shift:
+    name: str
+    journal: Journal
+    link: Link
+    ended: bool = False
+    ending: bool = False
+    fetching: list[Batch] = field(default_factory=list)
+    """Batches that wait, in order, for an environment."""
+
+
+class Shifts:
+    def __init__(self, host: Host, settings: WorkerSettings, most_idle: int) -> None:
+        self._host, self._settings, self._most_idle = host, settings, most_idle
+        self._journals = host.folder / "journals"
+        self._journals.mkdir(exist_ok=True)
+        self._shifts: dict[str, Shift] = {}
+        self._idle: list[Link] = []
+        self._nudged: dict[str, Shift] = {}
+        self._closed = False
+
+    def start_ahead(self) -> None:
+        for stale in set(os.listdir(self._journals)) - set(self._shifts):
+            (self._journals / stale).unlink()
+        self._idle += [self._start_launcher() for _ in range(min(STARTED_AHEAD, self._most_idle))]
+
+    def close(self) -> None:
+        """Idle launchers exit. Those with a job carry on, for the next worker to adopt."""
+        self._closed = True
+        for link in (*self._idle, *(shift.link for shift in self._shifts.values())):
+            link.close()
+        for shift in self._shifts.values():
+            shift.journal.close()
+
+    def _start_launcher(self) -> Link:
+        ours, theirs = socket.socketpair()
+        limits = [str(self._settings.stop_grace), str(self._settings.queue_patience)]
+        variables = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", *PASSED_ON) if name in os.environ}
+        with theirs:
+            command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", START, *limits]
+            process = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, cwd="/", start_new_session=True)
+        link = Link(self, process)
+        self._host.tasks.create_task(asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours))
+        return link
+
+    def _address(self, name: str) -> Path:
+        return socket_folder(self._host.folder) / name
+
+    def _mark(self, name: str) -> str:
+        return f"{self._host.source}/{name}"
+
+    def _open(self, name: str, link: Link) -> Shift:
+        link.shift = self._shifts[name] = Shift(name, Journal(self._journals / name, self._host.node_name), link)
+        return link.shift
+
+    # Effects
+
+    def launch(self, effect: effects.Launch) -> None:
+        if not (shift := self._shifts.get(name := effect.shift)):
+            shift = self._open(name, self._idle.pop() if self._idle else self._start_launcher())
+            variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+            variables |= {SHIFT_MARK: self._mark(name), **self._host.variables(effect.allocation)}
+            paths = (self._journals / name, self._address(name), self._host.spool.folder)
+            shift.link.order("serve", *map(str, paths), variables)
+        waiting = bool(shift.fetching)
+        shift.fetching += effect.batches
+        if not waiting and (fetch := self._send_ready(shift)):
+            self._host.tasks.create_task(self._send_when_fetched(shift, fetch))
+
+    def _send_ready(self, shift: Shift, tried: bool = False) -> Callable[[], Coroutine[Any, Any, object]] | None:
+        while shift.fetching and not (shift.ended or shift.ending):
+            program = shift.fetching[0].program
+            path, fetch = self._host.environment(program.environment) if program.environment else (None, None)
+            if fetch and not tried:
+                return fetch
+            tried = False
+            runs = [(run.ticket, run.job, run.attempt) for run in shift.fetching.pop(0).runs]
+            shift.link.order("run", dict(program) | {"environment": path and str(path)}, runs)
+        return None
+
+    async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:
+        while fetch:
+            await fetch()
+            fetch = self._send_ready(shift, tried=True)
+
+    def recall(self, effect: effects.Recall) -> None:
+        if (shift := self._shifts.get(effect.shift)) and not shift.ended and effect.tickets:
+            shift.link.order("recall", effect.tickets, effect.stop)
+
+    def end(self, effect: effects.EndShift) -> None:
+        if not (shift := self._shifts.get(effect.shift)):
+            self._host.report(effects.LauncherReported(shift=effect.shift, ended=True), News())
+        elif not (shift.ended or shift.ending):
+            shift.ending = True
+            shift.link.order("end")
+
+    def forget(self, effect: effects.ForgetShift) -> None:
+        if shift := self._shifts.pop(effect.shift, None):
+            shift.journal.close()
+            (self._journals / shift.name).unlink(missing_ok=True)
+            self._address(shift.name).unlink(missing_ok=True)
+
+    def adopt(self, effect: effects.Adopt) -> None:
+        if effect.shift not in self._shifts:
+            shift = self._open(effect.shift, Link(self))
+            self._host.tasks.create_task(self._reconnect(shift, rebooted=effect.boot != self._host.boot))
+
+    # News from launchers
+
+    def nudged(self, shift: Shift, urgent: bool) -> None:
+        if urgent:
+            self._read(shift)
+            return
+        if not self._nudged:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._read_nudged)
+        self._nudged[shift.name] = shift
+
+    def _read_nudged(self) -> None:
+        nudged, self._nudged = self._nudged, {}
+        for shift in nudged.values():
+            self._read(shift)
+
+    def _read(self, shift: Shift, connected: bool = True) -> None:
+        if shift.ended or self._closed:
+            return
+        news = shift.journal.read()
+        facts = {"started": news.started, "exited": news.exited, "returned": news.returned, "ended": news.ended}
+        report = (
+            effects.LauncherReported.model_validate({"shift": shift.name, **facts}) if any(facts.values()) else None
+        )
+        self._host.report(report, news)
+        if news.ended:
+            shift.ended, shift.link.shift = True, None
+            if connected and len(self._idle) < self._most_idle:
+                self._idle.append(shift.link)
+            else:
+                shift.link.close()
+
+    def lost(self, link: Link) -> None:
+        if self._closed:
+            return
+        if link in self._idle:
+            self._idle.remove(link)
+        if link.process:
+            self._host.tasks.create_task(_reap(link.process))
+        if link.shift:
+            self._host.tasks.create_task(self._give_up(link.shift, rebooted=False))
+
+    async def _reconnect(self, shift: Shift, rebooted: bool) -> None:
+        while not shift.journal.take_over():
+            with suppress(OSError):
+                address = str(self._address(shift.name))
+                await asyncio.get_running_loop().create_unix_connection(lambda: shift.link, address)
+                self._read(shift)
+                return
+            # It lives but does not listen: not yet, or its socket was swept away. It ends with its queue.
+            self._read(shift, connected=False)
+            await asyncio.sleep(0.1)
+            if shift.ended:
+                return
+        await self._give_up(shift, rebooted)
+
+    async def _give_up(self, shift: Shift, rebooted: bool) -> None:
+        """The launcher is gone. A job with an intent and no exit is ended, and reported as lost."""
+        while not (shift.ended or shift.journal.take_over()):
+            await asyncio.sleep(0.01)
+        self._read(shift, connected=False)
+        if shift.ended:
+            return
+        shift.ended, lost = True, []
+        if job := shift.journal.current:
+            log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
+            await asyncio.to_thread(end_orphans, self._mark(shift.name), job.pid, job.at)
+            lengths = self._host.spool.seal(job.job, job.attempt)
+            detail = "lost in a reboot" if rebooted else "its launcher died"
+            lost.append(effects.Exit(job.ticket, time.time(), "lost", None, detail, None, *lengths))
+        report = effects.LauncherReported(shift=shift.name, exited=tuple(lost), ended=True, complete=not rebooted)
+        self._host.report(report, News(has_output=bool(lost)))
+
+
+async def _reap(process: "subprocess.Popen[bytes]") -> None:
+    while process.poll() is None:
+        await asyncio.sleep(0.1)
