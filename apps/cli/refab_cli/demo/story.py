@@ -7,7 +7,7 @@ from typing import Any
 from refab_cli.output import format_functions
 from refab_common.contracts import events
 from refab_common.contracts.base import Message
-from refab_common.units import format_duration, plural
+from refab_common.units import plural
 
 
 def tell(stream: Iterable[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:
@@ -24,8 +24,7 @@ def tell(stream: Iterable[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:
             case events.AllocationFailed():
                 text = f"job {event.job}: {event.reason.message}"
             case events.DeviceReprogrammed():
-                offers = format_functions(event.image.functions)
-                text = f"emulated {event.region} now offers {offers} ({format_duration(event.seconds)})"
+                text = f"emulated {event.region} offers {format_functions(event.image.functions)}"
             case events.BuildRequested(rebuild=True):
                 text = f"rebuild of the {functions[event.shape]} request on {event.region}"
             case events.JobStarted():
