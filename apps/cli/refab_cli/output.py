@@ -11,6 +11,7 @@ import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
+_FITTED_ROWS = 500  # Rich takes about a millisecond for each.
 _COLOURS = {
     "green": ("succeeded", "ready"),
     "cyan": ("running", "loading"),
@@ -48,23 +49,30 @@ def print_json(value: object) -> None:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: Sequence[str] = ()) -> None:
     """When the terminal is too narrow, the `wrap` columns give way. A pipe gets one line for each row."""
+    cells = [["-" if value is None else escaped(str(value)) for value in row] for row in rows]
+    if (os.isatty(1) or "COLUMNS" in os.environ) and len(cells) <= _FITTED_ROWS:
+        lines = _fitted(columns, cells, wrap)
+    else:
+        widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)) for row in (columns, *cells)]
+    print("\n".join(line.rstrip() for line in lines), flush=True)
+
+
+def _fitted(columns: Sequence[str], rows: list[list[str]], wrap: Sequence[str]) -> list[str]:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(columns))
+    table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(column, no_wrap=column not in wrap, overflow="fold")
     for row in rows:
-        cells = ["-" if value is None else escaped(str(value)) for value in row]
-        styles = [
-            _STYLE_OF_STATE.get(cell, "") if name == "STATE" else "" for name, cell in zip(columns, cells, strict=True)
-        ]
-        table.add_row(*map(Text, cells, styles))
-    console = Console(width=None if os.isatty(1) or "COLUMNS" in os.environ else 1_000_000)
+        styles = [_STYLE_OF_STATE.get(row[at], "") if name == "STATE" else "" for at, name in enumerate(columns)]
+        table.add_row(*map(Text, row, styles))
+    console = Console()
     with console.capture() as capture:
         console.print(table)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
+    return capture.get().splitlines()
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

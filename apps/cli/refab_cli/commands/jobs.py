@@ -74,7 +74,7 @@ def jobs(
     if json:
         print_json(found)
     elif found:
-        print_table(["ID", "NAME", "STATE", "TIME", "PEAK", "DETAIL"], map(_row, found), wrap=["NAME", "DETAIL"])
+        print_table(["ID", "NAME", "STATE", "TIME", "PEAK", "DETAIL"], map(_row, found), wrap=["DETAIL"])
     else:
         notice("No jobs.")
 
@@ -196,7 +196,7 @@ def _row(job: "Job") -> tuple[object, ...]:
     last = job.attempts[-1] if job.attempts else None
     detail = format_counts(job.counts) if job.counts else job.reason.message if job.reason else None
     id = f"{job.id}[{job.spec.array}]" if job.counts and len(job.spec.array or "") < 12 else job.id
-    name = job.name if len(job.name) <= 20 else f"{job.name[:17]}..."
+    name = job.name if len(job.name) <= 16 else f"{job.name[:13]}..."
     return id, name, job.state, _elapsed(last), _size(job.peak_memory_bytes), detail or (last and f"on {last.node}")
 
 
