@@ -56,6 +56,8 @@ class JobSpec(Resources):
     array: Annotated[str, AfterValidator(lambda text: str(Indexes.parse(text)))] | None = None
     time_limit: float | None = Field(default=None, gt=0, le=10**9)
     """Seconds for each attempt."""
+    estimate: float | None = Field(default=None, ge=0, le=10**9)
+    """Seconds that it is expected to run. This guides decisions, and never ends a job."""
     retries: int = Field(default=0, ge=0, le=1000)
     priority: int = Field(default=0, ge=-(10**9), le=10**9)
     rerun: bool = True
