@@ -1,0 +1,179 @@
+"""A whole cluster in memory: the services' own cores, with simulated machines under the workers."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar, cast
+
+from refab_accelerator.domain.core import AcceleratorCore, AcceleratorSettings
+from refab_common.contracts.base import Event
+from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
+from refab_common.contracts.requests import AddImage, ChangeJob, DeviceView, Explanation, ListJobs, SubmitJob, Submitted
+from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
+from refab_common.units import parse_size
+from refab_inventory.domain.core import InventoryCore, InventorySettings
+from refab_inventory.domain.views import list_nodes
+from refab_scheduler.domain.book import submission_json, tried_json
+from refab_scheduler.domain.core import SchedulerCore, SchedulerSettings
+from refab_scheduler.domain.placement import Placement
+from refab_scheduler.domain.records import Submission
+from refab_scheduler.domain.views import Ended, Views, matches
+from refab_simulator.bus import Bus
+from refab_simulator.machine import Behaviour, Execution, Launcher, Loading, Machine
+from refab_worker.domain.core import WorkerCore, WorkerSettings
+
+AnyEvent = TypeVar("AnyEvent", bound=Event)
+
+
+class MemoryArchive:
+    def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
+        self._submissions = {row["id"]: row["body"] for row in rows.get("submissions", [])}
+        self._jobs = sorted(
+            (row["submission"], row["position"], row["state"], row["body"]) for row in rows.get("jobs", [])
+        )
+
+    def submissions(self, query: ListJobs, first: int) -> list[Submission]:
+        later = self.named(sorted(number for number in self._submissions if number >= first))
+        found = (one for one in later if matches(one, query) and (not query.state or _ended_as(one, query.state)))
+        return list(found)[: query.limit]
+
+    def named(self, ids: Sequence[int]) -> list[Submission]:
+        return [submission_json.validate_json(self._submissions[number]) for number in ids]
+
+    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
+        wanted = set(ids)
+        rows = [row for row in self._jobs if row[0] in wanted and row[:2] > after and state in (None, row[2])]
+        return [
+            Ended(number, index, ending, tried_json.validate_json(body)) for number, index, ending, body in rows[:limit]
+        ]
+
+
+def _ended_as(submission: Submission, state: State) -> bool:
+    return state in ("succeeded", "failed", "cancelled") and getattr(submission, state) > 0
+
+
+class MemoryCluster(Bus):
+    """Unless `eager` is switched off, each action returns once its consequences have been delivered."""
+
+    def __init__(
+        self,
+        *,
+        checked: bool = True,
+        scheduler: SchedulerSettings | None = None,
+        accelerator: AcceleratorSettings | None = None,
+        placement: Placement | None = None,
+    ) -> None:
+        super().__init__(checked)
+        self.eager = True
+        self.machines: dict[str, Machine] = {}
+        self.executions: list[Execution] = []
+        self.loads: list[Loading] = []
+        self.behaviours: dict[str, Behaviour] = {}
+        """By the id of a job, or of its array."""
+        self._images: dict[str, Image] = {}
+        self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), placement))
+        self.add("inventory", lambda: InventoryCore(InventorySettings()))
+        self.add("accelerator", lambda: AcceleratorCore(accelerator or AcceleratorSettings()))
+
+    def _follow(self) -> None:
+        if self.eager:
+            self.settle()
+
+    def behaviour(self, job: str) -> Behaviour:
+        return self.behaviours.get(job) or self.behaviours[job.partition(".")[0]]
+
+    # Operators
+
+    def add_image(self, name: str, functions: dict[str, int], type: str = "emu") -> None:
+        self._images[name] = self.ask(AddImage(image=Image(name=name, type=type, functions=functions)))
+        self._follow()
+
+    def add_node(
+        self,
+        name: str,
+        cpus: float = 8,
+        memory: str = "16G",
+        gpus: int = 0,
+        devices: Sequence[DeviceConfig] = (),
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        node = Node(
+            name=name,
+            worker=self._id("w").replace("/", ""),
+            cpus=cpus,
+            memory_bytes=parse_size(memory),
+            labels=dict(labels or {}),
+            gpus=tuple(Gpu(name=f"gpu{at}", model="emulated", address=str(at)) for at in range(gpus)),
+            devices=tuple(map(self._device, devices)),
+        )
+        settings, worker = WorkerSettings(), f"worker:{name}"
+        configs = {device.name: device for device in devices}
+        machine = self.machines[name] = Machine(
+            self, node, configs, settings.queue_patience, partial(self.tell, worker)
+        )
+        self.add(worker, lambda: WorkerCore(settings), node=name).perform = machine.perform
+        self._follow()
+
+    def _device(self, config: DeviceConfig) -> Device:
+        image = self._images[config.loaded] if config.loaded else None
+        regions = tuple(Region(index=index, image=image) for index in range(config.regions))
+        return Device(name=config.name, driver=config.driver, type=config.type, fixed=config.fixed, regions=regions)
+
+    def restart(self, name: str) -> None:
+        super().restart(name)
+        if node := self.parts[name].node:
+            self.tell(name, self.machines[node].probe(), first=True)
+
+    # Users
+
+    def submit(self, runtime: float | None = None, exit_code: int = 0, owner: str = "user", **spec: Any) -> str:
+        return self.submit_spec(JobSpec(command=("job",), folder="/", **spec), Behaviour(runtime, exit_code), owner).id
+
+    def submit_spec(self, spec: JobSpec, behaviour: Behaviour, owner: str = "user") -> Submitted:
+        submitted = self.ask(SubmitJob(spec=spec, owner=owner, key=self._id("key")))
+        self.behaviours[submitted.id] = behaviour
+        self._follow()
+        return submitted
+
+    def change(self, action: Literal["cancel", "hold", "release"], job: str) -> int:
+        changed = self.ask(ChangeJob(job=job, action=action, user="user"))
+        self._follow()
+        return changed.jobs
+
+    # What happens to jobs
+
+    def launcher_of(self, job: str) -> tuple[Machine, Launcher]:
+        for machine in self.machines.values():
+            for launcher in machine.launchers.values():
+                if launcher.running and launcher.running[0].job == job:
+                    return machine, launcher
+        raise LookupError(f"job {job} is not running")
+
+    def finish(self, job: str, exit_code: int | None = 0, outcome: Outcome = "exited") -> None:
+        machine, launcher = self.launcher_of(job)
+        machine.exit(launcher, outcome, exit_code)
+        self._follow()
+
+    # Looking
+
+    @property
+    def views(self) -> Views:
+        scheduler = self.parts["scheduler"]
+        return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows))
+
+    def job(self, job: str) -> Job:
+        return self.views.job(job)
+
+    def why(self, job: str) -> Explanation:
+        views = self.views
+        return views.reasons.explain(views.job(job))
+
+    def devices(self) -> tuple[DeviceView, ...]:
+        return list_nodes(cast(InventoryCore, self.parts["inventory"].core)).devices
+
+    def running(self) -> list[str]:
+        """What the machines are really running, whatever the scheduler believes."""
+        return [execution.job for execution in self.executions if execution.end is None]
+
+    def published(self, kind: type[AnyEvent]) -> list[AnyEvent]:
+        return [sent.event for sent in self.events if isinstance(sent.event, kind)]

@@ -1,0 +1,212 @@
+"""A node's launchers and devices in simulated time. It fails loudly on what would break a real job."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from refab_common.contracts.base import Notice
+from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.events import Batch
+from refab_common.contracts.jobs import Outcome, Program, Run
+from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+from refab_common.tree import RegionKey, map_regions, millis, regions_of
+from refab_worker.domain import effects
+
+
+class Violation(AssertionError):
+    """The decision code did something that no schedule may do."""
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a job does when it runs. The decision code never sees this."""
+
+    runtime: float | None = None
+    """None: until it is ended."""
+    exit_code: int = 0
+
+
+@dataclass
+class Execution:
+    job: str
+    attempt: int
+    allocation: Allocation
+    start: float
+    end: float | None = None
+
+
+@dataclass
+class Loading:
+    region: RegionId
+    image: str
+    start: float
+    end: float
+    failed: bool
+
+
+class World(Protocol):
+    now: float
+    executions: list[Execution]
+    loads: list[Loading]
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None: ...
+
+    def behaviour(self, job: str) -> Behaviour: ...
+
+
+@dataclass
+class Launcher:
+    name: str
+    allocation: Allocation
+    queue: deque[tuple[Run, Program]] = field(default_factory=deque)
+    known: set[int] = field(default_factory=set)
+    running: tuple[Run, Execution] | None = None
+    overdue: bool = False
+    journal: list[effects.LauncherReported] = field(default_factory=list)
+    ended: bool = False
+
+
+class Machine:
+    def __init__(
+        self,
+        world: World,
+        node: Node,
+        devices: dict[str, DeviceConfig],
+        patience: float,
+        tell: Callable[[Notice], None],
+    ) -> None:
+        self._world, self._node, self._devices, self._patience, self._tell = world, node, devices, patience, tell
+        self.launchers: dict[str, Launcher] = {}
+        self.content: dict[RegionKey, Image | None] = {(d.name, r.index): r.image for d, r in regions_of(node)}
+        self.failures_left = {name: device.fail_loads for name, device in devices.items()}
+        self._loading: dict[RegionKey, Loading] = {}
+        self.quit = False
+
+    def probe(self) -> effects.NodeProbed:
+        node = map_regions(self._node, lambda device, region: {"image": self.content[device, region.index]})
+        return effects.NodeProbed(node=node, boot="boot")
+
+    def perform(self, effect: object) -> None:
+        match effect:
+            case effects.Launch(name, allocation, batches):
+                self._launch(self.launchers.setdefault(name, Launcher(name, allocation)), batches)
+            case effects.Adopt(name) | effects.EndShift(name) if name not in self.launchers:
+                self._tell(effects.LauncherReported(shift=name, ended=True))
+            case effects.Adopt(name):
+                for report in self.launchers[name].journal:
+                    self._tell(report)
+            case effects.Recall(name, tickets, stop) if name in self.launchers:
+                self._recall(self.launchers[name], tickets, stop)
+            case effects.EndShift(name):
+                self.end_shift(self.launchers[name], "interrupted")
+            case effects.ForgetShift(name):
+                self.launchers.pop(name, None)
+            case effects.LoadImage(region, image):
+                self._load(region, image)
+            case effects.Quit():
+                self.quit = True
+
+    def _report(self, launcher: Launcher, **facts: object) -> None:
+        if not launcher.ended:
+            launcher.journal.append(effects.LauncherReported.model_validate({"shift": launcher.name, **facts}))
+            self._tell(launcher.journal[-1])
+
+    def _launch(self, launcher: Launcher, batches: tuple[Batch, ...]) -> None:
+        runs = [(run, batch.program) for batch in batches for run in batch.runs if run.ticket not in launcher.known]
+        if not launcher.ended:
+            launcher.known |= {run.ticket for run, _ in runs}
+            launcher.queue += runs
+            self._advance(launcher)
+
+    def _advance(self, launcher: Launcher) -> None:
+        if launcher.queue and not launcher.running:
+            self._start(launcher, *launcher.queue.popleft())
+        elif launcher.queue and launcher.overdue:
+            self._recall(launcher, [run.ticket for run, _ in launcher.queue], stop=False)
+
+    def _start(self, launcher: Launcher, run: Run, program: Program) -> None:
+        world = self._world
+        self._check_start(run, launcher.allocation)
+        running = launcher.running = (run, Execution(run.job, run.attempt, launcher.allocation, world.now))
+        launcher.overdue = False
+        world.executions.append(running[1])
+        self._report(launcher, started=[(run.ticket, world.now)])
+
+        def while_running(seconds: float, action: Callable[[], None]) -> None:
+            world.later(seconds, lambda: action() if launcher.running is running else None)
+
+        def overdue() -> None:
+            launcher.overdue = True
+            self._advance(launcher)
+
+        behaviour = world.behaviour(run.job)
+        runtime = float("inf") if behaviour.runtime is None else behaviour.runtime
+        if program.time_limit is not None and program.time_limit < runtime:
+            while_running(program.time_limit, lambda: self.exit(launcher, "time-limit", 143))
+        elif behaviour.runtime is not None:
+            while_running(runtime, lambda: self.exit(launcher, "exited", behaviour.exit_code))
+        if runtime > self._patience:
+            while_running(self._patience, overdue)
+
+    def _check_start(self, run: Run, allocation: Allocation) -> None:
+        together = [allocation, *self._busy()]
+        if sum(millis(held.cpus) for held in together) > millis(self._node.cpus):
+            raise Violation(f"job {run.job} overfills the CPUs of {allocation.node}")
+        if sum(held.memory_bytes for held in together) > self._node.memory_bytes:
+            raise Violation(f"job {run.job} overfills the memory of {allocation.node}")
+        for gpu in {part.gpu for part in allocation.gpus}:
+            if sum(millis(part.share) for held in together for part in held.gpus if part.gpu == gpu) > millis(1):
+                raise Violation(f"job {run.job} overfills {gpu}")
+        instances = [(i.device, i.region, i.function, i.instance) for held in together for i in held.instances]
+        if len(set(instances)) < len(instances):
+            raise Violation(f"job {run.job} was given an instance that is in use")
+        for wanted in allocation.instances:
+            image = self.content[wanted.device, wanted.region]
+            if not image or image.functions.get(wanted.function, 0) <= wanted.instance:
+                raise Violation(f"job {run.job} was given {wanted.function}, which is not loaded")
+
+    def _busy(self) -> list[Allocation]:
+        return [launcher.allocation for launcher in self.launchers.values() if launcher.running]
+
+    def exit(self, launcher: Launcher, outcome: Outcome, exit_code: int | None) -> None:
+        if launcher.running:
+            (run, execution), launcher.running = launcher.running, None
+            execution.end = self._world.now
+            self._report(launcher, exited=[effects.Exit(run.ticket, execution.end, outcome, exit_code)])
+            self._advance(launcher)
+
+    def _recall(self, launcher: Launcher, tickets: list[int], stop: bool) -> None:
+        queued = {run.ticket for run, _ in launcher.queue}
+        if returned := [ticket for ticket in tickets if ticket in queued or ticket not in launcher.known]:
+            launcher.known |= set(returned)
+            launcher.queue = deque(entry for entry in launcher.queue if entry[0].ticket not in returned)
+            self._report(launcher, returned=returned)
+        if stop and launcher.running and launcher.running[0].ticket in tickets:
+            self.exit(launcher, "stopped", 143)
+
+    def end_shift(self, launcher: Launcher, outcome: Outcome) -> None:
+        launcher.queue.clear()
+        self.exit(launcher, outcome, None)
+        self._report(launcher, ended=True)
+        launcher.ended = True
+
+    def _load(self, where: RegionId, image: Image) -> None:
+        key, device, now = (where.device, where.index), self._devices[where.device], self._world.now
+        if any((held.device, held.region) == key for allocation in self._busy() for held in allocation.instances):
+            raise Violation(f"{where} was loaded under a running job")
+        if device.fixed or device.type != image.type:
+            raise Violation(f"{image.name} may not be loaded on {where}")
+        failed = self.failures_left[device.name] > 0
+        self.failures_left[device.name] -= failed
+        self.content[key] = None
+        load = self._loading[key] = Loading(where, image.name, now, now + device.load_time, failed)
+        self._world.loads.append(load)
+
+        def done() -> None:
+            if self._loading.get(key) is load:
+                self.content[key] = None if failed else image
+                error = "the emulated load failed" if failed else None
+                self._tell(effects.LoadEnded(region=where, seconds=device.load_time, error=error))
+
+        self._world.later(device.load_time, done)
