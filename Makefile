@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help setup demo test check fmt lock
+.PHONY: help setup demo test bench check fmt lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -14,7 +14,10 @@ demo: setup ## Run the example workload on a throwaway cluster
 	$(BIN)/refab demo
 
 test: setup ## Run all tests; ARGS goes to pytest
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+bench: setup ## Measure Refab beside other schedulers; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
 
 check: setup ## Check style, types and import boundaries
 	$(BIN)/ruff check .

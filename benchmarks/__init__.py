@@ -1,0 +1,1 @@
+"""Refab beside other schedulers, on this machine and in one run."""

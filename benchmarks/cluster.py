@@ -1,0 +1,91 @@
+"""A throwaway local cluster, started with the `refab` command and driven through the client."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from benchmarks.measuring import PATIENCE, BenchmarkFailed
+from refab import Client
+from refab_cli.local.cluster import processes
+from refab_cli.local.home import Home
+from refab_cli.local.identity import Identity
+
+REFAB = Path(sys.executable).with_name("refab")
+TRUE = ["/bin/true"]
+
+
+@dataclass
+class Cluster:
+    home: Path
+    client: Client
+
+    @property
+    def nats_url(self) -> str:
+        return Identity.load(Home(self.home)).nats_url
+
+    def submit(self, count: int) -> str:
+        return self.client.submit(TRUE, array=range(count) if count > 1 else None).id
+
+    def run(self, count: int) -> None:
+        self.await_success(count, self.submit(count))
+
+    def await_success(self, count: int, *ids: str) -> None:
+        jobs = self.client.wait(*ids, timeout=PATIENCE).jobs
+        if jobs["succeeded"] != count:
+            raise BenchmarkFailed(f"{count} jobs should have succeeded, but they are {jobs}")
+
+    def succeeded_so_far(self, array: str) -> int:
+        jobs = self.client.wait(array, timeout=0).jobs
+        if jobs["failed"] or jobs["held"] or jobs["cancelled"]:
+            raise BenchmarkFailed(f"some jobs went wrong: {jobs}")
+        return jobs["succeeded"]
+
+    def part(self, name: str) -> psutil.Process:
+        return next(psutil.Process(part.pid) for part in processes(self.home) if part.name == name)
+
+    def all_processes(self) -> list[psutil.Process]:
+        supervisor = self.part("supervisor")
+        return [supervisor, *supervisor.children(recursive=True)]
+
+
+@contextmanager
+def local_cluster(cpus: float | None = None) -> Iterator[Cluster]:
+    """One real worker that offers `cpus`, or else what this machine has."""
+    with TemporaryDirectory(prefix="refab-bench-") as folder:
+        home = Path(folder)
+        node = {"name": "local"} | ({"cpus": cpus} if cpus else {})
+        (file := home / "given.yaml").write_text(json.dumps({"nodes": [node]}))
+        try:
+            _refab(home, "up", "--detach", "--cluster", str(file))
+            with Client(**json.loads(Home(home).client_settings.read_text())) as client:
+                yield Cluster(home, client)
+            if crashed := [f"{part.name} {part.last_error}" for part in processes(home) if part.restarts]:
+                raise BenchmarkFailed("; ".join(crashed))
+        finally:
+            _refab(home, "down")
+
+
+def _refab(home: Path, *arguments: str) -> None:
+    # Ctrl-C waits for it: half an `up` or `down` would leave processes behind.
+    env = os.environ | {"REFAB_HOME": str(home)}
+    with subprocess.Popen(
+        [REFAB, *arguments], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
+    ) as process:
+        try:
+            errors = process.communicate(timeout=PATIENCE)[1]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            errors = b"it took too long"
+        except KeyboardInterrupt:
+            process.communicate(timeout=PATIENCE)
+            raise
+    if process.returncode:
+        raise BenchmarkFailed(f"`refab {arguments[0]}` failed: {errors.decode().strip()}")

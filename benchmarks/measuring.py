@@ -1,0 +1,49 @@
+"""Taking samples, and waiting with a limit."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+PATIENCE = 120.0
+"""Seconds that any one wait may take."""
+
+
+class BenchmarkFailed(Exception):
+    """The work did not succeed, so its time means nothing."""
+
+
+FAILURES = (BenchmarkFailed, OSError, subprocess.SubprocessError)
+
+
+class Options(NamedTuple):
+    repeats: int
+    peers: bool
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def wait_until(condition: Callable[[], object], what: str, interval: float = 0.1) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise BenchmarkFailed(f"waited {PATIENCE:g} s for {what}")
+        time.sleep(interval)
+
+
+def in_turns(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """Taking turns spreads a change in the machine's load over all contenders."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, sample in contenders.items():
+            samples[name].append(sample())
+    return samples

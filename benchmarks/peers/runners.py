@@ -1,0 +1,65 @@
+"""Peers that run jobs. Each is a process that is asked, over a pipe, to time a number of /bin/true."""
+
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from benchmarks.children import CHECKOUT, child
+from benchmarks.measuring import FAILURES, PATIENCE, BenchmarkFailed, note
+from benchmarks.peers.installing import from_pypi
+
+Runner = Callable[[int], float]
+"""Runs that many jobs, and returns the seconds from their submission to their success."""
+
+
+class Peer(NamedTuple):
+    name: str
+    module: str
+    requirement: str | None = None
+
+
+SPAWN_LOOP = Peer("a bare spawn loop", "spawn_loop")
+PARSL = Peer("Parsl", "parsl_htex", "parsl==2026.10.26")
+DASK = Peer("Dask", "dask_distributed", "distributed==2026.11.0")
+HYPERQUEUE = Peer("HyperQueue", "hyperqueue_local", "hyperqueue==0.27.0")
+
+
+def start_peers(stack: ExitStack, peers: list[Peer], slots: int) -> dict[str, Runner]:
+    """One that cannot be installed or started is left out, with a note."""
+    runners = {}
+    for peer in peers:
+        try:
+            runners[peer.name] = stack.enter_context(_running(peer, slots))
+        except FAILURES as error:
+            note(f"  {peer.name} is not measured: {error}")
+    return runners
+
+
+@contextmanager
+def _running(peer: Peer, slots: int) -> Iterator[Runner]:
+    programs = from_pypi(peer.requirement) if peer.requirement else Path(sys.executable).parent
+    # Parsl finds its programs by name.
+    env = os.environ | {"PYTHONPATH": str(CHECKOUT), "PATH": f"{programs}:{os.environ['PATH']}"}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="refab-bench-", ignore_cleanup_errors=True)))
+        log = stack.enter_context((folder / "log").open("w"))
+        command = [str(programs / "python"), "-m", f"benchmarks.peers.{peer.module}", str(slots)]
+        pipe = subprocess.PIPE
+        process = stack.enter_context(child(command, cwd=folder, env=env, stdin=pipe, stdout=pipe, stderr=log))
+
+        def run(count: int) -> float:
+            assert process.stdin
+            assert process.stdout
+            print(count, file=process.stdin, flush=True)
+            if select.select([process.stdout], [], [], PATIENCE)[0] and (answer := process.stdout.readline()):
+                return float(answer)
+            raise BenchmarkFailed(f"{peer.name} gave no result:\n{(folder / 'log').read_text()[-1000:]}")
+
+        run(1)
+        yield run

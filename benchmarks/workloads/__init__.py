@@ -1,0 +1,1 @@
+"""What is measured. Each workload checks that its work succeeded, and yields figures."""
