@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 CHECKOUT = Path(__file__).parent.parent
-GRACE_SECONDS = 15
+GRACE_SECONDS = 10
 
 
 @contextmanager

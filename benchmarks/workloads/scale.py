@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import product
@@ -10,7 +10,7 @@ from itertools import product
 from benchmarks.bus import Bus
 from benchmarks.cluster import TRUE, Cluster
 from benchmarks.fleet import stand_in_cluster
-from benchmarks.measuring import BenchmarkFailed, Options, in_turns, note, wait_until
+from benchmarks.measuring import FAILURES, BenchmarkFailed, Options, in_turns, note, wait_until
 from benchmarks.peers import kube
 from benchmarks.report import Figure, Target
 from refab_common.contracts.events import AllocationGranted
@@ -27,9 +27,11 @@ WARM_UP_SECONDS, WINDOW_SECONDS = 5, 15
 
 def placement(options: Options) -> Iterator[Figure]:
     """2,000 jobs of 20 shapes on 1,000 and 10,000 stand-in nodes, up to `allocation-granted`."""
-    contenders = {"1,000": partial(_placement_rate, 1000), "10,000": partial(_placement_rate, 10_000)}
+    contenders: dict[str, Callable[[], float]] = {
+        f"{size:,}": partial(_placement_rate, size) for size in (1000, 10_000)
+    }
     if options.peers:
-        contenders["kube"] = partial(kube.placement_rate, 1000, SHAPES * JOBS_PER_SHAPE)
+        contenders["kube"] = _kube_rate
     rates = in_turns(options.repeats, contenders)
     peer_rates = [rate for rate in rates.get("kube", []) if rate]
     small, large = (
@@ -37,6 +39,15 @@ def placement(options: Options) -> Iterator[Figure]:
     )
     yield small.beside("kube-scheduler", peer_rates, Target(10, at_least=True))
     yield large.beside("1,000 nodes", small.samples, Target(1 / 3, at_least=True))
+
+
+def _kube_rate() -> float:
+    """0 if it cannot be installed or run."""
+    try:
+        return kube.placement_rate(1000, sorted(SHAPES * JOBS_PER_SHAPE))
+    except FAILURES as error:
+        note(f"  kube-scheduler is not measured: {error}")
+        return 0
 
 
 def _placement_rate(nodes: int) -> float:
