@@ -247,7 +247,7 @@ class Client:
 
     def _call(self, reply: type[Reply], path: str, body: object = None, patience: float = CALL_PATIENCE) -> Reply:
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        return reply.model_validate_json(self._transport.call(method, path, data, patience=patience))
+        return reply.model_validate_json(self._transport.call(method, path, data, patience=patience), extra="ignore")
 
     def _resumed(
         self, path: Callable[[], str], patience: float, only_before_the_first: bool = False

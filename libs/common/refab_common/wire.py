@@ -141,5 +141,5 @@ def type_in(subject: str) -> str:
 
 
 def unpack(kind: str, data: bytes) -> list[Envelope[Event]]:
-    envelopes: list[Envelope[Event]] = _batch_of(kind).validate_json(data)
+    envelopes: list[Envelope[Event]] = _batch_of(kind).validate_json(data, extra="ignore")
     return envelopes

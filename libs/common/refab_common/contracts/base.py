@@ -67,7 +67,7 @@ class Model(BaseModel):
 
 
 class UserModel(Model):
-    """Written by a person, so an unknown key is a mistake."""
+    """Written by a person, so an unknown key is a mistake. Readers of replies and events still ignore one."""
 
     model_config = ConfigDict(extra="forbid")
 

@@ -1,10 +1,12 @@
 """SQLite and PostgreSQL behind one call: `run` a function in a transaction."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 from alembic import command
 from alembic.config import Config
@@ -18,6 +20,9 @@ from sqlalchemy.sql import ColumnElement
 from refab_common.errors import BadInput, RefabError
 
 Result = TypeVar("Result")
+
+# Alembic keeps its context in globals, and one process can run several services.
+_migrating: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 class DatabaseAway(Exception):
@@ -60,7 +65,8 @@ class Database(ABC):
             command.upgrade(config, "heads")
 
         try:
-            await self.run(upgrade)
+            async with _migrating.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                await self.run(upgrade)
         except CommandError as error:
             raise RefabError(f"the database is another service's, or from a newer Refab ({error})") from None
 

@@ -50,7 +50,7 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
             raise Unreachable(f"the {service} does not answer; check `refab status` and its log") from error
         if reply.startswith(b'{"error":'):
             raise error_for(**json.loads(reply)["error"])
-        result: Reply = reply_type(type(request)).model_validate_json(reply)
+        result: Reply = reply_type(type(request)).model_validate_json(reply, extra="ignore")
         return result
 
     with suppress(*([Unreachable] if patience else [])):
