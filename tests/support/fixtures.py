@@ -1,0 +1,14 @@
+import pytest
+
+from refab_common.contracts.cluster import DeviceConfig
+from refab_simulator.cluster import MemoryCluster
+
+
+@pytest.fixture
+def cluster():
+    """The services' real cores on a fake clock. It raises as soon as anything is allocated twice or goes unstored."""
+    return MemoryCluster()
+
+
+def fpga(name="fpga0", **options):
+    return DeviceConfig(**{"name": name, "driver": "emulated", "type": "emu"} | options)

@@ -134,13 +134,14 @@ class Planner:
         """The loads that would give one more job all of its functions on this node. Empty if there are none."""
         sites = [replace(site) for site in self._sites[node]]
         chosen: list[tuple[Site, Image]] = []
-        while missing := Counter(needs.functions) - sum((site.free for site in sites), Counter[str]()):
+        while missing := Counter(needs.functions) - (free := sum((site.free for site in sites), Counter[str]())):
             candidates = [
                 (-gain, _cost(site), -sum(image.functions.get(name, 0) for name in missing), image.name, at, image)
                 for at, site in enumerate(sites)
                 if site.changeable and not site.promised and (drain or not site.used)
                 for image in self._images
-                if image.type == site.type and (gain := _share(image.functions, needs, missing, site)) > 0
+                if image.type == site.type
+                and (gain := missing.total() - _short(needs, free - site.free + Counter(image.functions))) > 0
             ]
             if not candidates:
                 return []
@@ -190,6 +191,5 @@ def _cost(site: Site) -> tuple[int, int, bool]:
     return site.failures, site.used, site.image is not None
 
 
-def _share(offered: Mapping[str, int], needs: Shape, missing: Counter[str], site: Site) -> int:
-    """How many of the missing instances the image would add, less those that it would take away."""
-    return sum(min(offered.get(name, 0) - site.free[name], missing[name]) for name in needs.functions)
+def _short(needs: Shape, free: Counter[str]) -> int:
+    return (Counter(needs.functions) - free).total()

@@ -83,9 +83,7 @@ class Views:
             submission
             for submission in live
             if submission.id >= first
-            and query.user in (None, submission.owner)
-            and (query.name is None or query.name == submission.name)
-            and submission.submitted_at >= (query.since or 0)
+            and matches(submission, query)
             and (query.state is None or self.counts(submission)[query.state])
         )
         finished = [] if query.job else self._archive.submissions(query, first)
@@ -176,6 +174,11 @@ class Views:
             if index is not None:
                 totals[self.job(job_id(number, index)).state] += number not in whole
         return Progress(jobs=totals, settled=not (totals["pending"] or totals["running"]))
+
+
+def matches(submission: Submission, query: ListJobs) -> bool:
+    named = query.user in (None, submission.owner) and (query.name is None or query.name == submission.name)
+    return named and submission.submitted_at >= (query.since or 0)
 
 
 def _job(submission: Submission, index: int, state: State, reason: Reason | None, attempts: list[Try]) -> Job:

@@ -216,7 +216,7 @@ class WorkerCore(Core):
             self._read_back(where, 0, f"the worker refused the load: {refusal}")
             return
         self._set_region(where, image=None, generation=request.generation + 1)
-        self._do(self.loads.put(str(where), effects.LoadImage(where, request.image)))
+        self._do(self.loads.put(str(where), effects.LoadImage(where, request.image, self.cause)))
 
     def _why_not_load(self, request: events.ReprogramRequested) -> str | None:
         key = (request.region.device, request.region.index)
@@ -237,6 +237,7 @@ class WorkerCore(Core):
     @handles
     def load_ended(self, notice: effects.LoadEnded) -> None:
         if load := self.loads.drop(str(notice.region)):
+            self.cause = load.cause
             self._set_region(load.region, image=None if notice.error else load.image)
             self._read_back(load.region, notice.seconds, notice.error)
 

@@ -52,6 +52,7 @@ class ForgetShift:
 class LoadImage:
     region: RegionId
     image: Image
+    cause: str
 
 
 @dataclass(slots=True)

@@ -1,0 +1,115 @@
+"""A real launcher process, driven by its orders and judged by its journal."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from refab_common.sockets import remove_socket_folder, socket_folder
+from refab_worker.journal import Journal
+from refab_worker.shifts import START
+from support.waiting import wait_until
+
+WAIT_FOR_GO = "while [ ! -e go ]; do sleep 0.01; done"
+
+
+class Driven:
+    def __init__(self, folder, patience):
+        self.folder, self.address = folder, str(socket_folder(folder) / "shift")
+        self.journal = Journal(folder / "journal", "n1")
+        self.started, self.exited, self.returned = [], [], []
+        self.link, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen([sys.executable, "-I", "-S", "-c", START, "5", patience], stdin=theirs)
+
+    def order(self, *order):
+        self.link.sendall(json.dumps(order).encode() + b"\n")
+
+    def serve(self):
+        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), {})
+
+    def run(self, script, *tickets):
+        program = {"command": ["sh", "-c", script], "folder": str(self.folder), "environment": None, "time_limit": None}
+        self.order("run", program, [[ticket, str(ticket), 1] for ticket in tickets])
+
+    def until(self, condition):
+        def read():
+            news = self.journal.read()
+            self.started += [entry[0] for entry in news.started]
+            self.exited += [(entry[0], entry[2]) for entry in news.exited]
+            self.returned += news.returned
+            return condition()
+
+        wait_until(read, "the journal")
+
+
+@pytest.fixture
+def launcher(tmp_path, request):
+    driven = Driven(tmp_path, getattr(request, "param", "600"))
+    yield driven
+    driven.process.terminate()
+    driven.process.wait()
+    driven.link.close()
+    driven.journal.close()
+    remove_socket_folder(tmp_path)
+
+
+def test_a_job_is_either_started_or_returned(launcher):
+    launcher.serve()
+    launcher.run(WAIT_FOR_GO, 1, 2, 3)
+    launcher.until(lambda: launcher.started)
+    launcher.order("recall", [1, 2, 4], False)
+    launcher.run("true", 4, 5)  # The recall overtook the first.
+    launcher.until(lambda: launcher.returned)
+    (launcher.folder / "go").touch()
+    launcher.run("true", 5, 6)
+    launcher.until(lambda: (6, "exited") in launcher.exited)
+    assert (launcher.started, launcher.returned) == ([1, 3, 5, 6], [2, 4])
+
+
+@pytest.mark.parametrize("launcher", ["0.05"], indirect=True)
+def test_jobs_behind_a_long_one_are_returned_unasked(launcher):
+    launcher.serve()
+    launcher.run(WAIT_FOR_GO, 1, 2, 3)
+    launcher.until(lambda: launcher.returned)
+    assert (launcher.started, launcher.returned) == ([1], [2, 3])
+
+
+def test_it_works_on_without_its_worker_and_takes_orders_from_the_next(launcher):
+    launcher.serve()
+    launcher.run(WAIT_FOR_GO, 1)
+    launcher.until(lambda: launcher.started)
+    launcher.link.close()
+    assert not launcher.journal.take_over()
+
+    launcher.link = socket.socket(socket.AF_UNIX)
+    launcher.link.connect(launcher.address)
+    launcher.order("recall", [1], True)
+    launcher.until(lambda: launcher.exited)
+    assert launcher.exited == [(1, "stopped")]
+
+
+def test_it_finishes_its_queue_alone_and_exits(launcher):
+    launcher.serve()
+    launcher.run("true", 1, 2, 3)
+    launcher.link.close()
+    assert launcher.process.wait(60) == 0
+    launcher.until(lambda: len(launcher.exited) == 3)
+    assert launcher.journal.take_over()
+
+
+def test_it_runs_nothing_for_a_shift_that_was_given_up(launcher):
+    assert launcher.journal.take_over()
+    launcher.serve()
+    launcher.run("touch ran", 1)
+    assert launcher.process.wait(60) == 0
+    assert not (launcher.folder / "ran").exists()
+
+
+def test_a_torn_line_costs_only_itself(tmp_path):
+    (tmp_path / "journal").write_text('["intent",1,"7",1]\n["started",1,5.0,99]\n["exited",1,6\n')
+    journal = Journal(tmp_path / "journal", "n1")
+    assert (journal.read().started, journal.current.pid) == ([[1, 5.0]], 99)
+    journal.close()
