@@ -1,12 +1,18 @@
-"""How a job calls a function of an emulated FPGA."""
+"""How a job uses an emulated FPGA. Addresses are those in REFAB_DEVICES."""
 
+import hashlib
+import json
 import socket
+from collections.abc import Mapping
+
+from refab_devices.drivers.emulated_region import LOAD
 
 
-def call(address: str, data: bytes) -> bytes:
-    """The result from the instance at `address`, as REFAB_DEVICES gives it. Raises ConnectionError if there is none."""
+def call(address: str, data: bytes, timeout: float | None = None) -> bytes:
+    """The result from the instance at `address`. Raises ConnectionError if there is none."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
             connection.connect(address)
             connection.sendall(data)
             connection.shutdown(socket.SHUT_WR)
@@ -15,3 +21,33 @@ def call(address: str, data: bytes) -> bytes:
         raise ConnectionError(
             f"the emulated function at {address} is serving another caller, or its region was reprogrammed ({error})"
         ) from error
+
+
+def load(region_address: str, name: str, functions: Mapping[str, int], type: str = "emu") -> None:
+    """Load an image into a whole region without telling Refab, as a host program does on real hardware."""
+    identity = identity_of(name, type, functions, None)
+    answer = call(region_address, LOAD + json.dumps(orders_for(region_address, identity, functions)).encode())
+    if answer != identity.encode():
+        raise ConnectionError(f"the emulated region at {region_address} did not load {name}")
+
+
+def instance_address(region_address: str, function: str, instance: int = 0) -> str:
+    short = function if len(function) <= 32 else f"{function[:16]}~{_digest(function)}"
+    return f"{region_address.removesuffix('control')}{short}-{instance}"
+
+
+def identity_of(name: str, type: str, functions: Mapping[str, int], file: str | None) -> str:
+    return f"{name}@{_digest(json.dumps([type, dict(functions), file], sort_keys=True))}"
+
+
+def orders_for(region_address: str, identity: str, functions: Mapping[str, int]) -> dict[str, object]:
+    instances = {
+        instance_address(region_address, function, instance): function
+        for function, count in functions.items()
+        for instance in range(count)
+    }
+    return {"identity": identity, "instances": instances}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,32 +1,73 @@
 """How an operator describes nodes and images."""
 
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from refab_common.contracts.base import Amount, Duration, Name, Size, UserModel
+from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel
 from refab_common.contracts.resources import FunctionCounts
+from refab_common.errors import BadInput
+
+EMULATED = "emulated"
+DEFAULT_LOAD_TIMEOUT = 300.0
+
+Names = Annotated[tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class DeviceConfig(UserModel):
     name: Name
     driver: str
-    type: str
+    type: str = ""
+    """Left out, as `address` may be too, it is what the driver discovers."""
+    address: Text | None = None
+    """Which card it is, in the driver's terms: a PCI address, a slot or a serial number."""
     regions: int = Field(default=1, ge=1, le=64)
     loaded: str | None = None
     """The name of the image that its regions start with."""
     fixed: bool = False
+    load_timeout: Duration = Field(default=DEFAULT_LOAD_TIMEOUT, gt=0)
+    """How long a load, or any other call of a tool, may take."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The driver's own keys, which it checks."""
     load_time: Duration = 0.0
     fail_loads: int = Field(default=0, ge=0)
+    hang_loads: int = Field(default=0, ge=0)
+    reject_images: Names = ()
+
+    @field_validator("load_time", "fail_loads", "hang_loads", "reject_images")
+    @classmethod
+    def _only_when_emulated(cls, value: object, info: ValidationInfo) -> object:
+        if value and (driver := info.data.get("driver", EMULATED)) != EMULATED:
+            raise BadInput(f"only the emulated driver takes this key, and this device's is {driver!r}; remove it")
+        return value
+
+
+class GpuConfig(UserModel):
+    """Emulated GPUs of one model."""
+
+    model: Text = Field(default=EMULATED, min_length=1)
+    count: int = Field(default=1, ge=0, le=1024)
+
+
+def _gpu_groups(value: object) -> object:
+    if isinstance(value, int) or (isinstance(value, str) and value.isdecimal()):
+        return [{"count": value}]
+    if isinstance(value, str):
+        raise BadInput(f"{value!r} is not a count; write a number, or a list like [{{model: A100, count: 2}}]")
+    return [value] if isinstance(value, dict) else value
 
 
 class NodeConfig(UserModel):
     name: Name
     cpus: Amount | None = None
-    """Left out, as `memory` may be too, it is what the machine has."""
+    """Left out, as `memory` and `gpus` may be too, it is what the machine has."""
     memory: Size | None = None
+    gpus: Annotated[tuple[GpuConfig, ...] | None, BeforeValidator(_gpu_groups)] = None
     labels: dict[str, str] = Field(default_factory=dict)
     devices: tuple[DeviceConfig, ...] = ()
+    discover: Names = ()
+    """Drivers whose cards all join `devices`. Never done unasked, since Refab reprograms what it finds."""
 
 
 class ImageConfig(UserModel):

@@ -1,16 +1,14 @@
 """An emulated FPGA: each loaded region is a process, and each function instance a Unix socket that computes."""
 
 import fcntl
-import hashlib
 import json
-import socket
 import subprocess
 import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +18,8 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_e
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_common.sockets import remove_socket_folder, socket_folder
+from refab_common.units import format_duration
+from refab_devices import emulated_client
 from refab_devices.driver import DeviceError, Driver
 from refab_devices.drivers import emulated_region
 
@@ -29,21 +29,23 @@ PATIENCE_SECONDS = 10.0
 class EmulatedDriver(Driver):
     """A region's process holds a lock on a file for as long as it lives, so that no pid needs to be remembered."""
 
+    most_regions = 64
+
     def __init__(self, config: DeviceConfig, folder: Path) -> None:
         super().__init__(config, folder.resolve())
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._changing: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._changing: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
         self._counting = threading.Lock()
         self._closed = threading.Event()
 
     def load(self, region: int, image: Image, file: Path | None) -> None:
-        ready_at = time.monotonic() + self.config.load_time
+        started = time.monotonic()
         with self._blanked(region) as lock:
-            fails = self._take_failure()
-            self._closed.wait(ready_at - time.monotonic())
-            if fails:
-                raise DeviceError(f"{self._name(region)} failed to load {image.name}, as its fail_loads setting asks")
+            seconds, failure = self._fate(image)
+            self._closed.wait(started + seconds - time.monotonic())
+            if failure and not self._closed.is_set():
+                raise DeviceError(f"{self._name(region)} failed to load {image.name}, {failure}")
             self._start(region, image, lock)
 
     def preload(self, region: int, image: Image, file: Path | None) -> None:
@@ -51,12 +53,36 @@ class EmulatedDriver(Driver):
             with self._blanked(region) as lock:
                 self._start(region, image, lock)
 
-    def holds(self, region: int, image: Image) -> bool:
-        return self._ask(region, emulated_region.IDENTIFY) == _identity(image).encode()
+    def identity(self, region: int) -> str | None:
+        answer = self._ask(region, emulated_region.IDENTIFY)
+        return None if answer in ("", emulated_region.BLANK) else answer
 
-    def address(self, region: int, function: str, instance: int) -> str:
-        short = function if len(function) <= 32 else f"{function[:16]}~{_digest(function)[:16]}"
-        return str(self._sockets / f"{region}-{short}-{instance}")
+    def identity_of(self, image: Image) -> str:
+        return emulated_client.identity_of(image.name, image.type, image.functions, image.file)
+
+    def health(self, region: int) -> str | None:
+        """A region is ill while the device's folder has a file `REGION.broken` or `REGION.stuck`, which says why."""
+        for kind in ("broken", "stuck"):
+            with suppress(FileNotFoundError):
+                return (self.folder / f"{region}.{kind}").read_text(errors="replace").strip() or f"it is {kind}"
+        return None
+
+    def reset(self, region: int) -> None:
+        with self._blanked(region):
+            (self.folder / f"{region}.stuck").unlink(missing_ok=True)
+
+    def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
+        if function is not None:
+            return emulated_client.instance_address(self._control(region), function, instance)
+        # A blank region needs a process too, to take the job's own load. A load under way will bring one.
+        if self._changing[region].acquire(blocking=False):
+            try:
+                if not self._ask(region, emulated_region.IDENTIFY):
+                    with self._blanked(region) as lock:
+                        self._start(region, None, lock)
+            finally:
+                self._changing[region].release()
+        return self._control(region)
 
     def close(self) -> None:
         self._closed.set()
@@ -101,20 +127,13 @@ class EmulatedDriver(Driver):
         except OSError as error:
             raise DeviceError(f"{self._name(region)} cannot be loaded: {error}") from error
 
-    def _start(self, region: int, image: Image, lock: BinaryIO) -> None:
+    def _start(self, region: int, image: Image | None, lock: BinaryIO) -> None:
         if self._closed.is_set():
             raise DeviceError(f"{self._name(region)} was not loaded, because its worker is stopping")
         socket_folder(self.folder)  # Whatever cleans /tmp may have removed it.
-        orders = {
-            "identity": _identity(image),
-            "lock": lock.name,
-            "control": self._control(region),
-            "instances": {
-                self.address(region, function, instance): function
-                for function, count in image.functions.items()
-                for instance in range(count)
-            },
-        }
+        identity, functions = (self.identity_of(image), image.functions) if image else (emulated_region.BLANK, {})
+        control = self._control(region)
+        orders = {"lock": lock.name, "control": control, **emulated_client.orders_for(control, identity, functions)}
         child = subprocess.Popen(
             [sys.executable, "-I", "-S", emulated_region.__file__, lock.name],  # The last word names it in `ps`.
             stdin=subprocess.PIPE,
@@ -132,7 +151,7 @@ class EmulatedDriver(Driver):
             with child.stdin:
                 child.stdin.write(json.dumps(orders).encode())
             output = child.stdout.read().decode(errors="replace").strip()
-        if not self.holds(region, image):
+        if self._ask(region, emulated_region.IDENTIFY) != identity:
             self._stop(region)
             cause = output.rpartition("\n")[2] or "it gave no answer"
             raise DeviceError(f"the process for {self._name(region)} did not start: {cause}")
@@ -144,29 +163,28 @@ class EmulatedDriver(Driver):
         else:
             self._ask(region, emulated_region.STOP)
 
-    def _ask(self, region: int, question: bytes) -> bytes:
+    def _ask(self, region: int, question: bytes) -> str:
         """Empty if no process answers. The answer to STOP is the end of the connection, as the process exits."""
         try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(PATIENCE_SECONDS)
-                connection.connect(self._control(region))
-                connection.sendall(question)
-                return connection.recv(1024)
-        except OSError:
-            return b""
+            return emulated_client.call(self._control(region), question, PATIENCE_SECONDS).decode()
+        except ConnectionError:
+            return ""
 
-    def _take_failure(self) -> bool:
-        """Whether this load is to fail. The tally is a file's length, which a crash cannot leave half written."""
-        with self._counting, (self.folder / "failed-loads").open("ab") as tally:
-            fails = tally.tell() < self.config.fail_loads
-            if fails:
+    def _fate(self, image: Image) -> tuple[float, str | None]:
+        """How long this load takes, and why it then fails."""
+        config = self.config
+        if config.load_time > config.load_timeout or self._is_among_first("hung-loads", config.hang_loads):
+            return config.load_timeout, f"which did not end within {format_duration(config.load_timeout)}"
+        if image.name in config.reject_images:
+            return config.load_time, "as its reject_images setting asks"
+        if self._is_among_first("failed-loads", config.fail_loads):
+            return config.load_time, "as its fail_loads setting asks"
+        return config.load_time, None
+
+    def _is_among_first(self, tally_name: str, count: int) -> bool:
+        """The tally is a file's length, which a crash cannot leave half written."""
+        with self._counting, (self.folder / tally_name).open("ab") as tally:
+            among = tally.tell() < count
+            if among:
                 tally.write(b"x")
-            return fails
-
-
-def _identity(image: Image) -> str:
-    return _digest(json.dumps([image.name, image.type, image.functions, image.file], sort_keys=True))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+            return among

@@ -17,7 +17,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
-IDENTIFY, STOP = b"?", b"!"
+TYPE_CHECKING = False  # Importing typing would add to the time of every load.
+if TYPE_CHECKING:
+    from typing import Any
+
+IDENTIFY, STOP, LOAD = b"?", b"!", b"+"
+BLANK = "blank"
 
 _CHUNK = 1 << 18
 _RESULT_IN_MEMORY = 1 << 24
@@ -105,37 +110,59 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-def _obey(control: socket.socket, identity: str) -> None:
-    connection, _ = control.accept()
-    with connection, suppress(OSError):
-        connection.settimeout(5)
-        if connection.recv(1) == STOP:
-            os._exit(0)
-        connection.sendall(identity.encode())
+class _Region:
+    def __init__(self, orders: "dict[str, Any]") -> None:
+        self.instances: dict[int, _Instance] = {}
+        self._callers = select.epoll()
+        self._load(orders)
+        self._control = _listen(orders["control"])
+        self._callers.register(self._control, select.EPOLLIN)
+
+    def serve_next(self) -> None:
+        # One event at a time, since a load would make the others stale.
+        for descriptor, _ in self._callers.poll(_FOLDER_CHECK_SECONDS, 1):
+            if descriptor in self.instances:
+                self.instances[descriptor].accept()
+            else:
+                self._obey()
+
+    def _load(self, orders: "dict[str, Any]") -> None:
+        self._identity = BLANK
+        while self.instances:
+            _, instance = self.instances.popitem()
+            os.unlink(instance.listener.getsockname())
+            instance.listener.close()
+        for address, function in orders["instances"].items():
+            instance = _Instance(function, address)
+            self.instances[instance.listener.fileno()] = instance
+            self._callers.register(instance.listener, select.EPOLLIN)
+        self._identity = orders["identity"]
+
+    def _obey(self) -> None:
+        connection, _ = self._control.accept()
+        with connection, suppress(OSError, ValueError):
+            connection.settimeout(5)
+            question = connection.recv(1)
+            if question == STOP:
+                os._exit(0)
+            if question == LOAD:
+                self._load(json.loads(b"".join(iter(lambda: connection.recv(_CHUNK), b""))))
+            connection.sendall(self._identity.encode())
 
 
 def main() -> None:
     orders = json.load(sys.stdin)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    instances = [_Instance(function, address) for address, function in orders["instances"].items()]
-    control = _listen(orders["control"])
-    by_descriptor = {instance.listener.fileno(): instance for instance in instances}
-    callers = select.epoll()
-    for descriptor in (*by_descriptor, control.fileno()):
-        callers.register(descriptor, select.EPOLLIN)
+    region = _Region(orders)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nowhere, stream)
 
     # Without its lock file or its control socket, no driver could ever stop this process.
     while os.path.exists(orders["lock"]) and os.path.exists(orders["control"]):
-        for descriptor, _ in callers.poll(_FOLDER_CHECK_SECONDS):
-            if descriptor in by_descriptor:
-                by_descriptor[descriptor].accept()
-            else:
-                _obey(control, orders["identity"])
-    for address in (*orders["instances"], orders["control"]):
+        region.serve_next()
+    for address in (*(one.listener.getsockname() for one in region.instances.values()), orders["control"]):
         with suppress(OSError):
             os.unlink(address)
     with suppress(OSError):  # The device's last region succeeds.
