@@ -11,12 +11,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay
 
 from benchmarks.measuring import PATIENCE, BenchmarkFailed
 from refab import Client
 from refab_cli.local.cluster import processes
 from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
+from refab_common.errors import Unreachable
 
 REFAB = Path(sys.executable).with_name("refab")
 TRUE = ["/bin/true"]
@@ -43,10 +45,12 @@ class Cluster:
             raise BenchmarkFailed(f"{count} jobs should have succeeded, but they are {jobs}")
 
     def succeeded_so_far(self, array: str) -> int:
-        jobs = self.client.wait(array, timeout=0).jobs
-        if jobs["failed"] or jobs["held"] or jobs["cancelled"]:
-            raise BenchmarkFailed(f"some jobs went wrong: {jobs}")
-        return jobs["succeeded"]
+        # A scheduler that is too busy to answer is slow, which the figure will show, but it has not failed.
+        patient = Retrying(retry=retry_if_exception_type(Unreachable), stop=stop_after_delay(PATIENCE), reraise=True)
+        counts = patient(self.client.job, array).counts or {}
+        if counts.get("failed") or counts.get("held") or counts.get("cancelled"):
+            raise BenchmarkFailed(f"some jobs went wrong: {counts}")
+        return counts.get("succeeded", 0)
 
     def part(self, name: str) -> psutil.Process:
         return next(psutil.Process(part.pid) for part in processes(self.home) if part.name == name)

@@ -4,10 +4,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 PATIENCE = 120.0
 """Seconds that any one wait may take."""
+
+Sample = TypeVar("Sample")
 
 
 class BenchmarkFailed(Exception):
@@ -40,9 +42,9 @@ def wait_until(condition: Callable[[], object], what: str, interval: float = 0.1
         time.sleep(interval)
 
 
-def in_turns(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+def in_turns(rounds: int, contenders: Mapping[str, Callable[[], Sample]]) -> dict[str, list[Sample]]:
     """Taking turns spreads a change in the machine's load over all contenders."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, sample in contenders.items():
             samples[name].append(sample())

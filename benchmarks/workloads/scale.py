@@ -21,7 +21,7 @@ SHAPES = list(product((1, 2, 3, 4), (1, 2, 4, 8, 16)))
 JOBS_PER_SHAPE = 100
 
 SLOTS_PER_WORKER = 2
-ENDLESS_ARRAY = 1_000_000
+ENDLESS_ARRAY = 10_000_000
 WARM_UP_SECONDS, WINDOW_SECONDS = 5, 15
 
 
@@ -80,26 +80,29 @@ def place(cluster: Cluster, shapes: list[tuple[int, int]], jobs_per_shape: int) 
 
 def dispatcher(options: Options) -> Iterator[Figure]:
     """Jobs a second with 10 and with 5,000 stand-in workers, which start no process."""
-    rates = in_turns(options.repeats, {f"{count:,}": partial(_dispatch_rate, count) for count in (10, 5000)})
-    few, many = (Figure(f"dispatch to {size} stand-ins (no processes)", rates[size], "jobs/s") for size in rates)
+    runs = in_turns(options.repeats, {f"{count:,}": partial(_dispatch_rates, count) for count in (10, 5000)})
+    few, many = (Figure(f"{size} stand-ins (no processes)", [run[0] for run in runs[size]], "jobs/s") for size in runs)
     yield few
     yield many.beside("10 stand-ins", few.samples, Target(0.5, at_least=True))
+    # Work done ahead, such as filling the workers' queues, shows only here.
+    whole_few, whole_many = ([run[1] for run in runs[size]] for size in runs)
+    yield Figure("5,000 stand-ins, with the warm-up", whole_many, "jobs/s", "10 stand-ins", whole_few)
 
 
-def _dispatch_rate(workers: int) -> float:
+def _dispatch_rates(workers: int) -> tuple[float, float]:
+    """The rate after a warm-up, and the rate since the submit."""
     with stand_in_cluster(workers, SLOTS_PER_WORKER, takes_jobs=True) as (cluster, stand_ins):
         parts = {"stand-ins": stand_ins} | {name: cluster.part(name) for name in ("scheduler", "inventory", "nats")}
-        array = cluster.submit(ENDLESS_ARRAY)
+        submitted, array = time.perf_counter(), cluster.submit(ENDLESS_ARRAY)
         time.sleep(WARM_UP_SECONDS)
-        wait_until(lambda: cluster.succeeded_so_far(array) >= workers * SLOTS_PER_WORKER, "a job from every slot")
+        wait_until(lambda: cluster.succeeded_so_far(array) >= workers * SLOTS_PER_WORKER, "as many jobs as slots")
         before, start = cluster.succeeded_so_far(array), time.perf_counter()
         for part in parts.values():
             part.cpu_percent()
         time.sleep(WINDOW_SECONDS)
-        after = cluster.succeeded_so_far(array)
-        rate = (after - before) / (time.perf_counter() - start)
+        after, end = cluster.succeeded_so_far(array), time.perf_counter()
+        shares = ", ".join(f"{name} {part.cpu_percent():.0f}%" for name, part in parts.items())
+        note(f"  {workers:,} stand-ins: warm after {start - submitted:.1f} s; then, of a core: {shares}")
         if after == ENDLESS_ARRAY:
             raise BenchmarkFailed("the array ran out before the window ended; make it larger")
-        shares = ", ".join(f"{name} {part.cpu_percent():.0f}%" for name, part in parts.items())
-        note(f"  {workers:,} stand-ins: {rate:,.0f} jobs/s; of a core: {shares}")
-        return rate
+        return (after - before) / (end - start), after / (end - submitted)
