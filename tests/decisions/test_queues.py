@@ -117,3 +117,13 @@ def test_a_job_that_starts_before_its_recall_arrives_runs_only_there(cluster):
 
     assert [(run.job, run.allocation.node) for run in cluster.executions[2:]] == [("1.3", "n1")]
     assert cluster.parts["inventory"].core.ledgers["n2"].allocations == {}
+
+
+def test_an_allocation_waits_briefly_for_its_shapes_next_job_but_not_if_another_needs_it(cluster):
+    cluster.add_node("n1", cpus=1)
+    cluster.finish(cluster.submit())
+    cluster.finish(cluster.submit())
+    assert len(cluster.published(events.AllocationGranted)) == 1
+
+    other = cluster.submit(owner="other")
+    assert cluster.running() == [other]

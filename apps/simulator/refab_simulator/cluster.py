@@ -14,9 +14,10 @@ from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
 from refab_scheduler.domain.book import submission_json, tried_json
-from refab_scheduler.domain.core import SchedulerCore, SchedulerSettings
+from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.placement import Placement
 from refab_scheduler.domain.records import Submission
+from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Ended, Views, matches
 from refab_simulator.bus import Bus
 from refab_simulator.machine import Behaviour, Execution, Launcher, Loading, Machine

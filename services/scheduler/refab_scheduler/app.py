@@ -12,7 +12,8 @@ from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_scheduler import archive
-from refab_scheduler.domain.core import SchedulerCore, SchedulerSettings
+from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Views
 
 Result = TypeVar("Result")

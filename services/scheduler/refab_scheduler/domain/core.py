@@ -1,10 +1,9 @@
 """The scheduler's inputs, and the one pass that follows them."""
 
 import numpy as np
-from pydantic import Field
 
 from refab_common.contracts import events
-from refab_common.contracts.base import Duration, Message, Model, Reason
+from refab_common.contracts.base import Message, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.requests import Changed, ChangeJob, SubmitJob, Submitted
 from refab_common.core import Core, Restored, Tick, handles
@@ -21,21 +20,13 @@ from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.placement import Placement
 from refab_scheduler.domain.queues import Lane
 from refab_scheduler.domain.records import Keep, Submission, Tried, Try
+from refab_scheduler.domain.settings import SchedulerSettings
 
 NOTHING_TO = {
     "cancel": "has already ended",
     "hold": "is not waiting, and a hold only keeps jobs from starting; `refab cancel` ends a running one",
     "release": "is not held",
 }
-
-
-class SchedulerSettings(Model):
-    unreachable_toleration: Duration = 60.0
-    """How long jobs are left on an unreachable node before they run elsewhere."""
-    region_keep: Duration = 10.0
-    queue_horizon: Duration = 0.2
-    """How much work is queued ahead on an allocation."""
-    queue_depth: int = Field(default=128, ge=1, le=1000)
 
 
 class SchedulerCore(Core):
@@ -51,17 +42,19 @@ class SchedulerCore(Core):
         self.book.reindex()
         self.lanes.reindex()
         self._claims = Claims(self, self.book, self.lanes, self.placement)
-        self._dispatch = Dispatch(self.book, self.lanes, self.settings.queue_horizon, self.settings.queue_depth)
+        self._dispatch = Dispatch(self.book, self.lanes, self.settings)
         self._give_up_at: dict[str, float] = {}
 
     def decide(self) -> None:
         while self.book.touched or self.lanes.touched or self.lanes.freed:
             self._claims.place()
-            self._dispatch.run(self._claims.blocked)
+            self._dispatch.run(self.now, self._claims.blocked)
             self._claims.announce()
 
     def next_deadline(self) -> float | None:
-        return min([*self._give_up_at.values(), *(keep.until for keep in self.lanes.keeps.values())], default=None)
+        keeps = (keep.until for keep in self.lanes.keeps.values())
+        deadlines = (*self._give_up_at.values(), *keeps, self._dispatch.next_deadline())
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     @handles
     def restored(self, notice: Restored) -> None:
@@ -72,6 +65,7 @@ class SchedulerCore(Core):
 
     @handles
     def tick(self, notice: Tick) -> None:
+        self._dispatch.close_lingering(self.now)
         for key, keep in list(self.lanes.keeps.items()):
             if keep.until <= self.now:
                 self.lanes.keeps.drop(key)

@@ -1,12 +1,13 @@
 """Keeps allocations fed. Short jobs are queued ahead on a worker, but never past a job with a better claim."""
 
 import heapq
-from itertools import islice
+from itertools import islice, takewhile
 
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.queues import Lane, Queue, Rank
 from refab_scheduler.domain.records import Submission, Tried
+from refab_scheduler.domain.settings import SchedulerSettings
 
 MAX_JOBS_PER_LANE = 10_000
 """A launcher's journal lasts as long as its allocation, and this bounds it."""
@@ -15,11 +16,22 @@ LAST: Rank = (2**63, 0)
 
 
 class Dispatch:
-    def __init__(self, book: Book, lanes: Lanes, horizon: float, max_depth: int) -> None:
-        self._book, self._lanes, self._horizon, self._max_depth = book, lanes, horizon, max_depth
+    def __init__(self, book: Book, lanes: Lanes, settings: SchedulerSettings) -> None:
+        self._book, self._lanes, self._settings = book, lanes, settings
+        self._lingering: dict[Lane, float] = {}
+        """Idle lanes that stay open for their shape's next job, each until when. The earliest is first."""
 
-    def run(self, blocked: dict[str, Queue]) -> None:
-        self._rivals = sorted(blocked.values(), key=lambda queue: queue.rank)
+    def next_deadline(self) -> float | None:
+        return next(iter(self._lingering.values()), None)
+
+    def close_lingering(self, due: float) -> None:
+        for lane in list(takewhile(lambda lane: self._lingering[lane] <= due, self._lingering)):
+            del self._lingering[lane]
+            if lane.id in self._lanes.by_id:
+                self._lanes.close(lane)
+
+    def run(self, now: float, blocked: dict[str, Queue]) -> None:
+        self._now, self._rivals = now, sorted(blocked.values(), key=lambda queue: queue.rank)
         self._recall_for_higher_priorities()
         touched: dict[str, dict[str, Lane]] = {queue: {} for queue in self._book.touched}
         for lane in self._lanes.touched.values():
@@ -28,6 +40,8 @@ class Dispatch:
         self._lanes.touched = {}
         for queue_id, lanes in touched.items():
             self._serve(self._book.queues[queue_id], lanes)
+        if any(rival.unplaced for rival in self._rivals):
+            self.close_lingering(float("inf"))
 
     def _serve(self, queue: Queue, touched: dict[str, Lane]) -> None:
         for lane in touched.values():
@@ -68,13 +82,17 @@ class Dispatch:
                 wanted -= len(taken)
         idle = (lane for lane in queue.spare.values() if lane.slot.state == "open")
         for lane in list(islice(idle, max(0, wanted))):
-            self._lanes.close(lane)
+            # A region that looks busy cannot be planned with, so lanes with functions never linger.
+            if lane.slot.served and not lane.slot.allocation.instances:
+                self._lingering.setdefault(lane, self._now + self._settings.linger)
+            else:
+                self._lanes.close(lane)
 
     def _depth(self, lane: Lane) -> int:
         line = lane.queue.line
         if lane.slow or line.runtime is None or not line.shape.rerun:
             return 1
-        return max(1, min(self._max_depth, int(self._horizon / max(line.runtime, 1e-6))))
+        return max(1, min(self._settings.queue_depth, int(self._settings.queue_horizon / max(line.runtime, 1e-6))))
 
     def _usable(self, lane: Lane) -> bool:
         allocation = lane.slot.allocation
@@ -98,6 +116,7 @@ class Dispatch:
             taken.append(self._book.take(queue, count))
             count -= len(taken[-1][1])
         if taken:
+            self._lingering.pop(lane, None)
             self._lanes.assign(lane, taken)
         return bool(taken)
 

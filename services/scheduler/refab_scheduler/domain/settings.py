@@ -1,0 +1,16 @@
+"""The scheduler's REFAB_* variables."""
+
+from pydantic import Field
+
+from refab_common.contracts.base import Duration, Model
+
+
+class SchedulerSettings(Model):
+    unreachable_toleration: Duration = 60.0
+    """How long jobs are left on an unreachable node before they run elsewhere."""
+    region_keep: Duration = 10.0
+    queue_horizon: Duration = 0.2
+    """How much work is queued ahead on an allocation."""
+    queue_depth: int = Field(default=128, ge=1, le=1000)
+    linger: Duration = 0.05
+    """How long an idle allocation that nobody else wants waits for its shape's next job."""
