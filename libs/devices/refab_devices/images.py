@@ -1,8 +1,13 @@
 """Tell an image file's format by its content, and describe the image."""
 
+import gzip
 import hashlib
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from pydantic import ValidationError
 
@@ -10,36 +15,45 @@ from refab_common.contracts.base import Digest
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
+from refab_common.units import GIB, MIB, format_size
 from refab_common.validation import describe_errors
+from refab_devices.formats.agfi import AGFI
 from refab_devices.formats.base import Contents
+from refab_devices.formats.bit import BIT
+from refab_devices.formats.gbs import GBS, SIGNED_MAGIC
 from refab_devices.formats.xclbin import XCLBIN
+from refab_devices.manifest import read_manifest
 
-_FORMATS = (XCLBIN,)
+LARGEST_UNPACKED = GIB
+_FORMATS = (XCLBIN, GBS, BIT, AGFI)
 _SUFFIXES = [suffix for known in _FORMATS for suffix in known.suffixes]
 
 
 class ImageInfo(Contents):
     sha256: Digest
+    """Of the file as it is stored, like `size`."""
     size: int
 
 
 def inspect_image(path: Path) -> ImageInfo:
-    return _inspect(path, any_format=False)
+    """What the file says, with its manifest on top."""
+    return _inspect(path, described=False)
 
 
-def describe_image(config: ImageConfig) -> Image:
-    """What the operator wrote wins over the file, which may be of any format if they gave both type and functions."""
+def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
+    """The config wins over the manifest, and that over the file, which may be of any format if they give its type."""
     found = Contents(format="")
     digest = None
     if config.file:
-        # A file that is named like a known format, but is not one, is damaged.
-        any_format = bool(config.type and config.functions) and config.file.suffix.lower() not in _SUFFIXES
-        found = _inspect(config.file, any_format)
+        found = _inspect(config.file, described=bool(config.type))
         digest = found.sha256
     device_type, functions = config.type or found.type, config.functions or found.functions
     source = f"{config.file} does not say" if config.file else "it has no file"
-    if not functions:
-        raise BadInput(f"image {config.name} has no functions, and {source}; list them, like functions: {{gzip: 2}}")
+    where = f" in {config.file.name}.yaml beside it" if config.file else ""
+    if need_functions and not functions:
+        raise BadInput(
+            f"image {config.name} has no functions, and {source}; list them, like functions: {{gzip: 2}}{where}"
+        )
     if not device_type:
         raise BadInput(f"image {config.name} has no type, and {source}; give the type of the devices that it fits")
     return Image(
@@ -53,35 +67,86 @@ def describe_image(config: ImageConfig) -> Image:
     )
 
 
-def _inspect(path: Path, any_format: bool) -> ImageInfo:
+def with_manifest(config: ImageConfig) -> ImageConfig:
+    """A config that describes the same image once its file is copied without the manifest."""
+    manifest = dict(read_manifest(config.file)) if config.file else {}
+    return config.model_copy(update={key: getattr(config, key) or value for key, value in manifest.items()})
+
+
+def default_name(file: Path) -> str:
+    stem = Path(file.name.removesuffix(".gz")).stem
+    return re.sub(r"[^A-Za-z0-9_.+-]", "_", stem).lstrip(".+-")[:128] or "image"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def open_unpacked(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        gzipped = file.read(3) == b"\x1f\x8b\x08"
+        file.seek(0)
+        try:
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if gzipped else file
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise BadInput(f"is a damaged gzip file ({error}); copy or pack it again") from None
+
+
+def read_contents(path: Path) -> Contents:
+    """Of a file in any format, gzipped or not. An unknown format is `raw`."""
+    with open_unpacked(path) as file:
+        size = _unpacked_size(file) if isinstance(file, gzip.GzipFile) else file.seek(0, 2)
+        if not size:
+            raise BadInput("is empty; copy or build it again")
+        file.seek(0)
+        start = file.read(64)
+        file.seek(0)
+        for known in _FORMATS:
+            if known.magic.startswith(start[: len(known.magic)]):
+                try:
+                    return known.read(file, size)
+                except (BadInput, ValidationError) as error:
+                    cause = describe_errors(error) if isinstance(error, ValidationError) else error
+                    raise BadInput(f"is damaged: {cause}; copy or build it again") from None
+    if start.startswith(SIGNED_MAGIC):
+        raise BadInput("is a signed Intel update, which may rewrite flash, firmware or keys; give the unsigned .gbs")
+    if start.startswith(b"version https://git-lfs"):
+        raise BadInput("is a Git LFS pointer, not the image; run `git lfs pull`")
+    return Contents(format="raw")
+
+
+def _unpacked_size(file: gzip.GzipFile) -> int:
+    while file.read(MIB):
+        if file.tell() > LARGEST_UNPACKED:
+            raise BadInput(f"unpacks to over {format_size(LARGEST_UNPACKED)}; check that it is the right file")
+    return file.tell()
+
+
+def _inspect(path: Path, described: bool) -> ImageInfo:
+    manifest = read_manifest(path)
     try:
         if not path.is_file():  # Opening a pipe would hang.
             raise BadInput(f"{'is not a file' if path.exists() else 'no such file'}; give the path of an image file")
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-            size = file.tell()
-            return ImageInfo(**dict(_read(file, size, any_format)), sha256=digest, size=size)
+        found = read_contents(path)
+        if found.format == "raw" and path.name.lower().removesuffix(".gz").endswith(tuple(_SUFFIXES)):
+            # Lattice's .bit files share only the name with Xilinx's.
+            if not ((described or manifest.type) and _is_lattice(path)):
+                raise BadInput("is not an image of the format that its name says, or its start is damaged")
+        elif found.format == "raw" and not (described or manifest.type):
+            raise BadInput(
+                f"is not an image of a known format ({', '.join(_SUFFIXES)}); "
+                f"if it is an image, give its `type` and `functions` in {path.name}.yaml beside it"
+            )
+        facts = dict(found) | {key: value for key, value in manifest if value}
+        return ImageInfo(**facts, sha256=checksum(path), size=path.stat().st_size)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
-def _read(file: BinaryIO, size: int, any_format: bool) -> Contents:
-    if not size:
-        raise BadInput("is empty; copy or build it again")
-    file.seek(0)
-    start = file.read(64)
-    file.seek(0)
-    for known in _FORMATS:
-        if known.magic.startswith(start[: len(known.magic)]):
-            try:
-                return known.read(file, size)
-            except (BadInput, ValidationError) as error:
-                cause = describe_errors(error) if isinstance(error, ValidationError) else error
-                raise BadInput(f"is damaged: {cause}; copy or build it again") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise BadInput("is a Git LFS pointer, not the image; run `git lfs pull`")
-    if not any_format:
-        raise BadInput(f"is not an image, or its start is damaged; give a file of type {' or '.join(_SUFFIXES)}")
-    return Contents(format="raw")
+def _is_lattice(path: Path) -> bool:
+    with open_unpacked(path) as file:
+        return file.read(4).startswith((b"\xff\x00", b"LSCC"))

@@ -48,9 +48,11 @@ def test_real_files_give_their_expected_values() -> None:
             "uuid": values["uuid"],
             "part": values["part"],
             "functions": values["kernels"],
-            "type": "xilinx_aws-vu9p-f1-04261818_dynamic_5_0",
+            "type": "aws-f1",
             "platform": values["platform_vbnv"] or None,
             "agfi": values["agfi"],
+            "design": None,
+            "partial": False,
             "sha256": sample["sha256"],
             "size": sample["bytes"],
         }
@@ -65,6 +67,8 @@ def test_only_compute_units_count_as_functions(path: Path) -> None:
         "type": PLATFORM,
         "platform": PLATFORM,
         "agfi": None,
+        "design": None,
+        "partial": False,
         "sha256": hashlib.sha256(MIXED).hexdigest(),
         "size": len(MIXED),
     }

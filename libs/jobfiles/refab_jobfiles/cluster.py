@@ -6,23 +6,31 @@ from pathlib import Path
 
 from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageConfig, NodeConfig
 from refab_common.errors import BadInput
-from refab_devices.images import describe_image
+from refab_devices.discovery import discovering_driver
+from refab_devices.driver import driver_class, driver_names
+from refab_devices.images import describe_image, with_manifest
 from refab_jobfiles.yaml_file import Location, YamlFile, suggest
 
 
 def read_cluster(path: Path) -> ClusterConfig:
-    """In the result, every image's file is an absolute path, and `describe_image` accepts every image."""
+    """In the result, every image's file is an absolute path, its manifest is merged in, and it can be described."""
     file = YamlFile(path)
     cluster = file.read(ClusterConfig)
     _check_names_differ(file, ("nodes",), cluster.nodes)
     _check_names_differ(file, ("images",), cluster.images)
-    images = tuple(_with_absolute_file(image, path.parent) for image in cluster.images)
+    images = tuple(with_manifest(_with_absolute_file(image, path.parent)) for image in cluster.images)
     types = {image.name: _type_of(file, ("images", index), image) for index, image in enumerate(images)}
     for node_index, node in enumerate(cluster.nodes):
         at = ("nodes", node_index, "devices")
         _check_names_differ(file, at, node.devices)
         for index, device in enumerate(node.devices):
+            _check_with_driver(file, (*at, index), device)
             _check_first_image(file, (*at, index), device, types)
+        for index, driver in enumerate(node.discover):
+            try:
+                discovering_driver(driver)
+            except BadInput as error:
+                raise file.error(("nodes", node_index, "discover", index), str(error)) from None
     return cluster.model_copy(update={"images": images})
 
 
@@ -47,6 +55,15 @@ def _type_of(file: YamlFile, at: Location, image: ImageConfig) -> str:
         raise file.error((*at, "file") if image.file else at, str(error)) from None
 
 
+def _check_with_driver(file: YamlFile, at: Location, device: DeviceConfig) -> None:
+    if device.driver not in driver_names():  # A plugin need only be installed on the node that has the device.
+        return
+    try:
+        driver_class(device.driver).checked(device)
+    except BadInput as error:
+        raise file.error(at, str(error)) from None
+
+
 def _check_first_image(file: YamlFile, at: Location, device: DeviceConfig, types: dict[str, str]) -> None:
     if device.loaded is None:
         if device.fixed:
@@ -54,6 +71,6 @@ def _check_first_image(file: YamlFile, at: Location, device: DeviceConfig, types
     elif device.loaded not in types:
         advice = suggest(device.loaded, types) if types else "add it under `images`"
         raise file.error((*at, "loaded"), f"there is no image {device.loaded!r}; {advice}")
-    elif types[device.loaded] != device.type:
+    elif device.type and types[device.loaded] != device.type:
         cause = f"image {device.loaded} fits type {types[device.loaded]!r}, but this device has type {device.type!r}"
         raise file.error((*at, "loaded"), f"{cause}; load another image or correct a type")

@@ -68,6 +68,15 @@ def test_a_cluster_is_read_as_written(path: Path) -> None:
         ("loaded: mixed", "loaded: mxed", 8, "there is no image 'mxed'; did you mean 'mixed'?"),
         ("loaded: mixed", "loaded: filter", 8, f"fits type '{PLATFORM}', but this device has type 'emu'"),
         ("loaded: mixed, ", "", 8, "a fixed device is never programmed"),
+        ("driver: emulated", "driver: xrt", 7, "load_time: only the emulated driver takes this key"),
+        ("type: emu, load_time", "load_time", 7, "cannot discover the type; add `type`"),
+        ("load_time: 200ms", "options: {cable: x}", 7, "has no option 'cable'; it takes none"),
+        ("load_time: 200ms", "load_timeout: 0s", 7, "load_timeout: must be greater than 0"),
+        ("emulated, type: emu, load_time: 200ms", "xrt, address: 17", 7, "'17' is not a PCI address"),
+        ("emulated, type: emu, load_time: 200ms", "opae, regions: 2", 7, "can program 1 region"),
+        ("emulated, type: emu, load_time: 200ms", "openfpgaloader", 7, "give `board` or `cable`"),
+        ("memory: 16G", "discover: [xtr]", 4, "unknown driver 'xtr'"),
+        ("memory: 16G", "gpus: many", 4, "'many' is not a count"),
         ("filter.xclbin", "other.xclbin", 12, "site/other.xclbin: no such file"),
         ("filter.xclbin", "cut.xclbin", 12, "truncated: 500 bytes"),
         (", file: filter.xclbin", "", 12, "image filter has no functions"),
@@ -79,3 +88,23 @@ def test_errors_name_line_and_cause(path: Path, old: str, new: str, line: int, c
         read_cluster(path)
     assert str(raised.value).startswith(f"site/cluster.yaml:{line}: ")
     assert cause in str(raised.value)
+
+
+def test_real_devices_gpus_and_manifests(path: Path) -> None:
+    Path("site/filter.xclbin.yaml").write_text("functions: {blur: 2}")
+    path.write_text("""\
+nodes:
+  - {name: a, gpus: 2, discover: xrt, devices: [{name: slot, driver: aws, address: 0, loaded: filter}]}
+  - {name: b, gpus: [{Model: A100, count: 4}], devices: [{name: x, driver: a-plugin, options: {Any: [1]}}]}
+  - {name: c, gpus: []}
+images: [{name: filter, file: filter.xclbin}]
+""")
+    cluster = read_cluster(path)
+    assert [[(gpus.model, gpus.count) for gpus in node.gpus] for node in cluster.nodes] == [
+        [("emulated", 2)],
+        [("A100", 4)],
+        [],
+    ]
+    assert (cluster.nodes[0].discover, cluster.nodes[0].devices[0].address) == (("xrt",), "0")
+    assert cluster.nodes[1].devices[0].options == {"Any": ["1"]}
+    assert cluster.images[0].functions == {"blur": 2}

@@ -1,6 +1,5 @@
 """The image catalogue."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,16 +30,18 @@ def add(
 ) -> None:
     """Add an image file, or the images of a cluster file.
 
-    Options override what the file says. An image of the same name is replaced.
+    Options override what the file and its manifest, FILE.yaml, say. An image of the same name is replaced.
     """
     from refab import Client, ImageConfig
     from refab_cli.checked import checked
     from refab_common.validation import parse_functions
-    from refab_devices.images import describe_image
+    from refab_devices.images import default_name, describe_image
     from refab_jobfiles.cluster import read_cluster
 
     given = {"name": name, "type": type, "functions": parse_functions(function or ())}
     overrides = {key: value for key, value in given.items() if value}
+    if file.suffix.lower() in (".yaml", ".yml") and file.with_suffix("").is_file():
+        file = file.with_suffix("")  # It is that file's manifest.
     if is_cluster_file := file.suffix.lower() in (".yaml", ".yml"):
         described = [dict(image) for image in read_cluster(file).images]
         if not described:
@@ -48,7 +49,7 @@ def add(
         if overrides and len(described) > 1:
             raise BadInput(f"{file} has {len(described)} images, and options describe one; edit the file instead")
     else:
-        described = [{"name": re.sub(r"[^A-Za-z0-9_.+-]", "_", file.stem).lstrip(".+-") or "image", "file": file}]
+        described = [{"name": default_name(file), "file": file}]
     configs = [checked(ImageConfig, **fields | overrides) for fields in described]
     describe_image(configs[0])  # A bad file is bad input, whether or not a cluster is running.
     client = Client()
@@ -80,7 +81,7 @@ def list_images(json: JsonFlag = False) -> None:
 
 @app.command()
 def inspect(file: File, json: JsonFlag = False) -> None:
-    """Show what an image file says about itself. Needs no cluster."""
+    """Show what an image file and its manifest say. Needs no cluster."""
     from refab_devices.images import inspect_image
 
     info = inspect_image(file)
@@ -90,6 +91,7 @@ def inspect(file: File, json: JsonFlag = False) -> None:
     print_fields(
         {
             "Format": info.format,
+            "Design": f"{info.design} (partial)" if info.partial else info.design,
             "UUID": info.uuid,
             "Part": info.part,
             "Platform": info.platform,

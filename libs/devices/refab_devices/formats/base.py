@@ -8,6 +8,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Model
 from refab_common.contracts.resources import FunctionCounts
+from refab_common.errors import BadInput
 
 
 class Contents(Model):
@@ -23,6 +24,8 @@ class Contents(Model):
     platform: str | None = None
     agfi: str | None = None
     """The id by which AWS loads it."""
+    design: str | None = None
+    partial: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +34,10 @@ class Format:
     suffixes: tuple[str, ...]
     read: Callable[[BinaryIO, int], Contents]
     """Given the open file and its size. Raises BadInput with the cause if the file is damaged."""
+
+
+def read_exactly(file: BinaryIO, count: int) -> bytes:
+    data = file.read(count)
+    if len(data) < count:
+        raise BadInput(f"it is truncated: {file.tell()} bytes, which end inside its header")
+    return data

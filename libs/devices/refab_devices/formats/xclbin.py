@@ -9,6 +9,7 @@ from xml.parsers import expat
 
 from refab_common.errors import BadInput
 from refab_common.units import MIB, format_size
+from refab_devices.formats.agfi import AGFI, parse_agfi
 from refab_devices.formats.base import Contents, Format
 
 _HEADER = struct.Struct("<304xQ40x64s16s16xI4x")  # length, platform, UUID, number of sections
@@ -94,13 +95,15 @@ def _read(file: BinaryIO, size: int) -> Contents:
     sections = _Sections(file, count, length)
     metadata = _Metadata(sections.read(_METADATA))
     layout = sections.read(_IP_LAYOUT)
-    agfi = _agfi(sections.start_of(_BITSTREAM, 64))
+    bitstream = sections.start_of(_BITSTREAM, 64)
+    agfi = parse_agfi(bitstream) if bitstream.startswith(AGFI.magic) else None
+    shell = _device_type(_text(platform), metadata.platform)
     return Contents(
         format="awsxclbin" if agfi else "xclbin",
         uuid=str(UUID(bytes=uuid)),
         part=metadata.part,
         functions=Counter(_kernels(layout) if layout else metadata.kernels),
-        type=_device_type(_text(platform), metadata.platform),
+        type=_aws_type(f"{shell} {metadata.part}") if agfi else shell,
         platform=_text(platform) or None,
         agfi=agfi,
     )
@@ -116,17 +119,19 @@ def _kernels(layout: bytes) -> list[str]:
     return [_text(name).partition(":")[0] for kind, name in entries if kind == _COMPUTE_UNIT]
 
 
-def _agfi(bitstream_start: bytes) -> str | None:
-    if not bitstream_start.startswith(b"agfi-"):
-        return None
-    if match := re.fullmatch(rb"(agfi-[0-9a-f]{17})[\s\0]*", bitstream_start):
-        return match[1].decode()
-    raise BadInput(f"{_text(bitstream_start)!r} is not an AWS image id")
+def _aws_type(description: str) -> str | None:
+    """A slot's shell version comes with each image that it loads, so only the generation decides what fits."""
+    return "aws-f2" if "vu47p" in description else "aws-f1" if "vu9p" in description else None
+
+
+def shell_type(platform: str) -> str:
+    """Older tools write a platform's name with colons and dots."""
+    return re.sub("[:.]", "_", platform)
 
 
 def _device_type(stated: str, described: list[str]) -> str | None:
     """The platform's name as XRT spells it. The header's copy can be empty or cut short; the XML then completes it."""
-    short, full = (re.sub("[:.]", "_", name) for name in (stated, "_".join(filter(None, described))))
+    short, full = (shell_type(name) for name in (stated, "_".join(filter(None, described))))
     return (full if full.startswith(short) else short) or None
 
 

@@ -1,0 +1,21 @@
+"""A manifest says what an image file does not. That of `top.bin` is `top.bin.yaml`, beside it."""
+
+import os
+from pathlib import Path
+
+from refab_common.contracts.base import Text, UserModel
+from refab_common.contracts.resources import FunctionCounts
+from refab_jobfiles.yaml_file import YamlFile
+
+
+class Manifest(UserModel):
+    type: Text | None = None
+    functions: FunctionCounts | None = None
+
+
+def read_manifest(image_file: Path) -> Manifest:
+    """Empty if the file has none."""
+    for suffix in (".yaml", ".yml"):
+        if os.path.isfile(path := f"{image_file}{suffix}"):
+            return YamlFile(Path(path)).read(Manifest)
+    return Manifest()
