@@ -20,7 +20,7 @@ from refab_common.errors import BadInput
 from refab_common.units import MIB
 from refab_devices.driver import DeviceError, Driver, driver_names, open_driver
 from refab_devices.drivers import emulated
-from refab_devices.emulated_client import call
+from refab_devices.emulated_client import call, instance_address, load
 
 MIXED = Image(name="mixed", type="emu", functions={"gzip": 2, "sha256": 1, "other": 1})
 HASHER = Image(name="hasher", type="emu", functions={"sha256": 1})
@@ -220,7 +220,7 @@ def test_regions_load_side_by_side_and_take_their_time(open_device: Opener) -> N
 
 
 def test_close_cuts_a_load_short(open_device: Opener, folder: Path) -> None:
-    driver = open_device(load_time=3600)
+    driver = open_device(load_time=3600, load_timeout=7200)
     with ThreadPoolExecutor() as threads:
         loading = threads.submit(driver.load, 0, MIXED, None)
         wait_until((folder / "0.lock").exists)
@@ -234,3 +234,42 @@ def test_long_names_get_addresses_that_fit_and_differ(driver: Driver) -> None:
     driver.load(0, Image(name="long", type="emu", functions=dict.fromkeys(names, 1)), None)
     assert {call(driver.address(0, name, 0), b"hi") for name in names} == {b"hi"}
     assert len({driver.address(0, name, 0) for name in names}) == 2
+
+
+def test_hung_loads_end_at_the_timeout(open_device: Opener) -> None:
+    driver = open_device(hang_loads=1, load_timeout=0.1)
+    started = time.monotonic()
+    with pytest.raises(DeviceError, match="did not end within 100ms"):
+        driver.load(0, HASHER, None)
+    assert time.monotonic() - started >= 0.1
+    driver.load(0, HASHER, None)
+    assert driver.holds(0, HASHER)
+
+
+def test_a_rejected_image_always_fails_without_being_blamed(open_device: Opener) -> None:
+    driver = open_device(reject_images=("mixed",))
+    for _ in range(2):
+        driver.load(0, HASHER, None)
+        with pytest.raises(DeviceError, match="reject_images") as raised:
+            driver.load(0, MIXED, None)
+        assert (raised.value.blames_image, driver.identity(0)) == (False, None)
+
+
+def test_a_reset_cures_a_stuck_region_but_not_a_broken_one(driver: Driver, folder: Path) -> None:
+    (folder / "0.stuck").touch()
+    (folder / "1.broken").write_text("too hot\n")
+    assert [driver.health(region) for region in range(3)] == ["it is stuck", "too hot", None]
+    driver.reset(0)
+    driver.reset(1)
+    assert [driver.health(region) for region in range(3)] == [None, "too hot", None]
+
+
+@pytest.mark.parametrize("region", [0, 1], ids=["loaded", "blank"])
+def test_a_job_with_a_whole_region_loads_its_own_image(driver: Driver, region: int) -> None:
+    address = driver.address(region)
+    assert driver.identity(region) == (driver.identity_of(MIXED) if region == 0 else None)
+    load(address, "hasher", {"sha256": 1})
+    assert driver.holds(region, HASHER)
+    assert call(instance_address(address, "sha256"), b"").decode() == hashlib.sha256().hexdigest()
+    with pytest.raises(ConnectionError):
+        call(instance_address(address, "gzip"), b"gone")

@@ -1,0 +1,121 @@
+"""The slots of AWS F1 and F2 instances, through the `fpga-*` tools, which need root."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from refab_common.contracts.cluster import DEFAULT_LOAD_TIMEOUT, DeviceConfig
+from refab_common.contracts.resources import Image
+from refab_common.errors import BadInput
+from refab_devices.driver import DeviceError, discovered
+from refab_devices.formats.base import Contents
+from refab_devices.host import PCI_ADDRESS, device_nodes, pci_folder, read_attribute, users_of
+from refab_devices.tool_driver import ToolDriver
+from refab_devices.tools import Outcome, run_tool, tool_version
+
+_DESCRIBE = "fpga-describe-local-image"
+_AFI_ROW = re.compile(r"(?m)^AFI +\d+ +(No AFI|\S+) +(\S+) +\d+ +(\S+) +-?\d+ +(0x[0-9a-f]{8})")
+_DEVICE_ROW = re.compile(rf"(?m)^AFIDEVICE +(\d+) +\S+ +(\S+) +({PCI_ADDRESS})")
+_REFUSED_IMAGE = ("invalid-afi-id", "cl-id-mismatch", "shell-version-not-supported")
+_F2_DEVICE_ID = "0x9048"
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    image: str | None
+    status: str
+    error: str
+    shell: str
+    device_id: str
+    pci: str
+
+    @property
+    def type(self) -> str:
+        """A loaded image sets the device id, but a shell's version is its date: 0xMMDDYY.., and F2's start in 2024."""
+        return "aws-f2" if self.device_id == _F2_DEVICE_ID or self.shell[6:8] >= "23" else "aws-f1"
+
+
+def parse_slot(outcome: Outcome) -> Slot:
+    afi, device = _AFI_ROW.search(outcome.stdout), _DEVICE_ROW.search(outcome.stdout)
+    if not (afi and device):
+        raise outcome.error("did not describe the slot")
+    return Slot(afi[1] if afi[1].startswith("agfi-") else None, afi[2], afi[3], afi[4], device[2], device[3])
+
+
+def parse_slots(outcome: Outcome) -> dict[str, str]:
+    """Each slot's PCI address."""
+    slots = {slot: pci for slot, _, pci in _DEVICE_ROW.findall(outcome.stdout)}
+    if outcome.status or (outcome.output and not slots):
+        raise outcome.error("did not list the slots")
+    return slots
+
+
+class AwsDriver(ToolDriver):
+    formats = ("awsxclbin", "agfi")
+    discovers = True
+    _pci: str | None = None
+
+    @classmethod
+    def discover(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> list[DeviceConfig]:
+        return [
+            discovered("aws", slot, parse_slot(run_tool([_DESCRIBE, "-S", slot], timeout)).type)
+            for slot in parse_slots(run_tool([f"{_DESCRIBE}-slots"], timeout))
+        ]
+
+    @classmethod
+    def versions(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> dict[str, str]:
+        return tool_version([_DESCRIBE, "--version"], timeout)
+
+    @classmethod
+    def normal_address(cls, address: str) -> str:
+        if not re.fullmatch(r"[0-9]{1,3}", address):
+            raise BadInput(f"{address!r} is not a slot; give its number, like 0")
+        return str(int(address))
+
+    def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
+        assert contents.agfi
+        self._refuse_if_busy()
+        (self.folder / f"{image.file}.agfi").write_text(contents.agfi)  # Only the file has it, and `holds` has no file.
+        outcome = self.run("fpga-load-local-image", "-S", self.card, "-I", contents.agfi)
+        if outcome.status or "Error:" in outcome.output or "load-failed" in outcome.output:
+            unfit = any(error in outcome.output for error in (*_REFUSED_IMAGE, "afi-power-violation"))
+            raise outcome.error(f"did not load {image.name}", blames_image=unfit)
+
+    def read_identity(self, region: int) -> str | None:
+        slot = self._describe()
+        return slot.image if slot.status == "loaded" else None
+
+    def identity_of(self, image: Image) -> str | None:
+        return read_attribute(self.folder / f"{image.file}.agfi")
+
+    def find_problem(self, region: int) -> str | None:
+        slot = self._describe()
+        if slot.error in ("ok", "busy", *_REFUSED_IMAGE):  # The last refusal stays on show, but the slot is sound.
+            return None
+        return f"the slot is {slot.status}, with the error {slot.error}"
+
+    def clear(self, region: int) -> None:
+        self._refuse_if_busy()
+        outcome = self.run("fpga-clear-local-image", "-S", self.card)
+        if outcome.status or self._describe().status != "cleared":
+            raise outcome.error("did not clear the slot")
+
+    def device_files(self, region: int) -> list[Path]:
+        return device_nodes(pci_folder(self._pci or self._describe().pci))
+
+    def job_variables(self, regions: list[int]) -> dict[str, str]:
+        return {"REFAB_AWS_SLOTS": self.card, "REFAB_PCI_ADDRESSES": self._pci or self._describe().pci}
+
+    def _describe(self) -> Slot:
+        slot = parse_slot(self.run(_DESCRIBE, "-S", self.card))
+        self._pci = slot.pci
+        return slot
+
+    def _refuse_if_busy(self) -> None:
+        """The tools would take the slot from under a program that uses it."""
+        slot = self._describe()
+        if slot.status == "busy":
+            raise DeviceError(f"slot {self.card} is busy with an earlier load; try again")
+        nodes = (f"{re.escape(str(node))}$" for node in self.device_files(0))
+        if users := users_of("|".join((f"{re.escape(slot.pci)}/resource", *nodes))):
+            raise DeviceError(f"slot {self.card} is in use by process {users[0]}; end it first")

@@ -1,0 +1,125 @@
+"""Any other hardware, through commands that the operator gives."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, model_validator
+
+from refab_common.contracts.base import Text, UserModel
+from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.resources import Image
+from refab_common.errors import BadInput
+from refab_devices.formats.base import Contents
+from refab_devices.tool_driver import ToolDriver
+from refab_devices.tools import Outcome
+
+_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{(\w+)\}")  # Doubled braces stand for plain ones.
+_OF_DEVICE = ("device", "address", "region")
+_OF_IMAGE = ("file", "image", "sha256", "uuid")
+_SHELLS = re.compile(r"(?:.*/)?(?:(?:a|ba|c|da|fi|k|tc|z)?sh|su)")
+
+
+def _placeholders(word: str) -> list[str]:
+    return [name for _, name in _PLACEHOLDER.findall(word) if name]
+
+
+def _only(*known: str) -> AfterValidator:
+    def check(word: str) -> str:
+        if unknown := [name for name in _placeholders(word) if name not in known]:
+            raise BadInput(f"{{{unknown[0]}}} is not a placeholder here; use one of: {', '.join(known)}")
+        return word
+
+    return AfterValidator(check)
+
+
+def _keeps_values_out_of_scripts(words: list[str]) -> list[str]:
+    for at, script in enumerate(words[1:]):
+        if re.fullmatch(r"-[a-z]*c[a-z]*", words[at]) and any(map(_SHELLS.fullmatch, words[:at])):
+            if _placeholders(script):
+                raise BadInput("""a shell would run the value as code; write [sh, -c, 'tool "$1"', sh, '{file}']""")
+            break
+    return words
+
+
+_Word = Annotated[Text, _only(*_OF_DEVICE)]
+_LoadWord = Annotated[Text, _only(*_OF_DEVICE, *_OF_IMAGE)]
+_Command = Annotated[list[_Word], Field(min_length=1), AfterValidator(_keeps_values_out_of_scripts)]
+
+
+class _Options(UserModel):
+    load: Annotated[list[_LoadWord], Field(min_length=1), AfterValidator(_keeps_values_out_of_scripts)]
+    success: re.Pattern[str] | None = None
+    identify: _Command | None = None
+    health: _Command | None = None
+    reset: _Command | None = None
+    suffix: Annotated[str, Field(pattern=r"^(\.[A-Za-z0-9]+)+$")] | None = None
+    device_files: list[_Word] = Field(default_factory=list)
+    variables: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], _Word] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _proves_a_load(self) -> "_Options":
+        if not (self.identify or (self.success and self.success.pattern)):
+            raise BadInput("exit status does not prove a load; give `identify`, or `success`: a pattern in its output")
+        return self
+
+
+def _plain(identity: str) -> str:
+    digits = identity.lower().replace("-", "")
+    return digits if re.fullmatch("[0-9a-f]{32,}", digits) else identity
+
+
+class CommandDriver(ToolDriver):
+    Options = _Options
+    most_regions = 64
+
+    def __init__(self, config: DeviceConfig, folder: Path) -> None:
+        super().__init__(config, folder)
+        self._options = _Options.model_validate(config.options)
+        self.reads_back = self._options.identify is not None
+
+    def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
+        file = file.rename(file.with_suffix(self._options.suffix or file.suffix))
+        values = {"file": str(file), "image": image.name, "sha256": image.file or "", "uuid": image.uuid or ""}
+        outcome = self._call(self._options.load, region, **values)
+        if outcome.status or (self._options.success and not self._options.success.search(outcome.output)):
+            raise outcome.error(f"did not load {image.name}")
+
+    def read_identity(self, region: int) -> str | None:
+        outcome = self._call(self._options.identify or [], region)
+        identity = outcome.stdout.strip()
+        if outcome.status or not re.fullmatch(r"[\w.+-]{0,128}", identity):
+            raise outcome.error("did not print one word that identifies the image")
+        return _plain(identity) if identity.strip("0-") else None
+
+    def holds(self, region: int, image: Image) -> bool:
+        names = (image.file, image.uuid, image.name) if self.reads_back else (image.file,)
+        return self.identity(region) in [_plain(name) for name in names if name]
+
+    def find_problem(self, region: int) -> str | None:
+        if self._options.health and (outcome := self._call(self._options.health, region)).status:
+            raise outcome.error("found a problem")
+        return None
+
+    def clear(self, region: int) -> None:
+        if self._options.reset and (outcome := self._call(self._options.reset, region)).status:
+            raise outcome.error("did not reset the region")
+
+    def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
+        return self.card or self.config.name
+
+    def device_files(self, region: int) -> list[Path]:
+        return [Path(self._fill(path, region)) for path in self._options.device_files]
+
+    def job_variables(self, regions: list[int]) -> dict[str, str]:
+        return {
+            name: ",".join(dict.fromkeys(self._fill(value, region) for region in regions))
+            for name, value in self._options.variables.items()
+        }
+
+    def _call(self, words: list[str], region: int, **values: str) -> Outcome:
+        return self.run(*(self._fill(word, region, **values) for word in words))
+
+    def _fill(self, word: str, region: int, **values: str) -> str:
+        values |= {"device": self.config.name, "address": self.card, "region": str(region)}
+        return _PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], word)

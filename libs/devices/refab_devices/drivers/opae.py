@@ -1,0 +1,108 @@
+"""Intel/Altera cards, through sysfs and `fpgaconf`. Never `fpgasupdate`, which can write flash."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from refab_common.contracts.cluster import DEFAULT_LOAD_TIMEOUT, DeviceConfig
+from refab_common.contracts.resources import Image
+from refab_devices.driver import DeviceError, discovered
+from refab_devices.formats.base import Contents
+from refab_devices.host import PCI_ADDRESS, host_path, loaded_uuid, normal_pci_address, read_attribute
+from refab_devices.tool_driver import ToolDriver
+from refab_devices.tools import tool_version
+
+_LAYOUTS = (  # The class's entries, the prefix of a card's parts, and the interface id within its management engine.
+    ("fpga_region/region*", "dfl", "dfl-fme-region.*/fpga_region/region*/compat_id"),
+    ("fpga/intel-fpga-dev.*", "intel-fpga", "pr/interface_id"),
+)
+_UNREADABLE_IMAGE, _NO_CARD_FITS = 2, 4
+_DEAD = "f" * 32
+
+
+@dataclass(frozen=True, slots=True)
+class _Card:
+    engine: Path
+    port: Path
+    """The first, since `fpgaconf` programs no other."""
+    interface: str
+
+
+def _cards() -> dict[str, _Card]:
+    """Those with a region that can be programmed, by PCI address."""
+    cards = {}
+    for entries, prefix, interface_file in _LAYOUTS:
+        for entry in host_path("/sys/class").glob(entries):
+            addresses = re.findall(PCI_ADDRESS, os.path.realpath(entry))
+            ports = sorted(entry.glob(f"{prefix}-port.*"), key=lambda port: (len(port.name), port.name))
+            for engine in entry.glob(f"{prefix}-fme.*"):
+                interface = next(filter(None, map(read_attribute, engine.glob(interface_file))), None)
+                if addresses and ports and interface:
+                    cards[addresses[-1]] = _Card(engine, ports[0], interface)
+    return dict(sorted(cards.items()))
+
+
+class OpaeDriver(ToolDriver):
+    formats = ("gbs",)
+    discovers = True
+    normal_address = staticmethod(normal_pci_address)
+
+    def __init__(self, config: DeviceConfig, folder: Path) -> None:
+        super().__init__(config, folder)
+        card = _cards().get(self.card)
+        self.reads_back = card is None or (card.port / "afu_id").exists()
+
+    @classmethod
+    def discover(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> list[DeviceConfig]:
+        return [discovered("opae", address, loaded_uuid(card.interface) or "") for address, card in _cards().items()]
+
+    @classmethod
+    def versions(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> dict[str, str]:
+        return tool_version(["fpgaconf", "--version"], timeout)
+
+    def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
+        interface = loaded_uuid(self._answering().interface)
+        numbers = zip(("-S", "-B", "-D", "-F"), re.split("[:.]", self.card), strict=True)
+        outcome = self.run("fpgaconf", *(word for flag, number in numbers for word in (flag, f"0x{number}")), file)
+        if outcome.status:
+            unfit = outcome.status == _UNREADABLE_IMAGE or (
+                outcome.status == _NO_CARD_FITS and contents.type != interface
+            )
+            raise outcome.error(f"did not load {image.name}", blames_image=unfit)
+
+    def read_identity(self, region: int) -> str | None:
+        afu = read_attribute(self._answering().port / "afu_id")
+        if afu is None:
+            raise DeviceError(f"the port of {self.config.name} does not say what it holds; it may be disabled")
+        return loaded_uuid(afu)
+
+    def find_problem(self, region: int) -> str | None:
+        errors = read_attribute(self._answering().port / "errors/errors")
+        return f"the port reports the errors {errors}" if errors and errors.strip("0x") else None
+
+    def clear(self, region: int) -> None:
+        """The kernel resets a port when its last user closes it, and refuses O_EXCL while there is another."""
+        port = self._find().port
+        os.close(os.open(host_path(f"/dev/{port.name}"), os.O_RDWR | os.O_EXCL))
+        if (errors := read_attribute(port / "errors/errors")) and errors.strip("0x"):
+            # Errors stay until their value is written back. The old driver has a file of its own for that.
+            (port / "errors" / ("clear" if (port / "errors/clear").exists() else "errors")).write_text(errors)
+
+    def device_files(self, region: int) -> list[Path]:
+        card = self._find()
+        return [host_path(f"/dev/{part.name}") for part in (card.engine, card.port)]
+
+    def job_variables(self, regions: list[int]) -> dict[str, str]:
+        return {"REFAB_PCI_ADDRESSES": self.card}
+
+    def _find(self) -> _Card:
+        if card := _cards().get(self.card):
+            return card
+        raise DeviceError(f"there is no OPAE card at {self.card}; check that its kernel driver is loaded")
+
+    def _answering(self) -> _Card:
+        card = self._find()
+        if _DEAD in (card.interface, read_attribute(card.port / "afu_id")):
+            raise DeviceError(f"the card at {self.card} does not answer: its ids read as all ones")
+        return card

@@ -1,0 +1,166 @@
+"""NVIDIA GPUs, through `nvidia-smi`. Nothing here changes one."""
+
+import csv
+import logging
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from refab_common.contracts.cluster import NodeConfig
+from refab_common.contracts.resources import Gpu
+from refab_devices.driver import DeviceError
+from refab_devices.host import host_path, read_attribute
+from refab_devices.tools import MissingTool, Outcome, run_tool
+
+TOOL = "nvidia-smi"
+TIMEOUT = 30.0
+_NO_GPU = (6, 9, 12)  # Exit statuses: none found, no driver, no NVML.
+_ECC_ERRORS = "ecc.errors.uncorrected.volatile.total"
+_SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class _Card:
+    index: str
+    whole: Gpu
+    slices: dict[str, Gpu] = field(default_factory=dict)
+    """By their index on the card."""
+
+    def has(self, gpu: Gpu) -> bool:
+        return any(gpu.address == own.address for own in (self.whole, *self.slices.values()))
+
+
+def resolve_gpus(node: NodeConfig) -> tuple[Gpu, ...]:
+    """A broken NVIDIA installation is logged and gives none, so that the node's other work goes on."""
+    if node.gpus is not None:
+        models = [group.model for group in node.gpus for _ in range(group.count)]
+        return tuple(Gpu(name=f"gpu{index}", model=model, address=str(index)) for index, model in enumerate(models))
+    try:
+        return tuple(discover_gpus())
+    except DeviceError as error:
+        log.warning("the node offers no GPUs: %s", error)
+        return ()
+
+
+def discover_gpus() -> list[Gpu]:
+    """A GPU in MIG mode gives its slices, even if it has none: it cannot be used whole."""
+    if not _visible_names():
+        return []
+    try:
+        cards = _cards()
+    except MissingTool:
+        return []
+    modes = _query("mig.mode.current") if cards else {}
+    gpus: dict[str, Gpu] = {}
+    for name in _visible_names():
+        found = False
+        for card in cards:
+            sliced = card.slices or modes.get(card.whole.address, {}).get("mig.mode.current") == "Enabled"
+            all_of_it = name in ("*", card.index) or _is_prefix(name, card.whole)
+            offered = card.slices.values() if sliced else [card.whole]
+            chosen = [gpu for gpu in offered if all_of_it or _is_prefix(name, gpu)]
+            gpus |= {gpu.name: gpu for gpu in chosen}
+            found = found or all_of_it or bool(chosen)
+        if not found:  # CUDA also stops at the first entry that names nothing.
+            break
+    return list(gpus.values())
+
+
+def gpu_device_files(gpu: Gpu) -> list[Path]:
+    """All that CUDA opens for it, shared nodes too. Slow, so ask once. An emulated GPU has none."""
+    if not _is_real(gpu):
+        return []
+    card = next((card for card in _cards() if card.has(gpu)), None)
+    if card is None:
+        raise DeviceError(f"{TOOL} no longer lists {gpu.name}")
+    outcome = run_tool([TOOL, "-q", "-x", "-i", card.whole.address], TIMEOUT)
+    try:
+        facts = ElementTree.fromstring(outcome.stdout)
+        minor = int(facts.findtext("gpu/minor_number", ""))  # Not always its index.
+    except (ElementTree.ParseError, ValueError):
+        raise outcome.error(f"did not describe {gpu.name}") from None
+    nodes = [f"nvidia{minor}", *_SHARED_NODES]
+    for index, piece in card.slices.items():
+        if piece.address == gpu.address:
+            found = f"gpu/mig_devices/mig_device[index='{index}']"
+            instance = f"gpu{minor}/gi{facts.findtext(f'{found}/gpu_instance_id')}"
+            nodes += map(_capability, (instance, f"{instance}/ci{facts.findtext(f'{found}/compute_instance_id')}"))
+    return [host_path(f"/dev/{node}") for node in nodes]
+
+
+def gpu_problems(gpus: Iterable[Gpu]) -> dict[str, str]:
+    """By name. It takes the GPUs that the node offers, since a lost one is simply absent from the tool's lists."""
+    real = [gpu for gpu in gpus if _is_real(gpu)]
+    if not real:
+        return {}
+    try:
+        cards, rows = _cards(), _query(_ECC_ERRORS, "pstate")
+    except DeviceError as error:
+        return {gpu.name: str(error) for gpu in real}
+    problems = {}
+    for gpu in real:
+        card = next((card for card in cards if card.has(gpu)), None)
+        row = rows.get(card.whole.address, {}) if card else {}
+        if card is None:
+            problems[gpu.name] = f"{TOOL} no longer lists it"
+        elif alarms := [value for value in row.values() if re.search(r"(?i)lost|reset|unknown error", value)]:
+            problems[gpu.name] = f"{TOOL} reports {alarms[0]}"
+        elif re.fullmatch(r"[1-9]\d*", row.get(_ECC_ERRORS, "")):
+            problems[gpu.name] = f"its memory has had {row[_ECC_ERRORS]} uncorrected errors; reset it"
+    return problems
+
+
+def parse_query(text: str) -> list[dict[str, str]]:
+    """The rows of `--query-gpu` in CSV, by the header's names."""
+    rows = list(csv.reader((line for line in text.splitlines() if "," in line), skipinitialspace=True))
+    return [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
+
+
+def _query(*fields: str) -> dict[str, dict[str, str]]:
+    """By UUID. Empty if the driver is too old for a field."""
+    outcome = run_tool([TOOL, f"--query-gpu=uuid,{','.join(fields)}", "--format=csv"], TIMEOUT)
+    return {row["uuid"]: row for row in parse_query(outcome.stdout) if "uuid" in row}
+
+
+def _cards() -> list[_Card]:
+    outcome = run_tool([TOOL, "-L"], TIMEOUT)
+    cards = _parse_list(outcome)  # One lost GPU fails the call, but the others are still listed.
+    if not cards and outcome.status not in _NO_GPU and "No devices" not in outcome.output:
+        raise outcome.error("did not list the GPUs")
+    return cards
+
+
+def _parse_list(outcome: Outcome) -> list[_Card]:
+    cards: list[_Card] = []
+    for line in outcome.stdout.splitlines():
+        if whole := re.match(r"GPU (\d+): (.+) \(UUID: (GPU-\S+)\)", line):
+            cards.append(_Card(whole[1], Gpu(name=f"gpu{whole[1]}", model=whole[2], address=whole[3])))
+        elif cards and (piece := re.match(r"\s+MIG +(\S+) +Device +(\d+): \(UUID: (MIG-\S+)\)", line)):
+            parent = cards[-1].whole
+            name, model = f"{parent.name}-mig{piece[2]}", f"{parent.model} MIG {piece[1]}"
+            cards[-1].slices[piece[2]] = Gpu(name=name, model=model, address=piece[3])
+    return cards
+
+
+def _capability(instance: str) -> str:
+    minors = read_attribute(host_path("/proc/driver/nvidia-caps/mig-minors")) or ""
+    if minor := re.search(rf"(?m)^{re.escape(instance)}/access (\d+)", minors):
+        return f"nvidia-caps/nvidia-cap{minor[1]}"
+    raise DeviceError(f"the NVIDIA driver has no device node for the MIG instance {instance}")
+
+
+def _visible_names() -> list[str]:
+    return [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "*").split(",") if name.strip()]
+
+
+def _is_prefix(name: str, gpu: Gpu) -> bool:
+    return len(name) > len("GPU-") and gpu.address.lower().startswith(name.lower())
+
+
+def _is_real(gpu: Gpu) -> bool:
+    return gpu.address.startswith(("GPU-", "MIG-"))

@@ -1,0 +1,132 @@
+"""What drivers of real hardware share: the checks around a load, and a memory for cards that cannot be read back."""
+
+import os
+import shutil
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import ClassVar
+
+from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.resources import Image
+from refab_common.errors import BadInput
+from refab_devices.driver import DeviceError, Driver
+from refab_devices.formats.base import Contents
+from refab_devices.host import host_path, read_attribute
+from refab_devices.images import checksum, open_unpacked, read_contents
+from refab_devices.tools import Outcome, run_tool
+
+
+class ToolDriver(Driver):
+    formats: ClassVar[tuple[str, ...]] = ()
+    """Those that it loads. Empty means any."""
+
+    def __init__(self, config: DeviceConfig, folder: Path) -> None:
+        super().__init__(config, folder)
+        self._turn = threading.Lock()
+
+    @abstractmethod
+    def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
+        """Run the tool, and raise unless it shows success. `file` is an unpacked copy, alone in a passing folder."""
+
+    def read_identity(self, region: int) -> str | None:
+        """Needed only where `reads_back` is true."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def find_problem(self, region: int) -> str | None:
+        """A DeviceError counts as a problem too."""
+
+    def clear(self, region: int) -> None:
+        """The hardware's part of `reset`."""
+
+    def power_cycle(self) -> str:
+        """Something that changes whenever the card may have lost its image with its power."""
+        return read_attribute(host_path("/proc/sys/kernel/random/boot_id")) or ""
+
+    def run(self, *words: str | Path, folder: Path | None = None, answer: str = "") -> Outcome:
+        with self._turn:
+            lock = self.folder / "tool.lock"
+            return run_tool(words, self.config.load_timeout, folder=folder, answer=answer, lock=lock)
+
+    def load(self, region: int, image: Image, file: Path | None) -> None:
+        with self._changing(region), TemporaryDirectory(prefix="refab-image-") as scratch:
+            contents, copy = self._unpack(image, file, Path(scratch))
+            self._remember(region, None)
+            self.program(region, image, contents, copy)
+            if not self.reads_back:
+                self._remember(region, self.identity_of(image))
+        if not self.holds(region, image):
+            found = self.identity(region) or "nothing"
+            raise DeviceError(f"the load of {image.name} reported success, but {self.config.name} holds {found}")
+
+    def identity(self, region: int) -> str | None:
+        return self.read_identity(region) if self.reads_back else self.remembered(region)
+
+    def identity_of(self, image: Image) -> str | None:
+        return image.uuid if self.reads_back else image.file
+
+    def health(self, region: int) -> str | None:
+        try:
+            return self.find_problem(region)
+        except DeviceError as error:
+            return str(error)
+
+    def reset(self, region: int) -> None:
+        with self._changing(region):
+            self._remember(region, None)  # The job may have loaded anything.
+            self.clear(region)
+
+    def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
+        return self.card
+
+    @property
+    def card(self) -> str:
+        return self.config.address or ""
+
+    def remembered(self, region: int) -> str | None:
+        identity, _, cycle = (read_attribute(self.folder / f"{region}.loaded") or "").partition("\n")
+        return identity if cycle == f"during {self.power_cycle()}." else None
+
+    def _remember(self, region: int, identity: str | None) -> None:
+        # Written in place: a torn record lacks its last line, and so reads as nothing.
+        with (self.folder / f"{region}.loaded").open("w") as record:
+            record.write(f"{identity}\nduring {self.power_cycle()}." if identity else "")
+            record.flush()
+            os.fsync(record)
+
+    @contextmanager
+    def _changing(self, region: int) -> Iterator[None]:
+        if not 0 <= region < self.config.regions:
+            raise DeviceError(f"there is no region {region} of {self.config.name}")
+        try:
+            yield
+        except OSError as error:
+            raise DeviceError(f"{self.config.name} cannot be changed: {error}") from error
+
+    def _unpack(self, image: Image, file: Path | None, folder: Path) -> tuple[Contents, Path]:
+        if image.type != self.config.type:
+            raise _unfit(image, f"fits type {image.type}, but {self.config.name} has type {self.config.type}")
+        if not (file and image.file):
+            raise _unfit(image, "has no file, so only the emulated driver can load it")
+        if checksum(file) != image.file:
+            raise DeviceError(f"{file} does not have the checksum of image {image.name}; fetch it again")
+        try:
+            contents = read_contents(file)
+        except BadInput as error:
+            raise _unfit(image, str(error)) from None
+        if self.formats and contents.format not in self.formats:
+            wanted = " or ".join(self.formats)
+            raise _unfit(image, f"has format {contents.format}, but the {self.config.driver} driver loads {wanted}")
+        # Tools tell formats by suffix, and some hand the name to a shell or copy the file to a shared folder.
+        copy = folder / f"refab-{image.file[:16]}.{'bin' if contents.format == 'raw' else contents.format}"
+        with open_unpacked(file) as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        return contents, copy
+
+
+def _unfit(image: Image, cause: str) -> DeviceError:
+    return DeviceError(f"image {image.name} {cause}", blames_image=True)

@@ -1,0 +1,127 @@
+"""Run a vendor's tool: without a shell, for a limited time, and never two at once on one device."""
+
+import fcntl
+import logging
+import os
+import re
+import shlex
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from refab_common.units import MIB, format_duration
+from refab_devices.driver import DeviceError
+
+_KEPT_OUTPUT = 4 * MIB
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+log = logging.getLogger(__name__)
+
+
+class MissingTool(DeviceError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    tool: str
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self) -> str:
+        return f"{self.stdout}\n{self.stderr}".strip()
+
+    def error(self, what: str, *, blames_image: bool = False) -> DeviceError:
+        lines = [line.strip() for line in self.output.splitlines() if line.strip()]
+        said = " / ".join(lines[-3:])[-400:] or "no output"
+        return DeviceError(f"{self.tool} {what} (exit status {self.status}): {said}", blames_image=blames_image)
+
+
+def run_tool(
+    words: Sequence[str | Path],
+    timeout: float,
+    *,
+    folder: Path | None = None,
+    answer: str = "",
+    lock: Path | None = None,
+) -> Outcome:
+    """`answer` is its input. The tool inherits `lock`, so one that outlives its worker still keeps the next away."""
+    command, tool = [str(word) for word in words], Path(words[0]).name
+    with ExitStack() as stack:
+        try:
+            # Files, since a pipe would stay open for as long as any process that the tool leaves behind.
+            stdin, stdout, stderr = (stack.enter_context(TemporaryFile(buffering=0)) for _ in range(3))
+            os.pwrite(stdin.fileno(), answer.encode(), 0)
+            process = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=folder,
+                pass_fds=[stack.enter_context(_locked(lock, timeout))] if lock else [],
+                start_new_session=True,
+            )
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and error.filename == command[0]:
+                raise MissingTool(f"{command[0]} is not installed, or not on the worker's PATH") from None
+            raise DeviceError(f"{tool} cannot be run: {error}") from None
+        ended = _wait_or_kill(process, timeout)
+        outcome = Outcome(tool, process.returncode, _text(stdout.fileno()), _text(stderr.fileno()))
+    log.debug("$ %s\n%s\n(exit status %s)", shlex.join(command), outcome.output, outcome.status)
+    if not ended:
+        raise outcome.error(f"did not end within {format_duration(timeout)}, and was killed")
+    return outcome
+
+
+def tool_version(words: Sequence[str], timeout: float) -> dict[str, str]:
+    """The exit status is ignored, since some tools give 1 after printing their version."""
+    output = run_tool(words, timeout).output
+    version = re.search(r"\d+\.\d+[\w.]*", output)
+    return {words[0]: version[0] if version else "unknown"}
+
+
+def _wait_or_kill(process: "subprocess.Popen[bytes]", timeout: float) -> bool:
+    # The thread also reaps a tool that is stuck in the kernel, where even SIGKILL has to wait.
+    reaper = threading.Thread(target=process.wait, daemon=True)
+    reaper.start()
+    try:
+        reaper.join(min(timeout, threading.TIMEOUT_MAX))
+        return process.returncode is not None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            reaper.join(5)
+
+
+@contextmanager
+def _locked(path: Path, timeout: float) -> Iterator[int]:
+    with path.open("ab") as file:
+        retrying = Retrying(
+            retry=retry_if_exception_type(BlockingIOError),
+            wait=wait_exponential(0.005, max=0.2),
+            stop=stop_after_delay(timeout),
+            reraise=True,
+        )
+        try:
+            retrying(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DeviceError(f"an earlier tool still runs on the device; end the process that holds {path}") from None
+        try:
+            yield file.fileno()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, if the tool left a server behind.
+
+
+def _text(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - _KEPT_OUTPUT)
+    return _COLOUR.sub("", os.pread(descriptor, _KEPT_OUTPUT, start).decode(errors="replace"))
