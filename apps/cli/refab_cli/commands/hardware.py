@@ -2,10 +2,12 @@
 
 import typer
 
+from refab_cli.commands import device_check
 from refab_cli.output import JsonFlag, notice, print_json, print_table
 from refab_common.units import format_size
 
 app = typer.Typer()
+app.add_typer(device_check.app, name="devices")
 
 
 @app.command()
@@ -35,9 +37,12 @@ def nodes(json: JsonFlag = False) -> None:
         notice("No nodes. Start one with `refab worker`.")
 
 
-@app.command()
-def devices(json: JsonFlag = False) -> None:
+@device_check.app.callback(invoke_without_command=True)
+def devices(context: typer.Context, json: JsonFlag = False) -> None:
     """List FPGA regions, with their images and functions."""
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"json": json}}
+        return
     from refab import Client
 
     found = Client().devices()
