@@ -14,15 +14,15 @@ from sqlalchemy import text, update
 from refab_common.contracts.base import Command, Event, Model, Query, WorkerEvent
 from refab_common.contracts.requests import ListSetAside, ResolveSetAside
 from refab_common.core import Core, Records, handles
-from refab_common.errors import RefabError
+from refab_common.errors import DatabaseAway, Deposed, RefabError
 from refab_common.runtime import schema
-from refab_common.runtime.database import DatabaseAway, open_database
+from refab_common.runtime.database import open_database
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.readers import WorkerReader
 from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings
-from refab_common.runtime.store import Commit, Deposed, Store
+from refab_common.runtime.store import Commit, Store
 from refab_common.runtime.streams import CONTROL_STREAM, ignore_error, open_session
 from refab_common.wire import Numbering, Span
 from refab_monitor.app import Monitor
@@ -334,6 +334,13 @@ def test_migrations_make_the_declared_schema(database_url, tmp_path, service):
             assert await opened.run(differences) == []
 
     asyncio.run(story())
+
+
+def test_a_damaged_database_is_named_and_not_waited_for(tmp_path):
+    (tmp_path / "state.sqlite").write_bytes(b"junk" * 1000)
+    with pytest.raises(RefabError, match=r"state\.sqlite is unusable") as raised:
+        asyncio.run(open_database(None, "test", tmp_path).migrate(()))
+    assert not isinstance(raised.value, DatabaseAway)
 
 
 def test_a_database_from_a_newer_release_is_refused(tmp_path: Path):

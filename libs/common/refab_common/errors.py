@@ -28,6 +28,17 @@ class Unreachable(RefabError):
     exit_status = 3
 
 
+class DatabaseAway(Unreachable):
+    """A transaction failed, and may or may not have been committed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the database does not answer: {cause}")
+
+
+class Deposed(Exception):
+    """Another process has become the service's leader."""
+
+
 def error_for(code: str, message: str) -> RefabError:
     """Rebuild an error that crossed the bus or HTTP."""
     kinds = {kind.code: kind for kind in (Refused, NotFound, BadInput, Unreachable)}

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
+
+from nats.aio.msg import Msg
 
 from refab_common.contracts.requests import ListNodes, NodePage
 from refab_common.core import handles
@@ -25,11 +26,8 @@ class Inventory(Service[InventoryCore]):
     async def list_nodes(self, query: ListNodes) -> NodePage:
         return list_nodes(self.core, query.after)
 
-    def listeners(self) -> list[tuple[str, Callable[[bytes], Awaitable[None]]]]:
-        return [(f"{HEARTBEATS}.*", self._heartbeat)]
-
-    async def _heartbeat(self, data: bytes) -> None:
-        name, _, worker = data.decode().partition(" ")
+    async def _heartbeat(self, message: Msg) -> None:
+        name, _, worker = message.data.decode().partition(" ")
         if (node := self.core.nodes.get(name)) and node.worker == worker:
             self._silent_rounds.pop(name, None)
             if node.state == "unreachable":
@@ -38,6 +36,7 @@ class Inventory(Service[InventoryCore]):
     async def attend(self) -> None:
         """Counts rounds and not seconds: while this process or its bus is away, no silence adds up."""
         await self.ready.wait()
+        await self.client.subscribe(f"{HEARTBEATS}.*", cb=self._heartbeat)
         while True:
             await asyncio.sleep(self.core.settings.unreachable_after / ROUNDS_OF_SILENCE)
             expected = [node.name for node in self.core.nodes.values() if node.state in ("ready", "leaving")]

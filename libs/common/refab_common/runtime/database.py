@@ -1,23 +1,24 @@
 """SQLite and PostgreSQL behind one call: `run` a function in a transaction."""
 
 import asyncio
+import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Double, Executable, Table, create_engine, literal_column, make_url, text
+from sqlalchemy import URL, Connection, Dialect, Double, Table, create_engine, literal_column, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.sql import ColumnElement
 
-from refab_common.errors import BadInput, RefabError
+from refab_common.errors import BadInput, DatabaseAway, RefabError
 
 Result = TypeVar("Result")
 
@@ -25,17 +26,25 @@ Result = TypeVar("Result")
 _migrating: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
-class DatabaseAway(Exception):
-    """The transaction may or may not have been committed."""
+class Write(NamedTuple):
+    """A statement that was compiled once. Running it through SQLAlchemy each time would cost more than SQLite does."""
+
+    sql: str
+    rows: list[tuple[Any, ...]]
 
 
 class Database(ABC):
     clock: ClassVar[ColumnElement[float]]
     """Seconds since 1970 by the database's clock, the only one that rivals for a lease share."""
     migration_lock: ClassVar[str]
+    dialect: Dialect
 
     @abstractmethod
     async def run(self, work: Callable[[Connection], Result]) -> Result: ...
+
+    @abstractmethod
+    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+        """One transaction. If the fence changes no row, nothing is written and the result is False."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -43,11 +52,18 @@ class Database(ABC):
     @abstractmethod
     def insert(self, table: Table) -> Any: ...
 
-    def upsert(self, table: Table) -> Executable:
+    def compile(self, statement: Any, parameters: Sequence[str]) -> str:
+        compiled = statement.compile(dialect=self.dialect)
+        if list(compiled.positiontup) != list(parameters):
+            raise TypeError(f"the statement takes {compiled.positiontup}, not {parameters}")
+        return str(compiled)
+
+    def upsert(self, table: Table) -> str:
+        """It takes a value for each column, in the table's order."""
         insert = self.insert(table)
         values = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
-        statement: Executable = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
-        return statement
+        statement = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
+        return self.compile(statement, table.columns.keys())
 
     async def migrate(self, service_versions: Sequence[Path]) -> None:
         here = Path(__file__).parent / "migrations"
@@ -80,6 +96,7 @@ class Sqlite(Database):
     def __init__(self, path: Path) -> None:
         self._engine = create_engine(URL.create("sqlite", database=str(path)))
         self._connection: Connection | None = None
+        self.dialect = self._engine.dialect
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         try:
@@ -88,10 +105,27 @@ class Sqlite(Database):
                 self._connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 self._connection.exec_driver_sql("PRAGMA synchronous = FULL")
                 self._connection.commit()
+                self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
             with self._connection.begin():
                 return work(self._connection)
         except DBAPIError as error:
-            raise DatabaseAway(str(error.orig)) from error
+            raise self._failure(error.orig) from error
+
+    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+        try:
+            with self._driver as driver:
+                if not driver.execute(fence.sql, fence.rows[0]).rowcount:
+                    return False
+                for sql, rows in writes:
+                    driver.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        return True
+
+    def _failure(self, error: BaseException | None) -> RefabError:
+        if isinstance(error, sqlite3.OperationalError):  # Locked, or the disk is full: it may pass.
+            return DatabaseAway(str(error))
+        return RefabError(f"{self._engine.url.database} is unusable ({error}); restore it from a copy")
 
     async def close(self) -> None:
         if self._connection is not None:
@@ -111,6 +145,7 @@ class Postgres(Database):
         # A leader that is stopped inside a transaction would otherwise keep its standby from the lease.
         options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
         self._engine = create_async_engine(self._url, connect_args=options)
+        self.dialect = self._engine.dialect
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         from asyncpg import PostgresError  # type: ignore[import-untyped]
@@ -124,6 +159,16 @@ class Postgres(Database):
                 await self._create()
                 return await self.run(work)
             raise DatabaseAway(str(cause) or type(cause).__name__) from error
+
+    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+        def write(connection: Connection) -> bool:
+            if not connection.exec_driver_sql(fence.sql, fence.rows[0]).rowcount:
+                return False
+            for sql, rows in writes:
+                connection.exec_driver_sql(sql, rows)
+            return True
+
+        return await self.run(write)
 
     async def _create(self) -> None:
         engine = create_async_engine(self._url.set(database="postgres"), isolation_level="AUTOCOMMIT")

@@ -5,21 +5,21 @@ import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from refab_common.errors import RefabError
-from refab_common.runtime.database import DatabaseAway
+from refab_common.errors import DatabaseAway, Deposed, RefabError
 from refab_common.runtime.retrying import keep_trying, leaves
-from refab_common.runtime.service import Service
-from refab_common.runtime.store import Deposed
+
+if TYPE_CHECKING:  # The gateway has no database, and should not pay for importing one.
+    from refab_common.runtime.service import Service
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 """Serves until the event is set."""
 
 
-async def serve_terms(make: Callable[[], Service[Any]], stop: asyncio.Event) -> None:
+async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -> None:
     async for attempt in keep_trying("the database", (DatabaseAway, Deposed)):
         with attempt:
             service = make()

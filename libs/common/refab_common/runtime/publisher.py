@@ -4,12 +4,15 @@ import asyncio
 import logging
 import time
 
+from nats.aio.msg import Msg
+
 from refab_common.errors import RefabError
 from refab_common.runtime.store import Store
 from refab_common.runtime.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
 from refab_common.wire import EVENTS, Numbering, Packet, Span, name_of, token
 
 PIPELINE_DEPTH = 1000
+GATHER_SECONDS = 0.03
 LOST_AFTER_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
@@ -18,39 +21,64 @@ log = logging.getLogger(__name__)
 class Publisher:
     def __init__(self, store: Store, numbering: Numbering) -> None:
         self._store, self._numbering, self._source = store, numbering, numbering.source
-        self._queue: asyncio.Queue[list[Packet]] | None = None
+        self._unsent: list[Packet] | None = None
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
         self.confirmed = 0
 
-    def offer(self, packets: list[Packet]) -> None:
-        """Without a session they are dropped: the next one reads them from the outbox."""
-        if self._queue is not None:
-            self._queue.put_nowait(packets)
+    def offer(self, packets: list[Packet], gather: bool) -> None:
+        """Without a session they are dropped: the next one reads them from the outbox.
+
+        Each publish wakes every service. So a lone step record waits briefly for company, as all do with `gather`.
+        """
+        if self._unsent is None:
+            return
+        self._unsent += packets
+        if not (gather or len(packets) == 1):
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        self._due.set()
 
     async def run(self, session: Session) -> None:
-        queue = self._queue = asyncio.Queue()
+        self._unsent = []
+        self._answers, self._answered = list[bytes](), asyncio.Event()
+        self._inbox = session.client.new_inbox()
         try:
+            await session.client.subscribe(self._inbox, cb=self._on_answer)
             await self._republish(session)
             while True:
-                packets = await queue.get()
-                while not queue.empty():
-                    packets = packets + queue.get_nowait()
+                await self._due.wait()
+                self._due.clear()
+                packets, self._unsent = self._unsent, []
                 await self._send(session, packets)
         finally:
-            self._queue = None
+            self._unsent = None
+
+    async def _on_answer(self, answer: Msg) -> None:
+        self._answers.append(answer.data)
+        self._answered.set()
 
     async def _send(self, session: Session, packets: list[Packet]) -> None:
         packets = [packet for packet in packets if packet.last > self.confirmed]
         for start in range(0, len(packets), PIPELINE_DEPTH):
             batch = packets[start : start + PIPELINE_DEPTH]
             self.confirmed = batch[0].first - 1
-            async with asyncio.timeout(BUS_TIMEOUT):
-                acks = [
-                    await session.jetstream.publish_async(
-                        packet.subject, packet.data, headers=packet.headers(self._source, self.confirmed)
-                    )
-                    for packet in batch
-                ]
-                await asyncio.gather(*acks)
+            self._answers.clear()
+            for packet in batch:
+                headers = packet.headers(self._source, self.confirmed)
+                await session.client.publish(packet.subject, packet.data, self._inbox, headers)
+            while len(self._answers) < len(batch):
+                self._answered.clear()
+                async with asyncio.timeout(BUS_TIMEOUT):
+                    await self._answered.wait()
+            if failures := [answer for answer in self._answers if not answer or b'"error"' in answer]:
+                raise ConnectionError(f"the stream did not store an event: {failures[0].decode() or 'it is missing'}")
             self.confirmed = batch[-1].last
 
     async def _republish(self, session: Session) -> None:

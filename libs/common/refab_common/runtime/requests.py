@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any
@@ -15,7 +15,6 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from refab_common.contracts.base import Model, Reply, Request
 from refab_common.errors import BadInput, RefabError, Unreachable, error_for
-from refab_common.runtime.database import DatabaseAway
 from refab_common.runtime.retrying import keep_trying
 from refab_common.runtime.streams import BUS_ERRORS, ignore_error
 from refab_common.wire import MAX_EVENT_BYTES, REQUESTS, token
@@ -77,11 +76,12 @@ def _replier(kind: type[Request[Any]], answer: Answer) -> Callable[[bytes], Awai
                 request = kind.model_validate_json(data)
             except ValidationError as error:
                 raise BadInput(f"not a valid {kind.type}: {error}") from None
-            return (await answer(request)).model_dump_json().encode()
+            encoded = (await answer(request)).model_dump_json().encode()
+            if len(encoded) > MAX_EVENT_BYTES:
+                raise RefabError(f"the answer to {kind.type} is too large for the bus; ask for less at once")
+            return encoded
         except RefabError as error:
             failure = error
-        except DatabaseAway as error:
-            failure = Unreachable(f"the database does not answer: {error}")
         except Exception as error:
             log.exception("%s failed", kind.type)
             failure = RefabError(f"{kind.type} failed inside Refab ({error!r}); the service's log has more")
@@ -95,9 +95,8 @@ async def answering(
     nats_url: str,
     service: str,
     answers: dict[type[Request[Any]], Answer],
-    listeners: Iterable[tuple[str, Callable[[bytes], Awaitable[None]]]] = (),
 ) -> AsyncIterator[Client]:
-    """Answer requests and listen to plain subjects, over a connection that reconnects by itself and can also ask."""
+    """Answer requests, over a connection that reconnects by itself and can also ask."""
     broker = NatsBroker(
         nats_url,
         name=f"{service} requests",
@@ -112,8 +111,6 @@ async def answering(
     for kind, answer in answers.items():
         # Concurrent, so that commands share a commit and a waiting query holds up no other.
         broker.subscriber(_subject(service, kind), queue=token(service), max_workers=2048)(_replier(kind, answer))
-    for subject, listener in listeners:
-        broker.subscriber(subject)(listener)
     async for attempt in keep_trying("the bus", (*BUS_ERRORS, OSError)):
         with attempt:
             # The broker would wait in silence, even for a wrong token.

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -15,14 +15,14 @@ from sqlalchemy import MetaData
 from refab_common.contracts.base import Command, Event, Model, Notice
 from refab_common.contracts.requests import BadEvent, BadEvents, ListSetAside
 from refab_common.core import Core, Input, Restored, StepRaised, Tick, handlers_of, handles
-from refab_common.errors import RefabError, Unreachable
-from refab_common.runtime.database import DatabaseAway, open_database
+from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
+from refab_common.runtime.database import open_database
 from refab_common.runtime.publisher import Publisher
 from refab_common.runtime.readers import Reader, StreamReader
 from refab_common.runtime.requests import Answer, answering
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.steps import Batch
-from refab_common.runtime.store import LEASE_SECONDS, Commit, Deposed, Position, Store, Term
+from refab_common.runtime.store import LEASE_SECONDS, Commit, Position, Store, Term
 from refab_common.runtime.streams import CONTROL_STREAM, Session, keep_sessions
 from refab_common.wire import Numbering, Span, type_in, unpack
 
@@ -32,6 +32,7 @@ Duty = Callable[[Session], Coroutine[Any, Any, None]]
 APPLIED, SENT = "runtime-applied", "runtime-sent"
 INBOX_LIMIT = 5000
 TIDY_SECONDS = 30.0
+BURST_GAP_SECONDS = 0.015
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ class Service(Generic[AnyCore]):
         self._inbox: list[Input] = []
         self._askers: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
-        self._uncommitted = False
+        self._uncommitted = self._burst = False
+        self._last_command = 0.0
 
     def perform(self, effects: list[object]) -> None:
         """Start the effects of a commit. Their results come back through `notify`."""
@@ -78,9 +80,6 @@ class Service(Generic[AnyCore]):
         """Background work that starts afresh with each connection to the bus."""
         return []
 
-    def listeners(self) -> list[tuple[str, Callable[[bytes], Awaitable[None]]]]:
-        return []
-
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
         return StreamReader(self.stream, position, applied, self.deliver)
 
@@ -91,6 +90,8 @@ class Service(Generic[AnyCore]):
     async def until(self, condition: Callable[[], object], seconds: float) -> None:
         """For a holder of `committed`: wait until a commit makes the condition true, or the time is up."""
         if seconds and not condition():
+            self._last_command = 0
+            self._publisher.flush()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self.committed.wait_for(condition)
@@ -144,7 +145,7 @@ class Service(Generic[AnyCore]):
             tasks.create_task(self.attend())
             duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]
             tasks.create_task(keep_sessions(self.settings, self.name, *duties))
-            async with answering(self.settings.nats_url, self.name, self._answers(), self.listeners()) as self.client:
+            async with answering(self.settings.nats_url, self.name, self._answers()) as self.client:
                 self.ready.set()
                 await asyncio.Future()
 
@@ -213,11 +214,18 @@ class Service(Generic[AnyCore]):
             self._uncommitted = False
             self.committed.notify_all()
         if commit.packets:
-            self._publisher.offer(commit.packets)
+            self._publisher.offer(commit.packets, gather=self._in_a_burst(bool(askers)))
             self.perform(batch.effects)
         for taken, asker in askers:
             if not asker.done():
                 asker.set_result(batch.replies[taken.id])
+
+    def _in_a_burst(self, took_commands: bool) -> bool:
+        """Whether commands are coming back to back, from a caller that is not waiting for their outcome."""
+        now = time.monotonic()
+        if took_commands:
+            self._burst, self._last_command = now < self._last_command + BURST_GAP_SECONDS, now
+        return self._burst and now < self._last_command + BURST_GAP_SECONDS
 
     async def _commit(self, commit: Commit, progress: dict[str, int]) -> None:
         commit.last_number = self._numbering.last

@@ -19,7 +19,7 @@ class RuntimeSettings(Model):
     """With `{service}` for the service's name. Without a URL, SQLite in the data folder is used."""
     event_retention: Duration = 30 * 86400.0
     outbox_retention: Duration = 3600.0
-    heartbeat_interval: Duration = 2.0
+    heartbeat_interval: Duration = 5.0
 
     def folder_of(self, name: str) -> Path:
         folder = self.data_dir.absolute() / name.replace(":", ".")

@@ -4,21 +4,18 @@ import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Double, Table, bindparam, delete, func, select, update
 
 from refab_common.core import Changes, Snapshot
-from refab_common.errors import RefabError
-from refab_common.runtime.database import Database
+from refab_common.errors import Deposed, RefabError
+from refab_common.runtime.database import Database, Write
 from refab_common.runtime.schema import outbox, records, source
 from refab_common.wire import Packet
 
 LEASE_SECONDS = 3.0
-
-
-class Deposed(Exception):
-    """Another process has become the leader."""
 
 
 class Position(NamedTuple):
@@ -54,12 +51,17 @@ class Commit:
 class Store:
     def __init__(self, database: Database, name: str, history: Mapping[str, Table]) -> None:
         self._database, self._name, self._epoch = database, name, 0
-        self._fenced = update(source).where(source.c.epoch == bindparam("mine"))
-        self._renew = self._fenced.values(lease_until=database.clock + LEASE_SECONDS)
-        self._put = database.upsert(records)
-        self._drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
-        self._post = insert(outbox)
-        self._archive = {name: database.upsert(table) for name, table in history.items()}
+        fenced = update(source).where(source.c.epoch == bindparam("mine"))
+        progress = ("last_number", "read_sequence", "read_id")
+        self._advance = database.compile(
+            fenced.values({name: bindparam(name) for name in progress}), [*progress, "mine"]
+        )
+        lease = fenced.values(lease_until=database.clock + bindparam("seconds", type_=Double))
+        self._lease = database.compile(lease, ["seconds", "mine"])
+        self._put, self._post = database.upsert(records), database.upsert(outbox)
+        drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
+        self._drop = database.compile(drop, ["of", "at"])
+        self._archive = {name: (database.upsert(table), itemgetter(*table.c.keys())) for name, table in history.items()}
 
     async def take_lease(self) -> Term | None:
         clock = self._database.clock
@@ -82,13 +84,13 @@ class Store:
         return await self._database.run(take)
 
     async def renew_lease(self) -> None:
-        await self._database.run(lambda connection: self._fence(connection, self._renew))
+        await self._write(self._lease, (LEASE_SECONDS,))
 
     async def give_up_lease(self) -> None:
-        await self._database.run(lambda connection: self._fence(connection, self._fenced, lease_until=0))
+        await self._write(self._lease, (-1.0,))
 
-    def _fence(self, connection: Connection, statement: Any, **values: object) -> None:
-        if not connection.execute(statement, {"mine": self._epoch, **values}).rowcount:
+    async def _write(self, fence: str, values: tuple[object, ...], *writes: Write) -> None:
+        if not await self._database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):
             raise Deposed(f"another {self._name} has taken over")
 
     async def load(self) -> Snapshot:
@@ -98,24 +100,17 @@ class Store:
         return snapshot
 
     async def commit(self, commit: Commit) -> None:
-        put = [{"kind": kind, "key": key, "body": body} for (kind, key), body in commit.records.items() if body]
-        drop = [{"of": kind, "at": key} for (kind, key), body in commit.records.items() if not body]
-        writes: list[tuple[Any, list[dict[str, Any]]]] = [(self._put, put), (self._drop, drop)]
-        writes += [(self._archive[table], rows) for table, rows in commit.rows.items()]
+        writes = [
+            Write(self._put, [(*at, body) for at, body in commit.records.items() if body]),
+            Write(self._drop, [at for at, body in commit.records.items() if not body]),
+        ]
+        for table, rows in commit.rows.items():
+            sql, in_order = self._archive[table]
+            writes.append(Write(sql, list(map(in_order, rows))))
         if commit.packets:
-            row = {"at": commit.at, "causes": json.dumps(commit.causes), "packets": _join(commit.packets)}
-            writes.append((self._post, [row | {"last_number": commit.last_number}]))
-        sequence, read_id = commit.position
-
-        def write(connection: Connection) -> None:
-            self._fence(
-                connection, self._fenced, last_number=commit.last_number, read_sequence=sequence, read_id=read_id
-            )
-            for statement, values in writes:
-                if values:
-                    connection.execute(statement, values)
-
-        await self._database.run(write)
+            row = (commit.last_number, commit.at, json.dumps(commit.causes), _join(commit.packets))
+            writes.append(Write(self._post, [row]))
+        await self._write(self._advance, (commit.last_number, *commit.position), *writes)
 
     async def outbox_after(self, number: int) -> list[OutboxRow]:
         page = select(outbox).where(outbox.c.last_number > number).order_by(outbox.c.last_number).limit(100)

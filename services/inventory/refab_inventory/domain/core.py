@@ -8,7 +8,7 @@ from refab_common.tree import Ledger, map_regions, regions_of, with_region
 
 
 class InventorySettings(Model):
-    unreachable_after: Duration = 15.0
+    unreachable_after: Duration = 30.0
     """How long a worker may be silent."""
 
 

@@ -12,6 +12,11 @@ from refab_scheduler.domain.settings import SchedulerSettings
 MAX_JOBS_PER_LANE = 10_000
 """A launcher's journal lasts as long as its allocation, and this bounds it."""
 
+MAX_JOBS_ON_WORKERS = 80_000
+"""Their reports are what the scheduler can fall behind by."""
+
+GROWTH = 8
+
 LAST: Rank = (2**63, 0)
 
 
@@ -92,7 +97,10 @@ class Dispatch:
         line = lane.queue.line
         if lane.slow or line.runtime is None or not line.shape.rerun:
             return 1
-        return max(1, min(self._settings.queue_depth, int(self._settings.queue_horizon / max(line.runtime, 1e-6))))
+        worthwhile = int(self._settings.queue_horizon / max(line.runtime, 1e-6))
+        # A lane's depth grows with what it has run, so that no one step fills thousands of lanes to the brim.
+        affordable = min(GROWTH * max(1, lane.slot.served), max(2, MAX_JOBS_ON_WORKERS // len(self._lanes.by_id)))
+        return max(1, min(self._settings.queue_depth, worthwhile, affordable))
 
     def _usable(self, lane: Lane) -> bool:
         allocation = lane.slot.allocation
