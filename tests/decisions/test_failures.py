@@ -89,7 +89,7 @@ def test_a_leaving_worker_stays_until_its_results_are_committed(cluster):
 
     cluster.parts["scheduler"].paused = False
     cluster.settle()
-    assert (cluster.machines["n1"].quit, cluster.why(job).code) == (True, "no-nodes")
+    assert (cluster.machines["n1"].quit, cluster.why(job).code) == (True, "node-not-ready")
     cluster.restart("worker:n1")
     cluster.settle()
     assert [attempt.outcome for attempt in cluster.job(job).attempts] == ["interrupted", None]

@@ -9,6 +9,7 @@ from refab_common.contracts.requests import ListJobs, SubmitJob
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.units import GIB
 from refab_simulator.machine import Behaviour
+from refab_worker.domain.effects import Leave
 
 FOREVER = float("inf")
 
@@ -82,9 +83,31 @@ def test_a_job_too_large_for_any_node_is_accepted_with_both_numbers_and_blocks_n
     assert cluster.job(huge.id).state == "running"
 
 
+def test_a_node_that_has_stopped_does_not_count_for_the_warning(cluster):
+    cluster.add_node("gone", cpus=64)
+    cluster.add_node("n1", cpus=8)
+    cluster.tell("worker:gone", Leave())
+    cluster.settle()
+    (warning,) = cluster.submit_spec(JobSpec(command=("x",), folder="/", cpus=16), Behaviour()).warnings
+    assert "the largest node has 8 CPUs" in warning
+
+
+@pytest.mark.parametrize("needs", [{"cpus": 0}, {"cpus": 1e-10}, {"gpus": 1e-10}, {"gpus": 1.5}, {"cpus": 0.0015}])
+def test_an_amount_that_cannot_be_carved_is_refused(needs):
+    with pytest.raises(ValidationError):
+        JobSpec(command=("x",), folder="/", **needs)
+
+
+def test_a_page_of_jobs_with_long_commands_fits_in_a_message(cluster):
+    for _ in range(12):
+        cluster.submit_spec(JobSpec(command=("x" * 130_000,), folder="/"), Behaviour())
+    page = cluster.views.page(ListJobs())
+    assert (len(page.model_dump_json()) < 300_000, page.next) == (True, page.jobs[-1].id)
+
+
 def test_jobs_wait_for_the_first_node(cluster):
     job = cluster.submit()
-    assert cluster.job(job).reason.code == "no-nodes"
+    assert cluster.job(job).reason.code == "node-not-ready"
     cluster.add_node("n1")
     assert cluster.running() == [job]
 
@@ -219,4 +242,5 @@ def test_pages_give_every_job_once_in_order(cluster, limit):
     assert listed(job="4.2") == ["4.2 pending"]
     assert listed(user="other") == ["3 held"]
     assert listed(name="bad") == ["2.1 failed", "2.2 failed"]
+    assert listed(job="4", tried=True) == last[:2]
     assert listed(since=1) == []

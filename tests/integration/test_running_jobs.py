@@ -1,7 +1,9 @@
 """Real processes: how they start, end, and are measured."""
 
 import json
+import resource
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -130,6 +132,18 @@ def test_jobs_taken_back_from_behind_a_long_one_run_once(local, tmp_path):
     local.client.wait(array, timeout=60)
 
     assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(1, 151))
+
+
+def test_a_worker_runs_more_jobs_than_its_soft_file_limit_would_allow(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, limits[1]))
+        try:
+            local = stack.enter_context(LocalCluster(tmp_path, "nodes: [{name: n1, cpus: 40, memory: 40G}]"))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        array = local.client.submit(["sh", "-c", "ulimit -n; exec sleep 600"], array="1-40").id
+        wait_until(lambda: local.client.logs(array) == b"64\n" * 40, "all to run at once, with the user's limit")
 
 
 def test_twelve_jobs_of_a_real_image_cause_one_load_and_run_six_at_a_time(tmp_path: Path):

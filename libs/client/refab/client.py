@@ -55,7 +55,7 @@ class Client:
         else:
             url, local_token = local_address()
             token = token or local_token
-            advice = "start it with `refab up --detach`, or see `refab status`"
+            advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
             is_running = is_supervised()
         self.url = url
         self._transport = Transport(url, token.strip(), advice, is_running)

@@ -30,11 +30,11 @@ class LogQuery(Model):
 async def send_logs(backend: Backend, id: str, query: LogQuery, write: Write) -> None:
     sender = _Sender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
-    async for job in _jobs_from(backend, id, first):
+    async for job in _jobs_from(backend, id, first, query.follow):
         await sender.send(job, *((int(attempt), int(offset)) if job.id == first else (1, 0)))
 
 
-async def _jobs_from(backend: Backend, id: str, first: str) -> AsyncIterator[Job]:
+async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job]:
     whole = await backend.ask(GetJob(job=id))
     if whole.counts is None:
         yield whole
@@ -44,7 +44,7 @@ async def _jobs_from(backend: Backend, id: str, first: str) -> AsyncIterator[Job
         after = job_id(parse_job_id(id)[0], parse_job_id(first)[1] or 0)
         yield await backend.ask(GetJob(job=after))
     while True:
-        page = await backend.ask(ListJobs(job=id, after=after, limit=100))
+        page = await backend.ask(ListJobs(job=id, after=after, limit=100, tried=not follow))
         for job in page.jobs:
             yield job
         if (after := page.next) is None:

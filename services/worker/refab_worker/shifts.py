@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -27,6 +28,8 @@ from refab_worker.spool import Spool
 INSTALLED_IN = str(Path(__file__).parents[1])
 START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launcher.main import main; main()"
 STARTED_AHEAD = 2
+USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
+PAUSE_SECONDS = 1.0
 PASSED_ON = ("REFAB_LOCAL_CLUSTER",)
 """`refab down` finds what a local cluster left behind by this mark."""
 
@@ -101,9 +104,11 @@ class Shifts:
         self._host, self._settings, self._most_idle = host, settings, most_idle
         self._journals = host.folder / "journals"
         self._journals.mkdir(exist_ok=True)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (MOST_FILES, MOST_FILES))  # Each shift takes two descriptors.
         self._shifts: dict[str, Shift] = {}
         self._idle: list[Link] = []
         self._nudged: dict[str, Shift] = {}
+        self._failed: set[str] = set()
         self._closed = False
 
     def start_ahead(self) -> None:
@@ -121,7 +126,7 @@ class Shifts:
 
     def _start_launcher(self) -> Link:
         ours, theirs = socket.socketpair()
-        limits = [str(self._settings.stop_grace), str(self._settings.queue_patience)]
+        limits = [str(self._settings.stop_grace), str(self._settings.queue_patience), str(USERS_FILE_LIMIT)]
         variables = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", *PASSED_ON) if name in os.environ}
         with theirs:
             command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", START, *limits]
@@ -143,8 +148,18 @@ class Shifts:
     # Effects
 
     def launch(self, effect: effects.Launch) -> None:
-        if not (shift := self._shifts.get(name := effect.shift)):
-            shift = self._open(name, self._idle.pop() if self._idle else self._start_launcher())
+        if (name := effect.shift) in self._failed:
+            return
+        if not (shift := self._shifts.get(name)):
+            try:
+                self._idle = self._idle or [self._start_launcher()]
+                shift = self._open(name, self._idle[-1])
+            except OSError as error:
+                log.error("no launcher could be started, so its jobs are returned: %s", error)
+                self._failed.add(name)
+                asyncio.get_running_loop().call_later(PAUSE_SECONDS, self.end, effects.EndShift(name))
+                return
+            self._idle.pop()
             variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
             variables |= {SHIFT_MARK: self._mark(name), **self._host.variables(effect.allocation)}
             paths = (self._journals / name, self._address(name), self._host.spool.folder)
@@ -182,6 +197,7 @@ class Shifts:
             shift.link.order("end")
 
     def forget(self, effect: effects.ForgetShift) -> None:
+        self._failed.discard(effect.shift)
         if shift := self._shifts.pop(effect.shift, None):
             shift.journal.close()
             (self._journals / shift.name).unlink(missing_ok=True)

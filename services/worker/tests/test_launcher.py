@@ -22,7 +22,9 @@ class Driven:
         self.started, self.exited, self.returned = [], [], []
         self.link, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen([sys.executable, "-I", "-S", "-c", START, "5", patience], stdin=theirs)
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", START, "5", patience, "256"], stdin=theirs
+            )
 
     def order(self, *order):
         self.link.sendall(json.dumps(order).encode() + b"\n")
@@ -98,6 +100,13 @@ def test_it_finishes_its_queue_alone_and_exits(launcher):
     assert launcher.process.wait(60) == 0
     launcher.until(lambda: len(launcher.exited) == 3)
     assert launcher.journal.take_over()
+
+
+def test_a_job_that_terminates_its_launcher_is_lost_and_not_merely_interrupted(launcher):
+    launcher.serve()
+    launcher.run("kill $PPID; sleep 600", 1)
+    launcher.until(lambda: launcher.exited)
+    assert launcher.exited == [(1, "lost")]
 
 
 def test_it_runs_nothing_for_a_shift_that_was_given_up(launcher):

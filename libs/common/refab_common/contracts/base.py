@@ -1,5 +1,6 @@
 """The kinds of message, and the field types that they share."""
 
+import math
 import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
@@ -34,9 +35,10 @@ def _text(value: str) -> str:
 
 
 def _thousandths(value: float) -> float:
-    if abs(value * 1000 - round(value * 1000)) > 1e-6:
+    rounded = round(value, 3)
+    if not math.isclose(value, rounded, rel_tol=1e-12):
         raise BadInput(f"{value} is finer than a thousandth")
-    return int(value) if value == int(value) else value
+    return int(rounded) if rounded == int(rounded) else rounded
 
 
 Time = Annotated[

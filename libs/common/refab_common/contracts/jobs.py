@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
+from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
 from refab_common.contracts.resources import FunctionCounts
@@ -68,7 +69,7 @@ class JobSpec(Resources):
     def _can_be_started(self) -> Self:
         if not self.command[0]:
             raise BadInput("the command's first word, the program, is empty")
-        if sum(len(word.encode()) + 3 for word in self.command) > MAX_COMMAND_BYTES:
+        if len(to_json(self.command)) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
 

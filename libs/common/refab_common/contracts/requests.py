@@ -63,6 +63,8 @@ class ListJobs(Query[JobPage]):
     name: str | None = None
     since: Time | None = None
     fold: bool = False
+    tried: bool = False
+    """Only jobs that have been on a worker."""
     after: str | None = None
     limit: int = Field(default=500, ge=1, le=1000)
 

@@ -1,7 +1,5 @@
 """The scheduler's inputs, and the one pass that follows them."""
 
-import numpy as np
-
 from refab_common.contracts import events
 from refab_common.contracts.base import Message, Reason
 from refab_common.contracts.jobs import Shape
@@ -9,7 +7,6 @@ from refab_common.contracts.requests import Changed, ChangeJob, SubmitJob, Submi
 from refab_common.core import Core, Restored, Tick, handles
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
-from refab_common.tree import capacity
 from refab_common.units import format_duration
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.claims import Claims
@@ -87,13 +84,11 @@ class SchedulerCore(Core):
 
     def _warnings(self, shape: Shape) -> tuple[str, ...]:
         nodes = self.lanes.nodes
-        if not nodes.ledgers or capacity(nodes.ledgers[0].node, shape):
-            return ()
         nodes.refresh()
-        everywhere, check = np.ones(len(nodes.ledgers), bool), LargeEnough()
-        if check.room(shape, nodes, everywhere).any():
+        ready, check = nodes.ready > 0, LargeEnough()
+        if not ready.any() or check.room(shape, nodes, ready)[ready].any():
             return ()
-        return (f"the job {check.explain(shape, nodes, everywhere).message}; it will wait for a larger node",)
+        return (f"the job {check.explain(shape, nodes, ready).message}; it will wait for a larger node",)
 
     @handles
     def change_job(self, request: ChangeJob) -> Changed:

@@ -36,7 +36,7 @@ class Scorer(Protocol):
 
 
 class NodeReady:
-    code = "no-nodes"
+    code = "node-not-ready"
 
     def room(self, shape: Shape, nodes: Nodes, among: Mask) -> Column:
         return nodes.ready * UNLIMITED

@@ -70,9 +70,11 @@ class Views:
         jobs: list[Job] = []
         size = 0
         for job in self._expand(submissions, query, after):
-            jobs.append(job)
             size += len(job.model_dump_json())
-            if len(jobs) == query.limit or size > PACKED_BYTES:
+            if jobs and size > PACKED_BYTES:
+                return JobPage(jobs=tuple(jobs), next=jobs[-1].id)
+            jobs.append(job)
+            if len(jobs) == query.limit:
                 return JobPage(jobs=tuple(jobs), next=job.id)
         more = len(submissions) == query.limit and not query.job
         return JobPage(jobs=tuple(jobs), next=job_id(submissions[-1].id, None) if more else None)
@@ -99,6 +101,8 @@ class Views:
         def others() -> Iterator[tuple[int, int, None, None]]:
             for submission in submissions:
                 indexes = Indexes.one(0) if submission.id in folded else self._unarchived(submission, query.state)
+                if query.tried:
+                    indexes &= Indexes.of((index, index) for index in self._book.tried_of.get(submission.id, ()))
                 seen = Indexes(((0, after[1]),)) if submission.id == after[0] else Indexes()
                 yield from ((submission.id, index, None, None) for index in indexes - seen)
 
@@ -140,7 +144,8 @@ class Views:
         state = next(state for state in ARRAY_STATES if counts[state])
         reason = submission.cancel_reason if state == "cancelled" else None
         if state in ("pending", "held"):
-            reason = self._live(submission, next(iter(self._unarchived(submission, state)))).reason
+            indexes = (state == "pending" and submission.waiting) or self._unarchived(submission, state)
+            reason = self._live(submission, next(iter(indexes))).reason
         elif state == "failed":
             first = self._archive.jobs([submission.id], (0, 0), "failed", 1)[0].job
             cause = first.reason or Reason(code="failed", message="failed")

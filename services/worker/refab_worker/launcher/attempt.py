@@ -185,4 +185,5 @@ class Attempt:
         if not self.peak or self._largest_child > processes.own_peak():
             self.peak = max(self.peak, self._largest_child)
         lengths = (output.length for output in self.outputs)
-        return [self.outcome, code if code >= 0 else 128 - code, "signal" if code < 0 else None, self.peak, *lengths]
+        detail = "its launcher was terminated" if self.outcome == "lost" else "signal" if code < 0 else None
+        return [self.outcome, code if code >= 0 else 128 - code, detail, self.peak, *lengths]

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -67,6 +68,8 @@ class Launcher:
         elif descriptor == self._signals:
             if signal.SIGTERM in os.read(descriptor, 4096):
                 self._terminated = True
+                if self._attempt:
+                    self._attempt.stop("lost")  # It may be the job's own doing, so it has to count.
                 self._order_end()
             if self._attempt and self._attempt.reap():
                 self._finish(self._attempt)
@@ -198,6 +201,8 @@ class Launcher:
 
 def main() -> None:
     processes.become_subreaper()
+    # The worker raises its own limit, which jobs should not inherit: `select` fails on high descriptors.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[3]), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     worker = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
