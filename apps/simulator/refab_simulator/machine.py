@@ -207,6 +207,8 @@ class Machine:
             if self._loading.get(key) is load:
                 self.content[key] = None if failed else image
                 error = "the emulated load failed" if failed else None
-                self._tell(effects.LoadEnded(region=where, seconds=device.load_time, error=error))
+                self._tell(
+                    effects.LoadEnded(region=where, image=self.content[key], seconds=device.load_time, error=error)
+                )
 
         self._world.later(device.load_time, done)

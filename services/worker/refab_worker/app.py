@@ -150,7 +150,14 @@ class Worker(Service[WorkerCore]):
         except Exception as error:  # A driver's fault fails the load, not the node.
             log.warning("loading %s on %s failed: %s", effect.image.name, effect.region, error)
             problem = (str(error) or repr(error))[:1000]
-        self.notify(effects.LoadEnded(region=effect.region, seconds=round(time.monotonic() - began, 6), error=problem))
+        self.notify(
+            effects.LoadEnded(
+                region=effect.region,
+                image=None if problem else effect.image,
+                seconds=round(time.monotonic() - began, 6),
+                error=problem,
+            )
+        )
 
     # The bus
 

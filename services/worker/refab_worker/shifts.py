@@ -177,7 +177,9 @@ class Shifts:
                 return fetch
             tried = False
             runs = [(run.ticket, run.job, run.attempt) for run in shift.fetching.pop(0).runs]
-            shift.link.order("run", dict(program) | {"environment": path and str(path)}, runs)
+            shift.link.order(
+                "run", program.model_dump(exclude={"terminal"}) | {"environment": path and str(path)}, runs
+            )
         return None
 
     async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:

@@ -41,6 +41,8 @@ class AllocationFailed(Event):
     job: str
     needs: Shape
     waiting: int
+    since: Time
+    """When `job` was submitted."""
     reason: Reason
 
 
@@ -51,6 +53,15 @@ class DemandChanged(Event):
     job: str | None
     needs: Shape
     waiting: int
+    since: Time | None = None
+
+
+class OwnImageUseChanged(Event):
+    """Whether a shape still has unfinished jobs, held ones too, that bring this file."""
+
+    shape: str
+    image: Image
+    in_use: bool
 
 
 class Batch(Model):
@@ -158,6 +169,34 @@ class ImageAdded(Event):
     image: Image
 
 
+class ImageRemoved(Event):
+    """By an operator, or because it is a user's own and has gone unused."""
+
+    image: str
+    """Its key."""
+
+
+class ImageQuarantined(Event):
+    """The image is not loaded anywhere. A null reason lifts that."""
+
+    image: str
+    """Its key."""
+    reason: Reason | None
+
+
+class RegionMarked(Event):
+    region: RegionId
+    barred: Reason | None
+    pinned: bool
+
+
+class AllocationAbandoned(Event):
+    """A whole region could not be prepared. Its job is to be placed again, elsewhere if that is possible."""
+
+    allocation: str
+    reason: Reason
+
+
 class BuildDeferred(Event):
     """Why a shape's functions are not there yet. The reason is null once the accelerator has nothing to add."""
 
@@ -178,7 +217,10 @@ class RegionUnlockRequested(Event):
 class ReprogramRequested(WorkerEvent):
     region: RegionId
     generation: int
-    image: Image
+    image: Image | None
+    """None asks only for a reset. The worker also resets before a load if somebody has had the whole region."""
+    allocation: str | None = None
+    """Set if a whole-region allocation, and not a lock, keeps others away."""
 
 
 class DeviceReprogrammed(Event):
@@ -208,14 +250,20 @@ class NodeLeaving(Event):
 
 
 class RegionReadBack(Event):
-    """What a region holds after a load was tried, or refused."""
+    """What a region holds, most often after a load was tried or refused."""
 
     region: RegionId
     worker: str
     generation: int
     image: Image | None
+    used_by: str | None = None
+    fault: str | None = None
+    requested: bool = True
+    """False if it answers no request: a health check, or the look after a whole-region job, found a change."""
     seconds: float = 0
     error: str | None = None
+    blames_image: bool = False
+    """The driver knows that the image is at fault. Otherwise either it or the region may be."""
 
 
 class JobStarted(Event):

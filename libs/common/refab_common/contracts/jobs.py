@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
-from refab_common.contracts.resources import FunctionCounts
+from refab_common.contracts.resources import FunctionCounts, Image
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.units import MIB
@@ -18,7 +18,7 @@ MAX_COMMAND_BYTES = 128 * 1024
 
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
-Outcome = Literal["exited", "time-limit", "stopped", "cannot-start", "missing-folder", "interrupted", "lost"]
+Outcome = Literal["exited", "time-limit", "idle", "stopped", "cannot-start", "missing-folder", "interrupted", "lost"]
 """How an attempt ended: `stopped` is by a cancel, `interrupted` by its worker leaving."""
 
 
@@ -37,7 +37,17 @@ class Resources(UserModel):
     cpus: Amount = 1
     memory_bytes: int = Field(default=128 * MIB, gt=0, le=2**60)
     gpus: Amount = 0
+    gpu_model: Text | None = Field(default=None, min_length=1, max_length=128)
+    """A part of the model's name, in any letter case."""
     functions: FunctionCounts = Field(default_factory=dict)
+    device_type: Text | None = Field(default=None, min_length=1, max_length=256)
+    """Asks for a whole region of this type, as it is."""
+    image: Image | None = None
+    """Asks for a whole region that holds this image."""
+
+    @property
+    def wants_whole_region(self) -> bool:
+        return bool(self.image or self.device_type)
 
     @model_validator(mode="after")
     def _can_be_carved(self) -> Self:
@@ -45,7 +55,22 @@ class Resources(UserModel):
             raise BadInput("cpus must be above 0")
         if self.gpus > 1 and self.gpus % 1:
             raise BadInput(f"gpus is a whole number, or a fraction below 1, not {self.gpus}")
+        if self.gpu_model and not self.gpus:
+            raise BadInput("a GPU model needs a number of GPUs too")
+        if self.functions and self.wants_whole_region:
+            raise BadInput("ask for functions, or for a whole region by image or device type, but not both")
+        if self.image and self.device_type not in (None, self.image.type):
+            raise BadInput(f"the image {self.image.name} fits {self.image.type}, not {self.device_type}")
         return self
+
+
+class Terminal(UserModel):
+    """The job runs on a pseudo-terminal, and all that it prints there is its stdout."""
+
+    rows: int = Field(default=24, ge=1, le=10_000)
+    columns: int = Field(default=80, ge=1, le=10_000)
+    idle_timeout: float = Field(default=1800, gt=0, le=10**9)
+    """Seconds without input or output after which the job is ended."""
 
 
 class JobSpec(Resources):
@@ -64,11 +89,14 @@ class JobSpec(Resources):
     rerun: bool = True
     """Whether it may run again when nobody knows how far an attempt got."""
     hold: bool = False
+    terminal: Terminal | None = None
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
         if not self.command[0]:
             raise BadInput("the command's first word, the program, is empty")
+        if self.terminal and (self.array or self.retries or self.rerun):
+            raise BadInput("a job on a terminal is a single one, with no retry and no rerun")
         if len(to_json(self.command)) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
@@ -112,6 +140,7 @@ class Program(Model):
     folder: str
     environment: Digest | None = None
     time_limit: float | None = None
+    terminal: Terminal | None = None
 
 
 class Attempt(Model):

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason, Time
 from refab_common.contracts.jobs import Job, JobSpec, State, Stream
-from refab_common.contracts.resources import Image, NodeState
+from refab_common.contracts.resources import Image, NodeState, RegionId
 
 # The scheduler
 
@@ -121,13 +121,18 @@ class NodeView(Model):
     gpus: Use
     labels: dict[str, str]
     devices: int
+    gpu_models: tuple[str, ...] = ()
+    isolation: str | None = None
 
 
 class RegionView(Model):
     index: int
     image: str | None
-    state: Literal["blank", "ready", "draining", "loading", "offline"]
+    state: Literal["blank", "ready", "draining", "loading", "offline", "held", "drained", "quarantined", "unhealthy"]
+    """A region is `held` while one job has the whole of it."""
     functions: dict[str, Use]
+    reason: str | None = None
+    pinned: bool = False
 
 
 class DeviceView(Model):
@@ -164,10 +169,56 @@ class AddImage(Command[Image]):
 
 class Images(Model):
     images: tuple[Image, ...]
+    quarantined: dict[str, Reason] = Field(default_factory=dict)
+    """By the image's key."""
 
 
 class ListImages(Query[Images]):
+    """The catalogue, and the own images of `owner`."""
+
     service = "accelerator"
+    owner: str | None = None
+
+
+class Files(Model):
+    digests: tuple[str, ...]
+
+
+class FindUnusedFiles(Query[Files]):
+    """Those of the files that no image has, be it in the catalogue or a user's own."""
+
+    service = "accelerator"
+    digests: tuple[Digest, ...] = Field(max_length=5000)
+
+
+class ChangeImage(Command[Done]):
+    """`resume` lifts a quarantine."""
+
+    service = "accelerator"
+    image: str
+    """Its name, in the catalogue or else among the user's own."""
+    action: Literal["remove", "resume"]
+    user: str
+
+
+class Regions(Model):
+    regions: tuple[RegionId, ...]
+
+
+class ChangeRegions(Command[Regions]):
+    """`drain` takes regions out of service, and `resume` lifts that or a quarantine. Running jobs are left alone.
+
+    `program` loads `image` once a region is idle, also on one that is pinned or drained.
+    """
+
+    service = "accelerator"
+    node: str
+    device: str
+    index: int | None = None
+    """None means all of the device's regions."""
+    action: Literal["pin", "unpin", "drain", "resume", "program"]
+    image: str | None = None
+    user: str
 
 
 # The monitor
@@ -221,6 +272,40 @@ class ReadFile(Query[FileChunk]):
     service = "gateway"
     digest: Digest
     offset: int = Field(default=0, ge=0)
+
+
+# A worker. The sender names it: `worker:NODE`.
+
+
+class TerminalChunk(Model):
+    model_config = OutputChunk.model_config
+
+    data: bytes
+    offset: int
+    """Where `data` begins. It is past the offset asked for if the worker no longer has those bytes."""
+    ended: bool = False
+    """The job has ended, and its logs have whatever is still unread."""
+
+
+class ReadTerminal(Query[TerminalChunk]):
+    """What a job's terminal shows, without the detour through the monitor. Waits up to `patience` seconds for some."""
+
+    job: str
+    offset: int = Field(default=0, ge=0)
+    patience: float = Field(default=0, ge=0, le=2)
+
+
+class WriteTerminal(Query[Done]):
+    """Keys, a new size, or both. It is no command: what people type is never stored."""
+
+    model_config = OutputChunk.model_config
+
+    job: str
+    offset: int = Field(default=0, ge=0)
+    """How many bytes were typed before these, so that a repeated request types nothing twice."""
+    data: bytes = Field(default=b"", max_length=65_536)
+    size: tuple[int, int] | None = None
+    """Rows and columns."""
 
 
 # Every service that has a core. The sender names it: `scheduler`, or `worker:NODE`.

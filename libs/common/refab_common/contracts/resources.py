@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import Amount, Digest, Model, Name
+from refab_common.contracts.base import Amount, Digest, Model, Name, Reason
 
 FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
 
@@ -19,6 +19,13 @@ class Image(Model):
     format: str | None = None
     uuid: str | None = None
     part: str | None = None
+    owner: str | None = None
+    """Set for a user's own file, which is known by its content and serves only jobs that bring it."""
+
+    @property
+    def key(self) -> str:
+        """Unique among all images, unlike the name of a user's own."""
+        return f"{self.owner}/{self.file}" if self.owner else self.name
 
 
 class Region(Model):
@@ -26,8 +33,25 @@ class Region(Model):
     image: Image | None = None
     generation: int = 0
     """The worker raises it whenever the content may have changed."""
+    used_by: str | None = None
+    """Who has had the whole region since its last reset. It is reset before it serves anyone else."""
+    fault: str | None = None
+    """What its health check reports."""
     state: Literal["ready", "draining", "locked"] = "ready"
     """A draining region gets no new allocations, and is locked for a load once it has none."""
+    barred: Reason | None = None
+    """Out of service, with the code `quarantined`, or `drained` by an operator."""
+    pinned: bool = False
+    """An operator has said that its image stays."""
+
+    @property
+    def in_service(self) -> bool:
+        return self.state == "ready" and not (self.barred or self.fault)
+
+    @property
+    def offers(self) -> FunctionCounts:
+        """The functions that anyone's jobs may use."""
+        return self.image.functions if self.image and not (self.image.owner or self.used_by) else {}
 
 
 class Device(Model):
@@ -43,6 +67,7 @@ class Gpu(Model):
     model: str
     address: str
     """What selects it in CUDA_VISIBLE_DEVICES."""
+    fault: str | None = None
 
 
 NodeState = Literal["ready", "unreachable", "leaving", "stopped"]
@@ -58,6 +83,8 @@ class Node(Model):
     labels: dict[str, str] = Field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
+    isolation: str | None = None
+    """What keeps a job from devices that it was not granted, such as `cgroup v2`. None if nothing does."""
 
 
 class RegionId(Model):
@@ -79,6 +106,21 @@ class Instance(Model):
     instance: int
 
 
+class WholeRegion(Model):
+    """A region for one job alone, which may load images on it itself."""
+
+    device: str
+    region: int
+    owner: str
+    image: Image | None = None
+    """What it must hold before the job starts. None takes it as it is."""
+    functions: dict[str, int] = Field(default_factory=dict)
+    """Those of the image that the job asked for."""
+
+    def is_prepared(self, region: Region) -> bool:
+        return region.used_by in (None, self.owner) and self.image in (None, region.image)
+
+
 class GpuShare(Model):
     gpu: str
     share: float
@@ -93,3 +135,9 @@ class Allocation(Model):
     memory_bytes: int
     gpus: tuple[GpuShare, ...] = ()
     instances: tuple[Instance, ...] = ()
+    whole: WholeRegion | None = None
+
+    @property
+    def regions(self) -> set[tuple[str, int]]:
+        """Each as its device's name and its index."""
+        return {(held.device, held.region) for held in (*self.instances, self.whole) if held}

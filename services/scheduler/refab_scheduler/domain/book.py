@@ -155,9 +155,10 @@ class Book:
                 tried[index] = Tried(submission.job_id(index), submission.id, index)
         return submission, [tried[index] for index in taken]
 
-    def head(self, queue: Queue) -> str:
+    def head(self, queue: Queue) -> tuple[str, float]:
+        """The id of the queue's first job, and when it was submitted."""
         submission = self.submissions[str(queue.submissions[0])]
-        return submission.job_id(submission.waiting.ranges[0][0])
+        return submission.job_id(submission.waiting.ranges[0][0]), submission.submitted_at
 
     def put_back(self, job: Tried) -> None:
         """A job has left its worker without finishing."""

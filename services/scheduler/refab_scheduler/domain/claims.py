@@ -116,16 +116,18 @@ class Claims:
             if verdict and verdict.code != line.failure:
                 line.failure, line.demand = verdict.code, waiting
                 reason = Reason(code=verdict.code, message=verdict.message)
-                job = self._book.head(queue)
+                job, since = self._book.head(queue)
                 failed = events.AllocationFailed(
-                    shape=queue.id, job=job, needs=line.shape, waiting=waiting, reason=reason
+                    shape=queue.id, job=job, needs=line.shape, waiting=waiting, since=since, reason=reason
                 )
                 self._core.emit(failed, line.cause)
         # Loads are planned by the job. For other shapes, a doubling or halving is news enough.
         changed = waiting != line.demand if line.shape.functions else waiting.bit_length() != line.demand.bit_length()
         if changed and (line.failure or not waiting):
             line.demand = waiting
-            head = self._book.head(queue) if waiting else None
-            self._core.emit(events.DemandChanged(shape=queue.id, job=head, needs=line.shape, waiting=waiting))
+            head, oldest = self._book.head(queue) if waiting else (None, None)
+            self._core.emit(
+                events.DemandChanged(shape=queue.id, job=head, needs=line.shape, waiting=waiting, since=oldest)
+            )
         if (line.failure, line.demand) != before:
             self._book.save_line(queue)

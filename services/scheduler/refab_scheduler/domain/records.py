@@ -56,7 +56,11 @@ class Submission:
     def program(self) -> Program:
         spec = self.spec
         return Program(
-            command=spec.command, folder=spec.folder, environment=self.environment, time_limit=spec.time_limit
+            command=spec.command,
+            folder=spec.folder,
+            environment=self.environment,
+            time_limit=spec.time_limit,
+            terminal=spec.terminal,
         )
 
     @property

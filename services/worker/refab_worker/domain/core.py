@@ -17,6 +17,7 @@ class WorkerSettings(Model):
     """The time between SIGTERM and SIGKILL."""
     queue_patience: Duration = 0.5
     """How long a job may run before those queued behind it are returned."""
+    health_interval: Duration = 30.0
 
 
 @dataclass(slots=True)

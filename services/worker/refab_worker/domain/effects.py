@@ -50,9 +50,22 @@ class ForgetShift:
 
 @dataclass(slots=True)
 class LoadImage:
+    """With `reset`, reset first. With no image, only reset, and see whether `kept` is still there."""
+
     region: RegionId
-    image: Image
+    image: Image | None
     cause: str
+    reset: bool = False
+    kept: Image | None = None
+
+
+@dataclass(slots=True)
+class InspectRegion:
+    """A job has had the whole region: see whether `expected` is still there, after a reset if it hung."""
+
+    region: RegionId
+    expected: Image | None
+    reset: bool
 
 
 @dataclass(slots=True)
@@ -96,8 +109,30 @@ class NodeProbed(Notice):
 
 class LoadEnded(Notice):
     region: RegionId
+    image: Image | None
+    """What was read back."""
     seconds: float
     error: str | None = None
+    blames_image: bool = False
+
+
+class RegionInspected(Notice):
+    region: RegionId
+    image: Image | None
+    fault: str | None = None
+
+
+class RegionChecked(Notice):
+    """A health check found something other than what the core believes. It is dropped if the generation has moved on."""
+
+    region: RegionId
+    generation: int
+    image: Image | None
+    fault: str | None
+
+
+class GpusChecked(Notice):
+    faults: dict[str, str]
 
 
 class Leave(Notice):
