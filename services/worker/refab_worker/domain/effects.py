@@ -123,7 +123,7 @@ class RegionInspected(Notice):
 
 
 class RegionChecked(Notice):
-    """A health check found something other than what the core believes. It is dropped if the generation has moved on."""
+    """A health check found other than what the core believes. It is dropped if the generation has moved on."""
 
     region: RegionId
     generation: int
