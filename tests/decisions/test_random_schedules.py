@@ -104,6 +104,6 @@ def test_every_job_ends_and_nothing_is_left_allocated(seed):
     recorded = {(job.id, attempt.number) for job in jobs for attempt in job.attempts}
     assert {(run.job, run.attempt) for run in cluster.executions} <= recorded
     assert {region.state for device in cluster.devices() for region in device.regions} <= {"ready", "blank"}
-    assert set(cluster.parts["scheduler"].stored) == {"counters", "nodes", "receipts"}
+    assert set(cluster.parts["scheduler"].stored) == {"counters", "images", "nodes", "receipts"}
     assert not cluster.parts["inventory"].core.allocations
     assert not cluster.parts["accelerator"].core.demands

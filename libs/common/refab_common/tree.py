@@ -1,6 +1,8 @@
 """Fit arithmetic: what is free on a node, how much of a request it can take, and whether a claim still fits."""
 
-from collections.abc import Callable, Container, Iterator
+import re
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import lru_cache
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Resources
@@ -14,6 +16,13 @@ WHOLE = 1000
 
 def millis(amount: float) -> int:
     return round(amount * WHOLE)
+
+
+@lru_cache(4096)
+def is_model(model: str, wanted: str | None) -> bool:
+    """`A10` names `NVIDIA A10` and `A10G`, but not `A100`. Choices are joined by `|`."""
+    choices = "|".join(re.escape(choice.strip()) for choice in (wanted or "").split("|") if choice.strip())
+    return not choices or bool(re.search(rf"(?<![a-z0-9])(?:{choices})(?!(?<=[0-9])[0-9])", model, re.IGNORECASE))
 
 
 def regions_of(node: Node) -> Iterator[tuple[Device, Region]]:
@@ -45,6 +54,8 @@ class Ledger:
         self._millicpus = self._memory = 0
         self.gpu_millis: dict[str, int] = {}
         self.taken: dict[RegionKey, set[tuple[str, int]]] = {}
+        self.held: dict[RegionKey, Allocation] = {}
+        """Regions that one job has whole."""
         self.allocations: dict[str, Allocation] = {}
         self.describe(node)
 
@@ -52,6 +63,8 @@ class Ledger:
         self.node = node
         self.total_millicpus = millis(node.cpus)
         self.regions = {(device.name, region.index): region for device, region in regions_of(node)}
+        self.types = {device.name: device.type for device in node.devices if not device.fixed}
+        """Of the devices that may be reprogrammed."""
 
     @property
     def free_millicpus(self) -> int:
@@ -64,12 +77,16 @@ class Ledger:
     def add(self, allocation: Allocation) -> None:
         self.allocations[allocation.id] = allocation
         self._count(allocation, 1)
+        if whole := allocation.whole:
+            self.held[whole.device, whole.region] = allocation
         for held in allocation.instances:
             self.taken.setdefault((held.device, held.region), set()).add((held.function, held.instance))
 
     def remove(self, allocation: Allocation) -> None:
         del self.allocations[allocation.id]
         self._count(allocation, -1)
+        if whole := allocation.whole:
+            self.held.pop((whole.device, whole.region), None)
         for held in allocation.instances:
             self.taken[held.device, held.region].discard((held.function, held.instance))
 
@@ -80,21 +97,23 @@ class Ledger:
             self.gpu_millis[part.gpu] = self.gpu_millis.get(part.gpu, 0) + sign * millis(part.share)
 
     def is_idle(self, region: RegionKey) -> bool:
-        return not self.taken.get(region)
+        return not (self.taken.get(region) or region in self.held)
 
     def lump_room(self, needs: Resources) -> int:
         room = min(self.free_millicpus // millis(needs.cpus), self.free_memory // needs.memory_bytes)
         return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
 
     def gpu_room(self, needs: Resources) -> int:
-        shares = sum(free // min(millis(needs.gpus), WHOLE) for free in self._free_gpus().values())
+        shares = sum(free // min(millis(needs.gpus), WHOLE) for free in self.free_gpus(needs.gpu_model).values())
         return shares // max(1, int(needs.gpus))
 
     def function_room(self, needs: Resources, barred: Container[RegionKey] = ()) -> int:
         return min(len(self.free_instances(name, barred)) // count for name, count in needs.functions.items())
 
     def fits(self, needs: Resources) -> bool:
-        return self.lump_room(needs) > 0 and (not needs.functions or self.function_room(needs) > 0)
+        if not self.lump_room(needs) or (needs.functions and not self.function_room(needs)):
+            return False
+        return not needs.wants_whole_region or bool(self.free_regions(needs))
 
     def fits_without(self, needs: Resources, allocations: list[Allocation]) -> bool:
         for allocation in allocations:
@@ -106,35 +125,60 @@ class Ledger:
 
     def offers(self, function: str) -> int:
         """Instances in loaded images, busy ones too."""
-        images = (region.image for region in self.regions.values() if region.state != "locked")
-        return sum(image.functions.get(function, 0) for image in images if image)
+        return sum(
+            region.offers.get(function, 0)
+            for key, region in self.regions.items()
+            if not (region.state == "locked" or region.barred or region.fault or key in self.held)
+        )
 
     def free_instances(self, function: str, barred: Container[RegionKey] = ()) -> list[tuple[RegionKey, int]]:
         """Those of the busiest regions come first, so that the others stay free to be reprogrammed."""
         free = [
             (key, number)
             for key, region in self.regions.items()
-            if region.image and region.state == "ready" and key not in barred
-            for number in range(region.image.functions.get(function, 0))
+            if (count := region.offers.get(function)) and region.in_service
+            if key not in barred and key not in self.held
+            for number in range(count)
             if (function, number) not in self.taken.get(key, ())
         ]
         return sorted(free, key=lambda instance: -len(self.taken.get(instance[0], ())))
 
-    def pick_instances(self, needs: Resources, barred: Container[RegionKey] = ()) -> tuple[Instance, ...]:
+    def pick_instances(
+        self, needs: Resources, barred: Container[RegionKey] = (), preferred: Sequence[RegionKey] = ()
+    ) -> tuple[Instance, ...]:
+        def liking(instance: tuple[RegionKey, int]) -> int:
+            return preferred.index(instance[0]) if instance[0] in preferred else len(preferred)
+
         return tuple(
             Instance(device=key[0], region=key[1], generation=self.regions[key].generation, function=name, instance=at)
             for name, count in needs.functions.items()
-            for key, at in self.free_instances(name, barred)[:count]
+            for key, at in sorted(self.free_instances(name, barred), key=liking)[:count]
         )
 
-    def pick_gpus(self, needs: Resources) -> tuple[GpuShare, ...]:
+    def whole_regions(self, needs: Resources) -> list[RegionKey]:
+        """Those that a job could have whole, busy ones too. It may load what it likes, so none is fixed or pinned."""
+        wanted = needs.image.type if needs.image else needs.device_type
+        return [
+            key
+            for key, region in self.regions.items()
+            if self.types.get(key[0]) == wanted and not (region.pinned or region.barred or region.fault)
+        ]
+
+    def free_regions(self, needs: Resources, barred: Container[RegionKey] = ()) -> list[RegionKey]:
+        ready = (key for key in self.whole_regions(needs) if self.regions[key].state == "ready")
+        return [key for key in ready if self.is_idle(key) and key not in barred]
+
+    def pick_gpus(self, needs: Resources, preferred: Container[str] = ()) -> tuple[GpuShare, ...]:
         """The fullest that fit, so that whole GPUs stay whole."""
-        share, free = min(needs.gpus, 1), self._free_gpus()
-        fitting = sorted((name for name in free if free[name] >= millis(share)), key=free.__getitem__)
+        share, free = min(needs.gpus, 1), self.free_gpus(needs.gpu_model)
+        fitting = [name for name in free if free[name] >= millis(share)]
+        fitting.sort(key=lambda name: (name not in preferred, free[name]))
         return tuple(GpuShare(gpu=name, share=share) for name in fitting[: max(1, int(needs.gpus))])
 
-    def _free_gpus(self) -> dict[str, int]:
-        return {gpu.name: WHOLE - self.gpu_millis.get(gpu.name, 0) for gpu in self.node.gpus}
+    def free_gpus(self, model: str | None = None) -> dict[str, int]:
+        """The free thousandths of each GPU that works."""
+        usable = (gpu.name for gpu in self.node.gpus if not gpu.fault and is_model(gpu.model, model))
+        return {name: WHOLE - self.gpu_millis.get(name, 0) for name in usable}
 
     def obstacle(self, claim: Allocation) -> Reason | None:
         """Why the allocation cannot be added."""
@@ -143,8 +187,12 @@ class Ledger:
             return Reason(code="node-not-ready", message=f"{name} is not ready, or has a new worker")
         if millis(claim.cpus) > self.free_millicpus or claim.memory_bytes > self.free_memory:
             return Reason(code="node-full", message=f"{name} has too few CPUs or too little memory free")
-        if any(millis(part.share) > self._free_gpus().get(part.gpu, 0) for part in claim.gpus):
+        if any(millis(part.share) > self.free_gpus().get(part.gpu, 0) for part in claim.gpus):
             return Reason(code="gpus-busy", message=f"a GPU of {name} is taken")
+        if whole := claim.whole:
+            needs = Resources(device_type=whole.image.type if whole.image else self.types.get(whole.device, "-"))
+            if (whole.device, whole.region) not in self.free_regions(needs):
+                return Reason(code="regions-busy", message=f"{name}/{whole.device}/{whole.region} is taken or gone")
         for wanted in claim.instances:
             key = (wanted.device, wanted.region)
             region = self.regions.get(key)

@@ -1,6 +1,7 @@
 """What a job is, and what becomes of it."""
 
 import hashlib
+import math
 import re
 from functools import cached_property
 from typing import Annotated, Literal, Self
@@ -38,7 +39,7 @@ class Resources(UserModel):
     memory_bytes: int = Field(default=128 * MIB, gt=0, le=2**60)
     gpus: Amount = 0
     gpu_model: Text | None = Field(default=None, min_length=1, max_length=128)
-    """A part of the model's name, in any letter case."""
+    """A part of the model's name, in any letter case; or several, joined by `|`."""
     functions: FunctionCounts = Field(default_factory=dict)
     device_type: Text | None = Field(default=None, min_length=1, max_length=256)
     """Asks for a whole region of this type, as it is."""
@@ -111,12 +112,21 @@ class Shape(Resources):
     namespace: str
     priority: int = 0
     rerun: bool = True
+    time_limit: float | None = None
+    estimate: float | None = None
+    """Rounded to a quarter of a doubling, so that jobs which differ a little still share a queue."""
 
     @classmethod
     def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
         fields = {name: getattr(spec, name) for name in cls.model_fields if name in JobSpec.model_fields}
         fields["functions"] = dict(sorted(spec.functions.items()))
+        fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
         return cls(**fields, owner=owner, namespace=namespace)
+
+    @property
+    def duration(self) -> float | None:
+        """Seconds that a job is expected to run, by its submitter's word."""
+        return self.time_limit if self.estimate is None else min(self.estimate, self.time_limit or self.estimate)
 
     @cached_property
     def id(self) -> str:

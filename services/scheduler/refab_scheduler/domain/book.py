@@ -14,7 +14,7 @@ from refab_common.contracts.requests import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound
 from refab_common.indexes import Indexes
-from refab_scheduler.domain.queues import Queue
+from refab_scheduler.domain.queues import LAST, Queue, Rank
 from refab_scheduler.domain.records import Counters, Line, Receipt, Submission, Tried
 
 Ending = Literal["succeeded", "failed", "cancelled"]
@@ -100,11 +100,12 @@ class Book:
         shape, indexes = Shape.of(spec, request.owner, request.namespace), Indexes.parse(spec.array or "0")
         if shape.id not in self.queues:
             self.queues[shape.id] = Queue(shape.id, self._lines.put(shape.id, Line(shape, self._core.cause)))
-        self.queues[shape.id].unfinished += 1
+        self._count_unfinished(self.queues[shape.id], 1)
         self.count().submission += 1
         number, size = self.counters.submission, len(indexes)
         submission = Submission(number, spec, request.environment, request.owner, shape.id, now, size)
         self.tried_of[number] = {}
+        self._save(submission)
         self._core.emit(events.JobSubmitted(job=str(number), jobs=size, owner=request.owner, shape=shape.id, spec=spec))
         if spec.hold:
             submission.changed_by = request.owner
@@ -141,7 +142,13 @@ class Book:
         listed = at < len(queue.submissions) and queue.submissions[at] == submission.id
         if listed != bool(submission.waiting):
             queue.submissions[at : at + listed] = [] if listed else [submission.id]
+            queue.rank = self.rank(queue, 0) if queue.submissions else LAST
         self.touch(queue)
+
+    def rank(self, queue: Queue, position: int) -> Rank:
+        shape, submission = queue.shape, self.submissions[str(queue.submissions[position])]
+        delay = (shape.duration or 0) if shape.functions else 0
+        return -shape.priority, submission.submitted_at + delay, submission.id
 
     def take(self, queue: Queue, count: int) -> tuple[Submission, list[Tried]]:
         """Up to `count` jobs of the queue's oldest submission."""
@@ -229,12 +236,17 @@ class Book:
             return
         self.submissions.drop(str(submission.id))
         del self.tried_of[submission.id]
-        queue = self.queues[submission.shape]
-        queue.unfinished -= 1
-        self.touch(queue)
+        self._count_unfinished(self.queues[submission.shape], -1)
         columns = ("id", "owner", "name", "submitted_at", "succeeded", "failed", "cancelled")
         row = {column: getattr(submission, column) for column in columns}
         self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())
+
+    def _count_unfinished(self, queue: Queue, change: int) -> None:
+        before, image = queue.unfinished, queue.shape.image
+        queue.unfinished += change
+        self.touch(queue)
+        if image and image.owner and not (before and queue.unfinished):
+            self._core.emit(events.OwnImageUseChanged(shape=queue.id, image=image, in_use=not before))
 
     def _save(self, submission: Submission) -> None:
         self.submissions.put(str(submission.id), submission)

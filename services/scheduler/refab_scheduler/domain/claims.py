@@ -45,10 +45,17 @@ class Claims:
                 self._book.touch(queue)
 
     def _claim(self, queue: Queue, wanted: int) -> None:
-        chosen = self._placement.choose(queue.shape, self._lanes.nodes, wanted)
-        if allocations := [self._lanes.propose(queue, ledger) for ledger in chosen]:
+        allocations: list[Allocation] = []
+        for way in self._lanes.catalogue.ways(queue.shape):
+            while len(allocations) < wanted:
+                count = 1 if way.functions else wanted - len(allocations)
+                chosen = self._placement.choose(way, self._lanes.nodes, count)
+                allocations += [self._lanes.propose(queue, way, ledger) for ledger in chosen]
+                if len(chosen) < count:
+                    break
+        if allocations:
             self._proposed.append((queue, allocations))
-        queue.full = len(chosen) < wanted
+        queue.full = len(allocations) < wanted
         self._looked_at.add(queue.id)
         self._earmark(queue)
 
@@ -62,8 +69,10 @@ class Claims:
     def _drop_used_keeps(self, queue: Queue) -> None:
         for key, keep in list(self._lanes.keeps.items()):
             region = keep.region
-            if keep.shape == queue.id and not (
-                queue.unplaced and self._lanes.nodes[region.node].is_idle((region.device, region.index))
+            if (
+                keep.shape == queue.id
+                and not keep.avoided
+                and not (queue.unplaced and self._lanes.nodes[region.node].is_idle((region.device, region.index)))
             ):
                 self._lanes.keeps.drop(key)
                 self._lanes.free(region.node)
@@ -108,26 +117,28 @@ class Claims:
 
     def _announce_demand(self, queue: Queue) -> None:
         line, waiting = queue.line, queue.unplaced
-        before = (line.failure, line.demand)
+        before, needs = (line.failure, line.demand, line.deferred), self._lanes.catalogue.ways(queue.shape)[-1]
         if not waiting:
             line.failure = line.deferred = None
         elif queue.full and (line.failure is None or queue.id in self._looked_at):
-            verdict = self._placement.verdict(queue.shape, self._lanes.nodes)
+            verdict = self._placement.verdict(needs, self._lanes.nodes)
             if verdict and verdict.code != line.failure:
                 line.failure, line.demand = verdict.code, waiting
                 reason = Reason(code=verdict.code, message=verdict.message)
                 job, since = self._book.head(queue)
                 failed = events.AllocationFailed(
-                    shape=queue.id, job=job, needs=line.shape, waiting=waiting, since=since, reason=reason
+                    shape=queue.id, job=job, needs=needs, waiting=waiting, since=since, reason=reason
                 )
                 self._core.emit(failed, line.cause)
         # Loads are planned by the job. For other shapes, a doubling or halving is news enough.
-        changed = waiting != line.demand if line.shape.functions else waiting.bit_length() != line.demand.bit_length()
+        changed = (
+            waiting != line.demand
+            if needs.functions or needs.wants_whole_region
+            else waiting.bit_length() != line.demand.bit_length()
+        )
         if changed and (line.failure or not waiting):
             line.demand = waiting
             head, oldest = self._book.head(queue) if waiting else (None, None)
-            self._core.emit(
-                events.DemandChanged(shape=queue.id, job=head, needs=line.shape, waiting=waiting, since=oldest)
-            )
-        if (line.failure, line.demand) != before:
+            self._core.emit(events.DemandChanged(shape=queue.id, job=head, needs=needs, waiting=waiting, since=oldest))
+        if (line.failure, line.demand, line.deferred) != before:
             self._book.save_line(queue)

@@ -4,11 +4,13 @@ from refab_common.contracts import events
 from refab_common.contracts.base import Message, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.requests import Changed, ChangeJob, SubmitJob, Submitted
+from refab_common.contracts.resources import RegionId
 from refab_common.core import Core, Restored, Tick, handles
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_common.units import format_duration
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.catalogue import Catalogue
 from refab_scheduler.domain.claims import Claims
 from refab_scheduler.domain.dispatch import Dispatch
 from refab_scheduler.domain.endings import end_attempt
@@ -33,7 +35,8 @@ class SchedulerCore(Core):
         super().__init__(settings)
         self.settings, self.placement = settings, placement or Placement()
         self.book = Book(self)
-        self.lanes = Lanes(self, self.book)
+        self.catalogue = Catalogue(self, settings.flow)
+        self.lanes = Lanes(self, self.book, self.catalogue)
 
     def reindex(self) -> None:
         self.book.reindex()
@@ -187,6 +190,41 @@ class SchedulerCore(Core):
             queue.line.deferred = event.reason
             self.book.save_line(queue)
 
+    @handles
+    def allocation_abandoned(self, event: events.AllocationAbandoned) -> None:
+        if (lane := self.lanes.by_id.get(event.allocation)) and (whole := lane.slot.allocation.whole):
+            region = RegionId(node=lane.slot.allocation.node, device=whole.device, index=whole.region)
+            until = self.now + self.settings.region_keep
+            self.lanes.keeps.put(f"{region} {lane.queue.id}", Keep(region, lane.queue.id, until, avoided=True))
+            self.lanes.close(lane)
+
+    @handles
+    def image_added(self, event: events.ImageAdded) -> None:
+        if not event.image.owner:
+            self.catalogue.images.put(event.image.key, event.image)
+        self._mark_image(event.image.key, None)
+
+    @handles
+    def image_removed(self, event: events.ImageRemoved) -> None:
+        self.catalogue.images.drop(event.image)
+        named = any(queue.shape.image and queue.shape.image.key == event.image for queue in self.book.queues.values())
+        removed = Reason(code="no-image", message="its image has been removed")
+        self._mark_image(event.image, removed if named else None)
+
+    @handles
+    def image_quarantined(self, event: events.ImageQuarantined) -> None:
+        self._mark_image(event.image, event.reason)
+
+    def _mark_image(self, key: str, reason: Reason | None) -> None:
+        if reason:
+            self.catalogue.unusable.put(key, reason)
+        else:
+            self.catalogue.unusable.drop(key)
+        for queue in self.book.queues.values():
+            if queue.shape.functions or queue.shape.image:
+                queue.full = False
+                self.book.touch(queue)
+
     # From workers
 
     @handles
@@ -194,6 +232,7 @@ class SchedulerCore(Core):
         if job := self.lanes.current(event.job, event.ticket):
             self.lanes.settle_recall(job)
             job.started_at = event.at
+            self.lanes.begin(job)
             self.book.tried.put(job.id, job)
 
     @handles

@@ -5,7 +5,7 @@ from itertools import islice, takewhile
 
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.lanes import Lanes
-from refab_scheduler.domain.queues import Lane, Queue, Rank
+from refab_scheduler.domain.queues import LAST, Lane, Queue, Rank
 from refab_scheduler.domain.records import Submission, Tried
 from refab_scheduler.domain.settings import SchedulerSettings
 
@@ -16,8 +16,6 @@ MAX_JOBS_ON_WORKERS = 80_000
 """Their reports are what the scheduler can fall behind by."""
 
 GROWTH = 8
-
-LAST: Rank = (2**63, 0)
 
 
 class Dispatch:
@@ -54,7 +52,7 @@ class Dispatch:
                 self._lanes.recall(lane.recallable())
             elif lane.jobs:
                 queue.shallow[lane.id] = lane
-        idle = [lane for lane in queue.spare.values() if lane.slot.state == "open"]
+        idle = [lane for lane in queue.spare.values() if lane.slot.state == "open" and not self._is_loading(lane)]
         for at, lane in enumerate(idle):
             # What is left after one job for each of the other spare lanes is shared out.
             share = 1 + max(0, queue.waiting - len(queue.spare)) // max(len(queue.lanes), len(idle) - at)
@@ -88,14 +86,20 @@ class Dispatch:
         idle = (lane for lane in queue.spare.values() if lane.slot.state == "open")
         for lane in list(islice(idle, max(0, wanted))):
             # A region that looks busy cannot be planned with, so lanes with functions never linger.
-            if lane.slot.served and not lane.slot.allocation.instances:
+            if lane.slot.served and not lane.slot.allocation.regions:
                 self._lingering.setdefault(lane, self._now + self._settings.linger)
             else:
                 self._lanes.close(lane)
 
+    def _is_loading(self, lane: Lane) -> bool:
+        if not (whole := lane.slot.allocation.whole) or not self._usable(lane):
+            return False
+        regions = self._lanes.nodes[lane.slot.allocation.node].regions
+        return not whole.is_prepared(regions[whole.device, whole.region])
+
     def _depth(self, lane: Lane) -> int:
         line = lane.queue.line
-        if lane.slow or line.runtime is None or not line.shape.rerun:
+        if lane.slow or lane.slot.allocation.whole or line.runtime is None or not line.shape.rerun:
             return 1
         worthwhile = int(self._settings.queue_horizon / max(line.runtime, 1e-6))
         # A lane's depth grows with what it has run, so that no one step fills thousands of lanes to the brim.
@@ -107,11 +111,21 @@ class Dispatch:
         ledger = self._lanes.nodes[allocation.node]
         if ledger.node.state != "ready" or lane.spent or lane.slot.served >= MAX_JOBS_PER_LANE:
             return False
+        if any(gpu.fault for gpu in ledger.node.gpus for part in allocation.gpus if part.gpu == gpu.name):
+            return False
+        if whole := allocation.whole:
+            # The job may change what the region holds, so no other follows it.
+            region = ledger.regions.get((whole.device, whole.region))
+            return not lane.slot.served and region is not None and not (region.barred or region.fault)
         regions = ((ledger.regions.get((held.device, held.region)), held) for held in allocation.instances)
         # A lane that was granted just before a drain still runs the job that it was claimed for.
         states = ("ready",) if lane.slot.served else ("ready", "draining")
         return all(
-            region and region.state in states and region.generation == held.generation for region, held in regions
+            region
+            and region.state in states
+            and region.generation == held.generation
+            and not (region.barred or region.fault)
+            for region, held in regions
         )
 
     def _feed(self, lane: Lane, count: int) -> bool:
@@ -131,7 +145,7 @@ class Dispatch:
     def _limit(self, lane: Lane) -> Rank:
         """The rank of the first waiting job of another shape that could start if the lane closed."""
         queue = lane.queue
-        newest = (-queue.shape.priority, queue.submissions[-1])
+        newest = self._book.rank(queue, -1)
         for rival in self._rivals:
             if rival is not queue and rival.unplaced:
                 if rival.rank > newest:
@@ -144,7 +158,8 @@ class Dispatch:
         allocation = lane.slot.allocation
         if rival.earmark == allocation.node and rival.shape.priority > lane.queue.shape.priority:
             return True
-        return self._lanes.nodes[allocation.node].fits_without(rival.shape, [allocation])
+        ledger = self._lanes.nodes[allocation.node]
+        return any(ledger.fits_without(way, [allocation]) for way in self._lanes.catalogue.ways(rival.shape))
 
     def _recall_for_higher_priorities(self) -> None:
         for rival in self._rivals:

@@ -47,6 +47,8 @@ def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reaso
         case "time-limit":
             limit = format_duration(time_limit or 0)
             return Reason(code="time-limit", message=f"reached its time limit of {limit} on {node}")
+        case "idle":
+            return Reason(code="idle", message=f"its terminal on {node} was idle for too long")
         case "interrupted":
             return Reason(code="interrupted", message=f"the worker on {node} stopped")
         case outcome:

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refab_common.contracts.jobs import Shape
-from refab_common.tree import WHOLE, Ledger, millis
+from refab_common.tree import WHOLE, Ledger, RegionKey, millis
 from refab_common.units import format_size, plural
 from refab_scheduler.domain.nodes import Column, Mask, Nodes
+from refab_scheduler.domain.regions import Cost, region_costs
 
 UNLIMITED = 2**31
 WAIT = "it starts when running jobs end"
@@ -92,6 +93,57 @@ class FunctionFree:
         return Rejection(message, WAIT)
 
 
+class RegionOfType:
+    code = "no-device"
+
+    def room(self, shape: Shape, nodes: Nodes, among: Mask) -> Column | None:
+        if not shape.wants_whole_region:
+            return None
+        return nodes.each(among & (nodes.regions > 0), lambda ledger: len(ledger.whole_regions(shape)))
+
+    def explain(self, shape: Shape, nodes: Nodes, among: Mask) -> Rejection:
+        wanted = shape.image.type if shape.image else shape.device_type
+        return Rejection(f"no ready node has a region of type {wanted} in service", "`refab devices` lists them")
+
+
+class ImageUsable:
+    code = "image-quarantined"
+
+    def room(self, shape: Shape, nodes: Nodes, among: Mask) -> Column | None:
+        return nodes.ready * 0 if shape.image and shape.image.key in nodes.unusable_images else None
+
+    def explain(self, shape: Shape, nodes: Nodes, among: Mask) -> Rejection:
+        assert shape.image
+        return Rejection(nodes.unusable_images[shape.image.key].message, "`refab images resume` lifts a quarantine")
+
+
+class RegionFree:
+    code = "regions-busy"
+
+    def room(self, shape: Shape, nodes: Nodes, among: Mask) -> Column | None:
+        if not shape.wants_whole_region:
+            return None
+        return nodes.each(among, lambda ledger: len(ledger.free_regions(shape, nodes.barred(ledger.node.name, shape))))
+
+    def explain(self, shape: Shape, nodes: Nodes, among: Mask) -> Rejection:
+        return Rejection("needs a whole region, and all are in use", WAIT)
+
+
+class PackRegions:
+    def score(self, shape: Shape, nodes: Nodes, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        if not shape.functions:
+            return np.zeros(len(rows))
+        best = [min(free_region_costs(shape, nodes, nodes.ledgers[row]).values()) for row in rows.tolist()]
+        order = sorted(set(best), reverse=True)
+        return np.array([float(order.index(cost)) for cost in best])
+
+
+def free_region_costs(shape: Shape, nodes: Nodes, ledger: Ledger) -> dict[RegionKey, Cost]:
+    barred = nodes.barred(ledger.node.name, shape)
+    regions = [key for name in shape.functions for key, _ in ledger.free_instances(name, barred)]
+    return region_costs(dict.fromkeys(regions), nodes.busy(ledger), shape.duration or 0)
+
+
 class NotEarmarked:
     code = "higher-priority-waits"
 
@@ -150,7 +202,7 @@ class SpareAccelerators:
     """Keep plain jobs off the CPUs that accelerator jobs will need."""
 
     def score(self, shape: Shape, nodes: Nodes, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-        plain = not (shape.gpus or shape.functions)
+        plain = not (shape.gpus or shape.functions or shape.wants_whole_region)
         return np.where(nodes.gpus[rows] + nodes.regions[rows] == 0, float(plain), 0.0)
 
 
@@ -162,11 +214,14 @@ def describe_functions(shape: Shape) -> str:
 FILTERS: tuple[Filter, ...] = (
     NodeReady(),
     LargeEnough(),
+    ImageUsable(),
+    RegionOfType(),
     FunctionLoaded(),
     FunctionFree(),
+    RegionFree(),
     GpusFree(),
     CpusFree(),
     MemoryFree(),
     NotEarmarked(),
 )
-SCORERS: tuple[tuple[Scorer, float], ...] = ((SpareAccelerators(), 2.0), (Pack(), 1.0))
+SCORERS: tuple[tuple[Scorer, float], ...] = ((PackRegions(), 4.0), (SpareAccelerators(), 2.0), (Pack(), 1.0))

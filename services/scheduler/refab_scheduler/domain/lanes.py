@@ -4,25 +4,28 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from refab_common.contracts import events
-from refab_common.contracts.jobs import MAX_COMMAND_BYTES
-from refab_common.contracts.resources import Allocation, Node
+from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
+from refab_common.contracts.resources import Allocation, Node, WholeRegion
 from refab_common.core import Core, Records
-from refab_common.tree import Ledger
+from refab_common.tree import Ledger, RegionKey
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.catalogue import Catalogue
+from refab_scheduler.domain.filters import free_region_costs
 from refab_scheduler.domain.nodes import Nodes
 from refab_scheduler.domain.queues import Lane, Queue
 from refab_scheduler.domain.records import Keep, Slot, Submission, Tried
 
 
 class Lanes:
-    def __init__(self, core: Core, book: Book) -> None:
-        self._core, self._book = core, book
+    def __init__(self, core: Core, book: Book, catalogue: Catalogue) -> None:
+        self._core, self._book, self.catalogue = core, book, catalogue
         self._slots = Records(core, "slots", Slot)
         self._nodes = Records(core, "nodes", Node)
         self.keeps = Records(core, "keeps", Keep)
 
     def reindex(self) -> None:
-        self.nodes = Nodes(self.keeps)
+        self.nodes = Nodes(self.keeps, self.catalogue.unusable)
+        self.nodes.busy = self._busy
         self.by_id: dict[str, Lane] = {}
         self.touched: dict[str, Lane] = {}
         """Lanes that the next pass must look at."""
@@ -49,8 +52,28 @@ class Lanes:
     def on(self, node: str) -> list[Lane]:
         return [self.by_id[allocation] for allocation in self.nodes[node].allocations]
 
-    def propose(self, queue: Queue, ledger: Ledger) -> Allocation:
-        shape, node = queue.shape, ledger.node
+    def _busy(self, ledger: Ledger) -> dict[RegionKey, list[float]]:
+        busy: dict[RegionKey, list[float]] = {}
+        for allocation in ledger.allocations.values():
+            lane = self.by_id[allocation.id]
+            left = lane.slot.since + (lane.queue.shape.duration or 0) - self._core.now
+            for key in allocation.regions if lane.slot.state != "closing" else ():
+                busy.setdefault(key, []).append(max(0, left))
+        return busy
+
+    def _pick_region(self, queue: Queue, shape: Shape, ledger: Ledger) -> WholeRegion:
+        def cost(whole: WholeRegion) -> tuple[bool, bool, bool]:
+            region = ledger.regions[whole.device, whole.region]
+            return not whole.is_prepared(region), bool(region.offers), region.image is not None
+
+        wanted = {"owner": shape.owner, "image": shape.image, "functions": queue.shape.functions}
+        free = ledger.free_regions(shape, self.nodes.barred(ledger.node.name, shape))
+        return min((WholeRegion.model_validate(wanted | {"device": d, "region": r}) for d, r in free), key=cost)
+
+    def propose(self, queue: Queue, shape: Shape, ledger: Ledger) -> Allocation:
+        node = ledger.node
+        costs = free_region_costs(shape, self.nodes, ledger) if shape.functions else {}
+        liked = sorted(costs, key=costs.__getitem__)
         self._book.count().allocation += 1
         allocation = Allocation(
             id=f"a{self._book.counters.allocation}",
@@ -60,9 +83,10 @@ class Lanes:
             cpus=shape.cpus,
             memory_bytes=shape.memory_bytes,
             gpus=ledger.pick_gpus(shape) if shape.gpus else (),
-            instances=ledger.pick_instances(shape, self.nodes.barred(node.name, shape)) if shape.functions else (),
+            instances=ledger.pick_instances(shape, self.nodes.barred(node.name, shape), liked) if costs else (),
+            whole=self._pick_region(queue, shape, ledger) if shape.wants_whole_region else None,
         )
-        self._enter(self._slots.put(allocation.id, Slot(allocation)))
+        self._enter(self._slots.put(allocation.id, Slot(allocation, since=self._core.now)))
         return allocation
 
     def _enter(self, slot: Slot) -> None:
@@ -131,6 +155,10 @@ class Lanes:
         """The job that a worker's report is about, unless that hand-over has been superseded."""
         job = self._book.tried.get(job_id)
         return job if job and job.slot and job.ticket == ticket else None
+
+    def begin(self, job: Tried) -> None:
+        slot = self._slots.put(job.slot or "", self.by_id[job.slot or ""].slot)
+        slot.since = self._core.now
 
     def settle_recall(self, job: Tried) -> None:
         if job.recalled:

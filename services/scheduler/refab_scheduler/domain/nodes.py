@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.tree import Ledger, RegionKey
@@ -17,7 +18,9 @@ Mask = NDArray[np.bool_]
 class Nodes:
     """Proposed allocations count as used, so the scheduler never waits for the inventory's answer."""
 
-    def __init__(self, keeps: dict[str, Keep]) -> None:
+    def __init__(self, keeps: dict[str, Keep], unusable: dict[str, Reason]) -> None:
+        self.unusable_images = unusable
+        self.busy: Callable[[Ledger], dict[RegionKey, list[float]]] = lambda ledger: {}
         self.ledgers: list[Ledger] = []
         self.row: dict[str, int] = {}
         self.earmarks: dict[str, tuple[int, str]] = {}
@@ -73,7 +76,7 @@ class Nodes:
 
     def barred(self, node: str, shape: Shape) -> set[RegionKey]:
         """The node's regions that are kept for other shapes."""
-        kept = (keep.region for keep in self._keeps.values() if keep.shape != shape.id)
+        kept = (keep.region for keep in self._keeps.values() if (keep.shape == shape.id) == keep.avoided)
         return {(region.device, region.index) for region in kept if region.node == node}
 
 

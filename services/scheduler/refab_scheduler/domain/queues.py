@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from refab_common.contracts.jobs import Shape
 from refab_scheduler.domain.records import Line, Slot, Tried
 
-Rank = tuple[int, float]
-"""Lower goes first: by priority, then by age."""
+Rank = tuple[float, ...]
+"""Lower goes first."""
+
+LAST: Rank = (float("inf"),)
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +37,7 @@ class Queue:
     line: Line
     submissions: list[int] = field(default_factory=list)
     """Those with waiting jobs, oldest first."""
+    rank: Rank = LAST
     waiting: int = 0
     unfinished: int = 0
     """Submissions, held ones too."""
@@ -56,10 +59,6 @@ class Queue:
     @property
     def shape(self) -> Shape:
         return self.line.shape
-
-    @property
-    def rank(self) -> Rank:
-        return -self.line.shape.priority, self.submissions[0] if self.submissions else float("inf")
 
     @property
     def unplaced(self) -> int:

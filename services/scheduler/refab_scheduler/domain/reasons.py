@@ -38,9 +38,17 @@ class Reasons:
     def _verdict(self, shape: str) -> Verdict:
         if shape not in self._verdicts:
             queue = self._core.book.queues[shape]
-            verdict = self._core.placement.verdict(queue.shape, self._core.lanes.nodes) if queue.unplaced else None
-            if verdict and verdict.code.startswith("function-") and (deferred := queue.line.deferred):
+            needs = self._core.catalogue.ways(queue.shape)[-1]
+            verdict = self._core.placement.verdict(needs, self._core.lanes.nodes) if queue.unplaced else None
+            if verdict and verdict.code.startswith(("function-", "regions-")) and (deferred := queue.line.deferred):
                 verdict = verdict._replace(code=deferred.code, message=deferred.message)
+            for lane in () if verdict else queue.spare.values():
+                if (whole := lane.slot.allocation.whole) and lane.slot.state == "open":
+                    where = f"{lane.slot.allocation.node}/{whole.device}/{whole.region}"
+                    work = (
+                        f"{whole.image.name} is being loaded on {where}" if whole.image else f"{where} is being reset"
+                    )
+                    verdict = Verdict("reprogramming", work, "it starts when that is done", {})
             self._verdicts[shape] = verdict or STARTING
         return self._verdicts[shape]
 

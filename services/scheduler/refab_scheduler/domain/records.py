@@ -118,6 +118,8 @@ class Slot:
     allocation: Allocation
     state: Literal["proposed", "open", "closing"] = "proposed"
     served: int = 0
+    since: float = 0
+    """When its latest job started, or else when it was proposed."""
 
 
 @dataclass(slots=True)
@@ -142,6 +144,8 @@ class Keep:
     region: RegionId
     shape: str
     until: float
+    avoided: bool = False
+    """The other way round: the shape's image failed there, so it alone stays away."""
 
 
 @dataclass(slots=True)

@@ -3,9 +3,12 @@
 from pydantic import Field
 
 from refab_common.contracts.base import Duration, Model
+from refab_scheduler.domain.catalogue import Flow
 
 
 class SchedulerSettings(Model):
+    flow: Flow = "rebuild"
+    """With `place-first`, a job that needs a load gets a whole region by type, and waits there for its image."""
     unreachable_toleration: Duration = 60.0
     """How long jobs are left on an unreachable node before they run elsewhere."""
     region_keep: Duration = 10.0
