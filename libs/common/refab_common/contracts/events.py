@@ -264,6 +264,10 @@ class RegionReadBack(Event):
     error: str | None = None
     blames_image: bool = False
     """The driver knows that the image is at fault. Otherwise either it or the region may be."""
+    refused: bool = False
+    """The worker did not try the load, so `error` says nothing about the image or the region."""
+    allocation: str | None = None
+    """The whole-region allocation that the load was for or, if unrequested, whose job has just taken the region."""
 
 
 class JobStarted(Event):
