@@ -269,6 +269,11 @@ class RegionReadBack(Event):
     allocation: str | None = None
     """The whole-region allocation that the load was for or, if unrequested, whose job has just taken the region."""
 
+    @property
+    def content(self) -> dict[str, Any]:
+        """The fields of the region that its worker knows best."""
+        return {"generation": self.generation, "image": self.image, "used_by": self.used_by, "fault": self.fault}
+
 
 class JobStarted(Event):
     job: str
