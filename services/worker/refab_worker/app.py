@@ -12,10 +12,12 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobUsageSampled
-from refab_common.contracts.requests import FileChunk, ReadFile
+from refab_common.contracts.requests import FileChunk, ReadFile, ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Allocation
+from refab_common.core import handles
 from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.readers import Reader, WorkerReader
@@ -33,6 +35,7 @@ from refab_worker.hardware import Hardware, Preloads
 from refab_worker.journal import News
 from refab_worker.shifts import Shifts
 from refab_worker.spool import Spool
+from refab_worker.terminals import Terminals
 
 FAREWELL_SECONDS = 10.0
 """How long a stopping worker waits for the control plane, beyond its jobs' grace."""
@@ -54,6 +57,7 @@ class Worker(Service[WorkerCore]):
         self._hardware = Hardware(node, preloads, self.folder)
         self._files = FileCache(self.folder / "files", self._read_file)
         self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
+        self._terminals = Terminals(core, self._shifts, self.spool, self.until)
         self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
         self._sampled = asyncio.Event()
         self._probed = self._dismissed = False
@@ -125,6 +129,13 @@ class Worker(Service[WorkerCore]):
             self._samples += news.samples
             self._sampled.set()
 
+    def terminal_changed(self) -> None:
+        self.tasks.create_task(self._wake_queries())
+
+    async def _wake_queries(self) -> None:
+        async with self.committed:
+            self.committed.notify_all()
+
     def variables(self, allocation: Allocation) -> dict[str, str]:
         return self._hardware.variables(allocation)
 
@@ -139,6 +150,17 @@ class Worker(Service[WorkerCore]):
     async def _read_file(self, query: ReadFile) -> FileChunk:
         await self.ready.wait()
         return await ask(self.client, query)
+
+    # Terminals
+
+    @handles
+    async def read_terminal(self, query: ReadTerminal) -> TerminalChunk:
+        return await self._terminals.read(query)
+
+    @handles
+    async def write_terminal(self, query: WriteTerminal) -> Done:
+        await self._terminals.write(query)
+        return Done()
 
     # Devices
 

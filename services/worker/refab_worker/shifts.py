@@ -21,7 +21,7 @@ from refab_common.sockets import socket_folder
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.journal import Journal, News
-from refab_worker.launcher.main import GATHER_SECONDS, URGENT
+from refab_worker.launcher.main import CLEAR, CLOGGED, GATHER_SECONDS, ROUTINE, SHOWN, URGENT
 from refab_worker.orphans import SHIFT_MARK, end_orphans
 from refab_worker.spool import Spool
 
@@ -47,6 +47,8 @@ class Host(Protocol):
     boot: str
 
     def report(self, report: effects.LauncherReported | None, news: News) -> None: ...
+
+    def terminal_changed(self) -> None: ...
 
     def variables(self, allocation: Allocation) -> dict[str, str]: ...
 
@@ -78,7 +80,7 @@ class Link(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.shift:
-            self._shifts.nudged(self.shift, urgent=URGENT in data)
+            self._shifts.nudged(self.shift, data)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._shifts.lost(self)
@@ -95,6 +97,8 @@ class Shift:
     link: Link
     ended: bool = False
     ending: bool = False
+    clogged: bool = False
+    """Its job's terminal takes no more keys for now."""
     fetching: list[Batch] = field(default_factory=list)
     """Batches that wait, in order, for an environment."""
 
@@ -145,6 +149,10 @@ class Shifts:
         link.shift = self._shifts[name] = Shift(name, Journal(self._journals / name, self._host.node_name), link)
         return link.shift
 
+    def running(self, job: str) -> Shift | None:
+        shifts = (shift for shift in self._shifts.values() if not shift.ended)
+        return next((shift for shift in shifts if shift.journal.current and shift.journal.current.job == job), None)
+
     # Effects
 
     def launch(self, effect: effects.Launch) -> None:
@@ -177,9 +185,7 @@ class Shifts:
                 return fetch
             tried = False
             runs = [(run.ticket, run.job, run.attempt) for run in shift.fetching.pop(0).runs]
-            shift.link.order(
-                "run", program.model_dump(exclude={"terminal"}) | {"environment": path and str(path)}, runs
-            )
+            shift.link.order("run", program.model_dump() | {"environment": path and str(path)}, runs)
         return None
 
     async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:
@@ -212,13 +218,17 @@ class Shifts:
 
     # News from launchers
 
-    def nudged(self, shift: Shift, urgent: bool) -> None:
-        if urgent:
+    def nudged(self, shift: Shift, signs: bytes) -> None:
+        if CLOGGED in signs or CLEAR in signs:
+            shift.clogged = signs.rfind(CLOGGED) > signs.rfind(CLEAR)
+        if SHOWN in signs or CLEAR in signs:
+            self._host.terminal_changed()
+        if URGENT in signs:
             self._read(shift)
-            return
-        if not self._nudged:
-            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._read_nudged)
-        self._nudged[shift.name] = shift
+        elif ROUTINE in signs:
+            if not self._nudged:
+                asyncio.get_running_loop().call_later(GATHER_SECONDS, self._read_nudged)
+            self._nudged[shift.name] = shift
 
     def _read_nudged(self) -> None:
         nudged, self._nudged = self._nudged, {}

@@ -33,6 +33,13 @@ class Spool:
     def is_empty(self) -> bool:
         return not any(map(NAME.fullmatch, os.listdir(self.folder)))
 
+    def stdout(self, job: str, attempt: int, offset: int, most: int) -> bytes:
+        """Nothing is deleted before the job has ended."""
+        for state in ("open", "done"):
+            with suppress(FileNotFoundError), (self.folder / f"{job}-{attempt}.stdout.{state}").open("rb") as file:
+                return os.pread(file.fileno(), most, offset) if offset < os.fstat(file.fileno()).st_size else b""
+        return b""
+
     def seal(self, job: str, attempt: int) -> list[int | None]:
         """For a launcher that died: finish its job's files. Gives the lengths of stdout and stderr, where known."""
         lengths: list[int | None] = []

@@ -1,23 +1,26 @@
 """One running job: its processes, its output, its memory and its time limit."""
 
 import errno
-import fcntl
 import json
 import os
 import shutil
 import signal
 import time
-from contextlib import suppress
 
 from refab_worker.launcher import processes
+from refab_worker.launcher.output import Output, Terminal
 
 NEVER = float("inf")
 FIRST_SAMPLE, SLOWEST_SAMPLING = 0.05, 2.0
 STRAGGLER_SECONDS = 0.25
 """What the main process leaves behind may be finishing its output, as `tee` does."""
 
-PIPE_BYTES = 1 << 20
 DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+
+Variables = dict[str, str | None]
+"""None keeps the submitter's value from the job."""
+
+FileActions = list[tuple[int | str, ...]]
 
 
 class CannotStart(Exception):
@@ -26,12 +29,20 @@ class CannotStart(Exception):
 
 
 class Program:
-    def __init__(self, command: list[str], folder: str, environment: str | None, time_limit: float | None) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        folder: str,
+        environment: str | None,
+        time_limit: float | None,
+        terminal: dict[str, int] | None = None,
+    ) -> None:
         self.command, self.folder, self.environment, self.time_limit = command, folder, environment, time_limit
+        self.terminal = terminal
         self._variables: dict[bytes, bytes] | None = None
         self._executable: str | None = None
 
-    def variables(self, of_shift: dict[str, str]) -> dict[bytes, bytes]:
+    def variables(self, of_shift: Variables) -> dict[bytes, bytes]:
         if self._variables is None:
             variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": os.path.expanduser("~")}
             if self.environment:
@@ -40,12 +51,13 @@ class Program:
                         variables |= json.load(file)
                 except (OSError, ValueError) as error:
                     raise CannotStart("cannot-start", 126, "its environment is missing from the file store") from error
-            variables.pop("REFAB_ARRAY_INDEX", None)
-            variables |= {"PWD": self.folder, **of_shift}
-            self._variables = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+            if self.terminal:
+                variables.setdefault("TERM", "xterm")
+            final = {**variables, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_shift}
+            self._variables = {os.fsencode(k): os.fsencode(value) for k, value in final.items() if value is not None}
         return self._variables
 
-    def spawn(self, variables: dict[bytes, bytes], files: list[tuple[int, ...]]) -> int:
+    def spawn(self, variables: dict[bytes, bytes], files: FileActions) -> int:
         try:
             os.chdir(self.folder)
         except OSError as error:
@@ -57,12 +69,12 @@ class Program:
             if self._executable is None:
                 raise FileNotFoundError(errno.ENOENT, "not found in its PATH")
             try:
-                return _spawn(self._executable, self.command, variables, files)
+                return self._spawn(self._executable, self.command, variables, files)
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
                 # As shells do for a script without a #! line.
-                return _spawn("/bin/sh", ["sh", self._executable, *self.command[1:]], variables, files)
+                return self._spawn("/bin/sh", ["sh", self._executable, *self.command[1:]], variables, files)
         except OSError as error:
             cause, missing = error.strerror, error.errno == errno.ENOENT
             if missing and self._executable and os.path.exists(self._executable):
@@ -71,52 +83,18 @@ class Program:
         finally:
             os.chdir("/")
 
-
-def _spawn(path: str, command: list[str], variables: dict[bytes, bytes], files: list[tuple[int, ...]]) -> int:
-    return os.posix_spawn(path, command, variables, file_actions=files, setpgroup=0, setsigdef=DEFAULT_SIGNALS)
-
-
-class Output:
-    """A pipe and not the file itself, since a job's `> /dev/stdout` would truncate a file."""
-
-    def __init__(self, path: str) -> None:
-        self.pipe, self.job_end = os.pipe()
-        self.length = 0
-        self._path = path
-        self._file: int | None = None
-        self._stored = 0
-
-    def copy(self) -> bool:
-        """False at the end of the stream."""
-        data = os.read(self.pipe, PIPE_BYTES if self.length else 4096)
-        # If the disk is full, the length still counts, so that `refab logs` can say how much is missing.
-        if data and self._stored == self.length:
-            with suppress(OSError):
-                if self._file is None:
-                    self._file = os.open(f"{self._path}.open", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                self._stored += os.write(self._file, data)
-                if self.length < PIPE_BYTES <= self._stored:
-                    fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-        self.length += len(data)
-        return bool(data)
-
-    def finish(self, at_end: bool) -> None:
-        if not at_end:
-            # A process outside the job may have been handed the pipe, so its end is not waited for.
-            os.set_blocking(self.pipe, False)
-            with suppress(BlockingIOError):
-                for _ in range(4):
-                    self.copy()
-        os.close(self.pipe)
-        if self._file is not None:
-            os.close(self._file)
-            os.rename(f"{self._path}.open", f"{self._path}.done")
+    def _spawn(self, path: str, command: list[str], variables: dict[bytes, bytes], files: FileActions) -> int:
+        if self.terminal:
+            return os.posix_spawn(path, command, variables, file_actions=files, setsid=True, setsigdef=DEFAULT_SIGNALS)
+        return os.posix_spawn(path, command, variables, file_actions=files, setpgroup=0, setsigdef=DEFAULT_SIGNALS)
 
 
 class Attempt:
     def __init__(self, ticket: int, job: str, number: int, program: Program, spool: str, grace: float) -> None:
         self.ticket, self._job, self._number, self._program, self._grace = ticket, job, number, program, grace
-        self.outputs = [Output(f"{spool}/{job}-{number}.{stream}") for stream in ("stdout", "stderr")]
+        stdout, stderr = f"{spool}/{job}-{number}.stdout", f"{spool}/{job}-{number}.stderr"
+        self.terminal = Terminal(stdout, **program.terminal) if program.terminal else None
+        self.outputs = [self.terminal or Output(stdout), Output(stderr)]
         self.outcome, self.peak = "exited", 0
         self._status: int | None = None
         self._largest_child = 0
@@ -125,18 +103,25 @@ class Attempt:
         self._limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
 
-    def start(self, of_shift: dict[str, str], null: int) -> int:
+    def start(self, of_shift: Variables, null: int) -> int:
         try:
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
-            sources = (null, self.outputs[0].job_end, self.outputs[1].job_end)
-            files: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, source, at) for at, source in enumerate(sources)]
-            self._pid = self._program.spawn(self._program.variables(of_shift) | own, files)
+            self._pid = self._program.spawn(self._program.variables(of_shift) | own, self._files(null))
             return self._pid
         finally:
             for output in self.outputs:
-                os.close(output.job_end)
+                if output is not self.terminal:
+                    os.close(output.job_end)
+
+    def _files(self, null: int) -> FileActions:
+        if self.terminal:
+            # Opened by name, since that is how the leader of a new session gets its controlling terminal.
+            opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(self.terminal.job_end), os.O_RDWR, 0)
+            return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+        sources = (null, self.outputs[0].job_end, self.outputs[1].job_end)
+        return [(os.POSIX_SPAWN_DUP2, source, at) for at, source in enumerate(sources)]
 
     def stop(self, outcome: str) -> None:
         if self._status is None and self.outcome == "exited":
@@ -144,14 +129,22 @@ class Attempt:
 
     @property
     def deadline(self) -> float:
-        return min(self._sample_at, self._limit_at, self._signal_at)
+        return min(self._sample_at, self._limit_at, self._signal_at, self._idle_at)
+
+    @property
+    def _idle_at(self) -> float:
+        return self.terminal.idle_at if self.terminal and self._signal_at == NEVER else NEVER
 
     def enforce(self, now: float) -> None:
         if now >= self._limit_at:
             self.stop("time-limit")
+        if now >= self._idle_at:
+            self.stop("idle")
         if now >= self._signal_at:
             processes.signal_all(self._signal)
             if self._signal == signal.SIGTERM:
+                if self.terminal:
+                    processes.signal_all(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
                 processes.signal_all(signal.SIGCONT)
             self._signal_at = now + (self._grace if self._signal == signal.SIGTERM else 0.05)
             self._signal = signal.SIGKILL

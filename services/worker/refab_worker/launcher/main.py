@@ -13,12 +13,17 @@ from collections import deque
 from contextlib import suppress
 
 from refab_worker.launcher import processes
-from refab_worker.launcher.attempt import NEVER, Attempt, CannotStart, Output, Program
+from refab_worker.launcher.attempt import NEVER, Attempt, CannotStart, Program, Variables
+from refab_worker.launcher.output import Output, Terminal
 
 GATHER_SECONDS = 0.02
 """While it has work, the launcher nudges the worker no more often than this."""
 
 URGENT, ROUTINE = b"!", b"."
+SHOWN, CLOGGED, CLEAR = b"o", b"[", b"]"
+"""A terminal has new output, has too many keys waiting, or takes keys again."""
+
+BACKLOG_BYTES = 1 << 16
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -58,7 +63,10 @@ class Launcher:
         return min(self._attempt.deadline, self._attempt.began + self._patience if self._queue else NEVER)
 
     def _on_ready(self, descriptor: int) -> None:
-        if output := self._pipes.get(descriptor):
+        if isinstance(output := self._pipes.get(descriptor), Terminal):
+            self._show(output)
+            self._feed(output)
+        elif output:
             first = not output.length
             if not output.copy():
                 self._poll.unregister(descriptor)
@@ -91,9 +99,12 @@ class Launcher:
             self._end_shift()
         if self._nudge_at < NEVER and (now >= self._nudge_at or not self._attempt):
             urgent, self._nudge_at = not self._attempt or not self._nudge_at, NEVER
-            if self._worker:
-                with suppress(OSError):
-                    self._worker.send(URGENT if urgent else ROUTINE)
+            self._tell(URGENT if urgent else ROUTINE)
+
+    def _tell(self, sign: bytes) -> None:
+        if self._worker:
+            with suppress(OSError):
+                self._worker.send(sign)
 
     def _write(self, *entry: object) -> None:
         if self._journal is not None:
@@ -115,6 +126,8 @@ class Launcher:
             self._write("exited", ticket, at, error.outcome, error.exit_code, error.detail, None, 0, 0)
             return
         self._write("started", ticket, at, pid)
+        if attempt.terminal:
+            self._nudge_at = 0  # Someone is waiting to type.
         self._attempt = attempt
         for output in attempt.outputs:
             self._pipes[output.pipe] = output
@@ -125,8 +138,33 @@ class Launcher:
             if still_open := self._pipes.pop(output.pipe, None):
                 self._poll.unregister(output.pipe)
             output.finish(at_end=not still_open)
+        if attempt.terminal:
+            self._tell(SHOWN + CLEAR)
         self._attempt = None
         self._write("exited", attempt.ticket, time.time(), *attempt.result())
+
+    # Terminals
+
+    def _show(self, terminal: Terminal) -> None:
+        first = not terminal.length
+        with suppress(BlockingIOError):
+            terminal.copy()
+            self._tell(SHOWN)
+            if first:
+                self._write("output")
+
+    def _feed(self, terminal: Terminal) -> None:
+        if terminal.backlog:
+            terminal.feed()
+            self._poll.modify(terminal.pipe, select.POLLIN | (select.POLLOUT if terminal.backlog else 0))
+            self._tell(CLOGGED if len(terminal.backlog) > BACKLOG_BYTES else CLEAR)
+
+    def _order_type(self, ticket: int, offset: int, keys: str, size: tuple[int, int] | None) -> None:
+        if self._attempt and self._attempt.ticket == ticket and (terminal := self._attempt.terminal):
+            if size:
+                terminal.resize(*size)
+            terminal.type(offset, bytes.fromhex(keys))
+            self._feed(terminal)
 
     # Orders
 
@@ -154,7 +192,7 @@ class Launcher:
             order, *arguments = json.loads(line)
             getattr(self, f"_order_{order}")(*arguments)
 
-    def _order_serve(self, journal: str, address: str, spool: str, variables: dict[str, str]) -> None:
+    def _order_serve(self, journal: str, address: str, spool: str, variables: Variables) -> None:
         self._journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
         fcntl.flock(self._journal, fcntl.LOCK_EX)
         if os.fstat(self._journal).st_size:
