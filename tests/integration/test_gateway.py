@@ -1,132 +1,28 @@
 """The gateway and the client on a real bus. The test plays the services, so that it can make them misbehave."""
 
-import asyncio
 import hashlib
 import json
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, closing
-from http.client import HTTPConnection, IncompleteRead
+from http.client import IncompleteRead
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from refab import BadInput, Client, ImageConfig, NotFound, OutputLost, Refused, Unreachable
-from refab_cli.local.ports import free_port
 from refab_common.contracts import events, requests
-from refab_common.contracts.base import Event
-from refab_common.contracts.jobs import Attempt, Job, JobSpec
-from refab_common.runtime.requests import answering, ask
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.runtime.streams import open_session
+from refab_common.contracts.base import Event, Reason
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.resources import Image
 from refab_common.wire import USAGE, Numbering, Packet
 from support.servers import NatsServer
+from support.stage import TOKEN, Stage
 from support.waiting import wait_until
-
-TOKEN = "a-token"
-
-
-class Stage:
-    def __init__(self, bus: NatsServer, folder: Path) -> None:
-        self.bus, self.folder, self.port = bus, folder, free_port()
-        self.client = Client(f"http://127.0.0.1:{self.port}", TOKEN)
-        self.submitted: list[requests.SubmitJob] = []
-        self.jobs: dict[str, Job] = {}
-        self.output: dict[tuple[str, int], bytes] = {}
-        self.monitor_is_away = False
-        self.loop, self.services = asyncio.new_event_loop(), AsyncExitStack()
-
-    def run(self, work: Coroutine[Any, Any, Any]) -> Any:
-        return asyncio.run_coroutine_threadsafe(work, self.loop).result(60)
-
-    async def start_services(self) -> None:
-        async def submit(command: requests.SubmitJob) -> requests.Submitted:
-            self.submitted.append(command)
-            return requests.Submitted(id="1", jobs=1)
-
-        async def get_job(query: requests.GetJob) -> Job:
-            if query.job not in self.jobs:
-                raise NotFound(f"there is no job {query.job}")
-            return self.jobs[query.job]
-
-        async def await_jobs(query: requests.AwaitJobs) -> requests.Progress:
-            await asyncio.sleep(0.05)
-            return requests.Progress(jobs={}, settled=self.jobs[query.jobs[0]].state != "running")
-
-        async def read_output(query: requests.ReadOutput) -> requests.OutputChunk:
-            whole = self.output.get((query.job, query.attempt), b"")
-            await asyncio.sleep(0 if whole[query.offset :] else query.patience / 20)
-            return requests.OutputChunk(data=whole[query.offset :][:4], length=len(whole), path="/log")
-
-        async def get_peaks(query: requests.GetPeaks) -> requests.Peaks:
-            if self.monitor_is_away:
-                raise Unreachable("the monitor does not answer")
-            return requests.Peaks(peaks=dict.fromkeys(query.attempts, 777))
-
-        async def add_image(command: requests.AddImage) -> Any:
-            return command.image
-
-        for service, answers in {
-            "scheduler": {requests.SubmitJob: submit, requests.GetJob: get_job, requests.AwaitJobs: await_jobs},
-            "monitor": {requests.ReadOutput: read_output, requests.GetPeaks: get_peaks},
-            "accelerator": {requests.AddImage: add_image},
-        }.items():
-            self.connection = await self.services.enter_async_context(answering(self.bus.url, service, answers))
-
-    def start_gateway(self, **settings: str) -> None:
-        settings |= {"NATS_URL": self.bus.url, "DATA_DIR": str(self.folder), "TOKEN": TOKEN, "USER": "ada"}
-        variables = {f"REFAB_{name}": value for name, value in (settings | {"GATEWAY_PORT": str(self.port)}).items()}
-        self.gateway = subprocess.Popen(
-            [sys.executable, "-m", "refab_cli", "serve", "gateway"], env=os.environ | variables
-        )
-
-    def stop_gateway(self) -> None:
-        self.gateway.terminate()
-        assert self.gateway.wait(30) == 0
-
-    def is_up(self) -> bool:
-        try:
-            return self.http("GET", "/healthz", token="") == (200, b'{"status":"ok"}')
-        except OSError:
-            return False
-
-    def http(self, method: str, path: str, body: object = None, token: str = TOKEN) -> tuple[int, bytes]:
-        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
-            data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-            connection.request(method, path, data, {"Authorization": f"Bearer {token}"} if token else {})
-            response = connection.getresponse()
-            return response.status, response.read()
-
-    def set_job(self, id: str, state: str, *lengths: int | None) -> None:
-        """One attempt for each length. The last is still going if the job is running."""
-        attempts = [
-            Attempt(number=number, node="n1", outcome="exited", stdout_bytes=length)
-            for number, length in enumerate(lengths, 1)
-        ]
-        if state == "running":
-            attempts[-1] = Attempt(number=len(attempts), node="n1")
-        unknown = dict.fromkeys(["reason", "exit_code", "peak_memory_bytes"])
-        spec = JobSpec(command=["true"], folder="/")
-        self.jobs[id] = Job(
-            id=id, name="true", owner="ada", submitted_at=0, state=state, attempts=attempts, spec=spec, **unknown
-        )
-
-    def publish(self, source: Numbering, *packets: Packet, confirmed: int = 0) -> None:
-        async def publish() -> None:
-            async with open_session(RuntimeSettings(nats_url=self.bus.url), "test") as session:
-                for packet in packets:
-                    headers = packet.headers(source.source, confirmed)
-                    await session.jetstream.publish(packet.subject, packet.data, headers=headers)
-
-        self.run(publish())
-
-    def read_file(self, digest: str, offset: int = 0) -> requests.FileChunk:
-        return self.run(ask(self.connection, requests.ReadFile(digest=digest, offset=offset)))
+from support.xclbin import PLATFORM, build_xclbin
 
 
 def pack(source: Numbering, event: Event) -> Packet:
@@ -180,6 +76,12 @@ SPEC = {"command": ["true"], "folder": "/"}
         ("GET", f"/files/{'0' * 64}", None, 404, "no file"),
         ("GET", "/set-aside?service=a.b", None, 400, "not a service"),
         ("POST", "/images", {"name": "a", "type": "t", "functions": {"f": 1}, "file": "0" * 64}, 409, "upload it"),
+        ("POST", "/images", {"name": "a", "type": "t", "functions": {}, "owner": "ada"}, 400, "has no owner"),
+        ("POST", "/images/a/burn", None, 400, "'remove' or 'resume'"),
+        ("POST", "/regions", {"node": "n1", "device": "fpga0", "action": "program"}, 400, "takes an image"),
+        ("POST", "/jobs", {"spec": SPEC | {"image": 7}}, 400, "spec.image"),
+        ("POST", "/jobs", {"spec": SPEC | {"image": {"file": "0" * 64}}}, 404, "upload it"),
+        ("POST", "/jobs", {"spec": SPEC | {"image": {"file": "0" * 64, "owner": "eve"}}}, 400, "'owner' is not"),
         ("GET", "/nothing", None, 404, "no route"),
         ("DELETE", "/jobs", None, 405, "no route"),
         ("GET", "/status", None, 503, "does not answer"),
@@ -222,16 +124,87 @@ def test_threads_share_a_client_and_each_submission_has_its_own_key(stage: Stage
 def test_image_file_is_uploaded_and_read_back(stage: Stage, tmp_path: Path, store: str) -> None:
     content = os.urandom(700_000)
     (tmp_path / "a.bin").write_bytes(content)
-    stage.stop_gateway()
-    stage.start_gateway(FILE_STORE=store)
-    wait_until(stage.is_up, "the gateway")
+    may_sweep = threading.Event()
+    stage.while_finding_unused = lambda unused: unused and may_sweep.wait(60)
+    stage.restart_gateway(FILE_STORE=store, FILE_SWEEP_INTERVAL="200ms")
 
     image = stage.client.add_image(ImageConfig(name="a", type="emu", functions={"f": 1}, file=tmp_path / "a.bin"))
 
     assert image.file == hashlib.sha256(content).hexdigest()
     assert stage.read_file(image.file, 600_000) == requests.FileChunk(data=content[600_000:], size=700_000)
     assert stage.http("GET", f"/api/v1/files/{image.file}") == (200, content)
-    assert (stage.folder / "gateway/files" / image.file).exists() == (not store)
+    assert any(stage.folder.glob(f"gateway/files/*/{image.file}")) == (not store)
+
+    stage.client.submit(["true"], image=tmp_path / "a.bin", device_type="emu", env={"IN": store}, export="none")
+    may_sweep.set()
+    del stage.images["a"], stage.images[f"ada/{image.file}"]
+    wait_until(lambda: stage.http("GET", f"/api/v1/files/{image.file}")[0] == 404, "the unused file to go")
+    assert json.loads(stage.read_file(stage.submitted[-1].environment).data) == {"IN": store}
+
+
+def test_sweep_spares_a_file_that_a_job_brings_just_after_it_was_found_unused(stage: Stage, tmp_path: Path) -> None:
+    stage.restart_gateway(FILE_SWEEP_INTERVAL="50ms")
+    (file := tmp_path / "racer.xclbin").write_bytes(content := build_xclbin(["racer:racer_1"]))
+    digest, verdicts = hashlib.sha256(content).hexdigest(), []
+
+    def submit_before_the_fatal_verdict(unused: set[str]) -> None:
+        verdicts.append(digest in unused)
+        if digest in unused and verdicts.count(True) == 2:
+            stage.client.submit(["true"], image=file)
+            verdicts[:] = ["submitted"]
+
+    stage.while_finding_unused = submit_before_the_fatal_verdict
+    stage.http("POST", "/api/v1/files", content)
+    wait_until(lambda: verdicts[:1] == ["submitted"] and len(verdicts) > 4, "more sweeps after the submission")
+
+    assert stage.read_file(digest).data == content
+
+
+def test_named_image_comes_from_the_catalogue_whatever_the_spec_says(stage: Stage) -> None:
+    real = stage.images["filter"] = Image(name="filter", type="emu", functions={"blur": 2})
+    forged = JobSpec(**SPEC, image=Image(name="filter", type="other", functions={}, file="0" * 64))
+
+    stage.client.submit_spec(forged)
+
+    assert stage.submitted[-1].spec.image == real
+    with pytest.raises(NotFound, match="no image 'fitler'; did you mean 'filter'"):
+        stage.client.submit(["true"], image="fitler")
+    with pytest.raises(BadInput, match="fits emu, not u250"):
+        stage.client.submit(["true"], image="filter", device_type="u250")
+    stage.quarantined["filter"] = Reason(code="quarantined", message="it failed on two regions")
+    with pytest.raises(Refused, match="two regions; `refab images resume filter`"):
+        stage.client.submit(["true"], image="filter")
+
+
+def test_own_file_is_read_by_the_gateway_and_known_by_its_content(stage: Stage, tmp_path: Path) -> None:
+    content = build_xclbin(["vadd:vadd_1"])
+    for name in ("first.xclbin", "copy.xclbin"):
+        (tmp_path / name).write_bytes(content)
+        stage.client.submit(["true"], image=tmp_path / name)
+    stage.client.submit_spec(stage.submitted[-1].spec)
+
+    image = stage.images[f"ada/{hashlib.sha256(content).hexdigest()}"]
+    assert (image.name, image.type, image.functions, image.format) == ("first", PLATFORM, {"vadd": 1}, "xclbin")
+    assert [command.spec.image for command in stage.submitted[-3:]] == [image] * 3
+
+    cut_short = json.loads(stage.http("POST", "/api/v1/files", content[:500])[1])["digest"]
+    status, body = stage.http("POST", "/api/v1/jobs", {"spec": SPEC | {"image": {"file": cut_short, "type": "emu"}}})
+    assert (status, json.loads(body)["error"]["message"][:29]) == (400, "the uploaded file: is damaged")
+
+
+def test_only_its_owner_uses_a_jobs_terminal(stage: Stage) -> None:
+    stage.set_job("5", "running", None, terminal={}, rerun=False)
+    stage.set_job("6", "running", None, terminal={}, rerun=False, owner="eve")
+    stage.set_job("7", "running", None)
+
+    stage.client.write_terminal("5", b"\x03\xfe", 9, (30, 100))
+    assert stage.client.read_terminal("5", 4) == requests.TerminalChunk(data=b"$ \xff", offset=4)
+    for job, message in [("6", "belongs to eve"), ("7", "has no terminal")]:
+        with pytest.raises(Refused, match=message):
+            stage.client.read_terminal(job)
+        with pytest.raises(Refused, match=message):
+            stage.client.write_terminal(job, b"x", 0)
+    assert stage.typed == [requests.WriteTerminal(job="5", offset=9, data=b"\x03\xfe", size=(30, 100))]
 
 
 def test_running_job_has_the_monitors_peak_if_the_monitor_is_there(stage: Stage) -> None:
@@ -291,6 +264,29 @@ def test_export_drops_void_and_repeated_messages_and_merges_samples(stage: Stage
     assert exported == ["a", "sample", "b", "c"]
 
 
+def test_export_skips_malformed_messages_with_a_notice(stage: Stage) -> None:
+    source = Numbering("scheduler/malformed")
+    packets = [pack(source, events.JobReleased(job=str(number))) for number in range(7)]
+    slips = [
+        (b"[", b""),
+        (b'"id":"', b'"id":"x'),
+        (b'/4"', b'/four"'),
+        (b'"time":"', b'"time":"x'),
+        (b'"data"', b'"d"'),
+    ]
+    for packet, (right, wrong) in zip(packets[1:], slips, strict=False):
+        packet.data = packet.data.replace(right, wrong)
+    stage.publish(source, *packets)
+    stage.run(stage.connection.request(packets[0].subject, b"without a header"))
+
+    command = [sys.executable, "-m", "refab_cli", "events", "export", "--type", "job-released"]
+    variables = os.environ | {"REFAB_URL": stage.client.url, "REFAB_TOKEN": TOKEN}
+    export = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+
+    assert [json.loads(line)["data"]["job"] for line in export.stdout.splitlines()] == ["0", "6"]
+    assert [line[:24] for line in export.stderr.splitlines()] == ["warning: skipped message"] * 6
+
+
 def test_export_that_is_cut_off_is_an_error(stage: Stage) -> None:
     source = Numbering("scheduler/large")
     stage.publish(source, *(pack(source, events.InputSetAside(input="x", error="x" * 200_000)) for _ in range(150)))
@@ -298,9 +294,7 @@ def test_export_that_is_cut_off_is_an_error(stage: Stage) -> None:
     export = stage.client.events(types=["input-set-aside"])
     next(export)
 
-    stage.stop_gateway()
-    stage.start_gateway()
-    wait_until(stage.is_up, "the gateway")
+    stage.restart_gateway()
 
     with pytest.raises(Unreachable):
         list(export)

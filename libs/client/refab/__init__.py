@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from refab.client import Client, OutputLost
     from refab_common.contracts.cluster import ImageConfig
-    from refab_common.contracts.jobs import Job, JobSpec
+    from refab_common.contracts.jobs import Job, JobSpec, Terminal
     from refab_common.errors import BadInput, NotFound, RefabError, Refused, Unreachable
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "OutputLost",
     "RefabError",
     "Refused",
+    "Terminal",
     "Unreachable",
 ]
 
@@ -28,6 +29,7 @@ _MODULES = {
     "ImageConfig": "refab_common.contracts.cluster",
     "Job": "refab_common.contracts.jobs",
     "JobSpec": "refab_common.contracts.jobs",
+    "Terminal": "refab_common.contracts.jobs",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

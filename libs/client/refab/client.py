@@ -1,41 +1,38 @@
 """All that the `refab` command can ask of a cluster, for Python programs."""
 
 import json
+import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Literal, Self
-from urllib.parse import urlencode
+from typing import Any, Literal
 
-from refab.home import is_supervised, local_address
-from refab.replies import Devices, LogPiece, Nodes, SetAside, Status
-from refab.submission import Functions, Word, make_environment, make_spec
-from refab.transport import Transport
-from refab_common.contracts.base import Done, Reply
-from refab_common.contracts.cluster import ImageConfig
-from refab_common.contracts.jobs import Job, JobSpec, job_id, parse_job_id
+from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_query
+from refab.hardware import HardwareCalls
+from refab.replies import LogPiece, SetAside, Status
+from refab.submission import Functions, Word, choose_image, make_environment, make_spec
+from refab_common.contracts.base import Done
+from refab_common.contracts.jobs import Job, JobSpec, Terminal
 from refab_common.contracts.requests import (
     Changed,
-    DeviceView,
     Explanation,
-    Images,
     JobPage,
-    NodeView,
     Progress,
     Submitted,
+    TerminalChunk,
+    WriteTerminal,
 )
-from refab_common.contracts.resources import Image
-from refab_common.errors import BadInput, RefabError, Refused, Unreachable
+from refab_common.errors import BadInput, NotFound, RefabError
 from refab_common.units import parse_duration, plural
 
-CALL_PATIENCE = 20.0
-WATCH_PATIENCE = 60.0
 LONGEST_POLL = 2.0
 
 Moment = datetime | float | str
 """A time, seconds since 1970, or text: RFC 3339, or a duration before now."""
+
+log = logging.getLogger(__name__)
 
 
 class OutputLost(RefabError):
@@ -44,30 +41,8 @@ class OutputLost(RefabError):
     code = "output-lost"
 
 
-class Client:
+class Client(HardwareCalls):
     """Safe to share between threads."""
-
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        if url := url or os.environ.get("REFAB_URL"):
-            token = token or os.environ.get("REFAB_TOKEN", "")
-            advice = "check the URL (REFAB_URL), and that its gateway is running"
-            is_running = False
-        else:
-            url, local_token = local_address()
-            token = token or local_token
-            advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
-            is_running = is_supervised()
-        self.url = url
-        self._transport = Transport(url, token.strip(), advice, is_running)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._transport.close()
 
     def submit(
         self,
@@ -76,9 +51,13 @@ class Client:
         cpus: float | None = None,
         memory: str | float | None = None,
         gpus: float | None = None,
+        gpu_model: str | None = None,
         function: Functions | None = None,
+        image: Word | None = None,
+        device_type: str | None = None,
         array: str | range | None = None,
         time: str | float | None = None,
+        estimate: str | float | None = None,
         retries: int = 0,
         priority: int = 0,
         name: str | None = None,
@@ -87,41 +66,62 @@ class Client:
         folder: Word | None = None,
         hold: bool = False,
         rerun: bool = True,
+        terminal: Terminal | None = None,
         key: str | None = None,
     ) -> Submitted:
-        """A command given as one string runs in /bin/sh. A number is MiB for `memory`, and seconds for `time`."""
+        """A command given as one string runs in /bin/sh. A number is MiB for `memory`, and seconds for a duration."""
         spec = make_spec(
             command=command,
             cpus=cpus,
             memory=memory,
             gpus=gpus,
+            gpu_model=gpu_model,
             function=function,
+            device_type=device_type,
             array=array,
             time=time,
+            estimate=estimate,
             retries=retries,
             priority=priority,
             name=name,
             folder=folder,
             hold=hold,
-            rerun=rerun,
+            rerun=rerun and not terminal,
+            terminal=terminal,
         )
-        return self.submit_spec(spec, env=env, export=export, key=key)
+        return self.submit_spec(spec, image=image, env=env, export=export, key=key)
 
     def submit_spec(
-        self, spec: JobSpec, *, env: Mapping[str, str] | None = None, export: str = "all", key: str | None = None
+        self,
+        spec: JobSpec,
+        *,
+        image: Word | None = None,
+        env: Mapping[str, str] | None = None,
+        export: str = "all",
+        key: str | None = None,
     ) -> Submitted:
-        """Submitting again with the same `key` within an hour gives the same job."""
+        """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
+
+        Submitting again with the same `key` within an hour gives the same job.
+        """
+        choice, file = choose_image(spec, image)
         body = {
-            "spec": spec.model_dump(mode="json", exclude_defaults=True),
+            "spec": spec.model_dump(mode="json", exclude_defaults=True) | {"image": choice},
             "environment": make_environment(env, export),
             "key": key or os.urandom(16).hex(),
         }
+        try:
+            return self._call(Submitted, "/jobs", body)
+        except NotFound:
+            if file is None:
+                raise
+        self._upload(file)
         return self._call(Submitted, "/jobs", body)
 
     def wait(self, *ids: str, timeout: str | float | None = None) -> Progress:
         """Returns when every job has ended or is held, or at the timeout with `settled` false."""
         seconds = parse_duration(timeout) if isinstance(timeout, str) else math.inf if timeout is None else timeout
-        deadline, jobs = time.monotonic() + seconds, [_checked(id) for id in ids]
+        deadline, jobs = time.monotonic() + seconds, [checked_id(id) for id in ids]
         while True:
             left = max(0, deadline - time.monotonic())
             body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
@@ -131,7 +131,7 @@ class Client:
 
     def job(self, id: str) -> Job:
         """For an array's id, one entry whose `counts` gives its jobs by state."""
-        return self._call(Job, f"/jobs/{_checked(id)}")
+        return self._call(Job, f"/jobs/{checked_id(id)}")
 
     def jobs(
         self,
@@ -144,17 +144,17 @@ class Client:
         fold: bool = False,
     ) -> list[Job]:
         """In the order of their ids. With `fold`, an array is one entry."""
-        filters = {"job": id and _checked(id), "state": state, "user": user, "name": name, "since": _epoch(since)}
+        filters = {"job": id and checked_id(id), "state": state, "user": user, "name": name, "since": _epoch(since)}
         jobs: list[Job] = []
         after = None
         while True:
-            page = self._call(JobPage, _with_query("/jobs", **filters, fold=fold, after=after))
+            page = self._call(JobPage, with_query("/jobs", **filters, fold=fold, after=after))
             jobs += page.jobs
             if (after := page.next) is None:
                 return jobs
 
     def why(self, id: str) -> Explanation:
-        return self._call(Explanation, f"/jobs/{_checked(id)}/why")
+        return self._call(Explanation, f"/jobs/{checked_id(id)}/why")
 
     def logs(self, id: str, stderr: bool = False) -> bytes:
         return b"".join(self.stream_logs(id, stderr))
@@ -171,67 +171,68 @@ class Client:
             listed = "; ".join(losses[:3]) + (f"; and output of {len(losses) - 3} more attempts" if losses[3:] else "")
             raise OutputLost(f"output is missing: {listed}. It may yet arrive if the job's node comes back")
 
-    def log_pieces(self, id: str, stderr: bool = False, follow: bool = False) -> Iterator[LogPiece]:
-        """The output with the job, attempt and file that each piece belongs to."""
-        route, stream, cursor = f"/jobs/{_checked(id)}/logs", "stderr" if stderr else "stdout", None
+    def log_pieces(
+        self, id: str, stderr: bool = False, follow: bool = False, cursor: str | None = None
+    ) -> Iterator[LogPiece]:
+        """The output with the job, attempt and file that each piece belongs to. A piece's `cursor` goes on after it."""
+        route, stream = f"/jobs/{checked_id(id)}/logs", "stderr" if stderr else "stdout"
 
         def path() -> str:
-            return _with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor)
+            return with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor)
 
         for line in self._resumed(path, WATCH_PATIENCE if follow else CALL_PATIENCE):
             piece = LogPiece.model_validate_json(line)
             cursor = piece.cursor
             yield piece
 
+    def read_terminal(self, id: str, offset: int = 0, patience: float = LONGEST_POLL) -> TerminalChunk:
+        """What a job's terminal has shown from `offset` on. Waits up to `patience` seconds for something."""
+        path = with_query(f"/jobs/{checked_id(id)}/terminal", offset=offset, patience=patience)
+        return self._call(TerminalChunk, path, patience=WATCH_PATIENCE)
+
+    def write_terminal(self, id: str, data: bytes, offset: int, size: tuple[int, int] | None = None) -> None:
+        """Types up to 64 KiB. `offset` is how many bytes were typed before, and `size` is rows and columns."""
+        keys = WriteTerminal(job=checked_id(id), data=data, offset=offset, size=size)
+        self._call(Done, f"/jobs/{keys.job}/terminal", keys.model_dump(mode="json"))
+
     def cancel(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{_checked(id)}/cancel", {})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/cancel", {})
 
     def hold(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{_checked(id)}/hold", {})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/hold", {})
 
     def release(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{_checked(id)}/release", {})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/release", {})
 
     def status(self) -> Status:
         """Raises Unreachable at once unless the gateway, the scheduler and the inventory all answer."""
         return self._call(Status, "/status", patience=0)
 
-    def nodes(self) -> list[NodeView]:
-        return list(self._call(Nodes, "/nodes").nodes)
-
-    def devices(self) -> list[DeviceView]:
-        return list(self._call(Devices, "/devices").devices)
-
-    def images(self) -> list[Image]:
-        return list(self._call(Images, "/images").images)
-
-    def add_image(self, config: ImageConfig) -> Image:
-        """Uploads the image's file unless the cluster has it. An image of the same name is replaced."""
-        from refab_devices.images import describe_image
-
-        body = describe_image(config).model_dump(mode="json")
-        try:
-            return self._call(Image, "/images", body)
-        except Refused:
-            if config.file is None:
-                raise
-        with config.file.open("rb") as file:
-            self._transport.call("POST", "/files", file, patience=CALL_PATIENCE)
-        return self._call(Image, "/images", body)
-
     def events(
-        self, *, job: str | None = None, types: Iterable[str] = (), since: Moment | None = None, follow: bool = False
+        self,
+        *,
+        job: str | None = None,
+        types: Iterable[str] = (),
+        since: Moment | None = None,
+        follow: bool = False,
+        on_skip: Callable[[str], None] = log.warning,
     ) -> Iterator[dict[str, Any]]:
-        """CloudEvents in stream order: those stored so far, and with `follow` all later ones."""
-        filters = {"job": job and _checked(job), "type": [types] if isinstance(types, str) else list(types)}
+        """CloudEvents in stream order: those stored so far, and with `follow` all later ones.
+
+        `on_skip` is told of each malformed message in the stream.
+        """
+        filters = {"job": job and checked_id(job), "type": [types] if isinstance(types, str) else list(types)}
         start: str | float | None = _epoch(since)
         seen: dict[tuple[str, bool], int] = {}
 
         def path() -> str:
-            return _with_query("/events", **filters, since=start, follow=follow)
+            return with_query("/events", **filters, since=start, follow=follow, notices=True)
 
         for line in self._resumed(path, WATCH_PATIENCE if follow else CALL_PATIENCE, only_before_the_first=not follow):
             event = json.loads(line)
+            if "id" not in event:
+                on_skip(event["notice"])
+                continue
             # A stream that is resumed by time overlaps. Samples are numbered apart from their source's other events.
             series, number = (event["source"], event["type"] == "job-usage-sampled"), event["id"].rpartition("/")[2]
             if int(number) > seen.get(series, 0):
@@ -240,41 +241,10 @@ class Client:
 
     def set_aside(self, service: str | None = None) -> SetAside:
         """The events that a service (`scheduler`, `worker:NODE`), or any service, could not apply."""
-        return self._call(SetAside, _with_query("/set-aside", service=service))
+        return self._call(SetAside, with_query("/set-aside", service=service))
 
     def resolve_set_aside(self, service: str, event: str, action: Literal["retry", "discard"]) -> None:
-        self._call(Done, _with_query("/set-aside", service=service), {"input": event, "action": action})
-
-    def _call(self, reply: type[Reply], path: str, body: object = None, patience: float = CALL_PATIENCE) -> Reply:
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        return reply.model_validate_json(self._transport.call(method, path, data, patience=patience), extra="ignore")
-
-    def _resumed(
-        self, path: Callable[[], str], patience: float, only_before_the_first: bool = False
-    ) -> Iterator[bytes]:
-        """The lines of a stream, which is asked for again at the newest path whenever it breaks."""
-        heard = time.monotonic()
-        while True:
-            try:
-                for line in self._transport.lines(path()):
-                    if line:
-                        patience = 0 if only_before_the_first else patience
-                        yield line
-                    heard = time.monotonic()
-                return
-            except Unreachable:
-                if not self._transport.is_worth_waiting(heard, patience):
-                    raise
-            time.sleep(0.2)
-
-
-def _checked(id: str) -> str:
-    return job_id(*parse_job_id(str(id)))
-
-
-def _with_query(path: str, **values: object) -> str:
-    given = {name: value for name, value in values.items() if value is not None}
-    return f"{path}?{urlencode(given, doseq=True, errors='replace')}"
+        self._call(Done, with_query("/set-aside", service=service), {"input": event, "action": action})
 
 
 def _epoch(moment: Moment | None) -> float | None:

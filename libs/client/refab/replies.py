@@ -1,7 +1,8 @@
-"""The replies that the gateway puts together itself. All others are the services' own."""
+"""The models that only the gateway and its clients share. All others are the services' own."""
 
-from refab_common.contracts.base import Digest, Model
+from refab_common.contracts.base import Digest, Model, Name, Reason, Text
 from refab_common.contracts.requests import BadEvent, Counts, DeviceView, NodeView, OutputChunk
+from refab_common.contracts.resources import FunctionCounts, Image
 
 
 class Status(Counts):
@@ -20,6 +21,19 @@ class Devices(Model):
 class StoredFile(Model):
     digest: Digest
     size: int
+
+
+class OwnFile(Model):
+    """A job's image, when it is an uploaded file. `type` and `functions` stand in for its manifest."""
+
+    file: Digest
+    name: Name = "image"
+    type: Text | None = None
+    functions: FunctionCounts | None = None
+
+
+class ListedImage(Image):
+    quarantined: Reason | None = None
 
 
 class SetAside(Model):

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration, parse_size
@@ -15,6 +17,7 @@ from refab_common.validation import describe_errors, parse_functions
 Word = str | os.PathLike[str]
 Functions = str | Iterable[str] | Mapping[str, int]
 
+_IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
 _SECRET_OR_OF_ANOTHER_JOB = re.compile(
     r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|NATS_URL|DATABASE_URL|FILE_STORE"
     r"|JOB_ID|ARRAY_INDEX|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER)"
@@ -54,6 +57,7 @@ _CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "function": ("functions", _functions),
     "array": ("array", _array),
     "time": ("time_limit", parse_duration),
+    "estimate": ("estimate", parse_duration),
 }
 
 
@@ -70,6 +74,33 @@ def make_spec(base: JobSpec | None = None, **options: object) -> JobSpec:
         return JobSpec.model_validate(fields)
     except ValidationError as error:
         raise BadInput(describe_errors(error)) from None
+
+
+def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, object] | None, Path | None]:
+    """What the gateway is to be told of the image, and the file that it may ask for. A broken file is BadInput."""
+    chosen, file = spec.image, None
+    if image is not None and spec.functions:
+        raise BadInput("ask for functions, or for a whole region with an image, but not both")
+    if isinstance(image, str) and not _names_a_file(image):
+        return image, None
+    if image is not None:
+        from refab_devices.images import default_name, describe_image
+
+        file = Path(os.path.expanduser(image))
+        config = ImageConfig(name=default_name(file), type=spec.device_type, file=file)
+        try:
+            chosen = describe_image(config, need_functions=False)
+        except BadInput as error:
+            lacks_type = not spec.device_type and re.search("has no type|give its `type`", str(error))
+            raise BadInput(f"{error}{', or with --device-type' if lacks_type else ''}") from None
+    if chosen and (file or chosen.owner):
+        return chosen.model_dump(include={"file", "name", "type", "functions"}), file
+    return chosen.name if chosen else None, None
+
+
+def _names_a_file(image: str) -> bool:
+    """A bare word never does: a host program often has the name of its image."""
+    return "/" in image or image.lower().endswith(_IMAGE_SUFFIXES) or ("." in image and os.path.isfile(image))
 
 
 def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:

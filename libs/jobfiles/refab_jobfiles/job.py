@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, create_model
 
 from refab_common.contracts.base import Duration, Model, Text, UserModel
 from refab_common.contracts.jobs import JobSpec
@@ -23,6 +23,8 @@ class JobFile(Model):
     spec: JobSpec
     env: dict[str, str]
     export: Export
+    image: str | None = None
+    """A name in the catalogue or a file, as `--image` takes it."""
 
 
 def _words(command: object) -> object:
@@ -56,21 +58,16 @@ def _variable_name(name: str) -> str:
     return name
 
 
-class _JobKeys(UserModel):
+class _ConvertedKeys(UserModel):
     """What differs from JobSpec is converted here. JobSpec checks the rest, and has the defaults."""
 
     command: Annotated[list[str], BeforeValidator(_words)]
     name: str | None = None
-    cpus: str | None = None
     memory: Annotated[int, BeforeValidator(parse_size)] | None = None
-    gpus: str | None = None
     function: Annotated[dict[str, int], BeforeValidator(_functions)] | None = None
-    array: str | None = None
+    image: Text | None = Field(default=None, min_length=1)
     time: Duration | None = None
-    retries: int | None = None
-    priority: int | None = None
-    hold: bool | None = None
-    rerun: bool | None = None
+    estimate: Duration | None = None
     folder: Text = ""
     env: Annotated[dict[Annotated[Text, AfterValidator(_variable_name)], Text], BeforeValidator(_variables)] = Field(
         default_factory=dict
@@ -78,11 +75,18 @@ class _JobKeys(UserModel):
     export: Annotated[Export, BeforeValidator(lambda value: str(value).lower())] = "all"
 
 
+_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD, "terminal"}
+_PLAIN_KEYS: dict[str, Any] = {field: (Any, None) for field in JobSpec.model_fields if field not in _NOT_PLAIN}
+_JobKeys = create_model("_JobKeys", __base__=_ConvertedKeys, **_PLAIN_KEYS)
+
+
 def read_job(path: Path, folder: Path) -> JobFile:
     """`folder` is the submitter's: the job runs there, or in the file's `folder`, which is relative to it."""
     file = YamlFile(path)
     keys = file.read(_JobKeys)
     given = {field: getattr(keys, _KEY_OF_FIELD.get(field, field), None) for field in JobSpec.model_fields}
+    if given.pop("image") and keys.function:
+        raise file.error(("image",), "ask for functions, or for a whole region with an image, but not both")
     given["folder"] = str((folder / os.path.expanduser(keys.folder)).absolute())
     try:
         spec = JobSpec.model_validate({field: value for field, value in given.items() if value is not None})
@@ -91,6 +95,11 @@ def read_job(path: Path, folder: Path) -> JobFile:
         if at:
             raise file.error((_KEY_OF_FIELD.get(str(at[0]), at[0]), *at[1:]), cause) from None
         # A check of the whole spec has no location, but its message names the key.
-        named = [key for key in _JobKeys.model_fields if key in cause]
-        raise error_at(path, file.line((min(named, key=cause.index),) if named else ()), cause) from None
-    return JobFile(spec=spec, env=keys.env, export=keys.export)
+        named = [key for key in _JobKeys.model_fields if _spoken(key) in cause.lower()]
+        first = sorted(named, key=lambda key: cause.lower().index(_spoken(key)))[:1]
+        raise error_at(path, file.line(tuple(first)), cause) from None
+    return JobFile(spec=spec, env=keys.env, export=keys.export, image=keys.image)
+
+
+def _spoken(key: str) -> str:
+    return key.replace("_", " ")

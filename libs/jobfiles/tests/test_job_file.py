@@ -16,6 +16,8 @@ name: Café
 cpus: 0.5
 memory: 2G
 gpus: 1
+gpu_model: 4090
+estimate: 20m
 function: [gzip, "Sha256:2"]
 array: 1-10
 time: 1:30:00
@@ -34,6 +36,8 @@ EXPECTED = JobFile(
         cpus=0.5,
         memory_bytes=2 * GIB,
         gpus=1,
+        gpu_model="4090",
+        estimate=1200,
         functions={"gzip": 1, "Sha256": 2},
         array="1-10",
         time_limit=5400,
@@ -80,6 +84,11 @@ def test_ways_to_ask_for_functions(path: Path, text: str) -> None:
     assert read(path, f"command: ls\nfunction: {text}").spec.functions == {"gzip": 2}
 
 
+def test_a_whole_region_is_asked_for_by_image_or_type(path: Path) -> None:
+    job = read(path, "command: ls\nimage: build/top.bin\ndevice_type: 010")
+    assert (job.image, job.spec.device_type) == ("build/top.bin", "010")
+
+
 def test_variables_can_be_written_as_on_the_command_line(path: Path) -> None:
     assert read(path, "command: ls\nenv: [A=1, B=x=y]").env == {"A": "1", "B": "x=y"}
 
@@ -104,6 +113,11 @@ def test_variables_can_be_written_as_on_the_command_line(path: Path) -> None:
         ("command: ls\ncpus: nan", "2: cpus: must be at least 0"),
         ("command: ls\ncpus: 0", "2: cpus must be above 0"),
         ("command: ls\ngpus: 1.5", "2: gpus is a whole number"),
+        ("command: ls\ngpu_model: A100", "2: a GPU model needs a number of GPUs"),
+        ("command: ls\nimage: a\nfunction: b", "2: image: ask for functions, or"),
+        ("command: ls\nfunction: b\ndevice_type: a", "2: ask for functions, or"),
+        ("command: ls\ndevice-type: a", "2: unknown key 'device-type'; did you mean 'device_type'?"),
+        ("command: ls\nterminal: {}", "2: unknown key 'terminal'"),
         ("command: ls\ntime: 1:30", "2: time: '1:30' is not a duration"),
         ("command: ls\narray: 9-1", "2: array: array range '9-1' must count upwards"),
         ("command: ls\nhold: maybe", "2: hold: must be true or false, not 'maybe'"),

@@ -17,6 +17,7 @@ from refab_gateway.api import make_api
 from refab_gateway.backend import Backend
 from refab_gateway.files import FileStore
 from refab_gateway.settings import GatewaySettings
+from refab_gateway.sweeping import sweep_files
 
 GRACE_SECONDS = 1.0
 
@@ -29,7 +30,10 @@ async def serve(stop: asyncio.Event) -> None:
 
     async def open_doors() -> None:
         async with answering(runtime.nats_url, "gateway", {ReadFile: files.read}) as bus:
-            await _serve_http(make_api(Backend(bus, runtime, files, settings.user), settings.token), settings)
+            backend = Backend(bus, runtime, files, settings.user, settings.own_images)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
+                await _serve_http(make_api(backend, settings.token), settings)
 
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(open_doors())

@@ -18,6 +18,7 @@ class Backend:
     runtime: RuntimeSettings
     files: FileStore
     user: str
+    allows_own_images: bool
 
     async def ask(self, request: Request[Reply], *, service: str | None = None, patience: float = 2) -> Reply:
         """The patience is short because the client knows how long it wants to wait, and asks again."""

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
@@ -35,6 +36,8 @@ class EventQuery(Model):
     type: frozenset[str] = frozenset()
     since: Time | None = Field(default=None, ge=0, le=2**33)
     follow: bool = False
+    notices: bool = False
+    """Adds a line `{"notice": TEXT}` for each message that is skipped."""
 
 
 async def send_events(backend: Backend, query: EventQuery, write: Write) -> None:
@@ -115,12 +118,12 @@ class _Feed:
                 raise ConnectionError("a message was lost on the way")
             self._pending = message.metadata.num_pending
             self.stored = min(max(0, self.stored - 1), self._pending)
-            if self._is_new(Span.read(message.headers)):
+            if (span := Span.read(message.headers)) is None or self._is_new(span):  # The output reports a bad header.
                 self.fetched.append(message)
 
-    def _is_new(self, span: Span | None) -> bool:
+    def _is_new(self, span: Span) -> bool:
         # A reader that starts in the middle has to trust the first message that it sees of each source.
-        if span is None or not span.follows(self._applied.get(span.source, span.first - 1 if self._since else 0)):
+        if not span.follows(self._applied.get(span.source, span.first - 1 if self._since else 0)):
             return False
         self._applied[span.source] = span.last
         return True
@@ -139,10 +142,13 @@ class _Output:
         if not (kind != events.StepRecorded.type if self._story else is_wanted):
             return
         try:
-            batch = [event for event in from_json(message.data) if event.keys() >= {"id", "source", "type", "time"}]
+            batch = _events_in(message)
             kept = list(filter(self._story.includes, batch)) if self._story else batch
-        except (ValueError, LookupError, TypeError, AttributeError):
-            log.warning("skipped message %d, which is not a batch of %s", message.metadata.sequence.stream, kind)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            where = f"message {message.metadata.sequence.stream} of {message.metadata.stream}"
+            log.warning(notice := f"skipped {where}, which is not a batch of {kind} events")
+            if self._query.notices:
+                self._lines.append(to_json({"notice": notice}))
             return
         if is_wanted:
             self._lines += map(to_json, kept)
@@ -152,6 +158,19 @@ class _Output:
         if self._lines or always or time.monotonic() - self._written_at >= QUIET_SECONDS:
             lines, self._lines, self._written_at = self._lines, [], time.monotonic()
             await self._write(b"\n".join(lines) + b"\n")
+
+
+def _events_in(message: Msg) -> list[dict[str, Any]]:
+    """Raises unless each has what readers rely on. The data is not checked: an export is how bad data is found."""
+    span, batch = Span.read(message.headers), from_json(message.data)
+    if span is None or not isinstance(batch, list):
+        raise ValueError
+    for number, event in enumerate(batch, span.first):
+        datetime.fromisoformat(event["time"])
+        found = event["id"], event["source"], event["type"], type(event["data"])
+        if "error" in event or found != (f"{span.source}/{number}", span.source, type_in(message.subject), dict):
+            raise ValueError
+    return batch
 
 
 async def _send_stored(feeds: list[_Feed], output: _Output) -> None:

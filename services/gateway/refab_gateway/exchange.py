@@ -39,11 +39,12 @@ async def read_object(request: Request) -> dict[str, Any]:
     return fields
 
 
-def parse(kind: type[Parsed], fields: dict[str, Any]) -> Parsed:
+def parse(kind: type[Parsed], fields: dict[str, Any], as_json: bool = False) -> Parsed:
+    """Bytes are read as base64 only `as_json`."""
     if unknown := fields.keys() - kind.model_fields.keys():
         raise BadInput(f"{min(unknown)!r} is not a known key; remove it or check its spelling")
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate_json(json.dumps(fields)) if as_json else kind.model_validate(fields)
     except ValidationError as error:
         raise BadInput(describe_errors(error)) from None
 

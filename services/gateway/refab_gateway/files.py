@@ -1,14 +1,18 @@
-"""The file store. A file's name is the SHA-256 of its content, so it never changes once it is there."""
+"""The file store. A file's name is the SHA-256 of its content, so it never changes once it is there.
+
+Environments lie in the root, for good. Uploads lie in a folder of their own, and pass through another on their way out.
+"""
 
 import asyncio
 import hashlib
 import os
+import re
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO
+from typing import IO, TypeVar
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
@@ -19,6 +23,9 @@ from refab_common.errors import BadInput, NotFound, RefabError
 
 CHUNK_BYTES = 512 * 1024
 REMEMBERED_DIGESTS = 4096
+ENVIRONMENTS, UPLOADS, UNUSED = "", "uploads/", "unused/"
+
+Result = TypeVar("Result")
 
 
 class FileStore:
@@ -29,8 +36,8 @@ class FileStore:
             self._is_local = isinstance(self._system, LocalFileSystem)
             if self._is_local:
                 Path(self._root).mkdir(mode=0o700, parents=True, exist_ok=True)
-            else:
-                self._system.makedirs(self._root, exist_ok=True)
+            for folder in (UPLOADS, UNUSED):
+                self._system.makedirs(self._path(folder), exist_ok=True)
             # A rename is atomic only within one file system.
             self._drafts = Path(self._root if self._is_local else data_folder, "drafts")
             self._drafts.mkdir(mode=0o700, exist_ok=True)
@@ -38,14 +45,14 @@ class FileStore:
             raise BadInput(f"the file store cannot be opened ({error}); check REFAB_FILE_STORE") from None
         self._stored: set[str] = set()
 
-    async def add(self, chunks: AsyncIterable[bytes]) -> StoredFile:
+    async def add(self, chunks: AsyncIterable[bytes], folder: str = UPLOADS) -> StoredFile:
         content = hashlib.sha256()
         with _failing_clearly(), self._draft() as draft:
             async for chunk in chunks:
                 content.update(chunk)
                 await asyncio.to_thread(draft.write, chunk)
             stored = StoredFile(digest=content.hexdigest(), size=draft.tell())
-            await asyncio.to_thread(self._keep, draft, stored.digest)
+            await asyncio.to_thread(self._keep, draft, self._path(folder, stored.digest))
         return stored
 
     async def add_small(self, data: bytes, digest: str) -> None:
@@ -55,30 +62,56 @@ class FileStore:
             yield data
 
         if digest not in self._stored:
-            await self.add(whole())
+            await self.add(whole(), ENVIRONMENTS)
             if len(self._stored) >= REMEMBERED_DIGESTS:
                 self._stored.clear()
             self._stored.add(digest)
 
-    async def has(self, digest: str) -> bool:
-        with _failing_clearly():
-            return bool(await asyncio.to_thread(self._system.exists, self._path(digest)))
+    async def claim(self, digest: str) -> bool:
+        """Whether this upload is there. If it is, it outlasts the next sweep."""
+        await self.move(digest, UNUSED, UPLOADS)
+        return bool(await _in_thread(lambda: self._system.exists(self._path(UPLOADS, digest))))
 
     async def read(self, query: ReadFile) -> FileChunk:
-        def read() -> FileChunk:
-            size = self._system.size(path := self._path(query.digest))
+        def read(path: str) -> FileChunk:
+            size = self._system.size(path)
             end = min(size, query.offset + CHUNK_BYTES)
             data = self._system.cat_file(path, start=query.offset, end=end) if query.offset < end else b""
             return FileChunk(data=data, size=size)
 
-        with _failing_clearly():
-            try:
-                return await asyncio.to_thread(read)
-            except FileNotFoundError:
-                raise NotFound(f"the file store has no file {query.digest}") from None
+        return await self._with_file(query.digest, read)
 
-    def _path(self, digest: str) -> str:
-        return f"{self._root}/{digest}"
+    async def examine(self, digest: str, look: Callable[[Path], Result]) -> Result:
+        """Call `look`, in a thread, with the file on this machine's disk."""
+
+        def on_copy(path: str) -> Result:
+            with self._draft() as copy:
+                self._system.get_file(path, copy.name)
+                return look(Path(copy.name))
+
+        return await self._with_file(digest, on_copy)
+
+    async def digests(self, folder: str) -> list[str]:
+        with _failing_clearly():
+            self._system.invalidate_cache()
+            paths = await asyncio.to_thread(self._system.find, self._path(folder))
+        return [name for name in map(os.path.basename, paths) if re.fullmatch("[0-9a-f]{64}", name)]
+
+    async def move(self, digest: str, source: str, target: str) -> None:
+        await _in_thread(lambda: self._system.mv(self._path(source, digest), self._path(target, digest)))
+
+    async def remove(self, digest: str, folder: str) -> None:
+        await _in_thread(lambda: self._system.rm_file(self._path(folder, digest)))
+
+    async def _with_file(self, digest: str, use: Callable[[str], Result]) -> Result:
+        with _failing_clearly():
+            for folder in (ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):  # It may move back while we look.
+                with suppress(FileNotFoundError):
+                    return await asyncio.to_thread(use, self._path(folder, digest))
+        raise NotFound(f"the file store has no file {digest}")
+
+    def _path(self, folder: str, digest: str = "") -> str:
+        return f"{self._root}/{folder}{digest}"
 
     @contextmanager
     def _draft(self) -> Iterator[IO[bytes]]:
@@ -88,13 +121,12 @@ class FileStore:
             finally:
                 Path(draft.name).unlink(missing_ok=True)
 
-    def _keep(self, draft: IO[bytes], digest: str) -> None:
+    def _keep(self, draft: IO[bytes], path: str) -> None:
         draft.flush()
-        path = self._path(digest)
         if self._is_local:
             os.fsync(draft.fileno())
             os.replace(draft.name, path)
-            folder = os.open(self._root, os.O_RDONLY)
+            folder = os.open(os.path.dirname(path), os.O_RDONLY)
             try:
                 os.fsync(folder)
             finally:
@@ -102,6 +134,13 @@ class FileStore:
         elif not self._system.exists(path):
             self._system.put_file(draft.name, partial := f"{path}.{secrets.token_hex(8)}")
             self._system.mv(partial, path)
+
+
+async def _in_thread(work: Callable[[], Result]) -> Result | None:
+    """None if the file is not there: a claim and a sweep may both have wanted it."""
+    with _failing_clearly(), suppress(FileNotFoundError):
+        return await asyncio.to_thread(work)
+    return None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import os
 
 from pydantic import Field
 
-from refab_common.contracts.base import Model
+from refab_common.contracts.base import Duration, Model
 
 
 def _unix_user() -> str:
@@ -23,3 +23,7 @@ class GatewaySettings(Model):
     gateway_port: int = Field(default=8400, ge=1, le=65535)
     file_store: str | None = None
     """Any fsspec URL. Without one, files are kept in the gateway's data folder."""
+    own_images: bool = True
+    """Whether a job may bring an image file of its own."""
+    file_sweep_interval: Duration = Field(default=3600.0, gt=0)
+    """An uploaded file goes when two sweeps in a row have found no image that has it."""

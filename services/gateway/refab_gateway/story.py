@@ -51,7 +51,7 @@ class Story:
             self._claims |= {claim["id"] for claim in data["allocations"] if claim["shape"] == self._shape}
         if "allocations" in data:
             return any(_id_of(claim) in self._claims for claim in data["allocations"])
-        return data.get("allocation") in self._allocations
+        return data.get("allocation") in (self._claims if kind == "allocation-abandoned" else self._allocations)
 
     def _among(self, data: dict[str, Any]) -> Indexes:
         """Those of the story's jobs that the data names."""
@@ -83,7 +83,8 @@ class Story:
         region, image = data["region"], data.get("image")
         if region not in self._regions:
             offered = image["functions"] if isinstance(image, dict) else ()
-            if not (self._waiting and (cause in self._shape_events or self._functions.intersection(offered))):
+            is_for_it = cause in self._shape_events or data.get("allocation") in self._claims
+            if not (self._waiting and (is_for_it or self._functions.intersection(offered))):
                 return False
             self._regions.append(region)
         if kind in _ENDS_A_LOAD:

@@ -5,9 +5,18 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from refab.replies import Devices, Nodes, Status
-from refab_common.contracts.requests import AddImage, CountJobs, ListImages, ListNodes, NodePage, ReadFile
+from refab_common.contracts.requests import (
+    AddImage,
+    ChangeImage,
+    ChangeRegions,
+    CountJobs,
+    ListImages,
+    ListNodes,
+    NodePage,
+    ReadFile,
+)
 from refab_common.contracts.resources import Image
-from refab_common.errors import Refused
+from refab_common.errors import BadInput, Refused
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_object, reply
 
@@ -31,17 +40,36 @@ async def devices(request: Request) -> Response:
     return reply(Devices(devices=(await all_nodes(backend_of(request))).devices))
 
 
+@router.post("/regions")
+async def change_regions(request: Request) -> Response:
+    backend = backend_of(request)
+    command = parse(ChangeRegions, await read_object(request) | {"user": backend.user})
+    if (command.action == "program") != bool(command.image):
+        raise BadInput("the action `program`, and no other, takes an image")
+    return reply(await backend.ask(command))
+
+
 @router.get("/images")
 async def images(request: Request) -> Response:
-    return reply(await backend_of(request).ask(ListImages()))
+    backend = backend_of(request)
+    return reply(await backend.ask(ListImages(owner=backend.user)))
 
 
 @router.post("/images")
 async def add_image(request: Request) -> Response:
     backend, image = backend_of(request), parse(Image, await read_object(request))
-    if image.file and not await backend.files.has(image.file):
+    if image.owner is not None:
+        raise BadInput("an image in the catalogue has no owner; a user's own file comes with a job")
+    if image.file and not await backend.files.claim(image.file):
         raise Refused(f"the file of image {image.name} is not in the store; upload it to /api/v1/files first")
     return reply(await backend.ask(AddImage(image=image)))
+
+
+@router.post("/images/{name:path}/{action}")
+async def change_image(request: Request, name: str, action: str) -> Response:
+    backend = backend_of(request)
+    command = parse(ChangeImage, {"image": name, "action": action, "user": backend.user})
+    return reply(await backend.ask(command))
 
 
 @router.post("/files")

@@ -16,6 +16,7 @@ from refab_common.contracts.requests import AwaitJobs, ChangeJob, ExplainJob, Ge
 from refab_common.errors import BadInput, NotFound, RefabError
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
+from refab_gateway.images import with_image
 from refab_gateway.logs import LogQuery, send_logs
 
 PEAKS_SECONDS = 1.0
@@ -34,7 +35,10 @@ async def submit(request: Request) -> Response:
     environment = _encode_environment(fields.get("environment"))
     digest = hashlib.sha256(environment).hexdigest() if environment else None
     key = fields.get("key") or os.urandom(16).hex()
+    image = fields["spec"].pop("image", None) if isinstance(fields.get("spec"), dict) else None
     command = parse(SubmitJob, fields | {"environment": digest, "owner": backend.user, "key": key})
+    if image is not None:
+        command = command.model_copy(update={"spec": await with_image(backend, command.spec, image)})
     if digest:
         await backend.files.add_small(environment, digest)
     return reply(await backend.ask(command))

@@ -1,0 +1,77 @@
+"""Finding a cluster, and the kinds of call that the client makes to it."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlencode
+
+from refab.home import is_supervised, local_address
+from refab.transport import Transport
+from refab_common.contracts.base import Reply
+from refab_common.contracts.jobs import job_id, parse_job_id
+from refab_common.errors import Unreachable
+
+CALL_PATIENCE = 20.0
+WATCH_PATIENCE = 60.0
+
+
+class Connection:
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        if url := url or os.environ.get("REFAB_URL"):
+            token = token or os.environ.get("REFAB_TOKEN", "")
+            advice = "check the URL (REFAB_URL), and that its gateway is running"
+            is_running = False
+        else:
+            url, local_token = local_address()
+            token = token or local_token
+            advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
+            is_running = is_supervised()
+        self.url = url
+        self._transport = Transport(url, token.strip(), advice, is_running)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _upload(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._transport.call("POST", "/files", file, patience=CALL_PATIENCE)
+
+    def _call(self, reply: type[Reply], path: str, body: object = None, patience: float = CALL_PATIENCE) -> Reply:
+        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        return reply.model_validate_json(self._transport.call(method, path, data, patience=patience), extra="ignore")
+
+    def _resumed(
+        self, path: Callable[[], str], patience: float, only_before_the_first: bool = False
+    ) -> Iterator[bytes]:
+        """The lines of a stream, which is asked for again at the newest path whenever it breaks."""
+        heard = time.monotonic()
+        while True:
+            try:
+                for line in self._transport.lines(path()):
+                    if line:
+                        patience = 0 if only_before_the_first else patience
+                        yield line
+                    heard = time.monotonic()
+                return
+            except Unreachable:
+                if not self._transport.is_worth_waiting(heard, patience):
+                    raise
+            time.sleep(0.2)
+
+
+def checked_id(id: str) -> str:
+    return job_id(*parse_job_id(str(id)))
+
+
+def with_query(path: str, **values: object) -> str:
+    given = {name: value for name, value in values.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}"

@@ -1,0 +1,70 @@
+"""The image that a job asks for. What it is comes from the catalogue or the file, and not from the submitter."""
+
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+
+from refab.replies import OwnFile
+from refab_common.contracts.cluster import ImageConfig
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.requests import AddImage, Images, ListImages
+from refab_common.contracts.resources import Image
+from refab_common.errors import BadInput, NotFound, Refused
+from refab_devices.images import describe_image
+from refab_gateway.backend import Backend
+from refab_gateway.exchange import parse
+
+LISTED_NAMES = 8
+
+
+async def with_image(backend: Backend, spec: JobSpec, choice: object) -> JobSpec:
+    """`choice` is a name in the catalogue, or describes an uploaded file, which becomes the user's own image."""
+    if not isinstance(choice, str | dict):
+        raise BadInput('spec.image: must be a name in the catalogue, or {"file": SHA256} for an uploaded file')
+    known = await backend.ask(ListImages(owner=backend.user))
+    if isinstance(choice, str):
+        image = _from_catalogue(known, choice)
+    else:
+        image = await _from_upload(backend, known, parse(OwnFile, choice), spec.device_type)
+    if reason := known.quarantined.get(image.key):
+        advice = f"`refab images resume {image.name}` lets it be loaded again"
+        raise Refused(f"the image {image.name} is quarantined: {reason.message}; {advice}")
+    spec = parse(JobSpec, dict(spec) | {"image": image})
+    if image.owner:
+        await backend.ask(AddImage(image=image))
+    return spec
+
+
+def _from_catalogue(known: Images, name: str) -> Image:
+    catalogue = {image.name: image for image in known.images if not image.owner}
+    if name in catalogue:
+        return catalogue[name]
+    if near := get_close_matches(name, catalogue):
+        hint = f"did you mean {' or '.join(map(repr, near))}?"
+    elif len(catalogue) > LISTED_NAMES:
+        hint = "`refab images list` shows what it has."
+    else:
+        hint = f"it has {', '.join(catalogue) or 'none'}."
+    raise NotFound(f"the catalogue has no image {name!r}; {hint} For a file of your own, give its path, like ./FILE")
+
+
+async def _from_upload(backend: Backend, known: Images, own: OwnFile, device_type: str | None) -> Image:
+    if not backend.allows_own_images:
+        raise Refused(
+            "this cluster does not take users' own image files; "
+            "use one from `refab images list`, or ask an operator to add yours"
+        )
+    if not await backend.files.claim(own.file):
+        raise NotFound(f"the file of image {own.name} is not in the store; upload it to /api/v1/files first")
+    # With the name that it came by first, a renamed copy is the same image and needs no load.
+    name = next((image.name for image in known.images if image.owner and image.file == own.file), own.name)
+    config = ImageConfig(name=name, type=device_type or own.type, functions=own.functions)
+    image = await backend.files.examine(own.file, partial(_describe, config))
+    return image.model_copy(update={"owner": backend.user})
+
+
+def _describe(config: ImageConfig, file: Path) -> Image:
+    try:
+        return describe_image(config.model_copy(update={"file": file}), need_functions=False)
+    except BadInput as error:
+        raise BadInput(str(error).replace(str(file), "the uploaded file").replace(file.name, "FILE")) from None

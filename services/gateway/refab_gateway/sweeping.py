@@ -1,0 +1,44 @@
+"""Removing the uploaded files that no image has any more.
+
+A sweep only sets such a file aside, and the next one removes it if no image has it still. A submission takes its file
+back before it adds its image, so it needs no lock against a sweep.
+"""
+
+import asyncio
+import logging
+
+from refab_common.contracts.requests import FindUnusedFiles
+from refab_common.errors import RefabError
+from refab_gateway.backend import Backend
+from refab_gateway.files import UNUSED, UPLOADS
+
+DIGESTS_PER_QUERY = 1000
+
+log = logging.getLogger(__name__)
+
+
+async def sweep_files(backend: Backend, interval: float) -> None:
+    while True:
+        await asyncio.sleep(interval)
+        try:
+            await _sweep(backend)
+        except RefabError as error:
+            log.warning("unused files stay until the next sweep: %s", error)
+
+
+async def _sweep(backend: Backend) -> None:
+    files = backend.files
+    set_aside = await files.digests(UNUSED)
+    still_unused = await _unused_among(backend, set_aside)
+    for digest in set_aside:
+        await (files.remove(digest, UNUSED) if digest in still_unused else files.move(digest, UNUSED, UPLOADS))
+    for digest in await _unused_among(backend, await files.digests(UPLOADS)):
+        await files.move(digest, UPLOADS, UNUSED)
+
+
+async def _unused_among(backend: Backend, digests: list[str]) -> set[str]:
+    unused: set[str] = set()
+    for start in range(0, len(digests), DIGESTS_PER_QUERY):
+        query = FindUnusedFiles(digests=tuple(digests[start : start + DIGESTS_PER_QUERY]))
+        unused.update((await backend.ask(query)).digests)
+    return unused

@@ -1,0 +1,154 @@
+"""A real gateway on a real bus, with services that the test plays."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from refab import Client, NotFound, Unreachable
+from refab_cli.local.ports import free_port
+from refab_common.contracts import requests
+from refab_common.contracts.base import Done, Reason
+from refab_common.contracts.jobs import Attempt, Job, JobSpec
+from refab_common.contracts.resources import Image
+from refab_common.runtime.requests import answering, ask
+from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.streams import open_session
+from refab_common.wire import Numbering, Packet
+from support.servers import NatsServer
+from support.waiting import wait_until
+
+TOKEN = "a-token"
+
+
+class Stage:
+    def __init__(self, bus: NatsServer, folder: Path) -> None:
+        self.bus, self.folder, self.port = bus, folder, free_port()
+        self.client = Client(f"http://127.0.0.1:{self.port}", TOKEN)
+        self.submitted: list[requests.SubmitJob] = []
+        self.jobs: dict[str, Job] = {}
+        self.output: dict[tuple[str, int], bytes] = {}
+        self.images: dict[str, Image] = {}
+        self.quarantined: dict[str, Reason] = {}
+        self.while_finding_unused = lambda digests: None
+        self.typed: list[requests.WriteTerminal] = []
+        self.monitor_is_away = False
+        self.loop, self.services = asyncio.new_event_loop(), AsyncExitStack()
+
+    def run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self.loop).result(60)
+
+    async def start_services(self) -> None:
+        async def submit(command: requests.SubmitJob) -> requests.Submitted:
+            self.submitted.append(command)
+            return requests.Submitted(id="1", jobs=1)
+
+        async def get_job(query: requests.GetJob) -> Job:
+            if query.job not in self.jobs:
+                raise NotFound(f"there is no job {query.job}")
+            return self.jobs[query.job]
+
+        async def await_jobs(query: requests.AwaitJobs) -> requests.Progress:
+            await asyncio.sleep(0.05)
+            return requests.Progress(jobs={}, settled=self.jobs[query.jobs[0]].state != "running")
+
+        async def read_output(query: requests.ReadOutput) -> requests.OutputChunk:
+            whole = self.output.get((query.job, query.attempt), b"")
+            await asyncio.sleep(0 if whole[query.offset :] else query.patience / 20)
+            return requests.OutputChunk(data=whole[query.offset :][:4], length=len(whole), path="/log")
+
+        async def get_peaks(query: requests.GetPeaks) -> requests.Peaks:
+            if self.monitor_is_away:
+                raise Unreachable("the monitor does not answer")
+            return requests.Peaks(peaks=dict.fromkeys(query.attempts, 777))
+
+        async def add_image(command: requests.AddImage) -> Any:
+            self.images[command.image.key] = command.image
+            return command.image
+
+        async def list_images(query: requests.ListImages) -> requests.Images:
+            images = [image for image in self.images.values() if image.owner in (None, query.owner)]
+            return requests.Images(images=images, quarantined=self.quarantined)
+
+        async def find_unused(query: requests.FindUnusedFiles) -> requests.Files:
+            unused = set(query.digests) - {image.file for image in self.images.values()}
+            await asyncio.to_thread(self.while_finding_unused, unused)
+            return requests.Files(digests=unused)
+
+        async def read_terminal(query: requests.ReadTerminal) -> requests.TerminalChunk:
+            return requests.TerminalChunk(data=b"$ \xff", offset=query.offset)
+
+        async def write_terminal(keys: requests.WriteTerminal) -> Done:
+            self.typed.append(keys)
+            return Done()
+
+        for service, answers in {
+            "scheduler": {requests.SubmitJob: submit, requests.GetJob: get_job, requests.AwaitJobs: await_jobs},
+            "monitor": {requests.ReadOutput: read_output, requests.GetPeaks: get_peaks},
+            "accelerator": {
+                requests.AddImage: add_image,
+                requests.ListImages: list_images,
+                requests.FindUnusedFiles: find_unused,
+            },
+            "worker:n1": {requests.ReadTerminal: read_terminal, requests.WriteTerminal: write_terminal},
+        }.items():
+            self.connection = await self.services.enter_async_context(answering(self.bus.url, service, answers))
+
+    def start_gateway(self, **settings: str) -> None:
+        settings |= {"NATS_URL": self.bus.url, "DATA_DIR": str(self.folder), "TOKEN": TOKEN, "USER": "ada"}
+        variables = {f"REFAB_{name}": value for name, value in (settings | {"GATEWAY_PORT": str(self.port)}).items()}
+        self.gateway = subprocess.Popen(
+            [sys.executable, "-m", "refab_cli", "serve", "gateway"], env=os.environ | variables
+        )
+
+    def stop_gateway(self) -> None:
+        self.gateway.terminate()
+        assert self.gateway.wait(30) == 0
+
+    def restart_gateway(self, **settings: str) -> None:
+        self.stop_gateway()
+        self.start_gateway(**settings)
+        wait_until(self.is_up, "the gateway")
+
+    def is_up(self) -> bool:
+        try:
+            return self.http("GET", "/healthz", token="") == (200, b'{"status":"ok"}')
+        except OSError:
+            return False
+
+    def http(self, method: str, path: str, body: object = None, token: str = TOKEN) -> tuple[int, bytes]:
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+            connection.request(method, path, data, {"Authorization": f"Bearer {token}"} if token else {})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def set_job(self, id: str, state: str, *lengths: int | None, owner: str = "ada", **spec: Any) -> None:
+        """One attempt for each length. The last is still going if the job is running."""
+        attempts = [
+            Attempt(number=number, node="n1", outcome="exited", stdout_bytes=length)
+            for number, length in enumerate(lengths, 1)
+        ]
+        if state == "running":
+            attempts[-1] = Attempt(number=len(attempts), node="n1")
+        fields = dict.fromkeys(["reason", "exit_code", "peak_memory_bytes"])
+        fields["spec"] = JobSpec(command=["true"], folder="/", **spec)
+        self.jobs[id] = Job(id=id, name="true", owner=owner, submitted_at=0, state=state, attempts=attempts, **fields)
+
+    def publish(self, source: Numbering, *packets: Packet, confirmed: int = 0) -> None:
+        async def publish() -> None:
+            async with open_session(RuntimeSettings(nats_url=self.bus.url), "test") as session:
+                for packet in packets:
+                    headers = packet.headers(source.source, confirmed)
+                    await session.jetstream.publish(packet.subject, packet.data, headers=headers)
+
+        self.run(publish())
+
+    def read_file(self, digest: str, offset: int = 0) -> requests.FileChunk:
+        return self.run(ask(self.connection, requests.ReadFile(digest=digest, offset=offset)))
