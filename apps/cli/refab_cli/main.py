@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 for group in (cluster, demo, submitting, jobs, hardware, serving, simulate):
     app.add_typer(group.app)
-app.add_typer(images.app, name="images", help="Add, list and inspect FPGA images.", no_args_is_help=True)
+app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)
 app.add_typer(events.app, name="events", help="Follow and export events.", no_args_is_help=True)
 
 

@@ -5,9 +5,12 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from refab_common.contracts.jobs import Resources
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
@@ -15,8 +18,8 @@ _FITTED_ROWS = 500  # Rich takes about a millisecond for each.
 _COLOURS = {
     "green": ("succeeded", "ready"),
     "cyan": ("running", "loading"),
-    "yellow": ("pending", "held", "draining", "leaving", "orphaned"),
-    "red": ("failed", "unreachable", "offline", "backing-off", "dead"),
+    "yellow": ("pending", "held", "draining", "drained", "leaving", "orphaned"),
+    "red": ("failed", "unreachable", "offline", "backing-off", "dead", "quarantined", "unhealthy"),
     "dim": ("cancelled", "blank", "stopped"),
 }
 _STYLE_OF_STATE = {state: colour for colour, states in _COLOURS.items() for state in states}
@@ -89,6 +92,12 @@ def format_counts(counts: Mapping[Any, int]) -> str:
 
 def format_functions(functions: Mapping[str, int]) -> str:
     return " + ".join(f"{count} x {name}" for name, count in functions.items())
+
+
+def format_fpga(needs: "Resources", image: str | None) -> str:
+    if image:
+        return f"a region with {image}"
+    return f"a region of type {needs.device_type}" if needs.device_type else format_functions(needs.functions)
 
 
 def format_time(seconds: float | None) -> str | None:

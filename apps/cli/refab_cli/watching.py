@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from refab import Client, OutputLost, RefabError, Refused
@@ -26,14 +26,18 @@ def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> N
         raise RefabError(f"{format_counts(progress.jobs)}; see `refab why ID`{''.join(reasons)}")
 
 
-def attend(client: Client, id: str) -> int:
-    """Copy the job's output to ours, and return its exit status. A job that nobody attends any more is cancelled."""
+def attend(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int:
+    """Return the job's exit status. A job that nobody attends any more is cancelled.
+
+    `relay` passes on the job's output until it ends, and returns False if some of it was lost.
+    """
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt_once)
     try:
-        is_whole = _copy_output(client, id)
+        is_whole = relay(client, id)
     except (KeyboardInterrupt, OSError):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A write can fail before the hang-up's signal comes.
         with suppress(Refused):
             client.cancel(id)
             notice(f"refab: cancelled job {id}")
@@ -50,13 +54,42 @@ def attend(client: Client, id: str) -> int:
     return job.exit_code or 1
 
 
+def _interrupt_once(number: int, frame: object) -> None:
+    """A hang-up comes from both the kernel and the shell, and the second must not cut the cancel short."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+class PendingNotices:
+    """Says why a job waits, after a moment and whenever the cause changes."""
+
+    def __init__(self, client: Client, id: str) -> None:
+        self._client, self._id, self._said = client, id, ""
+        self._due = time.monotonic() + PENDING_NOTICE_SECONDS
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0, self._due - time.monotonic())
+
+    def look(self) -> bool:
+        """Whether the job may still be pending."""
+        is_pending = True
+        with suppress(RefabError):  # The caller decides when the cluster has been away for too long.
+            why = self._client.why(self._id)
+            is_pending = why.state == "pending"
+            if is_pending and why.code != self._said:
+                self._said = why.code
+                notice(f"refab: job {self._id} is pending: {why.message}")
+        self._due = time.monotonic() + PENDING_NOTICE_SECONDS
+        return is_pending
+
+
 def _explain(client: Client, id: str) -> None:
     why = client.why(id)
     notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
 
 
-def _copy_output(client: Client, id: str) -> bool:
-    """False if some of it was lost."""
+def copy_output(client: Client, id: str) -> bool:
     arrivals: queue.Queue[tuple[bool, bytes | Exception | None]] = queue.Queue(8)
 
     def read(stderr: bool) -> None:
@@ -69,19 +102,12 @@ def _copy_output(client: Client, id: str) -> bool:
 
     for stderr in (False, True):
         threading.Thread(target=read, args=(stderr,), daemon=True).start()
-    open_streams, is_whole, may_be_pending, said = 2, True, True, None
-    next_look = time.monotonic() + PENDING_NOTICE_SECONDS
+    open_streams, is_whole, may_be_pending, notices = 2, True, True, PendingNotices(client, id)
     while open_streams:
         try:
-            stderr, arrival = arrivals.get(timeout=max(0, next_look - time.monotonic()) if may_be_pending else None)
+            stderr, arrival = arrivals.get(timeout=notices.seconds_left if may_be_pending else None)
         except queue.Empty:
-            with suppress(RefabError):  # The readers decide when the cluster has been away for too long.
-                why = client.why(id)
-                may_be_pending = why.state == "pending"
-                if may_be_pending and why.code != said:
-                    said = why.code
-                    notice(f"refab: job {id} is pending: {why.message}")
-            next_look = time.monotonic() + PENDING_NOTICE_SECONDS
+            may_be_pending = notices.look()
             continue
         may_be_pending = False
         if isinstance(arrival, bytes):

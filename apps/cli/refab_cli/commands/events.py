@@ -28,7 +28,8 @@ def tail(
     """
     from refab import Client
 
-    for event in Client().events(job=job, types=types or (), since=since or (None if job else "10s"), follow=True):
+    since = since or (None if job else "10s")
+    for event in Client().events(job=job, types=types or (), since=since, follow=True, on_skip=_warn):
         print_json(event)
 
 
@@ -42,7 +43,7 @@ def export(
     """Print the stored events in order, one CloudEvent a line."""
     from refab import Client
 
-    events, count = Client().events(job=job, types=types or (), since=since), 0
+    events, count = Client().events(job=job, types=types or (), since=since, on_skip=_warn), 0
     if json:
         print_json(list(events))
         return
@@ -86,3 +87,7 @@ def set_aside(
         notice("No events are set aside.")
     if found.unreachable:
         notice(f"warning: no answer from {', '.join(found.unreachable)}")
+
+
+def _warn(text: str) -> None:
+    notice(f"warning: {text}")

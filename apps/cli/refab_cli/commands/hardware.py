@@ -2,12 +2,13 @@
 
 import typer
 
-from refab_cli.commands import device_check
-from refab_cli.output import JsonFlag, notice, print_json, print_table
+from refab_cli.commands import device_check, regions
+from refab_cli.output import JsonFlag, escaped, notice, print_json, print_table, say
 from refab_common.units import format_size
 
 app = typer.Typer()
 app.add_typer(device_check.app, name="devices")
+device_check.app.add_typer(regions.app)
 
 
 @app.command()
@@ -26,20 +27,24 @@ def nodes(json: JsonFlag = False) -> None:
             f"{node.cpus.used:g}/{node.cpus.total:g}",
             f"{format_size(int(node.memory_bytes.used))}/{format_size(int(node.memory_bytes.total))}",
             f"{node.gpus.used:g}/{node.gpus.total:g}" if node.gpus.total else None,
+            ", ".join(dict.fromkeys(node.gpu_models)) or None,
             node.devices or None,
             " ".join(f"{name}={value}" for name, value in node.labels.items()) or None,
         )
         for node in found
     ]
     if rows:
-        print_table(["NODE", "STATE", "CPUS", "MEMORY", "GPUS", "DEVICES", "LABELS"], rows, wrap=["NODE", "LABELS"])
+        columns = ["NODE", "STATE", "CPUS", "MEMORY", "GPUS", "GPU MODELS", "DEVICES", "LABELS"]
+        print_table(columns, rows, wrap=["NODE", "GPU MODELS", "LABELS"])
     else:
         notice("No nodes. Start one with `refab worker`.")
+    if exposed := [node.name for node in found if (node.devices or node.gpus.total) and not node.isolation]:
+        say(f"\nDevice isolation is not enforced on {', '.join(exposed)}: a job can open devices it was not granted.")
 
 
 @device_check.app.callback(invoke_without_command=True)
 def devices(context: typer.Context, json: JsonFlag = False) -> None:
-    """List FPGA regions, with their images and functions."""
+    """List FPGA regions, or pin, drain and program them."""
     if context.invoked_subcommand:
         context.default_map = {context.invoked_subcommand: {"json": json}}
         return
@@ -55,7 +60,7 @@ def devices(context: typer.Context, json: JsonFlag = False) -> None:
             device.driver,
             device.type,
             region.state,
-            f"{region.image} (fixed)" if device.fixed else region.image,
+            f"{region.image or '-'}{' (fixed)' if device.fixed else ' (pinned)' if region.pinned else ''}",
             ", ".join(f"{name} {use.used}/{use.total}" for name, use in region.functions.items()) or None,
         )
         for device in found
@@ -64,5 +69,13 @@ def devices(context: typer.Context, json: JsonFlag = False) -> None:
     if rows:
         columns = ["REGION", "DRIVER", "TYPE", "STATE", "IMAGE", "FUNCTIONS USED"]
         print_table(columns, rows, wrap=["REGION", "TYPE", "IMAGE", "FUNCTIONS USED"])
+        # Reasons are sentences, which would crush the table.
+        if reasons := [
+            f"{device.node}/{device.name}/{region.index} is {region.state}: {escaped(region.reason)}"
+            for device in found
+            for region in device.regions
+            if region.reason
+        ]:
+            say("\n" + "\n".join(reasons))
     else:
         notice("No devices. A cluster file gives a node its devices: `refab up --cluster FILE`.")

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from refab_cli.output import JsonFlag, format_functions, notice, print_fields, print_json, print_table
+from refab_cli.output import JsonFlag, escaped, format_functions, notice, print_fields, print_json, print_table, say
 from refab_common.errors import BadInput
 from refab_common.units import format_size
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from refab_common.contracts.resources import Image
 
 File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="In the catalogue, or else among your own images.")]
 
 app = typer.Typer()
 
@@ -67,7 +68,7 @@ def add(
 
 @app.command("list")
 def list_images(json: JsonFlag = False) -> None:
-    """List the images that the cluster can load."""
+    """List the catalogue, and your own images."""
     from refab import Client
 
     found = Client().images()
@@ -75,8 +76,23 @@ def list_images(json: JsonFlag = False) -> None:
         print_json(found)
     elif found:
         _print_images(found)
+        for image in found:
+            if image.quarantined:
+                say(f"\n{image.name} is quarantined: {escaped(image.quarantined.message)}")
     else:
         notice("No images. Add one with `refab images add FILE`.")
+
+
+@app.command()
+def remove(name: Name, json: JsonFlag = False) -> None:
+    """Remove an image. Regions that hold it keep it until their next load."""
+    _change(name, "remove", "Removed", json)
+
+
+@app.command()
+def resume(name: Name, json: JsonFlag = False) -> None:
+    """Let a quarantined image be loaded again."""
+    _change(name, "resume", "Resumed", json)
 
 
 @app.command()
@@ -104,6 +120,26 @@ def inspect(file: File, json: JsonFlag = False) -> None:
     )
 
 
+def _change(name: str, action: Literal["remove", "resume"], done: str, json: bool) -> None:
+    from refab import Client
+
+    Client().change_image(name, action)
+    if json:
+        print_json({"action": action, "image": name})
+    else:
+        say(f"{done} {name}")
+
+
 def _print_images(images: "Sequence[Image]") -> None:
-    rows = [(image.name, image.type, image.format or "emulated", format_functions(image.functions)) for image in images]
-    print_table(["IMAGE", "TYPE", "FORMAT", "FUNCTIONS"], rows, wrap=["IMAGE", "TYPE", "FUNCTIONS"])
+    rows = [
+        (
+            image.name,
+            image.owner,
+            image.type,
+            image.format or "emulated",
+            image.file and image.file[:12],
+            format_functions(image.functions) or None,
+        )
+        for image in images
+    ]
+    print_table(["IMAGE", "OWNER", "TYPE", "FORMAT", "SHA-256", "FUNCTIONS"], rows, wrap=["IMAGE", "TYPE", "FUNCTIONS"])

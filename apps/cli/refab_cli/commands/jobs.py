@@ -10,7 +10,7 @@ import typer
 from refab_cli.output import (
     JsonFlag,
     format_counts,
-    format_functions,
+    format_fpga,
     format_time,
     notice,
     print_fields,
@@ -89,7 +89,8 @@ def show(id: Id, json: JsonFlag = False) -> None:
         print_json(job)
         return
     spec = job.spec
-    needs = [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), plural(spec.gpus, "GPU") if spec.gpus else ""]
+    gpus = plural(spec.gpus, "GPU") + (f" ({spec.gpu_model})" if spec.gpu_model else "") if spec.gpus else ""
+    fpga = format_fpga(spec, spec.image.name if spec.image else None)
     print_fields(
         {
             "Job": job.id,
@@ -103,8 +104,10 @@ def show(id: Id, json: JsonFlag = False) -> None:
             "Submitted": format_time(job.submitted_at),
             "Command": shlex.join(spec.command),
             "Folder": spec.folder,
-            "Needs": ", ".join(filter(None, [*needs, format_functions(spec.functions)])),
+            "Needs": ", ".join(filter(None, [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), gpus, fpga])),
             "Time limit": spec.time_limit and format_duration(spec.time_limit),
+            "Estimate": spec.estimate and format_duration(spec.estimate),
+            "Terminal": spec.terminal and f"ends after {format_duration(spec.terminal.idle_timeout)} of silence",
             "Retries": spec.retries or None,
             "Priority": spec.priority or None,
             "Rerun": None if spec.rerun else "no",

@@ -61,7 +61,7 @@ def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subproc
 def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_images: bool) -> None:
     with Client(identity.url, identity.token) as client:
         wait_until_ready(home, probes_for(parts, identity, client), START_SECONDS + START_SECONDS_PER_PART * len(parts))
-        kept = set() if replace_images else {image.name for image in client.images()}
+        kept = set() if replace_images else {image.name for image in client.images() if not image.owner}
         for image in read_cluster(home.cluster_file).images:
             if image.name not in kept:
                 client.add_image(image)

@@ -1,0 +1,168 @@
+"""`refab run --pty`: the user's terminal, joined to a job's."""
+
+import os
+import select
+import signal
+import sys
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from refab import Client, OutputLost, RefabError, Terminal, Unreachable
+from refab_cli.checked import checked
+from refab_cli.output import notice
+from refab_cli.watching import PendingNotices
+from refab_common.units import parse_duration
+
+STDIN = 0
+END_OF_INPUT = b"\x04"
+KEYS_AT_ONCE = 16 * 1024
+PAUSE_SECONDS = 0.2
+
+
+def describe_terminal(idle_timeout: str | None) -> Terminal:
+    fields: dict[str, float] = dict(zip(("rows", "columns"), _size() or (), strict=False))
+    if idle_timeout is not None:
+        fields["idle_timeout"] = parse_duration(idle_timeout)
+    return checked(Terminal, **fields)
+
+
+def relay_terminal(client: Client, id: str) -> bool:
+    """Until the job runs the terminal stays as it is, so that Ctrl-C interrupts us and not the job."""
+    notices, pause = PendingNotices(client, id), 0.01
+    while (job := client.job(id)).state == "pending":
+        if not notices.seconds_left:
+            notices.look()
+        time.sleep(pause := min(pause * 1.5, PAUSE_SECONDS))
+    if not job.attempts:
+        return True
+    keyboard = _Keyboard(client, id)
+    try:
+        with _raw_mode(), keyboard.attached():
+            for data in _screen(client, id, job.attempts[-1].number):
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+                keyboard.has_new_output = True
+    except OutputLost as loss:
+        notice(f"refab: {loss}")
+        return False
+    return True
+
+
+def _screen(client: Client, id: str, attempt: int) -> Iterator[bytes]:
+    """The worker is quicker but keeps only the latest bytes. The job's log has the rest."""
+    offset = 0
+    while True:
+        chunk = client.read_terminal(id, offset)
+        if chunk.offset == offset and chunk.data:
+            offset += len(chunk.data)
+            yield chunk.data
+        if chunk.ended or chunk.offset > offset:
+            for piece in client.log_pieces(id, follow=True, cursor=f"{id}:{attempt}:{offset}"):
+                if piece.missing:
+                    raise OutputLost(f"the last {piece.missing} bytes of the output are missing")
+                offset += len(piece.data)
+                yield piece.data
+                if offset >= chunk.offset and not chunk.ended:
+                    break
+            else:
+                return
+
+
+@contextmanager
+def _raw_mode() -> Iterator[None]:
+    if not os.isatty(STDIN):
+        yield
+        return
+    saved = termios.tcgetattr(STDIN)
+    try:
+        tty.setraw(STDIN, termios.TCSADRAIN)  # The default would drop what was typed ahead.
+        yield
+    finally:
+        with suppress(termios.error):  # It has been hung up.
+            termios.tcsetattr(STDIN, termios.TCSADRAIN, saved)
+
+
+def _size() -> tuple[int, int] | None:
+    for descriptor in range(3):
+        with suppress(OSError):
+            if all(size := os.get_terminal_size(descriptor)):
+                return size.lines, size.columns
+    return None
+
+
+class _Keyboard:
+    """Sends keys and sizes from a thread of its own."""
+
+    def __init__(self, client: Client, id: str) -> None:
+        self._client, self._id = client, id
+        self._is_terminal = os.isatty(STDIN)
+        self._typed = 0
+        self._resizes, self._on_resize = os.pipe()
+        self._is_over = threading.Event()
+        self.has_new_output = False
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        os.set_blocking(self._on_resize, False)
+        signal.signal(signal.SIGWINCH, self._note_resize)
+        self._note_resize()  # The window may have changed while the job waited.
+        threading.Thread(target=self._run, daemon=True).start()
+        try:
+            yield
+        finally:
+            self._is_over.set()
+
+    def _note_resize(self, *details: object) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._on_resize, b".")
+
+    def _run(self) -> None:
+        with suppress(RefabError):  # The job has ended, which the screen's side finds out by itself.
+            last = b"\n"
+            while keys := self._next_keys():
+                self._send(last := keys)
+            if not self._is_terminal:
+                self._end_input(last.endswith(b"\n"))
+            elif not self._is_over.is_set():  # A terminal's input ends only when it is hung up.
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _next_keys(self) -> bytes:
+        with suppress(OSError):
+            while not self._is_ready([STDIN], None):
+                pass
+            if not self._is_over.is_set():  # What is typed from then on is for the user's shell.
+                return os.read(STDIN, KEYS_AT_ONCE)
+        return b""
+
+    def _is_ready(self, descriptors: list[int], seconds: float | None) -> bool:
+        """Passes on a new size while it waits."""
+        ready = select.select([*descriptors, self._resizes], [], [], seconds)[0]
+        if self._resizes in ready:
+            os.read(self._resizes, 4096)
+            ready.remove(self._resizes)
+            if size := _size():
+                self._send(b"", size)
+        return bool(ready)
+
+    def _end_input(self, is_line_complete: bool) -> None:
+        """A shell loses a Ctrl-D that is typed before its prompt, so every burst of output gets another."""
+        self._send(END_OF_INPUT * (1 if is_line_complete else 2))
+        while not self._is_over.is_set():
+            had_output, self.has_new_output = self.has_new_output, False
+            self._is_ready([], PAUSE_SECONDS)
+            if had_output and not self.has_new_output:
+                self._send(END_OF_INPUT)
+
+    def _send(self, keys: bytes, size: tuple[int, int] | None = None) -> None:
+        while not self._is_over.is_set():
+            try:
+                self._client.write_terminal(self._id, keys, self._typed, size)
+            except Unreachable:  # The screen's side decides when the cluster has been away for too long.
+                self._is_over.wait(PAUSE_SECONDS)
+            else:
+                self._typed += len(keys)
+                return
