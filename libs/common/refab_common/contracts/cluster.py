@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel
+from refab_common.contracts.matching import Taints
+from refab_common.contracts.policy import Policy
 from refab_common.contracts.resources import FunctionCounts
 from refab_common.errors import BadInput
 
@@ -65,6 +67,11 @@ class NodeConfig(UserModel):
     memory: Size | None = None
     gpus: Annotated[tuple[GpuConfig, ...] | None, BeforeValidator(_gpu_groups)] = None
     labels: dict[str, str] = Field(default_factory=dict)
+    traits: Names = ()
+    """Labels with no value."""
+    taints: Taints = ()
+    address: Text | None = None
+    """Where the members of a gang reach it. Left out, it is the worker's host name."""
     devices: tuple[DeviceConfig, ...] = ()
     discover: Names = ()
     """Drivers whose cards all join `devices`. Never done unasked, since Refab reprograms what it finds."""
@@ -78,6 +85,11 @@ class ImageConfig(UserModel):
     file: Path | None = None
 
 
+def _named_policy(value: object) -> object:
+    return {"extends": value} if isinstance(value, str) else value
+
+
 class ClusterConfig(UserModel):
     nodes: tuple[NodeConfig, ...] = ()
     images: tuple[ImageConfig, ...] = ()
+    policy: Annotated[Policy | None, BeforeValidator(_named_policy)] = None

@@ -4,6 +4,7 @@ from typing import Any
 
 from refab_common.contracts.base import Event, Model, Reason, Time, WorkerEvent
 from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, State
+from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
 
 # The scheduler
@@ -82,12 +83,26 @@ class JobsRecallRequested(WorkerEvent):
     allocation: str
     runs: tuple[Run, ...]
     stop: bool = False
+    grace: float | None = None
+    """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
 
 
 class AllocationCloseRequested(WorkerEvent):
     """The allocation gets no more jobs, and any that it still has are to be ended."""
 
     allocation: str
+
+
+class JobEvictionRequested(Event):
+    """The attempt is being ended for a cause that is not the job's, and costs it no retry."""
+
+    job: str
+    reason: Reason
+
+
+class NamespaceChanged(Event):
+    name: str
+    namespace: Namespace | None
 
 
 class JobRequeued(Event):

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
+from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
@@ -19,8 +20,10 @@ MAX_COMMAND_BYTES = 128 * 1024
 
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
-Outcome = Literal["exited", "time-limit", "idle", "stopped", "cannot-start", "missing-folder", "interrupted", "lost"]
-"""How an attempt ended: `stopped` is by a cancel, `interrupted` by its worker leaving."""
+Outcome = Literal[
+    "exited", "time-limit", "idle", "stopped", "cannot-start", "missing-folder", "interrupted", "lost", "evicted"
+]
+"""How an attempt ended: `stopped` is by a cancel, `interrupted` by its worker leaving, `evicted` by the scheduler."""
 
 
 def job_id(submission: int, index: int | None) -> str:
@@ -65,6 +68,20 @@ class Resources(UserModel):
         return self
 
 
+class Constraints(UserModel):
+    """Where a job may and should run."""
+
+    require: Selectors = ()
+    prefer: Selectors = ()
+    tolerate: Tolerations = ()
+    attach: FunctionCounts = Field(default_factory=dict)
+    """Counts of things, such as volumes, of which nodes should have like numbers."""
+    spread: bool = False
+    """Prefer the nodes that have the fewest of its kind."""
+    gang: int | None = Field(default=None, ge=1, le=1024)
+    """This many members start together or not at all. They are an array, indexed by rank."""
+
+
 class Terminal(UserModel):
     """The job runs on a pseudo-terminal, and all that it prints there is its stdout."""
 
@@ -74,7 +91,7 @@ class Terminal(UserModel):
     """Seconds without input or output after which the job is ended."""
 
 
-class JobSpec(Resources):
+class JobSpec(Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: tuple[Text, ...] = Field(min_length=1)
@@ -92,18 +109,25 @@ class JobSpec(Resources):
     hold: bool = False
     terminal: Terminal | None = None
 
+    @property
+    def indexes(self) -> str | None:
+        """Those of an array's jobs, or the ranks of a gang's. None for a lone job."""
+        return f"0-{self.gang - 1}" if self.gang else self.array
+
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
         if not self.command[0]:
             raise BadInput("the command's first word, the program, is empty")
-        if self.terminal and (self.array or self.retries or self.rerun):
+        if self.gang and self.array:
+            raise BadInput("a gang's members are numbered by rank, so it cannot be an array too")
+        if self.terminal and (self.array or self.gang or self.retries or self.rerun):
             raise BadInput("a job on a terminal is a single one, with no retry and no rerun")
         if len(to_json(self.command)) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
 
 
-class Shape(Resources):
+class Shape(Constraints, Resources):
     """All that placement looks at. Jobs of one shape share a queue and a verdict."""
 
     model_config = Model.model_config | {"extra": "ignore"}
@@ -120,6 +144,7 @@ class Shape(Resources):
     def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
         fields = {name: getattr(spec, name) for name in cls.model_fields if name in JobSpec.model_fields}
         fields["functions"] = dict(sorted(spec.functions.items()))
+        fields["attach"] = dict(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
         return cls(**fields, owner=owner, namespace=namespace)
 
@@ -151,6 +176,8 @@ class Program(Model):
     environment: Digest | None = None
     time_limit: float | None = None
     terminal: Terminal | None = None
+    variables: dict[str, str] = Field(default_factory=dict)
+    """Set on top of the environment: a gang's member learns its rank and peers from them."""
 
 
 class Attempt(Model):
@@ -164,12 +191,15 @@ class Attempt(Model):
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
+    reason: Reason | None = None
+    """Why it was evicted."""
 
 
 class Job(Model):
     id: str
     name: str
     owner: str
+    namespace: str = "default"
     submitted_at: Time
     state: State
     reason: Reason | None

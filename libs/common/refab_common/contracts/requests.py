@@ -1,11 +1,13 @@
 """Every command and query, with its reply, grouped by the service that answers it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason, Time
+from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason, Text, Time
 from refab_common.contracts.jobs import Job, JobSpec, State, Stream
+from refab_common.contracts.matching import Taint
+from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Image, NodeState, RegionId
 
 # The scheduler
@@ -98,11 +100,62 @@ class Explanation(Reason):
     """What would change it."""
     nodes: dict[str, int] = Field(default_factory=dict)
     """For a pending job: how many nodes each reason rules out."""
+    nearest_miss: str | None = None
+    """The node that comes closest, and what it lacks."""
+    ahead: str | None = None
+    """The job that it waits behind."""
+    jobs_ahead: int = 0
+    """How many of its own kind are before it."""
+    expected_start: Time | None = None
+    change: str | None = None
+    """The smallest change that would let it run now."""
 
 
 class ExplainJob(Query[Explanation]):
     service = "scheduler"
     job: str
+
+
+class NamespaceView(Namespace):
+    cpus: int | float
+    memory_bytes: int
+    gpus: int | float
+    jobs: int
+    """What is allocated now, as are the three above."""
+    waiting: int
+
+
+class Namespaces(Model):
+    namespaces: tuple[NamespaceView, ...]
+
+
+class ListNamespaces(Query[Namespaces]):
+    service = "scheduler"
+
+
+class SetNamespace(Command[Namespace]):
+    """Makes it, or replaces all that was said of it. Running jobs are left alone."""
+
+    service = "scheduler"
+    namespace: Namespace
+
+
+class RemoveNamespace(Command[Done]):
+    """Refused while it has unfinished jobs. Removing `default` only lifts its limits."""
+
+    service = "scheduler"
+    name: str
+
+
+class PolicyView(Model):
+    points: dict[str, tuple[str, ...]]
+    """The plugins at each point, in order."""
+    weights: dict[str, float]
+    options: dict[str, dict[str, Any]]
+
+
+class GetPolicy(Query[PolicyView]):
+    service = "scheduler"
 
 
 # The inventory
@@ -123,6 +176,7 @@ class NodeView(Model):
     devices: int
     gpu_models: tuple[str, ...] = ()
     isolation: str | None = None
+    taints: tuple[Taint, ...] = ()
 
 
 class RegionView(Model):
@@ -155,6 +209,21 @@ class ListNodes(Query[NodePage]):
 
     service = "inventory"
     after: str | None = None
+
+
+class ChangeNode(Command[NodeView]):
+    """An operator's taints and labels outlast the node's workers, and win over its cluster file.
+
+    To cordon is to add `cordoned:no-schedule`; to drain, `draining:no-execute`. A taint replaces one of its key.
+    """
+
+    service = "inventory"
+    node: str
+    taint: tuple[Taint, ...] = ()
+    untaint: tuple[str, ...] = ()
+    """Keys."""
+    labels: dict[Text, Text | None] = Field(default_factory=dict)
+    """None removes one."""
 
 
 # The accelerator

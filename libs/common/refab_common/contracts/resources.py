@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from refab_common.contracts.base import Amount, Digest, Model, Name, Reason
+from refab_common.contracts.matching import Taint
 
 FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
 
@@ -81,6 +82,9 @@ class Node(Model):
     cpus: Amount
     memory_bytes: int
     labels: dict[str, str] = Field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    address: str | None = None
+    """Where other nodes reach it, if not under its name."""
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     isolation: str | None = None

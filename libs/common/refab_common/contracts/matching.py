@@ -1,0 +1,125 @@
+"""What ties jobs to nodes: labels and the selectors that ask for them, taints and the tolerations that bear them."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from refab_common.contracts.base import Duration, Time, UserModel
+from refab_common.errors import BadInput
+from refab_common.units import parse_duration
+
+CORDONED, DRAINING, UNREACHABLE = "cordoned", "draining", "unreachable"
+"""The keys of Refab's own taints."""
+
+_KEY = r"[A-Za-z0-9_][A-Za-z0-9_./+-]{0,127}"
+_VALUE = r"[^\s,=:\x00\ud800-\udfff]{0,128}"
+_ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+
+Effect = Literal["no-schedule", "prefer-no-schedule", "no-execute"]
+
+
+class Selector(NamedTuple):
+    """`avx512`, `!spot`, `zone=a,b`, `zone!=a` or `glibc>=2.28`. A trait is a label with no value."""
+
+    key: str
+    relation: str
+    values: tuple[str, ...]
+
+    @staticmethod
+    @lru_cache(4096)
+    def parse(text: str) -> "Selector":
+        if match := re.fullmatch(rf"\s*(!?)\s*({_KEY})\s*", text):
+            return Selector(match[2], match[1], ())
+        if match := re.fullmatch(rf"\s*({_KEY})\s*(==?|!=|[<>]=?)([^=\x00\ud800-\udfff]{{1,1024}})", text):
+            values = tuple(value.strip() for value in match[3].split(","))
+            if all(values) and (match[2] not in _ORDERS or _version(match[3].strip())):
+                return Selector(match[1], match[2].replace("==", "="), values)
+        raise BadInput(f"{text!r} is not a selector; write it like avx512, !spot, zone=a,b, zone!=a or glibc>=2.28")
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if self.relation in _ORDERS:
+            version = _version(value or "")
+            return bool(version and _ORDERS[self.relation](version, _version(self.values[0])))
+        found = value in self.values if self.values else value is not None
+        return found != self.relation.startswith("!")
+
+    def __str__(self) -> str:
+        return f"{self.key}{self.relation}{','.join(self.values)}" if self.values else self.relation + self.key
+
+
+def _version(text: str) -> tuple[int, ...]:
+    """Dotted numbers compare part by part, so 2.9 is below 2.28, and 2 equals 2.0."""
+    if not re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18}){0,5}", text):
+        return ()
+    return (*map(int, text.split(".")), *[0] * 5)[:6]
+
+
+class Taint(UserModel):
+    key: str = Field(pattern=f"^{_KEY}$")
+    value: str = Field(default="", pattern=r"^[^\s,=:\x00]{0,128}$")
+    effect: Effect = "no-schedule"
+    after: Duration = 0.0
+    """With `no-execute`: how long jobs that do not tolerate it may stay."""
+    since: Time | None = None
+    """The inventory sets it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: object) -> object:
+        if not isinstance(given, str):
+            return given
+        if not (match := re.fullmatch(rf"({_KEY})(?:=({_VALUE}))?(?::([a-z-]+))?", given.strip())):
+            raise BadInput(f"{given!r} is not a taint; write KEY[=VALUE][:EFFECT], like gpu=old:no-execute")
+        return {"key": match[1], "value": match[2] or "", "effect": match[3] or "no-schedule"}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls.model_validate(text)
+
+    def __str__(self) -> str:
+        return f"{self.key}{'=' * bool(self.value)}{self.value}:{self.effect}"
+
+
+class Toleration(NamedTuple):
+    """`KEY[=VALUE][:DURATION]`. With a duration, it only lets a running job stay for that long."""
+
+    key: str
+    value: str | None
+    seconds: float | None
+
+    @staticmethod
+    @lru_cache(4096)
+    def parse(text: str) -> "Toleration":
+        if not (match := re.fullmatch(rf"({_KEY})(?:=({_VALUE}))?(?::(.+))?", text.strip())):
+            raise BadInput(f"{text!r} is not a toleration; write KEY[=VALUE][:DURATION], like unreachable:10m")
+        return Toleration(match[1], match[2], None if match[3] is None else parse_duration(match[3]))
+
+
+def tolerated_for(taint: Taint, tolerations: Iterable[str]) -> float | None:
+    """Seconds, which may be infinite. None if no toleration names the taint."""
+    named = (one for one in map(Toleration.parse, tolerations) if one.key == taint.key)
+    fitting = (one.seconds for one in named if one.value in (None, taint.value))
+    return max((float("inf") if seconds is None else seconds for seconds in fitting), default=None)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _selectors(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted({str(Selector.parse(text)) for text in texts}))
+
+
+def _tolerations(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted({text.strip() for text in texts if Toleration.parse(text)}))
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(max_length=64)]
+Selectors = Annotated[Words, AfterValidator(_selectors)]
+Tolerations = Annotated[Words, AfterValidator(_tolerations)]
+Taints = Annotated[tuple[Taint, ...], BeforeValidator(_listed)]
