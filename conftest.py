@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ pytest_plugins = ["support.servers", "support.fixtures"]
 # A developer's own cluster and tuning must not reach the tests. Where nats-server lives is a fact about the machine.
 for name in [name for name in os.environ if name.startswith("REFAB_") and name != "REFAB_NATS_SERVER"]:
     del os.environ[name]
+
+# A shell starts background commands with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
