@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache
 
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import Resources
-from refab_common.contracts.resources import Allocation, Device, GpuShare, Instance, Node, Region, RegionId
+from refab_common.contracts.jobs import Resources, Shape
+from refab_common.contracts.resources import Allocation, Device, GpuShare, Instance, Node, Region, RegionId, WholeRegion
 
 RegionKey = tuple[str, int]
 """A device's name and a region's index."""
@@ -66,6 +66,14 @@ class Ledger:
         self.types = {device.name: device.type for device in node.devices if not device.fixed}
         """Of the devices that may be reprogrammed."""
 
+    def copy(self) -> "Ledger":
+        twin = object.__new__(Ledger)
+        twin.__dict__ = self.__dict__ | {
+            name: getattr(self, name).copy() for name in ("gpu_millis", "held", "allocations")
+        }
+        twin.taken = {key: set(instances) for key, instances in self.taken.items()}
+        return twin
+
     @property
     def free_millicpus(self) -> int:
         return self.total_millicpus - self._millicpus
@@ -110,10 +118,49 @@ class Ledger:
     def function_room(self, needs: Resources, barred: Container[RegionKey] = ()) -> int:
         return min(len(self.free_instances(name, barred)) // count for name, count in needs.functions.items())
 
+    def room(self, needs: Resources) -> int:
+        """How many more such requests it can take."""
+        room = self.lump_room(needs)
+        if room and needs.functions:
+            return min(room, self.function_room(needs))
+        return min(room, len(self.free_regions(needs))) if room and needs.wants_whole_region else room
+
     def fits(self, needs: Resources) -> bool:
-        if not self.lump_room(needs) or (needs.functions and not self.function_room(needs)):
-            return False
-        return not needs.wants_whole_region or bool(self.free_regions(needs))
+        return self.room(needs) > 0
+
+    def carve(
+        self,
+        id: str,
+        shape: Shape,
+        barred: Container[RegionKey] = (),
+        gpus: Container[str] = (),
+        regions: Sequence[RegionKey] = (),
+    ) -> Allocation:
+        """An allocation from what is free, of the named GPUs and regions first. It is not added."""
+        return Allocation(
+            id=id,
+            shape=shape.id,
+            node=self.node.name,
+            worker=self.node.worker,
+            cpus=shape.cpus,
+            memory_bytes=shape.memory_bytes,
+            gpus=self.pick_gpus(shape, gpus) if shape.gpus else (),
+            instances=self.pick_instances(shape, barred, regions) if shape.functions else (),
+            whole=self._pick_region(shape, barred, regions) if shape.wants_whole_region else None,
+        )
+
+    def _pick_region(
+        self, shape: Shape, barred: Container[RegionKey], liked: Sequence[RegionKey]
+    ) -> WholeRegion | None:
+        """One that needs no load; or else the one whose content is missed least."""
+
+        def cost(whole: WholeRegion) -> tuple[bool, ...]:
+            region = self.regions[key := (whole.device, whole.region)]
+            return key not in liked, not whole.is_prepared(region), bool(region.offers), region.image is not None
+
+        free = self.free_regions(shape, barred)
+        wholes = (WholeRegion(device=name, region=at, owner=shape.owner, image=shape.image) for name, at in free)
+        return min(wholes, key=cost, default=None)
 
     def fits_without(self, needs: Resources, allocations: list[Allocation]) -> bool:
         for allocation in allocations:

@@ -100,6 +100,14 @@ class JobEvictionRequested(Event):
     reason: Reason
 
 
+class PluginRaised(Event):
+    """Published at most once a minute for each plugin and point."""
+
+    plugin: str
+    point: str
+    error: str
+
+
 class NamespaceChanged(Event):
     name: str
     namespace: Namespace | None

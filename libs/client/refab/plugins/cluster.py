@@ -1,0 +1,146 @@
+"""What a plugin sees of the cluster, and the few things that it may ask the scheduler to do."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.policy import Namespace
+from refab_common.contracts.resources import Allocation, Image, Node
+from refab_common.tree import Ledger, RegionKey
+
+Column = NDArray[np.int64]
+"""A number for each node."""
+Mask = NDArray[np.bool_]
+Rows = NDArray[np.intp]
+Scores = NDArray[np.float64]
+
+
+class Placed(NamedTuple):
+    """An allocation, which runs jobs of one shape one after another."""
+
+    allocation: Allocation
+    shape: Shape
+    since: float
+    """When its latest job started."""
+    leaving: bool
+    """It is being evicted or closed, so its resources are about to be free."""
+
+
+class Waiting(NamedTuple):
+    """The first job in a shape's queue."""
+
+    job: str
+    shape: Shape
+    submitted_at: float
+    served_at: float
+    """When a job of the shape was last handed to a worker, or 0."""
+    jobs: int
+    suitable: Mask | None
+    """The nodes where it would fit if others made room. None if that would not help, or it has not been tried."""
+
+
+class Host:
+    """One node, with what is allocated on it. Regions that are kept for other shapes never count as free."""
+
+    __slots__ = ("_kept", "_ledger", "row")
+
+    def __init__(self, row: int, ledger: Ledger, kept: Callable[[str, Shape], Container[RegionKey]]) -> None:
+        self.row, self._ledger, self._kept = row, ledger, kept
+
+    @property
+    def node(self) -> Node:
+        return self._ledger.node
+
+    def free_gpus(self, model: str | None = None) -> dict[str, int]:
+        """Thousandths, by the name of each GPU that works."""
+        return self._ledger.free_gpus(model)
+
+    def offers(self, function: str) -> int:
+        """Loaded instances, busy ones too."""
+        return self._ledger.offers(function)
+
+    def free_instances(self, shape: Shape, function: str) -> list[RegionKey]:
+        """The region of each."""
+        return [key for key, _ in self._ledger.free_instances(function, self._kept(self.node.name, shape))]
+
+    def whole_regions(self, shape: Shape) -> list[RegionKey]:
+        """Those that the shape could have to itself, busy ones too."""
+        return self._ledger.whole_regions(shape)
+
+    def free_regions(self, shape: Shape) -> list[RegionKey]:
+        return self._ledger.free_regions(shape, self._kept(self.node.name, shape))
+
+    def draft(self) -> Ledger:
+        """A copy on which to try `add` and `remove`, and then ask for `room`."""
+        return self._ledger.copy()
+
+
+class Cluster(Protocol):
+    """The scheduler's cache. Proposed allocations count as used. The arrays have a row for each of `hosts`."""
+
+    @property
+    def now(self) -> float:
+        """The time of this step. A plugin that reads no other clock can be simulated and replayed."""
+
+    @property
+    def version(self) -> int:
+        """Rises whenever a node or an allocation changes."""
+
+    @property
+    def hosts(self) -> Sequence[Host]: ...
+
+    ready: Column
+    millicpus: Column
+    free_millicpus: Column
+    memory: Column
+    free_memory: Column
+    gpus: Column
+    regions: Column
+    allocations: Column
+
+    def host(self, name: str) -> Host: ...
+
+    def each(self, among: Mask, measure: Callable[[Host], int]) -> Column:
+        """A column of what only a node's own `Host` can tell. It is 0 for the nodes left out."""
+
+    def matching(self, selector: str) -> Mask: ...
+
+    def tainted(self) -> Iterable[Host]: ...
+
+    def free_gpus(self, model: str | None = None) -> Column:
+        """Free thousandths, with a column for each GPU. It is -1 where there is no working one of that model."""
+
+    def placed(self, host: Host) -> list[Placed]:
+        """Oldest first."""
+
+    def allocated(self) -> Iterator[tuple[Shape, int]]:
+        """Every shape that has allocations, with their number."""
+
+    def ahead_of(self, shape: Shape) -> Iterator[Waiting]:
+        """The shapes that found no place and come before this one, in order."""
+
+    def room(self, shape: Shape) -> Column:
+        """How many allocations of the shape each node could take now. It runs the filters, so none may call it."""
+
+    def namespace(self, name: str) -> Namespace | None: ...
+
+    def images(self) -> Iterable[Image]:
+        """The catalogue."""
+
+
+class Scheduler(Protocol):
+    def evict(self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape) -> None:
+        """End their jobs, which wait again at no cost in retries. Until then their nodes are closed to others."""
+
+    def clearing(self) -> Iterator[tuple[Shape, Host]]:
+        """Nodes on which evictions are making way, each with the shape that it is for."""
+
+    def retire(self, placed: Placed) -> None:
+        """Let it finish its job and give it no other, so that the next goes through the filters."""
+
+    def wake(self) -> None:
+        """Have every waiting shape tried again."""

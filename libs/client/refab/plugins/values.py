@@ -1,0 +1,100 @@
+"""What plugins are handed, and what they hand back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from refab.plugins.cluster import Column, Mask
+from refab_common.contracts.jobs import JobSpec, Outcome, Shape
+from refab_common.tree import RegionKey
+
+
+class Submission(NamedTuple):
+    spec: JobSpec
+    shape: Shape
+    jobs: int
+
+
+class Started(NamedTuple):
+    job: str
+    shape: Shape
+    node: str
+
+
+class Ended(NamedTuple):
+    """One attempt."""
+
+    job: str
+    shape: Shape
+    node: str
+    outcome: Outcome
+    exit_code: int | None
+    seconds: float
+
+
+class Change(NamedTuple):
+    """A change to a job that would get it past a filter. It is offered only if the job would then start."""
+
+    text: str
+    values: Mapping[str, object]
+    """New values for fields of its shape."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    message: str
+    advice: str | None = None
+    code: str | None = None
+    """By default, the plugin's."""
+    nearest_miss: str | None = None
+    ahead: str | None = None
+    """The job that this one waits behind."""
+    change: Change | None = None
+
+
+class Wait(NamedTuple):
+    """The allocations are granted, and start no job until `permit`, asked again after these seconds, agrees."""
+
+    seconds: float
+    message: str
+
+
+class Preference(NamedTuple):
+    """Which parts of a node to take first."""
+
+    gpus: Sequence[str] = ()
+    regions: Sequence[RegionKey] = ()
+
+
+@dataclass(slots=True)
+class Cycle:
+    """One decision: where the waiting jobs of one shape go."""
+
+    shape: Shape
+    wanted: int = 1
+    """Allocations still to be placed."""
+    waited: float = 0
+    """Seconds since the first of the jobs was submitted."""
+    explaining: bool = False
+    """Nothing will be placed, as when a user asks why. The plugin must then change nothing."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """For plugins to pass things from one point to another. It ends with the cycle."""
+    room: Column = field(init=False)
+    """What the filters before this one have left."""
+    suitable: Mask | None = None
+    """The nodes that reached the first crowding filter."""
+    most: int = 2**31
+    retry_after: float | None = None
+    watches: bool = False
+
+    def at_most(self, allocations: int) -> None:
+        """For a filter with a limit on all nodes together."""
+        self.most = min(self.most, allocations)
+
+    def retry_in(self, seconds: float) -> None:
+        """If the shape is left waiting, try it again by then."""
+        self.retry_after = seconds if self.retry_after is None else min(seconds, self.retry_after)
+
+    def watch(self) -> None:
+        """If the shape is left waiting, try it again at any change, and not only when a node gains room for it."""
+        self.watches = True
