@@ -1,14 +1,20 @@
-"""The named ways of deciding that a simulation can compare."""
+"""The ways of deciding that a simulation can compare."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
+from refab_common.contracts.cluster import ClusterConfig
+from refab_common.contracts.policy import Policy
 from refab_common.errors import BadInput
-from refab_scheduler.domain.placement import Placement
-
-POLICIES: dict[str, Callable[[], Placement]] = {"default": Placement}
 
 
-def find_policy(name: str) -> Placement:
-    if name not in POLICIES:
-        raise BadInput(f"there is no policy {name!r}; choose from: {', '.join(POLICIES)}")
-    return POLICIES[name]()
+def choose_policies(names: Sequence[str], config: ClusterConfig) -> dict[str, Policy]:
+    """Each by what to call it. With no name, it is the cluster file's, as for `refab up`."""
+    if names:
+        return {name: find_policy(name) for name in names}
+    return {"cluster file": config.policy} if config.policy else {"default": Policy()}
+
+
+def find_policy(name: str) -> Policy:
+    if name != "default":
+        raise BadInput(f"there is no policy {name!r}; choose from: default")
+    return Policy()

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import TextIO
+from typing import Literal, TextIO
+
+Cut = Literal["evicted", "time-limit"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +28,18 @@ class Run:
     region: int | None
     gpus: tuple[int, ...]
     start: float
-    end: float
+    end: float | None
+    """None when a cluster is filled, since no job ends then."""
+    rank: int | None = None
+    """Which member of a gang it is."""
+    cut: Cut | None = None
+    """Why it did not have its whole run time."""
 
 
 def write_schedule(entries: Iterable[Load | Run], file: TextIO) -> None:
     for entry in sorted(entries, key=lambda entry: entry.start):
         fields = {"kind": "load" if isinstance(entry, Load) else "run"} | asdict(entry)
-        if not fields.get("failed"):
-            fields.pop("failed", None)
+        for rare, usual in (("failed", False), ("rank", None), ("cut", None)):
+            if fields.get(rare) is usual:
+                fields.pop(rare, None)
         print(json.dumps(fields), file=file)

@@ -1,5 +1,6 @@
 """Runs a workload through the services' own cores, in simulated time."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ import psutil
 from refab_common.contracts.base import Reason
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.policy import Policy
+from refab_common.errors import Refused
+from refab_common.tree import WHOLE, millis
 from refab_devices.images import describe_image
 from refab_jobfiles.workload import WorkloadJob
-from refab_scheduler.domain.placement import Placement
+from refab_simulator.cards import Loading
 from refab_simulator.cluster import MemoryCluster
-from refab_simulator.machine import Behaviour, Execution, Loading
-from refab_simulator.schedule import Load, Run
+from refab_simulator.machine import Behaviour, Execution
+from refab_simulator.schedule import Cut, Load, Run
 
 STALL_SECONDS = 86_400
 """Failing loads are retried for ever, so a simulation gives up once nothing has run for this long."""
@@ -23,50 +27,120 @@ STALL_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class History:
+    jobs: dict[str, WorkloadJob]
+    """By id, in the order given."""
+    config: ClusterConfig
     loads: list[Load]
     runs: list[Run]
-    never_started: dict[str, Reason]
+    """In the order of starting. A gang has one for each member, and an evicted job has several."""
+    stuck: dict[str, Reason]
+    """The jobs that never ran to their end."""
+
+    @property
+    def cpus(self) -> float:
+        return sum(node.cpus or 0 for node in self.config.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return count_gpus(self.config)
 
 
-def simulate(config: ClusterConfig, jobs: Sequence[WorkloadJob], placement: Placement | None = None) -> History:
-    cluster = _build(config, placement)
-    names: dict[str, str] = {}
+def count_gpus(config: ClusterConfig) -> int:
+    return sum(group.count for node in config.nodes for group in node.gpus or ())
 
-    def submit(job: WorkloadJob) -> None:
-        functions = {job.function: 1} if job.function else {}
-        spec = JobSpec(command=("job",), folder="/", cpus=job.cpus, functions=functions, estimate=job.estimate)
-        names[cluster.submit_spec(spec, Behaviour(job.runtime)).id] = job.id
 
+def simulate(config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | None = None) -> History:
+    simulation = Simulation(config, jobs, policy)
+    cluster = simulation.cluster
     for job in jobs:
-        cluster.later(job.submit, partial(submit, job))
+        cluster.later(job.submit, partial(simulation.submit, job, Behaviour(job.runtime)))
     cluster.advance(max(job.submit for job in jobs))
-    slowest_load = max((device.load_time for node in config.nodes for device in node.devices), default=0)
-    patience, started = max(job.runtime for job in jobs) + slowest_load + STALL_SECONDS, -1
+    patience, started = max(job.runtime for job in jobs) + simulation.slowest_load + STALL_SECONDS, -1
     while started < (started := len(cluster.executions)):
         cluster.advance(patience)
+    return simulation.history()
 
-    ran = {execution.job for execution in cluster.executions}
-    return History(
-        loads=[_load(loading) for loading in cluster.loads],
-        runs=[_run(names[execution.job], execution) for execution in cluster.executions],
-        never_started=_reasons(cluster, {job: name for job, name in names.items() if job not in ran}),
+
+class Simulation:
+    """A cluster in memory, and the workload's jobs that it has been given."""
+
+    def __init__(self, config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | None) -> None:
+        here = {"cpus": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().total}
+        nodes = [
+            node.model_copy(update={key: size for key, size in here.items() if getattr(node, key) is None})
+            for node in config.nodes
+        ]
+        self._config, self._jobs = config.model_copy(update={"nodes": tuple(nodes)}), jobs
+        self._submitted: dict[str, WorkloadJob] = {}
+        self._refused: dict[str, Reason] = {}
+        self.slowest_load = max((device.load_time for node in nodes for device in node.devices), default=0)
+        self.cluster = MemoryCluster(checked=False)
+        self._add_hardware()
+
+    def _add_hardware(self) -> None:
+        cluster, nodes = self.cluster, self._config.nodes
+        for image in map(describe_image, self._config.images):
+            cluster.add_image(image.name, image.functions, image.type)
+        spare_cpus = _spare([millis(job.cpus) for job in self._jobs], [millis(node.cpus or 0) for node in nodes])
+        spare_bytes = _spare([job.memory for job in self._jobs], [node.memory or 0 for node in nodes])
+        for node in nodes:
+            cluster.add_node(
+                node.name,
+                cpus=(millis(node.cpus or 0) + spare_cpus) / WHOLE,
+                memory=f"{(node.memory or 0) + spare_bytes}b",
+                gpus=[group.model for group in node.gpus or () for _ in range(group.count)],
+                devices=node.devices,
+                labels=dict.fromkeys(node.traits, "") | node.labels,
+            )
+
+    def submit(self, job: WorkloadJob, behaviour: Behaviour) -> str | None:
+        """Returns the scheduler's id for it, unless the policy refuses it."""
+        self.cluster.events.clear()  # Only tests read them, and a long log would hold a million.
+        try:
+            number = self.cluster.submit_spec(_spec(job), behaviour, job.owner).id
+        except Refused as refusal:
+            self._refused[job.id] = Reason(code="refused", message=str(refusal))
+            return None
+        self._submitted[number] = job
+        return number
+
+    def history(self, *, explain: bool = True) -> History:
+        cluster, runs = self.cluster, []
+        for execution in cluster.executions:
+            runs.append(_run(self._submitted[execution.job.partition(".")[0]], execution))
+        ended = {run.job for run in runs if run.cut != "evicted"}
+        stuck = dict(self._refused)
+        if explain and (left := {number: job.id for number, job in self._submitted.items() if job.id not in ended}):
+            views = cluster.views
+            stuck |= {name: reason for number, name in left.items() if (reason := views.job(number).reason)}
+        return History({job.id: job for job in self._jobs}, self._config, list(map(_load, cluster.loads)), runs, stuck)
+
+
+def _spare(asked: list[int], offered: list[int]) -> int:
+    """What to add to each node for jobs that ask for nothing, since Refab gives each of them one unit.
+
+    It is less than the step that all other amounts are multiples of, so no other job can gain by it.
+    """
+    return max(0, math.gcd(*asked, *offered) - 1) if 0 in asked else 0
+
+
+def _spec(job: WorkloadJob) -> JobSpec:
+    return JobSpec(
+        command=("job",),
+        folder="/",
+        cpus=job.cpus or 1 / WHOLE,
+        memory_bytes=job.memory or 1,
+        gpus=job.gpus,
+        gpu_model=job.gpu_model,
+        functions={job.function: 1} if job.function else {},
+        estimate=job.estimate,
+        time_limit=job.time_limit,
+        priority=job.priority,
+        gang=job.gang,
+        require=job.require,
+        prefer=job.prefer,
+        tolerate=job.tolerate,
     )
-
-
-def _build(config: ClusterConfig, placement: Placement | None) -> MemoryCluster:
-    cluster = MemoryCluster(checked=False, placement=placement)
-    for image in map(describe_image, config.images):
-        cluster.add_image(image.name, image.functions, image.type)
-    for node in config.nodes:
-        cpus = len(os.sched_getaffinity(0)) if node.cpus is None else node.cpus
-        memory = node.memory or psutil.virtual_memory().total
-        cluster.add_node(node.name, cpus, f"{memory}b", devices=node.devices, labels=node.labels)
-    return cluster
-
-
-def _reasons(cluster: MemoryCluster, names: dict[str, str]) -> dict[str, Reason]:
-    views = cluster.views
-    return {name: reason for job, name in names.items() if (reason := views.job(job).reason)}
 
 
 def _load(loading: Loading) -> Load:
@@ -74,9 +148,12 @@ def _load(loading: Loading) -> Load:
     return Load(where.node, where.device, where.index, loading.image, loading.start, loading.end, loading.failed)
 
 
-def _run(name: str, execution: Execution) -> Run:
-    allocation = execution.allocation
+def _run(job: WorkloadJob, execution: Execution) -> Run:
+    allocation, start, end = execution.allocation, execution.start, execution.end
     device, region = next(((held.device, held.region) for held in allocation.instances), (None, None))
     gpus = tuple(int(part.gpu.removeprefix("gpu")) for part in allocation.gpus)
-    assert execution.end is not None, "the simulation outlasts every job that it starts"
-    return Run(name, allocation.node, device, region, gpus, execution.start, execution.end)
+    cut: Cut | None = None
+    if end is not None and end < start + job.runtime:
+        cut = "time-limit" if job.time_limit and end >= start + job.time_limit else "evicted"
+    rank = int(execution.job.partition(".")[2]) if job.gang else None
+    return Run(job.id, allocation.node, device, region, gpus, start, end, rank, cut)

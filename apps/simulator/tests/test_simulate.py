@@ -55,9 +55,10 @@ def assert_summary_matches_schedule(result, cluster, jobs):
 def test_jobs_share_one_load_and_outlive_their_estimates():
     result = simulate(THREE_GZIPS, "--json")
 
-    waits = {"mean_wait": 3.666667, "p99_wait": 7, "longest_wait": 7}
-    totals = {"jobs": 3, "started": 3, "loads": 1, "makespan": 12, "never_started": []}
-    assert (result.exit_code, json.loads(result.stdout)) == (0, waits | totals)
+    waits = {"mean_wait": 3.666667, "p99_wait": 7, "longest_wait": 7, "mean_bounded_slowdown": 1.066667}
+    totals = {"jobs": 3, "started": 3, "loads": 1, "makespan": 12, "cpu_utilisation": 31.25, "gpu_utilisation": None}
+    troubles = {"evictions": 0, "timed_out": 0, "never_started": [], "never_finished": []}
+    assert (result.exit_code, json.loads(result.stdout)) == (0, waits | totals | troubles)
     where = {"node": "n1", "device": "fpga0", "region": 0}
     assert schedule() == [
         {"kind": "load", **where, "image": "mixed", "start": 1, "end": 3},
@@ -73,6 +74,8 @@ def test_the_table_has_the_same_figures():
         "Mean wait     3.67 s",
         "p99 wait      7.00 s",
         "Longest wait  7.00 s",
+        "Slowdown      1.07",
+        "CPU use       31.25%",
         "Loads         1",
         "Makespan      12.00 s",
     ]

@@ -1,6 +1,9 @@
 """The text of a file that a person wrote, whatever their editor saved it as."""
 
+import gzip
+import io
 import json
+import zlib
 from pathlib import Path
 
 from refab_common.errors import BadInput
@@ -13,19 +16,23 @@ def error_at(path: Path, line: int, message: str) -> BadInput:
     return BadInput(f"{path}:{line}: {message}")
 
 
-def read_source(path: Path) -> str:
-    """Decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline."""
+def read_source(path: Path, largest: int = _LARGEST_FILE) -> str:
+    """Unzipped, decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline."""
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+            data = file.read(largest + 1)
+        if data.startswith(b"\x1f\x8b") and len(data) <= largest:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(largest + 1)
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise BadInput(f"{path}: is gzipped, but damaged or cut short; copy it again") from None
     except FileNotFoundError:
         raise BadInput(f"{path}: no such file; check the path") from None
     except IsADirectoryError:
         raise BadInput(f"{path}: is a folder; give the path of a file") from None
     except OSError as error:
         raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None
-    if len(data) > _LARGEST_FILE:
-        raise BadInput(f"{path}: is over {format_size(_LARGEST_FILE)}; check that it is the right file")
+    if len(data) > largest:
+        raise BadInput(f"{path}: is over {format_size(largest)}; check that it is the right file")
     encoding = json.detect_encoding(data)  # YAML tells encodings apart by the same rule as JSON.
     readable = _with_plain_newlines(data.decode(encoding, errors="replace"))
     if "\0" in readable:

@@ -1,19 +1,26 @@
-"""A workload for the simulator: JSON Lines, one job each."""
+"""A workload for the simulator, and its own file form: JSON Lines, one job each."""
 
 import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from refab_common.contracts.base import Amount, Name, Text, UserModel
+from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel
+from refab_common.contracts.jobs import Resources
+from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.errors import BadInput
+from refab_common.units import MIB
 from refab_common.validation import describe_errors
-from refab_jobfiles.source import error_at, read_source
+from refab_jobfiles.source import error_at
 
 _EXAMPLE = '{"id": "1", "submit": 0, "runtime": 5, "function": "gzip"}'
 
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
+Record = TypeVar("Record")
+Item = TypeVar("Item")
 
 
 class WorkloadJob(UserModel):
@@ -24,27 +31,64 @@ class WorkloadJob(UserModel):
     """Seconds from any origin, such as 1970."""
     runtime: Seconds
     estimate: Seconds | None = None
+    time_limit: Annotated[Duration, Field(gt=0, le=10**9)] | None = None
     cpus: Amount = Field(default=1, gt=0)
+    memory: Size = 128 * MIB
+    """Bytes. In a job from a trace it may be 0, as `cpus` may."""
+    gpus: Amount = 0
+    gpu_model: Text | None = Field(default=None, min_length=1, max_length=128)
     function: Name | None = None
+    owner: Annotated[Text, Field(min_length=1, max_length=128)] = "user"
+    priority: int = Field(default=0, ge=-(10**9), le=10**9)
+    gang: int | None = Field(default=None, ge=1, le=1024)
+    require: Selectors = Field(default=(), strict=False)
+    prefer: Selectors = Field(default=(), strict=False)
+    tolerate: Tolerations = Field(default=(), strict=False)
+
+    @model_validator(mode="after")
+    def _asks_for_gpus_as_a_job_may(self) -> Self:
+        if self.gpus or self.gpu_model:
+            Resources(gpus=self.gpus, gpu_model=self.gpu_model)
+        return self
 
 
-def read_workload(path: Path) -> list[WorkloadJob]:
+@dataclass(frozen=True)
+class Workload:
+    jobs: list[WorkloadJob]
     """In the file's order, which need not be that of submission."""
-    jobs = []
-    line_of_id: dict[str, int] = {}
-    for number, line in enumerate(read_source(path).split("\n"), 1):
-        if not line.strip():
-            continue
+    processors: int | None = None
+    """The size of the machine that a log comes from."""
+    skipped: Mapping[str, int] = field(default_factory=dict)
+    """How many of the file's records are not among the jobs, by cause."""
+    timed: bool = True
+
+
+def read_records(
+    path: Path, records: Iterable[tuple[int, Record]], read: Callable[[Record], Item | None], key: str
+) -> list[Item]:
+    """Reads numbered lines, leaving out those that give None. No two items may share the attribute `key`."""
+    items = []
+    first_line: dict[str, int] = {}
+    for number, record in records:
         try:
-            job = _read_job(line)
+            item = read(record)
         except BadInput as error:
             raise error_at(path, number, str(error)) from None
-        if (first := line_of_id.setdefault(job.id, number)) != number:
-            raise error_at(path, number, f"the id {job.id!r} is already used on line {first}; change one of them")
-        jobs.append(job)
-    if not jobs:
+        except ValidationError as error:
+            raise error_at(path, number, describe_errors(error)) from None
+        if item is not None:
+            name = getattr(item, key)
+            if (first := first_line.setdefault(name, number)) != number:
+                raise error_at(path, number, f"the {key} {name!r} is already used on line {first}; change one of them")
+            items.append(item)
+    return items
+
+
+def read_json_lines(path: Path, lines: list[str]) -> Workload:
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    if not (jobs := read_records(path, filled, _read_job, "id")):
         raise error_at(path, 1, f"there are no jobs; write one on each line, like {_EXAMPLE}")
-    return jobs
+    return Workload(jobs)
 
 
 def _read_job(line: str) -> WorkloadJob:
@@ -57,10 +101,7 @@ def _read_job(line: str) -> WorkloadJob:
         raise BadInput(f"this is not valid JSON{where}; write one whole job on each line, like {_EXAMPLE}") from None
     if not isinstance(fields, dict):
         raise BadInput(f"this is not a JSON object; write one job on each line, like {_EXAMPLE}")
-    try:
-        return WorkloadJob.model_validate(fields)
-    except ValidationError as error:
-        raise BadInput(describe_errors(error)) from None
+    return WorkloadJob.model_validate(fields)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

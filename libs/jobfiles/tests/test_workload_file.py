@@ -1,7 +1,8 @@
 import pytest
 
 from refab_common.errors import BadInput
-from refab_jobfiles.workload import WorkloadJob, read_workload
+from refab_jobfiles.traces import read_workload
+from refab_jobfiles.workload import WorkloadJob
 
 FIRST = '{"id": 7, "submit": 0, "runtime": 1.5}'
 
@@ -11,7 +12,7 @@ def test_a_workload_saved_on_windows_is_read(tmp_path):
     second = '{"id": "b", "submit": 2.5, "runtime": 0, "estimate": 60, "cpus": 0.5, "function": "gzip"}'
     path.write_bytes(f"{FIRST}\r\n\r\n{second}".encode("utf-16"))
 
-    assert read_workload(path) == [
+    assert read_workload(path).jobs == [
         WorkloadJob(id="7", submit=0, runtime=1.5, estimate=None, cpus=1, function=None),
         WorkloadJob(id="b", submit=2.5, runtime=0, estimate=60, cpus=0.5, function="gzip"),
     ]

@@ -1,77 +1,126 @@
 """Trying a workload without a cluster."""
 
+import gc
+import re
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, print_fields, print_json, print_table, say
+from refab_cli.output import JsonFlag, notice, print_fields, print_json, print_table, say
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
-    from refab_simulator.summary import Summary
+    from refab_simulator.trials import Trial
 
 app = typer.Typer()
+
+_MOST_LISTED = 20
 
 
 @app.command()
 def simulate(
-    cluster: Annotated[Path, typer.Option(metavar="FILE", help="A cluster file.")],
-    jobs: Annotated[
-        Path, typer.Option(metavar="FILE", help="JSON Lines of {id, submit, runtime, estimate, cpus, function}.")
-    ],
-    policy: Annotated[str, typer.Option(metavar="NAME", help="How to decide.")] = "default",
+    jobs: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines, an SWF log or an Alibaba pod list.")],
+    cluster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A cluster file or an Alibaba node list. An SWF log needs none.")
+    ] = None,
+    policy: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A built-in policy or a policy file. Repeat it to compare.")
+    ] = None,
+    fill: Annotated[
+        bool, typer.Option("--fill", help="Offer the jobs one at a time. None ends; one that does not fit is dropped.")
+    ] = False,
+    demand: Annotated[
+        str | None,
+        typer.Option(metavar="130%", help="With --fill: shuffle, and pad or trim to this share of the GPUs."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="With --fill: shuffle by this seed.")] = None,
+    seeds: Annotated[int | None, typer.Option(metavar="N", min=1, help="With --fill: the mean of N shuffles.")] = None,
     schedule: Annotated[Path | None, typer.Option(metavar="OUT", help="Write every load and run here.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="OUT", help="Write an HTML report here.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Run a workload through the real decision code in simulated time."""
-    from refab_jobfiles.cluster import read_cluster
-    from refab_jobfiles.workload import read_workload
-    from refab_simulator import simulation
-    from refab_simulator.policies import find_policy
+    from refab_jobfiles.traces import read_simulated_cluster, read_workload
+    from refab_simulator.policies import choose_policies
     from refab_simulator.schedule import write_schedule
-    from refab_simulator.summary import summarise
+    from refab_simulator.trials import Filling, run_trial
 
-    placement, config, workload = find_policy(policy), read_cluster(cluster), read_workload(jobs)
-    if schedule:
-        _check_output(schedule, inputs=(cluster, jobs))
-    history = simulation.simulate(config, workload, placement)
+    if not fill and (demand, seed, seeds) != (None, None, None):
+        raise BadInput("--demand, --seed and --seeds arrange the jobs for --fill; add that")
+    filling = Filling(None if demand is None else _percent(demand), seed, seeds) if fill else None
+    workload = read_workload(jobs)
+    if not (workload.timed or fill):
+        raise BadInput(f"{jobs}: has no times, so it can only fill a cluster; add --fill")
+    config = read_simulated_cluster(cluster, workload)
+    policies = choose_policies(policy or (), config)
+    if schedule and (len(policies) > 1 or (seeds or 1) > 1):
+        raise BadInput("--schedule holds one run; give it one policy and one seed")
+    inputs = [jobs, *filter(None, [cluster]), *map(Path, policy or ())]
+    _check_outputs({"--schedule": schedule, "--report": report}, inputs)
+    notes = [f"left out {count} with {cause}" for cause, count in workload.skipped.items()]
+    if notes:
+        notice(f"{jobs}: {len(workload.jobs)} jobs; {', '.join(notes)}")
+
+    gc.set_threshold(100_000)  # Nearly all that a simulation keeps lives to its end, so collecting is wasted.
+    progress = notice if sys.stderr.isatty() and (len(policies) > 1 or seeds) else None
+    trials = [run_trial(name, one, config, workload.jobs, filling, progress) for name, one in policies.items()]
     if schedule:
         with schedule.open("w") as file:
-            write_schedule([*history.loads, *history.runs], file)
-    summary = summarise(workload, history)
-    (print_json if json else _print_summary)(summary)
-    if summary.never_started:
+            write_schedule([*trials[0].histories[0].loads, *trials[0].histories[0].runs], file)
+    if report:
+        from refab_simulator.report.page import render_report
+
+        report.write_text(render_report(jobs.name, trials, notes), encoding="utf-8", errors="replace")
+    (_print_json if json else _print_tables)(trials)
+    if not fill and any(trial.histories[0].stuck for trial in trials):
         raise typer.Exit(1)
 
 
-def _check_output(path: Path, inputs: tuple[Path, ...]) -> None:
+def _percent(text: str) -> float:
+    match = re.fullmatch(r"\s*([0-9]{1,4}(?:\.[0-9]+)?)\s*(%?)\s*", text)
+    # A bare 1.3 may well mean 130%.
+    if not match or not 0 < float(match[1]) <= 1000 or (not match[2] and float(match[1]) < 10):
+        raise BadInput(f"--demand {text!r} is not a percentage of the GPUs up to 1000%; write it like 130%")
+    return float(match[1])
+
+
+def _check_outputs(outputs: Mapping[str, Path | None], taken: list[Path]) -> None:
     """A wrong path should not cost a whole simulation, or an input."""
-    try:
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise BadInput(f"{path}: is an input; give --schedule another path")
-        if not path.is_fifo():  # Closing a pipe would end its reader.
-            path.open("a").close()
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be written ({error.strerror}); give --schedule another path") from None
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        try:
+            if path.is_file() and any(other.exists() and path.samefile(other) for other in taken):
+                raise BadInput(f"{path}: is an input or another output; give {option} another path")
+            if not path.is_fifo():  # Closing a pipe would end its reader.
+                path.open("a").close()
+        except OSError as error:
+            raise BadInput(f"{path}: cannot be written ({error.strerror}); give {option} another path") from None
+        taken = [*taken, path]
 
 
-def _print_summary(summary: "Summary") -> None:
-    def seconds(value: float | None) -> str | None:
-        return None if value is None else f"{value:.2f} s"
+def _print_json(trials: list["Trial"]) -> None:
+    named = [{"policy": trial.policy} | trial.summary.model_dump(mode="json") for trial in trials]
+    print_json(named if len(trials) > 1 else trials[0].summary)
 
-    print_fields(
-        {
-            "Jobs": summary.jobs,
-            "Never started": len(summary.never_started) or None,
-            "Mean wait": seconds(summary.mean_wait),
-            "p99 wait": seconds(summary.p99_wait),
-            "Longest wait": seconds(summary.longest_wait),
-            "Loads": summary.loads,
-            "Makespan": seconds(summary.makespan),
-        }
-    )
-    if summary.never_started:
-        say()
-        rows = [(left.job, left.reason.code, left.reason.message) for left in summary.never_started]
-        print_table(["NEVER STARTED", "REASON", "DETAIL"], rows, wrap=["DETAIL"])
+
+def _print_tables(trials: list["Trial"]) -> None:
+    from refab_simulator.figures import figures_of
+
+    figures = figures_of([trial.summary for trial in trials])
+    if len(trials) == 1:
+        print_fields({figure.label: figure.text(trials[0].summary) for figure in figures})
+    else:
+        columns = ["POLICY", *(figure.label.upper() for figure in figures)]
+        rows = [[trial.policy, *(figure.text(trial.summary) for figure in figures)] for trial in trials]
+        print_table(columns, rows, wrap=columns)
+    for trial in trials:
+        if stuck := [(job, reason.code, reason.message) for job, reason in trial.histories[0].stuck.items()]:
+            say()
+            heading = f"STUCK UNDER {trial.policy}" if len(trials) > 1 else "STUCK"
+            print_table([heading, "REASON", "DETAIL"], stuck[:_MOST_LISTED], wrap=["DETAIL"])
+            if len(stuck) > _MOST_LISTED:
+                say(f"and {len(stuck) - _MOST_LISTED} more, which --json lists")

@@ -1,0 +1,54 @@
+"""One policy's turn at a workload."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from refab_common.contracts.cluster import ClusterConfig
+from refab_common.contracts.policy import Policy
+from refab_jobfiles.workload import WorkloadJob
+from refab_simulator.fill import FIRST_SEED, FillSummary, fill, shuffled, summarise_fills
+from refab_simulator.simulation import History, count_gpus, simulate
+from refab_simulator.summary import Summary, summarise
+
+
+@dataclass(frozen=True)
+class Filling:
+    """With nothing set, the jobs are offered as they are given."""
+
+    demand: float | None = None
+    """Percent of the cluster's GPUs."""
+    first_seed: int | None = None
+    shuffles: int | None = None
+
+    @property
+    def seeds(self) -> Sequence[int | None]:
+        first = FIRST_SEED if self.first_seed is None else self.first_seed
+        return [None] if self == Filling() else range(first, first + (self.shuffles or 1))
+
+
+@dataclass(frozen=True)
+class Trial:
+    policy: str
+    histories: list[History]
+    """Only a fill with several seeds has more than one."""
+    summary: Summary | FillSummary
+
+
+def run_trial(
+    name: str,
+    policy: Policy,
+    config: ClusterConfig,
+    jobs: Sequence[WorkloadJob],
+    filling: Filling | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Trial:
+    histories = {}
+    for seed in filling.seeds if filling else [None]:
+        if progress:
+            progress(f"simulating {name}" + ("" if seed is None else f" with seed {seed}"))
+        if filling is None:
+            history = simulate(config, jobs, policy)
+            return Trial(name, [history], summarise(history))
+        gpus = filling.demand and count_gpus(config) * filling.demand / 100
+        histories[seed] = fill(config, jobs if seed is None else shuffled(jobs, seed, gpus), policy)
+    return Trial(name, list(histories.values()), summarise_fills(histories))

@@ -1,0 +1,39 @@
+"""A simulation's files, told apart by their content."""
+
+from pathlib import Path
+
+from refab_common.contracts.cluster import ClusterConfig, NodeConfig
+from refab_common.errors import BadInput
+from refab_common.units import MIB
+from refab_jobfiles import alibaba, swf
+from refab_jobfiles.cluster import read_cluster
+from refab_jobfiles.source import error_at, read_source
+from refab_jobfiles.workload import Workload, read_json_lines
+
+_LARGEST_TRACE = 256 * MIB
+
+
+def read_workload(path: Path) -> Workload:
+    lines = read_source(path, _LARGEST_TRACE).split("\n")
+    number, first = next(((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    if not first or first.startswith(("{", "[")):
+        return read_json_lines(path, lines)
+    if header := alibaba.find_header(lines):
+        return alibaba.read_pods(path, lines, header)
+    if swf.is_swf(first):
+        return swf.read_swf(path, lines)
+    raise error_at(path, number, "this is no list of jobs; give JSON Lines, an SWF log or an Alibaba pod list")
+
+
+def read_simulated_cluster(path: Path | None, workload: Workload) -> ClusterConfig:
+    """With no path, it is one node as large as the machine that the workload was logged on."""
+    if path is None:
+        if workload.processors is None:
+            raise BadInput("give --cluster; only an SWF log with MaxProcs or MaxNodes in its header can do without")
+        node = NodeConfig.model_validate({"name": "machine", "cpus": workload.processors, "memory": "1T"})
+        return ClusterConfig(nodes=(node,))
+    if path.is_file():  # A pipe can be read only once.
+        lines = read_source(path).split("\n")
+        if header := alibaba.find_header(lines):
+            return alibaba.read_nodes(path, lines, header)
+    return read_cluster(path)
