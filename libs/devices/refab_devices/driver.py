@@ -100,6 +100,9 @@ class Driver(ABC):
         found = self.identity(region)
         return found is not None and found == self.identity_of(image)
 
+    def forget(self, region: int) -> None:  # noqa: B027 (a driver that reads back has no record to drop)
+        """A job may have loaded anything, so a record of the driver's own last load is void."""
+
     @abstractmethod
     def health(self, region: int) -> str | None:
         """A problem, or None. It is safe beside a running job, and never raises DeviceError."""

@@ -75,6 +75,10 @@ class ToolDriver(Driver):
         except DeviceError as error:
             return str(error)
 
+    def forget(self, region: int) -> None:
+        with self._changing(region):
+            self._remember(region, None)
+
     def reset(self, region: int) -> None:
         with self._changing(region):
             self._remember(region, None)  # The job may have loaded anything.

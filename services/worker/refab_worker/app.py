@@ -28,14 +28,20 @@ from refab_common.runtime.store import Position
 from refab_common.runtime.streams import Session
 from refab_common.sockets import remove_socket_folder
 from refab_common.wire import HEARTBEATS, USAGE, Numbering, token
+from refab_worker import grants
+from refab_worker.cgroups import Cgroups
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 from refab_worker.files import FileCache
 from refab_worker.hardware import Hardware, Preloads
+from refab_worker.isolation import Isolation
 from refab_worker.journal import News
+from refab_worker.launcher.attempt import Variables
 from refab_worker.shifts import Shifts
 from refab_worker.spool import Spool
 from refab_worker.terminals import Terminals
+from refab_worker.threads import in_thread
+from refab_worker.upkeep import Upkeep
 
 FAREWELL_SECONDS = 10.0
 """How long a stopping worker waits for the control plane, beyond its jobs' grace."""
@@ -56,6 +62,9 @@ class Worker(Service[WorkerCore]):
         self.spool = Spool(self.folder / "spool", node.name)
         self._hardware = Hardware(node, preloads, self.folder)
         self._files = FileCache(self.folder / "files", self._read_file)
+        self._upkeep = Upkeep(self, self._hardware, self._files)
+        self._cgroups = Cgroups(str(self.folder / "cgroups"), prefix=f"refab-{secrets.token_hex(4)}")
+        self._isolation = Isolation(self._cgroups)
         self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
         self._terminals = Terminals(core, self._shifts, self.spool, self.until)
         self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
@@ -67,7 +76,8 @@ class Worker(Service[WorkerCore]):
             effects.Recall: self._shifts.recall,
             effects.EndShift: self._shifts.end,
             effects.ForgetShift: self._shifts.forget,
-            effects.LoadImage: lambda effect: self.tasks.create_task(self._load(effect)),
+            effects.LoadImage: lambda effect: self.tasks.create_task(self._upkeep.load(effect)),
+            effects.InspectRegion: self._inspect,
             effects.Quit: self._quit,
         }
 
@@ -89,12 +99,19 @@ class Worker(Service[WorkerCore]):
 
     async def prepare(self) -> None:
         self._shifts.start_ahead()
+        await self._remove_unused_cgroups()
         worker = self.source.partition("/")[2]
-        node = await asyncio.to_thread(self._hardware.probe, worker, self.core.known_node, set(self.core.loads))
-        self.notify(effects.NodeProbed(node=node, boot=self.boot))
-        self._probed = True
+        used = {key for shift in self.core.shifts.values() for key in shift.allocation.regions}
+        node = await in_thread(partial(self._hardware.probe, worker, self.core.known_node, used, self._upkeep.busy()))
+        isolation = await in_thread(partial(self._isolation.choose, self._hardware.all_files()))
+        await self.tighten()
+        async with self.committed:  # So that the very next step is the one that takes the probe.
+            self.notify(effects.NodeProbed(node=node.model_copy(update={"isolation": isolation}), boot=self.boot))
+            self._probed = True
 
     async def attend(self) -> None:
+        await self.ready.wait()
+        self.tasks.create_task(self._upkeep.watch())
         while True:
             self._files.drop_unused()
             await asyncio.sleep(3600)
@@ -109,6 +126,7 @@ class Worker(Service[WorkerCore]):
                 log.warning("stopping without the control plane's word; what is unsent goes out at the next start")
                 break
             await asyncio.sleep(0.02)
+        await self._remove_unused_cgroups()
         await asyncio.to_thread(self._hardware.close)
         remove_socket_folder(self.folder)
 
@@ -136,8 +154,17 @@ class Worker(Service[WorkerCore]):
         async with self.committed:
             self.committed.notify_all()
 
-    def variables(self, allocation: Allocation) -> dict[str, str]:
-        return self._hardware.variables(allocation)
+    def is_plain(self, allocation: Allocation) -> bool:
+        return not (allocation.instances or allocation.whole or self._isolation.mechanism)
+
+    def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str]]:
+        variables = grants.job_variables(self._hardware, allocation)
+        granted = grants.granted_files(self._hardware, allocation)
+        return variables, self._isolation.confine(shift, self._hardware.all_files(), granted)
+
+    def unequip(self, shift: str) -> None:
+        if self._cgroups.of(shift):
+            in_thread(partial(self._isolation.release, shift))
 
     def environment(self, digest: str) -> tuple[Path, Callable[[], Coroutine[Any, Any, object]] | None]:
         return self._files.path(digest), None if self._files.has(digest) else partial(self._try_fetch, digest)
@@ -164,22 +191,18 @@ class Worker(Service[WorkerCore]):
 
     # Devices
 
-    async def _load(self, effect: effects.LoadImage) -> None:
-        began, problem = time.monotonic(), None
-        try:
-            file = await self._files.fetch(effect.image.file) if effect.image.file else None
-            await asyncio.to_thread(self._hardware.load, effect.region, effect.image, file)
-        except Exception as error:  # A driver's fault fails the load, not the node.
-            log.warning("loading %s on %s failed: %s", effect.image.name, effect.region, error)
-            problem = (str(error) or repr(error))[:1000]
-        self.notify(
-            effects.LoadEnded(
-                region=effect.region,
-                image=None if problem else effect.image,
-                seconds=round(time.monotonic() - began, 6),
-                error=problem,
-            )
-        )
+    def _inspect(self, effect: effects.InspectRegion) -> None:
+        if self._probed:  # Otherwise the core asks again when it has the probe.
+            self.tasks.create_task(self._upkeep.inspect(effect))
+
+    async def tighten(self) -> None:
+        if self._isolation.mechanism:
+            granted = {name: grants.granted_files(self._hardware, s.allocation) for name, s in self.core.shifts.items()}
+            await in_thread(partial(self._isolation.tighten, self._hardware.all_files(), granted))
+
+    async def _remove_unused_cgroups(self) -> None:
+        for name in self._cgroups.names() - set(self.core.shifts):
+            await in_thread(partial(self._isolation.release, name))
 
     # The bus
 

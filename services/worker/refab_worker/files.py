@@ -6,12 +6,15 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from refab_common.contracts.requests import FileChunk, ReadFile
 from refab_common.errors import RefabError, Unreachable
 from refab_common.runtime.retrying import keep_trying
+from refab_devices.images import checksum
+from refab_worker.threads import in_thread
 
 UNUSED_SECONDS = 7 * 86400
 
@@ -42,22 +45,28 @@ class FileCache:
                         await self._download(digest)
         return self.path(digest)
 
+    async def fetch_verified(self, digest: str) -> Path:
+        """For an image, where a copy that has decayed on this disk could harm a card."""
+        if self.has(digest) and await in_thread(partial(checksum, self.path(digest))) != digest:
+            self.path(digest).unlink(missing_ok=True)
+        return await self.fetch(digest)
+
     async def _download(self, digest: str) -> None:
-        partial, checksum = self._folder / f"{digest}.part", hashlib.sha256()
+        part, hashed = self._folder / f"{digest}.part", hashlib.sha256()
         try:
-            with partial.open("wb") as file:
+            with part.open("wb") as file:
                 while (chunk := await self._read(ReadFile(digest=digest, offset=file.tell()))).data:
                     file.write(chunk.data)
-                    checksum.update(chunk.data)
+                    hashed.update(chunk.data)
                     if file.tell() >= chunk.size:
                         break
                 file.flush()
                 os.fsync(file.fileno())
-            if checksum.hexdigest() != digest:
+            if hashed.hexdigest() != digest:
                 raise RefabError(f"the stored file {digest[:12]} is damaged; add it again")
-            partial.rename(self.path(digest))
+            part.rename(self.path(digest))
         finally:
-            partial.unlink(missing_ok=True)
+            part.unlink(missing_ok=True)
 
     def drop_unused(self) -> None:
         for path in self._folder.iterdir():

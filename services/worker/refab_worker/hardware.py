@@ -1,20 +1,25 @@
-"""The node as it really is: its size, and its devices through their drivers. Calls here block."""
+"""The node as it really is: its size, its GPUs, and its regions through their drivers. Calls here block."""
 
-import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
-from refab_common.contracts.resources import Allocation, Device, Image, Node, Region, RegionId
-from refab_common.tree import regions_of
+from refab_common.contracts.resources import Device, Image, Node, Region
+from refab_common.tree import RegionKey, regions_of
+from refab_devices import nvidia
+from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, open_driver
 
 Preloads = Mapping[str, tuple[Image, Path | None]]
 """The images that devices start with, by name, each with its file."""
+
+Finding = tuple[Image | None, str | None]
+"""What a region holds, and its fault."""
 
 log = logging.getLogger(__name__)
 
@@ -23,65 +28,111 @@ class Hardware:
     def __init__(self, config: NodeConfig, preloads: Preloads, folder: Path) -> None:
         self.config, self._preloads = config, preloads
         self.cpus = len(os.sched_getaffinity(0)) if config.cpus is None else config.cpus
-        self._drivers = {
-            device.name: open_driver(device, folder / "devices" / device.name) for device in config.devices
+        self.drivers = {
+            device.name: open_driver(device, folder / "devices" / device.name) for device in resolve_devices(config)
         }
+        self.gpus = {gpu.name: gpu for gpu in nvidia.resolve_gpus(config)}
+        self.files: dict[RegionKey | str, list[Path]] = {}
+        """The nodes under /dev of each region and GPU, as last seen."""
 
-    def probe(self, worker: str, known: Node | None, loading: set[str]) -> Node:
-        """Regions are read back: what the worker remembers may have gone while it was away."""
-        remembered = (
-            {(device.name, region.index): region.image for device, region in regions_of(known)} if known else {}
-        )
+    def probe(self, worker: str, known: Node | None, used: Collection[RegionKey], busy: Collection[RegionKey]) -> Node:
+        """Regions are read back: what the worker remembers may have gone while it was away.
+
+        Jobs still run on those that are `used`. Those that are `busy`, with a load or with a job that has the whole
+        of one, are read when that ends.
+        """
+        before = {(device.name, region.index): region for device, region in regions_of(known)} if known else {}
         devices = []
-        for device in self.config.devices:
+        for config in (driver.config for driver in self.drivers.values()):
             regions = []
-            for index in range(device.regions):
-                where = RegionId(node=self.config.name, device=device.name, index=index)
-                image = (
-                    None
-                    if str(where) in loading
-                    else self._content(device, index, remembered.get((device.name, index)))
-                )
-                regions.append(Region(index=index, image=image))
-            facts = device.model_dump(include={"name", "driver", "type", "fixed"})
+            for index in range(config.regions):
+                key = (config.name, index)
+                old = before.get(key) or Region(index=index)
+                if key in busy:
+                    image, fault = old.image, old.fault
+                else:
+                    image, fault = self._start_with(config, index, old.image, not (key in used or old.used_by))
+                self.note_files(key)
+                regions.append(Region(index=index, image=image, fault=fault))
+            facts = config.model_dump(include={"name", "driver", "type", "fixed"})
             devices.append(Device(**facts, regions=tuple(regions)))
+        faults = self.check_gpus()
         return Node(
             name=self.config.name,
             worker=worker,
             cpus=self.cpus,
             memory_bytes=self.config.memory or psutil.virtual_memory().total,
             labels=self.config.labels,
+            gpus=tuple(gpu.model_copy(update={"fault": faults.get(name)}) for name, gpu in self.gpus.items()),
             devices=tuple(devices),
         )
 
-    def _content(self, device: DeviceConfig, index: int, remembered: Image | None) -> Image | None:
-        driver = self._drivers[device.name]
+    def _start_with(self, device: DeviceConfig, index: int, remembered: Image | None, may_load: bool) -> Finding:
+        key = (device.name, index)
         first, file = self._preloads[device.loaded] if device.loaded else (None, None)
+        image, fault = self.check(key, first if device.fixed else remembered)
+        if image or not (first and may_load):
+            return image, fault
         try:
-            if remembered and (remembered == first or not device.fixed) and driver.holds(index, remembered):
-                return remembered
-            if first:
-                driver.preload(index, first, file)
-            return first if first and driver.holds(index, first) else None
+            self.drivers[device.name].preload(index, first, file)
         except DeviceError as error:
-            log.error("region %d of %s is taken as blank: %s", index, device.name, error)
-            return None
+            log.error("region %d of %s did not take %s: %s", index, device.name, first.name, error)
+            return None, fault
+        return self.check(key, first)
 
-    def load(self, where: RegionId, image: Image, file: Path | None) -> None:
-        driver = self._drivers[where.device]
-        driver.load(where.index, image, file)
-        if not driver.holds(where.index, image):
-            raise DeviceError(f"the load reported success, but {where} does not read back as {image.name}")
+    def check(self, key: RegionKey, believed: Image | None) -> Finding:
+        """A region that cannot be read is at fault, and is not taken as blank: the next reading may work."""
+        driver, index = self.drivers[key[0]], key[1]
+        if driver.config.fixed and driver.config.loaded and not believed:
+            believed = self._preloads[driver.config.loaded][0]  # Nothing else would ever bring it back.
+        self.note_files(key)
+        try:
+            return believed if believed and driver.holds(index, believed) else None, driver.health(index)
+        except DeviceError as error:
+            return believed, str(error)
 
-    def variables(self, allocation: Allocation) -> dict[str, str]:
-        """What tells a job which devices are its own."""
-        devices = [
-            held.model_dump(exclude={"generation"})
-            | {"address": self._drivers[held.device].address(held.region, held.function, held.instance)}
-            for held in allocation.instances
-        ]
-        return {"REFAB_NODE": allocation.node, "REFAB_DEVICES": json.dumps(devices)}
+    def load(self, key: RegionKey, image: Image | None, file: Path | None, reset: bool, kept: Image | None) -> Finding:
+        driver, index = self.drivers[key[0]], key[1]
+        try:
+            if reset:
+                driver.reset(index)
+            if not image:
+                return kept if kept and driver.holds(index, kept) else None, None
+            driver.load(index, image, file)
+            if not driver.holds(index, image):
+                raise DeviceError(f"the load reported success, but {key[0]} does not read back as {image.name}")
+            return image, None
+        finally:
+            self.note_files(key)
+
+    def inspect(self, key: RegionKey, expected: Image | None, reset: bool) -> Finding:
+        """After a job that could load anything."""
+        driver, index = self.drivers[key[0]], key[1]
+        try:
+            driver.forget(index)
+            if reset:
+                driver.reset(index)
+            is_kept = expected and driver.reads_back and driver.holds(index, expected)
+            return expected if is_kept else None, driver.health(index)
+        finally:
+            self.note_files(key)
+
+    def check_gpus(self) -> dict[str, str]:
+        faults = nvidia.gpu_problems(self.gpus.values())
+        for name in self.gpus.keys() - self.files.keys() - faults.keys():
+            try:
+                self.files[name] = nvidia.gpu_device_files(self.gpus[name])
+            except DeviceError as error:
+                faults[name] = str(error)
+        return faults
+
+    def note_files(self, key: RegionKey) -> None:
+        with suppress(DeviceError):  # The card is away, and its health says so.
+            self.files[key] = self.drivers[key[0]].device_files(key[1])
+
+    def all_files(self) -> list[Path]:
+        return [file for files in list(self.files.values()) for file in files]
 
     def close(self) -> None:
-        for driver in self._drivers.values():
+        for driver in self.drivers.values():
             driver.close()

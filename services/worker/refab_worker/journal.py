@@ -37,6 +37,7 @@ class Journal:
         self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._offset = 0
         self.current: Current | None = None
+        self.has_had_a_job = False
 
     def read(self) -> News:
         """The whole lines written since the last call."""
@@ -47,7 +48,7 @@ class Journal:
         for kind, *values in _parse(lines):
             job = self.current
             if kind == "intent":
-                self.current = Current(*values)
+                self.current, self.has_had_a_job = Current(*values), True
             elif kind == "started" and job:
                 _, job.at, job.pid = values
                 news.started.append(values[:2])

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,15 +22,18 @@ from refab_common.sockets import socket_folder
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.journal import Journal, News
+from refab_worker.launcher.attempt import Variables
 from refab_worker.launcher.main import CLEAR, CLOGGED, GATHER_SECONDS, ROUTINE, SHOWN, URGENT
 from refab_worker.orphans import SHIFT_MARK, end_orphans
 from refab_worker.spool import Spool
+from refab_worker.threads import in_thread
 
 INSTALLED_IN = str(Path(__file__).parents[1])
 START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launcher.main import main; main()"
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 PAUSE_SECONDS = 1.0
+FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables"}
 PASSED_ON = ("REFAB_LOCAL_CLUSTER",)
 """`refab down` finds what a local cluster left behind by this mark."""
 
@@ -50,7 +54,13 @@ class Host(Protocol):
 
     def terminal_changed(self) -> None: ...
 
-    def variables(self, allocation: Allocation) -> dict[str, str]: ...
+    def is_plain(self, allocation: Allocation) -> bool:
+        """Whether `equip` returns at once."""
+
+    def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str]]:
+        """The variables and the cgroups of its jobs."""
+
+    def unequip(self, shift: str) -> None: ...
 
     def environment(self, digest: str) -> tuple[Path, Callable[[], Coroutine[Any, Any, object]] | None]:
         """Where the file is, and how to fetch it if it is not there yet."""
@@ -64,19 +74,27 @@ class Link(asyncio.Protocol):
         self.shift: Shift | None = None
         self._transport: asyncio.WriteTransport | None = None
         self._unsent = b""
+        self._closed = self.held = False
+        """While it is held, orders wait for the one that has to go first."""
 
     def order(self, *order: object) -> None:
         self._unsent += json.dumps(order).encode() + b"\n"
         self._flush()
 
+    def order_first(self, *order: object) -> None:
+        self._unsent, self.held = json.dumps(order).encode() + b"\n" + self._unsent, False
+        self._flush()
+
     def _flush(self) -> None:
-        if self._transport and not self._transport.is_closing():
+        if self._transport and not (self.held or self._transport.is_closing()):
             self._transport.write(self._unsent)
             self._unsent = b""
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         self._flush()
+        if self._closed:
+            transport.close()
 
     def data_received(self, data: bytes) -> None:
         if self.shift:
@@ -86,6 +104,7 @@ class Link(asyncio.Protocol):
         self._shifts.lost(self)
 
     def close(self) -> None:
+        self._closed = True
         if self._transport:
             self._transport.close()
 
@@ -168,14 +187,30 @@ class Shifts:
                 asyncio.get_running_loop().call_later(PAUSE_SECONDS, self.end, effects.EndShift(name))
                 return
             self._idle.pop()
-            variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-            variables |= {SHIFT_MARK: self._mark(name), **self._host.variables(effect.allocation)}
-            paths = (self._journals / name, self._address(name), self._host.spool.folder)
-            shift.link.order("serve", *map(str, paths), variables)
+            if self._host.is_plain(effect.allocation):
+                self._serve(shift, *self._host.equip(name, effect.allocation))
+            else:
+                shift.link.held = True
+                self._host.tasks.create_task(self._serve_when_equipped(shift, effect.allocation))
         waiting = bool(shift.fetching)
         shift.fetching += effect.batches
         if not waiting and (fetch := self._send_ready(shift)):
             self._host.tasks.create_task(self._send_when_fetched(shift, fetch))
+
+    def _serve(self, shift: Shift, of_devices: Variables, cgroups: list[str]) -> None:
+        passed_on = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        variables = {**of_devices, **passed_on, SHIFT_MARK: self._mark(shift.name)}
+        paths = (self._journals / shift.name, self._address(shift.name), self._host.spool.folder)
+        shift.link.order_first("serve", *map(str, paths), variables, cgroups)
+
+    async def _serve_when_equipped(self, shift: Shift, allocation: Allocation) -> None:
+        try:
+            self._serve(shift, *await in_thread(partial(self._host.equip, shift.name, allocation)))
+        except Exception as error:  # No job may start without its limits, or unaware of its devices.
+            log.error("the devices of allocation %s are not ready, so its jobs are returned: %s", allocation.id, error)
+            shift.link.close()
+        if shift.ended:  # Its launcher died meanwhile.
+            self._host.unequip(shift.name)
 
     def _send_ready(self, shift: Shift, tried: bool = False) -> Callable[[], Coroutine[Any, Any, object]] | None:
         while shift.fetching and not (shift.ended or shift.ending):
@@ -185,7 +220,9 @@ class Shifts:
                 return fetch
             tried = False
             runs = [(run.ticket, run.job, run.attempt) for run in shift.fetching.pop(0).runs]
-            shift.link.order("run", program.model_dump() | {"environment": path and str(path)}, runs)
+            shift.link.order(
+                "run", program.model_dump(include=FOR_LAUNCHER) | {"environment": path and str(path)}, runs
+            )
         return None
 
     async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:
@@ -206,6 +243,7 @@ class Shifts:
 
     def forget(self, effect: effects.ForgetShift) -> None:
         self._failed.discard(effect.shift)
+        self._host.unequip(effect.shift)
         if shift := self._shifts.pop(effect.shift, None):
             shift.journal.close()
             (self._journals / shift.name).unlink(missing_ok=True)
@@ -289,6 +327,8 @@ class Shifts:
             lengths = self._host.spool.seal(job.job, job.attempt)
             detail = "lost in a reboot" if rebooted else "its launcher died"
             lost.append(effects.Exit(job.ticket, time.time(), "lost", None, detail, None, *lengths))
+        elif shift.link.process and not shift.journal.has_had_a_job:
+            await asyncio.sleep(PAUSE_SECONDS)  # The next launcher may fail in the same way.
         report = effects.LauncherReported(shift=shift.name, exited=tuple(lost), ended=True, complete=not rebooted)
         self._host.report(report, News(has_output=bool(lost)))
 

@@ -30,7 +30,7 @@ class Driven:
         self.link.sendall(json.dumps(order).encode() + b"\n")
 
     def serve(self):
-        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), {})
+        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), {}, [])
 
     def run(self, script, *tickets):
         program = {"command": ["sh", "-c", script], "folder": str(self.folder), "environment": None, "time_limit": None}

@@ -4,7 +4,7 @@ It imports only the standard library: it starts quickly, and a job's measured si
 
 The worker sends it orders, as lines of JSON. It answers only in its journal, and then nudges the worker to read it.
 
-    serve JOURNAL SOCKET SPOOL VARIABLES
+    serve JOURNAL SOCKET SPOOL VARIABLES [CGROUP...]
     run PROGRAM [[TICKET, JOB, ATTEMPT]...]       intent TICKET JOB ATTEMPT, started TICKET TIME PID,
                                                   output, usage TICKET TIME NOW PEAK, exited TICKET TIME OUTCOME ...
     recall [TICKET...] STOP                       returned [TICKET...]

@@ -36,9 +36,10 @@ class Program:
         environment: str | None,
         time_limit: float | None,
         terminal: dict[str, int] | None = None,
+        variables: dict[str, str] | None = None,
     ) -> None:
         self.command, self.folder, self.environment, self.time_limit = command, folder, environment, time_limit
-        self.terminal = terminal
+        self.terminal, self._on_top = terminal, variables or {}
         self._variables: dict[bytes, bytes] | None = None
         self._executable: str | None = None
 
@@ -53,7 +54,7 @@ class Program:
                     raise CannotStart("cannot-start", 126, "its environment is missing from the file store") from error
             if self.terminal:
                 variables.setdefault("TERM", "xterm")
-            final = {**variables, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_shift}
+            final = {**variables, **self._on_top, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_shift}
             self._variables = {os.fsencode(k): os.fsencode(value) for k, value in final.items() if value is not None}
         return self._variables
 

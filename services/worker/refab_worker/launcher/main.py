@@ -12,6 +12,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from refab_worker import cgroups
 from refab_worker.launcher import processes
 from refab_worker.launcher.attempt import NEVER, Attempt, CannotStart, Program, Variables
 from refab_worker.launcher.output import Output, Terminal
@@ -192,11 +193,17 @@ class Launcher:
             order, *arguments = json.loads(line)
             getattr(self, f"_order_{order}")(*arguments)
 
-    def _order_serve(self, journal: str, address: str, spool: str, variables: Variables) -> None:
+    def _order_serve(
+        self, journal: str, address: str, spool: str, variables: Variables, confined_to: list[str]
+    ) -> None:
         self._journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
         fcntl.flock(self._journal, fcntl.LOCK_EX)
         if os.fstat(self._journal).st_size:
             sys.exit()  # This order is from a worker that died, and its successor has given the shift up.
+        # Joining takes milliseconds, so the launcher does it once and its jobs inherit the place.
+        self._cgroups = confined_to
+        for cgroup in confined_to:
+            cgroups.join(cgroup)
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(FileNotFoundError):
             os.unlink(address)
@@ -229,6 +236,8 @@ class Launcher:
             self._attempt.stop("interrupted")
 
     def _end_shift(self) -> None:
+        for cgroup in self._cgroups:
+            cgroups.leave(cgroup)
         self._write("ended")
         if self._listener and self._journal is not None:
             self._poll.unregister(self._listener)

@@ -1,0 +1,1 @@
+from support.cards import host  # noqa: F401
