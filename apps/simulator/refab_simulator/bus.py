@@ -10,7 +10,7 @@ from refab_common.contracts.base import Command, Event, Message, Reply, WorkerEv
 from refab_common.core import Core, Input, Restored, Snapshot, Step, Tick, apply_changes
 from refab_common.errors import RefabError
 from refab_common.wire import Numbering, unpack
-from refab_simulator.machine import Violation
+from refab_simulator.violation import Violation
 
 MAX_ROUNDS = 100_000
 

@@ -2,13 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from hashlib import sha256
 from typing import Any, Literal, TypeVar, cast
 
-from refab_accelerator.domain.core import AcceleratorCore, AcceleratorSettings
+from refab_accelerator.domain.core import AcceleratorCore
+from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.base import Event
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
-from refab_common.contracts.requests import AddImage, ChangeJob, DeviceView, Explanation, ListJobs, SubmitJob, Submitted
+from refab_common.contracts.requests import (
+    AddImage,
+    ChangeJob,
+    ChangeRegions,
+    DeviceView,
+    Explanation,
+    ListJobs,
+    SubmitJob,
+    Submitted,
+)
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
@@ -20,7 +31,8 @@ from refab_scheduler.domain.records import Submission
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Ended, Views, matches
 from refab_simulator.bus import Bus
-from refab_simulator.machine import Behaviour, Execution, Launcher, Loading, Machine
+from refab_simulator.cards import Loading
+from refab_simulator.machine import Behaviour, Execution, Launcher, Machine
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
@@ -85,8 +97,18 @@ class MemoryCluster(Bus):
 
     # Operators
 
-    def add_image(self, name: str, functions: dict[str, int], type: str = "emu") -> None:
-        self._images[name] = self.ask(AddImage(image=Image(name=name, type=type, functions=functions)))
+    def add_image(self, name: str, functions: dict[str, int], type: str = "emu", owner: str | None = None) -> Image:
+        """With `owner`, it is that user's own file, whose content is its name."""
+        file = sha256(name.encode()).hexdigest() if owner else None
+        image = self.ask(AddImage(image=Image(name=name, type=type, functions=functions, owner=owner, file=file)))
+        self._images[image.key] = image
+        self._follow()
+        return image
+
+    def change_regions(self, action: str, device: str, image: str | None = None) -> None:
+        """`device` is NODE/DEVICE, or NODE/DEVICE/INDEX."""
+        where = dict(zip(("node", "device", "index"), device.split("/"), strict=False))
+        self.ask(ChangeRegions.model_validate(where | {"action": action, "image": image, "user": "operator"}))
         self._follow()
 
     def add_node(
@@ -94,17 +116,19 @@ class MemoryCluster(Bus):
         name: str,
         cpus: float = 8,
         memory: str = "16G",
-        gpus: int = 0,
+        gpus: int | Sequence[str] = 0,
         devices: Sequence[DeviceConfig] = (),
         labels: Mapping[str, str] | None = None,
     ) -> None:
+        """`gpus` is a count, or the model of each."""
+        models = ["emulated"] * gpus if isinstance(gpus, int) else gpus
         node = Node(
             name=name,
             worker=self._id("w").replace("/", ""),
             cpus=cpus,
             memory_bytes=parse_size(memory),
             labels=dict(labels or {}),
-            gpus=tuple(Gpu(name=f"gpu{at}", model="emulated", address=str(at)) for at in range(gpus)),
+            gpus=tuple(Gpu(name=f"gpu{at}", model=model, address=str(at)) for at, model in enumerate(models)),
             devices=tuple(map(self._device, devices)),
         )
         settings, worker = WorkerSettings(), f"worker:{name}"
@@ -123,6 +147,7 @@ class MemoryCluster(Bus):
     def restart(self, name: str) -> None:
         super().restart(name)
         if node := self.parts[name].node:
+            self.machines[node].cards.interrupt()
             self.tell(name, self.machines[node].probe(), first=True)
 
     # Users

@@ -1,4 +1,4 @@
-"""A node's launchers and devices in simulated time. It fails loudly on what would break a real job."""
+"""A node's launchers in simulated time. It fails loudly on what would break a real job."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,13 +9,11 @@ from refab_common.contracts.base import Notice
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.events import Batch
 from refab_common.contracts.jobs import Outcome, Program, Run
-from refab_common.contracts.resources import Allocation, Image, Node, RegionId
-from refab_common.tree import RegionKey, map_regions, millis, regions_of
+from refab_common.contracts.resources import Allocation, Image, Node
+from refab_common.tree import millis
+from refab_simulator.cards import Cards, Clock
+from refab_simulator.violation import Violation
 from refab_worker.domain import effects
-
-
-class Violation(AssertionError):
-    """The decision code did something that no schedule may do."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,8 @@ class Behaviour:
     runtime: float | None = None
     """None: until it is ended."""
     exit_code: int = 0
+    loads: Image | None = None
+    """What it loads on a region that it has to itself."""
 
 
 @dataclass
@@ -36,21 +36,8 @@ class Execution:
     end: float | None = None
 
 
-@dataclass
-class Loading:
-    region: RegionId
-    image: str
-    start: float
-    end: float
-    failed: bool
-
-
-class World(Protocol):
-    now: float
+class World(Clock, Protocol):
     executions: list[Execution]
-    loads: list[Loading]
-
-    def later(self, seconds: float, action: Callable[[], None]) -> None: ...
 
     def behaviour(self, job: str) -> Behaviour: ...
 
@@ -76,16 +63,14 @@ class Machine:
         patience: float,
         tell: Callable[[Notice], None],
     ) -> None:
-        self._world, self._node, self._devices, self._patience, self._tell = world, node, devices, patience, tell
+        self._world, self._node, self._patience, self._tell = world, node, patience, tell
         self.launchers: dict[str, Launcher] = {}
-        self.content: dict[RegionKey, Image | None] = {(d.name, r.index): r.image for d, r in regions_of(node)}
-        self.failures_left = {name: device.fail_loads for name, device in devices.items()}
-        self._loading: dict[RegionKey, Loading] = {}
+        self.cards = Cards(world, node, devices, tell)
+        self.content = self.cards.content
         self.quit = False
 
     def probe(self) -> effects.NodeProbed:
-        node = map_regions(self._node, lambda device, region: {"image": self.content[device, region.index]})
-        return effects.NodeProbed(node=node, boot="boot")
+        return effects.NodeProbed(node=self.cards.probe(), boot="boot")
 
     def perform(self, effect: object) -> None:
         match effect:
@@ -102,8 +87,10 @@ class Machine:
                 self.end_shift(self.launchers[name], "interrupted")
             case effects.ForgetShift(name):
                 self.launchers.pop(name, None)
-            case effects.LoadImage(region, image):
-                self._load(region, image)
+            case effects.LoadImage():
+                self.cards.load(effect, self._busy())
+            case effects.InspectRegion():
+                self.cards.inspect(effect, self._busy())
             case effects.Quit():
                 self.quit = True
 
@@ -127,7 +114,8 @@ class Machine:
 
     def _start(self, launcher: Launcher, run: Run, program: Program) -> None:
         world = self._world
-        self._check_start(run, launcher.allocation)
+        behaviour = world.behaviour(run.job)
+        self._check_start(run, launcher.allocation, behaviour)
         running = launcher.running = (run, Execution(run.job, run.attempt, launcher.allocation, world.now))
         launcher.overdue = False
         world.executions.append(running[1])
@@ -140,7 +128,6 @@ class Machine:
             launcher.overdue = True
             self._advance(launcher)
 
-        behaviour = world.behaviour(run.job)
         runtime = float("inf") if behaviour.runtime is None else behaviour.runtime
         if program.time_limit is not None and program.time_limit < runtime:
             while_running(program.time_limit, lambda: self.exit(launcher, "time-limit", 143))
@@ -149,7 +136,7 @@ class Machine:
         if runtime > self._patience:
             while_running(self._patience, overdue)
 
-    def _check_start(self, run: Run, allocation: Allocation) -> None:
+    def _check_start(self, run: Run, allocation: Allocation, behaviour: Behaviour) -> None:
         together = [allocation, *self._busy()]
         if sum(millis(held.cpus) for held in together) > millis(self._node.cpus):
             raise Violation(f"job {run.job} overfills the CPUs of {allocation.node}")
@@ -158,13 +145,8 @@ class Machine:
         for gpu in {part.gpu for part in allocation.gpus}:
             if sum(millis(part.share) for held in together for part in held.gpus if part.gpu == gpu) > millis(1):
                 raise Violation(f"job {run.job} overfills {gpu}")
-        instances = [(i.device, i.region, i.function, i.instance) for held in together for i in held.instances]
-        if len(set(instances)) < len(instances):
-            raise Violation(f"job {run.job} was given an instance that is in use")
-        for wanted in allocation.instances:
-            image = self.content[wanted.device, wanted.region]
-            if not image or image.functions.get(wanted.function, 0) <= wanted.instance:
-                raise Violation(f"job {run.job} was given {wanted.function}, which is not loaded")
+        if allocation.instances or allocation.whole:
+            self.cards.start(run.job, allocation, together[1:], behaviour.loads)
 
     def _busy(self) -> list[Allocation]:
         return [launcher.allocation for launcher in self.launchers.values() if launcher.running]
@@ -173,6 +155,8 @@ class Machine:
         if launcher.running:
             (run, execution), launcher.running = launcher.running, None
             execution.end = self._world.now
+            if outcome != "exited":
+                self.cards.cut_short(launcher.allocation)
             self._report(launcher, exited=[effects.Exit(run.ticket, execution.end, outcome, exit_code)])
             self._advance(launcher)
 
@@ -190,25 +174,3 @@ class Machine:
         self.exit(launcher, outcome, None)
         self._report(launcher, ended=True)
         launcher.ended = True
-
-    def _load(self, where: RegionId, image: Image) -> None:
-        key, device, now = (where.device, where.index), self._devices[where.device], self._world.now
-        if any((held.device, held.region) == key for allocation in self._busy() for held in allocation.instances):
-            raise Violation(f"{where} was loaded under a running job")
-        if device.fixed or device.type != image.type:
-            raise Violation(f"{image.name} may not be loaded on {where}")
-        failed = self.failures_left[device.name] > 0
-        self.failures_left[device.name] -= failed
-        self.content[key] = None
-        load = self._loading[key] = Loading(where, image.name, now, now + device.load_time, failed)
-        self._world.loads.append(load)
-
-        def done() -> None:
-            if self._loading.get(key) is load:
-                self.content[key] = None if failed else image
-                error = "the emulated load failed" if failed else None
-                self._tell(
-                    effects.LoadEnded(region=where, image=self.content[key], seconds=device.load_time, error=error)
-                )
-
-        self._world.later(device.load_time, done)

@@ -2,8 +2,9 @@
 
 import asyncio
 
-from refab_accelerator.domain.core import AcceleratorCore, AcceleratorSettings
-from refab_common.contracts.requests import Images, ListImages
+from refab_accelerator.domain.core import AcceleratorCore
+from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.contracts.requests import Files, FindUnusedFiles, Images, ListImages
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
@@ -13,7 +14,11 @@ from refab_common.runtime.settings import RuntimeSettings, from_environment
 class Accelerator(Service[AcceleratorCore]):
     @handles
     async def list_images(self, query: ListImages) -> Images:
-        return Images(images=tuple(image for _, image in sorted(self.core.images.items())))
+        return self.core.list_images(query.owner)
+
+    @handles
+    async def find_unused_files(self, query: FindUnusedFiles) -> Files:
+        return self.core.unused_files(query.digests)
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -1,20 +1,23 @@
-"""Turns failed allocations into loads, and finished loads into rebuilds. It owns the image catalogue."""
+"""Turns failed allocations into loads, and finished loads into rebuilds. It owns the images and the quarantine."""
 
+from refab_accelerator.domain.catalogue import Catalogue
+from refab_accelerator.domain.fleet import Fleet, Site
+from refab_accelerator.domain.forecast import Forecast
+from refab_accelerator.domain.loader import Loader
 from refab_accelerator.domain.planner import Planner
-from refab_accelerator.domain.records import Demand, Load, Setback
+from refab_accelerator.domain.quarantine import Quarantine
+from refab_accelerator.domain.reasons import explain
+from refab_accelerator.domain.records import Demand
+from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_accelerator.domain.supply import Supply
 from refab_common.contracts import events
-from refab_common.contracts.base import Duration, Message, Model, Reason
-from refab_common.contracts.requests import AddImage
-from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+from refab_common.contracts.base import Done, Message, Reason
+from refab_common.contracts.requests import AddImage, ChangeImage, ChangeRegions, Files, Images, Regions
+from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records, Tick, handles
-from refab_common.tree import Ledger, with_region
+from refab_common.errors import BadInput, NotFound, Refused
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.5, 60.0
-
-
-class AcceleratorSettings(Model):
-    drain_after: Duration = 10.0
-    """How long a function that is loaded nowhere waits before a busy region is drained for it."""
+NEVER = float("inf")
 
 
 class AcceleratorCore(Core):
@@ -23,65 +26,132 @@ class AcceleratorCore(Core):
     def __init__(self, settings: AcceleratorSettings) -> None:
         super().__init__(settings)
         self.settings = settings
-        self.images = Records(self, "images", Image)
         self.demands = Records(self, "demands", Demand)
-        self.loads = Records(self, "loads", Load)
-        self._setbacks = Records(self, "setbacks", Setback)
-        self._nodes = Records(self, "nodes", Node)
-        self._allocations = Records(self, "allocations", Allocation)
+        self._catalogue = Catalogue(self, settings.own_image_expiry)
+        self._fleet = Fleet(self)
+        self._forecast = Forecast(self)
+        self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
+        self._loader = Loader(self, self._fleet, self._quarantine, self.demands)
 
     def reindex(self) -> None:
-        self._ledgers = {name: Ledger(node) for name, node in self._nodes.items()}
-        for allocation in self._allocations.values():
-            self._ledgers[allocation.node].add(allocation)
-        self._review_at: float | None = None
+        self._catalogue.reindex()
+        self._fleet.reindex()
+        self._review_at = NEVER
         self._stale = True
 
     def next_deadline(self) -> float | None:
-        return self._review_at
+        deadline = min(self._review_at, self._catalogue.expires_at)
+        return None if deadline == NEVER else deadline
 
     @handles
     def tick(self, notice: Tick) -> None:
         self._stale = True
+        self._quarantine.release_due()
+        if self._catalogue.expires_at <= self.now:
+            for key in self._catalogue.expired():
+                self._remove_image(key)
+            self._catalogue.reindex()
 
     def decide(self) -> None:
-        if not (self._stale or self.out.records):
-            return
-        self._stale, self._review_at = False, None
-        if not self.demands:
-            return
-        planner = Planner(
-            self.now,
-            self._ledgers.values(),
-            self.images.values(),
-            self.loads,
-            self._setbacks,
-            self.settings.drain_after,
-        )
+        if self._stale or self.out.records:
+            self._stale = False
+            self._review_at = min(self._loader.pursue(), self._plan(), self._quarantine.next_release())
+
+    def _plan(self) -> float:
+        """Returns when to plan again, if nothing happens before."""
+        quarantine, shared = self._quarantine, self._catalogue.shared.values()
+        if not (self.demands or self._loader.loads or self._forecast.weights):
+            return NEVER
+        supply = Supply(self._fleet, self._loader.loads, quarantine)
+        images = [image for image in shared if not quarantine.of_image(image.key)]
+        planner = Planner(self.now, self.settings, self._fleet, supply, images, quarantine, self._forecast)
         plan = planner.plan(self.demands.values())
-        self._review_at = plan.review_at
+        for load in plan.cancelled:
+            self._loader.cancel(load)
         for load in plan.loads:
-            self.loads.put(str(load.region), load)
-            self.emit(events.RegionLockRequested(region=load.region), self.demands[load.shape].cause)
+            self._loader.begin(load, self.demands[load.shape].cause if load.shape else None)
         for shape, demand in self.demands.items():
-            if (reason := plan.reasons.get(shape)) != demand.reason:
-                demand.reason = reason
-                self.demands.put(shape, demand)
+            if (reason := explain(demand, planner, shared)) != demand.reason:
+                self.demands.put(shape, demand).reason = reason
                 self.emit(events.BuildDeferred(shape=shape, reason=reason), demand.cause)
+        return plan.review_at
+
+    # Images
 
     @handles
     def add_image(self, command: AddImage) -> Image:
-        if self.images.get(command.image.name) != command.image:
-            self.emit(events.ImageAdded(image=self.images.put(command.image.name, command.image)))
+        if self._catalogue.add(command.image):
+            self._quarantine.pardon_image(command.image.key)
         return command.image
 
     @handles
+    def change_image(self, command: ChangeImage) -> Done:
+        for image in self._catalogue.named(command.image, command.user):
+            (self._remove_image if command.action == "remove" else self._quarantine.pardon_image)(image.key)
+        return Done()
+
+    def _remove_image(self, key: str) -> None:
+        self._quarantine.pardon_image(key)
+        self._catalogue.remove(key)
+
+    @handles
+    def own_image_use_changed(self, event: events.OwnImageUseChanged) -> None:
+        self._catalogue.use(event)
+
+    def list_images(self, owner: str | None) -> Images:
+        images = self._catalogue.visible_to(owner)
+        quarantined = {image.key: reason for image in images if (reason := self._quarantine.of_image(image.key))}
+        return Images(images=tuple(images), quarantined=quarantined)
+
+    def unused_files(self, digests: tuple[str, ...]) -> Files:
+        used = self._catalogue.files()
+        return Files(digests=tuple(digest for digest in digests if digest not in used))
+
+    # Operators
+
+    @handles
+    def change_regions(self, command: ChangeRegions) -> Regions:
+        sites = self._find_regions(command)
+        image = self._image_to_program(command, sites[0]) if command.action == "program" else None
+        for site in sites:
+            if not image:
+                self._quarantine.mark(site.id, command.action, command.user)
+            # A reset mends some faults, and the next health check tells whether it has.
+            if image or (command.action == "resume" and site.region.fault and not site.device.fixed):
+                self._loader.order(site, image)
+        return Regions(regions=tuple(site.id for site in sites))
+
+    def _find_regions(self, command: ChangeRegions) -> list[Site]:
+        on_node = self._fleet.sites.get(command.node, {}).items()
+        if sites := [site for (name, at), site in on_node if name == command.device and command.index in (None, at)]:
+            return sites
+        what = "device" if command.index is None else f"region {command.index} of a device"
+        raise NotFound(f"there is no {what} {command.node}/{command.device}; `refab devices` lists them")
+
+    def _image_to_program(self, command: ChangeRegions, site: Site) -> Image:
+        device, node = site.device, site.ledger.node
+        if not command.image:
+            raise BadInput("say which image to program")
+        if not (image := self._catalogue.shared.get(command.image)):
+            raise NotFound(f"the catalogue has no image {command.image}; `refab images add` one")
+        if device.fixed:
+            raise Refused(f"{node.name}/{device.name} is fixed, and is never reprogrammed")
+        if image.type != device.type:
+            raise Refused(f"{image.name} fits {image.type}, and {node.name}/{device.name} is {device.type}")
+        if node.state != "ready":
+            raise Refused(f"{node.name} is {node.state}")
+        if reason := self._quarantine.of_image(image.key):
+            raise Refused(f"{reason.message}; `refab images resume` lifts that")
+        return image
+
+    # From the scheduler
+
+    @handles
     def allocation_failed(self, event: events.AllocationFailed) -> None:
-        if event.needs.functions:
-            known = self.demands.get(event.shape)
-            demand = Demand(event.shape, event.needs, event.job, event.waiting, self.cause, self.now)
-            if known:
-                demand.since, demand.reason = known.since, known.reason
+        if event.needs.functions or event.needs.wants_whole_region:
+            demand = Demand(event.shape, event.needs, event.job, event.waiting, self.cause, self.now, event.since)
+            if known := self.demands.get(event.shape):
+                demand.since, demand.reason = self.now if event.waiting < known.waiting else known.since, known.reason
             self.demands.put(event.shape, demand)
 
     @handles
@@ -91,88 +161,56 @@ class AcceleratorCore(Core):
         elif demand := self.demands.get(event.shape):
             if event.waiting < demand.waiting:
                 demand.since = self.now
-            demand.job, demand.waiting = event.job, event.waiting
-            self.demands.put(event.shape, demand)
-
-    @handles
-    def node_changed(self, event: events.NodeChanged) -> None:
-        node = event.node
-        if not (node.devices or node.name in self._nodes):
-            return
-        ledger = self._ledgers.setdefault(node.name, Ledger(node))
-        ledger.describe(self._nodes.put(node.name, node))
-        for load in [load for load in self.loads.values() if load.region.node == node.name]:
-            if load.worker != node.worker or (load.region.device, load.region.index) not in ledger.regions:
-                self._end(load.region)
+            demand.needs, demand.job, demand.waiting = event.needs, event.job, event.waiting
+            self.demands.put(event.shape, demand).oldest = demand.oldest if event.since is None else event.since
 
     @handles
     def allocation_requested(self, claim: events.AllocationRequested) -> None:
         """A claim counts as granted until it is refused, as it does for the scheduler."""
         for allocation in claim.allocations:
-            if allocation.instances:
-                self._ledgers[allocation.node].add(self._allocations.put(allocation.id, allocation))
+            self._fleet.add(allocation)
+
+    # From the inventory
+
+    @handles
+    def node_changed(self, event: events.NodeChanged) -> None:
+        if event.node.devices or event.node.name in self._fleet.sites:
+            for site in self._fleet.describe(event.node):
+                # The inventory forgets the marks of a region while its node does not have it.
+                if self._quarantine.barred(site.name) or self._quarantine.is_pinned(site.name):
+                    self._quarantine.announce(site.id)
+
+    @handles
+    def allocation_granted(self, event: events.AllocationGranted) -> None:
+        for allocation in event.allocations:
+            self._loader.prepare(allocation)
 
     @handles
     def allocation_refused(self, event: events.AllocationRefused) -> None:
         for allocation in event.allocations:
-            self._forget(allocation)
+            self._fleet.remove(allocation)
 
     @handles
     def allocation_released(self, event: events.AllocationReleased) -> None:
-        self._forget(event.allocation)
-
-    def _forget(self, allocation_id: str) -> None:
-        if allocation := self._allocations.drop(allocation_id):
-            self._ledgers[allocation.node].remove(allocation)
+        self._loader.forget(event.allocation)
+        if (allocation := self._fleet.remove(event.allocation)) and allocation.instances:
+            self._forecast.note([held.function for held in allocation.instances])
 
     @handles
     def region_locked(self, event: events.RegionLocked) -> None:
-        load = self.loads.get(str(event.region))
-        if load and not load.locked and load.worker == event.worker:
-            load.locked = True
-            self.loads.put(str(load.region), load)
-            where = {"node": load.region.node, "worker": load.worker}
-            self.emit(
-                events.ReprogramRequested(**where, region=load.region, generation=event.generation, image=load.image)
-            )
+        self._loader.locked(event)
 
     @handles
     def region_lock_refused(self, event: events.RegionLockRefused) -> None:
-        self.loads.drop(str(event.region))
+        if (load := self._loader.loads.get(str(event.region))) and load.stage == "locking":
+            self._loader.end(load)
+
+    # From workers
 
     @handles
     def region_read_back(self, report: events.RegionReadBack) -> None:
-        load = self.loads.get(str(report.region))
-        if not (load and load.locked and load.worker == report.worker):
-            return
-        if report.error is None:
-            self._setbacks.drop(str(load.region))
-            self.emit(events.DeviceReprogrammed(region=load.region, image=load.image, seconds=report.seconds))
-            job = self.demands[load.shape].job if load.shape in self.demands else load.job
-            self.emit(events.BuildRequested(shape=load.shape, job=job, rebuild=True, region=load.region))
-            # The inventory's word on this follows, and until then the region must not look blank.
-            self._assume(report)
-        else:
-            self._fail(load, report.error)
-        self._end(load.region)
-
-    def _assume(self, report: events.RegionReadBack) -> None:
-        ledger = self._ledgers[report.region.node]
-        node = with_region(ledger.node, report.region, image=report.image, generation=report.generation)
-        ledger.describe(self._nodes.put(node.name, node))
-
-    def _fail(self, load: Load, error: str) -> None:
-        earlier = self._setbacks.get(str(load.region))
-        failures = earlier.failures + 1 if earlier else 1
-        pause = min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 20), LAST_RETRY_SECONDS)
-        self._setbacks.put(str(load.region), Setback(failures, error, self.now + pause))
-        reason = Reason(code="load-failed", message=error)
-        self.emit(events.ReprogramFailed(region=load.region, image=load.image.name, reason=reason))
-
-    def _end(self, region: RegionId) -> None:
-        """The unlock follows the rebuild, so the scheduler knows whom the region is kept for before it is usable."""
-        self.loads.drop(str(region))
-        self.emit(events.RegionUnlockRequested(region=region))
+        self._fleet.read_back(report)
+        self._loader.read_back(report)
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
         if isinstance(event, events.AllocationFailed):

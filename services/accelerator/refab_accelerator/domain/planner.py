@@ -1,195 +1,303 @@
-"""Chooses regions and images for the demand that loaded images cannot meet."""
+"""Chooses images and regions together: for the jobs that wait, for those that would starve, and for recent demand."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from refab_accelerator.domain.records import Demand, Load, Setback
-from refab_common.contracts.base import Reason
+from refab_accelerator.domain.fleet import Fleet
+from refab_accelerator.domain.forecast import Forecast
+from refab_accelerator.domain.quarantine import Quarantine
+from refab_accelerator.domain.records import Demand, Load
+from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_accelerator.domain.supply import Spot, Supply, serves, suits
 from refab_common.contracts.jobs import Shape
-from refab_common.contracts.resources import Image, RegionId
-from refab_common.tree import Ledger, capacity, regions_of
+from refab_common.contracts.resources import Image
 
+PAYBACK = 5
+"""A region serves for this many load times before it is drained again, which bounds the share lost to loading."""
 
-@dataclass(slots=True)
-class Site:
-    """A region as it will be once the loads under way are done."""
+OFFERED_PATIENCE = 6
+"""How many times longer a job waits for a drain if its function is loaded, and only busy."""
 
-    id: RegionId
-    type: str
-    image: Image | None
-    free: Counter[str]
-    used: int
-    changeable: bool
-    loading: bool
-    failures: int
-    promised: bool = False
+MOST_DRAINS = 3
+"""For one shape. A drain may wait for a very long job, so each doubling of the wait adds one."""
+
+AHEAD_MARGIN = 4
+"""A load that no job waits for must gain this many times what it loses."""
+
+AHEAD_HISTORY = 50
+"""How many allocations it takes before recent demand is a guide."""
+
+RELOAD_WEIGHT = 10
+"""Losing this much cover is taken to cost one more load."""
+
+Choice = list[tuple[Spot, Image | None]]
 
 
 @dataclass
 class Plan:
     loads: list[Load] = field(default_factory=list)
-    reasons: dict[str, Reason] = field(default_factory=dict)
-    review_at: float | None = None
+    cancelled: list[Load] = field(default_factory=list)
+    awaited: dict[str, Load] = field(default_factory=dict)
+    """By shape: the load that its next job waits for."""
+    review_at: float = float("inf")
 
 
+@dataclass(slots=True, eq=False)
+class Want:
+    demand: Demand
+    needs: Shape
+    left: int
+    """Jobs to which nothing is promised."""
+    served: bool = False
+
+
+@dataclass
 class Planner:
-    def __init__(
-        self,
-        now: float,
-        ledgers: Iterable[Ledger],
-        images: Iterable[Image],
-        loads: Mapping[str, Load],
-        setbacks: Mapping[str, Setback],
-        patience: float,
-    ) -> None:
-        self._now, self._loads, self._setbacks, self._patience = now, loads, setbacks, patience
-        self._images = list(images)
-        self._ledgers = {ledger.node.name: ledger for ledger in ledgers if ledger.node.state == "ready"}
-        self._sites = {name: self._sites_of(ledger) for name, ledger in self._ledgers.items()}
-        self._plan = Plan()
-
-    def _sites_of(self, ledger: Ledger) -> list[Site]:
-        sites = []
-        for device, region in regions_of(ledger.node):
-            where = RegionId(node=ledger.node.name, device=device.name, index=region.index)
-            load, setback = self._loads.get(str(where)), self._setbacks.get(str(where))
-            image = load.image if load else region.image
-            taken = () if load else ledger.taken.get((device.name, region.index), ())
-            free = Counter(image.functions if image else {}) - Counter(function for function, _ in taken)
-            resting = setback is not None and setback.retry_at > self._now
-            changeable = not (device.fixed or load or resting or region.state != "ready")
-            failures = setback.failures if setback else 0
-            sites.append(Site(where, device.type, image, free, len(taken), changeable, load is not None, failures))
-        return sites
+    now: float
+    settings: AcceleratorSettings
+    fleet: Fleet
+    supply: Supply
+    images: list[Image]
+    quarantine: Quarantine
+    forecast: Forecast
+    result: Plan = field(default_factory=Plan)
 
     def plan(self, demands: Iterable[Demand]) -> Plan:
-        ordered = sorted(demands, key=lambda demand: (-demand.needs.priority, demand.since, demand.shape))
-        rooms = {demand.shape: self._room(demand) for demand in ordered}
+        ordered = sorted(demands, key=lambda demand: (-demand.needs.priority, demand.oldest, demand.shape))
+        wants = [Want(demand, demand.needs, demand.waiting) for demand in ordered]
         # What is loaded is promised first, so that no load replaces an image that waiting jobs are about to use.
-        left = {demand.shape: self._promise(demand, demand.waiting, rooms[demand.shape]) for demand in ordered}
-        for demand in ordered:
-            room = rooms[demand.shape]
-            while left[demand.shape] and self._load_for(demand, room, drain=False):
-                left[demand.shape] = self._promise(demand, left[demand.shape], room)
-            if left[demand.shape] == demand.waiting and not self._is_offered(demand.needs, room):
-                if self._now >= demand.since + self._patience:
-                    self._load_for(demand, room, drain=True)
-                else:
-                    self._review_by(demand.since + self._patience)
-            if reason := self._reason(demand, room):
-                self._plan.reasons[demand.shape] = reason
-        for setback in self._setbacks.values():
-            if ordered and setback.retry_at > self._now:
-                self._review_by(setback.retry_at)
-        return self._plan
+        self._promise(wants)
+        while self._load_spare([want for want in wants if want.left and want.needs.functions]):
+            pass
+        for want in wants:
+            while want.left and sum(want.needs.functions.values()) > 1 and self._load_several(want):
+                pass
+        self._rescue([want for want in wants if not want.served])
+        if self.settings.load_ahead and sum(self.forecast.weights.values()) >= AHEAD_HISTORY:
+            while self._load_ahead():
+                pass
+        for setback in self.quarantine.setbacks.values() if wants else ():
+            self._is_past(setback.retry_at)
+        return self.result
 
-    def _review_by(self, moment: float) -> None:
-        self._plan.review_at = min(moment, self._plan.review_at or moment)
+    def _is_past(self, moment: float) -> bool:
+        """If it is not, the plan is made again then."""
+        if moment > self.now:
+            self.result.review_at = min(self.result.review_at, moment)
+        return moment <= self.now
 
-    def _room(self, demand: Demand) -> dict[str, int]:
-        """How many more of the jobs each suitable node has the CPUs and memory for."""
-        room = {}
-        for name, ledger in self._ledgers.items():
-            if most := capacity(ledger.node, demand.needs):
-                room[name] = most - sum(held.shape == demand.shape for held in ledger.allocations.values())
-        return room
+    def _promise(self, wants: list[Want]) -> None:
+        for want in wants:
+            jobs, spots = self.supply.promise(want.needs, want.left) if want.left else (0, [])
+            want.left -= jobs
+            want.served |= any(not spot.doubtful for spot in spots)
+            if load := next((spot.load for spot in spots if spot.load), None):
+                self.result.awaited.setdefault(want.demand.shape, load)
 
-    def _promise(self, demand: Demand, jobs: int, room: dict[str, int]) -> int:
-        """Set free instances aside for the jobs. Returns how many jobs got none."""
-        functions = demand.needs.functions
-        for node in room:
-            sites = sorted(self._sites[node], key=lambda site: -site.used)
-            offered = min(sum(site.free[name] for site in sites) // count for name, count in functions.items())
-            served = max(0, min(jobs, room[node], offered))
-            room[node] -= served
-            jobs -= served
-            for name, count in functions.items():
-                wanted = served * count
-                for site in sites:
-                    if given := min(wanted, site.free[name]):
-                        site.free[name] -= given
-                        site.promised = True
-                        wanted -= given
-        return jobs
+    def _begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
+        group, draining = f"{choice[0][0].site.name} {self.now}", any(spot.site.jobs for spot, _ in choice)
+        shape, job = (demand.shape, demand.job) if demand else (None, "")
+        loads = [Load(spot.site.id, spot.site.ledger.node.worker, image, shape, job, group) for spot, image in choice]
+        for (spot, _), load in zip(choice, loads, strict=True):
+            self.supply.expect(spot, load, draining)
+        self.result.loads += loads
+        return loads
 
-    def _is_offered(self, needs: Shape, nodes: Iterable[str]) -> bool:
-        def offered(node: str, function: str) -> int:
-            return sum(site.image.functions.get(function, 0) for site in self._sites[node] if site.image)
+    # What a load costs
 
-        return any(all(offered(node, name) >= count for name, count in needs.functions.items()) for node in nodes)
+    def _seconds(self, spot: Spot) -> float:
+        return self.fleet.load_seconds(spot.site) or 0.0
 
-    def _load_for(self, demand: Demand, room: dict[str, int], drain: bool) -> bool:
-        options = [self._option(demand.needs, node, drain) for node in room if room[node] > 0]
-        if not (options := [option for option in options if option]):
+    def _loss(self, spot: Spot) -> float:
+        return -self.forecast.worth({name: -count for name, count in spot.free.items()}, self.supply.free)
+
+    def _cost(self, spot: Spot) -> tuple[float, bool]:
+        """Below a second, differences between load times are mostly noise."""
+        return max(self._seconds(spot), 1) * (1 + self._loss(spot) / RELOAD_WEIGHT), bool(spot.site.region.image)
+
+    def _setbacks(self, spot: Spot, image: Image | None) -> int:
+        setback = image and self.quarantine.setback(spot.site, image)
+        return setback.rounds if setback else 0
+
+    def _fits(self, spot: Spot, image: Image) -> bool:
+        setback = self.quarantine.setback(spot.site, image)
+        return image.type == spot.site.device.type and not (setback and setback.retry_at > self.now)
+
+    def _gain(self, spot: Spot, extra: Mapping[str, int], unseen: float) -> float:
+        free = {name: self.supply.free[name] - spot.free.get(name, 0) for name in extra}
+        return self.forecast.worth(extra, free, unseen)
+
+    # Idle regions, for jobs that wait
+
+    def _load_spare(self, wants: list[Want]) -> bool:
+        """Makes the one load that does most for the waiting jobs. Returns whether there was any."""
+        spare = sorted((spot for spot in self.supply.spots if spot.is_spare), key=self._cost) if wants else []
+        options = []
+        for image in self.images if spare else ():
+            able = [w for w in wants if all(image.functions.get(f, 0) >= n for f, n in w.needs.functions.items())]
+            fitting = [spot for spot in spare if self._fits(spot, image)] if able else []
+            fitting.sort(key=lambda spot: self._setbacks(spot, image))
+            if spot := next((s for s in fitting if any(self.supply.room(w.needs, s.node) for w in able)), None):
+                options.append((self._merit(spot, image, able), spot, image, able))
+        if not options:
             return False
-        for site, image in min(options, key=lambda option: (len(option), _cost(option[0][0]))):
-            site.image, site.free, site.used = image, Counter(image.functions), 0
-            site.changeable, site.loading = False, True
-            worker = self._ledgers[site.id.node].node.worker
-            self._plan.loads.append(Load(site.id, worker, image, demand.shape, demand.job))
+        _, spot, image, able = max(options, key=lambda option: option[0])
+        self._begin([(spot, image)], next(want for want in able if self.supply.room(want.needs, spot.node)).demand)
+        self._promise(able)
         return True
 
-    def _option(self, needs: Shape, node: str, drain: bool) -> list[tuple[Site, Image]]:
-        """The loads that would give one more job all of its functions on this node. Empty if there are none."""
-        sites = [replace(site) for site in self._sites[node]]
-        chosen: list[tuple[Site, Image]] = []
-        while missing := Counter(needs.functions) - (free := sum((site.free for site in sites), Counter[str]())):
-            candidates = [
-                (-gain, _cost(site), -sum(image.functions.get(name, 0) for name in missing), image.name, at, image)
-                for at, site in enumerate(sites)
-                if site.changeable and not site.promised and (drain or not site.used)
-                for image in self._images
-                if image.type == site.type
-                and (gain := missing.total() - _short(needs, free - site.free + Counter(image.functions))) > 0
+    def _merit(self, spot: Spot, image: Image, wants: list[Want]) -> tuple[float, ...]:
+        left, need, priorities = dict(image.functions), 0.0, []
+        for want in wants:
+            asked = want.needs.functions.items()
+            if jobs := min(want.left, self.supply.room(want.needs, spot.node), *(left[f] // n for f, n in asked)):
+                priorities.append(want.needs.priority)
+                need += jobs * (max(self._seconds(spot), 1) + self.now - want.demand.oldest)
+                left |= {name: left[name] - jobs * count for name, count in asked}
+        gain = self._gain(spot, left, unseen=0) - self._loss(spot)
+        return priorities[0], -self._setbacks(spot, image), need, gain, sum(left.values())
+
+    def _load_several(self, want: Want) -> bool:
+        """For a job whose functions no one image has."""
+        choices = []
+        for node, spots in self.supply.on.items():
+            if (spare := [spot for spot in spots if spot.is_spare]) and self.supply.room(want.needs, node):
+                choices.append(self.combine(want.needs, {spot: spot.free for spot in spots}, spare))
+        if choice := min(filter(None, choices), key=self._burden, default=None):
+            self._begin(choice, want.demand)
+            self._promise([want])
+        return bool(choice)
+
+    def combine(self, needs: Shape, counted: dict[Spot, Mapping[str, int]], spots: list[Spot]) -> Choice:
+        """Loads on some of the spots that give one job its functions, with those `counted`. Empty if there are none."""
+
+        def missing(given: dict[Spot, Mapping[str, int]]) -> int:
+            return sum(max(0, n - sum(has.get(f, 0) for has in given.values())) for f, n in needs.functions.items())
+
+        images = [image for image in self.images if serves([image], needs)]
+        choice: Choice = []
+        while short := missing(counted):
+            options = [
+                ((still, self._burden([(spot, image)]), -sum(image.functions.values())), spot, image)
+                for spot in spots
+                for image in self._images_for(spot, images)
+                if (still := missing(counted | {spot: image.functions})) < short
             ]
-            if not candidates:
+            if not options:
                 return []
-            *_, at, image = min(candidates, key=lambda candidate: candidate[:5])
-            sites[at].free, sites[at].changeable = Counter(image.functions), False
-            chosen.append((self._sites[node][at], image))
-        return chosen
+            _, spot, image = min(options, key=lambda option: option[0])
+            counted, spots = counted | {spot: image.functions}, [other for other in spots if other is not spot]
+            choice.append((spot, image))
+        return choice
 
-    def _reason(self, demand: Demand, nodes: Iterable[str]) -> Reason | None:
-        functions = demand.needs.functions
-        sites = [site for node in nodes for site in self._sites[node]]
-        for site in sites:
-            if site.loading and site.image and functions.keys() & site.image.functions.keys():
-                return Reason(code="reprogramming", message=f"{site.image.name} is being loaded on {site.id}")
-        if self._is_offered(demand.needs, nodes):
-            return None
-        for name in functions:
-            types = {image.type for image in self._images if name in image.functions}
-            if not types and not any(site.image and name in site.image.functions for site in sites):
-                return Reason(code="no-image", message=f"no image offers the function {name}")
-        if not any(self._could_ever_serve(demand.needs, node) for node in nodes):
-            types = {image.type for image in self._images if functions.keys() & image.functions.keys()}
-            wanted = " and ".join(f"{count} x {name}" for name, count in functions.items())
-            message = f"no ready node that fits the job can be programmed to offer {wanted}"
-            return Reason(code="no-device", message=f"{message}; its images fit: {', '.join(sorted(types)) or 'none'}")
-        for site in sites:
-            if setback := self._setbacks.get(str(site.id)):
-                return Reason(code="load-failed", message=f"a load on {site.id} failed: {setback.error}")
-        return Reason(code="regions-busy", message="every region that could be reprogrammed for it is in use")
+    def _images_for(self, spot: Spot, images: list[Image]) -> list[Image]:
+        """The one that it holds counts too, since clearing a region gives a job all of its instances."""
+        held = [spot.site.region.image] if spot.site.region.image and spot.offers else []
+        return held if spot.pinned else held + [image for image in images if self._fits(spot, image)]
 
-    def _could_ever_serve(self, needs: Shape, node: str) -> bool:
-        fixed = {device.name for device in self._ledgers[node].node.devices if device.fixed}
-        sites = self._sites[node]
-        self._sites[node] = [
-            replace(site, free=Counter(site.image.functions if site.image else {}), changeable=False)
-            if site.id.device in fixed
-            else replace(site, free=Counter(), changeable=True, promised=False)
-            for site in sites
-        ]
-        option = self._option(needs, node, drain=True)
-        self._sites[node] = sites
-        return bool(option)
+    def _burden(self, choice: Choice) -> tuple[float, ...]:
+        """Regions that work come first, then those that will be idle soonest, then those that will be missed least."""
+        return (
+            sum(self._setbacks(spot, image) for spot, image in choice),
+            sum(spot.site.jobs for spot, _ in choice),
+            sum(self._cost(spot)[0] for spot, image in choice if not spot.offers or image != spot.site.region.image),
+        )
 
+    # Busy regions, for jobs that would starve
 
-def _cost(site: Site) -> tuple[int, int, bool]:
-    """Regions that work come first, then idle ones, then blank ones."""
-    return site.failures, site.used, site.image is not None
+    def _rescue(self, wants: list[Want]) -> None:
+        drains: defaultdict[str, list[Spot]] = defaultdict(list)
+        for spot in self.supply.spots:
+            if spot.load and spot.draining and not spot.load.ordered:
+                drains[spot.load.group].append(spot)
+        # An image that only waits for CPUs is kept, or two such jobs would take a region from each other for ever.
+        parked = {want for want in wants if any(not s.doubtful for s in self._park(want))}
+        slowest = max(map(self._seconds, self.supply.spots), default=0.0) if wants else 0.0
+        needed: Counter[str] = Counter()
+        for want in wants:
+            offered = want in parked or self.supply.is_offered(want.needs)
+            patience = (self.settings.drain_after + PAYBACK * slowest) * (OFFERED_PATIENCE if offered else 1)
+            mine = (group for group, spots in list(drains.items()) if self._would_serve(spots, want.needs))
+            for count in range(MOST_DRAINS):
+                if not self._is_past(want.demand.since + patience * 2**count):
+                    break
+                if not (group := next(mine, None)):
+                    if not (choice := self._choose_drain(want.needs, roomless=not offered and not count)):
+                        break
+                    group = self._begin(choice, want.demand)[0].group
+                    if not choice[0][0].draining:
+                        self.supply.promise(want.needs, 1, roomless=True)
+                        self.result.awaited.setdefault(want.demand.shape, self.result.loads[-1])
+                        break
+                    drains[group] = [spot for spot, _ in choice]
+                needed[group] += 1
+                if load := max(drains[group], key=lambda spot: spot.site.jobs).load:
+                    self.result.awaited.setdefault(want.demand.shape, load)
+        unneeded = (spot for group, spots in drains.items() if not needed[group] for spot in spots)
+        self.result.cancelled = [spot.load for spot in unneeded if spot.load]
 
+    def _park(self, want: Want) -> list[Spot]:
+        return self.supply.promise(want.needs, 1, roomless=True)[1]
 
-def _short(needs: Shape, free: Counter[str]) -> int:
-    return (Counter(needs.functions) - free).total()
+    def _would_serve(self, spots: list[Spot], needs: Shape) -> bool:
+        loads = [spot.load for spot in spots if spot.load]
+        if needs.wants_whole_region:
+            useful = loads[0].image is None and suits(spots[0], needs)
+        else:
+            given = [load.image.functions for load in loads if load.image]
+            given += [spot.offers for spot in self.supply.on[spots[0].node] if spot.site.device.fixed]
+            enough = all(sum(has.get(name, 0) for has in given) >= count for name, count in needs.functions.items())
+            useful = enough and serves((load.image for load in loads), needs)
+        return useful and self.supply.is_large_enough(needs, spots[0].node)
+
+    def _choose_drain(self, needs: Shape, roomless: bool) -> Choice | None:
+        """With `roomless`, nodes whose CPUs are in use will do if there are no others."""
+        choices: list[tuple[bool, Choice]] = []
+        for node, spots in self.supply.on.items():
+            has_room = self.supply.room(needs, node) > 0
+            if not (has_room or (roomless and self.supply.is_large_enough(needs, node))):
+                continue
+            takeable = [spot for spot in spots if spot.lockable and self._may_drain(spot)]
+            if needs.wants_whole_region:
+                choices += [(has_room, [(spot, None)]) for spot in takeable if suits(spot, needs)]
+            elif sum(needs.functions.values()) == 1:
+                others = [spot for spot in takeable if needs.functions.keys().isdisjoint(spot.offers)]
+                choices.append((has_room, self.combine(needs, {}, others)))
+            else:
+                # Free instances elsewhere would be taken while the drain lasts, so only fixed devices are counted on.
+                fixed = {spot: spot.offers for spot in spots if spot.site.device.fixed}
+                choices.append((has_room, self.combine(needs, fixed, takeable)))
+        ranked = sorted((not has_room, self._burden(c), at) for at, (has_room, c) in enumerate(choices) if c)
+        return choices[ranked[0][2]][1] if ranked else None
+
+    def _may_drain(self, spot: Spot) -> bool:
+        if spot.promised and not spot.site.jobs:
+            return False
+        timing = self.fleet.timings.get(spot.site.name)
+        return not timing or self._is_past(timing.at + PAYBACK * timing.seconds)
+
+    # Idle regions, for jobs that may come
+
+    def _load_ahead(self) -> bool:
+        """A region that somebody has had whole is left as it is, for their next job."""
+        spare = [spot for spot in self.supply.spots if spot.is_spare and self._is_settled(spot)]
+        cheapest: dict[str, Spot] = {}
+        for spot in sorted(spare, key=self._cost):
+            cheapest.setdefault(spot.site.device.type, spot)
+        best: tuple[float, Choice] = (0, [])
+        for spot in cheapest.values():
+            bar = AHEAD_MARGIN * (self._loss(spot) + 1)
+            for image in self.images:
+                if image.type == spot.site.device.type and not self._setbacks(spot, image):
+                    surplus = self._gain(spot, image.functions, unseen=0) - bar
+                    best = (surplus, [(spot, image)]) if surplus > best[0] else best
+        if best[1]:
+            self._begin(best[1], None)
+        return bool(best[1])
+
+    def _is_settled(self, spot: Spot) -> bool:
+        region, timing = spot.site.region, self.fleet.timings.get(spot.site.name)
+        if region.used_by or (region.image and region.image.owner):
+            return False
+        return not timing or self.now >= timing.at + self.settings.drain_after + PAYBACK * timing.seconds

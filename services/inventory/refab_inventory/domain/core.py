@@ -2,7 +2,7 @@
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
-from refab_common.contracts.resources import Allocation, Node, NodeState, RegionId
+from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
 from refab_common.core import Core, Records, handles
 from refab_common.tree import Ledger, map_regions, regions_of, with_region
 
@@ -40,16 +40,19 @@ class InventoryCore(Core):
     def node_reported(self, report: events.NodeReported) -> None:
         node = report.node
         ledger = self.ledgers.setdefault(node.name, Ledger(node))
-        known = ledger.node
-        if known.worker != node.worker:
+        known, before = ledger.node, ledger.regions
+        replaced = known.worker != node.worker
+        # A lock outlives a restart of the worker, which then repeats the load. Marks outlive the worker too.
+        lasting = ("barred", "pinned") if replaced else ("barred", "pinned", "state")
+
+        def kept(device: str, region: Region) -> dict[str, object]:
+            return {name: getattr(before.get((device, region.index), region), name) for name in lasting}
+
+        if replaced:
             self.emit(events.WorkerDismissed(node=node.name, worker=known.worker, replaced=True))
-            self._publish(node)
-            for allocation in list(ledger.allocations.values()):
-                self._release(allocation)
-            return
-        # A lock outlives a restart of the worker, which then repeats the load.
-        states = {key: region.state for key, region in ledger.regions.items()}
-        self._publish(map_regions(node, lambda device, region: {"state": states.get((device, region.index), "ready")}))
+        self._publish(map_regions(node, kept))
+        for allocation in list(ledger.allocations.values()) if replaced else ():
+            self._release(allocation)
 
     @handles
     def node_leaving(self, notice: events.NodeLeaving) -> None:
@@ -125,7 +128,11 @@ class InventoryCore(Core):
     @handles
     def region_read_back(self, report: events.RegionReadBack) -> None:
         if (node := self.nodes.get(report.region.node)) and node.worker == report.worker:
-            self._change_region(report.region, image=report.image, generation=report.generation)
+            self._change_region(report.region, **report.content)
+
+    @handles
+    def region_marked(self, mark: events.RegionMarked) -> None:
+        self._change_region(mark.region, barred=mark.barred, pinned=mark.pinned)
 
     @handles
     def region_unlock_requested(self, request: events.RegionUnlockRequested) -> None:

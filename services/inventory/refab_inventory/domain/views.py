@@ -3,7 +3,7 @@
 from collections import Counter
 
 from refab_common.contracts.requests import DeviceView, NodePage, NodeView, RegionView, Use
-from refab_common.contracts.resources import Region
+from refab_common.contracts.resources import Region, WholeRegion
 from refab_common.tree import WHOLE, Ledger
 from refab_common.wire import PACKED_BYTES
 from refab_inventory.domain.core import InventoryCore
@@ -37,6 +37,8 @@ def _node(ledger: Ledger) -> NodeView:
         gpus=Use(total=len(node.gpus), used=_amount(sum(ledger.gpu_millis.values()))),
         labels=node.labels,
         devices=len(node.devices),
+        gpu_models=tuple(dict.fromkeys(gpu.model for gpu in node.gpus)),
+        isolation=node.isolation,
     )
 
 
@@ -55,14 +57,36 @@ def _devices(ledger: Ledger) -> list[DeviceView]:
 
 
 def _region(ledger: Ledger, device: str, region: Region) -> RegionView:
-    used = Counter(function for function, _ in ledger.taken.get((device, region.index), ()))
-    offered = region.image.functions if region.image else {}
-    state = {"locked": "loading", "draining": "draining"}.get(region.state, "ready" if region.image else "blank")
+    holders = [held for held in ledger.allocations.values() if (device, region.index) in held.regions]
+    whole = next((held.whole for held in holders if held.whole), None)
+    used = Counter(whole.functions if whole else ())
+    used.update(
+        i.function for held in holders for i in held.instances if (i.device, i.region) == (device, region.index)
+    )
+    offered = region.image.functions if region.image and not region.image.owner else {}
+    state, reason = _state(region, whole) if ledger.node.state == "ready" else ("offline", None)
     return RegionView.model_validate(
         {
             "index": region.index,
             "image": region.image and region.image.name,
-            "state": state if ledger.node.state == "ready" else "offline",
+            "state": state,
             "functions": {name: Use(total=count, used=used[name]) for name, count in offered.items()},
+            "reason": reason,
+            "pinned": region.pinned,
         }
     )
+
+
+def _state(region: Region, whole: WholeRegion | None) -> tuple[str, str | None]:
+    if region.state == "locked":
+        return "loading", None
+    if region.barred:
+        return region.barred.code, region.barred.message
+    if region.fault:
+        return "unhealthy", region.fault
+    if whole:
+        return "held", f"a job of {whole.owner} has the whole region"
+    if region.state == "draining":
+        return "draining", None
+    reason = f"last used by {region.used_by}; it is reset before it serves anyone else" if region.used_by else None
+    return "ready" if region.image else "blank", reason

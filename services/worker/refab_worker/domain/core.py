@@ -1,4 +1,4 @@
-"""One node's decisions: which launcher gets which job, what is reported, and which loads are safe."""
+"""One node's decisions: which launcher gets which job, and what is reported."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,10 +6,13 @@ from typing import NamedTuple
 from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Event, Model, WorkerEvent
 from refab_common.contracts.jobs import Run
-from refab_common.contracts.resources import Allocation, Node, Region, RegionId
+from refab_common.contracts.resources import Allocation, Node
 from refab_common.core import Core, Records, Restored, handles
-from refab_common.tree import RegionKey, map_regions, regions_of, with_region
 from refab_worker.domain import effects
+from refab_worker.domain.devices import Devices
+
+CUT_SHORT = ("time-limit", "idle", "stopped", "interrupted", "lost")
+"""The outcomes after which a device may still be busy with the job's work."""
 
 
 class WorkerSettings(Model):
@@ -18,12 +21,6 @@ class WorkerSettings(Model):
     queue_patience: Duration = 0.5
     """How long a job may run before those queued behind it are returned."""
     health_interval: Duration = 30.0
-
-
-@dataclass(slots=True)
-class Machine:
-    node: Node
-    boot: str
 
 
 class Handed(NamedTuple):
@@ -40,6 +37,7 @@ class Shift:
     boot: str
     jobs: dict[int, Handed] = field(default_factory=dict)
     closing: bool = False
+    cut_short: bool = False
 
 
 class WorkerCore(Core):
@@ -48,9 +46,9 @@ class WorkerCore(Core):
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self.settings = settings
-        self._machine = Records(self, "machine", Machine)
+        self._devices = Devices(self)
         self.shifts = Records(self, "shifts", Shift)
-        self.loads = Records(self, "loads", effects.LoadImage)
+        self.loads = self._devices.loads
         self._leaving = False
 
     def reindex(self) -> None:
@@ -60,11 +58,11 @@ class WorkerCore(Core):
 
     @property
     def node(self) -> Node:
-        return self._machine["this"].node
+        return self._devices.machine.node
 
     @property
     def known_node(self) -> Node | None:
-        return self.node if self._machine else None
+        return self.node if self._devices.is_probed else None
 
     def decide(self) -> None:
         # Events of one type share a message only if they are neighbours. No job's own order changes.
@@ -85,6 +83,12 @@ class WorkerCore(Core):
     def _is_mine(self, event: WorkerEvent) -> bool:
         return event.worker == self.node.worker
 
+    def _report_closed(self, allocations: list[str]) -> None:
+        self._reports += [(events.AllocationClosed(allocation=allocation), self.cause) for allocation in allocations]
+
+    def _held(self) -> list[Allocation]:
+        return [shift.allocation for shift in self.shifts.values()]
+
     # The worker's own life
 
     @handles
@@ -99,20 +103,8 @@ class WorkerCore(Core):
 
     @handles
     def node_probed(self, notice: effects.NodeProbed) -> None:
-        before = _regions(self.node) if self._machine else {}
-
-        def generation(device: str, region: Region) -> dict[str, object]:
-            old = before.get((device, region.index))
-            return {"generation": old.generation + (old.image != region.image) if old else 0}
-
-        node = map_regions(notice.node, generation)
-        self._machine.put("this", Machine(node, notice.boot))
+        self._report_closed(self._devices.probed(notice))
         self._report_due = True
-        for key, load in list(self.loads.items()):
-            if (load.region.device, load.region.index) in _regions(node):
-                self._do(load)
-            else:
-                self.loads.drop(key)
 
     @handles
     def report_requested(self, event: events.NodeReportRequested) -> None:
@@ -138,18 +130,18 @@ class WorkerCore(Core):
         if not self._is_mine(event):
             return
         allocation, runs = event.allocation, tuple(run for batch in event.batches for run in batch.runs)
-        if self._leaving or not self._is_current(allocation):
+        if self._leaving or not self._devices.can_serve(allocation) or self._is_shared(allocation):
             self._reports.append((events.JobsReturned(node=event.node, runs=runs, unusable=True), self.cause))
             return
         name = self._shift_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
-        shift = self.shifts.put(name, self.shifts.get(name) or Shift(allocation, self._machine["this"].boot))
+        shift = self.shifts.put(name, self.shifts.get(name) or Shift(allocation, self._devices.machine.boot))
         shift.jobs |= {run.ticket: Handed(run.job, run.attempt, self.cause) for run in runs}
+        self._devices.lend(allocation)
         self._do(effects.Launch(name, allocation, event.batches))
 
-    def _is_current(self, allocation: Allocation) -> bool:
-        regions = _regions(self.node) if allocation.instances else {}
-        held = ((regions.get((wanted.device, wanted.region)), wanted) for wanted in allocation.instances)
-        return all(region and region.image and region.generation == wanted.generation for region, wanted in held)
+    def _is_shared(self, allocation: Allocation) -> bool:
+        """Whether a region that is to be one job's alone has another job."""
+        return bool(allocation.whole) and any(allocation.regions & other.regions for other in self._held())
 
     @handles
     def recall_requested(self, event: events.JobsRecallRequested) -> None:
@@ -170,7 +162,7 @@ class WorkerCore(Core):
             self.out.effects = [e for e in self.out.effects if not (isinstance(e, effects.Launch) and e.shift == name)]
             self._do(effects.EndShift(name))
         else:
-            self._reports.append((events.AllocationClosed(allocation=event.allocation), self.cause))
+            self._report_closed(self._devices.close(event.allocation, used=False))
 
     @handles
     def launcher_reported(self, report: effects.LauncherReported) -> None:
@@ -193,11 +185,13 @@ class WorkerCore(Core):
             self.shifts.drop(report.shift)
             del self._shift_of[shift.allocation.id]
             self._do(effects.ForgetShift(report.shift))
+            self._devices.take_back(shift.allocation, reset=shift.cut_short)
             if shift.closing:
-                self._reports.append((events.AllocationClosed(allocation=shift.allocation.id), self.cause))
+                self._report_closed(self._devices.close(shift.allocation.id, used=True))
 
     def _exit(self, shift: Shift, exited: effects.Exit) -> None:
         if job := shift.jobs.pop(exited.ticket, None):
+            shift.cut_short |= exited.outcome in CUT_SHORT
             event = events.JobExited(job=job.job, attempt=job.attempt, node=shift.allocation.node, **exited._asdict())
             self._reports.append((event, job.cause))
 
@@ -210,47 +204,21 @@ class WorkerCore(Core):
 
     @handles
     def reprogram_requested(self, request: events.ReprogramRequested) -> None:
-        if not self._is_mine(request):
-            return
-        where = request.region
-        if refusal := self._why_not_load(request):
-            self._read_back(where, 0, f"the worker refused the load: {refusal}")
-            return
-        self._set_region(where, image=None, generation=request.generation + 1)
-        self._do(self.loads.put(str(where), effects.LoadImage(where, request.image, self.cause)))
-
-    def _why_not_load(self, request: events.ReprogramRequested) -> str | None:
-        key = (request.region.device, request.region.index)
-        found = [(device, region) for device, region in regions_of(self.node) if (device.name, region.index) == key]
-        if not found:
-            return "there is no such region"
-        device, region = found[0]
-        instances = (held for shift in self.shifts.values() for held in shift.allocation.instances)
-        refusals = {
-            "the device is fixed": device.fixed,
-            f"the image fits {request.image.type}, not {device.type}": request.image.type != device.type,
-            "the region has changed since it was locked": region.generation != request.generation,
-            "a job holds the region": any((held.device, held.region) == key for held in instances),
-            "it is stopping": self._leaving,
-        }
-        return next((refusal for refusal, applies in refusals.items() if applies), None)
+        if self._is_mine(request):
+            self._devices.load(request, self._held(), self._leaving)
 
     @handles
     def load_ended(self, notice: effects.LoadEnded) -> None:
-        if load := self.loads.drop(str(notice.region)):
-            self.cause = load.cause
-            self._set_region(load.region, image=None if notice.error else load.image)
-            self._read_back(load.region, notice.seconds, notice.error)
+        self._report_closed(self._devices.load_ended(notice))
 
-    def _set_region(self, where: RegionId, **values: object) -> None:
-        machine = self._machine.put("this", self._machine["this"])
-        machine.node = with_region(machine.node, where, **values)
+    @handles
+    def region_inspected(self, notice: effects.RegionInspected) -> None:
+        self._report_closed(self._devices.inspected(notice))
 
-    def _read_back(self, where: RegionId, seconds: float, error: str | None) -> None:
-        region = _regions(self.node).get((where.device, where.index)) or Region(index=where.index)
-        found = {"worker": self.node.worker, "generation": region.generation, "image": region.image}
-        self.emit(events.RegionReadBack.model_validate(found | {"region": where, "seconds": seconds, "error": error}))
+    @handles
+    def region_checked(self, notice: effects.RegionChecked) -> None:
+        self._devices.region_checked(notice, self._held())
 
-
-def _regions(node: Node) -> dict[RegionKey, Region]:
-    return {(device.name, region.index): region for device, region in regions_of(node)}
+    @handles
+    def gpus_checked(self, notice: effects.GpusChecked) -> None:
+        self._report_due |= self._devices.gpus_checked(notice)

@@ -1,0 +1,151 @@
+"""A node's FPGAs in simulated time, with the faults of the emulated driver."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from refab_common.contracts.base import Notice
+from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+from refab_common.tree import RegionKey, map_regions, regions_of
+from refab_simulator.violation import Violation
+from refab_worker.domain import effects
+
+
+@dataclass
+class Loading:
+    region: RegionId
+    image: str
+    start: float
+    end: float
+    failed: bool
+
+
+class Clock(Protocol):
+    now: float
+    loads: list[Loading]
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None: ...
+
+
+class Cards:
+    def __init__(
+        self, world: Clock, node: Node, devices: dict[str, DeviceConfig], tell: Callable[[Notice], None]
+    ) -> None:
+        self._world, self._node, self._devices, self._tell = world, node, devices, tell
+        self.content: dict[RegionKey, Image | None] = {(d.name, r.index): r.image for d, r in regions_of(node)}
+        self.faults: dict[RegionKey, str] = {}
+        self.failures_left = {name: device.fail_loads for name, device in devices.items()}
+        self.hangs_left = {name: device.hang_loads for name, device in devices.items()}
+        self.broken_images: set[str] = set()
+        """Those that the driver can tell are at fault."""
+        self.resets: list[RegionKey] = []
+        self._leftovers: dict[RegionKey, str | None] = {}
+        """Whose data a region has. None stands for the work of a job that was cut short, which spoils it for all."""
+        self._loading: dict[RegionKey, Loading] = {}
+
+    def probe(self) -> Node:
+        def found(key: RegionKey) -> dict[str, object]:
+            return {"image": self.content[key], "fault": self.faults.get(key)}
+
+        return map_regions(self._node, lambda device, region: found((device, region.index)))
+
+    def check(self, believed: Node) -> None:
+        """A round of health checks."""
+        for device, region in regions_of(believed):
+            key, where = (
+                (device.name, region.index),
+                RegionId(node=believed.name, device=device.name, index=region.index),
+            )
+            found = region.image if self.content[key] == region.image else None
+            fault = self.faults.get(key)
+            self._tell(effects.RegionChecked(region=where, generation=region.generation, image=found, fault=fault))
+
+    def interrupt(self) -> None:
+        """Loads die with their worker."""
+        self._loading.clear()
+
+    # Jobs
+
+    def start(self, job: str, allocation: Allocation, others: list[Allocation], loads: Image | None) -> None:
+        mine, whole = allocation.regions, allocation.whole
+        if any(mine & other.regions for other in others if whole or other.whole):
+            raise Violation(f"job {job} shares a region that is one job's alone")
+        if mine & self._loading.keys():
+            raise Violation(f"job {job} starts during a load")
+        if any(key in self._leftovers and not (whole and self._leftovers[key] == whole.owner) for key in mine):
+            raise Violation(f"job {job} starts on what another job left behind")
+        taken = [(i.device, i.region, i.function, i.instance) for held in (allocation, *others) for i in held.instances]
+        if len(set(taken)) < len(taken):
+            raise Violation(f"job {job} was given an instance that is in use")
+        for wanted in allocation.instances:
+            image = self.content[wanted.device, wanted.region]
+            if not image or image.owner or image.functions.get(wanted.function, 0) <= wanted.instance:
+                raise Violation(f"job {job} was given {wanted.function}, which is not loaded")
+        if whole:
+            key = (whole.device, whole.region)
+            if self._devices[whole.device].fixed or whole.image not in (None, self.content[key]):
+                raise Violation(f"job {job} starts on a fixed device, or on the wrong image")
+            self._leftovers[key] = whole.owner
+            self.content[key] = loads or self.content[key]
+
+    def cut_short(self, allocation: Allocation) -> None:
+        if whole := allocation.whole:
+            self._leftovers[whole.device, whole.region] = None
+
+    def inspect(self, effect: effects.InspectRegion, busy: list[Allocation]) -> None:
+        key = self._take(effect.region, effect.reset, busy)
+        found = effect.expected if self.content[key] == effect.expected else None
+        self._tell(effects.RegionInspected(region=effect.region, image=found, fault=self.faults.get(key)))
+
+    def _take(self, where: RegionId, reset: bool, busy: list[Allocation]) -> RegionKey:
+        key = (where.device, where.index)
+        if any(key in allocation.regions for allocation in busy):
+            raise Violation(f"{where} was loaded or reset under a running job")
+        if self._devices[where.device].fixed or key in self._loading:
+            raise Violation(f"{where} is fixed, or is being loaded already")
+        if reset:
+            self.resets.append(key)
+            self._leftovers.pop(key, None)
+            self.content[key] = None
+        return key
+
+    # Loads
+
+    def load(self, effect: effects.LoadImage, busy: list[Allocation]) -> None:
+        where, image, now = effect.region, effect.image, self._world.now
+        key, device = self._take(where, effect.reset, busy), self._devices[where.device]
+        if image is None:
+            self._tell(effects.LoadEnded(region=where, image=None, seconds=0))
+            return
+        if device.type != image.type:
+            raise Violation(f"{image.name} does not fit {where}")
+        seconds, error = self._fate(device, image)
+        self.content[key] = None
+        load = self._loading[key] = Loading(where, image.name, now, now + seconds, bool(error))
+        self._world.loads.append(load)
+
+        def done() -> None:
+            if self._loading.get(key) is load:
+                del self._loading[key]
+                found = self.content[key] = None if error else image
+                blame = bool(error) and image.name in self.broken_images
+                self._tell(
+                    effects.LoadEnded(region=where, image=found, seconds=seconds, error=error, blames_image=blame)
+                )
+
+        self._world.later(seconds, done)
+
+    def _fate(self, device: DeviceConfig, image: Image) -> tuple[float, str | None]:
+        """How long the load takes, and why it then fails."""
+        if device.load_time > device.load_timeout or _spend(self.hangs_left, device.name):
+            return device.load_timeout, "the emulated load did not end in time"
+        rejected = image.name in device.reject_images or image.name in self.broken_images
+        failed = rejected or _spend(self.failures_left, device.name)
+        return device.load_time, "the emulated load failed" if failed else None
+
+
+def _spend(left: dict[str, int], device: str) -> bool:
+    if due := left[device] > 0:
+        left[device] -= 1
+    return due

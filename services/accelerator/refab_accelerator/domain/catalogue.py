@@ -1,0 +1,69 @@
+"""Images: the catalogue that serves functions, and users' own files, which expire."""
+
+from refab_accelerator.domain.records import OwnUse
+from refab_common.contracts import events
+from refab_common.contracts.resources import Image
+from refab_common.core import Core, Records
+from refab_common.errors import BadInput, NotFound
+
+
+class Catalogue:
+    def __init__(self, core: Core, expiry: float) -> None:
+        self._core, self._expiry = core, expiry
+        self.shared = Records(core, "images", Image)
+        self._own = Records(core, "own-images", Image)
+        self._uses = Records(core, "own-uses", OwnUse)
+
+    def reindex(self) -> None:
+        unused = (use.since for use in self._uses.values() if not use.shapes)
+        self.expires_at = min(unused, default=float("inf")) + self._expiry
+
+    def visible_to(self, owner: str | None) -> list[Image]:
+        own = sorted((image for image in self._own.values() if image.owner == owner), key=lambda image: image.name)
+        return [*(image for _, image in sorted(self.shared.items())), *own]
+
+    def files(self) -> set[str | None]:
+        return {image.file for image in (*self.shared.values(), *self._own.values())}
+
+    def named(self, name: str, user: str) -> list[Image]:
+        """A user may have brought several files of one name."""
+        if image := self.shared.get(name):
+            return [image]
+        if own := [image for image in self._own.values() if image.owner == user and name in (image.name, image.key)]:
+            return own
+        raise NotFound(f"there is no image {name}; `refab images list` shows those that there are")
+
+    def add(self, image: Image) -> bool:
+        """Returns whether its content is new. A user's file is the same image under any name."""
+        if image.owner and not image.file:
+            raise BadInput(f"{image.name} has no file, and a user's own image is known by its file")
+        known = (self._own if image.owner else self.shared).get(image.key)
+        new = not known if image.owner else known != image
+        if known != image:
+            (self._own if image.owner else self.shared).put(image.key, image)
+        if new:
+            self._core.emit(events.ImageAdded(image=image))
+        if image.owner:
+            self._touch(image.key)
+        return new
+
+    def use(self, event: events.OwnImageUseChanged) -> None:
+        if event.in_use and event.image.key not in self._own:
+            self.add(event.image)  # It expired or was removed just as it was submitted.
+        if event.image.key in self._own:
+            use = self._touch(event.image.key)
+            use.shapes = [shape for shape in use.shapes if shape != event.shape] + [event.shape] * event.in_use
+
+    def _touch(self, key: str) -> OwnUse:
+        use = self._uses.put(key, self._uses.get(key) or OwnUse(self._core.now))
+        use.since = self._core.now
+        self.expires_at = min(self.expires_at, use.since + self._expiry)
+        return use
+
+    def expired(self) -> list[str]:
+        return [key for key, use in self._uses.items() if not use.shapes and use.since + self._expiry <= self._core.now]
+
+    def remove(self, key: str) -> None:
+        for records in (self.shared, self._own, self._uses):
+            records.drop(key)
+        self._core.emit(events.ImageRemoved(image=key))

@@ -1,0 +1,117 @@
+"""The accelerator's view of the nodes that have devices. Other nodes cost it nothing."""
+
+from dataclasses import dataclass, field
+
+from refab_accelerator.domain.records import Timing
+from refab_common.contracts import events
+from refab_common.contracts.resources import Allocation, Device, Node, Region, RegionId
+from refab_common.core import Core, Records
+from refab_common.tree import Ledger, RegionKey, map_regions, regions_of, with_region
+
+
+@dataclass(slots=True, eq=False)
+class Site:
+    """A region, with what is allocated from it."""
+
+    id: RegionId
+    name: str
+    ledger: Ledger
+    device: Device
+    region: Region
+    jobs: int = 0
+    used: dict[str, int] = field(default_factory=dict)
+    held: bool = False
+    """One job has the whole of it."""
+
+
+class Fleet:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._nodes = Records(core, "nodes", Node)
+        self._allocations = Records(core, "allocations", Allocation)
+        self.timings = Records(core, "timings", Timing)
+
+    def reindex(self) -> None:
+        self.ledgers: dict[str, Ledger] = {}
+        self.sites: dict[str, dict[RegionKey, Site]] = {}
+        for node in self._nodes.values():
+            self._index(node)
+        for allocation in self._allocations.values():
+            self.ledgers[allocation.node].add(allocation)
+            self._count(allocation, 1)
+
+    def site(self, where: RegionId) -> Site | None:
+        return self.sites.get(where.node, {}).get((where.device, where.index))
+
+    def changeable(self, device_type: str) -> list[Site]:
+        everywhere = (site for sites in self.sites.values() for site in sites.values())
+        return [site for site in everywhere if site.device.type == device_type and not site.device.fixed]
+
+    def describe(self, node: Node) -> list[Site]:
+        """Returns the sites that are new."""
+        known = self.sites.get(node.name, {})
+        if known and self.ledgers[node.name].node.worker == node.worker:
+            # A read-back reaches this service and the inventory at once, so the inventory's word can be the older.
+            newer = {
+                key: {name: getattr(known[key].region, name) for name in ("generation", "image", "used_by", "fault")}
+                for device, region in regions_of(node)
+                if (key := (device.name, region.index)) in known and known[key].region.generation > region.generation
+            }
+            node = map_regions(node, lambda device, region: newer.get((device, region.index), {})) if newer else node
+        return self._index(self._nodes.put(node.name, node))
+
+    def read_back(self, report: events.RegionReadBack) -> None:
+        if (node := self._nodes.get(report.region.node)) and node.worker == report.worker:
+            self._index(self._nodes.put(node.name, with_region(node, report.region, **report.content)))
+
+    def _index(self, node: Node) -> list[Site]:
+        if ledger := self.ledgers.get(node.name):
+            ledger.describe(node)
+        else:
+            ledger = self.ledgers[node.name] = Ledger(node)
+        known, new = self.sites.get(node.name, {}), []
+        sites = self.sites[node.name] = {}
+        for device, region in regions_of(node):
+            if site := known.get(key := (device.name, region.index)):
+                site.device, site.region = device, region
+            else:
+                where = RegionId(node=node.name, device=device.name, index=region.index)
+                new.append(site := Site(where, str(where), ledger, device, region))
+            sites[key] = site
+        if new:
+            for site in sites.values():
+                site.jobs, site.used, site.held = 0, {}, False
+            for allocation in ledger.allocations.values():
+                self._count(allocation, 1)
+        return new
+
+    def add(self, allocation: Allocation) -> None:
+        """Jobs without devices count too, since they take the CPUs that a load would be made for."""
+        if ledger := self.ledgers.get(allocation.node):
+            ledger.add(self._allocations.put(allocation.id, allocation))
+            self._count(allocation, 1)
+
+    def remove(self, allocation_id: str) -> Allocation | None:
+        if allocation := self._allocations.drop(allocation_id):
+            self.ledgers[allocation.node].remove(allocation)
+            self._count(allocation, -1)
+        return allocation
+
+    def _count(self, allocation: Allocation, sign: int) -> None:
+        sites = self.sites[allocation.node]
+        for site in filter(None, map(sites.get, allocation.regions)):
+            site.jobs += sign
+            site.held = sign > 0 if allocation.whole else site.held
+        for instance in allocation.instances:
+            if source := sites.get((instance.device, instance.region)):
+                source.used[instance.function] = source.used.get(instance.function, 0) + sign
+
+    def time_load(self, site: Site, seconds: float) -> None:
+        earlier = self.timings.get(site.name)
+        self.timings.put(site.name, Timing((earlier.seconds + seconds) / 2 if earlier else seconds, self._core.now))
+        self.timings.put(f"type {site.device.type}", self.timings[site.name])
+
+    def load_seconds(self, site: Site) -> float | None:
+        """As measured there, or else on its type of device."""
+        timing = self.timings.get(site.name) or self.timings.get(f"type {site.device.type}")
+        return timing.seconds if timing else None

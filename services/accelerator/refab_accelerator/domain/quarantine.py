@@ -1,0 +1,147 @@
+"""Tells a bad region from a bad image, and keeps what operators have said of regions."""
+
+from refab_accelerator.domain.fleet import Fleet, Site
+from refab_accelerator.domain.records import Mark, Sentence, Setback
+from refab_common.contracts import events
+from refab_common.contracts.base import Reason
+from refab_common.contracts.resources import Image, RegionId
+from refab_common.core import Core, Records
+from refab_common.units import format_duration
+
+LONGEST_PAUSE_SECONDS = 60.0
+MOST_DOUBLINGS = 4
+HOPELESS_ROUNDS = 4
+"""After so many setbacks, an image that has never loaded is taken to be bad, though no region was shown to work."""
+
+
+class Quarantine:
+    def __init__(self, core: Core, fleet: Fleet, seconds: float) -> None:
+        self._core, self._fleet, self._seconds = core, fleet, seconds
+        self.setbacks = Records(core, "load-setbacks", Setback)
+        self._marks = Records(core, "marks", Mark)
+        self._regions = Records(core, "region-sentences", Sentence)
+        self._images = Records(core, "image-sentences", Sentence)
+        self._proven = Records(core, "proven-images", bool)
+
+    def setback(self, site: Site, image: Image) -> Setback | None:
+        return self.setbacks.get(f"{site.name} {image.key}") if self.setbacks else None
+
+    def of_image(self, key: str) -> Reason | None:
+        return self._images[key].reason if key in self._images else None
+
+    def barred(self, region: str) -> Reason | None:
+        quarantined = self._regions[region].reason if region in self._regions else None
+        return quarantined or (self._marks[region].drained if region in self._marks else None)
+
+    def is_pinned(self, region: str) -> bool:
+        return region in self._marks and self._marks[region].pinned
+
+    # Evidence
+
+    def loaded(self, site: Site, image: Image) -> None:
+        self.setbacks.drop(f"{site.name} {image.key}")
+        if image.key not in self._proven:
+            self._proven.put(image.key, True)
+        for sentences, key in ((self._regions, site.name), (self._images, image.key)):
+            if key in sentences and not sentences[key].reason:
+                sentences.drop(key)
+        for key, setback in self.setbacks.items():
+            if setback.region == site.id:
+                self.setbacks.put(key, setback).standing = "region-works"
+            elif setback.image == image.key and setback.standing == "open":
+                self._bar_region(setback.region, f"{image.name} fails there, but loads on {site.id}: {setback.error}")
+
+    def failed(self, site: Site, image: Image | None, error: str, blames_image: bool) -> None:
+        """A load has failed for good: it was retried, or the driver knows that this would not help."""
+        if image is None:
+            self._bar_region(site.id, f"it could not be reset: {error}")
+            return
+        key, trusted = f"{site.name} {image.key}", not image.owner or image.key in self._proven
+        setback = self.setbacks.put(key, self.setbacks.get(key) or Setback(site.id, image.key, trusted))
+        region_works = setback.standing == "region-works"
+        setback.rounds, setback.error, setback.standing = setback.rounds + 1, error, "open"
+        setback.retry_at = self._core.now + min(2 ** min(setback.rounds - 1, 10), LONGEST_PAUSE_SECONDS)
+        here = [s for s in self.setbacks.values() if s.region == site.id and s.trusted and s.standing == "open"]
+        if blames_image:
+            self._bar_image(image, f"the driver rejects it: {error}")
+        elif len(here) > 1:
+            self._bar_region(site.id, f"several images fail there; the last was {image.name}: {error}")
+        elif region_works:
+            self._bar_image(image, f"it fails on {site.id}, which takes other images: {error}")
+        elif regions := self._regions_against(image):
+            self._bar_image(image, f"it fails on {' and '.join(regions)}: {error}")
+
+    def _regions_against(self, image: Image) -> list[str]:
+        """The regions where it fails, if they are enough to blame it."""
+        against = [s for s in self.setbacks.values() if s.image == image.key and s.standing != "judged"]
+        regions = [str(setback.region) for setback in against]
+        if sum(region in self._fleet.timings for region in regions) > 1:
+            return regions
+        hopeless = image.key not in self._proven and sum(setback.rounds for setback in against) >= HOPELESS_ROUNDS
+        candidates = [site for site in self._fleet.changeable(image.type) if not self.barred(site.name)]
+        return regions if hopeless and len(regions) >= min(2, len(candidates)) else []
+
+    # Sentences
+
+    def _sentence(self, earlier: Sentence | None, subject: str, why: str, region: RegionId | None) -> Sentence:
+        count = earlier.count if earlier else 0
+        seconds = self._seconds * 2 ** min(count, MOST_DOUBLINGS)
+        message = f"{subject} is quarantined for {format_duration(seconds)}, because {why}"
+        code = "quarantined" if region else "image-quarantined"
+        return Sentence(Reason(code=code, message=message), self._core.now + seconds, count + 1, region)
+
+    def _bar_region(self, where: RegionId, why: str) -> None:
+        self._regions.put(str(where), self._sentence(self._regions.get(str(where)), str(where), why, where))
+        self.announce(where)
+        for key, setback in self.setbacks.items():
+            if setback.region == where:
+                self.setbacks.put(key, setback).standing = "judged"
+
+    def _bar_image(self, image: Image, why: str) -> None:
+        sentence = self._sentence(self._images.get(image.key), f"the image {image.name}", why, None)
+        self._core.emit(events.ImageQuarantined(image=image.key, reason=self._images.put(image.key, sentence).reason))
+        for key, setback in self.setbacks.items():
+            if setback.image == image.key:
+                self.setbacks.put(key, setback).standing = "judged"
+
+    def next_release(self) -> float:
+        sentences = (*self._regions.values(), *self._images.values())
+        return min((sentence.until for sentence in sentences if sentence.reason), default=float("inf"))
+
+    def release_due(self) -> None:
+        """The blame may have been wrong, or the fault mended, so everything gets another try."""
+        for sentences in (self._regions, self._images):
+            for key, sentence in sentences.items():
+                if sentence.reason and sentence.until <= self._core.now:
+                    sentences.put(key, sentence).reason = None
+                    if sentence.region:
+                        self.announce(sentence.region)
+                    else:
+                        self._core.emit(events.ImageQuarantined(image=key, reason=None))
+
+    # Operators
+
+    def pardon_image(self, key: str) -> None:
+        if (sentence := self._images.drop(key)) and sentence.reason:
+            self._core.emit(events.ImageQuarantined(image=key, reason=None))
+        self._proven.drop(key)
+        for pair in [pair for pair, setback in self.setbacks.items() if setback.image == key]:
+            self.setbacks.drop(pair)
+
+    def mark(self, where: RegionId, action: str, user: str) -> None:
+        mark = self._marks.put(str(where), self._marks.get(str(where)) or Mark(where))
+        if action in ("pin", "unpin"):
+            mark.pinned = action == "pin"
+        elif action == "drain":
+            mark.drained = Reason(code="drained", message=f"{where} was drained by {user}")
+        else:
+            mark.drained = None
+            self._regions.drop(str(where))
+            for pair in [pair for pair, setback in self.setbacks.items() if setback.region == where]:
+                self.setbacks.drop(pair)
+        self.announce(where)
+
+    def announce(self, where: RegionId) -> None:
+        self._core.emit(
+            events.RegionMarked(region=where, barred=self.barred(str(where)), pinned=self.is_pinned(str(where)))
+        )

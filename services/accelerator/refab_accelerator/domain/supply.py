@@ -1,0 +1,159 @@
+"""The regions as they will be once the loads under way are done, and what of them is promised to waiting jobs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from refab_accelerator.domain.fleet import Fleet, Site
+from refab_accelerator.domain.quarantine import Quarantine
+from refab_accelerator.domain.records import Load
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.resources import Image
+from refab_common.tree import capacity, millis
+
+
+@dataclass(slots=True, eq=False)
+class Spot:
+    site: Site
+    node: str
+    offers: Mapping[str, int]
+    free: dict[str, int]
+    load: Load | None
+    lockable: bool
+    pinned: bool
+    draining: bool = False
+    """It, or another region of its group, waits for jobs to end. Nobody knows for how long, so it is no supply."""
+    doubtful: bool = False
+    """Its image has failed there before."""
+    promised: bool = False
+
+    @property
+    def is_spare(self) -> bool:
+        return self.lockable and not (self.site.jobs or self.promised or self.pinned)
+
+
+class Supply:
+    def __init__(self, fleet: Fleet, loads: Mapping[str, Load], quarantine: Quarantine) -> None:
+        self._fleet, self._quarantine = fleet, quarantine
+        self.spots: list[Spot] = []
+        """Of the regions in service."""
+        self.on: defaultdict[str, list[Spot]] = defaultdict(list)
+        self.offering: defaultdict[str, list[Spot]] = defaultdict(list)
+        self.free: defaultdict[str, int] = defaultdict(int)
+        self._promised_millicpus: defaultdict[str, int] = defaultdict(int)
+        unlocked = (load for load in loads.values() if load.stage == "locking")
+        draining = {load.group for load in unlocked if (site := fleet.site(load.region)) and site.jobs}
+        for node, sites in fleet.sites.items():
+            for site in sites.values() if fleet.ledgers[node].node.state == "ready" else ():
+                if not (site.region.fault or quarantine.barred(site.name)):
+                    self._enter(site, node, loads.get(site.name), draining)
+
+    def _enter(self, site: Site, node: str, load: Load | None, draining: set[str]) -> None:
+        lockable = not (load or site.device.fixed) and site.region.state == "ready"
+        spot = Spot(site, node, {}, {}, load, lockable, self._quarantine.is_pinned(site.name))
+        self.spots.append(spot)
+        self.on[node].append(spot)
+        if load and load.group in draining:
+            spot.draining = True
+        elif load:
+            self.expect(spot, load)
+        elif not site.held:
+            self._offer(spot, site.region.offers, site.used)
+
+    def _offer(self, spot: Spot, functions: Mapping[str, int], used: Mapping[str, int]) -> None:
+        for name, count in spot.free.items():
+            self.free[name] -= count
+            self.offering[name].remove(spot)
+        spot.offers, spot.free = functions, {}
+        for name, count in functions.items():
+            left = spot.free[name] = max(0, count - used.get(name, 0))
+            self.free[name] += left
+            self.offering[name].append(spot)
+
+    def expect(self, spot: Spot, load: Load, draining: bool = False) -> None:
+        spot.load, spot.lockable, spot.draining = load, False, draining
+        spot.doubtful = bool(load.image and self._quarantine.setback(spot.site, load.image))
+        self._offer(spot, load.image.functions if load.image and not draining else {}, {})
+
+    def room(self, needs: Shape, node: str) -> int:
+        """How many more of the jobs the node has the CPUs, memory and GPUs for."""
+        ledger = self._fleet.ledgers[node]
+        unpromised = ledger.free_millicpus - self._promised_millicpus[node]
+        return max(0, min(ledger.lump_room(needs), unpromised // millis(needs.cpus)))
+
+    def is_large_enough(self, needs: Shape, node: str) -> bool:
+        ledger = self._fleet.ledgers[node]
+        return ledger.lump_room(needs) > 0 or capacity(ledger.node, needs) > 0
+
+    def is_offered(self, needs: Shape) -> bool:
+        """Whether a node has the functions, though they may be busy."""
+
+        def has_all(node: str) -> bool:
+            spots = [spot for spot in self.on[node] if not spot.doubtful]
+            return all(sum(spot.offers.get(name, 0) for spot in spots) >= n for name, n in needs.functions.items())
+
+        nodes = (spot.node for spot in self.offering[next(iter(needs.functions), "")])
+        return any(has_all(node) and self.is_large_enough(needs, node) for node in nodes)
+
+    def promise(self, needs: Shape, jobs: int, *, roomless: bool = False) -> tuple[int, list[Spot]]:
+        """Sets free instances or regions aside. Returns for how many jobs, and where.
+
+        `roomless` does so also on nodes whose CPUs are in use.
+        """
+        whole = needs.wants_whole_region
+        first = next(iter(needs.functions), "")
+        if not (whole or self.free[first]):
+            return 0, []
+        having = self._whole(needs, self.spots) if whole else [s for s in self.offering[first] if s.free[first]]
+        served, used = 0, list[Spot]()
+        # Busy regions first, as the scheduler fills them.
+        for node in dict.fromkeys(spot.node for spot in sorted(having, key=lambda spot: -spot.site.jobs)):
+            room = int(self.is_large_enough(needs, node)) if roomless else self.room(needs, node)
+            here = (self._promise_regions if whole else self._promise_instances)(
+                needs, node, min(room, jobs - served), used
+            )
+            self._promised_millicpus[node] += 0 if roomless else here * millis(needs.cpus)
+            if (served := served + here) == jobs:
+                break
+        for spot in used:
+            spot.promised = True
+        return served, used
+
+    @staticmethod
+    def _whole(needs: Shape, spots: Iterable[Spot]) -> list[Spot]:
+        """A region that is being cleared counts, and so does one that is about to be unlocked."""
+        return [
+            spot
+            for spot in spots
+            if suits(spot, needs) and not (spot.site.jobs or spot.promised or spot.draining)
+            if not (spot.load and spot.load.image)
+        ]
+
+    def _promise_regions(self, needs: Shape, node: str, jobs: int, used: list[Spot]) -> int:
+        used += (spots := self._whole(needs, self.on[node])[:jobs])
+        return len(spots)
+
+    def _promise_instances(self, needs: Shape, node: str, jobs: int, used: list[Spot]) -> int:
+        spots = sorted(self.on[node], key=lambda spot: -spot.site.jobs)
+        for name, count in needs.functions.items():
+            jobs = min(jobs, sum(spot.free.get(name, 0) for spot in spots) // count)
+        for name, count in needs.functions.items():
+            wanted = jobs * count
+            self.free[name] -= wanted
+            for spot in spots:
+                if given := min(wanted, spot.free.get(name, 0)):
+                    spot.free[name] -= given
+                    wanted -= given
+                    used.append(spot)
+        return jobs
+
+
+def suits(spot: Spot, needs: Shape) -> bool:
+    """Whether a job that wants a whole region could have this one."""
+    device = spot.site.device
+    return device.type == (needs.image.type if needs.image else needs.device_type) and not (device.fixed or spot.pinned)
+
+
+def serves(images: Iterable[Image | None], needs: Shape) -> bool:
+    offers = [image.functions for image in images if image]
+    return any(name in functions for name in needs.functions for functions in offers)
