@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from refab_common.tree import RegionKey, regions_of
 from refab_devices import nvidia
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, open_driver
+from refab_worker.orphans import LOCAL_CLUSTER_MARK
 
 Preloads = Mapping[str, tuple[Image, Path | None]]
 """The images that devices start with, by name, each with its file."""
@@ -62,7 +64,9 @@ class Hardware:
             worker=worker,
             cpus=self.cpus,
             memory_bytes=self.config.memory or psutil.virtual_memory().total,
-            labels=self.config.labels,
+            labels=dict.fromkeys(self.config.traits, "") | self.config.labels,
+            taints=self.config.taints,
+            address=self.config.address or _own_address(),
             gpus=tuple(gpu.model_copy(update={"fault": faults.get(name)}) for name, gpu in self.gpus.items()),
             devices=tuple(devices),
         )
@@ -136,3 +140,8 @@ class Hardware:
     def close(self) -> None:
         for driver in self.drivers.values():
             driver.close()
+
+
+def _own_address() -> str:
+    """A local cluster's nodes share one machine, whose host name need not resolve."""
+    return "127.0.0.1" if LOCAL_CLUSTER_MARK in os.environ else socket.gethostname()

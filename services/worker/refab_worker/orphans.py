@@ -5,6 +5,9 @@ from contextlib import suppress
 
 import psutil
 
+LOCAL_CLUSTER_MARK = "REFAB_LOCAL_CLUSTER"
+"""`refab down` finds what a local cluster left behind by this mark."""
+
 SHIFT_MARK = "REFAB_SHIFT"
 """In every job's environment, so that its processes can be told from anyone else's."""
 

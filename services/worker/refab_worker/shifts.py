@@ -24,7 +24,7 @@ from refab_worker.domain.core import WorkerSettings
 from refab_worker.journal import Journal, News
 from refab_worker.launcher.attempt import Variables
 from refab_worker.launcher.main import CLEAR, CLOGGED, GATHER_SECONDS, ROUTINE, SHOWN, URGENT
-from refab_worker.orphans import SHIFT_MARK, end_orphans
+from refab_worker.orphans import LOCAL_CLUSTER_MARK, SHIFT_MARK, end_orphans
 from refab_worker.spool import Spool
 from refab_worker.threads import in_thread
 
@@ -34,8 +34,7 @@ STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 PAUSE_SECONDS = 1.0
 FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables"}
-PASSED_ON = ("REFAB_LOCAL_CLUSTER",)
-"""`refab down` finds what a local cluster left behind by this mark."""
+PASSED_ON = (LOCAL_CLUSTER_MARK,)
 
 log = logging.getLogger(__name__)
 
@@ -232,7 +231,7 @@ class Shifts:
 
     def recall(self, effect: effects.Recall) -> None:
         if (shift := self._shifts.get(effect.shift)) and not shift.ended and effect.tickets:
-            shift.link.order("recall", effect.tickets, effect.stop)
+            shift.link.order("recall", effect.tickets, effect.stop, effect.grace)
 
     def end(self, effect: effects.EndShift) -> None:
         if not (shift := self._shifts.get(effect.shift)):

@@ -16,25 +16,25 @@ WAIT_FOR_GO = "while [ ! -e go ]; do sleep 0.01; done"
 
 
 class Driven:
-    def __init__(self, folder, patience):
+    def __init__(self, folder, patience="600", grace="5"):
         self.folder, self.address = folder, str(socket_folder(folder) / "shift")
         self.journal = Journal(folder / "journal", "n1")
         self.started, self.exited, self.returned = [], [], []
         self.link, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", START, "5", patience, "256"], stdin=theirs
+                [sys.executable, "-I", "-S", "-c", START, grace, patience, "256"], stdin=theirs
             )
 
     def order(self, *order):
         self.link.sendall(json.dumps(order).encode() + b"\n")
 
-    def serve(self):
-        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), {}, [])
+    def serve(self, **variables):
+        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), variables, [])
 
-    def run(self, script, *tickets):
+    def run(self, script, *tickets, **more):
         program = {"command": ["sh", "-c", script], "folder": str(self.folder), "environment": None, "time_limit": None}
-        self.order("run", program, [[ticket, str(ticket), 1] for ticket in tickets])
+        self.order("run", program | more, [[ticket, str(ticket), 1] for ticket in tickets])
 
     def until(self, condition):
         def read():
@@ -49,7 +49,7 @@ class Driven:
 
 @pytest.fixture
 def launcher(tmp_path, request):
-    driven = Driven(tmp_path, getattr(request, "param", "600"))
+    driven = Driven(tmp_path, **getattr(request, "param", {}))
     yield driven
     driven.process.terminate()
     driven.process.wait()
@@ -71,7 +71,7 @@ def test_a_job_is_either_started_or_returned(launcher):
     assert (launcher.started, launcher.returned) == ([1, 3, 5, 6], [2, 4])
 
 
-@pytest.mark.parametrize("launcher", ["0.05"], indirect=True)
+@pytest.mark.parametrize("launcher", [{"patience": "0.05"}], indirect=True)
 def test_jobs_behind_a_long_one_are_returned_unasked(launcher):
     launcher.serve()
     launcher.run(WAIT_FOR_GO, 1, 2, 3)
@@ -91,6 +91,38 @@ def test_it_works_on_without_its_worker_and_takes_orders_from_the_next(launcher)
     launcher.order("recall", [1], True)
     launcher.until(lambda: launcher.exited)
     assert launcher.exited == [(1, "stopped")]
+
+
+def stop_a_deaf_job(launcher, grace):
+    """It ticks for as long as it lives after SIGTERM."""
+    launcher.serve()
+    launcher.run("trap 'asked=1' TERM; touch ticks; while :; do sleep 0.02; printf \"$asked\" >> ticks; done", 1)
+    wait_until((launcher.folder / "ticks").exists, "the job to set its trap")
+    launcher.order("recall", [1], True, grace)
+
+
+@pytest.mark.parametrize("launcher", [{"grace": "600"}], indirect=True)
+def test_a_stop_can_have_a_shorter_grace_than_the_usual(launcher):
+    stop_a_deaf_job(launcher, grace=0)
+    launcher.until(lambda: launcher.exited == [(1, "stopped")])
+
+
+@pytest.mark.parametrize("launcher", [{"grace": "0"}], indirect=True)
+@pytest.mark.parametrize("second", [("recall", [1], True, None), ("end",)], ids=lambda order: order[0])
+def test_a_stop_can_have_a_longer_grace_which_a_later_stop_cuts_short(launcher, second):
+    stop_a_deaf_job(launcher, grace=600)
+    wait_until(lambda: (launcher.folder / "ticks").stat().st_size >= 5, "the job to outlive the usual grace")
+    launcher.order(*second)
+    launcher.until(lambda: launcher.exited == [(1, "stopped")])
+
+
+def test_a_programs_variables_override_the_environment_but_not_the_workers(launcher):
+    (environment := launcher.folder / "environment").write_text('{"RANK": "inherited", "KEPT": "kept"}')
+    launcher.serve(REFAB_NODE="n1")
+    for ticket, variables in enumerate(({"RANK": "3", "REFAB_NODE": "n2"}, {})):
+        launcher.run("echo $RANK $KEPT $REFAB_NODE >> told", ticket, environment=str(environment), variables=variables)
+    launcher.until(lambda: len(launcher.exited) == 2)
+    assert (launcher.folder / "told").read_text() == "3 kept n1\ninherited kept n1\n"
 
 
 def test_it_finishes_its_queue_alone_and_exits(launcher):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -154,3 +155,11 @@ def test_a_discovered_card_is_named_to_its_job_in_the_vendors_way_too(host, tmp_
     assert told(whole(image=IMAGE, functions={"blink": 2})) == [
         card | {"function": "blink", "instance": instance} for instance in (0, 1)
     ]
+
+
+def test_a_node_without_an_address_is_reached_under_its_host_name(tmp_path, monkeypatch):
+    def reported(**config):
+        return Hardware(NodeConfig(name="n1", gpus=0, **config), {}, tmp_path).probe("w", None, (), ()).address
+
+    monkeypatch.delenv("REFAB_LOCAL_CLUSTER", raising=False)
+    assert (reported(), reported(address="n1.lab")) == (socket.gethostname(), "n1.lab")

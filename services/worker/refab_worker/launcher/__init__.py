@@ -7,7 +7,7 @@ The worker sends it orders, as lines of JSON. It answers only in its journal, an
     serve JOURNAL SOCKET SPOOL VARIABLES [CGROUP...]
     run PROGRAM [[TICKET, JOB, ATTEMPT]...]       intent TICKET JOB ATTEMPT, started TICKET TIME PID,
                                                   output, usage TICKET TIME NOW PEAK, exited TICKET TIME OUTCOME ...
-    recall [TICKET...] STOP                       returned [TICKET...]
+    recall [TICKET...] STOP GRACE                 returned [TICKET...]
     type TICKET OFFSET HEX SIZE                   (nothing: keys are never stored)
     end                                           ended
 """

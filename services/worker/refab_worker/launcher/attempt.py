@@ -92,7 +92,8 @@ class Program:
 
 class Attempt:
     def __init__(self, ticket: int, job: str, number: int, program: Program, spool: str, grace: float) -> None:
-        self.ticket, self._job, self._number, self._program, self._grace = ticket, job, number, program, grace
+        self.ticket, self._job, self._number, self._program = ticket, job, number, program
+        self._grace = self._usual_grace = grace
         stdout, stderr = f"{spool}/{job}-{number}.stdout", f"{spool}/{job}-{number}.stderr"
         self.terminal = Terminal(stdout, **program.terminal) if program.terminal else None
         self.outputs = [self.terminal or Output(stdout), Output(stderr)]
@@ -124,9 +125,14 @@ class Attempt:
         sources = (null, self.outputs[0].job_end, self.outputs[1].job_end)
         return [(os.POSIX_SPAWN_DUP2, source, at) for at, source in enumerate(sources)]
 
-    def stop(self, outcome: str) -> None:
+    def stop(self, outcome: str, grace: float | None = None) -> None:
+        """The first stop names the outcome. A later one can only bring the SIGKILL forward."""
+        grace = self._usual_grace if grace is None else grace
         if self._status is None and self.outcome == "exited":
-            self.outcome, self._signal_at, self._limit_at = outcome, 0, NEVER
+            self.outcome, self._signal_at, self._limit_at, self._grace = outcome, 0, NEVER, grace
+        self._grace = min(self._grace, grace)
+        if self._signal == signal.SIGKILL:
+            self._signal_at = min(self._signal_at, time.monotonic() + grace)
 
     @property
     def deadline(self) -> float:

@@ -218,7 +218,7 @@ class Launcher:
             self._queue += [(ticket, job, number, program) for ticket, job, number in jobs if ticket not in self._known]
             self._known.update(ticket for ticket, *_ in jobs)
 
-    def _order_recall(self, tickets: list[int], stop: bool) -> None:
+    def _order_recall(self, tickets: list[int], stop: bool, grace: float | None = None) -> None:
         wanted = set(tickets)
         returned = (wanted - self._known) | (wanted & {ticket for ticket, *_ in self._queue})
         self._known |= wanted
@@ -227,7 +227,7 @@ class Launcher:
             self._write("returned", sorted(returned))
             self._nudge_at = 0
         if stop and self._attempt and self._attempt.ticket in wanted:
-            self._attempt.stop("stopped")
+            self._attempt.stop("stopped", grace)
 
     def _order_end(self) -> None:
         self._ending = self._journal is not None
