@@ -69,7 +69,7 @@ def test_the_saved_cluster_equals_the_original_and_outlasts_it(home: Path, clust
 
 
 def test_an_unknown_driver_is_refused_before_anything_starts(home: Path, cluster_file: Path) -> None:
-    cluster_file.write_text(CLUSTER.replace("emulated", "quantum"))
+    cluster_file.write_text("nodes: [{name: n1, devices: [{name: fpga0, driver: quantum}]}]")
     with pytest.raises(BadInput, match=r"quantum.*emulated"):
         detached(home, cluster_file)
     assert not home.exists()
