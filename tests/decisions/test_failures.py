@@ -203,3 +203,15 @@ def test_a_report_that_was_set_aside_holds_its_job(cluster):
 
     cluster.ask(ResolveSetAside(input="w/9", action="discard"), "scheduler")
     assert (cluster.job(job).state, cluster.parts["scheduler"].core.set_aside) == ("held", {})
+
+
+def test_a_stop_keeps_its_own_grace_through_a_restart_of_the_worker(cluster):
+    cluster.add_node("n1")
+    cluster.submit()
+    (given,), performed = cluster.published(events.JobsAssigned), []
+    cluster.parts["worker:n1"].perform = performed.append
+    to = {"node": "n1", "worker": given.worker, "allocation": given.allocation.id}
+    cluster.tell("worker:n1", events.JobsRecallRequested(**to, runs=given.batches[0].runs, stop=True, grace=42))
+    cluster.settle()
+    cluster.restart("worker:n1")
+    assert [effect.grace for effect in performed if getattr(effect, "stop", False)] == [42, 42]

@@ -43,7 +43,7 @@ class Bus:
         self.events: list[Published] = []
         self._services: list[Part] = []
         self._stirred: dict[str, Part] = {}
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = itertools.count(1)
 
     def add(self, name: str, make: Callable[[], Core], node: str | None = None) -> Part:
@@ -76,7 +76,7 @@ class Bus:
             raise reply
         return reply  # type: ignore[no-any-return]
 
-    def later(self, seconds: float, action: Callable[[], None]) -> None:
+    def later(self, seconds: float, action: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (self.now + seconds, next(self._numbers), action))
 
     def deliver(self, name: str, limit: int | None = None) -> None:

@@ -10,13 +10,17 @@ from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.base import Event
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
+from refab_common.contracts.matching import Taint
 from refab_common.contracts.requests import (
     AddImage,
     ChangeJob,
+    ChangeNode,
     ChangeRegions,
     DeviceView,
     Explanation,
     ListJobs,
+    NodePage,
+    NodeView,
     SubmitJob,
     Submitted,
 )
@@ -111,6 +115,11 @@ class MemoryCluster(Bus):
         self.ask(ChangeRegions.model_validate(where | {"action": action, "image": image, "user": "operator"}))
         self._follow()
 
+    def change_node(self, node: str, **changes: Any) -> NodeView:
+        view = self.ask(ChangeNode(node=node, **changes))
+        self._follow()
+        return view
+
     def add_node(
         self,
         name: str,
@@ -119,6 +128,8 @@ class MemoryCluster(Bus):
         gpus: int | Sequence[str] = 0,
         devices: Sequence[DeviceConfig] = (),
         labels: Mapping[str, str] | None = None,
+        traits: Sequence[str] = (),
+        taints: Sequence[Taint | str] = (),
     ) -> None:
         """`gpus` is a count, or the model of each."""
         models = ["emulated"] * gpus if isinstance(gpus, int) else gpus
@@ -127,7 +138,8 @@ class MemoryCluster(Bus):
             worker=self._id("w").replace("/", ""),
             cpus=cpus,
             memory_bytes=parse_size(memory),
-            labels=dict(labels or {}),
+            labels=dict.fromkeys(traits, "") | dict(labels or {}),
+            taints=tuple(map(Taint.model_validate, taints)),
             gpus=tuple(Gpu(name=f"gpu{at}", model=model, address=str(at)) for at, model in enumerate(models)),
             devices=tuple(map(self._device, devices)),
         )
@@ -194,8 +206,14 @@ class MemoryCluster(Bus):
         views = self.views
         return views.reasons.explain(views.job(job))
 
+    def _inventory(self) -> NodePage:
+        return list_nodes(cast(InventoryCore, self.parts["inventory"].core).ledgers)
+
+    def nodes(self) -> tuple[NodeView, ...]:
+        return self._inventory().nodes
+
     def devices(self) -> tuple[DeviceView, ...]:
-        return list_nodes(cast(InventoryCore, self.parts["inventory"].core)).devices
+        return self._inventory().devices
 
     def running(self) -> list[str]:
         """What the machines are really running, whatever the scheduler believes."""

@@ -24,7 +24,7 @@ class Inventory(Service[InventoryCore]):
 
     @handles
     async def list_nodes(self, query: ListNodes) -> NodePage:
-        return list_nodes(self.core, query.after)
+        return list_nodes(self.core.ledgers, query.after)
 
     async def _heartbeat(self, message: Msg) -> None:
         name, _, worker = message.data.decode().partition(" ")

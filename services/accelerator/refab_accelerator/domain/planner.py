@@ -245,7 +245,7 @@ class Planner:
         if needs.wants_whole_region:
             useful = loads[0].image is None and suits(spots[0], needs)
         else:
-            given = [load.image.functions for load in loads if load.image]
+            given: list[Mapping[str, int]] = [load.image.functions for load in loads if load.image]
             given += [spot.offers for spot in self.supply.on[spots[0].node] if spot.site.device.fixed]
             enough = all(sum(has.get(name, 0) for has in given) >= count for name, count in needs.functions.items())
             useful = enough and serves((load.image for load in loads), needs)

@@ -2,9 +2,13 @@
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
+from refab_common.contracts.requests import ChangeNode, NodeView
 from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
 from refab_common.core import Core, Records, handles
+from refab_common.errors import NotFound
 from refab_common.tree import Ledger, map_regions, regions_of, with_region
+from refab_inventory.domain.overrides import Overrides
+from refab_inventory.domain.views import node_view
 
 
 class InventorySettings(Model):
@@ -30,6 +34,7 @@ class InventoryCore(Core):
         self.settings = settings
         self.nodes = Records(self, "nodes", Node)
         self.allocations = Records(self, "allocations", Allocation)
+        self._overrides = Overrides(self)
 
     def reindex(self) -> None:
         self.ledgers = {name: Ledger(node) for name, node in self.nodes.items()}
@@ -50,9 +55,16 @@ class InventoryCore(Core):
 
         if replaced:
             self.emit(events.WorkerDismissed(node=node.name, worker=known.worker, replaced=True))
-        self._publish(map_regions(node, kept))
+        self._publish(self._overrides.over_report(map_regions(node, kept)))
         for allocation in list(ledger.allocations.values()) if replaced else ():
             self._release(allocation)
+
+    @handles
+    def change_node(self, command: ChangeNode) -> NodeView:
+        if not (node := self.nodes.get(command.node)):
+            raise NotFound(f"there is no node {command.node}; `refab nodes` lists them")
+        self._publish(self._overrides.change(node, command))
+        return node_view(self.ledgers[node.name])
 
     @handles
     def node_leaving(self, notice: events.NodeLeaving) -> None:
@@ -155,7 +167,8 @@ class InventoryCore(Core):
             self._publish(with_region(node, where, **values))
 
     def _publish(self, node: Node) -> None:
-        if node != self.nodes.get(node.name):
+        before = self.nodes.get(node.name)
+        if (node := self._overrides.stamped(node, before)) != before:
             self.ledgers[node.name].describe(self.nodes.put(node.name, node))
             self.emit(events.NodeChanged(node=node))
 

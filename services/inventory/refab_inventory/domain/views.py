@@ -1,22 +1,22 @@
 """Nodes and devices, as users see them."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from refab_common.contracts.requests import DeviceView, NodePage, NodeView, RegionView, Use
 from refab_common.contracts.resources import Region, WholeRegion
 from refab_common.tree import WHOLE, Ledger
 from refab_common.wire import PACKED_BYTES
-from refab_inventory.domain.core import InventoryCore
 
 
-def list_nodes(core: InventoryCore, after: str | None = None) -> NodePage:
+def list_nodes(ledgers: Mapping[str, Ledger], after: str | None = None) -> NodePage:
     nodes: list[NodeView] = []
     devices: list[DeviceView] = []
     size = 0
-    for name in sorted(name for name in core.ledgers if after is None or name > after):
+    for name in sorted(name for name in ledgers if after is None or name > after):
         if size > PACKED_BYTES:
             return NodePage(nodes=tuple(nodes), devices=tuple(devices), next=nodes[-1].name)
-        node, its_devices = _node(core.ledgers[name]), _devices(core.ledgers[name])
+        node, its_devices = node_view(ledgers[name]), _devices(ledgers[name])
         size += sum(len(view.model_dump_json()) for view in (node, *its_devices))
         nodes.append(node)
         devices += its_devices
@@ -27,7 +27,7 @@ def _amount(thousandths: int) -> int | float:
     return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
 
 
-def _node(ledger: Ledger) -> NodeView:
+def node_view(ledger: Ledger) -> NodeView:
     node = ledger.node
     return NodeView(
         name=node.name,
@@ -39,6 +39,7 @@ def _node(ledger: Ledger) -> NodeView:
         devices=len(node.devices),
         gpu_models=tuple(dict.fromkeys(gpu.model for gpu in node.gpus)),
         isolation=node.isolation,
+        taints=node.taints,
     )
 
 

@@ -29,6 +29,7 @@ class Handed(NamedTuple):
     cause: str
     started: bool = False
     stop: bool = False
+    grace: float | None = None
 
 
 @dataclass(slots=True)
@@ -97,7 +98,9 @@ class WorkerCore(Core):
             self._do(effects.Adopt(name, shift.boot))
             # Whether these reached the launcher is unknown, and it alone can say.
             self._do(effects.Recall(name, [ticket for ticket, job in shift.jobs.items() if not job.stop], False))
-            self._do(effects.Recall(name, [ticket for ticket, job in shift.jobs.items() if job.stop], True))
+            for ticket, job in shift.jobs.items():
+                if job.stop:
+                    self._do(effects.Recall(name, [ticket], True, job.grace))
             if shift.closing:
                 self._do(effects.EndShift(name))
 
@@ -149,8 +152,8 @@ class WorkerCore(Core):
             shift = self.shifts.put(name, self.shifts[name])
             tickets = [run.ticket for run in event.runs if run.ticket in shift.jobs]
             if event.stop:
-                shift.jobs |= {ticket: shift.jobs[ticket]._replace(stop=True) for ticket in tickets}
-            self._do(effects.Recall(name, tickets, event.stop))
+                shift.jobs |= {ticket: shift.jobs[ticket]._replace(stop=True, grace=event.grace) for ticket in tickets}
+            self._do(effects.Recall(name, tickets, event.stop, event.grace))
 
     @handles
     def close_requested(self, event: events.AllocationCloseRequested) -> None:

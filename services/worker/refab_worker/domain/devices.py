@@ -1,4 +1,4 @@
-"""The node's devices: what each region holds, which loads and jobs are safe on it, and what follows a whole-region job."""
+"""What each region holds, which loads and jobs are safe on it, and what follows a whole-region job."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -34,6 +34,8 @@ class Recall:
     shift: str
     tickets: list[int]
     stop: bool
+    grace: float | None = None
+    """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
 
 
 @dataclass(slots=True)

@@ -1,0 +1,106 @@
+"""Operators' labels and taints, laid over what a node's worker reports."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from refab_common.contracts.matching import CORDONED, DRAINING, UNREACHABLE, Selector, Taint
+from refab_common.contracts.requests import ChangeNode
+from refab_common.contracts.resources import Node
+from refab_common.core import Core, Records
+from refab_common.errors import BadInput, NotFound, Refused
+
+MOST_OVERRIDES = 256
+LONGEST_LABEL = 256
+"""With the above, this keeps a node within one message."""
+
+Value = TypeVar("Value")
+
+
+@dataclass(slots=True)
+class Override:
+    """None hides what the worker reports under that key."""
+
+    reported_labels: list[str]
+    reported_taints: list[str]
+    labels: dict[str, str | None] = field(default_factory=dict)
+    taints: dict[str, Taint | None] = field(default_factory=dict)
+
+    def drop_needless_removals(self) -> None:
+        """They would hide what the cluster file gains later."""
+        self.labels = {key: it for key, it in self.labels.items() if it is not None or key in self.reported_labels}
+        self.taints = {key: it for key, it in self.taints.items() if it is not None or key in self.reported_taints}
+
+
+class Overrides:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._overrides = Records(core, "overrides", Override)
+
+    def over_report(self, node: Node) -> Node:
+        if not (override := self._overrides.get(node.name)):
+            return node
+        override.reported_labels, override.reported_taints = list(node.labels), [taint.key for taint in node.taints]
+        self._overrides.put(node.name, override).drop_needless_removals()
+        return _overridden(node, override)
+
+    def change(self, node: Node, command: ChangeNode) -> Node:
+        _check(node, command)
+        keys = [taint.key for taint in node.taints]
+        override = self._overrides.get(node.name) or Override(list(node.labels), keys)
+        labels = override.labels | command.labels
+        taints = override.taints | dict.fromkeys(command.untaint) | {taint.key: taint for taint in command.taint}
+        if len(labels) + len(taints) > MOST_OVERRIDES:
+            raise Refused(f"operators can give a node {MOST_OVERRIDES} labels and taints; remove some")
+        override.labels, override.taints = labels, taints
+        changed = _overridden(node, override)
+        self._overrides.put(node.name, override).drop_needless_removals()
+        return changed
+
+    def stamped(self, node: Node, before: Node | None) -> Node:
+        """With the taint that its state calls for, and each taint with the time since which the node has had it."""
+        if not node.taints and node.state != "unreachable":
+            return node
+        taints = {taint.key: taint for taint in node.taints if taint.key != UNREACHABLE}
+        if node.state == "unreachable":
+            taints[UNREACHABLE] = Taint(key=UNREACHABLE, effect="no-execute")
+        known = {(str(taint), taint.after): taint for taint in before.taints} if before else {}
+        now = {"since": self._core.now}
+        stamped = (known.get((str(taint), taint.after)) or taint.model_copy(update=now) for taint in taints.values())
+        return node.model_copy(update={"taints": tuple(sorted(stamped, key=lambda taint: taint.key))})
+
+
+def _overridden(node: Node, override: Override) -> Node:
+    taints = _merged({taint.key: taint for taint in node.taints}, override.taints)
+    return node.model_copy(update={"labels": _merged(node.labels, override.labels), "taints": tuple(taints.values())})
+
+
+def _merged(reported: dict[str, Value], changes: dict[str, Value | None]) -> dict[str, Value]:
+    return {key: value for key, value in {**reported, **changes}.items() if value is not None}
+
+
+def _check(node: Node, command: ChangeNode) -> None:
+    added, has = [taint.key for taint in command.taint], [taint.key for taint in node.taints]
+    if UNREACHABLE in (*added, *command.untaint):
+        raise Refused(f"the taint {UNREACHABLE} is Refab's own, and lasts for as long as a node's worker is silent")
+    if twice := next((key for key in added if added.count(key) > 1 or key in command.untaint), None):
+        raise BadInput(f"the taint {twice} is named twice; a node has one taint of each key")
+    # To uncordon is to remove both of these, and most often a node has only one.
+    either = {CORDONED, DRAINING} if {CORDONED, DRAINING}.intersection(has, command.untaint) else set()
+    if unknown := next((key for key in command.untaint if key not in has and key not in either), None):
+        raise NotFound(f"{node.name} has no taint {unknown}; its taints are: {', '.join(has) or 'none'}")
+    for key, value in command.labels.items():
+        if value is None and key not in node.labels:
+            raise NotFound(f"{node.name} has no label {key}; `refab nodes` shows its labels")
+        if value is not None and not _is_selectable(key, value):
+            raise BadInput(
+                f"no selector could ask for the label {key!r} = {value!r}; a key has letters, digits and _ . / + -, "
+                f"and a value has up to {LONGEST_LABEL} characters, without , or ="
+            )
+
+
+def _is_selectable(key: str, value: str) -> bool:
+    try:
+        selector = Selector.parse(f"{key}={value}" if value else key)
+    except BadInput:
+        return False
+    return len(value) <= LONGEST_LABEL and selector.key == key and selector.matches({key: value})
