@@ -68,6 +68,17 @@ def test_help_imports_nothing_heavy(tmp_path: Path) -> None:
         ("run --idle-timeout 1m -- sh", "add --pty"),
         ("run --pty --array 1-2 -- sh", "a job on a terminal is a single one"),
         ("devices drain fpga0", "like n1/fpga0/0"),
+        ("submit --require zone~a -- true", "'zone~a' is not a selector"),
+        ("run --tolerate old:soon -- true", "'soon' is not a duration"),
+        ("submit --attach volume:x -- true", "is not an attachment"),
+        ("submit --gang 2 --array 1-2 -- true", "cannot be an array too"),
+        ("submit --namespace a/b -- true", "namespace: 'a/b' is not a name"),
+        ("namespaces set lab --max-memory lots", "'lots' is not a size"),
+        ("namespaces set lab --lift cpus", "one of max-cpus"),
+        ("namespaces set lab --max-jobs 0 --lift max-jobs", "both set and lifted"),
+        ("nodes taint n1 old:never", "'no-schedule'"),
+        ("nodes taint n1 old --after 1m", "only a no-execute taint"),
+        ("nodes label n1 zone=a,b", "is not a label"),
         ("cancel first", "'first' is not a job id"),
         ("serve dinner", "no service 'dinner'"),
         ("serve gateway", "REFAB_TOKEN"),
@@ -102,6 +113,29 @@ def test_dry_run_expands_arrays_and_lets_options_override_the_file(tmp_path: Pat
 
     listed = [(job["name"], job["index"], job["cpus"], job["memory_bytes"]) for job in plan["jobs"]]
     assert (listed, plan["edges"]) == ([("checksum", index, 0.5, 256 * 1024**2) for index in (3, 4)], [])
+
+
+def test_dry_run_lists_a_gang_by_rank_with_its_constraints(tmp_path: Path) -> None:
+    (file := tmp_path / "job.yaml").write_text("command: mpi\ngang: 2\nspread: yes\nprefer: ssd\nattach: volume:2")
+    words = ["submit", file, "--require", "zone == a", "--require", "!spot", "--tolerate", "old:1m", "--dry-run"]
+
+    jobs = json.loads(finish(tmp_path, *REFAB, *words, "--json")[1])["jobs"]
+
+    assert [job["index"] for job in jobs] == [0, 1]
+    constraints = [jobs[1][key] for key in ("require", "prefer", "tolerate", "attach", "spread")]
+    assert constraints == [["!spot", "zone=a"], ["ssd"], ["old:1m"], {"volume": 2}, True]
+
+
+@pytest.mark.parametrize(
+    ("variable", "key", "option", "chosen"),
+    [("", "", [], "default"), ("a", "", [], "a"), ("a", "b", [], "b"), ("a", "b", ["--namespace", "c"], "c")],
+)
+def test_namespace_is_the_options_then_the_files_then_the_variables(tmp_path, variable, key, option, chosen) -> None:
+    (file := tmp_path / "job.yaml").write_text(f"command: x\nnamespace: {key}")
+
+    output = finish(tmp_path, *REFAB, "submit", file, *option, "--dry-run", "--json", REFAB_NAMESPACE=variable)[1]
+
+    assert json.loads(output)["jobs"][0]["namespace"] == chosen
 
 
 def test_closed_pipe_ends_a_command_quietly(tmp_path: Path) -> None:

@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from refab_cli.commands import cluster, demo, events, hardware, images, jobs, serving, simulate, submitting
+from refab_cli.commands import (
+    cluster,
+    demo,
+    events,
+    hardware,
+    images,
+    jobs,
+    namespaces,
+    nodes,
+    policy,
+    serving,
+    simulate,
+    submitting,
+)
 from refab_cli.output import notice
 from refab_common.errors import RefabError
 
@@ -18,8 +31,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (cluster, demo, submitting, jobs, hardware, serving, simulate):
+for group in (cluster, demo, submitting, jobs, hardware, policy, serving, simulate):
     app.add_typer(group.app)
+app.add_typer(nodes.app, name="nodes")
+app.add_typer(namespaces.app, name="namespaces")
 app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)
 app.add_typer(events.app, name="events", help="Follow and export events.", no_args_is_help=True)
 

@@ -78,12 +78,13 @@ def _fitted(columns: Sequence[str], rows: list[list[str]], wrap: Sequence[str]) 
     return capture.get().splitlines()
 
 
-def print_fields(fields: Mapping[str, object]) -> None:
-    """Those that are None or empty are left out."""
-    shown = {name: value for name, value in fields.items() if value not in (None, "")}
-    width = max(map(len, shown))
+def print_fields(fields: Mapping[str, object], indent: str = "") -> None:
+    """Those that are None or empty are left out. A list takes a line for each item."""
+    shown = {name: value for name, value in fields.items() if value not in (None, "", [])}
+    width = max(map(len, shown), default=0)
     for name, value in shown.items():
-        say(f"{name:{width}}  {escaped(str(value))}")
+        for at, item in enumerate(value if isinstance(value, list) else [value]):
+            say(f"{indent}{'' if at else name:{width}}  {escaped(str(item))}")
 
 
 def format_counts(counts: Mapping[Any, int]) -> str:

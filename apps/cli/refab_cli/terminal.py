@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from refab import Client, OutputLost, RefabError, Terminal, Unreachable
-from refab_cli.checked import checked
 from refab_cli.output import notice
 from refab_cli.watching import PendingNotices
 from refab_common.units import parse_duration
+from refab_common.validation import checked
 
 STDIN = 0
 END_OF_INPUT = b"\x04"

@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_query
 from refab.hardware import HardwareCalls
+from refab.namespaces import NamespaceCalls
 from refab.replies import LogPiece, SetAside, Status
-from refab.submission import Functions, Word, choose_image, make_environment, make_spec
+from refab.submission import Counts, Word, choose_image, choose_namespace, make_environment, make_spec
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec, Terminal
 from refab_common.contracts.requests import (
@@ -41,7 +42,7 @@ class OutputLost(RefabError):
     code = "output-lost"
 
 
-class Client(HardwareCalls):
+class Client(HardwareCalls, NamespaceCalls):
     """Safe to share between threads."""
 
     def submit(
@@ -52,10 +53,17 @@ class Client(HardwareCalls):
         memory: str | float | None = None,
         gpus: float | None = None,
         gpu_model: str | None = None,
-        function: Functions | None = None,
+        function: Counts | None = None,
         image: Word | None = None,
         device_type: str | None = None,
         array: str | range | None = None,
+        gang: int | None = None,
+        require: str | Iterable[str] = (),
+        prefer: str | Iterable[str] = (),
+        tolerate: str | Iterable[str] = (),
+        attach: Counts | None = None,
+        spread: bool = False,
+        namespace: str | None = None,
         time: str | float | None = None,
         estimate: str | float | None = None,
         retries: int = 0,
@@ -79,6 +87,12 @@ class Client(HardwareCalls):
             function=function,
             device_type=device_type,
             array=array,
+            gang=gang,
+            require=require,
+            prefer=prefer,
+            tolerate=tolerate,
+            attach=attach,
+            spread=spread,
             time=time,
             estimate=estimate,
             retries=retries,
@@ -89,24 +103,27 @@ class Client(HardwareCalls):
             rerun=rerun and not terminal,
             terminal=terminal,
         )
-        return self.submit_spec(spec, image=image, env=env, export=export, key=key)
+        return self.submit_spec(spec, image=image, namespace=namespace, env=env, export=export, key=key)
 
     def submit_spec(
         self,
         spec: JobSpec,
         *,
         image: Word | None = None,
+        namespace: str | None = None,
         env: Mapping[str, str] | None = None,
         export: str = "all",
         key: str | None = None,
     ) -> Submitted:
         """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
 
+        Without a `namespace`, it is REFAB_NAMESPACE, or else `default`.
         Submitting again with the same `key` within an hour gives the same job.
         """
         choice, file = choose_image(spec, image)
         body = {
             "spec": spec.model_dump(mode="json", exclude_defaults=True) | {"image": choice},
+            "namespace": choose_namespace(namespace),
             "environment": make_environment(env, export),
             "key": key or os.urandom(16).hex(),
         }

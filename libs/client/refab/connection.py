@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from refab.home import is_supervised, local_address
 from refab.transport import Transport
@@ -70,6 +70,10 @@ class Connection:
 
 def checked_id(id: str) -> str:
     return job_id(*parse_job_id(str(id)))
+
+
+def segment(name: str) -> str:
+    return quote(name, safe="", errors="replace")
 
 
 def with_query(path: str, **values: object) -> str:

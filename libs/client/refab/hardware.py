@@ -1,23 +1,66 @@
 """The client's calls about nodes, devices and images."""
 
+import math
 import re
+import time
+from collections.abc import Iterable, Mapping
 from typing import Literal
-from urllib.parse import quote
 
-from refab.connection import Connection
+from refab.connection import Connection, segment
 from refab.replies import Devices, ListedImage, Nodes
 from refab_common.contracts.base import Done
-from refab_common.contracts.cluster import ImageConfig
-from refab_common.contracts.requests import DeviceView, Images, NodeView, Regions
+from refab_common.contracts.cluster import ImageConfig, NodeConfig
+from refab_common.contracts.matching import CORDONED, DRAINING, Taint
+from refab_common.contracts.requests import ChangeNode, DeviceView, Images, NodeView, Regions
 from refab_common.contracts.resources import Image, RegionId
-from refab_common.errors import BadInput, Refused
+from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.units import parse_duration
+from refab_common.validation import checked
+
+IDLE_POLL_SECONDS = 0.25
 
 RegionAction = Literal["pin", "unpin", "drain", "resume", "program"]
+Taints = str | Iterable[str | Taint]
 
 
 class HardwareCalls(Connection):
     def nodes(self) -> list[NodeView]:
         return list(self._call(Nodes, "/nodes").nodes)
+
+    def change_node(
+        self,
+        name: str,
+        *,
+        taint: Taints = (),
+        untaint: str | Iterable[str] = (),
+        labels: Mapping[str, str | None] | None = None,
+    ) -> NodeView:
+        """`untaint` takes keys. A label of None is removed, and one of "" is a trait."""
+        keys = [untaint] if isinstance(untaint, str) else list(untaint)
+        change = checked(ChangeNode, node=name, taint=make_taints(taint), untaint=keys, labels=labels or {})
+        return self._call(NodeView, f"/nodes/{segment(name)}", change.model_dump(mode="json", exclude={"node"}))
+
+    def cordon(self, name: str) -> NodeView:
+        return self.change_node(name, taint=CORDONED)
+
+    def drain(self, name: str, after: str | float = 0) -> NodeView:
+        """Running jobs may stay for `after`, and are then evicted."""
+        return self.change_node(name, taint=make_taints(f"{DRAINING}:no-execute", after))
+
+    def uncordon(self, name: str) -> NodeView:
+        """Ends a drain too."""
+        return self.change_node(name, untaint=[CORDONED, DRAINING])
+
+    def wait_until_idle(self, *names: str, timeout: str | float | None = None) -> list[NodeView]:
+        """Returns the nodes once nothing is allocated on them, or as they are at the timeout."""
+        deadline = time.monotonic() + (math.inf if timeout is None else parse_duration(timeout))
+        while True:
+            known = {node.name: node for node in self.nodes()}
+            if missing := [name for name in names if name not in known]:
+                raise NotFound(f"there is no node {missing[0]}; `refab nodes` lists them")
+            if not any(known[name].cpus.used for name in names) or time.monotonic() >= deadline:
+                return [known[name] for name in names]
+            time.sleep(IDLE_POLL_SECONDS)
 
     def devices(self) -> list[DeviceView]:
         return list(self._call(Devices, "/devices").devices)
@@ -46,7 +89,16 @@ class HardwareCalls(Connection):
 
     def change_image(self, name: str, action: Literal["remove", "resume"]) -> None:
         """`resume` lifts a quarantine."""
-        self._call(Done, f"/images/{quote(name, safe='', errors='replace')}/{action}", {})
+        self._call(Done, f"/images/{segment(name)}/{action}", {})
+
+
+def make_taints(taints: Taints, after: str | float = 0) -> list[Taint]:
+    made = checked(NodeConfig, name="any", taints=taints if isinstance(taints, str) else list(taints)).taints
+    if not (seconds := parse_duration(after)):
+        return list(made)
+    if any(taint.effect != "no-execute" for taint in made):
+        raise BadInput("only a no-execute taint evicts jobs after a time; write it like KEY:no-execute")
+    return [taint.model_copy(update={"after": seconds}) for taint in made]
 
 
 def parse_target(target: str) -> dict[str, object]:

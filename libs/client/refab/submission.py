@@ -3,24 +3,24 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.policy import DEFAULT_NAMESPACE, Namespace
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration, parse_size
-from refab_common.validation import describe_errors, parse_functions
+from refab_common.validation import checked, parse_attachments, parse_functions
 
 Word = str | os.PathLike[str]
-Functions = str | Iterable[str] | Mapping[str, int]
+Counts = str | Iterable[str] | Mapping[str, int]
 
 _IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
 _SECRET_OR_OF_ANOTHER_JOB = re.compile(
     r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|NATS_URL|DATABASE_URL|FILE_STORE"
-    r"|JOB_ID|ARRAY_INDEX|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER)"
+    r"|JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER)"
 )
 
 
@@ -40,10 +40,8 @@ def _folder(folder: Word) -> str:
     return path if os.path.isabs(path) else os.path.abspath(os.path.join(working_folder(), path))
 
 
-def _functions(functions: Functions) -> dict[str, int]:
-    if isinstance(functions, Mapping):
-        return dict(functions)
-    return parse_functions([functions] if isinstance(functions, str) else functions)
+def _counts(parse: Callable[[Iterable[str]], dict[str, int]], counts: Counts) -> dict[str, int]:
+    return dict(counts) if isinstance(counts, Mapping) else parse([counts] if isinstance(counts, str) else counts)
 
 
 def _array(array: str | range) -> str:
@@ -54,7 +52,8 @@ _CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "command": ("command", _words),
     "folder": ("folder", _folder),
     "memory": ("memory_bytes", parse_size),
-    "function": ("functions", _functions),
+    "function": ("functions", partial(_counts, parse_functions)),
+    "attach": ("attach", partial(_counts, parse_attachments)),
     "array": ("array", _array),
     "time": ("time_limit", parse_duration),
     "estimate": ("estimate", parse_duration),
@@ -70,10 +69,16 @@ def make_spec(base: JobSpec | None = None, **options: object) -> JobSpec:
             fields[field] = convert(value)
     if "folder" not in fields:
         fields["folder"] = working_folder()
+    return checked(JobSpec, **fields)
+
+
+def choose_namespace(given: str | None) -> str:
+    name = (os.environ.get("REFAB_NAMESPACE") or DEFAULT_NAMESPACE) if given is None else given
     try:
-        return JobSpec.model_validate(fields)
-    except ValidationError as error:
-        raise BadInput(describe_errors(error)) from None
+        return checked(Namespace, name=name).name
+    except BadInput as error:
+        source = "REFAB_NAMESPACE" if given is None else "namespace"
+        raise BadInput(source + str(error).removeprefix("name")) from None
 
 
 def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, object] | None, Path | None]:

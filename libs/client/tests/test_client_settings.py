@@ -46,7 +46,16 @@ def test_malformed_url_is_bad_input(url: str) -> None:
 
 
 def test_job_inherits_neither_secrets_nor_another_jobs_identity(monkeypatch: pytest.MonkeyPatch) -> None:
-    for name in ("TOKEN", "NATS_URL", "DATABASE_URL", "POSTGRES_PASSWORD", "JOB_ID", "ARRAY_INDEX", "HOME"):
+    for name in (
+        "TOKEN",
+        "NATS_URL",
+        "DATABASE_URL",
+        "POSTGRES_PASSWORD",
+        "JOB_ID",
+        "ARRAY_INDEX",
+        "GANG_RANK",
+        "HOME",
+    ):
         monkeypatch.setenv(f"REFAB_{name}", "x")
     monkeypatch.delenv("REFAB_NATS_SERVER", raising=False)
 

@@ -3,12 +3,15 @@
 import re
 import reprlib
 from collections.abc import Iterable
+from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from refab_common.contracts.resources import FunctionCounts
 from refab_common.errors import BadInput
+
+Checked = TypeVar("Checked", bound=BaseModel)
 
 _MOST_ERRORS = 5
 _EXPECTED = {
@@ -27,18 +30,33 @@ _EXPECTED = {
 _NOT_KEYS = ("int", "float", "[key]")
 
 
+def checked(kind: type[Checked], /, **fields: object) -> Checked:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise BadInput(describe_errors(error)) from None
+
+
+def parse_attachments(values: Iterable[str]) -> dict[str, int]:
+    return _parse_counts(values, "attachment", "an attachment; write NAME or NAME:COUNT, like volume:2")
+
+
 def parse_functions(values: Iterable[str]) -> dict[str, int]:
+    return _parse_counts(values, "function", "a function; write NAME or NAME:COUNT, like gzip or sha256:2")
+
+
+def _parse_counts(values: Iterable[str], noun: str, expected: str) -> dict[str, int]:
     """Counts from words like `gzip` and `sha256:2`. A name that is repeated adds up."""
     counts: dict[str, int] = {}
     for value in values:
         match = re.fullmatch(r"\s*([^:\s]+)\s*(?::\s*([0-9]{1,9})\s*)?", value)
         if not match:
-            raise BadInput(f"{value!r} is not a function; write NAME or NAME:COUNT, like gzip or sha256:2")
+            raise BadInput(f"{value!r} is not {expected}")
         counts[match[1]] = counts.get(match[1], 0) + int(match[2] or 1)
     try:
         return TypeAdapter(FunctionCounts).validate_python(counts)
     except ValidationError as error:
-        raise BadInput(f"function {describe_errors(error)}") from None
+        raise BadInput(f"{noun} {describe_errors(error)}") from None
 
 
 def describe_errors(error: ValidationError) -> str:

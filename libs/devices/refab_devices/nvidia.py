@@ -81,6 +81,8 @@ def gpu_device_files(gpu: Gpu) -> list[Path]:
     outcome = run_tool([TOOL, "-q", "-x", "-i", card.whole.address], TIMEOUT)
     try:
         facts = ElementTree.fromstring(outcome.stdout)
+        if facts.findtext("gpu/minor_number") == "N/A":  # As under WSL, where it has no node of its own.
+            return []
         minor = int(facts.findtext("gpu/minor_number", ""))  # Not always its index.
     except (ElementTree.ParseError, ValueError):
         raise outcome.error(f"did not describe {gpu.name}") from None

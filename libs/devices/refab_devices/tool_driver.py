@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import zlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,12 +54,16 @@ class ToolDriver(Driver):
             return run_tool(words, self.config.load_timeout, folder=folder, answer=answer, lock=lock)
 
     def load(self, region: int, image: Image, file: Path | None) -> None:
-        with self._changing(region), TemporaryDirectory(prefix="refab-image-") as scratch:
+        # Not in the device's folder, whose path need not be safe for a tool that hands it to a shell.
+        prefix = f"refab-image-{zlib.crc32(bytes(self.folder)):08x}-{region}-"
+        with self._changing(region), TemporaryDirectory(prefix=prefix) as scratch:
             contents, copy = self._unpack(image, file, Path(scratch))
             self._remember(region, None)
             self.program(region, image, contents, copy)
             if not self.reads_back:
                 self._remember(region, self.identity_of(image))
+        for left_by_a_crash in Path(scratch).parent.glob(f"{prefix}*"):
+            shutil.rmtree(left_by_a_crash, ignore_errors=True)
         if not self.holds(region, image):
             found = self.identity(region) or "nothing"
             raise DeviceError(f"the load of {image.name} reported success, but {self.config.name} holds {found}")

@@ -1,6 +1,5 @@
 """Run a vendor's tool: without a shell, for a limited time, and never two at once on one device."""
 
-import fcntl
 import logging
 import os
 import re
@@ -8,16 +7,15 @@ import shlex
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
-
 from refab_common.units import MIB, format_duration
 from refab_devices.driver import DeviceError
+from refab_devices.tool_lock import locked, note_holder
 
 _KEPT_OUTPUT = 4 * MIB
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -61,19 +59,22 @@ def run_tool(
             # Files, since a pipe would stay open for as long as any process that the tool leaves behind.
             stdin, stdout, stderr = (stack.enter_context(TemporaryFile(buffering=0)) for _ in range(3))
             os.pwrite(stdin.fileno(), answer.encode(), 0)
+            held = [stack.enter_context(locked(lock, timeout))] if lock else []
             process = subprocess.Popen(
                 command,
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
                 cwd=folder,
-                pass_fds=[stack.enter_context(_locked(lock, timeout))] if lock else [],
+                pass_fds=held,
                 start_new_session=True,
             )
         except OSError as error:
             if isinstance(error, FileNotFoundError) and error.filename == command[0]:
                 raise MissingTool(f"{command[0]} is not installed, or not on the worker's PATH") from None
             raise DeviceError(f"{tool} cannot be run: {error}") from None
+        for descriptor in held:
+            note_holder(descriptor, process.pid, timeout)
         ended = _wait_or_kill(process, timeout)
         outcome = Outcome(tool, process.returncode, _text(stdout.fileno()), _text(stderr.fileno()))
     log.debug("$ %s\n%s\n(exit status %s)", shlex.join(command), outcome.output, outcome.status)
@@ -101,25 +102,6 @@ def _wait_or_kill(process: "subprocess.Popen[bytes]", timeout: float) -> bool:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             reaper.join(5)
-
-
-@contextmanager
-def _locked(path: Path, timeout: float) -> Iterator[int]:
-    with path.open("ab") as file:
-        retrying = Retrying(
-            retry=retry_if_exception_type(BlockingIOError),
-            wait=wait_exponential(0.005, max=0.2),
-            stop=stop_after_delay(timeout),
-            reraise=True,
-        )
-        try:
-            retrying(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DeviceError(f"an earlier tool still runs on the device; end the process that holds {path}") from None
-        try:
-            yield file.fileno()
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, if the tool left a server behind.
 
 
 def _text(descriptor: int) -> str:

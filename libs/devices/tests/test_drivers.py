@@ -1,21 +1,28 @@
 """What is special to each driver of real hardware."""
 
-import fcntl
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
+import time
+from contextlib import suppress
+from types import SimpleNamespace
 from uuid import UUID
 
+import psutil
 import pytest
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_common.errors import BadInput
+from refab_devices import tool_lock
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, driver_class, merge_variables
 from refab_devices.drivers import aws, xrt
 from refab_devices.tools import Outcome
 from support.cards import ARTIX, BOARD_COMMANDS
 from support.image_files import AFU, INTERFACE, build_bit, build_gbs
+from support.waiting import wait_until
 from support.xclbin import IMAGE_UUID, PLATFORM, build_xclbin
 
 XCLBIN = build_xclbin(["gzip:gzip_1"])
@@ -69,13 +76,41 @@ def test_garbage_is_not_taken_for_no_cards(host, driver):
         found(driver)
 
 
-def test_a_tool_that_outlived_its_worker_keeps_the_next_one_away(host, drive):
+def crash_during(driver, script, timeout):
+    """A worker dies once its tool has printed a pid. Gives that process."""
+    told = driver.folder / "pid"
+    words, lock = ["/bin/sh", "-c", script, str(told)], driver.folder / "tool.lock"
+    call = f"import pathlib, refab_devices.tools as t; t.run_tool({words}, {timeout}, lock=pathlib.Path({str(lock)!r}))"
+    with subprocess.Popen([sys.executable, "-c", call]) as worker:
+        wait_until(lambda: told.exists() and told.read_text() and lock.read_text(), "the tool to start")
+        worker.kill()
+    return psutil.Process(int(told.read_text()))
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_a_tool_that_outlived_its_worker_is_killed_at_its_time_limit_and_no_sooner(host, drive, monkeypatch):
     driver = drive(host.add_board(), load_timeout=0.05)
-    with (driver.folder / "tool.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(DeviceError, match="an earlier tool still runs"):
-            driver.identity(0)
-    assert host.calls == []
+    tool = crash_during(driver, 'echo $$ > "$0"; exec /bin/sleep 60', timeout=600)
+    with pytest.raises(DeviceError, match="an earlier tool still runs"):
+        driver.identity(0)
+    assert (is_alive(tool), host.calls) == (True, [])
+
+    monkeypatch.setattr(tool_lock, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 600))
+    assert drive(host.add_board()).identity(0) is None
+    wait_until(lambda: not is_alive(tool), "the tool to end")
+
+
+def test_a_server_that_such_a_tool_left_behind_neither_keeps_the_device_nor_is_killed(host, drive):
+    driver = drive(host.add_board())
+    server = crash_during(driver, '/bin/sleep 60 & echo $! > "$0"; wait', timeout=600)
+    server.parent().kill()
+    assert (driver.identity(0), is_alive(server)) == (None, True)
+    server.kill()
 
 
 def test_a_job_on_two_cards_is_told_both(host, drive):

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, create_model
 
-from refab_common.contracts.base import Duration, Model, Text, UserModel
+from refab_common.contracts.base import Duration, Model, Name, Text, UserModel
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
 from refab_common.units import parse_size
-from refab_common.validation import find_causes, parse_functions
+from refab_common.validation import find_causes, parse_attachments, parse_functions
 from refab_jobfiles.source import error_at
 from refab_jobfiles.yaml_file import YamlFile
 
@@ -25,6 +25,7 @@ class JobFile(Model):
     export: Export
     image: str | None = None
     """A name in the catalogue or a file, as `--image` takes it."""
+    namespace: str | None = None
 
 
 def _words(command: object) -> object:
@@ -33,11 +34,11 @@ def _words(command: object) -> object:
     return ["/bin/sh", "-c", command] if command.strip() else []
 
 
-def _functions(value: object) -> dict[str, int]:
+def _counted(value: object) -> list[str]:
     words = []
     for item in value if isinstance(value, list) else [value]:
         words += [f"{name}:{count}" for name, count in item.items()] if isinstance(item, dict) else [str(item)]
-    return parse_functions(words)
+    return words
 
 
 def _variables(value: object) -> object:
@@ -64,7 +65,9 @@ class _ConvertedKeys(UserModel):
     command: Annotated[list[str], BeforeValidator(_words)]
     name: str | None = None
     memory: Annotated[int, BeforeValidator(parse_size)] | None = None
-    function: Annotated[dict[str, int], BeforeValidator(_functions)] | None = None
+    function: Annotated[dict[str, int], BeforeValidator(lambda value: parse_functions(_counted(value)))] | None = None
+    attach: Annotated[dict[str, int], BeforeValidator(lambda value: parse_attachments(_counted(value)))] | None = None
+    namespace: Name | None = None
     image: Text | None = Field(default=None, min_length=1)
     time: Duration | None = None
     estimate: Duration | None = None
@@ -98,7 +101,7 @@ def read_job(path: Path, folder: Path) -> JobFile:
         named = [key for key in _JobKeys.model_fields if _spoken(key) in cause.lower()]
         first = sorted(named, key=lambda key: cause.lower().index(_spoken(key)))[:1]
         raise error_at(path, file.line(tuple(first)), cause) from None
-    return JobFile(spec=spec, env=keys.env, export=keys.export, image=keys.image)
+    return JobFile(spec=spec, env=keys.env, export=keys.export, image=keys.image, namespace=keys.namespace)
 
 
 def _spoken(key: str) -> str:

@@ -1,6 +1,7 @@
 """What the routes work with."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 
 from nats.aio.client import Client
 from starlette.requests import Request as HttpRequest
@@ -19,6 +20,8 @@ class Backend:
     files: FileStore
     user: str
     allows_own_images: bool
+    changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """A change reads a namespace and writes it back whole."""
 
     async def ask(self, request: Request[Reply], *, service: str | None = None, patience: float = 2) -> Reply:
         """The patience is short because the client knows how long it wants to wait, and asks again."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from refab_common.contracts.jobs import parse_job_id
+from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.indexes import MAX_INDEX, Indexes
 
 _EVERY_INDEX = Indexes(((0, MAX_INDEX),))
@@ -66,7 +66,7 @@ class Story:
             return False
         spec = data["spec"]
         self._shape, self._functions = data["shape"], set(spec["functions"])
-        self._indexes &= Indexes.parse(spec["array"] or "0")
+        self._indexes &= Indexes.parse(JobSpec.model_validate(spec, extra="ignore").indexes or "0")
         self._waiting = Indexes() if spec["hold"] else self._indexes
         return True
 

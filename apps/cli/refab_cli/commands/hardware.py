@@ -1,45 +1,13 @@
-"""What the cluster has, and how much of it is in use."""
+"""The cluster's FPGA regions, and how much of each is in use."""
 
 import typer
 
 from refab_cli.commands import device_check, regions
 from refab_cli.output import JsonFlag, escaped, notice, print_json, print_table, say
-from refab_common.units import format_size
 
 app = typer.Typer()
 app.add_typer(device_check.app, name="devices")
 device_check.app.add_typer(regions.app)
-
-
-@app.command()
-def nodes(json: JsonFlag = False) -> None:
-    """List nodes, with what is used of each."""
-    from refab import Client
-
-    found = Client().nodes()
-    if json:
-        print_json(found)
-        return
-    rows = [
-        (
-            node.name,
-            node.state,
-            f"{node.cpus.used:g}/{node.cpus.total:g}",
-            f"{format_size(int(node.memory_bytes.used))}/{format_size(int(node.memory_bytes.total))}",
-            f"{node.gpus.used:g}/{node.gpus.total:g}" if node.gpus.total else None,
-            ", ".join(dict.fromkeys(node.gpu_models)) or None,
-            node.devices or None,
-            " ".join(f"{name}={value}" for name, value in node.labels.items()) or None,
-        )
-        for node in found
-    ]
-    if rows:
-        columns = ["NODE", "STATE", "CPUS", "MEMORY", "GPUS", "GPU MODELS", "DEVICES", "LABELS"]
-        print_table(columns, rows, wrap=["NODE", "GPU MODELS", "LABELS"])
-    else:
-        notice("No nodes. Start one with `refab worker`.")
-    if exposed := [node.name for node in found if (node.devices or node.gpus.total) and not node.isolation]:
-        say(f"\nDevice isolation is not enforced on {', '.join(exposed)}: a job can open devices it was not granted.")
 
 
 @device_check.app.callback(invoke_without_command=True)

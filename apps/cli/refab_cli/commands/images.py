@@ -34,8 +34,7 @@ def add(
     Options override what the file and its manifest, FILE.yaml, say. An image of the same name is replaced.
     """
     from refab import Client, ImageConfig
-    from refab_cli.checked import checked
-    from refab_common.validation import parse_functions
+    from refab_common.validation import checked, parse_functions
     from refab_devices.images import default_name, describe_image
     from refab_jobfiles.cluster import read_cluster
 

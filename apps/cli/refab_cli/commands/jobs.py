@@ -9,8 +9,10 @@ import typer
 
 from refab_cli.output import (
     JsonFlag,
+    escaped,
     format_counts,
     format_fpga,
+    format_functions,
     format_time,
     notice,
     print_fields,
@@ -96,15 +98,21 @@ def show(id: Id, json: JsonFlag = False) -> None:
             "Job": job.id,
             "Name": job.name,
             "Owner": job.owner,
+            "Namespace": job.namespace,
             "State": job.state,
             "Reason": job.reason and job.reason.message,
-            "Array": job.counts and f"{spec.array}: {format_counts(job.counts)}",
+            "Gang" if spec.gang else "Array": job.counts and f"{spec.indexes}: {format_counts(job.counts)}",
             "Exit code": job.exit_code,
             "Peak memory": _size(job.peak_memory_bytes),
             "Submitted": format_time(job.submitted_at),
             "Command": shlex.join(spec.command),
             "Folder": spec.folder,
             "Needs": ", ".join(filter(None, [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), gpus, fpga])),
+            "Requires": " ".join(spec.require),
+            "Prefers": " ".join(spec.prefer),
+            "Tolerates": " ".join(spec.tolerate),
+            "Attaches": format_functions(spec.attach),
+            "Spread": "yes" if spec.spread else None,
             "Time limit": spec.time_limit and format_duration(spec.time_limit),
             "Estimate": spec.estimate and format_duration(spec.estimate),
             "Terminal": spec.terminal and f"ends after {format_duration(spec.terminal.idle_timeout)} of silence",
@@ -117,6 +125,8 @@ def show(id: Id, json: JsonFlag = False) -> None:
         say()
         columns = ["ATTEMPT", "NODE", "STARTED", "TIME", "OUTCOME", "EXIT", "PEAK"]
         print_table(columns, map(_attempt_row, job.attempts), wrap=["NODE"])
+        if evictions := [f"Attempt {one.number}: {escaped(one.reason.message)}" for one in job.attempts if one.reason]:
+            say("\n" + "\n".join(evictions))
 
 
 @app.command()
@@ -129,9 +139,17 @@ def why(id: Id, json: JsonFlag = False) -> None:
         print_json(explanation)
         return
     say(f"{explanation.id} {explanation.state}: {explanation.message}")
-    for reason, count in explanation.nodes.items():
-        say(f"  {plural(count, 'node')}: {reason}")
-    if explanation.advice:
+    ruled_out = [f"{plural(count, 'node')}: {reason}" for reason, count in explanation.nodes.items()]
+    details = {
+        "Ruled out": ruled_out,
+        "Nearest miss": explanation.nearest_miss,
+        "Waits behind": explanation.ahead and f"job {explanation.ahead}",
+        "Queued before it": f"{plural(explanation.jobs_ahead, 'job')} of its kind" if explanation.jobs_ahead else None,
+        "Expected start": _expected(explanation.expected_start),
+        "Smallest change": explanation.change,
+    }
+    print_fields(details, indent="  ")
+    if explanation.advice and explanation.advice != explanation.change:
         say(explanation.advice)
 
 
@@ -198,7 +216,7 @@ def _change(action: str, done: str, ids: list[str], json: bool) -> None:
 def _row(job: "Job") -> tuple[object, ...]:
     last = job.attempts[-1] if job.attempts else None
     detail = format_counts(job.counts) if job.counts else job.reason.message if job.reason else None
-    id = f"{job.id}[{job.spec.array}]" if job.counts and len(job.spec.array or "") < 12 else job.id
+    id = f"{job.id}[{job.spec.indexes}]" if job.counts and len(job.spec.indexes or "") < 12 else job.id
     name = job.name if len(job.name) <= 16 else f"{job.name[:13]}..."
     return id, name, job.state, _elapsed(last), _size(job.peak_memory_bytes), detail or (last and f"on {last.node}")
 
@@ -212,6 +230,13 @@ def _elapsed(attempt: "Attempt | None") -> str | None:
     if attempt is None or attempt.started_at is None:
         return None
     return format_duration(max(0, (attempt.ended_at or time.time()) - attempt.started_at))
+
+
+def _expected(start: float | None) -> str | None:
+    if start is None:
+        return None
+    left = start - time.time()
+    return f"{format_time(start)}, " + (f"in {format_duration(left)}" if left >= 1 else "any moment now")
 
 
 def _size(size: int | None) -> str | None:

@@ -33,10 +33,10 @@ def worker(
     ] = None,
 ) -> None:
     """Run one node's worker, set up by REFAB_* variables."""
-    from refab_cli.checked import checked
     from refab_cli.local.plan import this_machine
     from refab_common.contracts.cluster import NodeConfig
     from refab_common.runtime.process import run_process
+    from refab_common.validation import checked
 
     if cluster is None:
         config, images = checked(NodeConfig, name=node or this_machine()), {}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperCommand
 
+from refab_cli.job_options import JobOptions, with_job_options
 from refab_cli.output import JsonFlag, format_fpga, notice, print_json, print_table, say, to_json
 from refab_common.errors import BadInput
 
@@ -19,41 +20,7 @@ if TYPE_CHECKING:
     from refab_jobfiles.job import JobFile
 
 LISTED_JOBS = 1000
-
-Cpus = Annotated[str | None, typer.Option(metavar="N", help="CPUs for each job; fractions work.  [default: 1]")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 512M or 2G.  [default: 128M]")]
-Gpus = Annotated[str | None, typer.Option(metavar="N", help="Whole GPUs, or a fraction of one.")]
-Function = Annotated[list[str] | None, typer.Option(metavar="NAME[:COUNT]", help="An FPGA function. Repeatable.")]
-GpuModel = Annotated[str | None, typer.Option(metavar="TEXT", help="A part of the GPU model's name, such as A100.")]
-Image = Annotated[
-    str | None, typer.Option(metavar="NAME_OR_FILE", help="A whole FPGA region with this image, or your own file.")
-]
-DeviceType = Annotated[
-    str | None, typer.Option(metavar="TYPE", help="A whole FPGA region of this type. Without --image, as it is.")
-]
-Estimate = Annotated[str | None, typer.Option(metavar="DURATION", help="How long it should run. It is no limit.")]
-Array = Annotated[str | None, typer.Option(metavar="RANGE", help="One job for each index: 1-100, 1,3,7 or 0-99:5.")]
-Time = Annotated[str | None, typer.Option(metavar="DURATION", help="The limit of each attempt, such as 90s or 1h30m.")]
-Retries = Annotated[int | None, typer.Option(metavar="N", help="Further attempts after a failure.")]
-Priority = Annotated[int | None, typer.Option(metavar="N", help="Higher goes first.  [default: 0]")]
-Name = Annotated[str | None, typer.Option(metavar="TEXT", help="What lists call the job.")]
-Env = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable. Repeatable.")]
-Export = Annotated[str | None, typer.Option(metavar="all|none", help="Pass on your environment.  [default: all]")]
-NoRerun = Annotated[bool, typer.Option("--no-rerun", help="Hold the job if its node is lost, and do not run it again.")]
-
-_SPEC_OPTIONS = (
-    "cpus",
-    "memory",
-    "gpus",
-    "gpu_model",
-    "device_type",
-    "array",
-    "time",
-    "estimate",
-    "retries",
-    "priority",
-    "name",
-)
+_BESIDE_THE_SPEC = ("image", "namespace", "env", "export", "no_rerun")
 
 app = typer.Typer()
 
@@ -61,6 +28,7 @@ app = typer.Typer()
 class _Job(NamedTuple):
     spec: "JobSpec"
     image: str | None
+    namespace: str
     variables: dict[str, str]
     export: str
 
@@ -74,29 +42,15 @@ class _CountsWordsAfterDashes(TyperCommand):
 
 
 @app.command(cls=_CountsWordsAfterDashes)
+@with_job_options
 def submit(
     context: typer.Context,
     words: Annotated[list[str], typer.Argument(metavar="FILE | -- COMMAND", hidden=True)],
-    cpus: Cpus = None,
-    memory: Memory = None,
-    gpus: Gpus = None,
-    gpu_model: GpuModel = None,
-    function: Function = None,
-    image: Image = None,
-    device_type: DeviceType = None,
-    array: Array = None,
-    time: Time = None,
-    estimate: Estimate = None,
-    retries: Retries = None,
-    priority: Priority = None,
-    name: Name = None,
-    env: Env = None,
-    export: Export = None,
-    no_rerun: NoRerun = False,
     hold: Annotated[bool, typer.Option("--hold", help="Keep it held until `refab release`.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Then wait, as `refab wait` does.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the jobs and submit nothing.")] = False,
     json: JsonFlag = False,
+    **options: Any,
 ) -> None:
     """Submit a command or a YAML job file, and print its id.
 
@@ -108,7 +62,7 @@ def submit(
     if after_dashes is not None and after_dashes < len(words):
         raise BadInput(f"{words[0]!r} comes before --, but is not an option; give either a file or -- and a command")
     file = _read_job_file(Path(words[0])) if after_dashes is None and len(words) == 1 else None
-    job = _describe(context.params, None if file else words, file)
+    job = _describe(JobOptions(**options), None if file else words, file, hold)
     if dry_run:
         _list_jobs(job, json)
         return
@@ -122,29 +76,14 @@ def submit(
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
+@with_job_options
 def run(
-    context: typer.Context,
     words: Annotated[list[str], typer.Argument(metavar="-- COMMAND", hidden=True)],
-    cpus: Cpus = None,
-    memory: Memory = None,
-    gpus: Gpus = None,
-    gpu_model: GpuModel = None,
-    function: Function = None,
-    image: Image = None,
-    device_type: DeviceType = None,
-    array: Array = None,
-    time: Time = None,
-    estimate: Estimate = None,
-    retries: Retries = None,
-    priority: Priority = None,
-    name: Name = None,
-    env: Env = None,
-    export: Export = None,
-    no_rerun: NoRerun = False,
     pty: Annotated[bool, typer.Option("--pty", help="Run it on a terminal, and pass on what you type.")] = False,
     idle_timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="With --pty, end it after this much silence.  [default: 30m]")
     ] = None,
+    **options: Any,
 ) -> None:
     """Run a command as a job, and stream its output.
 
@@ -155,9 +94,8 @@ def run(
 
     if idle_timeout and not pty:
         raise BadInput("--idle-timeout is for a job on a terminal; add --pty, or limit the job with --time")
-    client, submitted = _submit(
-        _describe(context.params, words, None, describe_terminal(idle_timeout) if pty else None)
-    )
+    terminal = describe_terminal(idle_timeout) if pty else None
+    client, submitted = _submit(_describe(JobOptions(**options), words, None, terminal=terminal))
     raise typer.Exit(attend(client, submitted.id, relay_terminal if pty else copy_output))
 
 
@@ -175,33 +113,38 @@ def _read_job_file(path: Path) -> "JobFile":
 
 
 def _describe(
-    options: dict[str, Any], command: list[str] | None, file: "JobFile | None", terminal: "Terminal | None" = None
+    options: JobOptions,
+    command: list[str] | None,
+    file: "JobFile | None",
+    hold: bool = False,
+    terminal: "Terminal | None" = None,
 ) -> _Job:
     """The options on top of the file."""
-    from refab.submission import make_spec
+    from refab.submission import choose_namespace, make_spec
 
+    given = {name: value for name, value in vars(options).items() if name not in _BESIDE_THE_SPEC}
     spec = make_spec(
         file.spec if file else None,
+        **given | {"spread": options.spread or None},
         command=command,
-        function=options["function"] or None,
-        hold=options.get("hold") or None,
-        rerun=False if options["no_rerun"] or terminal else None,
+        hold=hold or None,
+        rerun=False if options.no_rerun or terminal else None,
         terminal=terminal,
-        **{name: options[name] for name in _SPEC_OPTIONS},
     )
     variables = dict(file.env if file else {})
     if terminal and "TERM" in os.environ:  # It describes the terminal, so `--export none` does not hold it back.
         variables["TERM"] = os.environ["TERM"]
-    for setting in options["env"] or ():
+    for setting in options.env or ():
         name, equals, value = setting.partition("=")
         if not (name and equals):
             raise BadInput(f"--env {setting!r} does not set a variable; write NAME=VALUE")
         variables[name] = value
-    export = (options["export"] or (file.export if file else "all")).lower()
+    export = (options.export or (file.export if file else "all")).lower()
     if export not in ("all", "none"):
         raise BadInput(f"--export is all or none, not {export!r}")
-    image = file.image if file and options["image"] is None else options["image"]
-    return _Job(spec, image, variables, export)
+    image = file.image if file and options.image is None else options.image
+    namespace = file.namespace if file and options.namespace is None else options.namespace
+    return _Job(spec, image, choose_namespace(namespace), variables, export)
 
 
 def _submit(job: _Job) -> "tuple[Client, Submitted]":
@@ -213,7 +156,9 @@ def _submit(job: _Job) -> "tuple[Client, Submitted]":
     except Unreachable:
         choose_image(job.spec, job.image)  # A bad file is bad input, whether or not a cluster is running.
         raise
-    submitted = client.submit_spec(job.spec, image=job.image, env=job.variables, export=job.export)
+    submitted = client.submit_spec(
+        job.spec, image=job.image, namespace=job.namespace, env=job.variables, export=job.export
+    )
     for warning in submitted.warnings:
         notice(f"warning: {warning}")
     return client, submitted
@@ -227,9 +172,9 @@ def _list_jobs(job: _Job, json: bool) -> None:
     spec = job.spec
     image, _ = choose_image(spec, job.image)
     name = spec.name or os.path.basename(spec.command[0])
-    indexes: Indexes | list[None] = Indexes.parse(spec.array) if spec.array else [None]
+    indexes: Indexes | list[None] = Indexes.parse(spec.indexes) if spec.indexes else [None]
     if json:
-        fields = spec.model_dump(mode="json") | {"name": name, "image": image}
+        fields = spec.model_dump(mode="json") | {"name": name, "image": image, "namespace": job.namespace}
         # Written one by one, because an array can have more jobs than fit in memory.
         sys.stdout.write('{"jobs":[')
         sys.stdout.writelines("," * bool(at) + to_json(fields | {"index": index}) for at, index in enumerate(indexes))
@@ -237,7 +182,7 @@ def _list_jobs(job: _Job, json: bool) -> None:
         return
     needs = (spec.cpus, format_size(spec.memory_bytes), spec.gpus, format_fpga(spec, job.image) or None)
     print_table(
-        ["NAME", "INDEX", "CPUS", "MEMORY", "GPUS", "FPGA", "COMMAND"],
+        ["NAME", "RANK" if spec.gang else "INDEX", "CPUS", "MEMORY", "GPUS", "FPGA", "COMMAND"],
         [(name, index, *needs, shlex.join(spec.command)) for index in islice(indexes, LISTED_JOBS)],
         wrap=["NAME", "FPGA", "COMMAND"],
     )

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason, Text, Time
+from refab_common.contracts.base import Command, Digest, Done, Model, Name, Query, Reason, Text, Time
 from refab_common.contracts.jobs import Job, JobSpec, State, Stream
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.policy import Namespace
@@ -25,7 +25,7 @@ class SubmitJob(Command[Submitted]):
     environment: Digest | None = None
     """A JSON object of variables, in the file store."""
     owner: str
-    namespace: str = "default"
+    namespace: Name = "default"
     key: str = Field(min_length=1, max_length=128)
     """Sending the same key again within an hour gives the same job."""
 

@@ -8,6 +8,7 @@ from refab.replies import Devices, Nodes, Status
 from refab_common.contracts.requests import (
     AddImage,
     ChangeImage,
+    ChangeNode,
     ChangeRegions,
     CountJobs,
     ListImages,
@@ -33,6 +34,12 @@ async def status(request: Request) -> Response:
 @router.get("/nodes")
 async def nodes(request: Request) -> Response:
     return reply(Nodes(nodes=(await all_nodes(backend_of(request))).nodes))
+
+
+@router.post("/nodes/{name:path}")
+async def change_node(request: Request, name: str) -> Response:
+    command = parse(ChangeNode, await read_object(request) | {"node": name})
+    return reply(await backend_of(request).ask(command))
 
 
 @router.get("/devices")

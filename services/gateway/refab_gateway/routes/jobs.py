@@ -30,8 +30,8 @@ router = APIRouter()
 @router.post("/jobs")
 async def submit(request: Request) -> Response:
     backend, fields = backend_of(request), await read_object(request)
-    if "owner" in fields or "namespace" in fields:
-        raise BadInput("a job's owner and namespace come from the token; leave them out")
+    if "owner" in fields:
+        raise BadInput("a job's owner comes from the token; leave it out")
     environment = _encode_environment(fields.get("environment"))
     digest = hashlib.sha256(environment).hexdigest() if environment else None
     key = fields.get("key") or os.urandom(16).hex()

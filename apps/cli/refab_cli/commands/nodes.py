@@ -1,0 +1,184 @@
+"""Listing nodes, and what operators do to them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from refab_cli.output import JsonFlag, notice, print_json, print_table, say
+from refab_common.errors import BadInput, Refused
+from refab_common.units import format_duration, format_size, parse_duration
+
+if TYPE_CHECKING:
+    from refab import Client
+    from refab_common.contracts.matching import Taint
+    from refab_common.contracts.requests import NodeView
+
+Node = Annotated[str, typer.Argument(metavar="NODE", hidden=True)]
+Nodes = Annotated[list[str], typer.Argument(metavar="NODE", hidden=True)]
+After = Annotated[str, typer.Option(metavar="DURATION", help="How long running jobs may stay.")]
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def nodes(context: typer.Context, json: JsonFlag = False) -> None:
+    """List nodes, or cordon, drain, taint and label them."""
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"json": json}}
+        return
+    from refab import Client
+
+    found = Client().nodes()
+    if json:
+        print_json(found)
+        return
+    if not found:
+        notice("No nodes. Start one with `refab worker`.")
+        return
+    _print_nodes(found)
+    if exposed := [node.name for node in found if (node.devices or node.gpus.total) and not node.isolation]:
+        say(f"\nDevice isolation is not enforced on {', '.join(exposed)}: a job can open devices it was not granted.")
+
+
+@app.command()
+def cordon(names: Nodes, json: JsonFlag = False) -> None:
+    """Start no more jobs on nodes. Running jobs go on."""
+    from refab import Client
+
+    _report(names, _change_each(Client(), names, Client.cordon), json)
+
+
+@app.command()
+def uncordon(names: Nodes, json: JsonFlag = False) -> None:
+    """Put cordoned or drained nodes back in service."""
+    from refab import Client
+
+    _report(names, _change_each(Client(), names, Client.uncordon), json)
+
+
+@app.command()
+def drain(
+    names: Nodes,
+    after: After = "0s",
+    wait: Annotated[bool, typer.Option("--wait", help="Return once nothing runs there.")] = False,
+    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Wait, but only this long.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Start no more jobs on nodes, and evict those that run there.
+
+    Evicted jobs run again elsewhere, at no cost in retries. Those with --no-rerun are held.
+    """
+    from refab import Client
+
+    stay, patience = parse_duration(after), None if timeout is None else parse_duration(timeout)
+    changed = _change_each(client := Client(), names, lambda client, name: client.drain(name, stay))
+    if wait or timeout:
+        changed = client.wait_until_idle(*(node.name for node in changed), timeout=patience)
+    _report(names, changed, json)
+    if timeout and (busy := [node.name for node in changed if node.cpus.used]):
+        raise Refused(f"timed out with jobs still on {', '.join(busy)}; the drain carries on")
+
+
+@app.command()
+def taint(
+    name: Node,
+    taints: Annotated[list[str], typer.Argument(metavar="KEY[=VALUE][:EFFECT]", hidden=True)],
+    after: After = "0s",
+    json: JsonFlag = False,
+) -> None:
+    """Keep jobs off a node, unless they --tolerate the taint.
+
+    EFFECT is no-schedule (the default), prefer-no-schedule, or no-execute, which evicts running jobs too.
+    """
+    from refab import Client
+    from refab.hardware import make_taints
+
+    made = make_taints(taints, after)
+    _report([name], [Client().change_node(name, taint=made)], json)
+
+
+@app.command()
+def untaint(
+    name: Node, keys: Annotated[list[str], typer.Argument(metavar="KEY", hidden=True)], json: JsonFlag = False
+) -> None:
+    """Remove a node's taints."""
+    from refab import Client
+    from refab.hardware import make_taints
+
+    bare = [taint.key for taint in make_taints(keys)]
+    _report([name], [Client().change_node(name, untaint=bare)], json)
+
+
+@app.command()
+def label(
+    name: Node,
+    labels: Annotated[list[str] | None, typer.Argument(metavar="KEY[=VALUE]", hidden=True)] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove this one. Repeatable.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Set a node's labels. One with no value is a trait."""
+    from refab import Client
+
+    changes = dict.fromkeys(_label(word)[0] for word in remove or ()) | dict(map(_label, labels or ()))
+    if not changes:
+        raise BadInput("give a label to set, like zone=a or avx512, or one to --remove")
+    _report([name], [Client().change_node(name, labels=changes)], json)
+
+
+def _label(word: str) -> tuple[str, str]:
+    """Only what a selector can ask for."""
+    from refab_common.contracts.matching import Selector
+
+    try:
+        key, relation, values = Selector.parse(word)
+        if relation in ("", "=") and len(values) < 2:
+            return key, "".join(values)
+    except BadInput:
+        pass
+    raise BadInput(f"{word!r} is not a label; write KEY=VALUE with no comma, like zone=a, or a trait, like avx512")
+
+
+def _change_each(client: "Client", names: list[str], change: "Callable[[Client, str], NodeView]") -> "list[NodeView]":
+    """One refusal does not keep the other nodes from being changed."""
+    changed = []
+    for name in names:
+        try:
+            changed.append(change(client, name))
+        except Refused as refusal:
+            notice(f"error: {refusal}")
+    return changed
+
+
+def _report(names: list[str], changed: "list[NodeView]", json: bool) -> None:
+    if changed and json:
+        print_json(changed if len(names) > 1 else changed[0])
+    elif changed:
+        _print_nodes(changed)
+    if len(changed) < len(names):
+        raise typer.Exit(1)
+
+
+def _print_nodes(nodes: "Sequence[NodeView]") -> None:
+    rows = [_row(node) for node in nodes]
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    cells = [[row[column] or None for column in columns] for row in rows]
+    print_table(columns, cells, wrap=["NODE", "GPU MODELS", "LABELS", "TAINTS"])
+
+
+def _row(node: "NodeView") -> dict[str, object]:
+    return {
+        "NODE": node.name,
+        "STATE": node.state,
+        "CPUS": f"{node.cpus.used:g}/{node.cpus.total:g}",
+        "MEMORY": f"{format_size(int(node.memory_bytes.used))}/{format_size(int(node.memory_bytes.total))}",
+        "GPUS": node.gpus.total and f"{node.gpus.used:g}/{node.gpus.total:g}",
+        "GPU MODELS": ", ".join(node.gpu_models),
+        "DEVICES": node.devices,
+        "LABELS": " ".join(f"{key}={value}" if value else key for key, value in node.labels.items()),
+        "TAINTS": " ".join(map(_taint, node.taints)),
+    }
+
+
+def _taint(taint: "Taint") -> str:
+    return f"{taint} (after {format_duration(taint.after)})" if taint.after else str(taint)

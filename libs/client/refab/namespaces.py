@@ -1,0 +1,34 @@
+"""The client's calls about namespaces and the scheduling policy."""
+
+from refab.connection import Connection, segment
+from refab_common.contracts.base import Done
+from refab_common.contracts.policy import Namespace
+from refab_common.contracts.requests import Namespaces, NamespaceView, PolicyView
+from refab_common.units import parse_size
+from refab_common.validation import checked
+
+
+class NamespaceCalls(Connection):
+    def namespaces(self) -> list[NamespaceView]:
+        return list(self._call(Namespaces, "/namespaces").namespaces)
+
+    def set_namespace(self, name: str, **limits: object) -> Namespace:
+        """Makes it if need be, and changes only the limits that are given. None lifts one.
+
+        They are `max_cpus`, `max_memory`, `max_gpus`, `max_jobs`, `max_priority`, `require` and `tolerations`.
+        """
+        return self._call(Namespace, f"/namespaces/{segment(name)}", namespace_changes(name, limits))
+
+    def remove_namespace(self, name: str) -> None:
+        self._call(Done, f"/namespaces/{segment(checked(Namespace, name=name).name)}/remove", {})
+
+    def policy(self) -> PolicyView:
+        return self._call(PolicyView, "/policy")
+
+
+def namespace_changes(name: str, limits: dict[str, object]) -> dict[str, object]:
+    fields = {field: value for field, value in limits.items() if field != "max_memory"}
+    if "max_memory" in limits:
+        fields["max_memory_bytes"] = None if limits["max_memory"] is None else parse_size(str(limits["max_memory"]))
+    given = checked(Namespace, name=name, **{field: value for field, value in fields.items() if value is not None})
+    return dict.fromkeys(fields) | given.model_dump(mode="json", exclude_unset=True, exclude={"name"})

@@ -1,0 +1,70 @@
+"""Keeps a second tool off a device, even if the worker that started the first has died.
+
+The tool inherits the lock, and the file says who it is, so that the next worker can enforce its time limit.
+"""
+
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from refab_devices.driver import DeviceError
+from refab_devices.host import read_attribute
+
+DYING_SECONDS = 1.0
+
+
+@contextmanager
+def locked(path: Path, timeout: float) -> Iterator[int]:
+    retrying = Retrying(
+        retry=retry_if_exception_type(BlockingIOError),
+        wait=wait_exponential(0.005, max=0.2),
+        stop=stop_after_delay(timeout + DYING_SECONDS),
+        reraise=True,
+    )
+    try:
+        descriptor = retrying(_take, path)
+    except BlockingIOError:
+        raise DeviceError(f"an earlier tool still runs on the device; end the process that holds {path}") from None
+    try:
+        os.ftruncate(descriptor, 0)
+        yield descriptor
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would not do, if the tool left a server behind.
+        os.close(descriptor)
+
+
+def note_holder(descriptor: int, pid: int, timeout: float) -> None:
+    with suppress(OSError):  # The lock holds without it.
+        os.write(descriptor, f"{pid} {_birth(pid) or 'ended'} {time.monotonic() + timeout} .".encode())
+
+
+def _take(path: Path) -> int:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        _dislodge(path)
+        raise
+    return descriptor
+
+
+def _dislodge(path: Path) -> None:
+    match (read_attribute(path) or "").split():
+        case [pid, birth, _, "."] if _birth(int(pid)) != birth:
+            path.unlink(missing_ok=True)  # The tool has ended, and a server that it left behind has the lock.
+        case [pid, _, deadline, "."] if time.monotonic() > float(deadline):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(int(pid), signal.SIGKILL)
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a process from a later one with its pid. None once it has ended."""
+    fields = (read_attribute(Path(f"/proc/{pid}/stat")) or "").rpartition(")")[2].split()
+    return fields[19] if fields and fields[0] != "Z" else None
