@@ -83,6 +83,8 @@ def test_device_files_follow_minor_numbers(machine):
     ]
     with pytest.raises(DeviceError, match="no device node for the MIG instance gpu0/gi2/ci0"):
         gpu_device_files(GPUS[1])
+    machine.answer("nvidia-smi -q -x -i GPU-aaaa1111", "<log><gpu><minor_number>N/A</minor_number></gpu></log>")
+    assert gpu_device_files(GPUS[0]) == []
 
 
 def test_problems_reach_the_slices_of_a_card_and_spare_the_others(machine):
