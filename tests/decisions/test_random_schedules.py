@@ -1,109 +1,228 @@
 """Seeded storms of arrivals, delays, failures and crashes. The simulated machines raise on any unsafe act."""
 
+import os
 import random
 from collections import Counter
 from contextlib import suppress
 
 import pytest
 
+from refab_accelerator.domain.loader import Loader
+from refab_accelerator.domain.planner import Planner
+from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests import ListJobs
+from refab_common.contracts.resources import WholeRegion
 from refab_common.errors import Refused
+from refab_common.tree import Ledger
 from refab_inventory.domain.core import WorkerHeard, WorkerSilent
+from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.cluster import MemoryCluster
+from refab_simulator.machine import Behaviour
+from refab_worker.domain.devices import Devices
 from refab_worker.domain.effects import Leave
 from support.fixtures import fpga
 
-NEEDS = [
-    {},
-    {},
-    {"cpus": 2},
-    {"gpus": 0.5},
-    *({"functions": f} for f in ({"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1})),
-]
+SEEDS = range(int(os.environ.get("STORM_SEEDS", 60)))
+FUNCTIONS = [{"A": 1}, {"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1}, {"A": 2, "B": 1}]
+USERS = ["ann", "bob"]
+REGIONS = [("n1", "fpga0", 0), ("n1", "fpga0", 1), ("n2", "fpga0", 0)]
+"""Those that are not fixed."""
 
 
-def build(chance):
-    cluster = MemoryCluster()
-    cluster.add_image("ab", {"A": 2, "B": 1})
-    cluster.add_image("c", {"C": 2})
-    cluster.add_node("n1", cpus=4, gpus=1, devices=[fpga(regions=2, load_time=0.3, fail_loads=chance.randrange(3))])
-    cluster.add_node("n2", cpus=2, devices=[fpga(load_time=0.1), fpga("fixed", loaded="ab", fixed=True)])
-    cluster.eager = False
-    return cluster
+class Storm:
+    def __init__(self, seed):
+        chance = self.chance = random.Random(seed)
+        cluster = self.cluster = MemoryCluster(
+            scheduler=SchedulerSettings(flow="place-first" if seed % 2 else "rebuild"),
+            accelerator=AcceleratorSettings(
+                drain_after=chance.choice([0.1, 10]), quarantine_time=chance.choice([2, 300])
+            ),
+        )
+        self.images = [cluster.add_image("ab", {"A": 2, "B": 1}), cluster.add_image("c", {"C": 2})]
+        self.own = {user: cluster.add_image(f"{user}.bit", {"A": 1}, owner=user) for user in USERS}
+        cluster.add_node("n1", cpus=4, gpus=["A100"], devices=[fpga(regions=2, load_time=0.3, load_timeout=2)])
+        devices = [fpga(load_time=0.1, load_timeout=1), fpga("fixed", loaded="ab", fixed=True)]
+        cluster.add_node("n2", cpus=2, gpus=["T4"], devices=devices)
+        cluster.eager = False
+        self.jobs = []
 
-
-def storm(cluster, chance):
-    jobs, parts = [], list(cluster.parts)
-
-    def submit():
-        size = chance.choice([1, 1, 3, 12])
-        array = cluster.submit(
-            runtime=chance.choice([0.001, 0.01, 0.3, 2]),
-            exit_code=chance.choice([0, 0, 0, 1]),
+    def submit(self):
+        pick = self.chance.choice
+        size, user = pick([1, 1, 3, 12]), pick(USERS)
+        plain = [{}, {}, {"cpus": 2}, {"gpus": 0.5}, {"gpus": 0.3, "gpu_model": "T4"}]
+        whole = [{"image": pick(self.images)}, {"image": self.own[user]}, {"device_type": "emu"}]
+        spec = JobSpec(
+            command=("job",),
+            folder="/",
             array=f"1-{size}",
-            retries=chance.randrange(2),
-            priority=chance.choice([0, 0, 1]),
-            rerun=chance.random() > 0.1,
-            **chance.choice(NEEDS),
+            retries=pick([0, 1]),
+            priority=pick([0, 0, 1]),
+            rerun=self.chance.random() > 0.1,
+            time_limit=pick([None, None, 1]),
+            estimate=pick([None, 0.1, 5]),
+            **pick([*plain, *whole, *({"functions": functions} for functions in FUNCTIONS)]),
         )
-        jobs.extend([array, f"{array}.{chance.randint(1, size)}"])
+        loads = pick([None, self.own[user]]) if spec.wants_whole_region else None
+        behaviour = Behaviour(pick([0.001, 0.01, 0.3, 2]), pick([0, 0, 0, 1]), loads)
+        array = self.cluster.submit_spec(spec, behaviour, user).id
+        self.jobs += [array, f"{array}.{self.chance.randint(1, size)}"]
 
-    def change():
+    def change_job(self):
         with suppress(Refused):
-            cluster.change(chance.choice(["cancel", "hold", "release"]), chance.choice(jobs))
+            self.cluster.change(self.chance.choice(["cancel", "hold", "release"]), self.chance.choice(self.jobs))
 
-    def lose_launcher():
-        machine = chance.choice(list(cluster.machines.values()))
+    def change_region(self):
+        pick = self.chance.choice
+        action = pick(["pin", "unpin", "drain", "resume", "program", "program"])
+        with suppress(Refused):
+            self.cluster.change_regions(action, "/".join(map(str, pick(REGIONS))), pick(self.images).name)
+
+    def spoil_loads(self):
+        cards = self.cluster.machines[self.chance.choice(["n1", "n2"])].cards
+        self.chance.choice([cards.failures_left, cards.hangs_left])["fpga0"] += self.chance.choice([1, 2, 5])
+
+    def break_or_mend_image(self):
+        for machine in self.cluster.machines.values():
+            machine.cards.broken_images ^= {self.chance.choice([*self.images, *self.own.values()]).name}
+
+    def check_health(self):
+        node, *key = self.chance.choice(REGIONS)
+        cards = self.cluster.machines[node].cards
+        cards.faults = self.chance.choice([{}, {}, {tuple(key): "too hot"}])
+        self.cluster.check_health(node)
+
+    def lose_launcher(self):
+        machine = self.chance.choice(list(self.cluster.machines.values()))
         if machine.launchers:
-            machine.end_shift(chance.choice(list(machine.launchers.values())), "lost")
+            machine.end_shift(self.chance.choice(list(machine.launchers.values())), "lost")
 
-    def liveness():
-        cluster.tell(
-            "inventory", chance.choice([WorkerSilent, WorkerHeard, WorkerHeard])(node=chance.choice(["n1", "n2"]))
-        )
+    def rage(self):
+        cluster, pick, parts = self.cluster, self.chance.choice, list(self.cluster.parts)
+        liveness = [WorkerSilent, WorkerHeard, WorkerHeard, WorkerHeard]
+        actions = {
+            self.submit: 3,
+            self.change_job: 1.5,
+            self.change_region: 0.7,
+            self.spoil_loads: 0.5,
+            self.break_or_mend_image: 0.1,
+            self.check_health: 0.5,
+            self.lose_launcher: 0.5,
+            lambda: cluster.tell("inventory", pick(liveness)(node=pick(["n1", "n2"]))): 0.7,
+            lambda: cluster.deliver(pick(parts), pick([1, 2, None])): 70,
+            lambda: cluster.advance(pick([0.001, 0.02, 0.5]), settle=False): 15,
+            lambda: cluster.advance(pick([0.05, 3])): 2,
+            lambda: cluster.restart(pick(parts)): 2,
+            lambda: cluster.tell(pick(parts[3:]), Leave()): 0.1,
+        }
+        self.submit()
+        for action in self.chance.choices(list(actions), list(actions.values()), k=500):
+            action()
 
-    actions = {
-        submit: 4,
-        change: 2,
-        lose_launcher: 0.5,
-        liveness: 0.5,
-        lambda: cluster.deliver(chance.choice(parts), chance.choice([1, 2, None])): 70,
-        lambda: cluster.advance(chance.choice([0.001, 0.02, 0.5]), settle=False): 15,
-        lambda: cluster.advance(chance.choice([0.05, 3])): 2,
-        lambda: cluster.restart(chance.choice(parts)): 2,
-        lambda: cluster.tell(chance.choice(parts[3:]), Leave()): 0.2,
-    }
-    submit()
-    for action in chance.choices(list(actions), list(actions.values()), k=400):
-        action()
+    def calm(self):
+        """Mends the hardware and undoes what operators did. Quarantines have to end by themselves."""
+        cluster = self.cluster
+        cluster.eager = True
+        cluster.settle()
+        for node, machine in cluster.machines.items():
+            machine.cards.faults, machine.cards.broken_images = {}, set()
+            if cluster.parts[f"worker:{node}"].core._leaving:
+                cluster.restart(f"worker:{node}")
+            cluster.tell("inventory", WorkerHeard(node=node))
+            cluster.advance(5)
+        for _ in range(8):
+            for device, region in self.regions():
+                for action, needed in (("unpin", region.pinned), ("resume", region.state == "drained")):
+                    if needed:
+                        cluster.change_regions(action, f"{device.node}/{device.name}/{region.index}")
+            for node in cluster.machines:
+                cluster.check_health(node)
+            cluster.advance(10_000)
+            for job in cluster.views.page(ListJobs(state="held")).jobs:
+                cluster.change("release", job.id)
+
+    def regions(self):
+        return [(device, region) for device in self.cluster.devices() for region in device.regions]
 
 
-def calm(cluster):
-    cluster.eager = True
-    cluster.settle()
-    for node in cluster.machines:
-        if cluster.parts[f"worker:{node}"].core._leaving:
-            cluster.restart(f"worker:{node}")
-        cluster.tell("inventory", WorkerHeard(node=node))
-    cluster.advance(10_000)
-    while held := cluster.views.page(ListJobs(state="held")).jobs:
-        cluster.change("release", held[0].id.partition(".")[0])
-        cluster.advance(10_000)
+def weather(seed):
+    storm = Storm(seed)
+    storm.rage()
+    storm.calm()
 
-
-@pytest.mark.parametrize("seed", range(60))
-def test_every_job_ends_and_nothing_is_left_allocated(seed):
-    chance = random.Random(seed)
-    cluster = build(chance)
-    storm(cluster, chance)
-    calm(cluster)
-
+    cluster = storm.cluster
     jobs = cluster.views.page(ListJobs(limit=1000)).jobs
-    assert [(job.id, job.reason) for job in jobs if job.state in ("pending", "running", "held")] == []
-    assert max(Counter((run.job, run.attempt) for run in cluster.executions).values()) == 1
+    unfinished = [(job.id, job.reason) for job in jobs if job.state in ("pending", "running", "held")]
+    assert not unfinished, "a job waits for ever"
+    assert max(Counter((run.job, run.attempt) for run in cluster.executions).values(), default=1) == 1
     recorded = {(job.id, attempt.number) for job in jobs for attempt in job.attempts}
     assert {(run.job, run.attempt) for run in cluster.executions} <= recorded
-    assert {region.state for device in cluster.devices() for region in device.regions} <= {"ready", "blank"}
+    for device, region in storm.regions():
+        assert region.state in ("ready", "blank"), "a region stays out of service"
+        content = cluster.machines[device.node].cards.content[device.name, region.index]
+        assert region.image in (None, content and content.name), "the inventory differs from the hardware"
     assert set(cluster.parts["scheduler"].stored) == {"counters", "images", "nodes", "receipts"}
     assert not cluster.parts["inventory"].core.allocations
-    assert not cluster.parts["accelerator"].core.demands
+    assert not {"demands", "loads", "orders", "preparations", "allocations"} & set(cluster.parts["accelerator"].stored)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_job_ends_and_nothing_is_left_allocated(seed):
+    weather(seed)
+
+
+def ignoring_jobs(method):
+    return lambda devices, request, held, leaving: method(devices, request, [], leaving)
+
+
+def forgetting_instances(method):
+    def add(ledger, allocation):
+        method(ledger, allocation)
+        for instances in ledger.taken.values():
+            instances.clear()
+
+    return add
+
+
+def never_resetting(method):
+    return lambda devices, allocation, reset: method(devices, allocation, False)
+
+
+def trusting_the_job(method):
+    return lambda devices, notice: method(
+        devices, notice.model_copy(update={"image": devices._chores[str(notice.region)].inspection.expected})
+    )
+
+
+def keeping_the_last_lock(method):
+    return lambda loader, load: method(loader, load) if loader._demands else None
+
+
+def always(answer):
+    return lambda method: lambda *arguments: answer
+
+
+SABOTAGE = {
+    "under a running job": [(Ledger, "is_idle", always(True)), (Devices, "load", ignoring_jobs)],
+    "an instance that is in use": [(Ledger, "add", forgetting_instances)],
+    "another job left behind": [(Devices, "take_back", never_resetting)],
+    "on the wrong image": [(WholeRegion, "is_prepared", always(True))],
+    "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_rescue", always(None))],
+    "a region stays out of service": [(Loader, "_unlock", keeping_the_last_lock)],
+    "differs from the hardware": [(Devices, "inspected", trusting_the_job), (Devices, "region_checked", always(None))],
+}
+
+
+@pytest.mark.parametrize("complaint", SABOTAGE)
+def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
+    for owner, name, spoil in SABOTAGE[complaint]:
+        monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    complaints = []
+    for seed in range(200):
+        try:
+            weather(seed)
+        except AssertionError as error:
+            if complaint in str(error):
+                return
+            complaints.append(str(error))
+    pytest.fail(f"no storm noticed; they said: {complaints}")

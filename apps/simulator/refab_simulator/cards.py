@@ -51,12 +51,9 @@ class Cards:
         return map_regions(self._node, lambda device, region: found((device, region.index)))
 
     def check(self, believed: Node) -> None:
-        """A round of health checks."""
         for device, region in regions_of(believed):
-            key, where = (
-                (device.name, region.index),
-                RegionId(node=believed.name, device=device.name, index=region.index),
-            )
+            key = (device.name, region.index)
+            where = RegionId(node=believed.name, device=device.name, index=region.index)
             found = region.image if self.content[key] == region.image else None
             fault = self.faults.get(key)
             self._tell(effects.RegionChecked(region=where, generation=region.generation, image=found, fault=fault))

@@ -162,6 +162,11 @@ class MemoryCluster(Bus):
             self.machines[node].cards.interrupt()
             self.tell(name, self.machines[node].probe(), first=True)
 
+    def check_health(self, node: str) -> None:
+        """One round of the checks that a live worker makes by the clock."""
+        self.machines[node].cards.check(cast(WorkerCore, self.parts[f"worker:{node}"].core).node)
+        self._follow()
+
     # Users
 
     def submit(self, runtime: float | None = None, exit_code: int = 0, owner: str = "user", **spec: Any) -> str:
