@@ -83,6 +83,7 @@ class Simulation:
             cluster.add_image(image.name, image.functions, image.type)
         spare_cpus = _spare([millis(job.cpus) for job in self._jobs], [millis(node.cpus or 0) for node in nodes])
         spare_bytes = _spare([job.memory for job in self._jobs], [node.memory or 0 for node in nodes])
+        cluster.eager = False  # The services take all the nodes in one step.
         for node in nodes:
             cluster.add_node(
                 node.name,
@@ -90,8 +91,12 @@ class Simulation:
                 memory=f"{(node.memory or 0) + spare_bytes}b",
                 gpus=[group.model for group in node.gpus or () for _ in range(group.count)],
                 devices=node.devices,
-                labels=dict.fromkeys(node.traits, "") | node.labels,
+                labels=node.labels,
+                traits=node.traits,
+                taints=node.taints,
             )
+        cluster.settle()
+        cluster.eager = True
 
     def submit(self, job: WorkloadJob, behaviour: Behaviour) -> str | None:
         """Returns the scheduler's id for it, unless the policy refuses it."""
@@ -132,7 +137,7 @@ def _spec(job: WorkloadJob) -> JobSpec:
         memory_bytes=job.memory or 1,
         gpus=job.gpus,
         gpu_model=job.gpu_model,
-        functions={job.function: 1} if job.function else {},
+        functions={job.function: job.instances} if job.function else {},
         estimate=job.estimate,
         time_limit=job.time_limit,
         priority=job.priority,

@@ -40,10 +40,10 @@ def read_swf(path: Path, lines: list[str]) -> Workload:
             except BadInput as error:
                 raise error_at(path, number, str(error)) from None
     has_limits = any(record.limit > 0 for _, record in records)
-    skipped: Counter[str] = Counter()
+    lines_of, skipped = Counter(record.id for _, record in records), Counter[str]()
 
     def read(record: _Record) -> WorkloadJob | None:
-        if flaw := _flaw(record, processors, has_limits):
+        if flaw := _flaw(record, processors, has_limits, lines_of[record.id]):
             skipped[flaw] += 1
             return None
         job = WorkloadJob(
@@ -56,10 +56,7 @@ def read_swf(path: Path, lines: list[str]) -> Workload:
         )
         return job.model_copy(update={"memory": 0})
 
-    if not (jobs := read_records(path, records, read, "id")):
-        causes = "".join(f", only {count} with {cause}" for cause, count in skipped.items())
-        raise error_at(path, 1, f"there are no jobs to simulate{causes}; check that this is a whole SWF log")
-    return Workload(jobs, processors, dict(skipped))
+    return Workload(read_records(path, records, read, "id"), processors, skipped)
 
 
 def _processors(path: Path, lines: list[str]) -> int | None:
@@ -85,10 +82,10 @@ def _record(fields: list[str]) -> _Record:
     return _Record(fields[0], number(2), number(4), number(5), number(8), number(9), number(11), fields[11])
 
 
-def _flaw(record: _Record, processors: int | None, has_limits: bool) -> str | None:
+def _flaw(record: _Record, processors: int | None, has_limits: bool, lines: int) -> str | None:
     size = max(record.allocated, record.requested)
     flaws = {
-        "only a part of a job": record.status in _PARTIAL_STATUSES,
+        "only a part of a job": lines > 1 and record.status in _PARTIAL_STATUSES,
         "more processors than the machine": processors and size > processors,
         "no processors": size <= 0,
         "no run time": record.runtime <= 0,

@@ -5,7 +5,7 @@ from pathlib import Path
 from refab_common.contracts.cluster import ClusterConfig, NodeConfig
 from refab_common.errors import BadInput
 from refab_common.units import MIB
-from refab_jobfiles import alibaba, swf
+from refab_jobfiles import alibaba, event_export, swf
 from refab_jobfiles.cluster import read_cluster
 from refab_jobfiles.source import error_at, read_source
 from refab_jobfiles.workload import Workload, read_json_lines
@@ -14,15 +14,24 @@ _LARGEST_TRACE = 256 * MIB
 
 
 def read_workload(path: Path) -> Workload:
-    lines = read_source(path, _LARGEST_TRACE).split("\n")
+    workload = _read_any(path, read_source(path, _LARGEST_TRACE).split("\n"))
+    if not workload.jobs:
+        causes = "".join(f", only {count} with {cause}" for cause, count in workload.skipped.items())
+        raise error_at(path, 1, f"there are no jobs to simulate{causes}; check that the file is whole")
+    return workload
+
+
+def _read_any(path: Path, lines: list[str]) -> Workload:
     number, first = next(((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    if event_export.is_export(first):
+        return event_export.read_export(path, lines)
     if not first or first.startswith(("{", "[")):
         return read_json_lines(path, lines)
     if header := alibaba.find_header(lines):
         return alibaba.read_pods(path, lines, header)
     if swf.is_swf(first):
         return swf.read_swf(path, lines)
-    raise error_at(path, number, "this is no list of jobs; give JSON Lines, an SWF log or an Alibaba pod list")
+    raise error_at(path, number, "this is not JSON Lines, an SWF log, an Alibaba pod list or an event export")
 
 
 def read_simulated_cluster(path: Path | None, workload: Workload) -> ClusterConfig:

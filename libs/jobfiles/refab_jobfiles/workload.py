@@ -38,6 +38,7 @@ class WorkloadJob(UserModel):
     gpus: Amount = 0
     gpu_model: Text | None = Field(default=None, min_length=1, max_length=128)
     function: Name | None = None
+    instances: int = Field(default=1, ge=1, le=1024)
     owner: Annotated[Text, Field(min_length=1, max_length=128)] = "user"
     priority: int = Field(default=0, ge=-(10**9), le=10**9)
     gang: int | None = Field(default=None, ge=1, le=1024)

@@ -22,7 +22,7 @@ _MOST_LISTED = 20
 
 @app.command()
 def simulate(
-    jobs: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines, an SWF log or an Alibaba pod list.")],
+    jobs: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines, SWF, Alibaba pods or an event export.")],
     cluster: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A cluster file or an Alibaba node list. An SWF log needs none.")
     ] = None,
@@ -60,9 +60,8 @@ def simulate(
         raise BadInput("--schedule holds one run; give it one policy and one seed")
     inputs = [jobs, *filter(None, [cluster]), *map(Path, policy or ())]
     _check_outputs({"--schedule": schedule, "--report": report}, inputs)
-    notes = [f"left out {count} with {cause}" for cause, count in workload.skipped.items()]
-    if notes:
-        notice(f"{jobs}: {len(workload.jobs)} jobs; {', '.join(notes)}")
+    if left_out := ", ".join(f"{count} with {cause}" for cause, count in workload.skipped.items()):
+        notice(f"{jobs}: {len(workload.jobs)} jobs; left out {left_out}")
 
     gc.set_threshold(100_000)  # Nearly all that a simulation keeps lives to its end, so collecting is wasted.
     progress = notice if sys.stderr.isatty() and (len(policies) > 1 or seeds) else None
@@ -73,7 +72,7 @@ def simulate(
     if report:
         from refab_simulator.report.page import render_report
 
-        report.write_text(render_report(jobs.name, trials, notes), encoding="utf-8", errors="replace")
+        report.write_text(render_report(jobs.name, trials, left_out), encoding="utf-8", errors="replace")
     (_print_json if json else _print_tables)(trials)
     if not fill and any(trial.histories[0].stuck for trial in trials):
         raise typer.Exit(1)

@@ -1,0 +1,58 @@
+"""Histories, boiled down to what a chart can hold."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from refab_jobfiles.workload import WorkloadJob
+
+_MOST_CLASSES = 7
+
+Stretch = tuple[float, float, float]
+"""A start, an end, and an amount that was held in between."""
+
+
+class Period(NamedTuple):
+    start: float
+    end: float
+
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
+    def means(self, stretches: Iterable[Stretch], slices: int) -> list[float]:
+        """The mean amount that was held in each of so many equal slices."""
+        starts, ends, amounts = np.array([*stretches, (*self, 0)], dtype=float).T
+        times = np.concatenate([starts, ends]) - self.start
+        order = np.argsort(times)
+        held = np.cumsum(np.concatenate([amounts, -amounts])[order])
+        area = np.concatenate([[0], np.cumsum(held[:-1] * np.diff(times[order]))])
+        edges = np.linspace(0, self.length, slices + 1)
+        return [max(0.0, float(mean)) for mean in np.diff(np.interp(edges, times[order], area)) * slices / self.length]
+
+
+class SizeClasses:
+    """Jobs by how many GPUs they ask for or, if none does, CPUs."""
+
+    def __init__(self, jobs: Sequence[WorkloadJob]) -> None:
+        self._resource = "gpus" if any(job.gpus for job in jobs) else "cpus"
+        self.title = f"{self._resource[:3].upper()}s asked for, at most"
+        sizes = sorted(set(map(self._size, jobs)))
+        if len(sizes) > _MOST_CLASSES:
+            powers = sorted({size and min(sizes[-1], 2 ** math.ceil(math.log2(max(size, 0.5)))) for size in sizes})
+            sizes = powers[:: -math.ceil(len(powers) / (_MOST_CLASSES + 1))][::-1]
+        self._bounds, self.names = sizes, [f"{size:g}" for size in sizes]
+
+    def _size(self, job: WorkloadJob) -> float:
+        return float(getattr(job, self._resource) * (job.gang or 1))
+
+    def means(self, values: Iterable[tuple[WorkloadJob, float]]) -> dict[str, float]:
+        grouped = defaultdict(list)
+        for job, value in values:
+            grouped[self.names[bisect.bisect_left(self._bounds, self._size(job))]].append(value)
+        return {name: fmean(group) for name, group in grouped.items()}
