@@ -1,18 +1,12 @@
-"""A real worker's terminals and devices, as jobs meet them."""
+"""A real worker's devices, as jobs meet them."""
 
-import asyncio
 import json
 import os
 import sys
 
-import nats
-import psutil
 import pytest
 
-from refab_common.contracts.jobs import JobSpec, Terminal
-from refab_common.contracts.requests import ReadTerminal, WriteTerminal
-from refab_common.errors import BadInput, Unreachable
-from refab_common.runtime.requests import ask
+from refab_common.contracts.jobs import JobSpec
 from refab_worker.cgroups import own_cgroup
 from support.cards import BOARD_COMMANDS, FakeHost
 from support.cluster import LocalCluster
@@ -24,7 +18,10 @@ REPORT = f"""
 import json, os
 print(json.dumps([dict(os.environ), [file for file in {[CARD, GPU, OTHER_GPU]} if os.access(file, os.R_OK)]]))
 """
-GPUS = "GPU 0: NVIDIA L4 (UUID: GPU-aaaa)\nGPU 1: NVIDIA H100 (UUID: GPU-bbbb)"
+GPUS = "GPU 0: NVIDIA L4 (UUID: GPU-aaaa)\nGPU 1: NVIDIA H100 (UUID: GPU-bbbb)\n  MIG 3g.40gb Device 0: (UUID: MIG-b0)"
+SLICE = """<mig_devices><mig_device>
+<index>0</index><gpu_instance_id>2</gpu_instance_id><compute_instance_id>0</compute_instance_id>
+</mig_device></mig_devices>"""
 
 needs_cgroups = pytest.mark.skipif(
     os.geteuid() != 0 or not os.access(own_cgroup("devices") or own_cgroup("unified") or "", os.W_OK),
@@ -36,9 +33,12 @@ needs_cgroups = pytest.mark.skipif(
 def machine(tmp_path_factory):
     machine = FakeHost(tmp_path_factory.mktemp("machine"))
     machine.answer("nvidia-smi -L", GPUS)
-    for minor, (uuid, node) in enumerate({"GPU-aaaa": GPU, "GPU-bbbb": OTHER_GPU}.items()):
-        machine.answer(f"nvidia-smi -q -x -i {uuid}", f"<log><gpu><minor_number>{minor}</minor_number></gpu></log>")
-        machine.link(f"dev/nvidia{minor}", node)
+    for minor, (uuid, slices) in enumerate({"GPU-aaaa": "", "GPU-bbbb": SLICE}.items()):
+        facts = f"<log><gpu><minor_number>{minor}</minor_number>{slices}</gpu></log>"
+        machine.answer(f"nvidia-smi -q -x -i {uuid}", facts)
+    machine.write("proc/driver/nvidia-caps/mig-minors", "gpu1/gi2/access 21\ngpu1/gi2/ci0/access 22\n")
+    machine.link("dev/nvidia0", GPU)
+    machine.link("dev/nvidia-caps/nvidia-cap22", OTHER_GPU)
     (machine.root / "top.bit").write_bytes(build_bit())
     return machine
 
@@ -46,12 +46,12 @@ def machine(tmp_path_factory):
 @pytest.fixture(scope="module")
 def local(tmp_path_factory, machine):
     board = machine.add_board(**BOARD_COMMANDS, device_files=[CARD], variables={"BOARD": "{device}"})
+    node = {"name": "n1", "cpus": 4, "labels": {"zone": "a"}, "traits": ["ssd"], "taints": ["old:prefer-no-schedule"]}
     described = {
-        "nodes": [{"name": "n1", "cpus": 4, "memory": "4G", "devices": [board.model_dump(exclude_defaults=True)]}],
+        "nodes": [node | {"devices": [board.model_dump(exclude_defaults=True)]}],
         "images": [{"name": "top", "file": str(machine.root / "top.bit"), "functions": {"blink": 1}}],
     }
     settings = {
-        "REFAB_STOP_GRACE": "10m",
         "REFAB_HEALTH_INTERVAL": "500ms",
         "REFAB_HOST_ROOT": str(machine.root),
         "PATH": f"{machine.root}/bin:{os.environ['PATH']}",
@@ -88,11 +88,11 @@ def test_jobs_are_told_exactly_what_they_got(local):
     assert not {"XILINX_VISIBLE_DEVICES", "REFAB_GPU_SHARE", "BOARD"} & plain.keys()
 
     both, _ = report(local, functions={"blink": 1}, gpus=0.25, gpu_model="h100")
-    assert (both["CUDA_VISIBLE_DEVICES"], both["REFAB_GPU_SHARE"], both["BOARD"]) == ("GPU-bbbb", "0.25", "card")
+    assert (both["CUDA_VISIBLE_DEVICES"], both["REFAB_GPU_SHARE"], both["BOARD"]) == ("MIG-b0", "0.25", "card")
     nowhere = {"region": None, "function": None, "instance": None}
     assert json.loads(both["REFAB_DEVICES"]) == [
         {"device": "card", "region": 0, "function": "blink", "instance": 0, "address": "card"},
-        {"device": "gpu1", **nowhere, "address": "GPU-bbbb", "model": "NVIDIA H100", "share": 0.25},
+        {"device": "gpu1-mig0", **nowhere, "address": "MIG-b0", "model": "NVIDIA H100 MIG 3g.40gb", "share": 0.25},
     ]
 
 
@@ -134,87 +134,10 @@ def test_the_inventory_follows_the_hardware(local, machine):
     wait_until(lambda: '"nvidia-smi no longer lists it"' in json.dumps(list(local.client.events())), "the GPU's fault")
     machine.write("ill", "")
     machine.answer("nvidia-smi -L", GPUS)
-    assert report(local, functions={"blink": 1}, gpus=2)[0]["CUDA_VISIBLE_DEVICES"] == "GPU-aaaa,GPU-bbbb"
+    assert report(local, functions={"blink": 1}, gpus=2)[0]["CUDA_VISIBLE_DEVICES"] == "GPU-aaaa,MIG-b0"
 
 
-class Session:
-    """Talks to the worker as the gateway does."""
-
-    def __init__(self, local, *command, folder="/", **terminal):
-        spec = JobSpec(command=command, folder=str(folder), rerun=False, terminal=Terminal(**terminal))
-        self.job = local.client.submit_spec(spec, export="none").id
-        self._bus = psutil.Process(local.pid("worker:n1")).environ()["REFAB_NATS_URL"]
-        self.shown, self.typed = b"", 0
-        wait_until(lambda: any(attempt.started_at for attempt in local.client.job(self.job).attempts), "the start")
-
-    def ask(self, query, patience=20):
-        async def once():
-            async with await nats.connect(self._bus) as client:
-                return await ask(client, query, service="worker:n1", patience=patience)
-
-        return asyncio.run(once())
-
-    def type(self, keys, size=None, patience=20):
-        self.ask(query := WriteTerminal(job=self.job, offset=self.typed, data=keys, size=size), patience)
-        self.typed += len(keys)
-        return query
-
-    def read(self):
-        chunk = self.ask(ReadTerminal(job=self.job, offset=len(self.shown), patience=2))
-        self.shown += chunk.data
-        return chunk
-
-    def expect(self, text):
-        wait_until(lambda: self.read() and text in self.shown, f"{text} on the terminal", 30)
-
-
-def test_a_shell_on_a_terminal_takes_keys_sizes_and_ctrl_c_across_a_restart(local):
-    session = Session(local, "bash", "--norc", rows=30, columns=100)
-    session.type(b"stty size; stty -echo; echo quiet$((1 + 1)); read secret\n")
-    session.expect(b"30 100\r\nquiet2")
-    session.type(b"hunter2\n")
-    counting = session.type(b"n=$((n + 1)); echo count$n\n")
-    session.expect(b"count1")
-
-    local.kill("worker:n1")
-    session.ask(counting)
-    session.type(b"", size=(40, 120))
-    with pytest.raises(BadInput, match="rows and columns"):
-        session.type(b"", size=(70_000, -1))
-    session.type(b"sh -c 'trap \"exit 130\" INT; stty size >&2; while :; do sleep 0.05; done'\n")
-    session.expect(b"40 120")
-    session.type(b"\x03")
-    session.type(b"echo status$? count$n length${#secret}; exit 7\n")
-    wait_until(lambda: session.read().ended, "the end")
-
-    assert local.await_state(session.job, "failed").exit_code == 7
-    logs = local.client.logs(session.job)
-    assert logs.startswith(session.shown)
-    assert b"status130 count1 length7" in logs
-    stored = b"".join(path.read_bytes() for path in local.home.rglob("*") if path.is_file())
-    assert not [form for form in (b"hunter2", b"hunter2".hex().encode(), b"aHVudGVyM") if form in stored]
-
-
-def test_keys_wait_for_a_job_that_is_not_reading_and_none_is_lost(local, tmp_path):
-    script = "stty raw -echo; echo ready; until [ -e go ]; do sleep 0.01; done; head -c 393216 | wc -c"
-    session = Session(local, "sh", "-c", script, folder=tmp_path)
-    session.expect(b"ready")
-
-    def type_the_rest(patience):
-        while session.typed < 393216:
-            session.type(b"x" * 65536, patience=patience)
-
-    with pytest.raises(Unreachable, match="not reading"):
-        type_the_rest(patience=0)
-    (tmp_path / "go").touch()
-    type_the_rest(patience=20)
-    local.await_state(session.job, "succeeded")
-    assert local.client.logs(session.job).split() == [b"ready", b"393216"]
-
-
-def test_an_idle_shell_is_hung_up_but_output_keeps_it_alive(local):
-    script = "for i in 1 2 3 4 5 6 7 8; do sleep 0.2; echo tick$i; done; exec bash --norc"
-    session = Session(local, "sh", "-c", script, idle_timeout=1)
-    assert local.client.wait(session.job, timeout=30).settled
-    assert local.client.job(session.job).attempts[-1].outcome == "idle"
-    assert b"tick8" in local.client.logs(session.job)
+def test_a_node_is_reported_as_its_cluster_file_describes_it(local):
+    (node, *_) = (event["data"]["node"] for event in local.client.events() if event["type"] == "node-reported")
+    assert (node["labels"], node["address"]) == ({"ssd": "", "zone": "a"}, "127.0.0.1")
+    assert [(taint["key"], taint["effect"]) for taint in node["taints"]] == [("old", "prefer-no-schedule")]

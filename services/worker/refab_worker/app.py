@@ -76,7 +76,7 @@ class Worker(Service[WorkerCore]):
             effects.Recall: self._shifts.recall,
             effects.EndShift: self._shifts.end,
             effects.ForgetShift: self._shifts.forget,
-            effects.LoadImage: lambda effect: self.tasks.create_task(self._upkeep.load(effect)),
+            effects.LoadImage: lambda effect: self.tasks.create_task(self._load(effect)),
             effects.InspectRegion: self._inspect,
             effects.Quit: self._quit,
         }
@@ -190,6 +190,13 @@ class Worker(Service[WorkerCore]):
         return Done()
 
     # Devices
+
+    async def _load(self, effect: effects.LoadImage) -> None:
+        await self._upkeep.load(effect)
+        if effect.reset:  # It may have mended a fault, which would otherwise stand until the next health check.
+            async with self.committed:
+                await self.committed.wait_for(lambda: str(effect.region) not in self.core.loads)
+            await self._upkeep.check((effect.region.device, effect.region.index))
 
     def _inspect(self, effect: effects.InspectRegion) -> None:
         if self._probed:  # Otherwise the core asks again when it has the probe.

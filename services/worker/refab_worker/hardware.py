@@ -36,6 +36,7 @@ class Hardware:
         self.gpus = {gpu.name: gpu for gpu in nvidia.resolve_gpus(config)}
         self.files: dict[RegionKey | str, list[Path]] = {}
         """The nodes under /dev of each region and GPU, as last seen."""
+        self._logged_faults: dict[str, str] = {}
 
     def probe(self, worker: str, known: Node | None, used: Collection[RegionKey], busy: Collection[RegionKey]) -> Node:
         """Regions are read back: what the worker remembers may have gone while it was away.
@@ -128,6 +129,9 @@ class Hardware:
                 self.files[name] = nvidia.gpu_device_files(self.gpus[name])
             except DeviceError as error:
                 faults[name] = str(error)
+        for name, fault in sorted(faults.items() - self._logged_faults.items()):
+            log.warning("%s is unhealthy: %s", name, fault)
+        self._logged_faults = faults
         return faults
 
     def note_files(self, key: RegionKey) -> None:
