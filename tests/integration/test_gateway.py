@@ -175,7 +175,7 @@ def test_named_image_comes_from_the_catalogue_whatever_the_spec_says(stage: Stag
         stage.client.submit(["true"], image="fitler")
     with pytest.raises(BadInput, match="fits emu, not u250"):
         stage.client.submit(["true"], image="filter", device_type="u250")
-    stage.quarantined["filter"] = Reason(code="quarantined", message="it failed on two regions")
+    stage.quarantined["filter"] = Reason(code="quarantined", message="filter is quarantined: it failed on two regions")
     with pytest.raises(Refused, match="two regions; `refab images resume filter`"):
         stage.client.submit(["true"], image="filter")
 

@@ -28,7 +28,7 @@ async def with_image(backend: Backend, spec: JobSpec, choice: object) -> JobSpec
         image = await _from_upload(backend, known, parse(OwnFile, choice), spec.device_type)
     if reason := known.quarantined.get(image.key):
         advice = f"`refab images resume {image.name}` lets it be loaded again"
-        raise Refused(f"the image {image.name} is quarantined: {reason.message}; {advice}")
+        raise Refused(f"{reason.message}; {advice}")
     spec = parse(JobSpec, dict(spec) | {"image": image})
     if image.owner:
         await backend.ask(AddImage(image=image))

@@ -39,7 +39,7 @@ def devices(context: typer.Context, json: JsonFlag = False) -> None:
         print_table(columns, rows, wrap=["REGION", "TYPE", "IMAGE", "FUNCTIONS USED"])
         # Reasons are sentences, which would crush the table.
         if reasons := [
-            f"{device.node}/{device.name}/{region.index} is {region.state}: {escaped(region.reason)}"
+            _sentence(f"{device.node}/{device.name}/{region.index}", region.state, escaped(region.reason))
             for device in found
             for region in device.regions
             if region.reason
@@ -47,3 +47,7 @@ def devices(context: typer.Context, json: JsonFlag = False) -> None:
             say("\n" + "\n".join(reasons))
     else:
         notice("No devices. A cluster file gives a node its devices: `refab up --cluster FILE`.")
+
+
+def _sentence(region: str, state: str, reason: str) -> str:
+    return reason if reason.startswith(f"{region} ") else f"{region} is {state}: {reason}"

@@ -77,7 +77,7 @@ def list_images(json: JsonFlag = False) -> None:
         _print_images(found)
         for image in found:
             if image.quarantined:
-                say(f"\n{image.name} is quarantined: {escaped(image.quarantined.message)}")
+                say(f"\n{escaped(image.quarantined.message)}; `refab images resume {image.name}` lifts that")
     else:
         notice("No images. Add one with `refab images add FILE`.")
 
