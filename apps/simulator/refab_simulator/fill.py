@@ -115,7 +115,7 @@ def summarise_fills(histories: Mapping[int | None, History]) -> FillSummary:
 
 def _figures(seed: int | None, history: History) -> FillRun:
     jobs, started = history.jobs, len({run.job for run in history.runs})
-    curve = allocation_by_demand(history)
+    curve, running = allocation_by_demand(history), [jobs[run.job] for run in history.runs if run.end is None]
 
     def percent(amount: float, capacity: float) -> float | None:
         return round(100 * amount / capacity, 6) if capacity else None
@@ -127,6 +127,6 @@ def _figures(seed: int | None, history: History) -> FillRun:
         dropped=len(jobs) - started,
         gpu_demand=percent(sum(map(_gpu_millis, jobs.values())), history.gpus * WHOLE),
         gpu_allocation=round(curve[max(curve)], 6) if curve else None,
-        final_gpu_allocation=percent(sum(jobs[run.job].gpus for run in history.runs), history.gpus),
-        cpu_allocation=percent(sum(jobs[run.job].cpus for run in history.runs), history.cpus),
+        final_gpu_allocation=percent(sum(job.gpus for job in running), history.gpus),
+        cpu_allocation=percent(sum(job.cpus for job in running), history.cpus),
     )

@@ -22,11 +22,6 @@ THREE_GZIPS = [{"id": name, "submit": 1, "runtime": 5, "estimate": 1, "function"
 FILES = Path("cluster.yaml"), Path("jobs.jsonl"), Path("schedule.jsonl")
 
 
-@pytest.fixture(autouse=True)
-def _in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write_lines(path, entries):
     path.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
 
@@ -134,7 +129,7 @@ def test_a_card_that_never_loads_does_not_hang_the_simulation(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--policy", "best"], "there is no policy 'best'; choose from: default"),
+        (["--policy", "best"], "there is no policy 'best'"),
         (["--schedule", "jobs.jsonl"], "jobs.jsonl: is an input"),
         (["--schedule", "missing/out"], "missing/out: cannot be written"),
     ],

@@ -58,7 +58,8 @@ def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...])
         if (count := header.columns.count(column)) != 1:
             cause = f"the column {column} is {'given twice' if count else 'missing'}"
             raise error_at(path, header.line, f"{cause}; this list needs {', '.join(needed)}")
-    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    below = (line + "\n" for line in lines[header.line :])
+    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     width, empty = max(at for at, column in enumerate(header.columns, 1) if column), True
     try:
         for cells in reader:
@@ -67,6 +68,8 @@ def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...])
                 continue
             if len(cells) < width or any(cells[width:]):
                 raise error_at(path, number, f"this row has {len(cells)} cells, and the header has {width}; mend it")
+            if re.fullmatch(r"(grand )?(totals?|sum):?", cells[header.columns.index(needed[0])], re.IGNORECASE):
+                raise error_at(path, number, "this row is a total of the others; remove it")
             empty = False
             yield number, dict(zip(header.columns, cells, strict=False))
     except csv.Error as error:
@@ -77,10 +80,19 @@ def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...])
 
 def _whole(row: Row, column: str, most: int = 10**9) -> int:
     # `12.000` may be twelve thousand, so only one or two zeros pass as decimals.
-    match = re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", row[column])
+    match = re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", _without_exponent(row[column]))
     if not match or int(match[1]) > most:
         raise BadInput(f"{column} must be a whole number from 0 to {most}, in plain digits, not {row[column]!r}")
     return int(match[1])
+
+
+def _without_exponent(text: str) -> str:
+    """`1.2000E+04` is 12000. `1.2E+04` stays as it is, since a spreadsheet may have rounded digits away."""
+    if match := re.fullmatch(r"([0-9])\.([0-9]+)[eE]\+?([0-9]{1,2})", text):
+        decimals, power = match[2], int(match[3])
+        if len(decimals) >= power and not decimals[power:].strip("0"):
+            return match[1] + decimals[:power]
+    return text
 
 
 def _node(row: Row) -> NodeConfig:
