@@ -226,9 +226,7 @@ def test_an_image_that_fails_where_others_load_is_quarantined_until_resumed(lab)
 
 def test_by_default_a_load_comes_before_the_allocation_and_with_place_first_after(lab, place_first):
     lab.refab("devices", "program", "n1/pair", "zip")
-    wait_until(
-        lambda: {(one.image, one.state) for one in regions(lab, "pair")} == {("zip", "ready")}, "sha256 to be replaced"
-    )
+    wait_until(lambda: {(one.image, one.state) for one in regions(lab, "pair")} == {("zip", "ready")}, "both loads")
     turns = {}
     for flow, cluster in {"rebuild": lab, "place-first": place_first}.items():
         job = cluster.client.submit(USE, function="sha256").id

@@ -27,9 +27,13 @@ nodes:
   - name: n1
     cpus: 2
     memory: 1500k
+    traits: avx512
+    taints: [old=yes, {key: slow, effect: no-execute, after: 0.01ms}]
+    address: 127.0.0.1
     devices: [{name: fpga0, driver: emulated, type: emu, loaded: zip, load_time: 0.01ms}]
 images:
   - {name: zip, type: emu, functions: {gzip: 2}, file: zip.bin}
+policy: {plugins: {preemption: {after: 0s}}}
 """
 
 
@@ -64,7 +68,7 @@ def test_the_saved_cluster_equals_the_original_and_outlasts_it(home: Path, clust
 
     saved = read_cluster(layout.cluster_file)
 
-    assert saved.nodes == original.nodes
+    assert (saved.nodes, saved.policy) == (original.nodes, original.policy)
     assert saved.images[0].file.read_bytes() == b"a bitstream"
 
 

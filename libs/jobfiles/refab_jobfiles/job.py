@@ -87,6 +87,7 @@ def read_job(path: Path, folder: Path) -> JobFile:
     """`folder` is the submitter's: the job runs there, or in the file's `folder`, which is relative to it."""
     file = YamlFile(path)
     keys = file.read(_JobKeys)
+    _check_selectors_are_whole(file)
     given = {field: getattr(keys, _KEY_OF_FIELD.get(field, field), None) for field in JobSpec.model_fields}
     if given.pop("image") and keys.function:
         raise file.error(("image",), "ask for functions, or for a whole region with an image, but not both")
@@ -102,6 +103,15 @@ def read_job(path: Path, folder: Path) -> JobFile:
         first = sorted(named, key=lambda key: cause.lower().index(_spoken(key)))[:1]
         raise error_at(path, file.line(tuple(first)), cause) from None
     return JobFile(spec=spec, env=keys.env, export=keys.export, image=keys.image, namespace=keys.namespace)
+
+
+def _check_selectors_are_whole(file: YamlFile) -> None:
+    """YAML reads `[zone=a,b]` as zone=a and the trait b, for which a job would wait in vain."""
+    for key in ("require", "prefer"):
+        for left, right in file.split_at_commas(key):
+            if "=" in left and not set(right) & set("=<>"):
+                advice = f'write "{left},{right}" in quotes for one, or put a space after the comma for two'
+                raise file.error((key,), f"{left},{right} could be one selector or two; {advice}")
 
 
 def _spoken(key: str) -> str:

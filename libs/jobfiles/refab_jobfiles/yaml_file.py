@@ -5,6 +5,7 @@ The model, not YAML, decides what a value means, so `no`, `010` and `1:30:00` re
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -43,6 +44,17 @@ class YamlFile:
 
     def error(self, at: Location, message: str) -> BadInput:
         return error_at(self.path, self.line(at), f"{format_location(at)}: {message}" if at else message)
+
+    def split_at_commas(self, key: str) -> list[tuple[str, str]]:
+        """The unquoted neighbours in a top-level `[a,b]` that only a bare comma parts, and so may be one value."""
+        assert isinstance(self._root, yaml.MappingNode)
+        _, node = self._entries(self._root, fold_case=True).get(key, (0, None))
+        return [
+            (left.value, right.value)
+            for left, right in pairwise(node.value if isinstance(node, yaml.SequenceNode) else ())
+            if all(isinstance(item, yaml.ScalarNode) and not item.style for item in (left, right))
+            and left.end_mark.index + 1 == right.start_mark.index
+        ]
 
     def _convert(self, node: yaml.Node, model: type[BaseModel] | None, at: Location) -> object:
         """Plain data. `model` describes this mapping, or the items of this list; without one, keys are the user's."""

@@ -76,6 +76,8 @@ def test_a_cluster_is_read_as_written(path: Path) -> None:
         ("emulated, type: emu, load_time: 200ms", "opae, regions: 2", 7, "can program 1 region"),
         ("emulated, type: emu, load_time: 200ms", "openfpgaloader", 7, "give `board` or `cable`"),
         ("memory: 16G", "discover: [xtr]", 4, "unknown driver 'xtr'"),
+        ("memory: 16G", "address: a,b", 4, "'a,b' is not one host name"),
+        ("memory: 16G", "taints: [old:NoSchedule]", 4, "'old:NoSchedule' is not a taint"),
         ("memory: 16G", "gpus: many", 4, "'many' is not a count"),
         ("filter.xclbin", "other.xclbin", 12, "site/other.xclbin: no such file"),
         ("filter.xclbin", "cut.xclbin", 12, "truncated: 500 bytes"),

@@ -89,6 +89,19 @@ def test_a_whole_region_is_asked_for_by_image_or_type(path: Path) -> None:
     assert (job.image, job.spec.device_type) == ("build/top.bin", "010")
 
 
+@pytest.mark.parametrize(
+    ("text", "selectors"),
+    [
+        ("zone=a,b", ("zone=a,b",)),
+        ('["zone=a,b"]', ("zone=a,b",)),
+        ("[zone=a, b]", ("b", "zone=a")),
+        ("[ssd,zone=a,glibc>=2]", ("glibc>=2", "ssd", "zone=a")),
+    ],
+)
+def test_ways_to_write_selectors(path: Path, text: str, selectors: tuple[str, ...]) -> None:
+    assert read(path, f"command: ls\nrequire: {text}").spec.require == selectors
+
+
 def test_variables_can_be_written_as_on_the_command_line(path: Path) -> None:
     assert read(path, "command: ls\nenv: [A=1, B=x=y]").env == {"A": "1", "B": "x=y"}
 
@@ -117,6 +130,11 @@ def test_variables_can_be_written_as_on_the_command_line(path: Path) -> None:
         ("command: ls\nimage: a\nfunction: b", "2: image: ask for functions, or"),
         ("command: ls\nfunction: b\ndevice_type: a", "2: ask for functions, or"),
         ("command: ls\ndevice-type: a", "2: unknown key 'device-type'; did you mean 'device_type'?"),
+        ("command: ls\nrequire: [ssd, zone=a,b]", "2: require: zone=a,b could be one selector or two"),
+        ("command: ls\nprefer: zone~a", "2: prefer: 'zone~a' is not a selector"),
+        ("command: ls\nattach: volume:x", "2: attach: 'volume:x' is not an attachment"),
+        ("command: ls\nnamespace: a b", "2: namespace: 'a b' is not a name"),
+        ("command: ls\ngang: 2\narray: 1-2", "2: a gang's members are numbered by rank"),
         ("command: ls\nterminal: {}", "2: unknown key 'terminal'"),
         ("command: ls\ntime: 1:30", "2: time: '1:30' is not a duration"),
         ("command: ls\narray: 9-1", "2: array: array range '9-1' must count upwards"),

@@ -37,9 +37,9 @@ def copy_into(home: Home, cluster: ClusterConfig) -> str:
     for node in fields.get("nodes", ()):
         if "memory" in node:
             node["memory"] = f"{node['memory']}B"  # A bare number would be read as MiB.
-        for device in node.get("devices", ()):
-            if "load_time" in device:
-                device["load_time"] = f"{device['load_time']:f}s"
+        for entry in (*node.get("devices", ()), *node.get("taints", ())):
+            # YAML would write a short duration with an exponent.
+            entry |= {key: f"{entry[key]:f}s" for key in ("load_time", "load_timeout", "after") if key in entry}
     for image in fields.get("images", ()):
         if "file" in image:
             image["file"] = str(_copy_image(home, Path(image["file"])).relative_to(home.cluster_file.parent))

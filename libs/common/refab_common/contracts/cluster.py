@@ -1,9 +1,10 @@
 """How an operator describes nodes and images."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel
 from refab_common.contracts.matching import Taints
@@ -60,6 +61,12 @@ def _gpu_groups(value: object) -> object:
     return [value] if isinstance(value, dict) else value
 
 
+def _host(address: str) -> str:
+    if not re.fullmatch(r"[\w.:%-]{1,255}", address, re.ASCII):
+        raise BadInput(f"{address!r} is not one host name or IP address")
+    return address
+
+
 class NodeConfig(UserModel):
     name: Name
     cpus: Amount | None = None
@@ -70,7 +77,7 @@ class NodeConfig(UserModel):
     traits: Names = ()
     """Labels with no value."""
     taints: Taints = ()
-    address: Text | None = None
+    address: Annotated[Text, AfterValidator(_host)] | None = None
     """Where the members of a gang reach it. Left out, it is the worker's host name."""
     devices: tuple[DeviceConfig, ...] = ()
     discover: Names = ()
