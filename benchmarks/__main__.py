@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
-from benchmarks.workloads import idle, million, scale, short_jobs
+from benchmarks.workloads import agreement, idle, million, scale, short_jobs
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -20,6 +20,7 @@ WORKLOADS = {
         scale.dispatcher,
         million.million,
         idle.idle,
+        agreement.agreement,
     )
 }
 

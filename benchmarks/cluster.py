@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -60,13 +60,16 @@ class Cluster:
         return [supervisor, *supervisor.children(recursive=True)]
 
 
-@contextmanager
-def local_cluster(cpus: float | None = None) -> Iterator[Cluster]:
+def local_cluster(cpus: float | None = None) -> AbstractContextManager[Cluster]:
     """One real worker that offers `cpus`, or else what this machine has."""
+    return cluster_of({"nodes": [{"name": "local"} | ({"cpus": cpus} if cpus else {})]})
+
+
+@contextmanager
+def cluster_of(cluster_file: object) -> Iterator[Cluster]:
     with TemporaryDirectory(prefix="refab-bench-") as folder:
         home = Path(folder)
-        node = {"name": "local"} | ({"cpus": cpus} if cpus else {})
-        (file := home / "given.yaml").write_text(json.dumps({"nodes": [node]}))
+        (file := home / "given.yaml").write_text(json.dumps(cluster_file))
         try:
             _refab(home, "up", "--detach", "--cluster", str(file))
             with Client(**json.loads(Home(home).client_settings.read_text())) as client:
