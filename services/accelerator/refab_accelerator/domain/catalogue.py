@@ -25,6 +25,10 @@ class Catalogue:
     def files(self) -> set[str | None]:
         return {image.file for image in (*self.shared.values(), *self._own.values())}
 
+    def is_outdated(self, image: Image | None) -> bool:
+        """Whether it has left the catalogue, or its name now stands for other content."""
+        return bool(image and not image.owner and self.shared.get(image.key) != image)
+
     def named(self, name: str, user: str) -> list[Image]:
         """A user may have brought several files of one name."""
         if image := self.shared.get(name):

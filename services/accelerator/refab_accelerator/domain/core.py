@@ -31,7 +31,7 @@ class AcceleratorCore(Core):
         self._fleet = Fleet(self)
         self._forecast = Forecast(self)
         self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
-        self._loader = Loader(self, self._fleet, self._quarantine, self.demands)
+        self._loader = Loader(self, self._fleet, self._catalogue, self._quarantine, self.demands)
 
     def reindex(self) -> None:
         self._catalogue.reindex()
@@ -82,6 +82,7 @@ class AcceleratorCore(Core):
     def add_image(self, command: AddImage) -> Image:
         if self._catalogue.add(command.image):
             self._quarantine.pardon_image(command.image.key)
+            self._loader.renew_orders(command.image)
         return command.image
 
     @handles
@@ -104,7 +105,8 @@ class AcceleratorCore(Core):
         return Images(images=tuple(images), quarantined=quarantined)
 
     def unused_files(self, digests: tuple[str, ...]) -> Files:
-        used = self._catalogue.files()
+        awaited = {demand.needs.image.file for demand in self.demands.values() if demand.needs.image}
+        used = self._catalogue.files() | self._loader.files() | awaited
         return Files(digests=tuple(digest for digest in digests if digest not in used))
 
     # Operators

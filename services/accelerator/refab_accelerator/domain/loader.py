@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.fleet import Fleet, Site
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
@@ -17,8 +18,11 @@ RETRY_SECONDS = 0.5
 
 
 class Loader:
-    def __init__(self, core: Core, fleet: Fleet, quarantine: Quarantine, demands: Records[Demand]) -> None:
+    def __init__(
+        self, core: Core, fleet: Fleet, catalogue: Catalogue, quarantine: Quarantine, demands: Records[Demand]
+    ) -> None:
         self._core, self._fleet, self._quarantine, self._demands = core, fleet, quarantine, demands
+        self._catalogue = catalogue
         self.loads = Records(core, "loads", Load)
         """Those under a lock, by region."""
         self._preparations = Records(core, "preparations", Load)
@@ -37,6 +41,16 @@ class Loader:
 
     def order(self, site: Site, image: Image | None) -> None:
         self._orders.put(site.name, Load(site.id, site.ledger.node.worker, image, group=site.name, ordered=True))
+
+    def renew_orders(self, image: Image) -> None:
+        """An operator's order is for the name, whatever it stands for when the region is free."""
+        for records in (self._orders, self.loads):
+            for key, load in records.items():
+                if load.ordered and load.stage != "sent" and load.image and load.image.key == image.key:
+                    records.put(key, load).image = image
+
+    def files(self) -> set[str | None]:
+        return {load.image.file for load in (*self.loads.values(), *self._preparations.values()) if load.image}
 
     def prepare(self, allocation: Allocation) -> None:
         if whole := allocation.whole:
@@ -64,7 +78,8 @@ class Loader:
     def _is_unwanted(self, load: Load) -> bool:
         region, quarantine = str(load.region), self._quarantine
         closed = not load.ordered and (quarantine.barred(region) or quarantine.is_pinned(region))
-        return bool(closed or (load.image and quarantine.of_image(load.image.key)))
+        outdated = not load.allocation and self._catalogue.is_outdated(load.image)
+        return bool(closed or outdated or (load.image and quarantine.of_image(load.image.key)))
 
     def _send(self, load: Load, generation: int) -> None:
         self._save(load).stage, load.at = "sent", self._core.now
@@ -139,7 +154,8 @@ class Loader:
             self._core.emit(events.ReprogramFailed(region=load.region, image=name, reason=reason))
         if load.failures % TRIES and not report.blames_image:
             return
-        if not report.refused:
+        # Jobs may still name what an operator has since replaced, and the new content is not to blame for it.
+        if not (report.refused or self._catalogue.is_outdated(load.image)):
             self._quarantine.failed(site, load.image, load.error, report.blames_image)
         # An abandoned job keeps away from the region for a while, which is no use if there is no other.
         if not (load.allocation and load.failures == TRIES and len(self._fleet.changeable(site.device.type)) == 1):

@@ -9,7 +9,7 @@ from refab_accelerator.domain.forecast import Forecast
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_accelerator.domain.supply import Spot, Supply, serves, suits
+from refab_accelerator.domain.supply import Spot, Supply, admits, serves, suits
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 
@@ -249,14 +249,14 @@ class Planner:
             given += [spot.offers for spot in self.supply.on[spots[0].node] if spot.site.device.fixed]
             enough = all(sum(has.get(name, 0) for has in given) >= count for name, count in needs.functions.items())
             useful = enough and serves((load.image for load in loads), needs)
-        return useful and self.supply.is_large_enough(needs, spots[0].node)
+        return useful and self.supply.could_host(needs, spots[0].node)
 
     def _choose_drain(self, needs: Shape, roomless: bool) -> Choice | None:
         """With `roomless`, nodes whose CPUs are in use will do if there are no others."""
         choices: list[tuple[bool, Choice]] = []
         for node, spots in self.supply.on.items():
             has_room = self.supply.room(needs, node) > 0
-            if not (has_room or (roomless and self.supply.is_large_enough(needs, node))):
+            if not (has_room or (roomless and self.supply.could_host(needs, node))):
                 continue
             takeable = [spot for spot in spots if spot.lockable and self._may_drain(spot)]
             if needs.wants_whole_region:
@@ -298,6 +298,6 @@ class Planner:
 
     def _is_settled(self, spot: Spot) -> bool:
         region, timing = spot.site.region, self.fleet.timings.get(spot.site.name)
-        if region.used_by or (region.image and region.image.owner):
+        if region.used_by or (region.image and region.image.owner) or not admits(spot.site.ledger.node):
             return False
         return not timing or self.now >= timing.at + self.settings.drain_after + PAYBACK * timing.seconds

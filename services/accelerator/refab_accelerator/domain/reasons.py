@@ -59,7 +59,7 @@ def _could_ever_serve(needs: Shape, planner: Planner) -> bool:
             able = serves((image for image in planner.images if image.type in types), needs)
         else:
             able = bool(planner.combine(needs, kept, others))
-        if able and planner.supply.is_large_enough(needs, node):
+        if able and planner.supply.could_host(needs, node):
             return True
     return False
 

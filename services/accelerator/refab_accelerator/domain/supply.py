@@ -8,7 +8,8 @@ from refab_accelerator.domain.fleet import Fleet, Site
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Load
 from refab_common.contracts.jobs import Shape
-from refab_common.contracts.resources import Image
+from refab_common.contracts.matching import Selector, tolerated_for
+from refab_common.contracts.resources import Image, Node
 from refab_common.tree import capacity, millis
 
 
@@ -78,11 +79,16 @@ class Supply:
     def room(self, needs: Shape, node: str) -> int:
         """How many more of the jobs the node has the CPUs, memory and GPUs for."""
         ledger = self._fleet.ledgers[node]
+        if not admits(ledger.node, needs.require, needs.tolerate):
+            return 0
         unpromised = ledger.free_millicpus - self._promised_millicpus[node]
         return max(0, min(ledger.lump_room(needs), unpromised // millis(needs.cpus)))
 
-    def is_large_enough(self, needs: Shape, node: str) -> bool:
+    def could_host(self, needs: Shape, node: str) -> bool:
+        """Whether the node would take the job if it were empty, functions apart."""
         ledger = self._fleet.ledgers[node]
+        if not admits(ledger.node, needs.require, needs.tolerate):
+            return False
         return ledger.lump_room(needs) > 0 or capacity(ledger.node, needs) > 0
 
     def is_offered(self, needs: Shape) -> bool:
@@ -93,7 +99,7 @@ class Supply:
             return all(sum(spot.offers.get(name, 0) for spot in spots) >= n for name, n in needs.functions.items())
 
         nodes = (spot.node for spot in self.offering[next(iter(needs.functions), "")])
-        return any(has_all(node) and self.is_large_enough(needs, node) for node in nodes)
+        return any(has_all(node) and self.could_host(needs, node) for node in nodes)
 
     def promise(self, needs: Shape, jobs: int, *, roomless: bool = False) -> tuple[int, list[Spot]]:
         """Sets free instances or regions aside. Returns for how many jobs, and where.
@@ -108,7 +114,7 @@ class Supply:
         served, used = 0, list[Spot]()
         # Busy regions first, as the scheduler fills them.
         for node in dict.fromkeys(spot.node for spot in sorted(having, key=lambda spot: -spot.site.jobs)):
-            room = int(self.is_large_enough(needs, node)) if roomless else self.room(needs, node)
+            room = int(self.could_host(needs, node)) if roomless else self.room(needs, node)
             here = (self._promise_regions if whole else self._promise_instances)(
                 needs, node, min(room, jobs - served), used
             )
@@ -146,6 +152,13 @@ class Supply:
                     wanted -= given
                     used.append(spot)
         return jobs
+
+
+def admits(node: Node, require: Iterable[str] = (), tolerate: Iterable[str] = ()) -> bool:
+    """A load is no use on a node that the scheduler will keep its jobs from."""
+    barring = (taint for taint in node.taints if taint.effect != "prefer-no-schedule")
+    tolerated = all(tolerated_for(taint, tolerate) == float("inf") for taint in barring)
+    return tolerated and all(Selector.parse(text).matches(node.labels) for text in require)
 
 
 def suits(spot: Spot, needs: Shape) -> bool:
