@@ -51,7 +51,14 @@ def attend(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int
     # A plain non-zero exit speaks for itself, as it would in a shell.
     if not (job.state == "failed" and job.attempts and job.attempts[-1].outcome == "exited"):
         _explain(client, id)
-    return job.exit_code or 1
+    return (_status_of_gang(client, id) if job.spec.gang else job.exit_code) or 1
+
+
+def _status_of_gang(client: Client, id: str) -> int | None:
+    """That of the first member to fail by itself. The others were ended for its sake, or missed their peer."""
+    attempts = [member.attempts[-1] for member in client.jobs(id) if member.attempts]
+    failed = [attempt for attempt in attempts if attempt.exit_code and attempt.outcome != "evicted"]
+    return min(failed, key=lambda attempt: attempt.ended_at or 0).exit_code if failed else None
 
 
 def _interrupt_once(number: int, frame: object) -> None:
