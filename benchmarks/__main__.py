@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
-from benchmarks.workloads import agreement, idle, million, scale, short_jobs
+from benchmarks.workloads import agreement, idle, million, scale, short_jobs, traces
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -21,6 +21,7 @@ WORKLOADS = {
         million.million,
         idle.idle,
         agreement.agreement,
+        traces.traces,
     )
 }
 

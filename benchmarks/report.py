@@ -19,7 +19,7 @@ class Target:
     on_ratio: bool = True
 
     def __str__(self) -> str:
-        return f"{'>=' if self.at_least else '<='} {self.bound:.3g}{'x' if self.on_ratio else ''}"
+        return f"{'>=' if self.at_least else '<='} {self.bound:.4g}{'x' if self.on_ratio else ''}"
 
 
 @dataclass(frozen=True)
@@ -89,4 +89,4 @@ def _row(figure: Figure) -> list[str]:
 def _amount(value: float | None, unit: str = "") -> str:
     if value is None:
         return ""
-    return f"{value:{',.0f' if value >= 100 else '.3g'}} {unit}".rstrip()
+    return f"{value:{',.0f' if value >= 100 else '.4g'}} {unit}".rstrip()

@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from refab_cli.main import app
+from refab_common.contracts.policy import Policy
 from refab_common.errors import BadInput
 from refab_scheduler.domain.core import SchedulerCore
 from support.schedules import check_schedule
@@ -74,6 +75,24 @@ def test_the_table_has_the_same_figures():
         "Loads         1",
         "Makespan      12.00 s",
     ]
+
+
+def test_several_policies_get_a_row_each(monkeypatch):
+    simulate(THREE_GZIPS)
+    monkeypatch.setattr("refab_simulator.policies.choose_policies", lambda names, _: dict.fromkeys(names, Policy()))
+    arguments = ["simulate", "--cluster", str(FILES[0]), "--jobs", str(FILES[1]), "--policy", "b", "--policy", "a"]
+    table, listed = (CliRunner().invoke(app, arguments + more).stdout for more in ([], ["--json"]))
+
+    assert [row.split()[:3] for row in table.splitlines()[1:]] == [["b", "3", "3.67"], ["a", "3", "3.67"]]
+    assert [(entry["policy"], entry["makespan"]) for entry in json.loads(listed)] == [("b", 12), ("a", 12)]
+
+
+def test_a_job_holds_its_gpus_until_its_limit():
+    cluster = "nodes: [{name: old, cpus: 2, memory: 1G, gpus: 2}]"
+    result = simulate([{"id": 1, "submit": 0, "runtime": 9, "time_limit": 4, "gpus": 2}], "--json", cluster=cluster)
+
+    assert [(run["gpus"], run["end"], run["cut"]) for run in schedule()] == [([0, 1], 4, "time-limit")]
+    assert (json.loads(result.stdout)["timed_out"], json.loads(result.stdout)["gpu_utilisation"]) == (1, 100)
 
 
 def test_decisions_see_the_estimate_but_not_the_runtime(monkeypatch):
