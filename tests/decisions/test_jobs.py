@@ -36,7 +36,7 @@ def test_a_job_takes_the_main_path_and_leaves_no_state_behind(cluster):
     done = cluster.job(job)
     assert (done.state, done.exit_code, done.reason) == ("succeeded", 0, None)
     assert [(a.node, a.started_at, a.ended_at) for a in done.attempts] == [("n1", 0, 5)]
-    assert set(cluster.parts["scheduler"].stored) == {"counters", "nodes", "receipts"}
+    assert set(cluster.parts["scheduler"].stored) == {"counters", "nodes", "receipts", "runtimes", "plugin-states"}
     assert set(cluster.parts["inventory"].stored) == {"nodes"}
     assert set(cluster.parts["worker:n1"].stored) == {"machine"}
 

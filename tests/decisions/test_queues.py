@@ -98,9 +98,9 @@ def test_a_wide_job_of_higher_priority_starts_amid_a_stream_of_small_ones(cluste
     assert len(cluster.running()) == 3
 
 
-def test_shapes_of_one_priority_run_in_the_order_submitted(cluster):
+def test_one_users_shapes_of_one_priority_run_in_the_order_submitted(cluster):
     cluster.add_node("n1", cpus=1)
-    jobs = [cluster.submit(runtime=SHORT, owner=owner) for owner in "aaabbaba"]
+    jobs = [cluster.submit(runtime=SHORT, memory_bytes=ord(shape)) for shape in "aaabbaba"]
     cluster.advance(FOREVER)
     assert [run.job for run in cluster.executions] == jobs
 

@@ -29,6 +29,8 @@ USERS = ["ann", "bob"]
 REGIONS = [("n1", "fpga0", 0), ("n1", "fpga0", 1), ("n2", "fpga0", 0)]
 """Those that are not fixed."""
 
+LEARNED = ("runtimes", "plugin-states")
+
 
 class Storm:
     def __init__(self, seed):
@@ -161,7 +163,7 @@ def weather(seed):
         assert region.state in ("ready", "blank"), "a region stays out of service"
         content = cluster.machines[device.node].cards.content[device.name, region.index]
         assert region.image in (None, content and content.name), "the inventory differs from the hardware"
-    assert set(cluster.parts["scheduler"].stored) == {"counters", "images", "nodes", "receipts"}
+    assert set(cluster.parts["scheduler"].stored) == {"counters", "images", "nodes", "receipts", *LEARNED}
     assert not cluster.parts["inventory"].core.allocations
     assert not {"demands", "loads", "orders", "preparations", "allocations"} & set(cluster.parts["accelerator"].stored)
 

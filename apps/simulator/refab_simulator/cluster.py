@@ -11,6 +11,7 @@ from refab_common.contracts.base import Event
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
 from refab_common.contracts.matching import Taint
+from refab_common.contracts.policy import Policy
 from refab_common.contracts.requests import (
     AddImage,
     ChangeJob,
@@ -30,10 +31,10 @@ from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
 from refab_scheduler.domain.book import submission_json, tried_json
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.placement import Placement
 from refab_scheduler.domain.records import Submission
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Ended, Views, matches
+from refab_scheduler.lineup import load_lineup
 from refab_simulator.bus import Bus
 from refab_simulator.cards import Loading
 from refab_simulator.machine import Behaviour, Execution, Launcher, Machine
@@ -78,7 +79,7 @@ class MemoryCluster(Bus):
         checked: bool = True,
         scheduler: SchedulerSettings | None = None,
         accelerator: AcceleratorSettings | None = None,
-        placement: Placement | None = None,
+        policy: Policy | None = None,
     ) -> None:
         super().__init__(checked)
         self.eager = True
@@ -88,7 +89,8 @@ class MemoryCluster(Bus):
         self.behaviours: dict[str, Behaviour] = {}
         """By the id of a job, or of its array."""
         self._images: dict[str, Image] = {}
-        self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), placement))
+        lineup = load_lineup(policy or Policy())
+        self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), lineup))
         self.add("inventory", lambda: InventoryCore(InventorySettings()))
         self.add("accelerator", lambda: AcceleratorCore(accelerator or AcceleratorSettings()))
 

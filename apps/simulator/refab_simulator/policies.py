@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.policy import Policy
-from refab_common.errors import BadInput
+from refab_scheduler.policy import find_policy
 
 
 def choose_policies(names: Sequence[str], config: ClusterConfig) -> dict[str, Policy]:
@@ -12,9 +12,3 @@ def choose_policies(names: Sequence[str], config: ClusterConfig) -> dict[str, Po
     if names:
         return {name: find_policy(name) for name in names}
     return {"cluster file": config.policy} if config.policy else {"default": Policy()}
-
-
-def find_policy(name: str) -> Policy:
-    if name != "default":
-        raise BadInput(f"there is no policy {name!r}; choose from: default")
-    return Policy()

@@ -74,7 +74,7 @@ class Simulation:
         self._submitted: dict[str, WorkloadJob] = {}
         self._refused: dict[str, Reason] = {}
         self.slowest_load = max((device.load_time for node in nodes for device in node.devices), default=0)
-        self.cluster = MemoryCluster(checked=False)
+        self.cluster = MemoryCluster(checked=False, policy=policy)
         self._add_hardware()
 
     def _add_hardware(self) -> None:

@@ -15,6 +15,8 @@ from refab_scheduler import archive
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Views
+from refab_scheduler.lineup import load_lineup
+from refab_scheduler.policy import find_policy
 
 Result = TypeVar("Result")
 
@@ -43,6 +45,14 @@ class Scheduler(Service[SchedulerCore]):
         return await self._view(lambda views: views.reasons.explain(views.job(query.job)))
 
     @handles
+    async def list_namespaces(self, query: requests.ListNamespaces) -> requests.Namespaces:
+        return requests.Namespaces(namespaces=self.core.namespaces.views())
+
+    @handles
+    async def get_policy(self, query: requests.GetPolicy) -> requests.PolicyView:
+        return self.core.plugins.lineup.view
+
+    @handles
     async def await_jobs(self, query: requests.AwaitJobs) -> requests.Progress:
         book = self.core.book
         found = [book.find(text) for text in reversed(query.jobs)]
@@ -60,4 +70,5 @@ class Scheduler(Service[SchedulerCore]):
 
 async def serve(stop: asyncio.Event) -> None:
     settings, runtime = from_environment(SchedulerSettings), from_environment(RuntimeSettings)
-    await serve_terms(lambda: Scheduler(SchedulerCore(settings), runtime), stop)
+    lineup = load_lineup(find_policy(settings.policy))
+    await serve_terms(lambda: Scheduler(SchedulerCore(settings, lineup), runtime), stop)

@@ -1,6 +1,6 @@
 """What a plugin sees of the cluster, and the few things that it may ask the scheduler to do."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -31,16 +31,38 @@ class Placed(NamedTuple):
 
 
 class Waiting(NamedTuple):
-    """The first job in a shape's queue."""
+    """The next job in a shape's queue."""
 
-    job: str
+    submission: int
     shape: Shape
     submitted_at: float
     served_at: float
     """When a job of the shape was last handed to a worker, or 0."""
+    continues: bool
+    """Other jobs of its array have had their turn."""
     jobs: int
+    """How many wait in the queue."""
+
+
+class Blocked(NamedTuple):
+    """A shape that found no place."""
+
+    job: str
+    shape: Shape
+    code: str
     suitable: Mask | None
-    """The nodes where it would fit if others made room. None if that would not help, or it has not been tried."""
+    """The nodes where it would fit if others made room. None if that would not help."""
+    due: bool
+    """No plugin has ordered it at infinity, which means that it can wait."""
+
+
+class Capacity(NamedTuple):
+    """Of the nodes that are ready."""
+
+    millicpus: int
+    memory: int
+    milligpus: int
+    milliregions: int
 
 
 class Host:
@@ -74,6 +96,10 @@ class Host:
     def free_regions(self, shape: Shape) -> list[RegionKey]:
         return self._ledger.free_regions(shape, self._kept(self.node.name, shape))
 
+    def kept(self, shape: Shape) -> Container[RegionKey]:
+        """The regions that the shape may not have for now."""
+        return self._kept(self.node.name, shape)
+
     def draft(self) -> Ledger:
         """A copy on which to try `add` and `remove`, and then ask for `room`."""
         return self._ledger.copy()
@@ -86,13 +112,15 @@ class Cluster(Protocol):
     def now(self) -> float:
         """The time of this step. A plugin that reads no other clock can be simulated and replayed."""
 
-    @property
-    def version(self) -> int:
-        """Rises whenever a node or an allocation changes."""
+    version: int
+    """Rises whenever a node or an allocation changes."""
+    layout: int
+    """The version at which a node last joined or changed, allocations apart."""
+    hosts: Sequence[Host]
+    capacity: Capacity
 
-    @property
-    def hosts(self) -> Sequence[Host]: ...
-
+    changed: Column
+    """The version of each node's last change."""
     ready: Column
     millicpus: Column
     free_millicpus: Column
@@ -120,8 +148,13 @@ class Cluster(Protocol):
     def allocated(self) -> Iterator[tuple[Shape, int]]:
         """Every shape that has allocations, with their number."""
 
-    def ahead_of(self, shape: Shape) -> Iterator[Waiting]:
-        """The shapes that found no place and come before this one, in order."""
+    def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+        """Those that come before it, in order."""
+
+    def waiting_owners(self) -> Collection[str]: ...
+
+    def usual_runtime(self, shape: Shape) -> float | None:
+        """Seconds, by its submitter's estimate, else by the last jobs of the shape, else by those of its owner."""
 
     def room(self, shape: Shape) -> Column:
         """How many allocations of the shape each node could take now. It runs the filters, so none may call it."""
@@ -129,14 +162,16 @@ class Cluster(Protocol):
     def namespace(self, name: str) -> Namespace | None: ...
 
     def images(self) -> Iterable[Image]:
-        """The catalogue."""
+        """Those of the catalogue that may be loaded."""
+
+    def image_fault(self, image: Image) -> Reason | None: ...
 
 
 class Scheduler(Protocol):
     def evict(self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape) -> None:
         """End their jobs, which wait again at no cost in retries. Until then their nodes are closed to others."""
 
-    def clearing(self) -> Iterator[tuple[Shape, Host]]:
+    def clearing(self) -> Iterator[tuple[Host, Shape]]:
         """Nodes on which evictions are making way, each with the shape that it is for."""
 
     def retire(self, placed: Placed) -> None:

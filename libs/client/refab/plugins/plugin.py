@@ -1,7 +1,7 @@
 """The base of every plugin. A plugin serves the points whose methods it defines."""
 
 from collections.abc import MutableMapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from refab.plugins.cluster import Cluster, Column, Host, Mask, Placed, Rows, Scheduler, Scores, Waiting
 from refab.plugins.values import Cycle, Ended, Preference, Rejection, Started, Submission, Wait
@@ -24,12 +24,13 @@ class Plugin:
     stage: ClassVar[int] = 50
     """Its place at each point, unless the policy gives an order. Lower is earlier."""
     weight: ClassVar[float] = 1.0
-    kind: ClassVar[Literal["lasting", "changing", "crowding"]] = "changing"
-    """Its filter's verdict: fixed until a node changes; open to any change; or due to the jobs on the node."""
+    crowding: ClassVar[bool] = False
+    """Its filter objects to the other jobs on a node, so a reservation or an eviction there can help."""
     fills: ClassVar[bool] = False
     """The node that it scores best stays the best while it fills, so one call can place many jobs."""
 
     options: Any
+    """An instance of the `PluginOptions` subclass that it is annotated with."""
     state: MutableMapping[str, Any]
     """JSON values that are committed with the scheduler's decisions, and outlast a restart."""
 
@@ -45,7 +46,7 @@ class Plugin:
         raise NotImplementedError
 
     def order(self, waiting: Waiting) -> float:
-        """Lower goes first, and a tie is left to the next plugin. It is asked again as time passes."""
+        """Lower goes first, and a tie is left to the next plugin. Infinity also waives a reservation."""
         raise NotImplementedError
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | Mask | None:
@@ -65,12 +66,12 @@ class Plugin:
         raise NotImplementedError
 
     def pick(self, cycle: Cycle, host: Host) -> Preference | None:
-        """A scorer's choice within the node that won."""
+        """A filter's or scorer's choice within the node that won. The first that has one decides."""
         return None
 
     def reserve(self, cycle: Cycle, placed: Placed) -> Rejection | None:
-        """An allocation is about to be claimed."""
-        raise NotImplementedError
+        """An allocation is about to be claimed. A rejection has the next node tried."""
+        return None
 
     def unreserve(self, placed: Placed) -> None:
         """One that it reserved was rejected, refused or released."""

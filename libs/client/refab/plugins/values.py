@@ -83,13 +83,18 @@ class Cycle:
     """What the filters before this one have left."""
     suitable: Mask | None = None
     """The nodes that reached the first crowding filter."""
-    most: int = 2**31
+    loadable: Mask | None = None
+    """The nodes that reached the filter for loaded functions. Images are loaded for the shape only there."""
+    allowed: int = 2**31
+    """The least that `at_most` was given."""
+    fitting: int = 0
+    """In `explain`: for how many of a gang's members there is room."""
     retry_after: float | None = None
     watches: bool = False
 
     def at_most(self, allocations: int) -> None:
         """For a filter with a limit on all nodes together."""
-        self.most = min(self.most, allocations)
+        self.allowed = min(self.allowed, allocations)
 
     def retry_in(self, seconds: float) -> None:
         """If the shape is left waiting, try it again by then."""

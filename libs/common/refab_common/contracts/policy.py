@@ -37,3 +37,6 @@ class Namespace(UserModel):
     """Every job of the namespace needs these too."""
     tolerations: Words | None = None
     """The keys of the taints that its jobs may tolerate. None allows all."""
+
+    def allows(self, taint_key: str) -> bool:
+        return self.tolerations is None or taint_key in self.tolerations

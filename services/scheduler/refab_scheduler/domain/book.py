@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from collections import deque
+from collections import Counter, deque
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -14,7 +14,7 @@ from refab_common.contracts.requests import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound
 from refab_common.indexes import Indexes
-from refab_scheduler.domain.queues import LAST, Queue, Rank
+from refab_scheduler.domain.queues import Queue
 from refab_scheduler.domain.records import Counters, Line, Receipt, Submission, Tried
 
 Ending = Literal["succeeded", "failed", "cancelled"]
@@ -39,6 +39,8 @@ class Book:
         self.queues = {key: Queue(key, line) for key, line in self._lines.items()}
         self.touched = dict(self.queues)
         """Queues that the next pass must look at."""
+        self.waiting_owners: Counter[str] = Counter()
+        """How many queues each has jobs waiting in."""
         self.tried_of: dict[int, dict[int, Tried]] = {}
         self._receipt_order = deque(sorted(self._receipts, key=lambda key: self._receipts[key].submission))
         for submission in self.submissions.values():
@@ -83,27 +85,26 @@ class Book:
         if index is None:
             return submission.unfinished == len(submission.held)
         job = self.tried_of[number].get(index)
-        return not (index in submission.waiting or (job and job.slot))
+        return not (index in submission.waiting or (job and (job.slot or job.parked)))
 
     def sign(self, submission: Submission, user: str) -> None:
         submission.changed_by = user
         self._save(submission)
 
-    def accept(self, request: SubmitJob) -> Receipt:
-        now, spec = self._core.now, request.spec
-        while self._receipt_order and self._receipts[self._receipt_order[0]].at < now - KEY_SECONDS:
+    def receipt(self, request: SubmitJob) -> Receipt | None:
+        """Of the same request, if it was accepted lately."""
+        while self._receipt_order and self._receipts[self._receipt_order[0]].at < self._core.now - KEY_SECONDS:
             self._receipts.drop(self._receipt_order.popleft())
-        key = hashlib.sha256(f"{request.owner}\n{request.key}".encode()).hexdigest()[:32]
-        if receipt := self._receipts.get(key):
-            return receipt
+        return self._receipts.get(_key(request))
 
-        shape, indexes = Shape.of(spec, request.owner, request.namespace), Indexes.parse(spec.array or "0")
+    def accept(self, request: SubmitJob, shape: Shape, indexes: Indexes, warnings: tuple[str, ...]) -> Receipt:
+        now, spec, key = self._core.now, request.spec, _key(request)
         if shape.id not in self.queues:
             self.queues[shape.id] = Queue(shape.id, self._lines.put(shape.id, Line(shape, self._core.cause)))
         self._count_unfinished(self.queues[shape.id], 1)
         self.count().submission += 1
         number, size = self.counters.submission, len(indexes)
-        submission = Submission(number, spec, request.environment, request.owner, shape.id, now, size)
+        submission = Submission(number, spec, request.environment, shape.owner, shape.namespace, shape.id, now, size)
         self.tried_of[number] = {}
         self._save(submission)
         self._core.emit(events.JobSubmitted(job=str(number), jobs=size, owner=request.owner, shape=shape.id, spec=spec))
@@ -113,7 +114,7 @@ class Book:
         else:
             self.request_build(submission, indexes)
         self._receipt_order.append(key)
-        return self._receipts.put(key, Receipt(number, size, now))
+        return self._receipts.put(key, Receipt(number, size, now, warnings))
 
     def request_build(self, submission: Submission, indexes: Indexes) -> None:
         self.enqueue(submission, indexes)
@@ -137,23 +138,32 @@ class Book:
 
     def _count_waiting(self, submission: Submission, change: int) -> None:
         queue = self.queues[submission.shape]
+        if joined := bool(queue.waiting + change) - bool(queue.waiting):
+            self.waiting_owners[submission.owner] += joined
+            if not self.waiting_owners[submission.owner]:
+                del self.waiting_owners[submission.owner]
         queue.waiting += change
+        queue.ranks.clear()
         at = bisect.bisect_left(queue.submissions, submission.id)
         listed = at < len(queue.submissions) and queue.submissions[at] == submission.id
         if listed != bool(submission.waiting):
             queue.submissions[at : at + listed] = [] if listed else [submission.id]
-            queue.rank = self.rank(queue, 0) if queue.submissions else LAST
         self.touch(queue)
 
-    def rank(self, queue: Queue, position: int) -> Rank:
-        shape, submission = queue.shape, self.submissions[str(queue.submissions[position])]
-        delay = (shape.duration or 0) if shape.functions else 0
-        return -shape.priority, submission.submitted_at + delay, submission.id
+    def first_unplaced(self, queue: Queue) -> tuple[int, int]:
+        """The position of the first submission with jobs that no spare lane awaits, and how many those are."""
+        left = -len(queue.spare)
+        for position, number in enumerate(queue.submissions):
+            if (left := left + len(self.submissions[str(number)].waiting)) > 0:
+                return position, left
+        return -1, 0
 
     def take(self, queue: Queue, count: int) -> tuple[Submission, list[Tried]]:
         """Up to `count` jobs of the queue's oldest submission."""
         submission = self.submissions[str(queue.submissions[0])]
         taken, submission.waiting = submission.waiting.take(count)
+        queue.line.served_at = self._core.now
+        self.save_line(queue)
         self._count_waiting(submission, -len(taken))
         self._save(submission)
         tried = self.tried_of[submission.id]
@@ -163,9 +173,10 @@ class Book:
         return submission, [tried[index] for index in taken]
 
     def head(self, queue: Queue) -> tuple[str, float]:
-        """The id of the queue's first job, and when it was submitted."""
+        """The id of the queue's first job or gang, and when it was submitted."""
         submission = self.submissions[str(queue.submissions[0])]
-        return submission.job_id(submission.waiting.ranges[0][0]), submission.submitted_at
+        job = str(submission.id) if submission.spec.gang else submission.job_id(submission.waiting.ranges[0][0])
+        return job, submission.submitted_at
 
     def put_back(self, job: Tried) -> None:
         """A job has left its worker without finishing."""
@@ -257,9 +268,13 @@ def no_such_job(text: str) -> NotFound:
 
 
 def check_index(submission: Submission, index: int | None) -> None:
-    if index is not None and not (submission.spec.array and index in submission.indexes):
-        what = f"has the indexes {submission.spec.array:.200}" if submission.spec.array else "is not an array"
+    if index is not None and not (submission.spec.indexes and index in submission.indexes):
+        what = f"has the indexes {submission.spec.indexes:.200}" if submission.spec.indexes else "is not an array"
         raise NotFound(f"there is no job {submission.id}.{index}: job {submission.id} {what}")
+
+
+def _key(request: SubmitJob) -> str:
+    return hashlib.sha256(f"{request.owner}\n{request.key}".encode()).hexdigest()[:32]
 
 
 def _subject(submission: Submission, indexes: Indexes) -> dict[str, Any]:

@@ -1,13 +1,19 @@
-"""Finds room for the queues that want more, and says what is left without."""
+"""Finds room for the queues that want more, in their order, and says what is left without."""
 
+import heapq
+
+from refab.plugins import Cycle, Rejection, Wait
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
-from refab_common.contracts.resources import Allocation
+from refab_common.contracts.jobs import Shape
 from refab_common.core import Core
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.lanes import Lanes
-from refab_scheduler.domain.placement import Placement
-from refab_scheduler.domain.queues import Queue
+from refab_scheduler.domain.order import Order
+from refab_scheduler.domain.placement import Blocker, Placement, Vetoed
+from refab_scheduler.domain.queues import NO_OBSTACLE, Lane, Obstacle, Queue
+from refab_scheduler.domain.timers import Timers
 
 CLAIM_SIZE = 200
 """A claim is refused whole, so this bounds what one stale node costs."""
@@ -16,55 +22,153 @@ FEW_NODES = 8
 
 
 class Claims:
-    def __init__(self, core: Core, book: Book, lanes: Lanes, placement: Placement) -> None:
-        self._core, self._book, self._lanes, self._placement = core, book, lanes, placement
-        self.blocked: dict[str, Queue] = {}
-        """Queues with jobs that found no place."""
+    def __init__(self, core: Core, book: Book, lanes: Lanes, order: Order, plugins: Plugins) -> None:
+        self._core, self._book, self._lanes, self._order, self._plugins = core, book, lanes, order, plugins
+        self.placement = Placement(plugins, lanes)
         self.reconsider_all = False
-        """A node came or went, which can change why a queue waits even if it does not help."""
-        self._proposed: list[tuple[Queue, list[Allocation]]] = []
-        self._looked_at: set[str] = set()
+        """A node came or went, or a rule changed, which can change why a queue waits even if it does not help."""
+        self.stirred = False
+        """A blocked job has gone, so whatever was kept for it is free."""
+        self.clearing = {queue.id: queue for queue in book.queues.values() if queue.line.clearing}
+        self._retries, self._gates = Timers(), Timers()
+        self._proposed: dict[Queue, list[Lane]] = {}
+        self._failures: dict[str, tuple[Cycle, Blocker | Rejection]] = {}
+        for lane in lanes.by_id.values():
+            if lane.slot.gate:
+                self._gates.set(lane.queue.id, 0)
+
+    def deadlines(self) -> tuple[float | None, ...]:
+        return self._retries.next(), self._gates.next()
+
+    def tick(self) -> None:
+        for queue in filter(None, map(self._book.queues.get, self._retries.due(self._core.now))):
+            self.retry(queue)
+        for queue in filter(None, map(self._book.queues.get, list(self._gates.due(self._core.now)))):
+            if gated := [lane for lane in queue.spare.values() if lane.slot.gate]:
+                self._ask_again(queue, gated)
+
+    def retry(self, queue: Queue) -> None:
+        queue.full = False
+        self._book.touch(queue)
 
     def place(self) -> None:
-        self._wake()
-        for queue in sorted(self._book.touched.values(), key=lambda queue: queue.rank):
-            # Jobs queued on a worker count too: if a slot is free, they are better off there.
-            wanted = queue.waiting + queue.ahead - len(queue.spare)
-            if wanted > 0 and not queue.full:
-                self._claim(queue, wanted)
-            self._note_blocked(queue)
+        for queue in self._book.touched.values():
+            self.stirred |= queue.id in self._order.blocked and self._order.note(queue)
+        woke_watchers = self._wake()
+        queues = [queue for queue in self._book.touched.values() if self._wanted(queue) and not queue.full]
+        turns = [(self._order.next_rank(queue), queue.id, 0) for queue in queues]
+        heapq.heapify(turns)
+        while turns:
+            _, key, placed = heapq.heappop(turns)
+            queue = self._book.queues[key]
+            wanted = self._wanted(queue)
+            if queue.unplaced and (turns or len(self._order.blocked) > (key in self._order.blocked)):
+                # Another's turn may come after each submission. Long runs of them are taken in growing strides.
+                wanted = min(wanted, max(self._book.first_unplaced(queue)[1], placed // 4))
+            wanted = queue.shape.gang or wanted
+            self._claim(queue, wanted)
+            if self._wanted(queue) and not queue.full:
+                heapq.heappush(turns, (self._order.next_rank(queue), key, placed + wanted))
+            self.stirred |= self._order.note(queue) and not woke_watchers
+        for queue in self._book.touched.values():
+            self._order.note(queue)
             self._drop_used_keeps(queue)
 
-    def _wake(self) -> None:
-        """Look again only at the queues that the freed nodes could help."""
+    def _wanted(self, queue: Queue) -> int:
+        if queue.shape.gang and len(queue.spare) % queue.shape.gang:
+            return 0
+        # Jobs queued on a worker count too: if a slot is free, they are better off there.
+        return max(0, queue.waiting + queue.ahead - len(queue.spare))
+
+    def _wake(self) -> bool:
+        """Look again only at the queues that the freed nodes could help. Returns whether anything had changed."""
         freed, self._lanes.freed = list(self._lanes.freed.values()), {}
-        everyone, self.reconsider_all = self.reconsider_all or len(freed) > FEW_NODES, False
-        for queue in self._book.queues.values() if freed else ():
-            if queue.full and (everyone or queue.earmark or any(ledger.lump_room(queue.shape) for ledger in freed)):
-                queue.full = False
-                self._book.touch(queue)
+        everyone, news = self.reconsider_all or len(freed) > FEW_NODES, bool(freed) or self.stirred
+        self.reconsider_all = self.stirred = False
+        for queue in self._book.queues.values() if everyone or news else ():
+            if queue.full and (
+                everyone
+                or queue.obstacle.watches
+                or queue.line.clearing
+                or any(ledger.lump_room(queue.line.shape) for ledger in freed)
+            ):
+                self.retry(queue)
+        return everyone or news
+
+    def cycle(self, queue: Queue, shape: Shape, wanted: int) -> Cycle:
+        return Cycle(shape, wanted, max(0, self._core.now - self._book.head(queue)[1]) if queue.waiting else 0)
 
     def _claim(self, queue: Queue, wanted: int) -> None:
-        allocations: list[Allocation] = []
+        queue.full, retry = False, []
         for way in self._lanes.catalogue.ways(queue.shape):
-            while len(allocations) < wanted:
-                count = 1 if way.functions else wanted - len(allocations)
-                chosen = self._placement.choose(way, self._lanes.nodes, count)
-                allocations += [self._lanes.propose(queue, way, ledger) for ledger in chosen]
-                if len(chosen) < count:
-                    break
-        if allocations:
-            self._proposed.append((queue, allocations))
-        queue.full = len(allocations) < wanted
-        self._looked_at.add(queue.id)
-        self._earmark(queue)
-
-    def _note_blocked(self, queue: Queue) -> None:
+            cycle = self.cycle(queue, way, wanted)
+            if (failure := self._run(queue, cycle)) is None:
+                self._retries.set(queue.id, None)
+                self._stop_clearing(queue)
+                return
+            wanted = way.gang or cycle.wanted
+            retry.append(cycle)
+            self._failures[queue.id] = (cycle, failure)
+        queue.full = True
+        self._stop_clearing(queue, once_empty=True)
         if queue.unplaced:
-            self.blocked[queue.id] = queue
-        else:
-            self.blocked.pop(queue.id, None)
-            self._set_earmark(queue, None)
+            self._order.note(queue)
+            self._lanes.nodes.refresh()
+            self._plugins.tell(self._plugins.at["after-failure"], "after_failure", cycle, queue.obstacle.code)
+        if any(cycle.watches for cycle in retry):
+            queue.obstacle = queue.obstacle._replace(watches=True)
+        waits = [max(0.01, cycle.retry_after) for cycle in retry if cycle.retry_after is not None]
+        self._retries.set(queue.id, self._core.now + min(waits) if waits else None)
+
+    def _run(self, queue: Queue, cycle: Cycle) -> Blocker | Rejection | None:
+        lanes: list[Lane] = []
+        failure: Blocker | Rejection | None
+        try:
+            if failure := self.placement.place(queue, cycle, lanes):
+                queue.obstacle = Obstacle(failure.member.code, failure.member.plugin.crowding, cycle.suitable)
+        except Vetoed as veto:
+            failure = self._note_veto(queue, cycle, veto)
+        if failure and cycle.shape.gang:
+            self.placement.undo(lanes)
+        if lanes:
+            try:
+                self._gate(queue, lanes, self.placement.permit(cycle, lanes))
+                self._proposed.setdefault(queue, []).extend(lanes)
+            except Vetoed as veto:
+                cycle.wanted += len(lanes)
+                self.placement.undo(lanes)
+                failure = self._note_veto(queue, cycle, veto)
+        return failure
+
+    def _note_veto(self, queue: Queue, cycle: Cycle, veto: Vetoed) -> Rejection:
+        queue.obstacle, cycle.suitable = Obstacle(veto.code, veto=veto.rejection), None
+        if cycle.retry_after is None:
+            cycle.retry_in(min(60, max(1, cycle.waited)))
+        return veto.rejection
+
+    def _gate(self, queue: Queue, lanes: list[Lane], wait: Wait | None) -> None:
+        for lane in lanes:
+            if wait or lane.slot.gate:
+                lane.slot.gate = wait.message if wait else None
+                self._lanes.save(lane)
+        if wait:
+            self._gates.set(queue.id, self._core.now + wait.seconds)
+
+    def _ask_again(self, queue: Queue, lanes: list[Lane]) -> None:
+        try:
+            self._gate(queue, lanes, self.placement.permit(self.cycle(queue, queue.shape, 0), lanes))
+        except Vetoed:
+            for lane in lanes:
+                self._lanes.retire(lane)
+
+    def _stop_clearing(self, queue: Queue, once_empty: bool = False) -> None:
+        nodes = queue.line.clearing
+        if nodes and not (once_empty and any(lane.slot.evicted for node in nodes for lane in self._lanes.on(node))):
+            for node in nodes:
+                self._lanes.free(node)
+            queue.line.clearing = []
+            self._book.save_line(queue)
+            del self.clearing[queue.id]
 
     def _drop_used_keeps(self, queue: Queue) -> None:
         for key, keep in list(self._lanes.keeps.items()):
@@ -77,65 +181,51 @@ class Claims:
                 self._lanes.keeps.drop(key)
                 self._lanes.free(region.node)
 
-    def _earmark(self, queue: Queue) -> None:
-        """Small jobs would take every CPU as it comes free, so a higher priority has one node cleared for it."""
-        lower: dict[str, list[Allocation]] = {queue.earmark: []} if queue.earmark else {}
-        for other in self._book.queues.values() if queue.unplaced else ():
-            if other.shape.priority < queue.shape.priority:
-                for lane in other.lanes.values():
-                    lower.setdefault(lane.slot.allocation.node, []).append(lane.slot.allocation)
-        nodes = self._lanes.nodes
-        by_promise = sorted(lower, key=lambda name: (name != queue.earmark, len(lower[name])))
-        ready = (name for name in by_promise if nodes[name].node.state == "ready" and lower[name])
-        self._set_earmark(queue, next((n for n in ready if nodes[n].fits_without(queue.shape, lower[n])), None))
-
-    def _set_earmark(self, queue: Queue, node: str | None) -> None:
-        if node != queue.earmark:
-            if queue.earmark:
-                del self._lanes.nodes.earmarks[queue.id]
-                self._lanes.free(queue.earmark)
-            if node:
-                self._lanes.nodes.earmarks[queue.id] = (queue.shape.priority, node)
-            queue.earmark = node
-
     def announce(self) -> None:
         """Demand goes out before the claims that met it. The other way round, it would look like a need for loads."""
         touched, self._book.touched = self._book.touched, {}
         for queue in touched.values():
-            self._note_blocked(queue)
+            self.stirred |= self._order.note(queue)
             self._announce_demand(queue)
-            if queue.waiting + queue.ahead <= len(queue.spare):
-                queue.full = False
+            if not self._wanted(queue):
+                queue.full, queue.obstacle = False, NO_OBSTACLE
+                self._retries.set(queue.id, None)
+                self._stop_clearing(queue)
             elif not queue.full:
                 self._book.touch(queue)  # Its spare lanes closed after it was placed.
             self._book.forget_if_unused(queue)
-        for queue, allocations in self._proposed:
-            for start in range(0, len(allocations), CLAIM_SIZE):
-                claim = events.AllocationRequested(allocations=tuple(allocations[start : start + CLAIM_SIZE]))
-                self._core.emit(claim, queue.line.cause)
-        self._proposed, self._looked_at = [], set()
+        for queue, lanes in self._proposed.items():
+            size = queue.shape.gang or CLAIM_SIZE
+            for start in range(0, len(lanes), size):
+                allocations = tuple(lane.slot.allocation for lane in lanes[start : start + size])
+                self._core.emit(events.AllocationRequested(allocations=allocations), queue.line.cause)
+        self._proposed, self._failures = {}, {}
 
     def _announce_demand(self, queue: Queue) -> None:
-        line, waiting = queue.line, queue.unplaced
+        line, waiting, obstacle = queue.line, queue.unplaced, queue.obstacle
         before, needs = (line.failure, line.demand, line.deferred), self._lanes.catalogue.ways(queue.shape)[-1]
+        for_planner = needs.functions or needs.wants_whole_region
+        # Which resource is short changes with every job that ends, and is no news.
+        kind = "crowded" if obstacle.crowding and not for_planner else obstacle.code
         if not waiting:
             line.failure = line.deferred = None
-        elif queue.full and (line.failure is None or queue.id in self._looked_at):
-            verdict = self._placement.verdict(needs, self._lanes.nodes)
-            if verdict and verdict.code != line.failure:
-                line.failure, line.demand = verdict.code, waiting
-                reason = Reason(code=verdict.code, message=verdict.message)
-                job, since = self._book.head(queue)
-                failed = events.AllocationFailed(
-                    shape=queue.id, job=job, needs=needs, waiting=waiting, since=since, reason=reason
-                )
-                self._core.emit(failed, line.cause)
+        elif queue.full and kind != line.failure:
+            if queue.id not in self._failures:
+                self.retry(queue)  # It was full before it had jobs to wait, so there is nothing to explain them by.
+                return
+            cycle, failure = self._failures[queue.id]
+            rejection = self.placement.explain(cycle, failure) if isinstance(failure, Blocker) else failure
+            line.failure, line.demand = kind, waiting
+            reason, (job, since) = (
+                Reason(code=rejection.code or obstacle.code, message=rejection.message),
+                self._book.head(queue),
+            )
+            failed = events.AllocationFailed(
+                shape=queue.id, job=job, needs=needs, waiting=waiting, since=since, reason=reason
+            )
+            self._core.emit(failed, line.cause)
         # Loads are planned by the job. For other shapes, a doubling or halving is news enough.
-        changed = (
-            waiting != line.demand
-            if needs.functions or needs.wants_whole_region
-            else waiting.bit_length() != line.demand.bit_length()
-        )
+        changed = waiting != line.demand if for_planner else waiting.bit_length() != line.demand.bit_length()
         if changed and (line.failure or not waiting):
             line.demand = waiting
             head, oldest = self._book.head(queue) if waiting else (None, None)

@@ -1,25 +1,31 @@
 """The scheduler's inputs, and the one pass that follows them."""
 
+from refab.plugins import Ended, Started
+from refab.plugins import Submission as Applicant
 from refab_common.contracts import events
-from refab_common.contracts.base import Message, Reason
+from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.jobs import Shape
-from refab_common.contracts.requests import Changed, ChangeJob, SubmitJob, Submitted
+from refab_common.contracts.policy import Namespace
+from refab_common.contracts.requests import Changed, ChangeJob, RemoveNamespace, SetNamespace, SubmitJob, Submitted
 from refab_common.contracts.resources import RegionId
 from refab_common.core import Core, Restored, Tick, handles
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
-from refab_common.units import format_duration
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.cache import Cache, Controls
 from refab_scheduler.domain.catalogue import Catalogue
 from refab_scheduler.domain.claims import Claims
 from refab_scheduler.domain.dispatch import Dispatch
-from refab_scheduler.domain.endings import end_attempt
-from refab_scheduler.domain.filters import LargeEnough
+from refab_scheduler.domain.endings import Endings
+from refab_scheduler.domain.framework import Lineup, Plugins
 from refab_scheduler.domain.lanes import Lanes
-from refab_scheduler.domain.placement import Placement
-from refab_scheduler.domain.queues import Lane
+from refab_scheduler.domain.namespaces import Namespaces
+from refab_scheduler.domain.nodes import outline
+from refab_scheduler.domain.order import Order
 from refab_scheduler.domain.records import Keep, Submission, Tried, Try
+from refab_scheduler.domain.runtimes import Runtimes
 from refab_scheduler.domain.settings import SchedulerSettings
+from refab_scheduler.domain.taints import Taints
 
 NOTHING_TO = {
     "cancel": "has already ended",
@@ -31,37 +37,54 @@ NOTHING_TO = {
 class SchedulerCore(Core):
     name = "scheduler"
 
-    def __init__(self, settings: SchedulerSettings, placement: Placement | None = None) -> None:
+    def __init__(self, settings: SchedulerSettings, lineup: Lineup) -> None:
         super().__init__(settings)
-        self.settings, self.placement = settings, placement or Placement()
+        self.settings_json += lineup.view.model_dump_json()
+        self.settings, self.plugins = settings, Plugins(self, lineup)
         self.book = Book(self)
         self.catalogue = Catalogue(self, settings.flow)
-        self.lanes = Lanes(self, self.book, self.catalogue)
+        self.lanes = Lanes(self, self.book, self.catalogue, self.plugins)
+        self.namespaces = Namespaces(self, self.book)
+        self.runtimes = Runtimes(self)
+        self.endings = Endings(self, self.book, self.lanes)
 
     def reindex(self) -> None:
         self.book.reindex()
-        self.lanes.reindex()
-        self._claims = Claims(self, self.book, self.lanes, self.placement)
-        self._dispatch = Dispatch(self.book, self.lanes, self.settings)
-        self._give_up_at: dict[str, float] = {}
+        self.cache = Cache(self)
+        self.lanes.reindex(self.cache)
+        self.order = Order(self, self.book, self.plugins)
+        self.claims = Claims(self, self.book, self.lanes, self.order, self.plugins)
+        self._dispatch = Dispatch(self.book, self.lanes, self.order, self.settings)
+        self._taints = Taints(self, self.lanes, self.endings, self.namespaces, self.settings)
+        self._started: list[Started] = []
+        self._ended: list[Ended] = []
+        self.cache.refresh()
+        self.plugins.reindex(self.cache, Controls(self))
 
     def decide(self) -> None:
-        while self.book.touched or self.lanes.touched or self.lanes.freed:
-            self._claims.place()
-            self._dispatch.run(self.now, self._claims.blocked)
-            self._claims.announce()
+        self.lanes.nodes.refresh()
+        started, ended, self._started, self._ended = tuple(self._started), tuple(self._ended), [], []
+        if started:
+            self.plugins.tell(self.plugins.at["after-start"], "after_start", started)
+        if ended:
+            self.plugins.tell(self.plugins.at["after-end"], "after_end", ended)
+        claims, lanes = self.claims, self.lanes
+        while self.book.touched or lanes.touched or lanes.freed or claims.stirred or claims.reconsider_all:
+            self.order.refresh()
+            self._dispatch.close_spent(self.now)
+            claims.place()
+            self._dispatch.run()
+            claims.announce()
 
     def next_deadline(self) -> float | None:
         keeps = (keep.until for keep in self.lanes.keeps.values())
-        deadlines = (*self._give_up_at.values(), *keeps, self._dispatch.next_deadline())
+        deadlines = (*self.claims.deadlines(), self._taints.timers.next(), *keeps, self._dispatch.next_deadline())
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     @handles
     def restored(self, notice: Restored) -> None:
-        # The time for which this service was away does not count against a node.
-        for ledger in self.lanes.nodes.ledgers:
-            if ledger.node.state == "unreachable" and ledger.allocations:
-                self._give_up_at[ledger.node.name] = self.now + self.settings.unreachable_toleration
+        for name in self.lanes.nodes.row:
+            self._taints.watch_node(name)
 
     @handles
     def tick(self, notice: Tick) -> None:
@@ -70,36 +93,48 @@ class SchedulerCore(Core):
             if keep.until <= self.now:
                 self.lanes.keeps.drop(key)
                 self.lanes.free(keep.region.node)
-        for node in [node for node, deadline in self._give_up_at.items() if deadline <= self.now]:
-            del self._give_up_at[node]
-            for lane in self.lanes.on(node):
-                self.lanes.close(lane)
-                self._lose_jobs(lane, f"no word for over {format_duration(self.settings.unreachable_toleration)}")
+        self._taints.tick()
+        self.claims.tick()
 
     # From users
 
     @handles
     def submit(self, request: SubmitJob) -> Submitted:
-        receipt = self.book.accept(request)
-        submission = self.book.submissions.get(str(receipt.submission))
-        warnings = self._warnings(self.book.queues[submission.shape].shape) if submission else ()
-        return Submitted(id=str(receipt.submission), jobs=receipt.jobs, warnings=warnings)
+        if (receipt := self.book.receipt(request)) is None:
+            self.namespaces.check(request.namespace)
+            shape = Shape.of(request.spec, request.owner, request.namespace)
+            indexes = Indexes.parse(request.spec.indexes or "0")
+            self.lanes.nodes.refresh()
+            warnings = self.plugins.admit(Applicant(request.spec, shape, len(indexes)))
+            receipt = self.book.accept(request, shape, indexes, warnings)
+        return Submitted(id=str(receipt.submission), jobs=receipt.jobs, warnings=receipt.warnings)
 
-    def _warnings(self, shape: Shape) -> tuple[str, ...]:
-        nodes = self.lanes.nodes
-        nodes.refresh()
-        ready, check = nodes.ready > 0, LargeEnough()
-        if not ready.any() or check.room(shape, nodes, ready)[ready].any():
-            return ()
-        return (f"the job {check.explain(shape, nodes, ready).message}; it will wait for a larger node",)
+    @handles
+    def set_namespace(self, request: SetNamespace) -> Namespace:
+        self.namespaces.set(request.namespace)
+        self._apply_namespace(request.namespace.name)
+        return request.namespace
+
+    @handles
+    def remove_namespace(self, request: RemoveNamespace) -> Done:
+        self.namespaces.remove(request.name)
+        self._apply_namespace(request.name)
+        return Done()
+
+    def _apply_namespace(self, name: str) -> None:
+        self.claims.reconsider_all = True
+        for queue in self.namespaces.queues(name):
+            for lane in queue.lanes.values():
+                self.lanes.retire(lane)
+                self._taints.watch(lane)
 
     @handles
     def change_job(self, request: ChangeJob) -> Changed:
         submission, index = self.book.find(request.job)
         count = 0
         if submission:
-            indexes = submission.indexes if index is None else Indexes.one(index)
-            on_workers = [job for job in self.book.tried_among(submission, indexes) if job.slot]
+            indexes = submission.indexes if index is None or submission.spec.gang else Indexes.one(index)
+            on_workers = [job for job in self.book.tried_among(submission, indexes) if job.slot or job.parked]
             action = {"cancel": self._cancel, "hold": self._hold, "release": self._release}[request.action]
             count = action(submission, indexes, on_workers, request.user)
         if not count:
@@ -110,11 +145,13 @@ class SchedulerCore(Core):
         self.book.sign(submission, user)
         for job in on_workers:
             job.wish = "cancel"
-        self.lanes.recall(on_workers, stop=True)
+            self.book.tried.put(job.id, job)
+        self.lanes.recall([job for job in on_workers if job.slot], stop=True)
         return len(on_workers) + self.book.cancel(submission, indexes)
 
     def _hold(self, submission: Submission, indexes: Indexes, on_workers: list[Tried], user: str) -> int:
         unstarted = [job for job in on_workers if job.started_at is None and job.wish != "cancel"]
+        unstarted *= not submission.spec.gang  # Other members may have started.
         waiting = self.book.dequeue(submission, indexes)
         if unstarted or waiting:
             self.book.sign(submission, user)
@@ -139,13 +176,13 @@ class SchedulerCore(Core):
         node, known = event.node, self.lanes.nodes
         before = known[node.name].node if node.name in known.row else None
         self.lanes.describe(node)
-        if before and (before.state, before.cpus, before.memory_bytes) == (node.state, node.cpus, node.memory_bytes):
+        if before and outline(before) == outline(node):
             return
-        self._claims.reconsider_all = True
-        self._give_up_at.pop(node.name, None)
-        if node.state == "unreachable":
-            self._give_up_at[node.name] = self.now + self.settings.unreachable_toleration
-        elif node.state == "stopped":
+        self.claims.reconsider_all = True
+        self._taints.watch_node(node.name)
+        for lane in self.lanes.on(node.name):
+            self.lanes.retire(lane)
+        if node.state == "stopped" and not (before and before.state == "stopped"):
             # Everything that the worker reported came earlier in the stream, so it is committed with this.
             self.emit(events.WorkerDismissed(node=node.name, worker=node.worker))
 
@@ -154,6 +191,7 @@ class SchedulerCore(Core):
         for allocation in event.allocations:
             if (lane := self.lanes.by_id.get(allocation.id)) and lane.slot.state == "proposed":
                 self.lanes.open(lane)
+                self._taints.watch(lane)
 
     @handles
     def allocation_refused(self, event: events.AllocationRefused) -> None:
@@ -161,19 +199,17 @@ class SchedulerCore(Core):
             self.lanes.remove(lane)
             if event.reason.code == "set-aside" and lane.queue.waiting:
                 # Asking again would only fail again.
-                self._hold_for(self.book.take(lane.queue, 1)[1][0], event.reason)
+                for job in self.book.take(lane.queue, lane.queue.shape.gang or 1)[1]:
+                    job.reason = event.reason
+                    self.book.put_back(job)
 
     @handles
     def allocation_released(self, event: events.AllocationReleased) -> None:
         if lane := self.lanes.by_id.get(event.allocation):
-            self._lose_jobs(lane, "its worker was replaced")
+            for job in list(lane.jobs.values()):
+                self.endings.lose(job, detail="its worker was replaced")
             self.lanes.remove(lane)
-
-    def _lose_jobs(self, lane: Lane, detail: str) -> None:
-        for job in list(lane.jobs.values()):
-            attempt = Try(lane.slot.allocation.node, job.started_at, self.now, "lost")
-            self.lanes.take_off(job)
-            end_attempt(self, self.book, job, attempt, detail)
+            self._taints.timers.set(lane.id, None)
 
     # From the accelerator
 
@@ -222,8 +258,7 @@ class SchedulerCore(Core):
             self.catalogue.unusable.drop(key)
         for queue in self.book.queues.values():
             if queue.shape.functions or queue.shape.image:
-                queue.full = False
-                self.book.touch(queue)
+                self.claims.retry(queue)
 
     # From workers
 
@@ -232,43 +267,38 @@ class SchedulerCore(Core):
         if job := self.lanes.current(event.job, event.ticket):
             self.lanes.settle_recall(job)
             job.started_at = event.at
-            self.lanes.begin(job)
+            self._started.append(Started(job.id, self.lanes.begin(job).queue.shape, event.node))
             self.book.tried.put(job.id, job)
 
     @handles
     def job_exited(self, event: events.JobExited) -> None:
         if not (job := self.lanes.current(event.job, event.ticket)):
             return
-        started, usage = job.started_at, (event.peak_memory_bytes, event.stdout_bytes, event.stderr_bytes)
-        lane = self.lanes.take_off(job)
-        lane.slow = False
-        if started is not None:
-            line, runtime = lane.queue.line, max(0, event.at - started)
-            line.runtime = runtime if line.runtime is None else 0.8 * line.runtime + 0.2 * runtime
-            self.book.save_line(lane.queue)
-        end_attempt(
-            self,
-            self.book,
-            job,
-            Try(event.node, started, event.at, event.outcome, event.exit_code, *usage),
-            event.detail,
+        lane, usage = (
+            self.lanes.by_id[job.slot or ""],
+            (event.peak_memory_bytes, event.stdout_bytes, event.stderr_bytes),
         )
+        line, seconds = lane.queue.line, 0.0 if job.started_at is None else max(0, event.at - job.started_at)
+        lane.slow = False
+        if job.started_at is not None:
+            line.runtime = seconds if line.runtime is None else 0.8 * line.runtime + 0.2 * seconds
+            self.book.save_line(lane.queue)
+            if event.outcome in ("exited", "time-limit"):
+                self.runtimes.learn(line.shape, seconds)
+        attempt = Try(event.node, job.started_at, event.at, event.outcome, event.exit_code, *usage)
+        self.endings.end(job, attempt, event.detail)
+        self._ended.append(Ended(job.id, line.shape, event.node, attempt.outcome or "lost", event.exit_code, seconds))
 
     @handles
     def jobs_returned(self, event: events.JobsReturned) -> None:
         for run in event.runs:
             if job := self.lanes.current(run.job, run.ticket):
-                lane = self.lanes.take_off(job)
+                lane = self.lanes.by_id[job.slot or ""]
+                self.endings.give_back(job)
                 lane.slow = bool(lane.jobs)
-                lane.spent |= event.unusable
-                self.book.put_back(job)
+                if event.unusable:
+                    self.lanes.retire(lane)
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
         if isinstance(event, events.JobExited) and (job := self.lanes.current(event.job, event.ticket)):
-            started = job.started_at
-            job.attempts.append(Try(self.lanes.take_off(job).slot.allocation.node, started, self.now, "lost"))
-            self._hold_for(job, Reason(code="set-aside", message=problem))
-
-    def _hold_for(self, job: Tried, reason: Reason) -> None:
-        job.reason = reason
-        self.book.put_back(job)
+            self.endings.lose(job, Reason(code="set-aside", message=problem))

@@ -5,7 +5,8 @@ from itertools import islice, takewhile
 
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.lanes import Lanes
-from refab_scheduler.domain.queues import LAST, Lane, Queue, Rank
+from refab_scheduler.domain.order import Order
+from refab_scheduler.domain.queues import Lane, Queue
 from refab_scheduler.domain.records import Submission, Tried
 from refab_scheduler.domain.settings import SchedulerSettings
 
@@ -17,10 +18,16 @@ MAX_JOBS_ON_WORKERS = 80_000
 
 GROWTH = 8
 
+SLICE_SECONDS = 1
+"""How long a lane may go on without a thought for the jobs ahead that need more than it has."""
+
+LEASE_SECONDS = 60
+"""After this a lane takes no more jobs, so that the plugins get to decide again."""
+
 
 class Dispatch:
-    def __init__(self, book: Book, lanes: Lanes, settings: SchedulerSettings) -> None:
-        self._book, self._lanes, self._settings = book, lanes, settings
+    def __init__(self, book: Book, lanes: Lanes, order: Order, settings: SchedulerSettings) -> None:
+        self._book, self._lanes, self._order, self._settings = book, lanes, order, settings
         self._lingering: dict[Lane, float] = {}
         """Idle lanes that stay open for their shape's next job, each until when. The earliest is first."""
 
@@ -33,8 +40,16 @@ class Dispatch:
             if lane.id in self._lanes.by_id:
                 self._lanes.close(lane)
 
-    def run(self, now: float, blocked: dict[str, Queue]) -> None:
-        self._now, self._rivals = now, sorted(blocked.values(), key=lambda queue: queue.rank)
+    def close_spent(self, now: float) -> None:
+        """Before placing, so that no job counts as placed on a lane that will not take it."""
+        self._now = now
+        for lane in self._lanes.touched.values():
+            if not lane.jobs and lane.slot.served and lane.slot.state == "open":
+                wanted = lane.queue.waiting and self._order.rivals and not self._may_take(lane, self._rival(lane))
+                if wanted or not self._usable(lane):
+                    self._lanes.close(lane)
+
+    def run(self) -> None:
         self._recall_for_higher_priorities()
         touched: dict[str, dict[str, Lane]] = {queue: {} for queue in self._book.touched}
         for lane in self._lanes.touched.values():
@@ -43,7 +58,7 @@ class Dispatch:
         self._lanes.touched = {}
         for queue_id, lanes in touched.items():
             self._serve(self._book.queues[queue_id], lanes)
-        if any(rival.unplaced for rival in self._rivals):
+        if any(rival.unplaced for rival in self._order.rivals):
             self.close_lingering(float("inf"))
 
     def _serve(self, queue: Queue, touched: dict[str, Lane]) -> None:
@@ -52,7 +67,10 @@ class Dispatch:
                 self._lanes.recall(lane.recallable())
             elif lane.jobs:
                 queue.shallow[lane.id] = lane
-        idle = [lane for lane in queue.spare.values() if lane.slot.state == "open" and not self._is_loading(lane)]
+        idle = [lane for lane in queue.spare.values() if lane.slot.state == "open" and not self._is_held_up(lane)]
+        if size := queue.shape.gang:
+            self._start_gangs(queue, size, idle)
+            return
         for at, lane in enumerate(idle):
             # What is left after one job for each of the other spare lanes is shared out.
             share = 1 + max(0, queue.waiting - len(queue.spare)) // max(len(queue.lanes), len(idle) - at)
@@ -62,6 +80,21 @@ class Dispatch:
                 queue.shallow[lane.id] = lane
         self._top_up(queue)
         self._rebalance(queue)
+
+    def _start_gangs(self, queue: Queue, size: int, idle: list[Lane]) -> None:
+        if len(queue.spare) % size or len(queue.spare) > queue.waiting or not all(map(self._usable, idle)):
+            # A gang has lost a lane or been cancelled. All are given back, to be claimed whole again.
+            for lane in list(queue.spare.values()):
+                (self._lanes.close if lane.slot.state == "open" else self._lanes.retire)(lane)
+            return
+        for start in range(0, len(idle) - size + 1, size):
+            lanes = sorted(idle[start : start + size], key=lambda lane: lane.slot.allocation.node)
+            nodes = (self._lanes.nodes[lane.slot.allocation.node].node for lane in lanes)
+            peers = ",".join(node.address or node.name for node in nodes)
+            submission, members = self._book.take(queue, size)
+            for lane, job in zip(lanes, members, strict=True):
+                variables = {"RANK": str(job.index), "SIZE": str(size), "PEERS": peers}
+                self._lanes.assign(lane, [(submission, [job])], {f"REFAB_GANG_{k}": v for k, v in variables.items()})
 
     def _top_up(self, queue: Queue) -> None:
         while queue.shallow and queue.unplaced:
@@ -91,9 +124,12 @@ class Dispatch:
             else:
                 self._lanes.close(lane)
 
-    def _is_loading(self, lane: Lane) -> bool:
-        if not (whole := lane.slot.allocation.whole) or not self._usable(lane):
+    def _is_held_up(self, lane: Lane) -> bool:
+        whole = lane.slot.allocation.whole
+        if not (whole or lane.slot.gate) or not self._usable(lane):
             return False
+        if lane.slot.gate or not whole:
+            return True
         regions = self._lanes.nodes[lane.slot.allocation.node].regions
         return not whole.is_prepared(regions[whole.device, whole.region])
 
@@ -109,7 +145,9 @@ class Dispatch:
     def _usable(self, lane: Lane) -> bool:
         allocation = lane.slot.allocation
         ledger = self._lanes.nodes[allocation.node]
-        if ledger.node.state != "ready" or lane.spent or lane.slot.served >= MAX_JOBS_PER_LANE:
+        if ledger.node.state != "ready" or lane.slot.retired or lane.slot.served >= MAX_JOBS_PER_LANE:
+            return False
+        if lane.slot.served and self._now - lane.slot.proposed_at >= LEASE_SECONDS:
             return False
         if any(gpu.fault for gpu in ledger.node.gpus for part in allocation.gpus if part.gpu == gpu.name):
             return False
@@ -129,12 +167,12 @@ class Dispatch:
         )
 
     def _feed(self, lane: Lane, count: int) -> bool:
-        queue, limit = lane.queue, self._limit(lane)
+        queue, rival = lane.queue, self._rival(lane)
         taken: list[tuple[Submission, list[Tried]]] = []
-        if not lane.slot.served and queue.rank >= limit:
+        if not lane.slot.served and not self._may_take(lane, rival):
             # A new lane always runs one job, or two shapes could go on making way for each other.
-            count, limit = 1, LAST
-        while count and queue.submissions and queue.rank < limit:
+            count, rival = 1, None
+        while count and queue.submissions and self._may_take(lane, rival):
             taken.append(self._book.take(queue, count))
             count -= len(taken[-1][1])
         if taken:
@@ -142,29 +180,38 @@ class Dispatch:
             self._lanes.assign(lane, taken)
         return bool(taken)
 
-    def _limit(self, lane: Lane) -> Rank:
-        """The rank of the first waiting job of another shape that could start if the lane closed."""
+    def _may_take(self, lane: Lane, rival: Queue | None) -> bool:
         queue = lane.queue
-        newest = self._book.rank(queue, -1)
-        for rival in self._rivals:
-            if rival is not queue and rival.unplaced:
-                if rival.rank > newest:
-                    break
-                if self._could_use(rival, lane):
-                    return rival.rank
-        return LAST
-
-    def _could_use(self, rival: Queue, lane: Lane) -> bool:
-        allocation = lane.slot.allocation
-        if rival.earmark == allocation.node and rival.shape.priority > lane.queue.shape.priority:
+        if rival is None or self._order.rank(queue) < rival.turn:
             return True
+        # Arrays take turns by the slice. By the job, each would pay a trip through the control plane.
+        same = lane.submission == queue.submissions[0] and rival.shape.priority <= queue.shape.priority
+        return same and self._now - lane.slot.proposed_at < SLICE_SECONDS
+
+    def _rival(self, lane: Lane) -> Queue | None:
+        """The first blocked queue that would gain if the lane closed."""
+        queue, old = lane.queue, self._now - lane.slot.proposed_at >= SLICE_SECONDS
+        for rival in self._order.rivals:
+            if rival is not queue and rival.unplaced:
+                if rival.turn > self._order.rank(queue, -1):
+                    break
+                if self._may_need(rival, lane) if old else self._could_start(rival, lane):
+                    return rival
+        return None
+
+    def _may_need(self, rival: Queue, lane: Lane) -> bool:
+        suitable, row = rival.obstacle.suitable, self._lanes.nodes.row[lane.slot.allocation.node]
+        return rival.obstacle.watches if suitable is None else row < len(suitable) and bool(suitable[row])
+
+    def _could_start(self, rival: Queue, lane: Lane) -> bool:
+        allocation = lane.slot.allocation
         ledger = self._lanes.nodes[allocation.node]
-        return any(ledger.fits_without(way, [allocation]) for way in self._lanes.catalogue.ways(rival.shape))
+        ways = self._lanes.catalogue.ways(rival.shape)
+        return self._may_need(rival, lane) and any(ledger.fits_without(way, [allocation]) for way in ways)
 
     def _recall_for_higher_priorities(self) -> None:
-        for rival in self._rivals:
-            if rival.id in self._book.touched:
-                for queue in self._book.queues.values():
-                    if queue.ahead > queue.recalling and queue.shape.priority < rival.shape.priority:
-                        wanted = [lane for lane in queue.deep.values() if self._could_use(rival, lane)]
-                        self._lanes.recall(job for lane in wanted for job in lane.recallable())
+        for rival in [queue for queue in self._book.touched.values() if queue.id in self._order.blocked]:
+            for queue in self._book.queues.values():
+                if queue.ahead > queue.recalling and queue.shape.priority < rival.shape.priority:
+                    wanted = [lane for lane in queue.deep.values() if self._could_start(rival, lane)]
+                    self._lanes.recall(job for lane in wanted for job in lane.recallable())

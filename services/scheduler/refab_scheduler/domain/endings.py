@@ -1,40 +1,115 @@
-"""What an attempt's end means for its job."""
+"""What an attempt's end means for its job, and for the job's gang."""
 
 import signal
+from collections.abc import Iterable
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import JobSpec
 from refab_common.core import Core
 from refab_common.units import format_duration
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.records import Tried, Try
 
 MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
 
+NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
+GANG_BROKEN = "gang-broken"
 
-def end_attempt(core: Core, book: Book, job: Tried, attempt: Try, detail: str | None) -> None:
-    job.attempts.append(attempt)
-    if attempt.outcome == "exited" and attempt.exit_code == 0:
-        book.finish(job, "succeeded")
-        return
-    spec = book.submission_of(job).spec
-    reason = _reason(attempt, detail, spec.time_limit)
-    if attempt.outcome == "missing-folder":
-        job.reason = reason
-    elif attempt.outcome in ("lost", "interrupted"):
-        job.losses += attempt.outcome == "lost"
-        if not spec.rerun or job.losses >= MAX_LOSSES:
-            why = f"that has happened {job.losses} times" if spec.rerun else "it may not be rerun unasked"
-            job.reason = Reason(code=reason.code, message=f"{reason.message}, and {why}")
-    elif job.wish != "cancel":
-        job.failures += 1
-        if job.failures > spec.retries:
-            book.finish(job, "failed", reason)
+
+class Endings:
+    def __init__(self, core: Core, book: Book, lanes: Lanes) -> None:
+        self._core, self._book, self._lanes = core, book, lanes
+
+    def evict(self, jobs: Iterable[Tried], reason: Reason, grace: float | None = None) -> None:
+        """A gang's member takes the others with it."""
+        chosen = {job.id: job for job in jobs}
+        for number in sorted({job.submission for job in chosen.values() if self._book.submission_of(job).spec.gang}):
+            chosen |= {member.id: member for member in self._book.tried_of[number].values()}
+        leaving = [job for job in chosen.values() if job.slot and not job.eviction and job.wish != "cancel"]
+        for job in leaving:
+            job.eviction, lane = reason, self._lanes.by_id[job.slot or ""]
+            lane.slot.retired = lane.slot.evicted = True
+            self._lanes.save(lane)
+            if job.started_at is not None:
+                self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
+        self._lanes.recall(leaving, stop=True, grace=grace)
+
+    def lose(self, job: Tried, reason: Reason | None = None, detail: str | None = None) -> None:
+        node = self._lanes.by_id[job.slot or ""].slot.allocation.node
+        self.end(job, Try(node, job.started_at, self._core.now, "lost", reason=reason), detail)
+
+    def give_back(self, job: Tried) -> None:
+        """It has not started on its worker, and never will."""
+        if self._book.submission_of(job).spec.gang:
+            # The members' attempts keep the same numbers.
+            node = self._lanes.by_id[job.slot or ""].slot.allocation.node
+            job.eviction = job.eviction or Reason(code="not-started", message=f"{node} could not start it")
+            self.end(job, Try(node, None, self._core.now, "stopped", stdout_bytes=0, stderr_bytes=0), None)
+        else:
+            job.eviction = None
+            self._lanes.take_off(job)
+            self._book.put_back(job)
+
+    def end(self, job: Tried, attempt: Try, detail: str | None) -> None:
+        self._lanes.take_off(job)
+        spec, eviction, job.eviction = self._book.submission_of(job).spec, job.eviction, None
+        if eviction and attempt.outcome == "stopped" and job.wish != "cancel":
+            attempt.outcome, attempt.reason = "evicted", eviction
+        elif not (attempt.reason or (attempt.outcome == "exited" and attempt.exit_code == 0)):
+            attempt.reason = _reason(attempt, detail, spec.time_limit)
+        job.attempts.append(attempt)
+        if spec.gang:
+            self._park(job, attempt, spec)
+        else:
+            self._settle([job], attempt, attempt.reason, spec)
+
+    def _park(self, job: Tried, attempt: Try, spec: JobSpec) -> None:
+        job.parked = True
+        self._book.tried.put(job.id, job)
+        members = sorted(self._book.tried_of[job.submission].values(), key=lambda member: member.index)
+        if any(member.slot for member in members):
+            if attempt.reason:
+                self.evict([job], Reason(code=GANG_BROKEN, message=f"member {job.id}: {attempt.reason.message}"))
             return
-    if not (job.reason or job.wish):
-        core.emit(events.JobRequeued(job=job.id, reason=reason))
-    book.put_back(job)
+        for member in members:
+            member.parked = False
+        culprit = min(members, key=lambda member: _innocence(member.attempts[-1]))
+        attempt = culprit.attempts[-1]
+        reason = attempt.reason and Reason(
+            code=attempt.reason.code, message=f"member {culprit.id}: {attempt.reason.message}"
+        )
+        self._settle(members, attempt, reason, spec)
+
+    def _settle(self, jobs: list[Tried], attempt: Try, reason: Reason | None, spec: JobSpec) -> None:
+        for job in jobs:
+            if reason is None:
+                self._book.finish(job, "succeeded")
+                continue
+            if attempt.outcome == "missing-folder" or reason.code == "set-aside":
+                job.reason = reason
+            elif attempt.outcome in NOT_ITS_FAULT:
+                job.losses += attempt.outcome == "lost"
+                if not spec.rerun or job.losses >= MAX_LOSSES:
+                    why = f"that has happened {job.losses} times" if spec.rerun else "it may not be rerun unasked"
+                    job.reason = Reason(code=reason.code, message=f"{reason.message}, and {why}")
+            elif job.wish != "cancel":
+                job.failures += 1
+                if job.failures > spec.retries:
+                    self._book.finish(job, "failed", reason)
+                    continue
+            if not (job.reason or job.wish):
+                self._core.emit(events.JobRequeued(job=job.id, reason=reason))
+            self._book.put_back(job)
+
+
+def _innocence(attempt: Try) -> tuple[int, float]:
+    """A lost member is blamed before one that failed, which has most likely only missed its peer."""
+    if attempt.reason is None or attempt.reason.code == GANG_BROKEN:
+        return 2 + (attempt.reason is None), 0
+    return attempt.outcome not in (*NOT_ITS_FAULT, "missing-folder"), attempt.ended_at or 0
 
 
 def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reason:

@@ -2,30 +2,31 @@
 
 from collections.abc import Iterable
 from itertools import groupby
+from typing import Any
 
+from refab.plugins import Host, Preference
 from refab_common.contracts import events
 from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
-from refab_common.contracts.resources import Allocation, Node, WholeRegion
+from refab_common.contracts.resources import Allocation, Node
 from refab_common.core import Core, Records
-from refab_common.tree import Ledger, RegionKey
+from refab_common.tree import Ledger
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.catalogue import Catalogue
-from refab_scheduler.domain.filters import free_region_costs
+from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.nodes import Nodes
 from refab_scheduler.domain.queues import Lane, Queue
 from refab_scheduler.domain.records import Keep, Slot, Submission, Tried
 
 
 class Lanes:
-    def __init__(self, core: Core, book: Book, catalogue: Catalogue) -> None:
-        self._core, self._book, self.catalogue = core, book, catalogue
+    def __init__(self, core: Core, book: Book, catalogue: Catalogue, plugins: Plugins) -> None:
+        self._core, self._book, self.catalogue, self._plugins = core, book, catalogue, plugins
         self._slots = Records(core, "slots", Slot)
         self._nodes = Records(core, "nodes", Node)
         self.keeps = Records(core, "keeps", Keep)
 
-    def reindex(self) -> None:
-        self.nodes = Nodes(self.keeps, self.catalogue.unusable)
-        self.nodes.busy = self._busy
+    def reindex(self, nodes: Nodes) -> None:
+        self.nodes = nodes
         self.by_id: dict[str, Lane] = {}
         self.touched: dict[str, Lane] = {}
         """Lanes that the next pass must look at."""
@@ -52,42 +53,15 @@ class Lanes:
     def on(self, node: str) -> list[Lane]:
         return [self.by_id[allocation] for allocation in self.nodes[node].allocations]
 
-    def _busy(self, ledger: Ledger) -> dict[RegionKey, list[float]]:
-        busy: dict[RegionKey, list[float]] = {}
-        for allocation in ledger.allocations.values():
-            lane = self.by_id[allocation.id]
-            left = lane.slot.since + (lane.queue.shape.duration or 0) - self._core.now
-            for key in allocation.regions if lane.slot.state != "closing" else ():
-                busy.setdefault(key, []).append(max(0, left))
-        return busy
-
-    def _pick_region(self, queue: Queue, shape: Shape, ledger: Ledger) -> WholeRegion:
-        def cost(whole: WholeRegion) -> tuple[bool, bool, bool]:
-            region = ledger.regions[whole.device, whole.region]
-            return not whole.is_prepared(region), bool(region.offers), region.image is not None
-
-        wanted = {"owner": shape.owner, "image": shape.image, "functions": queue.shape.functions}
-        free = ledger.free_regions(shape, self.nodes.barred(ledger.node.name, shape))
-        return min((WholeRegion.model_validate(wanted | {"device": d, "region": r}) for d, r in free), key=cost)
-
-    def propose(self, queue: Queue, shape: Shape, ledger: Ledger) -> Allocation:
-        node = ledger.node
-        costs = free_region_costs(shape, self.nodes, ledger) if shape.functions else {}
-        liked = sorted(costs, key=costs.__getitem__)
+    def propose(self, queue: Queue, shape: Shape, host: Host, preference: Preference) -> Lane:
         self._book.count().allocation += 1
-        allocation = Allocation(
-            id=f"a{self._book.counters.allocation}",
-            shape=queue.id,
-            node=node.name,
-            worker=node.worker,
-            cpus=shape.cpus,
-            memory_bytes=shape.memory_bytes,
-            gpus=ledger.pick_gpus(shape) if shape.gpus else (),
-            instances=ledger.pick_instances(shape, self.nodes.barred(node.name, shape), liked) if costs else (),
-            whole=self._pick_region(queue, shape, ledger) if shape.wants_whole_region else None,
-        )
-        self._enter(self._slots.put(allocation.id, Slot(allocation, since=self._core.now)))
-        return allocation
+        number, now = self._book.counters.allocation, self._core.now
+        allocation = self.nodes.ledgers[host.row].carve(f"a{number}", shape, host.kept(shape), *preference)
+        if allocation.whole and queue.shape.functions:
+            whole = allocation.whole.model_copy(update={"functions": queue.shape.functions})
+            allocation = allocation.model_copy(update={"whole": whole})
+        self._enter(self._slots.put(allocation.id, Slot(allocation, since=now, proposed_at=now)))
+        return self.by_id[allocation.id]
 
     def _enter(self, slot: Slot) -> None:
         queue = self._book.queues[slot.allocation.shape]
@@ -100,6 +74,14 @@ class Lanes:
 
     def open(self, lane: Lane) -> None:
         lane.slot.state = "open"
+        self.save(lane)
+
+    def retire(self, lane: Lane) -> None:
+        if not lane.slot.retired:
+            lane.slot.retired = True
+            self.save(lane)
+
+    def save(self, lane: Lane) -> None:
         self._slots.put(lane.id, lane.slot)
         self.touched[lane.id] = lane
 
@@ -113,15 +95,23 @@ class Lanes:
 
     def remove(self, lane: Lane) -> None:
         """The lane has no jobs, and its allocation is released or refused."""
-        queue, allocation = lane.queue, lane.slot.allocation
+        self.withdraw(lane)
+        self.free(lane.slot.allocation.node)
+        self._book.touch(lane.queue)
+        self.nodes.refresh()
+        self._plugins.tell(self._plugins.at["reserve"], "unreserve", lane.placed)
+
+    def withdraw(self, lane: Lane) -> None:
+        """Undo a proposal of this pass. Nobody is woken, since no more is free than before."""
+        queue = lane.queue
         for table in (self.by_id, self.touched, queue.lanes, queue.spare, queue.shallow):
             table.pop(lane.id, None)
         self._slots.drop(lane.id)
-        self.nodes.remove(allocation)
-        self.free(allocation.node)
-        self._book.touch(queue)
+        self.nodes.remove(lane.slot.allocation)
 
-    def assign(self, lane: Lane, taken: list[tuple[Submission, list[Tried]]]) -> None:
+    def assign(
+        self, lane: Lane, taken: list[tuple[Submission, list[Tried]]], variables: dict[str, str] | None = None
+    ) -> None:
         counters, allocation = self._book.count(), lane.slot.allocation
         batches: list[events.Batch] = []
         size = 0
@@ -132,33 +122,35 @@ class Lanes:
                 self._book.tried.put(job.id, job)
             self._move(lane, joining=jobs)
             lane.slot.served += len(jobs)
-            batches.append(events.Batch(program=submission.program, runs=tuple(job.run for job in jobs)))
+            lane.submission = submission.id
+            batches.append(
+                events.Batch(program=submission.program(variables or {}), runs=tuple(job.run for job in jobs))
+            )
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
             if size > MAX_COMMAND_BYTES // 8 or submission is taken[-1][0]:
                 self._core.emit(events.JobsAssigned(**_to(allocation), allocation=allocation, batches=tuple(batches)))
                 batches, size = [], 0
         self._slots.put(lane.id, lane.slot)
 
-    def recall(self, jobs: Iterable[Tried], stop: bool = False) -> None:
+    def recall(self, jobs: Iterable[Tried], stop: bool = False, grace: float | None = None) -> None:
         for slot, group in groupby(sorted(jobs, key=lambda job: job.slot or ""), lambda job: job.slot or ""):
             lane, together = self.by_id[slot], list(group)
             for job in together:
                 lane.queue.recalling += not job.recalled
                 job.recalled = True
                 self._book.tried.put(job.id, job)
-            runs = tuple(job.run for job in together)
-            self._core.emit(
-                events.JobsRecallRequested(**_to(lane.slot.allocation), allocation=slot, runs=runs, stop=stop)
-            )
+            runs, to = tuple(job.run for job in together), _to(lane.slot.allocation)
+            self._core.emit(events.JobsRecallRequested(**to, allocation=slot, runs=runs, stop=stop, grace=grace))
 
     def current(self, job_id: str, ticket: int) -> Tried | None:
         """The job that a worker's report is about, unless that hand-over has been superseded."""
         job = self._book.tried.get(job_id)
         return job if job and job.slot and job.ticket == ticket else None
 
-    def begin(self, job: Tried) -> None:
-        slot = self._slots.put(job.slot or "", self.by_id[job.slot or ""].slot)
-        slot.since = self._core.now
+    def begin(self, job: Tried) -> Lane:
+        lane = self.by_id[job.slot or ""]
+        self._slots.put(lane.id, lane.slot).since = self._core.now
+        return lane
 
     def settle_recall(self, job: Tried) -> None:
         if job.recalled:
@@ -173,6 +165,8 @@ class Lanes:
         self._move(lane, leaving=job)
         job.slot, job.ticket, job.started_at = None, 0, None
         self.touched[lane.id] = lane
+        if lane.queue.shape.gang:
+            self.close(lane)
         return lane
 
     def _move(self, lane: Lane, joining: Iterable[Tried] = (), leaving: Tried | None = None) -> None:
@@ -191,5 +185,5 @@ class Lanes:
         self._book.touch(queue)
 
 
-def _to(allocation: Allocation) -> dict[str, str]:
+def _to(allocation: Allocation) -> dict[str, Any]:
     return {"node": allocation.node, "worker": allocation.worker}

@@ -1,43 +1,71 @@
 """The scheduler's view of the nodes: a ledger for each, and the same numbers as arrays for filters and scorers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from refab_common.contracts.base import Reason
+from refab.plugins import Column, Host, Mask
+from refab.plugins.cluster import Capacity
 from refab_common.contracts.jobs import Shape
+from refab_common.contracts.matching import Selector
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.tree import Ledger, RegionKey
+from refab_common.tree import WHOLE, Ledger, RegionKey
 from refab_scheduler.domain.records import Keep
 
-Column = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+COLUMNS = ("changed", "ready", "millicpus", "free_millicpus", "memory", "free_memory", "gpus", "regions", "allocations")
+MOST_CACHED = 256
 
 
 class Nodes:
     """Proposed allocations count as used, so the scheduler never waits for the inventory's answer."""
 
-    def __init__(self, keeps: dict[str, Keep], unusable: dict[str, Reason]) -> None:
-        self.unusable_images = unusable
-        self.busy: Callable[[Ledger], dict[RegionKey, list[float]]] = lambda ledger: {}
+    changed: Column
+    ready: Column
+    millicpus: Column
+    free_millicpus: Column
+    memory: Column
+    free_memory: Column
+    gpus: Column
+    regions: Column
+    allocations: Column
+
+    def __init__(self, keeps: dict[str, Keep]) -> None:
         self.ledgers: list[Ledger] = []
+        self.hosts: Sequence[Host] = ()
         self.row: dict[str, int] = {}
-        self.earmarks: dict[str, tuple[int, str]] = {}
-        """By shape: its priority, and the node on which lower priorities make way for it."""
+        self.version = self.layout = 0
+        self.capacity = Capacity(0, 0, 0, 0)
         self._keeps = keeps
         self._stale: set[int] = set()
-        self._table: Column = np.zeros((7, 0), np.int64)
+        self._tainted: set[int] = set()
+        self._table: Column = np.zeros((len(COLUMNS), 0), np.int64)
+        self._matches: dict[str, Mask] = {}
+        self._free_gpus: dict[str | None, tuple[int, Column]] = {}
         self._name_columns()
 
     def __getitem__(self, name: str) -> Ledger:
         return self.ledgers[self.row[name]]
 
+    def host(self, name: str) -> Host:
+        return self.hosts[self.row[name]]
+
     def describe(self, node: Node) -> None:
-        if node.name not in self.row:
-            self.row[node.name] = len(self.ledgers)
+        if node.name in self.row:
+            before = self[node.name].node
+            self._count(self[node.name], -1)
+        else:
+            before, self.row[node.name] = None, len(self.ledgers)
             self.ledgers.append(Ledger(node))
-        self._change(node.name).describe(node)
+        (ledger := self._change(node.name)).describe(node)
+        self._count(ledger, 1)
+        (self._tainted.add if node.taints else self._tainted.discard)(self.row[node.name])
+        if before is None or outline(before) != outline(node):
+            self.layout, self._matches, self._free_gpus = self.version, {}, {}
+
+    def _count(self, ledger: Ledger, sign: int) -> None:
+        if (node := ledger.node).state == "ready":
+            amounts = (ledger.total_millicpus, node.memory_bytes, len(node.gpus) * WHOLE, len(ledger.regions) * WHOLE)
+            self.capacity = Capacity(*(old + sign * new for old, new in zip(self.capacity, amounts, strict=True)))
 
     def add(self, allocation: Allocation) -> None:
         self._change(allocation.node).add(allocation)
@@ -46,33 +74,59 @@ class Nodes:
         self._change(allocation.node).remove(allocation)
 
     def _change(self, name: str) -> Ledger:
+        self.version += 1
         self._stale.add(row := self.row[name])
         return self.ledgers[row]
 
     def refresh(self) -> None:
         """Bring the arrays up to date with the ledgers."""
-        if joined := len(self.ledgers) - self._table.shape[1]:
-            self._table = np.pad(self._table, ((0, 0), (0, joined)))
+        if not self._stale:
+            return
+        if joined := range(len(self.hosts), len(self.ledgers)):
+            self.hosts = (*self.hosts, *(Host(row, self.ledgers[row], self.barred) for row in joined))
+            self._table = np.pad(self._table, ((0, 0), (0, len(joined))))
             self._name_columns()
-        if rows := list(self._stale):
-            self._table[:, rows] = np.array([_numbers(self.ledgers[row]) for row in rows]).T
-            self._stale.clear()
+        for row in self._stale:
+            node = (ledger := self.ledgers[row]).node
+            sizes = (ledger.total_millicpus, ledger.free_millicpus, node.memory_bytes, ledger.free_memory)
+            counts = (len(node.gpus), len(ledger.regions), len(ledger.allocations))
+            self._table[:, row] = (self.version, node.state == "ready", *sizes, *counts)
+        self._stale.clear()
 
     def _name_columns(self) -> None:
-        self.ready: Column = self._table[0]
-        self.millicpus: Column = self._table[1]
-        self.free_millicpus: Column = self._table[2]
-        self.memory: Column = self._table[3]
-        self.free_memory: Column = self._table[4]
-        self.gpus: Column = self._table[5]
-        self.regions: Column = self._table[6]
+        for name, column in zip(COLUMNS, self._table, strict=True):
+            setattr(self, name, _read_only(column))
 
-    def each(self, among: Mask, measure: Callable[[Ledger], int]) -> Column:
-        """A column of what only a node's own ledger can tell. It is 0 for the nodes left out."""
-        column = np.zeros(len(self.ledgers), np.int64)
-        rows = np.flatnonzero(among)
-        column[rows] = [measure(self.ledgers[row]) for row in rows.tolist()]
+    def each(self, among: Mask, measure: Callable[[Host], int]) -> Column:
+        column = np.zeros(len(self.hosts), np.int64)
+        rows = among.nonzero()[0]
+        column[rows] = [measure(self.hosts[row]) for row in rows.tolist()]
         return column
+
+    def matching(self, selector: str) -> Mask:
+        if selector not in self._matches:
+            if len(self._matches) >= MOST_CACHED:
+                self._matches.clear()
+            matches, nodes = Selector.parse(selector).matches, (ledger.node for ledger in self.ledgers)
+            mask = self._matches[selector] = np.array([matches({"node": n.name} | n.labels) for n in nodes], bool)
+            mask.flags.writeable = False
+        return self._matches[selector]
+
+    def tainted(self) -> Iterable[Host]:
+        return [self.hosts[row] for row in sorted(self._tainted)]
+
+    def free_gpus(self, model: str | None = None) -> Column:
+        if model not in self._free_gpus:
+            if len(self._free_gpus) >= MOST_CACHED:
+                self._free_gpus.clear()
+            self._free_gpus[model] = (0, np.full((len(self.hosts), self.gpus.max(initial=1)), -1))
+        version, table = self._free_gpus[model]
+        if version < self.version:
+            for row in ((self.changed > version) & (self.gpus > 0)).nonzero()[0].tolist():
+                free, gpus = self.ledgers[row].free_gpus(model), self.ledgers[row].node.gpus
+                table[row, : len(gpus)] = [free.get(gpu.name, -1) for gpu in gpus]
+            self._free_gpus[model] = (int(self.changed.max(initial=0)), table)
+        return _read_only(table)
 
     def barred(self, node: str, shape: Shape) -> set[RegionKey]:
         """The node's regions that are kept for other shapes."""
@@ -80,7 +134,12 @@ class Nodes:
         return {(region.device, region.index) for region in kept if region.node == node}
 
 
-def _numbers(ledger: Ledger) -> tuple[int, ...]:
-    node = ledger.node
-    sizes = (ledger.total_millicpus, ledger.free_millicpus, node.memory_bytes, ledger.free_memory)
-    return (node.state == "ready", *sizes, len(node.gpus), len(ledger.regions))
+def outline(node: Node) -> tuple[object, ...]:
+    """All that decides which jobs suit it, what its regions hold apart."""
+    return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus
+
+
+def _read_only(array: Column) -> Column:
+    view = array.view()
+    view.flags.writeable = False
+    return view

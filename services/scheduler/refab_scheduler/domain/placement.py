@@ -1,62 +1,161 @@
-"""Filter, then score: one verdict for a shape, however many jobs and nodes there are."""
+"""One cycle: filter, score, reserve, permit. It serves a shape, however many jobs and nodes there are."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from refab_common.contracts.jobs import Shape
-from refab_common.tree import Ledger
-from refab_scheduler.domain.filters import FILTERS, SCORERS, UNLIMITED, Filter, Scorer
-from refab_scheduler.domain.nodes import Column, Mask, Nodes
+from refab.plugins import Cycle, Host, Mask, Preference, Rejection, Wait
+from refab_scheduler.domain.framework import Member, Plugins, expect
+from refab_scheduler.domain.lanes import Lanes
+from refab_scheduler.domain.queues import Lane, Queue
+
+UNLIMITED = 2**31
+MOST_VETOES = 8
+"""How many nodes a cycle tries when `reserve` turns them down."""
+
+ANY_PART = Preference()
 
 
-class Verdict(NamedTuple):
-    """Why a shape fits nowhere."""
+class Vetoed(Exception):
+    """A plugin has ended the cycle, or failed."""
 
-    code: str
-    message: str
-    advice: str
-    ruled_out: dict[str, int]
+    def __init__(self, member: Member, rejection: Rejection) -> None:
+        self.code, self.rejection = rejection.code or member.code, rejection
 
 
-@dataclass(frozen=True)
+class Blocker(NamedTuple):
+    """The filter that left too little room, and the nodes that reached it."""
+
+    member: Member
+    among: Mask
+
+
 class Placement:
-    filters: Sequence[Filter] = FILTERS
-    scorers: Sequence[tuple[Scorer, float]] = SCORERS
+    def __init__(self, plugins: Plugins, lanes: Lanes) -> None:
+        self._plugins, self._lanes, self._nodes = plugins, lanes, lanes.nodes
 
-    def _sift(self, shape: Shape, nodes: Nodes) -> Iterator[tuple[Filter, Mask, Column]]:
-        """Each filter that has a say, with the nodes that reached it and the room that it left."""
-        nodes.refresh()
-        room = np.full(len(nodes.ledgers), UNLIMITED)
-        among = room > 0
-        for check in self.filters:
-            if (limit := check.room(shape, nodes, among)) is not None:
-                room = np.minimum(room, limit)
-                yield check, among, room
-                among = room > 0
-                if not among.any():
-                    return
+    def _failed(self, member: Member, point: str, error: Exception, cycle: Cycle) -> Vetoed:
+        return Vetoed(member, self._plugins.blame(member, point, error, report=not cycle.explaining))
 
-    def choose(self, shape: Shape, nodes: Nodes, count: int) -> list[Ledger]:
-        """A node for each of up to `count` allocations."""
-        *_, (_, _, room) = self._sift(shape, nodes)
-        rows = np.flatnonzero(room > 0)
-        if len(rows) > 1:
-            scores = sum(weight * scorer.score(shape, nodes, rows) for scorer, weight in self.scorers)
-            rows = rows[np.argsort(np.zeros(len(rows)) - scores, kind="stable")[:count]]
-        chosen: list[Ledger] = []
-        for row, fitting in zip(rows.tolist(), room[rows].tolist(), strict=True):
-            chosen += [nodes.ledgers[row]] * min(fitting, count - len(chosen))
+    def sift(self, cycle: Cycle, without: Sequence[int] = (), tally: dict[str, int] | None = None) -> Blocker | None:
+        """Sets the cycle's room. `tally` gets the number of nodes that each filter rules out."""
+        self._nodes.refresh()
+        room = np.full(len(self._nodes.hosts), UNLIMITED)
+        if without:
+            room[without] = 0
+        among, needed = room > 0, cycle.wanted if cycle.shape.gang else 1
+        cycle.room, cycle.suitable, cycle.allowed = room, None, UNLIMITED
+        for member in self._plugins.at["filter"]:
+            if cycle.suitable is None and member.plugin.crowding:
+                cycle.suitable = among
+            try:
+                if (limit := member.plugin.filter(cycle, among)) is None:
+                    if cycle.allowed >= needed:
+                        continue
+                    limit = room
+                if limit.shape != room.shape:
+                    raise ValueError(f"it returned {limit.shape} values for {len(room)} nodes")
+                room = room * limit if limit.dtype == bool else np.minimum(room, limit, dtype=np.int64)
+            except Exception as error:
+                raise self._failed(member, "filter", error, cycle) from None
+            left = room > 0
+            count = int(np.count_nonzero(left)) if cycle.allowed > 0 else 0
+            if tally is not None and (lost := int(np.count_nonzero(among)) - count):
+                tally[member.code] = tally.get(member.code, 0) + lost
+            if cycle.allowed < needed or (count < needed and (not count or room[left].sum() < needed)):
+                cycle.fitting = max(0, min(cycle.allowed, int(room[left].sum()) if count else 0))
+                return Blocker(member, among)
+            cycle.room, among = room, left
+        return None
+
+    def explain(self, cycle: Cycle, blocker: Blocker) -> Rejection:
+        try:
+            rejection: Rejection = expect(blocker.member.plugin.explain(cycle, blocker.among) or "", Rejection)
+        except Exception as error:
+            return self._failed(blocker.member, "explain", error, cycle).rejection
+        return rejection
+
+    def place(self, queue: Queue, cycle: Cycle, lanes: list[Lane]) -> Blocker | None:
+        """Adds to `lanes` what it proposes. Raises Vetoed, or returns the filter that stopped it."""
+        turned_down: list[int] = []
+        veto: Vetoed | None = None
+        while cycle.wanted:
+            if blocker := self.sift(cycle, turned_down):
+                if veto:
+                    raise veto
+                return blocker
+            for host in self._choose(cycle):
+                lane = self._lanes.propose(queue, cycle.shape, host, self._pick(cycle, host))
+                if veto := self._reserve(cycle, lane):
+                    turned_down.append(host.row)
+                    if len(turned_down) >= MOST_VETOES or veto.code == "plugin-error":
+                        raise veto
+                    break
+                lanes.append(lane)
+                cycle.wanted -= 1
+        return None
+
+    def _choose(self, cycle: Cycle) -> list[Host]:
+        """A node for each of some of the allocations that are wanted."""
+        rows, count = (cycle.room > 0).nonzero()[0], min(cycle.wanted, cycle.allowed)
+        total, fills = np.zeros(len(rows)), True
+        for member in self._plugins.at["score"] if len(rows) > 1 else ():
+            try:
+                if (scores := member.plugin.score(cycle, rows)) is not None:
+                    total, fills = total - member.weight * np.asarray(scores, float), fills and member.plugin.fills
+                    if total.shape != rows.shape or not np.isfinite(total.sum()):
+                        raise ValueError("it did not return one finite number for each row")
+            except Exception as error:
+                raise self._failed(member, "score", error, cycle) from None
+        if not fills:
+            # Scoring anew for every job of a large array would be slow, so the best few nodes get one each.
+            count = 1 + min(count, len(rows)) // 8
+        best = rows[[total.argmin()] if count == 1 else np.argsort(total, kind="stable")[:count]]
+        chosen: list[Host] = []
+        for row, room in zip(best.tolist(), cycle.room[best].tolist(), strict=False):
+            chosen += [self._nodes.hosts[row]] * min(room if fills else 1, count - len(chosen))
         return chosen
 
-    def verdict(self, shape: Shape, nodes: Nodes) -> Verdict | None:
-        ruled_out: dict[str, int] = {}
-        for check, among, room in self._sift(shape, nodes):
-            left = int(np.count_nonzero(room > 0))
-            if lost := int(np.count_nonzero(among)) - left:
-                ruled_out[check.code] = lost
-            if not left:
-                return Verdict(check.code, *check.explain(shape, nodes, among), ruled_out)
+    def _pick(self, cycle: Cycle, host: Host) -> Preference:
+        shape = cycle.shape
+        for member in self._plugins.pickers if shape.gpus or shape.functions or shape.wants_whole_region else ():
+            try:
+                if preference := expect(member.plugin.pick(cycle, host), Preference):
+                    return Preference(list(preference.gpus), list(preference.regions))
+            except Exception as error:
+                raise self._failed(member, "pick", error, cycle) from None
+        return ANY_PART
+
+    def _reserve(self, cycle: Cycle, lane: Lane) -> Vetoed | None:
+        members, placed = self._plugins.at["reserve"], lane.placed
+        for at, member in enumerate(members):
+            try:
+                rejection = expect(member.plugin.reserve(cycle, placed), Rejection)
+            except Exception as error:
+                rejection = self._plugins.blame(member, "reserve", error)
+            if rejection:
+                self._lanes.withdraw(lane)
+                self._plugins.tell(members[:at][::-1], "unreserve", placed)
+                return Vetoed(member, rejection)
         return None
+
+    def undo(self, lanes: list[Lane]) -> None:
+        while lanes:
+            self._lanes.withdraw(lane := lanes.pop())
+            self._plugins.tell(self._plugins.at["reserve"][::-1], "unreserve", lane.placed)
+
+    def permit(self, cycle: Cycle, lanes: list[Lane]) -> Wait | None:
+        """Raises Vetoed, or returns the shortest wait."""
+        self._nodes.refresh()
+        waits = []
+        for member in self._plugins.at["permit"]:
+            try:
+                answer = expect(member.plugin.permit(cycle, [lane.placed for lane in lanes]), Rejection, Wait)
+                if isinstance(answer, Wait):
+                    waits.append(Wait(min(86_400, max(0.01, answer.seconds)), f"{member.name}: {answer.message}"))
+            except Exception as error:
+                raise self._failed(member, "permit", error, cycle) from None
+            if isinstance(answer, Rejection):
+                raise Vetoed(member, answer)
+        return min(waits, default=None)

@@ -1,14 +1,30 @@
 """One queue for each shape. All of it is derived from the records."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from refab.plugins import Mask, Placed, Rejection
 from refab_common.contracts.jobs import Shape
 from refab_scheduler.domain.records import Line, Slot, Tried
 
 Rank = tuple[float, ...]
 """Lower goes first."""
 
-LAST: Rank = (float("inf"),)
+LAST: Rank = (float("inf"),) * 64
+
+
+class Obstacle(NamedTuple):
+    """What the last look at a queue ran into."""
+
+    code: str
+    crowding: bool = False
+    suitable: Mask | None = None
+    watches: bool = False
+    veto: Rejection | None = None
+    """Set if running the filters again would not show it."""
+
+
+NO_OBSTACLE = Obstacle("")
 
 
 @dataclass(slots=True, eq=False)
@@ -20,12 +36,18 @@ class Lane:
     jobs: dict[int, Tried] = field(default_factory=dict)
     slow: bool = False
     """It gave jobs back, so it gets none to queue until its own has ended."""
-    spent: bool = False
-    """Its worker can run nothing on it."""
+    submission: int = 0
+    """That of the last job that it was given."""
 
     @property
     def id(self) -> str:
         return self.slot.allocation.id
+
+    @property
+    def placed(self) -> Placed:
+        slot = self.slot
+        leaving = slot.evicted or slot.state == "closing" or bool((slot.served or slot.retired) and not self.jobs)
+        return Placed(slot.allocation, self.queue.line.shape, slot.since, leaving)
 
     def recallable(self) -> list[Tried]:
         return [job for job in list(self.jobs.values())[1:] if not job.recalled and job.started_at is None]
@@ -37,7 +59,10 @@ class Queue:
     line: Line
     submissions: list[int] = field(default_factory=list)
     """Those with waiting jobs, oldest first."""
-    rank: Rank = LAST
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    """By submission, as far as they have been asked for."""
+    turn: Rank = LAST
+    """While it is blocked, the rank of its first job that has no place."""
     waiting: int = 0
     unfinished: int = 0
     """Submissions, held ones too."""
@@ -53,8 +78,7 @@ class Queue:
     recalling: int = 0
     full: bool = False
     """No node had room at the last look, and nothing since could have made any."""
-    earmark: str | None = None
-    """The node on which lower priorities make way for it."""
+    obstacle: Obstacle = NO_OBSTACLE
 
     @property
     def shape(self) -> Shape:

@@ -1,14 +1,34 @@
 """Why a job is where it is. Worked out when asked, so that the numbers are today's."""
 
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from refab.plugins import Change, Cycle, Rejection
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import Job, parse_job_id
+from refab_common.contracts.jobs import Job, Shape, parse_job_id
 from refab_common.contracts.requests import Explanation
+from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.placement import Verdict
+from refab_scheduler.domain.placement import Vetoed
+from refab_scheduler.domain.queues import Queue
 from refab_scheduler.domain.records import Submission, Tried
 
-STARTING = Verdict("starting", "its resources are being allocated", "it starts in a moment", {})
+PARKED = Reason(code="gang-ending", message="its attempt has ended, and it waits for the rest of its gang")
+STARTING = Rejection("its resources are being allocated", "it starts in a moment", "starting")
+MOST_CHANGES = 4
+LATEST = 2.0**37
+"""Later times cannot be written as dates."""
+
+
+class Verdict(NamedTuple):
+    """Why a shape's jobs wait. The rejection always has its code."""
+
+    rejection: Rejection
+    ruled_out: dict[str, int]
+    cycle: Cycle | None = None
+
 
 ADVICE = {
     "held-by-user": "`refab release {id}` lets it run",
@@ -32,25 +52,54 @@ class Reasons:
         self._verdicts: dict[str, Verdict] = {}
 
     def in_queue(self, submission: Submission) -> Reason:
-        verdict = self._verdict(submission.shape)
-        return Reason(code=verdict.code, message=verdict.message)
+        rejection = self._verdict(self._core.book.queues[submission.shape]).rejection
+        return Reason(code=rejection.code or "waiting", message=rejection.message or "it waits")
 
-    def _verdict(self, shape: str) -> Verdict:
-        if shape not in self._verdicts:
-            queue = self._core.book.queues[shape]
-            needs = self._core.catalogue.ways(queue.shape)[-1]
-            verdict = self._core.placement.verdict(needs, self._core.lanes.nodes) if queue.unplaced else None
-            if verdict and verdict.code.startswith(("function-", "regions-")) and (deferred := queue.line.deferred):
-                verdict = verdict._replace(code=deferred.code, message=deferred.message)
-            for lane in () if verdict else queue.spare.values():
-                if (whole := lane.slot.allocation.whole) and lane.slot.state == "open":
-                    where = f"{lane.slot.allocation.node}/{whole.device}/{whole.region}"
-                    work = (
-                        f"{whole.image.name} is being loaded on {where}" if whole.image else f"{where} is being reset"
-                    )
-                    verdict = Verdict("reprogramming", work, "it starts when that is done", {})
-            self._verdicts[shape] = verdict or STARTING
-        return self._verdicts[shape]
+    def _verdict(self, queue: Queue) -> Verdict:
+        if queue.id not in self._verdicts:
+            self._verdicts[queue.id] = (queue.unplaced and self._blocked(queue)) or Verdict(self._placed(queue), {})
+        return self._verdicts[queue.id]
+
+    def _blocked(self, queue: Queue) -> Verdict | None:
+        verdict = self._judge(queue, self._core.catalogue.ways(queue.shape)[-1])
+        if verdict is None:
+            veto = queue.obstacle.veto
+            return Verdict(replace(veto, code=queue.obstacle.code), {}) if veto else None
+        rejection, deferred = verdict.rejection, queue.line.deferred
+        if deferred and (rejection.code or "").startswith(("function-", "regions-")):
+            rejection = replace(rejection, code=deferred.code, message=deferred.message)
+        if nodes := queue.line.clearing:
+            message = f"other jobs are being ended on {', '.join(nodes[:8])} to make room for it"
+            rejection = Rejection(message, "it starts once they have, at the latest after their grace", "evicting")
+        return verdict._replace(rejection=rejection)
+
+    def _judge(self, queue: Queue, shape: Shape) -> Verdict | None:
+        """None if the filters let the shape through."""
+        placement, ruled_out = self._core.claims.placement, dict[str, int]()
+        cycle = self._core.claims.cycle(queue, shape, shape.gang or 1)
+        cycle.explaining = True
+        try:
+            if (blocker := placement.sift(cycle, tally=ruled_out)) is None:
+                return None
+        except Vetoed as veto:
+            return Verdict(replace(veto.rejection, code=veto.code), ruled_out)
+        rejection = placement.explain(cycle, blocker)
+        if fitting := cycle.fitting:
+            message = f"there is room for {fitting} of its {shape.gang} members ({blocker.member.code})"
+            said = rejection.message if rejection.ahead or not blocker.member.plugin.crowding else None
+            change = Change(f"--gang {fitting}", {"gang": fitting})
+            rejection = replace(rejection, message=f"{message}: {said}" if said else message, change=change)
+        return Verdict(replace(rejection, code=rejection.code or blocker.member.code), ruled_out, cycle)
+
+    def _placed(self, queue: Queue) -> Rejection:
+        for lane in queue.spare.values():
+            if lane.slot.gate:
+                return Rejection(f"it has its place, and waits for the plugin {lane.slot.gate}", code="permit")
+            if (whole := lane.slot.allocation.whole) and lane.slot.state == "open":
+                where = f"{lane.slot.allocation.node}/{whole.device}/{whole.region}"
+                work = f"{whole.image.name} is being loaded on {where}" if whole.image else f"{where} is being reset"
+                return Rejection(work, "it starts when that is done", "reprogramming")
+        return STARTING
 
     def on_worker(self, job: Tried) -> Reason | None:
         lane = self._core.lanes.by_id[job.slot or ""]
@@ -59,6 +108,8 @@ class Reasons:
             return Reason(code="node-unreachable", message=f"its node {node.name} does not answer")
         if job.wish == "cancel":
             return Reason(code="cancelling", message=f"it is being ended on {node.name}")
+        if job.eviction:
+            return Reason(code=job.eviction.code, message=f"it is being ended on {node.name}: {job.eviction.message}")
         if job.started_at is not None:
             return None
         if ahead := list(lane.jobs).index(job.ticket):
@@ -70,8 +121,59 @@ class Reasons:
         reason = job.reason or Reason(
             code=job.state, message=f"it {'is ' * (job.state == 'running')}{job.state}{where}"
         )
-        submission = self._core.book.submissions.get(str(parse_job_id(job.id)[0]))
-        verdict = self._verdicts.get(submission.shape) if submission and job.state == "pending" else None
-        advice = ADVICE.get(reason.code, "").format(id=job.id) or (verdict.advice if verdict else None)
-        nodes = verdict.ruled_out if verdict else {}
-        return Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice, nodes=nodes)
+        advice = ADVICE.get(reason.code, "").format(id=job.id) or None
+        told = Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice)
+        number, index = parse_job_id(job.id)
+        submission = self._core.book.submissions.get(str(number))
+        if job.state != "pending" or not submission or not submission.waiting:
+            return told
+        if index is not None and index not in submission.waiting:
+            return told
+        queue = self._core.book.queues[submission.shape]
+        rejection, ruled_out, cycle = self._verdict(queue)
+        before = self._jobs_before(queue, submission, index)
+        is_next = before <= len(queue.spare)
+        details = {
+            "advice": advice or rejection.advice,
+            "nodes": ruled_out,
+            "nearest_miss": rejection.nearest_miss,
+            "jobs_ahead": before,
+            "ahead": (rejection.ahead or self._rival(queue, cycle)) if is_next else self._core.book.head(queue)[0],
+            "expected_start": self._expected_start(cycle) if cycle and is_next else None,
+            "change": self._smallest_change(queue, rejection, cycle.shape) if cycle else None,
+        }
+        return told.model_copy(update=details)
+
+    def _jobs_before(self, queue: Queue, submission: Submission, index: int | None) -> int:
+        earlier = queue.submissions[: queue.submissions.index(submission.id)]
+        count = sum(len(self._core.book.submissions[str(number)].waiting) for number in earlier)
+        own = submission.waiting & Indexes(((0, index - 1),)) if index and not submission.spec.gang else ()
+        return count + len(own)
+
+    def _rival(self, queue: Queue, cycle: Cycle | None) -> str | None:
+        """The first job that waits for the same nodes."""
+        if cycle and (ours := cycle.suitable) is not None:
+            for rival in self._core.cache.ahead_of(queue.shape):
+                if rival.suitable is not None and (rival.suitable & ours).any():
+                    return rival.job
+        return None
+
+    def _expected_start(self, cycle: Cycle) -> float | None:
+        for member in self._core.plugins.at["filter"]:
+            with suppress(Exception):  # The rest of the explanation is worth having without it.
+                if start := member.plugin.expected_start(cycle):
+                    return min(max(0.0, float(start)), LATEST)
+        return None
+
+    def _smallest_change(self, queue: Queue, rejection: Rejection, shape: Shape) -> str | None:
+        """Each filter's suggestion is tried, with those of the filters that it runs into next."""
+        words: dict[frozenset[str], str] = {}
+        for _ in range(MOST_CHANGES):
+            if not (change := rejection.change):
+                break
+            words[frozenset(change.values)] = change.text
+            shape = shape.model_copy(update={**change.values, "id": shape.id})
+            if (verdict := self._judge(queue, shape)) is None:
+                return f"submit it with {' and '.join(words.values())}"
+            rejection = verdict.rejection
+        return None

@@ -28,6 +28,7 @@ class Submission:
     spec: JobSpec
     environment: str | None
     owner: str
+    namespace: str
     shape: str
     submitted_at: float
     size: int
@@ -46,14 +47,13 @@ class Submission:
 
     @property
     def indexes(self) -> Indexes:
-        return Indexes.parse(self.spec.array or "0")
+        return Indexes.parse(self.spec.indexes or "0")
 
     @property
     def unfinished(self) -> int:
         return self.size - self.succeeded - self.failed - self.cancelled
 
-    @property
-    def program(self) -> Program:
+    def program(self, variables: dict[str, str]) -> Program:
         spec = self.spec
         return Program(
             command=spec.command,
@@ -61,6 +61,7 @@ class Submission:
             environment=self.environment,
             time_limit=spec.time_limit,
             terminal=spec.terminal,
+            variables=variables,
         )
 
     @property
@@ -72,7 +73,7 @@ class Submission:
         return Reason(code="cancelled", message=f"cancelled by {self.changed_by}")
 
     def job_id(self, index: int) -> str:
-        return job_id(self.id, index if self.spec.array else None)
+        return job_id(self.id, index if self.spec.indexes else None)
 
 
 @dataclass(slots=True)
@@ -85,6 +86,7 @@ class Try:
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
+    reason: Reason | None = None
 
 
 @dataclass(slots=True)
@@ -105,6 +107,10 @@ class Tried:
     started_at: float | None = None
     recalled: bool = False
     wish: Literal["hold", "cancel"] | None = None
+    eviction: Reason | None = None
+    """Why its attempt is being ended."""
+    parked: bool = False
+    """Its attempt has ended, and those of other members of its gang have not."""
 
     @property
     def run(self) -> Run:
@@ -120,6 +126,12 @@ class Slot:
     served: int = 0
     since: float = 0
     """When its latest job started, or else when it was proposed."""
+    proposed_at: float = 0
+    retired: bool = False
+    """It gets no more jobs."""
+    evicted: bool = False
+    gate: str | None = None
+    """What a plugin said when it had the first job wait for its permit."""
 
 
 @dataclass(slots=True)
@@ -135,6 +147,9 @@ class Line:
     deferred: Reason | None = None
     runtime: float | None = None
     """A moving average of its jobs' run times."""
+    served_at: float = 0
+    clearing: list[str] = field(default_factory=list)
+    """The nodes on which evictions are making way for it."""
 
 
 @dataclass(slots=True)
@@ -153,3 +168,4 @@ class Receipt:
     submission: int
     jobs: int
     at: float
+    warnings: tuple[str, ...] = ()

@@ -7,6 +7,8 @@ from refab_scheduler.domain.catalogue import Flow
 
 
 class SchedulerSettings(Model):
+    policy: str = "default"
+    """A built-in one, a YAML file, or JSON."""
     flow: Flow = "rebuild"
     """With `place-first`, a job that needs a load gets a whole region by type, and waits there for its image."""
     unreachable_toleration: Duration = 60.0

@@ -13,7 +13,7 @@ from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import check_index, no_such_job
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.reasons import Reasons
+from refab_scheduler.domain.reasons import PARKED, Reasons
 from refab_scheduler.domain.records import Submission, Tried, Try
 
 STATES: tuple[State, ...] = get_args(State)
@@ -52,7 +52,7 @@ class Views:
 
     def job(self, text: str) -> Job:
         submission, index = self.find(text)
-        if index is None and submission.spec.array:
+        if index is None and submission.spec.indexes:
             return self._array(submission)
         position = index or 0
         if position in self._unarchived(submission, None):
@@ -92,7 +92,7 @@ class Views:
         return list(islice(heapq.merge(matching, finished, key=lambda submission: submission.id), query.limit))
 
     def _expand(self, submissions: list[Submission], query: ListJobs, after: tuple[int, int]) -> Iterator[Job]:
-        folded = {submission.id for submission in submissions if query.fold and submission.spec.array}
+        folded = {submission.id for submission in submissions if query.fold and submission.spec.indexes}
         by_id = {submission.id: submission for submission in submissions}
         ended = self._archive.jobs(
             [number for number in by_id if number not in folded], after, query.state, query.limit
@@ -113,7 +113,7 @@ class Views:
                 yield self._array(by_id[number]) if number in folded else self._live(by_id[number], index)
 
     def _unarchived(self, submission: Submission, state: State | None) -> Indexes:
-        placed = [job for job in self._book.tried_of.get(submission.id, {}).values() if job.slot]
+        placed = [job for job in self._book.tried_of.get(submission.id, {}).values() if job.slot or job.parked]
         by_state = {
             "pending": submission.waiting | Indexes.of((j.index, j.index) for j in placed if j.started_at is None),
             "running": Indexes.of((job.index, job.index) for job in placed if job.started_at is not None),
@@ -133,6 +133,8 @@ class Views:
                 return _job(submission, index, "pending", reason, attempts)
             running = Try(self._lanes.by_id[job.slot].slot.allocation.node, job.started_at)
             return _job(submission, index, "running", reason, [*attempts, running])
+        if job and job.parked:
+            return _job(submission, index, "pending", PARKED, attempts)
         if index in submission.waiting:
             return _job(submission, index, "pending", self.reasons.in_queue(submission), attempts)
         if index in submission.held:
@@ -192,6 +194,7 @@ def _job(submission: Submission, index: int, state: State, reason: Reason | None
         id=submission.job_id(index),
         name=submission.name,
         owner=submission.owner,
+        namespace=submission.namespace,
         submitted_at=submission.submitted_at,
         state=state,
         reason=reason,

@@ -1,0 +1,92 @@
+"""The cluster and the scheduler, as plugins are given them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from math import inf
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refab.plugins import Blocked, Column, Cycle, Host, Placed
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.policy import Namespace
+from refab_common.contracts.resources import Image
+from refab_scheduler.domain.nodes import Nodes
+
+if TYPE_CHECKING:
+    from refab_scheduler.domain.core import SchedulerCore
+
+
+class Cache(Nodes):
+    def __init__(self, core: "SchedulerCore") -> None:
+        super().__init__(core.lanes.keeps)
+        self._core = core
+
+    @property
+    def now(self) -> float:
+        return self._core.now
+
+    def placed(self, host: Host) -> list[Placed]:
+        lanes = self._core.lanes.by_id
+        # Trials on a ledger reorder its allocations.
+        keys = sorted(self.ledgers[host.row].allocations, key=lambda key: (len(key), key))
+        return [lanes[key].placed for key in keys]
+
+    def allocated(self) -> Iterator[tuple[Shape, int]]:
+        return ((queue.shape, len(queue.lanes)) for queue in self._core.book.queues.values() if queue.lanes)
+
+    def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+        book, ways = self._core.book, self._core.catalogue.ways
+        for queue in self._core.order.ahead_of(book.queues.get(shape.id)):
+            obstacle, suitable = queue.obstacle, queue.obstacle.suitable
+            if suitable is not None and len(suitable) < len(self.hosts):
+                suitable = np.pad(suitable, (0, len(self.hosts) - len(suitable)))
+            yield Blocked(book.head(queue)[0], ways(queue.shape)[-1], obstacle.code, suitable, inf not in queue.turn)
+
+    def waiting_owners(self) -> Collection[str]:
+        return self._core.book.waiting_owners.keys()
+
+    def usual_runtime(self, shape: Shape) -> float | None:
+        return self._core.runtimes.usual(shape)
+
+    def room(self, shape: Shape) -> Column:
+        cycle = Cycle(shape, explaining=True)
+        return self.ready * 0 if self._core.claims.placement.sift(cycle) else np.maximum(cycle.room, 0)
+
+    def namespace(self, name: str) -> Namespace | None:
+        return self._core.namespaces.described.get(name)
+
+    def images(self) -> Iterable[Image]:
+        catalogue = self._core.catalogue
+        return [image for key, image in sorted(catalogue.images.items()) if key not in catalogue.unusable]
+
+    def image_fault(self, image: Image) -> Reason | None:
+        return self._core.catalogue.unusable.get(image.key)
+
+
+class Controls:
+    def __init__(self, core: "SchedulerCore") -> None:
+        self._core = core
+
+    def evict(self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape) -> None:
+        core = self._core
+        queue, lanes = core.book.queues[making_way_for.id], [core.lanes.by_id[one.allocation.id] for one in victims]
+        core.endings.evict([job for lane in lanes for job in lane.jobs.values()], reason, max(0.0, float(grace)))
+        for lane in lanes:
+            lane.slot.retired = lane.slot.evicted = True
+            core.lanes.save(lane)
+        if lanes:
+            queue.line.clearing = sorted({*queue.line.clearing, *(lane.slot.allocation.node for lane in lanes)})
+            core.claims.clearing[queue.id] = queue
+            core.book.save_line(queue)
+            core.lanes.nodes.version += 1
+
+    def clearing(self) -> Iterator[tuple[Host, Shape]]:
+        for queue in self._core.claims.clearing.values():
+            yield from ((self._core.lanes.nodes.host(node), queue.shape) for node in queue.line.clearing)
+
+    def retire(self, placed: Placed) -> None:
+        self._core.lanes.retire(self._core.lanes.by_id[placed.allocation.id])
+
+    def wake(self) -> None:
+        self._core.claims.reconsider_all = True

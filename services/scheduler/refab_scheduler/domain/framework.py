@@ -1,0 +1,161 @@
+"""Holds the plugins of a policy, and keeps their faults from the service."""
+
+import json
+import traceback
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from math import inf
+from pathlib import PurePath
+from typing import Any, NoReturn
+
+from refab.plugins import Cluster, Plugin, PluginOptions, Scheduler, Submission, Waiting
+from refab.plugins.values import Rejection
+from refab_common.contracts import events
+from refab_common.contracts.policy import Point
+from refab_common.contracts.requests import PolicyView
+from refab_common.core import Core, Records
+from refab_common.errors import Refused
+
+REPORT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """A policy with its plugins found and its options checked."""
+
+    classes: Mapping[str, type[Plugin]]
+    options: Mapping[str, PluginOptions]
+    points: Mapping[Point, tuple[str, ...]]
+    weights: Mapping[str, float]
+
+    @property
+    def view(self) -> PolicyView:
+        options = {name: values for name, one in self.options.items() if (values := one.model_dump(mode="json"))}
+        return PolicyView.model_validate({"points": self.points, "weights": self.weights, "options": options})
+
+
+class State(MutableMapping[str, Any]):
+    """One plugin's share of the records. Values are copied, so only an assignment changes one."""
+
+    def __init__(self, records: Records[str], plugin: str) -> None:
+        self._records, self._prefix = records, f"{plugin} "
+
+    def __getitem__(self, key: str) -> Any:
+        return json.loads(self._records[self._key(key)])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._records.put(self._key(key), json.dumps(value))
+
+    def __delitem__(self, key: str) -> None:
+        if self._records.drop(self._key(key)) is None:
+            raise KeyError(key)
+
+    def _key(self, key: str) -> str:
+        # A key that the database refused would fail every commit.
+        if not (key.isprintable() and len(key) <= 512):
+            raise ValueError(f"{key!r:.80} is no key: it must be printable, with 512 characters at most")
+        return self._prefix + key
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(key.removeprefix(self._prefix) for key in self._records if key.startswith(self._prefix)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    name: str
+    plugin: Plugin
+    code: str
+    weight: float
+
+
+class Unusable:
+    """Stands in for a plugin that could not be set up, so that each of its decisions fails with that error."""
+
+    crowding = fills = False
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        def fail(*arguments: object) -> NoReturn:
+            raise RuntimeError(f"its setup failed: {_describe(self._error)}")
+
+        return fail
+
+
+class Plugins:
+    def __init__(self, core: Core, lineup: Lineup) -> None:
+        self._core, self.lineup = core, lineup
+        self._states = Records(core, "plugin-states", str)
+
+    def reindex(self, cluster: Cluster, scheduler: Scheduler) -> None:
+        members = {}
+        for name, kind in self.lineup.classes.items():
+            plugin: Any
+            try:
+                plugin = kind(self.lineup.options[name], State(self._states, name), cluster, scheduler)
+            except Exception as error:
+                plugin = Unusable(error)
+            members[name] = Member(name, plugin, kind.code or name, self.lineup.weights.get(name, 0))
+        self.at = {point: [members[name] for name in names] for point, names in self.lineup.points.items()}
+        choosers = dict.fromkeys((*self.lineup.points["filter"], *self.lineup.points["score"]))
+        self.pickers = [members[name] for name in choosers if self.lineup.classes[name].pick is not Plugin.pick]
+        self._reported: dict[tuple[str, str], float] = {}
+
+    def blame(self, member: Member, point: str, error: Exception, report: bool = True) -> Rejection:
+        now, text = self._core.now, _describe(error)
+        if report and self._reported.get((member.name, point), -inf) <= now - REPORT_SECONDS:
+            self._reported[member.name, point] = now
+            self._core.emit(events.PluginRaised(plugin=member.name, point=point, error=text))
+        advice = "it is tried again; an operator can mend the plugin or take it out of the policy"
+        return Rejection(f"the plugin {member.name} failed at {point}: {text}", advice, code="plugin-error")
+
+    def admit(self, submission: Submission) -> tuple[str, ...]:
+        """Returns the warnings."""
+        warnings = []
+        for member in self.at["admit"]:
+            try:
+                answer = expect(member.plugin.admit(submission), Rejection, str)
+            except Exception as error:
+                raise Refused(self.blame(member, "admit", error).message) from None
+            if isinstance(answer, Rejection):
+                raise Refused("; ".join(filter(None, (answer.message, answer.advice))))
+            if answer:
+                warnings.append(answer)
+        return tuple(warnings)
+
+    def rank(self, waiting: Waiting) -> tuple[float, ...]:
+        """A plugin that fails puts the job last."""
+        rank = []
+        for member in self.at["order"]:
+            try:
+                if not -inf <= (value := member.plugin.order(waiting)) <= inf:
+                    raise ValueError(f"it returned {value!r}")
+            except Exception as error:
+                self.blame(member, "order", error)
+                value = inf
+            rank.append(value)
+        return (*rank, waiting.submission)
+
+    def tell(self, members: Sequence[Member], method: str, *arguments: object) -> None:
+        """For the points that decide nothing."""
+        for member in members:
+            try:
+                getattr(member.plugin, method)(*arguments)
+            except Exception as error:
+                self.blame(member, method.replace("_", "-"), error)
+
+
+def expect(answer: Any, *kinds: type) -> Any:
+    if answer is not None and not isinstance(answer, kinds):
+        raise TypeError(f"it returned {answer!r:.80}, not None or {' or '.join(kind.__name__ for kind in kinds)}")
+    return answer
+
+
+def _describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if "refab_scheduler/domain" in frame.filename else f" ({PurePath(frame.filename).name}:{frame.lineno})"
+    return f"{type(error).__name__}: {str(error)[:500]}{where}".encode(errors="replace").decode().replace("\0", "")

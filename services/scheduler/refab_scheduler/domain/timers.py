@@ -1,0 +1,30 @@
+"""Deadlines by key, of which there may be thousands."""
+
+import heapq
+from collections.abc import Iterator
+
+
+class Timers:
+    def __init__(self) -> None:
+        self._at: dict[str, float] = {}
+        self._heap: list[tuple[float, str]] = []
+
+    def set(self, key: str, at: float | None) -> None:
+        if at is None:
+            self._at.pop(key, None)
+        elif self._at.get(key) != at:
+            self._at[key] = at
+            heapq.heappush(self._heap, (at, key))
+        if len(self._heap) > 2 * len(self._at) + 64:
+            self._heap = sorted((at, key) for key, at in self._at.items())
+
+    def next(self) -> float | None:
+        while self._heap and self._at.get(self._heap[0][1]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else None
+
+    def due(self, now: float) -> Iterator[str]:
+        while (at := self.next()) is not None and at <= now:
+            key = heapq.heappop(self._heap)[1]
+            del self._at[key]
+            yield key

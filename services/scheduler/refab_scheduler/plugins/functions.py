@@ -1,0 +1,142 @@
+"""Filters and scorers for FPGA functions and whole regions."""
+
+from itertools import compress
+
+import numpy as np
+
+from refab.plugins import Change, Column, Cycle, Host, Mask, Plugin, Preference, Rejection, Rows, Scores, Shape
+from refab_common.tree import RegionKey
+from refab_common.units import plural
+from refab_scheduler.plugins.resources import WAIT
+
+Cost = tuple[float, float, int]
+
+
+def _describe(shape: Shape) -> str:
+    return " and ".join(name if count == 1 else f"{count} x {name}" for name, count in shape.functions.items())
+
+
+class ImageUsable(Plugin):
+    code, stage = "image-quarantined", 19
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        image = cycle.shape.image
+        return self.cluster.ready * 0 if image and self.cluster.image_fault(image) else None
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        fault = cycle.shape.image and self.cluster.image_fault(cycle.shape.image)
+        assert fault
+        advice = "`refab images resume` lifts a quarantine" if fault.code != "no-image" else None
+        return Rejection(fault.message, advice, code="no-image" if fault.code == "no-image" else None)
+
+
+class RegionOfType(Plugin):
+    code, stage = "no-device", 20
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        if not cycle.shape.wants_whole_region:
+            return None
+        return self.cluster.each(among & (self.cluster.regions > 0), lambda host: len(host.whole_regions(cycle.shape)))
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        wanted = cycle.shape.image.type if cycle.shape.image else cycle.shape.device_type
+        return Rejection(f"no ready node has a region of type {wanted} in service", "`refab devices` lists them")
+
+
+class FunctionLoaded(Plugin):
+    code, stage = "function-not-loaded", 55
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        if not (wanted := cycle.shape.functions.items()):
+            return None
+        cycle.loadable = among
+
+        def copies(host: Host) -> int:
+            return min(host.offers(name) // count for name, count in wanted)
+
+        return self.cluster.each(among & (self.cluster.regions > 0), copies)
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        return Rejection(f"no device offers {_describe(cycle.shape)} now", "it starts once an image is loaded")
+
+
+class FunctionFree(Plugin):
+    code, stage, crowding = "function-busy", 60, True
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        def copies(host: Host) -> int:
+            return min(len(host.free_instances(shape, name)) // count for name, count in shape.functions.items())
+
+        return self.cluster.each(among, copies) if (shape := cycle.shape).functions else None
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        shape, hosts = cycle.shape, list(compress(self.cluster.hosts, among))
+        loaded = sum(host.offers(name) for host in hosts for name in shape.functions)
+        message = f"needs {_describe(shape)}, and too few of {plural(loaded, 'loaded instance')} are free"
+        free = {
+            host.node.name: {
+                name: min(count, len(host.free_instances(shape, name))) for name, count in shape.functions.items()
+            }
+            for host in hosts
+        }
+        node = max(free, key=lambda node: sum(free[node].values()))
+        miss = f"{node} has {' and '.join(f'{count} x {name}' for name, count in free[node].items())} free"
+        fewer = " ".join(f"--function {name}:{count}" for name, count in free[node].items())
+        change = Change(fewer, {"functions": free[node]}) if all(free[node].values()) else None
+        return Rejection(message, WAIT, nearest_miss=miss, change=change)
+
+
+class RegionFree(Plugin):
+    code, stage, crowding = "regions-busy", 61, True
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        if not cycle.shape.wants_whole_region:
+            return None
+        return self.cluster.each(among, lambda host: len(host.free_regions(cycle.shape)))
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        regions = self.cluster.each(among, lambda host: len(host.whole_regions(cycle.shape))).sum()
+        return Rejection(f"needs a whole region, and too few of {plural(regions, 'region')} are free", WAIT)
+
+
+class PackRegions(Plugin):
+    """A region can be reprogrammed only once its last job has ended, so jobs go where they put that off least."""
+
+    weight = 8
+
+    def _costs(self, shape: Shape, host: Host) -> dict[RegionKey, Cost]:
+        left: dict[RegionKey, list[float]] = {
+            key: [] for name in shape.functions for key in host.free_instances(shape, name)
+        }
+        for placed in self.cluster.placed(host):
+            for key in () if placed.leaving else placed.allocation.regions & left.keys():
+                left[key].append(max(0, placed.since + (placed.shape.duration or 0) - self.cluster.now))
+        horizons = {key: max(seconds, default=0.0) for key, seconds in left.items()}
+        return {key: (max(0.0, (shape.duration or 0) - end), end, -len(left[key])) for key, end in horizons.items()}
+
+    def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
+        if not cycle.shape.functions:
+            return None
+        best = [min(self._costs(cycle.shape, self.cluster.hosts[row]).values()) for row in rows.tolist()]
+        places = {cost: place for place, cost in enumerate(sorted(set(best)))}
+        return np.array([1 / (1 + places[cost]) for cost in best])
+
+    def pick(self, cycle: Cycle, host: Host) -> Preference | None:
+        costs = self._costs(cycle.shape, host) if cycle.shape.functions else {}
+        return Preference(regions=sorted(costs, key=costs.__getitem__)) if costs else None
+
+
+class PreferLoaded(Plugin):
+    """For a whole region, the nodes on which a free one needs no load."""
+
+    weight = 8
+
+    def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
+        if not (image := (shape := cycle.shape).image):
+            return None
+
+        def is_loaded(host: Host) -> bool:
+            regions = {(device.name, one.index): one for device in host.node.devices for one in device.regions}
+            return any(regions[key].image == image for key in host.free_regions(shape))
+
+        return np.array([is_loaded(self.cluster.hosts[row]) for row in rows.tolist()], float)

@@ -1,0 +1,145 @@
+"""Places jobs so that the GPUs left over stay usable for the kinds of job that have been seen."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from refab.plugins import Column, Cycle, Host, Plugin, PluginOptions, Preference, Rows, Scores, Shape, Submission
+from refab_common.tree import WHOLE, millis
+
+Table = NDArray[np.float32]
+
+REMEMBERED, CACHED = 512, 512
+REBUILD_EVERY = 512
+ENOUGH = 32
+"""With fewer jobs seen it has no opinion, and GPUs are packed by best fit."""
+
+
+class PackingOptions(PluginOptions):
+    half_life: int = Field(default=4096, ge=1)
+    """In submissions with GPUs."""
+    kinds: int = Field(default=64, ge=1, le=REMEMBERED)
+    """How many of the most frequent it plans for."""
+
+
+class Mix:
+    """What a node's free resources are worth to the usual kinds of job. The last axis of each table is the kind."""
+
+    def __init__(self, counts: dict[str, float], allowed: NDArray[np.bool_]) -> None:
+        millicpus, memory, demand = np.array([json.loads(kind)[:3] for kind in counts], np.float32).T
+        self._per_cpu, self._per_byte, self._demand = 1 / millicpus, 1 / memory, demand
+        share, self._per_slot = np.minimum(demand, WHOLE), 1 / np.maximum(demand // WHOLE, 1)
+        # Small kinds fill the gaps that others leave, so room for them counts for more.
+        weights = np.sqrt(np.array(list(counts.values()), np.float32)) / demand**2
+        self._weights = allowed.T * (weights / weights.sum())
+        free = np.arange(WHOLE + 1, dtype=np.float32)[:, None]
+        self.usable: Table = np.where(free >= share, free, 0)
+        """By the thousandths that are free on one GPU."""
+        self.slots: Table = free // share
+
+    def worth(self, rows: Rows, millicpus: Column, memory: Column, usable: Table, slots: Table) -> Table:
+        """`usable` and `slots` are summed over each node's GPUs, for each of several choices."""
+        lump = np.minimum(millicpus[:, None] * self._per_cpu, memory[:, None] * self._per_byte).astype(np.float32)
+        copies = np.floor(np.minimum(lump[:, None], slots * self._per_slot) + 1e-4)
+        value = 2 * usable * (copies > 0) + copies * self._demand
+        worth: Table = np.einsum("rck,rk->rc", value, self._weights[rows])
+        return worth
+
+
+@dataclass(slots=True)
+class Losses:
+    """For one kind of job, the least worth that each node would lose to it."""
+
+    versions: Column
+    values: Scores
+
+
+class GpuPacking(Plugin):
+    weight = 3
+    options: PackingOptions
+
+    def setup(self) -> None:
+        self._seen: int = self.state.get("seen", 0)
+        self._counts: dict[str, list[float]] = {key: self.state[key] for key in self.state if key != "seen"}
+        """By kind: a decayed count, and the submission at which it was taken."""
+        self._mix: Mix | None = None
+        self._layout = -1
+        self._losses: dict[str, Losses] = {}
+
+    def _count(self, kind: str) -> float:
+        count, at = self._counts.get(kind, (0, 0))
+        return float(count * 0.5 ** ((self._seen - at) / self.options.half_life))
+
+    def admit(self, submission: Submission) -> None:
+        if not submission.shape.gpus:
+            return
+        kind = _kind(submission.shape)
+        self.state["seen"] = self._seen = seen = self._seen + 1
+        self.state[kind] = self._counts[kind] = [self._count(kind) + min(submission.jobs, REBUILD_EVERY), seen]
+        if len(self._counts) > REMEMBERED:
+            rarest = min(sorted(self._counts), key=self._count)
+            del self._counts[rarest], self.state[rarest]
+        if submission.jobs > 1 or seen % REBUILD_EVERY == 0 or (seen < REBUILD_EVERY and seen.bit_count() == 1):
+            self._mix = None
+
+    def _current_mix(self) -> Mix | None:
+        if self._mix is None and sum(count for count, _ in self._counts.values()) < ENOUGH:
+            return None
+        if self._mix is None or self._layout != self.cluster.layout:
+            kinds = sorted(sorted(self._counts), key=self._count, reverse=True)[: self.options.kinds]
+            allowed = np.array([self.cluster.free_gpus(json.loads(kind)[3]).max(axis=1) >= 0 for kind in kinds])
+            self._mix = Mix({kind: self._count(kind) + 1e-9 for kind in kinds}, allowed)
+            self._layout, self._losses = self.cluster.layout, {}
+        return self._mix
+
+    def _judge(self, mix: Mix, shape: Shape, rows: Rows) -> Table:
+        """The worth that each node loses, with a column for each GPU if the job takes a part of one."""
+        cluster, demand = self.cluster, millis(shape.gpus)
+        free = np.maximum(cluster.free_gpus()[rows], 0)
+        millicpus, memory = cluster.free_millicpus[rows], cluster.free_memory[rows]
+        each_usable, each_slots = mix.usable[free], mix.slots[free]
+        usable, slots = each_usable.sum(axis=1, keepdims=True), each_slots.sum(axis=1, keepdims=True)
+        before = mix.worth(rows, millicpus, memory, usable, slots)
+        if 0 < demand < WHOLE:
+            left = np.maximum(free - demand, 0)
+            usable, slots = usable - each_usable + mix.usable[left], slots - each_slots + mix.slots[left]
+        else:
+            usable, slots = usable - demand // WHOLE * mix.usable[WHOLE], slots - demand // WHOLE * mix.slots[WHOLE]
+        after = mix.worth(rows, millicpus - millis(shape.cpus), memory - shape.memory_bytes, usable, slots)
+        # Among equals, the fuller node goes first.
+        loss: Table = before - after + 1e-3 * free.sum(axis=1, keepdims=True)
+        return (
+            np.where(cluster.free_gpus(shape.gpu_model)[rows] >= demand, loss, np.inf) if 0 < demand < WHOLE else loss
+        )
+
+    def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
+        cluster, kind = self.cluster, _kind(cycle.shape)
+        if not (mix := self._current_mix()) or not cluster.gpus[rows].any():
+            return None
+        known = self._losses.pop(kind, None) or Losses(cluster.ready * 0 - 1, np.zeros(len(cluster.hosts)))
+        self._losses[kind] = known
+        if len(self._losses) > CACHED:
+            del self._losses[next(iter(self._losses))]
+        if len(stale := rows[known.versions[rows] != cluster.changed[rows]]):
+            known.versions[stale], known.values[stale] = (
+                cluster.changed[stale],
+                self._judge(mix, cycle.shape, stale).min(axis=1),
+            )
+        excess = known.values[rows] - known.values[rows].min()
+        # The best node gets a lead that scorers of lower weight cannot make up.
+        scores: Scores = ((excess < 1e-3) + 1 / (1 + excess)) / 2
+        return scores
+
+    def pick(self, cycle: Cycle, host: Host) -> Preference | None:
+        if not 0 < cycle.shape.gpus < 1 or not (mix := self._current_mix()):
+            return None
+        losses = self._judge(mix, cycle.shape, np.array([host.row]))[0, : len(host.node.gpus)].round(3)
+        best = np.lexsort((self.cluster.free_gpus()[host.row, : len(losses)], losses))[0]
+        return Preference(gpus=[host.node.gpus[best].name])
+
+
+def _kind(shape: Shape) -> str:
+    return json.dumps([millis(shape.cpus), shape.memory_bytes, millis(shape.gpus), shape.gpu_model])

@@ -1,0 +1,87 @@
+"""Labels, traits and taints."""
+
+import shlex
+from collections.abc import Sequence
+
+import numpy as np
+
+from refab.plugins import Change, Cluster, Cycle, Host, Mask, Plugin, Rejection, Rows, Scores, Shape
+from refab_common.contracts.matching import CORDONED, DRAINING, Taint, tolerated_for
+from refab_common.units import plural
+
+
+def matching_all(cluster: Cluster, selectors: Sequence[str]) -> Mask | None:
+    return np.logical_and.reduce([cluster.matching(selector) for selector in selectors]) if selectors else None
+
+
+def nearest_match(cluster: Cluster, selectors: Sequence[str], among: Mask) -> tuple[str, list[str]]:
+    """The node that misses the fewest of the selectors, and which those are."""
+    rows = among.nonzero()[0]
+    row = rows[np.sum([cluster.matching(selector)[rows] for selector in selectors], axis=0).argmax()]
+    return cluster.hosts[row].node.name, [selector for selector in selectors if not cluster.matching(selector)[row]]
+
+
+class Labels(Plugin):
+    code, stage, weight, fills = "labels", 12, 100, True
+
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        return matching_all(self.cluster, cycle.shape.require)
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        required = cycle.shape.require
+        node, missed = nearest_match(self.cluster, required, among)
+        lack = "too few ready nodes have" if cycle.fitting else "no ready node has"
+        message = f"requires {' and '.join(required)}, which {lack}"
+        if not missed:
+            return Rejection(message)
+        words = " ".join(f"--require {shlex.quote(selector)}" for selector in missed)
+        change = Change(f"no {words}", {"require": tuple(one for one in required if one not in missed)})
+        advice = "`refab nodes` shows the labels, and `refab nodes label` adds one"
+        return Rejection(message, advice, nearest_miss=f"{node} fails only {' and '.join(missed)}", change=change)
+
+    def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
+        preferred = cycle.shape.prefer
+        return np.mean([self.cluster.matching(one)[rows] for one in preferred], axis=0) if preferred else None
+
+
+class Taints(Plugin):
+    code, stage, weight, fills = "tainted", 14, 200, True
+
+    def _untolerated(self, shape: Shape, host: Host, soft: bool) -> list[Taint]:
+        """A toleration with a time only lets a job stay that is there already."""
+        namespace = self.cluster.namespace(shape.namespace)
+        return [
+            taint
+            for taint in host.node.taints
+            if (taint.effect == "prefer-no-schedule") == soft
+            if tolerated_for(taint, shape.tolerate) != float("inf") or (namespace and not namespace.allows(taint.key))
+        ]
+
+    def _clean(self, shape: Shape, soft: bool) -> Mask | None:
+        if not (rows := [host.row for host in self.cluster.tainted() if self._untolerated(shape, host, soft)]):
+            return None
+        clean = np.ones(len(self.cluster.hosts), bool)
+        clean[rows] = False
+        return clean
+
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        return self._clean(cycle.shape, soft=False)
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        shape = cycle.shape
+        found = {
+            host.node.name: self._untolerated(shape, host, False) for host in self.cluster.tainted() if among[host.row]
+        }
+        found = {node: taints for node, taints in found.items() if taints}
+        node = min(found, key=lambda node: len(found[node]))
+        every = sorted({str(taint) for taints in found.values() for taint in taints})
+        message = f"does not tolerate the taints on {plural(len(found), 'node')}: {', '.join(every[:8])}"
+        keys, miss = [taint.key for taint in found[node]], f"{node} has {', '.join(map(str, found[node]))}"
+        if {CORDONED, DRAINING} & set(keys):
+            return Rejection(message, f"it starts after `refab nodes uncordon {node}`", nearest_miss=miss)
+        change = Change(" ".join(f"--tolerate {key}" for key in keys), {"tolerate": (*shape.tolerate, *keys)})
+        return Rejection(message, "`refab nodes untaint` removes a taint", nearest_miss=miss, change=change)
+
+    def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
+        clean = self._clean(cycle.shape, soft=True)
+        return None if clean is None else clean[rows].astype(float)

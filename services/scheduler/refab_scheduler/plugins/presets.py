@@ -1,0 +1,72 @@
+"""The built-in plugins by name, and the built-in policies."""
+
+from typing import Any
+
+from refab.plugins import Plugin
+from refab_scheduler.plugins import (
+    backfill,
+    balance,
+    evicting,
+    functions,
+    gpu_packing,
+    health,
+    matching,
+    namespaces,
+    ordering,
+    resources,
+)
+
+ESSENTIAL: dict[str, type[Plugin]] = {
+    "node-ready": resources.NodeReady,
+    "large-enough": resources.LargeEnough,
+    "gpu-model": resources.GpuModel,
+    "image-usable": functions.ImageUsable,
+    "region-of-type": functions.RegionOfType,
+    "function-loaded": functions.FunctionLoaded,
+    "function-free": functions.FunctionFree,
+    "region-free": functions.RegionFree,
+    "gpus-free": resources.GpusFree,
+    "cpus-free": resources.CpusFree,
+    "memory-free": resources.MemoryFree,
+    "making-way": evicting.MakingWay,
+}
+"""Without one of these, the scheduler would propose what the inventory must refuse, or evict in vain."""
+
+BUILT_IN = ESSENTIAL | {
+    "labels": matching.Labels,
+    "taints": matching.Taints,
+    "namespace-policy": namespaces.NamespacePolicy,
+    "quota": namespaces.Quota,
+    "node-cap": balance.NodeCap,
+    "balance": balance.Balance,
+    "pack": balance.Pack,
+    "spread": balance.Spread,
+    "spare-accelerators": balance.SpareAccelerators,
+    "pack-regions": functions.PackRegions,
+    "prefer-loaded": functions.PreferLoaded,
+    "gpu-packing": gpu_packing.GpuPacking,
+    "priority": ordering.Priority,
+    "fair-share": ordering.FairShare,
+    "shortest-first": ordering.ShortestFirst,
+    "backfill": backfill.Backfill,
+    "in-order": backfill.InOrder,
+    "preemption": evicting.Preemption,
+    "descheduler": evicting.Descheduler,
+    "worker-health": health.WorkerHealth,
+}
+
+
+def _on(*names: str) -> dict[str, dict[str, Any]]:
+    return {name: {} for name in names}
+
+
+_BASE = _on(*ESSENTIAL, "labels", "taints", "namespace-policy", "quota", "node-cap", "balance", "priority")
+_BASE |= _on("pack-regions", "prefer-loaded", "spare-accelerators", "pack")
+_BEST_FIT = _BASE | _on("fair-share", "shortest-first", "backfill", "preemption", "worker-health")
+
+PRESETS = {
+    "default": _BEST_FIT | _on("gpu-packing"),
+    "best-fit": _BEST_FIT,
+    "easy": _BASE | {"backfill": {"reservations": 1}},
+    "fifo": _BASE | _on("in-order"),
+}
