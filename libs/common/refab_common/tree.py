@@ -118,15 +118,15 @@ class Ledger:
     def function_room(self, needs: Resources, barred: Container[RegionKey] = ()) -> int:
         return min(len(self.free_instances(name, barred)) // count for name, count in needs.functions.items())
 
-    def room(self, needs: Resources) -> int:
+    def room(self, needs: Resources, barred: Container[RegionKey] = ()) -> int:
         """How many more such requests it can take."""
         room = self.lump_room(needs)
         if room and needs.functions:
-            return min(room, self.function_room(needs))
-        return min(room, len(self.free_regions(needs))) if room and needs.wants_whole_region else room
+            return min(room, self.function_room(needs, barred))
+        return min(room, len(self.free_regions(needs, barred))) if room and needs.wants_whole_region else room
 
-    def fits(self, needs: Resources) -> bool:
-        return self.room(needs) > 0
+    def fits(self, needs: Resources, barred: Container[RegionKey] = ()) -> bool:
+        return self.room(needs, barred) > 0
 
     def carve(
         self,

@@ -15,7 +15,7 @@ class Clearance:
     """A node as it will be once the jobs that are leaving, and those chosen so far, have gone."""
 
     def __init__(self, host: Host, placed: Sequence[Placed], shape: Shape, top: int) -> None:
-        self.host, self.draft, self._shape = host, host.draft(), shape
+        self.host, self.draft, self._shape, self._kept = host, host.draft(), shape, host.kept(shape)
         for one in placed:
             if one.leaving:
                 self.draft.remove(one.allocation)
@@ -25,14 +25,14 @@ class Clearance:
     def victims(self) -> list[Placed] | None:
         """The lowest and youngest jobs whose end makes room for one more; none of them is needless."""
         draft, chosen, others = self.draft.copy(), [], iter(self._movable)
-        while not draft.fits(self._shape):
+        while not draft.fits(self._shape, self._kept):
             if (victim := next(others, None)) is None:
                 return None
             draft.remove(victim.allocation)
             chosen.append(victim)
         for victim in chosen[::-1]:
             draft.add(victim.allocation)
-            if draft.fits(self._shape):
+            if draft.fits(self._shape, self._kept):
                 chosen.remove(victim)
             else:
                 draft.remove(victim.allocation)
@@ -42,7 +42,7 @@ class Clearance:
         for victim in victims:
             self.draft.remove(victim.allocation)
             self._movable.remove(victim)
-        self.draft.add(self.draft.carve(f"next {len(self.draft.allocations)}", self._shape))
+        self.draft.add(self.draft.carve(f"next {len(self.draft.allocations)}", self._shape, self._kept))
 
 
 class EvictionOptions(PluginOptions):
@@ -55,11 +55,22 @@ class EvictionOptions(PluginOptions):
 class Evicting(Plugin):
     options: EvictionOptions
 
+    def setup(self) -> None:
+        self._resting: dict[str, float] = {}
+        """By shape, until when. Should another filter make its evictions useless, they at least do not spin."""
+
     def is_time(self, cycle: Cycle) -> bool:
         cycle.watch()
-        if (left := self.options.after - cycle.waited) > 0.001:
+        rest = self._resting.get(cycle.shape.id, 0) - self.cluster.now
+        if (left := max(rest, self.options.after - cycle.waited)) > 0.001:
             cycle.retry_in(left)
         return left <= 0.001
+
+    def evict(self, victims: Sequence[Placed], reason: Reason, shape: Shape) -> None:
+        if victims:
+            now = self.cluster.now
+            self._resting = {key: until for key, until in self._resting.items() if until > now} | {shape.id: now + 1}
+            self.scheduler.evict(victims, reason, self.options.grace, making_way_for=shape)
 
     def clearances(self, shape: Shape, suitable: Mask, top: int) -> Iterator[Clearance]:
         closed = {host.row for host, other in self.scheduler.clearing() if other.id != shape.id}
@@ -96,7 +107,7 @@ class Preemption(Evicting):
             chosen += victims
             plans[clearance] = clearance.victims()
         reason = Reason(code="preempted", message=f"preempted by a job of {shape.owner} with priority {shape.priority}")
-        self.scheduler.evict(chosen, reason, self.options.grace, making_way_for=shape)
+        self.evict(chosen, reason, shape)
 
 
 class DeschedulerOptions(EvictionOptions):
@@ -124,7 +135,7 @@ class Descheduler(Evicting):
             clearance.commit(victims)
             if self._fit_elsewhere(victims, clearance):
                 reason = Reason(code="moved", message=f"moved to make room on {clearance.host.node.name}")
-                self.scheduler.evict(victims, reason, self.options.grace, making_way_for=shape)
+                self.evict(victims, reason, shape)
                 return
 
     def _whole_regions(self, shape: Shape) -> list[Shape]:
