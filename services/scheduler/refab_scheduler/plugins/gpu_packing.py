@@ -14,6 +14,7 @@ Table = NDArray[np.float32]
 
 REMEMBERED, CACHED = 512, 512
 REBUILD_EVERY = 512
+BATCH = 56
 ENOUGH = 32
 """With fewer jobs seen it has no opinion, and GPUs are packed by best fit."""
 
@@ -92,6 +93,8 @@ class GpuPacking(Plugin):
             kinds = sorted(sorted(self._counts), key=self._count, reverse=True)[: self.options.kinds]
             allowed = np.array([self.cluster.free_gpus(json.loads(kind)[3]).max(axis=1) >= 0 for kind in kinds])
             self._mix = Mix({kind: self._count(kind) + 1e-9 for kind in kinds}, allowed)
+            models = [repr([(gpu.model, gpu.fault) for gpu in host.node.gpus]) for host in self.cluster.hosts]
+            self._makes = np.unique(models, return_inverse=True)[1]
             self._layout, self._losses = self.cluster.layout, {}
         return self._mix
 
@@ -115,6 +118,18 @@ class GpuPacking(Plugin):
             np.where(cluster.free_gpus(shape.gpu_model)[rows] >= demand, loss, np.inf) if 0 < demand < WHOLE else loss
         )
 
+    def _least_losses(self, mix: Mix, shape: Shape, rows: Rows) -> Table:
+        """Nodes in the same state are judged once, and few at a time, which keeps the tables in the CPU's cache."""
+        if len(rows) <= BATCH:
+            losses: Table = self._judge(mix, shape, rows).min(axis=1)
+            return losses
+        cluster = self.cluster
+        columns = (cluster.free_gpus(), cluster.free_millicpus, cluster.free_memory, self._makes)
+        states = np.column_stack([column[rows] for column in columns])
+        _, first, twin = np.unique(states.view(f"V{states.strides[0]}").ravel(), return_index=True, return_inverse=True)
+        batches = (rows[first[start : start + BATCH]] for start in range(0, len(first), BATCH))
+        return np.concatenate([self._least_losses(mix, shape, batch) for batch in batches])[twin]
+
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
         cluster, kind = self.cluster, _kind(cycle.shape)
         if not (mix := self._current_mix()) or not cluster.gpus[rows].any():
@@ -124,10 +139,8 @@ class GpuPacking(Plugin):
         if len(self._losses) > CACHED:
             del self._losses[next(iter(self._losses))]
         if len(stale := rows[known.versions[rows] != cluster.changed[rows]]):
-            known.versions[stale], known.values[stale] = (
-                cluster.changed[stale],
-                self._judge(mix, cycle.shape, stale).min(axis=1),
-            )
+            known.versions[stale] = cluster.changed[stale]
+            known.values[stale] = self._least_losses(mix, cycle.shape, stale)
         excess = known.values[rows] - known.values[rows].min()
         # The best node gets a lead that scorers of lower weight cannot make up.
         scores: Scores = ((excess < 1e-3) + 1 / (1 + excess)) / 2
