@@ -1,5 +1,6 @@
 """Sizes and durations, as people write and read them."""
 
+import math
 import re
 
 from refab_common.errors import BadInput
@@ -24,6 +25,8 @@ def parse_size(value: str | float) -> int:
 
 def parse_duration(value: str | float) -> float:
     """Seconds in `200ms`, `1h30m`, `01:30:00` or `2-00:00:00`. A bare number is seconds."""
+    if isinstance(value, float) and 0 <= value < math.inf:  # A stored one must read back, also with an exponent.
+        return value
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)
