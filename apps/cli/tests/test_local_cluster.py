@@ -17,6 +17,7 @@ from refab import Client
 from refab_cli.local.cluster import down, processes, up
 from refab_cli.local.home import Home
 from refab_cli.local.pids import Pid
+from refab_cli.local.policy import checked_policy
 from refab_cli.local.saved_cluster import copy_into
 from refab_common.errors import BadInput, RefabError, Refused
 from refab_jobfiles.cluster import read_cluster
@@ -77,6 +78,31 @@ def test_an_unknown_driver_is_refused_before_anything_starts(home: Path, cluster
     with pytest.raises(BadInput, match=r"quantum.*emulated"):
         detached(home, cluster_file)
     assert not home.exists()
+
+
+@pytest.mark.parametrize(
+    ("policy", "variable", "message"),
+    [
+        ("policy: eesy", "", r"cluster.yaml:2: policy.extends: .* did you mean 'easy'"),
+        ("policy:\n  plugins:\n    preemption: {grace: soon}", "", r"cluster.yaml:4: .*'soon' is not a duration"),
+        ("", "absent.yaml", "REFAB_POLICY: there is no policy or policy file 'absent.yaml'"),
+    ],
+)
+def test_a_bad_policy_is_refused_before_anything_starts(home, cluster_file, monkeypatch, policy, variable, message):
+    cluster_file.write_text(f"nodes: []\n{policy}")
+    monkeypatch.setenv("REFAB_POLICY", variable)
+    with pytest.raises(BadInput, match=message):
+        detached(home, cluster_file)
+    assert not home.exists()
+
+
+def test_the_cluster_files_policy_wins_over_a_policy_file_in_the_users_folder(cluster_file, monkeypatch):
+    monkeypatch.chdir(cluster_file.parent)
+    monkeypatch.setenv("REFAB_POLICY", "mine.yaml")
+    Path("mine.yaml").write_text("extends: easy")
+
+    assert json.loads(checked_policy(cluster_file)) == {"plugins": {"preemption": {"after": "0s"}}}
+    assert json.loads(checked_policy(Path("absent.yaml"))) == {"extends": "easy"}
 
 
 def test_a_part_that_cannot_start_is_named_and_nothing_is_left(

@@ -16,11 +16,11 @@ from refab_common.contracts.cluster import ClusterConfig
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
 
-def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, nats_server: Path) -> list[Part]:
+def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path) -> list[Part]:
     shared = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
     services: dict[str, dict[str, str]] = {
         # Its arrays are too small to gain from threads.
-        "scheduler": {"OPENBLAS_NUM_THREADS": "1", "REFAB_POLICY": policy_of(cluster)},
+        "scheduler": {"OPENBLAS_NUM_THREADS": "1", "REFAB_POLICY": policy},
         "inventory": {},
         "accelerator": {},
         "monitor": {},
@@ -41,14 +41,6 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, nats_serv
             for node, source in workers.items()
         ),
     ]
-
-
-def policy_of(cluster: ClusterConfig) -> str:
-    """The scheduler's REFAB_POLICY. A path is made absolute, since parts do not run in the user's folder."""
-    if cluster.policy:
-        return cluster.policy.model_dump_json(exclude_defaults=True)
-    inherited = os.environ.get("REFAB_POLICY", "")
-    return os.path.abspath(inherited) if os.path.isfile(inherited) else inherited
 
 
 def this_machine() -> str:

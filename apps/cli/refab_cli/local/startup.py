@@ -12,6 +12,7 @@ from refab_cli.local.identity import Identity
 from refab_cli.local.nats_binary import find_nats_server
 from refab_cli.local.parts import Part, read_plan, read_records, stop_parts
 from refab_cli.local.plan import plan_parts
+from refab_cli.local.policy import checked_policy
 from refab_cli.local.readiness import probes_for, wait_until_ready
 from refab_cli.local.saved_cluster import copy_into, read_checked, saved_text
 from refab_common.errors import Refused
@@ -24,6 +25,7 @@ START_SECONDS_PER_PART = 5
 def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subprocess.Popen[bytes] | None]":
     """Return the URL, and the supervisor if this call started it."""
     cluster = read_checked(cluster_file) if cluster_file else None
+    policy = checked_policy(cluster_file or home.cluster_file)
     home.create()
     with locked(home.lock):
         identity = Identity.load(home)
@@ -48,7 +50,7 @@ def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subproc
             write_private(home.cluster_file, wanted)
             identity.take_free_ports()
             identity.save(home)
-            parts = plan_parts(home, identity, read_cluster(home.cluster_file), nats_server)
+            parts = plan_parts(home, identity, read_cluster(home.cluster_file), policy, nats_server)
             supervisor = control.start(home, mark, parts)
             _make_ready(home, identity, parts, replace_images=cluster is not None)
         except BaseException:
