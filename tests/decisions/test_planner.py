@@ -94,6 +94,16 @@ def test_a_drain_is_explained_and_is_called_off_with_its_job(cluster):
     assert barred in cluster.running()
 
 
+def test_the_region_whose_jobs_should_end_first_is_drained(cluster):
+    add_images(cluster, 3)
+    cluster.add_node("n1", devices=[fpga("long", loaded="a"), fpga("short", loaded="b")])
+    cluster.submit(functions=A, estimate=1000)
+    cluster.submit(array="1-3", functions=B, estimate=100)
+    rare = cluster.submit(functions=C)
+    cluster.advance(10)
+    assert cluster.why(rare).message.startswith("n1/short/0 is being drained of 3 jobs")
+
+
 @pytest.mark.parametrize("ahead", [True, False])
 def test_an_idle_region_is_loaded_ahead_for_a_function_in_demand(ahead):
     cluster = MemoryCluster(accelerator=AcceleratorSettings(load_ahead=ahead))

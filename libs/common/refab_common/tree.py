@@ -147,6 +147,7 @@ class Ledger:
             gpus=self.pick_gpus(shape, gpus) if shape.gpus else (),
             instances=self.pick_instances(shape, barred, regions) if shape.functions else (),
             whole=self._pick_region(shape, barred, regions) if shape.wants_whole_region else None,
+            duration=shape.duration,
         )
 
     def _pick_region(

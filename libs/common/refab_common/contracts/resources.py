@@ -140,6 +140,8 @@ class Allocation(Model):
     gpus: tuple[GpuShare, ...] = ()
     instances: tuple[Instance, ...] = ()
     whole: WholeRegion | None = None
+    duration: float | None = None
+    """Seconds that each of its jobs is expected to run."""
 
     @property
     def regions(self) -> set[tuple[str, int]]:

@@ -29,6 +29,7 @@ class Fleet:
         self._core = core
         self._nodes = Records(core, "nodes", Node)
         self._allocations = Records(core, "allocations", Allocation)
+        self._claimed_at = Records(core, "claim-times", float)
         self.timings = Records(core, "timings", Timing)
 
     def reindex(self) -> None:
@@ -90,8 +91,11 @@ class Fleet:
         if ledger := self.ledgers.get(allocation.node):
             ledger.add(self._allocations.put(allocation.id, allocation))
             self._count(allocation, 1)
+            if allocation.regions:
+                self._claimed_at.put(allocation.id, self._core.now)
 
     def remove(self, allocation_id: str) -> Allocation | None:
+        self._claimed_at.drop(allocation_id)
         if allocation := self._allocations.drop(allocation_id):
             self.ledgers[allocation.node].remove(allocation)
             self._count(allocation, -1)
@@ -105,6 +109,17 @@ class Fleet:
         for instance in allocation.instances:
             if source := sites.get((instance.device, instance.region)):
                 source.used[instance.function] = source.used.get(instance.function, 0) + sign
+
+    def busy_for(self, site: Site) -> float:
+        """Seconds until its jobs are expected to have ended. Infinite if one has no estimate."""
+        key, now, longest = (site.id.device, site.id.index), self._core.now, 0.0
+        for allocation in site.ledger.allocations.values() if site.jobs else ():
+            if key in allocation.regions:
+                duration = float("inf") if allocation.duration is None else allocation.duration
+                left = self._claimed_at.get(allocation.id, now) + duration - now
+                # Past that time, it has gone on to a further job, or the estimate was wrong.
+                longest = max(longest, left if left > 0 else duration)
+        return longest
 
     def time_load(self, site: Site, seconds: float) -> None:
         earlier = self.timings.get(site.name)

@@ -200,6 +200,7 @@ class Planner:
         """Regions that work come first, then those that will be idle soonest, then those that will be missed least."""
         return (
             sum(self._setbacks(spot, image) for spot, image in choice),
+            max(self.fleet.busy_for(spot.site) for spot, _ in choice),
             sum(spot.site.jobs for spot, _ in choice),
             sum(self._cost(spot)[0] for spot, image in choice if not spot.offers or image != spot.site.region.image),
         )
