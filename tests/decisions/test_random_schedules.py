@@ -10,12 +10,14 @@ import pytest
 from refab_accelerator.domain.loader import Loader
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.contracts.events import PluginRaised
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.policy import Policy
 from refab_common.contracts.requests import ListJobs
 from refab_common.contracts.resources import WholeRegion
-from refab_common.errors import Refused
+from refab_common.errors import RefabError, Refused
 from refab_common.tree import Ledger
-from refab_inventory.domain.core import WorkerHeard, WorkerSilent
+from refab_inventory.domain.core import InventoryCore, WorkerHeard, WorkerSilent
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour
@@ -29,7 +31,13 @@ USERS = ["ann", "bob"]
 REGIONS = [("n1", "fpga0", 0), ("n1", "fpga0", 1), ("n2", "fpga0", 0)]
 """Those that are not fixed."""
 
-LEARNED = ("runtimes", "plugin-states")
+POLICIES = [
+    {},
+    {"plugins": {"preemption": {"after": 0}, "descheduler": {"after": 0.1}, "node-cap": {"jobs": 3}}},
+    {"extends": "easy"},
+    {"extends": "fifo"},
+]
+LASTING = {"counters", "images", "nodes", "receipts", "namespaces", "runtimes", "plugin-states"}
 
 
 class Storm:
@@ -37,6 +45,7 @@ class Storm:
         chance = self.chance = random.Random(seed)
         cluster = self.cluster = MemoryCluster(
             scheduler=SchedulerSettings(flow="place-first" if seed % 2 else "rebuild"),
+            policy=Policy.model_validate(POLICIES[seed // 2 % len(POLICIES)]),
             accelerator=AcceleratorSettings(
                 drain_after=chance.choice([0.1, 10]), quarantine_time=chance.choice([2, 300])
             ),
@@ -46,6 +55,7 @@ class Storm:
         cluster.add_node("n1", cpus=4, gpus=["A100"], devices=[fpga(regions=2, load_time=0.3, load_timeout=2)])
         devices = [fpga(load_time=0.1, load_timeout=1), fpga("fixed", loaded="ab", fixed=True)]
         cluster.add_node("n2", cpus=2, gpus=["T4"], devices=devices)
+        cluster.set_namespace("lab")
         cluster.eager = False
         self.jobs = []
 
@@ -54,21 +64,31 @@ class Storm:
         size, user = pick([1, 1, 3, 12]), pick(USERS)
         plain = [{}, {}, {"cpus": 2}, {"gpus": 0.5}, {"gpus": 0.3, "gpu_model": "T4"}]
         whole = [{"image": pick(self.images)}, {"image": self.own[user]}, {"device_type": "emu"}]
+        gang = pick([None] * 4 + [2])
         spec = JobSpec(
             command=("job",),
             folder="/",
-            array=f"1-{size}",
+            array=None if gang else f"1-{size}",
+            gang=gang,
+            tolerate=pick([(), (), "hot", "hot:1s"]),
             retries=pick([0, 1]),
             priority=pick([0, 0, 1]),
             rerun=self.chance.random() > 0.1,
             time_limit=pick([None, None, 1]),
             estimate=pick([None, 0.1, 5]),
-            **pick([*plain, *whole, *({"functions": functions} for functions in FUNCTIONS)]),
+            **pick([*plain, *whole, *({"functions": functions} for functions in FUNCTIONS[: 3 if gang else None])]),
         )
         loads = pick([None, self.own[user]]) if spec.wants_whole_region else None
         behaviour = Behaviour(pick([0.001, 0.01, 0.3, 2]), pick([0, 0, 0, 1]), loads)
-        array = self.cluster.submit_spec(spec, behaviour, user).id
-        self.jobs += [array, f"{array}.{self.chance.randint(1, size)}"]
+        array = self.cluster.submit_spec(spec, behaviour, user, pick(["default", "lab"])).id
+        self.jobs += [array, f"{array}.{self.chance.randint(1, 1 if gang else size)}"]
+
+    def change_rules(self):
+        pick = self.chance.choice
+        self.cluster.set_namespace("lab", max_jobs=pick([None, 0, 2]), require=pick([(), "node=n1"]))
+        taint = pick([{"taint": ["hot:no-execute"]}, {"taint": ["hot"]}, {"untaint": ["hot"]}, {"untaint": ["hot"]}])
+        with suppress(RefabError):
+            self.cluster.change_node(pick(["n1", "n2"]), **taint)
 
     def change_job(self):
         with suppress(Refused):
@@ -106,6 +126,7 @@ class Storm:
             self.submit: 3,
             self.change_job: 1.5,
             self.change_region: 0.7,
+            self.change_rules: 0.7,
             self.spoil_loads: 0.5,
             self.break_or_mend_image: 0.1,
             self.check_health: 0.5,
@@ -125,8 +146,10 @@ class Storm:
         """Mends the hardware and undoes what operators did. Quarantines have to end by themselves."""
         cluster = self.cluster
         cluster.eager = True
-        cluster.settle()
+        cluster.set_namespace("lab")
         for node, machine in cluster.machines.items():
+            with suppress(RefabError):
+                cluster.change_node(node, untaint=["hot"])
             machine.cards.faults, machine.cards.broken_images = {}, set()
             if cluster.parts[f"worker:{node}"].core._leaving:
                 cluster.restart(f"worker:{node}")
@@ -141,7 +164,8 @@ class Storm:
                 cluster.check_health(node)
             cluster.advance(10_000)
             for job in cluster.views.page(ListJobs(state="held")).jobs:
-                cluster.change("release", job.id)
+                with suppress(Refused):  # A gang is released whole.
+                    cluster.change("release", job.id)
 
     def regions(self):
         return [(device, region) for device in self.cluster.devices() for region in device.regions]
@@ -159,11 +183,16 @@ def weather(seed):
     assert max(Counter((run.job, run.attempt) for run in cluster.executions).values(), default=1) == 1
     recorded = {(job.id, attempt.number) for job in jobs for attempt in job.attempts}
     assert {(run.job, run.attempt) for run in cluster.executions} <= recorded
+    for gang in {job.id.partition(".")[0] for job in jobs if job.spec.gang}:
+        assert len({(job.state, len(job.attempts)) for job in jobs if job.id.startswith(f"{gang}.")}) == 1, (
+            "a gang split"
+        )
+    assert not (raised := cluster.published(PluginRaised)), raised
     for device, region in storm.regions():
         assert region.state in ("ready", "blank"), "a region stays out of service"
         content = cluster.machines[device.node].cards.content[device.name, region.index]
         assert region.image in (None, content and content.name), "the inventory differs from the hardware"
-    assert set(cluster.parts["scheduler"].stored) == {"counters", "images", "nodes", "receipts", *LEARNED}
+    assert set(cluster.parts["scheduler"].stored) <= LASTING
     assert not cluster.parts["inventory"].core.allocations
     assert not {"demands", "loads", "orders", "preparations", "allocations"} & set(cluster.parts["accelerator"].stored)
 
@@ -175,6 +204,13 @@ def test_every_job_ends_and_nothing_is_left_allocated(seed):
 
 def ignoring_jobs(method):
     return lambda devices, request, held, leaving: method(devices, request, [], leaving)
+
+
+def not_draining(method):
+    def change(inventory, where, **values):
+        return inventory._lock(where) if values == {"state": "draining"} else method(inventory, where, **values)
+
+    return change
 
 
 def forgetting_instances(method):
@@ -205,7 +241,7 @@ def always(answer):
 
 
 SABOTAGE = {
-    "under a running job": [(Ledger, "is_idle", always(True)), (Devices, "load", ignoring_jobs)],
+    "under a running job": [(InventoryCore, "_change_region", not_draining), (Devices, "load", ignoring_jobs)],
     "an instance that is in use": [(Ledger, "add", forgetting_instances)],
     "another job left behind": [(Devices, "take_back", never_resetting)],
     "on the wrong image": [(WholeRegion, "is_prepared", always(True))],

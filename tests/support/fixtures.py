@@ -1,6 +1,7 @@
 import pytest
 
 from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.policy import Policy
 from refab_simulator.cluster import MemoryCluster
 
 
@@ -8,6 +9,15 @@ from refab_simulator.cluster import MemoryCluster
 def cluster():
     """The services' real cores on a fake clock. It raises as soon as anything is allocated twice or goes unstored."""
     return MemoryCluster()
+
+
+def cluster_with(**policy):
+    return MemoryCluster(policy=Policy.model_validate(policy))
+
+
+def starts(cluster):
+    """When each job last started."""
+    return {execution.job: execution.start for execution in cluster.executions}
 
 
 def fpga(name="fpga0", **options):

@@ -11,7 +11,7 @@ from refab_common.contracts.base import Event
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
 from refab_common.contracts.matching import Taint
-from refab_common.contracts.policy import Policy
+from refab_common.contracts.policy import Namespace, Policy
 from refab_common.contracts.requests import (
     AddImage,
     ChangeJob,
@@ -22,6 +22,7 @@ from refab_common.contracts.requests import (
     ListJobs,
     NodePage,
     NodeView,
+    SetNamespace,
     SubmitJob,
     Submitted,
 )
@@ -122,6 +123,10 @@ class MemoryCluster(Bus):
         self._follow()
         return view
 
+    def set_namespace(self, name: str, **rules: Any) -> None:
+        self.ask(SetNamespace(namespace=Namespace(name=name, **rules)))
+        self._follow()
+
     def add_node(
         self,
         name: str,
@@ -171,11 +176,15 @@ class MemoryCluster(Bus):
 
     # Users
 
-    def submit(self, runtime: float | None = None, exit_code: int = 0, owner: str = "user", **spec: Any) -> str:
-        return self.submit_spec(JobSpec(command=("job",), folder="/", **spec), Behaviour(runtime, exit_code), owner).id
+    def submit(self, runtime: float | None = None, exit_code: int = 0, **spec: Any) -> str:
+        """`spec` may name an owner and a namespace too."""
+        who = {key: spec.pop(key) for key in ("owner", "namespace") if key in spec}
+        return self.submit_spec(JobSpec(command=("job",), folder="/", **spec), Behaviour(runtime, exit_code), **who).id
 
-    def submit_spec(self, spec: JobSpec, behaviour: Behaviour, owner: str = "user") -> Submitted:
-        submitted = self.ask(SubmitJob(spec=spec, owner=owner, key=self._id("key")))
+    def submit_spec(
+        self, spec: JobSpec, behaviour: Behaviour, owner: str = "user", namespace: str = "default"
+    ) -> Submitted:
+        submitted = self.ask(SubmitJob(spec=spec, owner=owner, namespace=namespace, key=self._id("key")))
         self.behaviours[submitted.id] = behaviour
         self._follow()
         return submitted
@@ -225,6 +234,10 @@ class MemoryCluster(Bus):
     def running(self) -> list[str]:
         """What the machines are really running, whatever the scheduler believes."""
         return [execution.job for execution in self.executions if execution.end is None]
+
+    def node_of(self, job: str) -> str:
+        """Where its last attempt ran."""
+        return next(execution.allocation.node for execution in reversed(self.executions) if execution.job == job)
 
     def published(self, kind: type[AnyEvent]) -> list[AnyEvent]:
         return [sent.event for sent in self.events if isinstance(sent.event, kind)]

@@ -156,12 +156,14 @@ class Client(HardwareCalls, NamespaceCalls):
         *,
         state: str | None = None,
         user: str | None = None,
+        namespace: str | None = None,
         name: str | None = None,
         since: Moment | None = None,
         fold: bool = False,
     ) -> list[Job]:
         """In the order of their ids. With `fold`, an array is one entry."""
         filters = {"job": id and checked_id(id), "state": state, "user": user, "name": name, "since": _epoch(since)}
+        filters["namespace"] = namespace
         jobs: list[Job] = []
         after = None
         while True:

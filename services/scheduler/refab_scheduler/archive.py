@@ -17,6 +17,7 @@ submissions = Table(
     metadata,
     Column("id", BigInteger, primary_key=True, autoincrement=False),
     Column("owner", Text, nullable=False),
+    Column("namespace", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("submitted_at", Double, nullable=False),
     Column("succeeded", BigInteger, nullable=False),
@@ -51,7 +52,11 @@ class SqlArchive:
             if query.state not in columns:
                 return []
             page = page.where(columns[query.state] > 0)
-        for column, wanted in ((columns.owner, query.user), (columns.name, query.name)):
+        for column, wanted in (
+            (columns.owner, query.user),
+            (columns.namespace, query.namespace),
+            (columns.name, query.name),
+        ):
             if wanted is not None:
                 page = page.where(column == wanted)
         if query.since is not None:

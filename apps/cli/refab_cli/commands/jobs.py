@@ -63,6 +63,7 @@ def jobs(
         typer.Option("--state", metavar="STATE", help="pending, running, held, succeeded, failed or cancelled."),
     ] = None,
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this owner's.")] = None,
+    namespace: Annotated[str | None, typer.Option(metavar="NAME", help="Only this namespace's.")] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those of this name.")] = None,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Submitted since a time, or within a duration such as 2h.")
@@ -72,7 +73,9 @@ def jobs(
     """List jobs, finished ones too."""
     from refab import Client
 
-    found = Client().jobs(id, state=state, user=user, name=name, since=since, fold=not (json or id))
+    found = Client().jobs(
+        id, state=state, user=user, namespace=namespace, name=name, since=since, fold=not (json or id)
+    )
     if json:
         print_json(found)
     elif found:

@@ -28,6 +28,8 @@ class Placed(NamedTuple):
     """When its latest job started."""
     leaving: bool
     """It is being evicted or closed, so its resources are about to be free."""
+    version: int
+    """The cluster's, just after it was placed."""
 
 
 class Waiting(NamedTuple):

@@ -45,7 +45,7 @@ class Plugin:
         """A rejection refuses the submission. Text is a warning to the submitter."""
         raise NotImplementedError
 
-    def order(self, waiting: Waiting) -> float:
+    def order(self, waiting: Waiting) -> float | tuple[float, ...]:
         """Lower goes first, and a tie is left to the next plugin. Infinity also waives a reservation."""
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, NamedTuple
 
 from refab.plugins.cluster import Column, Mask
@@ -51,6 +52,12 @@ class Rejection:
     """The job that this one waits behind."""
     change: Change | None = None
 
+    def __post_init__(self) -> None:
+        # Checked here, where the plugin that made it still gets the blame.
+        texts = (self.advice, self.code, self.nearest_miss, self.ahead)
+        if not (self.message and isinstance(self.message, str) and all(isinstance(one, str | None) for one in texts)):
+            raise TypeError("a rejection needs a message, and all its fields but `change` are text")
+
 
 class Wait(NamedTuple):
     """The allocations are granted, and start no job until `permit`, asked again after these seconds, agrees."""
@@ -75,6 +82,8 @@ class Cycle:
     """Allocations still to be placed."""
     waited: float = 0
     """Seconds since the first of the jobs was submitted."""
+    job: str | None = None
+    """The id of that job."""
     explaining: bool = False
     """Nothing will be placed, as when a user asks why. The plugin must then change nothing."""
     data: dict[str, Any] = field(default_factory=dict)
@@ -98,7 +107,7 @@ class Cycle:
 
     def retry_in(self, seconds: float) -> None:
         """If the shape is left waiting, try it again by then."""
-        self.retry_after = seconds if self.retry_after is None else min(seconds, self.retry_after)
+        self.retry_after = min(max(0.01, float(seconds)), self.retry_after or inf)
 
     def watch(self) -> None:
         """If the shape is left waiting, try it again at any change, and not only when a node gains room for it."""

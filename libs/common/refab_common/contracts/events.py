@@ -45,6 +45,8 @@ class AllocationFailed(Event):
     since: Time
     """When `job` was submitted."""
     reason: Reason
+    excluded: tuple[str, ...] = ()
+    """If it needs regions: the nodes that have some, and that a filter keeps it from whatever they hold."""
 
 
 class DemandChanged(Event):
@@ -55,6 +57,7 @@ class DemandChanged(Event):
     needs: Shape
     waiting: int
     since: Time | None = None
+    excluded: tuple[str, ...] = ()
 
 
 class OwnImageUseChanged(Event):

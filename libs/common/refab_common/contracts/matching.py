@@ -48,6 +48,10 @@ class Selector(NamedTuple):
         found = value in self.values if self.values else value is not None
         return found != self.relation.startswith("!")
 
+    def selects(self, node: str, labels: Mapping[str, str]) -> bool:
+        """A node's name is its label `node`."""
+        return self.matches({"node": node, **labels} if self.key == "node" else labels)
+
     def __str__(self) -> str:
         return f"{self.key}{self.relation}{','.join(self.values)}" if self.values else self.relation + self.key
 

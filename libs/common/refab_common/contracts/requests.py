@@ -62,6 +62,7 @@ class ListJobs(Query[JobPage]):
     job: str | None = None
     state: State | None = None
     user: str | None = None
+    namespace: str | None = None
     name: str | None = None
     since: Time | None = None
     fold: bool = False

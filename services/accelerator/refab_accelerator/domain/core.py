@@ -62,7 +62,7 @@ class AcceleratorCore(Core):
         quarantine, shared = self._quarantine, self._catalogue.shared.values()
         if not (self.demands or self._loader.loads or self._forecast.weights):
             return NEVER
-        supply = Supply(self._fleet, self._loader.loads, quarantine)
+        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values())
         images = [image for image in shared if not quarantine.of_image(image.key)]
         planner = Planner(self.now, self.settings, self._fleet, supply, images, quarantine, self._forecast)
         plan = planner.plan(self.demands.values())
@@ -154,7 +154,7 @@ class AcceleratorCore(Core):
             demand = Demand(event.shape, event.needs, event.job, event.waiting, self.cause, self.now, event.since)
             if known := self.demands.get(event.shape):
                 demand.since, demand.reason = self.now if event.waiting < known.waiting else known.since, known.reason
-            self.demands.put(event.shape, demand)
+            self.demands.put(event.shape, demand).excluded = event.excluded
 
     @handles
     def demand_changed(self, event: events.DemandChanged) -> None:
@@ -164,6 +164,7 @@ class AcceleratorCore(Core):
             if event.waiting < demand.waiting:
                 demand.since = self.now
             demand.needs, demand.job, demand.waiting = event.needs, event.job, event.waiting
+            demand.excluded = event.excluded
             self.demands.put(event.shape, demand).oldest = demand.oldest if event.since is None else event.since
 
     @handles

@@ -23,6 +23,7 @@ class Demand:
     oldest: float = 0
     """When `job` was submitted."""
     reason: Reason | None = None
+    excluded: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

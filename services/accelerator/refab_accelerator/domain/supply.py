@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refab_accelerator.domain.fleet import Fleet, Site
 from refab_accelerator.domain.quarantine import Quarantine
-from refab_accelerator.domain.records import Load
+from refab_accelerator.domain.records import Demand, Load
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector, tolerated_for
 from refab_common.contracts.resources import Image, Node
@@ -34,8 +34,11 @@ class Spot:
 
 
 class Supply:
-    def __init__(self, fleet: Fleet, loads: Mapping[str, Load], quarantine: Quarantine) -> None:
+    def __init__(
+        self, fleet: Fleet, loads: Mapping[str, Load], quarantine: Quarantine, demands: Iterable[Demand]
+    ) -> None:
         self._fleet, self._quarantine = fleet, quarantine
+        self._excluded = {demand.needs.id: set(demand.excluded) for demand in demands if demand.excluded}
         self.spots: list[Spot] = []
         """Of the regions in service."""
         self.on: defaultdict[str, list[Spot]] = defaultdict(list)
@@ -76,10 +79,15 @@ class Supply:
         spot.doubtful = bool(load.image and self._quarantine.setback(spot.site, load.image))
         self._offer(spot, load.image.functions if load.image and not draining else {}, {})
 
+    def _admits(self, node: Node, needs: Shape) -> bool:
+        """The scheduler's word on a node that has just joined or changed comes a moment later, so both are asked."""
+        excluded = self._excluded and node.name in self._excluded.get(needs.id, ())
+        return not excluded and admits(node, needs.require, needs.tolerate)
+
     def room(self, needs: Shape, node: str) -> int:
         """How many more of the jobs the node has the CPUs, memory and GPUs for."""
         ledger = self._fleet.ledgers[node]
-        if not admits(ledger.node, needs.require, needs.tolerate):
+        if not self._admits(ledger.node, needs):
             return 0
         unpromised = ledger.free_millicpus - self._promised_millicpus[node]
         return max(0, min(ledger.lump_room(needs), unpromised // millis(needs.cpus)))
@@ -87,7 +95,7 @@ class Supply:
     def could_host(self, needs: Shape, node: str) -> bool:
         """Whether the node would take the job if it were empty, functions apart."""
         ledger = self._fleet.ledgers[node]
-        if not admits(ledger.node, needs.require, needs.tolerate):
+        if not self._admits(ledger.node, needs):
             return False
         return ledger.lump_room(needs) > 0 or capacity(ledger.node, needs) > 0
 
@@ -158,7 +166,7 @@ def admits(node: Node, require: Iterable[str] = (), tolerate: Iterable[str] = ()
     """A load is no use on a node that the scheduler will keep its jobs from."""
     barring = (taint for taint in node.taints if taint.effect != "prefer-no-schedule")
     tolerated = all(tolerated_for(taint, tolerate) == float("inf") for taint in barring)
-    return tolerated and all(Selector.parse(text).matches(node.labels) for text in require)
+    return tolerated and all(Selector.parse(text).selects(node.name, node.labels) for text in require)
 
 
 def suits(spot: Spot, needs: Shape) -> bool:

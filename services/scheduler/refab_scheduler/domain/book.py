@@ -248,7 +248,7 @@ class Book:
         self.submissions.drop(str(submission.id))
         del self.tried_of[submission.id]
         self._count_unfinished(self.queues[submission.shape], -1)
-        columns = ("id", "owner", "name", "submitted_at", "succeeded", "failed", "cancelled")
+        columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
         row = {column: getattr(submission, column) for column in columns}
         self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())
 

@@ -69,7 +69,7 @@ class Controls:
         self._core = core
 
     def evict(self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape) -> None:
-        core = self._core
+        core, reason = self._core, Reason.model_validate(reason)
         queue, lanes = core.book.queues[making_way_for.id], [core.lanes.by_id[one.allocation.id] for one in victims]
         core.endings.evict([job for lane in lanes for job in lane.jobs.values()], reason, max(0.0, float(grace)))
         for lane in lanes:

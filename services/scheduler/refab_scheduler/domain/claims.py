@@ -1,13 +1,13 @@
-"""Finds room for the queues that want more, in their order, and says what is left without."""
+"""Finds room for the queues that want more, in their order."""
 
 import heapq
 
 from refab.plugins import Cycle, Rejection, Wait
 from refab_common.contracts import events
-from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.core import Core
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.demands import Demands
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.order import Order
@@ -25,6 +25,7 @@ class Claims:
     def __init__(self, core: Core, book: Book, lanes: Lanes, order: Order, plugins: Plugins) -> None:
         self._core, self._book, self._lanes, self._order, self._plugins = core, book, lanes, order, plugins
         self.placement = Placement(plugins, lanes)
+        self._demands = Demands(core, book, lanes, self.placement)
         self.reconsider_all = False
         """A node came or went, or a rule changed, which can change why a queue waits even if it does not help."""
         self.stirred = False
@@ -96,7 +97,8 @@ class Claims:
         return everyone or news
 
     def cycle(self, queue: Queue, shape: Shape, wanted: int) -> Cycle:
-        return Cycle(shape, wanted, max(0, self._core.now - self._book.head(queue)[1]) if queue.waiting else 0)
+        job, since = self._book.head(queue) if queue.waiting else (None, self._core.now)
+        return Cycle(shape, wanted, max(0, self._core.now - since), job)
 
     def _claim(self, queue: Queue, wanted: int) -> None:
         queue.full, retry = False, []
@@ -117,7 +119,7 @@ class Claims:
             self._plugins.tell(self._plugins.at["after-failure"], "after_failure", cycle, queue.obstacle.code)
         if any(cycle.watches for cycle in retry):
             queue.obstacle = queue.obstacle._replace(watches=True)
-        waits = [max(0.01, cycle.retry_after) for cycle in retry if cycle.retry_after is not None]
+        waits = [cycle.retry_after for cycle in retry if cycle.retry_after is not None]
         self._retries.set(queue.id, self._core.now + min(waits) if waits else None)
 
     def _run(self, queue: Queue, cycle: Cycle) -> Blocker | Rejection | None:
@@ -186,7 +188,8 @@ class Claims:
         touched, self._book.touched = self._book.touched, {}
         for queue in touched.values():
             self.stirred |= self._order.note(queue)
-            self._announce_demand(queue)
+            if not self._demands.announce(queue, self._failures.get(queue.id)):
+                self.retry(queue)
             if not self._wanted(queue):
                 queue.full, queue.obstacle = False, NO_OBSTACLE
                 self._retries.set(queue.id, None)
@@ -200,35 +203,3 @@ class Claims:
                 allocations = tuple(lane.slot.allocation for lane in lanes[start : start + size])
                 self._core.emit(events.AllocationRequested(allocations=allocations), queue.line.cause)
         self._proposed, self._failures = {}, {}
-
-    def _announce_demand(self, queue: Queue) -> None:
-        line, waiting, obstacle = queue.line, queue.unplaced, queue.obstacle
-        before, needs = (line.failure, line.demand, line.deferred), self._lanes.catalogue.ways(queue.shape)[-1]
-        for_planner = needs.functions or needs.wants_whole_region
-        # Which resource is short changes with every job that ends, and is no news.
-        kind = "crowded" if obstacle.crowding and not for_planner else obstacle.code
-        if not waiting:
-            line.failure = line.deferred = None
-        elif queue.full and kind != line.failure:
-            if queue.id not in self._failures:
-                self.retry(queue)  # It was full before it had jobs to wait, so there is nothing to explain them by.
-                return
-            cycle, failure = self._failures[queue.id]
-            rejection = self.placement.explain(cycle, failure) if isinstance(failure, Blocker) else failure
-            line.failure, line.demand = kind, waiting
-            reason, (job, since) = (
-                Reason(code=rejection.code or obstacle.code, message=rejection.message),
-                self._book.head(queue),
-            )
-            failed = events.AllocationFailed(
-                shape=queue.id, job=job, needs=needs, waiting=waiting, since=since, reason=reason
-            )
-            self._core.emit(failed, line.cause)
-        # Loads are planned by the job. For other shapes, a doubling or halving is news enough.
-        changed = waiting != line.demand if for_planner else waiting.bit_length() != line.demand.bit_length()
-        if changed and (line.failure or not waiting):
-            line.demand = waiting
-            head, oldest = self._book.head(queue) if waiting else (None, None)
-            self._core.emit(events.DemandChanged(shape=queue.id, job=head, needs=needs, waiting=waiting, since=oldest))
-        if (line.failure, line.demand, line.deferred) != before:
-            self._book.save_line(queue)

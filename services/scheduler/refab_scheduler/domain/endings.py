@@ -54,7 +54,7 @@ class Endings:
             self._book.put_back(job)
 
     def end(self, job: Tried, attempt: Try, detail: str | None) -> None:
-        self._lanes.take_off(job)
+        lane = self._lanes.take_off(job)
         spec, eviction, job.eviction = self._book.submission_of(job).spec, job.eviction, None
         if eviction and attempt.outcome == "stopped" and job.wish != "cancel":
             attempt.outcome, attempt.reason = "evicted", eviction
@@ -65,6 +65,8 @@ class Endings:
             self._park(job, attempt, spec)
         else:
             self._settle([job], attempt, attempt.reason, spec)
+            if job.id in self._book.tried:
+                self._lanes.retire(lane)  # Its next attempt is placed anew, and so can avoid this node.
 
     def _park(self, job: Tried, attempt: Try, spec: JobSpec) -> None:
         job.parked = True

@@ -129,15 +129,17 @@ class Plugins:
 
     def rank(self, waiting: Waiting) -> tuple[float, ...]:
         """A plugin that fails puts the job last."""
-        rank = []
+        rank: list[float] = []
         for member in self.at["order"]:
             try:
-                if not -inf <= (value := member.plugin.order(waiting)) <= inf:
-                    raise ValueError(f"it returned {value!r}")
+                answer = member.plugin.order(waiting)
+                values = answer if isinstance(answer, tuple) else (answer,)
+                if not -inf <= sum(values) <= inf:
+                    raise ValueError(f"it returned {answer!r}")
             except Exception as error:
                 self.blame(member, "order", error)
-                value = inf
-            rank.append(value)
+                values = (inf,)
+            rank += values
         return (*rank, waiting.submission)
 
     def tell(self, members: Sequence[Member], method: str, *arguments: object) -> None:

@@ -65,8 +65,8 @@ class Lanes:
 
     def _enter(self, slot: Slot) -> None:
         queue = self._book.queues[slot.allocation.shape]
-        lane = self.by_id[slot.allocation.id] = queue.lanes[slot.allocation.id] = Lane(slot, queue)
         self.nodes.add(slot.allocation)
+        lane = self.by_id[slot.allocation.id] = queue.lanes[slot.allocation.id] = Lane(slot, queue, self.nodes.version)
         if slot.state != "closing":
             queue.spare[lane.id] = lane
         if slot.state == "open":

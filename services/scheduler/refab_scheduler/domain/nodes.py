@@ -107,8 +107,8 @@ class Nodes:
         if selector not in self._matches:
             if len(self._matches) >= MOST_CACHED:
                 self._matches.clear()
-            matches, nodes = Selector.parse(selector).matches, (ledger.node for ledger in self.ledgers)
-            mask = self._matches[selector] = np.array([matches({"node": n.name} | n.labels) for n in nodes], bool)
+            matches, nodes = Selector.parse(selector).selects, (ledger.node for ledger in self.ledgers)
+            mask = self._matches[selector] = np.array([matches(n.name, n.labels) for n in nodes], bool)
             mask.flags.writeable = False
         return self._matches[selector]
 

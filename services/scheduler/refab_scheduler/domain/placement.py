@@ -45,7 +45,8 @@ class Placement:
         if without:
             room[without] = 0
         among, needed = room > 0, cycle.wanted if cycle.shape.gang else 1
-        cycle.room, cycle.suitable, cycle.allowed = room, None, UNLIMITED
+        among.flags.writeable = room.flags.writeable = False
+        cycle.room, cycle.suitable, cycle.loadable, cycle.allowed = room, None, None, UNLIMITED
         for member in self._plugins.at["filter"]:
             if cycle.suitable is None and member.plugin.crowding:
                 cycle.suitable = among
@@ -65,7 +66,9 @@ class Placement:
                 tally[member.code] = tally.get(member.code, 0) + lost
             if cycle.allowed < needed or (count < needed and (not count or room[left].sum() < needed)):
                 cycle.fitting = max(0, min(cycle.allowed, int(room[left].sum()) if count else 0))
+                cycle.suitable = cycle.suitable if member.plugin.crowding else None
                 return Blocker(member, among)
+            left.flags.writeable = room.flags.writeable = False
             cycle.room, among = room, left
         return None
 
@@ -87,7 +90,8 @@ class Placement:
                 return blocker
             for host in self._choose(cycle):
                 lane = self._lanes.propose(queue, cycle.shape, host, self._pick(cycle, host))
-                if veto := self._reserve(cycle, lane):
+                if refusal := self._reserve(cycle, lane):
+                    veto = refusal
                     turned_down.append(host.row)
                     if len(turned_down) >= MOST_VETOES or veto.code == "plugin-error":
                         raise veto

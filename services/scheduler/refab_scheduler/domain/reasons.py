@@ -42,6 +42,7 @@ ADVICE = {
     "cannot-start": "check the program's name, and the PATH that it was submitted with",
     "no-image": "`refab images add` one that does, and the job starts",
     "no-device": "add a node with such a device, or an image for the devices that there are",
+    "image-quarantined": "`refab images list` says why, and `refab images resume` lifts a quarantine",
     "load-failed": "the load is tried again; the worker's log has more",
 }
 
@@ -53,7 +54,7 @@ class Reasons:
 
     def in_queue(self, submission: Submission) -> Reason:
         rejection = self._verdict(self._core.book.queues[submission.shape]).rejection
-        return Reason(code=rejection.code or "waiting", message=rejection.message or "it waits")
+        return Reason(code=rejection.code or "waiting", message=rejection.message)
 
     def _verdict(self, queue: Queue) -> Verdict:
         if queue.id not in self._verdicts:

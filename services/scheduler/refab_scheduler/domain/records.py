@@ -144,6 +144,7 @@ class Line:
     failure: str | None = None
     """The code in its last allocation-failed, while that still holds."""
     demand: int = 0
+    excluded: tuple[str, ...] = ()
     deferred: Reason | None = None
     runtime: float | None = None
     """A moving average of its jobs' run times."""

@@ -152,7 +152,7 @@ class Views:
             first = self._archive.jobs([submission.id], (0, 0), "failed", 1)[0].job
             cause = first.reason or Reason(code="failed", message="failed")
             message = f"{counts['failed']} of {submission.size} jobs failed; the first, {first.id}: {cause.message}"
-            reason = Reason(code=cause.code, message=message)
+            reason = cause if submission.spec.gang else Reason(code=cause.code, message=message)
         return _job(submission, 0, state, reason, []).model_copy(update={"id": str(submission.id), "counts": counts})
 
     def counts(self, submission: Submission) -> dict[State, int]:
@@ -184,8 +184,12 @@ class Views:
 
 
 def matches(submission: Submission, query: ListJobs) -> bool:
-    named = query.user in (None, submission.owner) and (query.name is None or query.name == submission.name)
-    return named and submission.submitted_at >= (query.since or 0)
+    owned = query.user in (None, submission.owner) and query.namespace in (None, submission.namespace)
+    return (
+        owned
+        and (query.name is None or query.name == submission.name)
+        and submission.submitted_at >= (query.since or 0)
+    )
 
 
 def _job(submission: Submission, index: int, state: State, reason: Reason | None, attempts: list[Try]) -> Job:

@@ -12,6 +12,7 @@ def upgrade() -> None:
         "submissions",
         Column("id", BigInteger, primary_key=True, autoincrement=False),
         Column("owner", Text, nullable=False),
+        Column("namespace", Text, nullable=False),
         Column("name", Text, nullable=False),
         Column("submitted_at", Double, nullable=False),
         Column("succeeded", BigInteger, nullable=False),

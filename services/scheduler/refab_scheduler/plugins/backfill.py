@@ -44,6 +44,8 @@ class Departure(NamedTuple):
 class Reservation:
     job: str
     made_at: float
+    version: int
+    """The cluster's, when it was made."""
     review_at: float = 0
     stamp: tuple[int, float] = (-1, 0)
     start: float = 0
@@ -118,7 +120,7 @@ class Backfill(Plugin):
     def _reserve(self, blocked: Blocked, taken: list[int], keep: bool) -> Reservation | None:
         cluster, now, suitable = self.cluster, self.cluster.now, blocked.suitable
         assert suitable is not None
-        before = self._made.get(blocked.job) or Reservation(blocked.job, now)
+        before = self._made.get(blocked.job) or Reservation(blocked.job, now, cluster.version)
         rows = list(before.spare)
         stands = rows and now < before.review_at and all(suitable[row] and row not in taken for row in rows)
         if stands and before.stamp == (cluster.version, now):
@@ -130,7 +132,7 @@ class Backfill(Plugin):
                 used = 1 - cluster.free_millicpus[rows] / cluster.millicpus[rows]
                 rows = [rows[at] for at in np.argsort(used, kind="stable")[:enough].tolist()]
             review_at = now + max(FIRST_REVIEW, now - before.made_at)
-        reservation = Reservation(blocked.job, before.made_at, review_at, (cluster.version, now))
+        reservation = Reservation(blocked.job, before.made_at, before.version, review_at, (cluster.version, now))
         self._plan(reservation, blocked.shape, rows)
         if keep:
             self._made.pop(blocked.job, None)
@@ -175,7 +177,7 @@ class Backfill(Plugin):
             return Departure(False, now if placed.leaving else max(now, since + (limit or 0)), row, placed)
         # One that has outrun every hint is guessed to be halfway through.
         usual = since + (self.cluster.usual_runtime(placed.shape) or 0)
-        return Departure(since > reservation.made_at, usual if usual > now else 2 * now - since, row, placed)
+        return Departure(placed.version > reservation.version, usual if usual > now else 2 * now - since, row, placed)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         first: Reservation = next(one for one in cycle.data["reservations"] if among[list(one.spare)].any())

@@ -106,7 +106,7 @@ class Preemption(Evicting):
             clearance.commit(victims)
             chosen += victims
             plans[clearance] = clearance.victims()
-        reason = Reason(code="preempted", message=f"preempted by a job of {shape.owner} with priority {shape.priority}")
+        reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {shape.priority}")
         self.evict(chosen, reason, shape)
 
 
@@ -134,7 +134,7 @@ class Descheduler(Evicting):
                 return
             clearance.commit(victims)
             if self._fit_elsewhere(victims, clearance):
-                reason = Reason(code="moved", message=f"moved to make room on {clearance.host.node.name}")
+                reason = Reason(code="moved", message=f"moved to make room for job {cycle.job}")
                 self.evict(victims, reason, shape)
                 return
 

@@ -47,9 +47,9 @@ class FunctionLoaded(Plugin):
     code, stage = "function-not-loaded", 55
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        cycle.loadable = among
         if not (wanted := cycle.shape.functions.items()):
             return None
-        cycle.loadable = among
 
         def copies(host: Host) -> int:
             return min(host.offers(name) // count for name, count in wanted)

@@ -1,5 +1,6 @@
 """Whose turn it is: by priority, then by fair share among the jobs that are due, then shortest first."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import exp, inf, log
@@ -12,6 +13,8 @@ from refab_common.tree import millis
 
 WINDOW = 1000
 """The longest run is that of the last one to two thousand jobs."""
+
+HISTORY = 64
 
 BACKLOG = 8
 """A queue this long goes to the back each time that it is served, if other users wait."""
@@ -59,17 +62,20 @@ class FairShare(Plugin):
     def setup(self) -> None:
         self._longest: list[float] = self.state.get("longest", [0, 0, 0])
         """In this window and in the last, and the jobs in this one."""
+        self._history: list[list[float]] = self.state.get("history", [[0, 0]])
+        """When the longest run changed, and to what. A job goes by that of its submission, so its turn stays put."""
         self._accounts = {key[1:]: Account(*self.state[key]) for key in self.state if key.startswith("@")}
         for shape, count in self.cluster.allocated():
             self._hold(self._accounts.setdefault(shape.owner, Account(0, self.cluster.now)), shape, count)
 
-    def order(self, waiting: Waiting) -> float:
+    def order(self, waiting: Waiting) -> float | tuple[float, int]:
         shape, options, duration = waiting.shape, self.options, waiting.shape.duration
         if shape.functions:
             # A reservation does little for these, while each second of a region counts.
             turn = waiting.submitted_at + (duration or 0)
         else:
-            patience = options.patience * max(self._longest[0], self._longest[1])
+            _, longest = self._history[max(0, bisect(self._history, [waiting.submitted_at, inf]) - 1)]
+            patience = options.patience * longest
             turn = waiting.submitted_at + (patience if duration is None else min(patience, options.stretch * duration))
             if turn > self.cluster.now:
                 return inf
@@ -78,7 +84,7 @@ class FairShare(Plugin):
             turn = max(turn, waiting.served_at)
         if shared and (account := self._accounts.get(shape.owner)):
             turn += self._used(account) / options.shares.get(shape.owner, 1)
-        return turn
+        return turn, waiting.submission
 
     def _used(self, account: Account) -> float:
         """By the owner's largest share of any one resource."""
@@ -114,3 +120,5 @@ class FairShare(Plugin):
         current, last, jobs = self._longest
         current, jobs = max(current, *(one.seconds for one in ended)), jobs + len(ended)
         self.state["longest"] = self._longest = [0, current, 0] if jobs >= WINDOW else [current, last, jobs]
+        if (longest := max(self._longest[:2])) != self._history[-1][1]:
+            self.state["history"] = self._history = [*self._history[-HISTORY:], [self.cluster.now, longest]]

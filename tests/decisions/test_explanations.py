@@ -1,0 +1,116 @@
+"""`refab why` names the true blocker, and a change that it suggests really starts the job."""
+
+import pytest
+
+from refab_common.units import MIB
+from support.fixtures import fpga
+
+GIB = 1024 * MIB
+
+
+@pytest.fixture
+def cluster(cluster):
+    """Free: on small, 1 CPU and 3G; on big, 3 CPUs, 2G, 1 GPU and 1 x A."""
+    cluster.add_image("a", {"A": 3})
+    cluster.add_node("small", cpus=2, memory="4G", labels={"zone": "a"})
+    cluster.add_node("big", cpus=8, memory="16G", gpus=["T4"] * 2, labels={"zone": "b"}, devices=[fpga(loaded="a")])
+    cluster.add_node("old", cpus=1, taints=["old"], labels={"zone": "c"})
+    cluster.submit(memory_bytes=GIB, time_limit=600)
+    cluster.submit(cpus=5, memory_bytes=14 * GIB, gpus=1, functions={"A": 2}, time_limit=3600)
+    return cluster
+
+
+CASES = {
+    "too-large": ({"cpus": 64}, {"tainted": 1, "too-large": 2}, "big has 8 CPUs", "--cpus 3", {"cpus": 3}),
+    "cpus-busy": (
+        {"cpus": 4},
+        {"tainted": 1, "too-large": 1, "cpus-busy": 1},
+        "big has 3 CPUs free",
+        "--cpus 3",
+        {"cpus": 3},
+    ),
+    "memory-busy": (
+        {"memory_bytes": 4 * GIB},
+        {"tainted": 1, "memory-busy": 2},
+        "small has 3 GiB free",
+        "--memory 3 GiB",
+        {"memory_bytes": 3 * GIB},
+    ),
+    "gpus-busy": (
+        {"gpus": 2, "cpus": 6},
+        {"tainted": 1, "too-large": 1, "gpus-busy": 1},
+        "big has 1 GPU free",
+        "--gpus 1 and --cpus 3",
+        {"gpus": 1, "cpus": 3},
+    ),
+    "no-gpu-model": (
+        {"gpus": 1, "gpu_model": "H100"},
+        {"tainted": 1, "too-large": 1, "no-gpu-model": 1},
+        None,
+        "no --gpu-model",
+        {"gpu_model": None},
+    ),
+    "function-busy": (
+        {"functions": {"A": 2}},
+        {"tainted": 1, "function-not-loaded": 1, "function-busy": 1},
+        "big has 1 x A free",
+        "--function A:1",
+        {"functions": {"A": 1}},
+    ),
+    "labels": (
+        {"require": ["zone=a", "ssd"]},
+        {"labels": 3},
+        "small fails only ssd",
+        "no --require ssd",
+        {"require": "zone=a"},
+    ),
+    "tainted": (
+        {"require": "zone=c"},
+        {"labels": 2, "tainted": 1},
+        "old has old:no-schedule",
+        "--tolerate old",
+        {"tolerate": "old"},
+    ),
+}
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_the_blocker_the_nearest_miss_and_a_change_that_works(cluster, code):
+    spec, nodes, miss, words, change = CASES[code]
+    job = cluster.submit(**spec)
+    stored = cluster.parts["scheduler"].core.snapshot()
+    why = cluster.why(job)
+    assert (why.code, why.nodes, why.nearest_miss, why.change) == (code, nodes, miss, f"submit it with {words}")
+    assert cluster.parts["scheduler"].core.snapshot() == stored
+
+    cluster.change("cancel", job)
+    assert cluster.submit(**spec | change) in cluster.running()
+
+
+def test_no_change_is_offered_if_none_would_do(cluster):
+    cluster.submit(cpus=3, require="zone=b")
+    assert cluster.why(cluster.submit(gpus=2)).change is None
+
+
+def test_the_expected_start_comes_true_and_is_given_only_where_it_is_known(cluster):
+    soon, late = cluster.submit(cpus=2, require="zone=a"), cluster.submit(cpus=8)
+    behind = cluster.submit(cpus=7)
+    assert [cluster.why(job).expected_start for job in (soon, late, behind)] == [600, 3600, None]
+    assert cluster.why(behind).ahead == late
+    cluster.advance(3600)
+    assert [cluster.job(job).attempts[0].started_at for job in (soon, late)] == [600, 3600]
+    assert cluster.why(behind).expected_start is None  # The job in its way has no limit.
+
+
+def test_a_reservation_is_named_with_the_limit_that_would_get_past_it(cluster):
+    wide = cluster.submit(cpus=8)
+    why = cluster.why(cluster.submit(cpus=2))
+    assert why.message == f"big is reserved for job {wide}, which is to start within 1h"
+    assert (why.ahead, why.change) == (wide, "submit it with --time 1h")
+    assert cluster.submit(cpus=2, time_limit=3600) in cluster.running()
+
+
+def test_a_job_deep_in_its_queue_says_how_many_are_ahead(cluster):
+    first, second = cluster.submit(cpus=8, array="1-10"), cluster.submit(cpus=8, array="1-1000000")
+    why = cluster.why(f"{second}.500")
+    assert (why.jobs_ahead, why.ahead, why.expected_start) == (509, f"{first}.1", None)
