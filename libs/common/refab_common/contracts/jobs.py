@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
+from refab_common.contracts.streams import Streams
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.units import MIB
@@ -91,7 +92,7 @@ class Terminal(UserModel):
     """Seconds without input or output after which the job is ended."""
 
 
-class JobSpec(Constraints, Resources):
+class JobSpec(Streams, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: tuple[Text, ...] = Field(min_length=1)
@@ -122,6 +123,8 @@ class JobSpec(Constraints, Resources):
             raise BadInput("a gang's members are numbered by rank, so it cannot be an array too")
         if self.terminal and (self.array or self.gang or self.retries or self.rerun):
             raise BadInput("a job on a terminal is a single one, with no retry and no rerun")
+        if self.terminal and (self.stdin or self.stderr):
+            raise BadInput("a job on a terminal has no stdin or stderr apart from it")
         if len(to_json(self.command)) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
@@ -178,6 +181,8 @@ class Program(Model):
     terminal: Terminal | None = None
     variables: dict[str, str] = Field(default_factory=dict)
     """Set on top of the environment: a gang's member learns its rank and peers from them."""
+    streams: Streams | None = None
+    """Set only if they name a file."""
 
 
 class Attempt(Model):

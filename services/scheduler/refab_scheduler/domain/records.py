@@ -7,6 +7,7 @@ from typing import Literal
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, job_id
 from refab_common.contracts.resources import Allocation, RegionId
+from refab_common.contracts.streams import Streams
 from refab_common.indexes import Indexes
 
 
@@ -62,6 +63,7 @@ class Submission:
             time_limit=spec.time_limit,
             terminal=spec.terminal,
             variables=variables,
+            streams=Streams.of(spec),
         )
 
     @property
