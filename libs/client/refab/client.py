@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_query
+from refab.files import FileCalls
 from refab.hardware import HardwareCalls
 from refab.namespaces import NamespaceCalls
 from refab.replies import LogPiece, SetAside, Status
@@ -42,7 +43,7 @@ class OutputLost(RefabError):
     code = "output-lost"
 
 
-class Client(HardwareCalls, NamespaceCalls):
+class Client(FileCalls, HardwareCalls, NamespaceCalls):
     """Safe to share between threads."""
 
     def submit(
@@ -114,12 +115,15 @@ class Client(HardwareCalls, NamespaceCalls):
         env: Mapping[str, str] | None = None,
         export: str = "all",
         key: str | None = None,
+        store_inputs: bool = True,
     ) -> Submitted:
         """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
 
         Without a `namespace`, it is REFAB_NAMESPACE, or else `default`.
         Submitting again with the same `key` within an hour gives the same job.
+        Without `store_inputs`, the submit side reads the inputs when the job is about to start.
         """
+        spec = self.store_inputs(spec) if store_inputs else spec
         choice, file = choose_image(spec, image)
         body = {
             "spec": spec.model_dump(mode="json", exclude_defaults=True) | {"image": choice},

@@ -71,6 +71,12 @@ class Transport:
                         raise error_for(**json.loads(line)["error"])
                     yield line
 
+    def chunks(self, path: str) -> Iterator[bytes]:
+        """One try at a download. A cut-off one raises."""
+        with self._exchange("GET", path, None) as response:
+            while chunk := response.read(1 << 20):
+                yield chunk
+
     def is_worth_waiting(self, away_since: float, patience: float) -> bool:
         limit = patience if self._has_shown_life else min(patience, FIRST_CONTACT_SECONDS)
         return time.monotonic() - away_since < limit

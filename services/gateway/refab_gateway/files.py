@@ -1,6 +1,7 @@
 """The file store. A file's name is the SHA-256 of its content, so it never changes once it is there.
 
 Environments lie in the root, for good. Uploads lie in a folder of their own, and pass through another on their way out.
+The inputs, outputs and checkpoints of jobs have a fourth.
 """
 
 import asyncio
@@ -8,7 +9,7 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -23,7 +24,7 @@ from refab_common.errors import BadInput, NotFound, RefabError
 
 CHUNK_BYTES = 512 * 1024
 REMEMBERED_DIGESTS = 4096
-ENVIRONMENTS, UPLOADS, UNUSED = "", "uploads/", "unused/"
+ENVIRONMENTS, UPLOADS, UNUSED, JOB_FILES = "", "uploads/", "unused/", "jobs/"
 
 Result = TypeVar("Result")
 
@@ -36,7 +37,7 @@ class FileStore:
             self._is_local = isinstance(self._system, LocalFileSystem)
             if self._is_local:
                 Path(self._root).mkdir(mode=0o700, parents=True, exist_ok=True)
-            for folder in (UPLOADS, UNUSED):
+            for folder in (UPLOADS, UNUSED, JOB_FILES):
                 self._system.makedirs(self._path(folder), exist_ok=True)
             # A rename is atomic only within one file system.
             self._drafts = Path(self._root if self._is_local else data_folder, "drafts")
@@ -44,6 +45,8 @@ class FileStore:
         except (ImportError, ValueError, OSError) as error:
             raise BadInput(f"the file store cannot be opened ({error}); check REFAB_FILE_STORE") from None
         self._stored: set[str] = set()
+        self.wanted: set[str] = set()
+        """Job files that were asked for since the last sweep began. A job that names them may be on its way."""
 
     async def add(self, chunks: AsyncIterable[bytes], folder: str = UPLOADS) -> StoredFile:
         content = hashlib.sha256()
@@ -71,6 +74,14 @@ class FileStore:
         """Whether this upload is there. If it is, it outlasts the next sweep."""
         await self.move(digest, UNUSED, UPLOADS)
         return bool(await _in_thread(lambda: self._system.exists(self._path(UPLOADS, digest))))
+
+    async def lacking(self, digests: Iterable[str]) -> tuple[str, ...]:
+        """Those of the job files that are not there. The others outlast the next sweep."""
+        self.wanted.update(asked := list(digests))
+        with _failing_clearly():
+            return await asyncio.to_thread(
+                lambda: tuple(one for one in asked if not self._system.exists(self._path(JOB_FILES, one)))
+            )
 
     async def read(self, query: ReadFile) -> FileChunk:
         def read(path: str) -> FileChunk:
@@ -105,7 +116,7 @@ class FileStore:
 
     async def _with_file(self, digest: str, use: Callable[[str], Result]) -> Result:
         with _failing_clearly():
-            for folder in (ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):  # It may move back while we look.
+            for folder in (JOB_FILES, ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):  # It may move back while we look.
                 with suppress(FileNotFoundError):
                     return await asyncio.to_thread(use, self._path(folder, digest))
         raise NotFound(f"the file store has no file {digest}")

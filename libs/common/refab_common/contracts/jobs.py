@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
+from refab_common.contracts.files import STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
 from refab_common.contracts.streams import Streams
@@ -22,7 +23,16 @@ MAX_COMMAND_BYTES = 128 * 1024
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
 Outcome = Literal[
-    "exited", "time-limit", "idle", "stopped", "cannot-start", "missing-folder", "interrupted", "lost", "evicted"
+    "exited",
+    "time-limit",
+    "idle",
+    "stopped",
+    "cannot-start",
+    "cannot-write",
+    "missing-folder",
+    "interrupted",
+    "lost",
+    "evicted",
 ]
 """How an attempt ended: `stopped` is by a cancel, `interrupted` by its worker leaving, `evicted` by the scheduler."""
 
@@ -92,7 +102,7 @@ class Terminal(UserModel):
     """Seconds without input or output after which the job is ended."""
 
 
-class JobSpec(Streams, Constraints, Resources):
+class JobSpec(Luggage, Streams, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: tuple[Text, ...] = Field(min_length=1)
@@ -108,12 +118,21 @@ class JobSpec(Streams, Constraints, Resources):
     rerun: bool = True
     """Whether it may run again when nobody knows how far an attempt got."""
     hold: bool = False
+    local: bool = False
+    """Run on the submit side, beside whatever fills it. For light jobs, such as a workflow's scripts."""
     terminal: Terminal | None = None
 
     @property
     def indexes(self) -> str | None:
         """Those of an array's jobs, or the ranks of a gang's. None for a lone job."""
         return f"0-{self.gang - 1}" if self.gang else self.array
+
+    @property
+    def all_inputs(self) -> list[Input]:
+        """With the program and stdin, if they travel."""
+        stdin = self.stdin if self.has_sandbox and self.stdin != "/dev/null" else None
+        extra = (self.program_of(self.command, self.folder), Input(source=stdin, target=STDIN) if stdin else None)
+        return [*self.inputs, *filter(None, extra)]
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
@@ -125,6 +144,8 @@ class JobSpec(Streams, Constraints, Resources):
             raise BadInput("a job on a terminal is a single one, with no retry and no rerun")
         if self.terminal and (self.stdin or self.stderr):
             raise BadInput("a job on a terminal has no stdin or stderr apart from it")
+        if self.local and (self.gang or self.gpus or self.functions or self.wants_whole_region):
+            raise BadInput("a local job is a light one, with no gang, GPU or FPGA")
         if len(to_json(self.command)) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
@@ -198,6 +219,9 @@ class Attempt(Model):
     stderr_bytes: int | None = None
     reason: Reason | None = None
     """Why it was evicted."""
+    outputs: Digest | None = None
+    checkpoint: Digest | None = None
+    """This and `outputs` are listings in the file store."""
 
 
 class Job(Model):

@@ -1,0 +1,57 @@
+"""The calls that move a job's files between this machine and the store."""
+
+import os
+from pathlib import Path
+
+from refab.connection import CALL_PATIENCE, Connection, checked_id
+from refab.replies import StoredFile
+from refab_common.contracts.files import Listing
+from refab_common.contracts.jobs import Job, JobSpec
+from refab_common.contracts.requests import Files
+from refab_common.errors import BadInput, Refused
+from refab_common.listings import Unpacking, Which, explaining, find_inputs, pack
+
+DIGESTS_PER_CALL = 1000
+
+
+class FileCalls(Connection):
+    def store_inputs(self, spec: JobSpec) -> JobSpec:
+        """The spec, with its program and inputs stored as they are now. Only what the store lacks is sent.
+
+        `submit_spec` does this unless it is told not to. A job whose inputs another job has yet to make goes without:
+        the submit side then reads them when the job is about to start, as it always does those with a placeholder.
+        """
+        if spec.stored_inputs or not (fixed := [one for one in spec.all_inputs if one.is_fixed]):
+            return spec
+        parcel = pack(find_inputs(spec, fixed, Which()))
+        digests = [*parcel.files, parcel.digest]
+        for start in range(0, len(digests), DIGESTS_PER_CALL):
+            asked = {"digests": digests[start : start + DIGESTS_PER_CALL]}
+            for digest in self._call(Files, "/job-files/missing", asked).digests:
+                self._store(digest, parcel.files.get(digest) or parcel.listing)
+        return spec.model_copy(update={"stored_inputs": parcel.digest})
+
+    def _store(self, digest: str, content: Path | bytes) -> None:
+        if isinstance(content, bytes):
+            self._transport.call("POST", "/job-files", content, patience=CALL_PATIENCE)
+            return
+        with explaining("read"):
+            file = content.open("rb")
+        with file:
+            reply = self._transport.call("POST", "/job-files", file, patience=CALL_PATIENCE)
+        if StoredFile.model_validate_json(reply).digest != digest:
+            raise BadInput(f"{content} changed while it was being stored; submit again when it is finished")
+
+    def fetch(self, id: str, folder: str | os.PathLike[str] = ".", checkpoint: bool = False) -> list[str]:
+        """Write a job's stored outputs, or its last checkpoint, into a folder. Returns the files' paths in it."""
+        job = self._call(Job, f"/jobs/{checked_id(id)}")
+        stored = (attempt.checkpoint if checkpoint else attempt.outputs for attempt in reversed(job.attempts))
+        if not (digest := next(filter(None, stored), None)):
+            advice = "name one job of the array" if job.counts else f"it is {job.state}"
+            raise Refused(f"job {job.id} has stored no {'checkpoint' if checkpoint else 'outputs'}; {advice}")
+        listing = Listing.model_validate_json(b"".join(self._transport.chunks(f"/files/{digest}")))
+        with Unpacking(Path(folder), durable=True) as unpacking:
+            for entry in listing.entries:
+                unpacking.add(entry, self._transport.chunks(f"/files/{entry.digest}"))
+            unpacking.finish()
+        return [entry.path for entry in listing.entries if entry.digest]

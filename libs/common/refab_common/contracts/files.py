@@ -1,0 +1,215 @@
+"""The files and the software that a job takes along, and the files that it brings back.
+
+The *submit side* is a worker that sees the submitters' folders. It reads the inputs that were not stored at submit
+time, when an attempt is about to start, and it writes the outputs before the attempt counts as ended.
+"""
+
+import posixpath
+import re
+import signal
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic_core import to_json
+
+from refab_common.contracts.base import Digest, Model, Text, UserModel
+from refab_common.contracts.streams import PathPattern, literal
+from refab_common.errors import BadInput
+
+SUBMIT_SIDE, CONDA, CONTAINER = "submit-side", "conda", "container"
+"""The labels of the nodes that can be the submit side, activate an environment and run a container."""
+
+RENAME = "::"
+STDIN = ".refab-stdin"
+"""Where a sandbox has the file that the job reads."""
+
+MAX_LISTED_BYTES = 128 * 1024
+
+
+def inside(path: str, what: str) -> str:
+    """The path in its plain form, `.` for the folder itself."""
+    plain = posixpath.normpath(path)
+    if plain.startswith("/") or plain.partition("/")[0] == "..":
+        raise BadInput(f"{path!r} is outside {what}; give a relative path without ..")
+    return plain
+
+
+def _in_job_folder(path: str) -> str:
+    return inside(path, "the job's folder")
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _signal_name(given: object) -> object:
+    names = {key: one.name for one in signal.Signals for key in (one.name, one.name[3:], str(one.value))}
+    if (name := names.get(str(given).upper())) in (None, "SIGKILL", "SIGSTOP"):
+        raise BadInput(f"{given!r} is not a signal that a job can catch; write it like USR1")
+    return name
+
+
+def _credentials(given: object) -> object:
+    if isinstance(given, dict):
+        return given
+    settings = [str(one) for one in (given if isinstance(given, list | tuple) else [given])]
+    for setting in settings:
+        if "=" not in setting:
+            raise BadInput("a credential is VARIABLE=FILE, like X509_USER_PROXY=/tmp/x509up_u1000")
+    return dict(setting.split("=", 1) for setting in settings)
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
+        raise BadInput(f"{name!r} cannot name a variable")
+    return name
+
+
+def _no_option(name: str) -> str:
+    if name.startswith("-"):
+        raise BadInput(f"{name!r} would be read as an option")
+    return name
+
+
+PathText = Annotated[Text, Field(min_length=1, max_length=4096)]
+Software = Annotated[PathText, AfterValidator(_no_option)]
+
+
+class _Transfer(UserModel):
+    """As text, `SOURCE` or `SOURCE::TARGET`. A source that ends in `/` stands for what is in that folder."""
+
+    source: PathPattern
+    target: PathPattern
+    optional: bool = False
+    """It is no error if the source is not there."""
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same for every job and attempt."""
+        return "{" not in (self.source + self.target).replace("{{", "")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_target(cls, given: object) -> object:
+        if isinstance(given, str):
+            source, renamed, target = given.partition(RENAME)
+            given = {"source": source, "target": target if renamed else None}
+        if isinstance(given, dict) and given.get("target") is None and isinstance(path := given.get("source"), str):
+            plain = posixpath.normpath(path)
+            is_outside = plain.startswith(("/", "~")) or plain.partition("/")[0] == ".."
+            target = "." if path.endswith("/") else posixpath.basename(plain) if is_outside else plain
+            return given | {"target": target}
+        return given
+
+
+class Input(_Transfer):
+    """A file or folder, anywhere on the submitter's machine. A relative `source` starts at the spec's `folder`.
+
+    `target` is its path in the sandbox. Left out, it is `.` for `data/`, so that the folder's content lands in the
+    sandbox itself; the same path for one inside the submitter's folder; and the last part for any other.
+    """
+
+    target: Annotated[PathPattern, AfterValidator(_in_job_folder)]
+
+
+class Output(_Transfer):
+    """`source` is in the job's folder. `target` is relative to the submitter's, and left out as an input's is.
+
+    An optional one also renames one of the `new_files`.
+    """
+
+    source: Annotated[PathPattern, AfterValidator(_in_job_folder)]
+    target: Annotated[PathPattern, AfterValidator(lambda path: inside(path, "the submitter's folder"))]
+
+
+class Luggage(UserModel):
+    """The part of a job's spec that is about its files and software.
+
+    The paths of inputs and outputs are patterns, as `stdout` is. With a sandbox, `stdin` travels as an input does, and
+    the files of `stdout` and `stderr` are written on the submit side.
+    """
+
+    sandbox: bool = False
+    """Run in a private folder on the node. Inputs, `new_files`, `disk_bytes` and checkpoints imply it."""
+    disk_bytes: int | None = Field(default=None, gt=0, le=2**60)
+    """Room for the sandbox. A job that outgrows it is ended."""
+    inputs: Annotated[tuple[Input, ...], BeforeValidator(_listed)] = ()
+    send_program: bool | None = None
+    """Whether the command's first word is a file of the submitter's, which lands in the sandbox under its last part.
+
+    Left out, it is if it has a slash and is relative or lies in the submitter's folder.
+    """
+    stored_inputs: Digest | None = None
+    """The listing of the program and of the inputs without a placeholder, as `Client.store_inputs` found them.
+
+    Without it, the submit side reads them as each attempt starts, which suits the outputs of an earlier job.
+    """
+    outputs: Annotated[tuple[Output, ...], BeforeValidator(_listed)] = ()
+    """A job that exits with 0 and lacks one has failed. Without a sandbox, the submit side waits until it sees them."""
+    new_files: Literal["none", "top", "all"] = "none"
+    """Also bring back the files that the job made or changed: only those in the sandbox itself, or at any depth."""
+    deliver: bool = True
+    """False leaves the outputs in the store, for `refab fetch`."""
+    checkpoint_files: Annotated[
+        tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], BeforeValidator(_listed)
+    ] = ()
+    """What the next attempt starts with. With a signal or an exit code and none of these, all new files."""
+    checkpoint_signal: Annotated[str, BeforeValidator(_signal_name)] | None = None
+    """Sent in place of SIGTERM. The checkpoint counts if the job then exits with 0 or the agreed code."""
+    checkpoint_exit_code: int | None = Field(default=None, ge=1, le=255)
+    """Exiting with it means: keep my checkpoint, and start me again. That costs no retry."""
+    credentials: Annotated[dict[Annotated[str, AfterValidator(_variable)], PathText], BeforeValidator(_credentials)] = (
+        Field(default_factory=dict, max_length=16)
+    )
+    """Files on the submit side, each by the variable that names the job's copy. The copy follows the file."""
+    conda: Software | None = None
+    """The name or the path of an environment on the node."""
+    container: Software | None = None
+    """`docker://NAME`, a bare `NAME`, or the path of an image file or folder on the node or in the sandbox."""
+
+    @property
+    def checkpoints(self) -> bool:
+        return bool(self.checkpoint_files or self.checkpoint_signal or self.checkpoint_exit_code)
+
+    @property
+    def has_sandbox(self) -> bool:
+        return bool(self.sandbox or self.inputs or self.disk_bytes or self.new_files != "none" or self.checkpoints)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether its worker has anything to do around each attempt."""
+        return bool(self.has_sandbox or self.outputs or self.credentials or self.conda or self.container)
+
+    def program_of(self, command: tuple[str, ...], folder: str) -> Input | None:
+        """The program, if it travels."""
+        path = command[0]
+        is_own = "/" in path and (not path.startswith("/") or path.startswith(folder.rstrip("/") + "/"))
+        if self.has_sandbox and (is_own if self.send_program is None else self.send_program):
+            return Input(source=literal(path), target=literal(posixpath.basename(path)) or ".")
+        return None
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if not self.is_staged:
+            return self
+        if self.conda and self.container:
+            raise BadInput("give a conda environment or a container, but not both")
+        if not self.has_sandbox and any(output.source != output.target for output in self.outputs):
+            raise BadInput("outputs can be renamed only on their way out of a sandbox; ask for one")
+        if len(to_json([self.inputs, self.outputs, self.checkpoint_files])) > MAX_LISTED_BYTES:
+            raise BadInput("the inputs and outputs are too many to list; name their folders")
+        return self
+
+
+class Entry(Model):
+    path: Annotated[PathText, AfterValidator(_in_job_folder)]
+    digest: Digest | None = None
+    """None for a folder."""
+    size: int = 0
+    executable: bool = False
+
+
+class Listing(Model):
+    """A tree of files. It lies in the store as they do, so one digest stands for all of them."""
+
+    entries: tuple[Entry, ...]

@@ -1,0 +1,75 @@
+"""The queries that move jobs' files. They pass over the bus and are stored nowhere, so none can be found in an event.
+
+One whose work outlasts a reply is answered with `done` false, and is then sent again.
+"""
+
+from pydantic import Field
+
+from refab_common.contracts.base import Digest, Model, Query
+from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.requests import Files, OutputChunk
+
+
+class Errand(Model):
+    done: bool = True
+    listing: Digest | None = None
+
+
+# The gateway
+
+
+class FindMissingFiles(Query[Files]):
+    service = "gateway"
+    digests: tuple[Digest, ...] = Field(max_length=5000)
+
+
+class WriteFile(Query[Errand]):
+    """Up to 512 KiB of a job's file. The last piece is done once the whole is stored."""
+
+    model_config = OutputChunk.model_config
+
+    service = "gateway"
+    upload: str = Field(pattern="^[0-9a-f]{32}$")
+    digest: Digest
+    size: int = Field(ge=0)
+    offset: int = Field(ge=0)
+    data: bytes
+
+
+# The submit side. It takes every path from the scheduler's spec, and refuses an attempt that is over.
+
+
+class OfAttempt(Model):
+    job: str
+    attempt: int
+    node: str
+
+
+class StoreInputs(Query[Errand], OfAttempt):
+    """Those that were not stored at submit time."""
+
+    service = SUBMIT_SIDE
+
+
+class DeliverOutputs(Query[Errand], OfAttempt):
+    service = SUBMIT_SIDE
+    outputs: Digest | None
+    streams: Digest | None
+    """A listing of the files `stdout` and `stderr`."""
+
+
+class AwaitOutputs(Query[Errand], OfAttempt):
+    """For a job in a shared folder: until the submit side sees each output, at least as large as its node does."""
+
+    service = SUBMIT_SIDE
+    sizes: dict[str, int]
+
+
+class Credentials(Model):
+    model_config = OutputChunk.model_config
+
+    contents: dict[str, bytes] = Field(repr=False)
+
+
+class ReadCredentials(Query[Credentials], OfAttempt):
+    service = SUBMIT_SIDE
