@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import os
 import random
 import tempfile
 from collections.abc import Iterator
@@ -49,18 +50,25 @@ def _compare(group: str, workloads: list[tuple[str, str, Jobs]]) -> Iterator[Fig
         seconds = KINDS[kind][1]
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "jobs.jsonl")).write_text("\n".join(map(json.dumps, jobs)))
-            summary, took = _simulate("--cluster", WORKLOADS / f"cluster-{seconds}s.yaml", "--jobs", path)
+            before = _cpu_seconds()
+            summary, _ = _simulate("--cluster", WORKLOADS / f"cluster-{seconds}s.yaml", "--jobs", path)
         waits, its_loads = first_idle(jobs, seconds)
         yield Figure(f"{name}: mean wait", [summary["mean_wait"]], "s", "first-idle", [fmean(waits)])
         longest = Figure(f"{name}: longest wait", [summary["longest_wait"]], "s")
         yield longest.beside("first-idle", [max(waits)], Target(1, at_least=False))
         ratios.append(summary["mean_wait"] / fmean(waits))
-        loads, baseline_loads, slowest = loads + summary["loads"], baseline_loads + its_loads, max(slowest, took)
+        loads, baseline_loads = loads + summary["loads"], baseline_loads + its_loads
+        slowest = max(slowest, _cpu_seconds() - before)
     yield Figure(
         f"{group}: mean wait, geometric mean", [geometric_mean(ratios)], "x", target=Target(0.25, False, False)
     )
     yield Figure(f"{group}: loads", [loads], "", "first-idle", [baseline_loads], Target(1, at_least=False))
-    yield Figure(f"{group}: slowest run", [slowest], "s", target=Target(20, at_least=False, on_ratio=False))
+    yield Figure(f"{group}: slowest run, CPU time", [slowest], "s", target=Target(20, at_least=False, on_ratio=False))
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _read(path: Path) -> Jobs:

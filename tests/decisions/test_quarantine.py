@@ -170,6 +170,16 @@ def test_a_pinned_region_keeps_its_image_through_a_new_worker(cluster):
     assert {cluster.job(job).state for job in (other, whole)} == {"succeeded"}
 
 
+def test_a_region_pinned_after_a_whole_region_job_is_cleaned_and_serves_its_functions(cluster):
+    cluster.add_node("n1", devices=[fpga(loaded="a")])
+    cluster.submit(runtime=1, device_type="emu")
+    cluster.advance(2)
+    cluster.change_regions("pin", "n1/fpga0")
+    job = cluster.submit(functions=A)
+    cluster.advance(1)
+    assert (cluster.running(), len(cluster.machines["n1"].cards.resets)) == ([job], 1)
+
+
 def test_a_drained_region_finishes_its_job_and_takes_no_more(cluster):
     cluster.add_node("n1", devices=[fpga(loaded="a")])
     array = cluster.submit(array="1-3", runtime=10, functions=A)

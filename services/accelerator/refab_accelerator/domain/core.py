@@ -121,6 +121,9 @@ class AcceleratorCore(Core):
             # A reset mends some faults, and the next health check tells whether it has.
             if image or (command.action == "resume" and site.region.fault and not site.device.fixed):
                 self._loader.order(site, image)
+            elif command.action == "pin" and site.region.used_by and (kept := site.region.image) and not kept.owner:
+                # It serves nobody until it is reset, and the planner leaves a pinned region alone.
+                self._loader.order(site, kept)
         return Regions(regions=tuple(site.id for site in sites))
 
     def _find_regions(self, command: ChangeRegions) -> list[Site]:
