@@ -38,7 +38,7 @@ from refab_worker.isolation import Isolation
 from refab_worker.journal import News
 from refab_worker.launcher.attempt import Variables
 from refab_worker.shifts import Shifts
-from refab_worker.spool import Spool
+from refab_worker.spool import Spool, SpoolSettings
 from refab_worker.terminals import Terminals
 from refab_worker.threads import in_thread
 from refab_worker.upkeep import Upkeep
@@ -59,7 +59,7 @@ class Worker(Service[WorkerCore]):
         super().__init__(core, settings.model_copy(update={"database_url": None}), f"worker:{node.name}")
         self.node_name, self._stop = node.name, stop
         self.boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self.spool = Spool(self.folder / "spool", node.name)
+        self.spool = Spool(self.folder / "spool", node.name, from_environment(SpoolSettings))
         self._hardware = Hardware(node, preloads, self.folder)
         self._files = FileCache(self.folder / "files", self._read_file)
         self._upkeep = Upkeep(self, self._hardware, self._files)

@@ -33,7 +33,7 @@ START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launc
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 PAUSE_SECONDS = 1.0
-FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables"}
+FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables", "streams"}
 PASSED_ON = (LOCAL_CLUSTER_MARK,)
 
 log = logging.getLogger(__name__)

@@ -1,54 +1,81 @@
 """Ships job output to the monitor, and deletes it only once the monitor has synced it.
 
-Launchers write `JOB-ATTEMPT.STREAM.open`, and rename it to `.done` when the job has ended.
+`launcher.segments` describes the files.
 """
 
 import asyncio
+import json
+import logging
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
 import nats.errors
+from pydantic import Field
 
+from refab_common.contracts.base import Duration, Model, Size
 from refab_common.contracts.output import Piece, Shipment, Synced
 from refab_common.runtime.streams import Session
-from refab_common.units import KIB
+from refab_common.units import GIB, KIB
 from refab_common.wire import OUTPUT, token
+from refab_worker.launcher.segments import LIMITS, list_segments
 
-SHIPMENT_BYTES, SHIPMENT_PIECES = 768 * KIB, 200
+SHIPMENT_BYTES, SHIPMENT_PIECES = 960 * KIB, 200
 CONFIRM_SECONDS = 3.0
-FOLLOW_SECONDS = 0.1
+FOLLOW_SECONDS, IDLE_SECONDS = 0.1, 10.0
 
-NAME = re.compile(r"((?P<job>[0-9.]+)-(?P<attempt>[0-9]+)\.(?P<stream>stdout|stderr))\.(?:open|done)")
+log = logging.getLogger(__name__)
+
+
+class SpoolSettings(Model):
+    spool_size: Size = Field(default=GIB, ge=64 * KIB)
+    spool_patience: Duration = 60.0
+    """How long jobs wait for a full spool that does not drain, before their output is dropped."""
 
 
 class Spool:
-    def __init__(self, folder: Path, node: str) -> None:
+    def __init__(self, folder: Path, node: str, settings: SpoolSettings) -> None:
         folder.mkdir(exist_ok=True)
         self.folder, self._subject = folder, f"{OUTPUT}.{token(node)}"
         self.stirred = asyncio.Event()
         self._synced: dict[str, int] = {}
+        try:
+            draft = folder.with_suffix(".draft")
+            draft.write_text(json.dumps([settings.spool_size, settings.spool_patience]))
+            draft.replace(f"{folder}{LIMITS}")
+        except OSError as error:
+            log.error("the spool keeps its former limits: %s", error)
+
+    def _files(self, stream: str) -> list[tuple[int, str]]:
+        return list_segments(str(self.folder)).get(stream, [])
 
     def is_empty(self) -> bool:
-        return not any(map(NAME.fullmatch, os.listdir(self.folder)))
+        return not list_segments(str(self.folder))
 
-    def stdout(self, job: str, attempt: int, offset: int, most: int) -> bytes:
-        """Nothing is deleted before the job has ended."""
-        for state in ("open", "done"):
-            with suppress(FileNotFoundError), (self.folder / f"{job}-{attempt}.stdout.{state}").open("rb") as file:
-                return os.pread(file.fileno(), most, offset) if offset < os.fstat(file.fileno()).st_size else b""
-        return b""
+    def stdout(self, job: str, attempt: int, offset: int, most: int) -> tuple[int, bytes]:
+        """Where the bytes begin, which is past `offset` if the spool no longer has those, and the bytes."""
+        for start, name in self._files(f"{job}-{attempt}.stdout"):
+            if start > offset:
+                return start, b""
+            with suppress(FileNotFoundError):
+                if data := self._read(name, offset - start, most):
+                    return offset, data
+        return offset, b""
+
+    def _read(self, name: str, at: int, most: int) -> bytes:
+        with (self.folder / name).open("rb", buffering=0) as file:
+            left = os.fstat(file.fileno()).st_size - at
+            return os.pread(file.fileno(), min(most, left), at) if left > 0 else b""
 
     def seal(self, job: str, attempt: int) -> list[int | None]:
         """For a launcher that died: finish its job's files. Gives the lengths of stdout and stderr, where known."""
         lengths: list[int | None] = []
         for stream in ("stdout", "stderr"):
-            try:
-                name = f"{job}-{attempt}.{stream}"
-                lengths.append((self.folder / f"{name}.open").rename(self.folder / f"{name}.done").stat().st_size)
-            except FileNotFoundError:
-                lengths.append(None)
+            length = None
+            for start, name in self._files(f"{job}-{attempt}.{stream}")[-1:]:
+                done = (self.folder / name).rename(self.folder / f"{name.removesuffix('.done')}.done")
+                length = start + done.stat().st_size
+            lengths.append(length)
         return lengths
 
     async def ship(self, session: Session) -> None:
@@ -57,37 +84,52 @@ class Spool:
         sent = 0
         while True:
             self.stirred.clear()
-            pieces, contents, more_to_come = self._gather()
+            pieces, more_to_come = self.gather()
             if not pieces:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.stirred.wait(), FOLLOW_SECONDS if more_to_come else None)
+                    await asyncio.wait_for(self.stirred.wait(), FOLLOW_SECONDS if more_to_come else IDLE_SECONDS)
                 continue
             sent += 1
-            shipment = Shipment(pieces=tuple(pieces.values()), confirm_to=f"{inbox}.{sent}")
-            await session.jetstream.publish(self._subject, shipment.pack(contents))
+            shipment = Shipment(pieces=tuple(piece for piece, _ in pieces), confirm_to=f"{inbox}.{sent}")
+            await session.jetstream.publish(self._subject, shipment.pack([data for _, data in pieces]))
             with suppress(nats.errors.TimeoutError):
                 while (answer := await answers.next_msg(CONFIRM_SECONDS)).subject != shipment.confirm_to:
                     pass
-                self._synced |= zip(pieces, Synced.model_validate_json(answer.data).lengths, strict=True)
+                self.confirm(shipment.pieces, Synced.model_validate_json(answer.data).lengths)
 
-    def _gather(self) -> tuple[dict[str, Piece], list[bytes], bool]:
-        pieces: dict[str, Piece] = {}
-        contents: list[bytes] = []
+    def confirm(self, pieces: tuple[Piece, ...], lengths: tuple[int, ...]) -> None:
+        for piece, length in zip(pieces, lengths, strict=True):
+            self._synced[f"{piece.job}-{piece.attempt}.{piece.stream}"] = length
+
+    def gather(self) -> tuple[list[tuple[Piece, bytes]], bool]:
+        """The next shipment, and whether the spool had any file."""
+        pieces: list[tuple[Piece, bytes]] = []
+        streams, room = list_segments(str(self.folder)), SHIPMENT_BYTES
         # Those with the least sent go first, so that one loud job does not hold up the others.
-        names = sorted(
-            filter(None, map(NAME.fullmatch, os.listdir(self.folder))), key=lambda n: self._synced.get(n[1], 0)
-        )
-        room = SHIPMENT_BYTES
-        for name in names:
+        for stream in sorted(streams, key=lambda stream: self._synced.get(stream, 0)):
             if not room or len(pieces) == SHIPMENT_PIECES:
                 break
-            offset, path = self._synced.get(name[1], 0), self.folder / name[0]
-            with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-                if name[1] not in pieces and (data := os.pread(file.fileno(), room, offset)):
-                    pieces[name[1]] = Piece.model_validate(name.groupdict() | {"offset": offset, "size": len(data)})
-                    contents.append(data)
-                    room -= len(data)
-                elif name[1] not in pieces and path.suffix == ".done":
-                    path.unlink()
-                    self._synced.pop(name[1], None)
-        return pieces, contents, bool(names)
+            with suppress(FileNotFoundError):  # Its job has just ended, and the next look finds the new name.
+                if piece := self._next_piece(stream, streams[stream], room):
+                    pieces.append(piece)
+                    room -= len(piece[1])
+        return pieces, bool(streams)
+
+    def _next_piece(self, stream: str, files: list[tuple[int, str]], most: int) -> tuple[Piece, bytes] | None:
+        synced = self._synced.get(stream, 0)
+        for start, name in files:
+            # A listing can miss a file that is made while it runs. A later one cannot, so that proves a gap.
+            if (after_gap := start > synced) and self._files(stream)[:1] != [(start, name)]:
+                return None
+            offset = max(start, synced)
+            if (data := self._read(name, offset - start, most)) or after_gap:
+                job, _, rest = stream.partition("-")
+                attempt, _, kind = rest.partition(".")
+                fields = {"job": job, "attempt": attempt, "stream": kind, "after_gap": after_gap}
+                return Piece.model_validate(fields | {"offset": offset, "size": len(data)}), data
+            if name.endswith(".done"):
+                self._synced.pop(stream, None)
+            elif name == files[-1][1]:
+                return None
+            (self.folder / name).unlink()
+        return None

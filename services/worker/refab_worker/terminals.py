@@ -27,11 +27,14 @@ class Terminals:
     async def read(self, query: ReadTerminal) -> TerminalChunk:
         attempt = self._attempt(query.job)
 
-        def shown(most: int) -> bytes:
-            return b"" if attempt is None else self._spool.stdout(query.job, attempt, query.offset, most)
+        def shown(most: int) -> tuple[int, bytes]:
+            return (
+                (query.offset, b"") if attempt is None else self._spool.stdout(query.job, attempt, query.offset, most)
+            )
 
-        await self._until(lambda: shown(1) or self._attempt(query.job) is None, query.patience)
-        return TerminalChunk(data=shown(CHUNK_BYTES), offset=query.offset, ended=self._attempt(query.job) is None)
+        await self._until(lambda: shown(1) != (query.offset, b"") or self._attempt(query.job) is None, query.patience)
+        offset, data = shown(CHUNK_BYTES)
+        return TerminalChunk(data=data, offset=offset, ended=self._attempt(query.job) is None)
 
     async def write(self, query: WriteTerminal) -> None:
         """Keys for a job that has ended are dropped, since nobody can help typing them."""

@@ -12,6 +12,8 @@ class Piece(Model):
     stream: Stream
     offset: int
     size: int
+    after_gap: bool = False
+    """The worker has nothing before `offset`: what the monitor lacks of that is lost."""
 
 
 class Shipment(Model):

@@ -8,7 +8,8 @@ import signal
 import time
 
 from refab_worker.launcher import processes
-from refab_worker.launcher.output import Output, Terminal
+from refab_worker.launcher.output import Output, Terminal, redirect
+from refab_worker.launcher.user_files import UserFiles
 
 NEVER = float("inf")
 FIRST_SAMPLE, SLOWEST_SAMPLING = 0.05, 2.0
@@ -37,7 +38,9 @@ class Program:
         time_limit: float | None,
         terminal: dict[str, int] | None = None,
         variables: dict[str, str] | None = None,
+        streams: dict[str, object] | None = None,
     ) -> None:
+        self.streams = streams
         self.command, self.folder, self.environment, self.time_limit = command, folder, environment, time_limit
         self.terminal, self._on_top = terminal, variables or {}
         self._variables: dict[bytes, bytes] | None = None
@@ -106,16 +109,29 @@ class Attempt:
         self._signal_at, self._signal = NEVER, signal.SIGTERM
 
     def start(self, of_shift: Variables, null: int) -> int:
+        stdin = None
         try:
+            stdin = self._redirect(of_shift) if self._program.streams else None
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
-            self._pid = self._program.spawn(self._program.variables(of_shift) | own, self._files(null))
+            self._pid = self._program.spawn(self._program.variables(of_shift) | own, self._files(stdin or null))
             return self._pid
         finally:
+            if stdin:
+                os.close(stdin)
             for output in self.outputs:
                 if output is not self.terminal:
                     os.close(output.job_end)
+
+    def _redirect(self, of_shift: Variables) -> int | None:
+        streams, folder, node = self._program.streams or {}, self._program.folder, of_shift.get("REFAB_NODE") or ""
+        if not os.path.isdir(folder):
+            return None  # The spawn reports it, and a file's parents must not make it.
+        try:
+            return redirect(self.outputs[0], self.outputs[1], UserFiles(streams, folder, self._job, self._number, node))
+        except OSError as error:
+            raise CannotStart("cannot-start", 126, f"cannot open {error.filename:.300} ({error.strerror})") from error
 
     def _files(self, null: int) -> FileActions:
         if self.terminal:
@@ -186,4 +202,7 @@ class Attempt:
             self.peak = max(self.peak, self._largest_child)
         lengths = (output.length for output in self.outputs)
         detail = "its launcher was terminated" if self.outcome == "lost" else "signal" if code < 0 else None
+        unwritten = [output.user_file.problem for output in self.outputs if output.user_file]
+        if any(unwritten) and self.outcome == "exited" and not code:
+            self.outcome, detail = "cannot-write", unwritten[0] or unwritten[-1]
         return [self.outcome, code if code >= 0 else 128 - code, detail, self.peak, *lengths]

@@ -1,4 +1,4 @@
-"""Where a job's output goes: through a pipe or a pseudo-terminal, to a file in the spool."""
+"""Where a job's output goes: through a pipe or a pseudo-terminal, to the spool and the user's own file."""
 
 import fcntl
 import os
@@ -6,7 +6,10 @@ import termios
 import time
 from contextlib import suppress
 
-PIPE_BYTES = 1 << 20
+from refab_worker.launcher.segments import PAUSE_SECONDS, SpooledStream
+from refab_worker.launcher.user_files import UserFile, UserFiles
+
+PIPE_BYTES, WIDEN_AFTER = 1 << 20, 1 << 18
 IUTF8 = 0o40000
 """Makes a backspace erase a whole character. The termios module lacks it."""
 
@@ -20,8 +23,8 @@ class Output:
         self.pipe, self.job_end = self._open()
         self.length = 0
         self._path = path
-        self._file: int | None = None
-        self._stored = 0
+        self._spooled: SpooledStream | None = None
+        self.user_file: UserFile | None = None
 
     def _open(self) -> tuple[int, int]:
         return os.pipe()
@@ -30,15 +33,21 @@ class Output:
         fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     def copy(self) -> bool:
-        """False at the end of the stream."""
+        """False at the end of the stream. While the spool is full it only pauses, and the pipe holds the job up."""
+        if self._spooled and not self._spooled.is_ready():
+            time.sleep(PAUSE_SECONDS)
+            return True
+        return self._copy()
+
+    def _copy(self) -> bool:
         data = os.read(self.pipe, PIPE_BYTES if self.length else 4096)
-        # If the disk is full, the length still counts, so that `refab logs` can say how much is missing.
-        if data and self._stored == self.length:
-            with suppress(OSError):
-                if self._file is None:
-                    self._file = os.open(f"{self._path}.open", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                self._stored += os.write(self._file, data)
-                if self.length < PIPE_BYTES <= self._stored:
+        if data:
+            self._spooled = self._spooled or SpooledStream(self._path)
+            self._spooled.write(data)
+            if self.user_file:
+                self.user_file.write(data)
+            if self.length < WIDEN_AFTER <= self.length + len(data):
+                with suppress(OSError):  # A user may have only so much in pipes.
                     self._widen()
         self.length += len(data)
         return bool(data)
@@ -49,11 +58,12 @@ class Output:
             os.set_blocking(self.pipe, False)
             with suppress(BlockingIOError):
                 for _ in range(self.last_reads):
-                    self.copy()
+                    self._copy()
         os.close(self.pipe)
-        if self._file is not None:
-            os.close(self._file)
-            os.rename(f"{self._path}.open", f"{self._path}.done")
+        if self._spooled:
+            self._spooled.close()
+        if self.user_file:
+            self.user_file.close()
 
 
 class Terminal(Output):
@@ -103,3 +113,13 @@ class Terminal(Output):
     def finish(self, at_end: bool) -> None:
         super().finish(at_end)
         os.close(self.job_end)
+
+
+def redirect(stdout: Output, stderr: Output, files: UserFiles) -> int | None:
+    """Before the job starts. Gives its stdin, if that is a file."""
+    stdout.user_file = files.output("stdout")
+    if files.merges():
+        os.dup2(stdout.job_end, stderr.job_end, inheritable=False)  # One pipe keeps the order of their lines.
+    else:
+        stderr.user_file = files.output("stderr")
+    return files.stdin()
