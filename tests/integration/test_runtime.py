@@ -186,8 +186,10 @@ def test_a_step_record_names_inputs_and_outputs(scenario):
     async def story(rig):
         async with rig.running(Speaker), rig.running(Listener, Listening):
             await rig.say("a", "b")
-            a, b, spoke, again_a, again_b, listened = await rig.await_stream("step-recorded", 2)
+            events = await rig.await_stream("step-recorded", 4)
 
+        # Each service begins with a snapshot and its first step.
+        a, b, spoke, again_a, again_b, listened = (e for e in events if int(e["id"].rpartition("/")[2]) > 3)
         (command,) = spoke["data"]["inputs"]
         assert (command["type"], command["data"]["words"], a["cause"]) == ("say", ["a", "b"], command["id"])
         assert spoke["data"]["outputs"] == listened["data"]["inputs"] == [a["id"], b["id"]]

@@ -91,7 +91,8 @@ class Core:
     name: ClassVar[str]
 
     def __init__(self, settings: Model) -> None:
-        self.settings_json = settings.model_dump_json()
+        self.configuration: dict[str, Any] = {"settings": settings.model_dump(mode="json")}
+        """All that a replay needs to make this core again."""
         self.kinds: dict[str, Records[Any]] = {}
         self.set_aside = Records(self, "set-aside", BadEvent)
         self.handlers = handlers_of(self)
@@ -118,6 +119,10 @@ class Core:
         """When the core wants a Tick."""
         return None
 
+    def is_restorable(self) -> bool:
+        """False while it knows something that its records do not, which puts off a snapshot."""
+        return True
+
     def snapshot(self) -> Snapshot:
         return {
             kind: {key: self._encode(kind, record) for key, record in records.items()}
@@ -126,6 +131,7 @@ class Core:
         }
 
     def restore(self, snapshot: Mapping[str, Mapping[str, str]]) -> None:
+        self.out, self.now, self.cause = Step(), 0.0, ""
         for kind, records in self.kinds.items():
             records.clear()
             # Sorted, so that decisions do not depend on the order in which a database returns rows.

@@ -41,7 +41,8 @@ def load_lineup(policy: Policy) -> Lineup:
     for name in policy.weights.keys() - points["score"]:
         raise BadPolicy(("weights", name), f"{name!r} is not one of its scorers; {_advice(name, points['score'])}")
     weights = {name: policy.weights.get(name, classes[name].weight) for name in points["score"]}
-    return Lineup(classes, {name: _options(name, classes[name], given[name]) for name in given}, points, weights)
+    options = {name: _options(name, classes[name], given[name]) for name in given}
+    return Lineup(classes, options, points, weights, policy)
 
 
 def _advice(name: str, known: Collection[str]) -> str:

@@ -372,3 +372,25 @@ class StepRecorded(Event):
     """In the order taken: events by id, and commands, timers and results in full."""
     outputs: tuple[str, str] | None
     """The ids of its first and last event. Those between are numbered without a gap."""
+    at: Time | None = None
+    """The time of a step that changed nothing, whose record waited for that of a later one."""
+    raised: str | None = None
+    """The error that made the step void."""
+
+
+class CoreRestored(Event):
+    """A service has rebuilt its state from its records: at its start, for a snapshot, or after a step raised."""
+
+    core: str
+    configuration: dict[str, Any]
+    away: float | None = None
+    """Set at a start: for how many seconds no process had led the service."""
+    parts: int | None = None
+    """Set for a snapshot: how many `state-recorded` follow."""
+
+
+class StateRecorded(Event):
+    """A part of a snapshot."""
+
+    records: dict[str, dict[str, str]]
+    """As JSON, by kind and key. A long one goes on in the next part."""

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -14,8 +16,9 @@ from sqlalchemy import MetaData
 
 from refab_common.contracts.base import Command, Event, Model, Notice
 from refab_common.contracts.requests import BadEvent, BadEvents, ListSetAside
-from refab_common.core import Core, Input, Restored, StepRaised, Tick, handlers_of, handles
+from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
+from refab_common.recording import Recorder
 from refab_common.runtime.database import open_database
 from refab_common.runtime.publisher import Publisher
 from refab_common.runtime.readers import Reader, StreamReader
@@ -29,7 +32,7 @@ from refab_common.wire import Numbering, Span, type_in, unpack
 AnyCore = TypeVar("AnyCore", bound=Core)
 Duty = Callable[[Session], Coroutine[Any, Any, None]]
 
-APPLIED, SENT = "runtime-applied", "runtime-sent"
+APPLIED, SENT, SNAPSHOT = "runtime-applied", "runtime-sent", "runtime-snapshot"
 INBOX_LIMIT = 5000
 TIDY_SECONDS = 30.0
 BURST_GAP_SECONDS = 0.015
@@ -133,15 +136,16 @@ class Service(Generic[AnyCore]):
             applied = {source: int(last) for source, last in snapshot.get(APPLIED, {}).items()}
             self._reader, self._stored_position = self.make_reader(term.position, applied), term.position
             self._publisher = Publisher(self._store, self._numbering)
-            self.core.restore(snapshot)
+            self._recorder = Recorder(self.core, self._numbering)
+            self._snapshot_at = float(snapshot.get(SNAPSHOT, {}).get("at", 0))
+            await self._take_inputs(first=partial(self._start, snapshot, term.away))
             del snapshot
-            self.notify(Restored())
-            await self._take_inputs()
             log.info("%s leads", term.source)
 
             tasks.create_task(self._loop())
             await self.prepare()
             tasks.create_task(self._tidy())
+            tasks.create_task(self._take_snapshots())
             tasks.create_task(self.attend())
             duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]
             tasks.create_task(keep_sessions(self.settings, self.name, *duties))
@@ -161,6 +165,32 @@ class Service(Generic[AnyCore]):
             if self._reader.position != self._stored_position:
                 # Skipped messages cause no commit, and a restart should not read them all again.
                 await self._take_inputs(store_position=True)
+
+    def _start(self, stored: Snapshot, away: float, batch: Batch) -> None:
+        state = {kind: records for kind, records in stored.items() if kind in self.core.kinds}
+        if is_due := self._until_snapshot() <= 0:
+            self._note_snapshot(batch.commit)
+        batch.restore(state, publish=is_due, away=away)
+
+    def _until_snapshot(self) -> float:
+        interval = min(self.settings.snapshot_interval, self.settings.event_retention / 4 or math.inf)
+        return interval - abs(time.time() - self._snapshot_at)
+
+    def _note_snapshot(self, commit: Commit) -> None:
+        self._snapshot_at, commit.records[SNAPSHOT, "at"] = commit.at, str(commit.at)
+
+    async def _take_snapshots(self) -> None:
+        while True:
+            await asyncio.sleep(max(0.1, min(self._until_snapshot(), 600)))
+            if self._until_snapshot() <= 0:
+                await self._take_inputs(first=self._snapshot)
+
+    def _snapshot(self, batch: Batch) -> None:
+        """The core is rebuilt from it, so that it goes on exactly as a replay that starts here will."""
+        if self.core.is_restorable():
+            self._note_snapshot(batch.commit)
+            batch.restore(self.core.snapshot(), publish=True)
+            batch.effects.clear()  # None was cut short.
 
     def deliver(self, subject: str, span: Span, data: bytes) -> None:
         if (kind := type_in(subject)) not in self._wanted:
@@ -198,14 +228,16 @@ class Service(Generic[AnyCore]):
                 await self._take_inputs()
                 await asyncio.sleep(0)
 
-    async def _take_inputs(self, store_position: bool = False) -> None:
+    async def _take_inputs(self, store_position: bool = False, first: Callable[[Batch], None] | None = None) -> None:
         async with self.committed:
             inputs, askers, self._inbox, self._askers = self._inbox, self._askers, [], []
             self._drained.set()
             commit = Commit(at=round(time.time(), 6), position=self._reader.position)
             progress = self._reader.take_progress()
-            batch = Batch(self.core, self._numbering, commit, self._store.load)
+            batch = Batch(self._recorder, commit, self._store.load)
             self._uncommitted = True
+            if first:
+                first(batch)
             await batch.take(inputs)
             if commit.packets or store_position:
                 await self._commit(commit, progress)
@@ -229,8 +261,8 @@ class Service(Generic[AnyCore]):
 
     async def _commit(self, commit: Commit, progress: dict[str, int]) -> None:
         commit.last_number = self._numbering.last
-        if self.stream != CONTROL_STREAM:
-            commit.causes = {}
+        causes = self._recorder.take_causes() if commit.packets else {}
+        commit.causes = causes if self.stream == CONTROL_STREAM else {}
         commit.records |= {(APPLIED, source): str(last) for source, last in progress.items()}
         commit.records |= {(SENT, target): str(last) for target, last in self._numbering.take_targets().items()}
         await self._store.commit(commit)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from refab_common.contracts.base import Duration, Model
@@ -19,6 +19,7 @@ class RuntimeSettings(Model):
     """With `{service}` for the service's name. Without a URL, SQLite in the data folder is used."""
     event_retention: Duration = 30 * 86400.0
     outbox_retention: Duration = 3600.0
+    snapshot_interval: Duration = Field(default=6 * 3600.0, gt=0)
     heartbeat_interval: Duration = 5.0
 
     def folder_of(self, name: str) -> Path:

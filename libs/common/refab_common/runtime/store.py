@@ -29,6 +29,8 @@ class Term(NamedTuple):
     source: str
     last_number: int
     position: Position
+    away: float
+    """Seconds since a leader was last known to be there."""
 
 
 class OutboxRow(NamedTuple):
@@ -58,6 +60,8 @@ class Store:
         )
         lease = fenced.values(lease_until=database.clock + bindparam("seconds", type_=Double))
         self._lease = database.compile(lease, ["seconds", "mine"])
+        # A lease that was given up is negative, which keeps the time of that.
+        self._resign = database.compile(fenced.values(lease_until=-database.clock), ["mine"])
         self._put, self._post = database.upsert(records), database.upsert(outbox)
         drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
         self._drop = database.compile(drop, ["of", "at"])
@@ -72,6 +76,8 @@ class Store:
             connection.execute(first.on_conflict_do_nothing())
             if other := connection.scalar(select(source.c.name).where(source.c.name != self._name)):
                 raise RefabError(f"this database belongs to {other}; give {self._name} one of its own")
+            until, now = connection.execute(select(source.c.lease_until, clock)).one()
+            away = max(0, now - (-until if until < 0 else until - LEASE_SECONDS)) if until else 0
             claim = update(source).values(epoch=source.c.epoch + 1, lease_until=clock + LEASE_SECONDS)
             # A lease that ends too far ahead was written before the clock was set back.
             over = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
@@ -79,7 +85,8 @@ class Store:
                 return None
             row = connection.execute(select(source)).one()
             self._epoch = row.epoch
-            return Term(f"{row.name}/{row.incarnation}", row.last_number, Position(row.read_sequence, row.read_id))
+            position = Position(row.read_sequence, row.read_id)
+            return Term(f"{row.name}/{row.incarnation}", row.last_number, position, round(away, 3))
 
         return await self._database.run(take)
 
@@ -87,7 +94,7 @@ class Store:
         await self._write(self._lease, (LEASE_SECONDS,))
 
     async def give_up_lease(self) -> None:
-        await self._write(self._lease, (-1.0,))
+        await self._write(self._resign, ())
 
     async def _write(self, fence: str, values: tuple[object, ...], *writes: Write) -> None:
         if not await self._database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):

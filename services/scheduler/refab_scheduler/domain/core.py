@@ -39,7 +39,7 @@ class SchedulerCore(Core):
 
     def __init__(self, settings: SchedulerSettings, lineup: Lineup) -> None:
         super().__init__(settings)
-        self.settings_json += lineup.view.model_dump_json()
+        self.configuration["policy"] = lineup.policy.model_dump(mode="json")
         self.settings, self.plugins = settings, Plugins(self, lineup)
         self.book = Book(self)
         self.catalogue = Catalogue(self, settings.flow)

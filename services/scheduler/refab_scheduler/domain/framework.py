@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from refab.plugins import Cluster, Plugin, PluginOptions, Scheduler, Submission, Waiting
 from refab.plugins.values import Rejection
 from refab_common.contracts import events
-from refab_common.contracts.policy import Point
+from refab_common.contracts.policy import Point, Policy
 from refab_common.contracts.requests import PolicyView
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
@@ -27,6 +27,7 @@ class Lineup:
     options: Mapping[str, PluginOptions]
     points: Mapping[Point, tuple[str, ...]]
     weights: Mapping[str, float]
+    policy: Policy
 
     @property
     def view(self) -> PolicyView:

@@ -57,6 +57,9 @@ class WorkerCore(Core):
         self._report_due = False
         self._reports: list[tuple[Event, str]] = []
 
+    def is_restorable(self) -> bool:
+        return not (self._leaving or self._report_due)
+
     @property
     def node(self) -> Node:
         return self._devices.machine.node
