@@ -138,9 +138,10 @@ class Machine:
 
     def _check_start(self, run: Run, allocation: Allocation, behaviour: Behaviour) -> None:
         together = [allocation, *self._busy()]
-        if sum(millis(held.cpus) for held in together) > millis(self._node.cpus):
+        counted = [held for held in together if not held.local]
+        if sum(millis(held.cpus) for held in counted) > millis(self._node.cpus):
             raise Violation(f"job {run.job} overfills the CPUs of {allocation.node}")
-        if sum(held.memory_bytes for held in together) > self._node.memory_bytes:
+        if sum(held.memory_bytes for held in counted) > self._node.memory_bytes:
             raise Violation(f"job {run.job} overfills the memory of {allocation.node}")
         for gpu in {part.gpu for part in allocation.gpus}:
             if sum(millis(part.share) for held in together for part in held.gpus if part.gpu == gpu) > millis(1):

@@ -12,6 +12,7 @@ RegionKey = tuple[str, int]
 """A device's name and a region's index."""
 
 WHOLE = 1000
+LOCAL_JOBS = 16
 
 
 def millis(amount: float) -> int:
@@ -99,6 +100,8 @@ class Ledger:
             self.taken[held.device, held.region].discard((held.function, held.instance))
 
     def _count(self, allocation: Allocation, sign: int) -> None:
+        if allocation.local:
+            return
         self._millicpus += sign * millis(allocation.cpus)
         self._memory += sign * allocation.memory_bytes
         for part in allocation.gpus:
@@ -108,6 +111,8 @@ class Ledger:
         return not (self.taken.get(region) or region in self.held)
 
     def lump_room(self, needs: Resources) -> int:
+        if needs.local:
+            return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))
         room = min(self.free_millicpus // millis(needs.cpus), self.free_memory // needs.memory_bytes)
         return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
 
@@ -148,6 +153,7 @@ class Ledger:
             instances=self.pick_instances(shape, barred, regions) if shape.functions else (),
             whole=self._pick_region(shape, barred, regions) if shape.wants_whole_region else None,
             duration=shape.duration,
+            local=shape.local,
         )
 
     def _pick_region(
@@ -233,7 +239,7 @@ class Ledger:
         name = self.node.name
         if self.node.state != "ready" or self.node.worker != claim.worker:
             return Reason(code="node-not-ready", message=f"{name} is not ready, or has a new worker")
-        if millis(claim.cpus) > self.free_millicpus or claim.memory_bytes > self.free_memory:
+        if not claim.local and (millis(claim.cpus) > self.free_millicpus or claim.memory_bytes > self.free_memory):
             return Reason(code="node-full", message=f"{name} has too few CPUs or too little memory free")
         if any(millis(part.share) > self.free_gpus().get(part.gpu, 0) for part in claim.gpus):
             return Reason(code="gpus-busy", message=f"a GPU of {name} is taken")

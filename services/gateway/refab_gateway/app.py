@@ -5,17 +5,20 @@ import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from refab_common.contracts.requests import ReadFile
+from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.errors import RefabError
-from refab_common.runtime.requests import answering
+from refab_common.runtime.requests import Answer, answering
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_gateway.api import make_api
 from refab_gateway.backend import Backend
 from refab_gateway.files import FileStore
+from refab_gateway.job_files import Reception, sweep_job_files
 from refab_gateway.settings import GatewaySettings
 from refab_gateway.sweeping import sweep_files
 
@@ -27,12 +30,19 @@ log = logging.getLogger(__name__)
 async def serve(stop: asyncio.Event) -> None:
     runtime, settings = from_environment(RuntimeSettings), from_environment(GatewaySettings)
     files = FileStore(settings.file_store, runtime.folder_of("gateway"))
+    reception = Reception(files)
+    answers: dict[Any, Answer] = {
+        ReadFile: files.read,
+        WriteFile: reception.write,
+        FindMissingFiles: reception.find_missing,
+    }
 
     async def open_doors() -> None:
-        async with answering(runtime.nats_url, "gateway", {ReadFile: files.read}) as bus:
+        async with answering(runtime.nats_url, "gateway", answers) as bus:
             backend = Backend(bus, runtime, files, settings.user, settings.own_images)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
+                tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
                 await _serve_http(make_api(backend, settings.token), settings)
 
     async with asyncio.TaskGroup() as tasks:

@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import secrets
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,10 +21,12 @@ from fsspec.implementations.local import LocalFileSystem
 
 from refab.replies import StoredFile
 from refab_common.contracts.requests import FileChunk, ReadFile
+from refab_common.contracts.transfers import WriteFile
 from refab_common.errors import BadInput, NotFound, RefabError
 
 CHUNK_BYTES = 512 * 1024
 REMEMBERED_DIGESTS = 4096
+DRAFT_SECONDS = 86400
 ENVIRONMENTS, UPLOADS, UNUSED, JOB_FILES = "", "uploads/", "unused/", "jobs/"
 
 Result = TypeVar("Result")
@@ -45,8 +48,9 @@ class FileStore:
         except (ImportError, ValueError, OSError) as error:
             raise BadInput(f"the file store cannot be opened ({error}); check REFAB_FILE_STORE") from None
         self._stored: set[str] = set()
-        self.wanted: set[str] = set()
-        """Job files that were asked for since the last sweep began. A job that names them may be on its way."""
+        self._wanted: dict[str, float] = {}
+        """When each job file was last asked about. A job that names it may be on its way."""
+        self._removing = asyncio.Lock()
 
     async def add(self, chunks: AsyncIterable[bytes], folder: str = UPLOADS) -> StoredFile:
         content = hashlib.sha256()
@@ -77,11 +81,56 @@ class FileStore:
 
     async def lacking(self, digests: Iterable[str]) -> tuple[str, ...]:
         """Those of the job files that are not there. The others outlast the next sweep."""
-        self.wanted.update(asked := list(digests))
+        async with self._removing:
+            self._wanted |= (asked := dict.fromkeys(digests, time.time()))
         with _failing_clearly():
             return await asyncio.to_thread(
                 lambda: tuple(one for one in asked if not self._system.exists(self._path(JOB_FILES, one)))
             )
+
+    async def write_piece(self, piece: WriteFile) -> None:
+        """After the last one, the file is checked and kept."""
+
+        def write() -> None:
+            path = self._drafts / piece.upload
+            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as draft:
+                draft.seek(piece.offset)
+                if piece.offset + draft.write(piece.data) < piece.size:
+                    return
+            try:
+                with path.open("rb") as whole:
+                    if hashlib.file_digest(whole, "sha256").hexdigest() != piece.digest:
+                        raise RefabError("a file changed while it was being stored")
+                    self._keep(whole, self._path(JOB_FILES, piece.digest))
+            finally:
+                path.unlink(missing_ok=True)
+
+        with _failing_clearly():
+            await asyncio.to_thread(write)
+
+    async def drop_stale_drafts(self) -> None:
+        def drop() -> None:
+            for draft in self._drafts.iterdir():
+                if draft.stat().st_mtime < time.time() - DRAFT_SECONDS:
+                    draft.unlink()
+
+        await _in_thread(drop)
+
+    async def older_than(self, seconds: float, folder: str) -> set[str]:
+        def is_old(digest: str) -> bool:
+            return bool(self._system.modified(self._path(folder, digest)).timestamp() < time.time() - seconds)
+
+        digests = await self.digests(folder)
+        return await _in_thread(lambda: set(filter(is_old, digests))) or set()
+
+    def wanted_within(self, seconds: float) -> set[str]:
+        self._wanted = {digest: at for digest, at in self._wanted.items() if at > time.time() - seconds}
+        return set(self._wanted)
+
+    async def remove_unless_wanted(self, digest: str) -> None:
+        async with self._removing:
+            if digest not in self._wanted:
+                await self.remove(digest, JOB_FILES)
 
     async def read(self, query: ReadFile) -> FileChunk:
         def read(path: str) -> FileChunk:

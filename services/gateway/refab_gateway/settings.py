@@ -27,3 +27,5 @@ class GatewaySettings(Model):
     """Whether a job may bring an image file of its own."""
     file_sweep_interval: Duration = Field(default=3600.0, gt=0)
     """An uploaded file goes when two sweeps in a row have found no image that has it."""
+    job_file_retention: Duration = Field(default=7 * 86400.0, gt=0)
+    """For how long inputs, outputs and checkpoints are kept at least. Those of unfinished jobs stay."""

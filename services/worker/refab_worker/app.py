@@ -39,8 +39,10 @@ from refab_worker.journal import News
 from refab_worker.launcher.attempt import Variables
 from refab_worker.shifts import Shifts
 from refab_worker.spool import Spool, SpoolSettings
+from refab_worker.staging import Staging
 from refab_worker.terminals import Terminals
 from refab_worker.threads import in_thread
+from refab_worker.trip import StagingSettings
 from refab_worker.upkeep import Upkeep
 
 FAREWELL_SECONDS = 10.0
@@ -66,15 +68,16 @@ class Worker(Service[WorkerCore]):
         self._cgroups = Cgroups(str(self.folder / "cgroups"), prefix=f"refab-{secrets.token_hex(4)}")
         self._isolation = Isolation(self._cgroups)
         self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
+        self._staging = Staging(self, self._shifts, from_environment(StagingSettings))
         self._terminals = Terminals(core, self._shifts, self.spool, self.until)
         self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
         self._sampled = asyncio.Event()
         self._probed = self._dismissed = False
         self._performers: dict[type, Callable[[Any], object]] = {
-            effects.Launch: self._shifts.launch,
-            effects.Adopt: self._shifts.adopt,
-            effects.Recall: self._shifts.recall,
-            effects.EndShift: self._shifts.end,
+            effects.Launch: self._staging.launch,
+            effects.Adopt: self._staging.adopt,
+            effects.Recall: self._staging.recall,
+            effects.EndShift: self._staging.end,
             effects.ForgetShift: self._shifts.forget,
             effects.LoadImage: lambda effect: self.tasks.create_task(self._load(effect)),
             effects.InspectRegion: self._inspect,
@@ -99,10 +102,12 @@ class Worker(Service[WorkerCore]):
 
     async def prepare(self) -> None:
         self._shifts.start_ahead()
+        self._staging.remove_leftovers()
         await self._remove_unused_cgroups()
         worker = self.source.partition("/")[2]
         used = {key for shift in self.core.shifts.values() for key in shift.allocation.regions}
         node = await in_thread(partial(self._hardware.probe, worker, self.core.known_node, used, self._upkeep.busy()))
+        node = await in_thread(partial(self._staging.describe, node))
         isolation = await in_thread(partial(self._isolation.choose, self._hardware.all_files()))
         await self.tighten()
         async with self.committed:  # So that the very next step is the one that takes the probe.
@@ -112,6 +117,7 @@ class Worker(Service[WorkerCore]):
     async def attend(self) -> None:
         await self.ready.wait()
         self.tasks.create_task(self._upkeep.watch())
+        self.tasks.create_task(self._staging.serve_submit_side())
         while True:
             self._files.drop_unused()
             await asyncio.sleep(3600)
@@ -140,7 +146,7 @@ class Worker(Service[WorkerCore]):
 
     def report(self, report: effects.LauncherReported | None, news: News) -> None:
         if report:
-            self.notify(report)
+            self.notify(self._staging.screen(report))
         if news.has_output:
             self.spool.stirred.set()
         if news.samples:

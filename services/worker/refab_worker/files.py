@@ -61,7 +61,7 @@ class FileCache:
                     if file.tell() >= chunk.size:
                         break
                 file.flush()
-                os.fsync(file.fileno())
+                await in_thread(partial(os.fsync, file.fileno()))
             if hashed.hexdigest() != digest:
                 raise RefabError(f"the stored file {digest[:12]} is damaged; add it again")
             part.rename(self.path(digest))

@@ -65,6 +65,7 @@ class Hardware:
             worker=worker,
             cpus=self.cpus,
             memory_bytes=self.config.memory or psutil.virtual_memory().total,
+            disk_bytes=self.config.disk or 0,
             labels=dict.fromkeys(self.config.traits, "") | self.config.labels,
             taints=self.config.taints,
             address=self.config.address or _own_address(),

@@ -12,6 +12,7 @@ from refab_cli.local.identity import Identity
 from refab_cli.local.nats_binary import nats_command
 from refab_cli.local.parts import BUS, SERVICES, WORKERS, Part
 from refab_common.contracts.cluster import ClusterConfig
+from refab_common.contracts.files import SUBMIT_SIDE
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
@@ -32,12 +33,19 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
         },
     }
     workers = {node.name: ["--cluster", str(home.cluster_file)] for node in cluster.nodes} or {this_machine(): []}
+    marked = (node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels))
+    submit_side = {next(marked, next(iter(workers))): {"REFAB_SUBMIT_SIDE": "true"}}
     nats = nats_command(nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token)
     return [
         Part("nats", BUS, nats, {}),
         *(Part(name, SERVICES, [*_REFAB, "serve", name], shared | own) for name, own in services.items()),
         *(
-            Part(f"worker:{node}", WORKERS, [*_REFAB, "worker", *source, "--node", node], shared)
+            Part(
+                f"worker:{node}",
+                WORKERS,
+                [*_REFAB, "worker", *source, "--node", node],
+                shared | submit_side.get(node, {}),
+            )
             for node, source in workers.items()
         ),
     ]

@@ -70,8 +70,9 @@ def _host(address: str) -> str:
 class NodeConfig(UserModel):
     name: Name
     cpus: Amount | None = None
-    """Left out, as `memory` and `gpus` may be too, it is what the machine has."""
+    """Left out, as `memory`, `disk` and `gpus` may be too, it is what the machine has."""
     memory: Size | None = None
+    disk: Size | None = None
     gpus: Annotated[tuple[GpuConfig, ...] | None, BeforeValidator(_gpu_groups)] = None
     labels: dict[str, str] = Field(default_factory=dict)
     traits: Names = ()

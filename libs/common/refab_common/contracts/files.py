@@ -213,3 +213,12 @@ class Listing(Model):
     """A tree of files. It lies in the store as they do, so one digest stands for all of them."""
 
     entries: tuple[Entry, ...]
+
+
+class Results(Model):
+    """What an attempt left in the store, as listings."""
+
+    outputs: Digest | None = None
+    checkpoint: Digest | None = None
+    problem: str | None = None
+    """What went wrong with the files of an attempt that has a failure of its own to report first."""

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
-from refab_common.contracts.files import STDIN, Input, Luggage
+from refab_common.contracts.files import CONDA, CONTAINER, STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
 from refab_common.contracts.streams import Streams
@@ -30,6 +30,11 @@ Outcome = Literal[
     "cannot-start",
     "cannot-write",
     "missing-folder",
+    "missing-input",
+    "missing-output",
+    "undelivered",
+    "over-disk",
+    "checkpointed",
     "interrupted",
     "lost",
     "evicted",
@@ -59,6 +64,8 @@ class Resources(UserModel):
     """Asks for a whole region of this type, as it is."""
     image: Image | None = None
     """Asks for a whole region that holds this image."""
+    local: bool = False
+    """Run on the submit side, beside whatever fills it. For light jobs, such as a workflow's scripts."""
 
     @property
     def wants_whole_region(self) -> bool:
@@ -118,8 +125,6 @@ class JobSpec(Luggage, Streams, Constraints, Resources):
     rerun: bool = True
     """Whether it may run again when nobody knows how far an attempt got."""
     hold: bool = False
-    local: bool = False
-    """Run on the submit side, beside whatever fills it. For light jobs, such as a workflow's scripts."""
     terminal: Terminal | None = None
 
     @property
@@ -133,6 +138,16 @@ class JobSpec(Luggage, Streams, Constraints, Resources):
         stdin = self.stdin if self.has_sandbox and self.stdin != "/dev/null" else None
         extra = (self.program_of(self.command, self.folder), Input(source=stdin, target=STDIN) if stdin else None)
         return [*self.inputs, *filter(None, extra)]
+
+    @property
+    def unstored_inputs(self) -> list[Input]:
+        return [one for one in self.all_inputs if not (one.is_fixed and self.stored_inputs)]
+
+    @property
+    def uses_submit_side(self) -> bool:
+        delivers = self.deliver and (self.outputs or self.new_files != "none")
+        has_streams = self.has_sandbox and (self.stdout or self.stderr)
+        return bool(self.local or self.credentials or delivers or has_streams or self.unstored_inputs)
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
@@ -163,6 +178,11 @@ class Shape(Constraints, Resources):
     time_limit: float | None = None
     estimate: float | None = None
     """Rounded to a quarter of a doubling, so that jobs which differ a little still share a queue."""
+    disk_bytes: int | None = None
+    is_staged: bool = False
+    uses_submit_side: bool = False
+    tool: str | None = None
+    """The label of the nodes that can provide its software."""
 
     @classmethod
     def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
@@ -170,6 +190,9 @@ class Shape(Constraints, Resources):
         fields["functions"] = dict(sorted(spec.functions.items()))
         fields["attach"] = dict(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
+        if spec.is_staged or spec.local:
+            tool = CONDA if spec.conda else CONTAINER if spec.container else None
+            fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": tool}
         return cls(**fields, owner=owner, namespace=namespace)
 
     @property
@@ -204,6 +227,11 @@ class Program(Model):
     """Set on top of the environment: a gang's member learns its rank and peers from them."""
     streams: Streams | None = None
     """Set only if they name a file."""
+    staged: JobSpec | None = None
+    """Set if it has files or software. Such a job is handed over alone."""
+    checkpoint: Digest | None = None
+    stop_signal: int | None = None
+    """In place of SIGTERM."""
 
 
 class Attempt(Model):

@@ -81,6 +81,8 @@ class Node(Model):
     state: NodeState = "ready"
     cpus: Amount
     memory_bytes: int
+    disk_bytes: int = 0
+    """For sandboxes."""
     labels: dict[str, str] = Field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     address: str | None = None
@@ -142,6 +144,8 @@ class Allocation(Model):
     whole: WholeRegion | None = None
     duration: float | None = None
     """Seconds that each of its jobs is expected to run."""
+    local: bool = False
+    """Its CPUs and memory do not count against its node's."""
 
     @property
     def regions(self) -> set[tuple[str, int]]:

@@ -15,6 +15,16 @@ class Errand(Model):
     listing: Digest | None = None
 
 
+# The scheduler
+
+
+class ListListingsInUse(Query[Files]):
+    """The inputs and checkpoints of unfinished jobs, in order. An empty page is the last."""
+
+    service = "scheduler"
+    after: str = ""
+
+
 # The gateway
 
 

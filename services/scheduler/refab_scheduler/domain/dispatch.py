@@ -137,6 +137,8 @@ class Dispatch:
         line = lane.queue.line
         if lane.slow or lane.slot.allocation.whole or line.runtime is None or not line.shape.rerun:
             return 1
+        if line.shape.is_staged:  # Each queued job would have its inputs on the node's disk.
+            return 1
         worthwhile = int(self._settings.queue_horizon / max(line.runtime, 1e-6))
         # A lane's depth grows with what it has run, so that no one step fills thousands of lanes to the brim.
         affordable = min(GROWTH * max(1, lane.slot.served), max(2, MAX_JOBS_ON_WORKERS // len(self._lanes.by_id)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
+from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec
 from refab_common.core import Core
 from refab_common.units import format_duration
@@ -16,6 +17,7 @@ MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
 
 NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
+NEEDS_A_PERSON = ("missing-folder", "missing-input", "undelivered")
 GANG_BROKEN = "gang-broken"
 
 
@@ -53,13 +55,17 @@ class Endings:
             self._lanes.take_off(job)
             self._book.put_back(job)
 
-    def end(self, job: Tried, attempt: Try, detail: str | None) -> None:
+    def end(self, job: Tried, attempt: Try, detail: str | None, results: Results | None = None) -> None:
         lane = self._lanes.take_off(job)
         spec, eviction, job.eviction = self._book.submission_of(job).spec, job.eviction, None
         if eviction and attempt.outcome == "stopped" and job.wish != "cancel":
             attempt.outcome, attempt.reason = "evicted", eviction
         elif not (attempt.reason or (attempt.outcome == "exited" and attempt.exit_code == 0)):
             attempt.reason = _reason(attempt, detail, spec.time_limit)
+        if results:
+            attempt.outputs, attempt.checkpoint = results.outputs, results.checkpoint
+            if results.problem and (own := attempt.reason):
+                attempt.reason = Reason(code=own.code, message=f"{own.message}; also, {results.problem}")
         job.attempts.append(attempt)
         if spec.gang:
             self._park(job, attempt, spec)
@@ -90,14 +96,14 @@ class Endings:
             if reason is None:
                 self._book.finish(job, "succeeded")
                 continue
-            if attempt.outcome == "missing-folder" or reason.code == "set-aside":
+            if attempt.outcome in NEEDS_A_PERSON or reason.code == "set-aside":
                 job.reason = reason
             elif attempt.outcome in NOT_ITS_FAULT:
                 job.losses += attempt.outcome == "lost"
                 if not spec.rerun or job.losses >= MAX_LOSSES:
                     why = f"that has happened {job.losses} times" if spec.rerun else "it may not be rerun unasked"
                     job.reason = Reason(code=reason.code, message=f"{reason.message}, and {why}")
-            elif job.wish != "cancel":
+            elif job.wish != "cancel" and attempt.outcome != "checkpointed":
                 job.failures += 1
                 if job.failures > spec.retries:
                     self._book.finish(job, "failed", reason)
@@ -111,7 +117,7 @@ def _innocence(attempt: Try) -> tuple[int, float]:
     """A lost member is blamed before one that failed, which has most likely only missed its peer."""
     if attempt.reason is None or attempt.reason.code == GANG_BROKEN:
         return 2 + (attempt.reason is None), 0
-    return attempt.outcome not in (*NOT_ITS_FAULT, "missing-folder"), attempt.ended_at or 0
+    return attempt.outcome not in (*NOT_ITS_FAULT, *NEEDS_A_PERSON), attempt.ended_at or 0
 
 
 def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reason:
@@ -124,6 +130,10 @@ def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reaso
         case "time-limit":
             limit = format_duration(time_limit or 0)
             return Reason(code="time-limit", message=f"reached its time limit of {limit} on {node}")
+        case "checkpointed":
+            return Reason(code="checkpointed", message=f"stored a checkpoint on {node}, and goes on from it")
+        case "missing-input" | "undelivered" as outcome:
+            return Reason(code=outcome, message=f"{detail} (the attempt was on {node})")
         case "idle":
             return Reason(code="idle", message=f"its terminal on {node} was idle for too long")
         case "interrupted":

@@ -124,7 +124,7 @@ class Lanes:
             lane.slot.served += len(jobs)
             lane.submission = submission.id
             batches.append(
-                events.Batch(program=submission.program(variables or {}), runs=tuple(job.run for job in jobs))
+                events.Batch(program=submission.program(variables or {}, jobs[0]), runs=tuple(job.run for job in jobs))
             )
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
             if size > MAX_COMMAND_BYTES // 8 or submission is taken[-1][0]:

@@ -49,6 +49,8 @@ class Placement:
         cycle.room, cycle.suitable, cycle.loadable, cycle.allowed = room, None, None, UNLIMITED
         for member in self._plugins.at["filter"]:
             if cycle.suitable is None and member.plugin.crowding:
+                if cycle.shape.local:
+                    continue
                 cycle.suitable = among
             try:
                 if (limit := member.plugin.filter(cycle, among)) is None:

@@ -33,6 +33,10 @@ class Verdict(NamedTuple):
 ADVICE = {
     "held-by-user": "`refab release {id}` lets it run",
     "missing-folder": "make the folder on the node, then `refab release {id}`; or submit from one that nodes share",
+    "missing-input": "put the file in place, then `refab release {id}`",
+    "missing-output": "check the names given with --output; `refab logs {id} --stderr` shows its errors",
+    "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
+    "over-disk": "submit it again with a larger --disk",
     "lost": "check what it has done so far; `refab release {id}` runs it again",
     "interrupted": "check what it has done so far; `refab release {id}` runs it again",
     "set-aside": "`refab events set-aside` shows the event; `refab release {id}` runs the job again",

@@ -54,7 +54,7 @@ class Submission:
     def unfinished(self) -> int:
         return self.size - self.succeeded - self.failed - self.cancelled
 
-    def program(self, variables: dict[str, str]) -> Program:
+    def program(self, variables: dict[str, str], first: "Tried") -> Program:
         spec = self.spec
         return Program(
             command=spec.command,
@@ -63,6 +63,8 @@ class Submission:
             time_limit=spec.time_limit,
             terminal=spec.terminal,
             variables=variables,
+            staged=spec if spec.is_staged else None,
+            checkpoint=first.checkpoint,
             streams=Streams.of(spec),
         )
 
@@ -89,6 +91,8 @@ class Try:
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
     reason: Reason | None = None
+    outputs: str | None = None
+    checkpoint: str | None = None
 
 
 @dataclass(slots=True)
@@ -113,6 +117,10 @@ class Tried:
     """Why its attempt is being ended."""
     parked: bool = False
     """Its attempt has ended, and those of other members of its gang have not."""
+
+    @property
+    def checkpoint(self) -> str | None:
+        return next((attempt.checkpoint for attempt in reversed(self.attempts) if attempt.checkpoint), None)
 
     @property
     def run(self) -> Run:

@@ -14,6 +14,7 @@ from refab_scheduler.plugins import (
     namespaces,
     ordering,
     resources,
+    staging,
 )
 
 ESSENTIAL: dict[str, type[Plugin]] = {
@@ -28,6 +29,10 @@ ESSENTIAL: dict[str, type[Plugin]] = {
     "gpus-free": resources.GpusFree,
     "cpus-free": resources.CpusFree,
     "memory-free": resources.MemoryFree,
+    "submit-side": staging.SubmitSide,
+    "software": staging.Software,
+    "disk-free": staging.DiskFree,
+    "local-room": staging.LocalRoom,
     "making-way": evicting.MakingWay,
 }
 """Without one of these, the scheduler would propose what the inventory must refuse, or evict in vain."""

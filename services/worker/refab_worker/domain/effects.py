@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from refab_common.contracts.base import Notice
 from refab_common.contracts.events import Batch
+from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import Outcome
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
 
@@ -89,6 +90,8 @@ class Exit(NamedTuple):
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
+    results: Results | None = None
+    """It stays last: the launcher's journal has those before it, in this order."""
 
 
 class LauncherReported(Notice):

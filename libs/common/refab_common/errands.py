@@ -1,0 +1,32 @@
+"""Work that may outlast a reply on the bus. Asking again joins the work that is under way, or gets its result."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any
+
+from refab_common.contracts.transfers import Errand
+from refab_common.errors import Unreachable
+
+REPLY_SECONDS, REMEMBERED_SECONDS = 2.0, 60.0
+
+
+class Errands:
+    def __init__(self) -> None:
+        self._tasks: dict[Hashable, asyncio.Task[str | None]] = {}
+
+    async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, str | None]]) -> Errand:
+        if not (task := self._tasks.get(key)):
+            task = self._tasks[key] = asyncio.create_task(work())
+            task.add_done_callback(lambda _: self._forget_later(key))
+        await asyncio.wait([task], timeout=REPLY_SECONDS)
+        return Errand(listing=task.result()) if task.done() else Errand(done=False)
+
+    def _forget_later(self, key: Hashable) -> None:
+        if (task := self._tasks[key]).cancelled() or isinstance(task.exception(), Unreachable):
+            del self._tasks[key]
+        else:
+            asyncio.get_running_loop().call_later(REMEMBERED_SECONDS, self._tasks.pop, key)
+
+    def cancel(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()

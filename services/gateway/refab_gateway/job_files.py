@@ -1,0 +1,58 @@
+"""The store's side of the files that jobs take and make: receiving them from workers, and removing old ones."""
+
+import asyncio
+import logging
+
+from refab_common.contracts.files import Listing
+from refab_common.contracts.requests import Files
+from refab_common.contracts.transfers import Errand, FindMissingFiles, ListListingsInUse, WriteFile
+from refab_common.errands import Errands
+from refab_common.errors import NotFound, RefabError
+from refab_gateway.backend import Backend
+from refab_gateway.files import JOB_FILES, FileStore
+
+log = logging.getLogger(__name__)
+
+
+class Reception:
+    def __init__(self, files: FileStore) -> None:
+        self._files, self._errands = files, Errands()
+
+    async def find_missing(self, query: FindMissingFiles) -> Files:
+        return Files(digests=await self._files.lacking(query.digests))
+
+    async def write(self, piece: WriteFile) -> Errand:
+        async def write() -> None:
+            await self._files.write_piece(piece)
+
+        if piece.offset + len(piece.data) < piece.size:
+            await write()
+            return Errand()
+        return await self._errands.run(piece.upload, write)
+
+
+async def sweep_job_files(backend: Backend, interval: float, retention: float) -> None:
+    while True:
+        await asyncio.sleep(interval)
+        try:
+            await _sweep(backend, retention)
+        except RefabError as error:
+            log.warning("old job files stay until the next sweep: %s", error)
+
+
+async def _sweep(backend: Backend, retention: float) -> None:
+    files = backend.files
+    await files.drop_stale_drafts()
+    if not (old := await files.older_than(retention, JOB_FILES) - files.wanted_within(retention)):
+        return
+    after = ""
+    while listings := (await backend.ask(ListListingsInUse(after=after))).digests:
+        after = listings[-1]
+        for digest in listings:
+            try:
+                listing = await files.examine(digest, lambda path: Listing.model_validate_json(path.read_bytes()))
+            except (NotFound, ValueError):  # A submitter may name any digest.
+                continue
+            old -= {digest, *(entry.digest for entry in listing.entries)}
+    for digest in old:
+        await files.remove_unless_wanted(digest)

@@ -1,0 +1,68 @@
+"""Filters for what a job's files and software need: a submit side, a tool on the node, and room on its disk."""
+
+import numpy as np
+
+from refab.plugins import Change, Column, Cycle, Host, Mask, Plugin, Rejection
+from refab_common.contracts.files import CONDA, SUBMIT_SIDE
+from refab_common.tree import LOCAL_JOBS
+from refab_common.units import format_size
+from refab_scheduler.plugins.resources import WAIT
+
+
+class SubmitSide(Plugin):
+    code, stage = "no-submit-side", 11
+
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        if not cycle.shape.uses_submit_side:
+            return None
+        sides = self.cluster.matching(SUBMIT_SIDE) & (self.cluster.ready > 0)
+        return sides if cycle.shape.local else np.full(len(sides), sides.any())
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        what = "runs on" if cycle.shape.local else "has files that go through"
+        advice = "start a worker that sees your folder, with REFAB_SUBMIT_SIDE=true"
+        return Rejection(f"it {what} the submit side, and no ready node is that", advice)
+
+
+class Software(Plugin):
+    code, stage = "no-runtime", 13
+
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        return self.cluster.matching(cycle.shape.tool) if cycle.shape.tool else None
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        is_conda = cycle.shape.tool == CONDA
+        wanted = "conda, mamba or micromamba" if is_conda else "a container runtime (Apptainer, Podman or Docker)"
+        advice = "install it on a node's PATH, and restart its worker"
+        return Rejection(f"needs {wanted}, which no node that it may use has", advice)
+
+
+class DiskFree(Plugin):
+    code, stage = "no-disk", 60
+
+    def _free(self, host: Host) -> int:
+        return max(0, host.node.disk_bytes - sum(one.shape.disk_bytes or 0 for one in self.cluster.placed(host)))
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        return self.cluster.each(among, self._free) // size if (size := cycle.shape.disk_bytes) else None
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        size, largest = cycle.shape.disk_bytes or 0, int(self.cluster.each(among, lambda h: h.node.disk_bytes).max())
+        needs = f"needs {format_size(size)} of disk"
+        if size > largest:
+            advice = "cancel it and ask for less, or add a node with more"
+            return Rejection(f"{needs}, but the largest node has {format_size(largest)}", advice)
+        most = int(self.cluster.each(among, self._free).max())
+        change = Change(f"--disk {format_size(most)}", {"disk_bytes": most}) if most else None
+        return Rejection(f"{needs}, and the most free on one node is {format_size(most)}", WAIT, change=change)
+
+
+class LocalRoom(Plugin):
+    code, stage = "local-busy", 61
+
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        shape = cycle.shape
+        return self.cluster.each(among, lambda host: host.draft().lump_room(shape)) if shape.local else None
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        return Rejection(f"the submit side runs at most {LOCAL_JOBS} local jobs at once", WAIT)

@@ -1,0 +1,203 @@
+"""Stands between the core and the launchers for the jobs that have files or software, and lets all others pass.
+
+Such a job reaches its launcher once its folder is ready, and its exit reaches the core once its outputs are delivered.
+"""
+
+import asyncio
+import logging
+import shutil
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from nats.aio.client import Client
+
+from refab_common.contracts.base import Notice, Query
+from refab_common.contracts.events import Batch
+from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.jobs import Run
+from refab_common.contracts.resources import Node
+from refab_common.errors import RefabError
+from refab_common.listings import Which
+from refab_common.runtime.requests import answering, ask
+from refab_common.runtime.settings import RuntimeSettings
+from refab_worker.courier import Courier
+from refab_worker.domain import effects
+from refab_worker.domain.core import WorkerCore
+from refab_worker.sandbox import Home, Note
+from refab_worker.shifts import Shifts
+from refab_worker.software import Software
+from refab_worker.submit_side import SubmitSide
+from refab_worker.threads import in_thread
+from refab_worker.trip import StagingSettings, Trip
+
+log = logging.getLogger(__name__)
+
+
+class Host(Protocol):
+    core: WorkerCore
+    settings: RuntimeSettings
+    tasks: asyncio.TaskGroup
+    committed: asyncio.Condition
+    ready: asyncio.Event
+    client: Client
+    folder: Path
+    node_name: str
+
+    def notify(self, *notices: Notice) -> None: ...
+
+
+class Staging:
+    def __init__(self, host: Host, shifts: Shifts, settings: StagingSettings) -> None:
+        self._host, self._shifts, self._settings = host, shifts, settings
+        scratch = settings.scratch_dir / f"refab-{host.node_name}" if settings.scratch_dir else host.folder / "scratch"
+        scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._scratch = scratch.resolve()
+        self._courier = Courier(host.folder / "cache", settings.cache_size, self._ask)
+        self._software = Software(settings.container_runtime)
+        self._is_submit_side = False
+        self._trips: dict[str, dict[int, tuple[Trip, asyncio.Task[None]]]] = {}
+        self._endings: dict[str, effects.LauncherReported] = {}
+        """Of shifts whose last job is still being collected."""
+
+    async def _ask(self, query: Query[Any]) -> Any:
+        await self._host.ready.wait()
+        return await ask(self._host.client, query, patience=0)
+
+    def describe(self, node: Node) -> Node:
+        """Adds what the node can do. It blocks."""
+        labels = self._software.labels() | ({SUBMIT_SIDE: ""} if self._settings.submit_side else {}) | node.labels
+        self._is_submit_side = SUBMIT_SIDE in labels
+        disk = node.disk_bytes or shutil.disk_usage(self._scratch).free
+        return node.model_copy(update={"labels": labels, "disk_bytes": disk})
+
+    def remove_leftovers(self) -> None:
+        wanted = {trip.home.folder for trips in self._trips.values() for trip, _ in trips.values()}
+        for folder in set(self._scratch.iterdir()) - wanted:
+            in_thread(Home(folder).remove)
+
+    async def serve_submit_side(self) -> None:
+        if self._is_submit_side:
+            side = SubmitSide(self._courier, self._settings.shared_folder_patience)
+            try:
+                async with answering(self._host.settings.nats_url, SUBMIT_SIDE, side.answers()):
+                    await asyncio.Future()
+            finally:
+                side.errands.cancel()
+
+    # From the core
+
+    def launch(self, effect: effects.Launch) -> None:
+        staged = [batch for batch in effect.batches if batch.program.staged]
+        plain = tuple(batch for batch in effect.batches if not batch.program.staged)
+        self._shifts.launch(replace(effect, batches=plain) if staged else effect)
+        for batch in staged:
+            for run in batch.runs:
+                which = Which(run.job, run.attempt, self._host.node_name)
+                note = Note(shift=effect.shift, ticket=run.ticket, which=which, program=batch.program.model_dump_json())
+                self._begin(note, effect)
+
+    def adopt(self, effect: effects.Adopt) -> None:
+        shift = self._host.core.shifts.get(effect.shift)
+        for ticket in shift.jobs.keys() - self._trips.get(effect.shift, {}).keys() if shift else ():
+            try:
+                self._begin(Note.model_validate_json(self._home(effect.shift, ticket).note.read_bytes()), None)
+            except (OSError, ValueError):  # It is a plain job, or one that never reached its launcher.
+                continue
+        self._shifts.adopt(effect)
+
+    def recall(self, effect: effects.Recall) -> None:
+        for ticket, (trip, _) in self._trips.get(effect.shift, {}).items():
+            trip.is_stopped |= effect.stop and ticket in effect.tickets
+        self._shifts.recall(effect)
+
+    def end(self, effect: effects.EndShift) -> None:
+        for trip, _ in self._trips.get(effect.shift, {}).values():
+            trip.is_stopped = True
+        self._shifts.end(effect)
+
+    # From launchers
+
+    def screen(self, report: effects.LauncherReported) -> effects.LauncherReported:
+        """What of the report the core may hear now."""
+        if not (trips := self._trips.get(report.shift)):
+            return report
+        passing = tuple(exit for exit in report.exited if exit.ticket not in trips)
+        for exit in report.exited:
+            if exit.ticket in trips and not trips[exit.ticket][0].exited.done():
+                trips[exit.ticket][0].exited.set_result(exit)
+        for ticket, (trip, task) in list(trips.items()):
+            has_left = (report.ended or ticket in report.returned) and not trip.exited.done()
+            if has_left or not report.complete:  # A reboot may have cost its files their last blocks.
+                task.cancel()
+                self._forget(trip)
+                self._host.tasks.create_task(self._clear(trip))
+        if report.ended and trips:
+            self._endings[report.shift] = effects.LauncherReported(shift=report.shift, ended=True)
+        return report.model_copy(update={"exited": passing, "ended": report.ended and not trips})
+
+    # Trips
+
+    def _home(self, shift: str, ticket: int) -> Home:
+        return Home(self._scratch / f"{shift}-{ticket}")
+
+    def _begin(self, note: Note, launch: effects.Launch | None) -> None:
+        trip = Trip(self._home(note.shift, note.ticket), note, self._courier)
+        task = self._host.tasks.create_task(self._make(trip, launch))
+        self._trips.setdefault(note.shift, {})[note.ticket] = trip, task
+
+    def _forget(self, trip: Trip) -> None:
+        del self._trips[trip.note.shift][trip.note.ticket]
+        if not self._trips[trip.note.shift]:
+            del self._trips[trip.note.shift]
+
+    async def _make(self, trip: Trip, launch: effects.Launch | None) -> None:
+        shift, ticket = trip.note.shift, trip.note.ticket
+        try:
+            if launch:
+                await self._hand_over(trip, launch)
+            exit = await trip.collect(await self._watch(trip))
+        except Exception as error:  # It must cost this job, and not the node.
+            if not isinstance(error, RefabError):
+                log.exception("the files of job %s failed", trip.note.which.job)
+            if trip.exited.done():
+                exit = trip.exited.result()._replace(outcome="undelivered", detail=repr(error)[:2000])
+            else:
+                exit = effects.Exit(ticket, time.time(), "missing-input", None, str(error)[:2000], None, 0, 0)
+        self._forget(trip)
+        self._host.notify(effects.LauncherReported(shift=shift, exited=(exit,)))
+        if shift not in self._trips and (ending := self._endings.pop(shift, None)):
+            self._host.notify(ending)
+        await self._clear(trip)
+
+    async def _hand_over(self, trip: Trip, launch: effects.Launch) -> None:
+        program = self._software.wrap(await trip.prepare(), trip.home)
+        await in_thread(partial(trip.home.write_note, trip.note))
+        run = Run(ticket=trip.note.ticket, job=trip.note.which.job, attempt=trip.note.which.attempt)
+        self._shifts.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
+
+    async def _watch(self, trip: Trip) -> effects.Exit:
+        async def keep_to_disk() -> None:
+            if await trip.outgrows_disk():
+                self._shifts.recall(effects.Recall(trip.note.shift, [trip.note.ticket], stop=True))
+
+        async with asyncio.TaskGroup() as tasks:
+            watchers = [tasks.create_task(keep_to_disk())]
+            watchers.append(tasks.create_task(trip.follow_credentials(self._settings.credential_interval)))
+            exit = await trip.exited
+            for watcher in watchers:
+                watcher.cancel()
+        return exit
+
+    async def _clear(self, trip: Trip) -> None:
+        """Only once its end is committed, since a later worker would have to collect it again."""
+
+        def is_reported() -> bool:
+            shift = self._host.core.shifts.get(trip.note.shift)
+            return not (shift and trip.note.ticket in shift.jobs)
+
+        async with self._host.committed:
+            await self._host.committed.wait_for(is_reported)
+        await in_thread(trip.home.remove)
