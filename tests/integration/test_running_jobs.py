@@ -19,7 +19,7 @@ CLUSTER = "nodes: [{name: n1, cpus: 2, memory: 4G}]"
 
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
-    settings = {"REFAB_STOP_GRACE": "300ms", "REFAB_LOG_SEGMENT_SIZE": "1M"}
+    settings = {"REFAB_STOP_GRACE": "300ms"}
     with LocalCluster(tmp_path_factory.mktemp("home"), CLUSTER, settings) as cluster:
         yield cluster
 
@@ -87,17 +87,6 @@ def test_no_process_outlives_its_job(local, tmp_path, ending):
 
     assert local.client.job(job).state == {"cancel": "cancelled", "time-limit": "failed", "exit": "succeeded"}[ending]
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
-
-
-def test_output_is_rotated_and_comes_back_byte_for_byte(local):
-    job = run(local, r"seq 600000; printf '\377no newline'; echo one > /dev/stderr; echo two > /dev/stderr")
-    expected = "".join(f"{number}\n" for number in range(1, 600001)).encode() + b"\xffno newline"
-
-    assert local.client.logs(job.id) == expected
-    assert local.client.logs(job.id, stderr=True) == b"one\ntwo\n"
-    segments = local.home.glob(f"data/monitor/output/{job.id}/*.stdout.rotated/*")
-    assert [segment.stat().st_size for segment in segments] == [MIB] * (len(expected) // MIB)
-    wait_until(lambda: not list(local.home.glob("data/worker.n1/spool/*")), "the spool to be emptied")
 
 
 def test_a_running_jobs_peak_comes_from_its_samples(local, tmp_path):

@@ -46,6 +46,16 @@ class JobOptions:
     name: Annotated[str | None, _option("TEXT", "What lists call the job.")] = None
     env: Annotated[list[str] | None, _option("NAME=VALUE", "Set a variable. Repeatable.")] = None
     export: Annotated[str | None, _option("all|none", "Pass on your environment.  [default: all]")] = None
+    stdin: Annotated[str | None, _option("FILE", "Read its standard input from this file.")] = None
+    stdout: Annotated[str | None, _option("FILE", "Copy its output to a file, such as out/{job}.txt.")] = None
+    stderr: Annotated[str | None, _option("FILE", "Likewise. It may be the same file.")] = None
+    append: Annotated[bool | None, typer.Option("--append", help="Keep what those files hold already.")] = None
+    retry_output: Annotated[
+        str | None, _option("append|replace", "What a retry does with earlier output.  [default: append]")
+    ] = None
+    delete_logs_on_success: Annotated[
+        bool | None, typer.Option("--delete-logs-on-success", help="Keep Refab's copy only if the job fails.")
+    ] = None
     no_rerun: Annotated[
         bool, typer.Option("--no-rerun", help="Hold the job if its node is lost, and do not run it again.")
     ] = False

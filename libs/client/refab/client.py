@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, Literal
@@ -27,7 +28,7 @@ from refab_common.contracts.requests import (
     WriteTerminal,
 )
 from refab_common.errors import BadInput, NotFound, RefabError
-from refab_common.units import parse_duration, plural
+from refab_common.units import parse_duration
 
 LONGEST_POLL = 2.0
 
@@ -41,6 +42,18 @@ class OutputLost(RefabError):
     """A job wrote more than the cluster has."""
 
     code = "output-lost"
+
+    @classmethod
+    def of(cls, losses: Counter[tuple[str, int, str | None]]) -> "OutputLost":
+        """From counts of bytes by job, attempt and cause."""
+        late = "not here, but may yet arrive if the job's node comes back"
+        lines = [
+            f"{'' if cause else 'the last '}{count} byte{'s' * (count != 1)} of job {job}, attempt {attempt}: "
+            f"{cause or late}"
+            for (job, attempt, cause), count in losses.items()
+        ]
+        rest = [f"and more, {losses.total()} bytes in all"] if lines[3:] else []
+        return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
 class Client(FileCalls, HardwareCalls, NamespaceCalls):
@@ -73,6 +86,12 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls):
         env: Mapping[str, str] | None = None,
         export: str = "all",
         folder: Word | None = None,
+        stdin: Word | None = None,
+        stdout: Word | None = None,
+        stderr: Word | None = None,
+        append: bool = False,
+        retry_output: Literal["append", "replace"] = "append",
+        delete_logs_on_success: bool = False,
         hold: bool = False,
         rerun: bool = True,
         terminal: Terminal | None = None,
@@ -100,6 +119,12 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls):
             priority=priority,
             name=name,
             folder=folder,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            append=append,
+            retry_output=retry_output,
+            delete_logs_on_success=delete_logs_on_success,
             hold=hold,
             rerun=rerun and not terminal,
             terminal=terminal,
@@ -179,29 +204,45 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls):
     def why(self, id: str) -> Explanation:
         return self._call(Explanation, f"/jobs/{checked_id(id)}/why")
 
-    def logs(self, id: str, stderr: bool = False) -> bytes:
-        return b"".join(self.stream_logs(id, stderr))
+    def logs(self, id: str, stderr: bool = False, *, tail: int | None = None, attempt: int | None = None) -> bytes:
+        """All attempts in order, or one. With `tail`, only so many of the last lines of each job."""
+        return b"".join(self.stream_logs(id, stderr, tail=tail, attempt=attempt))
 
-    def stream_logs(self, id: str, stderr: bool = False, follow: bool = False) -> Iterator[bytes]:
+    def stream_logs(
+        self,
+        id: str,
+        stderr: bool = False,
+        follow: bool = False,
+        *,
+        tail: int | None = None,
+        attempt: int | None = None,
+    ) -> Iterator[bytes]:
         """With `follow`, until the job has ended or is held. Ends in OutputLost if some bytes are gone."""
-        losses = []
-        for piece in self.log_pieces(id, stderr, follow):
+        losses: Counter[tuple[str, int, str | None]] = Counter()
+        for piece in self.log_pieces(id, stderr, follow, tail=tail, attempt=attempt):
             if piece.data:
                 yield piece.data
             if piece.missing:
-                losses.append(f"the last {plural(piece.missing, 'byte')} of job {piece.job}, attempt {piece.attempt}")
+                losses[piece.job, piece.attempt, piece.cause] += piece.missing
         if losses:
-            listed = "; ".join(losses[:3]) + (f"; and output of {len(losses) - 3} more attempts" if losses[3:] else "")
-            raise OutputLost(f"output is missing: {listed}. It may yet arrive if the job's node comes back")
+            raise OutputLost.of(losses)
 
     def log_pieces(
-        self, id: str, stderr: bool = False, follow: bool = False, cursor: str | None = None
+        self,
+        id: str,
+        stderr: bool = False,
+        follow: bool = False,
+        cursor: str | None = None,
+        *,
+        tail: int | None = None,
+        attempt: int | None = None,
     ) -> Iterator[LogPiece]:
         """The output with the job, attempt and file that each piece belongs to. A piece's `cursor` goes on after it."""
         route, stream = f"/jobs/{checked_id(id)}/logs", "stderr" if stderr else "stdout"
+        choice = {name: str(value) for name, value in (("tail", tail), ("attempt", attempt)) if value is not None}
 
         def path() -> str:
-            return with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor)
+            return with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor, **choice)
 
         for line in self._resumed(path, WATCH_PATIENCE if follow else CALL_PATIENCE):
             piece = LogPiece.model_validate_json(line)

@@ -49,7 +49,9 @@ class LogPiece(Model):
     attempt: int
     data: bytes = b""
     missing: int = 0
-    """Bytes that the attempt wrote after `data`, and that the monitor does not have."""
+    """Bytes that the attempt wrote here, and that the monitor does not have."""
+    cause: str | None = None
+    """Why they are gone for good. Without one, they may yet arrive."""
     path: str | None = None
     """The file on the monitor's machine."""
     cursor: str

@@ -51,6 +51,7 @@ def _array(array: str | range) -> str:
 _CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "command": ("command", _words),
     "folder": ("folder", _folder),
+    **{stream: (stream, os.path.expanduser) for stream in ("stdin", "stdout", "stderr")},
     "memory": ("memory_bytes", parse_size),
     "function": ("functions", partial(_counts, parse_functions)),
     "attach": ("attach", partial(_counts, parse_attachments)),

@@ -3,24 +3,31 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 from pydantic import Field
+from pydantic_core import to_json
 
 from refab.replies import LogPiece
 from refab_common.contracts.base import Model
 from refab_common.contracts.jobs import Attempt, Job, Stream, job_id, parse_job_id
-from refab_common.contracts.requests import AwaitJobs, GetJob, ListJobs, OutputChunk, ReadOutput
-from refab_common.errors import RefabError
+from refab_common.contracts.requests import MOST_OUTPUT_BYTES, AwaitJobs, GetJob, ListJobs, OutputChunk, ReadOutput
+from refab_common.errors import NotFound, RefabError
+from refab_common.units import KIB
 from refab_gateway.backend import Backend
 from refab_gateway.exchange import Write
 
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0
+TAIL_WINDOW = 256 * KIB
 
 
 class LogQuery(Model):
     stream: Stream = "stdout"
     follow: bool = False
+    attempt: int | None = Field(default=None, ge=1, lt=10**9)
+    tail: int | None = Field(default=None, ge=0)
+    """Begin so many lines before the end of each job's output."""
     pieces: bool = False
     """JSON Lines of LogPiece, which can be resumed and can say what is missing, in place of the bare bytes."""
     cursor: str | None = Field(default=None, pattern=r"^[0-9.]{1,29}:[1-9][0-9]{0,8}:[0-9]{1,18}$")
@@ -31,7 +38,9 @@ async def send_logs(backend: Backend, id: str, query: LogQuery, write: Write) ->
     sender = _Sender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
     async for job in _jobs_from(backend, id, first, query.follow):
-        await sender.send(job, *((int(attempt), int(offset)) if job.id == first else (1, 0)))
+        job = await sender.send(job, (int(attempt), int(offset)) if job.id == first else None)
+        if job.id == id and len(job.attempts) < (query.attempt or 0):
+            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")
 
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job]:
@@ -57,13 +66,66 @@ class _Sender:
         self._late_seconds = LATE_OUTPUT_SECONDS
         self._job, self._attempt, self._offset = "", 1, 0
 
-    async def send(self, job: Job, attempt: int, offset: int) -> None:
-        self._job, self._attempt, self._offset = job.id, attempt, offset
+    async def send(self, job: Job, place: tuple[int, int] | None) -> Job:
+        """From an attempt and offset, or from where the query begins. Gives the job as it was last seen."""
+        replaced = job.attempts[:-1] if job.spec.retry_output == "replace" else ()
+        self._job, (self._attempt, self._offset) = job.id, place or (self._query.attempt or len(replaced) + 1, 0)
+        if self._query.tail is not None and not place:
+            await self._seek_tail(job, self._query.tail)
         await self._send_ended(job)
-        if self._query.follow and not _has_settled(job):
+        if self._query.follow and not self._is_over(job):
             job = await self._follow()
-        if job.attempts and job.attempts[-1].number == self._attempt:
+        if job.attempts and job.attempts[-1].number == self._attempt and self._is_wanted(self._attempt):
             await self._send_present()
+        return job
+
+    def _is_wanted(self, attempt: int) -> bool:
+        return self._query.attempt in (None, attempt)
+
+    def _is_over(self, job: Job) -> bool:
+        return job.state not in ("pending", "running") or not self._is_wanted(self._attempt)
+
+    def _length(self, attempt: Attempt) -> int | None:
+        return attempt.stdout_bytes if self._query.stream == "stdout" else attempt.stderr_bytes
+
+    async def _seek_tail(self, job: Job, lines: int) -> None:
+        """Backwards through the attempts, and no further than into a gap."""
+        is_at_end = True
+        for attempt in reversed([one for one in job.attempts[self._attempt - 1 :] if self._is_wanted(one.number)]):
+            self._attempt = attempt.number
+            self._offset = await self._await_length(self._length(attempt) or 0)
+            while self._offset and lines:
+                end, window = self._offset, b""
+                self._offset = start = max(0, end - TAIL_WINDOW)
+                gap_start = None
+                while self._offset < end:
+                    chunk = await self._read(0, end - self._offset)
+                    if chunk.data:
+                        window, self._offset = window + chunk.data, self._offset + len(chunk.data)
+                    else:
+                        gap_start = chunk.gap.start if chunk.gap else self._offset
+                        window, start = b"", chunk.gap.end if chunk.gap else end
+                        self._offset = start
+                # The newline that ends the last line begins no other.
+                window, is_at_end = window.removesuffix(b"\n") if is_at_end else window, False
+                before, *found = window.rsplit(b"\n", min(lines, TAIL_WINDOW))
+                lines -= len(found)
+                self._offset = start + len(before) + 1 if not lines else start if gap_start is None else gap_start
+                lines *= gap_start is None
+            if not lines:
+                break
+        if self._query.pieces:  # So that a follower who is cut off goes on from here.
+            await self._write_piece()
+
+    async def _await_length(self, length: int) -> int:
+        """How far the monitor has the stream, once it has that much or no more comes."""
+        self._offset, heard = (await self._read(0, 0)).length, time.monotonic()
+        while self._offset < length and time.monotonic() - heard < self._late_seconds:
+            if (there := (await self._read(POLL_SECONDS, 0)).length) > self._offset:
+                self._offset, heard = there, time.monotonic()
+        if self._offset < length:
+            self._late_seconds = 0
+        return self._offset
 
     async def _follow(self) -> Job:
         settling = asyncio.create_task(self._until_settled())
@@ -74,11 +136,12 @@ class _Sender:
                 try:
                     await asyncio.wait([reading, settling], return_when=asyncio.FIRST_COMPLETED)
                     if reading.done():
-                        await self._emit(reading.result())
+                        await self._emit(chunk := reading.result())
+                        await self._send_up_to(chunk.length)
                 finally:
                     reading.cancel()
                 await self._send_ended(job := await self._backend.ask(GetJob(job=self._job)))
-                if _has_settled(job):
+                if self._is_over(job):
                     return job
                 if settling.done():
                     settling.result()
@@ -93,66 +156,57 @@ class _Sender:
 
     async def _send_ended(self, job: Job) -> None:
         for attempt in job.attempts:
-            if attempt.number > self._attempt:
-                self._attempt, self._offset = attempt.number, 0
-            if attempt.number == self._attempt and attempt.outcome:
+            if attempt.number == self._attempt and attempt.outcome and self._is_wanted(attempt.number):
                 await self._send_whole(attempt)
                 self._attempt, self._offset = attempt.number + 1, 0
 
     async def _send_whole(self, attempt: Attempt) -> None:
-        length = attempt.stdout_bytes if self._query.stream == "stdout" else attempt.stderr_bytes
-        if length is None:
+        if (length := self._length(attempt)) is None:
             await self._send_present()
             return
         heard = time.monotonic()
         while self._offset < length:
             await self._emit(chunk := await self._read(min(POLL_SECONDS, self._late_seconds)))
-            if chunk.data:
+            if chunk.data or chunk.gap:
                 heard = time.monotonic()
             elif time.monotonic() - heard >= self._late_seconds:
                 self._late_seconds = 0  # The rest of an array has had as long to arrive.
-                await self._report_missing(length - self._offset)
-                return
-            elif chunk.length > self._offset:  # The monitor had these bytes once, so it did not wait for them.
-                self._late_seconds = 0
+                await self._report_missing(length, None)
 
     async def _send_present(self) -> None:
         """Up to the length at the start, since a running job can write for ever."""
-        end = (chunk := await self._read(0)).length
-        await self._emit(chunk)
-        while chunk.data and self._offset < end:
-            await self._emit(chunk := await self._read(0))
-        if self._offset < end:
-            await self._report_missing(end - self._offset)
+        await self._emit(chunk := await self._read(0))
+        await self._send_up_to(chunk.length)
 
-    async def _read(self, patience: float) -> OutputChunk:
-        return await self._backend.ask(
-            ReadOutput(
-                job=self._job, attempt=self._attempt, stream=self._query.stream, offset=self._offset, patience=patience
-            )
-        )
+    async def _send_up_to(self, end: int) -> None:
+        while self._offset < end:
+            await self._emit(chunk := await self._read(0))
+            if not (chunk.data or chunk.gap):
+                await self._report_missing(end, "gone from the monitor's disk")
+
+    async def _read(self, patience: float, size: int = MOST_OUTPUT_BYTES) -> OutputChunk:
+        place = {"job": self._job, "attempt": self._attempt, "stream": self._query.stream, "offset": self._offset}
+        return await self._backend.ask(ReadOutput.model_validate(place | {"patience": patience, "size": size}))
 
     async def _emit(self, chunk: OutputChunk) -> None:
         self._offset += len(chunk.data)
-        if not self._query.pieces:
+        if chunk.gap:
+            await self._report_missing(chunk.gap.end, chunk.gap.cause)
+        elif not self._query.pieces:
             await self._write(chunk.data)
         elif chunk.data:
-            cursor = f"{self._job}:{self._attempt}:{self._offset}"
-            await self._write_piece(
-                LogPiece(job=self._job, attempt=self._attempt, data=chunk.data, path=chunk.path, cursor=cursor)
-            )
+            await self._write_piece(data=chunk.data, path=chunk.path)
         else:
             await self._write(b"\n")
 
-    async def _report_missing(self, count: int) -> None:
+    async def _report_missing(self, end: int, cause: str | None) -> None:
+        count, self._offset = end - self._offset, end
         if not self._query.pieces:
-            raise RefabError(f"the last {count} bytes of job {self._job}, attempt {self._attempt} are missing")
-        cursor = f"{self._job}:{self._attempt + 1}:0"
-        await self._write_piece(LogPiece(job=self._job, attempt=self._attempt, missing=count, cursor=cursor))
+            what = f"{count} bytes of job {self._job}, attempt {self._attempt} are missing"
+            raise RefabError(f"{what}: {cause or 'not here yet'}; ask with pieces=true for the rest")
+        await self._write_piece(missing=count, cause=cause)
 
-    async def _write_piece(self, piece: LogPiece) -> None:
-        await self._write(piece.model_dump_json().encode() + b"\n")
-
-
-def _has_settled(job: Job) -> bool:
-    return job.state not in ("pending", "running")
+    async def _write_piece(self, **fields: Any) -> None:
+        cursor = f"{self._job}:{self._attempt}:{self._offset}"
+        piece = LogPiece(job=self._job, attempt=self._attempt, cursor=cursor, **fields)
+        await self._write(to_json(piece) + b"\n")

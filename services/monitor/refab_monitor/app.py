@@ -1,26 +1,19 @@
 """The monitor service: peaks from the usage stream, and job output from the output stream."""
 
 import asyncio
-import logging
-from contextlib import suppress
 from pathlib import Path
 
-import nats.errors
 from sqlalchemy import BigInteger, Column, Integer, MetaData, Table, Text, select
 
-from refab_common.contracts.output import Shipment, Synced
 from refab_common.contracts.requests import GetPeaks, OutputChunk, Peaks, ReadOutput
 from refab_common.core import handles
+from refab_common.retention import Retention
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Duty, Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.runtime.streams import OUTPUT_STREAM, USAGE_STREAM, Session
-from refab_common.units import KIB
-from refab_common.wire import OUTPUT
+from refab_common.runtime.streams import USAGE_STREAM
 from refab_monitor.domain.core import MonitorCore, MonitorSettings
-from refab_monitor.output import OutputFiles
-
-log = logging.getLogger(__name__)
+from refab_monitor.output_keeper import OutputKeeper
 
 peaks = Table(
     "peaks",
@@ -39,7 +32,7 @@ class Monitor(Service[MonitorCore]):
 
     def __init__(self, core: MonitorCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
-        self._files = OutputFiles(self.folder / "output", core.settings.log_segment_size)
+        self._output = OutputKeeper(self.folder / "output", Retention.from_environment(), self.committed, self.until)
 
     @handles
     async def get_peaks(self, query: GetPeaks) -> Peaks:
@@ -51,33 +44,10 @@ class Monitor(Service[MonitorCore]):
 
     @handles
     async def read_output(self, query: ReadOutput) -> OutputChunk:
-        path = self._files.path(query.job, query.attempt, query.stream)
-        await self.until(lambda: self._files.length(path) > query.offset, query.patience)
-        data, length = await asyncio.to_thread(self._files.read, path, query.offset, 512 * KIB)
-        return OutputChunk(data=data, length=length, path=str(path))
+        return await self._output.read(query)
 
     def duties(self) -> list[Duty]:
-        return [self._store_output]
-
-    async def _store_output(self, session: Session) -> None:
-        subscription = await session.jetstream.pull_subscribe(f"{OUTPUT}.>", durable="monitor", stream=OUTPUT_STREAM)
-        while True:
-            with suppress(nats.errors.TimeoutError, TimeoutError):
-                for message in await subscription.fetch(1, timeout=10):
-                    # The worker sends it again until it is confirmed, so the bus need not.
-                    await message.ack()
-                    await self._store_shipment(session, message.data)
-
-    async def _store_shipment(self, session: Session, message: bytes) -> None:
-        try:
-            shipment, contents = Shipment.unpack(message)
-            lengths = await asyncio.to_thread(self._files.store, zip(shipment.pieces, contents, strict=True))
-        except (ValueError, OSError) as error:
-            log.error("job output was not stored: %s", error)
-            return
-        await session.client.publish(shipment.confirm_to, Synced(lengths=tuple(lengths)).model_dump_json().encode())
-        async with self.committed:
-            self.committed.notify_all()
+        return [self._output.store, self._output.discard, self._output.sweep]
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -20,6 +20,7 @@ submissions = Table(
     Column("namespace", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("submitted_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False, index=True),
     Column("succeeded", BigInteger, nullable=False),
     Column("failed", BigInteger, nullable=False),
     Column("cancelled", BigInteger, nullable=False),
@@ -37,8 +38,12 @@ jobs = Table(
     sqlite_with_rowid=False,
 )
 
+EXPIRED = -1.0
+"""The end time of a submission whose rows are being deleted."""
+
 IDS_PER_QUERY = 10_000
-_named = select(submissions.c.body).where(submissions.c.id.in_(bindparam("ids", expanding=True)))
+_bodies = select(submissions.c.body).where(submissions.c.ended_at != EXPIRED)
+_named = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class SqlArchive:
@@ -47,7 +52,7 @@ class SqlArchive:
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
         columns = submissions.c
-        page = select(columns.body).where(columns.id >= first).order_by(columns.id).limit(query.limit)
+        page = _bodies.where(columns.id >= first).order_by(columns.id).limit(query.limit)
         if query.state is not None:
             if query.state not in columns:
                 return []

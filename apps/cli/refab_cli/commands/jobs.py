@@ -110,6 +110,9 @@ def show(id: Id, json: JsonFlag = False) -> None:
             "Submitted": format_time(job.submitted_at),
             "Command": shlex.join(spec.command),
             "Folder": spec.folder,
+            "Stdin": spec.stdin,
+            "Stdout": spec.stdout,
+            "Stderr": spec.stderr,
             "Needs": ", ".join(filter(None, [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), gpus, fpga])),
             "Requires": " ".join(spec.require),
             "Prefers": " ".join(spec.prefer),
@@ -161,15 +164,25 @@ def logs(
     id: Id,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
     stderr: Annotated[bool, typer.Option("--stderr", help="Its standard error, not its standard output.")] = False,
+    tail: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only the last N lines of each job.")] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this attempt, from 1.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Print a job's output, byte for byte."""
-    from refab import Client
+    from refab import Client, OutputLost
 
-    chunks = Client().stream_logs(id, stderr, follow)
+    chunks = Client().stream_logs(id, stderr, follow, tail=tail, attempt=attempt)
     if json:
-        text = b"".join(chunks).decode(errors="replace")
-        print_json({"id": id, "stream": "stderr" if stderr else "stdout", "text": text})
+        kept, loss = bytearray(), None
+        try:
+            for chunk in chunks:
+                kept += chunk
+        except OutputLost as error:
+            loss = error
+        text = kept.decode(errors="replace")
+        print_json({"id": id, "stream": "stderr" if stderr else "stdout", "text": text, "missing": loss and str(loss)})
+        if loss:
+            raise loss
         return
     for chunk in chunks:
         sys.stdout.buffer.write(chunk)

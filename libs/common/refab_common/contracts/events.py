@@ -3,7 +3,7 @@
 from typing import Any
 
 from refab_common.contracts.base import Event, Model, Reason, Time, WorkerEvent
-from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, State
+from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, State, Stream
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
 
@@ -141,6 +141,15 @@ class JobFinished(Event):
     state: State
     exit_code: int | None = None
     reason: Reason | None = None
+
+
+class OutputDiscarded(Event):
+    """By the job's options, an attempt's output is to be deleted."""
+
+    job: str
+    attempt: int
+    lengths: dict[Stream, int | None]
+    reason: Reason
 
 
 class WorkerDismissed(WorkerEvent):

@@ -16,6 +16,14 @@ class Piece(Model):
     """The worker has nothing before `offset`: what the monitor lacks of that is lost."""
 
 
+class Gap(Model):
+    """Bytes of a stream that are gone for good."""
+
+    start: int
+    end: int
+    cause: str
+
+
 class Shipment(Model):
     """On the bus: this as one line of JSON, then the pieces' bytes one after another."""
 

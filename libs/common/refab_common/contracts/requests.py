@@ -7,6 +7,7 @@ from pydantic import Field
 from refab_common.contracts.base import Command, Digest, Done, Model, Name, Query, Reason, Text, Time
 from refab_common.contracts.jobs import Job, JobSpec, State, Stream
 from refab_common.contracts.matching import Taint
+from refab_common.contracts.output import Gap
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Image, NodeState, RegionId
 
@@ -79,6 +80,17 @@ class Counts(Model):
 
 class CountJobs(Query[Counts]):
     service = "scheduler"
+
+
+class ExpiredJobs(Model):
+    submissions: tuple[int, ...]
+
+
+class FindExpiredJobs(Query[ExpiredJobs]):
+    """Those of the jobs and arrays whose records have expired."""
+
+    service = "scheduler"
+    submissions: tuple[int, ...] = Field(max_length=5000)
 
 
 class Progress(Counts):
@@ -305,24 +317,31 @@ class GetPeaks(Query[Peaks]):
     attempts: dict[str, int]
 
 
+MOST_OUTPUT_BYTES = 640 * 1024
+"""As base64, this fits in a message."""
+
+
 class OutputChunk(Model):
     model_config = Model.model_config | {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
 
     data: bytes
+    gap: Gap | None = None
+    """In place of data, if the offset lies in one."""
     length: int
-    """How much of the stream the monitor has in all."""
+    """How far the monitor has had the stream."""
     path: str
     """The live file, on the monitor's machine."""
 
 
 class ReadOutput(Query[OutputChunk]):
-    """Up to 512 KiB from `offset`. If there is nothing yet, waits up to `patience` seconds for some."""
+    """Up to `size` bytes from `offset`. If there is nothing yet, waits up to `patience` seconds for some."""
 
     service = "monitor"
     job: str
     attempt: int = Field(ge=1)
     stream: Stream
     offset: int = Field(default=0, ge=0)
+    size: int = Field(default=MOST_OUTPUT_BYTES, ge=0, le=MOST_OUTPUT_BYTES)
     patience: float = Field(default=0, ge=0, le=2)
 
 

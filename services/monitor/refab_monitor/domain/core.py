@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 
-from refab_common.contracts.base import Model, Size
+from refab_common.contracts.base import Model
 from refab_common.contracts.events import JobUsageSampled
 from refab_common.core import Core, Records, Tick, handles
-from refab_common.units import MIB
 
 FORGET_SECONDS = 3600.0
 """Samples can be lost, the final one too. An attempt that is silent for this long has ended."""
 
 
 class MonitorSettings(Model):
-    log_segment_size: Size = 16 * MIB
+    pass
 
 
 @dataclass(slots=True)

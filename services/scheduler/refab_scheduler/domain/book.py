@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import Shape, parse_job_id
+from refab_common.contracts.jobs import Shape, Stream, parse_job_id
 from refab_common.contracts.requests import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound
@@ -233,7 +233,16 @@ class Book:
         self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=body)
         exit_code = job.attempts[-1].exit_code if job.attempts else None
         self._core.emit(events.JobFinished(job=job.id, state=state, exit_code=exit_code, reason=reason))
+        if state == "succeeded" and submission.spec.delete_logs_on_success:
+            self.discard_output(job, Reason(code="succeeded", message="deleted, because the job succeeded"))
         self._count_ended(submission, state, 1)
+
+    def discard_output(self, job: Tried, reason: Reason, first: int = 0) -> None:
+        """That of the attempts that have ended, from the one at index `first`."""
+        for number, attempt in enumerate(job.attempts[first:], first + 1):
+            if attempt.stdout_bytes != 0 or attempt.stderr_bytes != 0:
+                lengths: dict[Stream, int | None] = {"stdout": attempt.stdout_bytes, "stderr": attempt.stderr_bytes}
+                self._core.emit(events.OutputDiscarded(job=job.id, attempt=number, lengths=lengths, reason=reason))
 
     def _forget(self, job: Tried) -> None:
         self.tried.drop(job.id)
@@ -249,7 +258,7 @@ class Book:
         del self.tried_of[submission.id]
         self._count_unfinished(self.queues[submission.shape], -1)
         columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
-        row = {column: getattr(submission, column) for column in columns}
+        row = {column: getattr(submission, column) for column in columns} | {"ended_at": self._core.now}
         self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())
 
     def _count_unfinished(self, queue: Queue, change: int) -> None:
@@ -265,6 +274,10 @@ class Book:
 
 def no_such_job(text: str) -> NotFound:
     return NotFound(f"there is no job {text}; `refab jobs` lists them")
+
+
+def expired(text: str) -> NotFound:
+    return NotFound(f"job {text} has expired: it ended, and its record is no longer kept")
 
 
 def check_index(submission: Submission, index: int | None) -> None:

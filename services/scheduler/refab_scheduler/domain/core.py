@@ -267,6 +267,9 @@ class SchedulerCore(Core):
         if job := self.lanes.current(event.job, event.ticket):
             self.lanes.settle_recall(job)
             job.started_at = event.at
+            if job.attempts and self.book.submission_of(job).spec.retry_output == "replace":
+                last = max((at for at, one in enumerate(job.attempts) if one.started_at is not None), default=0)
+                self.book.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
             self._started.append(Started(job.id, self.lanes.begin(job).queue.shape, event.node))
             self.book.tried.put(job.id, job)
 

@@ -11,7 +11,7 @@ from refab_common.contracts.jobs import Attempt, Job, State, job_id, parse_job_i
 from refab_common.contracts.requests import Counts, JobPage, ListJobs, Progress
 from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
-from refab_scheduler.domain.book import check_index, no_such_job
+from refab_scheduler.domain.book import check_index, expired
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.reasons import PARKED, Reasons
 from refab_scheduler.domain.records import Submission, Tried, Try
@@ -46,7 +46,7 @@ class Views:
         submission, index = self._book.find(text)
         submission = submission or next(iter(self._archive.named([parse_job_id(text)[0]])), None)
         if submission is None:
-            raise no_such_job(text)
+            raise expired(text)
         check_index(submission, index)
         return submission, index
 
@@ -169,11 +169,17 @@ class Views:
         totals = {state: sum(counts[state] for counts in live) for state in STATES}
         return Counts(jobs=totals | {state: getattr(counters, state) for state in STATES[3:]})
 
+    def expired_among(self, numbers: Sequence[int]) -> set[int]:
+        ended = {n for n in numbers if n <= self._book.counters.submission and str(n) not in self._book.submissions}
+        return ended - {submission.id for submission in self._archive.named(sorted(ended))}
+
     def progress(self, ids: Sequence[str]) -> Progress:
         totals = dict.fromkeys(STATES, 0)
         found = {parse_job_id(text): self._book.find(text)[0] for text in ids}
         whole = {number: live for (number, index), live in found.items() if index is None}
         finished = self._archive.named([number for number, live in whole.items() if live is None])
+        if gone := {number for number, live in whole.items() if live is None} - {one.id for one in finished}:
+            raise expired(str(min(gone)))
         for submission in (*filter(None, whole.values()), *finished):
             for state, count in self.counts(submission).items():
                 totals[state] += count

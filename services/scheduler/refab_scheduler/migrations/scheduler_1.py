@@ -15,6 +15,7 @@ def upgrade() -> None:
         Column("namespace", Text, nullable=False),
         Column("name", Text, nullable=False),
         Column("submitted_at", Double, nullable=False),
+        Column("ended_at", Double, nullable=False, index=True),
         Column("succeeded", BigInteger, nullable=False),
         Column("failed", BigInteger, nullable=False),
         Column("cancelled", BigInteger, nullable=False),

@@ -1,0 +1,101 @@
+"""When logs rotate and expire, be they a job's or a service's. The supervisor imports this, so it needs no library."""
+
+import gzip
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from refab_common.errors import BadInput
+from refab_common.units import GIB, MIB, format_duration, format_size, parse_duration, parse_size
+
+BLOCK_BYTES = 4096
+DAY = 86400.0
+
+Stamp = tuple[float, int]
+"""When a file was last written, and how much disk it takes."""
+
+
+class Cutoff(NamedTuple):
+    """Files that were last written at this time or before it must go."""
+
+    at: float
+    cause: str
+
+
+class Retention(NamedTuple):
+    """Each field is a REFAB_LOG_* variable."""
+
+    segment_size: int = 16 * MIB
+    segment_age: float = DAY
+    retention: float = 30 * DAY
+    job_size: int = 4 * GIB
+    total_size: int = 50 * GIB
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        given: dict[str, Any] = {}
+        for field, default in cls._field_defaults.items():
+            if text := os.environ.get(variable := f"REFAB_LOG_{field.upper()}"):
+                try:
+                    given[field] = parse_size(text) if isinstance(default, int) else parse_duration(text)
+                except BadInput as error:
+                    raise BadInput(f"{variable}: {error}") from None
+                if not given[field]:
+                    raise BadInput(f"{variable}: must be above 0")
+        return cls(**given)
+
+    @property
+    def rotate_at(self) -> int:
+        """Files go whole, so they are kept small beside the limits."""
+        return min(self.segment_size, max(BLOCK_BYTES, min(self.job_size, self.total_size) // 4))
+
+    def sweep_seconds(self, longest: float) -> float:
+        return max(0.1, min(self.segment_age / 4, self.retention / 4, longest))
+
+    def cutoff_of_one(self, files: Iterable[Stamp], now: float) -> Cutoff:
+        """For the files of one job or service."""
+        by_age = Cutoff(now - self.retention, f"older than {format_duration(self.retention)}")
+        by_size = Cutoff(_cutoff(files, self.job_size), f"over the limit of {format_size(self.job_size)} for one job")
+        return max(by_age, by_size)
+
+    def cutoff_of_all(self, files: Iterable[Stamp]) -> Cutoff:
+        """It leaves a tenth free, so that the next write does not call for another sweep."""
+        cause = f"over the limit of {format_size(self.total_size)} for all logs"
+        return Cutoff(_cutoff(files, self.total_size * 9 // 10), cause)
+
+
+def _cutoff(files: Iterable[Stamp], limit: int) -> float:
+    for at, size in sorted(files, reverse=True):
+        if (limit := limit - size) < 0:
+            return at
+    return float("-inf")
+
+
+def stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_mtime, -(-status.st_size // BLOCK_BYTES) * BLOCK_BYTES
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def compress(path: Path) -> None:
+    """Replace it with `PATH.gz`, which keeps its time. One of the two is whole at every moment."""
+    draft = path.with_name(".draft")
+    try:
+        with path.open("rb") as plain, gzip.open(draft, "wb", compresslevel=1) as packed:
+            shutil.copyfileobj(plain, packed, MIB)
+        shutil.copystat(path, draft)
+        sync(draft)
+        draft.replace(f"{path}.gz")
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
+    path.unlink()

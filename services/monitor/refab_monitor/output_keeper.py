@@ -1,0 +1,143 @@
+"""The monitor's work on job output: store it, answer for it, and let it go."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from refab_common.contracts.events import OutputDiscarded
+from refab_common.contracts.output import Gap, Shipment, Synced
+from refab_common.contracts.requests import FindExpiredJobs, OutputChunk, ReadOutput
+from refab_common.errors import RefabError
+from refab_common.retention import Retention
+from refab_common.runtime.requests import ask
+from refab_common.runtime.streams import CONTROL_STREAM, OUTPUT_STREAM, Session
+from refab_common.wire import EVENTS, OUTPUT, unpack
+from refab_monitor.output import OutputFiles, StreamFiles
+from refab_monitor.output_sweeps import Sweeper
+
+READERS_GRACE = 2.0
+"""Output that a job's options discard stays this long, and for as long as someone reads it."""
+
+LONGEST_SWEEP_PAUSE = 600.0
+IDS_PER_QUERY = 5000
+
+Until = Callable[[Callable[[], object], float], Awaitable[None]]
+
+_SWEEPING = threading.Lock()
+
+log = logging.getLogger(__name__)
+
+
+class OutputKeeper:
+    def __init__(self, folder: Path, rules: Retention, changed: asyncio.Condition, until: Until) -> None:
+        self._files, self._rules = OutputFiles(folder, rules.rotate_at), rules
+        self._sweeper, self._changed, self._until = Sweeper(self._files, rules), changed, until
+        self._stirred = asyncio.Event()
+        self._read_at: dict[Path, float] = {}
+
+    async def read(self, query: ReadOutput) -> OutputChunk:
+        path = self._files.path(query.job, query.attempt, query.stream)
+        self._read_at[path.parent] = time.monotonic() + query.patience
+        await self._until(lambda: StreamFiles(path).length > query.offset, query.patience)
+        self._read_at[path.parent] = time.monotonic()
+        found, length = await asyncio.to_thread(self._files.read, path, query.offset, query.size)
+        if isinstance(found, Gap):
+            return OutputChunk(data=b"", gap=found, length=length, path=str(path))
+        return OutputChunk(data=found, length=length, path=str(path))
+
+    async def store(self, session: Session) -> None:
+        subscription = await session.jetstream.pull_subscribe(f"{OUTPUT}.>", durable="monitor", stream=OUTPUT_STREAM)
+        while True:
+            with suppress(nats.errors.TimeoutError, TimeoutError):
+                for message in await subscription.fetch(1, timeout=10):
+                    # The worker sends it again until it is confirmed, so the bus need not.
+                    await message.ack()
+                    await self._store_shipment(session, message.data)
+
+    async def _store_shipment(self, session: Session, message: bytes) -> None:
+        try:
+            shipment, contents = Shipment.unpack(message)
+            lengths = await asyncio.to_thread(self._files.store, zip(shipment.pieces, contents, strict=True))
+        except (ValueError, OSError) as error:
+            log.error("job output was not stored, and stays with its worker: %s", error)
+            return
+        await session.client.publish(shipment.confirm_to, Synced(lengths=tuple(lengths)).model_dump_json().encode())
+        if self._files.rotated or self._sweeper.is_over_limit:
+            self._stirred.set()
+        async with self._changed:
+            self._changed.notify_all()
+
+    async def discard(self, session: Session) -> None:
+        """Discarding can be repeated and has no order, so it needs none of a reader's bookkeeping."""
+        subject = f"{EVENTS}.{OutputDiscarded.type}.>"
+        subscription = await session.jetstream.pull_subscribe(subject, durable="discards", stream=CONTROL_STREAM)
+        while True:
+            with suppress(nats.errors.TimeoutError, TimeoutError):
+                messages = await subscription.fetch(200, timeout=30)
+                age = time.time() - messages[-1].metadata.timestamp.timestamp()
+                await asyncio.sleep(min(READERS_GRACE, READERS_GRACE - age))
+                for message in messages:
+                    await (message.ack() if await self._discard(message) else message.nak(READERS_GRACE))
+
+    async def _discard(self, message: Msg) -> bool:
+        """False if some of it has to wait."""
+        is_done = True
+        try:
+            for envelope in unpack(OutputDiscarded.type, message.data):
+                event = cast(OutputDiscarded, envelope.data)
+                for stream, length in event.lengths.items():
+                    path = self._files.path(event.job, event.attempt, stream)
+                    if self._is_being_read(path.parent):
+                        is_done = False
+                    else:
+                        await asyncio.to_thread(self._files.discard, path, length, event.reason.message)
+        except (ValueError, OSError) as error:
+            log.error("output was not discarded: %s", error)
+            return isinstance(error, ValueError)
+        return is_done
+
+    def _is_being_read(self, folder: Path) -> bool:
+        return folder in self._read_at and time.monotonic() < self._read_at[folder] + READERS_GRACE
+
+    async def sweep(self, session: Session) -> None:
+        due = 0.0
+        while True:
+            self._stirred.clear()
+            began, is_whole = time.monotonic(), time.monotonic() >= due or self._sweeper.is_over_limit
+            try:
+                emptied = await self._in_turn(self._sweeper.sweep_all if is_whole else self._sweeper.sweep_rotated)
+                await self._forget_expired(session, emptied or [])
+            except (OSError, RefabError) as error:
+                log.warning("old output stays until the next sweep: %s", error)
+            self._read_at = {folder: at for folder, at in self._read_at.items() if self._is_being_read(folder)}
+            took = time.monotonic() - began
+            if is_whole:
+                due = time.monotonic() + self._rules.sweep_seconds(LONGEST_SWEEP_PAUSE) + 10 * took
+            await asyncio.sleep(max(0.05, took))  # Storing goes first.
+            if not self._files.rotated:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._stirred.wait(), max(0, due - time.monotonic()))
+
+    async def _in_turn(self, sweep: Callable[[float], list[int] | None]) -> list[int] | None:
+        """A sweep's thread outlives a connection to the bus, and must not meet the next one's."""
+
+        def alone() -> list[int] | None:
+            with _SWEEPING:
+                return sweep(time.time())
+
+        return await asyncio.to_thread(alone)
+
+    async def _forget_expired(self, session: Session, submissions: list[int]) -> None:
+        """What was dropped is remembered for as long as someone can ask for it."""
+        for start in range(0, len(submissions), IDS_PER_QUERY):
+            query = FindExpiredJobs(submissions=tuple(submissions[start : start + IDS_PER_QUERY]))
+            expired = await ask(session.client, query, patience=0)
+            await asyncio.to_thread(self._sweeper.forget, expired.submissions)
