@@ -252,3 +252,25 @@ def test_a_mended_image_is_not_blamed_for_the_content_that_it_replaced(cluster):
     cluster.add_image("c", {"C": 2})
     cluster.advance(2)
     assert (cluster.loads[0].failed, bad_images(cluster)) == (True, [])
+
+
+@pytest.mark.parametrize("obstacle", ["pinned", "removed", "quarantined"])
+def test_a_region_that_may_not_be_loaded_is_still_cleared_for_a_job_that_needs_all_of_it(cluster, obstacle):
+    cluster.add_image("a", {"A": 2})
+    cluster.add_node("n1", devices=[fpga(loaded="a")])
+    if obstacle == "pinned":
+        cluster.change_regions("pin", "n1/fpga0")
+    elif obstacle == "removed":
+        change_image(cluster, "remove", "a")
+    else:
+        cluster.add_node("n2", cpus=0.5, devices=[fpga()])
+        cluster.machines["n2"].cards.broken_images.add("a")
+        cluster.change_regions("program", "n2/fpga0", "a")
+        cluster.advance(1)
+        assert bad_images(cluster) == ["a"]
+    first, both = cluster.submit(functions=A), cluster.submit(functions={"A": 2})
+    cluster.advance(100)
+    assert states(cluster)[0] == "draining"
+    cluster.submit(functions=A)
+    cluster.finish(first)
+    assert (cluster.running(), [load for load in cluster.loads if not load.failed]) == ([both], [])

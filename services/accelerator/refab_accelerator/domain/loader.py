@@ -67,16 +67,24 @@ class Loader:
         load, site = self.loads.get(str(event.region)), self._fleet.site(event.region)
         if not (site and load and load.stage == "locking" and load.worker == event.worker):
             return
-        there = load.image is None or (load.image == site.region.image and bool(site.region.offers))
-        if there and not load.ordered:
+        if self._only_clears(load):
             self._finish(load)
         elif self._is_unwanted(load):
             self.end(load)
         else:
             self._send(load, event.generation)
 
+    def _only_clears(self, load: Load) -> bool:
+        """Whether the region stays as it is, and its lock just keeps jobs off it for a while."""
+        if load.ordered or load.allocation or not (site := self._fleet.site(load.region)):
+            return False
+        return load.image is None or (load.image == site.region.image and bool(site.region.offers))
+
     def _is_unwanted(self, load: Load) -> bool:
+        """The planner must never choose such a load, or the two would begin and cancel it for ever."""
         region, quarantine = str(load.region), self._quarantine
+        if load.image and self._only_clears(load):
+            return bool(quarantine.barred(region))
         closed = not load.ordered and (quarantine.barred(region) or quarantine.is_pinned(region))
         outdated = not load.allocation and self._catalogue.is_outdated(load.image)
         return bool(closed or outdated or (load.image and quarantine.of_image(load.image.key)))
