@@ -59,6 +59,27 @@ class JobOptions:
     no_rerun: Annotated[
         bool, typer.Option("--no-rerun", help="Hold the job if its node is lost, and do not run it again.")
     ] = False
+    sandbox: Annotated[bool | None, typer.Option("--sandbox", help="Run in a private folder on the node.")] = None
+    disk: Annotated[str | None, _option("SIZE", "Room for the sandbox.")] = None
+    input: Annotated[
+        list[str] | None, _option("PATH[::NAME]", "Copy a file or folder into the sandbox. Repeatable.")
+    ] = None
+    output: Annotated[
+        list[str] | None, _option("NAME[::PATH]", "A file or folder that it must make, to bring back. Repeatable.")
+    ] = None
+    new_files: Annotated[str | None, _option("top|all", "Also bring back what else it makes in the sandbox.")] = None
+    no_deliver: Annotated[bool, typer.Option("--no-deliver", help="Leave its outputs for `refab fetch`.")] = False
+    checkpoint: Annotated[list[str] | None, _option("NAME", "What its next attempt starts with. Repeatable.")] = None
+    checkpoint_signal: Annotated[str | None, _option("SIGNAL", "What asks it for a checkpoint.  [default: TERM]")] = (
+        None
+    )
+    checkpoint_exit_code: Annotated[int | None, _option("N", "It exits with this to be started again.")] = None
+    credential: Annotated[
+        list[str] | None, _option("VARIABLE=FILE", "Give it a private copy that follows the file. Repeatable.")
+    ] = None
+    local: Annotated[bool | None, typer.Option("--local", help="Run a light job on the submit side, at once.")] = None
+    conda: Annotated[str | None, _option("ENV", "Activate this environment on the node.")] = None
+    container: Annotated[str | None, _option("IMAGE", "Run in a container, such as docker://alpine.")] = None
 
 
 def with_job_options(command: Command) -> Command:

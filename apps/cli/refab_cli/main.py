@@ -11,6 +11,7 @@ from refab_cli.commands import (
     cluster,
     demo,
     events,
+    fetching,
     hardware,
     images,
     jobs,
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (cluster, demo, submitting, jobs, hardware, policy, serving, simulate):
+for group in (cluster, demo, submitting, jobs, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(namespaces.app, name="namespaces")

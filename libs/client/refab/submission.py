@@ -48,6 +48,10 @@ def _array(array: str | range) -> str:
     return f"{array.start}-{array.stop - 1}:{array.step}" if isinstance(array, range) else str(array)
 
 
+def _paths(paths: Word | Iterable[Word]) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
 _CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "command": ("command", _words),
     "folder": ("folder", _folder),
@@ -55,6 +59,11 @@ _CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "memory": ("memory_bytes", parse_size),
     "function": ("functions", partial(_counts, parse_functions)),
     "attach": ("attach", partial(_counts, parse_attachments)),
+    "disk": ("disk_bytes", parse_size),
+    "input": ("inputs", _paths),
+    "output": ("outputs", _paths),
+    "checkpoint": ("checkpoint_files", _paths),
+    "credential": ("credentials", lambda same: same),
     "array": ("array", _array),
     "time": ("time_limit", parse_duration),
     "estimate": ("estimate", parse_duration),

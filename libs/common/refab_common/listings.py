@@ -66,6 +66,13 @@ def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterato
             yield from walk(source, which.fill(one.target), roots)
 
 
+def missing_files(spec: JobSpec) -> list[str]:
+    """What a submission would be refused for, or its job held for, as far as that can be seen beforehand."""
+    paths = [Which().fill(one.source) for one in spec.all_inputs if one.is_fixed and not one.optional]
+    full = (Path(spec.folder, os.path.expanduser(path)) for path in (*paths, *spec.credentials.values()))
+    return [f"{path} does not exist" for path in full if not os.path.exists(path)]
+
+
 def pack(found: Found) -> Parcel:
     entries: dict[str, Entry] = {}
     files: dict[str, Path] = {}

@@ -16,7 +16,8 @@ from refab_jobfiles.yaml_file import YamlFile
 
 Export = Literal["all", "none"]
 
-_KEY_OF_FIELD = {"memory_bytes": "memory", "functions": "function", "time_limit": "time"}
+_KEY_OF_FIELD = {"memory_bytes": "memory", "functions": "function", "time_limit": "time", "disk_bytes": "disk"}
+_KEY_OF_FIELD |= {"inputs": "input", "outputs": "output", "checkpoint_files": "checkpoint", "credentials": "credential"}
 
 
 class JobFile(Model):
@@ -67,6 +68,11 @@ class _ConvertedKeys(UserModel):
     memory: Annotated[int, BeforeValidator(parse_size)] | None = None
     function: Annotated[dict[str, int], BeforeValidator(lambda value: parse_functions(_counted(value)))] | None = None
     attach: Annotated[dict[str, int], BeforeValidator(lambda value: parse_attachments(_counted(value)))] | None = None
+    disk: Annotated[int, BeforeValidator(parse_size)] | None = None
+    input: Any = None
+    output: Any = None
+    checkpoint: Any = None
+    credential: Any = None
     namespace: Name | None = None
     image: Text | None = Field(default=None, min_length=1)
     time: Duration | None = None
@@ -78,7 +84,7 @@ class _ConvertedKeys(UserModel):
     export: Annotated[Export, BeforeValidator(lambda value: str(value).lower())] = "all"
 
 
-_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD, "terminal"}
+_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD, "terminal", "stored_inputs"}
 _PLAIN_KEYS: dict[str, Any] = {field: (Any, None) for field in JobSpec.model_fields if field not in _NOT_PLAIN}
 _JobKeys = create_model("_JobKeys", __base__=_ConvertedKeys, **_PLAIN_KEYS)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from refab_jobfiles.job import JobFile
 
 LISTED_JOBS = 1000
-_BESIDE_THE_SPEC = ("image", "namespace", "env", "export", "no_rerun")
+_BESIDE_THE_SPEC = ("image", "namespace", "env", "export", "no_rerun", "no_deliver")
 
 app = typer.Typer()
 
@@ -128,6 +128,7 @@ def _describe(
         **given | {"spread": options.spread or None},
         command=command,
         hold=hold or None,
+        deliver=False if options.no_deliver else None,
         rerun=False if options.no_rerun or terminal else None,
         terminal=terminal,
     )
@@ -167,10 +168,13 @@ def _submit(job: _Job) -> "tuple[Client, Submitted]":
 def _list_jobs(job: _Job, json: bool) -> None:
     from refab.submission import choose_image
     from refab_common.indexes import Indexes
+    from refab_common.listings import missing_files
     from refab_common.units import format_size
 
     spec = job.spec
     image, _ = choose_image(spec, job.image)
+    for problem in missing_files(spec):
+        notice(f"warning: {problem}")
     name = spec.name or os.path.basename(spec.command[0])
     indexes: Indexes | list[None] = Indexes.parse(spec.indexes) if spec.indexes else [None]
     if json:

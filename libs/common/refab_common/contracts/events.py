@@ -3,6 +3,7 @@
 from typing import Any
 
 from refab_common.contracts.base import Event, Model, Reason, Time, WorkerEvent
+from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, State, Stream
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
@@ -340,6 +341,7 @@ class JobExited(Event):
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
+    results: Results | None = None
 
 
 class JobsReturned(Event):

@@ -4,6 +4,7 @@ The *submit side* is a worker that sees the submitters' folders. It reads the in
 time, when an attempt is about to start, and it writes the outputs before the attempt counts as ended.
 """
 
+import os
 import posixpath
 import re
 import signal
@@ -51,7 +52,7 @@ def _signal_name(given: object) -> object:
 
 def _credentials(given: object) -> object:
     if isinstance(given, dict):
-        return given
+        return {name: os.fspath(path) if isinstance(path, os.PathLike) else path for name, path in given.items()}
     settings = [str(one) for one in (given if isinstance(given, list | tuple) else [given])]
     for setting in settings:
         if "=" not in setting:
@@ -87,6 +88,9 @@ class _Transfer(UserModel):
     def is_fixed(self) -> bool:
         """Whether it is the same for every job and attempt."""
         return "{" not in (self.source + self.target).replace("{{", "")
+
+    def __str__(self) -> str:
+        return self.source if self.source == self.target else f"{self.source}{RENAME}{self.target}"
 
     @model_validator(mode="before")
     @classmethod

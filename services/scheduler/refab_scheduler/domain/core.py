@@ -289,7 +289,7 @@ class SchedulerCore(Core):
             if event.outcome in ("exited", "time-limit"):
                 self.runtimes.learn(line.shape, seconds)
         attempt = Try(event.node, job.started_at, event.at, event.outcome, event.exit_code, *usage)
-        self.endings.end(job, attempt, event.detail)
+        self.endings.end(job, attempt, event.detail, event.results)
         self._ended.append(Ended(job.id, line.shape, event.node, attempt.outcome or "lost", event.exit_code, seconds))
 
     @handles
