@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from refab_common.contracts import requests
 from refab_common.contracts.jobs import Job
+from refab_common.contracts.transfers import ListListingsInUse
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
@@ -15,6 +16,7 @@ from refab_scheduler import archive
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Views
+from refab_scheduler.expiry import ExpirySettings, keep_expiring
 from refab_scheduler.lineup import load_lineup
 from refab_scheduler.policy import find_policy
 
@@ -27,6 +29,14 @@ class Scheduler(Service[SchedulerCore]):
 
     async def _view(self, look: Callable[[Views], Result]) -> Result:
         return await self.database.run(lambda connection: look(Views(self.core, archive.SqlArchive(connection))))
+
+    async def attend(self) -> None:
+        await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))
+
+    @handles
+    async def find_expired_jobs(self, query: requests.FindExpiredJobs) -> requests.ExpiredJobs:
+        gone = await self._view(lambda views: views.expired_among(query.submissions))
+        return requests.ExpiredJobs(submissions=tuple(gone))
 
     @handles
     async def get_job(self, query: requests.GetJob) -> Job:
@@ -47,6 +57,18 @@ class Scheduler(Service[SchedulerCore]):
     @handles
     async def list_namespaces(self, query: requests.ListNamespaces) -> requests.Namespaces:
         return requests.Namespaces(namespaces=self.core.namespaces.views())
+
+    @handles
+    async def list_listings_in_use(self, query: ListListingsInUse) -> requests.Files:
+        book = self.core.book
+        used = {one.spec.stored_inputs for one in book.submissions.values()}
+        used |= {
+            digest
+            for job in book.tried.values()
+            for one in job.attempts[-1:]
+            for digest in (one.outputs, job.checkpoint)
+        }
+        return requests.Files(digests=tuple(sorted(one for one in used if one and one > query.after)[:5000]))
 
     @handles
     async def get_policy(self, query: requests.GetPolicy) -> requests.PolicyView:
