@@ -70,9 +70,7 @@ class JobOptions:
     new_files: Annotated[str | None, _option("top|all", "Also bring back what else it makes in the sandbox.")] = None
     no_deliver: Annotated[bool, typer.Option("--no-deliver", help="Leave its outputs for `refab fetch`.")] = False
     checkpoint: Annotated[list[str] | None, _option("NAME", "What its next attempt starts with. Repeatable.")] = None
-    checkpoint_signal: Annotated[str | None, _option("SIGNAL", "What asks it for a checkpoint.  [default: TERM]")] = (
-        None
-    )
+    checkpoint_signal: Annotated[str | None, _option("SIGNAL", "Asks it for a checkpoint.  [default: TERM]")] = None
     checkpoint_exit_code: Annotated[int | None, _option("N", "It exits with this to be started again.")] = None
     credential: Annotated[
         list[str] | None, _option("VARIABLE=FILE", "Give it a private copy that follows the file. Repeatable.")

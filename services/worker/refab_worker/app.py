@@ -164,9 +164,11 @@ class Worker(Service[WorkerCore]):
         return not (allocation.instances or allocation.whole or self._isolation.mechanism)
 
     def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str]]:
-        variables = grants.job_variables(self._hardware, allocation)
-        granted = grants.granted_files(self._hardware, allocation)
+        variables, granted = self.devices_of(allocation)
         return variables, self._isolation.confine(shift, self._hardware.all_files(), granted)
+
+    def devices_of(self, allocation: Allocation) -> tuple[Variables, list[Path]]:
+        return grants.job_variables(self._hardware, allocation), grants.granted_files(self._hardware, allocation)
 
     def unequip(self, shift: str) -> None:
         if self._cgroups.of(shift):

@@ -33,7 +33,7 @@ START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launc
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 PAUSE_SECONDS = 1.0
-FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables", "streams"}
+FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables", "streams", "stop_signal"}
 PASSED_ON = (LOCAL_CLUSTER_MARK,)
 
 log = logging.getLogger(__name__)
@@ -323,9 +323,9 @@ class Shifts:
         if job := shift.journal.current:
             log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
             await asyncio.to_thread(end_orphans, self._mark(shift.name), job.pid, job.at)
-            lengths = self._host.spool.seal(job.job, job.attempt)
+            stdout_bytes, stderr_bytes = self._host.spool.seal(job.job, job.attempt)
             detail = "lost in a reboot" if rebooted else "its launcher died"
-            lost.append(effects.Exit(job.ticket, time.time(), "lost", None, detail, None, *lengths))
+            lost.append(effects.Exit(job.ticket, time.time(), "lost", None, detail, None, stdout_bytes, stderr_bytes))
         elif shift.link.process and not shift.journal.has_had_a_job:
             await asyncio.sleep(PAUSE_SECONDS)  # The next launcher may fail in the same way.
         report = effects.LauncherReported(shift=shift.name, exited=tuple(lost), ended=True, complete=not rebooted)

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import shutil
 import time
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from refab_common.contracts.base import Notice, Query
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.jobs import Run
-from refab_common.contracts.resources import Node
+from refab_common.contracts.resources import Allocation, Node
 from refab_common.errors import RefabError
 from refab_common.listings import Which
 from refab_common.runtime.requests import answering, ask
@@ -26,9 +27,10 @@ from refab_common.runtime.settings import RuntimeSettings
 from refab_worker.courier import Courier
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
+from refab_worker.launcher.attempt import Variables
 from refab_worker.sandbox import Home, Note
 from refab_worker.shifts import Shifts
-from refab_worker.software import Software
+from refab_worker.software import Setting, Software, memory_of
 from refab_worker.submit_side import SubmitSide
 from refab_worker.threads import in_thread
 from refab_worker.trip import StagingSettings, Trip
@@ -47,6 +49,10 @@ class Host(Protocol):
     node_name: str
 
     def notify(self, *notices: Notice) -> None: ...
+
+    def devices_of(self, allocation: Allocation) -> tuple[Variables, list[Path]]: ...
+
+    def environment(self, digest: str) -> tuple[Path, Callable[[], Coroutine[Any, Any, object]] | None]: ...
 
 
 class Staging:
@@ -173,7 +179,16 @@ class Staging:
         await self._clear(trip)
 
     async def _hand_over(self, trip: Trip, launch: effects.Launch) -> None:
-        program = self._software.wrap(await trip.prepare(), trip.home)
+        program = await trip.prepare()
+        if trip.spec.conda:
+            program = self._software.in_conda(program, trip.spec.conda)
+        elif trip.spec.container:
+            environment, fetch = self._host.environment(program.environment) if program.environment else (None, None)
+            if fetch:
+                await fetch()
+            devices = await in_thread(partial(self._host.devices_of, launch.allocation))
+            setting = Setting(trip.home.folder, *devices, environment)
+            program = await in_thread(partial(self._software.in_container, program, trip.spec, setting))
         await in_thread(partial(trip.home.write_note, trip.note))
         run = Run(ticket=trip.note.ticket, job=trip.note.which.job, attempt=trip.note.which.attempt)
         self._shifts.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
@@ -183,12 +198,22 @@ class Staging:
             if await trip.outgrows_disk():
                 self._shifts.recall(effects.Recall(trip.note.shift, [trip.note.ticket], stop=True))
 
+        async def measure_container() -> None:
+            pid, pause = None, 0.1
+            while is_detached:
+                await asyncio.sleep(pause := min(pause * 1.2, 2))
+                if pid := pid or await in_thread(partial(self._software.find_container, trip.home.folder)):
+                    trip.container_peak = max(trip.container_peak, await in_thread(partial(memory_of, pid)))
+
+        is_detached = trip.spec.container and self._software.detaches
         async with asyncio.TaskGroup() as tasks:
-            watchers = [tasks.create_task(keep_to_disk())]
-            watchers.append(tasks.create_task(trip.follow_credentials(self._settings.credential_interval)))
+            duties = (keep_to_disk(), measure_container(), trip.follow_credentials(self._settings.credential_interval))
+            watchers = [tasks.create_task(duty) for duty in duties]
             exit = await trip.exited
             for watcher in watchers:
                 watcher.cancel()
+        if is_detached:  # A killed client leaves its container running.
+            await in_thread(partial(self._software.remove_container, trip.home.folder))
         return exit
 
     async def _clear(self, trip: Trip) -> None:

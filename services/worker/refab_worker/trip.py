@@ -45,6 +45,7 @@ class Trip:
         self.exited = asyncio.Future[Exit]()
         self.is_stopped = False
         """The scheduler wants it ended, so it no longer waits for a submit side that is away."""
+        self.container_peak = 0
         self._outgrown: str | None = None
 
     # Before
@@ -121,6 +122,8 @@ class Trip:
         spec, problems = self.spec, list[str]()
         if self._outgrown and exit.outcome == "stopped":
             exit = exit._replace(outcome="over-disk", detail=self._outgrown)
+        if self.container_peak > (exit.peak_memory_bytes or 0):
+            exit = exit._replace(peak_memory_bytes=self.container_peak)
         agreed = exit.exit_code is not None and exit.exit_code == spec.checkpoint_exit_code and not exit.detail
         pauses = agreed and exit.outcome == "exited"
         # Only a job that has said so is known not to be in the middle of writing.

@@ -35,6 +35,10 @@ def inside(path: str, what: str) -> str:
     return plain
 
 
+def is_image_path(container: str) -> bool:
+    return "://" not in container and (container.startswith(("/", "./", "../")) or container.endswith(".sif"))
+
+
 def _in_job_folder(path: str) -> str:
     return inside(path, "the job's folder")
 
@@ -169,7 +173,7 @@ class Luggage(UserModel):
     conda: Software | None = None
     """The name or the path of an environment on the node."""
     container: Software | None = None
-    """`docker://NAME`, a bare `NAME`, or the path of an image file or folder on the node or in the sandbox."""
+    """`docker://NAME`, a bare `NAME`, or the path of a SIF file or a folder. A relative one travels to a sandbox."""
 
     @property
     def checkpoints(self) -> bool:
@@ -183,6 +187,23 @@ class Luggage(UserModel):
     def is_staged(self) -> bool:
         """Whether its worker has anything to do around each attempt."""
         return bool(self.has_sandbox or self.outputs or self.credentials or self.conda or self.container)
+
+    @property
+    def tool(self) -> str | None:
+        """The selector of the nodes that can provide its software."""
+        if not (image := self.container):
+            return CONDA if self.conda else None
+        if is_image_path(image):
+            return f"{CONTAINER}=apptainer{'' if image.endswith('.sif') else ',podman'}"
+        return f"{CONTAINER}=apptainer" if "://" in image.removeprefix("docker://") else CONTAINER
+
+    @property
+    def image_file(self) -> Input | None:
+        """The container's image, if it travels."""
+        image = self.container or ""
+        if self.has_sandbox and is_image_path(image) and not image.startswith("/"):
+            return Input.model_validate({"source": literal(image.rstrip("/"))})
+        return None
 
     def program_of(self, command: tuple[str, ...], folder: str) -> Input | None:
         """The program, if it travels."""

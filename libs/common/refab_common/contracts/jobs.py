@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
-from refab_common.contracts.files import CONDA, CONTAINER, STDIN, Input, Luggage
+from refab_common.contracts.files import STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
 from refab_common.contracts.streams import Streams
@@ -134,10 +134,10 @@ class JobSpec(Luggage, Streams, Constraints, Resources):
 
     @property
     def all_inputs(self) -> list[Input]:
-        """With the program and stdin, if they travel."""
+        """With the program, stdin and a container's image, if they travel."""
         stdin = self.stdin if self.has_sandbox and self.stdin != "/dev/null" else None
         extra = (self.program_of(self.command, self.folder), Input(source=stdin, target=STDIN) if stdin else None)
-        return [*self.inputs, *filter(None, extra)]
+        return [*self.inputs, *filter(None, (*extra, self.image_file))]
 
     @property
     def unstored_inputs(self) -> list[Input]:
@@ -182,7 +182,7 @@ class Shape(Constraints, Resources):
     is_staged: bool = False
     uses_submit_side: bool = False
     tool: str | None = None
-    """The label of the nodes that can provide its software."""
+    """The selector of the nodes that can provide its software."""
 
     @classmethod
     def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
@@ -191,8 +191,7 @@ class Shape(Constraints, Resources):
         fields["attach"] = dict(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
         if spec.is_staged or spec.local:
-            tool = CONDA if spec.conda else CONTAINER if spec.container else None
-            fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": tool}
+            fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}
         return cls(**fields, owner=owner, namespace=namespace)
 
     @property

@@ -31,9 +31,11 @@ class Software(Plugin):
         return self.cluster.matching(cycle.shape.tool) if cycle.shape.tool else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        is_conda = cycle.shape.tool == CONDA
-        wanted = "conda, mamba or micromamba" if is_conda else "a container runtime (Apptainer, Podman or Docker)"
-        advice = "install it on a node's PATH, and restart its worker"
+        tool = cycle.shape.tool or ""
+        runtimes = (tool.partition("=")[2] or "apptainer,podman,docker").title().replace(",", " or ")
+        wanted = "conda or micromamba" if tool == CONDA else f"a container runtime ({runtimes})"
+        advice = "put it on a worker's PATH, or name it in REFAB_CONTAINER_RUNTIME, and restart that worker"
+        advice = "put it on a worker's PATH, and restart that worker" if tool == CONDA else advice
         return Rejection(f"needs {wanted}, which no node that it may use has", advice)
 
 

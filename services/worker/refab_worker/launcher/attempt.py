@@ -39,8 +39,9 @@ class Program:
         terminal: dict[str, int] | None = None,
         variables: dict[str, str] | None = None,
         streams: dict[str, object] | None = None,
+        stop_signal: int | None = None,
     ) -> None:
-        self.streams = streams
+        self.streams, self.stop_signal = streams, stop_signal or signal.SIGTERM
         self.command, self.folder, self.environment, self.time_limit = command, folder, environment, time_limit
         self.terminal, self._on_top = terminal, variables or {}
         self._variables: dict[bytes, bytes] | None = None
@@ -164,7 +165,8 @@ class Attempt:
         if now >= self._idle_at:
             self.stop("idle")
         if now >= self._signal_at:
-            processes.signal_all(self._signal)
+            is_asked = self._signal == signal.SIGTERM and self._status is None
+            processes.signal_all(self._program.stop_signal if is_asked else self._signal)
             if self._signal == signal.SIGTERM:
                 if self.terminal:
                     processes.signal_all(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
