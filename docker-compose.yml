@@ -7,7 +7,12 @@ x-bus: &bus
 x-database: &database
   REFAB_DATABASE_URL: postgresql+asyncpg://refab:${REFAB_POSTGRES_PASSWORD:?make one with openssl rand -hex 24}@postgres:5432/refab_{service}
 
+x-logging: &logging
+  driver: local
+  options: {max-size: 16m, max-file: "32"}
+
 x-service: &service
+  logging: *logging
   build: .
   init: true
   restart: unless-stopped
@@ -21,6 +26,7 @@ x-service: &service
 services:
   nats:
     image: nats:2.10-alpine
+    logging: *logging
     restart: unless-stopped
     environment:
       # The server parses the variable as a value of its config file, where text needs quotes.
@@ -37,6 +43,7 @@ services:
 
   postgres:
     image: postgres:17-alpine
+    logging: *logging
     restart: unless-stopped
     environment:
       POSTGRES_USER: refab

@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
-from benchmarks.workloads import agreement, idle, million, planning, scale, short_jobs, traces
+from benchmarks.workloads import agreement, idle, million, output, planning, scale, short_jobs, traces
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -20,6 +20,7 @@ WORKLOADS = {
         scale.dispatcher,
         million.million,
         idle.idle,
+        output.output,
         agreement.agreement,
         traces.traces,
         planning.planning,

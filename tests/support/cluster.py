@@ -63,5 +63,5 @@ class LocalCluster:
         return self.client.job(job)
 
     def logs(self):
-        tails = ((log.name, log.read_text().splitlines()[-25:]) for log in sorted(self.home.glob("logs/*")))
+        tails = ((log.name, log.read_text().splitlines()[-25:]) for log in sorted(self.home.glob("logs/*.log")))
         return "\n".join(f"{name}: {line}" for name, lines in tails for line in lines)

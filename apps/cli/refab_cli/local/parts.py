@@ -9,6 +9,7 @@ from typing import NamedTuple
 from refab_cli.local.files import write_private
 from refab_cli.local.home import Home
 from refab_cli.local.pids import Pid, end
+from refab_common.service_log import readable
 
 # The order of stopping: a leaving worker needs the services, and they need the bus.
 WORKERS, SERVICES, BUS = range(3)
@@ -72,7 +73,8 @@ def stop_parts(records: list[Record], keep_jobs: bool = False) -> None:
 def log_tail(log: Path, start: int = 0) -> str:
     try:
         with log.open("rb") as file:
-            file.seek(max(start, file.seek(0, os.SEEK_END) - 2000))
-            return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-8:])
+            file.seek(max(start, file.seek(0, os.SEEK_END) - 20_000))
+            text = "\n".join(map(readable, file.read().decode(errors="replace").splitlines()[-8:]))
+            return "\n".join(text[-2000:].strip().splitlines()[-8:])
     except OSError:
         return ""

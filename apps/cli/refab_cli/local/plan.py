@@ -37,7 +37,7 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
     submit_side = {next(marked, next(iter(workers))): {"REFAB_SUBMIT_SIDE": "true"}}
     nats = nats_command(nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token)
     return [
-        Part("nats", BUS, nats, {}),
+        Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], {}),
         *(Part(name, SERVICES, [*_REFAB, "serve", name], shared | own) for name, own in services.items()),
         *(
             Part(

@@ -1,5 +1,6 @@
-"""Keeps the parts of a home's plan running. It sleeps until a signal comes or a restart is due."""
+"""Keeps the parts of a home's plan running. It sleeps until a signal comes, or a restart or a sweep is due."""
 
+import logging
 import os
 import select
 import signal
@@ -10,13 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from refab_cli.local.home import Home
-from refab_cli.local.parts import Part, Record, log_tail, read_plan, stop_parts, write_records
+from refab_cli.local.log_rotation import LogRotation
+from refab_cli.local.parts import BUS, Part, Record, log_tail, read_plan, stop_parts, write_records
 from refab_cli.local.pids import Pid
+from refab_common.errors import BadInput
+from refab_common.retention import Retention
+from refab_common.service_log import start_logging
 
 STEADY_SECONDS = 10
 PROMPT_RESTARTS = 3
 LONGEST_PAUSE_SECONDS = 30
-LOG_LIMIT_BYTES = 10 * 1024**2
+LONGEST_SWEEP_PAUSE = 10
+
+log = logging.getLogger("refab.supervisor")
 
 
 def pause_after(quick_deaths: int) -> float:
@@ -42,14 +49,18 @@ class Supervised:
         if self.due is not None and self.due <= time.monotonic():
             self._start()
 
+    def follow_rotation(self, rotated: list[Path]) -> None:
+        if self._log in rotated:
+            self._log_start = 0
+            if self._process and self._part.stage == BUS:  # Refab's own parts notice by themselves.
+                self._process.send_signal(signal.SIGUSR1)
+
     def _start(self) -> None:
         self._started, self.due = time.monotonic(), None
         if self.record.last_error:
             self.record = self.record._replace(restarts=self.record.restarts + 1)
         try:
             self._log.parent.mkdir(mode=0o700, exist_ok=True)
-            if self._log.exists() and self._log.stat().st_size > LOG_LIMIT_BYTES:
-                self._log.replace(f"{self._log}.1")
             with self._log.open("ab") as log:
                 self._log_start = log.tell()
                 self._process = subprocess.Popen(
@@ -70,7 +81,8 @@ class Supervised:
         pause = pause_after(self._quick_deaths)
         self._process, self.due = None, now + pause
         self.record = self.record._replace(pid=None, last_error=error)
-        _note(f"{self._part.name} {error.splitlines()[0]}; next start in {pause:g} s")
+        name = self._part.name
+        log.warning("%s %s; next start in %g s", name, error.splitlines()[0], pause, extra={"part": name})
 
 
 def supervise(home: Home) -> None:
@@ -81,7 +93,13 @@ def supervise(home: Home) -> None:
         signal.signal(number, lambda *_: None)
     parts = [Supervised(part, home.log(part.name)) for part in read_plan(home)]
     saved: list[Record] = []
+    rules = _retention()
+    rotation, pause = LogRotation(home.logs, rules), rules.sweep_seconds(LONGEST_SWEEP_PAUSE)
+    sweep_at = time.monotonic() + pause
     while True:
+        if time.monotonic() >= sweep_at:
+            _sweep(rotation, parts)
+            sweep_at = time.monotonic() + pause
         for part in parts:
             part.tend()
             # Saved after each start: should the supervisor be killed, the record is how its orphans are found.
@@ -90,22 +108,35 @@ def supervise(home: Home) -> None:
                     write_records(home, records)
                     saved = records
                 except OSError as error:
-                    _note(f"could not save the state of the parts: {error}")
-        dues = [max(part.due - time.monotonic(), 0) for part in parts if part.due is not None]
-        readable, _, _ = select.select([signals], [], [], min(dues, default=None))
+                    log.error("could not save the state of the parts: %s", error)
+        due = min([sweep_at, *(part.due for part in parts if part.due is not None)])
+        readable, _, _ = select.select([signals], [], [], max(due - time.monotonic(), 0))
         if readable and set(os.read(signals, 4096)) - {signal.SIGCHLD}:
             break
-    _note("stopping")
+    log.info("stopping")
     stop_parts([part.record for part in parts])
     with suppress(ChildProcessError):  # Some containers have no init that would reap them.
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
 
 
-def _note(message: str) -> None:
-    with suppress(OSError):  # A full disk must not stop the restarts.
-        print(time.strftime("%Y-%m-%d %H:%M:%S"), message, file=sys.stderr, flush=True)
+def _retention() -> Retention:
+    try:
+        return Retention.from_environment()
+    except BadInput:  # The monitor refuses to start over it, and `refab up` shows that.
+        return Retention()
+
+
+def _sweep(rotation: LogRotation, parts: list[Supervised]) -> None:
+    try:
+        rotated = rotation.sweep(time.time())
+    except OSError as error:  # A full disk must not stop the restarts.
+        log.error("the logs were not rotated: %s", error)
+        return
+    for part in parts:
+        part.follow_rotation(rotated)
 
 
 if __name__ == "__main__":
+    start_logging()
     supervise(Home(Path(sys.argv[1])))

@@ -11,6 +11,7 @@ import uvloop
 
 from refab_common.errors import DatabaseAway, Deposed, RefabError
 from refab_common.runtime.retrying import keep_trying, leaves
+from refab_common.service_log import start_logging
 
 if TYPE_CHECKING:  # The gateway has no database, and should not pay for importing one.
     from refab_common.runtime.service import Service
@@ -31,7 +32,7 @@ async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -
 
 
 def run_process(*servers: Serve) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    start_logging()
     logging.getLogger("alembic").setLevel(logging.WARNING)
 
     async def serve_all() -> None:
