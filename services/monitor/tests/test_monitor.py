@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refab_common.contracts.events import JobUsageSampled
@@ -10,6 +10,7 @@ from refab_monitor.output import OutputFiles
 WHOLE = bytes(range(100))
 
 
+@settings(deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 40))), st.integers(1, 30))
 def test_repeated_overlapping_and_early_pieces_never_damage_a_stream(tmp_path_factory, cuts, segment_bytes):
     files, length = OutputFiles(tmp_path_factory.mktemp("output"), segment_bytes), 0
