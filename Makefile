@@ -3,10 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help setup demo test bench check fmt lock
+.PHONY: help setup demo test test-tools bench check fmt lock
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
 
 setup: $(INSTALLED) ## Install Refab and its pinned tools in .venv
 
@@ -15,6 +15,10 @@ demo: setup ## Run the example workload on a throwaway cluster
 
 test: setup ## Run all tests; ARGS goes to pytest
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-tools: setup ## Test with MinIO, Apptainer, micromamba and Snakemake, which are slow to fetch
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs
+	$(BIN)/pytest --timeout 900 tests/tools $(ARGS)
 
 bench: setup ## Measure Refab beside other schedulers; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -199,7 +199,8 @@ class Staging:
                 self._shifts.recall(effects.Recall(trip.note.shift, [trip.note.ticket], stop=True))
 
         async def measure_container() -> None:
-            pid, pause = None, 0.1
+            pid: int | None = None
+            pause = 0.1
             while is_detached:
                 await asyncio.sleep(pause := min(pause * 1.2, 2))
                 if pid := pid or await in_thread(partial(self._software.find_container, trip.home.folder)):

@@ -1,0 +1,107 @@
+"""Jobs in real containers and conda environments. TEST_CONTAINER_RUNTIME names a runtime other than Apptainer."""
+
+import gzip
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from refab_common.units import MIB
+from support.cluster import LocalCluster
+from support.tools import find_tool
+from support.waiting import wait_until
+
+CLUSTER = """
+nodes: [{name: n1, cpus: 2, devices: [{name: fpga0, driver: emulated, type: emu, loaded: zip}]}]
+images: [{name: zip, type: emu, functions: {gzip: 1}}]
+"""
+USE_DEVICE = r"""
+use Socket; $ENV{REFAB_DEVICES} =~ /"address": "(.*?)"/;
+socket(S, AF_UNIX, SOCK_STREAM, 0); connect(S, pack_sockaddr_un($1)) or die; syswrite(S, "data"); shutdown(S, 1); print <S>
+"""
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    runtime = os.environ.get("TEST_CONTAINER_RUNTIME") or find_tool("apptainer", "apptainer")
+    settings = {
+        "REFAB_CONTAINER_RUNTIME": str(runtime),
+        "PATH": f"{Path(runtime).parent}:{os.environ['PATH']}",
+        "MAMBA_ROOT_PREFIX": str(tmp_path_factory.mktemp("mamba")),
+        "REFAB_STOP_GRACE": "2s",
+    }
+    with LocalCluster(tmp_path_factory.mktemp("home"), CLUSTER, settings) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """A root folder with a shell and Perl, so that nothing is pulled."""
+    root = tmp_path_factory.mktemp("image")
+    programs = [shutil.which(name) for name in ("sh", "cat", "sleep", "perl")]
+    modules = subprocess.check_output(["perl", "-MSocket", "-e", 'print "$_\n" for values %INC, @DynaLoader::dl_shared_objects'], text=True)
+    libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *programs], text=True))
+    for path in {*programs, "/bin/sh", *modules.split(), *libraries}:
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path[1:])
+    for name in ("etc", "tmp", "var/tmp", "proc", "sys", "dev"):
+        (root / name).mkdir(parents=True, exist_ok=True)
+    (root / "whose").write_text("the image's\n")
+    return str(root)
+
+
+def run(local, command, **options):
+    job = local.client.submit(command, **options).id
+    assert local.client.wait(job, timeout=60).settled
+    print(local.client.logs(job, stderr=True).decode())
+    return local.client.job(job)
+
+
+@pytest.mark.parametrize("sandbox", [False, True])
+def test_a_container_has_the_jobs_folder_variables_and_exit_code(local, image, tmp_path, sandbox):
+    (folder := tmp_path / "a:b, c").mkdir()
+    (folder / "in").write_text("input\n")
+    files = {"input": "in", "output": "out", "credential": {"TOKEN": "in"}} if sandbox else {}
+    script = 'cat /whose in $TOKEN > out; echo "$GREETING $REFAB_JOB_ID"; exit 3'
+    job = run(local, script, container=image, folder=folder, env={"GREETING": "a $b"}, **files)
+    assert (job.exit_code, local.client.logs(job.id)) == (3, f"a $b {job.id}\n".encode())
+    assert (folder / "out").read_text() == "the image's\n" + "input\n" * (1 + sandbox)
+
+
+def test_a_container_reaches_its_device(local, image, tmp_path):
+    job = run(local, ["perl", "-e", USE_DEVICE], container=image, function="gzip", folder=tmp_path)
+    assert gzip.decompress(local.client.logs(job.id)) == b"data"
+
+
+def test_a_containers_peak_is_measured_and_a_cancel_leaves_nothing(local, image, tmp_path):
+    script = '$SIG{TERM} = "IGNORE"; vec($x, 200 << 20, 8) = 1; $| = 1; print "full"; sleep 1 while 1'
+    job = local.client.submit(["perl", "-e", script], container=image, memory="1G", folder=tmp_path).id
+    wait_until(lambda: local.client.logs(job), "the memory to be taken")
+    local.client.cancel(job)
+    assert 200 * MIB < local.await_state(job, "cancelled").peak_memory_bytes < 300 * MIB
+    assert not [process for process in psutil.process_iter(["cmdline"]) if script in (process.info["cmdline"] or ())]
+
+
+def test_a_container_is_asked_for_its_checkpoint(local, image, tmp_path):
+    script = "cat state && exit; trap 'echo saved > state; exit 0' USR1; while :; do sleep 0.1; done"
+    options = {"checkpoint": "state", "checkpoint_signal": "USR1", "time": "3s", "retries": 1}
+    job = run(local, script, container=image, folder=tmp_path, **options)
+    assert (job.state, local.client.logs(job.id)) == ("succeeded", b"saved\n")
+
+
+def test_a_conda_environment_is_activated_and_a_missing_one_fails_the_job(local, tmp_path):
+    subprocess.run(["micromamba", "create", "-qy", "--offline", "-n", "ml"], env=local.env, check=True)
+    prefix = Path(local.env["MAMBA_ROOT_PREFIX"], "envs/ml")
+    for name, text in {"bin/tool": '#!/bin/sh\necho "$1 $HOOK $CONDA_PREFIX"', "etc/conda/activate.d/a.sh": "export HOOK=ran"}.items():
+        (prefix / name).parent.mkdir(parents=True, exist_ok=True)
+        (prefix / name).write_text(text)
+        (prefix / name).chmod(0o755)
+    for environment in ("ml", str(prefix)):
+        job = run(local, ["tool", "$a b"], conda=environment, folder=tmp_path)
+        assert local.client.logs(job.id) == f"$a b ran {prefix}\n".encode()
+    job = run(local, ["touch", "bare"], conda="absent", folder=tmp_path)
+    assert (job.exit_code, os.listdir(tmp_path)) == (127, [])
