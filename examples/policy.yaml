@@ -7,5 +7,5 @@ plugins:
   fair-share: {half_life: 7d, shares: {ann: 2}}
 disable: [preemption]
 order:
-  filter: [node-ready, node-cap, ...]
+  filter: [node-ready, taints, ...]
 weights: {spread: 5}

@@ -73,6 +73,43 @@ def test_a_gang_preempts_on_several_nodes_and_is_preempted_whole(cluster):
     assert (cluster.job(gang).counts["pending"], urgent in cluster.running()) == (2, True)
 
 
+def test_nothing_is_preempted_on_a_node_that_is_reserved_for_another(cluster):
+    cluster.add_node("n1", cpus=4)
+    cluster.submit(cpus=2, rerun=False, time_limit=3600)
+    cluster.submit(cpus=2, time_limit=600)
+    cluster.submit(cpus=4, priority=9)
+    cluster.submit(cpus=2, priority=5)
+    cluster.advance(500)
+    assert not evicted(cluster)
+
+
+def test_a_victim_does_not_move_to_the_other_node_that_a_gang_needs():
+    cluster = cluster_with(disable=["backfill"])
+    cluster.add_node("n1", cpus=4)
+    cluster.add_node("n2", cpus=4)
+    victim, gang = cluster.submit(cpus=4), cluster.submit(gang=2, cpus=4, priority=1)
+    cluster.advance(100)
+    assert (evicted(cluster), cluster.job(gang).state) == ([victim], "running")
+
+
+@pytest.mark.parametrize("blocker", [{"cpus": 2}, {"functions": {"B": 1}}])
+def test_a_job_that_needs_a_load_preempts_for_its_region_and_its_cpus(cluster, blocker):
+    cluster.add_image("a", {"A": 1})
+    cluster.add_image("b", {"B": 1})
+    cluster.add_node("n1", cpus=2, devices=[fpga(loaded="b", load_time=1)])
+    victim, job = cluster.submit(**blocker), cluster.submit(functions={"A": 1}, priority=1)
+    cluster.advance(200)
+    assert (evicted(cluster), cluster.running()) == ([victim], [job])
+
+
+def test_a_job_preempts_on_a_node_that_is_at_its_cap(cluster):
+    cluster.add_node("n1", labels={"max-jobs": "1"})
+    victim, job = cluster.submit(), cluster.submit(priority=1)
+    assert cluster.why(job).expected_start == 40
+    cluster.advance(10)
+    assert (evicted(cluster), cluster.running()) == ([victim], [job])
+
+
 def test_preemption_stops_at_the_quota(cluster):
     cluster.add_node("n1", cpus=4)
     cluster.set_namespace("small", max_jobs=1)

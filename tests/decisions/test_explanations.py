@@ -110,6 +110,21 @@ def test_a_reservation_is_named_with_the_limit_that_would_get_past_it(cluster):
     assert cluster.submit(cpus=2, time_limit=3600) in cluster.running()
 
 
+def test_a_change_is_tried_as_a_new_job_at_the_end_of_the_line(cluster):
+    first, _ = cluster.submit(cpus=4), cluster.submit(cpus=8)
+    assert cluster.why(first).change == "submit it with --cpus 3 and --time 1h"
+
+
+def test_a_job_that_is_not_due_is_told_so_and_promised_no_start(cluster):
+    cluster.submit(runtime=500)
+    cluster.advance(500)
+    why = cluster.why(cluster.submit(cpus=8))
+    assert (why.expected_start, why.advice.partition(",")[0]) == (
+        None,
+        "it has not waited long enough for a reservation",
+    )
+
+
 def test_a_job_deep_in_its_queue_says_how_many_are_ahead(cluster):
     first, second = cluster.submit(cpus=8, array="1-10"), cluster.submit(cpus=8, array="1-1000000")
     why = cluster.why(f"{second}.500")

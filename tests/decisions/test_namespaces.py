@@ -5,7 +5,7 @@ import pytest
 from refab_common.contracts.requests import ListJobs, RemoveNamespace
 from refab_common.errors import NotFound, Refused
 from refab_common.units import MIB
-from support.fixtures import fpga
+from support.fixtures import cluster_with, fpga
 
 
 @pytest.fixture
@@ -81,6 +81,27 @@ def test_small_jobs_do_not_keep_a_large_one_from_the_quota(cluster):
     large = cluster.submit(namespace="lab", cpus=4)
     cluster.advance(20)
     assert cluster.running() == [large]
+
+
+def test_a_large_job_keeps_the_quota_while_it_waits_for_its_node():
+    cluster = cluster_with(disable=["preemption"])
+    cluster.add_node("n1", cpus=8, labels={"zone": "a"})
+    cluster.add_node("side", cpus=2)
+    cluster.set_namespace("lab", max_cpus=8)
+    for at in range(100):
+        cluster.later(at, lambda: cluster.submit(runtime=9.3, require="zone=a"))
+        cluster.later(3 * at, lambda: cluster.submit(namespace="lab", runtime=6.1, require="!zone"))
+    cluster.advance(20)
+    large = cluster.submit(namespace="lab", cpus=8, priority=1, runtime=1)
+    cluster.advance(30)
+    assert cluster.job(large).state == "succeeded"
+
+
+def test_a_job_that_no_image_serves_says_so_and_keeps_no_quota(cluster):
+    cluster.set_namespace("lab", max_cpus=4)
+    cluster.submit(namespace="lab")
+    hopeless, small = cluster.submit(namespace="lab", cpus=4, functions={"X": 1}), cluster.submit(namespace="lab")
+    assert (cluster.why(hopeless).code, small in cluster.running()) == ("no-image", True)
 
 
 def test_a_job_waits_for_a_zone_that_its_namespace_may_use_and_says_so(cluster):

@@ -36,6 +36,31 @@ def test_a_whole_cluster_job_starts_amid_a_stream_of_small_ones(cluster, hint, w
     assert cluster.views.totals().jobs["pending"] > 10
 
 
+@pytest.mark.parametrize("whole", [{"gang": 4}, {"cpus": 4, "functions": {"A": 1}}])
+def test_neither_a_cap_nor_a_load_costs_a_wide_job_its_reservation(whole):
+    cluster = cluster_with(plugins={"node-cap": {"jobs": 4}})
+    cluster.add_image("a", {"A": 1})
+    cluster.add_node("n1", cpus=4, devices=[fpga(load_time=1)])
+    stream(cluster, until=400, every=4, lengths=endless(1, 40))
+    cluster.advance(50)
+    job = cluster.submit(runtime=1, **whole)
+    cluster.advance(300)
+    assert cluster.job(job).state == "succeeded"
+
+
+def test_a_restart_does_not_forget_which_jobs_came_after_a_reservation(cluster):
+    cluster.add_node("n1", cpus=2)
+    service, wide = cluster.submit(), cluster.submit(cpus=2)
+    cluster.advance(100)
+    late = cluster.submit()
+    cluster.advance(100)
+    cluster.restart("scheduler")
+    small = cluster.submit()
+    cluster.finish(service)
+    cluster.advance(10_000)
+    assert (cluster.running(), cluster.why(small).ahead) == ([late], wide)
+
+
 @pytest.mark.parametrize("runtime", [0.01, 30])
 def test_a_wide_job_does_not_wait_for_the_end_of_an_older_array(runtime):
     cluster = cluster_with()

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from refab_simulator.machine import Behaviour
-from support.fixtures import cluster_with, fpga
+from support.fixtures import cluster_with, fpga, starts
 
 
 def counts(cluster):
@@ -174,6 +174,18 @@ def test_jobs_that_fail_everywhere_pause_nothing(cluster, nodes):
     assert cluster.job(array).counts["failed"] == 60
     cluster.submit(array=f"1-{2 * nodes}")
     assert len(cluster.running()) == 2 * nodes
+
+
+@pytest.mark.parametrize("spec", [{"gang": 8}, {"functions": {"A": 1}}])
+def test_failures_do_not_keep_a_job_from_a_node_that_it_cannot_do_without(cluster, spec):
+    cluster.add_image("a", {"A": 1})
+    cluster.add_node("a", cpus=4, devices=[fpga(loaded="a")])
+    cluster.add_node("b", cpus=4)
+    cluster.submit(array="1-3", require="node=a", runtime=0.1, exit_code=1)
+    cluster.advance(1)
+    job = cluster.submit(**spec)
+    cluster.advance(2)
+    assert (cluster.job(job).state, starts(cluster).get(job, 1)) == ("running", 1)
 
 
 def test_a_retry_goes_to_another_node(cluster):

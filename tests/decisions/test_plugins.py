@@ -132,7 +132,7 @@ def test_state_outlasts_a_restart_and_is_the_plugins_own(using):
 
 
 @pytest.mark.parametrize("point", ["filter", "score", "reserve", "permit"])
-@pytest.mark.parametrize("fault", ["raises", "returns nonsense", "writes to the cache"])
+@pytest.mark.parametrize("fault", ["raises", "exits", "returns nonsense", "writes to the cache"])
 def test_a_faulty_plugin_fails_one_decision_with_a_reason_until_it_recovers(using, point, fault):
     broken = True
 
@@ -140,6 +140,8 @@ def test_a_faulty_plugin_fails_one_decision_with_a_reason_until_it_recovers(usin
         if broken and cycle.shape.owner == "ann":
             if fault == "writes to the cache":
                 self.cluster.free_millicpus[0] = 10**6
+            if fault == "exits":
+                sys.exit(3)
             return "nonsense" if fault == "returns nonsense" else 1 / 0
         return None
 
@@ -242,6 +244,40 @@ def test_a_filter_gets_to_decide_again_on_an_endless_array(using):
     assert max(starts(cluster).values()) < 70
 
 
+def test_a_plugin_that_always_wakes_does_not_hang_the_scheduler(using):
+    failures = []
+
+    class Restless(Plugin):
+        def order(self, waiting):
+            return None
+
+        def after_failure(self, cycle, code):
+            failures.append(self.cluster.now)
+            self.scheduler.wake()
+
+    cluster = using(Restless)
+    cluster.submit(cpus=3)
+    cluster.advance(3)
+    assert (failures, cluster.published(events.PluginRaised)) == ([0, 1, 2, 3], [])
+
+
+def test_every_start_has_its_end_also_when_a_worker_is_replaced(using):
+    ends = []
+    cluster = using(type("Witness", (Plugin,), {"after_end": lambda self, ended: ends.extend(ended)}), nodes=1)
+    job = cluster.submit()
+    cluster.advance(5)
+    cluster.add_node("n1")
+    assert [(one.job, one.outcome, one.seconds) for one in ends] == [(job, "lost", 5)]
+
+
+def test_the_order_of_filters_cannot_cause_an_eviction_in_vain(using):
+    cluster = using(nodes=1, order={"filter": ["cpus-free", "..."]})
+    cluster.submit(cpus=2)
+    job = cluster.submit(priority=1, require="ssd")
+    cluster.advance(100)
+    assert (cluster.why(job).code, cluster.published(events.JobEvictionRequested)) == ("labels", [])
+
+
 class Sized(PluginOptions):
     size: int = 1
 
@@ -292,6 +328,6 @@ def test_a_policy_is_a_name_a_file_or_json(request):
     assert find_policy("easy") == find_policy('{"extends": "easy"}')
     policy = find_policy(str(request.config.rootpath / "examples/policy.yaml"))
     view = cluster_with(**policy.model_dump()).parts["scheduler"].core.plugins.lineup.view
-    assert view.points["filter"][:3] == ("node-ready", "node-cap", "labels")
-    assert (view.points["after-failure"], view.weights["spread"]) == (("descheduler",), 5)
+    assert view.points["filter"][:2] == ("node-ready", "taints")
+    assert (view.points["after-failure"], view.weights["spread"]) == (("backfill", "descheduler"), 5)
     assert (view.options["descheduler"]["after"], view.options["fair-share"]["shares"]) == (300, {"ann": 2})

@@ -58,6 +58,7 @@ class Ledger:
         self.held: dict[RegionKey, Allocation] = {}
         """Regions that one job has whole."""
         self.allocations: dict[str, Allocation] = {}
+        self.most_allocations = 2**31
         self.describe(node)
 
     def describe(self, node: Node) -> None:
@@ -114,6 +115,7 @@ class Ledger:
         if needs.local:
             return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))
         room = min(self.free_millicpus // millis(needs.cpus), self.free_memory // needs.memory_bytes)
+        room = min(room, self.most_allocations - len(self.allocations))
         return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
 
     def gpu_room(self, needs: Resources) -> int:

@@ -85,7 +85,9 @@ def _arrange(point: Point, classes: dict[str, type[Plugin]], wanted: Sequence[st
                 ("order", point, at), f"{name!r} is not switched on at this point; {_advice(name, serving)}"
             )
     cut = wanted.index(OTHERS) if OTHERS in wanted else len(wanted)
-    return (*wanted[:cut], *(name for name in serving if name not in wanted), *wanted[cut + 1 :])
+    names = (*wanted[:cut], *(name for name in serving if name not in wanted), *wanted[cut + 1 :])
+    # Room is made only on nodes that have passed all other filters, so those run first.
+    return tuple(sorted(names, key=lambda name: point == "filter" and classes[name].crowding))
 
 
 def _options(name: str, kind: type[Plugin], values: dict[str, Any]) -> PluginOptions:

@@ -28,8 +28,8 @@ class Placed(NamedTuple):
     """When its latest job started."""
     leaving: bool
     """It is being evicted or closed, so its resources are about to be free."""
-    version: int
-    """The cluster's, just after it was placed."""
+    number: int
+    """Allocations are numbered in the order of their making."""
 
 
 class Waiting(NamedTuple):
@@ -132,6 +132,10 @@ class Cluster(Protocol):
     regions: Column
     allocations: Column
 
+    @property
+    def last_number(self) -> int:
+        """Of the newest allocation."""
+
     def host(self, name: str) -> Host: ...
 
     def each(self, among: Mask, measure: Callable[[Host], int]) -> Column:
@@ -170,8 +174,13 @@ class Cluster(Protocol):
 
 
 class Scheduler(Protocol):
-    def evict(self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape) -> None:
-        """End their jobs, which wait again at no cost in retries. Until then their nodes are closed to others."""
+    def evict(
+        self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape, on: Iterable[Host] = ()
+    ) -> None:
+        """End their jobs, which wait again at no cost in retries. Until then their nodes, and `on`, are kept."""
+
+    def cap(self, host: Host, allocations: int) -> None:
+        """Have the node count as full at that many, for reservations and evictions too."""
 
     def clearing(self) -> Iterator[tuple[Host, Shape]]:
         """Nodes on which evictions are making way, each with the shape that it is for."""
@@ -180,4 +189,4 @@ class Scheduler(Protocol):
         """Let it finish its job and give it no other, so that the next goes through the filters."""
 
     def wake(self) -> None:
-        """Have every waiting shape tried again."""
+        """Have every waiting shape tried again. Called from within a cycle, it does so a second later."""

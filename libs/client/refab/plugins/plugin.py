@@ -26,6 +26,8 @@ class Plugin:
     weight: ClassVar[float] = 1.0
     crowding: ClassVar[bool] = False
     """Its filter objects to the other jobs on a node, so a reservation or an eviction there can help."""
+    lasting: ClassVar[bool] = False
+    """Its filter's verdict stands when jobs end, so that is no cause to ask again."""
     fills: ClassVar[bool] = False
     """The node that it scores best stays the best while it fills, so one call can place many jobs."""
 
@@ -45,7 +47,7 @@ class Plugin:
         """A rejection refuses the submission. Text is a warning to the submitter."""
         raise NotImplementedError
 
-    def order(self, waiting: Waiting) -> float | tuple[float, ...]:
+    def order(self, waiting: Waiting) -> float | tuple[float, ...] | None:
         """Lower goes first, and a tie is left to the next plugin. Infinity also waives a reservation."""
         raise NotImplementedError
 
@@ -58,7 +60,7 @@ class Plugin:
         return Rejection(f"{type(self).__name__} allows none of the nodes that are left")
 
     def expected_start(self, cycle: Cycle) -> float | None:
-        """When a shape that found no place will start, if this filter knows."""
+        """When a shape that found no place will start, if this plugin knows. The earliest answer counts."""
         return None
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:

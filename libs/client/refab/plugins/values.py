@@ -57,6 +57,8 @@ class Rejection:
         texts = (self.advice, self.code, self.nearest_miss, self.ahead)
         if not (self.message and isinstance(self.message, str) and all(isinstance(one, str | None) for one in texts)):
             raise TypeError("a rejection needs a message, and all its fields but `change` are text")
+        if self.change is not None and not (isinstance(self.change, Change) and isinstance(self.change.text, str)):
+            raise TypeError("a rejection's `change` is a Change")
 
 
 class Wait(NamedTuple):
@@ -84,6 +86,8 @@ class Cycle:
     """Seconds since the first of the jobs was submitted."""
     job: str | None = None
     """The id of that job."""
+    due: bool = True
+    """No plugin has ordered it at infinity."""
     explaining: bool = False
     """Nothing will be placed, as when a user asks why. The plugin must then change nothing."""
     data: dict[str, Any] = field(default_factory=dict)

@@ -26,6 +26,10 @@ class Cache(Nodes):
     def now(self) -> float:
         return self._core.now
 
+    @property
+    def last_number(self) -> int:
+        return self._core.book.counters.allocation
+
     def placed(self, host: Host) -> list[Placed]:
         lanes = self._core.lanes.by_id
         # Trials on a ledger reorder its allocations.
@@ -33,7 +37,7 @@ class Cache(Nodes):
         return [lanes[key].placed for key in keys]
 
     def allocated(self) -> Iterator[tuple[Shape, int]]:
-        return ((queue.shape, len(queue.lanes)) for queue in self._core.book.queues.values() if queue.lanes)
+        return ((queue.shape, len(queue.lanes)) for queue in self._core.lanes.active.values())
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         book, ways = self._core.book, self._core.catalogue.ways
@@ -68,7 +72,9 @@ class Controls:
     def __init__(self, core: "SchedulerCore") -> None:
         self._core = core
 
-    def evict(self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape) -> None:
+    def evict(
+        self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape, on: Iterable[Host] = ()
+    ) -> None:
         core, reason = self._core, Reason.model_validate(reason)
         queue, lanes = core.book.queues[making_way_for.id], [core.lanes.by_id[one.allocation.id] for one in victims]
         core.endings.evict([job for lane in lanes for job in lane.jobs.values()], reason, max(0.0, float(grace)))
@@ -76,7 +82,8 @@ class Controls:
             lane.slot.retired = lane.slot.evicted = True
             core.lanes.save(lane)
         if lanes:
-            queue.line.clearing = sorted({*queue.line.clearing, *(lane.slot.allocation.node for lane in lanes)})
+            nodes = [lane.slot.allocation.node for lane in lanes] + [host.node.name for host in on]
+            queue.line.clearing = sorted({*queue.line.clearing, *nodes})
             core.claims.clearing[queue.id] = queue
             core.book.save_line(queue)
             core.lanes.nodes.version += 1
@@ -85,8 +92,11 @@ class Controls:
         for queue in self._core.claims.clearing.values():
             yield from ((self._core.lanes.nodes.host(node), queue.shape) for node in queue.line.clearing)
 
+    def cap(self, host: Host, allocations: int) -> None:
+        self._core.cache.ledgers[host.row].most_allocations = int(allocations)
+
     def retire(self, placed: Placed) -> None:
         self._core.lanes.retire(self._core.lanes.by_id[placed.allocation.id])
 
     def wake(self) -> None:
-        self._core.claims.reconsider_all = True
+        self._core.claims.wake_all()

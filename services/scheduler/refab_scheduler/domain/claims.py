@@ -1,11 +1,13 @@
 """Finds room for the queues that want more, in their order."""
 
 import heapq
+from math import inf
 
 from refab.plugins import Cycle, Rejection, Wait
 from refab_common.contracts import events
 from refab_common.contracts.jobs import Shape
 from refab_common.core import Core
+from refab_common.tree import Ledger
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.demands import Demands
 from refab_scheduler.domain.framework import Plugins
@@ -19,6 +21,7 @@ CLAIM_SIZE = 200
 """A claim is refused whole, so this bounds what one stale node costs."""
 
 FEW_NODES = 8
+EVERYONE = "*"
 
 
 class Claims:
@@ -31,6 +34,7 @@ class Claims:
         self.stirred = False
         """A blocked job has gone, so whatever was kept for it is free."""
         self.clearing = {queue.id: queue for queue in book.queues.values() if queue.line.clearing}
+        self._placing = False
         self._retries, self._gates = Timers(), Timers()
         self._proposed: dict[Queue, list[Lane]] = {}
         self._failures: dict[str, tuple[Cycle, Blocker | Rejection]] = {}
@@ -42,8 +46,10 @@ class Claims:
         return self._retries.next(), self._gates.next()
 
     def tick(self) -> None:
-        for queue in filter(None, map(self._book.queues.get, self._retries.due(self._core.now))):
-            self.retry(queue)
+        for key in self._retries.due(self._core.now):
+            if queue := self._book.queues.get(key):
+                self.retry(queue)
+            self.reconsider_all |= key == EVERYONE
         for queue in filter(None, map(self._book.queues.get, list(self._gates.due(self._core.now)))):
             if gated := [lane for lane in queue.spare.values() if lane.slot.gate]:
                 self._ask_again(queue, gated)
@@ -52,16 +58,28 @@ class Claims:
         queue.full = False
         self._book.touch(queue)
 
+    def wake_all(self) -> None:
+        if not self._placing:
+            self.reconsider_all = True
+        elif EVERYONE not in self._retries:
+            self._retries.set(EVERYONE, self._core.now + 1)  # At once, the pass might never end.
+
     def place(self) -> None:
         for queue in self._book.touched.values():
             self.stirred |= queue.id in self._order.blocked and self._order.note(queue)
-        woke_watchers = self._wake()
-        queues = [queue for queue in self._book.touched.values() if self._wanted(queue) and not queue.full]
-        turns = [(self._order.next_rank(queue), queue.id, 0) for queue in queues]
+        freed, self._lanes.freed = list(self._lanes.freed.values()), {}
+        woke_watchers = bool(freed) or self.stirred or self.reconsider_all
+        hopeful = self._wake(freed) if woke_watchers else []
+        queues = hopeful + [queue for queue in self._book.touched.values() if not queue.full]
+        turns = [(self._order.next_rank(queue), queue.id, 0) for queue in queues if self._wanted(queue)]
         heapq.heapify(turns)
+        self._placing = True
         while turns:
             _, key, placed = heapq.heappop(turns)
             queue = self._book.queues[key]
+            if queue.full and not _has_room(freed, queue):
+                continue  # Those before it have taken what came free.
+            self._book.touch(queue)
             wanted = self._wanted(queue)
             if queue.unplaced and (turns or len(self._order.blocked) > (key in self._order.blocked)):
                 # Another's turn may come after each submission. Long runs of them are taken in growing strides.
@@ -71,6 +89,7 @@ class Claims:
             if self._wanted(queue) and not queue.full:
                 heapq.heappush(turns, (self._order.next_rank(queue), key, placed + wanted))
             self.stirred |= self._order.note(queue) and not woke_watchers
+        self._placing = False
         for queue in self._book.touched.values():
             self._order.note(queue)
             self._drop_used_keeps(queue)
@@ -81,24 +100,25 @@ class Claims:
         # Jobs queued on a worker count too: if a slot is free, they are better off there.
         return max(0, queue.waiting + queue.ahead - len(queue.spare))
 
-    def _wake(self) -> bool:
-        """Look again only at the queues that the freed nodes could help. Returns whether anything had changed."""
-        freed, self._lanes.freed = list(self._lanes.freed.values()), {}
-        everyone, news = self.reconsider_all or len(freed) > FEW_NODES, bool(freed) or self.stirred
+    def _wake(self, freed: list[Ledger]) -> list[Queue]:
+        """Returns the queues that are worth a look only while the freed nodes have room for them."""
+        everyone, devices = self.reconsider_all or len(freed) > FEW_NODES, any(ledger.regions for ledger in freed)
         self.reconsider_all = self.stirred = False
-        for queue in self._book.queues.values() if everyone or news else ():
-            if queue.full and (
-                everyone
-                or queue.obstacle.watches
-                or queue.line.clearing
-                or any(ledger.lump_room(queue.line.shape) for ledger in freed)
-            ):
+        hopeful = []
+        for queue in [queue for queue in self._book.queues.values() if queue.full]:
+            shape, obstacle = queue.line.shape, queue.obstacle
+            # A load changes what stands in a job's way, even if it cannot start yet.
+            reloaded = devices and (shape.functions or shape.wants_whole_region)
+            if everyone or reloaded or obstacle.watches or queue.line.clearing:
                 self.retry(queue)
-        return everyone or news
+            elif not obstacle.lasting and _has_room(freed, queue):
+                hopeful.append(queue)
+        return hopeful
 
     def cycle(self, queue: Queue, shape: Shape, wanted: int) -> Cycle:
+        turn = queue.turn if queue.id in self._order.blocked else self._order.next_rank(queue)
         job, since = self._book.head(queue) if queue.waiting else (None, self._core.now)
-        return Cycle(shape, wanted, max(0, self._core.now - since), job)
+        return Cycle(shape, wanted, max(0, self._core.now - since), job, inf not in turn)
 
     def _claim(self, queue: Queue, wanted: int) -> None:
         queue.full, retry = False, []
@@ -127,7 +147,8 @@ class Claims:
         failure: Blocker | Rejection | None
         try:
             if failure := self.placement.place(queue, cycle, lanes):
-                queue.obstacle = Obstacle(failure.member.code, failure.member.plugin.crowding, cycle.suitable)
+                plugin = failure.member.plugin
+                queue.obstacle = Obstacle(failure.member.code, plugin.crowding, cycle.suitable, plugin.lasting)
         except Vetoed as veto:
             failure = self._note_veto(queue, cycle, veto)
         if failure and cycle.shape.gang:
@@ -203,3 +224,7 @@ class Claims:
                 allocations = tuple(lane.slot.allocation for lane in lanes[start : start + size])
                 self._core.emit(events.AllocationRequested(allocations=allocations), queue.line.cause)
         self._proposed, self._failures = {}, {}
+
+
+def _has_room(ledgers: list[Ledger], queue: Queue) -> bool:
+    return any(ledger.lump_room(queue.line.shape) for ledger in ledgers)

@@ -1,6 +1,6 @@
 """The scheduler's inputs, and the one pass that follows them."""
 
-from refab.plugins import Ended, Started
+from refab.plugins import Started
 from refab.plugins import Submission as Applicant
 from refab_common.contracts import events
 from refab_common.contracts.base import Done, Message, Reason
@@ -57,13 +57,13 @@ class SchedulerCore(Core):
         self._dispatch = Dispatch(self.book, self.lanes, self.order, self.settings)
         self._taints = Taints(self, self.lanes, self.endings, self.namespaces, self.settings)
         self._started: list[Started] = []
-        self._ended: list[Ended] = []
+        self.endings.ended = []
         self.cache.refresh()
         self.plugins.reindex(self.cache, Controls(self))
 
     def decide(self) -> None:
         self.lanes.nodes.refresh()
-        started, ended, self._started, self._ended = tuple(self._started), tuple(self._ended), [], []
+        started, ended, self._started, self.endings.ended = tuple(self._started), tuple(self.endings.ended), [], []
         if started:
             self.plugins.tell(self.plugins.at["after-start"], "after_start", started)
         if ended:
@@ -290,7 +290,6 @@ class SchedulerCore(Core):
                 self.runtimes.learn(line.shape, seconds)
         attempt = Try(event.node, job.started_at, event.at, event.outcome, event.exit_code, *usage)
         self.endings.end(job, attempt, event.detail, event.results)
-        self._ended.append(Ended(job.id, line.shape, event.node, attempt.outcome or "lost", event.exit_code, seconds))
 
     @handles
     def jobs_returned(self, event: events.JobsReturned) -> None:

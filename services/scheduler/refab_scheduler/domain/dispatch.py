@@ -50,7 +50,8 @@ class Dispatch:
                     self._lanes.close(lane)
 
     def run(self) -> None:
-        self._recall_for_higher_priorities()
+        if self._order.blocked:
+            self._recall_for_higher_priorities()
         touched: dict[str, dict[str, Lane]] = {queue: {} for queue in self._book.touched}
         for lane in self._lanes.touched.values():
             if lane.slot.state == "open":
@@ -212,8 +213,8 @@ class Dispatch:
         return self._may_need(rival, lane) and any(ledger.fits_without(way, [allocation]) for way in ways)
 
     def _recall_for_higher_priorities(self) -> None:
-        for rival in [queue for queue in self._book.touched.values() if queue.id in self._order.blocked]:
-            for queue in self._book.queues.values():
-                if queue.ahead > queue.recalling and queue.shape.priority < rival.shape.priority:
+        for queue in [queue for queue in self._lanes.active.values() if queue.ahead > queue.recalling]:
+            for rival in self._book.touched.values():
+                if rival.id in self._order.blocked and queue.shape.priority < rival.shape.priority:
                     wanted = [lane for lane in queue.deep.values() if self._could_start(rival, lane)]
                     self._lanes.recall(job for lane in wanted for job in lane.recallable())

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterable
 
+from refab.plugins import Ended
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import Results
@@ -24,6 +25,8 @@ GANG_BROKEN = "gang-broken"
 class Endings:
     def __init__(self, core: Core, book: Book, lanes: Lanes) -> None:
         self._core, self._book, self._lanes = core, book, lanes
+        self.ended: list[Ended] = []
+        """In this step."""
 
     def evict(self, jobs: Iterable[Tried], reason: Reason, grace: float | None = None) -> None:
         """A gang's member takes the others with it."""
@@ -67,6 +70,8 @@ class Endings:
             if results.problem and (own := attempt.reason):
                 attempt.reason = Reason(code=own.code, message=f"{own.message}; also, {results.problem}")
         job.attempts.append(attempt)
+        outcome = attempt.outcome or "lost"
+        self.ended.append(Ended(job.id, lane.queue.shape, attempt.node, outcome, attempt.exit_code, attempt.seconds))
         if spec.gang:
             self._park(job, attempt, spec)
         else:

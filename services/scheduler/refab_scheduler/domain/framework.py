@@ -1,6 +1,7 @@
 """Holds the plugins of a policy, and keeps their faults from the service."""
 
 import json
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from refab_common.core import Core, Records
 from refab_common.errors import Refused
 
 REPORT_SECONDS = 60
+FAULTS = (Exception, SystemExit)
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,9 @@ class Member:
 class Unusable:
     """Stands in for a plugin that could not be set up, so that each of its decisions fails with that error."""
 
-    crowding = fills = False
+    crowding = lasting = fills = False
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
@@ -98,7 +100,7 @@ class Plugins:
             plugin: Any
             try:
                 plugin = kind(self.lineup.options[name], State(self._states, name), cluster, scheduler)
-            except Exception as error:
+            except FAULTS as error:
                 plugin = Unusable(error)
             members[name] = Member(name, plugin, kind.code or name, self.lineup.weights.get(name, 0))
         self.at = {point: [members[name] for name in names] for point, names in self.lineup.points.items()}
@@ -106,7 +108,7 @@ class Plugins:
         self.pickers = [members[name] for name in choosers if self.lineup.classes[name].pick is not Plugin.pick]
         self._reported: dict[tuple[str, str], float] = {}
 
-    def blame(self, member: Member, point: str, error: Exception, report: bool = True) -> Rejection:
+    def blame(self, member: Member, point: str, error: BaseException, report: bool = True) -> Rejection:
         now, text = self._core.now, _describe(error)
         if report and self._reported.get((member.name, point), -inf) <= now - REPORT_SECONDS:
             self._reported[member.name, point] = now
@@ -120,7 +122,7 @@ class Plugins:
         for member in self.at["admit"]:
             try:
                 answer = expect(member.plugin.admit(submission), Rejection, str)
-            except Exception as error:
+            except FAULTS as error:
                 raise Refused(self.blame(member, "admit", error).message) from None
             if isinstance(answer, Rejection):
                 raise Refused("; ".join(filter(None, (answer.message, answer.advice))))
@@ -134,12 +136,12 @@ class Plugins:
         for member in self.at["order"]:
             try:
                 answer = member.plugin.order(waiting)
-                values = answer if isinstance(answer, tuple) else (answer,)
+                values = answer if isinstance(answer, tuple) else (answer or 0,)
                 if not -inf <= sum(values) <= inf:
                     raise ValueError(f"it returned {answer!r}")
-            except Exception as error:
+            except FAULTS as error:
                 self.blame(member, "order", error)
-                values = (inf,)
+                values = (sys.float_info.max,)
             rank += values
         return (*rank, waiting.submission)
 
@@ -148,7 +150,7 @@ class Plugins:
         for member in members:
             try:
                 getattr(member.plugin, method)(*arguments)
-            except Exception as error:
+            except FAULTS as error:
                 self.blame(member, method.replace("_", "-"), error)
 
 
@@ -158,7 +160,7 @@ def expect(answer: Any, *kinds: type) -> Any:
     return answer
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if "refab_scheduler/domain" in frame.filename else f" ({PurePath(frame.filename).name}:{frame.lineno})"
     return f"{type(error).__name__}: {str(error)[:500]}{where}".encode(errors="replace").decode().replace("\0", "")

@@ -28,6 +28,8 @@ class Lanes:
     def reindex(self, nodes: Nodes) -> None:
         self.nodes = nodes
         self.by_id: dict[str, Lane] = {}
+        self.active: dict[str, Queue] = {}
+        """Queues that have lanes."""
         self.touched: dict[str, Lane] = {}
         """Lanes that the next pass must look at."""
         self.freed: dict[str, Ledger] = {}
@@ -66,7 +68,8 @@ class Lanes:
     def _enter(self, slot: Slot) -> None:
         queue = self._book.queues[slot.allocation.shape]
         self.nodes.add(slot.allocation)
-        lane = self.by_id[slot.allocation.id] = queue.lanes[slot.allocation.id] = Lane(slot, queue, self.nodes.version)
+        lane = self.by_id[slot.allocation.id] = queue.lanes[slot.allocation.id] = Lane(slot, queue)
+        self.active[queue.id] = queue
         if slot.state != "closing":
             queue.spare[lane.id] = lane
         if slot.state == "open":
@@ -106,6 +109,8 @@ class Lanes:
         queue = lane.queue
         for table in (self.by_id, self.touched, queue.lanes, queue.spare, queue.shallow):
             table.pop(lane.id, None)
+        if not queue.lanes:
+            del self.active[queue.id]
         self._slots.drop(lane.id)
         self.nodes.remove(lane.slot.allocation)
 

@@ -1,7 +1,8 @@
 """Whose turn it is. Ranks depend on the time, so they are worked out on demand and kept only briefly."""
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import inf
 from operator import attrgetter
 
@@ -26,6 +27,7 @@ class Order:
         """Queues with jobs that found no place."""
         self.rivals: list[Queue] = []
         """The same, in order."""
+        self._newcomer: Queue | None = None
 
     def refresh(self) -> None:
         now, latest = self._core.now, self._book.counters.submission
@@ -70,7 +72,19 @@ class Order:
             insort(self.rivals, queue, key=BY_TURN)
         return bool(before and (not turn or turn[-1] != before[-1]))
 
-    def ahead_of(self, queue: Queue | None) -> Iterable[Queue]:
+    @contextmanager
+    def resubmitted(self, queue: Queue) -> Iterator[None]:
+        """For asking what would happen if its job were cancelled and submitted anew, last of its priority."""
+        self._newcomer = queue
+        try:
+            yield
+        finally:
+            self._newcomer = None
+
+    def ahead_of(self, queue: Queue | None) -> Iterator[Queue]:
+        if queue and queue is self._newcomer:
+            yield from (one for one in self.rivals if one is not queue and one.shape.priority >= queue.shape.priority)
+            return
         turn = LAST if queue is None else queue.turn if queue.id in self.blocked else self.next_rank(queue)
         for rival in self.rivals:
             if rival.turn >= turn:

@@ -6,13 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from refab.plugins import Cycle, Host, Mask, Preference, Rejection, Wait
-from refab_scheduler.domain.framework import Member, Plugins, expect
+from refab_scheduler.domain.framework import FAULTS, Member, Plugins, expect
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.queues import Lane, Queue
 
 UNLIMITED = 2**31
-MOST_VETOES = 8
-"""How many nodes a cycle tries when `reserve` turns them down."""
 
 ANY_PART = Preference()
 
@@ -35,7 +33,7 @@ class Placement:
     def __init__(self, plugins: Plugins, lanes: Lanes) -> None:
         self._plugins, self._lanes, self._nodes = plugins, lanes, lanes.nodes
 
-    def _failed(self, member: Member, point: str, error: Exception, cycle: Cycle) -> Vetoed:
+    def _failed(self, member: Member, point: str, error: BaseException, cycle: Cycle) -> Vetoed:
         return Vetoed(member, self._plugins.blame(member, point, error, report=not cycle.explaining))
 
     def sift(self, cycle: Cycle, without: Sequence[int] = (), tally: dict[str, int] | None = None) -> Blocker | None:
@@ -57,10 +55,11 @@ class Placement:
                     if cycle.allowed >= needed:
                         continue
                     limit = room
+                limit = np.asarray(limit)
                 if limit.shape != room.shape:
                     raise ValueError(f"it returned {limit.shape} values for {len(room)} nodes")
-                room = room * limit if limit.dtype == bool else np.minimum(room, limit, dtype=np.int64)
-            except Exception as error:
+                room = np.where(limit, room, 0) if limit.dtype == bool else np.minimum(room, limit, dtype=np.int64)
+            except FAULTS as error:
                 raise self._failed(member, "filter", error, cycle) from None
             left = room > 0
             count = int(np.count_nonzero(left)) if cycle.allowed > 0 else 0
@@ -68,7 +67,6 @@ class Placement:
                 tally[member.code] = tally.get(member.code, 0) + lost
             if cycle.allowed < needed or (count < needed and (not count or room[left].sum() < needed)):
                 cycle.fitting = max(0, min(cycle.allowed, int(room[left].sum()) if count else 0))
-                cycle.suitable = cycle.suitable if member.plugin.crowding else None
                 return Blocker(member, among)
             left.flags.writeable = room.flags.writeable = False
             cycle.room, among = room, left
@@ -77,7 +75,7 @@ class Placement:
     def explain(self, cycle: Cycle, blocker: Blocker) -> Rejection:
         try:
             rejection: Rejection = expect(blocker.member.plugin.explain(cycle, blocker.among) or "", Rejection)
-        except Exception as error:
+        except FAULTS as error:
             return self._failed(blocker.member, "explain", error, cycle).rejection
         return rejection
 
@@ -95,7 +93,7 @@ class Placement:
                 if refusal := self._reserve(cycle, lane):
                     veto = refusal
                     turned_down.append(host.row)
-                    if len(turned_down) >= MOST_VETOES or veto.code == "plugin-error":
+                    if veto.code == "plugin-error":
                         raise veto
                     break
                 lanes.append(lane)
@@ -112,7 +110,7 @@ class Placement:
                     total, fills = total - member.weight * np.asarray(scores, float), fills and member.plugin.fills
                     if total.shape != rows.shape or not np.isfinite(total.sum()):
                         raise ValueError("it did not return one finite number for each row")
-            except Exception as error:
+            except FAULTS as error:
                 raise self._failed(member, "score", error, cycle) from None
         if not fills:
             # Scoring anew for every job of a large array would be slow, so the best few nodes get one each.
@@ -129,7 +127,7 @@ class Placement:
             try:
                 if preference := expect(member.plugin.pick(cycle, host), Preference):
                     return Preference(list(preference.gpus), list(preference.regions))
-            except Exception as error:
+            except FAULTS as error:
                 raise self._failed(member, "pick", error, cycle) from None
         return ANY_PART
 
@@ -138,7 +136,7 @@ class Placement:
         for at, member in enumerate(members):
             try:
                 rejection = expect(member.plugin.reserve(cycle, placed), Rejection)
-            except Exception as error:
+            except FAULTS as error:
                 rejection = self._plugins.blame(member, "reserve", error)
             if rejection:
                 self._lanes.withdraw(lane)
@@ -160,7 +158,7 @@ class Placement:
                 answer = expect(member.plugin.permit(cycle, [lane.placed for lane in lanes]), Rejection, Wait)
                 if isinstance(answer, Wait):
                     waits.append(Wait(min(86_400, max(0.01, answer.seconds)), f"{member.name}: {answer.message}"))
-            except Exception as error:
+            except FAULTS as error:
                 raise self._failed(member, "permit", error, cycle) from None
             if isinstance(answer, Rejection):
                 raise Vetoed(member, answer)

@@ -19,6 +19,7 @@ class Obstacle(NamedTuple):
     code: str
     crowding: bool = False
     suitable: Mask | None = None
+    lasting: bool = False
     watches: bool = False
     veto: Rejection | None = None
     """Set if running the filters again would not show it."""
@@ -33,7 +34,6 @@ class Lane:
 
     slot: Slot
     queue: "Queue"
-    version: int
     jobs: dict[int, Tried] = field(default_factory=dict)
     slow: bool = False
     """It gave jobs back, so it gets none to queue until its own has ended."""
@@ -48,7 +48,7 @@ class Lane:
     def placed(self) -> Placed:
         slot = self.slot
         leaving = slot.evicted or slot.state == "closing" or bool((slot.served or slot.retired) and not self.jobs)
-        return Placed(slot.allocation, self.queue.line.shape, slot.since, leaving, self.version)
+        return Placed(slot.allocation, self.queue.line.shape, slot.since, leaving, int(slot.allocation.id[1:]))
 
     def recallable(self) -> list[Tried]:
         return [job for job in list(self.jobs.values())[1:] if not job.recalled and job.started_at is None]

@@ -11,12 +11,14 @@ from refab_common.contracts.requests import Explanation
 from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.domain.framework import FAULTS
 from refab_scheduler.domain.placement import Vetoed
 from refab_scheduler.domain.queues import Queue
 from refab_scheduler.domain.records import Submission, Tried
 
 PARKED = Reason(code="gang-ending", message="its attempt has ended, and it waits for the rest of its gang")
 STARTING = Rejection("its resources are being allocated", "it starts in a moment", "starting")
+NOT_DUE = "it has not waited long enough for a reservation, so others may go first; a short --time brings that forward"
 MOST_CHANGES = 4
 LATEST = 2.0**37
 """Later times cannot be written as dates."""
@@ -73,6 +75,8 @@ class Reasons:
         rejection, deferred = verdict.rejection, queue.line.deferred
         if deferred and (rejection.code or "").startswith(("function-", "regions-")):
             rejection = replace(rejection, code=deferred.code, message=deferred.message)
+        if verdict.cycle and verdict.cycle.suitable is not None and not verdict.cycle.due:
+            rejection = replace(rejection, advice=NOT_DUE)
         if nodes := queue.line.clearing:
             message = f"other jobs are being ended on {', '.join(nodes[:8])} to make room for it"
             rejection = Rejection(message, "it starts once they have, at the latest after their grace", "evicting")
@@ -91,7 +95,7 @@ class Reasons:
         rejection = placement.explain(cycle, blocker)
         if fitting := cycle.fitting:
             message = f"there is room for {fitting} of its {shape.gang} members ({blocker.member.code})"
-            said = rejection.message if rejection.ahead or not blocker.member.plugin.crowding else None
+            said = None if blocker.member.code.endswith("-busy") else rejection.message
             change = Change(f"--gang {fitting}", {"gang": fitting})
             rejection = replace(rejection, message=f"{message}: {said}" if said else message, change=change)
         return Verdict(replace(rejection, code=rejection.code or blocker.member.code), ruled_out, cycle)
@@ -164,11 +168,12 @@ class Reasons:
         return None
 
     def _expected_start(self, cycle: Cycle) -> float | None:
-        for member in self._core.plugins.at["filter"]:
-            with suppress(Exception):  # The rest of the explanation is worth having without it.
+        starts, at = [], self._core.plugins.at
+        for member in (*at["filter"], *at["after-failure"]):
+            with suppress(*FAULTS):  # The rest of the explanation is worth having without it.
                 if start := member.plugin.expected_start(cycle):
-                    return min(max(0.0, float(start)), LATEST)
-        return None
+                    starts.append(min(max(0.0, float(start)), LATEST))
+        return min(starts, default=None)
 
     def _smallest_change(self, queue: Queue, rejection: Rejection, shape: Shape) -> str | None:
         """Each filter's suggestion is tried, with those of the filters that it runs into next."""
@@ -178,7 +183,9 @@ class Reasons:
                 break
             words[frozenset(change.values)] = change.text
             shape = shape.model_copy(update={**change.values, "id": shape.id})
-            if (verdict := self._judge(queue, shape)) is None:
+            with self._core.order.resubmitted(queue):
+                verdict = self._judge(queue, shape)
+            if verdict is None:
                 return f"submit it with {' and '.join(words.values())}"
             rejection = verdict.rejection
         return None

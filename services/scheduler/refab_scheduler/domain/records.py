@@ -94,6 +94,10 @@ class Try:
     outputs: str | None = None
     checkpoint: str | None = None
 
+    @property
+    def seconds(self) -> float:
+        return 0 if self.started_at is None or self.ended_at is None else max(0, self.ended_at - self.started_at)
+
 
 @dataclass(slots=True)
 class Tried:

@@ -9,6 +9,9 @@ class Timers:
         self._at: dict[str, float] = {}
         self._heap: list[tuple[float, str]] = []
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._at
+
     def set(self, key: str, at: float | None) -> None:
         if at is None:
             self._at.pop(key, None)

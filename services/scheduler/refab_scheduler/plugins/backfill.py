@@ -24,12 +24,13 @@ from refab.plugins import (
 from refab_common.tree import Ledger
 from refab_common.units import format_duration, plural
 
-CANDIDATES = 32
+CANDIDATES = 128
 """A reservation is chosen among this many of the emptiest nodes."""
 FIRST_REVIEW = 60
 """The choice of nodes is reviewed after this long, and then ever less often, so that some do run empty."""
 SHORTEST_GUESS = 10
 REMEMBERED = 256
+RESERVED = "backfill/reserved"
 
 
 class Departure(NamedTuple):
@@ -44,8 +45,8 @@ class Departure(NamedTuple):
 class Reservation:
     job: str
     made_at: float
-    version: int
-    """The cluster's, when it was made."""
+    last_number: int
+    """Of the allocations that there were then."""
     review_at: float = 0
     stamp: tuple[int, float] = (-1, 0)
     start: float = 0
@@ -66,7 +67,8 @@ class Backfill(Plugin):
     options: BackfillOptions
 
     def setup(self) -> None:
-        self._made: dict[str, Reservation] = {}
+        stored = (Reservation(job, *self.state[job]) for job in self.state)
+        self._made = {one.job: one for one in sorted(stored, key=lambda one: one.made_at)}
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         binding = cycle.data["reservations"] = [one for one in self._ahead(cycle) if not self._ends_before(cycle, one)]
@@ -85,6 +87,12 @@ class Backfill(Plugin):
                 left = spare.carve("", cycle.shape)
                 return Preference([part.gpu for part in left.gpus], sorted(left.regions))
         return None
+
+    def after_failure(self, cycle: Cycle, code: str) -> None:
+        """Tells the plugins that evict where that would be in vain. Few cycles need to know, so they have to ask."""
+        cycle.data[RESERVED] = lambda: [
+            row for one in self._ahead(cycle) for row, spare in one.spare.items() if not spare.fits(cycle.shape)
+        ]
 
     def _ends_before(self, cycle: Cycle, reservation: Reservation) -> bool:
         """A job without a limit may go first only on a guess, and only while the reservation itself rests on one."""
@@ -120,7 +128,7 @@ class Backfill(Plugin):
     def _reserve(self, blocked: Blocked, taken: list[int], keep: bool) -> Reservation | None:
         cluster, now, suitable = self.cluster, self.cluster.now, blocked.suitable
         assert suitable is not None
-        before = self._made.get(blocked.job) or Reservation(blocked.job, now, cluster.version)
+        before = self._made.get(blocked.job) or Reservation(blocked.job, now, cluster.last_number)
         rows = list(before.spare)
         stands = rows and now < before.review_at and all(suitable[row] and row not in taken for row in rows)
         if stands and before.stamp == (cluster.version, now):
@@ -132,13 +140,14 @@ class Backfill(Plugin):
                 used = 1 - cluster.free_millicpus[rows] / cluster.millicpus[rows]
                 rows = [rows[at] for at in np.argsort(used, kind="stable")[:enough].tolist()]
             review_at = now + max(FIRST_REVIEW, now - before.made_at)
-        reservation = Reservation(blocked.job, before.made_at, before.version, review_at, (cluster.version, now))
+        reservation = Reservation(blocked.job, before.made_at, before.last_number, review_at, (cluster.version, now))
         self._plan(reservation, blocked.shape, rows)
         if keep:
-            self._made.pop(blocked.job, None)
+            if not self._made.pop(blocked.job, None):
+                self.state[blocked.job] = [before.made_at, before.last_number]
             self._made[blocked.job] = reservation
             if len(self._made) > REMEMBERED:
-                del self._made[next(iter(self._made))]
+                del self.state[self._made.pop(next(iter(self._made))).job]
         return reservation if reservation.spare else None
 
     def _plan(self, reservation: Reservation, shape: Shape, rows: list[int]) -> None:
@@ -177,7 +186,9 @@ class Backfill(Plugin):
             return Departure(False, now if placed.leaving else max(now, since + (limit or 0)), row, placed)
         # One that has outrun every hint is guessed to be halfway through.
         usual = since + (self.cluster.usual_runtime(placed.shape) or 0)
-        return Departure(placed.version > reservation.version, usual if usual > now else 2 * now - since, row, placed)
+        return Departure(
+            placed.number > reservation.last_number, usual if usual > now else 2 * now - since, row, placed
+        )
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         first: Reservation = next(one for one in cycle.data["reservations"] if among[list(one.spare)].any())
@@ -192,7 +203,8 @@ class Backfill(Plugin):
         return Rejection(f"{where} reserved for job {first.job}, which {when}", advice, ahead=first.job, change=change)
 
     def expected_start(self, cycle: Cycle) -> float | None:
-        if (suitable := cycle.suitable) is None:
+        self.after_failure(cycle, "")
+        if (suitable := cycle.suitable) is None or not cycle.due or suitable.sum() > CANDIDATES:
             return None
         reservations = {one.job: one for one in self._ahead(cycle)}
         for blocked in self.cluster.ahead_of(cycle.shape):

@@ -91,7 +91,7 @@ class CapOptions(PluginOptions):
 
 
 class NodeCap(Plugin):
-    code, stage = "node-cap", 40
+    code, stage, crowding = "node-cap", 59, True
     options: CapOptions
 
     def setup(self) -> None:
@@ -104,18 +104,19 @@ class NodeCap(Plugin):
             own = [int(label) if label.isdecimal() and len(label) < 10 else None for label in labels]
             capped = self.options.jobs or any(cap is not None for cap in own)
             caps = [(self.options.jobs or 2**31) if cap is None else cap for cap in own]
+            for host, cap in zip(self.cluster.hosts, caps, strict=True):
+                self.scheduler.cap(host, cap)
             self._layout, self._caps = self.cluster.layout, np.array(caps, np.int64) if capped else None
         return self._caps
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
-        if (caps := self._current_caps()) is None:
-            return None
-        cycle.watch()
-        return caps - self.cluster.allocations
+        return None if (caps := self._current_caps()) is None else caps - self.cluster.allocations
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         caps = self._current_caps()
         assert caps is not None
         full = among & (self.cluster.allocations >= caps)
         most = plural(int(caps[full if full.any() else among].max()), "job")
-        return Rejection(f"the nodes that suit it are at their cap of {most}", WAIT)
+        possible = cycle.suitable is not None and caps[cycle.suitable].sum() >= (cycle.shape.gang or 1)
+        advice = WAIT if possible else "the caps leave no room for it even on empty nodes; an operator can raise them"
+        return Rejection(f"the nodes that suit it are at their cap of {most}", advice)

@@ -1,14 +1,19 @@
 """Making room by ending jobs that may run again: those of a lower priority, or those that would fit elsewhere."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, islice
 
 import numpy as np
 
 from refab.plugins import Cycle, Duration, Host, Mask, Placed, Plugin, PluginOptions, Reason, Rejection, Shape
+from refab_common.tree import Ledger, regions_of
+from refab_scheduler.plugins.backfill import RESERVED
 
 MOST_AT_ONCE = 32
 """How many jobs of an array get room made for them in one go."""
 CANDIDATES = 100
+REMEMBERED = 4096
+NOT_LOADED = "function-not-loaded"
 
 
 class Clearance:
@@ -56,30 +61,58 @@ class Evicting(Plugin):
     options: EvictionOptions
 
     def setup(self) -> None:
-        self._resting: dict[str, float] = {}
-        """By shape, until when. Should another filter make its evictions useless, they at least do not spin."""
+        self._rests: dict[str | None, tuple[float, float]] = {}
+        """By job: until when it evicts no more, and for how long. That doubles, in case a filter makes it useless."""
+        self._futile: dict[str, tuple[int, bytes]] = {}
+        """By shape: the cluster's version at which no node could be cleared, and which nodes those were."""
 
     def is_time(self, cycle: Cycle) -> bool:
         cycle.watch()
-        rest = self._resting.get(cycle.shape.id, 0) - self.cluster.now
+        rest = self._rests.get(cycle.job, (0, 0))[0] - self.cluster.now
         if (left := max(rest, self.options.after - cycle.waited)) > 0.001:
             cycle.retry_in(left)
         return left <= 0.001
 
-    def evict(self, victims: Sequence[Placed], reason: Reason, shape: Shape) -> None:
+    def evict(self, cycle: Cycle, victims: Sequence[Placed], reason: Reason, on: Iterable[Host] = ()) -> None:
         if victims:
-            now = self.cluster.now
-            self._resting = {key: until for key, until in self._resting.items() if until > now} | {shape.id: now + 1}
-            self.scheduler.evict(victims, reason, self.options.grace, making_way_for=shape)
+            seconds = 2 * self._rests.pop(cycle.job, (0, 0.5))[1]
+            self._rests = dict(list(self._rests.items())[-REMEMBERED:]) | {
+                cycle.job: (self.cluster.now + seconds, seconds)
+            }
+            self.scheduler.evict(victims, reason, self.options.grace, making_way_for=cycle.shape, on=on)
 
-    def clearances(self, shape: Shape, suitable: Mask, top: int) -> Iterator[Clearance]:
-        closed = {host.row for host, other in self.scheduler.clearing() if other.id != shape.id}
-        found = 0
-        for host in (self.cluster.hosts[row] for row in suitable.nonzero()[0].tolist() if row not in closed):
-            if (clearance := Clearance(host, self.cluster.placed(host), shape, top)).victims() is not None:
-                yield clearance
-                if (found := found + 1) >= max(CANDIDATES, shape.gang or 0):
-                    return
+    def clearances(self, cycle: Cycle, top: int) -> list[Clearance]:
+        """Of the nodes that the shape could have by evicting priorities up to `top`."""
+        shape, cluster = cycle.shape, self.cluster
+        if cycle.suitable is None:
+            return []
+        allowed = cycle.suitable.copy()
+        allowed[[host.row for host, other in self.scheduler.clearing() if other.id != shape.id]] = False
+        allowed[cycle.data.get(RESERVED, list)()] = False
+        version, nodes = self._futile.get(shape.id, (0, b""))
+        rows = (allowed & (cluster.changed > version) if nodes == allowed.tobytes() else allowed).nonzero()[0]
+        hosts = (cluster.hosts[row] for row in rows.tolist())
+        every = (Clearance(host, cluster.placed(host), shape, top) for host in hosts)
+        found = list(islice((one for one in every if one.victims() is not None), max(CANDIDATES, shape.gang or 0)))
+        if not (found or cycle.explaining):
+            if len(self._futile) > REMEMBERED:
+                self._futile.clear()
+            self._futile[shape.id] = (int(cluster.changed.max()), allowed.tobytes())
+        return found
+
+    def drains(self, cycle: Cycle, top: int) -> Iterator[list[Placed]]:
+        """The jobs of each region that is being drained and could get the shape's functions, if all of them may go."""
+        types = {image.type for image in self.cluster.images() if image.functions.keys() & cycle.shape.functions.keys()}
+        for host in () if cycle.loadable is None else compress(self.cluster.hosts, cycle.loadable):
+            for device, region in regions_of(host.node):
+                if region.state == "draining" and device.type in types:
+                    placed = [
+                        one
+                        for one in self.cluster.placed(host)
+                        if (device.name, region.index) in one.allocation.regions
+                    ]
+                    if all(one.shape.rerun and one.shape.priority <= top for one in placed):
+                        yield [one for one in placed if not one.leaving]
 
     def cost(self, victims: Sequence[Placed]) -> tuple[float, ...]:
         """The highest priority, and the work that is lost."""
@@ -88,26 +121,40 @@ class Evicting(Plugin):
 
 
 class Preemption(Evicting):
-    stage = 40
+    stage = 92
+
+    def _has_prey(self, cycle: Cycle) -> bool:
+        return any(other.priority < cycle.shape.priority and other.rerun for other, _ in self.cluster.allocated())
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
-        shape = cycle.shape
-        lower = (other for other, _ in self.cluster.allocated() if other.priority < shape.priority and other.rerun)
-        if cycle.suitable is None or not any(lower) or not self.is_time(cycle):
-            return
-        plans = {one: one.victims() for one in self.clearances(shape, cycle.suitable, shape.priority - 1)}
+        needs_load, priority = code == NOT_LOADED, cycle.shape.priority
+        if (needs_load or cycle.suitable is not None) and self._has_prey(cycle) and self.is_time(cycle):
+            reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {priority}")
+            if needs_load:
+                self.evict(cycle, min(self.drains(cycle, priority - 1), key=self.cost, default=[]), reason)
+            else:
+                victims, hosts = self._plan(cycle)
+                self.evict(cycle, victims, reason, hosts)
+
+    def expected_start(self, cycle: Cycle) -> float | None:
+        if self._has_prey(cycle) and self._plan(cycle)[0]:
+            return self.cluster.now + max(0, self.options.after - cycle.waited) + self.options.grace
+        return None
+
+    def _plan(self, cycle: Cycle) -> tuple[list[Placed], list[Host]]:
+        """The victims, and the nodes that the shape will use."""
+        plans = {one: one.victims() for one in self.clearances(cycle, cycle.shape.priority - 1)}
         chosen: list[Placed] = []
-        for _ in range(shape.gang or min(cycle.wanted, cycle.allowed, MOST_AT_ONCE)):
+        hosts: list[Host] = []
+        for _ in range(cycle.shape.gang or min(cycle.wanted, cycle.allowed, MOST_AT_ONCE)):
             if not (possible := [(one, victims) for one, victims in plans.items() if victims is not None]):
-                if shape.gang:
-                    return
-                break
+                return ([], []) if cycle.shape.gang else (chosen, hosts)
             clearance, victims = min(possible, key=lambda plan: self.cost(plan[1]))
             clearance.commit(victims)
             chosen += victims
+            hosts.append(clearance.host)
             plans[clearance] = clearance.victims()
-        reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {shape.priority}")
-        self.evict(chosen, reason, shape)
+        return chosen, hosts
 
 
 class DeschedulerOptions(EvictionOptions):
@@ -117,38 +164,28 @@ class DeschedulerOptions(EvictionOptions):
 class Descheduler(Evicting):
     """Frees a node or a region for a job by restarting others where there is room for them."""
 
-    stage = 60
+    stage = 94
     options: DeschedulerOptions
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
-        shape, suitable = cycle.shape, cycle.suitable
-        ways = [shape] if suitable is not None else []
-        if code == "function-not-loaded":
-            ways, suitable = self._whole_regions(shape), cycle.loadable
-        if suitable is None or shape.gang or not self.is_time(cycle) or any(self.scheduler.clearing()):
+        shape, reason = cycle.shape, Reason(code="moved", message=f"moved to make room for job {cycle.job}")
+        if shape.gang or not (code == NOT_LOADED or cycle.suitable is not None):
             return
-        clearances = [one for way in ways for one in self.clearances(way, suitable, shape.priority)]
-        plans = sorted(((one, one.victims() or []) for one in clearances), key=lambda plan: self.cost(plan[1]))
-        for clearance, victims in plans:
-            if not victims:
-                return
-            clearance.commit(victims)
-            if self._fit_elsewhere(victims, clearance):
-                reason = Reason(code="moved", message=f"moved to make room for job {cycle.job}")
-                self.evict(victims, reason, shape)
+        if not self.is_time(cycle) or any(self.scheduler.clearing()):
+            return
+        plans: list[tuple[list[Placed], Clearance | None]]
+        if code == NOT_LOADED:
+            plans = [(victims, None) for victims in self.drains(cycle, shape.priority)]
+        else:
+            plans = [(one.victims() or [], one) for one in self.clearances(cycle, shape.priority)]
+        for victims, clearance in sorted(plans, key=lambda plan: self.cost(plan[0])):
+            if clearance:
+                clearance.commit(victims)
+            if self._fit_elsewhere(victims, {clearance.host.row: clearance.draft} if clearance else {}):
+                self.evict(cycle, victims, reason)
                 return
 
-    def _whole_regions(self, shape: Shape) -> list[Shape]:
-        """A load needs an idle region, of a type that some image with the functions fits. None if one is under way."""
-        regions = (one for host in self.cluster.hosts for device in host.node.devices for one in device.regions)
-        if any(region.state == "locked" for region in regions):
-            return []
-        images = (one for one in self.cluster.images() if shape.functions.keys() <= one.functions.keys())
-        types = sorted({image.type for image in images})
-        return [shape.model_copy(update={"functions": {}, "device_type": kind, "id": shape.id}) for kind in types]
-
-    def _fit_elsewhere(self, victims: Sequence[Placed], clearance: Clearance) -> bool:
-        drafts = {clearance.host.row: clearance.draft}
+    def _fit_elsewhere(self, victims: Sequence[Placed], drafts: dict[int, Ledger]) -> bool:
         for victim in victims:
             for row in () if victim.shape.gang else self.cluster.room(victim.shape).nonzero()[0].tolist():
                 draft = drafts[row] = drafts.get(row) or self.cluster.hosts[row].draft()

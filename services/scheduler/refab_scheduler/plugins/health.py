@@ -30,7 +30,7 @@ class Streak:
 
 
 class WorkerHealth(Plugin):
-    code, stage, weight, fills = "node-failing", 35, 20, True
+    code, stage, weight, fills = "node-failing", 58, 20, True
     options: HealthOptions
 
     def setup(self) -> None:
@@ -79,7 +79,8 @@ class WorkerHealth(Plugin):
             free_at = min(trials) + self.options.quick if trials else streak.until
             if now < free_at:
                 cycle.retry_in(free_at - now)
-            if now < free_at or not trials:
+            # A gang cannot be tried in part.
+            if now < free_at or not (trials or cycle.shape.gang):
                 room[host.row], trusted[host.row] = now >= free_at, False
         # If all the nodes that suit a job are failing, the jobs are the likelier cause.
         return room if trusted.any() else None

@@ -22,7 +22,8 @@ def nearest_match(cluster: Cluster, selectors: Sequence[str], among: Mask) -> tu
 
 
 class Labels(Plugin):
-    code, stage, weight, fills = "labels", 12, 100, True
+    code, stage, lasting = "labels", 12, True
+    weight, fills = 100, True
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         return matching_all(self.cluster, cycle.shape.require)
@@ -45,7 +46,8 @@ class Labels(Plugin):
 
 
 class Taints(Plugin):
-    code, stage, weight, fills = "tainted", 14, 200, True
+    code, stage, lasting = "tainted", 14, True
+    weight, fills = 200, True
 
     def _untolerated(self, shape: Shape, host: Host, soft: bool) -> list[Taint]:
         """A toleration with a time only lets a job stay that is there already."""

@@ -11,7 +11,7 @@ ASK_OPERATOR = "`refab namespaces list` shows its rules, which an operator can c
 
 
 class NamespacePolicy(Plugin):
-    code, stage = "namespace-policy", 13
+    code, stage, lasting = "namespace-policy", 13, True
 
     def admit(self, submission: Submission) -> Rejection | None:
         shape = submission.shape
@@ -50,7 +50,7 @@ def _words(name: str, amount: int) -> str:
 
 
 class Quota(Plugin):
-    code, stage = "quota", 30
+    code, stage, lasting = "quota", 30, True
 
     def _limits(self, shape: Shape) -> dict[str, int]:
         """Of the things that the shape uses."""
@@ -70,13 +70,23 @@ class Quota(Plugin):
         return [name for name in amounts if _amounts(shape)[name] * (shape.gang or 1) > amounts[name]]
 
     def _next_in_line(self, shape: Shape, left: dict[str, int]) -> str | None:
-        """Small jobs would take each bit of the quota as it comes free."""
+        """Takes from `left` what the namespace's first due job needs, or small jobs would have each bit as it came."""
         for blocked in self.cluster.ahead_of(shape):
             other = blocked.shape
-            mate = blocked.due and blocked.code == self.code and other.namespace == shape.namespace
-            if mate and self._short(other, left) and not self._short(other, self._limits(other)):
+            if not blocked.due:
+                break
+            crowded = blocked.suitable is not None or (blocked.code == self.code and not other.functions)
+            if crowded and other.namespace == shape.namespace and not self._short(other, self._limits(other)):
+                for name in left:
+                    left[name] -= _amounts(other)[name] * (other.gang or 1)
                 return blocked.job
         return None
+
+    def _has_no_image(self, shape: Shape) -> bool:
+        """Then that is the better reason."""
+        offered = {name for image in self.cluster.images() for name in image.functions}
+        missing = shape.functions.keys() - offered
+        return any(not any(host.offers(name) for host in self.cluster.hosts) for name in missing)
 
     def admit(self, submission: Submission) -> Rejection | None:
         shape, limits = submission.shape, self._limits(submission.shape)
@@ -89,13 +99,16 @@ class Quota(Plugin):
         return None
 
     def filter(self, cycle: Cycle, among: Mask) -> None:
-        if left := self._left(shape := cycle.shape):
-            room = min(amount // _amounts(shape)[name] for name, amount in left.items())
-            if room > 0 and self._next_in_line(shape, left):
-                room = 0
-            if room < cycle.wanted:
-                cycle.watch()
-            cycle.at_most(room)
+        if not (limits := self._limits(shape := cycle.shape)) or (shape.functions and self._has_no_image(shape)):
+            return
+        if self._short(shape, limits):
+            cycle.at_most(0)
+            return
+        if not self._short(shape, left := self._left(shape)):
+            self._next_in_line(shape, left)
+        cycle.at_most(min(amount // _amounts(shape)[name] for name, amount in left.items()))
+        if cycle.allowed < cycle.wanted:
+            cycle.watch()
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"

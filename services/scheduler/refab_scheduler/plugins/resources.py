@@ -33,7 +33,7 @@ def best_row(column: Column, among: Mask) -> int:
 
 
 class NodeReady(Plugin):
-    code, stage = "node-not-ready", 10
+    code, stage, lasting = "node-not-ready", 10, True
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask:
         return self.cluster.ready > 0
@@ -45,7 +45,7 @@ class NodeReady(Plugin):
 
 
 class LargeEnough(Plugin):
-    code, stage = "too-large", 16
+    code, stage, lasting = "too-large", 16, True
 
     def admit(self, submission: Submission) -> str | None:
         shape, ready = submission.shape, self.cluster.ready > 0
@@ -94,7 +94,7 @@ def _amount(name: str, amounts: Mapping[str, float]) -> str:
 
 
 class GpuModel(Plugin):
-    code, stage = "no-gpu-model", 18
+    code, stage, lasting = "no-gpu-model", 18, True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         if not (gpus := cycle.shape.gpus):
