@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
-from benchmarks.workloads import agreement, idle, million, output, planning, scale, short_jobs, traces
+from benchmarks.workloads import agreement, idle, million, output, planning, scale, short_jobs, traces, usage
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -20,6 +20,8 @@ WORKLOADS = {
         scale.dispatcher,
         million.million,
         idle.idle,
+        usage.monitor,
+        usage.sampling,
         output.output,
         agreement.agreement,
         traces.traces,

@@ -66,7 +66,9 @@ class Stage:
         async def get_peaks(query: requests.GetPeaks) -> requests.Peaks:
             if self.monitor_is_away:
                 raise Unreachable("the monitor does not answer")
-            return requests.Peaks(peaks=dict.fromkeys(query.attempts, 777))
+            return requests.Peaks(
+                peaks=[requests.Peak(job=job, attempt=n, memory_bytes=777) for job, n in query.attempts]
+            )
 
         async def add_image(command: requests.AddImage) -> Any:
             self.images[command.image.key] = command.image

@@ -17,7 +17,12 @@ def _option(metavar: str, help: str) -> Any:
 @dataclass
 class JobOptions:
     cpus: Annotated[str | None, _option("N", "CPUs for each job; fractions work.  [default: 1]")] = None
-    memory: Annotated[str | None, _option("SIZE", "Such as 512M or 2G.  [default: 128M]")] = None
+    memory: Annotated[str | None, _option("SIZE", "512M, 2G, or auto: from past runs.  [default: 128M]")] = None
+    on_memory_overuse: Annotated[
+        str | None, _option("POLICY", "warn, suspend, hold, kill, or retry with more.  [default: warn]")
+    ] = None
+    on_cpu_overuse: Annotated[str | None, _option("POLICY", "warn, throttle or suspend.  [default: warn]")] = None
+    cpu_burst: Annotated[str | None, _option("DURATION", "CPU use is free for this long.  [default: 10s]")] = None
     gpus: Annotated[str | None, _option("N", "Whole GPUs, or a fraction of one.")] = None
     gpu_model: Annotated[str | None, _option("TEXT", "A part of the GPU model's name, such as A100.")] = None
     function: Annotated[list[str] | None, _option("NAME[:COUNT]", "An FPGA function. Repeatable.")] = None

@@ -21,6 +21,7 @@ from refab_cli.commands import (
     serving,
     simulate,
     submitting,
+    usage,
 )
 from refab_cli.output import notice
 from refab_common.errors import RefabError
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (cluster, demo, submitting, jobs, fetching, hardware, policy, serving, simulate):
+for group in (cluster, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(namespaces.app, name="namespaces")

@@ -46,6 +46,8 @@ def attend(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int
         notice(f"refab: job {id} carries on; follow it with `refab logs -f {id}`")
         raise
     job = client.job(id)
+    for warning in job.warnings if job.state != "succeeded" else ():
+        notice(f"refab: {warning}")
     if job.state == "succeeded":
         return 0 if is_whole else 1
     # A plain non-zero exit speaks for itself, as it would in a shell.

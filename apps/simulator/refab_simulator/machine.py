@@ -152,13 +152,13 @@ class Machine:
     def _busy(self) -> list[Allocation]:
         return [launcher.allocation for launcher in self.launchers.values() if launcher.running]
 
-    def exit(self, launcher: Launcher, outcome: Outcome, exit_code: int | None) -> None:
+    def exit(self, launcher: Launcher, outcome: Outcome, exit_code: int | None, peak: int | None = None) -> None:
         if launcher.running:
             (run, execution), launcher.running = launcher.running, None
             execution.end = self._world.now
             if outcome != "exited":
                 self.cards.cut_short(launcher.allocation)
-            self._report(launcher, exited=[effects.Exit(run.ticket, execution.end, outcome, exit_code)])
+            self._report(launcher, exited=[effects.Exit(run.ticket, execution.end, outcome, exit_code, None, peak)])
             self._advance(launcher)
 
     def _recall(self, launcher: Launcher, tickets: list[int], stop: bool) -> None:

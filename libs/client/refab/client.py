@@ -16,6 +16,7 @@ from refab.hardware import HardwareCalls
 from refab.namespaces import NamespaceCalls
 from refab.replies import LogPiece, SetAside, Status
 from refab.submission import Counts, Word, choose_image, choose_namespace, make_environment, make_spec
+from refab.usage import UsageCalls, is_auto
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec, Terminal
 from refab_common.contracts.requests import (
@@ -56,7 +57,7 @@ class OutputLost(RefabError):
         return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
-class Client(FileCalls, HardwareCalls, NamespaceCalls):
+class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls):
     """Safe to share between threads."""
 
     def submit(
@@ -65,6 +66,9 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls):
         *,
         cpus: float | None = None,
         memory: str | float | None = None,
+        on_memory_overuse: str | None = None,
+        on_cpu_overuse: str | None = None,
+        cpu_burst: str | float | None = None,
         gpus: float | None = None,
         gpu_model: str | None = None,
         function: Counts | None = None,
@@ -114,7 +118,10 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls):
         spec = make_spec(
             command=command,
             cpus=cpus,
-            memory=memory,
+            memory=None if is_auto(memory) else memory,
+            on_memory_overuse=on_memory_overuse,
+            on_cpu_overuse=on_cpu_overuse,
+            cpu_burst=cpu_burst,
             gpus=gpus,
             gpu_model=gpu_model,
             function=function,
@@ -155,6 +162,7 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls):
             container=container,
             terminal=terminal,
         )
+        spec = self.with_suggested_memory(spec) if is_auto(memory) else spec
         return self.submit_spec(spec, image=image, namespace=namespace, env=env, export=export, key=key)
 
     def submit_spec(

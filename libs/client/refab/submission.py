@@ -66,6 +66,7 @@ _CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
     "credential": ("credentials", lambda same: same),
     "array": ("array", _array),
     "time": ("time_limit", parse_duration),
+    "cpu_burst": ("cpu_burst", parse_duration),
     "estimate": ("estimate", parse_duration),
 }
 

@@ -77,6 +77,7 @@ class _ConvertedKeys(UserModel):
     image: Text | None = Field(default=None, min_length=1)
     time: Duration | None = None
     estimate: Duration | None = None
+    cpu_burst: Duration | None = None
     folder: Text = ""
     env: Annotated[dict[Annotated[Text, AfterValidator(_variable_name)], Text], BeforeValidator(_variables)] = Field(
         default_factory=dict

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from refab_common.errors import BadInput, NotFound, RefabError, Refused
 from refab_gateway.backend import Backend
 from refab_gateway.exchange import error_reply
-from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals
+from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals, usage
 
 HEALTH = "/healthz"
 
@@ -20,7 +20,7 @@ def make_api(backend: Backend, token: str) -> ASGIApp:
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     api.state.backend = backend
     # The jobs' last route would take a terminal's for an action.
-    for group in (terminals, jobs, cluster, namespaces, events, job_files):
+    for group in (terminals, usage, jobs, cluster, namespaces, events, job_files):
         api.include_router(group.router, prefix="/api/v1")
     api.add_api_route(HEALTH, _health)
     for kind in (RefabError, HTTPException, ClientDisconnect, Exception):

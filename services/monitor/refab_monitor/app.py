@@ -1,33 +1,28 @@
 """The monitor service: peaks from the usage stream, and job output from the output stream."""
 
 import asyncio
+import time
+from functools import partial
 from pathlib import Path
 
-from sqlalchemy import BigInteger, Column, Integer, MetaData, Table, Text, select
-
-from refab_common.contracts.requests import GetPeaks, OutputChunk, Peaks, ReadOutput
+from refab_common.contracts.requests import GetPeaks, GetProfile, GetSeries, OutputChunk, Peak, Peaks, ReadOutput
+from refab_common.contracts.usage import PACE, Profile, Series
 from refab_common.core import handles
 from refab_common.retention import Retention
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Duty, Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.runtime.streams import USAGE_STREAM
+from refab_common.runtime.streams import USAGE_STREAM, Session
+from refab_monitor import usage
 from refab_monitor.domain.core import MonitorCore, MonitorSettings
 from refab_monitor.output_keeper import OutputKeeper
 
-peaks = Table(
-    "peaks",
-    MetaData(),
-    Column("job", Text, primary_key=True),
-    Column("attempt", Integer, primary_key=True, autoincrement=False),
-    Column("memory_bytes", BigInteger, nullable=False),
-    sqlite_with_rowid=False,
-)
+PACE_SECONDS, EXPIRY_SECONDS = 15.0, 6 * 3600.0
 
 
 class Monitor(Service[MonitorCore]):
     stream = USAGE_STREAM
-    history = peaks.metadata
+    history = usage.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
     def __init__(self, core: MonitorCore, settings: RuntimeSettings) -> None:
@@ -36,18 +31,37 @@ class Monitor(Service[MonitorCore]):
 
     @handles
     async def get_peaks(self, query: GetPeaks) -> Peaks:
-        known = {job: self.core.peak(job, attempt) for job, attempt in query.attempts.items()}
-        ended = select(peaks).where(peaks.c.job.in_([job for job, peak in known.items() if peak is None]))
-        rows = await self.database.run(lambda connection: connection.execute(ended).all())
-        known |= {row.job: row.memory_bytes for row in rows if row.attempt == query.attempts[row.job]}
-        return Peaks(peaks={job: peak for job, peak in known.items() if peak is not None})
+        running = filter(None, (self.core.heard(*attempt) for attempt in query.attempts))
+        peaks = [Peak(job=one.job, attempt=one.attempt, memory_bytes=one.peak, usage=one.usage) for one in running]
+        if ended := set(query.attempts) - {(peak.job, peak.attempt) for peak in peaks}:
+            peaks += await self.database.run(lambda connection: usage.read_peaks(connection, ended))
+        return Peaks(peaks=tuple(peaks))
+
+    @handles
+    async def get_series(self, query: GetSeries) -> Series:
+        return await self.database.run(lambda connection: usage.read_series(connection, query))
+
+    @handles
+    async def get_profile(self, query: GetProfile) -> Profile:
+        return await self.database.run(lambda connection: usage.read_profile(connection, query))
+
+    async def _set_pace(self, session: Session) -> None:
+        while True:
+            if (pace := self.core.pace) >= 1:
+                await session.client.publish(PACE, b"%f" % pace)
+            await asyncio.sleep(PACE_SECONDS)
+
+    async def _expire_usage(self, session: Session) -> None:
+        while True:
+            await self.database.run(partial(usage.expire, before=time.time() - self.core.settings.usage_retention))
+            await asyncio.sleep(EXPIRY_SECONDS)
 
     @handles
     async def read_output(self, query: ReadOutput) -> OutputChunk:
         return await self._output.read(query)
 
     def duties(self) -> list[Duty]:
-        return [self._output.store, self._output.discard, self._output.sweep]
+        return [self._set_pace, self._expire_usage, self._output.store, self._output.discard, self._output.sweep]
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -17,6 +17,7 @@ from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.requests import FileChunk, ReadFile, ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Allocation
+from refab_common.contracts.usage import PACE
 from refab_common.core import handles
 from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
@@ -78,6 +79,7 @@ class Worker(Service[WorkerCore]):
             effects.Adopt: self._staging.adopt,
             effects.Recall: self._staging.recall,
             effects.EndShift: self._staging.end,
+            effects.Resume: self._shifts.resume,
             effects.ForgetShift: self._shifts.forget,
             effects.LoadImage: lambda effect: self.tasks.create_task(self._load(effect)),
             effects.InspectRegion: self._inspect,
@@ -88,7 +90,7 @@ class Worker(Service[WorkerCore]):
         return WorkerReader(self.node_name, position, applied, self.deliver)
 
     def duties(self) -> list[Duty]:
-        return [self._beat, self._send_usage, self.spool.ship]
+        return [self._beat, self._send_usage, self._follow_pace, self.spool.ship]
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:
@@ -226,6 +228,12 @@ class Worker(Service[WorkerCore]):
         while True:
             await session.client.publish(f"{HEARTBEATS}.{token(self.node_name)}", beat)
             await asyncio.sleep(self.settings.heartbeat_interval)
+
+    async def _follow_pace(self, session: Session) -> None:
+        async for message in (await session.client.subscribe(PACE)).messages:
+            with suppress(ValueError):
+                if 1 <= (seconds := float(message.data)) <= 3600:
+                    self._shifts.set_pace(seconds)
 
     async def _send_usage(self, session: Session) -> None:
         """Samples bypass the outbox. One that is lost costs nothing: the next carries the peak so far."""

@@ -10,6 +10,9 @@ from contextlib import suppress
 UNIFIED = "unified"
 """Names the hierarchy of cgroup v2. One of v1 is named by a controller, such as `devices`."""
 
+WORKERS_LEAF = "refab-worker"
+"""In cgroup v2 a worker moves down into this, so that its own cgroup can hand the memory controller down."""
+
 REMOVAL_SECONDS = 5.0
 
 
@@ -27,6 +30,12 @@ def own_cgroup(hierarchy: str) -> str | None:
         if hierarchy in hierarchies and f"{own}/".startswith(f"{root.rstrip('/')}/"):
             return os.path.normpath(os.path.join(mounted_at, os.path.relpath(own, root)))
     return None
+
+
+def parent_for(hierarchy: str) -> str | None:
+    """Where a worker makes cgroups."""
+    own = own_cgroup(hierarchy)
+    return own and own.removesuffix(f"/{WORKERS_LEAF}")
 
 
 def join(cgroup: str) -> None:
@@ -50,7 +59,7 @@ class Cgroups:
         if found := self.of(name).get(hierarchy):
             os.makedirs(found, exist_ok=True)
             return found
-        if not (parent := own_cgroup(hierarchy)):
+        if not (parent := parent_for(hierarchy)):
             raise FileNotFoundError(errno.ENOENT, f"the {hierarchy} hierarchy of cgroups is not mounted")
         cgroup = f"{parent}/{self._prefix}-{name}"
         os.symlink(cgroup, f"{self._notes}/{name}@{hierarchy}")
@@ -83,13 +92,22 @@ class Cgroups:
             os.unlink(f"{self._notes}/{name}@{hierarchy}")
 
 
-def _clear(cgroup: str) -> None:
-    for folder, _, _ in os.walk(cgroup, topdown=False):  # A job may have made some of its own.
-        # A member of another pid namespace is listed as 0, which would name the worker's own group.
-        for pid in filter(None, map(int, _lines(f"{folder}/cgroup.procs"))):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+def members(cgroup: str) -> list[int]:
+    """A member of another pid namespace is listed as 0, which would name the worker's own group."""
+    folders = (folder for folder, _, _ in os.walk(cgroup))  # A job may have made some of its own.
+    return [pid for folder in folders for pid in map(int, _lines(f"{folder}/cgroup.procs")) if pid]
+
+
+def remove_if_empty(cgroup: str) -> None:
+    for folder, _, _ in os.walk(cgroup, topdown=False):
         os.rmdir(folder)
+
+
+def _clear(cgroup: str) -> None:
+    for pid in members(cgroup):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    remove_if_empty(cgroup)
 
 
 def _lines(path: str) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from refab_common.contracts.events import JobUsageSampled
+from refab_common.contracts.usage import Usage
 
 
 @dataclass
@@ -17,14 +18,19 @@ class Current:
     ticket: int
     job: str
     attempt: int
+    profile: str = ""
     pid: int | None = None
     at: float = 0
+    children: dict[int, float] = field(default_factory=dict)
+    """Those of the launcher, each with a time at which it was one."""
+    sample: JobUsageSampled | None = None
 
 
 @dataclass
 class News:
     started: list[Any] = field(default_factory=list)
     exited: list[Any] = field(default_factory=list)
+    suspended: list[Any] = field(default_factory=list)
     returned: list[int] = field(default_factory=list)
     samples: list[JobUsageSampled] = field(default_factory=list)
     ended: bool = False
@@ -38,6 +44,7 @@ class Journal:
         self._offset = 0
         self.current: Current | None = None
         self.has_had_a_job = False
+        self.cgroup: str | None = None
 
     def read(self) -> News:
         """The whole lines written since the last call."""
@@ -53,14 +60,22 @@ class Journal:
                 _, job.at, job.pid = values
                 news.started.append(values[:2])
             elif kind == "usage" and job:
-                _, at, memory, peak = values
-                news.samples.append(self._sample(job, at, memory, peak, final=False))
+                job.sample = self._sample(job, *values[1:])
+                news.samples.append(job.sample)
+            elif kind == "children" and job:
+                job.children = dict.fromkeys(values[1], values[0])
+            elif kind == "suspended":
+                news.suspended.append(values)
+            elif kind == "cgroup":
+                self.cgroup = values[0]
             elif kind == "exited" and job:
-                _, at, *_, peak, stdout_bytes, stderr_bytes = values
+                _, at, outcome, exit_code, _, peak, stdout_bytes, stderr_bytes, usage, *_ = values
                 news.exited.append(values)
                 news.has_output |= bool(stdout_bytes or stderr_bytes)
-                if peak is not None:
-                    news.samples.append(self._sample(job, at, 0, peak, final=True))
+                if usage:
+                    # A job that failed early says little of what its kind needs.
+                    tells = (outcome, exit_code) == ("exited", 0) or outcome == "memory-limit"
+                    news.samples.append(self._sample(job, at, peak, usage, True, job.profile if tells else None))
                 self.current = None
             elif kind == "returned":
                 news.returned += values[0]
@@ -68,15 +83,20 @@ class Journal:
             news.ended |= kind == "ended"
         return news
 
-    def _sample(self, job: Current, at: float, memory: int, peak: int, final: bool) -> JobUsageSampled:
+    def _sample(
+        self, job: Current, at: float, peak: int, usage: dict[str, Any], final: bool = False, profile: str | None = None
+    ) -> JobUsageSampled:
         return JobUsageSampled(
             job=job.job,
             attempt=job.attempt,
             node=self._node,
             at=at,
-            memory_bytes=memory,
+            memory_bytes=usage["recent"],
             peak_memory_bytes=peak,
+            usage=Usage.model_validate(usage),
+            age=round(at - job.at, 4),
             final=final,
+            profile=profile,
         )
 
     def take_over(self) -> bool:

@@ -5,6 +5,10 @@ from contextlib import suppress
 
 import psutil
 
+from refab_worker.cgroups import members
+
+CLOCK_SLACK = 2.0
+
 LOCAL_CLUSTER_MARK = "REFAB_LOCAL_CLUSTER"
 """`refab down` finds what a local cluster left behind by this mark."""
 
@@ -12,9 +16,12 @@ SHIFT_MARK = "REFAB_SHIFT"
 """In every job's environment, so that its processes can be told from anyone else's."""
 
 
-def end_orphans(mark: str, pid: int | None, started_at: float) -> None:
-    """Returns when none remains. `pid` finds a job that has cleared its environment."""
-    while found := _find(mark, pid, started_at):
+def end_orphans(mark: str, seen: dict[int, float], cgroup: str | None) -> None:
+    """Returns when none remains. `seen` has the times by which pids were the job's.
+
+    That and the launcher's cgroup find the processes that have cleared their environment.
+    """
+    while found := _find(mark, seen, cgroup):
         # All are stopped first: a child whose parent is killed could no longer be traced.
         for end in (psutil.Process.suspend, psutil.Process.kill):
             for process in found:
@@ -23,11 +30,14 @@ def end_orphans(mark: str, pid: int | None, started_at: float) -> None:
         time.sleep(0.01)
 
 
-def _find(mark: str, pid: int | None, started_at: float) -> set[psutil.Process]:
+def _find(mark: str, seen: dict[int, float], cgroup: str | None) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
+    enclosed = set(members(cgroup) if cgroup else ())
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            is_the_job = process.pid == pid and abs(process.create_time() - started_at) < 2
-            if process.status() != psutil.STATUS_ZOMBIE and (is_the_job or process.environ().get(SHIFT_MARK) == mark):
+            was_seen = process.pid in seen and process.create_time() < seen[process.pid] + CLOCK_SLACK
+            is_the_jobs = was_seen or process.pid in enclosed or process.environ().get(SHIFT_MARK) == mark
+            # A zombie with several threads has lost only its main one.
+            if is_the_jobs and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
                 found |= {process, *process.children(recursive=True)}
     return found

@@ -18,7 +18,9 @@ from typing import Any, Protocol
 
 from refab_common.contracts.events import Batch
 from refab_common.contracts.resources import Allocation
+from refab_common.contracts.usage import Overuse
 from refab_common.sockets import socket_folder
+from refab_worker import metering
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.journal import Journal, News
@@ -33,7 +35,10 @@ START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launc
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 PAUSE_SECONDS = 1.0
-FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables", "streams", "stop_signal"}
+FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables", "streams", "stop_signal", "profile"}
+USUAL_OVERUSE = Overuse().model_dump()
+PACE_LASTS = 60.0
+"""The monitor repeats its word for as long as it holds."""
 PASSED_ON = (LOCAL_CLUSTER_MARK,)
 
 log = logging.getLogger(__name__)
@@ -119,6 +124,7 @@ class Shift:
     """Its job's terminal takes no more keys for now."""
     fetching: list[Batch] = field(default_factory=list)
     """Batches that wait, in order, for an environment."""
+    request: dict[str, object] = field(default_factory=dict)
 
 
 class Shifts:
@@ -132,8 +138,13 @@ class Shifts:
         self._nudged: dict[str, Shift] = {}
         self._failed: set[str] = set()
         self._closed = False
+        self._place = metering.Place()
+        self._pace = (0.0, 0.0)
 
     def start_ahead(self) -> None:
+        if self._settings.memory_cgroups:
+            self._place = metering.find_place()
+            metering.sweep(self._place)
         for stale in set(os.listdir(self._journals)) - set(self._shifts):
             (self._journals / stale).unlink()
         self._idle += [self._start_launcher() for _ in range(min(STARTED_AHEAD, self._most_idle))]
@@ -151,9 +162,10 @@ class Shifts:
         limits = [str(self._settings.stop_grace), str(self._settings.queue_patience), str(USERS_FILE_LIMIT)]
         variables = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", *PASSED_ON) if name in os.environ}
         with theirs:
-            command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", START, *limits]
+            command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", START, *limits, *self._place]
             process = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, cwd="/", start_new_session=True)
         link = Link(self, process)
+        link.order("pace", *self._pace)
         self._host.tasks.create_task(asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours))
         return link
 
@@ -192,6 +204,7 @@ class Shifts:
                 shift.link.held = True
                 self._host.tasks.create_task(self._serve_when_equipped(shift, effect.allocation))
         waiting = bool(shift.fetching)
+        shift.request = {"memory_bytes": effect.allocation.memory_bytes, "cpus": effect.allocation.cpus}
         shift.fetching += effect.batches
         if not waiting and (fetch := self._send_ready(shift)):
             self._host.tasks.create_task(self._send_when_fetched(shift, fetch))
@@ -219,9 +232,9 @@ class Shifts:
                 return fetch
             tried = False
             runs = [(run.ticket, run.job, run.attempt) for run in shift.fetching.pop(0).runs]
-            shift.link.order(
-                "run", program.model_dump(include=FOR_LAUNCHER) | {"environment": path and str(path)}, runs
-            )
+            limits = shift.request | (program.overuse.model_dump() if program.overuse else USUAL_OVERUSE)
+            resolved = {"environment": path and str(path), "limits": limits}
+            shift.link.order("run", program.model_dump(include=FOR_LAUNCHER) | resolved, runs)
         return None
 
     async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:
@@ -232,6 +245,15 @@ class Shifts:
     def recall(self, effect: effects.Recall) -> None:
         if (shift := self._shifts.get(effect.shift)) and not shift.ended and effect.tickets:
             shift.link.order("recall", effect.tickets, effect.stop, effect.grace)
+
+    def resume(self, effect: effects.Resume) -> None:
+        if (shift := self._shifts.get(effect.shift)) and not shift.ended:
+            shift.link.order("resume", effect.ticket, effect.resource)
+
+    def set_pace(self, seconds: float) -> None:
+        self._pace = (seconds, time.monotonic() + PACE_LASTS)
+        for link in (*self._idle, *(shift.link for shift in self._shifts.values() if not shift.ended)):
+            link.order("pace", *self._pace)
 
     def end(self, effect: effects.EndShift) -> None:
         if not (shift := self._shifts.get(effect.shift)):
@@ -276,7 +298,7 @@ class Shifts:
         if shift.ended or self._closed:
             return
         news = shift.journal.read()
-        facts = {"started": news.started, "exited": news.exited, "returned": news.returned, "ended": news.ended}
+        facts = {name: getattr(news, name) for name in ("started", "suspended", "exited", "returned", "ended")}
         report = (
             effects.LauncherReported.model_validate({"shift": shift.name, **facts}) if any(facts.values()) else None
         )
@@ -294,7 +316,7 @@ class Shifts:
         if link in self._idle:
             self._idle.remove(link)
         if link.process:
-            self._host.tasks.create_task(_reap(link.process))
+            self._host.tasks.create_task(self._reap(link.process))
         if link.shift:
             self._host.tasks.create_task(self._give_up(link.shift, rebooted=False))
 
@@ -319,19 +341,26 @@ class Shifts:
         self._read(shift, connected=False)
         if shift.ended:
             return
-        shift.ended, lost = True, []
+        shift.ended, lost, samples = True, [], []
         if job := shift.journal.current:
             log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
-            await asyncio.to_thread(end_orphans, self._mark(shift.name), job.pid, job.at)
-            stdout_bytes, stderr_bytes = self._host.spool.seal(job.job, job.attempt)
+            seen = {} if rebooted or job.pid is None else {job.pid: job.at, **job.children}
+            await asyncio.to_thread(end_orphans, self._mark(shift.name), seen, shift.journal.cgroup)
+            metering.sweep(self._place)
+            stdout, stderr = self._host.spool.seal(job.job, job.attempt)
             detail = "lost in a reboot" if rebooted else "its launcher died"
-            lost.append(effects.Exit(job.ticket, time.time(), "lost", None, detail, None, stdout_bytes, stderr_bytes))
+            peak, usage = None, None
+            if job.sample and job.sample.usage:
+                peak, usage = job.sample.peak_memory_bytes, job.sample.usage.cut_short()
+                samples.append(job.sample.model_copy(update={"usage": usage, "final": True}))
+            lost.append(effects.Exit(job.ticket, time.time(), "lost", None, detail, peak, stdout, stderr, usage))
         elif shift.link.process and not shift.journal.has_had_a_job:
             await asyncio.sleep(PAUSE_SECONDS)  # The next launcher may fail in the same way.
         report = effects.LauncherReported(shift=shift.name, exited=tuple(lost), ended=True, complete=not rebooted)
-        self._host.report(report, News(has_output=bool(lost)))
+        self._host.report(report, News(samples=samples, has_output=bool(lost)))
 
-
-async def _reap(process: "subprocess.Popen[bytes]") -> None:
-    while process.poll() is None:
-        await asyncio.sleep(0.1)
+    async def _reap(self, process: "subprocess.Popen[bytes]") -> None:
+        while process.poll() is None:
+            await asyncio.sleep(0.1)
+        if process.returncode:
+            metering.sweep(self._place)

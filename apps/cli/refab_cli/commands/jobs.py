@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from refab_cli.commands.usage import describe_peak
 from refab_cli.output import (
     JsonFlag,
     escaped,
@@ -106,7 +107,8 @@ def show(id: Id, json: JsonFlag = False) -> None:
             "Reason": job.reason and job.reason.message,
             "Gang" if spec.gang else "Array": job.counts and f"{spec.indexes}: {format_counts(job.counts)}",
             "Exit code": job.exit_code,
-            "Peak memory": _size(job.peak_memory_bytes),
+            "Peak memory": describe_peak(job.attempts[-1]) if job.peak_memory_bytes else None,
+            "Warning": list(job.warnings),
             "Submitted": format_time(job.submitted_at),
             "Command": shlex.join(spec.command),
             "Folder": spec.folder,
@@ -211,7 +213,7 @@ def hold(ids: Ids, json: JsonFlag = False) -> None:
 
 @app.command()
 def release(ids: Ids, json: JsonFlag = False) -> None:
-    """Let held jobs run."""
+    """Let held or suspended jobs run."""
     _change("release", "Released", ids, json)
 
 

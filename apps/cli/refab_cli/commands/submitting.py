@@ -31,6 +31,7 @@ class _Job(NamedTuple):
     namespace: str
     variables: dict[str, str]
     export: str
+    auto_memory: bool = False
 
 
 class _CountsWordsAfterDashes(TyperCommand):
@@ -121,11 +122,12 @@ def _describe(
 ) -> _Job:
     """The options on top of the file."""
     from refab.submission import choose_namespace, make_spec
+    from refab.usage import is_auto
 
     given = {name: value for name, value in vars(options).items() if name not in _BESIDE_THE_SPEC}
     spec = make_spec(
         file.spec if file else None,
-        **given | {"spread": options.spread or None},
+        **given | {"spread": options.spread or None, "memory": None if is_auto(options.memory) else options.memory},
         command=command,
         hold=hold or None,
         deliver=False if options.no_deliver else None,
@@ -145,7 +147,7 @@ def _describe(
         raise BadInput(f"--export is all or none, not {export!r}")
     image = file.image if file and options.image is None else options.image
     namespace = file.namespace if file and options.namespace is None else options.namespace
-    return _Job(spec, image, choose_namespace(namespace), variables, export)
+    return _Job(spec, image, choose_namespace(namespace), variables, export, is_auto(options.memory))
 
 
 def _submit(job: _Job) -> "tuple[Client, Submitted]":
@@ -157,6 +159,8 @@ def _submit(job: _Job) -> "tuple[Client, Submitted]":
     except Unreachable:
         choose_image(job.spec, job.image)  # A bad file is bad input, whether or not a cluster is running.
         raise
+    if job.auto_memory:
+        job = job._replace(spec=client.with_suggested_memory(job.spec, tell=notice))
     submitted = client.submit_spec(
         job.spec, image=job.image, namespace=job.namespace, env=job.variables, export=job.export
     )
@@ -171,6 +175,8 @@ def _list_jobs(job: _Job, json: bool) -> None:
     from refab_common.listings import missing_files
     from refab_common.units import format_size
 
+    if job.auto_memory:
+        notice("--memory auto is worked out when the job is submitted; this lists what it gets without past runs")
     spec = job.spec
     image, _ = choose_image(spec, job.image)
     for problem in missing_files(spec):

@@ -25,7 +25,7 @@ Probe = Callable[[], object]
 
 def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[str, Probe]:
     """Services are asked directly, since a failure seen through the gateway would not say whose it is."""
-    queries: list[Request[Any]] = [CountJobs(), ListNodes(), ListImages(), GetPeaks(attempts={})]
+    queries: list[Request[Any]] = [CountJobs(), ListNodes(), ListImages(), GetPeaks()]
 
     def node_is_ready(name: str) -> bool:
         return any(node.name == name and node.state == "ready" for node in client.nodes())

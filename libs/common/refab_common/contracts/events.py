@@ -7,6 +7,7 @@ from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, State, Stream
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+from refab_common.contracts.usage import Resource, Usage
 
 # The scheduler
 
@@ -89,6 +90,14 @@ class JobsRecallRequested(WorkerEvent):
     stop: bool = False
     grace: float | None = None
     """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
+
+
+class JobResumeRequested(WorkerEvent):
+    """A suspended job goes on, and is only warned of that overuse from now on."""
+
+    job: str
+    allocation: str
+    ticket: int
 
 
 class AllocationCloseRequested(WorkerEvent):
@@ -325,8 +334,24 @@ class JobUsageSampled(Event):
     node: str
     at: Time
     memory_bytes: int
+    """The most since the last sample."""
     peak_memory_bytes: int
+    usage: Usage | None = None
+    age: float = 0
+    """Seconds since the attempt started."""
     final: bool = False
+    profile: str | None = None
+    """Set on a final sample that shows what jobs of its owner and name need."""
+
+
+class JobSuspended(Event):
+    """It went beyond its request, and its processes are stopped until it is released or cancelled."""
+
+    job: str
+    ticket: int
+    node: str
+    resource: Resource
+    peak_memory_bytes: int
 
 
 class JobExited(Event):
@@ -342,6 +367,7 @@ class JobExited(Event):
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
     results: Results | None = None
+    usage: Usage | None = None
 
 
 class JobsReturned(Event):

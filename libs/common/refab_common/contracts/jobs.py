@@ -14,6 +14,7 @@ from refab_common.contracts.files import STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
 from refab_common.contracts.streams import Streams
+from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.units import MIB
@@ -25,6 +26,7 @@ Stream = Literal["stdout", "stderr"]
 Outcome = Literal[
     "exited",
     "time-limit",
+    "memory-limit",
     "idle",
     "stopped",
     "cannot-start",
@@ -109,7 +111,7 @@ class Terminal(UserModel):
     """Seconds without input or output after which the job is ended."""
 
 
-class JobSpec(Luggage, Streams, Constraints, Resources):
+class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: tuple[Text, ...] = Field(min_length=1)
@@ -161,6 +163,10 @@ class JobSpec(Luggage, Streams, Constraints, Resources):
             raise BadInput("a job on a terminal has no stdin or stderr apart from it")
         if self.local and (self.gang or self.gpus or self.functions or self.wants_whole_region):
             raise BadInput("a local job is a light one, with no gang, GPU or FPGA")
+        if self.terminal and (self.on_cpu_overuse != "warn" or self.on_memory_overuse not in ("warn", "kill")):
+            raise BadInput("a job on a terminal cannot be paused or run again; for overuse choose warn, or kill")
+        if self.on_memory_overuse == "retry" and not self.rerun:
+            raise BadInput("on memory overuse it cannot retry, since it may not be rerun; choose hold")
         if len(to_json(self.command)) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
@@ -231,6 +237,9 @@ class Program(Model):
     checkpoint: Digest | None = None
     stop_signal: int | None = None
     """In place of SIGTERM."""
+    overuse: Overuse | None = None
+    """Set only if it is not the default."""
+    profile: str = ""
 
 
 class Attempt(Model):
@@ -241,7 +250,12 @@ class Attempt(Model):
     outcome: Outcome | None = None
     exit_code: int | None = None
     """128 plus the signal's number, if a signal ended it."""
+    requested_memory_bytes: int | None = None
+    """The spec's, unless an overuse has raised it."""
     peak_memory_bytes: int | None = None
+    rounded_peak_bytes: int | None = None
+    """The least that an attempt after an overuse asks for."""
+    usage: Usage | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
     reason: Reason | None = None
@@ -265,6 +279,8 @@ class Job(Model):
     spec: JobSpec
     counts: dict[State, int] | None = None
     """Set when this stands for a whole array: its jobs by state."""
+    warnings: tuple[str, ...] = ()
+    """What its last attempt used beyond its request."""
 
     @model_validator(mode="after")
     def _says_why_it_waits(self) -> Self:

@@ -10,6 +10,7 @@ from refab_common.contracts.matching import Taint
 from refab_common.contracts.output import Gap
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Image, NodeState, RegionId
+from refab_common.contracts.usage import Profile, Series, Usage
 
 # The scheduler
 
@@ -306,15 +307,34 @@ class ChangeRegions(Command[Regions]):
 # The monitor
 
 
+class Peak(Model):
+    job: str
+    attempt: int
+    memory_bytes: int
+    usage: Usage | None = None
+
+
 class Peaks(Model):
-    peaks: dict[str, int]
+    peaks: tuple[Peak, ...]
 
 
 class GetPeaks(Query[Peaks]):
-    """The peak so far of attempts that are running, given as job id and attempt number."""
+    """The last that was heard of attempts that are running or were lost, given as job id and attempt number."""
 
     service = "monitor"
-    attempts: dict[str, int]
+    attempts: tuple[tuple[str, int], ...] = ()
+
+
+class GetSeries(Query[Series]):
+    service = "monitor"
+    job: str
+    attempt: int = Field(ge=1, lt=2**31)
+
+
+class GetProfile(Query[Profile]):
+    service = "monitor"
+    owner: Text
+    name: Text = Field(max_length=256)
 
 
 MOST_OUTPUT_BYTES = 640 * 1024

@@ -1,25 +1,22 @@
 """Submitting jobs, asking about them and changing them."""
 
-import asyncio
 import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from refab_common.contracts.jobs import Job, job_id, parse_job_id
-from refab_common.contracts.requests import AwaitJobs, ChangeJob, ExplainJob, GetJob, GetPeaks, ListJobs, SubmitJob
-from refab_common.errors import BadInput, NotFound, RefabError
-from refab_gateway.backend import Backend, backend_of
+from refab_common.contracts.jobs import job_id, parse_job_id
+from refab_common.contracts.requests import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
+from refab_common.errors import BadInput, NotFound
+from refab_gateway.backend import backend_of
 from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.images import with_image
 from refab_gateway.logs import LogQuery, send_logs
-
-PEAKS_SECONDS = 1.0
+from refab_gateway.usage import with_usage
 
 # The surrogates that are left out stand for bytes that are not UTF-8, as they do in `os.environ`.
 _NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -54,13 +51,13 @@ async def wait(request: Request) -> Response:
 async def list_jobs(request: Request) -> Response:
     backend = backend_of(request)
     page = await backend.ask(parse(ListJobs, query_of(request)))
-    return reply(page.model_copy(update={"jobs": await _with_peaks(backend, page.jobs)}))
+    return reply(page.model_copy(update={"jobs": await with_usage(backend, page.jobs)}))
 
 
 @router.get("/jobs/{id}")
 async def get_job(request: Request, id: str) -> Response:
     backend = backend_of(request)
-    (job,) = await _with_peaks(backend, [await backend.ask(GetJob(job=_checked(id)))])
+    (job,) = await with_usage(backend, [await backend.ask(GetJob(job=_checked(id)))])
     return reply(job)
 
 
@@ -99,19 +96,3 @@ def _encode_environment(variables: Any) -> bytes:
         if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
             raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
     return json.dumps(variables, sort_keys=True).encode()
-
-
-async def _with_peaks(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
-    """The scheduler learns a peak when an attempt ends. Until then the monitor has it, if the monitor is there."""
-    running = {job.id: job.attempts[-1].number for job in jobs if job.state == "running" and job.attempts}
-    try:
-        async with asyncio.timeout(PEAKS_SECONDS):
-            peaks = (await backend.ask(GetPeaks(attempts=running), patience=0)).peaks if running else {}
-    except (RefabError, TimeoutError):
-        peaks = {}
-    return tuple(_with_peak(job, peaks[job.id]) if job.id in peaks else job for job in jobs)
-
-
-def _with_peak(job: Job, peak: int) -> Job:
-    attempts = (*job.attempts[:-1], job.attempts[-1].model_copy(update={"peak_memory_bytes": peak}))
-    return job.model_copy(update={"peak_memory_bytes": peak, "attempts": attempts})

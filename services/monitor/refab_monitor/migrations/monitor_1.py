@@ -1,7 +1,7 @@
-"""The peaks of attempts that have ended."""
+"""The peaks of attempts that have ended, and every attempt's series."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Integer, Text
+from sqlalchemy import BigInteger, Column, Double, Integer, Text
 
 revision = "monitor_1"
 down_revision = None
@@ -12,6 +12,21 @@ def upgrade() -> None:
         "peaks",
         Column("job", Text, primary_key=True),
         Column("attempt", Integer, primary_key=True, autoincrement=False),
+        Column("at", Double, nullable=False),
         Column("memory_bytes", BigInteger, nullable=False),
+        Column("cpus", Double, nullable=False),
+        Column("usage", Text),
+        Column("profile", Text),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("peaks_by_profile", "peaks", ["profile", "at"])
+    op.create_table(
+        "points",
+        Column("job", Text, primary_key=True),
+        Column("attempt", Integer, primary_key=True, autoincrement=False),
+        Column("slot", Integer, primary_key=True, autoincrement=False),
+        Column("at", Double, nullable=False),
+        Column("memory_bytes", BigInteger, nullable=False),
+        Column("cpu_seconds", Double, nullable=False),
         sqlite_with_rowid=False,
     )

@@ -45,8 +45,9 @@ class Book:
         self._receipt_order = deque(sorted(self._receipts, key=lambda key: self._receipts[key].submission))
         for submission in self.submissions.values():
             self.tried_of[submission.id] = {}
-            self.queues[submission.shape].unfinished += 1
-            self._count_waiting(submission, len(submission.waiting))
+            for shape in submission.shapes:
+                self.queues[shape].unfinished += 1
+            self._count_by_shape(submission, submission.waiting, 1)
         for job in self.tried.values():
             self.tried_of[job.submission][job.index] = job
 
@@ -99,9 +100,7 @@ class Book:
 
     def accept(self, request: SubmitJob, shape: Shape, indexes: Indexes, warnings: tuple[str, ...]) -> Receipt:
         now, spec, key = self._core.now, request.spec, _key(request)
-        if shape.id not in self.queues:
-            self.queues[shape.id] = Queue(shape.id, self._lines.put(shape.id, Line(shape, self._core.cause)))
-        self._count_unfinished(self.queues[shape.id], 1)
+        self._join(shape)
         self.count().submission += 1
         number, size = self.counters.submission, len(indexes)
         submission = Submission(number, spec, request.environment, shape.owner, shape.namespace, shape.id, now, size)
@@ -116,28 +115,52 @@ class Book:
         self._receipt_order.append(key)
         return self._receipts.put(key, Receipt(number, size, now, warnings))
 
+    def _join(self, shape: Shape) -> None:
+        if shape.id not in self.queues:
+            self.queues[shape.id] = Queue(shape.id, self._lines.put(shape.id, Line(shape, self._core.cause)))
+        self._count_unfinished(self.queues[shape.id], 1)
+
+    def resize(self, job: Tried, memory_bytes: int) -> None:
+        """For a job that is neither waiting nor on a worker. The others of its array keep their size."""
+        submission = self.submission_of(job)
+        shape = Shape.model_validate(dict(self.queues[submission.shape].shape, memory_bytes=memory_bytes))
+        if shape.id not in submission.resized:
+            self._join(shape)
+        self._unresize(submission, job.index)
+        submission.resized[shape.id] = submission.resized.get(shape.id, Indexes()) | Indexes.one(job.index)
+        self._save(submission)
+
+    def _unresize(self, submission: Submission, index: int) -> None:
+        if (shape := submission.shape_of(index)) != submission.shape:
+            submission.resized[shape] -= Indexes.one(index)
+
     def request_build(self, submission: Submission, indexes: Indexes) -> None:
         self.enqueue(submission, indexes)
-        queue = self.queues[submission.shape]
-        queue.line.cause = self._core.cause
-        self.save_line(queue)
-        self._core.emit(events.BuildRequested(shape=queue.id, job=_subject(submission, indexes)["job"]))
+        for shape in submission.shapes:
+            if own := submission.among(indexes, shape):
+                queue = self.queues[shape]
+                queue.line.cause = self._core.cause
+                self.save_line(queue)
+                self._core.emit(events.BuildRequested(shape=shape, job=_subject(submission, own)["job"]))
 
     def enqueue(self, submission: Submission, indexes: Indexes) -> None:
         submission.waiting |= indexes
-        self._count_waiting(submission, len(indexes))
+        self._count_by_shape(submission, indexes, 1)
         self._save(submission)
 
     def dequeue(self, submission: Submission, indexes: Indexes) -> Indexes:
         """Returns those of the indexes that were waiting."""
         if leaving := submission.waiting & indexes:
             submission.waiting -= leaving
-            self._count_waiting(submission, -len(leaving))
+            self._count_by_shape(submission, leaving, -1)
             self._save(submission)
         return leaving
 
-    def _count_waiting(self, submission: Submission, change: int) -> None:
-        queue = self.queues[submission.shape]
+    def _count_by_shape(self, submission: Submission, indexes: Indexes, sign: int) -> None:
+        for shape in submission.shapes:
+            self._count_waiting(submission, self.queues[shape], sign * len(submission.among(indexes, shape)))
+
+    def _count_waiting(self, submission: Submission, queue: Queue, change: int) -> None:
         if joined := bool(queue.waiting + change) - bool(queue.waiting):
             self.waiting_owners[submission.owner] += joined
             if not self.waiting_owners[submission.owner]:
@@ -146,7 +169,7 @@ class Book:
         queue.ranks.clear()
         at = bisect.bisect_left(queue.submissions, submission.id)
         listed = at < len(queue.submissions) and queue.submissions[at] == submission.id
-        if listed != bool(submission.waiting):
+        if listed != bool(submission.waiting_as(queue.id)):
             queue.submissions[at : at + listed] = [] if listed else [submission.id]
         self.touch(queue)
 
@@ -154,17 +177,18 @@ class Book:
         """The position of the first submission with jobs that no spare lane awaits, and how many those are."""
         left = -len(queue.spare)
         for position, number in enumerate(queue.submissions):
-            if (left := left + len(self.submissions[str(number)].waiting)) > 0:
+            if (left := left + len(self.submissions[str(number)].waiting_as(queue.id))) > 0:
                 return position, left
         return -1, 0
 
     def take(self, queue: Queue, count: int) -> tuple[Submission, list[Tried]]:
         """Up to `count` jobs of the queue's oldest submission."""
         submission = self.submissions[str(queue.submissions[0])]
-        taken, submission.waiting = submission.waiting.take(count)
+        taken, left = submission.waiting_as(queue.id).take(count)
+        submission.waiting = submission.waiting - taken if submission.resized else left
         queue.line.served_at = self._core.now
         self.save_line(queue)
-        self._count_waiting(submission, -len(taken))
+        self._count_waiting(submission, queue, -len(taken))
         self._save(submission)
         tried = self.tried_of[submission.id]
         for index in taken:
@@ -175,8 +199,8 @@ class Book:
     def head(self, queue: Queue) -> tuple[str, float]:
         """The id of the queue's first job or gang, and when it was submitted."""
         submission = self.submissions[str(queue.submissions[0])]
-        job = str(submission.id) if submission.spec.gang else submission.job_id(submission.waiting.ranges[0][0])
-        return job, submission.submitted_at
+        first = submission.waiting_as(queue.id).ranges[0][0]
+        return str(submission.id) if submission.spec.gang else submission.job_id(first), submission.submitted_at
 
     def put_back(self, job: Tried) -> None:
         """A job has left its worker without finishing."""
@@ -229,6 +253,8 @@ class Book:
     def finish(self, job: Tried, state: Ending, reason: Reason | None = None) -> None:
         submission, job.reason = self.submission_of(job), reason
         self._forget(job)
+        if submission.resized:
+            self._unresize(submission, job.index)
         body = tried_json.dump_json(job).decode()
         self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=body)
         exit_code = job.attempts[-1].exit_code if job.attempts else None
@@ -256,7 +282,8 @@ class Book:
             return
         self.submissions.drop(str(submission.id))
         del self.tried_of[submission.id]
-        self._count_unfinished(self.queues[submission.shape], -1)
+        for shape in submission.shapes:
+            self._count_unfinished(self.queues[shape], -1)
         columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
         row = {column: getattr(submission, column) for column in columns} | {"ended_at": self._core.now}
         self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())

@@ -30,7 +30,7 @@ from refab_scheduler.domain.taints import Taints
 NOTHING_TO = {
     "cancel": "has already ended",
     "hold": "is not waiting, and a hold only keeps jobs from starting; `refab cancel` ends a running one",
-    "release": "is not held",
+    "release": "is not held or suspended",
 }
 
 
@@ -167,7 +167,7 @@ class SchedulerCore(Core):
         for job in wished:
             job.wish = None
             self.book.tried.put(job.id, job)
-        return len(wished) + self.book.release(submission, indexes)
+        return len(wished) + self.endings.resume(on_workers) + self.book.release(submission, indexes)
 
     # From the inventory
 
@@ -288,8 +288,13 @@ class SchedulerCore(Core):
             self.book.save_line(lane.queue)
             if event.outcome in ("exited", "time-limit"):
                 self.runtimes.learn(line.shape, seconds)
-        attempt = Try(event.node, job.started_at, event.at, event.outcome, event.exit_code, *usage)
+        attempt = Try(event.node, job.started_at, event.at, event.outcome, event.exit_code, *usage, usage=event.usage)
         self.endings.end(job, attempt, event.detail, event.results)
+
+    @handles
+    def job_suspended(self, event: events.JobSuspended) -> None:
+        if job := self.lanes.current(event.job, event.ticket):
+            self.endings.suspended(job, event.resource, event.peak_memory_bytes)
 
     @handles
     def jobs_returned(self, event: events.JobsReturned) -> None:

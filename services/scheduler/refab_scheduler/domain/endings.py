@@ -8,8 +8,9 @@ from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.usage import Resource, round_up
 from refab_common.core import Core
-from refab_common.units import format_duration
+from refab_common.units import format_duration, format_size, plural
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.records import Tried, Try
@@ -46,6 +47,22 @@ class Endings:
         node = self._lanes.by_id[job.slot or ""].slot.allocation.node
         self.end(job, Try(node, job.started_at, self._core.now, "lost", reason=reason), detail)
 
+    def suspended(self, job: Tried, resource: Resource, peak: int) -> None:
+        allocation = self._lanes.by_id[job.slot or ""].slot.allocation
+        what = f"it used more than its {plural(allocation.cpus, 'CPU')} on {allocation.node}"
+        what = _overran(peak, allocation.memory_bytes, allocation.node) if resource == "memory" else what
+        job.suspension = Reason(code="suspended", message=f"suspended: {what}")
+        self._book.tried.put(job.id, job)
+
+    def resume(self, jobs: Iterable[Tried]) -> int:
+        suspended = [job for job in jobs if job.suspension]
+        for job in suspended:
+            job.suspension, allocation = None, self._lanes.by_id[job.slot or ""].slot.allocation
+            self._book.tried.put(job.id, job)
+            to = {"node": allocation.node, "worker": allocation.worker, "allocation": allocation.id}
+            self._core.emit(events.JobResumeRequested(**to, job=job.id, ticket=job.ticket))
+        return len(suspended)
+
     def give_back(self, job: Tried) -> None:
         """It has not started on its worker, and never will."""
         if self._book.submission_of(job).spec.gang:
@@ -61,6 +78,7 @@ class Endings:
     def end(self, job: Tried, attempt: Try, detail: str | None, results: Results | None = None) -> None:
         lane = self._lanes.take_off(job)
         spec, eviction, job.eviction = self._book.submission_of(job).spec, job.eviction, None
+        job.suspension, attempt.requested_memory_bytes = None, lane.slot.allocation.memory_bytes
         if eviction and attempt.outcome == "stopped" and job.wish != "cancel":
             attempt.outcome, attempt.reason = "evicted", eviction
         elif not (attempt.reason or (attempt.outcome == "exited" and attempt.exit_code == 0)):
@@ -97,11 +115,19 @@ class Endings:
         self._settle(members, attempt, reason, spec)
 
     def _settle(self, jobs: list[Tried], attempt: Try, reason: Reason | None, spec: JobSpec) -> None:
+        more = None
+        if reason and attempt.outcome == "memory-limit" and spec.on_memory_overuse != "kill":
+            more = self._more_memory(attempt)
+            sequel = f"its next attempt asks for {format_size(more)}" if more else "no node has more"
+            reason = Reason(code=reason.code, message=f"{reason.message}; {sequel}")
         for job in jobs:
             if reason is None:
                 self._book.finish(job, "succeeded")
                 continue
-            if attempt.outcome in NEEDS_A_PERSON or reason.code == "set-aside":
+            if more:
+                self._book.resize(job, more)
+                job.reason = reason if spec.on_memory_overuse == "hold" else None
+            elif attempt.outcome in NEEDS_A_PERSON or reason.code == "set-aside":
                 job.reason = reason
             elif attempt.outcome in NOT_ITS_FAULT:
                 job.losses += attempt.outcome == "lost"
@@ -116,6 +142,16 @@ class Endings:
             if not (job.reason or job.wish):
                 self._core.emit(events.JobRequeued(job=job.id, reason=reason))
             self._book.put_back(job)
+
+    def _more_memory(self, attempt: Try) -> int | None:
+        """The job was ended on its way up, so its peak is only the least that it needs."""
+        peak, had = attempt.peak_memory_bytes or 0, attempt.requested_memory_bytes or 0
+        largest = max(ledger.node.memory_bytes for ledger in self._lanes.nodes.ledgers)
+        return min(largest, max(round_up(peak), 2 * had)) if largest > max(peak, had) else None
+
+
+def _overran(peak: int | None, limit: int | None, node: str) -> str:
+    return f"its memory peaked at {format_size(peak or 0)}, over its limit of {format_size(limit or 0)} on {node}"
 
 
 def _innocence(attempt: Try) -> tuple[int, float]:
@@ -139,6 +175,9 @@ def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reaso
             return Reason(code="checkpointed", message=f"stored a checkpoint on {node}, and goes on from it")
         case "missing-input" | "undelivered" as outcome:
             return Reason(code=outcome, message=f"{detail} (the attempt was on {node})")
+        case "memory-limit":
+            what = _overran(attempt.peak_memory_bytes, attempt.requested_memory_bytes, node)
+            return Reason(code="memory-limit", message=f"killed: {what}")
         case "idle":
             return Reason(code="idle", message=f"its terminal on {node} was idle for too long")
         case "interrupted":

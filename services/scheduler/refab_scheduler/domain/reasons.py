@@ -45,6 +45,8 @@ ADVICE = {
     "exit-code": "`refab logs {id} --stderr` shows its errors",
     "signal": "`refab logs {id} --stderr` shows its errors",
     "time-limit": "submit it again with a longer --time",
+    "memory-limit": "`refab usage {id}` suggests a request; if the job is held, `refab release {id}` runs it with more",
+    "suspended": "`refab release {id}` lets it go on beyond its request, and `refab cancel {id}` ends it",
     "cannot-start": "check the program's name, and the PATH that it was submitted with",
     "no-image": "`refab images add` one that does, and the job starts",
     "no-device": "add a node with such a device, or an image for the devices that there are",
@@ -58,8 +60,8 @@ class Reasons:
         self._core = core
         self._verdicts: dict[str, Verdict] = {}
 
-    def in_queue(self, submission: Submission) -> Reason:
-        rejection = self._verdict(self._core.book.queues[submission.shape]).rejection
+    def in_queue(self, submission: Submission, index: int) -> Reason:
+        rejection = self._verdict(self._core.book.queues[submission.shape_of(index)]).rejection
         return Reason(code=rejection.code or "waiting", message=rejection.message)
 
     def _verdict(self, queue: Queue) -> Verdict:
@@ -120,7 +122,7 @@ class Reasons:
         if job.eviction:
             return Reason(code=job.eviction.code, message=f"it is being ended on {node.name}: {job.eviction.message}")
         if job.started_at is not None:
-            return None
+            return job.suspension
         if ahead := list(lane.jobs).index(job.ticket):
             return Reason(code="queued", message=f"queued on {node.name} behind {plural(ahead, 'short job')}")
         return Reason(code="starting", message=f"starting on {node.name}")
@@ -138,7 +140,7 @@ class Reasons:
             return told
         if index is not None and index not in submission.waiting:
             return told
-        queue = self._core.book.queues[submission.shape]
+        queue = self._core.book.queues[submission.shape_of(next(iter(submission.waiting)) if index is None else index)]
         rejection, ruled_out, cycle = self._verdict(queue)
         before = self._jobs_before(queue, submission, index)
         is_next = before <= len(queue.spare)
@@ -155,8 +157,9 @@ class Reasons:
 
     def _jobs_before(self, queue: Queue, submission: Submission, index: int | None) -> int:
         earlier = queue.submissions[: queue.submissions.index(submission.id)]
-        count = sum(len(self._core.book.submissions[str(number)].waiting) for number in earlier)
-        own = submission.waiting & Indexes(((0, index - 1),)) if index and not submission.spec.gang else ()
+        count = sum(len(self._core.book.submissions[str(number)].waiting_as(queue.id)) for number in earlier)
+        waiting = submission.waiting_as(queue.id)
+        own = waiting & Indexes(((0, index - 1),)) if index and not submission.spec.gang else ()
         return count + len(own)
 
     def _rival(self, queue: Queue, cycle: Cycle | None) -> str | None:

@@ -8,6 +8,7 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, job_id
 from refab_common.contracts.resources import Allocation, RegionId
 from refab_common.contracts.streams import Streams
+from refab_common.contracts.usage import Usage, profile_of, unusual_overuse
 from refab_common.indexes import Indexes
 
 
@@ -41,6 +42,26 @@ class Submission:
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+    resized: dict[str, Indexes] = field(default_factory=dict)
+    """The unfinished jobs that have been given more memory, by their new shape. Shapes stay listed to the end."""
+
+    @property
+    def shapes(self) -> tuple[str, ...]:
+        return self.shape, *self.resized
+
+    def shape_of(self, index: int) -> str:
+        return next((shape for shape, indexes in self.resized.items() if index in indexes), self.shape)
+
+    def among(self, indexes: Indexes, shape: str) -> Indexes:
+        """Those of the indexes that have the shape."""
+        if shape != self.shape:
+            return indexes & self.resized[shape]
+        for others in self.resized.values():
+            indexes -= others
+        return indexes
+
+    def waiting_as(self, shape: str) -> Indexes:
+        return self.among(self.waiting, shape) if self.resized else self.waiting
 
     @property
     def name(self) -> str:
@@ -66,6 +87,8 @@ class Submission:
             staged=spec if spec.is_staged else None,
             checkpoint=first.checkpoint,
             streams=Streams.of(spec),
+            overuse=unusual_overuse(spec),
+            profile=profile_of(self.owner, self.name),
         )
 
     @property
@@ -93,6 +116,8 @@ class Try:
     reason: Reason | None = None
     outputs: str | None = None
     checkpoint: str | None = None
+    usage: Usage | None = None
+    requested_memory_bytes: int | None = None
 
     @property
     def seconds(self) -> float:
@@ -119,6 +144,7 @@ class Tried:
     wish: Literal["hold", "cancel"] | None = None
     eviction: Reason | None = None
     """Why its attempt is being ended."""
+    suspension: Reason | None = None
     parked: bool = False
     """Its attempt has ended, and those of other members of its gang have not."""
 

@@ -131,12 +131,13 @@ class Views:
             reason = self.reasons.on_worker(job)
             if job.started_at is None:
                 return _job(submission, index, "pending", reason, attempts)
-            running = Try(self._lanes.by_id[job.slot].slot.allocation.node, job.started_at)
+            allocation = self._lanes.by_id[job.slot].slot.allocation
+            running = Try(allocation.node, job.started_at, requested_memory_bytes=allocation.memory_bytes)
             return _job(submission, index, "running", reason, [*attempts, running])
         if job and job.parked:
             return _job(submission, index, "pending", PARKED, attempts)
         if index in submission.waiting:
-            return _job(submission, index, "pending", self.reasons.in_queue(submission), attempts)
+            return _job(submission, index, "pending", self.reasons.in_queue(submission, index), attempts)
         if index in submission.held:
             return _job(submission, index, "held", (job and job.reason) or submission.hold_reason, attempts)
         return _job(submission, index, "cancelled", submission.cancel_reason, attempts)

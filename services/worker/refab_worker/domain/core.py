@@ -7,11 +7,12 @@ from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Event, Model, WorkerEvent
 from refab_common.contracts.jobs import Run
 from refab_common.contracts.resources import Allocation, Node
+from refab_common.contracts.usage import Resource
 from refab_common.core import Core, Records, Restored, handles
 from refab_worker.domain import effects
 from refab_worker.domain.devices import Devices
 
-CUT_SHORT = ("time-limit", "idle", "stopped", "interrupted", "lost")
+CUT_SHORT = ("time-limit", "memory-limit", "idle", "stopped", "interrupted", "lost")
 """The outcomes after which a device may still be busy with the job's work."""
 
 
@@ -21,6 +22,8 @@ class WorkerSettings(Model):
     queue_patience: Duration = 0.5
     """How long a job may run before those queued behind it are returned."""
     health_interval: Duration = 30.0
+    memory_cgroups: bool = True
+    """Whether to measure jobs with cgroups where the worker may make them."""
 
 
 class Handed(NamedTuple):
@@ -30,6 +33,9 @@ class Handed(NamedTuple):
     started: bool = False
     stop: bool = False
     grace: float | None = None
+    suspended: tuple[Resource, ...] = ()
+    """Each suspends it at most once."""
+    resumed: bool = False
 
 
 @dataclass(slots=True)
@@ -70,7 +76,13 @@ class WorkerCore(Core):
 
     def decide(self) -> None:
         # Events of one type share a message only if they are neighbours. No job's own order changes.
-        order: list[type] = [events.JobStarted, events.JobExited, events.JobsReturned, events.AllocationClosed]
+        order: list[type] = [
+            events.JobStarted,
+            events.JobSuspended,
+            events.JobExited,
+            events.JobsReturned,
+            events.AllocationClosed,
+        ]
         for report in sorted(self._reports, key=lambda report: order.index(type(report[0]))):
             self.emit(*report)
         self._reports = []
@@ -104,6 +116,8 @@ class WorkerCore(Core):
             for ticket, job in shift.jobs.items():
                 if job.stop:
                     self._do(effects.Recall(name, [ticket], True, job.grace))
+                if job.resumed:
+                    self._do(effects.Resume(name, ticket, job.suspended[-1]))
             if shift.closing:
                 self._do(effects.EndShift(name))
 
@@ -159,6 +173,14 @@ class WorkerCore(Core):
             self._do(effects.Recall(name, tickets, event.stop, event.grace))
 
     @handles
+    def resume_requested(self, event: events.JobResumeRequested) -> None:
+        if self._is_mine(event) and (name := self._shift_of.get(event.allocation)):
+            shift = self.shifts.put(name, self.shifts[name])
+            if (job := shift.jobs.get(event.ticket)) and job.suspended:
+                shift.jobs[event.ticket] = job._replace(resumed=True)
+                self._do(effects.Resume(name, event.ticket, job.suspended[-1]))
+
+    @handles
     def close_requested(self, event: events.AllocationCloseRequested) -> None:
         if not self._is_mine(event):
             return
@@ -181,6 +203,8 @@ class WorkerCore(Core):
                 node = shift.allocation.node
                 started = events.JobStarted(job=job.job, attempt=job.attempt, ticket=ticket, node=node, at=at)
                 self._reports.append((started, job.cause))
+        for suspension in report.suspended:
+            self._suspend(shift, suspension)
         for exited in report.exited:
             self._exit(shift, exited)
         if not report.complete:
@@ -194,6 +218,12 @@ class WorkerCore(Core):
             self._devices.take_back(shift.allocation, reset=shift.cut_short)
             if shift.closing:
                 self._report_closed(self._devices.close(shift.allocation.id, used=True))
+
+    def _suspend(self, shift: Shift, news: effects.Suspension) -> None:
+        if (job := shift.jobs.get(news.ticket)) and news.resource not in job.suspended:
+            shift.jobs[news.ticket] = job._replace(suspended=(*job.suspended, news.resource), resumed=False)
+            event = events.JobSuspended(job=job.job, node=shift.allocation.node, **news._asdict())
+            self._reports.append((event, job.cause))
 
     def _exit(self, shift: Shift, exited: effects.Exit) -> None:
         if job := shift.jobs.pop(exited.ticket, None):

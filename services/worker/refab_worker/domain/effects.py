@@ -11,6 +11,7 @@ from refab_common.contracts.events import Batch
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import Outcome
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+from refab_common.contracts.usage import Resource, Usage
 
 
 @dataclass(slots=True)
@@ -37,6 +38,13 @@ class Recall:
     stop: bool
     grace: float | None = None
     """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
+
+
+@dataclass(slots=True)
+class Resume:
+    shift: str
+    ticket: int
+    resource: Resource
 
 
 @dataclass(slots=True)
@@ -90,8 +98,15 @@ class Exit(NamedTuple):
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
+    usage: Usage | None = None
     results: Results | None = None
     """It stays last: the launcher's journal has those before it, in this order."""
+
+
+class Suspension(NamedTuple):
+    ticket: int
+    resource: Resource
+    peak_memory_bytes: int
 
 
 class LauncherReported(Notice):
@@ -100,6 +115,7 @@ class LauncherReported(Notice):
     shift: str
     started: tuple[Start, ...] = ()
     exited: tuple[Exit, ...] = ()
+    suspended: tuple[Suspension, ...] = ()
     returned: tuple[int, ...] = ()
     ended: bool = False
     """No process of the shift remains."""

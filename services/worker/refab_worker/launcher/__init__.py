@@ -4,9 +4,12 @@ It imports only the standard library: it starts quickly, and a job's measured si
 
 The worker sends it orders, as lines of JSON. It answers only in its journal, and then nudges the worker to read it.
 
-    serve JOURNAL SOCKET SPOOL VARIABLES [CGROUP...]
-    run PROGRAM [[TICKET, JOB, ATTEMPT]...]       intent TICKET JOB ATTEMPT, started TICKET TIME PID,
-                                                  output, usage TICKET TIME NOW PEAK, exited TICKET TIME OUTCOME ...
+    serve JOURNAL SOCKET SPOOL VARIABLES [CGROUP...]    cgroup FOLDER
+    run PROGRAM [[TICKET, JOB, ATTEMPT]...]       intent TICKET JOB ATTEMPT PROFILE, started TICKET TIME PID,
+                                                  output, usage TICKET TIME PEAK USAGE, children TIME [PID...],
+                                                  suspended TICKET RESOURCE PEAK, exited TICKET TIME OUTCOME ...
+    resume TICKET RESOURCE
+    pace SECONDS UNTIL
     recall [TICKET...] STOP GRACE                 returned [TICKET...]
     type TICKET OFFSET HEX SIZE                   (nothing: keys are never stored)
     end                                           ended

@@ -8,11 +8,12 @@ import signal
 import time
 
 from refab_worker.launcher import processes
+from refab_worker.launcher.gauges import Gauge
+from refab_worker.launcher.limits import NEVER, Limits
+from refab_worker.launcher.meter import Meter
 from refab_worker.launcher.output import Output, Terminal, redirect
 from refab_worker.launcher.user_files import UserFiles
 
-NEVER = float("inf")
-FIRST_SAMPLE, SLOWEST_SAMPLING = 0.05, 2.0
 STRAGGLER_SECONDS = 0.25
 """What the main process leaves behind may be finishing its output, as `tee` does."""
 
@@ -40,8 +41,11 @@ class Program:
         variables: dict[str, str] | None = None,
         streams: dict[str, object] | None = None,
         stop_signal: int | None = None,
+        limits: dict[str, object] | None = None,
+        profile: str = "",
     ) -> None:
         self.streams, self.stop_signal = streams, stop_signal or signal.SIGTERM
+        self.limits, self.profile = limits or {}, profile
         self.command, self.folder, self.environment, self.time_limit = command, folder, environment, time_limit
         self.terminal, self._on_top = terminal, variables or {}
         self._variables: dict[bytes, bytes] | None = None
@@ -95,17 +99,20 @@ class Program:
 
 
 class Attempt:
-    def __init__(self, ticket: int, job: str, number: int, program: Program, spool: str, grace: float) -> None:
+    def __init__(
+        self, ticket: int, job: str, number: int, program: Program, spool: str, grace: float, gauge: Gauge
+    ) -> None:
         self.ticket, self._job, self._number, self._program = ticket, job, number, program
         self._grace = self._usual_grace = grace
         stdout, stderr = f"{spool}/{job}-{number}.stdout", f"{spool}/{job}-{number}.stderr"
         self.terminal = Terminal(stdout, **program.terminal) if program.terminal else None
         self.outputs = [self.terminal or Output(stdout), Output(stderr)]
-        self.outcome, self.peak = "exited", 0
+        self.outcome = "exited"
         self._status: int | None = None
-        self._largest_child = 0
         self.began = time.monotonic()
-        self._sample_at = self.began + FIRST_SAMPLE
+        self.meter = Meter(gauge, self.began)
+        self.limits = Limits(self.began, **program.limits)  # type: ignore[arg-type]
+        self._look_at = self.meter.look_at
         self._limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
 
@@ -116,8 +123,8 @@ class Attempt:
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
-            self._pid = self._program.spawn(self._program.variables(of_shift) | own, self._files(stdin or null))
-            return self._pid
+            self.pid = self._program.spawn(self._program.variables(of_shift) | own, self._files(stdin or null))
+            return self.pid
         finally:
             if stdin:
                 os.close(stdin)
@@ -148,12 +155,13 @@ class Attempt:
         if self._status is None and self.outcome == "exited":
             self.outcome, self._signal_at, self._limit_at, self._grace = outcome, 0, NEVER, grace
         self._grace = min(self._grace, grace)
+        self.limits.lift()
         if self._signal == signal.SIGKILL:
             self._signal_at = min(self._signal_at, time.monotonic() + grace)
 
     @property
     def deadline(self) -> float:
-        return min(self._sample_at, self._limit_at, self._signal_at, self._idle_at)
+        return min(self._look_at, self.limits.wake_at, self._limit_at, self._signal_at, self._idle_at)
 
     @property
     def _idle_at(self) -> float:
@@ -164,6 +172,8 @@ class Attempt:
             self.stop("time-limit")
         if now >= self._idle_at:
             self.stop("idle")
+        if now >= self.limits.wake_at:
+            self.limits.wake()
         if now >= self._signal_at:
             is_asked = self._signal == signal.SIGTERM and self._status is None
             processes.signal_all(self._program.stop_signal if is_asked else self._signal)
@@ -174,13 +184,23 @@ class Attempt:
             self._signal_at = now + (self._grace if self._signal == signal.SIGTERM else 0.05)
             self._signal = signal.SIGKILL
 
-    def sample(self, now: float) -> int | None:
-        if now < self._sample_at:
-            return None
-        self._sample_at = now + min(max(FIRST_SAMPLE, (now - self.began) / 2), SLOWEST_SAMPLING)
-        memory = processes.memory_in_use()
-        self.peak = max(self.peak, memory)
-        return memory
+    def sample(self, now: float, pace: float) -> bool:
+        """Whether there is something to report."""
+        if now < self._look_at:
+            return False
+        is_due, known = self.meter.look(now, pace), len(self.limits.overused)
+        if self.limits.judge(self.meter, now):
+            self.stop("memory-limit")
+            self._signal_at, self._signal = 0, signal.SIGKILL  # With a grace it could take the node's memory.
+        self._look_at = min(self.meter.look_at, self.limits.look_at(now))
+        return is_due or len(self.limits.overused) > known
+
+    def usage(self) -> dict[str, object]:
+        return self.meter.usage() | {"overused": self.limits.overused}
+
+    def resume(self) -> None:
+        self.limits.resume()
+        self._look_at = 0
 
     def reap(self) -> bool:
         """True once no process remains."""
@@ -191,20 +211,21 @@ class Attempt:
                 return True
             if not pid:
                 return False
-            self._largest_child = max(self._largest_child, usage.ru_maxrss * 1024)
-            if pid == self._pid and self._status is None:
+            self.meter.reaped(usage)
+            if pid == self.pid and self._status is None:
                 self._status, self._limit_at = status, NEVER
                 self._signal_at = self._signal_at if self._signal_at < NEVER else time.monotonic() + STRAGGLER_SECONDS
 
     def result(self) -> list[object]:
-        """Outcome, exit code, detail, peak and output lengths."""
+        """Outcome, exit code, detail, peak, output lengths and usage."""
         code = os.waitstatus_to_exitcode(self._status or 0)
-        # A child's ru_maxrss starts at the launcher's own size, and says nothing unless it has risen above that.
-        if not self.peak or self._largest_child > processes.own_peak():
-            self.peak = max(self.peak, self._largest_child)
+        self.meter.finish(now := time.monotonic())
+        self.limits.finish(self.meter, now)
+        if self.outcome == "memory-limit" and code != -signal.SIGKILL:
+            self.outcome = "exited"  # It was quicker than the kill.
         lengths = (output.length for output in self.outputs)
         detail = "its launcher was terminated" if self.outcome == "lost" else "signal" if code < 0 else None
         unwritten = [output.user_file.problem for output in self.outputs if output.user_file]
         if any(unwritten) and self.outcome == "exited" and not code:
             self.outcome, detail = "cannot-write", unwritten[0] or unwritten[-1]
-        return [self.outcome, code if code >= 0 else 128 - code, detail, self.peak, *lengths]
+        return [self.outcome, code if code >= 0 else 128 - code, detail, self.meter.peak, *lengths, self.usage()]

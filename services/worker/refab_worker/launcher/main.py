@@ -12,9 +12,10 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from refab_worker import cgroups
 from refab_worker.launcher import processes
-from refab_worker.launcher.attempt import NEVER, Attempt, CannotStart, Program, Variables
+from refab_worker.launcher.attempt import Attempt, CannotStart, Program, Variables
+from refab_worker.launcher.enclosure import Enclosure
+from refab_worker.launcher.limits import NEVER
 from refab_worker.launcher.output import Output, Terminal
 
 GATHER_SECONDS = 0.02
@@ -30,8 +31,9 @@ encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Launcher:
-    def __init__(self, worker: socket.socket, grace: float, patience: float) -> None:
-        self._grace, self._patience = grace, patience
+    def __init__(self, worker: socket.socket, enclosure: Enclosure, grace: float, patience: float) -> None:
+        self._enclosure, self._grace, self._patience = enclosure, grace, patience
+        self._pace = self._pace_until = 0.0
         self._poll = select.poll()
         self._worker: socket.socket | None = None
         self._listener: socket.socket | None = None
@@ -90,8 +92,7 @@ class Launcher:
     def _advance(self, now: float) -> None:
         if attempt := self._attempt:
             attempt.enforce(now)
-            if (memory := attempt.sample(now)) is not None:
-                self._write("usage", attempt.ticket, time.time(), memory, attempt.peak)
+            self._sample(attempt, now)
             if self._queue and now >= attempt.began + self._patience:
                 self._order_recall([ticket for ticket, *_ in self._queue], False)
         while self._queue and not self._attempt:
@@ -116,15 +117,28 @@ class Launcher:
 
     # Jobs
 
+    def _sample(self, attempt: Attempt, now: float) -> None:
+        meter, limits = attempt.meter, attempt.limits
+        children, suspended = meter.children, limits.suspended
+        if attempt.sample(now, self._pace if now < self._pace_until else 0):
+            self._write("usage", attempt.ticket, time.time(), meter.peak, attempt.usage())
+        if meter.children != children and meter.children != [attempt.pid]:
+            self._write("children", time.time(), meter.children)
+        if limits.suspended and limits.suspended != suspended:
+            self._write("suspended", attempt.ticket, limits.suspended, meter.peak)
+
     def _start(self, ticket: int, job: str, number: int, program: Program) -> None:
-        self._write("intent", ticket, job, number)
-        attempt, at = Attempt(ticket, job, number, program, self._spool, self._grace), time.time()
+        self._write("intent", ticket, job, number, program.profile)
+        attempt, at = (
+            Attempt(ticket, job, number, program, self._spool, self._grace, self._enclosure.gauge),
+            time.time(),
+        )
         try:
             pid = attempt.start(self._variables, self._null)
         except CannotStart as error:
             for output in attempt.outputs:
                 output.finish(at_end=True)
-            self._write("exited", ticket, at, error.outcome, error.exit_code, error.detail, None, 0, 0)
+            self._write("exited", ticket, at, error.outcome, error.exit_code, error.detail, None, 0, 0, None)
             return
         self._write("started", ticket, at, pid)
         if attempt.terminal:
@@ -142,7 +156,8 @@ class Launcher:
         if attempt.terminal:
             self._tell(SHOWN + CLEAR)
         self._attempt = None
-        self._write("exited", attempt.ticket, time.time(), *attempt.result())
+        result = attempt.result()
+        self._write("exited", attempt.ticket, time.time(), *result)
 
     # Terminals
 
@@ -200,10 +215,10 @@ class Launcher:
         fcntl.flock(self._journal, fcntl.LOCK_EX)
         if os.fstat(self._journal).st_size:
             sys.exit()  # This order is from a worker that died, and its successor has given the shift up.
-        # Joining takes milliseconds, so the launcher does it once and its jobs inherit the place.
-        self._cgroups = confined_to
-        for cgroup in confined_to:
-            cgroups.join(cgroup)
+        self._enclosure.enter(confined_to)
+        if self._enclosure.cgroup:
+            self._write("cgroup", self._enclosure.cgroup)
+            self._nudge_at = NEVER  # It matters only once the launcher is gone.
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(FileNotFoundError):
             os.unlink(address)
@@ -229,6 +244,13 @@ class Launcher:
         if stop and self._attempt and self._attempt.ticket in wanted:
             self._attempt.stop("stopped", grace)
 
+    def _order_resume(self, ticket: int, resource: str) -> None:
+        if self._attempt and self._attempt.ticket == ticket and self._attempt.limits.suspended == resource:
+            self._attempt.resume()
+
+    def _order_pace(self, seconds: float, until: float) -> None:
+        self._pace, self._pace_until = seconds, until
+
     def _order_end(self) -> None:
         self._ending = self._journal is not None
         self._queue.clear()
@@ -236,8 +258,7 @@ class Launcher:
             self._attempt.stop("interrupted")
 
     def _end_shift(self) -> None:
-        for cgroup in self._cgroups:
-            cgroups.leave(cgroup)
+        self._enclosure.leave()
         self._write("ended")
         if self._listener and self._journal is not None:
             self._poll.unregister(self._listener)
@@ -252,7 +273,9 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[3]), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     worker = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    enclosure = Enclosure(*sys.argv[4:])
     try:
-        Launcher(worker, grace=float(sys.argv[1]), patience=float(sys.argv[2])).run()
+        Launcher(worker, enclosure, grace=float(sys.argv[1]), patience=float(sys.argv[2])).run()
     finally:
         processes.signal_all(signal.SIGKILL)
+        enclosure.close()

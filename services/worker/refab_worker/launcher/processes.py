@@ -2,10 +2,15 @@
 
 import ctypes
 import os
+import signal
 from contextlib import suppress
+from typing import NamedTuple
 
 PR_SET_CHILD_SUBREAPER = 36
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+TICKS = os.sysconf("SC_CLK_TCK")
+SIZES = (b"\nRssAnon:", b"\nRssShmem:", b"\nRssFile:", b"\nVmHWM:", b"\nVmSize:")
+FREEZE_PASSES = 20
 
 
 def become_subreaper() -> None:
@@ -13,12 +18,32 @@ def become_subreaper() -> None:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    resident: int
+    """Anonymous and shared memory."""
+    mapped: int
+    """Resident pages of files."""
+    mark: int
+    """The most that those two have been together."""
+    virtual: int
+    faults: int
+    cpu_seconds: float
+    """With that of the children that it has reaped."""
+
+
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        file = os.open(path, os.O_RDONLY)
     except OSError:
         return b""
+    data = b""
+    with suppress(OSError):
+        while more := os.read(file, 1 << 14):
+            data += more
+    os.close(file)
+    return data
 
 
 def _children(pid: int) -> list[int]:
@@ -46,23 +71,60 @@ def descendants() -> list[int]:
 
 
 def signal_all(number: int) -> None:
-    for pid in descendants():
+    _signal(descendants(), number)
+
+
+def _signal(pids: list[int], number: int) -> None:
+    for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
-def _kilobytes(path: str, label: bytes) -> int:
-    rest = _read(path).partition(label)[2].split(None, 1)
-    return int(rest[0]) * 1024 if rest else 0
+def freeze() -> None:
+    """Until a pass finds nobody new, since a process can fork before its signal arrives."""
+    stopped: set[int] = set()
+    for _ in range(FREEZE_PASSES):
+        if not (new := [pid for pid in descendants() if pid not in stopped]):
+            return
+        _signal(new, signal.SIGSTOP)
+        stopped.update(new)
 
 
-def memory_in_use() -> int:
-    """Summed PSS, which counts a page that forks share once."""
-    return sum(
-        _kilobytes(f"/proc/{pid}/smaps_rollup", b"\nPss:") or _kilobytes(f"/proc/{pid}/status", b"\nVmRSS:")
-        for pid in descendants()
-    )
+def _number(text: bytes, label: bytes) -> int:
+    rest = text.partition(label)[2].split(None, 1)
+    return int(rest[0]) if rest else 0
+
+
+def _status(pid: int) -> bytes:
+    status = _read(f"/proc/{pid}/status")
+    if b"\nVmSize:" not in status:  # Its main thread may have ended before the others.
+        with suppress(OSError):
+            return _read(f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}/status")
+    return status
+
+
+def survey() -> list[Process]:
+    tree = []
+    for pid in descendants():
+        if stat := _read(f"/proc/{pid}/stat").rpartition(b")")[2].split():
+            status = _status(pid)
+            anonymous, shared, mapped, mark, virtual = (1024 * _number(status, label) for label in SIZES)
+            faults, cpu_seconds = int(stat[7]), sum(map(int, stat[11:15])) / TICKS
+            tree.append(Process(pid, int(stat[1]), anonymous + shared, mapped, mark, virtual, faults, cpu_seconds))
+    return tree
+
+
+def share_of_memory(process: Process) -> int:
+    """Its PSS without files, which counts a page that forks share once in all."""
+    rollup = _read(f"/proc/{process.pid}/smaps_rollup")
+    return 1024 * (_number(rollup, b"\nPss:") - _number(rollup, b"\nPss_File:"))
+
+
+def disk_traffic(pid: int) -> int:
+    """Bytes that it and the children that it has reaped have brought into the file cache."""
+    counts = _read(f"/proc/{pid}/io")
+    return _number(counts, b"\nread_bytes:") + _number(counts, b"\nwrite_bytes:")
 
 
 def own_peak() -> int:
-    return _kilobytes("/proc/self/status", b"\nVmHWM:")
+    return 1024 * _number(_read("/proc/self/status"), b"\nVmHWM:")

@@ -1,0 +1,35 @@
+"""The client's calls about what jobs have used."""
+
+import logging
+from collections.abc import Callable
+from pathlib import PurePosixPath
+
+from refab.connection import Connection, checked_id, with_query
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.usage import Profile, Series
+from refab_common.units import format_size, plural
+
+log = logging.getLogger(__name__)
+
+
+def is_auto(memory: object) -> bool:
+    return isinstance(memory, str) and memory.strip().lower() == "auto"
+
+
+class UsageCalls(Connection):
+    def usage_series(self, id: str, attempt: int | None = None) -> Series:
+        """Of the job's last attempt, unless one is named."""
+        return self._call(Series, with_query(f"/jobs/{checked_id(id)}/usage", attempt=attempt))
+
+    def usage_profile(self, name: str, owner: str | None = None) -> Profile:
+        """Of your own jobs, unless an owner is named."""
+        return self._call(Profile, with_query("/usage", name=name, owner=owner))
+
+    def with_suggested_memory(self, spec: JobSpec, tell: Callable[[str], None] = log.info) -> JobSpec:
+        """Without past runs of its name, the spec stays as it is."""
+        name = spec.name or PurePosixPath(spec.command[0]).name[:256]
+        profile = self.usage_profile(name)
+        size = profile.suggested_memory_bytes or spec.memory_bytes
+        basis = plural(profile.attempts, "past run") if profile.attempts else "no past run"
+        tell(f"asking for {format_size(size)} of memory, with {basis} of {name} to go by")
+        return spec.model_copy(update={"memory_bytes": size})

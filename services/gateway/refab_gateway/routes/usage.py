@@ -1,0 +1,31 @@
+"""What jobs have used."""
+
+from fastapi import APIRouter, Request, Response
+
+from refab_common.contracts.jobs import job_id, parse_job_id
+from refab_common.contracts.requests import GetJob, GetProfile, GetSeries
+from refab_common.errors import BadInput, NotFound
+from refab_common.units import plural
+from refab_gateway.backend import backend_of
+from refab_gateway.exchange import parse, query_of, reply
+
+router = APIRouter()
+
+
+@router.get("/jobs/{id}/usage")
+async def series(request: Request, id: str) -> Response:
+    backend = backend_of(request)
+    job = await backend.ask(GetJob(job=job_id(*parse_job_id(id))))
+    if job.counts:
+        raise BadInput(f"job {job.id} is an array; name one of its jobs, as {job.id}.INDEX")
+    query = parse(GetSeries, {"attempt": max(1, len(job.attempts)), **query_of(request), "job": job.id})
+    if query.attempt > len(job.attempts):
+        raise NotFound(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
+    return reply(await backend.ask(query))
+
+
+@router.get("/usage")
+async def profile(request: Request) -> Response:
+    backend = backend_of(request)
+    query = parse(GetProfile, {"owner": backend.user, **query_of(request)})
+    return reply(await backend.ask(query))

@@ -1,0 +1,251 @@
+"""Peaks, limits and orphans of real processes, by cgroup where this machine allows one, and by /proc."""
+
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from refab_common.units import MIB
+from refab_worker import metering
+from refab_worker.launcher.meter import interval
+from refab_worker.orphans import end_orphans
+from support.launcher import Driven
+from support.waiting import wait_until
+
+PRELUDE = """
+import mmap, os, time
+def touch(size):
+    return mmap.mmap(-1, size << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+def fork(count, work):
+    pids = [os.fork() or (work(), os._exit(0)) for _ in range(count)]
+    for pid in pids:
+        os.waitpid(pid, 0)
+"""
+SPIN = "while not os.path.exists('go'): pass"
+
+
+def python(code):
+    return f"exec {shlex.quote(sys.executable)} -I -S -c {shlex.quote(PRELUDE + code)}"
+
+
+@pytest.fixture(params=["cgroup", "proc"])
+def place(request):
+    if request.param == "proc":
+        return metering.Place()
+    if not (found := metering.find_place()).parent:
+        pytest.skip("needs a writable memory cgroup")
+    return found
+
+
+@pytest.fixture
+def launcher(tmp_path, place):
+    driven = Driven(tmp_path, place=place)
+    driven.serve()
+    yield driven
+    driven.close()
+    assert not (driven.journal.cgroup and os.path.exists(driven.journal.cgroup))
+
+
+by_proc_only = pytest.mark.parametrize("place", ["proc"], indirect=True)
+
+
+def finish(launcher, ticket=1):
+    launcher.until(lambda: ticket in launcher.exits)
+    return launcher.exits[ticket]
+
+
+def measure(launcher, code, **limits):
+    launcher.run(python(code), 1, limits=limits)
+    return finish(launcher)
+
+
+def assert_peak(ended, mebibytes):
+    assert (ended.outcome, ended.exit_code) == ("exited", 0)
+    assert ended.peak_memory_bytes / MIB == pytest.approx(mebibytes, rel=0.05, abs=16)
+
+
+def go_after_samples(launcher, ready):
+    wait_until(ready, "the job to be ready")
+    since = time.time()
+    launcher.until(lambda: sum(sample.at > since for sample in launcher.samples) >= 2)
+    (launcher.folder / "go").touch()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "held = touch(500); time.sleep(0.05); held.close(); time.sleep(0.1)",
+        "fork(1, lambda: (touch(500), time.sleep(0.05))); time.sleep(0.1)",
+        "held = touch(500); os._exit(0)",
+    ],
+    ids=["in the middle", "in a child", "just before exit"],
+)
+def test_a_brief_peak_is_caught(launcher, place, code):
+    ended = measure(launcher, code)
+    assert_peak(ended, 500)
+    assert ended.usage["method"].startswith("cgroup" if place.parent else "proc")
+    assert ended.usage["peak_is_lower_bound"] == (not place.parent)
+    assert ended.usage["peak_at"] <= ended.at
+
+
+@pytest.mark.parametrize(
+    ("code", "count", "mebibytes"),
+    [
+        ("fork(4, lambda: (touch(100), open(f'ready{os.getpid()}', 'w'), wait_for('go')))", 4, 400),
+        ("held = touch(300); fork(8, lambda: (open(f'ready{os.getpid()}', 'w'), wait_for('go')))", 8, 300),
+    ],
+    ids=["children add up", "what forks share counts once"],
+)
+def test_a_peak_is_of_the_whole_tree(launcher, code, count, mebibytes):
+    launcher.run(python(code), 1)
+    go_after_samples(launcher, lambda: len(list(launcher.folder.glob("ready*"))) == count)
+    assert_peak(finish(launcher), mebibytes)
+
+
+def test_a_cgroup_needs_no_sample_to_add_children_up(launcher, place):
+    if not place.parent:
+        pytest.skip("/proc says that it gives a lower bound")
+    launcher.order("pace", 3600, time.monotonic() + 3600)
+    code = """
+time.sleep(0.2)
+def child():
+    held = touch(100)
+    open(f'ready{os.getpid()}', 'w')
+    while sum(name.startswith('ready') for name in os.listdir()) < 4:
+        pass
+fork(4, child)
+"""
+    ended = measure(launcher, code)
+    assert_peak(ended, 400)
+    assert len(launcher.samples) <= 3
+
+
+def test_file_cache_is_no_part_of_a_peak_and_causes_no_kill(launcher, place):
+    if any(
+        part.fstype == "tmpfs" and launcher.folder.is_relative_to(part.mountpoint)
+        for part in psutil.disk_partitions(True)
+    ):
+        pytest.skip("files in tmpfs are memory")
+    code = """
+held, block = touch(25), bytes(1 << 20)
+with open('big', 'w+b', buffering=0) as file:
+    os.unlink('big')
+    for _ in range(2048):
+        file.write(block)
+    file.seek(0)
+    while file.read(1 << 20):
+        pass
+"""
+    ended = measure(launcher, code, memory_bytes=200 * MIB, on_memory_overuse="kill")
+    assert_peak(ended, 30)
+    assert (ended.usage["file_cache_bytes"] > 200 * MIB) if place.parent else ended.usage["file_cache_bytes"] is None
+
+
+def test_a_tiny_job_after_a_huge_one_has_its_own_peak(launcher):
+    launcher.run(python("held = touch(500)"), 1)
+    launcher.run("true", 2)
+    assert 0 < finish(launcher, 2).peak_memory_bytes < 4 * MIB
+    assert_peak(launcher.exits[1], 500)
+
+
+def test_a_peak_never_falls_and_each_figure_has_its_own_name(launcher):
+    code = """
+reserved = mmap.mmap(-1, 2 << 30, flags=mmap.MAP_PRIVATE)
+touch(200).close()
+held = touch(50)
+fork(1, lambda: sum(iter(lambda: time.process_time() < 0.2, False)))
+open('ready', 'w')
+wait_for('go')
+"""
+    launcher.run(python(code), 1)
+    go_after_samples(launcher, (launcher.folder / "ready").exists)
+    running, ended = launcher.samples[-1], finish(launcher)
+
+    peaks = [sample.peak_memory_bytes for sample in launcher.samples]
+    assert peaks == sorted(peaks)
+    assert_peak(ended, 200)
+    assert running.usage.resident_bytes / MIB == pytest.approx(50, abs=16)
+    assert running.usage.virtual_bytes > 2048 * MIB
+    assert 0.15 < running.usage.cpu_seconds <= ended.usage["cpu_seconds"]
+
+
+def test_sampling_slows_down_with_age_and_with_the_pool():
+    assert [interval(age) for age in (0, 1, 10, 60, 86400)] == [1 / 16, 0.5, 4, 16, 16]
+    assert [interval(age, pace=20) for age in (0, 86400)] == [32, 32]
+
+
+def test_a_job_over_its_memory_is_killed_whole(launcher):
+    code = "fork(2, lambda: (touch(60), time.sleep(600)))"
+    ended = measure(launcher, code, memory_bytes=100 * MIB, on_memory_overuse="kill")
+    assert (ended.outcome, ended.exit_code) == ("memory-limit", 137)
+    assert ended.peak_memory_bytes > 100 * MIB
+    assert not psutil.Process(launcher.process.pid).children()
+
+
+@by_proc_only
+def test_a_job_that_overran_and_exited_before_the_kill_keeps_its_exit_code(launcher):
+    code = "open('ready', 'w'); wait_for('go'); held = touch(100); os._exit(3)"
+    launcher.run(python(code), 1, limits={"memory_bytes": 50 * MIB, "on_memory_overuse": "kill"})
+    wait_until((launcher.folder / "ready").exists, "the job to start")
+    (job,) = (own := psutil.Process(launcher.process.pid)).children()
+    own.suspend()
+    (launcher.folder / "go").touch()
+    wait_until(lambda: job.status() == psutil.STATUS_ZOMBIE, "the job to exit")
+    own.resume()
+
+    ended = finish(launcher)
+    assert (ended.outcome, ended.exit_code, ended.usage["overused"]) == ("exited", 3, ["memory"])
+
+
+@by_proc_only
+@pytest.mark.parametrize(("burst", "overused"), [(0, ["cpu"]), (600, [])])
+def test_cpu_overuse_counts_only_after_the_burst(launcher, burst, overused):
+    ended = measure(launcher, "while time.process_time() < 0.5: pass", cpus=0.01, cpu_burst=burst)
+    assert (ended.exit_code, ended.usage["overused"]) == (0, overused)
+
+
+@by_proc_only
+def test_a_throttled_job_gets_no_more_than_it_asked_for(launcher):
+    launcher.run(python(SPIN), 1, limits={"cpus": 0.2, "on_cpu_overuse": "throttle"})
+    launcher.until(lambda: launcher.samples and launcher.samples[-1].age > 1.5)
+    (launcher.folder / "go").touch()
+    ended = finish(launcher)
+    assert (ended.exit_code, ended.usage["overused"]) == (0, ["cpu"])
+    assert ended.usage["cpu_seconds"] < 0.2 * launcher.samples[-1].age + 0.2
+
+
+@by_proc_only
+@pytest.mark.parametrize("ending", ["resume", "cancel"])
+def test_a_job_suspended_for_its_cpu_use_waits_for_a_word(launcher, ending):
+    launcher.run(python(SPIN), 1, limits={"cpus": 0.01, "on_cpu_overuse": "suspend"})
+    launcher.until(lambda: launcher.suspended)
+    (job,) = psutil.Process(launcher.process.pid).children()
+    wait_until(lambda: job.status() == psutil.STATUS_STOPPED, "the job to stop")
+    if ending == "resume":
+        (launcher.folder / "go").touch()
+        launcher.order("resume", 1, "cpu")
+    else:
+        launcher.order("recall", [1], True)
+    assert finish(launcher).exit_code == {"resume": 0, "cancel": 143}[ending]
+    assert [resource for _, resource, _ in launcher.suspended] == ["cpu"]
+
+
+def test_an_orphan_that_hid_from_its_parent_and_its_mark_is_found(launcher, place):
+    launcher.run("(setsid env -i sleep 600 & echo $! > new; mv new pid); exec sleep 600", 1)
+    wait_until((launcher.folder / "pid").exists, "the orphan")
+    orphan = psutil.Process(int((launcher.folder / "pid").read_text()))
+    launcher.until(lambda: launcher.journal.current and orphan.pid in launcher.journal.current.children)
+    launcher.process.kill()
+    launcher.process.wait()
+
+    end_orphans("no mark", {} if place.parent else launcher.journal.current.children, launcher.journal.cgroup)
+    assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
+    metering.sweep(place)
+    assert not list(Path(place.parent).glob(f"refab-launcher-{launcher.process.pid}-*"))

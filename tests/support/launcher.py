@@ -1,0 +1,55 @@
+"""A real launcher process, driven by its orders and judged by its journal."""
+
+import json
+import socket
+import subprocess
+import sys
+
+from refab_common.sockets import remove_socket_folder, socket_folder
+from refab_worker.domain.effects import Exit
+from refab_worker.journal import Journal
+from refab_worker.shifts import START
+from support.waiting import wait_until
+
+
+class Driven:
+    def __init__(self, folder, patience="600", grace="5", place=()):
+        self.folder, self.address = folder, str(socket_folder(folder) / "shift")
+        self.journal = Journal(folder / "journal", "n1")
+        self.started, self.exited, self.returned = [], [], []
+        self.samples, self.suspended, self.exits = [], [], {}
+        self.link, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", START, grace, patience, "256", *place], stdin=theirs
+            )
+
+    def order(self, *order):
+        self.link.sendall(json.dumps(order).encode() + b"\n")
+
+    def serve(self, **variables):
+        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), variables, [])
+
+    def run(self, script, *tickets, **more):
+        program = {"command": ["sh", "-c", script], "folder": str(self.folder), "environment": None, "time_limit": None}
+        self.order("run", program | more, [[ticket, str(ticket), 1] for ticket in tickets])
+
+    def until(self, condition):
+        def read():
+            news = self.journal.read()
+            self.started += [entry[0] for entry in news.started]
+            self.exited += [(entry[0], entry[2]) for entry in news.exited]
+            self.returned += news.returned
+            self.samples += news.samples
+            self.suspended += news.suspended
+            self.exits |= {entry[0]: Exit(*entry) for entry in news.exited}
+            return condition()
+
+        wait_until(read, "the journal")
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait()
+        self.link.close()
+        self.journal.close()
+        remove_socket_folder(self.folder)
