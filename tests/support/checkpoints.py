@@ -30,6 +30,8 @@ def check_checkpoints(local, folder):
     for attempt in (2, 3):
         wait_until((folder / str(attempt)).exists, f"attempt {attempt} to be ready for its signal")
         node = local.await_state(job, "running").attempts[-1].node
+        assert local.client.fetch(job, folder, checkpoint=True) == ["state/count"]
+        assert (folder / "state/count").read_text() == f"{attempt - 1}\n"
         local.client.drain(node)
         wait_until(lambda n=attempt: len(local.client.job(job).attempts) > n, "the next attempt")
         local.client.uncordon(node)
@@ -40,6 +42,3 @@ def check_checkpoints(local, folder):
     lines = [f"{count} on {one.node}" for count, one in zip((0, 1, 2, 2), attempts, strict=True)]
     assert local.client.logs(job).decode().splitlines() == lines
     assert (folder / "result").read_bytes() == big + b"2\n"
-    (saved := folder / "saved").mkdir()
-    assert local.client.fetch(job, saved, checkpoint=True) == ["state/count"]
-    assert (saved / "state/count").read_text() == "2\n"

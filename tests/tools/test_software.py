@@ -43,7 +43,9 @@ def image(tmp_path_factory):
     """A root folder with a shell and Perl, so that nothing is pulled."""
     root = tmp_path_factory.mktemp("image")
     programs = [shutil.which(name) for name in ("sh", "cat", "sleep", "perl")]
-    modules = subprocess.check_output(["perl", "-MSocket", "-e", 'print "$_\n" for values %INC, @DynaLoader::dl_shared_objects'], text=True)
+    modules = subprocess.check_output(
+        ["perl", "-MSocket", "-e", 'print "$_\n" for values %INC, @DynaLoader::dl_shared_objects'], text=True
+    )
     libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *programs], text=True))
     for path in {*programs, "/bin/sh", *modules.split(), *libraries}:
         (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +98,10 @@ def test_a_container_is_asked_for_its_checkpoint(local, image, tmp_path):
 def test_a_conda_environment_is_activated_and_a_missing_one_fails_the_job(local, tmp_path):
     subprocess.run(["micromamba", "create", "-qy", "--offline", "-n", "ml"], env=local.env, check=True)
     prefix = Path(local.env["MAMBA_ROOT_PREFIX"], "envs/ml")
-    for name, text in {"bin/tool": '#!/bin/sh\necho "$1 $HOOK $CONDA_PREFIX"', "etc/conda/activate.d/a.sh": "export HOOK=ran"}.items():
+    for name, text in {
+        "bin/tool": '#!/bin/sh\necho "$1 $HOOK $CONDA_PREFIX"',
+        "etc/conda/activate.d/a.sh": "export HOOK=ran",
+    }.items():
         (prefix / name).parent.mkdir(parents=True, exist_ok=True)
         (prefix / name).write_text(text)
         (prefix / name).chmod(0o755)
