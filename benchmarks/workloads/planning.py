@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.measuring import Options, note
 from benchmarks.report import Figure, Target
-from benchmarks.workloads.traces import TRACES, _simulate
+from benchmarks.workloads.traces import TRACES, simulate
 from refab_jobfiles.swf import read_swf
 
 WORKLOADS = TRACES.parent / "fpga-workloads"
@@ -51,7 +51,7 @@ def _compare(group: str, workloads: list[tuple[str, str, Jobs]]) -> Iterator[Fig
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "jobs.jsonl")).write_text("\n".join(map(json.dumps, jobs)))
             before = _cpu_seconds()
-            summary, _ = _simulate("--cluster", WORKLOADS / f"cluster-{seconds}s.yaml", "--jobs", path)
+            summary, _ = simulate("--cluster", WORKLOADS / f"cluster-{seconds}s.yaml", "--jobs", path)
         waits, its_loads = first_idle(jobs, seconds)
         yield Figure(f"{name}: mean wait", [summary["mean_wait"]], "s", "first-idle", [fmean(waits)])
         longest = Figure(f"{name}: longest wait", [summary["longest_wait"]], "s")

@@ -34,8 +34,8 @@ def traces(options: Options) -> Iterator[Figure]:
 
 def _backfilling() -> Iterator[Figure]:
     log = TRACES / "swf/KTH-SP2-1996.swf"
-    easy, easy_seconds = _simulate("--jobs", log, "--policy", "easy")
-    default, seconds = _simulate("--jobs", log)
+    easy, easy_seconds = simulate("--jobs", log, "--policy", "easy")
+    default, seconds = simulate("--jobs", log)
     slowdown, days = easy["mean_bounded_slowdown"], [one["longest_wait"] / 86_400 for one in (default, easy)]
     yield Figure("KTH-SP2 easy: slowdown", [slowdown], "", "EASY, published", [EASY_SLOWDOWN])
     yield Figure("KTH-SP2 easy: off by", [100 * abs(slowdown / EASY_SLOWDOWN - 1)], "%", target=_at_most(1))
@@ -49,7 +49,7 @@ def _backfilling() -> Iterator[Figure]:
 def _packing(name: str, published: float) -> Iterator[Figure]:
     folder = TRACES / "alibaba-gpu-2023"
     lists = "--cluster", folder / "openb_node_list_gpu_node.csv", "--jobs", folder / f"openb_pod_list_{name}.csv"
-    runs = [_simulate(*lists, "--fill", "--demand", "130%", "--seed", seed) for seed in SEEDS]
+    runs = [simulate(*lists, "--fill", "--demand", "130%", "--seed", seed) for seed in SEEDS]
     mean = fmean(summary["gpu_allocation"] for summary, _ in runs)
     yield Figure(f"Alibaba {name}: allocated", [mean], "%", "FGD, published", [published], Target(1, at_least=True))
     yield Figure(f"Alibaba {name}: slowest run", [max(seconds for _, seconds in runs)], "s", target=_at_most(30))
@@ -59,7 +59,7 @@ def _at_most(bound: float) -> Target:
     return Target(bound, at_least=False, on_ratio=False)
 
 
-def _simulate(*arguments: object) -> tuple[dict[str, Any], float]:
+def simulate(*arguments: object) -> tuple[dict[str, Any], float]:
     """The summary, and the seconds that the whole command took."""
     command, start = [str(word) for word in (REFAB, "simulate", "--json", *arguments)], time.perf_counter()
     result = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)

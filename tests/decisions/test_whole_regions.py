@@ -179,3 +179,11 @@ def test_an_own_image_expires_only_once_no_job_needs_it():
     cluster.advance(1)
     assert (unused_files(), images(cluster, "user")) == ((needed.file, unused.file), [])
     assert [event.image for event in cluster.published(events.ImageRemoved)] == [unused.key, needed.key]
+
+
+def test_a_waiting_job_gets_the_image_that_has_replaced_the_one_it_named(cluster):
+    job = cluster.submit(image=cluster.add_image("design", {"A": 1}))
+    mended = cluster.add_image("design", {"A": 2})
+    cluster.add_node("n1", devices=[fpga()])
+    cluster.advance(1)
+    assert (cluster.running(), cluster.machines["n1"].content["fpga0", 0]) == ([job], mended)

@@ -19,6 +19,8 @@ class Catalogue:
 
     def ways(self, shape: Shape) -> list[Shape]:
         """To be tried in order. Placing first, functions that no free instance offers become a whole region."""
+        if shape.image and (current := self.images.get(shape.image.key, shape.image)) != shape.image:
+            return [shape.model_copy(update={"image": current, "device_type": None, "id": shape.id})]
         if self._flow == "rebuild" or not shape.functions:
             return [shape]
         fitting = [

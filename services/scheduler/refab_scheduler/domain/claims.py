@@ -37,7 +37,6 @@ class Claims:
         self._placing = False
         self._retries, self._gates = Timers(), Timers()
         self._proposed: dict[Queue, list[Lane]] = {}
-        self._failures: dict[str, tuple[Cycle, Blocker | Rejection]] = {}
         for lane in lanes.by_id.values():
             if lane.slot.gate:
                 self._gates.set(lane.queue.id, 0)
@@ -130,7 +129,7 @@ class Claims:
                 return
             wanted = way.gang or cycle.wanted
             retry.append(cycle)
-            self._failures[queue.id] = (cycle, failure)
+            self._demands.note_failure(queue, cycle, failure)
         queue.full = True
         self._stop_clearing(queue, once_empty=True)
         if queue.unplaced:
@@ -209,7 +208,7 @@ class Claims:
         touched, self._book.touched = self._book.touched, {}
         for queue in touched.values():
             self.stirred |= self._order.note(queue)
-            if not self._demands.announce(queue, self._failures.get(queue.id)):
+            if not self._demands.announce(queue):
                 self.retry(queue)
             if not self._wanted(queue):
                 queue.full, queue.obstacle = False, NO_OBSTACLE
@@ -223,7 +222,7 @@ class Claims:
             for start in range(0, len(lanes), size):
                 allocations = tuple(lane.slot.allocation for lane in lanes[start : start + size])
                 self._core.emit(events.AllocationRequested(allocations=allocations), queue.line.cause)
-        self._proposed, self._failures = {}, {}
+        self._proposed = {}
 
 
 def _has_room(ledgers: list[Ledger], queue: Queue) -> bool:

@@ -15,25 +15,30 @@ from refab_scheduler.domain.queues import Queue
 class Demands:
     def __init__(self, core: Core, book: Book, lanes: Lanes, placement: Placement) -> None:
         self._core, self._book, self._lanes, self._placement = core, book, lanes, placement
+        self._failures: dict[str, tuple[Cycle, Rejection | None]] = {}
 
-    def announce(self, queue: Queue, failed: tuple[Cycle, Blocker | Rejection] | None) -> bool:
-        """`failed` is its cycle of this pass. Returns False if it needs one first."""
+    def note_failure(self, queue: Queue, cycle: Cycle, failure: Blocker | Rejection) -> None:
+        """News is put into words at once, while the filter's verdict still holds."""
+        rejection = None
+        if _kind(queue) != queue.line.failure:
+            rejection = self._placement.explain(cycle, failure) if isinstance(failure, Blocker) else failure
+        self._failures[queue.id] = (cycle, rejection)
+
+    def announce(self, queue: Queue) -> bool:
+        """Returns False if the queue needs a cycle first."""
+        cycle, rejection = self._failures.pop(queue.id, (None, None))
         line, waiting, obstacle = queue.line, queue.unplaced, queue.obstacle
         before, needs = (
             (line.failure, line.demand, line.excluded, line.deferred),
             self._lanes.catalogue.ways(queue.shape)[-1],
         )
-        for_planner = needs.functions or needs.wants_whole_region
-        # Which resource is short changes with every job that ends, and is no news.
-        kind = "crowded" if obstacle.crowding and not for_planner else obstacle.code
-        excluded = self._excluded(failed[0]) if failed and for_planner else line.excluded
+        for_planner, kind = needs.functions or needs.wants_whole_region, _kind(queue)
+        excluded = self._excluded(cycle) if cycle and for_planner else line.excluded
         if not waiting:
             line.failure, line.deferred, line.excluded, excluded = None, None, (), ()
         elif queue.full and kind != line.failure:
-            if not failed:
+            if not rejection:
                 return False
-            cycle, failure = failed
-            rejection = self._placement.explain(cycle, failure) if isinstance(failure, Blocker) else failure
             line.failure, line.demand, line.excluded = kind, waiting, excluded
             reason = Reason(code=rejection.code or obstacle.code, message=rejection.message)
             job, since = self._book.head(queue)
@@ -63,3 +68,9 @@ class Demands:
         if cycle.loadable is not None:
             excluded &= ~cycle.loadable
         return tuple(host.node.name for host in compress(nodes.hosts, excluded.tolist()))
+
+
+def _kind(queue: Queue) -> str:
+    """Which resource is short changes with every job that ends, and is news only to the planner."""
+    shape, obstacle = queue.shape, queue.obstacle
+    return "crowded" if obstacle.crowding and not (shape.functions or shape.wants_whole_region) else obstacle.code

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refab.plugins import Cycle, Host, Mask, Preference, Rejection, Wait
+from refab.plugins import Column, Cycle, Host, Mask, Preference, Rejection, Wait
 from refab_scheduler.domain.framework import FAULTS, Member, Plugins, expect
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.queues import Lane, Queue
@@ -39,7 +39,7 @@ class Placement:
     def sift(self, cycle: Cycle, without: Sequence[int] = (), tally: dict[str, int] | None = None) -> Blocker | None:
         """Sets the cycle's room. `tally` gets the number of nodes that each filter rules out."""
         self._nodes.refresh()
-        room = np.full(len(self._nodes.hosts), UNLIMITED)
+        room: Column = np.full(len(self._nodes.hosts), UNLIMITED)
         if without:
             room[without] = 0
         among, needed = room > 0, cycle.wanted if cycle.shape.gang else 1
