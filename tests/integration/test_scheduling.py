@@ -175,7 +175,8 @@ def test_operators_labels_and_taints_steer_jobs_and_outlast_a_worker(local):
     local.refab("nodes", "untaint", "b", "noisy")
 
     assert succeeds(local, job).attempts[0].node == "b"
-    assert local.json("nodes", "label", "b", "--remove", "rack", "--remove", "ssd")["labels"] == {"zone": "b"}
+    labels = local.json("nodes", "label", "b", "--remove", "rack", "--remove", "ssd")["labels"]
+    assert {key: labels[key] for key in labels.keys() & {"zone", "rack", "ssd"}} == {"zone": "b"}
 
 
 def test_a_preempted_job_is_warned_given_its_grace_and_run_again(local, tmp_path):

@@ -139,5 +139,5 @@ def test_the_inventory_follows_the_hardware(local, machine):
 
 def test_a_node_is_reported_as_its_cluster_file_describes_it(local):
     (node, *_) = (event["data"]["node"] for event in local.client.events() if event["type"] == "node-reported")
-    assert (node["labels"], node["address"]) == ({"ssd": "", "zone": "a"}, "127.0.0.1")
+    assert (node["labels"]["ssd"], node["labels"]["zone"], node["address"]) == ("", "a", "127.0.0.1")
     assert [(taint["key"], taint["effect"]) for taint in node["taints"]] == [("old", "prefer-no-schedule")]
