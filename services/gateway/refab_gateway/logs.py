@@ -19,7 +19,7 @@ from refab_gateway.exchange import Write
 
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0
-TAIL_WINDOW = 256 * KIB
+TAIL_WINDOW, READ_AHEAD = 256 * KIB, 3
 
 
 class LogQuery(Model):
@@ -167,6 +167,7 @@ class _Sender:
         heard = time.monotonic()
         while self._offset < length:
             await self._emit(chunk := await self._read(min(POLL_SECONDS, self._late_seconds)))
+            await self._send_up_to(chunk.length)
             if chunk.data or chunk.gap:
                 heard = time.monotonic()
             elif time.monotonic() - heard >= self._late_seconds:
@@ -179,14 +180,25 @@ class _Sender:
         await self._send_up_to(chunk.length)
 
     async def _send_up_to(self, end: int) -> None:
-        while self._offset < end:
-            await self._emit(chunk := await self._read(0))
-            if not (chunk.data or chunk.gap):
-                await self._report_missing(end, "gone from the monitor's disk")
+        """The monitor has come so far. The next chunks are asked for while one is passed on."""
+        ahead: dict[int, asyncio.Task[OutputChunk]] = {}
+        try:
+            while self._offset < end:
+                if self._offset not in ahead:  # The chunk before was cut short by a gap.
+                    _abandon(ahead)
+                for offset in range(self._offset, end, MOST_OUTPUT_BYTES)[:READ_AHEAD]:
+                    if offset not in ahead:
+                        ahead[offset] = asyncio.create_task(self._read(0, offset=offset))
+                await self._emit(chunk := await ahead.pop(self._offset))
+                if not (chunk.data or chunk.gap):
+                    await self._report_missing(end, "gone from the monitor's disk")
+        finally:
+            _abandon(ahead)
 
-    async def _read(self, patience: float, size: int = MOST_OUTPUT_BYTES) -> OutputChunk:
-        place = {"job": self._job, "attempt": self._attempt, "stream": self._query.stream, "offset": self._offset}
-        return await self._backend.ask(ReadOutput.model_validate(place | {"patience": patience, "size": size}))
+    async def _read(self, patience: float, size: int = MOST_OUTPUT_BYTES, offset: int | None = None) -> OutputChunk:
+        place = {"job": self._job, "attempt": self._attempt, "offset": self._offset if offset is None else offset}
+        fields = place | {"stream": self._query.stream, "patience": patience, "size": size}
+        return await self._backend.ask(ReadOutput.model_validate(fields))
 
     async def _emit(self, chunk: OutputChunk) -> None:
         self._offset += len(chunk.data)
@@ -210,3 +222,9 @@ class _Sender:
         cursor = f"{self._job}:{self._attempt}:{self._offset}"
         piece = LogPiece(job=self._job, attempt=self._attempt, cursor=cursor, **fields)
         await self._write(to_json(piece) + b"\n")
+
+
+def _abandon(reads: dict[int, asyncio.Task[OutputChunk]]) -> None:
+    while reads:
+        if not (read := reads.popitem()[1]).cancel():
+            read.exception()

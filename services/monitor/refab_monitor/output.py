@@ -161,7 +161,16 @@ class OutputFiles:
                 stream.drop_to(end, cause)
 
     def read(self, live: Path, offset: int, size: int) -> tuple[bytes | Gap, int]:
-        """Bytes from one segment, or why there are none; and the stream's length."""
+        """Bytes up to the next gap, or that gap; and the stream's length."""
+        found, length = self._read_one(live, offset, size)
+        while isinstance(found, bytes) and 0 < len(found) < min(size, length - offset):
+            more, length = self._read_one(live, offset + len(found), size - len(found))
+            if isinstance(more, Gap) or not more:
+                break
+            found += more
+        return found, length
+
+    def _read_one(self, live: Path, offset: int, size: int) -> tuple[bytes | Gap, int]:
         while True:
             with self.lock, suppress(FileNotFoundError):  # It has just been compressed.
                 stream = StreamFiles(live)
@@ -174,13 +183,13 @@ class OutputFiles:
                 with stream.path(segment).open("rb", buffering=0) as file:
                     return os.pread(file.fileno(), size, offset - segment.start), stream.length
         try:
-            return _unpacked(stream.path(segment))[offset - segment.start :][:size].tobytes(), stream.length
+            return unpacked(stream.path(segment))[offset - segment.start :][:size].tobytes(), stream.length
         except FileNotFoundError:  # It has just expired.
-            return self.read(live, offset, size)
+            return self._read_one(live, offset, size)
         except (gzip.BadGzipFile, EOFError, zlib.error):
             return Gap(start=segment.start, end=segment.end, cause="damaged on the monitor's disk"), stream.length
 
 
-@lru_cache(maxsize=2)
-def _unpacked(path: Path) -> memoryview:
+@lru_cache(maxsize=4)
+def unpacked(path: Path) -> memoryview:
     return memoryview(gzip.decompress(path.read_bytes()))

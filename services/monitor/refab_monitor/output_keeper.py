@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
@@ -13,21 +14,21 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from refab_common.contracts.events import OutputDiscarded
-from refab_common.contracts.output import Gap, Shipment, Synced
+from refab_common.contracts.output import Gap, Piece, Shipment, Synced
 from refab_common.contracts.requests import FindExpiredJobs, OutputChunk, ReadOutput
 from refab_common.errors import RefabError
 from refab_common.retention import Retention
 from refab_common.runtime.requests import ask
 from refab_common.runtime.streams import CONTROL_STREAM, OUTPUT_STREAM, Session
 from refab_common.wire import EVENTS, OUTPUT, unpack
-from refab_monitor.output import OutputFiles, StreamFiles
+from refab_monitor.output import OutputFiles, StreamFiles, unpacked
 from refab_monitor.output_sweeps import Sweeper
 
 READERS_GRACE = 2.0
 """Output that a job's options discard stays this long, and for as long as someone reads it."""
 
 LONGEST_SWEEP_PAUSE = 600.0
-IDS_PER_QUERY = 5000
+IDS_PER_QUERY, SHIPMENTS_AT_ONCE = 5000, 8
 
 Until = Callable[[Callable[[], object], float], Awaitable[None]]
 
@@ -57,19 +58,28 @@ class OutputKeeper:
         subscription = await session.jetstream.pull_subscribe(f"{OUTPUT}.>", durable="monitor", stream=OUTPUT_STREAM)
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
-                for message in await subscription.fetch(1, timeout=10):
-                    # The worker sends it again until it is confirmed, so the bus need not.
-                    await message.ack()
-                    await self._store_shipment(session, message.data)
+                for message in (messages := await subscription.fetch(SHIPMENTS_AT_ONCE, timeout=10)):
+                    await message.ack()  # The worker sends it again until it is confirmed, so the bus need not.
+                await self._store_shipments(session, messages)
 
-    async def _store_shipment(self, session: Session, message: bytes) -> None:
+    async def _store_shipments(self, session: Session, messages: list[Msg]) -> None:
+        shipments, pieces = [], list[tuple[Piece, bytes]]()
+        for message in messages:
+            try:
+                shipment, contents = Shipment.unpack(message.data)
+            except ValueError as error:
+                log.error("a malformed shipment of output was skipped: %s", error)
+                continue
+            shipments.append(shipment)
+            pieces += zip(shipment.pieces, contents, strict=True)
         try:
-            shipment, contents = Shipment.unpack(message)
-            lengths = await asyncio.to_thread(self._files.store, zip(shipment.pieces, contents, strict=True))
+            lengths = iter(await asyncio.to_thread(self._files.store, pieces))
         except (ValueError, OSError) as error:
             log.error("job output was not stored, and stays with its worker: %s", error)
             return
-        await session.client.publish(shipment.confirm_to, Synced(lengths=tuple(lengths)).model_dump_json().encode())
+        for shipment in shipments:
+            synced = Synced(lengths=tuple(islice(lengths, len(shipment.pieces))))
+            await session.client.publish(shipment.confirm_to, synced.model_dump_json().encode())
         if self._files.rotated or self._sweeper.is_over_limit:
             self._stirred.set()
         async with self._changed:
@@ -118,6 +128,8 @@ class OutputKeeper:
             except (OSError, RefabError) as error:
                 log.warning("old output stays until the next sweep: %s", error)
             self._read_at = {folder: at for folder, at in self._read_at.items() if self._is_being_read(folder)}
+            if not self._read_at:
+                unpacked.cache_clear()
             took = time.monotonic() - began
             if is_whole:
                 due = time.monotonic() + self._rules.sweep_seconds(LONGEST_SWEEP_PAUSE) + 10 * took

@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from refab_common.wire import OUTPUT, token
 from refab_worker.launcher.segments import LIMITS, list_segments
 
 SHIPMENT_BYTES, SHIPMENT_PIECES = 960 * KIB, 200
+ROUND_BYTES = 5 * SHIPMENT_BYTES
+"""Sent before any answer is awaited. While the monitor is silent, a round is one shipment."""
 CONFIRM_SECONDS = 3.0
 FOLLOW_SECONDS, IDLE_SECONDS = 0.1, 10.0
 
@@ -81,30 +84,35 @@ class Spool:
     async def ship(self, session: Session) -> None:
         inbox = session.client.new_inbox()
         answers = await session.client.subscribe(f"{inbox}.*")
-        sent = 0
+        sent, room = 0, SHIPMENT_BYTES
         while True:
             self.stirred.clear()
-            pieces, more_to_come = self.gather()
+            pieces, more_to_come = self.gather(room)
             if not pieces:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self.stirred.wait(), FOLLOW_SECONDS if more_to_come else IDLE_SECONDS)
                 continue
-            sent += 1
-            shipment = Shipment(pieces=tuple(piece for piece, _ in pieces), confirm_to=f"{inbox}.{sent}")
-            await session.jetstream.publish(self._subject, shipment.pack([data for _, data in pieces]))
+            unconfirmed, room = {}, SHIPMENT_BYTES
+            for load in _loads(pieces):
+                sent += 1
+                shipment = Shipment(pieces=tuple(piece for piece, _ in load), confirm_to=f"{inbox}.{sent}")
+                unconfirmed[shipment.confirm_to] = shipment.pieces
+                await session.jetstream.publish(self._subject, shipment.pack([data for _, data in load]))
             with suppress(nats.errors.TimeoutError):
-                while (answer := await answers.next_msg(CONFIRM_SECONDS)).subject != shipment.confirm_to:
-                    pass
-                self.confirm(shipment.pieces, Synced.model_validate_json(answer.data).lengths)
+                while unconfirmed:
+                    answer = await answers.next_msg(CONFIRM_SECONDS)
+                    if confirmed := unconfirmed.pop(answer.subject, None):
+                        self.confirm(confirmed, Synced.model_validate_json(answer.data).lengths)
+                room = ROUND_BYTES
 
     def confirm(self, pieces: tuple[Piece, ...], lengths: tuple[int, ...]) -> None:
         for piece, length in zip(pieces, lengths, strict=True):
             self._synced[f"{piece.job}-{piece.attempt}.{piece.stream}"] = length
 
-    def gather(self) -> tuple[list[tuple[Piece, bytes]], bool]:
-        """The next shipment, and whether the spool had any file."""
+    def gather(self, room: int = SHIPMENT_BYTES) -> tuple[list[tuple[Piece, bytes]], bool]:
+        """The next round's pieces, and whether the spool had any file."""
         pieces: list[tuple[Piece, bytes]] = []
-        streams, room = list_segments(str(self.folder)), SHIPMENT_BYTES
+        streams = list_segments(str(self.folder))
         # Those with the least sent go first, so that one loud job does not hold up the others.
         for stream in sorted(streams, key=lambda stream: self._synced.get(stream, 0)):
             if not room or len(pieces) == SHIPMENT_PIECES:
@@ -133,3 +141,18 @@ class Spool:
                 return None
             (self.folder / name).unlink()
         return None
+
+
+def _loads(pieces: list[tuple[Piece, bytes]]) -> Iterator[list[tuple[Piece, memoryview]]]:
+    """Cuts pieces into shipments."""
+    load: list[tuple[Piece, memoryview]] = []
+    room = SHIPMENT_BYTES
+    for piece, data in pieces:
+        rest = memoryview(data)
+        while len(rest) > room:
+            yield [*load, (piece.model_copy(update={"size": room}), rest[:room])]
+            piece = piece.model_copy(update={"offset": piece.offset + room, "after_gap": False})
+            load, rest, room = [], rest[room:], SHIPMENT_BYTES
+        load.append((piece.model_copy(update={"size": len(rest)}), rest))
+        room -= len(rest)
+    yield load

@@ -1,5 +1,6 @@
 """Job output on its way from a worker to the monitor."""
 
+from collections.abc import Iterable
 from typing import Self
 
 from refab_common.contracts.base import Model
@@ -30,7 +31,7 @@ class Shipment(Model):
     pieces: tuple[Piece, ...]
     confirm_to: str
 
-    def pack(self, contents: list[bytes]) -> bytes:
+    def pack(self, contents: Iterable[bytes | memoryview]) -> bytes:
         return b"".join([self.model_dump_json().encode(), b"\n", *contents])
 
     @classmethod
