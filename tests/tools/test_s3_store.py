@@ -48,5 +48,6 @@ def test_inputs_outputs_and_checkpoints_pass_through_s3_and_old_ones_go(endpoint
     with LocalCluster(tmp_path / "home", nodes, settings | {"REFAB_JOB_FILE_RETENTION": "10s"}) as local:
         check_checkpoints(local, folder)
         result = (folder / "result").read_bytes()
-        assert bucket.cat_file(key := f"store/refab/jobs/{hashlib.sha256(result).hexdigest()}") == result
+        key = f"store/refab/jobs/{hashlib.sha256(result).hexdigest()}"
+        assert bucket.cat_file(key) == result
         wait_until(lambda: not bucket.exists(key), "a sweep")

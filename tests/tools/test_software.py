@@ -21,7 +21,8 @@ images: [{name: zip, type: emu, functions: {gzip: 1}}]
 """
 USE_DEVICE = r"""
 use Socket; $ENV{REFAB_DEVICES} =~ /"address": "(.*?)"/;
-socket(S, AF_UNIX, SOCK_STREAM, 0); connect(S, pack_sockaddr_un($1)) or die; syswrite(S, "data"); shutdown(S, 1); print <S>
+socket(S, AF_UNIX, SOCK_STREAM, 0); connect(S, pack_sockaddr_un("$1")) or die;
+syswrite(S, "data"); shutdown(S, 1); print <S>
 """
 
 

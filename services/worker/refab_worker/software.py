@@ -79,7 +79,7 @@ class Software:
         gpus = [one["address"] for one in devices if one["address"].startswith(("GPU-", "MIG-"))]
         if self._kind == "apptainer":
             # As root it would ask for every capability, which a worker that is itself in a container lacks.
-            options = ["--quiet", "exec", "--pwd", program.folder, *["--userns"] * (not os.geteuid())]
+            options = ["--quiet", "exec", "--no-eval", "--pwd", program.folder, *["--userns"] * (not os.geteuid())]
             options += [*["--nv"] * bool(gpus), *mounts, image if is_path or "://" in image else f"docker://{image}"]
         else:
             options = ["run", "--rm", "--interactive", "--name", _name(setting.folder), "--network=host"]
