@@ -51,11 +51,11 @@ class Placement:
                     continue
                 cycle.suitable = among
             try:
-                if (limit := member.plugin.filter(cycle, among)) is None:
+                if (answer := member.plugin.filter(cycle, among)) is None:
                     if cycle.allowed >= needed:
                         continue
-                    limit = room
-                limit = np.asarray(limit)
+                    answer = room
+                limit = np.asarray(answer)
                 if limit.shape != room.shape:
                     raise ValueError(f"it returned {limit.shape} values for {len(room)} nodes")
                 room = np.where(limit, room, 0) if limit.dtype == bool else np.minimum(room, limit, dtype=np.int64)
