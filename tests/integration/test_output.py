@@ -83,6 +83,14 @@ def test_output_is_complete_after_a_job_is_ended(local, tmp_path, ending):
     assert (local.client.logs(job) == seq(200_000) + b"bye") is True
 
 
+def test_output_is_complete_after_a_memory_kill(local):
+    hog = "import time; held = b'x' * (200 << 20); time.sleep(600)"
+    script = f'seq 200000; printf "last words"; {sys.executable} -c "{hog}"'
+    job = run(local, script, memory="64M", on_memory_overuse="kill")
+    assert job.attempts[-1].outcome == "memory-limit"
+    assert (local.client.logs(job.id) == seq(200_000) + b"last words") is True
+
+
 def test_a_follower_gets_every_attempt_across_rotations_and_ends_with_the_job(local):
     script = "seq ${REFAB_ATTEMPT}000000 ${REFAB_ATTEMPT}299999; [ $REFAB_ATTEMPT = 3 ]"
     job = local.client.submit(script, retries=2, hold=True).id
