@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from typing import Any
 
 
 class UserFile:
@@ -34,7 +33,7 @@ class UserFile:
 class UserFiles:
     """`streams` is the contract of that name, whose patterns have been checked."""
 
-    def __init__(self, streams: dict[str, Any], folder: str, job: str, attempt: int, node: str) -> None:
+    def __init__(self, streams: dict[str, object], folder: str, job: str, attempt: int, node: str) -> None:
         self._streams, self._folder = streams, folder
         submission, _, index = job.partition(".")
         self._values = {"job": job, "submission": int(submission), "index": int(index or 0), "attempt": attempt}
@@ -42,7 +41,7 @@ class UserFiles:
         self._in_array, self._is_retry = bool(index), attempt > 1
 
     def _path(self, name: str, **other: object) -> str:
-        return os.path.join(self._folder, self._streams[name].format_map(self._values | other))
+        return os.path.join(self._folder, str(self._streams[name]).format_map(self._values | other))
 
     def stdin(self) -> int | None:
         if not self._streams["stdin"]:
