@@ -1,17 +1,19 @@
 """The HTTP application: its routes, its token check and its errors."""
 
 import hmac
+from collections import Counter
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from refab_common.errors import BadInput, NotFound, RefabError, Refused
-from refab_gateway.backend import Backend
-from refab_gateway.exchange import error_reply
-from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals, usage
+from refab_gateway.backend import Backend, backend_of
+from refab_gateway.exchange import error_reply, parse, query_of
+from refab_gateway.pages import load_pages
+from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals, usage, watching
 
 HEALTH = "/healthz"
 
@@ -20,16 +22,23 @@ def make_api(backend: Backend, token: str) -> ASGIApp:
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     api.state.backend = backend
     # The jobs' last route would take a terminal's for an action.
-    for group in (terminals, usage, jobs, cluster, namespaces, events, job_files):
+    for group in (terminals, usage, jobs, cluster, namespaces, events, job_files, watching):
         api.include_router(group.router, prefix="/api/v1")
     api.add_api_route(HEALTH, _health)
+    api.add_api_route("/metrics", _metrics)
     for kind in (RefabError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, _explain)
-    return _behind_token(api, token.encode())
+    return _counted(_behind_token(api, token.encode()), backend.replies)
 
 
 async def _health() -> Response:
     return JSONResponse({"status": "ok"})
+
+
+async def _metrics(request: Request) -> Response:
+    from refab_gateway.metrics import MetricsQuery, scrape  # Only a cluster that is scraped pays for the library.
+
+    return await scrape(backend_of(request), parse(MetricsQuery, query_of(request)))
 
 
 async def _explain(request: Request, error: Exception) -> Response:
@@ -44,10 +53,24 @@ async def _explain(request: Request, error: Exception) -> Response:
 def _behind_token(api: ASGIApp, token: bytes) -> ASGIApp:
     refusal = error_reply(Refused("the token is missing or wrong; set REFAB_TOKEN to this cluster's token"), 401)
     refusal.headers["WWW-Authenticate"] = "Bearer"
+    pages = load_pages()
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         is_allowed = scope["path"] == HEALTH or (scheme.lower() == b"bearer" and hmac.compare_digest(given, token))
-        await (api if is_allowed else refusal)(scope, receive, send)
+        page = pages.get(scope["path"]) if scope["method"] in ("GET", "HEAD") else None
+        await (page or (api if is_allowed else refusal))(scope, receive, send)
 
     return guarded
+
+
+def _counted(api: ASGIApp, replies: Counter[int]) -> ASGIApp:
+    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        async def count(message: Message) -> None:
+            if "status" in message:
+                replies[message["status"]] += 1
+            await send(message)
+
+        await api(scope, receive, count)
+
+    return counted

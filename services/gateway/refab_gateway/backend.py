@@ -1,6 +1,7 @@
 """What the routes work with."""
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 
 from nats.aio.client import Client
@@ -22,6 +23,8 @@ class Backend:
     allows_own_images: bool
     changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A change reads a namespace and writes it back whole."""
+    replies: Counter[int] = field(default_factory=Counter)
+    """By HTTP status."""
 
     async def ask(self, request: Request[Reply], *, service: str | None = None, patience: float = 2) -> Reply:
         """The patience is short because the client knows how long it wants to wait, and asks again."""

@@ -1,24 +1,29 @@
 """The scheduler service: its core, and the queries about jobs."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from refab_common.contracts import requests
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.transfers import ListListingsInUse
+from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_scheduler import archive
+from refab_scheduler.activity import Pace, blocked_jobs, longest_queues
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Views
 from refab_scheduler.expiry import ExpirySettings, keep_expiring
 from refab_scheduler.lineup import load_lineup
 from refab_scheduler.policy import find_policy
+from refab_scheduler.search import search
 
 Result = TypeVar("Result")
 
@@ -29,6 +34,13 @@ class Scheduler(Service[SchedulerCore]):
 
     async def _view(self, look: Callable[[Views], Result]) -> Result:
         return await self.database.run(lambda connection: look(Views(self.core, archive.SqlArchive(connection))))
+
+    @cached_property
+    def _pace(self) -> Pace:
+        return Pace()
+
+    def perform(self, effects: list[object]) -> None:
+        self._pace.note(time.time(), self.core.book.counters)
 
     async def attend(self) -> None:
         await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))
@@ -45,6 +57,21 @@ class Scheduler(Service[SchedulerCore]):
     @handles
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:
         return await self._view(lambda views: views.page(query))
+
+    @handles
+    async def search_jobs(self, query: SearchJobs) -> requests.JobPage:
+        return await self.database.run(lambda connection: search(self.core, archive.SqlArchive(connection), query))
+
+    @handles
+    async def get_activity(self, query: GetActivity) -> Activity:
+        return await self._view(
+            lambda views: Activity(
+                jobs=views.totals().jobs,
+                blocked=tuple(longest_queues(self.core.book, views.reasons, query.queues)),
+                blocked_jobs=blocked_jobs(self.core.book),
+                throughput=self._pace.throughput(time.time()),
+            )
+        )
 
     @handles
     async def count_jobs(self, query: requests.CountJobs) -> requests.Counts:

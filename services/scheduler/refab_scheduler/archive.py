@@ -2,7 +2,20 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import BigInteger, Column, Connection, Double, MetaData, Table, Text, bindparam, select, tuple_
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Double,
+    Index,
+    MetaData,
+    Select,
+    Table,
+    Text,
+    bindparam,
+    false,
+    select,
+)
 
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests import ListJobs
@@ -38,6 +51,9 @@ jobs = Table(
     sqlite_with_rowid=False,
 )
 
+Index("submissions_searched", *(column for column in submissions.c if column.name != "body"))
+Index("jobs_by_state", jobs.c.submission, jobs.c.state, jobs.c.position)
+
 EXPIRED = -1.0
 """The end time of a submission whose rows are being deleted."""
 
@@ -51,22 +67,16 @@ class SqlArchive:
         self._connection = connection
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
-        columns = submissions.c
-        page = _bodies.where(columns.id >= first).order_by(columns.id).limit(query.limit)
-        if query.state is not None:
-            if query.state not in columns:
-                return []
-            page = page.where(columns[query.state] > 0)
-        for column, wanted in (
-            (columns.owner, query.user),
-            (columns.namespace, query.namespace),
-            (columns.name, query.name),
-        ):
-            if wanted is not None:
-                page = page.where(column == wanted)
-        if query.since is not None:
-            page = page.where(columns.submitted_at >= query.since)
-        return [submission_json.validate_json(body) for body in self._connection.scalars(page)]
+        return self._with_ids(_matching(query).where(submissions.c.id >= first).order_by(submissions.c.id))
+
+    def newest(self, query: ListJobs, text: str, among: range) -> list[Submission]:
+        """Those with the text in their name."""
+        ids = _matching(query).where(submissions.c.id.between(among.start, among.stop - 1))
+        ids = ids.where(submissions.c.name.icontains(text, autoescape=True)) if text else ids
+        return self._with_ids(ids.order_by(submissions.c.id.desc()))
+
+    def _with_ids(self, ids: Select[int]) -> list[Submission]:
+        return sorted(self.named(self._connection.scalars(ids).all()), key=lambda submission: submission.id)
 
     def named(self, ids: Sequence[int]) -> list[Submission]:
         parts = (ids[start : start + IDS_PER_QUERY] for start in range(0, len(ids), IDS_PER_QUERY))
@@ -74,7 +84,33 @@ class SqlArchive:
         return [submission_json.validate_json(body) for body in bodies]
 
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
-        key = (jobs.c.submission, jobs.c.position)
-        page = select(jobs).where(jobs.c.submission.in_(ids), tuple_(*key) > after).order_by(*key).limit(limit)
-        rows = self._connection.execute(page.where(jobs.c.state == state) if state else page)
-        return [Ended(row.submission, row.position, row.state, tried_json.validate_json(row.body)) for row in rows]
+        found: list[Ended] = []
+        # In two parts: a comparison of both columns at once makes SQLite read an array from its start.
+        for part in (
+            (jobs.c.submission.in_({after[0]}.intersection(ids)), jobs.c.position > after[1]),
+            (jobs.c.submission.in_(later := [number for number in ids if number > after[0]]),),
+        ):
+            page = select(jobs).where(*part).order_by(jobs.c.submission, jobs.c.position).limit(limit - len(found))
+            rows = self._connection.execute(page.where(jobs.c.state == state) if state else page)
+            found += (
+                Ended(row.submission, row.position, row.state, tried_json.validate_json(row.body)) for row in rows
+            )
+            if not later or len(found) == limit:
+                break
+        return found
+
+
+def _matching(query: ListJobs) -> Select[int]:
+    """Only ids, so that the index answers alone and no body is read."""
+    columns = submissions.c
+    ids = select(columns.id).where(columns.ended_at != EXPIRED).limit(query.limit)
+    if query.state is not None:
+        ids = ids.where(columns[query.state] > 0 if query.state in columns else false())
+    for column, wanted in (
+        (columns.owner, query.user),
+        (columns.namespace, query.namespace),
+        (columns.name, query.name),
+    ):
+        if wanted is not None:
+            ids = ids.where(column == wanted)
+    return ids if query.since is None else ids.where(columns.submitted_at >= query.since)

@@ -16,6 +16,7 @@ from sqlalchemy import MetaData
 
 from refab_common.contracts.base import Command, Event, Model, Notice
 from refab_common.contracts.requests import BadEvent, BadEvents, ListSetAside
+from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
 from refab_common.recording import Recorder
@@ -27,6 +28,7 @@ from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.steps import Batch
 from refab_common.runtime.store import LEASE_SECONDS, Commit, Position, Store, Term
 from refab_common.runtime.streams import CONTROL_STREAM, Session, keep_sessions
+from refab_common.runtime.tally import Tally
 from refab_common.wire import Numbering, Span, type_in, unpack
 
 AnyCore = TypeVar("AnyCore", bound=Core)
@@ -66,6 +68,7 @@ class Service(Generic[AnyCore]):
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
         self._uncommitted = self._burst = False
         self._last_command = 0.0
+        self._tally = Tally()
 
     def perform(self, effects: list[object]) -> None:
         """Start the effects of a commit. Their results come back through `notify`."""
@@ -103,6 +106,10 @@ class Service(Generic[AnyCore]):
     async def list_set_aside(self, query: ListSetAside) -> BadEvents:
         events = list(self.core.set_aside.values())[:200]
         return BadEvents(events=tuple(bad.model_copy(update={"data": bad.data[:2000]}) for bad in events))
+
+    @handles
+    async def get_metrics(self, query: GetMetrics) -> Metrics:
+        return self._tally.metrics(len(self._inbox), len(self.core.set_aside))
 
     async def run(self) -> None:
         """Returns only by an exception. After a failed commit the state in memory is void, and so is this object."""
@@ -267,6 +274,7 @@ class Service(Generic[AnyCore]):
         commit.records |= {(SENT, target): str(last) for target, last in self._numbering.take_targets().items()}
         await self._store.commit(commit)
         self._stored_position = commit.position
+        self._tally.note_commit(commit.packets, time.time() - commit.at)
 
     def _answers(self) -> dict[Any, Answer]:
         commands = {kind: self._command for kind in self.core.handlers if issubclass(kind, Command)}

@@ -51,7 +51,9 @@ class Views:
         return submission, index
 
     def job(self, text: str) -> Job:
-        submission, index = self.find(text)
+        return self.job_of(*self.find(text))
+
+    def job_of(self, submission: Submission, index: int | None = None) -> Job:
         if index is None and submission.spec.indexes:
             return self._array(submission)
         position = index or 0

@@ -30,3 +30,6 @@ def upgrade() -> None:
         Column("body", Text, nullable=False),
         sqlite_with_rowid=False,
     )
+    searched = ["id", "owner", "namespace", "name", "submitted_at", "ended_at", "succeeded", "failed", "cancelled"]
+    op.create_index("submissions_searched", "submissions", searched)
+    op.create_index("jobs_by_state", "jobs", ["submission", "state", "position"])

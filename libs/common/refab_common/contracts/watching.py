@@ -1,0 +1,72 @@
+"""The queries behind the dashboard, `refab top` and the metrics."""
+
+from pydantic import Field
+
+from refab_common.contracts.base import Model, Query, Reason, Text, Time
+from refab_common.contracts.jobs import State
+from refab_common.contracts.requests import Counts, JobPage
+
+
+class SearchJobs(Query[JobPage]):
+    """Jobs and whole arrays, the newest first. A page can be short and still have a `next`, to pass as `before`."""
+
+    service = "scheduler"
+    text: Text = Field(default="", max_length=256)
+    """A part of the name, in any letter case."""
+    state: State | None = None
+    user: Text | None = None
+    namespace: Text | None = None
+    before: int | None = Field(default=None, ge=1, lt=2**62)
+    limit: int = Field(default=50, ge=1, le=500)
+
+
+class Blocked(Model):
+    """The jobs of one shape that have no place."""
+
+    job: str
+    """The first of them."""
+    name: str
+    jobs: int
+    since: Time
+    reason: Reason
+
+
+class Throughput(Model):
+    """How many jobs ended in each stretch of `seconds`. The last stretch is not over."""
+
+    start: Time
+    seconds: int
+    succeeded: tuple[int, ...]
+    failed: tuple[int, ...]
+    per_minute: int
+    """Both kinds, in the last minute."""
+
+
+class Activity(Counts):
+    blocked: tuple[Blocked, ...]
+    """The longest queues."""
+    blocked_jobs: dict[str, int]
+    """Of all queues, by the code of what stopped them last."""
+    throughput: Throughput
+
+
+class GetActivity(Query[Activity]):
+    service = "scheduler"
+    queues: int = Field(default=10, ge=0, le=100)
+
+
+class Metrics(Model):
+    """The counts begin when the service becomes the leader."""
+
+    cpu_seconds: float
+    resident_bytes: int
+    commits: int
+    commit_seconds: float
+    published: dict[str, int]
+    """Events by type."""
+    waiting_inputs: int
+    set_aside: int
+
+
+class GetMetrics(Query[Metrics]):
+    """For any service that has a core. The sender names it."""

@@ -1,0 +1,120 @@
+"""Prometheus metrics of the whole cluster. They are asked for over the bus, so that workers need no open port."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+import psutil
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.responses import Response
+
+from refab.watching import sum_resources
+from refab_common.contracts.base import Model
+from refab_common.contracts.requests import NodePage
+from refab_common.contracts.resources import NodeState
+from refab_common.contracts.watching import Activity, GetActivity, GetMetrics, Metrics
+from refab_common.errors import RefabError
+from refab_gateway.backend import Backend
+from refab_gateway.routes.cluster import all_nodes
+from refab_gateway.routes.events import SERVICES
+
+ANSWER_SECONDS = 2.0
+ASKED_AT_ONCE = 500
+
+Answer = TypeVar("Answer")
+Samples = Mapping[Any, float]
+"""By the tuple of their labels' values."""
+
+_OF_SERVICES = {
+    "commits": ("commits_total", "Transactions, each of one or more steps."),
+    "commit_seconds": ("commit_seconds_total", "Time spent in stepping and committing."),
+    "waiting_inputs": ("waiting_inputs", "Events and commands that wait for the next step."),
+    "set_aside": ("set_aside_events", "Events that made a step raise, and wait for an operator."),
+}
+
+
+class MetricsQuery(Model):
+    workers: bool = True
+    """Whether to ask every worker too."""
+
+
+async def scrape(backend: Backend, query: MetricsQuery) -> Response:
+    """A part that does not answer is reported as down, and the rest as usual."""
+    turns = asyncio.Semaphore(ASKED_AT_ONCE)
+
+    async def ask(service: str) -> Metrics | None:
+        async with turns:
+            return await _if_there(backend.ask(GetMetrics(), service=service, patience=0))
+
+    activity, inventory = await asyncio.gather(
+        _if_there(backend.ask(GetActivity(queues=0), patience=0)), _if_there(all_nodes(backend, patience=0))
+    )
+    nodes = inventory.nodes if inventory and query.workers else ()
+    names = [*SERVICES, *(f"worker:{node.name}" for node in nodes if node.state != "stopped")]
+    services = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
+
+    class Cluster:
+        def collect(self) -> Iterator[Metric]:
+            yield from _of_services(services)
+            by_status = {(str(status),): count for status, count in backend.replies.items()}
+            yield _family("http_requests_total", "Replies of this gateway.", "status", by_status)
+            yield from _of_jobs(activity) if activity else ()
+            yield from _of_nodes(inventory) if inventory else ()
+
+    return Response(generate_latest(Cluster()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _if_there(answer: Awaitable[Answer]) -> Answer | None:
+    try:
+        return await asyncio.wait_for(answer, ANSWER_SECONDS)
+    except (RefabError, TimeoutError):
+        return None
+
+
+def _family(name: str, help: str, labels: str, samples: Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"refab_{name}", help, labels=labels.split())
+    for values, value in samples.items():
+        family.add_metric(values, value)
+    return family
+
+
+def _of_services(services: dict[str, Metrics | None]) -> Iterator[Metric]:
+    up = {name: metrics for name, metrics in services.items() if metrics}
+
+    def each(field: str, **gateway: float) -> Samples:
+        values = {name: getattr(metrics, field) for name, metrics in up.items()} | gateway
+        return {(name,): value for name, value in values.items()}
+
+    answered: Samples = {(name,): name in up for name in services} | {("gateway",): True}
+    yield _family("up", "Whether the service answered.", "service", answered)
+    cpu = each("cpu_seconds", gateway=time.process_time())
+    yield _family("process_cpu_seconds_total", "CPU time of the service's process.", "service", cpu)
+    memory = each("resident_bytes", gateway=psutil.Process().memory_info().rss)
+    yield _family("process_resident_memory_bytes", "Memory of the service's process.", "service", memory)
+    for field, (name, help) in _OF_SERVICES.items():
+        yield _family(name, help, "service", each(field))
+    published = {(name, kind): count for name, metrics in up.items() for kind, count in metrics.published.items()}
+    yield _family("events_published_total", "Control events.", "service type", published)
+
+
+def _of_jobs(activity: Activity) -> Iterator[Metric]:
+    jobs = {(str(state),): count for state, count in activity.jobs.items()}
+    ended = {(state,): jobs.pop((state,)) for state in ("succeeded", "failed", "cancelled")}
+    yield _family("jobs", "Jobs that have not ended.", "state", jobs)
+    yield _family("jobs_ended_total", "Jobs that have ended.", "state", ended)
+    blocked = {(code,): count for code, count in activity.blocked_jobs.items()}
+    yield _family("blocked_jobs", "Pending jobs that have no place.", "reason", blocked)
+
+
+def _of_nodes(inventory: NodePage) -> Iterator[Metric]:
+    states = Counter[str](node.state for node in inventory.nodes)
+    yield _family("nodes", "Nodes.", "state", {(state,): states[state] for state in get_args(NodeState)})
+    regions = Counter((str(region.state),) for device in inventory.devices for region in device.regions)
+    yield _family("regions", "FPGA regions.", "state", regions)
+    sums = sum_resources(inventory)
+    yield _family("capacity", "What the ready nodes have.", "resource", {(of,): use.total for of, use in sums.items()})
+    yield _family("allocated", "What jobs hold of it.", "resource", {(of,): use.used for of, use in sums.items()})

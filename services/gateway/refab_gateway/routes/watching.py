@@ -1,0 +1,37 @@
+"""The cluster at a glance, and the search for jobs."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from refab.watching import Overview
+from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests import JobPage
+from refab_common.contracts.watching import GetActivity, SearchJobs
+from refab_gateway.backend import backend_of
+from refab_gateway.exchange import parse, query_of, reply
+from refab_gateway.routes.cluster import all_nodes
+from refab_gateway.usage import with_usage
+
+router = APIRouter()
+
+
+@router.get("/overview")
+async def overview(request: Request) -> Response:
+    backend = backend_of(request)
+    activity, inventory = await asyncio.gather(backend.ask(GetActivity()), all_nodes(backend))
+    return reply(Overview.of(activity, inventory))
+
+
+@router.get("/search")
+async def search(request: Request) -> Response:
+    """The scheduler looks through a part of its history at a time, and gets on with its work in between."""
+    backend, query = backend_of(request), parse(SearchJobs, query_of(request))
+    jobs: list[Job] = []
+    before = query.before
+    while True:
+        page = await backend.ask(query.model_copy(update={"before": before, "limit": query.limit - len(jobs)}))
+        jobs += page.jobs
+        if page.next is None or len(jobs) == query.limit:
+            return reply(JobPage(jobs=await with_usage(backend, jobs), next=page.next))
+        before = int(page.next)
