@@ -36,7 +36,7 @@ def test_a_running_services_log_is_structured_and_loses_no_line_to_rotation(tmp_
                 time.sleep(0.01)
             service.stdin.write(b"\n")
     assert "KeyError: 'the end'" in log_tail(live)
-    LogRotation(tmp_path, Retention()).sweep(time.time())
+    LogRotation(tmp_path, Retention()).sweep(time.time() + 60)
 
     text = b"".join(gzip.decompress(path.read_bytes()) for path in rotated(tmp_path)) + live.read_bytes()
     *lines, crash = map(json.loads, text.splitlines())

@@ -7,6 +7,9 @@ from pathlib import Path
 from refab_common.retention import Cutoff, Retention, compress, stamp
 from refab_common.units import format_size
 
+SETTLING_SECONDS = 5
+"""A write that was under way at the rotation still lands in the renamed file."""
+
 log = logging.getLogger(__name__)
 
 
@@ -16,10 +19,11 @@ class LogRotation:
         self._begun: dict[Path, float] = {}
 
     def sweep(self, now: float) -> list[Path]:
-        """Gives the logs that it has rotated. Those are left alone until the next sweep, for writes under way."""
+        """Gives the logs that it has rotated."""
         for plain in self._folder.glob("rotated/*/*.log"):
             try:
-                compress(plain)
+                if plain.stat().st_ctime < now - SETTLING_SECONDS:
+                    compress(plain)
             except OSError as error:  # Expiry must go on, since it is what frees a full disk.
                 log.warning("%s stays uncompressed: %s", plain, error)
         for part in self._folder.glob("rotated/*/"):
