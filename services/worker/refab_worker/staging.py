@@ -116,12 +116,13 @@ class Staging:
 
     def recall(self, effect: effects.Recall) -> None:
         for ticket, (trip, _) in self._trips.get(effect.shift, {}).items():
-            trip.is_stopped |= effect.stop and ticket in effect.tickets
+            if effect.stop and ticket in effect.tickets:
+                trip.stopped_as = "stopped"
         self._shifts.recall(effect)
 
     def end(self, effect: effects.EndShift) -> None:
         for trip, _ in self._trips.get(effect.shift, {}).values():
-            trip.is_stopped = True
+            trip.stopped_as = trip.stopped_as or "interrupted"
         self._shifts.end(effect)
 
     # From launchers

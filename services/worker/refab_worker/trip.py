@@ -43,8 +43,8 @@ class Trip:
         self.spec: JobSpec = self.program.staged
         self._of = note.which._asdict()
         self.exited = asyncio.Future[Exit]()
-        self.is_stopped = False
-        """The scheduler wants it ended, so it no longer waits for a submit side that is away."""
+        self.stopped_as: Outcome | None = None
+        """Set once it is to be ended, and so no longer waits for a submit side that is away."""
         self.container_peak = 0
         self._outgrown: str | None = None
 
@@ -143,7 +143,7 @@ class Trip:
         except RefabError as error:
             problems.append(str(error))
             if isinstance(error, Unreachable) and is_over:
-                exit = exit._replace(outcome="stopped")
+                exit = exit._replace(outcome=self.stopped_as or "interrupted")
         problem = "; ".join(problems[:3])[:2000] or None
         if pauses and checkpoint:
             exit = exit._replace(outcome="checkpointed")
@@ -169,7 +169,7 @@ class Trip:
         if outputs or streams:
             query = DeliverOutputs(**self._of, outputs=outputs, streams=streams)
             try:
-                await self._courier.ask(query, lambda: is_over and not self.is_stopped)
+                await self._courier.ask(query, lambda: is_over and not self.stopped_as)
             except BadInput as error:
                 raise BadInput(f"the submit side did not take its files: {error}") from None
 
@@ -180,7 +180,7 @@ class Trip:
         problems += [f"it did not make {name}" for name, size in sizes.items() if size is None]
         if names and self.spec.deliver and not (problems or exit.exit_code):
             query = AwaitOutputs(**self._of, sizes={name: size or 0 for name, size in sizes.items()})
-            await self._courier.ask(query, lambda: not self.is_stopped)
+            await self._courier.ask(query, lambda: not self.stopped_as)
 
 
 def _size(path: Path) -> int | None:
