@@ -38,7 +38,7 @@ for group in (cluster, demo, submitting, jobs, usage, fetching, hardware, policy
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(namespaces.app, name="namespaces")
 app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)
-app.add_typer(events.app, name="events", help="Follow and export events.", no_args_is_help=True)
+app.add_typer(events.app, name="events", help="Follow, export and replay events.", no_args_is_help=True)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,8 +1,11 @@
 """A whole cluster in memory: the services' own cores, with simulated machines under the workers."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import sha256
+from itertools import islice
+from operator import itemgetter
 from typing import Any, Literal, TypeVar, cast
 
 from refab_accelerator.domain.core import AcceleratorCore
@@ -47,24 +50,28 @@ AnyEvent = TypeVar("AnyEvent", bound=Event)
 class MemoryArchive:
     def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
         self._submissions = {row["id"]: row["body"] for row in rows.get("submissions", [])}
+        self._ids = sorted(self._submissions)
         self._jobs = sorted(
             (row["submission"], row["position"], row["state"], row["body"]) for row in rows.get("jobs", [])
         )
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
-        later = self.named(sorted(number for number in self._submissions if number >= first))
+        later = (self.named([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
         found = (one for one in later if matches(one, query) and (not query.state or _ended_as(one, query.state)))
-        return list(found)[: query.limit]
+        return list(islice(found, query.limit))
 
     def named(self, ids: Sequence[int]) -> list[Submission]:
-        return [submission_json.validate_json(self._submissions[number]) for number in ids]
+        return [
+            submission_json.validate_json(self._submissions[number]) for number in ids if number in self._submissions
+        ]
 
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
         wanted = set(ids)
-        rows = [row for row in self._jobs if row[0] in wanted and row[:2] > after and state in (None, row[2])]
-        return [
-            Ended(number, index, ending, tried_json.validate_json(body)) for number, index, ending, body in rows[:limit]
-        ]
+        start = bisect_right(self._jobs, max(after, (min(ids, default=0), -1)), key=itemgetter(0, 1))
+        end = bisect_right(self._jobs, max(ids, default=0), key=itemgetter(0))
+        rows = (self._jobs[at] for at in range(start, end))
+        found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
+        return [Ended(number, index, ending, tried_json.validate_json(body)) for number, index, ending, body in found]
 
 
 def _ended_as(submission: Submission, state: State) -> bool:

@@ -14,9 +14,10 @@ from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_que
 from refab.files import FileCalls
 from refab.hardware import HardwareCalls
 from refab.namespaces import NamespaceCalls
-from refab.replies import LogPiece, SetAside, Status
+from refab.replies import LogPiece, SetAside, Status, Wait
 from refab.submission import Counts, Word, choose_image, choose_namespace, make_environment, make_spec
 from refab.usage import UsageCalls, is_auto
+from refab.watching import WatchingCalls
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec, Terminal
 from refab_common.contracts.requests import (
@@ -57,7 +58,7 @@ class OutputLost(RefabError):
         return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
-class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls):
+class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls):
     """Safe to share between threads."""
 
     def submit(
@@ -310,21 +311,25 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls):
         self,
         *,
         job: str | None = None,
+        node: str | None = None,
+        device: str | None = None,
         types: Iterable[str] = (),
         since: Moment | None = None,
+        until: Moment | None = None,
         follow: bool = False,
         on_skip: Callable[[str], None] = log.warning,
     ) -> Iterator[dict[str, Any]]:
         """CloudEvents in stream order: those stored so far, and with `follow` all later ones.
 
-        `on_skip` is told of each malformed message in the stream.
+        `device` is NODE/DEVICE. `on_skip` is told of each malformed message in the stream.
         """
         filters = {"job": job and checked_id(job), "type": [types] if isinstance(types, str) else list(types)}
+        where, end = {"node": node, "device": device}, _epoch(until)
         start: str | float | None = _epoch(since)
         seen: dict[tuple[str, bool], int] = {}
 
         def path() -> str:
-            return with_query("/events", **filters, since=start, follow=follow, notices=True)
+            return with_query("/events", **filters, **where, since=start, until=end, follow=follow, notices=True)
 
         for line in self._resumed(path, WATCH_PATIENCE if follow else CALL_PATIENCE, only_before_the_first=not follow):
             event = json.loads(line)
@@ -336,6 +341,14 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls):
             if int(number) > seen.get(series, 0):
                 seen[series], start = int(number), event["time"]
                 yield event
+
+    def story(self, id: str) -> Iterator[dict[str, Any]]:
+        """The job's events but its samples, each with a `text` that says what it means."""
+        return map(json.loads, self._resumed(lambda: f"/jobs/{checked_id(id)}/story", CALL_PATIENCE, True))
+
+    def waited(self, id: str) -> Wait:
+        """For a job that has started or ended: its wait, by cause."""
+        return self._call(Wait, f"/jobs/{checked_id(id)}/waited")
 
     def set_aside(self, service: str | None = None) -> SetAside:
         """The events that a service (`scheduler`, `worker:NODE`), or any service, could not apply."""

@@ -1,5 +1,7 @@
 """The models that only the gateway and its clients share. All others are the services' own."""
 
+from typing import Literal
+
 from refab_common.contracts.base import Digest, Model, Name, Reason, Text
 from refab_common.contracts.requests import BadEvent, Counts, DeviceView, NodeView, OutputChunk
 from refab_common.contracts.resources import FunctionCounts, Image
@@ -34,6 +36,24 @@ class OwnFile(Model):
 
 class ListedImage(Image):
     quarantined: Reason | None = None
+
+
+WaitCause = Literal["jobs-ahead", "load", "outage", "held", "no-place", "dispatch"]
+
+
+class WaitPart(Model):
+    cause: WaitCause
+    seconds: float
+    detail: str
+    """What took the most of them."""
+
+
+class Wait(Model):
+    """From a job's submission to its last start, less what its earlier attempts ran."""
+
+    seconds: float
+    parts: tuple[WaitPart, ...]
+    """The longest first."""
 
 
 class SetAside(Model):

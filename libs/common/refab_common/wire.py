@@ -136,6 +136,16 @@ def _batch_of(kind: str) -> TypeAdapter[Any]:
     return TypeAdapter(list[Envelope[Message.registry[kind]]])  # type: ignore[valid-type]
 
 
+@cache
+def _one_of(kind: str) -> Any:
+    return Envelope[Message.registry[kind]]  # type: ignore[valid-type]
+
+
+def read_event(kind: str, cloud_event: bytes) -> Event:
+    event: Event = _one_of(kind).model_validate_json(cloud_event, extra="ignore").data
+    return event
+
+
 def type_in(subject: str) -> str:
     return subject.split(".", 3)[2]
 

@@ -2,71 +2,119 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Protocol
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
+from refab.replies import Wait
 from refab_common.contracts import events
-from refab_common.contracts.base import Event, Message, Model, Time
+from refab_common.contracts.base import Model, Time
+from refab_common.contracts.catalogue import event_types
+from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import GetJob
-from refab_common.errors import BadInput, Unreachable
+from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.runtime.retrying import leaves
 from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
 from refab_common.wire import EVENTS, USAGE, Span, type_in
 from refab_gateway.backend import Backend
 from refab_gateway.exchange import Write
+from refab_gateway.places import Place
 from refab_gateway.story import Story
+from refab_gateway.telling import tell
+from refab_gateway.waits import WaitSplitter, wait_ends
 
 FETCHED_MESSAGES = 64
 QUIET_SECONDS = 5.0
 STALLED_READER_SECONDS = 600.0
+SKEW_SECONDS = 60.0
+"""How far the bus's clock may be from a service's."""
+
+_FOR_REPLAY = (events.StepRecorded.type, events.StateRecorded.type)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 log = logging.getLogger(__name__)
 
 
 class EventQuery(Model):
     job: str | None = None
+    node: str | None = Field(default=None, pattern="^[^/]+$")
+    device: str | None = Field(default=None, pattern="^[^/]+/[^/]+$")
+    """NODE/DEVICE."""
     type: frozenset[str] = frozenset()
     since: Time | None = Field(default=None, ge=0, le=2**33)
+    until: Time | None = Field(default=None, ge=0, le=2**33)
     follow: bool = False
     notices: bool = False
     """Adds a line `{"notice": TEXT}` for each message that is skipped."""
+    told: bool = False
+    """Adds `text` to each event: what it means, in a few words."""
 
 
 async def send_events(backend: Backend, query: EventQuery, write: Write) -> None:
-    known = {name for name, kind in Message.registry.items() if issubclass(kind, Event)} - {"event", "worker-event"}
-    if unknown := query.type - known:
-        raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(known))}")
-    output = _Output(query, write)
-    if query.job:
+    if unknown := query.type - event_types().keys():
+        raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(event_types()))}")
+    output, since = _Output(query, write), query.since
+    if query.job:  # A story can be told only from its start.
+        since = None
         with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
-            await backend.ask(GetJob(job=query.job), patience=0)
+            since = _shortly_before(await backend.ask(GetJob(job=query.job), patience=0))
+    await _read(backend, since, query.until, output, follow=query.follow)
+
+
+async def split_wait(backend: Backend, id: str) -> Wait:
+    job = await backend.ask(GetJob(job=id))
+    if job.counts is not None:
+        raise Refused(f"job {id} is an array; ask about one of its jobs")
+    if (end := wait_ends(job)) is None and job.state in ("pending", "held"):
+        raise Refused(f"job {id} has not started yet; `refab why {id}` says what it waits for")
+    splitting = _Splitting(splitter := WaitSplitter(job))
+    await _read(backend, _shortly_before(job), end and end + SKEW_SECONDS, splitting, usage=False)
+    if (wait := splitter.split()) is None:
+        raise Refused(f"the bus no longer has the events of job {id}")
+    return wait
+
+
+def _shortly_before(job: Job) -> float | None:
+    return max(0, job.submitted_at - SKEW_SECONDS) or None
+
+
+class _Sink(Protocol):
+    is_full: bool
+
+    def add(self, message: Msg) -> None: ...
+
+    async def flush(self, always: bool = False) -> None: ...
+
+
+async def _read(
+    backend: Backend, since: float | None, until: float | None, sink: _Sink, follow: bool = False, usage: bool = True
+) -> None:
     if not backend.bus.is_connected:
         raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
+    streams = [(CONTROL_STREAM, EVENTS), (USAGE_STREAM, USAGE)][: 1 + usage]
     try:
         async with open_session(backend.runtime, "gateway events") as session, AsyncExitStack() as opened:
-            # A story can be told only from its start.
-            since = None if query.job else query.since
-            feeds = [
-                _Feed(session.jetstream, stream, f"{prefix}.>", since)
-                for stream, prefix in ((CONTROL_STREAM, EVENTS), (USAGE_STREAM, USAGE))
-            ]
+            feeds = [_Feed(session.jetstream, stream, f"{prefix}.>", since) for stream, prefix in streams]
             for feed in feeds:
                 await feed.open()
                 opened.push_async_callback(feed.close)
-            await _send_stored(feeds, output)
-            if query.follow:
-                await output.flush(always=True)
+            await _send_stored(feeds, sink, until or math.inf)
+            if follow and (until or math.inf) > time.time():
+                await sink.flush(always=True)
                 async with asyncio.TaskGroup() as tasks:
-                    for feed in feeds:
-                        tasks.create_task(_send_new(feed, output))
+                    senders = [tasks.create_task(_send_new(feed, sink)) for feed in feeds]
+                    if until:
+                        await asyncio.sleep(until - time.time())
+                        for sender in senders:
+                            sender.cancel()
     except Exception as error:
         if all(isinstance(leaf, BUS_ERRORS) for leaf in leaves(error)):
             raise Unreachable("the events were cut off, because the bus (NATS) went away; ask again") from error
@@ -129,22 +177,44 @@ class _Feed:
         return True
 
 
+class _Splitting:
+    def __init__(self, splitter: WaitSplitter) -> None:
+        self._splitter, self.is_full = splitter, False
+
+    def add(self, message: Msg) -> None:
+        with suppress(*_MALFORMED):
+            for event in _events_in(message):
+                self._splitter.add(event)
+        self.is_full = self._splitter.is_complete
+
+    async def flush(self, always: bool = False) -> None:
+        pass
+
+
 class _Output:
+    is_full = False
+
     def __init__(self, query: EventQuery, write: Write) -> None:
         self._query, self._write = query, write
-        self._story = Story(query.job) if query.job else None
+        self._filters: list[Story | Place] = [Story(query.job)] if query.job else []
+        self._filters += [Place(*where.split("/")) for where in (query.node, query.device) if where]
         self._lines: list[bytes] = []
         self._written_at = time.monotonic()
 
     def add(self, message: Msg) -> None:
         kind, types = type_in(message.subject), self._query.type
         is_wanted = (not types or kind in types) and message.metadata.timestamp.timestamp() >= (self._query.since or 0)
-        if not (kind != events.StepRecorded.type if self._story else is_wanted):
+        if not (kind not in _FOR_REPLAY if self._filters else is_wanted):
             return
         try:
-            batch = _events_in(message)
-            kept = list(filter(self._story.includes, batch)) if self._story else batch
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            kept = _events_in(message)
+            if self._filters:  # Each must see every event.
+                kept = [
+                    event for event in kept if sum(one.includes(event) for one in self._filters) == len(self._filters)
+                ]
+            if self._query.told:
+                kept = [event | {"text": tell(event)} for event in kept]
+        except _MALFORMED:
             where = f"message {message.metadata.sequence.stream} of {message.metadata.stream}"
             log.warning(notice := f"skipped {where}, which is not a batch of {kind} events")
             if self._query.notices:
@@ -173,19 +243,21 @@ def _events_in(message: Msg) -> list[dict[str, Any]]:
     return batch
 
 
-async def _send_stored(feeds: list[_Feed], output: _Output) -> None:
+async def _send_stored(feeds: list[_Feed], output: _Sink, until: float) -> None:
     while True:
         for feed in feeds:
             while feed.stored and not feed.fetched:
                 await output.flush()
                 await feed.fetch()
-        if not (queues := [feed.fetched for feed in feeds if feed.fetched]):
+        queues = [feed.fetched for feed in feeds if feed.fetched]
+        first = min(queues, key=lambda queue: queue[0].metadata.timestamp, default=None)
+        if not first or output.is_full or first[0].metadata.timestamp.timestamp() > until:
             await output.flush()
             return
-        output.add(min(queues, key=lambda queue: queue[0].metadata.timestamp).popleft())
+        output.add(first.popleft())
 
 
-async def _send_new(feed: _Feed, output: _Output) -> None:
+async def _send_new(feed: _Feed, output: _Sink) -> None:
     while True:
         await feed.fetch()
         while feed.fetched:

@@ -51,8 +51,9 @@ def parse(kind: type[Parsed], fields: dict[str, Any], as_json: bool = False) -> 
 
 def query_of(request: Request) -> dict[str, Any]:
     fields: dict[str, Any] = dict(request.query_params)
-    if fields.get("since", "").replace(".", "", 1).isdecimal():
-        fields["since"] = float(fields["since"])
+    for time in ("since", "until"):
+        if fields.get(time, "").replace(".", "", 1).isdecimal():
+            fields[time] = float(fields[time])
     return fields
 
 

@@ -1,9 +1,15 @@
 """The cluster's FPGA regions, and how much of each is in use."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import typer
 
 from refab_cli.commands import device_check, regions
 from refab_cli.output import JsonFlag, escaped, notice, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from refab_common.contracts.requests import DeviceView
 
 app = typer.Typer()
 app.add_typer(device_check.app, name="devices")
@@ -22,6 +28,10 @@ def devices(context: typer.Context, json: JsonFlag = False) -> None:
     if json:
         print_json(found)
         return
+    print_devices(found)
+
+
+def print_devices(found: Sequence["DeviceView"]) -> None:
     rows = [
         (
             f"{device.node}/{device.name}/{region.index}",

@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,10 +22,11 @@ from refab_cli.output import (
     print_table,
     say,
 )
-from refab_common.errors import Refused
+from refab_common.errors import Refused, Unreachable
 from refab_common.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
+    from refab.replies import WaitPart
     from refab_common.contracts.jobs import Attempt, Job
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="42, or 42.7 for a job of an array.")]
@@ -147,12 +149,15 @@ def show(id: Id, json: JsonFlag = False) -> None:
 
 @app.command()
 def why(id: Id, json: JsonFlag = False) -> None:
-    """Say why a job waits, is held or failed."""
+    """Say why a job waits, is held or failed, and what it has waited for."""
     from refab import Client
 
-    explanation = Client().why(id)
+    explanation = (client := Client()).why(id)
+    waited = None
+    with suppress(Refused, Unreachable):  # It has not started, is an array, or its events are gone.
+        waited = client.waited(id)
     if json:
-        print_json(explanation)
+        print_json(explanation.model_dump(mode="json") | {"waited": waited})
         return
     say(f"{explanation.id} {explanation.state}: {explanation.message}")
     ruled_out = [f"{plural(count, 'node')}: {reason}" for reason, count in explanation.nodes.items()]
@@ -163,10 +168,15 @@ def why(id: Id, json: JsonFlag = False) -> None:
         "Queued before it": f"{plural(explanation.jobs_ahead, 'job')} of its kind" if explanation.jobs_ahead else None,
         "Expected start": _expected(explanation.expected_start),
         "Smallest change": explanation.change,
+        "Waited": waited and [format_duration(waited.seconds), *map(_wait_part, waited.parts)],
     }
     print_fields(details, indent="  ")
     if explanation.advice and explanation.advice != explanation.change:
         say(explanation.advice)
+
+
+def _wait_part(part: "WaitPart") -> str:
+    return f"{format_duration(part.seconds):>8}  {part.cause:10}  {part.detail}"
 
 
 @app.command()

@@ -36,6 +36,9 @@ class AcceleratorCore(Core):
     def reindex(self) -> None:
         self._catalogue.reindex()
         self._fleet.reindex()
+        # Not by id, which is a hash of the owner too, and changes when an export is redacted.
+        for shape in sorted(self.demands, key=lambda shape: (self.demands[shape].oldest, self.demands[shape].job)):
+            self.demands[shape] = self.demands.pop(shape)
         self._review_at = NEVER
         self._stale = True
 

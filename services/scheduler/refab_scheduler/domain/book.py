@@ -36,7 +36,10 @@ class Book:
 
     def reindex(self) -> None:
         self.counters = self._counters.get("all") or Counters()
-        self.queues = {key: Queue(key, line) for key, line in self._lines.items()}
+        # By age. An order by id, which is a hash of the owner too, would change when an export is redacted.
+        by_age = [submission.shape for submission in self.submissions.values()]
+        by_age += sorted(self._lines, key=lambda key: self._lines[key].cause)
+        self.queues = {key: Queue(key, self._lines[key]) for key in dict.fromkeys(by_age)}
         self.touched = dict(self.queues)
         """Queues that the next pass must look at."""
         self.waiting_owners: Counter[str] = Counter()

@@ -1,0 +1,31 @@
+"""The cores that a replay can make again."""
+
+from typing import Any, get_type_hints
+
+from refab_accelerator.domain.core import AcceleratorCore
+from refab_common.contracts.policy import Policy
+from refab_common.core import Core
+from refab_inventory.domain.core import InventoryCore
+from refab_monitor.domain.core import MonitorCore
+from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.lineup import load_lineup
+from refab_worker.domain.core import WorkerCore
+
+CORES: dict[str, Any] = {
+    kind.name: kind for kind in (SchedulerCore, InventoryCore, AcceleratorCore, MonitorCore, WorkerCore)
+}
+
+
+def make_core(name: str, configuration: dict[str, Any], policy: Policy | None) -> Core:
+    """`policy` takes the place of the recorded one."""
+    kind = CORES[name]
+    model = get_type_hints(kind.__init__)["settings"]
+    known = {key: value for key, value in configuration["settings"].items() if key in model.model_fields}
+    # Numbers are not read again: a size was recorded in bytes, and would be taken for MiB.
+    numbers = {key: value for key, value in known.items() if isinstance(value, int | float)}
+    settings = model.model_validate({key: known[key] for key in known.keys() - numbers}).model_copy(update=numbers)
+    lineup = (
+        [load_lineup(policy or Policy.model_validate(configuration["policy"]))] if "policy" in configuration else []
+    )
+    core: Core = kind(settings, *lineup)
+    return core

@@ -1,0 +1,64 @@
+"""How two decisions, or two states of a record, differ."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from refab_common.contracts.base import Model
+from refab_common.core import Changes, Snapshot
+
+_ABSENT = object()
+_LONGEST_VALUE = 400
+
+
+class Difference(Model):
+    """A decision of today's code that is not the recorded one."""
+
+    line: int
+    event: str
+    """The id of the event on that line."""
+    service: str
+    time: str
+    inputs: tuple[str, ...]
+    recorded: str
+    replayed: str
+    changes: tuple[str, ...] = ()
+    """Field by field, from the recorded to the replayed."""
+
+    def __str__(self) -> str:
+        told = [("inputs", ", ".join(self.inputs)), ("recorded", self.recorded), ("replayed", self.replayed)]
+        told += [("", change) for change in self.changes]
+        head = f"line {self.line}: the {self.service} decides otherwise at {self.time} ({self.event})"
+        return "\n".join([head, *(f"  {label:10}{text}" for label, text in told if text)])
+
+
+def differing(before: Any, after: Any, where: str = "") -> Iterator[str]:
+    """A line for each field of two JSON values that differs."""
+    if before == after:
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before | after:
+            yield from differing(before.get(key, _ABSENT), after.get(key, _ABSENT), f"{where}.{key}".lstrip("."))
+    elif isinstance(before, list) and isinstance(after, list):
+        for at in range(max(len(before), len(after))):
+            old, new = (items[at] if at < len(items) else _ABSENT for items in (before, after))
+            yield from differing(old, new, f"{where}[{at}]")
+    elif before is _ABSENT:
+        yield f"+ {where}: {brief(after)}"
+    else:
+        yield f"- {where}" if after is _ABSENT else f"~ {where}: {brief(before)} -> {brief(after)}"
+
+
+def changed_records(before: Snapshot, changes: Changes) -> Iterator[str]:
+    for (kind, key), body in changes.items():
+        old, new = (_ABSENT if text is None else json.loads(text) for text in (before.get(kind, {}).get(key), body))
+        yield from differing(old, new, f"{kind}[{key}]")
+
+
+def decoded(state: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, Any]]:
+    return {kind: {key: json.loads(body) for key, body in records.items()} for kind, records in state.items()}
+
+
+def brief(value: object) -> str:
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -1,0 +1,245 @@
+"""Runs recorded steps through today's cores. Their effects are dropped, so nothing outside is touched."""
+
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from refab_common.contracts.base import Event, Message
+from refab_common.contracts.catalogue import is_sample
+from refab_common.contracts.events import CoreRestored, StateRecorded, StepRecorded
+from refab_common.contracts.policy import Policy
+from refab_common.core import Core, Input, Snapshot, Step
+from refab_common.errors import BadInput
+from refab_common.validation import describe_errors
+from refab_common.wire import Numbering, name_of, read_event, source_of
+from refab_jobfiles.source import error_at
+from refab_simulator.replay.cores import CORES, make_core
+from refab_simulator.replay.differences import Difference, brief, decoded, differing
+from refab_simulator.replay.files import Line, read_lines
+from refab_simulator.replay.redaction import without_text
+
+Stop = Callable[[Line], bool]
+"""Whether a line lies past the end of the replay."""
+
+Runner = Callable[[Core, float, Sequence[Input]], Step]
+
+_SHOWN = 8
+
+
+@dataclass
+class Replica:
+    """One incarnation of a service."""
+
+    core: Core
+    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    unclaimed: list[Line] = field(default_factory=list)
+    """Its events whose step record is still to come."""
+    before_raising: Snapshot | None = None
+
+
+class RecordedStep(NamedTuple):
+    record: Line
+    service: str
+    replica: Replica
+    at: float
+    inputs: list[Input]
+    outputs: list[Line]
+
+    def concerns(self, event: str) -> bool:
+        lines = (self.record, *self.outputs)
+        return any(taken.id == event for taken in self.inputs) or any(line.event["id"] == event for line in lines)
+
+
+class Replay:
+    def __init__(self, path: Path, policy: Policy | None = None) -> None:
+        self.path, self._policy = path, policy
+        self.replicas: dict[str, Replica] = {}
+        """By the name of their service, as are the two below."""
+        self.skipped: Counter[str] = Counter()
+        """Steps that could not be run, for want of a snapshot or an input."""
+        self._latest: dict[str, tuple[str, int]] = {}
+        self.difference: Difference | None = None
+        """The first."""
+        self.events = self.steps_run = 0
+        self.last: Line | None = None
+        self.peaks: dict[tuple[str, int], int] = {}
+        self._texts: dict[str, tuple[str, bytes]] = {}
+        self._snapshots: dict[str, list[Line]] = {}
+        self._rows: defaultdict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
+
+    def steps(self, stop: Stop | None = None) -> Iterator[RecordedStep]:
+        """Each must be run before the next is asked for. A step whose events begin before the stop is completed."""
+        owing: set[str] | None = None
+        for line in read_lines(self.path):
+            if owing is None and stop and stop(line):
+                owing = {name for name, replica in self.replicas.items() if replica.unclaimed}
+            service = name_of(line.event["source"])
+            if owing is None:
+                self.events, self.last = self.events + 1, line
+            if owing is None or service in owing:
+                try:
+                    step = self._read(service, line)
+                except (ValidationError, LookupError, TypeError) as error:
+                    cause = describe_errors(error) if isinstance(error, ValidationError) else repr(error)
+                    raise self._unreadable(line, cause) from None
+                if step:
+                    yield step
+                    if owing and step.outputs:
+                        owing.remove(service)
+            if owing is not None and not owing:
+                return
+
+    def _unreadable(self, line: Line, cause: str) -> BadInput:
+        advice = "use the release that wrote the export"
+        return error_at(self.path, line.number, f"this {line.event['type']} cannot be replayed ({cause}); {advice}")
+
+    def _read(self, service: str, line: Line) -> RecordedStep | None:
+        event = line.event
+        kind, data = event["type"], event["data"]
+        if is_sample(kind):  # Samples are numbered apart, and no step made them.
+            self._texts[event["id"]] = kind, line.text
+            self.peaks[data["job"], data["attempt"]] = data["peak_memory_bytes"]
+            return None
+        source, number = source_of(event["id"])
+        if self._latest.get(service) != (source, number - 1):
+            self._lose(service)
+        self._latest[service] = source, number
+        if kind == StepRecorded.type:
+            return self._recorded_step(service, line)
+        if kind == CoreRestored.type:
+            self._snapshots[service] = []
+        if kind not in (CoreRestored.type, StateRecorded.type):
+            self._texts[event["id"]] = kind, line.text
+            if replica := self.replicas.get(service):
+                replica.unclaimed.append(line)
+        elif (lines := self._snapshots.get(service)) is not None:
+            lines.append(line)
+            if len(lines) > (lines[0].event["data"]["parts"] or 0):
+                self._restore(service, *self._snapshots.pop(service))
+        return None
+
+    def _lose(self, service: str) -> None:
+        """It is taken up again at its next snapshot."""
+        self.replicas.pop(service, None)
+        self._snapshots.pop(service, None)
+
+    def _restore(self, service: str, line: Line, *parts: Line) -> None:
+        mark, replica = CoreRestored.model_validate(line.event["data"]), self.replicas.get(service)
+        if mark.core not in CORES or not (replica or parts):
+            return
+        known = None
+        if replica:
+            known = replica.core.snapshot() if replica.before_raising is None else replica.before_raising
+        if replica and mark.away is None:
+            core = replica.core
+        else:
+            try:
+                core = make_core(mark.core, mark.configuration, self._policy)
+            except BadInput as error:
+                raise error_at(self.path, line.number, f"{error}; or give another --policy") from None
+        core.restore(joined(parts) if parts else known or {})
+        self.replicas[service] = Replica(core, self._rows[line.event["source"]])
+        # A redacted snapshot has lost the texts that the core makes.
+        if parts and known is not None and "redacted" not in line.event and (found := core.snapshot()) != known:
+            changes = differing(decoded(found), decoded(known))
+            self._differs(service, line, [], "a snapshot", "other records", changes)
+
+    def _recorded_step(self, service: str, line: Line) -> RecordedStep | None:
+        data, replica = line.event["data"], self.replicas.get(service)
+        if not replica or any(isinstance(name, str) and name not in self._texts for name in data["inputs"]):
+            self._lose(service)
+            self.skipped[service] += 1
+            return None
+        inputs = [
+            Input(read_event(*self._texts[named]), named)
+            if isinstance(named, str)
+            else Input(Message.registry[named["type"]].model_validate(named["data"], extra="ignore"), named["id"])
+            for named in data["inputs"]
+        ]
+        outputs: list[Line] = []
+        if data["outputs"]:
+            outputs, replica.unclaimed = replica.unclaimed, []
+        at = datetime.fromisoformat(data["at"] or line.event["time"]).timestamp()
+        return RecordedStep(line, service, replica, at, inputs, outputs)
+
+    def run(self, recorded: RecordedStep, runner: Runner | None = None) -> Step | None:
+        """Returns nothing for a step that is void."""
+        replica, raised = recorded.replica, recorded.record.event["data"]["raised"]
+        core, where = replica.core, (recorded.service, recorded.record, recorded.inputs)
+        self.steps_run += 1
+        if raised:
+            replica.before_raising = core.snapshot()
+        try:
+            step = runner(core, recorded.at, recorded.inputs) if runner else core.step(recorded.at, recorded.inputs)
+            if raised:  # A live step also fails if what it made cannot be stored or sent.
+                core.changes(step)
+                Numbering(recorded.record.event["source"]).pack(recorded.at, step.events)
+        except Exception as error:
+            if not raised:
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                self._differs(*where, "no error", f"raises {error!r} at {frame.filename}:{frame.lineno}")
+                self._lose(recorded.service)
+            return None
+        if raised:
+            self._differs(*where, f"raised {raised}", "no error")
+            return None
+        for table, rows in step.rows.items():
+            replica.rows.setdefault(table, []).extend(rows)
+        if not self.difference:
+            self._compare(recorded, step.events)
+        return step
+
+    def _compare(self, recorded: RecordedStep, events: list[tuple[Event, str]]) -> None:
+        for line, made in zip_longest(recorded.outputs, events):
+            old, new = line and line.event["data"], made and made[0].model_dump(mode="json")
+            changes: Iterator[str] = iter(())
+            if line and made and line.event["type"] == made[0].type:
+                if old == new or (old := _as_today(line)) == new:
+                    continue
+                if "redacted" in line.event and (old := without_text(old)) == (new := without_text(new)):
+                    continue
+                changes = differing(old, new)
+            before = f"{line.event['type']} {brief(old)}" if line else "no further event"
+            after = f"{made[0].type} {brief(new)}" if made else "no further event"
+            self._differs(recorded.service, line or recorded.record, recorded.inputs, before, after, changes)
+            return
+
+    def _differs(
+        self, service: str, line: Line, inputs: list[Input], old: str, new: str, changes: Iterator[str] | None = None
+    ) -> None:
+        names = [f"{taken.body.type} {taken.id}" for taken in inputs[:_SHOWN]]
+        self.difference = self.difference or Difference(
+            line=line.number,
+            event=line.event["id"],
+            service=service,
+            time=line.event["time"],
+            inputs=(*names, f"and {len(inputs) - _SHOWN} more") if inputs[_SHOWN:] else tuple(names),
+            recorded=old,
+            replayed=new,
+            changes=tuple(islice(changes or (), _SHOWN)),
+        )
+
+
+def joined(parts: Sequence[Line]) -> Snapshot:
+    state: Snapshot = {}
+    for part in parts:
+        for kind, pieces in part.event["data"]["records"].items():
+            records = state.setdefault(kind, {})
+            for key, piece in pieces.items():
+                records[key] = records.get(key, "") + piece
+    return state
+
+
+def _as_today(line: Line) -> Any:
+    """A field that was added since has its default."""
+    try:
+        return read_event(line.event["type"], line.text).model_dump(mode="json")
+    except ValidationError:
+        return line.event["data"]

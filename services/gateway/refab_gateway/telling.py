@@ -1,0 +1,61 @@
+"""An event in a few words."""
+
+from contextlib import suppress
+from typing import Any
+
+from refab_common.units import format_size, plural
+
+_WORDS = {
+    "allocation-failed": "no place for {waiting} waiting",
+    "demand-changed": "{waiting} of its kind without a place",
+    "region-lock-requested": "{region} is to be cleared for a load",
+    "region-locked": "{region} is idle and locked",
+    "region-unlock-requested": "{region} may be used again",
+    "reprogram-requested": "{region} is to get {image}",
+    "region-read-back": "{region} holds {image}",
+    "device-reprogrammed": "{region} got {image} in {seconds:.3g} s",
+    "reprogram-failed": "{region} did not get {image}",
+    "allocation-requested": "a claim for {allocations}",
+    "allocation-granted": "{allocations}",
+    "allocation-refused": "{allocations}",
+    "jobs-assigned": "to {allocation}",
+    "jobs-recall-requested": "from {allocation} on {node}",
+    "jobs-returned": "not started on {node}",
+    "job-started": "job {job}, attempt {attempt}, on {node}",
+    "job-exited": "job {job}, attempt {attempt}: {outcome}",
+    "job-finished": "job {job} {state}",
+    "allocation-close-requested": "{allocation} gets no more jobs",
+    "allocation-closed": "{allocation} has no process left",
+    "allocation-released": "{allocation} is free",
+}
+
+
+def tell(event: dict[str, Any]) -> str:
+    kind, data = event["type"], event["data"]
+    named = {key: _name(key, value) for key, value in data.items()}
+    text = next((f"{key} {named[key]}" for key in ("job", "region", "allocation") if data.get(key)), "")
+    with suppress(LookupError, ValueError):  # An export is how bad data is found, so it must not stop at any.
+        if kind == "job-submitted":
+            text = f"{plural(data['jobs'], 'job')} from {data['owner']}"
+        elif kind == "build-requested":
+            text = f"a rebuild on {named['region']}" if data["rebuild"] else f"job {data['job']} is to be placed"
+        elif kind == "build-deferred":
+            return str(data["reason"]["message"]) if data["reason"] else "nothing more to load for it"
+        elif kind in _WORDS:
+            text = _WORDS[kind].format_map(named)
+    if kind == "job-exited":
+        text += "" if data.get("exit_code") is None else f" with {data['exit_code']}"
+        text += f", peak {format_size(peak)}" if (peak := data.get("peak_memory_bytes")) else ""
+    reason = data.get("reason")
+    return ": ".join(filter(None, (text, reason and reason.get("message"))))
+
+
+def _name(key: str, value: Any) -> Any:
+    if key == "allocations":
+        more = f" and {len(value) - 3} more" if value[3:] else ""
+        return ", ".join(_name("allocation", one) for one in value[:3]) + more
+    if not isinstance(value, dict):
+        return "no image" if key == "image" and value is None else value
+    if key == "region":
+        return f"{value['node']}/{value['device']}/{value['index']}"
+    return f"{value['id']} on {value['node']}" if key == "allocation" else value.get("name")
