@@ -16,6 +16,12 @@ class NotFound(Refused):
     code = "not-found"
 
 
+class NoRecord(NotFound):
+    """The scheduler gave out the id, and has no such job: it has expired, or the id is a workflow's."""
+
+    code = "no-record"
+
+
 class BadInput(RefabError, ValueError):
     """Also a ValueError, so that pydantic reports it against the field that caused it."""
 
@@ -41,5 +47,5 @@ class Deposed(Exception):
 
 def error_for(code: str, message: str) -> RefabError:
     """Rebuild an error that crossed the bus or HTTP."""
-    kinds = {kind.code: kind for kind in (Refused, NotFound, BadInput, Unreachable)}
+    kinds = {kind.code: kind for kind in (Refused, NotFound, NoRecord, BadInput, Unreachable)}
     return kinds.get(code, RefabError)(message)

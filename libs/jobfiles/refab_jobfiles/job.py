@@ -29,7 +29,7 @@ class JobFile(Model):
     namespace: str | None = None
 
 
-def _words(command: object) -> object:
+def words_of(command: object) -> object:
     if not isinstance(command, str):
         return command
     return ["/bin/sh", "-c", command] if command.strip() else []
@@ -63,7 +63,7 @@ def _variable_name(name: str) -> str:
 class _ConvertedKeys(UserModel):
     """What differs from JobSpec is converted here. JobSpec checks the rest, and has the defaults."""
 
-    command: Annotated[list[str], BeforeValidator(_words)]
+    command: Annotated[list[str], BeforeValidator(words_of)]
     name: str | None = None
     memory: Annotated[int, BeforeValidator(parse_size)] | None = None
     function: Annotated[dict[str, int], BeforeValidator(lambda value: parse_functions(_counted(value)))] | None = None
@@ -85,15 +85,18 @@ class _ConvertedKeys(UserModel):
     export: Annotated[Export, BeforeValidator(lambda value: str(value).lower())] = "all"
 
 
-_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD, "terminal", "stored_inputs"}
+_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD, "terminal", "stored_inputs", "variables", "templated"}
 _PLAIN_KEYS: dict[str, Any] = {field: (Any, None) for field in JobSpec.model_fields if field not in _NOT_PLAIN}
-_JobKeys = create_model("_JobKeys", __base__=_ConvertedKeys, **_PLAIN_KEYS)
+JobKeys = create_model("JobKeys", __base__=_ConvertedKeys, **_PLAIN_KEYS)
 
 
 def read_job(path: Path, folder: Path) -> JobFile:
     """`folder` is the submitter's: the job runs there, or in the file's `folder`, which is relative to it."""
     file = YamlFile(path)
-    keys = file.read(_JobKeys)
+    return job_of(file, file.read(JobKeys), folder)
+
+
+def job_of(file: YamlFile, keys: Any, folder: Path) -> JobFile:
     _check_selectors_are_whole(file)
     given = {field: getattr(keys, _KEY_OF_FIELD.get(field, field), None) for field in JobSpec.model_fields}
     if given.pop("image") and keys.function:
@@ -106,9 +109,9 @@ def read_job(path: Path, folder: Path) -> JobFile:
         if at:
             raise file.error((_KEY_OF_FIELD.get(str(at[0]), at[0]), *at[1:]), cause) from None
         # A check of the whole spec has no location, but its message names the key.
-        named = [key for key in _JobKeys.model_fields if _spoken(key) in cause.lower()]
+        named = [key for key in JobKeys.model_fields if _spoken(key) in cause.lower()]
         first = sorted(named, key=lambda key: cause.lower().index(_spoken(key)))[:1]
-        raise error_at(path, file.line(tuple(first)), cause) from None
+        raise error_at(file.path, file.line(tuple(first)), cause) from None
     return JobFile(spec=spec, env=keys.env, export=keys.export, image=keys.image, namespace=keys.namespace)
 
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from refab_common.errors import BadInput
 from refab_common.units import MIB, format_size
 
-_LARGEST_FILE = 16 * MIB
+LARGEST_FILE = 16 * MIB
+LARGEST_WORKFLOW = 256 * MIB
 
 
 def error_at(path: Path, line: int, message: str) -> BadInput:
     return BadInput(f"{path}:{line}: {message}")
 
 
-def read_source(path: Path, largest: int = _LARGEST_FILE) -> str:
+def read_source(path: Path, largest: int = LARGEST_FILE) -> str:
     """Unzipped, decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline."""
     try:
         with path.open("rb") as file:

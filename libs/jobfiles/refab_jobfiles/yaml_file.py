@@ -3,7 +3,7 @@
 The model, not YAML, decides what a value means, so `no`, `010` and `1:30:00` reach it as they were written.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from refab_common.errors import BadInput
 from refab_common.validation import find_causes, format_location
-from refab_jobfiles.source import error_at
+from refab_jobfiles.source import LARGEST_FILE, error_at
 from refab_jobfiles.yaml_syntax import line_of_node, parse_yaml
 
 Location = tuple[int | str, ...]
@@ -24,12 +24,36 @@ _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
 class YamlFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, largest: int = LARGEST_FILE, root: yaml.Node | None = None) -> None:
         self.path = path
-        self._root = parse_yaml(path)
+        self._root = root or parse_yaml(path, largest)
+        self._fill: Callable[[str], str] = str
+        self._shallow: Collection[str] = ()
         self._lines: dict[Location, int] = {(): line_of_node(self._root)}
 
-    def read(self, model: type[M]) -> M:
+    def keys(self) -> Collection[str]:
+        return self._entries(self._root, fold_case=True) if isinstance(self._root, yaml.MappingNode) else ()
+
+    def _section(self, key: str) -> dict[str, tuple[int, yaml.Node]]:
+        """Empty unless it is a mapping. `read` then says what is wrong with it."""
+        entries = self._entries(self._root, fold_case=True) if isinstance(self._root, yaml.MappingNode) else {}
+        _, node = entries.get(key, (0, None))
+        return self._entries(node, fold_case=False) if isinstance(node, yaml.MappingNode) else {}
+
+    def plain(self, key: str) -> dict[str, str]:
+        """The single values in the mapping under a key."""
+        return {name: node.value for name, (_, node) in self._section(key).items() if isinstance(node.value, str)}
+
+    def parts(self, key: str) -> Iterator[tuple[str, "YamlFile"]]:
+        """Each value in the mapping under a key, to be read by itself."""
+        for name, (line, node) in self._section(key).items():
+            part = YamlFile(self.path, root=node)
+            part._lines[()] = line
+            yield name, part
+
+    def read(self, model: type[M], fill: Callable[[str], str] = str, shallow: Collection[str] = ()) -> M:
+        """`fill` sees every value first. The mappings under the `shallow` keys are left for `parts`."""
+        self._fill, self._shallow = fill, shallow
         if not isinstance(self._root, yaml.MappingNode):
             raise self.error((), f"expected `key: value` lines; the keys are {', '.join(model.model_fields)}")
         try:
@@ -62,8 +86,10 @@ class YamlFile:
             self._lines |= {(*at, index): line_of_node(item) for index, item in enumerate(node.value)}
             return [self._convert(item, model, (*at, index)) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
-            return node.value
-        data = {}
+            return self._fill(node.value)
+        data: dict[str, object] = {}
+        if len(at) == 1 and at[0] in self._shallow:
+            return data
         for key, (line, value) in self._entries(node, fold_case=model is not None).items():
             self._lines[(*at, key)] = line
             if model is None:

@@ -13,8 +13,8 @@ _ALIAS_ALLOWANCE = 10_000_000
 """How much aliases may add to a file's weight: its characters, plus a fixed amount for each node."""
 
 
-def parse_yaml(path: Path) -> yaml.Node:
-    text = read_source(path)
+def parse_yaml(path: Path, largest: int) -> yaml.Node:
+    text = read_source(path, largest)
     try:
         documents = _compose(path, text)
         if not documents:

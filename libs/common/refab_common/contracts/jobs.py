@@ -6,14 +6,14 @@ import re
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
 from refab_common.contracts.files import STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
-from refab_common.contracts.streams import Streams
+from refab_common.contracts.streams import Streams, checked_pattern
 from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
@@ -53,6 +53,23 @@ def parse_job_id(text: str) -> tuple[int, int | None]:
     if not match:
         raise BadInput(f"{text!r} is not a job id; ids look like 42, or 42.7 for a job of an array")
     return int(match[1]), None if match[2] is None else int(match[2])
+
+
+def _array(text: str) -> str:
+    ranges, is_throttled, throttle = text.partition("%")
+    if is_throttled and not re.fullmatch(r"\s*[0-9]{1,9}\s*", throttle):
+        raise BadInput(f"{text!r} is not an array with a throttle; write it like 1-100%5, for five at once")
+    return str(Indexes.parse(ranges)) + (f"%{int(throttle)}" if int(throttle or 0) else "")
+
+
+def _conditions(given: object) -> object:
+    conditions = []
+    for text in map(str, given if isinstance(given, list | tuple) else [given]):
+        wanted, _, job = text.strip().lower().rpartition(":")
+        if wanted not in ("", "ok", "failed", "any"):
+            raise BadInput(f"{text!r} is not a job to wait for; write 42, or failed:42 or any:42 for another ending")
+        conditions.append(f"{wanted or 'ok'}:{job_id(*parse_job_id(job))}")
+    return tuple(dict.fromkeys(conditions))
 
 
 class Resources(UserModel):
@@ -117,7 +134,8 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
     command: tuple[Text, ...] = Field(min_length=1)
     folder: Text = Field(pattern="^/", max_length=4096)
     name: Text | None = Field(default=None, max_length=256)
-    array: Annotated[str, AfterValidator(lambda text: str(Indexes.parse(text)))] | None = None
+    array: Annotated[str, AfterValidator(_array)] | None = None
+    """With `%5` at its end, at most five of its jobs are queued or running at once."""
     time_limit: float | None = Field(default=None, gt=0, le=10**9)
     """Seconds for each attempt."""
     estimate: float | None = Field(default=None, ge=0, le=10**9)
@@ -128,11 +146,31 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
     """Whether it may run again when nobody knows how far an attempt got."""
     hold: bool = False
     terminal: Terminal | None = None
+    after: Annotated[tuple[str, ...], BeforeValidator(_conditions), Field(max_length=1000)] = ()
+    """Jobs that must first end, and how: `ok:42`, `failed:42` or `any:42`. If one ends otherwise, it is cancelled."""
+    variables: dict[Annotated[Text, Field(pattern="^[^=]+$")], Text] = Field(default_factory=dict)
+    """Set on top of its environment. They appear in events, so they are not for secrets."""
+    templated: bool = False
+    """The command's words and the values of `variables` have placeholders, as `stdout` has."""
 
     @property
     def indexes(self) -> str | None:
         """Those of an array's jobs, or the ranks of a gang's. None for a lone job."""
-        return f"0-{self.gang - 1}" if self.gang else self.array
+        return f"0-{self.gang - 1}" if self.gang else self.array and self.array.partition("%")[0]
+
+    @property
+    def throttle(self) -> int | None:
+        return int(self.array.partition("%")[2]) if self.array and "%" in self.array else None
+
+    def filled(self, job: str, attempt: int, node: str) -> Self:
+        """As one attempt of one job has it."""
+        if not self.templated:
+            return self
+        submission, index = parse_job_id(job)
+        known = {"job": job, "attempt": attempt, "node": node, "submission": submission, "index": index or 0}
+        command = tuple(word.format_map(known) for word in self.command)
+        variables = {name: value.format_map(known) for name, value in self.variables.items()}
+        return self.model_copy(update={"command": command, "variables": variables, "templated": False})
 
     @property
     def all_inputs(self) -> list[Input]:
@@ -167,7 +205,9 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
             raise BadInput("a job on a terminal cannot be paused or run again; for overuse choose warn, or kill")
         if self.on_memory_overuse == "retry" and not self.rerun:
             raise BadInput("on memory overuse it cannot retry, since it may not be rerun; choose hold")
-        if len(to_json(self.command)) > MAX_COMMAND_BYTES:
+        for pattern in (*self.command, *self.variables.values()) if self.templated else ():
+            checked_pattern(pattern)
+        if len(to_json((self.command, self.variables))) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self
 
@@ -278,7 +318,9 @@ class Job(Model):
     attempts: tuple[Attempt, ...]
     spec: JobSpec
     counts: dict[State, int] | None = None
-    """Set when this stands for a whole array: its jobs by state."""
+    """Set when this stands for a whole array or workflow: its jobs by state."""
+    workflow: str | None = None
+    """The one that it belongs to, or is."""
     warnings: tuple[str, ...] = ()
     """What its last attempt used beyond its request."""
 

@@ -30,6 +30,50 @@ class SubmitJob(Command[Submitted]):
     namespace: Name = "default"
     key: str = Field(min_length=1, max_length=128)
     """Sending the same key again within an hour gives the same job."""
+    id: str | None = None
+    """One that was reserved for it."""
+    ended: dict[str, State] = Field(default_factory=dict)
+    """How those of the jobs in `spec.after` that have ended did so."""
+
+
+class Reserved(Model):
+    id: str
+
+
+class ReserveId(Command[Reserved]):
+    """For a workflow, or a job that has to know its id beforehand. With `claim`, it only checks an earlier one."""
+
+    service = "scheduler"
+    owner: str
+    namespace: Name = "default"
+    claim: str | None = None
+
+
+class Rescued(Model):
+    jobs: int
+    is_stale: bool = False
+    """The submission has changed since the command was made. Find it anew."""
+
+
+class RescueJobs(Command[Rescued]):
+    """As `FindRescuable` made it, with `ended` filled in for the conditions in `after`."""
+
+    service = "scheduler"
+    submission: int
+    round: int
+    body: str | None
+    index: int | None
+    jobs: tuple[tuple[State, str], ...]
+    last: int | None
+    """Where to go on looking."""
+    after: tuple[str, ...]
+    ended: dict[str, State] = Field(default_factory=dict)
+
+
+class FindRescuable(Query[RescueJobs]):
+    service = "scheduler"
+    job: str
+    after: int = -1
 
 
 class Changed(Model):
@@ -70,6 +114,8 @@ class ListJobs(Query[JobPage]):
     fold: bool = False
     tried: bool = False
     """Only jobs that have been on a worker."""
+    among: tuple[int, ...] | None = Field(default=None, max_length=1000)
+    """Only these jobs and arrays."""
     after: str | None = None
     limit: int = Field(default=500, ge=1, le=1000)
 

@@ -11,7 +11,7 @@ from refab_common.errors import BadInput
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?:job|node|(?:submission|index|attempt)(?::0[1-9][0-9]?)?)\}")
 
 
-def _pattern(path: str) -> str:
+def checked_pattern(path: str) -> str:
     if re.search("[{}]", _PLACEHOLDER.sub("", path)):
         known = "{job}, {submission}, {index}, {index:04}, {attempt} or {node}"
         raise BadInput(f"{path!r} has an unknown placeholder; use {known}, and double a brace that is meant")
@@ -23,7 +23,7 @@ def literal(path: str) -> str:
     return path.replace("{", "{{").replace("}", "}}")
 
 
-PathPattern = Annotated[Text, Field(min_length=1, max_length=4096), AfterValidator(_pattern)]
+PathPattern = Annotated[Text, Field(min_length=1, max_length=4096), AfterValidator(checked_pattern)]
 """Relative to the job's folder. For job 42.7, {job} is 42.7, {submission} 42 and {index} 7; a lone job's index is 0.
 
 There are also {attempt} and {node}. {index:04} pads a number with zeros, and {{ is a brace.

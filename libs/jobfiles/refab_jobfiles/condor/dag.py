@@ -1,0 +1,279 @@
+"""A DAGMan file."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from refab_common.contracts.workflows import Limit, Node, Rules, Task
+from refab_common.errors import BadInput
+from refab_common.validation import describe_errors
+from refab_jobfiles.condor.submit import Lines, at, lines_until, logical_lines
+from refab_jobfiles.described import Context, Described, MissingFile, Place, as_program, misspelt, shown, spec_at
+from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
+
+_DECLARING = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
+_DESCRIBING = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")
+_WITHOUT_MEANING = ("DOT", "NODE-STATUS-FILE", "JOBSTATE-LOG", "SET-JOB-ATTR", "SAVE-POINT-FILE", "ENV")
+_SPLICE_PINS = ("CONNECT", "PIN-IN", "PIN-OUT")
+KEYWORDS = (*_DECLARING, *_DESCRIBING, "DONE", "CONFIG", "INCLUDE", "REJECT", *_WITHOUT_MEANING, *_SPLICE_PINS)
+
+_WORD = re.compile(r'"([^"]*)"(?=\s|$)|(\S+)')
+_VARIABLE = re.compile(r'\s*([+\w.]+)\s*=\s*"((?:[^"\\]|\\.)*)"')
+_TOLD = {"$RETURN": "RETURN", "$RETRY": "RETRY", "$DAG_STATUS": "WORKFLOW_STATUS", "$FAILED_COUNT": "FAILED_NODES"}
+_TOLD |= {"$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB", "$DAGID": "WORKFLOW_ID"}
+_CONFIG = {"DAGMAN_MAX_JOBS_SUBMITTED": "max_jobs", "DAGMAN_SUBMIT_DELAY": "submit_delay"}
+
+
+@dataclass(slots=True)
+class _Draft:
+    keyword: str
+    place: Place
+    file: str
+    folder: Path
+    text: str | None = None
+    is_noop: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)
+    parents: dict[str, Place] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+    overrides: dict[str, str] = field(default_factory=dict)
+    scripts: dict[str, tuple[Place, list[str]]] = field(default_factory=dict)
+
+
+def keyword_of(line: str) -> str:
+    return line.split(None, 1)[0].upper().replace("_", "-")
+
+
+def read_dag(path: Path, text: str, context: Context, prefix: str = "") -> Described:
+    """`prefix` is that of the splice which the file is read for."""
+    return _Reader(context, prefix).read(path, text)
+
+
+def _words(text: str) -> list[str]:
+    return [bare or quoted for quoted, bare in _WORD.findall(text)] if '"' in text else text.split()
+
+
+def _integer(word: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", word):
+        raise BadInput(f"{word!r} is not a whole number")
+    return int(word)
+
+
+class _Reader:
+    def __init__(self, context: Context, prefix: str) -> None:
+        self._context, self._prefix = context, prefix
+        self._described = Described(is_workflow=True)
+        self._drafts: dict[str, _Draft] = {}
+        self._left_out: set[str] = set()
+        self._descriptions: dict[str, tuple[Place, str]] = {}
+        self._rules: dict[str, Any] = {"categories": {}}
+
+    def read(self, path: Path, text: str) -> Described:
+        # Nodes may be named before they are declared.
+        for place, keyword, line in list(self._statements(logical_lines(path, text), self._context)):
+            with at(place):
+                self._describe(place, keyword, line)
+        described = self._described
+        described.rules = Rules(**self._rules)
+        for name, draft in self._drafts.items():
+            with at(draft.place):
+                described.nodes.append(self._node(name, draft))
+            described.places[name] = draft.place
+        described.check(
+            {(p, name): place for name, draft in self._drafts.items() for p, place in draft.parents.items()}
+        )
+        for name, draft in self._drafts.items():
+            if draft.keyword == "SPLICE":
+                path, text, context = self._enter(draft.place, draft.folder / draft.file, self._context)
+                described.merge(
+                    name, read_dag(path, text, replace(context, folder=draft.folder), f"{self._prefix}{name}+")
+                )
+        return described
+
+    def _enter(self, place: Place, path: Path, context: Context) -> tuple[Path, str, Context]:
+        if not os.path.isfile(path := shown(path)):
+            raise MissingFile(f"{place}: the file {path} does not exist")
+        return path, read_source(path, LARGEST_WORKFLOW), replace(context, reading=context.entering(path, place))
+
+    def _statements(self, lines: Lines, context: Context) -> Iterator[tuple[Place, str, str]]:
+        """Declares the nodes, and yields the rest."""
+        for place, line in lines:
+            if not line or line.startswith("#"):
+                continue
+            keyword, words = keyword_of(line), _words(line)[1:]
+            if keyword == "INCLUDE" and len(words) == 1:
+                path, text, inner = self._enter(place, context.folder / words[0], context)
+                yield from self._statements(logical_lines(path, text), inner)
+            elif keyword in _DECLARING:
+                with at(place):
+                    self._declare(place, keyword, words, lines)
+            else:
+                yield place, keyword, line
+
+    def _declare(self, place: Place, keyword: str, words: list[str], lines: Lines) -> None:
+        if keyword == "SUBDAG" and (not words or words.pop(0).upper() != "EXTERNAL"):
+            raise BadInput("write SUBDAG EXTERNAL NAME FILE")
+        if len(words) < 2:
+            raise BadInput(f"{keyword} needs a name and a file")
+        name, file, *options = words
+        text = None
+        if file == "{" or file.startswith("@="):
+            body = lines_until(lines, "}" if file == "{" else f"@{file[2:]}", place, rest=options)
+            text = "\n".join(body) + "\nqueue" * (not any(line.lower().split()[:1] == ["queue"] for line in body))
+        if keyword == "SUBMIT-DESCRIPTION":
+            self._descriptions[name] = (place, text or "")
+        elif keyword in ("SERVICE", "PROVISIONER"):
+            self._left_out.add(name)
+            self._described.warn(place, f"{keyword} has no meaning here, so the node {name} is not run")
+        elif name in self._drafts:
+            raise BadInput(f"the node {name} is already on line {self._drafts[name].place.line}; rename one")
+        else:
+            draft = self._drafts[name] = _Draft(keyword, place, file, self._context.folder, text)
+            self._take_options(draft, options)
+
+    def _take_options(self, draft: _Draft, options: list[str]) -> None:
+        while options:
+            match options.pop(0).upper(), options:
+                case "DIR", [_, *_]:
+                    draft.folder = Path(os.path.normpath(draft.folder / options.pop(0)))
+                case "NOOP", _:
+                    draft.is_noop = True
+                case "DONE", _:
+                    draft.fields["done"] = True
+                case word, _ if word.startswith("#"):
+                    return
+                case word, _:
+                    self._described.warn(draft.place, f"{word} is not DIR, NOOP or DONE, and is ignored")
+
+    def _named(self, name: str) -> list[_Draft]:
+        if name.upper() == "ALL_NODES":
+            return [draft for draft in self._drafts.values() if draft.keyword not in ("FINAL", "SPLICE")]
+        if name not in self._drafts and name not in self._left_out:
+            raise BadInput(f"there is no node {name}{misspelt(name, list(self._drafts)[:5000])}")
+        return [self._drafts[name]] if name in self._drafts else []
+
+    def _describe(self, place: Place, keyword: str, line: str) -> None:
+        written, *words = _words(line)
+        upper = [word.upper() for word in words]
+
+        def put(**values: object) -> None:
+            for draft in self._named(words[0]):
+                draft.fields |= values
+
+        match keyword, upper:
+            case "PARENT", _ if "CHILD" in upper[1:-1]:
+                parents, children = words[: upper.index("CHILD")], words[upper.index("CHILD") + 1 :]
+                for name in (name for name in (*parents, *children) if name not in self._drafts):
+                    kind = "parent" if name in parents else "child"
+                    raise BadInput(f"the {kind} {name} is not a node{misspelt(name, list(self._drafts)[:5000])}")
+                for child in children:
+                    self._drafts[child].parents |= dict.fromkeys(parents, place)
+            case "VARS", [_, _, *_]:
+                self._variables(words[0], line.split(None, 2)[2])
+            case "SCRIPT", [_, _, _, *_]:
+                self._script(place, words)
+            case "RETRY", [_, count]:
+                put(retries=_integer(count))
+            case "RETRY", [_, count, "UNLESS-EXIT", status]:
+                put(retries=_integer(count), unless_exit=_integer(status))
+            case "PRE-SKIP", [_, status]:
+                put(pre_skip=_integer(status))
+            case "ABORT-DAG-ON", [_, status] | [_, status, "RETURN", _]:
+                put(abort_on=_integer(status))
+                if words[2:]:
+                    self._described.warn(place, "RETURN is ignored: the workflow has failed if a node has")
+            case "CATEGORY", [_, _]:
+                put(category=words[1])
+            case "PRIORITY", [_, priority]:
+                put(priority=_integer(priority))
+            case "DONE", [_]:
+                put(done=True)
+            case "MAXJOBS", [_, count] if _integer(count) > 0:
+                self._rules["categories"][words[0]] = Limit(max_jobs=int(count))
+            case "CONFIG", [_]:
+                self._configure(place, self._context.folder / words[0])
+            case "REJECT", _:
+                raise BadInput("the file says REJECT, so it is not to be run")
+            case _ if keyword in _SPLICE_PINS:
+                raise BadInput(f"{written} is not supported; join the splices with PARENT and CHILD")
+            case _ if keyword in _WITHOUT_MEANING:
+                self._described.warn(place, f"{written} has no meaning here, and is ignored")
+            case _ if keyword in KEYWORDS:
+                raise BadInput(f"this is not a valid {written} line")
+            case _:
+                hint = misspelt(keyword, list(KEYWORDS))
+                self._described.warn(place, f"{written} is not a known keyword, so its line is ignored{hint}")
+
+    def _variables(self, name: str, text: str) -> None:
+        order = re.match(r"(PREPEND|APPEND)\s+(?!=)", text, re.IGNORECASE)
+        text = text[order.end() :] if order else text
+        if rest := _VARIABLE.sub("", text).strip():
+            raise BadInput(f'{rest[:40]!r} does not set a variable; write NAME="VALUE"')
+        values = {key: re.sub(r'\\(["\\])', r"\1", value) for key, value in _VARIABLE.findall(text)}
+        for draft in self._named(name):
+            (draft.overrides if order and order[1].upper() == "APPEND" else draft.variables).update(values)
+
+    def _script(self, place: Place, words: list[str]) -> None:
+        while words and words[0].upper() in ("DEFER", "DEBUG"):
+            self._described.warn(place, f"{words[0]} has no meaning here, and is ignored")
+            words = words[3:]
+        if len(words) < 3 or words[0].upper() not in ("PRE", "POST", "HOLD"):
+            raise BadInput("write SCRIPT PRE|POST NODE PROGRAM [ARGUMENTS]")
+        if words[0].upper() == "HOLD":
+            self._described.warn(place, "SCRIPT HOLD has no meaning here, and is ignored")
+        for draft in self._named(words[1]):
+            draft.scripts[words[0].lower()] = (place, words[2:])
+
+    def _configure(self, place: Place, path: Path) -> None:
+        path, text, _ = self._enter(place, path, self._context)
+        for place, line in logical_lines(path, text):
+            key, _, value = (part.strip() for part in line.partition("="))
+            if key.upper() in _CONFIG:
+                with at(place):
+                    self._rules |= {_CONFIG[key.upper()]: number} if (number := _integer(value)) > 0 else {}
+            elif key and not key.startswith("#"):
+                self._described.warn(place, f"{key} has no meaning here, and is ignored")
+
+    def _node(self, name: str, draft: _Draft) -> Node:
+        fields = draft.fields | {"name": name, "parents": tuple(draft.parents), "final": draft.keyword == "FINAL"}
+        own = {
+            "JOB": self._prefix + name,
+            "NODE_NAME": self._prefix + name,
+            "MAX_RETRIES": str(fields.get("retries", 0)),
+        }
+        for step in draft.scripts.keys() & {"pre", "post"}:
+            fields[step] = self._script_task(draft, *draft.scripts[step], own)
+        if not (draft.is_noop or draft.keyword == "SPLICE"):
+            place, text = (draft.place, draft.text) if draft.text else self._descriptions.get(draft.file, (None, None))
+            path = (place.path if place else draft.folder / draft.file).absolute()
+            variables = {**self._context.variables, **(own if draft.keyword != "SUBDAG" else {}), **draft.variables}
+            file: dict[str, object] = {
+                "path": os.path.normpath(path),
+                "folder": str(draft.folder),
+                "variables": variables,
+            }
+            file |= {
+                "overrides": {**draft.overrides, **self._context.overrides},
+                "is_workflow": draft.keyword == "SUBDAG",
+            }
+            fields["file"] = file | ({"text": text, "line": place.line + 1} if place else {})
+        try:
+            return Node.model_validate(fields)
+        except ValidationError as error:
+            raise BadInput(describe_errors(error)) from None
+
+    def _script_task(self, draft: _Draft, place: Place, words: list[str], own: dict[str, str]) -> Task:
+        known = {f"${name}": value for name, value in own.items()} | {
+            key: f"$REFAB_{told}" for key, told in _TOLD.items()
+        }
+        known |= {"$NODE": own["JOB"], "$PRE_SCRIPT_RETURN": "0" if "pre" in draft.scripts else "-1"}
+        for word in (word for word in words if re.fullmatch(r"\$[A-Z_]+", word) and word not in known):
+            self._described.warn(place, f"{word} has no meaning here, and stays as it is")
+        if not draft.fields.get("done"):
+            self._described.expect(place, "script", draft.folder / words[0])
+        command = [as_program(words[0]), *(known.get(word.upper(), word) for word in words[1:])]
+        return Task(spec=spec_at(place, {"command": command, "folder": str(draft.folder), "local": True}))

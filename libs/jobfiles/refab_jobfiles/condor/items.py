@@ -1,0 +1,97 @@
+"""The queue statement: how many jobs, and the variables of each."""
+
+import glob
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Callable
+from typing import NamedTuple
+
+from refab_common.errors import BadInput
+from refab_jobfiles.condor.expressions import evaluate
+from refab_jobfiles.described import Context, MissingFile, shown
+from refab_jobfiles.source import read_source
+
+MOST_JOBS = 10_000_000
+
+_KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.IGNORECASE)
+_COUNT = re.compile(r"\s*([0-9(][-+*/%()0-9\s]*)?(.*)", re.DOTALL)
+_SLICE = re.compile(r"\s*\[\s*(-?[0-9]+)?\s*(:)?\s*(-?[0-9]+)?\s*(?::\s*([0-9]+)?\s*)?\]")
+
+
+class Queue(NamedTuple):
+    copies: int
+    rows: list[tuple[int, dict[str, str]]] | None
+    """Each item's index and variables."""
+
+
+def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Context) -> Queue:
+    """`more_lines` gives those up to a closing bracket."""
+    keyword = _KEYWORD.search(statement)
+    head = _COUNT.fullmatch(statement[: keyword.start()] if keyword else statement)
+    assert head
+    names = [name.lower() for name in re.split(r"[\s,]+", head[2]) if name]
+    count = evaluate(head[1] or "1") if keyword else evaluate(statement or "1")
+    if (
+        type(count) is not int
+        or not 0 <= count <= MOST_JOBS
+        or not all(re.fullmatch(r"[\w.]+", n) for n in names if keyword)
+    ):
+        raise BadInput("this is not a queue statement; write queue [N] [VARIABLES in|from|matching ITEMS]")
+    if not keyword:
+        return Queue(count, None)
+    form, rest, only = keyword[1].lower(), statement[keyword.end() :], ""
+    if form == "matching" and (kind := re.match(r"\s*(files|dirs|any)(?=[\s(\[]|$)", rest, re.IGNORECASE)):
+        only, rest = kind[1].lower(), rest[kind.end() :]
+    chosen = slice(None)
+    if (cut := _SLICE.match(rest)) and (cut[2] or form != "matching"):
+        start, stop, step = (int(part) if part else None for part in cut.group(1, 3, 4))
+        chosen = slice(start, stop, step or None) if cut[2] else slice(start, (start or 0) + 1 or None)
+        rest = rest[cut.end() :]
+    items = _items(form, rest.strip(), more_lines, context, only)
+    rows = [(at, _variables(names or ["item"], items[at])) for at in range(len(items))[chosen]]
+    return Queue(count, rows)
+
+
+def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: Context, only: str) -> list[str]:
+    if rest.startswith("("):
+        lines = [rest[1:-1]] if rest.endswith(")") else [rest[1:], *more_lines()]
+        lines = [line for line in lines if not line.lstrip().startswith("#")]
+    else:
+        lines = _lines_from(rest, context) if form == "from" else [rest]
+    if form == "from":
+        return [line.strip() for line in lines if line.strip()]
+    words = [word for line in lines for word in re.split(r"[\s,]+", line) if word]
+    if form == "in":
+        return words
+    found = (path.rstrip("/") for word in words for path in sorted(glob.glob(word, root_dir=context.folder)))
+    is_wanted = {"files": os.path.isfile, "dirs": os.path.isdir}.get(only, os.path.lexists)
+    return [path for path in dict.fromkeys(found) if is_wanted(context.folder / path)]
+
+
+def _lines_from(source: str, context: Context) -> list[str]:
+    if source.endswith("|"):
+        return output_of(source[:-1], context).splitlines()
+    if not os.path.isfile(path := context.folder / source):
+        raise MissingFile(f"the list of items, {shown(path)}, does not exist")
+    return read_source(shown(path), 1 << 28).split("\n")
+
+
+def output_of(command: str, context: Context) -> str:
+    if context.node is not None:
+        raise BadInput("a node's file may not run a command as it is read; let a PRE script write a file instead")
+    try:
+        words = shlex.split(command)
+        words[0] = str(own) if (own := context.folder / words[0]).is_file() else words[0]
+        return subprocess.run(words, cwd=context.folder, stdout=subprocess.PIPE, text=True, check=True).stdout
+    except (OSError, ValueError, IndexError, subprocess.CalledProcessError) as error:
+        raise BadInput(f"the command {command.strip()!r} failed ({error})") from None
+
+
+def _variables(names: list[str], item: str) -> dict[str, str]:
+    """The last gets the rest of the line."""
+    parts = (
+        re.split("\x1f" if "\x1f" in item else r"\s*,\s*|\s+", item, maxsplit=len(names) - 1) if names[1:] else [item]
+    )
+    return dict(zip(names, parts + [""] * len(names), strict=False))

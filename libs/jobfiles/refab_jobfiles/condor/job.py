@@ -1,0 +1,274 @@
+"""From the keys of a submit file to one Refab job."""
+
+import math
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeVar
+
+from refab_common.contracts.streams import literal
+from refab_common.contracts.workflows import Task
+from refab_common.errors import BadInput
+from refab_common.units import KIB, MIB, parse_size
+from refab_jobfiles.condor.expressions import evaluate
+from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, finished
+from refab_jobfiles.condor.requirements import is_standard, selectors_of
+from refab_jobfiles.condor.words import split_arguments, split_environment
+from refab_jobfiles.described import Context, Described, Place, as_program, spec_at
+
+Value = TypeVar("Value")
+
+_OTHER_NAMES = {
+    "arguments": ("args",),
+    "environment": ("env",),
+    "initialdir": ("initial_dir", "iwd"),
+    "input": ("stdin",),
+    "output": ("stdout",),
+    "error": ("stderr",),
+    "priority": ("prio",),
+    "batch_name": ("jobbatchname", "my.jobbatchname"),
+    "container_image": ("my.singularityimage",),
+    "allowed_execute_duration": ("my.maxruntime",),
+}
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+
+
+def make_task(macros: Macros, place: Place, context: Context, described: Described, array: str | None) -> Task:
+    return _Job(macros, place, context, described).task(array)
+
+
+def _pattern(text: str) -> str:
+    return literal(text).replace(INDEX, "{index}")
+
+
+def _listed(text: str) -> list[str]:
+    return [part.strip() for part in re.split(r"[,\n]", text.strip('"')) if part.strip()]
+
+
+def _boolean(text: str) -> bool:
+    if (value := evaluate(text, {"yes": True, "no": False, "t": True, "f": False})) is None:
+        raise BadInput(f"must be true or false, not {text!r}")
+    return bool(value)
+
+
+class _Job:
+    def __init__(self, macros: Macros, queued: Place, context: Context, described: Described) -> None:
+        self._macros, self._queued, self._context, self._described = macros, queued, context, described
+        self._places: dict[str, Place] = {}
+        self._fields: dict[str, Any] = {}
+
+    def _get(self, key: str, convert: Callable[[str], Value], indexed: bool = False) -> Value | None:
+        """`indexed` values may differ between the jobs of an array."""
+        macros = self._macros
+        names = (key, key.replace("_", ""), *_OTHER_NAMES.get(key, ()))
+        if (name := next((name for name in names if name in macros.live or name in macros.settings), None)) is None:
+            return None
+        place = self._places[key] = (name in macros.settings and macros.settings[name].place) or self._queued
+        try:
+            text = finished(macros.get(name) or "").strip()
+            while macros.undefined:
+                self._warn(key, f"$({macros.undefined.pop()}) is not set, so it is empty")
+            if late := re.search(r"\$\$\([^)]*\)", text):
+                self._warn(key, f"{late[0]} stays as it is, since no machine's attributes are filled in")
+            if INDEX in text and not indexed:
+                raise NotAnArray
+            return convert(text) if text else None
+        except BadInput as error:
+            raise place.error(f"{key}: {error}") from None
+
+    def _warn(self, key: str, message: str) -> None:
+        self._described.warn(self._places.get(key, self._queued), f"{key}: {message}")
+
+    def _set(self, field: str, key: str, convert: Callable[[str], object], indexed: bool = False) -> None:
+        if (value := self._get(key, convert, indexed)) is not None:
+            self._fields[field], self._places[field] = value, self._places[key]
+
+    def _number(self, key: str, unit: int | None = None) -> Callable[[str], int | None]:
+        def convert(text: str) -> int | None:
+            if unit and re.fullmatch(r"[0-9.]+\s*[a-z]+", text, re.IGNORECASE):
+                return math.ceil(parse_size(text) / unit) * unit or None
+            known = {"requestcpus": self._fields.get("cpus", 1), "numjobstarts": 0}
+            if not isinstance(value := evaluate(text, known), int | float) or not math.isfinite(value):
+                self._warn(key, f"{text} gives no number here, and is ignored")
+                return None
+            return (math.ceil(value) * unit or None) if unit else int(value)
+
+        return convert
+
+    def task(self, array: str | None) -> Task:
+        fields, universe = self._fields, self._get("universe", str.lower) or "vanilla"
+        self._folder = Path(os.path.normpath(self._context.folder / (self._get("initialdir", str) or ".")))
+        if "initialdir" in self._places:
+            self._described.expect(self._places["initialdir"], "folder", self._folder)
+        fields |= {"folder": str(self._folder), "array": array, "local": universe in ("local", "scheduler")}
+        if universe not in ("vanilla", "docker", "container", "local", "scheduler", "parallel"):
+            self._warn("universe", f"{universe} has no meaning here, so the job runs as a vanilla one")
+        for field, key in (("cpus", "request_cpus"), ("gpus", "request_gpus"), ("retries", "max_retries")):
+            self._set(field, key, self._number(key))
+        fields["cpus"] = fields.get("cpus") or None
+        self._set("memory_bytes", "request_memory", self._number("request_memory", MIB))
+        for key in ("allowed_job_duration", "allowed_execute_duration"):
+            self._set("time_limit", key, self._number(key))
+        if universe == "parallel":
+            self._set("gang", "machine_count", self._number("machine_count"))
+        self._set("priority", "priority", self._number("priority"))
+        self._set("hold", "hold", _boolean)
+        self._set("name", "batch_name", lambda text: text.strip('"'))
+        self._set("require", "requirements", self._selectors)
+        self._streams()
+        self._software()
+        self._credentials()
+        if not fields["local"]:
+            self._transfer()
+        self._command()
+        env, export = self._environment()
+        if INDEX in "".join([*fields["command"], *fields.get("variables", {}).values()]):
+            fields |= {"templated": True, "command": list(map(_pattern, fields["command"]))}
+            fields["variables"] = {name: _pattern(value) for name, value in fields["variables"].items()}
+        return Task(spec=spec_at(self._queued, fields, self._places), env=env, export=export)
+
+    def _selectors(self, expression: str) -> list[str]:
+        selectors, others = selectors_of(expression)
+        for condition in others:
+            self._warn("requirements", f"{condition} is not a filter on labels, and is ignored")
+        for selector in (selector for selector in selectors if not is_standard(selector)):
+            self._warn("requirements", f"it runs only on nodes whose labels meet {selector}")
+        return selectors
+
+    def _streams(self) -> None:
+        for field, key in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
+            self._set(field, key, lambda path: None if path == "/dev/null" else _pattern(path), indexed=True)
+        if stdin := self._get("input", str, indexed=True):
+            self._expect("input", "input", stdin)
+        if self._fields.get("stdout") or self._fields.get("stderr"):
+            self._fields["retry_output"] = "replace"
+
+    def _software(self) -> None:
+        self._set("container", "docker_image", lambda image: image if _URL.match(image) else f"docker://{image}")
+        self._set("container", "container_image", lambda image: image.strip('"').removeprefix("file://"))
+        image = self._fields.get("container", "")
+        if _URL.match(image) and not image.startswith(("docker://", "oras://", "library://")):
+            self._warn("container_image", f"Refab does not fetch {image}; put the image on the nodes and give its path")
+        elif image and not _URL.match(image) and not image.startswith("/"):
+            self._fields["container"] = os.path.normpath(self._folder / image)
+            self._expect("container_image", "image", image)
+
+    def _credentials(self) -> None:
+        proxy = self._get("x509userproxy", str)
+        if self._get("use_x509userproxy", _boolean) and not proxy:
+            proxy = self._context.environment.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.getuid()}"
+        files = {"X509_USER_PROXY": proxy, "BEARER_TOKEN_FILE": self._get("scitokens_file", str)}
+        self._fields["credentials"] = {name: str(self._folder / path) for name, path in files.items() if path}
+
+    def _transfer(self) -> None:
+        """`IF_NEEDED`, the default, means a sandbox only if the file says what is to travel."""
+        fields, should = self._fields, self._get("should_transfer_files", str.lower)
+        if should not in (None, "yes", "no", "if_needed", "true", "false"):
+            raise self._places["should_transfer_files"].error("should_transfer_files is YES, NO or IF_NEEDED")
+        if should in ("no", "false"):
+            return
+        inputs = self._get("transfer_input_files", _listed, indexed=True) or []
+        outputs = self._get("transfer_output_files", _listed, indexed=True)
+        remaps = self._get("transfer_output_remaps", _remaps, indexed=True) or {}
+        self._set("checkpoint_exit_code", "checkpoint_exit_code", self._number("checkpoint_exit_code"))
+        self._set("checkpoint_files", "transfer_checkpoint_files", _listed)
+        if self._get("when_to_transfer_output", str.lower) == "on_exit_or_evict":
+            fields["checkpoint_signal"] = self._get("kill_sig", str) or "TERM"
+        asks = fields.get("checkpoint_exit_code") or fields.get("checkpoint_files") or fields.get("checkpoint_signal")
+        if not (should in ("yes", "true") or inputs or outputs is not None or remaps or asks):
+            return
+        fields["sandbox"], keeps_paths = True, self._get("preserve_relative_paths", _boolean)
+        self._set("disk_bytes", "request_disk", self._number("request_disk", KIB))
+
+        def landing(path: str) -> str:
+            if keeps_paths and not posixpath.normpath(path).startswith(("/", "..")):
+                return posixpath.normpath(path)
+            return "." if path.endswith("/") else posixpath.basename(path)
+
+        inputs = [path for path in (path.removeprefix("file://") for path in inputs) if self._is_file(path)]
+        for path in inputs:
+            self._expect("transfer_input_files", "input", path)
+        targets = {path: remaps.pop(landing(path), "") or remaps.pop(path, landing(path)) for path in outputs or ()}
+        moves = [(path, target, False) for path, target in targets.items()]
+        moves += [(path, target, True) for path, target in remaps.items()]
+        fields["new_files"] = "top" if outputs is None else "none"
+        back = self._widen_folder([target for _, target, _ in moves])
+        fields["inputs"] = [{"source": back(path), "target": _pattern(landing(path))} for path in inputs]
+        fields["outputs"] = [
+            {"source": _pattern(path), "target": back(target, relative=True), "optional": optional}
+            for path, target, optional in moves
+        ]
+        self._places |= {"outputs": self._places.get("transfer_output_remaps", self._queued)}
+
+    def _is_file(self, path: str) -> bool:
+        if _URL.match(path):
+            self._warn("transfer_input_files", f"Refab does not fetch {path}; the job has to do that itself")
+        return not _URL.match(path)
+
+    def _widen_folder(self, targets: list[str]) -> Callable[..., str]:
+        """Outputs stay within a job's folder, so that becomes one that holds them all, as far up as the submitter's."""
+        folder, fields = self._folder, self._fields
+        place = self._places.get("transfer_output_remaps", self._queued)
+        for target in filter(_URL.match, targets):
+            self._described.missing[f"{place}: Refab does not send outputs to {target}; give a path"] = None
+        wide = Path(os.path.commonpath([folder, *(os.path.normpath(folder / target) for target in targets)]))
+        if wide != folder and (fields["new_files"] != "none" or not wide.is_relative_to(self._context.root)):
+            need = "list transfer_output_files" if wide.is_relative_to(self._context.root) else f"submit from {wide}"
+            self._described.missing[f"{place}: an output would land outside {folder}; {need}"] = None
+
+        def back(path: str, relative: bool = False) -> str:
+            moved = os.path.relpath(folder / path, wide) + "/" * path.endswith("/")
+            return _pattern(moved if relative or (wide != folder and not os.path.isabs(path)) else path)
+
+        for stream in (name for name in ("stdin", "stdout", "stderr") if fields.get(name) and wide != folder):
+            fields[stream] = posixpath.join(literal(os.path.relpath(folder, wide)), fields[stream])
+        fields["folder"] = str(wide)
+        return back
+
+    def _expect(self, key: str, what: str, path: str) -> None:
+        self._described.expect(self._places.get(key, self._queued), what, self._folder / path.replace(INDEX, "0"))
+
+    def _command(self) -> None:
+        fields, start = self._fields, self._context.folder
+        if shell := self._get("shell", str, indexed=True):
+            fields["command"] = ["/bin/sh", "-c", shell]
+            return
+        if not (program := self._get("executable", str)):
+            raise self._queued.error("there is no executable; add `executable = PROGRAM` before this line")
+        travels = self._get("transfer_executable", _boolean)
+        is_in_image = fields.get("container") and program.startswith("/") and not travels
+        if travels is not False and not is_in_image:
+            self._described.expect(self._places["executable"], "program", start / program)
+            program = as_program(program) if fields["folder"] == str(start) else os.path.normpath(start / program)
+        if fields.get("sandbox"):
+            # The node's own copy of a system program fits its libraries.
+            is_system = program.startswith(("/bin/", "/usr/", "/sbin/"))
+            fields["send_program"] = not (is_in_image or is_system) if travels is None else travels
+        fields["command"] = [program, *(self._get("arguments", split_arguments, indexed=True) or ())]
+
+    def _environment(self) -> tuple[dict[str, str], Any]:
+        env = self._get("environment", split_environment, indexed=True) or {}
+        self._fields["variables"] = {name: env.pop(name) for name in list(env) if INDEX in env[name]}
+        wanted = (self._get("getenv", str) or "false").replace(",", " ").replace(";", " ").split()
+        if len(wanted) == 1 and wanted[0].lower() in ("true", "false", "yes", "no", "t", "f"):
+            return env, "all" if _boolean(wanted[0]) else "none"
+        included = [word.upper() for word in wanted if not word.startswith("!")] or ["*"]
+        excluded = [word[1:].upper() for word in wanted if word.startswith("!")]
+        inherited = {
+            name: value
+            for name, value in self._context.environment.items()
+            if any(fnmatchcase(name.upper(), word) for word in included)
+            and not any(fnmatchcase(name.upper(), word) for word in excluded)
+        }
+        return inherited | env, "none"
+
+
+def _remaps(text: str) -> dict[str, str]:
+    pairs = [re.split(r"(?<!\\)=", part, maxsplit=1) for part in re.split(r"(?<!\\);", text.strip('"')) if part.strip()]
+    if any(len(pair) != 2 for pair in pairs):
+        raise BadInput('write it like "NAME = PATH; OTHER = PATH"')
+    plain = [[re.sub(r"\\([=;])", r"\1", side.strip()) for side in pair] for pair in pairs]
+    return {name: path + posixpath.basename(name) * path.endswith("/") for name, path in plain}

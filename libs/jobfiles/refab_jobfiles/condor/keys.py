@@ -1,0 +1,45 @@
+"""The keys of a submit file that Refab reads, and those that it only knows."""
+
+from refab_jobfiles.condor.macros import Macros
+from refab_jobfiles.described import Described, misspelt
+
+READ = """
+    executable shell arguments environment getenv initialdir input output error universe batch_name priority hold
+    request_cpus request_memory request_disk request_gpus requirements max_retries allowed_execute_duration
+    allowed_job_duration should_transfer_files transfer_executable transfer_input_files transfer_output_files
+    transfer_output_remaps preserve_relative_paths when_to_transfer_output container_image docker_image
+    transfer_container checkpoint_exit_code transfer_checkpoint_files x509userproxy use_x509userproxy scitokens_file
+    machine_count stream_output stream_error kill_sig
+""".split()  # noqa: SIM905
+
+WITHOUT_MEANING = """
+    accounting_group accounting_group_user concurrency_limits concurrency_limits_expr copy_to_spool coresize
+    cron_day_of_month cron_day_of_week cron_hour cron_minute cron_month deferral_prep_time deferral_time deferral_window
+    description docker_network_type docker_pull_policy docker_override_entrypoint container_service_names
+    container_target_dir email_attributes encrypt_execute_directory encrypt_input_files encrypt_output_files
+    erase_output_and_error_on_restart gpus_maximum_capability gpus_minimum_capability gpus_minimum_memory
+    gpus_minimum_runtime grid_resource image_size jar_files java_vm_args job_ad_information_attrs job_lease_duration
+    job_machine_attrs job_machine_attrs_history_length job_max_vacate_time keep_claim_idle leave_in_queue log_xml
+    max_idle max_job_retirement_time max_materialize max_transfer_input_mb max_transfer_output_mb next_job_start_delay
+    nice_user noop_job notification notify_user on_exit_hold on_exit_hold_reason on_exit_hold_subcode on_exit_remove
+    output_destination periodic_hold periodic_hold_reason periodic_hold_subcode periodic_release periodic_remove
+    periodic_vacate rank remote_initialdir remove_kill_sig require_gpus retry_request_memory retry_until run_as_owner
+    skip_filechecks stack_size stream_input submit_event_notes submit_event_user_notes success_exit_code transfer_error
+    transfer_input transfer_output transfer_plugins use_oauth_services use_scitokens want_graceful_removal want_io_proxy
+    allow_startup_script checkpoint_destination
+""".split()  # noqa: SIM905
+
+
+def warn_of_unused(macros: Macros, described: Described) -> None:
+    for name, (key, value, place) in macros.settings.items():
+        if name in macros.used or place is None or (name in READ and not value):
+            continue
+        if name == "log":
+            described.warn(place, f"{key} is not written; `refab events export --job ID` has a job's history")
+        elif name in WITHOUT_MEANING or name.startswith("my."):
+            described.warn(place, f"{key} has no meaning here, and is ignored")
+        elif name in READ:
+            described.warn(place, f"{key} has no effect on these jobs, and is ignored")
+        else:
+            hint = misspelt(name, READ + WITHOUT_MEANING)
+            described.warn(place, f"{key} is not a known key and no macro uses it, so it is ignored{hint}")

@@ -1,0 +1,197 @@
+"""An HTCondor submit file: its lines, conditions and queue statements."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from refab_common.contracts.workflows import Node
+from refab_common.errors import BadInput
+from refab_jobfiles.condor.expressions import evaluate
+from refab_jobfiles.condor.items import MOST_JOBS, Queue, output_of, read_queue
+from refab_jobfiles.condor.job import make_task
+from refab_jobfiles.condor.keys import warn_of_unused
+from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
+from refab_jobfiles.described import Context, Described, MissingFile, Place, shown
+from refab_jobfiles.source import read_source
+
+VERSION = (25, 0, 0)
+"""Of HTCondor, as far as `if version` goes."""
+
+_SETTING = re.compile(r"([+\w.$()-]+)\s*(@?=)\s*(.*)", re.DOTALL)
+_DIRECTIVE = re.compile(r"(include|error|warning|use)\b([^:=]*):\s*(.*)", re.IGNORECASE)
+_FROM_NODE = {"retry": "RETRY", "dag_status": "WORKFLOW_STATUS", "failed_count": "FAILED_NODES"}
+_FROM_NODE |= {"dagmanjobid": "WORKFLOW_ID", "job": "WORKFLOW_NODE", "node_name": "WORKFLOW_NODE"}
+
+Lines = Iterator[tuple[Place, str]]
+
+
+def logical_lines(path: Path, text: str) -> Lines:
+    """Stripped, and joined where one ends in a backslash."""
+    joined, first = "", 0
+    for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
+        line = line.strip()
+        if line.startswith("#"):
+            if not joined:
+                yield Place(path, number), line
+        elif line.endswith("\\"):
+            joined, first = joined + line[:-1], first or number
+        else:
+            yield Place(path, first or number), joined + line
+            joined, first = "", 0
+    if joined:
+        yield Place(path, first), joined
+
+
+def lines_until(lines: Lines, end: str, opened: Place, rest: list[str] | None = None) -> list[str]:
+    """`rest` gets the words that follow `end` on its line."""
+    taken: list[str] = []
+    for _, line in lines:
+        if line.split()[:1] == [end]:
+            (rest if rest is not None else []).extend(line.split()[1:])
+            return taken
+        taken.append(line)
+    raise opened.error(f"this is never closed; end it with a line that holds only {end}")
+
+
+@contextmanager
+def at(place: Place) -> Iterator[None]:
+    """Gives errors a place, unless they have one."""
+    try:
+        yield
+    except BadInput as error:
+        if re.match(r"[^\n]*?:[0-9]+: ", str(error)):
+            raise
+        raise (MissingFile if isinstance(error, MissingFile) else BadInput)(f"{place}: {error}") from None
+
+
+def read_submit_file(path: Path, text: str, context: Context) -> Described:
+    with suppress(NotAnArray):
+        return _Reader(path, context, as_array=True).read(text)
+    return _Reader(path, context, as_array=False).read(text)
+
+
+class _Reader:
+    def __init__(self, path: Path, context: Context, as_array: bool) -> None:
+        self._path, self._context, self._as_array = path, context, as_array
+        self._described, self._macros = Described(), Macros(context.environment, context.folder)
+        self._queued = self._is_array = False
+        self._depth = 0
+        now = time.localtime()
+        given = {
+            "submit_file": str(path),
+            "submit_time": str(int(time.time())),
+            "islinux": "true",
+            "iswindows": "false",
+        }
+        given |= {name: time.strftime(form, now) for name, form in (("year", "%Y"), ("month", "%m"), ("day", "%d"))}
+        given |= {"cluster": context.id or "1", "clusterid": "$(cluster)", "jobid": "$(cluster).$(process)"}
+        given |= {"procid": "$(process)", "row": "$(itemindex)", "node": "0", "item": ""}
+        if context.node is not None:
+            given |= {name: context.node.get(f"REFAB_{told}", "0") for name, told in _FROM_NODE.items()}
+        for name, value in {**given, **context.variables}.items():
+            self._macros.set(name, value, None)
+
+    def read(self, text: str) -> Described:
+        self._follow(logical_lines(self._path, text))
+        if not self._queued:
+            raise Place(self._path, text.rstrip().count("\n") + 1).error("no job is queued; end the file with `queue`")
+        if self._described.nodes:
+            warn_of_unused(self._macros, self._described)
+        self._described.needs_id = not self._context.id and "cluster" in self._macros.used
+        return self._described
+
+    def _follow(self, lines: Lines) -> None:
+        branches: list[tuple[Place, bool, bool]] = []
+        """For each open `if`: where it is, whether this branch is taken, and whether one has been."""
+        for place, line in lines:
+            word, rest = [*line.split(None, 1), "", ""][:2]
+            word = "" if rest.startswith("=") else word.lower()
+            is_taken = all(taken for _, taken, _ in branches)
+            with at(place):
+                if word == "if":
+                    holds = is_taken and self._holds(rest)
+                    branches.append((place, holds, holds or not is_taken))
+                elif word in ("elif", "else", "endif"):
+                    if not branches:
+                        raise BadInput(f"this {word} has no if")
+                    opened, _, done = branches.pop()
+                    holds = not done and word != "endif" and (word == "else" or self._holds(rest))
+                    branches += [(opened, holds, done or holds)] * (word != "endif")
+                elif is_taken and line and not line.startswith("#"):
+                    self._statement(place, line, lines)
+        if branches:
+            raise branches[-1][0].error("this if has no endif")
+
+    def _holds(self, condition: str) -> bool:
+        text = self._macros.expand(condition).strip()
+        if match := re.fullmatch(r"(!?)\s*defined\b\s*(.*)", text, re.IGNORECASE):
+            is_name = re.fullmatch(r"[\w.]+", match[2]) and not match[2].isdecimal()
+            return bool(self._macros.get(match[2]) if is_name else match[2]) != bool(match[1])
+        if match := re.fullmatch(r"(!?)\s*version\s*([<>=!]=?)\s*([0-9]+(?:\.[0-9]+){0,2})", text, re.IGNORECASE):
+            asked = tuple(map(int, match[3].split(".")))
+            order = (VERSION[: len(asked)] > asked) - (VERSION[: len(asked)] < asked)
+            text = f"{match[1]}({order} {match[2]} 0)"
+        if (value := evaluate(text or "false", {"yes": True, "no": False})) is None:
+            raise BadInput(f"the condition {text!r} is neither true nor false")
+        return bool(value)
+
+    def _statement(self, place: Place, line: str, lines: Lines) -> None:
+        if queue := re.fullmatch(r"queue(?:\s+(?!=)(.*))?", line, re.IGNORECASE | re.DOTALL):
+            for name, value in self._context.overrides.items():
+                self._macros.set(name, value, None)
+            statement = self._macros.expand(queue[1] or "").strip()
+            self._queue(place, read_queue(statement, lambda: lines_until(lines, ")", place), self._context))
+        elif setting := _SETTING.fullmatch(line):
+            value = setting[3] if setting[2] == "=" else "\n".join(lines_until(lines, f"@{setting[3]}", place))
+            self._macros.set(self._macros.expand(setting[1]), value, place)
+        elif directive := _DIRECTIVE.fullmatch(line):
+            self._directive(place, directive[1].lower(), directive[2].lower(), self._macros.expand(directive[3]))
+        else:
+            raise BadInput(f"{line[:60]!r} is neither `key = value` nor a queue statement")
+
+    def _directive(self, place: Place, word: str, how: str, rest: str) -> None:
+        if word == "error":
+            raise BadInput(rest)
+        if word != "include":
+            self._described.warn(place, rest if word == "warning" else f"`use{how}: {rest}` has no meaning here")
+            return
+        if self._depth > 20:
+            raise BadInput("files include each other without end")
+        if "command" in how or rest.endswith("|"):
+            path, text = place.path, output_of(rest.removesuffix("|"), self._context)
+        elif (path := shown(self._context.folder / rest)).is_file():
+            text = read_source(path)
+        elif "ifexist" in how:
+            return
+        else:
+            raise MissingFile(f"the included file {path} does not exist")
+        self._depth += 1
+        self._follow(logical_lines(path, text))
+        self._depth -= 1
+
+    def _queue(self, place: Place, queue: Queue) -> None:
+        nodes, self._queued = self._described.nodes, True
+        rows = [(0, dict[str, str]())] if queue.rows is None else queue.rows
+        if not (count := queue.copies * len(rows)):
+            self._described.warn(place, "this queue statement has no items, so it makes no job")
+            return
+        if self._is_array:
+            raise NotAnArray
+        if self._as_array and count > 1 and queue.rows is None and not nodes:
+            self._is_array = True
+            self._add(place, {"process": INDEX, "step": INDEX, "itemindex": "0"}, f"0-{count - 1}")
+            return
+        if len(nodes) + count > MOST_JOBS // 10:
+            raise BadInput(f"these are over {MOST_JOBS // 10} jobs that differ in more than $(Process); split them")
+        for index, variables in rows:
+            for step in range(queue.copies):
+                self._add(place, {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables)
+
+    def _add(self, place: Place, live: dict[str, str], array: str | None = None) -> None:
+        self._macros.live, name = live, str(len(self._described.nodes))
+        task = make_task(self._macros, place, self._context, self._described, array)
+        self._macros.live = {}
+        self._described.nodes.append(Node(name=name, job=task))
+        self._described.places[name] = place

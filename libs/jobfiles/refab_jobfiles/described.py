@@ -1,0 +1,130 @@
+"""What every reader of a job file is given, and what it gives back."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.workflows import Node, Rules
+from refab_common.errors import BadInput
+from refab_common.graphs import BadGraph, check_graph, merge
+from refab_common.validation import describe_errors
+
+
+class Place(NamedTuple):
+    path: Path
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+    def error(self, message: str) -> BadInput:
+        return BadInput(f"{self}: {message}")
+
+
+class MissingFile(BadInput):
+    """An earlier node may yet write it."""
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: Path
+    """Where relative paths start."""
+    root: Path
+    """The submitter's folder. It differs for a node that has a folder of its own."""
+    environment: Mapping[str, str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    node: Mapping[str, str] | None = None
+    """If the file is a node's: the variables that the workflow service gives its jobs."""
+    id: str | None = None
+    """The id that the job will have, once one is reserved."""
+    array: str | None = None
+    """Given beside the file, in place of its own."""
+    reading: tuple[Path, ...] = ()
+    """The files that have led to this one."""
+
+    def entering(self, path: Path, place: Place) -> tuple[Path, ...]:
+        if (real := path.resolve()) in self.reading:
+            raise place.error(f"{path} leads back to itself")
+        if len(self.reading) > 30:
+            raise place.error("files nest too deeply here")
+        return (*self.reading, real)
+
+
+@dataclass
+class Described:
+    """A workflow, or else jobs that have nothing to do with each other."""
+
+    nodes: list[Node] = field(default_factory=list)
+    is_workflow: bool = False
+    name: str | None = None
+    rules: Rules = field(default_factory=Rules)
+    needs_id: bool = False
+    """The file uses its job's id, and is to be read again with one."""
+    places: dict[str, Place] = field(default_factory=dict)
+    """Where each node is declared."""
+    ahead: "dict[str, Described]" = field(default_factory=dict)
+    """What the files of its nodes hold now."""
+    _warnings: dict[str, None] = field(default_factory=dict)
+    missing: dict[str, None] = field(default_factory=dict)
+    """Messages about files that are not there or cannot be written. Only a dry run goes on despite them."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._warnings)
+
+    def warn(self, place: Place | None, message: str) -> None:
+        self._warnings[f"{place}: {message}" if place else message] = None
+
+    def expect(self, place: Place, what: str, path: Path) -> None:
+        if not os.path.exists(path):
+            self.missing[f"{place}: the {what} {shown(path)} does not exist"] = None
+
+    def take_notes(self, other: "Described") -> None:
+        self._warnings |= other._warnings
+        self.missing |= other.missing
+
+    def check(self, edge_places: Mapping[tuple[str, str], Place]) -> None:
+        try:
+            check_graph(self.nodes)
+        except BadGraph as error:
+            raise edge_places.get((error.parent or "", error.node), self.places[error.node]).error(str(error)) from None
+
+    def merge(self, group: str, inner: "Described") -> None:
+        nodes, self.rules = merge(group, inner.nodes, inner.rules, self.rules)
+        self.nodes += nodes
+        self.places |= {f"{group}+{name}": place for name, place in inner.places.items()}
+        self.take_notes(inner)
+
+
+def spec_at(place: Place, fields: Mapping[str, object], places: Mapping[str, Place] | None = None) -> JobSpec:
+    """A field that is None has its default. `places` says where each was set."""
+    try:
+        return JobSpec.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        at = error.errors()[0]["loc"]
+        raise (places or {}).get(str(at[0]) if at else "", place).error(describe_errors(error)) from None
+
+
+def shown(path: Path) -> Path:
+    """Relative to the working folder, if it is inside that."""
+    try:
+        return path.relative_to(Path.cwd())
+    except (ValueError, OSError):
+        return path
+
+
+def as_program(path: str) -> str:
+    """A bare name would be looked up in the PATH."""
+    return path if path.startswith(("/", "./", "../")) else f"./{path}"
+
+
+def misspelt(word: str, known: list[str]) -> str:
+    close = get_close_matches(word, known, n=1, cutoff=0.75)
+    return f"; did you mean {close[0]}?" if close else ""

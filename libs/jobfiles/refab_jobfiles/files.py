@@ -1,0 +1,131 @@
+"""Any job file, told apart by its content, and a look at the files that a workflow's nodes will read."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from refab_common.contracts.workflows import Node, NodeFile, Task
+from refab_common.errors import BadInput
+from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
+from refab_jobfiles.condor.submit import read_submit_file
+from refab_jobfiles.described import Context, Described, MissingFile, Place, shown
+from refab_jobfiles.job import JobKeys, job_of
+from refab_jobfiles.slurm import read_batch_script
+from refab_jobfiles.slurm_options import DIRECTIVE
+from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
+from refab_jobfiles.workflow import filler, is_workflow, read_workflow
+from refab_jobfiles.yaml_file import YamlFile
+
+Kind = Literal["yaml", "submit", "dag", "sbatch"]
+
+
+def kind_of(text: str) -> Kind:
+    """The first line that only one kind of file could have decides."""
+    if text.startswith("#!") and DIRECTIVE.search(text):
+        return "sbatch"
+    for match in re.finditer(r"\S.*", text):
+        line = match[0]
+        if DIRECTIVE.match(line):
+            return "sbatch"
+        if re.match(r"[+\w.]+\s*@?=|queue(\s*$|\s+[^\s:])|if\s+[^\s:]|(include|use)\s[\w\s]*:", line, re.IGNORECASE):
+            return "submit"
+        if re.match(r"[\w-]+\s+[^\s:]", line) and keyword_of(line) in KEYWORDS:
+            return "dag"
+        if re.match(r"(?!include\b)[\w\"'-]+\s*:|---|[{%]", line, re.IGNORECASE):
+            break
+    return "yaml"
+
+
+def read_file(path: Path, context: Context) -> Described:
+    text = read_source(path, LARGEST_WORKFLOW)
+    context = replace(context, reading=context.reading or (path.resolve(),))
+    if (kind := kind_of(text)) != "yaml":
+        return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
+    if is_workflow(file := YamlFile(path, LARGEST_WORKFLOW)):
+        return read_workflow(file, context)
+    job = job_of(file, file.read(JobKeys, filler({**context.variables, **context.overrides})), context.folder)
+    return Described([Node(name="0", job=Task(**dict(job)))], places={"0": Place(path, 1)})
+
+
+def read_node_file(file: NodeFile, context: Context) -> Described:
+    path = shown(Path(file.path))
+    context = replace(context, folder=Path(file.folder), variables=file.variables, overrides=file.overrides)
+    if file.text is not None:
+        described = read_submit_file(path, "\n" * (file.line - 1) + file.text, context)
+    elif file.is_workflow and kind_of(text := read_source(path, LARGEST_WORKFLOW)) == "yaml" and not _has_lines(text):
+        described = Described(is_workflow=True)
+    else:
+        described = read_file(path, context)
+    if not described.is_workflow:  # Lists are to show the node's name.
+        described.nodes = [node.model_copy(update={"job": _unnamed(node.job)}) for node in described.nodes if node.job]
+    return described
+
+
+def _has_lines(text: str) -> bool:
+    return bool(re.search(r"^\s*[^#\s]", text, re.MULTILINE))
+
+
+def _unnamed(task: Task) -> Task:
+    return task.model_copy(update={"spec": task.spec.model_copy(update={"name": None})}) if task.spec.name else task
+
+
+def is_script(path: Path) -> bool:
+    """Whether a file that could not be read may have been meant as a command."""
+    try:
+        return kind_of(read_source(path)) == "yaml"
+    except BadInput:
+        return True
+
+
+def examine(path: Path, context: Context) -> Described:
+    if (described := read_file(path, context)).is_workflow:
+        look_ahead(described, replace(context, reading=(path.resolve(),)))
+    return described
+
+
+def look_ahead(described: Described, context: Context, follows: bool = False) -> None:
+    """Read the nodes' files, so that what is amiss is known before anything runs.
+
+    A file that an earlier step could still write draws only a warning, unless it is a job's description.
+    """
+    later: dict[str | None, bool] = {None: follows}
+    for node in described.nodes:
+        is_later = later[node.name] = later[node.within] or bool(node.parents or node.pre or node.final)
+        place, found, inner = described.places[node.name], Described(), None
+        if node.job and not node.done:
+            spec = node.job.spec
+            if spec.after and (described.is_workflow or context.node):
+                raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
+            for one in (one for one in spec.all_inputs if one.is_fixed and not one.optional):
+                found.expect(place, "input", Path(spec.folder, os.path.expanduser(one.source.format())))
+        if node.file and not node.done:
+            inner = _read_ahead(node, node.file, place, context, found, is_later)
+            is_later &= bool(inner or node.pre or node.file.is_workflow or os.path.exists(node.file.path))
+        for message in list(found.missing) if is_later else ():
+            if message.endswith("does not exist"):
+                found.warn(None, f"{message} yet; an earlier step has to write it")
+                del found.missing[message]
+        if described.is_workflow or not described.missing:
+            described.take_notes(found)
+        if inner:
+            described.ahead[node.name] = inner
+
+
+def _read_ahead(
+    node: Node, file: NodeFile, place: Place, context: Context, found: Described, is_later: bool
+) -> Described | None:
+    found.expect(place, "file", path := Path(file.path))
+    if found.missing:
+        return None
+    reading = context.reading if file.text else context.entering(shown(path), place)
+    context = replace(context, node={"REFAB_WORKFLOW_NODE": node.name}, id=None, array=None, reading=reading)
+    try:
+        inner = read_node_file(file, context)
+    except MissingFile as error:
+        found.missing[str(error)] = None
+        return None
+    look_ahead(inner, context, is_later)
+    found.take_notes(inner)
+    return inner

@@ -1,0 +1,226 @@
+"""A script with `#SBATCH` lines."""
+
+import math
+import os
+import re
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from refab_common.contracts.streams import literal
+from refab_common.contracts.workflows import Node, Task
+from refab_common.errors import BadInput
+from refab_common.indexes import Indexes
+from refab_common.units import MIB, parse_size
+from refab_jobfiles.described import Context, Described, Place, spec_at
+from refab_jobfiles.slurm_options import Options, read_options
+
+LONGEST_SCRIPT = 120_000
+"""It travels in a variable, so that the job runs the script as it was when it was submitted."""
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
+_NEAREST = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
+_SRUN = (
+    "command -v srun >/dev/null || srun() ( n=${SLURM_NTASKS:-1}; while :; do case $1 in -n|--ntasks) n=$2; shift;; "
+    "-n*) n=${1#-n};; --ntasks=*) n=${1#*=};; -[cNpJtGoe]|--mem|--gres|--mpi|--nodes|--cpus-per-task) shift;; "
+    "-*) ;; *) break;; esac; shift; done; "
+    'i=1; p=; while [ $i -lt $n ]; do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & p="$p $!"; i=$((i+1)); done; '
+    'SLURM_PROCID=0 "$@"; s=$?; for i in $(echo $p); do wait $i || s=$?; done; exit $s ); '
+)
+"""On one line, so that the script's own keep their numbers."""
+
+
+def read_batch_script(path: Path, text: str, context: Context) -> Described:
+    described, top = Described(), Place(path, 1)
+    if len(text.encode()) > LONGEST_SCRIPT:
+        raise top.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
+    options = read_options(path, text, described)
+    task = _Job(options, context, described).task(top, text)
+    options.warn_of_unused()
+    described.nodes, described.places = [Node(name="0", job=task)], {"0": top}
+    return described
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise BadInput(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> int | None:
+    if text.lower() in ("unlimited", "infinite", "-1"):
+        return None
+    if not (match := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
+        raise BadInput(f"{text!r} is not a time; write minutes, MM:SS, HH:MM:SS, D-HH, D-HH:MM or D-HH:MM:SS")
+    parts = list(map(int, match[2].split(":")))
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False)) or None
+
+
+def _hosts(text: str) -> str:
+    """`n[01-03,7],m1` written out."""
+    names = []
+    for before, ranges, after in re.findall(r"([^,\[\]]+)(?:\[([^\]]*)\]([^,]*))?", text):
+        for part in ranges.split(","):
+            first, _, last = part.partition("-")
+            numbers = range(_count(first), _count(last or first) + 1)[:200] if ranges else ()
+            names += [f"{before}{number:0{len(first)}}{after}" for number in numbers] if ranges else [before]
+    return ",".join(names)
+
+
+class _Job:
+    def __init__(self, options: Options, context: Context, described: Described) -> None:
+        self._options, self._context, self._described = options, context, described
+        self._fields: dict[str, Any] = {}
+        self._places: dict[str, Place] = {}
+        self._told: dict[str, object] = {}
+
+    def _set(self, field: str, option: str, convert: Callable[[str], object]) -> None:
+        if (value := self._options.get(option, convert)) is not None:
+            self._fields[field], self._places[field] = value, self._options.place(option)
+
+    def task(self, top: Place, text: str) -> Task:
+        fields, options, context = self._fields, self._options, self._context
+        folder = os.path.normpath(context.folder / (options.get("chdir", str) or "."))
+        name = options.get("job-name", str) or top.path.name
+        fields |= {"folder": folder, "name": name if context.node is None else None, "templated": True}
+        self._set("array", "array", str)
+        fields["array"] = context.array or fields.get("array")
+        self._set("time_limit", "time", _seconds)
+        self._set("after", "dependency", self._conditions)
+        self._set("hold", "hold", lambda _: True)
+        self._set("rerun", "requeue", lambda _: True)
+        self._set("rerun", "no-requeue", lambda _: False)
+        self._set("priority", "nice", lambda text: -_count(text or "100"))
+        self._set("append", "open-mode", lambda mode: mode.lower() == "append")
+        self._resources()
+        self._selectors()
+        fields["stdout"] = "slurm-{submission}_{index}.out" if fields["array"] else "slurm-{job}.out"
+        for field, option in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
+            self._set(field, option, lambda path, option=option: self._pattern(option, path, name))  # type: ignore[misc]
+        fields.setdefault("stderr", fields["stdout"])
+        command, script = self._command(top, text)
+        fields["command"] = list(map(literal, command))
+        fields["variables"] = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), "{job}")
+        fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
+        if fields["array"]:
+            fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
+        spec = spec_at(top, fields, self._places)
+        told = self._told | {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
+        told |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+        if spec.indexes:
+            indexes, step = Indexes.parse(spec.indexes), re.search(r":([0-9]+)", fields["array"])
+            told |= {"ARRAY_TASK_MIN": indexes.ranges[0][0], "ARRAY_TASK_MAX": indexes.ranges[-1][1]}
+            told |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
+        env, export = self._environment()
+        env |= {f"SLURM_{key}": str(value) for key, value in told.items() if value is not None}
+        return Task(spec=spec, env=env | {"REFAB_SCRIPT": script}, export=export)
+
+    def _command(self, top: Place, text: str) -> tuple[list[str], str]:
+        interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
+        interpreter = interpreter or ["/bin/bash"]
+        if not any(os.path.basename(word) in _SHELLS for word in interpreter[:3]):
+            run = 'exec env -u REFAB_SCRIPT "$@" /dev/fd/3 3<<END\n$REFAB_SCRIPT\nEND'
+            return ["/bin/sh", "-c", run, str(top.path), *interpreter], text
+        if uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE):
+            line = Place(top.path, text.count("\n", 0, uses_srun.end()) + 1)
+            self._described.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
+        script = f"unset REFAB_SCRIPT; {_SRUN * bool(uses_srun)}{text}"
+        return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(top.path)], script
+
+    def _resources(self) -> None:
+        options, fields = self._options, self._fields
+        nodes = options.get("nodes", lambda text: _count(text.partition("-")[0])) or 1
+        if nodes > 1:
+            options.warn("nodes", f"the script runs on one node, with a share of 1 in {nodes}; --gang spans several")
+        per_node, total = options.get("ntasks-per-node", _count), options.get("ntasks", _count)
+        tasks = math.ceil(total / nodes) if total else per_node or 1
+        gpus = options.get("gres", self._gres) or options.get("gpus-per-node", self._gpus)
+        gpus = gpus or math.ceil((options.get("gpus", self._gpus) or 0) / nodes)
+        gpus = gpus or tasks * (options.get("gpus-per-task", self._gpus) or 0)
+        per_task = options.get("cpus-per-task", _count)
+        cpus = gpus * (options.get("cpus-per-gpu", _count) or 0) or tasks * (per_task or 1)
+        memory, per_cpu = options.get("mem", parse_size), options.get("mem-per-cpu", parse_size)
+        if memory == 0:
+            options.warn("mem", "0, for all of a node's memory, has no meaning here; give a size")
+        per_gpu = options.get("mem-per-gpu", parse_size) or 0
+        fields |= {
+            "cpus": cpus,
+            "gpus": gpus,
+            "memory_bytes": memory or cpus * (per_cpu or 0) or gpus * per_gpu or None,
+        }
+        self._told = {"NTASKS": tasks, "NPROCS": tasks, "NTASKS_PER_NODE": per_node, "CPUS_PER_TASK": per_task}
+        self._told |= {"CPUS_ON_NODE": cpus, "JOB_CPUS_PER_NODE": cpus, "TASKS_PER_NODE": tasks}
+        self._told |= {"MEM_PER_NODE": memory and memory // MIB, "MEM_PER_CPU": per_cpu and per_cpu // MIB}
+        self._told |= {"GPUS": gpus or None, "GPUS_ON_NODE": gpus or None}
+
+    def _gpus(self, text: str) -> int:
+        """`[MODEL:]COUNT`, or a model alone."""
+        model, _, count = text.rpartition(":") if re.search(r"(^|:)[0-9]+$", text) else (text, "", "1")
+        if model and int(count):
+            self._fields["gpu_model"] = model
+        return _count(count)
+
+    def _gres(self, text: str) -> int:
+        gpus = 0
+        for part in text.split(","):
+            name, _, rest = part.removeprefix("gres/").partition(":")
+            if name.lower() == "gpu":
+                gpus += self._gpus(rest or "1")
+            elif name.lower() == "fpga" and re.fullmatch(r"[A-Za-z]\w*(:[0-9]{1,9})?", rest):
+                function, _, count = rest.partition(":")
+                self._fields.setdefault("functions", {})[function] = int(count or 1)
+            elif name.lower() != "none":
+                self._options.warn("gres", f"{part} has no meaning here, and is ignored")
+        return gpus
+
+    def _selectors(self) -> None:
+        options = self._options
+        features = options.get("constraint", str) or ""
+        if features and not re.fullmatch(r"[\w.+-]+([&,][\w.+-]+)*", features):
+            options.warn("constraint", f"{features} is not a list of traits that a node must all have, and is ignored")
+            features = ""
+        elif features:
+            options.warn("constraint", f"it runs only on nodes that have the traits {features}")
+        listed = {"node=": options.get("nodelist", _hosts), "node!=": options.get("exclude", _hosts)}
+        traits = [feature for feature in re.split("[&,]", features) if feature]
+        self._fields["require"] = traits + [sign + hosts for sign, hosts in listed.items() if hosts]
+
+    def _conditions(self, text: str) -> list[str]:
+        if "?" in text:
+            self._options.warn("dependency", "the job waits for all of the conditions, not for any one")
+        conditions = []
+        for part in re.split("[,?]", text):
+            kind, *ids = ("afterany", part) if part[:1].isdecimal() else part.lower().split(":")
+            if kind == "singleton":
+                self._options.warn("dependency", "singleton has no meaning here, and is ignored")
+                continue
+            if kind in _NEAREST:
+                self._options.warn("dependency", f"{kind} is taken as {_NEAREST[kind]}")
+            if not (ids and (wanted := _CONDITIONS.get(_NEAREST.get(kind, kind)))):
+                raise BadInput(f"{part!r} is not a dependency; write it like afterok:42")
+            conditions += [f"{wanted}:{id.partition('+')[0].replace('_', '.')}" for id in ids]
+        return conditions
+
+    def _pattern(self, option: str, path: str, name: str) -> str:
+        def fill(match: re.Match[str]) -> str:
+            width = f":0{min(int(match[1]), 10)}" if match[1].strip("0") else ""
+            user = self._context.environment.get("USER") or str(os.getuid())
+            job = "{job}" if self._fields["array"] else f"{{submission{width}}}"
+            known = {"j": job, "J": job, "A": f"{{submission{width}}}", "a": f"{{index{width}}}", "N": "{node}"}
+            known |= {"x": literal(name), "u": literal(user), "n": "0", "t": "0", "s": "batch", "%": "%"}
+            if match[2] not in known:
+                self._options.warn(option, f"{match[0]} has no meaning here, and stays as it is")
+            return known.get(match[2], match[0])
+
+        return literal(path.replace("\\", "")) if "\\" in path else re.sub("%([0-9]{0,9})(.)", fill, literal(path))
+
+    def _environment(self) -> tuple[dict[str, str], Any]:
+        env, words = {}, self._options.get("export", lambda text: text.split(",")) or ["ALL"]
+        for word in words:
+            name, is_set, value = word.partition("=")
+            if is_set or name in self._context.environment:
+                env[name] = value if is_set else self._context.environment[name]
+        return env, "all" if "ALL" in map(str.upper, words) else "none"

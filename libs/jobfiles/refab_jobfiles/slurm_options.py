@@ -1,0 +1,102 @@
+"""The options in a script's `#SBATCH` lines."""
+
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from refab_common.errors import BadInput
+from refab_jobfiles.described import Described, Place, misspelt
+
+Value = TypeVar("Value")
+
+DIRECTIVE = re.compile(r"^[ \t]*#SBATCH(?=\s|$)", re.IGNORECASE | re.MULTILINE)
+
+_SHORT = dict(
+    pair.split("=")
+    for pair in """
+    a=array A=account b=begin B=extra-node-info c=cpus-per-task C=constraint d=dependency D=chdir e=error F=nodefile
+    G=gpus H=hold i=input J=job-name k=no-kill L=licenses m=distribution M=clusters n=ntasks N=nodes o=output
+    O=overcommit p=partition q=qos Q=quiet s=oversubscribe S=core-spec t=time v=verbose w=nodelist W=wait x=exclude
+    """.split()  # noqa: SIM905
+)
+_FLAGS = """
+    hold requeue no-requeue nice exclusive no-kill overcommit oversubscribe contiguous quiet verbose wait parsable
+    get-user-env spread-job test-only use-min-nodes reboot propagate ignore-pbs
+""".split()  # noqa: SIM905
+_WITH_VALUE = """
+    mem mem-per-cpu mem-per-gpu gres gpus-per-node gpus-per-task cpus-per-gpu ntasks-per-node export open-mode mail-type
+    mail-user comment reservation signal tmp time-min deadline hint threads-per-core cores-per-socket sockets-per-node
+    ntasks-per-core ntasks-per-socket ntasks-per-gpu gpu-bind gpu-freq gres-flags mem-bind cpu-freq switches wckey
+    kill-on-invalid-dep priority prefer profile network mincpus wait-all-nodes container wrap
+""".split()  # noqa: SIM905
+_KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
+_FORMERLY = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
+
+
+class Options:
+    def __init__(self, described: Described) -> None:
+        self._described = described
+        self.given: dict[str, tuple[str, Place]] = {}
+        self._used: set[str] = set()
+
+    def place(self, option: str) -> Place:
+        return self.given[option][1]
+
+    def get(self, option: str, convert: Callable[[str], Value]) -> Value | None:
+        self._used.add(option)
+        try:
+            return convert(self.given[option][0]) if option in self.given else None
+        except BadInput as error:
+            raise self.place(option).error(f"--{option}: {error}") from None
+
+    def warn(self, option: str, message: str) -> None:
+        self._described.warn(self.place(option), f"--{option}: {message}")
+
+    def warn_of_unused(self) -> None:
+        for option, (_, place) in self.given.items():
+            if option not in self._used:
+                self._described.warn(place, f"--{option} has no meaning here, and is ignored")
+
+
+def read_options(path: Path, text: str, described: Described) -> Options:
+    options, has_begun = Options(described), False
+    for number, line in enumerate(text.split("\n"), 1):
+        place, directive = Place(path, number), DIRECTIVE.match(line := line.replace("\xa0", " "))
+        if directive and has_begun:
+            described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
+        elif directive:
+            try:
+                words = shlex.split(re.sub(r"\s#[^'\"]*$|\s#\s.*", "", line[directive.end() :]))
+            except ValueError:
+                raise place.error("a quote is never closed") from None
+            if {"hetjob", "packjob"} & set(words):
+                raise place.error("a job of several unlike parts is not supported; submit each by itself")
+            while words:
+                _take(words, place, options, described)
+        elif near := re.match(r"#\s*S[ABTCH]{3,6}\s+-\S+", line):
+            described.warn(place, f"{near[0]} is not an #SBATCH line, and is ignored")
+        has_begun = has_begun or line.strip()[:1] not in ("", "#")
+    return options
+
+
+def _take(words: list[str], place: Place, options: Options, described: Described) -> None:
+    word = words.pop(0)
+    if word.startswith("--"):
+        written, has_value, value = word[2:].partition("=")
+        name = _FORMERLY.get(written.lower(), written.lower())
+        longer = [known for known in _KNOWN if known.startswith(name)]  # Slurm takes any clear abbreviation.
+        option = name if name in _KNOWN else longer[0] if len(longer) == 1 else None
+    else:
+        written, has_value, value = word, word[2:], word[2:].removeprefix("=")
+        option = _SHORT.get(word[1:2]) if word.startswith("-") else None
+    takes_next = not has_value and option not in _FLAGS and bool(words)
+    if option is None:
+        hint = misspelt(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
+        described.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
+        del words[: takes_next and not words[0].startswith("-")]
+    elif option in _FLAGS or (value := words.pop(0) if takes_next else value):
+        options.given[option] = (value, place)
+    else:
+        raise place.error(f"--{option} needs a value")

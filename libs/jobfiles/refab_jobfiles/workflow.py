@@ -1,0 +1,125 @@
+"""A YAML workflow, whose nodes have the keys of a YAML job and some more."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError, create_model
+
+from refab_common.contracts.base import Text, UserModel
+from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
+from refab_common.validation import describe_errors
+from refab_jobfiles.described import Context, Described, MissingFile, Place, shown, spec_at
+from refab_jobfiles.job import JobKeys, job_of, words_of
+from refab_jobfiles.yaml_file import YamlFile
+
+_Words = Annotated[list[str], BeforeValidator(words_of), Field(min_length=1)]
+_Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+
+
+class _Top(Limit):
+    name: Text | None = Field(default=None, max_length=256)
+    variables: dict[Text, Text] = Field(default_factory=dict)
+    categories: dict[str, Any] = Field(default_factory=dict)
+    nodes: dict[str, Any]
+
+
+class _NodeKeys(UserModel):
+    command: _Words | None = None
+    file: Text | None = None
+    include: Text | None = None
+    parents: _Names = Field(default_factory=list)
+    variables: dict[Text, Text] = Field(default_factory=dict)
+    pre: _Words | None = None
+    post: _Words | None = None
+    retries: int = Field(default=0, ge=0, le=1000)
+    priority: int = 0
+    category: Text | None = None
+    final: bool = False
+    done: bool = False
+
+
+_NOT_IN_A_NODE = ("name", "after")
+_OF_THE_JOB: dict[str, Any] = {
+    key: (field.annotation, field)
+    for key, field in JobKeys.model_fields.items()
+    if key not in (*_NodeKeys.model_fields, *_NOT_IN_A_NODE)
+}
+_Keys = create_model("_Keys", __base__=_NodeKeys, **_OF_THE_JOB)
+
+
+def is_workflow(file: YamlFile) -> bool:
+    return "nodes" in file.keys()  # noqa: SIM118
+
+
+def filler(variables: Mapping[str, str]) -> Any:
+    """`${NAME}` is left for the shell unless it is one of the variables."""
+    return lambda text: re.sub(r"\$\{(\w+)\}", lambda match: variables.get(match[1], match[0]), text)
+
+
+def read_workflow(file: YamlFile, context: Context) -> Described:
+    variables = {**file.plain("variables"), **context.variables, **context.overrides}
+    top = file.read(_Top, filler(variables), shallow=("nodes", "categories"))
+    categories = {name: part.read(Limit, filler(variables)) for name, part in file.parts("categories")}
+    rules = Rules(max_jobs=top.max_jobs, submit_delay=top.submit_delay, categories=categories)
+    described, merged = Described(is_workflow=True, name=top.name, rules=rules), {}
+    edges: dict[tuple[str, str], Place] = {}
+    for name, part in file.parts("nodes"):
+        own = variables | {key: filler(variables)(value) for key, value in part.plain("variables").items()}
+        keys = part.read(_Keys, filler(own))
+        place = described.places[name] = Place(file.path, part.line(()))
+        edges |= {
+            (parent, name): Place(file.path, part.line(("parents", at))) for at, parent in enumerate(keys.parents)
+        }
+        if keys.category and keys.category not in categories:
+            described.warn(place, f"the category {keys.category} is not among the categories, so it has no limit")
+        described.nodes.append(_node(name, keys, part, replace(context, variables=own)))
+        if keys.include:
+            merged[name] = _included(Place(file.path, part.line(("include",))), keys, replace(context, variables=own))
+    described.check(edges)
+    for name, inner in merged.items():
+        described.merge(name, inner)
+    return described
+
+
+def _folder(keys: Any, context: Context) -> Path:
+    return Path(os.path.normpath(context.folder / os.path.expanduser(keys.folder)))
+
+
+def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
+    place, folder = Place(part.path, part.line(())), str(_folder(keys, context))
+    if sum(map(bool, (keys.command, keys.file, keys.include))) > 1:
+        raise place.error(f"the node {name} may have only one of command, file and include")
+    fields = keys.model_dump(include={"parents", "retries", "priority", "category", "final", "done"}) | {"name": name}
+    for step, command in (("pre", keys.pre), ("post", keys.post)):
+        if command:
+            spec = spec_at(place, {"command": command, "folder": folder, "local": True})
+            fields[step] = Task(spec=spec, env=keys.env, export=keys.export)
+    if keys.command:
+        # Without other steps to repeat, a retry is another attempt of the same job.
+        retries = 0 if keys.pre or keys.post else fields.pop("retries")
+        job = job_of(part, keys.model_copy(update={"retries": retries, "priority": 0}), context.folder)
+        fields["job"] = Task(**dict(job))
+    elif stray := [key for key in _OF_THE_JOB if key in keys.model_fields_set and key != "folder"]:
+        raise part.error((stray[0],), "is for a node with a command; put it in the node's file")
+    if keys.file:
+        path = os.path.abspath(part.path.parent / keys.file)
+        fields["file"] = NodeFile(path=path, folder=folder, variables=dict(context.variables))
+    try:
+        return Node.model_validate(fields)
+    except ValidationError as error:
+        raise place.error(describe_errors(error)) from None
+
+
+def _included(place: Place, keys: Any, context: Context) -> Described:
+    from refab_jobfiles.files import read_file
+
+    if not os.path.isfile(path := shown(place.path.parent / keys.include)):
+        raise MissingFile(f"{place}: the file {path} does not exist")
+    inner = read_file(path, replace(context, folder=_folder(keys, context), reading=context.entering(path, place)))
+    if not inner.is_workflow:
+        raise place.error(f"{path} is not a workflow; give a job's file with `file`")
+    return inner
