@@ -1,12 +1,17 @@
 """Peaks and overuse as users meet them."""
 
+import asyncio
 import os
 import signal
 import sys
 
+import nats
 import psutil
 import pytest
 
+from refab_cli.local.home import Home
+from refab_cli.local.identity import Identity
+from refab_common.contracts.usage import PACE
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import MIB, format_size
 from support.cluster import LocalCluster
@@ -110,3 +115,16 @@ def test_resources_are_freed_only_when_the_last_process_has_gone(local, tmp_path
 def test_a_policy_that_cannot_be_followed_is_refused(local, options):
     with pytest.raises(BadInput, match="overuse"):
         local.client.submit("true", **options)
+
+
+def test_jobs_report_less_often_when_the_monitor_asks(local):
+    async def ask():
+        async with await nats.connect(Identity.load(Home(local.home)).nats_url) as bus:
+            for word in (b"nonsense", b"8"):
+                await bus.publish(PACE, word)
+            await bus.flush()
+
+    asyncio.run(ask())
+    id = local.client.submit(["sleep", "1"], name="paced").id
+    wait_until(lambda: local.client.usage_profile("paced").attempts, "its final sample")
+    assert len(list(local.client.events(job=id, types=["job-usage-sampled"]))) <= 3

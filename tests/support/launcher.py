@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from refab_common.sockets import remove_socket_folder, socket_folder
-from refab_worker.domain.effects import Exit
+from refab_worker.domain.effects import LauncherReported
 from refab_worker.journal import Journal
 from refab_worker.shifts import START
 from support.waiting import wait_until
@@ -27,8 +27,8 @@ class Driven:
     def order(self, *order):
         self.link.sendall(json.dumps(order).encode() + b"\n")
 
-    def serve(self, **variables):
-        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), variables, [])
+    def serve(self, *cgroups, **variables):
+        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), variables, cgroups)
 
     def run(self, script, *tickets, **more):
         program = {"command": ["sh", "-c", script], "folder": str(self.folder), "environment": None, "time_limit": None}
@@ -42,7 +42,7 @@ class Driven:
             self.returned += news.returned
             self.samples += news.samples
             self.suspended += news.suspended
-            self.exits |= {entry[0]: Exit(*entry) for entry in news.exited}
+            self.exits |= {exit.ticket: exit for exit in LauncherReported(shift="", exited=news.exited).exited}
             return condition()
 
         wait_until(read, "the journal")

@@ -9,6 +9,10 @@ from typing import Any
 
 from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.usage import Usage
+from refab_common.units import MIB
+
+TINY_BYTES, TINY_JOBS, THINNING = 16 * MIB, 200, 16
+"""Once a shift has had so many jobs that were tiny and too short for a sample, the monitor hears of one in so many."""
 
 
 @dataclass
@@ -45,6 +49,7 @@ class Journal:
         self.current: Current | None = None
         self.has_had_a_job = False
         self.cgroup: str | None = None
+        self._tiny_jobs = 0
 
     def read(self) -> News:
         """The whole lines written since the last call."""
@@ -72,7 +77,7 @@ class Journal:
                 _, at, outcome, exit_code, _, peak, stdout_bytes, stderr_bytes, usage, *_ = values
                 news.exited.append(values)
                 news.has_output |= bool(stdout_bytes or stderr_bytes)
-                if usage:
+                if usage and self._is_news(job, peak):
                     # A job that failed early says little of what its kind needs.
                     tells = (outcome, exit_code) == ("exited", 0) or outcome == "memory-limit"
                     news.samples.append(self._sample(job, at, peak, usage, True, job.profile if tells else None))
@@ -82,6 +87,12 @@ class Journal:
             news.has_output |= kind == "output"
             news.ended |= kind == "ended"
         return news
+
+    def _is_news(self, job: Current, peak: int) -> bool:
+        if job.sample or peak >= TINY_BYTES:
+            return True
+        self._tiny_jobs += 1
+        return self._tiny_jobs <= TINY_JOBS or not self._tiny_jobs % THINNING
 
     def _sample(
         self, job: Current, at: float, peak: int, usage: dict[str, Any], final: bool = False, profile: str | None = None

@@ -11,6 +11,7 @@ import pytest
 
 from refab_common.units import MIB
 from refab_worker import metering
+from refab_worker.cgroups import UNIFIED, Cgroups, members, own_cgroup
 from refab_worker.launcher.meter import interval
 from refab_worker.orphans import end_orphans
 from support.launcher import Driven
@@ -53,6 +54,7 @@ def launcher(tmp_path, place):
     assert not (driven.journal.cgroup and os.path.exists(driven.journal.cgroup))
 
 
+by_cgroup_only = pytest.mark.parametrize("place", ["cgroup"], indirect=True)
 by_proc_only = pytest.mark.parametrize("place", ["proc"], indirect=True)
 
 
@@ -90,9 +92,9 @@ def go_after_samples(launcher, ready):
 def test_a_brief_peak_is_caught(launcher, place, code):
     ended = measure(launcher, code)
     assert_peak(ended, 500)
-    assert ended.usage["method"].startswith("cgroup" if place.parent else "proc")
-    assert ended.usage["peak_is_lower_bound"] == (not place.parent)
-    assert ended.usage["peak_at"] <= ended.at
+    assert ended.usage.method.startswith("cgroup" if place.parent else "proc")
+    assert ended.usage.peak_is_lower_bound == (not place.parent)
+    assert ended.usage.peak_at <= ended.at
 
 
 @pytest.mark.parametrize(
@@ -109,9 +111,8 @@ def test_a_peak_is_of_the_whole_tree(launcher, code, count, mebibytes):
     assert_peak(finish(launcher), mebibytes)
 
 
-def test_a_cgroup_needs_no_sample_to_add_children_up(launcher, place):
-    if not place.parent:
-        pytest.skip("/proc says that it gives a lower bound")
+@by_cgroup_only
+def test_a_cgroup_needs_no_sample_to_add_children_up(launcher):
     launcher.order("pace", 3600, time.monotonic() + 3600)
     code = """
 time.sleep(0.2)
@@ -145,7 +146,7 @@ with open('big', 'w+b', buffering=0) as file:
 """
     ended = measure(launcher, code, memory_bytes=200 * MIB, on_memory_overuse="kill")
     assert_peak(ended, 30)
-    assert (ended.usage["file_cache_bytes"] > 200 * MIB) if place.parent else ended.usage["file_cache_bytes"] is None
+    assert (ended.usage.file_cache_bytes > 200 * MIB) if place.parent else ended.usage.file_cache_bytes is None
 
 
 def test_a_tiny_job_after_a_huge_one_has_its_own_peak(launcher):
@@ -153,6 +154,14 @@ def test_a_tiny_job_after_a_huge_one_has_its_own_peak(launcher):
     launcher.run("true", 2)
     assert 0 < finish(launcher, 2).peak_memory_bytes < 4 * MIB
     assert_peak(launcher.exits[1], 500)
+
+
+@by_proc_only
+def test_the_monitor_is_spared_most_of_a_long_run_of_tiny_jobs(launcher):
+    launcher.run("true", *range(400))
+    finish(launcher, 399)
+    assert all(ended.peak_memory_bytes for ended in launcher.exits.values())
+    assert 200 < sum(sample.final for sample in launcher.samples) < 400
 
 
 def test_a_peak_never_falls_and_each_figure_has_its_own_name(launcher):
@@ -173,7 +182,32 @@ wait_for('go')
     assert_peak(ended, 200)
     assert running.usage.resident_bytes / MIB == pytest.approx(50, abs=16)
     assert running.usage.virtual_bytes > 2048 * MIB
-    assert 0.15 < running.usage.cpu_seconds <= ended.usage["cpu_seconds"]
+    assert 0.15 < running.usage.cpu_seconds <= ended.usage.cpu_seconds
+
+
+@by_cgroup_only
+def test_a_shift_in_a_device_cgroup_is_measured_and_leaves_its_launcher_alive(tmp_path, place):
+    launcher, cgroups = Driven(tmp_path, place=place), Cgroups(str(tmp_path / "notes"), f"refab-test-{os.getpid()}")
+    try:
+        launcher.serve(cgroup := cgroups.make("shift", "devices" if own_cgroup("devices") else UNIFIED))
+        ended = measure(launcher, "held = touch(100)")
+        assert_peak(ended, 100)
+        assert (ended.usage.method.startswith("cgroup"), members(cgroup)) == (True, [launcher.process.pid])
+        launcher.order("end")
+        wait_until(lambda: launcher.journal.read().ended, "the shift to end")
+        assert (members(cgroup), members(launcher.journal.cgroup)) == ([], [launcher.process.pid])
+    finally:
+        launcher.close()
+        cgroups.remove("shift")
+
+
+@by_cgroup_only
+def test_a_job_that_leaves_its_cgroup_is_measured_by_proc(launcher, place):
+    leave = f"open('{place.way_out}/cgroup.procs', 'wb', buffering=0).write(b'0')"
+    launcher.run(python(f"{leave}; touch(100).close(); open('ready', 'w'); wait_for('go')"), 1)
+    go_after_samples(launcher, (launcher.folder / "ready").exists)
+    assert_peak(ended := finish(launcher), 100)
+    assert (ended.usage.method, ended.usage.peak_is_lower_bound) == ("proc", True)
 
 
 def test_sampling_slows_down_with_age_and_with_the_pool():
@@ -201,14 +235,14 @@ def test_a_job_that_overran_and_exited_before_the_kill_keeps_its_exit_code(launc
     own.resume()
 
     ended = finish(launcher)
-    assert (ended.outcome, ended.exit_code, ended.usage["overused"]) == ("exited", 3, ["memory"])
+    assert (ended.outcome, ended.exit_code, ended.usage.overused) == ("exited", 3, ("memory",))
 
 
 @by_proc_only
-@pytest.mark.parametrize(("burst", "overused"), [(0, ["cpu"]), (600, [])])
+@pytest.mark.parametrize(("burst", "overused"), [(0, ("cpu",)), (600, ())])
 def test_cpu_overuse_counts_only_after_the_burst(launcher, burst, overused):
     ended = measure(launcher, "while time.process_time() < 0.5: pass", cpus=0.01, cpu_burst=burst)
-    assert (ended.exit_code, ended.usage["overused"]) == (0, overused)
+    assert (ended.exit_code, ended.usage.overused) == (0, overused)
 
 
 @by_proc_only
@@ -217,8 +251,8 @@ def test_a_throttled_job_gets_no_more_than_it_asked_for(launcher):
     launcher.until(lambda: launcher.samples and launcher.samples[-1].age > 1.5)
     (launcher.folder / "go").touch()
     ended = finish(launcher)
-    assert (ended.exit_code, ended.usage["overused"]) == (0, ["cpu"])
-    assert ended.usage["cpu_seconds"] < 0.2 * launcher.samples[-1].age + 0.2
+    assert (ended.exit_code, ended.usage.overused) == (0, ("cpu",))
+    assert ended.usage.cpu_seconds < 0.2 * launcher.samples[-1].age + 0.2
 
 
 @by_proc_only

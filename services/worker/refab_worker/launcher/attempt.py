@@ -196,7 +196,10 @@ class Attempt:
         return is_due or len(self.limits.overused) > known
 
     def usage(self) -> dict[str, object]:
-        return self.meter.usage() | {"overused": self.limits.overused}
+        usage = self.meter.usage()
+        if self.limits.overused:
+            usage["overused"] = self.limits.overused
+        return usage
 
     def resume(self) -> None:
         self.limits.resume()

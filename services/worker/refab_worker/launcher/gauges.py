@@ -22,8 +22,6 @@ class Reading(NamedTuple):
     at_most: int | None = None
     """The two bound the most that the job held since the last reading."""
     cache: int | None = None
-    ceiling: int | None = None
-    """A process's own high-water mark can only be above this by counting mapped files."""
 
 
 class ProcGauge:
@@ -37,6 +35,12 @@ class ProcGauge:
 
     def begin(self, now: float) -> None:
         pass
+
+    def slight_growth(self) -> int | None:
+        return None
+
+    def misses(self, tree: list[Process]) -> bool:
+        return False
 
     def read(self, tree: list[Process], now: float) -> Reading:
         if len(tree) < 2:
@@ -71,6 +75,7 @@ class CgroupGauge:
 
     def __init__(self, cgroup: str) -> None:
         self._files: list[int] = []
+        self._name, self._outside = os.fsencode(os.path.basename(cgroup)), set[int]()
         self._is_v1 = os.path.exists(f"{cgroup}/memory.max_usage_in_bytes")
         self.method = "cgroup v1" if self._is_v1 else "cgroup v2"
         mark = f"{cgroup}/{'memory.max_usage_in_bytes' if self._is_v1 else 'memory.peak'}"
@@ -117,13 +122,20 @@ class CgroupGauge:
         if now - self._before_at > BASELINE_SECONDS or abs(self._total_was - self._before_total) > SLIGHT:
             self._traffic = processes.disk_traffic(os.getpid())
             self._restart(self._charge(), now)
-        self._baseline, self._is_first = self._before, True
+        self._baseline = self._before
+
+    def slight_growth(self) -> int | None:
+        """For a job that has had no reading: its peak, if that is too small to be worth one."""
+        grown = _number(self._mark) - self._total_was
+        return max(PAGE, grown) if grown < SLIGHT else None
+
+    def misses(self, tree: list[Process]) -> bool:
+        """A container runtime may move a job's processes away. Twice, since one that is exiting seems to be outside."""
+        before = self._outside
+        self._outside = {one.pid for one in tree if one.virtual and not processes.is_within(one.pid, self._name)}
+        return bool(before & self._outside)
 
     def read(self, tree: list[Process], now: float) -> Reading:
-        mark, is_first, self._is_first = _number(self._mark), self._is_first, False
-        if is_first and not tree and mark - self._total_was < SLIGHT:
-            grown = max(PAGE, mark - self._total_was)
-            return Reading(0, grown, grown, ceiling=grown)
         # Read before the reset, since cache that goes in between would be taken for the job's own next time.
         before, charge, traffic = self._before, self._charge(), self._traffic
         self._traffic = processes.disk_traffic(os.getpid()) + sum(
@@ -134,9 +146,9 @@ class CgroupGauge:
         # A file that was written and deleted between two looks shows only in the traffic.
         most_other = max(charge.other, before.other + int(CACHE_OVERHEAD * max(0, self._traffic - traffic)))
         self._baseline = base = Charge(*map(min, self._baseline, charge))
-        resident, ceiling = charge.own - base.own, mark - min(before.other, charge.other) - base.own
+        resident, at_most = charge.own - base.own, mark - min(before.other, charge.other) - base.own
         at_least = mark - most_other - base.own if self.remembers_peaks or mark > mark_was else 0
-        return Reading(resident, max(resident, at_least), ceiling, charge.cache - base.cache, ceiling)
+        return Reading(resident, max(resident, at_least), at_most, charge.cache - base.cache)
 
     def close(self) -> None:
         while self._files:

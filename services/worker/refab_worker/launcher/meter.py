@@ -6,7 +6,7 @@ import resource
 import time
 
 from refab_worker.launcher import processes
-from refab_worker.launcher.gauges import MIB, PAGE, Gauge
+from refab_worker.launcher.gauges import MIB, PAGE, Gauge, ProcGauge
 
 QUICKEST, SLOWEST = 1 / 16, 16.0
 SLOWEST_UNAIDED = 2.0
@@ -55,6 +55,8 @@ class Meter:
         """Whether a report is due too."""
         tree, launcher = processes.survey(), os.getpid()
         self.children = [process.pid for process in tree if process.parent == launcher]
+        if self._gauge.misses(tree):
+            self._gauge, self._marks = ProcGauge(), {}
         self._take(tree, now)
         self._virtual = max(self._virtual or 0, sum(process.virtual for process in tree))
         age = now - self._began
@@ -68,6 +70,10 @@ class Meter:
         return is_due
 
     def finish(self, now: float) -> None:
+        if not self._peak_at and (slight := self._gauge.slight_growth()):
+            self.cpu_seconds = self._reaped_seconds
+            self._raise_peak(slight)
+            return
         self._take([], now)
         if not self.peak:
             self._raise_peak(min(self._reaped_mark, max(1, self._reaped_faults) * PAGE))
@@ -79,7 +85,8 @@ class Meter:
         if reading.cache is not None:
             self._cache = max(self._cache or 0, reading.cache)
         self._at_most = None if reading.at_most is None else max(self._at_most or 0, reading.at_most)
-        held, ceiling = reading.at_least, math.inf if reading.ceiling is None else reading.ceiling
+        # A process's mark can only be above the gauge's upper bound by counting mapped files.
+        held, ceiling = reading.at_least, math.inf if reading.at_most is None else reading.at_most
         self._mapped = max([self._mapped, *(process.mapped for process in tree)])
         if ceiling > held + MIB and self._mapped < FEW_MAPPED:
             held = max(held, int(min(ceiling, self._new_mark(tree) - self._mapped)))
@@ -100,16 +107,12 @@ class Meter:
             self.peak, self._peak_at = held, time.time()
 
     def usage(self) -> dict[str, object]:
-        """The fields of the contract's `Usage`, and the most that it has held since the last call."""
+        """The fields of the contract's `Usage` that apply, and the most that it has held since the last call."""
         recent, self._recent = self._recent, 0
-        is_close = self._at_most is not None and self._at_most - self.peak <= max(16 * MIB, self.peak // 20)
-        return {
-            "recent": recent,
-            "method": self._gauge.method,
-            "peak_at": self._peak_at,
-            "peak_is_lower_bound": not is_close,
-            "resident_bytes": self.resident,
-            "virtual_bytes": self._virtual,
-            "file_cache_bytes": self._cache,
-            "cpu_seconds": round(self.cpu_seconds, 4),
-        }
+        usage = {"recent": recent, "method": self._gauge.method, "peak_at": self._peak_at}
+        usage["cpu_seconds"] = round(self.cpu_seconds, 4)
+        if self._at_most is None or self._at_most - self.peak > max(16 * MIB, self.peak // 20):
+            usage["peak_is_lower_bound"] = True
+        if self._virtual is not None or self._cache is not None:
+            usage |= {"resident_bytes": self.resident, "virtual_bytes": self._virtual, "file_cache_bytes": self._cache}
+        return usage

@@ -126,5 +126,9 @@ def disk_traffic(pid: int) -> int:
     return _number(counts, b"\nread_bytes:") + _number(counts, b"\nwrite_bytes:")
 
 
+def is_within(pid: int, cgroup_name: bytes) -> bool:
+    return cgroup_name in _read(f"/proc/{pid}/cgroup")
+
+
 def own_peak() -> int:
     return 1024 * _number(_read("/proc/self/status"), b"\nVmHWM:")
