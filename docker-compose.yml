@@ -75,6 +75,11 @@ services:
     command: [serve, monitor]
     volumes: ["monitor:/var/lib/refab"]
 
+  # It reads the files of workflows' nodes, so mount the folders that people submit DAGs from, at the same paths.
+  workflow:
+    <<: *service
+    command: [serve, workflow]
+
   gateway:
     <<: *service
     command: [serve, gateway]

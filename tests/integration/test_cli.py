@@ -254,7 +254,14 @@ def test_images_are_inspected_added_and_listed(cluster: LocalCluster, tmp_path: 
 
 
 def test_set_aside_asks_every_service(cluster: LocalCluster) -> None:
-    assert list(cluster.client.set_aside().events) == ["scheduler", "inventory", "accelerator", "monitor", "worker:n1"]
+    assert list(cluster.client.set_aside().events) == [
+        "scheduler",
+        "inventory",
+        "accelerator",
+        "monitor",
+        "workflow",
+        "worker:n1",
+    ]
     result = cluster.refab("events", "set-aside", "worker:n1", "--discard", "a/b/1", check=False)
     assert result.returncode == 1
     assert "has not set a/b/1 aside" in result.stderr

@@ -28,7 +28,13 @@ class JobOptions:
     function: Annotated[list[str] | None, _option("NAME[:COUNT]", "An FPGA function. Repeatable.")] = None
     image: Annotated[str | None, _option("NAME_OR_FILE", "A whole FPGA region with this image, or your file.")] = None
     device_type: Annotated[str | None, _option("TYPE", "A whole FPGA region of this type, as it is.")] = None
-    array: Annotated[str | None, _option("RANGE", "One job for each index: 1-100, 1,3,7 or 0-99:5.")] = None
+    array: Annotated[
+        str | None, _option("RANGE", "One job for each index: 1-100, 1,3,7 or 0-99:5. %4 at the end runs 4 at once.")
+    ] = None
+    after: Annotated[
+        list[str] | None,
+        _option("[failed:|any:]ID", "Start only once this job has succeeded, or so ended. Repeatable."),
+    ] = None
     gang: Annotated[int | None, _option("N", "N jobs that start together or not at all.")] = None
     require: Annotated[
         list[str] | None, _option("SELECTOR", "Only nodes like avx512, !spot, zone=a,b or glibc>=2.28. Repeatable.")

@@ -22,6 +22,7 @@ from refab_cli.commands import (
     simulate,
     submitting,
     usage,
+    workflows,
 )
 from refab_cli.output import notice
 from refab_common.errors import RefabError
@@ -35,6 +36,8 @@ app = typer.Typer(
 )
 for group in (cluster, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
+app.add_typer(workflows.rescuing)
+app.add_typer(workflows.app, name="workflows")
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(namespaces.app, name="namespaces")
 app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)

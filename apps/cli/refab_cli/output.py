@@ -91,6 +91,14 @@ def format_counts(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none"
 
 
+def format_bar(counts: Mapping[Any, int], width: int = 30) -> str:
+    total, marks, seen = sum(counts.values()), "", 0
+    for state, mark in (("succeeded", "#"), ("failed", "!"), ("cancelled", "x"), ("running", ">")):
+        seen += counts.get(state, 0)
+        marks = marks.ljust(width * seen // max(1, total), mark)
+    return f"[{marks.ljust(width, '.')}] {counts.get('succeeded', 0)}/{total}: {format_counts(counts)}"
+
+
 def format_functions(functions: Mapping[str, int]) -> str:
     return " + ".join(f"{count} x {name}" for name, count in functions.items())
 

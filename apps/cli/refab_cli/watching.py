@@ -1,6 +1,8 @@
 """Staying with jobs until they end."""
 
+import math
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -8,12 +10,33 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from refab import Client, OutputLost, RefabError, Refused
-from refab_cli.output import format_counts, notice
+from refab import Client, OutputLost, RefabError, Refused, Unreachable
+from refab.connection import WATCH_PATIENCE
+from refab_cli.output import format_bar, format_counts, notice
 from refab_common.contracts.requests import Progress
 
 PENDING_NOTICE_SECONDS = 2.0
 NAMED_JOBS = 5
+REDRAW_SECONDS = 0.5
+
+
+def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = None) -> Progress:
+    """The bar is drawn only on a terminal."""
+    if not sys.stderr.isatty():
+        return client.wait(*ids, timeout=timeout)
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    try:
+        while True:
+            try:
+                progress = client.wait(*ids, timeout=max(0, min(REDRAW_SECONDS, deadline - time.monotonic())))
+            except Unreachable:  # So short a wait does not outlast a restart.
+                progress = client.wait(*ids, timeout=max(0, min(WATCH_PATIENCE, deadline - time.monotonic())))
+            if progress.settled or time.monotonic() >= deadline:
+                return progress
+            line = format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> None:

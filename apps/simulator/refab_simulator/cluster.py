@@ -2,11 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from hashlib import sha256
 from itertools import islice
 from operator import itemgetter
-from typing import Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.settings import AcceleratorSettings
@@ -35,7 +35,7 @@ from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
 from refab_scheduler.domain.book import submission_json, tried_json
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.records import Submission
+from refab_scheduler.domain.records import REVIVED, Submission
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Ended, Views, matches
 from refab_scheduler.lineup import load_lineup
@@ -44,16 +44,21 @@ from refab_simulator.cards import Loading
 from refab_simulator.machine import Behaviour, Execution, Launcher, Machine
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 
+if TYPE_CHECKING:
+    from refab_simulator.workflows import MemoryWorkflows
+
 AnyEvent = TypeVar("AnyEvent", bound=Event)
 
 
 class MemoryArchive:
     def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
         self._submissions = {row["id"]: row["body"] for row in rows.get("submissions", [])}
+        for number, ended_at in {row["id"]: row["ended_at"] for row in rows.get("submissions", [])}.items():
+            if ended_at == REVIVED:
+                del self._submissions[number]
         self._ids = sorted(self._submissions)
-        self._jobs = sorted(
-            (row["submission"], row["position"], row["state"], row["body"]) for row in rows.get("jobs", [])
-        )
+        latest = {(row["submission"], row["position"]): row for row in rows.get("jobs", [])}
+        self._jobs = sorted((*at, row["state"], row["body"]) for at, row in latest.items() if row["state"] != "pending")
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
         later = (self.named([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
@@ -107,7 +112,16 @@ class MemoryCluster(Bus):
             self.settle()
 
     def behaviour(self, job: str) -> Behaviour:
-        return self.behaviours.get(job) or self.behaviours[job.partition(".")[0]]
+        if known := self.behaviours.get(job) or self.behaviours.get(job.partition(".")[0]):
+            return known
+        return self.workflows.behaviours.get(self.job(job).name, Behaviour(None, 0))
+
+    @cached_property
+    def workflows(self) -> "MemoryWorkflows":
+        """The service joins when it is first used, so that a simulation does not pay for it."""
+        from refab_simulator.workflows import MemoryWorkflows
+
+        return MemoryWorkflows(self)
 
     # Operators
 

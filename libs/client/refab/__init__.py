@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from refab.client import Client, OutputLost
+    from refab.workflow import Workflow
     from refab_common.contracts.cluster import ImageConfig
     from refab_common.contracts.jobs import Job, JobSpec, Terminal
     from refab_common.errors import BadInput, NotFound, RefabError, Refused, Unreachable
@@ -21,11 +22,13 @@ __all__ = [
     "Refused",
     "Terminal",
     "Unreachable",
+    "Workflow",
 ]
 
 _MODULES = {
     "Client": "refab.client",
     "OutputLost": "refab.client",
+    "Workflow": "refab.workflow",
     "ImageConfig": "refab_common.contracts.cluster",
     "Job": "refab_common.contracts.jobs",
     "JobSpec": "refab_common.contracts.jobs",

@@ -18,6 +18,7 @@ from refab.replies import LogPiece, SetAside, Status, Wait
 from refab.submission import Counts, Word, choose_image, choose_namespace, make_environment, make_spec
 from refab.usage import UsageCalls, is_auto
 from refab.watching import WatchingCalls
+from refab.workflows import WorkflowCalls
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec, Terminal
 from refab_common.contracts.requests import (
@@ -58,7 +59,7 @@ class OutputLost(RefabError):
         return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
-class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls):
+class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls, WorkflowCalls):
     """Safe to share between threads."""
 
     def submit(
@@ -97,6 +98,7 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls
         append: bool = False,
         retry_output: Literal["append", "replace"] = "append",
         delete_logs_on_success: bool = False,
+        after: str | Iterable[str] = (),
         hold: bool = False,
         rerun: bool = True,
         sandbox: bool = False,
@@ -146,6 +148,7 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls
             append=append,
             retry_output=retry_output,
             delete_logs_on_success=delete_logs_on_success,
+            after=after if isinstance(after, str) else list(after),
             hold=hold,
             rerun=rerun and not terminal,
             sandbox=sandbox,
@@ -176,12 +179,14 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls
         export: str = "all",
         key: str | None = None,
         store_inputs: bool = True,
+        id: str | None = None,
     ) -> Submitted:
         """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
 
         Without a `namespace`, it is REFAB_NAMESPACE, or else `default`.
         Submitting again with the same `key` within an hour gives the same job.
         Without `store_inputs`, the submit side reads the inputs when the job is about to start.
+        An `id` is one that `reserve_id` gave.
         """
         spec = self.store_inputs(spec) if store_inputs else spec
         choice, file = choose_image(spec, image)
@@ -190,6 +195,7 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls
             "namespace": choose_namespace(namespace),
             "environment": make_environment(env, export),
             "key": key or os.urandom(16).hex(),
+            "id": id,
         }
         try:
             return self._call(Submitted, "/jobs", body)

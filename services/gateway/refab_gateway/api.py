@@ -13,7 +13,7 @@ from refab_common.errors import BadInput, NotFound, RefabError, Refused
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import error_reply, parse, query_of
 from refab_gateway.pages import load_pages
-from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals, usage, watching
+from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals, usage, watching, workflows
 
 HEALTH = "/healthz"
 
@@ -22,7 +22,7 @@ def make_api(backend: Backend, token: str) -> ASGIApp:
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     api.state.backend = backend
     # The jobs' last route would take a terminal's for an action.
-    for group in (terminals, usage, jobs, cluster, namespaces, events, job_files, watching):
+    for group in (terminals, workflows, usage, jobs, cluster, namespaces, events, job_files, watching):
         api.include_router(group.router, prefix="/api/v1")
     api.add_api_route(HEALTH, _health)
     api.add_api_route("/metrics", _metrics)

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from refab_common.contracts.requests import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
+from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
 from refab_common.runtime.requests import Answer, answering
 from refab_common.runtime.settings import RuntimeSettings, from_environment
@@ -19,6 +20,7 @@ from refab_gateway.api import make_api
 from refab_gateway.backend import Backend
 from refab_gateway.files import FileStore
 from refab_gateway.job_files import Reception, sweep_job_files
+from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
 from refab_gateway.sweeping import sweep_files
 
@@ -38,6 +40,7 @@ async def serve(stop: asyncio.Event) -> None:
     }
 
     async def open_doors() -> None:
+        answers[PrepareTask] = lambda query: prepare_task(backend, query)
         async with answering(runtime.nats_url, "gateway", answers) as bus:
             backend = Backend(bus, runtime, files, settings.user, settings.own_images)
             async with asyncio.TaskGroup() as tasks:

@@ -3,14 +3,16 @@
 import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import cast
 
 from nats.aio.client import Client
 from starlette.requests import Request as HttpRequest
 
 from refab_common.contracts.base import Reply, Request
-from refab_common.errors import Unreachable
+from refab_common.errors import NoRecord, Unreachable
 from refab_common.runtime.requests import ask
 from refab_common.runtime.settings import RuntimeSettings
+from refab_gateway import workflows
 from refab_gateway.files import FileStore
 
 
@@ -30,7 +32,10 @@ class Backend:
         """The patience is short because the client knows how long it wants to wait, and asks again."""
         if not self.bus.is_connected:
             raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
-        return await ask(self.bus, request, service=service, patience=patience)
+        try:
+            return await ask(self.bus, request, service=service, patience=patience)
+        except NoRecord as refusal:
+            return cast(Reply, await workflows.answer(self, request, refusal))
 
 
 def backend_of(request: HttpRequest) -> Backend:

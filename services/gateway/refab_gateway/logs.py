@@ -16,6 +16,7 @@ from refab_common.errors import NotFound, RefabError
 from refab_common.units import KIB
 from refab_gateway.backend import Backend
 from refab_gateway.exchange import Write
+from refab_gateway.workflows import stands_for_nodes, submissions_of
 
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0
@@ -45,6 +46,11 @@ async def send_logs(backend: Backend, id: str, query: LogQuery, write: Write) ->
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job]:
     whole = await backend.ask(GetJob(job=id))
+    if stands_for_nodes(whole):
+        async for member in submissions_of(backend, id, first, follow):
+            async for job in _jobs_from(backend, member, first * (first.partition(".")[0] == member), follow):
+                yield job
+        return
     if whole.counts is None:
         yield whole
         return

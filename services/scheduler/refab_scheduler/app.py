@@ -74,6 +74,10 @@ class Scheduler(Service[SchedulerCore]):
         )
 
     @handles
+    async def find_rescuable(self, query: requests.FindRescuable) -> requests.RescueJobs:
+        return await self._view(lambda views: views.rescuable(query))
+
+    @handles
     async def count_jobs(self, query: requests.CountJobs) -> requests.Counts:
         return await self._view(Views.totals)
 

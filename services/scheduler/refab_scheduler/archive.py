@@ -20,7 +20,7 @@ from sqlalchemy import (
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests import ListJobs
 from refab_scheduler.domain.book import submission_json, tried_json
-from refab_scheduler.domain.records import Submission
+from refab_scheduler.domain.records import REVIVED, Submission
 from refab_scheduler.domain.views import Ended
 
 metadata = MetaData()
@@ -58,7 +58,7 @@ EXPIRED = -1.0
 """The end time of a submission whose rows are being deleted."""
 
 IDS_PER_QUERY = 10_000
-_bodies = select(submissions.c.body).where(submissions.c.ended_at != EXPIRED)
+_bodies = select(submissions.c.body).where(submissions.c.ended_at != EXPIRED, submissions.c.ended_at != REVIVED)
 _named = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
 
 
@@ -91,7 +91,7 @@ class SqlArchive:
             (jobs.c.submission.in_(later := [number for number in ids if number > after[0]]),),
         ):
             page = select(jobs).where(*part).order_by(jobs.c.submission, jobs.c.position).limit(limit - len(found))
-            rows = self._connection.execute(page.where(jobs.c.state == state) if state else page)
+            rows = self._connection.execute(page.where(jobs.c.state == state if state else jobs.c.state != "pending"))
             found += (
                 Ended(row.submission, row.position, row.state, tried_json.validate_json(row.body)) for row in rows
             )

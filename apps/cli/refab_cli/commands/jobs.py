@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from refab_cli.commands.usage import describe_peak
+from refab_cli.commands.workflows import show_workflow
 from refab_cli.output import (
     JsonFlag,
     escaped,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from refab_common.contracts.jobs import Attempt, Job
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="42, or 42.7 for a job of an array.")]
-Ids = Annotated[list[str], typer.Argument(metavar="ID", help="An array's id stands for all its jobs.")]
+Ids = Annotated[list[str], typer.Argument(metavar="ID", help="An array's or workflow's id stands for all its jobs.")]
 
 app = typer.Typer()
 
@@ -46,11 +47,11 @@ def wait(
     The exit status is 0 only if all succeeded.
     """
     from refab import Client
-    from refab_cli.watching import check_succeeded
+    from refab_cli.watching import check_succeeded, wait_with_bar
     from refab_common.units import parse_duration
 
     seconds = None if timeout is None else parse_duration(timeout)
-    progress = (client := Client()).wait(*ids, timeout=seconds)
+    progress = wait_with_bar(client := Client(), ids, seconds)
     if json:
         print_json(progress)
     check_succeeded(client, ids, progress)
@@ -89,10 +90,13 @@ def jobs(
 
 @app.command()
 def show(id: Id, json: JsonFlag = False) -> None:
-    """Show one job and its attempts."""
+    """Show one job and its attempts, or a workflow and its nodes."""
     from refab import Client
 
-    job = Client().job(id)
+    job = (client := Client()).job(id)
+    if job.workflow == job.id:
+        show_workflow(client, job, json)
+        return
     if json:
         print_json(job)
         return
@@ -103,11 +107,15 @@ def show(id: Id, json: JsonFlag = False) -> None:
         {
             "Job": job.id,
             "Name": job.name,
+            "Workflow": job.workflow,
             "Owner": job.owner,
             "Namespace": job.namespace,
             "State": job.state,
             "Reason": job.reason and job.reason.message,
-            "Gang" if spec.gang else "Array": job.counts and f"{spec.indexes}: {format_counts(job.counts)}",
+            "Gang" if spec.gang else "Array": job.counts
+            and spec.indexes
+            and f"{spec.array or spec.indexes}: {format_counts(job.counts)}",
+            "After": " ".join(spec.after),
             "Exit code": job.exit_code,
             "Peak memory": describe_peak(job.attempts[-1]) if job.peak_memory_bytes else None,
             "Warning": list(job.warnings),

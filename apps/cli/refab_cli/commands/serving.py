@@ -9,7 +9,7 @@ import typer
 
 from refab_common.errors import BadInput
 
-SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "gateway")
+SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "gateway")
 
 app = typer.Typer()
 

@@ -25,6 +25,7 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
         "inventory": {},
         "accelerator": {},
         "monitor": {},
+        "workflow": {},
         "gateway": {
             "REFAB_TOKEN": identity.token,
             "REFAB_USER": _user_name(),

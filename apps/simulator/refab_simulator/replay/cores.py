@@ -10,9 +10,10 @@ from refab_monitor.domain.core import MonitorCore
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.lineup import load_lineup
 from refab_worker.domain.core import WorkerCore
+from refab_workflow.domain.core import WorkflowCore
 
 CORES: dict[str, Any] = {
-    kind.name: kind for kind in (SchedulerCore, InventoryCore, AcceleratorCore, MonitorCore, WorkerCore)
+    kind.name: kind for kind in (SchedulerCore, InventoryCore, AcceleratorCore, MonitorCore, WorkerCore, WorkflowCore)
 }
 
 

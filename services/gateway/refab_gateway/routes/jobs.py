@@ -1,25 +1,20 @@
 """Submitting jobs, asking about them and changing them."""
 
-import hashlib
-import json
 import os
-import re
 from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
 from refab_common.errors import BadInput, NotFound
+from refab_gateway import workflows
 from refab_gateway.backend import backend_of
+from refab_gateway.environments import store_environment
 from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.images import with_image
 from refab_gateway.logs import LogQuery, send_logs
 from refab_gateway.usage import with_usage
-
-# The surrogates that are left out stand for bytes that are not UTF-8, as they do in `os.environ`.
-_NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 router = APIRouter()
 
@@ -29,16 +24,13 @@ async def submit(request: Request) -> Response:
     backend, fields = backend_of(request), await read_object(request)
     if "owner" in fields:
         raise BadInput("a job's owner comes from the token; leave it out")
-    environment = _encode_environment(fields.get("environment"))
-    digest = hashlib.sha256(environment).hexdigest() if environment else None
+    digest = await store_environment(backend.files, fields.get("environment"))
     key = fields.get("key") or os.urandom(16).hex()
     image = fields["spec"].pop("image", None) if isinstance(fields.get("spec"), dict) else None
     command = parse(SubmitJob, fields | {"environment": digest, "owner": backend.user, "key": key})
     if image is not None:
         command = command.model_copy(update={"spec": await with_image(backend, command.spec, image)})
-    if digest:
-        await backend.files.add_small(environment, digest)
-    return reply(await backend.ask(command))
+    return reply(await (workflows.submit_dependent(backend, command) if command.spec.after else backend.ask(command)))
 
 
 @router.post("/jobs/wait")
@@ -75,24 +67,13 @@ async def logs(request: Request, id: str) -> Response:
 @router.post("/jobs/{id}/{action}")
 async def change(request: Request, id: str, action: str) -> Response:
     backend = backend_of(request)
+    if action == "rescue":
+        return reply(await workflows.rescue_jobs(backend, _checked(id)))
     if action not in ("cancel", "hold", "release"):
-        raise NotFound(f"{action!r} is not an action; use cancel, hold or release")
+        raise NotFound(f"{action!r} is not an action; use cancel, hold, release or rescue")
     command = parse(ChangeJob, {"job": _checked(id), "action": action, "user": backend.user})
-    return reply(await backend.ask(command))
+    return reply(await workflows.change(backend, command))
 
 
 def _checked(id: str) -> str:
     return job_id(*parse_job_id(id))
-
-
-def _encode_environment(variables: Any) -> bytes:
-    if variables is None or variables == {}:
-        return b""
-    if not isinstance(variables, dict):
-        raise BadInput("environment: must be a mapping of names to text")
-    for name, value in variables.items():
-        if not name or "=" in name or _NOT_IN_A_VARIABLE.search(name):
-            raise BadInput(f"environment: {name!r} cannot name a variable")
-        if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
-            raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
-    return json.dumps(variables, sort_keys=True).encode()

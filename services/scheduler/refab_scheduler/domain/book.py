@@ -12,7 +12,7 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape, Stream, parse_job_id
 from refab_common.contracts.requests import SubmitJob
 from refab_common.core import Core, Records
-from refab_common.errors import NotFound
+from refab_common.errors import NoRecord, NotFound
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.queues import Queue
 from refab_scheduler.domain.records import Counters, Line, Receipt, Submission, Tried
@@ -45,6 +45,9 @@ class Book:
         self.waiting_owners: Counter[str] = Counter()
         """How many queues each has jobs waiting in."""
         self.tried_of: dict[int, dict[int, Tried]] = {}
+        self.gated = {one.id: one for one in self.submissions.values() if one.deferred}
+        """Submissions with deferred jobs, of which some may now be let into the queue."""
+        self.throttled: dict[int, Submission] = {}
         self._receipt_order = deque(sorted(self._receipts, key=lambda key: self._receipts[key].submission))
         for submission in self.submissions.values():
             self.tried_of[submission.id] = {}
@@ -89,11 +92,11 @@ class Book:
         if index is None:
             return submission.unfinished == len(submission.held)
         job = self.tried_of[number].get(index)
-        return not (index in submission.waiting or (job and (job.slot or job.parked)))
+        return not (index in submission.waiting or index in submission.deferred or (job and (job.slot or job.parked)))
 
     def sign(self, submission: Submission, user: str) -> None:
         submission.changed_by = user
-        self._save(submission)
+        self.save(submission)
 
     def receipt(self, request: SubmitJob) -> Receipt | None:
         """Of the same request, if it was accepted lately."""
@@ -103,12 +106,9 @@ class Book:
 
     def accept(self, request: SubmitJob, shape: Shape, indexes: Indexes, warnings: tuple[str, ...]) -> Receipt:
         now, spec, key = self._core.now, request.spec, _key(request)
-        self._join(shape)
-        self.count().submission += 1
-        number, size = self.counters.submission, len(indexes)
+        number, size = int(request.id) if request.id else self.new_id(), len(indexes)
         submission = Submission(number, spec, request.environment, shape.owner, shape.namespace, shape.id, now, size)
-        self.tried_of[number] = {}
-        self._save(submission)
+        self.enter(submission, shape)
         self._core.emit(events.JobSubmitted(job=str(number), jobs=size, owner=request.owner, shape=shape.id, spec=spec))
         if spec.hold:
             submission.changed_by = request.owner
@@ -117,6 +117,15 @@ class Book:
             self.request_build(submission, indexes)
         self._receipt_order.append(key)
         return self._receipts.put(key, Receipt(number, size, now, warnings))
+
+    def new_id(self) -> int:
+        self.count().submission += 1
+        return self.counters.submission
+
+    def enter(self, submission: Submission, shape: Shape) -> None:
+        self._join(shape)
+        self.tried_of[submission.id] = {}
+        self.save(submission)
 
     def _join(self, shape: Shape) -> None:
         if shape.id not in self.queues:
@@ -131,13 +140,21 @@ class Book:
             self._join(shape)
         self._unresize(submission, job.index)
         submission.resized[shape.id] = submission.resized.get(shape.id, Indexes()) | Indexes.one(job.index)
-        self._save(submission)
+        self.save(submission)
 
     def _unresize(self, submission: Submission, index: int) -> None:
         if (shape := submission.shape_of(index)) != submission.shape:
             submission.resized[shape] -= Indexes.one(index)
 
     def request_build(self, submission: Submission, indexes: Indexes) -> None:
+        if submission.spec.after or submission.spec.throttle:
+            submission.deferred |= indexes
+            self.gated[submission.id] = submission
+            self.save(submission)
+        else:
+            self.build(submission, indexes)
+
+    def build(self, submission: Submission, indexes: Indexes) -> None:
         self.enqueue(submission, indexes)
         for shape in submission.shapes:
             if own := submission.among(indexes, shape):
@@ -149,15 +166,18 @@ class Book:
     def enqueue(self, submission: Submission, indexes: Indexes) -> None:
         submission.waiting |= indexes
         self._count_by_shape(submission, indexes, 1)
-        self._save(submission)
+        self.save(submission)
 
     def dequeue(self, submission: Submission, indexes: Indexes) -> Indexes:
-        """Returns those of the indexes that were waiting."""
+        """Returns those of the indexes that were waiting, in the queue or for their turn to join it."""
+        if deferred := submission.deferred & indexes:
+            submission.deferred -= deferred
+            self.save(submission)
         if leaving := submission.waiting & indexes:
             submission.waiting -= leaving
             self._count_by_shape(submission, leaving, -1)
-            self._save(submission)
-        return leaving
+            self.save(submission)
+        return leaving | deferred
 
     def _count_by_shape(self, submission: Submission, indexes: Indexes, sign: int) -> None:
         for shape in submission.shapes:
@@ -192,7 +212,7 @@ class Book:
         queue.line.served_at = self._core.now
         self.save_line(queue)
         self._count_waiting(submission, queue, -len(taken))
-        self._save(submission)
+        self.save(submission)
         tried = self.tried_of[submission.id]
         for index in taken:
             if index not in tried:
@@ -223,7 +243,7 @@ class Book:
 
     def hold(self, submission: Submission, indexes: Indexes, reason: Reason) -> None:
         submission.held |= indexes
-        self._save(submission)
+        self.save(submission)
         self._core.emit(events.JobHeld(**_subject(submission, indexes), reason=reason))
 
     def release(self, submission: Submission, indexes: Indexes) -> int:
@@ -281,14 +301,17 @@ class Book:
         for tally in (submission, self.count()):
             setattr(tally, state, getattr(tally, state) + count)
         if submission.unfinished:
-            self._save(submission)
+            self.save(submission)
             return
         self.submissions.drop(str(submission.id))
         del self.tried_of[submission.id]
         for shape in submission.shapes:
             self._count_unfinished(self.queues[shape], -1)
+        self.archive(submission, self._core.now)
+
+    def archive(self, submission: Submission, ended_at: float) -> None:
         columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
-        row = {column: getattr(submission, column) for column in columns} | {"ended_at": self._core.now}
+        row = {column: getattr(submission, column) for column in columns} | {"ended_at": ended_at}
         self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())
 
     def _count_unfinished(self, queue: Queue, change: int) -> None:
@@ -298,7 +321,7 @@ class Book:
         if image and image.owner and not (before and queue.unfinished):
             self._core.emit(events.OwnImageUseChanged(shape=queue.id, image=image, in_use=not before))
 
-    def _save(self, submission: Submission) -> None:
+    def save(self, submission: Submission) -> None:
         self.submissions.put(str(submission.id), submission)
 
 
@@ -307,7 +330,7 @@ def no_such_job(text: str) -> NotFound:
 
 
 def expired(text: str) -> NotFound:
-    return NotFound(f"job {text} has expired: it ended, and its record is no longer kept")
+    return NoRecord(f"job {text} has expired: it ended, and its record is no longer kept")
 
 
 def check_index(submission: Submission, index: int | None) -> None:

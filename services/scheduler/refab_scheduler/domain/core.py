@@ -2,14 +2,14 @@
 
 from refab.plugins import Started
 from refab.plugins import Submission as Applicant
-from refab_common.contracts import events
+from refab_common.contracts import events, requests, workflows
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import Changed, ChangeJob, RemoveNamespace, SetNamespace, SubmitJob, Submitted
 from refab_common.contracts.resources import RegionId
 from refab_common.core import Core, Restored, Tick, handles
-from refab_common.errors import Refused
+from refab_common.errors import RefabError, Refused
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.cache import Cache, Controls
@@ -18,14 +18,17 @@ from refab_scheduler.domain.claims import Claims
 from refab_scheduler.domain.dispatch import Dispatch
 from refab_scheduler.domain.endings import Endings
 from refab_scheduler.domain.framework import Lineup, Plugins
+from refab_scheduler.domain.gates import Gates
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.namespaces import Namespaces
 from refab_scheduler.domain.nodes import outline
 from refab_scheduler.domain.order import Order
 from refab_scheduler.domain.records import Keep, Submission, Tried, Try
+from refab_scheduler.domain.rescues import Rescues
 from refab_scheduler.domain.runtimes import Runtimes
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.taints import Taints
+from refab_scheduler.domain.workflows import Workflows
 
 NOTHING_TO = {
     "cancel": "has already ended",
@@ -46,10 +49,15 @@ class SchedulerCore(Core):
         self.lanes = Lanes(self, self.book, self.catalogue, self.plugins)
         self.namespaces = Namespaces(self, self.book)
         self.runtimes = Runtimes(self)
+        self.workflows = Workflows(self, self.book)
+        self.gates = Gates(self, self.book, lambda number: str(number) in self.workflows.running)
+        self.rescues = Rescues(self, self.book)
         self.endings = Endings(self, self.book, self.lanes)
 
     def reindex(self) -> None:
         self.book.reindex()
+        self.workflows.reindex()
+        self.gates.reindex()
         self.cache = Cache(self)
         self.lanes.reindex(self.cache)
         self.order = Order(self, self.book, self.plugins)
@@ -62,6 +70,7 @@ class SchedulerCore(Core):
         self.plugins.reindex(self.cache, Controls(self))
 
     def decide(self) -> None:
+        self.gates.open()
         self.lanes.nodes.refresh()
         started, ended, self._started, self.endings.ended = tuple(self._started), tuple(self.endings.ended), [], []
         if started:
@@ -75,6 +84,7 @@ class SchedulerCore(Core):
             claims.place()
             self._dispatch.run()
             claims.announce()
+        self.workflows.report()
 
     def next_deadline(self) -> float | None:
         keeps = (keep.until for keep in self.lanes.keeps.values())
@@ -102,12 +112,35 @@ class SchedulerCore(Core):
     def submit(self, request: SubmitJob) -> Submitted:
         if (receipt := self.book.receipt(request)) is None:
             self.namespaces.check(request.namespace)
+            self.gates.check(request.spec, request.ended)
+            if request.id:
+                self.workflows.check_reserved(request.id, request.owner)
             shape = Shape.of(request.spec, request.owner, request.namespace)
             indexes = Indexes.parse(request.spec.indexes or "0")
             self.lanes.nodes.refresh()
             warnings = self.plugins.admit(Applicant(request.spec, shape, len(indexes)))
             receipt = self.book.accept(request, shape, indexes, warnings)
+            self.workflows.use_reserved(str(receipt.submission))
+            if request.spec.after:
+                self.gates.begin(self.book.submissions[str(receipt.submission)], request.ended)
         return Submitted(id=str(receipt.submission), jobs=receipt.jobs, warnings=receipt.warnings)
+
+    @handles
+    def reserve_id(self, request: requests.ReserveId) -> requests.Reserved:
+        self.namespaces.check(request.namespace)
+        if request.claim and self.workflows.running.get(request.claim) != request.owner:
+            self.workflows.check_reserved(request.claim, request.owner)
+        return requests.Reserved(id=request.claim or self.workflows.reserve(request.owner))
+
+    @handles
+    def rescue(self, request: requests.RescueJobs) -> requests.Rescued:
+        if (submission := self.rescues.subject(request)) is None:
+            return requests.Rescued(jobs=0, is_stale=True)
+        self.namespaces.check(submission.namespace)
+        self.gates.check(submission.spec, request.ended)
+        if count := self.rescues.revive(submission, request):
+            self.gates.begin(submission, request.ended)
+        return requests.Rescued(jobs=count)
 
     @handles
     def set_namespace(self, request: SetNamespace) -> Namespace:
@@ -168,6 +201,39 @@ class SchedulerCore(Core):
             job.wish = None
             self.book.tried.put(job.id, job)
         return len(wished) + self.endings.resume(on_workers) + self.book.release(submission, indexes)
+
+    # From the workflow service
+
+    @handles
+    def workflow_started(self, event: workflows.WorkflowStarted) -> None:
+        self.workflows.use_reserved(event.workflow)
+        self.workflows.running.put(event.workflow, event.owner)
+
+    @handles
+    def workflow_finished(self, event: workflows.WorkflowFinished) -> None:
+        self.workflows.running.drop(event.workflow)
+        self.gates.ended(int(event.workflow), event.state)
+
+    @handles
+    def node_job_requested(self, event: workflows.NodeJobRequested) -> None:
+        same = {name: getattr(event, name) for name in ("spec", "environment", "owner", "namespace", "id")}
+        try:
+            submitted = self.submit(SubmitJob(**same, key=f"node {event.workflow} {event.ticket}"))
+        except RefabError as refusal:
+            self.workflows.refuse(event, Reason(code="refused", message=str(refusal)))
+        else:
+            self.workflows.join(event, submitted.id)
+
+    @handles
+    def workflow_changed(self, event: workflows.WorkflowChanged) -> None:
+        action = {"cancel": self._cancel, "hold": self._hold, "release": self._release}[event.action]
+        for submission in self.workflows.affected(event):
+            on_workers = [job for job in self.book.tried_of[submission.id].values() if job.slot or job.parked]
+            action(submission, submission.indexes, on_workers, event.user)
+            for job in on_workers if event.action == "hold" else ():
+                self.book.sign(submission, event.user)
+                job.wish = job.wish or "hold"  # If it fails, its retry waits for the release too.
+                self.book.tried.put(job.id, job)
 
     # From the inventory
 

@@ -120,6 +120,8 @@ class Lanes:
         counters, allocation = self._book.count(), lane.slot.allocation
         batches: list[events.Batch] = []
         size = 0
+        # A batch has one program, and that of a templated spec differs from job to job.
+        taken = [(one, part) for one, jobs in taken for part in ([[j] for j in jobs] if one.spec.templated else [jobs])]
         for submission, jobs in taken:
             for job in jobs:
                 counters.ticket += 1
@@ -128,11 +130,11 @@ class Lanes:
             self._move(lane, joining=jobs)
             lane.slot.served += len(jobs)
             lane.submission = submission.id
-            batches.append(
-                events.Batch(program=submission.program(variables or {}, jobs[0]), runs=tuple(job.run for job in jobs))
-            )
+            program = submission.program(variables or {}, jobs[0], allocation.node)
+            batches.append(events.Batch(program=program, runs=tuple(job.run for job in jobs)))
+            size += sum(len(name) + len(value) for name, value in submission.spec.variables.items())
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
-            if size > MAX_COMMAND_BYTES // 8 or submission is taken[-1][0]:
+            if size > MAX_COMMAND_BYTES // 8 or jobs is taken[-1][1]:
                 self._core.emit(events.JobsAssigned(**_to(allocation), allocation=allocation, batches=tuple(batches)))
                 batches, size = [], 0
         self._slots.put(lane.id, lane.slot)

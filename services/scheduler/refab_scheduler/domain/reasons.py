@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
 
 
 ADVICE = {
+    "dependency-failed": "once that job has ended as it should, `refab rescue {id}` runs this one",
     "held-by-user": "`refab release {id}` lets it run",
     "missing-folder": "make the folder on the node, then `refab release {id}`; or submit from one that nodes share",
     "missing-input": "put the file in place, then `refab release {id}`",

@@ -11,6 +11,9 @@ from refab_common.contracts.streams import Streams
 from refab_common.contracts.usage import Usage, profile_of, unusual_overuse
 from refab_common.indexes import Indexes
 
+REVIVED = 2.0**62
+"""The end time in the archive's row of a submission that is live again. The rows of its live jobs say `pending`."""
+
 
 @dataclass(slots=True)
 class Counters:
@@ -38,6 +41,12 @@ class Submission:
     held: Indexes = field(default_factory=Indexes)
     dropped: Indexes = field(default_factory=Indexes)
     """Cancelled before any attempt."""
+    deferred: Indexes = field(default_factory=Indexes)
+    """Kept out of the queue by the spec's throttle, or by the conditions in `awaited`."""
+    awaited: list[str] = field(default_factory=list)
+    broken: Reason | None = None
+    """The condition that can no longer be met."""
+    workflow: str | None = None
     changed_by: str = ""
     succeeded: int = 0
     failed: int = 0
@@ -75,15 +84,15 @@ class Submission:
     def unfinished(self) -> int:
         return self.size - self.succeeded - self.failed - self.cancelled
 
-    def program(self, variables: dict[str, str], first: "Tried") -> Program:
-        spec = self.spec
+    def program(self, variables: dict[str, str], first: "Tried", node: str) -> Program:
+        spec = self.spec.filled(first.id, len(first.attempts) + 1, node)
         return Program(
             command=spec.command,
             folder=spec.folder,
             environment=self.environment,
             time_limit=spec.time_limit,
             terminal=spec.terminal,
-            variables=variables,
+            variables=spec.variables | variables,
             staged=spec if spec.is_staged else None,
             checkpoint=first.checkpoint,
             streams=Streams.of(spec),
@@ -97,7 +106,7 @@ class Submission:
 
     @property
     def cancel_reason(self) -> Reason:
-        return Reason(code="cancelled", message=f"cancelled by {self.changed_by}")
+        return self.broken or Reason(code="cancelled", message=f"cancelled by {self.changed_by}")
 
     def job_id(self, index: int) -> str:
         return job_id(self.id, index if self.spec.indexes else None)

@@ -8,11 +8,12 @@ from typing import NamedTuple, Protocol, get_args
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Attempt, Job, State, job_id, parse_job_id
-from refab_common.contracts.requests import Counts, JobPage, ListJobs, Progress
+from refab_common.contracts.requests import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
 from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import check_index, expired
 from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.domain.gates import deferral
 from refab_scheduler.domain.reasons import PARKED, Reasons
 from refab_scheduler.domain.records import Submission, Tried, Try
 
@@ -40,7 +41,7 @@ class Archive(Protocol):
 class Views:
     def __init__(self, core: SchedulerCore, archive: Archive) -> None:
         self._book, self._lanes, self._archive = core.book, core.lanes, archive
-        self.reasons = Reasons(core)
+        self.reasons, self._rescues = Reasons(core), core.rescues
 
     def find(self, text: str) -> tuple[Submission, int | None]:
         submission, index = self._book.find(text)
@@ -62,6 +63,9 @@ class Views:
         _, _, state, ended = self._archive.jobs([submission.id], (submission.id, position - 1), None, 1)[0]
         return _job(submission, position, state, ended.reason, ended.attempts)
 
+    def rescuable(self, query: FindRescuable) -> RescueJobs:
+        return self._rescues.find(query, *self.find(query.job), self._archive)
+
     def page(self, query: ListJobs) -> JobPage:
         number, index = parse_job_id(query.after or "0")
         after = (number, MAX_INDEX if index is None else index)
@@ -82,7 +86,11 @@ class Views:
         return JobPage(jobs=tuple(jobs), next=job_id(submissions[-1].id, None) if more else None)
 
     def _matching(self, query: ListJobs, first: int) -> list[Submission]:
-        live = [self.find(query.job)[0]] if query.job else self._book.submissions.values()
+        live = [self.find(query.job)[0]] if query.job else list(self._book.submissions.values())
+        if query.among is not None and not query.job:
+            live = [one for one in live if one.id in query.among]
+            live += self._archive.named([n for n in query.among if str(n) not in self._book.submissions])
+        live.sort(key=lambda submission: submission.id)  # A reserved id or a rescue comes out of turn.
         matching = (
             submission
             for submission in live
@@ -90,7 +98,7 @@ class Views:
             and matches(submission, query)
             and (query.state is None or self.counts(submission)[query.state])
         )
-        finished = [] if query.job else self._archive.submissions(query, first)
+        finished = [] if query.job or query.among is not None else self._archive.submissions(query, first)
         return list(islice(heapq.merge(matching, finished, key=lambda submission: submission.id), query.limit))
 
     def _expand(self, submissions: list[Submission], query: ListJobs, after: tuple[int, int]) -> Iterator[Job]:
@@ -117,7 +125,9 @@ class Views:
     def _unarchived(self, submission: Submission, state: State | None) -> Indexes:
         placed = [job for job in self._book.tried_of.get(submission.id, {}).values() if job.slot or job.parked]
         by_state = {
-            "pending": submission.waiting | Indexes.of((j.index, j.index) for j in placed if j.started_at is None),
+            "pending": submission.waiting
+            | submission.deferred
+            | Indexes.of((j.index, j.index) for j in placed if j.started_at is None),
             "running": Indexes.of((job.index, job.index) for job in placed if job.started_at is not None),
             "held": submission.held,
             "cancelled": submission.dropped,
@@ -140,6 +150,8 @@ class Views:
             return _job(submission, index, "pending", PARKED, attempts)
         if index in submission.waiting:
             return _job(submission, index, "pending", self.reasons.in_queue(submission, index), attempts)
+        if index in submission.deferred:
+            return _job(submission, index, "pending", deferral(submission), attempts)
         if index in submission.held:
             return _job(submission, index, "held", (job and job.reason) or submission.hold_reason, attempts)
         return _job(submission, index, "cancelled", submission.cancel_reason, attempts)
@@ -215,4 +227,5 @@ def _job(submission: Submission, index: int, state: State, reason: Reason | None
         peak_memory_bytes=last.peak_memory_bytes,
         attempts=tuple(Attempt(number=number, **asdict(attempt)) for number, attempt in enumerate(attempts, 1)),
         spec=submission.spec,
+        workflow=submission.workflow,
     )

@@ -1,0 +1,112 @@
+"""What `refab submit --dry-run` prints."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from refab.submission import choose_image, choose_namespace
+from refab_cli.output import format_fpga, notice, print_table, say, to_json
+from refab_common.contracts.jobs import JobSpec, job_id
+from refab_common.contracts.workflows import Node, Task
+from refab_common.indexes import Indexes
+from refab_common.listings import missing_files
+from refab_common.units import format_size
+from refab_jobfiles.described import Described
+
+LISTED_JOBS = 1000
+
+
+class _Entry(NamedTuple):
+    name: str
+    task: Task | None
+    """None if the node's file is missing, or is a workflow that will be read later."""
+    first_index: int | None = None
+    node: Node | None = None
+
+
+def _entries(described: Described) -> Iterator[_Entry]:
+    for at, node in enumerate(described.nodes):
+        inner = described.ahead.get(node.name)
+        if not described.is_workflow and node.job:
+            name = node.job.spec.name or os.path.basename(node.job.spec.command[0])
+            yield _Entry(name, node.job, at if described.nodes[1:2] else None)
+        elif inner and not inner.is_workflow:
+            for index, part in enumerate(inner.nodes):
+                yield _Entry(node.name, part.job, index if inner.nodes[1:2] else None, node)
+        elif node.job or node.file:
+            yield _Entry(node.name, node.job, None, node)
+
+
+def _jobs(entries: Iterable[_Entry]) -> Iterator[tuple[_Entry, int | None, JobSpec | None]]:
+    """One by one, because an array can have more jobs than fit in memory. The id is taken to be 1."""
+    for entry in entries:
+        spec = entry.task.spec if entry.task else None
+        for index in Indexes.parse(spec.indexes) if spec and spec.indexes else [entry.first_index]:
+            yield entry, index, spec and spec.filled(job_id(1, index if spec.indexes else None), 1, "NODE")
+
+
+def edges_of(nodes: Sequence[Node]) -> list[tuple[str, str]]:
+    """An edge of a merged workflow stands for those of its first or last nodes."""
+    members: dict[str | None, list[Node]] = {}
+    for node in nodes:
+        members.setdefault(node.within, []).append(node)
+    parents = {parent for node in nodes for parent in node.parents}
+
+    def ends(name: str, last: bool) -> list[str]:
+        outer = (one for one in members.get(name, ()) if not (one.name in parents if last else one.parents))
+        return [end for one in outer for end in ends(one.name, last)] or [name]
+
+    pairs = ((parent, node.name) for node in nodes for parent in node.parents)
+    return list(
+        dict.fromkeys((a, b) for parent, child in pairs for a in ends(parent, True) for b in ends(child, False))
+    )
+
+
+def dry_run(given: Described | Task, namespace: str | None, json: bool) -> None:
+    described = Described([Node(name="0", job=given)]) if isinstance(given, Task) else given
+    first = next((node.job for node in described.nodes if not described.is_workflow), None)
+    for warning in [*described.warnings, *(described.missing or (missing_files(first.spec) if first else ()))]:
+        notice(f"warning: {warning}")
+    _list_jobs(described, choose_namespace(namespace), json)
+
+
+def _list_jobs(described: Described, namespace: str, json: bool) -> None:
+    entries, edges = list(_entries(described)), edges_of(described.nodes)
+    images = {id(entry): entry.task and choose_image(entry.task.spec, entry.task.image)[0] for entry in entries}
+    if json:
+        sys.stdout.write('{"jobs":[')
+        fields: dict[str, Any] = {}
+        last = None
+        for at, (entry, index, spec) in enumerate(_jobs(entries)):
+            if spec is None:
+                fields = {"command": [], "cpus": None, "memory_bytes": None, "gpus": None}
+            elif spec is not last:
+                own = {"image": images[id(entry)], "namespace": (entry.task and entry.task.namespace) or namespace}
+                fields = spec.model_dump(mode="json") | own
+            last, node = spec, entry.node
+            of_node = {"file": node.file and node.file.path, "final": node.final, "done": node.done} if node else {}
+            sys.stdout.write("," * bool(at) + to_json(fields | of_node | {"name": entry.name, "index": index}))
+        say(f'],"edges":{to_json(edges)}}}')
+        return
+    is_gang = all(entry.task and entry.task.spec.gang for entry in entries)
+    columns = ["NAME", "RANK" if is_gang else "INDEX", "CPUS", "MEMORY", "GPUS", "FPGA", "COMMAND"]
+    print_table(columns, (_row(*job) for job in islice(_jobs(entries), LISTED_JOBS)), wrap=["NAME", "FPGA", "COMMAND"])
+    count = sum(len(Indexes.parse(entry.task.spec.indexes or "0")) if entry.task else 1 for entry in entries)
+    if count > LISTED_JOBS:
+        say(f"and {count - LISTED_JOBS} more, which --json lists")
+    if edges:
+        say()
+        print_table(["PARENT", "CHILD"], edges[:LISTED_JOBS], wrap=["PARENT", "CHILD"])
+    if len(edges) > LISTED_JOBS:
+        say(f"and {len(edges) - LISTED_JOBS} more, which --json lists")
+
+
+def _row(entry: _Entry, index: int | None, spec: JobSpec | None) -> tuple[object, ...]:
+    if not (spec and entry.task):
+        path = entry.node and entry.node.file and entry.node.file.path
+        return entry.name, None, None, None, None, None, f"(what {path} holds when the node starts)"
+    needs = (spec.cpus, format_size(spec.memory_bytes), spec.gpus, format_fpga(spec, entry.task.image) or None)
+    return entry.name, index, *needs, shlex.join(spec.command)

@@ -1,0 +1,141 @@
+"""From a command or a file, and the options beside it, to what is submitted."""
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, cast
+
+from refab import Client, JobSpec, Terminal, Unreachable
+from refab.submission import choose_image, choose_namespace, make_spec, working_folder
+from refab.usage import is_auto
+from refab.workflows import check_complete, read_job_file
+from refab_cli.job_options import JobOptions
+from refab_cli.output import notice
+from refab_common.contracts.requests import Submitted
+from refab_common.contracts.workflows import Node, Source, Task
+from refab_common.errors import BadInput
+from refab_common.validation import checked
+
+if TYPE_CHECKING:
+    from refab_jobfiles.described import Described
+
+SHOWN_WARNINGS = 100
+_FOR_WORKFLOWS = ("name", "namespace", "env", "export")
+_BESIDE_THE_SPEC = ("image", "namespace", "env", "export", "no_rerun", "no_deliver")
+
+
+def settings_of(words: list[str] | None, option: str) -> dict[str, str]:
+    for word in words or ():
+        if "=" not in word[1:] or word.startswith("="):
+            raise BadInput(f"{option} {word!r} does not set a variable; write NAME=VALUE")
+    return dict(word.split("=", 1) for word in words or ())
+
+
+def describe_job(
+    options: JobOptions,
+    command: list[str] | None,
+    file: Task | None = None,
+    hold: bool = False,
+    terminal: Terminal | None = None,
+) -> Task:
+    """The options on top of the file."""
+    given = {name: value for name, value in vars(options).items() if name not in _BESIDE_THE_SPEC}
+    spec: JobSpec = make_spec(
+        file.spec if file else None,
+        **given | {"spread": options.spread or None, "memory": None if is_auto(options.memory) else options.memory},
+        command=command,
+        hold=hold or None,
+        deliver=False if options.no_deliver else None,
+        rerun=False if options.no_rerun or terminal else None,
+        terminal=terminal,
+    )
+    variables = dict(file.env if file else {})
+    if terminal and "TERM" in os.environ:  # It describes the terminal, so `--export none` does not hold it back.
+        variables["TERM"] = os.environ["TERM"]
+    export = (options.export or (file.export if file else "all")).lower()
+    if export not in ("all", "none"):
+        raise BadInput(f"--export is all or none, not {export!r}")
+    return Task.model_construct(  # A variable may hold bytes that are not UTF-8.
+        spec=spec,
+        env=variables | settings_of(options.env, "--env"),
+        export=cast(Literal["all", "none"], export),
+        image=file.image if file and options.image is None else options.image,
+        namespace=choose_namespace(file.namespace if file and options.namespace is None else options.namespace),
+    )
+
+
+def warn(warnings: list[str] | tuple[str, ...]) -> None:
+    for warning in warnings[:SHOWN_WARNINGS]:
+        notice(f"warning: {warning}")
+    if len(warnings) > SHOWN_WARNINGS:
+        notice(f"warning: and {len(warnings) - SHOWN_WARNINGS} more, which --dry-run lists")
+
+
+def _connect(task: Task | None) -> Client:
+    try:
+        return Client()
+    except Unreachable:
+        if task:
+            choose_image(task.spec, task.image)  # A bad file is bad input, whether or not a cluster is running.
+        raise
+
+
+def submit_job(task: Task, options: JobOptions, id: str | None = None) -> tuple[Client, Submitted]:
+    client = _connect(task)
+    spec = client.with_suggested_memory(task.spec, tell=notice) if is_auto(options.memory) else task.spec
+    submitted = client.submit_spec(
+        spec, image=task.image, namespace=task.namespace, env=task.env, export=task.export, id=id
+    )
+    warn(submitted.warnings)
+    return client, submitted
+
+
+class JobFile:
+    def __init__(self, path: Path, options: JobOptions, variables: list[str] | None, hold: bool) -> None:
+        self._path, self._options, self._hold = path, options, hold
+        where = {"path": os.path.abspath(path), "folder": working_folder()}
+        self._source = checked(Source, **where, variables=settings_of(variables, "--var"))
+        self._for_jobs = [name for name, value in vars(options).items() if value not in (None, False, [])]
+
+    def read(self, id: str | None = None) -> "Described":
+        from refab_jobfiles.files import is_script
+
+        try:
+            described = read_job_file(self._source, id, self._options.array)
+        except BadInput as error:
+            if self._path.suffix.lower() in (".yaml", ".yml") or not is_script(self._path):
+                raise
+            raise BadInput(f"{error}\nTo run it as a command: refab submit -- {shlex.quote(str(self._path))}") from None
+        if described.is_workflow:
+            for name in (name for name in self._for_jobs if name not in _FOR_WORKFLOWS):
+                raise BadInput(f"--{name.replace('_', '-')} is for a job, and {self._path} is a workflow; set it there")
+            return described
+        hold = self._hold and len(described.nodes) == 1
+        tasks = (describe_job(self._options, None, node.job, hold) for node in described.nodes)
+        return replace(described, nodes=[Node(name=str(at), job=task) for at, task in enumerate(tasks)])
+
+    def submit(self, described: "Described") -> tuple[Client, Submitted]:
+        options, id = self._options, None
+        warn(described.warnings)
+        check_complete(described)
+        if not described.nodes:
+            raise BadInput(f"{self._path} has no job to run")
+        client = _connect(described.nodes[0].job)
+        if described.needs_id:
+            described = self.read(id := client.reserve_id(options.namespace))
+        if not described.is_workflow and len(described.nodes) == 1 and (task := described.nodes[0].job):
+            return submit_job(task, options, id)
+        if is_auto(options.memory):
+            raise BadInput(f"--memory auto is for one job or array, and the jobs of {self._path} differ; give a size")
+        # A rescue could not read the file again without losing the options.
+        source = None if self._for_jobs and not described.is_workflow else self._source
+        return client, client.submit_described(
+            replace(described, name=options.name or described.name or self._path.name),
+            source,
+            id=id,
+            namespace=options.namespace,
+            env=settings_of(options.env, "--env"),
+            export=(options.export or "all").lower(),
+            hold=self._hold,
+        )

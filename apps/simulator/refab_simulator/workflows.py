@@ -1,0 +1,78 @@
+"""The workflow service in a cluster in memory. Nodes' files are read for real, from this machine."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, cast
+
+from refab_common.contracts.requests import ReserveId
+from refab_common.contracts.workflows import (
+    AddNodes,
+    ChangeWorkflow,
+    GetGraph,
+    GraphNode,
+    RescueWorkflow,
+    StartWorkflow,
+)
+from refab_common.errors import RefabError
+from refab_common.graphs import in_parts
+from refab_jobfiles.described import Described
+from refab_simulator.machine import Behaviour
+from refab_workflow import reading
+from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
+from refab_workflow.domain.steps import ReadNodeFile
+from refab_workflow.domain.views import Views
+
+if TYPE_CHECKING:
+    from refab_simulator.cluster import MemoryCluster
+
+
+class MemoryWorkflows:
+    def __init__(self, cluster: "MemoryCluster") -> None:
+        self._cluster, self._drafts = cluster, 0
+        self.behaviours: dict[str, Behaviour] = {}
+        """By the name of a job. Any other runs until it is finished by hand."""
+        cluster.add("workflow", lambda: WorkflowCore(WorkflowSettings())).perform = self._read
+
+    def _draft(self) -> str:
+        self._drafts += 1
+        return f"draft{self._drafts}"
+
+    def _read(self, order: object) -> None:
+        assert isinstance(order, ReadNodeFile)
+        try:
+            id = self._cluster.ask(ReserveId(owner="user")).id if reading.read(order, {}, None).needs_id else None
+            described = reading.read(order, {}, id)
+            notices = list(reading.notices(order, described, described.nodes, self._draft(), id))
+        except RefabError as error:
+            notices = [reading.failure(order, error)]
+        for notice in notices:
+            self._cluster.tell("workflow", notice)
+
+    def _send(self, described: Described) -> Mapping[str, object]:
+        draft = self._draft()
+        for at, links in enumerate(in_parts(described.nodes)):
+            self._cluster.ask(AddNodes(draft=draft, part=f"{at:06}", links=links))
+        return {"draft": draft, "nodes": len(described.nodes), "rules": described.rules}
+
+    def submit(self, described: Described, hold: bool = False) -> str:
+        id = self._cluster.ask(ReserveId(owner="user")).id
+        own = {"id": id, "name": described.name or "workflow", "owner": "user", "hold": hold}
+        self._cluster.ask(StartWorkflow.model_validate({**own, **self._send(described)}))
+        self._cluster.settle()
+        return id
+
+    def rescue(self, id: str, corrected: Described | None = None) -> None:
+        graph = self._send(corrected) if corrected else {}
+        self._cluster.ask(RescueWorkflow.model_validate({"id": id, "key": self._draft(), **graph}))
+        self._cluster.settle()
+
+    def change(self, action: Literal["cancel", "hold", "release"], id: str) -> None:
+        self._cluster.ask(ChangeWorkflow(id=id, action=action, user="user"))
+        self._cluster.settle()
+
+    @property
+    def views(self) -> Views:
+        return Views(cast(WorkflowCore, self._cluster.parts["workflow"].core), self._cluster.now)
+
+    def nodes(self, id: str) -> dict[str, GraphNode]:
+        """The first page of the graph, by name."""
+        return {node.name: node for node in self.views.graph(GetGraph(id=id)).nodes}

@@ -1,0 +1,36 @@
+"""Jobs' variables. They lie in the file store, and requests and events hold only their digest."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from refab_common.contracts.requests import ReadFile
+from refab_common.errors import BadInput
+from refab_gateway.files import FileStore
+
+# The surrogates that are left out stand for bytes that are not UTF-8, as they do in `os.environ`.
+_NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+
+
+async def store_environment(files: FileStore, variables: Any) -> str | None:
+    if variables is None or variables == {}:
+        return None
+    if not isinstance(variables, dict):
+        raise BadInput("environment: must be a mapping of names to text")
+    for name, value in variables.items():
+        if not name or "=" in name or _NOT_IN_A_VARIABLE.search(name):
+            raise BadInput(f"environment: {name!r} cannot name a variable")
+        if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
+            raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
+    encoded = json.dumps(variables, sort_keys=True).encode()
+    await files.add_small(encoded, digest := hashlib.sha256(encoded).hexdigest())
+    return digest
+
+
+async def load_environment(files: FileStore, digest: str | None) -> dict[str, str]:
+    data = b""
+    while digest and len(data) < (chunk := await files.read(ReadFile(digest=digest, offset=len(data)))).size:
+        data += chunk.data
+    variables: dict[str, str] = json.loads(data or b"{}")
+    return variables

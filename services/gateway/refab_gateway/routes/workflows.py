@@ -1,0 +1,106 @@
+"""Submitting and rescuing workflows, and their graphs."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from refab_common.contracts.base import Done, UserModel
+from refab_common.contracts.jobs import job_id, parse_job_id
+from refab_common.contracts.requests import ReserveId
+from refab_common.contracts.workflows import (
+    AddNodes,
+    GetGraph,
+    ListWorkflows,
+    Node,
+    PrepareTask,
+    RescueWorkflow,
+    StartWorkflow,
+    Task,
+)
+from refab_common.errors import BadInput
+from refab_common.graphs import in_parts
+from refab_gateway.backend import Backend, backend_of
+from refab_gateway.environments import load_environment, store_environment
+from refab_gateway.exchange import parse, query_of, read_object, reply
+from refab_gateway.images import with_image
+
+router = APIRouter()
+
+
+class _Part(UserModel):
+    part: int = Field(default=0, ge=0, lt=10**6)
+    nodes: tuple[Node, ...] = Field(max_length=5000)
+
+
+async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
+    task = query.task
+    spec = await with_image(backend, task.spec, task.image) if task.image else task.spec
+    inherited = await load_environment(backend.files, query.environment if task.env and task.export == "all" else None)
+    digest = await store_environment(backend.files, task.env and inherited | task.env)
+    return task.model_copy(update={"spec": spec, "env": {}, "image": None, "environment": digest})
+
+
+@router.post("/ids")
+async def reserve_id(request: Request) -> Response:
+    backend = backend_of(request)
+    asked = parse(ReserveId, await read_object(request) | {"owner": backend.user})
+    return reply(await backend.ask(asked))
+
+
+@router.post("/drafts/{draft}")
+async def add_nodes(request: Request, draft: str) -> Response:
+    backend, fields = backend_of(request), await read_object(request)
+    environment = await store_environment(backend.files, fields.pop("environment", None))
+    part, nodes = parse(_Part, fields), []
+    for node in part.nodes:
+        tasks = [task for task in (node.pre, node.job, node.post) if task]
+        if any(task.environment or task.spec.image or task.spec.after or task.spec.terminal for task in tasks):
+            raise BadInput(
+                f"the node {node.name}: a job in a workflow has no environment, spec.image, after or terminal"
+            )
+        queries = {step: PrepareTask(task=task, environment=environment) for step, task in node.unprepared().items()}
+        prepared = {step: await prepare_task(backend, query) for step, query in queries.items()}
+        nodes.append(node.model_copy(update=prepared) if prepared else node)
+    for at, links in enumerate(in_parts(nodes)):
+        await backend.ask(AddNodes(draft=_draft(backend, draft), part=f"{part.part:06}.{at:04}", links=links))
+    return reply(Done())
+
+
+@router.post("/workflows")
+async def start(request: Request) -> Response:
+    backend, fields = backend_of(request), await read_object(request)
+    environment = await store_environment(backend.files, fields.get("environment"))
+    own = {"environment": environment, "owner": backend.user, "draft": _draft(backend, str(fields.get("draft")))}
+    command = parse(StartWorkflow, fields | own)
+    claim = ReserveId(owner=backend.user, namespace=command.namespace, claim=command.id)
+    await backend.ask(claim)
+    return reply(await backend.ask(command))
+
+
+@router.post("/workflows/{id}/rescue")
+async def rescue(request: Request, id: str) -> Response:
+    backend, fields = backend_of(request), await read_object(request)
+    draft = fields.get("draft") and _draft(backend, str(fields["draft"]))
+    asked = parse(RescueWorkflow, fields | {"id": _checked(id), "draft": draft})
+    return reply(await backend.ask(asked))
+
+
+@router.get("/workflows")
+async def list_workflows(request: Request) -> Response:
+    asked = parse(ListWorkflows, query_of(request))
+    return reply(await backend_of(request).ask(asked))
+
+
+@router.get("/workflows/{id}/graph")
+async def graph(request: Request, id: str) -> Response:
+    asked = parse(GetGraph, query_of(request) | {"id": _checked(id)})
+    return reply(await backend_of(request).ask(asked))
+
+
+def _checked(id: str) -> str:
+    return job_id(parse_job_id(id)[0], None)
+
+
+def _draft(backend: Backend, name: str) -> str:
+    if not (name.isascii() and name.isalnum() and len(name) <= 64):
+        raise BadInput("draft: make up a name of up to 64 letters and digits")
+    return f"{backend.user}/{name}"

@@ -1,0 +1,238 @@
+"""The workflow service's inputs."""
+
+from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
+from refab_common.contracts.jobs import parse_job_id
+from refab_common.contracts.requests import Changed
+from refab_common.contracts.workflows import (
+    AddNodes,
+    ChangeWorkflow,
+    NodeJobChanged,
+    RescueWorkflow,
+    Rules,
+    StartWorkflow,
+    Task,
+    WorkflowChanged,
+    WorkflowStarted,
+)
+from refab_common.core import Core, Records, Restored, Tick, handles
+from refab_common.errors import BadInput, NotFound, Refused
+from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Run, Vertex
+from refab_workflow.domain.plans import Plans
+from refab_workflow.domain.records import Workflow
+from refab_workflow.domain.steps import NO_EXIT_CODE, Steps
+
+MOST_WARNINGS = 50
+
+
+class WorkflowSettings(Model):
+    workflow_retention: Duration = 30 * 86400.0
+
+
+class NodesRead(Notice):
+    part: AddNodes
+
+
+class NodeFileRead(Notice):
+    """The file held one job, or a graph whose parts have gone ahead, or a mistake."""
+
+    workflow: str
+    ticket: str
+    task: Task | None = None
+    id: str | None = None
+    draft: str = ""
+    nodes: int = 0
+    rules: Rules = Rules()
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class WorkflowCore(Core):
+    name = "workflow"
+
+    def __init__(self, settings: WorkflowSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self.workflows = Records(self, "workflows", Workflow)
+        self._plans = Plans(self)
+
+    def reindex(self) -> None:
+        self._plans.reindex()
+        self._steps: dict[str, Steps] = {}
+        self._ended: dict[str, float] = {}
+        """When each workflow is forgotten. The earliest is first."""
+        for workflow in sorted(self.workflows.values(), key=lambda workflow: workflow.ended_at or 0):
+            steps = self._add(workflow)
+            steps.run.root.progress = self._plans.progress.get(steps.run.key(steps.run.root), UNSTARTED)
+            self._plans.load(steps.run, steps.run.root)
+            steps.resume()
+        self._stirred = dict(self._steps)
+        self._delayed: dict[str, float] = {}
+
+    def _add(self, workflow: Workflow) -> Steps:
+        steps = self._steps[workflow.id] = Steps(self, Run(workflow), self.workflows, self._plans.progress)
+        return steps
+
+    def run(self, id: str) -> Run:
+        return self._find(id).run
+
+    def _find(self, id: str) -> Steps:
+        if (steps := self._steps.get(str(parse_job_id(id)[0]))) is None:
+            raise NotFound(f"there is no workflow {id}; `refab workflows` lists them")
+        return steps
+
+    def decide(self) -> None:
+        stirred, self._stirred = self._stirred, {}
+        for id, steps in stirred.items():
+            steps.advance()
+            self._delayed.pop(id, None)
+            if (ended_at := steps.run.workflow.ended_at) is not None:
+                self._ended.setdefault(id, ended_at + self.settings.workflow_retention)
+            elif (at := steps.run.next_deadline()) is not None:
+                self._delayed[id] = at
+
+    def next_deadline(self) -> float | None:
+        first_ended = next(iter(self._ended.values()), None)
+        deadlines = (first_ended, *self._delayed.values(), *self._plans.unused.values())
+        return min((at for at in deadlines if at is not None), default=None)
+
+    @handles
+    def restored(self, notice: Restored) -> None:
+        for steps in self._steps.values():
+            for vertex in steps.run.vertices.values():
+                if vertex.progress.stage == "reading":
+                    steps.read(vertex)
+
+    @handles
+    def tick(self, notice: Tick) -> None:
+        self._stirred |= {id: self._steps[id] for id, at in self._delayed.items() if at <= self.now}
+        for draft in [draft for draft, at in self._plans.unused.items() if at <= self.now]:
+            self._plans.discard(draft)
+        for id in [id for id, at in self._ended.items() if at <= self.now]:
+            run = self._steps.pop(id).run
+            self._plans.empty(run, run.root)
+            self._plans.progress.drop(run.key(run.root))
+            self.workflows.drop(id)
+            self._stirred.pop(id, None)
+            del self._ended[id]
+
+    # From users
+
+    @handles
+    def add_nodes(self, command: AddNodes) -> Done:
+        self._plans.add(command)
+        return Done()
+
+    @handles
+    def start(self, command: StartWorkflow) -> Changed:
+        if command.id not in self._steps:
+            links = self._plans.checked(command.draft, command.nodes)
+            described = command.model_dump(include={"id", "name", "owner", "namespace", "environment"})
+            workflow = Workflow(**described, source=command.source, submitted_at=self.now)
+            workflow.held_by = command.owner if command.hold else None
+            steps = self._add(workflow)
+            self._plans.replace(steps.run, steps.run.root, command.draft, links, command.rules)
+            self._open(steps)
+        return Changed(id=command.id, jobs=_left(self.run(command.id), done_too=True))
+
+    @handles
+    def rescue(self, command: RescueWorkflow) -> Changed:
+        steps = self._find(command.id)
+        run, workflow = steps.run, steps.run.workflow
+        if command.key != workflow.rescue_key:
+            if run.root.has_succeeded:
+                raise Refused(f"workflow {workflow.id} has succeeded, so there is nothing to rescue")
+            if not run.root.has_ended:
+                raise Refused(f"workflow {workflow.id} has not ended; wait for that, or `refab cancel {workflow.id}`")
+            if command.draft:
+                links = self._plans.checked(command.draft, command.nodes)
+                self._plans.replace(run, run.root, command.draft, links, command.rules)
+            workflow.rescue_key, workflow.ended_at, workflow.warnings = command.key, None, []
+            workflow.rescues += 1
+            self._ended.pop(workflow.id, None)
+            self._open(steps)
+        return Changed(id=workflow.id, jobs=_left(run))
+
+    def _open(self, steps: Steps) -> None:
+        workflow = steps.run.workflow
+        steps.save()
+        self.emit(
+            WorkflowStarted(
+                workflow=workflow.id,
+                name=workflow.name,
+                owner=workflow.owner,
+                nodes=len(steps.run.vertices) - 1,
+                rescue=bool(workflow.rescues),
+            )
+        )
+        steps.reopen()
+        self._stirred[workflow.id] = steps
+
+    @handles
+    def change(self, command: ChangeWorkflow) -> Changed:
+        steps, action = self._find(command.id), command.action
+        run, workflow = steps.run, steps.run.workflow
+        if run.root.has_ended:
+            raise Refused(f"workflow {workflow.id} has already ended")
+        has_held_jobs = any(vertex.progress.job_state == "held" for vertex in run.vertices.values())
+        if action == "release" and not (workflow.held_by or has_held_jobs):
+            raise Refused(f"workflow {workflow.id} is not held")
+        left = _left(run)
+        workflow.held_by = command.user if action == "hold" else None
+        steps.save()
+        if action == "cancel":
+            steps.cancel(Reason(code="cancelled", message=f"cancelled by {command.user}"))
+        else:
+            workflow.epoch += 1
+            self.emit(WorkflowChanged(workflow=workflow.id, action=action, user=command.user, epoch=workflow.epoch))
+        if action != "hold":
+            steps.release()
+        self._stirred[workflow.id] = steps
+        return Changed(id=workflow.id, jobs=left)
+
+    # From the scheduler, and from this process
+
+    def _awaiting(self, workflow: str, ticket: str, stages: tuple[str, ...]) -> tuple[Steps, Vertex] | None:
+        steps = self._steps.get(workflow)
+        vertex = steps and steps.run.vertices.get(int(ticket.partition(":")[0]))
+        if not (steps and vertex and vertex.ticket == ticket and vertex.progress.stage in stages):
+            return None
+        self._stirred[workflow] = steps
+        return steps, vertex
+
+    @handles
+    def node_job_changed(self, event: NodeJobChanged) -> None:
+        if found := self._awaiting(event.workflow, event.ticket, JOB_STAGES):
+            found[0].job_changed(found[1], event)
+
+    @handles
+    def nodes_read(self, notice: NodesRead) -> None:
+        self._plans.add(notice.part)
+
+    @handles
+    def node_file_read(self, notice: NodeFileRead) -> None:
+        if not (found := self._awaiting(notice.workflow, notice.ticket, ("reading",))):
+            return
+        steps, vertex = found
+        run, error = steps.run, notice.error
+        if new := [warning for warning in notice.warnings if warning not in run.workflow.warnings]:
+            run.workflow.warnings = [*run.workflow.warnings, *new][:MOST_WARNINGS]
+            steps.save()
+        if notice.task:
+            self._plans.empty(run, vertex)
+            steps.submit(vertex, "job", notice.task, notice.id)
+            return
+        try:
+            links = [] if error else self._plans.checked(notice.draft, notice.nodes, vertex)
+        except BadInput as refusal:
+            error = str(refusal)
+        if error:
+            steps.conclude(vertex, NO_EXIT_CODE, Reason(code="bad-file", message=error))
+            return
+        self._plans.replace(run, vertex, notice.draft, links, notice.rules)
+        steps.save()
+        steps.open(vertex)
+
+
+def _left(run: Run, done_too: bool = False) -> int:
+    leaves = (vertex for vertex in run.vertices.values() if not vertex.members)
+    return sum(done_too or not (vertex.has_ended or vertex.link.done) for vertex in leaves)

@@ -1,0 +1,41 @@
+"""Reading a node's file as the node starts, with no I/O of its own but that."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from refab_common.contracts.workflows import AddNodes, Node
+from refab_common.errors import BadInput
+from refab_common.graphs import in_parts
+from refab_jobfiles.described import Context, Described
+from refab_jobfiles.files import read_node_file
+from refab_workflow.domain.core import NodeFileRead, NodesRead
+from refab_workflow.domain.steps import ReadNodeFile
+
+LONGEST_MESSAGE = 500
+
+
+def read(order: ReadNodeFile, environment: Mapping[str, str], id: str | None) -> Described:
+    root = order.workflow.source.folder if order.workflow.source else order.file.folder
+    context = Context(Path(order.file.folder), Path(root), environment, node=order.variables, id=id)
+    described = read_node_file(order.file, context)
+    if described.missing and not described.is_workflow:
+        raise BadInput(next(iter(described.missing)))
+    return described
+
+
+def notices(
+    order: ReadNodeFile, described: Described, nodes: list[Node], draft: str, id: str | None
+) -> Iterator[NodesRead | NodeFileRead]:
+    """`nodes` are the described ones, as the gateway has prepared them."""
+    warnings = tuple(warning[:LONGEST_MESSAGE] for warning in described.warnings[:20])
+    done = NodeFileRead(workflow=order.workflow.id, ticket=order.ticket, warnings=warnings)
+    if not described.is_workflow and len(nodes) == 1:
+        yield done.model_copy(update={"task": nodes[0].job, "id": id})
+        return
+    for at, links in enumerate(in_parts(nodes)):
+        yield NodesRead(part=AddNodes(draft=draft, part=f"{at:06}", links=links))
+    yield done.model_copy(update={"draft": draft, "nodes": len(nodes), "rules": described.rules})
+
+
+def failure(order: ReadNodeFile, error: Exception) -> NodeFileRead:
+    return NodeFileRead(workflow=order.workflow.id, ticket=order.ticket, error=str(error)[: 4 * LONGEST_MESSAGE])
