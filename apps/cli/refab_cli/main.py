@@ -17,6 +17,7 @@ from refab_cli.commands import (
     jobs,
     namespaces,
     nodes,
+    overview,
     policy,
     serving,
     simulate,
@@ -30,11 +31,10 @@ from refab_common.errors import RefabError
 app = typer.Typer(
     rich_markup_mode=None,  # Importing Rich would double the time that help takes.
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (cluster, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
+for group in (cluster, overview, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
 app.add_typer(workflows.rescuing)
 app.add_typer(workflows.app, name="workflows")

@@ -29,8 +29,8 @@ class Connection:
             token = token or local_token
             advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
             is_running = is_supervised()
-        self.url = url
-        self._transport = Transport(url, token.strip(), advice, is_running)
+        self.url, self.token = url, token.strip()
+        self._transport = Transport(url, self.token, advice, is_running)
 
     def __enter__(self) -> Self:
         return self

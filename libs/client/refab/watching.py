@@ -5,10 +5,15 @@ from collections.abc import Iterable
 from typing import Self
 
 from refab.connection import Connection, with_query
+from refab_common.contracts.base import Model
 from refab_common.contracts.requests import JobPage, NodePage, NodeView, Use
 from refab_common.contracts.watching import Activity
 
 BUSIEST_NODES = 50
+
+
+class EventTypes(Model):
+    types: tuple[str, ...]
 
 
 class Overview(Activity):

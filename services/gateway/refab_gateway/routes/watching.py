@@ -1,10 +1,12 @@
-"""The cluster at a glance, and the search for jobs."""
+"""The cluster at a glance, the search for jobs, and what else the dashboard asks for."""
 
 import asyncio
 
 from fastapi import APIRouter, Request, Response
+from starlette.responses import JSONResponse
 
-from refab.watching import Overview
+from refab.watching import EventTypes, Overview
+from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import JobPage
 from refab_common.contracts.watching import GetActivity, SearchJobs
@@ -35,3 +37,15 @@ async def search(request: Request) -> Response:
         if page.next is None or len(jobs) == query.limit:
             return reply(JobPage(jobs=await with_usage(backend, jobs), next=page.next))
         before = int(page.next)
+
+
+@router.get("/event-types")
+async def list_event_types() -> Response:
+    return reply(EventTypes(types=tuple(sorted(event_types()))))
+
+
+@router.get("/openapi.json")
+async def openapi(request: Request) -> Response:
+    from refab_gateway.openapi import document  # It builds the schema of every model.
+
+    return JSONResponse(document(request.app))

@@ -1,0 +1,104 @@
+"""The screen of `refab top`."""
+
+import os
+import select
+import termios
+import time
+import tty
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from refab import Client
+from refab_cli.output import escaped, format_counts
+from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests import Use
+from refab_common.errors import Unreachable
+from refab_common.units import format_duration, format_size, plural
+
+LEVELS = " ▁▂▃▄▅▆▇█"
+ROWS_IN_A_PIPE = 20
+OTHER_LINES = 10
+
+
+def print_once(client: Client) -> None:
+    Console(width=None if os.isatty(1) or "COLUMNS" in os.environ else 160).print(_screen(client, ROWS_IN_A_PIPE))
+
+
+def keep_showing(client: Client, seconds: float) -> None:
+    console, modes = Console(), termios.tcgetattr(0)
+
+    def draw() -> RenderableType:
+        return _screen(client, max(1, (console.height - OTHER_LINES) // 3))
+
+    shown = draw()
+    try:
+        tty.setcbreak(0)
+        with suppress(KeyboardInterrupt), Live(shown, console=console, screen=True, auto_refresh=False) as live:
+            live.refresh()
+            while not (select.select([0], [], [], seconds)[0] and os.read(0, 1) in b"qQ\x04"):
+                try:
+                    live.update(shown := draw(), refresh=True)
+                except Unreachable as error:
+                    live.update(Group(Text(escaped(str(error)), "red"), shown), refresh=True)
+    finally:
+        termios.tcsetattr(0, termios.TCSAFLUSH, modes)
+
+
+def _screen(client: Client, rows: int) -> RenderableType:
+    cluster, running, now = client.overview(), client.search(state="running", limit=min(rows, 100)).jobs, time.time()
+    ended = [sum(counts) for counts in zip(cluster.throughput.succeeded, cluster.throughput.failed, strict=True)][-40:]
+    curve = "".join(LEVELS[-(-8 * count // max(1, *ended))] for count in ended)
+    uses = {"CPUs": cluster.cpus, "GPUs": cluster.gpus, "functions": cluster.instances}
+    in_use = [f"{_share(use)} {name}" for name, use in uses.items() if use.total]
+    summary = {
+        "Jobs": format_counts(cluster.jobs),
+        "Ended": f"{plural(cluster.throughput.per_minute, 'job')} in the last minute  {curve.lstrip()}",
+        "Workers": format_counts(cluster.workers),
+        "In use": ", ".join([*in_use, _share(cluster.memory_bytes, format_size)]),
+    }
+    nodes = [
+        (node.name, node.state, _share(node.cpus), _share(node.memory_bytes, format_size), _share(node.gpus))
+        for node in sorted(cluster.nodes, key=lambda node: -node.cpus.used)[:rows]
+    ]
+    blocked = [
+        (queue.job, _name(queue.name), queue.jobs, format_duration(max(0, now - queue.since)), queue.reason.message)
+        for queue in cluster.blocked[:rows]
+    ]
+    return Group(
+        *(Text.assemble((f"{name:9}", "bold"), text, no_wrap=True) for name, text in summary.items()),
+        *_table(["NODE", "STATE", "CPUS", "MEMORY", "GPUS"], nodes),
+        *_table(["BLOCKED", "NAME", "JOBS", "WAITED", "WHY"], blocked),
+        *_table(["RUNNING", "NAME", "TIME", "PEAK", "DETAIL"], [_job_row(job, now) for job in running]),
+    )
+
+
+def _job_row(job: Job, now: float) -> tuple[object, ...]:
+    if job.counts:
+        return job.id, _name(job.name), "-", "-", format_counts(job.counts)
+    attempt, peak = job.attempts[-1], job.peak_memory_bytes
+    age = format_duration(max(0, now - (attempt.started_at or now)))
+    return job.id, _name(job.name), age, format_size(peak) if peak else "-", f"on {attempt.node}"
+
+
+def _name(name: str) -> str:
+    return shown if len(shown := escaped(name)) <= 24 else f"{shown[:21]}..."
+
+
+def _share(use: Use, format: Callable[[Any], str] = str) -> str:
+    return f"{format(use.used)}/{format(use.total)}" if use.total else "-"
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> list[RenderableType]:
+    """When the terminal is too narrow, the last column gives way."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        table.add_column(column, no_wrap=column != columns[-1])
+    for row in rows:
+        table.add_row(*(Text(escaped(str(cell)), no_wrap=True, overflow="ellipsis") for cell in row))
+    return ["", table] if rows else []

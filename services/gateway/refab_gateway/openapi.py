@@ -1,0 +1,176 @@
+"""The OpenAPI document. Routes validate their input themselves, so a table says which models they take and give."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from fastapi import FastAPI
+from pydantic import Field, create_model
+from pydantic.json_schema import models_json_schema
+
+from refab import replies
+from refab.watching import EventTypes, Overview
+from refab_common.contracts import requests, workflows
+from refab_common.contracts.base import Done, Model, Reason
+from refab_common.contracts.jobs import Job, JobSpec
+from refab_common.contracts.policy import Namespace
+from refab_common.contracts.resources import Image
+from refab_common.contracts.transfers import FindMissingFiles
+from refab_common.contracts.usage import Profile, Series
+from refab_common.contracts.watching import SearchJobs
+from refab_gateway.events import EventQuery
+from refab_gateway.exchange import BYTES, JSON_LINES
+from refab_gateway.logs import LogQuery
+from refab_gateway.metrics import MetricsQuery
+
+Content = type[Model] | str
+"""JSON of a model, or else a media type."""
+
+
+class Route(NamedTuple):
+    summary: str
+    gives: Content
+    takes: Content | None = None
+    """The query of a GET, or the body of a POST."""
+
+
+class Failure(Model):
+    error: Reason
+
+
+def _given(kind: type[Model], without: str, **changed: Any) -> type[Model]:
+    """What a caller gives of a message. The gateway fills in the rest, from the path and the token."""
+    kept = {name: (field.annotation, field) for name, field in kind.model_fields.items() if name not in without.split()}
+    return create_model(f"{kind.__name__}Input", __base__=Model, **kept | changed)
+
+
+_ENVIRONMENT = (dict[str, str] | None, None)
+_SPEC = _given(JobSpec, "", image=(str | replies.OwnFile | None, None))
+_SUBMISSION = _given(requests.SubmitJob, "owner ended", spec=_SPEC, environment=_ENVIRONMENT, key=(str | None, None))
+_DRAFT = _given(
+    workflows.AddNodes, "draft links", part=(int, Field(0, ge=0)), nodes=list[workflows.Node], environment=_ENVIRONMENT
+)
+
+ROUTES = {
+    "Jobs": {
+        "POST /jobs": Route("Submit a job or an array", requests.Submitted, _SUBMISSION),
+        "GET /jobs": Route("List jobs, the oldest first", requests.JobPage, _given(requests.ListJobs, "among")),
+        "GET /search": Route("Search for jobs, the newest first", requests.JobPage, SearchJobs),
+        "POST /jobs/wait": Route("Wait until jobs have ended or are held", requests.Progress, requests.AwaitJobs),
+        "GET /jobs/{id}": Route("One job, array or workflow", Job),
+        "GET /jobs/{id}/why": Route("Why it waits, is held or failed", requests.Explanation),
+        "GET /jobs/{id}/waited": Route("The causes of its wait, timed", replies.Wait),
+        "GET /jobs/{id}/story": Route("Its events, in words", JSON_LINES, _given(EventQuery, "job type told")),
+        "GET /jobs/{id}/logs": Route("Its output", BYTES, LogQuery),
+        "GET /jobs/{id}/usage": Route(
+            "An attempt's memory and CPU time", Series, _given(requests.GetSeries, "job", attempt=(int | None, None))
+        ),
+        "POST /jobs/{id}/{action}": Route("The action is cancel, hold or release", requests.Changed),
+        "GET /jobs/{id}/terminal": Route(
+            "Read its terminal", requests.TerminalChunk, _given(requests.ReadTerminal, "job")
+        ),
+        "POST /jobs/{id}/terminal": Route("Type on its terminal", Done, _given(requests.WriteTerminal, "job")),
+        "GET /usage": Route(
+            "What jobs of one name use", Profile, _given(requests.GetProfile, "", owner=(str | None, None))
+        ),
+    },
+    "Workflows": {
+        "POST /ids": Route("Reserve an id", requests.Reserved, _given(requests.ReserveId, "owner claim")),
+        "POST /drafts/{draft}": Route("Add nodes to a draft", Done, _DRAFT),
+        "POST /workflows": Route(
+            "Start a draft", requests.Changed, _given(workflows.StartWorkflow, "owner", environment=_ENVIRONMENT)
+        ),
+        "GET /workflows": Route("List workflows", workflows.Workflows, workflows.ListWorkflows),
+        "GET /workflows/{id}/graph": Route("Its nodes and edges", workflows.Graph, _given(workflows.GetGraph, "id")),
+        "POST /workflows/{id}/rescue": Route(
+            "Run what failed or never ran", requests.Changed, _given(workflows.RescueWorkflow, "id")
+        ),
+    },
+    "Cluster": {
+        "GET /status": Route("Workers, and jobs by state", replies.Status),
+        "GET /overview": Route("The cluster at a glance", Overview),
+        "GET /nodes": Route("List nodes", replies.Nodes),
+        "POST /nodes/{name}": Route("Change taints and labels", requests.NodeView, _given(requests.ChangeNode, "node")),
+        "GET /namespaces": Route("List namespaces", requests.Namespaces),
+        "POST /namespaces/{name}": Route("Make or change a namespace", Namespace, _given(Namespace, "name")),
+        "POST /namespaces/{name}/remove": Route("Remove a namespace", Done),
+        "GET /policy": Route("The scheduler's plugins", requests.PolicyView),
+    },
+    "Devices": {
+        "GET /devices": Route("List devices and their regions", replies.Devices),
+        "POST /regions": Route("Pin, drain or program", requests.Regions, _given(requests.ChangeRegions, "user")),
+        "GET /images": Route("List images", requests.Images),
+        "POST /images": Route("Add an image", Image, _given(Image, "owner")),
+        "POST /images/{name}/{action}": Route("The action is remove or resume", Done),
+    },
+    "Files": {
+        "POST /files": Route("Store an image's file", replies.StoredFile, BYTES),
+        "GET /files/{digest}": Route("Download a stored file", BYTES),
+        "POST /job-files": Route("Store a job's input", replies.StoredFile, BYTES),
+        "POST /job-files/missing": Route("Which files the store lacks", requests.Files, FindMissingFiles),
+    },
+    "Events": {
+        "GET /events": Route("CloudEvents, in order", JSON_LINES, EventQuery),
+        "GET /event-types": Route("The types of event", EventTypes),
+        "GET /set-aside": Route("Events that a service could not apply", replies.SetAside),
+        "POST /set-aside": Route("Retry or discard one", Done, requests.ResolveSetAside),
+    },
+    "Gateway": {
+        "GET /healthz": Route("Whether it runs; needs no token", "application/json"),
+        "GET /metrics": Route("Prometheus metrics of every service", "text/plain", MetricsQuery),
+        "GET /openapi.json": Route("This document", "application/json"),
+    },
+}
+
+
+@cache
+def document(api: FastAPI) -> dict[str, Any]:
+    """The paths are those that the application has, so a route that the table lacks still shows."""
+    table = {key: (tag, route) for tag, routes in ROUTES.items() for key, route in routes.items()}
+    models = [Failure, *(kind for _, route in table.values() for kind in route[1:] if isinstance(kind, type))]
+    references, schemas = models_json_schema(
+        [(kind, "validation") for kind in models], ref_template="#/components/schemas/{model}"
+    )
+
+    def content(kind: Content) -> dict[str, Any]:
+        return {kind: {}} if isinstance(kind, str) else {"application/json": {"schema": references[kind, "validation"]}}
+
+    def describe(method: str, key: str, found: dict[str, Any]) -> dict[str, Any]:
+        tag, (summary, gives, takes) = table.get(key, ("Other", Route(found["summary"], "application/json")))
+        operation = {
+            "tags": [tag],
+            "summary": summary,
+            "operationId": found["operationId"],
+            "parameters": list(found.get("parameters", ())),
+            "responses": {
+                "200": {"description": "Done", "content": content(gives)},
+                "default": {"description": "Refused, or failed", "content": content(Failure)},
+            },
+        }
+        if method == "get" and isinstance(takes, type):
+            query = schemas["$defs"][references[takes, "validation"]["$ref"].rpartition("/")[2]]
+            operation["parameters"] += [
+                {"name": name, "in": "query", "required": name in query.get("required", ()), "schema": schema}
+                for name, schema in query["properties"].items()
+            ]
+        elif takes:
+            operation["requestBody"] = {"required": True, "content": content(takes)}
+        return operation | ({"security": []} if key == "GET /healthz" else {})
+
+    operations = {
+        f"{method.upper()} {path.removeprefix('/api/v1')}": (path, method, found)
+        for path, methods in api.openapi()["paths"].items()
+        for method, found in methods.items()
+    }
+    paths: dict[str, dict[str, Any]] = {}
+    for key in filter(operations.__contains__, table | operations):
+        path, method, found = operations[key]
+        paths.setdefault(path, {})[method] = describe(method, key, found)
+    about = "Send the cluster's token as a bearer token. This reference is made from /api/v1/openapi.json."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Refab", "version": version("refab"), "description": about},
+        "security": [{"token": []}],
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }
