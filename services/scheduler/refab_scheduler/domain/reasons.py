@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
 ADVICE = {
     "dependency-failed": "once that job has ended as it should, `refab rescue {id}` runs this one",
     "held-by-user": "`refab release {id}` lets it run",
-    "missing-folder": "make the folder on the node, then `refab release {id}`; or submit from one that nodes share",
+    "missing-folder": "make the folder on the node, then `refab release {id}`; or submit it with --sandbox",
     "missing-input": "put the file in place, then `refab release {id}`",
     "missing-output": "check the names given with --output; `refab logs {id} --stderr` shows its errors",
     "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
