@@ -158,6 +158,7 @@ class MemoryCluster(Bus):
         labels: Mapping[str, str] | None = None,
         traits: Sequence[str] = (),
         taints: Sequence[Taint | str] = (),
+        disk: str = "100G",
     ) -> None:
         """`gpus` is a count, or the model of each."""
         models = ["emulated"] * gpus if isinstance(gpus, int) else gpus
@@ -166,6 +167,7 @@ class MemoryCluster(Bus):
             worker=self._id("w").replace("/", ""),
             cpus=cpus,
             memory_bytes=parse_size(memory),
+            disk_bytes=parse_size(disk),
             labels=dict.fromkeys(traits, "") | dict(labels or {}),
             taints=tuple(map(Taint.model_validate, taints)),
             gpus=tuple(Gpu(name=f"gpu{at}", model=model, address=str(at)) for at, model in enumerate(models)),
