@@ -130,6 +130,12 @@ def test_an_arrays_jobs_have_files_and_streams_of_their_own(local, submit, folde
     assert tree(folder) == given | made
 
 
+def test_a_templated_program_travels_for_each_job(local, folder):
+    write(folder, {"step1": "echo one", "step2": "echo two", "shared": ""})
+    spec = JobSpec(command=["./step{index}"], folder=str(folder), templated=True, array="1-2", inputs=["shared"])
+    assert local.client.logs(settled(local, local.client.submit_spec(spec).id).id) == b"one\ntwo\n"
+
+
 @pytest.mark.parametrize(("depth", "deeper"), [("top", {}), ("all", {"d/deep": "3\n"})])
 def test_new_and_changed_files_can_come_back_undeclared(local, submit, folder, depth, deeper):
     write(folder, {"same": "0\n", "changed": "0\n"})

@@ -61,7 +61,7 @@ class Trip:
             return self.program.model_copy(update={"variables": variables})
         late = (await courier.ask(StoreInputs(**self._of))).listing if spec.unstored_inputs else None
         await self._unpack(spec.stored_inputs, late)
-        command, sent = self.program.command, spec.program_of(spec.command, spec.folder)
+        command, sent = self.program.command, spec.program_file
         name = self.note.which.fill(sent.target) if sent else None
         self.note = self.note.model_copy(update={"inputs": await in_thread(partial(home.mark_inputs, name))})
         await self._unpack(self.program.checkpoint)

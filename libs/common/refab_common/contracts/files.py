@@ -205,14 +205,6 @@ class Luggage(UserModel):
             return Input.model_validate({"source": literal(image.rstrip("/"))})
         return None
 
-    def program_of(self, command: tuple[str, ...], folder: str) -> Input | None:
-        """The program, if it travels."""
-        path = command[0]
-        is_own = "/" in path and (not path.startswith("/") or path.startswith(folder.rstrip("/") + "/"))
-        if self.has_sandbox and (is_own if self.send_program is None else self.send_program):
-            return Input(source=literal(path), target=literal(posixpath.basename(path)) or ".")
-        return None
-
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if not self.is_staged:

@@ -13,7 +13,7 @@ from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Tim
 from refab_common.contracts.files import STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import FunctionCounts, Image
-from refab_common.contracts.streams import Streams, checked_pattern
+from refab_common.contracts.streams import Streams, checked_pattern, literal
 from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
@@ -173,10 +173,20 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
         return self.model_copy(update={"command": command, "variables": variables, "templated": False})
 
     @property
+    def program_file(self) -> Input | None:
+        """The program, if it travels."""
+        path = self.command[0]
+        is_own = "/" in path and (not path.startswith("/") or path.startswith(self.folder.rstrip("/") + "/"))
+        if not (self.has_sandbox and (is_own if self.send_program is None else self.send_program)):
+            return None
+        pattern = path if self.templated else literal(path)
+        return Input(source=pattern, target=pattern.rpartition("/")[2] or ".")
+
+    @property
     def all_inputs(self) -> list[Input]:
         """With the program, stdin and a container's image, if they travel."""
         stdin = self.stdin if self.has_sandbox and self.stdin != "/dev/null" else None
-        extra = (self.program_of(self.command, self.folder), Input(source=stdin, target=STDIN) if stdin else None)
+        extra = (self.program_file, Input(source=stdin, target=STDIN) if stdin else None)
         return [*self.inputs, *filter(None, (*extra, self.image_file))]
 
     @property

@@ -93,7 +93,7 @@ class Submission:
             time_limit=spec.time_limit,
             terminal=spec.terminal,
             variables=spec.variables | variables,
-            staged=spec if spec.is_staged else None,
+            staged=self.spec if spec.is_staged else None,
             checkpoint=first.checkpoint,
             streams=Streams.of(spec),
             overuse=unusual_overuse(spec),

@@ -20,7 +20,9 @@ class SubmitSide(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         what = "runs on" if cycle.shape.local else "has files that go through"
-        advice = "start a worker that sees your folder, with REFAB_SUBMIT_SIDE=true"
+        advice = (
+            "start a worker that sees your folder with REFAB_SUBMIT_SIDE=true; for outputs, --no-deliver needs none"
+        )
         return Rejection(f"it {what} the submit side, and no ready node is that", advice)
 
 
