@@ -112,12 +112,12 @@ def test_the_cache_keeps_to_its_size_even_when_one_job_needs_more(local, submit,
 
 
 def test_outputs_are_in_place_when_the_job_finishes_and_a_child_reads_them_when_it_starts(local, submit, folder):
-    child = JobSpec(command=["cp", "mid", "end"], folder=str(folder), inputs=["mid"], outputs=["end"], hold=True)
-    child = local.client.submit_spec(child, store_inputs=False).id
-    parent = submit("echo made > mid", sandbox=True, output="mid", require="node=n2")
+    parent = submit("echo made > mid", sandbox=True, output="mid", require="node=n2", hold=True)
+    child = JobSpec(command=["cp", "mid", "end"], folder=str(folder), inputs=["mid"], outputs=["end"], after=parent)
+    child = local.client.submit_spec(child).id
+    local.client.release(parent)
     next(event for event in local.client.events(job=parent, types="job-finished", follow=True))
-    assert tree(folder) == {"mid": "made\n"}
-    local.client.release(child)
+    assert (folder / "mid").read_text() == "made\n"
     assert settled(local, child).state == "succeeded"
     assert tree(folder) == {"mid": "made\n", "end": "made\n"}
 

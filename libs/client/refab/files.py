@@ -20,8 +20,9 @@ class FileCalls(Connection):
 
         `submit_spec` does this unless it is told not to. A job whose inputs another job has yet to make goes without:
         the submit side then reads them when the job is about to start, as it always does those with a placeholder.
+        So a spec that waits for other jobs is returned as it is.
         """
-        if spec.stored_inputs or not (fixed := [one for one in spec.all_inputs if one.is_fixed]):
+        if spec.stored_inputs or spec.after or not (fixed := [one for one in spec.all_inputs if one.is_fixed]):
             return spec
         parcel = pack(find_inputs(spec, fixed, Which()))
         digests = [*parcel.files, parcel.digest]

@@ -21,7 +21,7 @@ from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.jobs import Run
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.errors import RefabError
-from refab_common.listings import Which
+from refab_common.listings import Which, explaining
 from refab_common.runtime.requests import answering, ask
 from refab_common.runtime.settings import RuntimeSettings
 from refab_worker.courier import Courier
@@ -59,7 +59,8 @@ class Staging:
     def __init__(self, host: Host, shifts: Shifts, settings: StagingSettings) -> None:
         self._host, self._shifts, self._settings = host, shifts, settings
         scratch = settings.scratch_dir / f"refab-{host.node_name}" if settings.scratch_dir else host.folder / "scratch"
-        scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with explaining("make the scratch folder"):
+            scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._scratch = scratch.resolve()
         self._courier = Courier(host.folder / "cache", settings.cache_size, self._ask)
         self._software = Software(settings.container_runtime)
