@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
-from benchmarks.workloads import agreement, idle, million, output, planning, scale, short_jobs, traces, usage
+from benchmarks.workloads import agreement, idle, million, output, planning, replay, scale, short_jobs, traces, usage
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -26,6 +26,7 @@ WORKLOADS = {
         agreement.agreement,
         traces.traces,
         planning.planning,
+        replay.replay,
     )
 }
 

@@ -12,7 +12,7 @@ from refab_simulator.replay.files import sealed
 
 class RecordedCluster(MemoryCluster):
     def __init__(self, **options):
-        self.stream, self._recorders = [], {}
+        self.stream, self.recorders = [], {}
         super().__init__(checked=False, **options)
 
     @property
@@ -21,10 +21,10 @@ class RecordedCluster(MemoryCluster):
         return rounded if (rounded := round(self.now, 6)) >= self.now else round(rounded + 1e-6, 6)
 
     def restart(self, name):
-        part, before = self.parts[name], self._recorders.get(name)
+        part, before = self.parts[name], self.recorders.get(name)
         state, part.core = part.core.snapshot(), part.make()
         part.inbox = [taken for taken in part.inbox if isinstance(taken.body, Event)]
-        recorder = self._recorders[name] = Recorder(part.core, before.numbering if before else Numbering(f"{name}/1"))
+        recorder = self.recorders[name] = Recorder(part.core, before.numbering if before else Numbering(f"{name}/1"))
         self._commit(part, *recorder.restore(self._clock, state, publish=not before, away=0))
         if before and part.node:
             self.machines[part.node].cards.interrupt()
@@ -34,12 +34,12 @@ class RecordedCluster(MemoryCluster):
     def take_snapshots(self):
         for name, part in self.parts.items():
             if part.core.is_restorable():
-                step, packets = self._recorders[name].restore(self._clock, part.core.snapshot(), publish=True)
+                step, packets = self.recorders[name].restore(self._clock, part.core.snapshot(), publish=True)
                 step.effects.clear()
                 self._commit(part, step, packets)
 
     def _step(self, part, inputs):
-        recorder, given = self._recorders[part.name], [taken.id for taken in inputs]
+        recorder, given = self.recorders[part.name], [taken.id for taken in inputs]
         inputs = [Input(taken.body, taken.id) for taken in inputs]
         named = [recorder.name(taken, at) for at, taken in enumerate(inputs)]
         step = part.core.step(self._clock, inputs)

@@ -7,8 +7,10 @@ from refab_common.contracts.policy import Policy
 from refab_scheduler.policy import find_policy
 
 
-def choose_policies(names: Sequence[str], config: ClusterConfig) -> dict[str, Policy]:
-    """Each by what to call it. With no name, it is the cluster file's, as for `refab up`."""
+def choose_policies(names: Sequence[str], config: ClusterConfig, recorded: Policy | None = None) -> dict[str, Policy]:
+    """Each by what to call it. With no name, it is the cluster file's, as for `refab up`, or else the export's."""
     if names:
         return {name: find_policy(name) for name in names}
+    if recorded and config.policy in (None, recorded):
+        return {"same policy": recorded}
     return {"cluster file": config.policy} if config.policy else {"default": Policy()}

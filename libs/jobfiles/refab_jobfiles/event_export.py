@@ -65,4 +65,4 @@ def read_export(path: Path, lines: list[str]) -> Workload:
         for job in sorted(ran, key=lambda job: (len(job), job)):
             jobs.append(WorkloadJob.model_construct(**fields, id=job, runtime=ran[job]))
     skipped["no submission"] = sum(map(len, runtimes.values()))
-    return Workload(jobs, skipped=+skipped)
+    return Workload(jobs, skipped=+skipped, export=lines)

@@ -1,7 +1,7 @@
 """A workload for the simulator, and its own file form: JSON Lines, one job each."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Self, TypeVar
@@ -62,6 +62,8 @@ class Workload:
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many of the file's records are not among the jobs, by cause."""
     timed: bool = True
+    export: Sequence[str] = ()
+    """The lines of the event export that it comes from, which also say what became of it."""
 
 
 def read_records(

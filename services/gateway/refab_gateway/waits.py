@@ -48,6 +48,9 @@ class WaitSplitter:
         self._since: dict[object, float] = {}
         """When a hold, a load or a node's silence began; when an allocation came free; when a service was heard."""
         self._lane_of: dict[str, str] = {}
+        self._ready: float | None = None
+        """Since when the next claim has had nothing in its way."""
+        self._exited = self._requeued = 0.0
         self._mine: dict[str, Any] | None = None
 
     @property
@@ -63,24 +66,34 @@ class WaitSplitter:
         self._since[service] = at
         if kind in ("allocation-failed", "build-deferred") or data.get("rebuild"):
             self._verdicts[data["shape"]].append((at, data.get("reason")))
+            if data["shape"] == self._shape and kind != "build-deferred":
+                self._ready = at if kind == "build-requested" else None
         elif kind == "node-changed":
             self._node_changed(data["node"], at)
         elif kind in ("reprogram-requested", "device-reprogrammed", "reprogram-failed"):
             self._load_changed(kind, data, at)
         elif kind == "allocation-requested":
-            self._since |= {claim["id"]: at for claim in data["allocations"] if claim["shape"] == self._shape}
+            self._claimed([claim["id"] for claim in data["allocations"] if claim["shape"] == self._shape], at)
         elif kind == "jobs-assigned" and data["allocation"]["shape"] == self._shape:
             allocation = data["allocation"]
             self._lane_of |= {run["job"]: allocation["id"] for batch in data["batches"] for run in batch["runs"]}
             self._mine = allocation if is_mine else self._mine
         elif kind == "job-exited" and (lane := self._lane_of.pop(data["job"], None)):
             self._since[lane] = datetime.fromisoformat(data["at"]).timestamp()
+            self._exited = self._since[lane] if is_mine else self._exited
         elif is_mine:
             self._job_changed(kind, data, at)
+
+    def _claimed(self, allocations: list[str], at: float) -> None:
+        if allocations:
+            self._since |= dict.fromkeys(allocations, self._exited if at == self._requeued else self._ready or at)
+            self._ready = None
 
     def _job_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
         if kind == "job-submitted":
             self._shape = data["shape"]
+        elif kind == "job-requeued":
+            self._requeued, self._exited = at, self._exited or at
         elif kind == "job-held":
             self._stretches.append(_Stretch(HELD, at, float("inf"), "held", data["reason"]["message"]))
         elif kind == "job-released":

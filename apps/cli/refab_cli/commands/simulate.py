@@ -24,7 +24,8 @@ _MOST_LISTED = 20
 def simulate(
     jobs: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines, SWF, Alibaba pods or an event export.")],
     cluster: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A cluster file or an Alibaba node list. An SWF log needs none.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A cluster file or an Alibaba node list. SWF and exports have their own."),
     ] = None,
     policy: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A built-in policy or a policy file. Repeat it to compare.")
@@ -45,8 +46,10 @@ def simulate(
     """Run a workload through the real decision code in simulated time."""
     from refab_jobfiles.traces import read_simulated_cluster, read_workload
     from refab_simulator.policies import choose_policies
+    from refab_simulator.recorded import recorded_history
     from refab_simulator.schedule import write_schedule
-    from refab_simulator.trials import Filling, run_trial
+    from refab_simulator.summary import summarise
+    from refab_simulator.trials import Filling, Trial, run_trial
 
     if not fill and (demand, seed, seeds) != (None, None, None):
         raise BadInput("--demand, --seed and --seeds arrange the jobs for --fill; add that")
@@ -54,8 +57,9 @@ def simulate(
     workload = read_workload(jobs)
     if not (workload.timed or fill):
         raise BadInput(f"{jobs}: has no times, so it can only fill a cluster; add --fill")
-    config = read_simulated_cluster(cluster, workload)
-    policies = choose_policies(policy or (), config)
+    history = recorded_history(workload)
+    config = history.config if history and not cluster else read_simulated_cluster(cluster, workload)
+    policies = choose_policies(policy or (), config, history and history.config.policy)
     if schedule and (len(policies) > 1 or (seeds or 1) > 1):
         raise BadInput("--schedule holds one run; give it one policy and one seed")
     inputs = [jobs, *filter(None, [cluster]), *map(Path, policy or ())]
@@ -66,14 +70,15 @@ def simulate(
     gc.set_threshold(100_000)  # Nearly all that a simulation keeps lives to its end, so collecting is wasted.
     progress = notice if sys.stderr.isatty() and (len(policies) > 1 or seeds) else None
     trials = [run_trial(name, one, config, workload.jobs, filling, progress) for name, one in policies.items()]
+    recorded = [Trial("as recorded", [history], summarise(history))] if history and not fill else []
     if schedule:
         with schedule.open("w") as file:
             write_schedule([*trials[0].histories[0].loads, *trials[0].histories[0].runs], file)
     if report:
         from refab_simulator.report.page import render_report
 
-        report.write_text(render_report(jobs.name, trials, left_out), encoding="utf-8", errors="replace")
-    (_print_json if json else _print_tables)(trials)
+        report.write_text(render_report(jobs.name, trials + recorded, left_out), encoding="utf-8", errors="replace")
+    _print_json(trials, recorded) if json else _print_tables(trials + recorded)
     if not fill and any(trial.histories[0].stuck for trial in trials):
         raise typer.Exit(1)
 
@@ -101,9 +106,11 @@ def _check_outputs(outputs: Mapping[str, Path | None], taken: list[Path]) -> Non
         taken = [*taken, path]
 
 
-def _print_json(trials: list["Trial"]) -> None:
-    named = [{"policy": trial.policy} | trial.summary.model_dump(mode="json") for trial in trials]
-    print_json(named if len(trials) > 1 else trials[0].summary)
+def _print_json(trials: list["Trial"], recorded: list["Trial"]) -> None:
+    beside = {"recorded": trial.summary for trial in recorded[:1]}
+    summaries = {trial.policy: trial.summary.model_dump(mode="json") | beside for trial in trials}
+    named = [{"policy": policy} | summary for policy, summary in summaries.items()]
+    print_json(named if len(trials) > 1 else summaries[trials[0].policy])
 
 
 def _print_tables(trials: list["Trial"]) -> None:

@@ -4,50 +4,76 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from refab_common.contracts.events import CoreRestored, StateRecorded
-from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.files import Results
+from refab_common.contracts.jobs import JobSpec, Program, Shape
+from refab_common.contracts.workflows import NodeFile
 from refab_simulator.replay.files import CloudEvent
 
 REDACTED = "redacted"
 
-_USERS = {"owner", "user", "changed_by", "used_by"}
-_DECISIVE = {*Shape.model_fields, "array", "terminal"}
-"""What stays of a job besides its numbers. A field that is added later is thus removed unless it is named here."""
-_ABOUT_A_JOB = {"job", "submission", "workflow", "input"}
+_USERS = {"owner", "user", "changed_by", "used_by", "held_by"}
+_DECISIVE = {*Shape.model_fields, "array", "after"}
+"""The texts of a job that stay. Any other, also one that is added later, is scrambled."""
+_REASONS_OF_HARDWARE = ("drained", "quarantined", "image-quarantined", "no-image")
 _SHAPE_ID = re.compile(r"\b[0-9a-f]{12}\b")
+_WORD = re.compile(r"(^[a-z0-9]+://|^/dev/null$|^[0-9a-f]{64}$|\{[a-z]+\}|\.(?:sif|sqsh|ya?ml|txt|tar|gz)$)|[^\W_]+")
+"""The group is what a job's treatment can depend on."""
+
+Hide = Callable[[str], str]
 
 
-def without_text(value: Any, messages: bool = True) -> Any:
-    """Removes what a job runs and, with `messages`, the sentences that may quote that."""
+def without_text(value: Any) -> Any:
+    """What two events must agree in, if one of them is redacted."""
+    return _hidden(value, _blank, keep_messages=False)
+
+
+def _blank(text: str) -> str:
+    return REDACTED
+
+
+def _hidden(value: Any, hide: Hide, keep_messages: bool, of_a_job: bool = False) -> Any:
     if isinstance(value, list):
-        return [without_text(item, messages) for item in value]
+        return [_hidden(item, hide, keep_messages, of_a_job) for item in value]
+    if isinstance(value, str):
+        return hide(value) if of_a_job and value not in _vocabulary() else value
     if not isinstance(value, dict):
         return value
-    if "command" in value and "folder" in value:
-        kept = {key: item for key, item in value.items() if key in _DECISIVE or isinstance(item, int | float)}
-        if "variables" in value:
-            kept["variables"] = {key: item for key, item in value["variables"].items() if key.startswith("REFAB_")}
-        return kept | {"command": [REDACTED], "folder": "/"}
-    blanked = {"detail", "raised", *(("message", "error") if messages or "data" in value else ())}
-    return {
-        key: REDACTED
-        if key in blanked and isinstance(item, str)
-        else None
-        if key == "environment"
-        else without_text(item, messages)
-        for key, item in value.items()
-    }
+    of_a_job, result = of_a_job or "folder" in value, {}
+    for key, item in value.items():
+        if not item or (of_a_job and key in _DECISIVE):
+            pass
+        elif key == "command":
+            item = [hide(item[0])]
+        elif key in ("variables", "overrides", "env"):
+            item = {name: text for name, text in item.items() if name.startswith("REFAB_GANG_")}
+        elif key in ("environment", "warnings"):
+            item = [] if isinstance(item, list) else None
+        elif key in ("detail", "raised", "text") or (key in ("message", "error") and not keep_messages):
+            item = item if value.get("code") in _REASONS_OF_HARDWARE and hide is not _blank else REDACTED
+        elif key != "profile" or hide is _blank:
+            item = _hidden(item, hide, keep_messages, of_a_job or key in ("results", "profile"))
+        result[hide(key) if of_a_job and key not in _vocabulary() else key] = item
+    return result
+
+
+@cache
+def _vocabulary() -> set[str]:
+    """The names of a job's fields, and the choices that they offer."""
+    words: set[str] = set()
+    for found in _objects([kind.model_json_schema() for kind in (JobSpec, Program, Results, NodeFile)]):
+        words.update(found.get("properties", ()), map(str, found.get("enum", ())))
+    return words
 
 
 def redact(events: list[CloudEvent], others: Iterable[CloudEvent] = ()) -> Iterator[CloudEvent]:
     """Takes all events at once: a name can turn up in a sentence before it does as an owner, or in `others` only."""
-    others = list(others)
-    _decode_snapshots(events)
-    _decode_snapshots(others)
+    events, others = _with_decoded_snapshots(events), _with_decoded_snapshots(others)
     names = _Pseudonyms(events + others)
     for event in events:
         data = event["data"]
@@ -60,19 +86,23 @@ def redact(events: list[CloudEvent], others: Iterable[CloudEvent] = ()) -> Itera
         yield event | {"data": data, REDACTED: True}
 
 
-def _decode_snapshots(events: list[CloudEvent]) -> None:
+def _with_decoded_snapshots(events: Iterable[CloudEvent]) -> list[CloudEvent]:
     """A record that spans parts moves into its last. One whose beginning or end is missing is dropped."""
     begun: dict[tuple[str, str, str], str] = {}
-    for event in events:
-        for kind, records in event["data"]["records"].items() if event["type"] == StateRecorded.type else ():
-            for key in list(records):
-                text = begun.pop(at := (event["source"], kind, key), "") + records[key]
-                try:
-                    records[key] = json.loads(text)
-                except ValueError:
-                    del records[key]
-                    if text.startswith(("{", "[", '"')):
-                        begun[at] = text
+
+    def decoded(source: str, kind: str, pieces: dict[str, str]) -> Iterator[tuple[str, Any]]:
+        for key, piece in pieces.items():
+            text = begun.pop((source, kind, key), "") + piece
+            try:
+                yield key, json.loads(text)
+            except ValueError:
+                if text.startswith(("{", "[", '"')):
+                    begun[source, kind, key] = text
+
+    def records(event: CloudEvent) -> dict[str, Any]:
+        return {kind: dict(decoded(event["source"], kind, part)) for kind, part in event["data"]["records"].items()}
+
+    return [one | {"data": {"records": records(one)}} if one["type"] == StateRecorded.type else one for one in events]
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
@@ -81,18 +111,18 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
         if isinstance(value := pending.pop(), dict):
             yield value
             pending += value.values()
-            if (inner := _set_aside(value)) is not None:
-                pending.append(inner)
         elif isinstance(value, list):
             pending += value
+        elif (inner := _embedded(value)) is not None:
+            pending.append(inner)
 
 
-def _set_aside(value: dict[str, Any]) -> Any:
-    """An event that was set aside is kept as text."""
-    if not ("error" in value and isinstance(value.get("data"), str)):
+def _embedded(value: Any) -> Any:
+    """Some things are kept as JSON text, such as an event that was set aside, which may also be cut short."""
+    if not (isinstance(value, str) and value.startswith(('{"', "[{"))):
         return None
     try:
-        return json.loads(value["data"])
+        return json.loads(value)
     except ValueError:
         return {}
 
@@ -101,34 +131,32 @@ class _Pseudonyms:
     """Users are numbered in the order of their names. A shape's id is a hash of its owner too, so it changes."""
 
     def __init__(self, events: list[CloudEvent]) -> None:
-        names, shapes, self._salt = set[str](), dict[str, Shape](), secrets.token_bytes(16)
+        names, shapes, self._salt = set[str](), dict[str, dict[str, Any]](), secrets.token_bytes(16)
         self._own_images: set[str] = set()
         """They are called after their owners' files."""
         for found in _objects([event["data"] for event in events]):
             names.update(found[key] for key in _USERS & found.keys() if isinstance(found[key], str))
             names.update(key.partition("@")[2] for key in found if re.match(r"(\S+ )?@", key))
-            if found.get("owner") and "file" in found:
+            names.add(str(found.get("profile") or "").partition("/")[0])
+            if found.get("owner") and "file" in found and "name" in found:
                 self._own_images.add(found["name"])
             if "owner" in found and "namespace" in found:
                 with suppress(ValueError):
-                    spec = "spec" in found and JobSpec.model_validate(found["spec"], extra="ignore")
-                    shape = Shape.of(spec, found["owner"], found["namespace"]) if spec else Shape.model_validate(found)
-                    shapes[shape.id] = shape
+                    shapes[_shape_of(found).id] = found
         names.discard("")
-        width = len(str(len(names)))
-        self._users = {name: f"user-{at:0{width}}" for at, name in enumerate(sorted(names), 1)}
+        self._users = {name: f"user-{at:0{len(str(len(names)))}}" for at, name in enumerate(sorted(names), 1)}
         anyone = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
         self._word = re.compile(rf"(?<![\w-])(?:{anyone})(?![\w-])")
         self._in_key = re.compile(rf"(?<=@)(?:{anyone})$|(?<![\w-])(?:{anyone})(?=/[0-9a-f]{{64}})")
         self._shapes: dict[str, str] = {}
-        self._shapes = {
-            id: Shape.model_validate(self.cleaned(s.model_dump(mode="json"))).id for id, s in shapes.items()
-        }
+        for id, found in shapes.items():
+            with suppress(ValueError):
+                self._shapes[id] = _shape_of(self.cleaned(found)).id
 
     def cleaned(self, data: Any) -> Any:
-        # The sentences about a shape quote no job, and decisions depend on whether they have changed.
-        of_a_job = isinstance(data, dict) and "shape" not in data and not _ABOUT_A_JOB.isdisjoint(data)
-        return self._renamed(without_text(data, of_a_job))
+        # The sentences about a shape or a region quote no job, and decisions depend on whether they have changed.
+        keep = isinstance(data, dict) and ("shape" in data or "region" in data)
+        return self._renamed(_hidden(data, self._scrambled, keep))
 
     def in_records(self, records: dict[str, Any]) -> dict[str, str]:
         return {self._key(key): json.dumps(self.cleaned(record)) for key, record in records.items()}
@@ -136,12 +164,23 @@ class _Pseudonyms:
     def in_words(self, text: str) -> str:
         return self._word.sub(lambda match: self._users[match[0]], text)
 
+    def _hash(self, text: str) -> str:
+        return hashlib.sha256(self._salt + text.encode()).hexdigest()
+
+    def _scrambled(self, text: str) -> str:
+        """Word by word, so that what a core derives from a path is still what was recorded."""
+        return _WORD.sub(lambda match: match[1] or f"x{self._hash(match[0])[:5]}", text)
+
     def _key(self, key: str) -> str:
         if _SHAPE_ID.fullmatch(key) and key not in self._shapes:  # Guesses at its owner could be checked against it.
-            return hashlib.sha256(self._salt + key.encode()).hexdigest()[:12]
-        return self._identifier(key)
+            return self._hash(key)[:12]
+        return self._of_a_user(key)
 
-    def _identifier(self, text: str) -> str:
+    def _of_a_user(self, text: str) -> str:
+        owner, slash, name = text.partition("/")
+        return f"{self._users[owner]}/{self._scrambled(name)}" if slash and owner in self._users else self._id(text)
+
+    def _id(self, text: str) -> str:
         text = self._in_key.sub(lambda match: self._users[match[0]], text)
         return _SHAPE_ID.sub(lambda match: self._shapes.get(match[0], match[0]), text)
 
@@ -149,11 +188,19 @@ class _Pseudonyms:
         if isinstance(value, list):
             return [self._renamed(item) for item in value]
         if isinstance(value, dict):
-            renamed = {self._identifier(name): self._renamed(item, name) for name, item in value.items()}
-            inner = _set_aside(value)
-            return renamed if inner is None else renamed | {"data": json.dumps(self.cleaned(inner))}
+            return {self._id(name): self._renamed(item, name) for name, item in value.items()}
         if not isinstance(value, str):
             return value
         if key in _USERS:
             return self._users.get(value, value)
-        return self.in_words(value) if " " in value or value in self._own_images else self._identifier(value)
+        if key == "profile":
+            return self._of_a_user(value)
+        if (inner := _embedded(value)) is not None:
+            return json.dumps(self.cleaned(inner), separators=(",", ":"))
+        return self.in_words(value) if " " in value or value in self._own_images else self._id(value)
+
+
+def _shape_of(found: dict[str, Any]) -> Shape:
+    if "spec" not in found:
+        return Shape.model_validate(found)
+    return Shape.of(JobSpec.model_validate(found["spec"], extra="ignore"), found["owner"], found["namespace"])

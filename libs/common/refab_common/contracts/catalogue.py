@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from refab_common.contracts import events
+from refab_common.contracts import events, workflows
 from refab_common.contracts.base import Event, Message, WorkerEvent
 from refab_common.wire import EVENTS, EVERYONE, SPAN_HEADER, USAGE
 
+_MODULES = (events.__name__, workflows.__name__)
 _SCHEMAS = "#/components/schemas/"
 _TEXT = {"type": "string"}
 _CLOUD_EVENT = {
@@ -27,8 +28,8 @@ _SPAN = _TEXT | {"description": "`SOURCE FIRST LAST PREVIOUS CONFIRMED`: the num
 
 
 def event_types() -> dict[str, type[Event]]:
-    ours = {name: kind for name, kind in Message.registry.items() if kind.__module__.startswith("refab_")}
-    return {name: kind for name, kind in ours.items() if issubclass(kind, Event) and kind not in (Event, WorkerEvent)}
+    ours = {name: kind for name, kind in Message.registry.items() if kind.__module__ in _MODULES}
+    return {name: kind for name, kind in ours.items() if issubclass(kind, Event)}
 
 
 def is_sample(kind: str) -> bool:

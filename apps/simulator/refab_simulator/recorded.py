@@ -1,0 +1,107 @@
+"""What really happened to the workload of an event export, as a simulation would tell it."""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from datetime import datetime
+from statistics import fmean
+from typing import Any
+
+from refab_common.contracts import events
+from refab_common.contracts.cluster import ClusterConfig
+from refab_common.contracts.resources import Allocation, Image, Node
+from refab_jobfiles.workload import Workload
+from refab_simulator.schedule import Cut, Load, Run
+from refab_simulator.simulation import History
+
+
+def recorded_history(workload: Workload) -> History | None:
+    """None unless the workload is from an export that describes its nodes."""
+    recording = _Recording()
+    for line in filter(str.strip, workload.export):
+        with suppress(ValueError, LookupError):  # The events that make the workload have been checked.
+            recording.add(json.loads(line))
+    if not recording.nodes:
+        return None
+    jobs, runs = {job.id: job for job in workload.jobs}, []
+    for id, (allocation, start, end, outcome) in recording.runs.items():
+        array, _, index = id.partition(".")
+        if job := jobs.get(id) or jobs.get(array):
+            device, region = next(((held.device, held.region) for held in allocation.instances), (None, None))
+            rank = int(index) if job.gang else None
+            cut: Cut | None = "time-limit" if outcome == "time-limit" else None
+            runs.append(Run(job.id, allocation.node, device, region, (), start, end, rank, cut))
+    return History(jobs, recording.cluster(), recording.loads, sorted(runs, key=lambda run: run.start), {})
+
+
+class _Recording:
+    """Nodes are as they were first seen. A job's run is its last that ended by itself or at its time limit."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.loads: list[Load] = []
+        self.runs: dict[str, tuple[Allocation, float, float, str]] = {}
+        self._images: dict[str, Image] = {}
+        self._policy: dict[str, Any] | None = None
+        self._assigned: dict[int, Allocation] = {}
+        self._starts: dict[int, float] = {}
+
+    def add(self, event: dict[str, Any]) -> None:
+        data = event["data"]
+        match event["type"]:
+            case events.NodeChanged.type:
+                self.nodes.setdefault(data["node"]["name"], Node.model_validate(data["node"]))
+            case events.ImageAdded.type:
+                self._images[data["image"]["name"]] = Image.model_validate(data["image"])
+            case events.CoreRestored.type:
+                self._policy = self._policy or data["configuration"].get("policy")
+            case events.StateRecorded.type if event["source"].startswith("scheduler/"):
+                for name, body in data["records"].get("images", {}).items():
+                    self._images.setdefault(name, Image.model_validate_json(body))
+                for name, body in data["records"].get("nodes", {}).items():
+                    self.nodes.setdefault(name, Node.model_validate_json(body))
+            case events.DeviceReprogrammed.type:
+                where, end = data["region"], _seconds(event["time"])
+                start = end - data["seconds"]
+                self.loads.append(
+                    Load(where["node"], where["device"], where["index"], data["image"]["name"], start, end)
+                )
+            case events.JobsAssigned.type:
+                allocation = Allocation.model_validate(data["allocation"])
+                self._assigned |= {run["ticket"]: allocation for batch in data["batches"] for run in batch["runs"]}
+            case events.JobStarted.type:
+                self._starts[data["ticket"]] = _seconds(data["at"])
+            case events.JobExited.type if data["outcome"] in ("exited", "time-limit"):
+                allocation, start = self._assigned.pop(data["ticket"]), self._starts.pop(data["ticket"])
+                self.runs[data["job"]] = allocation, start, max(start, _seconds(data["at"])), data["outcome"]
+
+    def cluster(self) -> ClusterConfig:
+        """Its cards are emulated, and take as long to load as those of their type did."""
+        images = {name: image for name, image in self._images.items() if not image.owner}
+        types = {(node.name, device.name): device.type for node in self.nodes.values() for device in node.devices}
+        took = defaultdict(list)
+        for load in self.loads:
+            took[types.get((load.node, load.device))].append(load.end - load.start)
+        nodes = [
+            node.model_dump(include={"name", "cpus", "labels", "taints"})
+            | {"memory": f"{node.memory_bytes}b", "gpus": [{"model": gpu.model} for gpu in node.gpus]}
+            | {
+                "devices": [
+                    device.model_dump(include={"name", "type", "fixed"})
+                    | {
+                        "driver": "emulated",
+                        "regions": len(device.regions),
+                        "load_time": fmean(took[device.type] or [0]),
+                    }
+                    | {"loaded": held.name if (held := device.regions[0].image) and held.name in images else None}
+                    for device in node.devices
+                ]
+            }
+            for node in self.nodes.values()
+        ]
+        catalogue = [image.model_dump(include={"name", "type", "functions"}) for image in images.values()]
+        return ClusterConfig.model_validate({"nodes": nodes, "images": catalogue, "policy": self._policy})
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
