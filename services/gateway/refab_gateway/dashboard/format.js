@@ -1,0 +1,42 @@
+// Values as people read them.
+
+export const STATES = ["pending", "running", "held", "succeeded", "failed", "cancelled"];
+
+export const now = () => Date.now() / 1000;
+export const seconds = (time) => Date.parse(time) / 1000;
+export const number = (value) => value.toLocaleString("en");
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+export const moment = (time) => new Date(time).toLocaleString("sv");
+export const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+
+export function size(bytes) {
+  if (bytes === null) return "";
+  const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(length) {
+  if (length < 1) return `${Math.max(0, Math.round(length * 1000))}ms`;
+  if (length < 10) return `${Number(length.toFixed(1))}s`;
+  const whole = Math.round(length);
+  const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "m"], [whole % 60, "s"]];
+  const units = parts.slice(parts.findIndex(([count]) => count >= 1)).slice(0, 2);
+  return units.filter(([count]) => count >= 1).map(([count, unit]) => Math.floor(count) + unit).join(" ");
+}
+
+export const elapsed = (attempt) =>
+  attempt?.started_at ? duration((attempt.ended_at ? seconds(attempt.ended_at) : now()) - seconds(attempt.started_at)) : "";
+
+export const counted = (counts) =>
+  Object.entries(counts).filter(([, count]) => count).map(([state, count]) => `${number(count)} ${state}`).join(", ");
+
+export const quoted = (words) =>
+  words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`)).join(" ");
+
+/** Shows the characters that are invisible, or that reorder the text around them. */
+export const visible = (text) =>
+  text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (letter) => {
+    const code = letter.charCodeAt(0);
+    return code < 256 ? `\\x${code.toString(16).padStart(2, "0")}` : `\\u${code.toString(16)}`;
+  });

@@ -1,0 +1,77 @@
+import { tip, valueFrame } from "../charts.js";
+import { h, svg, update } from "../dom.js";
+import { clock, counted, duration, now, number, plural, seconds, size, STATES } from "../format.js";
+import { badge, card, jobLink, legend, meter, note, table } from "../widgets.js";
+
+export function overview(scope) {
+  const [tiles, chart, rate, use, queues, nodes, workers] = ["tiles", "", "note", "", "", "", "note"].map((kind) => h("div", { class: kind }));
+  scope.repeat(async () => {
+    const cluster = await scope.get("overview");
+    update(tiles, STATES.map((state) => tile(state, cluster.jobs[state])));
+    update(rate, `${plural(cluster.throughput.per_minute, "job")} in the last minute`);
+    update(chart, throughput(chart, cluster.throughput));
+    update(use, resources(cluster));
+    update(queues, blocked(cluster));
+    update(workers, counted(cluster.workers));
+    update(nodes, nodeTable(cluster));
+  });
+  return [
+    h("h1", { class: "unseen" }, "Overview"),
+    tiles,
+    h("div", { class: "columns" }, card("Throughput", chart, h("div", { class: "row" }, rate, legend("succeeded", "failed"))), card("In use", use)),
+    card("What blocks the queue", queues),
+    card("Workers", nodes, workers),
+  ];
+}
+
+const tile = (state, count) =>
+  h("a", { class: `card tile ${state}`, href: `#/jobs?state=${state}` }, h("span", {}, state), h("strong", {}, number(count)));
+
+function throughput(holder, { start: began, seconds: length, succeeded, failed }) {
+  const start = seconds(began);
+  const most = Math.max(1, ...succeeded.map((count, at) => (count + failed[at]) / length));
+  const format = (value) => `${number(value)}/s`;
+  const { x, y, draw } = valueFrame(holder, { start, end: start + length * succeeded.length, most, format });
+  const bars = succeeded.map((count, index) => {
+    const at = start + index * length;
+    const bar = (kind, low, high) =>
+      svg("rect", { class: kind, x: x(at), width: (x(at + length) - x(at)) * 0.78, y: y(high / length), height: y(low / length) - y(high / length), rx: 1.5 });
+    return svg("g", {}, tip(`${clock(at)}: ${count} succeeded, ${failed[index]} failed`), bar("succeeded", 0, count), bar("failed", count, count + failed[index]));
+  });
+  return draw("Jobs that ended each second", bars);
+}
+
+function resources(cluster) {
+  const kinds = [["CPUs", cluster.cpus, number], ["Memory", cluster.memory_bytes, size], ["GPUs", cluster.gpus, number], ["FPGA functions", cluster.instances, number]];
+  return kinds.map(([name, use, format]) => (use.total > 0 || name === "CPUs") && h("div", { class: "gauge" }, h("span", {}, name), meter(use, format)));
+}
+
+function blocked({ blocked: queues, blocked_jobs: all }) {
+  const sum = (counts) => counts.reduce((total, count) => total + count, 0);
+  const rest = sum(Object.values(all)) - sum(queues.map((queue) => queue.jobs));
+  const columns = {
+    "Jobs|number": (queue) => number(queue.jobs),
+    "First|id": (queue) => jobLink(queue.job),
+    "Name|name": (queue) => queue.name,
+    "Waited|number": (queue) => duration(now() - seconds(queue.since)),
+    "Why|wide": (queue) => queue.reason.message,
+  };
+  return [table(queues, (queue) => queue.job.split(".")[0], columns, "Nothing. No job waits for a place."), rest > 0 && note(`And ${plural(rest, "job")} in shorter queues.`)];
+}
+
+function nodeTable({ nodes, workers, gpus }) {
+  const all = Object.values(workers).reduce((total, count) => total + count, 0);
+  const columns = {
+    "Node|name": (node) => node.name,
+    State: (node) => badge(node.state),
+    CPUs: (node) => meter(node.cpus, number),
+    Memory: (node) => meter(node.memory_bytes, size),
+    ...(gpus.total ? { GPUs: (node) => node.gpus.total > 0 && meter(node.gpus, number) } : {}),
+    "FPGAs|number": (node) => node.devices,
+    Taints: (node) => node.taints.map((taint) => taint.key).join(", "),
+  };
+  return [
+    table(nodes, (node) => node.name, columns, "No worker has joined yet."),
+    all > nodes.length && note(`${nodes.length} of ${number(all)}: those in trouble, and the busiest.`),
+  ];
+}

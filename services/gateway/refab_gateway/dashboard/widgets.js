@@ -1,0 +1,59 @@
+// The pieces that views are made of.
+
+import { withQuery } from "./api.js";
+import { h } from "./dom.js";
+
+export const badge = (state) => h("span", { class: `badge ${state}` }, state);
+export const note = (...text) => h("p", { class: "note" }, text);
+export const link = (path, query, ...text) => h("a", { href: withQuery(`#/${path}`, query) }, text);
+export const jobLink = (id) => link(`jobs/${encodeURIComponent(id)}`, {}, id);
+
+export const card = (title, content, aside = null) =>
+  h("section", { class: "card", "aria-label": title, "data-key": title }, h("div", { class: "head" }, h("h2", {}, title), aside), content);
+
+export const legend = (...kinds) => h("div", { class: "legend" }, kinds.map((kind) => h("span", { class: kind }, kind)));
+
+export const meter = ({ used, total }, format) =>
+  h("div", { class: "meter" }, h("progress", { value: used, max: total || 1, "aria-hidden": "true" }), `${format(used)} / ${format(total)}`);
+
+/** Pairs of a name and a value. Those without a value are left out. */
+export const fields = (values) =>
+  h("dl", {}, Object.entries(values).map(([name, value]) => (value ?? "") !== "" && [h("dt", {}, name), h("dd", {}, value)]));
+
+/** `columns` maps each heading to a function of a row. A heading may end in `|class`. */
+export function table(rows, keyOf, columns, ifEmpty) {
+  if (!rows.length) return note(ifEmpty);
+  const cells = Object.entries(columns).map(([heading, cell]) => [...`${heading}|`.split("|", 2), cell]);
+  const head = h("tr", {}, cells.map(([name, kind]) => h("th", { class: kind, scope: "col" }, name)));
+  const line = (row) => h("tr", { "data-key": keyOf(row) }, cells.map(([, kind, cell]) => h("td", { class: kind }, cell(row))));
+  return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(line))));
+}
+
+export const input = (label, name, attributes = {}) =>
+  h("label", {}, label, h("input", { name, type: "search", autocomplete: "off", spellcheck: "false", ...attributes }));
+
+export const choice = (label, name, options) =>
+  h("label", {}, label, h("select", { name }, options.map(([value, text]) => h("option", { value }, text ?? value))));
+
+export const period = (...options) => choice("Last", "last", options);
+
+/** A form whose values are kept in the address. `show` is called with them at once, and whenever they change. */
+export function filters(query, controls, show) {
+  const form = h("form", { class: "filters", role: "search" }, controls);
+  for (const control of form.elements) control.value = query[control.name] ?? control.value;
+  const values = () => Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
+  let timer;
+  const apply = () => {
+    clearTimeout(timer);
+    if (!form.isConnected) return;
+    history.replaceState(null, "", withQuery(location.hash.split("?")[0], values()));
+    show(values());
+  };
+  form.oninput = () => {
+    clearTimeout(timer);
+    timer = setTimeout(apply, 200);
+  };
+  form.onsubmit = (event) => event.preventDefault();
+  show({ ...query, ...values() });
+  return form;
+}
