@@ -7,7 +7,19 @@ import sys
 
 from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
-from benchmarks.workloads import agreement, idle, million, output, planning, replay, scale, short_jobs, traces, usage
+from benchmarks.workloads import (
+    agreement,
+    idle,
+    million,
+    output,
+    planning,
+    replay,
+    scale,
+    short_jobs,
+    traces,
+    usage,
+    workflows,
+)
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -26,6 +38,8 @@ WORKLOADS = {
         agreement.agreement,
         traces.traces,
         planning.planning,
+        workflows.dags,
+        workflows.chain,
         replay.replay,
     )
 }

@@ -83,7 +83,7 @@ class WorkflowCalls(Connection):
         hold: bool = False,
     ) -> Submitted:
         environment, id = make_environment(env, export), id or self.reserve_id(namespace)
-        body = self._send_graph(described.nodes, described.rules, environment) | {
+        body = self._send_graph(described.nodes, described.rules, environment=environment) | {
             "id": id,
             "name": (described.name or (os.path.basename(source.path) if source else "workflow"))[:256],
             "namespace": choose_namespace(namespace),
@@ -94,10 +94,10 @@ class WorkflowCalls(Connection):
         started = self._call(Changed, "/workflows", body)
         return Submitted(id=started.id, jobs=started.jobs, warnings=tuple(described.warnings))
 
-    def _send_graph(self, nodes: "list[Node]", rules: "Rules", environment: dict[str, str]) -> dict[str, Any]:
+    def _send_graph(self, nodes: "list[Node]", rules: "Rules", **beside: object) -> dict[str, Any]:
         draft = os.urandom(16).hex()
         for part, some in enumerate(_in_parts(nodes)):
-            self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": some, "environment": environment})
+            self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": some, **beside})
         return {"draft": draft, "nodes": len(nodes), "rules": rules.model_dump(mode="json")}
 
     def rescue(self, id: str, workflow: "Workflow | None" = None) -> Submitted:
@@ -119,7 +119,7 @@ class WorkflowCalls(Connection):
                 warnings.append(f"{view.source.path} is not here, so the graph stays as it was submitted")
         if described:
             check_complete(described)
-            body |= self._send_graph(described.nodes, described.rules, make_environment(None, "all"))
+            body |= self._send_graph(described.nodes, described.rules, workflow=view.id)
             warnings += described.warnings
         rescued = self._call(Changed, f"/workflows/{job.id}/rescue", body)
         return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=tuple(warnings))

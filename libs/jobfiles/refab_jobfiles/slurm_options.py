@@ -68,7 +68,7 @@ def read_options(path: Path, text: str, described: Described) -> Options:
             described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
         elif directive:
             try:
-                words = shlex.split(re.sub(r"\s#[^'\"]*$|\s#\s.*", "", line[directive.end() :]))
+                words = shlex.split(line[directive.end() :], comments=True)
             except ValueError:
                 raise place.error("a quote is never closed") from None
             if {"hetjob", "packjob"} & set(words):

@@ -261,6 +261,7 @@ class WorkflowView(Model):
     counts: dict[State, int]
     """Its nodes by state. One that holds others counts as those."""
     rescues: int
+    environment: Digest | None
     source: Source | None
     warnings: tuple[str, ...]
     """About the files that were read as their nodes started."""

@@ -128,7 +128,7 @@ class _Reader:
             self._descriptions[name] = (place, text or "")
         elif keyword in ("SERVICE", "PROVISIONER"):
             self._left_out.add(name)
-            self._described.warn(place, f"{keyword} has no meaning here, so the node {name} is not run")
+            self._described.warn(place, f"{keyword} has no meaning here, so the node {name} ({file}) is not run")
         elif name in self._drafts:
             raise BadInput(f"the node {name} is already on line {self._drafts[name].place.line}; rename one")
         else:
@@ -240,11 +240,7 @@ class _Reader:
 
     def _node(self, name: str, draft: _Draft) -> Node:
         fields = draft.fields | {"name": name, "parents": tuple(draft.parents), "final": draft.keyword == "FINAL"}
-        own = {
-            "JOB": self._prefix + name,
-            "NODE_NAME": self._prefix + name,
-            "MAX_RETRIES": str(fields.get("retries", 0)),
-        }
+        own = dict.fromkeys(("JOB", "NODE_NAME"), self._prefix + name)
         for step in draft.scripts.keys() & {"pre", "post"}:
             fields[step] = self._script_task(draft, *draft.scripts[step], own)
         if not (draft.is_noop or draft.keyword == "SPLICE"):
@@ -271,6 +267,7 @@ class _Reader:
             key: f"$REFAB_{told}" for key, told in _TOLD.items()
         }
         known |= {"$NODE": own["JOB"], "$PRE_SCRIPT_RETURN": "0" if "pre" in draft.scripts else "-1"}
+        known["$MAX_RETRIES"] = str(draft.fields.get("retries", 0))
         for word in (word for word in words if re.fullmatch(r"\$[A-Z_]+", word) and word not in known):
             self._described.warn(place, f"{word} has no meaning here, and stays as it is")
         if not draft.fields.get("done"):

@@ -44,10 +44,11 @@ def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Con
     form, rest, only = keyword[1].lower(), statement[keyword.end() :], ""
     if form == "matching" and (kind := re.match(r"\s*(files|dirs|any)(?=[\s(\[]|$)", rest, re.IGNORECASE)):
         only, rest = kind[1].lower(), rest[kind.end() :]
+    rest = re.sub(r"(?i)^\s*table\s+(?=\S)", "", rest) if form == "from" else rest
     chosen = slice(None)
     if (cut := _SLICE.match(rest)) and (cut[2] or form != "matching"):
         start, stop, step = (int(part) if part else None for part in cut.group(1, 3, 4))
-        chosen = slice(start, stop, step or None) if cut[2] else slice(start, (start or 0) + 1 or None)
+        chosen = slice(start, stop, step or None)
         rest = rest[cut.end() :]
     items = _items(form, rest.strip(), more_lines, context, only)
     rows = [(at, _variables(names or ["item"], items[at])) for at in range(len(items))[chosen]]
@@ -65,9 +66,10 @@ def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: C
     words = [word for line in lines for word in re.split(r"[\s,]+", line) if word]
     if form == "in":
         return words
-    found = (path.rstrip("/") for word in words for path in sorted(glob.glob(word, root_dir=context.folder)))
+    found = (path for word in words for path in sorted(glob.glob(word, root_dir=context.folder)))
     is_wanted = {"files": os.path.isfile, "dirs": os.path.isdir}.get(only, os.path.lexists)
-    return [path for path in dict.fromkeys(found) if is_wanted(context.folder / path)]
+    marked = (path.rstrip("/") + "/" * os.path.isdir(context.folder / path) for path in found)
+    return [path for path in dict.fromkeys(marked) if is_wanted(context.folder / path)]
 
 
 def _lines_from(source: str, context: Context) -> list[str]:

@@ -63,14 +63,20 @@ class _Job:
     def _get(self, key: str, convert: Callable[[str], Value], indexed: bool = False) -> Value | None:
         """`indexed` values may differ between the jobs of an array."""
         macros = self._macros
-        names = (key, key.replace("_", ""), *_OTHER_NAMES.get(key, ()))
+        names = (
+            key,
+            short := key.replace("_", ""),
+            *[f"my.{short}"] * key.startswith("request_"),
+            *_OTHER_NAMES.get(key, ()),
+        )
         if (name := next((name for name in names if name in macros.live or name in macros.settings), None)) is None:
             return None
         place = self._places[key] = (name in macros.settings and macros.settings[name].place) or self._queued
         try:
             text = finished(macros.get(name) or "").strip()
-            while macros.undefined:
-                self._warn(key, f"$({macros.undefined.pop()}) is not set, so it is empty")
+            for warning in sorted(macros.undefined):
+                self._warn(key, warning)
+            macros.undefined.clear()
             if late := re.search(r"\$\$\([^)]*\)", text):
                 self._warn(key, f"{late[0]} stays as it is, since no machine's attributes are filled in")
             if INDEX in text and not indexed:

@@ -41,6 +41,7 @@ class Macros:
         """Those of the job being made, such as `process`."""
         self.used: set[str] = set()
         self.undefined: set[str] = set()
+        """Warnings, which whoever has asked for a value takes away."""
         self._environment, self._folder = environment, folder
 
     def set(self, key: str, value: str, place: Place | None) -> None:
@@ -83,15 +84,17 @@ class Macros:
                 return _DOLLAR
             value = self.get(match[1], depth)
             if value is None and match[2] is None:
-                self.undefined.add(match[1])
+                self.undefined.add(f"$({match[1]}) is not set, so it is empty")
             return value or match[2] or ""
         is_path = function in ("BASENAME", "DIRNAME") or re.fullmatch("F[fpdnxbqauw]*", function)
         if not (is_path or function in _FUNCTIONS):
             return None
         first, *rest = (part.strip() for part in body.split(","))
         if function == "ENV":
-            name, _, default = body.partition(":")
-            return self._environment.get(name.strip(), default).replace("$", _DOLLAR)
+            name, has_default, default = body.partition(":")
+            if not (has_default or name.strip() in self._environment):
+                self.undefined.add(f"$ENV({name}) is not set, so it is the word UNDEFINED")
+            return self._environment.get(name.strip(), default if has_default else "UNDEFINED").replace("$", _DOLLAR)
         if function == "EVAL":
             first, rest = body, []
         named = self.get(first, depth) if _NAME.fullmatch(first) and function != "RANDOM_CHOICE" else None
@@ -113,6 +116,7 @@ class Macros:
                     result = evaluate(value)
                 except BadInput:
                     result = None
+                result = result if function == "EVAL" or isinstance(result, str) else None
                 text = value if result is None else str(result).lower() if isinstance(result, bool) else str(result)
                 return _formatted(",".join(rest) or "%s", text)
             case "SUBSTR":

@@ -1,5 +1,6 @@
 """An HTCondor submit file: its lines, conditions and queue statements."""
 
+import platform
 import re
 import time
 from collections.abc import Iterator
@@ -87,7 +88,8 @@ class _Reader:
         }
         given |= {name: time.strftime(form, now) for name, form in (("year", "%Y"), ("month", "%m"), ("day", "%d"))}
         given |= {"cluster": context.id or "1", "clusterid": "$(cluster)", "jobid": "$(cluster).$(process)"}
-        given |= {"procid": "$(process)", "row": "$(itemindex)", "node": "0", "item": ""}
+        given |= {"procid": "$(process)", "row": "$(itemindex)", "item": "", "opsys": "LINUX"}
+        given["arch"] = platform.machine().upper()
         if context.node is not None:
             given |= {name: context.node.get(f"REFAB_{told}", "0") for name, told in _FROM_NODE.items()}
         for name, value in {**given, **context.variables}.items():

@@ -29,6 +29,8 @@ router = APIRouter()
 class _Part(UserModel):
     part: int = Field(default=0, ge=0, lt=10**6)
     nodes: tuple[Node, ...] = Field(max_length=5000)
+    workflow: str | None = None
+    """For a rescue: the nodes' own variables go on top of this one's environment."""
 
 
 async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
@@ -51,6 +53,8 @@ async def add_nodes(request: Request, draft: str) -> Response:
     backend, fields = backend_of(request), await read_object(request)
     environment = await store_environment(backend.files, fields.pop("environment", None))
     part, nodes = parse(_Part, fields), []
+    if part.workflow and (known := (await backend.ask(GetGraph(id=_checked(part.workflow), limit=0))).workflow):
+        environment = known.environment
     for node in part.nodes:
         tasks = [task for task in (node.pre, node.job, node.post) if task]
         if any(task.environment or task.spec.image or task.spec.after or task.spec.terminal for task in tasks):

@@ -142,7 +142,9 @@ class Views:
         stored = run.workflow
         same = ("id", "name", "owner", "namespace", "submitted_at", "ended_at", "rescues", "source", "warnings")
         state, counts = self.state(run, run.root), self.counts(run, run.root)
-        return WorkflowView(**{name: getattr(stored, name) for name in same}, state=state, counts=counts)
+        return WorkflowView(
+            **{name: getattr(stored, name) for name in (*same, "environment")}, state=state, counts=counts
+        )
 
     def workflows(self, after: int) -> Workflows:
         ids = sorted(number for number in map(int, self._core.workflows) if number > after)
