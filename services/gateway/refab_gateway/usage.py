@@ -15,17 +15,21 @@ PEAKS_SECONDS = 1.0
 
 async def with_usage(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
     """The scheduler learns a peak when an attempt ends, and never if its node is lost. The monitor may be away."""
-    unknown = tuple((job.id, one.number) for job in jobs for one in job.attempts if _lacks_its_peak(one))
+    unknown = tuple((job.id, one.number) for job in jobs for one in job.attempts if lacks_its_peak(one))
     try:
         async with asyncio.timeout(PEAKS_SECONDS):
             heard = (await backend.ask(GetPeaks(attempts=unknown), patience=0)).peaks if unknown else ()
     except (RefabError, TimeoutError):
         heard = ()
+    return with_peaks(jobs, heard)
+
+
+def with_peaks(jobs: Sequence[Job], heard: Sequence[Peak]) -> tuple[Job, ...]:
     peaks = {(peak.job, peak.attempt): peak for peak in heard}
     return tuple(_completed(job, peaks) if job.attempts else job for job in jobs)
 
 
-def _lacks_its_peak(attempt: Attempt) -> bool:
+def lacks_its_peak(attempt: Attempt) -> bool:
     return attempt.peak_memory_bytes is None and attempt.outcome in (None, "lost")
 
 

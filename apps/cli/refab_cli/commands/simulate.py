@@ -107,7 +107,7 @@ def _check_outputs(outputs: Mapping[str, Path | None], taken: list[Path]) -> Non
 
 
 def _print_json(trials: list["Trial"], recorded: list["Trial"]) -> None:
-    beside = {"recorded": trial.summary for trial in recorded[:1]}
+    beside = {"recorded": recorded[0].summary} if recorded else {}
     summaries = {trial.policy: trial.summary.model_dump(mode="json") | beside for trial in trials}
     named = [{"policy": policy} | summary for policy, summary in summaries.items()]
     print_json(named if len(trials) > 1 else summaries[trials[0].policy])

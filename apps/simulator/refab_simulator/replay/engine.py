@@ -69,7 +69,8 @@ class Replay:
         """The first."""
         self.events = self.steps_run = 0
         self.last: Line | None = None
-        self.peaks: dict[tuple[str, int], int] = {}
+        self.samples: dict[tuple[str, int], bytes] = {}
+        """The last of each job and attempt."""
         self._texts: dict[str, tuple[str, bytes]] = {}
         self._snapshots: dict[str, list[Line]] = {}
         self._rows: defaultdict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
@@ -105,7 +106,7 @@ class Replay:
         kind, data = event["type"], event["data"]
         if is_sample(kind):  # Samples are numbered apart, and no step made them.
             self._texts[event["id"]] = kind, line.text
-            self.peaks[data["job"], data["attempt"]] = data["peak_memory_bytes"]
+            self.samples[data["job"], data["attempt"]] = line.text
             return None
         source, number = source_of(event["id"])
         if self._latest.get(service) != (source, number - 1):

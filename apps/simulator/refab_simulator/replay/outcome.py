@@ -1,12 +1,16 @@
 """What a replay has rebuilt, as a live cluster would show it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, cast
 
+from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import DeviceView, ListJobs
+from refab_common.contracts.requests import DeviceView, ListJobs, Peak
 from refab_common.errors import BadInput
+from refab_common.wire import read_event
+from refab_gateway.usage import lacks_its_peak, with_peaks
 from refab_inventory.domain.core import InventoryCore
 from refab_inventory.domain.views import list_nodes
 from refab_scheduler.domain.core import SchedulerCore
@@ -41,30 +45,31 @@ class Outcome:
             raise BadInput(f"{self._replay.path}:{line}: no snapshot of the {service} leads to this line; {advice}")
         return self._replay.replicas[service]
 
-    @property
+    @cached_property
     def views(self) -> Views:
         scheduler = self.replica("scheduler")
         return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows))
 
     def job(self, id: str) -> Job:
-        return self._with_peak(self.views.job(id))
+        return self._with_usage([self.views.job(id)])[0]
 
     def jobs(self, **filters: Any) -> Iterator[Job]:
         """Those that ended before the scheduler's snapshot are not among them."""
         views, after = self.views, None
         while True:
             page = views.page(ListJobs(**filters, after=after))
-            yield from map(self._with_peak, page.jobs)
+            yield from self._with_usage(page.jobs)
             if (after := page.next) is None:
                 return
 
-    def _with_peak(self, job: Job) -> Job:
-        if job.state != "running" or not job.attempts:
-            return job
-        peak = {"peak_memory_bytes": self._replay.peaks.get((job.id, job.attempts[-1].number))}
-        return job.model_copy(
-            update=peak | {"attempts": (*job.attempts[:-1], job.attempts[-1].model_copy(update=peak))}
-        )
+    def _with_usage(self, jobs: Sequence[Job]) -> tuple[Job, ...]:
+        lacking = ((job.id, attempt.number) for job in jobs for attempt in job.attempts if lacks_its_peak(attempt))
+        peaks = [
+            Peak(job=sample.job, attempt=sample.attempt, memory_bytes=sample.peak_memory_bytes, usage=sample.usage)
+            for text in filter(None, map(self._replay.samples.get, lacking))
+            for sample in [cast(JobUsageSampled, read_event(JobUsageSampled.type, text))]
+        ]
+        return with_peaks(jobs, peaks)
 
     def devices(self) -> Iterator[DeviceView]:
         ledgers, after = cast(InventoryCore, self.replica("inventory").core).ledgers, None
