@@ -294,6 +294,13 @@ def test_a_damaged_file_gets_an_error_with_its_line(export, damage, complaint):
         refab("events", "replay", export)
 
 
+def test_the_part_before_the_damage_still_replays(run, export):
+    last = line_of(run, "job-held")
+    export.write_bytes(b"".join(export.read_bytes().splitlines(keepends=True)[:last]) + b'{"spec')
+
+    assert replayed(export, until=last).job("2").state == "pending"
+
+
 def test_a_file_that_was_only_saved_otherwise_is_read(export):
     respaced = "\r\n".join(json.dumps(json.loads(line)) for line in export.read_text().splitlines())
     export.write_bytes(gzip.compress(respaced.encode("utf-16")))

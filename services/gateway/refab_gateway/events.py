@@ -20,7 +20,7 @@ from refab_common.contracts.base import Model, Time
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import GetJob
-from refab_common.errors import BadInput, Refused, Unreachable
+from refab_common.errors import BadInput, RefabError, Refused, Unreachable
 from refab_common.runtime.retrying import leaves
 from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
 from refab_common.wire import EVENTS, USAGE, Span, type_in
@@ -34,6 +34,7 @@ from refab_gateway.waits import WaitSplitter, wait_ends
 FETCHED_MESSAGES = 64
 QUIET_SECONDS = 5.0
 STALLED_READER_SECONDS = 600.0
+SPLITTING_SECONDS = 10.0
 SKEW_SECONDS = 60.0
 """How far the bus's clock may be from a service's."""
 
@@ -76,7 +77,13 @@ async def split_wait(backend: Backend, id: str) -> Wait:
     if (end := wait_ends(job)) is None and job.state in ("pending", "held"):
         raise Refused(f"job {id} has not started yet; `refab why {id}` says what it waits for")
     splitting = _Splitting(splitter := WaitSplitter(job))
-    await _read(backend, _shortly_before(job), end and end + SKEW_SECONDS, splitting, usage=False)
+    try:
+        async with asyncio.timeout(SPLITTING_SECONDS):
+            await _read(backend, _shortly_before(job), end and end + SKEW_SECONDS, splitting, usage=False)
+    except TimeoutError:
+        raise RefabError(
+            f"too much happened while job {id} waited to go through it; see `refab events story`"
+        ) from None
     if (wait := splitter.split()) is None:
         raise Refused(f"the bus no longer has the events of job {id}")
     return wait

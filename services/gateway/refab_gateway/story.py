@@ -37,7 +37,7 @@ class Story:
             if is_mine := bool(self._waiting) and data["shape"] == self._shape:
                 self._shape_events.add(event["id"])
             return is_mine
-        if "job" in data:
+        if data.get("job"):
             return self._job_changed(kind, data)
         if "region" in data:
             return self._region_changed(kind, data, event.get("cause"))

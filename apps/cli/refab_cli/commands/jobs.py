@@ -23,7 +23,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
-from refab_common.errors import Refused, Unreachable
+from refab_common.errors import RefabError, Refused
 from refab_common.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
@@ -162,8 +162,11 @@ def why(id: Id, json: JsonFlag = False) -> None:
 
     explanation = (client := Client()).why(id)
     waited = None
-    with suppress(Refused, Unreachable):  # It has not started, is an array, or its events are gone.
-        waited = client.waited(id)
+    try:
+        with suppress(Refused):  # It has not started, is an array, or its events are gone.
+            waited = client.waited(id)
+    except RefabError as error:
+        notice(f"warning: {error}")
     if json:
         print_json(explanation.model_dump(mode="json") | {"waited": waited})
         return

@@ -61,10 +61,11 @@ class Replay:
     def __init__(self, path: Path, policy: Policy | None = None) -> None:
         self.path, self._policy = path, policy
         self.replicas: dict[str, Replica] = {}
-        """By the name of their service, as are the two below."""
+        """By the name of their service, as are the next two."""
         self.skipped: Counter[str] = Counter()
         """Steps that could not be run, for want of a snapshot or an input."""
         self._latest: dict[str, tuple[str, int]] = {}
+        """The source that last restored its core, and its last number."""
         self.difference: Difference | None = None
         """The first."""
         self.events = self.steps_run = 0
@@ -78,7 +79,7 @@ class Replay:
     def steps(self, stop: Stop | None = None) -> Iterator[RecordedStep]:
         """Each must be run before the next is asked for. A step whose events begin before the stop is completed."""
         owing: set[str] | None = None
-        for line in read_lines(self.path):
+        for line in self._lines(stop):
             if owing is None and stop and stop(line):
                 owing = {name for name, replica in self.replicas.items() if replica.unclaimed}
             service = name_of(line.event["source"])
@@ -97,6 +98,16 @@ class Replay:
             if owing is not None and not owing:
                 return
 
+    def _lines(self, stop: Stop | None) -> Iterator[Line]:
+        """Damage that lies past the stop does no harm."""
+        line = None
+        try:
+            for line in read_lines(self.path):
+                yield line
+        except BadInput:
+            if not (stop and line and stop(line._replace(number=line.number + 1))):
+                raise
+
     def _unreadable(self, line: Line, cause: str) -> BadInput:
         advice = "use the release that wrote the export"
         return error_at(self.path, line.number, f"this {line.event['type']} cannot be replayed ({cause}); {advice}")
@@ -109,6 +120,10 @@ class Replay:
             self.samples[data["job"], data["attempt"]] = line.text
             return None
         source, number = source_of(event["id"])
+        if kind != CoreRestored.type and self._latest.get(service, (source,))[0] != source:
+            self._texts[event["id"]] = kind, line.text  # A worker that was replaced has its last words.
+            self.skipped.update([service] * (kind == StepRecorded.type))
+            return None
         if self._latest.get(service) != (source, number - 1):
             self._lose(service)
         self._latest[service] = source, number

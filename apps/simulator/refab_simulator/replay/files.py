@@ -62,7 +62,7 @@ def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
     if not last:
         raise error_at(path, 1, "there are no events; `refab events export` writes them")
     if is_sealed and not ended:
-        raise error_at(path, last, f"the file is cut off after this line; export again, or stop at --until {last - 1}")
+        raise error_at(path, last, f"the file is cut off after this line; export again, or stop at --until {last}")
 
 
 def _parse(path: Path, number: int, text: bytes) -> CloudEvent:
