@@ -91,20 +91,31 @@ def submit_job(task: Task, options: JobOptions, id: str | None = None) -> tuple[
     return client, submitted
 
 
+def _kind(path: Path) -> str | None:
+    from refab_jobfiles.files import kind_of
+    from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
+
+    try:
+        return kind_of(read_source(path, LARGEST_WORKFLOW))
+    except BadInput:
+        return None
+
+
 class JobFile:
     def __init__(self, path: Path, options: JobOptions, variables: list[str] | None, hold: bool) -> None:
         self._path, self._options, self._hold = path, options, hold
         where = {"path": os.path.abspath(path), "folder": working_folder()}
         self._source = checked(Source, **where, variables=settings_of(variables, "--var"))
-        self._for_jobs = [name for name, value in vars(options).items() if value not in (None, False, [])]
+        self._for_jobs = [name for name, value in vars(options).items() if value or type(value) is int]
+        if options.sandbox and _kind(path) == "dag":
+            self._source.variables.setdefault("should_transfer_files", "YES")
+            self._for_jobs.remove("sandbox")
 
     def read(self, id: str | None = None) -> "Described":
-        from refab_jobfiles.files import is_script
-
         try:
             described = read_job_file(self._source, id, self._options.array)
         except BadInput as error:
-            if self._path.suffix.lower() in (".yaml", ".yml") or not is_script(self._path):
+            if self._path.suffix.lower() in (".yaml", ".yml") or _kind(self._path) not in (None, "yaml"):
                 raise
             raise BadInput(f"{error}\nTo run it as a command: refab submit -- {shlex.quote(str(self._path))}") from None
         if described.is_workflow:

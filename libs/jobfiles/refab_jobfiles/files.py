@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Literal
 
 from refab_common.contracts.workflows import Node, NodeFile, Task
-from refab_common.errors import BadInput
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
 from refab_jobfiles.condor.submit import read_submit_file
 from refab_jobfiles.described import Context, Described, MissingFile, Place, shown
@@ -69,14 +68,6 @@ def _has_lines(text: str) -> bool:
 
 def _unnamed(task: Task) -> Task:
     return task.model_copy(update={"spec": task.spec.model_copy(update={"name": None})}) if task.spec.name else task
-
-
-def is_script(path: Path) -> bool:
-    """Whether a file that could not be read may have been meant as a command."""
-    try:
-        return kind_of(read_source(path)) == "yaml"
-    except BadInput:
-        return True
 
 
 def examine(path: Path, context: Context) -> Described:

@@ -36,6 +36,8 @@ def read_batch_script(path: Path, text: str, context: Context) -> Described:
     described, top = Described(), Place(path, 1)
     if len(text.encode()) > LONGEST_SCRIPT:
         raise top.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
+    if context.overrides and context.node is None:
+        raise top.error("a batch script has no variables of its own; set its environment with --env")
     options = read_options(path, text, described)
     task = _Job(options, context, described).task(top, text)
     options.warn_of_unused()

@@ -141,7 +141,7 @@ async def _endings(backend: "Backend", conditions: tuple[str, ...]) -> dict[str,
 
 
 async def submit_dependent(backend: "Backend", command: SubmitJob) -> Submitted:
-    """A job that it waits for may end, or a workflow become known to the scheduler, between the look and the command."""
+    """Between the look and the command, a job may end. A new workflow may also not be known to the scheduler yet."""
     tries = 0
     while True:
         ended = await _endings(backend, command.spec.after)

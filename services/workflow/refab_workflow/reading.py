@@ -1,5 +1,6 @@
-"""Reading a node's file as the node starts, with no I/O of its own but that."""
+"""Reading a node's file as the node starts, and the notices that tell the core what it held."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -15,6 +16,8 @@ LONGEST_MESSAGE = 500
 
 
 def read(order: ReadNodeFile, environment: Mapping[str, str], id: str | None) -> Described:
+    if not os.path.isfile(order.file.path):  # Reading a pipe would never end.
+        raise BadInput(f"the workflow service sees no file {order.file.path}")
     root = order.workflow.source.folder if order.workflow.source else order.file.folder
     context = Context(Path(order.file.folder), Path(root), environment, node=order.variables, id=id)
     described = read_node_file(order.file, context)

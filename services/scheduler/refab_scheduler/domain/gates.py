@@ -42,10 +42,11 @@ class Gates:
 
     def begin(self, submission: Submission, ended: Mapping[str, State]) -> None:
         submission.awaited = list(submission.spec.after)
-        self._watch(submission)
         for target in map(_target, submission.spec.after):
             if not self._is_unfinished(target):
                 self._resolve(submission, target, ended[target])
+        if submission.unfinished:
+            self._watch(submission)
 
     def _watch(self, submission: Submission) -> None:
         for target in map(_target, submission.awaited):

@@ -1,0 +1,188 @@
+"""Workflows and other schedulers' job files, on one live cluster of two workers."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from refab import NotFound, Refused, Workflow
+from support.cluster import LocalCluster
+from support.waiting import wait_until
+
+NODES = "nodes: [{name: n1, cpus: 4, memory: 4G}, {name: n2, cpus: 4, memory: 4G}]"
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    with LocalCluster(tmp_path_factory.mktemp("home"), NODES) as cluster:
+        yield cluster
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+
+
+def states(live, id):
+    return {node.name: node.state for node in live.client.graph(id).nodes}
+
+
+def test_a_nested_dag_is_held_released_corrected_and_rescued_and_no_finished_node_runs_twice(live, tmp_path):
+    work, gate = tmp_path / "work", tmp_path / "gate"
+    step = (
+        "executable = step.sh\narguments = $(JOB) {}\ntransfer_input_files = $(from)\noutput = logs/$(JOB).$(Cluster)\n"
+    )
+    step += 'should_transfer_files = YES\nrequirements = Machine == "$(on)"\nqueue\n'
+    files = {
+        "step.sh": f'#!/bin/sh\necho $1 $REFAB_NODE $PWD >> {tmp_path}/runs\n[ "$2" = broken ] && exit 3\n'
+        f"until [ -e {gate} ]; do sleep 0.02; done\n{{ cat *.txt; echo $1; }} > made && mv made $1.txt\n",
+        "step.sub": step.format(""),
+        "bad.sub": step.format("broken"),
+        "seed.txt": "seed\n",
+        "write-inner.sh": "#!/bin/sh\ncp inner.template inner.dag\n",
+        "inner.template": """
+            JOB good step.sub
+            JOB bad bad.sub
+            JOB never step.sub
+            PARENT good CHILD bad
+            PARENT bad CHILD never
+            VARS good from="first.txt" on="n2"
+            VARS bad from="good.txt" on="n1"
+            VARS never from="bad.txt" on="n2"
+            RETRY bad 1
+        """,
+        "middle.dag": "SUBDAG EXTERNAL inner inner.dag\n",
+        "outer.dag": """
+            JOB first step.sub
+            SCRIPT POST first write-inner.sh
+            SUBDAG EXTERNAL middle middle.dag
+            JOB last step.sub
+            PARENT first CHILD middle
+            PARENT middle CHILD last
+            VARS first from="seed.txt" on="n1"
+            VARS last from="never.txt" on="n1"
+        """,
+    }
+    write(work, files)
+    id = live.refab("submit", "outer.dag", cwd=work).stdout.strip()
+    wait_until((tmp_path / "runs").exists, "the first node to start")
+
+    live.refab("hold", id)
+    live.kill("workflow")
+    gate.touch()
+    assert live.client.wait(id).jobs["held"]
+    assert (work / "first.txt").exists()
+    assert not (work / "inner.dag").exists()
+
+    live.refab("release", id)
+    failed = live.refab("wait", id, check=False)
+    assert failed.returncode == 1
+    assert "the node middle+inner+bad failed" in failed.stderr
+    shown = live.refab("show", id).stdout
+    assert "`- inner" in shown
+    assert "   |- bad" in shown
+
+    (work / "bad.sub").write_text(files["step.sub"])
+    live.refab("rescue", id, "--wait")
+
+    assert (work / "last.txt").read_text().split() == ["seed", "first", "good", "bad", "never", "last"]
+    runs = [line.split() for line in (tmp_path / "runs").read_text().splitlines()]
+    assert Counter(name for name, _, _ in runs) == {"first": 1, "good": 1, "bad": 3, "never": 1, "last": 1}
+    assert all(f"worker.{node}/" in folder for _, node, folder in runs)
+    assert {node for _, node, _ in runs} == {"n1", "n2"}
+    assert set(states(live, id).values()) == {"succeeded"}
+    assert len(list((work / "logs").iterdir())) == len(runs)
+
+
+def test_a_workflows_id_stands_for_all_its_jobs(live, tmp_path):
+    client, flow = live.client, Workflow("ids")
+    flow.add("many", "echo $WORD$REFAB_ARRAY_INDEX", array="1-2", env={"WORD": "s3cret"}, folder=tmp_path)
+    flow.add("stuck", "true", cpus=99, parents="many", folder=tmp_path)
+    flow.add("after", "echo after", parents="stuck", folder=tmp_path)
+    id = client.submit_workflow(flow).id
+    wait_until(lambda: len(client.graph(id).nodes[1].jobs), "the second node to have a job")
+
+    assert [(job.name, job.state) for job in client.jobs(id)] == [
+        ("many", "succeeded"),
+        ("many", "succeeded"),
+        ("stuck", "pending"),
+        ("after", "pending"),
+    ]
+    assert [job.id for job in client.jobs(id, state="pending", name="after")] == [f"{id}.2"]
+    assert client.why(f"{id}.2").message == "it waits for its parent stuck"
+    assert "CPU" in client.why(f"{id}.1").message
+    assert client.logs(id) == b"s3cret1\ns3cret2\n"
+    assert "s3cret" not in json.dumps(list(client.events(types=["step-recorded", "node-job-requested"])))
+    assert f'"{id}.1" -> "{id}.2"' in live.refab("workflows", "graph", id).stdout
+    with pytest.raises(Refused, match="has no job under way"):
+        client.cancel(f"{id}.2")
+    with pytest.raises(NotFound, match="has no node"):
+        client.job(f"{id}.3")
+
+    client.cancel(id)
+    plain = client.submit("true", folder=tmp_path, after=f"any:{id}").id
+    assert {state: n for state, n in client.wait(id, plain).jobs.items() if n} == {"succeeded": 2, "cancelled": 2}
+
+    corrected = Workflow()
+    corrected.add("after", "echo after", parents=corrected.add("many", "false"), folder=tmp_path)
+    client.rescue(id, corrected)
+    assert b"".join(client.stream_logs(id, follow=True)).endswith(b"s3cret2\nafter\n")
+    assert [(one.name, one.state) for one in client.workflows() if one.id == id] == [("ids", "succeeded")]
+
+
+def test_a_bad_workflow_is_refused_before_anything_runs_and_a_dry_run_only_warns(live, tmp_path):
+    write(tmp_path, {"a.dag": "JOB a a.sub\nJOB b b.sub\nPARENT a CHILD b", "a.sub": "executable = gone\nqueue"})
+    before = len(live.client.jobs())
+    refused = live.refab("submit", "a.dag", cwd=tmp_path, check=False)
+    dry = live.refab("submit", "a.dag", "--dry-run", "--json", cwd=tmp_path)
+    for problem in ("a.sub:1: the program gone does not exist", "a.dag:2: the file b.sub does not exist"):
+        assert problem in refused.stderr
+        assert f"warning: {problem}" in dry.stderr
+    assert (refused.returncode, len(live.client.jobs()), json.loads(dry.stdout)["edges"]) == (2, before, [["a", "b"]])
+
+
+def test_a_submit_file_knows_its_id_whether_it_is_an_array_or_not(live, tmp_path):
+    head = "executable = /bin/echo\narguments = $(Process) $(word)\noutput = out.$(Cluster).$(Process)\n"
+    write(tmp_path, {"array": f"{head}word = w\nqueue 2", "items": f"{head}queue word in (p q)"})
+    for file, last in (("array", "1 w\n"), ("items", "1 q\n")):
+        submitted = live.json("submit", file, "--wait", cwd=tmp_path)
+        assert (submitted["jobs"], (tmp_path / f"out.{submitted['id']}.1").read_text()) == (2, last)
+
+
+def test_an_sbatch_array_waits_for_its_dependency_and_is_rescued_in_place(live, tmp_path):
+    first = live.client.submit("true", folder=tmp_path, hold=True).id
+    script = f"#!/bin/bash\r\n#SBATCH --array=1-3%2 -d afterok:{first}\r\necho $SLURM_ARRAY_TASK_ID\r\n"
+    write(tmp_path, {"job": script + "[ $SLURM_ARRAY_TASK_ID != 2 -o -e mended ]\r\n"})
+    id = live.refab("submit", "job", cwd=tmp_path).stdout.strip()
+    assert live.client.why(id).code == "dependency"
+    live.client.release(first)
+    assert live.client.wait(id).jobs["failed"] == 1
+
+    (tmp_path / "mended").touch()
+    assert live.client.rescue(id).jobs == 1
+
+    assert live.client.wait(id).jobs["succeeded"] == 3
+    assert [len(job.attempts) for job in live.client.jobs(id)] == [1, 2, 1]
+    assert (tmp_path / f"slurm-{id}_3.out").read_text() == "3\n"
+    with pytest.raises(Refused, match="nothing that failed"):
+        live.client.rescue(id)
+
+
+def test_wait_draws_progress_on_a_terminal(live, tmp_path):
+    flow = Workflow()
+    flow.add("stuck", "true", cpus=99, parents=flow.add("done", done=True), folder=tmp_path)
+    id = live.client.submit_workflow(flow).id
+    ours, theirs = pty.openpty()
+    with subprocess.Popen([sys.executable, "-m", "refab_cli", "wait", id], env=live.env, stderr=theirs) as waiting:
+        os.close(theirs)
+        drawn = os.read(ours, 1000)
+        live.client.cancel(id)
+    os.close(ours)
+    assert b"[###############...............] 1/2" in drawn
+    assert waiting.returncode == 1
