@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from refab_worker.cgroups import Cgroups, own_cgroup
+from refab_worker.cgroups import Cgroups, own_cgroup, parent_for
 from refab_worker.isolation import MECHANISMS, Isolation
 
 FULL, ZERO, NULL = Path("/dev/full"), Path("/dev/zero"), Path("/dev/null")
@@ -52,7 +52,7 @@ def test_a_job_opens_its_own_card_and_what_refab_does_not_manage(mechanism, cgro
     isolation = Isolation(cgroups)
     assert isolation.choose([FULL, ZERO], [mechanism]) == mechanism.name
     (cgroup,) = isolation.confine("shift", managed=[FULL, ZERO], granted=[ZERO])
-    assert os.path.dirname(cgroup) == own_cgroup(mechanism.hierarchy)
+    assert os.path.dirname(cgroup) == parent_for(mechanism.hierarchy)
     with start_in(cgroup) as job:
         assert opens(job, FULL, ZERO, NULL) == [False, True, True]
         isolation.tighten([FULL, ZERO, NULL], {"shift": [ZERO]})  # Another card has a new node.

@@ -12,6 +12,9 @@ QUICKEST, SLOWEST = 1 / 16, 16.0
 SLOWEST_UNAIDED = 2.0
 """Where nothing but a sample can see what several processes hold together."""
 
+CHARGE_BATCH = 64 * PAGE
+"""The kernel charges a cgroup this much ahead, so a smaller job may not move its mark."""
+
 FEW_MAPPED = 64 * MIB
 """A process's own high-water mark counts the files that it maps, so it is only trusted while those are few."""
 
@@ -72,7 +75,7 @@ class Meter:
     def finish(self, now: float) -> None:
         if not self._peak_at and (slight := self._gauge.slight_growth()):
             self.cpu_seconds = self._reaped_seconds
-            self._raise_peak(slight)
+            self._raise_peak(max(slight, min(self._reaped_faults * PAGE, CHARGE_BATCH)))
             return
         self._take([], now)
         if not self.peak:
