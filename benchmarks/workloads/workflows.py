@@ -52,7 +52,7 @@ def chain(options: Options) -> Iterator[Figure]:
     """A chain of 50 /bin/true, by the step, beside one job from the call to its result."""
     with local_cluster(cpus=2) as cluster:
         _step_ms(cluster)
-        rounds = in_turns(options.repeats, {"step": lambda: [_step_ms(cluster)], "job": partial(_job_ms, cluster)})
+        rounds = in_turns(options.repeats, {"step": partial(_step_ms, cluster), "job": partial(_job_ms, cluster)})
     steps, jobs = ([sample for samples in rounds[name] for sample in samples] for name in ("step", "job"))
     yield Figure("a chain's step", steps, "ms", "one job", jobs, Target(2, at_least=False))
 
@@ -64,9 +64,9 @@ def _chain(length: int) -> Workflow:
     return flow
 
 
-def _step_ms(cluster: Cluster) -> float:
+def _step_ms(cluster: Cluster) -> list[float]:
     flow = _chain(CHAIN)
-    return 1000 * timed(lambda: cluster.await_success(CHAIN, cluster.client.submit_workflow(flow).id)) / CHAIN
+    return [1000 * timed(lambda: cluster.await_success(CHAIN, cluster.client.submit_workflow(flow).id)) / CHAIN]
 
 
 def _job_ms(cluster: Cluster) -> list[float]:

@@ -91,6 +91,9 @@ def _folder(keys: Any, context: Context) -> Path:
 
 def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
     place, folder = Place(part.path, part.line(())), str(_folder(keys, context))
+    for key in {"command", "file", "include"} & set(part.keys()):
+        if not getattr(keys, key):
+            raise part.error((key,), "is empty; fill it in, or remove it for a node that only joins its parents")
     if sum(map(bool, (keys.command, keys.file, keys.include))) > 1:
         raise place.error(f"the node {name} may have only one of command, file and include")
     fields = keys.model_dump(include={"parents", "retries", "priority", "category", "final", "done"}) | {"name": name}

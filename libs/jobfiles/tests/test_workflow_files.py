@@ -100,6 +100,7 @@ def test_a_yaml_workflow_has_variables_steps_and_sub_workflows(read, tmp_path):
         ("nodes:\n  a:\n    comand: x", "given:3: unknown key 'comand'; did you mean 'command'?"),
         ("nodes:\n  a:\n    file: a.sub\n    cpus: 2", "given:4: cpus: is for a node with a command"),
         ("nodes:\n  a:\n    include: nowhere", "given:3: the file nowhere does not exist"),
+        ("nodes:\n  a:\n    command:", "given:3: command: is empty"),
         ("#SBATCH --time=soon\ntrue", "given:1: --time: 'soon' is not a time"),
         ("#!/bin/sh\n#SBATCH --array=9-1\ntrue", "given:2: array"),
     ],
