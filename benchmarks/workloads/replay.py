@@ -11,11 +11,11 @@ from benchmarks.cluster import REFAB, local_cluster
 from benchmarks.measuring import PATIENCE, Options, timed
 from benchmarks.report import Figure, Target
 
-ARRAY, SINGLE_JOBS = 20_000, 1000
+ARRAY, SINGLE_JOBS = 40_000, 1000
 
 
 def replay(options: Options) -> Iterator[Figure]:
-    """`refab events replay --verify` as a whole process, on a live run of 20,000 array jobs and 1,000 single ones."""
+    """`refab events replay --verify` as a whole process, on a live run of 40,000 array jobs and 1,000 single ones."""
     with TemporaryDirectory(prefix="refab-bench-") as folder:
         export = Path(folder) / "events.jsonl"
         with local_cluster() as cluster, export.open("wb") as file:

@@ -81,9 +81,7 @@ async def split_wait(backend: Backend, id: str) -> Wait:
         async with asyncio.timeout(SPLITTING_SECONDS):
             await _read(backend, _shortly_before(job), end and end + SKEW_SECONDS, splitting, usage=False)
     except TimeoutError:
-        raise RefabError(
-            f"too much happened while job {id} waited to go through it; see `refab events story`"
-        ) from None
+        raise RefabError(f"too much happened while job {id} waited; see `refab events story {id}`") from None
     if (wait := splitter.split()) is None:
         raise Refused(f"the bus no longer has the events of job {id}")
     return wait

@@ -23,6 +23,7 @@ _WORDS = {
     "jobs-returned": "not started on {node}",
     "job-started": "job {job}, attempt {attempt}, on {node}",
     "job-exited": "job {job}, attempt {attempt}: {outcome}",
+    "node-job-changed": "workflow {workflow} is told that it is {state}",
     "job-finished": "job {job} {state}",
     "allocation-close-requested": "{allocation} gets no more jobs",
     "allocation-closed": "{allocation} has no process left",

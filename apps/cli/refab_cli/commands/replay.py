@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import Counter
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,12 +15,14 @@ from refab_common.errors import BadInput
 from refab_common.units import plural
 
 if TYPE_CHECKING:
+    from refab_common.contracts.jobs import State
     from refab_simulator.replay.debugging import ShownStep
     from refab_simulator.replay.engine import Replay, Stop
 
 app = typer.Typer()
 
 _MOST_LISTED = 20
+_WORTH_A_LOOK: tuple["State", ...] = ("running", "pending", "held", "failed")
 
 
 @app.command()
@@ -57,6 +59,7 @@ def replay(
 
     It needs no cluster, starts no job and loads no device.
     """
+    from refab_common.contracts.requests import ListJobs
     from refab_scheduler.policy import find_policy
     from refab_simulator.replay.engine import Replay
     from refab_simulator.replay.outcome import Outcome, stop_after
@@ -69,7 +72,7 @@ def replay(
         return
     if speed is not None or (start and not step):
         raise BadInput("--speed goes with --into, and --from with --step")
-    gc.set_threshold(100_000)  # Nearly all that a replay keeps lives to its end.
+    gc.set_threshold(500_000)  # Nearly all that a replay keeps lives to its end.
     run = Replay(file, find_policy(policy) if policy else None)
     shown = _run(run, stop, verify, (start or 1) if step else None, break_at, json)
     if verify and run.difference:
@@ -95,8 +98,8 @@ def replay(
             "Jobs": format_counts(counts),
         }
     )
-    unsettled = (job for state in ("running", "pending", "held", "failed") for job in outcome.jobs(state=state))
-    if jobs := list(islice(unsettled, _MOST_LISTED)):
+    queries = [ListJobs(state=kind, limit=_MOST_LISTED) for kind in _WORTH_A_LOOK if counts[kind]]
+    if jobs := [job for query in queries for job in outcome.views.page(query).jobs][:_MOST_LISTED]:
         say()
         rows = [(job.id, job.name, job.state, job.reason and job.reason.message) for job in jobs]
         print_table(["ID", "NAME", "STATE", "DETAIL"], rows, wrap=["DETAIL"])
@@ -139,7 +142,7 @@ def _id_of(file: Path, event: str) -> str:
         return event
     if (line := next((line for line in read_lines(file) if line.number == int(event)), None)) is None:
         raise BadInput(f"{file} has no event on line {event}")
-    return str(line.event["id"])
+    return line.id
 
 
 def _print_step(step: "ShownStep") -> None:

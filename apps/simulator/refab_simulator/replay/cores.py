@@ -7,13 +7,15 @@ from refab_common.contracts.policy import Policy
 from refab_common.core import Core
 from refab_inventory.domain.core import InventoryCore
 from refab_monitor.domain.core import MonitorCore
+from refab_provisioner.domain.core import ProvisionerCore
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.lineup import load_lineup
 from refab_worker.domain.core import WorkerCore
 from refab_workflow.domain.core import WorkflowCore
 
 CORES: dict[str, Any] = {
-    kind.name: kind for kind in (SchedulerCore, InventoryCore, AcceleratorCore, MonitorCore, WorkerCore, WorkflowCore)
+    kind.name: kind
+    for kind in (SchedulerCore, InventoryCore, AcceleratorCore, MonitorCore, WorkerCore, WorkflowCore, ProvisionerCore)
 }
 
 

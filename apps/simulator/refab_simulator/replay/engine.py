@@ -18,7 +18,7 @@ from refab_common.contracts.policy import Policy
 from refab_common.core import Core, Input, Snapshot, Step
 from refab_common.errors import BadInput
 from refab_common.validation import describe_errors
-from refab_common.wire import Numbering, name_of, read_event, source_of
+from refab_common.wire import Numbering, name_of, read_event
 from refab_jobfiles.source import error_at
 from refab_simulator.replay.cores import CORES, make_core
 from refab_simulator.replay.differences import Difference, brief, decoded, differing
@@ -31,6 +31,7 @@ Stop = Callable[[Line], bool]
 Runner = Callable[[Core, float, Sequence[Input]], Step]
 
 _SHOWN = 8
+_RECORDS = {StepRecorded.type, CoreRestored.type, StateRecorded.type}
 
 
 @dataclass
@@ -54,7 +55,7 @@ class RecordedStep(NamedTuple):
 
     def concerns(self, event: str) -> bool:
         lines = (self.record, *self.outputs)
-        return any(taken.id == event for taken in self.inputs) or any(line.event["id"] == event for line in lines)
+        return any(taken.id == event for taken in self.inputs) or any(line.id == event for line in lines)
 
 
 class Replay:
@@ -70,8 +71,7 @@ class Replay:
         """The first."""
         self.events = self.steps_run = 0
         self.last: Line | None = None
-        self.samples: dict[tuple[str, int], bytes] = {}
-        """The last of each job and attempt."""
+        self.samples: list[bytes] = []
         self._texts: dict[str, tuple[str, bytes]] = {}
         self._snapshots: dict[str, list[Line]] = {}
         self._rows: defaultdict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
@@ -82,7 +82,7 @@ class Replay:
         for line in self._lines(stop):
             if owing is None and stop and stop(line):
                 owing = {name for name, replica in self.replicas.items() if replica.unclaimed}
-            service = name_of(line.event["source"])
+            service = name_of(line.source)
             if owing is None:
                 self.events, self.last = self.events + 1, line
             if owing is None or service in owing:
@@ -105,37 +105,37 @@ class Replay:
             for line in read_lines(self.path):
                 yield line
         except BadInput:
-            if not (stop and line and stop(line._replace(number=line.number + 1))):
+            if not (stop and line and stop(Line(line.number + 1, line.text, line.id, line.type, line.event))):
                 raise
 
     def _unreadable(self, line: Line, cause: str) -> BadInput:
         advice = "use the release that wrote the export"
-        return error_at(self.path, line.number, f"this {line.event['type']} cannot be replayed ({cause}); {advice}")
+        return error_at(self.path, line.number, f"this {line.type} cannot be replayed ({cause}); {advice}")
 
     def _read(self, service: str, line: Line) -> RecordedStep | None:
-        event = line.event
-        kind, data = event["type"], event["data"]
+        kind, source = line.type, line.source
+        is_record = kind in _RECORDS
+        if not is_record:
+            self._texts[line.id] = kind, line.text
         if is_sample(kind):  # Samples are numbered apart, and no step made them.
-            self._texts[event["id"]] = kind, line.text
-            self.samples[data["job"], data["attempt"]] = line.text
+            self.samples.append(line.text)
             return None
-        source, number = source_of(event["id"])
-        if kind != CoreRestored.type and self._latest.get(service, (source,))[0] != source:
-            self._texts[event["id"]] = kind, line.text  # A worker that was replaced has its last words.
+        latest = self._latest.get(service)
+        if latest and latest[0] != source and kind != CoreRestored.type:  # The last words of a replaced worker.
             self.skipped.update([service] * (kind == StepRecorded.type))
             return None
-        if self._latest.get(service) != (source, number - 1):
+        if latest != (source, line.serial - 1):
             self._lose(service)
-        self._latest[service] = source, number
+        self._latest[service] = source, line.serial
+        if not is_record:
+            if replica := self.replicas.get(service):
+                replica.unclaimed.append(line)
+            return None
         if kind == StepRecorded.type:
             return self._recorded_step(service, line)
         if kind == CoreRestored.type:
             self._snapshots[service] = []
-        if kind not in (CoreRestored.type, StateRecorded.type):
-            self._texts[event["id"]] = kind, line.text
-            if replica := self.replicas.get(service):
-                replica.unclaimed.append(line)
-        elif (lines := self._snapshots.get(service)) is not None:
+        if (lines := self._snapshots.get(service)) is not None:
             lines.append(line)
             if len(lines) > (lines[0].event["data"]["parts"] or 0):
                 self._restore(service, *self._snapshots.pop(service))
@@ -161,7 +161,7 @@ class Replay:
             except BadInput as error:
                 raise error_at(self.path, line.number, f"{error}; or give another --policy") from None
         core.restore(joined(parts) if parts else known or {})
-        self.replicas[service] = Replica(core, self._rows[line.event["source"]])
+        self.replicas[service] = Replica(core, self._rows[line.source])
         # A redacted snapshot has lost the texts that the core makes.
         if parts and known is not None and "redacted" not in line.event and (found := core.snapshot()) != known:
             changes = differing(decoded(found), decoded(known))
@@ -196,7 +196,7 @@ class Replay:
             step = runner(core, recorded.at, recorded.inputs) if runner else core.step(recorded.at, recorded.inputs)
             if raised:  # A live step also fails if what it made cannot be stored or sent.
                 core.changes(step)
-                Numbering(recorded.record.event["source"]).pack(recorded.at, step.events)
+                Numbering(recorded.record.source).pack(recorded.at, step.events)
         except Exception as error:
             if not raised:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -214,15 +214,17 @@ class Replay:
 
     def _compare(self, recorded: RecordedStep, events: list[tuple[Event, str]]) -> None:
         for line, made in zip_longest(recorded.outputs, events):
+            if line and made and line.type == made[0].type and line.has_data(_to_json(made[0])):
+                continue
             old, new = line and line.event["data"], made and made[0].model_dump(mode="json")
             changes: Iterator[str] = iter(())
-            if line and made and line.event["type"] == made[0].type:
+            if line and made and line.type == made[0].type:
                 if old == new or (old := _as_today(line)) == new:
                     continue
                 if "redacted" in line.event and (old := without_text(old)) == (new := without_text(new)):
                     continue
                 changes = differing(old, new)
-            before = f"{line.event['type']} {brief(old)}" if line else "no further event"
+            before = f"{line.type} {brief(old)}" if line else "no further event"
             after = f"{made[0].type} {brief(new)}" if made else "no further event"
             self._differs(recorded.service, line or recorded.record, recorded.inputs, before, after, changes)
             return
@@ -233,7 +235,7 @@ class Replay:
         names = [f"{taken.body.type} {taken.id}" for taken in inputs[:_SHOWN]]
         self.difference = self.difference or Difference(
             line=line.number,
-            event=line.event["id"],
+            event=line.id,
             service=service,
             time=line.event["time"],
             inputs=(*names, f"and {len(inputs) - _SHOWN} more") if inputs[_SHOWN:] else tuple(names),
@@ -253,9 +255,13 @@ def joined(parts: Sequence[Line]) -> Snapshot:
     return state
 
 
+def _to_json(event: Event) -> bytes:
+    return event.__pydantic_serializer__.to_json(event)
+
+
 def _as_today(line: Line) -> Any:
     """A field that was added since has its default."""
     try:
-        return read_event(line.event["type"], line.text).model_dump(mode="json")
+        return read_event(line.type, line.text).model_dump(mode="json")
     except ValidationError:
         return line.event["data"]

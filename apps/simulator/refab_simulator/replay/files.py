@@ -1,8 +1,9 @@
 """The export file. Each line's `seal` is a checksum of all lines up to it, and says whether more follow."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 from pydantic_core import from_json, to_json
@@ -13,15 +14,32 @@ from refab_jobfiles.source import error_at, read_source
 LARGEST_EXPORT = 2 * GIB
 MORE, LAST = "+", "."
 _SEAL_BYTES = len(',"seal":"12345678+"}')
+_HEAD = re.compile(rb'\{"specversion":"1.0","id":"([^"\\]+/[0-9]{1,18})","source":"[^"]+","type":"([a-z-]+)"')
 _SHAPE = {"id": str, "source": str, "type": str, "time": str, "data": dict}
 
 CloudEvent = dict[str, Any]
 
 
-class Line(NamedTuple):
-    number: int
-    event: CloudEvent
-    text: bytes
+class Line:
+    """Most are never parsed whole: their head says where they go, and their text is compared as it is."""
+
+    __slots__ = ("_event", "id", "number", "serial", "source", "text", "type")
+
+    def __init__(self, number: int, text: bytes, id: str, type: str, event: CloudEvent | None = None) -> None:
+        self.number, self.text, self.id, self.type, self._event = number, text, id, type, event
+        self.source, _, serial = id.rpartition("/")
+        self.serial = int(serial)
+
+    @property
+    def event(self) -> CloudEvent:
+        """Without its seal."""
+        if self._event is None:
+            self._event = from_json(self.text[:-_SEAL_BYTES] + b"}")
+        return self._event
+
+    def has_data(self, data: bytes) -> bool:
+        """False also if it has the same data in other spelling."""
+        return self.text.endswith(b',"data":' + data, 0, -_SEAL_BYTES)
 
 
 def sealed(events: Iterable[CloudEvent]) -> Iterator[bytes]:
@@ -40,6 +58,11 @@ def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
     """A fault is raised only when its line is reached. Unless `whole`, the file need not be sealed."""
     checksum, last, ended, is_sealed = 0, 0, False, whole
     for number, text in enumerate(read_source(path, LARGEST_EXPORT).encode().split(b"\n"), 1):
+        following = crc32(text[:-_SEAL_BYTES], checksum)
+        if not ended and text.endswith(b'%08x+"}' % following) and (head := _HEAD.match(text)):
+            checksum, last, is_sealed = following, number, True
+            yield Line(number, text, head[1].decode(), head[2].decode())
+            continue
         if not text.strip():
             continue
         if ended:
@@ -50,15 +73,14 @@ def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
             advice = "replay needs all events, so export without --job, --node, --device, --type and --json"
             raise error_at(path, number, f"this event has no seal: {advice}")
         if is_sealed := is_sealed or seal is not None:
-            before, claimed = checksum, str(seal)[:8]
+            claimed = str(seal)[:8]
             # A tool may have written the same JSON with other spacing.
-            if f"{(checksum := crc32(text[:-_SEAL_BYTES], before)):08x}" != claimed:
-                checksum = crc32(to_json(event)[:-1], before)
+            checksum = following if f"{following:08x}" == claimed else crc32(to_json(event)[:-1], checksum)
             if f"{checksum:08x}" != claimed:
                 raise error_at(path, number, "this line was edited, or lines before it were removed; export again")
             ended = str(seal).endswith(LAST)
         last = number
-        yield Line(number, event, text)
+        yield Line(number, text, event["id"], event["type"], event)
     if not last:
         raise error_at(path, 1, "there are no events; `refab events export` writes them")
     if is_sealed and not ended:

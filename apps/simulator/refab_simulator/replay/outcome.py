@@ -10,7 +10,6 @@ from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import DeviceView, ListJobs, Peak
 from refab_common.errors import BadInput
 from refab_common.wire import read_event
-from refab_gateway.usage import lacks_its_peak, with_peaks
 from refab_inventory.domain.core import InventoryCore
 from refab_inventory.domain.views import list_nodes
 from refab_scheduler.domain.core import SchedulerCore
@@ -62,14 +61,21 @@ class Outcome:
             if (after := page.next) is None:
                 return
 
+    @cached_property
+    def _peaks(self) -> dict[tuple[str, int], Peak]:
+        samples = (cast(JobUsageSampled, read_event(JobUsageSampled.type, text)) for text in self._replay.samples)
+        return {
+            (one.job, one.attempt): Peak(
+                job=one.job, attempt=one.attempt, memory_bytes=one.peak_memory_bytes, usage=one.usage
+            )
+            for one in samples
+        }
+
     def _with_usage(self, jobs: Sequence[Job]) -> tuple[Job, ...]:
-        lacking = ((job.id, attempt.number) for job in jobs for attempt in job.attempts if lacks_its_peak(attempt))
-        peaks = [
-            Peak(job=sample.job, attempt=sample.attempt, memory_bytes=sample.peak_memory_bytes, usage=sample.usage)
-            for text in filter(None, map(self._replay.samples.get, lacking))
-            for sample in [cast(JobUsageSampled, read_event(JobUsageSampled.type, text))]
-        ]
-        return with_peaks(jobs, peaks)
+        from refab_gateway.usage import lacks_its_peak, with_peaks  # It is slow to import, and often not needed.
+
+        lacking = [(job.id, attempt.number) for job in jobs for attempt in job.attempts if lacks_its_peak(attempt)]
+        return with_peaks(jobs, [self._peaks[key] for key in lacking if key in self._peaks])
 
     def devices(self) -> Iterator[DeviceView]:
         ledgers, after = cast(InventoryCore, self.replica("inventory").core).ledgers, None

@@ -176,9 +176,9 @@ class _Pseudonyms:
             return self._hash(key)[:12]
         return self._of_a_user(key)
 
-    def _of_a_user(self, text: str) -> str:
+    def _of_a_user(self, text: str, hide: Hide = str) -> str:
         owner, slash, name = text.partition("/")
-        return f"{self._users[owner]}/{self._scrambled(name)}" if slash and owner in self._users else self._id(text)
+        return f"{self._users[owner]}/{hide(name)}" if slash and owner in self._users else self._id(text)
 
     def _id(self, text: str) -> str:
         text = self._in_key.sub(lambda match: self._users[match[0]], text)
@@ -193,8 +193,8 @@ class _Pseudonyms:
             return value
         if key in _USERS:
             return self._users.get(value, value)
-        if key == "profile":
-            return self._of_a_user(value)
+        if key in ("profile", "draft"):
+            return self._of_a_user(value, self._scrambled if key == "profile" else str)
         if (inner := _embedded(value)) is not None:
             return json.dumps(self.cleaned(inner), separators=(",", ":"))
         return self.in_words(value) if " " in value or value in self._own_images else self._id(value)
