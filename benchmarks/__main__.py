@@ -9,6 +9,7 @@ from benchmarks.measuring import FAILURES, Options, note
 from benchmarks.report import Figure, print_report
 from benchmarks.workloads import (
     agreement,
+    browsing,
     idle,
     million,
     output,
@@ -31,6 +32,7 @@ WORKLOADS = {
         scale.placement,
         scale.dispatcher,
         million.million,
+        browsing.browsing,
         idle.idle,
         usage.monitor,
         usage.sampling,

@@ -71,16 +71,16 @@ def cluster_of(cluster_file: object) -> Iterator[Cluster]:
         home = Path(folder)
         (file := home / "given.yaml").write_text(json.dumps(cluster_file))
         try:
-            _refab(home, "up", "--detach", "--cluster", str(file))
+            run_refab(home, "up", "--detach", "--cluster", str(file))
             with Client(**json.loads(Home(home).client_settings.read_text())) as client:
                 yield Cluster(home, client)
             if crashed := [f"{part.name} {part.last_error}" for part in processes(home) if part.restarts]:
                 raise BenchmarkFailed("; ".join(crashed))
         finally:
-            _refab(home, "down")
+            run_refab(home, "down")
 
 
-def _refab(home: Path, *arguments: str) -> None:
+def run_refab(home: Path, *arguments: str) -> None:
     # Ctrl-C waits for it: half an `up` or `down` would leave processes behind.
     env = os.environ | {"REFAB_HOME": str(home)}
     with subprocess.Popen(

@@ -6,6 +6,7 @@ from typing import Self
 
 from refab.connection import Connection, with_query
 from refab_common.contracts.base import Model
+from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests import JobPage, NodePage, NodeView, Use
 from refab_common.contracts.watching import Activity
 
@@ -26,15 +27,17 @@ class Overview(Activity):
     """Of functions in FPGA regions. This and the three above are sums over the nodes that are ready."""
     nodes: tuple[NodeView, ...]
     """Those that are not ready and those that are busiest, if there are many."""
+    pools: tuple[PoolView, ...] | None = None
+    """None while the provisioner does not answer."""
 
     @classmethod
-    def of(cls, activity: Activity, inventory: NodePage) -> Self:
+    def of(cls, activity: Activity, inventory: NodePage, pools: tuple[PoolView, ...] | None = None) -> Self:
         shown = sorted(inventory.nodes, key=_interest)[:BUSIEST_NODES]
         return cls(
-            **dict(activity),
-            **sum_resources(inventory),
+            **dict(activity) | sum_resources(inventory),
             workers=Counter[str](node.state for node in inventory.nodes),
             nodes=tuple(sorted(shown, key=lambda node: node.name)),
+            pools=pools,
         )
 
 

@@ -9,8 +9,9 @@ from pydantic import Field, create_model
 from pydantic.json_schema import models_json_schema
 
 from refab import replies
+from refab.pools import Joining, NewPool, TokenWish
 from refab.watching import EventTypes, Overview
-from refab_common.contracts import requests, workflows
+from refab_common.contracts import pools, requests, workflows
 from refab_common.contracts.base import Done, Model, Reason
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.policy import Namespace
@@ -41,7 +42,8 @@ class Failure(Model):
 def _given(kind: type[Model], without: str, **changed: Any) -> type[Model]:
     """What a caller gives of a message. The gateway fills in the rest, from the path and the token."""
     kept = {name: (field.annotation, field) for name, field in kind.model_fields.items() if name not in without.split()}
-    return create_model(f"{kind.__name__}Input", __base__=Model, **kept | changed)
+    fields: dict[str, Any] = kept | changed
+    return create_model(f"{kind.__name__}Input", __base__=Model, **fields)
 
 
 _ENVIRONMENT = (dict[str, str] | None, None)
@@ -96,6 +98,13 @@ ROUTES = {
         "POST /namespaces/{name}/remove": Route("Remove a namespace", Done),
         "GET /policy": Route("The scheduler's plugins", requests.PolicyView),
     },
+    "Pools": {
+        "GET /pools": Route("List pools", pools.Pools),
+        "POST /pools": Route("Add a pool", pools.PoolView, NewPool),
+        "POST /pools/{name}/{action}": Route("The action is resume, remove or remove-now", pools.PoolView),
+        "POST /join-tokens": Route("Make a join token", pools.JoinToken, TokenWish),
+        "POST /join": Route("Exchange a join token, sent as the bearer token, for the bus", pools.Joined, Joining),
+    },
     "Devices": {
         "GET /devices": Route("List devices and their regions", replies.Devices),
         "POST /regions": Route("Pin, drain or program", requests.Regions, _given(requests.ChangeRegions, "user")),
@@ -127,7 +136,8 @@ ROUTES = {
 def document(api: FastAPI) -> dict[str, Any]:
     """The paths are those that the application has, so a route that the table lacks still shows."""
     table = {key: (tag, route) for tag, routes in ROUTES.items() for key, route in routes.items()}
-    models = [Failure, *(kind for _, route in table.values() for kind in route[1:] if isinstance(kind, type))]
+    contents = [Failure, *(kind for _, route in table.values() for kind in (route.gives, route.takes))]
+    models: list[type[Model]] = [kind for kind in contents if isinstance(kind, type)]
     references, schemas = models_json_schema(
         [(kind, "validation") for kind in models], ref_template="#/components/schemas/{model}"
     )

@@ -8,6 +8,7 @@ from sqlalchemy import (
     Connection,
     Double,
     Index,
+    Integer,
     MetaData,
     Select,
     Table,
@@ -15,6 +16,7 @@ from sqlalchemy import (
     bindparam,
     false,
     select,
+    tuple_,
 )
 
 from refab_common.contracts.jobs import State
@@ -25,10 +27,11 @@ from refab_scheduler.domain.views import Ended
 
 metadata = MetaData()
 
+# With a row id, unlike the jobs: without one, SQLite gives each row over 1 KB a page of its own.
 submissions = Table(
     "submissions",
     metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
     Column("owner", Text, nullable=False),
     Column("namespace", Text, nullable=False),
     Column("name", Text, nullable=False),
@@ -38,7 +41,6 @@ submissions = Table(
     Column("failed", BigInteger, nullable=False),
     Column("cancelled", BigInteger, nullable=False),
     Column("body", Text, nullable=False),
-    sqlite_with_rowid=False,
 )
 
 jobs = Table(
@@ -58,7 +60,8 @@ EXPIRED = -1.0
 """The end time of a submission whose rows are being deleted."""
 
 IDS_PER_QUERY = 10_000
-_bodies = select(submissions.c.body).where(submissions.c.ended_at != EXPIRED, submissions.c.ended_at != REVIVED)
+_is_finished = (submissions.c.ended_at != EXPIRED) & (submissions.c.ended_at != REVIVED)
+_bodies = select(submissions.c.body).where(_is_finished)
 _named = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
 
 
@@ -84,14 +87,18 @@ class SqlArchive:
         return [submission_json.validate_json(body) for body in bodies]
 
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
+        key = (jobs.c.submission, jobs.c.position)
         found: list[Ended] = []
         # In two parts: a comparison of both columns at once makes SQLite read an array from its start.
         for part in (
             (jobs.c.submission.in_({after[0]}.intersection(ids)), jobs.c.position > after[1]),
             (jobs.c.submission.in_(later := [number for number in ids if number > after[0]]),),
         ):
-            page = select(jobs).where(*part).order_by(jobs.c.submission, jobs.c.position).limit(limit - len(found))
-            rows = self._connection.execute(page.where(jobs.c.state == state if state else jobs.c.state != "pending"))
+            wanted = jobs.c.state == state if state else jobs.c.state != "pending"
+            page = select(jobs).where(*part, wanted).order_by(*key).limit(limit - len(found))
+            if state:  # SQLite turns to the index by state only if that alone gives the answer.
+                page = select(jobs).where(tuple_(*key).in_(page.with_only_columns(*key).correlate(None))).order_by(*key)
+            rows = self._connection.execute(page)
             found += (
                 Ended(row.submission, row.position, row.state, tried_json.validate_json(row.body)) for row in rows
             )
@@ -103,7 +110,7 @@ class SqlArchive:
 def _matching(query: ListJobs) -> Select[int]:
     """Only ids, so that the index answers alone and no body is read."""
     columns = submissions.c
-    ids = select(columns.id).where(columns.ended_at != EXPIRED).limit(query.limit)
+    ids = select(columns.id).where(_is_finished).limit(query.limit)
     if query.state is not None:
         ids = ids.where(columns[query.state] > 0 if query.state in columns else false())
     for column, wanted in (

@@ -35,12 +35,12 @@ export async function request(path, { secret = token.get(), ...options } = {}) {
 
 async function* linesOf(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
+  for (let rest = "", read; !(read = await reader.read()).done;) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     const values = lines.filter(Boolean).map((line) => JSON.parse(line));
     const failure = values.find((value) => value.error);
-    yield values.filter((value) => !value.error);
+    yield [values.filter((value) => !value.error), lines.includes("")];
     if (failure) throw new Refusal(503, failure.error.message);
   }
 }
@@ -98,7 +98,10 @@ export class Scope {
     }
   }
 
-  /** Reads JSON Lines to their end. If they are cut off, they are asked for again, and `begin` is called again. */
+  /**
+   * Reads JSON Lines to their end. `take` gets some values, and whether the gateway has said that it has no more now.
+   * If they are cut off, they are asked for again, and `begin` is called again.
+   */
   follow(path, query, { begin = () => {}, take }) {
     return this.repeat(async (works) => {
       // A browser has only six connections to a host, for all its tabs.
@@ -109,7 +112,7 @@ export class Scope {
         const reply = await request(withQuery(path, query()), { signal });
         works();
         begin();
-        for await (const values of linesOf(reply)) take(values);
+        for await (const [values, isQuiet] of linesOf(reply)) take(values, isQuiet);
         return false;
       } finally {
         hiding.abort();

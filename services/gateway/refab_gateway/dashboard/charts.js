@@ -19,7 +19,12 @@ export function timeFrame(holder, { start, end, height, left }) {
     if (isRoomy) ticks.push(svg("text", { x: x(at), y: height + 16, "text-anchor": "middle" }, clock(at)));
   }
   const draw = (label, ...marks) =>
-    svg("svg", { class: "chart", viewBox: `0 0 ${width} ${height + AXIS}`, role: "group", "aria-label": label }, svg("g", {}, ticks), marks);
+    svg(
+      "svg",
+      { class: "chart", viewBox: `0 0 ${width} ${height + AXIS}`, role: "group", "aria-label": label },
+      svg("g", {}, ticks),
+      marks,
+    );
   return { x, draw, right: width - 4 };
 }
 

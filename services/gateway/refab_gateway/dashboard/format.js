@@ -20,16 +20,29 @@ export function duration(length) {
   if (length < 1) return `${Math.max(0, Math.round(length * 1000))}ms`;
   if (length < 10) return `${Number(length.toFixed(1))}s`;
   const whole = Math.round(length);
-  const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "m"], [whole % 60, "s"]];
+  const parts = [
+    [whole / 86400, "d"],
+    [(whole / 3600) % 24, "h"],
+    [(whole / 60) % 60, "m"],
+    [whole % 60, "s"],
+  ];
   const units = parts.slice(parts.findIndex(([count]) => count >= 1)).slice(0, 2);
-  return units.filter(([count]) => count >= 1).map(([count, unit]) => Math.floor(count) + unit).join(" ");
+  return units
+    .filter(([count]) => count >= 1)
+    .map(([count, unit]) => Math.floor(count) + unit)
+    .join(" ");
 }
 
 export const elapsed = (attempt) =>
-  attempt?.started_at ? duration((attempt.ended_at ? seconds(attempt.ended_at) : now()) - seconds(attempt.started_at)) : "";
+  attempt?.started_at
+    ? duration((attempt.ended_at ? seconds(attempt.ended_at) : now()) - seconds(attempt.started_at))
+    : "";
 
 export const counted = (counts) =>
-  Object.entries(counts).filter(([, count]) => count).map(([state, count]) => `${number(count)} ${state}`).join(", ");
+  Object.entries(counts)
+    .filter(([, count]) => count)
+    .map(([state, count]) => `${number(count)} ${state}`)
+    .join(", ");
 
 export const quoted = (words) =>
   words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`)).join(" ");

@@ -14,7 +14,9 @@ import { workflow, workflows } from "./views/workflows.js";
 // A view is called with its scope, the address's query and the id in its path, and gives its elements.
 const VIEWS = { "": overview, jobs, "jobs/": job, devices, workflows, "workflows/": workflow, events, api: reference };
 
-const [main, trouble, signOut, theme] = ["main", "#trouble", "#sign-out", "#theme"].map((one) => document.querySelector(one));
+const [main, trouble, signOut, theme] = ["main", "#trouble", "#sign-out", "#theme"].map((one) =>
+  document.querySelector(one),
+);
 const links = [...document.querySelectorAll("nav a")];
 const failures = new Map();
 
@@ -41,7 +43,7 @@ function show() {
   for (const link of links) link.ariaCurrent = link.hash === `#/${page}` ? "page" : null;
   signOut.hidden = view === signIn;
   document.title = `${main.querySelector("h1").textContent} · Refab`;
-  (main.querySelector("[autofocus]") ?? main).focus({ preventScroll: true });
+  (main.querySelector("[type=password]") ?? main).focus({ preventScroll: true });
 }
 
 function leave() {
@@ -50,26 +52,30 @@ function leave() {
 }
 
 function signIn() {
-  const secret = h("input", { type: "password", required: true, autofocus: true, autocomplete: "current-password" });
+  const secret = h("input", { type: "password", required: true, autocomplete: "current-password" });
   const remember = h("input", { type: "checkbox" });
   const problem = h("p", { class: "problem", role: "alert" });
   async function onsubmit(event) {
     event.preventDefault();
     const given = secret.value.trim();
     // Any other failure says nothing about the token, and the view will show it.
-    const isWrong = !/^[!-~]+$/.test(given) || (await request("status", { secret: given }).catch((error) => error)).status === 401;
+    const isWrong =
+      !/^[!-~]+$/.test(given) || (await request("status", { secret: given }).catch((error) => error)).status === 401;
     if (isWrong) return problem.replaceChildren("That is not this cluster's token.");
     token.set(given, remember.checked);
     show();
   }
   return [
-    h("form", { class: "card sign-in", onsubmit },
+    h(
+      "form",
+      { class: "card sign-in", onsubmit },
       h("h1", {}, "Sign in"),
       note(h("code", {}, "refab dashboard"), " prints your token."),
       h("label", {}, "Token", secret),
       h("label", { class: "check" }, remember, "Remember it in this browser"),
       problem,
-      h("button", { class: "primary" }, "Sign in")),
+      h("button", { class: "primary" }, "Sign in"),
+    ),
   ];
 }
 

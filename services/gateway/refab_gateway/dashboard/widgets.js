@@ -9,23 +9,51 @@ export const link = (path, query, ...text) => h("a", { href: withQuery(`#/${path
 export const jobLink = (id) => link(`jobs/${encodeURIComponent(id)}`, {}, id);
 
 export const card = (title, content, aside = null) =>
-  h("section", { class: "card", "aria-label": title, "data-key": title }, h("div", { class: "head" }, h("h2", {}, title), aside), content);
+  h(
+    "section",
+    { class: "card", "aria-label": title, "data-key": title },
+    h("div", { class: "head" }, h("h2", {}, title), aside),
+    content,
+  );
 
-export const legend = (...kinds) => h("div", { class: "legend" }, kinds.map((kind) => h("span", { class: kind }, kind)));
+export const legend = (...kinds) =>
+  h(
+    "div",
+    { class: "legend" },
+    kinds.map((kind) => h("span", { class: kind }, kind)),
+  );
 
 export const meter = ({ used, total }, format) =>
-  h("div", { class: "meter" }, h("progress", { value: used, max: total || 1, "aria-hidden": "true" }), `${format(used)} / ${format(total)}`);
+  h(
+    "div",
+    { class: "meter" },
+    h("progress", { value: used, max: total || 1, "aria-hidden": "true" }),
+    `${format(used)} / ${format(total)}`,
+  );
 
 /** Pairs of a name and a value. Those without a value are left out. */
 export const fields = (values) =>
-  h("dl", {}, Object.entries(values).map(([name, value]) => (value ?? "") !== "" && [h("dt", {}, name), h("dd", {}, value)]));
+  h(
+    "dl",
+    {},
+    Object.entries(values).map(([name, value]) => (value ?? "") !== "" && [h("dt", {}, name), h("dd", {}, value)]),
+  );
 
 /** `columns` maps each heading to a function of a row. A heading may end in `|class`. */
 export function table(rows, keyOf, columns, ifEmpty) {
   if (!rows.length) return note(ifEmpty);
   const cells = Object.entries(columns).map(([heading, cell]) => [...`${heading}|`.split("|", 2), cell]);
-  const head = h("tr", {}, cells.map(([name, kind]) => h("th", { class: kind, scope: "col" }, name)));
-  const line = (row) => h("tr", { "data-key": keyOf(row) }, cells.map(([, kind, cell]) => h("td", { class: kind }, cell(row))));
+  const head = h(
+    "tr",
+    {},
+    cells.map(([name, kind]) => h("th", { class: kind, scope: "col" }, name)),
+  );
+  const line = (row) =>
+    h(
+      "tr",
+      { "data-key": keyOf(row) },
+      cells.map(([, kind, cell]) => h("td", { class: kind }, cell(row))),
+    );
   return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(line))));
 }
 
@@ -33,7 +61,16 @@ export const input = (label, name, attributes = {}) =>
   h("label", {}, label, h("input", { name, type: "search", autocomplete: "off", spellcheck: "false", ...attributes }));
 
 export const choice = (label, name, options) =>
-  h("label", {}, label, h("select", { name }, options.map(([value, text]) => h("option", { value }, text ?? value))));
+  h(
+    "label",
+    {},
+    label,
+    h(
+      "select",
+      { name },
+      options.map(([value, text]) => h("option", { value }, text ?? value)),
+    ),
+  );
 
 export const period = (...options) => choice("Last", "last", options);
 

@@ -1,7 +1,7 @@
 """The archive of finished submissions and jobs."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, Text
+from sqlalchemy import BigInteger, Column, Double, Integer, Text
 
 revision = "scheduler_1"
 down_revision = None
@@ -10,7 +10,7 @@ down_revision = None
 def upgrade() -> None:
     op.create_table(
         "submissions",
-        Column("id", BigInteger, primary_key=True, autoincrement=False),
+        Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
         Column("owner", Text, nullable=False),
         Column("namespace", Text, nullable=False),
         Column("name", Text, nullable=False),
@@ -20,7 +20,6 @@ def upgrade() -> None:
         Column("failed", BigInteger, nullable=False),
         Column("cancelled", BigInteger, nullable=False),
         Column("body", Text, nullable=False),
-        sqlite_with_rowid=False,
     )
     op.create_table(
         "jobs",

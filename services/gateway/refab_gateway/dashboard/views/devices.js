@@ -10,62 +10,117 @@ const LANE = 13;
 export function devices(scope, query) {
   const [cards, chart] = [h("div", { class: "regions" }), h("div")];
   const nextPart = scope.parts();
-  const controls = [input("Search", "text", { placeholder: "A node, device or image" }), period([300, "5 minutes"], [60, "minute"], [3600, "hour"], [86400, "day"])];
+  const controls = [
+    input("Search", "text", { placeholder: "A node, device or image" }),
+    period([300, "5 minutes"], [60, "minute"], [3600, "hour"], [86400, "day"]),
+  ];
   const form = filters(query, controls, ({ text, last }) => {
     const part = nextPart();
     const span = Number(last) || 300;
     let history = new History();
-    part.follow("events", () => ({ follow: true, type: History.TYPES, since: Math.floor(now() - span - History.LEAD) }), {
-      begin: () => (history = new History()),
-      take: (events) => events.forEach((event) => history.add(event)),
-    });
+    part.follow(
+      "events",
+      () => ({ follow: true, type: History.TYPES, since: Math.floor(now() - span - History.LEAD) }),
+      {
+        begin: () => (history = new History()),
+        take(events, isQuiet) {
+          for (const event of events) history.add(event);
+          if (isQuiet) history.knownUntil = Infinity;
+        },
+      },
+    );
     part.repeat(async () => {
       const all = (await part.get("devices")).devices.flatMap((device) =>
-        device.regions.map((region) => ({ ...region, device, id: `${device.node}/${device.name}/${region.index}` })));
-      const found = all.filter((region) => `${region.id} ${region.image ?? ""}`.toLowerCase().includes(text.toLowerCase()));
+        device.regions.map((region) => ({ ...region, device, id: `${device.node}/${device.name}/${region.index}` })),
+      );
+      const found = all.filter((region) =>
+        `${region.id} ${region.image ?? ""}`.toLowerCase().includes(text.toLowerCase()),
+      );
       const shown = found.slice(0, MOST_REGIONS);
-      update(cards, shown.map(regionCard),
+      update(
+        cards,
+        shown.map(regionCard),
         found.length > shown.length && note(`${shown.length} of ${number(found.length)} regions. Search for others.`),
-        !found.length && note(all.length ? "No regions match." : "No node has a device."));
+        !found.length && note(all.length ? "No regions match." : "No node has a device."),
+      );
       update(chart, timeline(chart, shown, history, span));
     });
   });
-  return [h("h1", {}, "Devices"), form, cards, card("Timeline", chart, legend("load", "running", "succeeded", "failed"))];
+  return [
+    h("h1", {}, "Devices"),
+    form,
+    cards,
+    card("Timeline", chart, legend("load", "running", "succeeded", "failed")),
+  ];
 }
 
 function regionCard({ id, device, state, image, pinned, functions, reason }) {
   const instances = ({ used, total }) =>
-    total > 12 ? h("progress", { value: used, max: total }) : Array.from({ length: total }, (_, at) => h("i", { class: at < used ? "on" : "" }));
-  return h("section", { class: "card region", "data-key": id, "aria-label": id },
+    total > 12
+      ? h("progress", { value: used, max: total })
+      : Array.from({ length: total }, (_, at) => h("i", { class: at < used ? "on" : "" }));
+  return h(
+    "section",
+    { class: "card region", "data-key": id, "aria-label": id },
     h("div", { class: "head" }, h("h2", {}, id), badge(state)),
-    h("p", { class: image ? "image" : "note" }, image ?? "No image", h("small", {}, device.type, device.fixed ? ", fixed" : pinned && ", pinned")),
+    h(
+      "p",
+      { class: image ? "image" : "note" },
+      image ?? "No image",
+      h("small", {}, device.type, device.fixed ? ", fixed" : pinned && ", pinned"),
+    ),
     Object.entries(functions).map(([name, use]) =>
-      h("div", { class: "function" }, h("span", {}, name), h("span", { class: "instances" }, instances(use)), `${use.used}/${use.total}`)),
-    reason && note(reason));
+      h(
+        "div",
+        { class: "function" },
+        h("span", {}, name),
+        h("span", { class: "instances" }, instances(use)),
+        `${use.used}/${use.total}`,
+      ),
+    ),
+    reason && note(reason),
+  );
 }
 
 /** The loads and runs of regions, pieced together from events. */
 class History {
-  static TYPES = ["reprogram-requested", "region-read-back", "jobs-assigned", "job-started", "job-exited", "allocation-released"];
+  static TYPES = [
+    "reprogram-requested",
+    "region-read-back",
+    "jobs-assigned",
+    "job-started",
+    "job-exited",
+    "allocation-released",
+  ];
   /** Seconds before the timeline's start from which events are read, for the runs that reach into it. */
   static LEAD = 600;
 
   bars = [];
+  /** While old events are still being read, a bar without an end may well have one. */
+  knownUntil = 0;
   #loads = new Map();
   #allocations = new Map();
   #tickets = new Map();
 
   add({ type, time, data }) {
     const at = seconds(data.at ?? time);
+    this.knownUntil = Math.max(this.knownUntil, at);
     const region = data.region && `${data.region.node}/${data.region.device}/${data.region.index}`;
     const run = this.#tickets.get(data.ticket);
     if (type === "reprogram-requested" && !this.#loads.has(region)) {
       this.#loads.set(region, this.#begin({ regions: [region], kind: "load", label: data.image?.name ?? "reset" }, at));
     } else if (type === "region-read-back" && this.#loads.has(region)) {
-      Object.assign(this.#loads.get(region), { end: at }, data.error && { kind: "failed", label: `load failed: ${data.error}` });
+      Object.assign(
+        this.#loads.get(region),
+        { end: at },
+        data.error && { kind: "failed", label: `load failed: ${data.error}` },
+      );
       this.#loads.delete(region);
     } else if (type === "jobs-assigned") {
-      this.#assign(data.allocation, data.batches.flatMap((batch) => batch.runs));
+      this.#assign(
+        data.allocation,
+        data.batches.flatMap((batch) => batch.runs),
+      );
     } else if (type === "job-started" && run) {
       this.#begin(run, at);
     } else if (type === "job-exited" && run) {
@@ -81,7 +136,9 @@ class History {
   }
 
   #assign({ id, node, instances, whole }, runs) {
-    const regions = [...new Set([...instances, whole].filter(Boolean).map((held) => `${node}/${held.device}/${held.region}`))];
+    const regions = [
+      ...new Set([...instances, whole].filter(Boolean).map((held) => `${node}/${held.device}/${held.region}`)),
+    ];
     if (!regions.length) return;
     if (!this.#allocations.has(id)) this.#allocations.set(id, []);
     for (const { ticket, job } of runs) {
@@ -92,40 +149,65 @@ class History {
 
   #begin(bar, start) {
     this.bars.push(Object.assign(bar, { start }));
-    if (this.bars.length > MOST_BARS) this.bars = this.bars.filter((one, at) => at > MOST_BARS / 5 || !one.end || !one.job);
+    if (this.bars.length > MOST_BARS)
+      this.bars = this.bars.filter((one, at) => at > MOST_BARS / 5 || !one.end || !one.job);
     return bar;
   }
 }
 
-function timeline(holder, regions, { bars }, span) {
+function timeline(holder, regions, { bars, knownUntil }, span) {
   const end = now();
   const shown = bars.filter((bar) => (bar.end ?? end) > end - span).sort((one, other) => one.start - other.start);
   let height = 0;
   const rows = regions.map(({ id }) => {
     const laneEnds = [];
-    const placed = shown.filter((bar) => bar.regions.includes(id)).map((bar) => {
-      const free = laneEnds.findIndex((laneEnd) => laneEnd <= bar.start);
-      const lane = free < 0 ? laneEnds.length : free;
-      laneEnds[lane] = bar.end ?? Infinity;
-      return { ...bar, lane };
-    });
+    const placed = shown
+      .filter((bar) => bar.regions.includes(id))
+      .map((bar) => {
+        const free = laneEnds.findIndex((laneEnd) => laneEnd <= bar.start);
+        const lane = free < 0 ? laneEnds.length : free;
+        laneEnds[lane] = bar.end ?? Infinity;
+        return { ...bar, lane };
+      });
     const [top, lanes] = [height + 6, Math.max(laneEnds.length, 2)];
     height += lanes * LANE + 12;
     return { id, top, lanes, placed };
   });
   const { x, draw, right } = timeFrame(holder, { start: end - span, end, height, left: 130 });
 
-  function drawBar({ kind, label, job, start, end: ended = end, lane }, { top, lanes }) {
+  function drawBar({ kind, label, job, start, end: ended = Math.min(end, knownUntil), lane }, { top, lanes }) {
     const [left, width] = [x(start), Math.max(x(ended) - x(start) - 1, 1)];
     const box = job ? { y: top + lane * LANE, height: LANE - 2 } : { y: top, height: lanes * LANE - 2 };
-    return svg(job ? "a" : "g", { href: job && `#/jobs/${encodeURIComponent(job)}`, tabindex: job && -1, "data-key": `${label} ${start}` },
+    return svg(
+      job ? "a" : "g",
+      { href: job && `#/jobs/${encodeURIComponent(job)}`, tabindex: job && -1, "data-key": `${label} ${start}` },
       tip(`${job ? "job" : "load of"} ${label}, ${duration(ended - start)}`),
       svg("rect", { class: kind, x: left, width, rx: 2, ...box }),
-      width > label.length * 6 + 8 && svg("text", { class: "inside", x: left + 4, y: box.y + box.height / 2 + 3.3 }, label));
+      width > label.length * 6 + 8 &&
+        svg("text", { class: "inside", x: left + 4, y: box.y + box.height / 2 + 3.3 }, label),
+    );
   }
-  return draw("Loads and runs of each region", rows.map((row) =>
-    svg("g", { "data-key": row.id },
-      svg("text", { class: "label", x: 0, y: row.top + (row.lanes * LANE) / 2 + 3 }, shortened(row.id, 18), tip(row.id)),
-      svg("line", { class: "grid", x1: 0, x2: right, y1: row.top + row.lanes * LANE + 5, y2: row.top + row.lanes * LANE + 5 }),
-      row.placed.map((bar) => drawBar(bar, row)))));
+  return draw(
+    "Loads and runs of each region",
+    rows.map((row) =>
+      svg(
+        "g",
+        { "data-key": row.id },
+        svg(
+          "text",
+          { class: "label", x: 0, y: row.top + (row.lanes * LANE) / 2 + 3 },
+          shortened(row.id, 18),
+          tip(row.id),
+        ),
+        svg("line", {
+          class: "grid",
+          x1: 0,
+          x2: right,
+          y1: row.top + row.lanes * LANE + 5,
+          y2: row.top + row.lanes * LANE + 5,
+        }),
+        row.placed.map((bar) => drawBar(bar, row)),
+      ),
+    ),
+  );
 }

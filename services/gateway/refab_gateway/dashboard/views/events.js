@@ -29,27 +29,41 @@ export function events(scope, query) {
         draw();
       };
       begin();
-      nextPart().follow("events", () => ({ ...wanted, since: Math.floor(now() - (Number(last) || 300)), follow: true, told: true }), {
-        begin,
-        take(more) {
-          latest = [...latest, ...more].slice(-MOST);
-          draw();
+      nextPart().follow(
+        "events",
+        () => ({ ...wanted, since: Math.floor(now() - (Number(last) || 300)), follow: true, told: true }),
+        {
+          begin,
+          take(more) {
+            latest = [...latest, ...more].slice(-MOST);
+            draw();
+          },
         },
-      });
+      );
     });
     top.append(form);
     return false;
   });
-  return [h("div", { class: "row title" }, h("h1", {}, "Events"), h("label", { class: "check" }, paused, "Pause")), top, list];
+  return [
+    h("div", { class: "row title" }, h("h1", {}, "Events"), h("label", { class: "check" }, paused, "Pause")),
+    top,
+    list,
+  ];
 }
 
 const eventTable = (found) => [
-  table(found.toReversed(), (event) => event.id, {
-    "Time|time": (event) => clock(seconds(event.time)),
-    "Source|id": (event) => event.source.split("/")[0],
-    "Type|id": (event) => event.type,
-    "Job|id": (event) => event.data.job && jobLink(event.data.job),
-    "What|wide": ({ text, ...event }) => h("details", {}, h("summary", {}, text || "data"), h("pre", {}, JSON.stringify(event, null, 2))),
-  }, "No events match."),
+  table(
+    found.toReversed(),
+    (event) => event.id,
+    {
+      "Time|time": (event) => clock(seconds(event.time)),
+      "Source|id": (event) => event.source.split("/")[0],
+      "Type|id": (event) => event.type,
+      "Job|id": (event) => event.data.job && jobLink(event.data.job),
+      "What|wide": ({ text, ...event }) =>
+        h("details", {}, h("summary", {}, text || "data"), h("pre", {}, JSON.stringify(event, null, 2))),
+    },
+    "No events match.",
+  ),
   found.length === MOST && note(`These are the latest ${MOST}.`),
 ];

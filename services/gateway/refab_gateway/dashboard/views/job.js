@@ -1,11 +1,12 @@
 import { valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
-import { clock, counted, duration, elapsed, moment, plural, quoted, seconds, size } from "../format.js";
+import { clock, counted, duration, elapsed, moment, now, plural, quoted, seconds, size } from "../format.js";
 import { badge, card, fields, jobLink, legend, link, note, table } from "../widgets.js";
 import { members } from "./jobs.js";
 import { output } from "./output.js";
 
 const MOST_EVENTS = 200;
+const AFTERMATH_SECONDS = 10;
 const ACTIONS = { Hold: ["pending", "running"], Release: ["held"], Cancel: ["pending", "running", "held"] };
 
 const isOver = (job) => !ACTIONS.Cancel.includes(job.state);
@@ -13,14 +14,18 @@ const isOver = (job) => !ACTIONS.Cancel.includes(job.state);
 export function job(scope, query, id) {
   const [name, why, facts, memory, body] = ["row", "", "", "", "stack"].map((kind) => h("div", { class: kind }));
   const path = `jobs/${id}`;
-  let log, waited, waitedFor;
+  let log, told, waited, waitedFor;
 
   function layOut(found) {
     const summary = h("div", { class: "columns even" }, card("Status", why), card("Request", facts));
     if (found.counts) return body.append(summary, card("Jobs", members(scope, query, id)));
     log = output(scope, path);
-    const told = card("Story", story(scope, path));
-    body.append(summary, h("div", { class: "columns even" }, card("Memory", memory, legend("used", "requested")), told), log.card);
+    told = story(scope, path);
+    body.append(
+      summary,
+      h("div", { class: "columns even" }, card("Memory", memory, legend("used", "requested")), told.card),
+      log.card,
+    );
   }
 
   scope.repeat(async () => {
@@ -28,16 +33,29 @@ export function job(scope, query, id) {
     if (!body.firstChild) layOut(found);
     const attempt = found.attempts.at(-1);
     const draw = () => update(why, status(found, explanation, waited));
-    update(name, h("span", { class: "subject" }, found.name), badge(found.state), h("span", { class: "gap" }), buttons(scope, found, problem));
+    update(
+      name,
+      h("span", { class: "subject" }, found.name),
+      badge(found.state),
+      h("span", { class: "gap" }),
+      buttons(scope, found, problem),
+    );
     update(facts, request(found));
     draw();
     if (!log) return;
     log.attend(found);
-    update(memory, attempt ? memoryChart(memory, found, attempt, await scope.get(`${path}/usage`)) : note("It has not run yet."));
+    told.attend(found);
+    update(
+      memory,
+      attempt ? memoryChart(memory, found, attempt, await scope.get(`${path}/usage`)) : note("It has not run yet."),
+    );
     if (attempt?.started_at && waitedFor !== attempt.number) {
       waitedFor = attempt.number;
       // It takes the job's events, which may have expired. The rest of the page does not wait for it.
-      scope.get(`${path}/waited`).then((wait) => (waited = wait), () => {});
+      scope.get(`${path}/waited`).then(
+        (wait) => (waited = wait),
+        () => {},
+      );
     }
   });
   const problem = h("p", { class: "problem", role: "alert" });
@@ -54,7 +72,11 @@ export function buttons(scope, { id, state, counts, reason }, problem) {
       update(problem);
       await scope.post(`jobs/${id}/${action.toLowerCase()}`).catch((error) => update(problem, error.message));
     }
-    return h("button", { type: "button", class: action === "Cancel" && "danger", "aria-disabled": String(!applies), onclick }, action);
+    return h(
+      "button",
+      { type: "button", class: action === "Cancel" && "danger", "aria-disabled": String(!applies), onclick },
+      action,
+    );
   });
 }
 
@@ -66,7 +88,7 @@ function status(found, why, waited) {
     h("p", { class: "verdict" }, why.message),
     why.advice && why.advice !== why.change ? note(withCode(why.advice)) : null,
     fields({
-      Jobs: found.counts && counted(found.counts),
+      Jobs: found.counts && why.message !== counted(found.counts) ? counted(found.counts) : null,
       "Ruled out": lines(Object.entries(why.nodes).map(([reason, count]) => `${plural(count, "node")}: ${reason}`)),
       "Nearest miss": why.nearest_miss,
       "Waits behind": why.ahead && jobLink(why.ahead),
@@ -90,12 +112,23 @@ function status(found, why, waited) {
 
 function request({ id, spec, owner, namespace, submitted_at, workflow }) {
   const functions = Object.entries(spec.functions).map(([name, count]) => `${count} × ${name}`);
-  const region = spec.image ? `a region with ${spec.image.name}` : spec.device_type && `a region of type ${spec.device_type}`;
-  const needs = [plural(spec.cpus, "CPU"), size(spec.memory_bytes), spec.gpus && plural(spec.gpus, "GPU"), ...functions, region];
-  return fields({
+  const region = spec.image
+    ? `a region with ${spec.image.name}`
+    : spec.device_type && `a region of type ${spec.device_type}`;
+  const needs = [
+    plural(spec.cpus, "CPU"),
+    size(spec.memory_bytes),
+    spec.gpus && plural(spec.gpus, "GPU"),
+    ...functions,
+    region,
+  ];
+  const program = {
     Command: h("code", {}, quoted(spec.command)),
     Folder: spec.folder,
     Needs: needs.filter(Boolean).join(", "),
+  };
+  return fields({
+    ...(id === workflow ? {} : program),
     Requires: spec.require.join(" "),
     Array: spec.array && [jobLink(id.split(".")[0]), ` (${spec.array})`],
     Workflow: workflow && link(`workflows/${workflow}`, {}, workflow),
@@ -111,32 +144,55 @@ function memoryChart(holder, found, attempt, { points }) {
   const requested = attempt.requested_memory_bytes ?? found.spec.memory_bytes;
   const peak = Math.max(attempt.peak_memory_bytes ?? 0, ...points.map((point) => point.memory_bytes));
   const [start, end] = [seconds(attempt.started_at ?? points[0].at), seconds(points.at(-1).at)];
-  const { x, y, draw, right } = valueFrame(holder, { start, end, most: Math.max(peak, requested) * 1.05, format: size, base: 2, height: 170 });
+  const { x, y, draw, right } = valueFrame(holder, {
+    start,
+    end,
+    most: Math.max(peak, requested) * 1.05,
+    format: size,
+    base: 2,
+    height: 170,
+  });
   const steps = points.map((point) => `V${y(point.memory_bytes)}H${x(seconds(point.at))}`).join("");
   const summary = `Attempt ${attempt.number} peaked at ${size(peak)}, and asked for ${size(requested)}.`;
   return [
-    draw(summary,
+    draw(
+      summary,
       svg("path", { class: "used", d: `M${x(start)},${y(0)}${steps}V${y(0)}` }),
-      svg("line", { class: "requested", x1: x(start), x2: right, y1: y(requested), y2: y(requested) })),
+      svg("line", { class: "requested", x1: x(start), x2: right, y1: y(requested), y2: y(requested) }),
+    ),
     note(summary),
   ];
 }
 
+/** The gateway finds a story by reading all events, so it is asked to stop soon after the job's end. */
 function story(scope, path) {
-  const list = h("div", { class: "story", tabindex: 0 });
-  let told = [];
-  const draw = scope.throttled(() =>
-    update(list, table(told, (event) => event.id, {
-      "Time|time": (event) => clock(seconds(event.time)),
-      "Event|id": (event) => event.type,
-      "What|wide": (event) => event.text,
-    }, "No events are kept of it.")));
-  scope.follow(`${path}/story`, () => ({ follow: true }), {
-    begin: () => (told = []),
-    take(events) {
+  const list = h("div", { class: "story", tabindex: 0 }, note("Reading its events…"));
+  const nextPart = scope.parts();
+  const columns = {
+    "Time|time": (event) => clock(seconds(event.time)),
+    "Event|id": (event) => event.type,
+    "What|wide": (event) => event.text,
+  };
+  let wasOver;
+
+  function attend(found) {
+    if (wasOver === isOver(found)) return;
+    wasOver = isOver(found);
+    const ended = found.state !== "cancelled" && found.attempts.at(-1)?.ended_at;
+    const until = wasOver ? Math.ceil(ended ? seconds(ended) : now()) + AFTERMATH_SECONDS : null;
+    const part = nextPart();
+    let told = [];
+    const draw = part.throttled(() =>
+      update(
+        list,
+        table(told, (event) => event.id, columns, "No events are kept of it."),
+      ),
+    );
+    function take(events) {
       told = [...told, ...events].slice(-MOST_EVENTS);
       draw();
-    },
-  });
-  return list;
+    }
+    part.follow(`${path}/story`, () => ({ follow: true, until }), { begin: () => (told = []), take }).then(draw);
+  }
+  return { card: card("Story", list), attend };
 }

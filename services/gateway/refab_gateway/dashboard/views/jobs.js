@@ -5,21 +5,31 @@ import { badge, choice, filters, input, jobLink, link, note, table } from "../wi
 const PAGE = 50;
 const ID = /^\d{1,18}(\.\d{1,10})?$/;
 
-export const stateChoice = () => choice("State", "state", [["", "any"], ...STATES.map((state) => [state])]);
+const stateChoice = () => choice("State", "state", [["", "any"], ...STATES.map((state) => [state])]);
 
 export function jobs(scope, query) {
   const list = h("div", { class: "card" });
   const nextPart = scope.parts();
-  const controls = [input("Search", "text", { placeholder: "A part of a name, or an id", maxlength: 256 }), stateChoice(), input("User", "user"), input("Namespace", "namespace")];
+  const controls = [
+    input("Search", "text", { placeholder: "A part of a name, or an id", maxlength: 256 }),
+    stateChoice(),
+    input("User", "user"),
+    input("Namespace", "namespace"),
+  ];
   const form = filters(query, controls, ({ before, text, state, user, namespace }) => {
     const part = nextPart();
     const wanted = { text, state, user, namespace };
     part.repeat(async () => {
       const page = await part.get("search", { ...wanted, before, limit: PAGE });
-      update(list,
+      update(
+        list,
         ID.test(text) && note("Open job ", jobLink(text), "."),
         jobTable(page.jobs),
-        pager(before && link("jobs", wanted, "Newest"), page.next && link("jobs", { ...wanted, before: page.next }, "Older")));
+        pager(
+          before && link("jobs", wanted, "Newest"),
+          page.next && link("jobs", { ...wanted, before: page.next }, "Older"),
+        ),
+      );
     }, 2000);
   });
   return [h("h1", {}, "Jobs"), form, list];
@@ -34,26 +44,40 @@ export function members(scope, query, id) {
     const part = nextPart();
     part.repeat(async () => {
       const page = await part.get("jobs", { job: id, state, after: after ?? (index && `${id}.${index}`), limit: PAGE });
-      update(list,
+      update(
+        list,
         jobTable(page.jobs),
-        pager((after || index) && link(`jobs/${id}`, { state }, "First"), page.next && link(`jobs/${id}`, { state, after: page.next }, "Next")));
+        pager(
+          (after || index) && link(`jobs/${id}`, { state }, "First"),
+          page.next && link(`jobs/${id}`, { state, after: page.next }, "Next"),
+        ),
+      );
     }, 2000);
   });
   return [form, list];
 }
 
-const pager = (...links) => links.some(Boolean) && h("nav", { class: "pager", "aria-label": "Paging" }, links.filter(Boolean));
+const pager = (...links) =>
+  links.some(Boolean) && h("nav", { class: "pager", "aria-label": "Paging" }, links.filter(Boolean));
 
-const detail = (job) => (job.counts ? counted(job.counts) : (job.reason?.message ?? (job.attempts.length ? `on ${job.attempts.at(-1).node}` : "")));
+const detail = (job) =>
+  job.counts
+    ? counted(job.counts)
+    : (job.reason?.message ?? (job.attempts.length ? `on ${job.attempts.at(-1).node}` : ""));
 
 const jobTable = (found) =>
-  table(found, (job) => job.id, {
-    "Id|id": (job) => jobLink(job.id),
-    "Name|name": (job) => job.name,
-    State: (job) => badge(job.state),
-    User: (job) => job.owner,
-    "Submitted|time": (job) => moment(job.submitted_at),
-    "Time|number": (job) => elapsed(job.attempts.at(-1)),
-    "Peak|number": (job) => size(job.peak_memory_bytes),
-    "Detail|wide": detail,
-  }, "No jobs match.");
+  table(
+    found,
+    (job) => job.id,
+    {
+      "Id|id": (job) => jobLink(job.id),
+      "Name|name": (job) => job.name,
+      State: (job) => badge(job.state),
+      User: (job) => job.owner,
+      "Submitted|time": (job) => moment(job.submitted_at),
+      "Time|number": (job) => elapsed(job.attempts.at(-1)),
+      "Peak|number": (job) => size(job.peak_memory_bytes),
+      "Detail|wide": detail,
+    },
+    "No jobs match.",
+  );

@@ -7,7 +7,8 @@ import { card, choice } from "../widgets.js";
 const LINES = 1000;
 const MOST_LETTERS = 200_000;
 
-const bytesOf = (data) => Uint8Array.from(atob(data.replaceAll("-", "+").replaceAll("_", "/")), (letter) => letter.charCodeAt(0));
+const bytesOf = (data) =>
+  Uint8Array.from(atob(data.replaceAll("-", "+").replaceAll("_", "/")), (letter) => letter.charCodeAt(0));
 
 /** `attend` has to be shown the job from time to time, since its output ends when it is held or has ended. */
 export function output(scope, path) {

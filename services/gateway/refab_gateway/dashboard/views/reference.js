@@ -8,9 +8,19 @@ export function reference(scope) {
   scope.repeat(async () => {
     const api = await scope.get("openapi.json");
     const operations = Object.entries(api.paths).flatMap(([path, methods]) =>
-      Object.entries(methods).map(([method, operation]) => ({ path, method, ...operation })));
+      Object.entries(methods).map(([method, operation]) => ({ path, method, ...operation })),
+    );
     const groups = [...Map.groupBy(operations, (operation) => operation.tags[0])];
-    update(body, note(api.info.description), groups.map(([tag, group]) => card(tag, group.map((one) => describe(one, api.components.schemas)))));
+    update(
+      body,
+      note(api.info.description),
+      groups.map(([tag, group]) =>
+        card(
+          tag,
+          group.map((one) => describe(one, api.components.schemas)),
+        ),
+      ),
+    );
     return false;
   });
   return [h("h1", {}, "HTTP API"), body];
@@ -34,11 +44,16 @@ function describe({ method, path, summary, parameters, requestBody, responses },
     return schema.format ?? schema.type ?? "any";
   }
   const listed = (rows) =>
-    table(rows, (row) => row.name, {
-      "Name|id": (row) => row.name,
-      "Default|id": (row) => (row.required ? "required" : JSON.stringify(row.schema.default)),
-      "Type|wide": (row) => typeOf(row.schema),
-    }, "No fields.");
+    table(
+      rows,
+      (row) => row.name,
+      {
+        "Name|id": (row) => row.name,
+        "Default|id": (row) => (row.required ? "required" : JSON.stringify(row.schema.default)),
+        "Type|wide": (row) => typeOf(row.schema),
+      },
+      "No fields.",
+    );
   const propertiesOf = ({ description, properties = {}, required = [] }) => [
     description && note(description),
     listed(Object.entries(properties).map(([name, schema]) => ({ name, schema, required: required.includes(name) }))),
@@ -48,7 +63,11 @@ function describe({ method, path, summary, parameters, requestBody, responses },
       h("h3", {}, `${title}: ${type}`),
       schema?.$ref && propertiesOf(schemas[schema.$ref.split("/").at(-1)]),
     ]);
-  const heading = [h("b", { class: `method ${method}` }, method.toUpperCase()), h("code", {}, path), h("span", { class: "note" }, summary)];
+  const heading = [
+    h("b", { class: `method ${method}` }, method.toUpperCase()),
+    h("code", {}, path),
+    h("span", { class: "note" }, summary),
+  ];
   return folded(heading, () => [
     parameters.length > 0 && [h("h3", {}, "Parameters"), listed(parameters)],
     requestBody && contentOf("Body", requestBody),
