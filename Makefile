@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help setup demo test test-tools bench check fmt lock
+.PHONY: help setup demo test test-tools test-slurm test-htcondor bench check fmt lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -19,6 +19,12 @@ test: setup ## Run all tests; ARGS goes to pytest
 test-tools: setup ## Test with MinIO, Apptainer, micromamba and Snakemake, which are slow to fetch
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs
 	$(BIN)/pytest --timeout 900 tests/tools $(ARGS)
+
+test-slurm: setup ## Test pools on a real Slurm from Debian; needs root
+	$(BIN)/python tests/sites/isolated.py slurm $(ARGS)
+
+test-htcondor: setup ## Test pools on a real HTCondor from Debian
+	$(BIN)/python tests/sites/isolated.py htcondor $(ARGS)
 
 bench: setup ## Measure Refab beside other schedulers; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -80,6 +80,15 @@ services:
     <<: *service
     command: [serve, workflow]
 
+  # Pools run their site's commands in this container; see docs/pools.md.
+  provisioner:
+    <<: *service
+    command: [serve, provisioner]
+    environment:
+      <<: [*bus, *database]
+      REFAB_JOIN_URLS: http://gateway:8400
+    volumes: ["provisioner:/var/lib/refab"]
+
   gateway:
     <<: *service
     command: [serve, gateway]
@@ -87,6 +96,7 @@ services:
       <<: [*bus, *database]
       REFAB_TOKEN: ${REFAB_TOKEN:?make one with openssl rand -hex 24}
       REFAB_USER: ${REFAB_USER:-admin}
+      REFAB_BUS_ADDRESSES: ${REFAB_BUS_ADDRESSES:-nats:4222}
       REFAB_GATEWAY_HOST: 0.0.0.0
       REFAB_GATEWAY_PORT: "8400"
       REFAB_URL: http://127.0.0.1:8400 # For `docker compose exec gateway refab ...`.
@@ -119,5 +129,6 @@ volumes:
   nats:
   postgres:
   monitor:
+  provisioner:
   gateway:
   worker:

@@ -19,6 +19,7 @@ from refab_cli.commands import (
     nodes,
     overview,
     policy,
+    pools,
     serving,
     simulate,
     submitting,
@@ -39,6 +40,7 @@ for group in (cluster, overview, demo, submitting, jobs, usage, fetching, hardwa
 app.add_typer(workflows.rescuing)
 app.add_typer(workflows.app, name="workflows")
 app.add_typer(nodes.app, name="nodes")
+app.add_typer(pools.app, name="pools")
 app.add_typer(namespaces.app, name="namespaces")
 app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)
 app.add_typer(events.app, name="events", help="Follow, export and replay events.", no_args_is_help=True)

@@ -158,6 +158,7 @@ class MemoryCluster(Bus):
         labels: Mapping[str, str] | None = None,
         traits: Sequence[str] = (),
         taints: Sequence[Taint | str] = (),
+        ends_at: float | None = None,
         disk: str = "100G",
     ) -> None:
         """`gpus` is a count, or the model of each."""
@@ -172,6 +173,7 @@ class MemoryCluster(Bus):
             taints=tuple(map(Taint.model_validate, taints)),
             gpus=tuple(Gpu(name=f"gpu{at}", model=model, address=str(at)) for at, model in enumerate(models)),
             devices=tuple(map(self._device, devices)),
+            ends_at=ends_at,
         )
         settings, worker = WorkerSettings(), f"worker:{name}"
         configs = {device.name: device for device in devices}

@@ -14,6 +14,7 @@ from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_que
 from refab.files import FileCalls
 from refab.hardware import HardwareCalls
 from refab.namespaces import NamespaceCalls
+from refab.pools import PoolCalls
 from refab.replies import LogPiece, SetAside, Status, Wait
 from refab.submission import Counts, Word, choose_image, choose_namespace, make_environment, make_spec
 from refab.usage import UsageCalls, is_auto
@@ -59,7 +60,7 @@ class OutputLost(RefabError):
         return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
-class Client(FileCalls, HardwareCalls, NamespaceCalls, UsageCalls, WatchingCalls, WorkflowCalls):
+class Client(FileCalls, HardwareCalls, NamespaceCalls, PoolCalls, UsageCalls, WatchingCalls, WorkflowCalls):
     """Safe to share between threads."""
 
     def submit(

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from refab_common.contracts.base import Digest, Model, Name, Reason, Text
+from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests import BadEvent, Counts, DeviceView, NodeView, OutputChunk
 from refab_common.contracts.resources import FunctionCounts, Image
 
@@ -10,6 +11,8 @@ from refab_common.contracts.resources import FunctionCounts, Image
 class Status(Counts):
     workers: int
     """How many are ready."""
+    pools: tuple[PoolView, ...] | None = None
+    """None while the provisioner does not answer."""
 
 
 class Nodes(Model):

@@ -13,16 +13,29 @@ from refab_common.errors import BadInput, NotFound, RefabError, Refused
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import error_reply, parse, query_of
 from refab_gateway.pages import load_pages
-from refab_gateway.routes import cluster, events, job_files, jobs, namespaces, terminals, usage, watching, workflows
+from refab_gateway.routes import (
+    cluster,
+    events,
+    job_files,
+    jobs,
+    namespaces,
+    pools,
+    terminals,
+    usage,
+    watching,
+    workflows,
+)
 
 HEALTH = "/healthz"
+OPEN = (HEALTH, f"/api/v1{pools.JOIN}")
+"""These do not take the cluster's token."""
 
 
 def make_api(backend: Backend, token: str) -> ASGIApp:
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     api.state.backend = backend
     # The jobs' last route would take a terminal's for an action.
-    for group in (terminals, workflows, usage, jobs, cluster, namespaces, events, job_files, watching):
+    for group in (terminals, workflows, usage, jobs, cluster, namespaces, pools, events, job_files, watching):
         api.include_router(group.router, prefix="/api/v1")
     api.add_api_route(HEALTH, _health)
     api.add_api_route("/metrics", _metrics)
@@ -57,7 +70,7 @@ def _behind_token(api: ASGIApp, token: bytes) -> ASGIApp:
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        is_allowed = scope["path"] == HEALTH or (scheme.lower() == b"bearer" and hmac.compare_digest(given, token))
+        is_allowed = scope["path"] in OPEN or (scheme.lower() == b"bearer" and hmac.compare_digest(given, token))
         page = pages.get(scope["path"]) if scope["method"] in ("GET", "HEAD") else None
         await (page or (api if is_allowed else refusal))(scope, receive, send)
 

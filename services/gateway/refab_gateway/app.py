@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 async def serve(stop: asyncio.Event) -> None:
     runtime, settings = from_environment(RuntimeSettings), from_environment(GatewaySettings)
     files = FileStore(settings.file_store, runtime.folder_of("gateway"))
-    reception = Reception(files)
+    reception, bus_addresses = Reception(files), tuple(settings.bus_addresses.replace(",", " ").split())
     answers: dict[Any, Answer] = {
         ReadFile: files.read,
         WriteFile: reception.write,
@@ -42,7 +42,14 @@ async def serve(stop: asyncio.Event) -> None:
     async def open_doors() -> None:
         answers[PrepareTask] = lambda query: prepare_task(backend, query)
         async with answering(runtime.nats_url, "gateway", answers) as bus:
-            backend = Backend(bus, runtime, files, settings.user, settings.own_images)
+            backend = Backend(
+                bus,
+                runtime,
+                files,
+                settings.user,
+                settings.own_images,
+                bus_addresses,
+            )
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
                 tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))

@@ -23,6 +23,8 @@ class Backend:
     files: FileStore
     user: str
     allows_own_images: bool
+    bus_addresses: tuple[str, ...] = ()
+    """For workers that join."""
     changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A change reads a namespace and writes it back whole."""
     replies: Counter[int] = field(default_factory=Counter)

@@ -21,6 +21,8 @@ class GatewaySettings(Model):
     """The token's owner, who owns the jobs."""
     gateway_host: str = "127.0.0.1"
     gateway_port: int = Field(default=8400, ge=1, le=65535)
+    bus_addresses: str = Field(default="", pattern=r"^([\w.:\[\]-]+:[0-9]{1,5}(, ?|$))*$")
+    """Each as HOST:PORT, joined by commas. Without any, a worker looks for the bus on the gateway's host."""
     file_store: str | None = None
     """Any fsspec URL. Without one, files are kept in the gateway's data folder."""
     own_images: bool = True

@@ -41,6 +41,7 @@ from refab_worker.launcher.attempt import Variables
 from refab_worker.shifts import Shifts
 from refab_worker.spool import Spool, SpoolSettings
 from refab_worker.staging import Staging
+from refab_worker.tenure import Limits, Tenure
 from refab_worker.terminals import Terminals
 from refab_worker.threads import in_thread
 from refab_worker.trip import StagingSettings
@@ -49,6 +50,7 @@ from refab_worker.upkeep import Upkeep
 FAREWELL_SECONDS = 10.0
 """How long a stopping worker waits for the control plane, beyond its jobs' grace."""
 
+FOR_GOOD = Limits()
 USAGE_SECONDS = 0.25
 UNSENT_SAMPLES = 50_000
 
@@ -57,7 +59,13 @@ log = logging.getLogger(__name__)
 
 class Worker(Service[WorkerCore]):
     def __init__(
-        self, core: WorkerCore, settings: RuntimeSettings, node: NodeConfig, preloads: Preloads, stop: asyncio.Event
+        self,
+        core: WorkerCore,
+        settings: RuntimeSettings,
+        node: NodeConfig,
+        preloads: Preloads,
+        stop: asyncio.Event,
+        limits: Limits = FOR_GOOD,
     ) -> None:
         super().__init__(core, settings.model_copy(update={"database_url": None}), f"worker:{node.name}")
         self.node_name, self._stop = node.name, stop
@@ -71,6 +79,8 @@ class Worker(Service[WorkerCore]):
         self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
         self._staging = Staging(self, self._shifts, from_environment(StagingSettings))
         self._terminals = Terminals(core, self._shifts, self.spool, self.until)
+        self._limits = limits
+        self._tenure = Tenure(limits, core, stop, lambda report: self.notify(self._staging.screen(report)))
         self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
         self._sampled = asyncio.Event()
         self._probed = self._dismissed = False
@@ -113,10 +123,13 @@ class Worker(Service[WorkerCore]):
         isolation = await in_thread(partial(self._isolation.choose, self._hardware.all_files()))
         await self.tighten()
         async with self.committed:  # So that the very next step is the one that takes the probe.
-            self.notify(effects.NodeProbed(node=node.model_copy(update={"isolation": isolation}), boot=self.boot))
+            known = {"isolation": isolation, "ends_at": self._limits.ends_at}
+            self.notify(effects.NodeProbed(node=node.model_copy(update=known), boot=self.boot))
             self._probed = True
 
     async def attend(self) -> None:
+        if self._limits != FOR_GOOD:
+            self.tasks.create_task(self._tenure.watch(self.notify))
         await self.ready.wait()
         self.tasks.create_task(self._upkeep.watch())
         self.tasks.create_task(self._staging.serve_submit_side())
@@ -148,7 +161,7 @@ class Worker(Service[WorkerCore]):
 
     def report(self, report: effects.LauncherReported | None, news: News) -> None:
         if report:
-            self.notify(self._staging.screen(report))
+            self._tenure.report(report)
         if news.has_output:
             self.spool.stirred.set()
         if news.samples:
@@ -249,6 +262,6 @@ class Worker(Service[WorkerCore]):
                 await session.jetstream.publish(packet.subject, packet.data, headers=headers)
 
 
-async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event) -> None:
+async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: Limits = FOR_GOOD) -> None:
     settings, runtime = from_environment(WorkerSettings), from_environment(RuntimeSettings)
-    await serve_terms(lambda: Worker(WorkerCore(settings), runtime, node, preloads, stop), stop)
+    await serve_terms(lambda: Worker(WorkerCore(settings), runtime, node, preloads, stop, limits), stop)

@@ -7,14 +7,13 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_common.contracts.resources import Device, Image, Node, Region
 from refab_common.tree import RegionKey, regions_of
 from refab_devices import nvidia
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, open_driver
+from refab_worker.allotment import given_cpus, given_memory
 from refab_worker.orphans import LOCAL_CLUSTER_MARK
 
 Preloads = Mapping[str, tuple[Image, Path | None]]
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 class Hardware:
     def __init__(self, config: NodeConfig, preloads: Preloads, folder: Path) -> None:
         self.config, self._preloads = config, preloads
-        self.cpus = len(os.sched_getaffinity(0)) if config.cpus is None else config.cpus
+        self.cpus = given_cpus() if config.cpus is None else config.cpus
         self.drivers = {
             device.name: open_driver(device, folder / "devices" / device.name) for device in resolve_devices(config)
         }
@@ -64,7 +63,7 @@ class Hardware:
             name=self.config.name,
             worker=worker,
             cpus=self.cpus,
-            memory_bytes=self.config.memory or psutil.virtual_memory().total,
+            memory_bytes=self.config.memory or given_memory(),
             disk_bytes=self.config.disk or 0,
             labels=dict.fromkeys(self.config.traits, "") | self.config.labels,
             taints=self.config.taints,

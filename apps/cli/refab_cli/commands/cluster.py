@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from refab.home import refab_home
+from refab_cli.commands.pools import print_pools
 from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_table, say
 from refab_common.errors import Unreachable
 
@@ -54,7 +55,7 @@ def down(json: JsonFlag = False) -> None:
 
 @app.command()
 def status(json: JsonFlag = False) -> None:
-    """Show the cluster's processes, workers and jobs."""
+    """Show the cluster's processes, workers, jobs and pools."""
     from refab import Client
     from refab_cli.local import cluster as local
 
@@ -68,11 +69,14 @@ def status(json: JsonFlag = False) -> None:
         if not processes:
             raise
         failure = error
-    workers, jobs = (answer.workers, answer.jobs) if answer else (None, None)
+    workers, jobs, pools = (answer.workers, answer.jobs, answer.pools) if answer else (None, None, None)
     if json:
-        print_json({"url": url, "processes": processes, "workers": workers, "jobs": jobs})
+        print_json({"url": url, "processes": processes, "workers": workers, "jobs": jobs, "pools": pools})
     else:
         print_fields({"URL": url or "unknown", "Workers": workers, "Jobs": jobs and format_counts(jobs)})
+        if pools:
+            say()
+            print_pools(pools)
         if processes:
             _print_processes(processes)
     if failure:

@@ -1,6 +1,6 @@
 """Running services, or a worker, on their own."""
 
-from functools import partial
+import time
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ import typer
 
 from refab_common.errors import BadInput
 
-SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "gateway")
+SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner", "gateway")
 
 app = typer.Typer()
 
@@ -27,29 +27,31 @@ def serve(services: Annotated[list[str], typer.Argument(metavar="SERVICE", help=
 
 @app.command()
 def worker(
+    join: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="The gateway, which takes the token in REFAB_JOIN_TOKEN. Repeatable."),
+    ] = None,
+    join_timeout: Annotated[str, typer.Option(metavar="DURATION", help="For how long to try the addresses.")] = "1m",
+    walltime: Annotated[str | None, typer.Option(metavar="DURATION", help="Be gone by then.")] = None,
+    idle_timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Leave after so long idle.")] = None,
+    cpus: Annotated[str | None, typer.Option(metavar="N", help="By default, what it was given.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="By default, what it was given.")] = None,
     cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="A cluster file that has the node.")] = None,
     node: Annotated[
         str | None, typer.Option(metavar="NAME", help="By default the file's only node, or the host name.")
     ] = None,
 ) -> None:
-    """Run one node's worker, set up by REFAB_* variables."""
-    from refab_cli.local.plan import this_machine
-    from refab_common.contracts.cluster import NodeConfig
-    from refab_common.runtime.process import run_process
-    from refab_common.validation import checked
+    """Run one node's worker. Without --join, REFAB_NATS_URL names the bus."""
+    started = time.time()
+    from refab_cli.worker import run_worker
+    from refab_common.units import parse_duration
 
-    if cluster is None:
-        config, images = checked(NodeConfig, name=node or this_machine()), {}
-    else:
-        from refab_devices.images import describe_image
-        from refab_jobfiles.cluster import read_cluster
-
-        described = read_cluster(cluster)
-        nodes = {config.name: config for config in described.nodes}
-        name = node or (next(iter(nodes)) if len(nodes) == 1 else this_machine())
-        if name not in nodes:
-            raise BadInput(f"{cluster} has no node {name!r}; give --node one of: {', '.join(nodes) or '(it has none)'}")
-        config = nodes[name]
-        loaded = {device.loaded for device in config.devices}
-        images = {image.name: (describe_image(image), image.file) for image in described.images if image.name in loaded}
-    run_process(partial(import_module("refab_worker.app").serve, config, images))
+    run_worker(
+        cluster,
+        node,
+        size={key: value for key, value in {"cpus": cpus, "memory": memory}.items() if value is not None},
+        urls=join or (),
+        join_timeout=parse_duration(join_timeout),
+        end=None if walltime is None else started + parse_duration(walltime),
+        idle_timeout=None if idle_timeout is None else parse_duration(idle_timeout),
+    )

@@ -16,6 +16,9 @@ from refab_common.contracts.files import SUBMIT_SIDE
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
+GUESTS = {"accelerator": ("provisioner",)}
+"""Services that are most often idle, and not worth the memory of a process of their own."""
+
 
 def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path) -> list[Part]:
     shared = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
@@ -23,7 +26,7 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
         # Its arrays are too small to gain from threads.
         "scheduler": {"OPENBLAS_NUM_THREADS": "1", "REFAB_POLICY": policy},
         "inventory": {},
-        "accelerator": {},
+        "accelerator": {"REFAB_JOIN_URLS": identity.url},
         "monitor": {},
         "workflow": {},
         "gateway": {
@@ -39,7 +42,10 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
     nats = nats_command(nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token)
     return [
         Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], {}),
-        *(Part(name, SERVICES, [*_REFAB, "serve", name], shared | own) for name, own in services.items()),
+        *(
+            Part(name, SERVICES, [*_REFAB, "serve", name, *GUESTS.get(name, ())], shared | own)
+            for name, own in services.items()
+        ),
         *(
             Part(
                 f"worker:{node}",

@@ -15,6 +15,7 @@ from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
 from refab_cli.local.parts import Part, log_tail
 from refab_common.contracts.base import Request
+from refab_common.contracts.pools import ListPools
 from refab_common.contracts.requests import CountJobs, GetPeaks, ListImages, ListNodes
 from refab_common.errors import RefabError, Unreachable
 from refab_common.wire import REQUESTS
@@ -25,7 +26,7 @@ Probe = Callable[[], object]
 
 def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[str, Probe]:
     """Services are asked directly, since a failure seen through the gateway would not say whose it is."""
-    queries: list[Request[Any]] = [CountJobs(), ListNodes(), ListImages(), GetPeaks()]
+    queries: list[Request[Any]] = [CountJobs(), ListNodes(), GetPeaks()]
 
     def node_is_ready(name: str) -> bool:
         return any(node.name == name and node.state == "ready" for node in client.nodes())
@@ -33,6 +34,7 @@ def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[st
     return {
         "nats": partial(_answers, identity.nats_url, None),
         **{query.service: partial(_answers, identity.nats_url, query) for query in queries},
+        "accelerator": lambda: all(_answers(identity.nats_url, query) for query in (ListImages(), ListPools())),
         "gateway": client.status,
         **{
             part.name: partial(node_is_ready, part.name.removeprefix("worker:"))

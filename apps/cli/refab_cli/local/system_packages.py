@@ -1,6 +1,7 @@
 """Programs from the system's own package sources, unpacked into a folder without root."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -25,8 +26,11 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "refab"
 
 
-def unpack_package(name: str, cache: Path) -> Path:
-    """Return a folder that holds the package and whatever it needs that is not installed. apt checks signatures."""
+def unpack_package(name: str, cache: Path, release: str | None = None) -> Path:
+    """Return a folder that holds the package and whatever it needs that is not installed. apt checks signatures.
+
+    From another `release` of the system, it comes with all that it needs.
+    """
     root = cache / name
     if root.exists():
         return root
@@ -37,13 +41,13 @@ def unpack_package(name: str, cache: Path) -> Path:
         if not root.exists():
             print(f"Unpacking the system's {name} package into {root}", file=sys.stderr)
             draft = Path(scratch, "root")
-            for archive in _download(name, Path(scratch)):
+            for archive in _download(name, Path(scratch), release):
                 _run("dpkg", "--extract", archive, draft)
             draft.rename(root)
     return root
 
 
-def _download(name: str, scratch: Path) -> list[Path]:
+def _download(name: str, scratch: Path, release: str | None) -> list[Path]:
     for folder in ("lists", "archives"):
         (scratch / folder / "partial").mkdir(parents=True)
     config = scratch / "apt.conf"
@@ -52,6 +56,7 @@ def _download(name: str, scratch: Path) -> list[Path]:
         f"Dir::State::Lists={scratch}/lists",
         f"Dir::Cache={scratch}",
         f"Dir::Cache::Archives={scratch}/archives",
+        *(_sources_of(release, scratch) if release else ()),
     )
     apt = ["apt-get", "-qq", "-c", str(config), *(word for folder in folders for word in ("-o", folder))]
     # One broken source fails the update, yet the package may well come from another.
@@ -61,6 +66,19 @@ def _download(name: str, scratch: Path) -> list[Path]:
     except RefabError as error:
         raise RefabError(f"{error}\n{update.stderr}".strip()) from None
     return sorted(scratch.glob("archives/*.deb"))
+
+
+def _sources_of(release: str, scratch: Path) -> list[str]:
+    own = platform.freedesktop_os_release()["VERSION_CODENAME"]
+    (sources := scratch / "sources").mkdir()
+    for file in (*Path("/etc/apt").glob("sources.list"), *Path("/etc/apt").glob("sources.list.d/*")):
+        (sources / file.name).write_text(file.read_text().replace(own, release))
+    (scratch / "status").touch()
+    return [
+        "Dir::Etc::SourceList=/dev/null",
+        f"Dir::Etc::SourceParts={sources}",
+        f"Dir::State::Status={scratch}/status",
+    ]
 
 
 def _run(*command: str | Path) -> None:

@@ -255,6 +255,11 @@ class Shape(Constraints, Resources):
         """Seconds that a job is expected to run, by its submitter's word."""
         return self.time_limit if self.estimate is None else min(self.estimate, self.time_limit or self.estimate)
 
+    @property
+    def longest(self) -> float:
+        """Seconds that a worker must have left to be given one."""
+        return self.time_limit or self.estimate or 0.0
+
     @cached_property
     def id(self) -> str:
         # Defaults are left out so that a new field does not rename the shapes that are stored.

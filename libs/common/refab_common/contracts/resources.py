@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import Amount, Digest, Model, Name, Reason
+from refab_common.contracts.base import Amount, Digest, Model, Name, Reason, Time
 from refab_common.contracts.matching import Taint
 
 FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
@@ -91,6 +91,8 @@ class Node(Model):
     devices: tuple[Device, ...] = ()
     isolation: str | None = None
     """What keeps a job from devices that it was not granted, such as `cgroup v2`. None if nothing does."""
+    ends_at: Time | None = None
+    """When its worker interrupts the jobs that it still has."""
 
 
 class RegionId(Model):

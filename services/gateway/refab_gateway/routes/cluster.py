@@ -20,6 +20,7 @@ from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, Refused
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_object, reply
+from refab_gateway.routes.pools import pools_if_known
 
 router = APIRouter()
 
@@ -28,7 +29,8 @@ router = APIRouter()
 async def status(request: Request) -> Response:
     backend = backend_of(request)
     counts, inventory = await asyncio.gather(backend.ask(CountJobs(), patience=0), all_nodes(backend, patience=0))
-    return reply(Status(jobs=counts.jobs, workers=sum(node.state == "ready" for node in inventory.nodes)))
+    workers = sum(node.state == "ready" for node in inventory.nodes)
+    return reply(Status(jobs=counts.jobs, workers=workers, pools=await pools_if_known(backend)))
 
 
 @router.get("/nodes")

@@ -16,7 +16,7 @@ from refab_gateway.events import EventQuery, send_events, split_wait
 from refab_gateway.exchange import JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.routes.cluster import all_nodes
 
-SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow")
+SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")
 
 router = APIRouter()
 

@@ -13,6 +13,7 @@ from refab_common.contracts.watching import GetActivity, SearchJobs
 from refab_gateway.backend import backend_of
 from refab_gateway.exchange import parse, query_of, reply
 from refab_gateway.routes.cluster import all_nodes
+from refab_gateway.routes.pools import pools_if_known
 from refab_gateway.usage import with_usage
 
 router = APIRouter()
@@ -22,7 +23,7 @@ router = APIRouter()
 async def overview(request: Request) -> Response:
     backend = backend_of(request)
     activity, inventory = await asyncio.gather(backend.ask(GetActivity()), all_nodes(backend))
-    return reply(Overview.of(activity, inventory))
+    return reply(Overview.of(activity, inventory, await pools_if_known(backend)))
 
 
 @router.get("/search")

@@ -2,6 +2,7 @@
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
+from refab_common.contracts.pools import PilotEnded
 from refab_common.contracts.requests import ChangeNode, NodeView
 from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
 from refab_common.core import Core, Records, handles
@@ -73,13 +74,25 @@ class InventoryCore(Core):
             self._settle(self.ledgers[node.name])
 
     @handles
+    def pilot_ended(self, event: PilotEnded) -> None:
+        """No worker ever comes back under these names."""
+        for node in filter(None, map(self.nodes.get, event.nodes)):
+            if node.state != "stopped":
+                self.emit(events.WorkerDismissed(node=node.name, worker=node.worker, replaced=True))
+                self._set_state(node.name, "stopped")
+            for allocation in list(self.ledgers[node.name].allocations.values()):
+                self._release(allocation)
+            self.nodes.drop(node.name)
+            del self.ledgers[node.name]
+
+    @handles
     def worker_silent(self, notice: WorkerSilent) -> None:
-        if self.nodes[notice.node].state in ("ready", "leaving"):
+        if (node := self.nodes.get(notice.node)) and node.state in ("ready", "leaving"):
             self._set_state(notice.node, "unreachable")
 
     @handles
     def worker_heard(self, notice: WorkerHeard) -> None:
-        if (node := self.nodes[notice.node]).state == "unreachable":
+        if (node := self.nodes.get(notice.node)) and node.state == "unreachable":
             self.emit(events.NodeReportRequested(node=node.name, worker=node.worker))
 
     @handles

@@ -24,6 +24,9 @@ SLICE_SECONDS = 1
 LEASE_SECONDS = 60
 """After this a lane takes no more jobs, so that the plugins get to decide again."""
 
+QUEUED_SECONDS = 120
+"""More than a job can spend queued on a worker, which returns those behind a slow one."""
+
 
 class Dispatch:
     def __init__(self, book: Book, lanes: Lanes, order: Order, settings: SchedulerSettings) -> None:
@@ -140,10 +143,16 @@ class Dispatch:
             return 1
         if line.shape.is_staged:  # Each queued job would have its inputs on the node's disk.
             return 1
+        if not self._has_time(lane, QUEUED_SECONDS):
+            return 1
         worthwhile = int(self._settings.queue_horizon / max(line.runtime, 1e-6))
         # A lane's depth grows with what it has run, so that no one step fills thousands of lanes to the brim.
         affordable = min(GROWTH * max(1, lane.slot.served), max(2, MAX_JOBS_ON_WORKERS // len(self._lanes.by_id)))
         return max(1, min(self._settings.queue_depth, worthwhile, affordable))
+
+    def _has_time(self, lane: Lane, wait: float = 0) -> bool:
+        ends_at = self._lanes.nodes[lane.slot.allocation.node].node.ends_at
+        return ends_at is None or ends_at >= self._now + wait + lane.queue.shape.longest
 
     def _usable(self, lane: Lane) -> bool:
         allocation = lane.slot.allocation
@@ -151,6 +160,8 @@ class Dispatch:
         if ledger.node.state != "ready" or lane.slot.retired or lane.slot.served >= MAX_JOBS_PER_LANE:
             return False
         if lane.slot.served and self._now - lane.slot.proposed_at >= LEASE_SECONDS:
+            return False
+        if ledger.node.ends_at and not self._has_time(lane):
             return False
         if any(gpu.fault for gpu in ledger.node.gpus for part in allocation.gpus if part.gpu == gpu.name):
             return False

@@ -136,7 +136,7 @@ class Nodes:
 
 def outline(node: Node) -> tuple[object, ...]:
     """All that decides which jobs suit it, what its regions hold apart."""
-    return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus
+    return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus, node.ends_at
 
 
 def _read_only(array: Column) -> Column:

@@ -15,11 +15,13 @@ from refab_scheduler.plugins import (
     ordering,
     resources,
     staging,
+    walltime,
 )
 
 ESSENTIAL: dict[str, type[Plugin]] = {
     "node-ready": resources.NodeReady,
     "large-enough": resources.LargeEnough,
+    "time-left": walltime.TimeLeft,
     "gpu-model": resources.GpuModel,
     "image-usable": functions.ImageUsable,
     "region-of-type": functions.RegionOfType,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Event, Model, WorkerEvent
 from refab_common.contracts.jobs import Run
+from refab_common.contracts.pools import WorkerDrainRequested
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.contracts.usage import Resource
 from refab_common.core import Core, Records, Restored, handles
@@ -65,6 +66,10 @@ class WorkerCore(Core):
 
     def is_restorable(self) -> bool:
         return not (self._leaving or self._report_due)
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._leaving
 
     @property
     def node(self) -> Node:
@@ -131,9 +136,18 @@ class WorkerCore(Core):
         self._report_due |= self._is_mine(event)
 
     @handles
-    def leave(self, notice: effects.Leave) -> None:
+    def drain(self, notice: effects.Drain) -> None:
         self._leaving = True
         self.emit(events.NodeLeaving(node=self.node.name, worker=self.node.worker))
+
+    @handles
+    def drain_requested(self, event: WorkerDrainRequested) -> None:
+        if self._is_mine(event):
+            self.drain(effects.Drain())
+
+    @handles
+    def leave(self, notice: effects.Leave) -> None:
+        self.drain(effects.Drain())
         for name in self.shifts:
             self._do(effects.EndShift(name))
 

@@ -156,5 +156,9 @@ class GpusChecked(Notice):
     faults: dict[str, str]
 
 
+class Drain(Notice):
+    """Take no more jobs, and leave once those that have started are done."""
+
+
 class Leave(Notice):
     """The worker was told to stop."""

@@ -1,0 +1,231 @@
+"""Pools of pilots: jobs at a site, each of which runs workers for a while."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from refab_common.contracts.base import (
+    Command,
+    Done,
+    Duration,
+    Event,
+    Model,
+    Query,
+    Reason,
+    Text,
+    Time,
+    UserModel,
+    WorkerEvent,
+)
+from refab_common.contracts.matching import Selector
+from refab_common.errors import BadInput
+from refab_common.units import GIB, MIB
+
+POOL_LABEL = "pool"
+DEFAULT_IDLE_TIMEOUT = 300.0
+
+
+def margin(walltime: float) -> float:
+    """A worker takes no more jobs two margins before its end, and interrupts those that remain one before."""
+    return min(60.0, walltime / 10)
+
+
+def _pool_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
+        raise BadInput(f"{name!r} is not a pool's name; use up to 40 letters, digits, _ and -")
+    return name
+
+
+def _url(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", url, re.ASCII):
+        raise BadInput(f"{url!r} is not a gateway's URL; write it like https://refab.example.org:8400")
+    return url
+
+
+def _labels(labels: dict[str, str]) -> dict[str, str]:
+    for key, value in labels.items():
+        if key in (POOL_LABEL, "node"):
+            raise BadInput(f"the label {key} is Refab's own")
+        if not Selector.parse(f"{key}={value}" if value else key).matches({key: value}):
+            raise BadInput(f"no selector could ask for the label {key!r} = {value!r}")
+    return labels
+
+
+PoolName = Annotated[str, AfterValidator(_pool_name)]
+Url = Annotated[str, Field(max_length=1024), AfterValidator(_url)]
+Shell = Annotated[Text, Field(max_length=8192)]
+Key = Annotated[str, Field(pattern="^[0-9a-f]{6,32}$")]
+
+
+class Pool(UserModel):
+    name: PoolName
+    provider: Text = Field(max_length=256)
+    workers: int | None = Field(default=None, ge=1, le=10_000)
+    """Makes it static: it holds this many."""
+    max_workers: int | None = Field(default=None, ge=1, le=10_000)
+    """Makes it dynamic: it follows the waiting jobs, up to this many."""
+    walltime: Duration = Field(default=3600.0, ge=1, le=366 * 86400)
+    """For how long a static pool is held, or the most that a dynamic one asks for."""
+    idle_timeout: Duration | None = Field(default=None, gt=0, le=366 * 86400)
+    nodes_per_request: int = Field(default=1, ge=1, le=1000)
+    """At most. Each node runs one worker."""
+    cpus: int = Field(default=1, ge=1, le=100_000)
+    memory_bytes: int | None = Field(default=None, ge=MIB, le=2**60)
+    """By default, 1 GiB for each CPU."""
+    gpus: int = Field(default=0, ge=0, le=1024)
+    labels: Annotated[dict[Text, Text], Field(max_length=64), AfterValidator(_labels)] = Field(default_factory=dict)
+    addresses: tuple[Url, ...] = Field(default=(), max_length=16)
+    """The gateway, as the site's nodes can reach it."""
+    folder: Text | None = Field(default=None, pattern="^/", max_length=1024)
+    """For the pilots' scripts and logs. The site's nodes must see it."""
+    setup: Shell = ""
+    """Lines of shell that run before the worker."""
+    refab: Shell | None = Field(default=None, min_length=1)
+    """The `refab` command at the site. By default, the provisioner's own."""
+    options: dict[Text, Shell] = Field(default_factory=dict, max_length=64)
+    """The provider's own keys, which it checks."""
+
+    @property
+    def cap(self) -> int:
+        return self.workers or self.max_workers or 0
+
+    @property
+    def memory(self) -> int:
+        return self.memory_bytes or self.cpus * GIB
+
+    @property
+    def idle_seconds(self) -> float | None:
+        return None if self.workers else self.idle_timeout or DEFAULT_IDLE_TIMEOUT
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.workers) == bool(self.max_workers):
+            raise BadInput("give either --workers, for a static pool, or --max-workers, for one that follows the jobs")
+        if self.workers and self.idle_timeout:
+            raise BadInput("a static pool holds its workers, busy or not; leave out the idle timeout")
+        return self
+
+
+class PoolWorkers(Model):
+    asked: int
+    """All that count against the pool's cap: the three below, and those that are ending."""
+    queued: int
+    """Waiting at the site, or starting."""
+    active: int
+    unknown: int
+    """The site does not say what became of them."""
+
+
+class PoolJobs(Model):
+    """Attempts on its workers. One that was cancelled, or cut short by its worker's end, is in none of these."""
+
+    running: int
+    succeeded: int
+    failed: int
+
+
+class PoolView(Model):
+    name: str
+    state: Literal["ready", "backing-off", "stopped", "ended", "removing"]
+    reason: Reason | None
+    """What went wrong last, with the pilot's own stderr."""
+    workers: PoolWorkers
+    jobs: PoolJobs
+    ends_at: Time | None
+    spec: Pool
+
+    def __str__(self) -> str:
+        workers, jobs = self.workers, self.jobs
+        return (
+            f"pool {self.name} is {self.state}; workers: {workers.asked} asked for, {workers.queued} queued, "
+            f"{workers.active} active, {workers.unknown} unknown; "
+            f"jobs: {jobs.running} running, {jobs.succeeded} succeeded, {jobs.failed} failed"
+        )
+
+
+class Pools(Model):
+    pools: tuple[PoolView, ...]
+
+
+class Admission(Model):
+    node: str
+    labels: dict[str, str]
+
+
+class JoinToken(Model):
+    token: str
+    expires_at: Time
+
+
+class Joined(Model):
+    bus_urls: tuple[str, ...]
+    """With the bus's credentials. The first that answers is used."""
+    admission: Admission | None = None
+    """Set for a pilot's worker."""
+
+
+# Requests
+
+
+class ListPools(Query[Pools]):
+    service = "provisioner"
+
+
+class CheckPool(Query[Done]):
+    """Whether its provider exists here, and takes it."""
+
+    service = "provisioner"
+    pool: Pool
+
+
+class AddPool(Command[PoolView]):
+    service = "provisioner"
+    pool: Pool
+    key: Key
+    """Makes the request safe to repeat, and the pilots' names unlike those of any other cluster at the site."""
+
+
+class ChangePool(Command[PoolView]):
+    """`remove` lets running jobs finish. `remove-now` cancels the pilots, and does not wait for the site's word."""
+
+    service = "provisioner"
+    name: Text
+    action: Literal["resume", "remove", "remove-now"]
+
+
+class AdmitWorker(Command[Admission]):
+    service = "provisioner"
+    pilot: str
+    key: Key
+    """The worker's own, which makes the request safe to repeat."""
+
+
+# Events
+
+
+class PoolChanged(Event):
+    """A pool was added or removed, or its state changed."""
+
+    pool: str
+    state: str
+    reason: Reason | None = None
+
+
+class PilotRequested(Event):
+    pool: str
+    pilot: str
+    workers: int
+    walltime: float
+
+
+class PilotEnded(Event):
+    """Its site no longer runs it, so whatever was still on its nodes is lost."""
+
+    pool: str
+    pilot: str
+    nodes: tuple[str, ...]
+
+
+class WorkerDrainRequested(WorkerEvent):
+    """Finish the jobs that have started, take no others, and leave."""

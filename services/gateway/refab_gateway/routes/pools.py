@@ -1,0 +1,76 @@
+"""Pools of pilots, and the door through which workers join."""
+
+import secrets
+import time
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Request, Response
+
+from refab.pools import Joining, NewPool, TokenWish
+from refab_common.contracts.pools import (
+    AddPool,
+    AdmitWorker,
+    ChangePool,
+    CheckPool,
+    Joined,
+    JoinToken,
+    ListPools,
+    PoolView,
+)
+from refab_common.errors import Refused, Unreachable
+from refab_common.joining import check_token, credentials, make_token
+from refab_gateway.backend import Backend, backend_of
+from refab_gateway.exchange import error_reply, parse, read_object, reply
+
+JOIN = "/join"
+"""Takes a join token in place of the cluster's."""
+
+router = APIRouter()
+
+
+async def pools_if_known(backend: Backend) -> tuple[PoolView, ...] | None:
+    """The rest of the cluster works without the provisioner."""
+    with suppress(Unreachable):
+        return (await backend.ask(ListPools(), patience=0)).pools
+    return None
+
+
+@router.get("/pools")
+async def pools(request: Request) -> Response:
+    return reply(await backend_of(request).ask(ListPools()))
+
+
+@router.post("/pools")
+async def add_pool(request: Request) -> Response:
+    backend, new = backend_of(request), parse(NewPool, await read_object(request))
+    await backend.ask(CheckPool(pool=new.pool))
+    return reply(await backend.ask(AddPool(pool=new.pool, key=new.key or secrets.token_hex(8))))
+
+
+@router.post("/pools/{name:path}/{action}")
+async def change_pool(request: Request, name: str, action: str) -> Response:
+    command = parse(ChangePool, {"name": name, "action": action})
+    return reply(await backend_of(request).ask(command))
+
+
+@router.post("/join-tokens")
+async def make_join_token(request: Request) -> Response:
+    expires_at = int(time.time() + parse(TokenWish, await read_object(request)).valid_for)
+    return reply(JoinToken(token=make_token(backend_of(request).runtime.nats_url, expires_at), expires_at=expires_at))
+
+
+@router.post(JOIN)
+async def join(request: Request) -> Response:
+    backend, token = backend_of(request), request.headers.get("authorization", "").partition(" ")[2]
+    try:
+        pilot = check_token(backend.runtime.nats_url, token, time.time())
+    except Refused as refusal:
+        return error_reply(refusal, 401)
+    joining = parse(Joining, await read_object(request))
+    admission = await backend.ask(AdmitWorker(pilot=pilot, key=joining.key)) if pilot else None
+    # The gateway's own address of the bus may mean something else on the worker's machine, so it is never given.
+    bus, host, secret = urlsplit(backend.runtime.nats_url), joining.host, credentials(backend.runtime.nats_url)
+    addresses = backend.bus_addresses or (f"{f'[{host}]' if ':' in host else host}:{bus.port or 4222}",)
+    urls = (f"{bus.scheme}://{secret}{'@' * bool(secret)}{address}" for address in addresses)
+    return reply(Joined(bus_urls=tuple(urls), admission=admission))

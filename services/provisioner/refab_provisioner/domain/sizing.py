@@ -1,0 +1,80 @@
+"""How many workers a dynamic pool should have on their way, and for how long."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil
+from typing import NamedTuple
+
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.matching import Selector
+from refab_common.contracts.pools import POOL_LABEL, Pool, margin
+from refab_common.contracts.resources import Gpu, Node
+from refab_common.tree import capacity
+from refab_provisioner.domain.records import Demand, Pilot
+
+WORTHWHILE_SECONDS = 300.0
+"""Shorter jobs share a slot until they fill this, since a worker costs a wait in the site's queue."""
+
+SHORTEST_WALLTIME = 600.0
+NOT_FOR_LACK_OF_WORKERS = ("quota", "namespace-policy", "no-submit-side")
+
+
+class Wish(NamedTuple):
+    workers: int
+    """Beyond those that are on their way."""
+    walltime: float
+    spare: list[Pilot]
+    """On their way, and needed by no job."""
+
+
+def slots(pool: Pool, shape: Shape) -> int:
+    """How many such jobs one worker runs at once, as far as can be told before there is one."""
+    labels = pool.labels | {POOL_LABEL: pool.name}
+    if shape.local or shape.functions or shape.wants_whole_region or not fits(shape, pool.walltime):
+        return 0
+    if not all(Selector.parse(selector).selects("", labels) for selector in shape.require):
+        return 0
+    model = (shape.gpu_model or "").partition("|")[0]
+    gpus = tuple(Gpu(name=str(at), model=model, address=str(at)) for at in range(pool.gpus))
+    each = capacity(Node(name="", worker="", cpus=pool.cpus, memory_bytes=pool.memory, gpus=gpus), shape)
+    return each if each * pool.cap >= (shape.gang or 1) else 0
+
+
+def fits(shape: Shape, walltime: float) -> bool:
+    """One margin is for the worker's start, and one for its end."""
+    return shape.longest <= walltime - 2 * margin(walltime)
+
+
+def wish(pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], now: float) -> Wish:
+    free = {pilot.name: float(pilot.coming) for pilot in pilots}
+    short, work, longest = 0.0, 0.0, 0.0
+    # The longest first, so that short jobs do not use up the pilots that alone could run the long ones.
+    for demand in sorted(demands, key=lambda demand: -demand.needs.longest):
+        shape = demand.needs
+        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (each := slots(pool, shape)):
+            continue
+        wanted = _workers_for(demand, each, pilots, now)
+        for pilot in pilots:
+            if fits(shape, pilot.walltime):
+                taken = min(wanted, free[pilot.name])
+                free[pilot.name] -= taken
+                wanted -= taken
+        if wanted > 1e-9:
+            short += wanted
+            work += demand.waiting / each * (pool.walltime if shape.duration is None else shape.duration)
+            longest = max(longest, pool.walltime if shape.duration is None else shape.longest)
+    workers = max(1, ceil(short - 1e-9)) if short else 0
+    # Twice the estimate: it is often low, and an idle worker leaves early anyway.
+    needed = max(longest, 2 * work / max(1, min(workers, pool.cap))) + 2 * margin(pool.walltime)
+    walltime = min(pool.walltime, max(SHORTEST_WALLTIME, 60.0 * ceil(needed / 60)))
+    return Wish(workers, walltime, [pilot for pilot in pilots if 0 < pilot.coming == free[pilot.name]])
+
+
+def _workers_for(demand: Demand, each: int, pilots: Sequence[Pilot], now: float) -> float:
+    shape, at_once = demand.needs, demand.waiting / each
+    if shape.duration is None or shape.duration >= WORTHWHILE_SECONDS or shape.gang:
+        return at_once
+    wanted = at_once * max(shape.duration, 0.01) / WORTHWHILE_SECONDS
+    if now - demand.since >= WORTHWHILE_SECONDS:
+        return wanted  # The workers that are there have had their time, and may be full of long jobs.
+    ready = (worker for pilot in pilots for worker in pilot.workers.values() if worker.state == "ready")
+    return max(0.0, wanted - sum(worker.ends_at is None or now + shape.longest <= worker.ends_at for worker in ready))

@@ -1,0 +1,116 @@
+"""What a provider does. Others are found by the entry point group `refab.providers`."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import ClassVar
+
+from refab_common.contracts.pools import Pool
+from refab_common.errors import BadInput, RefabError
+from refab_provisioner.domain.records import SiteState
+
+GROUP = "refab.providers"
+COMMAND_SECONDS = 60
+MOST_ERROR_TEXT = 2000
+
+Listing = dict[str, tuple[SiteState, str]]
+"""By a pilot's name: its state, and the site's own word on it."""
+
+# Batch systems copy the submitter's environment to the job, and a pilot is not to learn the control plane's secrets.
+_PRIVATE = re.compile(r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|\w*URLS?|DATA_DIR|FILE_STORE|SUBMIT_SIDE|LOCAL_CLUSTER)")
+
+
+class SiteError(RefabError):
+    """A command of the site failed."""
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    nodes: int
+    walltime: float
+    script: Path
+    """To be run once on each node."""
+    log: Path
+    """The script appends its own output to it. The site's complaints belong there too."""
+
+
+class Provider:
+    """Its methods may block. Those of one pool are called one at a time, and must keep no state in memory."""
+
+    programs: ClassVar[Sequence[str]] = ()
+    spans_nodes: ClassVar[bool] = False
+    tells_size: ClassVar[bool] = False
+    """A worker can find out what the site gave it. Otherwise it is told the pool's size."""
+
+    def __init__(self, pool: Pool, folder: Path) -> None:
+        """Each pilot has a folder of its name in `folder`."""
+        self.pool, self.folder = pool, folder
+
+    def check(self) -> None:
+        """Raises BadInput for a pool that it cannot serve."""
+
+    def submit(self, request: Request) -> None:
+        raise NotImplementedError
+
+    def list(self) -> Listing:
+        """May hold other jobs too, and may leave out those that have ended."""
+        raise NotImplementedError
+
+    def cancel(self, name: str) -> None:
+        """Returns only if the pilot is ending or gone, so also if the site has never heard of it."""
+        raise NotImplementedError
+
+
+def open_provider(pool: Pool, folder: Path) -> Provider:
+    installed = entry_points(group=GROUP)
+    if pool.provider not in installed.names and ":" not in pool.provider:
+        raise BadInput(f"there is no provider {pool.provider!r}; use one of: {', '.join(sorted(installed.names))}")
+    try:
+        name = pool.provider
+        kind = (installed[name] if name in installed.names else EntryPoint(name, name, GROUP)).load()
+    except Exception as error:
+        raise BadInput(f"the provider {pool.provider} cannot be imported: {error!r}") from None
+    if not (isinstance(kind, type) and issubclass(kind, Provider)):
+        raise BadInput(f"{pool.provider} is not a subclass of refab_provisioner.provider.Provider")
+    return kind(pool, folder)
+
+
+def check_provider(provider: Provider) -> None:
+    pool = provider.pool
+    if pool.nodes_per_request > 1 and not provider.spans_nodes:
+        raise BadInput(f"the {pool.provider} provider asks for one node at a time; leave out --nodes-per-request")
+    provider.check()
+    for program in provider.programs:
+        if not shutil.which(program):
+            raise BadInput(f"{program} is not on the provisioner's PATH; run it where you can submit to the site")
+
+
+def public_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _PRIVATE.fullmatch(name)}
+
+
+def run(*command: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:
+    """Returns its stdout."""
+    what, environment = command[-1] if command[:2] == ("sh", "-c") else command[0], public_environment()
+    try:
+        done = subprocess.run(
+            command,
+            input=stdin,
+            env=environment | (variables or {}),
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=COMMAND_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise SiteError(f"`{what}` gave no answer in {COMMAND_SECONDS} s") from None
+    if done.returncode:
+        said = (done.stderr.strip() or done.stdout.strip())[-MOST_ERROR_TEXT:]
+        raise SiteError(f"`{what}` exited with {done.returncode}: {said}".removesuffix(": "))
+    return done.stdout

@@ -1,0 +1,59 @@
+"""Pilots as processes of the provisioner's machine."""
+
+import os
+import subprocess
+import threading
+from contextlib import suppress
+
+import psutil
+
+from refab_common.errors import BadInput
+from refab_provisioner.provider import Listing, Provider, Request, public_environment
+
+MARK = "REFAB_PILOT"
+"""In a pilot's environment from its first instant, so that it can be found after any crash."""
+
+GRACE_SECONDS = 20
+
+
+class LocalProvider(Provider):
+    def check(self) -> None:
+        if self.pool.options:
+            raise BadInput("the local provider has no options")
+        if self.pool.gpus:
+            raise BadInput("local workers would share this machine's GPUs unawares; give those to a node instead")
+
+    def submit(self, request: Request) -> None:
+        # `refab down` finds a local cluster's processes by its mark.
+        inherited = {name: os.environ[name] for name in os.environ.keys() & {"REFAB_LOCAL_CLUSTER"}}
+        own = {MARK: request.name, "TMPDIR": str(request.script.parent), "CUDA_VISIBLE_DEVICES": ""}
+        process = subprocess.Popen(
+            ["sh", request.script],
+            env=public_environment() | inherited | own,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        threading.Thread(target=process.wait, daemon=True).start()
+
+    def list(self) -> Listing:
+        ended: Listing = {folder.name: ("ended", "") for folder in self.folder.glob("*")}
+        return ended | {name: ("running", "") for name, _ in _marked()}
+
+    def cancel(self, name: str) -> None:
+        processes = [process for marked, process in _marked() if marked == name]
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for process in processes:
+                with suppress(psutil.Error):
+                    end(process)
+            processes = psutil.wait_procs(processes, GRACE_SECONDS)[1]
+
+
+def _marked() -> list[tuple[str, psutil.Process]]:
+    found = []
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if name := (process := psutil.Process(pid)).environ().get(MARK):
+                found.append((name, process))
+    return found

@@ -1,0 +1,103 @@
+"""One pool's provider, and its pilots' files. Calls here block."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from refab_common.contracts.pools import Pool
+from refab_common.errors import BadInput
+from refab_common.joining import make_token
+from refab_provisioner.domain.records import Submit, Withdraw
+from refab_provisioner.provider import MOST_ERROR_TEXT, Listing, Request, check_provider, open_provider
+
+LONGEST_QUEUE_WAIT = 30 * 86400
+
+# The shell stays, to leave word of the end for sites that forget a job at once. It passes a stop on to the worker.
+SCRIPT = """\
+#!/bin/sh
+exec >>{log} 2>&1
+began=$(date +%s)
+trap {farewell} EXIT
+set -e
+{setup}
+set +e
+REFAB_JOIN_TOKEN={token} {refab} worker {options} --walltime $(({walltime} - $(date +%s) + began)) &
+worker=$!
+trap 'kill $worker' TERM INT
+until wait $worker; status=$?; ! kill -0 $worker 2>/dev/null; do :; done
+exit $status
+"""
+
+
+class Site:
+    def __init__(self, pool: Pool, home: Path, nats_url: str, addresses: Sequence[str]) -> None:
+        self._pool, self._nats_url, self._addresses = pool, nats_url, pool.addresses or addresses
+        self._folder = Path(pool.folder or home / "pilots", pool.name)
+        self._provider = open_provider(pool, self._folder)
+
+    def check(self) -> None:
+        check_provider(self._provider)
+        if not self._addresses:
+            raise BadInput("pilots would not know where the gateway is; give --address, or set REFAB_JOIN_URLS")
+        if self._pool.folder and not (os.path.isdir(self._pool.folder) and os.access(self._pool.folder, os.W_OK)):
+            raise BadInput(f"{self._pool.folder} is not a folder that the provisioner can write to")
+
+    def submit(self, order: Submit) -> None:
+        (folder := self._folder / order.pilot).mkdir(mode=0o700, parents=True)  # The script holds the token.
+        request = Request(order.pilot, order.nodes, order.walltime, folder / "pilot.sh", folder / "log")
+        request.script.write_text(self._script(request))
+        request.script.chmod(0o700)
+        self._provider.submit(request)
+
+    def _script(self, request: Request) -> str:
+        pool = self._pool
+        options = [f"--join={address}" for address in self._addresses]
+        if pool.idle_seconds:
+            options.append(f"--idle-timeout={pool.idle_seconds:f}")
+        if not self._provider.tells_size:
+            options += [f"--cpus={pool.cpus}", f"--memory={pool.memory}B"]
+        farewell = f"echo $? >>{shlex.quote(str(request.log.with_name('exits')))}"
+        return SCRIPT.format(
+            log=shlex.quote(str(request.log)),
+            farewell=shlex.quote(farewell),
+            setup=pool.setup,
+            token=make_token(self._nats_url, time.time() + LONGEST_QUEUE_WAIT, request.name),
+            refab=pool.refab or shlex.join([sys.executable, "-P", "-m", "refab_cli"]),
+            options=shlex.join(options),
+            walltime=int(request.walltime),
+        )
+
+    def list(self, prefix: str, nodes: dict[str, int]) -> Listing:
+        """`nodes` has the size of each pilot that is expected."""
+        listing = {name: news for name, news in self._provider.list().items() if name.startswith(prefix)}
+        for name, count in nodes.items():
+            state, word = listing.get(name, ("ended", ""))
+            with suppress(OSError):
+                exits = (self._folder / name / "exits").read_text(errors="replace").split()
+                if state == "ended" and len(exits) >= count:
+                    listing[name] = (state, ", ".join(filter(None, (word, f"exit status {exits[0]}"))))
+        return {name: (state, printable(word)) for name, (state, word) in listing.items()}
+
+    def withdraw(self, order: Withdraw) -> str:
+        """Returns the end of what the pilot printed."""
+        with suppress(*[Exception] * order.regardless):
+            self._provider.cancel(order.pilot)
+        said, folder = b"", self._folder / Path(order.pilot).name
+        with suppress(OSError), (folder / "log").open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - MOST_ERROR_TEXT))
+            said = log.read()
+        # The latest is kept for a closer look.
+        with suppress(OSError):
+            (folder / "log").replace(self._folder / "last.log")
+        shutil.rmtree(folder, ignore_errors=True)
+        return printable(said.decode(errors="replace").strip())
+
+
+def printable(text: str) -> str:
+    """Fit for a database and a message."""
+    return text[-MOST_ERROR_TEXT:].replace("\0", "").encode(errors="replace").decode()

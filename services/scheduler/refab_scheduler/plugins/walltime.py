@@ -1,0 +1,39 @@
+"""Keeps a job from the workers that would have to leave before it ends."""
+
+from math import inf
+
+import numpy as np
+
+from refab.plugins import Change, Cycle, Mask, Plugin, Rejection, Scores
+from refab_common.units import format_duration
+
+
+class TimeLeft(Plugin):
+    code, stage, lasting = "no-time-left", 17, True
+
+    def setup(self) -> None:
+        self._layout = -1
+        self._ends: Scores | None = None
+
+    def _node_ends(self) -> Scores | None:
+        if self._layout != self.cluster.layout:
+            ends = [host.node.ends_at or inf for host in self.cluster.hosts]
+            self._layout, self._ends = self.cluster.layout, np.array(ends) if min(ends, default=inf) < inf else None
+        return self._ends
+
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        if (ends := self._node_ends()) is None:
+            return None
+        done_at = self.cluster.now + cycle.shape.longest
+        enough = ends >= done_at
+        # A job that goes on waiting for a node must stop doing so once that node has too little left.
+        if (first := ends[enough & among].min(initial=inf)) < inf:
+            cycle.retry_in(first - done_at + 0.01)
+        return enough
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        ends, shape = self._node_ends(), cycle.shape
+        left = max(0, int(0 if ends is None else min(ends[among].max() - self.cluster.now, shape.longest)))
+        message = f"may run for {format_duration(shape.longest)}, and no worker that it could use stays that long"
+        change = Change(f"--time {format_duration(left)}", {"time_limit": left}) if left and shape.time_limit else None
+        return Rejection(message, "it starts on a worker with more time left; see `refab pools list`", change=change)
