@@ -74,7 +74,7 @@ def test_a_nested_dag_is_held_released_corrected_and_rescued_and_no_finished_nod
     wait_until((tmp_path / "runs").exists, "the first node to start")
 
     live.refab("hold", id)
-    live.kill("workflow")
+    live.kill("accelerator")  # The workflow service shares its process.
     gate.touch()
     assert live.client.wait(id).jobs["held"]
     assert (work / "first.txt").exists()

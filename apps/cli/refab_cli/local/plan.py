@@ -16,7 +16,7 @@ from refab_common.contracts.files import SUBMIT_SIDE
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
-GUESTS = {"accelerator": ("provisioner",)}
+GUESTS = {"accelerator": ("provisioner", "workflow")}
 """Services that are most often idle, and not worth the memory of a process of their own."""
 
 
@@ -28,7 +28,6 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
         "inventory": {},
         "accelerator": {"REFAB_JOIN_URLS": identity.url},
         "monitor": {},
-        "workflow": {},
         "gateway": {
             "REFAB_TOKEN": identity.token,
             "REFAB_USER": _user_name(),
