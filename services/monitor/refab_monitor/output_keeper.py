@@ -91,7 +91,8 @@ class OutputKeeper:
         subscription = await session.jetstream.pull_subscribe(subject, durable="discards", stream=CONTROL_STREAM)
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
-                messages = await subscription.fetch(200, timeout=30)
+                if not (messages := await subscription.fetch(200, timeout=30)):
+                    continue
                 age = time.time() - messages[-1].metadata.timestamp.timestamp()
                 await asyncio.sleep(min(READERS_GRACE, READERS_GRACE - age))
                 for message in messages:
