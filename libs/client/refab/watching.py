@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from refab.connection import Connection, with_query
 from refab_common.contracts.base import Model
@@ -33,8 +33,9 @@ class Overview(Activity):
     @classmethod
     def of(cls, activity: Activity, inventory: NodePage, pools: tuple[PoolView, ...] | None = None) -> Self:
         shown = sorted(inventory.nodes, key=_interest)[:BUSIEST_NODES]
+        taken_over: dict[str, Any] = dict(activity) | sum_resources(inventory)
         return cls(
-            **dict(activity) | sum_resources(inventory),
+            **taken_over,
             workers=Counter[str](node.state for node in inventory.nodes),
             nodes=tuple(sorted(shown, key=lambda node: node.name)),
             pools=pools,
