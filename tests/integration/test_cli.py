@@ -260,6 +260,7 @@ def test_set_aside_asks_every_service(cluster: LocalCluster) -> None:
         "accelerator",
         "monitor",
         "workflow",
+        "provisioner",
         "worker:n1",
     ]
     result = cluster.refab("events", "set-aside", "worker:n1", "--discard", "a/b/1", check=False)

@@ -1,4 +1,4 @@
-"""A real one-node Slurm and a real personal HTCondor, from Debian's packages.
+"""A real Slurm and a real personal HTCondor, from Debian's packages.
 
 Both bind to whatever they find, so they refuse to start outside a network namespace that has only loopback.
 `make test-slurm` and `make test-htcondor` enter one.
@@ -24,9 +24,9 @@ AuthInfo=socket={run}/munge.sock
 PluginDir={plugins}
 PlugStackConfig={run}/plugstack.conf
 StateSaveLocation={run}
-SlurmdSpoolDir={run}
+SlurmdSpoolDir={run}/%n
 SlurmctldPidFile={run}/slurmctld.pid
-SlurmdPidFile={run}/slurmd.pid
+SlurmdPidFile={run}/%n.pid
 SlurmdParameters=config_overrides
 MailProg=/bin/true
 MpiDefault=none
@@ -35,8 +35,11 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
-PartitionName=main Nodes=localhost Default=YES State=UP
+NodeName=DEFAULT NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
+NodeName=one Port=17001
+NodeName=two Port=17002
+PartitionName=main Nodes=one Default=YES State=UP
+PartitionName=wide Nodes=one,two State=UP
 """
 
 CONDOR_CONFIG = """\
@@ -102,7 +105,7 @@ def _is_up(interface):
 
 @contextmanager
 def _daemon(command, run, env):
-    with (run / f"{Path(command[0]).name}.out").open("w") as log:
+    with (run / f"{Path(command[0]).name}.out").open("a") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=run)
     try:
         yield
@@ -121,7 +124,7 @@ def ask(env, *command):
 
 @contextmanager
 def slurm(run):
-    """Yields the variables that its commands need."""
+    """Yields the variables that its commands need. The default partition has one node, and `wide` has two."""
     _require_isolation()
     root = fetch_slurm()
     plugins, sbin = next(root.glob("usr/lib/*/slurm-wlm")), root / "usr/sbin"
@@ -138,8 +141,11 @@ def slurm(run):
         daemons.enter_context(_daemon(munged, run, env))
         wait_until((run / "munge.sock").exists, "munged")
         daemons.enter_context(_daemon([sbin / "slurmctld-wlm", "-D", "-i"], run, env))
-        daemons.enter_context(_daemon([sbin / "slurmd-wlm", "-D", "-d", sbin / "slurmstepd-wlm"], run, env))
-        wait_until(lambda: ask(env, "sinfo", "-h", "-o", "%T") == ["idle"], "an idle node")
+        for node in ("one", "two"):
+            (run / node).mkdir()
+            slurmd = [sbin / "slurmd-wlm", "-D", "-N", node, "-d", sbin / "slurmstepd-wlm"]
+            daemons.enter_context(_daemon(slurmd, run, env))
+        wait_until(lambda: ask(env, "sinfo", "-h", "-o", "%T") == ["idle"], "idle nodes")
         try:
             yield env
         finally:

@@ -23,6 +23,9 @@ def up(
         Path | None, typer.Option(metavar="FILE", help="Nodes and images. Without it, this machine is the one node.")
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the cluster is ready.")] = False,
+    listen_all: Annotated[
+        bool, typer.Option("--listen-all", help="Let workers on other machines join, unencrypted.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Start a local cluster, and restart any part that dies."""
@@ -38,7 +41,7 @@ def up(
         if os.environ.get("REFAB_URL"):
             notice("warning: REFAB_URL is set, so other commands go to that cluster; unset it to use this one")
 
-    local.up(home, cluster, detach, on_ready)
+    local.up(home, cluster, detach, on_ready, listen_all)
 
 
 @app.command()

@@ -17,7 +17,9 @@ from refab_common.errors import RefabError
 __all__ = ["Process", "down", "processes", "up"]
 
 
-def up(home: Path, cluster_file: Path | None, detach: bool, on_ready: Callable[[str], None]) -> None:
+def up(
+    home: Path, cluster_file: Path | None, detach: bool, on_ready: Callable[[str], None], listen_all: bool = False
+) -> None:
     """Start the home's cluster and pass its URL to `on_ready`. Unless detached, stay until interrupted, then stop it.
 
     A cluster that was already running is left running, and the call returns at once.
@@ -28,7 +30,7 @@ def up(home: Path, cluster_file: Path | None, detach: bool, on_ready: Callable[[
         raise RefabError("a local cluster needs Linux; set REFAB_URL and REFAB_TOKEN to use a remote one")
     layout = Home(home)
     with _interrupted_by_signals():
-        url, supervisor = ensure_running(layout, cluster_file)
+        url, supervisor = ensure_running(layout, cluster_file, listen_all)
         if supervisor is None:
             print(f"A cluster is already running in {layout.root}.", file=sys.stderr)
         if supervisor is None or detach:

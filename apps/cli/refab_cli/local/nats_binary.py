@@ -30,7 +30,7 @@ def find_nats_server() -> Path:
         ) from None
 
 
-def nats_command(program: Path, config: Path, store: Path, port: int, token: str) -> list[str]:
+def nats_command(program: Path, config: Path, store: Path, port: int, token: str, host: str = "127.0.0.1") -> list[str]:
     """Write the config file, which keeps the token out of `ps`. Version 2.9 knows each of its settings."""
-    write_private(config, f'listen: "127.0.0.1:{port}"\nauthorization {{ token: "{token}" }}\n')
+    write_private(config, f'listen: "{host}:{port}"\nauthorization {{ token: "{token}" }}\n')
     return [str(program), "--config", str(config), "--jetstream", "--store_dir", str(store)]

@@ -20,25 +20,31 @@ GUESTS = {"accelerator": ("provisioner", "workflow")}
 """Services that are most often idle, and not worth the memory of a process of their own."""
 
 
-def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path) -> list[Part]:
+def plan_parts(
+    home: Home, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path, listen_all: bool
+) -> list[Part]:
+    host = "0.0.0.0" if listen_all else "127.0.0.1"
+    join_url = f"http://{socket.gethostname()}:{identity.gateway_port}" if listen_all else identity.url
     shared = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
     services: dict[str, dict[str, str]] = {
         # Its arrays are too small to gain from threads.
         "scheduler": {"OPENBLAS_NUM_THREADS": "1", "REFAB_POLICY": policy},
         "inventory": {},
-        "accelerator": {"REFAB_JOIN_URLS": identity.url},
+        "accelerator": {"REFAB_JOIN_URLS": os.environ.get("REFAB_JOIN_URLS") or join_url},
         "monitor": {},
         "gateway": {
             "REFAB_TOKEN": identity.token,
             "REFAB_USER": _user_name(),
-            "REFAB_GATEWAY_HOST": "127.0.0.1",
+            "REFAB_GATEWAY_HOST": host,
             "REFAB_GATEWAY_PORT": str(identity.gateway_port),
         },
     }
     workers = {node.name: ["--cluster", str(home.cluster_file)] for node in cluster.nodes} or {this_machine(): []}
     marked = (node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels))
     submit_side = {next(marked, next(iter(workers))): {"REFAB_SUBMIT_SIDE": "true"}}
-    nats = nats_command(nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token)
+    nats = nats_command(
+        nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token, host
+    )
     return [
         Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], {}),
         *(
@@ -55,6 +61,10 @@ def plan_parts(home: Home, identity: Identity, cluster: ClusterConfig, policy: s
             for node, source in workers.items()
         ),
     ]
+
+
+def listens_to_all(parts: list[Part]) -> bool:
+    return any(part.variables.get("REFAB_GATEWAY_HOST") == "0.0.0.0" for part in parts)
 
 
 def this_machine() -> str:

@@ -11,7 +11,7 @@ from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
 from refab_cli.local.nats_binary import find_nats_server
 from refab_cli.local.parts import Part, read_plan, read_records, stop_parts
-from refab_cli.local.plan import plan_parts
+from refab_cli.local.plan import listens_to_all, plan_parts
 from refab_cli.local.policy import checked_policy
 from refab_cli.local.readiness import probes_for, wait_until_ready
 from refab_cli.local.saved_cluster import copy_into, read_checked, saved_text
@@ -22,7 +22,9 @@ START_SECONDS = 60
 START_SECONDS_PER_PART = 5
 
 
-def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subprocess.Popen[bytes] | None]":
+def ensure_running(
+    home: Home, cluster_file: Path | None, listen_all: bool
+) -> "tuple[str, subprocess.Popen[bytes] | None]":
     """Return the URL, and the supervisor if this call started it."""
     cluster = read_checked(cluster_file) if cluster_file else None
     policy = checked_policy(cluster_file or home.cluster_file)
@@ -36,6 +38,8 @@ def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subproc
                 raise Refused(
                     f"the cluster in {home.root} is running with another cluster file; run `refab down` first"
                 )
+            if listen_all and not listens_to_all(read_plan(home)):
+                raise Refused(f"the cluster in {home.root} is running on loopback only; run `refab down` first")
             _make_ready(home, identity, read_plan(home), replace_images=False)
             return identity.url, None
 
@@ -50,7 +54,7 @@ def ensure_running(home: Home, cluster_file: Path | None) -> "tuple[str, subproc
             write_private(home.cluster_file, wanted)
             identity.take_free_ports()
             identity.save(home)
-            parts = plan_parts(home, identity, read_cluster(home.cluster_file), policy, nats_server)
+            parts = plan_parts(home, identity, read_cluster(home.cluster_file), policy, nats_server, listen_all)
             supervisor = control.start(home, mark, parts)
             _make_ready(home, identity, parts, replace_images=cluster is not None)
         except BaseException:

@@ -1,0 +1,403 @@
+from itertools import pairwise
+
+import pytest
+
+from refab_common.contracts.pools import AddPool, AdmitWorker, PilotEnded, Pool, PoolChanged
+from refab_common.errors import Refused
+from refab_common.units import GIB
+from refab_worker.domain.effects import Drain
+from support.memory_site import MemorySite
+
+HOUR = 3600
+
+
+@pytest.fixture
+def site(cluster):
+    return MemorySite(cluster)
+
+
+def outcomes(cluster, job):
+    return [attempt.outcome for attempt in cluster.job(job).attempts]
+
+
+# A worker's wall time
+
+
+def test_a_job_goes_only_to_a_worker_that_has_its_time_limit_left(cluster):
+    cluster.add_node("brief", ends_at=100)
+    fitting, long, estimated = (
+        cluster.submit(time_limit=100),
+        cluster.submit(time_limit=101),
+        cluster.submit(estimate=200),
+    )
+
+    assert cluster.running() == [fitting]
+    assert [cluster.why(job).code for job in (long, estimated)] == ["no-time-left"] * 2
+    assert cluster.why(long).change == "submit it with --time 1m40s"
+
+    cluster.add_node("lasting", ends_at=1000)
+    assert {cluster.node_of(long), cluster.node_of(estimated)} == {"lasting"}
+
+
+@pytest.mark.parametrize("runtime", [0.02, 7])
+def test_an_allocation_takes_no_further_job_once_its_worker_lacks_the_time(cluster, runtime):
+    cluster.add_node("brief", cpus=1, ends_at=20 * runtime + 10)
+    array = cluster.submit(runtime, array="1-100", time_limit=10)
+    cluster.advance(HOUR)
+
+    assert 20 <= len(cluster.executions) <= 21
+    assert max(execution.start for execution in cluster.executions) + 10 <= 20 * runtime + 10
+    assert cluster.why(f"{array}.100").code == "no-time-left"
+
+
+def test_a_large_job_stops_waiting_for_a_worker_that_can_no_longer_run_it(cluster):
+    cluster.add_node("brief", cpus=2, ends_at=100)
+    cluster.submit(time_limit=90)
+    large = cluster.submit(cpus=2, time_limit=60)
+    cluster.advance(41)
+
+    assert cluster.job(large).reason.code == "no-time-left"
+
+
+def test_a_draining_worker_finishes_its_job_takes_no_other_and_leaves(cluster, site):
+    cluster.add_node("n1")
+    first = cluster.submit()
+    site.drain("n1")
+    second = cluster.submit()
+    assert (cluster.running(), cluster.machines["n1"].quit) == ([first], False)
+
+    cluster.finish(first)
+    assert (cluster.job(first).state, cluster.job(second).state) == ("succeeded", "pending")
+    assert cluster.machines["n1"].quit
+
+
+# Sizing
+
+
+@pytest.mark.parametrize(
+    ("jobs", "workers"),
+    [
+        ({"array": "1-3"}, 1),
+        ({"array": "1-9"}, 3),
+        ({"array": "1-9", "cpus": 2}, 5),
+        ({"array": "1-9", "memory_bytes": 3 * GIB}, 9),
+        ({"array": "1-900"}, 10),
+        ({"array": "1-900", "time_limit": 1}, 1),
+        ({"array": "1-90", "time_limit": 60}, 5),
+        ({"gang": 6}, 2),
+    ],
+)
+def test_a_dynamic_pool_sizes_itself_by_the_number_shape_and_length_of_jobs(cluster, site, jobs, workers):
+    site.add(max_workers=10, cpus=4)
+    assert not site.submitted
+    cluster.submit(**jobs)
+    cluster.advance(60)
+
+    assert len(site.jobs) == site.view().workers.asked == site.view().workers.queued == workers
+
+
+def test_requests_keep_to_the_limit_on_nodes(cluster, site):
+    site.add(max_workers=7, nodes_per_request=3)
+    cluster.submit(array="1-100")
+    cluster.advance(60)
+
+    assert [order.nodes for order in site.orders()] == [3, 3, 1]
+    assert len(site.start()) == len(cluster.running()) == 3
+
+
+@pytest.mark.parametrize(
+    ("jobs", "walltime"),
+    [
+        ({}, 8 * HOUR),
+        ({"time_limit": 5}, 600),
+        ({"time_limit": HOUR}, 2 * HOUR + 120),
+        ({"time_limit": 7 * HOUR}, 8 * HOUR),
+    ],
+)
+def test_a_pilots_wall_time_follows_the_length_of_the_jobs(cluster, site, jobs, walltime):
+    site.add(max_workers=2, walltime="8h")
+    job = cluster.submit(**jobs)
+
+    assert [order.walltime for order in site.orders()] == [walltime]
+    site.start()
+    assert cluster.running() == [job]
+
+
+def test_a_long_job_gets_a_pilot_of_its_own_beside_a_short_one(cluster, site):
+    site.add(max_workers=2, cpus=8, walltime="8h")
+    cluster.submit(time_limit=5)
+    cluster.submit(time_limit=HOUR)
+    cluster.advance(5)
+
+    assert site.orders()[-1].walltime > HOUR
+    assert site.orders()[-1].pilot in site.jobs
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"cpus": 5},
+        {"memory_bytes": 5 * GIB},
+        {"gpus": 1},
+        {"time_limit": HOUR},
+        {"require": "zone=b"},
+        {"require": "pool=other"},
+        {"functions": {"gzip": 1}},
+        {"gang": 9},
+        {"local": True},
+        {"hold": True},
+    ],
+    ids=str,
+)
+def test_no_pilot_is_asked_for_that_could_run_nothing_that_waits(cluster, site, job):
+    site.add(max_workers=2, cpus=4, labels={"zone": "a"})
+    cluster.submit(**job)
+    cluster.advance(60)
+    assert not site.submitted
+
+    cluster.submit(require=["zone=a", "pool=p"])
+    assert len(site.submitted) == 1
+
+
+def test_jobs_that_a_quota_keeps_waiting_get_no_pilot(cluster, site):
+    cluster.add_node("n1")
+    cluster.set_namespace("small", max_jobs=1)
+    site.add(max_workers=2)
+    cluster.submit(array="1-5", namespace="small")
+
+    assert not site.submitted
+
+
+def test_a_pool_gives_up_on_jobs_that_its_idle_worker_was_not_given(cluster, site):
+    site.add(max_workers=1)
+    cluster.submit(sandbox=True, disk_bytes=2**59)
+    (node,) = site.start()
+    cluster.advance(300)
+    site.drain(node)
+    site.end(node)
+    cluster.advance(HOUR)
+
+    assert (len(site.submitted), site.view().reason.code) == (1, "declined")
+    cluster.submit()
+    assert len(site.submitted) == 2
+
+
+def test_a_static_pool_holds_its_workers_for_its_time_from_the_first_start(cluster, site):
+    site.add(workers=2, walltime="2h")
+    cluster.advance(HOUR)
+    (first,), (second,) = site.start(), site.start()
+    assert (site.view().workers.active, site.view().ends_at) == (2, 3 * HOUR)
+
+    cluster.advance(HOUR)
+    site.kill(first)
+    cluster.advance(30)
+    assert site.orders()[-1].walltime == pytest.approx(HOUR, abs=30)
+
+    cluster.advance(HOUR)
+    assert cluster.machines[second].quit
+    assert (site.view().state, len(site.submitted), "queued" in site.jobs.values()) == ("ended", 3, False)
+
+
+def test_pools_at_several_sites_serve_one_queue(cluster, site):
+    site.add("east", max_workers=1)
+    site.add("west", max_workers=1)
+    array = cluster.submit(10, array="1-10")
+    site.start(), site.start()
+    cluster.advance(100)
+
+    assert cluster.job(array).state == "succeeded"
+    assert (site.view("east").jobs.succeeded, site.view("west").jobs.succeeded) == (5, 5)
+
+
+def test_a_pool_counts_its_own_workers_and_jobs(cluster, site):
+    cluster.add_node("n1", cpus=1)
+    elsewhere = cluster.submit()
+    site.add(workers=2, cpus=3)
+    cluster.advance(5)
+    site.start()
+    good, bad, _ = (cluster.submit() for _ in range(3))
+    cluster.finish(elsewhere), cluster.finish(good), cluster.finish(bad, 1)
+
+    assert str(site.view()) == (
+        "pool p is ready; workers: 2 asked for, 1 queued, 1 active, 0 unknown; jobs: 1 running, 1 succeeded, 1 failed"
+    )
+
+
+def test_a_removed_pool_lets_its_jobs_finish_and_cancels_what_is_queued(cluster, site):
+    site.add(workers=2)
+    cluster.advance(5)
+    (node,) = site.start()
+    job = cluster.submit()
+    site.change("remove")
+    assert (list(site.jobs.values()), cluster.running(), site.view().state) == (["running"], [job], "removing")
+
+    cluster.finish(job)
+    assert cluster.machines[node].quit
+    site.end(node)
+    cluster.advance(10)
+    assert (dict(site.core.pools), cluster.nodes(), cluster.published(PoolChanged)[-1].state) == ({}, (), "removed")
+
+
+def test_a_name_is_taken_but_a_repeated_request_is_harmless(cluster, site):
+    site.add(workers=1)
+    site.add(workers=1)
+    with pytest.raises(Refused, match="already"):
+        cluster.ask(AddPool(pool=Pool(name="p", provider="memory", workers=9), key="123456"))
+    assert len(site.submitted) == 1
+
+
+# Faults
+
+
+def test_a_pilot_that_dies_costs_its_jobs_no_retry(cluster, site):
+    site.add(max_workers=1)
+    job = cluster.submit(retries=0)
+    (node,) = site.start()
+    site.kill(node)
+    cluster.advance(10)
+    assert cluster.nodes() == ()
+
+    site.start()
+    cluster.finish(job)
+    assert (cluster.job(job).state, outcomes(cluster, job)) == ("succeeded", ["lost", "exited"])
+    assert (site.view().state, site.view().jobs.failed) == ("ready", 0)
+
+
+def test_pilots_that_cannot_start_show_their_stderr_back_off_and_stop(cluster, site):
+    site.ends_at_once, site.stderr = True, "python: not found"
+    site.add(workers=8)
+    cluster.advance(15)
+    assert (site.view().state, len(site.submitted)) == ("backing-off", 8)
+    assert site.view().reason.message.endswith("ended before a worker had joined\npython: not found")
+
+    cluster.advance(24 * HOUR)
+    pauses = [after - before for (before, _), (after, _) in pairwise(site.submitted[7:])]
+    assert len(pauses) == 4
+    assert all(after > 2 * before for before, after in pairwise(pauses))
+    assert (site.view().state, site.view().workers.asked) == ("stopped", 0)
+
+    site.ends_at_once = False
+    site.change("resume")
+    site.start()
+    cluster.advance(10)
+    assert (site.view().state, site.view().reason, len(site.jobs)) == ("ready", None, 8)
+
+
+def test_a_pilot_that_runs_and_never_joins_is_cancelled(cluster, site):
+    site.add(workers=1)
+    (pilot,) = site.jobs
+    site.jobs[pilot] = "running"
+    cluster.advance(615)
+
+    assert pilot not in site.jobs
+    assert "no worker joined" in site.view().reason.message
+
+
+@pytest.mark.parametrize("job_comes_first", [True, False])
+def test_scaling_in_never_kills_a_worker_that_was_just_given_a_job(cluster, site, job_comes_first):
+    site.add(workers=1)
+    (node,) = site.start()
+    worker = cluster.parts[f"worker:{node}"]
+    worker.paused = True
+    job = cluster.submit(rerun=False)
+    cluster.tell(worker.name, Drain(), first=not job_comes_first)
+    worker.paused = False
+    cluster.settle()
+    cluster.add_node("other")
+
+    assert cluster.node_of(job) == (node if job_comes_first else "other")
+    cluster.finish(job)
+    assert outcomes(cluster, job) == ["exited"]
+
+
+def test_scaling_in_cancels_only_pilots_that_no_worker_has_joined_from(cluster, site):
+    site.add(max_workers=2)
+    array = cluster.submit(array="1-2")
+    cluster.advance(5)
+    joining, queued = site.jobs
+    cluster.ask(AdmitWorker(pilot=joining, key="000000"))
+    site.trouble = "amnesia"
+    cluster.change("cancel", array)
+
+    with pytest.raises(Refused, match="no longer wanted"):
+        cluster.ask(AdmitWorker(pilot=queued, key="000000"))
+    site.trouble = None
+    cluster.advance(10)
+    assert list(site.jobs) == [joining]
+
+
+def test_a_pilots_token_admits_only_as_many_workers_as_it_has_nodes(cluster, site):
+    site.add(workers=1)
+    (pilot,) = site.jobs
+    assert cluster.ask(AdmitWorker(pilot=pilot, key="111111")) == cluster.ask(AdmitWorker(pilot=pilot, key="111111"))
+    with pytest.raises(Refused, match="spent"):
+        cluster.ask(AdmitWorker(pilot=pilot, key="222222"))
+
+
+@pytest.mark.parametrize("trouble", ["error", "amnesia"])
+def test_a_site_that_fails_or_lists_nothing_never_has_more_than_the_cap(cluster, site, trouble):
+    site.add(max_workers=3)
+    cluster.submit(array="1-100")
+    cluster.advance(5)
+    site.start()
+    site.trouble = trouble
+    cluster.advance(6 * 60)
+
+    assert (len(site.submitted), len(site.jobs), len(cluster.running())) == (3, 3, 1)
+    assert dict(site.view().workers) == {"asked": 3, "queued": 0, "active": 1, "unknown": 2}
+    assert not cluster.published(PilotEnded)
+
+    site.trouble = None
+    cluster.advance(30)
+    site.start()
+    cluster.advance(5)
+    assert (len(site.jobs), site.view().workers.queued, len(cluster.running())) == (3, 1, 2)
+
+
+def test_a_site_that_is_down_gets_one_submission_and_no_more_until_it_is_back(cluster, site):
+    site.trouble = "error"
+    site.add(workers=50)
+    cluster.advance(HOUR)
+    assert (len(site.submitted), site.view().reason.code) == (1, "site-away")
+
+    site.trouble = None
+    cluster.advance(20)
+    site.start()
+    cluster.advance(100)
+    assert len(site.jobs) == 50
+    assert min(after - before for (before, _), (after, _) in pairwise(site.submitted)) >= 1
+
+
+def test_a_pool_whose_site_is_gone_for_good_can_still_be_removed(cluster, site):
+    site.add(workers=1)
+    site.trouble = "error"
+    site.change("remove")
+    assert site.view().state == "removing"
+
+    site.change("remove-now")
+    assert not site.core.pools
+
+
+@pytest.mark.parametrize("reached_the_site", [True, False])
+def test_a_crash_during_a_submission_neither_leaks_nor_doubles_a_pilot(cluster, site, reached_the_site):
+    site.loses_replies = True
+    site.add(workers=1)
+    (pilot,) = site.jobs
+    site.loses_replies, site.jobs = False, site.jobs if reached_the_site else {}
+    cluster.restart("provisioner")
+    cluster.advance(100)
+    assert len(site.submitted) == 1
+
+    cluster.advance(100)
+    assert (len(site.jobs), pilot in site.jobs, site.view().workers.queued) == (1, reached_the_site, 1)
+
+
+def test_a_submission_that_lands_after_its_pilot_was_given_up_is_cancelled(cluster, site):
+    site.add(workers=1)
+    (pilot,) = site.jobs
+    site.jobs = {}
+    cluster.advance(200)
+    site.jobs |= {pilot: "queued", "somebody-elses": "queued"}
+    cluster.advance(10)
+
+    assert site.jobs.keys() == {site.orders()[-1].pilot, "somebody-elses"}

@@ -1,0 +1,217 @@
+"""Pools and joining workers in a live cluster. Real batch systems are in tests/sites."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from refab import Client
+from refab_cli.local.home import Home
+from refab_cli.local.identity import Identity
+from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.joining import make_token
+from refab_common.units import MIB
+from support.cluster import LocalCluster
+from support.waiting import wait_until
+
+NO_ROOM = "nodes: [{name: login, cpus: 1, taints: [login]}]"
+SETTINGS = {
+    "REFAB_POOL_POLL_INTERVAL": "100ms",
+    "REFAB_POOL_LOG_INTERVAL": "200ms",
+    "REFAB_PILOT_BACKOFF": "100ms",
+    "REFAB_PILOT_INTERVAL": "100ms",
+    "REFAB_PILOT_TRIES": "2",
+}
+OUTLASTS_ONE_WORKER = ["sh", "-c", "[ $REFAB_ATTEMPT -gt 1 ] || exec sleep 600"]
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with LocalCluster(tmp_path_factory.mktemp("a home"), NO_ROOM, SETTINGS) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def local(running):
+    yield running
+    for pool in running.client.pools():
+        running.client.remove_pool(pool.name, now=True)
+    wait_until(lambda: not running.client.pools(), "the pools to go")
+
+
+def the_pool(local):
+    (pool,) = local.client.pools()
+    return pool
+
+
+def pilot_processes(pool):
+    found = psutil.process_iter(["environ"])
+    return [one for one in found if (one.info["environ"] or {}).get("REFAB_PILOT", "").startswith(f"{pool}-")]
+
+
+def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local, tmp_path):
+    size = ["--cpus", 3, "--memory", "700M", "--label", "zone=a"]
+    local.refab("pools", "add", "dyn", "--provider", "local", "--max-workers", 1, "--idle-timeout", "1s", *size)
+    array = local.client.submit(["sh", "-c", "[ $REFAB_ARRAY_INDEX != 7 ]"], array="1-20")
+    gate = local.client.submit(["sh", "-c", f"until [ -e {tmp_path}/go ]; do sleep 0.05; done"])
+    local.client.wait(array.id)
+    wait_until(lambda: tuple(dict(the_pool(local).jobs).values()) == (1, 19, 1), "the jobs to be counted")
+
+    node, _ = local.client.nodes()
+    assert (node.cpus.total, node.memory_bytes.total, node.labels["zone"]) == (3, 700 * MIB, "a")
+    assert local.json("status")["pools"][0]["workers"] == {"asked": 1, "queued": 0, "active": 1, "unknown": 0}
+    assert local.client.overview().pools == (the_pool(local),)
+    wait_until(lambda: str(the_pool(local)) in (local.home / "logs/accelerator.log").read_text(), "a log line")
+    identity = Identity.load(Home(local.home))
+    for process in pilot_processes("dyn"):
+        assert not [connection for connection in process.net_connections() if connection.status == "LISTEN"]
+        assert identity.nats_token not in str((process.environ(), process.cmdline()))
+
+    (tmp_path / "go").touch()
+    assert local.await_state(gate.id, "succeeded")
+    wait_until(lambda: not the_pool(local).workers.asked, "the pool to shrink")
+    assert ([node.name for node in local.client.nodes()], pilot_processes("dyn")) == (["login"], [])
+
+    (tmp_path / "events").write_text(export := local.refab("events", "export").stdout)
+    assert identity.nats_token not in export
+    local.refab("events", "replay", tmp_path / "events")
+
+
+def test_a_static_pool_outlives_a_crash_of_the_provisioner_and_a_signal_to_all_its_processes(local):
+    local.refab("pools", "add", "held", "--provider", "local", "--workers", 1, "--walltime", "2h")
+    job = local.client.submit(OUTLASTS_ONE_WORKER, retries=0)
+    local.await_state(job.id, "running")
+    before = pilot_processes("held")
+
+    local.kill("accelerator")  # The provisioner shares its process.
+    assert the_pool(local).workers.active == 1
+    assert pilot_processes("held") == before
+
+    # As a batch system ends a job. The worker hears of it last.
+    for process in {child: None for one in before for child in (*one.children(recursive=True)[::-1], one)}:
+        if process.is_running():
+            process.terminate()
+    assert len(local.await_state(job.id, "succeeded").attempts) == 2
+    assert the_pool(local).jobs.failed == 0
+
+    local.refab("pools", "remove", "held")
+    wait_until(lambda: not local.client.pools(), "the pool to go")
+    assert pilot_processes("held") == []
+
+
+def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(local, tmp_path):
+    assignment, *command = shlex.split(local.refab("pools", "token").stdout)
+    assert command == ["refab", "worker", "--join", local.client.url]
+    job, too_long = local.client.submit(["true"], time="50m"), local.client.submit(["true"], time="1h")
+    limits = ["--walltime", "1h", "--idle-timeout", "2s"]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        addresses = ["--join", f"http://127.0.0.1:{deaf.getsockname()[1]}", *command[2:]]
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "refab_cli", "worker", *addresses, "--node", "guest", *limits],
+            env=os.environ | dict([assignment.split("=")]) | {"TMPDIR": str(tmp_path)},
+        )
+        try:
+            assert worker.wait(60) == 0
+        finally:
+            worker.send_signal(signal.SIGTERM)
+
+    assert [attempt.outcome for attempt in local.client.job(job.id).attempts] == ["exited"]
+    assert not local.client.job(too_long.id).attempts
+    assert list(tmp_path.iterdir()) == []
+    local.client.cancel(too_long.id)
+
+
+def test_a_join_token_opens_nothing_else_and_only_while_it_is_valid(local):
+    url, bus = local.client.url, Identity.load(Home(local.home)).nats_url
+    valid = local.client.join_token("1m").token
+    assert Client(url, valid).join("123456").bus_urls == (bus,)
+    with pytest.raises(Refused, match="token is missing or wrong"):
+        Client(url, valid).status()
+
+    later = valid.replace(".1", ".2", 1)
+    refusals = {
+        make_token(bus, time.time() - 1): "has expired",
+        make_token(bus, time.time() + 60, "gone-abcdef-1"): "no longer wanted",
+        make_token("nats://other@127.0.0.1", time.time() + 60): "not a join token",
+        later: "not a join token",
+        json.loads((local.home / "client.json").read_text())["token"]: "not a join token",
+    }
+    for token, refusal in refusals.items():
+        with pytest.raises(Refused, match=refusal):
+            Client(url, token).join("123456")
+
+
+def test_a_pilot_that_cannot_start_shows_its_stderr_and_stops_its_pool(local):
+    local.client.add_pool(
+        "broken", "local", workers=1, refab="/no/such/refab", setup="printf 'odd \\0\\377\\033[2J\\n'"
+    )
+    wait_until(lambda: the_pool(local).state == "stopped", "the pool to stop")
+
+    shown = local.refab("status").stdout
+    assert "exit status 127" in shown
+    assert "/no/such/refab: not found" in shown
+    assert "refab pools resume broken" in shown
+    assert "\033" not in shown
+    assert local.client.resume_pool("broken").state == "ready"
+
+
+def test_an_operators_commands_drive_a_site_and_its_outage_is_shown(local, tmp_path):
+    (queue := tmp_path / "queue").mkdir()
+    size = "$PILOT_NODES $PILOT_CPUS $PILOT_MEMORY_MIB $PILOT_SECONDS"
+    commands = {
+        "submit": f"echo $PILOT_NAME queued {size} >{queue}/$PILOT_NAME",
+        "list": f"find {queue}/ -type f -exec cat {{}} +",
+        "cancel": f"cd {queue} && rm -f $PILOT_NAME",
+    }
+    local.client.add_pool("own", "command", workers=2, nodes_per_request=2, cpus=4, walltime="1m", options=commands)
+    (line,) = wait_until(lambda: [text for file in queue.iterdir() if (text := file.read_text())], "a submission")
+    assert line.split()[1:] == ["queued", "2", "4", "4096", "60"]
+
+    queue.rename(tmp_path / "away")
+    wait_until(lambda: the_pool(local).workers.unknown == 2, "the pilot to be unknown")
+    assert "No such file" in the_pool(local).reason.message
+
+    (tmp_path / "away").rename(queue)
+    local.client.remove_pool("own")
+    wait_until(lambda: not local.client.pools(), "the pool to go")
+    assert list(queue.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"workers": None}, "either --workers"),
+        ({"max_workers": 2}, "either --workers"),
+        ({"idle_timeout": "1m"}, "static pool holds"),
+        ({"name": "../up"}, "not a pool's name"),
+        ({"walltime": "soon"}, "not a duration"),
+        ({"labels": {"pool": "x"}}, "Refab's own"),
+        ({"addresses": ["head:8400"]}, "not a gateway's URL"),
+        ({"folder": "/no/such/folder"}, "not a folder"),
+        ({"provider": "slrum"}, "use one of: command, htcondor, local, slurm"),
+        ({"provider": "json:JSONDecoder"}, "not a subclass"),
+        ({"nodes_per_request": 2}, "one node at a time"),
+        ({"options": {"partition": "a"}}, "no options"),
+        ({"provider": "command"}, "three options"),
+        ({"provider": "slurm", "options": {"time": "5"}}, "cannot set sbatch's --time"),
+        ({"provider": "htcondor", "options": {"rank": "1\nqueue 9"}}, "not one line"),
+    ],
+    ids=str,
+)
+def test_a_bad_pool_is_refused_with_its_cause(local, fields, complaint):
+    with pytest.raises(BadInput, match=complaint):
+        local.client.add_pool(**{"name": "bad", "provider": "local", "workers": 1} | fields)
+    assert local.client.pools() == []
+
+
+def test_an_unknown_pool_is_named(local):
+    with pytest.raises(NotFound, match="there is no pool 'a/b'"):
+        local.client.remove_pool("a/b")

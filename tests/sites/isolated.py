@@ -1,0 +1,26 @@
+"""Fetches a batch system, and runs its test in a network namespace that has only loopback."""
+
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from refab_cli.local.nats_binary import find_nats_server
+from support import sites
+
+# Slurm's address look-ups fail on a host whose only IPv4 address is 127.0.0.1.
+PREPARE = 'hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"'
+ISOLATE = ["--net", "--uts", "sh", "-c", PREPARE, "sh"]
+
+site, *options = sys.argv[1:]
+os.environ["REFAB_NATS_SERVER"] = str(find_nats_server())
+if site == "slurm":
+    sites.fetch_slurm()
+    enter = ["unshare", *ISOLATE]
+else:
+    sites.fetch_htcondor()
+    # HTCondor takes no jobs from root.
+    enter = ["unshare", "--user", "--map-root-user", *ISOLATE, "unshare", "--map-user=65534", "--map-group=65534"]
+test = f"{Path(__file__).parent}/test_sites.py"
+os.execvp("unshare", [*enter, sys.executable, "-m", "pytest", "--timeout=600", test, "-k", site, *options])
