@@ -33,7 +33,7 @@ def replay(options: Options) -> Iterator[Figure]:
 
 def _replay(export: Path) -> tuple[float, float]:
     """Seconds by the clock, and of CPU."""
-    command, before = [REFAB, "events", "replay", export, "--verify"], _children_cpu()
+    command, before = [str(REFAB), "events", "replay", str(export), "--verify"], _children_cpu()
     wall = timed(lambda: subprocess.run(command, check=True, capture_output=True, timeout=PATIENCE))
     return wall, _children_cpu() - before
 

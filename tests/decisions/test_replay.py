@@ -121,8 +121,8 @@ def export(run, tmp_path):
     return write_export(tmp_path / "events.jsonl", run.stream)
 
 
-def refab(*words, **options):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, **options)
+def refab(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, env={"COLUMNS": "200"})
 
 
 def line_of(run, kind, **data):
@@ -323,7 +323,7 @@ def test_what_if_compares_with_what_was_recorded(export, tmp_path):
     assert same["recorded"] == more["recorded"] == {key: same[key] for key in same["recorded"]}
     assert more["longest_wait"] < 12
     table = refab("simulate", "--jobs", export, "--policy", "fifo", "--report", tmp_path / "report.html").stdout
-    assert [row.split("  ")[0] for row in table.splitlines()] == ["POLICY", "fifo", "as recorded"]
+    assert [row.split("  ")[0] for row in table.strip().splitlines()] == ["POLICY", "fifo", "as recorded"]
 
 
 def test_the_asyncapi_document_covers_every_event(run):

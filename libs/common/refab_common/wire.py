@@ -138,11 +138,11 @@ def _batch_of(kind: str) -> TypeAdapter[Any]:
 
 @cache
 def _one_of(kind: str) -> Any:
-    return Envelope[Message.registry[kind]]  # type: ignore[valid-type]
+    return TypeAdapter(Envelope[Message.registry[kind]]).validator  # type: ignore[valid-type]
 
 
 def read_event(kind: str, cloud_event: bytes) -> Event:
-    event: Event = _one_of(kind).model_validate_json(cloud_event, extra="ignore").data
+    event: Event = _one_of(kind).validate_json(cloud_event, extra="ignore").data
     return event
 
 

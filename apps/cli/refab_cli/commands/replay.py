@@ -72,9 +72,13 @@ def replay(
         return
     if speed is not None or (start and not step):
         raise BadInput("--speed goes with --into, and --from with --step")
-    gc.set_threshold(500_000)  # Nearly all that a replay keeps lives to its end.
     run = Replay(file, find_policy(policy) if policy else None)
-    shown = _run(run, stop, verify, (start or 1) if step else None, break_at, json)
+    gc.disable()  # Nearly all that a replay keeps lives to its end.
+    try:
+        shown = _run(run, stop, verify, (start or 1) if step else None, break_at, json)
+    finally:
+        gc.freeze()
+        gc.enable()
     if verify and run.difference:
         print_json({"difference": run.difference}) if json else say(f"{file}, {run.difference}")
         raise typer.Exit(1)

@@ -59,7 +59,7 @@ def simulate(
         raise BadInput(f"{jobs}: has no times, so it can only fill a cluster; add --fill")
     history = recorded_history(workload)
     config = history.config if history and not cluster else read_simulated_cluster(cluster, workload)
-    policies = choose_policies(policy or (), config, history and history.config.policy)
+    policies = choose_policies(policy or (), config, history.config.policy if history else None)
     if schedule and (len(policies) > 1 or (seeds or 1) > 1):
         raise BadInput("--schedule holds one run; give it one policy and one seed")
     inputs = [jobs, *filter(None, [cluster]), *map(Path, policy or ())]
