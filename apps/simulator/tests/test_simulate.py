@@ -79,7 +79,7 @@ def test_the_table_has_the_same_figures():
 
 def test_several_policies_get_a_row_each(monkeypatch):
     simulate(THREE_GZIPS)
-    monkeypatch.setattr("refab_simulator.policies.choose_policies", lambda names, _: dict.fromkeys(names, Policy()))
+    monkeypatch.setattr("refab_simulator.policies.choose_policies", lambda names, *_: dict.fromkeys(names, Policy()))
     arguments = ["simulate", "--cluster", str(FILES[0]), "--jobs", str(FILES[1]), "--policy", "b", "--policy", "a"]
     table, listed = (CliRunner().invoke(app, arguments + more).stdout for more in ([], ["--json"]))
 
