@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -52,8 +53,12 @@ def the_pool(local):
 
 
 def pilot_processes(pool):
-    found = psutil.process_iter(["environ"])
+    found = psutil.process_iter(["environ", "cmdline"])
     return [one for one in found if (one.info["environ"] or {}).get("REFAB_PILOT", "").startswith(f"{pool}-")]
+
+
+def worker_of(pool):
+    return next(one for one in pilot_processes(pool) if "--walltime" in one.info["cmdline"])
 
 
 def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local, tmp_path):
@@ -70,9 +75,9 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     assert local.client.overview().pools == (the_pool(local),)
     wait_until(lambda: str(the_pool(local)) in (local.home / "logs/accelerator.log").read_text(), "a log line")
     identity = Identity.load(Home(local.home))
-    for process in pilot_processes("dyn"):
-        assert not [connection for connection in process.net_connections() if connection.status == "LISTEN"]
-        assert identity.nats_token not in str((process.environ(), process.cmdline()))
+    worker = worker_of("dyn")
+    assert {connection.status for connection in worker.net_connections()} == {"ESTABLISHED"}
+    assert identity.nats_token not in str((worker.environ(), worker.cmdline()))
 
     (tmp_path / "go").touch()
     assert local.await_state(gate.id, "succeeded")
@@ -88,6 +93,7 @@ def test_a_static_pool_outlives_a_crash_of_the_provisioner_and_a_signal_to_all_i
     local.refab("pools", "add", "held", "--provider", "local", "--workers", 1, "--walltime", "2h")
     job = local.client.submit(OUTLASTS_ONE_WORKER, retries=0)
     local.await_state(job.id, "running")
+    wait_until(lambda: "sleep" in [one.name() for one in pilot_processes("held")], "the job")
     before = pilot_processes("held")
 
     local.kill("accelerator")  # The provisioner shares its process.
@@ -95,8 +101,8 @@ def test_a_static_pool_outlives_a_crash_of_the_provisioner_and_a_signal_to_all_i
     assert pilot_processes("held") == before
 
     # As a batch system ends a job. The worker hears of it last.
-    for process in {child: None for one in before for child in (*one.children(recursive=True)[::-1], one)}:
-        if process.is_running():
+    for process in sorted(before, key=lambda one: -len(one.parents())):
+        with suppress(psutil.NoSuchProcess):
             process.terminate()
     assert len(local.await_state(job.id, "succeeded").attempts) == 2
     assert the_pool(local).jobs.failed == 0
@@ -104,6 +110,18 @@ def test_a_static_pool_outlives_a_crash_of_the_provisioner_and_a_signal_to_all_i
     local.refab("pools", "remove", "held")
     wait_until(lambda: not local.client.pools(), "the pool to go")
     assert pilot_processes("held") == []
+
+
+def test_a_killed_local_worker_leaves_no_job_behind_and_costs_it_no_retry(local):
+    local.client.add_pool("killed", "local", workers=1)
+    job = local.client.submit(OUTLASTS_ONE_WORKER, retries=0)
+    local.await_state(job.id, "running")
+    sleeper = wait_until(lambda: [one for one in pilot_processes("killed") if one.name() == "sleep"], "the job")[0]
+
+    worker_of("killed").kill()
+
+    assert [attempt.outcome for attempt in local.await_state(job.id, "succeeded").attempts] == ["lost", "exited"]
+    assert sleeper not in pilot_processes("killed")
 
 
 def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(local, tmp_path):

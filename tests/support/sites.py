@@ -35,9 +35,8 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=DEFAULT NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
-NodeName=one Port=17001
-NodeName=two Port=17002
+NodeName=one Port=17001 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
+NodeName=two Port=17002 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
 PartitionName=main Nodes=one Default=YES State=UP
 PartitionName=wide Nodes=one,two State=UP
 """

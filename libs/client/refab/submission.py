@@ -20,7 +20,7 @@ Counts = str | Iterable[str] | Mapping[str, int]
 _IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
 _SECRET_OR_OF_ANOTHER_JOB = re.compile(
     r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|NATS_URL|DATABASE_URL|FILE_STORE"
-    r"|JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER)"
+    r"|JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)"
 )
 
 

@@ -15,6 +15,7 @@ from refab_common.errors import BadInput, RefabError
 from refab_provisioner.domain.records import SiteState
 
 GROUP = "refab.providers"
+SCRIPT_NAME = "pilot.sh"
 COMMAND_SECONDS = 60
 MOST_ERROR_TEXT = 2000
 

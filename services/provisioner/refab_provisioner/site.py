@@ -13,7 +13,7 @@ from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
 from refab_common.joining import make_token
 from refab_provisioner.domain.records import Submit, Withdraw
-from refab_provisioner.provider import MOST_ERROR_TEXT, Listing, Request, check_provider, open_provider
+from refab_provisioner.provider import MOST_ERROR_TEXT, SCRIPT_NAME, Listing, Request, check_provider, open_provider
 
 LONGEST_QUEUE_WAIT = 30 * 86400
 
@@ -49,7 +49,7 @@ class Site:
 
     def submit(self, order: Submit) -> None:
         (folder := self._folder / order.pilot).mkdir(mode=0o700, parents=True)  # The script holds the token.
-        request = Request(order.pilot, order.nodes, order.walltime, folder / "pilot.sh", folder / "log")
+        request = Request(order.pilot, order.nodes, order.walltime, folder / SCRIPT_NAME, folder / "log")
         request.script.write_text(self._script(request))
         request.script.chmod(0o700)
         self._provider.submit(request)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from refab_common.contracts.events import Batch
+from refab_common.contracts.pools import PILOT_MARK
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import Overuse
 from refab_common.sockets import socket_folder
@@ -39,7 +40,7 @@ FOR_LAUNCHER = {"command", "folder", "time_limit", "terminal", "variables", "str
 USUAL_OVERUSE = Overuse().model_dump()
 PACE_LASTS = 60.0
 """The monitor repeats its word for as long as it holds."""
-PASSED_ON = (LOCAL_CLUSTER_MARK,)
+PASSED_ON = (LOCAL_CLUSTER_MARK, PILOT_MARK)
 
 log = logging.getLogger(__name__)
 

@@ -24,6 +24,11 @@ from refab_common.units import GIB, MIB
 
 POOL_LABEL = "pool"
 DEFAULT_IDLE_TIMEOUT = 300.0
+MOST_POOLS, LARGEST_POOL = 32, 16 * 1024
+"""All must fit in one reply."""
+
+PILOT_MARK = "REFAB_PILOT"
+"""In the environment of each process of a local pilot, jobs included, so that all are found after any crash."""
 
 
 def margin(walltime: float) -> float:
@@ -99,11 +104,13 @@ class Pool(UserModel):
         return None if self.workers else self.idle_timeout or DEFAULT_IDLE_TIMEOUT
 
     @model_validator(mode="after")
-    def _is_of_one_kind(self) -> Self:
+    def _is_sound(self) -> Self:
         if bool(self.workers) == bool(self.max_workers):
             raise BadInput("give either --workers, for a static pool, or --max-workers, for one that follows the jobs")
         if self.workers and self.idle_timeout:
             raise BadInput("a static pool holds its workers, busy or not; leave out the idle timeout")
+        if len(self.model_dump_json().encode()) > LARGEST_POOL:
+            raise BadInput(f"the pool's description is over {LARGEST_POOL // 1024} KiB; put its shell in scripts")
         return self
 
 

@@ -6,15 +6,12 @@ confirmed its end. So no crash or silent site can leak one, or take a pool beyon
 
 from refab_common.contracts import events, pools
 from refab_common.contracts.base import Reason
-from refab_common.contracts.pools import Admission, PoolJobs, PoolView, PoolWorkers, margin
+from refab_common.contracts.pools import MOST_POOLS, Admission, PoolJobs, PoolView, PoolWorkers, margin
 from refab_common.core import Core, Records, Restored, handles
 from refab_common.errors import NotFound, Refused
 from refab_common.units import format_duration, plural
 from refab_provisioner.domain import records, sizing
 from refab_provisioner.domain.records import Demand, Pilot, PoolRecord, ProvisionerSettings, Worker
-
-MOST_POOLS = 16
-"""Their specs must fit in one reply."""
 
 LONGEST_BACKOFF = 1800.0
 NOT_A_RESULT = ("interrupted", "lost", "stopped", "checkpointed")

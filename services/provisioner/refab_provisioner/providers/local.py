@@ -7,11 +7,9 @@ from contextlib import suppress
 
 import psutil
 
+from refab_common.contracts.pools import PILOT_MARK
 from refab_common.errors import BadInput
-from refab_provisioner.provider import Listing, Provider, Request, public_environment
-
-MARK = "REFAB_PILOT"
-"""In a pilot's environment from its first instant, so that it can be found after any crash."""
+from refab_provisioner.provider import SCRIPT_NAME, Listing, Provider, Request, public_environment
 
 GRACE_SECONDS = 20
 
@@ -26,7 +24,7 @@ class LocalProvider(Provider):
     def submit(self, request: Request) -> None:
         # `refab down` finds a local cluster's processes by its mark.
         inherited = {name: os.environ[name] for name in os.environ.keys() & {"REFAB_LOCAL_CLUSTER"}}
-        own = {MARK: request.name, "TMPDIR": str(request.script.parent), "CUDA_VISIBLE_DEVICES": ""}
+        own = {PILOT_MARK: request.name, "TMPDIR": str(request.script.parent), "CUDA_VISIBLE_DEVICES": ""}
         process = subprocess.Popen(
             ["sh", request.script],
             env=public_environment() | inherited | own,
@@ -39,7 +37,13 @@ class LocalProvider(Provider):
 
     def list(self) -> Listing:
         ended: Listing = {folder.name: ("ended", "") for folder in self.folder.glob("*")}
-        return ended | {name: ("running", "") for name, _ in _marked()}
+        # Launchers and jobs outlive a killed worker, and are not a sign that their pilot lives.
+        return ended | {name: ("running", "") for name, process in _marked() if self._is_script(name, process)}
+
+    def _is_script(self, name: str, process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.cmdline() == ["sh", str(self.folder / name / SCRIPT_NAME)]
+        return False
 
     def cancel(self, name: str) -> None:
         processes = [process for marked, process in _marked() if marked == name]
@@ -54,6 +58,6 @@ def _marked() -> list[tuple[str, psutil.Process]]:
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
-            if name := (process := psutil.Process(pid)).environ().get(MARK):
+            if name := (process := psutil.Process(pid)).environ().get(PILOT_MARK):
                 found.append((name, process))
     return found

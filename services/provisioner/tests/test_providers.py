@@ -1,0 +1,71 @@
+import stat
+
+import pytest
+
+from refab_common.contracts.pools import Pool
+from refab_common.errors import BadInput
+from refab_provisioner.domain.records import Submit
+from refab_provisioner.provider import SiteError
+from refab_provisioner.site import Site
+
+PACKAGE = """
+from refab_provisioner.provider import Provider
+
+class Cloud(Provider):
+    def submit(self, request):
+        pass
+
+    def list(self):
+        return {path.parent.name: ("queued", "booting") for path in self.folder.glob("*/pilot.sh")}
+"""
+
+
+def site_of(home, provider, **fields):
+    pool = Pool(name="p", provider=provider, workers=1, **fields)
+    return pool, Site(pool, home, "nats://secret@127.0.0.1", ["http://127.0.0.1:1"])
+
+
+def commands(**given):
+    return {"submit": "true", "list": "true", "cancel": "true"} | given
+
+
+def test_an_installed_package_brings_a_provider_by_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "a_cloud.py").write_text(PACKAGE)
+    (info := tmp_path / "a_cloud-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: a-cloud\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[refab.providers]\ncloud = a_cloud:Cloud\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    pool, site = site_of(tmp_path, "cloud")
+
+    site.check()
+    site.submit(Submit(pool, "p-abcdef-1", 1, 60))
+
+    assert site.list("p-abcdef-", {}) == {"p-abcdef-1": ("queued", "booting")}
+    assert stat.S_IMODE((tmp_path / "pilots/p/p-abcdef-1").stat().st_mode) == 0o700
+
+
+def test_a_sites_commands_do_not_inherit_the_control_planes_secrets(tmp_path, monkeypatch):
+    for name in ("REFAB_NATS_URL", "REFAB_DATABASE_URL", "REFAB_TOKEN"):
+        monkeypatch.setenv(name, "secret")
+    pool, site = site_of(
+        tmp_path, "command", options=commands(submit=f"env >{tmp_path}/seen; cat $PILOT_SCRIPT >>{tmp_path}/seen")
+    )
+    site.submit(Submit(pool, "p-abcdef-1", 1, 60))
+
+    seen = (tmp_path / "seen").read_text()
+    assert "REFAB_JOIN_TOKEN=join.p-abcdef-1." in seen
+    assert "=secret" not in seen
+    assert "secret@" not in seen
+
+
+def test_a_listing_that_cannot_be_read_is_an_error_and_not_an_empty_queue(tmp_path):
+    _, site = site_of(tmp_path, "command", options=commands(list="echo Socket timed out"))
+    with pytest.raises(SiteError, match="Socket timed out"):
+        site.list("p-abcdef-", {})
+
+
+@pytest.mark.parametrize(("provider", "program"), [("slurm", "sbatch"), ("htcondor", "condor_submit")])
+def test_a_missing_batch_system_is_named(tmp_path, monkeypatch, provider, program):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BadInput, match=f"{program} is not on the provisioner's PATH"):
+        site_of(tmp_path, provider)[1].check()
