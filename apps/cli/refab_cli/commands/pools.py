@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, format_time, print_json, print_table, say
+from refab_cli.output import JsonFlag, format_time, notice, print_json, print_table, say
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -140,6 +140,8 @@ def token(
         print_json(made.model_dump(mode="json") | {"url": client.url})
     else:
         say(f"REFAB_JOIN_TOKEN={made.token} refab worker --join {shlex.quote(client.url)}")
+        if "//127.0.0.1" in client.url:
+            notice("On another machine, give this one's name instead; a local cluster needs `refab up --listen-all`.")
 
 
 def print_pools(found: "Sequence[PoolView]") -> None:
