@@ -57,6 +57,9 @@ def test_every_view_shows_one_peak_and_auto_applies_the_suggestion(local, tmp_pa
 
     again = local.json("submit", "--memory", "auto", "--name", "fit", "--", "true")["id"]
     assert local.client.job(again).spec.memory_bytes == 256 * MIB
+    (file := tmp_path / "job.yaml").write_text("{name: fit, command: [sleep, '0'], memory: auto, hold: true}")
+    for options, size in (((), 256 * MIB), (("--memory", "64M"), 64 * MIB)):
+        assert local.client.job(local.json("submit", file, *options)["id"]).spec.memory_bytes == size
     assert local.client.job(local.client.submit("true", name="new", memory="auto").id).spec.memory_bytes == 128 * MIB
     with pytest.raises(NotFound, match="has had 1 attempt"):
         local.client.usage_series(id, attempt=2)

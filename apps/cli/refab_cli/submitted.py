@@ -81,9 +81,9 @@ def _connect(task: Task | None) -> Client:
         raise
 
 
-def submit_job(task: Task, options: JobOptions, id: str | None = None) -> tuple[Client, Submitted]:
+def submit_job(task: Task, auto_memory: bool, id: str | None = None) -> tuple[Client, Submitted]:
     client = _connect(task)
-    spec = client.with_suggested_memory(task.spec, tell=notice) if is_auto(options.memory) else task.spec
+    spec = client.with_suggested_memory(task.spec, tell=notice) if auto_memory else task.spec
     submitted = client.submit_spec(
         spec, image=task.image, namespace=task.namespace, env=task.env, export=task.export, id=id
     )
@@ -124,7 +124,9 @@ class JobFile:
             return described
         hold = self._hold and len(described.nodes) == 1
         tasks = (describe_job(self._options, None, node.job, hold) for node in described.nodes)
-        return replace(described, nodes=[Node(name=str(at), job=task) for at, task in enumerate(tasks)])
+        auto = described.auto_memory if self._options.memory is None else is_auto(self._options.memory)
+        nodes = [Node(name=str(at), job=task) for at, task in enumerate(tasks)]
+        return replace(described, nodes=nodes, auto_memory=auto)
 
     def submit(self, described: "Described") -> tuple[Client, Submitted]:
         options, id = self._options, None
@@ -136,8 +138,8 @@ class JobFile:
         if described.needs_id:
             described = self.read(id := client.reserve_id(options.namespace))
         if not described.is_workflow and len(described.nodes) == 1 and (task := described.nodes[0].job):
-            return submit_job(task, options, id)
-        if is_auto(options.memory):
+            return submit_job(task, described.auto_memory, id)
+        if described.auto_memory:
             raise BadInput(f"--memory auto is for one job or array, and the jobs of {self._path} differ; give a size")
         # A rescue could not read the file again without losing the options.
         source = None if self._for_jobs and not described.is_workflow else self._source

@@ -67,6 +67,8 @@ class Described:
     rules: Rules = field(default_factory=Rules)
     needs_id: bool = False
     """The file uses its job's id, and is to be read again with one."""
+    auto_memory: bool = False
+    """Its one job is to ask for the memory that past runs suggest."""
     places: dict[str, Place] = field(default_factory=dict)
     """Where each node is declared."""
     ahead: "dict[str, Described]" = field(default_factory=dict)

@@ -4,13 +4,13 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from refab_common.contracts.workflows import Node, NodeFile, Task
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
 from refab_jobfiles.condor.submit import read_submit_file
 from refab_jobfiles.described import Context, Described, MissingFile, Place, shown
-from refab_jobfiles.job import JobKeys, job_of
+from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of
 from refab_jobfiles.slurm import read_batch_script
 from refab_jobfiles.slurm_options import DIRECTIVE
 from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
@@ -44,8 +44,11 @@ def read_file(path: Path, context: Context) -> Described:
         return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
     if is_workflow(file := YamlFile(path, LARGEST_WORKFLOW)):
         return read_workflow(file, context)
-    job = job_of(file, file.read(JobKeys, filler({**context.variables, **context.overrides})), context.folder)
-    return Described([Node(name="0", job=Task(**dict(job)))], places={"0": Place(path, 1)})
+    keys: Any = file.read(JobKeys, filler({**context.variables, **context.overrides}))
+    if keys.memory == "auto" and context.node:
+        raise file.error(("memory",), AUTO_IN_A_NODE)
+    node = Node(name="0", job=Task(**dict(job_of(file, keys, context.folder))))
+    return Described([node], auto_memory=keys.memory == "auto", places={"0": Place(path, 1)})
 
 
 def read_node_file(file: NodeFile, context: Context) -> Described:

@@ -16,6 +16,8 @@ from refab_jobfiles.yaml_file import YamlFile
 
 Export = Literal["all", "none"]
 
+AUTO_IN_A_NODE = "auto is for a job or array that is submitted alone; `refab usage --name NODE` suggests a size"
+
 _KEY_OF_FIELD = {"memory_bytes": "memory", "functions": "function", "time_limit": "time", "disk_bytes": "disk"}
 _KEY_OF_FIELD |= {"inputs": "input", "outputs": "output", "checkpoint_files": "checkpoint", "credentials": "credential"}
 
@@ -33,6 +35,10 @@ def words_of(command: object) -> object:
     if not isinstance(command, str):
         return command
     return ["/bin/sh", "-c", command] if command.strip() else []
+
+
+def _size_or_auto(value: Any) -> int | str:
+    return "auto" if str(value).lower() == "auto" else parse_size(value)
 
 
 def _counted(value: object) -> list[str]:
@@ -65,7 +71,7 @@ class _ConvertedKeys(UserModel):
 
     command: Annotated[list[str], BeforeValidator(words_of)]
     name: str | None = None
-    memory: Annotated[int, BeforeValidator(parse_size)] | None = None
+    memory: Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)] | None = None
     function: Annotated[dict[str, int], BeforeValidator(lambda value: parse_functions(_counted(value)))] | None = None
     attach: Annotated[dict[str, int], BeforeValidator(lambda value: parse_attachments(_counted(value)))] | None = None
     disk: Annotated[int, BeforeValidator(parse_size)] | None = None
@@ -101,6 +107,8 @@ def job_of(file: YamlFile, keys: Any, folder: Path) -> JobFile:
     given = {field: getattr(keys, _KEY_OF_FIELD.get(field, field), None) for field in JobSpec.model_fields}
     if given.pop("image") and keys.function:
         raise file.error(("image",), "ask for functions, or for a whole region with an image, but not both")
+    if keys.memory == "auto":
+        del given["memory_bytes"]
     given["folder"] = str((folder / os.path.expanduser(keys.folder)).absolute())
     try:
         spec = JobSpec.model_validate({field: value for field, value in given.items() if value is not None})

@@ -13,7 +13,7 @@ from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
 from refab_common.validation import describe_errors
 from refab_jobfiles.described import Context, Described, MissingFile, Place, shown, spec_at
-from refab_jobfiles.job import JobKeys, job_of, words_of
+from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of, words_of
 from refab_jobfiles.yaml_file import YamlFile
 
 _Words = Annotated[list[str], BeforeValidator(words_of), Field(min_length=1)]
@@ -101,6 +101,8 @@ def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
         if command:
             spec = spec_at(place, {"command": command, "folder": folder, "local": True})
             fields[step] = Task(spec=spec, env=keys.env, export=keys.export)
+    if keys.memory == "auto":
+        raise part.error(("memory",), AUTO_IN_A_NODE)
     if keys.command:
         # Without other steps to repeat, a retry is another attempt of the same job.
         retries = 0 if keys.pre or keys.post else fields.pop("retries")

@@ -40,6 +40,7 @@ def submit(
     The file is a YAML job or workflow, an HTCondor submit file or DAG, or an #SBATCH script.
     The job runs in this folder. Options override what a file says.
     """
+    from refab.usage import is_auto
     from refab_cli.submitted import JobFile, describe_job, submit_job
     from refab_cli.watching import check_succeeded, wait_with_bar
 
@@ -53,11 +54,15 @@ def submit(
     if dry_run:
         from refab_cli.dry_run import dry_run as list_jobs
 
-        if (given.memory or "").lower() == "auto":
-            notice("--memory auto is worked out when the job is submitted; this lists what it gets without past runs")
-        list_jobs(file.read() if file else describe_job(given, words, hold=hold), given.namespace, json)
+        described = file.read() if file else None
+        if described.auto_memory if described else is_auto(given.memory):
+            notice("auto memory is worked out when the job is submitted; this lists what it gets without past runs")
+        list_jobs(described or describe_job(given, words, hold=hold), given.namespace, json)
         return
-    client, submitted = file.submit(file.read()) if file else submit_job(describe_job(given, words, hold=hold), given)
+    if file:
+        client, submitted = file.submit(file.read())
+    else:
+        client, submitted = submit_job(describe_job(given, words, hold=hold), is_auto(given.memory))
     if json:
         print_json(submitted)
     else:
@@ -80,6 +85,7 @@ def run(
 
     The exit status is the job's. Ctrl-C cancels the job, or with --pty goes to it once it runs.
     """
+    from refab.usage import is_auto
     from refab_cli.submitted import describe_job, submit_job
     from refab_cli.terminal import describe_terminal, relay_terminal
     from refab_cli.watching import attend, copy_output
@@ -87,5 +93,6 @@ def run(
     if idle_timeout and not pty:
         raise BadInput("--idle-timeout is for a job on a terminal; add --pty, or limit the job with --time")
     terminal = describe_terminal(idle_timeout) if pty else None
-    client, submitted = submit_job(describe_job(given := JobOptions(**options), words, terminal=terminal), given)
+    given = JobOptions(**options)
+    client, submitted = submit_job(describe_job(given, words, terminal=terminal), is_auto(given.memory))
     raise typer.Exit(attend(client, submitted.id, relay_terminal if pty else copy_output))

@@ -1,0 +1,17 @@
+import pytest
+
+from refab_common.errors import BadInput
+from refab_jobfiles.described import Context
+from refab_jobfiles.files import examine
+
+
+@pytest.mark.parametrize(
+    ("node", "place"), [("{command: ls, memory: auto}", "flow.yaml:2"), ("{file: job.yaml}", "job.yaml:2")]
+)
+def test_auto_memory_is_for_a_lone_job_and_a_node_is_told_so(tmp_path, node, place):
+    (tmp_path / "job.yaml").write_text("command: ls\nmemory: Auto")
+    (tmp_path / "flow.yaml").write_text(f"nodes:\n  fit: {node}")
+    context = Context(tmp_path, tmp_path, {})
+    assert examine(tmp_path / "job.yaml", context).auto_memory
+    with pytest.raises(BadInput, match=f"{place}.*auto is for a job or array that is submitted alone"):
+        examine(tmp_path / "flow.yaml", context)
