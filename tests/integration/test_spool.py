@@ -1,12 +1,15 @@
 """A launcher's pipe, the worker's spool and the monitor's files, joined without a bus."""
 
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from refab_common.contracts.output import Gap
 from refab_common.units import KIB, MIB
-from refab_monitor.output import NO_ROOM, OutputFiles
+from refab_monitor.output import NO_ROOM, RESERVE_BYTES, OutputFiles
 from refab_worker.launcher.output import Output
 from refab_worker.spool import Spool, SpoolSettings
 
@@ -15,9 +18,9 @@ BLOCKS = [b"%04d" % number * 1024 for number in range(100)]
 
 
 class Route:
-    def __init__(self, folder, patience):
-        self.spool = Spool(folder / "spool", "n1", SpoolSettings(spool_size="64K", spool_patience=patience))
-        self.files = OutputFiles(folder / "output", MIB)
+    def __init__(self, folder, patience, size="64K", monitor=None):
+        self.spool = Spool(folder / "spool", "n1", SpoolSettings(spool_size=size, spool_patience=patience))
+        self.files = OutputFiles((monitor or folder) / "output", MIB)
         self.output = Output(f"{self.spool.folder}/1-1.stdout")
 
     def print(self, block):
@@ -83,6 +86,48 @@ def test_a_full_disk_delays_bytes_or_counts_them(tmp_path, patience):
         first, gap, *rest = route.finish()
         assert (first, gap.start, gap.cause) == (BLOCKS[0], 4 * KIB, NO_ROOM)
         assert b"".join(rest) == b"".join(BLOCKS[:3])[gap.end :]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A tmpfs of 48 MiB. It is mounted in a namespace of its own, which needs no root and goes with its process."""
+    (folder := tmp_path / "disk").mkdir()
+    script = 'unshare -rm sh -c \'mount -t tmpfs -o size=48m tmpfs "$0" && echo $$ && read line\' "$0"'
+    with subprocess.Popen(["sh", "-c", script, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not (pid := holder.stdout.readline()):
+            pytest.skip("this machine allows no mount")
+        yield Path(f"/proc/{int(pid)}/root{folder}")
+
+
+def fill(disk, leaving):
+    (ballast := disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - leaving))
+    return ballast
+
+
+def test_a_spool_leaves_a_reserve_on_its_disk_and_counts_what_it_drops(tmp_path, small_disk):
+    route, block = Route(small_disk, 0, size="1G", monitor=tmp_path), b"".join(BLOCKS[:15])
+    route.print(BLOCKS[0])
+    assert all(route.print(block) for _ in range(1000))
+    assert 27 * MIB < shutil.disk_usage(small_disk).free <= 32 * MIB
+    held, (*kept, gap) = route.held, route.finish()
+    assert (b"".join(kept) == (BLOCKS[0] + block * 1000)[:held]) is True
+    assert gap == Gap(start=held, end=60_004 * KIB, cause=NO_ROOM)
+
+
+@pytest.mark.parametrize("room", [RESERVE_BYTES - MIB, 6 * KIB], ids=["the reserve", "in the middle of a write"])
+def test_output_stays_in_the_spool_until_the_monitors_disk_has_room(tmp_path, small_disk, monkeypatch, room):
+    if room < MIB:  # As when another program fills the disk just after the monitor has looked.
+        monkeypatch.setattr("refab_monitor.output.RESERVE_BYTES", 0)
+    route = Route(tmp_path, "1h", size="1G", monitor=small_disk)
+    route.print(BLOCKS[0])
+    route.ship()
+    ballast = fill(small_disk, leaving=room)
+    assert all(map(route.print, BLOCKS[1:]))
+    for _ in range(2):
+        with pytest.raises(OSError, match=r"Errno 28"):
+            route.ship()
+    ballast.unlink()
+    assert route.finish() == [b"".join(BLOCKS)]
 
 
 def test_a_restarted_worker_sends_nothing_twice_and_sees_no_gap(tmp_path):

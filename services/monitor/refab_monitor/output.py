@@ -5,9 +5,11 @@ SUBMISSION/JOB-ATTEMPT.stdout.rotated/START-END  with `.gz` once compressed, or 
 SUBMISSION/JOB-ATTEMPT.stdout.dropped            a link, which takes no disk: `END CAUSE` of what has been deleted
 """
 
+import errno
 import gzip
 import os
 import re
+import shutil
 import threading
 import zlib
 from collections.abc import Iterable
@@ -22,6 +24,9 @@ from refab_common.retention import BLOCK_BYTES, sync
 
 ROTATED, DROPPED, LOST = ".rotated", ".dropped", ".lost"
 NO_ROOM = "lost, because the spool or the disk of its node was full"
+
+RESERVE_BYTES = 16 << 20
+"""Databases share the disk, and expiry needs a little room to make more. A spool on it stops earlier, and so drains."""
 
 _SEGMENT = re.compile(r"([0-9]+)-([0-9]+)(\.gz|\.lost)?")
 
@@ -110,6 +115,7 @@ class StreamFiles:
 
 class OutputFiles:
     def __init__(self, folder: Path, segment_bytes: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._segment_bytes = folder, segment_bytes
         self.lock = threading.Lock()
         self.grown = 0
@@ -122,6 +128,8 @@ class OutputFiles:
 
     def store(self, pieces: Iterable[tuple[Piece, bytes]]) -> list[int]:
         """Append what is new in each piece, and return each stream's length once it is synced."""
+        if shutil.disk_usage(self.folder).free < RESERVE_BYTES:
+            raise OSError(errno.ENOSPC, f"the disk of {self.folder} has under {RESERVE_BYTES >> 20} MiB free")
         written: list[Path] = []
         with self.lock:
             lengths = [self._append(piece, data, written) for piece, data in pieces]
