@@ -120,6 +120,20 @@ def test_a_rescued_job_waits_again_for_the_one_that_it_needs(cluster):
     assert cluster.running() == [second]
 
 
+@pytest.mark.parametrize(
+    ("wanted", "status", "seen"),
+    [("ok", 0, {"1": "succeeded"}), ("failed", 1, {"1": "failed"}), ("ok", 1, {}), ("ok", None, {})],
+)
+def test_a_rescue_recalls_only_the_conditions_that_were_met(cluster, wanted, status, seen):
+    first = cluster.submit()
+    second = cluster.submit(after=f"{wanted}:{first}")
+    if status is not None:
+        cluster.finish(first, status)
+    if cluster.job(second).state != "cancelled":
+        cluster.change("cancel", second)
+    assert cluster.views.rescuable(FindRescuable(job=second)).ended == seen
+
+
 def test_each_job_of_a_templated_array_gets_its_own_words(cluster):
     spec = JobSpec(
         command=("job", "{{{index}}}"), variables={"AT": "{job} {node}"}, templated=True, folder="/", array="1-2"

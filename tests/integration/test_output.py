@@ -214,26 +214,67 @@ def test_output_is_complete_after_a_restart_of_worker_monitor_and_bus(local, tmp
     assert [copy == expected for copy in copies] == [True] * 3
 
 
-def test_records_output_and_the_services_logs_expire(tmp_path):
+@pytest.fixture(scope="module")
+def forgetful(tmp_path_factory):
     rules = {"REFAB_LOG_SEGMENT_AGE": "400ms", "REFAB_LOG_RETENTION": "1s", "REFAB_JOB_RETENTION": "1s"}
-    with LocalCluster(tmp_path / "home", CLUSTER, rules) as local:
-        client = local.client
-        running = client.submit("echo early; sleep 600").id
-        ended = client.submit("echo hi; exit $REFAB_ARRAY_INDEX", array="0-1").id
+    with LocalCluster(tmp_path_factory.mktemp("home"), CLUSTER, rules) as cluster:
+        yield cluster
 
-        said = wait_until(lambda: loss(local, running), "the output to expire")
-        assert f"6 bytes of job {running}, attempt 1: expired, being older than 1s" in said
-        wait_until(lambda: [job.id for job in client.jobs()] == [running], "the array's record to expire")
-        for ask in (client.job, client.why, client.logs, client.wait, client.jobs):
-            for id in (ended, f"{ended}.1"):
-                with pytest.raises(NotFound, match=r"job [0-9.]+ has expired"):
-                    ask(id)
-        wait_until(lambda: not (local.home / "data/monitor/output" / ended).exists(), "its last trace to go")
-        assert client.status().jobs.items() >= {"succeeded": 1, "failed": 1, "running": 1}.items()
-        assert int(client.submit("true").id) == int(ended) + 1
 
-        def dropped():
-            with suppress(FileNotFoundError):  # It is being rotated.
-                return [json.loads(line) for line in (local.home / "logs/supervisor.log").read_text().splitlines()]
+def has_expired(client, job):
+    try:
+        client.job(job)
+    except NotFound:
+        return True
 
-        assert wait_until(dropped, "a service's log to expire")[0]["cause"] == "older than 1s"
+
+def test_records_output_and_the_services_logs_expire(forgetful):
+    local, client = forgetful, forgetful.client
+    before = client.status().jobs
+    running = client.submit("echo early; sleep 600").id
+    ended = client.submit("echo hi; exit $REFAB_ARRAY_INDEX", array="0-1").id
+
+    said = wait_until(lambda: loss(local, running), "the output to expire")
+    assert f"6 bytes of job {running}, attempt 1: expired, being older than 1s" in said
+    wait_until(lambda: [job.id for job in client.jobs()] == [running], "the array's record to expire")
+    for ask in (client.job, client.why, client.logs, client.wait, client.jobs):
+        for id in (ended, f"{ended}.1"):
+            with pytest.raises(NotFound, match=r"job [0-9.]+ has expired"):
+                ask(id)
+    wait_until(lambda: not (local.home / "data/monitor/output" / ended).exists(), "its last trace to go")
+    added = {state: count - before[state] for state, count in client.status().jobs.items()}
+    assert added.items() >= {"succeeded": 1, "failed": 1, "running": 1}.items()
+    assert int(client.submit("true").id) == int(ended) + 1
+
+    def dropped():
+        with suppress(FileNotFoundError):  # It is being rotated.
+            return [json.loads(line) for line in (local.home / "logs/supervisor.log").read_text().splitlines()]
+
+    assert wait_until(dropped, "a service's log to expire")[0]["cause"] == "older than 1s"
+
+
+def test_rescues_and_workflows_outlast_the_records_of_the_jobs_before_them(forgetful, tmp_path):
+    client, gate = forgetful.client, "until [ -e go ]; do sleep 0.05; done"
+    first = client.submit("until [ -e begin ]; do sleep 0.05; done", folder=tmp_path).id
+    array = client.submit(f"[ $REFAB_ARRAY_INDEX = 2 ] && {gate}", array="1-2", after=first, folder=tmp_path).id
+    last = {"command": f"[ -e mended ] && echo b && {gate}", "parents": "a", "folder": str(tmp_path)}
+    (file := tmp_path / "flow.yaml").write_text(json.dumps({"nodes": {"a": {"command": "echo a"}, "b": last}}))
+    flow = client.submit_workflow(file).id
+    (tmp_path / "begin").touch()
+    forgetful.await_state(flow, "failed")
+    a, b = client.graph(flow).nodes
+    wait_until(lambda: all(has_expired(client, job) for job in (first, *a.jobs, *b.jobs)), "the records to expire")
+
+    with pytest.raises(NotFound, match=f"cannot wait for job {first}: .* has expired"):
+        client.submit("true", after=first)
+    forgetful.await_state(f"{array}.1", "failed")
+    assert client.rescue(array).jobs == 1
+    assert [client.job(node.id).state for node in (a, b)] == ["succeeded", "failed"]
+    assert f"all of job {a.jobs[0]}: expired with the job's record" in loss(forgetful, flow)
+
+    (tmp_path / "mended").touch()
+    client.rescue(flow)
+    assert next(client.stream_logs(flow, follow=True)) == b"b\n"
+    (tmp_path / "go").touch()
+    forgetful.await_state(flow, "succeeded")
+    wait_until(lambda: has_expired(client, array), "the array to end")

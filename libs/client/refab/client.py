@@ -54,9 +54,12 @@ class OutputLost(RefabError):
         lines = [
             f"{'' if cause else 'the last '}{count} byte{'s' * (count != 1)} of job {job}, attempt {attempt}: "
             f"{cause or late}"
+            if count
+            else f"all of job {job}: {cause}"
             for (job, attempt, cause), count in losses.items()
         ]
-        rest = [f"and more, {losses.total()} bytes in all"] if lines[3:] else []
+        total = f", {losses.total()} bytes in all" if all(losses.values()) else ""
+        rest = [f"and {len(lines) - 3} more{total}"] if lines[3:] else []
         return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
@@ -264,7 +267,7 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, PoolCalls, UsageCalls, Wa
         for piece in self.log_pieces(id, stderr, follow, tail=tail, attempt=attempt):
             if piece.data:
                 yield piece.data
-            if piece.missing:
+            if piece.missing or piece.cause:
                 losses[piece.job, piece.attempt, piece.cause] += piece.missing
         if losses:
             raise OutputLost.of(losses)

@@ -74,7 +74,7 @@ class LogPiece(Model):
     missing: int = 0
     """Bytes that the attempt wrote here, and that the monitor does not have."""
     cause: str | None = None
-    """Why they are gone for good. Without one, they may yet arrive."""
+    """Why they are gone for good. Without one, they may yet arrive. With no count, all the job's output is gone."""
     path: str | None = None
     """The file on the monitor's machine."""
     cursor: str

@@ -21,6 +21,7 @@ from refab_gateway.workflows import stands_for_nodes, submissions_of
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0
 TAIL_WINDOW, READ_AHEAD = 256 * KIB, 3
+EXPIRED = "expired with the job's record"
 
 
 class LogQuery(Model):
@@ -39,17 +40,24 @@ async def send_logs(backend: Backend, id: str, query: LogQuery, write: Write) ->
     sender = _Sender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
     async for job in _jobs_from(backend, id, first, query.follow):
+        if isinstance(job, str):
+            await sender.report_expired(job)
+            continue
         job = await sender.send(job, (int(attempt), int(offset)) if job.id == first else None)
         if job.id == id and len(job.attempts) < (query.attempt or 0):
             raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")
 
 
-async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job]:
+async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:
+    """A bare id is that of a workflow's job whose record has expired."""
     whole = await backend.ask(GetJob(job=id))
     if stands_for_nodes(whole):
         async for member in submissions_of(backend, id, first, follow):
-            async for job in _jobs_from(backend, member, first * (first.partition(".")[0] == member), follow):
-                yield job
+            try:
+                async for one in _jobs_from(backend, member, first * (first.partition(".")[0] == member), follow):
+                    yield one
+            except NotFound:
+                yield member
         return
     if whole.counts is None:
         yield whole
@@ -84,6 +92,12 @@ class _Sender:
         if job.attempts and job.attempts[-1].number == self._attempt and self._is_wanted(self._attempt):
             await self._send_present()
         return job
+
+    async def report_expired(self, job: str) -> None:
+        if not self._query.pieces:
+            raise RefabError(f"the output of job {job} has {EXPIRED}; ask with pieces=true for the rest")
+        self._job, self._attempt, self._offset = job, 1, 0
+        await self._write_piece(cause=EXPIRED)
 
     def _is_wanted(self, attempt: int) -> bool:
         return self._query.attempt in (None, attempt)

@@ -55,7 +55,10 @@ async def describe(backend: "Backend", id: str, unknown: NotFound) -> Described:
 async def _job(backend: "Backend", described: Described) -> Job:
     if not described.current:
         return described.job
-    latest = await backend.ask(GetJob(job=described.current))
+    try:
+        latest = await backend.ask(GetJob(job=described.current))
+    except NotFound:  # A workflow can outlast the records of its jobs.
+        return described.job
     kept = {"attempts", "exit_code", "peak_memory_bytes", "spec"}
     return described.job.model_copy(update={name: getattr(latest, name) for name in kept})
 
@@ -132,19 +135,29 @@ async def change(backend: "Backend", command: ChangeJob) -> Changed:
     return Changed(id=job.id, jobs=changed.jobs)
 
 
-async def _endings(backend: "Backend", conditions: tuple[str, ...]) -> dict[str, State]:
-    jobs = [await backend.ask(GetJob(job=condition.partition(":")[2])) for condition in conditions]
-    for job in jobs:
+async def _endings(backend: "Backend", conditions: tuple[str, ...], known: dict[str, State]) -> dict[str, State]:
+    """`known` answers for the jobs whose records have expired."""
+    ended: dict[str, State] = {}
+    for target in (condition.partition(":")[2] for condition in conditions):
+        try:
+            job = await backend.ask(GetJob(job=target))
+        except NotFound as error:
+            if target not in known:
+                raise NotFound(f"cannot wait for job {target}: {error}") from None
+            ended[target] = known[target]
+            continue
         if stands_for_nodes(job) and job.id != job.workflow:
             raise Refused(f"a job cannot wait for the node {job.id}; wait for its job, or for workflow {job.workflow}")
-    return {job.id: job.state for job in jobs if job.state in ENDED}
+        if job.state in ENDED:
+            ended[job.id] = job.state
+    return ended
 
 
 async def submit_dependent(backend: "Backend", command: SubmitJob) -> Submitted:
     """Between the look and the command, a job may end. A new workflow may also not be known to the scheduler yet."""
     tries = 0
     while True:
-        ended = await _endings(backend, command.spec.after)
+        ended = await _endings(backend, command.spec.after, {})
         try:
             return await backend.ask(command.model_copy(update={"ended": ended}))
         except Refused:
@@ -157,7 +170,8 @@ async def rescue_jobs(backend: "Backend", id: str) -> Changed:
     count, after = 0, -1
     while True:
         command = await backend.ask(FindRescuable(job=id, after=after))
-        rescued = await backend.ask(command.model_copy(update={"ended": await _endings(backend, command.after)}))
+        ended = await _endings(backend, command.after, command.ended)
+        rescued = await backend.ask(command.model_copy(update={"ended": ended}))
         count += rescued.jobs
         if not rescued.is_stale and command.last is None:
             break

@@ -56,7 +56,7 @@ class Rescued(Model):
 
 
 class RescueJobs(Command[Rescued]):
-    """As `FindRescuable` made it, with `ended` filled in for the conditions in `after`."""
+    """As `FindRescuable` made it, with `ended` brought up to date for the conditions in `after`."""
 
     service = "scheduler"
     submission: int

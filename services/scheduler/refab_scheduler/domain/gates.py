@@ -130,6 +130,13 @@ def deferral(submission: Submission) -> Reason:
     )
 
 
+def endings_seen(submission: Submission) -> dict[str, State]:
+    """As much as the conditions that were met tell of how their jobs ended."""
+    met = set() if submission.broken else set(submission.spec.after) - set(submission.awaited)
+    # Sorted, so that `any`, which tells least, gives way to another condition on its job.
+    return {_target(one): "failed" if one.startswith("failed:") else "succeeded" for one in sorted(met)}
+
+
 def _target(condition: str) -> str:
     return condition.partition(":")[2]
 

@@ -11,6 +11,7 @@ from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import Book, submission_json, tried_json
+from refab_scheduler.domain.gates import endings_seen
 from refab_scheduler.domain.records import REVIVED, Submission
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Rescues:
             jobs=tuple(jobs),
             last=last if index is None else None,
             after=submission.spec.after,
+            ended=endings_seen(submission),
         )
 
     def subject(self, command: RescueJobs) -> Submission | None:

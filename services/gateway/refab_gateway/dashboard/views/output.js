@@ -30,6 +30,7 @@ export function output(scope, path) {
       for (const piece of pieces) {
         text += decoder.decode(bytesOf(piece.data), { stream: true });
         if (piece.missing) text += `\n[${plural(piece.missing, "byte")} missing: ${piece.cause ?? "not here yet"}]\n`;
+        else if (piece.cause) text += `\n[job ${piece.job}: ${piece.cause}]\n`;
         cursor = piece.cursor;
       }
       text = text.slice(-MOST_LETTERS);
