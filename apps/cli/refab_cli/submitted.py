@@ -111,9 +111,9 @@ class JobFile:
             self._source.variables.setdefault("should_transfer_files", "YES")
             self._for_jobs.remove("sandbox")
 
-    def read(self, id: str | None = None) -> "Described":
+    def read(self, id: str | None = None, every_node: bool = False) -> "Described":
         try:
-            described = read_job_file(self._source, id, self._options.array)
+            described = read_job_file(self._source, id, self._options.array, every_node)
         except BadInput as error:
             if self._path.suffix.lower() in (".yaml", ".yml") or _kind(self._path) not in (None, "yaml"):
                 raise

@@ -23,14 +23,16 @@ PART_BYTES = 1 << 20
 PART_NODES = 2000
 
 
-def read_job_file(source: "Source", id: str | None = None, array: str | None = None) -> "Described":
+def read_job_file(
+    source: "Source", id: str | None = None, array: str | None = None, every_node: bool = False
+) -> "Described":
     """With a look at the files of its nodes."""
     from refab_jobfiles.described import Context, shown
     from refab_jobfiles.files import examine
 
     folder = Path(source.folder)
     context = Context(folder, folder, make_environment(None, "all"), overrides=source.variables, id=id, array=array)
-    return examine(shown(Path(source.path)), context)
+    return examine(shown(Path(source.path)), replace(context, every_node=every_node))
 
 
 def check_complete(described: "Described") -> None:

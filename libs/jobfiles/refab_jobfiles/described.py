@@ -46,6 +46,8 @@ class Context:
     """The id that the job will have, once one is reserved."""
     array: str | None = None
     """Given beside the file, in place of its own."""
+    every_node: bool = False
+    """Read a file for each of its nodes, however many share it."""
     reading: tuple[Path, ...] = ()
     """The files that have led to this one."""
 

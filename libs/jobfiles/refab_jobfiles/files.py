@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,9 @@ from refab_jobfiles.workflow import filler, is_workflow, read_workflow
 from refab_jobfiles.yaml_file import YamlFile
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
+
+READINGS_PER_FILE = 200
+"""Of nodes that share a file. The others differ only by variables, and are checked as they start."""
 
 
 def kind_of(text: str) -> Kind:
@@ -85,8 +89,13 @@ def look_ahead(described: Described, context: Context, follows: bool = False) ->
     A file that an earlier step could still write draws only a warning, unless it is a job's description.
     """
     later: dict[str | None, bool] = {None: follows}
+    readings: Counter[tuple[str, int]] = Counter()
     for node in described.nodes:
         is_later = later[node.name] = later[node.within] or bool(node.parents or node.pre or node.final)
+        if node.file and not (node.done or context.every_node):
+            readings[file := (node.file.path, node.file.line)] += 1
+            if readings[file] > READINGS_PER_FILE:
+                continue
         place, found, inner = described.places[node.name], Described(), None
         if node.job and not node.done:
             spec = node.job.spec

@@ -245,10 +245,10 @@ class _Reader:
             fields[step] = self._script_task(draft, *draft.scripts[step], own)
         if not (draft.is_noop or draft.keyword == "SPLICE"):
             place, text = (draft.place, draft.text) if draft.text else self._descriptions.get(draft.file, (None, None))
-            path = (place.path if place else draft.folder / draft.file).absolute()
+            path = place.path if place else os.path.join(draft.folder, draft.file)
             variables = {**self._context.variables, **(own if draft.keyword != "SUBDAG" else {}), **draft.variables}
             file: dict[str, object] = {
-                "path": os.path.normpath(path),
+                "path": os.path.abspath(path),
                 "folder": str(draft.folder),
                 "variables": variables,
             }

@@ -46,6 +46,9 @@ class Macros:
 
     def set(self, key: str, value: str, place: Place | None) -> None:
         name = re.sub(r"^\+", "my.", key.lower())
+        if "$(" not in value:
+            self.settings[name] = Setting(key, _bounded(value), place)
+            return
         before = self.settings[name].value if name in self.settings else None
         itself = re.compile(rf"(?<!\$)\$\({re.escape(name)}(?::([^()]*))?\)", re.IGNORECASE)
         value = itself.sub(lambda match: (match[1] or "") if before is None else before, value)
