@@ -1,6 +1,7 @@
 """Peaks and overuse as users meet them."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
@@ -29,6 +30,17 @@ def local(tmp_path_factory):
 
 def hog(then=""):
     return [sys.executable, "-I", "-S", "-c", f"import os, time\nheld = b'x' * (200 << 20)\n{then}"]
+
+
+def test_a_node_shows_the_peak_and_series_of_its_running_job(local, tmp_path):
+    node = {"command": hog(UNTIL_GO), "folder": str(tmp_path)}
+    (file := tmp_path / "flow.yaml").write_text(json.dumps({"nodes": {"step": node}}))
+    flow = local.client.submit_workflow(file).id
+    wait_until(lambda: local.client.job(f"{flow}.0").warnings, "the warning, while it runs")
+    assert local.client.job(f"{flow}.0").peak_memory_bytes > 128 * MIB
+    wait_until(lambda: local.client.usage_series(f"{flow}.0").points, "a series")
+    (tmp_path / "go").touch()
+    local.await_state(flow, "succeeded")
 
 
 def test_every_view_shows_one_peak_and_auto_applies_the_suggestion(local, tmp_path):

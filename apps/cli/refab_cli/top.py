@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from refab import Client
+from refab_cli.commands.usage import format_peak
 from refab_cli.output import escaped, format_counts
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import Use
@@ -81,9 +82,9 @@ def _screen(client: Client, rows: int) -> RenderableType:
 def _job_row(job: Job, now: float) -> tuple[object, ...]:
     if job.counts:
         return job.id, _name(job.name), "-", "-", format_counts(job.counts)
-    attempt, peak = job.attempts[-1], job.peak_memory_bytes
+    attempt = job.attempts[-1]
     age = format_duration(max(0, now - (attempt.started_at or now)))
-    return job.id, _name(job.name), age, format_size(peak) if peak else "-", f"on {attempt.node}"
+    return job.id, _name(job.name), age, format_peak(attempt) or "-", f"on {attempt.node}"
 
 
 def _name(name: str) -> str:

@@ -25,6 +25,7 @@ from refab_common.contracts.requests import (
 )
 from refab_common.contracts.workflows import AwaitWorkflows, ChangeWorkflow, Describe, Described, ListMembers
 from refab_common.errors import NoRecord, NotFound, Refused
+from refab_gateway.usage import with_usage
 
 if TYPE_CHECKING:
     from refab_gateway.backend import Backend
@@ -56,7 +57,7 @@ async def _job(backend: "Backend", described: Described) -> Job:
     if not described.current:
         return described.job
     try:
-        latest = await backend.ask(GetJob(job=described.current))
+        (latest,) = await with_usage(backend, [await backend.ask(GetJob(job=described.current))])
     except NotFound:  # A workflow can outlast the records of its jobs.
         return described.job
     kept = {"attempts", "exit_code", "peak_memory_bytes", "spec"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.commands.usage import describe_peak
+from refab_cli.commands.usage import describe_peak, format_peak
 from refab_cli.commands.workflows import show_workflow
 from refab_cli.output import (
     JsonFlag,
@@ -265,12 +265,13 @@ def _row(job: "Job") -> tuple[object, ...]:
     detail = format_counts(job.counts) if job.counts else job.reason.message if job.reason else None
     id = f"{job.id}[{job.spec.indexes}]" if job.counts and len(job.spec.indexes or "") < 12 else job.id
     name = job.name if len(job.name) <= 16 else f"{job.name[:13]}..."
-    return id, name, job.state, _elapsed(last), _size(job.peak_memory_bytes), detail or (last and f"on {last.node}")
+    peak = format_peak(last) if last and job.peak_memory_bytes is not None else None
+    return id, name, job.state, _elapsed(last), peak, detail or (last and f"on {last.node}")
 
 
 def _attempt_row(attempt: "Attempt") -> tuple[object, ...]:
     timing = format_time(attempt.started_at), _elapsed(attempt)
-    return attempt.number, attempt.node, *timing, attempt.outcome, attempt.exit_code, _size(attempt.peak_memory_bytes)
+    return attempt.number, attempt.node, *timing, attempt.outcome, attempt.exit_code, format_peak(attempt)
 
 
 def _elapsed(attempt: "Attempt | None") -> str | None:

@@ -46,7 +46,7 @@ def usage(
     else:
         jobs = [job for job in client.jobs(id, fold=not id) if job.attempts]
         _list_jobs(jobs if id else jobs[-LISTED_JOBS:], json)
-        if id and not json:
+        if id and not json and job.workflow != job.id:  # A workflow's jobs have names of their own.
             say()
             print_fields(_profile_fields(client.usage_profile(job.name, job.owner)))
 
@@ -85,7 +85,7 @@ def _list_jobs(jobs: Sequence["Job"], json: bool) -> None:
         print_json([_figures(job, job.attempts[-1]) for job in jobs])
         return
     rows = [
-        (job.id, job.name, job.state, _size(last.requested_memory_bytes), _peak(last), job.spec.cpus, _cpus(last))
+        (job.id, job.name, job.state, _size(last.requested_memory_bytes), format_peak(last), job.spec.cpus, _cpus(last))
         for job in jobs
         for last in job.attempts[-1:]
     ]
@@ -105,8 +105,8 @@ def _profile_fields(profile: "Profile") -> dict[str, object]:
 
 def describe_peak(attempt: "Attempt") -> str | None:
     if not attempt.usage:
-        return _peak(attempt)
-    return f"{_peak(attempt)}, by {attempt.usage.method} at {format_time(attempt.usage.peak_at)}"
+        return format_peak(attempt)
+    return f"{format_peak(attempt)}, by {attempt.usage.method} at {format_time(attempt.usage.peak_at)}"
 
 
 def sparkline(points: Sequence["Point"], started_at: float) -> str | None:
@@ -122,7 +122,7 @@ def sparkline(points: Sequence["Point"], started_at: float) -> str | None:
     return f"{bars}  {format_duration(max(0, span))}"
 
 
-def _peak(attempt: "Attempt") -> str | None:
+def format_peak(attempt: "Attempt") -> str | None:
     size = _size(attempt.peak_memory_bytes)
     return f"at least {size}" if attempt.usage and attempt.usage.peak_is_lower_bound else size
 

@@ -16,6 +16,11 @@ export function size(bytes) {
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+export function peakOf(attempt) {
+  const shown = size(attempt?.peak_memory_bytes ?? null);
+  return shown && attempt.usage?.peak_is_lower_bound ? `at least ${shown}` : shown;
+}
+
 export function duration(length) {
   if (length < 1) return `${Math.max(0, Math.round(length * 1000))}ms`;
   if (length < 10) return `${Number(length.toFixed(1))}s`;

@@ -4,10 +4,12 @@ from fastapi import APIRouter, Request, Response
 
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests import GetJob, GetProfile, GetSeries
+from refab_common.contracts.workflows import Describe
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import plural
 from refab_gateway.backend import backend_of
 from refab_gateway.exchange import parse, query_of, reply
+from refab_gateway.workflows import stands_for_nodes
 
 router = APIRouter()
 
@@ -21,6 +23,8 @@ async def series(request: Request, id: str) -> Response:
     query = parse(GetSeries, {"attempt": max(1, len(job.attempts)), **query_of(request), "job": job.id})
     if query.attempt > len(job.attempts):
         raise NotFound(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
+    if stands_for_nodes(job) and (current := (await backend.ask(Describe(id=job.id))).current):
+        query = query.model_copy(update={"job": current})
     return reply(await backend.ask(query))
 
 

@@ -1,6 +1,6 @@
 import { valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
-import { clock, counted, duration, elapsed, moment, now, plural, quoted, seconds, size } from "../format.js";
+import { clock, counted, duration, elapsed, moment, now, peakOf, plural, quoted, seconds, size } from "../format.js";
 import { badge, card, fields, jobLink, legend, link, note, table } from "../widgets.js";
 import { members } from "./jobs.js";
 import { output } from "./output.js";
@@ -105,7 +105,7 @@ function status(found, why, waited) {
         "Time|number": elapsed,
         Outcome: (attempt) => attempt.outcome,
         "Exit|number": (attempt) => attempt.exit_code,
-        "Peak|number": (attempt) => size(attempt.peak_memory_bytes),
+        "Peak|number": peakOf,
       }),
   ];
 }
