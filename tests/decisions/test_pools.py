@@ -263,6 +263,16 @@ def test_a_pilot_that_dies_costs_its_jobs_no_retry(cluster, site):
     assert (site.view().state, site.view().jobs.failed) == ("ready", 0)
 
 
+def test_a_pilot_that_its_site_evicts_and_queues_again_is_replaced(cluster, site):
+    site.add(workers=1)
+    (pilot,) = site.jobs
+    site.kill(*site.start())
+    site.jobs[pilot] = "queued"
+    cluster.advance(10)
+
+    assert (len(site.jobs), pilot in site.jobs, site.view().state) == (1, False, "ready")
+
+
 def test_pilots_that_cannot_start_show_their_stderr_back_off_and_stop(cluster, site):
     site.ends_at_once, site.stderr = True, "python: not found"
     site.add(workers=8)

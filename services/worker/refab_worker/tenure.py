@@ -8,7 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from refab_common.contracts.base import Notice
-from refab_common.contracts.pools import margin
+from refab_common.contracts.pools import FIRST_JOB_SECONDS, margin
 from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.effects import Drain, Exit, LauncherReported
 
@@ -37,16 +37,19 @@ class Tenure:
     ) -> None:
         self._limits, self._core, self._stop, self._tell = limits, core, stop, tell
         self._held: list[LauncherReported] = []
-        self._busy_at = time.monotonic()
+        self._busy_at: float | None = None
 
     async def watch(self, notify: Callable[[Notice], None]) -> None:
         """It drains, and never just stops: a job that is given to it at that very moment still runs or is returned."""
         limits, core = self._limits, self._core
-        self._busy_at = time.monotonic()
+        patience = limits.idle_timeout or inf
+        first_job_by = time.monotonic() + max(patience, FIRST_JOB_SECONDS)
         while not self._stop.is_set():
             if is_busy := bool(core.shifts or core.loads):
                 self._busy_at = time.monotonic()
-            is_idle = time.monotonic() - self._busy_at >= (limits.idle_timeout or inf)
+            is_idle = not is_busy and time.monotonic() >= (
+                first_job_by if self._busy_at is None else self._busy_at + patience
+            )
             if time.time() >= (limits.ends_at or inf) or (core.is_leaving and not is_busy):
                 self._stop.set()
             elif not core.is_leaving and (is_idle or time.time() >= limits.drains_at):

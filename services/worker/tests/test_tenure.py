@@ -10,13 +10,16 @@ from refab_worker.tenure import Limits, Tenure
 HOUR = 3600
 
 
-def first_look(limits, busy=False, leaving=False):
+def first_look(limits, busy=False, leaving=False, has_worked=True):
     """What it tells its core, and whether it stops."""
 
     async def look():
         told, stop = [], asyncio.Event()
         core = SimpleNamespace(shifts={"a1": None} if busy else {}, loads={}, is_leaving=leaving)
-        watching = asyncio.create_task(Tenure(limits, core, stop, told.append).watch(told.append))
+        tenure = Tenure(limits, core, stop, lambda report: None)
+        if has_worked:
+            tenure.report(LauncherReported(shift="a0", ended=True))
+        watching = asyncio.create_task(tenure.watch(told.append))
         await asyncio.sleep(0)
         watching.cancel()
         return told, stop.is_set()
@@ -40,6 +43,8 @@ def test_it_drains_and_then_stops_before_its_wall_time_is_over(walltime, drains_
 
 def test_an_idle_worker_drains_and_does_not_just_stop():
     assert first_look(Limits(idle_timeout=1e-12)) == ([Drain()], False)
+    assert first_look(Limits(idle_timeout=1e-12), busy=True) == ([], False)
+    assert first_look(Limits(idle_timeout=1e-12), has_worked=False) == ([], False)
     assert first_look(Limits(idle_timeout=HOUR)) == ([], False)
 
 

@@ -31,7 +31,9 @@ def worker(
         list[str] | None,
         typer.Option(metavar="URL", help="The gateway, which takes the token in REFAB_JOIN_TOKEN. Repeatable."),
     ] = None,
-    join_timeout: Annotated[str, typer.Option(metavar="DURATION", help="For how long to try the addresses.")] = "1m",
+    join_timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="For how long to try them. [default: 1m]")
+    ] = None,
     walltime: Annotated[str | None, typer.Option(metavar="DURATION", help="Be gone by then.")] = None,
     idle_timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Leave after so long idle.")] = None,
     cpus: Annotated[str | None, typer.Option(metavar="N", help="By default, what it was given.")] = None,
@@ -43,6 +45,8 @@ def worker(
 ) -> None:
     """Run one node's worker. Without --join, REFAB_NATS_URL names the bus."""
     started = time.time()
+    if join_timeout and not join:
+        raise BadInput("--join-timeout needs --join")
     from refab_cli.worker import run_worker
     from refab_common.units import parse_duration
 
@@ -51,7 +55,7 @@ def worker(
         node,
         size={key: value for key, value in {"cpus": cpus, "memory": memory}.items() if value is not None},
         urls=join or (),
-        join_timeout=parse_duration(join_timeout),
+        join_timeout=parse_duration(join_timeout or "1m"),
         end=None if walltime is None else started + parse_duration(walltime),
         idle_timeout=None if idle_timeout is None else parse_duration(idle_timeout),
     )

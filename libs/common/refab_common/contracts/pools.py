@@ -24,6 +24,9 @@ from refab_common.units import GIB, MIB
 
 POOL_LABEL = "pool"
 DEFAULT_IDLE_TIMEOUT = 300.0
+FIRST_JOB_SECONDS = 10.0
+"""A new worker waits at least this long for a job, however short its idle timeout."""
+
 MOST_POOLS, LARGEST_POOL = 32, 16 * 1024
 """All must fit in one reply."""
 

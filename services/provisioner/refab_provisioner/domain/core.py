@@ -226,7 +226,8 @@ class ProvisionerCore(Core):
 
     def _decline_what_waited(self, pool: PoolRecord, worker: Worker) -> None:
         """Something that only the scheduler can see keeps those jobs away, and would from the next worker too."""
-        if (idle := pool.spec.idle_seconds) and self.now - worker.since >= min(idle, pool.spec.walltime) / 2:
+        idle, waited = pool.spec.idle_seconds, self.now - worker.since
+        if idle and waited >= max(min(idle, pool.spec.walltime), pools.FIRST_JOB_SECONDS) / 2:
             for shape, demand in self._demands.items():
                 had_time = worker.ends_at is None or worker.since + demand.needs.longest <= worker.ends_at
                 asked = sizing.slots(pool.spec, demand.needs) and demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
@@ -292,8 +293,8 @@ class ProvisionerCore(Core):
             pilot.gone = True
             ended = f"ended before a worker had joined{f' ({word})' if word else ''}"
             self._withdraw(pilot, ended if never_joined and pilot.state != "ending" else None)
-        elif pilot.state == "ending":
-            self._withdraw(pilot)
+        elif pilot.state == "ending" or (state == "queued" and pilot.has_joined and not pilot.alive):
+            self._withdraw(pilot)  # One that the site has evicted and queued again could not join a second time.
         elif state:
             self._move(pilot, "running" if pilot.workers else state)
             if pilot.state == "running" and not pilot.alive and self.now - pilot.since >= settings.pilot_start_patience:
