@@ -54,7 +54,7 @@ def submit(
     if dry_run:
         from refab_cli.dry_run import dry_run as list_jobs
 
-        described = file.read() if file else None
+        described = file.read(every_node=True) if file else None
         if described.auto_memory if described else is_auto(given.memory):
             notice("auto memory is worked out when the job is submitted; this lists what it gets without past runs")
         list_jobs(described or describe_job(given, words, hold=hold), given.namespace, json)
