@@ -159,3 +159,10 @@ def test_in_the_foreground_sigterm_stops_everything(home: Path) -> None:
     assert url.startswith("http://127.0.0.1:")
     assert (foreground.returncode, len(started)) == (0, 8)
     assert [name for name, pid in started.items() if pid.is_alive()] == []
+
+
+def test_a_folder_with_other_things_in_it_keeps_its_mode(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    tmp_path.chmod(0o755)
+    Home(tmp_path).create()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (tmp_path, tmp_path / "data")] == [0o755, 0o700]

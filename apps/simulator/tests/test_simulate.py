@@ -148,7 +148,7 @@ def test_a_card_that_never_loads_does_not_hang_the_simulation(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--policy", "best"], "there is no policy 'best'"),
+        (["--policy", "best"], "there is no policy or policy file 'best'"),
         (["--schedule", "jobs.jsonl"], "jobs.jsonl: is an input"),
         (["--schedule", "missing/out"], "missing/out: cannot be written"),
     ],

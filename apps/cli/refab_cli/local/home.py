@@ -1,6 +1,5 @@
 """Where a local cluster keeps its files."""
 
-import stat
 from pathlib import Path
 
 from refab_common.errors import BadInput
@@ -31,8 +30,8 @@ class Home:
             for folder in (self.local, self.data, self.logs):
                 folder.mkdir(mode=0o700, exist_ok=True)
                 folder.chmod(0o700)
-            # A folder that everyone shares, such as /tmp, is not ours to close.
-            if not self.root.stat().st_mode & stat.S_ISVTX and self.root != self.root.parent:
+            # A folder with other things in it is not ours to close.
+            if set(self.root.iterdir()) <= {self.local, self.data, self.logs, self.client_settings}:
                 self.root.chmod(0o700)
         except OSError as error:
             raise BadInput(f"cannot keep a cluster in {self.root}: {error}; set REFAB_HOME to another folder") from None
