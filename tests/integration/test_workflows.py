@@ -118,6 +118,10 @@ def test_a_workflows_id_stands_for_all_its_jobs(live, tmp_path):
     assert client.why(f"{id}.2").message == "it waits for its parent stuck"
     assert "CPU" in client.why(f"{id}.1").message
     assert client.logs(id) == b"s3cret1\ns3cret2\n"
+    started = [event["data"]["job"] for event in client.events(job=id, types="job-started")]
+    assert sorted(started) == [job.id for job in client.jobs(id, name="many")]
+    assert "workflow-started" in [event["type"] for event in client.events(job=id)]
+    assert live.refab("events", "story", id).stdout
     assert "s3cret" not in json.dumps(list(client.events(types=["step-recorded", "node-job-requested"])))
     assert f'"{id}.1" -> "{id}.2"' in live.refab("workflows", "graph", id).stdout
     with pytest.raises(Refused, match="has no job under way"):

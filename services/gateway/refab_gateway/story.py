@@ -1,4 +1,4 @@
-"""Which events concern a job, or any job of an array."""
+"""Which events concern a job, any job of an array, or a workflow."""
 
 from typing import Any
 
@@ -28,9 +28,21 @@ class Story:
         self._claims: set[str] = set()
         self._allocations: set[str] = set()
         self._regions: list[dict[str, Any]] = []
+        self._ticket = "" if index is None else f"{index}:"
+        self._requests: set[str] = set()
+        self._members: set[str] = set()
 
     def includes(self, event: dict[str, Any]) -> bool:
         kind, data = event["type"], event["data"]
+        if data.get("workflow") == self._submission:
+            is_mine = data.get("ticket", "").startswith(self._ticket)
+            if is_mine and kind == "node-job-requested":
+                self._requests.add(event["id"])
+            return bool(is_mine)
+        if kind == "job-submitted" and event.get("cause") in self._requests:
+            self._members.add(data["job"])
+        if self._members:
+            return (data.get("job") or "").partition(".")[0] in self._members
         if kind == "job-submitted":
             return self._submitted(data)
         if "shape" in data:
