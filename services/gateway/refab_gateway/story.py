@@ -35,10 +35,10 @@ class Story:
     def includes(self, event: dict[str, Any]) -> bool:
         kind, data = event["type"], event["data"]
         if data.get("workflow") == self._submission:
-            is_mine = data.get("ticket", "").startswith(self._ticket)
+            is_mine = str(data.get("ticket", "")).startswith(self._ticket)
             if is_mine and kind == "node-job-requested":
                 self._requests.add(event["id"])
-            return bool(is_mine)
+            return is_mine
         if kind == "job-submitted" and event.get("cause") in self._requests:
             self._members.add(data["job"])
         if self._members:
