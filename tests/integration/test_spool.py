@@ -1,5 +1,6 @@
-"""A launcher's pipe, the worker's spool and the monitor's files, joined without a bus."""
+"""A launcher's pipe, the worker's spool and the monitor's files, joined without a bus; and full disks."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -8,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from refab_common.contracts.output import Gap
+from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.streams import OUTPUT_STREAM, open_session
 from refab_common.units import KIB, MIB
 from refab_monitor.output import NO_ROOM, RESERVE_BYTES, OutputFiles
 from refab_worker.launcher.output import Output
 from refab_worker.spool import Spool, SpoolSettings
+from support import servers
 
 BLOCKS = [b"%04d" % number * 1024 for number in range(100)]
 """Of 4 KiB each, as are the segments of a spool of 64 KiB."""
@@ -128,6 +132,19 @@ def test_output_stays_in_the_spool_until_the_monitors_disk_has_room(tmp_path, sm
             route.ship()
     ballast.unlink()
     assert route.finish() == [b"".join(BLOCKS)]
+
+
+def test_the_bus_opens_its_streams_on_a_disk_that_is_nearly_full(small_disk, monkeypatch):
+    async def stream_size():
+        async with open_session(RuntimeSettings(nats_url=bus.url), "test") as session:
+            return (await session.jetstream.stream_info(OUTPUT_STREAM)).config.max_bytes
+
+    monkeypatch.setattr(servers, "docker_answers", lambda: False)  # It is about the bus of `refab up`.
+    (bus := servers.NatsServer(small_disk)).start()
+    try:
+        assert asyncio.run(stream_size()) > shutil.disk_usage(small_disk).total
+    finally:
+        bus.kill()
 
 
 def test_a_restarted_worker_sends_nothing_twice_and_sees_no_gap(tmp_path):

@@ -50,7 +50,7 @@ class OutputLost(RefabError):
     @classmethod
     def of(cls, losses: Counter[tuple[str, int, str | None]]) -> "OutputLost":
         """From counts of bytes by job, attempt and cause."""
-        late = "not here, but may yet arrive if the job's node comes back"
+        late = "not here, but may yet arrive if the job's node comes back or the monitor's disk gets room"
         lines = [
             f"{'' if cause else 'the last '}{count} byte{'s' * (count != 1)} of job {job}, attempt {attempt}: "
             f"{cause or late}"

@@ -32,5 +32,7 @@ def find_nats_server() -> Path:
 
 def nats_command(program: Path, config: Path, store: Path, port: int, token: str, host: str = "127.0.0.1") -> list[str]:
     """Write the config file, which keeps the token out of `ps`. Version 2.9 knows each of its settings."""
-    write_private(config, f'listen: "{host}:{port}"\nauthorization {{ token: "{token}" }}\n')
+    # By default the limit is a share of the disk that is free at the start, and no stream opens on a fuller one.
+    storage = "jetstream { max_file_store: 1000TB }"
+    write_private(config, f'listen: "{host}:{port}"\nauthorization {{ token: "{token}" }}\n{storage}\n')
     return [str(program), "--config", str(config), "--jetstream", "--store_dir", str(store)]
