@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from alembic import command
@@ -15,10 +15,12 @@ from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Dialect, Double, Table, create_engine, literal_column, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.sql import ColumnElement
 
 from refab_common.errors import BadInput, DatabaseAway, RefabError
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
 Result = TypeVar("Result")
 
@@ -144,7 +146,7 @@ class Postgres(Database):
         self._url = url.set(drivername="postgresql+asyncpg")
         # A leader that is stopped inside a transaction would otherwise keep its standby from the lease.
         options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
-        self._engine = create_async_engine(self._url, connect_args=options)
+        self._engine = _async_engine(self._url, connect_args=options)
         self.dialect = self._engine.dialect
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
@@ -171,7 +173,7 @@ class Postgres(Database):
         return await self.run(write)
 
     async def _create(self) -> None:
-        engine = create_async_engine(self._url.set(database="postgres"), isolation_level="AUTOCOMMIT")
+        engine = _async_engine(self._url.set(database="postgres"), isolation_level="AUTOCOMMIT")
         name = engine.dialect.identifier_preparer.quote(self._url.database or "")
         try:
             async with engine.connect() as connection:
@@ -187,6 +189,12 @@ class Postgres(Database):
 
     def insert(self, table: Table) -> Any:
         return postgresql.insert(table)
+
+
+def _async_engine(url: URL, **options: Any) -> "AsyncEngine":
+    from sqlalchemy.ext.asyncio import create_async_engine  # It brings the ORM, 7 MB that SQLite can do without.
+
+    return create_async_engine(url, **options)
 
 
 def open_database(url: str | None, service: str, folder: Path) -> Database:
