@@ -400,3 +400,14 @@ def test_the_page_says_when_it_is_cut_off_and_goes_on_after_a_restart(page, loca
 
     expect(page.locator(".output")).to_have_text("before after")
     expect(page.locator("#trouble")).to_be_hidden()
+
+
+def test_the_overview_shows_pools_and_a_sites_complaint_as_text(page, local):
+    commands = {"submit": f"echo '{MARKUP}' >&2; false", "list": "true", "cancel": "true"}
+    local.client.add_pool("far", "command", workers=3, options=commands)
+    visit(page, "")
+
+    expect(section(page, "Pools").get_by_role("row", name="far command backing-off")).to_contain_text("of 3")
+    expect(section(page, "Pools")).to_contain_text(MARKUP)
+    local.client.remove_pool("far")
+    expect(section(page, "Pools")).to_be_hidden()
