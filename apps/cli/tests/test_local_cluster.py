@@ -126,7 +126,10 @@ def test_one_cluster_per_home_through_a_race_and_a_killed_supervisor(
         (url,) = set(pool.map(detached, [home, home], [cluster_file, cluster_file]))
     assert capsys.readouterr().err.count("already running") == 1
     first = pids(home)
-    assert " ".join(first) == "supervisor nats scheduler inventory accelerator monitor gateway worker:n1"
+    assert (
+        " ".join(first)
+        == "supervisor nats scheduler inventory accelerator provisioner workflow monitor gateway worker:n1"
+    )
     assert [stat.S_IMODE(path.stat().st_mode) for path in (home, home / "client.json")] == [0o700, 0o600]
     client = Client(**json.loads((home / "client.json").read_text()))
     assert [image.name for image in client.images()] == ["zip"]
@@ -157,7 +160,7 @@ def test_in_the_foreground_sigterm_stops_everything(home: Path) -> None:
         foreground.terminate()
 
     assert url.startswith("http://127.0.0.1:")
-    assert (foreground.returncode, len(started)) == (0, 8)
+    assert (foreground.returncode, len(started)) == (0, 10)
     assert [name for name, pid in started.items() if pid.is_alive()] == []
 
 

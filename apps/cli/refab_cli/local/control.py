@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from refab_cli.local.home import Home
-from refab_cli.local.parts import (
+from refab_cli.local.parts import GUESTS, (
     GRACE_SECONDS,
     Part,
     log_tail,
@@ -90,14 +90,15 @@ def describe(home: Home) -> list[Process]:
             state = "running" if supervised else "orphaned"
         elif supervised and record.last_error and not record.pid:
             state = "backing-off"
-        processes.append(
+        processes += (
             Process(
-                name=record.name,
+                name=name,
                 pid=pid,
                 state=state,
                 restarts=record.restarts,
                 last_error=record.last_error,
                 log=home.log(record.name),
             )
+            for name in (record.name, *GUESTS.get(record.name, ()))
         )
     return processes

@@ -15,6 +15,9 @@ from refab_common.service_log import readable
 WORKERS, SERVICES, BUS = range(3)
 GRACE_SECONDS = {WORKERS: 25, SERVICES: 10, BUS: 10}
 
+GUESTS = {"accelerator": ("provisioner", "workflow")}
+"""Services that are most often idle, and not worth the memory of a process of their own."""
+
 
 class Part(NamedTuple):
     name: str

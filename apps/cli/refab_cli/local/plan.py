@@ -10,14 +10,11 @@ from pathlib import Path
 from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
 from refab_cli.local.nats_binary import nats_command
-from refab_cli.local.parts import BUS, SERVICES, WORKERS, Part
+from refab_cli.local.parts import BUS, GUESTS, SERVICES, WORKERS, Part
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.files import SUBMIT_SIDE
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
-
-GUESTS = {"accelerator": ("provisioner", "workflow")}
-"""Services that are most often idle, and not worth the memory of a process of their own."""
 
 
 def plan_parts(
