@@ -10,8 +10,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from refab_cli.local.home import Home
-from refab_cli.local.parts import GUESTS, (
+from refab_cli.local.parts import (
     GRACE_SECONDS,
+    GUESTS,
     Part,
     log_tail,
     read_records,
