@@ -49,7 +49,8 @@ class Launcher:
     queue: deque[tuple[Run, Program]] = field(default_factory=deque)
     known: set[int] = field(default_factory=set)
     running: tuple[Run, Execution] | None = None
-    overdue: bool = False
+    overdue_at: float = 0
+    """When the jobs that are queued behind the running one are given back."""
     journal: list[effects.LauncherReported] = field(default_factory=list)
     ended: bool = False
 
@@ -109,32 +110,34 @@ class Machine:
     def _advance(self, launcher: Launcher) -> None:
         if launcher.queue and not launcher.running:
             self._start(launcher, *launcher.queue.popleft())
-        elif launcher.queue and launcher.overdue:
-            self._recall(launcher, [run.ticket for run, _ in launcher.queue], stop=False)
+        if launcher.queue and (running := launcher.running):
+
+            def give_back() -> None:
+                if launcher.running is running:
+                    self._recall(launcher, [run.ticket for run, _ in launcher.queue], stop=False)
+
+            if (left := launcher.overdue_at - self._world.now) > 0:
+                self._world.later(left, give_back)
+            else:
+                give_back()
 
     def _start(self, launcher: Launcher, run: Run, program: Program) -> None:
         world = self._world
         behaviour = world.behaviour(run.job)
         self._check_start(run, launcher.allocation, behaviour)
         running = launcher.running = (run, Execution(run.job, run.attempt, launcher.allocation, world.now))
-        launcher.overdue = False
+        launcher.overdue_at = world.now + self._patience
         world.executions.append(running[1])
         self._report(launcher, started=[(run.ticket, world.now)])
 
         def while_running(seconds: float, action: Callable[[], None]) -> None:
             world.later(seconds, lambda: action() if launcher.running is running else None)
 
-        def overdue() -> None:
-            launcher.overdue = True
-            self._advance(launcher)
-
         runtime = float("inf") if behaviour.runtime is None else behaviour.runtime
         if program.time_limit is not None and program.time_limit < runtime:
             while_running(program.time_limit, lambda: self.exit(launcher, "time-limit", 143))
         elif behaviour.runtime is not None:
             while_running(runtime, lambda: self.exit(launcher, "exited", behaviour.exit_code))
-        if runtime > self._patience:
-            while_running(self._patience, overdue)
 
     def _check_start(self, run: Run, allocation: Allocation, behaviour: Behaviour) -> None:
         together = [allocation, *self._busy()]

@@ -242,7 +242,7 @@ class Shape(Constraints, Resources):
 
     @classmethod
     def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
-        fields = {name: getattr(spec, name) for name in cls.model_fields if name in JobSpec.model_fields}
+        fields = {name: getattr(spec, name) for name in _SHAPING}
         fields["functions"] = dict(sorted(spec.functions.items()))
         fields["attach"] = dict(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
@@ -264,6 +264,9 @@ class Shape(Constraints, Resources):
     def id(self) -> str:
         # Defaults are left out so that a new field does not rename the shapes that are stored.
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
+
+
+_SHAPING = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
 
 
 class Run(Model):

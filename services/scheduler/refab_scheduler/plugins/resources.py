@@ -35,8 +35,9 @@ def best_row(column: Column, among: Mask) -> int:
 class NodeReady(Plugin):
     code, stage, lasting = "node-not-ready", 10, True
 
-    def filter(self, cycle: Cycle, among: Mask) -> Mask:
-        return self.cluster.ready > 0
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        ready = self.cluster.ready
+        return None if 0 < np.count_nonzero(ready) == len(ready) else ready > 0
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         message = "no other node is ready" if cycle.fitting else "no node is ready"
@@ -47,7 +48,20 @@ class NodeReady(Plugin):
 class LargeEnough(Plugin):
     code, stage, lasting = "too-large", 16, True
 
+    def setup(self) -> None:
+        self._layout, self._least_millicpus, self._least_memory = -1, 0, 0
+
+    def _fits_every_node(self, shape: Shape) -> bool:
+        cluster = self.cluster
+        if cluster.hosts and self._layout != cluster.layout:
+            self._layout = cluster.layout
+            self._least_millicpus, self._least_memory = int(cluster.millicpus.min()), int(cluster.memory.min())
+        small = millis(shape.cpus) <= self._least_millicpus and shape.memory_bytes <= self._least_memory
+        return small and not (shape.gpus or shape.gang)
+
     def admit(self, submission: Submission) -> str | None:
+        if self._fits_every_node(submission.shape):
+            return None
         shape, ready = submission.shape, self.cluster.ready > 0
         if not ready.any() or self._capacity(shape)[ready].sum() >= (shape.gang or 1):
             return None
@@ -62,8 +76,8 @@ class LargeEnough(Plugin):
             return np.minimum(room, shares // max(1, int(shape.gpus)))
         return room
 
-    def filter(self, cycle: Cycle, among: Mask) -> Column:
-        return self._capacity(cycle.shape)
+    def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        return None if self._fits_every_node(cycle.shape) else self._capacity(cycle.shape)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, cluster, advice = cycle.shape, self.cluster, "cancel it and ask for less, or add a larger node"
