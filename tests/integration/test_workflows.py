@@ -169,13 +169,49 @@ def test_an_sbatch_array_waits_for_its_dependency_and_is_rescued_in_place(live, 
     assert live.client.wait(id).jobs["failed"] == 1
 
     (tmp_path / "mended").touch()
-    assert live.client.rescue(id).jobs == 1
+    rescued = live.client.rescue(id)
+    assert rescued.jobs == 1
+    assert "as it was submitted" in rescued.warnings[0]
 
     assert live.client.wait(id).jobs["succeeded"] == 3
     assert [len(job.attempts) for job in live.client.jobs(id)] == [1, 2, 1]
     assert (tmp_path / f"slurm-{id}_3.out").read_text() == "3\n"
     with pytest.raises(Refused, match="nothing that failed"):
         live.client.rescue(id)
+
+
+def test_a_submit_file_that_is_given_a_sandbox_gets_its_new_files_back(live, tmp_path):
+    write(tmp_path, {"run": "#!/bin/sh\necho $1 > $_CONDOR_SCRATCH_DIR/made.$1\n"})
+    write(tmp_path, {"job": "executable = run\narguments = $(Process)\nqueue 2"})
+    live.refab("submit", "job", "--sandbox", "--wait", cwd=tmp_path)
+    assert [(tmp_path / f"made.{n}").read_text() for n in (0, 1)] == ["0\n", "1\n"]
+
+
+def test_a_submit_files_output_outlasts_its_checkpoints(live, tmp_path):
+    write(tmp_path, {"run": "#!/bin/sh\n[ -e state ] && exec echo second\necho first | tee state\nexit 85\n"})
+    write(tmp_path, {"job": "executable = run\ncheckpoint_exit_code = 85\noutput = out\nqueue", "out": "old\n"})
+    live.refab("submit", "job", "--wait", cwd=tmp_path)
+    assert (tmp_path / "out").read_text() == "first\nsecond\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ('#!/bin/sh\n#SBATCH -o out\necho "$2"', ["a", "{b} c"]),
+        ("#!/usr/bin/env python3\n#SBATCH -o out\nimport sys\nprint(sys.argv[2])", ["--", "-a", "{b} c"]),
+    ],
+)
+def test_a_batch_script_takes_arguments_and_keeps_its_options(live, tmp_path, script, words):
+    write(tmp_path, {"job": script})
+    live.refab("submit", "--wait", "job", *words, cwd=tmp_path)
+    assert (tmp_path / "out").read_text() == "{b} c\n"
+
+
+def test_a_job_file_and_a_program_are_not_taken_for_each_other(live, tmp_path):
+    (tmp_path / "job").write_text("executable = /bin/true\nqueue")
+    write(tmp_path, {"run": "#!/bin/sh\nX=1\necho $X"})
+    assert "takes no arguments" in live.refab("submit", "job", "x=1", cwd=tmp_path, check=False).stderr
+    assert "To run it as a command" in live.refab("submit", "run", cwd=tmp_path, check=False).stderr
 
 
 def test_wait_draws_progress_on_a_terminal(live, tmp_path):

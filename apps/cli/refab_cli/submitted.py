@@ -13,6 +13,7 @@ from refab.workflows import check_complete, read_job_file
 from refab_cli.job_options import JobOptions
 from refab_cli.output import notice
 from refab_common.contracts.requests import Submitted
+from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Node, Source, Task
 from refab_common.errors import BadInput
 from refab_common.validation import checked
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 SHOWN_WARNINGS = 100
 _FOR_WORKFLOWS = ("name", "namespace", "env", "export")
+_FOR_A_SANDBOX = ("sandbox", "disk", "input", "new_files", "checkpoint", "checkpoint_signal", "checkpoint_exit_code")
 _BESIDE_THE_SPEC = ("image", "namespace", "env", "export", "no_rerun", "no_deliver")
 
 
@@ -101,21 +103,46 @@ def _kind(path: Path) -> str | None:
         return None
 
 
+def _may_be_program(path: Path) -> bool:
+    if (kind := _kind(path)) != "submit":
+        return kind in (None, "yaml")
+    with path.open("rb") as file:  # A shell script's variables look like a submit file's keys.
+        return file.read(2) == b"#!"
+
+
+def starts_with_file(words: list[str], after_dashes: int | None) -> bool:
+    """Whether the first word is a job file, and not a program. Only a batch script takes arguments."""
+    if after_dashes == len(words):
+        return False
+    if len(words) == 1 and after_dashes is None:
+        return True
+    kind = _kind(Path(words[0])) if os.path.isfile(words[0]) else None
+    if kind == "sbatch":
+        return True
+    if after_dashes is not None:
+        raise BadInput(f"{words[0]!r} comes before --, but is not an option; give either a file or -- and a command")
+    if kind and not (os.access(words[0], os.X_OK) or _may_be_program(Path(words[0]))):
+        raise BadInput(f"{words[0]} is a job file, and takes no arguments; set a macro with --var NAME=VALUE")
+    return False
+
+
 class JobFile:
-    def __init__(self, path: Path, options: JobOptions, variables: list[str] | None, hold: bool) -> None:
+    def __init__(self, words: list[str], options: JobOptions, variables: list[str] | None, hold: bool) -> None:
+        path, self._arguments = Path(words[0]), words[1:]
         self._path, self._options, self._hold = path, options, hold
         where = {"path": os.path.abspath(path), "folder": working_folder()}
         self._source = checked(Source, **where, variables=settings_of(variables, "--var"))
         self._for_jobs = [name for name, value in vars(options).items() if value or type(value) is int]
-        if options.sandbox and _kind(path) == "dag":
+        # As in HTCondor, the files that a job makes in a sandbox then come back.
+        if set(self._for_jobs) & set(_FOR_A_SANDBOX) and _kind(path) in ("dag", "submit"):
             self._source.variables.setdefault("should_transfer_files", "YES")
-            self._for_jobs.remove("sandbox")
+            self._for_jobs = [name for name in self._for_jobs if name != "sandbox"]
 
     def read(self, id: str | None = None, every_node: bool = False) -> "Described":
         try:
             described = read_job_file(self._source, id, self._options.array, every_node)
         except BadInput as error:
-            if self._path.suffix.lower() in (".yaml", ".yml") or _kind(self._path) not in (None, "yaml"):
+            if self._path.suffix.lower() in (".yaml", ".yml") or not _may_be_program(self._path):
                 raise
             raise BadInput(f"{error}\nTo run it as a command: refab submit -- {shlex.quote(str(self._path))}") from None
         if described.is_workflow:
@@ -123,10 +150,16 @@ class JobFile:
                 raise BadInput(f"--{name.replace('_', '-')} is for a job, and {self._path} is a workflow; set it there")
             return described
         hold = self._hold and len(described.nodes) == 1
-        tasks = (describe_job(self._options, None, node.job, hold) for node in described.nodes)
+        tasks = (describe_job(self._options, None, self._with_arguments(node.job), hold) for node in described.nodes)
         auto = described.auto_memory if self._options.memory is None else is_auto(self._options.memory)
         nodes = [Node(name=str(at), job=task) for at, task in enumerate(tasks)]
         return replace(described, nodes=nodes, auto_memory=auto)
+
+    def _with_arguments(self, task: Task | None) -> Task | None:
+        if not (task and self._arguments):
+            return task
+        command = (*task.spec.command, *map(literal, self._arguments))
+        return task.model_copy(update={"spec": task.spec.model_copy(update={"command": command})})
 
     def submit(self, described: "Described") -> tuple[Client, Submitted]:
         options, id = self._options, None

@@ -109,7 +109,8 @@ class WorkflowCalls(Connection):
         """
         job = self._call(Job, f"/jobs/{checked_id(id)}")
         if job.workflow != job.id.partition(".")[0]:
-            return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})))
+            unread = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
+            return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})), warnings=(unread,))
         if job.workflow != job.id:
             raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
         view, body = self.workflow(job.id), {"key": os.urandom(16).hex()}

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.units import MIB, parse_size
 from refab_jobfiles.described import Context, Described, Place, spec_at
-from refab_jobfiles.slurm_options import Options, read_options
+from refab_jobfiles.slurm_options import WITH_VALUE, Options, read_options
 
 LONGEST_SCRIPT = 120_000
 """It travels in a variable, so that the job runs the script as it was when it was submitted."""
@@ -22,14 +23,16 @@ LONGEST_SCRIPT = 120_000
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
 _NEAREST = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
+_SRUN_VALUES = "|".join(["-[AcCDeGiJmNopqrtwx]", *(f"--{option}" for option in WITH_VALUE if option != "ntasks")])
 _SRUN = (
-    "command -v srun >/dev/null || srun() ( n=${SLURM_NTASKS:-1}; while :; do case $1 in -n|--ntasks) n=$2; shift;; "
-    "-n*) n=${1#-n};; --ntasks=*) n=${1#*=};; -[cNpJtGoe]|--mem|--gres|--mpi|--nodes|--cpus-per-task) shift;; "
+    "srun() ( n=${SLURM_NTASKS:-1}; while :; do case $1 in -n|--ntasks) n=$2; shift;; "
+    "-n*) n=${1#-n};; --ntasks=*) n=${1#*=};; "
+    f"{_SRUN_VALUES}|--mpi|--cpu-bind|--cpu_bind) shift;; "
     "-*) ;; *) break;; esac; shift; done; "
     'i=1; p=; while [ $i -lt $n ]; do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & p="$p $!"; i=$((i+1)); done; '
     'SLURM_PROCID=0 "$@"; s=$?; for i in $(echo $p); do wait $i || s=$?; done; exit $s ); '
 )
-"""On one line, so that the script's own keep their numbers."""
+"""On one line, so that the script's own keep their numbers. A real srun would take our ids for Slurm's."""
 
 
 def read_batch_script(path: Path, text: str, context: Context) -> Described:
@@ -123,14 +126,15 @@ class _Job:
     def _command(self, top: Place, text: str) -> tuple[list[str], str]:
         interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
         interpreter = interpreter or ["/bin/bash"]
-        if not any(os.path.basename(word) in _SHELLS for word in interpreter[:3]):
-            run = 'exec env -u REFAB_SCRIPT "$@" /dev/fd/3 3<<END\n$REFAB_SCRIPT\nEND'
-            return ["/bin/sh", "-c", run, str(top.path), *interpreter], text
-        if uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE):
+        is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
+        if is_shell and (uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE)):
             line = Place(top.path, text.count("\n", 0, uses_srun.end()) + 1)
             self._described.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
-        script = f"unset REFAB_SCRIPT; {_SRUN * bool(uses_srun)}{text}"
-        return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(top.path)], script
+            text = _SRUN + text
+        if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
+            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(top.path)], f"unset REFAB_SCRIPT; {text}"
+        run = f'exec env -u REFAB_SCRIPT {shlex.join(interpreter)} /dev/fd/3 "$@" 3<<END\n$REFAB_SCRIPT\nEND'
+        return ["/bin/sh", "-c", run, str(top.path)], text
 
     def _resources(self) -> None:
         options, fields = self._options, self._fields

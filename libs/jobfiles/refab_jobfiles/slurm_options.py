@@ -32,6 +32,7 @@ _WITH_VALUE = """
     kill-on-invalid-dep priority prefer profile network mincpus wait-all-nodes container wrap
 """.split()  # noqa: SIM905
 _KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
+WITH_VALUE = [option for option in _KNOWN if option not in _FLAGS]
 _FORMERLY = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 
 

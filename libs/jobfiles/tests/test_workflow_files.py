@@ -130,6 +130,21 @@ def test_what_a_dag_says_in_vain_is_named(read):
     ]
 
 
+def test_dag_lines_that_would_do_nothing_draw_a_warning(read):
+    dag = 'JOB a x NOOP\nSPLICE s inner\nVARS s x="1"\nCATEGORY a heavy\nMAXJOBS haevy 1\nMAXJOBS +shared 1'
+    assert read(dag, {"inner": "JOB b x NOOP"}).warnings == [
+        "given:3: s is a splice, so its VARS are ignored; set them in its file",
+        "given:5: no node of this file is in the category haevy, so it caps nothing; did you mean heavy?",
+    ]
+
+
+def test_a_nodes_own_srun_is_not_given_our_job_id(read, tmp_path):
+    task = read("#!/bin/sh\n#SBATCH -n 1\nsrun echo ours", {"srun": "#!/bin/sh\necho theirs"}).nodes[0].job
+    (tmp_path / "srun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | task.env
+    assert subprocess.check_output(task.spec.filled("7", 1, "n1").command, env=env) == b"ours\n"
+
+
 def test_an_sbatch_script_asks_for_resources(read):
     script = """#!/bin/bash
 #SBATCH -J fit --ntasks=2 -c 3   # it's six
@@ -158,6 +173,8 @@ echo
         ("#!/bin/bash\n#SBATCH -a 2-6:2 -c 2\necho $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID", "7 4\n"),
         ("#SBATCH -c 2\necho $SLURM_CPUS_PER_TASK $SLURMD_NODENAME $LINENO ${REFAB_SCRIPT-gone}", "2 n1 2 gone\n"),
         ("#!/bin/sh\n#SBATCH -n 2\nsrun --mpi=none -c 1 sh -c 'echo $SLURM_PROCID' | sort", "0\n1\n"),
+        ("#!/bin/bash\n#SBATCH -n 2\nsrun -u --cpu-bind none --time 5 -w n1 --ntasks 1 echo one", "one\n"),
+        ('#!/bin/bash -u\n#SBATCH -n 1\n[ "${BASH_SOURCE[0]}" = "$0" ] && srun echo main', "main\n"),
         ("#!/usr/bin/env python3\n#SBATCH -J j\nprint('$HOME `x` \\\\ {}')\nEND = 1", "$HOME `x` \\ {}\n"),
     ],
 )

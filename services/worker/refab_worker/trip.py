@@ -68,7 +68,7 @@ class Trip:
         changes = {
             "command": (f"./{name}", *command[1:]) if name else command,
             "folder": str(home.sandbox),
-            "variables": variables | {"REFAB_SANDBOX": str(home.sandbox)},
+            "variables": variables | dict.fromkeys(("REFAB_SANDBOX", "_CONDOR_SCRATCH_DIR"), str(home.sandbox)),
             "streams": self._private_streams(),
             "stop_signal": spec.checkpoint_signal and signal.Signals[spec.checkpoint_signal].value,
         }

@@ -1,6 +1,5 @@
 """Submitting jobs: `submit` and `run`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -37,18 +36,15 @@ def submit(
 ) -> None:
     """Submit a command or a file, and print its id.
 
-    The file is a YAML job or workflow, an HTCondor submit file or DAG, or an #SBATCH script.
+    The file is a YAML job or workflow, an HTCondor submit file or DAG, or an #SBATCH script and its arguments.
     The job runs in this folder. Options override what a file says.
     """
     from refab.usage import is_auto
-    from refab_cli.submitted import JobFile, describe_job, submit_job
+    from refab_cli.submitted import JobFile, describe_job, starts_with_file, submit_job
     from refab_cli.watching import check_succeeded, wait_with_bar
 
-    after_dashes = context.meta["after_dashes"]
-    if after_dashes is not None and after_dashes < len(words):
-        raise BadInput(f"{words[0]!r} comes before --, but is not an option; give either a file or -- and a command")
     given = JobOptions(**options)
-    file = JobFile(Path(words[0]), given, var, hold) if after_dashes is None and len(words) == 1 else None
+    file = JobFile(words, given, var, hold) if starts_with_file(words, context.meta["after_dashes"]) else None
     if var and not file:
         raise BadInput("--var sets a variable of a job file; for a command's environment, use --env")
     if dry_run:

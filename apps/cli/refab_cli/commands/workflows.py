@@ -38,7 +38,8 @@ def rescue(
 ) -> None:
     """Run again what failed or never ran.
 
-    The id stays the same. A workflow's files are read again, so corrections count.
+    The id stays the same. A workflow's files are read again, so corrections count. A job or an array runs
+    as it was submitted.
     """
     from refab import Client
     from refab_cli.watching import check_succeeded, wait_with_bar

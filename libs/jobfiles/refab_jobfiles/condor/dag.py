@@ -71,6 +71,7 @@ class _Reader:
         self._left_out: set[str] = set()
         self._descriptions: dict[str, tuple[Place, str]] = {}
         self._rules: dict[str, Any] = {"categories": {}}
+        self._capped: dict[str, Place] = {}
 
     def read(self, path: Path, text: str) -> Described:
         # Nodes may be named before they are declared.
@@ -79,6 +80,11 @@ class _Reader:
                 self._describe(place, keyword, line)
         described = self._described
         described.rules = Rules(**self._rules)
+        used = {draft.fields.get("category", "") for draft in self._drafts.values()}
+        for category, place in self._capped.items():
+            if category not in used and "+" not in category:
+                hint = misspelt(category, list(used))
+                described.warn(place, f"no node of this file is in the category {category}, so it caps nothing{hint}")
         for name, draft in self._drafts.items():
             with at(draft.place):
                 described.nodes.append(self._node(name, draft))
@@ -173,7 +179,7 @@ class _Reader:
                 for child in children:
                     self._drafts[child].parents |= dict.fromkeys(parents, place)
             case "VARS", [_, _, *_]:
-                self._variables(words[0], line.split(None, 2)[2])
+                self._variables(place, words[0], line.split(None, 2)[2])
             case "SCRIPT", [_, _, _, *_]:
                 self._script(place, words)
             case "RETRY", [_, count]:
@@ -194,6 +200,7 @@ class _Reader:
                 put(done=True)
             case "MAXJOBS", [_, count] if _integer(count) > 0:
                 self._rules["categories"][words[0]] = Limit(max_jobs=int(count))
+                self._capped[words[0]] = place
             case "CONFIG", [_]:
                 self._configure(place, self._context.folder / words[0])
             case "REJECT", _:
@@ -208,13 +215,15 @@ class _Reader:
                 hint = misspelt(keyword, list(KEYWORDS))
                 self._described.warn(place, f"{written} is not a known keyword, so its line is ignored{hint}")
 
-    def _variables(self, name: str, text: str) -> None:
+    def _variables(self, place: Place, name: str, text: str) -> None:
         order = re.match(r"(PREPEND|APPEND)\s+(?!=)", text, re.IGNORECASE)
         text = text[order.end() :] if order else text
         if rest := _VARIABLE.sub("", text).strip():
             raise BadInput(f'{rest[:40]!r} does not set a variable; write NAME="VALUE"')
         values = {key: re.sub(r'\\(["\\])', r"\1", value) for key, value in _VARIABLE.findall(text)}
         for draft in self._named(name):
+            if draft.keyword == "SPLICE":
+                self._described.warn(place, f"{name} is a splice, so its VARS are ignored; set them in its file")
             (draft.overrides if order and order[1].upper() == "APPEND" else draft.variables).update(values)
 
     def _script(self, place: Place, words: list[str]) -> None:

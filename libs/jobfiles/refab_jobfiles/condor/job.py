@@ -129,6 +129,8 @@ class _Job:
         self._credentials()
         if not fields["local"]:
             self._transfer()
+        if (fields.get("stdout") or fields.get("stderr")) and not self._checkpoints():
+            fields["retry_output"] = "replace"
         self._command()
         env, export = self._environment()
         if INDEX in "".join([*fields["command"], *fields.get("variables", {}).values()]):
@@ -149,8 +151,6 @@ class _Job:
             self._set(field, key, lambda path: None if path == "/dev/null" else _pattern(path), indexed=True)
         if stdin := self._get("input", str, indexed=True):
             self._expect("input", "input", stdin)
-        if self._fields.get("stdout") or self._fields.get("stderr"):
-            self._fields["retry_output"] = "replace"
 
     def _software(self) -> None:
         self._set("container", "docker_image", lambda image: image if _URL.match(image) else f"docker://{image}")
@@ -183,8 +183,7 @@ class _Job:
         self._set("checkpoint_files", "transfer_checkpoint_files", _listed)
         if self._get("when_to_transfer_output", str.lower) == "on_exit_or_evict":
             fields["checkpoint_signal"] = self._get("kill_sig", str) or "TERM"
-        asks = fields.get("checkpoint_exit_code") or fields.get("checkpoint_files") or fields.get("checkpoint_signal")
-        if not (should in ("yes", "true") or inputs or outputs is not None or remaps or asks):
+        if not (should in ("yes", "true") or inputs or outputs is not None or remaps or self._checkpoints()):
             return
         fields["sandbox"], keeps_paths = True, self._get("preserve_relative_paths", _boolean)
         self._set("disk_bytes", "request_disk", self._number("request_disk", KIB))
@@ -208,6 +207,9 @@ class _Job:
             for path, target, optional in moves
         ]
         self._places |= {"outputs": self._places.get("transfer_output_remaps", self._queued)}
+
+    def _checkpoints(self) -> bool:
+        return any(map(self._fields.get, ("checkpoint_exit_code", "checkpoint_files", "checkpoint_signal")))
 
     def _is_file(self, path: str) -> bool:
         if _URL.match(path):
