@@ -180,9 +180,10 @@ def test_an_sbatch_array_waits_for_its_dependency_and_is_rescued_in_place(live, 
         live.client.rescue(id)
 
 
-def test_a_submit_file_that_is_given_a_sandbox_gets_its_new_files_back(live, tmp_path):
-    write(tmp_path, {"run": "#!/bin/sh\necho $1 > $_CONDOR_SCRATCH_DIR/made.$1\n"})
-    write(tmp_path, {"job": "executable = run\narguments = $(Process)\nqueue 2"})
+@pytest.mark.parametrize(("universe", "folder"), [("vanilla", "${_CONDOR_SCRATCH_DIR?}"), ("local", ".")])
+def test_a_submit_file_that_is_given_a_sandbox_gets_its_new_files_back(live, tmp_path, universe, folder):
+    write(tmp_path, {"run": f"#!/bin/sh\necho $1 > {folder}/made.$1\n"})
+    write(tmp_path, {"job": f"universe = {universe}\nexecutable = run\narguments = $(Process)\nqueue 2"})
     live.refab("submit", "job", "--sandbox", "--wait", cwd=tmp_path)
     assert [(tmp_path / f"made.{n}").read_text() for n in (0, 1)] == ["0\n", "1\n"]
 

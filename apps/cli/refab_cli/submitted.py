@@ -137,6 +137,7 @@ class JobFile:
         if set(self._for_jobs) & set(_FOR_A_SANDBOX) and _kind(path) in ("dag", "submit"):
             self._source.variables.setdefault("should_transfer_files", "YES")
             self._for_jobs = [name for name in self._for_jobs if name != "sandbox"]
+            self._options = replace(options, sandbox=None)
 
     def read(self, id: str | None = None, every_node: bool = False) -> "Described":
         try:
