@@ -388,6 +388,18 @@ def test_a_pool_whose_site_is_gone_for_good_can_still_be_removed(cluster, site):
     assert not site.core.pools
 
 
+def test_a_forced_removal_ends_even_if_its_cancel_was_lost_and_the_site_never_answers(cluster, site):
+    site.add(workers=1)
+    site.trouble, part = "error", cluster.parts["provisioner"]
+    perform, part.perform = part.perform, lambda order: None
+    site.change("remove-now")
+    assert site.view().state == "removing"
+
+    part.perform = perform
+    cluster.advance(60)
+    assert not site.core.pools
+
+
 @pytest.mark.parametrize("reached_the_site", [True, False])
 def test_a_crash_during_a_submission_neither_leaks_nor_doubles_a_pilot(cluster, site, reached_the_site):
     site.loses_replies = True

@@ -178,6 +178,16 @@ def test_a_pilot_that_cannot_start_shows_its_stderr_and_stops_its_pool(local):
     assert "/no/such/refab: not found" in shown
     assert "refab pools resume broken" in shown
     assert "\033" not in shown
+
+    job, too_large = local.client.submit(["true"]), local.client.submit(["true"], cpus=2)
+    wait_until(lambda: local.client.why(job.id).pools, "the job to find no place")
+    assert not local.client.why(too_large.id).pools
+    waited = local.refab("wait", job.id, "--timeout", "2.2s", check=False)
+    for shown in (local.refab("why", job.id).stdout, waited.stderr):
+        assert shown.count("/no/such/refab: not found") == shown.count("refab pools resume broken") == 1
+        assert "\033" not in shown
+    for waiting in (job, too_large):
+        local.client.cancel(waiting.id)
     assert local.client.resume_pool("broken").state == "ready"
 
 

@@ -13,30 +13,58 @@ from contextlib import suppress
 from refab import Client, OutputLost, RefabError, Refused, Unreachable
 from refab.connection import WATCH_PATIENCE
 from refab_cli.output import format_bar, format_counts, notice
-from refab_common.contracts.requests import Progress
+from refab_common.contracts.requests import Explanation, Progress
 
 PENDING_NOTICE_SECONDS = 2.0
 NAMED_JOBS = 5
 REDRAW_SECONDS = 0.5
+LONGEST_POOL_LOOK = 30.0
 
 
 def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = None) -> Progress:
     """The bar is drawn only on a terminal."""
-    if not sys.stderr.isatty():
-        return client.wait(*ids, timeout=timeout)
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    has_bar, pools = sys.stderr.isatty(), PoolNotices()
+    pause = PENDING_NOTICE_SECONDS
+    deadline, look_at = time.monotonic() + (math.inf if timeout is None else timeout), time.monotonic() + pause
+
+    def wait(seconds: float) -> Progress:
+        return client.wait(*ids, timeout=max(0, min(seconds, deadline - time.monotonic())))
+
+    def draw(line: str) -> None:
+        if has_bar:
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+
     try:
         while True:
             try:
-                progress = client.wait(*ids, timeout=max(0, min(REDRAW_SECONDS, deadline - time.monotonic())))
+                progress = wait(REDRAW_SECONDS if has_bar else pause)
             except Unreachable:  # So short a wait does not outlast a restart.
-                progress = client.wait(*ids, timeout=max(0, min(WATCH_PATIENCE, deadline - time.monotonic())))
+                progress = wait(WATCH_PATIENCE)
             if progress.settled or time.monotonic() >= deadline:
                 return progress
-            line = format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1]
-            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+            if progress.jobs["pending"] and time.monotonic() >= look_at:
+                pause = min(2 * pause, LONGEST_POOL_LOOK)
+                look_at = time.monotonic() + pause
+                draw("")
+                with suppress(RefabError):
+                    for id in ids[:NAMED_JOBS]:
+                        pools.tell(client.why(id))
+            draw(format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1])
     finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        draw("")
+
+
+class PoolNotices:
+    """Says each kind of trouble once for each pool that a job waits for."""
+
+    def __init__(self) -> None:
+        self._said: set[tuple[str, str]] = set()
+
+    def tell(self, why: Explanation) -> None:
+        for name, note in why.pools.items():
+            if note.code != "ready" and (name, note.code) not in self._said:
+                self._said.add((name, note.code))
+                notice(f"refab: job {why.id} waits for pool {name}: " + note.message.replace("\n", "\n    "))
 
 
 def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> None:
@@ -96,7 +124,7 @@ class PendingNotices:
     """Says why a job waits, after a moment and whenever the cause changes."""
 
     def __init__(self, client: Client, id: str) -> None:
-        self._client, self._id, self._said = client, id, ""
+        self._client, self._id, self._said, self._pools = client, id, "", PoolNotices()
         self._due = time.monotonic() + PENDING_NOTICE_SECONDS
 
     @property
@@ -112,6 +140,7 @@ class PendingNotices:
             if is_pending and why.code != self._said:
                 self._said = why.code
                 notice(f"refab: job {self._id} is pending: {why.message}")
+            self._pools.tell(why)
         self._due = time.monotonic() + PENDING_NOTICE_SECONDS
         return is_pending
 

@@ -23,6 +23,7 @@ from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_common.wire import Span, type_in
 from refab_provisioner.domain import records
 from refab_provisioner.domain.core import ProvisionerCore
+from refab_provisioner.domain.sizing import slots
 from refab_provisioner.site import Site, printable
 
 Result = TypeVar("Result")
@@ -54,7 +55,8 @@ class Provisioner(Service[ProvisionerCore]):
 
     @handles
     async def list_pools(self, query: ListPools) -> Pools:
-        return Pools(pools=tuple(self.core.view(pool) for _, pool in sorted(self.core.pools.items())))
+        views = (self.core.view(pool) for _, pool in sorted(self.core.pools.items()))
+        return Pools(pools=tuple(view for view in views if not query.suiting or slots(view.spec, query.suiting)))
 
     @handles
     async def check_pool(self, query: CheckPool) -> Done:
@@ -103,7 +105,10 @@ class Provisioner(Service[ProvisionerCore]):
                 stderr = await self._at(order.pool, lambda site: site.withdraw(order))
                 self.notify(records.PilotWithdrawn(pilot=order.pilot, stderr=stderr))
             except RefabError as error:
-                self.notify(records.SiteFailed(pool=order.pool.name, error=printable(str(error))))
+                if order.regardless:  # Its provider may no longer be installed.
+                    self.notify(records.PilotWithdrawn(pilot=order.pilot, stderr=printable(str(error))))
+                else:
+                    self.notify(records.SiteFailed(pool=order.pool.name, error=printable(str(error))))
             self._withdrawing.remove(order.pilot)
 
     async def _watch(self, name: str) -> None:

@@ -175,6 +175,7 @@ def why(id: Id, json: JsonFlag = False) -> None:
     details = {
         "Ruled out": ruled_out,
         "Nearest miss": explanation.nearest_miss,
+        **{f"Pool {name}": note.message.splitlines() for name, note in explanation.pools.items()},
         "Waits behind": explanation.ahead and f"job {explanation.ahead}",
         "Queued before it": f"{plural(explanation.jobs_ahead, 'job')} of its kind" if explanation.jobs_ahead else None,
         "Expected start": _expected(explanation.expected_start),

@@ -18,6 +18,7 @@ from refab_common.contracts.base import (
     UserModel,
     WorkerEvent,
 )
+from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector
 from refab_common.errors import BadInput
 from refab_common.units import GIB, MIB
@@ -180,6 +181,8 @@ class Joined(Model):
 
 class ListPools(Query[Pools]):
     service = "provisioner"
+    suiting: Shape | None = None
+    """Only those whose workers could run such a job."""
 
 
 class CheckPool(Query[Done]):

@@ -169,6 +169,8 @@ class Explanation(Reason):
     expected_start: Time | None = None
     change: str | None = None
     """The smallest change that would let it run now."""
+    pools: dict[str, Reason] = Field(default_factory=dict)
+    """How each pool fares whose workers could run it. The code is `ready`, or names the pool's trouble."""
 
 
 class ExplainJob(Query[Explanation]):

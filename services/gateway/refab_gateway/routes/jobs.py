@@ -14,6 +14,7 @@ from refab_gateway.environments import store_environment
 from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.images import with_image
 from refab_gateway.logs import LogQuery, send_logs
+from refab_gateway.routes.pools import with_pools
 from refab_gateway.usage import with_usage
 
 router = APIRouter()
@@ -55,7 +56,8 @@ async def get_job(request: Request, id: str) -> Response:
 
 @router.get("/jobs/{id}/why")
 async def why(request: Request, id: str) -> Response:
-    return reply(await backend_of(request).ask(ExplainJob(job=_checked(id))))
+    backend = backend_of(request)
+    return reply(await with_pools(backend, await backend.ask(ExplainJob(job=_checked(id)))))
 
 
 @router.get("/jobs/{id}/logs")

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 from fastapi import APIRouter, Request, Response
 
 from refab.pools import Joining, NewPool, TokenWish
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import Shape
 from refab_common.contracts.pools import (
     AddPool,
     AdmitWorker,
@@ -18,6 +20,7 @@ from refab_common.contracts.pools import (
     ListPools,
     PoolView,
 )
+from refab_common.contracts.requests import Explanation, GetJob
 from refab_common.errors import Refused, Unreachable
 from refab_common.joining import check_token, credentials, make_token
 from refab_gateway.backend import Backend, backend_of
@@ -34,6 +37,29 @@ async def pools_if_known(backend: Backend) -> tuple[PoolView, ...] | None:
     with suppress(Unreachable):
         return (await backend.ask(ListPools(), patience=0)).pools
     return None
+
+
+async def with_pools(backend: Backend, why: Explanation) -> Explanation:
+    """The scheduler knows only of the workers that are there, not of those that a pool is trying to get."""
+    if why.state != "pending" or (not why.nodes and why.code != "node-not-ready"):
+        return why
+    with suppress(Unreachable):
+        job = await backend.ask(GetJob(job=why.id))
+        query = ListPools(suiting=Shape.of(job.spec, job.owner, job.namespace))
+        found = (await backend.ask(query, patience=0)).pools
+        if notes := {pool.name: _note(pool) for pool in found if pool.state not in ("ended", "removing")}:
+            advice = "`refab pools list` shows the pools that could run it"
+            return why.model_copy(update={"pools": notes, "advice": advice})
+    return why
+
+
+def _note(pool: PoolView) -> Reason:
+    if not pool.reason:
+        counts = f"{pool.workers.active} active, {pool.workers.queued} queued, at most {pool.spec.cap}"
+        return Reason(code="ready", message=f"workers: {counts}")
+    if pool.state == "stopped":
+        return Reason(code="stopped", message=f"stopped until `refab pools resume {pool.name}`: {pool.reason.message}")
+    return pool.reason
 
 
 @router.get("/pools")

@@ -273,6 +273,9 @@ class ProvisionerCore(Core):
     def site_failed(self, notice: records.SiteFailed) -> None:
         if (pool := self.pools.get(notice.pool)) and pool.site_error != notice.error:
             self._saved(pool).site_error = notice.error
+        # No listing may ever come to repeat an order that a crash, or a cancel that was under way, has swallowed.
+        for pilot in self.pilots_of(notice.pool) if pool and pool.removal == "remove-now" else ():
+            self._withdraw(pilot)
 
     @handles
     def site_listed(self, notice: records.SiteListed) -> None:

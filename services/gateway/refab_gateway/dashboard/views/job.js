@@ -91,6 +91,7 @@ function status(found, why, waited) {
       Jobs: found.counts && why.message !== counted(found.counts) ? counted(found.counts) : null,
       "Ruled out": lines(Object.entries(why.nodes).map(([reason, count]) => `${plural(count, "node")}: ${reason}`)),
       "Nearest miss": why.nearest_miss,
+      ...Object.fromEntries(Object.entries(why.pools ?? {}).map(([name, note]) => [`Pool ${name}`, note.message])),
       "Waits behind": why.ahead && jobLink(why.ahead),
       "Queued before it": why.jobs_ahead ? plural(why.jobs_ahead, "job") : null,
       "Expected start": why.expected_start && moment(why.expected_start),
@@ -153,7 +154,8 @@ function memoryChart(holder, found, attempt, { points }) {
     height: 170,
   });
   const steps = points.map((point) => `V${y(point.memory_bytes)}H${x(seconds(point.at))}`).join("");
-  const summary = `Attempt ${attempt.number} peaked at ${size(peak)}, and asked for ${size(requested)}.`;
+  const shown = peakOf({ ...attempt, peak_memory_bytes: peak });
+  const summary = `Attempt ${attempt.number} had a peak of ${shown}, and asked for ${size(requested)}.`;
   return [
     draw(
       summary,
