@@ -189,7 +189,7 @@ def test_a_job_shows_its_live_output_and_its_memory_against_its_request(page, lo
     output, memory = page.locator(".output"), section(page, "Memory")
 
     expect(output).to_have_text("first é")
-    expect(memory).to_contain_text(re.compile(r"peaked at [\d.]+ .iB, and asked for 96 MiB"))
+    expect(memory).to_contain_text(re.compile(r"peak of (at least )?[\d.]+ .iB, and asked for 96 MiB"))
     used, requested = memory.locator("path.used").bounding_box(), memory.locator("line.requested").bounding_box()
     assert requested["y"] < used["y"]
     (tmp_path / "gate").touch()

@@ -122,6 +122,9 @@ def test_a_workflows_id_stands_for_all_its_jobs(live, tmp_path):
     assert sorted(started) == [job.id for job in client.jobs(id, name="many")]
     assert "workflow-started" in [event["type"] for event in client.events(job=id)]
     assert live.refab("events", "story", id).stdout
+    assert "allocation-failed" in [event["type"] for event in client.story(f"{id}.1")]
+    assert [event["type"] for event in client.story(f"{id}.2")] == ["workflow-started"]
+    assert all(event["text"] for event in client.story(id))
     assert "s3cret" not in json.dumps(list(client.events(types=["step-recorded", "node-job-requested"])))
     assert f'"{id}.1" -> "{id}.2"' in live.refab("workflows", "graph", id).stdout
     with pytest.raises(Refused, match="has no job under way"):

@@ -62,12 +62,13 @@ class EventQuery(Model):
 async def send_events(backend: Backend, query: EventQuery, write: Write) -> None:
     if unknown := query.type - event_types().keys():
         raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(event_types()))}")
-    output, since = _Output(query, write), query.since
+    name, since = None, query.since
     if query.job:  # A story can be told only from its start.
         since = None
         with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
-            since = _shortly_before(await backend.ask(GetJob(job=query.job), patience=0))
-    await _read(backend, since, query.until, output, follow=query.follow)
+            job = await backend.ask(GetJob(job=query.job), patience=0)
+            name, since = job.name, _shortly_before(job)
+    await _read(backend, since, query.until, _Output(query, write, name), follow=query.follow)
 
 
 async def split_wait(backend: Backend, id: str) -> Wait:
@@ -199,9 +200,9 @@ class _Splitting:
 class _Output:
     is_full = False
 
-    def __init__(self, query: EventQuery, write: Write) -> None:
+    def __init__(self, query: EventQuery, write: Write, job_name: str | None = None) -> None:
         self._query, self._write = query, write
-        self._filters: list[Story | Place] = [Story(query.job)] if query.job else []
+        self._filters: list[Story | Place] = [Story(query.job, job_name)] if query.job else []
         self._filters += [Place(*where.split("/")) for where in (query.node, query.device) if where]
         self._lines: list[bytes] = []
         self._written_at = time.monotonic()

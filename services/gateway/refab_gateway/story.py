@@ -17,7 +17,9 @@ class Story:
     A job that is not of an array counts as index 0.
     """
 
-    def __init__(self, id: str) -> None:
+    def __init__(self, id: str, name: str | None = None) -> None:
+        """A workflow says how a node ended by its `name`."""
+        self._name = name
         submission, index = parse_job_id(id)
         self._submission = str(submission)
         self._indexes = _EVERY_INDEX if index is None else Indexes.one(index)
@@ -31,16 +33,22 @@ class Story:
         self._ticket = "" if index is None else f"{index}:"
         self._requests: set[str] = set()
         self._members: set[str] = set()
+        self._tries: list[Story] = []
+        """Of a node's jobs. A whole workflow has too many to show each every event."""
 
     def includes(self, event: dict[str, Any]) -> bool:
         kind, data = event["type"], event["data"]
         if data.get("workflow") == self._submission:
-            is_mine = str(data.get("ticket", "")).startswith(self._ticket)
+            is_mine = self._concerns_the_node(data)
             if is_mine and kind == "node-job-requested":
                 self._requests.add(event["id"])
             return is_mine
         if kind == "job-submitted" and event.get("cause") in self._requests:
             self._members.add(data["job"])
+            if self._ticket:
+                self._tries.append(Story(data["job"]))
+        if self._tries:
+            return sum(one.includes(event) for one in self._tries) > 0  # Each must see it.
         if self._members:
             return (data.get("job") or "").partition(".")[0] in self._members
         if kind == "job-submitted":
@@ -64,6 +72,14 @@ class Story:
         if "allocations" in data:
             return any(_id_of(claim) in self._claims for claim in data["allocations"])
         return data.get("allocation") in (self._claims if kind == "allocation-abandoned" else self._allocations)
+
+    def _concerns_the_node(self, data: dict[str, Any]) -> bool:
+        """What happens to the whole workflow is all the story of a node that has no job yet."""
+        if not self._ticket:
+            return True
+        if tickets := [data["ticket"]] if "ticket" in data else data.get("tickets"):
+            return any(ticket.startswith(self._ticket) for ticket in tickets)
+        return data.get("node") in (None, self._name)
 
     def _among(self, data: dict[str, Any]) -> Indexes:
         """Those of the story's jobs that the data names."""

@@ -23,6 +23,11 @@ _WORDS = {
     "jobs-returned": "not started on {node}",
     "job-started": "job {job}, attempt {attempt}, on {node}",
     "job-exited": "job {job}, attempt {attempt}: {outcome}",
+    "workflow-started": "workflow {workflow}, from {owner}",
+    "workflow-changed": "{user} asks to {action} the jobs of workflow {workflow}",
+    "workflow-node-finished": "node {node} {state}",
+    "workflow-finished": "workflow {workflow} {state}",
+    "node-job-requested": "workflow {workflow} asks for a node's job",
     "node-job-changed": "workflow {workflow} is told that it is {state}",
     "job-finished": "job {job} {state}",
     "allocation-close-requested": "{allocation} gets no more jobs",
@@ -46,7 +51,8 @@ def tell(event: dict[str, Any]) -> str:
             text = _WORDS[kind].format_map(named)
     if kind == "job-exited":
         text += "" if data.get("exit_code") is None else f" with {data['exit_code']}"
-        text += f", peak {format_size(peak)}" if (peak := data.get("peak_memory_bytes")) else ""
+        bound = "at least " if (data.get("usage") or {}).get("peak_is_lower_bound") else ""
+        text += f", peak {bound}{format_size(peak)}" if (peak := data.get("peak_memory_bytes")) else ""
     reason = data.get("reason")
     return ": ".join(filter(None, (text, reason and reason.get("message"))))
 
