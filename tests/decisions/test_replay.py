@@ -341,3 +341,18 @@ def test_the_asyncapi_document_covers_every_event(run):
         name = payload["items"]["allOf"][1]["properties"]["data"]["$ref"].rpartition("/")[2]
         assert event["data"].keys() == document["components"]["schemas"][name]["properties"].keys()
     assert document["channels"]["jobs-assigned"]["address"] == "refab.events.jobs-assigned.{source}.{node}"
+
+
+@pytest.mark.parametrize("owner", ["bob", "cy"])
+def test_a_redacted_export_verifies_where_shapes_tie_for_a_load(tmp_path, owner):
+    cluster = RecordedCluster()
+    for function in ("gzip", "sha256", "aes"):
+        cluster.submit(1, functions={function: 1}, owner=owner)
+    cluster.add_node("n1", devices=[fpga(load_time=2)])
+    cluster.add_image("all", {"gzip": 1, "sha256": 1, "aes": 1})
+    cluster.advance(1000)
+
+    outcome = replayed(write_export(tmp_path / "redacted", redact(cluster.stream)))
+
+    assert [job.state for job in outcome.jobs()] == ["succeeded"] * 3
+    assert [job.attempts for job in outcome.jobs()] == [job.attempts for job in all_jobs(cluster)]

@@ -4,9 +4,11 @@ import hashlib
 import json
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from refab_common.contracts.events import CoreRestored, StateRecorded
@@ -17,6 +19,8 @@ from refab_simulator.replay.files import CloudEvent
 
 REDACTED = "redacted"
 
+_NAMINGS = 2000
+"""How many are tried for one that keeps the order of tied shapes. It is nearly always enough for five in one tie."""
 _USERS = {"owner", "user", "changed_by", "used_by", "held_by"}
 _DECISIVE = {*Shape.model_fields, "array", "after"}
 """The texts of a job that stay. Any other, also one that is added later, is scrambled."""
@@ -134,7 +138,10 @@ class _Pseudonyms:
         names, shapes, self._salt = set[str](), dict[str, dict[str, Any]](), secrets.token_bytes(16)
         self._own_images: set[str] = set()
         """They are called after their owners' files."""
+        ties = defaultdict[object, set[str]](set)
         for found in _objects([event["data"] for event in events]):
+            if isinstance(found.get("shape"), str) and (since := found.get("oldest") or found.get("since")):
+                ties[str(since)].add(found["shape"])
             names.update(found[key] for key in _USERS & found.keys() if isinstance(found[key], str))
             names.update(key.partition("@")[2] for key in found if re.match(r"(\S+ )?@", key))
             names.add(str(found.get("profile") or "").partition("/")[0])
@@ -149,9 +156,18 @@ class _Pseudonyms:
         self._word = re.compile(rf"(?<![\w-])(?:{anyone})(?![\w-])")
         self._in_key = re.compile(rf"(?<=@)(?:{anyone})$|(?<![\w-])(?:{anyone})(?=/[0-9a-f]{{64}})")
         self._shapes: dict[str, str] = {}
+        needing = {id: shape for id, shape in self._cleaned_shapes(shapes).items() if _needs_regions(shape)}
+        tied = {tuple(sorted(ids & needing.keys())) for ids in ties.values()}
+        mark = _mark_that_keeps_order([[needing[id] for id in ids] for ids in tied if ids[1:]])
+        self._users = {name: pseudonym + mark for name, pseudonym in self._users.items()}
+        self._shapes = {id: shape.id for id, shape in self._cleaned_shapes(shapes).items()}
+
+    def _cleaned_shapes(self, shapes: dict[str, dict[str, Any]]) -> dict[str, Shape]:
+        cleaned = {}
         for id, found in shapes.items():
             with suppress(ValueError):
-                self._shapes[id] = _shape_of(self.cleaned(found)).id
+                cleaned[id] = _shape_of(self.cleaned(found))
+        return cleaned
 
     def cleaned(self, data: Any) -> Any:
         # The sentences about a shape or a region quote no job, and decisions depend on whether they have changed.
@@ -198,6 +214,28 @@ class _Pseudonyms:
         if (inner := _embedded(value)) is not None:
             return json.dumps(self.cleaned(inner), separators=(",", ":"))
         return self.in_words(value) if " " in value or value in self._own_images else self._id(value)
+
+
+def _needs_regions(shape: Shape) -> bool:
+    return bool(shape.functions or shape.image or shape.device_type)
+
+
+def _mark_that_keeps_order(ties: list[list[Shape]]) -> str:
+    """The planner breaks a tie by the shapes' ids, so users' names get an ending with which those stay in order."""
+
+    def keeps_order(mark: str, tie: list[Shape]) -> bool:
+        return all(first < second for first, second in pairwise(_marked(shape, mark).id for shape in tie))
+
+    marks = ("", *(f"-{number}" for number in range(1, _NAMINGS)))
+    return next((mark for mark in marks if all(keeps_order(mark, tie) for tie in ties)), "")
+
+
+def _marked(shape: Shape, mark: str) -> Shape:
+    fields = shape.model_dump()
+    for owned in _objects(fields):
+        if owned.get("owner"):
+            owned["owner"] += mark
+    return Shape.model_validate(fields)
 
 
 def _shape_of(found: dict[str, Any]) -> Shape:
