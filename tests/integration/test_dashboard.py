@@ -31,6 +31,11 @@ nodes:
     devices: [{name: fpga0, driver: emulated, type: emu, load_time: 50ms}]
 images: [{name: mixed, type: emu, functions: {gzip: 2, sha256: 4}}]
 """
+ANSWER_WITH = """([path, found]) => {
+  const real = window.fetch;
+  const isIt = (url) => new URL(url, location).pathname.endsWith(path);
+  window.fetch = async (url, options) => (isIt(url) ? Response.json(found) : real(url, options));
+}"""
 HURRY = "{ const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 5); }"
 MARKUP = "<img src=x onerror=alert(1)>[red]"
 CONTROLS = "\x1b[2J\u202e"
@@ -196,6 +201,11 @@ def test_a_job_shows_its_live_output_and_its_memory_against_its_request(page, lo
     expect(output).to_have_text("first é second")
     page.get_by_label("Stream").select_option("stderr")
     expect(output).to_have_text("oops")
+
+    found = json.loads(fetch(local, f"/api/v1/jobs/{job}"))
+    found["attempts"][-1]["usage"] = {"peak_is_lower_bound": True}
+    page.evaluate(ANSWER_WITH, [f"/jobs/{job}", found])
+    expect(memory).to_contain_text("had a peak of at least")
 
 
 def test_devices_show_images_instances_loads_and_runs(page, local, tmp_path):
