@@ -242,6 +242,15 @@ def test_a_workflow_is_a_graph_whose_nodes_change(page, local, tmp_path):
     expect(section(page, "Story")).to_contain_text("job-exited")
 
 
+def test_a_node_that_is_an_array_is_not_said_never_to_have_run(page, local, tmp_path):
+    (file := tmp_path / "flow.yaml").write_text("nodes: {many: {command: 'true', array: 0-1}}")
+    id = local.refab("submit", str(file), "--wait").stdout.strip()
+    visit(page, f"jobs/{id}.0")
+
+    expect(section(page, "Memory")).to_contain_text("Each job of its array has its own.")
+    expect(section(page, "Request").get_by_role("link")).to_have_count(1)
+
+
 def test_events_are_filtered_and_arrive_live(page, local):
     job = local.client.submit(["true"], hold=True).id
     visit(page, f"events?job={job}")

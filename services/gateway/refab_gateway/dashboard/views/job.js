@@ -10,6 +10,9 @@ const AFTERMATH_SECONDS = 10;
 const ACTIONS = { Hold: ["pending", "running"], Release: ["held"], Cancel: ["pending", "running", "held"] };
 
 const isOver = (job) => !ACTIONS.Cancel.includes(job.state);
+const isNode = ({ id, workflow }) => id.split(".")[0] === workflow;
+const noAttempt = (job) =>
+  note(isNode(job) && job.spec.array ? "Each job of its array has its own." : "It has not run yet.");
 
 export function job(scope, query, id) {
   const [name, why, facts, memory, body] = ["row", "", "", "", "stack"].map((kind) => h("div", { class: kind }));
@@ -47,7 +50,7 @@ export function job(scope, query, id) {
     told.attend(found);
     update(
       memory,
-      attempt ? memoryChart(memory, found, attempt, await scope.get(`${path}/usage`)) : note("It has not run yet."),
+      attempt ? memoryChart(memory, found, attempt, await scope.get(`${path}/usage`)) : noAttempt(found),
     );
     if (attempt?.started_at && waitedFor !== attempt.number) {
       waitedFor = attempt.number;
@@ -131,7 +134,7 @@ function request({ id, spec, owner, namespace, submitted_at, workflow }) {
   return fields({
     ...(id === workflow ? {} : program),
     Requires: spec.require.join(" "),
-    Array: spec.array && [jobLink(id.split(".")[0]), ` (${spec.array})`],
+    Array: spec.array && (isNode({ id, workflow }) ? spec.array : [jobLink(id.split(".")[0]), ` (${spec.array})`]),
     Workflow: workflow && link(`workflows/${workflow}`, {}, workflow),
     "Time limit": spec.time_limit && duration(spec.time_limit),
     Priority: spec.priority || null,
