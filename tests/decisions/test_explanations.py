@@ -118,11 +118,13 @@ def test_a_change_is_tried_as_a_new_job_at_the_end_of_the_line(cluster):
 def test_a_job_that_is_not_due_is_told_so_and_promised_no_start(cluster):
     cluster.submit(runtime=500)
     cluster.advance(500)
-    why = cluster.why(cluster.submit(cpus=8))
+    why = cluster.why(job := cluster.submit(cpus=8))
     assert (why.expected_start, why.advice.partition(",")[0]) == (
         None,
         "it has not waited long enough for a reservation",
     )
+    cluster.advance(251)
+    assert cluster.why(job).expected_start == 3600
 
 
 def test_a_job_deep_in_its_queue_says_how_many_are_ahead(cluster):

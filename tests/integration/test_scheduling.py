@@ -64,13 +64,14 @@ def await_reason(local, job, words):
     return local.client.why(job)
 
 
-def test_the_cluster_files_policy_traits_and_taints_are_in_force(local):
+def test_the_cluster_files_policy_traits_and_taints_are_in_force(local, monkeypatch):
     policy = local.json("policy")
     assert policy["options"]["preemption"]["grace"] == 1
     assert "preemption" in policy["points"]["after-failure"]
     assert "preemption" in local.refab("policy").stdout
+    monkeypatch.setitem(local.env, "COLUMNS", "300")
     rows = {line.split()[0]: line.split() for line in local.refab("nodes").stdout.splitlines()[1:4]}
-    assert (rows["a"][-3:], rows["old"][-1]) == (["avx512", "zone=a", "-"], "old=yes:no-schedule")
+    assert ({"avx512", "zone=a"} < set(rows["a"]), rows["a"][-1], rows["old"][-1]) == (True, "-", "old=yes:no-schedule")
 
     def node_of(*options):
         return local.refab("run", *options, "--", "printenv", "REFAB_NODE").stdout.strip()

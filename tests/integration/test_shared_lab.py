@@ -63,7 +63,7 @@ def lab(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def place_first(tmp_path_factory):
-    settings = {"REFAB_FLOW": "place-first", "REFAB_OWN_IMAGE_EXPIRY": "200ms", "REFAB_FILE_SWEEP_INTERVAL": "200ms"}
+    settings = {"REFAB_FLOW": "place-first", "REFAB_OWN_IMAGE_EXPIRY": "200ms", "REFAB_FILE_SWEEP_INTERVAL": "1500ms"}
     with LocalCluster(tmp_path_factory.mktemp("place-first"), ONE_CARD, settings) as cluster:
         yield cluster
 

@@ -238,7 +238,7 @@ class MemoryCluster(Bus):
     @property
     def views(self) -> Views:
         scheduler = self.parts["scheduler"]
-        return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows))
+        return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows), self.now)
 
     def job(self, job: str) -> Job:
         return self.views.job(job)

@@ -33,7 +33,9 @@ class Scheduler(Service[SchedulerCore]):
     migrations = (Path(__file__).parent / "migrations",)
 
     async def _view(self, look: Callable[[Views], Result]) -> Result:
-        return await self.database.run(lambda connection: look(Views(self.core, archive.SqlArchive(connection))))
+        return await self.database.run(
+            lambda connection: look(Views(self.core, archive.SqlArchive(connection), time.time()))
+        )
 
     @cached_property
     def _pace(self) -> Pace:

@@ -130,7 +130,7 @@ class Plugins:
                 warnings.append(answer)
         return tuple(warnings)
 
-    def rank(self, waiting: Waiting) -> tuple[float, ...]:
+    def rank(self, waiting: Waiting, report: bool = True) -> tuple[float, ...]:
         """A plugin that fails puts the job last."""
         rank: list[float] = []
         for member in self.at["order"]:
@@ -140,7 +140,7 @@ class Plugins:
                 if not -inf <= sum(values) <= inf:
                     raise ValueError(f"it returned {answer!r}")
             except FAULTS as error:
-                self.blame(member, "order", error)
+                self.blame(member, "order", error, report)
                 values = (sys.float_info.max,)
             rank += values
         return (*rank, waiting.submission)

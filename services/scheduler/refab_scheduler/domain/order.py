@@ -49,6 +49,11 @@ class Order:
             queue.ranks[number] = self._plugins.rank(self._waiting(queue, self._book.submissions[str(number)]))
         return queue.ranks[number]
 
+    def is_due(self, queue: Queue) -> bool:
+        """As of now, and changing nothing, so a query may ask."""
+        submission = self._book.submissions[str(queue.submissions[0])]
+        return inf not in self._plugins.rank(self._waiting(queue, submission), report=False)
+
     def _waiting(self, queue: Queue, submission: Submission) -> Waiting:
         continues = submission.size > 1 and len(submission.waiting) < submission.size
         line = queue.line

@@ -89,7 +89,7 @@ class Reasons:
         """None if the filters let the shape through."""
         placement, ruled_out = self._core.claims.placement, dict[str, int]()
         cycle = self._core.claims.cycle(queue, shape, shape.gang or 1)
-        cycle.explaining = True
+        cycle.explaining, cycle.due = True, self._core.order.is_due(queue)
         try:
             if (blocker := placement.sift(cycle, tally=ruled_out)) is None:
                 return None

@@ -39,7 +39,8 @@ class Archive(Protocol):
 
 
 class Views:
-    def __init__(self, core: SchedulerCore, archive: Archive) -> None:
+    def __init__(self, core: SchedulerCore, archive: Archive, now: float = 0) -> None:
+        core.now = max(core.now, now)  # Reasons depend on the time, and the last step may be long ago.
         self._book, self._lanes, self._archive = core.book, core.lanes, archive
         self.reasons, self._rescues = Reasons(core), core.rescues
 
