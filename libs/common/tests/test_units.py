@@ -1,9 +1,11 @@
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from refab_common.contracts.base import rfc3339
 from refab_common.errors import BadInput
 from refab_common.units import GIB, KIB, MIB, TIB, format_duration, format_size, parse_duration, parse_size, plural
 
@@ -71,3 +73,8 @@ def test_any_text_is_an_amount_or_bad_input(text: str) -> None:
     for parse in (parse_size, parse_duration):
         with suppress(BadInput):
             assert parse(text) >= 0
+
+
+@given(st.floats(-1e9, 1e11) | st.sampled_from([0.9999996, 1.0000005, -0.5]))
+def test_times_are_written_as_datetime_writes_them(seconds):
+    assert rfc3339(seconds) == datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -19,6 +19,16 @@ def error_at(path: Path, line: int, message: str) -> BadInput:
 
 def read_source(path: Path, largest: int = LARGEST_FILE) -> str:
     """Unzipped, decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline."""
+    return _decoded(path, _unzipped(path, largest))
+
+
+def read_utf8(path: Path, largest: int) -> bytes:
+    """The same as bytes. A large file that needs no change is not copied."""
+    data = _unzipped(path, largest)
+    return data if data.isascii() and b"\r" not in data and b"\0" not in data else _decoded(path, data).encode()
+
+
+def _unzipped(path: Path, largest: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(largest + 1)
@@ -34,6 +44,10 @@ def read_source(path: Path, largest: int = LARGEST_FILE) -> str:
         raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None
     if len(data) > largest:
         raise BadInput(f"{path}: is over {format_size(largest)}; check that it is the right file")
+    return data
+
+
+def _decoded(path: Path, data: bytes) -> str:
     encoding = json.detect_encoding(data)  # YAML tells encodings apart by the same rule as JSON.
     readable = _with_plain_newlines(data.decode(encoding, errors="replace"))
     if "\0" in readable:
