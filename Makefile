@@ -14,7 +14,7 @@ demo: setup ## Run the example workload on a throwaway cluster
 	$(BIN)/refab demo
 
 test: setup ## Run all tests; ARGS goes to pytest
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-tools: setup ## Test with MinIO, Apptainer, micromamba and Snakemake, which are slow to fetch
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs
