@@ -88,7 +88,8 @@ def attend(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int
     try:
         is_whole = relay(client, id)
     except (KeyboardInterrupt, OSError):
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A write can fail before the hang-up's signal comes.
+        with suppress(KeyboardInterrupt):  # A write can fail just before the hang-up's signal comes.
+            _ignore_hang_ups()
         with suppress(Refused):
             client.cancel(id)
             notice(f"refab: cancelled job {id}")
@@ -115,9 +116,14 @@ def _status_of_gang(client: Client, id: str) -> int | None:
 
 
 def _interrupt_once(number: int, frame: object) -> None:
-    """A hang-up comes from both the kernel and the shell, and the second must not cut the cancel short."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _ignore_hang_ups()
     raise KeyboardInterrupt
+
+
+def _ignore_hang_ups() -> None:
+    """The kernel, the shell and our keyboard thread each signal one, and the later must not cut the cancel short."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: None)
 
 
 class PendingNotices:

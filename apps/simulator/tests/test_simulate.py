@@ -78,6 +78,7 @@ def test_the_table_has_the_same_figures():
 
 
 def test_several_policies_get_a_row_each(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     simulate(THREE_GZIPS)
     monkeypatch.setattr("refab_simulator.policies.choose_policies", lambda names, *_: dict.fromkeys(names, Policy()))
     arguments = ["simulate", "--cluster", str(FILES[0]), "--jobs", str(FILES[1]), "--policy", "b", "--policy", "a"]
