@@ -3,7 +3,7 @@
 import pytest
 
 from refab_common.contracts import events
-from refab_common.contracts.requests import BadEvent, ResolveSetAside
+from refab_common.contracts.requests.runtime import BadEvent, ResolveSetAside
 from refab_common.contracts.resources import Image, RegionId
 from refab_common.core import StepRaised
 from refab_inventory.domain.core import WorkerHeard, WorkerSilent

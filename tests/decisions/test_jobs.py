@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from refab_common.contracts import events
 from refab_common.contracts.jobs import Job, JobSpec
-from refab_common.contracts.requests import ListJobs, SubmitJob
+from refab_common.contracts.requests.scheduler import ListJobs, SubmitJob
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.units import GIB
 from refab_simulator.machine import Behaviour

@@ -2,7 +2,7 @@
 
 import pytest
 
-from refab_common.contracts.requests import ListJobs, RemoveNamespace
+from refab_common.contracts.requests.scheduler import ListJobs, RemoveNamespace
 from refab_common.errors import NotFound, Refused
 from refab_common.units import MIB
 from support.fixtures import cluster_with, fpga

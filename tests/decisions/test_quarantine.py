@@ -2,7 +2,7 @@
 
 import pytest
 
-from refab_common.contracts.requests import ChangeImage
+from refab_common.contracts.requests.accelerator import ChangeImage
 from refab_common.errors import BadInput, NotFound, Refused
 from support.fixtures import fpga
 

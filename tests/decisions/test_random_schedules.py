@@ -13,7 +13,7 @@ from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.events import PluginRaised
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Policy
-from refab_common.contracts.requests import ListJobs
+from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.contracts.resources import WholeRegion
 from refab_common.errors import RefabError, Refused
 from refab_common.tree import Ledger

@@ -19,7 +19,7 @@ from refab_common.contracts import catalogue
 from refab_common.contracts.base import Event, Message, WorkerEvent
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Policy
-from refab_common.contracts.requests import ListJobs
+from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.core import Input
 from refab_common.errors import BadInput
 from refab_common.recording import Recorder

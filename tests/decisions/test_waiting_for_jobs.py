@@ -5,7 +5,7 @@ import pytest
 from refab import Refused, Workflow
 from refab_common.contracts.events import JobsAssigned
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests import FindRescuable, ListJobs, SubmitJob
+from refab_common.contracts.requests.scheduler import FindRescuable, ListJobs, SubmitJob
 from refab_simulator.machine import Behaviour
 
 

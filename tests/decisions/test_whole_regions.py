@@ -5,7 +5,7 @@ import pytest
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts import events
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests import AddImage, ChangeImage
+from refab_common.contracts.requests.accelerator import AddImage, ChangeImage
 from refab_common.errors import BadInput, NotFound
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.cluster import MemoryCluster

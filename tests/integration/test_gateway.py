@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 from refab import BadInput, Client, ImageConfig, NotFound, OutputLost, Refused, Unreachable
-from refab_common.contracts import events, requests
+from refab_common.contracts import events
 from refab_common.contracts.base import Event, Reason
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.requests.gateway import FileChunk
+from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
 from refab_common.wire import USAGE, Numbering, Packet
 from support.servers import NatsServer
@@ -135,7 +137,7 @@ def test_image_file_is_uploaded_and_read_back(stage: Stage, tmp_path: Path, stor
     image = stage.client.add_image(ImageConfig(name="a", type="emu", functions={"f": 1}, file=tmp_path / "a.bin"))
 
     assert image.file == hashlib.sha256(content).hexdigest()
-    assert stage.read_file(image.file, 600_000) == requests.FileChunk(data=content[600_000:], size=700_000)
+    assert stage.read_file(image.file, 600_000) == FileChunk(data=content[600_000:], size=700_000)
     assert stage.http("GET", f"/api/v1/files/{image.file}") == (200, content)
     assert any(stage.folder.glob(f"gateway/files/*/{image.file}")) == (not store)
 
@@ -202,13 +204,13 @@ def test_only_its_owner_uses_a_jobs_terminal(stage: Stage) -> None:
     stage.set_job("7", "running", None)
 
     stage.client.write_terminal("5", b"\x03\xfe", 9, (30, 100))
-    assert stage.client.read_terminal("5", 4) == requests.TerminalChunk(data=b"$ \xff", offset=4)
+    assert stage.client.read_terminal("5", 4) == TerminalChunk(data=b"$ \xff", offset=4)
     for job, message in [("6", "belongs to eve"), ("7", "has no terminal")]:
         with pytest.raises(Refused, match=message):
             stage.client.read_terminal(job)
         with pytest.raises(Refused, match=message):
             stage.client.write_terminal(job, b"x", 0)
-    assert stage.typed == [requests.WriteTerminal(job="5", offset=9, data=b"\x03\xfe", size=(30, 100))]
+    assert stage.typed == [WriteTerminal(job="5", offset=9, data=b"\x03\xfe", size=(30, 100))]
 
 
 def test_running_job_has_the_monitors_peak_if_the_monitor_is_there(stage: Stage) -> None:

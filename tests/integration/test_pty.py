@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from refab_common.contracts.jobs import JobSpec, Terminal
-from refab_common.contracts.requests import ReadTerminal, WriteTerminal
+from refab_common.contracts.requests.worker import ReadTerminal, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
 from refab_common.runtime.requests import ask
 from support.cluster import LocalCluster

@@ -12,7 +12,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import text, update
 
 from refab_common.contracts.base import Command, Event, Model, Query, WorkerEvent
-from refab_common.contracts.requests import ListSetAside, ResolveSetAside
+from refab_common.contracts.requests.runtime import ListSetAside, ResolveSetAside
 from refab_common.core import Core, Records, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError
 from refab_common.runtime import schema

@@ -5,7 +5,7 @@ from itertools import product
 
 from sqlalchemy import insert
 
-from refab_common.contracts.requests import ListJobs
+from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.contracts.watching import SearchJobs
 from refab_common.runtime.database import open_database
 from refab_scheduler import archive, search

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests import SubmitJob
+from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.runtime.requests import ask
 from support.cards import FakeHost
 from support.cluster import LocalCluster

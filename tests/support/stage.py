@@ -13,9 +13,13 @@ from typing import Any
 
 from refab import Client, NotFound, Unreachable
 from refab_cli.local.ports import free_port
-from refab_common.contracts import requests
 from refab_common.contracts.base import Done, Reason
 from refab_common.contracts.jobs import Attempt, Job, JobSpec
+from refab_common.contracts.requests.accelerator import AddImage, Files, FindUnusedFiles, Images, ListImages
+from refab_common.contracts.requests.gateway import FileChunk, ReadFile
+from refab_common.contracts.requests.monitor import GetPeaks, OutputChunk, Peak, Peaks, ReadOutput
+from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, Progress, SubmitJob, Submitted
+from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
 from refab_common.runtime.requests import answering, ask
 from refab_common.runtime.settings import RuntimeSettings
@@ -31,13 +35,13 @@ class Stage:
     def __init__(self, bus: NatsServer, folder: Path) -> None:
         self.bus, self.folder, self.port = bus, folder, free_port()
         self.client = Client(f"http://127.0.0.1:{self.port}", TOKEN)
-        self.submitted: list[requests.SubmitJob] = []
+        self.submitted: list[SubmitJob] = []
         self.jobs: dict[str, Job] = {}
         self.output: dict[tuple[str, int], bytes] = {}
         self.images: dict[str, Image] = {}
         self.quarantined: dict[str, Reason] = {}
         self.while_finding_unused = lambda digests: None
-        self.typed: list[requests.WriteTerminal] = []
+        self.typed: list[WriteTerminal] = []
         self.monitor_is_away = False
         self.loop, self.services = asyncio.new_event_loop(), AsyncExitStack()
 
@@ -45,60 +49,58 @@ class Stage:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result(60)
 
     async def start_services(self) -> None:
-        async def submit(command: requests.SubmitJob) -> requests.Submitted:
+        async def submit(command: SubmitJob) -> Submitted:
             self.submitted.append(command)
-            return requests.Submitted(id="1", jobs=1)
+            return Submitted(id="1", jobs=1)
 
-        async def get_job(query: requests.GetJob) -> Job:
+        async def get_job(query: GetJob) -> Job:
             if query.job not in self.jobs:
                 raise NotFound(f"there is no job {query.job}")
             return self.jobs[query.job]
 
-        async def await_jobs(query: requests.AwaitJobs) -> requests.Progress:
+        async def await_jobs(query: AwaitJobs) -> Progress:
             await asyncio.sleep(0.05)
-            return requests.Progress(jobs={}, settled=self.jobs[query.jobs[0]].state != "running")
+            return Progress(jobs={}, settled=self.jobs[query.jobs[0]].state != "running")
 
-        async def read_output(query: requests.ReadOutput) -> requests.OutputChunk:
+        async def read_output(query: ReadOutput) -> OutputChunk:
             whole = self.output.get((query.job, query.attempt), b"")
             await asyncio.sleep(0 if whole[query.offset :] else query.patience / 20)
-            return requests.OutputChunk(data=whole[query.offset :][:4], length=len(whole), path="/log")
+            return OutputChunk(data=whole[query.offset :][:4], length=len(whole), path="/log")
 
-        async def get_peaks(query: requests.GetPeaks) -> requests.Peaks:
+        async def get_peaks(query: GetPeaks) -> Peaks:
             if self.monitor_is_away:
                 raise Unreachable("the monitor does not answer")
-            return requests.Peaks(
-                peaks=[requests.Peak(job=job, attempt=n, memory_bytes=777) for job, n in query.attempts]
-            )
+            return Peaks(peaks=[Peak(job=job, attempt=n, memory_bytes=777) for job, n in query.attempts])
 
-        async def add_image(command: requests.AddImage) -> Any:
+        async def add_image(command: AddImage) -> Any:
             self.images[command.image.key] = command.image
             return command.image
 
-        async def list_images(query: requests.ListImages) -> requests.Images:
+        async def list_images(query: ListImages) -> Images:
             images = [image for image in self.images.values() if image.owner in (None, query.owner)]
-            return requests.Images(images=images, quarantined=self.quarantined)
+            return Images(images=images, quarantined=self.quarantined)
 
-        async def find_unused(query: requests.FindUnusedFiles) -> requests.Files:
+        async def find_unused(query: FindUnusedFiles) -> Files:
             unused = set(query.digests) - {image.file for image in self.images.values()}
             await asyncio.to_thread(self.while_finding_unused, unused)
-            return requests.Files(digests=unused)
+            return Files(digests=unused)
 
-        async def read_terminal(query: requests.ReadTerminal) -> requests.TerminalChunk:
-            return requests.TerminalChunk(data=b"$ \xff", offset=query.offset)
+        async def read_terminal(query: ReadTerminal) -> TerminalChunk:
+            return TerminalChunk(data=b"$ \xff", offset=query.offset)
 
-        async def write_terminal(keys: requests.WriteTerminal) -> Done:
+        async def write_terminal(keys: WriteTerminal) -> Done:
             self.typed.append(keys)
             return Done()
 
         for service, answers in {
-            "scheduler": {requests.SubmitJob: submit, requests.GetJob: get_job, requests.AwaitJobs: await_jobs},
-            "monitor": {requests.ReadOutput: read_output, requests.GetPeaks: get_peaks},
+            "scheduler": {SubmitJob: submit, GetJob: get_job, AwaitJobs: await_jobs},
+            "monitor": {ReadOutput: read_output, GetPeaks: get_peaks},
             "accelerator": {
-                requests.AddImage: add_image,
-                requests.ListImages: list_images,
-                requests.FindUnusedFiles: find_unused,
+                AddImage: add_image,
+                ListImages: list_images,
+                FindUnusedFiles: find_unused,
             },
-            "worker:n1": {requests.ReadTerminal: read_terminal, requests.WriteTerminal: write_terminal},
+            "worker:n1": {ReadTerminal: read_terminal, WriteTerminal: write_terminal},
         }.items():
             self.connection = await self.services.enter_async_context(answering(self.bus.url, service, answers))
 
@@ -152,5 +154,5 @@ class Stage:
 
         self.run(publish())
 
-    def read_file(self, digest: str, offset: int = 0) -> requests.FileChunk:
-        return self.run(ask(self.connection, requests.ReadFile(digest=digest, offset=offset)))
+    def read_file(self, digest: str, offset: int = 0) -> FileChunk:
+        return self.run(ask(self.connection, ReadFile(digest=digest, offset=offset)))

@@ -12,7 +12,7 @@ from refab.usage import is_auto
 from refab.workflows import check_complete, read_job_file
 from refab_cli.job_options import JobOptions
 from refab_cli.output import notice
-from refab_common.contracts.requests import Submitted
+from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Node, Source, Task
 from refab_common.errors import BadInput

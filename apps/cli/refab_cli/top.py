@@ -18,7 +18,7 @@ from refab import Client
 from refab_cli.commands.usage import format_peak
 from refab_cli.output import escaped, format_counts
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import Use
+from refab_common.contracts.requests.inventory import Use
 from refab_common.errors import Unreachable
 from refab_common.units import format_duration, format_size, plural
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from refab import Client, OutputLost, RefabError, Refused, Unreachable
 from refab.connection import WATCH_PATIENCE
 from refab_cli.output import format_bar, format_counts, notice
-from refab_common.contracts.requests import Explanation, Progress
+from refab_common.contracts.requests.scheduler import Explanation, Progress
 
 PENDING_NOTICE_SECONDS = 2.0
 NAMED_JOBS = 5

@@ -15,16 +15,12 @@ from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.policy import Namespace, Policy
-from refab_common.contracts.requests import (
-    AddImage,
+from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
+from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodePage, NodeView
+from refab_common.contracts.requests.scheduler import (
     ChangeJob,
-    ChangeNode,
-    ChangeRegions,
-    DeviceView,
     Explanation,
     ListJobs,
-    NodePage,
-    NodeView,
     SetNamespace,
     SubmitJob,
     Submitted,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, cast
 
-from refab_common.contracts.requests import ReserveId
+from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.contracts.workflows import (
     AddNodes,
     ChangeWorkflow,

@@ -22,15 +22,8 @@ from refab.watching import WatchingCalls
 from refab.workflows import WorkflowCalls
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec, Terminal
-from refab_common.contracts.requests import (
-    Changed,
-    Explanation,
-    JobPage,
-    Progress,
-    Submitted,
-    TerminalChunk,
-    WriteTerminal,
-)
+from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
+from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, NotFound, RefabError
 from refab_common.units import parse_duration
 

@@ -7,7 +7,7 @@ from refab.connection import CALL_PATIENCE, Connection, checked_id
 from refab.replies import StoredFile
 from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import Job, JobSpec
-from refab_common.contracts.requests import Files
+from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
 from refab_common.listings import Unpacking, Which, explaining, find_inputs, pack
 

@@ -11,7 +11,8 @@ from refab.replies import Devices, ListedImage, Nodes
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import ImageConfig, NodeConfig
 from refab_common.contracts.matching import CORDONED, DRAINING, Taint
-from refab_common.contracts.requests import ChangeNode, DeviceView, Images, NodeView, Regions
+from refab_common.contracts.requests.accelerator import Images, Regions
+from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodeView
 from refab_common.contracts.resources import Image, RegionId
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.units import parse_duration

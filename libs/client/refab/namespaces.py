@@ -3,7 +3,7 @@
 from refab.connection import Connection, segment
 from refab_common.contracts.base import Done
 from refab_common.contracts.policy import Namespace
-from refab_common.contracts.requests import Namespaces, NamespaceView, PolicyView
+from refab_common.contracts.requests.scheduler import Namespaces, NamespaceView, PolicyView
 from refab_common.units import parse_size
 from refab_common.validation import checked
 

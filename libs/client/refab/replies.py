@@ -4,7 +4,10 @@ from typing import Literal
 
 from refab_common.contracts.base import Digest, Model, Name, Reason, Text
 from refab_common.contracts.pools import PoolView
-from refab_common.contracts.requests import BadEvent, Counts, DeviceView, NodeView, OutputChunk
+from refab_common.contracts.requests.inventory import DeviceView, NodeView
+from refab_common.contracts.requests.monitor import OutputChunk
+from refab_common.contracts.requests.runtime import BadEvent
+from refab_common.contracts.requests.scheduler import Counts
 from refab_common.contracts.resources import FunctionCounts, Image
 
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 from refab.connection import Connection, with_query
 from refab_common.contracts.base import Model
 from refab_common.contracts.pools import PoolView
-from refab_common.contracts.requests import JobPage, NodePage, NodeView, Use
+from refab_common.contracts.requests.inventory import NodePage, NodeView, Use
+from refab_common.contracts.requests.scheduler import JobPage
 from refab_common.contracts.watching import Activity
 
 BUSIEST_NODES = 50

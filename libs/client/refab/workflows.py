@@ -11,7 +11,7 @@ from refab.connection import Connection, checked_id, with_query
 from refab.submission import Word, choose_namespace, make_environment, working_folder
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import Changed, Reserved, Submitted
+from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
 
 if TYPE_CHECKING:  # A plain job's submitter never pays for importing these.

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from refab_common.contracts.base import Done, Event, Message, Model, Notice
 from refab_common.contracts.events import InputSetAside
-from refab_common.contracts.requests import BadEvent, ResolveSetAside
+from refab_common.contracts.requests.runtime import BadEvent, ResolveSetAside
 from refab_common.errors import NotFound, RefabError, Refused
 
 Snapshot = dict[str, dict[str, str]]

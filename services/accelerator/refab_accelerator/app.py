@@ -4,7 +4,7 @@ import asyncio
 
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_common.contracts.requests import Files, FindUnusedFiles, Images, ListImages
+from refab_common.contracts.requests.accelerator import Files, FindUnusedFiles, Images, ListImages
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service

@@ -10,7 +10,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from refab_common.contracts.requests import ReadFile
+from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError

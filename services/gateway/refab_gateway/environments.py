@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from refab_common.contracts.requests import ReadFile
+from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.errors import BadInput
 from refab_gateway.files import FileStore
 

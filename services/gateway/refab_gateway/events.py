@@ -19,7 +19,7 @@ from refab_common.contracts import events
 from refab_common.contracts.base import Model, Time
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import GetJob
+from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable
 from refab_common.runtime.retrying import leaves
 from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session

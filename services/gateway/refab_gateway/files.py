@@ -20,7 +20,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from refab.replies import StoredFile
-from refab_common.contracts.requests import FileChunk, ReadFile
+from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.transfers import WriteFile
 from refab_common.errors import BadInput, NotFound, RefabError
 

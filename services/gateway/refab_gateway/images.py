@@ -7,7 +7,7 @@ from pathlib import Path
 from refab.replies import OwnFile
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests import AddImage, Images, ListImages
+from refab_common.contracts.requests.accelerator import AddImage, Images, ListImages
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_devices.images import describe_image

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from refab_common.contracts.files import Listing
-from refab_common.contracts.requests import Files
+from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.transfers import Errand, FindMissingFiles, ListListingsInUse, WriteFile
 from refab_common.errands import Errands
 from refab_common.errors import NotFound, RefabError

@@ -11,7 +11,8 @@ from pydantic_core import to_json
 from refab.replies import LogPiece
 from refab_common.contracts.base import Model
 from refab_common.contracts.jobs import Attempt, Job, Stream, job_id, parse_job_id
-from refab_common.contracts.requests import MOST_OUTPUT_BYTES, AwaitJobs, GetJob, ListJobs, OutputChunk, ReadOutput
+from refab_common.contracts.requests.monitor import MOST_OUTPUT_BYTES, OutputChunk, ReadOutput
+from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, ListJobs
 from refab_common.errors import NotFound, RefabError
 from refab_common.units import KIB
 from refab_gateway.backend import Backend

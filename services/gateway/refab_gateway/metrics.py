@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from refab.watching import sum_resources
 from refab_common.contracts.base import Model
-from refab_common.contracts.requests import NodePage
+from refab_common.contracts.requests.inventory import NodePage
 from refab_common.contracts.resources import NodeState
 from refab_common.contracts.watching import Activity, GetActivity, GetMetrics, Metrics
 from refab_common.errors import RefabError

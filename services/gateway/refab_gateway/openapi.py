@@ -11,10 +11,11 @@ from pydantic.json_schema import models_json_schema
 from refab import replies
 from refab.pools import Joining, NewPool, TokenWish
 from refab.watching import EventTypes, Overview
-from refab_common.contracts import pools, requests, workflows
+from refab_common.contracts import pools, workflows
 from refab_common.contracts.base import Done, Model, Reason
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.policy import Namespace
+from refab_common.contracts.requests import accelerator, inventory, monitor, runtime, scheduler, worker
 from refab_common.contracts.resources import Image
 from refab_common.contracts.transfers import FindMissingFiles
 from refab_common.contracts.usage import Profile, Series
@@ -48,55 +49,55 @@ def _given(kind: type[Model], without: str, **changed: Any) -> type[Model]:
 
 _ENVIRONMENT = (dict[str, str] | None, None)
 _SPEC = _given(JobSpec, "", image=(str | replies.OwnFile | None, None))
-_SUBMISSION = _given(requests.SubmitJob, "owner ended", spec=_SPEC, environment=_ENVIRONMENT, key=(str | None, None))
+_SUBMISSION = _given(scheduler.SubmitJob, "owner ended", spec=_SPEC, environment=_ENVIRONMENT, key=(str | None, None))
 _DRAFT = _given(
     workflows.AddNodes, "draft links", part=(int, Field(0, ge=0)), nodes=list[workflows.Node], environment=_ENVIRONMENT
 )
 
 ROUTES = {
     "Jobs": {
-        "POST /jobs": Route("Submit a job or an array", requests.Submitted, _SUBMISSION),
-        "GET /jobs": Route("List jobs, the oldest first", requests.JobPage, _given(requests.ListJobs, "among")),
-        "GET /search": Route("Search for jobs, the newest first", requests.JobPage, SearchJobs),
-        "POST /jobs/wait": Route("Wait until jobs have ended or are held", requests.Progress, requests.AwaitJobs),
+        "POST /jobs": Route("Submit a job or an array", scheduler.Submitted, _SUBMISSION),
+        "GET /jobs": Route("List jobs, the oldest first", scheduler.JobPage, _given(scheduler.ListJobs, "among")),
+        "GET /search": Route("Search for jobs, the newest first", scheduler.JobPage, SearchJobs),
+        "POST /jobs/wait": Route("Wait until jobs have ended or are held", scheduler.Progress, scheduler.AwaitJobs),
         "GET /jobs/{id}": Route("One job, array or workflow", Job),
-        "GET /jobs/{id}/why": Route("Why it waits, is held or failed", requests.Explanation),
+        "GET /jobs/{id}/why": Route("Why it waits, is held or failed", scheduler.Explanation),
         "GET /jobs/{id}/waited": Route("The causes of its wait, timed", replies.Wait),
         "GET /jobs/{id}/story": Route("Its events, in words", JSON_LINES, _given(EventQuery, "job type told")),
         "GET /jobs/{id}/logs": Route("Its output", BYTES, LogQuery),
         "GET /jobs/{id}/usage": Route(
-            "An attempt's memory and CPU time", Series, _given(requests.GetSeries, "job", attempt=(int | None, None))
+            "An attempt's memory and CPU time", Series, _given(monitor.GetSeries, "job", attempt=(int | None, None))
         ),
-        "POST /jobs/{id}/{action}": Route("The action is cancel, hold or release", requests.Changed),
-        "GET /jobs/{id}/terminal": Route(
-            "Read its terminal", requests.TerminalChunk, _given(requests.ReadTerminal, "job")
-        ),
-        "POST /jobs/{id}/terminal": Route("Type on its terminal", Done, _given(requests.WriteTerminal, "job")),
+        "POST /jobs/{id}/{action}": Route("The action is cancel, hold or release", scheduler.Changed),
+        "GET /jobs/{id}/terminal": Route("Read its terminal", worker.TerminalChunk, _given(worker.ReadTerminal, "job")),
+        "POST /jobs/{id}/terminal": Route("Type on its terminal", Done, _given(worker.WriteTerminal, "job")),
         "GET /usage": Route(
-            "What jobs of one name use", Profile, _given(requests.GetProfile, "", owner=(str | None, None))
+            "What jobs of one name use", Profile, _given(monitor.GetProfile, "", owner=(str | None, None))
         ),
     },
     "Workflows": {
-        "POST /ids": Route("Reserve an id", requests.Reserved, _given(requests.ReserveId, "owner claim")),
+        "POST /ids": Route("Reserve an id", scheduler.Reserved, _given(scheduler.ReserveId, "owner claim")),
         "POST /drafts/{draft}": Route("Add nodes to a draft", Done, _DRAFT),
         "POST /workflows": Route(
-            "Start a draft", requests.Changed, _given(workflows.StartWorkflow, "owner", environment=_ENVIRONMENT)
+            "Start a draft", scheduler.Changed, _given(workflows.StartWorkflow, "owner", environment=_ENVIRONMENT)
         ),
         "GET /workflows": Route("List workflows", workflows.Workflows, workflows.ListWorkflows),
         "GET /workflows/{id}/graph": Route("Its nodes and edges", workflows.Graph, _given(workflows.GetGraph, "id")),
         "POST /workflows/{id}/rescue": Route(
-            "Run what failed or never ran", requests.Changed, _given(workflows.RescueWorkflow, "id")
+            "Run what failed or never ran", scheduler.Changed, _given(workflows.RescueWorkflow, "id")
         ),
     },
     "Cluster": {
         "GET /status": Route("Workers, and jobs by state", replies.Status),
         "GET /overview": Route("The cluster at a glance", Overview),
         "GET /nodes": Route("List nodes", replies.Nodes),
-        "POST /nodes/{name}": Route("Change taints and labels", requests.NodeView, _given(requests.ChangeNode, "node")),
-        "GET /namespaces": Route("List namespaces", requests.Namespaces),
+        "POST /nodes/{name}": Route(
+            "Change taints and labels", inventory.NodeView, _given(inventory.ChangeNode, "node")
+        ),
+        "GET /namespaces": Route("List namespaces", scheduler.Namespaces),
         "POST /namespaces/{name}": Route("Make or change a namespace", Namespace, _given(Namespace, "name")),
         "POST /namespaces/{name}/remove": Route("Remove a namespace", Done),
-        "GET /policy": Route("The scheduler's plugins", requests.PolicyView),
+        "GET /policy": Route("The scheduler's plugins", scheduler.PolicyView),
     },
     "Pools": {
         "GET /pools": Route("List pools", pools.Pools),
@@ -107,8 +108,8 @@ ROUTES = {
     },
     "Devices": {
         "GET /devices": Route("List devices and their regions", replies.Devices),
-        "POST /regions": Route("Pin, drain or program", requests.Regions, _given(requests.ChangeRegions, "user")),
-        "GET /images": Route("List images", requests.Images),
+        "POST /regions": Route("Pin, drain or program", accelerator.Regions, _given(accelerator.ChangeRegions, "user")),
+        "GET /images": Route("List images", accelerator.Images),
         "POST /images": Route("Add an image", Image, _given(Image, "owner")),
         "POST /images/{name}/{action}": Route("The action is remove or resume", Done),
     },
@@ -116,13 +117,13 @@ ROUTES = {
         "POST /files": Route("Store an image's file", replies.StoredFile, BYTES),
         "GET /files/{digest}": Route("Download a stored file", BYTES),
         "POST /job-files": Route("Store a job's input", replies.StoredFile, BYTES),
-        "POST /job-files/missing": Route("Which files the store lacks", requests.Files, FindMissingFiles),
+        "POST /job-files/missing": Route("Which files the store lacks", accelerator.Files, FindMissingFiles),
     },
     "Events": {
         "GET /events": Route("CloudEvents, in order", JSON_LINES, EventQuery),
         "GET /event-types": Route("The types of event", EventTypes),
         "GET /set-aside": Route("Events that a service could not apply", replies.SetAside),
-        "POST /set-aside": Route("Retry or discard one", Done, requests.ResolveSetAside),
+        "POST /set-aside": Route("Retry or discard one", Done, runtime.ResolveSetAside),
     },
     "Gateway": {
         "GET /healthz": Route("Whether it runs; needs no token", "application/json"),

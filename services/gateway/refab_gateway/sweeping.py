@@ -7,7 +7,7 @@ back before it adds its image, so it needs no lock against a sweep.
 import asyncio
 import logging
 
-from refab_common.contracts.requests import FindUnusedFiles
+from refab_common.contracts.requests.accelerator import FindUnusedFiles
 from refab_common.errors import RefabError
 from refab_gateway.backend import Backend
 from refab_gateway.files import UNUSED, UPLOADS

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from refab_common.contracts.jobs import Attempt, Job
-from refab_common.contracts.requests import GetPeaks, Peak
+from refab_common.contracts.requests.monitor import GetPeaks, Peak
 from refab_common.contracts.usage import round_up
 from refab_common.errors import RefabError
 from refab_common.units import format_size, plural

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from refab_common.contracts.base import Model, Request
 from refab_common.contracts.jobs import Job, State, job_id, parse_job_id
-from refab_common.contracts.requests import (
+from refab_common.contracts.requests.scheduler import (
     AwaitJobs,
     Changed,
     ChangeJob,

@@ -5,7 +5,7 @@ from collections import Counter
 
 from nats.aio.msg import Msg
 
-from refab_common.contracts.requests import ListNodes, NodePage
+from refab_common.contracts.requests.inventory import ListNodes, NodePage
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service

@@ -5,7 +5,15 @@ import time
 from functools import partial
 from pathlib import Path
 
-from refab_common.contracts.requests import GetPeaks, GetProfile, GetSeries, OutputChunk, Peak, Peaks, ReadOutput
+from refab_common.contracts.requests.monitor import (
+    GetPeaks,
+    GetProfile,
+    GetSeries,
+    OutputChunk,
+    Peak,
+    Peaks,
+    ReadOutput,
+)
 from refab_common.contracts.usage import PACE, Profile, Series
 from refab_common.core import handles
 from refab_common.retention import Retention

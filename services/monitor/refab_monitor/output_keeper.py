@@ -15,7 +15,8 @@ from nats.aio.msg import Msg
 
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Gap, Piece, Shipment, Synced
-from refab_common.contracts.requests import FindExpiredJobs, OutputChunk, ReadOutput
+from refab_common.contracts.requests.monitor import OutputChunk, ReadOutput
+from refab_common.contracts.requests.scheduler import FindExpiredJobs
 from refab_common.errors import RefabError
 from refab_common.retention import Retention
 from refab_common.runtime.requests import ask

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from sqlalchemy import BigInteger, Column, Connection, Double, Index, Integer, MetaData, Table, Text, delete, select
 
-from refab_common.contracts.requests import GetProfile, GetSeries, Peak
+from refab_common.contracts.requests.monitor import GetProfile, GetSeries, Peak
 from refab_common.contracts.usage import Point, Profile, Series, Usage, profile_of, round_up
 
 POOLED_ATTEMPTS = 200

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from refab_common.contracts.events import JobUsageSampled
-from refab_common.contracts.requests import GetProfile, GetSeries
+from refab_common.contracts.requests.monitor import GetProfile, GetSeries
 from refab_common.contracts.usage import Usage
 from refab_common.core import Input, Tick
 from refab_common.units import MIB

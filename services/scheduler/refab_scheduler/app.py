@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from refab_common.contracts import requests
 from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests import scheduler as requests
+from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.transfers import ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
@@ -92,7 +93,7 @@ class Scheduler(Service[SchedulerCore]):
         return requests.Namespaces(namespaces=self.core.namespaces.views())
 
     @handles
-    async def list_listings_in_use(self, query: ListListingsInUse) -> requests.Files:
+    async def list_listings_in_use(self, query: ListListingsInUse) -> Files:
         book = self.core.book
         used = {one.spec.stored_inputs for one in book.submissions.values()}
         used |= {
@@ -101,7 +102,7 @@ class Scheduler(Service[SchedulerCore]):
             for one in job.attempts[-1:]
             for digest in (one.outputs, job.checkpoint)
         }
-        return requests.Files(digests=tuple(sorted(one for one in used if one and one > query.after)[:5000]))
+        return Files(digests=tuple(sorted(one for one in used if one and one > query.after)[:5000]))
 
     @handles
     async def get_policy(self, query: requests.GetPolicy) -> requests.PolicyView:

@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 
 from refab_common.contracts.jobs import State
-from refab_common.contracts.requests import ListJobs
+from refab_common.contracts.requests.scheduler import ListJobs
 from refab_scheduler.domain.book import submission_json, tried_json
 from refab_scheduler.domain.records import REVIVED, Submission
 from refab_scheduler.domain.views import Ended

@@ -3,7 +3,7 @@
 import heapq
 
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import JobPage, ListJobs
+from refab_common.contracts.requests.scheduler import JobPage, ListJobs
 from refab_common.contracts.watching import SearchJobs
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.archive import SqlArchive

@@ -15,7 +15,8 @@ from typing import Any
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobUsageSampled
-from refab_common.contracts.requests import FileChunk, ReadFile, ReadTerminal, TerminalChunk, WriteTerminal
+from refab_common.contracts.requests.gateway import FileChunk, ReadFile
+from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import PACE
 from refab_common.core import handles

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from refab_common.contracts.requests import FileChunk, ReadFile
+from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.errors import RefabError, Unreachable
 from refab_common.runtime.retrying import keep_trying
 from refab_devices.images import checksum

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests import GetJob
+from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.transfers import (
     AwaitOutputs,

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from refab_common.contracts.requests import ReadTerminal, TerminalChunk, WriteTerminal
+from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
 from refab_common.units import KIB
 from refab_worker.domain.core import WorkerCore

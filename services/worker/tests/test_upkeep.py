@@ -8,7 +8,7 @@ import threading
 from types import SimpleNamespace
 
 from refab_common.contracts.cluster import NodeConfig
-from refab_common.contracts.requests import FileChunk
+from refab_common.contracts.requests.gateway import FileChunk
 from refab_common.contracts.resources import Allocation, Image, RegionId, WholeRegion
 from refab_common.tree import with_region
 from refab_worker import upkeep

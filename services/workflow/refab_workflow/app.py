@@ -8,7 +8,8 @@ import time
 
 from refab_common.contracts import workflows
 from refab_common.contracts.base import Notice, Reply, Request
-from refab_common.contracts.requests import ReadFile, ReserveId
+from refab_common.contracts.requests.gateway import ReadFile
+from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.core import handles
 from refab_common.errors import RefabError, Unreachable
 from refab_common.runtime.process import serve_terms

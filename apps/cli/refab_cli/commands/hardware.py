@@ -9,7 +9,7 @@ from refab_cli.commands import device_check, regions
 from refab_cli.output import JsonFlag, escaped, notice, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from refab_common.contracts.requests import DeviceView
+    from refab_common.contracts.requests.inventory import DeviceView
 
 app = typer.Typer()
 app.add_typer(device_check.app, name="devices")

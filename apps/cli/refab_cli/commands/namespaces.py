@@ -10,7 +10,7 @@ from refab_common.errors import BadInput
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
-    from refab_common.contracts.requests import NamespaceView
+    from refab_common.contracts.requests.scheduler import NamespaceView
 
 LIMITS = ("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "require", "tolerations")
 

@@ -12,7 +12,7 @@ from refab_common.units import format_duration, format_size, parse_duration
 if TYPE_CHECKING:
     from refab import Client
     from refab_common.contracts.matching import Taint
-    from refab_common.contracts.requests import NodeView
+    from refab_common.contracts.requests.inventory import NodeView
 
 Node = Annotated[str, typer.Argument(metavar="NODE", hidden=True)]
 Nodes = Annotated[list[str], typer.Argument(metavar="NODE", hidden=True)]

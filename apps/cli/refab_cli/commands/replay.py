@@ -59,7 +59,7 @@ def replay(
 
     It needs no cluster, starts no job and loads no device.
     """
-    from refab_common.contracts.requests import ListJobs
+    from refab_common.contracts.requests.scheduler import ListJobs
     from refab_scheduler.policy import find_policy
     from refab_simulator.replay.engine import Replay
     from refab_simulator.replay.outcome import Outcome, stop_after

@@ -16,7 +16,10 @@ from refab_cli.local.identity import Identity
 from refab_cli.local.parts import Part, log_tail
 from refab_common.contracts.base import Request
 from refab_common.contracts.pools import ListPools
-from refab_common.contracts.requests import CountJobs, GetPeaks, ListImages, ListNodes
+from refab_common.contracts.requests.accelerator import ListImages
+from refab_common.contracts.requests.inventory import ListNodes
+from refab_common.contracts.requests.monitor import GetPeaks
+from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.errors import RefabError, Unreachable
 from refab_common.wire import REQUESTS
 

@@ -7,7 +7,9 @@ from typing import Any, cast
 
 from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import DeviceView, ListJobs, Peak
+from refab_common.contracts.requests.inventory import DeviceView
+from refab_common.contracts.requests.monitor import Peak
+from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.errors import BadInput
 from refab_common.wire import read_event
 from refab_inventory.domain.core import InventoryCore

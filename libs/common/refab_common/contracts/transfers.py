@@ -7,7 +7,8 @@ from pydantic import Field
 
 from refab_common.contracts.base import Digest, Model, Query
 from refab_common.contracts.files import SUBMIT_SIDE
-from refab_common.contracts.requests import Files, OutputChunk
+from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.requests.monitor import OutputChunk
 
 
 class Errand(Model):

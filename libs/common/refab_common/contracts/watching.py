@@ -4,7 +4,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Model, Query, Reason, Text, Time
 from refab_common.contracts.jobs import State
-from refab_common.contracts.requests import Counts, JobPage
+from refab_common.contracts.requests.scheduler import Counts, JobPage
 
 
 class SearchJobs(Query[JobPage]):

@@ -21,7 +21,7 @@ from refab_common.contracts.base import (
     WorkerEvent,
 )
 from refab_common.contracts.jobs import Job, JobSpec, State
-from refab_common.contracts.requests import Changed, Explanation, Progress
+from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
 from refab_common.errors import BadInput
 
 WORKFLOW_TARGET = "@workflow"

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from sqlalchemy import MetaData
 
 from refab_common.contracts.base import Command, Event, Model, Notice
-from refab_common.contracts.requests import BadEvent, BadEvents, ListSetAside
+from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside
 from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 from refab_common.contracts.base import Command, Event, Model
-from refab_common.contracts.requests import BadEvent
+from refab_common.contracts.requests.runtime import BadEvent
 from refab_common.core import Changes, Input, Snapshot, Step, StepRaised, Tick, apply_changes
 from refab_common.errors import RefabError
 from refab_common.recording import Named, Recorder

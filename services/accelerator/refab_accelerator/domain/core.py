@@ -12,7 +12,7 @@ from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_accelerator.domain.supply import Supply
 from refab_common.contracts import events
 from refab_common.contracts.base import Done, Message, Reason
-from refab_common.contracts.requests import AddImage, ChangeImage, ChangeRegions, Files, Images, Regions
+from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, Files, Images, Regions
 from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records, Tick, handles
 from refab_common.errors import BadInput, NotFound, Refused

@@ -5,17 +5,10 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from refab.replies import Devices, Nodes, Status
-from refab_common.contracts.requests import (
-    AddImage,
-    ChangeImage,
-    ChangeNode,
-    ChangeRegions,
-    CountJobs,
-    ListImages,
-    ListNodes,
-    NodePage,
-    ReadFile,
-)
+from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, ListImages
+from refab_common.contracts.requests.gateway import ReadFile
+from refab_common.contracts.requests.inventory import ChangeNode, ListNodes, NodePage
+from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, Refused
 from refab_gateway.backend import Backend, backend_of

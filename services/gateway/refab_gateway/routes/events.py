@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from refab.replies import SetAside
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests import BadEvents, ListSetAside, ResolveSetAside
+from refab_common.contracts.requests.runtime import BadEvents, ListSetAside, ResolveSetAside
 from refab_common.errors import BadInput, Unreachable
 from refab_gateway.backend import backend_of
 from refab_gateway.events import EventQuery, send_events, split_wait

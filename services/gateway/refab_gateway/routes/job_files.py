@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from refab_common.contracts.requests import Files
+from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.transfers import FindMissingFiles
 from refab_gateway.backend import backend_of
 from refab_gateway.exchange import parse, read_object, reply

@@ -6,7 +6,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
+from refab_common.contracts.requests.scheduler import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
 from refab_common.errors import BadInput, NotFound
 from refab_gateway import workflows
 from refab_gateway.backend import backend_of

@@ -20,7 +20,7 @@ from refab_common.contracts.pools import (
     ListPools,
     PoolView,
 )
-from refab_common.contracts.requests import Explanation, GetJob
+from refab_common.contracts.requests.scheduler import Explanation, GetJob
 from refab_common.errors import Refused, Unreachable
 from refab_common.joining import check_token, credentials, make_token
 from refab_gateway.backend import Backend, backend_of

@@ -3,7 +3,8 @@
 from fastapi import APIRouter, Request, Response
 
 from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests import GetJob, ReadTerminal, TerminalChunk, WriteTerminal
+from refab_common.contracts.requests.scheduler import GetJob
+from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import Refused
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import parse, query_of, read_object, reply

@@ -3,7 +3,8 @@
 from fastapi import APIRouter, Request, Response
 
 from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests import GetJob, GetProfile, GetSeries
+from refab_common.contracts.requests.monitor import GetProfile, GetSeries
+from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.workflows import Describe
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import plural

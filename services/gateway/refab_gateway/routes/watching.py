@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from refab.watching import EventTypes, Overview
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests import JobPage
+from refab_common.contracts.requests.scheduler import JobPage
 from refab_common.contracts.watching import GetActivity, SearchJobs
 from refab_gateway.backend import backend_of
 from refab_gateway.exchange import parse, query_of, reply

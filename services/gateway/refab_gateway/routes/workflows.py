@@ -5,7 +5,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Done, UserModel
 from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests import ReserveId
+from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.contracts.workflows import (
     AddNodes,
     GetGraph,

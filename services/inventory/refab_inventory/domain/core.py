@@ -3,7 +3,7 @@
 from refab_common.contracts import events
 from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
 from refab_common.contracts.pools import PilotEnded
-from refab_common.contracts.requests import ChangeNode, NodeView
+from refab_common.contracts.requests.inventory import ChangeNode, NodeView
 from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound

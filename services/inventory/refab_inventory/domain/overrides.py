@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from refab_common.contracts.matching import CORDONED, DRAINING, UNREACHABLE, Selector, Taint
-from refab_common.contracts.requests import ChangeNode
+from refab_common.contracts.requests.inventory import ChangeNode
 from refab_common.contracts.resources import Node
 from refab_common.core import Core, Records
 from refab_common.errors import BadInput, NotFound, Refused

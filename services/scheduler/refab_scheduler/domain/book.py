@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape, Stream, parse_job_id
-from refab_common.contracts.requests import SubmitJob
+from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NoRecord, NotFound
 from refab_common.indexes import Indexes

@@ -2,11 +2,19 @@
 
 from refab.plugins import Started
 from refab.plugins import Submission as Applicant
-from refab_common.contracts import events, requests, workflows
+from refab_common.contracts import events, workflows
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
-from refab_common.contracts.requests import Changed, ChangeJob, RemoveNamespace, SetNamespace, SubmitJob, Submitted
+from refab_common.contracts.requests import scheduler as requests
+from refab_common.contracts.requests.scheduler import (
+    Changed,
+    ChangeJob,
+    RemoveNamespace,
+    SetNamespace,
+    SubmitJob,
+    Submitted,
+)
 from refab_common.contracts.resources import RegionId
 from refab_common.core import Core, Restored, Tick, handles
 from refab_common.errors import RefabError, Refused

@@ -13,7 +13,7 @@ from refab.plugins import Cluster, Plugin, PluginOptions, Scheduler, Submission,
 from refab.plugins.values import Rejection
 from refab_common.contracts import events
 from refab_common.contracts.policy import Point, Policy
-from refab_common.contracts.requests import PolicyView
+from refab_common.contracts.requests.scheduler import PolicyView
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 

@@ -2,7 +2,7 @@
 
 from refab_common.contracts import events
 from refab_common.contracts.policy import DEFAULT_NAMESPACE, Namespace
-from refab_common.contracts.requests import NamespaceView
+from refab_common.contracts.requests.scheduler import NamespaceView
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound, Refused
 from refab_scheduler.domain.book import Book

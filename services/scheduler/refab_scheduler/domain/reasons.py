@@ -7,7 +7,7 @@ from typing import NamedTuple
 from refab.plugins import Change, Cycle, Rejection
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Job, Shape, parse_job_id
-from refab_common.contracts.requests import Explanation
+from refab_common.contracts.requests.scheduler import Explanation
 from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.core import SchedulerCore

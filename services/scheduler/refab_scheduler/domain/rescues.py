@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from refab_common.contracts.jobs import Shape, State
-from refab_common.contracts.requests import FindRescuable, RescueJobs
+from refab_common.contracts.requests.scheduler import FindRescuable, RescueJobs
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes

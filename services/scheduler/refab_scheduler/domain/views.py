@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, get_args
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Attempt, Job, State, job_id, parse_job_id
-from refab_common.contracts.requests import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
+from refab_common.contracts.requests.scheduler import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
 from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import check_index, expired

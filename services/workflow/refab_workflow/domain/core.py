@@ -2,7 +2,7 @@
 
 from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import parse_job_id
-from refab_common.contracts.requests import Changed
+from refab_common.contracts.requests.scheduler import Changed
 from refab_common.contracts.workflows import (
     AddNodes,
     ChangeWorkflow,

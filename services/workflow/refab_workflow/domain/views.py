@@ -7,7 +7,7 @@ from typing import get_args
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Job, JobSpec, State, parse_job_id
-from refab_common.contracts.requests import Explanation
+from refab_common.contracts.requests.scheduler import Explanation
 from refab_common.contracts.workflows import (
     Described,
     GetGraph,

@@ -1,0 +1,1 @@
+"""Commands and queries with their replies, in a module for each service that answers."""

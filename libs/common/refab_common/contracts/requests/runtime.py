@@ -1,0 +1,26 @@
+"""What every service that has a core answers. The sender names it: `scheduler`, or `worker:NODE`."""
+
+from typing import Literal
+
+from refab_common.contracts.base import Command, Done, Model, Query, Time
+
+
+class BadEvent(Model):
+    id: str
+    type: str
+    data: str
+    error: str
+    at: Time
+
+
+class BadEvents(Model):
+    events: tuple[BadEvent, ...]
+
+
+class ListSetAside(Query[BadEvents]):
+    pass
+
+
+class ResolveSetAside(Command[Done]):
+    input: str
+    action: Literal["retry", "discard"]
