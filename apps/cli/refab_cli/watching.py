@@ -3,7 +3,6 @@
 import math
 import queue
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from contextlib import suppress
 
 from refab import Client, OutputLost, RefabError, Refused, Unreachable
 from refab.connection import WATCH_PATIENCE
+from refab_cli.interrupts import interruptible
 from refab_cli.output import format_bar, format_counts, notice
 from refab_common.contracts.requests.scheduler import Explanation, Progress
 
@@ -82,21 +82,17 @@ def attend(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int
 
     `relay` passes on the job's output until it ends, and returns False if some of it was lost.
     """
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt_once)
-    try:
-        is_whole = relay(client, id)
-    except (KeyboardInterrupt, OSError):
-        with suppress(KeyboardInterrupt):  # A write can fail just before the hang-up's signal comes.
-            _ignore_hang_ups()
-        with suppress(Refused):
-            client.cancel(id)
-            notice(f"refab: cancelled job {id}")
-        raise
-    except RefabError:
-        notice(f"refab: job {id} carries on; follow it with `refab logs -f {id}`")
-        raise
+    with interruptible():
+        try:
+            is_whole = relay(client, id)
+        except (KeyboardInterrupt, OSError):
+            with suppress(Refused):
+                client.cancel(id)
+                notice(f"refab: cancelled job {id}")
+            raise
+        except RefabError:
+            notice(f"refab: job {id} carries on; follow it with `refab logs -f {id}`")
+            raise
     job = client.job(id)
     for warning in job.warnings if job.state != "succeeded" else ():
         notice(f"refab: {warning}")
@@ -113,17 +109,6 @@ def _status_of_gang(client: Client, id: str) -> int | None:
     attempts = [member.attempts[-1] for member in client.jobs(id) if member.attempts]
     failed = [attempt for attempt in attempts if attempt.exit_code and attempt.outcome != "evicted"]
     return min(failed, key=lambda attempt: attempt.ended_at or 0).exit_code if failed else None
-
-
-def _interrupt_once(number: int, frame: object) -> None:
-    _ignore_hang_ups()
-    raise KeyboardInterrupt
-
-
-def _ignore_hang_ups() -> None:
-    """The kernel, the shell and our keyboard thread each signal one, and the later must not cut the cancel short."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, frame: None)
 
 
 class PendingNotices:
