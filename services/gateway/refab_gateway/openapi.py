@@ -49,7 +49,9 @@ def _given(kind: type[Model], without: str, **changed: Any) -> type[Model]:
 
 _ENVIRONMENT = (dict[str, str] | None, None)
 _SPEC = _given(JobSpec, "", image=(str | replies.OwnFile | None, None))
-_SUBMISSION = _given(scheduler.SubmitJob, "owner ended", spec=_SPEC, environment=_ENVIRONMENT, key=(str | None, None))
+_SUBMISSION = _given(
+    scheduler.SubmitJob, "owner unix_user ended", spec=_SPEC, environment=_ENVIRONMENT, key=(str | None, None)
+)
 _DRAFT = _given(
     workflows.AddNodes, "draft links", part=(int, Field(0, ge=0)), nodes=list[workflows.Node], environment=_ENVIRONMENT
 )
@@ -79,7 +81,9 @@ ROUTES = {
         "POST /ids": Route("Reserve an id", scheduler.Reserved, _given(scheduler.ReserveId, "owner claim")),
         "POST /drafts/{draft}": Route("Add nodes to a draft", Done, _DRAFT),
         "POST /workflows": Route(
-            "Start a draft", scheduler.Changed, _given(workflows.StartWorkflow, "owner", environment=_ENVIRONMENT)
+            "Start a draft",
+            scheduler.Changed,
+            _given(workflows.StartWorkflow, "owner unix_user", environment=_ENVIRONMENT),
         ),
         "GET /workflows": Route("List workflows", workflows.Workflows, workflows.ListWorkflows),
         "GET /workflows/{id}/graph": Route("Its nodes and edges", workflows.Graph, _given(workflows.GetGraph, "id")),

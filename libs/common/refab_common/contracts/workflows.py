@@ -152,6 +152,7 @@ class NodeJobRequested(Event):
     spec: JobSpec
     environment: Digest | None
     owner: str
+    unix_user: str | None = None
     namespace: str
     id: str | None = None
     """One that was reserved for it."""
@@ -225,6 +226,8 @@ class StartWorkflow(Command[Changed]):
     """How many the draft must have."""
     name: Text = Field(max_length=256)
     owner: str
+    unix_user: str | None = None
+    """As in `SubmitJob`. The files of its nodes are read as that user too."""
     namespace: Name = "default"
     environment: Digest | None = None
     rules: Rules = Rules()

@@ -21,6 +21,8 @@ class SubmitJob(Command[Submitted]):
     environment: Digest | None = None
     """A JSON object of variables, in the file store."""
     owner: str
+    unix_user: str | None = None
+    """Whom a root worker runs it as. The gateway takes it from the owner's record, and never from a request."""
     namespace: Name = "default"
     key: str = Field(min_length=1, max_length=128)
     """Sending the same key again within an hour gives the same job."""
