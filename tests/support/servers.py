@@ -21,6 +21,7 @@ import pytest
 
 from refab_cli.local.nats_binary import find_nats_server, nats_command
 from refab_cli.local.ports import free_port
+from refab_common.runtime.settings import RuntimeSettings
 from support.postgres_binaries import find_postgres
 from support.waiting import wait_until
 
@@ -78,6 +79,14 @@ class NatsServer:
         self.store = folder / "store"
         self._folder = folder
         self._running: ExitStack | None = None
+
+    def variables(self) -> dict[str, str]:
+        """With which a service reaches this server."""
+        return {"REFAB_NATS_URL": self.url}
+
+    def settings(self, **more: Any) -> RuntimeSettings:
+        """For `connect` and `open_session`, with a service's rights."""
+        return RuntimeSettings(nats_url=self.url, **more)
 
     def start(self) -> None:
         """Serve on the same port and store as before, and return once it answers."""

@@ -22,7 +22,6 @@ from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, Progres
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
 from refab_common.runtime.requests import answering, ask
-from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.streams import open_session
 from refab_common.wire import Numbering, Packet
 from support.servers import NatsServer
@@ -102,7 +101,7 @@ class Stage:
             },
             "worker:n1": {ReadTerminal: read_terminal, WriteTerminal: write_terminal},
         }.items():
-            self.connection = await self.services.enter_async_context(answering(self.bus.url, service, answers))
+            self.connection = await self.services.enter_async_context(answering(self.bus.settings(), service, answers))
 
     def start_gateway(self, **settings: str) -> None:
         settings |= {"NATS_URL": self.bus.url, "DATA_DIR": str(self.folder), "TOKEN": TOKEN, "USER": "ada"}
@@ -147,7 +146,7 @@ class Stage:
 
     def publish(self, source: Numbering, *packets: Packet, confirmed: int = 0) -> None:
         async def publish() -> None:
-            async with open_session(RuntimeSettings(nats_url=self.bus.url), "test") as session:
+            async with open_session(self.bus.settings(), "test") as session:
                 for packet in packets:
                     headers = packet.headers(source.source, confirmed)
                     await session.jetstream.publish(packet.subject, packet.data, headers=headers)

@@ -41,7 +41,7 @@ async def serve(stop: asyncio.Event) -> None:
 
     async def open_doors() -> None:
         answers[PrepareTask] = lambda query: prepare_task(backend, query)
-        async with answering(runtime.nats_url, "gateway", answers) as bus:
+        async with answering(runtime, "gateway", answers) as bus:
             backend = Backend(
                 bus,
                 runtime,

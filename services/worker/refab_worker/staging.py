@@ -89,7 +89,7 @@ class Staging:
         if self._is_submit_side:
             side = SubmitSide(self._courier, self._settings.shared_folder_patience)
             try:
-                async with answering(self._host.settings.nats_url, SUBMIT_SIDE, side.answers()):
+                async with answering(self._host.settings, SUBMIT_SIDE, side.answers()):
                     await asyncio.Future()
             finally:
                 side.errands.cancel()

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import groupby
 
-from nats.aio.client import Client
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 from pydantic_core import to_json
@@ -14,7 +13,9 @@ from pydantic_core import to_json
 from refab_common.contracts.base import WorkerEvent
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.errors import BadInput, Refused, Unreachable
-from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM, ignore_error
+from refab_common.runtime.connecting import connect
+from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
 from refab_common.wire import EVENTS, EVERYONE, PACKED_BYTES, USAGE, Packet, name_of, source_of, token
 from refab_simulator.replay.files import Line
 
@@ -27,10 +28,8 @@ async def republish(lines: Sequence[Line], url: str, speed: float | None) -> Non
     """Without a `speed` it waits for nothing but the bus."""
     if not url.startswith(("nats://", "tls://")):
         raise BadInput("--into takes the URL of a NATS server, such as nats://127.0.0.1:4333")
-    client = Client()
     try:
-        options = {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0.1}
-        await client.connect(url, error_cb=ignore_error, **options)  # type: ignore[arg-type]
+        client = await connect(from_environment(RuntimeSettings).model_copy(update={"nats_url": url}), "replay")
         try:
             await _prepare(client.jetstream())
             await _send(client.jetstream(), lines, speed)

@@ -8,15 +8,16 @@ from functools import cache
 from typing import Any
 
 import nats.errors
-from faststream.nats import NatsBroker
+from faststream.nats import NatsBroker, NatsCredentials, NatsSecurity
 from nats.aio.client import Client
 from pydantic import ValidationError
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from refab_common.contracts.base import Model, Reply, Request
 from refab_common.errors import BadInput, RefabError, Unreachable, error_for
+from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for
 from refab_common.runtime.retrying import keep_trying
-from refab_common.runtime.streams import BUS_ERRORS, ignore_error
+from refab_common.runtime.settings import RuntimeSettings
 from refab_common.wire import MAX_EVENT_BYTES, REQUESTS, token
 
 Answer = Callable[[Any], Awaitable[Model]]
@@ -92,21 +93,25 @@ def _replier(kind: type[Request[Any]], answer: Answer) -> Callable[[bytes], Awai
 
 @asynccontextmanager
 async def answering(
-    nats_url: str,
+    settings: RuntimeSettings,
     service: str,
     answers: dict[type[Request[Any]], Answer],
 ) -> AsyncIterator[Client]:
     """Answer requests, over a connection that reconnects by itself and can also ask."""
+    options = options_for(settings, f"{service} requests")
+    tls, credentials = options.pop("tls", None), options.pop("user_credentials", None)
     broker = NatsBroker(
-        nats_url,
-        name=f"{service} requests",
-        error_cb=ignore_error,
+        settings.nats_urls,
+        security=NatsCredentials(credentials, ssl_context=tls)
+        if credentials
+        else tls and NatsSecurity(ssl_context=tls),
         reconnect_time_wait=0.2,  # type: ignore[arg-type]
         max_reconnect_attempts=-1,
         graceful_timeout=0.1,
         logger=None,
         apply_types=False,
         decoder=_raw,
+        **options,
     )
     for kind, answer in answers.items():
         # Concurrent, so that commands share a commit and a waiting query holds up no other.
@@ -114,7 +119,7 @@ async def answering(
     async for attempt in keep_trying("the bus", (*BUS_ERRORS, OSError)):
         with attempt:
             # The broker would wait in silence, even for a wrong token.
-            probe = await nats.connect(nats_url, allow_reconnect=False, error_cb=ignore_error)
+            probe = await connect(settings, service)
             await probe.close()
     client = await broker.connect()
     try:

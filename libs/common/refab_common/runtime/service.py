@@ -156,7 +156,7 @@ class Service(Generic[AnyCore]):
             tasks.create_task(self.attend())
             duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]
             tasks.create_task(keep_sessions(self.settings, self.name, *duties))
-            async with answering(self.settings.nats_url, self.name, self._answers()) as self.client:
+            async with answering(self.settings, self.name, self._answers()) as self.client:
                 self.ready.set()
                 await asyncio.Future()
 

@@ -14,6 +14,11 @@ Settings = TypeVar("Settings", bound=Model)
 
 class RuntimeSettings(Model):
     nats_url: str = "nats://127.0.0.1:4222"
+    """Those of a cluster's servers are joined by commas. `tls://` in place of `nats://` demands TLS."""
+    nats_credentials: Path | None = None
+    tls_ca: Path | None = None
+    """Without one, the system's authorities are trusted."""
+    stream_replicas: int = Field(default=1, ge=1, le=5)
     data_dir: Path = Path("refab-data")
     database_url: str | None = None
     """With `{service}` for the service's name. Without a URL, SQLite in the data folder is used."""
@@ -21,6 +26,10 @@ class RuntimeSettings(Model):
     outbox_retention: Duration = 3600.0
     snapshot_interval: Duration = Field(default=6 * 3600.0, gt=0)
     heartbeat_interval: Duration = 5.0
+
+    @property
+    def nats_urls(self) -> list[str]:
+        return self.nats_url.replace(",", " ").split()
 
     def folder_of(self, name: str) -> Path:
         folder = self.data_dir.absolute() / name.replace(":", ".")

@@ -5,28 +5,24 @@ what the bus has, and the next connection gets a new session.
 """
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import nats
-import nats.errors
 from nats.aio.client import Client
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
+from refab_common.runtime.connecting import BUS_ERRORS as BUS_ERRORS
+from refab_common.runtime.connecting import connect
 from refab_common.runtime.retrying import keep_trying
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.units import GIB
 from refab_common.wire import EVENTS, LIVE, OUTPUT, USAGE
 
 CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM = "REFAB_EVENTS", "REFAB_USAGE", "REFAB_OUTPUT"
-BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
 BUS_TIMEOUT = 10.0
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -61,12 +57,7 @@ async def _declare(jetstream: JetStreamContext, settings: RuntimeSettings) -> No
         try:
             await jetstream.stream_info(config.name or "")
         except NotFoundError:
-            await jetstream.add_stream(config)
-
-
-async def ignore_error(error: Exception) -> None:
-    """nats-py would log a traceback for each failed connection, which the caller sees anyway."""
-    log.debug("bus error: %r", error)
+            await jetstream.add_stream(config, num_replicas=settings.stream_replicas)
 
 
 @asynccontextmanager
@@ -81,18 +72,7 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
         await closed.wait()
         raise ConnectionError("the connection was closed")
 
-    client = Client()
-    try:
-        await client.connect(
-            settings.nats_url,
-            name=name,
-            allow_reconnect=False,
-            ping_interval=10,
-            closed_cb=on_close,
-            error_cb=ignore_error,
-        )
-    except OSError as error:
-        raise ConnectionError(error) from error
+    client = await connect(settings, name, ping_interval=10, closed_cb=on_close)
     try:
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(fail_once_closed())
