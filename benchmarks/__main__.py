@@ -17,6 +17,7 @@ from benchmarks.workloads import (
     replay,
     scale,
     short_jobs,
+    soak,
     traces,
     usage,
     workflows,
@@ -43,6 +44,7 @@ WORKLOADS = {
         workflows.dags,
         workflows.chain,
         replay.replay,
+        soak.soak,
     )
 }
 

@@ -309,7 +309,7 @@ class Workflows(Model):
 
 class ListWorkflows(Query[Workflows]):
     service = "workflow"
-    after: int = 0
+    after: int = Field(default=0, ge=0, le=10**18)
 
 
 class Described(Model):

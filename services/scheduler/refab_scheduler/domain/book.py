@@ -19,7 +19,8 @@ from refab_scheduler.domain.records import Counters, Line, Receipt, Submission, 
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 
-KEY_SECONDS = 3600
+KEY_SECONDS, MOST_KEYS, CROWDED_KEY_SECONDS = 3600, 10_000, 60
+"""Keys beyond that many stay only for as long as a client may be repeating its request."""
 
 submission_json = TypeAdapter(Submission)
 tried_json = TypeAdapter(Tried)
@@ -100,8 +101,11 @@ class Book:
 
     def receipt(self, request: SubmitJob) -> Receipt | None:
         """Of the same request, if it was accepted lately."""
-        while self._receipt_order and self._receipts[self._receipt_order[0]].at < self._core.now - KEY_SECONDS:
-            self._receipts.drop(self._receipt_order.popleft())
+        while order := self._receipt_order:
+            seconds = CROWDED_KEY_SECONDS if len(order) > MOST_KEYS else KEY_SECONDS
+            if self._receipts[order[0]].at >= self._core.now - seconds:
+                break
+            self._receipts.drop(order.popleft())
         return self._receipts.get(_key(request))
 
     def accept(self, request: SubmitJob, shape: Shape, indexes: Indexes, warnings: tuple[str, ...]) -> Receipt:

@@ -18,14 +18,19 @@ if TYPE_CHECKING:
     from refab_scheduler.domain.views import Archive
 
 JOBS_AT_ONCE = 1024
+ROUND_SECONDS = 3600
+"""No command is on its way for so long."""
 _RESCUED: tuple[State, ...] = ("failed", "cancelled")
 
 
 class Rescues:
     def __init__(self, core: Core, book: Book) -> None:
         self._core, self._book = core, book
-        self._rounds = Records(core, "rescues", int)
-        """By submission. A command that was made before the latest is stale."""
+        self._rounds = Records(core, "rescues", tuple[int, float])
+        """By submission, with the time of the latest. A command that was made before that one is stale."""
+
+    def _round(self, number: int) -> int:
+        return self._rounds.get(str(number), (0, 0))[0]
 
     def find(self, query: FindRescuable, submission: Submission, index: int | None, archive: "Archive") -> RescueJobs:
         """The core forgets what has ended, so the command brings it back from the archive."""
@@ -44,7 +49,7 @@ class Rescues:
         is_live = str(submission.id) in self._book.submissions
         return RescueJobs(
             submission=submission.id,
-            round=self._rounds.get(str(submission.id), 0),
+            round=self._round(submission.id),
             body=None if is_live else submission_json.dump_json(submission).decode(),
             index=index,
             jobs=tuple(jobs),
@@ -55,8 +60,8 @@ class Rescues:
 
     def subject(self, command: RescueJobs) -> Submission | None:
         """None if the command is stale."""
-        live = self._book.submissions.get(key := str(command.submission))
-        if command.round != self._rounds.get(key, 0) or (live is None) == (command.body is None):
+        live = self._book.submissions.get(str(command.submission))
+        if command.round != self._round(command.submission) or (live is None) == (command.body is None):
             return None
         return live or submission_json.validate_json(command.body or "")
 
@@ -65,7 +70,9 @@ class Rescues:
         if not (untried or command.jobs):
             return 0
         book, number = self._book, submission.id
-        self._rounds.put(str(number), command.round + 1)
+        for key in [key for key, (_, at) in self._rounds.items() if at < self._core.now - ROUND_SECONDS]:
+            self._rounds.drop(key)
+        self._rounds.put(str(number), (command.round + 1, self._core.now))
         if command.body:
             if submission.spec.uses_submit_side:  # It then reads the program and the inputs as they are now.
                 submission.spec = submission.spec.model_copy(update={"stored_inputs": None})

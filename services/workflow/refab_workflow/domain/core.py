@@ -1,5 +1,9 @@
 """The workflow service's inputs."""
 
+import json
+
+from pydantic import Field
+
 from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.scheduler import Changed
@@ -14,18 +18,24 @@ from refab_common.contracts.workflows import (
     WorkflowChanged,
     WorkflowStarted,
 )
-from refab_common.core import Core, Records, Restored, Tick, handles
+from refab_common.core import Core, Records, Restored, Snapshot, Tick, handles
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Run, Vertex
 from refab_workflow.domain.plans import Plans
 from refab_workflow.domain.records import Workflow
+from refab_workflow.domain.shelf import Shelf
 from refab_workflow.domain.steps import NO_EXIT_CODE, Steps
+from refab_workflow.domain.views import Views
 
 MOST_WARNINGS = 50
+SUCCEEDED_NODES = 2000
+"""Of the latest workflows to succeed. The others are in the archive."""
 
 
 class WorkflowSettings(Model):
     workflow_retention: Duration = 30 * 86400.0
+    workflow_rescue_nodes: int = Field(default=250_000, ge=0)
+    """Of the latest workflows that failed or were cancelled. The others are in the archive, past rescuing."""
 
 
 class NodesRead(Notice):
@@ -60,6 +70,7 @@ class WorkflowCore(Core):
         self._steps: dict[str, Steps] = {}
         self._ended: dict[str, float] = {}
         """When each workflow is forgotten. The earliest is first."""
+        self._succeeded, self._rescuable = Shelf(SUCCEEDED_NODES), Shelf(self.settings.workflow_rescue_nodes)
         for workflow in sorted(self.workflows.values(), key=lambda workflow: workflow.ended_at or 0):
             steps = self._add(workflow)
             steps.run.root.progress = self._plans.progress.get(steps.run.key(steps.run.root), UNSTARTED)
@@ -80,6 +91,11 @@ class WorkflowCore(Core):
             raise NotFound(f"there is no workflow {id}; `refab workflows` lists them")
         return steps
 
+    def _to_change(self, id: str) -> Steps:
+        if (steps := self._steps.get(str(parse_job_id(id)[0]))) is None:
+            raise NotFound(f"{id} is no workflow, or one that has succeeded or ended too long ago to be changed")
+        return steps
+
     def decide(self) -> None:
         stirred, self._stirred = self._stirred, {}
         for id, steps in stirred.items():
@@ -87,12 +103,15 @@ class WorkflowCore(Core):
             self._delayed.pop(id, None)
             if (ended_at := steps.run.workflow.ended_at) is not None:
                 self._ended.setdefault(id, ended_at + self.settings.workflow_retention)
+                shelf = self._succeeded if steps.run.root.has_succeeded else self._rescuable
+                shelf.add(id, ended_at, len(steps.run.vertices))
             elif (at := steps.run.next_deadline()) is not None:
                 self._delayed[id] = at
 
     def next_deadline(self) -> float | None:
         first_ended = next(iter(self._ended.values()), None)
-        deadlines = (first_ended, *self._delayed.values(), *self._plans.unused.values())
+        crowded = (self._succeeded.next_deadline(), self._rescuable.next_deadline())
+        deadlines = (first_ended, *crowded, *self._delayed.values(), *self._plans.unused.values())
         return min((at for at in deadlines if at is not None), default=None)
 
     @handles
@@ -108,12 +127,26 @@ class WorkflowCore(Core):
         for draft in [draft for draft, at in self._plans.unused.items() if at <= self.now]:
             self._plans.discard(draft)
         for id in [id for id, at in self._ended.items() if at <= self.now]:
-            run = self._steps.pop(id).run
-            self._plans.empty(run, run.root)
-            self._plans.progress.drop(run.key(run.root))
-            self.workflows.drop(id)
-            self._stirred.pop(id, None)
-            del self._ended[id]
+            self._forget(id)
+        for id in [*self._succeeded.surplus(self.now), *self._rescuable.surplus(self.now)]:
+            summary = Views(self, self.now).summary(self.run(id))
+            row = {"summary": summary.model_dump_json(), "records": json.dumps(self._forget(id))}
+            self.archive("ended_workflows", id=int(id), ended_at=summary.ended_at, **row)
+
+    def _forget(self, id: str) -> Snapshot:
+        """Returns its records. The run stays whole, for a query that is still looking at it."""
+        run, taken = self._steps.pop(id).run, Snapshot()
+        for kind, key in [("workflows", id), *self._plans.give_up(run)]:
+            if (record := self.kinds[kind].drop(key)) is not None:
+                taken.setdefault(kind, {})[key] = self._encode(kind, record)
+        self._stirred.pop(id, None)
+        self._unshelve(id)
+        return taken
+
+    def _unshelve(self, id: str) -> None:
+        self._ended.pop(id, None)
+        self._succeeded.remove(id)
+        self._rescuable.remove(id)
 
     # From users
 
@@ -136,7 +169,7 @@ class WorkflowCore(Core):
 
     @handles
     def rescue(self, command: RescueWorkflow) -> Changed:
-        steps = self._find(command.id)
+        steps = self._to_change(command.id)
         run, workflow = steps.run, steps.run.workflow
         if command.key != workflow.rescue_key:
             if run.root.has_succeeded:
@@ -148,7 +181,7 @@ class WorkflowCore(Core):
                 self._plans.replace(run, run.root, command.draft, links, command.rules)
             workflow.rescue_key, workflow.ended_at, workflow.warnings = command.key, None, []
             workflow.rescues += 1
-            self._ended.pop(workflow.id, None)
+            self._unshelve(workflow.id)
             self._open(steps)
         return Changed(id=workflow.id, jobs=_left(run))
 
@@ -169,7 +202,7 @@ class WorkflowCore(Core):
 
     @handles
     def change(self, command: ChangeWorkflow) -> Changed:
-        steps, action = self._find(command.id), command.action
+        steps, action = self._to_change(command.id), command.action
         run, workflow = steps.run, steps.run.workflow
         if run.root.has_ended:
             raise Refused(f"workflow {workflow.id} has already ended")

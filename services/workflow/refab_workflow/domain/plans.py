@@ -1,5 +1,7 @@
 """Graphs: arriving in parts, checked, joined to a workflow, and replaced by a corrected one."""
 
+from collections.abc import Iterator
+
 from refab_common.contracts.workflows import AddNodes, Link, Rules
 from refab_common.core import Core, Records
 from refab_common.errors import BadInput
@@ -87,6 +89,14 @@ class Plans:
         for vertex in before:
             self._drop_plan(run, vertex)
             self.progress.drop(run.key(vertex))
+
+    def give_up(self, run: Run) -> Iterator[tuple[str, str]]:
+        """The kind and key of each record that it may have, for the caller to drop."""
+        for key in map(run.key, run.vertices.values()):
+            yield "progress", key
+            if plan := self._plans.get(key):
+                yield "plans", key
+                yield from (("parts", part) for part in sorted(self._keys.pop(plan.draft, ())))
 
     def _detach(self, run: Run, holder: Vertex, inside: list[Vertex]) -> None:
         holder.members = []

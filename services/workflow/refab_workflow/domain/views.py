@@ -1,9 +1,9 @@
 """Workflows and their nodes as users see them. Where a job's id is wanted, theirs serve too."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Job, JobSpec, State, parse_job_id
@@ -23,9 +23,11 @@ from refab_common.contracts.workflows import (
 from refab_common.errors import NotFound
 from refab_common.units import format_duration, plural
 from refab_common.wire import PACKED_BYTES
-from refab_workflow.domain.core import WorkflowCore
 from refab_workflow.domain.graph import JOB_STAGES, MOST_QUEUED, Gate, Run, Vertex
 from refab_workflow.domain.steps import NODE_FAILED
+
+if TYPE_CHECKING:
+    from refab_workflow.domain.core import WorkflowCore
 
 STATES: tuple[State, ...] = get_args(State)
 NAMED_PARENTS = 3
@@ -43,11 +45,16 @@ ADVICE = {
 
 
 class Views:
-    def __init__(self, core: WorkflowCore, now: float) -> None:
-        self._core, self._now = core, now
+    def __init__(self, core: "WorkflowCore", now: float, archived: Mapping[str, Run] | None = None) -> None:
+        self._core, self._now, self._archived = core, now, archived or {}
+
+    def _run(self, id: str) -> Run:
+        number = str(parse_job_id(id)[0])
+        is_archived = number in self._archived and number not in self._core.workflows
+        return self._archived[number] if is_archived else self._core.run(id)
 
     def find(self, id: str) -> tuple[Run, Vertex]:
-        run, number = self._core.run(id), parse_job_id(id)[1]
+        run, number = self._run(id), parse_job_id(id)[1]
         if (vertex := run.root if number is None else run.vertices.get(number)) is None:
             raise NotFound(f"workflow {run.workflow.id} has no node {id}; `refab show {run.workflow.id}` lists them")
         return run, vertex
@@ -146,14 +153,18 @@ class Views:
             **{name: getattr(stored, name) for name in (*same, "environment")}, state=state, counts=counts
         )
 
-    def workflows(self, after: int) -> Workflows:
-        ids = sorted(number for number in map(int, self._core.workflows) if number > after)
-        views = (self.workflow(self._core.run(str(id))) for id in ids[:WORKFLOWS_PER_PAGE])
-        page = tuple(view.model_copy(update={"warnings": ()}) for view in views)
+    def summary(self, run: Run) -> WorkflowView:
+        return self.workflow(run).model_copy(update={"warnings": ()})
+
+    def workflows(self, after: int, archived: Sequence[WorkflowView] = ()) -> Workflows:
+        """`archived` are the first of those after that id: over a page of them, if there are so many."""
+        stored = {view.id: view for view in archived}
+        ids = sorted((id for id in (*self._core.workflows, *stored) if int(id) > after), key=int)
+        page = tuple(stored.get(id) or self.summary(self._core.run(id)) for id in ids[:WORKFLOWS_PER_PAGE])
         return Workflows(workflows=page, next=page[-1].id if ids[WORKFLOWS_PER_PAGE:] else None)
 
     def graph(self, query: GetGraph) -> Graph:
-        run = self._core.run(query.id)
+        run = self._run(query.id)
         number, skipped = map(int, (query.after or "0:0").split(":"))
         nodes: list[GraphNode] = []
         size = 0
@@ -250,7 +261,8 @@ class Views:
 
     def split(self, ids: Sequence[str]) -> tuple[list[str], list[str]]:
         """Those of workflows and nodes, and the others."""
-        known = dict.fromkeys(id for id in ids if str(parse_job_id(id)[0]) in self._core.workflows)
+        numbers = {id: str(parse_job_id(id)[0]) for id in ids}
+        known = {id: None for id, key in numbers.items() if key in self._core.workflows or key in self._archived}
         return list(known), [id for id in ids if id not in known]
 
     def progress(self, ids: Sequence[str]) -> WorkflowProgress:

@@ -1,0 +1,48 @@
+"""Workflows that have ended and left the core, so that its memory does not grow with history."""
+
+import json
+from collections.abc import Collection
+
+from sqlalchemy import BigInteger, Column, Connection, Double, Integer, MetaData, Table, Text, delete, select
+
+from refab_common.contracts.workflows import WorkflowView
+from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
+from refab_workflow.domain.graph import Run
+
+IDS_PER_QUERY = 10_000
+
+metadata = MetaData()
+
+ended = Table(
+    "ended_workflows",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
+    Column("ended_at", Double, nullable=False, index=True),
+    Column("summary", Text, nullable=False),
+    Column("records", Text, nullable=False),
+)
+
+
+def present(connection: Connection, ids: Collection[int]) -> list[str]:
+    listed = list(ids)
+    parts = (listed[start : start + IDS_PER_QUERY] for start in range(0, len(listed), IDS_PER_QUERY))
+    return [str(id) for part in parts for id in connection.scalars(select(ended.c.id).where(ended.c.id.in_(part)))]
+
+
+def records_of(connection: Connection, id: str) -> str | None:
+    records: str | None = connection.scalar(select(ended.c.records).where(ended.c.id == int(id)))
+    return records
+
+
+def rebuilt(id: str, records: str) -> Run:
+    (core := WorkflowCore(WorkflowSettings())).restore(json.loads(records))
+    return core.run(id)
+
+
+def summaries(connection: Connection, after: int, limit: int) -> list[WorkflowView]:
+    page = select(ended.c.summary).where(ended.c.id > after).order_by(ended.c.id).limit(limit)
+    return [WorkflowView.model_validate_json(summary) for summary in connection.scalars(page)]
+
+
+def expire(connection: Connection, before: float) -> None:
+    connection.execute(delete(ended).where(ended.c.ended_at < before))
