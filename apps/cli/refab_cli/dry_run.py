@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from refab.submission import choose_image, choose_namespace
 from refab_cli.output import format_fpga, notice, print_table, say, to_json
 from refab_common.contracts.jobs import JobSpec, job_id
+from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.contracts.workflows import Node, Task
 from refab_common.indexes import Indexes
 from refab_common.listings import missing_files
@@ -70,7 +71,7 @@ def dry_run(given: Described | Task, namespace: str | None, json: bool) -> None:
     first = next((node.job for node in described.nodes if not described.is_workflow), None)
     for warning in [*described.warnings, *(described.missing or (missing_files(first.spec) if first else ()))]:
         notice(f"warning: {warning}")
-    _list_jobs(described, choose_namespace(namespace), json)
+    _list_jobs(described, choose_namespace(namespace) or DEFAULT_NAMESPACE, json)
 
 
 def _list_jobs(described: Described, namespace: str, json: bool) -> None:

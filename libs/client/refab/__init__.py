@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from refab.workflow import Workflow
     from refab_common.contracts.cluster import ImageConfig
     from refab_common.contracts.jobs import Job, JobSpec, Terminal
-    from refab_common.errors import BadInput, NotFound, RefabError, Refused, Unreachable
+    from refab_common.errors import BadInput, Forbidden, NotFound, RefabError, Refused, Unreachable
 
 __all__ = [
     "BadInput",
     "Client",
+    "Forbidden",
     "ImageConfig",
     "Job",
     "JobSpec",

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, Literal
 
+from refab.accounts import AccountCalls
 from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_query
 from refab.files import FileCalls
 from refab.hardware import HardwareCalls
@@ -56,7 +57,9 @@ class OutputLost(RefabError):
         return cls("output is missing: " + "; ".join(lines[:3] + rest))
 
 
-class Client(FileCalls, HardwareCalls, NamespaceCalls, PoolCalls, UsageCalls, WatchingCalls, WorkflowCalls):
+class Client(
+    AccountCalls, FileCalls, HardwareCalls, NamespaceCalls, PoolCalls, UsageCalls, WatchingCalls, WorkflowCalls
+):
     """Safe to share between threads."""
 
     def submit(
@@ -180,7 +183,7 @@ class Client(FileCalls, HardwareCalls, NamespaceCalls, PoolCalls, UsageCalls, Wa
     ) -> Submitted:
         """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
 
-        Without a `namespace`, it is REFAB_NAMESPACE, or else `default`.
+        Without a `namespace`, it is REFAB_NAMESPACE, or else the first of yours.
         Submitting again with the same `key` within an hour gives the same job.
         Without `store_inputs`, the submit side reads the inputs when the job is about to start.
         An `id` is one that `reserve_id` gave.

@@ -50,9 +50,9 @@ class FileCalls(Connection):
         if not (digest := next(filter(None, stored), None)):
             advice = "name one job of the array" if job.counts else f"it is {job.state}"
             raise Refused(f"job {job.id} has stored no {'checkpoint' if checkpoint else 'outputs'}; {advice}")
-        listing = Listing.model_validate_json(b"".join(self._transport.chunks(f"/files/{digest}")))
+        listing = Listing.model_validate_json(b"".join(self._transport.chunks(f"/jobs/{job.id}/files/{digest}")))
         with Unpacking(Path(folder), durable=True) as unpacking:
             for entry in listing.entries:
-                unpacking.add(entry, self._transport.chunks(f"/files/{entry.digest}"))
+                unpacking.add(entry, self._transport.chunks(f"/jobs/{job.id}/files/{entry.digest}"))
             unpacking.finish()
         return [entry.path for entry in listing.entries if entry.digest]

@@ -14,7 +14,7 @@ from refab_common.contracts.matching import CORDONED, DRAINING, Taint
 from refab_common.contracts.requests.accelerator import Images, Regions
 from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodeView
 from refab_common.contracts.resources import Image, RegionId
-from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.errors import BadInput, Forbidden, NotFound, Refused
 from refab_common.units import parse_duration
 from refab_common.validation import checked
 
@@ -82,8 +82,8 @@ class HardwareCalls(Connection):
         body = describe_image(config).model_dump(mode="json")
         try:
             return self._call(Image, "/images", body)
-        except Refused:
-            if config.file is None:
+        except Refused as refusal:
+            if config.file is None or isinstance(refusal, Forbidden):
                 raise
         self._upload(config.file)
         return self._call(Image, "/images", body)

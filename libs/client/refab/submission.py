@@ -9,7 +9,7 @@ from typing import Any
 
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.policy import DEFAULT_NAMESPACE, Namespace
+from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration, parse_size
 from refab_common.validation import checked, parse_attachments, parse_functions
@@ -83,8 +83,10 @@ def make_spec(base: JobSpec | None = None, **options: object) -> JobSpec:
     return checked(JobSpec, **fields)
 
 
-def choose_namespace(given: str | None) -> str:
-    name = (os.environ.get("REFAB_NAMESPACE") or DEFAULT_NAMESPACE) if given is None else given
+def choose_namespace(given: str | None) -> str | None:
+    """None leaves it to the gateway, which takes the user's first."""
+    if (name := (os.environ.get("REFAB_NAMESPACE") or None) if given is None else given) is None:
+        return None
     try:
         return checked(Namespace, name=name).name
     except BadInput as error:

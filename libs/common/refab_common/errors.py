@@ -12,6 +12,12 @@ class Refused(RefabError):
     code = "refused"
 
 
+class Forbidden(Refused):
+    """The caller is known, and lacks the right."""
+
+    code = "forbidden"
+
+
 class NotFound(Refused):
     code = "not-found"
 
@@ -47,5 +53,5 @@ class Deposed(Exception):
 
 def error_for(code: str, message: str) -> RefabError:
     """Rebuild an error that crossed the bus or HTTP."""
-    kinds = {kind.code: kind for kind in (Refused, NotFound, NoRecord, BadInput, Unreachable)}
+    kinds = {kind.code: kind for kind in (Refused, Forbidden, NotFound, NoRecord, BadInput, Unreachable)}
     return kinds.get(code, RefabError)(message)

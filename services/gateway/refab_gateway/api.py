@@ -1,19 +1,19 @@
-"""The HTTP application: its routes, its token check and its errors."""
+"""The HTTP application: its routes and its errors."""
 
-import hmac
 from collections import Counter
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from refab_common.errors import BadInput, NotFound, RefabError, Refused
+from refab_common.errors import BadInput, NotFound, RefabError
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import error_reply, parse, query_of
-from refab_gateway.pages import load_pages
+from refab_gateway.rights import PREFIX, authorise, behind_tokens
 from refab_gateway.routes import (
+    accounts,
     cluster,
     events,
     job_files,
@@ -26,22 +26,18 @@ from refab_gateway.routes import (
     workflows,
 )
 
-HEALTH = "/healthz"
-OPEN = (HEALTH, f"/api/v1{pools.JOIN}")
-"""These do not take the cluster's token."""
 
-
-def make_api(backend: Backend, token: str) -> ASGIApp:
-    api = FastAPI(openapi_url=None, redirect_slashes=False)
+def make_api(backend: Backend) -> ASGIApp:
+    api = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(authorise)])
     api.state.backend = backend
     # The jobs' last route would take a terminal's for an action.
-    for group in (terminals, workflows, usage, jobs, cluster, namespaces, pools, events, job_files, watching):
-        api.include_router(group.router, prefix="/api/v1")
-    api.add_api_route(HEALTH, _health)
+    for group in (terminals, workflows, usage, jobs, cluster, namespaces, pools, events, job_files, watching, accounts):
+        api.include_router(group.router, prefix=PREFIX)
+    api.add_api_route("/healthz", _health)
     api.add_api_route("/metrics", _metrics)
     for kind in (RefabError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, _explain)
-    return _counted(_behind_token(api, token.encode()), backend.replies)
+    return _counted(behind_tokens(api, backend.accounts), backend.replies)
 
 
 async def _health() -> Response:
@@ -61,20 +57,6 @@ async def _explain(request: Request, error: Exception) -> Response:
         kind = NotFound if error.status_code == 404 else BadInput
         return error_reply(kind(f"there is no route {request.method} {request.url.path}"), error.status_code)
     return error_reply(RefabError(f"the request failed inside Refab ({error!r}); the gateway's log has more"))
-
-
-def _behind_token(api: ASGIApp, token: bytes) -> ASGIApp:
-    refusal = error_reply(Refused("the token is missing or wrong; set REFAB_TOKEN to this cluster's token"), 401)
-    refusal.headers["WWW-Authenticate"] = "Bearer"
-    pages = load_pages()
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        is_allowed = scope["path"] in OPEN or (scheme.lower() == b"bearer" and hmac.compare_digest(given, token))
-        page = pages.get(scope["path"]) if scope["method"] in ("GET", "HEAD") else None
-        await (page or (api if is_allowed else refusal))(scope, receive, send)
-
-    return guarded
 
 
 def _counted(api: ASGIApp, replies: Counter[int]) -> ASGIApp:

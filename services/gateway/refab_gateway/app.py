@@ -14,11 +14,15 @@ from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
+from refab_common.runtime.pulse import keep_beating, running_version
 from refab_common.runtime.requests import Answer, answering
 from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_gateway.accounts import Accounts
 from refab_gateway.api import make_api
 from refab_gateway.backend import Backend
 from refab_gateway.files import FileStore
+from refab_gateway.holdings import Holdings
+from refab_gateway.https import renewing_context
 from refab_gateway.job_files import Reception, sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
@@ -31,13 +35,15 @@ log = logging.getLogger(__name__)
 
 async def serve(stop: asyncio.Event) -> None:
     runtime, settings = from_environment(RuntimeSettings), from_environment(GatewaySettings)
-    files = FileStore(settings.file_store, runtime.folder_of("gateway"))
+    files = FileStore(settings.file_store, folder := runtime.folder_of("gateway"))
     reception, bus_addresses = Reception(files), tuple(settings.bus_addresses.replace(",", " ").split())
     answers: dict[Any, Answer] = {
         ReadFile: files.read,
         WriteFile: reception.write,
         FindMissingFiles: reception.find_missing,
     }
+
+    running_version()
 
     async def open_doors() -> None:
         answers[PrepareTask] = lambda query: prepare_task(backend, query)
@@ -46,14 +52,16 @@ async def serve(stop: asyncio.Event) -> None:
                 bus,
                 runtime,
                 files,
-                settings.user,
+                Accounts(folder, settings.user, settings.unix_user, settings.token),
+                Holdings(folder, files),
                 settings.own_images,
                 bus_addresses,
             )
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(keep_beating(runtime, lambda: bus.is_connected))
                 tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
                 tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
-                await _serve_http(make_api(backend, settings.token), settings)
+                await _serve_http(make_api(backend), settings)
 
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(open_doors())
@@ -88,6 +96,9 @@ async def _serve_http(api: ASGIApp, settings: GatewaySettings) -> None:
         server_header=False,
         timeout_keep_alive=75,
     )
+    if settings.tls_cert or settings.tls_key:
+        config.load()
+        config.ssl = renewing_context(settings.tls_cert, settings.tls_key)
     server = _Server(config)
     running = asyncio.create_task(server.serve([listener]))
     log.info("listening on %s:%d", host, port)

@@ -13,7 +13,9 @@ from refab_common.errors import NoRecord, Unreachable
 from refab_common.runtime.requests import ask
 from refab_common.runtime.settings import RuntimeSettings
 from refab_gateway import workflows
+from refab_gateway.accounts import Accounts
 from refab_gateway.files import FileStore
+from refab_gateway.holdings import Holdings
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Backend:
     bus: Client
     runtime: RuntimeSettings
     files: FileStore
-    user: str
+    accounts: Accounts
+    holdings: Holdings
     allows_own_images: bool
     bus_addresses: tuple[str, ...] = ()
     """For workers that join."""

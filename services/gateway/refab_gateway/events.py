@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Container
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
 from typing import Any, Protocol
@@ -25,11 +26,14 @@ from refab_common.runtime.retrying import leaves
 from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
 from refab_common.wire import EVENTS, USAGE, Span, type_in
 from refab_gateway.backend import Backend
+from refab_gateway.callers import Caller
 from refab_gateway.exchange import Write
 from refab_gateway.places import Place
+from refab_gateway.privacy import FOR_OPERATORS, outline_of_event
 from refab_gateway.story import Story
 from refab_gateway.telling import tell
 from refab_gateway.waits import WaitSplitter, wait_ends
+from refab_gateway.workflows import stands_for_nodes
 
 FETCHED_MESSAGES = 64
 QUIET_SECONDS = 5.0
@@ -54,25 +58,30 @@ class EventQuery(Model):
     until: Time | None = Field(default=None, ge=0, le=2**33)
     follow: bool = False
     notices: bool = False
-    """Adds a line `{"notice": TEXT}` for each message that is skipped."""
+    """Adds a line `{"notice": TEXT}` for each message that is skipped, and if some are withheld."""
     told: bool = False
     """Adds `text` to each event: what it means, in a few words."""
 
 
-async def send_events(backend: Backend, query: EventQuery, write: Write) -> None:
+async def send_events(backend: Backend, caller: Caller, query: EventQuery, write: Write) -> None:
     if unknown := query.type - event_types().keys():
         raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(event_types()))}")
-    name, since = None, query.since
+    name, since, in_full = None, query.since, caller.is_operator
     if query.job:  # A story can be told only from its start.
         since = None
         with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
             job = await backend.ask(GetJob(job=query.job), patience=0)
             name, since = job.name, _shortly_before(job)
-    await _read(backend, since, query.until, _Output(query, write, name), follow=query.follow)
+            # The story of a workflow has its jobs, and these may be in other namespaces.
+            in_full |= job.owner == caller.name if stands_for_nodes(job) else caller.may_read(job)
+    output = _Output(query, write, name, in_full, () if caller.is_operator else FOR_OPERATORS)
+    if not (caller.is_operator or query.follow):
+        output.notice("only an operator's export has every job's details, and the records that a replay needs")
+    await _read(backend, since, query.until, output, follow=query.follow)
 
 
-async def split_wait(backend: Backend, id: str) -> Wait:
-    job = await backend.ask(GetJob(job=id))
+async def split_wait(backend: Backend, caller: Caller, id: str) -> Wait:
+    caller.check_reading(job := await backend.ask(GetJob(job=id)))
     if job.counts is not None:
         raise Refused(f"job {id} is an array; ask about one of its jobs")
     if (end := wait_ends(job)) is None and job.state in ("pending", "held"):
@@ -200,8 +209,10 @@ class _Splitting:
 class _Output:
     is_full = False
 
-    def __init__(self, query: EventQuery, write: Write, job_name: str | None = None) -> None:
-        self._query, self._write = query, write
+    def __init__(
+        self, query: EventQuery, write: Write, job_name: str | None, in_full: bool, hidden_types: Container[str]
+    ) -> None:
+        self._query, self._write, self._in_full, self._hidden_types = query, write, in_full, hidden_types
         self._filters: list[Story | Place] = [Story(query.job, job_name)] if query.job else []
         self._filters += [Place(*where.split("/")) for where in (query.node, query.device) if where]
         self._lines: list[bytes] = []
@@ -210,7 +221,7 @@ class _Output:
     def add(self, message: Msg) -> None:
         kind, types = type_in(message.subject), self._query.type
         is_wanted = (not types or kind in types) and message.metadata.timestamp.timestamp() >= (self._query.since or 0)
-        if not (kind not in _FOR_REPLAY if self._filters else is_wanted):
+        if kind in self._hidden_types or not (kind not in _FOR_REPLAY if self._filters else is_wanted):
             return
         try:
             kept = _events_in(message)
@@ -218,16 +229,21 @@ class _Output:
                 kept = [
                     event for event in kept if sum(one.includes(event) for one in self._filters) == len(self._filters)
                 ]
+            if not self._in_full:
+                kept = list(map(outline_of_event, kept))
             if self._query.told:
                 kept = [event | {"text": tell(event)} for event in kept]
         except _MALFORMED:
             where = f"message {message.metadata.sequence.stream} of {message.metadata.stream}"
             log.warning(notice := f"skipped {where}, which is not a batch of {kind} events")
-            if self._query.notices:
-                self._lines.append(to_json({"notice": notice}))
+            self.notice(notice)
             return
         if is_wanted:
             self._lines += map(to_json, kept)
+
+    def notice(self, text: str) -> None:
+        if self._query.notices:
+            self._lines.append(to_json({"notice": text}))
 
     async def flush(self, always: bool = False) -> None:
         """With nothing to say for a while, a blank line tells the client that the gateway is still there."""

@@ -21,7 +21,7 @@ JSON_LINES, BYTES = "application/x-ndjson", "application/octet-stream"
 Parsed = TypeVar("Parsed", bound=Model)
 Write = Callable[[bytes], Awaitable[None]]
 
-_STATUSES = {"bad-input": 400, "not-found": 404, "refused": 409, "unreachable": 503}
+_STATUSES = {"bad-input": 400, "forbidden": 403, "not-found": 404, "refused": 409, "unreachable": 503}
 
 
 async def read_object(request: Request) -> dict[str, Any]:

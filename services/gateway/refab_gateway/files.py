@@ -54,7 +54,7 @@ class FileStore:
 
     async def add(self, chunks: AsyncIterable[bytes], folder: str = UPLOADS) -> StoredFile:
         content = hashlib.sha256()
-        with _failing_clearly(), self._draft() as draft:
+        with failing_clearly(), self._draft() as draft:
             async for chunk in chunks:
                 content.update(chunk)
                 await asyncio.to_thread(draft.write, chunk)
@@ -83,7 +83,7 @@ class FileStore:
         """Those of the job files that are not there. The others outlast the next sweep."""
         async with self._removing:
             self._wanted |= (asked := dict.fromkeys(digests, time.time()))
-        with _failing_clearly():
+        with failing_clearly():
             return await asyncio.to_thread(
                 lambda: tuple(one for one in asked if not self._system.exists(self._path(JOB_FILES, one)))
             )
@@ -105,7 +105,7 @@ class FileStore:
             finally:
                 path.unlink(missing_ok=True)
 
-        with _failing_clearly():
+        with failing_clearly():
             await asyncio.to_thread(write)
 
     async def drop_stale_drafts(self) -> None:
@@ -152,7 +152,7 @@ class FileStore:
         return await self._with_file(digest, on_copy)
 
     async def digests(self, folder: str) -> list[str]:
-        with _failing_clearly():
+        with failing_clearly():
             self._system.invalidate_cache()
             paths = await asyncio.to_thread(self._system.find, self._path(folder))
         return [name for name in map(os.path.basename, paths) if re.fullmatch("[0-9a-f]{64}", name)]
@@ -164,7 +164,7 @@ class FileStore:
         await _in_thread(lambda: self._system.rm_file(self._path(folder, digest)))
 
     async def _with_file(self, digest: str, use: Callable[[str], Result]) -> Result:
-        with _failing_clearly():
+        with failing_clearly():
             for folder in (JOB_FILES, ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):  # It may move back while we look.
                 with suppress(FileNotFoundError):
                     return await asyncio.to_thread(use, self._path(folder, digest))
@@ -198,13 +198,13 @@ class FileStore:
 
 async def _in_thread(work: Callable[[], Result]) -> Result | None:
     """None if the file is not there: a claim and a sweep may both have wanted it."""
-    with _failing_clearly(), suppress(FileNotFoundError):
+    with failing_clearly(), suppress(FileNotFoundError):
         return await asyncio.to_thread(work)
     return None
 
 
 @contextmanager
-def _failing_clearly() -> Iterator[None]:
+def failing_clearly() -> Iterator[None]:
     try:
         yield
     except OSError as error:

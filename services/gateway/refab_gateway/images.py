@@ -12,20 +12,21 @@ from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_devices.images import describe_image
 from refab_gateway.backend import Backend
+from refab_gateway.callers import Caller
 from refab_gateway.exchange import parse
 
 LISTED_NAMES = 8
 
 
-async def with_image(backend: Backend, spec: JobSpec, choice: object) -> JobSpec:
+async def with_image(backend: Backend, caller: Caller, spec: JobSpec, choice: object) -> JobSpec:
     """`choice` is a name in the catalogue, or describes an uploaded file, which becomes the user's own image."""
     if not isinstance(choice, str | dict):
         raise BadInput('spec.image: must be a name in the catalogue, or {"file": SHA256} for an uploaded file')
-    known = await backend.ask(ListImages(owner=backend.user))
+    known = await backend.ask(ListImages(owner=caller.name))
     if isinstance(choice, str):
         image = _from_catalogue(known, choice)
     else:
-        image = await _from_upload(backend, known, parse(OwnFile, choice), spec.device_type)
+        image = await _from_upload(backend, caller, known, parse(OwnFile, choice), spec.device_type)
     if reason := known.quarantined.get(image.key):
         advice = f"`refab images resume {image.name}` lets it be loaded again"
         raise Refused(f"{reason.message}; {advice}")
@@ -48,19 +49,20 @@ def _from_catalogue(known: Images, name: str) -> Image:
     raise NotFound(f"the catalogue has no image {name!r}; {hint} For a file of your own, give its path, like ./FILE")
 
 
-async def _from_upload(backend: Backend, known: Images, own: OwnFile, device_type: str | None) -> Image:
+async def _from_upload(backend: Backend, caller: Caller, known: Images, own: OwnFile, device_type: str | None) -> Image:
     if not backend.allows_own_images:
         raise Refused(
             "this cluster does not take users' own image files; "
             "use one from `refab images list`, or ask an operator to add yours"
         )
-    if not await backend.files.claim(own.file):
+    is_known = any(image.file == own.file for image in known.images if image.owner)
+    if (not is_known and await backend.holdings.lacking(caller, [own.file])) or not await backend.files.claim(own.file):
         raise NotFound(f"the file of image {own.name} is not in the store; upload it to /api/v1/files first")
     # With the name that it came by first, a renamed copy is the same image and needs no load.
     name = next((image.name for image in known.images if image.owner and image.file == own.file), own.name)
     config = ImageConfig(name=name, type=device_type or own.type, functions=own.functions)
     image = await backend.files.examine(own.file, partial(_describe, config))
-    return image.model_copy(update={"owner": backend.user})
+    return image.model_copy(update={"owner": caller.name})
 
 
 def _describe(config: ImageConfig, file: Path) -> Image:

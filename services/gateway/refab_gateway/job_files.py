@@ -43,6 +43,7 @@ async def sweep_job_files(backend: Backend, interval: float, retention: float) -
 async def _sweep(backend: Backend, retention: float) -> None:
     files = backend.files
     await files.drop_stale_drafts()
+    await backend.holdings.forget_older_than(retention)
     if not (old := await files.older_than(retention, JOB_FILES) - files.wanted_within(retention)):
         return
     after = ""

@@ -16,6 +16,7 @@ from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, ListJob
 from refab_common.errors import NotFound, RefabError
 from refab_common.units import KIB
 from refab_gateway.backend import Backend
+from refab_gateway.callers import Caller
 from refab_gateway.exchange import Write
 from refab_gateway.workflows import stands_for_nodes, submissions_of
 
@@ -37,13 +38,14 @@ class LogQuery(Model):
     """Job, attempt and offset."""
 
 
-async def send_logs(backend: Backend, id: str, query: LogQuery, write: Write) -> None:
+async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, write: Write) -> None:
     sender = _Sender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
     async for job in _jobs_from(backend, id, first, query.follow):
         if isinstance(job, str):
             await sender.report_expired(job)
             continue
+        caller.check_reading(job)  # The jobs of a workflow can be in several namespaces.
         job = await sender.send(job, (int(attempt), int(offset)) if job.id == first else None)
         if job.id == id and len(job.attempts) < (query.attempt or 0):
             raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")

@@ -8,11 +8,12 @@ from fastapi import FastAPI
 from pydantic import Field, create_model
 from pydantic.json_schema import models_json_schema
 
-from refab import replies
+from refab import accounts, replies
 from refab.pools import Joining, NewPool, TokenWish
 from refab.watching import EventTypes, Overview
 from refab_common.contracts import pools, workflows
 from refab_common.contracts.base import Done, Model, Reason
+from refab_common.contracts.health import Health
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import accelerator, inventory, monitor, runtime, scheduler, worker
@@ -24,6 +25,7 @@ from refab_gateway.events import EventQuery
 from refab_gateway.exchange import BYTES, JSON_LINES
 from refab_gateway.logs import LogQuery
 from refab_gateway.metrics import MetricsQuery
+from refab_gateway.rights import RIGHTS
 
 Content = type[Model] | str
 """JSON of a model, or else a media type."""
@@ -94,6 +96,7 @@ ROUTES = {
     "Cluster": {
         "GET /status": Route("Workers, and jobs by state", replies.Status),
         "GET /overview": Route("The cluster at a glance", Overview),
+        "GET /health": Route("What `refab doctor` judges: the parts, the bus and its streams", Health),
         "GET /nodes": Route("List nodes", replies.Nodes),
         "POST /nodes/{name}": Route(
             "Change taints and labels", inventory.NodeView, _given(inventory.ChangeNode, "node")
@@ -120,6 +123,7 @@ ROUTES = {
     "Files": {
         "POST /files": Route("Store an image's file", replies.StoredFile, BYTES),
         "GET /files/{digest}": Route("Download a stored file", BYTES),
+        "GET /jobs/{id}/files/{digest}": Route("Download a job's stored output, checkpoint or their listing", BYTES),
         "POST /job-files": Route("Store a job's input", replies.StoredFile, BYTES),
         "POST /job-files/missing": Route("Which files the store lacks", accelerator.Files, FindMissingFiles),
     },
@@ -128,6 +132,16 @@ ROUTES = {
         "GET /event-types": Route("The types of event", EventTypes),
         "GET /set-aside": Route("Events that a service could not apply", replies.SetAside),
         "POST /set-aside": Route("Retry or discard one", Done, runtime.ResolveSetAside),
+    },
+    "Accounts": {
+        "GET /whoami": Route("The token's user", accounts.Identity),
+        "GET /users": Route("List users", accounts.Users),
+        "POST /users": Route("Add a user", accounts.User, accounts.User),
+        "POST /users/{name}": Route("Change the fields that are given", accounts.User, _given(accounts.User, "name")),
+        "POST /users/{name}/remove": Route("Remove a user, and their tokens", Done),
+        "GET /tokens": Route("List your tokens or, for an operator, everybody's", accounts.Tokens),
+        "POST /tokens": Route("Make a token", accounts.NewToken, accounts.WantedToken),
+        "POST /tokens/{id}/revoke": Route("Revoke a token", accounts.Token),
     },
     "Gateway": {
         "GET /healthz": Route("Whether it runs; needs no token", "application/json"),
@@ -156,6 +170,7 @@ def document(api: FastAPI) -> dict[str, Any]:
             "tags": [tag],
             "summary": summary,
             "operationId": found["operationId"],
+            "x-role": RIGHTS.get(key),
             "parameters": list(found.get("parameters", ())),
             "responses": {
                 "200": {"description": "Done", "content": content(gives)},
@@ -181,7 +196,7 @@ def document(api: FastAPI) -> dict[str, Any]:
     for key in filter(operations.__contains__, table | operations):
         path, method, found = operations[key]
         paths.setdefault(path, {})[method] = describe(method, key, found)
-    about = "Send the cluster's token as a bearer token. This reference is made from /api/v1/openapi.json."
+    about = "Send your token as a bearer token. This reference is made from /api/v1/openapi.json."
     return {
         "openapi": "3.1.0",
         "info": {"title": "Refab", "version": version("refab"), "description": about},

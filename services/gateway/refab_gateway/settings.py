@@ -2,6 +2,7 @@
 
 import getpass
 import os
+from pathlib import Path
 
 from pydantic import Field
 
@@ -18,7 +19,11 @@ def _unix_user() -> str:
 class GatewaySettings(Model):
     token: str = Field(pattern="^[!-~]+$", repr=False)
     user: str = Field(default_factory=_unix_user)
-    """The token's owner, who owns the jobs."""
+    """The token's owner: the first operator."""
+    unix_user: str | None = None
+    """Whom a worker that is root runs that operator's jobs as."""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     gateway_host: str = "127.0.0.1"
     gateway_port: int = Field(default=8400, ge=1, le=65535)
     bus_addresses: str = Field(default="", pattern=r"^([\w.:\[\]-]+:[0-9]{1,5}(, ?|$))*$")

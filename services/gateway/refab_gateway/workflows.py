@@ -60,7 +60,7 @@ async def _job(backend: "Backend", described: Described) -> Job:
         (latest,) = await with_usage(backend, [await backend.ask(GetJob(job=described.current))])
     except NotFound:  # A workflow can outlast the records of its jobs.
         return described.job
-    kept = {"attempts", "exit_code", "peak_memory_bytes", "spec"}
+    kept = {"attempts", "exit_code", "peak_memory_bytes", "spec", "namespace"}
     return described.job.model_copy(update={name: getattr(latest, name) for name in kept})
 
 

@@ -125,12 +125,12 @@ class Workflows(Service[WorkflowCore]):
         if described.needs_id:
             id = (await self._ask(ReserveId(owner=workflow.owner, namespace=workflow.namespace))).id
             described = await asyncio.to_thread(reading.read, order, environment, id)
-        nodes = [await self._prepared(node, workflow.environment) for node in described.nodes]
+        nodes = [await self._prepared(node, workflow.owner, workflow.environment) for node in described.nodes]
         return list(reading.notices(order, described, nodes, secrets.token_hex(16), id))
 
-    async def _prepared(self, node: workflows.Node, environment: str | None) -> workflows.Node:
+    async def _prepared(self, node: workflows.Node, owner: str, environment: str | None) -> workflows.Node:
         prepared = {
-            step: await self._ask(workflows.PrepareTask(task=task, environment=environment))
+            step: await self._ask(workflows.PrepareTask(owner=owner, task=task, environment=environment))
             for step, task in node.unprepared().items()
         }
         return node.model_copy(update=prepared) if prepared else node

@@ -46,6 +46,10 @@ class Task(UserModel):
     environment: Digest | None = None
     """The gateway puts it in the place of `env`, so that no variable's value gets into an event."""
 
+    @property
+    def needs_preparing(self) -> bool:
+        return bool(self.env or self.image or self.namespace or self.spec.stored_inputs)
+
 
 class NodeFile(UserModel):
     """A job file or a workflow, which is read each time that its node starts."""
@@ -81,7 +85,7 @@ class Work(UserModel):
     def unprepared(self) -> dict[str, Task]:
         """The steps that need something of the gateway."""
         steps = {"pre": self.pre, "job": self.job, "post": self.post}
-        return {step: task for step, task in steps.items() if task and (task.env or task.image)}
+        return {step: task for step, task in steps.items() if task and task.needs_preparing}
 
 
 class Node(Work):
@@ -359,8 +363,9 @@ class AwaitWorkflows(Query[WorkflowProgress]):
 
 
 class PrepareTask(Query[Task]):
-    """Stores a job's variables on top of `environment`, and looks up its image."""
+    """Stores a job's variables on top of `environment`, looks up its image, and checks that its owner may run it."""
 
     service = "gateway"
+    owner: str
     task: Task
     environment: Digest | None

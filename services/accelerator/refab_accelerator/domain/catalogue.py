@@ -4,7 +4,7 @@ from refab_accelerator.domain.records import OwnUse
 from refab_common.contracts import events
 from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records
-from refab_common.errors import BadInput, NotFound
+from refab_common.errors import BadInput, Forbidden, NotFound
 
 
 class Catalogue:
@@ -29,12 +29,14 @@ class Catalogue:
         """Whether it has left the catalogue, or its name now stands for other content."""
         return bool(image and not image.owner and self.shared.get(image.key) != image)
 
-    def named(self, name: str, user: str) -> list[Image]:
+    def named(self, name: str, user: str, own_only: bool = False) -> list[Image]:
         """A user may have brought several files of one name."""
-        if image := self.shared.get(name):
+        if not own_only and (image := self.shared.get(name)):
             return [image]
         if own := [image for image in self._own.values() if image.owner == user and name in (image.name, image.key)]:
             return own
+        if name in self.shared:
+            raise Forbidden(f"the image {name} is in the catalogue, which only an operator may change")
         raise NotFound(f"there is no image {name}; `refab images list` shows those that there are")
 
     def add(self, image: Image) -> bool:

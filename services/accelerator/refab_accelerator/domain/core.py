@@ -90,7 +90,7 @@ class AcceleratorCore(Core):
 
     @handles
     def change_image(self, command: ChangeImage) -> Done:
-        for image in self._catalogue.named(command.image, command.user):
+        for image in self._catalogue.named(command.image, command.user, command.own_only):
             (self._remove_image if command.action == "remove" else self._quarantine.pardon_image)(image.key)
         return Done()
 

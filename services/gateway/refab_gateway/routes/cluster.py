@@ -12,7 +12,9 @@ from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, Refused
 from refab_gateway.backend import Backend, backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_object, reply
+from refab_gateway.privacy import shown_pools
 from refab_gateway.routes.pools import pools_if_known
 
 router = APIRouter()
@@ -23,7 +25,8 @@ async def status(request: Request) -> Response:
     backend = backend_of(request)
     counts, inventory = await asyncio.gather(backend.ask(CountJobs(), patience=0), all_nodes(backend, patience=0))
     workers = sum(node.state == "ready" for node in inventory.nodes)
-    return reply(Status(jobs=counts.jobs, workers=workers, pools=await pools_if_known(backend)))
+    pools = shown_pools(caller_of(request), await pools_if_known(backend))
+    return reply(Status(jobs=counts.jobs, workers=workers, pools=pools))
 
 
 @router.get("/nodes")
@@ -45,7 +48,7 @@ async def devices(request: Request) -> Response:
 @router.post("/regions")
 async def change_regions(request: Request) -> Response:
     backend = backend_of(request)
-    command = parse(ChangeRegions, await read_object(request) | {"user": backend.user})
+    command = parse(ChangeRegions, await read_object(request) | {"user": caller_of(request).name})
     if (command.action == "program") != bool(command.image):
         raise BadInput("the action `program`, and no other, takes an image")
     return reply(await backend.ask(command))
@@ -53,8 +56,7 @@ async def change_regions(request: Request) -> Response:
 
 @router.get("/images")
 async def images(request: Request) -> Response:
-    backend = backend_of(request)
-    return reply(await backend.ask(ListImages(owner=backend.user)))
+    return reply(await backend_of(request).ask(ListImages(owner=caller_of(request).name)))
 
 
 @router.post("/images")
@@ -69,14 +71,16 @@ async def add_image(request: Request) -> Response:
 
 @router.post("/images/{name:path}/{action}")
 async def change_image(request: Request, name: str, action: str) -> Response:
-    backend = backend_of(request)
-    command = parse(ChangeImage, {"image": name, "action": action, "user": backend.user})
-    return reply(await backend.ask(command))
+    caller = caller_of(request)
+    fields = {"image": name, "action": action, "user": caller.name, "own_only": not caller.is_operator}
+    return reply(await backend_of(request).ask(parse(ChangeImage, fields)))
 
 
 @router.post("/files")
 async def upload(request: Request) -> Response:
-    return reply(await backend_of(request).files.add(request.stream()))
+    stored = await (backend := backend_of(request)).files.add(request.stream())
+    await backend.holdings.note(caller_of(request), stored.digest)
+    return reply(stored)
 
 
 @router.get("/files/{digest}")

@@ -12,6 +12,7 @@ from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.runtime import BadEvents, ListSetAside, ResolveSetAside
 from refab_common.errors import BadInput, Unreachable
 from refab_gateway.backend import backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.events import EventQuery, send_events, split_wait
 from refab_gateway.exchange import JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.routes.cluster import all_nodes
@@ -24,19 +25,19 @@ router = APIRouter()
 @router.get("/events")
 async def events(request: Request) -> Response:
     query = parse(EventQuery, query_of(request) | {"type": request.query_params.getlist("type")})
-    return Streamed(partial(send_events, backend_of(request), query), JSON_LINES)
+    return Streamed(partial(send_events, backend_of(request), caller_of(request), query), JSON_LINES)
 
 
 @router.get("/jobs/{id}/story")
 async def story(request: Request, id: str) -> Response:
     types = [kind for kind in event_types() if not is_sample(kind)]
     query = parse(EventQuery, query_of(request) | {"job": job_id(*parse_job_id(id)), "type": types, "told": True})
-    return Streamed(partial(send_events, backend_of(request), query), JSON_LINES)
+    return Streamed(partial(send_events, backend_of(request), caller_of(request), query), JSON_LINES)
 
 
 @router.get("/jobs/{id}/waited")
 async def waited(request: Request, id: str) -> Response:
-    return reply(await split_wait(backend_of(request), job_id(*parse_job_id(id))))
+    return reply(await split_wait(backend_of(request), caller_of(request), job_id(*parse_job_id(id))))
 
 
 @router.get("/set-aside")

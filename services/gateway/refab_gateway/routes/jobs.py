@@ -7,13 +7,15 @@ from fastapi import APIRouter, Request, Response
 
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
-from refab_common.errors import BadInput, NotFound
+from refab_common.errors import NotFound
 from refab_gateway import workflows
 from refab_gateway.backend import backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.environments import store_environment
 from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.images import with_image
 from refab_gateway.logs import LogQuery, send_logs
+from refab_gateway.privacy import shown_explanation, shown_jobs
 from refab_gateway.routes.pools import with_pools
 from refab_gateway.usage import with_usage
 
@@ -22,15 +24,15 @@ router = APIRouter()
 
 @router.post("/jobs")
 async def submit(request: Request) -> Response:
-    backend, fields = backend_of(request), await read_object(request)
-    if "owner" in fields:
-        raise BadInput("a job's owner comes from the token; leave it out")
+    backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
+    own = caller.stamp(fields)
     digest = await store_environment(backend.files, fields.get("environment"))
     key = fields.get("key") or os.urandom(16).hex()
     image = fields["spec"].pop("image", None) if isinstance(fields.get("spec"), dict) else None
-    command = parse(SubmitJob, fields | {"environment": digest, "owner": backend.user, "key": key})
+    command = parse(SubmitJob, fields | own | {"environment": digest, "key": key})
+    await backend.holdings.check_inputs(caller, command.spec)
     if image is not None:
-        command = command.model_copy(update={"spec": await with_image(backend, command.spec, image)})
+        command = command.model_copy(update={"spec": await with_image(backend, caller, command.spec, image)})
     return reply(await (workflows.submit_dependent(backend, command) if command.spec.after else backend.ask(command)))
 
 
@@ -44,36 +46,42 @@ async def wait(request: Request) -> Response:
 async def list_jobs(request: Request) -> Response:
     backend = backend_of(request)
     page = await backend.ask(parse(ListJobs, query_of(request)))
-    return reply(page.model_copy(update={"jobs": await with_usage(backend, page.jobs)}))
+    return reply(page.model_copy(update={"jobs": shown_jobs(caller_of(request), await with_usage(backend, page.jobs))}))
 
 
 @router.get("/jobs/{id}")
 async def get_job(request: Request, id: str) -> Response:
     backend = backend_of(request)
-    (job,) = await with_usage(backend, [await backend.ask(GetJob(job=_checked(id)))])
-    return reply(job)
+    found = await with_usage(backend, [await backend.ask(GetJob(job=_checked(id)))])
+    return reply(*shown_jobs(caller_of(request), found))
 
 
 @router.get("/jobs/{id}/why")
 async def why(request: Request, id: str) -> Response:
-    backend = backend_of(request)
-    return reply(await with_pools(backend, await backend.ask(ExplainJob(job=_checked(id)))))
+    backend, caller = backend_of(request), caller_of(request)
+    why = await with_pools(backend, await backend.ask(ExplainJob(job=_checked(id))))
+    return reply(why if caller.is_operator else shown_explanation(caller, await backend.ask(GetJob(job=why.id)), why))
 
 
 @router.get("/jobs/{id}/logs")
 async def logs(request: Request, id: str) -> Response:
     query = parse(LogQuery, query_of(request))
-    return Streamed(partial(send_logs, backend_of(request), _checked(id), query), JSON_LINES if query.pieces else BYTES)
+    send = partial(send_logs, backend_of(request), caller_of(request), _checked(id), query)
+    return Streamed(send, JSON_LINES if query.pieces else BYTES)
 
 
 @router.post("/jobs/{id}/{action}")
 async def change(request: Request, id: str, action: str) -> Response:
-    backend = backend_of(request)
+    backend, caller = backend_of(request), caller_of(request)
+    if action not in ("cancel", "hold", "release", "rescue"):
+        raise NotFound(f"{action!r} is not an action; use cancel, hold, release or rescue")
+    if not caller.is_operator:
+        caller.check_changing(job := await backend.ask(GetJob(job=_checked(id))))
+        if action == "rescue":
+            caller.check_submitting(job.namespace)
     if action == "rescue":
         return reply(await workflows.rescue_jobs(backend, _checked(id)))
-    if action not in ("cancel", "hold", "release"):
-        raise NotFound(f"{action!r} is not an action; use cancel, hold, release or rescue")
-    command = parse(ChangeJob, {"job": _checked(id), "action": action, "user": backend.user})
+    command = parse(ChangeJob, {"job": _checked(id), "action": action, "user": caller.name})
     return reply(await workflows.change(backend, command))
 
 

@@ -24,7 +24,9 @@ from refab_common.contracts.requests.scheduler import Explanation, GetJob
 from refab_common.errors import Refused, Unreachable
 from refab_common.joining import check_token, credentials, make_token
 from refab_gateway.backend import Backend, backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.exchange import error_reply, parse, read_object, reply
+from refab_gateway.privacy import shown_pools
 
 JOIN = "/join"
 """Takes a join token in place of the cluster's."""
@@ -64,7 +66,8 @@ def _note(pool: PoolView) -> Reason:
 
 @router.get("/pools")
 async def pools(request: Request) -> Response:
-    return reply(await backend_of(request).ask(ListPools()))
+    found = await backend_of(request).ask(ListPools())
+    return reply(found.model_copy(update={"pools": shown_pools(caller_of(request), found.pools)}))
 
 
 @router.post("/pools")

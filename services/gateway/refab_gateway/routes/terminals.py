@@ -5,8 +5,9 @@ from fastapi import APIRouter, Request, Response
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
-from refab_common.errors import Refused
-from refab_gateway.backend import Backend, backend_of
+from refab_common.errors import Forbidden, Refused
+from refab_gateway.backend import backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.exchange import parse, query_of, read_object, reply
 
 router = APIRouter()
@@ -15,7 +16,7 @@ router = APIRouter()
 @router.get("/jobs/{id}/terminal")
 async def read(request: Request, id: str) -> Response:
     backend, query = backend_of(request), parse(ReadTerminal, query_of(request) | {"job": job_id(*parse_job_id(id))})
-    if worker := await _worker_of(backend, query.job):
+    if worker := await _worker_of(request, query.job):
         return reply(await backend.ask(query, service=worker))
     return reply(TerminalChunk(data=b"", offset=query.offset, ended=True))
 
@@ -23,16 +24,16 @@ async def read(request: Request, id: str) -> Response:
 @router.post("/jobs/{id}/terminal")
 async def write(request: Request, id: str) -> Response:
     keys = parse(WriteTerminal, await read_object(request) | {"job": job_id(*parse_job_id(id))}, as_json=True)
-    if worker := await _worker_of(backend := backend_of(request), keys.job):
-        return reply(await backend.ask(keys, service=worker))
+    if worker := await _worker_of(request, keys.job):
+        return reply(await backend_of(request).ask(keys, service=worker))
     raise Refused(f"job {keys.job} no longer runs")
 
 
-async def _worker_of(backend: Backend, id: str) -> str | None:
+async def _worker_of(request: Request, id: str) -> str | None:
     """None once the job no longer runs."""
-    job = await backend.ask(GetJob(job=id))
-    if job.owner != backend.user:
-        raise Refused(f"job {id} belongs to {job.owner}, and only its owner may use its terminal")
+    job = await backend_of(request).ask(GetJob(job=id))
+    if job.owner != caller_of(request).name:
+        raise Forbidden(f"job {id} belongs to {job.owner}, and only its owner may use its terminal")
     if not job.spec.terminal:
         raise Refused(f"job {id} has no terminal; `refab run --pty` starts a job that has one")
     if job.state == "pending":

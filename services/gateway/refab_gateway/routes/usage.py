@@ -9,6 +9,7 @@ from refab_common.contracts.workflows import Describe
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import plural
 from refab_gateway.backend import backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.exchange import parse, query_of, reply
 from refab_gateway.workflows import stands_for_nodes
 
@@ -32,5 +33,5 @@ async def series(request: Request, id: str) -> Response:
 @router.get("/usage")
 async def profile(request: Request) -> Response:
     backend = backend_of(request)
-    query = parse(GetProfile, {"owner": backend.user, **query_of(request)})
+    query = parse(GetProfile, {"owner": caller_of(request).name, **query_of(request)})
     return reply(await backend.ask(query))

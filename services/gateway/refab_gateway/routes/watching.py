@@ -11,7 +11,9 @@ from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import JobPage
 from refab_common.contracts.watching import GetActivity, SearchJobs
 from refab_gateway.backend import backend_of
+from refab_gateway.callers import caller_of
 from refab_gateway.exchange import parse, query_of, reply
+from refab_gateway.privacy import shown_jobs, shown_pools
 from refab_gateway.routes.cluster import all_nodes
 from refab_gateway.routes.pools import pools_if_known
 from refab_gateway.usage import with_usage
@@ -23,7 +25,14 @@ router = APIRouter()
 async def overview(request: Request) -> Response:
     backend = backend_of(request)
     activity, inventory = await asyncio.gather(backend.ask(GetActivity()), all_nodes(backend))
-    return reply(Overview.of(activity, inventory, await pools_if_known(backend)))
+    return reply(Overview.of(activity, inventory, shown_pools(caller_of(request), await pools_if_known(backend))))
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    from refab_gateway.health import examine
+
+    return reply(await examine(backend_of(request)))
 
 
 @router.get("/search")
@@ -36,7 +45,7 @@ async def search(request: Request) -> Response:
         page = await backend.ask(query.model_copy(update={"before": before, "limit": query.limit - len(jobs)}))
         jobs += page.jobs
         if page.next is None or len(jobs) == query.limit:
-            return reply(JobPage(jobs=await with_usage(backend, jobs), next=page.next))
+            return reply(JobPage(jobs=shown_jobs(caller_of(request), await with_usage(backend, jobs)), next=page.next))
         before = int(page.next)
 
 

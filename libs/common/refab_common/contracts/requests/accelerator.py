@@ -47,6 +47,7 @@ class ChangeImage(Command[Done]):
     """Its name, in the catalogue or else among the user's own."""
     action: Literal["remove", "resume"]
     user: str
+    own_only: bool = False
 
 
 class Regions(Model):

@@ -1,0 +1,53 @@
+"""The gateway's side of TLS. A renewed certificate is used from the next connection on."""
+
+import logging
+import os
+import ssl
+from pathlib import Path
+
+from refab_common.errors import BadInput
+
+log = logging.getLogger(__name__)
+
+
+def load_certificate(certificate: Path | None, key: Path | None) -> ssl.SSLContext:
+    if not (certificate and key):
+        raise BadInput("set both REFAB_TLS_CERT and REFAB_TLS_KEY for HTTPS, or neither")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        context.load_cert_chain(certificate, key, password="")  # Without one, OpenSSL would ask on the terminal.
+    except OSError as error:
+        cause = "they are not a PEM certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else None
+        raise BadInput(
+            f"cannot use {certificate} and {key} ({cause or error.strerror}); check REFAB_TLS_CERT and REFAB_TLS_KEY"
+        ) from None
+    return context
+
+
+def renewing_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext:
+    def stamps() -> list[tuple[int, int, int]]:
+        try:
+            return [
+                (one.st_ino, one.st_ctime_ns, one.st_size) for one in map(os.stat, filter(None, (certificate, key)))
+            ]
+        except OSError:
+            return []
+
+    tried = stamps()
+    first = newest = load_certificate(certificate, key)
+
+    def choose(connection: ssl.SSLObject, name: str | None, context: ssl.SSLContext) -> None:
+        """OpenSSL calls it in every handshake, whether or not the client names a host."""
+        nonlocal tried, newest
+        if (found := stamps()) != tried:
+            tried = found
+            try:
+                newest = load_certificate(certificate, key)
+                log.info("took the renewed certificate %s", certificate)
+            except BadInput as error:  # One of the two files may not have been replaced yet.
+                log.warning("keeping the old certificate: %s", error)
+        connection.context = newest
+
+    first.sni_callback = choose  # type: ignore[assignment]
+    return first

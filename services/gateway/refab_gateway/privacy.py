@@ -1,0 +1,96 @@
+"""What those outside a job's namespace see of it: its name, owner, state and needs, but not what it does.
+
+Commands, folders, variables and file names are left out, and so are the messages that may quote them.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from refab_common.contracts import events, workflows
+from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs import Job, JobSpec, Shape
+from refab_common.contracts.pools import PoolView
+from refab_common.contracts.requests.scheduler import Explanation
+from refab_gateway.callers import Caller
+
+HIDDEN = "(hidden)"
+FOR_OPERATORS = {
+    kind.type
+    for kind in (
+        events.StepRecorded,
+        events.StateRecorded,
+        events.CoreRestored,
+        events.InputSetAside,
+        events.PluginRaised,
+    )
+}
+"""The types of event that can hold anything of anybody's."""
+
+_PUBLIC = {*Shape.model_fields, "array", "after", "name", "retries", "hold"} & JobSpec.model_fields.keys()
+"""Of a spec. A field that is added later is private."""
+_PRIVATE_DATA = ("program", "environment", "results", "detail")
+
+
+def shown_jobs(caller: Caller, jobs: Iterable[Job]) -> tuple[Job, ...]:
+    return tuple(job if caller.may_read(job) else _outline(job) for job in jobs)
+
+
+def _outline(job: Job) -> Job:
+    public = {field: getattr(job.spec, field) for field in _PUBLIC}
+    changes = {
+        "spec": JobSpec.model_construct(command=(HIDDEN,), folder="/", **public),
+        "reason": job.reason if job.state == "pending" else _bare(job.reason),
+        "attempts": tuple(one.model_copy(update={"outputs": None, "checkpoint": None}) for one in job.attempts),
+    }
+    return job.model_copy(update=changes)
+
+
+def shown_explanation(caller: Caller, job: Job, why: Explanation) -> Explanation:
+    """Why a job waits is a matter of the cluster, and why it failed is its own."""
+    if caller.may_read(job) or why.state == "pending":
+        return why
+    return Explanation(id=why.id, state=why.state, code=why.code, message=_in_words(why.code))
+
+
+def shown_workflow(caller: Caller, view: workflows.WorkflowView) -> workflows.WorkflowView:
+    hidden = {"environment": None, "source": None, "warnings": ()}
+    return view if caller.may_read(view) else view.model_copy(update=hidden)
+
+
+def shown_graph(caller: Caller, view: workflows.WorkflowView, graph: workflows.Graph) -> workflows.Graph:
+    if caller.may_read(view):
+        return graph
+    nodes = tuple(node.model_copy(update={"reason": _bare(node.reason)}) for node in graph.nodes)
+    return workflows.Graph(workflow=graph.workflow and shown_workflow(caller, view), nodes=nodes, next=graph.next)
+
+
+def shown_pools(caller: Caller, pools: tuple[PoolView, ...] | None) -> tuple[PoolView, ...] | None:
+    """How a pool reaches its site is for operators."""
+    if caller.is_operator or not pools:
+        return pools
+    hidden = {"addresses": (), "folder": None, "setup": "", "refab": None, "options": {}}
+    return tuple(pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden)}) for pool in pools)
+
+
+def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
+    data = _without_private(event["data"])
+    if "spec" in data:
+        public = {field: value for field, value in data["spec"].items() if field in _PUBLIC}
+        data["spec"] = public | {"command": [HIDDEN], "folder": "/"}
+    if "batches" in data:
+        data["batches"] = list(map(_without_private, data["batches"]))
+    if data.get("reason") and ("job" in data or "workflow" in data) and "shape" not in data:
+        data["reason"] = data["reason"] | {"message": _in_words(data["reason"]["code"])}
+    return event | {"data": data}
+
+
+def _without_private(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key not in _PRIVATE_DATA}
+
+
+def _bare(reason: Reason | None) -> Reason | None:
+    return reason and Reason(code=reason.code, message=_in_words(reason.code))
+
+
+def _in_words(code: str) -> str:
+    return code.replace("-", " ")
