@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from refab.connection import Connection, with_query
 from refab_common.contracts.base import Model
+from refab_common.contracts.health import Health
 from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests.inventory import NodePage, NodeView, Use
 from refab_common.contracts.requests.scheduler import JobPage
@@ -66,6 +67,10 @@ def _sum(uses: Iterable[Use]) -> Use:
 class WatchingCalls(Connection):
     def overview(self) -> Overview:
         return self._call(Overview, "/overview")
+
+    def health(self) -> Health:
+        """What `refab doctor` judges. For operators."""
+        return self._call(Health, "/health", patience=0)
 
     def search(
         self,

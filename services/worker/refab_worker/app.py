@@ -15,6 +15,7 @@ from typing import Any
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobUsageSampled
+from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Allocation
@@ -157,6 +158,11 @@ class Worker(Service[WorkerCore]):
             log.error("another worker has joined as %s; stopping. Give each node its own name", self.node_name)
         self._dismissed = True
         self._stop.set()
+
+    @handles
+    async def get_vitals(self, query: GetVitals) -> Vitals:
+        vitals = await super().get_vitals(query)
+        return vitals.model_copy(update={"memory_cgroups": self._shifts.has_memory_cgroups})
 
     # For shifts
 

@@ -142,6 +142,10 @@ class Shifts:
         self._place = metering.Place()
         self._pace = (0.0, 0.0)
 
+    @property
+    def has_memory_cgroups(self) -> bool | None:
+        return bool(self._place.parent) if self._settings.memory_cgroups else None
+
     def start_ahead(self) -> None:
         if self._settings.memory_cgroups:
             self._place = metering.find_place()

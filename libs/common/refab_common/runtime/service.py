@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from sqlalchemy import MetaData
 
 from refab_common.contracts.base import Command, Event, Model, Notice
+from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside
 from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
@@ -22,9 +23,11 @@ from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
 from refab_common.recording import Recorder
 from refab_common.runtime.database import open_database
 from refab_common.runtime.publisher import Publisher
+from refab_common.runtime.pulse import keep_beating, running_version, vitals_of
 from refab_common.runtime.readers import Reader, StreamReader
 from refab_common.runtime.requests import Answer, answering
 from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.standby import Standby, database_vitals
 from refab_common.runtime.steps import Batch
 from refab_common.runtime.store import LEASE_SECONDS, Commit, Position, Store, Term
 from refab_common.runtime.streams import CONTROL_STREAM, Session, keep_sessions
@@ -69,6 +72,8 @@ class Service(Generic[AnyCore]):
         self._uncommitted = self._burst = False
         self._last_command = 0.0
         self._tally = Tally()
+        self._standby = Standby(self.database, settings)
+        running_version()
 
     def perform(self, effects: list[object]) -> None:
         """Start the effects of a commit. Their results come back through `notify`."""
@@ -111,10 +116,14 @@ class Service(Generic[AnyCore]):
     async def get_metrics(self, query: GetMetrics) -> Metrics:
         return self._tally.metrics(len(self._inbox), len(self.core.set_aside))
 
+    @handles
+    async def get_vitals(self, query: GetVitals) -> Vitals:
+        return vitals_of(self.folder, set_aside=len(self.core.set_aside), **await database_vitals(self.database))
+
     async def run(self) -> None:
         """Returns only by an exception. After a failed commit the state in memory is void, and so is this object."""
         try:
-            await self.database.migrate(self.migrations)
+            await self.database.migrate(self.migrations, self.history, self.core.kinds)
             term = await self._await_lease()
             try:
                 await self._lead(term)
@@ -128,7 +137,9 @@ class Service(Generic[AnyCore]):
         if not (term := await self._store.take_lease()):
             log.info("another %s holds the lease; standing by", self.name)
         while not term:
+            await self._standby.show_life()
             await asyncio.sleep(LEASE_SECONDS / 12)
+            await self.database.check_revisions(self.migrations)  # The leader may have been upgraded meanwhile.
             term = await self._store.take_lease()
         return term
 
@@ -158,7 +169,7 @@ class Service(Generic[AnyCore]):
             tasks.create_task(keep_sessions(self.settings, self.name, *duties))
             async with answering(self.settings, self.name, self._answers()) as self.client:
                 self.ready.set()
-                await asyncio.Future()
+                await keep_beating(self.settings, lambda: self.client.is_connected)
 
     async def _keep_lease(self) -> None:
         while True:

@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from refab_common.contracts.base import Duration, Model
 from refab_common.errors import BadInput
+from refab_common.formats import claim_folder
 
 Settings = TypeVar("Settings", bound=Model)
 
@@ -26,6 +27,8 @@ class RuntimeSettings(Model):
     outbox_retention: Duration = 3600.0
     snapshot_interval: Duration = Field(default=6 * 3600.0, gt=0)
     heartbeat_interval: Duration = 5.0
+    pulse_file: Path | None = None
+    """Touched every few seconds while the process is well."""
 
     @property
     def nats_urls(self) -> list[str]:
@@ -34,6 +37,7 @@ class RuntimeSettings(Model):
     def folder_of(self, name: str) -> Path:
         folder = self.data_dir.absolute() / name.replace(":", ".")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        claim_folder(folder)
         return folder
 
 

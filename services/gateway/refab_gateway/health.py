@@ -1,0 +1,91 @@
+"""Gathers what `refab doctor` judges. What does not answer is reported as such, and the rest as usual."""
+
+import asyncio
+import json
+import socket
+import ssl
+import time
+from urllib.parse import urlsplit
+
+from refab_common.contracts.health import BusServer, GetVitals, Health, PartHealth, StreamHealth
+from refab_common.errors import RefabError
+from refab_common.runtime.connecting import BUS_ERRORS
+from refab_common.runtime.pulse import vitals_of
+from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
+from refab_gateway.backend import Backend
+from refab_gateway.routes.cluster import all_nodes
+from refab_gateway.routes.events import SERVICES
+
+ANSWER_SECONDS = 5.0
+ASKED_AT_ONCE = 500
+
+
+async def examine(backend: Backend) -> Health:
+    runtime = backend.runtime
+    services, workers, servers, streams = await asyncio.gather(
+        asyncio.gather(*(_ask(backend, name) for name in SERVICES)),
+        _workers(backend),
+        asyncio.gather(*(asyncio.to_thread(_greet, url, runtime) for url in runtime.nats_urls)),
+        asyncio.gather(*(_stream(backend, name) for name in (CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM))),
+    )
+    own = PartHealth(name="gateway", vitals=vitals_of(runtime.folder_of("gateway")))
+    parts = (own, *services, *workers)
+    return Health(parts=parts, connected=backend.bus.is_connected, servers=tuple(servers), streams=tuple(streams))
+
+
+async def _workers(backend: Backend) -> list[PartHealth]:
+    turns = asyncio.Semaphore(ASKED_AT_ONCE)
+
+    async def ask(node: str) -> PartHealth:
+        async with turns:
+            return await _ask(backend, f"worker:{node}")
+
+    try:
+        nodes = (await all_nodes(backend, patience=0)).nodes
+    except RefabError:
+        return []
+    return await asyncio.gather(*(ask(node.name) for node in nodes if node.state == "ready"))
+
+
+async def _ask(backend: Backend, name: str) -> PartHealth:
+    asked = time.time()
+    try:
+        vitals = await backend.ask(GetVitals(), service=name, patience=0)
+    except RefabError:
+        return PartHealth(name=name)
+    # It read its clock at some moment of the exchange, so a slow answer is not taken for skew.
+    skew = vitals.clock - min(max(vitals.clock, asked), time.time())
+    return PartHealth(name=name, vitals=vitals, skew_seconds=round(skew, 3))
+
+
+async def _stream(backend: Backend, name: str) -> StreamHealth:
+    if not backend.bus.is_connected:
+        return StreamHealth(name=name, problem="the bus does not answer")
+    try:
+        info = await backend.bus.jetstream(timeout=ANSWER_SECONDS).stream_info(name)
+    except BUS_ERRORS as error:
+        return StreamHealth(name=name, problem=getattr(error, "description", None) or "JetStream does not answer")
+    copies = (info.cluster and info.cluster.replicas) or ()
+    behind = tuple(str(copy.name) for copy in copies if copy.offline or not copy.current)
+    problem = "it has no leader" if copies and not (info.cluster and info.cluster.leader) else None
+    return StreamHealth(name=name, problem=problem, replicas=info.config.num_replicas or 1, behind=behind)
+
+
+def _greet(url: str, runtime: RuntimeSettings) -> BusServer:
+    """A NATS server introduces itself before it asks for TLS or a credential."""
+    server = urlsplit(url)
+    address = server.netloc.rpartition("@")[2]
+    try:
+        with socket.create_connection((server.hostname, server.port or 4222), ANSWER_SECONDS) as plain:
+            with plain.makefile("rb") as lines:
+                info = json.loads(lines.readline(1 << 16).removeprefix(b"INFO"))
+            ends_at = None
+            if info.get("tls_required"):
+                trust = ssl.create_default_context(cafile=runtime.tls_ca)
+                with trust.wrap_socket(plain, server_hostname=server.hostname) as secure:
+                    ends_at = ssl.cert_time_to_seconds(str((secure.getpeercert() or {})["notAfter"]))
+            return BusServer(address=address, version=info.get("version"), certificate_ends_at=ends_at)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "verify_message", None) or getattr(error, "strerror", None) or "no answer"
+        return BusServer(address=address, problem=cause)
