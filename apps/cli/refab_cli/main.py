@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from refab_cli.commands import (
+    accounts,
     cluster,
     demo,
     events,
@@ -38,6 +39,9 @@ app = typer.Typer(
 for group in (cluster, overview, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
 app.add_typer(workflows.rescuing)
+app.add_typer(accounts.app)
+app.add_typer(accounts.users, name="users")
+app.add_typer(accounts.tokens, name="tokens")
 app.add_typer(workflows.app, name="workflows")
 app.add_typer(nodes.app, name="nodes")
 app.add_typer(pools.app, name="pools")

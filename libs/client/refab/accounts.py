@@ -6,14 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from refab.connection import Connection, segment, with_query
+from refab.connection import TOKEN_PREFIX, Connection, segment, with_query
 from refab_common.contracts.base import Done, Duration, Model, Name, Text, Time, UserModel
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.errors import BadInput
 from refab_common.validation import checked
-
-TOKEN_PREFIX = "refab_"
-"""A token is this, its id, an underscore and its secret."""
 
 
 def _unix_name(name: str) -> str:

@@ -301,13 +301,13 @@ class Client(
         self._call(Done, f"/jobs/{keys.job}/terminal", keys.model_dump(mode="json"))
 
     def cancel(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{checked_id(id)}/cancel", {})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/cancel", {"key": os.urandom(16).hex()})
 
     def hold(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{checked_id(id)}/hold", {})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/hold", {"key": os.urandom(16).hex()})
 
     def release(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{checked_id(id)}/release", {})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/release", {"key": os.urandom(16).hex()})
 
     def status(self) -> Status:
         """Raises Unreachable at once unless the gateway, the scheduler and the inventory all answer."""

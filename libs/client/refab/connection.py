@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, urlencode
 
-from refab.home import is_supervised, local_address
+from refab.home import Address, is_supervised, local_address, saved_login
 from refab.transport import Transport
 from refab_common.contracts.base import Reply
 from refab_common.contracts.jobs import job_id, parse_job_id
@@ -16,21 +16,31 @@ from refab_common.errors import Unreachable
 
 CALL_PATIENCE = 20.0
 WATCH_PATIENCE = 60.0
+TOKEN_PREFIX = "refab_"
+"""A user's token is this, its id, an underscore and its secret."""
 
 
 class Connection:
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        if url := url or os.environ.get("REFAB_URL"):
-            token = token or os.environ.get("REFAB_TOKEN", "")
-            advice = "check the URL (REFAB_URL), and that its gateway is running"
-            is_running = False
-        else:
-            url, local_token = local_address()
-            token = token or local_token
+    def __init__(
+        self, url: str | None = None, token: str | None = None, ca: str | os.PathLike[str] | None = None
+    ) -> None:
+        """What is not given comes from REFAB_URL, REFAB_TOKEN and REFAB_TLS_CA, the login, or the local cluster.
+
+        A saved token goes only to the URL that it was saved with.
+        """
+        url, inherited = url or os.environ.get("REFAB_URL"), os.environ.get("REFAB_TOKEN", "")
+        # Without a URL, any but a user's token is the setting of some gateway, and not meant for us.
+        token = token or (inherited if url or inherited.startswith(TOKEN_PREFIX) else "")
+        advice, is_running = "check the URL (REFAB_URL, or that of `refab login`), and that its gateway runs", False
+        saved = None if url and token else saved_login()
+        if url and not (saved and saved.url == url.rstrip("/")):
+            saved = Address(url, "", None)
+        elif not saved:
+            saved, is_running = local_address(), is_supervised()
             advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
-            is_running = is_supervised()
-        self.url, self.token = url, token.strip()
-        self._transport = Transport(url, self.token, advice, is_running)
+        self.url, self.token = saved.url, (token or saved.token).strip()
+        authority = os.fspath(ca) if ca else os.environ.get("REFAB_TLS_CA") or saved.ca
+        self._transport = Transport(self.url, self.token, advice, is_running, authority)
 
     def __enter__(self) -> Self:
         return self

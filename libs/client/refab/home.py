@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from refab_common.errors import BadInput, Unreachable
 
@@ -17,19 +18,45 @@ def refab_home() -> Path:
     return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "refab")
 
 
-def local_address() -> tuple[str, str]:
-    """The URL and token of the home's cluster."""
-    path = refab_home() / "client.json"
+class Address(NamedTuple):
+    url: str
+    token: str
+    ca: str | None
+
+
+def login_file() -> Path:
+    return refab_home() / "login.json"
+
+
+def saved_login() -> Address | None:
+    return _read_address(login_file(), "refab login URL")
+
+
+def local_address() -> Address:
+    """That of the home's cluster."""
+    if address := _read_address(refab_home() / "client.json", "refab up"):
+        return address
+    raise Unreachable(
+        f"no cluster is running in {refab_home()}; start one with `refab up --detach`, "
+        "or use another with `refab login URL`, or REFAB_URL and REFAB_TOKEN"
+    )
+
+
+def why_remote() -> str | None:
+    """What sends commands to another cluster than the home's, and how to undo that."""
+    if os.environ.get("REFAB_URL"):
+        return "REFAB_URL is set, so other commands go to that cluster; unset it"
+    return "you are logged in, so other commands go to that cluster; run `refab logout`" if saved_login() else None
+
+
+def _read_address(path: Path, command: str) -> Address | None:
     try:
-        settings = json.loads(path.read_bytes())
-        return str(settings["url"]), str(settings["token"])
+        saved = json.loads(path.read_bytes())
+        return Address(str(saved["url"]), str(saved["token"]), str(saved["ca"]) if saved.get("ca") else None)
     except (FileNotFoundError, NotADirectoryError):
-        raise Unreachable(
-            f"no cluster is running in {path.parent}; start one with `refab up --detach`, "
-            "or set REFAB_URL and REFAB_TOKEN"
-        ) from None
+        return None
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise BadInput(f"{path} cannot be read ({error}); `refab up` writes it anew") from None
+        raise BadInput(f"{path} cannot be read ({error}); `{command}` writes it anew") from None
 
 
 def is_supervised() -> bool:

@@ -8,8 +8,9 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from ssl import SSLCertVerificationError
+from ssl import SSLCertVerificationError, SSLContext, SSLError, create_default_context
 from typing import BinaryIO
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -18,12 +19,14 @@ from refab_common.errors import BadInput, RefabError, Unreachable, error_for
 FIRST_CONTACT_SECONDS = 3.0
 """With no sign of life yet, the cluster is more likely stopped than restarting."""
 SILENCE_SECONDS = 20.0
+LONGEST_PAUSE, PACED_SECONDS = 60, 600.0
+"""How long the client waits when it is told to slow down: at a time, and in all for one request."""
 
 Body = bytes | BinaryIO | None
 
 
 class Transport:
-    def __init__(self, url: str, token: str, advice: str, is_running: bool) -> None:
+    def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: str | None = None) -> None:
         try:
             self._address = urlsplit(url)
             self._port = self._address.port
@@ -35,6 +38,7 @@ class Transport:
         if not _is_plain(token):
             raise BadInput("the token holds spaces or characters that are not ASCII; check REFAB_TOKEN")
         self._url, self._advice = url, advice
+        self._tls = client_context(authority) if self._address.scheme == "https" else None
         self._prefix = f"{self._address.path.rstrip('/')}/api/v1"
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         self._proxy = None if _is_loopback(self._host) else _proxy_for(self._address)
@@ -84,7 +88,7 @@ class Transport:
     @contextmanager
     def _exchange(self, method: str, path: str, body: Body) -> Iterator[HTTPResponse]:
         try:
-            connection, response = self._send(method, path, body)
+            connection, response = self._send_paced(method, path, body)
             try:
                 if response.status != 200:
                     raise self._refusal(response)
@@ -97,12 +101,25 @@ class Transport:
                     connection.close()
         except SSLCertVerificationError as error:
             raise RefabError(
-                f"{self._url} is not trusted ({error.verify_message}); name its authority in SSL_CERT_FILE"
+                f"{self._url} is not trusted ({error.verify_message}); use a name that its certificate has, "
+                "and give its authority's certificate in REFAB_TLS_CA or to `refab login --ca`"
             ) from None
         except (OSError, HTTPException) as error:
             self.close()
+            if isinstance(error, SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+                raise RefabError(f"{self._url} does not speak TLS; check the URL's scheme and port") from None
             cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
             raise Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}") from None
+
+    def _send_paced(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
+        deadline = time.monotonic() + PACED_SECONDS
+        while True:
+            connection, response = self._send(method, path, body)
+            if response.status != 429 or time.monotonic() > deadline:
+                return connection, response
+            connection.close()
+            asked = response.getheader("Retry-After", "")[:9]
+            time.sleep(min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1)
 
     def _send(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
         while True:
@@ -133,11 +150,11 @@ class Transport:
             return None
 
     def _new_connection(self) -> HTTPConnection:
-        is_secure = self._address.scheme == "https"
-        kind, port = (HTTPSConnection, self._port or 443) if is_secure else (HTTPConnection, self._port or 80)
+        kind = partial(HTTPSConnection, context=self._tls) if self._tls else partial(HTTPConnection)
+        port = self._port or (443 if self._tls else 80)
         peer = (self._proxy.hostname or "", self._proxy.port or 80) if self._proxy else (self._host, port)
         connection = kind(*peer, timeout=FIRST_CONTACT_SECONDS, blocksize=1 << 18)
-        if self._proxy and is_secure:
+        if self._proxy and self._tls:
             connection.set_tunnel(self._host, port, _credentials(self._proxy))
         return connection
 
@@ -148,6 +165,20 @@ class Transport:
             return Unreachable(f"{self._url} answers with HTTP {response.status}, not as Refab does; {self._advice}")
         self._has_shown_life = True
         return error
+
+
+def client_context(authority: str | None) -> SSLContext:
+    """Without an authority's file, it trusts those of the system."""
+    try:
+        return create_default_context(cafile=authority)
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, SSLError) else error.strerror
+        raise BadInput(f"cannot trust the authority in {authority} ({cause}); check REFAB_TLS_CA or --ca") from None
+
+
+def is_in_the_clear(url: str) -> bool:
+    address = urlsplit(url)
+    return address.scheme == "http" and not _is_loopback(address.hostname or "")
 
 
 def _close_all(idle: list[tuple[int, HTTPConnection]]) -> None:

@@ -127,13 +127,14 @@ async def change(backend: "Backend", command: ChangeJob) -> Changed:
         if not stands_for_nodes(job := await backend.ask(GetJob(job=command.job))):
             raise
     if job.id == job.workflow:
-        return await backend.ask(ChangeWorkflow(id=job.id, action=command.action, user=command.user))
-    if job.state in ENDED or not (current := (await backend.ask(Describe(id=job.id))).current):
-        raise Refused(
-            f"the node {job.id} has no job under way; `refab {command.action} {job.workflow}` is for them all"
-        )
-    changed = await backend.ask(command.model_copy(update={"job": current}))
-    return Changed(id=job.id, jobs=changed.jobs)
+        return await backend.ask(ChangeWorkflow(id=job.id, action=command.action, user=command.user, key=command.key))
+    if current := (await backend.ask(Describe(id=job.id))).current:
+        try:  # Also for a node that has ended, which a cancel that is now repeated may have done.
+            return Changed(id=job.id, jobs=(await backend.ask(command.model_copy(update={"job": current}))).jobs)
+        except Refused:
+            if job.state not in ENDED:
+                raise
+    raise Refused(f"the node {job.id} has no job under way; `refab {command.action} {job.workflow}` is for them all")
 
 
 async def _endings(backend: "Backend", conditions: tuple[str, ...], known: dict[str, State]) -> dict[str, State]:

@@ -1,12 +1,11 @@
 """Starting, stopping and checking a cluster."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab.home import refab_home
+from refab.home import refab_home, why_remote
 from refab_cli.commands.pools import print_pools
 from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_table, say
 from refab_common.errors import Unreachable
@@ -38,8 +37,10 @@ def up(
             print_json({"url": url, "home": str(home)})
         else:
             say(f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}.")
-        if os.environ.get("REFAB_URL"):
-            notice("warning: REFAB_URL is set, so other commands go to that cluster; unset it to use this one")
+        if listen_all and not url.startswith("https:"):
+            notice("warning: tokens cross the network unencrypted; set REFAB_TLS_CERT and REFAB_TLS_KEY for HTTPS")
+        if cause := why_remote():
+            notice(f"warning: {cause} to use this one")
 
     local.up(home, cluster, detach, on_ready, listen_all)
 
@@ -62,7 +63,7 @@ def status(json: JsonFlag = False) -> None:
     from refab import Client
     from refab_cli.local import cluster as local
 
-    processes = [] if os.environ.get("REFAB_URL") else local.processes(refab_home())
+    processes = [] if why_remote() else local.processes(refab_home())
     url, answer, failure = None, None, None
     try:
         client = Client()

@@ -1,6 +1,7 @@
 """The secrets and ports that a home keeps from one start to the next."""
 
 import secrets
+import socket
 
 from pydantic import BaseModel, Field
 
@@ -9,11 +10,26 @@ from refab_cli.local.home import Home
 from refab_cli.local.ports import free_port
 
 
+class Https(BaseModel):
+    certificate: str
+    key: str
+    authority: str | None
+    local_host: str
+    public_host: str
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """With absolute paths, since the parts do not run in the folder of `refab up`."""
+        paths = {"REFAB_TLS_CERT": self.certificate, "REFAB_TLS_KEY": self.key, "REFAB_TLS_CA": self.authority}
+        return {name: path for name, path in paths.items() if path}
+
+
 class Identity(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     token: str = Field(default_factory=lambda: secrets.token_hex(24))
     nats_token: str = Field(default_factory=lambda: secrets.token_hex(24))
     gateway_port: int = 0
+    https: Https | None = None
     nats_port: int = 0
 
     @classmethod
@@ -36,7 +52,13 @@ class Identity(BaseModel):
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.gateway_port}"
+        origin = f"https://{self.https.local_host}" if self.https else "http://127.0.0.1"
+        return f"{origin}:{self.gateway_port}"
+
+    @property
+    def public_url(self) -> str:
+        origin = f"https://{self.https.public_host}" if self.https else f"http://{socket.gethostname()}"
+        return f"{origin}:{self.gateway_port}"
 
     @property
     def nats_url(self) -> str:

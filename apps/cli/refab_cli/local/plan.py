@@ -1,7 +1,6 @@
 """The command and variables of each part of a local cluster."""
 
 import os
-import pwd
 import re
 import socket
 import sys
@@ -13,6 +12,7 @@ from refab_cli.local.nats_binary import nats_command
 from refab_cli.local.parts import BUS, GUESTS, SERVICES, WORKERS, Part
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.unix_users import own_name
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
@@ -21,8 +21,11 @@ def plan_parts(
     home: Home, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path, listen_all: bool
 ) -> list[Part]:
     host = "0.0.0.0" if listen_all else "127.0.0.1"
-    join_url = f"http://{socket.gethostname()}:{identity.gateway_port}" if listen_all else identity.url
+    join_url = identity.public_url if listen_all else identity.url
     shared = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
+    shared |= identity.https.variables if identity.https else {}
+    if not os.getuid():  # For its first operator. Other users get root only by being mapped to it.
+        shared["REFAB_ALLOW_ROOT_JOBS"] = os.environ.get("REFAB_ALLOW_ROOT_JOBS") or "true"
     services: dict[str, dict[str, str]] = {
         # Its arrays are too small to gain from threads.
         "scheduler": {"OPENBLAS_NUM_THREADS": "1", "REFAB_POLICY": policy},
@@ -31,7 +34,8 @@ def plan_parts(
         "monitor": {},
         "gateway": {
             "REFAB_TOKEN": identity.token,
-            "REFAB_USER": _user_name(),
+            "REFAB_USER": own_name(),
+            "REFAB_UNIX_USER": os.environ.get("REFAB_UNIX_USER") or own_name(),
             "REFAB_GATEWAY_HOST": host,
             "REFAB_GATEWAY_PORT": str(identity.gateway_port),
         },
@@ -66,10 +70,3 @@ def listens_to_all(parts: list[Part]) -> bool:
 
 def this_machine() -> str:
     return re.sub(r"[^A-Za-z0-9_.+-]", "_", socket.gethostname()).lstrip(".+-") or "localhost"
-
-
-def _user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # Containers often run under a bare number.
-        return f"uid{os.getuid()}"

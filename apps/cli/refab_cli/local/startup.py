@@ -8,6 +8,7 @@ from refab import Client
 from refab_cli.local import control
 from refab_cli.local.files import locked, write_private
 from refab_cli.local.home import Home
+from refab_cli.local.https import wanted_https
 from refab_cli.local.identity import Identity
 from refab_cli.local.nats_binary import find_nats_server
 from refab_cli.local.parts import Part, read_plan, read_records, stop_parts
@@ -28,6 +29,7 @@ def ensure_running(
     """Return the URL, and the supervisor if this call started it."""
     cluster = read_checked(cluster_file) if cluster_file else None
     policy = checked_policy(cluster_file or home.cluster_file)
+    https = wanted_https(listen_all)
     home.create()
     with locked(home.lock):
         identity = Identity.load(home)
@@ -40,6 +42,8 @@ def ensure_running(
                 )
             if listen_all and not listens_to_all(read_plan(home)):
                 raise Refused(f"the cluster in {home.root} is running on loopback only; run `refab down` first")
+            if https and not identity.https:
+                raise Refused(f"the cluster in {home.root} is running without HTTPS; run `refab down` first")
             _make_ready(home, identity, read_plan(home), replace_images=False)
             return identity.url, None
 
@@ -52,6 +56,7 @@ def ensure_running(
             control.stop(home, mark)
         try:
             write_private(home.cluster_file, wanted)
+            identity.https = https
             identity.take_free_ports()
             identity.save(home)
             parts = plan_parts(home, identity, read_cluster(home.cluster_file), policy, nats_server, listen_all)
@@ -65,10 +70,12 @@ def ensure_running(
 
 
 def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_images: bool) -> None:
-    with Client(identity.url, identity.token) as client:
+    address = {"url": identity.url, "token": identity.token}
+    address |= {"ca": identity.https.authority} if identity.https and identity.https.authority else {}
+    with Client(**address) as client:
         wait_until_ready(home, probes_for(parts, identity, client), START_SECONDS + START_SECONDS_PER_PART * len(parts))
         kept = set() if replace_images else {image.name for image in client.images() if not image.owner}
         for image in read_cluster(home.cluster_file).images:
             if image.name not in kept:
                 client.add_image(image)
-    write_private(home.client_settings, json.dumps({"url": identity.url, "token": identity.token}) + "\n")
+    write_private(home.client_settings, json.dumps(address) + "\n")

@@ -255,6 +255,8 @@ class ChangeWorkflow(Command[Changed]):
     id: str
     action: Literal["cancel", "hold", "release"]
     user: str
+    key: str | None = None
+    """If it is that of the last change, this one is a repeat."""
 
 
 class WorkflowView(Model):

@@ -12,6 +12,15 @@ export const token = {
   },
 };
 
+/** Who is signed in, once the gateway has said so. It only decides what is offered: the gateway decides what is done. */
+export const me = { user: null };
+
+export const mayChange = ({ owner }) =>
+  me.user?.role === "operator" || (me.user?.role === "user" && owner === me.user.name);
+
+export const mayRead = ({ owner, namespace }) =>
+  !me.user || me.user.role === "operator" || owner === me.user.name || me.user.namespaces.includes(namespace);
+
 export class Refusal extends Error {
   constructor(status, message) {
     super(message);
@@ -92,7 +101,7 @@ export class Scope {
         if (more === false) return;
       } catch (error) {
         if (error.name !== "AbortError" && !this.signal.aborted) this.#report(work, error);
-        if (error.status < 500) return;
+        if (error.status < 500 && error.status !== 429) return;
       }
       await pause(Math.max(ms, 4 * took)); // A cluster that is slow to answer is asked less often.
     }

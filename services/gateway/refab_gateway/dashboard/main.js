@@ -1,6 +1,6 @@
 // The frame around the views: signing in, the theme, keys, and which view the address names.
 
-import { request, Scope, token } from "./api.js";
+import { me, request, Scope, token } from "./api.js";
 import { h } from "./dom.js";
 import { note } from "./widgets.js";
 import { devices } from "./views/devices.js";
@@ -14,7 +14,7 @@ import { workflow, workflows } from "./views/workflows.js";
 // A view is called with its scope, the address's query and the id in its path, and gives its elements.
 const VIEWS = { "": overview, jobs, "jobs/": job, devices, workflows, "workflows/": workflow, events, api: reference };
 
-const [main, trouble, signOut, theme] = ["main", "#trouble", "#sign-out", "#theme"].map((one) =>
+const [main, trouble, signOut, theme, who] = ["main", "#trouble", "#sign-out", "#theme", "#user"].map((one) =>
   document.querySelector(one),
 );
 const links = [...document.querySelectorAll("nav a")];
@@ -39,6 +39,7 @@ function show() {
   const [, page, id] = pathname.split("/");
   const name = id ? `${page}/` : page;
   const view = !token.get() ? signIn : Object.hasOwn(VIEWS, name) ? VIEWS[name] : () => [h("h1", {}, "No such page")];
+  if (view !== signIn) scope.repeat(() => identify(scope), 10_000);
   main.replaceChildren(...view(scope, Object.fromEntries(searchParams), id));
   for (const link of links) link.ariaCurrent = link.hash === `#/${page}` ? "page" : null;
   signOut.hidden = view === signIn;
@@ -46,8 +47,14 @@ function show() {
   (main.querySelector("[type=password]") ?? main).focus({ preventScroll: true });
 }
 
+async function identify(scope) {
+  me.user = (await scope.get("whoami")).user;
+  who.textContent = `${me.user.name} (${me.user.role})`;
+}
+
 function leave() {
   token.forget();
+  [me.user, who.textContent] = [null, ""];
   show();
 }
 
@@ -60,7 +67,7 @@ function signIn() {
     const given = secret.value.trim();
     // Any other failure says nothing about the token, and the view will show it.
     const isWrong =
-      !/^[!-~]+$/.test(given) || (await request("status", { secret: given }).catch((error) => error)).status === 401;
+      !/^[!-~]+$/.test(given) || (await request("whoami", { secret: given }).catch((error) => error)).status === 401;
     if (isWrong) return problem.replaceChildren("That is not this cluster's token.");
     token.set(given, remember.checked);
     show();
@@ -70,7 +77,7 @@ function signIn() {
       "form",
       { class: "card sign-in", onsubmit },
       h("h1", {}, "Sign in"),
-      note(h("code", {}, "refab dashboard"), " prints your token."),
+      note(h("code", {}, "refab dashboard"), " prints your token, or an operator makes you one."),
       h("label", {}, "Token", secret),
       h("label", { class: "check" }, remember, "Remember it in this browser"),
       problem,

@@ -81,7 +81,8 @@ async def change(request: Request, id: str, action: str) -> Response:
             caller.check_submitting(job.namespace)
     if action == "rescue":
         return reply(await workflows.rescue_jobs(backend, _checked(id)))
-    command = parse(ChangeJob, {"job": _checked(id), "action": action, "user": caller.name})
+    given = await read_object(request) if request.headers.get("content-length", "0") != "0" else {}
+    command = parse(ChangeJob, given | {"job": _checked(id), "action": action, "user": caller.name})
     return reply(await workflows.change(backend, command))
 
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape, Stream, parse_job_id
-from refab_common.contracts.requests.scheduler import SubmitJob
+from refab_common.contracts.requests.scheduler import ChangeJob, SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NoRecord, NotFound
 from refab_common.indexes import Indexes
@@ -21,6 +21,11 @@ Ending = Literal["succeeded", "failed", "cancelled"]
 
 KEY_SECONDS, MOST_KEYS, CROWDED_KEY_SECONDS = 3600, 10_000, 60
 """Keys beyond that many stay only for as long as a client may be repeating its request."""
+
+RESTORED = Reason(
+    code="restored",
+    message="it may have run since the backup that the cluster was restored from; check, then release or cancel it",
+)
 
 submission_json = TypeAdapter(Submission)
 tried_json = TypeAdapter(Tried)
@@ -34,6 +39,9 @@ class Book:
         self._lines = Records(core, "lines", Line)
         self._receipts = Records(core, "receipts", Receipt)
         self._counters = Records(core, "counters", Counters)
+        self._in_doubt = Records(core, "in-doubt", Indexes)
+        """By submission, the jobs that a restore has held."""
+        self._skipped_ids = Records(core, "skipped-ids", tuple[int, int])
 
     def reindex(self) -> None:
         self.counters = self._counters.get("all") or Counters()
@@ -49,7 +57,7 @@ class Book:
         self.gated = {one.id: one for one in self.submissions.values() if one.deferred}
         """Submissions with deferred jobs, of which some may now be let into the queue."""
         self.throttled: dict[int, Submission] = {}
-        self._receipt_order = deque(sorted(self._receipts, key=lambda key: self._receipts[key].submission))
+        self._receipt_order = deque(sorted(self._receipts, key=lambda key: self._receipts[key].at))
         for submission in self.submissions.values():
             self.tried_of[submission.id] = {}
             for shape in submission.shapes:
@@ -84,7 +92,18 @@ class Book:
             raise no_such_job(text)
         if submission:
             check_index(submission, index)
+        elif self.last_id_up_to(number) != number:
+            raise NoRecord(f"job {text} is not in the backup that the cluster was restored from")
         return submission, index
+
+    def last_id_up_to(self, number: int) -> int:
+        """The number itself, unless a restore has skipped it."""
+        return next((last for last, following in self._skipped_ids.values() if last < number < following), number)
+
+    def skip_ids(self, following: int) -> None:
+        last = self.last_id_up_to(self.counters.submission)
+        self._skipped_ids.put(str(last), (last, following))
+        self.count().submission = following - 1
 
     def is_settled(self, number: int, index: int | None) -> bool:
         """Whether the job, or every job of the submission, has ended or is held."""
@@ -99,7 +118,7 @@ class Book:
         submission.changed_by = user
         self.save(submission)
 
-    def receipt(self, request: SubmitJob) -> Receipt | None:
+    def receipt(self, request: SubmitJob | ChangeJob) -> Receipt | None:
         """Of the same request, if it was accepted lately."""
         while order := self._receipt_order:
             seconds = CROWDED_KEY_SECONDS if len(order) > MOST_KEYS else KEY_SECONDS
@@ -112,6 +131,7 @@ class Book:
         now, spec, key = self._core.now, request.spec, _key(request)
         number, size = int(request.id) if request.id else self.new_id(), len(indexes)
         submission = Submission(number, spec, request.environment, shape.owner, shape.namespace, shape.id, now, size)
+        submission.unix_user = request.unix_user
         self.enter(submission, shape)
         self._core.emit(events.JobSubmitted(job=str(number), jobs=size, owner=request.owner, shape=shape.id, spec=spec))
         if spec.hold:
@@ -121,6 +141,10 @@ class Book:
             self.request_build(submission, indexes)
         self._receipt_order.append(key)
         return self._receipts.put(key, Receipt(number, size, now, warnings))
+
+    def note_change(self, request: ChangeJob, submission: Submission, jobs: int) -> None:
+        self._receipt_order.append(key := _key(request))
+        self._receipts.put(key, Receipt(submission.id, jobs, self._core.now))
 
     def new_id(self) -> int:
         self.count().submission += 1
@@ -250,9 +274,25 @@ class Book:
         self.save(submission)
         self._core.emit(events.JobHeld(**_subject(submission, indexes), reason=reason))
 
+    def hold_in_doubt(self, submission: Submission) -> None:
+        if waiting := self.dequeue(submission, submission.indexes):
+            key = str(submission.id)
+            self._in_doubt.put(key, self._in_doubt.get(key, Indexes()) | waiting)
+            self.hold(submission, waiting, RESTORED)
+
+    def hold_reason(self, submission: Submission, index: int) -> Reason:
+        return RESTORED if index in self._in_doubt.get(str(submission.id), ()) else submission.hold_reason
+
+    def unhold(self, submission: Submission, indexes: Indexes) -> None:
+        """They do not join the queue by this."""
+        submission.held -= indexes
+        self.save(submission)
+        if (doubted := self._in_doubt.drop(key := str(submission.id))) and (left := doubted & submission.held):
+            self._in_doubt.put(key, left)
+
     def release(self, submission: Submission, indexes: Indexes) -> int:
         if released := submission.held & indexes:
-            submission.held -= released
+            self.unhold(submission, released)
             for job in self.tried_among(submission, released):
                 job.reason, job.losses = None, 0
                 self.tried.put(job.id, job)
@@ -263,7 +303,8 @@ class Book:
     def cancel(self, submission: Submission, indexes: Indexes) -> int:
         """Cancel those of the jobs that are not on a worker."""
         cancelled = self.dequeue(submission, indexes) | (submission.held & indexes)
-        submission.held -= cancelled
+        if cancelled:
+            self.unhold(submission, cancelled)
         tried = self.tried_among(submission, cancelled)
         if untried := cancelled - Indexes.of((job.index, job.index) for job in tried):
             submission.dropped |= untried
@@ -282,8 +323,7 @@ class Book:
         self._forget(job)
         if submission.resized:
             self._unresize(submission, job.index)
-        body = tried_json.dump_json(job).decode()
-        self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=body)
+        self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=job)
         exit_code = job.attempts[-1].exit_code if job.attempts else None
         self._core.emit(events.JobFinished(job=job.id, state=state, exit_code=exit_code, reason=reason))
         if state == "succeeded" and submission.spec.delete_logs_on_success:
@@ -316,7 +356,7 @@ class Book:
     def archive(self, submission: Submission, ended_at: float) -> None:
         columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
         row = {column: getattr(submission, column) for column in columns} | {"ended_at": ended_at}
-        self._core.archive("submissions", **row, body=submission_json.dump_json(submission).decode())
+        self._core.archive("submissions", **row, body=submission)
 
     def _count_unfinished(self, queue: Queue, change: int) -> None:
         before, image = queue.unfinished, queue.shape.image
@@ -343,8 +383,9 @@ def check_index(submission: Submission, index: int | None) -> None:
         raise NotFound(f"there is no job {submission.id}.{index}: job {submission.id} {what}")
 
 
-def _key(request: SubmitJob) -> str:
-    return hashlib.sha256(f"{request.owner}\n{request.key}".encode()).hexdigest()[:32]
+def _key(request: SubmitJob | ChangeJob) -> str:
+    scope = request.owner if isinstance(request, SubmitJob) else f"{request.user} {request.action} {request.job}"
+    return hashlib.sha256(f"{scope}\n{request.key}".encode()).hexdigest()[:32]
 
 
 def _subject(submission: Submission, indexes: Indexes) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from refab_common.contracts.requests.scheduler import (
     Submitted,
 )
 from refab_common.contracts.resources import RegionId
+from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Restored, Tick, handles
 from refab_common.errors import RefabError, Refused
 from refab_common.indexes import Indexes
@@ -33,6 +34,7 @@ from refab_scheduler.domain.nodes import outline
 from refab_scheduler.domain.order import Order
 from refab_scheduler.domain.records import Keep, Submission, Tried, Try
 from refab_scheduler.domain.rescues import Rescues
+from refab_scheduler.domain.restoring import Restoring
 from refab_scheduler.domain.runtimes import Runtimes
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.taints import Taints
@@ -61,6 +63,7 @@ class SchedulerCore(Core):
         self.gates = Gates(self, self.book, lambda number: str(number) in self.workflows.running)
         self.rescues = Rescues(self, self.book)
         self.endings = Endings(self, self.book, self.lanes)
+        self._restoring = Restoring(self, self.book, self.lanes, self.endings)
 
     def reindex(self) -> None:
         self.book.reindex()
@@ -103,6 +106,15 @@ class SchedulerCore(Core):
     def restored(self, notice: Restored) -> None:
         for name in self.lanes.nodes.row:
             self._taints.watch_node(name)
+
+    def take_up_backup(self, restoration: Restoration) -> None:
+        self._restoring.skip_numbers(restoration)
+        super().take_up_backup(restoration)
+        self.workflows.forget_reserved()
+        for workflow in self.workflows.running:
+            self._restoring.workflows.put(workflow, True)
+        for node in self._restoring.hold_everything(restoration):
+            self.node_changed(events.NodeChanged(node=node))
 
     @handles
     def tick(self, notice: Tick) -> None:
@@ -171,6 +183,8 @@ class SchedulerCore(Core):
 
     @handles
     def change_job(self, request: ChangeJob) -> Changed:
+        if request.key and (receipt := self.book.receipt(request)):
+            return Changed(id=request.job, jobs=receipt.jobs)
         submission, index = self.book.find(request.job)
         count = 0
         if submission:
@@ -180,6 +194,8 @@ class SchedulerCore(Core):
             count = action(submission, indexes, on_workers, request.user)
         if not count:
             raise Refused(f"job {request.job} {NOTHING_TO[request.action if submission else 'cancel']}")
+        if submission and request.key:
+            self.book.note_change(request, submission, count)
         return Changed(id=request.job, jobs=count)
 
     def _cancel(self, submission: Submission, indexes: Indexes, on_workers: list[Tried], user: str) -> int:
@@ -220,21 +236,26 @@ class SchedulerCore(Core):
     @handles
     def workflow_finished(self, event: workflows.WorkflowFinished) -> None:
         self.workflows.running.drop(event.workflow)
+        self._restoring.workflows.drop(event.workflow)
         self.gates.ended(int(event.workflow), event.state)
 
     @handles
     def node_job_requested(self, event: workflows.NodeJobRequested) -> None:
-        same = {name: getattr(event, name) for name in ("spec", "environment", "owner", "namespace", "id")}
+        same = {name: getattr(event, name) for name in ("spec", "environment", "owner", "unix_user", "namespace", "id")}
         try:
             submitted = self.submit(SubmitJob(**same, key=f"node {event.workflow} {event.ticket}"))
         except RefabError as refusal:
             self.workflows.refuse(event, Reason(code="refused", message=str(refusal)))
         else:
             self.workflows.join(event, submitted.id)
+            if event.workflow in self._restoring.workflows:
+                self.book.hold_in_doubt(self.book.submissions[submitted.id])
 
     @handles
     def workflow_changed(self, event: workflows.WorkflowChanged) -> None:
         action = {"cancel": self._cancel, "hold": self._hold, "release": self._release}[event.action]
+        if event.action == "release":
+            self._restoring.workflows.drop(event.workflow)
         for submission in self.workflows.affected(event):
             on_workers = [job for job in self.book.tried_of[submission.id].values() if job.slot or job.parked]
             action(submission, submission.indexes, on_workers, event.user)
@@ -247,7 +268,7 @@ class SchedulerCore(Core):
 
     @handles
     def node_changed(self, event: events.NodeChanged) -> None:
-        node, known = event.node, self.lanes.nodes
+        node, known = self._restoring.screen(event.node), self.lanes.nodes
         before = known[node.name].node if node.name in known.row else None
         self.lanes.describe(node)
         if before and outline(before) == outline(node):
@@ -346,10 +367,18 @@ class SchedulerCore(Core):
                 self.book.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
             self._started.append(Started(job.id, self.lanes.begin(job).queue.shape, event.node))
             self.book.tried.put(job.id, job)
+        else:
+            self._restoring.take_start(event)
+
+    @handles
+    def work_reported(self, event: events.WorkReported) -> None:
+        if node := self._restoring.take_report(event):
+            self.node_changed(events.NodeChanged(node=node))
 
     @handles
     def job_exited(self, event: events.JobExited) -> None:
         if not (job := self.lanes.current(event.job, event.ticket)):
+            self._restoring.take_exit(event)
             return
         lane, usage = (
             self.lanes.by_id[job.slot or ""],

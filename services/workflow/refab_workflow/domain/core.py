@@ -152,6 +152,7 @@ class WorkflowCore(Core):
 
     @handles
     def add_nodes(self, command: AddNodes) -> Done:
+        self._plans.check_room(command.draft)
         self._plans.add(command)
         return Done()
 
@@ -159,7 +160,7 @@ class WorkflowCore(Core):
     def start(self, command: StartWorkflow) -> Changed:
         if command.id not in self._steps:
             links = self._plans.checked(command.draft, command.nodes)
-            described = command.model_dump(include={"id", "name", "owner", "namespace", "environment"})
+            described = command.model_dump(include={"id", "name", "owner", "unix_user", "namespace", "environment"})
             workflow = Workflow(**described, source=command.source, submitted_at=self.now)
             workflow.held_by = command.owner if command.hold else None
             steps = self._add(workflow)
@@ -204,12 +205,14 @@ class WorkflowCore(Core):
     def change(self, command: ChangeWorkflow) -> Changed:
         steps, action = self._to_change(command.id), command.action
         run, workflow = steps.run, steps.run.workflow
+        if (key := f"{action} {command.key}") == workflow.last_change[0] and command.key:
+            return Changed(id=workflow.id, jobs=workflow.last_change[1])
         if run.root.has_ended:
             raise Refused(f"workflow {workflow.id} has already ended")
         has_held_jobs = any(vertex.progress.job_state == "held" for vertex in run.vertices.values())
         if action == "release" and not (workflow.held_by or has_held_jobs):
             raise Refused(f"workflow {workflow.id} is not held")
-        left = _left(run)
+        workflow.last_change = (key, left := _left(run))
         workflow.held_by = command.user if action == "hold" else None
         steps.save()
         if action == "cancel":
@@ -255,7 +258,8 @@ class WorkflowCore(Core):
             steps.submit(vertex, "job", notice.task, notice.id)
             return
         try:
-            links = [] if error else self._plans.checked(notice.draft, notice.nodes, vertex)
+            beside = len(run.vertices) - 1 - sum(1 for _ in vertex.inside())
+            links = [] if error else self._plans.checked(notice.draft, notice.nodes, vertex, beside)
         except BadInput as refusal:
             error = str(refusal)
         if error:

@@ -22,11 +22,14 @@ class Workflow:
     """Counts holds, releases and cancels, so that a report from before one is recognised."""
     rescues: int = 0
     rescue_key: str = ""
+    last_change: tuple[str, int] = ("", 0)
+    """Its action and key, and how many jobs it concerned."""
     numbers: int = 0
     """How many nodes it has ever had."""
     starts: dict[str, float] = field(default_factory=dict)
     """When each submit delay last let a node through."""
     warnings: list[str] = field(default_factory=list)
+    unix_user: str | None = None
 
 
 @dataclass(slots=True)

@@ -84,6 +84,8 @@ class ChangeJob(Command[Changed]):
     job: str
     action: Literal["cancel", "hold", "release"]
     user: str
+    key: str | None = Field(default=None, min_length=1, max_length=128)
+    """Sending the same key again within an hour gives the same reply, and changes nothing."""
 
 
 class GetJob(Query[Job]):

@@ -1,3 +1,4 @@
+import { mayChange, mayRead, me } from "../api.js";
 import { valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
 import { clock, counted, duration, elapsed, moment, now, peakOf, plural, quoted, seconds, size } from "../format.js";
@@ -22,7 +23,8 @@ export function job(scope, query, id) {
   function layOut(found) {
     const summary = h("div", { class: "columns even" }, card("Status", why), card("Request", facts));
     if (found.counts) return body.append(summary, card("Jobs", members(scope, query, id)));
-    log = output(scope, path);
+    const closed = note(`Only those in the namespace ${found.namespace} can read it.`);
+    log = mayRead(found) ? output(scope, path) : { card: card("Output", closed), attend() {} };
     told = story(scope, path);
     body.append(
       summary,
@@ -33,6 +35,7 @@ export function job(scope, query, id) {
 
   scope.repeat(async () => {
     const [found, explanation] = await Promise.all([scope.get(path), scope.get(`${path}/why`)]);
+    me.user ??= (await scope.get("whoami")).user;
     if (!body.firstChild) layOut(found);
     const attempt = found.attempts.at(-1);
     const draw = () => update(why, status(found, explanation, waited));
@@ -52,7 +55,7 @@ export function job(scope, query, id) {
       memory,
       attempt ? memoryChart(memory, found, attempt, await scope.get(`${path}/usage`)) : noAttempt(found),
     );
-    if (attempt?.started_at && waitedFor !== attempt.number) {
+    if (attempt?.started_at && mayRead(found) && waitedFor !== attempt.number) {
       waitedFor = attempt.number;
       // It takes the job's events, which may have expired. The rest of the page does not wait for it.
       scope.get(`${path}/waited`).then(
@@ -66,7 +69,8 @@ export function job(scope, query, id) {
 }
 
 /** They stay in place when they do not apply, so that the keyboard's focus is not lost. */
-export function buttons(scope, { id, state, counts, reason }, problem) {
+export function buttons(scope, { id, owner, state, counts, reason }, problem) {
+  if (!mayChange({ owner })) return [];
   const has = (wanted) => (counts ? counts[wanted] > 0 : state === wanted);
   return Object.entries(ACTIONS).map(([action, states]) => {
     const applies = states.some(has) || (action === "Release" && reason?.code === "suspended");
@@ -127,8 +131,7 @@ function request({ id, spec, owner, namespace, submitted_at, workflow }) {
     region,
   ];
   const program = {
-    Command: h("code", {}, quoted(spec.command)),
-    Folder: spec.folder,
+    ...(mayRead({ owner, namespace }) && { Command: h("code", {}, quoted(spec.command)), Folder: spec.folder }),
     Needs: needs.filter(Boolean).join(", "),
   };
   return fields({

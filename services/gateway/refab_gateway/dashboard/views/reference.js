@@ -33,7 +33,7 @@ function folded(summary, content) {
   return details;
 }
 
-function describe({ method, path, summary, parameters, requestBody, responses }, schemas) {
+function describe({ method, path, summary, parameters, requestBody, responses, "x-role": role }, schemas) {
   function typeOf(schema) {
     const name = schema.$ref?.split("/").at(-1);
     if (name) return folded(name, () => propertiesOf(schemas[name]));
@@ -69,6 +69,7 @@ function describe({ method, path, summary, parameters, requestBody, responses },
     h("span", { class: "note" }, summary),
   ];
   return folded(heading, () => [
+    note(role === "anyone" ? "It takes no user's token." : `The least role is ${role}.`),
     parameters.length > 0 && [h("h3", {}, "Parameters"), listed(parameters)],
     requestBody && contentOf("Body", requestBody),
     contentOf("Reply", responses[200]),
