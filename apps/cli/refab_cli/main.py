@@ -9,6 +9,7 @@ import typer
 
 from refab_cli.commands import (
     accounts,
+    backup,
     cluster,
     demo,
     events,
@@ -39,6 +40,7 @@ app = typer.Typer(
 for group in (cluster, overview, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
 app.add_typer(workflows.rescuing)
+app.add_typer(backup.app)
 app.add_typer(accounts.app)
 app.add_typer(accounts.users, name="users")
 app.add_typer(accounts.tokens, name="tokens")

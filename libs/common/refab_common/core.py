@@ -1,15 +1,16 @@
 """The contract between a service's decisions and whatever runs them: the live runtime, a test or a simulation."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from refab_common.contracts.base import Done, Event, Message, Model, Notice
 from refab_common.contracts.events import InputSetAside
 from refab_common.contracts.requests.runtime import BadEvent, ResolveSetAside
+from refab_common.contracts.restoring import RESTORATION, Restoration
 from refab_common.errors import NotFound, RefabError, Refused
 
 Snapshot = dict[str, dict[str, str]]
@@ -48,10 +49,16 @@ class Step:
     effects: list[object] = field(default_factory=list)
     records: dict[tuple[str, str], object | None] = field(default_factory=dict)
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    """History by table: stored for queries, and never read by the core."""
+    """History by table: stored for queries, and never read by the core. See `stored_row`."""
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def stored_row(row: dict[str, Any]) -> dict[str, Any]:
+    """A row's `body` may be a record that no longer changes. Simulations and replays seldom need it as text."""
+    body = row.get("body")
+    return row | {"body": _adapter(type(body)).dump_json(body).decode()} if is_dataclass(body) else row
 
 
 class Records(dict[str, Record], Generic[Record]):
@@ -95,7 +102,9 @@ class Core:
         """All that a replay needs to make this core again."""
         self.kinds: dict[str, Records[Any]] = {}
         self.set_aside = Records(self, "set-aside", BadEvent)
+        self._restoration = Records(self, RESTORATION, Restoration)
         self.handlers = handlers_of(self)
+        self._commands = {kind for kind in self.handlers if not issubclass(kind, Event | Notice)}
         self.out = Step()
         self.now = 0.0
         self.cause = ""
@@ -104,14 +113,17 @@ class Core:
         self.out, self.now = Step(), now
         for taken in inputs:
             self.cause = taken.id
-            handler = self.handlers[type(taken.body)]
-            if isinstance(taken.body, Event | Notice):
+            handler = self.handlers[kind := type(taken.body)]
+            if kind not in self._commands:
                 handler(taken.body)
                 continue
             try:
                 self.out.replies[taken.id] = handler(taken.body)
             except RefabError as refusal:
                 self.out.replies[taken.id] = refusal
+        if self._restoration:
+            self.take_up_backup(self._restoration[RESTORATION])
+            self._restoration.drop(RESTORATION)
         self.decide()
         return self.out
 
@@ -136,7 +148,13 @@ class Core:
             records.clear()
             # Sorted, so that decisions do not depend on the order in which a database returns rows.
             for key, body in sorted(snapshot.get(kind, {}).items(), key=lambda item: (len(item[0]), item[0])):
-                records[key] = _adapter(records.record_type).validate_json(body)
+                try:
+                    records[key] = _adapter(records.record_type).validate_json(body)
+                except ValidationError as error:
+                    raise RefabError(
+                        f"the {self.name} cannot read its record {kind}/{key} ({error.errors()[0]['msg']}): a newer "
+                        "Refab wrote it, or it is damaged; run that release, or restore a backup"
+                    ) from None
         self.reindex()
 
     def changes(self, step: Step) -> Changes:
@@ -156,6 +174,12 @@ class Core:
 
     def decide(self) -> None:
         """Runs once a step, after its inputs, so that one pass serves a burst."""
+
+    def take_up_backup(self, restoration: Restoration) -> None:
+        """The records come from a backup. This runs once, before anything is decided from them."""
+        for event in restoration.unapplied:
+            kind = Message.registry[event.type]
+            self.handlers[kind](kind.model_validate(event.data, extra="ignore"))
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
         """An event was set aside: stop work on what it was about, and give `problem` as the reason."""

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from refab_common.contracts.base import Model, Time
 from refab_common.contracts.events import JobExited, JobStarted, JobSubmitted
+from refab_common.formats import check_export
 from refab_common.validation import describe_errors
 from refab_jobfiles.source import error_at
 from refab_jobfiles.workload import Workload, WorkloadJob
@@ -27,6 +28,7 @@ def is_export(first_line: str) -> bool:
 
 def read_export(path: Path, lines: list[str]) -> Workload:
     """A job's run time is that of its last attempt that ended by itself or at its time limit."""
+    check_export(path, next(iter(lines), ""))
     submissions: dict[str, tuple[float, JobSubmitted]] = {}
     starts: dict[tuple[str, int], float] = {}
     runtimes: defaultdict[str, dict[str, float]] = defaultdict(dict)

@@ -23,7 +23,7 @@ from refab_common.contracts.output import Gap, Piece
 from refab_common.retention import BLOCK_BYTES, sync
 
 ROTATED, DROPPED, LOST = ".rotated", ".dropped", ".lost"
-NO_ROOM = "lost, because the spool or the disk of its node was full"
+NO_ROOM = "lost, because the spool or the disk of its node was full, or in a restore"
 
 RESERVE_BYTES = 16 << 20
 """Databases share the disk, and expiry needs a little room to make more. A spool on it stops earlier, and so drains."""

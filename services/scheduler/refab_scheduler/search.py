@@ -17,6 +17,7 @@ def search(core: SchedulerCore, archive: SqlArchive, query: SearchJobs) -> JobPa
     views, text = Views(core, archive), query.text.lower()
     filters = ListJobs(state=query.state, user=query.user, namespace=query.namespace, limit=query.limit + 1)
     end = min(query.before or 2**62, core.book.counters.submission + 1)
+    end = core.book.last_id_up_to(end - 1) + 1
     stretch = range(max(1, end - STRETCH), end)
     live = (
         submission

@@ -13,6 +13,7 @@ from refab_cli.local.files import locked
 from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
 from refab_common.errors import RefabError
+from refab_common.formats import check_folder
 
 __all__ = ["Process", "down", "processes", "up"]
 
@@ -56,12 +57,14 @@ def down(home: Path) -> bool:
     layout = Home(home)
     if not layout.lock.exists():
         return False
+    check_folder(layout.local)
     with locked(layout.lock):
         return control.stop(layout, Identity.load(layout).mark(layout))
 
 
 def processes(home: Path) -> list[Process]:
     """Empty if the home has never had a cluster, and after `down`."""
+    check_folder(Home(home).local)
     return control.describe(Home(home))
 
 

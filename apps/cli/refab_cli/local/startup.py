@@ -16,7 +16,9 @@ from refab_cli.local.plan import listens_to_all, plan_parts
 from refab_cli.local.policy import checked_policy
 from refab_cli.local.readiness import probes_for, wait_until_ready
 from refab_cli.local.saved_cluster import copy_into, read_checked, saved_text
+from refab_cli.local.stores import check_home
 from refab_common.errors import Refused
+from refab_common.formats import claim_folder
 from refab_jobfiles.cluster import read_cluster
 
 START_SECONDS = 60
@@ -27,10 +29,12 @@ def ensure_running(
     home: Home, cluster_file: Path | None, listen_all: bool
 ) -> "tuple[str, subprocess.Popen[bytes] | None]":
     """Return the URL, and the supervisor if this call started it."""
+    check_home(home)
     cluster = read_checked(cluster_file) if cluster_file else None
     policy = checked_policy(cluster_file or home.cluster_file)
     https = wanted_https(listen_all)
     home.create()
+    claim_folder(home.local)
     with locked(home.lock):
         identity = Identity.load(home)
         previous = saved_text(home)

@@ -8,6 +8,7 @@ from zlib import crc32
 
 from pydantic_core import from_json, to_json
 
+from refab_common.formats import check_export
 from refab_common.units import GIB
 from refab_jobfiles.source import error_at, read_utf8
 
@@ -58,6 +59,8 @@ def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
     """A fault is raised only when its line is reached. Unless `whole`, the file need not be sealed."""
     checksum, last, ended, is_sealed = 0, 0, False, whole
     for number, text in enumerate(read_utf8(path, LARGEST_EXPORT).split(b"\n"), 1):
+        if number == 1:
+            check_export(path, text)
         following = crc32(text[:-_SEAL_BYTES], checksum)
         if not ended and text.endswith(b'%08x+"}' % following) and (head := _HEAD.match(text)):
             checksum, last, is_sealed = following, number, True

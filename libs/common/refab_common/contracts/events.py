@@ -168,6 +168,18 @@ class WorkerDismissed(WorkerEvent):
     replaced: bool = False
 
 
+class WorkReportRequested(WorkerEvent):
+    """The cluster was restored from a backup, and does not know what the worker runs."""
+
+    restore: str
+
+
+class AllocationsAdopted(Event):
+    """They have outlived a restore, and count again without a new grant."""
+
+    allocations: tuple[Allocation, ...]
+
+
 # The inventory
 
 
@@ -287,6 +299,23 @@ class NodeReported(Event):
     """What a node has, with its regions as they were read back."""
 
     node: Node
+
+
+class Work(Model):
+    allocation: Allocation
+    runs: tuple[Run, ...]
+    started: tuple[int, ...] = ()
+    """By ticket, as are the suspended."""
+    suspended: dict[int, Resource] = {}
+
+
+class WorkReported(Event):
+    """Every allocation that the worker has, with the jobs that it runs or has queued."""
+
+    node: str
+    worker: str
+    restore: str
+    work: tuple[Work, ...]
 
 
 class NodeLeaving(Event):

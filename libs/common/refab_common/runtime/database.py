@@ -3,21 +3,32 @@
 import asyncio
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Dialect, Double, Table, create_engine, literal_column, make_url, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Dialect,
+    Double,
+    Engine,
+    MetaData,
+    Table,
+    create_engine,
+    literal_column,
+    make_url,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql import ColumnElement
 
+from refab_common import formats
 from refab_common.errors import BadInput, DatabaseAway, RefabError
+from refab_common.runtime.migrating import bring_up_to_date, check_kinds, stored_revisions
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -40,6 +51,8 @@ class Database(ABC):
     """Seconds since 1970 by the database's clock, the only one that rivals for a lease share."""
     migration_lock: ClassVar[str]
     dialect: Dialect
+    engine: Engine
+    """For backups, which hold several databases at once. PostgreSQL's works only inside `greenlet_spawn`."""
 
     @abstractmethod
     async def run(self, work: Callable[[Connection], Result]) -> Result: ...
@@ -67,26 +80,26 @@ class Database(ABC):
         statement = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
         return self.compile(statement, table.columns.keys())
 
-    async def migrate(self, service_versions: Sequence[Path]) -> None:
-        here = Path(__file__).parent / "migrations"
-        config = Config()
-        config.set_main_option("path_separator", "newline")
-        for option, paths in (
-            ("script_location", [here]),
-            ("version_locations", [here / "versions", *service_versions]),
-        ):
-            config.set_main_option(option, "\n".join(map(str, paths)).replace("%", "%%"))
+    async def migrate(
+        self, service_versions: Sequence[Path], history: MetaData | None = None, kinds: Collection[str] | None = None
+    ) -> None:
+        """`history` has the service's own tables, and `kinds` those of its records."""
 
         def upgrade(connection: Connection) -> None:
             connection.execute(text(self.migration_lock))
-            config.attributes["connection"] = connection
-            command.upgrade(config, "heads")
+            bring_up_to_date(connection, self.name, service_versions, history)
+            if kinds is not None:
+                check_kinds(connection, self.name, kinds)
 
-        try:
-            async with _migrating.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-                await self.run(upgrade)
-        except CommandError as error:
-            raise RefabError(f"the database is another service's, or from a newer Refab ({error})") from None
+        async with _migrating.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            await self.run(upgrade)
+
+    async def check_revisions(self, service_versions: Sequence[Path]) -> None:
+        formats.check_revisions(self.name, await self.run(stored_revisions), formats.revisions_in(service_versions))
+
+    @property
+    def name(self) -> str:
+        return f"the database {self.engine.url.database}"
 
 
 class Sqlite(Database):
@@ -96,7 +109,7 @@ class Sqlite(Database):
     migration_lock = "BEGIN IMMEDIATE"
 
     def __init__(self, path: Path) -> None:
-        self._engine = create_engine(URL.create("sqlite", database=str(path)))
+        self.engine = self._engine = create_engine(URL.create("sqlite", database=str(path)))
         self._connection: Connection | None = None
         self.dialect = self._engine.dialect
 
@@ -127,7 +140,7 @@ class Sqlite(Database):
     def _failure(self, error: BaseException | None) -> RefabError:
         if isinstance(error, sqlite3.OperationalError):  # Locked, or the disk is full: it may pass.
             return DatabaseAway(str(error))
-        return RefabError(f"{self._engine.url.database} is unusable ({error}); restore it from a copy")
+        return RefabError(f"{self._engine.url.database} is unusable ({error}); `refab restore` brings back a backup")
 
     async def close(self) -> None:
         if self._connection is not None:
@@ -147,7 +160,7 @@ class Postgres(Database):
         # A leader that is stopped inside a transaction would otherwise keep its standby from the lease.
         options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
         self._engine = _async_engine(self._url, connect_args=options)
-        self.dialect = self._engine.dialect
+        self.engine, self.dialect = self._engine.sync_engine, self._engine.dialect
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         from asyncpg import PostgresError  # type: ignore[import-untyped]

@@ -97,16 +97,22 @@ class Publisher:
 
 
 async def _last_span(session: Session, source: str) -> Span | None:
-    message = await session.message(CONTROL_STREAM, subject=f"{EVENTS}.*.{token(name_of(source))}.*")
-    span = Span.read(message.headers) if message else None
+    span = await _last_of_any_incarnation(session, source)
     return span if span and span.source == source else None
+
+
+async def _last_of_any_incarnation(session: Session, source: str) -> Span | None:
+    message = await session.message(CONTROL_STREAM, subject=f"{EVENTS}.*.{token(name_of(source))}.*")
+    return Span.read(message.headers) if message else None
 
 
 async def _await_cause(session: Session, source: str, number: int) -> float:
     """After a loss every source republishes at once, and an effect must not be stored ahead of its cause."""
     deadline = time.monotonic() + LOST_AFTER_SECONDS
     while time.monotonic() < deadline:
-        if (span := await _last_span(session, source)) and span.last >= number:
+        if (span := await _last_of_any_incarnation(session, source)) and span.source != source:
+            return float("inf")  # It has a successor, as every service does after a restore.
+        if span and span.last >= number:
             return span.last
         await asyncio.sleep(0.02)
     log.warning("%s has not republished its events, and is taken as lost", source)

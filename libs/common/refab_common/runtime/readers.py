@@ -98,6 +98,7 @@ class WorkerReader(Reader):
     async def run(self, session: Session, room: Callable[[], Awaitable[Any]]) -> None:
         await self._check_position(session)
         self._searched = 0
+        self._created = (await session.jetstream.stream_info(self._stream)).created
         subscription = await session.client.subscribe(f"{LIVE}.{self._mine}")
         messages = aiter(subscription.messages)
         await self._fetch_missed(session)
@@ -124,7 +125,9 @@ class WorkerReader(Reader):
                         self._take(sequence, message.subject, span, message.data)
 
     async def _fetch_missed(self, session: Session) -> None:
-        end = (await session.jetstream.stream_info(self._stream)).state.last_seq
+        if (info := await session.jetstream.stream_info(self._stream)).created != self._created:
+            raise ConnectionError("the stream was made anew")  # As a restore does, while workers stay connected.
+        end = info.state.last_seq
         after, subject = max(self._searched, self.position.sequence), f"{EVENTS}.{self._mine}"
         while after < end and (
             message := await session.message(self._stream, seq=after + 1, subject=subject, next=True)

@@ -27,6 +27,8 @@ class RuntimeSettings(Model):
     outbox_retention: Duration = 3600.0
     snapshot_interval: Duration = Field(default=6 * 3600.0, gt=0)
     heartbeat_interval: Duration = 5.0
+    allow_root_jobs: bool = False
+    """Whether a root worker or workflow service serves those who are mapped to root."""
     pulse_file: Path | None = None
     """Touched every few seconds while the process is well."""
 

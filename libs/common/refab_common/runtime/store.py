@@ -122,7 +122,7 @@ class Store:
     async def outbox_after(self, number: int) -> list[OutboxRow]:
         page = select(outbox).where(outbox.c.last_number > number).order_by(outbox.c.last_number).limit(100)
         rows = await self._database.run(lambda connection: connection.execute(page).all())
-        return [OutboxRow(json.loads(row.causes), _split(row.packets)) for row in rows]
+        return [OutboxRow(json.loads(row.causes), split_packets(row.packets)) for row in rows]
 
     async def prune_outbox(self, confirmed: int, before: float) -> None:
         # Bounded by the first young row, so that the delete never scans those that stay.
@@ -136,6 +136,6 @@ def _join(packets: list[Packet]) -> bytes:
     return b"\n".join(b"%b %d %d %d %b" % (p.subject.encode(), p.first, p.last, p.previous, p.data) for p in packets)
 
 
-def _split(stored: bytes) -> list[Packet]:
+def split_packets(stored: bytes) -> list[Packet]:
     lines = (line.split(b" ", 4) for line in stored.split(b"\n"))
     return [Packet(to.decode(), int(first), int(last), int(before), data) for to, first, last, before, data in lines]

@@ -14,6 +14,7 @@ from refab_common.contracts import events
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, Files, Images, Regions
 from refab_common.contracts.resources import Image
+from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Tick, handles
 from refab_common.errors import BadInput, NotFound, Refused
 
@@ -41,6 +42,15 @@ class AcceleratorCore(Core):
             self.demands[shape] = self.demands.pop(shape)
         self._review_at = NEVER
         self._stale = True
+
+    def take_up_backup(self, restoration: Restoration) -> None:
+        """No demand, allocation or lock outlives a restore."""
+        super().take_up_backup(restoration)
+        for shape in list(self.demands):
+            self.demands.drop(shape)
+        for allocation in [one for ledger in self._fleet.ledgers.values() for one in ledger.allocations]:
+            self._fleet.remove(allocation)
+        self._loader.forget_all()
 
     def next_deadline(self) -> float | None:
         deadline = min(self._review_at, self._catalogue.expires_at)
@@ -177,6 +187,11 @@ class AcceleratorCore(Core):
     def allocation_requested(self, claim: events.AllocationRequested) -> None:
         """A claim counts as granted until it is refused, as it does for the scheduler."""
         for allocation in claim.allocations:
+            self._fleet.add(allocation)
+
+    @handles
+    def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
+        for allocation in event.allocations:
             self._fleet.add(allocation)
 
     # From the inventory

@@ -63,6 +63,11 @@ class Loader:
     def forget(self, allocation: str) -> None:
         self._preparations.drop(allocation)
 
+    def forget_all(self) -> None:
+        for records in (self.loads, self._preparations):
+            for key in list(records):
+                records.drop(key)
+
     def locked(self, event: events.RegionLocked) -> None:
         load, site = self.loads.get(str(event.region)), self._fleet.site(event.region)
         if not (site and load and load.stage == "locking" and load.worker == event.worker):

@@ -5,6 +5,7 @@ from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
 from refab_common.contracts.pools import PilotEnded
 from refab_common.contracts.requests.inventory import ChangeNode, NodeView
 from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
+from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound
 from refab_common.tree import Ledger, map_regions, regions_of, with_region
@@ -41,6 +42,23 @@ class InventoryCore(Core):
         self.ledgers = {name: Ledger(node) for name, node in self.nodes.items()}
         for allocation in self.allocations.values():
             self.ledgers[allocation.node].add(allocation)
+
+    def take_up_backup(self, restoration: Restoration) -> None:
+        """No allocation or lock outlives a restore. The scheduler names those that a worker still has."""
+        super().take_up_backup(restoration)
+        for allocation in list(self.allocations.values()):
+            self._release(allocation)
+        for ledger in self.ledgers.values():
+            self._publish(map_regions(ledger.node, lambda device, region: {"state": "ready"}))
+            self._settle(ledger)
+
+    @handles
+    def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
+        for allocation in event.allocations:
+            if (ledger := self.ledgers.get(allocation.node)) and ledger.node.worker == allocation.worker:
+                ledger.add(self.allocations.put(allocation.id, allocation))
+            else:
+                self.emit(events.AllocationReleased(allocation=allocation.id))
 
     @handles
     def node_reported(self, report: events.NodeReported) -> None:

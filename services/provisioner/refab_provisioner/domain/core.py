@@ -7,6 +7,7 @@ confirmed its end. So no crash or silent site can leak one, or take a pool beyon
 from refab_common.contracts import events, pools
 from refab_common.contracts.base import Reason
 from refab_common.contracts.pools import MOST_POOLS, Admission, PoolJobs, PoolView, PoolWorkers, margin
+from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, handles
 from refab_common.errors import NotFound, Refused
 from refab_common.units import format_duration, plural
@@ -29,6 +30,14 @@ class ProvisionerCore(Core):
 
     def reindex(self) -> None:
         self._deadline: float | None = None
+
+    def take_up_backup(self, restoration: Restoration) -> None:
+        """Later pilots may be at their sites, whose listings get them cancelled. Their names are not used again."""
+        super().take_up_backup(restoration)
+        for shape in list(self._demands):
+            self._demands.drop(shape)
+        for pool in self.pools.values():
+            self._saved(pool).pilots_made += int((restoration.seconds + 1) / max(self.settings.pilot_interval, 0.01))
 
     def next_deadline(self) -> float | None:
         return self._deadline

@@ -19,7 +19,7 @@ MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
 
 NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
-NEEDS_A_PERSON = ("missing-folder", "missing-input", "undelivered")
+NEEDS_A_PERSON = ("no-unix-user", "missing-folder", "missing-input", "undelivered")
 GANG_BROKEN = "gang-broken"
 
 
@@ -82,7 +82,7 @@ class Endings:
         if eviction and attempt.outcome == "stopped" and job.wish != "cancel":
             attempt.outcome, attempt.reason = "evicted", eviction
         elif not (attempt.reason or (attempt.outcome == "exited" and attempt.exit_code == 0)):
-            attempt.reason = _reason(attempt, detail, spec.time_limit)
+            attempt.reason = reason_of(attempt, detail, spec.time_limit)
         if results:
             attempt.outputs, attempt.checkpoint = results.outputs, results.checkpoint
             if results.problem and (own := attempt.reason):
@@ -127,7 +127,7 @@ class Endings:
             if more:
                 self._book.resize(job, more)
                 job.reason = reason if spec.on_memory_overuse == "hold" else None
-            elif attempt.outcome in NEEDS_A_PERSON or reason.code == "set-aside":
+            elif attempt.outcome in NEEDS_A_PERSON or reason.code in ("set-aside", "restored"):
                 job.reason = reason
             elif attempt.outcome in NOT_ITS_FAULT:
                 job.losses += attempt.outcome == "lost"
@@ -161,7 +161,7 @@ def _innocence(attempt: Try) -> tuple[int, float]:
     return attempt.outcome not in (*NOT_ITS_FAULT, *NEEDS_A_PERSON), attempt.ended_at or 0
 
 
-def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reason:
+def reason_of(attempt: Try, detail: str | None, time_limit: float | None) -> Reason:
     node, code = attempt.node, attempt.exit_code or 0
     match attempt.outcome:
         case "exited" if detail:
@@ -175,6 +175,8 @@ def _reason(attempt: Try, detail: str | None, time_limit: float | None) -> Reaso
             return Reason(code="checkpointed", message=f"stored a checkpoint on {node}, and goes on from it")
         case "missing-input" | "undelivered" as outcome:
             return Reason(code=outcome, message=f"{detail} (the attempt was on {node})")
+        case "no-unix-user":
+            return Reason(code="no-unix-user", message=f"{node} did not start it: {detail}")
         case "memory-limit":
             what = _overran(attempt.peak_memory_bytes, attempt.requested_memory_bytes, node)
             return Reason(code="memory-limit", message=f"killed: {what}")

@@ -65,10 +65,20 @@ class Lanes:
         self._enter(self._slots.put(allocation.id, Slot(allocation, since=now, proposed_at=now)))
         return self.by_id[allocation.id]
 
+    def adopt(self, allocation: Allocation, jobs: list[Tried]) -> None:
+        """A worker has had it all along. It runs these jobs, which have their tickets, and no more."""
+        now = self._core.now
+        slot = Slot(allocation, "open", served=len(jobs), since=now, proposed_at=now, retired=True)
+        self._enter(self._slots.put(allocation.id, slot))
+        for job in jobs:
+            self._book.tried.put(job.id, job).slot = allocation.id
+        self._move(self.by_id[allocation.id], joining=jobs)
+
     def _enter(self, slot: Slot) -> None:
         queue = self._book.queues[slot.allocation.shape]
         self.nodes.add(slot.allocation)
-        lane = self.by_id[slot.allocation.id] = queue.lanes[slot.allocation.id] = Lane(slot, queue)
+        lane = Lane(slot.allocation.id, slot, queue)
+        self.by_id[lane.id] = queue.lanes[lane.id] = lane
         self.active[queue.id] = queue
         if slot.state != "closing":
             queue.spare[lane.id] = lane

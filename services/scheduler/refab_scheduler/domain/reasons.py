@@ -35,6 +35,7 @@ class Verdict(NamedTuple):
 ADVICE = {
     "dependency-failed": "once that job has ended as it should, `refab rescue {id}` runs this one",
     "held-by-user": "`refab release {id}` lets it run",
+    "no-unix-user": "after a change on the node, `refab release {id}`; after a new mapping, submit it again",
     "missing-folder": "make the folder on the node, then `refab release {id}`; or submit it with --sandbox",
     "missing-input": "put the file in place, then `refab release {id}`",
     "missing-output": "check the names given with --output; `refab logs {id} --stderr` shows its errors",
@@ -42,6 +43,8 @@ ADVICE = {
     "over-disk": "submit it again with a larger --disk",
     "lost": "check what it has done so far; `refab release {id}` runs it again",
     "interrupted": "check what it has done so far; `refab release {id}` runs it again",
+    "restored": "it carries on if a worker reports it running; otherwise check what it has done, "
+    "and `refab release {id}` runs it or `refab cancel {id}` drops it",
     "set-aside": "`refab events set-aside` shows the event; `refab release {id}` runs the job again",
     "exit-code": "`refab logs {id} --stderr` shows its errors",
     "signal": "`refab logs {id} --stderr` shows its errors",

@@ -154,7 +154,9 @@ class Views:
         if index in submission.deferred:
             return _job(submission, index, "pending", deferral(submission), attempts)
         if index in submission.held:
-            return _job(submission, index, "held", (job and job.reason) or submission.hold_reason, attempts)
+            return _job(
+                submission, index, "held", (job and job.reason) or self._book.hold_reason(submission, index), attempts
+            )
         return _job(submission, index, "cancelled", submission.cancel_reason, attempts)
 
     def _array(self, submission: Submission) -> Job:
@@ -220,6 +222,7 @@ def _job(submission: Submission, index: int, state: State, reason: Reason | None
         id=submission.job_id(index),
         name=submission.name,
         owner=submission.owner,
+        unix_user=submission.unix_user,
         namespace=submission.namespace,
         submitted_at=submission.submitted_at,
         state=state,

@@ -60,6 +60,11 @@ class Workflows:
     def use_reserved(self, id: str) -> None:
         self._reserved.drop(id)
 
+    def forget_reserved(self) -> None:
+        """After a restore, any of them may have been used."""
+        for id in list(self._reserved):
+            self._reserved.drop(id)
+
     def join(self, request: NodeJobRequested, job: str) -> None:
         self._members.put(job, Member(request.workflow, request.ticket, request.epoch))
         submission = self._submissions[job] = self._book.submissions[job]

@@ -57,6 +57,8 @@ class WorkerCore(Core):
         self._devices = Devices(self)
         self.shifts = Records(self, "shifts", Shift)
         self.loads = self._devices.loads
+        self._work_wanted = Records(self, "work-wanted", str)
+        """The restore that waits for a report."""
         self._leaving = False
 
     def reindex(self) -> None:
@@ -91,12 +93,30 @@ class WorkerCore(Core):
         for report in sorted(self._reports, key=lambda report: order.index(type(report[0]))):
             self.emit(*report)
         self._reports = []
+        if self._work_wanted and self.known_node and not any(shift.closing for shift in self.shifts.values()):
+            self._report_work()
         if self._report_due and not any(shift.closing for shift in self.shifts.values()):
             self._report_due = False
             node = self.node
             self.emit(events.NodeReported(node=node))
             if self._leaving:
                 self.emit(events.NodeLeaving(node=node.name, worker=node.worker))
+
+    def _report_work(self) -> None:
+        work = tuple(
+            events.Work(
+                allocation=shift.allocation,
+                runs=tuple(
+                    Run(ticket=t, job=job.job, attempt=job.attempt) for t, job in shift.jobs.items() if not job.stop
+                ),
+                started=tuple(ticket for ticket, job in shift.jobs.items() if job.started),
+                suspended={t: job.suspended[-1] for t, job in shift.jobs.items() if job.suspended and not job.resumed},
+            )
+            for shift in self.shifts.values()
+        )
+        restore, node = self._work_wanted.drop("this") or "", self.node
+        self.emit(events.WorkReported(node=node.name, worker=node.worker, restore=restore, work=work))
+        self._report_due = True  # Its regions may hold other images than the backup has.
 
     def _do(self, effect: object) -> None:
         self.out.effects.append(effect)
@@ -134,6 +154,11 @@ class WorkerCore(Core):
     @handles
     def report_requested(self, event: events.NodeReportRequested) -> None:
         self._report_due |= self._is_mine(event)
+
+    @handles
+    def work_report_requested(self, event: events.WorkReportRequested) -> None:
+        if self._is_mine(event):
+            self._work_wanted.put("this", event.restore)
 
     @handles
     def drain(self, notice: effects.Drain) -> None:

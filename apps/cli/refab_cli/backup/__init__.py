@@ -1,0 +1,1 @@
+"""`refab backup` and `refab restore`."""
