@@ -87,8 +87,7 @@ class Workflow:
         own = self._own
         own.check({})
         whole = Described(list(own.nodes), is_workflow=True, name=own.name, rules=own.rules, places=dict(own.places))
-        for name, inner in self._merged.items():
-            whole.merge(name, inner._whole((*around, self)))
+        whole.merge((name, inner._whole((*around, self))) for name, inner in self._merged.items())
         return whole
 
     def describe(self) -> Described:

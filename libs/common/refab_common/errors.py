@@ -1,9 +1,16 @@
 """The errors that users see. Each message names the cause and, where there is one, the next step."""
 
+LONGEST_MESSAGE = 20_000
+
 
 class RefabError(Exception):
     code = "error"
     exit_status = 1
+
+    def __init__(self, message: object = "") -> None:
+        """A message that quotes a huge value loses its middle, and keeps its cause and its advice."""
+        text = str(message)
+        super().__init__(f"{text[:1000]} [...] {text[-1000:]}" if len(text) > LONGEST_MESSAGE else text)
 
 
 class Refused(RefabError):
@@ -16,6 +23,12 @@ class Forbidden(Refused):
     """The caller is known, and lacks the right."""
 
     code = "forbidden"
+
+
+class TooFast(Refused):
+    """Past a limit on rate. Nothing was done, and the same request may be sent again."""
+
+    code = "too-fast"
 
 
 class NotFound(Refused):
@@ -53,5 +66,5 @@ class Deposed(Exception):
 
 def error_for(code: str, message: str) -> RefabError:
     """Rebuild an error that crossed the bus or HTTP."""
-    kinds = {kind.code: kind for kind in (Refused, Forbidden, NotFound, NoRecord, BadInput, Unreachable)}
+    kinds = {kind.code: kind for kind in (Refused, Forbidden, TooFast, NotFound, NoRecord, BadInput, Unreachable)}
     return kinds.get(code, RefabError)(message)

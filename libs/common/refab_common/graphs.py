@@ -38,7 +38,8 @@ def check_graph(nodes: Sequence[Placed]) -> None:
         if node.name in by_name:
             raise BadGraph(f"there are two nodes called {node.name}; rename one", node.name)
         if depth.get(node.within, DEEPEST) >= DEEPEST:
-            problem = "nests too deeply" if node.within in depth else f"is within {node.within}, which must come first"
+            problem = f"is within {node.within}, which must come first"
+            problem = f"nests too deeply, past the limit of {DEEPEST} levels" if node.within in depth else problem
             raise BadGraph(f"the node {node.name} {problem}", node.name)
         by_name[node.name], depth[node.name] = node, depth[node.within] + 1
     children: dict[str, list[str]] = {}
@@ -72,8 +73,8 @@ def _cycle(by_name: dict[str, Placed], unmet: dict[str, int]) -> BadGraph:
     return BadGraph(f"these nodes form a cycle: {' -> '.join(shown)}; remove one of its edges", name, ring[-2])
 
 
-def merge(group: str, nodes: Iterable[Node], rules: Rules, outer: Rules) -> tuple[list[Node], Rules]:
-    """A workflow's nodes as they are called within `group`, and the outer workflow's rules with its own.
+def as_group(group: str, nodes: Iterable[Node], rules: Rules) -> tuple[list[Node], Rules]:
+    """A workflow's nodes and rules as they are called within `group`.
 
     A category is the inner workflow's own unless its name starts with `+`.
     """
@@ -95,11 +96,11 @@ def merge(group: str, nodes: Iterable[Node], rules: Rules, outer: Rules) -> tupl
         )
         for node in nodes
     ]
-    groups = outer.groups | {inner(name): limit for name, limit in rules.groups.items()}
+    groups = {inner(name): limit for name, limit in rules.groups.items()}
     if rules.max_jobs or rules.submit_delay:
         groups[group] = Limit(max_jobs=rules.max_jobs, submit_delay=rules.submit_delay)
-    categories = {category(name): limit for name, limit in rules.categories.items()} | outer.categories
-    return renamed, outer.model_copy(update={"categories": categories, "groups": groups})
+    categories = {category(name): limit for name, limit in rules.categories.items()}
+    return renamed, Rules(categories=categories, groups=groups)
 
 
 def in_parts(nodes: Iterable[Node]) -> Iterator[tuple[Link, ...]]:

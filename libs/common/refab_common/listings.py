@@ -7,14 +7,19 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
 from refab_common.contracts.files import Entry, Input, Listing
 from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.errors import BadInput
+from refab_common.limits import LARGEST_JOB_FILE, check_size
+from refab_common.unix_users import UnixUser, acting_as, expand_home, opener
+
+COPIED_AT_ONCE = 1 << 20
 
 Found = Iterable[tuple[str, Path]]
 """Each file or folder, after its path in a listing."""
@@ -58,7 +63,7 @@ def walk(source: Path, target: str, roots: Iterable[Path], above: tuple[Path, ..
 
 def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterator[tuple[str, Path]]:
     for one in inputs:
-        source = Path(spec.folder, os.path.expanduser(which.fill(one.source)))
+        source = Path(spec.folder, expand_home(which.fill(one.source)))
         if not source.exists() and not one.optional:
             raise BadInput(f"the input {source} does not exist")
         if source.exists():
@@ -82,6 +87,7 @@ def pack(found: Found) -> Parcel:
                 raise BadInput(f"the name {name!a} is not UTF-8; rename the file, or put it in an archive")
             entry, seen = Entry(path=name), path.stat()
             if not stat.S_ISDIR(seen.st_mode):
+                check_size(path, seen.st_size, LARGEST_JOB_FILE, "let the job read it from a shared folder")
                 files[digest := _digest(path, *identity(seen))] = path
                 entry = Entry(path=name, digest=digest, size=seen.st_size, executable=bool(seen.st_mode & 0o100))
             if entries.setdefault(name, entry) != entry:
@@ -97,12 +103,13 @@ def identity(seen: os.stat_result) -> tuple[int, ...]:
 
 def _digest(path: Path, inode: int, size: int, *times: int) -> str:
     # A small file could be rewritten within one tick of the file system's clock, and costs little to read again.
-    return (_hash if size > 1 << 22 else _hash.__wrapped__)(path, inode, size, *times)
+    return (_hash if size > 1 << 22 else _hash.__wrapped__)(path, os.geteuid(), inode, size, *times)
 
 
 @lru_cache(4096)
-def _hash(path: Path, *identity: int) -> str:
-    with path.open("rb") as file:
+def _hash(path: Path, reader: int, *identity: int) -> str:
+    """Remembered for each reader, since whoever knows a file's digest can get it from the store."""
+    with open(path, "rb", opener=opener) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -117,19 +124,29 @@ def explaining(verb: str) -> Iterator[None]:
 class Unpacking:
     """Files are written under other names, and get their own together, so that nobody sees half of one."""
 
-    def __init__(self, folder: Path, durable: bool) -> None:
-        with explaining("write to"):
-            self._folder, self._durable = folder.resolve(strict=True), durable
+    def __init__(self, folder: Path, durable: bool, user: UnixUser | None = None) -> None:
+        with acting_as(user), explaining("write to"):
+            self._folder, self._durable, self._user = folder.resolve(strict=True), durable, user
         self._drafts: list[tuple[Path, Path]] = []
 
     def __enter__(self) -> "Unpacking":
         return self
 
     def __exit__(self, *error: object) -> None:
-        for draft, _ in self._drafts:
-            draft.unlink(missing_ok=True)
+        with acting_as(self._user):
+            for draft, _ in self._drafts:
+                with suppress(OSError):
+                    draft.unlink()
 
     def add(self, entry: Entry, content: Path | Iterable[bytes] = ()) -> None:
+        """A path is opened with the caller's own rights."""
+        with ExitStack() as stack:
+            with explaining("read"):
+                source = stack.enter_context(content.open("rb")) if isinstance(content, Path) else content
+            with acting_as(self._user):
+                self._add(entry, source)
+
+    def _add(self, entry: Entry, content: Iterable[bytes]) -> None:
         target = Path(os.path.realpath(self._folder / entry.path))
         if not target.is_relative_to(self._folder):
             raise BadInput(f"{entry.path} leads to {target}, which is outside {self._folder}")
@@ -143,16 +160,16 @@ class Unpacking:
             with open(
                 os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | 0o111 * entry.executable), "wb"
             ) as to:
-                if isinstance(content, Path):
-                    shutil.copyfile(content, draft)
+                if isinstance(content, BufferedReader):
+                    shutil.copyfileobj(content, to, COPIED_AT_ONCE)
                 else:
                     to.writelines(content)
-                    to.flush()
+                to.flush()
                 if self._durable:
                     os.fsync(to.fileno())
 
     def finish(self) -> None:
-        with explaining("write"):
+        with acting_as(self._user), explaining("write"):
             for draft, target in self._drafts:
                 draft.replace(target)
             for folder in {target.parent for _, target in self._drafts if self._durable}:

@@ -49,7 +49,7 @@ def _parse_counts(values: Iterable[str], noun: str, expected: str) -> dict[str, 
     """Counts from words like `gzip` and `sha256:2`. A name that is repeated adds up."""
     counts: dict[str, int] = {}
     for value in values:
-        match = re.fullmatch(r"\s*([^:\s]+)\s*(?::\s*([0-9]{1,9})\s*)?", value)
+        match = re.fullmatch(r"\s*+([^:\s]++)\s*+(?::\s*([0-9]{1,9})\s*)?", value)
         if not match:
             raise BadInput(f"{value!r} is not {expected}")
         counts[match[1]] = counts.get(match[1], 0) + int(match[2] or 1)
@@ -70,12 +70,14 @@ def describe_errors(error: ValidationError) -> str:
 def find_causes(error: ValidationError) -> dict[tuple[int | str, ...], str]:
     """What is wrong, by the keys and indexes that lead to it."""
     causes: dict[tuple[int | str, ...], str] = {}
-    for detail in error.errors():
+    around: set[tuple[int | str, ...]] = set()
+    for detail in error.errors(include_url=False):
         at = detail["loc"]
         at = at[:-1] if at and at[-1] in _NOT_KEYS else at
         # A list whose only item is wrong is also reported as too short.
-        if detail["type"] != "too_short" or not any(known[: len(at)] == at for known in causes):
+        if detail["type"] != "too_short" or at not in around:
             causes[at] = _cause(detail)
+            around.update(at[:length] for length in range(len(at) + 1))
     return causes
 
 
@@ -93,6 +95,8 @@ def _cause(detail: ErrorDetails) -> str:
         return "is not a known key; remove it or check its spelling"
     if kind == "too_short":
         return "must not be empty"
+    if kind == "too_long":
+        return f"has more than {detail['ctx']['max_length']:,} items, which is the limit"
     if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and kind.split("_")[0] in _EXPECTED:
         return f"must be {_EXPECTED[kind.split('_')[0]]}, not {given}"
     cause = re.sub(r"^\w+ should", "must", detail["msg"])

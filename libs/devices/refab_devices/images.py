@@ -15,7 +15,8 @@ from refab_common.contracts.base import Digest
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
-from refab_common.units import GIB, MIB, format_size
+from refab_common.limits import LARGEST_IMAGE, check_size
+from refab_common.units import MIB
 from refab_common.validation import describe_errors
 from refab_devices.formats.agfi import AGFI
 from refab_devices.formats.base import Contents
@@ -24,7 +25,6 @@ from refab_devices.formats.gbs import GBS, SIGNED_MAGIC
 from refab_devices.formats.xclbin import XCLBIN
 from refab_devices.manifest import read_manifest
 
-LARGEST_UNPACKED = GIB
 _FORMATS = (XCLBIN, GBS, BIT, AGFI)
 _SUFFIXES = [suffix for known in _FORMATS for suffix in known.suffixes]
 
@@ -119,8 +119,7 @@ def read_contents(path: Path) -> Contents:
 
 def _unpacked_size(file: gzip.GzipFile) -> int:
     while file.read(MIB):
-        if file.tell() > LARGEST_UNPACKED:
-            raise BadInput(f"unpacks to over {format_size(LARGEST_UNPACKED)}; check that it is the right file")
+        check_size("unpacked, it", file.tell(), LARGEST_IMAGE)
     return file.tell()
 
 
@@ -129,6 +128,7 @@ def _inspect(path: Path, described: bool) -> ImageInfo:
     try:
         if not path.is_file():  # Opening a pipe would hang.
             raise BadInput(f"{'is not a file' if path.exists() else 'no such file'}; give the path of an image file")
+        check_size("it", path.stat().st_size, LARGEST_IMAGE)
         found = read_contents(path)
         if found.format == "raw" and path.name.lower().removesuffix(".gz").endswith(tuple(_SUFFIXES)):
             # Lattice's .bit files share only the name with Xilinx's.

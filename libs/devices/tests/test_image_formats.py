@@ -79,9 +79,9 @@ def test_a_gzipped_file_is_read_but_known_by_its_stored_bytes(write):
 
 
 def test_a_gzip_bomb_is_cut_short(write, monkeypatch):
-    monkeypatch.setattr(images, "LARGEST_UNPACKED", 2 * MIB)
-    with pytest.raises(BadInput, match="unpacks to over 2 MiB"):
-        inspect_image(write("a.bit.gz", gzip.compress(BIT) + gzip.compress(bytes(MIB)) * 5000))
+    monkeypatch.setattr(images, "LARGEST_IMAGE", 2 * MIB)
+    with pytest.raises(BadInput, match="unpacked, it is over the limit of 2 MiB"):
+        inspect_image(write("a.bit.gz", gzip.compress(BIT) + gzip.compress(bytes(MIB)) * 1000))
 
 
 @pytest.mark.parametrize(

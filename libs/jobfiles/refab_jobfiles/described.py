@@ -1,7 +1,9 @@
 """What every reader of a job file is given, and what it gives back."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,8 +14,9 @@ from pydantic import ValidationError
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.workflows import Node, Rules
 from refab_common.errors import BadInput
-from refab_common.graphs import BadGraph, check_graph, merge
+from refab_common.graphs import BadGraph, as_group, check_graph
 from refab_common.validation import describe_errors
+from refab_jobfiles.budget import DEEPEST_FILES, Budget
 
 
 class Place(NamedTuple):
@@ -29,6 +32,17 @@ class Place(NamedTuple):
 
 class MissingFile(BadInput):
     """An earlier node may yet write it."""
+
+
+@contextmanager
+def at(place: Place) -> Iterator[None]:
+    """Gives errors a place, unless they have one."""
+    try:
+        yield
+    except BadInput as error:
+        if re.match(r"[^\n]*?:[0-9]+: ", str(error)):
+            raise
+        raise (MissingFile if isinstance(error, MissingFile) else BadInput)(f"{place}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -50,12 +64,23 @@ class Context:
     """Read a file for each of its nodes, however many share it."""
     reading: tuple[Path, ...] = ()
     """The files that have led to this one."""
+    outermost: int = 0
+    """Which of those the budget is for."""
+    budget: Budget = field(default_factory=Budget)
+
+    def including(self, path: Path, place: Place) -> tuple[Path, ...]:
+        """Enter a file whose content becomes part of this one's."""
+        reading = self.entering(path, place)
+        with at(place):
+            self.budget.add_inclusion(is_inner=len(self.reading) > self.outermost + 1)
+            self.budget.add_text(os.path.getsize(path))
+        return reading
 
     def entering(self, path: Path, place: Place) -> tuple[Path, ...]:
-        if (real := path.resolve()) in self.reading:
+        if (real := Path(os.path.realpath(path))) in self.reading:
             raise place.error(f"{path} leads back to itself")
-        if len(self.reading) > 30:
-            raise place.error("files nest too deeply here")
+        if len(self.reading) > DEEPEST_FILES:
+            raise place.error(f"files nest too deeply here, past the limit of {DEEPEST_FILES} levels")
         return (*self.reading, real)
 
 
@@ -100,11 +125,18 @@ class Described:
         except BadGraph as error:
             raise edge_places.get((error.parent or "", error.node), self.places[error.node]).error(str(error)) from None
 
-    def merge(self, group: str, inner: "Described") -> None:
-        nodes, self.rules = merge(group, inner.nodes, inner.rules, self.rules)
-        self.nodes += nodes
-        self.places |= {f"{group}+{name}": place for name, place in inner.places.items()}
-        self.take_notes(inner)
+    def merge(self, included: Iterable[tuple[str, "Described"]]) -> None:
+        """Each workflow goes within the node of that name."""
+        categories, groups = dict(self.rules.categories), dict(self.rules.groups)
+        for group, inner in included:
+            nodes, rules = as_group(group, inner.nodes, inner.rules)
+            self.nodes += nodes
+            self.places |= {f"{group}+{name}": place for name, place in inner.places.items()}
+            self.take_notes(inner)
+            groups |= rules.groups
+            for name, limit in rules.categories.items():
+                categories.setdefault(name, limit)
+        self.rules = self.rules.model_copy(update={"categories": categories, "groups": groups})
 
 
 def spec_at(place: Place, fields: Mapping[str, object], places: Mapping[str, Place] | None = None) -> JobSpec:
@@ -112,8 +144,8 @@ def spec_at(place: Place, fields: Mapping[str, object], places: Mapping[str, Pla
     try:
         return JobSpec.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
-        at = error.errors()[0]["loc"]
-        raise (places or {}).get(str(at[0]) if at else "", place).error(describe_errors(error)) from None
+        keys = error.errors()[0]["loc"]
+        raise (places or {}).get(str(keys[0]) if keys else "", place).error(describe_errors(error)) from None
 
 
 def shown(path: Path) -> Path:

@@ -8,20 +8,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 from refab_common.contracts.workflows import Node, NodeFile, Task
+from refab_jobfiles.budget import Budget
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
 from refab_jobfiles.condor.submit import read_submit_file
-from refab_jobfiles.described import Context, Described, MissingFile, Place, shown
+from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown
 from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of
 from refab_jobfiles.slurm import read_batch_script
 from refab_jobfiles.slurm_options import DIRECTIVE
-from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
+from refab_jobfiles.source import LARGEST_WORKFLOW, LARGEST_YAML_WORKFLOW, read_source
 from refab_jobfiles.workflow import filler, is_workflow, read_workflow
 from refab_jobfiles.yaml_file import YamlFile
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
+Readings = Counter[tuple[str, int]]
 
 READINGS_PER_FILE = 200
 """Of nodes that share a file. The others differ only by variables, and are checked as they start."""
+NODES_PER_READING = 10
+"""A larger file counts as several readings."""
 
 
 def kind_of(text: str) -> Kind:
@@ -43,12 +47,12 @@ def kind_of(text: str) -> Kind:
 
 def read_file(path: Path, context: Context) -> Described:
     text = read_source(path, LARGEST_WORKFLOW)
-    context = replace(context, reading=context.reading or (path.resolve(),))
+    context = replace(context, reading=context.reading or (Path(os.path.realpath(path)),))
     if (kind := kind_of(text)) != "yaml":
         return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
-    if is_workflow(file := YamlFile(path, LARGEST_WORKFLOW)):
+    if is_workflow(file := YamlFile(path, LARGEST_YAML_WORKFLOW)):
         return read_workflow(file, context)
-    keys: Any = file.read(JobKeys, filler({**context.variables, **context.overrides}))
+    keys: Any = file.read(JobKeys, filler({**context.variables, **context.overrides}, context.budget))
     if keys.memory == "auto" and context.node:
         raise file.error(("memory",), AUTO_IN_A_NODE)
     node = Node(name="0", job=Task(**dict(job_of(file, keys, context.folder))))
@@ -58,6 +62,7 @@ def read_file(path: Path, context: Context) -> Described:
 def read_node_file(file: NodeFile, context: Context) -> Described:
     path = shown(Path(file.path))
     context = replace(context, folder=Path(file.folder), variables=file.variables, overrides=file.overrides)
+    context = replace(context, budget=Budget(), outermost=max(0, len(context.reading) - 1))
     if file.text is not None:
         described = read_submit_file(path, "\n" * (file.line - 1) + file.text, context)
     elif file.is_workflow and kind_of(text := read_source(path, LARGEST_WORKFLOW)) == "yaml" and not _has_lines(text):
@@ -70,7 +75,7 @@ def read_node_file(file: NodeFile, context: Context) -> Described:
 
 
 def _has_lines(text: str) -> bool:
-    return bool(re.search(r"^\s*[^#\s]", text, re.MULTILINE))
+    return bool(re.search(r"^[^\S\n]*[^#\s]", text, re.MULTILINE))
 
 
 def _unnamed(task: Task) -> Task:
@@ -79,17 +84,17 @@ def _unnamed(task: Task) -> Task:
 
 def examine(path: Path, context: Context) -> Described:
     if (described := read_file(path, context)).is_workflow:
-        look_ahead(described, replace(context, reading=(path.resolve(),)))
+        look_ahead(described, replace(context, reading=(Path(os.path.realpath(path)),)))
     return described
 
 
-def look_ahead(described: Described, context: Context, follows: bool = False) -> None:
+def look_ahead(described: Described, context: Context, follows: bool = False, readings: Readings | None = None) -> None:
     """Read the nodes' files, so that what is amiss is known before anything runs.
 
     A file that an earlier step could still write draws only a warning, unless it is a job's description.
     """
     later: dict[str | None, bool] = {None: follows}
-    readings: Counter[tuple[str, int]] = Counter()
+    readings = Counter() if readings is None else readings
     for node in described.nodes:
         is_later = later[node.name] = later[node.within] or bool(node.parents or node.pre or node.final)
         if node.file and not (node.done or context.every_node):
@@ -104,7 +109,7 @@ def look_ahead(described: Described, context: Context, follows: bool = False) ->
             for one in (one for one in spec.all_inputs if one.is_fixed and not one.optional):
                 found.expect(place, "input", Path(spec.folder, os.path.expanduser(one.source.format())))
         if node.file and not node.done:
-            inner = _read_ahead(node, node.file, place, context, found, is_later)
+            inner = _read_ahead(node, node.file, place, context, found, is_later, readings)
             is_later &= bool(inner or node.pre or node.file.is_workflow or os.path.exists(node.file.path))
         for message in list(found.missing) if is_later else ():
             if message.endswith("does not exist"):
@@ -117,7 +122,7 @@ def look_ahead(described: Described, context: Context, follows: bool = False) ->
 
 
 def _read_ahead(
-    node: Node, file: NodeFile, place: Place, context: Context, found: Described, is_later: bool
+    node: Node, file: NodeFile, place: Place, context: Context, found: Described, is_later: bool, readings: Readings
 ) -> Described | None:
     found.expect(place, "file", path := Path(file.path))
     if found.missing:
@@ -129,6 +134,11 @@ def _read_ahead(
     except MissingFile as error:
         found.missing[str(error)] = None
         return None
-    look_ahead(inner, context, is_later)
+    readings[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
+    if context.every_node and inner.is_workflow:
+        with at(place):
+            context.budget.add_inclusion(is_inner=len(reading) > 2)
+            context.budget.add_nodes(len(inner.nodes))
+    look_ahead(inner, context, is_later, readings)
     found.take_notes(inner)
     return inner

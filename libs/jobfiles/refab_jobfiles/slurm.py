@@ -19,6 +19,7 @@ from refab_jobfiles.slurm_options import WITH_VALUE, Options, read_options
 
 LONGEST_SCRIPT = 120_000
 """It travels in a variable, so that the job runs the script as it was when it was submitted."""
+LONGEST_HOST_LIST = 1024
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
@@ -67,11 +68,13 @@ def _seconds(text: str) -> int | None:
 def _hosts(text: str) -> str:
     """`n[01-03,7],m1` written out."""
     names = []
-    for before, ranges, after in re.findall(r"([^,\[\]]+)(?:\[([^\]]*)\]([^,]*))?", text):
+    for before, ranges, after in re.findall(r"([^,\[\]]+)(?:\[([^\[\]]*)\]([^,]*))?", text):
         for part in ranges.split(","):
             first, _, last = part.partition("-")
-            numbers = range(_count(first), _count(last or first) + 1)[:200] if ranges else ()
+            numbers = range(_count(first), _count(last or first) + 1)[:LONGEST_HOST_LIST] if ranges else ()
             names += [f"{before}{number:0{len(first)}}{after}" for number in numbers] if ranges else [before]
+            if len(",".join(names)) > LONGEST_HOST_LIST:
+                raise BadInput(f"written out, it is over the limit of {LONGEST_HOST_LIST} characters; use a trait")
     return ",".join(names)
 
 
@@ -165,9 +168,9 @@ class _Job:
     def _gpus(self, text: str) -> int:
         """`[MODEL:]COUNT`, or a model alone."""
         model, _, count = text.rpartition(":") if re.search(r"(^|:)[0-9]+$", text) else (text, "", "1")
-        if model and int(count):
+        if _count(count) and model:
             self._fields["gpu_model"] = model
-        return _count(count)
+        return int(count)
 
     def _gres(self, text: str) -> int:
         gpus = 0
@@ -213,10 +216,10 @@ class _Job:
     def _pattern(self, option: str, path: str, name: str) -> str:
         def fill(match: re.Match[str]) -> str:
             width = f":0{min(int(match[1]), 10)}" if match[1].strip("0") else ""
-            user = self._context.environment.get("USER") or str(os.getuid())
+            user = self._context.environment.get("USER") or str(os.geteuid())
             job = "{job}" if self._fields["array"] else f"{{submission{width}}}"
             known = {"j": job, "J": job, "A": f"{{submission{width}}}", "a": f"{{index{width}}}", "N": "{node}"}
-            known |= {"x": literal(name), "u": literal(user), "n": "0", "t": "0", "s": "batch", "%": "%"}
+            known |= {"x": literal(name[:256]), "u": literal(user), "n": "0", "t": "0", "s": "batch", "%": "%"}
             if match[2] not in known:
                 self._options.warn(option, f"{match[0]} has no meaning here, and stays as it is")
             return known.get(match[2], match[0])

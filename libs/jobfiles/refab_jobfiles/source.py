@@ -3,14 +3,21 @@
 import gzip
 import io
 import json
+import os
+import stat
 import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 from refab_common.errors import BadInput
-from refab_common.units import MIB, format_size
+from refab_common.limits import check_count, check_size
+from refab_common.units import MIB
+from refab_common.unix_users import opener
 
 LARGEST_FILE = 16 * MIB
 LARGEST_WORKFLOW = 256 * MIB
+LARGEST_YAML_WORKFLOW = 64 * MIB
+MOST_LINES = 20_000_000
 
 
 def error_at(path: Path, line: int, message: str) -> BadInput:
@@ -30,10 +37,10 @@ def read_utf8(path: Path, largest: int) -> bytes:
 
 def _unzipped(path: Path, largest: int) -> bytes:
     try:
-        with path.open("rb") as file:
-            data = file.read(largest + 1)
-        if data.startswith(b"\x1f\x8b") and len(data) <= largest:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(largest + 1)
+        with open(path, "rb", opener=opener) as file:
+            data = _bounded(path, file, largest)
+        if data.startswith(b"\x1f\x8b"):
+            data = _inflated(path, data, largest)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise BadInput(f"{path}: is gzipped, but damaged or cut short; copy it again") from None
     except FileNotFoundError:
@@ -42,9 +49,31 @@ def _unzipped(path: Path, largest: int) -> bytes:
         raise BadInput(f"{path}: is a folder; give the path of a file") from None
     except OSError as error:
         raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None
-    if len(data) > largest:
-        raise BadInput(f"{path}: is over {format_size(largest)}; check that it is the right file")
+    if len(data) > MOST_LINES:
+        lines = max(data.count(b"\n"), data.count(b"\r"))
+        check_count(f"lines in {path}", lines, MOST_LINES, "check that it is the right file")
     return data
+
+
+def _bounded(path: Path, file: BinaryIO, largest: int) -> bytes:
+    status = os.fstat(file.fileno())
+    is_device = stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
+    if is_device and not (file.isatty() or os.path.samestat(status, os.stat(os.devnull))):
+        raise BadInput(f"{path}: is a device; give the path of a file")
+    check_size(f"{path}:", status.st_size, largest)
+    data = file.read(largest + 1)  # A pipe has no size.
+    check_size(f"{path}:", len(data), largest)
+    return data
+
+
+def _inflated(path: Path, packed: bytes, largest: int) -> bytes:
+    """Measured first, so that a bomb takes no memory."""
+    with gzip.GzipFile(fileobj=io.BytesIO(packed)) as file:
+        while file.read(MIB):
+            check_size(f"{path}: unpacked, it", file.tell(), largest)
+        size = file.tell()
+        file.rewind()
+        return file.read(size)
 
 
 def _decoded(path: Path, data: bytes) -> str:

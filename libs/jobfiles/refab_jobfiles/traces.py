@@ -1,5 +1,6 @@
 """A simulation's files, told apart by their content."""
 
+import os
 from pathlib import Path
 
 from refab_common.contracts.cluster import ClusterConfig, NodeConfig
@@ -10,11 +11,11 @@ from refab_jobfiles.cluster import read_cluster
 from refab_jobfiles.source import error_at, read_source
 from refab_jobfiles.workload import Workload, read_json_lines
 
-_LARGEST_TRACE = 256 * MIB
+LARGEST_TRACE = 256 * MIB
 
 
 def read_workload(path: Path) -> Workload:
-    workload = _read_any(path, read_source(path, _LARGEST_TRACE).split("\n"))
+    workload = _read_any(path, read_source(path, LARGEST_TRACE).split("\n"))
     if not workload.jobs:
         causes = "".join(f", only {count} with {cause}" for cause, count in workload.skipped.items())
         raise error_at(path, 1, f"there are no jobs to simulate{causes}; check that the file is whole")
@@ -41,7 +42,7 @@ def read_simulated_cluster(path: Path | None, workload: Workload) -> ClusterConf
             raise BadInput("give --cluster; only an SWF log with MaxProcs or MaxNodes in its header can do without")
         node = NodeConfig.model_validate({"name": "machine", "cpus": workload.processors, "memory": "1T"})
         return ClusterConfig(nodes=(node,))
-    if path.is_file():  # A pipe can be read only once.
+    if os.path.isfile(path):  # A pipe can be read only once.
         lines = read_source(path).split("\n")
         if header := alibaba.find_header(lines):
             return alibaba.read_nodes(path, lines, header)

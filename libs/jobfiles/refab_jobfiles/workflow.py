@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +12,10 @@ from pydantic import BeforeValidator, Field, ValidationError, create_model
 
 from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
+from refab_common.unix_users import expand_home
 from refab_common.validation import describe_errors
-from refab_jobfiles.described import Context, Described, MissingFile, Place, shown, spec_at
+from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
+from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown, spec_at
 from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of, words_of
 from refab_jobfiles.yaml_file import YamlFile
 
@@ -55,38 +58,52 @@ def is_workflow(file: YamlFile) -> bool:
     return "nodes" in file.keys()  # noqa: SIM118
 
 
-def filler(variables: Mapping[str, str]) -> Any:
+def filler(variables: Mapping[str, str], budget: Budget) -> Callable[[str], str]:
     """`${NAME}` is left for the shell unless it is one of the variables."""
-    return lambda text: re.sub(r"\$\{(\w+)\}", lambda match: variables.get(match[1], match[0]), text)
+
+    def fill(text: str) -> str:
+        if "${" not in text:
+            return text
+        parts = re.split(r"\$\{(\w+)\}", text)
+        parts[1::2] = [variables.get(name, f"${{{name}}}") for name in parts[1::2]]
+        check_value(length := sum(map(len, parts)))
+        budget.add_text(length)
+        return "".join(parts)
+
+    return fill
 
 
 def read_workflow(file: YamlFile, context: Context) -> Described:
     variables = {**file.plain("variables"), **context.variables, **context.overrides}
-    top = file.read(_Top, filler(variables), shallow=("nodes", "categories"))
-    categories = {name: part.read(Limit, filler(variables)) for name, part in file.parts("categories")}
+    budget, fill = context.budget, filler(variables, context.budget)
+    top = file.read(_Top, fill, shallow=("nodes", "categories"))
+    categories = {name: part.read(Limit, fill) for name, part in file.parts("categories")}
     rules = Rules(max_jobs=top.max_jobs, submit_delay=top.submit_delay, categories=categories)
     described, merged = Described(is_workflow=True, name=top.name, rules=rules), {}
     edges: dict[tuple[str, str], Place] = {}
     for name, part in file.parts("nodes"):
-        own = variables | {key: filler(variables)(value) for key, value in part.plain("variables").items()}
-        keys = part.read(_Keys, filler(own))
         place = described.places[name] = Place(file.path, part.line(()))
-        edges |= {
-            (parent, name): Place(file.path, part.line(("parents", at))) for at, parent in enumerate(keys.parents)
-        }
+        with at(place):
+            own = ChainMap({key: fill(value) for key, value in part.plain("variables").items()}, variables)
+            keys = part.read(_Keys, filler(own, budget))
+            budget.add_nodes(1)
+            budget.add_edges(len(keys.parents))
+            if keys.file or keys.include:  # Each takes a copy.
+                budget.add_text(sum(STEP_BYTES + len(value) for value in own.values()))
+        for index, parent in enumerate(keys.parents):
+            edges[parent, name] = Place(file.path, part.line(("parents", index)))
         if keys.category and keys.category not in categories:
             described.warn(place, f"the category {keys.category} is not among the categories, so it has no limit")
         described.nodes.append(_node(name, keys, part, replace(context, variables=own)))
         if keys.include:
             merged[name] = _included(Place(file.path, part.line(("include",))), keys, replace(context, variables=own))
     described.check(edges)
-    for name, inner in merged.items():
-        described.merge(name, inner)
+    described.merge(merged.items())
     return described
 
 
 def _folder(keys: Any, context: Context) -> Path:
-    return Path(os.path.normpath(context.folder / os.path.expanduser(keys.folder)))
+    return Path(os.path.normpath(context.folder / expand_home(keys.folder)))
 
 
 def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
@@ -124,7 +141,7 @@ def _included(place: Place, keys: Any, context: Context) -> Described:
 
     if not os.path.isfile(path := shown(place.path.parent / keys.include)):
         raise MissingFile(f"{place}: the file {path} does not exist")
-    inner = read_file(path, replace(context, folder=_folder(keys, context), reading=context.entering(path, place)))
+    inner = read_file(path, replace(context, folder=_folder(keys, context), reading=context.including(path, place)))
     if not inner.is_workflow:
         raise place.error(f"{path} is not a workflow; give a job's file with `file`")
     return inner

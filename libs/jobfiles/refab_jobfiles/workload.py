@@ -12,6 +12,7 @@ from refab_common.contracts.base import Amount, Duration, Name, Size, Text, User
 from refab_common.contracts.jobs import Resources
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.errors import BadInput
+from refab_common.limits import check_depth
 from refab_common.units import MIB
 from refab_common.validation import describe_errors
 from refab_jobfiles.source import error_at
@@ -104,6 +105,7 @@ def _read_job(line: str) -> WorkloadJob:
         raise BadInput(f"this is not valid JSON{where}; write one whole job on each line, like {_EXAMPLE}") from None
     if not isinstance(fields, dict):
         raise BadInput(f"this is not a JSON object; write one job on each line, like {_EXAMPLE}")
+    check_depth(fields, line.encode())
     return WorkloadJob.model_validate(fields)
 
 

@@ -86,7 +86,10 @@ class YamlFile:
             self._lines |= {(*at, index): line_of_node(item) for index, item in enumerate(node.value)}
             return [self._convert(item, model, (*at, index)) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
-            return self._fill(node.value)
+            try:
+                return self._fill(node.value)
+            except BadInput as error:
+                raise self.error(at, str(error)) from None
         data: dict[str, object] = {}
         if len(at) == 1 and at[0] in self._shallow:
             return data
@@ -111,13 +114,15 @@ class YamlFile:
             if key in own:
                 raise error_at(self.path, line, f"the key {key!r} is already on line {own[key][0]}; keep only one")
             own[key] = (line, value)
-        if "<<" in own:
-            line, merged = own.pop("<<")
-            for source in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
-                if not isinstance(source, yaml.MappingNode):
-                    raise error_at(self.path, line, "only mappings can be merged; write it like <<: *anchor")
-                own = self._entries(source, fold_case) | own
-        return own
+        if "<<" not in own:
+            return own
+        line, merged = own.pop("<<")
+        inherited: dict[str, tuple[int, yaml.Node]] = {}
+        for source in reversed(merged.value) if isinstance(merged, yaml.SequenceNode) else [merged]:
+            if not isinstance(source, yaml.MappingNode):
+                raise error_at(self.path, line, "only mappings can be merged; write it like <<: *anchor")
+            inherited |= self._entries(source, fold_case)
+        return inherited | own
 
 
 def suggest(word: str, known: Collection[str]) -> str:

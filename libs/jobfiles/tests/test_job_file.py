@@ -156,8 +156,8 @@ def test_variables_can_be_written_as_on_the_command_line(path: Path) -> None:
         (b"command: ls\nname: caf\xe9", "2: this is not UTF-8 text"),
         (b"\x7fELF\x02\x01\x01\0\0\0", "1: this is binary data"),
         pytest.param(BOMB, "7: aliases expand this to a huge size", id="bomb"),
-        ("command: &loop [*loop]", "1: values nest too deeply, or an alias"),
-        pytest.param("command:\n" + "- " * 5000, "1: values nest too deeply", id="deep"),
+        ("command: &loop [*loop]", "1: an alias is inside its own anchor"),
+        pytest.param("command:\n" + "- " * 5000, "2: values nest too deeply", id="deep"),
     ],
 )
 def test_errors_name_line_and_cause(path: Path, text: str | bytes, start: str) -> None:

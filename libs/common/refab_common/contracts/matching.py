@@ -32,7 +32,7 @@ class Selector(NamedTuple):
     @staticmethod
     @lru_cache(4096)
     def parse(text: str) -> "Selector":
-        if match := re.fullmatch(rf"\s*(!?)\s*({_KEY})\s*", text):
+        if match := re.fullmatch(rf"\s*+(!?)\s*({_KEY})\s*", text):
             return Selector(match[2], match[1], ())
         if match := re.fullmatch(rf"\s*({_KEY})\s*(==?|!=|[<>]=?)([^=\x00\ud800-\udfff]{{1,1024}})", text):
             values = tuple(value.strip() for value in match[3].split(","))

@@ -9,6 +9,7 @@ from refab_common.contracts.base import Digest, Model, Query
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.monitor import OutputChunk
+from refab_common.limits import LARGEST_JOB_FILE
 
 
 class Errand(Model):
@@ -42,8 +43,8 @@ class WriteFile(Query[Errand]):
     service = "gateway"
     upload: str = Field(pattern="^[0-9a-f]{32}$")
     digest: Digest
-    size: int = Field(ge=0)
-    offset: int = Field(ge=0)
+    size: int = Field(ge=0, le=LARGEST_JOB_FILE)
+    offset: int = Field(ge=0, le=LARGEST_JOB_FILE)
     data: bytes
 
 

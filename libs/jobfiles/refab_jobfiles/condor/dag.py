@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from refab_common.contracts.workflows import Limit, Node, Rules, Task
 from refab_common.errors import BadInput
 from refab_common.validation import describe_errors
-from refab_jobfiles.condor.submit import Lines, at, lines_until, logical_lines
-from refab_jobfiles.described import Context, Described, MissingFile, Place, as_program, misspelt, shown, spec_at
+from refab_jobfiles.budget import STEP_BYTES
+from refab_jobfiles.condor.submit import Lines, lines_until, logical_lines
+from refab_jobfiles.described import Context, Described, MissingFile, Place, as_program, at, misspelt, shown, spec_at
 from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
 
 _DECLARING = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
@@ -23,9 +24,10 @@ _SPLICE_PINS = ("CONNECT", "PIN-IN", "PIN-OUT")
 KEYWORDS = (*_DECLARING, *_DESCRIBING, "DONE", "CONFIG", "INCLUDE", "REJECT", *_WITHOUT_MEANING, *_SPLICE_PINS)
 
 _WORD = re.compile(r'"([^"]*)"(?=\s|$)|(\S+)')
-_VARIABLE = re.compile(r'\s*([+\w.]+)\s*=\s*"((?:[^"\\]|\\.)*)"')
+_VARIABLE = re.compile(r'\s*+([+\w.]++)\s*=\s*"((?:[^"\\]|\\.)*)"')
 _TOLD = {"$RETURN": "RETURN", "$RETRY": "RETRY", "$DAG_STATUS": "WORKFLOW_STATUS", "$FAILED_COUNT": "FAILED_NODES"}
 _TOLD |= {"$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB", "$DAGID": "WORKFLOW_ID"}
+_MOST_HINTS = 20
 _CONFIG = {"DAGMAN_MAX_JOBS_SUBMITTED": "max_jobs", "DAGMAN_SUBMIT_DELAY": "submit_delay"}
 
 
@@ -81,9 +83,9 @@ class _Reader:
         described = self._described
         described.rules = Rules(**self._rules)
         used = {draft.fields.get("category", "") for draft in self._drafts.values()}
-        for category, place in self._capped.items():
+        for number, (category, place) in enumerate(self._capped.items()):
             if category not in used and "+" not in category:
-                hint = misspelt(category, list(used))
+                hint = misspelt(category, list(used)) if number < _MOST_HINTS else ""
                 described.warn(place, f"no node of this file is in the category {category}, so it caps nothing{hint}")
         for name, draft in self._drafts.items():
             with at(draft.place):
@@ -92,18 +94,18 @@ class _Reader:
         described.check(
             {(p, name): place for name, draft in self._drafts.items() for p, place in draft.parents.items()}
         )
-        for name, draft in self._drafts.items():
-            if draft.keyword == "SPLICE":
-                path, text, context = self._enter(draft.place, draft.folder / draft.file, self._context)
-                described.merge(
-                    name, read_dag(path, text, replace(context, folder=draft.folder), f"{self._prefix}{name}+")
-                )
+        splices = ((name, draft) for name, draft in self._drafts.items() if draft.keyword == "SPLICE")
+        described.merge((name, self._splice(name, draft)) for name, draft in splices)
         return described
+
+    def _splice(self, name: str, draft: _Draft) -> Described:
+        path, text, context = self._enter(draft.place, draft.folder / draft.file, self._context)
+        return read_dag(path, text, replace(context, folder=draft.folder), f"{self._prefix}{name}+")
 
     def _enter(self, place: Place, path: Path, context: Context) -> tuple[Path, str, Context]:
         if not os.path.isfile(path := shown(path)):
             raise MissingFile(f"{place}: the file {path} does not exist")
-        return path, read_source(path, LARGEST_WORKFLOW), replace(context, reading=context.entering(path, place))
+        return path, read_source(path, LARGEST_WORKFLOW), replace(context, reading=context.including(path, place))
 
     def _statements(self, lines: Lines, context: Context) -> Iterator[tuple[Place, str, str]]:
         """Declares the nodes, and yields the rest."""
@@ -138,25 +140,30 @@ class _Reader:
         elif name in self._drafts:
             raise BadInput(f"the node {name} is already on line {self._drafts[name].place.line}; rename one")
         else:
+            self._context.budget.add_nodes(1)
             draft = self._drafts[name] = _Draft(keyword, place, file, self._context.folder, text)
             self._take_options(draft, options)
 
     def _take_options(self, draft: _Draft, options: list[str]) -> None:
-        while options:
-            match options.pop(0).upper(), options:
+        left, folders = options[::-1], []
+        while left:
+            match left.pop().upper(), left:
                 case "DIR", [_, *_]:
-                    draft.folder = Path(os.path.normpath(draft.folder / options.pop(0)))
+                    folders.append(left.pop())
                 case "NOOP", _:
                     draft.is_noop = True
                 case "DONE", _:
                     draft.fields["done"] = True
                 case word, _ if word.startswith("#"):
-                    return
+                    break
                 case word, _:
                     self._described.warn(draft.place, f"{word} is not DIR, NOOP or DONE, and is ignored")
+        if folders:
+            draft.folder = Path(os.path.normpath(draft.folder.joinpath(*folders)))
 
-    def _named(self, name: str) -> list[_Draft]:
+    def _named(self, name: str, settings: int = 1) -> list[_Draft]:
         if name.upper() == "ALL_NODES":
+            self._context.budget.add_text(STEP_BYTES * settings * len(self._drafts))
             return [draft for draft in self._drafts.values() if draft.keyword not in ("FINAL", "SPLICE")]
         if name not in self._drafts and name not in self._left_out:
             raise BadInput(f"there is no node {name}{misspelt(name, list(self._drafts)[:5000])}")
@@ -176,6 +183,7 @@ class _Reader:
                 for name in (name for name in (*parents, *children) if name not in self._drafts):
                     kind = "parent" if name in parents else "child"
                     raise BadInput(f"the {kind} {name} is not a node{misspelt(name, list(self._drafts)[:5000])}")
+                self._context.budget.add_edges(len(parents) * len(children))
                 for child in children:
                     self._drafts[child].parents |= dict.fromkeys(parents, place)
             case "VARS", [_, _, *_]:
@@ -218,24 +226,28 @@ class _Reader:
     def _variables(self, place: Place, name: str, text: str) -> None:
         order = re.match(r"(PREPEND|APPEND)\s+(?!=)", text, re.IGNORECASE)
         text = text[order.end() :] if order else text
-        if rest := _VARIABLE.sub("", text).strip():
+        values, end = {}, 0
+        while setting := _VARIABLE.match(text, end):
+            values[setting[1]], end = re.sub(r'\\(["\\])', r"\1", setting[2]), setting.end()
+        if rest := text[end:].strip():
             raise BadInput(f'{rest[:40]!r} does not set a variable; write NAME="VALUE"')
-        values = {key: re.sub(r'\\(["\\])', r"\1", value) for key, value in _VARIABLE.findall(text)}
-        for draft in self._named(name):
+        for draft in self._named(name, len(values)):
             if draft.keyword == "SPLICE":
                 self._described.warn(place, f"{name} is a splice, so its VARS are ignored; set them in its file")
             (draft.overrides if order and order[1].upper() == "APPEND" else draft.variables).update(values)
 
     def _script(self, place: Place, words: list[str]) -> None:
-        while words and words[0].upper() in ("DEFER", "DEBUG"):
-            self._described.warn(place, f"{words[0]} has no meaning here, and is ignored")
-            words = words[3:]
+        for _ in ("DEFER", "DEBUG"):
+            if words and words[0].upper() in ("DEFER", "DEBUG"):
+                self._described.warn(place, f"{words[0]} has no meaning here, and is ignored")
+                words = words[3:]
         if len(words) < 3 or words[0].upper() not in ("PRE", "POST", "HOLD"):
             raise BadInput("write SCRIPT PRE|POST NODE PROGRAM [ARGUMENTS]")
         if words[0].upper() == "HOLD":
             self._described.warn(place, "SCRIPT HOLD has no meaning here, and is ignored")
-        for draft in self._named(words[1]):
-            draft.scripts[words[0].lower()] = (place, words[2:])
+        script = (place, words[2:])
+        for draft in self._named(words[1], len(words)):
+            draft.scripts[words[0].lower()] = script
 
     def _configure(self, place: Place, path: Path) -> None:
         path, text, _ = self._enter(place, path, self._context)
@@ -265,6 +277,8 @@ class _Reader:
                 "overrides": {**draft.overrides, **self._context.overrides},
                 "is_workflow": draft.keyword == "SUBDAG",
             }
+            passed = (*variables.values(), *draft.overrides.values(), *self._context.overrides.values(), text or "")
+            self._context.budget.add_text(STEP_BYTES * len(passed) + sum(map(len, passed)))
             fields["file"] = file | ({"text": text, "line": place.line + 1} if place else {})
         try:
             return Node.model_validate(fields)
@@ -281,5 +295,6 @@ class _Reader:
             self._described.warn(place, f"{word} has no meaning here, and stays as it is")
         if not draft.fields.get("done"):
             self._described.expect(place, "script", draft.folder / words[0])
+        self._context.budget.add_text(sum(map(len, words)))
         command = [as_program(words[0]), *(known.get(word.upper(), word) for word in words[1:])]
         return Task(spec=spec_at(place, {"command": command, "folder": str(draft.folder), "local": True}))

@@ -7,6 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from refab_common.errors import BadInput
+from refab_common.limits import check_count
+
+MOST_TOKENS = 20_000
+DEEPEST = 32
+_LARGEST_INTEGER = 2**63
 
 _TOKEN = re.compile(
     r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<text>"(?:[^"\\]|\\.)*")"""
@@ -25,15 +30,21 @@ _ORDERS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge",
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": lambda value: int(float(value)),
     "real": float,
-    "string": str,
+    "string": lambda value: _text(value),
     "floor": math.floor,
     "ceiling": math.ceil,
-    "round": round,
-    "pow": lambda base, power: type(base * power)(math.pow(base, power)),
-    "strcat": lambda *parts: "".join(map(str, parts)),
+    "round": lambda value: round(value),
+    "pow": lambda base, power: type(base + power)(math.pow(base, power)),
+    "strcat": lambda *parts: "".join(map(_text, parts)),
     "max": lambda values: max((value for value in values if value is not None), default=None),
     "min": lambda values: min((value for value in values if value is not None), default=None),
 }
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        raise TypeError
+    return str(value)
 
 
 class Term(NamedTuple):
@@ -61,7 +72,9 @@ class Term(NamedTuple):
 class _Parser:
     def __init__(self, text: str) -> None:
         self.text, self.tokens, at = text, list[tuple[str, str]](), 0
-        while text[at:].strip():
+        self._depth, end = 0, len(text.rstrip())
+        while at < end:
+            check_count("parts in this expression", len(self.tokens) + 1, MOST_TOKENS, "shorten it")
             if not (match := _TOKEN.match(text, at)):
                 raise self.broken()
             self.tokens.append((match.lastgroup or "", match[0].strip()))
@@ -78,19 +91,28 @@ class _Parser:
         if not self.take(sign):
             raise self.broken()
 
+    def within(self, read: Callable[[], Term]) -> Term:
+        if self._depth >= DEEPEST:
+            raise BadInput(f"this expression nests too deeply, past the limit of {DEEPEST} levels; flatten it")
+        self._depth += 1
+        term = read()
+        self._depth -= 1
+        return term
+
     def whole(self) -> Term:
         term = self.binary(0)
         if not self.take("?"):
             return term
         if self.take(":"):
-            return Term("?:", (term, self.whole()))
-        chosen = self.whole()
+            return Term("?:", (term, self.within(self.whole)))
+        chosen = self.within(self.whole)
         self.need(":")
-        return Term("call", ("ifThenElse", term, chosen, self.whole()))
+        return Term("call", ("ifThenElse", term, chosen, self.within(self.whole)))
 
     def binary(self, level: int) -> Term:
         if level == len(_LEVELS):
-            return Term(sign, (self.binary(level),)) if (sign := self.take("!", "-", "+")) else self.single()
+            sign = self.take("!", "-", "+")
+            return Term(sign, (self.within(lambda: self.binary(level)),)) if sign else self.single()
         term = self.binary(level + 1)
         while sign := self.take(*_LEVELS[level]):
             term = Term({"is": "=?=", "isnt": "=!="}.get(sign, sign), (term, self.binary(level + 1)))
@@ -99,7 +121,7 @@ class _Parser:
     def single(self) -> Term:
         kind, word = self.tokens.pop() if self.tokens else ("", "")
         if kind == "number":
-            return Term("value", (int(word) if word.isdecimal() else float(word),))
+            return Term("value", (int(word) if word.isdecimal() and len(word) < 20 else float(word),))
         if kind == "text":
             return Term("value", (re.sub(r"\\(.)", r"\1", word[1:-1]),))
         if kind == "name" and self.take("("):
@@ -117,16 +139,13 @@ class _Parser:
         while not self.take(end):
             if terms:
                 self.need(",")
-            terms.append(self.whole())
+            terms.append(self.within(self.whole))
         return tuple(terms)
 
 
 def parse(text: str) -> Term:
     parser = _Parser(text)
-    try:
-        term = parser.whole()
-    except RecursionError:
-        raise parser.broken() from None
+    term = parser.whole()
     if parser.tokens:
         raise parser.broken()
     return term
@@ -136,7 +155,8 @@ def evaluate(text: str, names: Mapping[str, Any] | None = None) -> Any:
     """None stands for undefined, which is what all attributes are but `names`."""
     term = parse(text)
     try:
-        return _value(term, names or {})
+        value = _value(term, names or {})
+        return None if isinstance(value, int) and abs(value) > _LARGEST_INTEGER else value
     except (TypeError, ValueError, ArithmeticError, KeyError, RecursionError):
         return None
 
@@ -169,6 +189,8 @@ def _value(term: Term, names: Mapping[str, Any]) -> Any:
         case "/" | "%" as sign, left, right:
             exact = left / right if sign == "/" else math.fmod(left, right)
             return int(exact) if isinstance(left * right, int) else exact
+        case "*", left, right if list in (type(left), type(right)):
+            return None
         case sign, left, right if sign in _ORDERS and isinstance(left, str) == isinstance(right, str):
             return getattr(operator, _ORDERS[sign])(*(v.lower() if isinstance(v, str) else v for v in (left, right)))
         case function, *arguments:

@@ -9,15 +9,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from refab_common.errors import BadInput
+from refab_common.limits import MOST_NODES, check_count, check_size
+from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.described import Context, MissingFile, shown
-from refab_jobfiles.source import read_source
+from refab_jobfiles.source import LARGEST_FILE, LARGEST_WORKFLOW, read_source
 
 MOST_JOBS = 10_000_000
+DEEPEST_PATTERN = 100
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.IGNORECASE)
 _COUNT = re.compile(r"\s*([0-9(][-+*/%()0-9\s]*)?(.*)", re.DOTALL)
-_SLICE = re.compile(r"\s*\[\s*(-?[0-9]+)?\s*(:)?\s*(-?[0-9]+)?\s*(?::\s*([0-9]+)?\s*)?\]")
+_SLICE = re.compile(r"\s*+\[\s*+(-?[0-9]{1,18})?\s*+(:)?\s*+(-?[0-9]{1,18})?\s*+(?::\s*+([0-9]{1,18})?\s*+)?\]")
 
 
 class Queue(NamedTuple):
@@ -33,12 +36,9 @@ def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Con
     assert head
     names = [name.lower() for name in re.split(r"[\s,]+", head[2]) if name]
     count = evaluate(head[1] or "1") if keyword else evaluate(statement or "1")
-    if (
-        type(count) is not int
-        or not 0 <= count <= MOST_JOBS
-        or not all(re.fullmatch(r"[\w.]+", n) for n in names if keyword)
-    ):
+    if type(count) is not int or count < 0 or not all(re.fullmatch(r"[\w.]+", n) for n in names if keyword):
         raise BadInput("this is not a queue statement; write queue [N] [VARIABLES in|from|matching ITEMS]")
+    check_count("jobs in this queue statement", count, MOST_JOBS, "split it")
     if not keyword:
         return Queue(count, None)
     form, rest, only = keyword[1].lower(), statement[keyword.end() :], ""
@@ -51,7 +51,10 @@ def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Con
         chosen = slice(start, stop, step or None)
         rest = rest[cut.end() :]
     items = _items(form, rest.strip(), more_lines, context, only)
-    rows = [(at, _variables(names or ["item"], items[at])) for at in range(len(items))[chosen]]
+    taken = range(len(items))[chosen]
+    check_count("items", len(taken), MOST_NODES, "split the list")
+    context.budget.add_text(STEP_BYTES * len(taken) * len(names))
+    rows = [(at, _variables(names or ["item"], items[at])) for at in taken]
     return Queue(count, rows)
 
 
@@ -66,6 +69,8 @@ def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: C
     words = [word for line in lines for word in re.split(r"[\s,]+", line) if word]
     if form == "in":
         return words
+    if any("\0" in word or len(word) > 4096 or word.count("/") > DEEPEST_PATTERN for word in words):
+        raise BadInput("this is not a pattern of paths")
     found = (path for word in words for path in sorted(glob.glob(word, root_dir=context.folder)))
     is_wanted = {"files": os.path.isfile, "dirs": os.path.isdir}.get(only, os.path.lexists)
     marked = (path.rstrip("/") + "/" * os.path.isdir(context.folder / path) for path in found)
@@ -77,7 +82,7 @@ def _lines_from(source: str, context: Context) -> list[str]:
         return output_of(source[:-1], context).splitlines()
     if not os.path.isfile(path := context.folder / source):
         raise MissingFile(f"the list of items, {shown(path)}, does not exist")
-    return read_source(shown(path), 1 << 28).split("\n")
+    return read_source(shown(path), LARGEST_WORKFLOW).split("\n")
 
 
 def output_of(command: str, context: Context) -> str:
@@ -86,9 +91,16 @@ def output_of(command: str, context: Context) -> str:
     try:
         words = shlex.split(command)
         words[0] = str(own) if (own := context.folder / words[0]).is_file() else words[0]
-        return subprocess.run(words, cwd=context.folder, stdout=subprocess.PIPE, text=True, check=True).stdout
+        with subprocess.Popen(words, cwd=context.folder, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout
+            if len(output := process.stdout.read(LARGEST_FILE + 1)) > LARGEST_FILE:
+                process.kill()
+            elif process.wait():
+                raise subprocess.CalledProcessError(process.returncode, words)
     except (OSError, ValueError, IndexError, subprocess.CalledProcessError) as error:
         raise BadInput(f"the command {command.strip()!r} failed ({error})") from None
+    check_size(f"the output of {command.strip()!r}", len(output), LARGEST_FILE, "let it write a file")
+    return output
 
 
 def _variables(names: list[str], item: str) -> dict[str, str]:

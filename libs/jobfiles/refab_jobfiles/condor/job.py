@@ -77,7 +77,7 @@ class _Job:
             for warning in sorted(macros.undefined):
                 self._warn(key, warning)
             macros.undefined.clear()
-            if late := re.search(r"\$\$\([^)]*\)", text):
+            if late := re.search(r"\$\$\([^)]{0,200}\)", text):
                 self._warn(key, f"{late[0]} stays as it is, since no machine's attributes are filled in")
             if INDEX in text and not indexed:
                 raise NotAnArray
@@ -165,7 +165,7 @@ class _Job:
     def _credentials(self) -> None:
         proxy = self._get("x509userproxy", str)
         if self._get("use_x509userproxy", _boolean) and not proxy:
-            proxy = self._context.environment.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.getuid()}"
+            proxy = self._context.environment.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.geteuid()}"
         files = {"X509_USER_PROXY": proxy, "BEARER_TOKEN_FILE": self._get("scitokens_file", str)}
         self._fields["credentials"] = {name: str(self._folder / path) for name, path in files.items() if path}
 

@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refab_common.errors import BadInput
+from refab_common.limits import check_count
+from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.described import Place
 
 INDEX = "\ufdd0"
 """Stands for `$(Process)` while a queue statement is tried as an array. It is no character, so no text has it."""
 
-LONGEST = 1 << 20
 DEEPEST = 60
+MOST_SUBSTITUTIONS = 50_000
+"""For one value. Macros that come to nothing never make it too long."""
 
 _START = re.compile(r"\$(\$?[A-Za-z_]*)\(")
+_BRACKET = re.compile("[()]")
 _NAME = re.compile(r"([+\w.]+)(?::(.*))?", re.DOTALL)
 _DOLLAR = "\ufdd1"
 _FUNCTIONS = ("ENV", "INT", "REAL", "STRING", "EVAL", "SUBSTR", "CHOICE", "RANDOM_CHOICE", "RANDOM_INTEGER")
@@ -35,48 +39,67 @@ class Setting(NamedTuple):
 
 
 class Macros:
-    def __init__(self, environment: Mapping[str, str], folder: Path) -> None:
+    def __init__(self, environment: Mapping[str, str], folder: Path, budget: Budget) -> None:
         self.settings: dict[str, Setting] = {}
         self.live: dict[str, str] = {}
         """Those of the job being made, such as `process`."""
         self.used: set[str] = set()
         self.undefined: set[str] = set()
         """Warnings, which whoever has asked for a value takes away."""
-        self._environment, self._folder = environment, folder
+        self._environment, self._folder, self._budget = environment, folder, budget
+        self._substitutions = 0
 
     def set(self, key: str, value: str, place: Place | None) -> None:
         name = re.sub(r"^\+", "my.", key.lower())
-        if "$(" not in value:
-            self.settings[name] = Setting(key, _bounded(value), place)
-            return
+        if "$(" in value:
+            value = self._with_earlier(name, value)
+        check_value(len(value))
+        self.settings[name] = Setting(key, value, place)
+
+    def _with_earlier(self, name: str, value: str) -> str:
+        """A variable's own name in its value stands for what it was before."""
         before = self.settings[name].value if name in self.settings else None
         itself = re.compile(rf"(?<!\$)\$\({re.escape(name)}(?::([^()]*))?\)", re.IGNORECASE)
-        value = itself.sub(lambda match: (match[1] or "") if before is None else before, value)
-        self.settings[name] = Setting(key, _bounded(value), place)
+        parts = itself.split(value)
+        parts[1::2] = [(default or "") if before is None else before for default in parts[1::2]]
+        check_value(length := sum(map(len, parts)))
+        self._budget.add_text(length)
+        return "".join(parts)
 
-    def get(self, name: str, depth: int = 0) -> str | None:
+    def get(self, name: str) -> str | None:
+        self._substitutions = 0
+        self._budget.add_text(len((value := self._get(name, 0)) or ""))
+        return value
+
+    def _get(self, name: str, depth: int) -> str | None:
         self.used.add(name := name.lower())
         if name in self.live:
             return self._expand(self.live[name], depth + 1)
         return self._expand(self.settings[name].value, depth + 1) if name in self.settings else None
 
     def expand(self, text: str) -> str:
+        self._substitutions = 0
         return self._expand(text, 0).replace(_DOLLAR, "$")
 
     def _expand(self, text: str, depth: int) -> str:
         if "$" not in text:
             return text
         if depth > DEEPEST:
-            raise BadInput("its macros refer to each other without end")
-        done, at = "", 0
+            raise BadInput(f"its macros refer to each other without end, or past the limit of {DEEPEST} levels")
+        parts, length, at = [], 0, 0
+        self._budget.add_text(len(text))
         while match := _START.search(text, at):
             if (end := _closing(text, match.end())) is None:
                 break
+            self._substitutions += 1
+            check_count("macros in this value and in theirs", self._substitutions, MOST_SUBSTITUTIONS, "use fewer")
             body = self._expand(text[match.end() : end], depth + 1)
             value = self._call(match[1], body, depth)
-            done = _bounded(done + text[at : match.start()] + (f"{match[0]}{body})" if value is None else value))
+            parts.append(part := text[at : match.start()] + (f"{match[0]}{body})" if value is None else value))
+            check_value(length := length + len(part))
+            self._budget.add_text(STEP_BYTES + len(part))
             at = end + 1
-        return done + text[at:]
+        return "".join(parts) + text[at:]
 
     def _call(self, function: str, body: str, depth: int) -> str | None:
         """None leaves the text as it is."""
@@ -85,7 +108,7 @@ class Macros:
                 return None
             if match[1].lower() == "dollar":
                 return _DOLLAR
-            value = self.get(match[1], depth)
+            value = self._get(match[1], depth)
             if value is None and match[2] is None:
                 self.undefined.add(f"$({match[1]}) is not set, so it is empty")
             return value or match[2] or ""
@@ -100,8 +123,9 @@ class Macros:
             return self._environment.get(name.strip(), default if has_default else "UNDEFINED").replace("$", _DOLLAR)
         if function == "EVAL":
             first, rest = body, []
-        named = self.get(first, depth) if _NAME.fullmatch(first) and function != "RANDOM_CHOICE" else None
+        named = self._get(first, depth) if _NAME.fullmatch(first) and function != "RANDOM_CHOICE" else None
         value = first if named is None else named
+        self._budget.add_text(len(value))
         if INDEX in value + body or (function.startswith("RANDOM") and self.live.get("process") == INDEX):
             raise NotAnArray
         try:
@@ -126,10 +150,10 @@ class Macros:
                 tail, length = value[int(rest[0]) :], int(rest[1]) if rest[1:] else None
                 return tail[:length]
             case "CHOICE":
-                listed = self.get(rest[0], depth) if len(rest) == 1 else None
+                listed = self._get(rest[0], depth) if len(rest) == 1 else None
                 return (listed.split(",") if listed else rest)[int(evaluate(value))].strip()
             case "RANDOM_CHOICE":
-                return random.choice([value, *rest] if rest else (self.get(value, depth) or value).split(",")).strip()
+                return random.choice([value, *rest] if rest else (self._get(value, depth) or value).split(",")).strip()
         return str(random.randrange(int(value), int(rest[0]) + 1, int(rest[1]) if rest[1:] else 1))
 
     def _path(self, function: str, path: str, rest: list[str]) -> str:
@@ -153,23 +177,16 @@ class Macros:
 
 def _closing(text: str, start: int) -> int | None:
     depth = 1
-    for at in range(start, len(text)):
-        depth += {"(": 1, ")": -1}.get(text[at], 0)
-        if not depth:
-            return at
+    for bracket in _BRACKET.finditer(text, start):
+        if not (depth := depth + (1 if bracket[0] == "(" else -1)):
+            return bracket.start()
     return None
 
 
 def _formatted(pattern: str, value: object) -> str:
-    if re.search("[0-9]{4}", "".join(re.findall("%[^a-zA-Z]*", pattern))):
+    if len(pattern) > 1000 or re.search("[0-9]{4}", "".join(re.findall("%[^a-zA-Z]*", pattern))):
         raise ValueError
     return re.sub("(%[^a-zA-Z]*)l+", r"\1", pattern) % value
-
-
-def _bounded(text: str) -> str:
-    if len(text) > LONGEST:
-        raise BadInput("its macros expand to a huge text")
-    return text
 
 
 def finished(text: str) -> str:

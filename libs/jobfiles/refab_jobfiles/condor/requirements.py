@@ -21,7 +21,10 @@ def selectors_of(expression: str) -> tuple[list[str], list[str]]:
         if selector := _selector(term):
             selectors.append(str(selector))
         elif term != Term("value", (True,)):
-            others.append(str(term))
+            try:
+                others.append(str(term))
+            except RecursionError:
+                others.append("a very long condition")
     return selectors, others
 
 

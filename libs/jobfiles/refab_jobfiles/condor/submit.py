@@ -1,20 +1,23 @@
 """An HTCondor submit file: its lines, conditions and queue statements."""
 
+import os
 import platform
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from refab_common.contracts.workflows import Node
 from refab_common.errors import BadInput
+from refab_jobfiles.budget import DEEPEST_FILES
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.condor.items import MOST_JOBS, Queue, output_of, read_queue
+from refab_jobfiles.condor.items import Queue, output_of, read_queue
 from refab_jobfiles.condor.job import make_task
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
-from refab_jobfiles.described import Context, Described, MissingFile, Place, shown
+from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown
 from refab_jobfiles.source import read_source
 
 VERSION = (25, 0, 0)
@@ -30,19 +33,20 @@ Lines = Iterator[tuple[Place, str]]
 
 def logical_lines(path: Path, text: str) -> Lines:
     """Stripped, and joined where one ends in a backslash."""
-    joined, first = "", 0
+    joined, first = list[str](), 0
     for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
         line = line.strip()
         if line.startswith("#"):
             if not joined:
                 yield Place(path, number), line
         elif line.endswith("\\"):
-            joined, first = joined + line[:-1], first or number
+            joined += [line[:-1]] if line[:-1] else []
+            first = first or number
         else:
-            yield Place(path, first or number), joined + line
-            joined, first = "", 0
+            yield Place(path, first or number), "".join(joined) + line
+            joined, first = [], 0
     if joined:
-        yield Place(path, first), joined
+        yield Place(path, first), "".join(joined)
 
 
 def lines_until(lines: Lines, end: str, opened: Place, rest: list[str] | None = None) -> list[str]:
@@ -56,27 +60,16 @@ def lines_until(lines: Lines, end: str, opened: Place, rest: list[str] | None = 
     raise opened.error(f"this is never closed; end it with a line that holds only {end}")
 
 
-@contextmanager
-def at(place: Place) -> Iterator[None]:
-    """Gives errors a place, unless they have one."""
-    try:
-        yield
-    except BadInput as error:
-        if re.match(r"[^\n]*?:[0-9]+: ", str(error)):
-            raise
-        raise (MissingFile if isinstance(error, MissingFile) else BadInput)(f"{place}: {error}") from None
-
-
 def read_submit_file(path: Path, text: str, context: Context) -> Described:
-    with suppress(NotAnArray):
-        return _Reader(path, context, as_array=True).read(text)
+    with suppress(NotAnArray):  # A try that is given up must not count.
+        return _Reader(path, replace(context, budget=replace(context.budget)), as_array=True).read(text)
     return _Reader(path, context, as_array=False).read(text)
 
 
 class _Reader:
     def __init__(self, path: Path, context: Context, as_array: bool) -> None:
         self._path, self._context, self._as_array = path, context, as_array
-        self._described, self._macros = Described(), Macros(context.environment, context.folder)
+        self._described, self._macros = Described(), Macros(context.environment, context.folder, context.budget)
         self._queued = self._is_array = False
         self._depth = 0
         now = time.localtime()
@@ -110,7 +103,7 @@ class _Reader:
         for place, line in lines:
             word, rest = [*line.split(None, 1), "", ""][:2]
             word = "" if rest.startswith("=") else word.lower()
-            is_taken = all(taken for _, taken, _ in branches)
+            is_taken = not branches or branches[-1][1]
             with at(place):
                 if word == "if":
                     holds = is_taken and self._holds(rest)
@@ -128,10 +121,10 @@ class _Reader:
 
     def _holds(self, condition: str) -> bool:
         text = self._macros.expand(condition).strip()
-        if match := re.fullmatch(r"(!?)\s*defined\b\s*(.*)", text, re.IGNORECASE):
+        if match := re.fullmatch(r"(!?)\s*defined\b\s*+(.*)", text, re.IGNORECASE):
             is_name = re.fullmatch(r"[\w.]+", match[2]) and not match[2].isdecimal()
             return bool(self._macros.get(match[2]) if is_name else match[2]) != bool(match[1])
-        if match := re.fullmatch(r"(!?)\s*version\s*([<>=!]=?)\s*([0-9]+(?:\.[0-9]+){0,2})", text, re.IGNORECASE):
+        if match := re.fullmatch(r"(!?)\s*version\s*([<>=!]=?)\s*([0-9]{1,9}(?:\.[0-9]{1,9}){0,2})", text, re.I):
             asked = tuple(map(int, match[3].split(".")))
             order = (VERSION[: len(asked)] > asked) - (VERSION[: len(asked)] < asked)
             text = f"{match[1]}({order} {match[2]} 0)"
@@ -159,16 +152,18 @@ class _Reader:
         if word != "include":
             self._described.warn(place, rest if word == "warning" else f"`use{how}: {rest}` has no meaning here")
             return
-        if self._depth > 20:
-            raise BadInput("files include each other without end")
+        if self._depth >= DEEPEST_FILES:
+            raise BadInput(f"files include each other without end, or past the limit of {DEEPEST_FILES} levels")
         if "command" in how or rest.endswith("|"):
             path, text = place.path, output_of(rest.removesuffix("|"), self._context)
-        elif (path := shown(self._context.folder / rest)).is_file():
+        elif os.path.isfile(path := shown(self._context.folder / rest)):
             text = read_source(path)
         elif "ifexist" in how:
             return
         else:
             raise MissingFile(f"the included file {path} does not exist")
+        self._context.budget.add_inclusion(is_inner=self._depth > 0)
+        self._context.budget.add_text(len(text))
         self._depth += 1
         self._follow(logical_lines(path, text))
         self._depth -= 1
@@ -185,8 +180,7 @@ class _Reader:
             self._is_array = True
             self._add(place, {"process": INDEX, "step": INDEX, "itemindex": "0"}, f"0-{count - 1}")
             return
-        if len(nodes) + count > MOST_JOBS // 10:
-            raise BadInput(f"these are over {MOST_JOBS // 10} jobs that differ in more than $(Process); split them")
+        self._context.budget.add_nodes(count)
         for index, variables in rows:
             for step in range(queue.copies):
                 self._add(place, {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables)

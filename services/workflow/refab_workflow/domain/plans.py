@@ -6,10 +6,13 @@ from refab_common.contracts.workflows import AddNodes, Link, Rules
 from refab_common.core import Core, Records
 from refab_common.errors import BadInput
 from refab_common.graphs import DEEPEST, check_graph
+from refab_common.limits import MOST_EDGES, MOST_NODES, check_count
 from refab_workflow.domain.graph import UNSTARTED, Run, Vertex, merged
 from refab_workflow.domain.records import Part, Plan, Progress
 
 DRAFT_SECONDS = 3600
+MOST_PARTS = 10_000
+"""Of one draft. A graph that is within the other limits has fewer."""
 
 
 class Plans:
@@ -37,6 +40,9 @@ class Plans:
             self._keys.setdefault(part.draft, set()).add(key)
             self.unused[part.draft] = self._core.now + DRAFT_SECONDS
 
+    def check_room(self, draft: str) -> None:
+        check_count("parts in this draft", len(self._keys.get(draft, ())) + 1, MOST_PARTS, "split the workflow")
+
     def discard(self, draft: str) -> None:
         self.unused.pop(draft, None)
         for key in sorted(self._keys.pop(draft, ())):
@@ -45,12 +51,15 @@ class Plans:
     def _links(self, draft: str) -> list[Link]:
         return merged(link for key in sorted(self._keys.get(draft, ())) for link in self._parts[key].links)
 
-    def checked(self, draft: str, count: int, holder: Vertex | None = None) -> list[Link]:
+    def checked(self, draft: str, count: int, holder: Vertex | None = None, beside: int = 0) -> list[Link]:
+        """`beside` is how many other nodes the workflow has."""
+        check_count("nodes in the workflow", count + beside, MOST_NODES, "split it into several")
         links = self._links(draft) if draft in self.unused else []
         if len(links) != count:
             raise BadInput(f"{len(links)} of the workflow's {count} nodes have arrived; submit it again")
         if holder and len(list(holder.around())) >= DEEPEST:
-            raise BadInput("workflows nest too deeply here; does one of them run itself?")
+            raise BadInput(f"workflows nest too deeply here, past the limit of {DEEPEST}; does one of them run itself?")
+        check_count("edges", sum(len(link.parents) for link in links), MOST_EDGES, "split the workflow")
         check_graph(links)
         return links
 
