@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help setup demo test test-tools test-slurm test-htcondor bench check fmt lock
+.PHONY: help setup demo test test-deploy test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -16,6 +16,9 @@ demo: setup ## Run the example workload on a throwaway cluster
 test: setup ## Run all tests; ARGS goes to pytest
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
+test-deploy: setup ## Rehearse the Compose files, the image and the doctor without a Docker engine
+	$(BIN)/pytest --timeout 900 tests/deployment $(ARGS)
+
 test-tools: setup ## Test with MinIO, Apptainer, micromamba and Snakemake, which are slow to fetch
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs
 	$(BIN)/pytest --timeout 900 tests/tools $(ARGS)
@@ -25,6 +28,25 @@ test-slurm: setup ## Test pools on a real Slurm from Debian; needs root
 
 test-htcondor: setup ## Test pools on a real HTCondor from Debian
 	$(BIN)/python tests/sites/isolated.py htcondor $(ARGS)
+
+chaos: setup ## Run seeded faults on real processes under load; ARGS=--help lists the options
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+
+deploy: setup ## Write secrets and start Refab under Docker Compose; ARGS=--help lists the options
+	$(BIN)/refab deploy $(ARGS)
+
+backup: ## Back up the running Compose deployment to FILE
+	@test -n "$(FILE)" || { echo 'Name the file: make backup FILE=refab.backup' >&2; exit 2; }
+	umask 077 && docker compose run --rm -T tools backup - > "$(FILE).part" && mv "$(FILE).part" "$(FILE)"
+
+restore: ## Replace the Compose deployment's state with the backup in FILE
+	@test -f "$(FILE)" || { echo 'Name the backup: make restore FILE=refab.backup' >&2; exit 2; }
+	docker compose stop $$(docker compose config --services | grep -v -e '^nats' -e '^postgres$$')
+	docker compose run --rm -T tools restore - --force < "$(FILE)"
+	docker compose up --wait
+
+fuzz: setup ## Give the parsers many more examples than `make test` does
+	$(BIN)/pytest --timeout 3600 --hypothesis-profile thorough tests/parsers $(ARGS)
 
 bench: setup ## Measure Refab beside other schedulers; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -2,12 +2,19 @@ import os
 import signal
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["support.servers", "support.fixtures"]
 
 # A developer's own cluster and tuning must not reach the tests. Where nats-server lives is a fact about the machine.
 for name in [name for name in os.environ if name.startswith("REFAB_") and name != "REFAB_NATS_SERVER"]:
     del os.environ[name]
+
+# The same examples in every run, however loaded the machine. `make fuzz` tries many more, and new ones each time.
+_UNHURRIED = settings(deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
+settings.register_profile("seeded", _UNHURRIED, derandomize=True)
+settings.register_profile("thorough", _UNHURRIED, derandomize=False, max_examples=5000)
+settings.load_profile("seeded")
 
 # A shell starts background commands with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

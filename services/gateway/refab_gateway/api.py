@@ -11,11 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from refab_common.errors import BadInput, NotFound, RefabError
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import error_reply, parse, query_of
+from refab_gateway.rates import paced_by_failures, paced_by_user
 from refab_gateway.rights import PREFIX, authorise, behind_tokens
 from refab_gateway.routes import (
     accounts,
     cluster,
     events,
+    hosts,
     job_files,
     jobs,
     namespaces,
@@ -25,11 +27,13 @@ from refab_gateway.routes import (
     watching,
     workflows,
 )
+from refab_gateway.settings import GatewaySettings
 
 
-def make_api(backend: Backend) -> ASGIApp:
+def make_api(backend: Backend, settings: GatewaySettings) -> ASGIApp:
     api = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(authorise)])
     api.state.backend = backend
+    api.include_router(hosts.router, prefix=PREFIX)  # Or a node's removal would be taken for a change to `NODE/remove`.
     # The jobs' last route would take a terminal's for an action.
     for group in (terminals, workflows, usage, jobs, cluster, namespaces, pools, events, job_files, watching, accounts):
         api.include_router(group.router, prefix=PREFIX)
@@ -37,7 +41,8 @@ def make_api(backend: Backend) -> ASGIApp:
     api.add_api_route("/metrics", _metrics)
     for kind in (RefabError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, _explain)
-    return _counted(behind_tokens(api, backend.accounts), backend.replies)
+    guarded = behind_tokens(paced_by_user(api, settings.request_rate), backend.accounts)
+    return _counted(paced_by_failures(guarded, settings.failed_login_rate), backend.replies)
 
 
 async def _health() -> Response:

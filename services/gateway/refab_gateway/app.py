@@ -21,7 +21,9 @@ from refab_gateway.accounts import Accounts
 from refab_gateway.api import make_api
 from refab_gateway.backend import Backend
 from refab_gateway.files import FileStore
+from refab_gateway.heads import BoundedHeads
 from refab_gateway.holdings import Holdings
+from refab_gateway.hosts import Hosts
 from refab_gateway.https import renewing_context
 from refab_gateway.job_files import Reception, sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
@@ -54,14 +56,16 @@ async def serve(stop: asyncio.Event) -> None:
                 files,
                 Accounts(folder, settings.user, settings.unix_user, settings.token),
                 Holdings(folder, files),
+                Hosts(folder, runtime, settings.nats_issuer),
                 settings.own_images,
                 bus_addresses,
             )
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(keep_beating(runtime, lambda: bus.is_connected))
+                tasks.create_task(backend.hosts.watch(bus, backend.ask))
                 tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
                 tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
-                await _serve_http(make_api(backend), settings)
+                await _serve_http(make_api(backend, settings), settings)
 
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(open_doors())
@@ -86,7 +90,7 @@ async def _serve_http(api: ASGIApp, settings: GatewaySettings) -> None:
         ) from None
     config = uvicorn.Config(
         api,
-        http="httptools",
+        http=BoundedHeads,
         ws="none",
         lifespan="off",
         log_config=None,

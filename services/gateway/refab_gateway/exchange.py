@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -12,30 +12,39 @@ from starlette.types import Receive, Scope, Send
 
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput, RefabError
-from refab_common.units import MIB, format_size
+from refab_common.limits import LARGEST_BODY, check_depth, check_size, too_deep
 from refab_common.validation import describe_errors
 
-LARGEST_BODY = 8 * MIB
 JSON_LINES, BYTES = "application/x-ndjson", "application/octet-stream"
 
 Parsed = TypeVar("Parsed", bound=Model)
 Write = Callable[[bytes], Awaitable[None]]
 
-_STATUSES = {"bad-input": 400, "forbidden": 403, "not-found": 404, "refused": 409, "unreachable": 503}
+_STATUSES = {"bad-input": 400, "forbidden": 403, "not-found": 404, "refused": 409, "too-fast": 429, "unreachable": 503}
+
+
+async def read_body(request: Request, largest: int) -> AsyncIterator[bytes]:
+    """One that gives its length is refused before any of it is read."""
+    size, advice = 0, "send less at once"
+    check_size("the request", int(request.headers.get("content-length", 0)), largest, advice)
+    async for chunk in request.stream():
+        check_size("the request", size := size + len(chunk), largest, advice)
+        yield chunk
 
 
 async def read_object(request: Request) -> dict[str, Any]:
     body = bytearray()
-    async for chunk in request.stream():
+    async for chunk in read_body(request, LARGEST_BODY):
         body += chunk
-        if len(body) > LARGEST_BODY:
-            raise BadInput(f"the request is over {format_size(LARGEST_BODY)}")
     try:
         fields = json.loads(body)  # pydantic's parser refuses the lone surrogates that an environment can hold.
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
         raise BadInput(f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise BadInput("the body must be a JSON object")
+    check_depth(fields, body)
     return fields
 
 

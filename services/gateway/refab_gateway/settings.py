@@ -28,10 +28,16 @@ class GatewaySettings(Model):
     gateway_port: int = Field(default=8400, ge=1, le=65535)
     bus_addresses: str = Field(default="", pattern=r"^([\w.:\[\]-]+:[0-9]{1,5}(, ?|$))*$")
     """Each as HOST:PORT, joined by commas. Without any, a worker looks for the bus on the gateway's host."""
+    nats_issuer: Path | None = None
+    """The secret with which it gives hosts and observers their bus credentials."""
     file_store: str | None = None
     """Any fsspec URL. Without one, files are kept in the gateway's data folder."""
     own_images: bool = True
     """Whether a job may bring an image file of its own."""
+    request_rate: float = Field(default=1000, ge=0.1, le=10**9)
+    """Requests a second, for each user."""
+    failed_login_rate: float = Field(default=20, ge=0.1, le=10**9)
+    """Wrong tokens and join tokens a second, for each address."""
     file_sweep_interval: Duration = Field(default=3600.0, gt=0)
     """An uploaded file goes when two sweeps in a row have found no image that has it."""
     job_file_retention: Duration = Field(default=7 * 86400.0, gt=0)

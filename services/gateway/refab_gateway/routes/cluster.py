@@ -11,9 +11,10 @@ from refab_common.contracts.requests.inventory import ChangeNode, ListNodes, Nod
 from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, Refused
+from refab_common.limits import LARGEST_IMAGE
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.callers import caller_of
-from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_object, reply
+from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_body, read_object, reply
 from refab_gateway.privacy import shown_pools
 from refab_gateway.routes.pools import pools_if_known
 
@@ -78,7 +79,7 @@ async def change_image(request: Request, name: str, action: str) -> Response:
 
 @router.post("/files")
 async def upload(request: Request) -> Response:
-    stored = await (backend := backend_of(request)).files.add(request.stream())
+    stored = await (backend := backend_of(request)).files.add(read_body(request, LARGEST_IMAGE))
     await backend.holdings.note(caller_of(request), stored.digest)
     return reply(stored)
 

@@ -6,9 +6,10 @@ from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.transfers import FindMissingFiles
+from refab_common.limits import LARGEST_JOB_FILE
 from refab_gateway.backend import backend_of
 from refab_gateway.callers import caller_of
-from refab_gateway.exchange import parse, read_object, reply
+from refab_gateway.exchange import parse, read_body, read_object, reply
 from refab_gateway.files import JOB_FILES
 from refab_gateway.routes.cluster import download
 
@@ -17,7 +18,7 @@ router = APIRouter()
 
 @router.post("/job-files")
 async def upload(request: Request) -> Response:
-    stored = await (backend := backend_of(request)).files.add(request.stream(), JOB_FILES)
+    stored = await (backend := backend_of(request)).files.add(read_body(request, LARGEST_JOB_FILE), JOB_FILES)
     await backend.holdings.note(caller_of(request), stored.digest)
     return reply(stored)
 
