@@ -4,10 +4,10 @@ import heapq
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from refab_common.contracts.base import Command, Event, Message, Reply, WorkerEvent
-from refab_common.core import Core, Input, Restored, Snapshot, Step, Tick, apply_changes
+from refab_common.core import Core, Input, Restored, Snapshot, Step, Tick, apply_changes, stored_row
 from refab_common.errors import RefabError
 from refab_common.wire import Numbering, unpack
 from refab_simulator.violation import Violation
@@ -42,6 +42,8 @@ class Bus:
         self.parts: dict[str, Part] = {}
         self.events: list[Published] = []
         self._services: list[Part] = []
+        self._readers: dict[type, list[Part]] = {}
+        """The services that take each type of event."""
         self._stirred: dict[str, Part] = {}
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = itertools.count(1)
@@ -50,8 +52,14 @@ class Bus:
         part = self.parts[name] = Part(name, make, make(), node=node)
         if node is None:
             self._services.append(part)
+            self._readers.clear()
         self.restart(name)
         return part
+
+    def remove(self, name: str) -> None:
+        self._services.remove(self.parts.pop(name))
+        self._stirred.pop(name, None)
+        self._readers.clear()
 
     def restart(self, name: str) -> None:
         """As after `kill -9`: only what was committed remains. Events that it had not taken are read again."""
@@ -82,7 +90,7 @@ class Bus:
     def deliver(self, name: str, limit: int | None = None) -> None:
         """One step of one part, with all that waits for it or only the first few inputs."""
         part = self.parts[name]
-        inputs, part.inbox = part.inbox[:limit], part.inbox[len(part.inbox) if limit is None else limit :]
+        inputs, part.inbox = (part.inbox, []) if limit is None else (part.inbox[:limit], part.inbox[limit:])
         if inputs:
             self._step(part, inputs)
 
@@ -125,16 +133,23 @@ class Bus:
             part.rows.setdefault(table, []).extend(rows)
         for event, cause in step.events:
             self.events.append(sent := Published(self._id(part.name), self.now, cause, event))
-            worker = self.parts.get(f"worker:{event.node}") if isinstance(event, WorkerEvent) else None
-            for reader in [worker] if worker else self._services:
-                if type(event) in reader.core.handlers:
-                    reader.inbox.append(Input(event, sent.id))
-                    self._stirred[reader.name] = reader
+            for reader in self._readers_of(event):
+                reader.inbox.append(Input(event, sent.id))
+                self._stirred[reader.name] = reader
         for effect in step.effects:
             part.perform(effect)
         return step
 
+    def _readers_of(self, event: Event) -> list[Part]:
+        kind = type(event)
+        if WorkerEvent in kind.__mro__ and (worker := self.parts.get(f"worker:{cast(WorkerEvent, event).node}")):
+            return [worker] if kind in worker.core.handlers else []
+        if kind not in self._readers:
+            self._readers[kind] = [part for part in self._services if kind in part.core.handlers]
+        return self._readers[kind]
+
     def _check(self, part: Part, step: Step) -> None:
+        step.rows = {table: list(map(stored_row, rows)) for table, rows in step.rows.items()}
         apply_changes(part.stored, part.core.changes(step))
         if part.stored != (live := part.core.snapshot()):
             kinds = [kind for kind in live | part.stored if live.get(kind) != part.stored.get(kind)]

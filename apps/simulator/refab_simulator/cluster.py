@@ -8,6 +8,8 @@ from itertools import islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
+from pydantic import TypeAdapter
+
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.base import Event
@@ -26,6 +28,7 @@ from refab_common.contracts.requests.scheduler import (
     Submitted,
 )
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
+from refab_common.core import stored_row
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
@@ -44,17 +47,16 @@ if TYPE_CHECKING:
     from refab_simulator.workflows import MemoryWorkflows
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
+Record = TypeVar("Record")
 
 
 class MemoryArchive:
     def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
-        self._submissions = {row["id"]: row["body"] for row in rows.get("submissions", [])}
-        for number, ended_at in {row["id"]: row["ended_at"] for row in rows.get("submissions", [])}.items():
-            if ended_at == REVIVED:
-                del self._submissions[number]
+        newest = {row["id"]: row for row in rows.get("submissions", [])}
+        self._submissions = {number: row for number, row in newest.items() if row["ended_at"] != REVIVED}
         self._ids = sorted(self._submissions)
         latest = {(row["submission"], row["position"]): row for row in rows.get("jobs", [])}
-        self._jobs = sorted((*at, row["state"], row["body"]) for at, row in latest.items() if row["state"] != "pending")
+        self._jobs = sorted((*at, row["state"], row) for at, row in latest.items() if row["state"] != "pending")
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
         later = (self.named([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
@@ -62,9 +64,7 @@ class MemoryArchive:
         return list(islice(found, query.limit))
 
     def named(self, ids: Sequence[int]) -> list[Submission]:
-        return [
-            submission_json.validate_json(self._submissions[number]) for number in ids if number in self._submissions
-        ]
+        return [_body(self._submissions[number], submission_json) for number in ids if number in self._submissions]
 
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
         wanted = set(ids)
@@ -72,7 +72,11 @@ class MemoryArchive:
         end = bisect_right(self._jobs, max(ids, default=0), key=itemgetter(0))
         rows = (self._jobs[at] for at in range(start, end))
         found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
-        return [Ended(number, index, ending, tried_json.validate_json(body)) for number, index, ending, body in found]
+        return [Ended(number, index, ending, _body(row, tried_json)) for number, index, ending, row in found]
+
+
+def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:
+    return adapter.validate_json(stored_row(row)["body"])
 
 
 def _ended_as(submission: Submission, state: State) -> bool:

@@ -75,6 +75,8 @@ class Simulation:
         self._refused: dict[str, Reason] = {}
         self.slowest_load = max((device.load_time for node in nodes for device in node.devices), default=0)
         self.cluster = MemoryCluster(checked=False, policy=policy)
+        if not any(node.devices for node in nodes) and not any(job.function for job in jobs) and not config.images:
+            self.cluster.remove("accelerator")  # It would only read along.
         self._add_hardware()
 
     def _add_hardware(self) -> None:
@@ -100,7 +102,9 @@ class Simulation:
 
     def submit(self, job: WorkloadJob, behaviour: Behaviour) -> str | None:
         """Returns the scheduler's id for it, unless the policy refuses it."""
-        self.cluster.events.clear()  # Only tests read them, and a long log would hold a million.
+        # Only tests read these, and a long log would hold a million.
+        self.cluster.events.clear()
+        self.cluster.parts["scheduler"].rows.clear()
         try:
             number = self.cluster.submit_spec(_spec(job), behaviour, job.owner).id
         except Refused as refusal:

@@ -12,8 +12,14 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from refab_common.contracts.base import Event, Message
-from refab_common.contracts.catalogue import is_sample
-from refab_common.contracts.events import CoreRestored, StateRecorded, StepRecorded
+from refab_common.contracts.events import (
+    CoreRestored,
+    JobExited,
+    JobStarted,
+    JobUsageSampled,
+    StateRecorded,
+    StepRecorded,
+)
 from refab_common.contracts.policy import Policy
 from refab_common.core import Core, Input, Snapshot, Step
 from refab_common.errors import BadInput
@@ -31,7 +37,9 @@ Stop = Callable[[Line], bool]
 Runner = Callable[[Core, float, Sequence[Input]], Step]
 
 _SHOWN = 8
+_SAMPLE = JobUsageSampled.type
 _RECORDS = {StepRecorded.type, CoreRestored.type, StateRecorded.type}
+_PER_JOB = {JobStarted.type, JobExited.type}
 
 
 @dataclass
@@ -73,6 +81,8 @@ class Replay:
         self.last: Line | None = None
         self.samples: list[bytes] = []
         self._texts: dict[str, tuple[str, bytes]] = {}
+        self._verified: dict[str, Event] = {}
+        """Reports that a worker's core has made again byte for byte, which spares the scheduler's their parsing."""
         self._snapshots: dict[str, list[Line]] = {}
         self._rows: defaultdict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
 
@@ -117,7 +127,7 @@ class Replay:
         is_record = kind in _RECORDS
         if not is_record:
             self._texts[line.id] = kind, line.text
-        if is_sample(kind):  # Samples are numbered apart, and no step made them.
+        if kind == _SAMPLE:  # Samples are numbered apart, and no step made them.
             self.samples.append(line.text)
             return None
         latest = self._latest.get(service)
@@ -169,12 +179,12 @@ class Replay:
 
     def _recorded_step(self, service: str, line: Line) -> RecordedStep | None:
         data, replica = line.event["data"], self.replicas.get(service)
-        if not replica or any(isinstance(name, str) and name not in self._texts for name in data["inputs"]):
+        if not replica or not self._texts.keys() >= {name for name in data["inputs"] if type(name) is str}:
             self._lose(service)
             self.skipped[service] += 1
             return None
         inputs = [
-            Input(read_event(*self._texts[named]), named)
+            Input(self._verified.pop(named, None) or read_event(*self._texts[named]), named)
             if isinstance(named, str)
             else Input(Message.registry[named["type"]].model_validate(named["data"], extra="ignore"), named["id"])
             for named in data["inputs"]
@@ -215,6 +225,8 @@ class Replay:
     def _compare(self, recorded: RecordedStep, events: list[tuple[Event, str]]) -> None:
         for line, made in zip_longest(recorded.outputs, events):
             if line and made and line.type == made[0].type and line.has_data(_to_json(made[0])):
+                if line.type in _PER_JOB:
+                    self._verified[line.id] = made[0]
                 continue
             old, new = line and line.event["data"], made and made[0].model_dump(mode="json")
             changes: Iterator[str] = iter(())

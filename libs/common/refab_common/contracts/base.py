@@ -25,7 +25,7 @@ def _to_the_second(seconds: float) -> str:
 
 def _epoch_seconds(value: object) -> object:
     if not isinstance(value, str):
-        return value
+        return round(value * 1e6) / 1e6 if type(value) is float and abs(value) < 1e12 else value
     moment = datetime.fromisoformat(value)
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
@@ -55,7 +55,7 @@ Time = Annotated[
     PlainSerializer(rfc3339, when_used="json"),
     WithJsonSchema({"type": "string", "format": "date-time"}),
 ]
-"""Seconds since 1970 in Python, RFC 3339 in JSON."""
+"""Seconds since 1970 in Python, RFC 3339 in JSON. Both are to the microsecond, so the wire changes nothing."""
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)]

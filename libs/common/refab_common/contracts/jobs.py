@@ -3,8 +3,8 @@
 import hashlib
 import math
 import re
-from functools import cached_property
-from typing import Annotated, Literal, Self
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
@@ -31,6 +31,7 @@ Outcome = Literal[
     "stopped",
     "cannot-start",
     "cannot-write",
+    "no-unix-user",
     "missing-folder",
     "missing-input",
     "missing-output",
@@ -240,15 +241,16 @@ class Shape(Constraints, Resources):
     tool: str | None = None
     """The selector of the nodes that can provide its software."""
 
-    @classmethod
-    def of(cls, spec: JobSpec, owner: str, namespace: str) -> Self:
-        fields = {name: getattr(spec, name) for name in _SHAPING}
-        fields["functions"] = dict(sorted(spec.functions.items()))
-        fields["attach"] = dict(sorted(spec.attach.items()))
+    @staticmethod
+    def of(spec: JobSpec, owner: str, namespace: str) -> "Shape":
+        fields = {name: spec.__dict__[name] for name in _SHAPING}
+        fields["functions"] = tuple(sorted(spec.functions.items()))
+        fields["attach"] = tuple(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
         if spec.is_staged or spec.local:
             fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}
-        return cls(**fields, owner=owner, namespace=namespace)
+        make = _shape.__wrapped__ if spec.image else _shape  # An image cannot be hashed.
+        return make(**fields, owner=owner, namespace=namespace)
 
     @property
     def duration(self) -> float | None:
@@ -267,6 +269,12 @@ class Shape(Constraints, Resources):
 
 
 _SHAPING = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
+
+
+@lru_cache(1024)
+def _shape(functions: tuple[tuple[str, int], ...], attach: tuple[tuple[str, int], ...], **fields: Any) -> Shape:
+    """Most submissions repeat a recent shape, and its id is slow to work out."""
+    return Shape(functions=dict(functions), attach=dict(attach), **fields)
 
 
 class Run(Model):
@@ -298,6 +306,7 @@ class Program(Model):
     overuse: Overuse | None = None
     """Set only if it is not the default."""
     profile: str = ""
+    unix_user: str | None = None
 
 
 class Attempt(Model):
@@ -327,6 +336,8 @@ class Job(Model):
     id: str
     name: str
     owner: str
+    unix_user: str | None = None
+    """Whom a root worker runs it as: its owner's mapping when it was submitted."""
     namespace: str = "default"
     submitted_at: Time
     state: State

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from refab_common.contracts.base import Command, Event, Model
 from refab_common.contracts.requests.runtime import BadEvent
-from refab_common.core import Changes, Input, Snapshot, Step, StepRaised, Tick, apply_changes
+from refab_common.core import Changes, Input, Snapshot, Step, StepRaised, Tick, apply_changes, stored_row
 from refab_common.errors import RefabError
 from refab_common.recording import Named, Recorder
 from refab_common.runtime.store import Commit
@@ -59,7 +59,7 @@ class Batch:
         self.commit.packets += packets
         self.commit.records |= self.recorder.core.changes(step) if changes is None else changes
         for table, rows in step.rows.items():
-            self.commit.rows.setdefault(table, []).extend(rows)
+            self.commit.rows.setdefault(table, []).extend(map(stored_row, rows))
         self.effects += step.effects
         self.replies |= step.replies
 

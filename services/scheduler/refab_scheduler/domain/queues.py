@@ -32,6 +32,8 @@ NO_OBSTACLE = Obstacle("")
 class Lane:
     """A slot and the jobs on it, of which the first is running or about to."""
 
+    id: str
+    """Its allocation's."""
     slot: Slot
     queue: "Queue"
     jobs: dict[int, Tried] = field(default_factory=dict)
@@ -41,14 +43,10 @@ class Lane:
     """That of the last job that it was given."""
 
     @property
-    def id(self) -> str:
-        return self.slot.allocation.id
-
-    @property
     def placed(self) -> Placed:
         slot = self.slot
         leaving = slot.evicted or slot.state == "closing" or bool((slot.served or slot.retired) and not self.jobs)
-        return Placed(slot.allocation, self.queue.line.shape, slot.since, leaving, int(slot.allocation.id[1:]))
+        return Placed(slot.allocation, self.queue.line.shape, slot.since, leaving, int(self.id[1:]))
 
     def recallable(self) -> list[Tried]:
         return [job for job in list(self.jobs.values())[1:] if not job.recalled and job.started_at is None]
@@ -58,6 +56,7 @@ class Lane:
 class Queue:
     id: str
     line: Line
+    shape: Shape = field(init=False)
     submissions: list[int] = field(default_factory=list)
     """Those with waiting jobs, oldest first."""
     ranks: dict[int, Rank] = field(default_factory=dict)
@@ -81,10 +80,9 @@ class Queue:
     """No node had room at the last look, and nothing since could have made any."""
     obstacle: Obstacle = NO_OBSTACLE
 
-    @property
-    def shape(self) -> Shape:
-        return self.line.shape
+    def __post_init__(self) -> None:
+        self.shape = self.line.shape
 
     @property
     def unplaced(self) -> int:
-        return max(0, self.waiting - len(self.spare))
+        return left if (left := self.waiting - len(self.spare)) > 0 else 0
