@@ -18,6 +18,11 @@ class WarmCache(Plugin):
             others = [name for name in self.state.get(owner, []) if name != node]
             self.state[owner] = [node, *others][:REMEMBERED_NODES]
 
+    def forget_node(self, name: str) -> None:
+        for owner, nodes in list(self.state.items()):
+            if name in nodes:
+                self.state[owner] = [other for other in nodes if other != name]
+
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
         if not (nodes := self.state.get(cycle.shape.owner)):
             return None

@@ -43,6 +43,9 @@ class Plugin:
     def setup(self) -> None:
         """Build whatever it derives from its state and the cluster."""
 
+    def forget_node(self, name: str) -> None:
+        """The node has been removed, as those of pilots are all the time. Soon `cluster.host` will not know it."""
+
     def admit(self, submission: Submission) -> Rejection | str | None:
         """A rejection refuses the submission. Text is a warning to the submitter."""
         raise NotImplementedError

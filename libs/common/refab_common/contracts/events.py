@@ -189,6 +189,12 @@ class NodeChanged(Event):
     node: Node
 
 
+class NodeRemoved(Event):
+    """It has stopped, and its allocations are released."""
+
+    node: str
+
+
 class NodeReportRequested(WorkerEvent):
     """An unreachable node was heard again, and offers nothing until it has reported."""
 
@@ -304,9 +310,9 @@ class NodeReported(Event):
 class Work(Model):
     allocation: Allocation
     runs: tuple[Run, ...]
-    started: tuple[int, ...] = ()
+    started: tuple[int, ...]
     """By ticket, as are the suspended."""
-    suspended: dict[int, Resource] = {}
+    suspended: dict[int, Resource]
 
 
 class WorkReported(Event):

@@ -205,6 +205,10 @@ class AcceleratorCore(Core):
                     self._quarantine.announce(site.id)
 
     @handles
+    def node_removed(self, event: events.NodeRemoved) -> None:
+        self._fleet.forget(event.node)
+
+    @handles
     def allocation_granted(self, event: events.AllocationGranted) -> None:
         for allocation in event.allocations:
             self._loader.prepare(allocation)

@@ -61,6 +61,12 @@ class Fleet:
             node = map_regions(node, lambda device, region: newer.get((device, region.index), {})) if newer else node
         return self._index(self._nodes.put(node.name, node))
 
+    def forget(self, node: str) -> None:
+        for allocation in list(self.ledgers[node].allocations) if node in self.ledgers else ():
+            self.remove(allocation)
+        if self._nodes.drop(node):
+            del self.ledgers[node], self.sites[node]
+
     def read_back(self, report: events.RegionReadBack) -> None:
         if (node := self._nodes.get(report.region.node)) and node.worker == report.worker:
             self._index(self._nodes.put(node.name, with_region(node, report.region, **report.content)))

@@ -76,6 +76,7 @@ class SchedulerCore(Core):
         self._dispatch = Dispatch(self.book, self.lanes, self.order, self.settings)
         self._taints = Taints(self, self.lanes, self.endings, self.namespaces, self.settings)
         self._started: list[Started] = []
+        self._removed: list[str] = []
         self.endings.ended = []
         self.cache.refresh()
         self.plugins.reindex(self.cache, Controls(self))
@@ -88,6 +89,8 @@ class SchedulerCore(Core):
             self.plugins.tell(self.plugins.at["after-start"], "after_start", started)
         if ended:
             self.plugins.tell(self.plugins.at["after-end"], "after_end", ended)
+        while self._removed:  # Last, or the news of a node's jobs would bring it back.
+            self.plugins.tell(self.plugins.members, "forget_node", self._removed.pop())
         claims, lanes = self.claims, self.lanes
         while self.book.touched or lanes.touched or lanes.freed or claims.stirred or claims.reconsider_all:
             self.order.refresh()
@@ -280,6 +283,11 @@ class SchedulerCore(Core):
         if node.state == "stopped" and not (before and before.state == "stopped"):
             # Everything that the worker reported came earlier in the stream, so it is committed with this.
             self.emit(events.WorkerDismissed(node=node.name, worker=node.worker))
+
+    @handles
+    def node_removed(self, event: events.NodeRemoved) -> None:
+        if self.lanes.forget(event.node):
+            self._removed.append(event.node)
 
     @handles
     def allocation_granted(self, event: events.AllocationGranted) -> None:

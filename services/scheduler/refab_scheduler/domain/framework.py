@@ -103,6 +103,7 @@ class Plugins:
             except FAULTS as error:
                 plugin = Unusable(error)
             members[name] = Member(name, plugin, kind.code or name, self.lineup.weights.get(name, 0))
+        self.members = list(members.values())
         self.at = {point: [members[name] for name in names] for point, names in self.lineup.points.items()}
         choosers = dict.fromkeys((*self.lineup.points["filter"], *self.lineup.points["score"]))
         self.pickers = [members[name] for name in choosers if self.lineup.classes[name].pick is not Plugin.pick]

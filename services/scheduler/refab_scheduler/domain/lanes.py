@@ -49,6 +49,15 @@ class Lanes:
         self.free(node.name)
         self.touched |= {lane.id: lane for lane in self.on(node.name)}
 
+    def forget(self, node: str) -> bool:
+        """Its row in the arrays goes at the next snapshot. One that a record still names, which is rare, stays."""
+        cleared = any(node in queue.line.clearing for queue in self._book.queues.values())
+        if node not in self._nodes or cleared or self.on(node):
+            return False
+        for key in [key for key, keep in self.keeps.items() if keep.region.node == node]:
+            self.keeps.drop(key)
+        return bool(self._nodes.drop(node))
+
     def free(self, node: str) -> None:
         self.freed[node] = self.nodes[node]
 

@@ -44,6 +44,10 @@ class WorkerHealth(Plugin):
             elif one.outcome == "exited" and one.node in self._streaks:
                 self._forgive(one.node)
 
+    def forget_node(self, name: str) -> None:
+        if self._streaks.pop(name, None):
+            del self.state[name]
+
     def _forgive(self, node: str) -> None:
         if self._streaks.pop(node).pause:
             self.scheduler.wake()
