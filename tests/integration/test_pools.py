@@ -16,6 +16,7 @@ import pytest
 from refab import Client
 from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
+from refab_common.contracts.cluster import ImageConfig
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.joining import make_token
 from refab_common.units import MIB
@@ -89,6 +90,16 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     local.refab("events", "replay", tmp_path / "events")
 
 
+def test_a_pool_grows_for_a_function_and_its_worker_loads_the_image(local, tmp_path):
+    (tmp_path / "node.yaml").write_text("nodes: [{name: any, devices: [{name: f, driver: emulated, type: emu}]}]")
+    local.client.add_image(ImageConfig(name="zip", type="emu", functions={"gzip": 1}))
+    cards = ["--cluster", tmp_path / "node.yaml", "--fpgas", "emu"]
+    local.refab("pools", "add", "cards", "--provider", "local", "--max-workers", 1, *cards)
+
+    job = local.await_state(local.client.submit(["true"], functions={"gzip": 1}).id, "succeeded")
+    assert job.attempts[0].node.startswith("cards-")
+
+
 def test_a_static_pool_outlives_a_crash_of_the_provisioner_and_a_signal_to_all_its_processes(local):
     local.refab("pools", "add", "held", "--provider", "local", "--workers", 1, "--walltime", "2h")
     job = local.client.submit(OUTLASTS_ONE_WORKER, retries=0)
@@ -134,7 +145,7 @@ def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(
         addresses = ["--join", f"http://127.0.0.1:{deaf.getsockname()[1]}", *command[2:]]
         worker = subprocess.Popen(
             [sys.executable, "-m", "refab_cli", "worker", *addresses, "--node", "guest", *limits],
-            env=os.environ | dict([assignment.split("=")]) | {"TMPDIR": str(tmp_path)},
+            env=os.environ | dict([assignment.split("=")]) | {"TMPDIR": str(tmp_path), "REFAB_ALLOW_ROOT_JOBS": "true"},
         )
         try:
             assert worker.wait(60) == 0

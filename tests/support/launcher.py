@@ -28,10 +28,11 @@ class Driven:
         self.link.sendall(json.dumps(order).encode() + b"\n")
 
     def serve(self, *cgroups, **variables):
-        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), variables, cgroups)
+        self.order("serve", str(self.folder / "journal"), self.address, str(self.folder), variables, cgroups, [])
 
     def run(self, script, *tickets, **more):
         program = {"command": ["sh", "-c", script], "folder": str(self.folder), "environment": None, "time_limit": None}
+        program |= {"unix_user": "root", "allow_root": True}
         self.order("run", program | more, [[ticket, str(ticket), 1] for ticket in tickets])
 
     def until(self, condition):

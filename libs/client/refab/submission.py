@@ -11,6 +11,7 @@ from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
+from refab_common.secret_variables import without_secrets
 from refab_common.units import parse_duration, parse_size
 from refab_common.validation import checked, parse_attachments, parse_functions
 
@@ -18,10 +19,7 @@ Word = str | os.PathLike[str]
 Counts = str | Iterable[str] | Mapping[str, int]
 
 _IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
-_SECRET_OR_OF_ANOTHER_JOB = re.compile(
-    r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|NATS_URL|DATABASE_URL|FILE_STORE"
-    r"|JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)"
-)
+_OF_ANOTHER_JOB = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
 
 
 def working_folder() -> str:
@@ -124,6 +122,6 @@ def _names_a_file(image: str) -> bool:
 def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
     if export not in ("all", "none"):
         raise BadInput(f"export is all or none, not {export!r}")
-    inherited = dict(os.environ) if export == "all" else {}
-    kept = {name: value for name, value in inherited.items() if name and not _SECRET_OR_OF_ANOTHER_JOB.fullmatch(name)}
+    inherited = without_secrets() if export == "all" else {}
+    kept = {name: value for name, value in inherited.items() if name and not _OF_ANOTHER_JOB.fullmatch(name)}
     return kept | dict(env or {})

@@ -12,8 +12,11 @@ from refab_common.errors import RefabError
 _PARENTS = ("/tmp", "/dev/shm", "/var/tmp")
 
 
-def socket_folder(key: Path) -> Path:
-    """A private folder, made if missing, that is the same for every call with this key. At most 48 bytes long."""
+def socket_folder(key: Path, passable: bool = False) -> Path:
+    """A private folder, made if missing, that is the same for every call with this key. At most 48 bytes long.
+
+    If it is `passable`, another user can reach a socket in it that has been given to them.
+    """
     folder = _folder_of(key)
     try:
         folder.mkdir(mode=0o700)
@@ -22,6 +25,8 @@ def socket_folder(key: Path) -> Path:
             raise RefabError(
                 f"{folder} is meant for sockets, but is not this user's private folder; remove it"
             ) from None
+    if passable:
+        folder.chmod(0o711)
     return folder
 
 
@@ -44,4 +49,4 @@ def _is_private(folder: Path) -> bool:
         status = folder.lstat()
     except FileNotFoundError:
         return False
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o066

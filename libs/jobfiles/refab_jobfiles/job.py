@@ -1,6 +1,5 @@
 """A YAML job, whose keys are the options of `refab submit`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ from refab_common.contracts.base import Duration, Model, Name, Text, UserModel
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
 from refab_common.units import parse_size
+from refab_common.unix_users import expand_home
 from refab_common.validation import find_causes, parse_attachments, parse_functions
 from refab_jobfiles.source import error_at
 from refab_jobfiles.yaml_file import YamlFile
@@ -109,7 +109,7 @@ def job_of(file: YamlFile, keys: Any, folder: Path) -> JobFile:
         raise file.error(("image",), "ask for functions, or for a whole region with an image, but not both")
     if keys.memory == "auto":
         del given["memory_bytes"]
-    given["folder"] = str((folder / os.path.expanduser(keys.folder)).absolute())
+    given["folder"] = str((folder / expand_home(keys.folder)).absolute())
     try:
         spec = JobSpec.model_validate({field: value for field, value in given.items() if value is not None})
     except ValidationError as error:

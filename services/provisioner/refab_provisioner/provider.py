@@ -1,6 +1,5 @@
 """What a provider does. Others are found by the entry point group `refab.providers`."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ from typing import ClassVar
 
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput, RefabError
+from refab_common.secret_variables import without_secrets
 from refab_provisioner.domain.records import SiteState
 
 GROUP = "refab.providers"
@@ -22,8 +22,8 @@ MOST_ERROR_TEXT = 2000
 Listing = dict[str, tuple[SiteState, str]]
 """By a pilot's name: its state, and the site's own word on it."""
 
-# Batch systems copy the submitter's environment to the job, and a pilot is not to learn the control plane's secrets.
-_PRIVATE = re.compile(r"REFAB_(\w*(TOKEN|PASSWORD|SECRET)|\w*URLS?|DATA_DIR|FILE_STORE|SUBMIT_SIDE|LOCAL_CLUSTER)")
+# Batch systems copy the submitter's environment to the job, and these are the control plane's own.
+_PRIVATE = re.compile(r"REFAB_(\w*URLS?|DATA_DIR|SUBMIT_SIDE|LOCAL_CLUSTER)")
 
 
 class SiteError(RefabError):
@@ -93,7 +93,7 @@ def check_provider(provider: Provider) -> None:
 
 
 def public_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _PRIVATE.fullmatch(name)}
+    return {name: value for name, value in without_secrets().items() if not _PRIVATE.fullmatch(name)}
 
 
 def run(*command: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import time
 from collections import deque
@@ -31,7 +32,7 @@ from refab_common.runtime.store import Position
 from refab_common.runtime.streams import Session
 from refab_common.sockets import remove_socket_folder
 from refab_common.wire import HEARTBEATS, USAGE, Numbering, token
-from refab_worker import grants
+from refab_worker import grants, guarding
 from refab_worker.cgroups import Cgroups
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore, WorkerSettings
@@ -132,6 +133,8 @@ class Worker(Service[WorkerCore]):
     async def attend(self) -> None:
         if self._limits != FOR_GOOD:
             self.tasks.create_task(self._tenure.watch(self.notify))
+        if not os.getuid():
+            self.tasks.create_task(guarding.watch_launchers(self._shifts.launchers, self.settings.heartbeat_interval))
         await self.ready.wait()
         self.tasks.create_task(self._upkeep.watch())
         self.tasks.create_task(self._staging.serve_submit_side())
@@ -185,9 +188,10 @@ class Worker(Service[WorkerCore]):
     def is_plain(self, allocation: Allocation) -> bool:
         return not (allocation.instances or allocation.whole or self._isolation.mechanism)
 
-    def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str]]:
+    def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str], list[str]]:
         variables, granted = self.devices_of(allocation)
-        return variables, self._isolation.confine(shift, self._hardware.all_files(), granted)
+        cgroups = self._isolation.confine(shift, self._hardware.all_files(), granted)
+        return variables, cgroups, grants.lent_sockets(self._hardware, allocation)
 
     def devices_of(self, allocation: Allocation) -> tuple[Variables, list[Path]]:
         return grants.job_variables(self._hardware, allocation), grants.granted_files(self._hardware, allocation)
@@ -270,5 +274,6 @@ class Worker(Service[WorkerCore]):
 
 
 async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: Limits = FOR_GOOD) -> None:
+    guarding.hide_own_process()
     settings, runtime = from_environment(WorkerSettings), from_environment(RuntimeSettings)
     await serve_terms(lambda: Worker(WorkerCore(settings), runtime, node, preloads, stop, limits), stop)

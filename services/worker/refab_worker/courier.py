@@ -16,8 +16,9 @@ from refab_common.contracts.transfers import Errand, FindMissingFiles, WriteFile
 from refab_common.errors import Unreachable
 from refab_common.listings import Found, Unpacking, explaining, pack
 from refab_common.runtime.retrying import keep_trying
+from refab_common.unix_users import UnixUser, acting_as, opener
 from refab_worker.files import FileCache
-from refab_worker.threads import in_thread
+from refab_worker.threads import in_thread, in_thread_as
 
 PIECE_BYTES, DIGESTS_PER_QUERY = 512 * 1024, 5000
 
@@ -80,15 +81,15 @@ class Courier:
             async with self.borrow(entry.digest, entry.size) as path:
                 await in_thread(partial(unpacking.add, entry, path))
 
-    async def store(self, found: Found) -> str:
+    async def store(self, found: Found, user: UnixUser | None) -> str:
         """The listing is stored last, so all that it names is there."""
-        parcel = await in_thread(partial(pack, found))
+        parcel = await in_thread_as(user, partial(pack, found))
         digests = [*parcel.files, parcel.digest]
         for start in range(0, len(digests), DIGESTS_PER_QUERY):
             query = FindMissingFiles(digests=tuple(digests[start : start + DIGESTS_PER_QUERY]))
             for digest in (await self.ask(query)).digests:
                 path = parcel.files.get(digest)
-                with explaining("read"), path.open("rb") if path else BytesIO(parcel.listing) as file:
+                with explaining("read"), _open(path, user) if path else BytesIO(parcel.listing) as file:
                     await self._send(digest, file)
         return parcel.digest
 
@@ -100,3 +101,8 @@ class Courier:
             wanted = min(PIECE_BYTES, size - offset)
             data = (await in_thread(partial(file.read, wanted))).ljust(wanted)
             await self.ask(WriteFile(upload=upload, digest=digest, size=size, offset=offset, data=data))
+
+
+def _open(path: Path, user: UnixUser | None) -> BinaryIO:
+    with acting_as(user):
+        return open(path, "rb", opener=opener)

@@ -7,6 +7,7 @@ from pathlib import Path
 from refab_common.contracts.resources import Allocation
 from refab_common.tree import RegionKey
 from refab_devices.driver import merge_variables
+from refab_devices.drivers.emulated import EmulatedDriver
 from refab_worker.hardware import Hardware
 from refab_worker.launcher.attempt import Variables
 
@@ -41,6 +42,15 @@ def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
 def granted_files(hardware: Hardware, allocation: Allocation) -> list[Path]:
     holders: list[RegionKey | str] = [*allocation.regions, *(held.gpu for held in allocation.gpus)]
     return [file for holder in holders for file in hardware.files.get(holder, ())]
+
+
+def lent_sockets(hardware: Hardware, allocation: Allocation) -> list[str]:
+    """Those of emulated devices. A real card's nodes keep the owner and group that the system gave them."""
+    sockets = []
+    for device, index, function, instance in _places(allocation):
+        if isinstance(driver := hardware.drivers[device], EmulatedDriver):
+            sockets += driver.sockets(index) if allocation.whole else [driver.address(index, function, instance or 0)]
+    return sorted(set(sockets))
 
 
 def _places(allocation: Allocation) -> list[tuple[str, int, str | None, int | None]]:

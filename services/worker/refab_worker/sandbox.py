@@ -1,8 +1,13 @@
-"""One attempt's private folder on its node, and what is found in it afterwards. Calls here block."""
+"""One attempt's private folder on its node, and what is found in it afterwards. Calls here block.
+
+Once made, all of it is the job's to change. So whatever is done in it is done as the job's user.
+"""
 
 import os
 import posixpath
 import shutil
+import stat
+import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +19,7 @@ from refab_common.contracts.base import Model
 from refab_common.contracts.files import Luggage, Output
 from refab_common.errors import BadInput
 from refab_common.listings import Which, explaining, walk
+from refab_common.unix_users import UnixUser, acting_as, opener
 
 Found = dict[str, Path]
 
@@ -26,6 +32,9 @@ class Note(Model):
     which: Which
     program: str
     """As JSON."""
+    folder: Path
+    user: UnixUser | None = None
+    """Set if it is not the worker's own."""
     inputs: dict[str, tuple[int, ...]] = Field(default_factory=dict)
 
 
@@ -34,15 +43,39 @@ class Home:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.sandbox, self.credentials = folder, folder / "sandbox", folder / "credentials"
-        self.note = folder / "note.json"
 
-    def make(self) -> None:
+    def make(self, user: UnixUser | None) -> None:
         self.remove()
+        folders = (self.folder, self.sandbox, self.credentials)
         with explaining("make"):
-            for folder in (self.folder, self.sandbox, self.credentials):
+            for folder in folders:
                 folder.mkdir(mode=0o700)
+            if user:
+                for folder in reversed(folders):  # Nobody else can enter until the last is given away.
+                    os.chown(folder, user.uid, user.gid, follow_symlinks=False)
+        with acting_as(user):
+            if user and not os.path.isdir(self.sandbox):
+                raise BadInput(f"{user.name} cannot reach {self.folder.parent}; change REFAB_SCRATCH_DIR there")
 
     def remove(self) -> None:
+        """As whoever owns it, which also serves for one whose note is lost."""
+        with suppress(OSError):
+            seen = self.folder.lstat()
+            is_lent = seen.st_uid and not os.getuid()
+            owner = UnixUser(str(seen.st_uid), seen.st_uid, seen.st_gid, (), "/") if is_lent else None
+            if not stat.S_ISDIR(seen.st_mode):
+                self.folder.unlink()
+                return
+            try:
+                with acting_as(owner):
+                    self._empty()
+            except RecursionError:  # Python cannot walk a tree that is a thousand folders deep.
+                who = {"user": owner.uid, "group": owner.gid, "extra_groups": ()} if owner else {}
+                subprocess.run(["rm", "-rf", self.folder], capture_output=True, env={"PATH": os.defpath}, **who)  # type: ignore[call-overload]
+            self.folder.rmdir()
+
+    def _empty(self) -> None:
+        self.folder.chmod(0o700)
         for folder, names, _ in os.walk(self.folder):  # A job may leave folders that cannot be written.
             for path in (Path(folder, name) for name in names):
                 with suppress(OSError):
@@ -50,17 +83,13 @@ class Home:
                         path.chmod(0o700)
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def write_note(self, note: Note) -> None:
-        with explaining("write"):
-            self.note.write_text(note.model_dump_json())
-
     def write_credentials(self, contents: Mapping[str, bytes]) -> None:
         """A reader sees the old content or the new, and never a part."""
         with explaining("write"):
             for name, content in contents.items():
-                if not (path := self.credentials / name).is_file() or path.read_bytes() != content:
-                    draft = self.credentials / ".draft"
-                    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                if not _holds(path := self.credentials / name, content):
+                    (draft := self.credentials / ".draft").unlink(missing_ok=True)
+                    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                         file.write(content)
                     draft.replace(path)
 
@@ -113,7 +142,7 @@ class Home:
         return {posixpath.normpath(name): path for name, path in new.items() if path not in taken} | declared
 
     def streams(self) -> Found:
-        return {name: path for name in ("stdout", "stderr") if (path := self.folder / name).is_file()}
+        return {name: path for name in ("stdout", "stderr") if os.path.isfile(path := self.folder / name)}
 
     def used_bytes(self) -> int:
         total = 0
@@ -121,6 +150,12 @@ class Home:
             with suppress(OSError):
                 total += path.lstat().st_blocks * 512
         return total
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    with suppress(OSError), open(path, "rb", opener=opener) as file:
+        return file.read(len(content) + 1) == content
+    return False
 
 
 def _mark(path: Path) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import logging
 import os
 import resource
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -16,10 +17,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from refab_common import unix_users
 from refab_common.contracts.events import Batch
 from refab_common.contracts.pools import PILOT_MARK
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import Overuse
+from refab_common.runtime.settings import RuntimeSettings
 from refab_common.sockets import socket_folder
 from refab_worker import metering
 from refab_worker.domain import effects
@@ -31,8 +34,8 @@ from refab_worker.orphans import LOCAL_CLUSTER_MARK, SHIFT_MARK, end_orphans
 from refab_worker.spool import Spool
 from refab_worker.threads import in_thread
 
-INSTALLED_IN = str(Path(__file__).parents[1])
-START = f"import sys; sys.path.append({INSTALLED_IN!r}); from refab_worker.launcher.main import main; main()"
+INSTALLED_IN = sorted({str(Path(file).parents[1]) for file in (__file__, unix_users.__file__)})
+START = f"import sys; sys.path += {INSTALLED_IN!r}; from refab_worker.launcher.main import main; main()"
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 PAUSE_SECONDS = 1.0
@@ -49,6 +52,7 @@ class Host(Protocol):
     """What shifts need from the worker."""
 
     source: str
+    settings: RuntimeSettings
     tasks: asyncio.TaskGroup
     folder: Path
     spool: Spool
@@ -62,8 +66,8 @@ class Host(Protocol):
     def is_plain(self, allocation: Allocation) -> bool:
         """Whether `equip` returns at once."""
 
-    def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str]]:
-        """The variables and the cgroups of its jobs."""
+    def equip(self, shift: str, allocation: Allocation) -> tuple[Variables, list[str], list[str]]:
+        """The variables, the cgroups and the device sockets of its jobs."""
 
     def unequip(self, shift: str) -> None: ...
 
@@ -76,6 +80,7 @@ class Link(asyncio.Protocol):
 
     def __init__(self, shifts: "Shifts", process: "subprocess.Popen[bytes] | None" = None) -> None:
         self._shifts, self.process = shifts, process
+        self.pid = process.pid if process else 0
         self.shift: Shift | None = None
         self._transport: asyncio.WriteTransport | None = None
         self._unsent = b""
@@ -97,6 +102,9 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        if not self.pid:  # An earlier worker started it.
+            peer = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            self.pid = struct.unpack("3i", peer)[0]
         self._flush()
         if self._closed:
             transport.close()
@@ -188,6 +196,9 @@ class Shifts:
         shifts = (shift for shift in self._shifts.values() if not shift.ended)
         return next((shift for shift in shifts if shift.journal.current and shift.journal.current.job == job), None)
 
+    def launchers(self) -> list[int]:
+        return [shift.link.pid for shift in self._shifts.values() if shift.link.pid and not shift.ended]
+
     # Effects
 
     def launch(self, effect: effects.Launch) -> None:
@@ -214,11 +225,11 @@ class Shifts:
         if not waiting and (fetch := self._send_ready(shift)):
             self._host.tasks.create_task(self._send_when_fetched(shift, fetch))
 
-    def _serve(self, shift: Shift, of_devices: Variables, cgroups: list[str]) -> None:
+    def _serve(self, shift: Shift, of_devices: Variables, cgroups: list[str], sockets: list[str]) -> None:
         passed_on = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         variables = {**of_devices, **passed_on, SHIFT_MARK: self._mark(shift.name)}
         paths = (self._journals / shift.name, self._address(shift.name), self._host.spool.folder)
-        shift.link.order_first("serve", *map(str, paths), variables, cgroups)
+        shift.link.order_first("serve", *map(str, paths), variables, cgroups, sockets)
 
     async def _serve_when_equipped(self, shift: Shift, allocation: Allocation) -> None:
         try:
@@ -239,7 +250,8 @@ class Shifts:
             runs = [(run.ticket, run.job, run.attempt) for run in shift.fetching.pop(0).runs]
             limits = shift.request | (program.overuse.model_dump() if program.overuse else USUAL_OVERUSE)
             resolved = {"environment": path and str(path), "limits": limits}
-            shift.link.order("run", program.model_dump(include=FOR_LAUNCHER) | resolved, runs)
+            who = {"unix_user": program.unix_user, "allow_root": self._host.settings.allow_root_jobs}
+            shift.link.order("run", program.model_dump(include=FOR_LAUNCHER) | resolved | who, runs)
         return None
 
     async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:

@@ -4,18 +4,21 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from refab_common.contracts.files import CONDA, CONTAINER, is_image_path
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.errors import BadInput
+from refab_common.secret_variables import without_secrets
+from refab_common.unix_users import UnixUser
 from refab_worker.launcher.attempt import Variables
 
 FOUND_UNASKED = ("apptainer", "singularity", "podman")
@@ -24,6 +27,8 @@ FOUND_UNASKED = ("apptainer", "singularity", "podman")
 TOOL_SECONDS = 60
 NODES_OWN = ("PATH", "XDG_RUNTIME_DIR", "CONTAINERS_", "PODMAN_", "APPTAINER_", "SINGULARITY_", "DOCKER_")
 NOT_FOR_A_CONTAINER = (*NODES_OWN, "HOME", "PWD", "TMPDIR", "LD_", "BASH_FUNC_")
+LOGIN = re.compile(r"PASSWORD|PASSPHRASE|TOKEN|SECRET|AUTH|USERNAME|DOCKER_CONFIG|DOCKER_CERT")
+"""In the name of a variable with which the worker's account logs in to a registry."""
 
 # The submitter's own active environment means nothing here.
 ACTIVATE = """
@@ -43,6 +48,7 @@ class Setting(NamedTuple):
     variables: Variables
     device_files: Sequence[Path]
     environment: Path | None
+    user: UnixUser | None
 
 
 class Software:
@@ -58,13 +64,13 @@ class Software:
         found = {"arch": platform.machine(), "os": platform.system().lower(), library: version, CONTAINER: self._kind}
         return {key: value for key, value in found.items() if value} | ({CONDA: ""} if self._conda else {})
 
-    def in_conda(self, program: Program, environment: str) -> Program:
+    def in_conda(self, program: Program, environment: str, user: UnixUser | None) -> Program:
         if not self._conda:
             raise BadInput("the node has no conda")
         words = "shell activate --shell posix" if "mamba" in os.path.basename(self._conda) else "shell.posix activate"
         shell = shutil.which("bash") or "/bin/sh"  # Many packages' activation scripts need it.
         command = (shell, "-c", ACTIVATE.format(words=words), self._conda, environment, *program.command)
-        own = _own("MAMBA_", "CONDA_ENVS_", "CONDARC", "CONDA_EXE")
+        own = _own(user, "MAMBA_", "CONDA_ENVS_", "CONDARC", "CONDA_EXE")
         return program.model_copy(update={"command": command, "variables": program.variables | own})
 
     def in_container(self, program: Program, spec: JobSpec, setting: Setting) -> Program:
@@ -77,9 +83,10 @@ class Software:
         folders = {str(setting.folder), program.folder, *(str(path.parent) for path in sockets if path.is_socket())}
         mounts = [word for folder in sorted(folders) for word in ("--mount", _mount(folder))]
         gpus = [one["address"] for one in devices if one["address"].startswith(("GPU-", "MIG-"))]
+        uid, gid = (setting.user.uid, setting.user.gid) if setting.user else (os.getuid(), os.getgid())
         if self._kind == "apptainer":
             # As root it would ask for every capability, which a worker that is itself in a container lacks.
-            options = ["--quiet", "exec", "--no-eval", "--pwd", program.folder, *["--userns"] * (not os.geteuid())]
+            options = ["--quiet", "exec", "--no-eval", "--pwd", program.folder, *["--userns"] * (not uid)]
             options += [*["--nv"] * bool(gpus), *mounts, image if is_path or "://" in image else f"docker://{image}"]
         else:
             options = ["run", "--rm", "--interactive", "--name", _name(setting.folder), "--network=host"]
@@ -87,9 +94,9 @@ class Software:
             options += [f"--device={file}" for file in setting.device_files]
             options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
             options += [f"--env={name}" for name in _names(program, setting)]
-            options += ["--init", f"--user={os.getuid()}:{os.getgid()}"] if self._kind == "docker" else []
+            options += ["--init", f"--user={uid}:{gid}"] if self._kind == "docker" else []
             options += ["--rootfs", f"{image}:O"] if is_path else [image.removeprefix("docker://")]
-        variables = program.variables | {"DOCKER_HOST": "", "DOCKER_CONTEXT": ""} | _own(*NODES_OWN, "HOME")
+        variables = program.variables | _for_runtime(setting.user)
         command = (self._runtime, *options, *program.command)
         return program.model_copy(update={"command": command, "variables": variables})
 
@@ -98,18 +105,22 @@ class Software:
         """Whether a container can leave its launcher's processes or cgroup, and so needs the calls below."""
         return self._kind in ("podman", "docker")
 
-    def find_container(self, folder: Path) -> int | None:
-        pid = self._ask("inspect", "--format", "{{.State.Pid}}", _name(folder))
+    def find_container(self, folder: Path, user: UnixUser | None) -> int | None:
+        pid = self._ask(user, "inspect", "--format", "{{.State.Pid}}", _name(folder))
         return int(pid) or None if pid.isdecimal() else None
 
-    def remove_container(self, folder: Path) -> None:
-        self._ask("kill", _name(folder))
-        self._ask("rm", "--force", _name(folder))
+    def remove_container(self, folder: Path, user: UnixUser | None) -> None:
+        self._ask(user, "kill", _name(folder))
+        self._ask(user, "rm", "--force", _name(folder))
 
-    def _ask(self, *words: str) -> str:
+    def _ask(self, user: UnixUser | None, *words: str) -> str:
+        """As the job's user, since each has containers of their own."""
+        options: dict[str, Any] = {"env": without_secrets(), "cwd": "/", "timeout": TOOL_SECONDS}
+        if user:
+            options |= {"env": _for_runtime(user), "user": user.uid, "group": user.gid, "extra_groups": user.groups}
         with suppress(OSError, subprocess.TimeoutExpired):
             command = [self._runtime or "", *words]
-            return subprocess.run(command, capture_output=True, text=True, timeout=TOOL_SECONDS).stdout.strip()
+            return str(subprocess.run(command, capture_output=True, errors="replace", **options).stdout.strip())
         return ""
 
 
@@ -129,8 +140,17 @@ def _first(names: Sequence[str | None]) -> str | None:
     return next(filter(None, (shutil.which(name) for name in names if name)), None)
 
 
-def _own(*prefixes: str) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+def _own(user: UnixUser | None, *prefixes: str) -> dict[str, str]:
+    found = {name: value for name, value in without_secrets().items() if name.startswith(prefixes)}
+    return {name: value for name, value in found.items() if not (user and LOGIN.search(name))}
+
+
+def _for_runtime(user: UnixUser | None) -> dict[str, str]:
+    variables = {"DOCKER_HOST": "", "DOCKER_CONTEXT": ""} | _own(user, *NODES_OWN, "HOME")
+    if user:
+        session = f"/run/user/{user.uid}"
+        variables |= {"HOME": user.home, "XDG_RUNTIME_DIR": session if os.path.isdir(session) else ""}
+    return variables
 
 
 def _name(folder: Path) -> str:

@@ -18,17 +18,19 @@ from nats.aio.client import Client
 from refab_common.contracts.base import Notice, Query
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import SUBMIT_SIDE
-from refab_common.contracts.jobs import Run
+from refab_common.contracts.jobs import Outcome, Run
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.errors import RefabError
-from refab_common.listings import Which, explaining
+from refab_common.listings import Which
 from refab_common.runtime.requests import answering, ask
 from refab_common.runtime.settings import RuntimeSettings
+from refab_common.unix_users import NoUnixUser
 from refab_worker.courier import Courier
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
 from refab_worker.launcher.attempt import Variables
 from refab_worker.sandbox import Home, Note
+from refab_worker.scratch import Scratch
 from refab_worker.shifts import Shifts
 from refab_worker.software import Setting, Software, memory_of
 from refab_worker.submit_side import SubmitSide
@@ -58,10 +60,7 @@ class Host(Protocol):
 class Staging:
     def __init__(self, host: Host, shifts: Shifts, settings: StagingSettings) -> None:
         self._host, self._shifts, self._settings = host, shifts, settings
-        scratch = settings.scratch_dir / f"refab-{host.node_name}" if settings.scratch_dir else host.folder / "scratch"
-        with explaining("make the scratch folder"):
-            scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._scratch = scratch.resolve()
+        self._scratch = Scratch(settings.scratch_dir, host.folder, host.node_name)
         self._courier = Courier(host.folder / "cache", settings.cache_size, self._ask)
         self._software = Software(settings.container_runtime)
         self._is_submit_side = False
@@ -77,17 +76,17 @@ class Staging:
         """Adds what the node can do. It blocks."""
         labels = self._software.labels() | ({SUBMIT_SIDE: ""} if self._settings.submit_side else {}) | node.labels
         self._is_submit_side = SUBMIT_SIDE in labels
-        disk = node.disk_bytes or shutil.disk_usage(self._scratch).free
+        disk = node.disk_bytes or shutil.disk_usage(self._scratch.folder).free
         return node.model_copy(update={"labels": labels, "disk_bytes": disk})
 
     def remove_leftovers(self) -> None:
-        wanted = {trip.home.folder for trips in self._trips.values() for trip, _ in trips.values()}
-        for folder in set(self._scratch.iterdir()) - wanted:
+        notes = (trip.note for trips in self._trips.values() for trip, _ in trips.values())
+        for folder in self._scratch.leftovers(notes):
             in_thread(Home(folder).remove)
 
     async def serve_submit_side(self) -> None:
         if self._is_submit_side:
-            side = SubmitSide(self._courier, self._settings.shared_folder_patience)
+            side = SubmitSide(self._courier, self._settings.shared_folder_patience, self._host.settings.allow_root_jobs)
             try:
                 async with answering(self._host.settings, SUBMIT_SIDE, side.answers()):
                     await asyncio.Future()
@@ -103,14 +102,15 @@ class Staging:
         for batch in staged:
             for run in batch.runs:
                 which = Which(run.job, run.attempt, self._host.node_name)
-                note = Note(shift=effect.shift, ticket=run.ticket, which=which, program=batch.program.model_dump_json())
+                folder, program = self._scratch.own(effect.shift, run.ticket), batch.program.model_dump_json()
+                note = Note(shift=effect.shift, ticket=run.ticket, which=which, program=program, folder=folder)
                 self._begin(note, effect)
 
     def adopt(self, effect: effects.Adopt) -> None:
         shift = self._host.core.shifts.get(effect.shift)
         for ticket in shift.jobs.keys() - self._trips.get(effect.shift, {}).keys() if shift else ():
             try:
-                self._begin(Note.model_validate_json(self._home(effect.shift, ticket).note.read_bytes()), None)
+                self._begin(self._scratch.read_note(effect.shift, ticket), None)
             except (OSError, ValueError):  # It is a plain job, or one that never reached its launcher.
                 continue
         self._shifts.adopt(effect)
@@ -148,11 +148,8 @@ class Staging:
 
     # Trips
 
-    def _home(self, shift: str, ticket: int) -> Home:
-        return Home(self._scratch / f"{shift}-{ticket}")
-
     def _begin(self, note: Note, launch: effects.Launch | None) -> None:
-        trip = Trip(self._home(note.shift, note.ticket), note, self._courier)
+        trip = Trip(note, self._courier)
         task = self._host.tasks.create_task(self._make(trip, launch))
         self._trips.setdefault(note.shift, {})[note.ticket] = trip, task
 
@@ -173,7 +170,8 @@ class Staging:
             if trip.exited.done():
                 exit = trip.exited.result()._replace(outcome="undelivered", detail=repr(error)[:2000])
             else:
-                exit = effects.Exit(ticket, time.time(), "missing-input", None, str(error)[:2000], None, 0, 0)
+                outcome: Outcome = "no-unix-user" if isinstance(error, NoUnixUser) else "missing-input"
+                exit = effects.Exit(ticket, time.time(), outcome, None, str(error)[:2000], None, 0, 0)
         self._forget(trip)
         self._host.notify(effects.LauncherReported(shift=shift, exited=(exit,)))
         if shift not in self._trips and (ending := self._endings.pop(shift, None)):
@@ -181,17 +179,17 @@ class Staging:
         await self._clear(trip)
 
     async def _hand_over(self, trip: Trip, launch: effects.Launch) -> None:
-        program = await trip.prepare()
+        program = await trip.prepare(self._scratch, self._host.settings.allow_root_jobs)
         if trip.spec.conda:
-            program = self._software.in_conda(program, trip.spec.conda)
+            program = self._software.in_conda(program, trip.spec.conda, trip.note.user)
         elif trip.spec.container:
             environment, fetch = self._host.environment(program.environment) if program.environment else (None, None)
             if fetch:
                 await fetch()
             devices = await in_thread(partial(self._host.devices_of, launch.allocation))
-            setting = Setting(trip.home.folder, *devices, environment)
+            setting = Setting(trip.home.folder, *devices, environment, trip.note.user)
             program = await in_thread(partial(self._software.in_container, program, trip.spec, setting))
-        await in_thread(partial(trip.home.write_note, trip.note))
+        await in_thread(partial(self._scratch.write_note, trip.note))
         run = Run(ticket=trip.note.ticket, job=trip.note.which.job, attempt=trip.note.which.attempt)
         self._shifts.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
 
@@ -205,10 +203,10 @@ class Staging:
             pause = 0.1
             while is_detached:
                 await asyncio.sleep(pause := min(pause * 1.2, 2))
-                if pid := pid or await in_thread(partial(self._software.find_container, trip.home.folder)):
+                if pid := pid or await in_thread(partial(self._software.find_container, trip.home.folder, user)):
                     trip.container_peak = max(trip.container_peak, await in_thread(partial(memory_of, pid)))
 
-        is_detached = trip.spec.container and self._software.detaches
+        is_detached, user = trip.spec.container and self._software.detaches, trip.note.user
         async with asyncio.TaskGroup() as tasks:
             duties = (keep_to_disk(), measure_container(), trip.follow_credentials(self._settings.credential_interval))
             watchers = [tasks.create_task(duty) for duty in duties]
@@ -216,7 +214,7 @@ class Staging:
             for watcher in watchers:
                 watcher.cancel()
         if is_detached:  # A killed client leaves its container running.
-            await in_thread(partial(self._software.remove_container, trip.home.folder))
+            await in_thread(partial(self._software.remove_container, trip.home.folder, user))
         return exit
 
     async def _clear(self, trip: Trip) -> None:
@@ -228,4 +226,4 @@ class Staging:
 
         async with self._host.committed:
             await self._host.committed.wait_for(is_reported)
-        await in_thread(trip.home.remove)
+        await in_thread(partial(self._scratch.remove, trip.note))

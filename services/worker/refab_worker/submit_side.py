@@ -1,6 +1,7 @@
 """What the worker that sees the submitters' folders does for attempts on any node.
 
 It learns every path from the scheduler's spec, so a node can make it touch only what the job's submitter named.
+As root, it touches them with the rights of the submitter's Unix user.
 """
 
 import asyncio
@@ -28,16 +29,17 @@ from refab_common.errors import BadInput, Refused
 from refab_common.listings import Unpacking, Which, explaining, find_inputs
 from refab_common.runtime.requests import Answer
 from refab_common.units import KIB
+from refab_common.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_worker.courier import PIECE_BYTES, Courier
 from refab_worker.launcher.user_files import UserFiles
-from refab_worker.threads import in_thread
+from refab_worker.threads import in_thread, in_thread_as
 
 CREDENTIAL_BYTES = 32 * KIB
 
 
 class SubmitSide:
-    def __init__(self, courier: Courier, folder_patience: float) -> None:
-        self._courier, self._folder_patience = courier, folder_patience
+    def __init__(self, courier: Courier, folder_patience: float, allow_root: bool) -> None:
+        self._courier, self._folder_patience, self._allow_root = courier, folder_patience, allow_root
         self.errands = Errands()
 
     def answers(self) -> dict[Any, Answer]:
@@ -51,54 +53,61 @@ class SubmitSide:
     async def _run(self, work: Callable[[Any], Coroutine[Any, Any, str | None]], query: OfAttempt) -> Errand:
         return await self.errands.run(query.model_dump_json(), partial(work, query))
 
-    async def _spec(self, query: OfAttempt) -> JobSpec:
+    async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
         job = await self._courier.ask(GetJob(job=query.job))
         ended = sum(attempt.ended_at is not None for attempt in job.attempts)
         if job.state not in ("pending", "running") or ended != query.attempt - 1:
             raise Refused(f"attempt {query.attempt} of job {query.job} is over")
-        return job.spec
+        try:
+            return job.spec, await in_thread(partial(choose_user, job.unix_user, self._allow_root))
+        except NoUnixUser as error:
+            raise Refused(f"the submit side did not touch its files: {error}") from None
 
     async def _store_inputs(self, query: StoreInputs) -> str:
-        spec = await self._spec(query)
-        return await self._courier.store(find_inputs(spec, spec.unstored_inputs, _which(query)))
+        spec, user = await self._look_up(query)
+        return await self._courier.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
 
     async def _deliver(self, query: DeliverOutputs) -> None:
-        spec = await self._spec(query)
-        with await in_thread(partial(Unpacking, Path(spec.folder), durable=True)) as unpacking:
-            await self._deliver_streams(query, spec)
+        spec, user = await self._look_up(query)
+        with await in_thread(partial(Unpacking, Path(spec.folder), durable=True, user=user)) as unpacking:
+            await self._deliver_streams(query, spec, user)
             await self._courier.unpack(await self._courier.entries(query.outputs), unpacking)
-            await self._spec(query)  # Meanwhile, a later attempt may have delivered.
+            await self._look_up(query)  # Meanwhile, a later attempt may have delivered.
             await in_thread(unpacking.finish)
 
-    async def _deliver_streams(self, query: DeliverOutputs, spec: JobSpec) -> None:
+    async def _deliver_streams(self, query: DeliverOutputs, spec: JobSpec, user: UnixUser | None) -> None:
         # Its stdin was a copy, and so is in no danger.
         streams = spec.model_dump(include=set(Streams.model_fields)) | {"stdin": None}
         files = UserFiles(streams, spec.folder, query.job, query.attempt, query.node)
         for entry in await self._courier.entries(query.streams):
             if entry.digest and entry.path in ("stdout", "stderr"):
                 async with self._courier.borrow(entry.digest, entry.size) as path:
-                    await in_thread(partial(_copy_stream, path, files, entry.path))
+                    await in_thread(partial(_copy_stream, path, files, entry.path, user))
 
     async def _await_outputs(self, query: AwaitOutputs) -> None:
-        spec, deadline = await self._spec(query), time.monotonic() + self._folder_patience
+        (spec, user), deadline = await self._look_up(query), time.monotonic() + self._folder_patience
         for name in (_which(query).fill(output.source) for output in spec.outputs if not output.optional):
-            while not await in_thread(partial(_has_arrived, Path(spec.folder, name), query.sizes.get(name, 0))):
+            has_arrived = partial(_has_arrived, Path(spec.folder, name), query.sizes.get(name, 0))
+            while not await in_thread_as(user, has_arrived):
                 if time.monotonic() > deadline:
                     raise BadInput(f"its output {name} is not complete in {spec.folder} on the submit side")
                 await asyncio.sleep(0.1)
 
     async def _credentials(self, query: ReadCredentials) -> Credentials:
-        spec = await self._spec(query)
-        paths = {name: Path(spec.folder, os.path.expanduser(path)) for name, path in spec.credentials.items()}
-        return Credentials(contents=await in_thread(lambda: {name: _read_small(path) for name, path in paths.items()}))
+        spec, user = await self._look_up(query)
+
+        def read() -> dict[str, bytes]:
+            return {name: _read_small(Path(spec.folder, expand_home(path))) for name, path in spec.credentials.items()}
+
+        return Credentials(contents=await in_thread_as(user, read))
 
 
 def _which(query: OfAttempt) -> Which:
     return Which(query.job, query.attempt, query.node)
 
 
-def _copy_stream(source: Path, files: UserFiles, name: str) -> None:
-    with explaining("write"), source.open("rb") as content:
+def _copy_stream(source: Path, files: UserFiles, name: str, user: UnixUser | None) -> None:
+    with explaining("write"), source.open("rb") as content, acting_as(user):
         if file := files.output(name):
             while data := content.read(PIECE_BYTES):
                 file.write(data)
@@ -110,7 +119,7 @@ def _copy_stream(source: Path, files: UserFiles, name: str) -> None:
 def _has_arrived(path: Path, size: int) -> bool:
     try:
         # Opening makes a network file system drop what it remembers of the folder and of the file.
-        os.close(os.open(path.parent, os.O_RDONLY))
+        os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK) if path.is_file() else os.devnull, "rb"):
             return path.stat().st_size >= size
     except OSError:
@@ -118,10 +127,11 @@ def _has_arrived(path: Path, size: int) -> bool:
 
 
 def _read_small(path: Path) -> bytes:
-    if not path.is_file():
-        raise BadInput(f"the credential {path} is not a file")
-    with explaining("read"), path.open("rb") as file:
-        content = file.read(CREDENTIAL_BYTES + 1)
+    with explaining("read"):
+        if not path.is_file():
+            raise BadInput(f"the credential {path} is not a file")
+        with open(path, "rb", opener=opener) as file:
+            content = file.read(CREDENTIAL_BYTES + 1)
     if not 0 < len(content) <= CREDENTIAL_BYTES:
         raise BadInput(f"the credential {path} is empty, or over {CREDENTIAL_BYTES // KIB} KiB")
     return content

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from refab_common.unix_users import UnixUser, acting_as
+
 Result = TypeVar("Result")
 
 
@@ -22,3 +24,7 @@ def in_thread(call: Callable[[], Result]) -> asyncio.Future[Result]:
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(future)
+
+
+def in_thread_as(user: UnixUser | None, call: Callable[[], Result]) -> asyncio.Future[Result]:
+    return in_thread(acting_as(user)(call))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,10 +16,12 @@ from refab_common.contracts.transfers import AwaitOutputs, DeliverOutputs, ReadC
 from refab_common.errors import BadInput, RefabError, Unreachable
 from refab_common.listings import Unpacking
 from refab_common.units import GIB, format_size
+from refab_common.unix_users import choose_user
 from refab_worker.courier import Courier
 from refab_worker.domain.effects import Exit
 from refab_worker.sandbox import Home, Note
-from refab_worker.threads import in_thread
+from refab_worker.scratch import Scratch
+from refab_worker.threads import Result, in_thread, in_thread_as
 
 ASKED_TO_STOP = ("stopped", "interrupted", "time-limit")
 DISK_SECONDS = 1.0
@@ -36,8 +39,8 @@ class StagingSettings(Model):
 
 
 class Trip:
-    def __init__(self, home: Home, note: Note, courier: Courier) -> None:
-        self.home, self.note, self._courier = home, note, courier
+    def __init__(self, note: Note, courier: Courier) -> None:
+        self.note, self._courier = note, courier
         self.program = Program.model_validate_json(note.program)
         assert self.program.staged
         self.spec: JobSpec = self.program.staged
@@ -48,12 +51,21 @@ class Trip:
         self.container_peak = 0
         self._outgrown: str | None = None
 
+    @property
+    def home(self) -> Home:
+        return Home(self.note.folder)
+
+    def _as_user(self, call: Callable[[], Result]) -> asyncio.Future[Result]:
+        return in_thread_as(self.note.user, call)
+
     # Before
 
-    async def prepare(self) -> Program:
+    async def prepare(self, scratch: Scratch, allow_root: bool) -> Program:
         """The program that the launcher is to run."""
+        if user := await in_thread(partial(choose_user, self.program.unix_user, allow_root)):
+            self.note = self.note.model_copy(update={"user": user, "folder": scratch.reachable(self.note.folder)})
         home, spec, courier = self.home, self.spec, self._courier
-        await in_thread(home.make)
+        await in_thread(partial(home.make, user))
         variables = self.program.variables | {name: str(home.credentials / name) for name in spec.credentials}
         if spec.credentials:
             await self._renew_credentials()
@@ -63,7 +75,7 @@ class Trip:
         await self._unpack(spec.stored_inputs, late)
         command, sent = self.program.command, spec.program_file
         name = self.note.which.fill(sent.target) if sent else None
-        self.note = self.note.model_copy(update={"inputs": await in_thread(partial(home.mark_inputs, name))})
+        self.note = self.note.model_copy(update={"inputs": await self._as_user(partial(home.mark_inputs, name))})
         await self._unpack(self.program.checkpoint)
         changes = {
             "command": (f"./{name}", *command[1:]) if name else command,
@@ -75,7 +87,7 @@ class Trip:
         return self.program.model_copy(update=changes)
 
     async def _unpack(self, *listings: str | None) -> None:
-        with Unpacking(self.home.sandbox, durable=False) as unpacking:
+        with Unpacking(self.home.sandbox, durable=False, user=self.note.user) as unpacking:
             for listing in listings:
                 await self._courier.unpack(await self._courier.entries(listing), unpacking)
             unpacking.finish()
@@ -92,7 +104,7 @@ class Trip:
 
     async def _renew_credentials(self) -> None:
         reply = await self._courier.ask(ReadCredentials(**self._of))
-        await in_thread(partial(self.home.write_credentials, reply.contents))
+        await self._as_user(partial(self.home.write_credentials, reply.contents))
 
     # Meanwhile
 
@@ -109,7 +121,7 @@ class Trip:
         while limit := self.spec.disk_bytes:
             await asyncio.sleep(pause)
             began = time.monotonic()
-            if (used := await in_thread(self.home.used_bytes)) > limit:
+            if (used := await self._as_user(self.home.used_bytes)) > limit:
                 self._outgrown = f"filled {format_size(used)} of disk, where it asked for {format_size(limit)},"
                 return True
             pause = max(DISK_SECONDS, 100 * (time.monotonic() - began))
@@ -136,8 +148,8 @@ class Trip:
                 checkpoint = await self._store_checkpoint(problems)
             if is_over and not spec.has_sandbox:
                 await self._await_outputs(exit, problems)
-            elif is_over and (found := await in_thread(partial(self.home.outputs, spec, self.note, problems))):
-                outputs = await self._courier.store(found.items())
+            elif is_over and (found := await self._as_user(partial(self.home.outputs, spec, self.note, problems))):
+                outputs = await self._courier.store(found.items(), self.note.user)
             outcome = "missing-output" if problems else "undelivered"
             await self._deliver(outputs if spec.deliver else None, is_over)
         except RefabError as error:
@@ -155,17 +167,17 @@ class Trip:
         """All of it or none."""
         home, names = self.home, self.spec.checkpoint_files
         if names:
-            found = await in_thread(partial(home.named, zip(names, names, strict=True), problems))
+            found = await self._as_user(partial(home.named, zip(names, names, strict=True), problems))
         else:
-            found = await in_thread(partial(home.new_files, self.note.inputs, deep=True))
+            found = await self._as_user(partial(home.new_files, self.note.inputs, deep=True))
         if problems or not found:
             problems[:] = [f"no checkpoint was kept, since {problems[0] if problems else 'it made no file'}"]
             return None
-        return await self._courier.store(found.items())
+        return await self._courier.store(found.items(), self.note.user)
 
     async def _deliver(self, outputs: str | None, is_over: bool) -> None:
-        found = self.home.streams()
-        streams = await self._courier.store(found.items()) if found else None
+        found = await self._as_user(self.home.streams)
+        streams = await self._courier.store(found.items(), self.note.user) if found else None
         if outputs or streams:
             query = DeliverOutputs(**self._of, outputs=outputs, streams=streams)
             try:
@@ -176,7 +188,7 @@ class Trip:
     async def _await_outputs(self, exit: Exit, problems: list[str]) -> None:
         folder = Path(self.spec.folder)
         names = [self.note.which.fill(one.source) for one in self.spec.outputs if not one.optional]
-        sizes = await in_thread(lambda: {name: _size(folder / name) for name in names})
+        sizes = await self._as_user(lambda: {name: _size(folder / name) for name in names})
         problems += [f"it did not make {name}" for name, size in sizes.items() if size is None]
         if names and self.spec.deliver and not (problems or exit.exit_code):
             query = AwaitOutputs(**self._of, sizes={name: size or 0 for name, size in sizes.items()})

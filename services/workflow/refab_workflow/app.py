@@ -62,7 +62,7 @@ class Workflows(Service[WorkflowCore]):
         return runs
 
     def _views(self, runs: dict[str, Run]) -> Views:
-        return Views(self.core, time.time(), runs)
+        return Views(self.core, self.clock.now(), runs)
 
     async def attend(self) -> None:
         retention = self.core.settings.workflow_retention
@@ -119,12 +119,12 @@ class Workflows(Service[WorkflowCore]):
     async def _notices(self, order: ReadNodeFile) -> list[Notice]:
         from refab_workflow import reading
 
-        workflow, id = order.workflow, None
+        workflow, id, allow_root = order.workflow, None, self.settings.allow_root_jobs
         environment = await self._variables(workflow.environment)
-        described = await asyncio.to_thread(reading.read, order, environment, id)
+        described = await asyncio.to_thread(reading.read_as_owner, order, environment, id, allow_root)
         if described.needs_id:
             id = (await self._ask(ReserveId(owner=workflow.owner, namespace=workflow.namespace))).id
-            described = await asyncio.to_thread(reading.read, order, environment, id)
+            described = await asyncio.to_thread(reading.read_as_owner, order, environment, id, allow_root)
         nodes = [await self._prepared(node, workflow.owner, workflow.environment) for node in described.nodes]
         return list(reading.notices(order, described, nodes, secrets.token_hex(16), id))
 

@@ -7,12 +7,25 @@ from pathlib import Path
 from refab_common.contracts.workflows import AddNodes, Node
 from refab_common.errors import BadInput
 from refab_common.graphs import in_parts
+from refab_common.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
 from refab_jobfiles.described import Context, Described
 from refab_jobfiles.files import read_node_file
 from refab_workflow.domain.core import NodeFileRead, NodesRead
 from refab_workflow.domain.steps import ReadNodeFile
 
 LONGEST_MESSAGE = 500
+
+
+def read_as_owner(order: ReadNodeFile, environment: Mapping[str, str], id: str | None, allow_root: bool) -> Described:
+    mapped = order.workflow.unix_user
+    try:
+        user = choose_user(mapped, allow_root)
+        with acting_as_stranger() if os.getuid() and mapped != own_name() else acting_as(user):
+            return read(order, environment, id)
+    except NoUnixUser as error:
+        raise BadInput(f"the workflow service did not read {order.file.path}: {error}") from None
+    except PermissionError as error:
+        raise BadInput(f"{error.filename}: cannot be read ({error.strerror}); check its permissions") from None
 
 
 def read(order: ReadNodeFile, environment: Mapping[str, str], id: str | None) -> Described:

@@ -6,10 +6,11 @@ import socket
 import sys
 from pathlib import Path
 
+from refab_cli.local.files import write_private
 from refab_cli.local.home import Home
 from refab_cli.local.identity import Identity
-from refab_cli.local.nats_binary import nats_command
 from refab_cli.local.parts import BUS, GUESTS, SERVICES, WORKERS, Part
+from refab_common.bus.setup import Tls, make_secrets
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.unix_users import own_name
@@ -41,15 +42,16 @@ def plan_parts(
         },
     }
     workers = {node.name: ["--cluster", str(home.cluster_file)] for node in cluster.nodes} or {this_machine(): []}
-    marked = (node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels))
-    submit_side = {next(marked, next(iter(workers))): {"REFAB_SUBMIT_SIDE": "true"}}
-    nats = nats_command(
-        nats_server, home.nats_config, home.data / "nats", identity.nats_port, identity.nats_token, host
-    )
+    marked = [node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels)] or list(workers)[:1]
+    secrets, https = make_secrets(home.bus_secrets), identity.https
+    services["gateway"] |= secrets.variables("gateway")
+    tls = Tls(https.certificate, https.key) if https else None
+    write_private(home.nats_config, secrets.server_config(f"{host}:{identity.nats_port}", home.data / "nats", tls=tls))
+    nats = [str(nats_server), "--config", str(home.nats_config)]
     return [
-        Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], {}),
+        Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], https.variables if https else {}),
         *(
-            Part(name, SERVICES, [*_REFAB, "serve", name, *GUESTS.get(name, ())], shared | own)
+            Part(name, SERVICES, [*_REFAB, "serve", name, *GUESTS.get(name, ())], shared | secrets.variables() | own)
             for name, own in services.items()
         ),
         *(
@@ -57,7 +59,7 @@ def plan_parts(
                 f"worker:{node}",
                 WORKERS,
                 [*_REFAB, "worker", *source, "--node", node],
-                shared | submit_side.get(node, {}),
+                shared | {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in marked))},
             )
             for node, source in workers.items()
         ),

@@ -56,7 +56,7 @@ def _hidden(value: Any, hide: Hide, keep_messages: bool, of_a_job: bool = False)
             item = [hide(item[0])]
         elif key in ("variables", "overrides", "env"):
             item = {name: text for name, text in item.items() if name.startswith("REFAB_GANG_")}
-        elif key in ("environment", "warnings"):
+        elif key in ("environment", "warnings", "unix_user"):
             item = [] if isinstance(item, list) else None
         elif key in ("detail", "raised", "text") or (key in ("message", "error") and not keep_messages):
             item = item if value.get("code") in _REASONS_OF_HARDWARE and hide is not _blank else REDACTED

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_e
 
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Image
+from refab_common.secret_variables import without_secrets
 from refab_common.sockets import remove_socket_folder, socket_folder
 from refab_common.units import format_duration
 from refab_devices import emulated_client
@@ -96,6 +98,10 @@ class EmulatedDriver(Driver):
     def _sockets(self) -> Path:
         return socket_folder(self.folder)
 
+    def sockets(self, region: int) -> list[str]:
+        """All that a job with the whole region may use."""
+        return [str(path) for path in self._sockets.glob(f"{region}-*")]
+
     def _control(self, region: int) -> str:
         return str(self._sockets / f"{region}-control")
 
@@ -130,7 +136,7 @@ class EmulatedDriver(Driver):
     def _start(self, region: int, image: Image | None, lock: BinaryIO) -> None:
         if self._closed.is_set():
             raise DeviceError(f"{self._name(region)} was not loaded, because its worker is stopping")
-        socket_folder(self.folder)  # Whatever cleans /tmp may have removed it.
+        socket_folder(self.folder, passable=not os.getuid())  # Whatever cleans /tmp may have removed it.
         identity, functions = (self.identity_of(image), image.functions) if image else (emulated_region.BLANK, {})
         control = self._control(region)
         orders = {"lock": lock.name, "control": control, **emulated_client.orders_for(control, identity, functions)}
@@ -141,6 +147,7 @@ class EmulatedDriver(Driver):
             stderr=subprocess.STDOUT,
             pass_fds=[lock.fileno()],
             cwd="/",
+            env=without_secrets(),
             start_new_session=True,
         )
         self._children[region] = child

@@ -114,8 +114,9 @@ class _Region:
     def __init__(self, orders: "dict[str, Any]") -> None:
         self.instances: dict[int, _Instance] = {}
         self._callers = select.epoll()
-        self._load(orders)
-        self._control = _listen(orders["control"])
+        self._address: str = orders["control"]
+        self._load(orders, os.geteuid())
+        self._control = _listen(self._address)
         self._callers.register(self._control, select.EPOLLIN)
 
     def serve_next(self) -> None:
@@ -126,7 +127,11 @@ class _Region:
             else:
                 self._obey()
 
-    def _load(self, orders: "dict[str, Any]") -> None:
+    def _load(self, orders: "dict[str, Any]", owner: int) -> None:
+        """The orders may be a job's, and this process root's."""
+        prefix = self._address.removesuffix("control")
+        if any(not address.startswith(prefix) or "/" in address[len(prefix) :] for address in orders["instances"]):
+            raise ValueError("an address lies outside the region")
         self._identity = BLANK
         while self.instances:
             _, instance = self.instances.popitem()
@@ -136,6 +141,7 @@ class _Region:
             instance = _Instance(function, address)
             self.instances[instance.listener.fileno()] = instance
             self._callers.register(instance.listener, select.EPOLLIN)
+            os.chown(address, owner, -1)
         self._identity = orders["identity"]
 
     def _obey(self) -> None:
@@ -146,12 +152,14 @@ class _Region:
             if question == STOP:
                 os._exit(0)
             if question == LOAD:
-                self._load(json.loads(b"".join(iter(lambda: connection.recv(_CHUNK), b""))))
+                orders = json.loads(b"".join(iter(lambda: connection.recv(_CHUNK), b"")))
+                self._load(orders, os.stat(self._address).st_uid)
             connection.sendall(self._identity.encode())
 
 
 def main() -> None:
     orders = json.load(sys.stdin)
+    os.umask(0o077)  # A socket serves its owner only.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     region = _Region(orders)

@@ -46,7 +46,7 @@ class LocalProvider(Provider):
         return False
 
     def cancel(self, name: str) -> None:
-        processes = [process for marked, process in _marked() if marked == name]
+        processes = list({process for marked, process in _marked() if marked == name})
         for end in (psutil.Process.terminate, psutil.Process.kill):
             for process in processes:
                 with suppress(psutil.Error):
@@ -59,5 +59,6 @@ def _marked() -> list[tuple[str, psutil.Process]]:
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             if name := (process := psutil.Process(pid)).environ().get(PILOT_MARK):
-                found.append((name, process))
+                # A worker that is not root hides its environment.
+                found += [(name, one) for one in (process, *process.children())]
     return found

@@ -53,6 +53,7 @@ class Submission:
     cancelled: int = 0
     resized: dict[str, Indexes] = field(default_factory=dict)
     """The unfinished jobs that have been given more memory, by their new shape. Shapes stay listed to the end."""
+    unix_user: str | None = None
 
     @property
     def shapes(self) -> tuple[str, ...]:
@@ -98,6 +99,7 @@ class Submission:
             streams=Streams.of(spec),
             overuse=unusual_overuse(spec),
             profile=profile_of(self.owner, self.name),
+            unix_user=self.unix_user,
         )
 
     @property

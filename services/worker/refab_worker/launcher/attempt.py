@@ -7,9 +7,11 @@ import shutil
 import signal
 import time
 
+from refab_common.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
 from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import Gauge
 from refab_worker.launcher.limits import NEVER, Limits
+from refab_worker.launcher.loans import Loans
 from refab_worker.launcher.meter import Meter
 from refab_worker.launcher.output import Output, Terminal, redirect
 from refab_worker.launcher.user_files import UserFiles
@@ -43,7 +45,10 @@ class Program:
         stop_signal: int | None = None,
         limits: dict[str, object] | None = None,
         profile: str = "",
+        unix_user: str | None = None,
+        allow_root: bool = False,
     ) -> None:
+        self.unix_user, self.allow_root = unix_user, allow_root
         self.streams, self.stop_signal = streams, stop_signal or signal.SIGTERM
         self.limits, self.profile = limits or {}, profile
         self.command, self.folder, self.environment, self.time_limit = command, folder, environment, time_limit
@@ -51,15 +56,19 @@ class Program:
         self._variables: dict[bytes, bytes] | None = None
         self._executable: str | None = None
 
-    def variables(self, of_shift: Variables) -> dict[bytes, bytes]:
+    def variables(self, of_shift: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
         if self._variables is None:
-            variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": os.path.expanduser("~")}
+            variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": user.home if user else os.path.expanduser("~")}
             if self.environment:
                 try:
                     with open(self.environment, "rb") as file:
                         variables |= json.load(file)
                 except (OSError, ValueError) as error:
                     raise CannotStart("cannot-start", 126, "its environment is missing from the file store") from error
+            if user:
+                if variables.get("USER") != user.name:  # The submitter's home is that of another account.
+                    variables["HOME"] = user.home
+                variables["USER"] = variables["LOGNAME"] = user.name
             if self.terminal:
                 variables.setdefault("TERM", "xterm")
             final = {**variables, **self._on_top, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_shift}
@@ -116,15 +125,27 @@ class Attempt:
         self._limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
 
-    def start(self, of_shift: Variables, null: int) -> int:
-        stdin = None
+    def start(self, of_shift: Variables, null: int, loans: Loans) -> int:
+        stdin, program = None, self._program
         try:
-            stdin = self._redirect(of_shift) if self._program.streams else None
+            user = choose_user(program.unix_user, program.allow_root)
+            loans.lend_to(user)
+            if user:
+                for output in self.outputs:
+                    output.lend_to(user)
+            if program.streams:
+                with acting_as(user):
+                    stdin = self._redirect(of_shift)
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
-            self.pid = self._program.spawn(self._program.variables(of_shift) | own, self._files(stdin or null))
+            variables, files = program.variables(of_shift, user) | own, self._files(stdin or null)
+            # A fork, which could change ids in the child alone, would cost more than all the rest of a short job.
+            with acting_as(user, to_spawn=True):
+                self.pid = program.spawn(variables, files)
             return self.pid
+        except NoUnixUser as error:
+            raise CannotStart("no-unix-user", None, str(error)) from error
         finally:
             if stdin:
                 os.close(stdin)

@@ -16,6 +16,7 @@ from refab_worker.launcher import processes
 from refab_worker.launcher.attempt import Attempt, CannotStart, Program, Variables
 from refab_worker.launcher.enclosure import Enclosure
 from refab_worker.launcher.limits import NEVER
+from refab_worker.launcher.loans import Loans
 from refab_worker.launcher.output import Output, Terminal
 
 GATHER_SECONDS = 0.02
@@ -134,7 +135,7 @@ class Launcher:
             time.time(),
         )
         try:
-            pid = attempt.start(self._variables, self._null)
+            pid = attempt.start(self._variables, self._null, self._loans)
         except CannotStart as error:
             for output in attempt.outputs:
                 output.finish(at_end=True)
@@ -209,7 +210,7 @@ class Launcher:
             getattr(self, f"_order_{order}")(*arguments)
 
     def _order_serve(
-        self, journal: str, address: str, spool: str, variables: Variables, confined_to: list[str]
+        self, journal: str, address: str, spool: str, variables: Variables, confined_to: list[str], lent: list[str]
     ) -> None:
         self._journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
         fcntl.flock(self._journal, fcntl.LOCK_EX)
@@ -226,6 +227,7 @@ class Launcher:
         self._listener.listen()
         self._poll.register(self._listener, select.POLLIN)
         self._spool, self._variables, self._known = spool, variables, set()
+        self._loans = Loans(lent)
 
     def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
         program = Program(**description)  # type: ignore[arg-type]
@@ -258,6 +260,7 @@ class Launcher:
             self._attempt.stop("interrupted")
 
     def _end_shift(self) -> None:
+        self._loans.lend_to(None)
         self._enclosure.leave()
         self._write("ended")
         if self._listener and self._journal is not None:
@@ -269,6 +272,8 @@ class Launcher:
 
 def main() -> None:
     processes.become_subreaper()
+    if not os.getuid():
+        processes.drop_ambient_capabilities()
     # The worker raises its own limit, which jobs should not inherit: `select` fails on high descriptors.
     resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[3]), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     worker = socket.socket(fileno=os.dup(0))

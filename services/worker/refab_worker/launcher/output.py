@@ -6,6 +6,7 @@ import termios
 import time
 from contextlib import suppress
 
+from refab_common.unix_users import UnixUser, acting_as
 from refab_worker.launcher.segments import PAUSE_SECONDS, SpooledStream
 from refab_worker.launcher.user_files import UserFile, UserFiles
 
@@ -25,6 +26,13 @@ class Output:
         self._path = path
         self._spooled: SpooledStream | None = None
         self.user_file: UserFile | None = None
+        self._user: UnixUser | None = None
+
+    def lend_to(self, user: UnixUser) -> None:
+        """Only its owner can open it again, as /dev/stdout or as a terminal."""
+        self._user = user
+        with suppress(OSError):  # An id that this namespace lacks is reported by the change of user.
+            os.fchown(self.job_end, user.uid, -1)
 
     def _open(self) -> tuple[int, int]:
         return os.pipe()
@@ -45,7 +53,8 @@ class Output:
             self._spooled = self._spooled or SpooledStream(self._path)
             self._spooled.write(data)
             if self.user_file:
-                self.user_file.write(data)
+                with acting_as(self._user):  # Root would write past the user's quota.
+                    self.user_file.write(data)
             if self.length < WIDEN_AFTER <= self.length + len(data):
                 with suppress(OSError):  # A user may have only so much in pipes.
                     self._widen()

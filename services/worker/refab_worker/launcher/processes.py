@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple
 
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_CHILD_SUBREAPER, PR_CAP_AMBIENT, CLEAR_ALL = 36, 47, 4
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 TICKS = os.sysconf("SC_CLK_TCK")
 SIZES = (b"\nRssAnon:", b"\nRssShmem:", b"\nRssFile:", b"\nVmHWM:", b"\nVmSize:")
@@ -16,6 +16,11 @@ FREEZE_PASSES = 20
 def become_subreaper() -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def drop_ambient_capabilities() -> None:
+    """Root has no need of them, and another user's job would inherit them."""
+    ctypes.CDLL(None).prctl(PR_CAP_AMBIENT, *map(ctypes.c_ulong, (CLEAR_ALL, 0, 0, 0)))
 
 
 class Process(NamedTuple):

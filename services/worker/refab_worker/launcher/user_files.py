@@ -4,6 +4,8 @@ import errno
 import os
 import stat
 
+from refab_common.unix_users import opener
+
 
 class UserFile:
     def __init__(self, path: str, truncate: bool) -> None:
@@ -75,7 +77,7 @@ def _open(path: str, flags: int) -> int:
     """Never a pipe, a terminal, or the launcher's own streams by way of /dev/stdout: nothing may hold it up."""
     if os.path.normpath(path).lstrip("/").startswith(("dev/std", "dev/fd/", "proc/self/")):
         raise OSError(errno.EINVAL, "it is not a file", path)
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    descriptor = opener(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     if stat.S_IFMT(os.fstat(descriptor).st_mode) not in (stat.S_IFREG, stat.S_IFCHR) or os.isatty(descriptor):
         os.close(descriptor)
         raise OSError(errno.EINVAL, "it is not a file", path)

@@ -114,6 +114,7 @@ class Steps:
             spec=spec.model_copy(update=changes),
             environment=task.environment or (workflow.environment if task.export == "all" else None),
             owner=workflow.owner,
+            unix_user=workflow.unix_user,
             namespace=task.namespace or workflow.namespace,
             id=id,
         )

@@ -205,6 +205,7 @@ class Views:
             id=workflow.id if vertex is run.root else run.key(vertex),
             name=vertex.name,
             owner=workflow.owner,
+            unix_user=workflow.unix_user,
             namespace=workflow.namespace,
             submitted_at=workflow.submitted_at,
             state=state,
