@@ -1,127 +1,225 @@
-# docs/deployment.md says how to make the three secrets and submit a job.
+# `make deploy` writes .env and deploy/secrets, which this file needs, and starts it. See docs/deployment.md.
+# Put your own mounts and settings in docker-compose.override.yml.
 name: refab
 
-x-bus: &bus
-  REFAB_NATS_URL: nats://${REFAB_NATS_TOKEN:?make one with openssl rand -hex 24}@nats:4222
+x-container: &container
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: local
+    options: {max-size: 16m, max-file: "32"}
 
-x-database: &database
-  REFAB_DATABASE_URL: postgresql+asyncpg://refab:${REFAB_POSTGRES_PASSWORD:?make one with openssl rand -hex 24}@postgres:5432/refab_{service}
+x-probing: &probing
+  interval: 5s
+  timeout: 5s
+  retries: 3
+  start_period: 2m
 
-x-logging: &logging
-  driver: local
-  options: {max-size: 16m, max-file: "32"}
+x-variables: &variables
+  REFAB_NATS_URL: ${REFAB_DEPLOY_BUS_SCHEME:-nats}://nats:4222
+  REFAB_NATS_CREDENTIALS: /run/secrets/bus.creds
+  REFAB_TLS_CA: ${REFAB_DEPLOY_TLS:+/run/secrets/ca.pem}
+  REFAB_DATA_DIR: /var/lib/refab
+  REFAB_PULSE_FILE: /dev/shm/refab-pulse
+
+x-secrets: &secrets ./deploy/secrets/mounted/service:/run/secrets:ro
 
 x-service: &service
-  logging: *logging
-  build: .
+  <<: *container
+  build: {context: ., target: refab}
+  user: "10001:10001"
   init: true
-  restart: unless-stopped
-  environment:
-    <<: [*bus, *database]
+  volumes: [*secrets]
   networks: [bus, database]
   depends_on:
     nats: {condition: service_healthy}
     postgres: {condition: service_healthy}
+  # A leader touches the file while it holds its lease and is on the bus, and a standby while its database answers.
+  healthcheck:
+    <<: *probing
+    test: [CMD-SHELL, 'find "$$REFAB_PULSE_FILE" -newermt "10 seconds ago" | grep -q .']
 
 services:
   nats:
-    image: nats:2.10-alpine
-    logging: *logging
-    restart: unless-stopped
-    environment:
-      # The server parses the variable as a value of its config file, where text needs quotes.
-      NATS_TOKEN: '"${REFAB_NATS_TOKEN:?make one with openssl rand -hex 24}"'
-    command: [--config, /etc/nats/refab.conf]
+    <<: *container
+    build: {context: ., target: nats}
+    user: "10001:10001"
+    command: [nats-server, --config, /run/secrets/nats.conf]
+    ports: ["${REFAB_DEPLOY_LISTEN:-127.0.0.1}:${REFAB_DEPLOY_BUS_PORT:-4222}:4222"]
     volumes:
-      - ./deploy/nats.conf:/etc/nats/refab.conf:ro
+      - ./deploy/secrets/mounted/nats:/run/secrets:ro
       - nats:/data
     networks: [bus]
     healthcheck:
+      <<: *probing
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
-      interval: 5s
-      retries: 12
 
   postgres:
-    image: postgres:17-alpine
-    logging: *logging
-    restart: unless-stopped
+    <<: *container
+    image: postgres:17.6-alpine
+    user: "70:70"
+    # PostgreSQL takes only a key that is its own user's and closed to others, which a mounted file is not.
+    command:
+      - sh
+      - -ec
+      - >-
+        test ! -e /run/secrets/server.key || install -m 600 /run/secrets/server.key /dev/shm/server.key;
+        exec docker-entrypoint.sh postgres -c ssl=${REFAB_DEPLOY_TLS:-off}
+        -c ssl_cert_file=/run/secrets/server.pem -c ssl_key_file=/dev/shm/server.key
     environment:
-      POSTGRES_USER: refab
-      POSTGRES_PASSWORD: ${REFAB_POSTGRES_PASSWORD:?make one with openssl rand -hex 24}
-    volumes: ["postgres:/var/lib/postgresql/data"]
+      POSTGRES_PASSWORD: ${REFAB_DEPLOY_POSTGRES_PASSWORD:?run make deploy}
+      SCHEDULER_PASSWORD: ${REFAB_DEPLOY_SCHEDULER_PASSWORD:?run make deploy}
+      INVENTORY_PASSWORD: ${REFAB_DEPLOY_INVENTORY_PASSWORD:?run make deploy}
+      ACCELERATOR_PASSWORD: ${REFAB_DEPLOY_ACCELERATOR_PASSWORD:?run make deploy}
+      MONITOR_PASSWORD: ${REFAB_DEPLOY_MONITOR_PASSWORD:?run make deploy}
+      WORKFLOW_PASSWORD: ${REFAB_DEPLOY_WORKFLOW_PASSWORD:?run make deploy}
+      PROVISIONER_PASSWORD: ${REFAB_DEPLOY_PROVISIONER_PASSWORD:?run make deploy}
+    volumes:
+      - ./deploy/postgres-roles.sql:/docker-entrypoint-initdb.d/roles.sql:ro
+      - ./deploy/secrets/mounted/postgres:/run/secrets:ro
+      - postgres:/var/lib/postgresql/data
     networks: [database]
     healthcheck:
-      test: [CMD, pg_isready, -h, 127.0.0.1, -U, refab]
-      interval: 5s
-      retries: 12
+      <<: *probing
+      # Over TCP, which is closed until the roles are made.
+      test: [CMD, pg_isready, -h, 127.0.0.1, -p, "5432", -U, postgres]
 
   scheduler:
     <<: *service
     command: [serve, scheduler]
     environment:
-      <<: [*bus, *database]
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_scheduler:${REFAB_DEPLOY_SCHEDULER_PASSWORD}@postgres:5432/refab_scheduler${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
       OPENBLAS_NUM_THREADS: "1"
 
   inventory:
     <<: *service
     command: [serve, inventory]
+    environment:
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_inventory:${REFAB_DEPLOY_INVENTORY_PASSWORD}@postgres:5432/refab_inventory${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
 
   accelerator:
     <<: *service
     command: [serve, accelerator]
+    environment:
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_accelerator:${REFAB_DEPLOY_ACCELERATOR_PASSWORD}@postgres:5432/refab_accelerator${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
 
   monitor:
     <<: *service
     command: [serve, monitor]
-    volumes: ["monitor:/var/lib/refab"]
+    environment:
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_monitor:${REFAB_DEPLOY_MONITOR_PASSWORD}@postgres:5432/refab_monitor${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
+    volumes: [*secrets, "monitor:/var/lib/refab/monitor"]
 
   # It reads the files of workflows' nodes, so mount the folders that people submit DAGs from, at the same paths.
   workflow:
     <<: *service
     command: [serve, workflow]
+    environment:
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_workflow:${REFAB_DEPLOY_WORKFLOW_PASSWORD}@postgres:5432/refab_workflow${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
 
   # Pools run their site's commands in this container; see docs/pools.md.
   provisioner:
     <<: *service
     command: [serve, provisioner]
     environment:
-      <<: [*bus, *database]
-      REFAB_JOIN_URLS: http://gateway:8400
-    volumes: ["provisioner:/var/lib/refab"]
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_provisioner:${REFAB_DEPLOY_PROVISIONER_PASSWORD}@postgres:5432/refab_provisioner${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
+      REFAB_JOIN_URLS: ${REFAB_DEPLOY_URL},http${REFAB_DEPLOY_TLS:+s}://gateway:8400
+    volumes: [*secrets, "provisioner:/var/lib/refab/provisioner"]
 
   gateway:
     <<: *service
     command: [serve, gateway]
     environment:
-      <<: [*bus, *database]
-      REFAB_TOKEN: ${REFAB_TOKEN:?make one with openssl rand -hex 24}
-      REFAB_USER: ${REFAB_USER:-admin}
-      REFAB_BUS_ADDRESSES: ${REFAB_BUS_ADDRESSES:-nats:4222}
+      <<: *variables
+      REFAB_TOKEN: ${REFAB_DEPLOY_TOKEN:?run make deploy}
+      REFAB_USER: ${REFAB_DEPLOY_USER:-admin}
+      REFAB_NATS_ISSUER: /run/secrets/issuer.json
+      REFAB_BUS_ADDRESSES: ${REFAB_DEPLOY_HOST}:${REFAB_DEPLOY_BUS_PORT:-4222},nats:4222
       REFAB_GATEWAY_HOST: 0.0.0.0
       REFAB_GATEWAY_PORT: "8400"
-      REFAB_URL: http://127.0.0.1:8400 # For `docker compose exec gateway refab ...`.
-    ports: ["127.0.0.1:${REFAB_GATEWAY_PORT:-8400}:8400"]
-    volumes: ["gateway:/var/lib/refab"]
-    healthcheck:
-      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8400/healthz')"]
-      interval: 10s
-      retries: 6
+      REFAB_TLS_CERT: ${REFAB_DEPLOY_TLS:+/run/secrets/server.pem}
+      REFAB_TLS_KEY: ${REFAB_DEPLOY_TLS:+/run/secrets/server.key}
+      REFAB_URL: http${REFAB_DEPLOY_TLS:+s}://gateway:8400 # For `docker compose exec gateway refab ...`.
+    ports: ["${REFAB_DEPLOY_LISTEN:-127.0.0.1}:${REFAB_DEPLOY_GATEWAY_PORT:-8400}:8400"]
+    volumes:
+      - ./deploy/secrets/mounted/gateway:/run/secrets:ro
+      - gateway:/var/lib/refab/gateway
+    networks: [bus, monitoring]
+    depends_on:
+      nats: {condition: service_healthy}
 
+  # Jobs run in this container, so it gets no way to the database, and only its own node's rights on the bus.
   worker:
     <<: *service
     command: [worker, --cluster, /etc/refab/cluster.yaml, --node, n1]
-    # Jobs run in this container, so it gets no way to the database.
-    environment: *bus
-    networks: [bus]
+    environment:
+      <<: *variables
+      REFAB_MEMORY_CGROUPS: "false" # A container's cgroups are read-only.
     volumes:
       - ./deploy/cluster.yaml:/etc/refab/cluster.yaml:ro
+      - ./deploy/secrets/mounted/worker:/run/secrets:ro
       - worker:/var/lib/refab
+    networks: [bus]
     # Compose stops it before these, which it needs in order to hand in its results.
-    depends_on: [scheduler, inventory, accelerator, monitor]
+    depends_on: [scheduler, inventory, accelerator, monitor, gateway]
     stop_grace_period: 30s
+
+  # For `make backup` and `make restore`. It runs one command and ends.
+  tools:
+    <<: *service
+    profiles: [tools]
+    restart: "no"
+    healthcheck: {disable: true}
+    environment:
+      <<: *variables
+      REFAB_DATABASE_URL: postgresql://postgres:${REFAB_DEPLOY_POSTGRES_PASSWORD}@postgres:5432/refab_{service}${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
+    volumes: [*secrets, "gateway:/var/lib/refab/gateway", "monitor:/var/lib/refab/monitor"]
+
+  prometheus:
+    <<: *container
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    user: "65534:65534"
+    command: [--config.file=/run/secrets/prometheus.yml, --storage.tsdb.path=/prometheus]
+    volumes:
+      - ./deploy/secrets/mounted/prometheus:/run/secrets:ro
+      - prometheus:/prometheus
+    networks: [monitoring]
+    healthcheck:
+      <<: *probing
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    <<: *container
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.1
+    user: "472"
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${REFAB_DEPLOY_GRAFANA_PASSWORD:?run make deploy}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/refab.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    ports: ["127.0.0.1:${REFAB_DEPLOY_GRAFANA_PORT:-3000}:3000"]
+    volumes:
+      - ./deploy/grafana/datasources.yml:/etc/grafana/provisioning/datasources/refab.yml:ro
+      - ./deploy/grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/refab.yml:ro
+      - ./deploy/grafana-dashboard.json:/etc/grafana/dashboards/refab.json:ro
+      - grafana:/var/lib/grafana
+    networks: [monitoring]
+    depends_on: [prometheus]
+    healthcheck:
+      <<: *probing
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
 
 networks:
   bus:
+  monitoring:
   database:
     internal: true
 
@@ -132,3 +230,5 @@ volumes:
   provisioner:
   gateway:
   worker:
+  prometheus:
+  grafana:

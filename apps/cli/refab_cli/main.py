@@ -12,6 +12,7 @@ from refab_cli.commands import (
     backup,
     cluster,
     demo,
+    deploy,
     events,
     fetching,
     hardware,
@@ -19,6 +20,7 @@ from refab_cli.commands import (
     jobs,
     namespaces,
     nodes,
+    observers,
     overview,
     policy,
     pools,
@@ -39,6 +41,7 @@ app = typer.Typer(
 )
 for group in (cluster, overview, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
     app.add_typer(group.app)
+app.add_typer(deploy.app)
 app.add_typer(workflows.rescuing)
 app.add_typer(backup.app)
 app.add_typer(accounts.app)
@@ -46,6 +49,7 @@ app.add_typer(accounts.users, name="users")
 app.add_typer(accounts.tokens, name="tokens")
 app.add_typer(workflows.app, name="workflows")
 app.add_typer(nodes.app, name="nodes")
+app.add_typer(observers.app, name="observers")
 app.add_typer(pools.app, name="pools")
 app.add_typer(namespaces.app, name="namespaces")
 app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)

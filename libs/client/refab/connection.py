@@ -39,8 +39,8 @@ class Connection:
             saved, is_running = local_address(), is_supervised()
             advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
         self.url, self.token = saved.url, (token or saved.token).strip()
-        authority = os.fspath(ca) if ca else os.environ.get("REFAB_TLS_CA") or saved.ca
-        self._transport = Transport(self.url, self.token, advice, is_running, authority)
+        self.ca = os.fspath(ca) if ca else os.environ.get("REFAB_TLS_CA") or saved.ca
+        self._transport = Transport(self.url, self.token, advice, is_running, self.ca)
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,83 @@
+"""Deploying under Docker Compose, and checking any deployment."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refab_cli.output import JsonFlag, notice, print_json, say
+from refab_common.errors import RefabError
+
+app = typer.Typer()
+
+
+@app.command()
+def deploy(
+    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="The one with docker-compose.yml.")] = Path(),
+    standby: Annotated[
+        bool | None, typer.Option("--standby/--no-standby", help="Three NATS nodes, and a standby for each service.")
+    ] = None,
+    monitoring: Annotated[
+        bool | None, typer.Option("--monitoring/--no-monitoring", help="Prometheus and Grafana.")
+    ] = None,
+    tls: Annotated[
+        bool | None, typer.Option("--tls/--no-tls", help="TLS on every link. --listen beyond loopback turns it on.")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Where the gateway and the bus are published. [default: 127.0.0.1]"),
+    ] = None,
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="What other machines call this one.")] = None,
+    start: Annotated[bool, typer.Option("--start/--no-start", help="--no-start only writes the files.")] = True,
+    json: JsonFlag = False,
+) -> None:
+    """Write a Compose deployment's secrets, and start it.
+
+    Run it again to change a choice, to upgrade, or to renew certificates. It keeps the secrets and the other choices.
+    """
+    from refab_cli.compose import engine, mounts, starting
+    from refab_cli.compose.deployment import Choices, Deployment, is_loopback
+
+    deployment = Deployment(folder)
+    deployment.choose(Choices(standby=standby, monitoring=monitoring, tls=tls, listen=listen, host=host))
+    mounts.write_mounts(deployment)
+    notice(f"The secrets are in {deployment.env_file} and {deployment.secrets}.")
+    if not (deployment.authority or is_loopback(deployment["LISTEN"])):
+        notice("warning: without --tls, tokens and jobs cross the network unencrypted")
+    if start:
+        try:
+            engine.require_engine(deployment)
+        except RefabError as error:
+            raise RefabError(f"{error}, and run this again. `refab up` runs a cluster without Docker") from None
+        starting.start(deployment)
+    url, authority = deployment["URL"], deployment.authority
+    grafana = f"http://127.0.0.1:{deployment['GRAFANA_PORT'] or 3000}" if deployment.monitoring else None
+    if json:
+        print_json({"url": url, "started": start, "ca": authority and str(authority), "grafana": grafana})
+    elif start:
+        say(f"Refab is up at {url}. Log in as its first operator with:\n")
+        login = f"refab login {url}" + (f" --ca {authority}" if authority else "")
+        say(f"    sed -n 's/^REFAB_DEPLOY_TOKEN=//p' {deployment.env_file} | {login}")
+        if grafana:
+            say(f"\nGrafana is at {grafana}, for the user admin with the file's REFAB_DEPLOY_GRAFANA_PASSWORD.")
+
+
+@app.command()
+def doctor(
+    compose: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Check the Compose deployment there, with its own token.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Check a deployment, and say what to mend. The exit status is 1 if something is broken."""
+    from refab_cli.doctor.examination import examine
+
+    url, findings = examine(compose)
+    broken, warnings = (sum(one.level == level for one in findings) for level in ("broken", "warning"))
+    if json:
+        print_json({"url": url, "broken": broken, "warnings": warnings, "findings": findings})
+    else:
+        for one in findings:
+            say(f"{one.level:8} {one.check:13} {one.message}" + (f"\n{'':22} -> {one.advice}" if one.advice else ""))
+        say(f"\n{broken} broken, {warnings} warning{'s' * (warnings != 1)}.")
+    raise typer.Exit(1 if broken else 0)

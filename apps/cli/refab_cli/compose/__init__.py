@@ -1,0 +1,1 @@
+"""A deployment under Docker Compose: its secrets, its certificates and its start."""

@@ -1,0 +1,66 @@
+# Three NATS nodes, and a standby for each service that leads under a lease: `make deploy ARGS=--standby`.
+# A standby shares its leader's volume, and touches it only once it leads.
+
+x-clustered: &clustered
+  environment: &variables
+    REFAB_NATS_URL: ${REFAB_DEPLOY_BUS_SCHEME:-nats}://nats:4222,${REFAB_DEPLOY_BUS_SCHEME:-nats}://nats2:4222,${REFAB_DEPLOY_BUS_SCHEME:-nats}://nats3:4222
+    REFAB_STREAM_REPLICAS: "3"
+  depends_on:
+    nats2: {condition: service_healthy}
+    nats3: {condition: service_healthy}
+
+services:
+  # A lone server's streams cannot join a cluster, so this one gets a fresh volume too.
+  nats:
+    volumes: ["nats1:/data"]
+  nats2:
+    extends: {file: docker-compose.yml, service: nats}
+    ports: !override ["${REFAB_DEPLOY_LISTEN:-127.0.0.1}:${REFAB_DEPLOY_BUS2_PORT:-4223}:4222"]
+    volumes: ["./deploy/secrets/mounted/nats2:/run/secrets:ro", "nats2:/data"]
+  nats3:
+    extends: {file: docker-compose.yml, service: nats}
+    ports: !override ["${REFAB_DEPLOY_LISTEN:-127.0.0.1}:${REFAB_DEPLOY_BUS3_PORT:-4224}:4222"]
+    volumes: ["./deploy/secrets/mounted/nats3:/run/secrets:ro", "nats3:/data"]
+
+  scheduler: *clustered
+  scheduler-standby:
+    <<: *clustered
+    extends: {file: docker-compose.yml, service: scheduler}
+
+  inventory: *clustered
+  inventory-standby:
+    <<: *clustered
+    extends: {file: docker-compose.yml, service: inventory}
+
+  accelerator: *clustered
+  accelerator-standby:
+    <<: *clustered
+    extends: {file: docker-compose.yml, service: accelerator}
+
+  monitor: *clustered
+  monitor-standby:
+    <<: *clustered
+    extends: {file: docker-compose.yml, service: monitor}
+
+  workflow: *clustered
+  workflow-standby:
+    <<: *clustered
+    extends: {file: docker-compose.yml, service: workflow}
+
+  provisioner: *clustered
+  provisioner-standby:
+    <<: *clustered
+    extends: {file: docker-compose.yml, service: provisioner}
+
+  gateway:
+    <<: *clustered
+    environment:
+      <<: *variables
+      REFAB_BUS_ADDRESSES: ${REFAB_DEPLOY_HOST}:${REFAB_DEPLOY_BUS_PORT:-4222},${REFAB_DEPLOY_HOST}:${REFAB_DEPLOY_BUS2_PORT:-4223},${REFAB_DEPLOY_HOST}:${REFAB_DEPLOY_BUS3_PORT:-4224},nats:4222,nats2:4222,nats3:4222
+  worker: *clustered
+  tools: *clustered
+
+volumes:
+  nats1:
+  nats2:
+  nats3:

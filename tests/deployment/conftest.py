@@ -1,0 +1,25 @@
+import pytest
+
+from support.compose import Project
+from support.rehearsal import free_ports
+from support.tools import find_tool
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    """Gives a checkout in which `refab deploy --no-start` has run with these options."""
+    compose = find_tool("docker-compose", "docker-compose")
+
+    def make(*options, ports=True):
+        names = ("GATEWAY_PORT", "BUS_PORT", "BUS2_PORT", "BUS3_PORT") if ports else ()
+        chosen = dict(zip(names, free_ports(len(names)), strict=True))
+        project = Project(tmp_path_factory.mktemp("deployment"), compose, **chosen)
+        project.refab("deploy", "--no-start", *options)
+        return project
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def wget():
+    return find_tool("wget", "wget")

@@ -1,0 +1,217 @@
+"""The Compose files' own commands, variables and health checks, against real NATS and PostgreSQL."""
+
+import asyncio
+import json
+import re
+import shlex
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import asyncpg
+import pytest
+
+from refab import Client
+from refab_cli.compose.deployment import DATABASES
+from refab_common.contracts.cluster import ImageConfig
+from support.compose import REPOSITORY
+from support.doctor import diagnose
+from support.rehearsal import Rehearsal
+from support.tools import find_tool
+from support.waiting import wait_until
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """The Dockerfile's install, from the files that .dockerignore lets through. Gives its `refab` program."""
+    context, target = tmp_path_factory.mktemp("context"), tmp_path_factory.mktemp("opt") / "refab"
+    everything, *rules = (REPOSITORY / ".dockerignore").read_text().split()
+    assert everything == "*"
+    left_out = shutil.ignore_patterns(*(rule.removeprefix("**/") for rule in rules if rule[0] != "!"))
+    for path in (REPOSITORY / rule[1:] for rule in rules if rule[0] == "!"):
+        shutil.copytree(path, context / path.name, ignore=left_out) if path.is_dir() else shutil.copy(path, context)
+    install = re.search(
+        r"^RUN python -m venv /opt/refab && \S+/pip (.*)", (REPOSITORY / "Dockerfile").read_text(), re.M
+    )
+    # Debian's Python may have no ensurepip, so the pip is ours.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", target], check=True)
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", target / "bin/python"]
+    subprocess.run([*pip, *shlex.split(install[1])], cwd=context, check=True)
+    shutil.rmtree(context)
+    return target / "bin/refab"
+
+
+def run(client, **options):
+    job = client.submit(["sh", "-c", "echo on $REFAB_NODE"], **options).id
+    client.wait(job, timeout=180)
+    assert (client.job(job).state, client.logs(job)) == ("succeeded", b"on n1\n")
+    return job
+
+
+def reprogram(client):
+    client.add_image(ImageConfig(name="crypto", type="emu", functions={"aes": 1}))
+    job = run(client, function="aes")
+    assert "crypto" in [region.image for device in client.devices() for region in device.regions]
+    return job
+
+
+def get(url):
+    with build_opener(ProxyHandler({})).open(url) as reply:
+        return reply.read()
+
+
+def can_enter(url, database):
+    async def enter():
+        await (await asyncpg.connect(url, database=database, ssl=False)).close()
+
+    try:
+        asyncio.run(enter())
+    except asyncpg.InsufficientPrivilegeError:
+        return False
+    return True
+
+
+def test_the_plain_deployment_from_the_images_install(new_project, image, wget):
+    project = new_project()
+    with Rehearsal(project, image, [wget]) as rehearsal:
+        rehearsal.up()
+        advice = project.refab("deploy").stdout
+        client = project.deployment.client()
+        assert [one.name for one in client.images()] == ["mixed"]
+        job = reprogram(client)
+        assert get(client.url) == (REPOSITORY / "services/gateway/refab_gateway/dashboard/index.html").read_bytes()
+        assert diagnose(project).troubles == {}
+
+        login = next(line for line in advice.splitlines() if "| refab login" in line)
+        subprocess.run(login.replace("| refab", f"| {image}"), shell=True, env=project.env, check=True)
+        assert json.loads(project.refab("show", job, "--json").stdout)["owner"] == "admin"
+        assert rehearsal.exec("gateway", "refab", "run", "--export", "none", "--", "echo", "hi").stdout == b"hi\n"
+
+        databases = ["postgres", "template1", *(f"refab_{name}" for name in DATABASES)]
+        for name in DATABASES:
+            url = rehearsal.variables(name)["REFAB_DATABASE_URL"]
+            assert [one for one in databases if can_enter(url, one)] == [f"refab_{name}"]
+
+        rehearsal.stop("postgres", signal.SIGINT)
+        wait_until(lambda: not rehearsal.is_healthy("scheduler"), "the scheduler to be unhealthy")
+        found = diagnose(project)
+        assert "postgres" in found.broken("containers")
+        assert "database is away" in found.broken("database")
+        rehearsal.start("postgres")
+        wait_until(lambda: all(map(rehearsal.is_healthy, DATABASES)), "the services to be healthy again")
+        run(client)
+
+        rehearsal.stop("nats")
+        for name in ("gateway", "worker", "scheduler"):
+            wait_until(lambda name=name: not rehearsal.is_healthy(name), f"the {name} to be unhealthy")
+        assert "refused" in diagnose(project).broken("bus")
+        rehearsal.start("nats")
+        run(client)
+
+
+def test_backup_and_restore_through_the_tools_container(new_project, wget):
+    project = new_project()
+    with Rehearsal(project, tools=[wget]) as rehearsal:
+        rehearsal.up()
+        client = project.deployment.client()
+        kept, token = run(client), client.create_token(client.add_user("ada").name).token
+        backup = rehearsal.exec("tools", "refab", "backup", "-").stdout
+        later = run(client)
+        for name in ("worker", "gateway", *DATABASES):
+            rehearsal.stop(name)
+        rehearsal.exec("tools", "refab", "restore", "-", "--force", input=backup)
+        rehearsal.up()
+        assert [job.id for job in client.jobs()] == [kept]
+        assert client.logs(kept) == b"on n1\n"
+        assert Client(client.url, token).whoami().user.name == "ada"
+        assert int(run(client)) > int(later)
+
+
+def certificate_at(port, authority, opening):
+    """The opening is what the server's protocol has before TLS."""
+    with socket.create_connection(("127.0.0.1", int(port))) as plain:
+        opening(plain)
+        with ssl.create_default_context(cafile=authority).wrap_socket(plain, server_hostname="127.0.0.1") as secure:
+            return ssl.DER_cert_to_PEM_cert(secure.getpeercert(binary_form=True))
+
+
+def check_renewal(rehearsal):
+    project, folder = rehearsal.project, rehearsal.project.deployment.certificates
+    servers = {
+        "gateway": (8400, lambda plain: None),
+        "nats2": (4222, lambda plain: plain.makefile("rb").readline()),
+        "postgres": (5432, lambda plain: (plain.sendall(bytes.fromhex("0000000804d2162f")), plain.recv(1))),
+    }
+
+    def serves_its_file(name):
+        port, opening = servers[name]
+        served = certificate_at(rehearsal.port(name, port), folder / "ca.pem", opening)
+        return served == (folder / f"{name}.pem").read_text()
+
+    def deploy():
+        project.refab("deploy")
+        rehearsal.perform_execs()
+        for name in servers:
+            wait_until(lambda name=name: serves_its_file(name), f"{name} to show its new certificate")
+
+    for name in servers:
+        signing = f"openssl x509 -req -CA ca.pem -CAkey ca.key -set_serial 1 -days 10 -extfile {name}.cnf"
+        request = f"openssl req -new -config ca.cnf -key {name}.key -subj /CN={name}"
+        subprocess.run(f"{request} | {signing} -out {name}.pem", shell=True, cwd=folder, check=True)
+        shutil.copy(folder / f"{name}.pem", project.deployment.mounted / name / "server.pem")
+    for name in ("nats2", "postgres"):
+        rehearsal.exec(name, "sh", "-c", f"kill -HUP {rehearsal.processes[name].pid}")
+    for name in servers:
+        wait_until(lambda name=name: serves_its_file(name), f"{name} to show its short certificate")
+    warned = diagnose(project).warning("certificates")
+    assert warned.count("lasts 10 more days") == 3
+    deploy()
+    assert diagnose(project).warning("certificates") == ""
+
+
+def check_prometheus(rehearsal):
+    rehearsal.start("prometheus")
+
+    def query(expression):
+        url = f"http://127.0.0.1:{rehearsal.port('prometheus', 9090)}/api/v1/query"
+        return json.loads(get(f"{url}?{urlencode({'query': expression})}"))["data"]["result"]
+
+    wait_until(lambda: query("rate(refab_commits_total[1m])"), "two scrapes", 180)
+    panels = json.loads((REPOSITORY / "deploy/grafana-dashboard.json").read_text())["panels"]
+    expressions = [target["expr"].replace("$__rate_interval", "1m") for one in panels for target in one["targets"]]
+    # No job is blocked.
+    assert [one for one in expressions if not query(one) and "blocked" not in one] == []
+    token = (rehearsal.project.deployment.mounted / "prometheus/token").read_text()
+    deployment = rehearsal.project.deployment
+    assert Client(deployment.local_url, token, deployment.authority).whoami().user.role == "viewer"
+
+
+def test_standbys_with_tls_and_monitoring(new_project, wget):
+    project = new_project("--standby", "--tls", "--monitoring")
+    with Rehearsal(project, tools=[wget, find_tool("prometheus", "prometheus")]) as rehearsal:
+        rehearsal.up()
+        project.refab("deploy")
+        client = project.deployment.client()
+        job = reprogram(client)
+        check_prometheus(rehearsal)
+        found = diagnose(project)
+        assert found.troubles == {"containers": "there is none for grafana"}
+        assert found.ok("services").count("with a standby") == len(DATABASES)
+        assert found.ok("streams").count("3 replicas") == 3
+        check_renewal(rehearsal)
+
+        for service in DATABASES:
+            pair = (service, f"{service}-standby")
+            leads = (name for name in pair if " leads" in (rehearsal.root / f"{name}.log").read_text())
+            rehearsal.stop(next(leads), signal.SIGKILL)
+        rehearsal.stop("nats", signal.SIGKILL)
+        run(client, function="gzip")
+        assert client.logs(job) == b"on n1\n"
+        wait_until(lambda: diagnose(project).warning("services").count("no standby") == len(DATABASES), "no standby")
+        wait_until(lambda: "no current copy on nats" in diagnose(project).warning("streams"), "the lost copy")
+        assert "refused" in diagnose(project).broken("bus")
