@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help setup demo test test-deploy test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt lock
+.PHONY: help setup demo test test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -18,6 +18,9 @@ test: setup ## Run all tests; ARGS goes to pytest
 
 test-deploy: setup ## Rehearse the Compose files, the image and the doctor without a Docker engine
 	$(BIN)/pytest --timeout 900 tests/deployment $(ARGS)
+
+test-api: setup ## Send the HTTP API generated requests; SEED=N and EXAMPLES=N give others and more
+	$(BIN)/pytest --timeout 3000 --capture no tests/api $(ARGS)
 
 test-tools: setup ## Test with MinIO, Apptainer, micromamba and Snakemake, which are slow to fetch
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs

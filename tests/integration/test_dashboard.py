@@ -126,6 +126,27 @@ def test_the_page_shows_nothing_without_the_token(page, local):
     expect(section(page, "Workers")).to_contain_text("n1")
 
 
+@pytest.mark.parametrize(("role", "namespace", "may_read"), [("viewer", "default", True), ("user", "other", False)])
+def test_the_page_offers_only_what_the_user_may_do(page, local, role, namespace, may_read):
+    local.client.add_user(role, role=role, namespaces=namespace)
+    job = local.client.submit(["echo", "private"]).id
+    page.get_by_role("button", name="Sign out").click()
+    try:
+        visit(page, f"jobs/{job}")
+        sign_in(page, local.client.create_token(role).token)
+
+        expect(page.get_by_text(f"{role} ({role})")).to_be_visible()
+        expect(section(page, "Output")).to_contain_text("private" if may_read else "Only those in the namespace")
+        expect(section(page, "Story")).to_contain_text("job-finished")
+        assert ("private" in page.inner_text("main")) == may_read
+        assert page.get_by_role("button", name="Cancel").count() == 0
+        expect(page.locator("#trouble")).to_be_hidden()
+    finally:
+        page.get_by_role("button", name="Sign out").click()
+        sign_in(page, local.client.token)
+    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+
+
 @pytest.mark.parametrize(
     "path", ["/metrics", "/api/v1/overview", "/api/v1/search", "/api/v1/openapi.json", "/dashboard/../api.py"]
 )

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from starlette.requests import Request
 
 from refab.accounts import Role, Token, User
+from refab_common.contracts.jobs import Job
 from refab_common.errors import BadInput, Forbidden
 
 CALLER = "refab.caller"
@@ -58,6 +59,12 @@ class Caller:
     def check_changing(self, work: Work) -> None:
         if not self.is_operator and work.owner != self.name:
             raise Forbidden(f"job {work.id} belongs to {work.owner}; only they or an operator may change it")
+
+    def check_rescuing(self, job: Job) -> None:
+        self.check_changing(job)
+        self.check_submitting(job.namespace)
+        if not self.is_operator and job.unix_user != self.unix_user:
+            raise Forbidden(f"job {job.id} runs as another Unix user than {self.name} now has; submit it anew")
 
     def stamp(self, submission: dict[str, Any]) -> dict[str, Any]:
         """The fields that say whose it is, and where it goes."""

@@ -8,8 +8,8 @@ from fastapi import FastAPI
 from pydantic import Field, create_model
 from pydantic.json_schema import models_json_schema
 
-from refab import accounts, replies
-from refab.pools import Joining, NewPool, TokenWish
+from refab import accounts, hosts, replies
+from refab.pools import NewPool
 from refab.watching import EventTypes, Overview
 from refab_common.contracts import pools, workflows
 from refab_common.contracts.base import Done, Model, Reason
@@ -36,6 +36,9 @@ class Route(NamedTuple):
     gives: Content
     takes: Content | None = None
     """The query of a GET, or the body of a POST."""
+    may_give: Content | None = None
+    """If the query asks for it."""
+    actions: tuple[str, ...] = ()
 
 
 class Failure(Model):
@@ -51,8 +54,14 @@ def _given(kind: type[Model], without: str, **changed: Any) -> type[Model]:
 
 _ENVIRONMENT = (dict[str, str] | None, None)
 _SPEC = _given(JobSpec, "", image=(str | replies.OwnFile | None, None))
+_NAMESPACE = (str | None, Field(None, description="By default, the first of the user's."))
 _SUBMISSION = _given(
-    scheduler.SubmitJob, "owner unix_user ended", spec=_SPEC, environment=_ENVIRONMENT, key=(str | None, None)
+    scheduler.SubmitJob,
+    "owner unix_user ended",
+    spec=_SPEC,
+    environment=_ENVIRONMENT,
+    namespace=_NAMESPACE,
+    key=(str | None, None),
 )
 _DRAFT = _given(
     workflows.AddNodes, "draft links", part=(int, Field(0, ge=0)), nodes=list[workflows.Node], environment=_ENVIRONMENT
@@ -68,11 +77,16 @@ ROUTES = {
         "GET /jobs/{id}/why": Route("Why it waits, is held or failed", scheduler.Explanation),
         "GET /jobs/{id}/waited": Route("The causes of its wait, timed", replies.Wait),
         "GET /jobs/{id}/story": Route("Its events, in words", JSON_LINES, _given(EventQuery, "job type told")),
-        "GET /jobs/{id}/logs": Route("Its output", BYTES, LogQuery),
+        "GET /jobs/{id}/logs": Route("Its output", BYTES, LogQuery, may_give=JSON_LINES),
         "GET /jobs/{id}/usage": Route(
             "An attempt's memory and CPU time", Series, _given(monitor.GetSeries, "job", attempt=(int | None, None))
         ),
-        "POST /jobs/{id}/{action}": Route("The action is cancel, hold or release", scheduler.Changed),
+        "POST /jobs/{id}/{action}": Route(
+            "Change it. With a key, that is safe to repeat",
+            scheduler.Changed,
+            _given(scheduler.ChangeJob, "job action user"),
+            actions=("cancel", "hold", "release", "rescue"),
+        ),
         "GET /jobs/{id}/terminal": Route("Read its terminal", worker.TerminalChunk, _given(worker.ReadTerminal, "job")),
         "POST /jobs/{id}/terminal": Route("Type on its terminal", Done, _given(worker.WriteTerminal, "job")),
         "GET /usage": Route(
@@ -80,12 +94,14 @@ ROUTES = {
         ),
     },
     "Workflows": {
-        "POST /ids": Route("Reserve an id", scheduler.Reserved, _given(scheduler.ReserveId, "owner claim")),
+        "POST /ids": Route(
+            "Reserve an id", scheduler.Reserved, _given(scheduler.ReserveId, "owner claim", namespace=_NAMESPACE)
+        ),
         "POST /drafts/{draft}": Route("Add nodes to a draft", Done, _DRAFT),
         "POST /workflows": Route(
             "Start a draft",
             scheduler.Changed,
-            _given(workflows.StartWorkflow, "owner unix_user", environment=_ENVIRONMENT),
+            _given(workflows.StartWorkflow, "owner unix_user", environment=_ENVIRONMENT, namespace=_NAMESPACE),
         ),
         "GET /workflows": Route("List workflows", workflows.Workflows, workflows.ListWorkflows),
         "GET /workflows/{id}/graph": Route("Its nodes and edges", workflows.Graph, _given(workflows.GetGraph, "id")),
@@ -109,16 +125,22 @@ ROUTES = {
     "Pools": {
         "GET /pools": Route("List pools", pools.Pools),
         "POST /pools": Route("Add a pool", pools.PoolView, NewPool),
-        "POST /pools/{name}/{action}": Route("The action is resume, remove or remove-now", pools.PoolView),
-        "POST /join-tokens": Route("Make a join token", pools.JoinToken, TokenWish),
-        "POST /join": Route("Exchange a join token, sent as the bearer token, for the bus", pools.Joined, Joining),
+        "POST /pools/{name}/{action}": Route(
+            "Change a pool", pools.PoolView, actions=("resume", "remove", "remove-now")
+        ),
+        "POST /join-tokens": Route("Make a join token", hosts.JoinToken, hosts.TokenWish),
+        "POST /join": Route("Exchange a join token, the bearer token, for a credential", hosts.Joined, hosts.Joining),
+        "POST /nodes/{name}/remove": Route("Cut a node off the bus, and forget it", Done),
+        "GET /observers": Route("List the bus's observers", hosts.Observers),
+        "POST /observers": Route("Make a credential that follows the events", hosts.AddedObserver, hosts.NewObserver),
+        "POST /observers/{name}/remove": Route("Cut an observer off the bus", Done),
     },
     "Devices": {
         "GET /devices": Route("List devices and their regions", replies.Devices),
         "POST /regions": Route("Pin, drain or program", accelerator.Regions, _given(accelerator.ChangeRegions, "user")),
         "GET /images": Route("List images", accelerator.Images),
         "POST /images": Route("Add an image", Image, _given(Image, "owner")),
-        "POST /images/{name}/{action}": Route("The action is remove or resume", Done),
+        "POST /images/{name}/{action}": Route("Change an image", Done, actions=("remove", "resume")),
     },
     "Files": {
         "POST /files": Route("Store an image's file", replies.StoredFile, BYTES),
@@ -165,15 +187,20 @@ def document(api: FastAPI) -> dict[str, Any]:
         return {kind: {}} if isinstance(kind, str) else {"application/json": {"schema": references[kind, "validation"]}}
 
     def describe(method: str, key: str, found: dict[str, Any]) -> dict[str, Any]:
-        tag, (summary, gives, takes) = table.get(key, ("Other", Route(found["summary"], "application/json")))
+        tag, (summary, gives, takes, may_give, actions) = table.get(
+            key, ("Other", Route(found["summary"], "application/json"))
+        )
         operation = {
             "tags": [tag],
             "summary": summary,
             "operationId": found["operationId"],
             "x-role": RIGHTS.get(key),
-            "parameters": list(found.get("parameters", ())),
+            "parameters": [
+                one | {"schema": {"type": "string", "enum": list(actions)}} if one["name"] == "action" else one
+                for one in found.get("parameters", ())
+            ],
             "responses": {
-                "200": {"description": "Done", "content": content(gives)},
+                "200": {"description": "Done", "content": content(gives) | content(may_give or gives)},
                 "default": {"description": "Refused, or failed", "content": content(Failure)},
             },
         }
@@ -184,7 +211,7 @@ def document(api: FastAPI) -> dict[str, Any]:
                 for name, schema in query["properties"].items()
             ]
         elif takes:
-            operation["requestBody"] = {"required": True, "content": content(takes)}
+            operation["requestBody"] = {"required": not actions, "content": content(takes)}
         return operation | ({"security": []} if key == "GET /healthz" else {})
 
     operations = {

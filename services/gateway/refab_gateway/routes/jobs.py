@@ -76,9 +76,8 @@ async def change(request: Request, id: str, action: str) -> Response:
     if action not in ("cancel", "hold", "release", "rescue"):
         raise NotFound(f"{action!r} is not an action; use cancel, hold, release or rescue")
     if not caller.is_operator:
-        caller.check_changing(job := await backend.ask(GetJob(job=_checked(id))))
-        if action == "rescue":
-            caller.check_submitting(job.namespace)
+        check = caller.check_rescuing if action == "rescue" else caller.check_changing
+        check(await backend.ask(GetJob(job=_checked(id))))
     if action == "rescue":
         return reply(await workflows.rescue_jobs(backend, _checked(id)))
     given = await read_object(request) if request.headers.get("content-length", "0") != "0" else {}

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Done, UserModel
 from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests.scheduler import ReserveId
+from refab_common.contracts.requests.scheduler import GetJob, ReserveId
 from refab_common.contracts.workflows import (
     AddNodes,
     GetGraph,
@@ -95,8 +95,8 @@ async def rescue(request: Request, id: str) -> Response:
     backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
     draft = fields.get("draft") and _draft(caller, str(fields["draft"]))
     asked = parse(RescueWorkflow, fields | {"id": _checked(id), "draft": draft})
-    caller.check_changing(known := await _view(backend, id))
-    caller.check_submitting(known.namespace)
+    if not caller.is_operator:
+        caller.check_rescuing(await backend.ask(GetJob(job=asked.id)))
     return reply(await backend.ask(asked))
 
 
