@@ -1,0 +1,58 @@
+import os
+
+import pytest
+
+from refab_common.errors import BadInput
+from refab_common.listings import Which
+from refab_common.unix_users import acting_as, choose_user
+from refab_worker.sandbox import Home, Note
+from refab_worker.scratch import Scratch
+from support.unix_users import give, needs_root, open_folder
+
+pytestmark = needs_root
+
+
+@pytest.fixture
+def folder():
+    with open_folder() as made:
+        yield made
+
+
+def lent(scratch, ticket=1):
+    user, where = choose_user("nobody", allow_root=False), scratch.reachable(scratch.own("shift", ticket))
+    Home(where).make(user)
+    scratch.write_note(note := Note(shift="shift", ticket=ticket, which=Which(), program="", folder=where, user=user))
+    return note
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_later_worker_finds_what_is_wanted_and_what_is_left_over(folder, is_given):
+    scratch = Scratch(folder if is_given else None, folder / "root", "n1")
+    wanted, left = lent(scratch, 1), lent(scratch, 2)
+    assert scratch.read_note("shift", 1) == wanted
+    with acting_as(wanted.user), pytest.raises(PermissionError):
+        scratch.read_note("shift", 1)
+    for path in scratch.leftovers([wanted]):
+        Home(path).remove()
+    assert (wanted.folder.exists(), left.folder.exists()) == (True, False)
+    scratch.remove(wanted)
+    assert not scratch.leftovers([])
+
+
+def test_a_very_deep_sandbox_is_removed(folder):
+    note = lent(scratch := Scratch(folder, folder / "root", "n1"))
+    with acting_as(note.user):
+        path = note.folder
+        for _ in range(1100):
+            os.mkdir(path := f"{path}/a")
+    scratch.remove(note)
+    assert not note.folder.exists()
+
+
+def test_a_scratch_folder_that_is_out_of_reach_or_anothers_is_explained(folder):
+    with pytest.raises(BadInput, match="REFAB_SCRATCH_DIR"):
+        lent(Scratch(folder / "root", folder / "root", "n1"))
+    (folder / "refab-n1").mkdir()
+    give(folder / "refab-n1", "daemon", 0o777)
+    with pytest.raises(BadInput, match="another user"):
+        Scratch(folder, folder / "root", "n1")
