@@ -1,18 +1,26 @@
 """A minimal NATS client. Stand-ins share the CPUs with what they measure, and a full client costs far more."""
 
+import base64
 import json
 import select
 import socket
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+from refab_common.bus.credentials import Credential
+from refab_common.runtime.settings import RuntimeSettings
+
 
 class Bus:
-    def __init__(self, url: str) -> None:
-        address = urlsplit(url)
+    def __init__(self, settings: RuntimeSettings) -> None:
+        assert settings.nats_credentials
+        address, credential = urlsplit(settings.nats_url), Credential.read(settings.nats_credentials)
         self._socket = socket.create_connection((address.hostname, address.port), timeout=60)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        hello = {"auth_token": address.username, "headers": True, "verbose": False}
+        with self._socket.makefile("rb", buffering=0) as greeting:
+            nonce = json.loads(greeting.readline().removeprefix(b"INFO"))["nonce"]
+        signature = base64.b64encode(credential.key.sign(nonce.encode())).decode()
+        hello = {"jwt": credential.jwt, "sig": signature, "headers": True, "verbose": False}
         self._unsent, self._unread = [f"CONNECT {json.dumps(hello)}\r\n".encode()], b""
 
     def close(self) -> None:

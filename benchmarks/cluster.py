@@ -17,8 +17,9 @@ from benchmarks.measuring import PATIENCE, BenchmarkFailed
 from refab import Client
 from refab_cli.local.cluster import processes
 from refab_cli.local.home import Home
-from refab_cli.local.identity import Identity
+from refab_cli.local.identity import bus_settings
 from refab_common.errors import Unreachable
+from refab_common.runtime.settings import RuntimeSettings
 
 REFAB = Path(sys.executable).with_name("refab")
 TRUE = ["/bin/true"]
@@ -30,8 +31,8 @@ class Cluster:
     client: Client
 
     @property
-    def nats_url(self) -> str:
-        return Identity.load(Home(self.home)).nats_url
+    def bus(self) -> RuntimeSettings:
+        return bus_settings(Home(self.home))
 
     def submit(self, count: int) -> str:
         return self.client.submit(TRUE, array=range(count) if count > 1 else None).id

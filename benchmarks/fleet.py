@@ -20,7 +20,8 @@ def stand_in_cluster(count: int, cpus: int, takes_jobs: bool) -> Iterator[tuple[
     with local_cluster(cpus=0.5) as cluster:
         client = cluster.client
         command = [sys.executable, "-m", "benchmarks.stand_in", json.dumps([count, cpus, takes_jobs])]
-        with child(command, cwd=CHECKOUT, env=os.environ | {"REFAB_NATS_URL": cluster.nats_url}) as process:
+        bus = {"REFAB_NATS_URL": cluster.bus.nats_url, "REFAB_NATS_CREDENTIALS": str(cluster.bus.nats_credentials)}
+        with child(command, cwd=CHECKOUT, env=os.environ | bus) as process:
             # A job that fits nowhere is explained by the scheduler, which counts the nodes that it has ruled out.
             probe = client.submit(TRUE, cpus=cpus + 1).id
             wait_until(lambda: sum(client.why(probe).nodes.values()) > count, f"{count} stand-ins to join", 0.25)

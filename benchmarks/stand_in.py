@@ -1,10 +1,10 @@
 """One process that speaks the protocol of many workers. Their jobs succeed at once, and no process is started.
 
 Unlike real workers they keep no database, await no acknowledgement, and send no usage samples or step records.
+They share one connection, which has a service's rights.
 """
 
 import json
-import os
 import secrets
 import sys
 import time
@@ -15,7 +15,7 @@ from benchmarks.bus import Bus
 from refab_common.contracts import events
 from refab_common.contracts.base import Event
 from refab_common.contracts.resources import Node
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_common.units import GIB
 from refab_common.wire import HEARTBEATS, LIVE, Numbering
 
@@ -94,4 +94,4 @@ def serve(bus: Bus, count: int, cpus: int, takes_jobs: bool) -> None:
 
 
 if __name__ == "__main__":
-    serve(Bus(os.environ["REFAB_NATS_URL"]), *json.loads(sys.argv[1]))
+    serve(Bus(from_environment(RuntimeSettings)), *json.loads(sys.argv[1]))

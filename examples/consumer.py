@@ -1,6 +1,7 @@
-"""An outside consumer in FastStream: `python examples/consumer.py NATS_URL` prints each job as it finishes.
+"""An outside consumer in FastStream: `python examples/consumer.py NATS_URL [FILE.creds]` prints jobs as they finish.
 
-It needs nothing of Refab but its AsyncAPI document, which `refab events asyncapi` prints.
+It needs nothing of Refab but its AsyncAPI document, which `refab events asyncapi` prints, and for a live cluster the
+credential from `refab observers add NAME`. For tls:// with a private authority, set SSL_CERT_FILE.
 """
 
 import asyncio
@@ -8,9 +9,10 @@ import json
 import sys
 
 from faststream import AckPolicy, FastStream
-from faststream.nats import JStream, NatsBroker, NatsMessage
+from faststream.nats import JStream, NatsBroker, NatsCredentials, NatsMessage
 
-broker = NatsBroker(sys.argv[1], logger=None)
+security = NatsCredentials.from_file(sys.argv[2]) if sys.argv[2:] else None
+broker = NatsBroker(sys.argv[1].split(","), security=security, logger=None)
 applied: dict[str, int] = {}
 
 
@@ -20,6 +22,8 @@ applied: dict[str, int] = {}
 )
 async def take(message: NatsMessage) -> None:
     source, *numbers = message.headers["Refab-Span"].split()
+    if source.partition("/")[0].replace(".", "~") != message.raw_message.subject.split(".")[3]:
+        return  # The bus vouches for the subject, but not for the header.
     first, last, _, confirmed = map(int, numbers)
     if not applied.get(source, 0) < first <= max(applied.get(source, 0), confirmed) + 1:
         return  # It is a repeat, or its source will send it again.

@@ -61,7 +61,7 @@ def _placement_rate(nodes: int) -> float:
 def place(cluster: Cluster, shapes: list[tuple[int, int]], jobs_per_shape: int) -> float:
     """Seconds from the first submit until the bus has carried a grant for every job."""
     granted: set[str] = set()
-    with closing(Bus(cluster.nats_url)) as bus:
+    with closing(Bus(cluster.bus)) as bus:
 
         def all_are_granted() -> bool:
             for _, data in bus.exchange(patience=1):

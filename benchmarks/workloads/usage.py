@@ -23,7 +23,7 @@ SETTLING_SECONDS, WINDOW_SECONDS = 2 * SLOWEST, SLOWEST
 
 def monitor(options: Options) -> Iterator[Figure]:
     """Samples of 50,000 running jobs on 1,000 nodes, from the bus to the monitor's database."""
-    with local_cluster() as cluster, closing(Bus(cluster.nats_url)) as bus:
+    with local_cluster() as cluster, closing(Bus(cluster.bus)) as bus:
         probe = cluster.client.submit(["/bin/true"], name="probe").id
         cluster.await_success(1, probe)
         nodes = [

@@ -1,25 +1,26 @@
 """Pools and joining workers in a live cluster. Real batch systems are in tests/sites."""
 
-import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-import time
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
-from refab import Client
 from refab_cli.local.home import Home
-from refab_cli.local.identity import Identity
+from refab_cli.local.identity import bus_settings
+from refab_common.bus.credentials import Credential
 from refab_common.contracts.cluster import ImageConfig
-from refab_common.errors import BadInput, NotFound, Refused
-from refab_common.joining import make_token
+from refab_common.errors import BadInput, NotFound
 from refab_common.units import MIB
+from support.bus import is_let_in
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
@@ -75,18 +76,25 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     assert local.json("status")["pools"][0]["workers"] == {"asked": 1, "queued": 0, "active": 1, "unknown": 0}
     assert local.client.overview().pools == (the_pool(local),)
     wait_until(lambda: str(the_pool(local)) in (local.home / "logs/accelerator.log").read_text(), "a log line")
-    identity = Identity.load(Home(local.home))
+    secret = Credential.read(bus_settings(Home(local.home)).nats_credentials).key.seed
     worker = worker_of("dyn")
     assert {connection.status for connection in worker.net_connections()} == {"ESTABLISHED"}
-    assert identity.nats_token not in str((worker.environ(), worker.cmdline()))
+    assert secret not in str((worker.environ(), worker.cmdline()))
+    (credential,) = Path(tempfile.gettempdir()).glob(f"refab-worker-*/worker.{node.name}/bus.creds")
+    as_pilot = bus_settings(Home(local.home)).model_copy(
+        update={"nats_credentials": Path(shutil.copy(credential, tmp_path))}
+    )
+    assert is_let_in(as_pilot)
 
     (tmp_path / "go").touch()
     assert local.await_state(gate.id, "succeeded")
     wait_until(lambda: not the_pool(local).workers.asked, "the pool to shrink")
     assert ([node.name for node in local.client.nodes()], pilot_processes("dyn")) == (["login"], [])
+    wait_until(lambda: not is_let_in(as_pilot), "the pilot's credential to end")
+    assert not credential.exists()
 
     (tmp_path / "events").write_text(export := local.refab("events", "export").stdout)
-    assert identity.nats_token not in export
+    assert secret not in export
     local.refab("events", "replay", tmp_path / "events")
 
 
@@ -136,7 +144,7 @@ def test_a_killed_local_worker_leaves_no_job_behind_and_costs_it_no_retry(local)
 
 
 def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(local, tmp_path):
-    assignment, *command = shlex.split(local.refab("pools", "token").stdout)
+    assignment, *command = shlex.split(local.refab("nodes", "join-token").stdout)
     assert command == ["refab", "worker", "--join", local.client.url]
     job, too_long = local.client.submit(["true"], time="50m"), local.client.submit(["true"], time="1h")
     limits = ["--walltime", "1h", "--idle-timeout", "2s"]
@@ -145,7 +153,9 @@ def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(
         addresses = ["--join", f"http://127.0.0.1:{deaf.getsockname()[1]}", *command[2:]]
         worker = subprocess.Popen(
             [sys.executable, "-m", "refab_cli", "worker", *addresses, "--node", "guest", *limits],
-            env=os.environ | dict([assignment.split("=")]) | {"TMPDIR": str(tmp_path), "REFAB_ALLOW_ROOT_JOBS": "true"},
+            env=os.environ
+            | dict([assignment.split("=")])
+            | {"REFAB_HOME": str(tmp_path), "REFAB_ALLOW_ROOT_JOBS": "true"},
         )
         try:
             assert worker.wait(60) == 0
@@ -154,28 +164,8 @@ def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(
 
     assert [attempt.outcome for attempt in local.client.job(job.id).attempts] == ["exited"]
     assert not local.client.job(too_long.id).attempts
-    assert list(tmp_path.iterdir()) == []
+    local.client.remove_node("guest")
     local.client.cancel(too_long.id)
-
-
-def test_a_join_token_opens_nothing_else_and_only_while_it_is_valid(local):
-    url, bus = local.client.url, Identity.load(Home(local.home)).nats_url
-    valid = local.client.join_token("1m").token
-    assert Client(url, valid).join("123456").bus_urls == (bus,)
-    with pytest.raises(Refused, match="token is missing or wrong"):
-        Client(url, valid).status()
-
-    later = valid.replace(".1", ".2", 1)
-    refusals = {
-        make_token(bus, time.time() - 1): "has expired",
-        make_token(bus, time.time() + 60, "gone-abcdef-1"): "no longer wanted",
-        make_token("nats://other@127.0.0.1", time.time() + 60): "not a join token",
-        later: "not a join token",
-        json.loads((local.home / "client.json").read_text())["token"]: "not a join token",
-    }
-    for token, refusal in refusals.items():
-        with pytest.raises(Refused, match=refusal):
-            Client(url, token).join("123456")
 
 
 def test_a_pilot_that_cannot_start_shows_its_stderr_and_stops_its_pool(local):

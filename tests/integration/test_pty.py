@@ -9,13 +9,14 @@ import sys
 import termios
 from contextlib import contextmanager
 
-import nats
-import psutil
 import pytest
 
+from refab_cli.local.home import Home
+from refab_cli.local.identity import bus_settings
 from refab_common.contracts.jobs import JobSpec, Terminal
 from refab_common.contracts.requests.worker import ReadTerminal, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
+from refab_common.runtime.connecting import connect
 from refab_common.runtime.requests import ask
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -157,13 +158,13 @@ class Session:
     def __init__(self, local, *command, folder="/", **terminal):
         spec = JobSpec(command=command, folder=str(folder), rerun=False, terminal=Terminal(**terminal))
         self.job = local.client.submit_spec(spec, export="none").id
-        self._bus = psutil.Process(local.pid("worker:n1")).environ()["REFAB_NATS_URL"]
+        self._bus = bus_settings(Home(local.home))
         self.shown, self.typed = b"", 0
         wait_until(lambda: any(attempt.started_at for attempt in local.client.job(self.job).attempts), "the start")
 
     def ask(self, query, patience=20):
         async def once():
-            async with await nats.connect(self._bus) as client:
+            async with await connect(self._bus, "test") as client:
                 return await ask(client, query, service="worker:n1", patience=patience)
 
         return asyncio.run(once())

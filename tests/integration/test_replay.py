@@ -9,14 +9,14 @@ import sys
 import time
 from pathlib import Path
 
-import nats
 import pytest
 from typer.testing import CliRunner
 
 from refab_cli.local.home import Home
-from refab_cli.local.identity import Identity
+from refab_cli.local.identity import bus_settings
 from refab_cli.main import app
 from refab_common.errors import Refused
+from refab_common.runtime.connecting import connect
 from refab_common.runtime.streams import CONTROL_STREAM
 from refab_simulator.replay.testing import replayed
 from support.cluster import LocalCluster
@@ -74,9 +74,9 @@ def refab(live, *words):
     return result.stdout
 
 
-def on_bus(url, action):
+def on_bus(live, action):
     async def run():
-        async with await nats.connect(url) as client:
+        async with await connect(bus_settings(Home(live.home)), "test") as client:
             return await action(client.jetstream())
 
     return asyncio.run(run())
@@ -156,14 +156,19 @@ def test_a_redacted_export_verifies(live, tmp_path):
     assert [job.state for job in replayed(file).jobs()] == [job.state for job in live.client.jobs()]
 
 
-def test_into_refuses_a_live_cluster(live):
-    with pytest.raises(Refused, match="a cluster's bus"):
-        refab(live, "events", "replay", live.export, "--into", Identity.load(Home(live.home)).nats_url)
+def test_into_refuses_a_live_cluster(live, monkeypatch):
+    bus = bus_settings(Home(live.home))
+    with pytest.raises(Refused, match="may be a cluster's bus"):
+        refab(live, "events", "replay", live.export, "--into", bus.nats_url)
+    monkeypatch.setenv("REFAB_NATS_CREDENTIALS", str(bus.nats_credentials))
+    with pytest.raises(Refused, match="this is a cluster's bus"):
+        refab(live, "events", "replay", live.export, "--into", bus.nats_url)
 
     assert (live.folder / "runs").read_text() == "ran\nran\n"
 
 
-def test_the_example_consumer_reads_the_live_bus_and_a_scratch_one(live, nats_server):
+def test_the_example_consumer_reads_the_live_bus_and_a_scratch_one(live, nats_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFAB_NATS_CREDENTIALS", str(nats_server.secrets.service_file))
     events = [json.loads(line) for line in live.export.read_text().splitlines()]
     finished = [f"{event['data']['job']} succeeded\n" for event in events if event["type"] == "job-finished"]
     seconds = live.client.job(live.retried).attempts[0].started_at - live.client.job(live.retried).submitted_at
@@ -172,9 +177,10 @@ def test_the_example_consumer_reads_the_live_bus_and_a_scratch_one(live, nats_se
     assert time.monotonic() - began >= seconds / 20
     refab(live, "events", "replay", live.export, "--into", nats_server.url)
 
-    for url in (Identity.load(Home(live.home)).nats_url, nats_server.url):
+    added = json.loads(refab(live, "observers", "add", "example", "--out", tmp_path / "it.creds", "--json"))
+    for bus in ([*added["bus_urls"], added["file"]], [nats_server.url, nats_server.secrets.service_file]):
         with subprocess.Popen(
-            [sys.executable, EXAMPLES / "consumer.py", url], stdout=subprocess.PIPE, text=True
+            [sys.executable, EXAMPLES / "consumer.py", *bus], stdout=subprocess.PIPE, text=True
         ) as one:
             try:
                 assert [one.stdout.readline() for _ in finished] == finished
@@ -187,8 +193,12 @@ def test_an_export_stays_replayable_when_old_events_are_gone(live, tmp_path):
     client, file = live.client, tmp_path / "late"
     file.write_text(refab(live, "events", "export", "--since", "1s", "--replayable"))
     assert list(replayed(file).devices()) == list(client.devices())
-    url = Identity.load(Home(live.home)).nats_url
-    on_bus(url, lambda jetstream: jetstream.purge_stream(CONTROL_STREAM, keep=5))
+
+    async def expire_all_but_five(jetstream):
+        for most in (5, -1):
+            await jetstream.update_stream((await jetstream.stream_info(CONTROL_STREAM)).config, max_msgs=most)
+
+    on_bus(live, expire_all_but_five)
 
     await_snapshots(live)
     client.wait(id := client.submit(["true"], function="gzip").id)

@@ -16,13 +16,12 @@ from refab_common.contracts.requests.runtime import ListSetAside, ResolveSetAsid
 from refab_common.core import Core, Records, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError
 from refab_common.runtime import schema
-from refab_common.runtime.connecting import report_error
+from refab_common.runtime.connecting import options_for
 from refab_common.runtime.database import open_database
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.readers import WorkerReader
 from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Service
-from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.store import Commit, Store
 from refab_common.runtime.streams import CONTROL_STREAM, open_session
 from refab_common.wire import Numbering, Span
@@ -155,8 +154,8 @@ class Rig:
 def scenario(nats_server, database_url, tmp_path):
     def run(story):
         async def main():
-            settings = RuntimeSettings(nats_url=nats_server.url, data_dir=tmp_path, database_url=database_url)
-            options = {"reconnect_time_wait": 0.05, "max_reconnect_attempts": -1, "error_cb": report_error}
+            settings = nats_server.settings(data_dir=tmp_path, database_url=database_url)
+            options = {"reconnect_time_wait": 0.05, "max_reconnect_attempts": -1} | options_for(settings, "test")
             async with await nats.connect(nats_server.url, **options) as client:
                 await story(Rig(settings, client))
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from refab_common.contracts.output import Gap
-from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.streams import OUTPUT_STREAM, open_session
 from refab_common.units import KIB, MIB
 from refab_monitor.output import NO_ROOM, RESERVE_BYTES, OutputFiles
@@ -136,7 +135,7 @@ def test_output_stays_in_the_spool_until_the_monitors_disk_has_room(tmp_path, sm
 
 def test_the_bus_opens_its_streams_on_a_disk_that_is_nearly_full(small_disk, monkeypatch):
     async def stream_size():
-        async with open_session(RuntimeSettings(nats_url=bus.url), "test") as session:
+        async with open_session(bus.settings(), "test") as session:
             return (await session.jetstream.stream_info(OUTPUT_STREAM)).config.max_bytes
 
     monkeypatch.setattr(servers, "docker_answers", lambda: False)  # It is about the bus of `refab up`.

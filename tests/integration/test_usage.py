@@ -6,14 +6,14 @@ import os
 import signal
 import sys
 
-import nats
 import psutil
 import pytest
 
 from refab_cli.local.home import Home
-from refab_cli.local.identity import Identity
+from refab_cli.local.identity import bus_settings
 from refab_common.contracts.usage import PACE
 from refab_common.errors import BadInput, NotFound
+from refab_common.runtime.connecting import connect
 from refab_common.units import MIB, format_size
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -134,7 +134,7 @@ def test_a_policy_that_cannot_be_followed_is_refused(local, options):
 
 def test_jobs_report_less_often_when_the_monitor_asks(local):
     async def ask():
-        async with await nats.connect(Identity.load(Home(local.home)).nats_url) as bus:
+        async with await connect(bus_settings(Home(local.home)), "test") as bus:
             for word in (b"nonsense", b"8"):
                 await bus.publish(PACE, word)
             await bus.flush()

@@ -5,12 +5,14 @@ import json
 import os
 from pathlib import Path
 
-import nats
 import psutil
 import pytest
 
+from refab_cli.local.home import Home
+from refab_cli.local.identity import bus_settings
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.scheduler import SubmitJob
+from refab_common.runtime.connecting import connect
 from refab_common.runtime.requests import ask
 from support.cards import FakeHost
 from support.cluster import LocalCluster
@@ -85,7 +87,7 @@ def test_a_card_is_read_again_after_a_whole_job_and_reset_only_for_another_user(
 
     async def submit_as_another_user():
         spec = JobSpec(command=("cat", LOADED), folder=str(machine.root), device_type=PLATFORM)
-        async with await nats.connect(psutil.Process(local.pid("gateway")).environ()["REFAB_NATS_URL"]) as bus:
+        async with await connect(bus_settings(Home(local.home)), "test") as bus:
             return await ask(bus, SubmitJob(spec=spec, owner="another", key="another"))
 
     local.await_state(job := asyncio.run(submit_as_another_user()).id, "succeeded")

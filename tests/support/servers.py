@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import asyncpg
 import pytest
 
-from refab_cli.local.nats_binary import find_nats_server, nats_command
+from refab_cli.local.nats_binary import find_nats_server
 from refab_cli.local.ports import free_port
+from refab_common.bus.setup import BusSecrets, Tls, make_secrets
 from refab_common.runtime.settings import RuntimeSettings
 from support.postgres_binaries import find_postgres
 from support.waiting import wait_until
@@ -61,50 +62,76 @@ def _container(image: str, command: list[str], ports: tuple[int, int], **options
 @contextmanager
 def _process(
     command: list[Any], log: Path, answers: Callable[[], bool], stop: signal.Signals, **options: Any
-) -> Iterator[None]:
+) -> Iterator[Any]:
     with log.open("ab") as output, subprocess.Popen(command, stdout=output, stderr=output, **options) as process:
         try:
             wait_until(lambda: process.poll() is not None or answers(), f"{command[0]} to answer")
             assert process.poll() is None, log.read_text()
-            yield
+            yield process
         finally:
             process.send_signal(stop)
 
 
 class NatsServer:
-    def __init__(self, folder: Path) -> None:
-        self.port = free_port()
-        self.token = secrets.token_hex(16)
-        self.url = f"nats://{self.token}@127.0.0.1:{self.port}"
+    def __init__(self, folder: Path, secrets: BusSecrets | None = None, tls: Tls | None = None) -> None:
+        folder.mkdir(exist_ok=True)
+        self.port, self.secrets, self.tls = free_port(), secrets or make_secrets(folder / "bus"), tls
         self.store = folder / "store"
+        self.peers = [self]
+        self.route_port = 0
+        self.process: subprocess.Popen[bytes] | None = None
         self._folder = folder
         self._running: ExitStack | None = None
 
-    def variables(self) -> dict[str, str]:
-        """With which a service reaches this server."""
-        return {"REFAB_NATS_URL": self.url}
+    @classmethod
+    def cluster(cls, folder: Path, tls: Tls | None = None) -> list["NatsServer"]:
+        """Three servers, not yet started. They are always local programs."""
+        shared, ports = make_secrets(folder / "bus"), set[int]()
+        while len(ports) < 6:
+            ports.add(free_port())
+        servers = [cls(folder / f"nats{number}", shared, tls) for number in (1, 2, 3)]
+        for server in servers:
+            server.port, server.route_port, server.peers = ports.pop(), ports.pop(), servers
+        return servers
+
+    @property
+    def url(self) -> str:
+        return f"{'tls' if self.tls else 'nats'}://127.0.0.1:{self.port}"
+
+    def variables(self, role: Literal["service", "gateway"] = "service") -> dict[str, str]:
+        """With which a service reaches this server, or its whole cluster."""
+        where = {"NATS_URL": ",".join(peer.url for peer in self.peers), "STREAM_REPLICAS": len(self.peers)}
+        where |= {"TLS_CA": self.tls.ca} if self.tls else {}
+        return {f"REFAB_{name}": str(value) for name, value in where.items()} | self.secrets.variables(role)
 
     def settings(self, **more: Any) -> RuntimeSettings:
         """For `connect` and `open_session`, with a service's rights."""
-        return RuntimeSettings(nats_url=self.url, **more)
+        fields = {name.removeprefix("REFAB_").lower(): value for name, value in self.variables().items()}
+        return RuntimeSettings.model_validate(fields | more)
 
     def start(self) -> None:
         """Serve on the same port and store as before, and return once it answers."""
         assert self._running is None, "NATS is already running"
         self.store.mkdir(exist_ok=True)
-        if docker_answers():
-            server = _container(
-                NATS_IMAGE,
-                ["--jetstream", "--store_dir", "/store", "--auth", self.token],
-                (4222, self.port),
-                volumes=[(str(self.store), "/store", "rw")],
-                user=os.getuid(),
+        config, contained = self._folder / "nats.conf", docker_answers() and not (self.route_port or self.tls)
+        config.write_text(
+            self.secrets.server_config(
+                "0.0.0.0:4222" if contained else f"127.0.0.1:{self.port}",
+                self.store,
+                name=self._folder.name,
+                cluster_listen=f"127.0.0.1:{self.route_port}" if self.route_port else None,
+                routes=[f"127.0.0.1:{peer.route_port}" for peer in self.peers],
+                tls=self.tls,
             )
+        )
+        if contained:
+            volumes = [(str(self._folder), str(self._folder), "rw")]
+            server = _container(NATS_IMAGE, ["-c", str(config)], (4222, self.port), volumes=volumes, user=os.getuid())
         else:
-            command = nats_command(find_nats_server(), self._folder / "nats.conf", self.store, self.port, self.token)
+            command = [find_nats_server(), "--config", config]
             server = _process(command, self._folder / "nats.log", self._answers, signal.SIGKILL)
         self._running = ExitStack()
-        self._running.enter_context(server)
+        self.process = self._running.enter_context(server)
         wait_until(self._answers, "NATS to answer")
 
     def kill(self) -> None:

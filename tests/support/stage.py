@@ -104,10 +104,11 @@ class Stage:
             self.connection = await self.services.enter_async_context(answering(self.bus.settings(), service, answers))
 
     def start_gateway(self, **settings: str) -> None:
-        settings |= {"NATS_URL": self.bus.url, "DATA_DIR": str(self.folder), "TOKEN": TOKEN, "USER": "ada"}
+        settings |= {"DATA_DIR": str(self.folder), "TOKEN": TOKEN, "USER": "ada"}
         variables = {f"REFAB_{name}": value for name, value in (settings | {"GATEWAY_PORT": str(self.port)}).items()}
         self.gateway = subprocess.Popen(
-            [sys.executable, "-m", "refab_cli", "serve", "gateway"], env=os.environ | variables
+            [sys.executable, "-m", "refab_cli", "serve", "gateway"],
+            env=os.environ | self.bus.variables("gateway") | variables,
         )
 
     def stop_gateway(self) -> None:

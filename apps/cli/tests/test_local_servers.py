@@ -9,6 +9,7 @@ import pytest
 
 from refab_cli.local import nats_binary
 from refab_common.errors import BadInput, RefabError
+from refab_common.runtime.connecting import connect
 from support.servers import NatsServer, PostgresServer
 
 
@@ -16,7 +17,7 @@ def append(server: NatsServer) -> int:
     """Store one message and return its sequence number."""
 
     async def publish() -> int:
-        async with await nats.connect(server.url) as connection:
+        async with await connect(server.settings(), "test") as connection:
             await connection.jetstream().add_stream(name="notes", subjects=["note"])
             return (await connection.jetstream().publish("note", b"hello")).seq
 
@@ -36,7 +37,7 @@ def test_nats_keeps_its_store_until_a_test_loses_some_or_all_of_it(nats_server: 
     assert append(nats_server) == 1
 
 
-def test_nats_refuses_a_client_without_the_token(nats_server: NatsServer) -> None:
+def test_nats_refuses_a_client_without_a_credential(nats_server: NatsServer) -> None:
     with pytest.raises(nats.errors.Error, match="Authorization Violation"):
         asyncio.run(nats.connect(f"nats://127.0.0.1:{nats_server.port}", allow_reconnect=False))
 

@@ -14,6 +14,7 @@ from refab.accounts import AccountCalls
 from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_query
 from refab.files import FileCalls
 from refab.hardware import HardwareCalls
+from refab.hosts import HostCalls
 from refab.namespaces import NamespaceCalls
 from refab.pools import PoolCalls
 from refab.replies import LogPiece, SetAside, Status, Wait
@@ -58,7 +59,15 @@ class OutputLost(RefabError):
 
 
 class Client(
-    AccountCalls, FileCalls, HardwareCalls, NamespaceCalls, PoolCalls, UsageCalls, WatchingCalls, WorkflowCalls
+    AccountCalls,
+    FileCalls,
+    HardwareCalls,
+    HostCalls,
+    NamespaceCalls,
+    PoolCalls,
+    UsageCalls,
+    WatchingCalls,
+    WorkflowCalls,
 ):
     """Safe to share between threads."""
 

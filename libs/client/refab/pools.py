@@ -1,14 +1,10 @@
-"""The client's calls about pools of pilots, and about workers that join by themselves."""
+"""The client's calls about pools of pilots."""
 
 import secrets
-from typing import Annotated
-from urllib.parse import urlsplit
-
-from pydantic import Field
 
 from refab.connection import Connection, segment
-from refab_common.contracts.base import Duration, Model
-from refab_common.contracts.pools import Joined, JoinToken, Key, Pool, Pools, PoolView
+from refab_common.contracts.base import Model
+from refab_common.contracts.pools import Key, Pool, Pools, PoolView
 from refab_common.units import parse_size
 from refab_common.validation import checked
 
@@ -17,17 +13,6 @@ class NewPool(Model):
     pool: Pool
     key: Key | None = None
     """Makes the request safe to repeat."""
-
-
-class TokenWish(Model):
-    valid_for: Duration = Field(default=900.0, ge=1, le=7 * 86400)
-
-
-class Joining(Model):
-    key: Key
-    """Makes the request safe to repeat."""
-    host: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,255}$")]
-    """The name or address by which the worker has reached the gateway."""
 
 
 class PoolCalls(Connection):
@@ -47,11 +32,3 @@ class PoolCalls(Connection):
     def resume_pool(self, name: str) -> PoolView:
         """Has it try again after failures."""
         return self._call(PoolView, f"/pools/{segment(name)}/resume", {})
-
-    def join_token(self, valid_for: str | float = "15m") -> JoinToken:
-        return self._call(JoinToken, "/join-tokens", checked(TokenWish, valid_for=valid_for).model_dump())
-
-    def join(self, key: str) -> Joined:
-        """One try, by a client whose token is a join token."""
-        joining = checked(Joining, key=key, host=urlsplit(self.url).hostname)
-        return self._call(Joined, "/join", joining.model_dump(), patience=0)

@@ -1,30 +1,47 @@
-"""Join tokens. Each is signed with the bus's credentials, which are all that it can be exchanged for."""
+"""Join tokens. They are signed with the services' own key, so the gateway and the provisioner can make them."""
 
 import hmac
 import re
-from urllib.parse import urlsplit
+import secrets
+from dataclasses import dataclass, field
+from typing import Self
 
+from refab_common.bus.credentials import Credential
 from refab_common.errors import Refused
+from refab_common.runtime.settings import RuntimeSettings
+
+_TOKEN = re.compile(r"(join\.([\w-]*)\.(\d{1,12})\.(\d{1,6})(s?)\.([0-9a-f]{16}))\.([0-9a-f]{32})", re.ASCII)
 
 
-def make_token(nats_url: str, expires_at: float, pilot: str = "") -> str:
-    claim = f"join.{pilot}.{int(expires_at)}"
-    return f"{claim}.{_signature(nats_url, claim)}"
+@dataclass(frozen=True)
+class Invitation:
+    """What a join token says."""
+
+    expires_at: int
+    pilot: str = ""
+    hosts: int = 1
+    submit_side: bool = False
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def token(self, secret: str) -> str:
+        claim = f"join.{self.pilot}.{self.expires_at}.{self.hosts}{'s' * self.submit_side}.{self.id}"
+        return f"{claim}.{_signature(secret, claim)}"
+
+    @classmethod
+    def read(cls, token: str, secret: str, now: float) -> Self:
+        match = _TOKEN.fullmatch(token)
+        if not (match and hmac.compare_digest(match[7], _signature(secret, match[1]))):
+            raise Refused("this is not a join token of this cluster; `refab nodes join-token` makes one")
+        if int(match[3]) < now:
+            raise Refused("the join token has expired; `refab nodes join-token` makes a new one")
+        return cls(int(match[3]), match[2], int(match[4]), bool(match[5]), match[6])
 
 
-def check_token(nats_url: str, token: str, now: float) -> str:
-    """Returns the pilot that it was made for, if any."""
-    match = re.fullmatch(r"(join\.([\w-]*)\.([0-9]{1,12}))\.([0-9a-f]{32})", token, re.ASCII)
-    if not (match and hmac.compare_digest(match[4], _signature(nats_url, match[1]))):
-        raise Refused("this is not a join token of this cluster; `refab pools token` makes one")
-    if int(match[3]) < now:
-        raise Refused("the join token has expired; `refab pools token` makes a new one")
-    return match[2]
+def signing_secret(settings: RuntimeSettings) -> str:
+    if not settings.nats_credentials:
+        raise Refused("workers can join only a bus that gives each its own credential; set REFAB_NATS_CREDENTIALS")
+    return Credential.read(settings.nats_credentials).key.seed
 
 
-def credentials(nats_url: str) -> str:
-    return urlsplit(nats_url).netloc.rpartition("@")[0]
-
-
-def _signature(nats_url: str, claim: str) -> str:
-    return hmac.new(credentials(nats_url).encode(), claim.encode(), "sha256").hexdigest()[:32]
+def _signature(secret: str, claim: str) -> str:
+    return hmac.new(secret.encode(), claim.encode(), "sha256").hexdigest()[:32]

@@ -1,5 +1,6 @@
 """Events on the bus: their subjects, their CloudEvents form, and the numbering that keeps them in order."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -10,9 +11,11 @@ from pydantic import TypeAdapter
 from refab_common.contracts.base import Event, Message, Model, WorkerEvent, rfc3339
 
 EVENTS, LIVE, USAGE, OUTPUT = "refab.events", "refab.live", "refab.usage", "refab.output"
-HEARTBEATS, REQUESTS = "refab.heartbeats", "refab.requests"
+HEARTBEATS, REQUESTS, REPLIES = "refab.heartbeats", "refab.requests", "refab.replies"
 EVERYONE = "-"
 SPAN_HEADER = "Refab-Span"
+_SPAN = re.compile(r"([\w.:+/-]{1,200})" + r" (\d{1,18})" * 4, re.ASCII)
+"""A source becomes a key in a database, and a part of other events' JSON."""
 
 PACKED_BYTES = 256 * 1024
 MAX_EVENT_BYTES = 1000 * 1000
@@ -49,15 +52,18 @@ class Span(NamedTuple):
 
     @classmethod
     def read(cls, headers: dict[str, str] | None) -> Self | None:
-        try:
-            source, first, last, previous, confirmed = (headers or {})[SPAN_HEADER].split()
-            return cls(source, int(first), int(last), int(previous), int(confirmed))
-        except (KeyError, ValueError):
+        if not (match := _SPAN.fullmatch((headers or {}).get(SPAN_HEADER, ""))):
             return None
+        source, first, last, previous, confirmed = match.groups()
+        return cls(source, int(first), int(last), int(previous), int(confirmed))
 
     @property
     def id(self) -> str:
         return f"{self.source}/{self.last}"
+
+    def is_on(self, subject: str) -> bool:
+        """The bus vouches for the sender in a subject. A header can say anything."""
+        return subject.split(".")[3:4] == [token(name_of(self.source))]
 
     def follows(self, applied: int, *, as_target: bool = False) -> bool:
         """Whether a reader that has applied the source's events up to `applied` takes this message.
@@ -144,6 +150,15 @@ def _one_of(kind: str) -> Any:
 def read_event(kind: str, cloud_event: bytes) -> Event:
     event: Event = _one_of(kind).validate_json(cloud_event, extra="ignore").data
     return event
+
+
+def speaks_for_itself(source: str, event: Event) -> bool:
+    """A worker is believed only about its own node."""
+    if not source.startswith("worker:"):
+        return True
+    fields = event.__dict__
+    node = fields["region"].node if "region" in fields else fields.get("node")
+    return node is None or source.startswith(f"worker:{node if isinstance(node, str) else node.name}/")
 
 
 def type_in(subject: str) -> str:

@@ -16,6 +16,7 @@ from refab_gateway import workflows
 from refab_gateway.accounts import Accounts
 from refab_gateway.files import FileStore
 from refab_gateway.holdings import Holdings
+from refab_gateway.hosts import Hosts
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Backend:
     files: FileStore
     accounts: Accounts
     holdings: Holdings
+    hosts: Hosts
     allows_own_images: bool
     bus_addresses: tuple[str, ...] = ()
     """For workers that join."""

@@ -181,7 +181,8 @@ class _Feed:
                 raise ConnectionError("a message was lost on the way")
             self._pending = message.metadata.num_pending
             self.stored = min(max(0, self.stored - 1), self._pending)
-            if (span := Span.read(message.headers)) is None or self._is_new(span):  # The output reports a bad header.
+            span = Span.read(message.headers)
+            if span is None or not span.is_on(message.subject) or self._is_new(span):  # The output reports a bad one.
                 self.fetched.append(message)
 
     def _is_new(self, span: Span) -> bool:
@@ -255,7 +256,7 @@ class _Output:
 def _events_in(message: Msg) -> list[dict[str, Any]]:
     """Raises unless each has what readers rely on. The data is not checked: an export is how bad data is found."""
     span, batch = Span.read(message.headers), from_json(message.data)
-    if span is None or not isinstance(batch, list):
+    if span is None or not span.is_on(message.subject) or not isinstance(batch, list):
         raise ValueError
     for number, event in enumerate(batch, span.first):
         datetime.fromisoformat(event["time"])

@@ -5,14 +5,15 @@ from collections import Counter
 
 from nats.aio.msg import Msg
 
-from refab_common.contracts.requests.inventory import ListNodes, NodePage
+from refab_common.contracts.requests.inventory import GetNode, ListNodes, NodePage, NodeView
 from refab_common.core import handles
+from refab_common.errors import NotFound
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.wire import HEARTBEATS
+from refab_common.wire import HEARTBEATS, token
 from refab_inventory.domain.core import InventoryCore, InventorySettings, WorkerHeard, WorkerSilent
-from refab_inventory.domain.views import list_nodes
+from refab_inventory.domain.views import list_nodes, node_view
 
 ROUNDS_OF_SILENCE = 10
 
@@ -26,9 +27,19 @@ class Inventory(Service[InventoryCore]):
     async def list_nodes(self, query: ListNodes) -> NodePage:
         return list_nodes(self.core.ledgers, query.after)
 
+    @handles
+    async def get_node(self, query: GetNode) -> NodeView:
+        if not (ledger := self.core.ledgers.get(query.node)):
+            raise NotFound(f"there is no node {query.node}; `refab nodes` lists them")
+        return node_view(ledger)
+
     async def _heartbeat(self, message: Msg) -> None:
         name, _, worker = message.data.decode().partition(" ")
-        if (node := self.core.nodes.get(name)) and node.worker == worker:
+        if (
+            (node := self.core.nodes.get(name))
+            and node.worker == worker
+            and message.subject == f"{HEARTBEATS}.{token(name)}"
+        ):
             self._silent_rounds.pop(name, None)
             if node.state == "unreachable":
                 self.notify(WorkerHeard(node=name))

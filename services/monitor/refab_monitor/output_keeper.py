@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -80,7 +81,8 @@ class OutputKeeper:
             return
         for shipment in shipments:
             synced = Synced(lengths=tuple(islice(lengths, len(shipment.pieces))))
-            await session.client.publish(shipment.confirm_to, synced.model_dump_json().encode())
+            if re.fullmatch(r"(refab\.replies|_INBOX)(\.[\w:~+-]+)+", shipment.confirm_to, re.ASCII):
+                await session.client.publish(shipment.confirm_to, synced.model_dump_json().encode())
         if self._files.rotated or self._sweeper.is_over_limit:
             self._stirred.set()
         async with self._changed:

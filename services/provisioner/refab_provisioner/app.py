@@ -14,9 +14,10 @@ from pydantic import Field
 
 from refab_common.contracts.base import Done, Duration, Model
 from refab_common.contracts.events import JobExited, JobStarted
-from refab_common.contracts.pools import CheckPool, ListPools, Pool, Pools
+from refab_common.contracts.pools import CheckPool, EndedPilots, FindEndedPilots, ListPools, Pool, Pools
 from refab_common.core import handles
 from refab_common.errors import RefabError
+from refab_common.joining import signing_secret
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
@@ -56,7 +57,12 @@ class Provisioner(Service[ProvisionerCore]):
     @handles
     async def list_pools(self, query: ListPools) -> Pools:
         views = (self.core.view(pool) for _, pool in sorted(self.core.pools.items()))
-        return Pools(pools=tuple(view for view in views if not query.suiting or slots(view.spec, query.suiting)))
+        shape, images = query.suiting, self.core.images.values()
+        return Pools(pools=tuple(view for view in views if not shape or slots(view.spec, shape, images)))
+
+    @handles
+    async def find_ended_pilots(self, query: FindEndedPilots) -> EndedPilots:
+        return EndedPilots(pilots=tuple(name for name in query.among if name not in self.core.pilots))
 
     @handles
     async def check_pool(self, query: CheckPool) -> Done:
@@ -71,7 +77,7 @@ class Provisioner(Service[ProvisionerCore]):
         def run() -> None:
             if result.set_running_or_notify_cancel():
                 try:
-                    result.set_result(work(Site(pool, self.folder, self.settings.nats_url, addresses)))
+                    result.set_result(work(Site(pool, self.folder, signing_secret(self.settings), addresses)))
                 except Exception as error:  # A provider may be anyone's code.
                     known = isinstance(error, RefabError)
                     result.set_exception(error if known else RefabError(f"{type(error).__name__}: {error}"))

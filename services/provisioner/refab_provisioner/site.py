@@ -11,7 +11,7 @@ from pathlib import Path
 
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
-from refab_common.joining import make_token
+from refab_common.joining import Invitation
 from refab_provisioner.domain.records import Submit, Withdraw
 from refab_provisioner.provider import MOST_ERROR_TEXT, SCRIPT_NAME, Listing, Request, check_provider, open_provider
 
@@ -35,8 +35,8 @@ exit $status
 
 
 class Site:
-    def __init__(self, pool: Pool, home: Path, nats_url: str, addresses: Sequence[str]) -> None:
-        self._pool, self._nats_url, self._addresses = pool, nats_url, pool.addresses or addresses
+    def __init__(self, pool: Pool, home: Path, secret: str, addresses: Sequence[str]) -> None:
+        self._pool, self._secret, self._addresses = pool, secret, pool.addresses or addresses
         self._folder = Path(pool.folder or home / "pilots", pool.name)
         self._provider = open_provider(pool, self._folder)
 
@@ -59,6 +59,8 @@ class Site:
         options = [f"--join={address}" for address in self._addresses]
         if pool.idle_seconds:
             options.append(f"--idle-timeout={pool.idle_seconds:f}")
+        if pool.cluster:
+            options.append(f"--cluster={pool.cluster}")
         if not self._provider.tells_size:
             options += [f"--cpus={pool.cpus}", f"--memory={pool.memory}B"]
         farewell = f"echo $? >>{shlex.quote(str(request.log.with_name('exits')))}"
@@ -66,7 +68,7 @@ class Site:
             log=shlex.quote(str(request.log)),
             farewell=shlex.quote(farewell),
             setup=pool.setup,
-            token=make_token(self._nats_url, time.time() + LONGEST_QUEUE_WAIT, request.name),
+            token=Invitation(int(time.time() + LONGEST_QUEUE_WAIT), request.name).token(self._secret),
             refab=pool.refab or shlex.join([sys.executable, "-P", "-m", "refab_cli"]),
             options=shlex.join(options),
             walltime=int(request.walltime),

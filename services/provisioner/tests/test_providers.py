@@ -22,7 +22,7 @@ class Cloud(Provider):
 
 def site_of(home, provider, **fields):
     pool = Pool(name="p", provider=provider, workers=1, **fields)
-    return pool, Site(pool, home, "nats://secret@127.0.0.1", ["http://127.0.0.1:1"])
+    return pool, Site(pool, home, "SUSEED", ["http://127.0.0.1:1"])
 
 
 def commands(**given):
@@ -45,7 +45,7 @@ def test_an_installed_package_brings_a_provider_by_entry_point(tmp_path, monkeyp
 
 
 def test_a_sites_commands_do_not_inherit_the_control_planes_secrets(tmp_path, monkeypatch):
-    for name in ("REFAB_NATS_URL", "REFAB_DATABASE_URL", "REFAB_TOKEN"):
+    for name in ("REFAB_NATS_URL", "REFAB_NATS_CREDENTIALS", "REFAB_DATABASE_URL", "REFAB_TOKEN"):
         monkeypatch.setenv(name, "secret")
     pool, site = site_of(
         tmp_path, "command", options=commands(submit=f"env >{tmp_path}/seen; cat $PILOT_SCRIPT >>{tmp_path}/seen")
@@ -55,7 +55,7 @@ def test_a_sites_commands_do_not_inherit_the_control_planes_secrets(tmp_path, mo
     seen = (tmp_path / "seen").read_text()
     assert "REFAB_JOIN_TOKEN=join.p-abcdef-1." in seen
     assert "=secret" not in seen
-    assert "secret@" not in seen
+    assert "SUSEED" not in seen
 
 
 def test_a_listing_that_cannot_be_read_is_an_error_and_not_an_empty_queue(tmp_path):

@@ -1,5 +1,6 @@
 """Listing nodes, and what operators do to them."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,7 +24,7 @@ app = typer.Typer()
 
 @app.callback(invoke_without_command=True)
 def nodes(context: typer.Context, json: JsonFlag = False) -> None:
-    """List nodes, or cordon, drain, taint and label them."""
+    """List nodes, or enrol, cordon, drain, taint, label and remove them."""
     if context.invoked_subcommand:
         context.default_map = {context.invoked_subcommand: {"json": json}}
         return
@@ -34,11 +35,46 @@ def nodes(context: typer.Context, json: JsonFlag = False) -> None:
         print_json(found)
         return
     if not found:
-        notice("No nodes. Start one with `refab worker`.")
+        notice("No nodes. `refab nodes join-token` prints the command that enrols one.")
         return
     _print_nodes(found)
     if exposed := [node.name for node in found if (node.devices or node.gpus.total) and not node.isolation]:
         say(f"\nDevice isolation is not enforced on {', '.join(exposed)}: a job can open devices it was not granted.")
+
+
+@app.command()
+def join_token(
+    valid_for: Annotated[str, typer.Option(metavar="DURATION", help="At most 7d.")] = "15m",
+    hosts: Annotated[int, typer.Option(metavar="N", help="How many hosts it enrols.")] = 1,
+    submit_side: Annotated[bool, typer.Option("--submit-side", help="They serve users' files to the rest.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Print the command that enrols a host. After it, `refab worker` starts there without a token."""
+    from refab import Client
+
+    client = Client()
+    made = client.join_token(valid_for, hosts, submit_side)
+    if json:
+        print_json(made.model_dump(mode="json") | {"url": client.url})
+    else:
+        say(f"REFAB_JOIN_TOKEN={made.token} refab worker --join {shlex.quote(client.url)}")
+        if "//127.0.0.1" in client.url:
+            notice("On another machine, give this one's name instead; a local cluster needs `refab up --listen-all`.")
+
+
+@app.command()
+def remove(name: Node, json: JsonFlag = False) -> None:
+    """Cut a host off the bus, and forget its node.
+
+    Jobs that run there are lost, and run again elsewhere. To let them finish, cordon the node and wait first.
+    """
+    from refab import Client
+
+    Client().remove_node(name)
+    if json:
+        print_json({"name": name})
+    else:
+        say(f"Node {name} is removed, and its credential is revoked.")
 
 
 @app.command()

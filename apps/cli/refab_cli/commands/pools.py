@@ -1,13 +1,12 @@
 """Pools of pilots."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, format_time, notice, print_json, print_table, say
+from refab_cli.output import JsonFlag, format_time, print_json, print_table, say
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -55,6 +54,12 @@ def add(
     cpus: Annotated[int, typer.Option(metavar="N", help="Of each worker.")] = 1,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of each worker. [default: 1G per CPU]")] = None,
     gpus: Annotated[int, typer.Option(metavar="N", help="Of each worker.")] = 0,
+    fpgas: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE[=REGIONS]", help="Of each worker, for sizing. Repeatable.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A cluster file at the site, with the workers' FPGAs.")
+    ] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Of each worker. Repeatable.")] = None,
     option: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="The provider's, like partition=short. Repeatable.")
@@ -80,7 +85,9 @@ def add(
     times = {"walltime": walltime, "idle_timeout": idle_timeout}
     site = {"addresses": address or (), "folder": folder and os.path.abspath(folder), "setup": setup, "refab": refab}
     pairs = {"labels": _pairs("--label", label or ()), "options": _pairs("--option", option or ())}
-    pool = checked(Pool, name=name, provider=provider, **size, **limits, **times, **site, **pairs)
+    regions = {kind: count or 1 for kind, count in _pairs("--fpgas", fpgas or ()).items()}
+    cards = {"fpgas": regions, "cluster": cluster and os.path.abspath(cluster)}
+    pool = checked(Pool, name=name, provider=provider, **size, **cards, **limits, **times, **site, **pairs)
     view = Client().add_pool(**dict(pool))
     if json:
         print_json(view)
@@ -125,23 +132,6 @@ def resume(name: Name, json: JsonFlag = False) -> None:
         print_json(view)
     else:
         say(f"Pool {name} tries again.")
-
-
-@app.command()
-def token(
-    valid_for: Annotated[str, typer.Option(metavar="DURATION", help="At most 7d.")] = "15m", json: JsonFlag = False
-) -> None:
-    """Print a command with which a worker joins by itself."""
-    from refab import Client
-
-    client = Client()
-    made = client.join_token(valid_for)
-    if json:
-        print_json(made.model_dump(mode="json") | {"url": client.url})
-    else:
-        say(f"REFAB_JOIN_TOKEN={made.token} refab worker --join {shlex.quote(client.url)}")
-        if "//127.0.0.1" in client.url:
-            notice("On another machine, give this one's name instead; a local cluster needs `refab up --listen-all`.")
 
 
 def print_pools(found: "Sequence[PoolView]") -> None:

@@ -43,7 +43,7 @@ def worker(
         str | None, typer.Option(metavar="NAME", help="By default the file's only node, or the host name.")
     ] = None,
 ) -> None:
-    """Run one node's worker. Without --join, REFAB_NATS_URL names the bus."""
+    """Run one node's worker. A host that has joined once needs no --join."""
     started = time.time()
     if join_timeout and not join:
         raise BadInput("--join-timeout needs --join")

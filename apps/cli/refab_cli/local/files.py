@@ -1,18 +1,11 @@
 """Files that several processes share."""
 
 import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-
-def write_private(path: Path, text: str) -> None:
-    """Only the owner can read the file, and a reader sees the old text or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-        file.write(text)
-    draft.replace(path)
+from refab_common.private_files import write_private as write_private
 
 
 @contextmanager

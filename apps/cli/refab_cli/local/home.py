@@ -16,6 +16,7 @@ class Home:
         self.identity = self.local / "identity.json"
         self.cluster_file = self.local / "cluster.yaml"
         self.images = self.local / "images"
+        self.bus_secrets = self.local / "bus"
         self.nats_config = self.local / "nats.conf"
         self.plan = self.local / "plan.json"
         self.supervisor = self.local / "supervisor.json"

@@ -2,12 +2,16 @@
 
 import secrets
 import socket
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
 from refab_cli.local.files import write_private
 from refab_cli.local.home import Home
 from refab_cli.local.ports import free_port
+
+if TYPE_CHECKING:
+    from refab_common.runtime.settings import RuntimeSettings
 
 
 class Https(BaseModel):
@@ -27,7 +31,6 @@ class Https(BaseModel):
 class Identity(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     token: str = Field(default_factory=lambda: secrets.token_hex(24))
-    nats_token: str = Field(default_factory=lambda: secrets.token_hex(24))
     gateway_port: int = 0
     https: Https | None = None
     nats_port: int = 0
@@ -62,4 +65,14 @@ class Identity(BaseModel):
 
     @property
     def nats_url(self) -> str:
-        return f"nats://{self.nats_token}@127.0.0.1:{self.nats_port}"
+        return f"{f'tls://{self.https.local_host}' if self.https else 'nats://127.0.0.1'}:{self.nats_port}"
+
+
+def bus_settings(home: Home) -> "RuntimeSettings":
+    """With which this process can connect to the home's bus, as a service."""
+    from refab_common.runtime.settings import RuntimeSettings
+
+    identity = Identity.load(home)
+    authority = identity.https and identity.https.authority
+    where = {"nats_url": identity.nats_url, "nats_credentials": home.bus_secrets / "service.creds", "tls_ca": authority}
+    return RuntimeSettings.model_validate(where)

@@ -1,10 +1,9 @@
-"""Finding `nats-server`, and the command line that runs it for one user."""
+"""Finding `nats-server`."""
 
 import os
 import shutil
 from pathlib import Path
 
-from refab_cli.local.files import write_private
 from refab_cli.local.system_packages import unpack_package, user_cache
 from refab_common.errors import BadInput, RefabError
 
@@ -28,11 +27,3 @@ def find_nats_server() -> Path:
             "Install nats-server 2.9 or later with your package manager, or download it from "
             "https://nats.io/download, then put it on the PATH or name it in REFAB_NATS_SERVER."
         ) from None
-
-
-def nats_command(program: Path, config: Path, store: Path, port: int, token: str, host: str = "127.0.0.1") -> list[str]:
-    """Write the config file, which keeps the token out of `ps`. Version 2.9 knows each of its settings."""
-    # By default the limit is a share of the disk that is free at the start, and no stream opens on a fuller one.
-    storage = "jetstream { max_file_store: 1000TB }"
-    write_private(config, f'listen: "{host}:{port}"\nauthorization {{ token: "{token}" }}\n{storage}\n')
-    return [str(program), "--config", str(config), "--jetstream", "--store_dir", str(store)]

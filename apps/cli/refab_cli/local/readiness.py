@@ -7,12 +7,10 @@ from functools import partial
 from typing import Any
 
 import nats.errors
-from nats.aio.client import Client as Bus
 
 from refab import Client
 from refab_cli.local.control import describe
 from refab_cli.local.home import Home
-from refab_cli.local.identity import Identity
 from refab_cli.local.parts import Part, log_tail
 from refab_common.contracts.base import Request
 from refab_common.contracts.pools import ListPools
@@ -21,13 +19,15 @@ from refab_common.contracts.requests.inventory import ListNodes
 from refab_common.contracts.requests.monitor import GetPeaks
 from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.errors import RefabError, Unreachable
+from refab_common.runtime.connecting import connect
+from refab_common.runtime.settings import RuntimeSettings
 from refab_common.wire import REQUESTS
 
 Probe = Callable[[], object]
 """Returns a truthy value once its part is ready. Until then it may also raise a RefabError."""
 
 
-def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[str, Probe]:
+def probes_for(parts: list[Part], bus: RuntimeSettings, client: Client) -> dict[str, Probe]:
     """Services are asked directly, since a failure seen through the gateway would not say whose it is."""
     queries: list[Request[Any]] = [CountJobs(), ListNodes(), GetPeaks()]
 
@@ -35,9 +35,9 @@ def probes_for(parts: list[Part], identity: Identity, client: Client) -> dict[st
         return any(node.name == name and node.state == "ready" for node in client.nodes())
 
     return {
-        "nats": partial(_answers, identity.nats_url, None),
-        **{query.service: partial(_answers, identity.nats_url, query) for query in queries},
-        "accelerator": lambda: all(_answers(identity.nats_url, query) for query in (ListImages(), ListPools())),
+        "nats": partial(_answers, bus, None),
+        **{query.service: partial(_answers, bus, query) for query in queries},
+        "accelerator": lambda: all(_answers(bus, query) for query in (ListImages(), ListPools())),
         "gateway": client.status,
         **{
             part.name: partial(node_is_ready, part.name.removeprefix("worker:"))
@@ -75,13 +75,10 @@ def _problem(probe: Probe) -> str | None:
         return f"does not answer: {error}"
 
 
-def _answers(nats_url: str, query: Request[Any] | None) -> bool:
+def _answers(settings: RuntimeSettings, query: Request[Any] | None) -> bool:
     # The runtime's own `ask` would bring in FastStream and SQLAlchemy, which doubles this command's start-up.
     async def ask() -> bool:
-        bus = Bus()
-        await bus.connect(
-            nats_url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=_ignore
-        )
+        bus = await connect(settings, "refab up")
         try:
             if query is None:
                 return True
@@ -94,7 +91,3 @@ def _answers(nats_url: str, query: Request[Any] | None) -> bool:
         return asyncio.run(ask())
     except (nats.errors.Error, OSError) as error:
         raise Unreachable(str(error)) from None
-
-
-async def _ignore(error: Exception) -> None:
-    """By default, nats-py logs a traceback for each refused connection."""

@@ -9,7 +9,7 @@ from refab_cli.local import control
 from refab_cli.local.files import locked, write_private
 from refab_cli.local.home import Home
 from refab_cli.local.https import wanted_https
-from refab_cli.local.identity import Identity
+from refab_cli.local.identity import Identity, bus_settings
 from refab_cli.local.nats_binary import find_nats_server
 from refab_cli.local.parts import Part, read_plan, read_records, stop_parts
 from refab_cli.local.plan import listens_to_all, plan_parts
@@ -77,7 +77,9 @@ def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_image
     address = {"url": identity.url, "token": identity.token}
     address |= {"ca": identity.https.authority} if identity.https and identity.https.authority else {}
     with Client(**address) as client:
-        wait_until_ready(home, probes_for(parts, identity, client), START_SECONDS + START_SECONDS_PER_PART * len(parts))
+        wait_until_ready(
+            home, probes_for(parts, bus_settings(home), client), START_SECONDS + START_SECONDS_PER_PART * len(parts)
+        )
         kept = set() if replace_images else {image.name for image in client.images() if not image.owner}
         for image in read_cluster(home.cluster_file).images:
             if image.name not in kept:

@@ -41,6 +41,7 @@ class Supervised:
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
         self._quick_deaths = 0
+        self._certificate: list[bytes] = []
 
     def tend(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
@@ -55,8 +56,21 @@ class Supervised:
             if self._process and self._part.stage == BUS:  # Refab's own parts notice by themselves.
                 self._process.send_signal(signal.SIGUSR1)
 
+    def follow_renewal(self) -> None:
+        """NATS reads its certificate again on SIGHUP. Refab's own parts notice by themselves."""
+        if self._process and self._part.stage == BUS and self._certificate != (found := self._certificate_files()):
+            self._certificate = found
+            self._process.send_signal(signal.SIGHUP)
+
+    def _certificate_files(self) -> list[bytes]:
+        try:
+            paths = filter(None, map(self._part.variables.get, ("REFAB_TLS_CERT", "REFAB_TLS_KEY")))
+            return [Path(path).read_bytes() for path in paths]
+        except OSError:
+            return []
+
     def _start(self) -> None:
-        self._started, self.due = time.monotonic(), None
+        self._started, self.due, self._certificate = time.monotonic(), None, self._certificate_files()
         if self.record.last_error:
             self.record = self.record._replace(restarts=self.record.restarts + 1)
         try:
@@ -99,6 +113,8 @@ def supervise(home: Home) -> None:
     while True:
         if time.monotonic() >= sweep_at:
             _sweep(rotation, parts)
+            for part in parts:
+                part.follow_renewal()
             sweep_at = time.monotonic() + pause
         for part in parts:
             part.tend()

@@ -36,6 +36,8 @@ async def republish(lines: Sequence[Line], url: str, speed: float | None) -> Non
         finally:
             await client.close()
     except (*BUS_ERRORS, OSError) as error:
+        if "a credential" in str(error):
+            raise Refused(f"this may be a cluster's bus, so start a NATS of your own ({error})") from None
         advice = "check the URL and its token, and that the server runs with --jetstream"
         raise Unreachable(f"the scratch bus does not take the events ({error}); {advice}") from None
 

@@ -83,6 +83,10 @@ class Pool(UserModel):
     memory_bytes: int | None = Field(default=None, ge=MIB, le=2**60)
     """By default, 1 GiB for each CPU."""
     gpus: int = Field(default=0, ge=0, le=1024)
+    fpgas: dict[Text, Annotated[int, Field(ge=1, le=1024)]] = Field(default_factory=dict, max_length=16)
+    """By device type, the regions that each worker will find."""
+    cluster: Text | None = Field(default=None, pattern="^/", max_length=1024)
+    """A cluster file at the site, whose only node says how a worker finds and drives its FPGAs."""
     labels: Annotated[dict[Text, Text], Field(max_length=64), AfterValidator(_labels)] = Field(default_factory=dict)
     addresses: tuple[Url, ...] = Field(default=(), max_length=16)
     """The gateway, as the site's nodes can reach it."""
@@ -113,6 +117,8 @@ class Pool(UserModel):
             raise BadInput("give either --workers, for a static pool, or --max-workers, for one that follows the jobs")
         if self.workers and self.idle_timeout:
             raise BadInput("a static pool holds its workers, busy or not; leave out the idle timeout")
+        if self.fpgas and not self.cluster:
+            raise BadInput("workers find their FPGAs through a cluster file; give --cluster too")
         if len(self.model_dump_json().encode()) > LARGEST_POOL:
             raise BadInput(f"the pool's description is over {LARGEST_POOL // 1024} KiB; put its shell in scripts")
         return self
@@ -162,18 +168,11 @@ class Pools(Model):
 class Admission(Model):
     node: str
     labels: dict[str, str]
+    walltime: float
 
 
-class JoinToken(Model):
-    token: str
-    expires_at: Time
-
-
-class Joined(Model):
-    bus_urls: tuple[str, ...]
-    """With the bus's credentials. The first that answers is used."""
-    admission: Admission | None = None
-    """Set for a pilot's worker."""
+class EndedPilots(Model):
+    pilots: tuple[str, ...]
 
 
 # Requests
@@ -183,6 +182,11 @@ class ListPools(Query[Pools]):
     service = "provisioner"
     suiting: Shape | None = None
     """Only those whose workers could run such a job."""
+
+
+class FindEndedPilots(Query[EndedPilots]):
+    service = "provisioner"
+    among: tuple[str, ...]
 
 
 class CheckPool(Query[Done]):

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,13 +11,16 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from refab_common.runtime.store import Position
-from refab_common.runtime.streams import CONTROL_STREAM, Session
-from refab_common.wire import EVENTS, LIVE, Span, token
+from refab_common.runtime.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
+from refab_common.wire import EVENTS, LIVE, Span, name_of, token
 
 Deliver = Callable[[str, Span, bytes], None]
 """Takes a message's subject, span and data."""
 
 CHECK_SECONDS = 10.0
+FETCHED_AT_ONCE = 1000
+SENDERS = ("scheduler", "inventory", "accelerator")
+"""They address workers, and are looked for even before their first message has come."""
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +50,8 @@ class Reader:
         self.position = Position(sequence, span.id if span else "")
         if span is None:
             log.warning("skipped message %d on %s, which has no Refab-Span header", sequence, subject)
+        elif not span.is_on(subject):
+            log.warning("skipped message %d on %s, which claims to be from %s", sequence, subject, span.source)
         elif span.follows(self._applied.get(span.source, 0), as_target=self.as_target):
             self._applied[span.source] = self._moved[span.source] = span.last
             self._deliver(subject, span, data)
@@ -90,10 +97,14 @@ class WorkerReader(Reader):
 
     as_target = True
 
-    def __init__(self, node: str, position: Position, applied: dict[str, int], deliver: Deliver) -> None:
+    def __init__(
+        self, node: str, position: Position, applied: dict[str, int], deliver: Deliver, touch_seconds: float = math.inf
+    ) -> None:
+        """If the bus has not been heard for `touch_seconds`, a message may be old, and overruled by a later one."""
         super().__init__(CONTROL_STREAM, position, applied, deliver)
-        self._mine = f"*.*.{token(node)}"
+        self._node, self._mine = token(node), f"*.*.{token(node)}"
         self._searched = 0
+        self._touch_seconds, self._in_touch_until = touch_seconds, 0.0
 
     async def run(self, session: Session, room: Callable[[], Awaitable[Any]]) -> None:
         await self._check_position(session)
@@ -106,13 +117,19 @@ class WorkerReader(Reader):
         fetching = asyncio.Lock()
 
         async def check_for_a_missed_last_message() -> None:
+            checked = Position()
             while True:
                 await asyncio.sleep(CHECK_SECONDS)
+                has_passed = (position := self.position) != checked and await self._has_passed_a_message(session)
+                checked = position
                 async with fetching:
+                    if has_passed:
+                        self.position, self._searched = Position(), 0
                     await self._fetch_missed(session)
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(check_for_a_missed_last_message())
+            tasks.create_task(self._keep_in_touch(session))
             async for message in messages:
                 await room()
                 span, sequence = Span.read(message.headers), int((message.headers or {}).get("Nats-Sequence", 0))
@@ -121,10 +138,45 @@ class WorkerReader(Reader):
                         # From the start: another source's message may have moved the position past the gap.
                         self.position, self._searched = Position(), 0
                         await self._fetch_missed(session)
+                    elif sequence > self.position.sequence and time.monotonic() > self._in_touch_until:
+                        await self._fetch_missed(session)
                     elif sequence > self.position.sequence:
                         self._take(sequence, message.subject, span, message.data)
 
+    async def _keep_in_touch(self, session: Session) -> None:
+        while self._touch_seconds < math.inf:
+            asked_at = time.monotonic()
+            await session.client.flush(int(BUS_TIMEOUT))
+            self._in_touch_until = asked_at + self._touch_seconds
+            await asyncio.sleep(self._touch_seconds / 2)
+
+    async def _has_passed_a_message(self, session: Session) -> bool:
+        """One source's last may have been lost on the way, and another's have moved the position past it."""
+        for name in {*SENDERS, *map(name_of, self._applied)}:
+            last = await session.message(self._stream, subject=f"{EVENTS}.*.{token(name)}.{self._node}")
+            if not (last and (span := Span.read(last.headers)) and span.is_on(last.subject or "")):
+                continue
+            if (last.seq or 0) < self.position.sequence and span.last > self._applied.get(span.source, 0):
+                return True
+        return False
+
     async def _fetch_missed(self, session: Session) -> None:
+        """They are delivered together, so that a job does not start just ahead of the word that it was given up."""
+        missed: list[api.RawStreamMsg] = []
+        while True:
+            asked_at, count = time.monotonic(), len(missed)
+            await self._fetch(session, missed)
+            if len(missed) == count or time.monotonic() < asked_at + self._touch_seconds:
+                break
+        self._in_touch_until = asked_at + self._touch_seconds
+        self._take_all(missed)
+
+    def _take_all(self, messages: list[api.RawStreamMsg]) -> None:
+        for message in messages:
+            self._take(message.seq or 0, message.subject or "", Span.read(message.headers), message.data or b"")
+        messages.clear()
+
+    async def _fetch(self, session: Session, missed: list[api.RawStreamMsg]) -> None:
         if (info := await session.jetstream.stream_info(self._stream)).created != self._created:
             raise ConnectionError("the stream was made anew")  # As a restore does, while workers stay connected.
         end = info.state.last_seq
@@ -133,5 +185,7 @@ class WorkerReader(Reader):
             message := await session.message(self._stream, seq=after + 1, subject=subject, next=True)
         ):
             after = message.seq or end
-            self._take(after, message.subject or "", Span.read(message.headers), message.data or b"")
-        self._searched = end
+            missed.append(message)
+            if len(missed) >= FETCHED_AT_ONCE:
+                self._take_all(missed)
+        self._searched = max(after, end)

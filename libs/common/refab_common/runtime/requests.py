@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cache
@@ -14,11 +15,14 @@ from pydantic import ValidationError
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from refab_common.contracts.base import Model, Reply, Request
-from refab_common.errors import BadInput, RefabError, Unreachable, error_for
-from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for
+from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.requests.runtime import GetTenure, Tenure
+from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
+from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for, reconnect_after_any_error, was_denied
 from refab_common.runtime.retrying import keep_trying
 from refab_common.runtime.settings import RuntimeSettings
-from refab_common.wire import MAX_EVENT_BYTES, REQUESTS, token
+from refab_common.runtime.succession import request_of_leader
+from refab_common.wire import MAX_EVENT_BYTES, REPLIES, REQUESTS, token
 
 Answer = Callable[[Any], Awaitable[Model]]
 
@@ -45,8 +49,15 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
 
     async def once() -> Reply:
         try:
-            reply = (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
+            if service.startswith(("worker:", SUBMIT_SIDE)):
+                reply = await _ask_a_worker(client, service, subject, data)
+            elif service == "gateway":
+                reply = (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
+            else:
+                reply = await request_of_leader(client, subject, data, ANSWER_SECONDS, _subject(service, GetTenure))
         except (nats.errors.Error, TimeoutError) as error:
+            if was_denied(client, subject):
+                raise Refused(f"this bus credential may not send {request.type} to the {service}") from None
             raise Unreachable(f"the {service} does not answer; check `refab status` and its log") from error
         if reply.startswith(b'{"error":'):
             raise error_for(**json.loads(reply)["error"])
@@ -64,7 +75,24 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
     return await retrying(once)
 
 
+async def _ask_a_worker(client: Client, service: str, subject: str, data: bytes) -> bytes:
+    """A worker may reply only on subjects that name it, so that it cannot answer for anybody else."""
+    mine, _, unique = client.new_inbox().rpartition(".")
+    inbox = await client.subscribe(f"{mine}.{token(service)}.{unique}")
+    try:
+        await client.publish(subject, data, inbox.subject)
+        if not (reply := (await inbox.next_msg(ANSWER_SECONDS)).data):
+            raise nats.errors.NoRespondersError
+        return reply
+    finally:
+        with suppress(nats.errors.Error):
+            await inbox.unsubscribe()
+
+
 async def _raw(message: Any) -> bytes:
+    # NATS checks no right to a reply's subject, so an asker could have a service publish where it may not itself.
+    if not message.reply_to.startswith((f"{REPLIES}.", "_INBOX.")):
+        raise BadInput(f"a request named {message.reply_to!r} for its reply, and is dropped")
     body: bytes = message.body
     return body
 
@@ -96,6 +124,7 @@ async def answering(
     settings: RuntimeSettings,
     service: str,
     answers: dict[type[Request[Any]], Answer],
+    as_leader: bool = False,
 ) -> AsyncIterator[Client]:
     """Answer requests, over a connection that reconnects by itself and can also ask."""
     options = options_for(settings, f"{service} requests")
@@ -113,17 +142,25 @@ async def answering(
         decoder=_raw,
         **options,
     )
-    for kind, answer in answers.items():
+    began: float | None = None
+
+    async def tenure(query: GetTenure) -> Tenure:
+        return Tenure(seconds=time.monotonic() - began if began else 0)
+
+    # Copies of the gateway share their requests. A leader must not: a deposed one that is stopped would keep its share.
+    queue = "" if as_leader else token(service)
+    for kind, answer in ({**answers, GetTenure: tenure} if as_leader else answers).items():
         # Concurrent, so that commands share a commit and a waiting query holds up no other.
-        broker.subscriber(_subject(service, kind), queue=token(service), max_workers=2048)(_replier(kind, answer))
+        broker.subscriber(_subject(service, kind), queue=queue, max_workers=2048)(_replier(kind, answer))
     async for attempt in keep_trying("the bus", (*BUS_ERRORS, OSError)):
         with attempt:
-            # The broker would wait in silence, even for a wrong token.
+            # The broker would wait in silence, even for a wrong credential.
             probe = await connect(settings, service)
             await probe.close()
-    client = await broker.connect()
+    reconnect_after_any_error(client := await broker.connect())
     try:
         await broker.start()
+        began = time.monotonic()
         yield client
     finally:
         with suppress(*BUS_ERRORS, OSError):

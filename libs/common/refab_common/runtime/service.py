@@ -21,6 +21,7 @@ from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
 from refab_common.recording import Recorder
+from refab_common.runtime.clock import Clock
 from refab_common.runtime.database import open_database
 from refab_common.runtime.publisher import Publisher
 from refab_common.runtime.pulse import keep_beating, running_version, vitals_of
@@ -32,7 +33,7 @@ from refab_common.runtime.steps import Batch
 from refab_common.runtime.store import LEASE_SECONDS, Commit, Position, Store, Term
 from refab_common.runtime.streams import CONTROL_STREAM, Session, keep_sessions
 from refab_common.runtime.tally import Tally
-from refab_common.wire import Numbering, Span, type_in, unpack
+from refab_common.wire import Numbering, Span, speaks_for_itself, type_in, unpack
 
 AnyCore = TypeVar("AnyCore", bound=Core)
 Duty = Callable[[Session], Coroutine[Any, Any, None]]
@@ -72,6 +73,7 @@ class Service(Generic[AnyCore]):
         self._uncommitted = self._burst = False
         self._last_command = 0.0
         self._tally = Tally()
+        self.clock = Clock()
         self._standby = Standby(self.database, settings)
         running_version()
 
@@ -148,7 +150,7 @@ class Service(Generic[AnyCore]):
             self.tasks = tasks
             tasks.create_task(self._keep_lease())
             snapshot = await self._store.load()
-            self.source = term.source
+            self.source, self.clock = term.source, Clock(term.last_at)
             self._numbering = Numbering(term.source, term.last_number)
             self._numbering.last_to = {target: int(last) for target, last in snapshot.get(SENT, {}).items()}
             applied = {source: int(last) for source, last in snapshot.get(APPLIED, {}).items()}
@@ -167,7 +169,7 @@ class Service(Generic[AnyCore]):
             tasks.create_task(self.attend())
             duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]
             tasks.create_task(keep_sessions(self.settings, self.name, *duties))
-            async with answering(self.settings, self.name, self._answers()) as self.client:
+            async with answering(self.settings, self.name, self._answers(), as_leader=True) as self.client:
                 self.ready.set()
                 await keep_beating(self.settings, lambda: self.client.is_connected)
 
@@ -176,10 +178,15 @@ class Service(Generic[AnyCore]):
             await asyncio.sleep(LEASE_SECONDS / 3)
             await self._store.renew_lease()
 
+    async def _be_sure_of_the_lease(self) -> None:
+        """A leader that wakes from a pause may have been deposed, and must not answer from its old state."""
+        while not self._store.surely_leads:
+            await asyncio.sleep(0.02)
+
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(TIDY_SECONDS)
-            await self._store.prune_outbox(self._publisher.confirmed, time.time() - self.settings.outbox_retention)
+            await self._store.prune_outbox(self._publisher.confirmed, self.clock.now() - self.settings.outbox_retention)
             if self._reader.position != self._stored_position:
                 # Skipped messages cause no commit, and a restart should not read them all again.
                 await self._take_inputs(store_position=True)
@@ -192,7 +199,7 @@ class Service(Generic[AnyCore]):
 
     def _until_snapshot(self) -> float:
         interval = min(self.settings.snapshot_interval, self.settings.event_retention / 4 or math.inf)
-        return interval - abs(time.time() - self._snapshot_at)
+        return interval - abs(self.clock.now() - self._snapshot_at)
 
     def _note_snapshot(self, commit: Commit) -> None:
         self._snapshot_at, commit.records[SNAPSHOT, "at"] = commit.at, str(commit.at)
@@ -215,7 +222,10 @@ class Service(Generic[AnyCore]):
             return
         try:
             for number, envelope in enumerate(unpack(kind, data), span.first):
-                self._inbox.append(Input(envelope.data, f"{span.source}/{number}"))
+                if speaks_for_itself(span.source, envelope.data):
+                    self._inbox.append(Input(envelope.data, f"{span.source}/{number}"))
+                else:
+                    log.warning("skipped a %s from %s, which is about another node", kind, span.source)
             self._arrived.set()
         except ValidationError as error:
             text = data[:10_000].decode(errors="replace").replace("\0", "")
@@ -232,7 +242,7 @@ class Service(Generic[AnyCore]):
         while True:
             timer = None
             if (deadline := self.core.next_deadline()) is not None:
-                wait = deadline - time.time()
+                wait = deadline - self.clock.now()
                 # A timeout must not fire while the event that would prevent it is still unread.
                 if wait <= 0 and self._reader.caught_up:
                     self.notify(Tick())
@@ -250,7 +260,7 @@ class Service(Generic[AnyCore]):
         async with self.committed:
             inputs, askers, self._inbox, self._askers = self._inbox, self._askers, [], []
             self._drained.set()
-            commit = Commit(at=round(time.time(), 6), position=self._reader.position)
+            commit = Commit(at=round(self.clock.now(), 6), position=self._reader.position)
             progress = self._reader.take_progress()
             batch = Batch(self._recorder, commit, self._store.load)
             self._uncommitted = True
@@ -285,13 +295,14 @@ class Service(Generic[AnyCore]):
         commit.records |= {(SENT, target): str(last) for target, last in self._numbering.take_targets().items()}
         await self._store.commit(commit)
         self._stored_position = commit.position
-        self._tally.note_commit(commit.packets, time.time() - commit.at)
+        self._tally.note_commit(commit.packets, self.clock.now() - commit.at)
 
     def _answers(self) -> dict[Any, Answer]:
         commands = {kind: self._command for kind in self.core.handlers if issubclass(kind, Command)}
         return commands | {kind: self._query(method) for kind, method in handlers_of(self).items()}
 
     async def _command(self, command: Command[Any]) -> Model:
+        await self._be_sure_of_the_lease()  # A refusal commits nothing, so no fence would stop it.
         taken, reply = Input(command), asyncio.Future[Model | RefabError]()
         self._inbox.append(taken)
         self._askers.append((taken, reply))
@@ -302,10 +313,12 @@ class Service(Generic[AnyCore]):
 
     def _query(self, method: Answer) -> Answer:
         async def answer(query: Any) -> Model:
+            await self._be_sure_of_the_lease()
             async with self.committed:
-                reply = await method(query)
-                if self._uncommitted:
-                    raise Unreachable(f"the {self.name} is reloading its state")
-                return reply
+                try:
+                    return await method(query)
+                finally:
+                    if self._uncommitted:  # Then a refusal, such as "no such job", is as void as a reply.
+                        raise Unreachable(f"the {self.name} is reloading its state")
 
         return answer

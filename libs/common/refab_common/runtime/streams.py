@@ -57,7 +57,18 @@ async def _declare(jetstream: JetStreamContext, settings: RuntimeSettings) -> No
         try:
             await jetstream.stream_info(config.name or "")
         except NotFoundError:
-            await jetstream.add_stream(config, num_replicas=settings.stream_replicas)
+            # A worker could have the server's own replies sent to the subjects that purge.
+            await jetstream.add_stream(config, num_replicas=settings.stream_replicas, deny_purge=True, deny_delete=True)
+
+
+async def _await_streams(jetstream: JetStreamContext) -> None:
+    """A worker may not make them. The services do, in this order."""
+    async with asyncio.timeout(BUS_TIMEOUT):
+        while True:
+            with suppress(NotFoundError):
+                await jetstream.stream_info(OUTPUT_STREAM)
+                return
+            await asyncio.sleep(0.05)
 
 
 @asynccontextmanager
@@ -77,7 +88,8 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(fail_once_closed())
             jetstream = client.jetstream(timeout=BUS_TIMEOUT)
-            await _declare(jetstream, settings)
+            is_limited = name.startswith("worker:") and settings.nats_credentials
+            await (_await_streams(jetstream) if is_limited else _declare(jetstream, settings))
             yield Session(client, jetstream)
             watcher.cancel()
     finally:

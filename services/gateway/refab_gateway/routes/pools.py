@@ -1,35 +1,26 @@
-"""Pools of pilots, and the door through which workers join."""
+"""Pools of pilots."""
 
 import secrets
-import time
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, Response
 
-from refab.pools import Joining, NewPool, TokenWish
+from refab.pools import NewPool
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.pools import (
     AddPool,
-    AdmitWorker,
     ChangePool,
     CheckPool,
-    Joined,
-    JoinToken,
     ListPools,
     PoolView,
 )
 from refab_common.contracts.requests.scheduler import Explanation, GetJob
-from refab_common.errors import Refused, Unreachable
-from refab_common.joining import check_token, credentials, make_token
+from refab_common.errors import Unreachable
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.callers import caller_of
-from refab_gateway.exchange import error_reply, parse, read_object, reply
+from refab_gateway.exchange import parse, read_object, reply
 from refab_gateway.privacy import shown_pools
-
-JOIN = "/join"
-"""Takes a join token in place of the cluster's."""
 
 router = APIRouter()
 
@@ -81,25 +72,3 @@ async def add_pool(request: Request) -> Response:
 async def change_pool(request: Request, name: str, action: str) -> Response:
     command = parse(ChangePool, {"name": name, "action": action})
     return reply(await backend_of(request).ask(command))
-
-
-@router.post("/join-tokens")
-async def make_join_token(request: Request) -> Response:
-    expires_at = int(time.time() + parse(TokenWish, await read_object(request)).valid_for)
-    return reply(JoinToken(token=make_token(backend_of(request).runtime.nats_url, expires_at), expires_at=expires_at))
-
-
-@router.post(JOIN)
-async def join(request: Request) -> Response:
-    backend, token = backend_of(request), request.headers.get("authorization", "").partition(" ")[2]
-    try:
-        pilot = check_token(backend.runtime.nats_url, token, time.time())
-    except Refused as refusal:
-        return error_reply(refusal, 401)
-    joining = parse(Joining, await read_object(request))
-    admission = await backend.ask(AdmitWorker(pilot=pilot, key=joining.key)) if pilot else None
-    # The gateway's own address of the bus may mean something else on the worker's machine, so it is never given.
-    bus, host, secret = urlsplit(backend.runtime.nats_url), joining.host, credentials(backend.runtime.nats_url)
-    addresses = backend.bus_addresses or (f"{f'[{host}]' if ':' in host else host}:{bus.port or 4222}",)
-    urls = (f"{bus.scheme}://{secret}{'@' * bool(secret)}{address}" for address in addresses)
-    return reply(Joined(bus_urls=tuple(urls), admission=admission))

@@ -1,9 +1,9 @@
 """The judge of what fits. It owns nodes, their liveness, region locks and allocations."""
 
 from refab_common.contracts import events
-from refab_common.contracts.base import Duration, Message, Model, Notice, Reason
+from refab_common.contracts.base import Done, Duration, Message, Model, Notice, Reason
 from refab_common.contracts.pools import PilotEnded
-from refab_common.contracts.requests.inventory import ChangeNode, NodeView
+from refab_common.contracts.requests.inventory import ChangeNode, NodeView, RemoveNode
 from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, handles
@@ -94,7 +94,15 @@ class InventoryCore(Core):
     @handles
     def pilot_ended(self, event: PilotEnded) -> None:
         """No worker ever comes back under these names."""
-        for node in filter(None, map(self.nodes.get, event.nodes)):
+        self._forget(event.nodes)
+
+    @handles
+    def remove_node(self, command: RemoveNode) -> Done:
+        self._forget((command.node,))
+        return Done()
+
+    def _forget(self, names: tuple[str, ...]) -> None:
+        for node in filter(None, map(self.nodes.get, names)):
             if node.state != "stopped":
                 self.emit(events.WorkerDismissed(node=node.name, worker=node.worker, replaced=True))
                 self._set_state(node.name, "stopped")
@@ -102,6 +110,8 @@ class InventoryCore(Core):
                 self._release(allocation)
             self.nodes.drop(node.name)
             del self.ledgers[node.name]
+            self._overrides.forget(node.name)
+            self.emit(events.NodeRemoved(node=node.name))
 
     @handles
     def worker_silent(self, notice: WorkerSilent) -> None:

@@ -59,9 +59,6 @@ class Overrides:
     def forget(self, node: str) -> None:
         self._overrides.drop(node)
 
-    def forget(self, node: str) -> None:
-        self._overrides.drop(node)
-
     def stamped(self, node: Node, before: Node | None) -> Node:
         """With the taint that its state calls for, and each taint with the time since which the node has had it."""
         if not node.taints and node.state != "unreachable":

@@ -7,6 +7,7 @@ confirmed its end. So no crash or silent site can leak one, or take a pool beyon
 from refab_common.contracts import events, pools
 from refab_common.contracts.base import Reason
 from refab_common.contracts.pools import MOST_POOLS, Admission, PoolJobs, PoolView, PoolWorkers, margin
+from refab_common.contracts.resources import Image
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, handles
 from refab_common.errors import NotFound, Refused
@@ -15,6 +16,7 @@ from refab_provisioner.domain import records, sizing
 from refab_provisioner.domain.records import Demand, Pilot, PoolRecord, ProvisionerSettings, Worker
 
 LONGEST_BACKOFF = 1800.0
+STEADY_SECONDS = 60.0
 NOT_A_RESULT = ("interrupted", "lost", "stopped", "checkpointed")
 
 
@@ -27,6 +29,7 @@ class ProvisionerCore(Core):
         self.pools = Records(self, "pools", PoolRecord)
         self.pilots = Records(self, "pilots", Pilot)
         self._demands = Records(self, "demands", Demand)
+        self.images = Records(self, "images", Image)
 
     def reindex(self) -> None:
         self._deadline: float | None = None
@@ -115,7 +118,7 @@ class ProvisionerCore(Core):
             wish = sizing.Wish(room, spec.walltime if pool.ends_at is None else pool.ends_at - self.now, [])
         else:
             demands = (demand for shape, demand in self._demands.items() if shape not in pool.declined)
-            wish = sizing.wish(spec, demands, pilots, self.now)
+            wish = sizing.wish(spec, demands, pilots, self.images.values(), self.now)
         # Only one that no worker has joined from is cancelled, and from now on none can. Others leave when idle.
         for pilot in wish.spare:
             if not pilot.workers:
@@ -177,6 +180,7 @@ class ProvisionerCore(Core):
             if pool.removal or pool.ended:
                 raise Refused(f"pool {command.name} is over; remove it, and add it again")
             pool.failures, pool.failure, pool.next_at, pool.declined = 0, None, 0, []
+            pool.early_deaths = 0
         elif pool.removal != "remove-now":
             pool.removal = command.action
             for pilot in self.pilots_of(command.name) if command.action == "remove-now" else ():
@@ -195,7 +199,7 @@ class ProvisionerCore(Core):
             node = f"{pilot.name}.{len(pilot.workers)}"
             pilot.workers[node] = Worker(command.key)
             self._move(pilot, "running")
-        return Admission(node=node, labels=pool.spec.labels | {pools.POOL_LABEL: pilot.pool})
+        return Admission(node=node, labels=pool.spec.labels | {pools.POOL_LABEL: pilot.pool}, walltime=pilot.walltime)
 
     # From the other services
 
@@ -219,6 +223,15 @@ class ProvisionerCore(Core):
         return self._demands.put(event.shape, demand)
 
     @handles
+    def image_added(self, event: events.ImageAdded) -> None:
+        if not event.image.owner:
+            self.images.put(event.image.key, event.image)
+
+    @handles
+    def image_removed(self, event: events.ImageRemoved) -> None:
+        self.images.drop(event.image)
+
+    @handles
     def node_changed(self, event: events.NodeChanged) -> None:
         node = event.node
         if not (pilot := self.pilot_on(node.name)):
@@ -231,6 +244,7 @@ class ProvisionerCore(Core):
                 pool.ends_at = (self.now if pilot.started_at is None else pilot.started_at) + pool.spec.walltime
         if worker.state == "ready" and node.state == "leaving" and not worker.has_run:
             self._decline_what_waited(pool, worker)
+        worker.has_left |= node.state == "leaving"
         worker.incarnation, worker.state, worker.ends_at = node.worker, node.state, node.ends_at
 
     def _decline_what_waited(self, pool: PoolRecord, worker: Worker) -> None:
@@ -239,7 +253,8 @@ class ProvisionerCore(Core):
         if idle and waited >= max(min(idle, pool.spec.walltime), pools.FIRST_JOB_SECONDS) / 2:
             for shape, demand in self._demands.items():
                 had_time = worker.ends_at is None or worker.since + demand.needs.longest <= worker.ends_at
-                asked = sizing.slots(pool.spec, demand.needs) and demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
+                lacked_workers = demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
+                asked = lacked_workers and sizing.slots(pool.spec, demand.needs, self.images.values())
                 # A gang may have been waiting only for the other workers.
                 if asked and had_time and demand.since <= worker.since and not demand.needs.gang:
                     pool.declined = sorted({*pool.declined, shape})
@@ -256,7 +271,7 @@ class ProvisionerCore(Core):
             pool, worker = self._pool_of(pilot), pilot.workers[event.node]
             worker.running, worker.has_run = max(0, worker.running - 1), True
             if event.outcome == "exited" and event.exit_code == 0:
-                pool.succeeded += 1
+                pool.succeeded, pool.early_deaths = pool.succeeded + 1, 0
             elif event.outcome not in NOT_A_RESULT:
                 pool.failed += 1
 
@@ -324,8 +339,21 @@ class ProvisionerCore(Core):
         if pilot := self.pilots.get(notice.pilot):
             if pilot.fault and not pilot.has_joined:
                 self._fail(pilot, f"{pilot.fault}\n{notice.stderr}".strip())
+            elif pilot.has_joined:
+                self._judge_life(pilot, notice.stderr)
             self.pilots.drop(pilot.name)
             self.emit(pools.PilotEnded(pool=pilot.pool, pilot=pilot.name, nodes=tuple(pilot.workers)))
+
+    def _judge_life(self, pilot: Pilot, stderr: str) -> None:
+        """A worker that joins clears its pool's failures, so pilots that die right after that have their own count."""
+        pool, joined = self._pool_of(pilot), [worker for worker in pilot.workers.values() if worker.incarnation]
+        if pool.removal or any(one.has_left or pilot.since - one.since > STEADY_SECONDS for one in joined):
+            pool.early_deaths = 0
+        elif pilot.number > pool.made_at_death:
+            pool.early_deaths, pool.made_at_death = pool.early_deaths + 1, pool.pilots_made
+            if pool.early_deaths > 1:  # One can be bad luck.
+                pilot.round = pool.failures = pool.early_deaths - 2
+                self._fail(pilot, f"died soon after its worker had joined\n{stderr}".strip())
 
     def _fail(self, pilot: Pilot, problem: str) -> None:
         pool = self._pool_of(pilot)

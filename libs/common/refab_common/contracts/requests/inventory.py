@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import Command, Model, Query, Text
+from refab_common.contracts.base import Command, Done, Model, Query, Text
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.resources import NodeState
 
@@ -57,6 +57,18 @@ class ListNodes(Query[NodePage]):
 
     service = "inventory"
     after: str | None = None
+
+
+class GetNode(Query[NodeView]):
+    service = "inventory"
+    node: str
+
+
+class RemoveNode(Command[Done]):
+    """Whatever runs there is lost, and operators' labels and taints are forgotten. An unknown node is no error."""
+
+    service = "inventory"
+    node: str
 
 
 class ChangeNode(Command[NodeView]):

@@ -1,0 +1,88 @@
+"""A credential in NATS's own `.creds` form: a secret key, and a JWT in which the cluster says whose it is."""
+
+import base64
+import json
+import re
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import nacl.exceptions
+import nacl.signing
+import nkeys  # type: ignore[import-untyped]
+
+from refab_common.errors import BadInput
+
+_FILE = """\
+-----BEGIN NATS USER JWT-----
+{}
+------END NATS USER JWT------
+
+-----BEGIN USER NKEY SEED-----
+{}
+------END USER NKEY SEED------
+"""
+_OPERATOR_ACCOUNT_USER = {"O": nkeys.PREFIX_BYTE_OPERATOR, "A": nkeys.PREFIX_BYTE_ACCOUNT, "U": nkeys.PREFIX_BYTE_USER}
+
+
+@dataclass(frozen=True)
+class Key:
+    seed: str = field(repr=False)
+
+    @classmethod
+    def make(cls, kind: str = "U", material: bytes | None = None) -> Self:
+        """Of an operator (`O`), an account (`A`) or a user (`U`). Without 32 bytes of material it is random."""
+        return cls(nkeys.encode_seed(material or secrets.token_bytes(32), _OPERATOR_ACCOUNT_USER[kind]).decode())
+
+    @property
+    def public(self) -> str:
+        return str(nkeys.from_seed(self.seed.encode()).public_key.decode())
+
+    def sign(self, data: bytes) -> bytes:
+        return bytes(nkeys.from_seed(self.seed.encode()).sign(data))
+
+
+def has_signed(public_key: str, data: bytes, signature: bytes) -> bool:
+    try:
+        return nacl.signing.VerifyKey(base64.b32decode(public_key)[1:33]).verify(data, signature) == data
+    except nacl.exceptions.CryptoError:
+        return False
+
+
+@dataclass(frozen=True)
+class Credential:
+    jwt: str
+    key: Key
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            text = path.read_text(errors="replace")
+        except OSError as error:
+            raise BadInput(f"the bus credential {path} cannot be read: {error.strerror}") from None
+        found = re.search(r"BEGIN NATS USER JWT-+\n(\S+)\n.*BEGIN USER NKEY SEED-+\n(SU[A-Z2-7]{56})\n", text, re.S)
+        try:
+            if found and (credential := cls(found[1], Key(found[2]))).name:
+                return credential
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise BadInput(f"{path} is not a bus credential; REFAB_NATS_CREDENTIALS names a `.creds` file")
+
+    @property
+    def text(self) -> str:
+        return _FILE.format(self.jwt, self.key.seed)
+
+    @property
+    def name(self) -> str:
+        """`service`, `worker:NODE` or `observer:NAME`, as a part of a subject."""
+        return str(self._claims["name"])
+
+    @property
+    def role(self) -> str:
+        tags = self._claims["nats"].get("tags", ())
+        return next((tag.removeprefix("role:") for tag in tags if tag.startswith("role:")), "")
+
+    @property
+    def _claims(self) -> Any:
+        return json.loads(base64.urlsafe_b64decode(self.jwt.split(".")[1] + "=="))

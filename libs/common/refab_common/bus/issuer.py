@@ -1,0 +1,100 @@
+"""Signs what a NATS server in operator mode believes: the accounts, and each user's role. Only the gateway has it."""
+
+import base64
+import hashlib
+import hmac
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from refab_common.bus.credentials import Credential, Key
+from refab_common.bus.rights import RIGHTS, Role
+from refab_common.errors import BadInput
+from refab_common.wire import token
+
+_UNLIMITED = {"subs": -1, "data": -1, "payload": -1}
+_ACCOUNT_LIMITS = _UNLIMITED | {"conn": -1, "imports": -1, "exports": -1, "wildcards": True}
+_STORAGE_LIMITS = {"mem_storage": -1, "disk_storage": -1, "streams": -1, "consumer": -1}
+_AT_SETUP = 1
+"""The date of what a server's configuration holds. A server keeps the newer of two accounts."""
+
+
+class Issuer:
+    """Every key comes from one secret, so there is one thing to keep."""
+
+    def __init__(self, root: bytes) -> None:
+        self._root = root
+        self.operator, self.account, self.system = self.key("O", ""), self.key("A", "refab"), self.key("A", "system")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            if len(root := bytes.fromhex(json.loads(path.read_bytes())["root"])) == 32:
+                return cls(root)
+        except OSError as error:
+            raise BadInput(f"the bus's issuer {path} cannot be read: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise BadInput(f"{path} is not a bus's issuer.json; restore it from a backup")
+
+    def secret(self, purpose: str) -> bytes:
+        return hmac.digest(self._root, purpose.encode(), "sha256")
+
+    def key(self, kind: str, name: str) -> Key:
+        return Key.make(kind, self.secret(f"key {kind} {name}"))
+
+    def key_of_worker(self, node: str) -> Key:
+        """For a worker that is set up with the cluster. A host that joins makes its own."""
+        return self.key("U", f"worker {node}")
+
+    def operator_jwt(self) -> str:
+        return _jwt(self.operator, self.operator.public, "refab", "operator", {"system_account": self.system.public})
+
+    def system_jwt(self) -> str:
+        return _jwt(self.operator, self.system.public, "system", "account", {"limits": _ACCOUNT_LIMITS})
+
+    def account_jwt(self, revoked: Mapping[str, int] | None = None, issued_at: int = _AT_SETUP) -> str:
+        """`revoked` has public keys, each with the time up to which its JWTs are void."""
+        scopes = [
+            {"kind": "user_scope", "key": self._signer(role).public, "role": role, "template": rights | _UNLIMITED}
+            for role, rights in RIGHTS.items()
+        ]
+        claims = {"limits": _ACCOUNT_LIMITS | _STORAGE_LIMITS, "signing_keys": scopes, "revocations": revoked or {}}
+        return _jwt(self.operator, self.account.public, "refab", "account", claims, issued_at)
+
+    def user_jwt(
+        self, role: Role, name: str, public_key: str, issued_at: int | None = None, expires_at: int | None = None
+    ) -> str:
+        """`name` is a node's or an observer's."""
+        whole = role if role == "service" else f"{'observer' if role == 'observer' else 'worker'}:{token(name)}"
+        claims = {"issuer_account": self.account.public, "tags": [f"role:{role}", f"node:{token(name)}"]}
+        return _jwt(self._signer(role), public_key, whole, "user", claims, issued_at or int(time.time()), expires_at)
+
+    def system_credential(self) -> Credential:
+        key = self.key("U", "system")
+        return Credential(_jwt(self.system, key.public, "system", "user", _UNLIMITED), key)
+
+    def _signer(self, role: Role) -> Key:
+        return self.key("A", f"signer {role}")
+
+
+def _jwt(
+    signer: Key,
+    subject: str,
+    name: str,
+    kind: str,
+    nats: Mapping[str, Any],
+    issued_at: int = _AT_SETUP,
+    expires_at: int | None = None,
+) -> str:
+    claims = {"iss": signer.public, "sub": subject, "name": name, "iat": issued_at, "exp": expires_at or 0}
+    claims["nats"] = {**nats, "type": kind, "version": 2}
+    claims["jti"] = hashlib.sha256(json.dumps(claims).encode()).hexdigest()[:32]
+    signed = b".".join(_base64(json.dumps(part).encode()) for part in ({"typ": "JWT", "alg": "ed25519-nkey"}, claims))
+    return (signed + b"." + _base64(signer.sign(signed))).decode()
+
+
+def _base64(data: bytes) -> bytes:
+    return base64.urlsafe_b64encode(data).rstrip(b"=")

@@ -1,0 +1,98 @@
+"""Fresh secrets for a bus, and the configuration of its one or three servers."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from refab_common.bus.credentials import Credential
+from refab_common.bus.issuer import Issuer
+from refab_common.private_files import write_private
+
+
+class Tls(NamedTuple):
+    """Paths as the server sees them. Servers show each other the same certificate, and check it against `ca`."""
+
+    cert: Path | str
+    key: Path | str
+    ca: Path | str | None = None
+
+
+class BusSecrets:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.issuer_file, self.service_file = folder / "issuer.json", folder / "service.creds"
+
+    @property
+    def issuer(self) -> Issuer:
+        return Issuer.read(self.issuer_file)
+
+    def variables(self, role: Literal["service", "gateway"] = "service") -> dict[str, str]:
+        issuing = {"REFAB_NATS_ISSUER": str(self.issuer_file)} if role == "gateway" else {}
+        return {"REFAB_NATS_CREDENTIALS": str(self.service_file)} | issuing
+
+    def write_worker(self, node: str, submit_side: bool = False) -> Path:
+        """For a worker that is set up with the cluster. It is valid even if the node was removed earlier."""
+        issuer = self.issuer
+        key = issuer.key_of_worker(node)
+        jwt = issuer.user_jwt("submit-side" if submit_side else "worker", node, key.public)
+        write_private(path := self.folder / f"worker.{node}.creds", Credential(jwt, key).text)
+        return path
+
+    def server_config(
+        self,
+        listen: str,
+        store: Path | str,
+        *,
+        name: str = "nats",
+        cluster_listen: str | None = None,
+        routes: Sequence[str] = (),
+        tls: Tls | None = None,
+        monitor: str | None = None,
+    ) -> str:
+        """Addresses are HOST:PORT, and `routes` has those of all the servers. NATS 2.9 knows each of the settings."""
+        issuer = self.issuer
+        config: dict[str, object] = {
+            "server_name": name,
+            "listen": listen,
+            # By default the limit is a share of the disk that is free at the start, and a fuller one opens no stream.
+            "jetstream": {"store_dir": str(store), "max_file_store": 2**50},
+            "authorization": {"timeout": 10},
+            "operator": issuer.operator_jwt(),
+            "system_account": issuer.system.public,
+            "resolver": {"type": "full", "dir": f"{store}/accounts", "interval": "5s"},
+            "resolver_preload": {
+                issuer.system.public: issuer.system_jwt(),
+                issuer.account.public: issuer.account_jwt(),
+            },
+        }
+        if monitor:
+            config["http"] = monitor
+        if tls:
+            files = {"cert_file": tls.cert, "key_file": tls.key, "ca_file": tls.ca}
+            config["tls"] = {setting: str(path) for setting, path in files.items() if path} | {"timeout": 5}
+        if cluster_listen:
+            password = issuer.secret("routes").hex()
+            config["cluster"] = {
+                "name": "refab",
+                "listen": cluster_listen,
+                "no_advertise": True,  # A server's own idea of its address means nothing to a worker elsewhere.
+                "authorization": {"user": "route", "password": password},
+                "routes": [f"nats://route:{password}@{route}" for route in routes],
+            } | ({"tls": config["tls"]} if tls else {})
+        return "".join(f"{key}: {json.dumps(value, indent=2, ensure_ascii=False)}\n" for key, value in config.items())
+
+
+def make_secrets(folder: Path) -> BusSecrets:
+    """Those that the folder has already are kept."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    made = BusSecrets(folder.absolute())
+    if not made.issuer_file.exists():
+        write_private(made.issuer_file, json.dumps({"format": 1, "root": secrets.token_hex(32)}) + "\n", sync=True)
+    issuer = made.issuer
+    key = issuer.key("U", "service")
+    text = Credential(issuer.user_jwt("service", "", key.public, issued_at=1), key).text
+    if not made.service_file.exists() or made.service_file.read_text() != text:
+        write_private(made.service_file, text, sync=True)
+    return made
