@@ -2,7 +2,7 @@ import os
 import signal
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 pytest_plugins = ["support.servers", "support.fixtures"]
 
@@ -13,7 +13,7 @@ for name in [name for name in os.environ if name.startswith("REFAB_") and name !
 # The same examples in every run, however loaded the machine. `make fuzz` tries many more, and new ones each time.
 _UNHURRIED = settings(deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
 settings.register_profile("seeded", _UNHURRIED, derandomize=True)
-settings.register_profile("thorough", _UNHURRIED, derandomize=False, max_examples=5000)
+settings.register_profile("thorough", _UNHURRIED, derandomize=False, max_examples=5000, phases=[Phase.generate])
 settings.load_profile("seeded")
 
 # A shell starts background commands with Ctrl-C ignored, and the commands under test would inherit that.

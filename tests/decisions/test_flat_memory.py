@@ -1,5 +1,6 @@
 """What the cores hold does not grow with the jobs that have passed through them."""
 
+import asyncio
 import gc
 import types
 
@@ -8,13 +9,16 @@ import pytest
 from refab import NotFound, Workflow
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.scheduler import FindRescuable, SubmitJob
-from refab_common.contracts.workflows import GetGraph, WorkflowView
+from refab_common.contracts.workflows import AwaitWorkflows, Describe, GetGraph, ListMembers, ListWorkflows
+from refab_common.runtime.settings import RuntimeSettings
 from refab_scheduler.domain import book, rescues, runtimes
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour
 from refab_workflow import archive
+from refab_workflow.app import Workflows
 from refab_workflow.domain import core as workflow_core
-from refab_workflow.domain.views import Views
+from refab_workflow.domain import plans
+from refab_workflow.domain.graph import Vertex
 
 
 def objects_in(root):
@@ -77,7 +81,7 @@ def test_a_repeated_submission_gets_the_same_job_however_many_came_between(monke
 
 
 @pytest.mark.parametrize("exit_code", [0, 1])
-def test_a_workflow_reads_the_same_from_the_archive(monkeypatch, exit_code):
+def test_a_workflow_reads_the_same_from_the_archive(monkeypatch, tmp_path, exit_code):
     monkeypatch.setattr(workflow_core, "SUCCEEDED_NODES", 0)
     cluster = MemoryCluster()
     cluster.add_node("n1")
@@ -86,17 +90,48 @@ def test_a_workflow_reads_the_same_from_the_archive(monkeypatch, exit_code):
     cluster.restart("workflow")
     id = chain(cluster, "flow", exit_code)
     cluster.advance(10)
-    before = flows.views.graph(GetGraph(id=id)), flows.views.describe(f"{id}.1"), flows.views.workflows(0)
 
+    async def answers():
+        service = Workflows(part.core, RuntimeSettings(data_dir=tmp_path))
+        try:
+            await service.database.migrate(service.migrations, service.history, part.core.kinds)
+            for row in part.rows.get("ended_workflows", ()):
+                await service.database.run(lambda database, row=row: database.execute(archive.ended.insert(), row))
+            return [
+                await service.get_graph(GetGraph(id=id)),
+                await service.describe(Describe(id=f"{id}.1")),
+                await service.list_workflows(ListWorkflows()),
+                await service.list_members(ListMembers(id=id)),
+                await service.await_workflows(AwaitWorkflows(ids=(id, "999"))),
+            ]
+        finally:
+            await service.database.close()
+
+    before = asyncio.run(answers())
     cluster.advance(60)
 
     assert part.stored == {}
-    [row] = part.rows["ended_workflows"]
-    views = Views(part.core, cluster.now, {id: archive.rebuilt(id, row["records"])})
-    listed = views.workflows(0, [WorkflowView.model_validate_json(row["summary"])])
-    assert (views.graph(GetGraph(id=id)), views.describe(f"{id}.1"), listed) == before
+    assert asyncio.run(answers()) == before
     with pytest.raises(NotFound, match="too long ago"):
         flows.rescue(id)
+
+
+def test_a_graph_that_has_left_is_freed_without_the_collector(monkeypatch):
+    """A service seldom runs it on old objects."""
+    monkeypatch.setattr(workflow_core, "SUCCEEDED_NODES", 0)
+    cluster = MemoryCluster()
+    cluster.add_node("n1")
+    gc.disable()
+    try:
+        id = chain(cluster, "freed")
+        cluster.advance(100)
+        [row] = cluster.parts["workflow"].rows["ended_workflows"]
+        archive.rebuilt(id, row["records"])
+        left = [one.name for one in gc.get_objects() if type(one) is Vertex and one.name.startswith("freed")]
+    finally:
+        gc.enable()
+
+    assert left == []
 
 
 def test_a_failed_workflow_can_be_rescued_after_many_have_succeeded(monkeypatch):
@@ -111,3 +146,18 @@ def test_a_failed_workflow_can_be_rescued_after_many_have_succeeded(monkeypatch)
     cluster.advance(10)
 
     assert cluster.workflows.views.describe(failed).job.state == "succeeded"
+
+
+def test_sub_workflows_that_double_fail_at_the_limit_on_nodes(monkeypatch, tmp_path):
+    monkeypatch.setattr(plans, "MOST_NODES", 20)
+    monkeypatch.chdir(tmp_path)
+    for at in range(6):
+        (tmp_path / f"f{at}").write_text("".join(f"SUBDAG EXTERNAL {name} f{at + 1}\n" for name in "ab"))
+    (tmp_path / "f6").write_text("")
+    (flow := Workflow()).add("top", file="f0")
+    flows = MemoryCluster(checked=False).workflows
+
+    nodes = flows.nodes(flows.submit(flow.describe())).values()
+
+    assert len(nodes) == 19
+    assert any(node.reason and "more than 20 nodes in the workflow" in node.reason.message for node in nodes)

@@ -61,8 +61,10 @@ def _bounded(path: Path, file: BinaryIO, largest: int) -> bytes:
     if is_device and not (file.isatty() or os.path.samestat(status, os.stat(os.devnull))):
         raise BadInput(f"{path}: is a device; give the path of a file")
     check_size(f"{path}:", status.st_size, largest)
-    data = file.read(largest + 1)  # A pipe has no size.
-    check_size(f"{path}:", len(data), largest)
+    data = file.read(status.st_size + 1)
+    if len(data) > status.st_size:  # A pipe has no size.
+        data += file.read(largest)
+        check_size(f"{path}:", len(data), largest)
     return data
 
 

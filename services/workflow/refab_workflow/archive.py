@@ -36,7 +36,9 @@ def records_of(connection: Connection, id: str) -> str | None:
 
 def rebuilt(id: str, records: str) -> Run:
     (core := WorkflowCore(WorkflowSettings())).restore(json.loads(records))
-    return core.run(id)
+    run = core.run(id)
+    core.restore({})  # The core refers to itself, and would keep the graph until a collection.
+    return run
 
 
 def summaries(connection: Connection, after: int, limit: int) -> list[WorkflowView]:

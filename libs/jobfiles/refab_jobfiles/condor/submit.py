@@ -18,7 +18,7 @@ from refab_jobfiles.condor.job import make_task
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
 from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown
-from refab_jobfiles.source import read_source
+from refab_jobfiles.source import line_of, read_source
 
 VERSION = (25, 0, 0)
 """Of HTCondor, as far as `if version` goes."""
@@ -63,7 +63,11 @@ def lines_until(lines: Lines, end: str, opened: Place, rest: list[str] | None = 
 def read_submit_file(path: Path, text: str, context: Context) -> Described:
     with suppress(NotAnArray):  # A try that is given up must not count.
         return _Reader(path, replace(context, budget=replace(context.budget)), as_array=True).read(text)
-    return _Reader(path, context, as_array=False).read(text)
+    try:
+        return _Reader(path, context, as_array=False).read(text)
+    except NotAnArray:
+        line = line_of(text, max(0, text.find(INDEX)))
+        raise Place(path, line).error("a value holds U+FDD0, which is no character; remove it") from None
 
 
 class _Reader:

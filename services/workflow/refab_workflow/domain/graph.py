@@ -104,6 +104,11 @@ class Run:
         self.delayed: dict[str, Gate] = {}
         self._ready: list[Entry] = []
 
+    def __del__(self) -> None:
+        """Vertices refer to each other, and a service seldom runs the collector on objects as old as these."""
+        for vertex in self.vertices.values():
+            vertex.parents, vertex.children, vertex.members, vertex.gates, vertex.doomed_by = [], [], [], (), None
+
     def key(self, vertex: Vertex) -> str:
         return f"{self.workflow.id}.{vertex.number}"
 
