@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from nats.aio.client import Client
+from pydantic_core import PydanticSerializationError
 from starlette.requests import Request as HttpRequest
 
 from refab_common.contracts.base import Reply, Request
-from refab_common.errors import NoRecord, Unreachable
+from refab_common.errors import BadInput, NoRecord, Unreachable
 from refab_common.runtime.requests import ask
 from refab_common.runtime.settings import RuntimeSettings
 from refab_gateway import workflows
@@ -41,6 +42,8 @@ class Backend:
             raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
         try:
             return await ask(self.bus, request, service=service, patience=patience)
+        except PydanticSerializationError:  # JSON and Python both take more than the bus's messages can hold.
+            raise BadInput("the request holds text that is not valid Unicode, or a time that is out of range") from None
         except NoRecord as refusal:
             return cast(Reply, await workflows.answer(self, request, refusal))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from refab_common.contracts import events, workflows
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import Job, JobSpec, Shape
+from refab_common.contracts.jobs import Job, JobSpec, Shape, State
 from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests.scheduler import Explanation
 from refab_gateway.callers import Caller
@@ -37,17 +37,17 @@ def shown_jobs(caller: Caller, jobs: Iterable[Job]) -> tuple[Job, ...]:
 
 def _outline(job: Job) -> Job:
     public = {field: getattr(job.spec, field) for field in _PUBLIC}
+    no_files = {"outputs": None, "checkpoint": None}
     changes = {
         "spec": JobSpec.model_construct(command=(HIDDEN,), folder="/", **public),
-        "reason": job.reason if job.state == "pending" else _bare(job.reason),
-        "attempts": tuple(one.model_copy(update={"outputs": None, "checkpoint": None}) for one in job.attempts),
+        "reason": job.reason if _only_waits(job.state, job.reason) else _bare(job.reason),
+        "attempts": tuple(one.model_copy(update=no_files | {"reason": _bare(one.reason)}) for one in job.attempts),
     }
     return job.model_copy(update=changes)
 
 
 def shown_explanation(caller: Caller, job: Job, why: Explanation) -> Explanation:
-    """Why a job waits is a matter of the cluster, and why it failed is its own."""
-    if caller.may_read(job) or why.state == "pending":
+    if caller.may_read(job) or _only_waits(why.state, why):
         return why
     return Explanation(id=why.id, state=why.state, code=why.code, message=_in_words(why.code))
 
@@ -86,6 +86,11 @@ def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
 
 def _without_private(data: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in data.items() if key not in _PRIVATE_DATA}
+
+
+def _only_waits(state: State, reason: Reason | None) -> bool:
+    """Why a job waits is a matter of the cluster. Why it failed, or another member of its gang, is its own."""
+    return state == "pending" and not (reason and reason.code == "gang-broken")
 
 
 def _bare(reason: Reason | None) -> Reason | None:
