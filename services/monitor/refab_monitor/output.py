@@ -153,7 +153,9 @@ class OutputFiles:
             if stream.length - stream.start >= self._segment_bytes:
                 written += stream.rotate()
                 self.rotated.add(live)
-            with live.open("ab") as file:
+            # By position: a deposed monitor that wakes here writes the same bytes again, and no more.
+            with open(os.open(live, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(stream.length - stream.start)
                 count = file.write(rest[: self._segment_bytes - (stream.length - stream.start)])
             stream.length, rest = stream.length + count, rest[count:]
         if stream.length > stream.start:

@@ -35,7 +35,7 @@ class Scheduler(Service[SchedulerCore]):
 
     async def _view(self, look: Callable[[Views], Result]) -> Result:
         return await self.database.run(
-            lambda connection: look(Views(self.core, archive.SqlArchive(connection), time.time()))
+            lambda connection: look(Views(self.core, archive.SqlArchive(connection), self.clock.now()))
         )
 
     @cached_property

@@ -100,7 +100,8 @@ class Worker(Service[WorkerCore]):
         }
 
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
-        return WorkerReader(self.node_name, position, applied, self.deliver)
+        touch_seconds = max(1, 2 * self.settings.heartbeat_interval)
+        return WorkerReader(self.node_name, position, applied, self.deliver, touch_seconds)
 
     def duties(self) -> list[Duty]:
         return [self._beat, self._send_usage, self._follow_pace, self.spool.ship]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from refab_common.errors import DatabaseAway, Deposed, RefabError
+from refab_common.runtime.connecting import BUS_ERRORS
 from refab_common.runtime.retrying import keep_trying, leaves
 from refab_common.service_log import start_logging
 
@@ -21,7 +22,8 @@ Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 
 
 async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -> None:
-    async for attempt in keep_trying("the database", (DatabaseAway, Deposed)):
+    # The bus's errors never end a term by themselves, but one can be raised in the same instant as the database's.
+    async for attempt in keep_trying("the database", (DatabaseAway, Deposed, *BUS_ERRORS)):
         with attempt:
             service = make()
             async with asyncio.TaskGroup() as tasks:

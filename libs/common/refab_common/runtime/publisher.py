@@ -8,7 +8,7 @@ from nats.aio.msg import Msg
 
 from refab_common.errors import RefabError
 from refab_common.runtime.store import Store
-from refab_common.runtime.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
+from refab_common.runtime.streams import CONTROL_STREAM, Session
 from refab_common.wire import EVENTS, Numbering, Packet, Span, name_of, token
 
 PIPELINE_DEPTH = 1000
@@ -75,7 +75,7 @@ class Publisher:
                 await session.client.publish(packet.subject, packet.data, self._inbox, headers)
             while len(self._answers) < len(batch):
                 self._answered.clear()
-                async with asyncio.timeout(BUS_TIMEOUT):
+                async with asyncio.timeout(session.timeout):
                     await self._answered.wait()
             if failures := [answer for answer in self._answers if not answer or b'"error"' in answer]:
                 raise ConnectionError(f"the stream did not store an event: {failures[0].decode() or 'it is missing'}")
@@ -84,6 +84,7 @@ class Publisher:
     async def _republish(self, session: Session) -> None:
         span = await _last_span(session, self._source)
         if span and span.last > self._numbering.last:
+            await self._store.renew_lease()  # More likely they are a successor's, and then this raises.
             raise RefabError(f"the bus has later events of {self._source} than its database: that is an old copy")
         # Messages after the confirmed ones may be void, unless the last is the only such message.
         self.confirmed = 0 if span is None else span.last if span.first == span.confirmed + 1 else span.confirmed

@@ -83,7 +83,14 @@ class StreamReader(Reader):
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=self.position.sequence + 1
         )
         subject = (info.config.subjects or [])[0]
-        await session.jetstream.subscribe(subject, stream=self._stream, cb=receive, ordered_consumer=True, config=start)
+        await session.jetstream.subscribe(
+            subject,
+            stream=self._stream,
+            cb=receive,
+            ordered_consumer=True,
+            config=start,
+            idle_heartbeat=session.timeout / 2,  # By its absence, a consumer whose server was lost is made anew.
+        )
         try:
             while (await session.jetstream.stream_info(self._stream)).created == info.created:
                 await asyncio.sleep(CHECK_SECONDS)

@@ -2,12 +2,13 @@
 
 import json
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Double, Table, bindparam, delete, func, select, update
+from sqlalchemy import Connection, Double, Table, bindparam, delete, func, select, text, update
 
 from refab_common.core import Changes, Snapshot
 from refab_common.errors import Deposed, RefabError
@@ -16,6 +17,14 @@ from refab_common.runtime.schema import outbox, records, source
 from refab_common.wire import Packet
 
 LEASE_SECONDS = 3.0
+
+# A leader that was stopped inside a transaction still has the lease's row locked, and may have more that wait for it.
+_END_STALLED_WRITERS = text("""
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE datname = current_database() AND usename = current_user AND backend_xid IS NOT NULL AND EXISTS (
+    SELECT FROM pg_stat_activity WHERE backend_xid = (SELECT xmax FROM source) AND wait_event = 'ClientRead'
+    AND state_change < clock_timestamp() - interval '1 second'
+)""")
 
 
 class Position(NamedTuple):
@@ -31,6 +40,8 @@ class Term(NamedTuple):
     position: Position
     away: float
     """Seconds since a leader was last known to be there."""
+    last_at: float = 0
+    """The time of the last step."""
 
 
 class OutboxRow(NamedTuple):
@@ -53,6 +64,7 @@ class Commit:
 class Store:
     def __init__(self, database: Database, name: str, history: Mapping[str, Table]) -> None:
         self._database, self._name, self._epoch = database, name, 0
+        self._leads_until = 0.0
         fenced = update(source).where(source.c.epoch == bindparam("mine"))
         progress = ("last_number", "read_sequence", "read_id")
         self._advance = database.compile(
@@ -68,30 +80,43 @@ class Store:
         self._archive = {name: (database.upsert(table), itemgetter(*table.c.keys())) for name, table in history.items()}
 
     async def take_lease(self) -> Term | None:
-        clock = self._database.clock
+        clock, asked_at = self._database.clock, time.monotonic()
+        # A lease that ends too far ahead was written before the clock was set back.
+        over = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
 
         def take(connection: Connection) -> Term | None:
-            fresh = {"epoch": 0, "lease_until": 0, "last_number": 0, "read_sequence": 0, "read_id": ""}
-            first = self._database.insert(source).values(name=self._name, incarnation=secrets.token_hex(4), **fresh)
-            connection.execute(first.on_conflict_do_nothing())
+            # A look comes first, because any write would wait for a lock that the leader holds.
+            if (is_over := connection.scalar(select(over).where(source.c.name == self._name))) is None:
+                fresh = {"epoch": 0, "lease_until": 0, "last_number": 0, "read_sequence": 0, "read_id": ""}
+                first = self._database.insert(source).values(name=self._name, incarnation=secrets.token_hex(4), **fresh)
+                connection.execute(first.on_conflict_do_nothing())
+            elif not is_over:
+                return None
+            elif connection.dialect.name == "postgresql":
+                connection.execute(_END_STALLED_WRITERS)
             if other := connection.scalar(select(source.c.name).where(source.c.name != self._name)):
                 raise RefabError(f"this database belongs to {other}; give {self._name} one of its own")
             until, now = connection.execute(select(source.c.lease_until, clock)).one()
             away = max(0, now - (-until if until < 0 else until - LEASE_SECONDS)) if until else 0
             claim = update(source).values(epoch=source.c.epoch + 1, lease_until=clock + LEASE_SECONDS)
-            # A lease that ends too far ahead was written before the clock was set back.
-            over = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
             if not connection.execute(claim.where(over)).rowcount:
                 return None
             row = connection.execute(select(source)).one()
-            self._epoch = row.epoch
+            self._epoch, self._leads_until = row.epoch, asked_at + LEASE_SECONDS
+            last_at = connection.scalar(select(outbox.c.at).order_by(outbox.c.last_number.desc()).limit(1))
             position = Position(row.read_sequence, row.read_id)
-            return Term(f"{row.name}/{row.incarnation}", row.last_number, position, round(away, 3))
+            return Term(f"{row.name}/{row.incarnation}", row.last_number, position, round(away, 3), last_at or 0)
 
         return await self._database.run(take)
 
     async def renew_lease(self) -> None:
+        asked_at = time.monotonic()
         await self._write(self._lease, (LEASE_SECONDS,))
+        self._leads_until = asked_at + LEASE_SECONDS
+
+    @property
+    def surely_leads(self) -> bool:
+        return time.monotonic() < self._leads_until
 
     async def give_up_lease(self) -> None:
         await self._write(self._resign, ())

@@ -22,17 +22,20 @@ from refab_common.units import GIB
 from refab_common.wire import EVENTS, LIVE, OUTPUT, USAGE
 
 CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM = "REFAB_EVENTS", "REFAB_USAGE", "REFAB_OUTPUT"
-BUS_TIMEOUT = 10.0
+BUS_TIMEOUT, CLUSTER_TIMEOUT = 10.0, 3.0
+"""While the servers of a cluster elect a leader they drop requests in silence, so there it pays to ask again soon."""
 
 
 @dataclass
 class Session:
     client: Client
     jetstream: JetStreamContext
+    timeout: float = BUS_TIMEOUT
 
     async def message(self, stream: str, **which: Any) -> api.RawStreamMsg | None:
         try:
-            return await self.jetstream.get_msg(stream, **which)
+            # A search through a long stream can be slow on any bus.
+            return await self.client.jetstream(timeout=BUS_TIMEOUT).get_msg(stream, **which)
         except NotFoundError:
             return None
 
@@ -87,10 +90,11 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
     try:
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(fail_once_closed())
-            jetstream = client.jetstream(timeout=BUS_TIMEOUT)
+            timeout = CLUSTER_TIMEOUT if len(settings.nats_urls) > 1 else BUS_TIMEOUT
+            jetstream = client.jetstream(timeout=timeout)
             is_limited = name.startswith("worker:") and settings.nats_credentials
             await (_await_streams(jetstream) if is_limited else _declare(jetstream, settings))
-            yield Session(client, jetstream)
+            yield Session(client, jetstream, timeout)
             watcher.cancel()
     finally:
         with suppress(*BUS_ERRORS, OSError):

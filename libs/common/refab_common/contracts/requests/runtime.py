@@ -21,6 +21,15 @@ class ListSetAside(Query[BadEvents]):
     pass
 
 
+class Tenure(Model):
+    seconds: float
+    """For how long this leader has been answering."""
+
+
+class GetTenure(Query[Tenure]):
+    pass
+
+
 class ResolveSetAside(Command[Done]):
     input: str
     action: Literal["retry", "discard"]
