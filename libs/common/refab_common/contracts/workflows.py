@@ -24,8 +24,11 @@ from refab_common.contracts.jobs import Job, JobSpec, State
 from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
 from refab_common.errors import BadInput
 
-WORKFLOW_TARGET = "@workflow"
-"""In the place of a node in a subject, so that the service never has to read the events of plain jobs."""
+WORKFLOW_TARGET = "+workflow"
+"""In the place of a node in a subject, so that the service never has to read the events of plain jobs.
+
+No node's name starts so. It must have no @, at which NATS 2.9 cuts a subject that passes between servers.
+"""
 
 NodeName = Annotated[Text, Field(pattern=r"^[^\s]{1,512}$")]
 Folder = Annotated[Text, Field(pattern="^/", max_length=4096)]
