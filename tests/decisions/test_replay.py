@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import gzip
-import importlib.util
 import json
 import os
 import re
@@ -34,14 +33,12 @@ from refab_simulator.replay.redaction import redact
 from refab_simulator.replay.testing import replayed
 from support.fixtures import fpga
 from support.recording import RecordedCluster, write_export
+from support.storms import Storm
 
 
 def storm(seed):
     """Returns the cluster, and where in its stream the second snapshots begin."""
-    spec = importlib.util.spec_from_file_location("storms", Path(__file__).with_name("test_random_schedules.py"))
-    spec.loader.exec_module(storms := importlib.util.module_from_spec(spec))
-    storms.MemoryCluster = RecordedCluster
-    weather = storms.Storm(seed)
+    weather = Storm(seed, RecordedCluster)
     cluster = weather.cluster
     weather.rage()
     for job in cluster.views.page(ListJobs(state="pending")).jobs:

@@ -1,0 +1,55 @@
+"""Ways to break one of Refab's guards, in the run's own processes, to show that the checker notices."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Breaker(NamedTuple):
+    apply: Callable[[], None]
+    rule: str
+    """The checker's rule that has to fail."""
+    faults: tuple[str, ...] = ()
+    """Those that it takes to show."""
+
+
+def forget_keys():
+    from refab_scheduler.domain.book import Book
+
+    Book.receipt = lambda book, request: None
+
+
+def forget_instances():
+    from refab_common.tree import Ledger
+
+    add = Ledger.add
+
+    def add_and_forget(ledger, allocation):
+        add(ledger, allocation)
+        for instances in ledger.taken.values():
+            instances.clear()
+
+    Ledger.add = add_and_forget
+
+
+def take_regions_for_idle():
+    from refab_common.tree import Ledger
+    from refab_worker.domain.devices import Devices
+
+    load = Devices.load
+    Ledger.is_idle = lambda ledger, region: True
+    Devices.load = lambda devices, request, held, leaving: load(devices, request, [], leaving)
+
+
+def take_events_twice():
+    from refab_common.wire import Span
+
+    follows = Span.follows
+    Span.follows = lambda span, applied, as_target=False: as_target or follows(span, applied)
+
+
+BREAKERS = {
+    "submit-keys": Breaker(forget_keys, "a retried submit gets the same job"),
+    "instance-ledger": Breaker(forget_instances, "nothing is allocated twice"),
+    "region-locks": Breaker(take_regions_for_idle, "no region is loaded under a job"),
+    "event-numbers": Breaker(take_events_twice, "no finished job runs again", ("bus-store-lost",)),
+}

@@ -1,0 +1,100 @@
+"""Keeps a cluster busy with seeded submissions, each sent again under its key until it is answered."""
+
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from chaos import job
+from chaos.lab import IMAGES
+from refab import Workflow
+
+BACKLOG = 16
+PAUSE = 0.3
+GRAPH = {"first": (), "left": ("first",), "right": ("first",), "last": ("left", "right")}
+FUNCTIONS = sorted({function for functions in IMAGES.values() for function in functions})
+
+
+class Load:
+    def __init__(self, lab, chance):
+        self._lab, self._chance, self._work = lab, chance, lab.folder / "work"
+        self.plans = {}
+        """By name: what was asked for, and in `ids` every answer that a submit got."""
+        self.workflows = []
+        self._repeats, self._over = [], threading.Event()
+        self.witness = self._work / "witness"
+        self.witness.touch()
+
+    def __enter__(self):
+        self._pool = ThreadPoolExecutor(1)
+        self._feeding = self._pool.submit(self._feed)
+        return self
+
+    def __exit__(self, kind, *error):
+        self._over.set()
+        self._pool.shutdown(wait=kind is None)
+        if kind is None:
+            self._feeding.result()
+            for repeat in self._repeats:  # Whatever has happened since, the key still names the same job.
+                repeat()
+
+    def _feed(self):
+        kinds = [self._array, self._long, self._function, self._failing, self._once, self._function, self._loud]
+        for number in itertools.count():
+            if number % 20 == 0:
+                self._workflow(f"flow{number}")
+            kind = kinds[number] if number < len(kinds) else self._chance.choice(kinds)
+            kind(f"{kind.__name__.strip('_')}{number}")
+            while not self._over.wait(PAUSE * (number >= len(kinds))) and self._backlog() > BACKLOG:
+                self._lab.pause(0.1)
+            if self._over.is_set() and number >= len(kinds):
+                return
+
+    def _backlog(self):
+        return sum(plan["jobs"] for plan in self.plans.values()) - self.witness.read_text().count('"code": 0')
+
+    def _array(self, name):
+        self._submit(name, jobs=self._chance.choice([4, 8]), seconds=0.02)
+
+    def _long(self, name):
+        self._submit(name, seconds=self._chance.uniform(1, 3))
+
+    def _function(self, name):
+        function, seconds = self._chance.choice(FUNCTIONS), self._chance.uniform(0.1, 0.7)
+        self._submit(name, jobs=2, seconds=seconds, function=function)
+
+    def _failing(self, name):
+        self._submit(name, jobs=2, failures=self._chance.choice([1, 1, 2]), retries=1)
+
+    def _once(self, name):
+        self._submit(name, jobs=2, seconds=self._chance.uniform(0.1, 1), rerun=False)
+
+    def _loud(self, name):
+        self._submit(name, lines=self._chance.choice([2000, 40_000]))
+
+    def _plan(self, name, jobs=1, seconds=0.1, failures=0, lines=3, parents=(), **options):
+        rules = {"retries": options.get("retries", 0), "rerun": options.get("rerun", True), "parents": parents}
+        self.plans[name] = rules | {"jobs": jobs, "lines": lines, "ids": []}
+        command = [sys.executable, "-IS", job.__file__, name, f"{seconds:.2f}", str(failures), str(lines)]
+        array = {"array": f"1-{jobs}"} if jobs > 1 else {}
+        return options | array | {"command": command, "folder": self._work, "export": "none"}
+
+    def _submit(self, name, **what):
+        send = partial(self._lab.client.submit, **self._plan(name, **what), name=name, key=name)
+
+        def submit():
+            self.plans[name]["ids"].append(self._lab.insist(send, f"an answer to the submit of {name}").id)
+
+        submit()
+        self._repeats.append(submit)
+
+    def _workflow(self, name):
+        workflow, client = Workflow(name), self._lab.client
+        for node, parents in GRAPH.items():
+            function = {"function": self._chance.choice(FUNCTIONS)} if node == "left" else {}
+            plan = self._plan(f"{name}-{node}", parents=[f"{name}-{parent}" for parent in parents], **function)
+            workflow.add(node, parents=parents, **plan)
+        id = self._lab.insist(client.reserve_id, "an id")
+        send = partial(client.submit_described, workflow.describe(), None, id=id, export="none")
+        self.workflows.append(self._lab.insist(send, f"an answer to the submit of {name}").id)

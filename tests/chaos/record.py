@@ -1,0 +1,71 @@
+"""Waits for a load to end, and gathers all that the checker judges, as plain data."""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+
+from chaos.lab import CPUS, NODES, Stuck
+from chaos.malformed import SOURCE
+from refab_common.errors import Refused
+
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+def settle(lab, load):
+    """As an operator would, this releases jobs that were held for being lost too often."""
+
+    def is_settled():
+        jobs = [job for job in lab.client.jobs() if job.state not in ENDED]
+        for job in jobs:
+            if job.state == "held" and job.spec.rerun and job.counts is None:
+                with suppress(Refused):
+                    lab.client.release(job.id)
+        lab.pause(0.2)
+        waiting = [job for job in jobs if job.state != "held" or job.spec.rerun]
+        return not waiting and all(lab.client.wait(id, timeout=0).settled for id in load.workflows)
+
+    lab.await_health()
+    lab.wait(is_settled, "every job to end")
+    lab.wait(lambda: not any(node.cpus.used for node in lab.client.nodes()), "every allocation to be released")
+
+
+def gather(lab, load, struck):
+    client = lab.client
+    jobs = [job for job in lab.insist(client.jobs, "the jobs") if job.counts is None]
+    record = {
+        "struck": struck,
+        "cpus": dict.fromkeys(NODES, CPUS),
+        "plans": load.plans,
+        "jobs": {job.id: _described(job) for job in jobs},
+        "workflows": {id: lab.insist(lambda: client.job(id), "a workflow").state for id in load.workflows},  # noqa: B023
+        "crashes": list(lab.deaths),
+        "events": [],
+        "output": {},
+    }
+
+    def has_all_events():
+        events = client.events(on_skip=lambda notice: None)
+        record["events"] = [event for event in events if not event["source"].startswith(SOURCE)]
+        finished = {event["data"]["job"] for event in record["events"] if event["type"] == "job-finished"}
+        return all(job.id in finished for job in jobs if job.state in ENDED)
+
+    def has_all_output(submission):
+        output, is_late = defaultdict(str), False
+        for piece in client.log_pieces(submission):
+            output[f"{piece.job}/{piece.attempt}"] += piece.data.decode(errors="replace")
+            is_late |= bool(piece.missing) and not piece.cause
+        record["output"] |= output
+        return not is_late
+
+    with suppress(Stuck):  # The checker says what is missing.
+        lab.wait(has_all_events, "the events")
+        for submission in {job.id.partition(".")[0] for job in jobs}:
+            lab.wait(lambda: has_all_output(submission), "the output")  # noqa: B023
+    record["witness"] = [json.loads(line) for line in load.witness.read_text().splitlines()]
+    return record
+
+
+def _described(job):
+    attempts = [attempt.model_dump(include={"number", "node", "outcome", "exit_code"}) for attempt in job.attempts]
+    name = job.spec.command[3]
+    return {"name": name, "state": job.state, "reason": job.reason and job.reason.message, "attempts": attempts}
