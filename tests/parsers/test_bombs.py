@@ -61,6 +61,7 @@ BOMBS = {
     "endless command": (TRUE + "queue from yes |", "over the limit of 16 MiB"),
     "edges": (f"JOB a true.sub\nJOB b true.sub\nPARENT {'a ' * 3000} CHILD {'b ' * 3000}", "more than 5,000,000 edges"),
     "range": ("command: x\narray: 0-2147483647:2", "at most 10000 separate ranges"),
+    "functions": (f"command: x\nfunction: [{numbered('f{},', 257)}]", "more than 256 kinds"),
     "hosts": ("#!/bin/sh\n#SBATCH --exclude=n[1-999999999]\n", "over the limit of 1024 characters"),
     "spaces in a slice": (TRUE + f"queue from [{' ' * LONG}x", "does not exist"),
     "a word in VARS": (f"JOB a true.sub\nVARS a {'x' * LONG}", "does not set a variable"),

@@ -23,6 +23,7 @@ def test_the_table_is_true():
         "Jobs of one `queue` statement": items.MOST_JOBS,
         "A gang's members": spec["gang"]["anyOf"][0]["maximum"],
         "Jobs that one job waits for": spec["after"].get("maxItems") or spec["after"]["maxLength"],
+        "A job's kinds of function and attachment": jobs.MOST_KINDS,
         "A workflow's nodes": limits.MOST_NODES,
         "A workflow's edges": limits.MOST_EDGES,
         "Levels of JSON or YAML": limits.DEEPEST_VALUE,

@@ -84,9 +84,12 @@ class FileStore:
         async with self._removing:
             self._wanted |= (asked := dict.fromkeys(digests, time.time()))
         with failing_clearly():
-            return await asyncio.to_thread(
+            missing = await asyncio.to_thread(
                 lambda: tuple(one for one in asked if not self._system.exists(self._path(JOB_FILES, one)))
             )
+        for digest in missing:  # Once it is sent, its own time keeps it.
+            self._wanted.pop(digest, None)
+        return missing
 
     async def write_piece(self, piece: WriteFile) -> None:
         """After the last one, the file is checked and kept."""

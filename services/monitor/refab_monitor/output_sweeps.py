@@ -17,6 +17,9 @@ from refab_monitor.output import ROTATED, OutputFiles, StreamFiles
 COMPRESSING_SECONDS = 0.5
 """For each sweep, so that a flood of output cannot put expiry off."""
 
+REMEMBERED_FILES, QUIET_SECONDS = 10_000, 1800
+"""Beyond so many, one that has been quiet for so long is taken as finished. Its own time then tells its age."""
+
 log = logging.getLogger(__name__)
 
 
@@ -79,7 +82,9 @@ class Sweeper:
         stream = StreamFiles(live)
         try:
             if stream.length - stream.start > BLOCK_BYTES:  # A smaller one would take more disk when rotated.
-                begun = self._begun.setdefault((live, stream.start), stamp(live)[0])
+                begun = self._begun.setdefault(key := (live, stream.start), written := stamp(live)[0])
+                if len(self._begun) > REMEMBERED_FILES and begun == written < now - QUIET_SECONDS:
+                    del self._begun[key]
                 if now - begun >= self._rules.segment_age:
                     with self._files.lock:
                         (stream := StreamFiles(live)).rotate()

@@ -65,6 +65,20 @@ def test_output_is_rotated_by_size_and_compressed_and_the_live_file_keeps_its_na
     assert kept.read("1") == (text, [])
 
 
+def test_finished_files_are_not_all_remembered_and_still_rotate_by_age(tmp_path, monkeypatch):
+    monkeypatch.setattr("refab_monitor.output_sweeps.REMEMBERED_FILES", 2)
+    kept, jobs = Kept(tmp_path), [str(number) for number in range(1, 7)]
+    for job in jobs:
+        kept.write(job, NOISE[:5000])
+        kept.backdate(job, DAY - 1000)
+
+    kept.sweeper.sweep_all(time.time())
+    assert len(kept.sweeper._begun) == 2
+
+    kept.sweeper.sweep_all(time.time() + 2000)
+    assert [kept.live(job).stat().st_size for job in jobs] == [0] * 6
+
+
 def test_a_trickle_is_rotated_by_the_age_of_its_first_bytes(tmp_path):
     kept = Kept(tmp_path)
     kept.write("1", NOISE[:5000])

@@ -17,9 +17,11 @@ from refab_common.contracts.streams import Streams, checked_pattern, literal
 from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
+from refab_common.limits import check_count
 from refab_common.units import MIB
 
 MAX_COMMAND_BYTES = 128 * 1024
+MOST_KINDS = 256
 
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
@@ -204,6 +206,7 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
     def _can_be_started(self) -> Self:
         if not self.command[0]:
             raise BadInput("the command's first word, the program, is empty")
+        check_count("kinds of function and attachment", len(self.functions) + len(self.attach), MOST_KINDS, "use fewer")
         if self.gang and self.array:
             raise BadInput("a gang's members are numbered by rank, so it cannot be an array too")
         if self.terminal and (self.array or self.gang or self.retries or self.rerun):
