@@ -6,13 +6,16 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from refab import Client
 from refab_common.units import MIB
 from support.cluster import LocalCluster
 from support.tools import find_tool
+from support.unix_users import needs_root, open_folder
 from support.waiting import wait_until
 
 CLUSTER = """
@@ -94,6 +97,29 @@ def test_a_container_is_asked_for_its_checkpoint(local, image, tmp_path):
     options = {"checkpoint": "state", "checkpoint_signal": "USR1", "time": "3s", "retries": 1}
     job = run(local, script, container=image, folder=tmp_path, **options)
     assert (job.state, local.client.logs(job.id)) == ("succeeded", b"saved\n")
+
+
+@needs_root
+def test_a_container_and_an_activation_run_as_the_mapped_user(local, image):
+    runtime = Path(local.env["REFAB_CONTAINER_RUNTIME"]).resolve()
+    if not all(folder.stat().st_mode & 1 for folder in runtime.parents):
+        pytest.skip("other users cannot reach this runtime; name another in TEST_CONTAINER_RUNTIME")
+    local.client.add_user("bob", unix_user="daemon")
+    bob = SimpleNamespace(client=Client(local.client.url, local.client.create_token("bob").token))
+    with open_folder() as shared:
+        root, folder = shutil.copytree(image, shared / "image"), shared / "daemon"
+        root.chmod(0o755)
+        script = 'open(F, ">out"); print F "$< ", <STDIN>;' + USE_DEVICE
+        files = {"stdin": "own", "output": "out", "sandbox": True}
+        job = run(bob, ["perl", "-e", script], container=str(root), function="gzip", folder=folder, **files)
+        assert gzip.decompress(bob.client.logs(job.id)) == b"data"
+        assert (folder / "out").read_text() == f"{folder.stat().st_uid} daemon's own\n"
+
+        subprocess.run(["micromamba", "create", "-qy", "--offline", "-p", shared / "ml"], env=local.env, check=True)
+        (hooks := shared / "ml/etc/conda/activate.d").mkdir(parents=True)
+        (hooks / "a.sh").write_text("export HOOK=$(id -un)")
+        job = run(bob, "echo $HOOK", conda=str(shared / "ml"), folder=folder)
+        assert bob.client.logs(job.id) == b"daemon\n"
 
 
 def test_a_conda_environment_is_activated_and_a_missing_one_fails_the_job(local, tmp_path):

@@ -18,7 +18,7 @@ from refab_common.contracts.files import CONDA, CONTAINER, is_image_path
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.errors import BadInput
 from refab_common.secret_variables import without_secrets
-from refab_common.unix_users import UnixUser
+from refab_common.unix_users import UnixUser, acting_as
 from refab_worker.launcher.attempt import Variables
 
 FOUND_UNASKED = ("apptainer", "singularity", "podman")
@@ -142,7 +142,20 @@ def _first(names: Sequence[str | None]) -> str | None:
 
 def _own(user: UnixUser | None, *prefixes: str) -> dict[str, str]:
     found = {name: value for name, value in without_secrets().items() if name.startswith(prefixes)}
-    return {name: value for name, value in found.items() if not (user and LOGIN.search(name))}
+    if not user:
+        return found
+    with acting_as(user):
+        return {name: value for name, value in found.items() if not (LOGIN.search(name) or _is_barred(value))}
+
+
+def _is_barred(value: str) -> bool:
+    """Root's own cache or prefix would only make another user's tool fail."""
+    try:
+        if value.startswith("/") and ":" not in value:
+            os.stat(value)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def _for_runtime(user: UnixUser | None) -> dict[str, str]:

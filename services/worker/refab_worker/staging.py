@@ -181,7 +181,7 @@ class Staging:
     async def _hand_over(self, trip: Trip, launch: effects.Launch) -> None:
         program = await trip.prepare(self._scratch, self._host.settings.allow_root_jobs)
         if trip.spec.conda:
-            program = self._software.in_conda(program, trip.spec.conda, trip.note.user)
+            program = await in_thread(partial(self._software.in_conda, program, trip.spec.conda, trip.note.user))
         elif trip.spec.container:
             environment, fetch = self._host.environment(program.environment) if program.environment else (None, None)
             if fetch:

@@ -13,6 +13,7 @@ from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.unix_users import UnixUser
 from refab_devices.tools import run_tool
 from refab_worker.software import Setting, Software
+from support.unix_users import needs_root
 
 WORKER = f"""
 import ctypes, os, subprocess
@@ -39,10 +40,12 @@ def test_a_devices_tool_gets_the_nodes_variables_and_no_secret(monkeypatch):
     assert ("XILINX_XRT=/opt/xrt" in seen, "hush" in seen) == (True, False)
 
 
+@needs_root
 @pytest.mark.parametrize(("runtime", "wanted"), [("docker", "--user=7:8"), ("apptainer", "exec")])
 def test_another_users_container_is_theirs_and_lacks_the_workers_logins(tmp_path, monkeypatch, runtime, wanted):
     (tool := tmp_path / runtime).touch(0o755)
     monkeypatch.setenv("APPTAINER_DOCKER_PASSWORD", "hush")
+    monkeypatch.setenv("APPTAINER_CACHEDIR", f"{tmp_path}/hush")
     monkeypatch.setenv("APPTAINER_BIND", "/data")
     spec = JobSpec(command=["true"], folder="/", container="alpine")
     setting = Setting(Path("/scratch"), {}, [], None, UnixUser("ada", 7, 8, (8,), "/home/ada"))
