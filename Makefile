@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help setup demo test test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt lock
+.PHONY: help setup demo test test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -63,6 +63,12 @@ check: setup ## Check style, types and import boundaries
 fmt: setup ## Fix what ruff can, and format
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+interfaces: setup ## Record additions to the public interfaces
+	$(BIN)/python tests/compatibility/snapshots.py $(ARGS)
+
+fixtures: setup ## Keep a home, a backup and an export of a new format
+	$(BIN)/python tests/compatibility/make_fixtures.py $(ARGS)
 
 lock: | $(BIN)/pip ## Write constraints.txt anew; ARGS=--upgrade moves the pins forward
 	$(BIN)/pip install --quiet uv

@@ -20,7 +20,6 @@ from refab_common.runtime.migrating import stored_revisions, versions
 from refab_common.runtime.service import APPLIED, SENT
 from refab_common.runtime.store import split_packets
 from refab_common.wire import type_in
-from refab_simulator.replay.cores import CORES
 
 ROWS_AT_ONCE = 2000
 
@@ -99,6 +98,8 @@ def _connect(installation: Installation, service: str, stack: ExitStack) -> tupl
 
 def unapplied(reader: Copy, copies: dict[str, Copy]) -> list[LocalInput]:
     """From the other services' outboxes, in the order of their commits. Workers send their own again."""
+    from refab_simulator.replay.cores import CORES  # A restore has no need of the cores.
+
     core = CORES[reader.service]
     wanted = {
         method.handles.type for method in (getattr(core, name) for name in dir(core)) if hasattr(method, "handles")

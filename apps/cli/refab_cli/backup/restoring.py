@@ -51,6 +51,8 @@ class Restored(Model):
 
 def restore(installation: Installation, file: IO[bytes], label: str, force: bool, next_id: int | None) -> Restored:
     manifest = archive.verify(file, label, _MEMBERS)
+    if "scheduler" not in manifest.revisions:
+        raise BadInput(f"{label} has no scheduler's database, so `refab backup` did not write it")
     for service, revisions in manifest.revisions.items():
         formats.check_revisions(label, revisions, revisions_of(service) if service in DATABASES else ())
     with ExitStack() as stack:

@@ -1,5 +1,7 @@
 """What `refab restore` leaves in each service's records, for its core's first step."""
 
+from pydantic import Field
+
 from refab_common.contracts.base import Model
 from refab_common.contracts.events import LocalInput
 
@@ -14,5 +16,5 @@ class Restoration(Model):
     next_job: int
     unapplied: tuple[LocalInput, ...] = ()
     """The events that other services had committed at the backup, and that this one had yet to apply."""
-    attempts: dict[str, int] = {}
+    attempts: dict[str, int] = Field(default_factory=dict)
     """By job, the last attempt whose output was being written as the backup was taken."""

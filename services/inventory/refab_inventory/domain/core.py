@@ -45,9 +45,11 @@ class InventoryCore(Core):
 
     def take_up_backup(self, restoration: Restoration) -> None:
         """No allocation or lock outlives a restore. The scheduler names those that a worker still has."""
-        super().take_up_backup(restoration)
+        # Without an event, which could reach the others after they have adopted the allocation.
         for allocation in list(self.allocations.values()):
-            self._release(allocation)
+            self.allocations.drop(allocation.id)
+            self.ledgers[allocation.node].remove(allocation)
+        super().take_up_backup(restoration)
         for ledger in self.ledgers.values():
             self._publish(map_regions(ledger.node, lambda device, region: {"state": "ready"}))
             self._settle(ledger)
@@ -145,6 +147,8 @@ class InventoryCore(Core):
     @handles
     def allocation_closed(self, closed: events.AllocationClosed) -> None:
         if allocation := self.allocations.get(closed.allocation):
+            if self.cause.startswith("worker:") and not self.cause.startswith(f"worker:{allocation.node}/"):
+                return  # Only its own node knows that no process is left.
             self._release(allocation)
             self._settle(self.ledgers[allocation.node])
 

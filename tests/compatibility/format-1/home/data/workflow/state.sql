@@ -1,0 +1,63 @@
+CREATE TABLE alembic_version (
+	version_num VARCHAR(32) NOT NULL, 
+	CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num)
+);
+INSERT INTO alembic_version VALUES('runtime_1');
+INSERT INTO alembic_version VALUES('workflow_1');
+CREATE TABLE source (
+	name TEXT NOT NULL, 
+	incarnation TEXT NOT NULL, 
+	epoch BIGINT NOT NULL, 
+	lease_until DOUBLE NOT NULL, 
+	last_number BIGINT NOT NULL, 
+	read_sequence BIGINT NOT NULL, 
+	read_id TEXT NOT NULL, 
+	PRIMARY KEY (name)
+);
+INSERT INTO source VALUES('workflow','97f7236e',1,-1798199596.441014,14,249,'scheduler/e198c5bc/104');
+CREATE TABLE records (
+	kind TEXT NOT NULL, 
+	"key" TEXT NOT NULL, 
+	body TEXT NOT NULL, 
+	PRIMARY KEY (kind, "key")
+)
+ WITHOUT ROWID
+
+;
+INSERT INTO records VALUES('parts','steward/8c403fea7259d176c93f1f0881b950a9 000000.0000','{"links":[{"name":"first","parents":[],"kind":"job","work":"{\"job\":{\"spec\":{\"command\":[\"/bin/sh\",\"-c\",\"echo one\"],\"folder\":\"/\"},\"export\":\"none\"}}","within":null,"category":null,"priority":0,"final":false,"done":false},{"name":"second","parents":["first"],"kind":"job","work":"{\"job\":{\"spec\":{\"command\":[\"/bin/sh\",\"-c\",\"exit 1\"],\"folder\":\"/\"},\"export\":\"none\"}}","within":null,"category":null,"priority":0,"final":false,"done":false},{"name":"third","parents":["second"],"kind":"job","work":"{\"job\":{\"spec\":{\"command\":[\"/bin/sh\",\"-c\",\"true\"],\"folder\":\"/\"},\"export\":\"none\"}}","within":null,"category":null,"priority":0,"final":false,"done":false}],"at":1798199582.687045}');
+INSERT INTO records VALUES('plans','6.-1','{"draft":"steward/8c403fea7259d176c93f1f0881b950a9","numbers":[0,1,2],"rules":{"max_jobs":null,"submit_delay":0.0,"categories":{},"groups":{}}}');
+INSERT INTO records VALUES('progress','6.-1','{"stage":"failed","retry":0,"steps":1,"job_state":null,"jobs":[],"earlier":0,"exit_code":null,"reason":{"code":"node-failed","message":"the node second failed: job 8: exited with 1 on n1"},"aborted":null,"closing":false}');
+INSERT INTO records VALUES('progress','6.0','{"stage":"succeeded","retry":0,"steps":1,"job_state":"succeeded","jobs":[7],"earlier":0,"exit_code":null,"reason":null,"aborted":null,"closing":false}');
+INSERT INTO records VALUES('progress','6.1','{"stage":"failed","retry":0,"steps":1,"job_state":"failed","jobs":[8],"earlier":0,"exit_code":null,"reason":{"code":"exit-code","message":"job 8: exited with 1 on n1"},"aborted":null,"closing":false}');
+INSERT INTO records VALUES('runtime-applied','scheduler/e198c5bc','104');
+INSERT INTO records VALUES('runtime-snapshot','at','1798199572.398379');
+INSERT INTO records VALUES('workflows','6','{"id":"6","name":"chain","owner":"steward","namespace":"default","environment":"9689588afd7211ca843e1673a828374ea3b2188320039affb12012d5fb7c330a","source":null,"submitted_at":1798199582.760757,"ended_at":1798199583.378754,"held_by":null,"epoch":0,"rescues":0,"rescue_key":"","last_change":["",0],"numbers":3,"starts":{},"warnings":[],"unix_user":"nobody"}');
+CREATE TABLE outbox (
+	last_number INTEGER NOT NULL, 
+	at DOUBLE NOT NULL, 
+	causes TEXT NOT NULL, 
+	packets BLOB NOT NULL, 
+	PRIMARY KEY (last_number)
+);
+INSERT INTO outbox VALUES(3,1798199572.398379,'{}',CAST('refab.events.core-restored.workflow.- 1 1 0 [{"specversion":"1.0","id":"workflow/97f7236e/1","source":"workflow/97f7236e","type":"core-restored","time":"2026-12-25T11:52:52.398379Z","data":{"core":"workflow","configuration":{"settings":{"workflow_retention":2592000.0,"workflow_rescue_nodes":250000}},"away":0.0,"parts":1}}]
+refab.events.state-recorded.workflow.- 2 2 0 [{"specversion":"1.0","id":"workflow/97f7236e/2","source":"workflow/97f7236e","type":"state-recorded","time":"2026-12-25T11:52:52.398379Z","data":{"records":{}}}]
+refab.events.step-recorded.workflow.- 3 3 0 [{"specversion":"1.0","id":"workflow/97f7236e/3","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:52:52.398379Z","data":{"settings":"a0c82a286819","inputs":[{"id":"workflow/97f7236e/3.restored","type":"restored","data":{}}],"outputs":null,"at":"2026-12-25T11:52:52.398379Z","raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(4,1798199582.687045,'{}',CAST('refab.events.step-recorded.workflow.- 4 4 0 [{"specversion":"1.0","id":"workflow/97f7236e/4","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:53:02.687045Z","data":{"settings":"a0c82a286819","inputs":[{"id":"workflow/97f7236e/4.0","type":"add-nodes","data":{"draft":"steward/8c403fea7259d176c93f1f0881b950a9","part":"000000.0000","links":[{"name":"first","parents":[],"kind":"job","work":"{\"job\":{\"spec\":{\"command\":[\"/bin/sh\",\"-c\",\"echo one\"],\"folder\":\"/\"},\"export\":\"none\"}}","within":null,"category":null,"priority":0,"final":false,"done":false},{"name":"second","parents":["first"],"kind":"job","work":"{\"job\":{\"spec\":{\"command\":[\"/bin/sh\",\"-c\",\"exit 1\"],\"folder\":\"/\"},\"export\":\"none\"}}","within":null,"category":null,"priority":0,"final":false,"done":false},{"name":"third","parents":["second"],"kind":"job","work":"{\"job\":{\"spec\":{\"command\":[\"/bin/sh\",\"-c\",\"true\"],\"folder\":\"/\"},\"export\":\"none\"}}","within":null,"category":null,"priority":0,"final":false,"done":false}]}}],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(7,1798199582.760757,'{}',CAST('refab.events.workflow-started.workflow.- 5 5 0 [{"specversion":"1.0","id":"workflow/97f7236e/5","source":"workflow/97f7236e","type":"workflow-started","time":"2026-12-25T11:53:02.760757Z","cause":"workflow/97f7236e/5.0","data":{"workflow":"6","name":"chain","owner":"steward","nodes":3,"rescue":false}}]
+refab.events.node-job-requested.workflow.- 6 6 0 [{"specversion":"1.0","id":"workflow/97f7236e/6","source":"workflow/97f7236e","type":"node-job-requested","time":"2026-12-25T11:53:02.760757Z","cause":"workflow/97f7236e/5.0","data":{"workflow":"6","ticket":"0:1","epoch":0,"spec":{"cpus":1,"memory_bytes":134217728,"gpus":0,"gpu_model":null,"functions":{},"device_type":null,"image":null,"local":false,"require":[],"prefer":[],"tolerate":[],"attach":{},"spread":false,"gang":null,"on_memory_overuse":"warn","on_cpu_overuse":"warn","cpu_burst":10.0,"stdin":null,"stdout":null,"stderr":null,"append":false,"retry_output":"append","delete_logs_on_success":false,"sandbox":false,"disk_bytes":null,"inputs":[],"send_program":null,"stored_inputs":null,"outputs":[],"new_files":"none","deliver":true,"checkpoint_files":[],"checkpoint_signal":null,"checkpoint_exit_code":null,"credentials":{},"conda":null,"container":null,"command":["/bin/sh","-c","echo one"],"folder":"/","name":"first","array":null,"time_limit":null,"estimate":null,"retries":0,"priority":0,"rerun":true,"hold":false,"terminal":null,"after":[],"variables":{"REFAB_WORKFLOW_ID":"6","REFAB_WORKFLOW_NODE":"first","REFAB_WORKFLOW_STATUS":"0","REFAB_FAILED_NODES":"0","REFAB_RETRY":"0"},"templated":false},"environment":null,"owner":"steward","unix_user":"nobody","namespace":"default","id":null}}]
+refab.events.step-recorded.workflow.- 7 7 0 [{"specversion":"1.0","id":"workflow/97f7236e/7","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:53:02.760757Z","data":{"settings":"a0c82a286819","inputs":[{"id":"workflow/97f7236e/5.0","type":"start-workflow","data":{"id":"6","draft":"steward/8c403fea7259d176c93f1f0881b950a9","nodes":3,"name":"chain","owner":"steward","unix_user":"nobody","namespace":"default","environment":"9689588afd7211ca843e1673a828374ea3b2188320039affb12012d5fb7c330a","rules":{"max_jobs":null,"submit_delay":0.0,"categories":{},"groups":{}},"source":null,"hold":false}}],"outputs":["workflow/97f7236e/5","workflow/97f7236e/6"],"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(8,1798199583.15344,'{"scheduler/e198c5bc": 89}',CAST('refab.events.step-recorded.workflow.- 8 8 0 [{"specversion":"1.0","id":"workflow/97f7236e/8","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:53:03.153440Z","data":{"settings":"a0c82a286819","inputs":["scheduler/e198c5bc/89"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(10,1798199583.275331,'{"scheduler/e198c5bc": 96}',CAST('refab.events.node-job-requested.workflow.- 9 9 0 [{"specversion":"1.0","id":"workflow/97f7236e/9","source":"workflow/97f7236e","type":"node-job-requested","time":"2026-12-25T11:53:03.275331Z","cause":"scheduler/e198c5bc/96","data":{"workflow":"6","ticket":"1:1","epoch":0,"spec":{"cpus":1,"memory_bytes":134217728,"gpus":0,"gpu_model":null,"functions":{},"device_type":null,"image":null,"local":false,"require":[],"prefer":[],"tolerate":[],"attach":{},"spread":false,"gang":null,"on_memory_overuse":"warn","on_cpu_overuse":"warn","cpu_burst":10.0,"stdin":null,"stdout":null,"stderr":null,"append":false,"retry_output":"append","delete_logs_on_success":false,"sandbox":false,"disk_bytes":null,"inputs":[],"send_program":null,"stored_inputs":null,"outputs":[],"new_files":"none","deliver":true,"checkpoint_files":[],"checkpoint_signal":null,"checkpoint_exit_code":null,"credentials":{},"conda":null,"container":null,"command":["/bin/sh","-c","exit 1"],"folder":"/","name":"second","array":null,"time_limit":null,"estimate":null,"retries":0,"priority":0,"rerun":true,"hold":false,"terminal":null,"after":[],"variables":{"REFAB_WORKFLOW_ID":"6","REFAB_WORKFLOW_NODE":"second","REFAB_WORKFLOW_STATUS":"0","REFAB_FAILED_NODES":"0","REFAB_RETRY":"0"},"templated":false},"environment":null,"owner":"steward","unix_user":"nobody","namespace":"default","id":null}}]
+refab.events.step-recorded.workflow.- 10 10 0 [{"specversion":"1.0","id":"workflow/97f7236e/10","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:53:03.275331Z","data":{"settings":"a0c82a286819","inputs":["scheduler/e198c5bc/96"],"outputs":["workflow/97f7236e/9","workflow/97f7236e/9"],"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(11,1798199583.311265,'{"scheduler/e198c5bc": 101}',CAST('refab.events.step-recorded.workflow.- 11 11 0 [{"specversion":"1.0","id":"workflow/97f7236e/11","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:53:03.311265Z","data":{"settings":"a0c82a286819","inputs":["scheduler/e198c5bc/101"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(14,1798199583.378754,'{"scheduler/e198c5bc": 104}',CAST('refab.events.workflow-node-finished.workflow.- 12 12 0 [{"specversion":"1.0","id":"workflow/97f7236e/12","source":"workflow/97f7236e","type":"workflow-node-finished","time":"2026-12-25T11:53:03.378754Z","cause":"scheduler/e198c5bc/104","data":{"workflow":"6","node":"second","state":"failed","reason":{"code":"exit-code","message":"job 8: exited with 1 on n1"}}}]
+refab.events.workflow-finished.workflow.- 13 13 0 [{"specversion":"1.0","id":"workflow/97f7236e/13","source":"workflow/97f7236e","type":"workflow-finished","time":"2026-12-25T11:53:03.378754Z","cause":"scheduler/e198c5bc/104","data":{"workflow":"6","state":"failed"}}]
+refab.events.step-recorded.workflow.- 14 14 0 [{"specversion":"1.0","id":"workflow/97f7236e/14","source":"workflow/97f7236e","type":"step-recorded","time":"2026-12-25T11:53:03.378754Z","data":{"settings":"a0c82a286819","inputs":["scheduler/e198c5bc/104"],"outputs":["workflow/97f7236e/12","workflow/97f7236e/13"],"at":null,"raised":null}}]' AS BLOB));
+CREATE TABLE ended_workflows (
+	id INTEGER NOT NULL, 
+	ended_at DOUBLE NOT NULL, 
+	summary TEXT NOT NULL, 
+	records TEXT NOT NULL, 
+	PRIMARY KEY (id)
+);
+CREATE INDEX ix_ended_workflows_ended_at ON ended_workflows (ended_at);

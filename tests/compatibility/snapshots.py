@@ -1,0 +1,220 @@
+"""The public interfaces, as lines of `NAME: FACT FACT ...`, and what a change to them means. Run it to refresh them.
+
+Losing a line or a fact breaks someone. The one exception is `required`, which breaks someone by appearing.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import json
+import re
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.metadata import distribution
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+FOLDER = Path(__file__).parent / "interfaces"
+REFRESH = "make interfaces"
+REQUIRED = "required"
+
+Entries = Iterator[tuple[str, list[str]]]
+Snapshot = dict[str, list[str]]
+
+
+def _default(value) -> list[str]:
+    is_plain = isinstance(value, str | int | float) and value not in ("", False)
+    return ["=" + json.dumps(value).replace(" ", "\\u0020")] if is_plain else []
+
+
+def cli() -> Entries:
+    from refab_cli.main import app
+
+    def walk(name, command) -> Entries:
+        yield name, []
+        positions = [one for one in command.params if one.param_type_name == "argument"]
+        for one in command.params:
+            facts = ["flag" if getattr(one, "is_flag", False) else "value", *_default(one.default)]
+            facts += ["many"] * (one.multiple or one.nargs == -1) + [REQUIRED] * one.required
+            facts += [f"'{choice}'" for choice in getattr(one.type_descriptor, "choices", None) or ()]
+            for word in [f"<{positions.index(one) + 1}>"] if one in positions else (*one.opts, *one.secondary_opts):
+                yield f"{name} {word}", facts
+        for word, inner in getattr(command, "commands", {}).items():
+            if not inner.hidden:
+                yield from walk(f"{name} {word}", inner)
+
+    return walk("refab", typer.main.get_command(app))
+
+
+def _type(schema: dict, values: list[str]) -> str:
+    """An enumeration's values go in `values`, since more may be added."""
+    if "$ref" in schema:
+        return schema["$ref"].rpartition("/")[2]
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return "|".join(sorted({_type(choice, values) for choice in choices}))
+    values += [f"'{value}'" for value in schema.get("enum", [schema["const"]] if "const" in schema else [])]
+    if parts := schema.get("prefixItems") or ([schema["items"]] if "items" in schema else []):
+        return f"[{','.join(_type(part, values) for part in parts)}]"
+    if isinstance(inner := schema.get("additionalProperties"), dict):
+        return f"{{{_type(inner, values)}}}"
+    return "time" if schema.get("format") == "date-time" else schema.get("type", "any")
+
+
+def _models(kinds, mode: str, prefix: str, is_read: bool) -> Entries:
+    """`is_read` if Refab reads what others, or its earlier releases, wrote."""
+    for name, schema in models_json_schema([(kind, mode) for kind in kinds])[1]["$defs"].items():
+        yield f"{prefix}{name}", []
+        for field, described in schema.get("properties", {}).items():
+            facts = [_type(described, values := []), *values]
+            if is_read:
+                facts += [REQUIRED] if field in schema.get("required", ()) else _default(described.get("default"))
+            yield f"{prefix}{name} {field}", facts
+
+
+def http() -> Entries:
+    from refab_gateway.openapi import ROUTES, Failure
+    from refab_gateway.rights import PREFIX, RIGHTS
+
+    def named(content) -> str:
+        return content if isinstance(content, str) else content.__name__
+
+    yield "prefix", [PREFIX]
+    routes = {key: route for group in ROUTES.values() for key, route in group.items()}
+    ranks = ["anyone", "viewer", "user", "operator"]
+    for key, route in routes.items():
+        takes = [f"takes={named(route.takes)}"] if route.takes else []
+        yield key, [*takes, f"gives={named(route.gives)}", *ranks[ranks.index(RIGHTS[key]) :]]
+    taken = [route.takes for route in routes.values() if isinstance(route.takes, type)]
+    given = [route.gives for route in routes.values() if isinstance(route.gives, type)]
+    yield from _models(taken, "validation", "in ", is_read=True)
+    yield from _models([Failure, *given], "serialization", "out ", is_read=False)
+
+
+def events() -> Entries:
+    from refab_common.contracts.catalogue import asyncapi, event_types
+
+    document = asyncapi()
+    for name, kind in event_types().items():
+        yield f"event {name}", [document["channels"][name]["address"], kind.__name__]
+    for field, described in document["components"]["schemas"]["CloudEvent"]["properties"].items():
+        yield f"envelope {field}", [_type(described, values := []), *values]
+    yield from _models(event_types().values(), "serialization", "", is_read=True)
+
+
+def _signature(name: str, function, facts=()) -> Entries:
+    signature = inspect.signature(function)
+    gives = signature.return_annotation
+    text = "" if gives is signature.empty else gives if isinstance(gives, str) else inspect.formatannotation(gives)
+    # Arrays are spelt differently by each release of NumPy.
+    text = "array" if "numpy" in text else re.sub(r"\w+\.|[ '\"]", "", text)
+    yield name, [*facts, *([f"->{text}"] if text else [])]
+    parameters = [one for one in signature.parameters.values() if one.name != "self"]
+    for position, one in enumerate(parameters, 1):
+        if stars := {one.VAR_POSITIONAL: "*", one.VAR_KEYWORD: "**"}.get(one.kind):
+            yield f"{name} {stars}", []
+        else:
+            place = [] if one.kind == one.KEYWORD_ONLY else [f"#{position}"]
+            yield f"{name} {one.name}", place + ([REQUIRED] if one.default is one.empty else _default(one.default))
+
+
+def _class(name: str, kind: type) -> Entries:
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("refab")]
+    # Only an exception's bases are a promise: people catch them.
+    yield name, [f"is={base.__name__}" for base in kind.__mro__[1:] if issubclass(base, Exception)]
+    if issubclass(kind, BaseModel):
+        for field, info in kind.model_fields.items():
+            yield f"{name} {field}", [REQUIRED] * info.is_required()
+    elif dataclasses.is_dataclass(kind) or issubclass(kind, tuple):
+        yield from ((key, facts) for key, facts in _signature(name, kind) if key != name and " _" not in key)
+    elif any("__init__" in vars(base) for base in ours) and not getattr(kind, "_is_protocol", False):
+        yield from _signature(f"{name} ()", kind.__init__)
+    members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    for member in sorted(member for member in members if not member.startswith(("_", "model_"))):
+        if inspect.isfunction(found := getattr(kind, member, None)) or inspect.ismethod(found):
+            abstract = [REQUIRED] * getattr(found, "__isabstractmethod__", False)
+            yield from _signature(f"{name} {member}()", found, abstract)
+        else:
+            yield f"{name} {member}", []
+
+
+def _module(name: str) -> Entries:
+    module = import_module(name)
+    own = (key for key, value in vars(module).items() if getattr(value, "__module__", None) == name)
+    for key in getattr(module, "__all__", None) or [key for key in own if not key.startswith("_")]:
+        if inspect.isclass(value := getattr(module, key)) and value.__module__.startswith("refab"):
+            yield from _class(f"{name}.{key}", value)
+        elif inspect.isfunction(value):
+            yield from _signature(f"{name}.{key}()", value)
+        else:
+            yield f"{name}.{key}", []
+
+
+def client() -> Entries:
+    return _module("refab")
+
+
+def plugins() -> Entries:
+    for point in distribution("refab").entry_points:
+        yield f"entry-point {point.group} {point.name}", []
+    for module in ("refab.plugins", "refab_devices.driver", "refab_provisioner.provider"):
+        yield from _module(module)
+
+
+INTERFACES = {describe.__name__: describe for describe in (cli, http, client, events, plugins)}
+
+
+def current(interface: str) -> Snapshot:
+    snapshot: Snapshot = {}
+    for key, facts in INTERFACES[interface]():
+        snapshot[key] = list(dict.fromkeys([*snapshot.get(key, ()), *facts]))
+    return snapshot
+
+
+def recorded(path: Path) -> Snapshot:
+    lines = path.read_text().splitlines() if path.exists() else ()
+    return {key: facts.split() for key, _, facts in (line.partition(": ") for line in lines)}
+
+
+def breaks(old: Snapshot, new: Snapshot) -> list[str]:
+    found = []
+    for key, facts in old.items():
+        if key not in new:
+            parent = key.rpartition(" ")[0]
+            found += [] if parent in old and parent not in new else [f"`{key}` is gone"]
+        elif lost := [fact for fact in facts if fact not in (*new[key], REQUIRED)]:
+            found.append(
+                f"`{key}` was `{' '.join(facts)}`, and has lost `{' '.join(lost)}`: it is `{' '.join(new[key])}`"
+            )
+    for key, facts in new.items():
+        if REQUIRED in facts and REQUIRED not in old.get(key, ()) and key.rpartition(" ")[0] in old:
+            found.append(f"`{key}` is now required")
+    return found
+
+
+def changes(old: Snapshot, new: Snapshot) -> list[str]:
+    return [key for key, facts in new.items() if key not in old or set(facts) != set(old[key])]
+
+
+def refresh(folder: Path, snapshots: dict[str, Snapshot], may_break: bool) -> list[str]:
+    """Returns what breaks. Unless that is allowed, nothing is then written."""
+    broken = [
+        f"{name}: {one}" for name, new in snapshots.items() for one in breaks(recorded(folder / f"{name}.txt"), new)
+    ]
+    for name, new in snapshots.items() if may_break or not broken else ():
+        lines = (f"{key}: {' '.join(facts)}" if facts else key for key, facts in sorted(new.items()))
+        (folder / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
+    return broken
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog=REFRESH, description="Record the public interfaces as they are now.")
+    parser.add_argument("--allow-breaks", action="store_true", help="also drop or change what is recorded")
+    allowed = parser.parse_args().allow_breaks
+    if broken := refresh(FOLDER, {name: current(name) for name in INTERFACES}, allowed):
+        print("\n".join(broken))
+        if not allowed:
+            sys.exit(f"Nothing was written. If no release has had these, run `{REFRESH} ARGS=--allow-breaks`.")

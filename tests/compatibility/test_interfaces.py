@@ -1,0 +1,62 @@
+import pytest
+import typer
+from compatibility import snapshots
+from compatibility.snapshots import FOLDER, INTERFACES, REFRESH, breaks, changes, current, recorded
+
+from refab import Client
+from refab.plugins import Plugin
+from refab_cli import main
+from refab_common.contracts.base import Message
+from refab_gateway import openapi, rights
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_a_public_interface_only_grows(interface):
+    old, new = recorded(FOLDER / f"{interface}.txt"), current(interface)
+    if broken := breaks(old, new):
+        pytest.fail(f"This breaks the {interface} interface, which is promised:\n" + "\n".join(broken), pytrace=False)
+    if added := changes(old, new):
+        pytest.fail(
+            f"The {interface} interface has grown. Record it with `{REFRESH}`:\n" + "\n".join(added), pytrace=False
+        )
+
+
+def with_only(command):
+    app = typer.Typer()
+    app.command("down")(command)
+    app.command("other")(lambda: None)
+    return app
+
+
+def down(json: str = "", *, reason: str = typer.Option(...)):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("interface", "change", "said"),
+    [
+        ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab up` is gone"),
+        ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --json` was `flag`"),
+        ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --reason` is now required"),
+        ("http", lambda patch: patch.delitem(openapi.ROUTES["Jobs"], "GET /usage"), "`GET /usage` is gone"),
+        ("http", lambda patch: patch.setitem(rights.RIGHTS, "GET /status", "operator"), "has lost `viewer user`"),
+        ("client", lambda patch: patch.setattr(Client, "job", lambda self, job: None), "Client job() id` is gone"),
+        ("events", lambda patch: patch.delitem(Message.registry, "job-held"), "`event job-held` is gone"),
+        ("plugins", lambda patch: patch.delattr(Plugin, "after_end"), "Plugin after_end()` is gone"),
+    ],
+)
+def test_a_break_is_named(monkeypatch, interface, change, said):
+    old = recorded(FOLDER / f"{interface}.txt")
+    change(monkeypatch)
+    assert said in "\n".join(breaks(old, current(interface)))
+
+
+def test_a_refresh_adds_freely_and_drops_only_when_told(tmp_path):
+    first = {"Job": [], "Job state": ["string", "'held'"]}
+    grown = {"Job": [], "Job state": ["string", "'held'", "'paused'"], "Job note": ["string"]}
+    for snapshot in (first, grown):
+        assert snapshots.refresh(tmp_path, {"http": snapshot}, may_break=False) == []
+    assert len(snapshots.refresh(tmp_path, {"http": first}, may_break=False)) == 2
+    assert recorded(tmp_path / "http.txt") == grown
+    snapshots.refresh(tmp_path, {"http": first}, may_break=True)
+    assert recorded(tmp_path / "http.txt") == first

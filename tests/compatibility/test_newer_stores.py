@@ -1,0 +1,195 @@
+"""Older stores are migrated at the start. Newer ones are refused, and left as they are."""
+
+import asyncio
+import gzip
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from importlib import import_module
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from compatibility import stored
+from sqlalchemy import MetaData, insert, select, text
+
+from refab_cli.backup.installation import DATABASES
+from refab_cli.local import cluster as local
+from refab_cli.local.stores import migrations_of
+from refab_common import formats
+from refab_common.errors import RefabError
+from refab_common.runtime import schema
+from refab_common.runtime.database import open_database
+from refab_common.runtime.migrating import stored_revisions
+from refab_common.runtime.service import Service
+from refab_common.runtime.settings import RuntimeSettings
+from refab_common.runtime.store import Store
+from refab_inventory.app import Inventory
+from refab_inventory.domain.core import InventoryCore, InventorySettings
+from refab_jobfiles.traces import read_workload
+from refab_simulator.replay.testing import replayed
+from support.cluster import LocalCluster
+
+FIXTURE = stored.FOLDER / "format-1"
+NEWER_REVISION = "UPDATE alembic_version SET version_num = 'runtime_999' WHERE version_num LIKE 'runtime%'"
+
+
+async def with_database(url, folder, name, work):
+    folder.mkdir(exist_ok=True)
+    database = open_database(url, name, folder)
+    try:
+        return await work(database)
+    finally:
+        await database.close()
+
+
+def everything(connection):
+    (found := MetaData()).reflect(connection)
+    return {name: connection.execute(select(table)).all() for name, table in found.tables.items()}
+
+
+@pytest.mark.parametrize("name", DATABASES)
+def test_a_fresh_database_is_what_its_migrations_would_make(database_url, tmp_path, name):
+    module = import_module(f"refab_{name}.app")
+    (service,) = (one for one in Service.__subclasses__() if one.__module__ == module.__name__)
+    assert list(service.migrations) == migrations_of(name)
+
+    def layout(connection):
+        assert compare_metadata(MigrationContext.configure(connection), [schema.metadata, service.history]) == []
+        (found := MetaData()).reflect(connection)
+        tables = {
+            name: (table.c.keys(), table.primary_key.columns.keys(), dict(table.dialect_kwargs))
+            for name, table in found.tables.items()
+        }
+        return tables, stored_revisions(connection)
+
+    def made(way, history):
+        async def work(database):
+            await database.migrate(service.migrations, history)
+            return await database.run(layout)
+
+        return asyncio.run(with_database(database_url, tmp_path / way, way, work))
+
+    assert made("declared", service.history) == made("migrated", None)
+
+
+def test_a_later_migration_runs_at_the_start_and_keeps_the_records(database_url, tmp_path):
+    (versions := tmp_path / "migrations").mkdir()
+    for number, before, body in ((1, None, "pass"), (2, "own_1", "op.execute(\"UPDATE records SET body = 'new'\")")):
+        source = (
+            f"from alembic import op\nrevision, down_revision = 'own_{number}', {before!r}\ndef upgrade(): {body}\n"
+        )
+        (tmp_path / f"own_{number}.py").write_text(source)
+
+    async def work(database):
+        shutil.copy(tmp_path / "own_1.py", versions)
+        await database.migrate([versions], MetaData())
+        await database.run(lambda connection: connection.execute(insert(schema.records).values(("a", "b", "old"))))
+        shutil.copy(tmp_path / "own_2.py", versions)
+        await database.migrate([versions], MetaData())
+        return await Store(database, "own", {}).load()
+
+    assert asyncio.run(with_database(database_url, tmp_path, "own", work)) == {"a": {"b": "new"}}
+
+
+def test_alembic_is_not_imported_without_need(tmp_path):
+    script = """
+import asyncio, pathlib, sys
+from sqlalchemy import MetaData
+from refab_common.runtime.database import open_database
+for start in ("fresh", "again"):
+    asyncio.run(open_database(None, "own", pathlib.Path(sys.argv[1])).migrate((), MetaData()))
+sys.exit("alembic" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "said", "lease_is_taken"),
+    [
+        (NEWER_REVISION, "newer Refab .*runtime_999", False),
+        ("INSERT INTO records VALUES ('racks', 'r1', '{}')", "newer Refab .*'racks'", False),
+        ("""INSERT INTO records VALUES ('nodes', 'n1', '{"state": "asleep"}')""", "nodes/n1 .*a newer Refab", True),
+    ],
+)
+def test_a_service_refuses_a_newer_database(database_url, tmp_path, change, said, lease_is_taken):
+    settings = RuntimeSettings(data_dir=tmp_path, database_url=database_url)
+
+    async def work(database):
+        await database.migrate((), MetaData())
+        await database.run(lambda connection: connection.execute(text(change.replace(":", r"\:"))))
+        before = await database.run(everything)
+        with pytest.raises((RefabError, ExceptionGroup)) as raised:
+            await Inventory(InventoryCore(InventorySettings()), settings).run()
+        assert raised.group_contains(RefabError, match=said) if lease_is_taken else raised.match(said)
+        assert await database.run(everything) | ({"source": []} if lease_is_taken else {}) == before
+
+    asyncio.run(with_database(database_url, settings.folder_of("inventory"), "inventory", work))
+
+
+def test_a_standby_does_not_take_over_from_an_upgraded_leader(tmp_path, caplog):
+    settings = RuntimeSettings(data_dir=tmp_path)
+    caplog.set_level("INFO")
+
+    async def work(database):
+        await database.migrate((), MetaData())
+        await (leader := Store(database, "inventory", {})).take_lease()
+        standby = asyncio.create_task(Inventory(InventoryCore(InventorySettings()), settings).run())
+        while "standing by" not in caplog.text and not standby.done():
+            await leader.renew_lease()
+            await asyncio.sleep(0.01)
+        await database.run(lambda connection: connection.execute(text(NEWER_REVISION)))
+        await leader.give_up_lease()
+        with pytest.raises(RefabError, match="newer Refab"):
+            await standby
+
+    asyncio.run(with_database(None, settings.folder_of("inventory"), "inventory", work))
+
+
+def files_of(home):
+    return {path: path.is_file() and path.read_bytes() for path in home.rglob("*")}
+
+
+def newer_home(folder, part):
+    home = stored.unpack(FIXTURE / "home", folder / "home")
+    if part.endswith("sqlite"):
+        with closing(sqlite3.connect(home / part)) as database, database:
+            database.execute(NEWER_REVISION)
+    else:
+        (home / part).write_text(f"{formats.FOLDER_FORMAT + 1}\n")
+    return home
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["local/format", "data/monitor/format", "data/scheduler/state.sqlite", "data/worker.n1/state.sqlite"],
+)
+def test_no_part_of_a_home_starts_if_one_is_newer(tmp_path, part):
+    before = files_of(home := newer_home(tmp_path, part))
+    with pytest.raises(RefabError, match=f"{part.removesuffix('/format')} was written by a newer Refab"):
+        local.up(home, None, detach=True, on_ready=print)
+    assert files_of(home) == before
+
+
+@pytest.mark.parametrize(
+    ("part", "command"),
+    [("data/worker.n1/format", ["worker", "--node", "n1"]), ("data/accelerator/state.sqlite", ["backup", "copy"])],
+)
+def test_a_command_says_so_and_touches_no_journal(tmp_path, part, command):
+    (journals := (home := newer_home(tmp_path, part)) / "data/worker.n1/journals").mkdir()
+    (journals / "a1-1").write_text('["of a later release"]\n')
+    before = files_of(home)
+    done = LocalCluster(home, env={"REFAB_DATA_DIR": str(home / "data")}).refab(*command, check=False, cwd=tmp_path)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert "written by a newer Refab" in done.stderr
+    assert (files_of(home), list(tmp_path.iterdir())) == (before, [home])
+
+
+@pytest.mark.parametrize("read", [replayed, read_workload])
+def test_a_newer_export_is_refused(tmp_path, read):
+    text = gzip.decompress((FIXTURE / "events.jsonl.gz").read_bytes())
+    (export := tmp_path / "events.jsonl").write_bytes(text.replace(b',"time":', b',"format":2,"time":', 1))
+    with pytest.raises(RefabError, match=r"newer Refab \(its format is 2, and this release reads up to 1\)"):
+        read(export)
