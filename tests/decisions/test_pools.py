@@ -1,11 +1,8 @@
-from itertools import pairwise
-
 import pytest
 
-from refab_common.contracts.pools import AddPool, AdmitWorker, PilotEnded, Pool, PoolChanged
+from refab_common.contracts.pools import AddPool, Pool, PoolChanged
 from refab_common.errors import Refused
 from refab_common.units import GIB
-from refab_worker.domain.effects import Drain
 from support.memory_site import MemorySite
 
 HOUR = 3600
@@ -246,180 +243,26 @@ def test_a_name_is_taken_but_a_repeated_request_is_harmless(cluster, site):
     assert len(site.submitted) == 1
 
 
-# Faults
-
-
-def test_a_pilot_that_dies_costs_its_jobs_no_retry(cluster, site):
-    site.add(max_workers=1)
-    job = cluster.submit(retries=0)
-    (node,) = site.start()
-    site.kill(node)
-    cluster.advance(10)
-    assert cluster.nodes() == ()
-
-    site.start()
-    cluster.finish(job)
-    assert (cluster.job(job).state, outcomes(cluster, job)) == ("succeeded", ["lost", "exited"])
-    assert (site.view().state, site.view().jobs.failed) == ("ready", 0)
-
-
-def test_a_pilot_that_its_site_evicts_and_queues_again_is_replaced(cluster, site):
-    site.add(workers=1)
-    (pilot,) = site.jobs
-    site.kill(*site.start())
-    site.jobs[pilot] = "queued"
-    cluster.advance(10)
-
-    assert (len(site.jobs), pilot in site.jobs, site.view().state) == (1, False, "ready")
-
-
-def test_pilots_that_cannot_start_show_their_stderr_back_off_and_stop(cluster, site):
-    site.ends_at_once, site.stderr = True, "python: not found"
-    site.add(workers=8)
-    cluster.advance(15)
-    assert (site.view().state, len(site.submitted)) == ("backing-off", 8)
-    assert site.view().reason.message.endswith("ended before a worker had joined\npython: not found")
-
-    cluster.advance(24 * HOUR)
-    pauses = [after - before for (before, _), (after, _) in pairwise(site.submitted[7:])]
-    assert len(pauses) == 4
-    assert all(after > 2 * before for before, after in pairwise(pauses))
-    assert (site.view().state, site.view().workers.asked) == ("stopped", 0)
-
-    site.ends_at_once = False
-    site.change("resume")
-    site.start()
-    cluster.advance(10)
-    assert (site.view().state, site.view().reason, len(site.jobs)) == ("ready", None, 8)
-
-
-def test_a_pilot_that_runs_and_never_joins_is_cancelled(cluster, site):
-    site.add(workers=1)
-    (pilot,) = site.jobs
-    site.jobs[pilot] = "running"
-    cluster.advance(615)
-
-    assert pilot not in site.jobs
-    assert "no worker joined" in site.view().reason.message
-
-
-@pytest.mark.parametrize("job_comes_first", [True, False])
-def test_scaling_in_never_kills_a_worker_that_was_just_given_a_job(cluster, site, job_comes_first):
-    site.add(workers=1)
-    (node,) = site.start()
-    worker = cluster.parts[f"worker:{node}"]
-    worker.paused = True
-    job = cluster.submit(rerun=False)
-    cluster.tell(worker.name, Drain(), first=not job_comes_first)
-    worker.paused = False
-    cluster.settle()
-    cluster.add_node("other")
-
-    assert cluster.node_of(job) == (node if job_comes_first else "other")
-    cluster.finish(job)
-    assert outcomes(cluster, job) == ["exited"]
-
-
-def test_scaling_in_cancels_only_pilots_that_no_worker_has_joined_from(cluster, site):
-    site.add(max_workers=2)
-    array = cluster.submit(array="1-2")
-    cluster.advance(5)
-    joining, queued = site.jobs
-    cluster.ask(AdmitWorker(pilot=joining, key="000000"))
-    site.trouble = "amnesia"
-    cluster.change("cancel", array)
-
-    with pytest.raises(Refused, match="no longer wanted"):
-        cluster.ask(AdmitWorker(pilot=queued, key="000000"))
-    site.trouble = None
-    cluster.advance(10)
-    assert list(site.jobs) == [joining]
-
-
-def test_a_pilots_token_admits_only_as_many_workers_as_it_has_nodes(cluster, site):
-    site.add(workers=1)
-    (pilot,) = site.jobs
-    assert cluster.ask(AdmitWorker(pilot=pilot, key="111111")) == cluster.ask(AdmitWorker(pilot=pilot, key="111111"))
-    with pytest.raises(Refused, match="spent"):
-        cluster.ask(AdmitWorker(pilot=pilot, key="222222"))
-
-
-@pytest.mark.parametrize("trouble", ["error", "amnesia"])
-def test_a_site_that_fails_or_lists_nothing_never_has_more_than_the_cap(cluster, site, trouble):
-    site.add(max_workers=3)
-    cluster.submit(array="1-100")
-    cluster.advance(5)
-    site.start()
-    site.trouble = trouble
-    cluster.advance(6 * 60)
-
-    assert (len(site.submitted), len(site.jobs), len(cluster.running())) == (3, 3, 1)
-    assert dict(site.view().workers) == {"asked": 3, "queued": 0, "active": 1, "unknown": 2}
-    assert not cluster.published(PilotEnded)
-
-    site.trouble = None
-    cluster.advance(30)
-    site.start()
-    cluster.advance(5)
-    assert (len(site.jobs), site.view().workers.queued, len(cluster.running())) == (3, 1, 2)
-
-
-def test_a_site_that_is_down_gets_one_submission_and_no_more_until_it_is_back(cluster, site):
-    site.trouble = "error"
-    site.add(workers=50)
-    cluster.advance(HOUR)
-    assert (len(site.submitted), site.view().reason.code) == (1, "site-away")
-
-    site.trouble = None
-    cluster.advance(20)
-    site.start()
-    cluster.advance(100)
-    assert len(site.jobs) == 50
-    assert min(after - before for (before, _), (after, _) in pairwise(site.submitted)) >= 1
-
-
-def test_a_pool_whose_site_is_gone_for_good_can_still_be_removed(cluster, site):
-    site.add(workers=1)
-    site.trouble = "error"
-    site.change("remove")
-    assert site.view().state == "removing"
-
-    site.change("remove-now")
-    assert not site.core.pools
-
-
-def test_a_forced_removal_ends_even_if_its_cancel_was_lost_and_the_site_never_answers(cluster, site):
-    site.add(workers=1)
-    site.trouble, part = "error", cluster.parts["provisioner"]
-    perform, part.perform = part.perform, lambda order: None
-    site.change("remove-now")
-    assert site.view().state == "removing"
-
-    part.perform = perform
+@pytest.mark.parametrize(
+    ("jobs", "workers"),
+    [
+        ({"functions": {"gzip": 1}}, 2),
+        ({"functions": {"gzip": 1, "sha": 2}}, 4),
+        ({"device_type": "emu"}, 4),
+        ({"functions": {"other": 1}}, 0),
+        ({"device_type": "u250"}, 0),
+    ],
+    ids=str,
+)
+def test_a_pool_with_fpgas_grows_by_what_the_images_that_fit_them_offer(cluster, site, jobs, workers):
+    cluster.add_image("mixed", {"gzip": 2, "sha": 2})
+    cluster.add_image("unfit", {"other": 8}, type="u250")
+    site.add(max_workers=10, cpus=8, fpgas={"emu": 2}, cluster="/site/node.yaml")
+    array = cluster.submit(100, array="1-8", **jobs)
     cluster.advance(60)
-    assert not site.core.pools
+    assert len(site.jobs) == workers
 
-
-@pytest.mark.parametrize("reached_the_site", [True, False])
-def test_a_crash_during_a_submission_neither_leaks_nor_doubles_a_pilot(cluster, site, reached_the_site):
-    site.loses_replies = True
-    site.add(workers=1)
-    (pilot,) = site.jobs
-    site.loses_replies, site.jobs = False, site.jobs if reached_the_site else {}
-    cluster.restart("provisioner")
-    cluster.advance(100)
-    assert len(site.submitted) == 1
-
-    cluster.advance(100)
-    assert (len(site.jobs), pilot in site.jobs, site.view().workers.queued) == (1, reached_the_site, 1)
-
-
-def test_a_submission_that_lands_after_its_pilot_was_given_up_is_cancelled(cluster, site):
-    site.add(workers=1)
-    (pilot,) = site.jobs
-    site.jobs = {}
-    cluster.advance(200)
-    site.jobs |= {pilot: "queued", "somebody-elses": "queued"}
-    cluster.advance(10)
-
-    assert site.jobs.keys() == {site.orders()[-1].pilot, "somebody-elses"}
+    for _ in range(workers):
+        site.start()
+    cluster.advance(HOUR / 2)
+    assert (cluster.job(array).state == "succeeded") == bool(workers)

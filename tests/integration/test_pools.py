@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,7 +79,8 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     worker = worker_of("dyn")
     assert {connection.status for connection in worker.net_connections()} == {"ESTABLISHED"}
     assert secret not in str((worker.environ(), worker.cmdline()))
-    (credential,) = Path(tempfile.gettempdir()).glob(f"refab-worker-*/worker.{node.name}/bus.creds")
+    store = next(Path(file.path) for file in worker.open_files() if file.path.endswith("state.sqlite"))
+    credential = store.with_name("bus.creds")
     as_pilot = bus_settings(Home(local.home)).model_copy(
         update={"nats_credentials": Path(shutil.copy(credential, tmp_path))}
     )

@@ -1,167 +1,26 @@
 """The service runtime's promises, with a toy core on real NATS, SQLite and PostgreSQL."""
 
 import asyncio
-import json
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from pathlib import Path
 
-import nats
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text, update
 
-from refab_common.contracts.base import Command, Event, Model, Query, WorkerEvent
 from refab_common.contracts.requests.runtime import ListSetAside, ResolveSetAside
-from refab_common.core import Core, Records, handles
 from refab_common.errors import DatabaseAway, Deposed, RefabError
 from refab_common.runtime import schema
-from refab_common.runtime.connecting import options_for
 from refab_common.runtime.database import open_database
-from refab_common.runtime.process import serve_terms
-from refab_common.runtime.readers import WorkerReader
 from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Service
 from refab_common.runtime.store import Commit, Store
-from refab_common.runtime.streams import CONTROL_STREAM, open_session
-from refab_common.wire import Numbering, Span
+from refab_common.wire import Numbering
 from refab_monitor.app import Monitor
 from refab_scheduler.app import Scheduler
-
-
-class Words(Model):
-    words: tuple[str, ...] = ()
-
-
-class Say(Command[Words]):
-    service = "speaker"
-    words: tuple[str, ...]
-    node: str | None = None
-
-
-class Said(Event):
-    word: str
-
-
-class Whispered(WorkerEvent):
-    word: str
-
-
-class Repeated(Event):
-    word: str
-
-
-class Heard(Query[Words]):
-    service = "listener"
-
-
-class Speaker(Core):
-    name = "speaker"
-
-    @handles
-    def say(self, command: Say) -> Words:
-        for word in command.words:
-            self.emit(Whispered(node=command.node, worker="w", word=word) if command.node else Said(word=word))
-            if word == "crash":
-                raise KeyError(word)
-        return Words(words=command.words)
-
-
-class Listener(Core):
-    name = "listener"
-    chokes_on = None
-
-    def __init__(self, settings):
-        super().__init__(settings)
-        self.words = Records(self, "words", str)
-
-    @handles
-    def said(self, event: Said):
-        self.words.put(str(len(self.words)), event.word)
-        self.emit(Repeated(word=event.word))
-        if event.word == self.chokes_on:
-            raise KeyError(event.word)
-
-    @handles
-    def whispered(self, event: Whispered):
-        self.said(event)
-
-
-class Listening(Service):
-    @handles
-    async def heard(self, query: Heard) -> Words:
-        return Words(words=tuple(self.core.words.values()))
-
-
-class ListeningWorker(Listening):
-    def make_reader(self, position, applied):
-        return WorkerReader("n.1", position, applied, self.deliver)
-
-
-class Rig:
-    def __init__(self, settings, client):
-        self.settings, self.client, self.latest = settings, client, {}
-
-    @asynccontextmanager
-    async def running(self, core, service=Service):
-        def make():
-            self.latest[core] = service(core(Model()), self.settings)
-            return self.latest[core]
-
-        stop = asyncio.Event()
-        task = asyncio.create_task(serve_terms(make, stop))
-        try:
-            yield
-        finally:
-            stop.set()
-            await task
-
-    async def say(self, *words, node=None):
-        await ask(self.client, Say(words=words, node=node))
-
-    async def await_heard(self, *words):
-        async with asyncio.timeout(60):
-            while len(heard := (await ask(self.client, Heard())).words) < len(words):
-                await asyncio.sleep(0.01)
-        assert heard == words
-
-    async def stream(self):
-        """The events that a reader takes, in order."""
-        applied, events = {}, []
-        async with open_session(self.settings, "test") as session:
-            for sequence in range((await session.jetstream.stream_info(CONTROL_STREAM)).state.last_seq):
-                message = await session.message(CONTROL_STREAM, seq=sequence + 1)
-                if (span := Span.read(message.headers)).follows(applied.get(span.source, 0)):
-                    applied[span.source] = span.last
-                    events += json.loads(message.data)
-        return events
-
-    async def await_stream(self, kind, count):
-        async with asyncio.timeout(60):
-            while True:
-                events = await self.stream()
-                if sum(event["type"] == kind for event in events) >= count:
-                    return events
-                await asyncio.sleep(0.01)
-
-    async def publish(self, packet, source, confirmed, data=None):
-        async with open_session(self.settings, "test") as session:
-            headers = packet.headers(source, confirmed)
-            await session.jetstream.publish(packet.subject, data or packet.data, headers=headers)
-
-
-@pytest.fixture
-def scenario(nats_server, database_url, tmp_path):
-    def run(story):
-        async def main():
-            settings = nats_server.settings(data_dir=tmp_path, database_url=database_url)
-            options = {"reconnect_time_wait": 0.05, "max_reconnect_attempts": -1} | options_for(settings, "test")
-            async with await nats.connect(nats_server.url, **options) as client:
-                await story(Rig(settings, client))
-
-        asyncio.run(main())
-
-    return run
+from support.toys import Listener, Listening, ListeningWorker, Said, Speaker, database
+from support.toys import scenario_fixture as scenario_fixture
 
 
 @pytest.mark.parametrize("listening", [Listening, ListeningWorker])
@@ -296,16 +155,6 @@ def test_after_an_uncertain_commit_the_state_is_reloaded(scenario, monkeypatch, 
             await rig.await_heard("a", "b")
             events = await rig.await_stream("repeated", 2)
         assert (len(failures), [e["data"]["word"] for e in events if e["type"] == "repeated"]) == (1, ["a", "b"])
-
-
-@asynccontextmanager
-async def database(url, folder, migrations=()):
-    opened = open_database(url, "test", folder)
-    try:
-        await opened.migrate(migrations)
-        yield opened
-    finally:
-        await opened.close()
 
 
 def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_path):

@@ -1,5 +1,6 @@
 """The provisioner's core in a cluster in memory, with a batch system that the test drives."""
 
+from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.pools import AddPool, AdmitWorker, ChangePool, Pool, margin
 from refab_inventory.domain.core import WorkerSilent
 from refab_provisioner.domain import records
@@ -70,9 +71,14 @@ class MemorySite:
         order, nodes = next(order for order in self.orders() if order.pilot == pilot), []
         self.jobs[pilot], pool = "running", order.pool
         for rank in range(order.nodes):
-            node, labels = dict(self.cluster.ask(AdmitWorker(pilot=pilot, key=f"{rank:06}"))).values()
+            admission = self.cluster.ask(AdmitWorker(pilot=pilot, key=f"{rank:06}"))
+            node, labels = admission.node, admission.labels
             ends_at = self.cluster.now + order.walltime - margin(order.walltime)
-            self.cluster.add_node(node, pool.cpus, f"{pool.memory}B", pool.gpus, labels=labels, ends_at=ends_at)
+            cards = [
+                DeviceConfig(name=kind, driver="emulated", type=kind, regions=count)
+                for kind, count in pool.fpgas.items()
+            ]
+            self.cluster.add_node(node, pool.cpus, f"{pool.memory}B", pool.gpus, cards, labels, ends_at=ends_at)
             nodes.append(node)
         return nodes
 

@@ -1,6 +1,5 @@
 """A worker's start: which node it is, how it reaches the bus, and for how long it stays."""
 
-import asyncio
 import os
 import tempfile
 import time
@@ -14,9 +13,8 @@ from refab_cli.joining import Enrolment, enrol_host, enrol_pilot, enrolled_here
 from refab_cli.local.plan import this_machine
 from refab_common.bus.credentials import Credential
 from refab_common.contracts.cluster import NodeConfig
-from refab_common.errors import BadInput, Refused
-from refab_common.runtime.connecting import on_refusal
-from refab_common.runtime.process import Serve, run_process
+from refab_common.errors import BadInput
+from refab_common.runtime.process import run_process
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_common.validation import checked
 from refab_common.wire import token as subject_token
@@ -71,8 +69,7 @@ def run_worker(
         end = min(filter(None, (end, given_end() if urls else None)), default=None)
         if end is not None and end <= time.time():
             raise BadInput("the wall time was over before the worker had started; give it more")
-        working = partial(serve, config, images, limits=Limits.of(time.time(), end, idle_timeout))
-        run_process(partial(_until_refused, working))
+        run_process(partial(serve, config, images, limits=Limits.of(time.time(), end, idle_timeout)))
 
 
 def _given(*names: str) -> dict[str, str]:
@@ -89,20 +86,6 @@ def _take_role(node: str) -> None:
             raise BadInput(f"{path} is the credential of {credential.name}, not of node {node}; check --node")
         if credential.role == "submit-side":
             os.environ.setdefault("REFAB_SUBMIT_SIDE", "true")
-
-
-async def _until_refused(working: Serve, stop: asyncio.Event) -> None:
-    """A removed host's jobs run again elsewhere, so they must not go on here."""
-    refusals: list[str] = []
-
-    def hear(refusal: str) -> None:
-        refusals.append(refusal)
-        stop.set()
-
-    on_refusal.set(hear)
-    await working(stop)
-    if refusals:
-        raise Refused(f"the bus at {refusals[0]}. `refab nodes join-token` prints the command that enrols a host")
 
 
 def _described(cluster: Path, node: str | None) -> tuple[NodeConfig, Preloads]:

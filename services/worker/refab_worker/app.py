@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from math import ceil
@@ -22,7 +22,8 @@ from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, 
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import PACE
 from refab_common.core import handles
-from refab_common.errors import RefabError
+from refab_common.errors import RefabError, Refused
+from refab_common.runtime.connecting import on_refusal
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.readers import Reader, WorkerReader
 from refab_common.runtime.requests import ask
@@ -69,6 +70,7 @@ class Worker(Service[WorkerCore]):
         preloads: Preloads,
         stop: asyncio.Event,
         limits: Limits = FOR_GOOD,
+        refusals: Sequence[str] = (),
     ) -> None:
         super().__init__(core, settings.model_copy(update={"database_url": None}), f"worker:{node.name}")
         self.node_name, self._stop = node.name, stop
@@ -82,7 +84,7 @@ class Worker(Service[WorkerCore]):
         self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
         self._staging = Staging(self, self._shifts, from_environment(StagingSettings))
         self._terminals = Terminals(core, self._shifts, self.spool, self.until)
-        self._limits = limits
+        self._limits, self._refusals = limits, refusals
         self._tenure = Tenure(limits, core, stop, lambda report: self.notify(self._staging.screen(report)))
         self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
         self._sampled = asyncio.Event()
@@ -149,6 +151,8 @@ class Worker(Service[WorkerCore]):
         self.notify(effects.Leave())
         deadline = time.monotonic() + self.core.settings.stop_grace + FAREWELL_SECONDS
         while not (self._dismissed and not self.core.shifts and self.spool.is_empty() and not self._samples):
+            if self._refusals and not self.core.shifts:  # No word can come.
+                break
             if time.monotonic() > deadline:
                 log.warning("stopping without the control plane's word; what is unsent goes out at the next start")
                 break
@@ -277,4 +281,14 @@ class Worker(Service[WorkerCore]):
 async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: Limits = FOR_GOOD) -> None:
     guarding.hide_own_process()
     settings, runtime = from_environment(WorkerSettings), from_environment(RuntimeSettings)
-    await serve_terms(lambda: Worker(WorkerCore(settings), runtime, node, preloads, stop, limits), stop)
+    refusals: list[str] = []
+
+    def hear(refusal: str) -> None:
+        """A removed host's jobs run again elsewhere, so they must not go on here."""
+        refusals.append(refusal)
+        stop.set()
+
+    on_refusal.set(hear)
+    await serve_terms(lambda: Worker(WorkerCore(settings), runtime, node, preloads, stop, limits, refusals), stop)
+    if refusals:
+        raise Refused(f"the bus at {refusals[0]}. `refab nodes join-token` prints the command that enrols a host")

@@ -68,6 +68,7 @@ def reconnect_after_any_error(client: Client) -> None:
     async def process_error(err_msg: str) -> None:
         await (process(err_msg) if _DENIED in err_msg else client._process_op_err(nats.errors.Error(err_msg)))
 
+    client._error_cb = report_error  # FastStream's raises on a refusal, which would end the reconnecting.
     client._process_err = process_error  # type: ignore[method-assign]
 
 

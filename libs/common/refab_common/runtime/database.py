@@ -1,12 +1,14 @@
 """SQLite and PostgreSQL behind one call: `run` a function in a transaction."""
 
 import asyncio
+import os
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
+from urllib.parse import urlencode
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
@@ -207,7 +209,13 @@ class Postgres(Database):
 def _async_engine(url: URL, **options: Any) -> "AsyncEngine":
     from sqlalchemy.ext.asyncio import create_async_engine  # It brings the ORM, 7 MB that SQLite can do without.
 
-    return create_async_engine(url, **options)
+    # asyncpg knows libpq's `sslmode`, `sslrootcert` and the like only as parts of a DSN. It reads the files anew for
+    # each connection, so they can be renewed.
+    if tls := {name: value for name, value in url.query.items() if name.startswith("ssl") and name != "ssl"}:
+        if str(tls.get("sslmode")).startswith("verify-") and (authority := os.environ.get("REFAB_TLS_CA")):
+            tls.setdefault("sslrootcert", authority)
+        options["connect_args"] = options.get("connect_args", {}) | {"dsn": f"postgresql://?{urlencode(tls)}"}
+    return create_async_engine(url.difference_update_query(tls), **options)
 
 
 def open_database(url: str | None, service: str, folder: Path) -> Database:

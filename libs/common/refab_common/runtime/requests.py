@@ -19,7 +19,7 @@ from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.requests.runtime import GetTenure, Tenure
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
 from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for, reconnect_after_any_error, was_denied
-from refab_common.runtime.retrying import keep_trying
+from refab_common.runtime.retrying import cancellably, keep_trying
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.succession import request_of_leader
 from refab_common.wire import MAX_EVENT_BYTES, REPLIES, REQUESTS, token
@@ -152,11 +152,14 @@ async def answering(
     for kind, answer in ({**answers, GetTenure: tenure} if as_leader else answers).items():
         # Concurrent, so that commands share a commit and a waiting query holds up no other.
         broker.subscriber(_subject(service, kind), queue=queue, max_workers=2048)(_replier(kind, answer))
+
+    async def probe() -> None:
+        """The broker would wait in silence, even for a wrong credential."""
+        await (await connect(settings, service)).close()
+
     async for attempt in keep_trying("the bus", (*BUS_ERRORS, OSError)):
         with attempt:
-            # The broker would wait in silence, even for a wrong credential.
-            probe = await connect(settings, service)
-            await probe.close()
+            await cancellably(probe())
     reconnect_after_any_error(client := await broker.connect())
     try:
         await broker.start()

@@ -16,7 +16,7 @@ from nats.js.errors import NotFoundError
 
 from refab_common.runtime.connecting import BUS_ERRORS as BUS_ERRORS
 from refab_common.runtime.connecting import connect
-from refab_common.runtime.retrying import keep_trying
+from refab_common.runtime.retrying import cancellably, keep_trying
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.units import GIB
 from refab_common.wire import EVENTS, LIVE, OUTPUT, USAGE
@@ -105,8 +105,12 @@ async def keep_sessions(
     settings: RuntimeSettings, name: str, *duties: Callable[[Session], Coroutine[Any, Any, None]]
 ) -> None:
     """Run the duties side by side, and all of them afresh whenever the bus fails one."""
+
+    async def one_session() -> None:
+        async with open_session(settings, name) as session, asyncio.TaskGroup() as tasks:
+            for duty in duties:
+                tasks.create_task(duty(session))
+
     async for attempt in keep_trying("the bus", BUS_ERRORS):
         with attempt:
-            async with open_session(settings, name) as session, asyncio.TaskGroup() as tasks:
-                for duty in duties:
-                    tasks.create_task(duty(session))
+            await cancellably(one_session())

@@ -44,6 +44,8 @@ class Worker:
     running: int = 0
     has_run: bool = False
     draining: bool = False
+    has_left: bool = False
+    """In order, as against dying."""
 
     @property
     def is_alive(self) -> bool:
@@ -74,6 +76,10 @@ class Pilot:
         return any(worker.incarnation for worker in self.workers.values())
 
     @property
+    def number(self) -> int:
+        return int(self.name.rpartition("-")[2])
+
+    @property
     def alive(self) -> int:
         return sum(worker.is_alive for worker in self.workers.values())
 
@@ -92,6 +98,10 @@ class PoolRecord:
     """No pilot is submitted before this."""
     failures: int = 0
     failure: Reason | None = None
+    early_deaths: int = 0
+    """Pilots in a row whose workers joined and died at once. Those that were made together count as one."""
+    made_at_death: int = 0
+    """`pilots_made` at the last of these."""
     site_error: str | None = None
     ends_at: float | None = None
     """Of a static pool, from its first worker on."""

@@ -1,13 +1,13 @@
 """How many workers a dynamic pool should have on their way, and for how long."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from math import ceil
 from typing import NamedTuple
 
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector
 from refab_common.contracts.pools import POOL_LABEL, Pool, margin
-from refab_common.contracts.resources import Gpu, Node
+from refab_common.contracts.resources import Gpu, Image, Node
 from refab_common.tree import capacity
 from refab_provisioner.domain.records import Demand, Pilot
 
@@ -15,7 +15,7 @@ WORTHWHILE_SECONDS = 300.0
 """Shorter jobs share a slot until they fill this, since a worker costs a wait in the site's queue."""
 
 SHORTEST_WALLTIME = 600.0
-NOT_FOR_LACK_OF_WORKERS = ("quota", "namespace-policy", "no-submit-side")
+NOT_FOR_LACK_OF_WORKERS = ("quota", "namespace-policy", "no-submit-side", "image-quarantined")
 
 
 class Wish(NamedTuple):
@@ -26,17 +26,33 @@ class Wish(NamedTuple):
     """On their way, and needed by no job."""
 
 
-def slots(pool: Pool, shape: Shape) -> int:
+def slots(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     """How many such jobs one worker runs at once, as far as can be told before there is one."""
     labels = pool.labels | {POOL_LABEL: pool.name}
-    if shape.local or shape.functions or shape.wants_whole_region or not fits(shape, pool.walltime):
+    if shape.local or not fits(shape, pool.walltime):
         return 0
     if not all(Selector.parse(selector).selects("", labels) for selector in shape.require):
         return 0
     model = (shape.gpu_model or "").partition("|")[0]
     gpus = tuple(Gpu(name=str(at), model=model, address=str(at)) for at in range(pool.gpus))
     each = capacity(Node(name="", worker="", cpus=pool.cpus, memory_bytes=pool.memory, gpus=gpus), shape)
+    if shape.functions or shape.wants_whole_region:
+        each = min(each, _fpga_slots(pool, shape, images))
     return each if each * pool.cap >= (shape.gang or 1) else 0
+
+
+def _fpga_slots(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
+    if shape.wants_whole_region:
+        return pool.fpgas.get(shape.image.type if shape.image else shape.device_type or "", 0)
+
+    def copies(function: str) -> int:
+        """With the best image for it on every region."""
+        return sum(
+            regions * max((image.functions.get(function, 0) for image in images if image.type == kind), default=0)
+            for kind, regions in pool.fpgas.items()
+        )
+
+    return min(copies(function) // count for function, count in shape.functions.items())
 
 
 def fits(shape: Shape, walltime: float) -> bool:
@@ -44,13 +60,13 @@ def fits(shape: Shape, walltime: float) -> bool:
     return shape.longest <= walltime - 2 * margin(walltime)
 
 
-def wish(pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], now: float) -> Wish:
+def wish(pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], images: Collection[Image], now: float) -> Wish:
     free = {pilot.name: float(pilot.coming) for pilot in pilots}
     short, work, longest = 0.0, 0.0, 0.0
     # The longest first, so that short jobs do not use up the pilots that alone could run the long ones.
     for demand in sorted(demands, key=lambda demand: -demand.needs.longest):
         shape = demand.needs
-        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (each := slots(pool, shape)):
+        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (each := slots(pool, shape, images)):
             continue
         wanted = _workers_for(demand, each, pilots, now)
         for pilot in pilots:

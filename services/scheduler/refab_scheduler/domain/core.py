@@ -367,7 +367,7 @@ class SchedulerCore(Core):
 
     @handles
     def job_started(self, event: events.JobStarted) -> None:
-        if job := self.lanes.current(event.job, event.ticket):
+        if job := self.lanes.current(event.job, event.ticket, event.node):
             self.lanes.settle_recall(job)
             job.started_at = event.at
             if job.attempts and self.book.submission_of(job).spec.retry_output == "replace":
@@ -385,7 +385,7 @@ class SchedulerCore(Core):
 
     @handles
     def job_exited(self, event: events.JobExited) -> None:
-        if not (job := self.lanes.current(event.job, event.ticket)):
+        if not (job := self.lanes.current(event.job, event.ticket, event.node)):
             self._restoring.take_exit(event)
             return
         lane, usage = (
@@ -404,13 +404,13 @@ class SchedulerCore(Core):
 
     @handles
     def job_suspended(self, event: events.JobSuspended) -> None:
-        if job := self.lanes.current(event.job, event.ticket):
+        if job := self.lanes.current(event.job, event.ticket, event.node):
             self.endings.suspended(job, event.resource, event.peak_memory_bytes)
 
     @handles
     def jobs_returned(self, event: events.JobsReturned) -> None:
         for run in event.runs:
-            if job := self.lanes.current(run.job, run.ticket):
+            if job := self.lanes.current(run.job, run.ticket, event.node):
                 lane = self.lanes.by_id[job.slot or ""]
                 self.endings.give_back(job)
                 lane.slow = bool(lane.jobs)
@@ -418,5 +418,5 @@ class SchedulerCore(Core):
                     self.lanes.retire(lane)
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
-        if isinstance(event, events.JobExited) and (job := self.lanes.current(event.job, event.ticket)):
+        if isinstance(event, events.JobExited) and (job := self.lanes.current(event.job, event.ticket, event.node)):
             self.endings.lose(job, Reason(code="set-aside", message=problem))

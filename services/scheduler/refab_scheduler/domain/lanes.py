@@ -168,10 +168,12 @@ class Lanes:
             runs, to = tuple(job.run for job in together), _to(lane.slot.allocation)
             self._core.emit(events.JobsRecallRequested(**to, allocation=slot, runs=runs, stop=stop, grace=grace))
 
-    def current(self, job_id: str, ticket: int) -> Tried | None:
-        """The job that a worker's report is about, unless that hand-over has been superseded."""
+    def current(self, job_id: str, ticket: int, node: str) -> Tried | None:
+        """The job that a worker's report is about, unless that hand-over was superseded or to another node."""
         job = self._book.tried.get(job_id)
-        return job if job and job.slot and job.ticket == ticket else None
+        if job and job.slot and job.ticket == ticket and self.by_id[job.slot].slot.allocation.node == node:
+            return job
+        return None
 
     def begin(self, job: Tried) -> Lane:
         lane = self.by_id[job.slot or ""]
