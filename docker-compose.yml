@@ -141,7 +141,8 @@ services:
       REFAB_TOKEN: ${REFAB_DEPLOY_TOKEN:?run make deploy}
       REFAB_USER: ${REFAB_DEPLOY_USER:-admin}
       REFAB_NATS_ISSUER: /run/secrets/issuer.json
-      REFAB_BUS_ADDRESSES: ${REFAB_DEPLOY_HOST}:${REFAB_DEPLOY_BUS_PORT:-4222},nats:4222
+      # Pilots in the provisioner's container cannot reach the host's loopback.
+      REFAB_BUS_ADDRESSES: ${REFAB_DEPLOY_HOST}:${REFAB_DEPLOY_BUS_PORT:-4222}${REFAB_DEPLOY_LOOPBACK:+,nats:4222}
       REFAB_GATEWAY_HOST: 0.0.0.0
       REFAB_GATEWAY_PORT: "8400"
       REFAB_TLS_CERT: ${REFAB_DEPLOY_TLS:+/run/secrets/server.pem}

@@ -14,7 +14,7 @@ def new_project(tmp_path_factory):
         names = ("GATEWAY_PORT", "BUS_PORT", "BUS2_PORT", "BUS3_PORT") if ports else ()
         chosen = dict(zip(names, free_ports(len(names)), strict=True))
         project = Project(tmp_path_factory.mktemp("deployment"), compose, **chosen)
-        project.refab("deploy", "--no-start", *options)
+        project.deploy("--no-start", *options)
         return project
 
     return make

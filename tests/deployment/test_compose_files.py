@@ -68,7 +68,7 @@ def test_listening_to_all_turns_tls_on_and_leaves_grafana_closed(new_project):
         ("nats", "0.0.0.0", 4222),
         ("grafana", "127.0.0.1", 3000),
     }
-    assert services["gateway"]["environment"]["REFAB_BUS_ADDRESSES"].startswith("head.example.org:4222")
+    assert services["gateway"]["environment"]["REFAB_BUS_ADDRESSES"] == "head.example.org:4222"
     assert services["provisioner"]["environment"]["REFAB_JOIN_URLS"].startswith("https://head.example.org:8400")
 
 
@@ -119,5 +119,5 @@ def test_a_standby_is_the_same_as_its_leader(chosen):
 def test_the_operators_own_file_is_merged(new_project):
     project = new_project(ports=False)
     (project.folder / "docker-compose.override.yml").write_text("services: {worker: {volumes: ['/home:/home']}}")
-    project.refab("deploy", "--no-start")
+    project.deploy("--no-start")
     assert "/home" in [mount["target"] for mount in project.config()["services"]["worker"]["volumes"]]

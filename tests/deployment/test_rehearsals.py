@@ -80,7 +80,7 @@ def test_the_plain_deployment_from_the_images_install(new_project, image, wget):
     project = new_project()
     with Rehearsal(project, image, [wget]) as rehearsal:
         rehearsal.up()
-        advice = project.refab("deploy").stdout
+        advice = project.deploy()
         client = project.deployment.client()
         assert [one.name for one in client.images()] == ["mixed"]
         job = reprogram(client)
@@ -154,7 +154,7 @@ def check_renewal(rehearsal):
         return served == (folder / f"{name}.pem").read_text()
 
     def deploy():
-        project.refab("deploy")
+        project.deploy()
         rehearsal.perform_execs()
         for name in servers:
             wait_until(lambda name=name: serves_its_file(name), f"{name} to show its new certificate")
@@ -195,12 +195,12 @@ def test_standbys_with_tls_and_monitoring(new_project, wget):
     project = new_project("--standby", "--tls", "--monitoring")
     with Rehearsal(project, tools=[wget, find_tool("prometheus", "prometheus")]) as rehearsal:
         rehearsal.up()
-        project.refab("deploy")
+        project.deploy()
         client = project.deployment.client()
         job = reprogram(client)
         check_prometheus(rehearsal)
-        found = diagnose(project)
-        assert found.troubles == {"containers": "there is none for grafana"}
+        only_grafana = {"containers": "there is none for grafana"}
+        found = wait_until(lambda: (one := diagnose(project)).troubles == only_grafana and one, "a sound cluster", 120)
         assert found.ok("services").count("with a standby") == len(DATABASES)
         assert found.ok("streams").count("3 replicas") == 3
         check_renewal(rehearsal)

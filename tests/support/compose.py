@@ -6,9 +6,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
+from typer.testing import CliRunner
+
 from refab_cli.compose.deployment import Deployment
+from refab_cli.main import app
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -19,6 +23,12 @@ case "$1 $2" in
     "compose ps") cat {folder}/containers ;;
 esac
 """
+
+
+def invoke(folder, variables, *args):
+    """The `refab` command in this process, which saves its start."""
+    with chdir(folder):
+        return CliRunner().invoke(app, args, env=variables, catch_exceptions=False)
 
 
 class Project:
@@ -59,6 +69,11 @@ class Project:
         done = subprocess.run(command, cwd=self.folder, env=env, input=input, capture_output=True, text=True)
         assert not (check and done.returncode), f"refab {args} exited with {done.returncode}:\n{done.stderr}"
         return done
+
+    def deploy(self, *options):
+        done = invoke(self.folder, self.env, "deploy", *options)
+        assert done.exit_code == 0, done.output
+        return done.stdout
 
     def config(self, *options):
         command = [self._compose, *options, "config", "--format", "json"]

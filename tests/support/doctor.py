@@ -2,6 +2,8 @@
 
 import json
 
+from support.compose import invoke
+
 
 class Diagnosis:
     def __init__(self, findings):
@@ -26,13 +28,9 @@ class Diagnosis:
 
 def diagnose(where, **variables):
     """`where` is a local cluster or a Compose project."""
-    usual, where.env = where.env, where.env | variables
-    try:
-        done = where.refab("doctor", "--json", check=False)
-    finally:
-        where.env = usual
-    assert done.stdout, done.stderr
+    done = invoke(getattr(where, "folder", "/"), where.env | variables, "doctor", "--json")
     findings = json.loads(done.stdout)["findings"]
-    assert done.returncode == any(one["level"] == "broken" for one in findings)
+    assert done.exit_code == any(one["level"] == "broken" for one in findings)
     assert all(one["advice"] for one in findings if one["level"] != "ok")
-    return Diagnosis(findings)
+    print((diagnosis := Diagnosis(findings)).troubles)  # For a test that fails.
+    return diagnosis

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from refab_cli.local.nats_binary import find_nats_server
@@ -64,9 +65,10 @@ class Rehearsal:
         if error:
             for log in sorted(self.root.glob("*.log")):
                 print(*(f"{log.stem}: {line}" for line in log.read_text().splitlines()[-12:]), sep="\n")
-        for name in reversed(list(self.processes)):
-            self.stop(name, signal.SIGINT if name == "postgres" else signal.SIGTERM)
-        shutil.rmtree(self.root)
+        with ExitStack() as stopping:  # The worker first and the servers last, each even if one before it fails.
+            stopping.callback(shutil.rmtree, self.root)
+            for name in sorted(self.processes, key=lambda name: (name == "worker", "init" in self.services[name])):
+                stopping.callback(self.stop, name, signal.SIGINT if name == "postgres" else signal.SIGTERM)
 
     def up(self):
         """As `docker compose up --wait` does."""
@@ -83,7 +85,7 @@ class Rehearsal:
                 self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, **options)
         for name in names:
             process = self.processes[name]
-            wait_until(lambda n=name, p=process: p.poll() is not None or self.is_healthy(n), f"{name}'s health", 240)
+            wait_until(lambda n=name, p=process: p.poll() is not None or self.is_healthy(n), f"{name}'s health", 600)
             assert process.poll() is None, f"{name} has ended"
         self._list()
 

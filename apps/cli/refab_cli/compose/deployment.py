@@ -93,6 +93,7 @@ class Deployment:
         self._set("COMPOSE_FILE", ":".join([_BASE, *standby, *own]))
         values = {name: secrets.token_hex(24) for name in _SECRETS if not self[name]}
         values |= {"LISTEN": listen, "HOST": host, "TLS": "on" if tls else "", "BUS_SCHEME": "tls" if tls else "nats"}
+        values["LOOPBACK"] = "yes" if is_loopback(listen) else ""
         for name, value in values.items():
             self._set(PREFIX + name, value)
         self._set(f"{PREFIX}URL", self._url(host))

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from typing import Any
 
 from refab_cli.compose.deployment import PREFIX, Deployment
@@ -26,7 +25,7 @@ def require_engine(deployment: Deployment) -> None:
 def compose(deployment: Deployment, *arguments: str) -> None:
     """Its output is progress, so it goes to stderr."""
     command = ["docker", "compose", *arguments]
-    if subprocess.run(command, cwd=deployment.folder, env=_variables(), stdout=sys.stderr, check=False).returncode:
+    if subprocess.run(command, cwd=deployment.folder, env=_variables(), stdout=2, check=False).returncode:
         raise RefabError(f"`{' '.join(command)}` failed; `refab doctor` and `docker compose logs` say more")
 
 
