@@ -1,6 +1,9 @@
 """The retry policy for infrastructure: quickly, for ever, and without flooding the log."""
 
+import asyncio
 import logging
+from collections.abc import Coroutine
+from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random
 
@@ -11,6 +14,19 @@ def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]
+
+
+async def cancellably(work: Coroutine[Any, Any, None]) -> None:
+    """Work that fails just as it is cancelled can lose the cancel, and would then be retried for ever."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task])
+    finally:
+        while task.cancel():
+            await asyncio.wait([task], timeout=2)
+        if not task.cancelled():
+            task.exception()  # Or it would be logged as never seen.
+    task.result()
 
 
 def keep_trying(what: str, errors: tuple[type[BaseException], ...]) -> AsyncRetrying:
