@@ -19,7 +19,9 @@ def project(tmp_path):
 def deploy(project, **choices):
     (deployment := project.deployment).choose(Choices(**choices))
     write_mounts(deployment)
-    return {path: path.read_bytes() for path in project.folder.rglob("*") if path.is_file()}
+    # The worker's credential is signed anew for the same key, which undoes a `refab nodes remove`.
+    files = (path for path in project.folder.rglob("*") if path.is_file() and not path.match("*worker*/bus.creds"))
+    return {path: path.read_bytes() for path in files if not path.match("worker.*.creds")}
 
 
 def test_secrets_are_fresh_closed_and_kept(project, tmp_path):

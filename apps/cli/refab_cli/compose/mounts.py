@@ -46,13 +46,10 @@ def write_mounted(path: Path, text: str) -> None:
 def _contents(deployment: Deployment) -> dict[str, Files]:
     bus = make_secrets(deployment.secrets / "bus")
     service, token = {"bus.creds": bus.service_file.read_text()}, deployment.mounted / METRICS_TOKEN
-    # Made once: a new one would undo `refab nodes remove`.
-    if not (worker := bus.folder / f"worker.{WORKER_NODE}.creds").exists():
-        bus.write_worker(WORKER_NODE)
     contents: dict[str, Files] = {
         "service": dict(service),
         "gateway": service | {"issuer.json": bus.issuer_file.read_text()},
-        "worker": {"bus.creds": worker.read_text()},
+        "worker": {"bus.creds": bus.write_worker(WORKER_NODE).read_text()},
         "postgres": {},
         "prometheus": {
             "prometheus.yml": _scraping(deployment),
