@@ -115,8 +115,9 @@ def lose_bus_store(lab, target, chance):
 
 
 def lose_bus_node(lab, target, chance):
-    """It comes back only once the other two have run a job without it."""
-    with lab.leader(target).dead():
+    """It dies, or falls silent as a machine does. It comes back once the other two have run a job without it."""
+    server = lab.leader(target)
+    with chance.choice([server.dead, server.stopped])():
         lab.await_health()
         _await_progress(lab)
 
@@ -192,13 +193,17 @@ def _servers(layout):
     return (*_database(layout), *(f"nats{at}" for at in range(layout.buses)))
 
 
+def _parts(layout):
+    return (*REFAB, *_servers(layout), *_database(layout))  # PostgreSQL twice, since not every layout has it.
+
+
 def _disks(layout):
     return ("scheduler", *WORKERS, *_database(layout), *("nats0",) * (layout.buses == 1) * has_own_mounts())
 
 
 FAULTS = {
-    "kill": Fault(kill, lambda layout: (*REFAB, *_servers(layout))),
-    "stop": Fault(stop, lambda layout: (*REFAB, *_servers(layout))),
+    "kill": Fault(kill, _parts),
+    "stop": Fault(stop, _parts),
     "kill-launchers": Fault(kill_launchers, lambda layout: WORKERS),
     "failover": Fault(failover, lambda layout: SERVICES * len(_database(layout)), is_alone=True),
     "deposed-leader": Fault(deposed_leader, lambda layout: SERVICES * len(_database(layout)), is_alone=True),

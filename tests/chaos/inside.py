@@ -3,6 +3,7 @@
 Parts are forked from a server that has done their imports, which makes a start some ten times cheaper.
 """
 
+import gc
 import logging
 import mmap
 import os
@@ -20,6 +21,7 @@ for _module in ("refab_cli.worker", "refab_jobfiles.cluster", "asyncpg", "sqlalc
     import_module(_module)
 for _service in SERVICES:
     import_module(f"refab_{_service}.app")
+gc.freeze()  # Or else each child's first collection would copy all of this memory.
 
 
 def run_refab(arguments, variables, log, clock, broken):

@@ -105,7 +105,9 @@ class Lab(ExitStack):
         own, copies = self._secrets.variables("service"), 1
         if self.layout.database == "postgres":
             templates = self.folder.parent / "postgres"
-            server, self.database_url = postgres_on(self._disks["database"], _port(), self._log("postgres"), templates)
+            server, self.database_url = postgres_on(
+                self._disks["database"], _port(), self._log("postgres"), templates, SERVICES
+            )
             self.parts.append(server)
             own, copies = own | {"REFAB_DATABASE_URL": self.database_url}, 2
         for copy in range(copies):

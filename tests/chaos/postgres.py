@@ -16,10 +16,10 @@ SETTINGS = ("shared_buffers=16MB", "dynamic_shared_memory_type=mmap", "max_wal_s
 _MAKING = threading.Lock()
 
 
-def postgres_on(disk, port, log, templates):
+def postgres_on(disk, port, log, templates, services):
     """The server, not yet started, and REFAB_DATABASE_URL."""
     with _MAKING:
-        template, programs, options = _template(templates)
+        template, programs, options = _template(templates, services)
     subprocess.run(["cp", "-a", template, disk / "data"], check=True)
     command = [programs / "postgres", "-D", disk / "data", "-h127.0.0.1", f"-p{port}", "-k", ""]
     server = Server("postgres", disk, [*command, *(f"-c{setting}" for setting in SETTINGS)], log, **options)
@@ -27,7 +27,7 @@ def postgres_on(disk, port, log, templates):
 
 
 @functools.cache
-def _template(folder):
+def _template(folder, services):
     programs, variables = find_postgres()
     options = {"cwd": "/", "env": os.environ | variables | {"LC_ALL": "C"}}
     folder.mkdir(mode=0o700)
@@ -39,4 +39,8 @@ def _template(folder):
             os.chown(path, nobody.pw_uid, nobody.pw_gid)
     flags = ["-Urefab", "-Amd5", f"--pwfile={password}", "-EUTF8", "--no-sync", "--wal-segsize=1"]
     subprocess.run([programs / "initdb", folder / "data", *flags], check=True, stdout=subprocess.DEVNULL, **options)
+    # The services would make them, but again in every seed.
+    statements = "".join(f"CREATE DATABASE refab_{name}\n" for name in services).encode()
+    alone = [programs / "postgres", "--single", "-F", "-D", folder / "data", "postgres"]
+    subprocess.run(alone, input=statements, check=True, capture_output=True, **options)
     return folder / "data", programs, options

@@ -22,7 +22,15 @@ LAYOUTS = [
     Layout("sqlite", 1),
     Layout("postgres", 3),
 ]
-OFTENER = {"kill": 4, "stop": 3, "disk-full": 2, "worker-cut-off": 2, "bus-node-lost": 4}
+OFTENER = {
+    "kill": 4,
+    "stop": 3,
+    "disk-full": 2,
+    "worker-cut-off": 2,
+    "bus-node-lost": 4,
+    "failover": 2,
+    "deposed-leader": 3,
+}
 """They have many targets, or few seeds can have them."""
 
 

@@ -1,10 +1,12 @@
 """Runs services as a process: logging, signals, and a new term after an infrastructure error."""
 
 import asyncio
+import errno
 import gc
 import logging
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -21,10 +23,22 @@ Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 """Serves until the event is set."""
 
 
+@contextmanager
+def _full_disk_passes() -> Iterator[None]:
+    """Whichever file it hit, it is waited out as it is for the database's."""
+    try:
+        yield
+    except Exception as error:
+        for leaf in leaves(error):
+            if isinstance(leaf, OSError) and leaf.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise DatabaseAway(str(leaf)) from error
+        raise
+
+
 async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -> None:
     # The bus's errors never end a term by themselves, but one can be raised in the same instant as the database's.
     async for attempt in keep_trying("the database", (DatabaseAway, Deposed, *BUS_ERRORS)):
-        with attempt:
+        with attempt, _full_disk_passes():
             service = make()
             async with asyncio.TaskGroup() as tasks:
                 term = tasks.create_task(service.run())

@@ -136,6 +136,7 @@ async def answering(
         else tls and NatsSecurity(ssl_context=tls),
         reconnect_time_wait=0.2,  # type: ignore[arg-type]
         max_reconnect_attempts=-1,
+        ping_interval=3,  # A server that vanishes must be noticed before the inventory takes every node for silent.
         graceful_timeout=0.1,
         logger=None,
         apply_types=False,

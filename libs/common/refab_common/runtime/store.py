@@ -94,6 +94,8 @@ class Store:
                 return None
             elif connection.dialect.name == "postgresql":
                 connection.execute(_END_STALLED_WRITERS)
+                if not connection.scalar(select(source.c.name).with_for_update(skip_locked=True)):
+                    return None
             if other := connection.scalar(select(source.c.name).where(source.c.name != self._name)):
                 raise RefabError(f"this database belongs to {other}; give {self._name} one of its own")
             until, now = connection.execute(select(source.c.lease_until, clock)).one()
