@@ -1,14 +1,17 @@
 """Keeps a cluster busy with seeded submissions, each sent again under its key until it is answered."""
 
 import itertools
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 from chaos import job
 from chaos.lab import IMAGES
 from refab import Workflow
+from refab_common.errors import Refused
 
 BACKLOG = 16
 PAUSE = 0.3
@@ -41,15 +44,25 @@ class Load:
 
     def _feed(self):
         kinds = [self._array, self._long, self._function, self._failing, self._once, self._function, self._loud]
+        self._submit("lodger", seconds=2, function="alpha")
         for number in itertools.count():
             if number % 20 == 0:
                 self._workflow(f"flow{number}")
             kind = kinds[number] if number < len(kinds) else self._chance.choice(kinds)
             kind(f"{kind.__name__.strip('_')}{number}")
+            if number == len(kinds) - 1:
+                self._reprogram_a_busy_region()
             while not self._over.wait(PAUSE * (number >= len(kinds))) and self._backlog() > BACKLOG:
                 self._lab.pause(0.1)
             if self._over.is_set() and number >= len(kinds):
                 return
+
+    def _reprogram_a_busy_region(self):
+        """As an operator may. Demand alone would seldom have to drain one."""
+        started = re.compile(r'"name": "lodger", "node": "(\w+)"')
+        node = self._lab.wait(lambda: started.search(self.witness.read_text()), "the first job to start")[1]
+        with suppress(Refused):
+            self._lab.insist(partial(self._lab.client.change_regions, f"{node}/fpga0/0", "program", "right"), "a load")
 
     def _backlog(self):
         return sum(plan["jobs"] for plan in self.plans.values()) - self.witness.read_text().count('"code": 0')

@@ -9,6 +9,7 @@ from refab_common.tree import Ledger
 from refab_common.wire import Span
 from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.book import Book
+from refab_simulator.cluster import MemoryCluster
 from refab_worker.domain.devices import Devices
 from support.storms import weather
 
@@ -60,7 +61,6 @@ SABOTAGE = {
     "under a running job": [(InventoryCore, "_change_region", not_draining), (Devices, "load", ignoring_jobs)],
     "an instance that is in use": [(Ledger, "add", forgetting_instances)],
     "another job left behind": [(Devices, "take_back", never_resetting)],
-    "a retried submit got another job": [(Book, "receipt", always(None))],
     "on the wrong image": [(WholeRegion, "is_prepared", always(True))],
     "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_rescue", always(None))],
     "a region stays out of service": [(Loader, "_unlock", keeping_the_last_lock)],
@@ -75,7 +75,7 @@ def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
     complaints = []
     for seed in range(200):
         try:
-            weather(seed)
+            weather(seed, MemoryCluster)
         except AssertionError as error:
             if complaint in str(error):
                 return
@@ -83,8 +83,20 @@ def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
     pytest.fail(f"no storm noticed; they said: {complaints}")
 
 
-def test_the_storms_have_duplicates_that_would_do_harm(monkeypatch):
-    monkeypatch.setattr(Span, "follows", lambda span, applied, as_target: True)
-    with pytest.raises((AssertionError, LookupError)):  # noqa: PT012
-        for seed in range(20):
-            weather(seed)
+def test_the_storms_bring_readers_repeated_and_void_messages(monkeypatch):
+    follows, dropped = Span.follows, set()
+
+    def watched(span, applied, as_target):
+        if not (is_taken := follows(span, applied, as_target=as_target)):
+            dropped.add("repeated" if span.last <= applied else "void")
+        return is_taken
+
+    monkeypatch.setattr(Span, "follows", watched)
+    weather(0)
+    assert dropped == {"repeated", "void"}
+
+
+def test_the_storms_notice_a_forgotten_key(monkeypatch):
+    monkeypatch.setattr(Book, "receipt", lambda book, request: None)
+    with pytest.raises(AssertionError, match="a retried submit got another job"):
+        weather(0)

@@ -163,8 +163,8 @@ class Storm:
         return [(device, region) for device in self.cluster.devices() for region in device.regions]
 
 
-def weather(seed):
-    storm = Storm(seed, partial(UnreliableCluster, random.Random(f"bus {seed}")))
+def weather(seed, make_cluster=None):
+    storm = Storm(seed, make_cluster or partial(UnreliableCluster, random.Random(f"bus {seed}")))
     storm.rage()
     storm.calm()
 
