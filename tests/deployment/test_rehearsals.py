@@ -205,10 +205,11 @@ def test_standbys_with_tls_and_monitoring(new_project, wget):
         assert found.ok("streams").count("3 replicas") == 3
         check_renewal(rehearsal)
 
+        def last_took_the_lead(name):
+            return re.findall(r'"time": "(\S+)".* leads', (rehearsal.root / f"{name}.log").read_text())[-1:]
+
         for service in DATABASES:
-            pair = (service, f"{service}-standby")
-            leads = (name for name in pair if " leads" in (rehearsal.root / f"{name}.log").read_text())
-            rehearsal.stop(next(leads), signal.SIGKILL)
+            rehearsal.stop(max(service, f"{service}-standby", key=last_took_the_lead), signal.SIGKILL)
         rehearsal.stop("nats", signal.SIGKILL)
         run(client, function="gzip")
         assert client.logs(job) == b"on n1\n"

@@ -11,7 +11,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from refab_cli.local.nats_binary import find_nats_server
@@ -82,11 +84,11 @@ class Rehearsal:
             self._mount(name)
             with (self.root / f"{name}.log").open("ab") as log:
                 command, options = self._prepare(name, self._command(name), variables)
-                self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, **options)
+                self.processes[name] = subprocess.Popen(
+                    command, stdout=log, stderr=log, start_new_session=True, **options
+                )
         for name in names:
-            process = self.processes[name]
-            wait_until(lambda n=name, p=process: p.poll() is not None or self.is_healthy(n), f"{name}'s health", 600)
-            assert process.poll() is None, f"{name} has ended"
+            wait_until(partial(self._has_started, name), f"{name} to be healthy", 300)
         self._list()
 
     def stop(self, name, how=signal.SIGTERM):
@@ -123,6 +125,10 @@ class Rehearsal:
     def variables(self, name):
         given = self.services[name].get("environment", {})
         return {key: self._translated(name, value) for key, value in given.items()}
+
+    def _has_started(self, name):
+        assert self.processes[name].poll() is None, f"{name} has ended"
+        return self.is_healthy(name) or time.sleep(0.5)  # Each check starts processes.
 
     def _list(self):
         self.project.list_containers({"Service": n, "State": "running", "Health": "healthy"} for n in self.processes)
