@@ -26,6 +26,10 @@ Entries = Iterator[tuple[str, list[str]]]
 Snapshot = dict[str, list[str]]
 
 
+def _choices(values) -> list[str]:
+    return [f"'{value}'".replace(" ", "\\u0020") for value in values]
+
+
 def _default(value) -> list[str]:
     is_plain = isinstance(value, str | int | float) and value not in ("", False)
     return ["=" + json.dumps(value).replace(" ", "\\u0020")] if is_plain else []
@@ -40,7 +44,7 @@ def cli() -> Entries:
         for one in command.params:
             facts = ["flag" if getattr(one, "is_flag", False) else "value", *_default(one.default)]
             facts += ["many"] * (one.multiple or one.nargs == -1) + [REQUIRED] * one.required
-            facts += [f"'{choice}'" for choice in getattr(one.type_descriptor, "choices", None) or ()]
+            facts += _choices(one.type_descriptor.choices or ())
             for word in [f"<{positions.index(one) + 1}>"] if one in positions else (*one.opts, *one.secondary_opts):
                 yield f"{name} {word}", facts
         for word, inner in getattr(command, "commands", {}).items():
@@ -56,7 +60,7 @@ def _type(schema: dict, values: list[str]) -> str:
         return schema["$ref"].rpartition("/")[2]
     if choices := schema.get("anyOf") or schema.get("oneOf"):
         return "|".join(sorted({_type(choice, values) for choice in choices}))
-    values += [f"'{value}'" for value in schema.get("enum", [schema["const"]] if "const" in schema else [])]
+    values += _choices(schema.get("enum", [schema["const"]] if "const" in schema else []))
     if parts := schema.get("prefixItems") or ([schema["items"]] if "items" in schema else []):
         return f"[{','.join(_type(part, values) for part in parts)}]"
     if isinstance(inner := schema.get("additionalProperties"), dict):

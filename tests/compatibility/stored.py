@@ -56,7 +56,7 @@ def account(client, operator: str) -> dict:
         "profile": client.usage_profile("measured", operator),
         "workflows": {one.id: [one, client.graph(one.id)] for one in client.workflows()},
         "images": client.images(),
-        "regions": [[region.image for region in device.regions] for device in client.devices()],
+        "devices": [[device.node, device.name, device.type] for device in client.devices()],
         "namespaces": {one.name: one for one in client.namespaces()},
         "users": {user.name: user for user in client.users() if user.name in (operator, "member")},
         "tokens": client.tokens(),

@@ -16,6 +16,7 @@ from compatibility import stored
 from sqlalchemy import MetaData, insert, select, text
 
 from refab_cli.backup.installation import DATABASES
+from refab_cli.commands.backup import backup
 from refab_cli.local import cluster as local
 from refab_cli.local.stores import migrations_of
 from refab_common import formats
@@ -173,17 +174,21 @@ def test_no_part_of_a_home_starts_if_one_is_newer(tmp_path, part):
     assert files_of(home) == before
 
 
-@pytest.mark.parametrize(
-    ("part", "command"),
-    [("data/worker.n1/format", ["worker", "--node", "n1"]), ("data/accelerator/state.sqlite", ["backup", "copy"])],
-)
-def test_a_command_says_so_and_touches_no_journal(tmp_path, part, command):
-    (journals := (home := newer_home(tmp_path, part)) / "data/worker.n1/journals").mkdir()
+def test_a_worker_says_so_and_touches_no_journal(tmp_path):
+    (journals := (home := newer_home(tmp_path, "data/worker.n1/format")) / "data/worker.n1/journals").mkdir()
     (journals / "a1-1").write_text('["of a later release"]\n')
     before = files_of(home)
-    done = LocalCluster(home, env={"REFAB_DATA_DIR": str(home / "data")}).refab(*command, check=False, cwd=tmp_path)
+    done = LocalCluster(home, env={"REFAB_DATA_DIR": str(home / "data")}).refab("worker", "--node", "n1", check=False)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "written by a newer Refab" in done.stderr
+    assert files_of(home) == before
+
+
+def test_a_newer_home_is_not_backed_up_in_part(tmp_path, monkeypatch):
+    before = files_of(home := newer_home(tmp_path, "data/accelerator/state.sqlite"))
+    monkeypatch.setenv("REFAB_HOME", str(home))
+    with pytest.raises(RefabError, match="accelerator's database was written by a newer Refab"):
+        backup(tmp_path / "copy")
     assert (files_of(home), list(tmp_path.iterdir())) == (before, [home])
 
 

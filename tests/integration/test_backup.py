@@ -9,8 +9,10 @@ import tarfile
 import threading
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from compatibility import stored
 from sqlalchemy.util import greenlet_spawn
 
 from refab import Refused
@@ -18,15 +20,19 @@ from refab_cli.backup import archive
 from refab_cli.backup.cut import cut, unapplied
 from refab_cli.backup.installation import Installation
 from refab_cli.backup.restoring import restore
+from refab_cli.commands import backup as commands
 from refab_cli.local.cluster import processes
 from refab_cli.local.home import Home
 from refab_common.contracts.events import AllocationReleased, ImageRemoved
+from refab_common.contracts.output import Piece
 from refab_common.errors import RefabError
+from refab_common.retention import compress
 from refab_common.runtime.database import open_database
 from refab_common.runtime.service import APPLIED
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.store import Commit, Store
 from refab_common.wire import Numbering
+from refab_monitor.output import OutputFiles, StreamFiles
 from support.cluster import LocalCluster
 from support.restoring import NODE, back_up_and_restore_under_the_worker
 from support.waiting import wait_until
@@ -127,6 +133,35 @@ def test_a_service_that_has_fallen_behind_the_outboxes_is_named(tmp_path):
             await look(settings)
 
     asyncio.run(story())
+
+
+def test_rotated_and_expired_output_comes_back_as_it_was(tmp_path, monkeypatch):
+    def readings(home):
+        files = OutputFiles(home / "data/monitor/output", segment_bytes=4)
+        return [files.read(files.path("1", 2, "stdout"), offset, 100) for offset in (0, 4, 10, 20)]
+
+    home = stored.unpack(stored.FOLDER / "format-1/home", tmp_path / "home")
+    files = OutputFiles(home / "data/monitor/output", segment_bytes=4)
+    for offset in (0, 20):
+        files.store(
+            [(Piece(job="1", attempt=2, stream="stdout", offset=offset, size=10, after_gap=True), b"0123456789")]
+        )
+    StreamFiles(live := files.path("1", 2, "stdout")).drop_to(4, "expired")
+    compress(Path(f"{live}.rotated/4-8"))
+    os.utime(live, (1000, 1000))
+
+    monkeypatch.setenv("REFAB_HOME", str(home))
+    commands.backup(copy := tmp_path / "copy")
+    with pytest.raises(Refused, match="exists"):
+        commands.backup(copy)
+    monkeypatch.setenv("REFAB_HOME", str(other := tmp_path / "other"))
+    with pytest.raises(RefabError, match="give a higher --next-id"):
+        commands.restore(copy, next_id=3)
+    commands.restore(copy, next_id=100)
+
+    assert readings(other) == readings(home)
+    assert [getattr(found, "end", found) for found, _ in readings(other)] == [4, b"456789", 20, b"0123456789"]
+    assert (other / live.relative_to(home)).stat().st_mtime == 1000
 
 
 # Files that are refused

@@ -8,6 +8,8 @@ import pytest
 
 from refab import Client, NotFound, Refused
 from refab_cli.commands.backup import restore
+from refab_simulator.replay.files import sealed
+from refab_simulator.replay.testing import replayed
 from support.waiting import wait_until
 
 NODE = "nodes: [{name: n1, cpus: 2, memory: 4G}]\n"
@@ -63,5 +65,8 @@ def back_up_and_restore_under_the_worker(site, tmp_path):
         assert (tmp_path / name).read_text() == "ran\n"
     assert [job.id for job in site.client.search().jobs] == [newer, waiting, finisher, survivor, done]
     assert Client(site.client.url, token.token).whoami().user.name == "member"
-    survivors = sources & {event["source"] for event in site.client.events()}
+    events = list(site.client.events())
+    (export := tmp_path / "events.jsonl").write_bytes(b"".join(sealed(events)))
+    assert replayed(export).job(survivor).state == "succeeded"
+    survivors = sources & {event["source"] for event in events}
     assert {source.partition("/")[0] for source in survivors} == {"worker:n1"}

@@ -67,7 +67,10 @@ def restore(installation: Installation, file: IO[bytes], label: str, force: bool
                 "back it up if you may need it, and add --force"
             )
         staged = _Staged(installation, manifest, stack)
-        staged.fill(file)
+        try:
+            staged.fill(file)
+        except (LookupError, ValueError) as error:
+            raise BadInput(f"{label} holds what no backup does ({error!r:.200}); nothing was changed") from None
         seconds = abs(time.time() - manifest.taken_at)
         known = max(staged.last_job, found.last_job)
         if next_id is not None and next_id <= known:

@@ -286,6 +286,7 @@ class SchedulerCore(Core):
 
     @handles
     def node_removed(self, event: events.NodeRemoved) -> None:
+        self._restoring.standings.drop(event.node)
         if self.lanes.forget(event.node):
             self._removed.append(event.node)
 

@@ -36,7 +36,7 @@ class Restoring:
     def __init__(self, core: Core, book: Book, lanes: Lanes, endings: Endings) -> None:
         self._core, self._book, self._lanes, self._endings = core, book, lanes, endings
         self._era = Records(core, "era", Era)
-        self._standings = Records(core, "standings", Standing)
+        self.standings = Records(core, "standings", Standing)
         self.workflows = Records(core, "restored-workflows", bool)
         """Their further jobs may have run too, and are held until the workflow is released."""
 
@@ -68,20 +68,20 @@ class Restoring:
             self._held_job(job_id, attempt)  # Its next attempt must not write on after that output.
         nodes = [self._real(ledger.node) for ledger in lanes.nodes.ledgers]
         for node in nodes:
-            self._standings.put(node.name, Standing(backed_up=node.worker))
+            self.standings.put(node.name, Standing(backed_up=node.worker))
         return nodes
 
     def _real(self, node: Node) -> Node:
-        return self._standings.get(node.name, Standing()).withheld or node
+        return self.standings.get(node.name, Standing()).withheld or node
 
     def _unknown(self, node: str = "unknown", started_at: float | None = None) -> Try:
         return Try(node, started_at, self._core.now, "lost", reason=RESTORED)
 
     def screen(self, node: Node) -> Node:
         """A worker may run jobs that nobody here knows of, so it gets none until it has reported."""
-        if not self._era or (standing := self._standings.get(node.name, Standing())).reported == node.worker:
+        if not self._era or (standing := self.standings.get(node.name, Standing())).reported == node.worker:
             return node
-        self._standings.put(node.name, standing).withheld = node
+        self.standings.put(node.name, standing).withheld = node
         if node.state != "stopped":
             self._ask(node.name, node.worker)
         return node.model_copy(update={"state": "unreachable"}) if node.state == "ready" else node
@@ -91,11 +91,12 @@ class Restoring:
 
     def take_report(self, report: events.WorkReported) -> Node | None:
         """Returns the node once all that runs on it is accounted for."""
-        era, standing = self._era.get("this"), self._standings.get(report.node, Standing())
+        era, standing = self._era.get("this"), self.standings.get(report.node, Standing())
         if not (era and era.restore == report.restore and (node := standing.withheld) and node.worker == report.worker):
             return None
         to = {"node": node.name, "worker": node.worker}
-        known = [(work, self._known_runs(work) if standing.backed_up == node.worker else {}) for work in report.work]
+        own = (work for work in report.work if work.allocation.node == node.name)
+        known = [(work, self._known_runs(work) if standing.backed_up == node.worker else {}) for work in own]
         if strangers := [work.allocation.id for work, jobs in known if not jobs]:
             for allocation in strangers:
                 self._core.emit(events.AllocationCloseRequested(**to, allocation=allocation))
@@ -107,7 +108,7 @@ class Restoring:
                 self._core.emit(events.JobsRecallRequested(**to, allocation=work.allocation.id, runs=others, stop=True))
         if known:
             self._core.emit(events.AllocationsAdopted(allocations=tuple(work.allocation for work, _ in known)))
-        self._standings.put(node.name, Standing(standing.backed_up, reported=node.worker))
+        self.standings.put(node.name, Standing(standing.backed_up, reported=node.worker))
         return node
 
     def _known_runs(self, work: events.Work) -> dict[int, Tried]:
@@ -151,7 +152,7 @@ class Restoring:
 
     def _subject(self, event: events.JobStarted | events.JobExited) -> Tried | None:
         """Of a report that a worker had kept from before the restore."""
-        era, standing = self._era.get("this"), self._standings.get(event.node)
+        era, standing = self._era.get("this"), self.standings.get(event.node)
         if not (era and standing and standing.backed_up and event.ticket < era.first_ticket):
             return None
         _, *incarnation, _ = self._core.cause.split("/")  # On the in-memory bus, an id names none.

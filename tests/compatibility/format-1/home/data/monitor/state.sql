@@ -14,7 +14,7 @@ CREATE TABLE source (
 	read_id TEXT NOT NULL, 
 	PRIMARY KEY (name)
 );
-INSERT INTO source VALUES('monitor','1a7ce2e2',1,-1798199596.1549969,12,9,'worker:n1/b161a251/19');
+INSERT INTO source VALUES('monitor','7d09ddde',1,-1798200066.087994,14,11,'worker:n1/e81e0b0d/24');
 CREATE TABLE records (
 	kind TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -24,8 +24,8 @@ CREATE TABLE records (
  WITHOUT ROWID
 
 ;
-INSERT INTO records VALUES('runtime-applied','worker:n1/b161a251','19');
-INSERT INTO records VALUES('runtime-snapshot','at','1798199570.575943');
+INSERT INTO records VALUES('runtime-applied','worker:n1/e81e0b0d','24');
+INSERT INTO records VALUES('runtime-snapshot','at','1798200022.154638');
 CREATE TABLE outbox (
 	last_number INTEGER NOT NULL, 
 	at DOUBLE NOT NULL, 
@@ -33,18 +33,20 @@ CREATE TABLE outbox (
 	packets BLOB NOT NULL, 
 	PRIMARY KEY (last_number)
 );
-INSERT INTO outbox VALUES(3,1798199570.575943,'{}',CAST('refab.events.core-restored.monitor.- 1 1 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/1","source":"monitor/1a7ce2e2","type":"core-restored","time":"2026-12-25T11:52:50.575943Z","data":{"core":"monitor","configuration":{"settings":{"usage_retention":2592000.0}},"away":0.0,"parts":1}}]
-refab.events.state-recorded.monitor.- 2 2 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/2","source":"monitor/1a7ce2e2","type":"state-recorded","time":"2026-12-25T11:52:50.575943Z","data":{"records":{}}}]
-refab.events.step-recorded.monitor.- 3 3 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/3","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:52:50.575943Z","data":{"settings":"a79553658b63","inputs":[{"id":"monitor/1a7ce2e2/3.restored","type":"restored","data":{}}],"outputs":null,"at":"2026-12-25T11:52:50.575943Z","raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(4,1798199578.615967,'{}',CAST('refab.events.step-recorded.monitor.- 4 4 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/4","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:52:58.615967Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/1"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(5,1798199578.956105,'{}',CAST('refab.events.step-recorded.monitor.- 5 5 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/5","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:52:58.956105Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/2","worker:n1/b161a251/3"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(6,1798199579.461155,'{}',CAST('refab.events.step-recorded.monitor.- 6 6 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/6","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:52:59.461155Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/4","worker:n1/b161a251/5","worker:n1/b161a251/6"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(7,1798199580.055565,'{}',CAST('refab.events.step-recorded.monitor.- 7 7 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/7","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:53:00.055565Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/7","worker:n1/b161a251/8","worker:n1/b161a251/9","worker:n1/b161a251/10"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(8,1798199580.362495,'{}',CAST('refab.events.step-recorded.monitor.- 8 8 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/8","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:53:00.362495Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/11","worker:n1/b161a251/12","worker:n1/b161a251/13"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(9,1798199580.848805,'{}',CAST('refab.events.step-recorded.monitor.- 9 9 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/9","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:53:00.848805Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/14","worker:n1/b161a251/15"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(10,1798199581.150771,'{}',CAST('refab.events.step-recorded.monitor.- 10 10 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/10","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:53:01.150771Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/16"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(11,1798199582.394123,'{}',CAST('refab.events.step-recorded.monitor.- 11 11 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/11","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:53:02.394123Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/17"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
-INSERT INTO outbox VALUES(12,1798199583.50267,'{}',CAST('refab.events.step-recorded.monitor.- 12 12 0 [{"specversion":"1.0","id":"monitor/1a7ce2e2/12","source":"monitor/1a7ce2e2","type":"step-recorded","time":"2026-12-25T11:53:03.502670Z","data":{"settings":"a79553658b63","inputs":["worker:n1/b161a251/18","worker:n1/b161a251/19"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(3,1798200022.154638,'{}',CAST('refab.events.core-restored.monitor.- 1 1 0 [{"specversion":"1.0","id":"monitor/7d09ddde/1","source":"monitor/7d09ddde","type":"core-restored","time":"2026-12-25T12:00:22.154638Z","data":{"core":"monitor","configuration":{"settings":{"usage_retention":2592000.0}},"away":0.0,"parts":1}}]
+refab.events.state-recorded.monitor.- 2 2 0 [{"specversion":"1.0","id":"monitor/7d09ddde/2","source":"monitor/7d09ddde","type":"state-recorded","time":"2026-12-25T12:00:22.154638Z","data":{"records":{}}}]
+refab.events.step-recorded.monitor.- 3 3 0 [{"specversion":"1.0","id":"monitor/7d09ddde/3","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:22.154638Z","data":{"settings":"a79553658b63","inputs":[{"id":"monitor/7d09ddde/3.restored","type":"restored","data":{}}],"outputs":null,"at":"2026-12-25T12:00:22.154638Z","raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(4,1798200038.275574,'{}',CAST('refab.events.step-recorded.monitor.- 4 4 0 [{"specversion":"1.0","id":"monitor/7d09ddde/4","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:38.275574Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/1","worker:n1/e81e0b0d/2"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(5,1798200038.91233,'{}',CAST('refab.events.step-recorded.monitor.- 5 5 0 [{"specversion":"1.0","id":"monitor/7d09ddde/5","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:38.912330Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/3","worker:n1/e81e0b0d/4","worker:n1/e81e0b0d/5"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(6,1798200039.759164,'{}',CAST('refab.events.step-recorded.monitor.- 6 6 0 [{"specversion":"1.0","id":"monitor/7d09ddde/6","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:39.759164Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/6","worker:n1/e81e0b0d/7"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(7,1798200040.210201,'{}',CAST('refab.events.step-recorded.monitor.- 7 7 0 [{"specversion":"1.0","id":"monitor/7d09ddde/7","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:40.210201Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/8","worker:n1/e81e0b0d/9"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(8,1798200040.824006,'{}',CAST('refab.events.step-recorded.monitor.- 8 8 0 [{"specversion":"1.0","id":"monitor/7d09ddde/8","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:40.824006Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/10","worker:n1/e81e0b0d/11","worker:n1/e81e0b0d/12","worker:n1/e81e0b0d/13","worker:n1/e81e0b0d/14"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(9,1798200041.1142,'{}',CAST('refab.events.step-recorded.monitor.- 9 9 0 [{"specversion":"1.0","id":"monitor/7d09ddde/9","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:41.114200Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/15","worker:n1/e81e0b0d/16","worker:n1/e81e0b0d/17"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(10,1798200041.618785,'{}',CAST('refab.events.step-recorded.monitor.- 10 10 0 [{"specversion":"1.0","id":"monitor/7d09ddde/10","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:41.618785Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/18"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(11,1798200041.901814,'{}',CAST('refab.events.step-recorded.monitor.- 11 11 0 [{"specversion":"1.0","id":"monitor/7d09ddde/11","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:41.901814Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/19","worker:n1/e81e0b0d/20"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(12,1798200043.798841,'{}',CAST('refab.events.step-recorded.monitor.- 12 12 0 [{"specversion":"1.0","id":"monitor/7d09ddde/12","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:43.798841Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/21","worker:n1/e81e0b0d/22"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(13,1798200046.265309,'{}',CAST('refab.events.step-recorded.monitor.- 13 13 0 [{"specversion":"1.0","id":"monitor/7d09ddde/13","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:46.265309Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/23"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
+INSERT INTO outbox VALUES(14,1798200046.683465,'{}',CAST('refab.events.step-recorded.monitor.- 14 14 0 [{"specversion":"1.0","id":"monitor/7d09ddde/14","source":"monitor/7d09ddde","type":"step-recorded","time":"2026-12-25T12:00:46.683465Z","data":{"settings":"a79553658b63","inputs":["worker:n1/e81e0b0d/24"],"outputs":null,"at":null,"raised":null}}]' AS BLOB));
 CREATE TABLE peaks (
 	job TEXT NOT NULL, 
 	attempt INTEGER NOT NULL, 
@@ -58,16 +60,16 @@ CREATE TABLE peaks (
  WITHOUT ROWID
 
 ;
-INSERT INTO peaks VALUES('1',1,1798199578.615967,262144,0.11392405063291138,NULL,'steward/plain');
-INSERT INTO peaks VALUES('2.1',1,1798199578.956105,262144,0.06614785992217899,NULL,'steward/array');
-INSERT INTO peaks VALUES('2.2',1,1798199578.956105,262144,0.09289617486338797,'{"method":"cgroup v1","peak_at":"2026-12-25T11:52:58.676728Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0017,"overused":[]}',NULL);
-INSERT INTO peaks VALUES('2.3',1,1798199579.461155,262144,0.0427807486631016,NULL,'steward/array');
-INSERT INTO peaks VALUES('3',1,1798199579.461155,262144,0.1794871794871795,'{"method":"cgroup v1","peak_at":"2026-12-25T11:52:59.278344Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0014,"overused":[]}',NULL);
-INSERT INTO peaks VALUES('3',2,1798199579.461155,262144,0.17333333333333334,'{"method":"cgroup v1","peak_at":"2026-12-25T11:52:59.430404Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0013,"overused":[]}',NULL);
-INSERT INTO peaks VALUES('4',1,1798199581.150771,589824,0.0026139519686325767,NULL,'steward/measured');
-INSERT INTO peaks VALUES('5',1,1798199582.394123,262144,0.08522727272727272,NULL,'steward/compress');
-INSERT INTO peaks VALUES('7',1,1798199583.50267,262144,0.04713804713804714,NULL,'steward/first');
-INSERT INTO peaks VALUES('8',1,1798199583.50267,262144,0.1414141414141414,'{"method":"cgroup v1","peak_at":"2026-12-25T11:53:03.329397Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0014,"overused":[]}',NULL);
+INSERT INTO peaks VALUES('1',1,1798200038.275574,311296,0.015317286652078776,NULL,'steward/plain');
+INSERT INTO peaks VALUES('2.1',1,1798200038.91233,262144,0.03036437246963563,NULL,'steward/array');
+INSERT INTO peaks VALUES('2.2',1,1798200038.91233,299008,0.013181019332161687,'{"method":"cgroup v1","peak_at":"2026-12-25T12:00:38.612397Z","peak_is_lower_bound":false,"resident_bytes":176128,"virtual_bytes":2654208,"file_cache_bytes":8192,"cpu_seconds":0.0015,"overused":[]}',NULL);
+INSERT INTO peaks VALUES('2.3',1,1798200039.759164,360448,0.023636363636363636,NULL,'steward/array');
+INSERT INTO peaks VALUES('3',1,1798200040.210201,262144,0.046413502109704644,'{"method":"cgroup v1","peak_at":"2026-12-25T12:00:39.907278Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0011,"overused":[]}',NULL);
+INSERT INTO peaks VALUES('3',2,1798200040.210201,262144,0.05759162303664922,'{"method":"cgroup v1","peak_at":"2026-12-25T12:00:40.126194Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0011,"overused":[]}',NULL);
+INSERT INTO peaks VALUES('4',1,1798200041.901814,487424,0.002038576132977889,NULL,'steward/measured');
+INSERT INTO peaks VALUES('5',1,1798200043.798841,172032,0.014725568942436413,NULL,'steward/compress');
+INSERT INTO peaks VALUES('7',1,1798200046.265309,262144,0.03052064631956912,NULL,'steward/first');
+INSERT INTO peaks VALUES('8',1,1798200046.683465,262144,0.0611353711790393,'{"method":"cgroup v1","peak_at":"2026-12-25T12:00:46.387848Z","peak_is_lower_bound":false,"resident_bytes":0,"virtual_bytes":null,"file_cache_bytes":null,"cpu_seconds":0.0014,"overused":[]}',NULL);
 CREATE INDEX peaks_by_profile ON peaks (profile, at);
 CREATE TABLE points (
 	job TEXT NOT NULL, 
@@ -81,13 +83,19 @@ CREATE TABLE points (
  WITHOUT ROWID
 
 ;
-INSERT INTO points VALUES('4',1,2,1798199579.742973,536576,0.0);
-INSERT INTO points VALUES('4',1,3,1798199579.801942,536576,0.0);
-INSERT INTO points VALUES('4',1,4,1798199579.862246,536576,0.0);
-INSERT INTO points VALUES('4',1,5,1798199579.927082,581632,0.0);
-INSERT INTO points VALUES('4',1,7,1798199580.052091,585728,0.0);
-INSERT INTO points VALUES('4',1,9,1798199580.180981,589824,0.0);
-INSERT INTO points VALUES('4',1,11,1798199580.302482,589824,0.0);
-INSERT INTO points VALUES('4',1,14,1798199580.54922,589824,0.0);
-INSERT INTO points VALUES('4',1,17,1798199580.799954,589824,0.0);
-INSERT INTO points VALUES('4',1,18,1798199580.874736,589824,0.0032);
+INSERT INTO points VALUES('1',1,1,1798200037.883148,311296,0.0);
+INSERT INTO points VALUES('1',1,2,1798200037.906963,285696,0.0014);
+INSERT INTO points VALUES('2.2',1,2,1798200038.63085,299008,0.0015);
+INSERT INTO points VALUES('2.3',1,1,1798200039.430256,360448,0.0013);
+INSERT INTO points VALUES('4',1,1,1798200040.5359,393216,0.0);
+INSERT INTO points VALUES('4',1,2,1798200040.555803,389120,0.0);
+INSERT INTO points VALUES('4',1,3,1798200040.614399,299008,0.0);
+INSERT INTO points VALUES('4',1,4,1798200040.678604,303104,0.0);
+INSERT INTO points VALUES('4',1,5,1798200040.742356,303104,0.0);
+INSERT INTO points VALUES('4',1,7,1798200040.803723,303104,0.0);
+INSERT INTO points VALUES('4',1,9,1798200040.928005,303104,0.0);
+INSERT INTO points VALUES('4',1,10,1798200041.052621,487424,0.0);
+INSERT INTO points VALUES('4',1,14,1798200041.302012,487424,0.0);
+INSERT INTO points VALUES('4',1,17,1798200041.559641,487424,0.0);
+INSERT INTO points VALUES('4',1,18,1798200041.722378,487424,0.0026);
+INSERT INTO points VALUES('5',1,1,1798200043.513301,172032,0.0011);
