@@ -198,7 +198,9 @@ def _parts(layout):
 
 
 def _disks(layout):
-    return ("scheduler", *WORKERS, *_database(layout), *("nats0",) * (layout.buses == 1) * has_own_mounts())
+    if not has_own_mounts():  # A limit on one process suits only those that write their own SQLite.
+        return (*WORKERS, *("scheduler",) * (layout.database == "sqlite"))
+    return ("scheduler", *WORKERS, *_database(layout), *("nats0",) * (layout.buses == 1))
 
 
 FAULTS = {
