@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from refab_cli.compose.mounts import write_mounted
 from refab_cli.local.nats_binary import find_nats_server
 from refab_cli.local.ports import free_port
 from support.postgres_binaries import find_postgres
@@ -145,7 +146,7 @@ class Rehearsal:
         variables, options = {"HOME": str(home), "LANG": "C.UTF-8"}, {}
         if name == "postgres":
             programs, libraries = find_postgres()
-            (entry := home / "docker-entrypoint.sh").write_text(_POSTGRES_ENTRY_POINT)
+            write_mounted(entry := home / "docker-entrypoint.sh", _POSTGRES_ENTRY_POINT)
             entry.chmod(0o755)
             path[:0] = [str(home), str(programs)]
             variables |= libraries | {"PGDATA": f"{home}/var/lib/postgresql/data", "PGPORT": self.port(name, 5432)}
@@ -180,9 +181,9 @@ class Rehearsal:
                 inside = target / file.name if source.is_dir() else target
                 inside.parent.mkdir(parents=True, exist_ok=True)
                 if file.name in ("nats.conf", "prometheus.yml"):
-                    inside.write_text(self._translated(name, file.read_text()))
-                elif name == "postgres":
-                    shutil.copy(file, inside)
+                    write_mounted(inside, self._translated(name, file.read_text()))
+                elif name == "postgres":  # Its user could not follow a link.
+                    write_mounted(inside, file.read_text())
                 else:
                     _link(inside, file)
 
