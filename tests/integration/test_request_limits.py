@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 from contextlib import closing
 from http.client import HTTPConnection, HTTPResponse
 
@@ -10,9 +9,7 @@ import pytest
 
 from refab_common.limits import DEEPEST_VALUE, LARGEST_BODY, LARGEST_HEAD, LARGEST_IMAGE, LARGEST_JOB_FILE
 from refab_gateway.rates import BURST_SECONDS, Buckets
-from support.servers import NatsServer
-from support.stage import TOKEN, Stage
-from support.waiting import wait_until
+from support.stage import TOKEN, running_stage
 
 RATE = 10
 AUTHORISED = f"Host: here\r\nAuthorization: Bearer {TOKEN}\r\n"
@@ -20,19 +17,8 @@ AUTHORISED = f"Host: here\r\nAuthorization: Bearer {TOKEN}\r\n"
 
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
-    stage = Stage(NatsServer(tmp_path_factory.mktemp("nats")), tmp_path_factory.mktemp("data"))
-    threading.Thread(target=stage.loop.run_forever, daemon=True).start()
-    stage.bus.start()
-    stage.start_gateway(REQUEST_RATE=str(RATE), FAILED_LOGIN_RATE="0.1")
-    try:
-        stage.run(stage.start_services())
-        wait_until(stage.is_up, "the gateway")
+    with running_stage(tmp_path_factory, REQUEST_RATE=str(RATE), FAILED_LOGIN_RATE="0.1") as stage:
         yield stage
-        stage.run(stage.services.aclose())
-    finally:
-        stage.loop.call_soon_threadsafe(stage.loop.stop)
-        stage.bus.kill()
-        stage.stop_gateway()
 
 
 def answer_to_unfinished(stage, start):

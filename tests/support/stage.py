@@ -5,8 +5,9 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack, closing
+import threading
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -156,3 +157,20 @@ class Stage:
 
     def read_file(self, digest: str, offset: int = 0) -> FileChunk:
         return self.run(ask(self.connection, ReadFile(digest=digest, offset=offset)))
+
+
+@contextmanager
+def running_stage(tmp_path_factory: Any, **settings: str) -> Iterator[Stage]:
+    stage = Stage(NatsServer(tmp_path_factory.mktemp("nats")), tmp_path_factory.mktemp("data"))
+    threading.Thread(target=stage.loop.run_forever, daemon=True).start()
+    stage.bus.start()
+    stage.start_gateway(**settings)
+    try:
+        stage.run(stage.start_services())
+        wait_until(stage.is_up, "the gateway")
+        yield stage
+        stage.run(stage.services.aclose())
+    finally:
+        stage.loop.call_soon_threadsafe(stage.loop.stop)
+        stage.bus.kill()
+        stage.stop_gateway()
