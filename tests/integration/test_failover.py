@@ -120,7 +120,7 @@ def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, mo
 
 @on_sqlite
 def test_a_worker_finds_a_lost_message_that_another_sources_has_overtaken(scenario, monkeypatch):
-    monkeypatch.setattr(readers, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(readers, "AUDIT_SECONDS", 0.05)
     take, lost = readers.WorkerReader._take, []
 
     def lose_the_first(reader, *message):
@@ -130,6 +130,7 @@ def test_a_worker_finds_a_lost_message_that_another_sources_has_overtaken(scenar
 
     @scenario
     async def story(rig):
+        rig.settings = rig.settings.model_copy(update={"nats_url": ",".join([rig.settings.nats_url] * 2)})
         for source in ("scheduler/1", "inventory/1"):
             (packet,) = Numbering(source).pack(0, [(Whispered(node="n.1", worker="w", word=source), "")])
             await rig.publish(packet, source, confirmed=0)

@@ -17,7 +17,7 @@ from refab_common.wire import EVENTS, LIVE, Span, name_of, token
 Deliver = Callable[[str, Span, bytes], None]
 """Takes a message's subject, span and data."""
 
-CHECK_SECONDS = 10.0
+CHECK_SECONDS, AUDIT_SECONDS = 10.0, 60.0
 FETCHED_AT_ONCE = 1000
 SENDERS = ("scheduler", "inventory", "accelerator")
 """They address workers, and are looked for even before their first message has come."""
@@ -124,18 +124,25 @@ class WorkerReader(Reader):
         fetching = asyncio.Lock()
 
         async def check_for_a_missed_last_message() -> None:
-            checked = Position()
             while True:
                 await asyncio.sleep(CHECK_SECONDS)
-                has_passed = (position := self.position) != checked and await self._has_passed_a_message(session)
-                checked = position
                 async with fetching:
-                    if has_passed:
-                        self.position, self._searched = Position(), 0
                     await self._fetch_missed(session)
+
+        async def check_for_a_passed_message() -> None:
+            """Only between the servers of a cluster can one be lost while the connection stays."""
+            checked = Position()
+            while session.is_clustered:
+                await asyncio.sleep(AUDIT_SECONDS)
+                if (position := self.position) != checked and await self._has_passed_a_message(session):
+                    async with fetching:
+                        self.position, self._searched = Position(), 0
+                        await self._fetch_missed(session)
+                checked = position
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(check_for_a_missed_last_message())
+            tasks.create_task(check_for_a_passed_message())
             tasks.create_task(self._keep_in_touch(session))
             async for message in messages:
                 await room()

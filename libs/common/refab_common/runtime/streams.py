@@ -30,7 +30,11 @@ BUS_TIMEOUT, CLUSTER_TIMEOUT = 10.0, 3.0
 class Session:
     client: Client
     jetstream: JetStreamContext
-    timeout: float = BUS_TIMEOUT
+    is_clustered: bool = False
+
+    @property
+    def timeout(self) -> float:
+        return CLUSTER_TIMEOUT if self.is_clustered else BUS_TIMEOUT
 
     async def message(self, stream: str, **which: Any) -> api.RawStreamMsg | None:
         try:
@@ -90,11 +94,11 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
     try:
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(fail_once_closed())
-            timeout = CLUSTER_TIMEOUT if len(settings.nats_urls) > 1 else BUS_TIMEOUT
-            jetstream = client.jetstream(timeout=timeout)
+            is_clustered = len(settings.nats_urls) > 1
+            jetstream = client.jetstream(timeout=CLUSTER_TIMEOUT if is_clustered else BUS_TIMEOUT)
             is_limited = name.startswith("worker:") and settings.nats_credentials
             await (_await_streams(jetstream) if is_limited else _declare(jetstream, settings))
-            yield Session(client, jetstream, timeout)
+            yield Session(client, jetstream, is_clustered)
             watcher.cancel()
     finally:
         with suppress(*BUS_ERRORS, OSError):
