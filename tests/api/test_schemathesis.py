@@ -85,6 +85,7 @@ def test_no_request_breaks_a_service_and_every_reply_is_as_documented(cluster, t
     command += [f"{client.url}/api/v1/openapi.json", "--header", f"Authorization: Bearer {token}", "--seed", SEED]
     command += ["--max-examples", EXAMPLES, "--generation-database", "none", "--suppress-health-check", "all"]
     command += ["--request-timeout", "120", "--warnings", "off", "--no-shrink", "--continue-on-failure"]
+    command += ["--include-path-regex", os.environ.get("PATHS", ".")]
     if role == "user":  # It would learn the id of its own token, and revoke it.
         command += ["--phases", "fuzzing", "--exclude-path-regex", "/revoke$", "--exclude-by", '/x-role == "operator"']
     else:

@@ -21,8 +21,7 @@ from refab_common.contracts.requests.gateway import FileChunk
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
 from refab_common.wire import USAGE, Numbering, Packet
-from support.servers import NatsServer
-from support.stage import TOKEN, Stage
+from support.stage import TOKEN, Stage, running_stage
 from support.waiting import wait_until
 from support.xclbin import PLATFORM, build_xclbin
 
@@ -33,19 +32,8 @@ def pack(source: Numbering, event: Event) -> Packet:
 
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Stage]:
-    stage = Stage(NatsServer(tmp_path_factory.mktemp("nats")), tmp_path_factory.mktemp("data"))
-    threading.Thread(target=stage.loop.run_forever, daemon=True).start()
-    stage.bus.start()
-    stage.start_gateway()
-    try:
-        stage.run(stage.start_services())
-        wait_until(stage.is_up, "the gateway")
+    with running_stage(tmp_path_factory) as stage:
         yield stage
-        stage.run(stage.services.aclose())
-    finally:
-        stage.loop.call_soon_threadsafe(stage.loop.stop)
-        stage.bus.kill()
-        stage.stop_gateway()
 
 
 @pytest.mark.parametrize("token", ["", "wrong", TOKEN + "x"])
@@ -221,6 +209,11 @@ def test_running_job_has_the_monitors_peak_if_the_monitor_is_there(stage: Stage)
     assert stage.client.job("2").peak_memory_bytes is None
     stage.monitor_is_away = False
     assert stage.client.job("2").peak_memory_bytes == 777
+
+
+def test_logs_of_an_attempt_that_never_was_are_refused_before_they_begin(stage: Stage) -> None:
+    stage.set_job("8", "succeeded", 0)
+    assert stage.http("GET", "/api/v1/jobs/8/logs?attempt=2&tail=1&pieces=true")[0] == 404
 
 
 def test_logs_say_how_much_is_missing_after_giving_all_the_rest(stage: Stage) -> None:

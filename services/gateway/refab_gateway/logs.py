@@ -39,6 +39,10 @@ class LogQuery(Model):
 
 
 async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, write: Write) -> None:
+    def check_attempt(job: Job) -> None:
+        if job.id == id and len(job.attempts) < (query.attempt or 0):
+            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")
+
     sender = _Sender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
     async for job in _jobs_from(backend, id, first, query.follow):
@@ -46,9 +50,9 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
             await sender.report_expired(job)
             continue
         caller.check_reading(job)  # The jobs of a workflow can be in several namespaces.
-        job = await sender.send(job, (int(attempt), int(offset)) if job.id == first else None)
-        if job.id == id and len(job.attempts) < (query.attempt or 0):
-            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")
+        if not (query.follow and job.state in ("pending", "running")):  # Before the reply begins, if it can be.
+            check_attempt(job)
+        check_attempt(await sender.send(job, (int(attempt), int(offset)) if job.id == first else None))
 
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:

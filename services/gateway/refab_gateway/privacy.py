@@ -39,7 +39,7 @@ def _outline(job: Job) -> Job:
     public = {field: getattr(job.spec, field) for field in _PUBLIC}
     no_files = {"outputs": None, "checkpoint": None}
     changes = {
-        "spec": JobSpec.model_construct(command=(HIDDEN,), folder="/", **public),
+        "spec": JobSpec.model_construct(command=(HIDDEN,), folder=f"/{HIDDEN}", **public),
         "reason": job.reason if _only_waits(job.state, job.reason) else _bare(job.reason),
         "attempts": tuple(one.model_copy(update=no_files | {"reason": _bare(one.reason)}) for one in job.attempts),
     }
@@ -76,7 +76,7 @@ def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
     data = _without_private(event["data"])
     if "spec" in data:
         public = {field: value for field, value in data["spec"].items() if field in _PUBLIC}
-        data["spec"] = public | {"command": [HIDDEN], "folder": "/"}
+        data["spec"] = public | {"command": [HIDDEN], "folder": f"/{HIDDEN}"}
     if "batches" in data:
         data["batches"] = list(map(_without_private, data["batches"]))
     if data.get("reason") and ("job" in data or "workflow" in data) and "shape" not in data:
