@@ -34,7 +34,8 @@ class Deployment(ExitStack):
 
     def __enter__(self):
         self.callback(lambda: self.services.kill() or self.services.wait())
-        self.callback((worker := self._worker()).wait)
+        self.callback((worker := self._worker()).kill)
+        self.callback(worker.wait, 120)
         self.callback(worker.terminate)
         self.up()
         return self
