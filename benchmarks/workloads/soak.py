@@ -71,9 +71,11 @@ def _expect(cluster: Cluster, ids: list[str], **wanted: int) -> None:
 
 def _memory_mb(cluster: Cluster) -> dict[str, float]:
     """What is resident and not a mapped file, which is the part that a leak adds to."""
-    sizes = {}
+    sizes, names = {}, dict[int | None, list[str]]()
     for part in processes(cluster.home):
+        names.setdefault(part.pid, []).append(part.name)
+    for pid, sharing in names.items():
         with suppress(psutil.NoSuchProcess):
-            memory = psutil.Process(part.pid).memory_info()
-            sizes[part.name] = (memory.rss - memory.shared) / 1e6
+            memory = psutil.Process(pid).memory_info()
+            sizes["+".join(sharing)] = (memory.rss - memory.shared) / 1e6
     return sizes

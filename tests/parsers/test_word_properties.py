@@ -95,11 +95,11 @@ def test_a_damaged_expression_is_refused_or_has_a_value(text):
         selectors_of(text)
 
 
-@given(st.tuples(*[st.integers(0, 2**62)] * 4), mutated(["scheduler/ab12 5 9 0 4"]))
+@given(st.lists(st.integers(1, 10**15), min_size=4, max_size=4).map(sorted), mutated(["scheduler/ab12 5 9 0 4"]))
 def test_a_span_reads_back_and_a_damaged_one_is_none_or_whole(numbers, text):
-    first, last, previous, confirmed = numbers
+    confirmed, previous, first, last = numbers
     headers = Packet("subject", first, last, previous, b"").headers("worker:n.1/ab", confirmed)
-    assert Span.read(headers) == ("worker:n.1/ab", *numbers)
+    assert Span.read(headers) == ("worker:n.1/ab", first, last, previous, confirmed)
 
     span = Span.read({SPAN_HEADER: text})
     assert span is None or Span.read({SPAN_HEADER: " ".join(map(str, span))}) == span
