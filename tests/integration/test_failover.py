@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import time
+from contextlib import suppress
 
 import asyncpg
 import pytest
@@ -10,8 +11,8 @@ from sqlalchemy import insert, update
 
 from refab_common.contracts.output import Piece
 from refab_common.contracts.workflows import WORKFLOW_TARGET
-from refab_common.errors import NotFound, Unreachable
-from refab_common.runtime import readers, requests, schema
+from refab_common.errors import Deposed, NotFound, Unreachable
+from refab_common.runtime import crew, readers, requests, schema
 from refab_common.runtime.clock import Clock
 from refab_common.runtime.requests import ask
 from refab_common.runtime.store import Commit, Store
@@ -153,6 +154,30 @@ def test_a_full_disk_is_waited_out_whichever_file_it_hits(scenario, monkeypatch)
         async with rig.running(Listener, Listening):
             await rig.await_heard()
         assert not failures
+
+
+def test_a_term_ends_though_its_tasks_drop_a_cancel(monkeypatch):
+    monkeypatch.setattr(crew, "REPEAT_SECONDS", 0.01)
+
+    async def deaf_once():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        await asyncio.Future()
+
+    async def depose():
+        raise Deposed("another has taken over")
+
+    async def term():
+        async with crew.Crew() as tasks:
+            tasks.create_task(deaf_once())
+            tasks.create_task(depose())
+            await deaf_once()
+
+    async def story():
+        (ended,), _ = await asyncio.wait([asyncio.create_task(term())], timeout=60)
+        assert [type(error) for error in ended.exception().exceptions] == [Deposed]
+
+    asyncio.run(story())
 
 
 def test_time_runs_on_when_the_clock_is_set_back(monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 from nats.aio.msg import Msg
 from nats.js import api
 
+from refab_common.runtime.crew import Crew
 from refab_common.runtime.store import Position
 from refab_common.runtime.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
 from refab_common.wire import EVENTS, LIVE, Span, name_of, token
@@ -140,7 +141,7 @@ class WorkerReader(Reader):
                         await self._fetch_missed(session)
                 checked = position
 
-        async with asyncio.TaskGroup() as tasks:
+        async with Crew() as tasks:
             tasks.create_task(check_for_a_missed_last_message())
             tasks.create_task(check_for_a_passed_message())
             tasks.create_task(self._keep_in_touch(session))

@@ -167,7 +167,9 @@ async def answering(
         began = time.monotonic()
         yield client
     finally:
-        with suppress(*BUS_ERRORS, OSError):
-            await broker.stop()
-        with suppress(*BUS_ERRORS, OSError):
-            await client.close()
+        try:
+            with suppress(*BUS_ERRORS, OSError):
+                await broker.stop()
+        finally:  # A slow stop may be cancelled, and the connection would then reconnect for ever.
+            with suppress(*BUS_ERRORS, OSError):
+                await client.close()

@@ -22,6 +22,7 @@ from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_
 from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
 from refab_common.recording import Recorder
 from refab_common.runtime.clock import Clock
+from refab_common.runtime.crew import Crew
 from refab_common.runtime.database import open_database
 from refab_common.runtime.publisher import Publisher
 from refab_common.runtime.pulse import keep_beating, running_version, vitals_of
@@ -146,7 +147,7 @@ class Service(Generic[AnyCore]):
         return term
 
     async def _lead(self, term: Term) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with Crew() as tasks:
             self.tasks = tasks
             tasks.create_task(self._keep_lease())
             snapshot = await self._store.load()

@@ -16,6 +16,7 @@ from nats.js.errors import NotFoundError
 
 from refab_common.runtime.connecting import BUS_ERRORS as BUS_ERRORS
 from refab_common.runtime.connecting import connect
+from refab_common.runtime.crew import Crew
 from refab_common.runtime.retrying import cancellably, keep_trying
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.units import GIB
@@ -92,7 +93,7 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
 
     client = await connect(settings, name, ping_interval=10, closed_cb=on_close)
     try:
-        async with asyncio.TaskGroup() as tasks:
+        async with Crew() as tasks:
             watcher = tasks.create_task(fail_once_closed())
             is_clustered = len(settings.nats_urls) > 1
             jetstream = client.jetstream(timeout=CLUSTER_TIMEOUT if is_clustered else BUS_TIMEOUT)
@@ -111,7 +112,7 @@ async def keep_sessions(
     """Run the duties side by side, and all of them afresh whenever the bus fails one."""
 
     async def one_session() -> None:
-        async with open_session(settings, name) as session, asyncio.TaskGroup() as tasks:
+        async with open_session(settings, name) as session, Crew() as tasks:
             for duty in duties:
                 tasks.create_task(duty(session))
 
