@@ -26,9 +26,13 @@ from support.waiting import wait_until
 CLUSTER = """
 nodes:
   - name: n1
-    devices: [{name: fpga0, driver: emulated, type: emu, fail_loads: 100}]
+    devices:
+      - {name: fpga0, driver: emulated, type: emu, fail_loads: 100}
+      - {name: fpga1, driver: emulated, type: picky, reject_images: bad}
 images:
   - {name: mixed, type: emu, functions: {gzip: 2}}
+  - {name: crypto, type: emu, functions: {aes: 2}}
+  - {name: bad, type: picky, functions: {blur: 2}}
 """
 
 
@@ -142,10 +146,12 @@ def test_a_worker_with_a_small_disk_and_no_cgroups(cluster, tmp_path):
         assert "no memory cgroups for worker:small" in found.warning("cgroups")
 
 
-def test_a_quarantined_region(cluster):
-    job = cluster.client.submit(["true"], function="gzip")
+def test_a_quarantined_region_and_image(cluster):
+    jobs = [cluster.client.submit(["true"], function=name) for name in ("gzip", "aes", "blur")]
     awaited(cluster, "warning", "devices", "n1/fpga0/0 is quarantined")
-    cluster.client.cancel(job.id)
+    awaited(cluster, "warning", "devices", "image bad is quarantined")
+    for job in jobs:
+        cluster.client.cancel(job.id)
 
 
 def test_a_set_aside_event(cluster):

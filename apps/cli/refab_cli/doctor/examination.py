@@ -83,8 +83,8 @@ def _of_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToLoo
         yield ok("token", f"it belongs to {user.name}, whose role is {user.role}")
         try:
             yield from judge(health := client.health(), log_of)
-            if not any(part.name == "inventory" and part.vitals for part in health.parts):
-                return
+            if not all(part.vitals for part in health.parts if part.name in ("inventory", "accelerator")):
+                return  # Asking them would only add a wait.
         except Forbidden:
             yield warning("token", "the services and the bus were not checked", "run this with an operator's token")
         except RefabError as error:
@@ -93,7 +93,7 @@ def _of_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToLoo
             yield from _of_nodes(client)
             yield from _of_devices(client)
         except Unreachable:
-            yield broken("services", "the inventory does not answer", log_of("inventory"))
+            yield broken("devices", "the inventory or the accelerator does not list them", log_of("accelerator"))
 
 
 def _of_served_certificate(client: Client) -> Findings:
@@ -124,9 +124,12 @@ def _of_nodes(client: Client) -> Findings:
 
 def _of_devices(client: Client) -> Findings:
     regions = {f"{one.node}/{one.name}/{region.index}": region for one in client.devices() for region in one.regions}
+    images = client.images()
     faulty = {name: region for name, region in regions.items() if region.state in ("quarantined", "unhealthy")}
     if faulty:
         message = listed(f"{name} is {region.state} ({region.reason})" for name, region in faulty.items())
         yield warning("devices", message, "mend the card; `refab devices resume REGION` ends a quarantine early")
     elif regions:
         yield ok("devices", "no region is quarantined or unhealthy")
+    if barred := [f"image {one.name} is quarantined ({one.quarantined.message})" for one in images if one.quarantined]:
+        yield warning("devices", listed(barred), "add a sound one; `refab images resume NAME` ends a quarantine early")
