@@ -81,19 +81,20 @@ def _of_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToLoo
         yield ok("gateway", f"it answers at {client.url}")
         yield from _of_served_certificate(client)
         yield ok("token", f"it belongs to {user.name}, whose role is {user.role}")
+        silent = set[str]()
         try:
             yield from judge(health := client.health(), log_of)
-            if not all(part.vitals for part in health.parts if part.name in ("inventory", "accelerator")):
-                return  # Asking them would only add a wait.
+            silent = {part.name for part in health.parts if not part.vitals}
         except Forbidden:
             yield warning("token", "the services and the bus were not checked", "run this with an operator's token")
         except RefabError as error:
             yield broken("gateway", f"it cannot report on the cluster: {error}", log_of("gateway"))
-        try:
-            yield from _of_nodes(client)
-            yield from _of_devices(client)
-        except Unreachable:
-            yield broken("devices", "the inventory or the accelerator does not list them", log_of("accelerator"))
+        for service, check in (("inventory", _of_nodes), ("inventory", _of_devices), ("accelerator", _of_images)):
+            try:
+                yield from () if service in silent else check(client)
+            except Unreachable:
+                silent.add(service)
+                yield broken("services", f"the {service} does not answer", log_of(service))
 
 
 def _of_served_certificate(client: Client) -> Findings:
@@ -124,12 +125,15 @@ def _of_nodes(client: Client) -> Findings:
 
 def _of_devices(client: Client) -> Findings:
     regions = {f"{one.node}/{one.name}/{region.index}": region for one in client.devices() for region in one.regions}
-    images = client.images()
     faulty = {name: region for name, region in regions.items() if region.state in ("quarantined", "unhealthy")}
     if faulty:
         message = listed(f"{name} is {region.state} ({region.reason})" for name, region in faulty.items())
         yield warning("devices", message, "mend the card; `refab devices resume REGION` ends a quarantine early")
     elif regions:
         yield ok("devices", "no region is quarantined or unhealthy")
+
+
+def _of_images(client: Client) -> Findings:
+    images = client.images()
     if barred := [f"image {one.name} is quarantined ({one.quarantined.message})" for one in images if one.quarantined]:
         yield warning("devices", listed(barred), "add a sound one; `refab images resume NAME` ends a quarantine early")
