@@ -3,8 +3,11 @@
 import os
 import shlex
 import stat
+import time
 from collections.abc import Iterable
 from pathlib import Path
+
+import psutil
 
 from refab.home import login_file
 from refab_cli.compose import certificates, engine
@@ -15,7 +18,7 @@ from refab_cli.local.home import Home
 from refab_common.errors import RefabError
 
 SECRET_VARIABLES = ("REFAB_TLS_KEY", "REFAB_NATS_CREDENTIALS", "REFAB_NATS_ISSUER")
-FREQUENT_RESTARTS = 3
+FREQUENT_RESTARTS, SETTLED_SECONDS = 3, 60
 
 
 def of_processes(processes: list[Process]) -> Findings:
@@ -24,12 +27,20 @@ def of_processes(processes: list[Process]) -> Findings:
     elif troubled := [one for one in processes if one.state != "running" or one.restarts >= FREQUENT_RESTARTS]:
         for one in troubled:
             first, *rest = (one.last_error or "has not started").splitlines()
-            is_looping = one.state == "backing-off"
+            is_looping = one.state == "backing-off" or (one.restarts >= FREQUENT_RESTARTS and _is_new(one.pid))
             how = "is in a crash loop" if is_looping else f"is {one.state}, after {one.restarts} restarts"
             message = f"{one.name} {how}: {' '.join([first, *rest[-1:]])}"
-            yield (warning if one.pid else broken)("processes", message, f"its log is {one.log}")
+            yield (warning if one.pid and not is_looping else broken)("processes", message, f"its log is {one.log}")
     else:
         yield ok("processes", "every part is running")
+
+
+def _is_new(pid: int | None) -> bool:
+    """On a busy machine, a part can take too long over each failure for the supervisor ever to back off."""
+    try:
+        return pid is None or time.time() - psutil.Process(pid).create_time() < SETTLED_SECONDS
+    except psutil.NoSuchProcess:
+        return True
 
 
 def of_containers(deployment: Deployment) -> Findings:
