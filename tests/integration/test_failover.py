@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import time
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from refab_common.runtime.requests import ask
 from refab_common.runtime.store import Commit, Store
 from refab_common.wire import REQUESTS, SPAN_HEADER, Numbering, Span
 from refab_monitor import output
+from refab_worker.launcher import segments
 from support.toys import Heard, Listener, Listening, ListeningWorker, Said, Speaker, Whispered, database
 from support.toys import scenario_fixture as scenario_fixture
 
@@ -178,6 +180,24 @@ def test_a_term_ends_though_its_tasks_drop_a_cancel(monkeypatch):
         assert [type(error) for error in ended.exception().exceptions] == [Deposed]
 
     asyncio.run(story())
+
+
+@pytest.mark.parametrize(("patience", "kept"), [(3600, b"last words"), (0, b"")])
+def test_the_output_of_a_job_that_ends_on_a_full_disk_waits_for_room(tmp_path, monkeypatch, patience, kept):
+    (spool := tmp_path / "spool").mkdir()
+    (tmp_path / f"spool{segments.LIMITS}").write_text(f"[1000000, {patience}]")
+    write, refusals = os.write, [OSError(errno.ENOSPC, "No space left on device")] * 3
+
+    def write_at_last(file, data):
+        if data == b"last words" and refusals:
+            raise refusals.pop()
+        return write(file, data)
+
+    monkeypatch.setattr(os, "write", write_at_last)
+    stream = segments.SpooledStream(f"{spool}/1-1.stdout")
+    stream.write(b"last words")
+    stream.close()
+    assert b"".join(file.read_bytes() for file in spool.iterdir()) == kept
 
 
 def test_time_runs_on_when_the_clock_is_set_back(monkeypatch):

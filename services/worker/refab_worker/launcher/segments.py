@@ -134,8 +134,10 @@ class SpooledStream:
         return file
 
     def close(self) -> None:
-        if self._unwritten:
+        while self._unwritten:  # They are dropped once the spool's patience is over.
             self.write(b"")
+            if self._unwritten:
+                time.sleep(10 * PAUSE_SECONDS)
         with suppress(OSError):
             if self._end < self._length:
                 self._begin(self._length)
