@@ -10,7 +10,7 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import chdir, closing
 from http.client import HTTPSConnection
 from urllib.parse import urlsplit
 
@@ -166,6 +166,28 @@ def test_a_rescue_does_not_bring_back_a_former_unix_user(lab):
         lab.await_state(id, "cancelled")
         with pytest.raises(Forbidden, match="submit it anew"):
             dan.rescue(id)
+
+
+def test_only_its_owners_rescue_reads_a_workflows_file(lab, tmp_path):
+    (source := tmp_path / "flow.dag").write_text("JOB a a.sub\n")
+    (tmp_path / "a.sub").write_text("executable = /bin/false\nqueue\n")
+    with chdir(tmp_path):
+        lab.ada.wait(id := lab.ada.submit_workflow(source).id)
+    source.write_text(f"executable = /bin/true\ninclude command : touch {tmp_path}/read\nqueue\n")
+
+    with pytest.raises(Forbidden):
+        lab.bea.rescue(id)
+    assert "only ada's rescue" in lab.client.rescue(id).warnings[0]
+    assert not (tmp_path / "read").exists()
+    lab.ada.wait(id)
+    lab.ada.rescue(id)
+    assert (tmp_path / "read").exists()
+
+
+def test_a_workflow_needs_a_reserved_id(lab):
+    assert lab.http(lab.bea, "POST", "/drafts/unreserved", {"nodes": [{"name": "a"}]})[0] == 200
+    workflow, ids = {"draft": "unreserved", "nodes": 1, "name": "flow"}, ("", lab.ada.reserve_id())
+    assert [lab.http(lab.bea, "POST", "/workflows", workflow | {"id": id})[0] for id in ids] == [400, 409]
 
 
 def test_keys_and_reserved_ids_are_each_users_own(lab):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from refab.accounts import Identity
 from refab.connection import Connection, checked_id, with_query
 from refab.submission import Word, choose_namespace, make_environment, working_folder
 from refab_common.contracts.base import Done
@@ -105,7 +106,7 @@ class WorkflowCalls(Connection):
     def rescue(self, id: str, workflow: "Workflow | None" = None) -> Submitted:
         """Run again, under the same id, what failed or never ran.
 
-        A workflow that came from a file is read from it again. One built in Python may be given, corrected.
+        Your own workflow is read from its file again. One built in Python may be given, corrected.
         """
         job = self._call(Job, f"/jobs/{checked_id(id)}")
         if job.workflow != job.id.partition(".")[0]:
@@ -116,7 +117,10 @@ class WorkflowCalls(Connection):
         view, body = self.workflow(job.id), {"key": os.urandom(16).hex()}
         described, warnings = workflow.describe() if workflow else None, []
         if view.state in ("failed", "cancelled") and view.source and not described:
-            if os.path.isfile(view.source.path):
+            # A file can run commands and quote files and variables, all with the rights of whoever reads it.
+            if view.owner != self._call(Identity, "/whoami").user.name:
+                warnings.append(f"only {view.owner}'s rescue reads its file, so the graph stays as it was submitted")
+            elif os.path.isfile(view.source.path):
                 described = _read_again(view, view.source)
             else:
                 warnings.append(f"{view.source.path} is not here, so the graph stays as it was submitted")

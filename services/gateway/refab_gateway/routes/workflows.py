@@ -85,6 +85,7 @@ async def start(request: Request) -> Response:
     own = caller.stamp(fields) | {"draft": _draft(caller, str(fields.get("draft")))}
     environment = await store_environment(backend.files, fields.get("environment"))
     command = parse(StartWorkflow, fields | own | {"environment": environment})
+    parse_job_id(command.id)  # An empty one would claim nothing, and so pass.
     claim = ReserveId(owner=caller.name, namespace=command.namespace, claim=command.id)
     await backend.ask(claim)
     return reply(await backend.ask(command))
