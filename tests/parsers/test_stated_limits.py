@@ -6,6 +6,7 @@ from pathlib import Path
 from refab_common import graphs, indexes, limits, wire
 from refab_common.contracts import files, jobs
 from refab_common.units import format_size
+from refab_gateway.holdings import LARGEST_LISTING
 from refab_gateway.settings import GatewaySettings
 from refab_jobfiles import budget, slurm, source, traces, yaml_syntax
 from refab_jobfiles.condor import expressions, items, macros
@@ -53,6 +54,7 @@ def test_the_table_is_true():
         "An event export to replay": LARGEST_EXPORT,
         "An image": limits.LARGEST_IMAGE,
         "One input, output or checkpoint file": limits.LARGEST_JOB_FILE,
+        "The listing of a job's stored inputs, or of results to fetch": LARGEST_LISTING,
     }
     table = (Path(__file__).parents[2] / "docs/limits.md").read_text().partition("\n## ")[0]
 

@@ -20,6 +20,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from refab.replies import StoredFile
+from refab_common.contracts.files import Listing
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.transfers import WriteFile
 from refab_common.errors import BadInput, NotFound, RefabError
@@ -153,6 +154,13 @@ class FileStore:
                 return look(Path(copy.name))
 
         return await self._with_file(digest, on_copy)
+
+    async def size(self, digest: str) -> int:
+        return int(await self._with_file(digest, self._system.size))
+
+    async def listing(self, digest: str) -> Listing:
+        """ValueError if it is none."""
+        return await self.examine(digest, lambda path: Listing.model_validate_json(path.read_bytes()))
 
     async def digests(self, folder: str) -> list[str]:
         with failing_clearly():

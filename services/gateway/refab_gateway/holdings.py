@@ -7,13 +7,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.errors import BadInput, Forbidden, NotFound
+from refab_common.limits import check_size
+from refab_common.units import MIB
 from refab_gateway.callers import Caller
 from refab_gateway.files import FileStore, failing_clearly
 
 REMEMBERED_LISTINGS = 8
+LARGEST_LISTING = 256 * MIB
+"""It is read into memory, and a user can name any upload as one."""
 
 
 class Holdings:
@@ -68,8 +71,10 @@ class Holdings:
     async def _within(self, digest: str) -> frozenset[str]:
         """A fetch asks about the same listing once for each of its files."""
         if (found := self._listed.get(digest)) is None:
+            size = await self._files.size(digest)
+            check_size("the listing of the job's files", size, LARGEST_LISTING, "put small files in an archive")
             try:
-                listing = await self._files.examine(digest, lambda path: Listing.model_validate_json(path.read_bytes()))
+                listing = await self._files.listing(digest)
             except ValueError:
                 raise BadInput(f"the stored file {digest} is not a listing of files") from None
             if len(self._listed) >= REMEMBERED_LISTINGS:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 
-from refab_common.contracts.files import Listing
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.transfers import Errand, FindMissingFiles, ListListingsInUse, WriteFile
 from refab_common.errands import Errands
@@ -51,7 +50,7 @@ async def _sweep(backend: Backend, retention: float) -> None:
         after = listings[-1]
         for digest in listings:
             try:
-                listing = await files.examine(digest, lambda path: Listing.model_validate_json(path.read_bytes()))
+                listing = await files.listing(digest)
             except (NotFound, ValueError):  # A submitter may name any digest.
                 continue
             old -= {digest, *(entry.digest for entry in listing.entries)}

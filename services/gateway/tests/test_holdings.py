@@ -1,0 +1,19 @@
+import asyncio
+
+import pytest
+
+from refab import BadInput, JobSpec
+from refab.accounts import User
+from refab_gateway.callers import Caller
+from refab_gateway.files import FileStore
+from refab_gateway.holdings import LARGEST_LISTING, Holdings
+
+
+def test_a_large_upload_is_not_read_as_a_listing(tmp_path):
+    holdings, ada, digest = Holdings(tmp_path, FileStore(None, tmp_path)), Caller(User(name="ada")), "a" * 64
+    with open(tmp_path / "files/jobs" / digest, "wb") as sparse:
+        sparse.truncate(LARGEST_LISTING + 1)
+    asyncio.run(holdings.note(ada, digest))
+
+    with pytest.raises(BadInput, match="over the limit of 256 MiB"):
+        asyncio.run(holdings.check_inputs(ada, JobSpec(command=["true"], folder="/", stored_inputs=digest)))
