@@ -65,11 +65,14 @@ def shown_graph(caller: Caller, view: workflows.WorkflowView, graph: workflows.G
 
 
 def shown_pools(caller: Caller, pools: tuple[PoolView, ...] | None) -> tuple[PoolView, ...] | None:
-    """How a pool reaches its site is for operators."""
+    """How a pool reaches its site is for operators, and what the site or a pilot said of a failure may tell that."""
     if caller.is_operator or not pools:
         return pools
-    hidden = {"addresses": (), "folder": None, "setup": "", "refab": None, "options": {}}
-    return tuple(pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden)}) for pool in pools)
+    hidden: dict[str, object] = {"addresses": (), "folder": None, "setup": "", "refab": None, "options": {}}
+    return tuple(
+        pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden), "reason": _bare(pool.reason)})
+        for pool in pools
+    )
 
 
 def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +82,7 @@ def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
         data["spec"] = public | {"command": [HIDDEN], "folder": f"/{HIDDEN}"}
     if "batches" in data:
         data["batches"] = list(map(_without_private, data["batches"]))
-    if data.get("reason") and ("job" in data or "workflow" in data) and "shape" not in data:
+    if data.get("reason") and data.keys() & {"job", "workflow", "pool"} and "shape" not in data:
         data["reason"] = data["reason"] | {"message": _in_words(data["reason"]["code"])}
     return event | {"data": data}
 

@@ -59,7 +59,7 @@ async def get_job(request: Request, id: str) -> Response:
 @router.get("/jobs/{id}/why")
 async def why(request: Request, id: str) -> Response:
     backend, caller = backend_of(request), caller_of(request)
-    why = await with_pools(backend, await backend.ask(ExplainJob(job=_checked(id))))
+    why = await with_pools(backend, caller, await backend.ask(ExplainJob(job=_checked(id))))
     return reply(why if caller.is_operator else shown_explanation(caller, await backend.ask(GetJob(job=why.id)), why))
 
 

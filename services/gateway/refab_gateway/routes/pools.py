@@ -18,7 +18,7 @@ from refab_common.contracts.pools import (
 from refab_common.contracts.requests.scheduler import Explanation, GetJob
 from refab_common.errors import Unreachable
 from refab_gateway.backend import Backend, backend_of
-from refab_gateway.callers import caller_of
+from refab_gateway.callers import Caller, caller_of
 from refab_gateway.exchange import parse, read_object, reply
 from refab_gateway.privacy import shown_pools
 
@@ -32,14 +32,14 @@ async def pools_if_known(backend: Backend) -> tuple[PoolView, ...] | None:
     return None
 
 
-async def with_pools(backend: Backend, why: Explanation) -> Explanation:
+async def with_pools(backend: Backend, caller: Caller, why: Explanation) -> Explanation:
     """The scheduler knows only of the workers that are there, not of those that a pool is trying to get."""
     if why.state != "pending" or (not why.nodes and why.code != "node-not-ready"):
         return why
     with suppress(Unreachable):
         job = await backend.ask(GetJob(job=why.id))
         query = ListPools(suiting=Shape.of(job.spec, job.owner, job.namespace))
-        found = (await backend.ask(query, patience=0)).pools
+        found = shown_pools(caller, (await backend.ask(query, patience=0)).pools) or ()
         if notes := {pool.name: _note(pool) for pool in found if pool.state not in ("ended", "removing")}:
             advice = "`refab pools list` shows the pools that could run it"
             return why.model_copy(update={"pools": notes, "advice": advice})

@@ -1,0 +1,25 @@
+from refab.accounts import User
+from refab_common.contracts.base import Reason
+from refab_common.contracts.pools import Pool, PoolChanged, PoolJobs, PoolView, PoolWorkers
+from refab_gateway.callers import Caller
+from refab_gateway.privacy import outline_of_event, shown_pools
+
+
+def test_what_a_pilot_said_is_for_operators():
+    said = Reason(code="pilot-failed", message="/site/setup.sh: no such file")
+    pool = PoolView(
+        name="p",
+        state="stopped",
+        reason=said,
+        workers=PoolWorkers(asked=0, queued=0, active=0, unknown=0),
+        jobs=PoolJobs(running=0, succeeded=0, failed=0),
+        ends_at=None,
+        spec=Pool(name="p", provider="local", workers=1, setup=". /site/setup.sh"),
+    )
+    event = {"data": PoolChanged(pool="p", state="stopped", reason=said).model_dump()}
+
+    (shown,) = shown_pools(Caller(User(name="ada")), (pool,))
+
+    assert "/site" not in shown.model_dump_json() + str(outline_of_event(event))
+    assert shown.reason.code == "pilot-failed"
+    assert shown_pools(Caller(User(name="op", role="operator")), (pool,)) == (pool,)
