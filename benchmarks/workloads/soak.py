@@ -65,7 +65,7 @@ def _fan(name: str) -> Workflow:
 
 def _expect(cluster: Cluster, ids: list[str], **wanted: int) -> None:
     jobs = cluster.client.wait(*ids, timeout=ROUND_PATIENCE).jobs
-    if Counter[str](dict(jobs.items())) != Counter(wanted):  # type: ignore[arg-type]
+    if Counter[str](dict(jobs.items())) != Counter(wanted):
         raise BenchmarkFailed(f"the jobs should be {wanted}, but they are {jobs}")
 
 

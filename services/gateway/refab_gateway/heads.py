@@ -10,7 +10,7 @@ from refab_gateway.exchange import error_reply
 _BODY = error_reply(BadInput(f"the request's line and headers are over the limit of {format_size(LARGEST_HEAD)}")).body
 _REFUSAL = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b" % (len(_BODY), _BODY)
+    b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b" % (len(_BODY), bytes(_BODY))
 )
 
 

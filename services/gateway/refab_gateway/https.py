@@ -49,5 +49,5 @@ def renewing_context(certificate: Path | None, key: Path | None) -> ssl.SSLConte
                 log.warning("keeping the old certificate: %s", error)
         connection.context = newest
 
-    first.sni_callback = choose  # type: ignore[assignment]
+    first.sni_callback = choose
     return first

@@ -39,7 +39,7 @@ class _Hashed:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.digest = file, hashlib.sha256()
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = -1) -> bytes:
         self.digest.update(data := self._file.read(size))
         return data
 

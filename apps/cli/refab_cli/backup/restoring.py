@@ -155,10 +155,10 @@ class _Staged:
         (files := self._folders["data/gateway"] / STAGED / "files").mkdir(mode=0o700, exist_ok=True)
         if url := self._installation.file_store:  # A file is named by its content, so none is overwritten by another.
             system, root = open_store(url)
-            for path in filter(Path.is_file, files.rglob("*")):
-                system.makedirs((target := f"{root}/{path.relative_to(files)}").rpartition("/")[0], exist_ok=True)
+            for stored in filter(Path.is_file, files.rglob("*")):
+                system.makedirs((target := f"{root}/{stored.relative_to(files)}").rpartition("/")[0], exist_ok=True)
                 if not system.exists(target):
-                    system.put_file(str(path), f"{target}.partial")
+                    system.put_file(str(stored), f"{target}.partial")
                     system.mv(f"{target}.partial", target)
             shutil.rmtree(files)
 

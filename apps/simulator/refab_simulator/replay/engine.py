@@ -81,7 +81,7 @@ class Replay:
         self.last: Line | None = None
         self.samples: list[bytes] = []
         self._texts: dict[str, tuple[str, bytes]] = {}
-        self._verified: dict[str, Event] = {}
+        self._verified: dict[str, Message] = {}
         """Reports that a worker's core has made again byte for byte, which spares the scheduler's their parsing."""
         self._snapshots: dict[str, list[Line]] = {}
         self._rows: defaultdict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
@@ -184,7 +184,7 @@ class Replay:
             self.skipped[service] += 1
             return None
         inputs = [
-            Input(self._verified.pop(named, None) or read_event(*self._texts[named]), named)
+            Input(self._event(named), named)
             if isinstance(named, str)
             else Input(Message.registry[named["type"]].model_validate(named["data"], extra="ignore"), named["id"])
             for named in data["inputs"]
@@ -194,6 +194,9 @@ class Replay:
             outputs, replica.unclaimed = replica.unclaimed, []
         at = datetime.fromisoformat(data["at"] or line.event["time"]).timestamp()
         return RecordedStep(line, service, replica, at, inputs, outputs)
+
+    def _event(self, id: str) -> Message:
+        return self._verified.pop(id) if id in self._verified else read_event(*self._texts[id])
 
     def run(self, recorded: RecordedStep, runner: Runner | None = None) -> Step | None:
         """Returns nothing for a step that is void."""

@@ -33,7 +33,7 @@ _WORKERS_EVENTS = (
     events.CoreRestored,
     events.StateRecorded,
 )
-_WORKERS_REQUESTS = (
+_WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
     ReadFile,
     transfers.WriteFile,
     transfers.FindMissingFiles,

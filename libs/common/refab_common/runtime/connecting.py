@@ -54,7 +54,7 @@ async def connect(settings: RuntimeSettings, name: str, **more: Any) -> Client:
             refused = refused or _is_refusal(error)
             if client._transport:  # nats-py leaves the socket open.
                 with suppress(AttributeError):
-                    client._transport.close()
+                    client._transport.close()  # type: ignore[no-untyped-call]
     problem = "; ".join(sorted(problems)) or "REFAB_NATS_URL names no server"
     if refused and (hear := on_refusal.get()):
         hear(problem)

@@ -150,7 +150,8 @@ async def answering(
 
     # Copies of the gateway share their requests. A leader must not: a deposed one that is stopped would keep its share.
     queue = "" if as_leader else token(service)
-    for kind, answer in ({**answers, GetTenure: tenure} if as_leader else answers).items():
+    own: dict[type[Request[Any]], Answer] = {GetTenure: tenure} if as_leader else {}
+    for kind, answer in (answers | own).items():
         # Concurrent, so that commands share a commit and a waiting query holds up no other.
         broker.subscriber(_subject(service, kind), queue=queue, max_workers=2048)(_replier(kind, answer))
 

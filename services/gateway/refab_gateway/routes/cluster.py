@@ -74,7 +74,8 @@ async def add_image(request: Request) -> Response:
 async def change_image(request: Request, name: str, action: str) -> Response:
     caller = caller_of(request)
     fields = {"image": name, "action": action, "user": caller.name, "own_only": not caller.is_operator}
-    return reply(await backend_of(request).ask(parse(ChangeImage, fields)))
+    command = parse(ChangeImage, fields)
+    return reply(await backend_of(request).ask(command))
 
 
 @router.post("/files")

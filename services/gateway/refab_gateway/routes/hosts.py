@@ -76,7 +76,7 @@ async def add_observer(request: Request) -> Response:
     key = backend.hosts.issuer.key("U", f"observer {new.name} {new.key}")
     jwt, holder = await backend.hosts.enrol("observer", new.name, key.public, new.valid_for)
     given = {"bus_urls": _bus_urls(backend, new.host), "credential": Credential(jwt, key).text}
-    return reply(AddedObserver(**dict(_observer(new.name, holder)) | given))
+    return reply(AddedObserver.model_validate(dict(_observer(new.name, holder)) | given))
 
 
 @router.post("/observers/{name:path}/remove")

@@ -1,6 +1,7 @@
 """After a restore: every unfinished job is held, and then each worker says which of them it still runs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from refab_common.contracts import events
 from refab_common.contracts.jobs import parse_job_id
@@ -94,7 +95,7 @@ class Restoring:
         era, standing = self._era.get("this"), self.standings.get(report.node, Standing())
         if not (era and era.restore == report.restore and (node := standing.withheld) and node.worker == report.worker):
             return None
-        to = {"node": node.name, "worker": node.worker}
+        to: dict[str, Any] = {"node": node.name, "worker": node.worker}
         own = (work for work in report.work if work.allocation.node == node.name)
         known = [(work, self._known_runs(work) if standing.backed_up == node.worker else {}) for work in own]
         if strangers := [work.allocation.id for work, jobs in known if not jobs]:
