@@ -13,6 +13,7 @@ from typing import cast
 
 import nats.errors
 from nats.aio.msg import Msg
+from nats.js.errors import NotFoundError
 
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Gap, Piece, Shipment, Synced
@@ -57,6 +58,9 @@ class OutputKeeper:
         return OutputChunk(data=found, length=length, path=str(path))
 
     async def store(self, session: Session) -> None:
+        # A consumer can outlive its stream's last messages, and would then skip as many new ones.
+        with suppress(NotFoundError):
+            await session.jetstream.delete_consumer(OUTPUT_STREAM, "monitor")
         subscription = await session.jetstream.pull_subscribe(f"{OUTPUT}.>", durable="monitor", stream=OUTPUT_STREAM)
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
