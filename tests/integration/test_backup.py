@@ -18,11 +18,12 @@ from sqlalchemy.util import greenlet_spawn
 from refab import Refused
 from refab_cli.backup import archive
 from refab_cli.backup.cut import cut, unapplied
-from refab_cli.backup.installation import Installation
+from refab_cli.backup.installation import DATABASES, Installation
 from refab_cli.backup.restoring import restore
 from refab_cli.commands import backup as commands
 from refab_cli.local.cluster import processes
 from refab_cli.local.home import Home
+from refab_cli.local.stores import check_home, migrations_of
 from refab_common.contracts.events import AllocationReleased, ImageRemoved
 from refab_common.contracts.output import Piece
 from refab_common.errors import RefabError
@@ -162,6 +163,47 @@ def test_rotated_and_expired_output_comes_back_as_it_was(tmp_path, monkeypatch):
     assert readings(other) == readings(home)
     assert [getattr(found, "end", found) for found, _ in readings(other)] == [4, b"456789", 20, b"0123456789"]
     assert (other / live.relative_to(home)).stat().st_mtime == 1000
+
+
+def test_nothing_starts_after_an_interrupted_restore_until_it_is_run_again(database_url, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    async def start(name, data):
+        settings = RuntimeSettings(data_dir=data, database_url=database_url)
+        database = open_database(database_url, name, settings.folder_of(name))
+        try:
+            await database.migrate(migrations_of(name))
+        finally:
+            await database.close()
+
+    home, backup = Home(tmp_path / "home"), stored.FOLDER / "format-1/backup.tar.gz"
+    data = tmp_path / "a-container" if database_url else home.data
+    monkeypatch.setenv("REFAB_HOME", str(home.root))
+    monkeypatch.setenv("REFAB_DATABASE_URL", database_url or "")
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "rename", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            commands.restore(backup)
+
+    for refused in (
+        *(lambda name=name: asyncio.run(start(name, data)) for name in DATABASES),
+        lambda: RuntimeSettings(data_dir=home.data).folder_of("gateway"),
+        lambda: check_home(home),
+        lambda: commands.backup(tmp_path / "copy"),
+    ):
+        with pytest.raises(RefabError, match="has not finished"):
+            refused()
+    commands.restore(backup, force=True)
+    check_home(home)
+    for name in DATABASES:
+        asyncio.run(start(name, data))
+
+
+def test_the_url_of_one_service_is_refused(monkeypatch):
+    monkeypatch.setenv("REFAB_DATABASE_URL", "postgresql://127.0.0.1/refab_scheduler")
+    with pytest.raises(RefabError, match=r"put \{service\} in the name"):
+        Installation.from_environment()
 
 
 # Files that are refused

@@ -14,12 +14,18 @@ EXPORT_FORMAT = 1
 BACKUP_FORMAT = 1
 
 FORMAT_FILE = "format"
+SWAP_FILE, SWAP_SCHEMA = ".half-restored", "half_restored"
+"""While a restore swaps the state, each data folder has the file, and each PostgreSQL database the empty schema."""
 RUNTIME_REVISIONS = Path(__file__).parent / "runtime" / "migrations" / "versions"
 _FOR_A_STORE = "it is left as it is. Run that release, or restore a backup from before the upgrade"
 
 
 def newer(what: object, evidence: str, advice: str = _FOR_A_STORE) -> RefabError:
     return RefabError(f"{what} was written by a newer Refab ({evidence}); {advice}")
+
+
+def half_restored(what: object) -> RefabError:
+    return RefabError(f"a restore of {what} has not finished; unless it still runs, run it again with --force")
 
 
 def check_format(what: object, found: int, known: int, advice: str = "open it with that release") -> None:
@@ -35,6 +41,8 @@ def check_export(path: Path, first_line: str | bytes) -> None:
 
 def check_folder(folder: Path) -> bool:
     """Returns whether the folder names its format."""
+    if os.path.exists(folder / SWAP_FILE):
+        raise half_restored(folder)
     try:
         text = (folder / FORMAT_FILE).read_text(errors="replace").strip()
     except (FileNotFoundError, NotADirectoryError):

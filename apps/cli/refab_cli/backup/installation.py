@@ -32,6 +32,11 @@ class Installation:
     def from_environment(cls) -> "Installation":
         """A deployment's processes have REFAB_DATA_DIR."""
         settings, store = from_environment(RuntimeSettings), os.environ.get("REFAB_FILE_STORE") or None
+        if settings.database_url and "{service}" not in settings.database_url:
+            raise BadInput(
+                "REFAB_DATABASE_URL names one database, and each service has its own; put {service} in the name. "
+                "Under Compose, use `make backup` or `make restore`"
+            )
         if os.environ.get("REFAB_DATA_DIR"):
             return cls(settings, None, store)
         home = Home(refab_home())

@@ -187,7 +187,7 @@ class _Staged:
     def put_in_place(self) -> None:
         home = self._installation.home
         own_id = Identity.load(home).id if home and home.identity.exists() else None
-        os.sync()
+        self._mark_the_swap(True)
         for service, connection in self._connections.items():
             with naming_failures(service):
                 connection.commit()
@@ -197,13 +197,25 @@ class _Staged:
             if name == "local" and not (folder / STAGED / "cluster.yaml").exists():  # A deployment's backup.
                 continue
             # The folders of pilots that may still run, and the supervisor's record of the workers.
-            kept = {STAGED, REPLACED, *(OF_THE_MOMENT if name == "local" else ("pilots",))}
+            kept = {STAGED, REPLACED, formats.SWAP_FILE, *(OF_THE_MOMENT if name == "local" else ("pilots",))}
             for entry in set(os.listdir(folder)) - kept:
                 (folder / entry).rename(folder / REPLACED / entry)
             for entry in set(os.listdir(folder / STAGED)) - kept:
                 (folder / STAGED / entry).rename(folder / entry)
         if home and own_id:
             _keep_id(home, own_id)
+        os.sync()
+        self._mark_the_swap(False)
+
+    def _mark_the_swap(self, is_under_way: bool) -> None:
+        """No service starts on marked state, of which some may be the backup's and some not."""
+        for name in (*DATABASES, "gateway"):
+            mark = self._installation.data / name / formats.SWAP_FILE
+            (mark.touch if is_under_way else mark.unlink)()
+        change = "CREATE SCHEMA IF NOT EXISTS" if is_under_way else "DROP SCHEMA"
+        for service in DATABASES if self._installation.settings.database_url else ():
+            with naming_failures(service), self._installation.engine(service) as engine, engine.begin() as connection:
+                connection.exec_driver_sql(f"{change} {formats.SWAP_SCHEMA}")
         os.sync()
 
 

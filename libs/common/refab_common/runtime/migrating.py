@@ -23,6 +23,9 @@ def stored_revisions(connection: Connection) -> set[str]:
 def bring_up_to_date(connection: Connection, what: str, folders: Sequence[Path], history: MetaData | None) -> None:
     """With `history`, the service's own tables, an empty database is made as declared. A test holds the two equal."""
     found, known = stored_revisions(connection), formats.revisions_in(folders)
+    # A container's folder is not one that a restore can mark.
+    if connection.dialect.name == "postgresql" and inspect(connection).has_schema(formats.SWAP_SCHEMA):
+        raise formats.half_restored(what)
     formats.check_revisions(what, found, known)
     if found == (wanted := formats.newest(known)):
         return
