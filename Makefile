@@ -38,12 +38,17 @@ chaos: setup ## Run seeded faults on real processes under load; ARGS=--help list
 deploy: setup ## Write secrets and start Refab under Docker Compose; ARGS=--help lists the options
 	$(BIN)/refab deploy $(ARGS)
 
+# If Compose has to build the image first, it writes that to standard output too, which would spoil the file.
 backup: ## Back up the running Compose deployment to FILE
 	@test -n "$(FILE)" || { echo 'Name the file: make backup FILE=refab.backup' >&2; exit 2; }
-	umask 077 && docker compose run --rm -T tools backup - > "$(FILE).part" && mv "$(FILE).part" "$(FILE)"
+	@test ! -e "$(FILE)" || { echo "$(FILE) exists; name another file" >&2; exit 1; }
+	docker compose run --rm -T tools --version < /dev/null
+	umask 077 && docker compose run --rm -T tools backup - < /dev/null > "$(FILE).part" && gzip -t < "$(FILE).part" \
+		&& mv "$(FILE).part" "$(FILE)" || { rm -f "$(FILE).part"; exit 1; }
 
 restore: ## Replace the Compose deployment's state with the backup in FILE
 	@test -f "$(FILE)" || { echo 'Name the backup: make restore FILE=refab.backup' >&2; exit 2; }
+	@gzip -t < "$(FILE)" || { echo "$(FILE) is not a whole backup; nothing was stopped" >&2; exit 2; }
 	docker compose stop $$(docker compose config --services | grep -v -e '^nats' -e '^postgres$$')
 	docker compose run --rm -T tools restore - --force < "$(FILE)"
 	docker compose up --wait

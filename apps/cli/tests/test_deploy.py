@@ -1,14 +1,16 @@
 """What `refab deploy` writes. tests/deployment runs it."""
 
+import gzip
 import shutil
 import stat
+import subprocess
 
 import pytest
 
 from refab_cli.compose.deployment import Choices, Deployment
 from refab_cli.compose.mounts import write_mounts
 from refab_common.errors import BadInput
-from support.compose import Project
+from support.compose import REPOSITORY, Project
 
 
 @pytest.fixture
@@ -74,6 +76,27 @@ def test_a_bad_address_writes_nothing(project, choice):
 def test_a_folder_without_the_compose_file_is_refused(tmp_path):
     with pytest.raises(BadInput, match=r"no docker-compose\.yml"):
         Deployment(tmp_path).choose(Choices())
+
+
+def make(project, target, docker):
+    project.add_program("docker", f"#!/bin/sh\n{docker}\n")
+    command = ["make", "--file", REPOSITORY / "Makefile", target, "FILE=copy"]
+    return subprocess.run(command, cwd=project.folder, env=project.env, capture_output=True).returncode
+
+
+def test_make_backup_leaves_a_whole_file_or_none_and_replaces_none(project):
+    copy = project.folder / "copy"
+    assert make(project, "backup", "echo noise; echo state | gzip")
+    assert not list(project.folder.glob("copy*"))
+    assert not make(project, "backup", "test -e built || echo building | tee built; echo state | gzip")
+    assert make(project, "backup", "echo other | gzip")
+    assert (gzip.decompress(copy.read_bytes()), stat.S_IMODE(copy.stat().st_mode)) == (b"state\n", 0o600)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_make_restore_stops_nothing_for_a_file_that_is_cut_off(project, is_whole):
+    (project.folder / "copy").write_bytes(gzip.compress(b"state")[: None if is_whole else -1])
+    assert (make(project, "restore", "touch called") == 0) == (project.folder / "called").exists() == is_whole
 
 
 def test_without_an_engine_it_says_so(project):
