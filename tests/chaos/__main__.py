@@ -29,6 +29,7 @@ def parse():
     add("--faults", nargs="+", choices=FAULTS, default=list(FAULTS), metavar="KIND", help=", ".join(FAULTS))
     add("--rounds", type=int, default=3, help="rounds of one or two faults in each seed (default: 3)")
     add("--parallel", type=int, help="seeds side by side (default: by the number of CPUs)")
+    add("--untimed", action="store_true", help="only report how long takeovers take, as on a shared machine")
     add("--cores", action="store_true", help="run the pure cores in memory, in place of real processes")
     add("--break", dest="guards", nargs="+", choices=BREAKERS, help="break each guard, and demand a complaint")
     options = parser.parse_args()
@@ -46,7 +47,7 @@ def side_by_side(run, items, options):
 def run_seeds(options, folder):
     def run(seed):
         result = seeds.run(seeds.schedule_of(seed, options.faults, options.rounds), folder / f"seed-{seed}")
-        for one in result.takeovers:
+        for one in () if options.untimed else result.takeovers:
             # On a busy machine the measurement is slow, which says nothing about Refab.
             if one.seconds - one.starved > TAKEOVER_SECONDS:
                 slow = f"{one.service} after {one.signal}: {one.seconds:.1f} s"

@@ -235,4 +235,5 @@ def test_no_service_keeps_a_record_of_an_ended_pilots_node(cluster, site):
         cluster.restart(service)
     site.start()
     cluster.advance(30)
-    assert (cluster.running(), outcomes(cluster, job)[0]) == ([job], "lost")
+    cluster.finish(job)
+    assert outcomes(cluster, job) == ["lost", "exited"]

@@ -73,7 +73,8 @@ def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
     for owner, name, spoil in SABOTAGE[complaint]:
         monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     complaints = []
-    for seed in range(200):
+    # Few storms show some faults, so one that has goes first.
+    for seed in (53, *range(200)):
         try:
             weather(seed, MemoryCluster)
         except AssertionError as error:

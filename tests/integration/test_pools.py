@@ -104,7 +104,7 @@ def test_a_pool_grows_for_a_function_and_its_worker_loads_the_image(local, tmp_p
     cards = ["--cluster", tmp_path / "node.yaml", "--fpgas", "emu"]
     local.refab("pools", "add", "cards", "--provider", "local", "--max-workers", 1, *cards)
 
-    job = local.await_state(local.client.submit(["true"], functions={"gzip": 1}).id, "succeeded")
+    job = local.await_state(local.client.submit(["true"], function="gzip").id, "succeeded")
     assert job.attempts[0].node.startswith("cards-")
 
 

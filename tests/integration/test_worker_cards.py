@@ -1,6 +1,7 @@
 """The life of a discovered card in a real cluster, with a stand-in for `xrt-smi`."""
 
 import asyncio
+import getpass
 import json
 import os
 from pathlib import Path
@@ -88,7 +89,7 @@ def test_a_card_is_read_again_after_a_whole_job_and_reset_only_for_another_user(
     async def submit_as_another_user():
         spec = JobSpec(command=("cat", LOADED), folder=str(machine.root), device_type=PLATFORM)
         async with await connect(bus_settings(Home(local.home)), "test") as bus:
-            return await ask(bus, SubmitJob(spec=spec, owner="another", key="another"))
+            return await ask(bus, SubmitJob(spec=spec, owner="another", unix_user=getpass.getuser(), key="another"))
 
     local.await_state(job := asyncio.run(submit_as_another_user()).id, "succeeded")
     assert (set(local.client.logs(job).decode()), news()) == ({"0", "-"}, ["reset"])

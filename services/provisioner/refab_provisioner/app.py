@@ -74,10 +74,13 @@ class Provisioner(Service[ProvisionerCore]):
         result = Future[Result]()
         addresses = self._own.join_urls.replace(",", " ").split()
 
+        def secret() -> str:
+            return signing_secret(self.settings)
+
         def run() -> None:
             if result.set_running_or_notify_cancel():
                 try:
-                    result.set_result(work(Site(pool, self.folder, signing_secret(self.settings), addresses)))
+                    result.set_result(work(Site(pool, self.folder, secret, addresses)))
                 except Exception as error:  # A provider may be anyone's code.
                     known = isinstance(error, RefabError)
                     result.set_exception(error if known else RefabError(f"{type(error).__name__}: {error}"))

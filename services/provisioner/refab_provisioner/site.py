@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,13 +35,14 @@ exit $status
 
 
 class Site:
-    def __init__(self, pool: Pool, home: Path, secret: str, addresses: Sequence[str]) -> None:
+    def __init__(self, pool: Pool, home: Path, secret: Callable[[], str], addresses: Sequence[str]) -> None:
         self._pool, self._secret, self._addresses = pool, secret, pool.addresses or addresses
         self._folder = Path(pool.folder or home / "pilots", pool.name)
         self._provider = open_provider(pool, self._folder)
 
     def check(self) -> None:
         check_provider(self._provider)
+        self._secret()  # Without it, no worker could join.
         if not self._addresses:
             raise BadInput("pilots would not know where the gateway is; give --address, or set REFAB_JOIN_URLS")
         if self._pool.folder and not (os.path.isdir(self._pool.folder) and os.access(self._pool.folder, os.W_OK)):
@@ -68,7 +69,7 @@ class Site:
             log=shlex.quote(str(request.log)),
             farewell=shlex.quote(farewell),
             setup=pool.setup,
-            token=Invitation(int(time.time() + LONGEST_QUEUE_WAIT), request.name).token(self._secret),
+            token=Invitation(int(time.time() + LONGEST_QUEUE_WAIT), request.name).token(self._secret()),
             refab=pool.refab or shlex.join([sys.executable, "-P", "-m", "refab_cli"]),
             options=shlex.join(options),
             walltime=int(request.walltime),

@@ -22,7 +22,7 @@ class Cloud(Provider):
 
 def site_of(home, provider, **fields):
     pool = Pool(name="p", provider=provider, workers=1, **fields)
-    return pool, Site(pool, home, "SUSEED", ["http://127.0.0.1:1"])
+    return pool, Site(pool, home, lambda: "SUSEED", ["http://127.0.0.1:1"])
 
 
 def commands(**given):

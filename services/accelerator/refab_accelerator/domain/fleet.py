@@ -65,7 +65,9 @@ class Fleet:
         for allocation in list(self.ledgers[node].allocations) if node in self.ledgers else ():
             self.remove(allocation)
         if self._nodes.drop(node):
-            del self.ledgers[node], self.sites[node]
+            del self.ledgers[node]
+            for site in self.sites.pop(node).values():
+                self.timings.drop(site.name)
 
     def read_back(self, report: events.RegionReadBack) -> None:
         if (node := self._nodes.get(report.region.node)) and node.worker == report.worker:
