@@ -174,14 +174,16 @@ def check_renewal(rehearsal):
     assert diagnose(project).warning("certificates") == ""
 
 
-def check_prometheus(rehearsal):
+def check_prometheus(rehearsal, client):
     rehearsal.start("prometheus")
 
     def query(expression):
         url = f"http://127.0.0.1:{rehearsal.port('prometheus', 9090)}/api/v1/query"
         return json.loads(get(f"{url}?{urlencode({'query': expression})}"))["data"]["result"]
 
-    wait_until(lambda: query("rate(refab_commits_total[1m])"), "two scrapes", 180)
+    wait_until(lambda: query("refab_commits_total"), "a scrape", 180)
+    run(client)  # Some panels show only services that have done something since.
+    wait_until(lambda: query("rate(refab_commits_total[1m]) > 0"), "a later scrape", 180)
     panels = json.loads((REPOSITORY / "deploy/grafana-dashboard.json").read_text())["panels"]
     expressions = [target["expr"].replace("$__rate_interval", "1m") for one in panels for target in one["targets"]]
     # No job is blocked.
@@ -198,7 +200,7 @@ def test_standbys_with_tls_and_monitoring(new_project, wget):
         project.deploy()
         client = project.deployment.client()
         job = reprogram(client)
-        check_prometheus(rehearsal)
+        check_prometheus(rehearsal, client)
         only_grafana = {"containers": "there is none for grafana"}
         found = wait_until(lambda: (one := diagnose(project)).troubles == only_grafana and one, "a sound cluster", 120)
         assert found.ok("services").count("with a standby") == len(DATABASES)

@@ -18,7 +18,10 @@ def free_port(preferred: int | None = None, besides: int | None = None) -> int:
 
 def _is_free(port: int) -> bool:
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        # It does not listen: a child that another thread is just forking would keep the port taken for a moment.
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
     except OSError:
         return False
     return True
