@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import psutil
 
@@ -134,14 +135,12 @@ def _spare(asked: list[int], offered: list[int]) -> int:
 
 
 def _spec(job: WorkloadJob) -> JobSpec:
-    return JobSpec(
-        command=("job",),
-        folder="/",
+    return _shared_spec(
         cpus=job.cpus or 1 / WHOLE,
         memory_bytes=job.memory or 1,
         gpus=job.gpus,
         gpu_model=job.gpu_model,
-        functions={job.function: job.instances} if job.function else {},
+        functions=((job.function, job.instances),) if job.function else (),
         estimate=job.estimate,
         time_limit=job.time_limit,
         priority=job.priority,
@@ -150,6 +149,11 @@ def _spec(job: WorkloadJob) -> JobSpec:
         prefer=job.prefer,
         tolerate=job.tolerate,
     )
+
+
+@lru_cache(4096)
+def _shared_spec(functions: tuple[tuple[str, int], ...], **fields: Any) -> JobSpec:
+    return JobSpec(command=("job",), folder="/", functions=dict(functions), **fields)
 
 
 def _load(loading: Loading) -> Load:

@@ -114,8 +114,9 @@ class Ledger:
     def lump_room(self, needs: Resources) -> int:
         if needs.local:
             return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))
-        room = min(self.free_millicpus // millis(needs.cpus), self.free_memory // needs.memory_bytes)
-        room = min(room, self.most_allocations - len(self.allocations))
+        if (room := (self.total_millicpus - self._millicpus) // round(needs.cpus * WHOLE)) <= 0:
+            return 0  # The usual answer on a busy node, and asked for very often.
+        room = min(room, self.free_memory // needs.memory_bytes, self.most_allocations - len(self.allocations))
         return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
 
     def gpu_room(self, needs: Resources) -> int:

@@ -30,6 +30,8 @@ class Plugin:
     """Its filter's verdict stands when jobs end, so that is no cause to ask again."""
     fills: ClassVar[bool] = False
     """The node that it scores best stays the best while it fills, so one call can place many jobs."""
+    steady: ClassVar[bool] = False
+    """Its order for a waiting job never changes, so the passing of time is no cause to ask again."""
 
     options: Any
     """An instance of the `PluginOptions` subclass that it is annotated with."""

@@ -28,16 +28,19 @@ class Order:
         self.rivals: list[Queue] = []
         """The same, in order."""
         self._newcomer: Queue | None = None
+        self._is_steady = all(plugins.lineup.classes[name].steady for name in plugins.lineup.points["order"])
 
     def refresh(self) -> None:
         now, latest = self._core.now, self._book.counters.submission
         news = now != self._since or latest != self._submission
         if news and (len(self._book.queues) <= FEW_QUEUES or abs(now - self._since) >= 1):
             self._since, self._submission = now, latest
-            for queue in self._book.queues.values():
+            stale = self._book.touched if self._is_steady else self._book.queues
+            for queue in stale.values():
                 queue.ranks.clear()
             for queue in self.rivals:
-                queue.turn = self.next_rank(queue) if queue.unplaced else queue.turn
+                if queue.id in stale and queue.unplaced:
+                    queue.turn = self.next_rank(queue)
             self.rivals.sort(key=BY_TURN)
 
     def rank(self, queue: Queue, position: int = 0) -> Rank:

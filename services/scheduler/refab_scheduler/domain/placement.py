@@ -1,6 +1,7 @@
 """One cycle: filter, score, reserve, permit. It serves a shape, however many jobs and nodes there are."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,15 @@ class Blocker(NamedTuple):
     among: Mask
 
 
+@lru_cache(4)
+def _everywhere(nodes: int, without: tuple[int, ...]) -> tuple[Column, Mask]:
+    room = np.full(nodes, UNLIMITED)
+    room[list(without)] = 0
+    among = room > 0
+    among.flags.writeable = room.flags.writeable = False
+    return room, among
+
+
 class Placement:
     def __init__(self, plugins: Plugins, lanes: Lanes) -> None:
         self._plugins, self._lanes, self._nodes = plugins, lanes, lanes.nodes
@@ -39,11 +49,8 @@ class Placement:
     def sift(self, cycle: Cycle, without: Sequence[int] = (), tally: dict[str, int] | None = None) -> Blocker | None:
         """Sets the cycle's room. `tally` gets the number of nodes that each filter rules out."""
         self._nodes.refresh()
-        room: Column = np.full(len(self._nodes.hosts), UNLIMITED)
-        if without:
-            room[without] = 0
-        among, needed = room > 0, cycle.wanted if cycle.shape.gang else 1
-        among.flags.writeable = room.flags.writeable = False
+        room, among = _everywhere(len(self._nodes.hosts), tuple(without))
+        needed = cycle.wanted if cycle.shape.gang else 1
         cycle.room, cycle.suitable, cycle.loadable, cycle.allowed = room, None, None, UNLIMITED
         for member in self._plugins.at["filter"]:
             if cycle.suitable is None and member.plugin.crowding:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ FIRST_REVIEW = 60
 SHORTEST_GUESS = 10
 REMEMBERED = 256
 RESERVED = "backfill/reserved"
+WHEN = itemgetter(0, 1)
 
 
 class Departure(NamedTuple):
@@ -156,10 +158,10 @@ class Backfill(Plugin):
         drafts = {row: hosts[row].draft() for row in rows}
         room = {row: draft.room(shape) for row, draft in drafts.items()}
         placed = ((row, one) for row in rows for one in self.cluster.placed(hosts[row]))
-        departures = sorted((self._departure(reservation, *pair) for pair in placed), key=lambda one: one[:2])
+        departures = sorted((self._departure(reservation, now, *pair) for pair in placed), key=WHEN)
         gone: list[Departure] = []
         total = sum(room.values())
-        for _, together in groupby(departures, lambda one: one[:2]):
+        for _, together in groupby(departures, WHEN):
             if total >= wanted:
                 break
             for departure in together:
@@ -180,8 +182,8 @@ class Backfill(Plugin):
         reservation.known = all(one.placed.since + (one.placed.shape.estimate or 0) > now for one in unlimited)
         reservation.guessed_until = max((one.at for one in unlimited if not one.late), default=None)
 
-    def _departure(self, reservation: Reservation, row: int, placed: Placed) -> Departure:
-        now, since, limit = self.cluster.now, placed.since, placed.shape.time_limit
+    def _departure(self, reservation: Reservation, now: float, row: int, placed: Placed) -> Departure:
+        since, limit = placed.since, placed.shape.time_limit
         if placed.leaving or limit:
             return Departure(False, now if placed.leaving else max(now, since + (limit or 0)), row, placed)
         # One that has outrun every hint is guessed to be halfway through.

@@ -21,7 +21,7 @@ BACKLOG = 8
 
 
 class Priority(Plugin):
-    stage = 10
+    stage, steady = 10, True
 
     def order(self, waiting: Waiting) -> float:
         return -waiting.shape.priority

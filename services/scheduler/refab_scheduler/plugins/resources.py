@@ -35,9 +35,15 @@ def best_row(column: Column, among: Mask) -> int:
 class NodeReady(Plugin):
     code, stage, lasting = "node-not-ready", 10, True
 
+    def setup(self) -> None:
+        self._layout = -1
+        self._ready: Mask | None = None
+
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
-        ready = self.cluster.ready
-        return None if 0 < np.count_nonzero(ready) == len(ready) else ready > 0
+        if self._layout != self.cluster.layout:
+            self._layout, ready = self.cluster.layout, self.cluster.ready > 0
+            self._ready = None if len(ready) and ready.all() else ready
+        return self._ready
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         message = "no other node is ready" if cycle.fitting else "no node is ready"
