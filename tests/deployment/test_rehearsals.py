@@ -10,13 +10,14 @@ import socket
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import asyncpg
 import pytest
 
-from refab import Client
+from refab import Client, OutputLost
 from refab_cli.compose.deployment import DATABASES
 from refab_common.contracts.cluster import ImageConfig
 from support.compose import REPOSITORY
@@ -49,7 +50,12 @@ def image(tmp_path_factory):
 def run(client, **options):
     job = client.submit(["sh", "-c", "echo on $REFAB_NODE"], **options).id
     client.wait(job, timeout=180)
-    assert (client.job(job).state, client.logs(job)) == ("succeeded", b"on n1\n")
+
+    def output():
+        with suppress(OutputLost):  # It is late while the bus elects its leaders.
+            return client.logs(job)
+
+    assert (client.job(job).state, wait_until(output, "the output", 180)) == ("succeeded", b"on n1\n")
     return job
 
 

@@ -59,8 +59,10 @@ class OutputKeeper:
 
     async def store(self, session: Session) -> None:
         # A consumer can outlive its stream's last messages, and would then skip as many new ones.
-        with suppress(NotFoundError):
-            await session.jetstream.delete_consumer(OUTPUT_STREAM, "monitor")
+        # Not on a cluster: short of a node, a new one's election outlasts the request, and it would be deleted again.
+        if not session.is_clustered:
+            with suppress(NotFoundError):
+                await session.jetstream.delete_consumer(OUTPUT_STREAM, "monitor")
         subscription = await session.jetstream.pull_subscribe(f"{OUTPUT}.>", durable="monitor", stream=OUTPUT_STREAM)
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
