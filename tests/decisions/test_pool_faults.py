@@ -5,14 +5,8 @@ import pytest
 from refab_common.contracts.pools import AdmitWorker, PilotEnded
 from refab_common.errors import Refused
 from refab_worker.domain.effects import Drain
-from support.memory_site import MemorySite
 
 HOUR = 3600
-
-
-@pytest.fixture
-def site(cluster):
-    return MemorySite(cluster)
 
 
 def outcomes(cluster, job):

@@ -3,18 +3,8 @@ import pytest
 from refab_common.contracts.pools import AddPool, Pool, PoolChanged
 from refab_common.errors import Refused
 from refab_common.units import GIB
-from support.memory_site import MemorySite
 
 HOUR = 3600
-
-
-@pytest.fixture
-def site(cluster):
-    return MemorySite(cluster)
-
-
-def outcomes(cluster, job):
-    return [attempt.outcome for attempt in cluster.job(job).attempts]
 
 
 # A worker's wall time

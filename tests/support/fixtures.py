@@ -3,12 +3,18 @@ import pytest
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.policy import Policy
 from refab_simulator.cluster import MemoryCluster
+from support.memory_site import MemorySite
 
 
 @pytest.fixture
 def cluster():
     """The services' real cores on a fake clock. It raises as soon as anything is allocated twice or goes unstored."""
     return MemoryCluster()
+
+
+@pytest.fixture
+def site(cluster):
+    return MemorySite(cluster)
 
 
 def cluster_with(**policy):

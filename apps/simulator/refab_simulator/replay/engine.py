@@ -12,14 +12,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from refab_common.contracts.base import Event, Message
-from refab_common.contracts.events import (
-    CoreRestored,
-    JobExited,
-    JobStarted,
-    JobUsageSampled,
-    StateRecorded,
-    StepRecorded,
-)
+from refab_common.contracts.catalogue import is_sample
+from refab_common.contracts.events import CoreRestored, JobExited, JobStarted, StateRecorded, StepRecorded
 from refab_common.contracts.policy import Policy
 from refab_common.core import Core, Input, Snapshot, Step
 from refab_common.errors import BadInput
@@ -37,7 +31,6 @@ Stop = Callable[[Line], bool]
 Runner = Callable[[Core, float, Sequence[Input]], Step]
 
 _SHOWN = 8
-_SAMPLE = JobUsageSampled.type
 _RECORDS = {StepRecorded.type, CoreRestored.type, StateRecorded.type}
 _PER_JOB = {JobStarted.type, JobExited.type}
 
@@ -127,7 +120,7 @@ class Replay:
         is_record = kind in _RECORDS
         if not is_record:
             self._texts[line.id] = kind, line.text
-        if kind == _SAMPLE:  # Samples are numbered apart, and no step made them.
+        if is_sample(kind):  # Samples are numbered apart, and no step made them.
             self.samples.append(line.text)
             return None
         latest = self._latest.get(service)
