@@ -68,7 +68,7 @@ def test_a_deposed_leader_that_wakes_does_not_answer_from_its_old_state(scenario
     @scenario
     async def story(rig):
         async with rig.running(Listener, Listening):
-            await rig.await_heard()
+            await rig.await_listener()
             await rig.latest[Listener].database.run(take_over)
             rig.latest[Listener]._store._leads_until = 0  # As it is after a pause.
             assert (await ask(rig.client, Heard(), patience=60)).words == ("new",)
@@ -82,7 +82,7 @@ def test_no_refusal_comes_from_state_whose_commit_failed(scenario):
     @scenario
     async def story(rig):
         async with rig.running(Listener, Listening):
-            await rig.await_heard()
+            await rig.await_listener()
             rig.latest[Listener]._uncommitted = True
             with pytest.raises(Unreachable):
                 await rig.latest[Listener]._query(refuse)(Heard())
@@ -108,7 +108,7 @@ def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, mo
             if absence == "down":
                 await whisper(rig)
             async with rig.running(Listener, ListeningWorker):
-                await rig.await_heard()
+                await rig.await_listener()
                 while not (reader := rig.latest[Listener]._reader).caught_up:
                     await asyncio.sleep(0.01)
                 if absence == "out of touch":
@@ -154,7 +154,7 @@ def test_a_full_disk_is_waited_out_whichever_file_it_hits(scenario, monkeypatch)
     @scenario
     async def story(rig):
         async with rig.running(Listener, Listening):
-            await rig.await_heard()
+            await rig.await_listener()
         assert not failures
 
 

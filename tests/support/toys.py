@@ -109,6 +109,10 @@ class Rig:
     async def say(self, *words, node=None):
         await ask(self.client, Say(words=words, node=node))
 
+    async def await_listener(self):
+        """Until it answers, whatever it has heard by then."""
+        await ask(self.client, Heard())
+
     async def await_heard(self, *words):
         async with asyncio.timeout(60):
             while len(heard := (await ask(self.client, Heard())).words) < len(words):
