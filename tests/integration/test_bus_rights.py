@@ -19,6 +19,7 @@ from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.contracts.requests.worker import WriteTerminal
 from refab_common.contracts.resources import Node, RegionId
+from refab_common.contracts.transfers import Credentials, ReadCredentials
 from refab_common.errors import BadInput, Refused
 from refab_common.runtime import requests
 from refab_common.runtime.connecting import connect
@@ -35,15 +36,16 @@ WORKER_MAY = """
     pub refab.usage.job-usage-sampled.worker:N~1.-
     pub refab.heartbeats.N~1
     pub refab.requests.gateway.read-file
+    pub refab.requests.submit-side.read-credentials.N~1
     pub refab.replies.service.worker:N~1.x
     sub refab.live.*.*.N~1
     sub refab.requests.worker:N~1.read-terminal
     sub refab.replies.worker:N~1.x.*
 """
 ONLY_THE_SUBMIT_SIDE_MAY = """
-    pub refab.requests.scheduler.get-job
+    pub refab.requests.scheduler.get-assigned-job
     pub refab.replies.worker:n2.submit-side.x
-    sub refab.requests.submit-side.read-credentials
+    sub refab.requests.submit-side.read-credentials.*
 """
 OBSERVER_MAY = """
     pub $JS.API.CONSUMER.INFO.REFAB_EVENTS.mine
@@ -53,6 +55,8 @@ OBSERVER_MAY = """
 """
 ONLY_SERVICES_MAY = """
     pub refab.requests.scheduler.submit-job
+    pub refab.requests.scheduler.get-job
+    pub refab.requests.submit-side.read-credentials.n2
     pub refab.requests.provisioner.add-pool
     pub refab.requests.worker:n2.write-terminal
     pub refab.events.allocation-granted.inventory.-
@@ -228,3 +232,25 @@ def test_a_reader_believes_a_header_only_about_the_sender_in_the_subject():
 )
 def test_a_worker_is_believed_only_about_its_own_node(event):
     assert [speaks_for_itself(f"worker:{name}/a", event) for name in ("n1", "n", "n10")] == [True, False, False]
+
+
+def test_the_submit_side_ignores_a_node_that_asks_in_anothers_name(server):
+    asked = []
+
+    async def read_credentials(query):
+        asked.append(query.node)
+        return Credentials(contents={})
+
+    async def story():
+        anothers = ReadCredentials(job="1", attempt=1, node="n2").model_dump_json().encode()
+        async with (
+            answering(settings_of(server, "submit-side", "head"), "submit-side", {ReadCredentials: read_credentials}),
+            await connect(settings_of(server, "worker"), "test") as worker,
+        ):
+            own = ReadCredentials(job="1", attempt=1, node="N.1")
+            await ask(worker, own, patience=60)
+            await worker.publish("refab.requests.submit-side.read-credentials.N~1", anothers, worker.new_inbox())
+            await ask(worker, own, patience=60)
+
+    asyncio.run(story())
+    assert set(asked) == {"N.1"}

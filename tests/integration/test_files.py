@@ -1,5 +1,6 @@
 """Jobs' files on a live cluster. n1 is the submit side."""
 
+import asyncio
 import hashlib
 import os
 import platform
@@ -9,7 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from refab import BadInput, JobSpec
+from refab import BadInput, JobSpec, Refused
+from refab_cli.local.home import Home
+from refab_cli.local.identity import bus_settings
+from refab_common.contracts.transfers import ReadCredentials
+from refab_common.runtime.connecting import connect
+from refab_common.runtime.requests import ask
 from refab_common.units import MIB
 from support.checkpoints import check_checkpoints
 from support.cluster import LocalCluster
@@ -218,6 +224,26 @@ def test_a_credential_is_a_private_file_that_is_renewed_and_stored_nowhere(local
     for parent, _, names in os.walk(local.home):
         for path in filter(Path.is_file, (Path(parent, name) for name in names)):
             assert not any(trace in path.read_bytes() for trace in traces), path
+
+
+def test_a_credential_goes_only_to_the_node_that_has_the_attempt(local, submit, folder, tmp_path):
+    async def read(node, job, attempt=1):
+        own = {"nats_credentials": Home(local.home).bus_secrets / f"worker.{node}.creds"}
+        async with await connect(bus_settings(Home(local.home)).model_copy(update=own), "test") as bus:
+            return (await ask(bus, ReadCredentials(job=job, attempt=attempt, node=node))).contents
+
+    write(folder, {"proxy": "mine"})
+    running, waiting = (
+        submit(UNTIL_GO, credential={"PROXY": folder / "proxy"}, require=f"node={node}") for node in ("n1", "none")
+    )
+    local.await_state(running, "running")
+    assert asyncio.run(read("n1", running)) == {"PROXY": b"mine"}
+    for wrong in (("n2", running), ("n1", running, 2), ("n2", waiting)):
+        with pytest.raises(Refused, match="is over, or is not on node"):
+            asyncio.run(read(*wrong))
+    local.client.cancel(waiting)
+    (tmp_path / "go").touch()
+    assert settled(local, running).state == "succeeded"
 
 
 def test_a_local_job_runs_on_the_submit_side_while_the_pool_is_full(local, submit):

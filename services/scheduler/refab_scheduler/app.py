@@ -10,7 +10,7 @@ from typing import TypeVar
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
-from refab_common.contracts.transfers import ListListingsInUse
+from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
@@ -56,6 +56,10 @@ class Scheduler(Service[SchedulerCore]):
     @handles
     async def get_job(self, query: requests.GetJob) -> Job:
         return await self._view(lambda views: views.job(query.job))
+
+    @handles
+    async def get_assigned_job(self, query: GetAssignedJob) -> Job:
+        return await self._view(lambda views: views.assigned(query))
 
     @handles
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:

@@ -1,6 +1,6 @@
 """What the worker that sees the submitters' folders does for attempts on any node.
 
-It learns every path from the scheduler's spec, so a node can make it touch only what the job's submitter named.
+It learns every path from the scheduler's spec, so a node can make it touch only what its own jobs' submitters named.
 As root, it touches them with the rights of the submitter's Unix user.
 """
 
@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.transfers import (
     AwaitOutputs,
     Credentials,
     DeliverOutputs,
     Errand,
+    GetAssignedJob,
     OfAttempt,
     ReadCredentials,
     StoreInputs,
@@ -54,10 +54,7 @@ class SubmitSide:
         return await self.errands.run(query.model_dump_json(), partial(work, query))
 
     async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
-        job = await self._courier.ask(GetJob(job=query.job))
-        ended = sum(attempt.ended_at is not None for attempt in job.attempts)
-        if job.state not in ("pending", "running") or ended != query.attempt - 1:
-            raise Refused(f"attempt {query.attempt} of job {query.job} is over")
+        job = await self._courier.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
         try:
             return job.spec, await in_thread(partial(choose_user, job.unix_user, self._allow_root))
         except NoUnixUser as error:

@@ -10,7 +10,6 @@ from refab_common.contracts import events, transfers
 from refab_common.contracts.base import Request
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.requests.gateway import ReadFile
-from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.usage import PACE
 from refab_common.wire import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, REPLIES, REQUESTS, USAGE
 
@@ -45,7 +44,8 @@ _WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
 
 
 def _asking(kind: type[Request[Any]]) -> str:
-    return f"{REQUESTS}.{kind.service}.{kind.type}"
+    subject = f"{REQUESTS}.{kind.service}.{kind.type}"
+    return f"{subject}.{_NODE}" if kind.service == SUBMIT_SIDE else subject
 
 
 _WORKER_PUBLISHES = [
@@ -92,12 +92,12 @@ RIGHTS: dict[Role, dict[str, dict[str, list[str]]]] = {
         "pub": {
             "allow": [
                 *_WORKER_PUBLISHES,
-                _asking(GetJob),
+                _asking(transfers.GetAssignedJob),
                 f"{REQUESTS}.scheduler.get-tenure",
                 f"{REPLIES}.*.{SUBMIT_SIDE}.*",
             ]
         },
-        "sub": {"allow": [*_WORKER_SUBSCRIBES, f"{REQUESTS}.{SUBMIT_SIDE}.*"]},
+        "sub": {"allow": [*_WORKER_SUBSCRIBES, f"{REQUESTS}.{SUBMIT_SIDE}.>"]},
     },
     "observer": {
         "pub": {"allow": _OBSERVER_PUBLISHES, "deny": _MONITORS_CONSUMER},

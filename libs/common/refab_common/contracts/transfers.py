@@ -7,6 +7,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Digest, Model, Query
 from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.monitor import OutputChunk
 from refab_common.limits import LARGEST_JOB_FILE
@@ -17,7 +18,19 @@ class Errand(Model):
     listing: Digest | None = None
 
 
+class OfAttempt(Model):
+    job: str
+    attempt: int
+    node: str
+
+
 # The scheduler
+
+
+class GetAssignedJob(Query[Job], OfAttempt):
+    """Refused unless that node has that attempt now, started or not."""
+
+    service = "scheduler"
 
 
 class ListListingsInUse(Query[Files]):
@@ -48,13 +61,7 @@ class WriteFile(Query[Errand]):
     data: bytes
 
 
-# The submit side. It takes every path from the scheduler's spec, and refuses an attempt that is over.
-
-
-class OfAttempt(Model):
-    job: str
-    attempt: int
-    node: str
+# The submit side. It takes every path from the scheduler's spec, and serves only the node that has the attempt.
 
 
 class StoreInputs(Query[Errand], OfAttempt):

@@ -17,6 +17,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 from refab_common.contracts.base import Model, Reply, Request
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.requests.runtime import GetTenure, Tenure
+from refab_common.contracts.transfers import OfAttempt
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
 from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for, reconnect_after_any_error, was_denied
 from refab_common.runtime.retrying import cancellably, keep_trying
@@ -36,14 +37,17 @@ def reply_type(kind: type[Request[Any]]) -> Any:
     return kind.__mro__[1].__pydantic_generic_metadata__["args"][0]  # type: ignore[attr-defined]
 
 
-def _subject(service: str, kind: type[Request[Any]]) -> str:
-    return f"{REQUESTS}.{token(service)}.{kind.type}"
+def _subject(service: str, kind: type[Request[Any]], asker: str = "*") -> str:
+    """The submit side must know which node asks, and the server vouches only for a subject."""
+    subject = f"{REQUESTS}.{token(service)}.{kind.type}"
+    return f"{subject}.{asker}" if service == SUBMIT_SIDE else subject
 
 
 async def ask(client: Client, request: Request[Reply], *, service: str | None = None, patience: float = 20) -> Reply:
     """Keeps asking for `patience` seconds while the service is away, so a request may arrive twice."""
     service = service or request.service
-    subject, data = _subject(service, type(request)), request.model_dump_json().encode()
+    asker = token(request.node) if isinstance(request, OfAttempt) else "*"
+    subject, data = _subject(service, type(request), asker), request.model_dump_json().encode()
     if len(data) > MAX_EVENT_BYTES:
         raise BadInput(f"the request is over {MAX_EVENT_BYTES} bytes; send it in parts")
 
@@ -97,6 +101,13 @@ async def _raw(message: Any) -> bytes:
     return body
 
 
+async def _raw_from_its_node(message: Any) -> bytes:
+    body, asker = await _raw(message), message.raw_message.subject.rpartition(".")[2]
+    if token(node := OfAttempt.model_validate_json(body).node) != asker:
+        raise BadInput(f"node {asker} asked in the name of {node!r}, and is ignored")
+    return body
+
+
 def _replier(kind: type[Request[Any]], answer: Answer) -> Callable[[bytes], Awaitable[bytes]]:
     async def reply(data: bytes) -> bytes:
         failure: RefabError
@@ -140,7 +151,7 @@ async def answering(
         graceful_timeout=0.1,
         logger=None,
         apply_types=False,
-        decoder=_raw,
+        decoder=_raw_from_its_node if service == SUBMIT_SIDE else _raw,
         **options,
     )
     began: float | None = None

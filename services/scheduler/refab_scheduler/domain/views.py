@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol, get_args
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Attempt, Job, State, job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
+from refab_common.contracts.transfers import OfAttempt
+from refab_common.errors import Refused
 from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import check_index, expired
@@ -54,6 +56,12 @@ class Views:
 
     def job(self, text: str) -> Job:
         return self.job_of(*self.find(text))
+
+    def assigned(self, query: OfAttempt) -> Job:
+        job = self._book.tried.get(query.job)
+        if not (job and job.run.attempt == query.attempt and self._lanes.current(job.id, job.ticket, query.node)):
+            raise Refused(f"attempt {query.attempt} of job {query.job} is over, or is not on node {query.node}")
+        return self.job(query.job)
 
     def job_of(self, submission: Submission, index: int | None = None) -> Job:
         if index is None and submission.spec.indexes:
