@@ -251,6 +251,8 @@ class RescueWorkflow(Command[Changed]):
     draft: str | None = None
     nodes: int = 0
     rules: Rules = Rules()
+    namespaces: tuple[str, ...] | None = None
+    """Where the user who asks may submit now. None for an operator."""
 
 
 class ChangeWorkflow(Command[Changed]):

@@ -95,7 +95,8 @@ async def start(request: Request) -> Response:
 async def rescue(request: Request, id: str) -> Response:
     backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
     draft = fields.get("draft") and _draft(caller, str(fields["draft"]))
-    asked = parse(RescueWorkflow, fields | {"id": _checked(id), "draft": draft})
+    namespaces = None if caller.is_operator else caller.user.namespaces
+    asked = parse(RescueWorkflow, fields | {"id": _checked(id), "draft": draft, "namespaces": namespaces})
     if not caller.is_operator:
         caller.check_rescuing(await backend.ask(GetJob(job=asked.id)))
     return reply(await backend.ask(asked))

@@ -15,11 +15,12 @@ from refab_common.contracts.workflows import (
     Rules,
     StartWorkflow,
     Task,
+    Work,
     WorkflowChanged,
     WorkflowStarted,
 )
 from refab_common.core import Core, Records, Restored, Snapshot, Tick, handles
-from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.errors import BadInput, Forbidden, NotFound, Refused
 from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Run, Vertex
 from refab_workflow.domain.plans import Plans
 from refab_workflow.domain.records import Workflow
@@ -180,6 +181,8 @@ class WorkflowCore(Core):
             if command.draft:
                 links = self._plans.checked(command.draft, command.nodes)
                 self._plans.replace(run, run.root, command.draft, links, command.rules)
+            elif command.namespaces is not None:
+                _check_namespaces(run, command.namespaces)
             workflow.rescue_key, workflow.ended_at, workflow.warnings = command.key, None, []
             workflow.rescues += 1
             self._unshelve(workflow.id)
@@ -268,6 +271,19 @@ class WorkflowCore(Core):
         self._plans.replace(run, vertex, notice.draft, links, notice.rules)
         steps.save()
         steps.open(vertex)
+
+
+def _check_namespaces(run: Run, allowed: tuple[str, ...]) -> None:
+    """They were checked when the graph came, but the user may have left one since."""
+    for vertex in run.vertices.values():
+        if '"namespace"' in vertex.link.work and not vertex.has_succeeded:
+            work = Work.model_validate_json(vertex.link.work)
+            for task in filter(None, (work.pre, work.job, work.post)):
+                if task.namespace not in (None, *allowed):
+                    raise Forbidden(
+                        f"the node {vertex.name} runs in the namespace {task.namespace}, which you are no longer in; "
+                        "ask an operator to add you"
+                    )
 
 
 def _left(run: Run, done_too: bool = False) -> int:
