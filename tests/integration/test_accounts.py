@@ -168,6 +168,19 @@ def test_a_rescue_does_not_bring_back_a_former_unix_user(lab):
             dan.rescue(id)
 
 
+def test_a_rescue_does_not_go_back_to_a_former_namespace(lab):
+    fay = lab.enrol("fay", namespaces=["default", "optics"])
+    (flow := Workflow()).add("a", "true", namespace="optics")
+    fay.cancel(id := fay.submit_workflow(flow, hold=True).id)
+    lab.await_state(id, "cancelled")
+    lab.client.change_user("fay", namespaces="default")
+    with pytest.raises(Forbidden, match="the node a runs in the namespace optics"):
+        fay.rescue(id)
+    lab.client.change_user("fay", namespaces=["default", "optics"])
+    fay.rescue(id)
+    lab.await_state(id, "succeeded")
+
+
 def test_only_its_owners_rescue_reads_a_workflows_file(lab, tmp_path):
     (source := tmp_path / "flow.dag").write_text("JOB a a.sub\n")
     (tmp_path / "a.sub").write_text("executable = /bin/false\nqueue\n")
@@ -289,6 +302,15 @@ def test_tokens_are_hashed_and_managed_by_their_user_or_an_operator(lab):
 
     brief = lab.using(lab.client.create_token("ada", valid_for=1).token)
     wait_until(lambda: b"expired" in lab.http(brief, "GET", "/whoami")[1], "the token to expire")
+
+
+def test_a_revocation_names_the_tokens_that_were_made_with_it(lab):
+    leaked = lab.enrol("gil")
+    between = lab.using(leaked.create_token().token)
+    heir, unrelated = between.create_token(), lab.client.create_token("gil")
+    between.revoke_token(between.token)
+    said = lab.refab("tokens", "revoke", leaked.whoami().token.id).stderr
+    assert (heir.id in said, unrelated.id in said) == (True, False)
 
 
 @pytest.mark.parametrize("withdrawal", ["revoke", "remove", "move"])

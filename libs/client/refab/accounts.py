@@ -42,6 +42,8 @@ class Token(Model):
     note: str
     created_at: Time
     expires_at: Time | None
+    made_with: tuple[str, ...] = ()
+    """The ids of the tokens that it descends from, but for those that were void by then."""
 
 
 class Tokens(Model):

@@ -94,8 +94,15 @@ class Accounts:
         ends = [wanted.valid_for and now + wanted.valid_for]
         if caller.token and not caller.is_operator:  # Otherwise an expiry would mean nothing.
             ends.append(caller.token.expires_at)
+        valid = {one.id for one in self._ledger.read().tokens.values()}
+        line = (*caller.token.made_with, caller.token.id) if caller.token else ()
         token = Token(
-            id=id, user=name, note=wanted.note, created_at=now, expires_at=min(filter(None, ends), default=None)
+            id=id,
+            user=name,
+            note=wanted.note,
+            created_at=now,
+            expires_at=min(filter(None, ends), default=None),
+            made_with=tuple(one for one in line if one in valid),
         )
         secret = f"{TOKEN_PREFIX}{id}_{secrets.token_hex(24)}"
 

@@ -244,7 +244,11 @@ def revoke(id: Annotated[str, typer.Argument(metavar="ID", hidden=True)], json: 
     """Revoke a token, at once."""
     from refab import Client
 
-    token = Client().revoke_token(id)
+    client = Client()
+    others = client.tokens()  # First, since this may be the token in use.
+    token = client.revoke_token(id)
+    if heirs := [one.id for one in others if token.id in one.made_with]:
+        notice(f"Tokens that were made with it stay valid: {' '.join(heirs)}. If it has leaked, revoke them too.")
     if json:
         print_json(token)
     else:
