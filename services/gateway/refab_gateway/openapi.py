@@ -106,7 +106,7 @@ ROUTES = {
         "GET /workflows": Route("List workflows", workflows.Workflows, workflows.ListWorkflows),
         "GET /workflows/{id}/graph": Route("Its nodes and edges", workflows.Graph, _given(workflows.GetGraph, "id")),
         "POST /workflows/{id}/rescue": Route(
-            "Run what failed or never ran", scheduler.Changed, _given(workflows.RescueWorkflow, "id", "namespaces")
+            "Run what failed or never ran", scheduler.Changed, _given(workflows.RescueWorkflow, "id namespaces")
         ),
     },
     "Cluster": {
