@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 from nats.aio.client import Client
@@ -30,12 +31,15 @@ BUS_TIMEOUT, CLUSTER_TIMEOUT = 10.0, 3.0
 @dataclass
 class Session:
     client: Client
-    jetstream: JetStreamContext
-    is_clustered: bool = False
+    is_clustered: bool
 
     @property
     def timeout(self) -> float:
         return CLUSTER_TIMEOUT if self.is_clustered else BUS_TIMEOUT
+
+    @cached_property
+    def jetstream(self) -> JetStreamContext:
+        return self.client.jetstream(timeout=self.timeout)
 
     async def message(self, stream: str, **which: Any) -> api.RawStreamMsg | None:
         try:
@@ -95,11 +99,10 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
     try:
         async with Crew() as tasks:
             watcher = tasks.create_task(fail_once_closed())
-            is_clustered = len(settings.nats_urls) > 1
-            jetstream = client.jetstream(timeout=CLUSTER_TIMEOUT if is_clustered else BUS_TIMEOUT)
+            session = Session(client, is_clustered=len(settings.nats_urls) > 1)
             is_limited = name.startswith("worker:") and settings.nats_credentials
-            await (_await_streams(jetstream) if is_limited else _declare(jetstream, settings))
-            yield Session(client, jetstream, is_clustered)
+            await (_await_streams(session.jetstream) if is_limited else _declare(session.jetstream, settings))
+            yield session
             watcher.cancel()
     finally:
         with suppress(*BUS_ERRORS, OSError):
