@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.transfers import (
@@ -20,7 +21,6 @@ from refab_common.contracts.transfers import (
     DeliverOutputs,
     Errand,
     GetAssignedJob,
-    OfAttempt,
     ReadCredentials,
     StoreInputs,
 )

@@ -239,3 +239,11 @@ class Results(Model):
     checkpoint: Digest | None = None
     problem: str | None = None
     """What went wrong with the files of an attempt that has a failure of its own to report first."""
+
+
+class OfAttempt(Model):
+    """What a node names in each request to the submit side."""
+
+    job: str
+    attempt: int
+    node: str

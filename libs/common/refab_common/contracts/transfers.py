@@ -6,7 +6,7 @@ One whose work outlasts a reply is answered with `done` false, and is then sent 
 from pydantic import Field
 
 from refab_common.contracts.base import Digest, Model, Query
-from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.monitor import OutputChunk
@@ -16,12 +16,6 @@ from refab_common.limits import LARGEST_JOB_FILE
 class Errand(Model):
     done: bool = True
     listing: Digest | None = None
-
-
-class OfAttempt(Model):
-    job: str
-    attempt: int
-    node: str
 
 
 # The scheduler

@@ -24,7 +24,7 @@ from sqlalchemy import (
     make_url,
     text,
 )
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql import ColumnElement
 
@@ -203,6 +203,8 @@ class Postgres(Database):
             await self._engine.dispose()
 
     def insert(self, table: Table) -> Any:
+        from sqlalchemy.dialects import postgresql  # Each process on SQLite would pay megabytes for it.
+
         return postgresql.insert(table)
 
 

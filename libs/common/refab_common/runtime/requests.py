@@ -15,9 +15,8 @@ from pydantic import ValidationError
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from refab_common.contracts.base import Model, Reply, Request
-from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.requests.runtime import GetTenure, Tenure
-from refab_common.contracts.transfers import OfAttempt
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
 from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for, reconnect_after_any_error, was_denied
 from refab_common.runtime.retrying import cancellably, keep_trying

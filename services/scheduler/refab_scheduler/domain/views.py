@@ -7,9 +7,9 @@ from itertools import islice
 from typing import NamedTuple, Protocol, get_args
 
 from refab_common.contracts.base import Reason
+from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.jobs import Attempt, Job, State, job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
-from refab_common.contracts.transfers import OfAttempt
 from refab_common.errors import Refused
 from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
