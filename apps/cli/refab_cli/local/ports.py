@@ -1,17 +1,23 @@
 """Loopback ports for servers that must come back on the same one."""
 
+import errno
 import random
 import socket
+import sys
+from collections import deque
 
 from refab_common.errors import RefabError
 
 # Below the kernel's range for outgoing connections, one of which could take the port while its server restarts.
 _CANDIDATES = range(15000, 32000)
+_MOST_CLAIMS = 32
+
+_claims: deque[socket.socket] = deque()
 
 
 def free_port(preferred: int | None = None, besides: int | None = None) -> int:
     for port in (preferred, *random.SystemRandom().sample(_CANDIDATES, 100)):
-        if port and port != besides and _is_free(port):
+        if port and port != besides and _is_free(port) and (_claim(port) or port == preferred):
             return port
     raise RefabError("found no free port on 127.0.0.1; check that the loopback interface is up")
 
@@ -24,4 +30,20 @@ def _is_free(port: int) -> bool:
             probe.bind(("127.0.0.1", port))
     except OSError:
         return False
+    return True
+
+
+def _claim(port: int) -> bool:
+    """A server binds its port seconds after the choice. Until this process ends, no other chooses the same."""
+    if sys.platform != "linux":
+        return True
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0refab-port-{port}")  # Such a name has no file, and is the network namespace's, as a port is.
+    except OSError as error:
+        claim.close()
+        return error.errno != errno.EADDRINUSE
+    _claims.append(claim)
+    if len(_claims) > _MOST_CLAIMS:
+        _claims.popleft().close()
     return True
