@@ -5,11 +5,21 @@ import socket
 import subprocess
 import sys
 
+import psutil
+
 from refab_common.sockets import remove_socket_folder, socket_folder
 from refab_worker.domain.effects import LauncherReported
 from refab_worker.journal import Journal
 from refab_worker.shifts import START
 from support.waiting import wait_until
+
+
+def has_ended(orphan):
+    """Init may reap it at any moment, or never."""
+    try:
+        return not orphan.is_running() or orphan.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Driven:

@@ -21,13 +21,26 @@ def end_orphans(mark: str, seen: dict[int, float], cgroup: str | None) -> None:
 
     That and the launcher's cgroup find the processes that have cleared their environment.
     """
-    while found := _find(mark, seen, cgroup):
+    killed: set[psutil.Process] = set()
+    # One that is freeing its memory has already lost its environment, and so its mark.
+    while (found := _find(mark, seen, cgroup)) or any(map(_lives, killed)):
         # All are stopped first: a child whose parent is killed could no longer be traced.
-        for end in (psutil.Process.suspend, psutil.Process.kill):
-            for process in found:
-                with suppress(psutil.Error):
-                    end(process)
+        for process in found:
+            with suppress(psutil.Error):
+                process.suspend()
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+                killed.add(process)
         time.sleep(0.01)
+
+
+def _lives(process: psutil.Process) -> bool:
+    """A zombie with several threads has lost only its main one."""
+    try:
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
 
 
 def _find(mark: str, seen: dict[int, float], cgroup: str | None) -> set[psutil.Process]:
@@ -37,7 +50,6 @@ def _find(mark: str, seen: dict[int, float], cgroup: str | None) -> set[psutil.P
         with suppress(psutil.Error):
             was_seen = process.pid in seen and process.create_time() < seen[process.pid] + CLOCK_SLACK
             is_the_jobs = was_seen or process.pid in enclosed or process.environ().get(SHIFT_MARK) == mark
-            # A zombie with several threads has lost only its main one.
-            if is_the_jobs and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
+            if is_the_jobs and _lives(process):
                 found |= {process, *process.children(recursive=True)}
     return found

@@ -2,8 +2,11 @@
 
 import os
 import shlex
+import signal
+import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -12,9 +15,11 @@ import pytest
 from refab_common.units import MIB
 from refab_worker import metering
 from refab_worker.cgroups import UNIFIED, Cgroups, members, own_cgroup
+from refab_worker.launcher import processes
+from refab_worker.launcher.gauges import CgroupGauge
 from refab_worker.launcher.meter import interval
-from refab_worker.orphans import end_orphans
-from support.launcher import Driven
+from refab_worker.orphans import SHIFT_MARK, end_orphans
+from support.launcher import Driven, has_ended
 from support.waiting import wait_until
 
 PRELUDE = """
@@ -143,10 +148,35 @@ with open('big', 'w+b', buffering=0) as file:
     file.seek(0)
     while file.read(1 << 20):
         pass
+    wait_for('go')
 """
-    ended = measure(launcher, code, memory_bytes=200 * MIB, on_memory_overuse="kill")
-    assert_peak(ended, 30)
+    launcher.run(python(code), 1, limits={"memory_bytes": 200 * MIB, "on_memory_overuse": "kill"})
+    if place.parent:
+        launcher.until(lambda: launcher.exits or any(s.usage.file_cache_bytes > 200 * MIB for s in launcher.samples))
+    (launcher.folder / "go").touch()
+    assert_peak(ended := finish(launcher), 30)
     assert (ended.usage.file_cache_bytes > 200 * MIB) if place.parent else ended.usage.file_cache_bytes is None
+
+
+def test_cache_that_grows_in_the_middle_of_a_reading_is_not_taken_for_the_jobs_memory(tmp_path, monkeypatch):
+    written = 0
+
+    def charge():
+        (tmp_path / "memory.stat").write_text(f"anon 0 file {written} shmem 0")
+        for name in ("memory.current", "memory.peak"):
+            (tmp_path / name).write_text(str(written))
+
+    def traffic_and_then_a_write(pid):
+        nonlocal written
+        written += 100 * MIB
+        charge()
+        return written - 100 * MIB
+
+    charge()
+    monkeypatch.setattr(processes, "disk_traffic", lambda pid: 0)
+    with closing(CgroupGauge(str(tmp_path))) as gauge:
+        monkeypatch.setattr(processes, "disk_traffic", traffic_and_then_a_write)
+        assert gauge.read([], now=1).at_least == 0
 
 
 def test_a_tiny_job_after_a_huge_one_has_its_own_peak(launcher):
@@ -205,7 +235,9 @@ def test_a_shift_in_a_device_cgroup_is_measured_and_leaves_its_launcher_alive(tm
 def test_a_job_that_leaves_its_cgroup_is_measured_by_proc(launcher, place):
     leave = f"open('{place.way_out}/cgroup.procs', 'wb', buffering=0).write(b'0')"
     launcher.run(python(f"{leave}; touch(100).close(); open('ready', 'w'); wait_for('go')"), 1)
-    go_after_samples(launcher, (launcher.folder / "ready").exists)
+    wait_until((launcher.folder / "ready").exists, "the job to be ready")
+    launcher.until(lambda: launcher.samples and launcher.samples[-1].usage.method == "proc")
+    (launcher.folder / "go").touch()
     assert_peak(ended := finish(launcher), 100)
     assert (ended.usage.method, ended.usage.peak_is_lower_bound) == ("proc", True)
 
@@ -247,12 +279,12 @@ def test_cpu_overuse_counts_only_after_the_burst(launcher, burst, overused):
 
 @by_proc_only
 def test_a_throttled_job_gets_no_more_than_it_asked_for(launcher):
-    launcher.run(python(SPIN), 1, limits={"cpus": 0.2, "on_cpu_overuse": "throttle"})
-    launcher.until(lambda: launcher.samples and launcher.samples[-1].age > 1.5)
+    launcher.run(python(SPIN), 1, limits={"cpus": 0.1, "on_cpu_overuse": "throttle"})
+    launcher.until(lambda: any(sample.age > 1.5 and sample.usage.overused for sample in launcher.samples))
     (launcher.folder / "go").touch()
     ended = finish(launcher)
     assert (ended.exit_code, ended.usage.overused) == (0, ("cpu",))
-    assert ended.usage.cpu_seconds < 0.2 * launcher.samples[-1].age + 0.2
+    assert ended.usage.cpu_seconds < 0.1 * launcher.samples[-1].age + 0.2
 
 
 @by_proc_only
@@ -280,6 +312,14 @@ def test_an_orphan_that_hid_from_its_parent_and_its_mark_is_found(launcher, plac
     launcher.process.wait()
 
     end_orphans("no mark", {} if place.parent else launcher.journal.current.children, launcher.journal.cgroup)
-    assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
+    assert has_ended(orphan)
     metering.sweep(place)
     assert not list(Path(place.parent).glob(f"refab-launcher-{launcher.process.pid}-*"))
+
+
+def test_an_orphan_is_waited_for_while_it_frees_its_memory(tmp_path):
+    command = python("held = touch(500); print(flush=True); time.sleep(600)")
+    with subprocess.Popen(["sh", "-c", command], env={SHIFT_MARK: str(tmp_path)}, stdout=subprocess.PIPE) as orphan:
+        orphan.stdout.readline()
+        end_orphans(str(tmp_path), {}, None)
+        assert orphan.poll() == -signal.SIGKILL

@@ -136,15 +136,15 @@ class CgroupGauge:
         return bool(before & self._outside)
 
     def read(self, tree: list[Process], now: float) -> Reading:
+        # The job writes on meanwhile, so traffic counts from before one look's figures until after the next's.
+        traffic_was, self._traffic = self._traffic, _disk_traffic(tree)
         # Read before the reset, since cache that goes in between would be taken for the job's own next time.
-        before, charge, traffic = self._before, self._charge(), self._traffic
-        self._traffic = processes.disk_traffic(os.getpid()) + sum(
-            processes.disk_traffic(process.pid) for process in tree
-        )
+        before, charge = self._before, self._charge()
         mark, mark_was = _number(self._mark), self._mark_was
         self._restart(charge, now if not tree else 0)
         # A file that was written and deleted between two looks shows only in the traffic.
-        most_other = max(charge.other, before.other + int(CACHE_OVERHEAD * max(0, self._traffic - traffic)))
+        traffic = max(0, self._traffic - traffic_was, _disk_traffic(tree) - traffic_was)
+        most_other = max(charge.other, before.other + int(CACHE_OVERHEAD * traffic))
         self._baseline = base = Charge(*map(min, self._baseline, charge))
         resident, at_most = charge.own - base.own, mark - min(before.other, charge.other) - base.own
         at_least = mark - most_other - base.own if self.remembers_peaks or mark > mark_was else 0
@@ -153,6 +153,10 @@ class CgroupGauge:
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())
+
+
+def _disk_traffic(tree: list[Process]) -> int:
+    return processes.disk_traffic(os.getpid()) + sum(processes.disk_traffic(process.pid) for process in tree)
 
 
 def _number(file: int) -> int:
