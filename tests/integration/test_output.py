@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,9 @@ def seq(*bounds):
 
 
 def stored(local, job):
-    return [path for path in local.home.glob(f"data/monitor/output/{job}/**/*") if path.is_file()]
+    """Unlike a glob, a walk survives a folder that is removed under it."""
+    walked = os.walk(local.home / "data/monitor/output" / job)
+    return [path for folder, _, names in walked for name in names if (path := Path(folder, name)).is_file()]
 
 
 def loss(local, job, **options):
@@ -73,7 +76,13 @@ def test_one_line_of_100_mb_passes_a_smaller_spool_whole(local):
 
 @pytest.mark.parametrize("ending", ["cancelled", "time-limit"])
 def test_output_is_complete_after_a_job_is_ended(local, tmp_path, ending):
-    script = "trap 'seq 100001 200000; printf bye; exit 1' TERM; seq 100000; touch ready; sleep 600 & wait"
+    script = """
+trap 'asked=1' TERM
+(trap '' TERM; seq 100000)  # The time limit may come before it has finished.
+touch ready
+until [ "$asked" ]; do sleep 0.02; done
+seq 100001 200000; printf bye; exit 1
+"""
     job = local.client.submit(script, folder=tmp_path, time=1 if ending == "time-limit" else None).id
     if ending == "cancelled":
         wait_until((tmp_path / "ready").exists, "the job to print")
@@ -128,8 +137,11 @@ def test_options_replace_output_at_a_retry_and_delete_it_on_success(local, tmp_p
     replaced = run(local, THIRD_TIME_LUCKY, retries=2, retry_output="replace", folder=tmp_path, stdout="last").id
     assert local.client.logs(replaced) == (tmp_path / "last").read_bytes() == b"try 3\nagain 3\n"
     options = {"array": "0-1", "delete_logs_on_success": True, "folder": tmp_path, "stdout": "{index}"}
-    array = local.client.submit("echo hi; exit $REFAB_ARRAY_INDEX", **options).id
-    assert b"".join(local.client.stream_logs(array, follow=True)) == b"hi\nhi\n"
+    script = "printf h; until [ -e go ]; do sleep 0.01; done; echo i; exit $REFAB_ARRAY_INDEX"
+    chunks = local.client.stream_logs(array := local.client.submit(script, **options).id, follow=True)
+    assert next(chunks) == b"h"
+    (tmp_path / "go").touch()
+    assert b"".join(chunks) == b"i\nhi\n"
 
     def left():
         return [path.name for job in (replaced, array) for path in stored(local, job)]
@@ -257,7 +269,8 @@ def test_rescues_and_workflows_outlast_the_records_of_the_jobs_before_them(forge
     client, gate = forgetful.client, "until [ -e go ]; do sleep 0.05; done"
     first = client.submit("until [ -e begin ]; do sleep 0.05; done", folder=tmp_path).id
     array = client.submit(f"[ $REFAB_ARRAY_INDEX = 2 ] && {gate}", array="1-2", after=first, folder=tmp_path).id
-    last = {"command": f"[ -e mended ] && echo b && {gate}", "parents": "a", "folder": str(tmp_path)}
+    repeated = "until [ -e go ]; do echo b; sleep 0.05; done"  # A single line could expire before it is read.
+    last = {"command": f"[ -e mended ] && {repeated}", "parents": "a", "folder": str(tmp_path)}
     (file := tmp_path / "flow.yaml").write_text(json.dumps({"nodes": {"a": {"command": "echo a"}, "b": last}}))
     flow = client.submit_workflow(file).id
     (tmp_path / "begin").touch()
@@ -274,7 +287,7 @@ def test_rescues_and_workflows_outlast_the_records_of_the_jobs_before_them(forge
 
     (tmp_path / "mended").touch()
     client.rescue(flow)
-    assert next(client.stream_logs(flow, follow=True)) == b"b\n"
+    assert set(next(client.stream_logs(flow, follow=True)).splitlines()) == {b"b"}
     (tmp_path / "go").touch()
     forgetful.await_state(flow, "succeeded")
     wait_until(lambda: has_expired(client, array), "the array to end")

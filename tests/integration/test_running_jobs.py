@@ -1,9 +1,8 @@
 """Real processes: how they start, end, and are measured."""
 
 import json
-import resource
+import shlex
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -117,20 +116,19 @@ def test_jobs_taken_back_from_behind_a_long_one_run_once(local, tmp_path):
     script = "echo $REFAB_ARRAY_INDEX >> ran; [ $REFAB_ARRAY_INDEX != 50 ] || exec sleep 600"
     array = local.client.submit(["sh", "-c", script], array="1-150", folder=tmp_path).id
     wait_until(lambda: local.client.job(array).counts["succeeded"] == 149, "all but the long job to end")
+    wait_until(lambda: "50" in (tmp_path / "ran").read_text().split(), "the long job to begin")
     local.client.cancel(array)
     local.client.wait(array, timeout=60)
 
     assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(1, 151))
 
 
-def test_a_worker_runs_more_jobs_than_its_soft_file_limit_would_allow(tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with ExitStack() as stack:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, limits[1]))
-        try:
-            local = stack.enter_context(LocalCluster(tmp_path, "nodes: [{name: n1, cpus: 40, memory: 40G}]"))
-        finally:
-            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+def test_a_worker_runs_more_jobs_than_its_soft_file_limit_would_allow(tmp_path, monkeypatch):
+    # The limit is not for this process, in which earlier tests may have left more files open.
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nulimit -Sn 64 && exec {shlex.quote(sys.executable)} "$@"')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with LocalCluster(tmp_path / "home", "nodes: [{name: n1, cpus: 40, memory: 40G}]") as local:
         array = local.client.submit(["sh", "-c", "ulimit -n; exec sleep 600"], array="1-40").id
         wait_until(lambda: local.client.logs(array) == b"64\n" * 40, "all to run at once, with the user's limit")
 

@@ -13,6 +13,7 @@ import pytest
 from refab import Client, Workflow
 from refab_common.contracts.jobs import Terminal
 from support.cluster import LocalCluster
+from support.launcher import has_ended
 from support.unix_users import give, needs_root, open_folder
 from support.waiting import wait_until
 
@@ -211,7 +212,7 @@ def test_a_job_whose_launcher_is_stopped_does_not_escape_its_limits(ada, folder)
     process = psutil.Process(shell)
     os.kill(launcher, signal.SIGSTOP)
     assert settled(ada, job).reason.code == "lost"
-    assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    assert has_ended(process)
 
 
 def test_a_workflows_files_are_read_and_its_steps_run_as_its_owner(local, ada, shared, folder):

@@ -32,12 +32,16 @@ def hog(then=""):
     return [sys.executable, "-I", "-S", "-c", f"import os, time\nheld = b'x' * (200 << 20)\n{then}"]
 
 
+def once_warned(local, id):
+    """The answer that has the warning. A later one would lack its peak if the monitor were slow."""
+    return wait_until(lambda: (job := local.client.job(id)).warnings and job, "the warning, while it runs")
+
+
 def test_a_node_shows_the_peak_and_series_of_its_running_job(local, tmp_path):
     node = {"command": hog(UNTIL_GO), "folder": str(tmp_path)}
     (file := tmp_path / "flow.yaml").write_text(json.dumps({"nodes": {"step": node}}))
     flow = local.client.submit_workflow(file).id
-    wait_until(lambda: local.client.job(f"{flow}.0").warnings, "the warning, while it runs")
-    assert local.client.job(f"{flow}.0").peak_memory_bytes > 128 * MIB
+    assert once_warned(local, f"{flow}.0").peak_memory_bytes > 128 * MIB
     wait_until(lambda: local.client.usage_series(f"{flow}.0").points, "a series")
     (tmp_path / "go").touch()
     local.await_state(flow, "succeeded")
@@ -45,8 +49,7 @@ def test_a_node_shows_the_peak_and_series_of_its_running_job(local, tmp_path):
 
 def test_every_view_shows_one_peak_and_auto_applies_the_suggestion(local, tmp_path):
     id = local.client.submit(hog(UNTIL_GO), name="fit", folder=tmp_path).id
-    wait_until(lambda: local.client.job(id).warnings, "the warning, while it runs")
-    running = local.client.job(id).attempts[0]
+    running = once_warned(local, id).attempts[0]
     wait_until(lambda: len(local.client.usage_series(id).points) > 1, "a series")
     (tmp_path / "go").touch()
     job = local.await_state(id, "succeeded")

@@ -105,8 +105,12 @@ def test_a_card_is_reset_after_a_job_that_hung(local, machine, news):
 def test_a_card_that_a_job_left_hanging_is_back_at_once_when_resumed(local, machine, news):
     run(local, machine, "echo yes > ill", image="vadd")
     wait_until(lambda: region(local).state == "unhealthy", "the fault")
+    job = local.client.submit(["cat", LOADED], folder=machine.root, function="vadd").id
+    # The accelerator resets the card only if it too has heard of the fault, which came before this job.
+    wait_until(lambda: list(local.client.events(job=job, types=["build-deferred"])), "the accelerator's answer")
     local.refab("devices", "resume", CARD)
-    assert run(local, machine, f"cat {LOADED}", function="vadd") == SHARED
+    local.await_state(job, "succeeded")
+    assert local.client.logs(job).decode() == SHARED
     assert news() == ["reset", "program"]
 
 

@@ -59,11 +59,11 @@ def local(tmp_path_factory, machine):
     }
     with LocalCluster(tmp_path_factory.mktemp("home"), json.dumps(described), settings) as cluster:
         yield cluster
-    assert not cgroups_of(cluster)
+    assert not cgroup_notes(cluster)
 
 
-def cgroups_of(local):
-    return [note.readlink() for note in local.home.glob("**/worker.n1/cgroups/*")]
+def cgroup_notes(local):
+    return list((local.home / "data/worker.n1/cgroups").iterdir())
 
 
 def submit(local, *command, **needs):
@@ -105,14 +105,14 @@ def test_jobs_can_open_only_what_they_got(local):
 
 @needs_cgroups
 def test_a_cgroup_outlasts_a_crash_with_its_job_and_goes_with_it(local, tmp_path):
-    wait_until(lambda: not cgroups_of(local), "earlier cgroups to go")
+    wait_until(lambda: not cgroup_notes(local), "earlier cgroups to go")
     script = f"touch began; until [ -e go ]; do sleep 0.02; done; test -r {GPU} && ! test -r {CARD}"
     job = submit(local, "sh", "-c", script, folder=str(tmp_path), gpus=1, gpu_model="L4")
     wait_until((tmp_path / "began").exists, "the job to begin")
-    (cgroup,) = cgroups_of(local)
+    (note,) = cgroup_notes(local)
+    cgroup = note.readlink()
     # As a worker leaves it that dies between the end of a shift and the removal.
     (stale := cgroup.with_name(f"{cgroup.name}-stale")).mkdir()
-    (note,) = local.home.glob("**/worker.n1/cgroups/*")
     note.with_name(f"stale{note.name}").symlink_to(stale)
 
     local.kill("worker:n1")

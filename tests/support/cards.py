@@ -50,12 +50,12 @@ class FakeHost:
         """For every call that starts with these words."""
         self.install(words.split()[0])
         self._answers[words] = (status, text)
-        self.write("answers", json.dumps(self._answers))
+        self.write("draft", json.dumps(self._answers)).replace(self.root / "answers")  # A tool may be reading it.
 
     @property
     def calls(self) -> list[list[str]]:
         log = self.root / "calls"
-        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
     @property
     def last_loaded(self) -> bytes:

@@ -33,7 +33,7 @@ TOKEN = "a-token"
 
 class Stage:
     def __init__(self, bus: NatsServer, folder: Path) -> None:
-        self.bus, self.folder, self.port = bus, folder, free_port()
+        self.bus, self.folder, self.port = bus, folder, free_port(besides=bus.port)
         self.client = Client(f"http://127.0.0.1:{self.port}", TOKEN)
         self.submitted: list[SubmitJob] = []
         self.jobs: dict[str, Job] = {}

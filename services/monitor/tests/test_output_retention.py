@@ -18,6 +18,12 @@ NOISE = random.Random(0).randbytes(400 * KIB)
 """It does not compress, so it takes the disk that its length says."""
 
 
+@pytest.fixture(autouse=True)
+def _time_to_compress(monkeypatch):
+    """On a busy disk, a sweep would leave some segments to the next."""
+    monkeypatch.setattr("refab_monitor.output_sweeps.COMPRESSING_SECONDS", float("inf"))
+
+
 class Kept:
     def __init__(self, folder, **rules):
         self.rules = Retention(**{"segment_size": 16 * KIB} | rules)

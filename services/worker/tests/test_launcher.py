@@ -1,5 +1,6 @@
 """A real launcher process, driven by its orders and judged by its journal."""
 
+import signal
 import socket
 
 import pytest
@@ -103,8 +104,10 @@ def test_a_job_that_terminates_its_launcher_is_lost_and_not_merely_interrupted(l
 
 def test_it_runs_nothing_for_a_shift_that_was_given_up(launcher):
     assert launcher.journal.take_over()
+    launcher.process.send_signal(signal.SIGSTOP)  # Or it could be gone before the second order is sent.
     launcher.serve()
     launcher.run("touch ran", 1)
+    launcher.process.send_signal(signal.SIGCONT)
     assert launcher.process.wait(60) == 0
     assert not (launcher.folder / "ran").exists()
 
