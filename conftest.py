@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 pytest_plugins = ["support.servers", "support.fixtures"]
 
@@ -15,6 +16,12 @@ _UNHURRIED = settings(deadline=None, database=None, suppress_health_check=[Healt
 settings.register_profile("seeded", _UNHURRIED, derandomize=True)
 settings.register_profile("thorough", _UNHURRIED, derandomize=False, max_examples=5000, phases=[Phase.generate])
 settings.load_profile("seeded")
+
+# Hypothesis also draws constants from all imported source, so examples would depend on which tests ran before.
+_constants_in_source = providers._get_local_constants
+providers._get_local_constants = lambda: (
+    providers.Constants() if settings.default.derandomize else _constants_in_source()
+)
 
 # A shell starts background commands with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
