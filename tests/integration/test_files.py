@@ -6,6 +6,8 @@ import os
 import platform
 import shutil
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,11 @@ import pytest
 from refab import BadInput, JobSpec, Refused
 from refab_cli.local.home import Home
 from refab_cli.local.identity import bus_settings
-from refab_common.contracts.transfers import ReadCredentials
+from refab_common.contracts.transfers import AwaitOutputs, ReadCredentials
 from refab_common.runtime.connecting import connect
 from refab_common.runtime.requests import ask
 from refab_common.units import MIB
+from refab_common.wire import REQUESTS
 from support.checkpoints import check_checkpoints
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -27,7 +30,7 @@ SETTINGS = {
     "REFAB_CREDENTIAL_INTERVAL": "100ms",
     "REFAB_CONTAINER_RUNTIME": "none",
     "REFAB_FILE_SWEEP_INTERVAL": "500ms",
-    "REFAB_JOB_FILE_RETENTION": "4s",
+    "REFAB_JOB_FILE_RETENTION": "1h",
 }
 UNTIL_GO = 'while [ ! -e "$0/go" ]; do sleep 0.02; done'
 
@@ -154,11 +157,17 @@ def test_new_and_changed_files_can_come_back_undeclared(local, submit, folder, d
 
 
 def test_a_job_in_a_shared_folder_ends_only_when_the_submit_side_sees_its_output(local, submit, folder, tmp_path):
+    async def run_until_its_node_has_measured_the_output():
+        async with await connect(bus_settings(Home(local.home)), "test") as bus:
+            questions = await bus.subscribe(f"{REQUESTS}.{AwaitOutputs.service}.{AwaitOutputs.type}.n2")
+            await bus.flush(60)
+            job = submit("echo whole > out", output="out", require="node=n2")
+            await questions.next_msg(60)
+        return job
+
     os.kill(side := local.pid("worker:n1"), signal.SIGSTOP)
     try:
-        job = submit("echo whole > out; echo done", output="out", require="node=n2")
-        wait_until(lambda: local.client.logs(job), "the job's last word")
-        assert not local.client.wait(job, timeout=0.5).settled
+        job = asyncio.run(run_until_its_node_has_measured_the_output())
         (folder / "out").write_text("wh")  # As a slow folder would show it.
     finally:
         os.kill(side, signal.SIGCONT)
@@ -223,7 +232,8 @@ def test_a_credential_is_a_private_file_that_is_renewed_and_stored_nowhere(local
     traces = (b"s3cret", b"Zmlyc3QtczNjcmV0", b"c2Vjb25kLXMzY3Jld")  # Also in base64.
     for parent, _, names in os.walk(local.home):
         for path in filter(Path.is_file, (Path(parent, name) for name in names)):
-            assert not any(trace in path.read_bytes() for trace in traces), path
+            with suppress(FileNotFoundError):  # The job's journal and spool are being removed.
+                assert not any(trace in path.read_bytes() for trace in traces), path
 
 
 def test_a_credential_goes_only_to_the_node_that_has_the_attempt(local, submit, folder, tmp_path):
@@ -267,7 +277,10 @@ def test_the_store_drops_old_files_but_not_those_of_an_unfinished_job(local, sub
     write(folder, {"kept": "still needed", "spent": "no longer needed"})
     held = submit("cat kept", input="kept", hold=True)
     settled(local, submit("true", input="spent"))
-    wait_until(lambda: not stored(local, b"no longer needed").exists(), "a sweep")
+    spent, long_ago = stored(local, b"no longer needed"), time.time() - 7200
+    for path in sorted(spent.parent.iterdir(), key=spent.__eq__):  # Last, since its removal is what ends the wait.
+        os.utime(path, (long_ago, long_ago))
+    wait_until(lambda: not spent.exists(), "a sweep")
     local.client.release(held)
     assert settled(local, held).state == "succeeded"
 
