@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -59,7 +58,17 @@ def pilot_processes(pool):
 
 
 def worker_of(pool):
-    return next(one for one in pilot_processes(pool) if "--walltime" in one.info["cmdline"])
+    return next(one for one in pilot_processes(pool) if "--walltime" in (one.info["cmdline"] or ()))
+
+
+def sleeper_of(pool):
+    """Its variables cannot be read in the middle of its `exec`, so its words are read first."""
+
+    def find():
+        found = (one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "600"])
+        return set(found) & set(pilot_processes(pool))
+
+    return wait_until(find, "the job").pop()
 
 
 def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local, tmp_path):
@@ -89,7 +98,8 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     (tmp_path / "go").touch()
     assert local.await_state(gate.id, "succeeded")
     wait_until(lambda: not the_pool(local).workers.asked, "the pool to shrink")
-    assert ([node.name for node in local.client.nodes()], pilot_processes("dyn")) == (["login"], [])
+    assert pilot_processes("dyn") == []
+    wait_until(lambda: [node.name for node in local.client.nodes()] == ["login"], "its node to be forgotten")
     wait_until(lambda: not is_let_in(as_pilot), "the pilot's credential to end")
     assert not credential.exists()
 
@@ -112,17 +122,22 @@ def test_a_static_pool_outlives_a_crash_of_the_provisioner_and_a_signal_to_all_i
     local.refab("pools", "add", "held", "--provider", "local", "--workers", 1, "--walltime", "2h")
     job = local.client.submit(OUTLASTS_ONE_WORKER, retries=0)
     local.await_state(job.id, "running")
-    wait_until(lambda: "sleep" in [one.name() for one in pilot_processes("held")], "the job")
-    before = pilot_processes("held")
+    wait_until(lambda: the_pool(local).workers.active, "the provisioner to hear of the worker")
+    sleeper, worker, before = sleeper_of("held"), worker_of("held"), pilot_processes("held")
 
     local.kill("accelerator")  # The provisioner shares its process.
     assert the_pool(local).workers.active == 1
     assert pilot_processes("held") == before
 
-    # As a batch system ends a job. The worker hears of it last.
-    for process in sorted(before, key=lambda one: -len(one.parents())):
-        with suppress(psutil.NoSuchProcess):
+    # As a batch system ends a job. The job dies first, and the worker hears of that and of its own signal at once.
+    worker.suspend()
+    try:
+        sleeper.terminate()
+        wait_until(lambda: not sleeper.is_running(), "the job to be reaped")
+        for process in set(before) - {sleeper}:
             process.terminate()
+    finally:
+        worker.resume()
     assert len(local.await_state(job.id, "succeeded").attempts) == 2
     assert the_pool(local).jobs.failed == 0
 
@@ -135,7 +150,7 @@ def test_a_killed_local_worker_leaves_no_job_behind_and_costs_it_no_retry(local)
     local.client.add_pool("killed", "local", workers=1)
     job = local.client.submit(OUTLASTS_ONE_WORKER, retries=0)
     local.await_state(job.id, "running")
-    sleeper = wait_until(lambda: [one for one in pilot_processes("killed") if one.name() == "sleep"], "the job")[0]
+    sleeper = sleeper_of("killed")
 
     worker_of("killed").kill()
 
@@ -147,7 +162,7 @@ def test_a_worker_joins_by_its_second_address_and_takes_what_fits_its_wall_time(
     assignment, *command = shlex.split(local.refab("nodes", "join-token").stdout)
     assert command == ["refab", "worker", "--join", local.client.url]
     job, too_long = local.client.submit(["true"], time="50m"), local.client.submit(["true"], time="1h")
-    limits = ["--walltime", "1h", "--idle-timeout", "2s"]
+    limits = ["--walltime", "1h", "--idle-timeout", "100ms"]
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         addresses = ["--join", f"http://127.0.0.1:{deaf.getsockname()[1]}", *command[2:]]
@@ -183,12 +198,17 @@ def test_a_pilot_that_cannot_start_shows_its_stderr_and_stops_its_pool(local):
     job, too_large = local.client.submit(["true"]), local.client.submit(["true"], cpus=2)
     wait_until(lambda: local.client.why(job.id).pools, "the job to find no place")
     assert not local.client.why(too_large.id).pools
-    waited = local.refab("wait", job.id, "--timeout", "2.2s", check=False)
-    for shown in (local.refab("why", job.id).stdout, waited.stderr):
+    command = [sys.executable, "-m", "refab_cli", "wait", job.id]
+    with subprocess.Popen(command, env=local.env, stderr=subprocess.PIPE, text=True) as waiting:
+        try:
+            why, first_line = local.refab("why", job.id).stdout, waiting.stderr.readline()
+        finally:
+            local.client.cancel(job.id)
+        waited = first_line + waiting.stderr.read()
+    for shown in (why, waited):
         assert shown.count("/no/such/refab: not found") == shown.count("refab pools resume broken") == 1
         assert "\033" not in shown
-    for waiting in (job, too_large):
-        local.client.cancel(waiting.id)
+    local.client.cancel(too_large.id)
     assert local.client.resume_pool("broken").state == "ready"
 
 
