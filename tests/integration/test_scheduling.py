@@ -1,5 +1,6 @@
 """Gangs, namespaces, drains, preemption and explanations, on a live cluster."""
 
+import signal
 import sys
 from contextlib import suppress
 
@@ -181,14 +182,15 @@ def test_operators_labels_and_taints_steer_jobs_and_outlast_a_worker(local):
 
 
 def test_a_preempted_job_is_warned_given_its_grace_and_run_again(local, tmp_path):
-    stubborn = f'[ "$REFAB_ATTEMPT" = 2 ] && exit; trap "echo warned" TERM; touch ready; {UNTIL_GO}'
+    # The shell's status shows the warning, however slow the job is. Its child ignores that, and lasts until SIGKILL.
+    stubborn = f'[ "$REFAB_ATTEMPT" = 2 ] && exit; (trap "" TERM; touch ready; {UNTIL_GO}) & wait'
     low = running(local, stubborn, cpus=2, require="zone=a", folder=tmp_path)
     wait_until((tmp_path / "ready").exists, "the trap to be set")
 
     urgent = succeeds(local, local.client.submit(["true"], cpus=2, require="zone=a", priority=10).id)
 
     evicted, _ = succeeds(local, low).attempts
-    assert (evicted.outcome, evicted.exit_code, local.client.logs(low)) == ("evicted", 137, b"warned\n")
+    assert (evicted.outcome, evicted.exit_code) == ("evicted", 128 + signal.SIGTERM)
     assert (evicted.reason.code, "priority 10" in evicted.reason.message) == ("preempted", True)
     assert urgent.attempts[0].started_at >= evicted.ended_at >= urgent.submitted_at + 1
 

@@ -231,11 +231,12 @@ def test_by_default_a_load_comes_before_the_allocation_and_with_place_first_afte
     for flow, cluster in {"rebuild": lab, "place-first": place_first}.items():
         job = cluster.client.submit(USE, function="sha256").id
         assert output(cluster, job) == [HASHED]
-        turns[flow] = story(cluster, job, "allocation-granted", "device-reprogrammed", "job-started")
+        # The worker's word of the load: a job that has its place does not wait for the accelerator's.
+        turns[flow] = story(cluster, job, "allocation-granted", "region-read-back", "job-started")
 
     assert turns == {
-        "rebuild": ["device-reprogrammed", "allocation-granted", "job-started"],
-        "place-first": ["allocation-granted", "device-reprogrammed", "job-started"],
+        "rebuild": ["region-read-back", "allocation-granted", "job-started"],
+        "place-first": ["allocation-granted", "region-read-back", "job-started"],
     }
 
 

@@ -225,7 +225,9 @@ def test_wait_draws_progress_on_a_terminal(live, tmp_path):
     ours, theirs = pty.openpty()
     with subprocess.Popen([sys.executable, "-m", "refab_cli", "wait", id], env=live.env, stderr=theirs) as waiting:
         os.close(theirs)
-        drawn = os.read(ours, 1000)
+        drawn = b""
+        while b"/2" not in drawn:  # After a slow first answer, it clears the line before it draws.
+            drawn += os.read(ours, 1000)
         live.client.cancel(id)
     os.close(ours)
     assert b"[###############...............] 1/2" in drawn

@@ -23,6 +23,7 @@ with interruptible():
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGALRM)
         print("cleaned up")
+        sys.exit()  # As a command does. Past the handler, the interrupt could come again.
 """
 
 

@@ -39,7 +39,7 @@ def test_nats_keeps_its_store_until_a_test_loses_some_or_all_of_it(nats_server: 
 
 def test_nats_refuses_a_client_without_a_credential(nats_server: NatsServer) -> None:
     with pytest.raises(nats.errors.Error, match="Authorization Violation"):
-        asyncio.run(nats.connect(f"nats://127.0.0.1:{nats_server.port}", allow_reconnect=False))
+        asyncio.run(nats.connect(f"nats://127.0.0.1:{nats_server.port}", allow_reconnect=False, connect_timeout=60))
 
 
 def test_postgres_lets_its_role_create_databases(postgres_server: PostgresServer) -> None:
