@@ -96,6 +96,13 @@ class OutputKeeper:
 
     async def discard(self, session: Session) -> None:
         """Discarding can be repeated and has no order, so it needs none of a reader's bookkeeping."""
+        # It too can outlive its stream's last messages. Only then is it made anew, since a new one reads all again.
+        if not session.is_clustered:
+            with suppress(NotFoundError):
+                delivered = (await session.jetstream.consumer_info(CONTROL_STREAM, "discards")).delivered
+                stream = (await session.jetstream.stream_info(CONTROL_STREAM)).state
+                if delivered and delivered.stream_seq > stream.last_seq:
+                    await session.jetstream.delete_consumer(CONTROL_STREAM, "discards")
         subject = f"{EVENTS}.{OutputDiscarded.type}.>"
         subscription = await session.jetstream.pull_subscribe(subject, durable="discards", stream=CONTROL_STREAM)
         while True:
