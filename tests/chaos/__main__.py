@@ -94,7 +94,8 @@ def break_guard(guard, options, folder):
     """Whether one of the seeds shows it."""
     breaker = BREAKERS[guard]
     for seed in range(options.seed, options.seed + (options.count or 10)):
-        result = seeds.run(seeds.schedule_of(seed, breaker.faults, 1), folder / f"{guard}-{seed}", guard)
+        # The first round strikes as the first job starts, when a broken guard has had little to get wrong.
+        result = seeds.run(seeds.schedule_of(seed, breaker.faults, options.rounds), folder / f"{guard}-{seed}", guard)
         if complaints := result.complaints.get(breaker.rule):
             print(f"Without {guard}, seed {seed} breaks the rule that {breaker.rule}: {complaints[0]}", flush=True)
             for earlier in folder.glob(f"{guard}-*"):
