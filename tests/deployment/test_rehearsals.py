@@ -11,6 +11,7 @@ import ssl
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
@@ -189,11 +190,11 @@ def check_prometheus(rehearsal, client):
 
     wait_until(lambda: query("refab_commits_total"), "a scrape", 180)
     run(client)  # Some panels show only services that have done something since.
-    wait_until(lambda: query("rate(refab_commits_total[1m]) > 0"), "a later scrape", 180)
     panels = json.loads((REPOSITORY / "deploy/grafana-dashboard.json").read_text())["panels"]
     expressions = [target["expr"].replace("$__rate_interval", "1m") for one in panels for target in one["targets"]]
-    # No job is blocked.
-    assert [one for one in expressions if not query(one) and "blocked" not in one] == []
+    # A rate needs two scrapes, and each leaves out a service that is slow to answer. No job is blocked.
+    for expression in (one for one in expressions if "blocked" not in one):
+        wait_until(partial(query, expression), f"a value of {expression}", 180)
     token = (rehearsal.project.deployment.mounted / "prometheus/token").read_text()
     deployment = rehearsal.project.deployment
     assert Client(deployment.local_url, token, deployment.authority).whoami().user.role == "viewer"

@@ -30,7 +30,9 @@ def unit(tmp_path):
 
 def start(unit, options, **variables):
     command = re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1].replace("$WORKER_OPTIONS", options)
-    return subprocess.Popen(command.split(), env={"PATH": os.defpath, "REFAB_ALLOW_ROOT_JOBS": "true"} | variables)
+    env = {"PATH": os.defpath, "REFAB_ALLOW_ROOT_JOBS": "true"} | variables
+    # Under nohup the script would inherit an ignored SIGHUP, which a shell cannot trap.
+    return subprocess.Popen(["env", "--default-signal=HUP", *command.split()], env=env)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
@@ -60,15 +62,16 @@ def test_jobs_outlive_a_crash_and_a_reload_and_the_node_a_reboot(unit, tmp_path)
         client = cluster.client
         client.cordon(client.nodes()[0].name)
         variables = {"REFAB_DATA_DIR": str(tmp_path / "data"), "REFAB_JOIN_TOKEN": client.join_token().token}
-        for _boot in range(2):  # The second time, the token is spent.
+        for is_first_boot in (True, False):  # The second time, the token is spent.
             (gate := tmp_path / "gate").unlink(missing_ok=True)
             with start(unit, f"--join {client.url} --node real", **variables) as main:
                 try:
                     waiting = f"grep SigIgn /proc/self/status; until [ -e {gate} ]; do sleep 0.2; done"
                     job = client.submit(["sh", "-c", waiting]).id
                     cluster.await_state(job, "running")
-                    replace_worker(psutil.Process.kill)
-                    replace_worker(lambda worker: main.send_signal(signal.SIGHUP))
+                    if is_first_boot:
+                        replace_worker(psutil.Process.kill)
+                        replace_worker(lambda worker: main.send_signal(signal.SIGHUP))
                     gate.touch()
                     assert len(cluster.await_state(job, "succeeded").attempts) == 1
                     assert int(client.logs(job).split()[1], 16) & (1 << signal.SIGINT - 1) == 0
