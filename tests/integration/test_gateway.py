@@ -1,5 +1,6 @@
 """The gateway and the client on a real bus. The test plays the services, so that it can make them misbehave."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -8,19 +9,23 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.client import IncompleteRead
 from pathlib import Path
 
 import pytest
 
 from refab import BadInput, Client, ImageConfig, NotFound, OutputLost, Refused, Unreachable
+from refab_cli.local.ports import free_port
 from refab_common.contracts import events
 from refab_common.contracts.base import Event, Reason
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.gateway import FileChunk
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
+from refab_common.runtime import crew
 from refab_common.wire import USAGE, Numbering, Packet
+from refab_gateway import app
 from support.stage import TOKEN, Stage, running_stage
 from support.waiting import wait_until
 from support.xclbin import PLATFORM, build_xclbin
@@ -30,10 +35,26 @@ def pack(source: Numbering, event: Event) -> Packet:
     return source.pack(1e9, [(event, "")])[0]
 
 
+def is_stored(stage: Stage, digest: str) -> bool:
+    """In one read, since a download is cut off if the file goes meanwhile."""
+    try:
+        stage.read_file(digest)
+    except NotFound:
+        return False
+    return True
+
+
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Stage]:
     with running_stage(tmp_path_factory) as stage:
         yield stage
+
+
+@pytest.fixture
+def _sweeps_end(stage: Stage) -> Iterator[None]:
+    """The gateway keeps its short interval, and would remove a later test's upload before a job could name it."""
+    yield
+    stage.while_finding_unused = set.clear
 
 
 @pytest.mark.parametrize("token", ["", "wrong", TOKEN + "x"])
@@ -117,6 +138,7 @@ def test_threads_share_a_client_and_each_submission_has_its_own_key(stage: Stage
 
 
 @pytest.mark.parametrize("store", ["memory://files", ""])
+@pytest.mark.usefixtures("_sweeps_end")
 def test_image_file_is_uploaded_and_read_back(stage: Stage, tmp_path: Path, store: str) -> None:
     content = os.urandom(700_000)
     (tmp_path / "a.bin").write_bytes(content)
@@ -134,10 +156,12 @@ def test_image_file_is_uploaded_and_read_back(stage: Stage, tmp_path: Path, stor
     stage.client.submit(["true"], image=tmp_path / "a.bin", device_type="emu", env={"IN": store}, export="none")
     may_sweep.set()
     del stage.images["a"], stage.images[f"ada/{image.file}"]
-    wait_until(lambda: stage.http("GET", f"/api/v1/files/{image.file}")[0] == 404, "the unused file to go")
+    wait_until(lambda: not is_stored(stage, image.file), "the unused file to go")
+    assert stage.http("GET", f"/api/v1/files/{image.file}")[0] == 404
     assert json.loads(stage.read_file(stage.submitted[-1].environment).data) == {"IN": store}
 
 
+@pytest.mark.usefixtures("_sweeps_end")
 def test_sweep_spares_a_file_that_a_job_brings_just_after_it_was_found_unused(stage: Stage, tmp_path: Path) -> None:
     stage.restart_gateway(FILE_SWEEP_INTERVAL="50ms")
     (file := tmp_path / "racer.xclbin").write_bytes(content := build_xclbin(["racer:racer_1"]))
@@ -208,7 +232,8 @@ def test_running_job_has_the_monitors_peak_if_the_monitor_is_there(stage: Stage)
     stage.monitor_is_away = True
     assert stage.client.job("2").peak_memory_bytes is None
     stage.monitor_is_away = False
-    assert stage.client.job("2").peak_memory_bytes == 777
+    # The gateway also goes without the peak if the monitor is slow.
+    assert wait_until(lambda: stage.client.job("2").peak_memory_bytes, "the peak") == 777
 
 
 def test_logs_of_an_attempt_that_never_was_are_refused_before_they_begin(stage: Stage) -> None:
@@ -278,7 +303,7 @@ def test_export_skips_malformed_messages_with_a_notice(stage: Stage) -> None:
     for packet, (right, wrong) in zip(packets[1:], slips, strict=False):
         packet.data = packet.data.replace(right, wrong)
     stage.publish(source, *packets)
-    stage.run(stage.connection.request(packets[0].subject, b"without a header"))
+    stage.run(stage.connection.request(packets[0].subject, b"without a header", timeout=60))
 
     command = [sys.executable, "-m", "refab_cli", "events", "export", "--type", "job-released"]
     variables = os.environ | {"REFAB_URL": stage.client.url, "REFAB_TOKEN": TOKEN}
@@ -292,6 +317,7 @@ def test_export_that_is_cut_off_is_an_error(stage: Stage) -> None:
     source = Numbering("scheduler/large")
     stage.publish(source, *(pack(source, events.InputSetAside(input="x", error="x" * 200_000)) for _ in range(150)))
     assert sum(1 for _ in stage.client.events(types=["input-set-aside"])) == 150
+    stage.client.close()  # The buffers of that connection may have grown to hold a whole export.
     export = stage.client.events(types=["input-set-aside"])
     next(export)
 
@@ -299,3 +325,25 @@ def test_export_that_is_cut_off_is_an_error(stage: Stage) -> None:
 
     with pytest.raises(Unreachable):
         list(export)
+
+
+def test_gateway_stops_although_a_sweep_drops_its_cancel(
+    stage: Stage, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    own = {"REFAB_DATA_DIR": str(tmp_path), "REFAB_TOKEN": TOKEN, "REFAB_GATEWAY_PORT": str(free_port())}
+    for name, value in (stage.bus.variables("gateway") | own).items():
+        monkeypatch.setenv(name, value)
+    stop, outlasted = asyncio.Event(), []
+
+    async def sweep(*arguments: object) -> None:
+        stop.set()
+        with suppress(asyncio.CancelledError):  # As a request does whose answer comes in the same instant.
+            await asyncio.Future()
+        outlasted.append(await asyncio.sleep(30))
+
+    monkeypatch.setattr(app, "sweep_files", sweep)
+    monkeypatch.setattr(crew, "REPEAT_SECONDS", 0.01)
+    asyncio.run(app.serve(stop))
+
+    assert stop.is_set()
+    assert not outlasted

@@ -14,6 +14,7 @@ from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
+from refab_common.runtime.crew import Crew
 from refab_common.runtime.pulse import keep_beating, running_version
 from refab_common.runtime.requests import Answer, answering
 from refab_common.runtime.settings import RuntimeSettings, from_environment
@@ -60,7 +61,7 @@ async def serve(stop: asyncio.Event) -> None:
                 settings.own_images,
                 bus_addresses,
             )
-            async with asyncio.TaskGroup() as tasks:
+            async with Crew() as tasks:
                 tasks.create_task(keep_beating(runtime, lambda: bus.is_connected))
                 tasks.create_task(backend.hosts.watch(bus, backend.ask))
                 tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
