@@ -7,7 +7,8 @@ import signal
 import subprocess
 import sys
 import termios
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,8 @@ from refab_common.contracts.requests.worker import ReadTerminal, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
 from refab_common.runtime.connecting import connect
 from refab_common.runtime.requests import ask
+from refab_worker.launcher.attempt import Attempt, Program
+from refab_worker.launcher.gauges import ProcGauge
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
@@ -84,6 +87,7 @@ def test_shell_gets_keys_sizes_and_ctrl_c_and_outlasts_the_gateway(local):
         window.type("stty size; echo $REFAB_DEVICES\r")
         window.expect("31 101")
         window.expect("fpga0")
+        window.expect("ready> ")  # Before a prompt, readline writes back the size that it has just read.
 
         termios.tcsetwinsize(window.master, (40, 132))
         window.type('until [ "$(stty size)" = "40 132" ]; do sleep 0.01; done; echo re""sized\r')
@@ -125,8 +129,8 @@ def test_sigterm_cancels_the_job_and_restores_the_terminal(local):
     assert last_job(local).state == "cancelled"
 
 
-def test_silence_ends_the_job(local):
-    with window_with(local, "--idle-timeout", "300ms", "--", "sleep", "600") as window:
+def test_silence_hangs_up_a_job_that_ignores_sigterm_as_a_shell_does(local):
+    with window_with(local, "--idle-timeout", "300ms", "--", "sh", "-c", "trap '' TERM; exec sleep 600") as window:
         assert window.process.wait() != 0
         window.expect("refab: job")
         assert window.is_as_it_was
@@ -145,7 +149,8 @@ def test_piped_input_ends_a_shell_that_starts_late(local):
 
 def test_much_input_and_output_pass_whole(local, tmp_path):
     typed = "".join(f"line {number}\n" for number in range(30_000)) + "no end"
-    command = [*RUN, "--", "sh", "-c", "cat > typed; seq 200000"]
+    # The terminal's own echo is put off while its output is full, and would then land among the numbers.
+    command = [*RUN, "--", "sh", "-c", "stty -echo; tee typed; seq 200000"]
     done = subprocess.run(command, input=typed.encode(), cwd=tmp_path, env=local.env, capture_output=True, check=True)
 
     assert (tmp_path / "typed").read_text() == typed
@@ -169,8 +174,8 @@ class Session:
 
         return asyncio.run(once())
 
-    def type(self, keys, size=None, patience=20):
-        self.ask(query := WriteTerminal(job=self.job, offset=self.typed, data=keys, size=size), patience)
+    def type(self, keys, size=None):
+        self.ask(query := WriteTerminal(job=self.job, offset=self.typed, data=keys, size=size))
         self.typed += len(keys)
         return query
 
@@ -181,6 +186,13 @@ class Session:
 
     def expect(self, text):
         wait_until(lambda: self.read() and text in self.shown, f"{text} on the terminal", 30)
+
+
+def contents_of(folder):
+    """The cluster deletes files and folders meanwhile."""
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with suppress(FileNotFoundError):
+            yield path.read_bytes() if path.is_file() else b""
 
 
 def test_a_shell_on_a_terminal_takes_keys_sizes_and_ctrl_c_across_a_restart(local):
@@ -206,7 +218,7 @@ def test_a_shell_on_a_terminal_takes_keys_sizes_and_ctrl_c_across_a_restart(loca
     logs = local.client.logs(session.job)
     assert logs.startswith(session.shown)
     assert b"status130 count1 length7" in logs
-    stored = b"".join(path.read_bytes() for path in local.home.rglob("*") if path.is_file())
+    stored = b"".join(contents_of(local.home))
     assert not [form for form in (b"hunter2", b"hunter2".hex().encode(), b"aHVudGVyM") if form in stored]
 
 
@@ -215,21 +227,34 @@ def test_keys_wait_for_a_job_that_is_not_reading_and_none_is_lost(local, tmp_pat
     session = Session(local, "sh", "-c", script, folder=tmp_path)
     session.expect(b"ready")
 
-    def type_the_rest(patience):
-        while session.typed < 393216:
-            session.type(b"x" * 65536, patience=patience)
+    def type_up_to(count):
+        while session.typed < count:
+            session.type(b"x" * 65536)
 
+    type_up_to(131072)
+    # The worker takes keys until the launcher says that it has too many. One that was typed before adds none.
+    first_key = WriteTerminal(job=session.job, offset=0, data=b"x")
     with pytest.raises(Unreachable, match="not reading"):
-        type_the_rest(patience=0)
+        wait_until(lambda: session.ask(first_key, patience=0) is None, "a refusal")
     (tmp_path / "go").touch()
-    type_the_rest(patience=20)
+    type_up_to(393216)
     local.await_state(session.job, "succeeded")
     assert local.client.logs(session.job).split() == [b"ready", b"393216"]
 
 
-def test_an_idle_shell_is_hung_up_but_output_keeps_it_alive(local):
-    script = "for i in 1 2 3 4 5 6 7 8; do sleep 0.2; echo tick$i; done; exec bash --norc"
-    session = Session(local, "sh", "-c", script, idle_timeout=1)
-    assert local.client.wait(session.job, timeout=30).settled
-    assert local.client.job(session.job).attempts[-1].outcome == "idle"
-    assert b"tick8" in local.client.logs(session.job)
+def test_output_and_keys_put_off_the_end_of_an_idle_job(tmp_path):
+    program = Program(["sh"], "/", None, None, terminal={"rows": 24, "columns": 80, "idle_timeout": 60})
+    attempt = Attempt(1, "1", 1, program, str(tmp_path), 0, ProcGauge())
+    terminal = attempt.terminal
+    os.write(terminal.job_end, b"tick")
+    select.select([terminal.pipe], [], [])
+
+    at_first = attempt._idle_at
+    terminal.copy()
+    after_output = attempt._idle_at
+    terminal.type(0, b"x")
+
+    assert at_first < after_output < attempt._idle_at
+    os.close(attempt.outputs[1].job_end)
+    for output in attempt.outputs:
+        output.finish(at_end=True)
