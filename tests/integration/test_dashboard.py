@@ -36,6 +36,12 @@ ANSWER_WITH = """([path, found]) => {
   const isIt = (url) => new URL(url, location).pathname.endsWith(path);
   window.fetch = async (url, options) => (isIt(url) ? Response.json(found) : real(url, options));
 }"""
+VISIT = """(path) => new Promise((shown) => {
+  const before = location.href;
+  location.hash = `#/${path}`;
+  if (location.href === before) shown();
+  else addEventListener("hashchange", () => shown(), { once: true });
+})"""
 HURRY = "{ const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 5); }"
 MARKUP = "<img src=x onerror=alert(1)>[red]"
 CONTROLS = "\x1b[2J\u202e"
@@ -90,7 +96,8 @@ def sign_in(page, token):
 
 
 def visit(page, path):
-    page.evaluate("path => { location.hash = `#/${path}`; }", path)
+    """Returns once the view is in place, so that nothing is typed into the one before."""
+    page.evaluate(VISIT, path)
 
 
 def section(page, name):
@@ -108,9 +115,20 @@ def fetch(local, path, token=None):
         return reply.read().decode()
 
 
-def scrape(local, query=""):
-    families = text_string_to_metric_families(fetch(local, f"/metrics{query}"))
-    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+def full_samples(local, query="", away=()):
+    """A scrape leaves out a part that is slow to answer, so this waits for one that has all but those `away`."""
+
+    def if_full():
+        families = text_string_to_metric_families(fetch(local, f"/metrics{query}"))
+        samples = [sample for family in families for sample in family.samples]
+        down = {sample.labels["service"] for sample in samples if sample.name == "refab_up" and not sample.value}
+        return down <= set(away) and {"refab_jobs", "refab_nodes"} <= {sample.name for sample in samples} and samples
+
+    return wait_until(if_full, "a scrape that every service answers")
+
+
+def scrape(local, query="", away=()):
+    return {(one.name, *one.labels.values()): one.value for one in full_samples(local, query, away)}
 
 
 def test_the_page_shows_nothing_without_the_token(page, local):
@@ -177,9 +195,11 @@ def test_jobs_are_searched_filtered_and_paged(page, local):
     visit(page, "jobs")
 
     page.get_by_label("Search").fill("sWEEP-")
+    older = page.get_by_role("link", name="Older")
+    expect(older).to_have_attribute("href", re.compile("text=sWEEP-"))  # The names are the same without the search.
     expect(names).to_have_text([f"Sweep-{number}" for number in range(51, 1, -1)])
-    page.wait_for_url(re.compile("text=sWEEP-"))
-    page.get_by_role("link", name="Older").click()
+    assert "text=sWEEP-" in page.evaluate("location.hash")
+    older.click()
     expect(names).to_have_text(["Sweep-1", "Sweep-0"])
     page.get_by_label("State").select_option("cancelled")
     expect(names).to_have_text(["Sweep-51"])
@@ -381,8 +401,7 @@ def test_metrics_come_from_every_service_and_count_its_work(local, blocked):
 
 
 def test_the_grafana_dashboard_uses_only_metrics_and_labels_that_exist(local, blocked):
-    families = text_string_to_metric_families(fetch(local, "/metrics"))
-    labels = {sample.name: sample.labels.keys() for family in families for sample in family.samples}
+    labels = {sample.name: sample.labels.keys() for sample in full_samples(local)}
     panels = json.loads((Path(__file__).parents[2] / "deploy/grafana-dashboard.json").read_text())["panels"]
     assert panels
     for target in (target for panel in panels for target in panel["targets"]):
@@ -421,7 +440,7 @@ def test_top_follows_the_cluster_and_leaves_the_terminal_as_it_was(local):
 def test_a_service_that_is_away_is_down_in_the_metrics(local):
     os.kill(monitor := local.pid("monitor"), signal.SIGSTOP)
     try:
-        metrics = scrape(local)
+        metrics = scrape(local, away=["monitor"])
     finally:
         os.kill(monitor, signal.SIGCONT)
     assert (metrics["refab_up", "monitor"], metrics["refab_up", "scheduler"]) == (0, 1)
