@@ -268,6 +268,12 @@ def test_knowing_a_digest_gives_no_file(lab, done):
     assert lab.http(lab.eve, "POST", "/jobs", {"spec": spec})[0] == 200
 
 
+def accelerator_knows_of_an_images_use(lab):
+    uses = [event["id"] for event in lab.client.events(types="own-image-use-changed")]
+    steps = (step for step in lab.client.events(types="step-recorded") if step["source"].startswith("accelerator/"))
+    return any(one in uses for step in steps for one in step["data"]["inputs"])
+
+
 def test_images_are_their_owners_and_the_catalogue_is_the_operators(lab, tmp_path):
     (file := tmp_path / "mine.xclbin").write_bytes(build_xclbin(["vadd:vadd_1"]))
     lab.ada.cancel(lab.ada.submit("true", image=file, hold=True).id)
@@ -281,6 +287,7 @@ def test_images_are_their_owners_and_the_catalogue_is_the_operators(lab, tmp_pat
         lab.ada.change_image("shared", "remove")
     with pytest.raises(Forbidden, match="role operator"):
         lab.ada.add_image(shared)
+    wait_until(lambda: accelerator_knows_of_an_images_use(lab), "the news that would bring a removed image back")
     lab.ada.change_image("mine", "remove")
     assert [image.name for image in lab.ada.images()] == ["shared"]
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -145,7 +146,10 @@ def test_closed_pipe_ends_a_command_quietly(tmp_path: Path) -> None:
 
 def test_run_passes_on_both_outputs_and_the_exit_status(cluster: LocalCluster, home: Path) -> None:
     script = r"printf 'out\377'; printf err >&2; exit 7"
-    assert finish(home, *REFAB, "run", "--", "sh", "-c", script) == (7, b"out\xff", "err")
+    status, output, errors = finish(home, *REFAB, "run", "--", "sh", "-c", script)
+
+    errors = re.sub(r"refab: job \d+ is pending: .*\n", "", errors)  # Said of a job that is slow to start.
+    assert (status, output, errors) == (7, b"out\xff", "err")
 
 
 def test_run_explains_a_program_that_cannot_start(cluster: LocalCluster) -> None:
@@ -219,7 +223,8 @@ def test_examples_run_and_a_jobs_events_tell_its_story(cluster: LocalCluster, ho
     squares = finish(home, sys.executable, EXAMPLES / "squares.py")[1]
     assert [line.split()[-1] for line in squares.splitlines()] == [b"1", b"4", b"9", b"16"]
 
-    wait_until(lambda: list(cluster.client.events(job=id, types=["allocation-released"])), "the release")
+    last = {"allocation-released", "job-usage-sampled"}
+    wait_until(lambda: {event["type"] for event in cluster.client.events(job=id, types=last)} == last, f"{last}")
     story = [json.loads(line) for line in cluster.refab("events", "export", "--job", id).stdout.splitlines()]
 
     turns = ["job-submitted", "allocation-failed", "region-locked", "device-reprogrammed", "allocation-granted"]
@@ -286,8 +291,7 @@ def test_status_shows_the_processes_even_when_the_cluster_does_not_answer(cluste
 def test_command_outlasts_a_killed_gateway(cluster: LocalCluster, home: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("REFAB_HOME", str(home))
     assert is_supervised()
-    (gateway,) = [process["pid"] for process in cluster.json("status")["processes"] if process["name"] == "gateway"]
 
-    os.kill(gateway, signal.SIGKILL)
+    os.kill(cluster.pid("gateway"), signal.SIGKILL)
 
     assert cluster.refab("run", "--", "echo", "back").stdout == "back\n"

@@ -19,7 +19,7 @@ def test_demo_tells_its_story_and_leaves_only_files(tmp_path: Path, monkeypatch:
     assert demo.stdout.startswith("10 emulated FPGAs, all blank. One image: 2 x gzip + 4 x sha256.")
     turns = ["job-submitted", "allocation-failed", "device-reprogrammed", "build-requested"]
     assert sorted(turns, key=demo.stdout.index) == turns
-    assert len(re.findall(r"succeeded +[0-9.]+ MiB +correct", demo.stdout)) == 16
+    assert len(re.findall(r"succeeded +[0-9.]+ [KM]iB +correct", demo.stdout)) == 16
     places = {name: Path(path) for name, path in re.findall(r"(?m)^  (\w[\w ]*?)  +(/.*)$", demo.stdout)}
     logs = [path.read_bytes() for path in places["Job logs"].rglob("*") if path.is_file()]
     assert sum(b" on emulated fpga" in log for log in logs) == 16
