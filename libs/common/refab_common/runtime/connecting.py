@@ -43,6 +43,8 @@ def options_for(settings: RuntimeSettings, name: str) -> dict[str, Any]:
 async def connect(settings: RuntimeSettings, name: str, **more: Any) -> Client:
     """A connection that does not reconnect, to any one server. Otherwise a ConnectionError with each one's cause."""
     options = options_for(settings, name) | more
+    # A slow server is soon left only if there is another.
+    options.setdefault("connect_timeout", 5 if len(settings.nats_urls) == 1 else 2)
     problems, refused = [], False
     for url in random.sample(settings.nats_urls, len(settings.nats_urls)):
         client = Client()
