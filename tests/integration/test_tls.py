@@ -17,9 +17,8 @@ from refab_common.runtime.connecting import BUS_ERRORS, connect
 from refab_common.runtime.database import open_database
 from refab_common.runtime.retrying import keep_trying
 from refab_common.runtime.streams import CONTROL_STREAM, open_session
-from support.bus import is_let_in, issue, names_shown
+from support.bus import await_reload, is_let_in, issue, names_shown
 from support.servers import NatsServer
-from support.waiting import wait_until
 
 
 def test_three_servers_route_over_tls_and_renew_their_certificate_under_a_connection(tmp_path):
@@ -38,9 +37,9 @@ def test_three_servers_route_over_tls_and_renew_their_certificate_under_a_connec
             issue(authority, tmp_path, "new")
             for server in servers:
                 server.process.send_signal(signal.SIGHUP)
-            await asyncio.to_thread(
-                wait_until, lambda: all("new" in names_shown(one.port, tls) for one in servers), "the renewal"
-            )
+            for server in servers:
+                await asyncio.to_thread(await_reload, server.log)
+                assert "new" in names_shown(server.port, tls)
             async for attempt in keep_trying("the route", (nats.errors.NoRespondersError,)):
                 with attempt:
                     assert (await first.request("echo", b"routed", 60)).data == b"routed"

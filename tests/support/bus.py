@@ -10,6 +10,7 @@ import trustme
 from refab_common.bus.setup import Tls
 from refab_common.runtime.connecting import connect
 from refab_common.runtime.settings import RuntimeSettings
+from support.waiting import wait_until
 
 
 def is_let_in(settings: RuntimeSettings) -> bool:
@@ -33,6 +34,11 @@ def issue(authority: trustme.CA, folder: Path, *names: str) -> Tls:
     for pem, path in zip((leaf.cert_chain_pems[0], leaf.private_key_pem, authority.cert_pem), tls, strict=True):
         pem.write_to_path(str(path))
     return tls
+
+
+def await_reload(log: Path) -> None:
+    """Of a NATS server. Until it is over, the server hangs up on whoever is in the middle of connecting."""
+    wait_until(lambda: "Reloaded server configuration" in log.read_text(), "NATS to reload")
 
 
 def names_shown(port: int, tls: Tls) -> list[str]:

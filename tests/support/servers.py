@@ -76,7 +76,7 @@ class NatsServer:
     def __init__(self, folder: Path, secrets: BusSecrets | None = None, tls: Tls | None = None) -> None:
         folder.mkdir(exist_ok=True)
         self.port, self.secrets, self.tls = free_port(), secrets or make_secrets(folder / "bus"), tls
-        self.store = folder / "store"
+        self.store, self.log = folder / "store", folder / "nats.log"
         self.peers = [self]
         self.route_port = 0
         self.process: subprocess.Popen[bytes] | None = None
@@ -129,7 +129,7 @@ class NatsServer:
             server = _container(NATS_IMAGE, ["-c", str(config)], (4222, self.port), volumes=volumes, user=os.getuid())
         else:
             command = [find_nats_server(), "--config", config]
-            server = _process(command, self._folder / "nats.log", self._answers, signal.SIGKILL)
+            server = _process(command, self.log, self._answers, signal.SIGKILL)
         self._running = ExitStack()
         self.process = self._running.enter_context(server)
         wait_until(self._answers, "NATS to answer")
