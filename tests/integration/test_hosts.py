@@ -22,7 +22,8 @@ from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.joining import Invitation, signing_secret
 from refab_common.runtime.connecting import connect
 from refab_common.wire import Numbering
-from support.bus import is_let_in, issue, names_shown
+from refab_gateway.hosts import Hosts
+from support.bus import await_reload, is_let_in, issue, names_shown
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
@@ -32,6 +33,7 @@ def local(tmp_path_factory):
     folder, authority = tmp_path_factory.mktemp("hosts"), trustme.CA()
     tls = issue(authority, folder)
     variables = {f"REFAB_TLS_{part.upper()}": str(path) for part, path in tls._asdict().items()}
+    variables["REFAB_LOG_RETENTION"] = "4s"  # The supervisor looks at the certificate whenever it sweeps.
     with LocalCluster(folder / "home", "nodes: [{name: head, cpus: 1, taints: [head]}]", variables) as cluster:
         cluster.authority, cluster.tls, cluster.bus = authority, tls, bus_settings(Home(cluster.home))
         yield cluster
@@ -74,6 +76,7 @@ def test_a_host_joins_once_starts_again_without_a_token_and_is_cut_off_when_remo
     with worker(tmp_path) as again:
         job = local.client.submit(["sh", "-c", f"echo $$ >{tmp_path}/pid; exec sleep 600"]).id
         pid = int(wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), "the job"))
+        local.await_state(job, "running")
         local.refab("nodes", "remove", "Lab.1")
 
         assert not is_let_in(local.bus.model_copy(update={"nats_credentials": credential}))
@@ -163,13 +166,33 @@ def test_an_observer_is_listed_until_it_is_removed(local):
     assert (is_let_in(observer), local.client.observers()) == (False, [])
 
 
+def test_a_revocation_is_not_undone_by_an_earlier_one_that_is_slow(nats_server, tmp_path, monkeypatch):
+    hosts, later = Hosts(tmp_path, nats_server.settings(), nats_server.secrets.issuer_file), []
+    settings = nats_server.settings(nats_credentials=nats_server.secrets.write_worker("b"))
+    assert is_let_in(settings)
+
+    async def slow_at_first(*arguments, **options):
+        if not later:
+            later.append(asyncio.create_task(hosts.revoke(["worker:b"])))
+            await asyncio.wait(later, timeout=0.2)  # Its chance to overtake.
+        return await connect(*arguments, **options)
+
+    async def story():
+        await hosts.revoke(["worker:a"])
+        await later[0]
+
+    monkeypatch.setattr("refab_gateway.hosts.connect", slow_at_first)
+    asyncio.run(story())
+    assert not is_let_in(settings)
+
+
 def test_a_revocation_outlasts_a_renewed_certificate_and_the_loss_of_the_buss_store(local):
     host, server = join(local, local.client.join_token().token, "stolen"), local.pid("nats")
     local.client.remove_node("stolen")
 
     issue(local.authority, local.home.parent, "renewed")
-    port = Identity.load(Home(local.home)).nats_port
-    wait_until(lambda: "renewed" in names_shown(port, local.tls), "the supervisor to tell NATS")
+    await_reload(Home(local.home).log("nats"))
+    assert "renewed" in names_shown(Identity.load(Home(local.home)).nats_port, local.tls)
     assert (local.pid("nats"), is_let_in(host)) == (server, False)
 
     shutil.rmtree(local.home / "data/nats/accounts")

@@ -63,6 +63,7 @@ class Hosts:
     def __init__(self, folder: Path, runtime: RuntimeSettings, issuer_file: Path | None) -> None:
         self._ledger, self._runtime = Ledger(folder / "hosts.json", Roll), runtime
         self._issuer = issuer_file and Issuer.read(issuer_file)
+        self._telling = asyncio.Lock()
 
     @property
     def issuer(self) -> Issuer:
@@ -123,7 +124,8 @@ class Hosts:
                         roll.tokens[id] = used.model_copy(update={"void": True})
             return roll.model_copy(update={"revised_at": max(now, roll.revised_at + 1)})
 
-        await self._tell_the_bus(await self._ledger.change(edit))
+        await self._ledger.change(edit)
+        await self._tell_the_bus()
 
     async def watch(self, bus: Client, ask: Callable[[FindEndedPilots], Awaitable[EndedPilots]]) -> None:
         """Ends pilots' credentials. A bus that has come back may have lost its store, so it is told again."""
@@ -132,7 +134,7 @@ class Hosts:
             try:
                 roll = self._ledger.read()
                 if bus.is_connected and (news := (roll.revised_at, bus.stats["reconnects"])) != told:
-                    await self._tell_the_bus(roll)
+                    await self._tell_the_bus()
                     told = news
                 with suppress(Unreachable):
                     await self._end_pilots(roll, ask)
@@ -149,7 +151,12 @@ class Hosts:
         if whom := [who for who, holder in self._ledger.read().holders.items() if holder.pilot in ended]:
             await self.revoke(whom)
 
-    async def _tell_the_bus(self, roll: Roll) -> None:
+    async def _tell_the_bus(self) -> None:
+        """One at a time: a server believes the list that it is sent last, even if that is an older one."""
+        async with self._telling:
+            await self._send(self._ledger.read())
+
+    async def _send(self, roll: Roll) -> None:
         revoked = {key: holder.issued_at for key, holder in roll.revoked.items()}
         account = self.issuer.account_jwt(revoked, roll.revised_at)
         credential = RawCredentials(self.issuer.system_credential().text)
