@@ -130,7 +130,8 @@ def test_a_service_refuses_a_newer_database(database_url, tmp_path, change, said
     asyncio.run(with_database(database_url, settings.folder_of("inventory"), "inventory", work))
 
 
-def test_a_standby_does_not_take_over_from_an_upgraded_leader(tmp_path, caplog):
+def test_a_standby_does_not_take_over_from_an_upgraded_leader(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("refab_common.runtime.store.LEASE_SECONDS", 3600)
     settings = RuntimeSettings(data_dir=tmp_path)
     caplog.set_level("INFO")
 
@@ -139,7 +140,6 @@ def test_a_standby_does_not_take_over_from_an_upgraded_leader(tmp_path, caplog):
         await (leader := Store(database, "inventory", {})).take_lease()
         standby = asyncio.create_task(Inventory(InventoryCore(InventorySettings()), settings).run())
         while "standing by" not in caplog.text and not standby.done():
-            await leader.renew_lease()
             await asyncio.sleep(0.01)
         await database.run(lambda connection: connection.execute(text(NEWER_REVISION)))
         await leader.give_up_lease()

@@ -116,7 +116,7 @@ def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, mo
                     monkeypatch.setattr(readers.WorkerReader, "_fetch", fetch_once_woken)
                     await whisper(rig)
                     woken.set()
-                events = await rig.await_stream("repeated", 2)
+                events = await rig.await_stream("step-recorded", 2, by="listener")  # The first is of its start.
         whispers = [event["id"] for event in events if event["type"] == "whispered"]
         assert whispers in [event["data"]["inputs"] for event in events if event["type"] == "step-recorded"]
 
@@ -133,10 +133,10 @@ def test_a_worker_finds_a_lost_message_that_another_sources_has_overtaken(scenar
 
     @scenario
     async def story(rig):
-        rig.settings = rig.settings.model_copy(update={"nats_url": ",".join([rig.settings.nats_url] * 2)})
         for source in ("scheduler/1", "inventory/1"):
             (packet,) = Numbering(source).pack(0, [(Whispered(node="n.1", worker="w", word=source), "")])
             await rig.publish(packet, source, confirmed=0)
+        rig.settings = rig.settings.model_copy(update={"nats_url": ",".join([rig.settings.nats_url] * 2)})
         async with rig.running(Listener, ListeningWorker):
             await rig.await_heard("inventory/1", "scheduler/1")
 

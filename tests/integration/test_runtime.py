@@ -157,7 +157,9 @@ def test_after_an_uncertain_commit_the_state_is_reloaded(scenario, monkeypatch, 
         assert (len(failures), [e["data"]["word"] for e in events if e["type"] == "repeated"]) == (1, ["a", "b"])
 
 
-def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_path):
+def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("refab_common.runtime.store.LEASE_SECONDS", 3600)
+
     async def story():
         async with AsyncExitStack() as stack:
             databases = [await stack.enter_async_context(database(database_url, tmp_path)) for _ in range(2)]

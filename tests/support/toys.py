@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 from contextlib import asynccontextmanager
 
 import nats
@@ -26,7 +27,8 @@ class Words(Model):
 class Say(Command[Words]):
     service = "speaker"
     words: tuple[str, ...]
-    node: str | None = None
+    node: str | None
+    key: str
 
 
 class Said(Event):
@@ -48,8 +50,15 @@ class Heard(Query[Words]):
 class Speaker(Core):
     name = "speaker"
 
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.taken = Records(self, "taken", bool)
+
     @handles
     def say(self, command: Say) -> Words:
+        if command.key in self.taken:  # A request whose answer is late is sent again.
+            return Words(words=command.words)
+        self.taken.put(command.key, True)
         for word in command.words:
             self.emit(Whispered(node=command.node, worker="w", word=word) if command.node else Said(word=word))
             if word == "crash":
@@ -107,7 +116,7 @@ class Rig:
             await task
 
     async def say(self, *words, node=None):
-        await ask(self.client, Say(words=words, node=node))
+        await ask(self.client, Say(words=words, node=node, key=secrets.token_hex(8)))
 
     async def await_listener(self):
         """Until it answers, whatever it has heard by then."""
@@ -130,11 +139,11 @@ class Rig:
                     events += json.loads(message.data)
         return events
 
-    async def await_stream(self, kind, count):
+    async def await_stream(self, kind, count, by=""):
         async with asyncio.timeout(60):
             while True:
                 events = await self.stream()
-                if sum(event["type"] == kind for event in events) >= count:
+                if sum(event["type"] == kind and event["source"].startswith(by) for event in events) >= count:
                     return events
                 await asyncio.sleep(0.01)
 
