@@ -21,6 +21,7 @@ from refab_simulator.replay.engine import Replay
 from refab_simulator.replay.files import read_lines
 from refab_simulator.replay.outcome import Outcome
 from support.cluster import LocalCluster
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.parametrize(
     "fixture",
@@ -40,6 +41,8 @@ def test_a_stored_home_starts_tells_its_whole_history_and_goes_on(fixture, tmp_p
 
     with LocalCluster(stored.unpack(fixture / "home", tmp_path / "home"), env=stored.FOR_GOOD) as cluster:
         client = cluster.client
+        pending = next(id for id, job in jobs.items() if job["state"] == "pending")
+        wait_until(lambda: client.why(pending).code != "node-not-ready", "the scheduler to hear of the node")
         told = stored.account(client, "steward")
         assert stored.differences(expected["told"], told) == []
         assert told["jobs"].keys() == jobs.keys()

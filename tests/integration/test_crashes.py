@@ -108,6 +108,7 @@ def test_the_jobs_of_a_silent_worker_run_elsewhere(tmp_path):
         script = "echo $$ >> pids; [ $REFAB_ATTEMPT = 2 ] || exec sleep 600"
         job = local.client.submit(["sh", "-c", script], folder=tmp_path).id
         first = local.await_state(job, "running").attempts[0].node
+        (pid,) = wait_until(lambda: lines(tmp_path / "pids"), "the first attempt's pid")
         worker = psutil.Process(local.pid(f"worker:{first}"))
         worker.suspend()
         try:
@@ -117,7 +118,7 @@ def test_the_jobs_of_a_silent_worker_run_elsewhere(tmp_path):
             worker.resume()
 
         wait_until(lambda: {node.state for node in local.client.nodes()} == {"ready"}, "the node to return")
-        assert not psutil.pid_exists(int(lines(tmp_path / "pids")[0]))
+        assert not psutil.pid_exists(int(pid))
         assert [(a.node == first, a.outcome) for a in local.client.job(job).attempts] == [
             (True, "lost"),
             (False, "exited"),

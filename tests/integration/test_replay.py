@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,7 @@ def live(tmp_path_factory):
     folder = tmp_path_factory.mktemp("replay")
     with LocalCluster(folder / "home", CLUSTER, {"REFAB_SNAPSHOT_INTERVAL": "1s"}) as live:
         client, live.folder = live.client, folder
+        wait_until(lambda: knows_the_node(client), "the scheduler to hear of the node")
         script = "echo ran >> runs; test $REFAB_ATTEMPT = 2"
         live.retried = client.submit(script, function="gzip", retries=1, folder=folder, env={"TOKEN": "hunter2"}).id
         client.wait(live.retried)
@@ -51,7 +53,8 @@ def live(tmp_path_factory):
         client.release(live.held)
         (folder / "go").touch()
         assert client.wait(live.behind, live.array, live.held, timeout=120).jobs["succeeded"] == 42
-        client.submit(["true"], function="missing")
+        missing = client.submit(["true"], function="missing").id
+        wait_until(lambda: client.why(missing).code == "no-image", "the accelerator's verdict")
         wait_until(lambda: not any(node.cpus.used for node in client.nodes()), "every allocation to be released")
         live.export = folder / "events.jsonl"
         await_snapshots(live)  # All that came before them has been published.
@@ -59,11 +62,19 @@ def live(tmp_path_factory):
         yield live
 
 
+def knows_the_node(client):
+    """Until the scheduler does, a job's wait has another cause."""
+    changes = {event["id"] for event in client.events(types="node-changed")}
+    steps = [event for event in client.events(types="step-recorded") if event["source"].startswith("scheduler/")]
+    return any(changes.intersection(map(str, step["data"]["inputs"])) for step in steps)
+
+
 def await_snapshots(live):
     since, wanted = time.time(), {"scheduler", "inventory", "accelerator", "worker"}
 
     def taken():
-        return {event["data"]["core"] for event in live.client.events(types="core-restored", since=since)}
+        stored = live.client.events(types="core-restored", since=since)
+        return {event["data"]["core"] for event in stored if datetime.fromisoformat(event["time"]).timestamp() > since}
 
     wait_until(lambda: taken() >= wanted, "new snapshots")
 
