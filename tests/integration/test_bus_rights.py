@@ -3,11 +3,12 @@
 import asyncio
 import json
 import re
+from contextvars import copy_context
 from pathlib import Path
 
 import nats.errors
 import pytest
-from nats.aio.client import RawCredentials
+from nats.aio.client import Client, RawCredentials
 
 import refab_worker
 from refab_common.bus import rights
@@ -21,7 +22,7 @@ from refab_common.contracts.requests.worker import WriteTerminal
 from refab_common.contracts.resources import Node, RegionId
 from refab_common.contracts.transfers import Credentials, ReadCredentials
 from refab_common.errors import BadInput, Refused
-from refab_common.runtime import requests
+from refab_common.runtime import connecting, requests
 from refab_common.runtime.connecting import connect
 from refab_common.runtime.readers import Reader
 from refab_common.runtime.requests import answering, ask
@@ -148,6 +149,22 @@ def test_the_bus_says_why_it_keeps_a_process_out(server, tmp_path):
     for path, problem in ((tmp_path / "none", "cannot be read"), (tmp_path / "issuer.json", "not a bus credential")):
         with pytest.raises(BadInput, match=problem):
             is_let_in(server.settings(nats_credentials=path))
+
+
+@pytest.mark.parametrize(("refusals", "is_removed"), [(1, False), (2, True)])
+def test_a_worker_believes_only_a_refusal_that_is_repeated(server, monkeypatch, refusals, is_removed):
+    good, expired = settings_of(server, "worker"), settings_of(server, "worker", "old", issued_at=10, expires_at=20)
+    credentials = iter([expired.nats_credentials] * refusals + [good.nats_credentials])
+    plain_connect, heard = Client.connect, []
+
+    async def connect_with_the_next(client, url, **options):
+        await plain_connect(client, url, **options | {"user_credentials": str(next(credentials))})
+
+    monkeypatch.setattr(Client, "connect", connect_with_the_next)
+    monkeypatch.setattr(connecting, "RELOAD_SECONDS", 0)
+    context = copy_context()
+    context.run(connecting.on_refusal.set, heard.append)
+    assert (context.run(is_let_in, good), bool(heard)) == (not is_removed, is_removed)
 
 
 async def read_file(query):

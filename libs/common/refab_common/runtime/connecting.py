@@ -1,5 +1,6 @@
 """The one way in which a process connects to NATS: its addresses, its credential and the authority it trusts."""
 
+import asyncio
 import logging
 import random
 import ssl
@@ -18,12 +19,17 @@ from refab_common.runtime.settings import RuntimeSettings
 from refab_common.wire import REPLIES
 
 BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
+RELOAD_SECONDS = 1.0
 _DENIED = "permissions violation"
 
 on_refusal = ContextVar[Callable[[str], None] | None]("on_refusal", default=None)
 """Hears that the bus has refused the credential. A service only waits, but a removed host must end its jobs."""
 
 log = logging.getLogger(__name__)
+
+
+class _Refusal(ConnectionError):
+    pass
 
 
 def options_for(settings: RuntimeSettings, name: str) -> dict[str, Any]:
@@ -45,6 +51,20 @@ async def connect(settings: RuntimeSettings, name: str, **more: Any) -> Client:
     options = options_for(settings, name) | more
     # A slow server is soon left only if there is another.
     options.setdefault("connect_timeout", 5 if len(settings.nats_urls) == 1 else 2)
+    if not (hear := on_refusal.get()):
+        return await _connect_to_any(settings, options)
+    # A server that is reloading its certificate refuses whoever is in the middle of connecting.
+    with suppress(_Refusal):
+        return await _connect_to_any(settings, options)
+    await asyncio.sleep(RELOAD_SECONDS)
+    try:
+        return await _connect_to_any(settings, options)
+    except _Refusal as refusal:
+        hear(str(refusal))
+        raise
+
+
+async def _connect_to_any(settings: RuntimeSettings, options: dict[str, Any]) -> Client:
     problems, refused = [], False
     for url in random.sample(settings.nats_urls, len(settings.nats_urls)):
         client = Client()
@@ -58,9 +78,7 @@ async def connect(settings: RuntimeSettings, name: str, **more: Any) -> Client:
                 with suppress(AttributeError):
                     client._transport.close()  # type: ignore[no-untyped-call]
     problem = "; ".join(sorted(problems)) or "REFAB_NATS_URL names no server"
-    if refused and (hear := on_refusal.get()):
-        hear(problem)
-    raise ConnectionError(problem)
+    raise (_Refusal if refused else ConnectionError)(problem)
 
 
 def reconnect_after_any_error(client: Client) -> None:
