@@ -1,8 +1,11 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
+from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.runtime import streams
+from refab_common.runtime.requests import ask
 from refab_common.runtime.settings import RuntimeSettings
 
 
@@ -25,5 +28,23 @@ def test_sessions_end_when_a_connection_fails_as_they_are_cancelled(monkeypatch)
         sessions.cancel()
         with pytest.raises(asyncio.CancelledError):
             await sessions
+
+    asyncio.run(story())
+
+
+def test_a_request_keeps_a_cancel_that_comes_with_its_reply():
+    async def story():
+        sent, reply = asyncio.Event(), asyncio.Future()
+
+        async def request(subject, data, timeout):
+            sent.set()
+            return await asyncio.wait_for(reply, 60)  # As nats-py waits.
+
+        asking = asyncio.create_task(ask(SimpleNamespace(request=request), ReadFile(digest="0" * 64)))
+        await sent.wait()
+        reply.set_result(SimpleNamespace(data=b'{"data": "", "size": 0}'))
+        asking.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await asking
 
     asyncio.run(story())

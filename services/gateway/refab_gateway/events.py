@@ -22,7 +22,7 @@ from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable
-from refab_common.runtime.retrying import leaves
+from refab_common.runtime.retrying import cancellably, leaves
 from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
 from refab_common.wire import EVENTS, USAGE, Span, type_in
 from refab_gateway.backend import Backend
@@ -125,7 +125,7 @@ async def _read(
             if follow and (until or math.inf) > time.time():
                 await sink.flush(always=True)
                 async with asyncio.TaskGroup() as tasks:
-                    senders = [tasks.create_task(_send_new(feed, sink)) for feed in feeds]
+                    senders = [tasks.create_task(cancellably(_send_new(feed, sink))) for feed in feeds]
                     if until:
                         await asyncio.sleep(until - time.time())
                         for sender in senders:

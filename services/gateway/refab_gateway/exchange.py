@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput, RefabError
 from refab_common.limits import LARGEST_BODY, check_depth, check_size, too_deep
+from refab_common.runtime.retrying import cancellably
 from refab_common.validation import describe_errors
 
 JSON_LINES, BYTES = "application/x-ndjson", "application/octet-stream"
@@ -101,7 +102,8 @@ class Streamed(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        producer, leaving = asyncio.create_task(self._produce(write)), asyncio.create_task(client_leaves())
+        producer = asyncio.create_task(cancellably(self._produce(write)))
+        leaving = asyncio.create_task(client_leaves())
         try:
             await asyncio.wait([producer, leaving], return_when=asyncio.FIRST_COMPLETED)
             if producer.done():

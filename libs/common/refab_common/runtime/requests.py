@@ -19,7 +19,7 @@ from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.requests.runtime import GetTenure, Tenure
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
 from refab_common.runtime.connecting import BUS_ERRORS, connect, options_for, reconnect_after_any_error, was_denied
-from refab_common.runtime.retrying import cancellably, keep_trying
+from refab_common.runtime.retrying import cancellably, keep_trying, keeping_cancels
 from refab_common.runtime.settings import RuntimeSettings
 from refab_common.runtime.succession import request_of_leader
 from refab_common.wire import MAX_EVENT_BYTES, REPLIES, REQUESTS, token
@@ -52,12 +52,8 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
 
     async def once() -> Reply:
         try:
-            if service.startswith(("worker:", SUBMIT_SIDE)):
-                reply = await _ask_a_worker(client, service, subject, data)
-            elif service == "gateway":
-                reply = (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
-            else:
-                reply = await request_of_leader(client, subject, data, ANSWER_SECONDS, _subject(service, GetTenure))
+            with keeping_cancels():
+                reply = await _send(client, service, subject, data)
         except (nats.errors.Error, TimeoutError) as error:
             if was_denied(client, subject):
                 raise Refused(f"this bus credential may not send {request.type} to the {service}") from None
@@ -76,6 +72,14 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
         reraise=True,
     )
     return await retrying(once)
+
+
+async def _send(client: Client, service: str, subject: str, data: bytes) -> bytes:
+    if service.startswith(("worker:", SUBMIT_SIDE)):
+        return await _ask_a_worker(client, service, subject, data)
+    if service == "gateway":
+        return (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
+    return await request_of_leader(client, subject, data, ANSWER_SECONDS, _subject(service, GetTenure))
 
 
 async def _ask_a_worker(client: Client, service: str, subject: str, data: bytes) -> bytes:

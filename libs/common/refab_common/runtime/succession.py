@@ -9,6 +9,7 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 
 from refab_common.contracts.requests.runtime import Tenure
+from refab_common.runtime.retrying import keeping_cancels
 
 FIRST_LOOK_SECONDS, LOOK_SECONDS = 1.0, 0.3
 
@@ -21,7 +22,7 @@ async def request_of_leader(client: Client, subject: str, data: bytes, seconds: 
     async def watch() -> None:
         while client.stats["reconnects"] == reconnects:
             waited = time.monotonic() - sent_at
-            with suppress(nats.errors.Error, TimeoutError, ValidationError):
+            with suppress(nats.errors.Error, TimeoutError, ValidationError), keeping_cancels():
                 reply = await client.request(tenure_subject, b"{}", timeout=LOOK_SECONDS)
                 if Tenure.model_validate_json(reply.data, extra="ignore").seconds < waited:
                     break
