@@ -24,9 +24,12 @@ def error_at(path: Path, line: int, message: str) -> BadInput:
     return BadInput(f"{path}:{line}: {message}")
 
 
-def read_source(path: Path, largest: int = LARGEST_FILE) -> str:
-    """Unzipped, decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline."""
-    return _decoded(path, _unzipped(path, largest))
+def read_source(path: Path, largest: int = LARGEST_FILE, comments: tuple[str, ...] = ()) -> str:
+    """Unzipped, decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline.
+
+    A line that begins with one of `comments` may be in any encoding.
+    """
+    return _decoded(path, _unzipped(path, largest), comments)
 
 
 def read_utf8(path: Path, largest: int) -> bytes:
@@ -78,7 +81,7 @@ def _inflated(path: Path, packed: bytes, largest: int) -> bytes:
         return file.read(size)
 
 
-def _decoded(path: Path, data: bytes) -> str:
+def _decoded(path: Path, data: bytes, comments: tuple[str, ...] = ()) -> str:
     encoding = json.detect_encoding(data)  # YAML tells encodings apart by the same rule as JSON.
     readable = _with_plain_newlines(data.decode(encoding, errors="replace"))
     if "\0" in readable:
@@ -86,8 +89,9 @@ def _decoded(path: Path, data: bytes) -> str:
     try:
         data.decode(encoding)
     except UnicodeDecodeError:
-        line = line_of(readable, readable.index("\ufffd"))
-        raise error_at(path, line, "this is not UTF-8 text; save the file as UTF-8") from None
+        for number, line in enumerate(readable.split("\n"), 1):
+            if "\ufffd" in line and not line.startswith(comments):
+                raise error_at(path, number, "this is not UTF-8 text; save the file as UTF-8") from None
     return readable
 
 

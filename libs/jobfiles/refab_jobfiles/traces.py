@@ -15,7 +15,7 @@ LARGEST_TRACE = 256 * MIB
 
 
 def read_workload(path: Path) -> Workload:
-    workload = _read_any(path, read_source(path, LARGEST_TRACE).split("\n"))
+    workload = _read_any(path, read_source(path, LARGEST_TRACE, comments=(";",)).split("\n"))
     if not workload.jobs:
         causes = "".join(f", only {count} with {cause}" for cause, count in workload.skipped.items())
         raise error_at(path, 1, f"there are no jobs to simulate{causes}; check that the file is whole")

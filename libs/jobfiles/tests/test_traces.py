@@ -47,6 +47,13 @@ def saved(tmp_path):
     return save
 
 
+def test_only_the_comments_of_an_swf_log_may_be_in_another_encoding(saved):
+    log = f"; Acknowledge: J\xe9r\xf4me\n{swf(1)}".encode("latin-1")
+    assert len(read_workload(saved(log)).jobs) == 1
+    with pytest.raises(BadInput, match=":3: this is not UTF-8"):
+        read_workload(saved(log + b"\xe9"))
+
+
 def test_a_log_is_filtered_by_the_published_method(saved):
     kept = swf(1, submit=7, allocated=4) + swf(2, runtime=130, requested=-1, allocated=3, user=9, status=5)
     flawed = [{"allocated": 9}, {"requested": 9}, {"allocated": -1, "requested": 0}, {"runtime": 0}, {"limit": -1}]
