@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -76,7 +76,15 @@ def refab(
     """
 
 
+def _buffered(stream: TextIO) -> TextIO:
+    """Under PYTHONUNBUFFERED, a write that Ctrl-Z cuts short would lose its rest."""
+    if not isinstance(getattr(stream, "buffer", None), io.FileIO):
+        return stream
+    return open(stream.fileno(), "w", buffering=1, encoding=stream.encoding, errors=stream.errors, closefd=False)
+
+
 def main() -> None:
+    sys.stdout, sys.stderr = _buffered(sys.stdout), _buffered(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
