@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -94,12 +95,14 @@ def test_a_killed_job_runs_again_with_more(local):
 
 
 def test_a_suspended_job_goes_on_when_released(local, tmp_path):
-    id = local.client.submit(hog(UNTIL_GO), on_memory_overuse="suspend", folder=tmp_path).id
-    wait_until(lambda: local.client.why(id).code == "suspended", "the suspension")
-    (tmp_path / "go").touch()
-    assert not local.client.wait(id, timeout=0.2).settled
-    local.client.release(id)
-    assert len(local.await_state(id, "succeeded").attempts) == 1
+    command = [sys.executable, "-m", "refab_cli", "run", "--on-memory-overuse", "suspend", "--", *hog(UNTIL_GO)]
+    with subprocess.Popen(command, env=local.env, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
+        id = next(line for line in run.stderr if "is suspended: its memory peaked at" in line).split()[2]
+        assert f"`refab release {id}`" in next(run.stderr)
+        (tmp_path / "go").touch()
+        assert not local.client.wait(id, timeout=0.2).settled
+        local.client.release(id)
+    assert (run.returncode, len(local.client.job(id).attempts)) == (0, 1)
 
 
 def test_an_attempt_that_loses_its_launcher_keeps_its_peak(local, tmp_path):

@@ -112,7 +112,7 @@ def _status_of_gang(client: Client, id: str) -> int | None:
 
 
 class PendingNotices:
-    """Says why a job waits, after a moment and whenever the cause changes."""
+    """Says why a job waits or is suspended, after a moment and whenever the cause changes."""
 
     def __init__(self, client: Client, id: str) -> None:
         self._client, self._id, self._said, self._pools = client, id, "", PoolNotices()
@@ -131,6 +131,9 @@ class PendingNotices:
             if is_pending and why.code != self._said:
                 self._said = why.code
                 notice(f"refab: job {self._id} is pending: {why.message}")
+            elif why.code == "suspended" != self._said:
+                self._said = why.code
+                notice(f"refab: job {self._id} is {why.message}\nrefab: {why.advice}")
             self._pools.tell(why)
         self._due = time.monotonic() + PENDING_NOTICE_SECONDS
         return is_pending
@@ -141,7 +144,7 @@ def _explain(client: Client, id: str) -> None:
     notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
 
 
-def copy_output(client: Client, id: str) -> bool:
+def copy_output(client: Client, id: str, may_be_suspended: bool = False) -> bool:
     arrivals: queue.Queue[tuple[bool, bytes | Exception | None]] = queue.Queue(8)
 
     def read(stderr: bool) -> None:
@@ -157,7 +160,7 @@ def copy_output(client: Client, id: str) -> bool:
     open_streams, is_whole, may_be_pending, notices = 2, True, True, PendingNotices(client, id)
     while open_streams:
         try:
-            stderr, arrival = arrivals.get(timeout=notices.seconds_left if may_be_pending else None)
+            stderr, arrival = arrivals.get(timeout=notices.seconds_left if may_be_pending or may_be_suspended else None)
         except queue.Empty:
             may_be_pending = notices.look()
             continue

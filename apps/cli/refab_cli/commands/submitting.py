@@ -1,5 +1,6 @@
 """Submitting jobs: `submit` and `run`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -91,4 +92,5 @@ def run(
     terminal = describe_terminal(idle_timeout) if pty else None
     given = JobOptions(**options)
     client, submitted = submit_job(describe_job(given, words, terminal=terminal), is_auto(given.memory))
-    raise typer.Exit(attend(client, submitted.id, relay_terminal if pty else copy_output))
+    copy = partial(copy_output, may_be_suspended="suspend" in (given.on_memory_overuse, given.on_cpu_overuse))
+    raise typer.Exit(attend(client, submitted.id, relay_terminal if pty else copy))

@@ -51,7 +51,7 @@ ADVICE = {
     "time-limit": "submit it again with a longer --time",
     "memory-limit": "`refab usage {id}` suggests a request; if the job is held, `refab release {id}` runs it with more",
     "suspended": "`refab release {id}` lets it go on beyond its request, and `refab cancel {id}` ends it",
-    "cannot-start": "check the program's name, and the PATH that it was submitted with",
+    "cannot-start": "check the name of that program or file; programs are looked for in the submitter's PATH",
     "no-image": "`refab images add` one that does, and the job starts",
     "no-device": "add a node with such a device, or an image for the devices that there are",
     "image-quarantined": "`refab images list` says why, and `refab images resume` lifts a quarantine",
