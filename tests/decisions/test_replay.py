@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from refab_cli.main import app
 from refab_common.contracts import catalogue
 from refab_common.contracts.base import Event, Message, WorkerEvent
+from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Policy
 from refab_common.contracts.requests.scheduler import ListJobs
@@ -31,7 +32,9 @@ from refab_simulator.machine import Behaviour
 from refab_simulator.replay.cores import CORES, make_core
 from refab_simulator.replay.redaction import redact
 from refab_simulator.replay.testing import replayed
+from refab_worker.domain.effects import Exit
 from support.fixtures import fpga
+from support.memory_site import MemorySite
 from support.recording import RecordedCluster, write_export
 from support.storms import Storm
 
@@ -264,6 +267,38 @@ def test_redaction_reaches_every_text_of_a_job(tmp_path):
 
     assert "secret" not in export.read_text().lower()
     assert replayed(export).job("1").state == "held"
+
+
+def test_redaction_reaches_what_a_launcher_reports(tmp_path):
+    cluster = RecordedCluster()
+    cluster.add_node("n1", labels={"folder": "shared"})
+    machine, launcher = cluster.launcher_of(cluster.submit())
+    ended = Exit(launcher.running[0].ticket, 0, "cannot-start", 127, "no secret", results=Results(problem="a secret"))
+    machine._report(launcher, exited=[ended])
+    cluster.settle()
+
+    export = write_export(tmp_path / "redacted", redact(cluster.stream))
+
+    assert "secret" not in export.read_text()
+    assert replayed(export).job("1").reason.code == "cannot-start"
+
+
+def test_a_redacted_export_hides_how_a_pool_reaches_its_site_and_still_verifies(tmp_path):
+    site = MemorySite(cluster := RecordedCluster())
+    texts = {"folder": "/secret", "setup": "secret", "refab": "secret", "options": {"account": "secret"}}
+    site.add(max_workers=1, addresses=["https://secret.example"], **texts)
+    site.stderr, site.ends_at_once = "secret", True
+    cluster.submit(1)
+    cluster.advance(60)
+    assert "secret" in site.view().reason.message
+    site.trouble = "error"
+    cluster.advance(60)
+    cluster.take_snapshots()
+
+    export = write_export(tmp_path / "redacted", redact(cluster.stream))
+
+    assert not re.search(r"secret|\bdown\b", export.read_text())
+    assert replayed(export).state()["provisioner"]["pools"]["p"]["spec"]["max_workers"] == 1
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec, Program, Shape
 from refab_common.contracts.workflows import NodeFile
 from refab_simulator.replay.files import CloudEvent
+from refab_worker.domain.effects import Exit
 
 REDACTED = "redacted"
 
@@ -48,10 +49,16 @@ def _hidden(value: Any, hide: Hide, keep_messages: bool, of_a_job: bool = False)
         return hide(value) if of_a_job and value not in _vocabulary() else value
     if not isinstance(value, dict):
         return value
+    if not of_a_job and {"provider", "folder"} <= value.keys():
+        return _hidden_pool(value, hide)
     of_a_job, result = of_a_job or "folder" in value, {}
     for key, item in value.items():
-        if not item or (of_a_job and key in _DECISIVE):
+        if not item or key == "labels" or (of_a_job and key in _DECISIVE):
             pass
+        elif key == "exited" and "shift" in value:
+            item = [list(_hidden(Exit(*row)._asdict(), hide, keep_messages).values()) for row in item]
+        elif (key in ("stderr", "site_error") and not of_a_job) or (key == "fault" and "pool" in value):
+            item = REDACTED
         elif key == "command":
             item = [hide(item[0])]
         elif key in ("variables", "overrides", "env"):
@@ -64,6 +71,13 @@ def _hidden(value: Any, hide: Hide, keep_messages: bool, of_a_job: bool = False)
             item = _hidden(item, hide, keep_messages, of_a_job or key in ("results", "profile"))
         result[hide(key) if of_a_job and key not in _vocabulary() else key] = item
     return result
+
+
+def _hidden_pool(pool: dict[str, Any], hide: Hide) -> dict[str, Any]:
+    """Decisions depend on its sizes, and not on how it reaches its site."""
+    paths = {key: hide(pool[key]) for key in ("folder", "cluster") if pool.get(key)}
+    shell = {key: REDACTED for key in ("setup", "refab") if pool.get(key)}
+    return pool | paths | shell | {"addresses": [], "options": dict.fromkeys(pool.get("options", ()), REDACTED)}
 
 
 @cache
