@@ -26,6 +26,8 @@ on_refusal = ContextVar[Callable[[str], None] | None]("on_refusal", default=None
 """Hears that the bus has refused the credential. A service only waits, but a removed host must end its jobs."""
 
 log = logging.getLogger(__name__)
+# nats-py starts TLS beneath a plain stream, and asyncio then warns of every connection that ends.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 
 class _Refusal(ConnectionError):
