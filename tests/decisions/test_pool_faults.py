@@ -37,6 +37,30 @@ def test_a_pilot_that_its_site_evicts_and_queues_again_is_replaced(cluster, site
     assert (len(site.jobs), pilot in site.jobs, site.view().state) == (1, False, "ready")
 
 
+@pytest.mark.parametrize("had_joined", [True, False])
+def test_one_worker_of_several_is_replaced_once_its_script_has_ended(cluster, site, had_joined):
+    site.add(workers=2, nodes_per_request=2)
+    (pilot,) = site.jobs
+    for node in site.start(workers=1 + had_joined)[1:]:
+        site.silence(node)
+    cluster.advance(120)
+    assert len(site.submitted) == 1
+
+    site.exits[pilot] = 1
+    cluster.advance(60)
+    assert [order.nodes for order in site.orders()] == [2, 1]
+    assert dict(site.view().workers) == {"asked": 2, "queued": 1, "active": 1, "unknown": 0}
+
+
+def test_a_pilot_keeps_a_place_until_its_site_has_confirmed_its_end(cluster, site):
+    site.add(workers=2, nodes_per_request=2)
+    for node in site.start():
+        site.drain(node)
+    cluster.advance(60)
+
+    assert (len(site.jobs), site.view().workers.asked, site.view().workers.queued) == (2, 2, 1)
+
+
 def test_pilots_that_cannot_start_show_their_stderr_back_off_and_stop(cluster, site):
     site.ends_at_once, site.stderr = True, "python: not found"
     site.add(workers=8)

@@ -96,7 +96,7 @@ def test_requests_keep_to_the_limit_on_nodes(cluster, site):
     ("jobs", "walltime"),
     [
         ({}, 8 * HOUR),
-        ({"time_limit": 5}, 600),
+        ({"time_limit": 5}, 780),
         ({"time_limit": HOUR}, 2 * HOUR + 120),
         ({"time_limit": 7 * HOUR}, 8 * HOUR),
     ],
@@ -108,6 +108,70 @@ def test_a_pilots_wall_time_follows_the_length_of_the_jobs(cluster, site, jobs, 
     assert [order.walltime for order in site.orders()] == [walltime]
     site.start()
     assert cluster.running() == [job]
+
+
+@pytest.mark.parametrize("setup", [65, 590])
+def test_a_pilot_is_long_enough_for_its_job_after_a_slow_start(cluster, site, setup):
+    site.add(max_workers=1, cpus=4, walltime="4h")
+    job = cluster.submit(time_limit=600)
+    site.start(setup=setup)
+
+    assert cluster.running() == [job]
+
+
+@pytest.mark.parametrize(("setup", "gang", "left"), [(200, None, "6m"), (200, 2, "6m"), (500, None, "1m30s")])
+def test_a_pool_gives_up_on_jobs_that_its_longest_pilot_is_too_short_for(cluster, site, setup, gang, left):
+    site.add(max_workers=1, cpus=2, walltime="10m")
+    cluster.submit(time_limit=400, gang=gang)
+    (node,) = site.start(setup=setup)
+    site.drain(node)
+    site.end(node)
+    cluster.advance(HOUR)
+
+    assert (len(site.submitted), site.view().reason.code) == (1, "declined")
+    assert f"only {left} left" in site.view().reason.message
+
+
+def test_a_pilot_that_was_sized_for_shorter_jobs_is_followed_by_a_longer_one(cluster, site):
+    site.add(max_workers=1, cpus=4, walltime="4h")
+    short, job = cluster.submit(time_limit=5), cluster.submit(time_limit=600)
+    cluster.change("cancel", short)
+    (node,) = site.start(setup=300)
+    cluster.advance(300)
+    site.drain(node)
+    site.end(node)
+    cluster.advance(10)
+    site.start(setup=300)
+
+    assert (cluster.running(), site.view().reason) == ([job], None)
+
+
+def test_one_slow_node_does_not_make_a_pool_give_up(cluster, site):
+    site.add(max_workers=2, walltime="1h")
+    cluster.submit(array="1-9", time_limit=3300)
+    cluster.advance(5)
+    site.start()
+    (slow,) = site.start(setup=400)
+    site.drain(slow)
+    site.end(slow)
+    cluster.advance(10)
+
+    assert (len(site.submitted), site.view().reason) == (3, None)
+
+
+def test_a_worker_that_has_left_a_pilot_of_several_frees_its_place(cluster, site):
+    site.add(max_workers=2, nodes_per_request=2)
+    array = cluster.submit(array="1-2")
+    site.start()
+    idle = cluster.node_of(f"{array}.2")
+    cluster.finish(f"{array}.2")
+    site.drain(idle)
+    assert dict(site.view().workers) == {"asked": 1, "queued": 0, "active": 1, "unknown": 0}
+
+    cluster.submit(array="1-20")
+    cluster.advance(60)
+    assert [order.nodes for order in site.orders()] == [2, 1]
+    assert dict(site.view().workers) == {"asked": 2, "queued": 1, "active": 1, "unknown": 0}
 
 
 def test_a_long_job_gets_a_pilot_of_its_own_beside_a_short_one(cluster, site):
@@ -155,11 +219,12 @@ def test_jobs_that_a_quota_keeps_waiting_get_no_pilot(cluster, site):
     assert not site.submitted
 
 
-def test_a_pool_gives_up_on_jobs_that_its_idle_worker_was_not_given(cluster, site):
-    site.add(max_workers=1)
+@pytest.mark.parametrize(("walltime", "setup", "idle"), [("1h", 0, 300), ("10m", 500, 80)])
+def test_a_pool_gives_up_on_jobs_that_its_idle_worker_was_not_given(cluster, site, walltime, setup, idle):
+    site.add(max_workers=1, walltime=walltime)
     cluster.submit(sandbox=True, disk_bytes=2**59)
-    (node,) = site.start()
-    cluster.advance(300)
+    (node,) = site.start(setup=setup)
+    cluster.advance(idle)
     site.drain(node)
     site.end(node)
     cluster.advance(HOUR)

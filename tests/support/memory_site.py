@@ -15,6 +15,8 @@ class MemorySite:
         self.cluster = cluster
         self.jobs = {}
         """The truth: the state of each pilot that the site has."""
+        self.exits = {}
+        """By pilot, on how many nodes its script has ended."""
         self.submitted = []
         """Each order, with its time."""
         self.stderr = ""
@@ -48,7 +50,8 @@ class MemorySite:
         for pool in self.core.pools:
             listing = {} if self.trouble else {name: (state, "") for name, state in self.jobs.items()}
             failed = records.SiteFailed(pool=pool, error="down")
-            self._tell(failed if self.trouble == "error" else records.SiteListed(pool=pool, pilots=listing))
+            listed = records.SiteListed(pool=pool, pilots=listing, exits=self.exits)
+            self._tell(failed if self.trouble == "error" else listed)
         self.cluster.later(POLL_SECONDS, self._poll)
 
     def add(self, name="p", **fields):
@@ -65,15 +68,17 @@ class MemorySite:
     def orders(self):
         return [order for _, order in self.submitted]
 
-    def start(self, pilot=None):
+    def start(self, pilot=None, setup=0, workers=None):
         """Starts the first pilot that is queued, and returns its nodes."""
         pilot = pilot or next(name for name, state in self.jobs.items() if state == "queued")
         order, nodes = next(order for order in self.orders() if order.pilot == pilot), []
         self.jobs[pilot], pool = "running", order.pool
-        for rank in range(order.nodes):
+        if setup:
+            self.cluster.advance(setup)
+        for rank in range(workers or order.nodes):
             admission = self.cluster.ask(AdmitWorker(pilot=pilot, key=f"{rank:06}"))
             node, labels = admission.node, admission.labels
-            ends_at = self.cluster.now + order.walltime - margin(order.walltime)
+            ends_at = self.cluster.now + order.walltime - setup - margin(order.walltime - setup)
             cards = [
                 DeviceConfig(name=kind, driver="emulated", type=kind, regions=count)
                 for kind, count in pool.fpgas.items()
@@ -90,8 +95,11 @@ class MemorySite:
     def end(self, node):
         self.jobs[node.rpartition(".")[0]] = "ended"
 
-    def kill(self, node):
+    def silence(self, node):
         self.cluster.parts[f"worker:{node}"].paused = True
         self.cluster.machines[node].launchers.clear()
         self.cluster.tell("inventory", WorkerSilent(node=node))
+
+    def kill(self, node):
+        self.silence(node)
         self.end(node)

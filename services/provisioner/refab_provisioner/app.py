@@ -80,7 +80,7 @@ class Provisioner(Service[ProvisionerCore]):
         def run() -> None:
             if result.set_running_or_notify_cancel():
                 try:
-                    result.set_result(work(Site(pool, self.folder, secret, addresses)))
+                    result.set_result(work(Site(pool, self.folder, secret, addresses, self.settings.tls_ca)))
                 except Exception as error:  # A provider may be anyone's code.
                     known = isinstance(error, RefabError)
                     result.set_exception(error if known else RefabError(f"{type(error).__name__}: {error}"))
@@ -139,7 +139,8 @@ class Provisioner(Service[ProvisionerCore]):
             nodes = {pilot.name: pilot.nodes for pilot in self.core.pilots_of(name)}
             try:
                 listing = await self._at(pool.spec, partial(Site.list, prefix=pool.prefix, nodes=nodes))
-                self.notify(records.SiteListed(pool=name, pilots=listing))
+                exits = await self._at(pool.spec, lambda site: {pilot: len(site.exits(pilot)) for pilot in nodes})
+                self.notify(records.SiteListed(pool=name, pilots=listing, exits=exits))
             except RefabError as error:
                 self.notify(records.SiteFailed(pool=name, error=printable(str(error))))
 

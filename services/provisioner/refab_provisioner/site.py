@@ -1,6 +1,7 @@
 """One pool's provider, and its pilots' files. Calls here block."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -24,6 +25,7 @@ exec >>{log} 2>&1
 began=$(date +%s)
 trap {farewell} EXIT
 set -e
+{trust}
 {setup}
 set +e
 REFAB_JOIN_TOKEN={token} {refab} worker {options} --walltime $(({walltime} - $(date +%s) + began)) &
@@ -33,16 +35,27 @@ until wait $worker; status=$?; ! kill -0 $worker 2>/dev/null; do :; done
 exit $status
 """
 
+# Not every site hands on the submitter's variables, or sees its files. A TMPDIR that it hands on may not exist there.
+TRUST = """\
+refab_ca=$(mktemp 2>/dev/null || TMPDIR=/tmp mktemp)
+printf '%s\\n' {certificates} >"$refab_ca"
+export REFAB_TLS_CA="$refab_ca"
+"""
+CERTIFICATE = re.compile(r"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----[^-]+-----END [A-Z0-9 ]*CERTIFICATE-----")
+
 
 class Site:
-    def __init__(self, pool: Pool, home: Path, secret: Callable[[], str], addresses: Sequence[str]) -> None:
+    def __init__(
+        self, pool: Pool, home: Path, secret: Callable[[], str], addresses: Sequence[str], authority: Path | None = None
+    ) -> None:
         self._pool, self._secret, self._addresses = pool, secret, pool.addresses or addresses
         self._folder = Path(pool.folder or home / "pilots", pool.name)
-        self._provider = open_provider(pool, self._folder)
+        self._provider, self._authority = open_provider(pool, self._folder), authority
 
     def check(self) -> None:
         check_provider(self._provider)
         self._secret()  # Without it, no worker could join.
+        self._trust()
         if not self._addresses:
             raise BadInput("pilots would not know where the gateway is; give --address, or set REFAB_JOIN_URLS")
         if self._pool.folder and not (os.path.isdir(self._pool.folder) and os.access(self._pool.folder, os.W_OK)):
@@ -55,6 +68,15 @@ class Site:
         request.script.chmod(0o700)
         self._provider.submit(request)
 
+    def _trust(self) -> str:
+        """Only the certificates travel, since the authority's file may hold its key too."""
+        if not self._authority:
+            return "refab_ca="
+        with suppress(OSError):
+            if certificates := CERTIFICATE.findall(self._authority.read_text(errors="replace")):
+                return TRUST.format(certificates=shlex.join(certificates))
+        raise BadInput(f"the provisioner's REFAB_TLS_CA, {self._authority}, is not a readable certificate")
+
     def _script(self, request: Request) -> str:
         pool = self._pool
         options = [f"--join={address}" for address in self._addresses]
@@ -64,10 +86,11 @@ class Site:
             options.append(f"--cluster={pool.cluster}")
         if not self._provider.tells_size:
             options += [f"--cpus={pool.cpus}", f"--memory={pool.memory}B"]
-        farewell = f"echo $? >>{shlex.quote(str(request.log.with_name('exits')))}"
+        farewell = f'echo $? >>{shlex.quote(str(request.log.with_name("exits")))}; rm -f "$refab_ca"'
         return SCRIPT.format(
             log=shlex.quote(str(request.log)),
             farewell=shlex.quote(farewell),
+            trust=self._trust(),
             setup=pool.setup,
             token=Invitation(int(time.time() + LONGEST_QUEUE_WAIT), request.name).token(self._secret()),
             refab=pool.refab or shlex.join([sys.executable, "-P", "-m", "refab_cli"]),
@@ -80,11 +103,16 @@ class Site:
         listing = {name: news for name, news in self._provider.list().items() if name.startswith(prefix)}
         for name, count in nodes.items():
             state, word = listing.get(name, ("ended", ""))
-            with suppress(OSError):
-                exits = (self._folder / name / "exits").read_text(errors="replace").split()
-                if state == "ended" and len(exits) >= count:
-                    listing[name] = (state, ", ".join(filter(None, (word, f"exit status {exits[0]}"))))
+            if state == "ended" and len(exits := self.exits(name)) >= count:
+                listing[name] = (state, ", ".join(filter(None, (word, f"exit status {exits[0]}"))))
         return {name: (state, printable(word)) for name, (state, word) in listing.items()}
+
+    def exits(self, pilot: str) -> Sequence[str]:
+        """The status of its script on each node where that has ended."""
+        try:
+            return (self._folder / pilot / "exits").read_text(errors="replace").split()
+        except OSError:
+            return ()
 
     def withdraw(self, order: Withdraw) -> str:
         """Returns the end of what the pilot printed."""

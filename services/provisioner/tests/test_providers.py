@@ -1,6 +1,8 @@
 import stat
+from pathlib import Path
 
 import pytest
+import trustme
 
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
@@ -20,9 +22,9 @@ class Cloud(Provider):
 """
 
 
-def site_of(home, provider, **fields):
+def site_of(home, provider, authority=None, **fields):
     pool = Pool(name="p", provider=provider, workers=1, **fields)
-    return pool, Site(pool, home, lambda: "SUSEED", ["http://127.0.0.1:1"])
+    return pool, Site(pool, home, lambda: "SUSEED", ["http://127.0.0.1:1"], authority)
 
 
 def commands(**given):
@@ -56,6 +58,29 @@ def test_a_sites_commands_do_not_inherit_the_control_planes_secrets(tmp_path, mo
     assert "REFAB_JOIN_TOKEN=join.p-abcdef-1." in seen
     assert "=secret" not in seen
     assert "SUSEED" not in seen
+
+
+@pytest.mark.parametrize("overridden", [False, True])
+def test_a_pilot_carries_the_clusters_authority_unless_its_setup_names_another(tmp_path, overridden):
+    authorities = [trustme.CA(), trustme.CA()]
+    certificates = b"".join(one.cert_pem.bytes() for one in authorities)
+    (file := tmp_path / "ca.pem").write_bytes(authorities[0].private_key_pem.bytes() + certificates)
+    (own := tmp_path / "own.pem").write_bytes(b"the site's own")
+    pool, site = site_of(
+        tmp_path,
+        "command",
+        file,
+        options=commands(submit=f"rm {file}; env -i TMPDIR={tmp_path}/missing /bin/sh $PILOT_SCRIPT"),
+        setup=f"REFAB_TLS_CA={own}" * overridden,
+        refab=f"""sh -c 'cp "$REFAB_TLS_CA" {tmp_path}/trusted; printf %s "$REFAB_TLS_CA" >{tmp_path}/path'""",
+    )
+    site.submit(Submit(pool, "p-abcdef-1", 1, 60))
+
+    assert (tmp_path / "trusted").read_bytes() == (b"the site's own" if overridden else certificates)
+    assert Path((tmp_path / "path").read_text()).exists() == overridden
+    assert site.exits("p-abcdef-1") == ["0"]
+    with pytest.raises(BadInput, match="is not a readable certificate"):
+        site.check()
 
 
 def test_a_listing_that_cannot_be_read_is_an_error_and_not_an_empty_queue(tmp_path):

@@ -113,12 +113,13 @@ class ProvisionerCore(Core):
                     self.emit(pools.WorkerDrainRequested(node=node, worker=worker.incarnation))
 
     def _size(self, pool: PoolRecord, pilots: list[Pilot]) -> None:
-        spec, room = pool.spec, pool.spec.cap - sum(pilot.nodes for pilot in pilots)
+        spec, room = pool.spec, pool.spec.cap - sum(pilot.places for pilot in pilots)
         if spec.workers:
             wish = sizing.Wish(room, spec.walltime if pool.ends_at is None else pool.ends_at - self.now, [])
         else:
             demands = (demand for shape, demand in self._demands.items() if shape not in pool.declined)
-            wish = sizing.wish(spec, demands, pilots, self.images.values(), self.now)
+            start = self.settings.pilot_start_patience
+            wish = sizing.wish(spec, demands, pilots, self.images.values(), self.now, start)
         # Only one that no worker has joined from is cancelled, and from now on none can. Others leave when idle.
         for pilot in wish.spare:
             if not pilot.workers:
@@ -142,10 +143,10 @@ class ProvisionerCore(Core):
         pilots = self.pilots_of(pool.spec.name)
         doubtful = [pilot for pilot in pilots if pilot.state == "unknown" or pool.site_error]
         workers = PoolWorkers(
-            asked=sum(pilot.nodes for pilot in pilots),
+            asked=sum(pilot.places for pilot in pilots),
             queued=sum(pilot.coming for pilot in pilots) - sum(pilot.coming for pilot in doubtful),
             active=sum(pilot.alive for pilot in pilots),
-            unknown=sum(pilot.nodes - pilot.alive for pilot in doubtful),
+            unknown=sum(pilot.places - pilot.alive for pilot in doubtful),
         )
         running = sum(worker.running for pilot in pilots for worker in pilot.workers.values())
         state = "stopped" if pool.failures >= self.settings.pilot_tries else "backing-off" if pool.failures else "ready"
@@ -242,22 +243,28 @@ class ProvisionerCore(Core):
             pool.next_at = min(pool.next_at, self.now + self.settings.pilot_interval)
             if pool.spec.workers and pool.ends_at is None:
                 pool.ends_at = (self.now if pilot.started_at is None else pilot.started_at) + pool.spec.walltime
-        if worker.state == "ready" and node.state == "leaving" and not worker.has_run:
-            self._decline_what_waited(pool, worker)
+        leaves_unused = worker.state in ("joining", "ready") and node.state == "leaving" and not worker.has_run
         worker.has_left |= node.state == "leaving"
         worker.incarnation, worker.state, worker.ends_at = node.worker, node.state, node.ends_at
+        if leaves_unused and (idle := pool.spec.idle_seconds):
+            self._decline_what_waited(pool, pilot, worker, idle)
 
-    def _decline_what_waited(self, pool: PoolRecord, worker: Worker) -> None:
-        """Something that only the scheduler can see keeps those jobs away, and would from the next worker too."""
-        idle, waited = pool.spec.idle_seconds, self.now - worker.since
-        if idle and waited >= max(min(idle, pool.spec.walltime), pools.FIRST_JOB_SECONDS) / 2:
-            for shape, demand in self._demands.items():
-                had_time = worker.ends_at is None or worker.since + demand.needs.longest <= worker.ends_at
-                lacked_workers = demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
-                asked = lacked_workers and sizing.slots(pool.spec, demand.needs, self.images.values())
-                # A gang may have been waiting only for the other workers.
-                if asked and had_time and demand.since <= worker.since and not demand.needs.gang:
-                    pool.declined = sorted({*pool.declined, shape})
+    def _decline_what_waited(self, pool: PoolRecord, pilot: Pilot, worker: Worker, idle: float) -> None:
+        """What kept those jobs from this worker would keep them from the next one too."""
+        sat_idle = self.now - worker.since >= max(min(idle, worker.stay), pools.FIRST_JOB_SECONDS) / 2
+        workers = (one for each in self.pilots_of(pilot.pool) for one in each.workers.values() if one.incarnation)
+        best_stay = max(one.stay for one in workers)  # One slow node does not speak for its site.
+        for shape, demand in self._demands.items():
+            needs, lacked_workers = demand.needs, demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
+            asked = lacked_workers and sizing.slots(pool.spec, needs, self.images.values())
+            if not asked or demand.since > worker.since:
+                continue
+            enough = sizing.walltime_for(pool.spec, self.settings.pilot_start_patience + needs.longest)
+            if needs.longest > best_stay and pilot.walltime >= enough:
+                pool.declined, pool.short_stay = sorted({*pool.declined, shape}), best_stay
+            # Only the scheduler can see the cause. A gang may have been waiting only for the other workers.
+            elif needs.longest <= worker.stay and sat_idle and not needs.gang:
+                pool.declined, pool.short_stay = sorted({*pool.declined, shape}), None
 
     @handles
     def job_started(self, event: events.JobStarted) -> None:
@@ -312,6 +319,8 @@ class ProvisionerCore(Core):
                 self.out.effects.append(records.Withdraw(pool.spec, name, regardless=False))
                 self._saved(pool)
         for pilot in self.pilots_of(notice.pool):
+            if (exits := notice.exits.get(pilot.name, 0)) > pilot.exits:
+                self.pilots.put(pilot.name, pilot).exits = exits
             self._follow(pilot, *notice.pilots.get(pilot.name, (None, "")))
 
     def _follow(self, pilot: Pilot, state: records.SiteState | None, word: str) -> None:
@@ -369,5 +378,10 @@ def _trouble(pool: PoolRecord) -> Reason | None:
         return Reason(code="site-away", message=f"the site does not answer: {pool.site_error}{earlier}")
     if pool.declined and not pool.failure:
         message = "a worker sat idle while jobs waited, so the pool no longer grows for those; `refab why` tells why"
+        if pool.short_stay is not None:
+            message = (
+                f"its workers have only {format_duration(pool.short_stay)} left once they have started, so the pool no "
+                "longer grows for jobs that need more; lower their --time, or give it more --walltime or less --setup"
+            )
         return Reason(code="declined", message=message)
     return pool.failure

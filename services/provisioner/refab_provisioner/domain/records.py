@@ -1,7 +1,10 @@
 """What the provisioner remembers, what it asks of a site, and what a site tells it."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
+
+from pydantic import Field
 
 from refab_common.contracts.base import Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import Shape
@@ -51,6 +54,11 @@ class Worker:
     def is_alive(self) -> bool:
         return self.state in ("ready", "leaving")
 
+    @property
+    def stay(self) -> float:
+        """The time that it had left when it joined."""
+        return inf if self.ends_at is None else max(0.0, self.ends_at - self.since)
+
 
 @dataclass(slots=True)
 class Pilot:
@@ -70,6 +78,14 @@ class Pilot:
     gone: bool = False
     """The site has said that it ended."""
     fault: str | None = None
+    exits: int = 0
+    """On so many nodes its script has ended."""
+
+    @property
+    def places(self) -> int:
+        """Of the cap. A worker frees its own once it is known to be gone, and only the site's word frees the last."""
+        stopped = sum(worker.state == "stopped" for worker in self.workers.values())
+        return max(1, self.alive, self.nodes - max(stopped, self.exits))
 
     @property
     def has_joined(self) -> bool:
@@ -86,7 +102,7 @@ class Pilot:
     @property
     def coming(self) -> int:
         joined = sum(bool(worker.incarnation) for worker in self.workers.values())
-        return 0 if self.state == "ending" else self.nodes - joined
+        return 0 if self.state == "ending" else min(self.nodes - joined, self.places - self.alive)
 
 
 @dataclass(slots=True)
@@ -109,6 +125,8 @@ class PoolRecord:
     removal: Literal["remove", "remove-now"] | None = None
     declined: list[str] = field(default_factory=list)
     """Shapes that waited while one of its workers sat idle."""
+    short_stay: float | None = None
+    """The time that workers had, if the latest of these was declined for needing more."""
     succeeded: int = 0
     failed: int = 0
     announced: str = ""
@@ -158,6 +176,8 @@ class SiteListed(Notice):
     pool: str
     pilots: dict[str, tuple[SiteState, str]]
     """Each with the site's own word on it."""
+    exits: dict[str, int] = Field(default_factory=dict)
+    """By pilot, on how many nodes its script has ended."""
 
 
 class SiteFailed(Notice):

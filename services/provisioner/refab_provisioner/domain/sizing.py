@@ -60,7 +60,14 @@ def fits(shape: Shape, walltime: float) -> bool:
     return shape.longest <= walltime - 2 * margin(walltime)
 
 
-def wish(pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], images: Collection[Image], now: float) -> Wish:
+def walltime_for(pool: Pool, seconds: float) -> float:
+    return min(pool.walltime, max(SHORTEST_WALLTIME, 60.0 * ceil((seconds + 2 * margin(pool.walltime)) / 60)))
+
+
+def wish(
+    pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], images: Collection[Image], now: float, start: float
+) -> Wish:
+    """`start` is the longest that a pilot may run before its workers have joined."""
     free = {pilot.name: float(pilot.coming) for pilot in pilots}
     short, work, longest = 0.0, 0.0, 0.0
     # The longest first, so that short jobs do not use up the pilots that alone could run the long ones.
@@ -80,8 +87,7 @@ def wish(pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], images:
             longest = max(longest, pool.walltime if shape.duration is None else shape.longest)
     workers = max(1, ceil(short - 1e-9)) if short else 0
     # Twice the estimate: it is often low, and an idle worker leaves early anyway.
-    needed = max(longest, 2 * work / max(1, min(workers, pool.cap))) + 2 * margin(pool.walltime)
-    walltime = min(pool.walltime, max(SHORTEST_WALLTIME, 60.0 * ceil(needed / 60)))
+    walltime = walltime_for(pool, max(start + longest, 2 * work / max(1, min(workers, pool.cap))))
     return Wish(workers, walltime, [pilot for pilot in pilots if 0 < pilot.coming == free[pilot.name]])
 
 
