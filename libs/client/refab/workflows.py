@@ -163,9 +163,8 @@ class WorkflowCalls(Connection):
 
 def _read_again(view: "WorkflowView", source: "Source") -> "Described":
     described = read_job_file(source, view.id)
-    if not described.is_workflow and len(described.nodes) != (before := sum(view.counts.values())):
-        problem = f"it now has {len(described.nodes)} jobs, not {before}, so nobody can tell which have run"
-        raise Refused(f"{source.path}: {problem}; submit it anew")
+    if not (described.is_workflow or described.nodes):
+        raise Refused(f"{source.path} now has no job to run; check its list of items")
     return described
 
 

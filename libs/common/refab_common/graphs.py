@@ -109,7 +109,7 @@ def in_parts(nodes: Iterable[Node]) -> Iterator[tuple[Link, ...]]:
     for node in nodes:
         for link in _links(node):
             # Quotes are escaped once more in a message, and text may not be ASCII.
-            weight = 120 + 2 * len("".join((link.name, link.work, link.within or "", *link.parents)).encode())
+            weight = 170 + 2 * len("".join((link.name, link.work, link.within or "", *link.parents)).encode())
             weight += 3 * len(link.parents) + len(link.category or "")
             if part and size + weight > PART_BYTES:
                 yield tuple(part)
@@ -123,7 +123,7 @@ def in_parts(nodes: Iterable[Node]) -> Iterator[tuple[Link, ...]]:
 def _links(node: Node) -> Iterator[Link]:
     kind: Kind = "job" if node.job else "file" if node.file else "noop"
     work = node.model_dump_json(include=_WORK, exclude_defaults=True)
-    place = (node.within, node.category, node.priority, node.final, node.done)
+    place = (node.within, node.category, node.priority, node.final, node.done, node.item, node.known_by)
     yield Link(node.name, node.parents[:PARENTS_PER_LINK], kind, work, *place)
     for start in range(PARENTS_PER_LINK, len(node.parents), PARENTS_PER_LINK):
         yield Link(node.name, node.parents[start : start + PARENTS_PER_LINK])

@@ -45,7 +45,7 @@ def notices(
     """`nodes` are the described ones, as the gateway has prepared them."""
     warnings = tuple(warning[:LONGEST_MESSAGE] for warning in described.warnings[:20])
     done = NodeFileRead(workflow=order.workflow.id, ticket=order.ticket, warnings=warnings)
-    if not described.is_workflow and len(nodes) == 1:
+    if not described.is_workflow and len(nodes) == 1 and not order.is_partly_done:
         yield done.model_copy(update={"task": nodes[0].job, "id": id})
         return
     for at, links in enumerate(in_parts(nodes)):

@@ -33,6 +33,7 @@ No node's name starts so. It must have no @, at which NATS 2.9 cuts a subject th
 NodeName = Annotated[Text, Field(pattern=r"^[^\s]{1,512}$")]
 Folder = Annotated[Text, Field(pattern="^/", max_length=4096)]
 Kind = Literal["job", "file", "group", "noop"]
+KnownBy = Literal["name", "item", "both"]
 Stage = Literal["waiting", "pre", "reading", "job", "open", "post", "succeeded", "failed", "cancelled"]
 """A node is `open` while the nodes inside it run."""
 
@@ -102,6 +103,10 @@ class Node(Work):
     final: bool = False
     """It starts when nothing else can, however the others ended."""
     done: bool = False
+    item: str = Field(default="", pattern="^[0-9a-f]{0,16}$")
+    """For a job of a submit file: a digest of its item, or of its command if it has none."""
+    known_by: KnownBy = "name"
+    """What must stay the same for a rescue or a retry to take it for the job that has succeeded."""
 
     @model_validator(mode="after")
     def _does_one_thing(self) -> Self:
@@ -138,6 +143,8 @@ class Link:
     priority: int = 0
     final: bool = False
     done: bool = False
+    item: str = ""
+    known_by: KnownBy = "name"
 
 
 class Source(UserModel):

@@ -1,5 +1,6 @@
 """An HTCondor submit file: its lines, conditions and queue statements."""
 
+import hashlib
 import os
 import platform
 import re
@@ -74,8 +75,8 @@ class _Reader:
     def __init__(self, path: Path, context: Context, as_array: bool) -> None:
         self._path, self._context, self._as_array = path, context, as_array
         self._described, self._macros = Described(), Macros(context.environment, context.folder, context.budget)
-        self._queued = self._is_array = False
-        self._depth = 0
+        self._is_array = False
+        self._queues = self._depth = 0
         now = time.localtime()
         given = {
             "submit_file": str(path),
@@ -94,8 +95,13 @@ class _Reader:
 
     def read(self, text: str) -> Described:
         self._follow(logical_lines(self._path, text))
-        if not self._queued:
+        if not self._queues:
             raise Place(self._path, text.rstrip().count("\n") + 1).error("no job is queued; end the file with `queue`")
+        if self._queues > 1 or self._macros.used & {"process", "itemindex"}:  # An item elsewhere is another job.
+            self._described.nodes = [
+                node.model_copy(update={"known_by": "both"}) if node.known_by == "item" else node
+                for node in self._described.nodes
+            ]
         if self._described.nodes:
             warn_of_unused(self._macros, self._described)
         self._described.needs_id = not self._context.id and "cluster" in self._macros.used
@@ -173,7 +179,7 @@ class _Reader:
         self._depth -= 1
 
     def _queue(self, place: Place, queue: Queue) -> None:
-        nodes, self._queued = self._described.nodes, True
+        nodes, self._queues = self._described.nodes, self._queues + 1
         rows = [(0, dict[str, str]())] if queue.rows is None else queue.rows
         if not (count := queue.copies * len(rows)):
             self._described.warn(place, "this queue statement has no items, so it makes no job")
@@ -187,11 +193,14 @@ class _Reader:
         self._context.budget.add_nodes(count)
         for index, variables in rows:
             for step in range(queue.copies):
-                self._add(place, {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables)
+                live = {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables
+                self._add(place, live, item=tuple(variables.values()))
 
-    def _add(self, place: Place, live: dict[str, str], array: str | None = None) -> None:
+    def _add(self, place: Place, live: dict[str, str], array: str | None = None, item: tuple[str, ...] = ()) -> None:
         self._macros.live, name = live, str(len(self._described.nodes))
         task = make_task(self._macros, place, self._context, self._described, array)
         self._macros.live = {}
-        self._described.nodes.append(Node(name=name, job=task))
+        telling = (live["step"], item or (task.spec.command, task.spec.folder, task.spec.stdin))
+        digest = hashlib.blake2b(ascii(telling).encode(), digest_size=8).hexdigest()
+        self._described.nodes.append(Node(name=name, job=task, item=digest, known_by="item" if item else "name"))
         self._described.places[name] = place

@@ -262,13 +262,14 @@ class WorkflowCore(Core):
             return
         try:
             beside = len(run.vertices) - 1 - sum(1 for _ in vertex.inside())
-            links = [] if error else self._plans.checked(notice.draft, notice.nodes, vertex, beside)
-        except BadInput as refusal:
+            if not error:
+                links = self._plans.checked(notice.draft, notice.nodes, vertex, beside)
+                self._plans.replace(run, vertex, notice.draft, links, notice.rules)
+        except (BadInput, Refused) as refusal:
             error = str(refusal)
         if error:
             steps.conclude(vertex, NO_EXIT_CODE, Reason(code="bad-file", message=error))
             return
-        self._plans.replace(run, vertex, notice.draft, links, notice.rules)
         steps.save()
         steps.open(vertex)
 

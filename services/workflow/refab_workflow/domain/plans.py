@@ -8,6 +8,7 @@ from refab_common.errors import BadInput
 from refab_common.graphs import DEEPEST, check_graph
 from refab_common.limits import MOST_EDGES, MOST_NODES, check_count
 from refab_workflow.domain.graph import UNSTARTED, Run, Vertex, merged
+from refab_workflow.domain.matching import kept_numbers
 from refab_workflow.domain.records import Part, Plan, Progress
 
 DRAFT_SECONDS = 3600
@@ -71,9 +72,9 @@ class Plans:
                     self.load(run, vertex)
 
     def replace(self, run: Run, holder: Vertex, draft: str, links: list[Link], rules: Rules) -> None:
-        """What is known of a node stays with its name. Nothing inside the holder is under way."""
+        """What is known of a node stays with it. Nothing inside the holder is under way. A refusal changes nothing."""
         old, before = self._plans.get(run.key(holder)), list(holder.inside())
-        known = {run.vertices[number].link.name: number for number in (old.numbers if old else ())}
+        known = kept_numbers([run.vertices[number] for number in (old.numbers if old else ())], links)
         numbers = []
         for link in links:
             numbers.append(known.get(link.name, run.workflow.numbers))

@@ -36,6 +36,8 @@ class ReadNodeFile:
     ticket: str
     file: NodeFile
     variables: dict[str, str]
+    is_partly_done: bool = False
+    """Jobs of its submit file have succeeded, so even if only one is left, that may be among them."""
 
 
 class Steps:
@@ -91,7 +93,9 @@ class Steps:
 
     def read(self, vertex: Vertex) -> None:
         if file := _work(vertex).file:
-            self._core.out.effects.append(ReadNodeFile(self.run.workflow, vertex.ticket, file, self._told(vertex)))
+            is_partly_done = any(one.link.item and one.has_succeeded for one in vertex.members)
+            order = ReadNodeFile(self.run.workflow, vertex.ticket, file, self._told(vertex), is_partly_done)
+            self._core.out.effects.append(order)
 
     def submit(self, vertex: Vertex, stage: Stage, task: Task, id: str | None = None) -> None:
         workflow, spec, told = self.run.workflow, task.spec, self._told(vertex)
@@ -132,11 +136,15 @@ class Steps:
             "RETRY": progress.retry,
         }
         if progress.exit_code is not None:
-            told |= {"RETURN": progress.exit_code, "NODE_JOB": progress.jobs[-1] if progress.jobs else NO_EXIT_CODE}
+            jobs = (_deciding_job(vertex) or vertex).progress.jobs
+            told |= {"RETURN": progress.exit_code, "NODE_JOB": jobs[-1] if jobs else NO_EXIT_CODE}
         return {f"REFAB_{name}": str(value) for name, value in told.items()}
 
     def job_changed(self, vertex: Vertex, event: NodeJobChanged) -> None:
+        exit_code = 0 if event.state == "succeeded" else event.exit_code or NO_EXIT_CODE
         with self._changing(vertex) as progress:
+            if vertex.link.item and event.state == "failed":
+                progress.exit_code = exit_code
             if event.job and int(event.job) not in progress.jobs[-1:]:
                 progress.jobs.append(int(event.job))
                 self.run.jobs.append((int(event.job), vertex.number))
@@ -146,7 +154,6 @@ class Steps:
                 progress.job_state = event.state
         if event.state in ("pending", "running", "held"):
             return
-        exit_code = 0 if event.state == "succeeded" else event.exit_code or NO_EXIT_CODE
         step = {"pre": "its pre step, job", "post": "its post step, job"}.get(progress.stage, "job")
         said = event.reason or Reason(code=event.state, message=event.state)
         reason = Reason(code=said.code, message=f"{step} {event.job}: {said.message}") if event.job else said
@@ -265,7 +272,8 @@ class Steps:
         ):
             self._end(group, "cancelled", aborted)
         elif failed:
-            self.conclude(group, 1, _blame(failed))
+            job = _deciding_job(group)
+            self.conclude(group, (job.progress.exit_code or NO_EXIT_CODE) if job else 1, _blame(failed))
         else:
             self.conclude(group, 0, None)
 
@@ -309,6 +317,12 @@ class Steps:
 
 def _work(vertex: Vertex) -> Work:
     return Work.model_validate_json(vertex.link.work or "{}")
+
+
+def _deciding_job(group: Vertex) -> Vertex | None:
+    """The jobs of a submit file end as one: as the first that failed, or else the first that did not succeed."""
+    jobs = (one for one in group.members if one.link.item)
+    return min(jobs, key=lambda one: (one.progress.stage != "failed", one.has_succeeded), default=None)
 
 
 def _doom(culprit: Vertex) -> None:

@@ -1,0 +1,35 @@
+"""Which nodes of a corrected graph are those of the graph before."""
+
+from collections import deque
+
+from refab_common.contracts.workflows import Link
+from refab_common.errors import Refused
+from refab_workflow.domain.graph import Vertex
+
+
+def kept_numbers(before: list[Vertex], links: list[Link]) -> dict[str, int]:
+    """By each node's new name. A submit file's jobs are named by place, so a success has to stay with its item."""
+    numbers = {vertex.link.name: vertex.number for vertex in before}
+    if not (done := [vertex for vertex in before if vertex.link.item and vertex.has_succeeded]):
+        return numbers
+    items = {link.name: link.item for link in links}
+    displaced = [vertex for vertex in done if items.get(vertex.link.name) != vertex.link.item]
+    for vertex in done:
+        if items.get(vertex.link.name) == vertex.link.item:
+            del items[vertex.link.name]
+    free: dict[str, deque[str]] = {}
+    for name, item in items.items():
+        free.setdefault(item, deque()).append(name)
+    moved = {}
+    for vertex in displaced:
+        old, places = vertex.link, free.get(vertex.link.item)
+        if old.known_by == "item":
+            del numbers[old.name]
+            if places:
+                moved[places.popleft()] = vertex.number
+        elif places or (old.name in items if old.known_by == "both" else len(links) != len(before)):
+            raise Refused(
+                f"the node {vertex.name} has succeeded, and is no longer job {old.name} of its submit file, where "
+                "$(Process) or several queue statements tie jobs to their places; put it back, or submit anew"
+            )
+    return numbers | moved
