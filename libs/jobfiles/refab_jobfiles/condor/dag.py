@@ -28,6 +28,8 @@ _VARIABLE = re.compile(r'\s*+([+\w.]++)\s*=\s*"((?:[^"\\]|\\.)*)"')
 _TOLD = {"$RETURN": "RETURN", "$RETRY": "RETRY", "$DAG_STATUS": "WORKFLOW_STATUS", "$FAILED_COUNT": "FAILED_NODES"}
 _TOLD |= {"$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB", "$DAGID": "WORKFLOW_ID"}
 _MOST_HINTS = 20
+_RESCUE_ENDINGS = [f".rescue{number:03}" for number in range(100, 0, -1)]
+"""Latest first, from DAGMan's default limit. A DAG's folder may be too large to list for each sub-DAG."""
 _CONFIG = {"DAGMAN_MAX_JOBS_SUBMITTED": "max_jobs", "DAGMAN_SUBMIT_DELAY": "submit_delay"}
 
 
@@ -44,15 +46,16 @@ class _Draft:
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)
     scripts: dict[str, tuple[Place, list[str]]] = field(default_factory=dict)
+    passed_on: list[tuple[Place, str, str]] = field(default_factory=list)
+    """For a splice: statements about its nodes, as a rescue file has them."""
 
 
 def keyword_of(line: str) -> str:
     return line.split(None, 1)[0].upper().replace("_", "-")
 
 
-def read_dag(path: Path, text: str, context: Context, prefix: str = "") -> Described:
-    """`prefix` is that of the splice which the file is read for."""
-    return _Reader(context, prefix).read(path, text)
+def read_dag(path: Path, text: str, context: Context) -> Described:
+    return _Reader(context, "").read(path, text, [])
 
 
 def _words(text: str) -> list[str]:
@@ -67,6 +70,7 @@ def _integer(word: str) -> int:
 
 class _Reader:
     def __init__(self, context: Context, prefix: str) -> None:
+        """`prefix` is that of the splice which the file is read for."""
         self._context, self._prefix = context, prefix
         self._described = Described(is_workflow=True)
         self._drafts: dict[str, _Draft] = {}
@@ -74,13 +78,16 @@ class _Reader:
         self._descriptions: dict[str, tuple[Place, str]] = {}
         self._rules: dict[str, Any] = {"categories": {}}
         self._capped: dict[str, Place] = {}
+        self._included: set[Path] = set()
 
-    def read(self, path: Path, text: str) -> Described:
+    def read(self, path: Path, text: str, passed_on: list[tuple[Place, str, str]]) -> Described:
         # Nodes may be named before they are declared.
-        for place, keyword, line in list(self._statements(logical_lines(path, text), self._context)):
+        for place, keyword, line in [*self._statements(logical_lines(path, text), self._context), *passed_on]:
             with at(place):
                 self._describe(place, keyword, line)
         described = self._described
+        if not self._prefix:
+            self._warn_of_rescue_file(path)
         described.rules = Rules(**self._rules)
         used = {draft.fields.get("category", "") for draft in self._drafts.values()}
         for number, (category, place) in enumerate(self._capped.items()):
@@ -100,7 +107,16 @@ class _Reader:
 
     def _splice(self, name: str, draft: _Draft) -> Described:
         path, text, context = self._enter(draft.place, draft.folder / draft.file, self._context)
-        return read_dag(path, text, replace(context, folder=draft.folder), f"{self._prefix}{name}+")
+        reader = _Reader(replace(context, folder=draft.folder), f"{self._prefix}{name}+")
+        return reader.read(path, text, draft.passed_on)
+
+    def _warn_of_rescue_file(self, path: Path) -> None:
+        latest = next(filter(os.path.isfile, map(str(path).__add__, _RESCUE_ENDINGS)), None)
+        if latest and Path(os.path.realpath(latest)) not in self._included:
+            name = os.path.relpath(latest, self._context.folder)
+            line = f'INCLUDE "{name}"' if " " in name else f"INCLUDE {name}"
+            advice = f"to skip the nodes that it calls done, end this file with `{line}`"
+            self._described.warn(None, f"{path}: DAGMan's rescue file {latest} is not read; {advice}")
 
     def _enter(self, place: Place, path: Path, context: Context) -> tuple[Path, str, Context]:
         if not os.path.isfile(path := shown(path)):
@@ -115,6 +131,7 @@ class _Reader:
             keyword, words = keyword_of(line), _words(line)[1:]
             if keyword == "INCLUDE" and len(words) == 1:
                 path, text, inner = self._enter(place, context.folder / words[0], context)
+                self._included.add(inner.reading[-1])
                 yield from self._statements(logical_lines(path, text), inner)
             elif keyword in _DECLARING:
                 with at(place):
@@ -169,6 +186,10 @@ class _Reader:
             raise BadInput(f"there is no node {name}{misspelt(name, list(self._drafts)[:5000])}")
         return [self._drafts[name]] if name in self._drafts else []
 
+    def _splice_around(self, name: str) -> _Draft | None:
+        outer = None if name in self._drafts else self._drafts.get(name.partition("+")[0])
+        return outer if outer and outer.keyword == "SPLICE" else None
+
     def _describe(self, place: Place, keyword: str, line: str) -> None:
         written, *words = _words(line)
         upper = [word.upper() for word in words]
@@ -178,6 +199,8 @@ class _Reader:
                 draft.fields |= values
 
         match keyword, upper:
+            case "DONE" | "RETRY", [_, *_] if splice := self._splice_around(words[0]):
+                splice.passed_on.append((place, keyword, " ".join([written, words[0].partition("+")[2], *words[1:]])))
             case "PARENT", _ if "CHILD" in upper[1:-1]:
                 parents, children = words[: upper.index("CHILD")], words[upper.index("CHILD") + 1 :]
                 for name in (name for name in (*parents, *children) if name not in self._drafts):
