@@ -128,6 +128,48 @@ def test_simple_requirements_become_selectors_and_the_rest_is_named(read):
     )
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [
+        'split(Machine,".")[0] != "a"',
+        "AvailableGPUs[0].Capability > 7",
+        "(Flags & 1 << 2) != ~0",
+        "'odd name'",
+        "[a = 1; b = {2}].a == 1",
+    ],
+)
+def test_any_valid_condition_is_at_worst_ignored(read, condition):
+    described = read(f'{ECHO}requirements = {condition} && OpSys == "LINUX"\nqueue')
+    (warning,) = described.warnings
+    assert described.nodes[0].job.spec.require == ("os=linux",)
+    assert warning.endswith("is not a filter on labels, and is ignored")
+
+
+def test_a_request_may_be_picked_from_a_list(read):
+    assert job(read, "request_memory = {300, 600}[NumJobStarts]").spec.memory_bytes == 300 * MIB
+
+
+@pytest.mark.parametrize("key", ["docker_image", "container_image"])
+def test_an_image_without_an_executable_passes_only_a_dry_run(read, key):
+    described = read(f"{key} = docker://alpine\narguments = a\nqueue")
+    (problem,) = described.missing
+    assert problem.startswith("given:1: Refab does not use an image's entry point")
+    assert (described.warnings, arguments(described)) == ([], [["a"]])
+
+
+def test_unused_variables_that_look_like_keys_are_named(read):
+    dag = 'JOB A a.sub\nVARS A request_memroy="8G" periodic_remove="true" +Foo="1" sample="x" rank="used"'
+    files = {"a.sub": f"{ECHO}universe = local\narguments = $(rank)\nqueue"}
+    warnings = read(dag, files, overrides={"request_cpsu": "2", "should_transfer_files": "YES"}).warnings
+    assert [warning.removeprefix("a.sub:4: the variable ").split()[0] for warning in warnings] == [
+        "request_memroy",
+        "periodic_remove",
+        "+Foo",
+        "request_cpsu",
+    ]
+    assert warnings[0].endswith("did you mean request_memory?")
+
+
 def test_whatever_is_not_used_is_named_in_a_warning(read):
     lines = "request_memroy = 2G\n+Project = 1\nrank = Mips\nmine = 1\narguments = $(mine) $(typo)\nuniverse = java"
     warnings = read(f"{ECHO}{lines}\nqueue").warnings
@@ -148,6 +190,8 @@ def test_whatever_is_not_used_is_named_in_a_warning(read):
         ("arguments = $(a)\na = $(b)\nb = $(a)\nqueue", "given:2: arguments: its macros refer to each other"),
         ("request_memory = 2 parsecs\nqueue", "given:2: request_memory: '2 parsecs' is not a size"),
         ("request_cpus = -1\nqueue", "given:2: cpus"),
+        ("requirements = a[0 == 1\nqueue", "given:2: requirements: 'a[0 == 1' is not a valid expression"),
+        ("requirements = Arch = 1\nqueue", "given:2: requirements: 'Arch = 1' is not a valid expression"),
         ("queue many", "given:2: this is not a queue statement"),
         ("queue from nowhere", "given:2: the list of items, nowhere, does not exist"),
         ("queue from (\na", "given:2: this is never closed"),

@@ -15,13 +15,16 @@ _LARGEST_INTEGER = 2**63
 
 _TOKEN = re.compile(
     r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<text>"(?:[^"\\]|\\.)*")"""
-    r"|(?P<name>[A-Za-z_][\w.]*)|(?P<sign>=\?=|=!=|[=!<>]=|&&|\|\||[-+*/%<>!?:(){},]))"
+    r"|(?P<name>[A-Za-z_][\w.]*)|(?P<quoted>'[^']*')"
+    r"|(?P<sign>=\?=|=!=|[=!<>]=|&&|\|\||<<|>>>?|[-+*/%<>!?:(){},\[\].;=&|^~]))"
 )
 _LEVELS = [
     ("||",),
     ("&&",),
+    ("|", "^", "&"),
     ("==", "!=", "=?=", "=!=", "is", "isnt"),
     ("<", "<=", ">", ">="),
+    ("<<", ">>", ">>>"),
     ("+", "-"),
     ("*", "/", "%"),
 ]
@@ -49,7 +52,7 @@ def _text(value: object) -> str:
 
 class Term(NamedTuple):
     kind: str
-    """`value`, `name`, `call`, `list`, or an operator."""
+    """`value`, `name`, `call`, `list`, `record`, or an operator."""
     parts: tuple[Any, ...]
 
     def __str__(self) -> str:
@@ -59,6 +62,10 @@ class Term(NamedTuple):
                 if isinstance(self.parts[0], str)
                 else str(self.parts[0]).replace("None", "undefined")
             )
+        if self.kind == "[]":
+            return f"{self.parts[0]}[{self.parts[1]}]"
+        if self.kind == "record":
+            return "[...]"
         if self.kind in ("name", "call", "list"):
             inner = ", ".join(map(str, self.parts[self.kind != "list" :]))
             return f"{{{inner}}}" if self.kind == "list" else self.parts[0] + f"({inner})" * (self.kind == "call")
@@ -111,12 +118,25 @@ class _Parser:
 
     def binary(self, level: int) -> Term:
         if level == len(_LEVELS):
-            sign = self.take("!", "-", "+")
-            return Term(sign, (self.within(lambda: self.binary(level)),)) if sign else self.single()
+            sign = self.take("!", "-", "+", "~")
+            return Term(sign, (self.within(lambda: self.binary(level)),)) if sign else self.subscripted()
         term = self.binary(level + 1)
         while sign := self.take(*_LEVELS[level]):
             term = Term({"is": "=?=", "isnt": "=!="}.get(sign, sign), (term, self.binary(level + 1)))
         return term
+
+    def subscripted(self) -> Term:
+        term = self.single()
+        while sign := self.take("[", "."):
+            term = Term("[]", (term, self.within(self.whole) if sign == "[" else Term("value", (self.name(),))))
+            if sign == "[":
+                self.need("]")
+        return term
+
+    def name(self) -> str:
+        if not self.tokens or self.tokens[-1][0] not in ("name", "quoted"):
+            raise self.broken()
+        return self.tokens.pop()[1]
 
     def single(self) -> Term:
         kind, word = self.tokens.pop() if self.tokens else ("", "")
@@ -128,6 +148,15 @@ class _Parser:
             return Term("call", (word, *self.listed(")")))
         if kind == "name":
             return Term("value", (_WORDS[word.lower()],)) if word.lower() in _WORDS else Term("name", (word,))
+        if kind == "quoted":
+            return Term("[]", (Term("name", ("TARGET",)), Term("value", (word[1:-1],))))
+        if word == "[":
+            while not self.take("]"):
+                self.name()
+                self.need("=")
+                self.within(self.whole)
+                self.take(";")
+            return Term("record", ())
         if word == "{":
             return Term("list", self.listed("}"))
         if word != "(" or len(inner := self.listed(")")) != 1:
@@ -184,6 +213,8 @@ def _value(term: Term, names: Mapping[str, Any]) -> Any:
             return decides if decides in (left, right) else None if None in values else not decides
         case _ if None in values:
             return None
+        case "[]", list(items), int(index):
+            return items[index] if 0 <= index < len(items) else None
         case "!" | "-" | "+" as sign, value:
             return not value if sign == "!" else -value if sign == "-" else value
         case "/" | "%" as sign, left, right:

@@ -244,7 +244,12 @@ class _Job:
         if shell := self._get("shell", str, indexed=True):
             fields["command"] = ["/bin/sh", "-c", shell]
             return
-        if not (program := self._get("executable", str)):
+        if not (program := self._get("executable", str)) and fields.get("container"):
+            problem = "Refab does not use an image's entry point; name the program with `executable = /PATH/IN/IMAGE`"
+            self._described.missing[f"{self._places['container']}: {problem}"] = None
+            fields["command"] = ["ENTRYPOINT", *(self._get("arguments", split_arguments, indexed=True) or ())]
+            return
+        if not program:
             raise self._queued.error("there is no executable; add `executable = PROGRAM` before this line")
         travels = self._get("transfer_executable", _boolean)
         is_in_image = fields.get("container") and program.startswith("/") and not travels

@@ -1,5 +1,7 @@
 """The keys of a submit file that Refab reads, and those that it only knows."""
 
+from functools import lru_cache
+
 from refab_jobfiles.condor.macros import Macros
 from refab_jobfiles.described import Described, misspelt
 
@@ -30,10 +32,21 @@ WITHOUT_MEANING = """
 """.split()  # noqa: SIM905
 
 
+@lru_cache(1024)
+def _hint(name: str) -> str:
+    """Cached, since a DAG's nodes share the names of their variables."""
+    return misspelt(name, READ + WITHOUT_MEANING)
+
+
 def warn_of_unused(macros: Macros, described: Described) -> None:
     for name, (key, value, place) in macros.settings.items():
-        if name in macros.used or place is None or (name in READ and not value):
+        if name in macros.used or (name in READ and not value):
             continue
+        if place is None:
+            # A variable may be meant for other nodes, and --sandbox sets should_transfer_files for all.
+            if name == "should_transfer_files" or not (name == "log" or name.startswith("my.") or _hint(name)):
+                continue
+            key, place = f"the variable {key}", next(iter(described.places.values()), None)
         if name == "log":
             described.warn(place, f"{key} is not written; `refab events export --job ID` has a job's history")
         elif name in WITHOUT_MEANING or name.startswith("my."):
@@ -41,5 +54,4 @@ def warn_of_unused(macros: Macros, described: Described) -> None:
         elif name in READ:
             described.warn(place, f"{key} has no effect on these jobs, and is ignored")
         else:
-            hint = misspelt(name, READ + WITHOUT_MEANING)
-            described.warn(place, f"{key} is not a known key and no macro uses it, so it is ignored{hint}")
+            described.warn(place, f"{key} is not a known key and no macro uses it, so it is ignored{_hint(name)}")
