@@ -5,7 +5,9 @@ import os
 import re
 import shlex
 import socket
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,13 @@ from refab_common.indexes import Indexes
 from refab_common.units import MIB, parse_size
 from refab_jobfiles.described import Context, Described, Place, spec_at
 from refab_jobfiles.slurm_options import WITH_VALUE, Options, read_options
+from refab_jobfiles.source import read_source
 
 LONGEST_SCRIPT = 120_000
 """It travels in a variable, so that the job runs the script as it was when it was submitted."""
 LONGEST_HOST_LIST = 1024
+"""That of one selector. Excluded hosts can be spread over several."""
+LONGEST_EXCLUSION = 16 * LONGEST_HOST_LIST
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
@@ -34,6 +39,12 @@ _SRUN = (
     'SLURM_PROCID=0 "$@"; s=$?; for i in $(echo $p); do wait $i || s=$?; done; exit $s ); '
 )
 """On one line, so that the script's own keep their numbers. A real srun would take our ids for Slurm's."""
+_PRELUDE = 'unset REFAB_SCRIPT REFAB_SCRIPT_FOLDER; [ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
+_TO_FILE = (
+    'set -- "$REFAB_SCRIPT_FOLDER/slurm_script" "$@"; '
+    'command -p mkdir -m 700 "$REFAB_SCRIPT_FOLDER" && printf %s "$REFAB_SCRIPT" > "$1" || exit 126; '
+)
+"""A real file, since a script's children may read it again. The launcher names the folder, and removes it."""
 
 
 def read_batch_script(path: Path, text: str, context: Context) -> Described:
@@ -65,17 +76,25 @@ def _seconds(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False)) or None
 
 
-def _hosts(text: str) -> str:
-    """`n[01-03,7],m1` written out."""
-    names = []
-    for before, ranges, after in re.findall(r"([^,\[\]]+)(?:\[([^\[\]]*)\]([^,]*))?", text):
-        for part in ranges.split(","):
-            first, _, last = part.partition("-")
-            numbers = range(_count(first), _count(last or first) + 1)[:LONGEST_HOST_LIST] if ranges else ()
-            names += [f"{before}{number:0{len(first)}}{after}" for number in numbers] if ranges else [before]
-            if len(",".join(names)) > LONGEST_HOST_LIST:
-                raise BadInput(f"written out, it is over the limit of {LONGEST_HOST_LIST} characters; use a trait")
-    return ",".join(names)
+def _array(text: str) -> str:
+    """Slurm passes over brackets and spare commas."""
+    return re.sub(r",(?=[,%]|$)", "", re.sub(r"[\[\]]", "", text))
+
+
+def _written_out(hosts: str) -> Iterator[str]:
+    """`rack[1-2]n[01-03,7]`."""
+    before, _, rest = hosts.partition("[")
+    ranges, is_closed, after = rest.partition("]")
+    if before == hosts:
+        yield hosts
+        return
+    if not is_closed or after.count("[") > 8:
+        raise BadInput(f"{hosts[:60]!r} is not a list of hosts; write it like n[01-03,7],m1")
+    for part in ranges.split(","):
+        first, _, last = part.partition("-")
+        if not (numbers := range(_count(first), _count(last or first) + 1)):
+            raise BadInput(f"the range {part} must count upwards")
+        yield from (f"{before}{number:0{len(first)}}{end}" for number in numbers for end in _written_out(after))
 
 
 class _Job:
@@ -94,14 +113,14 @@ class _Job:
         folder = os.path.normpath(context.folder / (options.get("chdir", str) or "."))
         name = options.get("job-name", str) or top.path.name
         fields |= {"folder": folder, "name": name if context.node is None else None, "templated": True}
-        self._set("array", "array", str)
-        fields["array"] = context.array or fields.get("array")
+        self._set("array", "array", _array)
+        fields["array"] = context.array or fields.get("array") or None
         self._set("time_limit", "time", _seconds)
         self._set("after", "dependency", self._conditions)
         self._set("hold", "hold", lambda _: True)
         self._set("rerun", "requeue", lambda _: True)
         self._set("rerun", "no-requeue", lambda _: False)
-        self._set("priority", "nice", lambda text: -_count(text or "100"))
+        self._set("priority", "nice", lambda text: _count(text[1:]) if text[:1] == "-" else -_count(text or "100"))
         self._set("append", "open-mode", lambda mode: mode.lower() == "append")
         self._resources()
         self._selectors()
@@ -128,20 +147,19 @@ class _Job:
 
     def _command(self, top: Place, text: str) -> tuple[list[str], str]:
         interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
-        interpreter = interpreter or ["/bin/bash"]
+        interpreter = [word for word in interpreter if word not in ("-", "--")] or ["/bin/bash"]
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
         if is_shell and (uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE)):
             line = Place(top.path, text.count("\n", 0, uses_srun.end()) + 1)
             self._described.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
             text = _SRUN + text
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
-            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(top.path)], f"unset REFAB_SCRIPT; {text}"
-        run = f'exec env -u REFAB_SCRIPT {shlex.join(interpreter)} /dev/fd/3 "$@" 3<<END\n$REFAB_SCRIPT\nEND'
-        return ["/bin/sh", "-c", run, str(top.path)], text
+            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(top.path)], _PRELUDE + text
+        return ["/bin/sh", "-c", f'{_TO_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"', str(top.path)], text
 
     def _resources(self) -> None:
         options, fields = self._options, self._fields
-        nodes = options.get("nodes", lambda text: _count(text.partition("-")[0])) or 1
+        nodes = options.get("nodes", lambda text: _count(re.split("[-,]", text)[0])) or 1
         if nodes > 1:
             options.warn("nodes", f"the script runs on one node, with a share of 1 in {nodes}; --gang spans several")
         per_node, total = options.get("ntasks-per-node", _count), options.get("ntasks", _count)
@@ -149,6 +167,8 @@ class _Job:
         gpus = options.get("gres", self._gres) or options.get("gpus-per-node", self._gpus)
         gpus = gpus or math.ceil((options.get("gpus", self._gpus) or 0) / nodes)
         gpus = gpus or tasks * (options.get("gpus-per-task", self._gpus) or 0)
+        if (tasks_per_gpu := options.get("ntasks-per-gpu", _count)) and (gpus or total):
+            gpus, tasks = gpus or math.ceil(tasks / tasks_per_gpu), tasks if total else gpus * tasks_per_gpu
         per_task = options.get("cpus-per-task", _count)
         cpus = gpus * (options.get("cpus-per-gpu", _count) or 0) or tasks * (per_task or 1)
         memory, per_cpu = options.get("mem", parse_size), options.get("mem-per-cpu", parse_size)
@@ -174,8 +194,8 @@ class _Job:
 
     def _gres(self, text: str) -> int:
         gpus = 0
-        for part in text.split(","):
-            name, _, rest = part.removeprefix("gres/").partition(":")
+        for part in filter(None, text.split(",")):
+            name, _, rest = re.sub("^gres[/:]", "", part).partition(":")
             if name.lower() == "gpu":
                 gpus += self._gpus(rest or "1")
             elif name.lower() == "fpga" and re.fullmatch(r"[A-Za-z]\w*(:[0-9]{1,9})?", rest):
@@ -193,15 +213,31 @@ class _Job:
             features = ""
         elif features:
             options.warn("constraint", f"it runs only on nodes that have the traits {features}")
-        listed = {"node=": options.get("nodelist", _hosts), "node!=": options.get("exclude", _hosts)}
-        traits = [feature for feature in re.split("[&,]", features) if feature]
-        self._fields["require"] = traits + [sign + hosts for sign, hosts in listed.items() if hosts]
+        selectors = [feature for feature in re.split("[&,]", features) if feature]
+        for option, sign, limit in (("nodelist", "node=", LONGEST_HOST_LIST), ("exclude", "node!=", LONGEST_EXCLUSION)):
+            lists = options.get(option, partial(self._hosts, option, limit)) or ()
+            selectors += [sign + hosts for hosts in lists]
+        self._fields["require"] = selectors
+
+    def _hosts(self, option: str, limit: int, text: str) -> list[str]:
+        """In lists that each fit a selector. A value with a slash names a file of hosts."""
+        if "/" in text:
+            self._described.expect(self._options.place(option), "list of hosts", path := self._context.folder / text)
+            text = re.sub("#.*", "", read_source(path)) if os.path.exists(path) else ""
+        names, length = [], -1
+        for hosts in re.finditer(r"(?:[^\s,\[]|\[[^\]]*+\]?)++", text):
+            for name in _written_out(hosts[0]):
+                if (length := length + len(name) + 1) > limit:
+                    raise BadInput(f"written out, it is over the limit of {limit} characters; use a trait")
+                names.append(name)
+        lines = textwrap.wrap(" ".join(names), LONGEST_HOST_LIST, break_long_words=False, break_on_hyphens=False)
+        return [line.replace(" ", ",") for line in lines]
 
     def _conditions(self, text: str) -> list[str]:
         if "?" in text:
             self._options.warn("dependency", "the job waits for all of the conditions, not for any one")
         conditions = []
-        for part in re.split("[,?]", text):
+        for part in filter(None, re.split("[,?]", text.replace("_*", ""))):
             kind, *ids = ("afterany", part) if part[:1].isdecimal() else part.lower().split(":")
             if kind == "singleton":
                 self._options.warn("dependency", "singleton has no meaning here, and is ignored")
@@ -224,6 +260,8 @@ class _Job:
                 self._options.warn(option, f"{match[0]} has no meaning here, and stays as it is")
             return known.get(match[2], match[0])
 
+        if path.lower() == "none":
+            return "/dev/null"
         return literal(path.replace("\\", "")) if "\\" in path else re.sub("%([0-9]{0,9})(.)", fill, literal(path))
 
     def _environment(self) -> tuple[dict[str, str], Any]:

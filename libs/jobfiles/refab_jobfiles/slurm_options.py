@@ -11,7 +11,7 @@ from refab_jobfiles.described import Described, Place, misspelt
 
 Value = TypeVar("Value")
 
-DIRECTIVE = re.compile(r"^[ \t]*#SBATCH(?=\s|$)", re.IGNORECASE | re.MULTILINE)
+DIRECTIVE = re.compile(r"^[ \t]*#SBATCH(?=[\s-]|$)", re.IGNORECASE | re.MULTILINE)
 
 _SHORT = dict(
     pair.split("=")
@@ -69,7 +69,7 @@ def read_options(path: Path, text: str, described: Described) -> Options:
             described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
         elif directive:
             try:
-                words = shlex.split(line[directive.end() :], comments=True)
+                words = shlex.split(line[directive.end() :].rstrip("\\"), comments=True)
             except ValueError:
                 raise place.error("a quote is never closed") from None
             if {"hetjob", "packjob"} & set(words):
@@ -97,7 +97,9 @@ def _take(words: list[str], place: Place, options: Options, described: Described
         hint = misspelt(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
         described.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
         del words[: takes_next and not words[0].startswith("-")]
-    elif option in _FLAGS or (value := words.pop(0) if takes_next else value):
+    elif takes_next:
+        options.given[option] = (words.pop(0), place)
+    elif option in _FLAGS or value or (has_value and (not words or words[0].startswith("-"))):
         options.given[option] = (value, place)
     else:
         raise place.error(f"--{option} needs a value")

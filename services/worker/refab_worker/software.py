@@ -177,7 +177,8 @@ def _mount(folder: str) -> str:
 
 def _names(program: Program, setting: Setting) -> list[str]:
     """Only names, so that no value shows in a list of processes."""
-    names = {"REFAB_JOB_ID", "REFAB_ATTEMPT", "REFAB_ARRAY_INDEX", *program.variables, *setting.variables}
+    names = {"REFAB_JOB_ID", "REFAB_ATTEMPT", "REFAB_ARRAY_INDEX", "REFAB_SCRIPT_FOLDER"}
+    names.update(program.variables, setting.variables)
     if setting.environment:
         names.update(json.loads(setting.environment.read_bytes()))
     return sorted(name for name in names if name.isidentifier() and not name.startswith(NOT_FOR_A_CONTAINER))

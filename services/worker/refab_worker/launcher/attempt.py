@@ -124,6 +124,7 @@ class Attempt:
         self._look_at = self.meter.look_at
         self._limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
+        self._script_folder: tuple[str, UnixUser | None] | None = None
 
     def start(self, of_shift: Variables, null: int, loans: Loans) -> int:
         stdin, program = None, self._program
@@ -140,6 +141,9 @@ class Attempt:
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
             variables, files = program.variables(of_shift, user) | own, self._files(stdin or null)
+            if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
+                self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)
+                variables[b"REFAB_SCRIPT_FOLDER"] = self._script_folder[0].encode()
             # A fork, which could change ids in the child alone, would cost more than all the rest of a short job.
             with acting_as(user, to_spawn=True):
                 self.pid = program.spawn(variables, files)
@@ -232,6 +236,9 @@ class Attempt:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
+                if self._script_folder:
+                    with acting_as(self._script_folder[1]):
+                        shutil.rmtree(self._script_folder[0], ignore_errors=True)
                 return True
             if not pid:
                 return False
