@@ -181,6 +181,11 @@ def test_links_lead_no_file_out_of_the_sandbox_or_into_another_folder(local, sub
     job = settled(local, submit('ln -s "$0/elsewhere/private" out', sandbox=True, output="out"))
     assert (job.state, job.reason.code, tree(folder)) == ("failed", "missing-output", {})
     assert "outside the folder" in job.reason.message
+    script = 'mkdir out; echo 1 > out/a; ln -s "$0/elsewhere/private" out/b; echo 2 > out/c'
+    job = settled(local, submit(script, sandbox=True, output="out"))
+    assert (job.state, tree(folder)) == ("failed", {"out/a": "1\n", "out/c": "2\n"})
+    assert "out/b is a link to" in job.reason.message
+    shutil.rmtree(folder / "out")
 
     (folder / "res").symlink_to(tmp_path / "elsewhere")
     job = settled(local, submit("mkdir res; echo 1 > res/private", sandbox=True, output="res/private"))

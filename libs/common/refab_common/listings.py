@@ -44,7 +44,21 @@ class Which(NamedTuple):
         return pattern.format(**self._asdict(), submission=submission, index=index or 0)
 
 
-def walk(source: Path, target: str, roots: Iterable[Path], above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path]]:
+@contextmanager
+def _reading(problems: list[str] | None) -> Iterator[None]:
+    """With `problems`, a file that cannot be taken is told there, and costs no other."""
+    try:
+        with explaining("read"):
+            yield
+    except BadInput as error:
+        if problems is None:
+            raise
+        problems.append(str(error).encode(errors="backslashreplace").decode())  # A name may not be UTF-8.
+
+
+def walk(
+    source: Path, target: str, roots: Iterable[Path], problems: list[str] | None = None, above: tuple[Path, ...] = ()
+) -> Iterator[tuple[str, Path]]:
     """Links are followed, if they stay within one of the roots."""
     real = Path(os.path.realpath(source))
     if not any(real.is_relative_to(root) for root in roots):
@@ -54,7 +68,10 @@ def walk(source: Path, target: str, roots: Iterable[Path], above: tuple[Path, ..
     if real.is_dir():
         yield target, real
         for name in sorted(os.listdir(real)):
-            yield from walk(real / name, posixpath.normpath(f"{target}/{name}"), roots, (*above, real))
+            with _reading(problems):
+                yield from walk(real / name, posixpath.normpath(f"{target}/{name}"), roots, problems, (*above, real))
+    elif source.is_symlink() and not real.exists():
+        raise BadInput(f"cannot read {target}, a link that leads to nothing")
     elif stat.S_ISREG(real.stat().st_mode):
         yield real.name if target == "." else target, real
     else:
@@ -78,11 +95,13 @@ def missing_files(spec: JobSpec) -> list[str]:
     return [f"{path} does not exist" for path in full if not os.path.exists(path)]
 
 
-def pack(found: Found) -> Parcel:
+def pack(found: Found, problems: list[str] | None = None) -> Parcel:
     entries: dict[str, Entry] = {}
     files: dict[str, Path] = {}
     with explaining("read"):
-        for name, path in found:
+        found = list(found)
+    for name, path in found:
+        with _reading(problems):
             if not name.isprintable() and any("\ud800" <= letter <= "\udfff" for letter in name):
                 raise BadInput(f"the name {name!a} is not UTF-8; rename the file, or put it in an archive")
             entry, seen = Entry(path=name), path.stat()

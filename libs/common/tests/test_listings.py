@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from refab_common.contracts.files import Entry
+from refab_common.contracts.files import Entry, Listing
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
-from refab_common.listings import Unpacking, Which, find_inputs, pack
+from refab_common.listings import Unpacking, Which, find_inputs, pack, walk
 from refab_common.validation import checked
 
 
@@ -49,6 +49,28 @@ def test_inputs_that_cannot_travel_are_named(tmp_path, make, complaint):
     spec = JobSpec(command=["true"], folder=str(tmp_path), inputs=["same", "data/"])
     with pytest.raises(BadInput, match=complaint):
         pack(find_inputs(spec, spec.inputs, Which()))
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda out: (out / "py").symlink_to(out.parent), "out/py is a link to"),
+        (lambda out: (out / os.fsdecode(b"\xff")).symlink_to(out.parent), r"out/\udcff is a link to"),
+        (lambda out: (out / "loop").symlink_to(out), "out/loop is a link to a folder that holds it"),
+        (lambda out: (out / "gone").symlink_to("nothing"), "out/gone, a link that leads to nothing"),
+        (lambda out: os.mkfifo(out / "pipe"), "out/pipe is neither"),
+        (lambda out: (out / os.fsdecode(b"b\xff")).touch(), "not UTF-8"),
+    ],
+)
+def test_an_output_that_cannot_travel_is_named_and_costs_no_other(tmp_path, make, complaint):
+    (out := tmp_path / "out").mkdir()
+    (out / "a").touch()
+    (out / "z").touch()
+    make(out)
+    problems = []
+    listing = Listing.model_validate_json(pack(walk(out, "out", [out], problems), problems).listing)
+    assert [entry.path for entry in listing.entries] == ["out", "out/a", "out/z"]
+    assert [complaint in problem for problem in problems] == [True]
 
 
 def test_files_keep_their_old_content_unless_all_the_new_ones_arrive(tmp_path):

@@ -81,9 +81,9 @@ class Courier:
             async with self.borrow(entry.digest, entry.size) as path:
                 await in_thread(partial(unpacking.add, entry, path))
 
-    async def store(self, found: Found, user: UnixUser | None) -> str:
+    async def store(self, found: Found, user: UnixUser | None, problems: list[str] | None = None) -> str:
         """The listing is stored last, so all that it names is there."""
-        parcel = await in_thread_as(user, partial(pack, found))
+        parcel = await in_thread_as(user, partial(pack, found, problems))
         digests = [*parcel.files, parcel.digest]
         for start in range(0, len(digests), DIGESTS_PER_QUERY):
             query = FindMissingFiles(digests=tuple(digests[start : start + DIGESTS_PER_QUERY]))

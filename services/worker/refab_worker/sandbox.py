@@ -126,7 +126,7 @@ class Home:
                 if not os.path.lexists(self.sandbox / source):
                     raise BadInput(f"it did not make {source}")
                 with explaining("read"):
-                    found |= dict(walk(self.sandbox / source, target, [self.sandbox]))
+                    found |= dict(walk(self.sandbox / source, target, [self.sandbox], problems))
             except BadInput as error:
                 problems.append(str(error))
         return found

@@ -149,14 +149,14 @@ class Trip:
             if is_over and not spec.has_sandbox:
                 await self._await_outputs(exit, problems)
             elif is_over and (found := await self._as_user(partial(self.home.outputs, spec, self.note, problems))):
-                outputs = await self._courier.store(found.items(), self.note.user)
+                outputs = await self._courier.store(found.items(), self.note.user, problems)
             outcome = "missing-output" if problems else "undelivered"
             await self._deliver(outputs if spec.deliver else None, is_over)
         except RefabError as error:
             problems.append(str(error))
             if isinstance(error, Unreachable) and is_over:
                 exit = exit._replace(outcome=self.stopped_as or "interrupted")
-        problem = "; ".join(problems[:3])[:2000] or None
+        problem = "; ".join(problems[:3])[:2000] + f" (and {len(problems) - 3} more)" * (len(problems) > 3) or None
         if pauses and checkpoint:
             exit = exit._replace(outcome="checkpointed")
         elif problem and exit.outcome == "exited" and not exit.exit_code:

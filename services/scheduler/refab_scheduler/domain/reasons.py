@@ -38,7 +38,7 @@ ADVICE = {
     "no-unix-user": "after a change on the node, `refab release {id}`; after a new mapping, submit it again",
     "missing-folder": "make the folder on the node, then `refab release {id}`; or submit it with --sandbox",
     "missing-input": "put the file in place, then `refab release {id}`",
-    "missing-output": "check the names given with --output; `refab logs {id} --stderr` shows its errors",
+    "missing-output": "mend the job, or its --output, for the file named; `refab logs {id} --stderr` shows its errors",
     "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
     "over-disk": "submit it again with a larger --disk",
     "lost": "check what it has done so far; `refab release {id}` runs it again",
