@@ -158,6 +158,38 @@ with open('big', 'w+b', buffering=0) as file:
     assert (ended.usage.file_cache_bytes > 200 * MIB) if place.parent else ended.usage.file_cache_bytes is None
 
 
+@pytest.mark.parametrize(("is_cached", "policy"), [(False, "kill"), (True, "suspend")])
+def test_no_policy_acts_on_a_file_that_was_mapped_between_two_samples(launcher, place, is_cached, policy):
+    with open(launcher.folder / "data", "wb") as file:
+        file.write(bytes(60 * MIB))
+        if not is_cached:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    code = """
+open('ready', 'w'); wait_for('map')
+with open('data') as file:
+    mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[::4096]
+open('unmapped', 'w'); wait_for('go')
+"""
+    launcher.run(python(code), 1, limits={"memory_bytes": 40 * MIB, "on_memory_overuse": policy})
+    wait_until((launcher.folder / "ready").exists, "the job to start")
+    (own := psutil.Process(launcher.process.pid)).suspend()
+    (launcher.folder / "map").touch()
+    try:
+        wait_until((launcher.folder / "unmapped").exists, "the file to be read")
+    finally:
+        own.resume()
+    since = time.time()
+    launcher.until(lambda: launcher.exits or sum(sample.at > since for sample in launcher.samples) >= 2)
+    (launcher.folder / "go").touch()
+    launcher.until(lambda: launcher.exits or launcher.suspended)
+
+    assert (launcher.exited, launcher.suspended) == ([(1, "exited")], [])
+    if place.parent:
+        assert_peak(launcher.exits[1], 3)
+        assert not launcher.exits[1].usage.overused
+
+
 def test_cache_that_grows_in_the_middle_of_a_reading_is_not_taken_for_the_jobs_memory(tmp_path, monkeypatch):
     written = 0
 

@@ -33,7 +33,9 @@ class Limits:
 
     def judge(self, meter: Meter, now: float) -> bool:
         """Whether the job has to be killed."""
-        over = {"memory": meter.peak > self._memory, "cpu": self._is_over_cpu(meter.cpu_seconds, now)}
+        if meter.peak > self._memory:
+            self._note("memory")
+        over = {"memory": meter.certain_peak > self._memory, "cpu": self._is_over_cpu(meter.cpu_seconds, now)}
         for resource in filter(over.get, over):
             self._note(resource)
             if self._policy[resource] == "suspend" and not self.suspended:

@@ -38,6 +38,8 @@ class Meter:
         self._gauge, self._began = gauge, began
         gauge.begin(began)
         self.peak = self.resident = 0
+        self.certain_peak = 0
+        """Without the marks of single processes, which can count a file that was mapped between two looks."""
         self.cpu_seconds = 0.0
         self.children: list[int] = []
         """Those of the launcher: the job's main process, and the orphans that it has left."""
@@ -90,8 +92,9 @@ class Meter:
         self._at_most = None if reading.at_most is None else max(self._at_most or 0, reading.at_most)
         # A process's mark can only be above the gauge's upper bound by counting mapped files.
         held, ceiling = reading.at_least, math.inf if reading.at_most is None else reading.at_most
+        self.certain_peak = max(self.certain_peak, held)
         self._mapped = max([self._mapped, *(process.mapped for process in tree)])
-        if ceiling > held + MIB and self._mapped < FEW_MAPPED:
+        if not self._gauge.remembers_peaks and ceiling > held + MIB and self._mapped < FEW_MAPPED:
             held = max(held, int(min(ceiling, self._new_mark(tree) - self._mapped)))
         self._raise_peak(held)
 
@@ -114,7 +117,7 @@ class Meter:
         recent, self._recent = self._recent, 0
         usage = {"recent": recent, "method": self._gauge.method, "peak_at": self._peak_at}
         usage["cpu_seconds"] = round(self.cpu_seconds, 4)
-        if self._at_most is None or self._at_most - self.peak > max(16 * MIB, self.peak // 20):
+        if self._at_most is None or self._at_most - self.certain_peak > max(16 * MIB, self.peak // 20):
             usage["peak_is_lower_bound"] = True
         if self._virtual is not None or self._cache is not None:
             usage |= {"resident_bytes": self.resident, "virtual_bytes": self._virtual, "file_cache_bytes": self._cache}

@@ -122,7 +122,8 @@ def survey() -> list[Process]:
 def share_of_memory(process: Process) -> int:
     """Its PSS without files, which counts a page that forks share once in all."""
     rollup = _read(f"/proc/{process.pid}/smaps_rollup")
-    return 1024 * (_number(rollup, b"\nPss:") - _number(rollup, b"\nPss_File:"))
+    # Linux before 5.3 has no Pss_File.
+    return min(process.resident, 1024 * (_number(rollup, b"\nPss:") - _number(rollup, b"\nPss_File:")))
 
 
 def disk_traffic(pid: int) -> int:
