@@ -21,6 +21,7 @@ THIRD_TIME_LUCKY = 'echo "try $REFAB_ATTEMPT"; echo "again $REFAB_ATTEMPT"; [ $R
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     settings = {"REFAB_STOP_GRACE": "5s", "REFAB_LOG_SEGMENT_SIZE": "1M", "REFAB_SPOOL_SIZE": "16M"}
+    settings["REFAB_DISCARD_GRACE"] = "5s"
     with LocalCluster(tmp_path_factory.mktemp("home"), CLUSTER, settings) as cluster:
         yield cluster
 
@@ -133,7 +134,14 @@ def test_a_tail_can_be_followed_from_the_middle_of_a_line(local, tmp_path):
     assert b"".join(chunks) == b"d\n"
 
 
-def test_options_replace_output_at_a_retry_and_delete_it_on_success(local, tmp_path):
+def test_options_replace_output_at_a_retry_and_delete_it_on_success_once_it_has_been_read(local, tmp_path):
+    script = "printf h; until [ -e more ]; do sleep 0.01; done; head -c 20000000 /dev/zero"
+    large = local.client.submit(script, delete_logs_on_success=True, folder=tmp_path).id
+    stalled = local.client.stream_logs(large, follow=True)
+    assert next(stalled) == b"h"
+    (tmp_path / "more").touch()
+    local.await_state(large, "succeeded")
+
     replaced = run(local, THIRD_TIME_LUCKY, retries=2, retry_output="replace", folder=tmp_path, stdout="last").id
     assert local.client.logs(replaced) == (tmp_path / "last").read_bytes() == b"try 3\nagain 3\n"
     options = {"array": "0-1", "delete_logs_on_success": True, "folder": tmp_path, "stdout": "{index}"}
@@ -147,6 +155,7 @@ def test_options_replace_output_at_a_retry_and_delete_it_on_success(local, tmp_p
         return [path.name for job in (replaced, array) for path in stored(local, job)]
 
     wait_until(lambda: left() == [f"{replaced}-3.stdout", f"{array}.1-1.stdout"], "the rest to be deleted")
+    assert sum(map(len, stalled)) == 20_000_000
     assert f"14 bytes of job {replaced}, attempt 1: replaced by a later attempt" in loss(local, replaced, attempt=1)
     assert (tmp_path / "0").read_text() == "hi\n"
     said = local.refab("logs", array, check=False)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
@@ -45,14 +46,18 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
 
     sender = _Sender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
-    async for job in _jobs_from(backend, id, first, query.follow):
-        if isinstance(job, str):
-            await sender.report_expired(job)
-            continue
-        caller.check_reading(job)  # The jobs of a workflow can be in several namespaces.
-        if not (query.follow and job.state in ("pending", "running")):  # Before the reply begins, if it can be.
-            check_attempt(job)
-        check_attempt(await sender.send(job, (int(attempt), int(offset)) if job.id == first else None))
+    keeping = asyncio.create_task(sender.keep_output())
+    try:
+        async for job in _jobs_from(backend, id, first, query.follow):
+            if isinstance(job, str):
+                await sender.report_expired(job)
+                continue
+            caller.check_reading(job)  # The jobs of a workflow can be in several namespaces.
+            if not (query.follow and job.state in ("pending", "running")):  # Before the reply begins, if it can be.
+                check_attempt(job)
+            check_attempt(await sender.send(job, (int(attempt), int(offset)) if job.id == first else None))
+    finally:
+        keeping.cancel()
 
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:
@@ -99,6 +104,14 @@ class _Sender:
         if job.attempts and job.attempts[-1].number == self._attempt and self._is_wanted(self._attempt):
             await self._send_present()
         return job
+
+    async def keep_output(self) -> None:
+        """The monitor discards nothing that is being read, and a slow client can hold up the real reads for ever."""
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if self._job:
+                with suppress(RefabError):
+                    await self._read(0, 0)
 
     async def report_expired(self, job: str) -> None:
         if not self._query.pieces:

@@ -35,7 +35,8 @@ class Monitor(Service[MonitorCore]):
 
     def __init__(self, core: MonitorCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
-        self._output = OutputKeeper(self.folder / "output", Retention.from_environment(), self.committed, self.until)
+        rules, grace = Retention.from_environment(), core.settings.discard_grace
+        self._output = OutputKeeper(self.folder / "output", rules, grace, self.committed, self.until)
 
     @handles
     async def get_peaks(self, query: GetPeaks) -> Peaks:

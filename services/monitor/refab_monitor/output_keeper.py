@@ -27,10 +27,7 @@ from refab_common.wire import EVENTS, OUTPUT, unpack
 from refab_monitor.output import OutputFiles, StreamFiles, unpacked
 from refab_monitor.output_sweeps import Sweeper
 
-READERS_GRACE = 2.0
-"""Output that a job's options discard stays this long, and for as long as someone reads it."""
-
-LONGEST_SWEEP_PAUSE = 600.0
+RETRY_SECONDS, LONGEST_SWEEP_PAUSE = 2.0, 600.0
 IDS_PER_QUERY, SHIPMENTS_AT_ONCE = 5000, 8
 
 Until = Callable[[Callable[[], object], float], Awaitable[None]]
@@ -41,10 +38,11 @@ log = logging.getLogger(__name__)
 
 
 class OutputKeeper:
-    def __init__(self, folder: Path, rules: Retention, changed: asyncio.Condition, until: Until) -> None:
+    def __init__(self, folder: Path, rules: Retention, grace: float, changed: asyncio.Condition, until: Until) -> None:
+        """Output that a job's options discard stays for `grace` seconds, and until so long after its last read."""
         self._files, self._rules = OutputFiles(folder, rules.rotate_at), rules
         self._sweeper, self._changed, self._until = Sweeper(self._files, rules), changed, until
-        self._stirred = asyncio.Event()
+        self._grace, self._stirred = grace, asyncio.Event()
         self._read_at: dict[Path, float] = {}
 
     async def read(self, query: ReadOutput) -> OutputChunk:
@@ -105,14 +103,15 @@ class OutputKeeper:
                     await session.jetstream.delete_consumer(CONTROL_STREAM, "discards")
         subject = f"{EVENTS}.{OutputDiscarded.type}.>"
         subscription = await session.jetstream.pull_subscribe(subject, durable="discards", stream=CONTROL_STREAM)
+        await asyncio.sleep(self._grace)  # Readers could not be heard while the monitor or the bus was away.
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
                 if not (messages := await subscription.fetch(200, timeout=30)):
                     continue
                 age = time.time() - messages[-1].metadata.timestamp.timestamp()
-                await asyncio.sleep(min(READERS_GRACE, READERS_GRACE - age))
+                await asyncio.sleep(min(self._grace, self._grace - age))
                 for message in messages:
-                    await (message.ack() if await self._discard(message) else message.nak(READERS_GRACE))
+                    await (message.ack() if await self._discard(message) else message.nak(RETRY_SECONDS))
 
     async def _discard(self, message: Msg) -> bool:
         """False if some of it has to wait."""
@@ -132,7 +131,7 @@ class OutputKeeper:
         return is_done
 
     def _is_being_read(self, folder: Path) -> bool:
-        return folder in self._read_at and time.monotonic() < self._read_at[folder] + READERS_GRACE
+        return folder in self._read_at and time.monotonic() < self._read_at[folder] + self._grace
 
     async def sweep(self, session: Session) -> None:
         due = 0.0

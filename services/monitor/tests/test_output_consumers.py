@@ -29,14 +29,12 @@ def discard(job):
 
 
 @pytest.mark.parametrize(("duty", "message"), [("store", shipment), ("discard", discard)], ids=["output", "discards"])
-def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp_path, monkeypatch, duty, message):
-    monkeypatch.setattr(output_keeper, "READERS_GRACE", 0)
-
+def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp_path, duty, message):
     def length(job):
         return StreamFiles(OutputFiles(tmp_path, 100).path(job, 1, "stdout")).length
 
     async def serve(*jobs):
-        keeper = output_keeper.OutputKeeper(tmp_path, Retention(), asyncio.Condition(), None)
+        keeper = output_keeper.OutputKeeper(tmp_path, Retention(), 0, asyncio.Condition(), None)
         async with asyncio.timeout(60), open_session(nats_server.settings(), "monitor") as session, Crew() as tasks:
             for job in jobs:
                 await session.jetstream.publish(*message(job))

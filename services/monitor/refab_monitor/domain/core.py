@@ -18,6 +18,7 @@ SAMPLES_PER_SECOND = 2500
 
 class MonitorSettings(Model):
     usage_retention: Duration = 30 * 86400.0
+    discard_grace: Duration = 30.0
 
 
 @dataclass(slots=True)
