@@ -210,6 +210,18 @@ def test_past_use_counts_against_a_user_until_it_has_decayed(pause, first):
     assert [cluster.job(job).owner for job in cluster.running()] == [first]
 
 
+def test_a_newcomer_is_due_at_once_behind_a_user_who_has_had_the_cluster_for_long(cluster):
+    cluster.add_node("n1", cpus=2)
+    cluster.submit(owner="cem", runtime=24 * HOUR)  # Jobs are now due only after half a day.
+    cluster.advance(24 * HOUR + 1)
+    cluster.submit(owner="ann", runtime=HOUR, array="1-100")
+    cluster.advance(20.5 * HOUR)
+    cluster.restart("scheduler")
+    job = cluster.submit(owner="bob", runtime=HOUR)
+    cluster.advance(HOUR)
+    assert job in cluster.running()
+
+
 def test_a_newcomer_does_not_wait_behind_days_of_backlog(cluster):
     cluster.add_node("n1", cpus=1)
     for _ in range(100):

@@ -19,6 +19,8 @@ HISTORY = 64
 BACKLOG = 8
 """A queue this long goes to the back each time that it is served, if other users wait."""
 
+LARGE_SHARE = 0.25
+
 
 class Priority(Plugin):
     stage, steady = 10, True
@@ -65,6 +67,8 @@ class FairShare(Plugin):
         self._history: list[list[float]] = self.state.get("history", [[0, 0]])
         """When the longest run changed, and to what. A job goes by that of its submission, so its turn stays put."""
         self._accounts = {key[1:]: Account(*self.state[key]) for key in self.state if key.startswith("@")}
+        self._occupiers: set[str] = set()
+        """The users who hold a large share now."""
         for shape, count in self.cluster.allocated():
             self._hold(self._accounts.setdefault(shape.owner, Account(0, self.cluster.now)), shape, count)
 
@@ -77,14 +81,24 @@ class FairShare(Plugin):
             _, longest = self._history[max(0, bisect(self._history, [waiting.submitted_at, inf]) - 1)]
             patience = options.patience * longest
             turn = waiting.submitted_at + (patience if duration is None else min(patience, options.stretch * duration))
-            if turn > self.cluster.now:
+            if turn > self.cluster.now and turn - self._head_start(shape.owner) > self.cluster.now:
                 return inf
         shared = len(self.cluster.waiting_owners()) > 1
         if waiting.continues or (shared and waiting.jobs >= BACKLOG):
             turn = max(turn, waiting.served_at)
-        if shared and (account := self._accounts.get(shape.owner)):
-            turn += self._used(account) / options.shares.get(shape.owner, 1)
+        if shared:
+            turn += self._use_of(shape.owner)
         return turn, waiting.submission
+
+    def _head_start(self, owner: str) -> float:
+        """Over a user who holds a large share and waits for more, whose due jobs would otherwise all go first."""
+        if not (others := self._occupiers.intersection(self.cluster.waiting_owners()) - {owner}):
+            return 0
+        return max(0, max(map(self._use_of, others)) - self._use_of(owner))
+
+    def _use_of(self, owner: str) -> float:
+        account = self._accounts.get(owner)
+        return self._used(account) / self.options.shares.get(owner, 1) if account else 0
 
     def _used(self, account: Account) -> float:
         """By the owner's largest share of any one resource."""
@@ -92,8 +106,10 @@ class FairShare(Plugin):
         kept = exp(min(0, account.at - self.cluster.now) / lifetime)
         if not any(account.held):
             return account.seconds * kept
-        share = max(held / max(held, total, 1) for held, total in zip(account.held, self.cluster.capacity, strict=True))
-        return account.seconds * kept + share * lifetime * (1 - kept)
+        return account.seconds * kept + self._share(account) * lifetime * (1 - kept)
+
+    def _share(self, account: Account) -> float:
+        return max(held / max(held, total, 1) for held, total in zip(account.held, self.cluster.capacity, strict=True))
 
     def _hold(self, account: Account, shape: Shape, count: int) -> None:
         held = account.held
@@ -101,6 +117,10 @@ class FairShare(Plugin):
         held[1] += count * shape.memory_bytes
         held[2] += count * millis(shape.gpus)
         held[3] += count * 1000 * (bool(shape.functions) or shape.wants_whole_region)
+        if self._share(account) >= LARGE_SHARE:
+            self._occupiers.add(shape.owner)
+        else:
+            self._occupiers.discard(shape.owner)
 
     def _change(self, shape: Shape, count: int) -> None:
         now, account = self.cluster.now, self._accounts.get(shape.owner)
