@@ -74,7 +74,7 @@ def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
         monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     complaints = []
     # Few storms show some faults, so one that has goes first.
-    for seed in (53, *range(200)):
+    for seed in (21, *range(200)):
         try:
             weather(seed, MemoryCluster)
         except AssertionError as error:

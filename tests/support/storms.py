@@ -68,7 +68,7 @@ class Storm:
             rerun=self.chance.random() > 0.1,
             time_limit=pick([None, None, 1]),
             estimate=pick([None, 0.1, 5]),
-            **pick([*plain, *whole, *({"functions": functions} for functions in FUNCTIONS[: 3 if gang else None])]),
+            **pick([*plain, *whole, *({"functions": one, "cpus": pick([1, 1, 2])} for one in FUNCTIONS)]),
         )
         loads = pick([None, self.own[user]]) if spec.wants_whole_region else None
         behaviour = Behaviour(pick([0.001, 0.01, 0.3, 2]), pick([0, 0, 0, 1]), loads)

@@ -1,15 +1,17 @@
 """Chooses images and regions together: for the jobs that wait, for those that would starve, and for recent demand."""
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from refab_accelerator.domain.fleet import Fleet
 from refab_accelerator.domain.forecast import Forecast
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_accelerator.domain.supply import Spot, Supply, admits, serves, suits
+from refab_accelerator.domain.supply import Spot, Supply, admits, copies, serves, suits
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 
@@ -32,6 +34,8 @@ RELOAD_WEIGHT = 10
 """Losing this much cover is taken to cost one more load."""
 
 Choice = list[tuple[Spot, Image | None]]
+Counted = dict[Spot, Mapping[str, int]]
+Room = Callable[[Shape, str], int]
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Want:
     left: int
     """Jobs to which nothing is promised."""
     served: bool = False
+    parked: list[Spot] = field(default_factory=list)
+    """Kept for its next job, which waits for more than a load."""
 
 
 @dataclass
@@ -68,11 +74,17 @@ class Planner:
         wants = [Want(demand, demand.needs, demand.waiting) for demand in ordered]
         # What is loaded is promised first, so that no load replaces an image that waiting jobs are about to use.
         self._promise(wants)
-        while self._load_spare([want for want in wants if want.left and want.needs.functions]):
-            pass
-        for want in wants:
-            while want.left and sum(want.needs.functions.values()) > 1 and self._load_several(want):
+        singles = [want for want in wants if want.needs.functions and not want.needs.gang]
+        for priority, equals in groupby(wants, lambda want: want.needs.priority):
+            tier = list(equals)
+            for want in filter(self._is_overtaken, tier):
+                self._park(want)
+            while self._load_spare([want for want in singles if want.left], priority):
                 pass
+            for want in tier:
+                several = sum(want.needs.functions.values()) > (0 if want.needs.gang else 1)
+                while want.left and several and self._load_several(want):
+                    pass
         self._rescue([want for want in wants if not want.served])
         if self.settings.load_ahead and sum(self.forecast.weights.values()) >= AHEAD_HISTORY:
             while self._load_ahead():
@@ -94,6 +106,17 @@ class Planner:
             want.served |= any(not spot.doubtful for spot in spots)
             if load := next((spot.load for spot in spots if spot.load), None):
                 self.result.awaited.setdefault(want.demand.shape, load)
+
+    def _is_overtaken(self, want: Want) -> bool:
+        """The scheduler reserves CPUs only for a job whose functions are loaded, so such a job must not lose them."""
+        if want.served or self.now - want.demand.oldest < self.settings.drain_after:
+            return False
+        has_free = all(self.supply.free[name] for name in want.needs.functions)
+        return has_free and not self.supply.is_running(want.demand.shape)
+
+    def _park(self, want: Want) -> list[Spot]:
+        want.parked = want.parked or self.supply.promise(want.needs, want.needs.gang or 1, roomless=True)[1]
+        return want.parked
 
     def _begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
         group, draining = f"{choice[0][0].site.name} {self.now}", any(spot.site.jobs for spot, _ in choice)
@@ -130,8 +153,8 @@ class Planner:
 
     # Idle regions, for jobs that wait
 
-    def _load_spare(self, wants: list[Want]) -> bool:
-        """Makes the one load that does most for the waiting jobs. Returns whether there was any."""
+    def _load_spare(self, wants: list[Want], priority: int) -> bool:
+        """Makes the one load that does most for the waiting jobs, if it serves that priority. Returns whether so."""
         spare = sorted((spot for spot in self.supply.spots if spot.is_spare), key=self._cost) if wants else []
         options = []
         for image in self.images if spare else ():
@@ -142,7 +165,9 @@ class Planner:
                 options.append((self._merit(spot, image, able), spot, image, able))
         if not options:
             return False
-        _, spot, image, able = max(options, key=lambda option: option[0])
+        merit, spot, image, able = max(options, key=lambda option: option[0])
+        if merit[0] < priority:
+            return False
         self._begin([(spot, image)], next(want for want in able if self.supply.room(want.needs, spot.node)).demand)
         self._promise(able)
         return True
@@ -159,27 +184,68 @@ class Planner:
         return priorities[0], -self._setbacks(spot, image), need, gain, sum(left.values())
 
     def _load_several(self, want: Want) -> bool:
-        """For a job whose functions no one image has."""
-        choices = []
-        for node, spots in self.supply.on.items():
-            if (spare := [spot for spot in spots if spot.is_spare]) and self.supply.room(want.needs, node):
-                choices.append(self.combine(want.needs, {spot: spot.free for spot in spots}, spare))
-        if choice := min(filter(None, choices), key=self._burden, default=None):
+        """For a gang, or a job whose functions no one image has."""
+        if choice := self.choose_spare(want.needs, self.supply.room):
             self._begin(choice, want.demand)
             self._promise([want])
         return bool(choice)
 
-    def combine(self, needs: Shape, counted: dict[Spot, Mapping[str, int]], spots: list[Spot]) -> Choice:
-        """Loads on some of the spots that give one job its functions, with those `counted`. Empty if there are none."""
+    def choose_spare(self, needs: Shape, room: Room) -> Choice | None:
+        spare = [spot for spot in self.supply.spots if spot.is_spare]
+        return self.spread(needs, {spot: spot.free for spot in self.supply.spots}, spare, room) if spare else None
 
-        def missing(given: dict[Spot, Mapping[str, int]]) -> int:
-            return sum(max(0, n - sum(has.get(f, 0) for has in given.values())) for f, n in needs.functions.items())
+    # Several regions at once
+
+    def spread(self, needs: Shape, counted: Counted, spots: list[Spot], room: Room) -> Choice | None:
+        """Loads on some of the spots that serve one job or one whole gang, with what is `counted`. None if none do."""
+        chosen: dict[Spot, Image | None] = {}
+        steps: list[tuple[tuple[float, ...], int, str, int, Choice]] = []
+        takeable = set(spots)
+        nodes = {spot.node for spot in (*spots, *counted)}
+        rooms = {node: room(needs, node) for node in self.supply.on if node in nodes}
+
+        def offer(at: int, node: str, members: int) -> None:
+            """What it takes for the node to hold that many."""
+            here = self.supply.on[node]
+            if members > rooms[node]:
+                return
+            if needs.wants_whole_region:
+                left = [spot for spot in here if spot in takeable and spot not in chosen and suits(spot, needs)]
+                step: Choice = [(min(left, key=lambda spot: self._burden([(spot, None)])), None)] if left else []
+                enough = False
+            else:
+                given = {s: image.functions if (image := chosen.get(s)) else counted.get(s, {}) for s in here}
+                enough = copies(needs, given.values()) >= members
+                step = [] if enough else self._combine(needs, given, [s for s in here if s in takeable], members)
+            if step or enough:
+                heapq.heappush(steps, (self._burden(step) if step else (), at, node, members, step))
+
+        for at, node in enumerate(rooms if sum(rooms.values()) >= (needs.gang or 1) else ()):
+            offer(at, node, 1)
+        for left in reversed(range(needs.gang or 1)):
+            if not steps:
+                return None
+            _, at, node, members, step = heapq.heappop(steps)
+            chosen.update(step)
+            if left:
+                offer(at, node, members + 1)
+        return list(chosen.items())
+
+    def _combine(self, needs: Shape, counted: Counted, spots: list[Spot], jobs: int = 1) -> Choice:
+        """Loads on one node that give so many jobs their functions, with those `counted`. Empty if there are none."""
+
+        def missing(given: Counted) -> int:
+            asked = needs.functions.items()
+            return sum(max(0, jobs * n - sum(has.get(f, 0) for has in given.values())) for f, n in asked)
+
+        def size(image: Image) -> int:
+            return sum(n for f, n in image.functions.items() if f in needs.functions or not needs.gang)
 
         images = [image for image in self.images if serves([image], needs)]
         choice: Choice = []
         while short := missing(counted):
             options = [
-                ((still, self._burden([(spot, image)]), -sum(image.functions.values())), spot, image)
+                ((still, self._burden([(spot, image)]), -size(image)), spot, image)
                 for spot in spots
                 for image in self._images_for(spot, images)
                 if (still := missing(counted | {spot: image.functions})) < short
@@ -228,7 +294,7 @@ class Planner:
                         break
                     group = self._begin(choice, want.demand)[0].group
                     if not choice[0][0].draining:
-                        self.supply.promise(want.needs, 1, roomless=True)
+                        self.supply.promise(want.needs, want.needs.gang or 1, roomless=True)
                         self.result.awaited.setdefault(want.demand.shape, self.result.loads[-1])
                         break
                     drains[group] = [spot for spot, _ in choice]
@@ -238,22 +304,30 @@ class Planner:
         unneeded = (spot for group, spots in drains.items() if not needed[group] for spot in spots)
         self.result.cancelled = [spot.load for spot in unneeded if spot.load]
 
-    def _park(self, want: Want) -> list[Spot]:
-        return self.supply.promise(want.needs, 1, roomless=True)[1]
-
     def _would_serve(self, spots: list[Spot], needs: Shape) -> bool:
-        loads = [spot.load for spot in spots if spot.load]
+        images = {spot: spot.load.image for spot in spots if spot.load}
         if needs.wants_whole_region:
-            useful = loads[0].image is None and suits(spots[0], needs)
-        else:
-            given: list[Mapping[str, int]] = [load.image.functions for load in loads if load.image]
-            given += [spot.offers for spot in self.supply.on[spots[0].node] if spot.site.device.fixed]
-            enough = all(sum(has.get(name, 0) for has in given) >= count for name, count in needs.functions.items())
-            useful = enough and serves((load.image for load in loads), needs)
-        return useful and self.supply.could_host(needs, spots[0].node)
+            cleared = [spot for spot, image in images.items() if image is None]
+            return self.spread(needs, {}, cleared, self.supply.room_if_empty) is not None
+        if not serves(images.values(), needs):
+            return False
+        given = self._fixed(self.supply.spots if needs.gang else self.supply.on[spots[0].node])
+        given |= {spot: image.functions for spot, image in images.items() if image}
+        return self.spread(needs, given, [], self.supply.room_if_empty) is not None
+
+    @staticmethod
+    def _fixed(spots: list[Spot]) -> Counted:
+        """Free instances elsewhere would be taken while a drain lasts, so only fixed devices are counted on."""
+        return {spot: spot.offers for spot in spots if spot.site.device.fixed}
 
     def _choose_drain(self, needs: Shape, roomless: bool) -> Choice | None:
         """With `roomless`, nodes whose CPUs are in use will do if there are no others."""
+        if needs.gang:
+            # It needs all of its regions at one moment, which may never come if each must first pay back its load.
+            takeable = [s for s in self.supply.spots if s.lockable and (s.site.jobs or not s.promised)]
+            rooms = (self.supply.room, self.supply.room_if_empty)[: 1 + roomless]
+            spreads = (self.spread(needs, self._fixed(self.supply.spots), takeable, room) for room in rooms)
+            return next(filter(None, spreads), None)
         choices: list[tuple[bool, Choice]] = []
         for node, spots in self.supply.on.items():
             has_room = self.supply.room(needs, node) > 0
@@ -264,11 +338,9 @@ class Planner:
                 choices += [(has_room, [(spot, None)]) for spot in takeable if suits(spot, needs)]
             elif sum(needs.functions.values()) == 1:
                 others = [spot for spot in takeable if needs.functions.keys().isdisjoint(spot.offers)]
-                choices.append((has_room, self.combine(needs, {}, others)))
+                choices.append((has_room, self._combine(needs, {}, others)))
             else:
-                # Free instances elsewhere would be taken while the drain lasts, so only fixed devices are counted on.
-                fixed = {spot: spot.offers for spot in spots if spot.site.device.fixed}
-                choices.append((has_room, self.combine(needs, fixed, takeable)))
+                choices.append((has_room, self._combine(needs, self._fixed(spots), takeable)))
         ranked = sorted((not has_room, self._burden(c), at) for at, (has_room, c) in enumerate(choices) if c)
         return choices[ranked[0][2]][1] if ranked else None
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.records import Demand, Load
-from refab_accelerator.domain.supply import serves
+from refab_accelerator.domain.supply import copies, serves
 from refab_common.contracts.base import Reason, rfc3339
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
+from refab_common.instances import describe, shortfall
 from refab_common.units import format_duration, plural
 
 
@@ -30,8 +31,11 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
     for setback in planner.quarantine.setbacks.values():
         if setback.standing == "open" and any(image.key == setback.image for image in images):
             return Reason(code="load-failed", message=f"a load on {setback.region} failed: {setback.error}")
+    if reason := _lack_of_room(needs, planner):
+        return reason
     if _could_ever_serve(needs, planner):
-        return Reason(code="regions-busy", message="every region that could be reprogrammed for it is in use")
+        message = "the regions that could be reprogrammed for it are in use, or kept for other jobs"
+        return Reason(code="regions-busy", message=message)
     return _no_device(needs, planner, sorted({image.type for image in images}))
 
 
@@ -50,18 +54,28 @@ def _progress(load: Load, planner: Planner) -> Reason:
     return Reason(code="reprogramming", message=f"{load.image.name} is being loaded on {load.region}{due}")
 
 
+def _lack_of_room(needs: Shape, planner: Planner) -> Reason | None:
+    """If idle regions would be loaded for it, were their nodes not full."""
+    supply = planner.supply
+    if not (choice := planner.choose_spare(needs, supply.room_if_empty)):
+        return None
+    for node, spots in supply.on.items():
+        loaded = {spot: image.functions for spot, image in choice if image and spot.node == node}
+        usable = copies(needs, [loaded.get(spot, spot.free) for spot in spots])
+        members = min(usable, supply.room_if_empty(needs, node), needs.gang or 1)
+        if loaded and supply.room(needs, node) < members:
+            return supply.lack(needs, node, members)
+    return None
+
+
 def _could_ever_serve(needs: Shape, planner: Planner) -> bool:
-    for node, spots in planner.supply.on.items():
-        kept = {spot: spot.offers for spot in spots if spot.site.device.fixed or spot.pinned}
-        others = [spot for spot in spots if spot not in kept]
-        if sum(needs.functions.values()) == 1:
-            types = {spot.site.device.type for spot in others}
-            able = serves((image for image in planner.images if image.type in types), needs)
-        else:
-            able = bool(planner.combine(needs, kept, others))
-        if able and planner.supply.could_host(needs, node):
-            return True
-    return False
+    supply = planner.supply
+    kept = {spot: spot.offers for spot in supply.spots if spot.site.device.fixed or spot.pinned}
+    others = [spot for spot in supply.spots if spot not in kept]
+    if needs.gang or sum(needs.functions.values()) > 1:
+        return planner.spread(needs, kept, others, supply.room_if_empty) is not None
+    types = {image.type for image in planner.images if serves([image], needs)}
+    return any(spot.site.device.type in types and supply.could_host(needs, spot.node) for spot in others)
 
 
 def _no_device(needs: Shape, planner: Planner, types: list[str]) -> Reason:
@@ -71,6 +85,9 @@ def _no_device(needs: Shape, planner: Planner, types: list[str]) -> Reason:
         if site.region.fault or planner.quarantine.is_pinned(site.name):
             state = f"unhealthy: {site.region.fault}" if site.region.fault else "pinned to its image"
             return Reason(code="out-of-service", message=f"{site.id} is {state}")
-    wanted = " and ".join(f"{count} x {name}" for name, count in needs.functions.items())
-    message = f"no ready node that fits the job can be programmed to offer {wanted}"
+    supply = planner.supply
+    nodes = [planner.fleet.ledgers[node].node for node in supply.on if supply.could_host(needs, node)]
+    wanted = describe(needs.functions) + (f" for each of {needs.gang} members" if needs.gang else "")
+    message = nodes and shortfall(needs, nodes, planner.images)
+    message = message or f"no ready node that fits the job can be programmed to offer {wanted}"
     return Reason(code="no-device", message=f"{message}; its images fit: {', '.join(types) or 'none'}")

@@ -1,16 +1,18 @@
 """The regions as they will be once the loads under way are done, and what of them is promised to waiting jobs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from refab_accelerator.domain.fleet import Fleet, Site
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
+from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector, tolerated_for
 from refab_common.contracts.resources import Image, Node
-from refab_common.tree import capacity, millis
+from refab_common.tree import WHOLE, capacity, millis
+from refab_common.units import format_size, plural
 
 
 @dataclass(slots=True, eq=False)
@@ -99,20 +101,44 @@ class Supply:
             return False
         return ledger.lump_room(needs) > 0 or capacity(ledger.node, needs) > 0
 
+    def room_if_empty(self, needs: Shape, node: str) -> int:
+        """For the members of a gang, or for one job."""
+        if not self.could_host(needs, node):
+            return 0
+        return capacity(self._fleet.ledgers[node].node, needs) if needs.gang else 1
+
     def is_offered(self, needs: Shape) -> bool:
-        """Whether a node has the functions, though they may be busy."""
+        """Whether the functions are loaded for one job or one whole gang, though they may be busy."""
+        short = needs.gang or 1
+        for node in dict.fromkeys(spot.node for spot in self.offering[next(iter(needs.functions), "")]):
+            if jobs := copies(needs, [spot.offers for spot in self.on[node] if not spot.doubtful]):
+                short -= min(jobs, self.room_if_empty(needs, node))
+            if short <= 0:
+                return True
+        return False
 
-        def has_all(node: str) -> bool:
-            spots = [spot for spot in self.on[node] if not spot.doubtful]
-            return all(sum(spot.offers.get(name, 0) for spot in spots) >= n for name, n in needs.functions.items())
+    def lack(self, needs: Shape, node: str, jobs: int) -> Reason:
+        """What keeps the node from taking so many more of the jobs."""
+        ledger = self._fleet.ledgers[node]
+        cpus = max(0, ledger.free_millicpus - self._promised_millicpus[node])
+        if cpus < jobs * millis(needs.cpus):
+            code, asked, free = "cpus-busy", plural(jobs * needs.cpus, "CPU"), plural(cpus / WHOLE, "CPU")
+        elif needs.gpus and ledger.gpu_room(needs) < jobs:
+            gpus = sum(ledger.free_gpus(needs.gpu_model).values()) / WHOLE
+            code, asked, free = "gpus-busy", plural(jobs * needs.gpus, "GPU"), plural(gpus, "GPU")
+        else:
+            asked, free = f"{format_size(jobs * needs.memory_bytes)} of memory", format_size(max(0, ledger.free_memory))
+            code = "memory-busy"
+        return Reason(code=code, message=f"needs {asked} on {node}, which has an idle region for it but {free} free")
 
-        nodes = (spot.node for spot in self.offering[next(iter(needs.functions), "")])
-        return any(has_all(node) and self.could_host(needs, node) for node in nodes)
+    def is_running(self, shape: str) -> bool:
+        return any(one.shape == shape for ledger in self._fleet.ledgers.values() for one in ledger.allocations.values())
 
     def promise(self, needs: Shape, jobs: int, *, roomless: bool = False) -> tuple[int, list[Spot]]:
         """Sets free instances or regions aside. Returns for how many jobs, and where.
 
-        `roomless` does so also on nodes whose CPUs are in use.
+        `roomless` does so also on nodes whose CPUs are in use. A gang that still needs a load gets nothing, or it would
+        hold regions that it cannot use, and that another gang needs.
         """
         whole = needs.wants_whole_region
         first = next(iter(needs.functions), "")
@@ -121,10 +147,14 @@ class Supply:
         having = self._whole(needs, self.spots) if whole else [s for s in self.offering[first] if s.free[first]]
         served, used = 0, list[Spot]()
         # Busy regions first, as the scheduler fills them.
-        for node in dict.fromkeys(spot.node for spot in sorted(having, key=lambda spot: -spot.site.jobs)):
-            room = int(self.could_host(needs, node)) if roomless else self.room(needs, node)
+        nodes = dict.fromkeys(spot.node for spot in sorted(having, key=lambda spot: -spot.site.jobs))
+        room = self.room_if_empty if roomless else self.room
+        if needs.gang and not (roomless and self.is_offered(needs)):
+            jobs = min(jobs, sum(min(room(needs, node), self._free_for(needs, node)) for node in nodes))
+            jobs -= jobs % needs.gang
+        for node in nodes:
             here = (self._promise_regions if whole else self._promise_instances)(
-                needs, node, min(room, jobs - served), used
+                needs, node, min(room(needs, node), jobs - served), used
             )
             self._promised_millicpus[node] += 0 if roomless else here * millis(needs.cpus)
             if (served := served + here) == jobs:
@@ -132,6 +162,10 @@ class Supply:
         for spot in used:
             spot.promised = True
         return served, used
+
+    def _free_for(self, needs: Shape, node: str) -> int:
+        spots = self.on[node]
+        return len(self._whole(needs, spots)) if needs.wants_whole_region else copies(needs, [s.free for s in spots])
 
     @staticmethod
     def _whole(needs: Shape, spots: Iterable[Spot]) -> list[Spot]:
@@ -149,8 +183,7 @@ class Supply:
 
     def _promise_instances(self, needs: Shape, node: str, jobs: int, used: list[Spot]) -> int:
         spots = sorted(self.on[node], key=lambda spot: -spot.site.jobs)
-        for name, count in needs.functions.items():
-            jobs = min(jobs, sum(spot.free.get(name, 0) for spot in spots) // count)
+        jobs = min(jobs, self._free_for(needs, node))
         for name, count in needs.functions.items():
             wanted = jobs * count
             self.free[name] -= wanted
@@ -173,6 +206,11 @@ def suits(spot: Spot, needs: Shape) -> bool:
     """Whether a job that wants a whole region could have this one."""
     device = spot.site.device
     return device.type == (needs.image.type if needs.image else needs.device_type) and not (device.fixed or spot.pinned)
+
+
+def copies(needs: Shape, given: Collection[Mapping[str, int]]) -> int:
+    """For how many jobs the instances of one node are enough."""
+    return min(sum(has.get(name, 0) for has in given) // count for name, count in needs.functions.items())
 
 
 def serves(images: Iterable[Image | None], needs: Shape) -> bool:

@@ -21,7 +21,8 @@ class Catalogue:
         """To be tried in order. Placing first, functions that no free instance offers become a whole region."""
         if shape.image and (current := self.images.get(shape.image.key, shape.image)) != shape.image:
             return [shape.model_copy(update={"image": current, "device_type": None, "id": shape.id})]
-        if self._flow == "rebuild" or not shape.functions:
+        # A gang may have more members than there are regions, and still fit if they share them.
+        if self._flow == "rebuild" or not shape.functions or shape.gang:
             return [shape]
         fitting = [
             image

@@ -4,7 +4,21 @@ from itertools import compress
 
 import numpy as np
 
-from refab.plugins import Change, Column, Cycle, Host, Mask, Plugin, Preference, Rejection, Rows, Scores, Shape
+from refab.plugins import (
+    Change,
+    Column,
+    Cycle,
+    Host,
+    Mask,
+    Plugin,
+    Preference,
+    Rejection,
+    Rows,
+    Scores,
+    Shape,
+    Submission,
+)
+from refab_common.instances import shortfall
 from refab_common.tree import RegionKey
 from refab_common.units import plural
 from refab_scheduler.plugins.resources import WAIT
@@ -33,6 +47,13 @@ class ImageUsable(Plugin):
 class RegionOfType(Plugin):
     code, stage = "no-device", 20
 
+    def admit(self, submission: Submission) -> str | None:
+        if not ((shape := submission.shape).gang and shape.wants_whole_region and self.cluster.ready.any()):
+            return None
+        held = self.cluster.each(self.cluster.ready > 0, lambda host: len(host.whole_regions(shape))).sum()
+        needs = f"needs {plural(shape.gang, 'whole region')}, but the nodes have {held} of that type in service"
+        return f"the job {needs}; it will wait for more" if held < shape.gang else None
+
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         if not cycle.shape.wants_whole_region:
             return None
@@ -40,11 +61,19 @@ class RegionOfType(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         wanted = cycle.shape.image.type if cycle.shape.image else cycle.shape.device_type
-        return Rejection(f"no ready node has a region of type {wanted} in service", "`refab devices` lists them")
+        lack = "no ready node has a further region" if cycle.fitting else "no ready node has a region"
+        return Rejection(f"{lack} of type {wanted} in service", "`refab devices` lists them")
 
 
 class FunctionLoaded(Plugin):
     code, stage = "function-not-loaded", 55
+
+    def admit(self, submission: Submission) -> str | None:
+        if not ((shape := submission.shape).functions and (ready := self.cluster.ready).any()):
+            return None
+        nodes = (self.cluster.hosts[row].node for row in (ready * self.cluster.regions).nonzero()[0].tolist())
+        needs = shortfall(shape, nodes, list(self.cluster.images()))
+        return needs and f"the job {needs}; it will wait for another image or device"
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         cycle.loadable = among
