@@ -162,6 +162,20 @@ def test_a_submit_file_knows_its_id_whether_it_is_an_array_or_not(live, tmp_path
         assert (submitted["jobs"], (tmp_path / f"out.{submitted['id']}.1").read_text()) == (2, last)
 
 
+def test_a_rescue_knows_the_jobs_of_a_submit_file_by_their_items(live, tmp_path):
+    head = "shell = echo $(word) >> runs; [ $(word) != typo ]\n"
+    write(tmp_path, {"items": f"{head}queue word in (typo a)"})
+    id = live.refab("submit", "items", cwd=tmp_path).stdout.strip()
+    assert live.client.wait(id).jobs["failed"] == 1
+    write(tmp_path, {"items": f"{head}queue word in ()"})
+    with pytest.raises(Refused, match="now has no job"):
+        live.client.rescue(id)
+    write(tmp_path, {"items": f"{head}queue word in (a b)"})
+    live.client.rescue(id)
+    assert live.client.wait(id).jobs["succeeded"] == 2
+    assert sorted((tmp_path / "runs").read_text().split()) == ["a", "b", "typo"]
+
+
 def test_an_sbatch_array_waits_for_its_dependency_and_is_rescued_in_place(live, tmp_path):
     first = live.client.submit("true", folder=tmp_path, hold=True).id
     script = f"#!/bin/bash\r\n#SBATCH --array=1-3%2 -d afterok:{first}\r\necho $SLURM_ARRAY_TASK_ID\r\n"
@@ -209,6 +223,32 @@ def test_a_batch_script_takes_arguments_and_keeps_its_options(live, tmp_path, sc
     write(tmp_path, {"job": script})
     live.refab("submit", "--wait", "job", *words, cwd=tmp_path)
     assert (tmp_path / "out").read_text() == "{b} c\n"
+
+
+SPAWNING = """#!{python}
+#SBATCH -o out -i in --mem=1G
+import concurrent.futures, multiprocessing, os, sys
+if __name__ == "__main__":
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print(pool.submit(abs, -7).result(), input(), oct(os.stat(sys.path[0]).st_mode), sys.path[0], flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_batch_script_runs_from_a_private_file_that_not_even_a_kill_leaves_behind(live, tmp_path):
+    write(tmp_path, {"job": SPAWNING.format(python=sys.executable), "in": "typed\n"})
+    id = live.refab("submit", "job", cwd=tmp_path).stdout.strip()
+    live.client.wait(id)
+    *printed, folder = (tmp_path / "out").read_text().split()
+    assert (printed, live.client.job(id).exit_code) == (["7", "typed", "0o40700"], 137)
+    assert not os.path.exists(folder)
+
+
+def test_a_batch_script_that_is_given_a_sandbox_gets_its_new_files_back(live, tmp_path):
+    script = '#!/bin/sh -e\n#SBATCH -n 1\ncd "$SLURM_SUBMIT_DIR"\n[ ! -e job ]\nmkdir d\necho 1 | tee top > d/deep'
+    write(tmp_path, {"job": script})
+    live.refab("submit", "job", "--sandbox", "--wait", cwd=tmp_path)
+    assert [(tmp_path / name).read_text() for name in ("top", "d/deep")] == ["1\n", "1\n"]
 
 
 def test_a_job_file_and_a_program_are_not_taken_for_each_other(live, tmp_path):

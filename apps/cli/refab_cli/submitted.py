@@ -14,7 +14,7 @@ from refab_cli.job_options import JobOptions
 from refab_cli.output import notice
 from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.streams import literal
-from refab_common.contracts.workflows import Node, Source, Task
+from refab_common.contracts.workflows import Source, Task
 from refab_common.errors import BadInput
 from refab_common.validation import checked
 
@@ -133,8 +133,11 @@ class JobFile:
         where = {"path": os.path.abspath(path), "folder": working_folder()}
         self._source = checked(Source, **where, variables=settings_of(variables, "--var"))
         self._for_jobs = [name for name, value in vars(options).items() if value or type(value) is int]
-        # As in HTCondor, the files that a job makes in a sandbox then come back.
-        if set(self._for_jobs) & set(_FOR_A_SANDBOX) and _kind(path) in ("dag", "submit"):
+        # As under HTCondor or Slurm, the submitter gets the files that a job makes without naming them.
+        kind = _kind(path) if set(self._for_jobs) & set(_FOR_A_SANDBOX) else None
+        if kind == "sbatch" and options.new_files is None:
+            self._options = replace(options, new_files="all")
+        elif kind in ("dag", "submit"):
             self._source.variables.setdefault("should_transfer_files", "YES")
             self._for_jobs = [name for name in self._for_jobs if name != "sandbox"]
             self._options = replace(options, sandbox=None)
@@ -153,7 +156,7 @@ class JobFile:
         hold = self._hold and len(described.nodes) == 1
         tasks = (describe_job(self._options, None, self._with_arguments(node.job), hold) for node in described.nodes)
         auto = described.auto_memory if self._options.memory is None else is_auto(self._options.memory)
-        nodes = [Node(name=str(at), job=task) for at, task in enumerate(tasks)]
+        nodes = [node.model_copy(update={"job": task}) for node, task in zip(described.nodes, tasks, strict=True)]
         return replace(described, nodes=nodes, auto_memory=auto)
 
     def _with_arguments(self, task: Task | None) -> Task | None:

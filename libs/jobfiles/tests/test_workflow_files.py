@@ -15,6 +15,19 @@ def nodes(described):
     return {node.name: node for node in described.nodes}
 
 
+def test_a_rescue_file_of_dagman_draws_a_warning_whose_advice_works(read):
+    dag = "JOB a a.sub\nJOB b a.sub\nSPLICE s inner.dag\n"
+    files = {"a.sub": "executable = /bin/true\nqueue", "inner.dag": "JOB i a.sub\nJOB j a.sub"}
+    files |= {"given.rescue001": "DONE b", "given.rescue003": "# Rescue DAG file\nDONE a\nDONE s+i\nRETRY s+j 2\n"}
+    (warning,) = read(dag, files).warnings
+    assert "rescue file given.rescue003 is not read" in warning
+    described = read(dag + warning.split("`")[1])
+    assert ([node.name for node in described.nodes if node.done], described.warnings) == (["a", "s+i"], [])
+    assert nodes(described)["s+j"].retries == 2
+    with pytest.raises(BadInput, match="given:4: there is no node k"):
+        read(dag + "DONE s+k")
+
+
 def test_a_dag_says_all_that_dagman_lets_it(read, tmp_path):
     dag = """
         PARENT a b CHILD s
@@ -175,13 +188,14 @@ echo
         ("#!/bin/sh\n#SBATCH -n 2\nsrun --mpi=none -c 1 sh -c 'echo $SLURM_PROCID' | sort", "0\n1\n"),
         ("#!/bin/bash\n#SBATCH -n 2\nsrun -u --cpu-bind none --time 5 -w n1 --ntasks 1 echo one", "one\n"),
         ('#!/bin/bash -u\n#SBATCH -n 1\n[ "${BASH_SOURCE[0]}" = "$0" ] && srun echo main', "main\n"),
+        ("#!/bin/bash -\n#SBATCH -n 1\necho ran", "ran\n"),
         ("#!/usr/bin/env python3\n#SBATCH -J j\nprint('$HOME `x` \\\\ {}')\nEND = 1", "$HOME `x` \\ {}\n"),
     ],
 )
-def test_a_script_runs_as_it_was_written_with_slurms_variables(read, script, output):
+def test_a_script_runs_as_it_was_written_with_slurms_variables(read, tmp_path, script, output):
     task = read(script).nodes[0].job
     spec = task.spec.filled("7.4", 1, "n1")
-    env = {"PATH": os.environ["PATH"]} | task.env | spec.variables
+    env = {"PATH": os.environ["PATH"], "REFAB_SCRIPT_FOLDER": str(tmp_path / "own")} | task.env | spec.variables
     assert subprocess.run(spec.command, env=env, capture_output=True, text=True, check=True).stdout == output
 
 
