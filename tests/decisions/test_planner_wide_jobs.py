@@ -170,3 +170,9 @@ def test_a_job_that_asks_for_too_many_instances_is_told_both_numbers(cluster, as
     assert [words in warning for warning in submitted.warnings] == [True] * bool(words)
     if words and "functions" in asked:
         assert words in cluster.why(submitted.id).message
+
+
+def test_a_function_that_no_image_offers_is_warned_of(cluster):
+    equip(cluster)
+    (warning,) = cluster.submit_spec(JobSpec(command=("x",), folder="/", functions={"gizp": 1}), Behaviour()).warnings
+    assert "needs 1 x gizp, but the most that one node can be programmed with is 0" in warning

@@ -69,7 +69,14 @@ class FunctionLoaded(Plugin):
     code, stage = "function-not-loaded", 55
 
     def admit(self, submission: Submission) -> str | None:
-        if not ((shape := submission.shape).functions and (ready := self.cluster.ready).any()):
+        if not (shape := submission.shape).functions:
+            return None
+        if not shape.gang and sum(shape.functions.values()) == 1 and self.cluster.capacity.milliregions:
+            # Most jobs want one instance, and a look at the catalogue spares their submit a walk through the nodes.
+            (name,) = shape.functions
+            if any(name in image.functions for image in self.cluster.images()):
+                return None
+        if not (ready := self.cluster.ready).any():
             return None
         nodes = (self.cluster.hosts[row].node for row in (ready * self.cluster.regions).nonzero()[0].tolist())
         needs = shortfall(shape, nodes, list(self.cluster.images()))
