@@ -131,3 +131,40 @@ def test_a_job_deep_in_its_queue_says_how_many_are_ahead(cluster):
     first, second = cluster.submit(cpus=8, array="1-10"), cluster.submit(cpus=8, array="1-1000000")
     why = cluster.why(f"{second}.500")
     assert (why.jobs_ahead, why.ahead, why.expected_start) == (509, f"{first}.1", None)
+
+
+def test_an_array_that_runs_in_part_says_why_the_rest_waits(cluster):
+    why = cluster.why(cluster.submit(array="1-9%2", cpus=0.1))
+    assert why.message == "2 running and 7 pending; the next: its array runs at most 2 jobs at once (%2)"
+
+    cluster.set_namespace("lab", max_jobs=1)
+    why = cluster.why(cluster.submit(array="1-9", namespace="lab"))
+    assert (why.code, why.nodes) == ("running", {"tainted": 1, "quota": 2})
+    assert why.message == "1 running and 8 pending; the next: the namespace lab is using 1 job of its quota of 1 job"
+
+    assert cluster.why(cluster.submit(array="1-2", cpus=0.1)).message == "it is running"
+
+
+def test_a_job_that_will_preempt_is_told_so_though_it_is_not_due(cluster):
+    cluster.submit(runtime=500)
+    cluster.advance(500)
+    why = cluster.why(job := cluster.submit(cpus=8, priority=1))
+    assert (why.expected_start, why.advice.partition(",")[0]) == (540, "jobs of a lower priority will be ended for it")
+    cluster.advance(40)
+    assert job in cluster.running()
+
+
+def test_the_advice_for_a_cordoned_node_names_its_other_taints_too(cluster):
+    cluster.change_node("old", taint=["cordoned"])
+    why = cluster.why(job := cluster.submit(require="zone=c"))
+    assert why.advice == "it starts after `refab nodes uncordon old` and `refab nodes untaint old old`"
+    cluster.change_node("old", untaint=["cordoned", "old"])
+    assert job in cluster.running()
+
+
+def test_a_job_that_a_drain_has_held_is_told_how_to_go_on(cluster):
+    job = cluster.submit(require="zone=a", rerun=False)
+    cluster.change_node("small", taint=["draining:no-execute"])
+    cluster.advance(100)
+    why = cluster.why(job)
+    assert (why.state, why.advice) == ("held", f"check what it has done so far; `refab release {job}` runs it again")

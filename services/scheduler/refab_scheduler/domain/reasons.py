@@ -12,6 +12,7 @@ from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.framework import FAULTS
+from refab_scheduler.domain.gates import deferral
 from refab_scheduler.domain.placement import Vetoed
 from refab_scheduler.domain.queues import Queue
 from refab_scheduler.domain.records import Submission, Tried
@@ -19,6 +20,8 @@ from refab_scheduler.domain.records import Submission, Tried
 PARKED = Reason(code="gang-ending", message="its attempt has ended, and it waits for the rest of its gang")
 STARTING = Rejection("its resources are being allocated", "it starts in a moment", "starting")
 NOT_DUE = "it has not waited long enough for a reservation, so others may go first; a short --time brings that forward"
+PREEMPTS = "jobs of a lower priority will be ended for it, unless room comes free first"
+RELEASE = "check what it has done so far; `refab release {id}` runs it again"
 MOST_CHANGES = 4
 LATEST = 2.0**37
 """Later times cannot be written as dates."""
@@ -41,8 +44,8 @@ ADVICE = {
     "missing-output": "mend the job, or its --output, for the file named; `refab logs {id} --stderr` shows its errors",
     "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
     "over-disk": "submit it again with a larger --disk",
-    "lost": "check what it has done so far; `refab release {id}` runs it again",
-    "interrupted": "check what it has done so far; `refab release {id}` runs it again",
+    "lost": RELEASE,
+    "interrupted": RELEASE,
     "restored": "it carries on if a worker reports it running; otherwise check what it has done, "
     "and `refab release {id}` runs it or `refab cancel {id}` drops it",
     "set-aside": "`refab events set-aside` shows the event; `refab release {id}` runs the job again",
@@ -136,11 +139,18 @@ class Reasons:
         reason = job.reason or Reason(
             code=job.state, message=f"it {'is ' * (job.state == 'running')}{job.state}{where}"
         )
-        advice = ADVICE.get(reason.code, "").format(id=job.id) or None
+        advice = ADVICE.get(reason.code, RELEASE if job.state == "held" else "").format(id=job.id) or None
         told = Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice)
         number, index = parse_job_id(job.id)
         submission = self._core.book.submissions.get(str(number))
-        if job.state != "pending" or not submission or not submission.waiting:
+        if submission and job.counts and job.state == "running" and (submission.waiting or submission.deferred):
+            waiting = submission.waiting
+            cause = self.in_queue(submission, next(iter(waiting))) if waiting else deferral(submission)
+            message = f"{job.counts['running']} running and {job.counts['pending']} pending; the next: {cause.message}"
+            told = told.model_copy(update={"message": message})
+        elif job.state != "pending":
+            return told
+        if not submission or not submission.waiting:
             return told
         if index is not None and index not in submission.waiting:
             return told
@@ -148,13 +158,15 @@ class Reasons:
         rejection, ruled_out, cycle = self._verdict(queue)
         before = self._jobs_before(queue, submission, index)
         is_next = before <= len(queue.spare)
+        start, promiser = self._expected_start(cycle) if cycle and is_next else (None, None)
+        preempts = promiser == "preemption" and not queue.line.clearing
         details = {
-            "advice": advice or rejection.advice,
+            "advice": advice or (PREEMPTS if preempts else rejection.advice),
             "nodes": ruled_out,
             "nearest_miss": rejection.nearest_miss,
             "jobs_ahead": before,
             "ahead": (rejection.ahead or self._rival(queue, cycle)) if is_next else self._core.book.head(queue)[0],
-            "expected_start": self._expected_start(cycle) if cycle and is_next else None,
+            "expected_start": start,
             "change": self._smallest_change(queue, rejection, cycle.shape) if cycle else None,
         }
         return told.model_copy(update=details)
@@ -174,13 +186,14 @@ class Reasons:
                     return rival.job
         return None
 
-    def _expected_start(self, cycle: Cycle) -> float | None:
+    def _expected_start(self, cycle: Cycle) -> tuple[float | None, str | None]:
+        """With the plugin that expects it."""
         starts, at = [], self._core.plugins.at
         for member in (*at["filter"], *at["after-failure"]):
             with suppress(*FAULTS):  # The rest of the explanation is worth having without it.
                 if start := member.plugin.expected_start(cycle):
-                    starts.append(min(max(0.0, float(start)), LATEST))
-        return min(starts, default=None)
+                    starts.append((min(max(0.0, float(start)), LATEST), member.name))
+        return min(starts, default=(None, None))
 
     def _smallest_change(self, queue: Queue, rejection: Rejection, shape: Shape) -> str | None:
         """Each filter's suggestion is tried, with those of the filters that it runs into next."""

@@ -80,7 +80,10 @@ class Taints(Plugin):
         message = f"does not tolerate the taints on {plural(len(found), 'node')}: {', '.join(every[:8])}"
         keys, miss = [taint.key for taint in found[node]], f"{node} has {', '.join(map(str, found[node]))}"
         if {CORDONED, DRAINING} & set(keys):
-            return Rejection(message, f"it starts after `refab nodes uncordon {node}`", nearest_miss=miss)
+            advice = f"it starts after `refab nodes uncordon {node}`"
+            if others := [key for key in keys if key not in (CORDONED, DRAINING)]:
+                advice += f" and `refab nodes untaint {node} {shlex.join(others)}`"
+            return Rejection(message, advice, nearest_miss=miss)
         change = Change(" ".join(f"--tolerate {key}" for key in keys), {"tolerate": (*shape.tolerate, *keys)})
         return Rejection(message, "`refab nodes untaint` removes a taint", nearest_miss=miss, change=change)
 
