@@ -268,17 +268,18 @@ def test_a_workflow_is_a_graph_whose_nodes_change(page, local, tmp_path):
     flow.add("split", until_exists(tmp_path / "gate"))
     flow.add("left", ["true"], parents="split")
     flow.add("<b>right</b>", ["false"], parents="split")
+    flow.add("tidy", ["false"], final=True)
     id = local.client.submit_workflow(flow).id
     visit(page, "workflows")
     page.get_by_role("link", name=id, exact=True).click()
 
     expect(page.get_by_role("link", name="split: running")).to_be_visible()
-    expect(page.locator(".edge")).to_have_count(4)
+    expect(page.locator(".edge")).to_have_count(5)
     (tmp_path / "gate").touch()
     expect(page.locator(".title .badge")).to_have_text("failed")
-    nodes = ("split: succeeded", "left: succeeded", "<b>right</b>: failed", "join: ")
-    split, left, right, join = (page.get_by_role("link", name=name).bounding_box()["x"] for name in nodes)
-    assert split < left == right < join
+    nodes = ("split: succeeded", "left: succeeded", "<b>right</b>: failed", "join: ", "tidy: ")
+    split, left, right, join, tidy = (page.get_by_role("link", name=name).bounding_box()["x"] for name in nodes)
+    assert split < left == right < join < tidy
     page.get_by_role("link", name="<b>right</b>: failed").click()
     expect(section(page, "Story")).to_contain_text("job-exited")
 

@@ -55,6 +55,13 @@ function link(nodes) {
   );
   const inside = Map.groupBy(places.values(), (place) => place.node.within);
   const withChildren = new Set(nodes.flatMap((node) => node.parents));
+  // A final node names no parents, and runs after all the others.
+  for (const place of places.values()) {
+    if (!place.node.final) continue;
+    const others = inside.get(place.node.within).filter(({ node }) => !node.final && !withChildren.has(node.id));
+    place.parents = others.map(({ node }) => node.id);
+    for (const id of place.parents) withChildren.add(id);
+  }
   function endsOf(place) {
     const last = (inside.get(place.node.id) ?? []).filter((inner) => !withChildren.has(inner.node.id));
     return last.length ? last.flatMap(endsOf) : [place];
