@@ -54,7 +54,8 @@ class RecordedCluster(MemoryCluster):
             part.rows.setdefault(table, []).extend(rows)
         for sent in (sent for sent in published if sent["type"] not in RECORDS):
             id, event = sent["id"], read_event(sent["type"], json.dumps(sent))
-            for reader in [self.parts[f"worker:{event.node}"]] if isinstance(event, WorkerEvent) else self._services:
+            worker = self.parts.get(f"worker:{event.node}") if isinstance(event, WorkerEvent) else None
+            for reader in [worker] if worker else self._services:
                 if type(event) in reader.core.handlers:
                     reader.inbox.append(Input(event, id))
                     self._stirred[reader.name] = reader

@@ -30,7 +30,7 @@ def recorded_history(workload: Workload) -> History | None:
             device, region = next(((held.device, held.region) for held in allocation.instances), (None, None))
             rank = int(index) if job.gang else None
             cut: Cut | None = "time-limit" if outcome == "time-limit" else None
-            runs.append(Run(job.id, allocation.node, device, region, (), start, end, rank, cut))
+            runs.append(Run(job.id, recording.place_of(allocation.node), device, region, (), start, end, rank, cut))
     return History(jobs, recording.cluster(), recording.loads, sorted(runs, key=lambda run: run.start), {})
 
 
@@ -45,12 +45,35 @@ class _Recording:
         self._policy: dict[str, Any] | None = None
         self._assigned: dict[int, Allocation] = {}
         self._starts: dict[int, float] = {}
+        self._places: dict[str, str] = {}
+        self._left: set[str] = set()
+        self._vacant: dict[str, Node] = {}
+
+    def place_of(self, node: str) -> str:
+        return self._places.get(node, node)
+
+    def _see(self, node: Node) -> None:
+        """A pool's worker takes the place of a like one that has left, or they would all count as there at once."""
+        if node.name not in self._places:
+            place = next((name for name, left in self._vacant.items() if _kind(left) == _kind(node)), node.name)
+            self._places[node.name] = place
+            self._vacant.pop(place, None)
+            self.nodes.setdefault(place, node)
+        if node.state == "stopped":
+            self._leave(node.name)
+
+    def _leave(self, name: str) -> None:
+        if name not in self._left and "pool" in (node := self.nodes[self._places[name]]).labels:
+            self._left.add(name)
+            self._vacant[node.name] = node
 
     def add(self, event: dict[str, Any]) -> None:
         data = event["data"]
         match event["type"]:
             case events.NodeChanged.type:
-                self.nodes.setdefault(data["node"]["name"], Node.model_validate(data["node"]))
+                self._see(Node.model_validate(data["node"]))
+            case events.NodeRemoved.type:
+                self._leave(data["node"])
             case events.ImageAdded.type:
                 self._images[data["image"]["name"]] = Image.model_validate(data["image"])
             case events.CoreRestored.type:
@@ -58,14 +81,13 @@ class _Recording:
             case events.StateRecorded.type if event["source"].startswith("scheduler/"):
                 for name, body in data["records"].get("images", {}).items():
                     self._images.setdefault(name, Image.model_validate_json(body))
-                for name, body in data["records"].get("nodes", {}).items():
-                    self.nodes.setdefault(name, Node.model_validate_json(body))
+                for body in data["records"].get("nodes", {}).values():
+                    self._see(Node.model_validate_json(body))
             case events.DeviceReprogrammed.type:
                 where, end = data["region"], _seconds(event["time"])
                 start = end - data["seconds"]
-                self.loads.append(
-                    Load(where["node"], where["device"], where["index"], data["image"]["name"], start, end)
-                )
+                place = self.place_of(where["node"])
+                self.loads.append(Load(place, where["device"], where["index"], data["image"]["name"], start, end))
             case events.JobsAssigned.type:
                 allocation = Allocation.model_validate(data["allocation"])
                 self._assigned |= {run["ticket"]: allocation for batch in data["batches"] for run in batch["runs"]}
@@ -101,6 +123,11 @@ class _Recording:
         ]
         catalogue = [image.model_dump(include={"name", "type", "functions"}) for image in images.values()]
         return ClusterConfig.model_validate({"nodes": nodes, "images": catalogue, "policy": self._policy})
+
+
+def _kind(node: Node) -> object:
+    devices = [(device.name, device.type, len(device.regions)) for device in node.devices]
+    return node.labels, node.cpus, node.memory_bytes, [gpu.model for gpu in node.gpus], devices
 
 
 def _seconds(time: str) -> float:

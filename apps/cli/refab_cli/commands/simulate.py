@@ -47,6 +47,7 @@ def simulate(
     from refab_jobfiles.traces import read_simulated_cluster, read_workload
     from refab_simulator.policies import choose_policies
     from refab_simulator.recorded import recorded_history
+    from refab_simulator.replay.files import check_seals
     from refab_simulator.schedule import write_schedule
     from refab_simulator.summary import summarise
     from refab_simulator.trials import Filling, Trial, run_trial
@@ -55,6 +56,7 @@ def simulate(
         raise BadInput("--demand, --seed and --seeds arrange the jobs for --fill; add that")
     filling = Filling(None if demand is None else _percent(demand), seed, seeds) if fill else None
     workload = read_workload(jobs)
+    check_seals(jobs, workload.export)
     if not (workload.timed or fill):
         raise BadInput(f"{jobs}: has no times, so it can only fill a cluster; add --fill")
     history = recorded_history(workload)

@@ -1,7 +1,7 @@
 """The export file. Each line's `seal` is a checksum of all lines up to it, and says whether more follow."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -57,8 +57,19 @@ def sealed(events: Iterable[CloudEvent]) -> Iterator[bytes]:
 
 def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
     """A fault is raised only when its line is reached. Unless `whole`, the file need not be sealed."""
+    yield from _checked(path, read_utf8(path, LARGEST_EXPORT).split(b"\n"), whole, can_stop=True)
+
+
+def check_seals(path: Path, texts: Sequence[str]) -> None:
+    """For an export that has been read as text. One without seals passes."""
+    if texts and '"seal"' in texts[0]:
+        for _ in _checked(path, (text.encode() for text in texts), whole=False, can_stop=False):
+            pass
+
+
+def _checked(path: Path, texts: Iterable[bytes], whole: bool, can_stop: bool) -> Iterator[Line]:
     checksum, last, ended, is_sealed = 0, 0, False, whole
-    for number, text in enumerate(read_utf8(path, LARGEST_EXPORT).split(b"\n"), 1):
+    for number, text in enumerate(texts, 1):
         if number == 1:
             check_export(path, text)
         following = crc32(text[:-_SEAL_BYTES], checksum)
@@ -87,7 +98,8 @@ def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
     if not last:
         raise error_at(path, 1, "there are no events; `refab events export` writes them")
     if is_sealed and not ended:
-        raise error_at(path, last, f"the file is cut off after this line; export again, or stop at --until {last}")
+        advice = f"export again, or stop at --until {last}" if can_stop else "export again"
+        raise error_at(path, last, f"the file is cut off after this line; {advice}")
 
 
 def _parse(path: Path, number: int, text: bytes) -> CloudEvent:

@@ -19,6 +19,8 @@ from refab_scheduler.domain.views import Views
 from refab_simulator.cluster import MemoryArchive
 from refab_simulator.replay.differences import decoded
 from refab_simulator.replay.engine import Replay, Replica, Stop
+from refab_workflow.domain.core import WorkflowCore
+from refab_workflow.domain.views import Views as WorkflowViews
 
 
 def stop_after(until: int | str | None) -> Stop | None:
@@ -52,6 +54,11 @@ class Outcome:
         return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows))
 
     def job(self, id: str) -> Job:
+        """The id may be that of a workflow, or of one of its nodes."""
+        if workflows := self._replay.replicas.get("workflow"):
+            core = cast(WorkflowCore, workflows.core)
+            if id.partition(".")[0] in core.workflows and (last := self._replay.last):
+                return WorkflowViews(core, datetime.fromisoformat(last.event["time"]).timestamp()).describe(id).job
         return self._with_usage([self.views.job(id)])[0]
 
     def jobs(self, **filters: Any) -> Iterator[Job]:
