@@ -14,7 +14,7 @@ demo: setup ## Run the example workload on a throwaway cluster
 	$(BIN)/refab demo
 
 test: setup ## Run all tests; ARGS goes to pytest
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
 test-deploy: setup ## Rehearse the Compose files, the image and the doctor without a Docker engine
 	$(BIN)/pytest --timeout 900 tests/deployment $(ARGS)
