@@ -14,7 +14,7 @@ from refab_worker.domain.devices import Devices
 from support.storms import weather
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 1685])
 def test_every_job_ends_and_nothing_is_left_allocated(seed):
     weather(seed)
 

@@ -66,6 +66,8 @@ class Machine:
     ) -> None:
         self._world, self._node, self._patience, self._tell = world, node, patience, tell
         self.launchers: dict[str, Launcher] = {}
+        self._given_up: set[str] = set()
+        """Shifts that had no launcher to adopt. As on a real node, jobs that come before the core hears so get none."""
         self.cards = Cards(world, node, devices, tell)
         self.content = self.cards.content
         self.quit = False
@@ -75,9 +77,10 @@ class Machine:
 
     def perform(self, effect: object) -> None:
         match effect:
-            case effects.Launch(name, allocation, batches):
+            case effects.Launch(name, allocation, batches) if name not in self._given_up:
                 self._launch(self.launchers.setdefault(name, Launcher(name, allocation)), batches)
             case effects.Adopt(name) | effects.EndShift(name) if name not in self.launchers:
+                self._given_up.add(name)
                 self._tell(effects.LauncherReported(shift=name, ended=True))
             case effects.Adopt(name):
                 for report in self.launchers[name].journal:
@@ -88,6 +91,7 @@ class Machine:
                 self.end_shift(self.launchers[name], "interrupted")
             case effects.ForgetShift(name):
                 self.launchers.pop(name, None)
+                self._given_up.discard(name)
             case effects.LoadImage():
                 self.cards.load(effect, self._busy())
             case effects.InspectRegion():
