@@ -17,7 +17,7 @@ def _most(node: Node, wanted: Mapping[str, int], images: Collection[Image]) -> i
     for device, region in regions_of(node):
         contents = [region.offers]
         if not (device.fixed or region.pinned):
-            contents += [one.functions for one in images if one.type == device.type and wanted.keys() & one.functions]
+            contents += [one.functions for one in images if device.accepts(one) and wanted.keys() & one.functions]
         total += max(sum(min(count, has.get(name, 0)) for name, count in wanted.items()) for has in contents)
     return total
 

@@ -65,7 +65,8 @@ class Ledger:
         self.node = node
         self.total_millicpus = millis(node.cpus)
         self.regions = {(device.name, region.index): region for device, region in regions_of(node)}
-        self.types = {device.name: device.type for device in node.devices if not device.fixed}
+        self._programmable = {device.name: device for device in node.devices if not device.fixed}
+        self.types = {name: device.type for name, device in self._programmable.items()}
         """Of the devices that may be reprogrammed."""
 
     def copy(self) -> "Ledger":
@@ -214,11 +215,11 @@ class Ledger:
 
     def whole_regions(self, needs: Resources) -> list[RegionKey]:
         """Those that a job could have whole, busy ones too. It may load what it likes, so none is fixed or pinned."""
-        wanted = needs.image.type if needs.image else needs.device_type
+        suitable = {name for name, device in self._programmable.items() if needs.can_use_region_of(device)}
         return [
             key
             for key, region in self.regions.items()
-            if self.types.get(key[0]) == wanted and not (region.pinned or region.barred or region.fault)
+            if key[0] in suitable and not (region.pinned or region.barred or region.fault)
         ]
 
     def free_regions(self, needs: Resources, barred: Container[RegionKey] = ()) -> list[RegionKey]:
@@ -247,7 +248,8 @@ class Ledger:
         if any(millis(part.share) > self.free_gpus().get(part.gpu, 0) for part in claim.gpus):
             return Reason(code="gpus-busy", message=f"a GPU of {name} is taken")
         if whole := claim.whole:
-            needs = Resources(device_type=whole.image.type if whole.image else self.types.get(whole.device, "-"))
+            device_type = None if whole.image else self.types.get(whole.device, "-")
+            needs = Resources(image=whole.image, device_type=device_type)
             if (whole.device, whole.region) not in self.free_regions(needs):
                 return Reason(code="regions-busy", message=f"{name}/{whole.device}/{whole.region} is taken or gone")
         for wanted in claim.instances:

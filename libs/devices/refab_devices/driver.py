@@ -96,6 +96,10 @@ class Driver(ABC):
         """What `identity` gives while the image is loaded."""
         return image.uuid
 
+    def interface_uuids(self) -> tuple[str, ...]:
+        """The interfaces that the card's shell offers. An image built for one of them fits, whatever its type."""
+        return ()
+
     def holds(self, region: int, image: Image) -> bool:
         found = self.identity(region)
         return found is not None and found == self.identity_of(image)

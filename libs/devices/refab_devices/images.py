@@ -64,6 +64,7 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
         format=found.format or None,
         uuid=found.uuid if found.uuid and found.uuid.strip("0-") else None,  # A blank card reports all zeros too.
         part=found.part,
+        interface_uuid=found.interface_uuid,
     )
 
 

@@ -117,7 +117,7 @@ class ToolDriver(Driver):
             raise DeviceError(f"{self.config.name} cannot be changed: {error}") from error
 
     def _unpack(self, image: Image, file: Path | None, folder: Path) -> tuple[Contents, Path]:
-        if image.type != self.config.type:
+        if image.type != self.config.type and image.interface_uuid not in self.interface_uuids():
             raise _unfit(image, f"fits type {image.type}, but {self.config.name} has type {self.config.type}")
         if not (file and image.file):
             raise _unfit(image, "has no file, so only the emulated driver can load it")

@@ -45,8 +45,8 @@ class Hardware:
         """
         before = {(device.name, region.index): region for device, region in regions_of(known)} if known else {}
         devices = []
-        for config in (driver.config for driver in self.drivers.values()):
-            regions = []
+        for driver in self.drivers.values():
+            config, regions = driver.config, []
             for index in range(config.regions):
                 key = (config.name, index)
                 old = before.get(key) or Region(index=index)
@@ -57,7 +57,7 @@ class Hardware:
                 self.note_files(key)
                 regions.append(Region(index=index, image=image, fault=fault))
             facts = config.model_dump(include={"name", "driver", "type", "fixed"})
-            devices.append(Device(**facts, regions=tuple(regions)))
+            devices.append(Device(**facts, regions=tuple(regions), interface_uuids=driver.interface_uuids()))
         faults = self.check_gpus()
         return Node(
             name=self.config.name,

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
 from refab_common.contracts.files import STDIN, Input, Luggage
 from refab_common.contracts.matching import Selectors, Tolerations
-from refab_common.contracts.resources import FunctionCounts, Image
+from refab_common.contracts.resources import Device, FunctionCounts, Image
 from refab_common.contracts.streams import Streams, checked_pattern, literal
 from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
@@ -92,6 +92,10 @@ class Resources(UserModel):
     @property
     def wants_whole_region(self) -> bool:
         return bool(self.image or self.device_type)
+
+    def can_use_region_of(self, device: Device) -> bool:
+        """Whether the device is of the kind that this request for a whole region names."""
+        return device.accepts(self.image) if self.image else device.type == self.device_type
 
     @model_validator(mode="after")
     def _can_be_carved(self) -> Self:

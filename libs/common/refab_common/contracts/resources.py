@@ -22,6 +22,14 @@ class Image(Model):
     part: str | None = None
     owner: str | None = None
     """Set for a user's own file, which is known by its content and serves only jobs that bring it."""
+    interface_uuid: str | None = None
+    """The interface of the shell that it was built for, as 32 lower-case hex digits. It is read from the file."""
+
+    def __eq__(self, other: object) -> bool:
+        """Ignores `interface_uuid`, which follows from the file and which older workers leave out of their reports."""
+        if not isinstance(other, Image):
+            return NotImplemented
+        return {**self.__dict__, "interface_uuid": None} == {**other.__dict__, "interface_uuid": None}
 
     @property
     def key(self) -> str:
@@ -61,6 +69,12 @@ class Device(Model):
     type: str
     fixed: bool = False
     regions: tuple[Region, ...]
+    interface_uuids: tuple[str, ...] = ()
+    """The interfaces that its shell offers. Only XRT cards report them."""
+
+    def accepts(self, image: Image) -> bool:
+        """Whether the image can be loaded here: it names this type, or was built for this shell's interface."""
+        return image.type == self.type or image.interface_uuid in self.interface_uuids
 
 
 class Gpu(Model):

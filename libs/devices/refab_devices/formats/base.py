@@ -21,6 +21,8 @@ class Contents(Model):
     functions: FunctionCounts = Field(default_factory=dict)
     type: str | None = None
     """The type of device that it fits."""
+    interface_uuid: str | None = None
+    """The interface of the shell that it was built for, as 32 lower-case hex digits."""
     platform: str | None = None
     agfi: str | None = None
     """The id by which AWS loads it."""

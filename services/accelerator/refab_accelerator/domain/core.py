@@ -79,6 +79,7 @@ class AcceleratorCore(Core):
         images = [image for image in shared if not quarantine.of_image(image.key)]
         planner = Planner(self.now, self.settings, self._fleet, supply, images, quarantine, self._forecast)
         plan = planner.plan(self.demands.values())
+        planner.plan_for_forecast()
         for load in plan.cancelled:
             self._loader.cancel(load)
         for load in plan.loads:
@@ -154,7 +155,7 @@ class AcceleratorCore(Core):
             raise NotFound(f"the catalogue has no image {command.image}; `refab images add` one")
         if device.fixed:
             raise Refused(f"{node.name}/{device.name} is fixed, and is never reprogrammed")
-        if image.type != device.type:
+        if not device.accepts(image):
             raise Refused(f"{image.name} fits {image.type}, and {node.name}/{device.name} is {device.type}")
         if node.state != "ready":
             raise Refused(f"{node.name} is {node.state}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from refab_accelerator.domain.records import Timing
 from refab_common.contracts import events
-from refab_common.contracts.resources import Allocation, Device, Node, Region, RegionId
+from refab_common.contracts.resources import Allocation, Device, Image, Node, Region, RegionId
 from refab_common.core import Core, Records
 from refab_common.tree import Ledger, RegionKey, map_regions, regions_of, with_region
 
@@ -47,6 +47,11 @@ class Fleet:
     def changeable(self, device_type: str) -> list[Site]:
         everywhere = (site for sites in self.sites.values() for site in sites.values())
         return [site for site in everywhere if site.device.type == device_type and not site.device.fixed]
+
+    def accepting(self, image: Image) -> list[Site]:
+        """The regions that could be reprogrammed with the image."""
+        everywhere = (site for sites in self.sites.values() for site in sites.values())
+        return [site for site in everywhere if site.device.accepts(image) and not site.device.fixed]
 
     def describe(self, node: Node) -> list[Site]:
         """Returns the sites that are new."""

@@ -86,12 +86,15 @@ class Planner:
                 while want.left and several and self._load_several(want):
                     pass
         self._rescue([want for want in wants if not want.served])
-        if self.settings.load_ahead and sum(self.forecast.weights.values()) >= AHEAD_HISTORY:
-            while self._load_ahead():
-                pass
         for setback in self.quarantine.setbacks.values() if wants else ():
             self._is_past(setback.retry_at)
         return self.result
+
+    def plan_for_forecast(self) -> None:
+        """Adds loads for recent demand, on the regions that are still idle and promised to nobody."""
+        if self.settings.load_ahead and sum(self.forecast.weights.values()) >= AHEAD_HISTORY:
+            while self._load_ahead():
+                pass
 
     def _is_past(self, moment: float) -> bool:
         """If it is not, the plan is made again then."""
@@ -118,7 +121,7 @@ class Planner:
         want.parked = want.parked or self.supply.promise(want.needs, want.needs.gang or 1, roomless=True)[1]
         return want.parked
 
-    def _begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
+    def begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
         group, draining = f"{choice[0][0].site.name} {self.now}", any(spot.site.jobs for spot, _ in choice)
         shape, job = (demand.shape, demand.job) if demand else (None, "")
         loads = [Load(spot.site.id, spot.site.ledger.node.worker, image, shape, job, group) for spot, image in choice]
@@ -145,7 +148,7 @@ class Planner:
 
     def _fits(self, spot: Spot, image: Image) -> bool:
         setback = self.quarantine.setback(spot.site, image)
-        return image.type == spot.site.device.type and not (setback and setback.retry_at > self.now)
+        return spot.site.device.accepts(image) and not (setback and setback.retry_at > self.now)
 
     def _gain(self, spot: Spot, extra: Mapping[str, int], unseen: float) -> float:
         free = {name: self.supply.free[name] - spot.free.get(name, 0) for name in extra}
@@ -168,7 +171,7 @@ class Planner:
         merit, spot, image, able = max(options, key=lambda option: option[0])
         if merit[0] < priority:
             return False
-        self._begin([(spot, image)], next(want for want in able if self.supply.room(want.needs, spot.node)).demand)
+        self.begin([(spot, image)], next(want for want in able if self.supply.room(want.needs, spot.node)).demand)
         self._promise(able)
         return True
 
@@ -186,7 +189,7 @@ class Planner:
     def _load_several(self, want: Want) -> bool:
         """For a gang, or a job whose functions no one image has."""
         if choice := self.choose_spare(want.needs, self.supply.room):
-            self._begin(choice, want.demand)
+            self.begin(choice, want.demand)
             self._promise([want])
         return bool(choice)
 
@@ -292,7 +295,7 @@ class Planner:
                 if not (group := next(mine, None)):
                     if not (choice := self._choose_drain(want.needs, roomless=not offered and not count)):
                         break
-                    group = self._begin(choice, want.demand)[0].group
+                    group = self.begin(choice, want.demand)[0].group
                     if not choice[0][0].draining:
                         self.supply.promise(want.needs, want.needs.gang or 1, roomless=True)
                         self.result.awaited.setdefault(want.demand.shape, self.result.loads[-1])
@@ -362,11 +365,11 @@ class Planner:
         for spot in cheapest.values():
             bar = AHEAD_MARGIN * (self._loss(spot) + 1)
             for image in self.images:
-                if image.type == spot.site.device.type and not self._setbacks(spot, image):
+                if spot.site.device.accepts(image) and not self._setbacks(spot, image):
                     surplus = self._gain(spot, image.functions, unseen=0) - bar
                     best = (surplus, [(spot, image)]) if surplus > best[0] else best
         if best[1]:
-            self._begin(best[1], None)
+            self.begin(best[1], None)
         return bool(best[1])
 
     def _is_settled(self, spot: Spot) -> bool:

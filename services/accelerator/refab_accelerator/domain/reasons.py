@@ -36,7 +36,7 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
     if _could_ever_serve(needs, planner):
         message = "the regions that could be reprogrammed for it are in use, or kept for other jobs"
         return Reason(code="regions-busy", message=message)
-    return _no_device(needs, planner, sorted({image.type for image in images}))
+    return _no_device(needs, planner, images)
 
 
 def _progress(load: Load, planner: Planner) -> Reason:
@@ -74,12 +74,12 @@ def _could_ever_serve(needs: Shape, planner: Planner) -> bool:
     others = [spot for spot in supply.spots if spot not in kept]
     if needs.gang or sum(needs.functions.values()) > 1:
         return planner.spread(needs, kept, others, supply.room_if_empty) is not None
-    types = {image.type for image in planner.images if serves([image], needs)}
-    return any(spot.site.device.type in types and supply.could_host(needs, spot.node) for spot in others)
+    images = [image for image in planner.images if serves([image], needs)]
+    return any(any(map(spot.site.device.accepts, images)) and supply.could_host(needs, spot.node) for spot in others)
 
 
-def _no_device(needs: Shape, planner: Planner, types: list[str]) -> Reason:
-    for site in (site for device_type in types for site in planner.fleet.changeable(device_type)):
+def _no_device(needs: Shape, planner: Planner, images: list[Image]) -> Reason:
+    for site in (site for image in sorted(images, key=lambda one: one.type) for site in planner.fleet.accepting(image)):
         if barred := planner.quarantine.barred(site.name):
             return Reason(code="out-of-service", message=barred.message)
         if site.region.fault or planner.quarantine.is_pinned(site.name):
@@ -90,4 +90,5 @@ def _no_device(needs: Shape, planner: Planner, types: list[str]) -> Reason:
     wanted = describe(needs.functions) + (f" for each of {needs.gang} members" if needs.gang else "")
     message = nodes and shortfall(needs, nodes, planner.images)
     message = message or f"no ready node that fits the job can be programmed to offer {wanted}"
+    types = sorted({image.type for image in images})
     return Reason(code="no-device", message=f"{message}; its images fit: {', '.join(types) or 'none'}")

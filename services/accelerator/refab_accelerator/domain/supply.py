@@ -205,7 +205,7 @@ def admits(node: Node, require: Iterable[str] = (), tolerate: Iterable[str] = ()
 def suits(spot: Spot, needs: Shape) -> bool:
     """Whether a job that wants a whole region could have this one."""
     device = spot.site.device
-    return device.type == (needs.image.type if needs.image else needs.device_type) and not (device.fixed or spot.pinned)
+    return needs.can_use_region_of(device) and not (device.fixed or spot.pinned)
 
 
 def copies(needs: Shape, given: Collection[Mapping[str, int]]) -> int:

@@ -102,10 +102,10 @@ class Evicting(Plugin):
 
     def drains(self, cycle: Cycle, top: int) -> Iterator[list[Placed]]:
         """The jobs of each region that is being drained and could get the shape's functions, if all of them may go."""
-        types = {image.type for image in self.cluster.images() if image.functions.keys() & cycle.shape.functions.keys()}
+        images = [image for image in self.cluster.images() if image.functions.keys() & cycle.shape.functions.keys()]
         for host in () if cycle.loadable is None else compress(self.cluster.hosts, cycle.loadable):
             for device, region in regions_of(host.node):
-                if region.state == "draining" and device.type in types:
+                if region.state == "draining" and any(map(device.accepts, images)):
                     placed = [
                         one
                         for one in self.cluster.placed(host)

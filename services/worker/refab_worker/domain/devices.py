@@ -188,7 +188,7 @@ class Devices:
         fits = request.image.type if request.image else device.type
         refusals = {
             "the device is fixed": device.fixed,
-            f"the image fits {fits}, not {device.type}": fits != device.type,
+            f"the image fits {fits}, not {device.type}": bool(request.image and not device.accepts(request.image)),
             "the region has changed since it was locked": region.generation != request.generation,
             "a job holds the region": any((where.device, where.index) in allocation.regions for allocation in held),
             "the region is being loaded or inspected": self._is_changing(where),
