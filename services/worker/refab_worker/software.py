@@ -19,6 +19,7 @@ from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.errors import BadInput
 from refab_common.secret_variables import without_secrets
 from refab_common.unix_users import UnixUser, acting_as
+from refab_devices.hdl.tools import tool_labels
 from refab_worker.launcher.attempt import Variables
 
 FOUND_UNASKED = ("apptainer", "singularity", "podman")
@@ -62,6 +63,7 @@ class Software:
     def labels(self) -> dict[str, str]:
         library, version = platform.libc_ver()
         found = {"arch": platform.machine(), "os": platform.system().lower(), library: version, CONTAINER: self._kind}
+        found |= tool_labels()
         return {key: value for key, value in found.items() if value} | ({CONDA: ""} if self._conda else {})
 
     def in_conda(self, program: Program, environment: str, user: UnixUser | None) -> Program:

@@ -1,0 +1,1 @@
+"""Building Verilog designs into images, and running those images in a simulator."""
