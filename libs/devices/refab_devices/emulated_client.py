@@ -1,26 +1,49 @@
-"""How a job uses an emulated FPGA. Addresses are those in REFAB_DEVICES."""
+"""How a job uses an emulated or a simulated FPGA. Addresses are those in REFAB_DEVICES."""
 
 import hashlib
 import json
 import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 from refab_devices.drivers.emulated_region import LOAD
 
 
+class DesignError(ConnectionError):
+    """A simulated design gave no complete result. The message says why."""
+
+
 def call(address: str, data: bytes, timeout: float | None = None) -> bytes:
-    """The result from the instance at `address`. Raises ConnectionError if there is none."""
+    """The result from the instance at `address`. Raises ConnectionError, such as DesignError, if there is none."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(address)
             connection.sendall(data)
             connection.shutdown(socket.SHUT_WR)
-            return b"".join(iter(lambda: connection.recv(1 << 18), b""))
+            result = b"".join(iter(lambda: connection.recv(1 << 18), b""))
     except OSError as error:
+        if isinstance(error, ConnectionResetError | BrokenPipeError):
+            _raise_design_error(address)
         raise ConnectionError(
-            f"the emulated function at {address} is serving another caller, or its region was reprogrammed ({error})"
+            f"the function at {address} is serving another caller, or its region was reprogrammed ({error})"
         ) from error
+    if not result:  # A connection on which nothing was sent cannot be reset.
+        _raise_design_error(address)
+    return result
+
+
+def error_file(address: str) -> Path:
+    """Where a simulated instance says why its latest call failed. The next call removes the file."""
+    return Path(f"{address}.error")
+
+
+def _raise_design_error(address: str) -> None:
+    try:
+        reason = error_file(address).read_text(errors="replace")
+    except OSError:
+        return
+    raise DesignError(reason.strip()) from None
 
 
 def load(region_address: str, name: str, functions: Mapping[str, int], type: str = "emu") -> None:

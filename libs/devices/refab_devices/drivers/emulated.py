@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
@@ -32,6 +32,9 @@ class EmulatedDriver(Driver):
     """A region's process holds a lock on a file for as long as it lives, so that no pid needs to be remembered."""
 
     most_regions = 64
+    _kind = "emulated"
+    _python_arguments: tuple[str, ...] = ("-I", "-S", emulated_region.__file__)
+    """What starts a region's process."""
 
     def __init__(self, config: DeviceConfig, folder: Path) -> None:
         super().__init__(config, folder.resolve())
@@ -48,12 +51,12 @@ class EmulatedDriver(Driver):
             self._closed.wait(started + seconds - time.monotonic())
             if failure and not self._closed.is_set():
                 raise DeviceError(f"{self._name(region)} failed to load {image.name}, {failure}")
-            self._start(region, image, lock)
+            self._start(region, self._orders(region, image), lock)
 
     def preload(self, region: int, image: Image, file: Path | None) -> None:
         if not self.holds(region, image):
             with self._blanked(region) as lock:
-                self._start(region, image, lock)
+                self._start(region, self._orders(region, image), lock)
 
     def identity(self, region: int) -> str | None:
         answer = self._ask(region, emulated_region.IDENTIFY)
@@ -81,7 +84,7 @@ class EmulatedDriver(Driver):
             try:
                 if not self._ask(region, emulated_region.IDENTIFY):
                     with self._blanked(region) as lock:
-                        self._start(region, None, lock)
+                        self._start(region, self._orders(region, None), lock)
             finally:
                 self._changing[region].release()
         return self._control(region)
@@ -106,7 +109,7 @@ class EmulatedDriver(Driver):
         return str(self._sockets / f"{region}-control")
 
     def _name(self, region: int) -> str:
-        return f"region {region} of emulated device {self.config.name}"
+        return f"region {region} of {self._kind} device {self.config.name}"
 
     @contextmanager
     def _blanked(self, region: int) -> Iterator[BinaryIO]:
@@ -133,15 +136,18 @@ class EmulatedDriver(Driver):
         except OSError as error:
             raise DeviceError(f"{self._name(region)} cannot be loaded: {error}") from error
 
-    def _start(self, region: int, image: Image | None, lock: BinaryIO) -> None:
+    def _orders(self, region: int, image: Image | None) -> dict[str, Any]:
+        """What a region's process must be told in order to serve the image, or to be blank."""
+        identity, functions = (self.identity_of(image), image.functions) if image else (emulated_region.BLANK, {})
+        return emulated_client.orders_for(self._control(region), identity, functions)
+
+    def _start(self, region: int, orders: dict[str, Any], lock: BinaryIO) -> None:
         if self._closed.is_set():
             raise DeviceError(f"{self._name(region)} was not loaded, because its worker is stopping")
         socket_folder(self.folder, passable=not os.getuid())  # Whatever cleans /tmp may have removed it.
-        identity, functions = (self.identity_of(image), image.functions) if image else (emulated_region.BLANK, {})
-        control = self._control(region)
-        orders = {"lock": lock.name, "control": control, **emulated_client.orders_for(control, identity, functions)}
+        orders = {"lock": lock.name, "control": self._control(region), **orders}
         child = subprocess.Popen(
-            [sys.executable, "-I", "-S", emulated_region.__file__, lock.name],  # The last word names it in `ps`.
+            [sys.executable, *self._python_arguments, lock.name],  # The last word names it in `ps`.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -158,7 +164,7 @@ class EmulatedDriver(Driver):
             with child.stdin:
                 child.stdin.write(json.dumps(orders).encode())
             output = child.stdout.read().decode(errors="replace").strip()
-        if self._ask(region, emulated_region.IDENTIFY) != identity:
+        if self._ask(region, emulated_region.IDENTIFY) != orders["identity"]:
             self._stop(region)
             cause = output.rpartition("\n")[2] or "it gave no answer"
             raise DeviceError(f"the process for {self._name(region)} did not start: {cause}")

@@ -2,6 +2,7 @@
 
 Like hardware, it outlives the worker. It runs as a script without site-packages, so it imports nothing of Refab's.
 It reads its orders as JSON from stdin, and closes stdout in silence once it is serving.
+The simulated driver's region process extends the classes here.
 """
 
 import hashlib
@@ -43,7 +44,7 @@ def _compute(function: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield from chunks
 
 
-def _receive(connection: socket.socket) -> Iterator[bytes]:
+def receive(connection: socket.socket) -> Iterator[bytes]:
     """All of the input, with its last byte left in the socket.
 
     A socket that closes with unread input resets its peer. So until that byte is taken, however this process ends,
@@ -63,13 +64,15 @@ def _receive(connection: socket.socket) -> Iterator[bytes]:
                 ended = any(events & (select.EPOLLRDHUP | select.EPOLLHUP) for _, events in changes.poll())
 
 
-def _has_hung_up(connection: socket.socket) -> bool:
+def has_hung_up(connection: socket.socket) -> bool:
     poller = select.poll()
     poller.register(connection, select.POLLHUP)
     return bool(poller.poll(0))
 
 
-class _Instance:
+class Instance:
+    """One instance of a function: a listening socket that serves one caller at a time, in a thread."""
+
     def __init__(self, function: str, address: str) -> None:
         self.listener = _listen(address)
         self._function = function
@@ -80,17 +83,21 @@ class _Instance:
         connection, _ = self.listener.accept()
         with self._lock:
             # A caller that has gone frees the instance at once, even if its thread has yet to notice.
-            if self._caller and not _has_hung_up(self._caller):
+            if self._caller and not has_hung_up(self._caller):
                 connection.close()
                 return
             self._caller = connection
         threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
+    def compute(self, connection: socket.socket) -> Iterator[bytes]:
+        """The result for the input on the connection. An OSError resets the connection."""
+        return _compute(self._function, receive(connection))
+
     def _serve(self, connection: socket.socket) -> None:
         try:
             # Nothing is sent before the input ends, since the caller may not read until then.
             with suppress(OSError), SpooledTemporaryFile(_RESULT_IN_MEMORY) as result:
-                for chunk in _compute(self._function, _receive(connection)):
+                for chunk in self.compute(connection):
                     result.write(chunk)
                 result.seek(0)
                 while chunk := result.read(_CHUNK):
@@ -110,14 +117,22 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-class _Region:
+class Region:
+    """A region's instances, and the control socket on which the driver identifies and stops the region."""
+
+    accepts_loads = True
+    """Whether a job that has the whole region may load its own image through the control socket."""
+
     def __init__(self, orders: "dict[str, Any]") -> None:
-        self.instances: dict[int, _Instance] = {}
+        self.instances: dict[int, Instance] = {}
         self._callers = select.epoll()
         self._address: str = orders["control"]
         self._load(orders, os.geteuid())
         self._control = _listen(self._address)
         self._callers.register(self._control, select.EPOLLIN)
+
+    def new_instance(self, function: str, address: str) -> Instance:
+        return Instance(function, address)
 
     def serve_next(self) -> None:
         # One event at a time, since a load would make the others stale.
@@ -126,6 +141,11 @@ class _Region:
                 self.instances[descriptor].accept()
             else:
                 self._obey()
+
+    def remove_files(self) -> None:
+        for address in (*(one.listener.getsockname() for one in self.instances.values()), self._address):
+            with suppress(OSError):
+                os.unlink(address)
 
     def _load(self, orders: "dict[str, Any]", owner: int) -> None:
         """The orders may be a job's, and this process root's."""
@@ -138,7 +158,7 @@ class _Region:
             os.unlink(instance.listener.getsockname())
             instance.listener.close()
         for address, function in orders["instances"].items():
-            instance = _Instance(function, address)
+            instance = self.new_instance(function, address)
             self.instances[instance.listener.fileno()] = instance
             self._callers.register(instance.listener, select.EPOLLIN)
             os.chown(address, owner, -1)
@@ -151,18 +171,18 @@ class _Region:
             question = connection.recv(1)
             if question == STOP:
                 os._exit(0)
-            if question == LOAD:
+            if question == LOAD and self.accepts_loads:
                 orders = json.loads(b"".join(iter(lambda: connection.recv(_CHUNK), b"")))
                 self._load(orders, os.stat(self._address).st_uid)
             connection.sendall(self._identity.encode())
 
 
-def main() -> None:
+def main(region_class: type[Region] = Region) -> None:
     orders = json.load(sys.stdin)
     os.umask(0o077)  # A socket serves its owner only.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    region = _Region(orders)
+    region = region_class(orders)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nowhere, stream)
@@ -170,9 +190,7 @@ def main() -> None:
     # Without its lock file or its control socket, no driver could ever stop this process.
     while os.path.exists(orders["lock"]) and os.path.exists(orders["control"]):
         region.serve_next()
-    for address in (*(one.listener.getsockname() for one in region.instances.values()), orders["control"]):
-        with suppress(OSError):
-            os.unlink(address)
+    region.remove_files()
     with suppress(OSError):  # The device's last region succeeds.
         os.rmdir(os.path.dirname(orders["control"]))
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The sockets of a shift's emulated devices, which belong to its jobs' user for as long as the shift lasts."""
+"""The sockets of a shift's emulated and simulated devices, which belong to its jobs' user while the shift lasts."""
 
 import os
 from collections.abc import Sequence

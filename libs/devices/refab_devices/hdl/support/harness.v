@@ -1,7 +1,7 @@
 // Sends one packet through refab_design, and reports the packet that comes out.
 //
 // It reads raw bytes from the file +input=PATH. To the file +report=PATH it writes two hex digits for each output
-// byte, a blank every 64 cycles to show that time advances, and at the end a line "!OUTCOME BYTES_ACCEPTED".
+// byte, a blank every 256 cycles to show that time advances, and at the end a line "!OUTCOME BYTES_ACCEPTED".
 // The design's own $display goes to stdout, so it cannot mix with the report.
 `timescale 1ns / 1ps
 module refab_harness (input wire clk);
@@ -22,7 +22,9 @@ module refab_harness (input wire clk);
     );
 
     reg [8*64-1:0] path;
-    integer input_file, report_file, next_byte;
+    // Without the annotation, version 5.006 of Verilator forgets a descriptor that only $fgetc uses.
+    integer input_file /* verilator public_flat_rd */;
+    integer report_file, next_byte;
     reg [63:0] max_idle_cycles, max_output_bytes;
     reg [63:0] cycle = 0, idle_cycles = 0, bytes_accepted = 0, bytes_since_input = 0;
     reg input_ended = 0, output_ended = 0, finished = 0;
@@ -53,7 +55,7 @@ module refab_harness (input wire clk);
     always @(posedge clk) if (!finished) begin
         cycle <= cycle + 1;
         noise <= noise * 1664525 + 1013904223;
-        if (cycle[5:0] == 0) begin
+        if (cycle[7:0] == 0) begin
             $fwrite(report_file, " ");
             $fflush(report_file);
         end

@@ -4,6 +4,7 @@
 
 int main(int argc, char** argv) {
     VerilatedContext context;
+    context.threads(1);  // The simulator is not allowed to start threads or processes.
     context.commandArgs(argc, argv);
     Vharness harness(&context);
     for (harness.clk = 0; !context.gotFinish(); harness.clk = !harness.clk) {

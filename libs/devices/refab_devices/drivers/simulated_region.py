@@ -1,0 +1,80 @@
+"""The process that is one loaded region of a simulated FPGA.
+
+It is an emulated region whose instances start a simulator for each connection. It keeps the worker's user, so that it
+can start each simulator as a user with fewer rights. It runs none of the design's code itself.
+"""
+
+import os
+import shutil
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from refab_devices.drivers import emulated_region
+from refab_devices.drivers.emulated_region import Instance, Region, has_hung_up, receive
+from refab_devices.emulated_client import DesignError, error_file
+from refab_devices.hdl.confinement import Confinement
+from refab_devices.hdl.simulation import Design, Simulation
+
+
+class SimulatedInstance(Instance):
+    """An instance that passes each connection's input through a new simulation of the design."""
+
+    def __init__(self, function: str, address: str, design: Design, confined: Confinement) -> None:
+        super().__init__(function, address)
+        self._address = address
+        self._design = design
+        self._confined = confined
+
+    def compute(self, connection: socket.socket) -> Iterator[bytes]:
+        error_file(self._address).unlink(missing_ok=True)
+        simulation = Simulation(self._design, self._confined)
+        feeder = threading.Thread(target=simulation.feed, args=(receive(connection),), daemon=True)
+        try:
+            # Waiting for the first byte also ensures that a failure resets the connection; `receive` says how.
+            if not connection.recv(1, socket.MSG_PEEK):
+                raise DesignError("a simulated design needs at least one byte, as AXI4-Stream has no empty packet")
+            with simulation:
+                feeder.start()
+                yield from simulation.output(is_abandoned=lambda: has_hung_up(connection))
+        except OSError as error:
+            if not has_hung_up(connection):
+                self._explain(str(error) if isinstance(error, DesignError) else f"the simulation failed: {error}")
+            raise
+        finally:
+            if feeder.is_alive():
+                # This wakes the feeder. It also fails the caller's writes, so the reason had to be written first.
+                connection.shutdown(socket.SHUT_RD)
+                feeder.join()
+
+    def _explain(self, reason: str) -> None:
+        """Only the user to whom the socket is lent may read the reason, which can quote that user's data."""
+        with suppress(OSError), error_file(self._address).open("w") as file:
+            os.fchown(file.fileno(), os.stat(self._address).st_uid, -1)
+            file.write(f"{reason}\n")
+
+
+class SimulatedRegion(Region):
+    """A region whose instances all run one design."""
+
+    accepts_loads = False
+
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._design = Design(**orders["design"])
+        self._confined = Confinement(**orders["confinement"])
+        super().__init__(orders)
+
+    def new_instance(self, function: str, address: str) -> Instance:
+        return SimulatedInstance(function, address, self._design, self._confined)
+
+    def remove_files(self) -> None:
+        super().remove_files()
+        for instance in self.instances.values():
+            error_file(instance.listener.getsockname()).unlink(missing_ok=True)
+        shutil.rmtree(os.path.dirname(self._design.folder), ignore_errors=True)
+
+
+if __name__ == "__main__":
+    emulated_region.main(SimulatedRegion)
