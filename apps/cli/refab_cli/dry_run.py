@@ -74,9 +74,16 @@ def dry_run(given: Described | Task, namespace: str | None, json: bool) -> None:
     _list_jobs(described, choose_namespace(namespace) or DEFAULT_NAMESPACE, json)
 
 
+def _image_of(entry: _Entry) -> object:
+    """The image file of a workflow's job is read only when that job becomes ready."""
+    if entry.task is None:
+        return None
+    return entry.task.image if entry.node else choose_image(entry.task.spec, entry.task.image)[0]
+
+
 def _list_jobs(described: Described, namespace: str, json: bool) -> None:
     entries, edges = list(_entries(described)), edges_of(described.nodes)
-    images = {id(entry): entry.task and choose_image(entry.task.spec, entry.task.image)[0] for entry in entries}
+    images = {id(entry): _image_of(entry) for entry in entries}
     if json:
         sys.stdout.write('{"jobs":[')
         fields: dict[str, Any] = {}

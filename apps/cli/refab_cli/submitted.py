@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 from refab import Client, JobSpec, Terminal, Unreachable
-from refab.submission import choose_image, choose_namespace, make_spec, working_folder
+from refab.submission import choose_image, choose_namespace, full_path, make_spec, names_a_file, working_folder
 from refab.usage import is_auto
 from refab.workflows import check_complete, read_job_file
 from refab_cli.job_options import JobOptions
@@ -153,8 +153,11 @@ class JobFile:
             for name in (name for name in self._for_jobs if name not in _FOR_WORKFLOWS):
                 raise BadInput(f"--{name.replace('_', '-')} is for a job, and {self._path} is a workflow; set it there")
             return described
-        hold = self._hold and len(described.nodes) == 1
-        tasks = (describe_job(self._options, None, self._with_arguments(node.job), hold) for node in described.nodes)
+        hold, options = self._hold and len(described.nodes) == 1, self._options
+        if described.nodes[1:] and options.image and names_a_file(options.image):
+            # These jobs run as a workflow, in which a relative path would start at each job's own folder.
+            options = replace(options, image=full_path(options.image))
+        tasks = (describe_job(options, None, self._with_arguments(node.job), hold) for node in described.nodes)
         auto = described.auto_memory if self._options.memory is None else is_auto(self._options.memory)
         nodes = [node.model_copy(update={"job": task}) for node, task in zip(described.nodes, tasks, strict=True)]
         return replace(described, nodes=nodes, auto_memory=auto)
@@ -171,7 +174,7 @@ class JobFile:
         check_complete(described)
         if not described.nodes:
             raise BadInput(f"{self._path} has no job to run")
-        client = _connect(described.nodes[0].job)
+        client = _connect(None if described.is_workflow else described.nodes[0].job)
         if described.needs_id:
             described = self.read(id := client.reserve_id(options.namespace))
         if not described.is_workflow and len(described.nodes) == 1 and (task := described.nodes[0].job):

@@ -192,12 +192,15 @@ class Client(
     ) -> Submitted:
         """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
 
+        If the job waits for others, the submit side reads that file when the job becomes ready.
         Without a `namespace`, it is REFAB_NAMESPACE, or else the first of yours.
         Submitting again with the same `key` within an hour gives the same job.
         Without `store_inputs`, the submit side reads the inputs when the job is about to start.
         An `id` is one that `reserve_id` gave.
         """
         spec = self.store_inputs(spec) if store_inputs else spec
+        if image is not None and spec.image_path:
+            spec = spec.model_copy(update={"image_path": None})
         choice, file = choose_image(spec, image)
         body = {
             "spec": spec.model_dump(mode="json", exclude_defaults=True) | {"image": choice},

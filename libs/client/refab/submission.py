@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from refab_common.contracts.cluster import ImageConfig
+from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
@@ -18,7 +19,6 @@ from refab_common.validation import checked, parse_attachments, parse_functions
 Word = str | os.PathLike[str]
 Counts = str | Iterable[str] | Mapping[str, int]
 
-_IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
 _OF_ANOTHER_JOB = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
 
 
@@ -36,6 +36,11 @@ def _words(command: str | Iterable[Word]) -> list[str]:
 def _folder(folder: Word) -> str:
     path = os.path.expanduser(folder)
     return path if os.path.isabs(path) else os.path.abspath(os.path.join(working_folder(), path))
+
+
+def full_path(file: Word) -> str:
+    """Keeps `..`, which after a link leads elsewhere than the text suggests."""
+    return str(Path(working_folder(), os.path.expanduser(file)))
 
 
 def _counts(parse: Callable[[Iterable[str]], dict[str, int]], counts: Counts) -> dict[str, int]:
@@ -93,16 +98,25 @@ def choose_namespace(given: str | None) -> str | None:
 
 
 def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, object] | None, Path | None]:
-    """What the gateway is to be told of the image, and the file that it may ask for. A broken file is BadInput."""
+    """What the gateway is to be told of the image, and the file that it may ask for. A broken file is BadInput.
+
+    For a job that waits for others, the gateway is told only the path, because one of them may yet write the file.
+    """
     chosen, file = spec.image, None
     if image is not None and spec.functions:
         raise BadInput("ask for functions, or for a whole region with an image, but not both")
-    if isinstance(image, str) and not _names_a_file(image):
+    if isinstance(image, str) and not names_a_file(image):
         return image, None
+    if image is not None and spec.after:
+        return full_path(image), None
+    if image is None and spec.image_path:
+        return None, None
     if image is not None:
         from refab_devices.images import default_name, describe_image
 
         file = Path(os.path.expanduser(image))
+        if not os.path.lexists(file):
+            raise BadInput(f"{file}: no such file; check the path, or if another job is to write it, add --after ID")
         config = ImageConfig(name=default_name(file), type=spec.device_type, file=file)
         try:
             chosen = describe_image(config, need_functions=False)
@@ -114,9 +128,8 @@ def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, obj
     return chosen.name if chosen else None, None
 
 
-def _names_a_file(image: str) -> bool:
-    """A bare word never does: a host program often has the name of its image."""
-    return "/" in image or image.lower().endswith(_IMAGE_SUFFIXES) or ("." in image and os.path.isfile(image))
+def names_a_file(image: str) -> bool:
+    return looks_like_image_file(image) or ("." in image and os.path.isfile(image))
 
 
 def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:

@@ -47,14 +47,14 @@ class Workflow:
         folder: Word | None = None,
         env: Mapping[str, str] | None = None,
         export: Literal["all", "none"] = "all",
-        image: str | None = None,
+        image: Word | None = None,
         namespace: str | None = None,
         **options: Any,
     ) -> str:
         """Returns the name, for use as a parent. `options` are those of `Client.submit`.
 
         A node has a command; or a job file or workflow that is read when it starts, with `variables`; or includes
-        another workflow.
+        another workflow. An `image` that is a path starts at `folder`, and is read when the job becomes ready.
         """
         if sum(given is not None for given in (command, file, include)) > 1:
             raise BadInput(f"the node {name} may have only one of command, file and include")
@@ -70,6 +70,8 @@ class Workflow:
         is_plain = command is not None and pre is None and post is None
         if command is not None:
             spec = make_spec(command=command, folder=folder, retries=retries * is_plain, **options)
+            if isinstance(image, os.PathLike):  # Without a slash, it could be taken for a name in the catalogue.
+                image = os.path.join(".", os.path.expanduser(image))
             fields["job"] = checked(Task, spec=spec, image=image, namespace=namespace, **beside)
         if file is not None:
             where = {"path": os.path.abspath(file), "folder": os.path.abspath(folder or working_folder())}

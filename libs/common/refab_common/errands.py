@@ -2,24 +2,31 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from refab_common.contracts.transfers import Errand
 from refab_common.errors import Unreachable
 
 REPLY_SECONDS, REMEMBERED_SECONDS = 2.0, 60.0
 
+Result = TypeVar("Result")
+
 
 class Errands:
     def __init__(self) -> None:
-        self._tasks: dict[Hashable, asyncio.Task[str | None]] = {}
+        self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, str | None]]) -> Errand:
+        task = await self.join(key, work)
+        return Errand(listing=task.result()) if task.done() else Errand(done=False)
+
+    async def join(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, Result]]) -> asyncio.Task[Result]:
+        """Returns the work's task when it is done, or when it is time to reply."""
         if not (task := self._tasks.get(key)):
             task = self._tasks[key] = asyncio.create_task(work())
             task.add_done_callback(lambda _: self._forget_later(key))
         await asyncio.wait([task], timeout=REPLY_SECONDS)
-        return Errand(listing=task.result()) if task.done() else Errand(done=False)
+        return task
 
     def _forget_later(self, key: Hashable) -> None:
         if (task := self._tasks[key]).cancelled() or isinstance(task.exception(), Unreachable):

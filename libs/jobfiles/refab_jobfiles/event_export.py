@@ -68,7 +68,7 @@ def read_export(path: Path, lines: list[str]) -> Workload:
         if spec.gang and ran:
             ran = {name: max(ran.values())}
         skipped["no finished run"] += (1 if spec.gang else submitted.jobs) - len(ran)
-        if spec.wants_whole_region or len(spec.functions) > 1:
+        if spec.wants_whole_region or spec.image_path or len(spec.functions) > 1:
             skipped["a whole region or several functions"] += len(ran)
             continue
         function, instances = next(iter(spec.functions.items()), (None, 1))

@@ -108,6 +108,8 @@ def look_ahead(described: Described, context: Context, follows: bool = False, re
                 raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
             for one in (one for one in spec.all_inputs if one.is_fixed and not one.optional):
                 found.expect(place, "input", Path(spec.folder, os.path.expanduser(one.source.format())))
+            if node.job.image and "/" in node.job.image:
+                found.expect(place, "image", Path(spec.folder, os.path.expanduser(node.job.image)))
         if node.file and not node.done:
             inner = _read_ahead(node, node.file, place, context, found, is_later, readings)
             is_later &= bool(inner or node.pre or node.file.is_workflow or os.path.exists(node.file.path))

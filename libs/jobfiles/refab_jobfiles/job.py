@@ -91,7 +91,8 @@ class _ConvertedKeys(UserModel):
     export: Annotated[Export, BeforeValidator(lambda value: str(value).lower())] = "all"
 
 
-_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD, "terminal", "stored_inputs", "variables", "templated"}
+_NOT_PLAIN = {*_ConvertedKeys.model_fields, *_KEY_OF_FIELD}
+_NOT_PLAIN |= {"terminal", "stored_inputs", "variables", "templated", "image_path"}
 _PLAIN_KEYS: dict[str, Any] = {field: (Any, None) for field in JobSpec.model_fields if field not in _NOT_PLAIN}
 JobKeys = create_model("JobKeys", __base__=_ConvertedKeys, **_PLAIN_KEYS)
 

@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from refab_common.contracts.image_files import AddStoredImage
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.contracts.workflows import PrepareTask
@@ -29,6 +30,7 @@ from refab_gateway.https import renewing_context
 from refab_gateway.job_files import Reception, sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
+from refab_gateway.stored_images import StoredImages
 from refab_gateway.sweeping import sweep_files
 
 GRACE_SECONDS = 1.0
@@ -49,7 +51,9 @@ async def serve(stop: asyncio.Event) -> None:
     running_version()
 
     async def open_doors() -> None:
+        stored_images = StoredImages()
         answers[PrepareTask] = lambda query: prepare_task(backend, query)
+        answers[AddStoredImage] = lambda query: stored_images.add(backend, query)
         async with answering(runtime, "gateway", answers) as bus:
             backend = Backend(
                 bus,

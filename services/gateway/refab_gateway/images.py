@@ -6,6 +6,7 @@ from pathlib import Path
 
 from refab.replies import OwnFile
 from refab_common.contracts.cluster import ImageConfig
+from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.accelerator import AddImage, Images, ListImages
 from refab_common.contracts.resources import Image
@@ -18,12 +19,19 @@ from refab_gateway.exchange import parse
 LISTED_NAMES = 8
 
 
-async def with_image(backend: Backend, caller: Caller, spec: JobSpec, choice: object) -> JobSpec:
-    """`choice` is a name in the catalogue, or describes an uploaded file, which becomes the user's own image."""
+async def with_image(backend: Backend, caller: Caller, spec: JobSpec, choice: object, waits: bool = False) -> JobSpec:
+    """`choice` is a name in the catalogue, or describes an uploaded file, which becomes the user's own image.
+
+    For a job that `waits` for others it may also be a path, which the submit side reads when the job becomes ready.
+    """
     if not isinstance(choice, str | dict):
         raise BadInput('spec.image: must be a name in the catalogue, or {"file": SHA256} for an uploaded file')
     known = await backend.ask(ListImages(owner=caller.name))
     if isinstance(choice, str):
+        is_listed = any(image.name == choice and not image.owner for image in known.images)
+        if waits and looks_like_image_file(choice) and not is_listed:
+            check_takes_own_images(backend)
+            return parse(JobSpec, dict(spec) | {"image_path": choice})
         image = _from_catalogue(known, choice)
     else:
         image = await _from_upload(backend, caller, known, parse(OwnFile, choice), spec.device_type)
@@ -36,10 +44,31 @@ async def with_image(backend: Backend, caller: Caller, spec: JobSpec, choice: ob
     return spec
 
 
+def check_takes_own_images(backend: Backend) -> None:
+    if not backend.allows_own_images:
+        raise Refused(
+            "this cluster does not take users' own image files; "
+            "use one from `refab images list`, or ask an operator to add yours"
+        )
+
+
+def check_image_path(backend: Backend, spec: JobSpec, choice: object) -> None:
+    """For a spec as it was submitted, with the `choice` of image that came beside it."""
+    if spec.image_path:
+        check_takes_own_images(backend)
+        if choice is not None:
+            raise BadInput("give an image or an image_path, but not both")
+
+
 def _from_catalogue(known: Images, name: str) -> Image:
     catalogue = {image.name: image for image in known.images if not image.owner}
     if name in catalogue:
         return catalogue[name]
+    if "/" in name:
+        raise NotFound(
+            f"spec.image: {name!r} is a path, and the gateway does not read your files; upload the file to "
+            '/api/v1/files and give {"file": SHA256}, or give the path as spec.image_path for the submit side to read'
+        )
     if near := get_close_matches(name, catalogue):
         hint = f"did you mean {' or '.join(map(repr, near))}?"
     elif len(catalogue) > LISTED_NAMES:
@@ -50,11 +79,7 @@ def _from_catalogue(known: Images, name: str) -> Image:
 
 
 async def _from_upload(backend: Backend, caller: Caller, known: Images, own: OwnFile, device_type: str | None) -> Image:
-    if not backend.allows_own_images:
-        raise Refused(
-            "this cluster does not take users' own image files; "
-            "use one from `refab images list`, or ask an operator to add yours"
-        )
+    check_takes_own_images(backend)
     is_known = any(image.file == own.file for image in known.images if image.owner)
     if (not is_known and await backend.holdings.lacking(caller, [own.file])) or not await backend.files.claim(own.file):
         raise NotFound(f"the file of image {own.name} is not in the store; upload it to /api/v1/files first")

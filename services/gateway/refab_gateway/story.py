@@ -53,6 +53,10 @@ class Story:
             return (data.get("job") or "").partition(".")[0] in self._members
         if kind == "job-submitted":
             return self._submitted(data)
+        if kind == "job-image-read":
+            if is_mine := data["job"] == self._submission:
+                self._shape = data["shape"]
+            return is_mine
         if "shape" in data:
             if is_mine := bool(self._waiting) and data["shape"] == self._shape:
                 self._shape_events.add(event["id"])

@@ -18,6 +18,7 @@ _WORDS = {
     "allocation-requested": "a claim for {allocations}",
     "allocation-granted": "{allocations}",
     "allocation-refused": "{allocations}",
+    "job-image-read": "the image file of job {job} was read",
     "jobs-assigned": "to {allocation}",
     "jobs-recall-requested": "from {allocation} on {node}",
     "jobs-returned": "not started on {node}",

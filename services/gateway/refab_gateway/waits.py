@@ -90,7 +90,7 @@ class WaitSplitter:
             self._ready = None
 
     def _job_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
-        if kind == "job-submitted":
+        if kind in ("job-submitted", "job-image-read"):
             self._shape = data["shape"]
         elif kind == "job-requeued":
             self._requeued, self._exited = at, self._exited or at

@@ -14,14 +14,17 @@ from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
+from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_scheduler import archive
 from refab_scheduler.activity import Pace, blocked_jobs, longest_queues
 from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.domain.image_reads import ReadImageFile
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.views import Views
 from refab_scheduler.expiry import ExpirySettings, keep_expiring
+from refab_scheduler.image_files import ImageFileReader
 from refab_scheduler.lineup import load_lineup
 from refab_scheduler.policy import find_policy
 from refab_scheduler.search import search
@@ -42,8 +45,19 @@ class Scheduler(Service[SchedulerCore]):
     def _pace(self) -> Pace:
         return Pace()
 
+    @cached_property
+    def _image_files(self) -> ImageFileReader:
+        return ImageFileReader(lambda query: ask(self.client, query, patience=0), self.core.image_reads.is_under_way)
+
     def perform(self, effects: list[object]) -> None:
         self._pace.note(time.time(), self.core.book.counters)
+        for effect in effects:
+            if isinstance(effect, ReadImageFile):
+                self.tasks.create_task(self._read_image_file(effect))
+
+    async def _read_image_file(self, order: ReadImageFile) -> None:
+        await self.ready.wait()
+        self.notify(await self._image_files.read(order))
 
     async def attend(self) -> None:
         await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))

@@ -7,12 +7,13 @@ As root, it touches them with the rights of the submitter's Unix user.
 import asyncio
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from refab_common.contracts.files import OfAttempt
+from refab_common.contracts.image_files import StoreImageFile
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.transfers import (
@@ -26,15 +27,17 @@ from refab_common.contracts.transfers import (
 )
 from refab_common.errands import Errands
 from refab_common.errors import BadInput, Refused
+from refab_common.limits import LARGEST_IMAGE, check_size
 from refab_common.listings import Unpacking, Which, explaining, find_inputs
 from refab_common.runtime.requests import Answer
-from refab_common.units import KIB
+from refab_common.units import KIB, MIB
 from refab_common.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_worker.courier import PIECE_BYTES, Courier
 from refab_worker.launcher.user_files import UserFiles
 from refab_worker.threads import in_thread, in_thread_as
 
 CREDENTIAL_BYTES = 32 * KIB
+MANIFEST_BYTES = MIB
 
 
 class SubmitSide:
@@ -45,6 +48,7 @@ class SubmitSide:
     def answers(self) -> dict[Any, Answer]:
         slow: dict[Any, Any] = {
             StoreInputs: self._store_inputs,
+            StoreImageFile: self._store_image_file,
             DeliverOutputs: self._deliver,
             AwaitOutputs: self._await_outputs,
         }
@@ -55,14 +59,20 @@ class SubmitSide:
 
     async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
         job = await self._courier.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
+        return job.spec, await self._user(job.unix_user)
+
+    async def _user(self, unix_user: str | None) -> UnixUser | None:
         try:
-            return job.spec, await in_thread(partial(choose_user, job.unix_user, self._allow_root))
+            return await in_thread(partial(choose_user, unix_user, self._allow_root))
         except NoUnixUser as error:
             raise Refused(f"the submit side did not touch its files: {error}") from None
 
     async def _store_inputs(self, query: StoreInputs) -> str:
         spec, user = await self._look_up(query)
         return await self._courier.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
+
+    async def _store_image_file(self, query: StoreImageFile) -> str:
+        return await self._courier.store(_image_and_manifest(query), await self._user(query.unix_user))
 
     async def _deliver(self, query: DeliverOutputs) -> None:
         spec, user = await self._look_up(query)
@@ -101,6 +111,19 @@ class SubmitSide:
 
 def _which(query: OfAttempt) -> Which:
     return Which(query.job, query.attempt, query.node)
+
+
+def _image_and_manifest(query: StoreImageFile) -> Iterator[tuple[str, Path]]:
+    """This is a generator so that it runs where it is consumed, with the user's rights."""
+    file = Path(query.folder, expand_home(query.path))
+    if not file.is_file():
+        raise BadInput(f"{file} {'is not a file' if file.exists() else 'does not exist on the submit side'}")
+    check_size(file, file.stat().st_size, LARGEST_IMAGE)
+    yield file.name, file
+    for manifest in (Path(f"{file}.yaml"), Path(f"{file}.yml")):
+        if manifest.is_file():
+            check_size(manifest, manifest.stat().st_size, MANIFEST_BYTES)
+            yield manifest.name, manifest
 
 
 def _copy_stream(source: Path, files: UserFiles, name: str, user: UnixUser | None) -> None:

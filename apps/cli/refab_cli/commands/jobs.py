@@ -102,7 +102,7 @@ def show(id: Id, json: JsonFlag = False) -> None:
         return
     spec = job.spec
     gpus = plural(spec.gpus, "GPU") + (f" ({spec.gpu_model})" if spec.gpu_model else "") if spec.gpus else ""
-    fpga = format_fpga(spec, spec.image.name if spec.image else None)
+    fpga = format_fpga(spec, spec.image.name if spec.image else spec.image_path)
     print_fields(
         {
             "Job": job.id,

@@ -26,6 +26,8 @@ STDIN = ".refab-stdin"
 
 MAX_LISTED_BYTES = 128 * 1024
 
+_IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
+
 
 def inside(path: str, what: str) -> str:
     """The path in its plain form, `.` for the folder itself."""
@@ -37,6 +39,11 @@ def inside(path: str, what: str) -> str:
 
 def is_image_path(container: str) -> bool:
     return "://" not in container and (container.startswith(("/", "./", "../")) or container.endswith(".sif"))
+
+
+def looks_like_image_file(image: str) -> bool:
+    """Whether an FPGA image is given by a path. A bare word is a name: a host program often has that of its image."""
+    return "/" in image or image.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def _in_job_folder(path: str) -> str:

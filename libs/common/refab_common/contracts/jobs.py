@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
-from refab_common.contracts.files import STDIN, Input, Luggage
+from refab_common.contracts.files import STDIN, Input, Luggage, PathText
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import Device, FunctionCounts, Image
 from refab_common.contracts.streams import Streams, checked_pattern, literal
@@ -159,6 +159,16 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
     """Set on top of its environment. They appear in events, so they are not for secrets."""
     templated: bool = False
     """The command's words and the values of `variables` have placeholders, as `stdout` has."""
+    image_path: PathText | None = None
+    """An image file that the submit side reads when the job becomes ready, so that an earlier job can write it.
+
+    A relative path starts at `folder`. Once the file has been read, `image` describes it.
+    """
+
+    @property
+    def awaits_image(self) -> bool:
+        """Whether its image file has yet to be read."""
+        return self.image_path is not None and self.image is None
 
     @property
     def indexes(self) -> str | None:
@@ -217,8 +227,10 @@ class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
             raise BadInput("a job on a terminal is a single one, with no retry and no rerun")
         if self.terminal and (self.stdin or self.stderr):
             raise BadInput("a job on a terminal has no stdin or stderr apart from it")
-        if self.local and (self.gang or self.gpus or self.functions or self.wants_whole_region):
+        if self.local and (self.gang or self.gpus or self.functions or self.wants_whole_region or self.image_path):
             raise BadInput("a local job is a light one, with no gang, GPU or FPGA")
+        if self.functions and self.image_path:
+            raise BadInput("ask for functions, or for a whole region with an image, but not both")
         if self.terminal and (self.on_cpu_overuse != "warn" or self.on_memory_overuse not in ("warn", "kill")):
             raise BadInput("a job on a terminal cannot be paused or run again; for overuse choose warn, or kill")
         if self.on_memory_overuse == "retry" and not self.rerun:

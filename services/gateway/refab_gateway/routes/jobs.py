@@ -13,7 +13,7 @@ from refab_gateway.backend import backend_of
 from refab_gateway.callers import caller_of
 from refab_gateway.environments import store_environment
 from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
-from refab_gateway.images import with_image
+from refab_gateway.images import check_image_path, with_image
 from refab_gateway.logs import LogQuery, send_logs
 from refab_gateway.privacy import shown_explanation, shown_jobs
 from refab_gateway.routes.pools import with_pools
@@ -31,8 +31,10 @@ async def submit(request: Request) -> Response:
     image = fields["spec"].pop("image", None) if isinstance(fields.get("spec"), dict) else None
     command = parse(SubmitJob, fields | own | {"environment": digest, "key": key})
     await backend.holdings.check_inputs(caller, command.spec)
+    check_image_path(backend, command.spec, image)
     if image is not None:
-        command = command.model_copy(update={"spec": await with_image(backend, caller, command.spec, image)})
+        spec = await with_image(backend, caller, command.spec, image, waits=bool(command.spec.after))
+        command = command.model_copy(update={"spec": spec})
     return reply(await (workflows.submit_dependent(backend, command) if command.spec.after else backend.ask(command)))
 
 

@@ -23,7 +23,7 @@ from refab_gateway.backend import Backend, backend_of
 from refab_gateway.callers import Caller, caller_of
 from refab_gateway.environments import load_environment, store_environment
 from refab_gateway.exchange import parse, query_of, read_object, reply
-from refab_gateway.images import with_image
+from refab_gateway.images import check_image_path, with_image
 from refab_gateway.privacy import shown_graph, shown_workflow
 
 router = APIRouter()
@@ -42,7 +42,7 @@ async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
     if task.namespace:
         owner.check_submitting(task.namespace)
     await backend.holdings.check_inputs(owner, task.spec)
-    spec = await with_image(backend, owner, task.spec, task.image) if task.image else task.spec
+    spec = await with_image(backend, owner, task.spec, task.image, waits=True) if task.image else task.spec
     inherited = await load_environment(backend.files, query.environment if task.env and task.export == "all" else None)
     digest = await store_environment(backend.files, task.env and inherited | task.env)
     return task.model_copy(update={"spec": spec, "env": {}, "image": None, "environment": digest})
@@ -69,6 +69,8 @@ async def add_nodes(request: Request, draft: str) -> Response:
             raise BadInput(
                 f"the node {node.name}: a job in a workflow has no environment, spec.image, after or terminal"
             )
+        for task in tasks:
+            check_image_path(backend, task.spec, task.image)
         prepared = {
             step: await prepare_task(backend, PrepareTask(owner=caller.name, task=task, environment=environment))
             for step, task in node.unprepared().items()

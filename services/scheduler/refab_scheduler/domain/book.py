@@ -170,12 +170,20 @@ class Book:
         submission.resized[shape.id] = submission.resized.get(shape.id, Indexes()) | Indexes.one(job.index)
         self.save(submission)
 
+    def reshape(self, submission: Submission, shape: Shape) -> None:
+        """For a submission none of whose jobs is in a queue or on a worker."""
+        self._join(shape)
+        for earlier in submission.shapes:
+            self._count_unfinished(self.queues[earlier], -1)
+        submission.shape, submission.resized = shape.id, {}
+        self.save(submission)
+
     def _unresize(self, submission: Submission, index: int) -> None:
         if (shape := submission.shape_of(index)) != submission.shape:
             submission.resized[shape] -= Indexes.one(index)
 
     def request_build(self, submission: Submission, indexes: Indexes) -> None:
-        if submission.spec.after or submission.spec.throttle:
+        if submission.spec.after or submission.spec.throttle or submission.spec.awaits_image:
             submission.deferred |= indexes
             self.gated[submission.id] = submission
             self.save(submission)
@@ -281,11 +289,15 @@ class Book:
             self.hold(submission, waiting, RESTORED)
 
     def hold_reason(self, submission: Submission, index: int) -> Reason:
+        if (read := submission.image_read) and index in read.held:
+            return read.hold_reason
         return RESTORED if index in self._in_doubt.get(str(submission.id), ()) else submission.hold_reason
 
     def unhold(self, submission: Submission, indexes: Indexes) -> None:
         """They do not join the queue by this."""
         submission.held -= indexes
+        if submission.image_read:
+            submission.image_read.held -= indexes
         self.save(submission)
         if (doubted := self._in_doubt.drop(key := str(submission.id))) and (left := doubted & submission.held):
             self._in_doubt.put(key, left)

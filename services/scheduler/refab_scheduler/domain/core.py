@@ -28,6 +28,7 @@ from refab_scheduler.domain.dispatch import Dispatch
 from refab_scheduler.domain.endings import Endings
 from refab_scheduler.domain.framework import Lineup, Plugins
 from refab_scheduler.domain.gates import Gates
+from refab_scheduler.domain.image_reads import ImageFileRead, ImageReads
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.namespaces import Namespaces
 from refab_scheduler.domain.nodes import outline
@@ -60,7 +61,8 @@ class SchedulerCore(Core):
         self.namespaces = Namespaces(self, self.book)
         self.runtimes = Runtimes(self)
         self.workflows = Workflows(self, self.book)
-        self.gates = Gates(self, self.book, lambda number: str(number) in self.workflows.running)
+        self.image_reads = ImageReads(self, self.book, self.plugins)
+        self.gates = Gates(self, self.book, self.image_reads, lambda number: str(number) in self.workflows.running)
         self.rescues = Rescues(self, self.book)
         self.endings = Endings(self, self.book, self.lanes)
         self._restoring = Restoring(self, self.book, self.lanes, self.endings)
@@ -109,6 +111,12 @@ class SchedulerCore(Core):
     def restored(self, notice: Restored) -> None:
         for name in self.lanes.nodes.row:
             self._taints.watch_node(name)
+        self.image_reads.repeat_unfinished()
+
+    @handles
+    def image_file_read(self, notice: ImageFileRead) -> None:
+        self.lanes.nodes.refresh()
+        self.image_reads.finish(notice)
 
     def take_up_backup(self, restoration: Restoration) -> None:
         self._restoring.skip_numbers(restoration)

@@ -1,4 +1,4 @@
-"""Jobs that wait outside the queue: for other jobs to end, or for their turn in a throttled array."""
+"""Jobs that wait outside the queue: for other jobs to end, for their image file, or for their turn in an array."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,14 +10,15 @@ from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.image_reads import ImageReads
 from refab_scheduler.domain.records import Submission
 
 _WANTED = {"ok": "succeed", "failed": "fail", "any": "end"}
 
 
 class Gates:
-    def __init__(self, core: Core, book: Book, workflow_runs: Callable[[int], bool]) -> None:
-        self._core, self._book, self._workflow_runs = core, book, workflow_runs
+    def __init__(self, core: Core, book: Book, image_reads: ImageReads, workflow_runs: Callable[[int], bool]) -> None:
+        self._core, self._book, self._image_reads, self._workflow_runs = core, book, image_reads, workflow_runs
 
     def reindex(self) -> None:
         self._waiters: dict[int, dict[int, Submission]] = {}
@@ -107,7 +108,10 @@ class Gates:
         return any(_target(condition).startswith(f"{number}.") for waiter in waiters for condition in waiter.awaited)
 
     def _let_through(self, submission: Submission) -> None:
-        if submission.deferred and not submission.awaited:
+        is_ready = submission.deferred and not submission.awaited
+        if is_ready and submission.spec.awaits_image:
+            self._image_reads.start(submission)
+        elif is_ready:
             outside = len(submission.held) + len(submission.deferred)
             room = (submission.spec.throttle or submission.size) - (submission.unfinished - outside)
             passing, submission.deferred = submission.deferred.take(max(0, room))
@@ -124,6 +128,8 @@ def deferral(submission: Submission) -> Reason:
         wanted, _, target = submission.awaited[0].partition(":")
         more = f", and for {plural(len(submission.awaited) - 1, 'other')}" if submission.awaited[1:] else ""
         return Reason(code="dependency", message=f"it waits for job {target} to {_WANTED[wanted]}{more}")
+    if submission.spec.awaits_image:
+        return Reason(code="reading-image-file", message="its image file is being read on the submit side")
     throttle = submission.spec.throttle or 0
     return Reason(
         code="array-throttle", message=f"its array runs at most {plural(throttle, 'job')} at once (%{throttle})"

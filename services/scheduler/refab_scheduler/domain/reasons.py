@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from refab.plugins import Change, Cycle, Rejection
 from refab_common.contracts.base import Reason
+from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.jobs import Job, Shape, parse_job_id
 from refab_common.contracts.requests.scheduler import Explanation
 from refab_common.indexes import Indexes
@@ -18,6 +19,10 @@ from refab_scheduler.domain.queues import Queue
 from refab_scheduler.domain.records import Submission, Tried
 
 PARKED = Reason(code="gang-ending", message="its attempt has ended, and it waits for the rest of its gang")
+NO_IMAGE_READER = Reason(
+    code="no-submit-side", message="its image file is to be read on the submit side, and no ready node is that"
+)
+START_A_SUBMIT_SIDE = "start a worker that sees your folder with REFAB_SUBMIT_SIDE=true"
 STARTING = Rejection("its resources are being allocated", "it starts in a moment", "starting")
 NOT_DUE = "it has not waited long enough for a reservation, so others may go first; a short --time brings that forward"
 PREEMPTS = "jobs of a lower priority will be ended for it, unless room comes free first"
@@ -41,6 +46,8 @@ ADVICE = {
     "no-unix-user": "after a change on the node, `refab release {id}`; after a new mapping, submit it again",
     "missing-folder": "make the folder on the node, then `refab release {id}`; or submit it with --sandbox",
     "missing-input": "put the file in place, then `refab release {id}`",
+    "reading-image-file": "it joins the queue once the file is stored; if that takes long, see the scheduler's log",
+    "unusable-image-file": "put that right, and `refab release {id}` reads the file again",
     "missing-output": "mend the job, or its --output, for the file named; `refab logs {id} --stderr` shows its errors",
     "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
     "over-disk": "submit it again with a larger --disk",
@@ -70,6 +77,13 @@ class Reasons:
     def in_queue(self, submission: Submission, index: int) -> Reason:
         rejection = self._verdict(self._core.book.queues[submission.shape_of(index)]).rejection
         return Reason(code=rejection.code or "waiting", message=rejection.message)
+
+    def outside_queue(self, submission: Submission) -> Reason:
+        if submission.spec.awaits_image and not submission.awaited:
+            cluster = self._core.cache
+            if not (cluster.matching(SUBMIT_SIDE) & (cluster.ready > 0)).any():
+                return NO_IMAGE_READER
+        return deferral(submission)
 
     def _verdict(self, queue: Queue) -> Verdict:
         if queue.id not in self._verdicts:
@@ -140,6 +154,7 @@ class Reasons:
             code=job.state, message=f"it {'is ' * (job.state == 'running')}{job.state}{where}"
         )
         advice = ADVICE.get(reason.code, RELEASE if job.state == "held" else "").format(id=job.id) or None
+        advice = START_A_SUBMIT_SIDE if reason == NO_IMAGE_READER else advice
         told = Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice)
         number, index = parse_job_id(job.id)
         submission = self._core.book.submissions.get(str(number))

@@ -26,6 +26,22 @@ class Counters:
 
 
 @dataclass(slots=True)
+class ImageRead:
+    """How the reading of a submission's image file stands."""
+
+    ticket: int | None = None
+    """Of the read that is under way. A result with another ticket is ignored."""
+    detail: str = ""
+    """What was wrong with the file when a read last failed. It quotes paths; exports redact fields of this name."""
+    held: Indexes = field(default_factory=Indexes)
+    """The jobs that are held because of that."""
+
+    @property
+    def hold_reason(self) -> Reason:
+        return Reason(code="unusable-image-file", message=f"its image file cannot be used: {self.detail}")
+
+
+@dataclass(slots=True)
 class Submission:
     """A job or an array. A lone job is index 0. Jobs that no worker has had are only ranges here."""
 
@@ -42,7 +58,7 @@ class Submission:
     dropped: Indexes = field(default_factory=Indexes)
     """Cancelled before any attempt."""
     deferred: Indexes = field(default_factory=Indexes)
-    """Kept out of the queue by the spec's throttle, or by the conditions in `awaited`."""
+    """Kept out of the queue by the spec's throttle, by the conditions in `awaited`, or by an unread image file."""
     awaited: list[str] = field(default_factory=list)
     broken: Reason | None = None
     """The condition that can no longer be met."""
@@ -54,6 +70,7 @@ class Submission:
     resized: dict[str, Indexes] = field(default_factory=dict)
     """The unfinished jobs that have been given more memory, by their new shape. Shapes stay listed to the end."""
     unix_user: str | None = None
+    image_read: ImageRead | None = None
 
     @property
     def shapes(self) -> tuple[str, ...]:

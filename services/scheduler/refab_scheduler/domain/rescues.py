@@ -76,6 +76,8 @@ class Rescues:
         if command.body:
             if submission.spec.uses_submit_side:  # It then reads the program and the inputs as they are now.
                 submission.spec = submission.spec.model_copy(update={"stored_inputs": None})
+            if submission.spec.image_path:
+                submission.spec, submission.image_read = submission.spec.model_copy(update={"image": None}), None
             shape = Shape.of(submission.spec, submission.owner, submission.namespace)
             submission.shape, submission.resized = shape.id, {}
             book.enter(submission, shape)

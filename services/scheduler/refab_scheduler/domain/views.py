@@ -15,7 +15,6 @@ from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import check_index, expired
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.gates import deferral
 from refab_scheduler.domain.reasons import PARKED, Reasons
 from refab_scheduler.domain.records import Submission, Tried, Try
 
@@ -160,7 +159,7 @@ class Views:
         if index in submission.waiting:
             return _job(submission, index, "pending", self.reasons.in_queue(submission, index), attempts)
         if index in submission.deferred:
-            return _job(submission, index, "pending", deferral(submission), attempts)
+            return _job(submission, index, "pending", self.reasons.outside_queue(submission), attempts)
         if index in submission.held:
             return _job(
                 submission, index, "held", (job and job.reason) or self._book.hold_reason(submission, index), attempts

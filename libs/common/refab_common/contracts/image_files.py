@@ -1,0 +1,46 @@
+"""The messages about a job's image file that is read when the job becomes ready. See `JobSpec.image_path`.
+
+The scheduler has the submit side store the file, and then has the gateway make it one of the owner's own images. The
+work of either query can outlast a reply. It is then answered with `done` false, and is sent again.
+"""
+
+from refab_common.contracts.base import Digest, Event, Query
+from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
+from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.resources import Image
+from refab_common.contracts.transfers import Errand
+
+
+class StoreImageFile(Query[Errand], OfAttempt):
+    """Stores the file and its manifest, with the rights of `unix_user`. The reply is their listing.
+
+    Only a service may send this, because it names its own path. `attempt` is the ticket of the read.
+    """
+
+    service = SUBMIT_SIDE
+    node: str = "scheduler"
+    folder: str
+    path: str
+    unix_user: str | None
+
+
+class StoredImage(Errand):
+    image: Image | None = None
+
+
+class AddStoredImage(Query[StoredImage]):
+    """Makes the file that `StoreImageFile` listed one of the owner's own images, with the checks of an upload."""
+
+    service = "gateway"
+    ticket: int
+    owner: str
+    spec: JobSpec
+    listing: Digest
+
+
+class JobImageRead(Event):
+    """The image file of a job or array was read. Its jobs now need that image, and so they have a new shape."""
+
+    job: str
+    shape: str
+    needs: Shape
