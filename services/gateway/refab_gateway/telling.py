@@ -28,6 +28,7 @@ _WORDS = {
     "workflow-changed": "{user} asks to {action} the jobs of workflow {workflow}",
     "workflow-node-finished": "node {node} {state}",
     "workflow-finished": "workflow {workflow} {state}",
+    "upcoming-jobs-changed": "workflow {workflow} says which FPGA jobs it will ask for next",
     "node-job-requested": "workflow {workflow} asks for a node's job",
     "node-job-changed": "workflow {workflow} is told that it is {state}",
     "job-finished": "job {job} {state}",

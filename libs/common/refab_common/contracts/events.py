@@ -37,6 +37,13 @@ class AllocationRequested(Event):
     allocations: tuple[Allocation, ...]
 
 
+class NodeCap(Model):
+    """The most jobs that the scheduler's policy lets a node run at once."""
+
+    node: str
+    jobs: int
+
+
 class AllocationFailed(Event):
     """No node can take a shape now. `job` is the first in its queue."""
 
@@ -49,6 +56,8 @@ class AllocationFailed(Event):
     reason: Reason
     excluded: tuple[str, ...] = ()
     """If it needs regions: the nodes that have some, and that a filter keeps it from whatever they hold."""
+    caps: tuple[NodeCap, ...] = ()
+    """If it needs regions: the caps of all the nodes that have regions and a cap."""
 
 
 class DemandChanged(Event):
@@ -60,6 +69,7 @@ class DemandChanged(Event):
     waiting: int
     since: Time | None = None
     excluded: tuple[str, ...] = ()
+    caps: tuple[NodeCap, ...] = ()
 
 
 class OwnImageUseChanged(Event):

@@ -20,7 +20,7 @@ from refab_common.contracts.base import (
     UserModel,
     WorkerEvent,
 )
-from refab_common.contracts.jobs import Job, JobSpec, State
+from refab_common.contracts.jobs import Job, JobSpec, Shape, State
 from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
 from refab_common.errors import BadInput
 
@@ -203,6 +203,21 @@ class WorkflowNodeFinished(Event):
 class WorkflowFinished(Event):
     workflow: str
     state: State
+
+
+class UpcomingJobs(Model):
+    needs: Shape
+    jobs: int
+
+
+class UpcomingJobsChanged(Event):
+    """The jobs that need functions or a catalogue image, of the nodes whose unfinished parents are all running.
+
+    It replaces the workflow's previous list, so an empty one withdraws them all.
+    """
+
+    workflow: str
+    upcoming: tuple[UpcomingJobs, ...]
 
 
 class NodeJobChanged(WorkerEvent):

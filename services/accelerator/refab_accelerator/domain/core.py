@@ -10,11 +10,13 @@ from refab_accelerator.domain.reasons import explain
 from refab_accelerator.domain.records import Demand
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_accelerator.domain.supply import Supply
+from refab_accelerator.domain.upcoming import Upcoming
 from refab_common.contracts import events
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, Files, Images, Regions
 from refab_common.contracts.resources import Image
 from refab_common.contracts.restoring import Restoration
+from refab_common.contracts.workflows import UpcomingJobsChanged
 from refab_common.core import Core, Records, Tick, handles
 from refab_common.errors import BadInput, NotFound, Refused
 
@@ -31,6 +33,8 @@ class AcceleratorCore(Core):
         self._catalogue = Catalogue(self, settings.own_image_expiry)
         self._fleet = Fleet(self)
         self._forecast = Forecast(self)
+        self._upcoming = Upcoming(self)
+        self._caps = Records(self, "node-caps", int)
         self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
         self._loader = Loader(self, self._fleet, self._catalogue, self._quarantine, self.demands)
 
@@ -51,6 +55,7 @@ class AcceleratorCore(Core):
         for allocation in [one for ledger in self._fleet.ledgers.values() for one in ledger.allocations]:
             self._fleet.remove(allocation)
         self._loader.forget_all()
+        self._upcoming.forget_all()
 
     def next_deadline(self) -> float | None:
         deadline = min(self._review_at, self._catalogue.expires_at)
@@ -73,19 +78,23 @@ class AcceleratorCore(Core):
     def _plan(self) -> float:
         """Returns when to plan again, if nothing happens before."""
         quarantine, shared = self._quarantine, self._catalogue.shared.values()
-        if not (self.demands or self._loader.loads or self._forecast.weights):
+        if not (self.demands or self._loader.loads or self._forecast.weights or self._upcoming):
             return NEVER
-        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values())
+        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values(), self._caps)
         images = [image for image in shared if not quarantine.of_image(image.key)]
         planner = Planner(self.now, self.settings, self._fleet, supply, images, quarantine, self._forecast)
         plan = planner.plan(self.demands.values())
+        # Before anything is loaded ahead, since no job waits because of what is reserved for that.
+        reasons = {shape: explain(demand, planner, shared) for shape, demand in self.demands.items()}
+        if self.settings.load_ahead:
+            self._upcoming.plan(planner, images, self.demands.values())
         planner.plan_for_forecast()
         for load in plan.cancelled:
             self._loader.cancel(load)
         for load in plan.loads:
             self._loader.begin(load, self.demands[load.shape].cause if load.shape else None)
         for shape, demand in self.demands.items():
-            if (reason := explain(demand, planner, shared)) != demand.reason:
+            if (reason := reasons[shape]) != demand.reason:
                 self.demands.put(shape, demand).reason = reason
                 self.emit(events.BuildDeferred(shape=shape, reason=reason), demand.cause)
         return plan.review_at
@@ -172,6 +181,7 @@ class AcceleratorCore(Core):
             if known := self.demands.get(event.shape):
                 demand.since, demand.reason = self.now if event.waiting < known.waiting else known.since, known.reason
             self.demands.put(event.shape, demand).excluded = event.excluded
+            self._note_caps(event.caps)
 
     @handles
     def demand_changed(self, event: events.DemandChanged) -> None:
@@ -183,6 +193,15 @@ class AcceleratorCore(Core):
             demand.needs, demand.job, demand.waiting = event.needs, event.job, event.waiting
             demand.excluded = event.excluded
             self.demands.put(event.shape, demand).oldest = demand.oldest if event.since is None else event.since
+            self._note_caps(event.caps)
+
+    def _note_caps(self, caps: tuple[events.NodeCap, ...]) -> None:
+        current = {cap.node: cap.jobs for cap in caps}
+        for node in [node for node in self._caps if node not in current]:
+            self._caps.drop(node)
+        for node, jobs in current.items():
+            if self._caps.get(node) != jobs:
+                self._caps.put(node, jobs)
 
     @handles
     def allocation_requested(self, claim: events.AllocationRequested) -> None:
@@ -194,6 +213,12 @@ class AcceleratorCore(Core):
     def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
         for allocation in event.allocations:
             self._fleet.add(allocation)
+
+    # From the workflow service
+
+    @handles
+    def upcoming_jobs_changed(self, event: UpcomingJobsChanged) -> None:
+        self._upcoming.update(event)
 
     # From the inventory
 

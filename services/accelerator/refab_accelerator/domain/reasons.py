@@ -86,6 +86,9 @@ def _no_device(needs: Shape, planner: Planner, images: list[Image]) -> Reason:
             state = f"unhealthy: {site.region.fault}" if site.region.fault else "pinned to its image"
             return Reason(code="out-of-service", message=f"{site.id} is {state}")
     supply = planner.supply
+    fitting = {site.id.node for image in images for site in planner.fleet.accepting(image)}
+    if reason := supply.caps_too_low(needs, fitting):
+        return reason
     nodes = [planner.fleet.ledgers[node].node for node in supply.on if supply.could_host(needs, node)]
     wanted = describe(needs.functions) + (f" for each of {needs.gang} members" if needs.gang else "")
     message = nodes and shortfall(needs, nodes, planner.images)

@@ -14,6 +14,8 @@ from refab_common.contracts.resources import Image, Node
 from refab_common.tree import WHOLE, capacity, millis
 from refab_common.units import format_size, plural
 
+NO_CAP = 2**31
+
 
 @dataclass(slots=True, eq=False)
 class Spot:
@@ -36,10 +38,17 @@ class Spot:
 
 
 class Supply:
+    """The regions in service and the room on their nodes, from which one plan makes its promises."""
+
     def __init__(
-        self, fleet: Fleet, loads: Mapping[str, Load], quarantine: Quarantine, demands: Iterable[Demand]
+        self,
+        fleet: Fleet,
+        loads: Mapping[str, Load],
+        quarantine: Quarantine,
+        demands: Iterable[Demand],
+        caps: Mapping[str, int],
     ) -> None:
-        self._fleet, self._quarantine = fleet, quarantine
+        self._fleet, self._quarantine, self._caps = fleet, quarantine, caps
         self._excluded = {demand.needs.id: set(demand.excluded) for demand in demands if demand.excluded}
         self.spots: list[Spot] = []
         """Of the regions in service."""
@@ -47,6 +56,7 @@ class Supply:
         self.offering: defaultdict[str, list[Spot]] = defaultdict(list)
         self.free: defaultdict[str, int] = defaultdict(int)
         self._promised_millicpus: defaultdict[str, int] = defaultdict(int)
+        self._promised_jobs: defaultdict[str, int] = defaultdict(int)
         unlocked = (load for load in loads.values() if load.stage == "locking")
         draining = {load.group for load in unlocked if (site := fleet.site(load.region)) and site.jobs}
         for node, sites in fleet.sites.items():
@@ -87,25 +97,33 @@ class Supply:
         return not excluded and admits(node, needs.require, needs.tolerate)
 
     def room(self, needs: Shape, node: str) -> int:
-        """How many more of the jobs the node has the CPUs, memory and GPUs for."""
+        """How many more of the jobs the node has the CPUs, memory and GPUs for, within its cap."""
         ledger = self._fleet.ledgers[node]
         if not self._admits(ledger.node, needs):
             return 0
         unpromised = ledger.free_millicpus - self._promised_millicpus[node]
-        return max(0, min(ledger.lump_room(needs), unpromised // millis(needs.cpus)))
+        return max(0, min(ledger.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
+
+    def _below_cap(self, node: str) -> int:
+        taken = len(self._fleet.ledgers[node].allocations) + self._promised_jobs[node]
+        return self._caps.get(node, NO_CAP) - taken
 
     def could_host(self, needs: Shape, node: str) -> bool:
         """Whether the node would take the job if it were empty, functions apart."""
         ledger = self._fleet.ledgers[node]
-        if not self._admits(ledger.node, needs):
+        if self._caps.get(node) == 0 or not self._admits(ledger.node, needs):
             return False
         return ledger.lump_room(needs) > 0 or capacity(ledger.node, needs) > 0
 
     def room_if_empty(self, needs: Shape, node: str) -> int:
         """For the members of a gang, or for one job."""
+        return self.most_jobs(needs, node) if needs.gang else int(self.could_host(needs, node))
+
+    def most_jobs(self, needs: Shape, node: str) -> int:
+        """How many of the jobs the node would run at once if it had no others, functions apart."""
         if not self.could_host(needs, node):
             return 0
-        return capacity(self._fleet.ledgers[node].node, needs) if needs.gang else 1
+        return min(capacity(self._fleet.ledgers[node].node, needs), self._caps.get(node, NO_CAP))
 
     def is_offered(self, needs: Shape) -> bool:
         """Whether the functions are loaded for one job or one whole gang, though they may be busy."""
@@ -120,6 +138,11 @@ class Supply:
     def lack(self, needs: Shape, node: str, jobs: int) -> Reason:
         """What keeps the node from taking so many more of the jobs."""
         ledger = self._fleet.ledgers[node]
+        if self._below_cap(node) < jobs:
+            cap = plural(self._caps[node], "job")
+            return Reason(
+                code="node-cap", message=f"{node} has an idle region for it, but its cap of {cap} leaves no room"
+            )
         cpus = max(0, ledger.free_millicpus - self._promised_millicpus[node])
         if cpus < jobs * millis(needs.cpus):
             code, asked, free = "cpus-busy", plural(jobs * needs.cpus, "CPU"), plural(cpus / WHOLE, "CPU")
@@ -130,6 +153,14 @@ class Supply:
             asked, free = f"{format_size(jobs * needs.memory_bytes)} of memory", format_size(max(0, ledger.free_memory))
             code = "memory-busy"
         return Reason(code=code, message=f"needs {asked} on {node}, which has an idle region for it but {free} free")
+
+    def caps_too_low(self, needs: Shape, nodes: Collection[str]) -> Reason | None:
+        """The reason, if the caps of these nodes would keep the job from them even when they are empty."""
+        caps = [self._caps.get(node, NO_CAP) for node in nodes if self._admits(self._fleet.ledgers[node].node, needs)]
+        if not caps or sum(caps) >= (needs.gang or 1):
+            return None
+        message = f"the nodes that could be programmed for it are capped at {plural(sum(caps), 'job')} in all"
+        return Reason(code="node-cap", message=f"{message}; an operator can raise their caps")
 
     def is_running(self, shape: str) -> bool:
         return any(one.shape == shape for ledger in self._fleet.ledgers.values() for one in ledger.allocations.values())
@@ -157,6 +188,7 @@ class Supply:
                 needs, node, min(room(needs, node), jobs - served), used
             )
             self._promised_millicpus[node] += 0 if roomless else here * millis(needs.cpus)
+            self._promised_jobs[node] += 0 if roomless else here
             if (served := served + here) == jobs:
                 break
         for spot in used:

@@ -1,21 +1,32 @@
 """Tells the other services which jobs found no place, and why."""
 
+from contextlib import suppress
 from itertools import compress
+from typing import TYPE_CHECKING, cast
 
-from refab.plugins import Cycle, Rejection
+from refab.plugins import Cycle, Mask, Rejection
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.core import Core
 from refab_scheduler.domain.book import Book
+from refab_scheduler.domain.framework import FAULTS
 from refab_scheduler.domain.lanes import Lanes
-from refab_scheduler.domain.placement import Blocker, Placement
+from refab_scheduler.domain.placement import UNLIMITED, Blocker, Placement
 from refab_scheduler.domain.queues import Queue
+
+if TYPE_CHECKING:
+    from refab_scheduler.domain.core import SchedulerCore
+
+NODE_CAP = "node-cap"
 
 
 class Demands:
+    """The publisher of `allocation-failed` and `demand-changed`, which it sends only when they have news."""
+
     def __init__(self, core: Core, book: Book, lanes: Lanes, placement: Placement) -> None:
         self._core, self._book, self._lanes, self._placement = core, book, lanes, placement
         self._failures: dict[str, tuple[Cycle, Rejection | None]] = {}
+        self._announced_caps: tuple[events.NodeCap, ...] | None = None
 
     def note_failure(self, queue: Queue, cycle: Cycle, failure: Blocker | Rejection) -> None:
         """News is put into words at once, while the filter's verdict still holds."""
@@ -23,6 +34,15 @@ class Demands:
         if _kind(queue) != queue.line.failure:
             rejection = self._placement.explain(cycle, failure) if isinstance(failure, Blocker) else failure
         self._failures[queue.id] = (cycle, rejection)
+        if cycle.loadable is not None and cycle.shape.functions:
+            self._update_caps(cycle, cycle.loadable)
+
+    def _update_caps(self, cycle: Cycle, among: Mask) -> None:
+        """The plugin sets the caps when its filter runs, and a job whose function is not loaded never gets that far."""
+        for member in cast("SchedulerCore", self._core).plugins.at["filter"]:
+            if member.code == NODE_CAP:
+                with suppress(*FAULTS):  # The cycle that does reach the filter reports its fault.
+                    member.plugin.filter(cycle, among)
 
     def announce(self, queue: Queue) -> bool:
         """Returns False if the queue needs a cycle first."""
@@ -34,6 +54,8 @@ class Demands:
         )
         for_planner, kind = needs.functions or needs.wants_whole_region, _kind(queue)
         excluded = self._excluded(cycle) if cycle and for_planner else line.excluded
+        caps = self._caps() if for_planner and waiting else ()
+        has_new_caps = bool(cycle and for_planner and waiting) and self._are_news(caps, queue)
         if not waiting:
             line.failure, line.deferred, line.excluded, excluded = None, None, (), ()
         elif queue.full and kind != line.failure:
@@ -44,23 +66,46 @@ class Demands:
             job, since = self._book.head(queue)
             self._core.emit(
                 events.AllocationFailed(
-                    shape=queue.id, job=job, needs=needs, waiting=waiting, since=since, reason=reason, excluded=excluded
+                    shape=queue.id,
+                    job=job,
+                    needs=needs,
+                    waiting=waiting,
+                    since=since,
+                    reason=reason,
+                    excluded=excluded,
+                    caps=caps,
                 ),
                 line.cause,
             )
+            has_new_caps = False
+            self._announced_caps = caps if for_planner else self._announced_caps
         # Loads are planned by the job. For other shapes, a doubling or halving is news enough.
         changed = waiting != line.demand if for_planner else waiting.bit_length() != line.demand.bit_length()
-        if (changed or excluded != line.excluded) and (line.failure or not waiting):
+        if (changed or has_new_caps or excluded != line.excluded) and (line.failure or not waiting):
             line.demand, line.excluded = waiting, excluded
             head, oldest = self._book.head(queue) if waiting else (None, None)
             self._core.emit(
                 events.DemandChanged(
-                    shape=queue.id, job=head, needs=needs, waiting=waiting, since=oldest, excluded=excluded
+                    shape=queue.id, job=head, needs=needs, waiting=waiting, since=oldest, excluded=excluded, caps=caps
                 )
             )
+            self._announced_caps = caps if for_planner and waiting else self._announced_caps
         if (line.failure, line.demand, line.excluded, line.deferred) != before:
             self._book.save_line(queue)
         return True
+
+    def _caps(self) -> tuple[events.NodeCap, ...]:
+        nodes = self._lanes.nodes
+        ledgers = (nodes.ledgers[row] for row in nodes.regions.nonzero()[0].tolist())
+        capped = (ledger for ledger in ledgers if ledger.most_allocations < UNLIMITED)
+        return tuple(events.NodeCap(node=ledger.node.name, jobs=ledger.most_allocations) for ledger in capped)
+
+    def _are_news(self, caps: tuple[events.NodeCap, ...], queue: Queue) -> bool:
+        if self._announced_caps is not None:
+            return caps != self._announced_caps
+        # The policy may have changed with the restart. The accelerator's reason shows if it still goes by an old cap.
+        deferred = queue.line.deferred
+        return bool(caps or (deferred and deferred.code == NODE_CAP))
 
     def _excluded(self, cycle: Cycle) -> tuple[str, ...]:
         nodes = self._lanes.nodes

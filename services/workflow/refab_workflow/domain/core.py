@@ -7,6 +7,7 @@ from pydantic import Field
 from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.scheduler import Changed
+from refab_common.contracts.restoring import Restoration
 from refab_common.contracts.workflows import (
     AddNodes,
     ChangeWorkflow,
@@ -15,6 +16,8 @@ from refab_common.contracts.workflows import (
     Rules,
     StartWorkflow,
     Task,
+    UpcomingJobs,
+    UpcomingJobsChanged,
     Work,
     WorkflowChanged,
     WorkflowStarted,
@@ -65,6 +68,8 @@ class WorkflowCore(Core):
         self.settings = settings
         self.workflows = Records(self, "workflows", Workflow)
         self._plans = Plans(self)
+        self._upcoming = Records(self, "upcoming", list[UpcomingJobs])
+        """What each workflow has last announced."""
 
     def reindex(self) -> None:
         self._plans.reindex()
@@ -101,6 +106,7 @@ class WorkflowCore(Core):
         stirred, self._stirred = self._stirred, {}
         for id, steps in stirred.items():
             steps.advance()
+            self._announce(id, steps.upcoming_jobs())
             self._delayed.pop(id, None)
             if (ended_at := steps.run.workflow.ended_at) is not None:
                 self._ended.setdefault(id, ended_at + self.settings.workflow_retention)
@@ -108,6 +114,23 @@ class WorkflowCore(Core):
                 shelf.add(id, ended_at, len(steps.run.vertices))
             elif (at := steps.run.next_deadline()) is not None:
                 self._delayed[id] = at
+
+    def _announce(self, id: str, upcoming: tuple[UpcomingJobs, ...]) -> None:
+        if upcoming == tuple(self._upcoming.get(id, ())):
+            return
+        if upcoming:
+            self._upcoming.put(id, list(upcoming))
+        else:
+            self._upcoming.drop(id)
+        self.emit(UpcomingJobsChanged(workflow=id, upcoming=upcoming))
+
+    def take_up_backup(self, restoration: Restoration) -> None:
+        super().take_up_backup(restoration)
+        for id, steps in self._steps.items():
+            if not steps.run.root.has_ended:
+                steps.run.workflow.is_restored = True
+                steps.save()
+                self._stirred[id] = steps
 
     def next_deadline(self) -> float | None:
         first_ended = next(iter(self._ended.values()), None)
@@ -185,6 +208,7 @@ class WorkflowCore(Core):
                 _check_namespaces(run, command.namespaces)
             workflow.rescue_key, workflow.ended_at, workflow.warnings = command.key, None, []
             workflow.rescues += 1
+            workflow.is_restored = False
             self._unshelve(workflow.id)
             self._open(steps)
         return Changed(id=workflow.id, jobs=_left(run))
@@ -217,6 +241,7 @@ class WorkflowCore(Core):
             raise Refused(f"workflow {workflow.id} is not held")
         workflow.last_change = (key, left := _left(run))
         workflow.held_by = command.user if action == "hold" else None
+        workflow.is_restored &= action != "release"
         steps.save()
         if action == "cancel":
             steps.cancel(Reason(code="cancelled", message=f"cancelled by {command.user}"))

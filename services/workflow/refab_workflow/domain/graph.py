@@ -12,6 +12,7 @@ ENDED = ("succeeded", "failed", "cancelled")
 JOB_STAGES = ("pre", "job", "post")
 MOST_QUEUED = 1000
 """Jobs of one workflow that wait in the scheduler. More would only make its steps long."""
+MOST_PRIORITY = 10**9
 
 UNSTARTED = Progress()
 
@@ -67,6 +68,11 @@ class Vertex:
     def ticket(self) -> str:
         return f"{self.number}:{self.progress.steps}"
 
+    def job_priority(self, own: int) -> int:
+        """The job's own priority, plus those of its node and of the nodes that it is in."""
+        priority = own + sum(one.link.priority for one in (self, *self.around()))
+        return max(-MOST_PRIORITY, min(priority, MOST_PRIORITY))
+
     def inside(self) -> "Iterator[Vertex]":
         for member in self.members:
             yield member
@@ -77,6 +83,11 @@ class Vertex:
         while group:
             yield group
             group = group.group
+
+
+def may_need_fpga(link: Link) -> bool:
+    """It looks at the JSON as text, because parsing the work of every node would slow a large workflow down."""
+    return link.kind == "job" and ('"functions":{' in link.work or '"image":{' in link.work)
 
 
 def merged(links: Iterable[Link]) -> list[Link]:
@@ -102,6 +113,9 @@ class Run:
         self.moving = self.queued = 0
         """Steps that will end by themselves, and those of them that have yet to start."""
         self.delayed: dict[str, Gate] = {}
+        self.has_fpga_nodes = False
+        self.changed: dict[Vertex, None] | None = None
+        """The nodes whose progress has changed since `NextNodes` last looked. None while there is no such reader."""
         self._ready: list[Entry] = []
 
     def __del__(self) -> None:
@@ -134,6 +148,7 @@ class Run:
             group.members.append(vertex)
             by_name[link.name] = self.vertices[number] = vertex
         del by_name[None]
+        self.has_fpga_nodes = self.has_fpga_nodes or any(map(may_need_fpga, links))
         for vertex in by_name.values():
             vertex.parents = [by_name[name] for name in dict.fromkeys(vertex.link.parents)]
             for parent in vertex.parents:

@@ -30,6 +30,8 @@ class Workflow:
     """When each submit delay last let a node through."""
     warnings: list[str] = field(default_factory=list)
     unix_user: str | None = None
+    is_restored: bool = False
+    """It comes from a backup, and the scheduler holds its new jobs until somebody releases it."""
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from refab_common.contracts.workflows import (
     NodeJobRequested,
     Stage,
     Task,
+    UpcomingJobs,
     Work,
     WorkflowChanged,
     WorkflowFinished,
@@ -21,13 +22,13 @@ from refab_common.core import Core, Records
 from refab_common.units import plural
 from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Run, Vertex
 from refab_workflow.domain.records import Progress, Workflow
+from refab_workflow.domain.upcoming import NextNodes
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 
 NODE_FAILED = "node-failed"
 NO_EXIT_CODE = -1
 TICKETS_PER_EVENT = 10_000
-MOST_PRIORITY = 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class ReadNodeFile:
 class Steps:
     def __init__(self, core: Core, run: Run, workflows: Records[Workflow], progress: Records[Progress]) -> None:
         self._core, self.run, self._workflows, self._progress = core, run, workflows, progress
+        self._next_nodes: NextNodes | None = None
 
     def save(self) -> None:
         self._workflows.put(self.run.workflow.id, self.run.workflow)
@@ -54,6 +56,17 @@ class Steps:
             vertex.progress = Progress()
         yield self._progress.put(self.run.key(vertex), vertex.progress)
         self.run.tally(vertex, 1)
+        if self.run.changed is not None:
+            self.run.changed[vertex] = None
+
+    def upcoming_jobs(self) -> tuple[UpcomingJobs, ...]:
+        """The jobs that need FPGAs, and that it will ask for when those that are running have succeeded."""
+        run = self.run
+        if not run.has_fpga_nodes or run.root.has_ended or run.workflow.held_by or run.workflow.is_restored:
+            self._next_nodes = run.changed = None
+            return ()
+        self._next_nodes = self._next_nodes or NextNodes(run)
+        return self._next_nodes.jobs()
 
     def resume(self) -> None:
         """After a restore."""
@@ -105,8 +118,7 @@ class Steps:
             braced = {name: value.replace("{", "{{").replace("}", "}}") for name, value in told.items()}
             changes["variables"] = spec.variables | braced
         if stage == "job":
-            priority = spec.priority + sum(one.link.priority for one in (vertex, *vertex.around()))
-            changes["priority"] = max(-MOST_PRIORITY, min(priority, MOST_PRIORITY))
+            changes["priority"] = vertex.job_priority(spec.priority)
             changes["name"] = spec.name or vertex.name[:256]
         else:
             words = (told.get(word[1:], word) if word.startswith("$") else word for word in spec.command)
@@ -223,6 +235,7 @@ class Steps:
         self._close_if_idle(group)
 
     def reopen(self) -> None:
+        self._next_nodes = None  # The graph may have been replaced.
         self._reset(self.run.root, 0)
         self.open(self.run.root)
 

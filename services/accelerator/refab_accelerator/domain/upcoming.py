@@ -1,0 +1,162 @@
+"""Loads idle regions for the jobs that workflows are about to submit."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from refab_accelerator.domain.planner import Planner
+from refab_accelerator.domain.records import Demand
+from refab_accelerator.domain.supply import Spot, copies, serves, suits
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.resources import Image
+from refab_common.contracts.workflows import UpcomingJobsChanged
+from refab_common.core import Core, Records
+
+
+@dataclass(slots=True)
+class Expected:
+    """Jobs of one shape that a workflow is about to submit. A gang counts as one job."""
+
+    needs: Shape
+    jobs: int
+    loads: int = 0
+    """For how many of them an image has been loaded. Each gets one load at most, or a stream of other jobs would
+    have to load its own image again after every pause."""
+
+
+class Upcoming:
+    """The jobs that each workflow is about to submit, and the choice of loads for them."""
+
+    def __init__(self, core: Core) -> None:
+        self._expected = Records(core, "upcoming", list[Expected])
+
+    def __bool__(self) -> bool:
+        return bool(self._expected)
+
+    def update(self, event: UpcomingJobsChanged) -> None:
+        before = self._expected.drop(event.workflow) or []
+        loads = {one.needs.id: one.loads for one in before}
+        if event.upcoming:
+            expected = [Expected(one.needs, one.jobs, loads.get(one.needs.id, 0)) for one in event.upcoming]
+            self._expected.put(event.workflow, expected)
+
+    def forget_all(self) -> None:
+        for workflow in list(self._expected):
+            self._expected.drop(workflow)
+
+    def plan(self, planner: Planner, images: Sequence[Image], waiting: Collection[Demand]) -> None:
+        """Adds loads to a plan that has already served the jobs that wait."""
+        if not self._expected:
+            return
+        everyone = [(workflow, one) for workflow, expected in self._expected.items() for one in expected]
+        everyone.sort(key=lambda entry: (-entry[1].needs.priority, int(entry[0])))
+        reserver = _Reserver(planner, images)
+        # What is loaded is reserved for all of them first, so that none replaces the image of another.
+        unserved = [(workflow, one, reserver.reserve_up_to(one.needs, one.jobs)) for workflow, one in everyone]
+        withheld = [spot for spot in planner.supply.spots if spot.is_spare and reserver.is_wanted(spot, waiting)]
+        for spot in withheld:
+            spot.promised = True
+        for workflow, one, jobs in unserved:
+            # An image that was loaded for an earlier one may serve this one too.
+            while (jobs := reserver.reserve_up_to(one.needs, jobs)) and one.loads < one.jobs:
+                if not reserver.load(one.needs):
+                    break
+                one.loads += 1
+                self._expected.put(workflow, self._expected[workflow])
+        for spot in withheld:
+            spot.promised = spot in reserver.reserved
+
+
+class _Reserver:
+    """Sets regions and instances aside for upcoming jobs, within one plan.
+
+    It counts instances, CPUs and memory that are in use as available, because a job's parents often hold the very
+    ones that it will get.
+    """
+
+    def __init__(self, planner: Planner, images: Sequence[Image]) -> None:
+        self._planner, self._supply, self._images = planner, planner.supply, images
+        self.reserved: dict[Spot, Counter[str]] = {}
+        """With the number of instances of each function. A region that is reserved whole has none."""
+        self._jobs_on: Counter[str] = Counter()
+
+    def is_wanted(self, spot: Spot, waiting: Collection[Demand]) -> bool:
+        """Whether a job that already waits could use the region, for example once its node has CPUs free."""
+        fitting = [image for image in self._images if spot.site.device.accepts(image)]
+        return any(
+            (suits(spot, needs) if needs.wants_whole_region else serves(fitting, needs))
+            and self._supply.could_host(needs, spot.node)
+            for needs in (demand.needs for demand in waiting)
+        )
+
+    def reserve_up_to(self, needs: Shape, jobs: int) -> int:
+        """Returns how many of the jobs still lack what they need."""
+        while jobs and self._reserve(needs):
+            jobs -= 1
+        return jobs
+
+    def _reserve(self, needs: Shape) -> bool:
+        """Reserves for one job, or for all members of a gang, or else reserves nothing."""
+        members, places = needs.gang or 1, list[str]()
+        for node in self._supply.on:
+            if len(places) < members and (held := self._jobs_served_on(node, needs)):
+                places += [node] * min(held, self._room(needs, node), members - len(places))
+        if len(places) < members:
+            return False
+        for node in places:
+            self._jobs_on[node] += 1
+            if needs.image:
+                self._take(self._holding_image(node, needs)[0])
+            for function, count in needs.functions.items():
+                self._take_instances(node, function, count)
+        return True
+
+    def _jobs_served_on(self, node: str, needs: Shape) -> int:
+        if needs.image:
+            return len(self._holding_image(node, needs))
+        return copies(needs, [self._unreserved(spot) for spot in self._supply.on[node]])
+
+    def _holding_image(self, node: str, needs: Shape) -> list[Spot]:
+        image = self._current_image(needs)
+        spots = (spot for spot in self._supply.on[node] if spot not in self.reserved and suits(spot, needs))
+        return [spot for spot in spots if image and image == (spot.load or spot.site.region).image]
+
+    def _current_image(self, needs: Shape) -> Image | None:
+        """The job will get what the name stands for by then. None if that is removed or quarantined."""
+        return next((image for image in self._images if needs.image and image.key == needs.image.key), None)
+
+    def _unreserved(self, spot: Spot) -> Counter[str]:
+        if (taken := self.reserved.get(spot)) is None:
+            return Counter(spot.offers)
+        return Counter(spot.offers) - taken if taken else Counter()
+
+    def _take(self, spot: Spot) -> Counter[str]:
+        spot.promised = True
+        return self.reserved.setdefault(spot, Counter())
+
+    def _take_instances(self, node: str, function: str, count: int) -> None:
+        for spot in self._supply.on[node]:
+            if taken := min(count, self._unreserved(spot)[function]):
+                self._take(spot)[function] += taken
+                count -= taken
+                # The planner would otherwise count on them for the next job, and choose no load.
+                no_longer_free = min(taken, spot.free[function])
+                spot.free[function] -= no_longer_free
+                self._supply.free[function] -= no_longer_free
+
+    def _room(self, needs: Shape, node: str) -> int:
+        return max(0, self._supply.most_jobs(needs, node) - self._jobs_on[node])
+
+    def _room_now(self, needs: Shape, node: str) -> int:
+        return min(self._room(needs, node), self._supply.room(needs, node))
+
+    def load(self, needs: Shape) -> bool:
+        """Begins the loads for one job on idle regions, on a node that has room now if there is one."""
+        image = self._current_image(needs)
+        if needs.image and not image:
+            return False
+        needs = needs.model_copy(update={"image": image})
+        choice = self._planner.choose_spare(needs, self._room_now) or self._planner.choose_spare(needs, self._room)
+        if choice:
+            self._planner.begin([(spot, image or chosen) for spot, chosen in choice], None)
+        return bool(choice)
