@@ -1,5 +1,7 @@
 """A fake host: sysfs trees, and a PATH that has only stand-ins for the vendors' tools."""
 
+import gzip
+import hashlib
 import json
 import sys
 from collections.abc import Iterator
@@ -7,9 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.cluster import DeviceConfig, ImageConfig
+from refab_devices.discovery import resolve_device
+from refab_devices.driver import open_driver
+from refab_devices.images import describe_image
 from support.image_files import INTERFACE
-from support.xclbin import PLATFORM
+from support.xclbin import PLATFORM, U55C_INTERFACE, U55C_SHELL
 
 _AWS_TOOLS = [f"fpga-{verb}-local-image" for verb in ("describe", "load", "clear")]
 _FORBIDDEN = {"--force", "--base", "--write-flash", "--external-flash", "--bulk-erase", "--unprotect-flash", "-y", "-A"}
@@ -68,19 +73,23 @@ class FakeHost:
             assert not (tool == "openFPGALoader" and "-f" in words)
             assert tool not in ("fpgasupdate", "xbmgmt")
 
-    def add_xrt(self, address: str = "0000:17:00.1", tool: str = "xrt-smi") -> DeviceConfig:
+    def add_xrt(self, address: str = "0000:17:00.1", tool: str = "xrt-smi", shell: str = PLATFORM) -> DeviceConfig:
         self.install(tool, "xbmgmt")
         folder, node = f"sys/bus/pci/devices/{address}", f"renderD{128 + len(self._xrt)}"
         self.write(f"{folder}/xclbinuuid", "00000000-0000-0000-0000-000000000000")
         self.write(f"{folder}/ready", "0x1\n")
         self.write(f"{folder}/drm/{node}/uevent", f"MAJOR=226\nDEVNAME=dri/{node}\n")
-        self._xrt[address] = PLATFORM
+        self.write(f"{folder}/rom.u.0/VBNV", f"{shell}\n")
+        if shell == U55C_SHELL:
+            self.write(f"{folder}/interface_uuids", f"{U55C_INTERFACE}\n" * 2)  # A real one lists it twice.
+        self._xrt[address] = shell
         self.write("xrt-cards", json.dumps(self._xrt))
         return DeviceConfig(name="card", driver="xrt", address=address)
 
-    def add_opae(self, old_layout: bool = False, has_afu_id: bool = True) -> DeviceConfig:
+    def add_opae(
+        self, old_layout: bool = False, has_afu_id: bool = True, address: str = "0000:3b:00.0"
+    ) -> DeviceConfig:
         self.install("fpgaconf", "fpgasupdate")
-        address = "0000:3b:00.0"
         entry, prefix = ("fpga/intel-fpga-dev.0", "intel-fpga") if old_layout else ("fpga_region/region0", "dfl")
         card = f"sys/devices/pci0000:3a/0000:3a:00.0/{address}/{entry}"
         interface = "pr/interface_id" if old_layout else "dfl-fme-region.0/fpga_region/region1/compat_id"
@@ -109,9 +118,12 @@ class FakeHost:
             self.write(f"sys/class/fpga_manager/fpga0/{name}", text)
         return DeviceConfig(name="card", driver="fpga-manager", type="xc7a35t")
 
-    def add_probe(self, serial: str = "210319A", number: int = 5, chips=(ARTIX,)) -> DeviceConfig:
+    def add_probe(
+        self, serial: str = "210319A", number: int = 5, chips=(ARTIX,), model: str = "0403:6010"
+    ) -> DeviceConfig:
         self.install("openFPGALoader")
         facts = {"busnum": "1", "devnum": str(number), "serial": serial, "uevent": f"DEVNAME=bus/usb/001/{number:03}"}
+        facts["idVendor"], facts["idProduct"] = model.split(":")
         for name, text in facts.items():
             self.write(f"sys/bus/usb/devices/1-{number}/{name}", text + "\n")
         with (self.root / "probes").open("a") as probes:
@@ -133,6 +145,35 @@ def host(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[FakeHost]:
     host = FakeHost(tmp_path / "a host's $root")
     monkeypatch.setenv("REFAB_HOST_ROOT", str(host.root))
     monkeypatch.setenv("PATH", str(host.root / "bin"))
+    monkeypatch.setenv("XILINX_XRT", str(host.root / "opt/xilinx/xrt"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     yield host
     host.assert_nothing_was_forced_or_flashed()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """An image and its file, as a worker has it: named by its checksum, and here also gzipped."""
+
+    def store(data, name="design", type=None):
+        packed = gzip.compress(data, mtime=0)
+        file = tmp_path / hashlib.sha256(packed).hexdigest()
+        file.write_bytes(packed)
+        return describe_image(ImageConfig(name=name, type=type, file=file), need_functions=False), file
+
+    return store
+
+
+@pytest.fixture
+def drive(tmp_path):
+    """A second call for one device is its worker starting again."""
+    drivers = []
+
+    def open_device(config, **changes):
+        config = resolve_device(config.model_copy(update=changes))
+        drivers.append(open_driver(config, tmp_path / "devices" / config.name))
+        return drivers[-1]
+
+    yield open_device
+    for driver in drivers:
+        driver.close()

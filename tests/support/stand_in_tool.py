@@ -48,8 +48,12 @@ def begin_load(file=None):
 
 def xrt():
     if ARGS[0] == "examine":
+        cards = json.loads(read("xrt-cards", "{}"))
+        if not cards and "-f" in ARGS:  # As XRT 2.25 answers.
+            end(1, f"ERROR: Unrecognized arguments:\n  -f\n  JSON\n  -o\n  {after('-o')}")
+        if not cards:
+            end(0, "XRT\n  Version              : 2.25.00\n\nDevice(s) Present\n  0 devices found")
         assert not os.path.exists(after("-o"))
-        cards = json.loads(read("xrt-cards"))
         report = {"system": {"host": {"devices": [{"bdf": at, "vbnv": shell} for at, shell in cards.items()] or ""}}}
         if "-d" in ARGS:
             if after("-d") not in cards:
@@ -71,6 +75,9 @@ def xrt():
         end(1, "[XRT] ERROR: Xclbin on card is in use, can't change.")
     if FAULT == "unfit":
         end(1, "[XRT] ERROR: Xclbin does not match shell on card.")
+    interfaces = read(f"sys/bus/pci/devices/{after('-d')}/interface_uuids").split()
+    if FAULT == "invalid" or (interfaces and interfaces[0] not in data):
+        end(1, f"[XRT] ERROR: See dmesg log for details. err = -22\nERROR: Could not program device {after('-d')}")
     if FAULT != "silent":
         write(loaded, STRANGER if FAULT == "stranger" else data[416:432].encode("latin-1").hex())
     end(0, f"INFO: xrt-smi program succeeded on {after('-d')}")
@@ -78,7 +85,10 @@ def xrt():
 
 def fpgaconf():
     data = begin_load(ARGS[-1])
-    address = "{}:{}:{}.{}".format(*(after(flag).removeprefix("0x") for flag in ("-S", "-B", "-D", "-F")))
+    segment = after("--segment")[2:] if "--segment" in ARGS else "0000"
+    address = "{}:{}:{}.{}".format(segment, *(after(flag)[2:] for flag in ("-B", "-D", "-F")))
+    if "-S" in ARGS and int(after("-S"), 16) != 1:  # Like OPAE 2.0.1, where -S is the socket, for a card on socket 1.
+        end(4, "No suitable slots found.")
     if FAULT == "unfit" or not data.startswith("XeonFPGA"):
         end(2)
     image = json.loads(data[20:-1])["afu-image"]
@@ -124,6 +134,11 @@ def aws():
 def fpgautil():
     assert ARGS[::2] == ["-b", "-f"]
     assert ARGS[1].replace("-", "").replace(".", "").isalnum(), "the name reaches a shell"
+    if FAULT == "unprivileged":
+        print(f"cp: cannot create regular file '/lib/firmware/{ARGS[1]}': Permission denied", file=sys.stderr)
+        for name in ("flags", "firmware"):
+            print(f"{read('shell-error').format(f'/sys/class/fpga_manager/fpga0/{name}')}", file=sys.stderr)
+        end(0, f"BIN FILE {GOOD_FPGAUTIL}")
     begin_load(ARGS[1])
     write(os.path.abspath("state.txt"), "")
     state = {"": "operating", "silent": "unknown"}.get(FAULT, "write error")
@@ -141,12 +156,17 @@ def openfpgaloader():
     chain = read(f"chain-{after('--busdev-num')}")
     if FAULT == "busy" or not chain:
         end(1, "JTAG init failed with: unable to open ftdi device")
+    if "--reset" in ARGS and "zynq" in chain:
+        end(1, "Error: Failed to claim FPGA device: Error: can't flash Zynq7000")
     if "--detect" in ARGS or "--reset" in ARGS:
         end(0, chain)
+    if ARGS[-1].endswith(".svf"):
+        end(1, "TDO value 11 isn't the one expected: 00000021") if FAULT else end(0, "end of SVF file")
     if "xilinx" in chain and not ARGS[-1].endswith((".bit", ".bin")):
         write("flash-written", ARGS[-1])
     begin_load(ARGS[-1])
-    end(0, "Done\n" + (f"ir: 1 isc_done 1 isc_ena 0 init 1 done {int(not FAULT)}" if "xilinx" in chain else ""))
+    shows_status = "xilinx" in chain and "spartan3" not in chain
+    end(0, "Done\n" + (f"ir: 1 isc_done 1 isc_ena 0 init 1 done {int(not FAULT)}" if shows_status else ""))
 
 
 def boardctl():

@@ -193,7 +193,9 @@ def _read_back(driver: Driver, region: int, image: Image) -> str:
 
 
 def _abilities(driver: Driver) -> str:
-    return "reads its image back" if driver.reads_back else "remembers its image, which the card cannot tell"
+    identity = "reads its image back" if driver.reads_back else "remembers its image, which the card cannot tell"
+    interfaces = " or ".join(driver.interface_uuids())
+    return f"{identity}; takes images that were built for interface {interfaces}" if interfaces else identity
 
 
 def _access(files: list[Path], variables: dict[str, str]) -> str:

@@ -1,12 +1,13 @@
 """What is special to each driver of real hardware."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
 import tarfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from uuid import UUID
 
@@ -23,7 +24,15 @@ from refab_devices.tools import Outcome
 from support.cards import ARTIX, BOARD_COMMANDS
 from support.image_files import AFU, INTERFACE, build_bit, build_gbs
 from support.waiting import wait_until
-from support.xclbin import IMAGE_UUID, PLATFORM, build_xclbin
+from support.xclbin import (
+    IMAGE_UUID,
+    PLATFORM,
+    U55C_INTERFACE,
+    U55C_PLATFORM,
+    U55C_SHELL,
+    build_u55c_xclbin,
+    build_xclbin,
+)
 
 XCLBIN = build_xclbin(["gzip:gzip_1"])
 AGFI = b"agfi-0123456789abcdef0\n"
@@ -159,6 +168,62 @@ def test_xrt_blames_what_it_cannot_load_or_verify(host, drive, stored, data, cau
     assert raised.value.blames_image
 
 
+@pytest.mark.parametrize(
+    ("card_type", "image_type", "fits"),
+    [
+        ("", None, True),
+        (U55C_SHELL, None, True),
+        ("", U55C_SHELL, True),
+        (U55C_PLATFORM, None, True),
+        ("team-a", "team-a", True),
+        ("team-a", "team-b", False),
+        ("team-a", None, False),
+    ],
+)
+def test_a_u55c_takes_its_images_unless_it_has_a_type_of_its_own(host, drive, stored, card_type, image_type, fits):
+    driver = drive(host.add_xrt(shell=U55C_SHELL), type=card_type)
+    assert driver.interface_uuids() == ((U55C_INTERFACE,) if card_type in ("", U55C_SHELL) else ())
+    image, file = stored(build_u55c_xclbin(["vadd:vadd_1"]), type=image_type)
+    with nullcontext() if fits else pytest.raises(DeviceError, match="but card has type team-a"):
+        driver.load(0, image, file)
+    assert driver.holds(0, image) == fits
+
+
+def test_xrt_blames_an_image_for_einval_only_if_its_interface_differs(host, drive, stored):
+    driver = drive(host.add_xrt(shell=U55C_SHELL), type="u55c")
+    with pytest.raises(DeviceError, match=f"built for interface {'2' * 32}; the card has {U55C_INTERFACE}") as raised:
+        driver.load(0, *stored(build_u55c_xclbin(["vadd:vadd_1"], interface="2" * 32), type="u55c"))
+    assert raised.value.blames_image
+    host.fail("invalid")
+    with pytest.raises(DeviceError, match="err = -22") as raised:
+        driver.load(0, *stored(build_u55c_xclbin(["vadd:vadd_1"]), type="u55c"))
+    assert not raised.value.blames_image
+
+
+def test_xrt_without_a_card_finds_none_although_it_then_knows_no_json(host, drive):
+    host.install("xrt-smi")
+    assert resolve_devices(NodeConfig(name="n", discover="xrt")) == ()
+    driver = drive(DeviceConfig(name="card", driver="xrt", address="17:00.1", type=U55C_SHELL))
+    assert driver.health(0).startswith("XRT finds no card at 0000:17:00.1")
+    host.answer("xrt-smi examine", "ERROR: Unrecognized arguments:\n  -f", status=1)
+    with pytest.raises(DeviceError, match="examine failed"):
+        found("xrt")
+
+
+@pytest.mark.parametrize("tool", ["xrt-smi", "xbutil"])
+def test_xrt_is_found_in_its_own_folder_when_it_is_not_on_the_path(host, drive, stored, tool):
+    config = host.add_xrt(tool=tool)
+    # The stand-in finds the fake host two levels above itself.
+    script = f'#!/bin/sh\nexec {shlex.quote(str(host.root / "elsewhere" / tool))} "$@"\n'
+    (host.root / "bin").rename(host.root / "elsewhere")
+    (host.root / "elsewhere" / tool).unlink()
+    host.link(f"elsewhere/{tool}", "elsewhere/.stand-in")
+    host.write(f"opt/xilinx/xrt/bin/{tool}", script).chmod(0o755)
+    driver = drive(config)
+    driver.load(0, *stored(XCLBIN))
+    assert driver.identity(0) == IMAGE_UUID
+
+
 def test_xrt_reads_a_text_report_too():
     text = f"Xclbin UUID\n  {AFU}\n\nCompute Units\n    0       vadd:vadd_1   0x800000   0   (IDLE)\n"
     assert xrt.parse_report(text) == xrt.CardReport(AFU, {"vadd": 1})
@@ -206,7 +271,14 @@ def test_an_opae_port_without_an_id_is_remembered(host, drive, stored):
     image, file = stored(build_gbs())
     driver.load(0, image, file)
     assert (driver.reads_back, driver.identity(0)) == (False, image.file)
-    assert host.calls[-1][:-1] == ["fpgaconf", "-S", "0x0000", "-B", "0x3b", "-D", "0x00", "-F", "0x0"]
+    assert host.calls[-1][:-1] == ["fpgaconf", "-B", "0x3b", "-D", "0x00", "-F", "0x0"]
+
+
+@pytest.mark.parametrize(("address", "segment"), [("0000:af:00.0", []), ("0001:af:00.0", ["--segment", "0x0001"])])
+def test_opae_never_passes_the_flag_that_older_versions_take_for_the_socket(host, drive, stored, address, segment):
+    driver = drive(host.add_opae(address=address))
+    driver.load(0, *stored(build_gbs()))
+    assert host.calls[-1][1:-1] == [*segment, "-B", "0xaf", "-D", "0x00", "-F", "0x0"]
 
 
 def test_opae_blames_another_interface_under_an_overridden_type(host, drive, stored):
@@ -255,6 +327,61 @@ def test_aws_leaves_a_slot_that_a_program_uses(host, drive, stored, use):
     assert all(tool.startswith("fpga-describe") for tool, *_ in host.calls)
 
 
+def run_mpd(host):
+    """XRT's daemon as the kernel shows it, and the nodes that XRT's kernel driver makes for slot 0."""
+    slot = "sys/bus/pci/devices/0000:00:10.0"
+    host.write(f"{slot}/mailbox.u.0/xrt_user/mailbox.u128.0/uevent", "DEVNAME=xfpga/mailbox.u128.0\n")
+    host.write(f"{slot}/drm/renderD128/uevent", "DEVNAME=dri/renderD128\n")
+    host.link("proc/55/fd/4", "dev/xfpga/mailbox.u128.0")
+    host.write("proc/55/maps", "7f00-7f01 r-xp 0 08:01 9 /opt/xilinx/xrt/lib/libaws_mpd_plugin.so\n")
+
+
+def test_aws_loads_beside_xrts_daemon_but_not_beside_a_vitis_program(host, drive, stored):
+    driver = drive(host.add_aws())
+    run_mpd(host)
+    driver.load(0, *stored(AGFI, type="aws-f1"))
+    host.link("proc/77/fd/3", "dev/dri/renderD128")
+    with pytest.raises(DeviceError, match="in use by process 77"):
+        driver.load(0, *stored(AGFI, type="aws-f1"))
+
+
+@pytest.mark.parametrize(
+    ("shell", "options", "image"),
+    [
+        ("0x04261818", {}, "agfi-069ddd533a748059b"),
+        ("0x10212415", {"xrt_image": "agfi-" + "1" * 17}, "agfi-" + "1" * 17),
+        ("0x10212415", {}, None),
+    ],
+)
+def test_aws_gives_a_cleared_slot_back_to_xrt(host, drive, stored, caplog, shell, options, image):
+    driver = drive(host.add_aws(shell), options=options)
+    driver.load(0, *stored(AGFI, type=driver.config.type))
+    run_mpd(host)
+    driver.reset(0)
+    assert ["fpga-clear-local-image", "-S", "0"] in host.calls
+    assert (driver.identity(0), driver.health(0)) == (image, None)
+    assert ("XRT will not see slot 0" in caplog.text) == (image is None)
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "sh: 1: cannot create {}: Permission denied",
+        "sh: line 1: {}: Keine Berechtigung",
+        "sh: can't create {}: Read-only file system",
+    ],
+    ids=["dash", "bash", "busybox"],
+)
+def test_an_old_fpgautil_without_root_is_not_believed(host, drive, stored, complaint):
+    driver = drive(host.add_fpga_manager())
+    driver.load(0, *stored(build_bit("first")))
+    host.write("shell-error", complaint)
+    host.fail("unprivileged")
+    with pytest.raises(DeviceError, match="run the worker as root") as raised:
+        driver.load(0, *stored(build_bit("second")))
+    assert (driver.identity(0), raised.value.blames_image) == (None, False)
+
+
 def test_the_fpga_manager_gets_a_swapped_payload_and_notices_a_later_error(host, drive, stored):
     driver = drive(host.add_fpga_manager())
     driver.load(0, *stored(build_bit("top;PARTIAL=TRUE", payload=bytes.fromhex("aa99556601020304"))))
@@ -291,6 +418,41 @@ def test_a_board_is_not_loaded_unless_one_sram_chip_answers(host, drive, stored,
     with pytest.raises(DeviceError, match=r"found no FPGA|has 2 FPGAs"):
         drive(host.add_probe(chips=chips), type="board").load(0, *stored(b"raw", type="board"))
     assert not any("-m" in call for call in host.calls)
+
+
+@pytest.mark.parametrize(
+    ("model", "twin"),
+    [("09fb:6001", "09fb:6001"), ("09fb:6810", "09fb:6010"), ("1209:c0ca", "1209:c0ca"), ("0547:1002", "0547:1002")],
+    ids=["usb-blaster", "usb-blasterII", "dirtyJtag", "anlogicCable"],
+)
+def test_a_probe_that_the_tool_cannot_tell_from_another_is_refused(host, drive, stored, caplog, model, twin):
+    driver = drive(host.add_probe("A1", 5, model=model))
+    host.add_probe("FTDI", 6)
+    driver.load(0, *stored(build_bit()))
+    host.add_probe("A2", 7, model=twin)
+    calls = host.calls
+    for change in (lambda: driver.load(0, *stored(build_bit())), lambda: driver.reset(0)):
+        with pytest.raises(DeviceError, match=f"probes of model {model} on the USB ports 1-5 and 1-7") as raised:
+            change()
+        assert not raised.value.blames_image
+    assert host.calls == calls
+    assert "leave only one of them connected" in driver.health(0)
+    assert [address for _, address, _ in found("openfpgaloader")] == ["FTDI"]
+    assert "The probe A2 is not used" in caplog.text
+
+
+def test_the_done_signal_is_asked_for_when_the_tool_does_not_print_it(host, drive, stored):
+    driver = drive(host.add_probe(chips=[("xilinx", "spartan3e", "xc3s500e")]))
+    driver.load(0, *stored(build_bit(part="3s500evq100")))
+    host.fail("silent")
+    with pytest.raises(DeviceError, match="DONE signal is low"):
+        driver.load(0, *stored(build_bit(part="3s500evq100")))
+
+
+@pytest.mark.parametrize(("family", "model", "scripts"), [("zynq", "xc7z020", 1), ("zynqmp_cfgn", "xczu9eg", 0)])
+def test_a_zynq_is_reset_without_the_flag_that_the_tool_refuses(host, drive, family, model, scripts):
+    drive(host.add_probe(chips=[("xilinx", family, model)])).reset(0)
+    assert sum(call[-1].endswith(".svf") for call in host.calls) == scripts
 
 
 def test_a_board_that_was_unplugged_has_lost_its_image(host, drive, stored):

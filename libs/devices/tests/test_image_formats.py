@@ -1,7 +1,9 @@
-"""Formats other than xclbin, gzip, and manifests."""
+"""Formats other than xclbin, the interface and the length of an xclbin, gzip, and manifests."""
 
 import gzip
 import hashlib
+import struct
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +16,7 @@ from refab_devices import images
 from refab_devices.formats.bit import chip_of, read_header
 from refab_devices.images import default_name, describe_image, inspect_image
 from support.image_files import AFU, INTERFACE, build_bit, build_gbs
-from support.xclbin import build_xclbin
+from support.xclbin import U55C_INTERFACE, build_partition, build_xclbin
 
 BIT, GBS = build_bit(), build_gbs()
 SIGNED = bytes.fromhex("19fdeab6") + bytes(1020) + GBS
@@ -46,6 +48,42 @@ def test_real_gbs_files(samples):
         info = inspect_image(file)
         assert (info.type, info.uuid, info.design) == (values["interface_uuid"], values["afu_uuid"], values["name"])
         assert info.functions == {values["afu_uuid"]: values["total_contexts"]}
+
+
+@pytest.mark.parametrize(
+    ("parts", "interface"),
+    [
+        ({"partition": build_partition(U55C_INTERFACE.upper())}, U55C_INTERFACE),
+        ({"header_interface": U55C_INTERFACE}, U55C_INTERFACE),
+        ({"partition": build_partition(U55C_INTERFACE), "header_interface": "2" * 32}, U55C_INTERFACE),
+        ({"partition": build_partition("not a UUID")}, None),
+        ({"header_interface": U55C_INTERFACE, "bitstream": b"agfi-0123456789abcdef0"}, None),
+        ({}, None),
+    ],
+)
+def test_an_xclbin_names_the_interface_that_it_was_built_for(write, parts, interface):
+    assert inspect_image(write("a.xclbin", build_xclbin(["a:b"], **parts))).interface_uuid == interface
+
+
+def test_a_device_tree_that_is_cut_short_or_changed_is_bad_input_or_harmless(write):
+    tree = build_partition(U55C_INTERFACE)
+    for length in range(1, len(tree)):
+        with pytest.raises(BadInput, match="the device tree that describes its shell is broken"):
+            inspect_image(write("a.xclbin", build_xclbin(["a:b"], partition=tree[:length])))
+    for at in range(len(tree)):
+        with suppress(BadInput):
+            info = inspect_image(
+                write("a.xclbin", build_xclbin(["a:b"], partition=tree[:at] + b"\xff" + tree[at + 1 :]))
+            )
+            assert info.interface_uuid in (U55C_INTERFACE, None)
+
+
+def test_the_last_section_may_end_after_the_stated_length_but_not_after_the_file(write):
+    data = bytearray(build_xclbin(["a:b"], bitstream=b"agfi-0123456789abcdef0"))
+    struct.pack_into("<Q", data, 304, len(data) - 2)
+    assert inspect_image(write("a.awsxclbin", data)).agfi == "agfi-0123456789abcdef0"
+    with pytest.raises(BadInput, match="does not lie within its data"):
+        inspect_image(write("a.awsxclbin", data[:-2]))
 
 
 def test_a_gbs_offers_its_function_by_uuid(write):

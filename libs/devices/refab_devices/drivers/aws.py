@@ -3,7 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from pydantic import Field
+
+from refab_common.contracts.base import UserModel
 from refab_common.contracts.cluster import DEFAULT_LOAD_TIMEOUT, DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
@@ -11,13 +15,17 @@ from refab_devices.driver import DeviceError, discovered
 from refab_devices.formats.base import Contents
 from refab_devices.host import PCI_ADDRESS, device_nodes, pci_folder, read_attribute, users_of
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import Outcome, run_tool, tool_version
+from refab_devices.tools import Outcome, log, run_tool, tool_version
 
 _DESCRIBE = "fpga-describe-local-image"
 _AFI_ROW = re.compile(r"(?m)^AFI +\d+ +(No AFI|\S+) +(\S+) +\d+ +(\S+) +-?\d+ +(0x[0-9a-f]{8})")
 _DEVICE_ROW = re.compile(rf"(?m)^AFIDEVICE +(\d+) +\S+ +(\S+) +({PCI_ADDRESS})")
 _REFUSED_IMAGE = ("invalid-afi-id", "cl-id-mismatch", "shell-version-not-supported")
 _F2_DEVICE_ID = "0x9048"
+# XRT's daemon `mpd`, which Vitis programs need, has this library loaded and keeps each slot's mailbox node open.
+_MPD_PLUGIN = r"mpd_plugin\.so"
+_MAILBOX = "mailbox.u"
+_F1_XRT_IMAGE = "agfi-069ddd533a748059b"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +59,12 @@ def parse_slots(outcome: Outcome) -> dict[str, str]:
 
 
 class AwsDriver(ToolDriver):
+    """The driver of one slot. It changes a slot only while no program uses it, which AWS's tools do not check."""
+
+    class Options(UserModel):
+        xrt_image: Annotated[str, Field(pattern=r"^agfi-[0-9a-f]{17}$")] | None = None
+        """The image that a cleared slot gets while XRT's `mpd` runs. On F1, the default is XRT's own."""
+
     formats = ("awsxclbin", "agfi")
     discovers = True
     _pci: str | None = None
@@ -97,8 +111,10 @@ class AwsDriver(ToolDriver):
     def clear(self, region: int) -> None:
         self._refuse_if_busy()
         outcome = self.run("fpga-clear-local-image", "-S", self.card)
-        if outcome.status or self._describe().status != "cleared":
+        if outcome.status or (slot := self._describe()).status != "cleared":
             raise outcome.error("did not clear the slot")
+        if users_of(_MPD_PLUGIN):
+            self._return_to_xrt(slot)
 
     def device_files(self, region: int) -> list[Path]:
         return device_nodes(pci_folder(self._pci or self._describe().pci))
@@ -111,11 +127,28 @@ class AwsDriver(ToolDriver):
         self._pci = slot.pci
         return slot
 
+    def _return_to_xrt(self, slot: Slot) -> None:
+        """XRT does not see a cleared slot until it holds a Vitis image again.
+
+        AWS advises restarting `mpd`, which loads a default image. But it does so in the background and for all slots,
+        where it could replace what a worker has just loaded. So the driver loads that image itself, on this slot alone.
+        """
+        agfi = self.Options.model_validate(self.config.options).xrt_image
+        if not agfi and slot.type == "aws-f1":
+            agfi = _F1_XRT_IMAGE
+        cause = "the device has no option `xrt_image`"
+        if agfi:
+            outcome = self.run("fpga-load-local-image", "-S", self.card, "-I", agfi)
+            if self.read_identity(0) == agfi:
+                return
+            cause = str(outcome.error(f"did not load {agfi}"))
+        log.warning("XRT will not see slot %s until its next load, because %s", self.card, cause)
+
     def _refuse_if_busy(self) -> None:
         """The tools would take the slot from under a program that uses it."""
         slot = self._describe()
         if slot.status == "busy":
             raise DeviceError(f"slot {self.card} is busy with an earlier load; try again")
-        nodes = (f"{re.escape(str(node))}$" for node in self.device_files(0))
+        nodes = (f"{re.escape(str(node))}$" for node in self.device_files(0) if not node.name.startswith(_MAILBOX))
         if users := users_of("|".join((f"{re.escape(slot.pci)}/resource", *nodes))):
             raise DeviceError(f"slot {self.card} is in use by process {users[0]}; end it first")

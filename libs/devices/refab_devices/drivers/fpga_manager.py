@@ -1,5 +1,6 @@
 """The fabric of a Zynq or Versal chip, through the kernel's fpga_manager and Xilinx's `fpgautil`."""
 
+import re
 import shutil
 from array import array
 from pathlib import Path
@@ -23,6 +24,8 @@ def _attribute(name: str) -> Path:
 
 
 class FpgaManagerDriver(ToolDriver):
+    """The driver of the fabric behind `fpga0`. The kernel does not say what is loaded, so the driver remembers it."""
+
     class Options(UserModel):
         partial: bool = False
         """Whether raw files are partial. A .bit file says so itself."""
@@ -54,6 +57,10 @@ class FpgaManagerDriver(ToolDriver):
             partial, file = contents.partial, _as_bin(file)
         # The bare name, since it reaches a shell unquoted. The tool finds -f's value by position.
         outcome = self.run("fpgautil", "-b", file.name, "-f", "Partial" if partial else "Full", folder=file.parent)
+        # An older fpgautil writes to sysfs through a shell and ignores a failure. It then sees the `operating` state
+        # of the earlier image and prints success, so the shell's complaint is the only sign.
+        if complaint := re.search(r"(?m)^sh: .*fpga_manager/.*", outcome.stderr):
+            raise DeviceError(f"fpgautil did not load {image.name} ({complaint[0]}); run the worker as root")
         state = read_attribute(_attribute("state"))
         if outcome.status or "manager successfully" not in outcome.output or state != "operating":
             status = read_attribute(_attribute("status")) or ""

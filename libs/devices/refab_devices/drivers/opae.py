@@ -43,7 +43,18 @@ def _cards() -> dict[str, _Card]:
     return dict(sorted(cards.items()))
 
 
+def _selection(address: str) -> list[str]:
+    """The options that choose a card. They avoid -S, which means the CPU socket up to OPAE 2.0.1."""
+    segment, bus, device, function = (f"0x{number}" for number in re.split("[:.]", address))
+    words = ["-B", bus, "-D", device, "-F", function]
+    if all(card.startswith("0000:") for card in _cards()):
+        return words  # OPAE before 1.2 has no --segment, and here none is needed.
+    return ["--segment", segment, *words]
+
+
 class OpaeDriver(ToolDriver):
+    """The driver of one Intel card's first port. It loads with `fpgaconf`, and reads everything else from sysfs."""
+
     formats = ("gbs",)
     discovers = True
     normal_address = staticmethod(normal_pci_address)
@@ -63,8 +74,7 @@ class OpaeDriver(ToolDriver):
 
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
         interface = loaded_uuid(self._answering().interface)
-        numbers = zip(("-S", "-B", "-D", "-F"), re.split("[:.]", self.card), strict=True)
-        outcome = self.run("fpgaconf", *(word for flag, number in numbers for word in (flag, f"0x{number}")), file)
+        outcome = self.run("fpgaconf", *_selection(self.card), file)
         if outcome.status:
             unfit = outcome.status == _UNREADABLE_IMAGE or (
                 outcome.status == _NO_CARD_FITS and contents.type != interface

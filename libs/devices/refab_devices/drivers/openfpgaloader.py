@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from pydantic import Field, model_validator
@@ -17,9 +18,10 @@ from refab_common.errors import BadInput
 from refab_devices.driver import DeviceError, choose_address, discovered
 from refab_devices.formats.base import Contents
 from refab_devices.formats.bit import chip_of
-from refab_devices.host import device_nodes, host_path, read_attribute
+from refab_devices.host import device_nodes, read_attribute
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import Outcome, run_tool, tool_version
+from refab_devices.tools import Outcome, log, run_tool, tool_version
+from refab_devices.usb import find_probe, model_of, usb_devices
 
 _TOOL = "openFPGALoader"
 _PROBE_ROW = re.compile(r"(?m)^(\d+) +(\d+) +0x\w{4}:0x\w{4} +(\S+)(.*)")
@@ -28,11 +30,33 @@ _CABLES = {"FTDI2232": "ft2232", "FTDI4232": "ft4232", "ft232H": "ft232"}
 # The suffix decides what the tool does: given one that it does not know, it writes a Xilinx board's flash despite -m.
 _SRAM_SUFFIXES = {"xilinx": ".bin", "lattice": ".bit", "altera": ".rbf", "gowin": ".fs", "anlogic": ".bit"}
 _FLASH_ONLY_FAMILIES = re.compile(r"(?i)xcf|xc2c|xc9500|max")
+# The tool honours --busdev-num only for probes with an FTDI chip (sold also by Olimex and Numato) or a CH347.
+_SELECTABLE_MODELS = ("0403:", "15ba:", "2a19:", "1a86:55dd")
+
+# These are SVF scripts, which every version of the tool plays, failing if the chip's answer differs from TDO.
+# A Xilinx chip answers a new instruction with its status: 01 in the lowest bits, and the DONE signal in bit 5.
+# Shifting 32 ones selects BYPASS, which changes nothing, whatever the length of the instruction register.
+_EXPECT_DONE = "SIR 32 TDI (ffffffff) TDO (00000021) MASK (00000023);\n"
+_EXPECT_BLANK = "SIR 32 TDI (ffffffff) TDO (00000001) MASK (00000023);\n"
+# The tool refuses --reset for these families, so a script sends the JPROGRAM instruction and waits for the erase.
+# A Spartan-3 may then start again from its flash, so it need not stay blank.
+_ERASE = "SIR 6 TDI (0b);\nRUNTEST 120000 TCK;\n"
+_RESET_SCRIPTS = {
+    "spartan3": _ERASE + "SIR 6 TDI (3f);\n",
+    "spartan3e": _ERASE + "SIR 6 TDI (3f);\n",
+    "zynq": _ERASE + _EXPECT_BLANK,
+    "zynqmp": "SIR 12 TDI (fcb);\nRUNTEST 120000 TCK;\n" + _EXPECT_BLANK,
+}
+
+
+class _AmbiguousProbe(DeviceError):
+    """The tool might open another probe than the one that is meant."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Chip:
     maker: str
+    family: str
     type: str
     index: str
 
@@ -50,29 +74,9 @@ class _Options(UserModel):
         return self
 
 
-def _usb_devices() -> dict[tuple[int, int], Path]:
-    """By bus and device number."""
-    found = {}
-    for folder in host_path("/sys/bus/usb/devices").glob("*"):
-        bus, number = read_attribute(folder / "busnum"), read_attribute(folder / "devnum")
-        if bus and number:
-            found[int(bus), int(number)] = folder
-    return found
-
-
-def _find_probe(address: str) -> tuple[str, Path]:
-    """Its `bus:device` now, and its folder. An address is a serial number, or a USB port like 1-2.4."""
-    found = [
-        (f"{bus}:{number}", folder)
-        for (bus, number), folder in _usb_devices().items()
-        if address in (folder.name, read_attribute(folder / "serial"))
-    ]
-    if len(found) > 1:
-        ports = " or ".join(sorted(folder.name for _, folder in found))
-        raise DeviceError(f"several probes have the serial number {address}; give a port as `address`: {ports}")
-    if not found:
-        raise DeviceError(f"the USB probe {address} is not connected")
-    return found[0]
+def _was_sent(chip: _Chip, load: Outcome) -> bool:
+    """The tool exits with 0 if it cannot read a Xilinx file, and the chip then shows DONE for its old design."""
+    return bool(re.search(r"(?m)^Done\s*$" if chip.maker == "xilinx" else r"(?i)\bdone\b", load.output))
 
 
 def _scan(timeout: float) -> dict[str, str]:
@@ -80,7 +84,7 @@ def _scan(timeout: float) -> dict[str, str]:
     outcome = run_tool([_TOOL, "--scan-usb"], timeout)
     if outcome.status or "vid:pid" not in outcome.output:
         raise outcome.error("did not list the probes")
-    devices, probes = _usb_devices(), {}
+    devices, probes = usb_devices(), {}
     serials = [read_attribute(folder / "serial") for folder in devices.values()]
     for bus, number, kind, names in _PROBE_ROW.findall(outcome.output):
         if folder := devices.get((int(bus), int(number))):
@@ -90,10 +94,23 @@ def _scan(timeout: float) -> dict[str, str]:
     return probes
 
 
+def _select_probe(address: str) -> str:
+    """The value for --busdev-num. Some cables ignore it and open the first probe of their model."""
+    number, folder = find_probe(address)
+    model = model_of(folder)
+    ports = sorted(other.name for other in usb_devices().values() if model_of(other) == model)
+    if len(ports) > 1 and not model.startswith(_SELECTABLE_MODELS):
+        raise _AmbiguousProbe(
+            f"{_TOOL} cannot choose between the probes of model {model} on the USB ports {' and '.join(ports)}, "
+            "and might program the wrong board; leave only one of them connected"
+        )
+    return number
+
+
 def _connection(config: DeviceConfig) -> list[str]:
     options = _Options.model_validate(config.options)
     board, cable = ["-b", options.board] if options.board else [], ["-c", options.cable] if options.cable else []
-    return [_TOOL, *board, *cable, "--busdev-num", _find_probe(config.address or "")[0]]
+    return [_TOOL, *board, *cable, "--busdev-num", _select_probe(config.address or "")]
 
 
 def _detect(config: DeviceConfig, run: Callable[[list[str]], Outcome]) -> _Chip:
@@ -101,7 +118,7 @@ def _detect(config: DeviceConfig, run: Callable[[list[str]], Outcome]) -> _Chip:
     outcome = run([*_connection(config), "--detect"])
     wanted = _Options.model_validate(config.options).index
     chips = [
-        _Chip(maker.lower(), (maker == "xilinx" and chip_of(model)) or model.lower(), index)
+        _Chip(maker.lower(), family, (maker == "xilinx" and chip_of(model)) or model.lower(), index)
         for index, maker, family, model in _CHIP.findall(outcome.output)
         if maker.lower() in _SRAM_SUFFIXES and not _FLASH_ONLY_FAMILIES.match(family) and wanted in (None, int(index))
     ]
@@ -113,6 +130,8 @@ def _detect(config: DeviceConfig, run: Callable[[list[str]], Outcome]) -> _Chip:
 
 
 class OpenFpgaLoaderDriver(ToolDriver):
+    """The driver of one FPGA behind a USB JTAG probe. JTAG does not say what is loaded, so the driver remembers it."""
+
     Options = _Options
     formats = ("bit", "raw")
     discovers = True
@@ -122,8 +141,12 @@ class OpenFpgaLoaderDriver(ToolDriver):
     def discover(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> list[DeviceConfig]:
         boards = []
         for address, cable in _scan(timeout).items():
-            with suppress(DeviceError, ValueError):  # The same chips serve as plain serial adapters.
+            try:
                 boards.append(cls._typed(discovered("openfpgaloader", address, "", cable=cable), timeout))
+            except _AmbiguousProbe as error:
+                log.warning("The probe %s is not used: %s", address, error)
+            except (DeviceError, ValueError):
+                continue  # The same chips serve as plain serial adapters.
         return boards
 
     @classmethod
@@ -142,35 +165,64 @@ class OpenFpgaLoaderDriver(ToolDriver):
         return tool_version([_TOOL, "-V"], timeout)
 
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
-        chip = _detect(self.config, lambda words: self.run(*words))
+        chip = self._chip()
         if contents.format != "bit":
             file = file.rename(file.with_suffix(_SRAM_SUFFIXES[chip.maker]))
-        outcome = self.run(*_connection(self.config), "--index-chain", chip.index, "-m", file)
-        done = re.search(r"(?m)^ir: .* done 1\s*$" if chip.maker == "xilinx" else r"(?i)\bdone\b", outcome.output)
-        if outcome.status or not done:
-            unfit = contents.type not in (None, chip.type)
-            what = f"did not load {image.name}" + (f", made for {contents.type}, on {chip.type}" if unfit else "")
+        outcome = self._run_on(chip, "-m", file)
+        unfit = contents.type not in (None, chip.type)
+        what = f"did not load {image.name}" + (f", made for {contents.type}, on {chip.type}" if unfit else "")
+        if outcome.status or not _was_sent(chip, outcome):
             raise outcome.error(what, blames_image=unfit)
+        if chip.maker == "xilinx" and not self._is_done(outcome):
+            raise DeviceError(
+                f"{_TOOL} {what}: it sent the file, but the chip's DONE signal is low", blames_image=unfit
+            )
 
     def power_cycle(self) -> str:
         """A board that was unplugged or switched off comes back under another device number."""
         with suppress(DeviceError):
-            return f"{super().power_cycle()} {_find_probe(self.card)[0]}"
+            return f"{super().power_cycle()} {find_probe(self.card)[0]}"
         return "unplugged"
 
     def find_problem(self, region: int) -> str | None:
-        _find_probe(self.card)  # Scanning the chain would disturb a job that uses JTAG itself.
+        _select_probe(self.card)  # Scanning the chain would disturb a job that uses JTAG itself.
         return None
 
     def clear(self, region: int) -> None:
-        """The FPGA drops its design, and starts as it does at power-on."""
-        chip = _detect(self.config, lambda words: self.run(*words))
-        outcome = self.run(*_connection(self.config), "--index-chain", chip.index, "--reset")
+        """The FPGA drops its design. A Zynq's fabric then stays blank, and other chips start as they do at power-on."""
+        chip = self._chip()
+        if chip.family == "zynqmp_cfgn":
+            return  # Its fabric joins the JTAG chain with the first load, so there has been none since power-on.
+        script = _RESET_SCRIPTS.get(chip.family)
+        outcome = self._play(chip, script) if script else self._run_on(chip, "--reset")
         if outcome.status:
             raise outcome.error("did not reset the board")
 
     def device_files(self, region: int) -> list[Path]:
-        return device_nodes(_find_probe(self.card)[1])
+        return device_nodes(find_probe(self.card)[1])
 
     def job_variables(self, regions: list[int]) -> dict[str, str]:
-        return {"REFAB_USB_DEVICES": _find_probe(self.card)[0]}
+        return {"REFAB_USB_DEVICES": find_probe(self.card)[0]}
+
+    def _chip(self) -> _Chip:
+        return _detect(self.config, lambda words: self.run(*words))
+
+    def _run_on(self, chip: _Chip, *words: str | Path) -> Outcome:
+        return self.run(*_connection(self.config), "--index-chain", chip.index, *words)
+
+    def _play(self, chip: _Chip, script: str) -> Outcome:
+        with TemporaryDirectory(prefix="refab-jtag-") as folder:
+            file = Path(folder, "script.svf")
+            file.write_text(script)
+            return self._run_on(chip, file)
+
+    def _is_done(self, load: Outcome) -> bool:
+        """Whether a Xilinx chip accepted the file. The tool prints this only from 0.13 on, and never for Spartan-3."""
+        if shown := re.search(r"(?m)^ir: .* done ([01])\s*$", load.output):
+            return shown[1] == "1"
+        check = self._play(self._chip(), _EXPECT_DONE)  # The first load changes the chain of a Zynq UltraScale+.
+        if "isn't the one expected" in check.output:
+            return False
+        if check.status or "end of SVF file" not in check.output:
+            raise check.error("could not read the chip's DONE signal after the load")
+        return True

@@ -1,6 +1,7 @@
 """AMD/Xilinx Alveo cards, through `xrt-smi`."""
 
 import json
+import os
 import re
 import shutil
 from collections import Counter
@@ -14,7 +15,7 @@ from refab_common.contracts.cluster import DEFAULT_LOAD_TIMEOUT, DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_devices.driver import DeviceError, discovered
 from refab_devices.formats.base import Contents
-from refab_devices.formats.xclbin import shell_type
+from refab_devices.formats.xclbin import normal_interface_uuid, shell_type
 from refab_devices.host import device_nodes, loaded_uuid, normal_pci_address, pci_folder, read_attribute
 from refab_devices.tool_driver import ToolDriver
 from refab_devices.tools import Outcome, log, run_tool, tool_version
@@ -48,21 +49,33 @@ def parse_report(text: str) -> CardReport:
 
 
 def _tool() -> str:
-    return "xbutil" if shutil.which("xbutil") and not shutil.which("xrt-smi") else "xrt-smi"
+    """AMD's packages put the tools in a folder that only XRT's setup script adds to PATH, and services skip that."""
+    names = ("xrt-smi", "xbutil")
+    folder = Path(os.environ.get("XILINX_XRT") or "/opt/xilinx/xrt", "bin")
+    candidates = [*names, *(str(folder / name) for name in names)]
+    return next(filter(shutil.which, candidates), names[0])
 
 
-def _examine(run: Callable[[list[str | Path]], Outcome], *options: str) -> str:
+def _examine(run: Callable[[list[str | Path]], Outcome], *options: str) -> str | None:
+    """The report, or None if XRT sees no card at all."""
     with TemporaryDirectory(prefix="refab-xrt-") as folder:
         file = Path(folder, "report.json")  # The tool writes JSON only to a file, and only to a new one.
         outcome = run([_tool(), "examine", *options, "-f", "JSON", "-o", file])
         report = read_attribute(file)
     if outcome.status and not report:  # A part of the report can fail, and the rest then says why.
+        # From 2025.1 on, the tool takes its options from a card's driver, and without a card it knows no -f or -o.
+        if "Unrecognized arguments" in outcome.output and re.search(
+            r"\b0 devices found", run([_tool(), "examine"]).stdout
+        ):
+            return None
         raise outcome.error("examine failed")
     log.debug("%s", report or "(no JSON report)")
     return report or outcome.stdout
 
 
 class XrtDriver(ToolDriver):
+    """The driver of one Alveo card. It runs XRT's tool, and reads the shell's name and interfaces from sysfs."""
+
     formats = ("xclbin",)
     discovers = True
     normal_address = staticmethod(normal_pci_address)
@@ -70,6 +83,8 @@ class XrtDriver(ToolDriver):
     @classmethod
     def discover(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> list[DeviceConfig]:
         report = _examine(partial(run_tool, timeout=timeout))
+        if report is None:
+            return []
         try:
             cards = json.loads(report)["system"]["host"].get("devices") or ()
             # Ryzen NPUs are listed too, without a shell.
@@ -90,8 +105,19 @@ class XrtDriver(ToolDriver):
             raise DeviceError(f"image {image.name} has no UUID, so a load cannot be verified", blames_image=True)
         outcome = self.run(_tool(), "program", "-d", self.card, "-u", file)
         if outcome.status or "program succeeded" not in outcome.output:
+            what = f"did not load {image.name}"
+            # XRT reports a wrong interface only as EINVAL, which has other causes too.
+            offered = self._shell_interfaces()
+            if offered and contents.interface_uuid not in (None, *offered):
+                what += f", which was built for interface {contents.interface_uuid}; the card has {', '.join(offered)}"
+                raise outcome.error(what, blames_image=True)
             unfit = re.search(r"(?i)does not match shell|isn't signed", outcome.output)
-            raise outcome.error(f"did not load {image.name}", blames_image=bool(unfit))
+            raise outcome.error(what, blames_image=bool(unfit))
+
+    def interface_uuids(self) -> tuple[str, ...]:
+        """Empty if the operator gave the card a type of their own, since it then takes only images of that type."""
+        shells = [shell_type(read_attribute(file) or "") for file in pci_folder(self.card).glob("rom*/VBNV")]
+        return self._shell_interfaces() if self.config.type in shells else ()
 
     def read_identity(self, region: int) -> str | None:
         uuid = self._report().uuid
@@ -122,4 +148,12 @@ class XrtDriver(ToolDriver):
         return {"REFAB_PCI_ADDRESSES": self.card, **index}
 
     def _report(self) -> CardReport:
-        return parse_report(_examine(lambda words: self.run(*words), "-d", self.card, "-r", "dynamic-regions"))
+        report = _examine(lambda words: self.run(*words), "-d", self.card, "-r", "dynamic-regions")
+        if report is None:
+            raise DeviceError(f"XRT finds no card at {self.card}; check that the xocl kernel driver is loaded")
+        return parse_report(report)
+
+    def _shell_interfaces(self) -> tuple[str, ...]:
+        """Shells from before 2019.2 have none, and the kernel then refuses the read."""
+        lines = (read_attribute(pci_folder(self.card) / "interface_uuids") or "").split()
+        return tuple(dict.fromkeys(filter(None, map(normal_interface_uuid, lines))))

@@ -11,12 +11,13 @@ from refab_common.errors import BadInput
 from refab_common.units import MIB, format_size
 from refab_devices.formats.agfi import AGFI, parse_agfi
 from refab_devices.formats.base import Contents, Format
+from refab_devices.formats.device_tree import read_properties
 
-_HEADER = struct.Struct("<304xQ40x64s16s16xI4x")  # length, platform, UUID, number of sections
+_HEADER = struct.Struct("<304xQ24x16s64s16s16xI4x")  # length, interface, platform, UUID, number of sections
 _SECTION = struct.Struct("<I20xQQ")  # kind, offset, size
 _LAYOUT_HEADER = struct.Struct("<I4x")  # number of entries
 _LAYOUT_ENTRY = struct.Struct("<I12x64s")  # type, name
-_BITSTREAM, _METADATA, _IP_LAYOUT = 0, 2, 8
+_BITSTREAM, _METADATA, _IP_LAYOUT, _PARTITION_METADATA = 0, 2, 8, 20
 _COMPUTE_UNIT = 1
 _MOST_SECTIONS = 0x10000
 _LARGEST_DESCRIPTION = 8 * MIB
@@ -89,10 +90,11 @@ class _Metadata:
 def _read(file: BinaryIO, size: int) -> Contents:
     if size < _HEADER.size:
         raise BadInput(f"it is truncated: {size} bytes, where the header alone takes {_HEADER.size}")
-    length, platform, uuid, count = _HEADER.unpack(file.read(_HEADER.size))
+    length, interface, platform, uuid, count = _HEADER.unpack(file.read(_HEADER.size))
     if size < length:  # A longer file is fine: some tools leave bytes after the end.
         raise BadInput(f"it is truncated: {size} bytes of {length}")
-    sections = _Sections(file, count, length)
+    # The last section of some real files ends after the stated length, so the size of the file is the limit.
+    sections = _Sections(file, count, size)
     metadata = _Metadata(sections.read(_METADATA))
     layout = sections.read(_IP_LAYOUT)
     bitstream = sections.start_of(_BITSTREAM, 64)
@@ -104,6 +106,7 @@ def _read(file: BinaryIO, size: int) -> Contents:
         part=metadata.part,
         functions=Counter(_kernels(layout) if layout else metadata.kernels),
         type=_aws_type(f"{shell} {metadata.part}") if agfi else shell,
+        interface_uuid=None if agfi else _interface_uuid(sections.read(_PARTITION_METADATA), interface),
         platform=_text(platform) or None,
         agfi=agfi,
     )
@@ -117,6 +120,20 @@ def _kernels(layout: bytes) -> list[str]:
         raise BadInput(f"its IP_LAYOUT section claims {count} entries in {len(layout)} bytes")
     entries = _LAYOUT_ENTRY.iter_unpack(layout[_LAYOUT_HEADER.size : end])
     return [_text(name).partition(":")[0] for kind, name in entries if kind == _COMPUTE_UNIT]
+
+
+def _interface_uuid(partition: bytes, in_header: bytes) -> str | None:
+    """XRT's kernel driver checks the UUID in the partition's device tree. The header has a copy only from 2023.1 on."""
+    for path, name, value in read_properties(partition) if partition else ():
+        if path[:1] == (b"interfaces",) and name == b"interface_uuid":
+            return normal_interface_uuid(_text(value))
+    return normal_interface_uuid(in_header.hex())
+
+
+def normal_interface_uuid(text: str) -> str | None:
+    """As 32 lower-case hex digits. None for zeros and for anything else, which then matches no card."""
+    digits = text.replace("-", "").lower()
+    return digits if re.fullmatch("[0-9a-f]{32}", digits) and int(digits, 16) else None
 
 
 def _aws_type(description: str) -> str | None:

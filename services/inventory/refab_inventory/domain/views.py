@@ -52,6 +52,7 @@ def _devices(ledger: Ledger) -> list[DeviceView]:
             type=device.type,
             fixed=device.fixed,
             regions=tuple(_region(ledger, device.name, region) for region in device.regions),
+            interface_uuids=device.interface_uuids,
         )
         for device in ledger.node.devices
     ]

@@ -44,6 +44,8 @@ class DeviceView(Model):
     type: str
     fixed: bool
     regions: tuple[RegionView, ...]
+    interface_uuids: tuple[str, ...] = ()
+    """The interfaces that its shell offers. It takes an image that was built for one of them, whatever its type."""
 
 
 class NodePage(Model):
