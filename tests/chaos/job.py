@@ -1,6 +1,7 @@
 """The job of the load. It notes its start and end in one file that all jobs append to, so the file's order is time's.
 
 It runs as a script without site-packages. Arguments: its submission's name, seconds, failures, lines of output.
+An image build also gets the folder of that file, since it starts in a sandbox.
 """
 
 import json
@@ -20,7 +21,10 @@ def note(**fields):
     os.close(witness)
 
 
-def main(name, seconds, failures, lines):
+def main(name, seconds, failures, lines, folder=None):
+    if folder:
+        os.link("design", "image.bin")
+        os.chdir(folder)
     job, attempt = os.environ["REFAB_JOB_ID"], int(os.environ["REFAB_ATTEMPT"])
     addresses = [device["address"] for device in json.loads(os.environ["REFAB_DEVICES"])]
     note(at="start", job=job, attempt=attempt, name=name, node=os.environ["REFAB_NODE"], instances=addresses)

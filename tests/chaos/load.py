@@ -10,7 +10,7 @@ from functools import partial
 
 from chaos import job
 from chaos.lab import IMAGES
-from refab import Workflow
+from refab import ImageConfig, Workflow
 from refab_common.errors import Refused
 
 BACKLOG = 16
@@ -44,6 +44,7 @@ class Load:
 
     def _feed(self):
         kinds = [self._array, self._long, self._function, self._failing, self._once, self._function, self._loud]
+        kinds.append(self._built)
         self._submit("lodger", seconds=2, function="alpha")
         for number in itertools.count():
             if number % 20 == 0:
@@ -76,6 +77,21 @@ class Load:
     def _function(self, name):
         function, seconds = self._chance.choice(FUNCTIONS), self._chance.uniform(0.1, 0.7)
         self._submit(name, jobs=2, seconds=seconds, function=function)
+
+    def _built(self, name):
+        """Two jobs need an image that has only sources. Its build is planned like a job, and so must run just once."""
+        (sources := self._work / name).mkdir()
+        (sources / "design").write_text(name)
+        command = self._plan(f"{name}-image", seconds=self._chance.uniform(0.1, 1))["command"]
+        build = {
+            "command": [*command, str(self._work)],
+            "sources": ["design"],
+            "folder": sources,
+            "output": "image.bin",
+        }
+        image = ImageConfig(name=name, type="emu", functions={name: 2}, build=build | {"memory": "128M"})
+        self._lab.insist(partial(self._lab.client.add_image, image), "an image")
+        self._submit(name, jobs=2, function=name)
 
     def _failing(self, name):
         self._submit(name, jobs=2, failures=self._chance.choice([1, 1, 2]), retries=1)

@@ -7,6 +7,13 @@ from functools import partial
 
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.events import JobFinished, PluginRaised
+from refab_common.contracts.image_builds import (
+    BuildImage,
+    ImageBuildCancelRequested,
+    ImageBuildFailed,
+    ImageBuildRequested,
+    ImageBuilt,
+)
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Policy
 from refab_common.contracts.requests.scheduler import ListJobs
@@ -18,7 +25,7 @@ from refab_worker.domain.effects import Leave
 from support.fixtures import fpga
 from support.unreliable import UnreliableCluster
 
-FUNCTIONS = [{"A": 1}, {"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1}, {"A": 2, "B": 1}]
+FUNCTIONS = [{"A": 1}, {"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1}, {"A": 2, "B": 1}, {"D": 1}]
 USERS = ["ann", "bob"]
 REGIONS = [("n1", "fpga0", 0), ("n1", "fpga0", 1), ("n2", "fpga0", 0)]
 """Those that are not fixed."""
@@ -43,6 +50,7 @@ class Storm:
             ),
         )
         self.images = [cluster.add_image("ab", {"A": 2, "B": 1}), cluster.add_image("c", {"C": 2})]
+        self.images.append(self.add_source("first"))
         self.own = {user: cluster.add_image(f"{user}.bit", {"A": 1}, owner=user) for user in USERS}
         cluster.add_node("n1", cpus=4, gpus=["A100"], devices=[fpga(regions=2, load_time=0.3, load_timeout=2)])
         devices = [fpga(load_time=0.1, load_timeout=1), fpga("fixed", loaded="ab", fixed=True)]
@@ -50,6 +58,17 @@ class Storm:
         cluster.set_namespace("lab")
         cluster.eager = False
         self.jobs = []
+
+    def add_source(self, text):
+        """The image `d` is built from source. The build of the text `broken` fails."""
+        build = Behaviour(self.chance.choice([0.01, 0.5, 3]), exit_code=int(text == "broken"))
+        return self.cluster.add_image_source("d", {"D": 2}, text, build=build)
+
+    def change_source(self):
+        self.add_source(self.chance.choice(["first", "second", "broken"]))
+        if self.chance.random() < 0.3:
+            with suppress(Refused):
+                self.cluster.ask(BuildImage(image="d"))
 
     def submit(self):
         pick = self.chance.choice
@@ -119,6 +138,7 @@ class Storm:
             self.change_job: 1.5,
             self.change_region: 0.7,
             self.change_rules: 0.7,
+            self.change_source: 0.5,
             self.spoil_loads: 0.5,
             self.break_or_mend_image: 0.1,
             self.check_health: 0.5,
@@ -139,6 +159,7 @@ class Storm:
         cluster = self.cluster
         cluster.eager = True
         cluster.set_namespace("lab")
+        self.add_source("final")
         for node, machine in cluster.machines.items():
             with suppress(RefabError):
                 cluster.change_node(node, untaint=["hot"])
@@ -147,6 +168,7 @@ class Storm:
                 cluster.restart(f"worker:{node}")
             cluster.tell("inventory", WorkerHeard(node=node))
             cluster.advance(5)
+        cluster.ask(BuildImage(image="d"))
         for _ in range(8):
             for device, region in self.regions():
                 for action, needed in (("unpin", region.pinned), ("resume", region.state == "drained")):
@@ -161,6 +183,16 @@ class Storm:
 
     def regions(self):
         return [(device, region) for device in self.cluster.devices() for region in device.regions]
+
+
+def check_image_builds(cluster, jobs):
+    requested = [event.build for event in cluster.published(ImageBuildRequested)]
+    assert len(requested) == sum(job.name == "image-build-d" for job in jobs), "an image build was lost or doubled"
+    endings = (ImageBuilt, ImageBuildFailed, ImageBuildCancelRequested)
+    assert sorted(event.build for event in cluster.published(endings)) == sorted(requested), "a build has no one ending"
+    sources = {event.build: event.spec.stored_inputs for event in cluster.published(ImageBuildRequested)}
+    built = Counter(sources[event.build] for event in cluster.published(ImageBuilt))
+    assert max(built.values(), default=1) == 1, "cached sources were built again"
 
 
 def weather(seed, make_cluster=None):
@@ -181,6 +213,7 @@ def weather(seed, make_cluster=None):
         assert len({(job.state, len(job.attempts)) for job in jobs if job.id.startswith(f"{gang}.")}) == 1, (
             "a gang split"
         )
+    check_image_builds(cluster, jobs)
     assert not (raised := cluster.published(PluginRaised)), raised
     for device, region in storm.regions():
         assert region.state in ("ready", "blank"), "a region stays out of service"

@@ -92,7 +92,7 @@ def _described(cluster: Path, node: str | None) -> tuple[NodeConfig, Preloads]:
     from refab_devices.images import describe_image
     from refab_jobfiles.cluster import read_cluster
 
-    described = read_cluster(cluster)
+    described = read_cluster(cluster, check_sources=False)
     nodes = {config.name: config for config in described.nodes}
     name = node or (next(iter(nodes)) if len(nodes) == 1 else this_machine())
     if name not in nodes:

@@ -40,6 +40,7 @@ from refab_scheduler.domain.views import Ended, Views, matches
 from refab_scheduler.lineup import load_lineup
 from refab_simulator.bus import Bus
 from refab_simulator.cards import Loading
+from refab_simulator.image_builds import MemoryImageBuilds
 from refab_simulator.machine import Behaviour, Execution, Launcher, Machine
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 
@@ -105,7 +106,9 @@ class MemoryCluster(Bus):
         lineup = load_lineup(policy or Policy())
         self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), lineup))
         self.add("inventory", lambda: InventoryCore(InventorySettings()))
-        self.add("accelerator", lambda: AcceleratorCore(accelerator or AcceleratorSettings()))
+        self.image_builds = MemoryImageBuilds(self)
+        part = self.add("accelerator", lambda: AcceleratorCore(accelerator or AcceleratorSettings()))
+        part.perform = self.image_builds.perform
 
     def _follow(self) -> None:
         if self.eager:
@@ -114,7 +117,10 @@ class MemoryCluster(Bus):
     def behaviour(self, job: str) -> Behaviour:
         if known := self.behaviours.get(job) or self.behaviours.get(job.partition(".")[0]):
             return known
-        return self.workflows.behaviours.get(self.job(job).name, Behaviour(None, 0))
+        found = self.job(job)
+        if known := self.image_builds.behaviours.get(found.spec.stored_inputs or ""):
+            return known
+        return self.workflows.behaviours.get(found.name, Behaviour(None, 0))
 
     @cached_property
     def workflows(self) -> "MemoryWorkflows":
@@ -132,6 +138,21 @@ class MemoryCluster(Bus):
         self._images[image.key] = image
         self._follow()
         return image
+
+    def add_image_source(
+        self,
+        name: str,
+        functions: dict[str, int],
+        text: str = "",
+        type: str = "emu",
+        build: Behaviour | None = None,
+        require: Sequence[str] = (),
+    ) -> Image:
+        """`text` stands for the sources. `build` is what their build job does; by default it runs until it is ended."""
+        image = Image(name=name, type=type, functions=functions)
+        added = self.image_builds.add_source(image, text or name, build or Behaviour(), require)
+        self._follow()
+        return added
 
     def change_regions(self, action: str, device: str, image: str | None = None) -> None:
         """`device` is NODE/DEVICE, or NODE/DEVICE/INDEX."""

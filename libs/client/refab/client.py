@@ -60,8 +60,8 @@ class OutputLost(RefabError):
 
 class Client(
     AccountCalls,
-    FileCalls,
     HardwareCalls,
+    FileCalls,
     HostCalls,
     NamespaceCalls,
     PoolCalls,

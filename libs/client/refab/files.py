@@ -9,7 +9,7 @@ from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
-from refab_common.listings import Unpacking, Which, explaining, find_inputs, pack
+from refab_common.listings import Parcel, Unpacking, Which, explaining, find_inputs, pack
 
 DIGESTS_PER_CALL = 1000
 
@@ -25,12 +25,15 @@ class FileCalls(Connection):
         if spec.stored_inputs or spec.after or not (fixed := [one for one in spec.all_inputs if one.is_fixed]):
             return spec
         parcel = pack(find_inputs(spec, fixed, Which()))
+        self._store_parcel(parcel)
+        return spec.model_copy(update={"stored_inputs": parcel.digest})
+
+    def _store_parcel(self, parcel: Parcel) -> None:
         digests = [*parcel.files, parcel.digest]
         for start in range(0, len(digests), DIGESTS_PER_CALL):
             asked = {"digests": digests[start : start + DIGESTS_PER_CALL]}
             for digest in self._call(Files, "/job-files/missing", asked).digests:
                 self._store(digest, parcel.files.get(digest) or parcel.listing)
-        return spec.model_copy(update={"stored_inputs": parcel.digest})
 
     def _store(self, digest: str, content: Path | bytes) -> None:
         if isinstance(content, bytes):

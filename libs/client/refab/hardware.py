@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from refab.connection import Connection, segment
+from refab.connection import segment
+from refab.image_builds import ImageBuildCalls
 from refab.replies import Devices, ListedImage, Nodes
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import ImageConfig, NodeConfig
@@ -24,7 +25,7 @@ RegionAction = Literal["pin", "unpin", "drain", "resume", "program"]
 Taints = str | Iterable[str | Taint]
 
 
-class HardwareCalls(Connection):
+class HardwareCalls(ImageBuildCalls):
     def nodes(self) -> list[NodeView]:
         return list(self._call(Nodes, "/nodes").nodes)
 
@@ -73,12 +74,17 @@ class HardwareCalls(Connection):
     def images(self) -> list[ListedImage]:
         """The catalogue, and your own images."""
         found = self._call(Images, "/images")
-        return [ListedImage(**dict(image), quarantined=found.quarantined.get(image.key)) for image in found.images]
+        return [
+            ListedImage(**dict(image), quarantined=found.quarantined.get(image.key), build=found.builds.get(image.key))
+            for image in found.images
+        ]
 
     def add_image(self, config: ImageConfig) -> Image:
-        """Uploads the image's file unless the cluster has it. An image of the same name is replaced."""
+        """Uploads the image's file or sources, unless the cluster has them. An image of the same name is replaced."""
         from refab_devices.images import describe_image
 
+        if config.build:
+            return self._add_image_source(describe_image(config), config.build)
         body = describe_image(config).model_dump(mode="json")
         try:
             return self._call(Image, "/images", body)

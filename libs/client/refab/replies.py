@@ -3,6 +3,7 @@
 from typing import Literal
 
 from refab_common.contracts.base import Digest, Model, Name, Reason, Text
+from refab_common.contracts.image_builds import ImageBuildStatus
 from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests.inventory import DeviceView, NodeView
 from refab_common.contracts.requests.monitor import OutputChunk
@@ -42,6 +43,8 @@ class OwnFile(Model):
 
 class ListedImage(Image):
     quarantined: Reason | None = None
+    build: ImageBuildStatus | None = None
+    """Set if the image has sources."""
 
 
 WaitCause = Literal["jobs-ahead", "load", "outage", "held", "no-place", "dispatch"]

@@ -103,11 +103,16 @@ class Core:
         self.kinds: dict[str, Records[Any]] = {}
         self.set_aside = Records(self, "set-aside", BadEvent)
         self._restoration = Records(self, RESTORATION, Restoration)
-        self.handlers = handlers_of(self)
-        self._commands = {kind for kind in self.handlers if not issubclass(kind, Event | Notice)}
+        self.handlers: dict[type, Callable[[Any], Any]] = {}
+        self.add_handlers_of(self)
         self.out = Step()
         self.now = 0.0
         self.cause = ""
+
+    def add_handlers_of(self, part: object) -> None:
+        """Lets a part of the core take messages itself, through its methods that are marked with `handles`."""
+        self.handlers |= handlers_of(part)
+        self._commands = {kind for kind in self.handlers if not issubclass(kind, Event | Notice)}
 
     def step(self, now: float, inputs: Sequence[Input]) -> Step:
         self.out, self.now = Step(), now

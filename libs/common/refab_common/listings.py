@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refab_common.contracts.files import Entry, Input, Listing
+from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.errors import BadInput
 from refab_common.limits import LARGEST_JOB_FILE, check_size
@@ -86,6 +87,18 @@ def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterato
         if source.exists():
             roots = [source.resolve(), Path(spec.folder).resolve()]
             yield from walk(source, which.fill(one.target), roots)
+
+
+def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
+    """The sources of an image as they are now. They land in the build's folder as a job's inputs do in its sandbox."""
+    found: list[tuple[str, Path]] = []
+    for one in build.inputs:
+        source = build.folder / expand_home(Which().fill(one.source))
+        if not source.exists():
+            raise BadInput(f"the source {source} does not exist")
+        with explaining("read"):
+            found += walk(source, Which().fill(one.target), [source.resolve(), build.folder.resolve()])
+    return found
 
 
 def missing_files(spec: JobSpec) -> list[str]:

@@ -5,26 +5,41 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageConfig, NodeConfig
+from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.errors import BadInput
+from refab_common.listings import find_sources
 from refab_devices.discovery import discovering_driver
 from refab_devices.driver import driver_class, driver_names
+from refab_devices.hdl.recipes import built_in_recipe
 from refab_devices.images import describe_image, with_manifest
 from refab_jobfiles.yaml_file import Location, YamlFile, suggest
 
 
-def read_cluster(path: Path) -> ClusterConfig:
-    """In the result, every image's file is an absolute path, its manifest is merged in, and it can be described."""
+def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
+    """In the result, every image's file is an absolute path, its manifest is merged in, and it can be described.
+
+    A worker passes `check_sources=False`, because its node need not have the sources of any image.
+    """
     file = YamlFile(path)
     cluster = file.read(ClusterConfig)
     _check_names_differ(file, ("nodes",), cluster.nodes)
     _check_names_differ(file, ("images",), cluster.images)
     images = tuple(with_manifest(_with_absolute_file(image, path.parent)) for image in cluster.images)
     types = {image.name: _type_of(file, ("images", index), image) for index, image in enumerate(images)}
+    built = {image.name for image in images if image.build}
+    for index, image in enumerate(images):
+        if image.build and check_sources:
+            _check_sources(file, ("images", index, "build"), image.build)
     for node_index, node in enumerate(cluster.nodes):
         at = ("nodes", node_index, "devices")
         _check_names_differ(file, at, node.devices)
         for index, device in enumerate(node.devices):
             _check_with_driver(file, (*at, index), device)
+            if device.loaded in built:
+                advice = f"remove `loaded`, or use `refab devices program` once {device.loaded} is built"
+                raise file.error(
+                    (*at, index, "loaded"), f"a device cannot start with an image that has a `build`; {advice}"
+                )
             _check_first_image(file, (*at, index), device, types)
         for index, driver in enumerate(node.discover):
             try:
@@ -43,9 +58,24 @@ def _check_names_differ(file: YamlFile, at: Location, items: Sequence[NodeConfig
 
 
 def _with_absolute_file(image: ImageConfig, folder: Path) -> ImageConfig:
+    if image.build:
+        build = image.build.model_copy(update={"folder": (folder / os.path.expanduser(image.build.folder)).absolute()})
+        return image.model_copy(update={"build": build})
     if image.file is None:
         return image
     return image.model_copy(update={"file": (folder / os.path.expanduser(image.file)).absolute()})
+
+
+def _check_sources(file: YamlFile, at: Location, build: ImageBuildConfig) -> None:
+    try:
+        paths = [name for name, path in find_sources(build) if path.is_file()]
+    except BadInput as error:
+        raise file.error((*at, "sources"), str(error)) from None
+    try:
+        if build.recipe:
+            built_in_recipe(build.recipe, paths, build.top or "")
+    except BadInput as error:
+        raise file.error(at, str(error)) from None
 
 
 def _type_of(file: YamlFile, at: Location, image: ImageConfig) -> str:

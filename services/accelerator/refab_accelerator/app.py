@@ -2,11 +2,15 @@
 
 import asyncio
 
+from refab_accelerator import build_results
 from refab_accelerator.domain.core import AcceleratorCore
+from refab_accelerator.domain.image_builds import CollectImageBuild
 from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.contracts.base import Reply, Request
 from refab_common.contracts.requests.accelerator import Files, FindUnusedFiles, Images, ListImages
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
+from refab_common.runtime.requests import ask_until_answered
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 
@@ -19,6 +23,18 @@ class Accelerator(Service[AcceleratorCore]):
     @handles
     async def find_unused_files(self, query: FindUnusedFiles) -> Files:
         return self.core.unused_files(query.digests)
+
+    def perform(self, effects: list[object]) -> None:
+        for effect in effects:
+            if isinstance(effect, CollectImageBuild):
+                self.tasks.create_task(self._collect(effect))
+
+    async def _collect(self, effect: CollectImageBuild) -> None:
+        await self.ready.wait()
+        self.notify(await build_results.collect(self._ask, effect))
+
+    async def _ask(self, request: Request[Reply]) -> Reply:
+        return await ask_until_answered(self.client, request)
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from refab_common.contracts.image_builds import KeepBuiltImage
 from refab_common.contracts.image_files import AddStoredImage
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
@@ -27,6 +28,7 @@ from refab_gateway.heads import BoundedHeads
 from refab_gateway.holdings import Holdings
 from refab_gateway.hosts import Hosts
 from refab_gateway.https import renewing_context
+from refab_gateway.image_builds import BuiltImageKeeper
 from refab_gateway.job_files import Reception, sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
@@ -46,6 +48,7 @@ async def serve(stop: asyncio.Event) -> None:
         ReadFile: files.read,
         WriteFile: reception.write,
         FindMissingFiles: reception.find_missing,
+        KeepBuiltImage: BuiltImageKeeper(files).keep,
     }
 
     running_version()

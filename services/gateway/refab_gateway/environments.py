@@ -5,7 +5,6 @@ import json
 import re
 from typing import Any
 
-from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.errors import BadInput
 from refab_gateway.files import FileStore
 
@@ -29,8 +28,6 @@ async def store_environment(files: FileStore, variables: Any) -> str | None:
 
 
 async def load_environment(files: FileStore, digest: str | None) -> dict[str, str]:
-    data = b""
-    while digest and len(data) < (chunk := await files.read(ReadFile(digest=digest, offset=len(data)))).size:
-        data += chunk.data
+    data = b"".join([chunk async for chunk in files.chunks(digest)]) if digest else b""
     variables: dict[str, str] = json.loads(data or b"{}")
     return variables

@@ -145,6 +145,12 @@ class FileStore:
 
         return await self._with_file(query.digest, read)
 
+    async def chunks(self, digest: str) -> AsyncIterator[bytes]:
+        offset = 0
+        while data := (await self.read(ReadFile(digest=digest, offset=offset))).data:
+            offset += len(data)
+            yield data
+
     async def examine(self, digest: str, look: Callable[[Path], Result]) -> Result:
         """Call `look`, in a thread, with the file on this machine's disk."""
 

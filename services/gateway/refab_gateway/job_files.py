@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 
-from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.requests.accelerator import Files, ListImages
 from refab_common.contracts.transfers import Errand, FindMissingFiles, ListListingsInUse, WriteFile
 from refab_common.errands import Errands
 from refab_common.errors import NotFound, RefabError
@@ -45,14 +46,22 @@ async def _sweep(backend: Backend, retention: float) -> None:
     await backend.holdings.forget_older_than(retention)
     if not (old := await files.older_than(retention, JOB_FILES) - files.wanted_within(retention)):
         return
+    async for digest in _listings_in_use(backend):
+        try:
+            listing = await files.listing(digest)
+        except (NotFound, ValueError):  # A submitter may name any digest.
+            continue
+        old -= {digest, *(entry.digest for entry in listing.entries)}
+    for digest in old:
+        await files.remove_unless_wanted(digest)
+
+
+async def _listings_in_use(backend: Backend) -> AsyncIterator[str]:
+    """Those of the images' sources, and those of unfinished jobs."""
+    for build in (await backend.ask(ListImages())).builds.values():
+        yield build.sources
     after = ""
     while listings := (await backend.ask(ListListingsInUse(after=after))).digests:
         after = listings[-1]
         for digest in listings:
-            try:
-                listing = await files.listing(digest)
-            except (NotFound, ValueError):  # A submitter may name any digest.
-                continue
-            old -= {digest, *(entry.digest for entry in listing.entries)}
-    for digest in old:
-        await files.remove_unless_wanted(digest)
+            yield digest

@@ -68,6 +68,7 @@ RIGHTS: dict[str, Role | Literal["anyone"]] = {
     "POST /nodes/{name}": "operator",
     "POST /regions": "operator",
     "POST /images": "operator",
+    "POST /images/{name}/build": "operator",
     "POST /namespaces/{name}": "operator",
     "POST /namespaces/{name}/remove": "operator",
     "POST /pools": "operator",

@@ -26,6 +26,7 @@ class Story:
         self._waiting = Indexes()
         self._shape: str | None = None
         self._functions: set[str] = set()
+        self._image: str | None = None
         self._shape_events: set[str] = set()
         self._claims: set[str] = set()
         self._allocations: set[str] = set()
@@ -57,6 +58,8 @@ class Story:
             if is_mine := data["job"] == self._submission:
                 self._shape = data["shape"]
             return is_mine
+        if "build" in data and "image" in data and self._image_build_changed(data):
+            return True
         if "shape" in data:
             if is_mine := bool(self._waiting) and data["shape"] == self._shape:
                 self._shape_events.add(event["id"])
@@ -76,6 +79,11 @@ class Story:
         if "allocations" in data:
             return any(_id_of(claim) in self._claims for claim in data["allocations"])
         return data.get("allocation") in (self._claims if kind == "allocation-abandoned" else self._allocations)
+
+    def _image_build_changed(self, data: dict[str, Any]) -> bool:
+        """An image build concerns the jobs that wait for one of the image's functions, or for the image itself."""
+        image = data["image"]
+        return bool(self._waiting and (image["name"] == self._image or self._functions & image["functions"].keys()))
 
     def _concerns_the_node(self, data: dict[str, Any]) -> bool:
         """What happens to the whole workflow is all the story of a node that has no job yet."""
@@ -98,6 +106,7 @@ class Story:
             return False
         spec = data["spec"]
         self._shape, self._functions = data["shape"], set(spec["functions"])
+        self._image = spec["image"]["name"] if spec.get("image") else None
         self._indexes &= Indexes.parse(JobSpec.model_validate(spec, extra="ignore").indexes or "0")
         self._waiting = Indexes() if spec["hold"] else self._indexes
         return True

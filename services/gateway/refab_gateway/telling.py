@@ -8,6 +8,11 @@ from refab_common.units import format_size, plural
 _WORDS = {
     "allocation-failed": "no place for {waiting} waiting",
     "demand-changed": "{waiting} of its kind without a place",
+    "image-source-added": "{image} has new sources",
+    "image-build-requested": "{image} is to be built with {recipe}",
+    "image-build-job-changed": "the job of build {build} is {state}",
+    "image-build-cancel-requested": "the build of {image} is no longer needed",
+    "image-built": "job {job} has built {image}",
     "region-lock-requested": "{region} is to be cleared for a load",
     "region-locked": "{region} is idle and locked",
     "region-unlock-requested": "{region} may be used again",

@@ -13,7 +13,9 @@ from refab_gateway.story import Story
 _ON_ITS_PATH = ("scheduler", "inventory")
 _CAUSE_OF_CODE: dict[str, WaitCause] = {
     **dict.fromkeys(("reserved", "in-order", "making-way", "draining", "quota", "node-cap"), "jobs-ahead"),
-    **dict.fromkeys(("function-not-loaded", "reprogramming", "load-failed"), "load"),
+    **dict.fromkeys(
+        ("function-not-loaded", "reprogramming", "load-failed", "image-not-built", "image-building"), "load"
+    ),
     **dict.fromkeys(("node-not-ready", "node-failing", "out-of-service", "image-quarantined"), "outage"),
 }
 _AHEAD = "other jobs had the resources, or came first"

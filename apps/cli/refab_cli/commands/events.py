@@ -26,7 +26,7 @@ IN_FLIGHT_SECONDS = 60
 
 RECENT_SECONDS = 6 * 3600
 
-_NAMING_USERS = ("job-submitted", "image-added", "step-recorded", "state-recorded")
+_NAMING_USERS = ("job-submitted", "image-added", "image-build-requested", "step-recorded", "state-recorded")
 
 app = typer.Typer()
 app.add_typer(replay.app)

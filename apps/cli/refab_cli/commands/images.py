@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from refab_cli.output import JsonFlag, escaped, format_functions, notice, print_fields, print_json, print_table, say
-from refab_common.errors import BadInput
+from refab_common.errors import BadInput, Refused
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
-    from refab_common.contracts.resources import Image
+    from refab.replies import ListedImage
 
 File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="In the catalogue, or else among your own images.")]
@@ -31,6 +31,7 @@ def add(
 ) -> None:
     """Add an image file, or the images of a cluster file.
 
+    The sources of an image with a `build` are stored as they are now, and built when a job needs the image.
     Options override what the file and its manifest, FILE.yaml, say. An image of the same name is replaced.
     """
     from refab import Client, ImageConfig
@@ -57,7 +58,7 @@ def add(
     if json:
         print_json(added if is_cluster_file else added[0])
     else:
-        _print_images(added)
+        _print_images([one for one in client.images() if not one.owner and one.name in {new.name for new in added}])
     types = sorted({device.type for device in client.devices()})
     for image in added:
         if image.type not in types:
@@ -78,8 +79,39 @@ def list_images(json: JsonFlag = False) -> None:
         for image in found:
             if image.quarantined:
                 say(f"\n{escaped(image.quarantined.message)}; `refab images resume {image.name}` lifts that")
+            if image.build and image.build.reason:
+                say(f"\n{image.build.reason.message}")
     else:
         notice("No images. Add one with `refab images add FILE`.")
+
+
+@app.command()
+def build(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="An image of the catalogue that has a `build`.")],
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the build has ended; fail if it failed.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Build an image from its sources now, before a job needs it.
+
+    A build that failed is tried again. An image that is already built is left as it is.
+    """
+    from refab import Client
+
+    client = Client()
+    status = client.build_image(name)
+    if status.state == "building" and not status.job:  # The scheduler accepts the job a moment later.
+        status = client.wait_for_image_build(name, timeout=0.25)
+    if wait and status.state == "building":
+        if status.job:
+            notice(f"Job {status.job} builds {name}; `refab logs -f {status.job}` follows its output.")
+        status = client.wait_for_image_build(name)
+    has_failed = status.state in ("failed", "not-built") or (wait and status.state == "held")
+    if json:
+        print_json(status)
+    elif not has_failed:
+        say(status.reason.message if status.reason else f"Image {name} is built")
+    if has_failed:
+        raise Refused(status.reason.message if status.reason else f"the build of {name} was cancelled")
 
 
 @app.command()
@@ -129,13 +161,19 @@ def _change(name: str, action: Literal["remove", "resume"], done: str, json: boo
         say(f"{done} {name}")
 
 
-def _print_images(images: "Sequence[Image]") -> None:
+def _format_of(image: "ListedImage") -> str:
+    if image.build:
+        return f"{image.build.recipe} ({image.build.state.replace('-', ' ')})"
+    return image.format or "emulated"
+
+
+def _print_images(images: "Sequence[ListedImage]") -> None:
     rows = [
         (
             image.name,
             image.owner,
             image.type,
-            image.format or "emulated",
+            _format_of(image),
             image.file and image.file[:12],
             format_functions(image.functions) or None,
         )

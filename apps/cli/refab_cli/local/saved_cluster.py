@@ -8,7 +8,10 @@ import yaml
 
 from refab_cli.local.home import Home
 from refab_common.contracts.cluster import ClusterConfig
+from refab_common.contracts.files import Listing
+from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.errors import BadInput
+from refab_common.listings import Unpacking, Which, find_sources, pack
 from refab_devices.driver import driver_names
 from refab_jobfiles.cluster import read_cluster
 
@@ -40,10 +43,32 @@ def copy_into(home: Home, cluster: ClusterConfig) -> str:
         for entry in (*node.get("devices", ()), *node.get("taints", ())):
             # YAML would write a short duration with an exponent.
             entry |= {key: f"{entry[key]:f}s" for key in ("load_time", "load_timeout", "after") if key in entry}
-    for image in fields.get("images", ()):
+    for image, config in zip(fields.get("images", ()), cluster.images, strict=True):
+        if config.build:
+            image["build"] |= _copy_sources(home, config.build)
         if "file" in image:
             image["file"] = str(_copy_image(home, Path(image["file"])).relative_to(home.cluster_file.parent))
     return yaml.safe_dump({"nodes": []} | fields)
+
+
+def _copy_sources(home: Home, build: ImageBuildConfig) -> dict[str, object]:
+    """Returns the keys of the `build` that differ in the saved cluster file."""
+    parcel = pack(find_sources(build))
+    copy = home.images / parcel.digest
+    copy.mkdir(parents=True, exist_ok=True)
+    with Unpacking(copy, durable=True) as unpacking:
+        for entry in Listing.model_validate_json(parcel.listing).entries:
+            unpacking.add(entry, parcel.files[entry.digest] if entry.digest else ())
+        unpacking.finish()
+    changed: dict[str, object] = {
+        "folder": str(copy.relative_to(home.cluster_file.parent)),
+        "sources": [Which().fill(one.target) for one in build.inputs],
+    }
+    if build.memory:
+        changed["memory"] = f"{build.memory}B"
+    if build.time:
+        changed["time"] = f"{build.time:f}s"
+    return changed
 
 
 def _copy_image(home: Home, original: Path) -> Path:

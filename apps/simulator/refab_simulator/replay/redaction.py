@@ -13,6 +13,7 @@ from typing import Any
 
 from refab_common.contracts.events import CoreRestored, StateRecorded
 from refab_common.contracts.files import Results
+from refab_common.contracts.image_builds import BUILD_FAILED
 from refab_common.contracts.jobs import JobSpec, Program, Shape
 from refab_common.contracts.workflows import NodeFile
 from refab_simulator.replay.files import CloudEvent
@@ -65,6 +66,8 @@ def _hidden(value: Any, hide: Hide, keep_messages: bool, of_a_job: bool = False)
             item = {name: text for name, text in item.items() if name.startswith("REFAB_GANG_")}
         elif key in ("environment", "warnings", "unix_user"):
             item = [] if isinstance(item, list) else None
+        elif key == "message" and value.get("code") == BUILD_FAILED:  # It quotes the sources.
+            item = REDACTED
         elif key in ("detail", "raised", "text") or (key in ("message", "error") and not keep_messages):
             item = item if value.get("code") in _REASONS_OF_HARDWARE and hide is not _blank else REDACTED
         elif key != "profile" or hide is _blank:

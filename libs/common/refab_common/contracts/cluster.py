@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel
+from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.matching import Taints
 from refab_common.contracts.policy import Policy
 from refab_common.contracts.resources import FunctionCounts
@@ -91,6 +92,16 @@ class ImageConfig(UserModel):
     """Left out, as `functions` may be too, it is read from the file."""
     functions: FunctionCounts | None = None
     file: Path | None = None
+    build: ImageBuildConfig | None = None
+    """In place of `file`: how the image is built from its sources."""
+
+    @model_validator(mode="after")
+    def _describes_what_is_built(self) -> Self:
+        if self.build and self.file:
+            raise BadInput("give either a `file` or a `build`, but not both")
+        if self.build and not (self.type and self.functions):
+            raise BadInput("an image with a `build` needs its `type` and `functions`, since it has no file yet")
+        return self
 
 
 def _named_policy(value: object) -> object:

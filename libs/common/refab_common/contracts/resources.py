@@ -52,6 +52,12 @@ class Region(Model):
     """Out of service, with the code `quarantined`, or `drained` by an operator."""
     pinned: bool = False
     """An operator has said that its image stays."""
+    outdated_generation: int | None = None
+    """The inventory sets it to `generation` when the image's sources have changed. A load thereby clears the mark."""
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.outdated_generation == self.generation
 
     @property
     def in_service(self) -> bool:
@@ -60,7 +66,9 @@ class Region(Model):
     @property
     def offers(self) -> FunctionCounts:
         """The functions that anyone's jobs may use."""
-        return self.image.functions if self.image and not (self.image.owner or self.used_by) else {}
+        if not self.image or self.image.owner or self.used_by or self.is_outdated:
+            return {}
+        return self.image.functions
 
 
 class Device(Model):

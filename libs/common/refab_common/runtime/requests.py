@@ -74,6 +74,14 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
     return await retrying(once)
 
 
+async def ask_until_answered(client: Client, request: Request[Reply]) -> Reply:
+    """For work that must not fail only because another service is away for a long time."""
+    async for attempt in keep_trying(f"the {request.service}", (Unreachable,)):
+        with attempt:
+            reply = await ask(client, request)
+    return reply
+
+
 async def _send(client: Client, service: str, subject: str, data: bytes) -> bytes:
     if service.startswith(("worker:", SUBMIT_SIDE)):
         return await _ask_a_worker(client, service, subject, data)

@@ -29,13 +29,13 @@ class Catalogue:
         """Whether it has left the catalogue, or its name now stands for other content."""
         return bool(image and not image.owner and self.shared.get(image.key) != image)
 
-    def named(self, name: str, user: str, own_only: bool = False) -> list[Image]:
+    def named(self, name: str, user: str, own_only: bool = False, has_sources: bool = False) -> list[Image]:
         """A user may have brought several files of one name."""
         if not own_only and (image := self.shared.get(name)):
             return [image]
         if own := [image for image in self._own.values() if image.owner == user and name in (image.name, image.key)]:
             return own
-        if name in self.shared:
+        if name in self.shared or has_sources:
             raise Forbidden(f"the image {name} is in the catalogue, which only an operator may change")
         raise NotFound(f"there is no image {name}; `refab images list` shows those that there are")
 
@@ -45,9 +45,9 @@ class Catalogue:
             raise BadInput(f"{image.name} has no file, and a user's own image is known by its file")
         known = (self._own if image.owner else self.shared).get(image.key)
         new = not known if image.owner else known != image
-        if known != image:
+        if known != image or known.interface_uuid != image.interface_uuid:
             (self._own if image.owner else self.shared).put(image.key, image)
-        if new:
+        if new or (known and known.interface_uuid != image.interface_uuid):
             self._core.emit(events.ImageAdded(image=image))
         if image.owner:
             self._touch(image.key)

@@ -3,6 +3,7 @@
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.fleet import Fleet, Site
 from refab_accelerator.domain.forecast import Forecast
+from refab_accelerator.domain.image_builds import ImageBuilds
 from refab_accelerator.domain.loader import Loader
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.quarantine import Quarantine
@@ -17,7 +18,7 @@ from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, C
 from refab_common.contracts.resources import Image
 from refab_common.contracts.restoring import Restoration
 from refab_common.contracts.workflows import UpcomingJobsChanged
-from refab_common.core import Core, Records, Tick, handles
+from refab_common.core import Core, Records, Restored, Tick, handles
 from refab_common.errors import BadInput, NotFound, Refused
 
 NEVER = float("inf")
@@ -37,10 +38,13 @@ class AcceleratorCore(Core):
         self._caps = Records(self, "node-caps", int)
         self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
         self._loader = Loader(self, self._fleet, self._catalogue, self._quarantine, self.demands)
+        self._image_builds = ImageBuilds(self, self._catalogue, self._fleet, self._add_image)
+        self.add_handlers_of(self._image_builds)
 
     def reindex(self) -> None:
         self._catalogue.reindex()
         self._fleet.reindex()
+        self._image_builds.tools.reindex()
         # Not by id, which is a hash of the owner too, and changes when an export is redacted.
         for shape in sorted(self.demands, key=lambda shape: (self.demands[shape].oldest, self.demands[shape].job)):
             self.demands[shape] = self.demands.pop(shape)
@@ -62,6 +66,10 @@ class AcceleratorCore(Core):
         return None if deadline == NEVER else deadline
 
     @handles
+    def restored(self, notice: Restored) -> None:
+        self._image_builds.repeat_effects()
+
+    @handles
     def tick(self, notice: Tick) -> None:
         self._stale = True
         self._quarantine.release_due()
@@ -73,6 +81,7 @@ class AcceleratorCore(Core):
     def decide(self) -> None:
         if self._stale or self.out.records:
             self._stale = False
+            self._image_builds.review(demand.needs for demand in self.demands.values())
             self._review_at = min(self._loader.pursue(), self._plan(), self._quarantine.next_release())
 
     def _plan(self) -> float:
@@ -94,7 +103,10 @@ class AcceleratorCore(Core):
         for load in plan.loads:
             self._loader.begin(load, self.demands[load.shape].cause if load.shape else None)
         for shape, demand in self.demands.items():
-            if (reason := reasons[shape]) != demand.reason:
+            reason = reasons[shape]
+            if demand.needs.image or (reason and reason.code in ("no-image", "no-device")):
+                reason = self._image_builds.explain(demand.needs) or reason
+            if reason != demand.reason:
                 self.demands.put(shape, demand).reason = reason
                 self.emit(events.BuildDeferred(shape=shape, reason=reason), demand.cause)
         return plan.review_at
@@ -103,19 +115,29 @@ class AcceleratorCore(Core):
 
     @handles
     def add_image(self, command: AddImage) -> Image:
-        if self._catalogue.add(command.image):
-            self._quarantine.pardon_image(command.image.key)
-            self._loader.renew_orders(command.image)
+        self._image_builds.sources.drop(command.image.key)
+        self._add_image(command.image)
         return command.image
+
+    def _add_image(self, image: Image) -> None:
+        if self._catalogue.add(image):
+            self._quarantine.pardon_image(image.key)
+            self._loader.renew_orders(image)
 
     @handles
     def change_image(self, command: ChangeImage) -> Done:
-        for image in self._catalogue.named(command.image, command.user, command.own_only):
+        source = self._image_builds.sources.get(command.image)
+        if source and not command.own_only:
+            images = [source.image]
+        else:
+            images = self._catalogue.named(command.image, command.user, command.own_only, has_sources=bool(source))
+        for image in images:
             (self._remove_image if command.action == "remove" else self._quarantine.pardon_image)(image.key)
         return Done()
 
     def _remove_image(self, key: str) -> None:
         self._quarantine.pardon_image(key)
+        self._image_builds.sources.drop(key)
         self._catalogue.remove(key)
 
     @handles
@@ -123,13 +145,16 @@ class AcceleratorCore(Core):
         self._catalogue.use(event)
 
     def list_images(self, owner: str | None) -> Images:
-        images = self._catalogue.visible_to(owner)
+        sources = self._image_builds.sources
+        unbuilt = [source.image for name, source in sources.items() if name not in self._catalogue.shared]
+        images = sorted((*self._catalogue.visible_to(owner), *unbuilt), key=lambda one: (bool(one.owner), one.name))
         quarantined = {image.key: reason for image in images if (reason := self._quarantine.of_image(image.key))}
-        return Images(images=tuple(images), quarantined=quarantined)
+        builds = {name: self._image_builds.status(source) for name, source in sources.items()}
+        return Images(images=tuple(images), quarantined=quarantined, builds=builds)
 
     def unused_files(self, digests: tuple[str, ...]) -> Files:
         awaited = {demand.needs.image.file for demand in self.demands.values() if demand.needs.image}
-        used = self._catalogue.files() | self._loader.files() | awaited
+        used = self._catalogue.files() | self._loader.files() | self._image_builds.files() | awaited
         return Files(digests=tuple(digest for digest in digests if digest not in used))
 
     # Operators
@@ -161,6 +186,8 @@ class AcceleratorCore(Core):
         if not command.image:
             raise BadInput("say which image to program")
         if not (image := self._catalogue.shared.get(command.image)):
+            if command.image in self._image_builds.sources:
+                raise Refused(f"{command.image} is not built; `refab images build {command.image} --wait` builds it")
             raise NotFound(f"the catalogue has no image {command.image}; `refab images add` one")
         if device.fixed:
             raise Refused(f"{node.name}/{device.name} is fixed, and is never reprogrammed")
@@ -224,6 +251,7 @@ class AcceleratorCore(Core):
 
     @handles
     def node_changed(self, event: events.NodeChanged) -> None:
+        self._image_builds.tools.describe(event.node)
         if event.node.devices or event.node.name in self._fleet.sites:
             for site in self._fleet.describe(event.node):
                 # The inventory forgets the marks of a region while its node does not have it.
@@ -233,6 +261,7 @@ class AcceleratorCore(Core):
     @handles
     def node_removed(self, event: events.NodeRemoved) -> None:
         self._fleet.forget(event.node)
+        self._image_builds.tools.forget(event.node)
 
     @handles
     def allocation_granted(self, event: events.AllocationGranted) -> None:

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from refab.replies import Devices, Nodes, Status
+from refab_common.contracts.image_builds import AddImageSource, BuildImage, NewImage
 from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, ListImages
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.requests.inventory import ChangeNode, ListNodes, NodePage
@@ -15,6 +16,7 @@ from refab_common.limits import LARGEST_IMAGE
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.callers import caller_of
 from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_body, read_object, reply
+from refab_gateway.image_builds import source_of
 from refab_gateway.privacy import shown_pools
 from refab_gateway.routes.pools import pools_if_known
 
@@ -62,12 +64,21 @@ async def images(request: Request) -> Response:
 
 @router.post("/images")
 async def add_image(request: Request) -> Response:
-    backend, image = backend_of(request), parse(Image, await read_object(request))
+    backend, new = backend_of(request), parse(NewImage, await read_object(request))
+    image = Image(**dict(new))
     if image.owner is not None:
         raise BadInput("an image in the catalogue has no owner; a user's own file comes with a job")
+    if new.build:
+        source = await source_of(backend.files, caller_of(request), image, new.build)
+        return reply(await backend.ask(AddImageSource(source=source)))
     if image.file and not await backend.files.claim(image.file):
         raise Refused(f"the file of image {image.name} is not in the store; upload it to /api/v1/files first")
     return reply(await backend.ask(AddImage(image=image)))
+
+
+@router.post("/images/{name:path}/build")
+async def build_image(request: Request, name: str) -> Response:
+    return reply(await backend_of(request).ask(BuildImage(image=name)))
 
 
 @router.post("/images/{name:path}/{action}")
@@ -88,10 +99,8 @@ async def upload(request: Request) -> Response:
 @router.get("/files/{digest}")
 async def download(request: Request, digest: str) -> Response:
     async def send(write: Write) -> None:
-        query = parse(ReadFile, {"digest": digest})
-        while data := (await backend_of(request).files.read(query)).data:
+        async for data in backend_of(request).files.chunks(parse(ReadFile, {"digest": digest}).digest):
             await write(data)
-            query = ReadFile(digest=digest, offset=query.offset + len(data))
 
     return Streamed(send, BYTES)
 

@@ -2,6 +2,7 @@
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Done, Duration, Message, Model, Notice, Reason
+from refab_common.contracts.image_builds import ImageSourceAdded, NodeDescriptionsRequested
 from refab_common.contracts.pools import PilotEnded
 from refab_common.contracts.requests.inventory import ChangeNode, NodeView, RemoveNode
 from refab_common.contracts.resources import Allocation, Node, NodeState, Region, RegionId
@@ -9,6 +10,7 @@ from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound
 from refab_common.tree import Ledger, map_regions, regions_of, with_region
+from refab_inventory.domain.built_images import BuiltImages
 from refab_inventory.domain.overrides import Overrides
 from refab_inventory.domain.views import node_view
 
@@ -37,6 +39,7 @@ class InventoryCore(Core):
         self.nodes = Records(self, "nodes", Node)
         self.allocations = Records(self, "allocations", Allocation)
         self._overrides = Overrides(self)
+        self._built_images = BuiltImages(self)
 
     def reindex(self) -> None:
         self.ledgers = {name: Ledger(node) for name, node in self.nodes.items()}
@@ -195,6 +198,25 @@ class InventoryCore(Core):
     def region_unlock_requested(self, request: events.RegionUnlockRequested) -> None:
         self._change_region(request.region, state="ready")
 
+    @handles
+    def image_source_added(self, event: ImageSourceAdded) -> None:
+        self._built_images.source_added(event.image)
+        self._mark_outdated_regions()
+
+    @handles
+    def image_added(self, event: events.ImageAdded) -> None:
+        if self._built_images.image_added(event.image):
+            self._mark_outdated_regions()
+
+    def _mark_outdated_regions(self) -> None:
+        for node in [node for node in self.nodes.values() if node.devices]:
+            self._publish(node)
+
+    @handles
+    def node_descriptions_requested(self, request: NodeDescriptionsRequested) -> None:
+        for node in self.nodes.values():
+            self.emit(events.NodeChanged(node=node))
+
     def _settle(self, ledger: Ledger) -> None:
         """Finish what was waiting for allocations to end."""
         name = ledger.node.name
@@ -213,7 +235,7 @@ class InventoryCore(Core):
 
     def _publish(self, node: Node) -> None:
         before = self.nodes.get(node.name)
-        if (node := self._overrides.stamped(node, before)) != before:
+        if (node := self._built_images.marked(self._overrides.stamped(node, before))) != before:
             self.ledgers[node.name].describe(self.nodes.put(node.name, node))
             self.emit(events.NodeChanged(node=node))
 

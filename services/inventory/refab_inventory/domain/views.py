@@ -90,5 +90,7 @@ def _state(region: Region, whole: WholeRegion | None) -> tuple[str, str | None]:
         return "held", f"a job of {whole.owner} has the whole region"
     if region.state == "draining":
         return "draining", None
+    if region.is_outdated:
+        return "ready", "its image was built from earlier sources, so it takes no new jobs until it is loaded again"
     reason = f"last used by {region.used_by}; it is reset before it serves anyone else" if region.used_by else None
     return "ready" if region.image else "blank", reason

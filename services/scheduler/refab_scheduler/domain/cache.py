@@ -8,6 +8,7 @@ import numpy as np
 
 from refab.plugins import Blocked, Column, Cycle, Host, Placed
 from refab_common.contracts.base import Reason
+from refab_common.contracts.image_builds import NOT_BUILT
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Image
@@ -62,7 +63,8 @@ class Cache(Nodes):
 
     def images(self) -> Iterable[Image]:
         catalogue = self._core.catalogue
-        return [image for key, image in sorted(catalogue.images.items()) if key not in catalogue.unusable]
+        barred = {key for key, reason in catalogue.unusable.items() if reason.code != NOT_BUILT}
+        return [image for key, image in sorted(catalogue.images.items()) if key not in barred]
 
     def image_fault(self, image: Image) -> Reason | None:
         return self._core.catalogue.unusable.get(image.key)

@@ -2,7 +2,7 @@
 
 from refab.plugins import Started
 from refab.plugins import Submission as Applicant
-from refab_common.contracts import events, workflows
+from refab_common.contracts import events, image_builds, workflows
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
@@ -28,6 +28,7 @@ from refab_scheduler.domain.dispatch import Dispatch
 from refab_scheduler.domain.endings import Endings
 from refab_scheduler.domain.framework import Lineup, Plugins
 from refab_scheduler.domain.gates import Gates
+from refab_scheduler.domain.image_builds import ImageBuildJobs
 from refab_scheduler.domain.image_reads import ImageFileRead, ImageReads
 from refab_scheduler.domain.lanes import Lanes
 from refab_scheduler.domain.namespaces import Namespaces
@@ -63,6 +64,7 @@ class SchedulerCore(Core):
         self.workflows = Workflows(self, self.book)
         self.image_reads = ImageReads(self, self.book, self.plugins)
         self.gates = Gates(self, self.book, self.image_reads, lambda number: str(number) in self.workflows.running)
+        self._image_build_jobs = ImageBuildJobs(self)
         self.rescues = Rescues(self, self.book)
         self.endings = Endings(self, self.book, self.lanes)
         self._restoring = Restoring(self, self.book, self.lanes, self.endings)
@@ -101,6 +103,7 @@ class SchedulerCore(Core):
             self._dispatch.run()
             claims.announce()
         self.workflows.report()
+        self._image_build_jobs.report()
 
     def next_deadline(self) -> float | None:
         keeps = (keep.until for keep in self.lanes.keeps.values())
@@ -351,6 +354,35 @@ class SchedulerCore(Core):
         if not event.image.owner:
             self.catalogue.images.put(event.image.key, event.image)
         self._mark_image(event.image.key, None)
+
+    @handles
+    def image_source_added(self, event: image_builds.ImageSourceAdded) -> None:
+        name = event.image.name
+        self.catalogue.images.put(name, event.image)
+        self._mark_image(name, Reason(code=image_builds.NOT_BUILT, message=f"the image {name} is not built yet"))
+        # An open allocation would go on giving new jobs the image that was built from the earlier sources.
+        for lane in list(self.lanes.by_id.values()):
+            allocation = lane.slot.allocation
+            regions = self.lanes.nodes[allocation.node].regions if allocation.regions else {}
+            held = [regions[key].image for key in allocation.regions if key in regions]
+            if any(image and image.key == name for image in (*held, allocation.whole and allocation.whole.image)):
+                self.lanes.retire(lane)
+
+    @handles
+    def image_build_requested(self, event: image_builds.ImageBuildRequested) -> None:
+        same = {name: getattr(event, name) for name in ("spec", "owner", "unix_user", "namespace")}
+        try:
+            submitted = self.submit(SubmitJob(**same, key=f"image build {self.cause}"))
+        except RefabError as refusal:
+            self._image_build_jobs.refuse(event.build, Reason(code="refused", message=str(refusal)))
+        else:
+            self._image_build_jobs.add(event.build, submitted.id)
+
+    @handles
+    def image_build_cancel_requested(self, event: image_builds.ImageBuildCancelRequested) -> None:
+        job = self._image_build_jobs.job_of(event.build)
+        if job and job in self.book.submissions:
+            self.change_job(ChangeJob(job=job, action="cancel", user="the accelerator, as not needed"))
 
     @handles
     def image_removed(self, event: events.ImageRemoved) -> None:

@@ -63,6 +63,9 @@ ADVICE = {
     "suspended": "`refab release {id}` lets it go on beyond its request, and `refab cancel {id}` ends it",
     "cannot-start": "check the name of that program or file; programs are looked for in the submitter's PATH",
     "no-image": "`refab images add` one that does, and the job starts",
+    "image-building": "it starts once the image is built and loaded; `refab logs` shows the build job's output",
+    "image-build-failed": "correct the sources and `refab images add` them again; `refab images build` only retries",
+    "no-build-tools": "the image is built as soon as a node reports the tools",
     "no-device": "add a node with such a device, or an image for the devices that there are",
     "image-quarantined": "`refab images list` says why, and `refab images resume` lifts a quarantine",
     "load-failed": "the load is tried again; the worker's log has more",
@@ -96,7 +99,7 @@ class Reasons:
             veto = queue.obstacle.veto
             return Verdict(replace(veto, code=queue.obstacle.code), {}) if veto else None
         rejection, deferred = verdict.rejection, queue.line.deferred
-        if deferred and (rejection.code or "").startswith(("function-", "regions-")):
+        if deferred and (rejection.code or "").startswith(("function-", "regions-", "image-not-built")):
             rejection = replace(rejection, code=deferred.code, message=deferred.message)
         if verdict.cycle and verdict.cycle.suitable is not None and not verdict.cycle.due:
             rejection = replace(rejection, advice=NOT_DUE)

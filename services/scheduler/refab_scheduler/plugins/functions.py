@@ -40,8 +40,9 @@ class ImageUsable(Plugin):
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         fault = cycle.shape.image and self.cluster.image_fault(cycle.shape.image)
         assert fault
-        advice = "`refab images resume` lifts a quarantine" if fault.code != "no-image" else None
-        return Rejection(fault.message, advice, code="no-image" if fault.code == "no-image" else None)
+        if fault.code in ("no-image", "image-not-built"):
+            return Rejection(fault.message, None, code=fault.code)
+        return Rejection(fault.message, "`refab images resume` lifts a quarantine")
 
 
 class RegionOfType(Plugin):

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason
+from refab_common.contracts.image_builds import ImageBuildStatus
 from refab_common.contracts.resources import Image, RegionId
 
 
@@ -19,6 +20,8 @@ class Images(Model):
     images: tuple[Image, ...]
     quarantined: dict[str, Reason] = Field(default_factory=dict)
     """By the image's key."""
+    builds: dict[str, ImageBuildStatus] = Field(default_factory=dict)
+    """For the images that have sources, by name. One that is not built is listed in `images` without a file."""
 
 
 class ListImages(Query[Images]):

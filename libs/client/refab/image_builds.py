@@ -1,0 +1,42 @@
+"""The client's calls about images that are built from source."""
+
+import math
+import time
+
+from refab.connection import segment
+from refab.files import FileCalls
+from refab_common.contracts.image_builds import ImageBuildConfig, ImageBuildStatus, NewImage, UploadedImageBuild
+from refab_common.contracts.requests.accelerator import Images
+from refab_common.contracts.resources import Image
+from refab_common.errors import NotFound
+from refab_common.listings import find_sources, pack
+from refab_common.units import parse_duration
+
+POLL_SECONDS = 0.25
+
+
+class ImageBuildCalls(FileCalls):
+    def build_image(self, name: str) -> ImageBuildStatus:
+        """Start building an image ahead of demand, or again after a failure. A built image is left as it is."""
+        return self._call(ImageBuildStatus, f"/images/{segment(name)}/build", {})
+
+    def wait_for_image_build(self, name: str, timeout: str | float | None = None) -> ImageBuildStatus:
+        """Returns once the image's build has ended or its job is held, or else at the timeout."""
+        deadline = time.monotonic() + (math.inf if timeout is None else parse_duration(timeout))
+        while True:
+            if not (status := self._call(Images, "/images").builds.get(name)):
+                raise NotFound(f"the catalogue has no image {name} with sources; `refab images list` shows what it has")
+            if status.state != "building" or time.monotonic() >= deadline:
+                return status
+            time.sleep(POLL_SECONDS)
+
+    def _add_image_source(self, image: Image, config: ImageBuildConfig) -> Image:
+        parcel = pack(find_sources(config))
+        self._store_parcel(parcel)
+        build = UploadedImageBuild(
+            **config.model_dump(include={"recipe", "top", "command", "output", "cpus", "require"}),
+            sources=parcel.digest,
+            memory_bytes=config.memory,
+            time_limit=config.time,
+        )
+        return self._call(Image, "/images", NewImage(**dict(image), build=build).model_dump(mode="json"))

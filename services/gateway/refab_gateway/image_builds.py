@@ -1,0 +1,108 @@
+"""The gateway's part in image builds: it turns stored sources into a build job, and a job's output into an image."""
+
+import hashlib
+import json
+from functools import partial
+from pathlib import Path
+
+from refab_common.contracts.cluster import ImageConfig
+from refab_common.contracts.files import Listing, Output
+from refab_common.contracts.image_builds import ImageSource, KeepBuiltImage, KeptImage, UploadedImageBuild
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.resources import Image
+from refab_common.contracts.streams import literal
+from refab_common.errands import Errands
+from refab_common.errors import BadInput, NotFound
+from refab_common.units import GIB
+from refab_common.validation import checked
+from refab_devices.hdl.recipes import Recipe, built_in_recipe
+from refab_devices.images import describe_image
+from refab_gateway.callers import Caller
+from refab_gateway.files import FileStore
+
+COMMAND_MEMORY_BYTES = GIB
+RECIPE_TIME_LIMIT = 3600.0
+
+
+async def source_of(files: FileStore, caller: Caller, image: Image, build: UploadedImageBuild) -> ImageSource:
+    """The build job will run as the caller."""
+    if image.file:
+        raise BadInput(f"image {image.name} has both a file and a build; give one of them")
+    if not image.functions:
+        raise BadInput(f"image {image.name} has no functions; list them, like functions: {{crc32: 2}}")
+    paths = [entry.path for entry in (await _sources(files, build.sources)).entries if entry.digest]
+    recipe = _recipe(build, paths)
+    if recipe.output in paths:
+        raise BadInput(f"the output {recipe.output} is among the sources, where a stale copy could pass for the result")
+    spec = checked(
+        JobSpec,
+        name=f"image-build-{image.name}",
+        command=recipe.command,
+        folder="/",
+        sandbox=True,
+        send_program=False,
+        stored_inputs=build.sources,
+        outputs=[Output(source=literal(recipe.output), target="image")],
+        deliver=False,
+        cpus=build.cpus or recipe.cpus,
+        memory_bytes=build.memory_bytes or recipe.memory_bytes,
+        time_limit=build.time_limit or (RECIPE_TIME_LIMIT if build.recipe else None),
+        require=[*recipe.tools, *build.require],
+    )
+    return ImageSource(
+        image=image,
+        recipe=build.recipe or "command",
+        fingerprint=hashlib.sha256(json.dumps([build.sources, recipe.command, recipe.output]).encode()).hexdigest(),
+        spec=spec,
+        packages=recipe.tools,
+        owner=caller.name,
+        unix_user=caller.unix_user,
+        namespace=caller.namespace_of({}),
+    )
+
+
+async def _sources(files: FileStore, digest: str) -> Listing:
+    advice = "upload it to /api/v1/job-files first"
+    if await files.lacking([digest]):
+        raise NotFound(f"the listing of the sources is not in the store; {advice}")
+    try:
+        listing = await files.listing(digest)
+    except ValueError:
+        raise BadInput(f"the stored file {digest} is not a listing of files") from None
+    if lacking := await files.lacking(entry.digest for entry in listing.entries if entry.digest):
+        raise NotFound(f"the source file {lacking[0]} is not in the store; {advice}")
+    return listing
+
+
+def _recipe(build: UploadedImageBuild, paths: list[str]) -> Recipe:
+    if build.recipe:
+        return built_in_recipe(build.recipe, paths, build.top or "")
+    command = ("sh", "-c", build.command) if isinstance(build.command, str) else build.command or ()
+    return Recipe(command=command, output=build.output or "", tools={}, cpus=1, memory_bytes=COMMAND_MEMORY_BYTES)
+
+
+class BuiltImageKeeper:
+    """Copies the outputs of build jobs to where the files of images lie, because the files of jobs expire."""
+
+    def __init__(self, files: FileStore) -> None:
+        self._files = files
+        self._copies = Errands()
+
+    async def keep(self, query: KeepBuiltImage) -> KeptImage:
+        task = await self._copies.join(query.model_dump_json(), partial(self._copy, query))
+        return KeptImage(image=task.result() if task.done() else None)
+
+    async def _copy(self, query: KeepBuiltImage) -> Image:
+        entries = (await self._files.listing(query.outputs)).entries
+        if len(entries) != 1 or not (digest := entries[0].digest):
+            raise BadInput("the build's output is a folder, and an image is one file; pack it in the command")
+        image = await self._files.examine(digest, partial(_describe, query.image))
+        await self._files.add(self._files.chunks(digest))
+        return image
+
+
+def _describe(image: Image, file: Path) -> Image:
+    try:
+        return describe_image(ImageConfig(name=image.name, type=image.type, functions=image.functions, file=file))
+    except BadInput as error:
+        raise BadInput(str(error).replace(f"{file}:", "the build's output").replace(file.name, "FILE")) from None

@@ -1,0 +1,140 @@
+"""Image builds on real processes. The build is a shell command, so these tests need no HDL tools."""
+
+import json
+import os
+import textwrap
+
+import pytest
+
+from refab import BadInput, Client, Forbidden, ImageConfig
+from refab_jobfiles.cluster import read_cluster
+from support.cluster import LocalCluster
+from support.waiting import wait_until
+
+CLUSTER = """
+nodes:
+  - {name: n1, cpus: 4, labels: {vitis: "2024.1"}, devices: [{name: fpga0, driver: emulated, type: emu}]}
+"""
+
+# It stands for a vendor's tool: it reports a syntax error as they do, and waits while the source says so.
+COMPILER = """\
+if grep -q oops src/top.v; then echo 'ERROR: [Synth 8-2715] syntax error [src/top.v:7]'; exit 3; fi
+while [ -e "$(head -n 1 src/top.v)" ]; do sleep 0.05; done
+cat src/top.v > 'out {1}.bin'
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with LocalCluster(tmp_path_factory.mktemp("home"), CLUSTER) as cluster:
+        yield cluster
+
+
+def write_design(folder, name, verilog, build="command: sh compile.sh, output: 'out {1}.bin', require: [vitis]"):
+    (folder / "src").mkdir(exist_ok=True)
+    (folder / "src" / "top.v").write_text(verilog)
+    (folder / "compile.sh").write_text(COMPILER)
+    images = f"""
+        images:
+          - name: {name}
+            type: emu
+            functions: {{{name}: 2}}
+            build: {{sources: [compile.sh, src/], {build}}}
+    """
+    (folder / "images.yaml").write_text(textwrap.dedent(images))
+    return folder / "images.yaml"
+
+
+def await_reason(lab, job, code):
+    return wait_until(lambda: (why := lab.client.why(job)).code == code and why, f"job {job} to wait as {code}")
+
+
+def test_a_failed_build_a_corrected_source_and_a_killed_accelerator_replay_exactly(lab, tmp_path):
+    lab.refab("images", "add", write_design(tmp_path, "resize", "oops\n"))
+    jobs = lab.client.submit(["true"], function="resize", array="1-20").id
+
+    await_reason(lab, jobs, "image-build-failed")
+    assert "ERROR: [Synth 8-2715] syntax error [src/top.v:7]" in lab.refab("why", jobs).stdout
+    assert "src/top.v:7" in lab.refab("images", "list").stdout
+
+    (gate := tmp_path / "gate").touch()
+    lab.refab("images", "add", write_design(tmp_path, "resize", f"{gate}\n"))
+    (tmp_path / "src" / "top.v").write_text("oops, but after the sources were stored\n")
+    build_job = wait_until(lambda: (build := lab.client.images()[0].build).state == "building" and build.job, "a build")
+    lab.await_state(build_job, "running")
+    assert lab.client.why(jobs).message == f"image resize is being built by job {build_job}"
+    lab.kill("accelerator")
+    gate.unlink()
+
+    assert lab.client.wait(jobs, timeout=120).jobs["succeeded"] == 20
+    builds = [job for job in lab.client.jobs() if job.name == "image-build-resize"]
+    assert [(job.state, job.owner) for job in builds] == [
+        (s, lab.client.whoami().user.name) for s in ("failed", "succeeded")
+    ]
+    story = [event["type"] for event in lab.events("--job", jobs) if event["type"].startswith("image-")]
+    assert story == ["image-build-requested", "image-build-failed", "image-build-requested", "image-built"]
+    for options in ((), ("--redact",)):
+        (export := tmp_path / "events.jsonl").write_text(lab.refab("events", "export", *options).stdout)
+        lab.refab("events", "replay", "--verify", export)
+        assert ("src/top.v" in export.read_text()) == (not options)
+
+
+def test_images_build_waits_and_fails_with_the_cause(lab, tmp_path):
+    lab.refab("images", "add", write_design(tmp_path, "ahead", "module top;\n"))
+    built = lab.json("images", "build", "ahead", "--wait")
+    assert (built["state"], built["tools"]) == ("built", {"vitis": "2024.1"})
+    assert lab.json("images", "build", "ahead", "--wait")["job"] == built["job"]
+    assert lab.refab("run", "--image", "ahead", "--", "echo", "loaded").stdout == "loaded\n"
+
+    for build, cause in {
+        "command: 'true', output: top.bin": "top.bin",
+        "command: touch top.bin, output: top.bin": "the build's output is empty",
+        "command: mkdir top.bin && touch top.bin/a, output: top.bin": "is a folder",
+        "command: make, output: top.bin, require: [quartus]": "labels that match quartus",
+    }.items():
+        lab.client.add_image(*read_cluster(write_design(tmp_path, "ahead", "", build)).images)
+        failed = lab.refab("images", "build", "ahead", "--wait", check=False)
+        assert (failed.returncode, cause in failed.stderr) == (1, True), failed.stderr
+
+
+def test_the_sweeps_keep_sources_and_built_files(tmp_path):
+    settings = {"REFAB_FILE_SWEEP_INTERVAL": "0.1s", "REFAB_JOB_FILE_RETENTION": "1h"}
+    (home := tmp_path / "home").mkdir()
+    images = write_design(home, "kept", "module top;\n").read_text()
+    with LocalCluster(home, images + CLUSTER, env=settings) as lab:
+        (home / "src" / "top.v").unlink()
+        lab.refab("up", "--detach")  # It reads the cluster file again, and the home has its own copy of the sources.
+        stored = lab.home / "data" / "gateway" / "files" / "jobs"
+        for file in stored.iterdir():
+            os.utime(file, (0, 0))
+        lab.kill("gateway")  # It also spares the files that it was lately asked about.
+        (unused := stored / ("1" * 64)).touch()
+        os.utime(unused, (0, 0))
+        wait_until(lambda: not unused.exists(), "a sweep")
+
+        assert lab.refab("run", "--function", "kept", "--", "echo", "ran").stdout == "ran\n"
+        assert (stored.parent / "uploads" / lab.client.images()[0].file).read_text() == "module top;\n"
+
+
+def test_a_build_runs_as_the_operator_who_added_the_image(lab, tmp_path):
+    (tmp_path / "top.v").write_text("module top;\n")
+    build = {"command": ["cp", "top.v", "top.bin"], "sources": "top.v", "folder": tmp_path, "output": "top.bin"}
+    image = ImageConfig(name="theirs", type="emu", functions={"theirs": 1}, build=build)
+    clients = {}
+    for name, role in (("ada", "operator"), ("bob", "user")):
+        lab.client.add_user(name, role=role, unix_user=lab.client.whoami().user.unix_user)
+        clients[name] = Client(lab.client.url, lab.client.create_token(name).token)
+
+    with pytest.raises(Forbidden):
+        clients["bob"].add_image(image)
+    with pytest.raises(BadInput, match="is among the sources"):
+        clients["ada"].add_image(ImageConfig(**dict(image, build=build | {"output": "top.v"})))
+    clients["ada"].add_image(image)
+    with pytest.raises(Forbidden):
+        clients["bob"].build_image("theirs")
+    job = clients["bob"].submit(["true"], function="theirs").id
+
+    assert clients["bob"].wait(job, timeout=120).jobs["succeeded"] == 1
+    build_job = lab.client.job(lab.client.wait_for_image_build("theirs").job)
+    assert (build_job.owner, build_job.spec.sandbox) == ("ada", True)
+    assert json.loads(lab.refab("images", "remove", "theirs", "--json").stdout)["image"] == "theirs"
