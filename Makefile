@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+HDL_PROGRAMS := iverilog verilator g++ yosys nextpnr-ice40 icepack
+HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-icestorm-chipdb
 
-.PHONY: help setup demo test test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt interfaces fixtures lock
+.PHONY: help setup demo demo-hdl hdl-tools test test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -13,8 +15,25 @@ setup: $(INSTALLED) ## Install Refab and its pinned tools in .venv
 demo: setup ## Run the example workload on a throwaway cluster
 	$(BIN)/refab demo
 
+demo-hdl: setup hdl-tools ## Take two designs from Verilog to checked results on a simulated FPGA
+	$(BIN)/python -m refab_cli.demo.hdl examples/hdl
+
+hdl-tools: ## Install Debian's HDL tools if some are missing, which needs root or sudo
+	@for program in $(HDL_PROGRAMS); do command -v $$program >/dev/null || missing="$$missing $$program"; done; \
+	test -z "$$missing" || { \
+		echo "Missing:$$missing. Installing Debian's packages $(HDL_PACKAGES)." >&2; \
+		sudo=$$(test "$$(id -u)" = 0 || echo sudo); \
+		$$sudo apt-get update -qq && \
+		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install --yes -qq --no-install-recommends $(HDL_PACKAGES); }
+
 test: setup ## Run all tests; ARGS goes to pytest
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+
+test-hdl: setup hdl-tools ## Test image builds and the simulated driver with the real HDL tools
+	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/hdl $(ARGS)
+
+test-hardware-tools: setup ## Test the drivers against Debian's openFPGALoader and XRT, without a card
+	$(BIN)/pytest --timeout 900 tests/hardware_tools $(ARGS)
 
 test-deploy: setup ## Rehearse the Compose files, the image and the doctor without a Docker engine
 	$(BIN)/pytest --timeout 900 tests/deployment $(ARGS)

@@ -81,7 +81,7 @@ def _image_for(devices: Sequence[DeviceConfig], file: Path) -> Image:
     if devices[0].fixed:
         raise BadInput(f"device {devices[0].name} is fixed, so it is never reprogrammed; leave out --image")
     config = ImageConfig(name=default_name(file), file=file)
-    if devices[0].driver == "emulated":
+    if devices[0].driver in ("emulated", "simulated"):
         config = config.model_copy(update={"type": devices[0].type})
     return describe_image(config, need_functions=False)
 

@@ -64,7 +64,7 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
         format=found.format or None,
         uuid=found.uuid if found.uuid and found.uuid.strip("0-") else None,  # A blank card reports all zeros too.
         part=found.part,
-        interface_uuid=found.interface_uuid,
+        interface_uuid=found.interface_uuid if device_type == found.type else None,
     )
 
 
@@ -141,6 +141,8 @@ def _inspect(path: Path, described: bool) -> ImageInfo:
                 f"if it is an image, give its `type` and `functions` in {path.name}.yaml beside it"
             )
         facts = dict(found) | {key: value for key, value in manifest if value}
+        if facts["type"] != found.type:  # An image with a type of the operator's own goes only to devices of that type.
+            facts["interface_uuid"] = None
         return ImageInfo(**facts, sha256=checksum(path), size=path.stat().st_size)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None

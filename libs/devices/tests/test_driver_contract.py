@@ -76,7 +76,8 @@ def second(kind, stored):
 
 
 def test_no_driver_is_left_out():
-    assert sorted({name.partition(":")[0] for name in CARDS}) == driver_names()
+    # The simulated driver needs HDL tools, so its tests are in tests/hdl.
+    assert sorted({name.partition(":")[0] for name in CARDS} | {"simulated"}) == driver_names()
 
 
 @on(CARDS)

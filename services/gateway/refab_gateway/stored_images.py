@@ -1,7 +1,6 @@
 """Turns an image file that the submit side has stored into an upload by the job's owner."""
 
 import os
-from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,14 +9,12 @@ from refab.replies import OwnFile
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.image_files import AddStoredImage, StoredImage
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.resources import Image
 from refab_common.errands import Errands
 from refab_common.errors import BadInput
 from refab_devices.images import default_name, describe_image
 from refab_gateway.backend import Backend
 from refab_gateway.callers import Caller
-from refab_gateway.files import FileStore
 from refab_gateway.images import check_takes_own_images, with_image
 
 
@@ -39,7 +36,7 @@ async def _add(backend: Backend, query: AddStoredImage) -> Image | None:
     own = await files.examine(image.digest, partial(_describe, query.spec, image.path, manifests))
     # Job files expire by their age, but an upload stays for as long as an image has it.
     if not await files.claim(own.file):
-        await files.add(_content(files, own.file))
+        await files.add(files.chunks(own.file))
     await backend.holdings.note(owner, own.file)
     return (await with_image(backend, owner, query.spec, own.model_dump())).image
 
@@ -57,10 +54,3 @@ def _describe(spec: JobSpec, name: str, manifests: dict[str, bytes], content: Pa
             users_folder = os.path.dirname(spec.image_path or "")
             raise BadInput(str(error).replace(f"{folder}/", os.path.join(users_folder, ""))) from None
     return OwnFile(**image.model_dump(include=set(OwnFile.model_fields)))
-
-
-async def _content(files: FileStore, digest: str) -> AsyncIterator[bytes]:
-    offset = 0
-    while data := (await files.read(ReadFile(digest=digest, offset=offset))).data:
-        offset += len(data)
-        yield data

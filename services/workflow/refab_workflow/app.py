@@ -14,11 +14,10 @@ from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.core import handles
-from refab_common.errors import RefabError, Unreachable
+from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.readers import Reader, WorkerReader
-from refab_common.runtime.requests import ask
-from refab_common.runtime.retrying import keep_trying
+from refab_common.runtime.requests import ask_until_answered
 from refab_common.runtime.service import Service
 from refab_common.runtime.settings import RuntimeSettings, from_environment
 from refab_common.runtime.store import Position
@@ -145,10 +144,7 @@ class Workflows(Service[WorkflowCore]):
 
     async def _ask(self, request: Request[Reply]) -> Reply:
         """A service that is away must not fail a node."""
-        async for attempt in keep_trying(f"the {request.service}", (Unreachable,)):
-            with attempt:
-                reply = await ask(self.client, request)
-        return reply
+        return await ask_until_answered(self.client, request)
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -59,9 +59,11 @@ def add(
         print_json(added if is_cluster_file else added[0])
     else:
         _print_images([one for one in client.images() if not one.owner and one.name in {new.name for new in added}])
-    types = sorted({device.type for device in client.devices()})
+    devices = client.devices()
+    types = sorted({device.type for device in devices})
+    interfaces = {uuid for device in devices for uuid in device.interface_uuids}
     for image in added:
-        if image.type not in types:
+        if image.type not in types and image.interface_uuid not in interfaces:
             advice = f"the cluster has {', '.join(types)}, and --type overrides" if types else "the cluster has none"
             notice(f"warning: {image.name} fits devices of type {image.type}; {advice}")
 

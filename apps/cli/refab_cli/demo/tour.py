@@ -3,17 +3,15 @@
 import gzip
 import hashlib
 import os
-import signal
 import sys
 import sysconfig
-import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 from refab import Client, Job, RefabError
 from refab_cli.demo.story import tell
-from refab_cli.local import cluster as local
+from refab_cli.demo.throwaway import throwaway_cluster
 from refab_cli.output import format_functions, notice, print_json, print_table, say, to_json
 from refab_common.units import format_size
 
@@ -22,28 +20,16 @@ JOBS_SECONDS = 120
 
 
 def run_demo(json: bool) -> None:
-    folder = Path(tempfile.mkdtemp(prefix="refab-demo-"))
-    home, results = folder / "home", folder / "results"
-    results.mkdir()
-    # The user's own settings could point the throwaway cluster at a real database or file store.
-    for name in [name for name in os.environ if name.startswith("REFAB_") and name != "REFAB_NATS_SERVER"]:
-        del os.environ[name]
-    os.environ["REFAB_HOME"] = str(home)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-
-    notice("Starting a throwaway cluster...")
-    try:
-        local.up(home, Path(__file__).with_name("cluster.yaml"), detach=True, on_ready=lambda url: None)
-        client, tell_user = Client(), notice if json else say
+    with throwaway_cluster(Path(__file__).with_name("cluster.yaml")) as (client, folder):
+        home, results = folder / "home", folder / "results"
+        results.mkdir()
+        tell_user = notice if json else say
         files = _largest_sources()
         (image,) = client.images()
         tell_user(f"{len(client.devices())} emulated FPGAs, all blank. One image: {format_functions(image.functions)}.")
         tell_user(f"Compressing and hashing the {len(files)} largest files of Python's standard library.\n")
         outcomes = _run_jobs(client, files, results)
         events = list(client.events())
-    finally:
-        local.down(home)
 
     (folder / "events.jsonl").write_text("".join(f"{to_json(event)}\n" for event in events))
     if json:

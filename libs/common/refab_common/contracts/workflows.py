@@ -45,7 +45,7 @@ class Task(UserModel):
     env: dict[str, str] = Field(default_factory=dict)
     export: Literal["all", "none"] = "all"
     image: Text | None = None
-    """A name in the catalogue."""
+    """A name in the catalogue, or the path of a file that is read when the job becomes ready."""
     namespace: Name | None = None
     environment: Digest | None = None
     """The gateway puts it in the place of `env`, so that no variable's value gets into an event."""
