@@ -53,6 +53,12 @@ def test_a_discovered_card_takes_images_that_were_built_for_its_interface(local,
     assert card_and_content(local, machine, image="vadd") == [CARDS[U55C_SHELL], UUIDS["vadd"]]
 
 
+def test_adding_an_image_warns_only_if_no_card_takes_it(local, machine):
+    (other := machine.root / "other.xclbin").write_bytes(build_u55c_xclbin(["other:a"], interface="2" * 32))
+    assert "warning" not in local.refab("images", "add", str(machine.root / "own.xclbin")).stderr
+    assert "warning: other fits devices of type" in local.refab("images", "add", str(other)).stderr
+
+
 def test_cards_with_types_of_their_own_are_kept_apart(local, machine):
     interfaces = {device.type: device.interface_uuids for device in local.client.devices()}
     assert interfaces == {"team-a": (), "team-b": (), U55C_SHELL: (U55C_INTERFACE,)}

@@ -178,13 +178,14 @@ def test_xrt_blames_what_it_cannot_load_or_verify(host, drive, stored, data, cau
         ("team-a", "team-a", True),
         ("team-a", "team-b", False),
         ("team-a", None, False),
+        ("", "team-a", False),
     ],
 )
 def test_a_u55c_takes_its_images_unless_it_has_a_type_of_its_own(host, drive, stored, card_type, image_type, fits):
     driver = drive(host.add_xrt(shell=U55C_SHELL), type=card_type)
     assert driver.interface_uuids() == ((U55C_INTERFACE,) if card_type in ("", U55C_SHELL) else ())
     image, file = stored(build_u55c_xclbin(["vadd:vadd_1"]), type=image_type)
-    with nullcontext() if fits else pytest.raises(DeviceError, match="but card has type team-a"):
+    with nullcontext() if fits else pytest.raises(DeviceError, match="but card has type"):
         driver.load(0, image, file)
     assert driver.holds(0, image) == fits
 

@@ -16,7 +16,7 @@ from refab_devices import images
 from refab_devices.formats.bit import chip_of, read_header
 from refab_devices.images import default_name, describe_image, inspect_image
 from support.image_files import AFU, INTERFACE, build_bit, build_gbs
-from support.xclbin import U55C_INTERFACE, build_partition, build_xclbin
+from support.xclbin import U55C_INTERFACE, U55C_PLATFORM, build_partition, build_u55c_xclbin, build_xclbin
 
 BIT, GBS = build_bit(), build_gbs()
 SIGNED = bytes.fromhex("19fdeab6") + bytes(1020) + GBS
@@ -63,6 +63,17 @@ def test_real_gbs_files(samples):
 )
 def test_an_xclbin_names_the_interface_that_it_was_built_for(write, parts, interface):
     assert inspect_image(write("a.xclbin", build_xclbin(["a:b"], **parts))).interface_uuid == interface
+
+
+def test_an_image_with_a_type_of_its_own_is_matched_by_that_name_alone(write):
+    file = write("a.xclbin", build_u55c_xclbin(["a:b"]))
+
+    def interface(type=None):
+        return describe_image(ImageConfig(name="a", type=type, file=file)).interface_uuid
+
+    assert (interface(), interface(U55C_PLATFORM), interface("team-a")) == (U55C_INTERFACE, U55C_INTERFACE, None)
+    write("a.xclbin.yaml", b"type: team-a")
+    assert (interface(), interface("team-a")) == (None, None)
 
 
 def test_a_device_tree_that_is_cut_short_or_changed_is_bad_input_or_harmless(write):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageConfig, NodeConfig
 from refab_common.contracts.image_builds import ImageBuildConfig
+from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
 from refab_common.listings import find_sources
 from refab_devices.discovery import discovering_driver
@@ -25,7 +26,7 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
     _check_names_differ(file, ("nodes",), cluster.nodes)
     _check_names_differ(file, ("images",), cluster.images)
     images = tuple(with_manifest(_with_absolute_file(image, path.parent)) for image in cluster.images)
-    types = {image.name: _type_of(file, ("images", index), image) for index, image in enumerate(images)}
+    described = {image.name: _describe(file, ("images", index), image) for index, image in enumerate(images)}
     built = {image.name for image in images if image.build}
     for index, image in enumerate(images):
         if image.build and check_sources:
@@ -40,7 +41,7 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
                 raise file.error(
                     (*at, index, "loaded"), f"a device cannot start with an image that has a `build`; {advice}"
                 )
-            _check_first_image(file, (*at, index), device, types)
+            _check_first_image(file, (*at, index), device, described)
         for index, driver in enumerate(node.discover):
             try:
                 discovering_driver(driver)
@@ -78,9 +79,9 @@ def _check_sources(file: YamlFile, at: Location, build: ImageBuildConfig) -> Non
         raise file.error(at, str(error)) from None
 
 
-def _type_of(file: YamlFile, at: Location, image: ImageConfig) -> str:
+def _describe(file: YamlFile, at: Location, image: ImageConfig) -> Image:
     try:
-        return describe_image(image).type
+        return describe_image(image)
     except BadInput as error:
         raise file.error((*at, "file") if image.file else at, str(error)) from None
 
@@ -94,13 +95,15 @@ def _check_with_driver(file: YamlFile, at: Location, device: DeviceConfig) -> No
         raise file.error(at, str(error)) from None
 
 
-def _check_first_image(file: YamlFile, at: Location, device: DeviceConfig, types: dict[str, str]) -> None:
+def _check_first_image(file: YamlFile, at: Location, device: DeviceConfig, images: dict[str, Image]) -> None:
     if device.loaded is None:
         if device.fixed:
             raise file.error((*at, "fixed"), "a fixed device is never programmed; name its image with `loaded`")
-    elif device.loaded not in types:
-        advice = suggest(device.loaded, types) if types else "add it under `images`"
+    elif device.loaded not in images:
+        advice = suggest(device.loaded, images) if images else "add it under `images`"
         raise file.error((*at, "loaded"), f"there is no image {device.loaded!r}; {advice}")
-    elif device.type and types[device.loaded] != device.type:
-        cause = f"image {device.loaded} fits type {types[device.loaded]!r}, but this device has type {device.type!r}"
+    elif device.type and (image := images[device.loaded]).type != device.type:
+        if device.driver == "xrt" and image.interface_uuid:
+            return  # Only the card knows its interfaces, so its worker checks this before it loads the image.
+        cause = f"image {device.loaded} fits type {image.type!r}, but this device has type {device.type!r}"
         raise file.error((*at, "loaded"), f"{cause}; load another image or correct a type")

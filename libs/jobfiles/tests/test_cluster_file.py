@@ -6,7 +6,7 @@ from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageCon
 from refab_common.errors import BadInput
 from refab_common.units import GIB
 from refab_jobfiles.cluster import read_cluster
-from support.xclbin import PLATFORM, build_xclbin
+from support.xclbin import PLATFORM, U55C_SHELL, build_u55c_xclbin, build_xclbin
 
 CLUSTER = """\
 nodes:
@@ -110,3 +110,12 @@ images: [{name: filter, file: filter.xclbin}]
     assert (cluster.nodes[0].discover, cluster.nodes[0].devices[0].address) == (("xrt",), "0")
     assert cluster.nodes[1].devices[0].options == {"Any": ["1"]}
     assert cluster.images[0].functions == {"blur": 2}
+
+
+def test_an_alveo_card_may_start_with_an_image_whose_platform_is_not_its_shell(tmp_path):
+    (tmp_path / "vadd.xclbin").write_bytes(build_u55c_xclbin(["vadd:vadd_1"]))
+    device = f"{{name: a, driver: xrt, type: {U55C_SHELL}, loaded: vadd}}"
+    (tmp_path / "cluster.yaml").write_text(
+        f"nodes: [{{name: n, devices: [{device}]}}]\nimages: [{{name: vadd, file: vadd.xclbin}}]"
+    )
+    assert read_cluster(tmp_path / "cluster.yaml").nodes[0].devices[0].loaded == "vadd"

@@ -144,6 +144,7 @@ def inspect(file: File, json: JsonFlag = False) -> None:
             "UUID": info.uuid,
             "Part": info.part,
             "Platform": info.platform,
+            "Interface UUID": info.interface_uuid,
             "AGFI": info.agfi,
             "Device type": info.type,
             "Functions": format_functions(info.functions) or "none",

@@ -108,6 +108,8 @@ class Resources(UserModel):
         if self.functions and self.wants_whole_region:
             raise BadInput("ask for functions, or for a whole region by image or device type, but not both")
         if self.image and self.device_type not in (None, self.image.type):
+            if self.image.interface_uuid:  # It may well fit that type, so the message must not deny it.
+                raise BadInput(f"the image {self.image.name} chooses its cards by interface; leave out the device type")
             raise BadInput(f"the image {self.image.name} fits {self.image.type}, not {self.device_type}")
         return self
 

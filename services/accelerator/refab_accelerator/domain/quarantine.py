@@ -78,7 +78,7 @@ class Quarantine:
         if sum(region in self._fleet.timings for region in regions) > 1:
             return regions
         hopeless = image.key not in self._proven and sum(setback.rounds for setback in against) >= HOPELESS_ROUNDS
-        candidates = [site for site in self._fleet.changeable(image.type) if not self.barred(site.name)]
+        candidates = [site for site in self._fleet.accepting(image) if not self.barred(site.name)]
         return regions if hopeless and len(regions) >= min(2, len(candidates)) else []
 
     # Sentences
