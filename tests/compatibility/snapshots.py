@@ -4,30 +4,30 @@ Losing a line or a fact breaks someone. The one exception is `required`, which b
 """
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import json
 import re
 import sys
-from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import get_type_hints
+
+sys.path.append(str(Path(__file__).parents[1]))
 
 import typer
+from compatibility import schemas
+from compatibility.facts import REQUIRED, Entries, choices
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 FOLDER = Path(__file__).parent / "interfaces"
 REFRESH = "make interfaces"
-REQUIRED = "required"
 
-Entries = Iterator[tuple[str, list[str]]]
 Snapshot = dict[str, list[str]]
-
-
-def _choices(values) -> list[str]:
-    return [f"'{value}'".replace(" ", "\\u0020") for value in values]
 
 
 def _default(value) -> list[str]:
@@ -44,7 +44,7 @@ def cli() -> Entries:
         for one in command.params:
             facts = ["flag" if getattr(one, "is_flag", False) else "value", *_default(one.default)]
             facts += ["many"] * (one.multiple or one.nargs == -1) + [REQUIRED] * one.required
-            facts += _choices(one.type_descriptor.choices or ())
+            facts += choices(one.type_descriptor.choices or ())
             for word in [f"<{positions.index(one) + 1}>"] if one in positions else (*one.opts, *one.secondary_opts):
                 yield f"{name} {word}", facts
         for word, inner in getattr(command, "commands", {}).items():
@@ -58,9 +58,9 @@ def _type(schema: dict, values: list[str]) -> str:
     """An enumeration's values go in `values`, since more may be added."""
     if "$ref" in schema:
         return schema["$ref"].rpartition("/")[2]
-    if choices := schema.get("anyOf") or schema.get("oneOf"):
-        return "|".join(sorted({_type(choice, values) for choice in choices}))
-    values += _choices(schema.get("enum", [schema["const"]] if "const" in schema else []))
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return "|".join(sorted({_type(option, values) for option in options}))
+    values += choices(schema.get("enum", [schema["const"]] if "const" in schema else []))
     if parts := schema.get("prefixItems") or ([schema["items"]] if "items" in schema else []):
         return f"[{','.join(_type(part, values) for part in parts)}]"
     if isinstance(inner := schema.get("additionalProperties"), dict):
@@ -149,12 +149,16 @@ def _module(name: str) -> Entries:
     module = import_module(name)
     own = (key for key, value in vars(module).items() if getattr(value, "__module__", None) == name)
     for key in getattr(module, "__all__", None) or [key for key in own if not key.startswith("_")]:
-        if inspect.isclass(value := getattr(module, key)) and value.__module__.startswith("refab"):
-            yield from _class(f"{name}.{key}", value)
-        elif inspect.isfunction(value):
-            yield from _signature(f"{name}.{key}()", value)
-        else:
-            yield f"{name}.{key}", []
+        yield from _member(f"{name}.{key}", getattr(module, key))
+
+
+def _member(path: str, value) -> Entries:
+    if inspect.isclass(value) and value.__module__.startswith("refab"):
+        yield from _class(path, value)
+    elif inspect.isfunction(value):
+        yield from _signature(f"{path}()", value)
+    else:
+        yield path, []
 
 
 def client() -> Entries:
@@ -168,7 +172,56 @@ def plugins() -> Entries:
         yield from _module(module)
 
 
-INTERFACES = {describe.__name__: describe for describe in (cli, http, client, events, plugins)}
+OFFERED_MODULES = r"refab_common\.contracts\b.*|refab\.replies|refab_devices\.emulated_client"
+OFFERED_NAMES = (
+    "refab_common.bus.setup.Tls",
+    "refab_common.bus.setup.make_secrets",
+    "refab_common.tree.Ledger",
+    "refab_devices.tool_driver.ToolDriver",
+    "refab_simulator.cluster.MemoryCluster",
+    "refab_simulator.replay.testing.replayed",
+)
+"""What the docs tell users to import, besides what `client` and `plugins` describe."""
+
+
+def _defined_names(file: Path) -> list[str]:
+    names = []
+    for statement in ast.parse(file.read_text()).body:
+        if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+            names.append(statement.name)
+        elif isinstance(statement, ast.Assign):
+            targets = (node for target in statement.targets for node in ast.walk(target))
+            names += [node.id for node in targets if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    return [name for name in names if not name.startswith("_")]
+
+
+def imports() -> Entries:
+    """A name that was recorded stays for as long as it can be imported, even as an alias of one that has moved."""
+    paths = {*OFFERED_NAMES, *(key.split()[0].removesuffix("()") for key in recorded(FOLDER / "imports.txt"))}
+    for module, file in schemas.source_files().items():
+        if re.fullmatch(OFFERED_MODULES, module):
+            paths |= {f"{module}.{name}" for name in _defined_names(file)}
+    found = {}
+    for path in sorted(paths):
+        with suppress(ImportError, AttributeError):  # The comparison then reports it as gone.
+            module, _, name = path.rpartition(".")
+            found[path] = getattr(import_module(module), name)
+    # Users never import these two classes, but the docs have them call their methods.
+    for function in ("refab_common.bus.setup.make_secrets", "refab_simulator.replay.testing.replayed"):
+        if function in found:
+            found[f"{function}() result"] = get_type_hints(found[function])["return"]
+    for path, value in found.items():
+        for key, facts in _member(path, value):
+            is_constructor_of_result = path.endswith(" result") and " ()" in key
+            if not is_constructor_of_result:
+                # A return annotation may name a private class, which is free to be renamed.
+                yield key, [fact for fact in facts if not fact.startswith("->")]
+
+
+INTERFACES = {
+    describe.__name__: describe
+    for describe in (cli, http, client, events, plugins, imports, schemas.messages, schemas.records, schemas.settings)
+}
 
 
 def current(interface: str) -> Snapshot:

@@ -1,13 +1,17 @@
 import pytest
 import typer
-from compatibility import snapshots
+from compatibility import schemas, snapshots
 from compatibility.snapshots import FOLDER, INTERFACES, REFRESH, breaks, changes, current, recorded
+from pydantic import create_model
 
 from refab import Client
 from refab.plugins import Plugin
 from refab_cli import main
 from refab_common.contracts.base import Message
+from refab_common.contracts.jobs import Shape
+from refab_common.runtime.settings import RuntimeSettings
 from refab_gateway import openapi, rights
+from refab_simulator.cluster import MemoryCluster
 
 
 @pytest.mark.parametrize("interface", INTERFACES)
@@ -32,6 +36,28 @@ def down(json: str = "", *, reason: str = typer.Option(...)):
     pass
 
 
+def rename_in_report(patch, field):
+    fields = Message.registry["launcher-reported"].model_fields
+    renamed = {name + "_id" * (name == field): (info.annotation, info) for name, info in fields.items()}
+    report = create_model("Report", __module__="refab_worker", **renamed)
+    patch.setitem(Message.registry, "launcher-reported", report)
+
+
+def rename_kind(patch, kind):
+    make = schemas.new_core
+
+    def new_core(name):
+        core = make(name)
+        core.kinds = {key + "-jobs" * (key == kind): records for key, records in core.kinds.items()}
+        return core
+
+    patch.setattr(schemas, "new_core", new_core)
+
+
+def reversed_shape():
+    return create_model("Shape", **dict.fromkeys(reversed(Shape.model_fields), int))
+
+
 @pytest.mark.parametrize(
     ("interface", "change", "said"),
     [
@@ -43,6 +69,13 @@ def down(json: str = "", *, reason: str = typer.Option(...)):
         ("client", lambda patch: patch.setattr(Client, "job", lambda self, job: None), "Client job() id` is gone"),
         ("events", lambda patch: patch.delitem(Message.registry, "job-held"), "`event job-held` is gone"),
         ("plugins", lambda patch: patch.delattr(Plugin, "after_end"), "Plugin after_end()` is gone"),
+        ("imports", lambda patch: patch.delattr("refab_common.contracts.files.Luggage"), "files.Luggage` is gone"),
+        ("imports", lambda patch: patch.delattr(MemoryCluster, "node_of"), "MemoryCluster node_of()` is gone"),
+        ("messages", lambda patch: patch.delitem(Message.registry, "worker-silent"), "`worker-silent` is gone"),
+        ("messages", lambda patch: rename_in_report(patch, "shift"), "`launcher-reported shift` is gone"),
+        ("records", lambda patch: rename_kind(patch, "tried"), "`scheduler tried` is gone"),
+        ("records", lambda patch: patch.setattr(schemas, "Shape", reversed_shape()), "has lost `after=cpus`"),
+        ("settings", lambda patch: patch.delitem(RuntimeSettings.model_fields, "data_dir"), "has lost `setting`"),
     ],
 )
 def test_a_break_is_named(monkeypatch, interface, change, said):
