@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import ClassVar
@@ -25,6 +26,20 @@ class DeviceError(RefabError):
         super().__init__(message)
         self.blames_image = blames_image
         """The driver knows that the image is at fault. False means that either may be."""
+
+
+@dataclass(frozen=True, slots=True)
+class VirtualFunction:
+    """An SR-IOV virtual function of a card as it is now, and the function instance behind it."""
+
+    function: str | None
+    """None if the image has no use for it."""
+    instance: int
+    address: str
+    device_files: tuple[Path, ...]
+    """The nodes under /dev that only this instance's job may open."""
+    shared_files: tuple[Path, ...]
+    """Nodes that its job needs too, but that give access to no device by themselves, such as /dev/vfio/vfio."""
 
 
 class Driver(ABC):
@@ -104,6 +119,10 @@ class Driver(ABC):
         found = self.identity(region)
         return found is not None and found == self.identity_of(image)
 
+    def serves(self, region: int, image: Image) -> bool:
+        """Whether jobs can use the image now: the region holds it, and its virtual functions are all there."""
+        return self.holds(region, image)
+
     def forget(self, region: int) -> None:  # noqa: B027 (a driver that reads back has no record to drop)
         """A job may have loaded anything, so a record of the driver's own last load is void."""
 
@@ -127,9 +146,25 @@ class Driver(ABC):
         """What tells a job that this device is its own. `merge_variables` joins those of several devices."""
         return {}
 
+    def supports_virtual_functions(self) -> bool:
+        """Whether an image that lists `virtual_functions` may be loaded."""
+        return False
+
+    def virtual_functions(self, region: int) -> list[VirtualFunction]:
+        """Those of the loaded image, looked up afresh. Raises DeviceError if they are not as the load left them."""
+        return []
+
+    def virtual_function_variables(self, region: int, address: str) -> dict[str, str]:
+        """What a job with one virtual function gets in place of `job_variables`, which name the whole card."""
+        return {"REFAB_PCI_ADDRESSES": address}
+
+    def expects_device_files(self) -> bool:
+        """Whether a load may add nodes under /dev, even if the device has none now."""
+        return False
+
     def preload(self, region: int, image: Image, file: Path | None) -> None:
         """Give the region the image that the cluster file says it starts with."""
-        if not self.holds(region, image):
+        if not self.serves(region, image):
             self.load(region, image, file)
 
     def close(self) -> None:  # noqa: B027 (real hardware keeps its image, so most drivers have nothing to do)

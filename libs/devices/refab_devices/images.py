@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,14 +14,16 @@ from pydantic import ValidationError
 
 from refab_common.contracts.base import Digest
 from refab_common.contracts.cluster import ImageConfig
-from refab_common.contracts.resources import Image
+from refab_common.contracts.resources import FunctionCounts, Image, VirtualFunctionNames
 from refab_common.errors import BadInput
+from refab_common.instances import describe
 from refab_common.limits import LARGEST_IMAGE, check_size
 from refab_common.units import MIB
 from refab_common.validation import describe_errors
 from refab_devices.formats.agfi import AGFI
 from refab_devices.formats.base import Contents
 from refab_devices.formats.bit import BIT
+from refab_devices.formats.dfx_bundle import read_bundle
 from refab_devices.formats.gbs import GBS, SIGNED_MAGIC
 from refab_devices.formats.xclbin import XCLBIN
 from refab_devices.manifest import read_manifest
@@ -33,11 +36,17 @@ class ImageInfo(Contents):
     sha256: Digest
     """Of the file as it is stored, like `size`."""
     size: int
+    virtual_functions: VirtualFunctionNames = ()
+    virtual_function_driver: str | None = None
 
 
 def inspect_image(path: Path) -> ImageInfo:
     """What the file says, with its manifest on top."""
-    return _inspect(path, described=False)
+    info = _inspect(path, described=False)
+    if not info.virtual_functions:
+        return info
+    functions = _count_instances(path.name, info.virtual_functions, read_manifest(path).functions)
+    return info.model_copy(update={"functions": functions})
 
 
 def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
@@ -48,6 +57,11 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
         found = _inspect(config.file, described=bool(config.type))
         digest = found.sha256
     device_type, functions = config.type or found.type, config.functions or found.functions
+    stated = with_manifest(config)
+    if stated.virtual_functions:
+        functions = _count_instances(config.name, stated.virtual_functions, stated.functions)
+    elif stated.virtual_function_driver:
+        raise BadInput(f"image {config.name} has a `virtual_function_driver`, but no `virtual_functions`; list them")
     source = f"{config.file} does not say" if config.file else "it has no file"
     where = f" in {config.file.name}.yaml beside it" if config.file else ""
     if need_functions and not functions:
@@ -65,7 +79,36 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
         uuid=found.uuid if found.uuid and found.uuid.strip("0-") else None,  # A blank card reports all zeros too.
         part=found.part,
         interface_uuid=found.interface_uuid if device_type == found.type else None,
+        slots=found.slots,
+        virtual_functions=stated.virtual_functions or (),
+        virtual_function_driver=stated.virtual_function_driver,
     )
+
+
+def describe_own_image(config: ImageConfig) -> Image:
+    """For a file that a job brings. Such a job gets the whole card, and no virtual functions are enabled for it."""
+    image = describe_image(config, need_functions=False)
+    if image.virtual_functions:
+        raise BadInput(
+            f"{config.file} lists `virtual_functions`, which only an image in the catalogue can have; "
+            "ask an operator to add it with `refab images add`"
+        )
+    return image
+
+
+def _count_instances(
+    name: str, virtual_functions: VirtualFunctionNames, stated: FunctionCounts | None
+) -> FunctionCounts:
+    """Every instance needs a virtual function, since its job would otherwise have to be given the whole card."""
+    counts = dict(Counter(function for function in virtual_functions if function))
+    if not counts:
+        raise BadInput(f"`virtual_functions` of image {name} names no function; write it like [gzip, gzip, sha256]")
+    if stated and stated != counts:
+        raise BadInput(
+            f"image {name} has {describe(stated)} in `functions`, but {describe(counts)} in `virtual_functions`; "
+            "make them agree, or leave `functions` out"
+        )
+    return counts
 
 
 def with_manifest(config: ImageConfig) -> ImageConfig:
@@ -111,6 +154,8 @@ def read_contents(path: Path) -> Contents:
                 except (BadInput, ValidationError) as error:
                     cause = describe_errors(error) if isinstance(error, ValidationError) else error
                     raise BadInput(f"is damaged: {cause}; copy or build it again") from None
+        if bundle := read_bundle(file, size):
+            return bundle
     if start.startswith(SIGNED_MAGIC):
         raise BadInput("is a signed Intel update, which may rewrite flash, firmware or keys; give the unsigned .gbs")
     if start.startswith(b"version https://git-lfs"):

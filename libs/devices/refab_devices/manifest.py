@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
-from refab_common.contracts.base import Text, UserModel
-from refab_common.contracts.resources import FunctionCounts
+from refab_common.contracts.base import Name, Text, UserModel
+from refab_common.contracts.resources import FunctionCounts, VirtualFunctionNames
 from refab_jobfiles.yaml_file import YamlFile
 
 
 class Manifest(UserModel):
     type: Text | None = None
     functions: FunctionCounts | None = None
+    virtual_functions: VirtualFunctionNames | None = None
+    virtual_function_driver: Name | None = None
 
 
 def read_manifest(image_file: Path) -> Manifest:

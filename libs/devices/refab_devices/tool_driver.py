@@ -14,20 +14,28 @@ from typing import ClassVar
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
-from refab_devices.driver import DeviceError, Driver
+from refab_devices.driver import DeviceError, Driver, VirtualFunction
 from refab_devices.formats.base import Contents
 from refab_devices.host import host_path, read_attribute
 from refab_devices.images import checksum, open_unpacked, read_contents
+from refab_devices.sriov import PhysicalFunction
 from refab_devices.tools import Outcome, run_tool
 
 
 class ToolDriver(Driver):
+    """The base of drivers that program real hardware by running a tool.
+
+    It checks and unpacks the image before a load, and reads the card's identity afterwards. If the device's address is
+    a PCI address, it also disables and enables the card's SR-IOV virtual functions around the load.
+    """
+
     formats: ClassVar[tuple[str, ...]] = ()
     """Those that it loads. Empty means any."""
 
     def __init__(self, config: DeviceConfig, folder: Path) -> None:
         super().__init__(config, folder)
         self._turn = threading.Lock()
+        self._physical_function = PhysicalFunction.of(config, folder)
 
     @abstractmethod
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
@@ -58,6 +66,8 @@ class ToolDriver(Driver):
         prefix = f"refab-image-{zlib.crc32(bytes(self.folder)):08x}-{region}-"
         with self._changing(region), TemporaryDirectory(prefix=prefix) as scratch:
             contents, copy = self._unpack(image, file, Path(scratch))
+            if self._physical_function:
+                self._physical_function.disable_virtual_functions(even_foreign=bool(image.virtual_functions))
             self._remember(region, None)
             self.program(region, image, contents, copy)
             if not self.reads_back:
@@ -67,6 +77,23 @@ class ToolDriver(Driver):
         if not self.holds(region, image):
             found = self.identity(region) or "nothing"
             raise DeviceError(f"the load of {image.name} reported success, but {self.config.name} holds {found}")
+        if self._physical_function and image.virtual_functions:
+            with self._changing(region):
+                self._physical_function.enable_virtual_functions(image)
+
+    def serves(self, region: int, image: Image) -> bool:
+        if not self.holds(region, image):
+            return False
+        return self._physical_function.is_set_up_for(image) if self._physical_function else not image.virtual_functions
+
+    def supports_virtual_functions(self) -> bool:
+        return self._physical_function is not None
+
+    def virtual_functions(self, region: int) -> list[VirtualFunction]:
+        return self._physical_function.virtual_functions() if self._physical_function else []
+
+    def expects_device_files(self) -> bool:
+        return self.supports_virtual_functions()
 
     def identity(self, region: int) -> str | None:
         return self.read_identity(region) if self.reads_back else self.remembered(region)
@@ -87,6 +114,8 @@ class ToolDriver(Driver):
     def reset(self, region: int) -> None:
         with self._changing(region):
             self._remember(region, None)  # The job may have loaded anything.
+            if self._physical_function:
+                self._physical_function.disable_virtual_functions()
             self.clear(region)
 
     def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
@@ -119,6 +148,8 @@ class ToolDriver(Driver):
     def _unpack(self, image: Image, file: Path | None, folder: Path) -> tuple[Contents, Path]:
         if image.type != self.config.type and image.interface_uuid not in self.interface_uuids():
             raise _unfit(image, f"fits type {image.type}, but {self.config.name} has type {self.config.type}")
+        if image.virtual_functions and not self.supports_virtual_functions():
+            raise DeviceError(f"image {image.name} has virtual functions, which need a PCI address and one region")
         if not (file and image.file):
             raise _unfit(image, "has no file, so only the emulated driver can load it")
         if checksum(file) != image.file:

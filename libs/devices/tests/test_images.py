@@ -54,6 +54,9 @@ def test_real_files_give_their_expected_values() -> None:
             "agfi": values["agfi"],
             "design": None,
             "partial": False,
+            "slots": (),
+            "virtual_functions": (),
+            "virtual_function_driver": None,
             "sha256": sample["sha256"],
             "size": sample["bytes"],
         }
@@ -71,6 +74,9 @@ def test_only_compute_units_count_as_functions(path: Path) -> None:
         "agfi": None,
         "design": None,
         "partial": False,
+        "slots": (),
+        "virtual_functions": (),
+        "virtual_function_driver": None,
         "sha256": hashlib.sha256(MIXED).hexdigest(),
         "size": len(MIXED),
     }

@@ -2,36 +2,44 @@
 
 import json
 import os
+from itertools import groupby
 from pathlib import Path
 
 from refab_common.contracts.resources import Allocation
 from refab_common.tree import RegionKey
-from refab_devices.driver import merge_variables
+from refab_devices.driver import VirtualFunction, merge_variables
 from refab_devices.drivers.emulated import EmulatedDriver
 from refab_worker.hardware import Hardware
 from refab_worker.launcher.attempt import Variables
 
-NEVER_INHERITED = ("XILINX_VISIBLE_DEVICES", "REFAB_PCI_ADDRESSES", "REFAB_AWS_SLOTS", "REFAB_USB_DEVICES")
+NEVER_INHERITED = (
+    "XILINX_VISIBLE_DEVICES",
+    "REFAB_PCI_ADDRESSES",
+    "REFAB_AWS_SLOTS",
+    "REFAB_USB_DEVICES",
+    "REFAB_DFX_SLOTS",
+    "REFAB_DFX_FOLDERS",
+)
 """The submitter's values name the cards of another machine, or of another job."""
+
+Place = tuple[str, int, str | None, int | None]
+"""A device, a region, a function and an instance. The last two are None for a whole region."""
 
 
 def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
     """It blocks if the allocation has regions."""
-    indexes: dict[str, list[int]] = {}
-    for device, index in sorted(allocation.regions):
-        indexes.setdefault(device, []).append(index)
-    of_vendors = merge_variables(hardware.drivers[device].job_variables(held) for device, held in indexes.items())
+    places = _places(allocation)
+    # This raises if a virtual function has gone, so that its job is never given the whole card instead.
+    for key in {(device, index) for device, index, function, _ in places if function}:
+        hardware.find_virtual_functions(key)
     gpus = [(hardware.gpus[held.gpu], held.share) for held in allocation.gpus]
-    devices = [
-        _entry(device, index, function, instance, hardware.drivers[device].address(index, function, instance or 0))
-        for device, index, function, instance in _places(allocation)
-    ]
+    devices = [_entry(*place, _address(hardware, place)) for place in places]
     devices += [_entry(gpu.name, None, None, None, gpu.address) | {"model": gpu.model, "share": n} for gpu, n in gpus]
     # A node that offers no GPUs may still have some that were kept from it.
     hides_gpus = hardware.gpus or hardware.config.gpus is not None or "CUDA_VISIBLE_DEVICES" in os.environ
     return {
         **dict.fromkeys(NEVER_INHERITED),
-        **of_vendors,
+        **_vendor_variables(hardware, allocation),
         "CUDA_VISIBLE_DEVICES": ",".join(gpu.address for gpu, _ in gpus) if hides_gpus else None,
         "REFAB_GPU_SHARE": f"{gpus[0][1]:g}" if gpus else None,
         "REFAB_NODE": allocation.node,
@@ -40,8 +48,15 @@ def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
 
 
 def granted_files(hardware: Hardware, allocation: Allocation) -> list[Path]:
-    holders: list[RegionKey | str] = [*allocation.regions, *(held.gpu for held in allocation.gpus)]
-    return [file for holder in holders for file in hardware.files.get(holder, ())]
+    """An instance with a virtual function gets only that one's nodes. A whole region comes with all of them."""
+    files = [file for held in allocation.gpus for file in hardware.files.get(held.gpu, ())]
+    for key in sorted(allocation.regions):
+        virtual_functions = hardware.virtual_functions.get(key, [])
+        if allocation.whole or not virtual_functions:
+            files += hardware.files.get(key, ())
+        for granted in virtual_functions if allocation.whole else _own_virtual_functions(hardware, allocation, key):
+            files += [*granted.device_files, *granted.shared_files]
+    return list(dict.fromkeys(files))
 
 
 def lent_sockets(hardware: Hardware, allocation: Allocation) -> list[str]:
@@ -53,7 +68,33 @@ def lent_sockets(hardware: Hardware, allocation: Allocation) -> list[str]:
     return sorted(set(sockets))
 
 
-def _places(allocation: Allocation) -> list[tuple[str, int, str | None, int | None]]:
+def _vendor_variables(hardware: Hardware, allocation: Allocation) -> dict[str, str]:
+    variables = []
+    for device, keys in groupby(sorted(allocation.regions), key=lambda key: key[0]):
+        driver, indexes = hardware.drivers[device], [index for _, index in keys]
+        # A device with virtual functions has only one region.
+        if own := _own_virtual_functions(hardware, allocation, (device, indexes[0])):
+            variables += [driver.virtual_function_variables(indexes[0], one.address) for one in own]
+        else:
+            variables.append(driver.job_variables(indexes))
+    return merge_variables(variables)
+
+
+def _own_virtual_functions(hardware: Hardware, allocation: Allocation, key: RegionKey) -> list[VirtualFunction]:
+    """Those of the allocation's instances in one region."""
+    held = {(one.function, one.instance) for one in allocation.instances if (one.device, one.region) == key}
+    return [one for one in hardware.virtual_functions.get(key, ()) if (one.function, one.instance) in held]
+
+
+def _address(hardware: Hardware, place: Place) -> str:
+    device, index, function, instance = place
+    for one in hardware.virtual_functions.get((device, index), ()):
+        if (one.function, one.instance) == (function, instance):
+            return one.address
+    return hardware.drivers[device].address(index, function, instance or 0)
+
+
+def _places(allocation: Allocation) -> list[Place]:
     if not (whole := allocation.whole):
         return [(held.device, held.region, held.function, held.instance) for held in allocation.instances]
     wanted = [(function, instance) for function, count in whole.functions.items() for instance in range(count)]

@@ -12,7 +12,8 @@ from refab_common.contracts.resources import Device, Image, Node, Region
 from refab_common.tree import RegionKey, regions_of
 from refab_devices import nvidia
 from refab_devices.discovery import resolve_devices
-from refab_devices.driver import DeviceError, open_driver
+from refab_devices.driver import DeviceError, VirtualFunction, open_driver
+from refab_devices.drivers.emulated import EmulatedDriver
 from refab_worker.allotment import given_cpus, given_memory
 from refab_worker.orphans import LOCAL_CLUSTER_MARK
 
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Hardware:
+    """The node's drivers and GPUs, and the device nodes that each of them had when it was last read."""
+
     def __init__(self, config: NodeConfig, preloads: Preloads, folder: Path) -> None:
         self.config, self._preloads = config, preloads
         self.cpus = given_cpus() if config.cpus is None else config.cpus
@@ -35,6 +38,8 @@ class Hardware:
         self.gpus = {gpu.name: gpu for gpu in nvidia.resolve_gpus(config)}
         self.files: dict[RegionKey | str, list[Path]] = {}
         """The nodes under /dev of each region and GPU, as last seen."""
+        self.virtual_functions: dict[RegionKey, list[VirtualFunction]] = {}
+        """Those of each region, as last seen. Their nodes are not in `files`."""
         self._logged_faults: dict[str, str] = {}
 
     def probe(self, worker: str, known: Node | None, used: Collection[RegionKey], busy: Collection[RegionKey]) -> Node:
@@ -57,6 +62,9 @@ class Hardware:
                 self.note_files(key)
                 regions.append(Region(index=index, image=image, fault=fault))
             facts = config.model_dump(include={"name", "driver", "type", "fixed"})
+            # An emulated instance always has a socket of its own.
+            emulated = isinstance(driver, EmulatedDriver)
+            facts["supports_virtual_functions"] = emulated or driver.supports_virtual_functions()
             devices.append(Device(**facts, regions=tuple(regions), interface_uuids=driver.interface_uuids()))
         faults = self.check_gpus()
         return Node(
@@ -92,7 +100,7 @@ class Hardware:
             believed = self._preloads[driver.config.loaded][0]  # Nothing else would ever bring it back.
         self.note_files(key)
         try:
-            return believed if believed and driver.holds(index, believed) else None, driver.health(index)
+            return believed if believed and driver.serves(index, believed) else None, driver.health(index)
         except DeviceError as error:
             return believed, str(error)
 
@@ -102,9 +110,9 @@ class Hardware:
             if reset:
                 driver.reset(index)
             if not image:
-                return kept if kept and driver.holds(index, kept) else None, None
+                return kept if kept and driver.serves(index, kept) else None, None
             driver.load(index, image, file)
-            if not driver.holds(index, image):
+            if not driver.serves(index, image):
                 raise DeviceError(f"the load reported success, but {key[0]} does not read back as {image.name}")
             return image, None
         finally:
@@ -117,7 +125,7 @@ class Hardware:
             driver.forget(index)
             if reset:
                 driver.reset(index)
-            is_kept = expected and driver.reads_back and driver.holds(index, expected)
+            is_kept = expected and driver.reads_back and driver.serves(index, expected)
             return expected if is_kept else None, driver.health(index)
         finally:
             self.note_files(key)
@@ -137,9 +145,20 @@ class Hardware:
     def note_files(self, key: RegionKey) -> None:
         with suppress(DeviceError):  # The card is away, and its health says so.
             self.files[key] = self.drivers[key[0]].device_files(key[1])
+        with suppress(DeviceError):  # Some have gone, and so the image is no longer offered.
+            self.find_virtual_functions(key)
+
+    def find_virtual_functions(self, key: RegionKey) -> list[VirtualFunction]:
+        found = self.virtual_functions[key] = self.drivers[key[0]].virtual_functions(key[1])
+        return found
 
     def all_files(self) -> list[Path]:
-        return [file for files in list(self.files.values()) for file in files]
+        """The nodes that a job may open only if they were granted to it."""
+        groups = [one.device_files for found in list(self.virtual_functions.values()) for one in found]
+        return [file for files in (*list(self.files.values()), *groups) for file in files]
+
+    def expects_files(self) -> bool:
+        return any(driver.expects_device_files() for driver in self.drivers.values())
 
     def close(self) -> None:
         for driver in self.drivers.values():

@@ -11,6 +11,8 @@ from refab_worker.cgroups import UNIFIED, Cgroups
 from refab_worker.device_rules import DeviceNumber, deny_by_controller, deny_by_program, device_numbers
 
 TRIAL = "trial"
+TRIAL_NODE = Path("/dev/full")
+"""Stands in for the cards' nodes in the trial, while they have none."""
 # `test` asks the kernel without opening the node: closing a card can reset it.
 TRIAL_SCRIPT = 'echo 0 > "$0/cgroup.procs" || exit 1; for file; do test ! -r "$file" || exit 1; done'
 
@@ -33,9 +35,17 @@ class Isolation:
         self._denied: dict[str, set[DeviceNumber]] = {}
         self._turn = threading.RLock()
 
-    def choose(self, managed: Iterable[Path], mechanisms: Sequence[Mechanism] = MECHANISMS) -> str | None:
-        """The first that is seen to work. The kernel accepts some rules that it does not enforce."""
-        if not (devices := device_numbers(managed)):
+    def choose(
+        self, managed: Iterable[Path], mechanisms: Sequence[Mechanism] = MECHANISMS, *, expects_nodes: bool = False
+    ) -> str | None:
+        """The first that is seen to work. The kernel accepts some rules that it does not enforce.
+
+        With `expects_nodes`, one is chosen even if there is nothing to deny yet, since a load may add nodes.
+        """
+        devices = device_numbers(managed)
+        if not devices and expects_nodes:
+            devices = device_numbers([TRIAL_NODE])
+        if not devices:
             return None
         problems = []
         for mechanism in mechanisms:

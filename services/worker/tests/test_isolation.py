@@ -83,3 +83,8 @@ def test_nothing_is_enforced_without_device_nodes_or_without_the_hierarchy(cgrou
     assert not caplog.text
     assert Isolation(cgroups).choose([FULL], [MECHANISMS[0]._replace(hierarchy="absent")]) is None
     assert "not mounted" in caplog.text
+
+
+def test_a_mechanism_is_chosen_before_any_node_exists_if_a_load_may_add_some(cgroups, mechanism):
+    assert Isolation(cgroups).choose([], [mechanism]) is None
+    assert Isolation(cgroups).choose([], [mechanism], expects_nodes=True) == mechanism.name

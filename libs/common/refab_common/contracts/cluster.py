@@ -10,7 +10,7 @@ from refab_common.contracts.base import Amount, Duration, Name, Size, Text, User
 from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.matching import Taints
 from refab_common.contracts.policy import Policy
-from refab_common.contracts.resources import FunctionCounts
+from refab_common.contracts.resources import FunctionCounts, VirtualFunctionNames
 from refab_common.errors import BadInput
 
 EMULATED = "emulated"
@@ -91,6 +91,9 @@ class ImageConfig(UserModel):
     type: str | None = None
     """Left out, as `functions` may be too, it is read from the file."""
     functions: FunctionCounts | None = None
+    virtual_functions: VirtualFunctionNames | None = None
+    """Which function each SR-IOV virtual function is, such as [a, a, b]. `functions` then follows from it."""
+    virtual_function_driver: Name | None = None
     file: Path | None = None
     build: ImageBuildConfig | None = None
     """In place of `file`: how the image is built from its sources."""

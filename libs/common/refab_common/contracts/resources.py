@@ -2,12 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from refab_common.contracts.base import Amount, Digest, Model, Name, Reason, Time
 from refab_common.contracts.matching import Taint
 
 FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
+# Cluster files and manifests are read with every value as text, so YAML's null arrives as a word.
+_NameOrNull = Annotated[Name | None, BeforeValidator(lambda value: None if value in ("null", "~") else value)]
+VirtualFunctionNames = Annotated[tuple[_NameOrNull, ...], Field(max_length=1024)]
+"""The function behind each SR-IOV virtual function of a card, in their order. None marks one that no job gets."""
 
 
 class Image(Model):
@@ -24,12 +28,19 @@ class Image(Model):
     """Set for a user's own file, which is known by its content and serves only jobs that bring it."""
     interface_uuid: str | None = None
     """The interface of the shell that it was built for, as 32 lower-case hex digits. It is read from the file."""
+    slots: tuple[int, ...] = ()
+    """The regions that it has a partial bitstream for. Empty if one bitstream fits any. It is read from the file."""
+    virtual_functions: VirtualFunctionNames = ()
+    """Empty if jobs reach all its instances through the card's own address."""
+    virtual_function_driver: Name | None = None
+    """The kernel driver to bind the virtual functions to, such as `vfio-pci`. None leaves that to the kernel."""
 
     def __eq__(self, other: object) -> bool:
-        """Ignores `interface_uuid`, which follows from the file and which older workers leave out of their reports."""
+        """Ignores the fields that follow from the file and that older workers leave out of their reports."""
         if not isinstance(other, Image):
             return NotImplemented
-        return {**self.__dict__, "interface_uuid": None} == {**other.__dict__, "interface_uuid": None}
+        ignored = {"interface_uuid": None, "slots": None}
+        return self.__dict__ | ignored == other.__dict__ | ignored
 
     @property
     def key(self) -> str:
@@ -79,10 +90,30 @@ class Device(Model):
     regions: tuple[Region, ...]
     interface_uuids: tuple[str, ...] = ()
     """The interfaces that its shell offers. Only XRT cards report them."""
+    supports_virtual_functions: bool = False
+    """Whether each instance can get an address of its own. An older worker would give every job the whole card."""
 
     def accepts(self, image: Image) -> bool:
-        """Whether the image can be loaded here: it names this type, or was built for this shell's interface."""
+        """Whether the image can be loaded on every region of this device."""
+        return self.matches_type(image) and not self.unmet_need(image)
+
+    def matches_type(self, image: Image) -> bool:
+        """Whether the image names this type, or was built for this shell's interface."""
         return image.type == self.type or image.interface_uuid in self.interface_uuids
+
+    def unmet_need(self, image: Image) -> str | None:
+        """Why an image of the right type still cannot be loaded here, as a sentence. None if it can."""
+        if image.virtual_functions and not self.supports_virtual_functions:
+            return (
+                f"image {image.name} has virtual functions, which {self.name} cannot enable; "
+                "that takes a device with a PCI address and one region, and an up-to-date worker"
+            )
+        if image.slots and (lacking := [region.index for region in self.regions if region.index not in image.slots]):
+            return (
+                f"image {image.name} has no bitstream for slot {lacking[0]} of {self.name}; "
+                f"build it for all {len(self.regions)} slots"
+            )
+        return None
 
 
 class Gpu(Model):

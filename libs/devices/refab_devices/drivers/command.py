@@ -117,9 +117,13 @@ class CommandDriver(ToolDriver):
             for name, value in self._options.variables.items()
         }
 
+    def virtual_function_variables(self, region: int, address: str) -> dict[str, str]:
+        own = {name: self._fill(value, region, address=address) for name, value in self._options.variables.items()}
+        return super().virtual_function_variables(region, address) | own
+
     def _call(self, words: list[str], region: int, **values: str) -> Outcome:
         return self.run(*(self._fill(word, region, **values) for word in words))
 
     def _fill(self, word: str, region: int, **values: str) -> str:
-        values |= {"device": self.config.name, "address": self.card, "region": str(region)}
+        values = {"device": self.config.name, "address": self.card, "region": str(region)} | values
         return _PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], word)

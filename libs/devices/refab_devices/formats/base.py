@@ -28,6 +28,8 @@ class Contents(Model):
     """The id by which AWS loads it."""
     design: str | None = None
     partial: bool = False
+    slots: tuple[int, ...] = ()
+    """The slots that it has a partial bitstream for, if it has one for each."""
 
 
 @dataclass(frozen=True, slots=True)

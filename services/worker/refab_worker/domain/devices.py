@@ -186,9 +186,11 @@ class Devices:
         where = request.region
         device = next(device for device in self.machine.node.devices if device.name == where.device)
         fits = request.image.type if request.image else device.type
+        unmet_need = device.unmet_need(request.image) if request.image else None
         refusals = {
             "the device is fixed": device.fixed,
-            f"the image fits {fits}, not {device.type}": bool(request.image and not device.accepts(request.image)),
+            f"the image fits {fits}, not {device.type}": bool(request.image and not device.matches_type(request.image)),
+            unmet_need or "": bool(unmet_need),
             "the region has changed since it was locked": region.generation != request.generation,
             "a job holds the region": any((where.device, where.index) in allocation.regions for allocation in held),
             "the region is being loaded or inspected": self._is_changing(where),
