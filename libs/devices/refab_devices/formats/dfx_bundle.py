@@ -57,9 +57,10 @@ def read_bundle(file: BinaryIO, size: int) -> Contents | None:
         return None
     if not is_complete:
         raise BadInput(f"is a bundle that is cut short, damaged or has over {_MOST_MEMBERS} entries; pack it again")
-    accelerators = sorted({str(folder.with_name(_parse(folder)[0])) for folder in folders})
+    accelerators = sorted({(folder.parent, _parse(folder)[0]) for folder in folders})
     if len(accelerators) > 1:
-        raise BadInput(f"holds more than one accelerator ({', '.join(accelerators[:3])}); pack each one by itself")
+        names = ", ".join(name for _, name in accelerators[:3])
+        raise BadInput(f"holds more than one accelerator ({names}); pack each one by itself")
     for folder, files in folders.items():
         _check_slot(archive, folder.name, files)
     first = next(iter(folders))
