@@ -5,6 +5,7 @@ import shutil
 import threading
 import zlib
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -150,6 +151,9 @@ class ToolDriver(Driver):
             raise _unfit(image, f"fits type {image.type}, but {self.config.name} has type {self.config.type}")
         if image.virtual_functions and not self.supports_virtual_functions():
             raise DeviceError(f"image {image.name} has virtual functions, which need a PCI address and one region")
+        # An image that came through the REST API has not been through `describe_image`, which checks this too.
+        if image.virtual_functions and Counter(filter(None, image.virtual_functions)) != image.functions:
+            raise _unfit(image, "does not list one virtual function for each of its instances")
         if not (file and image.file):
             raise _unfit(image, "has no file, so only the emulated driver can load it")
         if checksum(file) != image.file:

@@ -110,6 +110,9 @@ def test_a_load_fails_if_the_card_cannot_give_each_instance_its_own(card, start,
         load(hardware, file, ["a"] * 9)
     with pytest.raises(DeviceError, match="run `modprobe igb_uio`"):
         load(hardware, file, driver="igb_uio")
+    six = describe_image(ImageConfig(name="top", file=file, virtual_functions=SIX))
+    with pytest.raises(DeviceError, match="does not list one virtual function for each"):
+        hardware.load(KEY, six.model_copy(update={"functions": {"a": 3, "b": 4}}), file, False, None)
     card.one_group = True
     with pytest.raises(DeviceError, match=r"01\.0 shares its IOMMU group with 0000:3b:01\.1"):
         load(hardware, file)
