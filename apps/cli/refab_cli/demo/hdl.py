@@ -33,7 +33,7 @@ def run_demo(examples: Path) -> None:
     print_table(["AFTER", "EVENT", "WHAT HAPPENED"], tell(events, "simulated"), wrap=["WHAT HAPPENED"])
     say()
     for job, output in zip(jobs, outputs, strict=True):
-        say(f"Job {job.id} {job.state}: {output.strip()}")
+        say(f"Job {job.id} {job.state}: {output.decode(errors='replace').strip()}")
     say(f"\nThe cluster has stopped. Its events and logs are in {folder}.")
     if failed := [job.id for job in jobs if job.state != "succeeded"]:
         raise RefabError(f"no correct result from job {', '.join(failed)}")
