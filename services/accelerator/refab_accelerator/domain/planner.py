@@ -86,6 +86,7 @@ class Planner:
                 while want.left and several and self._load_several(want):
                     pass
         self._rescue([want for want in wants if not want.served])
+        self._keep_drains_for([want for want in wants if want.served])
         for setback in self.quarantine.setbacks.values() if wants else ():
             self._is_past(setback.retry_at)
         return self.result
@@ -306,6 +307,15 @@ class Planner:
                     self.result.awaited.setdefault(want.demand.shape, load)
         unneeded = (spot for group, spots in drains.items() if not needed[group] for spot in spots)
         self.result.cancelled = [spot.load for spot in unneeded if spot.load]
+
+    def _keep_drains_for(self, wants: list[Want]) -> None:
+        """A drain goes on until its job has really started, even if the job is now promised other instances.
+
+        The drain may be the very reason for that promise, because it took a region from a job that was ahead.
+        Cancelling it would undo the promise, and the planner would begin and cancel it for ever.
+        """
+        overdue = {want.demand.shape for want in wants if self.now - want.demand.since >= self.settings.drain_after}
+        self.result.cancelled = [load for load in self.result.cancelled if load.shape not in overdue]
 
     def _would_serve(self, spots: list[Spot], needs: Shape) -> bool:
         images = {spot: spot.load.image for spot in spots if spot.load}
