@@ -14,7 +14,7 @@ from refab.watching import EventTypes, Overview
 from refab_common.contracts import pools, workflows
 from refab_common.contracts.base import Done, Model, Reason
 from refab_common.contracts.health import Health
-from refab_common.contracts.image_builds import ImageBuildStatus, NewImage
+from refab_common.contracts.image_builds import ImageBuildStatus, UploadedImageBuild
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import accelerator, inventory, monitor, runtime, scheduler, worker
@@ -140,7 +140,7 @@ ROUTES = {
         "GET /devices": Route("List devices and their regions", replies.Devices),
         "POST /regions": Route("Pin, drain or program", accelerator.Regions, _given(accelerator.ChangeRegions, "user")),
         "GET /images": Route("List images", accelerator.Images),
-        "POST /images": Route("Add an image", Image, _given(NewImage, "owner")),
+        "POST /images": Route("Add an image", Image, _given(Image, "owner", build=(UploadedImageBuild | None, None))),
         "POST /images/{name}/build": Route("Build an image from its sources", ImageBuildStatus),
         "POST /images/{name}/{action}": Route("Change an image", Done, actions=("remove", "resume")),
     },
