@@ -207,7 +207,14 @@ class MemoryCluster(Bus):
     def _device(self, config: DeviceConfig) -> Device:
         image = self._images[config.loaded] if config.loaded else None
         regions = tuple(Region(index=index, image=image) for index in range(config.regions))
-        return Device(name=config.name, driver=config.driver, type=config.type, fixed=config.fixed, regions=regions)
+        return Device(
+            name=config.name,
+            driver=config.driver,
+            type=config.type,
+            fixed=config.fixed,
+            regions=regions,
+            supports_virtual_functions=True,
+        )
 
     def restart(self, name: str) -> None:
         super().restart(name)

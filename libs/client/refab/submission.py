@@ -112,14 +112,14 @@ def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, obj
     if image is None and spec.image_path:
         return None, None
     if image is not None:
-        from refab_devices.images import default_name, describe_image
+        from refab_devices.images import default_name, describe_own_image
 
         file = Path(os.path.expanduser(image))
         if not os.path.lexists(file):
             raise BadInput(f"{file}: no such file; check the path, or if another job is to write it, add --after ID")
         config = ImageConfig(name=default_name(file), type=spec.device_type, file=file)
         try:
-            chosen = describe_image(config, need_functions=False)
+            chosen = describe_own_image(config)
         except BadInput as error:
             lacks_type = not spec.device_type and re.search("has no type|give its `type`", str(error))
             raise BadInput(f"{error}{', or with --device-type' if lacks_type else ''}") from None

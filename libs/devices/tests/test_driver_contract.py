@@ -77,7 +77,8 @@ def second(kind, stored):
 
 def test_no_driver_is_left_out():
     # The simulated driver needs HDL tools, so its tests are in tests/hdl.
-    assert sorted({name.partition(":")[0] for name in CARDS} | {"simulated"}) == driver_names()
+    # The dfx-mgr driver has a stand-in of its own, and is tested in test_dfx_mgr.py.
+    assert sorted({name.partition(":")[0] for name in CARDS} | {"simulated", "dfx-mgr"}) == driver_names()
 
 
 @on(CARDS)

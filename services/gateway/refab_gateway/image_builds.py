@@ -102,7 +102,8 @@ class BuiltImageKeeper:
 
 
 def _describe(image: Image, file: Path) -> Image:
+    stated = image.model_dump(include={"name", "type", "functions", "virtual_functions", "virtual_function_driver"})
     try:
-        return describe_image(ImageConfig(name=image.name, type=image.type, functions=image.functions, file=file))
+        return describe_image(ImageConfig(**stated, file=file))
     except BadInput as error:
         raise BadInput(str(error).replace(f"{file}:", "the build's output").replace(file.name, "FILE")) from None

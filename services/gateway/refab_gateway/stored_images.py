@@ -12,7 +12,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.resources import Image
 from refab_common.errands import Errands
 from refab_common.errors import BadInput
-from refab_devices.images import default_name, describe_image
+from refab_devices.images import default_name, describe_own_image
 from refab_gateway.backend import Backend
 from refab_gateway.callers import Caller
 from refab_gateway.images import check_takes_own_images, with_image
@@ -49,7 +49,7 @@ def _describe(spec: JobSpec, name: str, manifests: dict[str, bytes], content: Pa
             Path(folder, manifest).write_bytes(text)
         config = ImageConfig(name=default_name(file), type=spec.device_type, file=file)
         try:
-            image = describe_image(config, need_functions=False)
+            image = describe_own_image(config)
         except BadInput as error:
             users_folder = os.path.dirname(spec.image_path or "")
             raise BadInput(str(error).replace(f"{folder}/", os.path.join(users_folder, ""))) from None

@@ -126,7 +126,8 @@ class Worker(Service[WorkerCore]):
         used = {key for shift in self.core.shifts.values() for key in shift.allocation.regions}
         node = await in_thread(partial(self._hardware.probe, worker, self.core.known_node, used, self._upkeep.busy()))
         node = await in_thread(partial(self._staging.describe, node))
-        isolation = await in_thread(partial(self._isolation.choose, self._hardware.all_files()))
+        files, expects_nodes = self._hardware.all_files(), self._hardware.expects_files()
+        isolation = await in_thread(partial(self._isolation.choose, files, expects_nodes=expects_nodes))
         await self.tighten()
         async with self.committed:  # So that the very next step is the one that takes the probe.
             known = {"isolation": isolation, "ends_at": self._limits.ends_at}

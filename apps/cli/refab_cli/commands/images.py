@@ -148,6 +148,8 @@ def inspect(file: File, json: JsonFlag = False) -> None:
             "AGFI": info.agfi,
             "Device type": info.type,
             "Functions": format_functions(info.functions) or "none",
+            "Slots": ", ".join(map(str, info.slots)) or None,
+            "Virtual functions": ", ".join(name or "unused" for name in info.virtual_functions) or None,
             "Size": format_size(info.size),
             "SHA-256": info.sha256,
         }

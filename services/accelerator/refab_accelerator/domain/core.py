@@ -191,8 +191,10 @@ class AcceleratorCore(Core):
             raise NotFound(f"the catalogue has no image {command.image}; `refab images add` one")
         if device.fixed:
             raise Refused(f"{node.name}/{device.name} is fixed, and is never reprogrammed")
-        if not device.accepts(image):
+        if not device.matches_type(image):
             raise Refused(f"{image.name} fits {image.type}, and {node.name}/{device.name} is {device.type}")
+        if unmet_need := device.unmet_need(image):
+            raise Refused(unmet_need)
         if node.state != "ready":
             raise Refused(f"{node.name} is {node.state}")
         if reason := self._quarantine.of_image(image.key):

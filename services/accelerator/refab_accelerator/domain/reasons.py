@@ -1,6 +1,7 @@
 """The plan in words, for `refab why`. They name times of day, so that they stay true without being sent again."""
 
 from collections.abc import Iterable
+from itertools import product
 
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.records import Demand, Load
@@ -87,6 +88,10 @@ def _no_device(needs: Shape, planner: Planner, images: list[Image]) -> Reason:
             return Reason(code="out-of-service", message=f"{site.id} is {state}")
     supply = planner.supply
     fitting = {site.id.node for image in images for site in planner.fleet.accepting(image)}
+    if not fitting:
+        for image, spot in product(images, supply.spots):
+            if spot.site.device.matches_type(image) and (unmet_need := spot.site.device.unmet_need(image)):
+                return Reason(code="no-device", message=unmet_need)
     if reason := supply.caps_too_low(needs, fitting):
         return reason
     nodes = [planner.fleet.ledgers[node].node for node in supply.on if supply.could_host(needs, node)]
