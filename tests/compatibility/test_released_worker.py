@@ -1,0 +1,102 @@
+"""A worker of the first release joins today's services and runs their jobs, as it does in the middle of an upgrade."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+from compatibility import released
+
+from support.cluster import LocalCluster
+from support.waiting import wait_until
+
+pytestmark = pytest.mark.skipif(
+    not released.is_in_history(), reason=f"needs the commit {released.COMMIT}, which git's history here does not have"
+)
+
+SERVICES = """
+nodes: [{name: head, cpus: 1, gpus: 0, taints: [head]}]
+images:
+  - {name: zip, type: emu, functions: {gzip: 2}}
+  - {name: design, type: big, functions: {blink: 1}}
+"""
+OLD_NODE = """
+nodes:
+  - name: old
+    cpus: 4
+    memory: 4G
+    gpus: 0
+    devices: [{name: fpga0, driver: emulated, type: emu}, {name: fpga1, driver: emulated, type: big}]
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    variables = released.unpack(source := folder / "source")
+    (folder / "node.yaml").write_text(OLD_NODE)
+    with LocalCluster(folder / "home", SERVICES) as cluster:
+        variables |= {
+            "REFAB_HOME": str(folder / "host"),
+            "REFAB_JOIN_TOKEN": cluster.client.join_token().token,
+            "REFAB_ALLOW_ROOT_JOBS": "true",
+        }
+        command = [sys.executable, "-P", "-m", "refab_cli", "worker", "--join", cluster.client.url]
+        with subprocess.Popen([*command, "--cluster", folder / "node.yaml"], env=os.environ | variables) as worker:
+            try:
+                wait_until(lambda: worker.poll() is not None or is_ready(cluster), "the released worker to join", 120)
+                assert worker.poll() is None
+                # A worker tells its launchers where its own code is, which shows which code that is.
+                children = psutil.Process(worker.pid).children
+                wait_until(lambda: any(str(source) in " ".join(one.cmdline()) for one in children()), "a launcher")
+                yield cluster
+                assert not any(cluster.client.set_aside().events.values())
+            finally:
+                worker.terminate()
+
+
+def is_ready(cluster):
+    return any((node.name, node.state) == ("old", "ready") for node in cluster.client.nodes())
+
+
+def run(cluster, command, **options):
+    id = cluster.client.submit(command, **{"folder": "/"} | options).id
+    cluster.client.wait(id, timeout=90)
+    return cluster.client.job(id)
+
+
+def test_it_runs_jobs_and_ships_their_output(cluster):
+    job = run(cluster, "echo $WORD on $REFAB_NODE; echo try $REFAB_ATTEMPT >&2; exit 3", env={"WORD": "hi"}, retries=1)
+    assert (job.state, [attempt.exit_code for attempt in job.attempts]) == ("failed", [3, 3])
+    assert cluster.client.logs(job.id) == b"hi on old\n" * 2
+    assert cluster.client.logs(job.id, stderr=True) == b"try 1\ntry 2\n"
+    assert run(cluster, "true", array="1-50").counts["succeeded"] == 50
+    assert run(cluster, "true", gang=2).counts["succeeded"] == 2
+
+
+def test_it_ends_a_job_that_is_cancelled(cluster):
+    id = cluster.client.submit(["sleep", "600"], folder="/").id
+    cluster.await_state(id, "running")
+    cluster.client.cancel(id)
+    assert [attempt.outcome for attempt in cluster.await_state(id, "cancelled").attempts] == ["stopped"]
+
+
+@pytest.mark.parametrize(
+    ("needs", "device", "image"), [({"function": "gzip"}, "fpga0", "zip"), ({"image": "design"}, "fpga1", "design")]
+)
+def test_it_loads_an_image_for_a_function_and_for_a_whole_region(cluster, needs, device, image):
+    def loaded():
+        return next(one.regions[0].image for one in cluster.client.devices() if one.name == device)
+
+    assert loaded() is None
+    job = run(cluster, "echo $REFAB_DEVICES", **needs)
+    assert (job.state, loaded()) == ("succeeded", image)
+    assert device.encode() in cluster.client.logs(job.id)
+
+
+def test_it_stages_a_sandbox_and_delivers_through_todays_submit_side(cluster, tmp_path):
+    (tmp_path / "given").write_text("text\n")
+    command = f'test "$PWD" != {tmp_path} && tr a-z A-Z < given > made'
+    job = run(cluster, command, sandbox=True, input="given", output="made", folder=tmp_path)
+    assert (job.state, job.attempts[0].node, (tmp_path / "made").read_text()) == ("succeeded", "old", "TEXT\n")
