@@ -1,4 +1,4 @@
-"""The planner in simulation, beside a rule that reprograms the first idle region."""
+"""The planner in simulation, beside a rule that reprograms the first idle region, a lower bound and the optimum."""
 
 import heapq
 import json
@@ -11,14 +11,19 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
+import yaml
+
 from benchmarks.measuring import Options, note
 from benchmarks.report import Figure, Target
+from benchmarks.workloads.planning_causes import Schedule, wait_by_cause
+from benchmarks.workloads.planning_references import Jobs, lower_bound, optimum
 from benchmarks.workloads.traces import TRACES, simulate
 from refab_jobfiles.swf import read_swf
 
 WORKLOADS = TRACES.parent / "fpga-workloads"
 JOBS, REGIONS, FUNCTIONS, INSTANCES, MEAN_RUNTIME = 4000, 16, 12, 4, 60
 VARIANTS = 3
+WINDOWS, WINDOW_JOBS, WINDOW_REGIONS, SOLVER_SECONDS = 3, 10, 3, 20
 
 KINDS = {
     "kth-light": ("KTH-SP2-1996.swf", 2),
@@ -28,42 +33,81 @@ KINDS = {
 }
 """Each workload's log, and the seconds of a load."""
 
-Jobs = list[dict[str, Any]]
-
 
 def planning(options: Options) -> Iterator[Figure]:
-    """Waits and loads on the FPGA workloads and on fresh ones of their kind, beside the first-idle rule."""
+    """Waits and loads on the FPGA workloads and on fresh ones of their kind, beside first-idle and the optimum."""
     if not WORKLOADS.is_dir():
         note(f"there are no workloads in {WORKLOADS}")
         yield Figure("planning", (), "", target=Target(1, at_least=True))
         return
     given = {name: _read(WORKLOADS / f"{name}.jsonl") for name in KINDS}
-    yield from _compare("given", [(name, name, jobs) for name, jobs in given.items()])
+    yield from _compare("given", [(name, name, jobs) for name, jobs in given.items()], target=0.19)
     seeds = range(1, VARIANTS + 1)
     fresh = [(f"{name} {seed}", name, _variant(name, jobs, seed)) for name, jobs in given.items() for seed in seeds]
-    yield from _compare("variants", fresh)
+    yield from _compare("variants", fresh, target=0.25)
+    for name, jobs in given.items():
+        yield from _compare_windows(name, jobs)
 
 
-def _compare(group: str, workloads: list[tuple[str, str, Jobs]]) -> Iterator[Figure]:
+def _compare(group: str, workloads: list[tuple[str, str, Jobs]], target: float) -> Iterator[Figure]:
     ratios, loads, baseline_loads, slowest = [], 0, 0, 0.0
     for name, kind, jobs in workloads:
-        seconds = KINDS[kind][1]
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "jobs.jsonl")).write_text("\n".join(map(json.dumps, jobs)))
-            before = _cpu_seconds()
-            summary, _ = simulate("--cluster", WORKLOADS / f"cluster-{seconds}s.yaml", "--jobs", path)
-        waits, its_loads = first_idle(jobs, seconds)
+        cluster, before = _cluster(kind), _cpu_seconds()
+        summary, schedule = _simulate(cluster, jobs)
+        slowest = max(slowest, _cpu_seconds() - before)
+        waits, its_loads = first_idle(jobs, KINDS[kind][1])
         yield Figure(f"{name}: mean wait", [summary["mean_wait"]], "s", "first-idle", [fmean(waits)])
+        if group == "given":
+            images = {image["name"]: image["functions"] for image in cluster["images"]}
+            bound = lower_bound(jobs, list(images.values()), REGIONS)
+            yield Figure(f"{name}: mean wait, against the bound", [summary["mean_wait"]], "s", "lower bound", [bound])
+            for cause, seconds in wait_by_cause(jobs, schedule, images).items():
+                yield Figure(f"{name}: mean wait while {cause}", [seconds], "s")
         longest = Figure(f"{name}: longest wait", [summary["longest_wait"]], "s")
         yield longest.beside("first-idle", [max(waits)], Target(1, at_least=False))
         ratios.append(summary["mean_wait"] / fmean(waits))
         loads, baseline_loads = loads + summary["loads"], baseline_loads + its_loads
-        slowest = max(slowest, _cpu_seconds() - before)
-    yield Figure(
-        f"{group}: mean wait, geometric mean", [geometric_mean(ratios)], "x", target=Target(0.25, False, False)
-    )
+    at_most = Target(target, at_least=False, on_ratio=False)
+    yield Figure(f"{group}: mean wait, geometric mean", [geometric_mean(ratios)], "x", target=at_most)
     yield Figure(f"{group}: loads", [loads], "", "first-idle", [baseline_loads], Target(1, at_least=False))
     yield Figure(f"{group}: slowest run, CPU time", [slowest], "s", target=Target(20, at_least=False, on_ratio=False))
+
+
+def _compare_windows(kind: str, jobs: Jobs) -> Iterator[Figure]:
+    """Gives the planner and the solver the same few consecutive jobs, on one node whose regions start blank."""
+    cluster = _cluster(kind)
+    node = cluster["nodes"][0]
+    cluster["nodes"] = [node | {"devices": node["devices"][:WINDOW_REGIONS]}]
+    images = [image["functions"] for image in cluster["images"]]
+    planned, best = [], []
+    for number in range(1, WINDOWS + 1):
+        first = number * len(jobs) // (WINDOWS + 1)
+        window = [job | {"submit": job["submit"] - jobs[first]["submit"]} for job in jobs[first : first + WINDOW_JOBS]]
+        planned.append(_simulate(cluster, window)[0]["mean_wait"])
+        found = optimum(window, images, WINDOW_REGIONS, KINDS[kind][1], planned[-1] * WINDOW_JOBS, SOLVER_SECONDS)
+        best.append(found)
+        if not found.is_proven:
+            between = f"between {found.at_least:.1f} and {found.at_most:.1f} s"
+            note(f"{kind}: the window at job {first} was not solved in time; its least total wait is {between}")
+    solved = sum(found.is_proven for found in best)
+    peer = "optimum" if solved == WINDOWS else "optimum, at least"
+    least = fmean(found.at_least for found in best) / WINDOW_JOBS
+    yield Figure(f"{kind} windows: mean wait", [fmean(planned)], "s", peer, [least])
+    yield Figure(f"{kind} windows: solved to optimality", [solved], f"of {WINDOWS}")
+
+
+def _cluster(kind: str) -> dict[str, Any]:
+    return dict(yaml.safe_load((WORKLOADS / f"cluster-{KINDS[kind][1]}s.yaml").read_text()))
+
+
+def _simulate(cluster: dict[str, Any], jobs: Jobs) -> tuple[dict[str, Any], Schedule]:
+    """Returns the summary and the schedule that `refab simulate` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        (cluster_file := Path(folder, "cluster.yaml")).write_text(yaml.safe_dump(cluster))
+        (jobs_file := Path(folder, "jobs.jsonl")).write_text("\n".join(map(json.dumps, jobs)))
+        schedule_file = Path(folder, "schedule.jsonl")
+        summary, _ = simulate("--cluster", cluster_file, "--jobs", jobs_file, "--schedule", schedule_file)
+        return summary, _read(schedule_file)
 
 
 def _cpu_seconds() -> float:
