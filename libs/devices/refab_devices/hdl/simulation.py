@@ -4,6 +4,7 @@ support/harness.v is the other end of the two pipes used here, and describes the
 """
 
 import os
+import re
 import select
 import signal
 import subprocess
@@ -21,8 +22,8 @@ from refab_devices.hdl.confinement import Confinement
 _CHUNK_BYTES = 1 << 16
 _PRINTED_BYTES_KEPT = 2000
 _POLL_MILLISECONDS = 200
-_MISSING_MEMORY_FILE = b"$readmem file not found"
-"""Verilator only prints this warning, and goes on with a memory full of zeros."""
+_MISSING_MEMORY_FILE = re.compile(rb"\$readmem file not found|\$readmem[bh]: Unable to open")
+"""Both simulators only print this, and go on with an empty memory."""
 
 
 class Design(NamedTuple):
@@ -159,7 +160,7 @@ class Simulation:
     def _note_printed(self, chunk: bytes) -> None:
         printed = self._printed + chunk
         self._printed = printed[-_PRINTED_BYTES_KEPT:]
-        if _MISSING_MEMORY_FILE in printed:
+        if _MISSING_MEMORY_FILE.search(printed):
             raise self._error("reads a memory file that is not in its image; add the file to the sources")
 
     def _check_outcome(self, line: str) -> None:

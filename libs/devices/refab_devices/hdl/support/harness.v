@@ -41,6 +41,7 @@ module refab_harness (input wire clk);
     task finish(input [8*24-1:0] outcome);
         if (!finished) begin
             finished = 1;
+            $fflush;  // What the design printed must arrive before the outcome.
             $fwrite(report_file, "!%0s %0d\n", outcome, bytes_accepted);
             $fflush(report_file);
             $finish;
@@ -56,6 +57,7 @@ module refab_harness (input wire clk);
         cycle <= cycle + 1;
         noise <= noise * 1664525 + 1013904223;
         if (cycle[7:0] == 0) begin
+            $fflush;
             $fwrite(report_file, " ");
             $fflush(report_file);
         end
