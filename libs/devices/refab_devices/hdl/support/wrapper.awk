@@ -15,13 +15,27 @@ BEGIN {
     expect("output", 8, "m_axis_tdata"); expect("output", 1, "m_axis_tvalid")
     expect("input", 1, "m_axis_tready"); expect("output", 1, "m_axis_tlast")
 }
+# The name under which Refab knows a port. The AXI specification calls the clock ACLK and the reset ARESETn, and
+# designs often put an interface's name before these, as in S_AXIS_ACLK.
+function usual_name(port) {
+    if (port in expected) return port
+    port = tolower(port)
+    if (port ~ /(^|_)aclk$/) port = "clk"
+    if (port ~ /(^|_)aresetn$/) port = "rst"
+    return (port in declared) ? "" : port  # A port that has the usual name itself comes first.
+}
 {
-    found[$3] = describe($1, $2)
-    if ($3 in expected) connection = $3
-    else connection = ($1 == "input") ? $2 "'d0" : ""
-    connections = connections (NR > 1 ? ",\n" : "") "    .\\" $3 " (" connection ")"
+    directions[NR] = $1; widths[NR] = $2; ports[NR] = $3
+    declared[$3]
 }
 END {
+    for (i = 1; i <= NR; i++) {
+        name = usual_name(ports[i])
+        found[name] = describe(directions[i], widths[i])
+        if (name in expected) connection = (tolower(ports[i]) ~ /aresetn$/ ? "!" : "") name
+        else connection = (directions[i] == "input") ? widths[i] "'d0" : ""
+        connections = connections (i > 1 ? ",\n" : "") "    .\\" ports[i] " (" connection ")"
+    }
     for (i = 1; i <= count; i++) {
         name = names[i]
         if (!(name in found)) missing = missing (missing ? ", " : "") name
