@@ -49,7 +49,7 @@ def test_a_syntax_error_is_shown_with_its_line_and_the_whole_run_replays(tmp_pat
         lab.refab("images", "add", design / "images.yaml")
         lab.kill("accelerator")
         assert lab.client.wait(job, timeout=300).jobs["succeeded"] == 1
-        assert "the same as Python's result" in lab.client.logs(job)
+        assert b"the same as Python's result" in lab.client.logs(job)
         assert [one.state for one in lab.client.jobs() if one.name == "image-build-crc"] == ["failed", "succeeded"]
         (export := tmp_path / "events.jsonl").write_text(lab.refab("events", "export").stdout)
 
