@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import typer
 from compatibility import schemas, snapshots
@@ -23,6 +25,15 @@ def test_a_public_interface_only_grows(interface):
         pytest.fail(
             f"The {interface} interface has grown. Record it with `{REFRESH}`:\n" + "\n".join(added), pytrace=False
         )
+
+
+def test_every_message_states_its_wire_type():
+    unstated = [
+        kind
+        for wire_type, kind in schemas.message_types().items()
+        if f'wire_type="{wire_type}"' not in inspect.getsource(kind)
+    ]
+    assert unstated == []
 
 
 def with_only(command):

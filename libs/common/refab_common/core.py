@@ -23,15 +23,15 @@ Record = TypeVar("Record")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class Restored(Notice):
+class Restored(Notice, wire_type="restored"):
     """The first input after `restore`. Effects may have been cut short, so this is when to repeat them."""
 
 
-class Tick(Notice):
+class Tick(Notice, wire_type="tick"):
     """The time that `next_deadline` named has come."""
 
 
-class StepRaised(Notice):
+class StepRaised(Notice, wire_type="step-raised"):
     event: BadEvent
 
 

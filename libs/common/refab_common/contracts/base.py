@@ -83,14 +83,19 @@ class UserModel(Model):
 
 
 class Message(Model):
-    """An input of a core. Its name on the wire comes from its class: `JobStarted` is `job-started`."""
+    """An input of a core, which is an event, a notice or a request.
+
+    Each class states its name on the bus and in exports: `class JobStarted(Event, wire_type="job-started")`.
+    That name never changes, so the class itself can be renamed. A class that states none is named after itself,
+    which is meant for messages that other programs define.
+    """
 
     type: ClassVar[str]
     registry: ClassVar[dict[str, Any]] = {}
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, wire_type: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.type = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
+        cls.type = wire_type or re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
         if Message.registry.setdefault(cls.type, cls).__module__ != cls.__module__ and "[" not in cls.type:
             raise TypeError(f"two messages are called {cls.type}")
 

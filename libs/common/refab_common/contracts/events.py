@@ -12,7 +12,7 @@ from refab_common.contracts.usage import Resource, Usage
 # The scheduler
 
 
-class JobSubmitted(Event):
+class JobSubmitted(Event, wire_type="job-submitted"):
     """A job or an array was accepted."""
 
     job: str
@@ -22,7 +22,7 @@ class JobSubmitted(Event):
     spec: JobSpec
 
 
-class BuildRequested(Event):
+class BuildRequested(Event, wire_type="build-requested"):
     """A shape's jobs are to be placed. The accelerator's rebuild names the region that it loaded for them."""
 
     shape: str
@@ -31,7 +31,7 @@ class BuildRequested(Event):
     region: RegionId | None = None
 
 
-class AllocationRequested(Event):
+class AllocationRequested(Event, wire_type="allocation-requested"):
     """A claim, to be granted whole or not at all."""
 
     allocations: tuple[Allocation, ...]
@@ -44,7 +44,7 @@ class NodeCap(Model):
     jobs: int
 
 
-class AllocationFailed(Event):
+class AllocationFailed(Event, wire_type="allocation-failed"):
     """No node can take a shape now. `job` is the first in its queue."""
 
     shape: str
@@ -60,7 +60,7 @@ class AllocationFailed(Event):
     """If it needs regions: the caps of all the nodes that have regions and a cap."""
 
 
-class DemandChanged(Event):
+class DemandChanged(Event, wire_type="demand-changed"):
     """The number of a shape's jobs that found no place. It is 0 when the last has left."""
 
     shape: str
@@ -72,7 +72,7 @@ class DemandChanged(Event):
     caps: tuple[NodeCap, ...] = ()
 
 
-class OwnImageUseChanged(Event):
+class OwnImageUseChanged(Event, wire_type="own-image-use-changed"):
     """Whether a shape still has unfinished jobs, held ones too, that bring this file."""
 
     shape: str
@@ -85,14 +85,14 @@ class Batch(Model):
     runs: tuple[Run, ...]
 
 
-class JobsAssigned(WorkerEvent):
+class JobsAssigned(WorkerEvent, wire_type="jobs-assigned"):
     """Jobs join the end of an allocation's queue."""
 
     allocation: Allocation
     batches: tuple[Batch, ...]
 
 
-class JobsRecallRequested(WorkerEvent):
+class JobsRecallRequested(WorkerEvent, wire_type="jobs-recall-requested"):
     """Return these jobs if they have not started. With `stop`, end those that have."""
 
     allocation: str
@@ -102,7 +102,7 @@ class JobsRecallRequested(WorkerEvent):
     """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
 
 
-class JobResumeRequested(WorkerEvent):
+class JobResumeRequested(WorkerEvent, wire_type="job-resume-requested"):
     """A suspended job goes on, and is only warned of that overuse from now on."""
 
     job: str
@@ -110,20 +110,20 @@ class JobResumeRequested(WorkerEvent):
     ticket: int
 
 
-class AllocationCloseRequested(WorkerEvent):
+class AllocationCloseRequested(WorkerEvent, wire_type="allocation-close-requested"):
     """The allocation gets no more jobs, and any that it still has are to be ended."""
 
     allocation: str
 
 
-class JobEvictionRequested(Event):
+class JobEvictionRequested(Event, wire_type="job-eviction-requested"):
     """The attempt is being ended for a cause that is not the job's, and costs it no retry."""
 
     job: str
     reason: Reason
 
 
-class PluginRaised(Event):
+class PluginRaised(Event, wire_type="plugin-raised"):
     """Published at most once a minute for each plugin and point."""
 
     plugin: str
@@ -131,31 +131,31 @@ class PluginRaised(Event):
     error: str
 
 
-class NamespaceChanged(Event):
+class NamespaceChanged(Event, wire_type="namespace-changed"):
     name: str
     namespace: Namespace | None
 
 
-class JobRequeued(Event):
+class JobRequeued(Event, wire_type="job-requeued"):
     """An attempt ended, and the job waits for another."""
 
     job: str
     reason: Reason
 
 
-class JobHeld(Event):
+class JobHeld(Event, wire_type="job-held"):
     job: str
     indexes: str | None = None
     """Set when `job` is an array: which of its jobs."""
     reason: Reason
 
 
-class JobReleased(Event):
+class JobReleased(Event, wire_type="job-released"):
     job: str
     indexes: str | None = None
 
 
-class JobFinished(Event):
+class JobFinished(Event, wire_type="job-finished"):
     job: str
     indexes: str | None = None
     state: State
@@ -163,7 +163,7 @@ class JobFinished(Event):
     reason: Reason | None = None
 
 
-class OutputDiscarded(Event):
+class OutputDiscarded(Event, wire_type="output-discarded"):
     """By the job's options, an attempt's output is to be deleted."""
 
     job: str
@@ -172,19 +172,19 @@ class OutputDiscarded(Event):
     reason: Reason
 
 
-class WorkerDismissed(WorkerEvent):
+class WorkerDismissed(WorkerEvent, wire_type="worker-dismissed"):
     """The worker may exit: its results are committed, or another worker has taken its node's name."""
 
     replaced: bool = False
 
 
-class WorkReportRequested(WorkerEvent):
+class WorkReportRequested(WorkerEvent, wire_type="work-report-requested"):
     """The cluster was restored from a backup, and does not know what the worker runs."""
 
     restore: str
 
 
-class AllocationsAdopted(Event):
+class AllocationsAdopted(Event, wire_type="allocations-adopted"):
     """They have outlived a restore, and count again without a new grant."""
 
     allocations: tuple[Allocation, ...]
@@ -193,36 +193,36 @@ class AllocationsAdopted(Event):
 # The inventory
 
 
-class NodeChanged(Event):
+class NodeChanged(Event, wire_type="node-changed"):
     """A node's whole tree, after any change to it."""
 
     node: Node
 
 
-class NodeRemoved(Event):
+class NodeRemoved(Event, wire_type="node-removed"):
     """It has stopped, and its allocations are released."""
 
     node: str
 
 
-class NodeReportRequested(WorkerEvent):
+class NodeReportRequested(WorkerEvent, wire_type="node-report-requested"):
     """An unreachable node was heard again, and offers nothing until it has reported."""
 
 
-class AllocationGranted(Event):
+class AllocationGranted(Event, wire_type="allocation-granted"):
     allocations: tuple[Allocation, ...]
 
 
-class AllocationRefused(Event):
+class AllocationRefused(Event, wire_type="allocation-refused"):
     allocations: tuple[str, ...]
     reason: Reason
 
 
-class AllocationReleased(Event):
+class AllocationReleased(Event, wire_type="allocation-released"):
     allocation: str
 
 
-class RegionLocked(Event):
+class RegionLocked(Event, wire_type="region-locked"):
     """None of the region's functions is allocated, and none will be until it is unlocked."""
 
     region: RegionId
@@ -230,7 +230,7 @@ class RegionLocked(Event):
     generation: int
 
 
-class RegionLockRefused(Event):
+class RegionLockRefused(Event, wire_type="region-lock-refused"):
     region: RegionId
     reason: Reason
 
@@ -238,18 +238,18 @@ class RegionLockRefused(Event):
 # The accelerator
 
 
-class ImageAdded(Event):
+class ImageAdded(Event, wire_type="image-added"):
     image: Image
 
 
-class ImageRemoved(Event):
+class ImageRemoved(Event, wire_type="image-removed"):
     """By an operator, or because it is a user's own and has gone unused."""
 
     image: str
     """Its key."""
 
 
-class ImageQuarantined(Event):
+class ImageQuarantined(Event, wire_type="image-quarantined"):
     """The image is not loaded anywhere. A null reason lifts that."""
 
     image: str
@@ -257,37 +257,37 @@ class ImageQuarantined(Event):
     reason: Reason | None
 
 
-class RegionMarked(Event):
+class RegionMarked(Event, wire_type="region-marked"):
     region: RegionId
     barred: Reason | None
     pinned: bool
 
 
-class AllocationAbandoned(Event):
+class AllocationAbandoned(Event, wire_type="allocation-abandoned"):
     """A whole region could not be prepared. Its job is to be placed again, elsewhere if that is possible."""
 
     allocation: str
     reason: Reason
 
 
-class BuildDeferred(Event):
+class BuildDeferred(Event, wire_type="build-deferred"):
     """Why a shape's functions are not there yet. The reason is null once the accelerator has nothing to add."""
 
     shape: str
     reason: Reason | None
 
 
-class RegionLockRequested(Event):
+class RegionLockRequested(Event, wire_type="region-lock-requested"):
     """Stop allocating from the region, and lock it once it is idle."""
 
     region: RegionId
 
 
-class RegionUnlockRequested(Event):
+class RegionUnlockRequested(Event, wire_type="region-unlock-requested"):
     region: RegionId
 
 
-class ReprogramRequested(WorkerEvent):
+class ReprogramRequested(WorkerEvent, wire_type="reprogram-requested"):
     region: RegionId
     generation: int
     image: Image | None
@@ -296,13 +296,13 @@ class ReprogramRequested(WorkerEvent):
     """Set if a whole-region allocation, and not a lock, keeps others away."""
 
 
-class DeviceReprogrammed(Event):
+class DeviceReprogrammed(Event, wire_type="device-reprogrammed"):
     region: RegionId
     image: Image
     seconds: float
 
 
-class ReprogramFailed(Event):
+class ReprogramFailed(Event, wire_type="reprogram-failed"):
     region: RegionId
     image: str
     reason: Reason
@@ -311,7 +311,7 @@ class ReprogramFailed(Event):
 # Workers
 
 
-class NodeReported(Event):
+class NodeReported(Event, wire_type="node-reported"):
     """What a node has, with its regions as they were read back."""
 
     node: Node
@@ -325,7 +325,7 @@ class Work(Model):
     suspended: dict[int, Resource]
 
 
-class WorkReported(Event):
+class WorkReported(Event, wire_type="work-reported"):
     """Every allocation that the worker has, with the jobs that it runs or has queued."""
 
     node: str
@@ -334,12 +334,12 @@ class WorkReported(Event):
     work: tuple[Work, ...]
 
 
-class NodeLeaving(Event):
+class NodeLeaving(Event, wire_type="node-leaving"):
     node: str
     worker: str
 
 
-class RegionReadBack(Event):
+class RegionReadBack(Event, wire_type="region-read-back"):
     """What a region holds, most often after a load was tried or refused."""
 
     region: RegionId
@@ -365,7 +365,7 @@ class RegionReadBack(Event):
         return {"generation": self.generation, "image": self.image, "used_by": self.used_by, "fault": self.fault}
 
 
-class JobStarted(Event):
+class JobStarted(Event, wire_type="job-started"):
     job: str
     attempt: int
     ticket: int
@@ -373,7 +373,7 @@ class JobStarted(Event):
     at: Time
 
 
-class JobUsageSampled(Event):
+class JobUsageSampled(Event, wire_type="job-usage-sampled"):
     job: str
     attempt: int
     node: str
@@ -389,7 +389,7 @@ class JobUsageSampled(Event):
     """Set on a final sample that shows what jobs of its owner and name need."""
 
 
-class JobSuspended(Event):
+class JobSuspended(Event, wire_type="job-suspended"):
     """It went beyond its request, and its processes are stopped until it is released or cancelled."""
 
     job: str
@@ -399,7 +399,7 @@ class JobSuspended(Event):
     peak_memory_bytes: int
 
 
-class JobExited(Event):
+class JobExited(Event, wire_type="job-exited"):
     job: str
     attempt: int
     ticket: int
@@ -415,7 +415,7 @@ class JobExited(Event):
     usage: Usage | None = None
 
 
-class JobsReturned(Event):
+class JobsReturned(Event, wire_type="jobs-returned"):
     """These jobs did not start here and never will."""
 
     node: str
@@ -424,7 +424,7 @@ class JobsReturned(Event):
     """Set when their allocation can run no job at all, and should be closed."""
 
 
-class AllocationClosed(Event):
+class AllocationClosed(Event, wire_type="allocation-closed"):
     """No process of the allocation remains."""
 
     allocation: str
@@ -433,7 +433,7 @@ class AllocationClosed(Event):
 # Every service
 
 
-class InputSetAside(Event):
+class InputSetAside(Event, wire_type="input-set-aside"):
     """An input made a service's step raise. It waits for an operator to retry or discard it."""
 
     input: str
@@ -446,7 +446,7 @@ class LocalInput(Model):
     data: dict[str, Any]
 
 
-class StepRecorded(Event):
+class StepRecorded(Event, wire_type="step-recorded"):
     """All that is needed to run a step again. The step's time is the event's."""
 
     settings: str
@@ -460,7 +460,7 @@ class StepRecorded(Event):
     """The error that made the step void."""
 
 
-class CoreRestored(Event):
+class CoreRestored(Event, wire_type="core-restored"):
     """A service has rebuilt its state from its records: at its start, for a snapshot, or after a step raised."""
 
     core: str
@@ -471,7 +471,7 @@ class CoreRestored(Event):
     """Set for a snapshot: how many `state-recorded` follow."""
 
 
-class StateRecorded(Event):
+class StateRecorded(Event, wire_type="state-recorded"):
     """A part of a snapshot."""
 
     records: dict[str, dict[str, str]]

@@ -29,7 +29,7 @@ class Vitals(Model):
     """Whether a worker may make them. None for a service, and for a worker that was told not to."""
 
 
-class GetVitals(Query[Vitals]):
+class GetVitals(Query[Vitals], wire_type="get-vitals"):
     """For any service that has a core. The sender names it."""
 
 

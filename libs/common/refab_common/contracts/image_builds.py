@@ -136,14 +136,14 @@ class ImageBuildStatus(Model):
     """What the image waits for, or why its build failed."""
 
 
-class AddImageSource(Command[Image]):
+class AddImageSource(Command[Image], wire_type="add-image-source"):
     """Replaces an image of the same name. Nothing is built until a job needs the image."""
 
     service = "accelerator"
     source: ImageSource
 
 
-class BuildImage(Command[ImageBuildStatus]):
+class BuildImage(Command[ImageBuildStatus], wire_type="build-image"):
     """Starts an image build ahead of demand, or again after a failure. A built image is left as it is."""
 
     service = "accelerator"
@@ -155,7 +155,7 @@ class KeptImage(Model):
     """With what its file says of itself. It is null while the file is still being copied; ask again then."""
 
 
-class KeepBuiltImage(Query[KeptImage]):
+class KeepBuiltImage(Query[KeptImage], wire_type="keep-built-image"):
     """Stores a build job's output as the file of an image."""
 
     service = "gateway"
@@ -164,17 +164,17 @@ class KeepBuiltImage(Query[KeptImage]):
     """The listing of the job's outputs."""
 
 
-class ImageSourceAdded(Event):
+class ImageSourceAdded(Event, wire_type="image-source-added"):
     """The image's name now stands for new sources. What was built or added under that name before is outdated."""
 
     image: Image
 
 
-class NodeDescriptionsRequested(Event):
+class NodeDescriptionsRequested(Event, wire_type="node-descriptions-requested"):
     """The accelerator has its first image source, and asks the inventory to repeat every node with its labels."""
 
 
-class ImageBuildRequested(Event):
+class ImageBuildRequested(Event, wire_type="image-build-requested"):
     """The scheduler is to run this job, which builds the image."""
 
     build: str
@@ -188,14 +188,14 @@ class ImageBuildRequested(Event):
     namespace: str
 
 
-class ImageBuildCancelRequested(Event):
+class ImageBuildCancelRequested(Event, wire_type="image-build-cancel-requested"):
     """The build is no longer needed, because its image was removed or changed, or because its tools have gone."""
 
     build: str
     image: Image
 
 
-class ImageBuildJobChanged(Event):
+class ImageBuildJobChanged(Event, wire_type="image-build-job-changed"):
     """The scheduler reports on a build job. `job` is null if the scheduler refused it."""
 
     build: str
@@ -206,7 +206,7 @@ class ImageBuildJobChanged(Event):
     """The last attempt of a job that has ended."""
 
 
-class ImageBuilt(Event):
+class ImageBuilt(Event, wire_type="image-built"):
     """The build job's output is in the file store, and serves as the image."""
 
     build: str
@@ -215,7 +215,7 @@ class ImageBuilt(Event):
     tools: dict[str, str]
 
 
-class ImageBuildFailed(Event):
+class ImageBuildFailed(Event, wire_type="image-build-failed"):
     """The build is not tried again until its image is changed or an operator asks for it."""
 
     build: str

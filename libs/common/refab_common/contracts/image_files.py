@@ -11,7 +11,7 @@ from refab_common.contracts.resources import Image
 from refab_common.contracts.transfers import Errand
 
 
-class StoreImageFile(Query[Errand], OfAttempt):
+class StoreImageFile(Query[Errand], OfAttempt, wire_type="store-image-file"):
     """Stores the file and its manifest, with the rights of `unix_user`. The reply is their listing.
 
     Only a service may send this, because it names its own path. `attempt` is the ticket of the read.
@@ -28,7 +28,7 @@ class StoredImage(Errand):
     image: Image | None = None
 
 
-class AddStoredImage(Query[StoredImage]):
+class AddStoredImage(Query[StoredImage], wire_type="add-stored-image"):
     """Makes the file that `StoreImageFile` listed one of the owner's own images, with the checks of an upload."""
 
     service = "gateway"
@@ -38,7 +38,7 @@ class AddStoredImage(Query[StoredImage]):
     listing: Digest
 
 
-class JobImageRead(Event):
+class JobImageRead(Event, wire_type="job-image-read"):
     """The image file of a job or array was read. Its jobs now need that image, and so they have a new shape."""
 
     job: str

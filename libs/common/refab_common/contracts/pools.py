@@ -178,32 +178,32 @@ class EndedPilots(Model):
 # Requests
 
 
-class ListPools(Query[Pools]):
+class ListPools(Query[Pools], wire_type="list-pools"):
     service = "provisioner"
     suiting: Shape | None = None
     """Only those whose workers could run such a job."""
 
 
-class FindEndedPilots(Query[EndedPilots]):
+class FindEndedPilots(Query[EndedPilots], wire_type="find-ended-pilots"):
     service = "provisioner"
     among: tuple[str, ...]
 
 
-class CheckPool(Query[Done]):
+class CheckPool(Query[Done], wire_type="check-pool"):
     """Whether its provider exists here, and takes it."""
 
     service = "provisioner"
     pool: Pool
 
 
-class AddPool(Command[PoolView]):
+class AddPool(Command[PoolView], wire_type="add-pool"):
     service = "provisioner"
     pool: Pool
     key: Key
     """Makes the request safe to repeat, and the pilots' names unlike those of any other cluster at the site."""
 
 
-class ChangePool(Command[PoolView]):
+class ChangePool(Command[PoolView], wire_type="change-pool"):
     """`remove` lets running jobs finish. `remove-now` cancels the pilots, and does not wait for the site's word."""
 
     service = "provisioner"
@@ -211,7 +211,7 @@ class ChangePool(Command[PoolView]):
     action: Literal["resume", "remove", "remove-now"]
 
 
-class AdmitWorker(Command[Admission]):
+class AdmitWorker(Command[Admission], wire_type="admit-worker"):
     service = "provisioner"
     pilot: str
     key: Key
@@ -221,7 +221,7 @@ class AdmitWorker(Command[Admission]):
 # Events
 
 
-class PoolChanged(Event):
+class PoolChanged(Event, wire_type="pool-changed"):
     """A pool was added or removed, or its state changed."""
 
     pool: str
@@ -229,14 +229,14 @@ class PoolChanged(Event):
     reason: Reason | None = None
 
 
-class PilotRequested(Event):
+class PilotRequested(Event, wire_type="pilot-requested"):
     pool: str
     pilot: str
     workers: int
     walltime: float
 
 
-class PilotEnded(Event):
+class PilotEnded(Event, wire_type="pilot-ended"):
     """Its site no longer runs it, so whatever was still on its nodes is lost."""
 
     pool: str
@@ -244,5 +244,5 @@ class PilotEnded(Event):
     nodes: tuple[str, ...]
 
 
-class WorkerDrainRequested(WorkerEvent):
+class WorkerDrainRequested(WorkerEvent, wire_type="worker-drain-requested"):
     """Finish the jobs that have started, take no others, and leave."""

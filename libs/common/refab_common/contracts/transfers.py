@@ -21,13 +21,13 @@ class Errand(Model):
 # The scheduler
 
 
-class GetAssignedJob(Query[Job], OfAttempt):
+class GetAssignedJob(Query[Job], OfAttempt, wire_type="get-assigned-job"):
     """Refused unless that node has that attempt now, started or not."""
 
     service = "scheduler"
 
 
-class ListListingsInUse(Query[Files]):
+class ListListingsInUse(Query[Files], wire_type="list-listings-in-use"):
     """The inputs and checkpoints of unfinished jobs, in order. An empty page is the last."""
 
     service = "scheduler"
@@ -37,12 +37,12 @@ class ListListingsInUse(Query[Files]):
 # The gateway
 
 
-class FindMissingFiles(Query[Files]):
+class FindMissingFiles(Query[Files], wire_type="find-missing-files"):
     service = "gateway"
     digests: tuple[Digest, ...] = Field(max_length=5000)
 
 
-class WriteFile(Query[Errand]):
+class WriteFile(Query[Errand], wire_type="write-file"):
     """Up to 512 KiB of a job's file. The last piece is done once the whole is stored."""
 
     model_config = OutputChunk.model_config
@@ -58,20 +58,20 @@ class WriteFile(Query[Errand]):
 # The submit side. It takes every path from the scheduler's spec, and serves only the node that has the attempt.
 
 
-class StoreInputs(Query[Errand], OfAttempt):
+class StoreInputs(Query[Errand], OfAttempt, wire_type="store-inputs"):
     """Those that were not stored at submit time."""
 
     service = SUBMIT_SIDE
 
 
-class DeliverOutputs(Query[Errand], OfAttempt):
+class DeliverOutputs(Query[Errand], OfAttempt, wire_type="deliver-outputs"):
     service = SUBMIT_SIDE
     outputs: Digest | None
     streams: Digest | None
     """A listing of the files `stdout` and `stderr`."""
 
 
-class AwaitOutputs(Query[Errand], OfAttempt):
+class AwaitOutputs(Query[Errand], OfAttempt, wire_type="await-outputs"):
     """For a job in a shared folder: until the submit side sees each output, at least as large as its node does."""
 
     service = SUBMIT_SIDE
@@ -84,5 +84,5 @@ class Credentials(Model):
     contents: dict[str, bytes] = Field(repr=False)
 
 
-class ReadCredentials(Query[Credentials], OfAttempt):
+class ReadCredentials(Query[Credentials], OfAttempt, wire_type="read-credentials"):
     service = SUBMIT_SIDE

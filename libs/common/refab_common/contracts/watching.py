@@ -7,7 +7,7 @@ from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import Counts, JobPage
 
 
-class SearchJobs(Query[JobPage]):
+class SearchJobs(Query[JobPage], wire_type="search-jobs"):
     """Jobs and whole arrays, the newest first. A page can be short and still have a `next`, to pass as `before`."""
 
     service = "scheduler"
@@ -50,7 +50,7 @@ class Activity(Counts):
     throughput: Throughput
 
 
-class GetActivity(Query[Activity]):
+class GetActivity(Query[Activity], wire_type="get-activity"):
     service = "scheduler"
     queues: int = Field(default=10, ge=0, le=100)
 
@@ -68,5 +68,5 @@ class Metrics(Model):
     set_aside: int
 
 
-class GetMetrics(Query[Metrics]):
+class GetMetrics(Query[Metrics], wire_type="get-metrics"):
     """For any service that has a core. The sender names it."""

@@ -158,7 +158,7 @@ class Source(UserModel):
 # Events
 
 
-class NodeJobRequested(Event):
+class NodeJobRequested(Event, wire_type="node-job-requested"):
     workflow: str
     ticket: str
     """The node's number, and that of this step of it."""
@@ -172,7 +172,7 @@ class NodeJobRequested(Event):
     """One that was reserved for it."""
 
 
-class WorkflowChanged(Event):
+class WorkflowChanged(Event, wire_type="workflow-changed"):
     """The same is to be done to all its jobs."""
 
     workflow: str
@@ -183,7 +183,7 @@ class WorkflowChanged(Event):
     """Set if it is only these."""
 
 
-class WorkflowStarted(Event):
+class WorkflowStarted(Event, wire_type="workflow-started"):
     workflow: str
     name: str
     owner: str
@@ -191,7 +191,7 @@ class WorkflowStarted(Event):
     rescue: bool = False
 
 
-class WorkflowNodeFinished(Event):
+class WorkflowNodeFinished(Event, wire_type="workflow-node-finished"):
     """Only for one that did not succeed."""
 
     workflow: str
@@ -200,7 +200,7 @@ class WorkflowNodeFinished(Event):
     reason: Reason | None = None
 
 
-class WorkflowFinished(Event):
+class WorkflowFinished(Event, wire_type="workflow-finished"):
     workflow: str
     state: State
 
@@ -210,7 +210,7 @@ class UpcomingJobs(Model):
     jobs: int
 
 
-class UpcomingJobsChanged(Event):
+class UpcomingJobsChanged(Event, wire_type="upcoming-jobs-changed"):
     """The jobs that need functions or a catalogue image, of the nodes whose unfinished parents are all running.
 
     It replaces the workflow's previous list, so an empty one withdraws them all.
@@ -220,7 +220,7 @@ class UpcomingJobsChanged(Event):
     upcoming: tuple[UpcomingJobs, ...]
 
 
-class NodeJobChanged(WorkerEvent):
+class NodeJobChanged(WorkerEvent, wire_type="node-job-changed"):
     """From the scheduler. A job that it refused has failed, and has no id."""
 
     node: str = WORKFLOW_TARGET
@@ -238,7 +238,7 @@ class NodeJobChanged(WorkerEvent):
 # Requests
 
 
-class AddNodes(Command[Done]):
+class AddNodes(Command[Done], wire_type="add-nodes"):
     """One part of a graph. The parts of a draft are joined in the order of their keys."""
 
     service = "workflow"
@@ -247,7 +247,7 @@ class AddNodes(Command[Done]):
     links: tuple[Link, ...]
 
 
-class StartWorkflow(Command[Changed]):
+class StartWorkflow(Command[Changed], wire_type="start-workflow"):
     service = "workflow"
     id: str
     draft: str
@@ -264,7 +264,7 @@ class StartWorkflow(Command[Changed]):
     hold: bool = False
 
 
-class RescueWorkflow(Command[Changed]):
+class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     """With a draft, that replaces the graph. Nodes that have succeeded are known by their names."""
 
     service = "workflow"
@@ -277,7 +277,7 @@ class RescueWorkflow(Command[Changed]):
     """Where the user who asks may submit now. None for an operator."""
 
 
-class ChangeWorkflow(Command[Changed]):
+class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):
     service = "workflow"
     id: str
     action: Literal["cancel", "hold", "release"]
@@ -328,7 +328,7 @@ class Graph(Model):
     next: str | None = None
 
 
-class GetGraph(Query[Graph]):
+class GetGraph(Query[Graph], wire_type="get-graph"):
     service = "workflow"
     id: str
     after: str | None = Field(default=None, pattern="^[0-9]{1,10}:[0-9]{1,10}$")
@@ -340,7 +340,7 @@ class Workflows(Model):
     next: str | None = None
 
 
-class ListWorkflows(Query[Workflows]):
+class ListWorkflows(Query[Workflows], wire_type="list-workflows"):
     service = "workflow"
     after: int = Field(default=0, ge=0, le=10**18)
 
@@ -352,7 +352,7 @@ class Described(Model):
     """For a node: the job of its present step, or of its last."""
 
 
-class Describe(Query[Described]):
+class Describe(Query[Described], wire_type="describe"):
     """A workflow, or a node, as if it were a job."""
 
     service = "workflow"
@@ -368,7 +368,7 @@ class Members(Model):
     settled: bool = False
 
 
-class ListMembers(Query[Members]):
+class ListMembers(Query[Members], wire_type="list-members"):
     service = "workflow"
     id: str
     after: str | None = None
@@ -385,13 +385,13 @@ class WorkflowProgress(Progress):
     """The ids that are neither workflows nor nodes."""
 
 
-class AwaitWorkflows(Query[WorkflowProgress]):
+class AwaitWorkflows(Query[WorkflowProgress], wire_type="await-workflows"):
     service = "workflow"
     ids: tuple[str, ...]
     patience: float = Field(default=0, ge=0, le=2)
 
 
-class PrepareTask(Query[Task]):
+class PrepareTask(Query[Task], wire_type="prepare-task"):
     """Stores a job's variables on top of `environment`, looks up its image, and checks that its owner may run it."""
 
     service = "gateway"

@@ -56,7 +56,7 @@ class CollectImageBuild:
     succeeded: bool
 
 
-class ImageBuildCollected(Notice):
+class ImageBuildCollected(Notice, wire_type="image-build-collected"):
     """The result of `CollectImageBuild`: the image with its file, or else the error if one was found."""
 
     build: str

@@ -20,11 +20,11 @@ class InventorySettings(Model):
     """How long a worker may be silent."""
 
 
-class WorkerSilent(Notice):
+class WorkerSilent(Notice, wire_type="worker-silent"):
     node: str
 
 
-class WorkerHeard(Notice):
+class WorkerHeard(Notice, wire_type="worker-heard"):
     """A heartbeat from a node that is unreachable."""
 
     node: str

@@ -162,17 +162,17 @@ class Withdraw:
 # Their results
 
 
-class PilotSubmitted(Notice):
+class PilotSubmitted(Notice, wire_type="pilot-submitted"):
     pilot: str
     error: str | None = None
 
 
-class PilotWithdrawn(Notice):
+class PilotWithdrawn(Notice, wire_type="pilot-withdrawn"):
     pilot: str
     stderr: str = ""
 
 
-class SiteListed(Notice):
+class SiteListed(Notice, wire_type="site-listed"):
     pool: str
     pilots: dict[str, tuple[SiteState, str]]
     """Each with the site's own word on it."""
@@ -180,6 +180,6 @@ class SiteListed(Notice):
     """By pilot, on how many nodes its script has ended."""
 
 
-class SiteFailed(Notice):
+class SiteFailed(Notice, wire_type="site-failed"):
     pool: str
     error: str

@@ -25,7 +25,7 @@ class ReadImageFile:
     unix_user: str | None
 
 
-class ImageFileRead(Notice):
+class ImageFileRead(Notice, wire_type="image-file-read"):
     """The result of a `ReadImageFile`: the image, or else what is wrong with the file."""
 
     job: str

@@ -109,7 +109,7 @@ class Suspension(NamedTuple):
     peak_memory_bytes: int
 
 
-class LauncherReported(Notice):
+class LauncherReported(Notice, wire_type="launcher-reported"):
     """After a restart a journal is read again from its start, so any of this may be old news."""
 
     shift: str
@@ -123,12 +123,12 @@ class LauncherReported(Notice):
     """False after a reboot, which may have cost the journal its last lines."""
 
 
-class NodeProbed(Notice):
+class NodeProbed(Notice, wire_type="node-probed"):
     node: Node
     boot: str
 
 
-class LoadEnded(Notice):
+class LoadEnded(Notice, wire_type="load-ended"):
     region: RegionId
     image: Image | None
     """What was read back."""
@@ -137,13 +137,13 @@ class LoadEnded(Notice):
     blames_image: bool = False
 
 
-class RegionInspected(Notice):
+class RegionInspected(Notice, wire_type="region-inspected"):
     region: RegionId
     image: Image | None
     fault: str | None = None
 
 
-class RegionChecked(Notice):
+class RegionChecked(Notice, wire_type="region-checked"):
     """A health check found other than what the core believes. It is dropped if the generation has moved on."""
 
     region: RegionId
@@ -152,13 +152,13 @@ class RegionChecked(Notice):
     fault: str | None
 
 
-class GpusChecked(Notice):
+class GpusChecked(Notice, wire_type="gpus-checked"):
     faults: dict[str, str]
 
 
-class Drain(Notice):
+class Drain(Notice, wire_type="drain"):
     """Take no more jobs, and leave once those that have started are done."""
 
 
-class Leave(Notice):
+class Leave(Notice, wire_type="leave"):
     """The worker was told to stop."""

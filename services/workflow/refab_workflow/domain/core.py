@@ -42,11 +42,11 @@ class WorkflowSettings(Model):
     """Of the latest workflows that failed or were cancelled. The others are in the archive, past rescuing."""
 
 
-class NodesRead(Notice):
+class NodesRead(Notice, wire_type="nodes-read"):
     part: AddNodes
 
 
-class NodeFileRead(Notice):
+class NodeFileRead(Notice, wire_type="node-file-read"):
     """The file held one job, or a graph whose parts have gone ahead, or a mistake."""
 
     workflow: str

@@ -9,7 +9,7 @@ from refab_common.contracts.image_builds import ImageBuildStatus
 from refab_common.contracts.resources import Image, RegionId
 
 
-class AddImage(Command[Image]):
+class AddImage(Command[Image], wire_type="add-image"):
     """An image of the same name is replaced. Regions that hold the old one keep it until their next load."""
 
     service = "accelerator"
@@ -24,7 +24,7 @@ class Images(Model):
     """For the images that have sources, by name. One that is not built is listed in `images` without a file."""
 
 
-class ListImages(Query[Images]):
+class ListImages(Query[Images], wire_type="list-images"):
     """The catalogue, and the own images of `owner`."""
 
     service = "accelerator"
@@ -35,14 +35,14 @@ class Files(Model):
     digests: tuple[str, ...]
 
 
-class FindUnusedFiles(Query[Files]):
+class FindUnusedFiles(Query[Files], wire_type="find-unused-files"):
     """Those of the files that no image has, be it in the catalogue or a user's own."""
 
     service = "accelerator"
     digests: tuple[Digest, ...] = Field(max_length=5000)
 
 
-class ChangeImage(Command[Done]):
+class ChangeImage(Command[Done], wire_type="change-image"):
     """`resume` lifts a quarantine."""
 
     service = "accelerator"
@@ -57,7 +57,7 @@ class Regions(Model):
     regions: tuple[RegionId, ...]
 
 
-class ChangeRegions(Command[Regions]):
+class ChangeRegions(Command[Regions], wire_type="change-regions"):
     """`drain` takes regions out of service, and `resume` lifts that or a quarantine. Running jobs are left alone.
 
     `program` loads `image` once a region is idle, also on one that is pinned or drained.

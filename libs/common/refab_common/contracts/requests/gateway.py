@@ -13,7 +13,7 @@ class FileChunk(Model):
     size: int
 
 
-class ReadFile(Query[FileChunk]):
+class ReadFile(Query[FileChunk], wire_type="read-file"):
     """Up to 512 KiB of a stored file, for a worker."""
 
     service = "gateway"

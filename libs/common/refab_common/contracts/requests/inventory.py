@@ -54,26 +54,26 @@ class NodePage(Model):
     next: str | None = None
 
 
-class ListNodes(Query[NodePage]):
+class ListNodes(Query[NodePage], wire_type="list-nodes"):
     """Nodes in the order of their names, with their devices."""
 
     service = "inventory"
     after: str | None = None
 
 
-class GetNode(Query[NodeView]):
+class GetNode(Query[NodeView], wire_type="get-node"):
     service = "inventory"
     node: str
 
 
-class RemoveNode(Command[Done]):
+class RemoveNode(Command[Done], wire_type="remove-node"):
     """Whatever runs there is lost, and operators' labels and taints are forgotten. An unknown node is no error."""
 
     service = "inventory"
     node: str
 
 
-class ChangeNode(Command[NodeView]):
+class ChangeNode(Command[NodeView], wire_type="change-node"):
     """An operator's taints and labels outlast the node's workers, and win over its cluster file.
 
     To cordon is to add `cordoned:no-schedule`; to drain, `draining:no-execute`. A taint replaces one of its key.

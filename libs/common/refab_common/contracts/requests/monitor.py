@@ -19,20 +19,20 @@ class Peaks(Model):
     peaks: tuple[Peak, ...]
 
 
-class GetPeaks(Query[Peaks]):
+class GetPeaks(Query[Peaks], wire_type="get-peaks"):
     """The last that was heard of attempts that are running or were lost, given as job id and attempt number."""
 
     service = "monitor"
     attempts: tuple[tuple[str, int], ...] = ()
 
 
-class GetSeries(Query[Series]):
+class GetSeries(Query[Series], wire_type="get-series"):
     service = "monitor"
     job: str
     attempt: int = Field(ge=1, lt=2**31)
 
 
-class GetProfile(Query[Profile]):
+class GetProfile(Query[Profile], wire_type="get-profile"):
     service = "monitor"
     owner: Text
     name: Text = Field(max_length=256)
@@ -54,7 +54,7 @@ class OutputChunk(Model):
     """The live file, on the monitor's machine."""
 
 
-class ReadOutput(Query[OutputChunk]):
+class ReadOutput(Query[OutputChunk], wire_type="read-output"):
     """Up to `size` bytes from `offset`. If there is nothing yet, waits up to `patience` seconds for some."""
 
     service = "monitor"

@@ -17,7 +17,7 @@ class BadEvents(Model):
     events: tuple[BadEvent, ...]
 
 
-class ListSetAside(Query[BadEvents]):
+class ListSetAside(Query[BadEvents], wire_type="list-set-aside"):
     pass
 
 
@@ -26,10 +26,10 @@ class Tenure(Model):
     """For how long this leader has been answering."""
 
 
-class GetTenure(Query[Tenure]):
+class GetTenure(Query[Tenure], wire_type="get-tenure"):
     pass
 
 
-class ResolveSetAside(Command[Done]):
+class ResolveSetAside(Command[Done], wire_type="resolve-set-aside"):
     input: str
     action: Literal["retry", "discard"]

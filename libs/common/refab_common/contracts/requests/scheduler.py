@@ -15,7 +15,7 @@ class Submitted(Model):
     warnings: tuple[str, ...] = ()
 
 
-class SubmitJob(Command[Submitted]):
+class SubmitJob(Command[Submitted], wire_type="submit-job"):
     service = "scheduler"
     spec: JobSpec
     environment: Digest | None = None
@@ -36,7 +36,7 @@ class Reserved(Model):
     id: str
 
 
-class ReserveId(Command[Reserved]):
+class ReserveId(Command[Reserved], wire_type="reserve-id"):
     """For a workflow, or a job that has to know its id beforehand. With `claim`, it only checks an earlier one."""
 
     service = "scheduler"
@@ -51,7 +51,7 @@ class Rescued(Model):
     """The submission has changed since the command was made. Find it anew."""
 
 
-class RescueJobs(Command[Rescued]):
+class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     """As `FindRescuable` made it, with `ended` brought up to date for the conditions in `after`."""
 
     service = "scheduler"
@@ -66,7 +66,7 @@ class RescueJobs(Command[Rescued]):
     ended: dict[str, State] = Field(default_factory=dict)
 
 
-class FindRescuable(Query[RescueJobs]):
+class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
     service = "scheduler"
     job: str
     after: int = -1
@@ -77,7 +77,7 @@ class Changed(Model):
     jobs: int
 
 
-class ChangeJob(Command[Changed]):
+class ChangeJob(Command[Changed], wire_type="change-job"):
     """Refused if none of the id's jobs is in a state that the action applies to."""
 
     service = "scheduler"
@@ -88,7 +88,7 @@ class ChangeJob(Command[Changed]):
     """Sending the same key again within an hour gives the same reply, and changes nothing."""
 
 
-class GetJob(Query[Job]):
+class GetJob(Query[Job], wire_type="get-job"):
     service = "scheduler"
     job: str
 
@@ -99,7 +99,7 @@ class JobPage(Model):
     """Pass it as `after` for more. A page can be empty and still have a next."""
 
 
-class ListJobs(Query[JobPage]):
+class ListJobs(Query[JobPage], wire_type="list-jobs"):
     """Jobs in the order of their ids. With `fold`, an array is one entry."""
 
     service = "scheduler"
@@ -123,7 +123,7 @@ class Counts(Model):
     """Has every state, with 0 where there is none."""
 
 
-class CountJobs(Query[Counts]):
+class CountJobs(Query[Counts], wire_type="count-jobs"):
     service = "scheduler"
 
 
@@ -131,7 +131,7 @@ class ExpiredJobs(Model):
     submissions: tuple[int, ...]
 
 
-class FindExpiredJobs(Query[ExpiredJobs]):
+class FindExpiredJobs(Query[ExpiredJobs], wire_type="find-expired-jobs"):
     """Those of the jobs and arrays whose records have expired."""
 
     service = "scheduler"
@@ -143,7 +143,7 @@ class Progress(Counts):
     """Whether every job has ended or is held."""
 
 
-class AwaitJobs(Query[Progress]):
+class AwaitJobs(Query[Progress], wire_type="await-jobs"):
     """Answered as soon as the jobs have settled, or after `patience` seconds."""
 
     service = "scheduler"
@@ -171,7 +171,7 @@ class Explanation(Reason):
     """How each pool fares whose workers could run it. The code is `ready`, or names the pool's trouble."""
 
 
-class ExplainJob(Query[Explanation]):
+class ExplainJob(Query[Explanation], wire_type="explain-job"):
     service = "scheduler"
     job: str
 
@@ -189,18 +189,18 @@ class Namespaces(Model):
     namespaces: tuple[NamespaceView, ...]
 
 
-class ListNamespaces(Query[Namespaces]):
+class ListNamespaces(Query[Namespaces], wire_type="list-namespaces"):
     service = "scheduler"
 
 
-class SetNamespace(Command[Namespace]):
+class SetNamespace(Command[Namespace], wire_type="set-namespace"):
     """Makes it, or replaces all that was said of it. Running jobs are left alone."""
 
     service = "scheduler"
     namespace: Namespace
 
 
-class RemoveNamespace(Command[Done]):
+class RemoveNamespace(Command[Done], wire_type="remove-namespace"):
     """Refused while it has unfinished jobs. Removing `default` only lifts its limits."""
 
     service = "scheduler"
@@ -214,5 +214,5 @@ class PolicyView(Model):
     options: dict[str, dict[str, Any]]
 
 
-class GetPolicy(Query[PolicyView]):
+class GetPolicy(Query[PolicyView], wire_type="get-policy"):
     service = "scheduler"

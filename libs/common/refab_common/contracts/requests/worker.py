@@ -16,7 +16,7 @@ class TerminalChunk(Model):
     """The job has ended, and its logs have whatever is still unread."""
 
 
-class ReadTerminal(Query[TerminalChunk]):
+class ReadTerminal(Query[TerminalChunk], wire_type="read-terminal"):
     """What a job's terminal shows, without the detour through the monitor. Waits up to `patience` seconds for some."""
 
     job: str
@@ -24,7 +24,7 @@ class ReadTerminal(Query[TerminalChunk]):
     patience: float = Field(default=0, ge=0, le=2)
 
 
-class WriteTerminal(Query[Done]):
+class WriteTerminal(Query[Done], wire_type="write-terminal"):
     """Keys, a new size, or both. It is no command: what people type is never stored."""
 
     model_config = OutputChunk.model_config
