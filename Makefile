@@ -109,4 +109,4 @@ $(BIN)/pip:
 		{ echo 'Refab needs Python 3.11 or later. Name one like this: make PYTHON=python3.12' >&2; exit 1; }
 	$(PYTHON) -m venv --without-pip $(VENV)
 	@$(BIN)/python -m ensurepip --default-pip >/dev/null 2>&1 || \
-		PYTHONPATH=apps/cli:libs/common $(BIN)/python deploy/bootstrap_pip.py
+		PYTHONPATH=apps/ops:libs/common $(BIN)/python deploy/bootstrap_pip.py

@@ -1,4 +1,4 @@
-# `make deploy` writes .env and deploy/secrets, which this file needs, and starts it. See docs/deployment.md.
+# `make deploy` writes .env and deploy/secrets, which this file needs, and starts it. See docs/operations/deployment.md.
 # Put your own mounts and settings in docker-compose.override.yml.
 name: refab
 
@@ -123,7 +123,7 @@ services:
       <<: *variables
       REFAB_DATABASE_URL: postgresql://refab_workflow:${REFAB_DEPLOY_WORKFLOW_PASSWORD}@postgres:5432/refab_workflow${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
 
-  # Pools run their site's commands in this container; see docs/pools.md.
+  # Pools run their site's commands in this container; see docs/operations/pools.md.
   provisioner:
     <<: *service
     command: [serve, provisioner]

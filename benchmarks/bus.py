@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from refab_common.bus.credentials import Credential
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 
 
 class Bus:

@@ -15,11 +15,11 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay
 
 from benchmarks.measuring import PATIENCE, BenchmarkFailed
 from refab import Client
-from refab_cli.local.cluster import processes
-from refab_cli.local.home import Home
-from refab_cli.local.identity import bus_settings
 from refab_common.errors import Unreachable
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
+from refab_ops.local_cluster.cluster import processes
+from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.identity import bus_settings
 
 REFAB = Path(sys.executable).with_name("refab")
 TRUE = ["/bin/true"]

@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from refab_cli.local.system_packages import unpack_package, user_cache
 from refab_common.errors import RefabError
+from refab_ops.programs.system_packages import unpack_package, user_cache
 
 try:
     wheel = max(unpack_package("python3-pip-whl", user_cache()).glob("usr/share/python-wheels/pip-*.whl"))

@@ -18,7 +18,7 @@ from benchmarks.report import Figure, Target
 from benchmarks.workloads.planning_causes import Schedule, wait_by_cause
 from benchmarks.workloads.planning_references import Jobs, lower_bound, optimum
 from benchmarks.workloads.traces import TRACES, simulate
-from refab_jobfiles.swf import read_swf
+from refab_jobfiles.traces.swf import read_swf
 
 WORKLOADS = TRACES.parent / "fpga-workloads"
 JOBS, REGIONS, FUNCTIONS, INSTANCES, MEAN_RUNTIME = 4000, 16, 12, 4, 60

@@ -12,7 +12,7 @@ from benchmarks.cluster import TRUE, Cluster, local_cluster
 from benchmarks.measuring import BenchmarkFailed, Options, note
 from benchmarks.report import Figure, Target
 from refab import Workflow
-from refab_cli.local.cluster import processes
+from refab_ops.local_cluster.cluster import processes
 
 ROUNDS, WARM_ROUNDS, COMPARED_ROUNDS = 100, 50, 10
 """Tables that have a bound, such as that of submissions' keys, are full after the warm-up."""

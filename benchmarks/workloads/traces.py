@@ -24,7 +24,7 @@ _PATIENCE = 600
 def traces(options: Options) -> Iterator[Figure]:
     """Slowdown on the KTH-SP2 log and GPU allocation on Alibaba's lists, beside the published figures."""
     if not TRACES.is_dir():
-        note(f"there are no traces in {TRACES}; docs/simulation.md says where to get them")
+        note(f"there are no traces in {TRACES}; docs/guides/simulation.md says where to get them")
         yield Figure("traces", (), "", target=Target(1, at_least=True))
         return
     yield from _backfilling()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from refab import Client, ImageConfig, Unreachable, Workflow
-from refab_cli.local.ports import free_port
+from refab_ops.local_cluster.ports import free_port
 from support.servers import NatsServer
 from support.waiting import wait_until
 

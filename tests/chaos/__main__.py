@@ -22,7 +22,9 @@ TAKEOVER_SECONDS = 5.0
 
 
 def parse():
-    parser = argparse.ArgumentParser("make chaos ARGS=", description="Seeded faults under load; see docs/failures.md.")
+    parser = argparse.ArgumentParser(
+        "make chaos ARGS=", description="Seeded faults under load; see docs/internals/failures.md."
+    )
     add = parser.add_argument
     add("--seed", type=int, default=0, help="the first seed (default: 0)")
     add("--count", type=int, help="how many seeds in a row (default: 10, or 2000 with --cores)")

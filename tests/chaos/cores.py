@@ -4,7 +4,7 @@ import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
-from support.storms import weather
+from support.in_memory.storms import weather
 
 
 def _problem(seed):

@@ -41,7 +41,7 @@ def take_regions_for_idle():
 
 
 def take_events_twice():
-    from refab_common.wire import Span
+    from refab_common.bus.wire import Span
 
     follows = Span.follows
     Span.follows = lambda span, applied, as_target=False: as_target or follows(span, applied)

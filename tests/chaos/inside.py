@@ -17,7 +17,7 @@ from chaos.guards import BREAKERS
 from refab_cli.commands.serving import SERVICES
 from refab_cli.main import main
 
-for _module in ("refab_cli.worker", "refab_jobfiles.cluster", "asyncpg", "sqlalchemy.ext.asyncio"):
+for _module in ("refab_ops.node.worker", "refab_jobfiles.cluster", "asyncpg", "sqlalchemy.ext.asyncio"):
     import_module(_module)
 for _service in SERVICES:
     import_module(f"refab_{_service}.app")

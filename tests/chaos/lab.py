@@ -15,14 +15,14 @@ from chaos.parts import RefabPart, Server
 from chaos.postgres import postgres_on
 from chaos.proxy import Proxy
 from refab import Client
-from refab_cli.local.nats_binary import find_nats_server
-from refab_cli.local.ports import free_port
-from refab_cli.local.strays import MARK, end_marked
 from refab_common.bus.setup import make_secrets
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.errors import Unreachable
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.sockets import remove_socket_folder
+from refab_common.settings import RuntimeSettings
+from refab_common.system.sockets import remove_socket_folder
+from refab_ops.local_cluster.ports import free_port
+from refab_ops.local_cluster.strays import MARK, end_marked
+from refab_ops.programs.nats_binary import find_nats_server
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")
 NODES, CPUS = ("a", "b"), 3

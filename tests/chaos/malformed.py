@@ -4,9 +4,9 @@ import asyncio
 import json
 import secrets
 
+from refab_common.bus.connection import BUS_ERRORS, connect
+from refab_common.bus.wire import EVENTS, OUTPUT, SPAN_HEADER, USAGE
 from refab_common.errors import Unreachable
-from refab_common.runtime.connecting import BUS_ERRORS, connect
-from refab_common.wire import EVENTS, OUTPUT, SPAN_HEADER, USAGE
 
 SOURCE = "faulty"
 SUBJECTS = (

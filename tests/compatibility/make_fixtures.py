@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from compatibility import stored
 
 from refab import Client, Workflow
-from refab_common.formats import FOLDER_FORMAT
-from refab_simulator.replay.files import read_lines, sealed
+from refab_common.storage.formats import FOLDER_FORMAT
+from refab_replay.files import read_lines, sealed
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 

@@ -13,17 +13,17 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 
 from refab import Workflow
+from refab_common.bus.wire import Numbering
 from refab_common.contracts.policy import Policy
 from refab_common.contracts.restoring import RESTORATION, Restoration
 from refab_common.recording import Recorder
 from refab_common.units import GIB
-from refab_common.wire import Numbering
+from refab_replay.files import sealed
 from refab_simulator.machine import Behaviour
-from refab_simulator.replay.files import sealed
 from support.fixtures import fpga
-from support.memory_site import MemorySite
-from support.recording import RecordedCluster
-from support.storms import Storm
+from support.in_memory.memory_site import MemorySite
+from support.in_memory.recording import RecordedCluster
+from support.in_memory.storms import Storm
 
 FOLDER = Path(__file__).parent / "recorded"
 

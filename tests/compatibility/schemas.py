@@ -15,14 +15,14 @@ from compatibility.facts import REQUIRED, Entries, choices, default
 from pydantic import BaseModel, TypeAdapter
 
 import refab_common
-from refab_cli.joining import Enrolment
+from refab_common.bus.rpc import reply_type
 from refab_common.contracts.base import Command, Event, Message, Notice, Query, Request, WorkerEvent
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.workflows import Work
 from refab_common.core import Core
-from refab_common.retention import Retention
-from refab_common.runtime.requests import reply_type
-from refab_simulator.replay.cores import CORES, make_core
+from refab_common.system.retention import Retention
+from refab_ops.node.enrolment import Enrolment
+from refab_replay.cores import CORES, make_core
 from refab_worker.sandbox import Note
 
 SOURCE = Path(refab_common.__file__).parents[3]

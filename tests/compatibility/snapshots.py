@@ -179,6 +179,7 @@ OFFERED_NAMES = (
     "refab_common.tree.Ledger",
     "refab_devices.tool_driver.ToolDriver",
     "refab_simulator.cluster.MemoryCluster",
+    "refab_replay.testing.replayed",
     "refab_simulator.replay.testing.replayed",
 )
 """What the docs tell users to import, besides what `client` and `plugins` describe."""
@@ -207,7 +208,11 @@ def imports() -> Entries:
             module, _, name = path.rpartition(".")
             found[path] = getattr(import_module(module), name)
     # Users never import these two classes, but the docs have them call their methods.
-    for function in ("refab_common.bus.setup.make_secrets", "refab_simulator.replay.testing.replayed"):
+    for function in (
+        "refab_common.bus.setup.make_secrets",
+        "refab_replay.testing.replayed",
+        "refab_simulator.replay.testing.replayed",
+    ):
         if function in found:
             found[f"{function}() result"] = get_type_hints(found[function])["return"]
     for path, value in found.items():

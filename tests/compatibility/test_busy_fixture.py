@@ -10,12 +10,12 @@ from compatibility import schemas, stored
 
 from refab import Client, Refused
 from refab_common.bus.credentials import Key
+from refab_common.bus.wire import read_event
 from refab_common.contracts.base import Message
 from refab_common.contracts.jobs import Shape
-from refab_common.wire import read_event
-from refab_simulator.replay.engine import Replay
-from refab_simulator.replay.files import read_lines
-from refab_simulator.replay.outcome import Outcome
+from refab_replay.engine import Replay
+from refab_replay.files import read_lines
+from refab_replay.outcome import Outcome
 from refab_worker.sandbox import Note
 from support.cluster import LocalCluster
 from support.waiting import wait_until

@@ -10,16 +10,16 @@ from compatibility import stored
 from sqlalchemy.util import greenlet_spawn
 
 from refab import Client
-from refab_cli.backup.installation import DATABASES, Installation
-from refab_cli.backup.restoring import restore
-from refab_cli.local.home import Home
-from refab_common.formats import FOLDER_FORMAT
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.wire import read_event
-from refab_jobfiles.traces import read_workload
-from refab_simulator.replay.engine import Replay
-from refab_simulator.replay.files import read_lines
-from refab_simulator.replay.outcome import Outcome
+from refab_common.bus.wire import read_event
+from refab_common.settings import RuntimeSettings
+from refab_common.storage.formats import FOLDER_FORMAT
+from refab_jobfiles.traces.detection import read_workload
+from refab_ops.backup.installation import DATABASES, Installation
+from refab_ops.backup.restoring import restore
+from refab_ops.local_cluster.home import Home
+from refab_replay.engine import Replay
+from refab_replay.files import read_lines
+from refab_replay.outcome import Outcome
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 

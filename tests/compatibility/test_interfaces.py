@@ -11,7 +11,7 @@ from refab.plugins import Plugin
 from refab_cli import main
 from refab_common.contracts.base import Message
 from refab_common.contracts.jobs import Shape
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 from refab_gateway import openapi, rights
 from refab_simulator.cluster import MemoryCluster
 

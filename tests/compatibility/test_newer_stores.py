@@ -15,22 +15,21 @@ from alembic.migration import MigrationContext
 from compatibility import stored
 from sqlalchemy import MetaData, insert, select, text
 
-from refab_cli.backup.installation import DATABASES
 from refab_cli.commands.backup import backup
-from refab_cli.local import cluster as local
-from refab_cli.local.stores import migrations_of
-from refab_common import formats
 from refab_common.errors import RefabError
-from refab_common.runtime import schema
-from refab_common.runtime.database import open_database
-from refab_common.runtime.migrating import stored_revisions
 from refab_common.runtime.service import Service
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.runtime.store import Store
+from refab_common.settings import RuntimeSettings
+from refab_common.storage import formats, schema
+from refab_common.storage.database import open_database
+from refab_common.storage.store import Store
+from refab_common.storage.upgrade import stored_revisions
 from refab_inventory.app import Inventory
 from refab_inventory.domain.core import InventoryCore, InventorySettings
-from refab_jobfiles.traces import read_workload
-from refab_simulator.replay.testing import replayed
+from refab_jobfiles.traces.detection import read_workload
+from refab_ops.backup.installation import DATABASES
+from refab_ops.local_cluster import cluster as local
+from refab_ops.local_cluster.stores import migrations_of
+from refab_replay.testing import replayed
 from support.cluster import LocalCluster
 
 FIXTURE = stored.FOLDER / "format-1"
@@ -99,7 +98,7 @@ def test_alembic_is_not_imported_without_need(tmp_path):
     script = """
 import asyncio, pathlib, sys
 from sqlalchemy import MetaData
-from refab_common.runtime.database import open_database
+from refab_common.storage.database import open_database
 for start in ("fresh", "again"):
     asyncio.run(open_database(None, "own", pathlib.Path(sys.argv[1])).migrate((), MetaData()))
 sys.exit("alembic" in sys.modules)
@@ -131,7 +130,7 @@ def test_a_service_refuses_a_newer_database(database_url, tmp_path, change, said
 
 
 def test_a_standby_does_not_take_over_from_an_upgraded_leader(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("refab_common.runtime.store.LEASE_SECONDS", 3600)
+    monkeypatch.setattr("refab_common.storage.store.LEASE_SECONDS", 3600)
     settings = RuntimeSettings(data_dir=tmp_path)
     caplog.set_level("INFO")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from support.compose import Project
-from support.rehearsal import free_ports
+from support.deployment.compose import Project
+from support.deployment.rehearsal import free_ports
 from support.tools import find_tool
 
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 from refab import Client, Unreachable
 from refab_cli.commands.serving import SERVICES
-from refab_cli.local.ports import free_port
-from refab_common.unix_users import own_name
-from support.restoring import NODE, back_up_and_restore_under_the_worker
+from refab_common.system.unix_users import own_name
+from refab_ops.local_cluster.ports import free_port
+from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker
 from support.waiting import wait_until
 
 REFAB = [sys.executable, "-P", "-m", "refab_cli"]

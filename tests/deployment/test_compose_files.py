@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from refab_cli.compose.deployment import DATABASES
-from support.compose import REPOSITORY
+from refab_ops.compose.deployment import DATABASES
+from support.deployment.compose import REPOSITORY
 
 CHOICES = [tuple(filter(None, one)) for one in product(("", "--standby"), ("", "--monitoring"), ("", "--tls"))]
 PINNED = r"[a-z/]+:v?(\d+\.\d+\.\d+|17\.\d+)(-[a-z-]+)?"

@@ -13,14 +13,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trustme
 
-from refab_cli.local.home import Home
-from refab_cli.local.identity import bus_settings
-from refab_cli.local.ports import free_port
+from refab_common.bus.connection import connect
+from refab_common.bus.wire import Numbering
 from refab_common.contracts.events import JobReleased
-from refab_common.runtime.connecting import connect
-from refab_common.wire import Numbering
+from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.identity import bus_settings
+from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
-from support.doctor import diagnose
+from support.deployment.doctor import diagnose
 from support.waiting import wait_until
 
 CLUSTER = """

@@ -19,11 +19,11 @@ import asyncpg
 import pytest
 
 from refab import Client, OutputLost
-from refab_cli.compose.deployment import DATABASES
 from refab_common.contracts.cluster import ImageConfig
-from support.compose import REPOSITORY
-from support.doctor import diagnose
-from support.rehearsal import Rehearsal
+from refab_ops.compose.deployment import DATABASES
+from support.deployment.compose import REPOSITORY
+from support.deployment.doctor import diagnose
+from support.deployment.rehearsal import Rehearsal
 from support.tools import find_tool
 from support.waiting import wait_until
 

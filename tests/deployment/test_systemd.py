@@ -13,7 +13,7 @@ import pytest
 
 from refab_worker import cgroups, metering
 from support.cluster import LocalCluster
-from support.compose import REPOSITORY
+from support.deployment.compose import REPOSITORY
 from support.waiting import wait_until
 
 UNIT = REPOSITORY / "deploy/systemd/refab-worker.service"

@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from refab_cli.local.system_packages import unpack_package, user_cache
-from support.cards import drive, host, stored  # noqa: F401
+from refab_ops.programs.system_packages import unpack_package, user_cache
+from support.hardware.cards import drive, host, stored  # noqa: F401
 
 
 @pytest.fixture(scope="session")

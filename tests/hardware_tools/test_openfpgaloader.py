@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from refab_devices.driver import DeviceError, driver_class
-from support.image_files import build_bit
-from support.jtag import SYNC_WORD, WRITE_IDCODE, Chip, Fpga, serve_chain
+from support.hardware.image_files import build_bit
+from support.hardware.jtag import SYNC_WORD, WRITE_IDCODE, Chip, Fpga, serve_chain
 
 RELEASES = {"0.10": "bookworm", "0.13": "trixie"}
 BOARDS = {  # The part as a .bit file names it, and the chips of the JTAG chain.

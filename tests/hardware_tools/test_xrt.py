@@ -10,7 +10,7 @@ from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import driver_class
 from refab_devices.images import inspect_image
-from support.xclbin import U55C_INTERFACE, U55C_PLATFORM, U55C_SHELL
+from support.hardware.xclbin import U55C_INTERFACE, U55C_PLATFORM, U55C_SHELL
 
 pytestmark = pytest.mark.skipif(
     Path("/sys/bus/pci/drivers/xocl").exists(), reason="these tests need a machine without a card"

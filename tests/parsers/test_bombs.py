@@ -9,12 +9,14 @@ import pytest
 
 from refab_common.errors import LONGEST_MESSAGE, BadInput
 from refab_common.limits import DEEPEST_VALUE, LARGEST_IMAGE
+from refab_common.text_files import source
 from refab_common.units import MIB
 from refab_devices.images import inspect_image
-from refab_jobfiles import budget, source, traces
+from refab_jobfiles import budget
 from refab_jobfiles.described import Context
 from refab_jobfiles.files import examine
-from refab_simulator.replay import files as exports
+from refab_jobfiles.traces import detection
+from refab_replay import files as exports
 
 TRUE = "executable = /bin/true\n"
 LONG = 1_000_000
@@ -138,14 +140,14 @@ def test_a_value_may_nest_up_to_the_limit(read):
 
 READERS = {
     "job": source.read_source,
-    "trace": traces.read_workload,
+    "trace": detection.read_workload,
     "export": lambda path: list(exports.read_lines(path)),
 }
 
 
 @pytest.mark.parametrize("reader", READERS)
 def test_a_gzip_bomb_is_refused_without_being_held(tmp_path, monkeypatch, reader):
-    monkeypatch.setattr(traces, "LARGEST_TRACE", 16 * MIB)
+    monkeypatch.setattr(detection, "LARGEST_TRACE", 16 * MIB)
     monkeypatch.setattr(exports, "LARGEST_EXPORT", 16 * MIB)
     (path := tmp_path / "bomb.gz").write_bytes(gzip.compress(b" " * MIB) * 1000)
 
@@ -175,4 +177,4 @@ def test_a_file_of_empty_lines_is_refused(tmp_path):
     (path := tmp_path / "lines.gz").write_bytes(gzip.compress(b"\n" * MIB) * 20)
 
     with pytest.raises(BadInput, match="more than 20,000,000 lines"):
-        traces.read_workload(path)
+        detection.read_workload(path)

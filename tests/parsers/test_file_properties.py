@@ -16,15 +16,15 @@ from refab_common.errors import BadInput
 from refab_devices.images import inspect_image
 from refab_jobfiles.described import Context
 from refab_jobfiles.files import examine
-from refab_jobfiles.traces import read_simulated_cluster, read_workload
-from refab_jobfiles.workload import Workload
+from refab_jobfiles.traces.detection import read_simulated_cluster, read_workload
+from refab_jobfiles.traces.workload import Workload
+from refab_replay.files import read_lines, sealed
 from refab_scheduler.policy import find_policy
-from refab_simulator.replay.files import read_lines, sealed
 from support import sample_files as samples
-from support.image_files import build_bit, build_gbs
+from support.hardware.image_files import build_bit, build_gbs
+from support.hardware.xclbin import build_xclbin
+from support.in_memory.recording import RecordedCluster
 from support.mutations import damaged, mutated, with_other_values
-from support.recording import RecordedCluster
-from support.xclbin import build_xclbin
 
 FILE = Path("given")
 YAML = [

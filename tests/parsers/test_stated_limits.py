@@ -1,16 +1,19 @@
-"""docs/limits.md states the limits that the code has."""
+"""docs/reference/limits.md states the limits that the code has."""
 
 import re
 from pathlib import Path
 
-from refab_common import graphs, indexes, limits, wire
+from refab_common import graphs, indexes, limits
+from refab_common.bus import wire
 from refab_common.contracts import files, jobs
+from refab_common.text_files import source, yaml_syntax
 from refab_common.units import format_size
 from refab_gateway.holdings import LARGEST_LISTING
 from refab_gateway.settings import GatewaySettings
-from refab_jobfiles import budget, slurm, source, traces, yaml_syntax
+from refab_jobfiles import budget, slurm
 from refab_jobfiles.condor import expressions, items, macros
-from refab_simulator.replay.files import LARGEST_EXPORT
+from refab_jobfiles.traces import detection
+from refab_replay.files import LARGEST_EXPORT
 
 
 def test_the_table_is_true():
@@ -50,13 +53,13 @@ def test_the_table_is_true():
         "A job file, a DAG or a list of items": source.LARGEST_WORKFLOW,
         "A job or a workflow in YAML": source.LARGEST_YAML_WORKFLOW,
         "A cluster file, policy or manifest, or what a submit file includes or runs": source.LARGEST_FILE,
-        "A trace or a workload": traces.LARGEST_TRACE,
+        "A trace or a workload": detection.LARGEST_TRACE,
         "An event export to replay": LARGEST_EXPORT,
         "An image": limits.LARGEST_IMAGE,
         "One input, output or checkpoint file": limits.LARGEST_JOB_FILE,
         "The listing of a job's stored inputs, or of results to fetch": LARGEST_LISTING,
     }
-    table = (Path(__file__).parents[2] / "docs/limits.md").read_text().partition("\n## ")[0]
+    table = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text().partition("\n## ")[0]
 
     stated = dict(re.findall(r"^\| (.+?) \| (.+?) \|", table, re.MULTILINE)[2:])
 

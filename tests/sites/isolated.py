@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from refab_cli.local.nats_binary import find_nats_server
+from refab_ops.programs.nats_binary import find_nats_server
 from support import sites
 
 # Slurm's address look-ups fail on a host whose only IPv4 address is 127.0.0.1.

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import trustme
 
+from refab_common.bus.connection import connect
 from refab_common.bus.setup import Tls
-from refab_common.runtime.connecting import connect
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 from support.waiting import wait_until
 
 

@@ -49,7 +49,7 @@ class LocalCluster:
         return [json.loads(line) for line in self.refab("events", "export", *options).stdout.splitlines()]
 
     def pid(self, name):
-        from refab_cli.local.cluster import processes
+        from refab_ops.local_cluster.cluster import processes
 
         return next(process.pid for process in processes(self.home) if process.name == name)
 

@@ -3,7 +3,7 @@ import pytest
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.policy import Policy
 from refab_simulator.cluster import MemoryCluster
-from support.memory_site import MemorySite
+from support.in_memory.memory_site import MemorySite
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 
-from refab_common.sockets import remove_socket_folder, socket_folder
+from refab_common.system.sockets import remove_socket_folder, socket_folder
 from refab_worker.domain.effects import LauncherReported
 from refab_worker.journal import Journal
 from refab_worker.shifts import START

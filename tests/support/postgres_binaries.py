@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from refab_cli.local.files import locked
-from refab_cli.local.system_packages import unpack_package, user_cache
+from refab_common.system.shared_files import locked
+from refab_ops.programs.system_packages import unpack_package, user_cache
 
 _DEBIAN_INITDB = "usr/lib/postgresql/*/bin/initdb"
 

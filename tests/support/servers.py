@@ -19,10 +19,10 @@ from typing import Any, Literal
 import asyncpg
 import pytest
 
-from refab_cli.local.nats_binary import find_nats_server
-from refab_cli.local.ports import free_port
 from refab_common.bus.setup import BusSecrets, Tls, make_secrets
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
+from refab_ops.local_cluster.ports import free_port
+from refab_ops.programs.nats_binary import find_nats_server
 from support.postgres_binaries import find_postgres
 from support.waiting import wait_until
 

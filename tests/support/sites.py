@@ -12,7 +12,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from refab_cli.local.system_packages import unpack_package, user_cache
+from refab_ops.programs.system_packages import unpack_package, user_cache
 from support.waiting import wait_until
 
 SLURM_CONFIG = """\

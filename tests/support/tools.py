@@ -4,8 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from refab_cli.local.files import locked
-from refab_cli.local.system_packages import user_cache
+from refab_common.system.shared_files import locked
+from refab_ops.programs.system_packages import user_cache
 
 
 def installed_once(name, *commands):

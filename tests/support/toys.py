@@ -8,16 +8,16 @@ from contextlib import asynccontextmanager
 import nats
 import pytest
 
+from refab_common.bus.connection import options_for
+from refab_common.bus.readers import WorkerReader
+from refab_common.bus.rpc import ask
+from refab_common.bus.streams import CONTROL_STREAM, open_session
+from refab_common.bus.wire import Span
 from refab_common.contracts.base import Command, Event, Model, Query, WorkerEvent
 from refab_common.core import Core, Records, handles
-from refab_common.runtime.connecting import options_for
-from refab_common.runtime.database import open_database
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.readers import WorkerReader
-from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Service
-from refab_common.runtime.streams import CONTROL_STREAM, open_session
-from refab_common.wire import Span
+from refab_common.storage.database import open_database
 
 
 class Words(Model):

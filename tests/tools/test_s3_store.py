@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 import s3fs
 
-from refab_cli.local.ports import free_port
+from refab_ops.local_cluster.ports import free_port
 from support.checkpoints import check_checkpoints
 from support.cluster import LocalCluster
 from support.tools import find_tool

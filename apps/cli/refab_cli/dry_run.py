@@ -13,7 +13,7 @@ from refab_common.contracts.jobs import JobSpec, job_id
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.contracts.workflows import Node, Task
 from refab_common.indexes import Indexes
-from refab_common.listings import missing_files
+from refab_common.system.listings import missing_files
 from refab_common.units import format_size
 from refab_jobfiles.described import Described
 

@@ -94,8 +94,8 @@ def submit_job(task: Task, auto_memory: bool, id: str | None = None) -> tuple[Cl
 
 
 def _kind(path: Path) -> str | None:
+    from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
     from refab_jobfiles.files import kind_of
-    from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
 
     try:
         return kind_of(read_source(path, LARGEST_WORKFLOW))

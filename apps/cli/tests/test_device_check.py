@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from support import cards
-from support.xclbin import IMAGE_UUID, build_xclbin
+from support.hardware import cards
+from support.hardware.xclbin import IMAGE_UUID, build_xclbin
 
 host = cards.host
 pytestmark = pytest.mark.usefixtures("host")

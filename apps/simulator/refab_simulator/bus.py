@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from refab_common.bus.wire import Numbering, unpack
 from refab_common.contracts.base import Command, Event, Message, Reply, WorkerEvent
 from refab_common.core import Core, Input, Restored, Snapshot, Step, Tick, apply_changes, stored_row
 from refab_common.errors import RefabError
-from refab_common.wire import Numbering, unpack
 from refab_simulator.violation import Violation
 
 MAX_ROUNDS = 100_000

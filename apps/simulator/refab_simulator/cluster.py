@@ -1,20 +1,15 @@
 """A whole cluster in memory: the services' own cores, with simulated machines under the workers."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from hashlib import sha256
-from itertools import islice
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
-
-from pydantic import TypeAdapter
 
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.base import Event
 from refab_common.contracts.cluster import DeviceConfig
-from refab_common.contracts.jobs import Job, JobSpec, Outcome, State
+from refab_common.contracts.jobs import Job, JobSpec, Outcome
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.policy import Namespace, Policy
 from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
@@ -22,22 +17,19 @@ from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, No
 from refab_common.contracts.requests.scheduler import (
     ChangeJob,
     Explanation,
-    ListJobs,
     SetNamespace,
     SubmitJob,
     Submitted,
 )
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
-from refab_common.core import stored_row
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
-from refab_scheduler.domain.book import submission_json, tried_json
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.records import REVIVED, Submission
 from refab_scheduler.domain.settings import SchedulerSettings
-from refab_scheduler.domain.views import Ended, Views, matches
+from refab_scheduler.domain.views import Views
 from refab_scheduler.lineup import load_lineup
+from refab_scheduler.memory_archive import MemoryArchive
 from refab_simulator.bus import Bus
 from refab_simulator.cards import Loading
 from refab_simulator.image_builds import MemoryImageBuilds
@@ -48,40 +40,6 @@ if TYPE_CHECKING:
     from refab_simulator.workflows import MemoryWorkflows
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
-Record = TypeVar("Record")
-
-
-class MemoryArchive:
-    def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
-        newest = {row["id"]: row for row in rows.get("submissions", [])}
-        self._submissions = {number: row for number, row in newest.items() if row["ended_at"] != REVIVED}
-        self._ids = sorted(self._submissions)
-        latest = {(row["submission"], row["position"]): row for row in rows.get("jobs", [])}
-        self._jobs = sorted((*at, row["state"], row) for at, row in latest.items() if row["state"] != "pending")
-
-    def submissions(self, query: ListJobs, first: int) -> list[Submission]:
-        later = (self.named([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
-        found = (one for one in later if matches(one, query) and (not query.state or _ended_as(one, query.state)))
-        return list(islice(found, query.limit))
-
-    def named(self, ids: Sequence[int]) -> list[Submission]:
-        return [_body(self._submissions[number], submission_json) for number in ids if number in self._submissions]
-
-    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
-        wanted = set(ids)
-        start = bisect_right(self._jobs, max(after, (min(ids, default=0), -1)), key=itemgetter(0, 1))
-        end = bisect_right(self._jobs, max(ids, default=0), key=itemgetter(0))
-        rows = (self._jobs[at] for at in range(start, end))
-        found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
-        return [Ended(number, index, ending, _body(row, tried_json)) for number, index, ending, row in found]
-
-
-def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:
-    return adapter.validate_json(stored_row(row)["body"])
-
-
-def _ended_as(submission: Submission, state: State) -> bool:
-    return state in ("succeeded", "failed", "cancelled") and getattr(submission, state) > 0
 
 
 class MemoryCluster(Bus):

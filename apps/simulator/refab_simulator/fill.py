@@ -10,7 +10,7 @@ from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.policy import Policy
 from refab_common.errors import BadInput
 from refab_common.tree import WHOLE, millis
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.machine import Behaviour
 from refab_simulator.simulation import History, Simulation
 

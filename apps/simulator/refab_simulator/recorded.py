@@ -10,7 +10,7 @@ from typing import Any
 from refab_common.contracts import events
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.resources import Allocation, Image, Node
-from refab_jobfiles.workload import Workload
+from refab_jobfiles.traces.workload import Workload
 from refab_simulator.schedule import Cut, Load, Run
 from refab_simulator.simulation import History
 

@@ -16,7 +16,7 @@ from refab_common.contracts.policy import Policy
 from refab_common.errors import Refused
 from refab_common.tree import WHOLE, millis
 from refab_devices.images import describe_image
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.cards import Loading
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour, Execution

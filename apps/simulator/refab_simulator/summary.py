@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from refab_common.contracts.base import Model, Reason
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.simulation import History
 
 SLOWDOWN_BOUND = 10

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.policy import Policy
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.fill import FIRST_SEED, FillSummary, fill, shuffled, summarise_fills
 from refab_simulator.simulation import History, count_gpus, simulate
 from refab_simulator.summary import Summary, summarise

@@ -6,7 +6,7 @@ import pytest
 
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.policy import Policy
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.report.page import render_report
 from refab_simulator.report.series import Period
 from refab_simulator.trials import run_trial

@@ -9,7 +9,7 @@ from refab_cli.main import app
 from refab_common.contracts.policy import Policy
 from refab_common.errors import BadInput
 from refab_scheduler.domain.core import SchedulerCore
-from support.schedules import check_schedule
+from support.in_memory.schedules import check_schedule
 from support.shared import shared_path
 
 CLUSTER = """\

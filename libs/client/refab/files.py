@@ -9,7 +9,7 @@ from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
-from refab_common.listings import Parcel, Unpacking, Which, explaining, find_inputs, pack
+from refab_common.system.listings import Parcel, Unpacking, Which, explaining, find_inputs, pack
 
 DIGESTS_PER_CALL = 1000
 

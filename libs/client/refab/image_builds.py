@@ -9,7 +9,7 @@ from refab_common.contracts.image_builds import ImageBuildConfig, ImageBuildStat
 from refab_common.contracts.requests.accelerator import Images
 from refab_common.contracts.resources import Image
 from refab_common.errors import NotFound
-from refab_common.listings import find_sources, pack
+from refab_common.system.listings import find_sources, pack
 from refab_common.units import parse_duration
 
 POLL_SECONDS = 0.25

@@ -12,7 +12,7 @@ from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
-from refab_common.secret_variables import without_secrets
+from refab_common.system.secret_variables import without_secrets
 from refab_common.units import parse_duration, parse_size
 from refab_common.validation import checked, parse_attachments, parse_functions
 

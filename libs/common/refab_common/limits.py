@@ -1,4 +1,4 @@
-"""The limits that several parts enforce. docs/limits.md lists them all, with those that have one home."""
+"""The limits that several parts enforce. docs/reference/limits.md lists them all, with those that have one home."""
 
 from refab_common.errors import BadInput
 from refab_common.units import GIB, KIB, MIB, TIB, format_size

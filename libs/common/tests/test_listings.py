@@ -5,7 +5,7 @@ import pytest
 from refab_common.contracts.files import Entry, Listing
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
-from refab_common.listings import Unpacking, Which, find_inputs, pack, walk
+from refab_common.system.listings import Unpacking, Which, find_inputs, pack, walk
 from refab_common.validation import checked
 
 

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from refab_common.bus import streams
+from refab_common.bus.rpc import ask
 from refab_common.contracts.requests.gateway import ReadFile
-from refab_common.runtime import streams
-from refab_common.runtime.requests import ask
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 
 
 def test_sessions_end_when_a_connection_fails_as_they_are_cancelled(monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from refab_common.secret_variables import without_secrets
+from refab_common.system.secret_variables import without_secrets
 
 TOKEN = "0123456789abcdef0123"
 

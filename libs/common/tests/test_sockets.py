@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from refab_common.errors import RefabError
-from refab_common.sockets import remove_socket_folder, socket_folder
+from refab_common.system.sockets import remove_socket_folder, socket_folder
 
 
 def test_a_key_has_one_short_private_folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from refab_common import unix_users
 from refab_common.errors import BadInput
-from refab_common.listings import pack
-from refab_common.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, expand_home, opener
+from refab_common.system import unix_users
+from refab_common.system.listings import pack
+from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, expand_home, opener
 from support.unix_users import give, needs_root, open_folder
 
 

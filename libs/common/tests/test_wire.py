@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from refab_common.bus.wire import Numbering, unpack
 from refab_common.contracts.events import AllocationClosed, AllocationCloseRequested, JobSubmitted
 from refab_common.contracts.jobs import JobSpec
-from refab_common.wire import Numbering, unpack
 
 
 def closed(name):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from refab_common.contracts.base import Name, Text, UserModel
 from refab_common.contracts.resources import FunctionCounts, VirtualFunctionNames
-from refab_jobfiles.yaml_file import YamlFile
+from refab_common.text_files.yaml_file import YamlFile
 
 
 class Manifest(UserModel):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from refab_common.secret_variables import without_secrets
+from refab_common.system.secret_variables import without_secrets
 from refab_common.units import MIB, format_duration
 from refab_devices.driver import DeviceError
 from refab_devices.tool_lock import locked, note_holder

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.cards import drive, host, stored  # noqa: F401
+from support.hardware.cards import drive, host, stored  # noqa: F401
 from support.shared import shared_path
 
 

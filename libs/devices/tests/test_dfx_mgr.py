@@ -12,7 +12,7 @@ from refab_common.errors import BadInput
 from refab_devices.driver import DeviceError
 from refab_devices.drivers.dfx_mgr import DfxMgrDriver
 from refab_devices.images import describe_image, inspect_image, read_contents
-from support.dfx import SHELL, accelerator_files, add_kria, build_bundle
+from support.hardware.dfx import SHELL, accelerator_files, add_kria, build_bundle
 
 SLOT0 = f"{SHELL}/AES128/AES128_slot0"
 OVERLAY0 = f"{SLOT0}/opendfx_shell_i_RP_0_AES128_inst_0_partial.dtbo"

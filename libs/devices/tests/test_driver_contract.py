@@ -8,10 +8,10 @@ import pytest
 
 from refab_common.contracts.cluster import DeviceConfig
 from refab_devices.driver import DeviceError, driver_names
-from support.cards import BOARD_COMMANDS
-from support.image_files import build_bit, build_gbs
+from support.hardware.cards import BOARD_COMMANDS
+from support.hardware.image_files import build_bit, build_gbs
+from support.hardware.xclbin import build_xclbin
 from support.waiting import wait_until
-from support.xclbin import build_xclbin
 
 
 def uuid(number):

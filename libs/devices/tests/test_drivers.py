@@ -21,10 +21,9 @@ from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, driver_class, merge_variables
 from refab_devices.drivers import aws, xrt
 from refab_devices.tools import Outcome
-from support.cards import ARTIX, BOARD_COMMANDS
-from support.image_files import AFU, INTERFACE, build_bit, build_gbs
-from support.waiting import wait_until
-from support.xclbin import (
+from support.hardware.cards import ARTIX, BOARD_COMMANDS
+from support.hardware.image_files import AFU, INTERFACE, build_bit, build_gbs
+from support.hardware.xclbin import (
     IMAGE_UUID,
     PLATFORM,
     U55C_INTERFACE,
@@ -33,6 +32,7 @@ from support.xclbin import (
     build_u55c_xclbin,
     build_xclbin,
 )
+from support.waiting import wait_until
 
 XCLBIN = build_xclbin(["gzip:gzip_1"])
 AGFI = b"agfi-0123456789abcdef0\n"

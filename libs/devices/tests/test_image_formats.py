@@ -15,8 +15,8 @@ from refab_common.units import MIB
 from refab_devices import images
 from refab_devices.formats.bit import chip_of, read_header
 from refab_devices.images import default_name, describe_image, inspect_image
-from support.image_files import AFU, INTERFACE, build_bit, build_gbs
-from support.xclbin import U55C_INTERFACE, U55C_PLATFORM, build_partition, build_u55c_xclbin, build_xclbin
+from support.hardware.image_files import AFU, INTERFACE, build_bit, build_gbs
+from support.hardware.xclbin import U55C_INTERFACE, U55C_PLATFORM, build_partition, build_u55c_xclbin, build_xclbin
 
 BIT, GBS = build_bit(), build_gbs()
 SIGNED = bytes.fromhex("19fdeab6") + bytes(1020) + GBS

@@ -15,8 +15,8 @@ from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
 from refab_common.units import MIB
 from refab_devices.images import ImageInfo, describe_image, inspect_image
+from support.hardware.xclbin import IMAGE_UUID, PART, PLATFORM, build_xclbin
 from support.shared import shared_path
-from support.xclbin import IMAGE_UUID, PART, PLATFORM, build_xclbin
 
 UNITS = ["gzip:gzip_1", "sha256:sha256_1", "gzip:gzip_2"]
 MIXED = build_xclbin(UNITS)

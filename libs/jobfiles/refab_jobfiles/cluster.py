@@ -8,12 +8,12 @@ from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageCon
 from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
-from refab_common.listings import find_sources
+from refab_common.system.listings import find_sources
+from refab_common.text_files.yaml_file import Location, YamlFile, suggest
 from refab_devices.discovery import discovering_driver
 from refab_devices.driver import driver_class, driver_names
 from refab_devices.hdl.recipes import built_in_recipe
 from refab_devices.images import describe_image, with_manifest
-from refab_jobfiles.yaml_file import Location, YamlFile, suggest
 
 
 def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:

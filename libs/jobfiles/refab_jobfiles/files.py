@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from refab_common.contracts.workflows import Node, NodeFile, Task
+from refab_common.text_files.source import LARGEST_WORKFLOW, LARGEST_YAML_WORKFLOW, read_source
+from refab_common.text_files.yaml_file import YamlFile
 from refab_jobfiles.budget import Budget
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
 from refab_jobfiles.condor.submit import read_submit_file
@@ -15,9 +17,7 @@ from refab_jobfiles.described import Context, Described, MissingFile, Place, at,
 from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of
 from refab_jobfiles.slurm import read_batch_script
 from refab_jobfiles.slurm_options import DIRECTIVE
-from refab_jobfiles.source import LARGEST_WORKFLOW, LARGEST_YAML_WORKFLOW, read_source
 from refab_jobfiles.workflow import filler, is_workflow, read_workflow
-from refab_jobfiles.yaml_file import YamlFile
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
 Readings = Counter[tuple[str, int]]

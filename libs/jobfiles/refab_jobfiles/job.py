@@ -8,11 +8,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, cr
 from refab_common.contracts.base import Duration, Model, Name, Text, UserModel
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
+from refab_common.system.unix_users import expand_home
+from refab_common.text_files.source import error_at
+from refab_common.text_files.yaml_file import YamlFile
 from refab_common.units import parse_size
-from refab_common.unix_users import expand_home
 from refab_common.validation import find_causes, parse_attachments, parse_functions
-from refab_jobfiles.source import error_at
-from refab_jobfiles.yaml_file import YamlFile
 
 Export = Literal["all", "none"]
 

@@ -15,10 +15,10 @@ from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Node, Task
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
+from refab_common.text_files.source import read_source
 from refab_common.units import MIB, parse_size
 from refab_jobfiles.described import Context, Described, Place, spec_at
 from refab_jobfiles.slurm_options import WITH_VALUE, Options, read_options
-from refab_jobfiles.source import read_source
 
 LONGEST_SCRIPT = 120_000
 """It travels in a variable, so that the job runs the script as it was when it was submitted."""

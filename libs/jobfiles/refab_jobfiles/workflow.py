@@ -12,12 +12,12 @@ from pydantic import BeforeValidator, Field, ValidationError, create_model
 
 from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
-from refab_common.unix_users import expand_home
+from refab_common.system.unix_users import expand_home
+from refab_common.text_files.yaml_file import YamlFile
 from refab_common.validation import describe_errors
 from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
 from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown, spec_at
 from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of, words_of
-from refab_jobfiles.yaml_file import YamlFile
 
 _Words = Annotated[list[str], BeforeValidator(words_of), Field(min_length=1)]
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]

@@ -6,7 +6,7 @@ from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageCon
 from refab_common.errors import BadInput
 from refab_common.units import GIB
 from refab_jobfiles.cluster import read_cluster
-from support.xclbin import PLATFORM, U55C_SHELL, build_u55c_xclbin, build_xclbin
+from support.hardware.xclbin import PLATFORM, U55C_SHELL, build_u55c_xclbin, build_xclbin
 
 CLUSTER = """\
 nodes:

@@ -3,7 +3,7 @@
 import pytest
 
 from refab_common.errors import BadInput
-from refab_common.listings import find_sources
+from refab_common.system.listings import find_sources
 from refab_common.units import GIB
 from refab_jobfiles.cluster import read_cluster
 

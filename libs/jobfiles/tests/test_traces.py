@@ -5,7 +5,7 @@ import pytest
 
 from refab_common.errors import BadInput
 from refab_common.units import MIB
-from refab_jobfiles.traces import read_simulated_cluster, read_workload
+from refab_jobfiles.traces.detection import read_simulated_cluster, read_workload
 from support.shared import shared_path
 
 PODS = """\

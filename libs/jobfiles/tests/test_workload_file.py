@@ -1,8 +1,8 @@
 import pytest
 
 from refab_common.errors import BadInput
-from refab_jobfiles.traces import read_workload
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.detection import read_workload
+from refab_jobfiles.traces.workload import WorkloadJob
 
 FIRST = '{"id": 7, "submit": 0, "runtime": 1.5}'
 

@@ -6,13 +6,13 @@ from refab_accelerator import build_results
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.image_builds import CollectImageBuild
 from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.bus.rpc import ask_until_answered
 from refab_common.contracts.base import Reply, Request
 from refab_common.contracts.requests.accelerator import Files, FindUnusedFiles, Images, ListImages
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.requests import ask_until_answered
 from refab_common.runtime.service import Service
-from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_common.settings import RuntimeSettings, from_environment
 
 
 class Accelerator(Service[AcceleratorCore]):

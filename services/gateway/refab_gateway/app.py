@@ -10,16 +10,16 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from refab_common.bus.rpc import Answer, answering
 from refab_common.contracts.image_builds import KeepBuiltImage
 from refab_common.contracts.image_files import AddStoredImage
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
-from refab_common.runtime.crew import Crew
-from refab_common.runtime.pulse import keep_beating, running_version
-from refab_common.runtime.requests import Answer, answering
-from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_common.runtime.health import keep_beating, running_version
+from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.system.task_group import Crew
 from refab_gateway.accounts import Accounts
 from refab_gateway.api import make_api
 from refab_gateway.backend import Backend

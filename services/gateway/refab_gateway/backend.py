@@ -9,10 +9,10 @@ from nats.aio.client import Client
 from pydantic_core import PydanticSerializationError
 from starlette.requests import Request as HttpRequest
 
+from refab_common.bus.rpc import ask
 from refab_common.contracts.base import Reply, Request
 from refab_common.errors import BadInput, NoRecord, Unreachable
-from refab_common.runtime.requests import ask
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 from refab_gateway import workflows
 from refab_gateway.accounts import Accounts
 from refab_gateway.files import FileStore

@@ -16,15 +16,15 @@ from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from refab.replies import Wait
+from refab_common.bus.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
+from refab_common.bus.wire import EVENTS, USAGE, Span, type_in
 from refab_common.contracts import events
 from refab_common.contracts.base import Model, Time
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable
-from refab_common.runtime.retrying import cancellably, leaves
-from refab_common.runtime.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
-from refab_common.wire import EVENTS, USAGE, Span, type_in
+from refab_common.system.retry import cancellably, leaves
 from refab_gateway.backend import Backend
 from refab_gateway.callers import Caller
 from refab_gateway.exchange import Write

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput, RefabError
 from refab_common.limits import LARGEST_BODY, check_depth, check_size, too_deep
-from refab_common.runtime.retrying import cancellably
+from refab_common.system.retry import cancellably
 from refab_common.validation import describe_errors
 
 JSON_LINES, BYTES = "application/x-ndjson", "application/octet-stream"

@@ -7,12 +7,12 @@ import ssl
 import time
 from urllib.parse import urlsplit
 
+from refab_common.bus.connection import BUS_ERRORS
+from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
 from refab_common.contracts.health import BusServer, GetVitals, Health, PartHealth, StreamHealth
 from refab_common.errors import RefabError
-from refab_common.runtime.connecting import BUS_ERRORS
-from refab_common.runtime.pulse import vitals_of
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.runtime.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
+from refab_common.runtime.health import vitals_of
+from refab_common.settings import RuntimeSettings
 from refab_gateway.backend import Backend
 from refab_gateway.routes.cluster import all_nodes
 from refab_gateway.routes.events import SERVICES

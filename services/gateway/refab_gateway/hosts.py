@@ -11,14 +11,14 @@ from pathlib import Path
 from nats.aio.client import Client, RawCredentials
 from pydantic import Field
 
+from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.bus.issuer import Issuer
-from refab_common.bus.rights import Role
+from refab_common.bus.join_tokens import Invitation
+from refab_common.bus.permissions import Role
 from refab_common.contracts.base import Model
 from refab_common.contracts.pools import EndedPilots, FindEndedPilots
 from refab_common.errors import RefabError, Refused, Unreachable
-from refab_common.joining import Invitation
-from refab_common.runtime.connecting import BUS_ERRORS, connect
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 from refab_gateway.ledger import Ledger
 
 CHECK_SECONDS = 2.0

@@ -5,13 +5,13 @@ import json
 from functools import partial
 from pathlib import Path
 
+from refab_common.bus.long_operations import Errands
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.files import Listing, Output
 from refab_common.contracts.image_builds import ImageSource, KeepBuiltImage, KeptImage, UploadedImageBuild
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.resources import Image
 from refab_common.contracts.streams import literal
-from refab_common.errands import Errands
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import GIB
 from refab_common.validation import checked

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
+from refab_common.bus.long_operations import Errands
 from refab_common.contracts.requests.accelerator import Files, ListImages
 from refab_common.contracts.transfers import Errand, FindMissingFiles, ListListingsInUse, WriteFile
-from refab_common.errands import Errands
 from refab_common.errors import NotFound, RefabError
 from refab_gateway.backend import Backend
 from refab_gateway.files import JOB_FILES, FileStore

@@ -6,11 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from refab.replies import OwnFile
+from refab_common.bus.long_operations import Errands
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.image_files import AddStoredImage, StoredImage
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.resources import Image
-from refab_common.errands import Errands
 from refab_common.errors import BadInput
 from refab_devices.images import default_name, describe_own_image
 from refab_gateway.backend import Backend

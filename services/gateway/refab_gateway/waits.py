@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from refab.replies import Wait, WaitCause, WaitPart
+from refab_common.bus.wire import name_of
 from refab_common.contracts.jobs import Job
-from refab_common.wire import name_of
 from refab_gateway.story import Story
 
 _ON_ITS_PATH = ("scheduler", "inventory")

@@ -5,6 +5,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from refab_common.bus.streams import USAGE_STREAM, Session
 from refab_common.contracts.requests.monitor import (
     GetPeaks,
     GetProfile,
@@ -16,11 +17,10 @@ from refab_common.contracts.requests.monitor import (
 )
 from refab_common.contracts.usage import PACE, Profile, Series
 from refab_common.core import handles
-from refab_common.retention import Retention
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Duty, Service
-from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.runtime.streams import USAGE_STREAM, Session
+from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.system.retention import Retention
 from refab_monitor import usage
 from refab_monitor.domain.core import MonitorCore, MonitorSettings
 from refab_monitor.output_keeper import OutputKeeper

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from refab_common.contracts.jobs import Stream, parse_job_id
 from refab_common.contracts.output import Gap, Piece
-from refab_common.retention import BLOCK_BYTES, sync
+from refab_common.system.retention import BLOCK_BYTES, sync
 
 ROTATED, DROPPED, LOST = ".rotated", ".dropped", ".lost"
 NO_ROOM = "lost, because the spool or the disk of its node was full, or in a restore"

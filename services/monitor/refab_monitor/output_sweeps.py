@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from refab_common.retention import BLOCK_BYTES, Cutoff, Retention, Stamp, compress, stamp
+from refab_common.system.retention import BLOCK_BYTES, Cutoff, Retention, Stamp, compress, stamp
 from refab_common.units import format_size
 from refab_monitor.output import ROTATED, OutputFiles, StreamFiles
 

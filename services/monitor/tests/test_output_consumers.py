@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
+from refab_common.bus.streams import open_session
+from refab_common.bus.wire import OUTPUT, Numbering
 from refab_common.contracts.base import Reason
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Piece, Shipment
-from refab_common.retention import Retention
-from refab_common.runtime.crew import Crew
-from refab_common.runtime.retrying import cancellably
-from refab_common.runtime.streams import open_session
-from refab_common.wire import OUTPUT, Numbering
+from refab_common.system.retention import Retention
+from refab_common.system.retry import cancellably
+from refab_common.system.task_group import Crew
 from refab_monitor import output_keeper
 from refab_monitor.output import OutputFiles, StreamFiles
 

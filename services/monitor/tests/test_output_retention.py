@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from refab_common.contracts.output import Gap, Piece
 from refab_common.errors import BadInput
-from refab_common.retention import DAY, Retention
+from refab_common.system.retention import DAY, Retention
 from refab_common.units import KIB
 from refab_monitor.output import OutputFiles
 from refab_monitor.output_sweeps import Sweeper

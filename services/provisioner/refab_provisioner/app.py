@@ -12,16 +12,16 @@ from typing import TypeVar
 
 from pydantic import Field
 
+from refab_common.bus.join_tokens import signing_secret
+from refab_common.bus.wire import Span, type_in
 from refab_common.contracts.base import Done, Duration, Model
 from refab_common.contracts.events import JobExited, JobStarted
 from refab_common.contracts.pools import CheckPool, EndedPilots, FindEndedPilots, ListPools, Pool, Pools
 from refab_common.core import handles
 from refab_common.errors import RefabError
-from refab_common.joining import signing_secret
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
-from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.wire import Span, type_in
+from refab_common.settings import RuntimeSettings, from_environment
 from refab_provisioner.domain import records
 from refab_provisioner.domain.core import ProvisionerCore
 from refab_provisioner.domain.sizing import slots

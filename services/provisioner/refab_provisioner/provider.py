@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput, RefabError
-from refab_common.secret_variables import without_secrets
+from refab_common.system.secret_variables import without_secrets
 from refab_provisioner.domain.records import SiteState
 
 GROUP = "refab.providers"

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from refab_common.bus.join_tokens import Invitation
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
-from refab_common.joining import Invitation
 from refab_provisioner.domain.records import Submit, Withdraw
 from refab_provisioner.provider import MOST_ERROR_TEXT, SCRIPT_NAME, Listing, Request, check_provider, open_provider
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from refab_common.contracts.pools import Pool
-from refab_common.runtime.settings import RuntimeSettings
+from refab_common.settings import RuntimeSettings
 from refab_provisioner.app import Provisioner, SiteSettings
 from refab_provisioner.domain import records
 from refab_provisioner.domain.core import ProvisionerCore

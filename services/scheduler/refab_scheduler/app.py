@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from refab_common.bus.rpc import ask
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
@@ -14,9 +15,8 @@ from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Service
-from refab_common.runtime.settings import RuntimeSettings, from_environment
+from refab_common.settings import RuntimeSettings, from_environment
 from refab_scheduler import archive
 from refab_scheduler.activity import Pace, blocked_jobs, longest_queues
 from refab_scheduler.domain.core import SchedulerCore

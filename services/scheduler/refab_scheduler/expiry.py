@@ -11,7 +11,7 @@ from pydantic import Field
 from sqlalchemy import Connection, Select, delete, func, select, tuple_, update
 
 from refab_common.contracts.base import Duration, Model
-from refab_common.runtime.database import Database
+from refab_common.storage.database import Database
 from refab_common.units import plural
 from refab_scheduler.archive import EXPIRED, jobs, submissions
 

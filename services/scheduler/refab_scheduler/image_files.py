@@ -9,7 +9,7 @@ from refab_common.contracts.base import Query
 from refab_common.contracts.image_files import AddStoredImage, StoreImageFile
 from refab_common.contracts.transfers import Errand
 from refab_common.errors import RefabError, Unreachable
-from refab_common.runtime.retrying import keep_trying
+from refab_common.system.retry import keep_trying
 from refab_scheduler.domain.image_reads import ImageFileRead, ReadImageFile
 
 READS_AT_ONCE = 8

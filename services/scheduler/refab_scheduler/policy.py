@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from refab_common.contracts.policy import Policy
 from refab_common.errors import BadInput
+from refab_common.text_files.yaml_file import YamlFile, suggest
 from refab_common.validation import describe_errors
-from refab_jobfiles.yaml_file import YamlFile, suggest
 from refab_scheduler.lineup import BadPolicy, load_lineup
 from refab_scheduler.plugins.presets import PRESETS
 

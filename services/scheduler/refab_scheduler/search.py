@@ -2,10 +2,10 @@
 
 import heapq
 
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import JobPage, ListJobs
 from refab_common.contracts.watching import SearchJobs
-from refab_common.wire import PACKED_BYTES
 from refab_scheduler.archive import SqlArchive
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.views import Views, matches

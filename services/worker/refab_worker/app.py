@@ -13,6 +13,11 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+from refab_common.bus.connection import on_refusal
+from refab_common.bus.readers import Reader, WorkerReader
+from refab_common.bus.rpc import ask
+from refab_common.bus.streams import Session
+from refab_common.bus.wire import HEARTBEATS, USAGE, Numbering, token
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobUsageSampled
@@ -23,16 +28,11 @@ from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import PACE
 from refab_common.core import handles
 from refab_common.errors import RefabError, Refused
-from refab_common.runtime.connecting import on_refusal
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.readers import Reader, WorkerReader
-from refab_common.runtime.requests import ask
 from refab_common.runtime.service import Duty, Service
-from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.runtime.store import Position
-from refab_common.runtime.streams import Session
-from refab_common.sockets import remove_socket_folder
-from refab_common.wire import HEARTBEATS, USAGE, Numbering, token
+from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.storage.store import Position
+from refab_common.system.sockets import remove_socket_folder
 from refab_worker import grants, guarding
 from refab_worker.cgroups import Cgroups
 from refab_worker.domain import effects

@@ -14,9 +14,9 @@ from refab_common.contracts.base import Query, Reply
 from refab_common.contracts.files import Entry, Listing
 from refab_common.contracts.transfers import Errand, FindMissingFiles, WriteFile
 from refab_common.errors import Unreachable
-from refab_common.listings import Found, Unpacking, explaining, pack
-from refab_common.runtime.retrying import keep_trying
-from refab_common.unix_users import UnixUser, acting_as, opener
+from refab_common.system.listings import Found, Unpacking, explaining, pack
+from refab_common.system.retry import keep_trying
+from refab_common.system.unix_users import UnixUser, acting_as, opener
 from refab_worker.files import FileCache
 from refab_worker.threads import in_thread, in_thread_as
 

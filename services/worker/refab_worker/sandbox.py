@@ -18,8 +18,8 @@ from pydantic import Field
 from refab_common.contracts.base import Model
 from refab_common.contracts.files import Luggage, Output
 from refab_common.errors import BadInput
-from refab_common.listings import Which, explaining, walk
-from refab_common.unix_users import UnixUser, acting_as, opener
+from refab_common.system.listings import Which, explaining, walk
+from refab_common.system.unix_users import UnixUser, acting_as, opener
 
 Found = dict[str, Path]
 

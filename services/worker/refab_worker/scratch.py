@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from refab_common.errors import BadInput
-from refab_common.listings import explaining
+from refab_common.system.listings import explaining
 from refab_worker.sandbox import Home, Note
 
 OPEN_TO_ALL = Path("/var/tmp")

@@ -17,13 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from refab_common import unix_users
+import refab_common
+import refab_worker
 from refab_common.contracts.events import Batch
 from refab_common.contracts.pools import PILOT_MARK
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import Overuse
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.sockets import socket_folder
+from refab_common.settings import RuntimeSettings
+from refab_common.system.sockets import socket_folder
 from refab_worker import metering
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
@@ -34,7 +35,7 @@ from refab_worker.orphans import LOCAL_CLUSTER_MARK, SHIFT_MARK, end_orphans
 from refab_worker.spool import Spool
 from refab_worker.threads import in_thread
 
-INSTALLED_IN = sorted({str(Path(file).parents[1]) for file in (__file__, unix_users.__file__)})
+INSTALLED_IN = sorted({str(Path(package.__file__).parents[1]) for package in (refab_worker, refab_common)})
 START = f"import sys; sys.path += {INSTALLED_IN!r}; from refab_worker.launcher.main import main; main()"
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -17,8 +17,8 @@ import psutil
 from refab_common.contracts.files import CONDA, CONTAINER, is_image_path
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.errors import BadInput
-from refab_common.secret_variables import without_secrets
-from refab_common.unix_users import UnixUser, acting_as
+from refab_common.system.secret_variables import without_secrets
+from refab_common.system.unix_users import UnixUser, acting_as
 from refab_devices.hdl.tools import tool_labels
 from refab_worker.launcher.attempt import Variables
 

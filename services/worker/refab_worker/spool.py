@@ -14,11 +14,11 @@ from pathlib import Path
 import nats.errors
 from pydantic import Field
 
+from refab_common.bus.streams import Session
+from refab_common.bus.wire import OUTPUT, token
 from refab_common.contracts.base import Duration, Model, Size
 from refab_common.contracts.output import Piece, Shipment, Synced
-from refab_common.runtime.streams import Session
 from refab_common.units import GIB, KIB
-from refab_common.wire import OUTPUT, token
 from refab_worker.launcher.segments import LIMITS, list_segments
 
 SHIPMENT_BYTES, SHIPMENT_PIECES = 960 * KIB, 200

@@ -15,16 +15,16 @@ from typing import Any, Protocol
 
 from nats.aio.client import Client
 
+from refab_common.bus.rpc import answering, ask
 from refab_common.contracts.base import Notice, Query
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.jobs import Outcome, Run
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.errors import RefabError
-from refab_common.listings import Which
-from refab_common.runtime.requests import answering, ask
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.unix_users import NoUnixUser
+from refab_common.settings import RuntimeSettings
+from refab_common.system.listings import Which
+from refab_common.system.unix_users import NoUnixUser
 from refab_worker.courier import Courier
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from refab_common.bus.long_operations import Errands
+from refab_common.bus.rpc import Answer
 from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.image_files import StoreImageFile
 from refab_common.contracts.jobs import JobSpec
@@ -25,13 +27,11 @@ from refab_common.contracts.transfers import (
     ReadCredentials,
     StoreInputs,
 )
-from refab_common.errands import Errands
 from refab_common.errors import BadInput, Refused
 from refab_common.limits import LARGEST_IMAGE, check_size
-from refab_common.listings import Unpacking, Which, explaining, find_inputs
-from refab_common.runtime.requests import Answer
+from refab_common.system.listings import Unpacking, Which, explaining, find_inputs
+from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_common.units import KIB, MIB
-from refab_common.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_worker.courier import PIECE_BYTES, Courier
 from refab_worker.launcher.user_files import UserFiles
 from refab_worker.threads import in_thread, in_thread_as

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from refab_common.unix_users import UnixUser, acting_as
+from refab_common.system.unix_users import UnixUser, acting_as
 
 Result = TypeVar("Result")
 

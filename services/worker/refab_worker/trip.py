@@ -14,9 +14,9 @@ from refab_common.contracts.jobs import JobSpec, Outcome, Program
 from refab_common.contracts.streams import Streams, literal
 from refab_common.contracts.transfers import AwaitOutputs, DeliverOutputs, ReadCredentials, StoreInputs
 from refab_common.errors import BadInput, RefabError, Unreachable
-from refab_common.listings import Unpacking
+from refab_common.system.listings import Unpacking
+from refab_common.system.unix_users import choose_user
 from refab_common.units import GIB, format_size
-from refab_common.unix_users import choose_user
 from refab_worker.courier import Courier
 from refab_worker.domain.effects import Exit
 from refab_worker.sandbox import Home, Note

@@ -1,1 +1,1 @@
-from support.cards import host  # noqa: F401
+from support.hardware.cards import host  # noqa: F401

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from refab_common.contracts.jobs import JobSpec, Program
-from refab_common.unix_users import UnixUser
+from refab_common.system.unix_users import UnixUser
 from refab_devices.tools import run_tool
 from refab_worker.software import Setting, Software
 from support.unix_users import needs_root

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from refab_common.errors import BadInput
-from refab_common.listings import Which
-from refab_common.unix_users import acting_as, choose_user
+from refab_common.system.listings import Which
+from refab_common.system.unix_users import acting_as, choose_user
 from refab_worker.sandbox import Home, Note
 from refab_worker.scratch import Scratch
 from support.unix_users import give, needs_root, open_folder

@@ -16,8 +16,8 @@ from refab_worker.domain import effects
 from refab_worker.files import FileCache
 from refab_worker.grants import job_variables
 from refab_worker.hardware import Hardware
-from support.cards import BOARD_COMMANDS
-from support.image_files import build_bit
+from support.hardware.cards import BOARD_COMMANDS
+from support.hardware.image_files import build_bit
 
 BIT = build_bit()
 IMAGE = Image(name="top", type="xc7a35t", functions={"blink": 3}, file=hashlib.sha256(BIT).hexdigest())

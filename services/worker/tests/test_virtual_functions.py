@@ -13,9 +13,9 @@ from refab_devices.driver import DeviceError
 from refab_devices.images import describe_image, describe_own_image, inspect_image
 from refab_worker import grants
 from refab_worker.hardware import Hardware
-from support.cards import BOARD_COMMANDS
-from support.image_files import build_bit
-from support.sriov import FakeSriovCard
+from support.hardware.cards import BOARD_COMMANDS
+from support.hardware.image_files import build_bit
+from support.hardware.sriov import FakeSriovCard
 
 CARD, KEY = "0000:3b:00.0", ("card", 0)
 SIX = ("a", "b", "b", "a", "b", "b")

@@ -8,6 +8,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+from refab_common.bus.readers import Reader, WorkerReader
+from refab_common.bus.rpc import ask_until_answered
 from refab_common.contracts import workflows
 from refab_common.contracts.base import Notice, Reply, Request
 from refab_common.contracts.jobs import parse_job_id
@@ -16,11 +18,9 @@ from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.core import handles
 from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.readers import Reader, WorkerReader
-from refab_common.runtime.requests import ask_until_answered
 from refab_common.runtime.service import Service
-from refab_common.runtime.settings import RuntimeSettings, from_environment
-from refab_common.runtime.store import Position
+from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.storage.store import Position
 from refab_workflow import archive
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
 from refab_workflow.domain.graph import Run

@@ -7,7 +7,7 @@ from pathlib import Path
 from refab_common.contracts.workflows import AddNodes, Node
 from refab_common.errors import BadInput
 from refab_common.graphs import in_parts
-from refab_common.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
+from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
 from refab_jobfiles.described import Context, Described
 from refab_jobfiles.files import read_node_file
 from refab_workflow.domain.core import NodeFileRead, NodesRead

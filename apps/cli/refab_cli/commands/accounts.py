@@ -40,7 +40,7 @@ def login(
     """Use a cluster from now on, with a token that you type or pipe in."""
     from refab import Client
     from refab.transport import is_in_the_clear
-    from refab_cli.local.files import write_private
+    from refab_common.system.shared_files import write_private
 
     url, authority = url.rstrip("/"), ca or os.environ.get("REFAB_TLS_CA")
     Client(url, ca=authority)  # A slip should show before the prompt does.

@@ -26,8 +26,8 @@ def backup(
     json: JsonFlag = False,
 ) -> None:
     """Write all of a cluster's state to one file. The cluster may be running."""
-    from refab_cli.backup.installation import Installation
-    from refab_cli.backup.taking import take
+    from refab_ops.backup.installation import Installation
+    from refab_ops.backup.taking import take
 
     installation, is_piped = Installation.from_environment(), str(file) == "-"
     if is_piped and (json or sys.stdout.isatty()):
@@ -54,8 +54,8 @@ def restore(
     json: JsonFlag = False,
 ) -> None:
     """Bring back the state in a backup. The cluster's services must be stopped."""
-    from refab_cli.backup import restoring
-    from refab_cli.backup.installation import Installation
+    from refab_ops.backup import restoring
+    from refab_ops.backup.installation import Installation
 
     installation, label = Installation.from_environment(), "standard input" if str(file) == "-" else str(file)
     with _seekable(file) as source:
@@ -88,7 +88,7 @@ def _piped_out() -> Iterator[IO[bytes]]:
 @contextmanager
 def _written_whole(path: Path, force: bool) -> Iterator[IO[bytes]]:
     """Only its owner can read the file, and it appears whole or not at all."""
-    from refab_common.retention import sync
+    from refab_common.system.retention import sync
 
     if path.exists() and not path.is_file():
         raise BadInput(f"{path} is not a plain file; name one, or use - for standard output")

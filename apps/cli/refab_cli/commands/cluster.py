@@ -11,7 +11,7 @@ from refab_cli.output import JsonFlag, format_counts, notice, print_fields, prin
 from refab_common.errors import Unreachable
 
 if TYPE_CHECKING:
-    from refab_cli.local.cluster import Process
+    from refab_ops.local_cluster.cluster import Process
 
 app = typer.Typer()
 
@@ -28,7 +28,7 @@ def up(
     json: JsonFlag = False,
 ) -> None:
     """Start a local cluster, and restart any part that dies."""
-    from refab_cli.local import cluster as local
+    from refab_ops.local_cluster import cluster as local
 
     home = refab_home()
 
@@ -48,7 +48,7 @@ def up(
 @app.command()
 def down(json: JsonFlag = False) -> None:
     """Stop the local cluster, keeping its state."""
-    from refab_cli.local import cluster as local
+    from refab_ops.local_cluster import cluster as local
 
     stopped = local.down(home := refab_home())
     if json:
@@ -61,7 +61,7 @@ def down(json: JsonFlag = False) -> None:
 def status(json: JsonFlag = False) -> None:
     """Show the cluster's processes, workers, jobs and pools."""
     from refab import Client
-    from refab_cli.local import cluster as local
+    from refab_ops.local_cluster import cluster as local
 
     processes = [] if why_remote() else local.processes(refab_home())
     url, answer, failure = None, None, None

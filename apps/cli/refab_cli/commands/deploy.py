@@ -35,8 +35,8 @@ def deploy(
 
     Run it again to change a choice, to upgrade, or to renew certificates. It keeps the secrets and the other choices.
     """
-    from refab_cli.compose import engine, mounts, starting
-    from refab_cli.compose.deployment import Choices, Deployment, is_loopback
+    from refab_ops.compose import engine, mounts, starting
+    from refab_ops.compose.deployment import Choices, Deployment, is_loopback
 
     deployment = Deployment(folder)
     deployment.choose(Choices(standby=standby, monitoring=monitoring, tls=tls, listen=listen, host=host))
@@ -70,7 +70,7 @@ def doctor(
     json: JsonFlag = False,
 ) -> None:
     """Check a deployment, and say what to mend. The exit status is 1 if something is broken."""
-    from refab_cli.doctor.examination import examine
+    from refab_ops.doctor.examination import examine
 
     url, findings = examine(compose)
     broken, warnings = (sum(one.level == level for one in findings) for level in ("broken", "warning"))

@@ -51,8 +51,8 @@ def check(
 
 
 def _node_of(cluster: Path, name: str | None) -> "NodeConfig":
-    from refab_cli.local.plan import this_machine
     from refab_jobfiles.cluster import read_cluster
+    from refab_ops.local_cluster.plan import this_machine
 
     nodes = {node.name: node for node in read_cluster(cluster).nodes}
     name = name or (next(iter(nodes)) if len(nodes) == 1 else this_machine())

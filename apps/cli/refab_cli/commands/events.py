@@ -70,7 +70,7 @@ def export(
 ) -> None:
     """Print the stored events in order, one CloudEvent a line."""
     from refab import Client
-    from refab_simulator.replay import files
+    from refab_replay import files
 
     where: dict[str, Any] = {"job": job, "node": node, "device": _checked(device), "types": types or ()}
     is_whole = not any(where.values())
@@ -80,7 +80,7 @@ def export(
     start = _snapshots_before(client, since) if replayable and since else since
     events = client.events(**where, since=start, until=until, on_skip=_warn)
     if redact:
-        from refab_simulator.replay import redaction
+        from refab_replay import redaction
 
         # A sentence can name a user whom only the events that are filtered out show to be one.
         events = redaction.redact(list(events), [] if is_whole and not since else client.events(types=_NAMING_USERS))

@@ -22,7 +22,7 @@ def add(
 ) -> None:
     """Write a credential that can read every event, and publish none."""
     from refab import Client
-    from refab_common.private_files import write_private
+    from refab_common.system.private_files import write_private
 
     client, out = Client(), out or Path(f"{name}.creds")
     if out.exists():

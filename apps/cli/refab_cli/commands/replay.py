@@ -16,8 +16,8 @@ from refab_common.units import plural
 
 if TYPE_CHECKING:
     from refab_common.contracts.jobs import State
-    from refab_simulator.replay.debugging import ShownStep
-    from refab_simulator.replay.engine import Replay, Stop
+    from refab_replay.debugging import ShownStep
+    from refab_replay.engine import Replay, Stop
 
 app = typer.Typer()
 
@@ -60,9 +60,9 @@ def replay(
     It needs no cluster, starts no job and loads no device.
     """
     from refab_common.contracts.requests.scheduler import ListJobs
+    from refab_replay.engine import Replay
+    from refab_replay.outcome import Outcome, stop_after
     from refab_scheduler.policy import find_policy
-    from refab_simulator.replay.engine import Replay
-    from refab_simulator.replay.outcome import Outcome, stop_after
 
     stop, json = stop_after(until), json or state
     if into is not None:
@@ -115,7 +115,7 @@ def replay(
 def _run(
     run: "Replay", stop: "Stop | None", verify: bool, start: int | None, break_at: str | None, json: bool
 ) -> list["ShownStep"]:
-    from refab_simulator.replay.debugging import Stepper, break_before
+    from refab_replay.debugging import Stepper, break_before
 
     stepper, shown, pauses = Stepper(run), [], sys.stdin.isatty() and sys.stdout.isatty()
     event, has_broken = break_at and _id_of(run.path, break_at), False
@@ -140,7 +140,7 @@ def _run(
 
 
 def _id_of(file: Path, event: str) -> str:
-    from refab_simulator.replay.files import read_lines
+    from refab_replay.files import read_lines
 
     if not event.isdecimal():
         return event
@@ -165,8 +165,8 @@ def _steps_of(counts: Counter[str]) -> str:
 def _republish(file: Path, stop: "Stop | None", url: str, speed: float | None, json: bool) -> None:
     import asyncio
 
-    from refab_simulator.replay.files import read_lines
-    from refab_simulator.replay.republishing import republish
+    from refab_replay.files import read_lines
+    from refab_replay.republishing import republish
 
     if speed is not None and not speed > 0:
         raise BadInput("--speed must be above 0; 1 is as it happened")

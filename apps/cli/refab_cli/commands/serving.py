@@ -47,8 +47,8 @@ def worker(
     started = time.time()
     if join_timeout and not join:
         raise BadInput("--join-timeout needs --join")
-    from refab_cli.worker import run_worker
     from refab_common.units import parse_duration
+    from refab_ops.node.worker import run_worker
 
     run_worker(
         cluster,

@@ -44,10 +44,10 @@ def simulate(
     json: JsonFlag = False,
 ) -> None:
     """Run a workload through the real decision code in simulated time."""
-    from refab_jobfiles.traces import read_simulated_cluster, read_workload
+    from refab_jobfiles.traces.detection import read_simulated_cluster, read_workload
+    from refab_replay.files import check_seals
     from refab_simulator.policies import choose_policies
     from refab_simulator.recorded import recorded_history
-    from refab_simulator.replay.files import check_seals
     from refab_simulator.schedule import write_schedule
     from refab_simulator.summary import summarise
     from refab_simulator.trials import Filling, Trial, run_trial

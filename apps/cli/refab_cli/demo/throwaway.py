@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from refab import Client
-from refab_cli.local import cluster as local
 from refab_cli.output import notice
+from refab_ops.local_cluster import cluster as local
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Exports of a cluster's events, and what can be done with them away from it."""
+"""Replay is in `refab_replay`. This package keeps the import path that the first release documented."""

@@ -1,24 +1,5 @@
-"""An export as a regression test."""
+"""The first release documented `replayed` under this path."""
 
-from pathlib import Path
+from refab_replay.testing import replayed
 
-from refab_scheduler.policy import find_policy
-from refab_simulator.replay.engine import Replay
-from refab_simulator.replay.outcome import Outcome, stop_after
-
-
-def replayed(
-    export: Path | str, *, until: int | str | None = None, policy: str | None = None, verify: bool = True
-) -> Outcome:
-    """Fails the test at the first decision that differs from the recorded one, unless `verify` is off."""
-    __tracebackhide__ = True
-    replay = Replay(Path(export), find_policy(policy) if policy else None)
-    for step in replay.steps(stop_after(until)):
-        replay.run(step)
-        if verify and replay.difference:
-            break
-    if verify and replay.difference:
-        raise AssertionError(f"{export}, {replay.difference}")
-    outcome = Outcome(replay)
-    outcome.replica("scheduler")  # A replay that could run nothing has verified nothing.
-    return outcome
+__all__ = ["replayed"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 
 _MOST_CLASSES = 7
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from refab_common.units import format_duration
-from refab_jobfiles.workload import WorkloadJob
+from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.report.charts import TOP, Axis, Plot
 from refab_simulator.report.markup import colour, tag
 from refab_simulator.report.series import Period, Stretch

@@ -1,1 +1,1 @@
-"""Who may do what on NATS: credentials, the rights of each role, and the server's configuration."""
+"""Everything that speaks to NATS: the wire format, connections, streams, requests, credentials and permissions."""

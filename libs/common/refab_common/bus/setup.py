@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from refab_common.bus.credentials import Credential
 from refab_common.bus.issuer import Issuer
-from refab_common.private_files import write_private
+from refab_common.system.private_files import write_private
 
 
 class Tls(NamedTuple):

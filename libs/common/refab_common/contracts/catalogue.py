@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from refab_common.bus.wire import EVENTS, EVERYONE, SPAN_HEADER, USAGE
 from refab_common.contracts import events, image_builds, image_files, pools, workflows
 from refab_common.contracts.base import Event, Message, WorkerEvent
-from refab_common.wire import EVENTS, EVERYONE, SPAN_HEADER, USAGE
 
 _MODULES = (events.__name__, image_builds.__name__, image_files.__name__, pools.__name__, workflows.__name__)
 _SCHEMAS = "#/components/schemas/"

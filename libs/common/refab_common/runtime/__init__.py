@@ -1,1 +1,1 @@
-"""The one runtime that every core runs in: storage, delivery, leadership and requests."""
+"""Runs a service's core as a process: it reads events, calls the core, commits the result and publishes it."""

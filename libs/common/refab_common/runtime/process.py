@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
+from refab_common.bus.connection import BUS_ERRORS
 from refab_common.errors import DatabaseAway, Deposed, RefabError
-from refab_common.runtime.connecting import BUS_ERRORS
-from refab_common.runtime.retrying import keep_trying, leaves
-from refab_common.service_log import start_logging
+from refab_common.system.retry import keep_trying, leaves
+from refab_common.system.service_log import start_logging
 
 if TYPE_CHECKING:  # The gateway has no database, and should not pay for importing one.
     from refab_common.runtime.service import Service

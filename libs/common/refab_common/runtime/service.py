@@ -14,6 +14,11 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 from sqlalchemy import MetaData
 
+from refab_common.bus.publisher import Publisher
+from refab_common.bus.readers import Reader, StreamReader
+from refab_common.bus.rpc import Answer, answering
+from refab_common.bus.streams import CONTROL_STREAM, Session, keep_sessions
+from refab_common.bus.wire import Numbering, Span, speaks_for_itself, type_in, unpack
 from refab_common.contracts.base import Command, Event, Model, Notice
 from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside
@@ -22,19 +27,14 @@ from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_
 from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
 from refab_common.recording import Recorder
 from refab_common.runtime.clock import Clock
-from refab_common.runtime.crew import Crew
-from refab_common.runtime.database import open_database
-from refab_common.runtime.publisher import Publisher
-from refab_common.runtime.pulse import keep_beating, running_version, vitals_of
-from refab_common.runtime.readers import Reader, StreamReader
-from refab_common.runtime.requests import Answer, answering
-from refab_common.runtime.settings import RuntimeSettings
-from refab_common.runtime.standby import Standby, database_vitals
+from refab_common.runtime.database_health import Standby, database_vitals
+from refab_common.runtime.health import keep_beating, running_version, vitals_of
+from refab_common.runtime.metrics import Tally
 from refab_common.runtime.steps import Batch
-from refab_common.runtime.store import LEASE_SECONDS, Commit, Position, Store, Term
-from refab_common.runtime.streams import CONTROL_STREAM, Session, keep_sessions
-from refab_common.runtime.tally import Tally
-from refab_common.wire import Numbering, Span, speaks_for_itself, type_in, unpack
+from refab_common.settings import RuntimeSettings
+from refab_common.storage.database import open_database
+from refab_common.storage.store import LEASE_SECONDS, Commit, Position, Store, Term
+from refab_common.system.task_group import Crew
 
 AnyCore = TypeVar("AnyCore", bound=Core)
 Duty = Callable[[Session], Coroutine[Any, Any, None]]

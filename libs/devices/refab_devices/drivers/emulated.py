@@ -18,8 +18,8 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_e
 
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Image
-from refab_common.secret_variables import without_secrets
-from refab_common.sockets import remove_socket_folder, socket_folder
+from refab_common.system.secret_variables import without_secrets
+from refab_common.system.sockets import remove_socket_folder, socket_folder
 from refab_common.units import format_duration
 from refab_devices import emulated_client
 from refab_devices.driver import DeviceError, Driver

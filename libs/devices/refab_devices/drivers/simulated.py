@@ -11,7 +11,7 @@ from refab_common.contracts.base import Duration, Size, UserModel
 from refab_common.contracts.cluster import DEFAULT_LOAD_TIMEOUT, DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
-from refab_common.sockets import socket_folder
+from refab_common.system.sockets import socket_folder
 from refab_common.units import GIB, MIB
 from refab_devices.driver import DeviceError
 from refab_devices.drivers import simulated_region

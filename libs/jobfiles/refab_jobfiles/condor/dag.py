@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from refab_common.contracts.workflows import Limit, Node, Rules, Task
 from refab_common.errors import BadInput
+from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
 from refab_common.validation import describe_errors
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.submit import Lines, lines_until, logical_lines
 from refab_jobfiles.described import Context, Described, MissingFile, Place, as_program, at, misspelt, shown, spec_at
-from refab_jobfiles.source import LARGEST_WORKFLOW, read_source
 
 _DECLARING = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
 _DESCRIBING = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from refab_common.contracts.workflows import Node
 from refab_common.errors import BadInput
+from refab_common.text_files.source import line_of, read_source
 from refab_jobfiles.budget import DEEPEST_FILES
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.items import Queue, output_of, read_queue
@@ -19,7 +20,6 @@ from refab_jobfiles.condor.job import make_task
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
 from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown
-from refab_jobfiles.source import line_of, read_source
 
 VERSION = (25, 0, 0)
 """Of HTCondor, as far as `if version` goes."""

@@ -8,12 +8,12 @@ from fastapi import APIRouter, Request, Response
 
 from refab.hosts import AddedObserver, Joined, Joining, JoinToken, NewObserver, Observer, Observers, TokenWish
 from refab_common.bus.credentials import Credential, has_signed
-from refab_common.bus.rights import Role
+from refab_common.bus.join_tokens import Invitation, signing_secret
+from refab_common.bus.permissions import Role
 from refab_common.contracts.base import Done
 from refab_common.contracts.pools import AdmitWorker
 from refab_common.contracts.requests.inventory import GetNode, RemoveNode
 from refab_common.errors import BadInput, NotFound, Refused
-from refab_common.joining import Invitation, signing_secret
 from refab_gateway.backend import Backend, backend_of
 from refab_gateway.exchange import error_reply, parse, read_object, reply
 from refab_gateway.hosts import Holder, name_is_taken

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.requests.inventory import DeviceView, NodePage, NodeView, RegionView, Use
 from refab_common.contracts.resources import Region, WholeRegion
 from refab_common.tree import WHOLE, Ledger
-from refab_common.wire import PACKED_BYTES
 
 
 def list_nodes(ledgers: Mapping[str, Ledger], after: str | None = None) -> NodePage:

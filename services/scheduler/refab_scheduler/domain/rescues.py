@@ -4,12 +4,12 @@ import heapq
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import Shape, State
 from refab_common.contracts.requests.scheduler import FindRescuable, RescueJobs
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
-from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import Book, submission_json, tried_json
 from refab_scheduler.domain.gates import endings_seen
 from refab_scheduler.domain.records import REVIVED, Submission

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from itertools import islice
 from typing import NamedTuple, Protocol, get_args
 
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.jobs import Attempt, Job, State, job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
 from refab_common.errors import Refused
 from refab_common.indexes import MAX_INDEX, Indexes
-from refab_common.wire import PACKED_BYTES
 from refab_scheduler.domain.book import check_index, expired
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.reasons import PARKED, Reasons

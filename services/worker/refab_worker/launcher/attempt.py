@@ -7,7 +7,7 @@ import shutil
 import signal
 import time
 
-from refab_common.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
+from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
 from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import Gauge
 from refab_worker.launcher.limits import NEVER, Limits

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from refab_common.unix_users import UnixUser
+from refab_common.system.unix_users import UnixUser
 
 
 class Loans:

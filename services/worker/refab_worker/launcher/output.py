@@ -6,7 +6,7 @@ import termios
 import time
 from contextlib import suppress
 
-from refab_common.unix_users import UnixUser, acting_as
+from refab_common.system.unix_users import UnixUser, acting_as
 from refab_worker.launcher.segments import PAUSE_SECONDS, SpooledStream
 from refab_worker.launcher.user_files import UserFile, UserFiles
 

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 
-from refab_common.unix_users import opener
+from refab_common.system.unix_users import opener
 
 
 class UserFile:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, get_args
 
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Job, JobSpec, State, parse_job_id
 from refab_common.contracts.requests.scheduler import Explanation
@@ -22,7 +23,6 @@ from refab_common.contracts.workflows import (
 )
 from refab_common.errors import NotFound
 from refab_common.units import format_duration, plural
-from refab_common.wire import PACKED_BYTES
 from refab_workflow.domain.graph import JOB_STAGES, MOST_QUEUED, Gate, Run, Vertex
 from refab_workflow.domain.steps import NODE_FAILED
 

@@ -1,0 +1,131 @@
+"""The backup file: a gzipped tar that begins with its manifest and ends with the SHA-256 of every other member."""
+
+import gzip
+import hashlib
+import io
+import json
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple
+
+from refab_common.contracts.base import Model, Time
+from refab_common.errors import BadInput
+from refab_common.storage import formats
+from refab_common.units import MIB
+
+MANIFEST, CHECKSUMS = "manifest.json", "SHA256SUMS"
+
+
+class Manifest(Model):
+    format: int
+    release: str
+    taken_at: Time
+    folder_format: int
+    last_job: int
+    revisions: dict[str, list[str]]
+    """Of each service's database."""
+
+
+class Member(NamedTuple):
+    name: str
+    modified: float
+    content: IO[bytes]
+
+
+class _Hashed:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.digest = file, hashlib.sha256()
+
+    def read(self, size: int = -1) -> bytes:
+        self.digest.update(data := self._file.read(size))
+        return data
+
+
+class Writer:
+    def __init__(self, tar: tarfile.TarFile, at: float) -> None:
+        self._tar, self._at = tar, at
+        self.checksums = io.BytesIO()
+
+    def add(self, name: str, content: IO[bytes], size: int, modified: float) -> None:
+        member, hashed = tarfile.TarInfo(name), _Hashed(content)
+        member.size, member.mtime, member.mode = size, int(modified), 0o600
+        self._tar.addfile(member, hashed)
+        self._tar.members.clear()  # type: ignore[attr-defined]
+        self.checksums.write(_line(hashed.digest.hexdigest(), name))
+
+    def add_bytes(self, name: str, data: bytes) -> None:
+        self.add(name, io.BytesIO(data), len(data), self._at)
+
+
+def _line(digest: str, name: str) -> bytes:
+    return f"{digest}  {name}\n".encode(errors="surrogateescape")
+
+
+@contextmanager
+def writing(file: IO[bytes], manifest: Manifest) -> Iterator[Writer]:
+    """After an error the checksums are missing, so what was written cannot pass for a backup."""
+    with (
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w|") as tar,
+    ):
+        writer = Writer(tar, manifest.taken_at)
+        writer.add_bytes(MANIFEST, manifest.model_dump_json(indent=1).encode())
+        yield writer
+        writer.add_bytes(CHECKSUMS, writer.checksums.getvalue())
+
+
+def members(file: IO[bytes]) -> Iterator[Member]:
+    """Only plain files, whose paths cannot lead out of a folder."""
+    file.seek(0)
+    with gzip.GzipFile(fileobj=file, mode="rb") as packed:
+        with tarfile.open(fileobj=packed, mode="r|") as tar:
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                if not member.isreg() or member.issparse() or {"", ".", ".."} & set(member.name.split("/")):
+                    raise ValueError(f"{member.name!r} is a link, or a path that leads elsewhere")
+                yield Member(member.name, member.mtime, tar.extractfile(member) or io.BytesIO())
+        while packed.read(MIB):  # Its CRC is checked at the end.
+            pass
+
+
+def verify(file: IO[bytes], label: str, allowed: re.Pattern[str]) -> Manifest:
+    """Reads the whole file, and writes nothing."""
+    manifest, names, expected, is_sealed = None, set(), hashlib.sha256(), False
+    try:
+        for name, _, content in members(file):
+            if manifest is None:
+                if name != MANIFEST:
+                    break
+                manifest = _manifest(text := content.read(MIB), label)
+                content = io.BytesIO(text)
+            elif is_sealed or name in names or not (name == CHECKSUMS or allowed.fullmatch(name)):
+                raise ValueError(f"{name!r} does not belong in it")
+            digest = hashlib.sha256()
+            while block := content.read(MIB):
+                digest.update(block)
+            if (is_sealed := name == CHECKSUMS) and digest.digest() != expected.digest():
+                raise ValueError("its checksums do not match")
+            names.add(name)
+            expected.update(_line(digest.hexdigest(), name))
+        if manifest and not is_sealed:
+            raise EOFError
+    except EOFError:
+        raise BadInput(f"{label} is cut off; nothing was changed. Copy it again, or use another backup") from None
+    except (ValueError, tarfile.TarError, gzip.BadGzipFile, zlib.error) as error:
+        if manifest:
+            raise BadInput(f"{label} is damaged or was altered ({error}); nothing was changed") from None
+    if not manifest:
+        raise BadInput(f"{label} is not a backup, or its beginning is damaged; `refab backup FILE` writes one")
+    return manifest
+
+
+def _manifest(text: bytes, label: str) -> Manifest:
+    """The format comes first, since a newer one may have other fields."""
+    if isinstance(fields := json.loads(text), dict) and isinstance(fields.get("format"), int):
+        formats.check_format(label, fields["format"], formats.BACKUP_FORMAT)
+    manifest = Manifest.model_validate(fields)
+    formats.check_format(label, manifest.folder_format, formats.FOLDER_FORMAT)
+    return manifest

@@ -1,0 +1,93 @@
+"""The files that each container finds in /run/secrets.
+
+Containers run under user ids that are not the operator's, and only root could give a file to those. So the mounted
+files are readable by all, and what keeps other users out is the folder above them, which no container sees.
+"""
+
+import json
+from pathlib import Path
+
+from refab_common.bus.setup import Tls, make_secrets
+from refab_ops.compose.certificates import ensure_certificate
+from refab_ops.compose.deployment import Deployment
+
+INSIDE = "/run/secrets"
+WORKER_NODE = "n1"
+METRICS_TOKEN = "prometheus/token"
+_PLAIN_MOUNTS = ("cluster.yaml", "postgres-roles.sql", "grafana-dashboard.json", "grafana/*.yml")
+
+Files = dict[str, str]
+
+
+def write_mounts(deployment: Deployment) -> None:
+    deployment.secrets.mkdir(mode=0o700, exist_ok=True)
+    deployment.secrets.chmod(0o700)
+    for folder, files in _contents(deployment).items():
+        (path := deployment.mounted / folder).mkdir(parents=True, exist_ok=True)
+        path.chmod(0o755)
+        for name in {"ca.pem", "server.pem", "server.key"} - set(files):
+            (path / name).unlink(missing_ok=True)
+        for name, text in files.items():
+            write_mounted(path / name, text)
+    # A checkout that was made under a strict umask would be closed to the containers.
+    for plain in (path for pattern in _PLAIN_MOUNTS for path in deployment.secrets.parent.glob(pattern)):
+        if not (mode := plain.stat().st_mode) & 0o004:
+            plain.chmod(mode | 0o044)
+
+
+def write_mounted(path: Path, text: str) -> None:
+    """A running container sees the old text or the new, never a part."""
+    if not (path.exists() and path.read_text() == text):
+        (draft := path.with_name(f".{path.name}")).write_text(text)
+        draft.chmod(0o644)
+        draft.replace(path)
+
+
+def _contents(deployment: Deployment) -> dict[str, Files]:
+    bus = make_secrets(deployment.secrets / "bus")
+    service, token = {"bus.creds": bus.service_file.read_text()}, deployment.mounted / METRICS_TOKEN
+    contents: dict[str, Files] = {
+        "service": dict(service),
+        "gateway": service | {"issuer.json": bus.issuer_file.read_text()},
+        "worker": {"bus.creds": bus.write_worker(WORKER_NODE).read_text()},
+        "postgres": {},
+        "prometheus": {
+            "prometheus.yml": _scraping(deployment),
+            token.name: token.read_text() if token.exists() else "",
+        },
+    }
+    tls = Tls(f"{INSIDE}/server.pem", f"{INSIDE}/server.key", f"{INSIDE}/ca.pem") if deployment.authority else None
+    for name in deployment.bus_servers:
+        config = bus.server_config(
+            "0.0.0.0:4222",
+            "/data",
+            name=name,
+            cluster_listen="0.0.0.0:6222" if deployment.standby else None,
+            routes=[f"{server}:6222" for server in deployment.bus_servers],
+            tls=tls,
+            monitor="127.0.0.1:8222",
+        )
+        contents[name] = {"nats.conf": config}
+    if authority := deployment.authority:
+        hosts = [
+            host for host in ("localhost", "127.0.0.1", deployment["HOST"], deployment["LISTEN"]) if host != "0.0.0.0"
+        ]
+        for server in ("gateway", "postgres", *deployment.bus_servers):
+            ensure_certificate(authority.parent, server, hosts)
+            for kind in ("pem", "key"):
+                contents[server][f"server.{kind}"] = (authority.parent / f"{server}.{kind}").read_text()
+        for files in contents.values():
+            files["ca.pem"] = authority.read_text()
+    return contents
+
+
+def _scraping(deployment: Deployment) -> str:
+    """JSON is YAML. Prometheus reads the token at each scrape, so it can start before the gateway has made one."""
+    job: dict[str, object] = {
+        "job_name": "refab",
+        "static_configs": [{"targets": ["gateway:8400"]}],
+        "authorization": {"credentials_file": f"{INSIDE}/token"},
+    }
+    if deployment.authority:
+        job |= {"scheme": "https", "tls_config": {"ca_file": f"{INSIDE}/ca.pem"}}
+    return json.dumps({"global": {"scrape_interval": "15s"}, "scrape_configs": [job]}, indent=2) + "\n"

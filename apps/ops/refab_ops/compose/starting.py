@@ -1,0 +1,48 @@
+"""Brings a deployment's containers up, and adds what only a running gateway can."""
+
+from contextlib import suppress
+
+from refab import Client
+from refab_common.errors import Refused
+from refab_jobfiles.cluster import read_cluster
+from refab_ops.compose.deployment import Deployment
+from refab_ops.compose.engine import compose, containers
+from refab_ops.compose.mounts import INSIDE, METRICS_TOKEN, write_mounted
+
+METRICS_USER = "prometheus"
+_COPY_KEY = f"test ! -e {INSIDE}/server.key || install -m 600 {INSIDE}/server.key /dev/shm/server.key"
+
+
+def start(deployment: Deployment) -> None:
+    images = read_cluster(deployment.folder / "deploy" / "cluster.yaml").images
+    _reload(deployment)
+    if not deployment.monitoring:  # Compose does not count those of another profile as orphans.
+        compose(deployment, "--profile", "monitoring", "rm", "--stop", "--force", "prometheus", "grafana")
+    compose(deployment, "--profile", "tools", "build")  # Backups need an image of the same version.
+    compose(deployment, "up", "--wait", "--remove-orphans")
+    with deployment.client() as client:
+        known = {image.name for image in client.images() if not image.owner}
+        for image in images:
+            if image.name not in known:
+                client.add_image(image)
+        if deployment.monitoring:
+            _ensure_metrics_token(deployment, client)
+
+
+def _reload(deployment: Deployment) -> None:
+    """Has the servers read their mounted files again, which keeps their connections. The gateway does so unasked."""
+    running = {name for name, row in containers(deployment).items() if row and row["State"] == "running"}
+    for server in sorted(running & {"postgres", "prometheus", *deployment.bus_servers}):
+        script = f"{_COPY_KEY}; kill -HUP 1" if server == "postgres" else "kill -HUP 1"
+        compose(deployment, "exec", "-T", server, "sh", "-ec", script)
+
+
+def _ensure_metrics_token(deployment: Deployment, client: Client) -> None:
+    path = deployment.mounted / METRICS_TOKEN
+    if token := path.read_text():
+        with suppress(Refused), Client(client.url, token, ca=deployment.authority) as viewer:
+            viewer.whoami()
+            return
+    if METRICS_USER not in (user.name for user in client.users()):
+        client.add_user(METRICS_USER, role="viewer")
+    write_mounted(path, client.create_token(METRICS_USER, note="for /metrics").token)

@@ -1,0 +1,146 @@
+"""Judges what the gateway reports of the parts and the bus."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from refab_common.contracts.health import Health, Vitals
+from refab_common.runtime.health import running_version
+from refab_common.units import GIB, MIB, format_size
+from refab_ops.doctor.findings import Findings, broken, listed, of_certificate, ok, warning
+
+FULL_BYTES, LOW_BYTES, LOW_SHARE, AMPLE_BYTES = 64 * MIB, GIB, 0.05, 20 * GIB
+SKEW_SECONDS, BAD_SKEW_SECONDS = 2, 60
+
+Parts = dict[str, Vitals]
+WhereToLook = Callable[[str], str]
+
+
+def judge(health: Health, log_of: WhereToLook) -> Findings:
+    parts = {part.name: part.vitals for part in health.parts if part.vitals}
+    yield from _versions(parts)
+    yield from _bus(health, log_of)
+    if health.connected:  # Otherwise nothing answers, and that says nothing more.
+        yield from _streams(health)
+        yield from _services(health, log_of)
+        yield from _databases(health, parts, log_of)
+        yield from _set_aside(parts)
+        yield from _cgroups(parts)
+        yield from _clocks(health)
+    yield from _disks(parts)
+
+
+def _is_service(name: str) -> bool:
+    return name != "gateway" and not name.startswith("worker:")
+
+
+def _versions(parts: Parts) -> Findings:
+    users = defaultdict(list, {running_version(): ["this command"]})
+    for name, vitals in parts.items():
+        users[vitals.version].append(name)
+    if len(users) == 1:
+        yield ok("versions", f"all that answer run Refab {running_version()}")
+    else:
+        versions = "; ".join(f"{version} in {listed(names)}" for version, names in users.items())
+        yield warning("versions", f"they differ: {versions}", "upgrade the older ones, and restart them")
+
+
+def _bus(health: Health, log_of: WhereToLook) -> Findings:
+    for server in health.servers:
+        if server.problem:
+            yield broken("bus", f"NATS at {server.address}: {server.problem}", f"start or mend it; {log_of('nats')}")
+        else:
+            yield ok("bus", f"NATS {server.version} answers at {server.address}")
+        if server.certificate_ends_at:
+            yield of_certificate(f"NATS at {server.address}", server.certificate_ends_at)
+    if not health.connected and not all(server.problem for server in health.servers):
+        yield broken("bus", "the gateway is not on the bus", f"check its REFAB_NATS_CREDENTIALS; {log_of('gateway')}")
+
+
+def _streams(health: Health) -> Findings:
+    for stream in health.streams:
+        if stream.problem:
+            advice = "start all NATS servers; then restart a service, which makes a missing stream"
+            yield broken("streams", f"{stream.name}: {stream.problem}", advice)
+        elif stream.behind:
+            advice = "start that server; if it runs, let it catch up"
+            yield warning("streams", f"{stream.name} has no current copy on {listed(stream.behind)}", advice)
+        elif stream.replicas < 3 <= len(health.servers):
+            advice = f"set REFAB_STREAM_REPLICAS=3 for every part, and `nats stream edit {stream.name} --replicas 3`"
+            yield warning("streams", f"{stream.name} is on only {stream.replicas} of the bus's servers", advice)
+        else:
+            yield ok("streams", f"{stream.name} has {stream.replicas} replica{'s' * (stream.replicas != 1)}")
+
+
+def _services(health: Health, log_of: WhereToLook) -> Findings:
+    services = {part.name: part.vitals for part in health.parts if _is_service(part.name)}
+    # A deployment with no redundancy at all is a choice, and not a fault.
+    expected = len(health.servers) > 1 or any(vitals and vitals.has_standby for vitals in services.values())
+    for name, vitals in services.items():
+        if not vitals:
+            yield broken("services", f"the {name} does not answer", log_of(name))
+        elif expected and not vitals.has_standby:
+            advice = f"start a second `refab serve {name}` with the same database and data folder"
+            yield warning("services", f"the {name} has no standby", advice)
+        else:
+            yield ok("services", f"the {name} answers, with {'a' if vitals.has_standby else 'no'} standby")
+    if silent := [part.name for part in health.parts if not (part.vitals or _is_service(part.name))]:
+        yield warning("nodes", f"no answer from {listed(silent)}, though still counted as ready", log_of(silent[0]))
+
+
+def _databases(health: Health, parts: Parts, log_of: WhereToLook) -> Findings:
+    databases = {name: vitals.database for name, vitals in parts.items() if _is_service(name) and vitals.database}
+    if not databases:
+        message = "the bus works and no service answers, as when their database is away"
+        yield broken("database", message, f"check its server and REFAB_DATABASE_URL; {log_of('scheduler')}")
+        return
+    yield ok("database", f"{len(databases)} services reach theirs ({listed({one.kind for one in databases.values()})})")
+    if unsynced := [name for name, database in databases.items() if not database.syncs]:
+        yield warning("database", f"a power cut can lose commits of {listed(unsynced)}", "set fsync = on in PostgreSQL")
+    if mighty := [name for name, database in databases.items() if database.superuser]:
+        advice = "give each service a role of its own, as deploy/postgres-roles.sql does"
+        yield warning("database", f"a superuser, who can read every database, is used by {listed(mighty)}", advice)
+
+
+def _set_aside(parts: Parts) -> Findings:
+    if counts := [f"{vitals.set_aside} by {name}" for name, vitals in parts.items() if vitals.set_aside]:
+        advice = "`refab events set-aside` lists them, and retries or discards each"
+        yield warning("set-aside", f"events were set aside: {listed(counts)}", advice)
+    else:
+        yield ok("set-aside", "no event is set aside")
+
+
+def _cgroups(parts: Parts) -> Findings:
+    if without := [name for name, vitals in parts.items() if vitals.memory_cgroups is False]:
+        message = f"no memory cgroups for {listed(without)}, so jobs' peaks are lower bounds"
+        advice = "run it under deploy/systemd/refab-worker.service, or accept that with REFAB_MEMORY_CGROUPS=false"
+        yield warning("cgroups", message, advice)
+    elif count := sum(bool(vitals.memory_cgroups) for vitals in parts.values()):
+        yield ok("cgroups", f"jobs are measured in cgroups on {count} node{'s' * (count != 1)}")
+
+
+def _clocks(health: Health) -> Findings:
+    skewed = [part for part in health.parts if abs(part.skew_seconds) > SKEW_SECONDS]
+    if not skewed:
+        yield ok("clocks", f"no part's clock is over {SKEW_SECONDS} s from the gateway's")
+        return
+    skewed.sort(key=lambda part: -abs(part.skew_seconds))
+    finding = broken if abs(skewed[0].skew_seconds) > BAD_SKEW_SECONDS else warning
+    offsets = listed(f"{part.name} {part.skew_seconds:+.0f} s" for part in skewed)
+    yield finding("clocks", f"against the gateway's: {offsets}", "turn on NTP there: `timedatectl set-ntp true`")
+
+
+def _disks(parts: Parts) -> Findings:
+    disks = sorted(((vitals.disk, name) for name, vitals in parts.items()), key=lambda pair: pair[0].free_bytes)
+    full, low = list[str](), list[str]()
+    for disk, name in disks:
+        if disk.free_bytes < max(LOW_BYTES, min(LOW_SHARE * disk.total_bytes, AMPLE_BYTES)):
+            (full if disk.free_bytes < FULL_BYTES else low).append(
+                f"{name} has {format_size(disk.free_bytes)} free in {disk.folder}"
+            )
+    advice = "make room, or keep less: see REFAB_LOG_* and REFAB_EVENT_RETENTION"
+    if full:
+        yield broken("disk", listed(full), advice)
+    if low:
+        yield warning("disk", listed(low), advice)
+    if not (full or low):
+        yield ok("disk", f"every part has at least {format_size(disks[0][0].free_bytes)} free")

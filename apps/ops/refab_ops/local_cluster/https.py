@@ -1,0 +1,52 @@
+"""HTTPS for a local cluster's gateway, when the environment names a certificate."""
+
+import os
+import socket
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+from refab.transport import client_context
+from refab_common.errors import BadInput
+from refab_gateway.https import load_certificate
+from refab_ops.local_cluster.identity import Https
+
+LOOPBACK = ("127.0.0.1", "localhost")
+
+
+def wanted_https(listen_all: bool) -> Https | None:
+    """Checked before anything starts. The cluster's addresses are the names that the certificate has."""
+    paths = (os.environ.get(f"REFAB_TLS_{part}") for part in ("CERT", "KEY", "CA"))
+    certificate, key, authority = (os.path.abspath(path) if path else "" for path in paths)
+    if not (certificate or key):
+        return None
+    server = load_certificate(Path(certificate) if certificate else None, Path(key) if key else None)
+    try:
+        names = _names_in(server, client_context(authority or None))
+    except ssl.SSLCertVerificationError as error:
+        raise BadInput(
+            f"{certificate} is not trusted ({error.verify_message}); name its authority's certificate in REFAB_TLS_CA"
+        ) from None
+    local = [name for name in LOOPBACK if name in names]
+    public = [name for name in names if name not in LOOPBACK and not set(name) & {"*", ":"}] or [socket.getfqdn()]
+    if not (local or listen_all):
+        raise BadInput(f"{certificate} is for neither localhost nor 127.0.0.1; use one that is, or add --listen-all")
+    return Https(
+        certificate=certificate,
+        key=key,
+        authority=authority or None,
+        local_host=(local or public)[0],
+        public_host=public[0],
+    )
+
+
+def _names_in(server: ssl.SSLContext, client: ssl.SSLContext) -> list[str]:
+    """By a handshake in memory, which is the standard library's only way to read a certificate."""
+    client.check_hostname = False
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = [client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)]
+    for end in ends * 3:
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    names = (ends[0].getpeercert() or {}).get("subjectAltName", ())
+    return [str(name[1]) for name in names if name[0] in ("DNS", "IP Address")]

@@ -1,0 +1,78 @@
+"""The secrets and ports that a home keeps from one start to the next."""
+
+import secrets
+import socket
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, Field
+
+from refab_common.system.shared_files import write_private
+from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.ports import free_port
+
+if TYPE_CHECKING:
+    from refab_common.settings import RuntimeSettings
+
+
+class Https(BaseModel):
+    certificate: str
+    key: str
+    authority: str | None
+    local_host: str
+    public_host: str
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """With absolute paths, since the parts do not run in the folder of `refab up`."""
+        paths = {"REFAB_TLS_CERT": self.certificate, "REFAB_TLS_KEY": self.key, "REFAB_TLS_CA": self.authority}
+        return {name: path for name, path in paths.items() if path}
+
+
+class Identity(BaseModel):
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    token: str = Field(default_factory=lambda: secrets.token_hex(24))
+    gateway_port: int = 0
+    https: Https | None = None
+    nats_port: int = 0
+
+    @classmethod
+    def load(cls, home: Home) -> "Identity":
+        try:
+            return cls.model_validate_json(home.identity.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return cls()
+
+    def save(self, home: Home) -> None:
+        write_private(home.identity, self.model_dump_json())
+
+    def take_free_ports(self) -> None:
+        self.nats_port = free_port(self.nats_port)
+        self.gateway_port = free_port(self.gateway_port, besides=self.nats_port)
+
+    def mark(self, home: Home) -> str:
+        # With the inode, a copy of a home does not claim the original's processes.
+        return f"{self.id}-{home.local.stat().st_ino}"
+
+    @property
+    def url(self) -> str:
+        origin = f"https://{self.https.local_host}" if self.https else "http://127.0.0.1"
+        return f"{origin}:{self.gateway_port}"
+
+    @property
+    def public_url(self) -> str:
+        origin = f"https://{self.https.public_host}" if self.https else f"http://{socket.gethostname()}"
+        return f"{origin}:{self.gateway_port}"
+
+    @property
+    def nats_url(self) -> str:
+        return f"{f'tls://{self.https.local_host}' if self.https else 'nats://127.0.0.1'}:{self.nats_port}"
+
+
+def bus_settings(home: Home) -> "RuntimeSettings":
+    """With which this process can connect to the home's bus, as a service."""
+    from refab_common.settings import RuntimeSettings
+
+    identity = Identity.load(home)
+    authority = identity.https and identity.https.authority
+    where = {"nats_url": identity.nats_url, "nats_credentials": home.bus_secrets / "service.creds", "tls_ca": authority}
+    return RuntimeSettings.model_validate(where)

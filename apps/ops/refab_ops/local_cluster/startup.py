@@ -1,0 +1,87 @@
+"""From whatever state a home is in to a cluster that is ready."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from refab import Client
+from refab_common.errors import Refused
+from refab_common.storage.formats import claim_folder
+from refab_common.system.shared_files import locked, write_private
+from refab_jobfiles.cluster import read_cluster
+from refab_ops.local_cluster import control
+from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.https import wanted_https
+from refab_ops.local_cluster.identity import Identity, bus_settings
+from refab_ops.local_cluster.parts import Part, read_plan, read_records, stop_parts
+from refab_ops.local_cluster.plan import listens_to_all, plan_parts
+from refab_ops.local_cluster.policy import checked_policy
+from refab_ops.local_cluster.readiness import probes_for, wait_until_ready
+from refab_ops.local_cluster.saved_cluster import copy_into, read_checked, saved_text
+from refab_ops.local_cluster.stores import check_home
+from refab_ops.programs.nats_binary import find_nats_server
+
+START_SECONDS = 60
+START_SECONDS_PER_PART = 5
+
+
+def ensure_running(
+    home: Home, cluster_file: Path | None, listen_all: bool
+) -> "tuple[str, subprocess.Popen[bytes] | None]":
+    """Return the URL, and the supervisor if this call started it."""
+    check_home(home)
+    cluster = read_checked(cluster_file) if cluster_file else None
+    policy = checked_policy(cluster_file or home.cluster_file)
+    https = wanted_https(listen_all)
+    home.create()
+    claim_folder(home.local)
+    with locked(home.lock):
+        identity = Identity.load(home)
+        previous = saved_text(home)
+        wanted = copy_into(home, cluster) if cluster else previous
+        if control.is_supervised(home):
+            if wanted != previous:
+                raise Refused(
+                    f"the cluster in {home.root} is running with another cluster file; run `refab down` first"
+                )
+            if listen_all and not listens_to_all(read_plan(home)):
+                raise Refused(f"the cluster in {home.root} is running on loopback only; run `refab down` first")
+            if https and not identity.https:
+                raise Refused(f"the cluster in {home.root} is running without HTTPS; run `refab down` first")
+            _make_ready(home, identity, read_plan(home), replace_images=False)
+            return identity.url, None
+
+        nats_server = find_nats_server()
+        mark = identity.mark(home)
+        # Only a parent hears of a death, so a dead supervisor's parts are replaced. Their jobs run on meanwhile.
+        if wanted == previous:
+            stop_parts(read_records(home), keep_jobs=True)
+        else:
+            control.stop(home, mark)
+        try:
+            write_private(home.cluster_file, wanted)
+            identity.https = https
+            identity.take_free_ports()
+            identity.save(home)
+            parts = plan_parts(home, identity, read_cluster(home.cluster_file), policy, nats_server, listen_all)
+            supervisor = control.start(home, mark, parts)
+            _make_ready(home, identity, parts, replace_images=cluster is not None)
+        except BaseException:
+            control.stop(home, mark)
+            write_private(home.cluster_file, previous)
+            raise
+        return identity.url, supervisor
+
+
+def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_images: bool) -> None:
+    address = {"url": identity.url, "token": identity.token}
+    address |= {"ca": identity.https.authority} if identity.https and identity.https.authority else {}
+    with Client(**address) as client:
+        wait_until_ready(
+            home, probes_for(parts, bus_settings(home), client), START_SECONDS + START_SECONDS_PER_PART * len(parts)
+        )
+        kept = set() if replace_images else {image.name for image in client.images() if not image.owner}
+        for image in read_cluster(home.cluster_file).images:
+            if image.name not in kept:
+                client.add_image(image)
+    write_private(home.client_settings, json.dumps(address) + "\n")

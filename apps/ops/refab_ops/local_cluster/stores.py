@@ -1,0 +1,34 @@
+"""Finds out whether this release can open what the parts have stored, before any of them starts and changes it."""
+
+import sqlite3
+from contextlib import closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from refab_common.storage import formats
+from refab_ops.local_cluster.home import Home
+
+
+def migrations_of(service: str) -> list[Path]:
+    """Without importing the service."""
+    package = find_spec(f"refab_{service}")
+    folders = (Path(root, "migrations") for root in (package and package.submodule_search_locations) or ())
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def revisions_of(service: str) -> list[str]:
+    return formats.revisions_in(migrations_of(service))
+
+
+def check_folders(data: Path, home: Home | None) -> None:
+    for folder in (*([home.local] if home else []), *sorted(data.glob("*/"))):
+        formats.check_folder(folder)
+
+
+def check_home(home: Home) -> None:
+    check_folders(home.data, home)
+    for path in sorted(home.data.glob("*/state.sqlite")):
+        # A part says for itself what is wrong with a database that cannot be read.
+        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:
+            found = [name for (name,) in database.execute("SELECT version_num FROM alembic_version")]
+            formats.check_revisions(path, found, revisions_of(path.parent.name.partition(".")[0]))

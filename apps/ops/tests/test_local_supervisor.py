@@ -1,0 +1,160 @@
+"""The supervisor, with small real processes for parts."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import pytest
+
+from refab_ops.local_cluster import control
+from refab_ops.local_cluster.cluster import Process, down, processes
+from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.identity import Identity
+from refab_ops.local_cluster.parts import BUS, SERVICES, WORKERS, Part, Record, write_records, write_supervisor
+from refab_ops.local_cluster.pids import Pid
+from refab_ops.local_cluster.strays import MARK
+from refab_ops.local_cluster.supervisor import pause_after
+from support.waiting import wait_until
+
+
+@pytest.fixture
+def home(tmp_path: Path) -> Iterator[Home]:
+    home = Home(tmp_path / "a home")
+    home.create()
+    home.lock.touch()
+    Identity().save(home)
+    yield home
+    down(home.root)
+
+
+@pytest.fixture
+def bystander() -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(["sleep", "600"], env=os.environ | {MARK: "another-cluster"}) as process:
+        yield process
+        process.kill()
+
+
+def shell(home: Home, name: str, script: str, stage: int = SERVICES) -> Part:
+    return Part(name, stage, ["sh", "-c", script], {"OUT": str(home.root / "out")})
+
+
+def start(home: Home, *parts: Part) -> subprocess.Popen[bytes]:
+    return control.start(home, Identity.load(home).mark(home), list(parts))
+
+
+def reached(home: Home, name: str, state: str, restarts: int = 0) -> Process:
+    def look() -> Process | None:
+        matches = (each for each in processes(home.root) if (each.name, each.state) == (name, state))
+        return next((each for each in matches if each.restarts >= restarts), None)
+
+    return wait_until(look, f"{name} to be {state} after {restarts} restarts")
+
+
+def written(home: Home, count: int) -> list[str]:
+    out = home.root / "out"
+    return wait_until(lambda: out.exists() and len(lines := out.read_text().split()) >= count and lines, "output")
+
+
+def test_a_killed_part_is_restarted_in_its_own_session(home: Home) -> None:
+    start(home, shell(home, "scheduler", "exec sleep 600"), shell(home, "monitor", "exec sleep 600"))
+    first, other = reached(home, "scheduler", "running"), reached(home, "monitor", "running")
+
+    os.kill(first.pid, signal.SIGKILL)
+
+    second = reached(home, "scheduler", "running", restarts=1)
+    assert (second.restarts, second.last_error) == (1, "was ended by signal 9")
+    assert os.getsid(second.pid) == second.pid != first.pid
+    assert reached(home, "monitor", "running") == other
+
+
+def test_a_crash_loop_backs_off_and_shows_the_end_of_the_last_run(home: Home) -> None:
+    start(home, shell(home, "worker:n1", "echo no such device >&2; exit 3"))
+
+    worker = reached(home, "worker:n1", "backing-off", restarts=3)
+
+    assert (worker.pid, worker.last_error) == (None, "exited with status 3\nno such device")
+    assert worker.log == home.root / "logs/worker.n1.log"
+
+
+def test_pauses_double_up_to_a_limit() -> None:
+    assert [pause_after(deaths) for deaths in (0, 3, 4, 5, 6, 10, 100_000)] == [0, 0, 0.5, 1, 2, 30, 30]
+
+
+def test_a_missing_program_backs_off_too(home: Home) -> None:
+    start(home, Part("nats", BUS, [str(home.root / "gone")], {}))
+    assert "could not be started: [Errno 2]" in reached(home, "nats", "backing-off").last_error
+
+
+@pytest.mark.parametrize("supervisor_killed", [False, True])
+def test_down_stops_workers_then_services_then_the_bus(home: Home, supervisor_killed: bool) -> None:
+    script = 'trap \'echo {} >>"$OUT"; exit\' TERM; sleep 600 & echo up >>"$OUT"; wait'
+    stages = {"nats": BUS, "worker:n1": WORKERS, "gateway": SERVICES}
+    supervisor = start(home, *(shell(home, name, script.format(name), stage) for name, stage in stages.items()))
+    written(home, 3)
+    reached(home, "gateway", "running")
+    family = [Pid.of(each.pid) for each in psutil.Process(supervisor.pid).children(recursive=True)]
+    if supervisor_killed:
+        supervisor.kill()
+        assert reached(home, "supervisor", "dead").pid is None
+        assert [each.state for each in processes(home.root)] == ["dead", "orphaned", "orphaned", "orphaned"]
+
+    assert down(home.root) is True
+
+    assert written(home, 6)[3:] == ["worker:n1", "gateway", "nats"]
+    assert [pid.is_alive() for pid in family] == [False] * 6
+    assert processes(home.root) == []
+    assert down(home.root) is False
+
+
+def test_down_ends_stubborn_strays_and_their_unmarked_children(home: Home, bystander: subprocess.Popen[bytes]) -> None:
+    stray = "trap '' TERM; env -i sleep 600 & echo $$ $! >>\"$OUT\"; wait"
+    start(
+        home,
+        Part(
+            "worker:n1",
+            WORKERS,
+            ["sh", "-c", 'setsid -f sh -c "$0"; exec sleep 600', stray],
+            {"OUT": str(home.root / "out")},
+        ),
+    )
+    strays = [Pid.of(int(number)) for number in written(home, 2)]
+    assert [pid.is_alive() for pid in strays] == [True, True]
+
+    down(home.root)
+
+    assert [pid.is_alive() for pid in strays] == [False, False]
+    assert bystander.poll() is None
+
+
+def test_down_spares_itself_when_it_carries_the_mark(home: Home) -> None:
+    code = (
+        "import pathlib, sys; from refab_ops.local_cluster.cluster import down; print(down(pathlib.Path(sys.argv[1])))"
+    )
+    marked = os.environ | {MARK: Identity.load(home).mark(home)}
+    assert subprocess.check_output([sys.executable, "-c", code, home.root], env=marked) == b"False\n"
+
+
+def test_a_reused_pid_is_neither_shown_nor_signalled(home: Home, bystander: subprocess.Popen[bytes]) -> None:
+    earlier = Pid(bystander.pid, Pid.of(os.getppid()).birth)
+    write_supervisor(home, earlier)
+    write_records(home, [Record("nats", BUS, earlier)])
+
+    assert [(each.state, each.pid) for each in processes(home.root)] == [("dead", None), ("dead", None)]
+    assert down(home.root) is False
+    assert bystander.poll() is None
+
+
+def test_a_home_that_never_ran_is_left_untouched(tmp_path: Path) -> None:
+    assert (processes(tmp_path), down(tmp_path), list(tmp_path.iterdir())) == ([], False, [])
+
+
+@pytest.mark.parametrize(("module", "unwanted"), [("supervisor", "pydantic psutil"), ("cluster", "nats yaml refab")])
+def test_imports_stay_light(module: str, unwanted: str) -> None:
+    code = f"import sys, refab_ops.local_cluster.{module}; print(*sys.modules)"
+    assert (
+        set(subprocess.check_output([sys.executable, "-c", code], text=True).split()) & set(unwanted.split()) == set()
+    )

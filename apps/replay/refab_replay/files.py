@@ -1,0 +1,117 @@
+"""The export file. Each line's `seal` is a checksum of all lines up to it, and says whether more follow."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+from pydantic_core import from_json, to_json
+
+from refab_common.storage.formats import check_export
+from refab_common.text_files.source import error_at, read_utf8
+from refab_common.units import GIB
+
+LARGEST_EXPORT = 2 * GIB
+MORE, LAST = "+", "."
+_SEAL_BYTES = len(',"seal":"12345678+"}')
+_HEAD = re.compile(rb'\{"specversion":"1.0","id":"([^"\\]+/[0-9]{1,18})","source":"[^"]+","type":"([a-z-]+)"')
+_SHAPE = {"id": str, "source": str, "type": str, "time": str, "data": dict}
+
+CloudEvent = dict[str, Any]
+
+
+class Line:
+    """Most are never parsed whole: their head says where they go, and their text is compared as it is."""
+
+    __slots__ = ("_event", "id", "number", "serial", "source", "text", "type")
+
+    def __init__(self, number: int, text: bytes, id: str, type: str, event: CloudEvent | None = None) -> None:
+        self.number, self.text, self.id, self.type, self._event = number, text, id, type, event
+        self.source, _, serial = id.rpartition("/")
+        self.serial = int(serial)
+
+    @property
+    def event(self) -> CloudEvent:
+        """Without its seal."""
+        if self._event is None:
+            self._event = from_json(self.text[:-_SEAL_BYTES] + b"}")
+        return self._event
+
+    def has_data(self, data: bytes) -> bool:
+        """False also if it has the same data in other spelling."""
+        return self.text.endswith(b',"data":' + data, 0, -_SEAL_BYTES)
+
+
+def sealed(events: Iterable[CloudEvent]) -> Iterator[bytes]:
+    checksum, before = 0, b""
+    for event in events:
+        if before:
+            yield before + f'{MORE}"}}\n'.encode()
+        body = to_json(event)[:-1]
+        checksum = crc32(body, checksum)
+        before = b'%b,"seal":"%08x' % (body, checksum)
+    if before:
+        yield before + f'{LAST}"}}\n'.encode()
+
+
+def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
+    """A fault is raised only when its line is reached. Unless `whole`, the file need not be sealed."""
+    yield from _checked(path, read_utf8(path, LARGEST_EXPORT).split(b"\n"), whole, can_stop=True)
+
+
+def check_seals(path: Path, texts: Sequence[str]) -> None:
+    """For an export that has been read as text. One without seals passes."""
+    if texts and '"seal"' in texts[0]:
+        for _ in _checked(path, (text.encode() for text in texts), whole=False, can_stop=False):
+            pass
+
+
+def _checked(path: Path, texts: Iterable[bytes], whole: bool, can_stop: bool) -> Iterator[Line]:
+    checksum, last, ended, is_sealed = 0, 0, False, whole
+    for number, text in enumerate(texts, 1):
+        if number == 1:
+            check_export(path, text)
+        following = crc32(text[:-_SEAL_BYTES], checksum)
+        if not ended and text.endswith(b'%08x+"}' % following) and (head := _HEAD.match(text)):
+            checksum, last, is_sealed = following, number, True
+            yield Line(number, text, head[1].decode(), head[2].decode())
+            continue
+        if not text.strip():
+            continue
+        if ended:
+            raise error_at(path, number, "the export ended on the line before; give one export, as it was written")
+        event = _parse(path, number, text)
+        seal = event.pop("seal", None)
+        if not last and seal is None and whole:
+            advice = "replay needs all events, so export without --job, --node, --device, --type and --json"
+            raise error_at(path, number, f"this event has no seal: {advice}")
+        if is_sealed := is_sealed or seal is not None:
+            claimed = str(seal)[:8]
+            # A tool may have written the same JSON with other spacing.
+            checksum = following if f"{following:08x}" == claimed else crc32(to_json(event)[:-1], checksum)
+            if f"{checksum:08x}" != claimed:
+                raise error_at(path, number, "this line was edited, or lines before it were removed; export again")
+            ended = str(seal).endswith(LAST)
+        last = number
+        yield Line(number, text, event["id"], event["type"], event)
+    if not last:
+        raise error_at(path, 1, "there are no events; `refab events export` writes them")
+    if is_sealed and not ended:
+        advice = f"export again, or stop at --until {last}" if can_stop else "export again"
+        raise error_at(path, last, f"the file is cut off after this line; {advice}")
+
+
+def _parse(path: Path, number: int, text: bytes) -> CloudEvent:
+    try:
+        event: CloudEvent = from_json(text)
+    except ValueError as error:
+        problem = "is cut off" if "EOF" in str(error) else "is not JSON"
+        raise error_at(path, number, f"this line {problem}; export again") from None
+    if not (
+        isinstance(event, dict)
+        and all(type(event.get(key)) is kind for key, kind in _SHAPE.items())
+        and event["id"].rpartition("/")[2].isdecimal()
+    ):
+        raise error_at(path, number, "this is not one of Refab's events; `refab events export` writes one on each line")
+    return event

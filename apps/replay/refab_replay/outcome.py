@@ -1,0 +1,99 @@
+"""What a replay has rebuilt, as a live cluster would show it."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, cast
+
+from refab_common.bus.wire import read_event
+from refab_common.contracts.events import JobUsageSampled
+from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests.inventory import DeviceView
+from refab_common.contracts.requests.monitor import Peak
+from refab_common.contracts.requests.scheduler import ListJobs
+from refab_common.errors import BadInput
+from refab_inventory.domain.core import InventoryCore
+from refab_inventory.domain.views import list_nodes
+from refab_replay.differences import decoded
+from refab_replay.engine import Replay, Replica, Stop
+from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.domain.views import Views
+from refab_scheduler.memory_archive import MemoryArchive
+from refab_workflow.domain.core import WorkflowCore
+from refab_workflow.domain.views import Views as WorkflowViews
+
+
+def stop_after(until: int | str | None) -> Stop | None:
+    """`until` is a line's number, or a time."""
+    if until is None:
+        return None
+    if str(until).isdecimal():
+        last = int(until)
+        return lambda line: line.number > last
+    try:
+        moment = datetime.fromisoformat(str(until)).timestamp()
+    except (ValueError, OverflowError):
+        raise BadInput(f"{until!r} is not a line's number or a time; write it like 1200 or 2030-01-31T08:00Z") from None
+    return lambda line: datetime.fromisoformat(line.event["time"]).timestamp() > moment
+
+
+class Outcome:
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+
+    def replica(self, service: str) -> Replica:
+        if service not in self._replay.replicas:
+            line = self._replay.last.number if self._replay.last else 1
+            advice = "stop later, or export with --replayable or without --since"
+            raise BadInput(f"{self._replay.path}:{line}: no snapshot of the {service} leads to this line; {advice}")
+        return self._replay.replicas[service]
+
+    @cached_property
+    def views(self) -> Views:
+        scheduler = self.replica("scheduler")
+        return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows))
+
+    def job(self, id: str) -> Job:
+        """The id may be that of a workflow, or of one of its nodes."""
+        if workflows := self._replay.replicas.get("workflow"):
+            core = cast(WorkflowCore, workflows.core)
+            if id.partition(".")[0] in core.workflows and (last := self._replay.last):
+                return WorkflowViews(core, datetime.fromisoformat(last.event["time"]).timestamp()).describe(id).job
+        return self._with_usage([self.views.job(id)])[0]
+
+    def jobs(self, **filters: Any) -> Iterator[Job]:
+        """Those that ended before the scheduler's snapshot are not among them."""
+        views, after = self.views, None
+        while True:
+            page = views.page(ListJobs(**filters, after=after))
+            yield from self._with_usage(page.jobs)
+            if (after := page.next) is None:
+                return
+
+    @cached_property
+    def _peaks(self) -> dict[tuple[str, int], Peak]:
+        samples = (cast(JobUsageSampled, read_event(JobUsageSampled.type, text)) for text in self._replay.samples)
+        return {
+            (one.job, one.attempt): Peak(
+                job=one.job, attempt=one.attempt, memory_bytes=one.peak_memory_bytes, usage=one.usage
+            )
+            for one in samples
+        }
+
+    def _with_usage(self, jobs: Sequence[Job]) -> tuple[Job, ...]:
+        from refab_gateway.usage import lacks_its_peak, with_peaks  # It is slow to import, and often not needed.
+
+        lacking = [(job.id, attempt.number) for job in jobs for attempt in job.attempts if lacks_its_peak(attempt)]
+        return with_peaks(jobs, [self._peaks[key] for key in lacking if key in self._peaks])
+
+    def devices(self) -> Iterator[DeviceView]:
+        ledgers, after = cast(InventoryCore, self.replica("inventory").core).ledgers, None
+        while True:
+            page = list_nodes(ledgers, after)
+            yield from page.devices
+            if (after := page.next) is None:
+                return
+
+    def state(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """Every service's records, by kind and key."""
+        return {name: decoded(replica.core.snapshot()) for name, replica in sorted(self._replay.replicas.items())}

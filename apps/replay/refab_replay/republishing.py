@@ -1,0 +1,100 @@
+"""Puts an export on a scratch bus, as a live cluster would have published it."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import groupby
+
+from nats.js import JetStreamContext, api
+from nats.js.errors import NotFoundError
+from pydantic_core import to_json
+
+from refab_common.bus.connection import connect
+from refab_common.bus.streams import BUS_ERRORS, CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
+from refab_common.bus.wire import EVENTS, EVERYONE, PACKED_BYTES, USAGE, Packet, name_of, source_of, token
+from refab_common.contracts.base import WorkerEvent
+from refab_common.contracts.catalogue import event_types, is_sample
+from refab_common.errors import BadInput, Refused, Unreachable
+from refab_common.settings import RuntimeSettings, from_environment
+from refab_replay.files import Line
+
+SCRATCH = "Filled by `refab events replay --into`"
+_STREAMS = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE}
+_IN_FLIGHT = 200
+
+
+async def republish(lines: Sequence[Line], url: str, speed: float | None) -> None:
+    """Without a `speed` it waits for nothing but the bus."""
+    if not url.startswith(("nats://", "tls://")):
+        raise BadInput("--into takes the URL of a NATS server, such as nats://127.0.0.1:4333")
+    try:
+        client = await connect(from_environment(RuntimeSettings).model_copy(update={"nats_url": url}), "replay")
+        try:
+            await _prepare(client.jetstream())
+            await _send(client.jetstream(), lines, speed)
+        finally:
+            await client.close()
+    except (*BUS_ERRORS, OSError) as error:
+        if "a credential" in str(error):
+            raise Refused(f"this may be a cluster's bus, so start a NATS of your own ({error})") from None
+        advice = "check the URL and its token, and that the server runs with --jetstream"
+        raise Unreachable(f"the scratch bus does not take the events ({error}); {advice}") from None
+
+
+async def _find(jetstream: JetStreamContext, stream: str) -> api.StreamInfo | None:
+    try:
+        return await jetstream.stream_info(stream)
+    except NotFoundError:
+        return None
+
+
+async def _prepare(jetstream: JetStreamContext) -> None:
+    found = {stream: await _find(jetstream, stream) for stream in _STREAMS}
+    used = any(info and info.state.last_seq and info.config.description != SCRATCH for info in found.values())
+    # Every part of a cluster makes the stream for job output as it connects, and a replay never does.
+    if used or await _find(jetstream, OUTPUT_STREAM):
+        raise Refused("this is a cluster's bus, whose workers would run the jobs again; start a NATS of your own")
+    for stream, prefix in _STREAMS.items():
+        if info := found[stream]:
+            await jetstream.update_stream(info.config, description=SCRATCH)
+            await jetstream.purge_stream(stream)
+        else:
+            await jetstream.add_stream(name=stream, subjects=[f"{prefix}.>"], description=SCRATCH)
+
+
+async def _send(jetstream: JetStreamContext, lines: Sequence[Line], speed: float | None) -> None:
+    began, first, sent = time.monotonic(), None, list[asyncio.Task[api.PubAck]]()
+    for at, source, packet in _packets(lines):
+        first = at if first is None else first
+        if speed and (wait := began + (at - first) / speed - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+        # What a filter has left out counts as confirmed, so that no reader waits for it.
+        headers = packet.headers(source, confirmed=packet.first - 1)
+        sent.append(asyncio.create_task(jetstream.publish(packet.subject, packet.data, headers=headers)))
+        if len(sent) >= _IN_FLIGHT:
+            await asyncio.gather(*sent)
+            sent.clear()
+    await asyncio.gather(*sent)
+
+
+def _packets(lines: Sequence[Line]) -> Iterator[tuple[float, str, Packet]]:
+    to_workers = {name for name, kind in event_types().items() if issubclass(kind, WorkerEvent)}
+    size, previous = 0, dict[tuple[str, str], int]()
+
+    def message_of(placed: tuple[int, Line]) -> tuple[str, str, str, str, int, int]:
+        nonlocal size
+        place, event = placed[0], placed[1].event
+        size += len(placed[1].text)
+        target = str(event["data"].get("node")) if event["type"] in to_workers else EVERYONE
+        run = source_of(event["id"])[1] - place  # The same for consecutive numbers.
+        return event["source"], event["type"], target, event["time"], run, size // PACKED_BYTES
+
+    for (source, kind, target, at, *_), group in groupby(enumerate(lines), message_of):
+        events = [line.event for _, line in group]
+        first, last = (source_of(event["id"])[1] for event in (events[0], events[-1]))
+        subject = f"{USAGE if is_sample(kind) else EVENTS}.{kind}.{token(name_of(source))}.{token(target)}"
+        packet = Packet(subject, first, last, previous.get((source, target), 0), to_json(events))
+        if target != EVERYONE:
+            previous[source, target] = last
+        yield datetime.fromisoformat(at).timestamp(), source, packet

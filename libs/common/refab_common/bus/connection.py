@@ -1,0 +1,125 @@
+"""The one way in which a process connects to NATS: its addresses, its credential and the authority it trusts."""
+
+import asyncio
+import logging
+import random
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+from urllib.parse import urlsplit
+
+import nats.errors
+from nats.aio.client import Client
+
+from refab_common.bus.credentials import Credential
+from refab_common.bus.wire import REPLIES
+from refab_common.errors import BadInput
+from refab_common.settings import RuntimeSettings
+
+BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
+RELOAD_SECONDS = 1.0
+_DENIED = "permissions violation"
+
+on_refusal = ContextVar[Callable[[str], None] | None]("on_refusal", default=None)
+"""Hears that the bus has refused the credential. A service only waits, but a removed host must end its jobs."""
+
+log = logging.getLogger(__name__)
+# nats-py starts TLS beneath a plain stream, and asyncio then warns of every connection that ends.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
+
+
+class _Refusal(ConnectionError):
+    pass
+
+
+def options_for(settings: RuntimeSettings, name: str) -> dict[str, Any]:
+    """What nats-py and FastStream take, besides the addresses."""
+    options: dict[str, Any] = {"name": name, "error_cb": report_error}
+    if settings.nats_credentials:
+        options["user_credentials"] = str(settings.nats_credentials)
+        options["inbox_prefix"] = f"{REPLIES}.{Credential.read(settings.nats_credentials).name}"
+    if any(url.startswith("tls://") for url in settings.nats_urls):
+        try:
+            options["tls"] = ssl.create_default_context(cafile=settings.tls_ca)
+        except OSError as error:
+            raise BadInput(f"REFAB_TLS_CA: {settings.tls_ca} is not a readable certificate ({error})") from None
+    return options
+
+
+async def connect(settings: RuntimeSettings, name: str, **more: Any) -> Client:
+    """A connection that does not reconnect, to any one server. Otherwise a ConnectionError with each one's cause."""
+    options = options_for(settings, name) | more
+    # A slow server is soon left only if there is another.
+    options.setdefault("connect_timeout", 5 if len(settings.nats_urls) == 1 else 2)
+    if not (hear := on_refusal.get()):
+        return await _connect_to_any(settings, options)
+    # A server that is reloading its certificate refuses whoever is in the middle of connecting.
+    with suppress(_Refusal):
+        return await _connect_to_any(settings, options)
+    await asyncio.sleep(RELOAD_SECONDS)
+    try:
+        return await _connect_to_any(settings, options)
+    except _Refusal as refusal:
+        hear(str(refusal))
+        raise
+
+
+async def _connect_to_any(settings: RuntimeSettings, options: dict[str, Any]) -> Client:
+    problems, refused = [], False
+    for url in random.sample(settings.nats_urls, len(settings.nats_urls)):
+        client = Client()
+        try:
+            await client.connect(url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, **options)
+            return client
+        except (*BUS_ERRORS, OSError) as error:
+            problems.append(f"{urlsplit(url).netloc.rpartition('@')[2]} {_cause(error, settings)}")
+            refused = refused or _is_refusal(error)
+            if client._transport:  # nats-py leaves the socket open.
+                with suppress(AttributeError):
+                    client._transport.close()  # type: ignore[no-untyped-call]
+    problem = "; ".join(sorted(problems)) or "REFAB_NATS_URL names no server"
+    raise (_Refusal if refused else ConnectionError)(problem)
+
+
+def reconnect_after_any_error(client: Client) -> None:
+    """nats-py gives up for good when a server hangs up with an error, as it does after a change of the rights."""
+    process = client._process_err
+
+    async def process_error(err_msg: str) -> None:
+        await (process(err_msg) if _DENIED in err_msg else client._process_op_err(nats.errors.Error(err_msg)))
+
+    client._error_cb = report_error  # FastStream's raises on a refusal, which would end the reconnecting.
+    client._process_err = process_error  # type: ignore[method-assign]
+
+
+def was_denied(client: Client, subject: str) -> bool:
+    """The server drops such a message, so its sender sees only a timeout."""
+    return f'{_DENIED} for publish to "{subject.lower()}"' in str(client.last_error)
+
+
+def _is_refusal(error: Exception) -> bool:
+    return any(word in str(error).lower() for word in ("authorization violation", "revoked", "authentication expired"))
+
+
+def _cause(error: Exception, settings: RuntimeSettings) -> str:
+    if _is_refusal(error):
+        if path := settings.nats_credentials:
+            return f"refuses the credential {path}: it was revoked, has expired, or is another cluster's"
+        return "demands a credential; name its file in REFAB_NATS_CREDENTIALS"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"has a certificate that is not trusted ({error.verify_message}); check REFAB_TLS_CA and the tls:// URL"
+    if isinstance(error, nats.errors.SecureConnWantedError):
+        return "does not offer TLS, which a tls:// URL demands"
+    if isinstance(error, nats.errors.NoServersError | TimeoutError):
+        return "does not answer"
+    return f"failed: {str(error).removeprefix('nats: ')}"
+
+
+async def report_error(error: Exception) -> None:
+    """nats-py would log a traceback for each failed connection, which the caller sees anyway."""
+    if _DENIED in str(error):
+        log.error("the bus does not let this credential do that (%s); check REFAB_NATS_CREDENTIALS", error)
+    else:
+        log.debug("bus error: %r", error)

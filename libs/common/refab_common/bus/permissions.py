@@ -1,0 +1,107 @@
+"""The subjects on which each role may publish and subscribe.
+
+The rights are kept in the account and not in credentials, so that a release can change them for hosts that are
+enrolled. The server fills in `{{...}}` from a credential.
+"""
+
+from typing import Any, Literal
+
+from refab_common.bus.wire import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, REPLIES, REQUESTS, USAGE
+from refab_common.contracts import events, transfers
+from refab_common.contracts.base import Request
+from refab_common.contracts.files import SUBMIT_SIDE
+from refab_common.contracts.requests.gateway import ReadFile
+from refab_common.contracts.usage import PACE
+
+Role = Literal["service", "worker", "submit-side", "observer"]
+
+_NAME, _NODE = "{{name()}}", "{{tag(node)}}"
+
+_WORKERS_EVENTS = (
+    events.NodeReported,
+    events.NodeLeaving,
+    events.WorkReported,
+    events.RegionReadBack,
+    events.JobStarted,
+    events.JobSuspended,
+    events.JobExited,
+    events.JobsReturned,
+    events.AllocationClosed,
+    events.InputSetAside,
+    events.StepRecorded,
+    events.CoreRestored,
+    events.StateRecorded,
+)
+_WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
+    ReadFile,
+    transfers.WriteFile,
+    transfers.FindMissingFiles,
+    transfers.StoreInputs,
+    transfers.DeliverOutputs,
+    transfers.AwaitOutputs,
+    transfers.ReadCredentials,
+)
+
+
+def _asking(kind: type[Request[Any]]) -> str:
+    subject = f"{REQUESTS}.{kind.service}.{kind.type}"
+    return f"{subject}.{_NODE}" if kind.service == SUBMIT_SIDE else subject
+
+
+_WORKER_PUBLISHES = [
+    *(f"{EVENTS}.{kind.type}.{_NAME}.{EVERYONE}" for kind in _WORKERS_EVENTS),
+    *map(_asking, _WORKERS_REQUESTS),
+    f"{USAGE}.{events.JobUsageSampled.type}.{_NAME}.{EVERYONE}",
+    f"{OUTPUT}.{_NODE}",
+    f"{HEARTBEATS}.{_NODE}",
+    f"{REPLIES}.*.{_NAME}.*",
+    "$JS.API.STREAM.INFO.*",
+    "$JS.API.STREAM.MSG.GET.REFAB_EVENTS",
+]
+_WORKER_SUBSCRIBES = [f"{LIVE}.*.*.{_NODE}", f"{REQUESTS}.{_NAME}.*", f"{REPLIES}.{_NAME}.>", PACE]
+
+_CONSUMING = (
+    "$JS.API.CONSUMER.CREATE",
+    "$JS.API.CONSUMER.DURABLE.CREATE",
+    "$JS.API.CONSUMER.INFO",
+    "$JS.API.CONSUMER.DELETE",
+    "$JS.API.CONSUMER.MSG.NEXT",
+    "$JS.ACK",
+    "$JS.FC",
+)
+_OBSERVER_PUBLISHES = [
+    "$JS.API.INFO",
+    "$JS.API.STREAM.NAMES",
+    *(
+        subject
+        for stream in ("REFAB_EVENTS", "REFAB_USAGE")
+        for subject in (
+            f"$JS.API.STREAM.INFO.{stream}",
+            f"$JS.API.STREAM.MSG.GET.{stream}",
+            f"$JS.API.CONSUMER.CREATE.{stream}",
+            *(f"{prefix}.{stream}.>" for prefix in _CONSUMING),
+        )
+    ),
+]
+_MONITORS_CONSUMER = [f"{prefix}.REFAB_EVENTS.discards{rest}" for prefix in _CONSUMING for rest in ("", ".>")]
+
+RIGHTS: dict[Role, dict[str, dict[str, list[str]]]] = {
+    "service": {},  # The whole account. The server's own account, which can revoke, is closed to it.
+    "worker": {"pub": {"allow": _WORKER_PUBLISHES}, "sub": {"allow": _WORKER_SUBSCRIBES}},
+    "submit-side": {
+        "pub": {
+            "allow": [
+                *_WORKER_PUBLISHES,
+                _asking(transfers.GetAssignedJob),
+                f"{REQUESTS}.scheduler.get-tenure",
+                f"{REPLIES}.*.{SUBMIT_SIDE}.*",
+            ]
+        },
+        "sub": {"allow": [*_WORKER_SUBSCRIBES, f"{REQUESTS}.{SUBMIT_SIDE}.>"]},
+    },
+    "observer": {
+        "pub": {"allow": _OBSERVER_PUBLISHES, "deny": _MONITORS_CONSUMER},
+        # `_INBOX` is where outside clients take replies unless told otherwise. Refab's own processes never do.
+        "sub": {"allow": [f"{EVENTS}.>", f"{LIVE}.>", f"{USAGE}.>", "_INBOX.>", f"{REPLIES}.{_NAME}.>"]},
+    },
+}

@@ -1,0 +1,120 @@
+"""Sends committed events to the bus, and sends again whatever the bus turns out to lack."""
+
+import asyncio
+import logging
+import time
+
+from nats.aio.msg import Msg
+
+from refab_common.bus.streams import CONTROL_STREAM, Session
+from refab_common.bus.wire import EVENTS, Numbering, Packet, Span, name_of, token
+from refab_common.errors import RefabError
+from refab_common.storage.store import Store
+
+PIPELINE_DEPTH = 1000
+GATHER_SECONDS = 0.03
+LOST_AFTER_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(self, store: Store, numbering: Numbering) -> None:
+        self._store, self._numbering, self._source = store, numbering, numbering.source
+        self._unsent: list[Packet] | None = None
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self.confirmed = 0
+
+    def offer(self, packets: list[Packet], gather: bool) -> None:
+        """Without a session they are dropped: the next one reads them from the outbox.
+
+        Each publish wakes every service. So a lone step record waits briefly for company, as all do with `gather`.
+        """
+        if self._unsent is None:
+            return
+        self._unsent += packets
+        if not (gather or len(packets) == 1):
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        self._due.set()
+
+    async def run(self, session: Session) -> None:
+        self._unsent = []
+        self._answers, self._answered = list[bytes](), asyncio.Event()
+        self._inbox = session.client.new_inbox()
+        try:
+            await session.client.subscribe(self._inbox, cb=self._on_answer)
+            await self._republish(session)
+            while True:
+                await self._due.wait()
+                self._due.clear()
+                packets, self._unsent = self._unsent, []
+                await self._send(session, packets)
+        finally:
+            self._unsent = None
+
+    async def _on_answer(self, answer: Msg) -> None:
+        self._answers.append(answer.data)
+        self._answered.set()
+
+    async def _send(self, session: Session, packets: list[Packet]) -> None:
+        packets = [packet for packet in packets if packet.last > self.confirmed]
+        for start in range(0, len(packets), PIPELINE_DEPTH):
+            batch = packets[start : start + PIPELINE_DEPTH]
+            self.confirmed = batch[0].first - 1
+            self._answers.clear()
+            for packet in batch:
+                headers = packet.headers(self._source, self.confirmed)
+                await session.client.publish(packet.subject, packet.data, self._inbox, headers)
+            while len(self._answers) < len(batch):
+                self._answered.clear()
+                async with asyncio.timeout(session.timeout):
+                    await self._answered.wait()
+            if failures := [answer for answer in self._answers if not answer or b'"error"' in answer]:
+                raise ConnectionError(f"the stream did not store an event: {failures[0].decode() or 'it is missing'}")
+            self.confirmed = batch[-1].last
+
+    async def _republish(self, session: Session) -> None:
+        span = await _last_span(session, self._source)
+        if span and span.last > self._numbering.last:
+            await self._store.renew_lease()  # More likely they are a successor's, and then this raises.
+            raise RefabError(f"the bus has later events of {self._source} than its database: that is an old copy")
+        # Messages after the confirmed ones may be void, unless the last is the only such message.
+        self.confirmed = 0 if span is None else span.last if span.first == span.confirmed + 1 else span.confirmed
+        present: dict[str, float] = {}
+        while rows := await self._store.outbox_after(self.confirmed):
+            for causes, packets in rows:
+                for source, number in causes.items():
+                    if source != self._source and present.get(source, 0) < number:
+                        present[source] = await _await_cause(session, source, number)
+                await self._send(session, packets)
+
+
+async def _last_span(session: Session, source: str) -> Span | None:
+    span = await _last_of_any_incarnation(session, source)
+    return span if span and span.source == source else None
+
+
+async def _last_of_any_incarnation(session: Session, source: str) -> Span | None:
+    message = await session.message(CONTROL_STREAM, subject=f"{EVENTS}.*.{token(name_of(source))}.*")
+    return Span.read(message.headers) if message else None
+
+
+async def _await_cause(session: Session, source: str, number: int) -> float:
+    """After a loss every source republishes at once, and an effect must not be stored ahead of its cause."""
+    deadline = time.monotonic() + LOST_AFTER_SECONDS
+    while time.monotonic() < deadline:
+        if (span := await _last_of_any_incarnation(session, source)) and span.source != source:
+            return float("inf")  # It has a successor, as every service does after a restore.
+        if span and span.last >= number:
+            return span.last
+        await asyncio.sleep(0.02)
+    log.warning("%s has not republished its events, and is taken as lost", source)
+    return float("inf")

@@ -1,0 +1,45 @@
+"""How a process shows that it is well: a file for a container's health check, and its vitals for `refab doctor`."""
+
+import asyncio
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from refab_common.contracts.health import Disk, Vitals
+from refab_common.settings import RuntimeSettings
+
+PULSE_SECONDS = 2.0
+
+
+def beat(settings: RuntimeSettings) -> None:
+    """A check of this file's age costs a millisecond, where starting Python would cost hundreds."""
+    if settings.pulse_file:
+        with suppress(OSError):
+            settings.pulse_file.touch()
+
+
+async def keep_beating(settings: RuntimeSettings, is_well: Callable[[], bool]) -> NoReturn:
+    if not settings.pulse_file:
+        await asyncio.Future()
+    while True:
+        if is_well():
+            beat(settings)
+        await asyncio.sleep(PULSE_SECONDS)
+
+
+@cache
+def running_version() -> str:
+    """Asked for at the start, since an upgrade replaces the files under a running process."""
+    from importlib.metadata import version
+
+    return version("refab")
+
+
+def vitals_of(folder: Path, **more: Any) -> Vitals:
+    usage = shutil.disk_usage(folder)
+    disk = Disk(folder=str(folder), free_bytes=usage.free, total_bytes=usage.used + usage.free)
+    return Vitals(version=running_version(), clock=time.time(), disk=disk, **more)

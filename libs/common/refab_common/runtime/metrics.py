@@ -1,0 +1,33 @@
+"""What a service counts as it works. All else in its metrics is looked up when somebody asks."""
+
+import mmap
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from refab_common.bus.wire import Packet, type_in
+from refab_common.contracts.watching import Metrics
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._commits, self._seconds = 0, 0.0
+        self._published = Counter[str]()
+
+    def note_commit(self, packets: Iterable[Packet], seconds: float) -> None:
+        self._commits += 1
+        self._seconds += max(0, seconds)
+        for packet in packets:
+            self._published[type_in(packet.subject)] += packet.last - packet.first + 1
+
+    def metrics(self, waiting_inputs: int, set_aside: int) -> Metrics:
+        return Metrics(
+            cpu_seconds=time.process_time(),
+            resident_bytes=int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE,
+            commits=self._commits,
+            commit_seconds=self._seconds,
+            published=self._published,
+            waiting_inputs=waiting_inputs,
+            set_aside=set_aside,
+        )

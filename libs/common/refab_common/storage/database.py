@@ -1,0 +1,228 @@
+"""SQLite and PostgreSQL behind one call: `run` a function in a transaction."""
+
+import asyncio
+import os
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
+from urllib.parse import urlencode
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import (
+    URL,
+    Connection,
+    Dialect,
+    Double,
+    Engine,
+    MetaData,
+    Table,
+    create_engine,
+    literal_column,
+    make_url,
+    text,
+)
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.sql import ColumnElement
+
+from refab_common.errors import BadInput, DatabaseAway, RefabError
+from refab_common.storage import formats
+from refab_common.storage.upgrade import bring_up_to_date, check_kinds, stored_revisions
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+Result = TypeVar("Result")
+
+# Alembic keeps its context in globals, and one process can run several services.
+_migrating: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+
+class Write(NamedTuple):
+    """A statement that was compiled once. Running it through SQLAlchemy each time would cost more than SQLite does."""
+
+    sql: str
+    rows: list[tuple[Any, ...]]
+
+
+class Database(ABC):
+    clock: ClassVar[ColumnElement[float]]
+    """Seconds since 1970 by the database's clock, the only one that rivals for a lease share."""
+    migration_lock: ClassVar[str]
+    dialect: Dialect
+    engine: Engine
+    """For backups, which hold several databases at once. PostgreSQL's works only inside `greenlet_spawn`."""
+
+    @abstractmethod
+    async def run(self, work: Callable[[Connection], Result]) -> Result: ...
+
+    @abstractmethod
+    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+        """One transaction. If the fence changes no row, nothing is written and the result is False."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def insert(self, table: Table) -> Any: ...
+
+    def compile(self, statement: Any, parameters: Sequence[str]) -> str:
+        compiled = statement.compile(dialect=self.dialect)
+        if list(compiled.positiontup) != list(parameters):
+            raise TypeError(f"the statement takes {compiled.positiontup}, not {parameters}")
+        return str(compiled)
+
+    def upsert(self, table: Table) -> str:
+        """It takes a value for each column, in the table's order."""
+        insert = self.insert(table)
+        values = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
+        statement = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
+        return self.compile(statement, table.columns.keys())
+
+    async def migrate(
+        self, service_versions: Sequence[Path], history: MetaData | None = None, kinds: Collection[str] | None = None
+    ) -> None:
+        """`history` has the service's own tables, and `kinds` those of its records."""
+
+        def upgrade(connection: Connection) -> None:
+            connection.execute(text(self.migration_lock))
+            bring_up_to_date(connection, self.name, service_versions, history)
+            if kinds is not None:
+                check_kinds(connection, self.name, kinds)
+
+        async with _migrating.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            await self.run(upgrade)
+
+    async def check_revisions(self, service_versions: Sequence[Path]) -> None:
+        formats.check_revisions(self.name, await self.run(stored_revisions), formats.revisions_in(service_versions))
+
+    @property
+    def name(self) -> str:
+        return f"the database {self.engine.url.database}"
+
+
+class Sqlite(Database):
+    """Used on the event loop's thread: a commit takes less time than the hops to another thread would."""
+
+    clock = literal_column("((julianday('now') - 2440587.5) * 86400)", Double)
+    migration_lock = "BEGIN IMMEDIATE"
+
+    def __init__(self, path: Path) -> None:
+        self.engine = self._engine = create_engine(URL.create("sqlite", database=str(path)))
+        self._connection: Connection | None = None
+        self.dialect = self._engine.dialect
+
+    async def run(self, work: Callable[[Connection], Result]) -> Result:
+        try:
+            if self._connection is None:
+                self._connection = self._engine.connect()
+                self._connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                self._connection.exec_driver_sql("PRAGMA synchronous = FULL")
+                self._connection.commit()
+                self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
+            with self._connection.begin():
+                return work(self._connection)
+        except DBAPIError as error:
+            raise self._failure(error.orig) from error
+
+    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+        try:
+            with self._driver as driver:
+                if not driver.execute(fence.sql, fence.rows[0]).rowcount:
+                    return False
+                for sql, rows in writes:
+                    driver.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        return True
+
+    def _failure(self, error: BaseException | None) -> RefabError:
+        if isinstance(error, sqlite3.OperationalError):  # Locked, or the disk is full: it may pass.
+            return DatabaseAway(str(error))
+        return RefabError(f"{self._engine.url.database} is unusable ({error}); `refab restore` brings back a backup")
+
+    async def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        self._engine.dispose()
+
+    def insert(self, table: Table) -> Any:
+        return sqlite.insert(table)
+
+
+class Postgres(Database):
+    clock = literal_column("extract(epoch from clock_timestamp())", Double)
+    migration_lock = "SELECT pg_advisory_xact_lock(1)"
+
+    def __init__(self, url: URL) -> None:
+        self._url = url.set(drivername="postgresql+asyncpg")
+        # A leader that is stopped inside a transaction would otherwise keep its standby from the lease.
+        options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
+        self._engine = _async_engine(self._url, connect_args=options)
+        self.engine, self.dialect = self._engine.sync_engine, self._engine.dialect
+
+    async def run(self, work: Callable[[Connection], Result]) -> Result:
+        from asyncpg import PostgresError  # type: ignore[import-untyped]
+
+        try:
+            async with self._engine.begin() as connection:
+                return await connection.run_sync(work)
+        except (DBAPIError, PostgresError, OSError) as error:
+            cause = getattr(error, "orig", error)
+            if getattr(cause, "sqlstate", None) == "3D000":
+                await self._create()
+                return await self.run(work)
+            raise DatabaseAway(str(cause) or type(cause).__name__) from error
+
+    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+        def write(connection: Connection) -> bool:
+            if not connection.exec_driver_sql(fence.sql, fence.rows[0]).rowcount:
+                return False
+            for sql, rows in writes:
+                connection.exec_driver_sql(sql, rows)
+            return True
+
+        return await self.run(write)
+
+    async def _create(self) -> None:
+        engine = _async_engine(self._url.set(database="postgres"), isolation_level="AUTOCOMMIT")
+        name = engine.dialect.identifier_preparer.quote(self._url.database or "")
+        try:
+            async with engine.connect() as connection:
+                await connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        except (DBAPIError, OSError) as error:
+            raise DatabaseAway(f"database {name} is missing, and making it failed: {error}") from error
+        finally:
+            await engine.dispose()
+
+    async def close(self) -> None:
+        with suppress(DBAPIError, OSError):
+            await self._engine.dispose()
+
+    def insert(self, table: Table) -> Any:
+        from sqlalchemy.dialects import postgresql  # Each process on SQLite would pay megabytes for it.
+
+        return postgresql.insert(table)
+
+
+def _async_engine(url: URL, **options: Any) -> "AsyncEngine":
+    from sqlalchemy.ext.asyncio import create_async_engine  # It brings the ORM, 7 MB that SQLite can do without.
+
+    # asyncpg knows libpq's `sslmode`, `sslrootcert` and the like only as parts of a DSN. It reads the files anew for
+    # each connection, so they can be renewed.
+    if tls := {name: value for name, value in url.query.items() if name.startswith("ssl") and name != "ssl"}:
+        if str(tls.get("sslmode")).startswith("verify-") and (authority := os.environ.get("REFAB_TLS_CA")):
+            tls.setdefault("sslrootcert", authority)
+        options["connect_args"] = options.get("connect_args", {}) | {"dsn": f"postgresql://?{urlencode(tls)}"}
+    return create_async_engine(url.difference_update_query(tls), **options)
+
+
+def open_database(url: str | None, service: str, folder: Path) -> Database:
+    if url is None:
+        return Sqlite(folder / "state.sqlite")
+    if not url.startswith(("postgresql://", "postgresql+asyncpg://")):
+        raise BadInput("REFAB_DATABASE_URL must start with postgresql://; leave it unset for SQLite")
+    return Postgres(make_url(url.replace("{service}", service)))

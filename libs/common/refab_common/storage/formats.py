@@ -1,0 +1,79 @@
+"""The versions of what Refab stores, and the refusal of what a newer release wrote.
+
+docs/operations/upgrades.md has the rules.
+"""
+
+import json
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from refab_common.errors import RefabError
+
+FOLDER_FORMAT = 1
+"""Of a home, and of the files in each part's data folder: journals, spool, output and file store."""
+EXPORT_FORMAT = 1
+BACKUP_FORMAT = 1
+
+FORMAT_FILE = "format"
+SWAP_FILE, SWAP_SCHEMA = ".half-restored", "half_restored"
+"""While a restore swaps the state, each data folder has the file, and each PostgreSQL database the empty schema."""
+RUNTIME_REVISIONS = Path(__file__).parent / "migrations" / "versions"
+_FOR_A_STORE = "it is left as it is. Run that release, or restore a backup from before the upgrade"
+
+
+def newer(what: object, evidence: str, advice: str = _FOR_A_STORE) -> RefabError:
+    return RefabError(f"{what} was written by a newer Refab ({evidence}); {advice}")
+
+
+def half_restored(what: object) -> RefabError:
+    return RefabError(f"a restore of {what} has not finished; unless it still runs, run it again with --force")
+
+
+def check_format(what: object, found: int, known: int, advice: str = "open it with that release") -> None:
+    if found > known:
+        raise newer(what, f"its format is {found}, and this release reads up to {known}", advice)
+
+
+def check_export(path: Path, first_line: str | bytes) -> None:
+    """An export of a later format than 1 names it in its first event. Readers judge any other fault."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        check_format(path, json.loads(first_line)["format"], EXPORT_FORMAT)
+
+
+def check_folder(folder: Path) -> bool:
+    """Returns whether the folder names its format."""
+    if os.path.exists(folder / SWAP_FILE):
+        raise half_restored(folder)
+    try:
+        text = (folder / FORMAT_FILE).read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    if text and not (text.isdecimal() and len(text) < 10):
+        raise RefabError(f"{folder / FORMAT_FILE} should hold a number, and is damaged; restore a backup")
+    check_format(folder, int(text or 0), FOLDER_FORMAT, _FOR_A_STORE)
+    return bool(text)
+
+
+def claim_folder(folder: Path) -> None:
+    """Call it before anything in the folder is read or written."""
+    if not check_folder(folder):
+        with suppress(OSError):  # On a full disk the part should still start, and the next start tries again.
+            (folder / FORMAT_FILE).write_text(f"{FOLDER_FORMAT}\n")
+
+
+def revisions_in(service_versions: Iterable[Path]) -> list[str]:
+    """Oldest first. A migration's file is named for its revision, `LINE_NUMBER`, so no Alembic is needed to tell."""
+    files = (name for folder in (RUNTIME_REVISIONS, *service_versions) for name in os.listdir(folder))
+    names = (name.removesuffix(".py") for name in files if name.endswith(".py"))
+    return sorted(names, key=lambda name: int(name.rpartition("_")[2]))
+
+
+def newest(revisions: Iterable[str]) -> set[str]:
+    return set({name.rpartition("_")[0]: name for name in revisions}.values())
+
+
+def check_revisions(what: object, found: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(set(found) - set(known)):
+        raise newer(what, f"it has the unknown revision {unknown[0]}; or else it is another service's")

@@ -1,0 +1,58 @@
+"""Brings a database to the newest revision, or refuses it unchanged. Alembic is imported only if it has work."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from sqlalchemy import Column, Connection, MetaData, PrimaryKeyConstraint, String, Table, insert, inspect, select
+
+from refab_common.storage import formats, schema
+
+versions = Table(
+    "alembic_version",
+    MetaData(),
+    Column("version_num", String(32), nullable=False),
+    PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
+
+
+def stored_revisions(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(versions))) if inspect(connection).has_table(versions.name) else set()
+
+
+def bring_up_to_date(connection: Connection, what: str, folders: Sequence[Path], history: MetaData | None) -> None:
+    """With `history`, the service's own tables, an empty database is made as declared. A test holds the two equal."""
+    found, known = stored_revisions(connection), formats.revisions_in(folders)
+    # A container's folder is not one that a restore can mark.
+    if connection.dialect.name == "postgresql" and inspect(connection).has_schema(formats.SWAP_SCHEMA):
+        raise formats.half_restored(what)
+    formats.check_revisions(what, found, known)
+    if found == (wanted := formats.newest(known)):
+        return
+    if found or history is None:
+        run_migrations(connection, folders, ["heads"])
+        return
+    for declared in (versions.metadata, schema.metadata, history):
+        declared.create_all(connection)
+    connection.execute(insert(versions), [{"version_num": name} for name in sorted(wanted)])
+
+
+def run_migrations(connection: Connection, folders: Sequence[Path], targets: Collection[str]) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("path_separator", "newline")
+    for option, paths in (
+        ("script_location", [formats.RUNTIME_REVISIONS.parent]),
+        ("version_locations", [formats.RUNTIME_REVISIONS, *folders]),
+    ):
+        config.set_main_option(option, "\n".join(map(str, paths)).replace("%", "%%"))
+    for target in targets:
+        command.upgrade(config, target)
+
+
+def check_kinds(connection: Connection, what: str, kinds: Collection[str]) -> None:
+    """A record that this release would ignore is work that it would lose."""
+    stored = connection.scalars(select(schema.records.c.kind).distinct())
+    if unknown := sorted(kind for kind in stored if kind not in kinds and not kind.startswith("runtime-")):
+        raise formats.newer(what, f"it has records of the unknown kind {unknown[0]!r}")

@@ -1,0 +1,1 @@
+"""Helpers for the operating system and for asyncio that know nothing about scheduling."""

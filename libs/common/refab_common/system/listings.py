@@ -1,0 +1,213 @@
+"""Between folders on a disk and listings of stored files. Nothing is read from or written to outside its folder."""
+
+import hashlib
+import os
+import posixpath
+import secrets
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from io import BufferedReader
+from pathlib import Path
+from typing import NamedTuple
+
+from refab_common.contracts.files import Entry, Input, Listing
+from refab_common.contracts.image_builds import ImageBuildConfig
+from refab_common.contracts.jobs import JobSpec, parse_job_id
+from refab_common.errors import BadInput
+from refab_common.limits import LARGEST_JOB_FILE, check_size
+from refab_common.system.unix_users import UnixUser, acting_as, expand_home, opener
+
+COPIED_AT_ONCE = 1 << 20
+
+Found = Iterable[tuple[str, Path]]
+"""Each file or folder, after its path in a listing."""
+
+
+class Parcel(NamedTuple):
+    digest: str
+    listing: bytes
+    files: dict[str, Path]
+    """Where each digest of the listing was found."""
+
+
+class Which(NamedTuple):
+    """An attempt, as far as the placeholders in its paths need it."""
+
+    job: str = "0"
+    attempt: int = 0
+    node: str = ""
+
+    def fill(self, pattern: str) -> str:
+        submission, index = parse_job_id(self.job)
+        return pattern.format(**self._asdict(), submission=submission, index=index or 0)
+
+
+@contextmanager
+def _reading(problems: list[str] | None) -> Iterator[None]:
+    """With `problems`, a file that cannot be taken is told there, and costs no other."""
+    try:
+        with explaining("read"):
+            yield
+    except BadInput as error:
+        if problems is None:
+            raise
+        problems.append(str(error).encode(errors="backslashreplace").decode())  # A name may not be UTF-8.
+
+
+def walk(
+    source: Path, target: str, roots: Iterable[Path], problems: list[str] | None = None, above: tuple[Path, ...] = ()
+) -> Iterator[tuple[str, Path]]:
+    """Links are followed, if they stay within one of the roots."""
+    real = Path(os.path.realpath(source))
+    if not any(real.is_relative_to(root) for root in roots):
+        raise BadInput(f"{target} is a link to {real}, which is outside the folder")
+    if real in above:
+        raise BadInput(f"{target} is a link to a folder that holds it")
+    if real.is_dir():
+        yield target, real
+        for name in sorted(os.listdir(real)):
+            with _reading(problems):
+                yield from walk(real / name, posixpath.normpath(f"{target}/{name}"), roots, problems, (*above, real))
+    elif source.is_symlink() and not real.exists():
+        raise BadInput(f"cannot read {target}, a link that leads to nothing")
+    elif stat.S_ISREG(real.stat().st_mode):
+        yield real.name if target == "." else target, real
+    else:
+        raise BadInput(f"{target} is neither a file nor a folder")
+
+
+def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterator[tuple[str, Path]]:
+    for one in inputs:
+        source = Path(spec.folder, expand_home(which.fill(one.source)))
+        if not source.exists() and not one.optional:
+            raise BadInput(f"the input {source} does not exist")
+        if source.exists():
+            roots = [source.resolve(), Path(spec.folder).resolve()]
+            yield from walk(source, which.fill(one.target), roots)
+
+
+def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
+    """The sources of an image as they are now. They land in the build's folder as a job's inputs do in its sandbox."""
+    found: list[tuple[str, Path]] = []
+    for one in build.inputs:
+        source = build.folder / expand_home(Which().fill(one.source))
+        if not source.exists():
+            raise BadInput(f"the source {source} does not exist")
+        with explaining("read"):
+            found += walk(source, Which().fill(one.target), [source.resolve(), build.folder.resolve()])
+    return found
+
+
+def missing_files(spec: JobSpec) -> list[str]:
+    """What a submission would be refused for, or its job held for, as far as that can be seen beforehand."""
+    paths = [Which().fill(one.source) for one in spec.all_inputs if one.is_fixed and not one.optional]
+    full = (Path(spec.folder, os.path.expanduser(path)) for path in (*paths, *spec.credentials.values()))
+    return [f"{path} does not exist" for path in full if not os.path.exists(path)]
+
+
+def pack(found: Found, problems: list[str] | None = None) -> Parcel:
+    entries: dict[str, Entry] = {}
+    files: dict[str, Path] = {}
+    with explaining("read"):
+        found = list(found)
+    for name, path in found:
+        with _reading(problems):
+            if not name.isprintable() and any("\ud800" <= letter <= "\udfff" for letter in name):
+                raise BadInput(f"the name {name!a} is not UTF-8; rename the file, or put it in an archive")
+            entry, seen = Entry(path=name), path.stat()
+            if not stat.S_ISDIR(seen.st_mode):
+                check_size(path, seen.st_size, LARGEST_JOB_FILE, "let the job read it from a shared folder")
+                files[digest := _digest(path, *identity(seen))] = path
+                entry = Entry(path=name, digest=digest, size=seen.st_size, executable=bool(seen.st_mode & 0o100))
+            if entries.setdefault(name, entry) != entry:
+                raise BadInput(f"two different files would both be called {name}")
+    listing = Listing(entries=tuple(entries.values())).model_dump_json(exclude_defaults=True).encode()
+    return Parcel(hashlib.sha256(listing).hexdigest(), listing, files)
+
+
+def identity(seen: os.stat_result) -> tuple[int, ...]:
+    """It changes when the file does."""
+    return seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
+
+
+def _digest(path: Path, inode: int, size: int, *times: int) -> str:
+    # A small file could be rewritten within one tick of the file system's clock, and costs little to read again.
+    return (_hash if size > 1 << 22 else _hash.__wrapped__)(path, os.geteuid(), inode, size, *times)
+
+
+@lru_cache(4096)
+def _hash(path: Path, reader: int, *identity: int) -> str:
+    """Remembered for each reader, since whoever knows a file's digest can get it from the store."""
+    with open(path, "rb", opener=opener) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def explaining(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot {verb} {error.filename2 or error.filename or 'a file'} ({error.strerror})") from error
+
+
+class Unpacking:
+    """Files are written under other names, and get their own together, so that nobody sees half of one."""
+
+    def __init__(self, folder: Path, durable: bool, user: UnixUser | None = None) -> None:
+        with acting_as(user), explaining("write to"):
+            self._folder, self._durable, self._user = folder.resolve(strict=True), durable, user
+        self._drafts: list[tuple[Path, Path]] = []
+
+    def __enter__(self) -> "Unpacking":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with acting_as(self._user):
+            for draft, _ in self._drafts:
+                with suppress(OSError):
+                    draft.unlink()
+
+    def add(self, entry: Entry, content: Path | Iterable[bytes] = ()) -> None:
+        """A path is opened with the caller's own rights."""
+        with ExitStack() as stack:
+            with explaining("read"):
+                source = stack.enter_context(content.open("rb")) if isinstance(content, Path) else content
+            with acting_as(self._user):
+                self._add(entry, source)
+
+    def _add(self, entry: Entry, content: Iterable[bytes]) -> None:
+        target = Path(os.path.realpath(self._folder / entry.path))
+        if not target.is_relative_to(self._folder):
+            raise BadInput(f"{entry.path} leads to {target}, which is outside {self._folder}")
+        with explaining("write"):
+            (target.parent if entry.digest else target).mkdir(parents=True, exist_ok=True)
+            if not entry.digest:
+                return
+            if target.is_dir():
+                raise BadInput(f"cannot write the file {target}, since a folder has that name")
+            self._drafts.append((draft := target.with_name(f".refab-{secrets.token_hex(8)}"), target))
+            with open(
+                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | 0o111 * entry.executable), "wb"
+            ) as to:
+                if isinstance(content, BufferedReader):
+                    shutil.copyfileobj(content, to, COPIED_AT_ONCE)
+                else:
+                    to.writelines(content)
+                to.flush()
+                if self._durable:
+                    os.fsync(to.fileno())
+
+    def finish(self) -> None:
+        with acting_as(self._user), explaining("write"):
+            for draft, target in self._drafts:
+                draft.replace(target)
+            for folder in {target.parent for _, target in self._drafts if self._durable}:
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+        self._drafts = []

@@ -1,0 +1,121 @@
+"""The node and pod lists of Alibaba's GPU cluster trace of 2023."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from refab_common.contracts.cluster import EMULATED, ClusterConfig, NodeConfig
+from refab_common.errors import BadInput
+from refab_common.text_files.source import error_at
+from refab_common.tree import WHOLE
+from refab_common.units import MIB
+from refab_jobfiles.traces.workload import Workload, WorkloadJob, read_records
+
+_NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
+_POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+_TIME_COLUMNS = ("creation_time", "deletion_time")
+_MOST_TITLE_LINES = 20
+
+Row = dict[str, str]
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    columns: list[str]
+
+
+def find_header(lines: list[str]) -> Header | None:
+    """That of either list. A spreadsheet may have put a title above it, and changed its delimiter and case."""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
+        for delimiter in ",;\t|":
+            columns = [
+                re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in line.split(delimiter)
+            ]
+            if len({"cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "sn"}.intersection(columns)) > 1:
+                return Header(number, delimiter, columns)
+    return None
+
+
+def read_nodes(path: Path, lines: list[str], header: Header) -> ClusterConfig:
+    if "gpu_milli" in header.columns:
+        raise error_at(path, header.line, "this is a list of pods, not of nodes; give it to --jobs")
+    return ClusterConfig(nodes=tuple(read_records(path, _rows(path, lines, header, _NODE_COLUMNS), _node, "name")))
+
+
+def read_pods(path: Path, lines: list[str], header: Header) -> Workload:
+    if "sn" in header.columns:
+        raise error_at(path, header.line, "this is a list of nodes, not of pods; give it to --cluster")
+    timed = any(column in header.columns for column in _TIME_COLUMNS)
+    rows = _rows(path, lines, header, _POD_COLUMNS + _TIME_COLUMNS * timed)
+    return Workload(read_records(path, rows, _pod, "id"), timed=timed)
+
+
+def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...]) -> Iterator[tuple[int, Row]]:
+    for column in needed:
+        if (count := header.columns.count(column)) != 1:
+            cause = f"the column {column} is {'given twice' if count else 'missing'}"
+            raise error_at(path, header.line, f"{cause}; this list needs {', '.join(needed)}")
+    below = (line + "\n" for line in lines[header.line :])
+    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    width, empty = max(at for at, column in enumerate(header.columns, 1) if column), True
+    try:
+        for cells in reader:
+            number, cells = header.line + reader.line_num, [cell.strip() for cell in cells]
+            if not any(cells):
+                continue
+            if len(cells) < width or any(cells[width:]):
+                raise error_at(path, number, f"this row has {len(cells)} cells, and the header has {width}; mend it")
+            if re.fullmatch(r"(grand )?(totals?|sum):?", cells[header.columns.index(needed[0])], re.IGNORECASE):
+                raise error_at(path, number, "this row is a total of the others; remove it")
+            empty = False
+            yield number, dict(zip(header.columns, cells, strict=False))
+    except csv.Error as error:
+        raise error_at(path, header.line + reader.line_num, f"this is not CSV ({error}); check its quotes") from None
+    if empty:
+        raise error_at(path, header.line, "there are no rows under this header; check that the file is whole")
+
+
+def _whole(row: Row, column: str, most: int = 10**9) -> int:
+    # `12.000` may be twelve thousand, so only one or two zeros pass as decimals.
+    match = re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", _without_exponent(row[column]))
+    if not match or int(match[1]) > most:
+        raise BadInput(f"{column} must be a whole number from 0 to {most}, in plain digits, not {row[column]!r}")
+    return int(match[1])
+
+
+def _without_exponent(text: str) -> str:
+    """`1.2000E+04` is 12000. `1.2E+04` stays as it is, since a spreadsheet may have rounded digits away."""
+    if match := re.fullmatch(r"([0-9])\.([0-9]+)[eE]\+?([0-9]{1,2})", text):
+        decimals, power = match[2], int(match[3])
+        if len(decimals) >= power and not decimals[power:].strip("0"):
+            return match[1] + decimals[:power]
+    return text
+
+
+def _node(row: Row) -> NodeConfig:
+    return NodeConfig.model_validate(
+        {
+            "name": row["sn"],
+            "cpus": _whole(row, "cpu_milli") / WHOLE,
+            "memory": _whole(row, "memory_mib"),
+            "gpus": {"model": row.get("model") or EMULATED, "count": _whole(row, "gpu", 1024)},
+        }
+    )
+
+
+def _pod(row: Row) -> WorkloadJob:
+    count, share = _whole(row, "num_gpu", 1024), _whole(row, "gpu_milli", WHOLE)
+    gpus = share / WHOLE if count == 1 else count
+    models = sorted({model.strip() for model in row.get("gpu_spec", "").split("|")} - {""})
+    created = started = deleted = 0
+    if "creation_time" in row:
+        created, deleted = (_whole(row, column, 10**10) for column in _TIME_COLUMNS)
+        started = _whole(row, "scheduled_time", 10**10) if row.get("scheduled_time") else created
+        if deleted < started:
+            raise BadInput(f"the pod is deleted at {deleted}, before it starts at {started}; correct its times")
+    model = "|".join(models) if gpus and models else None
+    job = WorkloadJob(id=row["name"], submit=created, runtime=deleted - started, gpus=gpus, gpu_model=model)
+    return job.model_copy(update={"cpus": _whole(row, "cpu_milli") / WHOLE, "memory": _whole(row, "memory_mib") * MIB})

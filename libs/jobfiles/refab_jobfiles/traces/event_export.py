@@ -1,0 +1,91 @@
+"""The jobs in what `refab events export` prints, as a workload."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from refab_common.contracts.base import Model, Time
+from refab_common.contracts.events import JobExited, JobFinished, JobStarted, JobSubmitted
+from refab_common.contracts.workflows import WorkflowFinished
+from refab_common.storage.formats import check_export
+from refab_common.text_files.source import error_at
+from refab_common.validation import describe_errors
+from refab_jobfiles.traces.workload import Workload, WorkloadJob
+
+_KEPT = {"cpus", "gpus", "gpu_model", "estimate", "time_limit", "priority", "gang", "require", "prefer", "tolerate"}
+
+
+class _CloudEvent(Model):
+    type: str
+    time: Time
+    data: dict[str, Any]
+
+
+def is_export(first_line: str) -> bool:
+    return '"specversion"' in first_line
+
+
+def read_export(path: Path, lines: list[str]) -> Workload:
+    """A job's run time is that of its last attempt that ended by itself or at its time limit."""
+    check_export(path, next(iter(lines), ""))
+    submissions: dict[str, tuple[float, JobSubmitted]] = {}
+    starts: dict[tuple[str, int], float] = {}
+    runtimes: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    began: dict[str, float] = {}
+    ended: dict[str, float] = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            event = _CloudEvent.model_validate_json(line)
+            if event.type == JobSubmitted.type:
+                submitted = JobSubmitted.model_validate(event.data, extra="ignore")
+                if submissions.setdefault(submitted.job, (event.time, submitted))[0] != event.time:
+                    raise error_at(path, number, f"job {submitted.job} is submitted twice; give one cluster's events")
+            elif event.type == JobStarted.type:
+                started = JobStarted.model_validate(event.data)
+                starts[started.job, started.ticket] = started.at
+                began.setdefault(started.job, started.at)
+            elif event.type == JobExited.type:
+                exited = JobExited.model_validate(event.data)
+                start = starts.pop((exited.job, exited.ticket), None)
+                if start is not None and exited.outcome in ("exited", "time-limit"):
+                    runtimes[exited.job.partition(".")[0]][exited.job] = max(0, round(exited.at - start, 6))
+            elif event.type == JobFinished.type:
+                finished = JobFinished.model_validate(event.data).job
+                ended[finished] = ended[finished.partition(".")[0]] = event.time
+            elif event.type == WorkflowFinished.type:
+                ended[WorkflowFinished.model_validate(event.data).workflow] = event.time
+        except ValidationError as error:
+            raise error_at(path, number, f"this event is broken ({describe_errors(error)}); export again") from None
+
+    jobs, skipped = list[WorkloadJob](), Counter[str]()
+    for name, (time, submitted) in submissions.items():
+        spec, ran = submitted.spec, runtimes.pop(name, {})
+        if spec.gang and ran:
+            ran = {name: max(ran.values())}
+        skipped["no finished run"] += (1 if spec.gang else submitted.jobs) - len(ran)
+        if spec.wants_whole_region or spec.image_path or len(spec.functions) > 1:
+            skipped["a whole region or several functions"] += len(ran)
+            continue
+        function, instances = next(iter(spec.functions.items()), (None, 1))
+        fields: dict[str, Any] = spec.model_dump(include=_KEPT) | {"function": function, "instances": instances}
+        fields |= {"owner": submitted.owner, "memory": spec.memory_bytes}
+        ready = max([time, *(ended.get(condition.partition(":")[2], time) for condition in spec.after)])
+        turns = _turns(ran, spec.throttle, began, ended) if spec.throttle else {}
+        for job in sorted(ran, key=lambda job: (len(job), job)):
+            # What it waited for may have been rescued, and have ended again after its start.
+            start = began.get(job, began.get(f"{job}.0", time))
+            submit = max(time, min(max(ready, turns.get(job, time)), start))
+            jobs.append(WorkloadJob.model_construct(**fields, id=job, submit=submit, runtime=ran[job]))
+    skipped["no submission"] = sum(map(len, runtimes.values()))
+    return Workload(jobs, skipped=+skipped, export=lines)
+
+
+def _turns(jobs: Iterable[str], throttle: int, began: dict[str, float], ended: dict[str, float]) -> dict[str, float]:
+    """When a throttle let in each job but the first few: as another ended."""
+    order = sorted(jobs, key=lambda job: began.get(job, 0))
+    return dict(zip(order[throttle:], sorted(ended[job] for job in order if job in ended), strict=False))

@@ -1,0 +1,248 @@
+"""Faults that `make chaos` meets only by chance, each staged on the runtime."""
+
+import asyncio
+import errno
+import os
+import time
+from contextlib import suppress
+
+import asyncpg
+import pytest
+from sqlalchemy import insert, update
+
+from refab_common.bus import readers, rpc
+from refab_common.bus.rpc import ask
+from refab_common.bus.wire import REQUESTS, SPAN_HEADER, Numbering, Span
+from refab_common.contracts.output import Piece
+from refab_common.contracts.workflows import WORKFLOW_TARGET
+from refab_common.errors import Deposed, NotFound, Unreachable
+from refab_common.runtime.clock import Clock
+from refab_common.storage import schema
+from refab_common.storage.store import Commit, Store
+from refab_common.system import task_group
+from refab_monitor import output
+from refab_worker.launcher import segments
+from support.toys import Heard, Listener, Listening, ListeningWorker, Said, Speaker, Whispered, database
+from support.toys import scenario_fixture as scenario_fixture
+
+on_sqlite = pytest.mark.parametrize("database_url", [None])
+
+
+@on_sqlite
+def test_a_stopped_leader_holds_up_no_request(scenario, monkeypatch):
+    monkeypatch.setattr(rpc, "ANSWER_SECONDS", 3600)
+
+    @scenario
+    async def story(rig):
+        stopped = await rig.client.subscribe(f"{REQUESTS}.listener.*", queue="listener")
+        early = asyncio.create_task(ask(rig.client, Heard()))
+        await stopped.next_msg(60)
+        async with rig.running(Listener, Listening), asyncio.timeout(60):
+            replies = [await early] + [await ask(rig.client, Heard()) for _ in range(20)]
+        assert {reply.words for reply in replies} == {()}
+
+
+def test_a_standby_takes_the_lease_from_a_leader_that_stopped_in_a_transaction(postgres_server, tmp_path):
+    url = postgres_server.fresh_url()
+
+    async def story():
+        async with database(url, tmp_path) as opened, asyncio.timeout(60):
+            await (leader := Store(opened, "test", {})).take_lease()
+            await leader.give_up_lease()
+            stopped = await asyncpg.connect(url.replace("+asyncpg", "").format(service="test"))
+            await stopped.execute("BEGIN; UPDATE source SET last_number = 7")
+            try:
+                while not (term := await Store(opened, "test", {}).take_lease()):
+                    await asyncio.sleep(0.05)
+            finally:
+                stopped.terminate()
+        assert term.last_number == 0
+
+    asyncio.run(story())
+
+
+@on_sqlite
+def test_a_deposed_leader_that_wakes_does_not_answer_from_its_old_state(scenario):
+    def take_over(connection):
+        connection.execute(update(schema.source).values(epoch=schema.source.c.epoch + 1, lease_until=1))
+        connection.execute(insert(schema.records).values(kind="words", key="0", body='"new"'))
+
+    @scenario
+    async def story(rig):
+        async with rig.running(Listener, Listening):
+            await rig.await_listener()
+            await rig.latest[Listener].database.run(take_over)
+            rig.latest[Listener]._store._leads_until = 0  # As it is after a pause.
+            assert (await ask(rig.client, Heard(), patience=60)).words == ("new",)
+
+
+@on_sqlite
+def test_no_refusal_comes_from_state_whose_commit_failed(scenario):
+    async def refuse(query):
+        raise NotFound("there is no such job")
+
+    @scenario
+    async def story(rig):
+        async with rig.running(Listener, Listening):
+            await rig.await_listener()
+            rig.latest[Listener]._uncommitted = True
+            with pytest.raises(Unreachable):
+                await rig.latest[Listener]._query(refuse)(Heard())
+
+
+@on_sqlite
+@pytest.mark.parametrize("absence", ["down", "out of touch"])
+def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, monkeypatch, absence):
+    woken, fetch = asyncio.Event(), readers.WorkerReader._fetch
+
+    async def fetch_once_woken(*arguments):
+        await woken.wait()
+        await fetch(*arguments)
+
+    async def whisper(rig):
+        for word in ("start", "never mind"):
+            await rig.say(word, node="n.1")
+        await rig.await_stream("whispered", 2)
+
+    @scenario
+    async def story(rig):
+        async with rig.running(Speaker):
+            if absence == "down":
+                await whisper(rig)
+            async with rig.running(Listener, ListeningWorker):
+                await rig.await_listener()
+                while not (reader := rig.latest[Listener]._reader).caught_up:
+                    await asyncio.sleep(0.01)
+                if absence == "out of touch":
+                    reader._in_touch_until = 0
+                    monkeypatch.setattr(readers.WorkerReader, "_fetch", fetch_once_woken)
+                    await whisper(rig)
+                    woken.set()
+                events = await rig.await_stream("step-recorded", 2, by="listener")  # The first is of its start.
+        whispers = [event["id"] for event in events if event["type"] == "whispered"]
+        assert whispers in [event["data"]["inputs"] for event in events if event["type"] == "step-recorded"]
+
+
+@on_sqlite
+def test_a_worker_finds_a_lost_message_that_another_sources_has_overtaken(scenario, monkeypatch):
+    monkeypatch.setattr(readers, "AUDIT_SECONDS", 0.05)
+    take, lost = readers.WorkerReader._take, []
+
+    def lose_the_first(reader, *message):
+        take(reader, *message) if lost else lost.append(message)
+
+    monkeypatch.setattr(readers.WorkerReader, "_take", lose_the_first)
+
+    @scenario
+    async def story(rig):
+        for source in ("scheduler/1", "inventory/1"):
+            (packet,) = Numbering(source).pack(0, [(Whispered(node="n.1", worker="w", word=source), "")])
+            await rig.publish(packet, source, confirmed=0)
+        rig.settings = rig.settings.model_copy(update={"nats_url": ",".join([rig.settings.nats_url] * 2)})
+        async with rig.running(Listener, ListeningWorker):
+            await rig.await_heard("inventory/1", "scheduler/1")
+
+
+@on_sqlite
+def test_a_full_disk_is_waited_out_whichever_file_it_hits(scenario, monkeypatch):
+    failures = [OSError(errno.ENOSPC, "No space left on device")]
+
+    async def prepare(service):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(Listening, "prepare", prepare)
+
+    @scenario
+    async def story(rig):
+        async with rig.running(Listener, Listening):
+            await rig.await_listener()
+        assert not failures
+
+
+def test_a_term_ends_though_its_tasks_drop_a_cancel(monkeypatch):
+    monkeypatch.setattr(task_group, "REPEAT_SECONDS", 0.01)
+
+    async def deaf_once():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        await asyncio.Future()
+
+    async def depose():
+        raise Deposed("another has taken over")
+
+    async def term():
+        async with task_group.Crew() as tasks:
+            tasks.create_task(deaf_once())
+            tasks.create_task(depose())
+            await deaf_once()
+
+    async def story():
+        (ended,), _ = await asyncio.wait([asyncio.create_task(term())], timeout=60)
+        assert [type(error) for error in ended.exception().exceptions] == [Deposed]
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(("patience", "kept"), [(3600, b"last words"), (0, b"")])
+def test_the_output_of_a_job_that_ends_on_a_full_disk_waits_for_room(tmp_path, monkeypatch, patience, kept):
+    (spool := tmp_path / "spool").mkdir()
+    (tmp_path / f"spool{segments.LIMITS}").write_text(f"[1000000, {patience}]")
+    write, refusals = os.write, [OSError(errno.ENOSPC, "No space left on device")] * 3
+
+    def write_at_last(file, data):
+        if data == b"last words" and refusals:
+            raise refusals.pop()
+        return write(file, data)
+
+    monkeypatch.setattr(os, "write", write_at_last)
+    stream = segments.SpooledStream(f"{spool}/1-1.stdout")
+    stream.write(b"last words")
+    stream.close()
+    assert b"".join(file.read_bytes() for file in spool.iterdir()) == kept
+
+
+def test_time_runs_on_when_the_clock_is_set_back(monkeypatch):
+    def read(wall, elapsed):
+        monkeypatch.setattr(time, "time", lambda: wall)
+        monkeypatch.setattr(time, "monotonic", lambda: elapsed)
+        return clock.now()
+
+    clock = Clock()
+    assert [read(1e6, time.monotonic()) for _ in range(2)] == [1e6, 1e6]
+    began = time.monotonic()
+    assert read(1e6 - 90, began + 10) == pytest.approx(1e6 + 5, abs=0.01)
+    assert read(1e6 + 200, began + 300) == 1e6 + 200, "the wall clock has caught up"
+    assert read(5, began + 301) == 5, "it had been wrong by days"
+
+
+def test_a_successor_knows_the_time_of_the_last_step(tmp_path):
+    async def story():
+        async with database(None, tmp_path) as opened:
+            await (store := Store(opened, "test", {})).take_lease()
+            await store.commit(Commit(at=12.5, last_number=1, packets=Numbering("t/1").pack(0, [(Said(word=""), "")])))
+            await store.give_up_lease()
+            assert (await store.take_lease()).last_at == 12.5
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(
+    "header", ["a\0/1 1 1 0 0", 'a"/1 1 1 0 0', "a/1 1 -1 0 0", f"a/1 1 {'9' * 5000} 0 0", "a/1 1"]
+)
+def test_a_header_that_could_not_be_stored_or_quoted_is_not_read(header):
+    assert Span.read({SPAN_HEADER: header}) is None
+    assert Span.read({SPAN_HEADER: "worker:n-1.a+b/3f 1 2 0 0"}) == ("worker:n-1.a+b/3f", 1, 2, 0, 0)
+
+
+def test_the_workflow_services_subjects_pass_between_servers():
+    assert "@" not in WORKFLOW_TARGET
+
+
+def test_a_deposed_monitor_that_wakes_in_a_write_repeats_no_output(tmp_path, monkeypatch):
+    files, piece = output.OutputFiles(tmp_path, 1 << 20), Piece(job="1", attempt=1, stream="stdout", offset=0, size=3)
+    as_it_was = output.StreamFiles(path := files.path("1", 1, "stdout"))
+    files.store([(piece, b"one"), (piece.model_copy(update={"offset": 3}), b"two")])
+    monkeypatch.setattr(output, "StreamFiles", lambda path: as_it_was)
+    files.store([(piece, b"one")])
+    assert path.read_bytes() == b"onetwo"

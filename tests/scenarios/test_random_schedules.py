@@ -1,0 +1,103 @@
+"""Some storms, and proof that they notice broken decisions. `make chaos ARGS=--cores` runs thousands."""
+
+import pytest
+
+from refab_accelerator.domain.loader import Loader
+from refab_accelerator.domain.planner import Planner
+from refab_common.bus.wire import Span
+from refab_common.contracts.resources import WholeRegion
+from refab_common.tree import Ledger
+from refab_inventory.domain.core import InventoryCore
+from refab_scheduler.domain.book import Book
+from refab_simulator.cluster import MemoryCluster
+from refab_worker.domain.devices import Devices
+from support.in_memory.storms import weather
+
+
+@pytest.mark.parametrize("seed", [*range(40), 1685])
+def test_every_job_ends_and_nothing_is_left_allocated(seed):
+    weather(seed)
+
+
+def ignoring_jobs(method):
+    return lambda devices, request, held, leaving: method(devices, request, [], leaving)
+
+
+def not_draining(method):
+    def change(inventory, where, **values):
+        return inventory._lock(where) if values == {"state": "draining"} else method(inventory, where, **values)
+
+    return change
+
+
+def forgetting_instances(method):
+    def add(ledger, allocation):
+        method(ledger, allocation)
+        for instances in ledger.taken.values():
+            instances.clear()
+
+    return add
+
+
+def never_resetting(method):
+    return lambda devices, allocation, reset: method(devices, allocation, False)
+
+
+def trusting_the_job(method):
+    return lambda devices, notice: method(
+        devices, notice.model_copy(update={"image": devices._chores[str(notice.region)].inspection.expected})
+    )
+
+
+def keeping_the_last_lock(method):
+    return lambda loader, load: method(loader, load) if loader._demands else None
+
+
+def always(answer):
+    return lambda method: lambda *arguments: answer
+
+
+SABOTAGE = {
+    "under a running job": [(InventoryCore, "_change_region", not_draining), (Devices, "load", ignoring_jobs)],
+    "an instance that is in use": [(Ledger, "add", forgetting_instances)],
+    "another job left behind": [(Devices, "take_back", never_resetting)],
+    "on the wrong image": [(WholeRegion, "is_prepared", always(True))],
+    "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_rescue", always(None))],
+    "a region stays out of service": [(Loader, "_unlock", keeping_the_last_lock)],
+    "differs from the hardware": [(Devices, "inspected", trusting_the_job), (Devices, "region_checked", always(None))],
+}
+
+
+@pytest.mark.parametrize("complaint", SABOTAGE)
+def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
+    for owner, name, spoil in SABOTAGE[complaint]:
+        monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    complaints = []
+    # Few storms show some faults, so one that has goes first.
+    for seed in (21, *range(200)):
+        try:
+            weather(seed, MemoryCluster)
+        except AssertionError as error:
+            if complaint in str(error):
+                return
+            complaints.append(str(error))
+    pytest.fail(f"no storm noticed; they said: {complaints}")
+
+
+def test_the_storms_bring_readers_repeated_and_void_messages(monkeypatch):
+    follows, dropped = Span.follows, set()
+
+    def watched(span, applied, as_target):
+        if not (is_taken := follows(span, applied, as_target=as_target)):
+            dropped.add("repeated" if span.last <= applied else "void")
+        return is_taken
+
+    monkeypatch.setattr(Span, "follows", watched)
+    weather(0)
+    assert dropped == {"repeated", "void"}
+
+
+def test_the_storms_notice_a_forgotten_key(monkeypatch):
+    monkeypatch.setattr(Book, "receipt", lambda book, request: None)
+    with pytest.raises(AssertionError, match="a retried submit got another job"):
+        weather(0)

@@ -1,0 +1,1 @@
+"""Stand-ins for cards, image files and vendors' tools."""

@@ -1,0 +1,224 @@
+"""Seeded storms of arrivals, delays, failures and crashes. The simulated machines raise on any unsafe act."""
+
+import random
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.contracts.events import JobFinished, PluginRaised
+from refab_common.contracts.image_builds import (
+    BuildImage,
+    ImageBuildCancelRequested,
+    ImageBuildFailed,
+    ImageBuildRequested,
+    ImageBuilt,
+)
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.policy import Policy
+from refab_common.contracts.requests.scheduler import ListJobs
+from refab_common.errors import RefabError, Refused
+from refab_inventory.domain.core import WorkerHeard, WorkerSilent
+from refab_scheduler.domain.settings import SchedulerSettings
+from refab_simulator.machine import Behaviour
+from refab_worker.domain.effects import Leave
+from support.fixtures import fpga
+from support.in_memory.unreliable import UnreliableCluster
+
+FUNCTIONS = [{"A": 1}, {"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1}, {"A": 2, "B": 1}, {"D": 1}]
+USERS = ["ann", "bob"]
+REGIONS = [("n1", "fpga0", 0), ("n1", "fpga0", 1), ("n2", "fpga0", 0)]
+"""Those that are not fixed."""
+
+POLICIES = [
+    {},
+    {"plugins": {"preemption": {"after": 0}, "descheduler": {"after": 0.1}, "node-cap": {"jobs": 3}}},
+    {"extends": "easy"},
+    {"extends": "fifo"},
+]
+LASTING = {"counters", "images", "nodes", "receipts", "namespaces", "runtimes", "plugin-states"}
+
+
+class Storm:
+    def __init__(self, seed, make_cluster):
+        chance = self.chance = random.Random(seed)
+        cluster = self.cluster = make_cluster(
+            scheduler=SchedulerSettings(flow="place-first" if seed % 2 else "rebuild"),
+            policy=Policy.model_validate(POLICIES[seed // 2 % len(POLICIES)]),
+            accelerator=AcceleratorSettings(
+                drain_after=chance.choice([0.1, 10]), quarantine_time=chance.choice([2, 300])
+            ),
+        )
+        self.images = [cluster.add_image("ab", {"A": 2, "B": 1}), cluster.add_image("c", {"C": 2})]
+        self.images.append(self.add_source("first"))
+        self.own = {user: cluster.add_image(f"{user}.bit", {"A": 1}, owner=user) for user in USERS}
+        cluster.add_node("n1", cpus=4, gpus=["A100"], devices=[fpga(regions=2, load_time=0.3, load_timeout=2)])
+        devices = [fpga(load_time=0.1, load_timeout=1), fpga("fixed", loaded="ab", fixed=True)]
+        cluster.add_node("n2", cpus=2, gpus=["T4"], devices=devices)
+        cluster.set_namespace("lab")
+        cluster.eager = False
+        self.jobs = []
+
+    def add_source(self, text):
+        """The image `d` is built from source. The build of the text `broken` fails."""
+        build = Behaviour(self.chance.choice([0.01, 0.5, 3]), exit_code=int(text == "broken"))
+        return self.cluster.add_image_source("d", {"D": 2}, text, build=build)
+
+    def change_source(self):
+        self.add_source(self.chance.choice(["first", "second", "broken"]))
+        if self.chance.random() < 0.3:
+            with suppress(Refused):
+                self.cluster.ask(BuildImage(image="d"))
+
+    def submit(self):
+        pick = self.chance.choice
+        size, user = pick([1, 1, 3, 12]), pick(USERS)
+        plain = [{}, {}, {"cpus": 2}, {"gpus": 0.5}, {"gpus": 0.3, "gpu_model": "T4"}]
+        whole = [{"image": pick(self.images)}, {"image": self.own[user]}, {"device_type": "emu"}]
+        gang = pick([None] * 4 + [2])
+        spec = JobSpec(
+            command=("job",),
+            folder="/",
+            array=None if gang else f"1-{size}",
+            gang=gang,
+            tolerate=pick([(), (), "hot", "hot:1s"]),
+            retries=pick([0, 1]),
+            priority=pick([0, 0, 1]),
+            rerun=self.chance.random() > 0.1,
+            time_limit=pick([None, None, 1]),
+            estimate=pick([None, 0.1, 5]),
+            **pick([*plain, *whole, *({"functions": one, "cpus": pick([1, 1, 2])} for one in FUNCTIONS)]),
+        )
+        loads = pick([None, self.own[user]]) if spec.wants_whole_region else None
+        behaviour = Behaviour(pick([0.001, 0.01, 0.3, 2]), pick([0, 0, 0, 1]), loads)
+        array = self.cluster.submit_spec(spec, behaviour, user, pick(["default", "lab"])).id
+        self.jobs += [array, f"{array}.{self.chance.randint(1, 1 if gang else size)}"]
+
+    def change_rules(self):
+        pick = self.chance.choice
+        self.cluster.set_namespace("lab", max_jobs=pick([None, 0, 2]), require=pick([(), "node=n1"]))
+        taint = pick([{"taint": ["hot:no-execute"]}, {"taint": ["hot"]}, {"untaint": ["hot"]}, {"untaint": ["hot"]}])
+        with suppress(RefabError):
+            self.cluster.change_node(pick(["n1", "n2"]), **taint)
+
+    def change_job(self):
+        with suppress(Refused):
+            self.cluster.change(self.chance.choice(["cancel", "hold", "release"]), self.chance.choice(self.jobs))
+
+    def change_region(self):
+        pick = self.chance.choice
+        action = pick(["pin", "unpin", "drain", "resume", "program", "program"])
+        with suppress(Refused):
+            self.cluster.change_regions(action, "/".join(map(str, pick(REGIONS))), pick(self.images).name)
+
+    def spoil_loads(self):
+        cards = self.cluster.machines[self.chance.choice(["n1", "n2"])].cards
+        self.chance.choice([cards.failures_left, cards.hangs_left])["fpga0"] += self.chance.choice([1, 2, 5])
+
+    def break_or_mend_image(self):
+        for machine in self.cluster.machines.values():
+            machine.cards.broken_images ^= {self.chance.choice([*self.images, *self.own.values()]).name}
+
+    def check_health(self):
+        node, *key = self.chance.choice(REGIONS)
+        cards = self.cluster.machines[node].cards
+        cards.faults = self.chance.choice([{}, {}, {tuple(key): "too hot"}])
+        self.cluster.check_health(node)
+
+    def lose_launcher(self):
+        machine = self.chance.choice(list(self.cluster.machines.values()))
+        if machine.launchers:
+            machine.end_shift(self.chance.choice(list(machine.launchers.values())), "lost")
+
+    def rage(self):
+        cluster, pick, parts = self.cluster, self.chance.choice, list(self.cluster.parts)
+        liveness = [WorkerSilent, WorkerHeard, WorkerHeard, WorkerHeard]
+        actions = {
+            self.submit: 3,
+            self.change_job: 1.5,
+            self.change_region: 0.7,
+            self.change_rules: 0.7,
+            self.change_source: 0.5,
+            self.spoil_loads: 0.5,
+            self.break_or_mend_image: 0.1,
+            self.check_health: 0.5,
+            self.lose_launcher: 0.5,
+            lambda: cluster.tell("inventory", pick(liveness)(node=pick(["n1", "n2"]))): 0.7,
+            lambda: cluster.deliver(pick(parts), pick([1, 2, None])): 70,
+            lambda: cluster.advance(pick([0.001, 0.02, 0.5]), settle=False): 15,
+            lambda: cluster.advance(pick([0.05, 3])): 2,
+            lambda: cluster.restart(pick(parts)): 2,
+            lambda: cluster.tell(pick(parts[3:]), Leave()): 0.1,
+        }
+        self.submit()
+        for action in self.chance.choices(list(actions), list(actions.values()), k=500):
+            action()
+
+    def calm(self):
+        """Mends the hardware and undoes what operators did. Quarantines have to end by themselves."""
+        cluster = self.cluster
+        cluster.eager = True
+        cluster.set_namespace("lab")
+        self.add_source("final")
+        for node, machine in cluster.machines.items():
+            with suppress(RefabError):
+                cluster.change_node(node, untaint=["hot"])
+            machine.cards.faults, machine.cards.broken_images = {}, set()
+            if cluster.parts[f"worker:{node}"].core._leaving:
+                cluster.restart(f"worker:{node}")
+            cluster.tell("inventory", WorkerHeard(node=node))
+            cluster.advance(5)
+        cluster.ask(BuildImage(image="d"))
+        for _ in range(8):
+            for device, region in self.regions():
+                for action, needed in (("unpin", region.pinned), ("resume", region.state == "drained")):
+                    if needed:
+                        cluster.change_regions(action, f"{device.node}/{device.name}/{region.index}")
+            for node in cluster.machines:
+                cluster.check_health(node)
+            cluster.advance(10_000)
+            for job in cluster.views.page(ListJobs(state="held")).jobs:
+                with suppress(Refused):  # A gang is released whole.
+                    cluster.change("release", job.id)
+
+    def regions(self):
+        return [(device, region) for device in self.cluster.devices() for region in device.regions]
+
+
+def check_image_builds(cluster, jobs):
+    requested = [event.build for event in cluster.published(ImageBuildRequested)]
+    assert len(requested) == sum(job.name == "image-build-d" for job in jobs), "an image build was lost or doubled"
+    endings = (ImageBuilt, ImageBuildFailed, ImageBuildCancelRequested)
+    assert sorted(event.build for event in cluster.published(endings)) == sorted(requested), "a build has no one ending"
+    sources = {event.build: event.spec.stored_inputs for event in cluster.published(ImageBuildRequested)}
+    built = Counter(sources[event.build] for event in cluster.published(ImageBuilt))
+    assert max(built.values(), default=1) == 1, "cached sources were built again"
+
+
+def weather(seed, make_cluster=None):
+    storm = Storm(seed, make_cluster or partial(UnreliableCluster, random.Random(f"bus {seed}")))
+    storm.rage()
+    storm.calm()
+
+    cluster = storm.cluster
+    jobs = cluster.views.page(ListJobs(limit=1000)).jobs
+    unfinished = [(job.id, job.reason) for job in jobs if job.state in ("pending", "running", "held")]
+    assert not unfinished, "a job waits for ever"
+    assert max(Counter((run.job, run.attempt) for run in cluster.executions).values(), default=1) == 1
+    results = Counter(event.job for event in cluster.published(JobFinished) if event.indexes is None)
+    assert max(results.values(), default=1) == 1, "a job has two results"
+    recorded = {(job.id, attempt.number) for job in jobs for attempt in job.attempts}
+    assert {(run.job, run.attempt) for run in cluster.executions} <= recorded
+    for gang in {job.id.partition(".")[0] for job in jobs if job.spec.gang}:
+        assert len({(job.state, len(job.attempts)) for job in jobs if job.id.startswith(f"{gang}.")}) == 1, (
+            "a gang split"
+        )
+    check_image_builds(cluster, jobs)
+    assert not (raised := cluster.published(PluginRaised)), raised
+    for device, region in storm.regions():
+        assert region.state in ("ready", "blank"), "a region stays out of service"
+        content = cluster.machines[device.node].cards.content[device.name, region.index]
+        assert region.image in (None, content and content.name), "the inventory differs from the hardware"
+    assert set(cluster.parts["scheduler"].stored) <= LASTING
+    assert not cluster.parts["inventory"].core.allocations
+    assert not {"demands", "loads", "orders", "preparations", "allocations"} & set(cluster.parts["accelerator"].stored)
