@@ -68,7 +68,7 @@ def test_a_design_sees_gaps_in_its_input_and_back_pressure_on_its_output(build, 
         (b"abLcd", "has not ended its packet with m_axis_tlast"),
         (b"abEcd", "without taking input or setting m_axis_tlast"),
         (b"abTcd", "more output after m_axis_tlast"),
-        (b"abFcd", r"(?s)with \$finish or \$stop, before the packet was complete. It last printed:.*saw 70"),
+        (b"abFcd", r"(?s)with \$finish or \$stop, before the packet was complete\nIt last printed:.*saw 70"),
         (b"abScd", r"\$stop"),
         (b"", "needs at least one byte"),
     ],
@@ -87,6 +87,16 @@ def test_an_unknown_output_is_an_error(faulty, load):
     driver, _ = load(faulty)
     with pytest.raises(DesignError, match=r"unknown value \(x or z\) on m_axis_tdata"):
         call(driver.address(0, "f"), b"abXcd")
+
+
+def test_a_failure_quotes_the_compilers_warnings(build, load):
+    """Icarus never runs a block that depends on no signal, although synthesis makes a constant of it."""
+    source = design("stalls")["stalls.v"].replace(
+        "assign s_axis_tready = bytes_to_send == 0;", "reg ready; always @(*) ready = 1; assign s_axis_tready = ready;"
+    )
+    driver, _ = load(build("icarus", "stalls", {"stalls.v": source}))
+    with pytest.raises(DesignError, match=r"Its compiler warned:\n  stalls\.v:\d+: warning: .* never trigger"):
+        call(driver.address(0, "f"), b"abc")
 
 
 def test_a_loop_without_a_delay_is_ended(faulty, load):

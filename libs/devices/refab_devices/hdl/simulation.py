@@ -22,6 +22,7 @@ from refab_devices.hdl.confinement import Confinement
 _CHUNK_BYTES = 1 << 16
 _PRINTED_BYTES_KEPT = 2000
 _POLL_MILLISECONDS = 200
+_WARNINGS_FILE = ".refab-simulator/warnings"
 _MISSING_MEMORY_FILE = re.compile(rb"\$readmem file not found|\$readmem[bh]: Unable to open")
 """Both simulators only print this, and go on with an empty memory."""
 
@@ -196,6 +197,15 @@ class Simulation:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def _error(self, problem: str) -> DesignError:
-        lines = self._printed.decode(errors="replace").strip().splitlines()[-10:]
-        printed = "".join(f"\n  {line}" for line in lines)
-        return DesignError(f"the simulated design {problem}" + (f". It last printed:{printed}" if printed else ""))
+        printed = self._printed.decode(errors="replace").strip().splitlines()[-10:]
+        message = f"the simulated design {problem}"
+        for title, lines in (("It last printed", printed), ("Its compiler warned", self._first_warnings())):
+            if lines:
+                message += f"\n{title}:" + "".join(f"\n  {line}" for line in lines)
+        return DesignError(message)
+
+    def _first_warnings(self) -> list[str]:
+        """Only the icarus recipe keeps its compiler's warnings in the image."""
+        with suppress(OSError), Path(self._design.folder, _WARNINGS_FILE).open(errors="replace") as file:
+            return file.read(_PRINTED_BYTES_KEPT).splitlines()[:5]
+        return []

@@ -51,7 +51,9 @@ build_icarus() {
     awk '/ \.scope / { is_top = /^[^ ]* \.scope module, "[^"]*" "[^"]*" [0-9]+ [0-9]+;/ && index($0, name) }
          is_top && $1 == ".port_info" { gsub(/^"|";$/, "", $5); print tolower(substr($3, 2)), $4, $5 }' \
         name="\"$top\"" "$work/ports.vvp" | write_wrapper
-    iverilog "$@" -s refab_clock -o "$simulator/icarus" $hdl_files "$work/wrapper.v" "$work/harness.v" "$work/clock.v"
+    # The warnings go into the image, because they often explain why a design later hangs or gives unknown values.
+    iverilog "$@" -s refab_clock -o "$simulator/icarus" $hdl_files "$work/wrapper.v" "$work/harness.v" "$work/clock.v" \
+        2>"$simulator/warnings" || { cat "$simulator/warnings"; exit 1; }
     pack_simulator
 }
 
