@@ -105,10 +105,11 @@ class MemoryCluster(Bus):
         type: str = "emu",
         build: Behaviour | None = None,
         require: Sequence[str] = (),
+        cpus: float = 1,
     ) -> Image:
         """`text` stands for the sources. `build` is what their build job does; by default it runs until it is ended."""
         image = Image(name=name, type=type, functions=functions)
-        added = self.image_builds.add_source(image, text or name, build or Behaviour(), require)
+        added = self.image_builds.add_source(image, text or name, build or Behaviour(), require, cpus)
         self._follow()
         return added
 

@@ -17,7 +17,7 @@ class MemoryImageBuilds:
         self.behaviours: dict[str, Behaviour] = {}
         """What a build job does, by the digest of its sources."""
 
-    def add_source(self, image: Image, text: str, behaviour: Behaviour, require: Sequence[str]) -> Image:
+    def add_source(self, image: Image, text: str, behaviour: Behaviour, require: Sequence[str], cpus: float) -> Image:
         digest = sha256(text.encode()).hexdigest()
         self.behaviours[digest] = behaviour
         spec = JobSpec(
@@ -27,6 +27,7 @@ class MemoryImageBuilds:
             sandbox=True,
             stored_inputs=digest,
             require=tuple(require),
+            cpus=cpus,
         )
         source = ImageSource(image=image, recipe="command", fingerprint=digest, spec=spec, owner="operator")
         return self._bus.ask(AddImageSource(source=source))

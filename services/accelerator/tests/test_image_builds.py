@@ -21,8 +21,8 @@ def lab(cluster):
     return cluster
 
 
-def add_crc(cluster, text="v1", build=None):
-    return cluster.add_image_source("crc", {"crc32": 2}, text, build=build, require=["yosys"])
+def add_crc(cluster, text="v1", build=None, cpus=1):
+    return cluster.add_image_source("crc", {"crc32": 2}, text, build=build, require=["yosys"], cpus=cpus)
 
 
 def submit(cluster, **options):
@@ -232,7 +232,7 @@ def test_a_crash_after_any_step_neither_loses_nor_doubles_a_build(lab, victim):
 
 def test_a_job_can_name_an_image_that_is_not_built(lab):
     job = lab.submit(runtime=1, image=add_crc(lab))
-    assert lab.why(job).code == "image-building"
+    assert (lab.why(job).code, lab.why(job).nodes) == ("image-building", {"image-not-built": 1})
     with pytest.raises(Refused, match="refab images build crc"):
         lab.change_regions("program", "n1/fpga0", "crc")
 
@@ -282,3 +282,65 @@ def test_only_images_for_devices_that_exist_are_built_and_one_of_each_type(lab):
 
     assert [event.image.name for event in lab.published(ImageBuildRequested)] == ["b", "c"]
     assert lab.job(job).state == "succeeded"
+
+
+def test_correcting_the_resources_replaces_a_queued_build_but_not_a_running_one(lab):
+    add_crc(lab, cpus=320)
+    job = submit(lab)
+    assert lab.why(job).message == "image crc is being built by job 2, which is still queued; `refab why 2` says why"
+
+    add_crc(lab, cpus=8)
+    add_crc(lab, cpus=16)
+
+    assert (lab.job("2").state, lab.job("3").state, lab.job("3").spec.cpus) == ("cancelled", "running", 8)
+    assert lab.why(job).message == "image crc is being built by job 3"
+
+
+@pytest.mark.parametrize("obstacle", [{"cpus": 2}, {"taints": ["repair"]}])
+def test_a_build_takes_the_tool_versions_of_a_node_that_can_run_it(lab, obstacle):
+    lab.add_node("a-first-by-name", labels={"yosys": "0.9"}, **obstacle)
+    add_crc(lab, build=QUICK, cpus=4)
+    job = submit(lab, runtime=1)
+    lab.advance(10)
+
+    assert lab.job(job).state == "succeeded"
+    assert [event.tools for event in lab.published(ImageBuildRequested)] == [{"yosys": "0.23"}]
+
+
+def test_a_build_stays_on_a_closed_node_until_it_must_start_again(lab):
+    lab.add_node("a", labels={"yosys": "0.9"})
+    add_crc(lab)
+    lab.ask(BuildImage(image="crc"))
+    lab.settle()
+    lab.change_node("a", taint=["repair"])
+    assert (status(lab).job, lab.node_of("1")) == ("1", "a")
+
+    lab.change_node("a", taint=["broken:no-execute"])
+    lab.advance(60)
+
+    assert (lab.job("1").state, lab.node_of(status(lab).job)) == ("cancelled", "n1")
+
+
+@pytest.mark.parametrize("small_has_sources", [True, False])
+def test_the_image_with_enough_instances_for_the_job_is_built(lab, small_has_sources):
+    (lab.add_image_source if small_has_sources else lab.add_image)("a-small", {"crc32": 1})
+    lab.add_image_source("large", {"crc32": 4}, build=QUICK)
+    job = lab.submit(runtime=1, functions={"crc32": 4})
+    lab.advance(10)
+
+    assert lab.job(job).state == "succeeded"
+    assert [event.image.name for event in lab.published(ImageBuildRequested)] == ["large"]
+
+
+def test_a_waiting_job_that_names_the_image_gets_the_changed_source(lab):
+    add_crc(lab, "v1", QUICK)
+    running = submit(lab)
+    lab.advance(5)
+    job = lab.submit(runtime=1, image=add_crc(lab, "v1", QUICK))
+
+    add_crc(lab, "v2", QUICK)
+    lab.finish(running)
+    lab.advance(300)
+
+    assert lab.job(job).state == "succeeded"
+    assert loaded_files(lab)[:2] == [event.image.file for event in lab.published(ImageBuilt)]

@@ -62,7 +62,8 @@ def test_a_failed_build_a_corrected_source_and_a_killed_accelerator_replay_exact
     (tmp_path / "src" / "top.v").write_text("oops, but after the sources were stored\n")
     build_job = wait_until(lambda: (build := lab.client.images()[0].build).state == "building" and build.job, "a build")
     lab.await_state(build_job, "running")
-    assert lab.client.why(jobs).message == f"image resize is being built by job {build_job}"
+    message = f"image resize is being built by job {build_job}"
+    wait_until(lambda: lab.client.why(jobs).message == message, "the running build to be named")
     lab.kill("accelerator")
     gate.unlink()
 

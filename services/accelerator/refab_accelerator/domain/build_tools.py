@@ -1,6 +1,7 @@
 """Which nodes have the tools for an image build, and in which versions."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from refab_common.contracts.image_builds import ImageSource
 from refab_common.contracts.matching import Selector
@@ -12,6 +13,12 @@ Versions = dict[str, str]
 """The version of each tool, by its label."""
 
 
+@dataclass(frozen=True, slots=True)
+class NodeSize:
+    cpus: float
+    memory_bytes: int
+
+
 class BuildTools:
     """The labels of all nodes. Workers report each tool as a label whose value is its version.
 
@@ -20,6 +27,8 @@ class BuildTools:
 
     def __init__(self, core: Core) -> None:
         self._labels = Records(core, "node-labels", dict[str, str])
+        self._sizes = Records(core, "node-sizes", NodeSize)
+        """Only of the nodes that take new jobs at present."""
         self._recording = Records(core, "recording-labels", bool)
 
     def reindex(self) -> None:
@@ -37,11 +46,18 @@ class BuildTools:
             return
         if node.state == "stopped":
             self.forget(node.name)
-        elif self._labels.get(node.name) != node.labels:
+            return
+        if self._labels.get(node.name) != node.labels:
             self._labels.put(node.name, node.labels)
             self.reindex()
+        size = NodeSize(node.cpus, node.memory_bytes)
+        if node.state != "ready" or any(taint.effect != "prefer-no-schedule" for taint in node.taints):
+            self._sizes.drop(node.name)
+        elif self._sizes.get(node.name) != size:
+            self._sizes.put(node.name, size)
 
     def forget(self, node: str) -> None:
+        self._sizes.drop(node)
         if self._labels.drop(node) is not None:
             self.reindex()
 
@@ -58,6 +74,20 @@ class BuildTools:
                         found.append(versions)
             self._versions_by_selectors[require] = found
         return self._versions_by_selectors[require]
+
+    def usable_versions_for(self, source: ImageSource) -> list[Versions]:
+        """The versions on nodes that take jobs and are large enough for the build, or all if there is no such node."""
+        spec = source.spec
+        selectors = [Selector.parse(text) for text in spec.require]
+        usable = [
+            _versions(selectors, self._labels[node])
+            for node, size in self._sizes.items()
+            if size.cpus >= spec.cpus
+            and size.memory_bytes >= spec.memory_bytes
+            and all(selector.selects(node, self._labels[node]) for selector in selectors)
+        ]
+        available = self.versions_for(source)
+        return [versions for versions in available if versions in usable] or available
 
     def advice_for(self, source: ImageSource) -> str:
         """Says what to install, when no node can build the image."""

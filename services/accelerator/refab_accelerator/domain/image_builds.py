@@ -12,7 +12,7 @@ from refab_accelerator.domain.fleet import Fleet
 from refab_common.contracts import image_builds as contracts
 from refab_common.contracts.base import Notice, Reason
 from refab_common.contracts.image_builds import ImageBuildStatus, ImageSource
-from refab_common.contracts.jobs import Attempt, JobSpec, Shape
+from refab_common.contracts.jobs import Attempt, JobSpec, Shape, State
 from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound, Refused
@@ -36,6 +36,7 @@ class ImageBuild:
     state: Literal["running", "collecting", "built", "failed"] = "running"
     """While it is `collecting`, its job has ended and the job's output or log is being read."""
     job: str | None = None
+    job_state: State = "pending"
     attempt: Attempt | None = None
     reason: Reason | None = None
     """Why its job is held or did not succeed. Once it has failed, this is the whole explanation for users."""
@@ -43,6 +44,11 @@ class ImageBuild:
     @property
     def has_ended(self) -> bool:
         return self.state in ("built", "failed")
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its job is queued or held, so that replacing the job would lose no work."""
+        return self.state == "running" and self.job_state != "running"
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +103,8 @@ class ImageBuilds:
             if not known or (known.fingerprint, known.image) != (source.fingerprint, source.image):
                 self._catalogue.shared.drop(name)
                 self._core.emit(contracts.ImageSourceAdded(image=source.image))
+            if known and known.spec != source.spec:
+                self._replace_waiting_build(source)
             self._use_cached_result(source)
         return self._catalogue.shared.get(name, source.image)
 
@@ -116,6 +124,12 @@ class ImageBuilds:
         for key, build in list(self._builds.items()):
             if build.state == "failed" and build.fingerprint == source.fingerprint:
                 self._builds.drop(key)
+
+    def _replace_waiting_build(self, source: ImageSource) -> None:
+        """Its job was submitted with the earlier resources, and may ask for more than any node has."""
+        for key, build in sorted(self._builds.items()):
+            if build.is_waiting and (build.image.name, build.fingerprint) == (source.image.name, source.fingerprint):
+                self._cancel(key)
 
     # Deciding what to build
 
@@ -138,41 +152,56 @@ class ImageBuilds:
             if build.has_ended:
                 unused_results.append((build.used_at, key))
             elif build.state == "running":
-                self._builds.drop(key)
-                self._core.emit(contracts.ImageBuildCancelRequested(build=build.id, image=build.image))
+                self._cancel(key)
         for _, key in sorted(unused_results, reverse=True)[UNUSED_RESULTS_KEPT:]:
             self._builds.drop(key)
 
+    def _cancel(self, key: str) -> None:
+        """If the image still has the same sources, another build takes this one's place."""
+        build = self._builds[key]
+        self._builds.drop(key)
+        self._core.emit(contracts.ImageBuildCancelRequested(build=build.id, image=build.image))
+        source = self.sources.get(build.image.name)
+        if source and source.fingerprint == build.fingerprint:
+            self._start_if_missing(source)
+
     def _is_needed(self, build: ImageBuild) -> bool:
-        """While no node has the tools at all, a build waits for them to come back."""
+        """While no node has the tools at all, a build waits for them to come back.
+
+        A queued job is given up if no node with its versions can take it, but one with other versions can.
+        """
+        is_queued = build.state == "running" and build.job_state == "pending"
+        versions_for = self.tools.usable_versions_for if is_queued else self.tools.versions_for
         sources = [source for source in self.sources.values() if source.fingerprint == build.fingerprint]
-        return any(build.tools in (self.tools.versions_for(source) or [build.tools]) for source in sources)
+        return any(build.tools in (versions_for(source) or [build.tools]) for source in sources)
 
     def _sources_for(self, needs: Shape) -> list[ImageSource]:
         """The images to build for a job: for each of its functions, one for each type of device that could serve."""
         if needs.image:
             return [self.sources[needs.image.key]] if needs.image.key in self.sources else []
         chosen: list[ImageSource] = []
-        for function in needs.functions:
+        for function, count in needs.functions.items():
             offering = [source for _, source in sorted(self.sources.items()) if function in source.image.functions]
             usable = [source for source in offering if self._fleet.accepting(source.image)]
             loadable = [image for image in self._catalogue.shared.values() if function in image.functions]
             # Without any device for it, one image is still built, since a pool may then start a node for it.
             candidates = usable or ([] if loadable else offering)
-            served_types = {image.type for image in loadable if image.name not in self.sources}
             best_by_type: dict[str, ImageSource] = {}
-            for source in sorted(candidates, key=self._effort):
+            for source in sorted(candidates, key=lambda source: self._rank(source, function, count)):
                 best_by_type.setdefault(source.image.type if usable else "", source)
-            chosen += [source for source in best_by_type.values() if source.image.type not in served_types]
+            files = [image for image in loadable if image.name not in self.sources]
+            for source in best_by_type.values():
+                offered = min(count, source.image.functions[function])
+                if not any(file.type == source.image.type and file.functions[function] >= offered for file in files):
+                    chosen.append(source)
         return chosen
 
-    def _effort(self, source: ImageSource) -> int:
-        """Ranks images that offer the same function by how far each is from being loadable."""
-        if source.image.name in self._catalogue.shared:
-            return 0
-        if build := self._build_of(source):
-            return 3 if build.state == "failed" else 1
-        return 2 if self.tools.versions_for(source) else 4
+    def _rank(self, source: ImageSource, function: str, count: int) -> tuple[bool, ...]:
+        """Orders images that offer the same function. The best is usable, has enough instances, and is ready first."""
+        is_built, build = source.image.name in self._catalogue.shared, self._build_of(source)
+        lacks_tools = not (is_built or build or self.tools.versions_for(source))
+        has_failed = not is_built and build is not None and build.state == "failed"
+        return lacks_tools, has_failed, source.image.functions[function] < count, not is_built, not build
 
     def _build_of(self, source: ImageSource) -> ImageBuild | None:
         """The best build with tools that some node has now. If no node has the tools, any build of the sources."""
@@ -190,9 +219,9 @@ class ImageBuilds:
         return min(builds, key=rank, default=None)
 
     def _start_if_missing(self, source: ImageSource) -> None:
-        if self._build_of(source) or not (available := self.tools.versions_for(source)):
+        if self._build_of(source) or not (usable := self.tools.usable_versions_for(source)):
             return
-        tools = available[0]
+        tools = usable[0]
         number = self._counters.put("last", self._counters.get("last", 0) + 1)
         key = hashlib.sha256(json.dumps([source.fingerprint, tools], sort_keys=True).encode()).hexdigest()
         build = self._builds.put(key, ImageBuild(f"b{number}", source.image, source.fingerprint, tools, self._core.now))
@@ -234,6 +263,7 @@ class ImageBuilds:
         if not build or build.state != "running":
             return
         build.job = event.job
+        build.job_state = event.state
         build.reason = event.reason
         build.attempt = event.attempt
         if event.attempt and event.state in ("succeeded", "failed"):
@@ -308,8 +338,12 @@ class ImageBuilds:
 def _progress(name: str, build: ImageBuild) -> tuple[contracts.BuildState, Reason | None]:
     if build.state == "built" or build.state == "failed":
         return build.state, build.reason
-    if build.state == "running" and build.reason:
+    if build.job_state == "held":
         message = f"job {build.job}, which builds image {name}, is held; `refab why {build.job}` says why"
         return "held", Reason(code=contracts.BUILDING, message=message)
-    job = f"job {build.job}" if build.job else "a job that is being submitted"
-    return "building", Reason(code=contracts.BUILDING, message=f"image {name} is being built by {job}")
+    message = f"image {name} is being built by " + (
+        f"job {build.job}" if build.job else "a job that is being submitted"
+    )
+    if build.job and build.is_waiting:
+        message += f", which is still queued; `refab why {build.job}` says why"
+    return "building", Reason(code=contracts.BUILDING, message=message)

@@ -64,7 +64,7 @@ class SchedulerCore(Core):
         self.workflows = Workflows(self, self.book)
         self.image_reads = ImageReads(self, self.book, self.plugins)
         self.gates = Gates(self, self.book, self.image_reads, lambda number: str(number) in self.workflows.running)
-        self._image_build_jobs = ImageBuildJobs(self)
+        self._image_build_jobs = ImageBuildJobs(self, self.book)
         self.rescues = Rescues(self, self.book)
         self.endings = Endings(self, self.book, self.lanes)
         self._restoring = Restoring(self, self.book, self.lanes, self.endings)

@@ -5,21 +5,25 @@ from dataclasses import asdict, dataclass
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.image_builds import ImageBuildJobChanged
-from refab_common.contracts.jobs import Attempt
+from refab_common.contracts.jobs import Attempt, State
 from refab_common.core import Core, Records
+from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.records import Tried
 
 
 @dataclass(slots=True)
 class BuildJob:
     build: str
+    state: State = "pending"
+    """What the accelerator was last told."""
 
 
 class ImageBuildJobs:
     """The unfinished jobs that build images. The accelerator follows them without reading every job's events."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, book: Book) -> None:
         self._core = core
+        self._book = book
         self._jobs = Records(core, "image-build-jobs", BuildJob)
 
     def add(self, build: str, job: str) -> None:
@@ -33,22 +37,27 @@ class ImageBuildJobs:
         return next((job for job, known in self._jobs.items() if known.build == build), None)
 
     def report(self) -> None:
-        """Runs at the end of a step, and passes on what that step's events say about build jobs."""
+        """Runs at the end of a step, and tells the accelerator of each build job whose state has changed."""
         if not self._jobs:
             return
+        hold_reasons = {}
         for event, _ in list(self._core.out.events):
-            if not isinstance(event, events.JobHeld | events.JobReleased | events.JobFinished):
-                continue
-            if not (known := self._jobs.get(event.job)):
-                continue
-            change = ImageBuildJobChanged(build=known.build, job=event.job, state="pending")
             if isinstance(event, events.JobHeld):
-                change = change.model_copy(update={"state": "held", "reason": event.reason})
-            elif isinstance(event, events.JobFinished):
-                ending = {"state": event.state, "reason": event.reason, "attempt": self._last_attempt(event.job)}
-                change = change.model_copy(update=ending)
-                self._jobs.drop(event.job)
-            self._core.emit(change)
+                hold_reasons[event.job] = event.reason
+            elif isinstance(event, events.JobFinished) and (ended := self._jobs.drop(event.job)):
+                attempt = self._last_attempt(event.job)
+                self._core.emit(
+                    ImageBuildJobChanged(
+                        build=ended.build, job=event.job, state=event.state, reason=event.reason, attempt=attempt
+                    )
+                )
+        for job, known in sorted(self._jobs.items()):
+            submission = self._book.submissions[job]
+            state: State = "held" if submission.held else "pending" if submission.waiting else "running"
+            if state != known.state:
+                self._jobs.put(job, BuildJob(known.build, state))
+                reason = hold_reasons.get(job)
+                self._core.emit(ImageBuildJobChanged(build=known.build, job=job, state=state, reason=reason))
 
     def _last_attempt(self, job: str) -> Attempt | None:
         """Of a job that ended in this step, and whose record is therefore among the rows for the archive."""

@@ -119,6 +119,9 @@ class Reasons:
         except Vetoed as veto:
             return Verdict(replace(veto.rejection, code=veto.code), ruled_out)
         rejection = placement.explain(cycle, blocker)
+        if rejection.code == "image-not-built" and blocker.member.code in ruled_out:
+            # One filter stops all unusable images, and its own code speaks of a quarantine.
+            ruled_out[rejection.code] = ruled_out.pop(blocker.member.code)
         if fitting := cycle.fitting:
             message = f"there is room for {fitting} of its {shape.gang} members ({blocker.member.code})"
             said = None if blocker.member.code.endswith("-busy") else rejection.message
