@@ -42,10 +42,10 @@ class Bus:
             self._socket.sendall(b"".join(self._unsent))
             self._unsent = []
 
-    def exchange(self, patience: float) -> Iterator[tuple[int, bytes]]:
+    def exchange(self, timeout: float) -> Iterator[tuple[int, bytes]]:
         """Send what is queued, and yield the subscription's number and the data of each message that arrives."""
         self.flush()
-        if not select.select([self._socket], [], [], patience)[0]:
+        if not select.select([self._socket], [], [], timeout)[0]:
             return
         if not (received := self._socket.recv(256 * 1024)):
             raise ConnectionError("the bus closed the connection")

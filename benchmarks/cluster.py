@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import psutil
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay
 
-from benchmarks.measuring import PATIENCE, BenchmarkFailed
+from benchmarks.measuring import TIMEOUT, BenchmarkFailed
 from refab import Client
 from refab_common.errors import Unreachable
 from refab_common.settings import RuntimeSettings
@@ -41,13 +41,13 @@ class Cluster:
         self.await_success(count, self.submit(count))
 
     def await_success(self, count: int, *ids: str) -> None:
-        jobs = self.client.wait(*ids, timeout=PATIENCE).jobs
+        jobs = self.client.wait(*ids, timeout=TIMEOUT).jobs
         if jobs["succeeded"] != count:
             raise BenchmarkFailed(f"{count} jobs should have succeeded, but they are {jobs}")
 
     def succeeded_so_far(self, array: str) -> int:
         # A scheduler that is too busy to answer is slow, which the figure will show, but it has not failed.
-        patient = Retrying(retry=retry_if_exception_type(Unreachable), stop=stop_after_delay(PATIENCE), reraise=True)
+        patient = Retrying(retry=retry_if_exception_type(Unreachable), stop=stop_after_delay(TIMEOUT), reraise=True)
         counts = patient(self.client.job, array).counts or {}
         if counts.get("failed") or counts.get("held") or counts.get("cancelled"):
             raise BenchmarkFailed(f"some jobs went wrong: {counts}")
@@ -88,12 +88,12 @@ def run_refab(home: Path, *arguments: str) -> None:
         [REFAB, *arguments], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
     ) as process:
         try:
-            errors = process.communicate(timeout=PATIENCE)[1]
+            errors = process.communicate(timeout=TIMEOUT)[1]
         except subprocess.TimeoutExpired:
             process.kill()
             errors = b"it took too long"
         except KeyboardInterrupt:
-            process.communicate(timeout=PATIENCE)
+            process.communicate(timeout=TIMEOUT)
             raise
     if process.returncode:
         raise BenchmarkFailed(f"`refab {arguments[0]}` failed: {errors.decode().strip()}")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-PATIENCE = 120.0
+TIMEOUT = 120.0
 """Seconds that any one wait may take."""
 
 Sample = TypeVar("Sample")
@@ -35,10 +35,10 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def wait_until(condition: Callable[[], object], what: str, interval: float = 0.1) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            raise BenchmarkFailed(f"waited {PATIENCE:g} s for {what}")
+            raise BenchmarkFailed(f"waited {TIMEOUT:g} s for {what}")
         time.sleep(interval)
 
 

@@ -33,7 +33,7 @@ class StandIn:
     def join(self) -> None:
         self._emit([(events.NodeReported(node=self.node), "")])
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         self._bus.publish(f"{HEARTBEATS}.{self.node.name}", f"{self.node.name} {self.node.worker}".encode())
 
     def answer(self, inputs: list[dict[str, Any]]) -> None:
@@ -84,7 +84,7 @@ def serve(bus: Bus, count: int, cpus: int, takes_jobs: bool) -> None:
                 worker.join()
             # Spread over the interval, as those of separate machines are.
             while beats < (now - began) * beats_per_second:
-                workers[beats % len(workers)].beat()
+                workers[beats % len(workers)].send_heartbeat()
                 beats += 1
         inputs: dict[int, list[dict[str, Any]]] = defaultdict(list)
         for number, data in bus.exchange(TICK_SECONDS):

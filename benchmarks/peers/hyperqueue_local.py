@@ -10,7 +10,7 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import PATIENCE, wait_until
+from benchmarks.measuring import TIMEOUT, wait_until
 from benchmarks.peers.serving import SLOTS, serve
 
 
@@ -54,7 +54,7 @@ if __name__ == "__main__":
     ready = context.Event()
     os.environ["LD_PRELOAD"] = str(library)
     context.Process(target=host_cluster, args=[ready], daemon=True).start()
-    ready.wait(PATIENCE)
+    ready.wait(TIMEOUT)
     hyperqueue = import_module("hyperqueue")
     client = hyperqueue.Client(os.getcwd())
     serve(run)

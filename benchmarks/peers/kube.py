@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.children import child
-from benchmarks.measuring import PATIENCE, note, wait_until
+from benchmarks.measuring import TIMEOUT, note, wait_until
 from benchmarks.peers.installing import from_conda_forge
 from benchmarks.peers.kube_api import PODS, Api
 
@@ -71,7 +71,7 @@ def _free_ports(count: int) -> list[int]:
 def _configure(folder: Path, port: int) -> str:
     """Returns the administrator's token."""
     token = secrets.token_hex()
-    subprocess.run(CERTIFICATE.split(), cwd=folder, check=True, capture_output=True, timeout=PATIENCE)
+    subprocess.run(CERTIFICATE.split(), cwd=folder, check=True, capture_output=True, timeout=TIMEOUT)
     cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "tls.crt"}
     access = {
         "clusters": [{"name": "bench", "cluster": cluster}],

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 
-from benchmarks.measuring import PATIENCE, BenchmarkFailed
+from benchmarks.measuring import TIMEOUT, BenchmarkFailed
 
 PODS = "/api/v1/namespaces/default/pods"
 CONNECTIONS = 8
@@ -22,7 +22,7 @@ class Api:
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
     def _connect(self) -> closing[HTTPSConnection]:
-        return closing(HTTPSConnection("127.0.0.1", self._port, context=self._tls, timeout=PATIENCE))
+        return closing(HTTPSConnection("127.0.0.1", self._port, context=self._tls, timeout=TIMEOUT))
 
     def _call(self, connection: HTTPSConnection, path: str, body: object = None) -> None:
         connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, self._headers)

@@ -3,7 +3,7 @@
 import time
 from importlib import import_module
 
-from benchmarks.measuring import PATIENCE
+from benchmarks.measuring import TIMEOUT
 from benchmarks.peers.serving import SLOTS, serve
 
 
@@ -24,6 +24,6 @@ if __name__ == "__main__":
     )
     app = parsl.python_app(job)
     with parsl.load(parsl.Config(executors=[executor], usage_tracking=0, initialize_logging=False)):
-        app().result(PATIENCE)
+        app().result(TIMEOUT)
         time.sleep(0.4 * SLOTS)  # The other workers are still importing Parsl.
-        serve(lambda count: [future.result(PATIENCE) for future in [app() for _ in range(count)]])
+        serve(lambda count: [future.result(TIMEOUT) for future in [app() for _ in range(count)]])

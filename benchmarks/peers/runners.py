@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks.children import CHECKOUT, child
-from benchmarks.measuring import FAILURES, PATIENCE, BenchmarkFailed, note
+from benchmarks.measuring import FAILURES, TIMEOUT, BenchmarkFailed, note
 from benchmarks.peers.installing import from_pypi
 
 Runner = Callable[[int], float]
@@ -57,7 +57,7 @@ def _running(peer: Peer, slots: int) -> Iterator[Runner]:
             assert process.stdin
             assert process.stdout
             print(count, file=process.stdin, flush=True)
-            if select.select([process.stdout], [], [], PATIENCE)[0] and (answer := process.stdout.readline()):
+            if select.select([process.stdout], [], [], TIMEOUT)[0] and (answer := process.stdout.readline()):
                 return float(answer)
             raise BenchmarkFailed(f"{peer.name} gave no result:\n{(folder / 'log').read_text()[-1000:]}")
 

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from benchmarks.cluster import REFAB, cluster_of
-from benchmarks.measuring import PATIENCE, Options
+from benchmarks.measuring import TIMEOUT, Options
 from benchmarks.report import Figure
 
 JOBS, ARRIVALS_PER_SECOND = 60, 2
@@ -76,7 +76,7 @@ def _simulate(jobs: list[dict[str, Any]]) -> Outcome:
         (Path(name) / "cluster.yaml").write_text(json.dumps(CLUSTER))
         (Path(name) / "jobs.jsonl").write_text("".join(json.dumps(job) + "\n" for job in jobs))
         options = ["--cluster", "cluster.yaml", "--jobs", "jobs.jsonl", "--schedule", "schedule.jsonl"]
-        subprocess.run([REFAB, "simulate", *options], cwd=name, check=True, capture_output=True, timeout=PATIENCE)
+        subprocess.run([REFAB, "simulate", *options], cwd=name, check=True, capture_output=True, timeout=TIMEOUT)
         lines = [json.loads(line) for line in (Path(name) / "schedule.jsonl").read_text().splitlines()]
     runs = {line["job"]: line for line in lines if line["kind"] == "run"}
     end = max(run["end"] for run in runs.values())

@@ -44,7 +44,7 @@ def browsing(options: Options) -> Iterator[Figure]:
             held = client.submit(["/bin/true"], array=range(MILLION), hold=True).id
 
             def page(query: str) -> int:
-                return len(json.loads(client._transport.call("GET", query, None, patience=60))["jobs"])
+                return len(json.loads(client._transport.call("GET", query, None, retry_timeout=60))["jobs"])
 
             asked = {
                 "newest page": ("/search", 50),

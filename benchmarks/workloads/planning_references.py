@@ -87,7 +87,7 @@ def optimum(jobs: Jobs, images: Images, regions: int, load_seconds: float, known
     """
     import highspy  # Here, so that the other benchmarks run without it.
 
-    model = highspy.Highs()
+    model = highspy.Highs()  # type: ignore[no-untyped-call]
     model.silent()
     for option, value in {"time_limit": float(seconds), "threads": 1, "mip_rel_gap": 0.0}.items():
         model.setOptionValue(option, value)

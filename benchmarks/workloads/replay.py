@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.cluster import REFAB, local_cluster
-from benchmarks.measuring import PATIENCE, Options, timed
+from benchmarks.measuring import TIMEOUT, Options, timed
 from benchmarks.report import Figure, Target
 
 ARRAY, SINGLE_JOBS = 40_000, 1000
@@ -22,7 +22,7 @@ def replay(options: Options) -> Iterator[Figure]:
             cluster.run(ARRAY)
             cluster.await_success(SINGLE_JOBS, *(cluster.submit(1) for _ in range(SINGLE_JOBS)))
             variables = os.environ | {"REFAB_HOME": str(cluster.home)}
-            subprocess.run([REFAB, "events", "export"], stdout=file, env=variables, check=True, timeout=PATIENCE)
+            subprocess.run([REFAB, "events", "export"], stdout=file, env=variables, check=True, timeout=TIMEOUT)
         events = export.read_bytes().count(b"\n")
         samples = [_replay(export) for _ in range(options.repeats)]
     target = Target(20_000, at_least=True, on_ratio=False)
@@ -34,7 +34,7 @@ def replay(options: Options) -> Iterator[Figure]:
 def _replay(export: Path) -> tuple[float, float]:
     """Seconds by the clock, and of CPU."""
     command, before = [str(REFAB), "events", "replay", str(export), "--verify"], _children_cpu()
-    wall = timed(lambda: subprocess.run(command, check=True, capture_output=True, timeout=PATIENCE))
+    wall = timed(lambda: subprocess.run(command, check=True, capture_output=True, timeout=TIMEOUT))
     return wall, _children_cpu() - before
 
 

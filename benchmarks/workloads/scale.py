@@ -64,7 +64,7 @@ def place(cluster: Cluster, shapes: list[tuple[int, int]], jobs_per_shape: int) 
     with closing(Bus(cluster.bus)) as bus:
 
         def all_are_granted() -> bool:
-            for _, data in bus.exchange(patience=1):
+            for _, data in bus.exchange(timeout=1):
                 granted.update(held["id"] for event in json.loads(data) for held in event["data"]["allocations"])
             return len(granted) >= len(shapes) * jobs_per_shape
 

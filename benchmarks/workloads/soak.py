@@ -19,7 +19,7 @@ ROUNDS, WARM_ROUNDS, COMPARED_ROUNDS = 100, 50, 10
 
 QUIET, TALKING, FAILING, SINGLES, NODES, FLOWS = 1680, 40, 30, 150, 25, 4
 JOBS_PER_ROUND = QUIET + TALKING + FAILING + SINGLES + NODES * FLOWS
-ROUND_PATIENCE = 900
+ROUND_TIMEOUT = 900
 FLAT = Target(1.05, at_least=False)
 
 
@@ -64,7 +64,7 @@ def _fan(name: str) -> Workflow:
 
 
 def _expect(cluster: Cluster, ids: list[str], **wanted: int) -> None:
-    jobs = cluster.client.wait(*ids, timeout=ROUND_PATIENCE).jobs
+    jobs = cluster.client.wait(*ids, timeout=ROUND_TIMEOUT).jobs
     if Counter[str](dict(jobs.items())) != Counter(wanted):
         raise BenchmarkFailed(f"the jobs should be {wanted}, but they are {jobs}")
 

@@ -18,7 +18,7 @@ TRACES = Path(__file__).resolve().parents[3] / "shared/data/traces"
 EASY_SLOWDOWN, EASY_PLUS_PLUS_SLOWDOWN = 92.58, 63.50
 FGD_ALLOCATION = {"default": 95.39, "gpushare60": 91.40, "gpuspec33": 94.55}
 SEEDS = range(42, 52)
-_PATIENCE = 600
+_TIMEOUT = 600
 
 
 def traces(options: Options) -> Iterator[Figure]:
@@ -62,7 +62,7 @@ def _at_most(bound: float) -> Target:
 def simulate(*arguments: object) -> tuple[dict[str, Any], float]:
     """The summary, and the seconds that the whole command took."""
     command, start = [str(word) for word in (REFAB, "simulate", "--json", *arguments)], time.perf_counter()
-    result = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT)
     if result.returncode:
         raise BenchmarkFailed(f"{' '.join(command)} gave status {result.returncode}: {result.stderr.strip()}")
     return json.loads(result.stdout), time.perf_counter() - start

@@ -19,24 +19,24 @@ def forget_keys():
 
 
 def forget_instances():
-    from refab_common.tree import Ledger
+    from refab_common.tree import NodeInfo
 
-    add = Ledger.add
+    add = NodeInfo.add
 
-    def add_and_forget(ledger, allocation):
-        add(ledger, allocation)
-        for instances in ledger.taken.values():
+    def add_and_forget(node_info, allocation):
+        add(node_info, allocation)
+        for instances in node_info.taken.values():
             instances.clear()
 
-    Ledger.add = add_and_forget
+    NodeInfo.add = add_and_forget
 
 
 def take_regions_for_idle():
-    from refab_common.tree import Ledger
+    from refab_common.tree import NodeInfo
     from refab_worker.domain.devices import Devices
 
     load = Devices.load
-    Ledger.is_idle = lambda ledger, region: True
+    NodeInfo.is_idle = lambda node_info, region: True
     Devices.load = lambda devices, request, held, leaving: load(devices, request, [], leaving)
 
 

@@ -40,7 +40,7 @@ SETTINGS = {
     "REFAB_MEMORY_CGROUPS": "false",
     "REFAB_ALLOW_ROOT_JOBS": "true",
 }
-PATIENCE = 120
+TIMEOUT = 120
 """Seconds for anything that has to happen. It is meant to be reached only by a cluster that is stuck."""
 
 INTERRUPTED = threading.Event()
@@ -177,13 +177,13 @@ class Lab(ExitStack):
 
     def wait(self, condition, what):
         """Gives the condition's first truthy value. A cluster that does not answer is asked again."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while time.monotonic() < deadline:
             with suppress(Unreachable):
                 if value := condition():
                     return value
             self.pause(0.1)
-        raise Stuck(f"waited {PATIENCE} s for {what}")
+        raise Stuck(f"waited {TIMEOUT} s for {what}")
 
     def insist(self, call, what):
         return self.wait(lambda: [call()], what)[0]

@@ -171,9 +171,9 @@ def assert_nothing_is_forgotten(client):
     assert next(node for node in client.nodes() if node.name == "n1").labels["rack"] == "7"
     assert next(device for device in client.devices() if device.name == "spare").regions[0].state == "drained"
     assert Client(client.url, EXPECTED["nekot"][::-1]).whoami().user.name == "member"
-    key, invitation = Key.make(), client.join_token().token
+    key, token_claims = Key.make(), client.join_token().token
     with pytest.raises(Refused, match="another host"):
-        Client(client.url, invitation).join("enrolled", key.public, key.sign(invitation.encode()).hex())
+        Client(client.url, token_claims).join("enrolled", key.public, key.sign(token_claims.encode()).hex())
 
 
 def test_the_backup_restores_and_its_unfinished_jobs_wait_for_a_release(tmp_path):

@@ -133,7 +133,7 @@ def test_a_claim_is_granted_whole_or_not_at_all(cluster):
     cluster.settle()
 
     assert cluster.published(events.AllocationRefused)[0].allocations == ("fits", "does-not")
-    assert cluster.parts["inventory"].core.ledgers["n1"].free_millicpus == 1000
+    assert cluster.parts["inventory"].core.node_infos["n1"].free_millicpus == 1000
 
 
 def test_a_refused_claim_is_placed_again(cluster):

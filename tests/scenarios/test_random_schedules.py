@@ -6,7 +6,7 @@ from refab_accelerator.domain.loader import Loader
 from refab_accelerator.domain.planner import Planner
 from refab_common.bus.wire import Span
 from refab_common.contracts.resources import WholeRegion
-from refab_common.tree import Ledger
+from refab_common.tree import NodeInfo
 from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.book import Book
 from refab_simulator.cluster import MemoryCluster
@@ -31,9 +31,9 @@ def not_draining(method):
 
 
 def forgetting_instances(method):
-    def add(ledger, allocation):
-        method(ledger, allocation)
-        for instances in ledger.taken.values():
+    def add(node_info, allocation):
+        method(node_info, allocation)
+        for instances in node_info.taken.values():
             instances.clear()
 
     return add
@@ -59,7 +59,7 @@ def always(answer):
 
 SABOTAGE = {
     "under a running job": [(InventoryCore, "_change_region", not_draining), (Devices, "load", ignoring_jobs)],
-    "an instance that is in use": [(Ledger, "add", forgetting_instances)],
+    "an instance that is in use": [(NodeInfo, "add", forgetting_instances)],
     "another job left behind": [(Devices, "take_back", never_resetting)],
     "on the wrong image": [(WholeRegion, "is_prepared", always(True))],
     "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_rescue", always(None))],

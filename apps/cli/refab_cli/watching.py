@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from refab import Client, OutputLost, RefabError, Refused, Unreachable
-from refab.connection import WATCH_PATIENCE
+from refab.connection import WATCH_RETRY_TIMEOUT
 from refab_cli.interrupts import interruptible
 from refab_cli.output import format_bar, format_counts, notice
 from refab_common.contracts.requests.scheduler import Explanation, Progress
@@ -39,7 +39,7 @@ def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = No
             try:
                 progress = wait(REDRAW_SECONDS if has_bar else pause)
             except Unreachable:  # So short a wait does not outlast a restart.
-                progress = wait(WATCH_PATIENCE)
+                progress = wait(WATCH_RETRY_TIMEOUT)
             if progress.settled or time.monotonic() >= deadline:
                 return progress
             if progress.jobs["pending"] and time.monotonic() >= look_at:

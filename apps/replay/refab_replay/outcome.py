@@ -87,9 +87,9 @@ class Outcome:
         return with_peaks(jobs, [self._peaks[key] for key in lacking if key in self._peaks])
 
     def devices(self) -> Iterator[DeviceView]:
-        ledgers, after = cast(InventoryCore, self.replica("inventory").core).ledgers, None
+        node_infos, after = cast(InventoryCore, self.replica("inventory").core).node_infos, None
         while True:
-            page = list_nodes(ledgers, after)
+            page = list_nodes(node_infos, after)
             yield from page.devices
             if (after := page.next) is None:
                 return

@@ -235,7 +235,7 @@ class MemoryCluster(Bus):
         return views.reasons.explain(views.job(job))
 
     def _inventory(self) -> NodePage:
-        return list_nodes(cast(InventoryCore, self.parts["inventory"].core).ledgers)
+        return list_nodes(cast(InventoryCore, self.parts["inventory"].core).node_infos)
 
     def nodes(self) -> tuple[NodeView, ...]:
         return self._inventory().nodes

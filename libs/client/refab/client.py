@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from refab.accounts import AccountCalls
-from refab.connection import CALL_PATIENCE, WATCH_PATIENCE, checked_id, with_query
+from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
 from refab.files import FileCalls
 from refab.hardware import HardwareCalls
 from refab.hosts import HostCalls
@@ -224,7 +224,7 @@ class Client(
         while True:
             left = max(0, deadline - time.monotonic())
             body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
-            progress = self._call(Progress, "/jobs/wait", body, patience=min(left, WATCH_PATIENCE))
+            progress = self._call(Progress, "/jobs/wait", body, retry_timeout=min(left, WATCH_RETRY_TIMEOUT))
             if progress.settled or time.monotonic() >= deadline:
                 return progress
 
@@ -297,7 +297,7 @@ class Client(
         def path() -> str:
             return with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor, **choice)
 
-        for line in self._resumed(path, WATCH_PATIENCE if follow else CALL_PATIENCE):
+        for line in self._resumed(path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT):
             piece = LogPiece.model_validate_json(line)
             cursor = piece.cursor
             yield piece
@@ -305,7 +305,7 @@ class Client(
     def read_terminal(self, id: str, offset: int = 0, patience: float = LONGEST_POLL) -> TerminalChunk:
         """What a job's terminal has shown from `offset` on. Waits up to `patience` seconds for something."""
         path = with_query(f"/jobs/{checked_id(id)}/terminal", offset=offset, patience=patience)
-        return self._call(TerminalChunk, path, patience=WATCH_PATIENCE)
+        return self._call(TerminalChunk, path, retry_timeout=WATCH_RETRY_TIMEOUT)
 
     def write_terminal(self, id: str, data: bytes, offset: int, size: tuple[int, int] | None = None) -> None:
         """Types up to 64 KiB. `offset` is how many bytes were typed before, and `size` is rows and columns."""
@@ -323,7 +323,7 @@ class Client(
 
     def status(self) -> Status:
         """Raises Unreachable at once unless the gateway, the scheduler and the inventory all answer."""
-        return self._call(Status, "/status", patience=0)
+        return self._call(Status, "/status", retry_timeout=0)
 
     def events(
         self,
@@ -349,7 +349,9 @@ class Client(
         def path() -> str:
             return with_query("/events", **filters, **where, since=start, until=end, follow=follow, notices=True)
 
-        for line in self._resumed(path, WATCH_PATIENCE if follow else CALL_PATIENCE, only_before_the_first=not follow):
+        for line in self._resumed(
+            path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT, only_before_the_first=not follow
+        ):
             event = json.loads(line)
             if "id" not in event:
                 on_skip(event["notice"])
@@ -362,7 +364,7 @@ class Client(
 
     def story(self, id: str) -> Iterator[dict[str, Any]]:
         """The job's events but its samples, each with a `text` that says what it means."""
-        return map(json.loads, self._resumed(lambda: f"/jobs/{checked_id(id)}/story", CALL_PATIENCE, True))
+        return map(json.loads, self._resumed(lambda: f"/jobs/{checked_id(id)}/story", CALL_RETRY_TIMEOUT, True))
 
     def waited(self, id: str) -> Wait:
         """For a job that has started or ended: its wait, by cause."""

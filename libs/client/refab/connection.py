@@ -14,8 +14,8 @@ from refab_common.contracts.base import Reply
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.errors import Unreachable
 
-CALL_PATIENCE = 20.0
-WATCH_PATIENCE = 60.0
+CALL_RETRY_TIMEOUT = 20.0
+WATCH_RETRY_TIMEOUT = 60.0
 TOKEN_PREFIX = "refab_"
 """A user's token is this, its id, an underscore and its secret."""
 
@@ -53,14 +53,18 @@ class Connection:
 
     def _upload(self, path: Path) -> None:
         with path.open("rb") as file:
-            self._transport.call("POST", "/files", file, patience=CALL_PATIENCE)
+            self._transport.call("POST", "/files", file, retry_timeout=CALL_RETRY_TIMEOUT)
 
-    def _call(self, reply: type[Reply], path: str, body: object = None, patience: float = CALL_PATIENCE) -> Reply:
+    def _call(
+        self, reply: type[Reply], path: str, body: object = None, retry_timeout: float = CALL_RETRY_TIMEOUT
+    ) -> Reply:
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        return reply.model_validate_json(self._transport.call(method, path, data, patience=patience), extra="ignore")
+        return reply.model_validate_json(
+            self._transport.call(method, path, data, retry_timeout=retry_timeout), extra="ignore"
+        )
 
     def _resumed(
-        self, path: Callable[[], str], patience: float, only_before_the_first: bool = False
+        self, path: Callable[[], str], retry_timeout: float, only_before_the_first: bool = False
     ) -> Iterator[bytes]:
         """The lines of a stream, which is asked for again at the newest path whenever it breaks."""
         heard = time.monotonic()
@@ -68,12 +72,12 @@ class Connection:
             try:
                 for line in self._transport.lines(path()):
                     if line:
-                        patience = 0 if only_before_the_first else patience
+                        retry_timeout = 0 if only_before_the_first else retry_timeout
                         yield line
                     heard = time.monotonic()
                 return
             except Unreachable:
-                if not self._transport.is_worth_waiting(heard, patience):
+                if not self._transport.is_worth_waiting(heard, retry_timeout):
                     raise
             time.sleep(0.2)
 

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from refab.connection import CALL_PATIENCE, Connection, checked_id
+from refab.connection import CALL_RETRY_TIMEOUT, Connection, checked_id
 from refab.replies import StoredFile
 from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
-from refab_common.system.listings import Parcel, Unpacking, Which, explaining, find_inputs, pack
+from refab_common.system.listings import StoredContent, Unpacking, Which, explaining, find_inputs, pack
 
 DIGESTS_PER_CALL = 1000
 
@@ -28,7 +28,7 @@ class FileCalls(Connection):
         self._store_parcel(parcel)
         return spec.model_copy(update={"stored_inputs": parcel.digest})
 
-    def _store_parcel(self, parcel: Parcel) -> None:
+    def _store_parcel(self, parcel: StoredContent) -> None:
         digests = [*parcel.files, parcel.digest]
         for start in range(0, len(digests), DIGESTS_PER_CALL):
             asked = {"digests": digests[start : start + DIGESTS_PER_CALL]}
@@ -37,12 +37,12 @@ class FileCalls(Connection):
 
     def _store(self, digest: str, content: Path | bytes) -> None:
         if isinstance(content, bytes):
-            self._transport.call("POST", "/job-files", content, patience=CALL_PATIENCE)
+            self._transport.call("POST", "/job-files", content, retry_timeout=CALL_RETRY_TIMEOUT)
             return
         with explaining("read"):
             file = content.open("rb")
         with file:
-            reply = self._transport.call("POST", "/job-files", file, patience=CALL_PATIENCE)
+            reply = self._transport.call("POST", "/job-files", file, retry_timeout=CALL_RETRY_TIMEOUT)
         if StoredFile.model_validate_json(reply).digest != digest:
             raise BadInput(f"{content} changed while it was being stored; submit again when it is finished")
 

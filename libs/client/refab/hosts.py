@@ -78,7 +78,7 @@ class HostCalls(Connection):
     def join(self, node: str, public_key: str, proof: str) -> Joined:
         """One try, by a client whose token is a join token."""
         joining = checked(Joining, node=node, public_key=public_key, proof=proof, host=urlsplit(self.url).hostname)
-        return self._call(Joined, "/join", joining.model_dump(), patience=0)
+        return self._call(Joined, "/join", joining.model_dump(), retry_timeout=0)
 
     def remove_node(self, name: str) -> None:
         """Cuts it off the bus and forgets it. Its running jobs are lost, and run again elsewhere."""

@@ -52,7 +52,7 @@ class Transport:
     def close(self) -> None:
         _close_all(self._idle)
 
-    def call(self, method: str, path: str, body: Body = None, *, patience: float) -> bytes:
+    def call(self, method: str, path: str, body: Body = None, *, retry_timeout: float) -> bytes:
         """Sent again while the cluster is away, so it must be safe to repeat."""
         since, pause = time.monotonic(), 0.02
         while True:
@@ -60,7 +60,7 @@ class Transport:
                 with self._exchange(method, path, body) as response:
                     return response.read()
             except Unreachable:
-                if not self.is_worth_waiting(since, patience):
+                if not self.is_worth_waiting(since, retry_timeout):
                     raise
             time.sleep(pause := min(pause * 2, 0.25))
 
@@ -81,8 +81,8 @@ class Transport:
             while chunk := response.read(1 << 20):
                 yield chunk
 
-    def is_worth_waiting(self, away_since: float, patience: float) -> bool:
-        limit = patience if self._has_shown_life else min(patience, FIRST_CONTACT_SECONDS)
+    def is_worth_waiting(self, away_since: float, retry_timeout: float) -> bool:
+        limit = retry_timeout if self._has_shown_life else min(retry_timeout, FIRST_CONTACT_SECONDS)
         return time.monotonic() - away_since < limit
 
     @contextmanager

@@ -70,7 +70,7 @@ class WatchingCalls(Connection):
 
     def health(self) -> Health:
         """What `refab doctor` judges. For operators."""
-        return self._call(Health, "/health", patience=0)
+        return self._call(Health, "/health", retry_timeout=0)
 
     def search(
         self,

@@ -60,7 +60,7 @@ class DatabaseAway(Unreachable):
         super().__init__(f"the database does not answer: {cause}")
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """Another process has become the service's leader."""
 
 

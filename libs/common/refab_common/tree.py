@@ -45,10 +45,10 @@ def with_region(node: Node, where: RegionId, **values: object) -> Node:
 
 def capacity(node: Node, needs: Resources) -> int:
     """How many such requests the node holds when it is empty, functions apart."""
-    return Ledger(node).lump_room(needs)
+    return NodeInfo(node).lump_room(needs)
 
 
-class Ledger:
+class NodeInfo:
     """A node, and the sum of what is allocated on it."""
 
     def __init__(self, node: Node) -> None:
@@ -69,8 +69,8 @@ class Ledger:
         self.types = {name: device.type for name, device in self._programmable.items()}
         """Of the devices that may be reprogrammed."""
 
-    def copy(self) -> "Ledger":
-        twin = object.__new__(Ledger)
+    def copy(self) -> "NodeInfo":
+        twin = object.__new__(NodeInfo)
         twin.__dict__ = self.__dict__ | {
             name: getattr(self, name).copy() for name in ("gpu_millis", "held", "allocations")
         }
@@ -260,3 +260,7 @@ class Ledger:
                 where = f"{name}/{wanted.device}/{wanted.region}"
                 return Reason(code="function-busy", message=f"{wanted.function} on {where} is taken or gone")
         return None
+
+
+# Programs written for the first release import this name.
+Ledger = NodeInfo

@@ -17,9 +17,9 @@ from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.transfers import FindMissingFiles, WriteFile
 from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
-from refab_common.runtime.health import keep_beating, running_version
+from refab_common.runtime.health import keep_health_file_fresh, running_version
 from refab_common.settings import RuntimeSettings, from_environment
-from refab_common.system.task_group import Crew
+from refab_common.system.task_group import StrictTaskGroup
 from refab_gateway.accounts import Accounts
 from refab_gateway.api import make_api
 from refab_gateway.backend import Backend
@@ -68,8 +68,8 @@ async def serve(stop: asyncio.Event) -> None:
                 settings.own_images,
                 bus_addresses,
             )
-            async with Crew() as tasks:
-                tasks.create_task(keep_beating(runtime, lambda: bus.is_connected))
+            async with StrictTaskGroup() as tasks:
+                tasks.create_task(keep_health_file_fresh(runtime, lambda: bus.is_connected))
                 tasks.create_task(backend.hosts.watch(bus, backend.ask))
                 tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
                 tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))

@@ -36,12 +36,12 @@ class Backend:
     replies: Counter[int] = field(default_factory=Counter)
     """By HTTP status."""
 
-    async def ask(self, request: Request[Reply], *, service: str | None = None, patience: float = 2) -> Reply:
+    async def ask(self, request: Request[Reply], *, service: str | None = None, retry_timeout: float = 2) -> Reply:
         """The patience is short because the client knows how long it wants to wait, and asks again."""
         if not self.bus.is_connected:
             raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
         try:
-            return await ask(self.bus, request, service=service, patience=patience)
+            return await ask(self.bus, request, service=service, retry_timeout=retry_timeout)
         except PydanticSerializationError:  # JSON and Python both take more than the bus's messages can hold.
             raise BadInput("the request holds text that is not valid Unicode, or a time that is out of range") from None
         except NoRecord as refusal:

@@ -70,7 +70,7 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
     if query.job:  # A story can be told only from its start.
         since = None
         with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
-            job = await backend.ask(GetJob(job=query.job), patience=0)
+            job = await backend.ask(GetJob(job=query.job), retry_timeout=0)
             name, since = job.name, _shortly_before(job)
             # The story of a workflow has its jobs, and these may be in other namespaces.
             in_full |= job.owner == caller.name if stands_for_nodes(job) else caller.may_read(job)

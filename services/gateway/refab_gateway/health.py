@@ -42,7 +42,7 @@ async def _workers(backend: Backend) -> list[PartHealth]:
             return await _ask(backend, f"worker:{node}")
 
     try:
-        nodes = (await all_nodes(backend, patience=0)).nodes
+        nodes = (await all_nodes(backend, retry_timeout=0)).nodes
     except RefabError:
         return []
     return await asyncio.gather(*(ask(node.name) for node in nodes if node.state == "ready"))
@@ -51,7 +51,7 @@ async def _workers(backend: Backend) -> list[PartHealth]:
 async def _ask(backend: Backend, name: str) -> PartHealth:
     asked = time.time()
     try:
-        vitals = await backend.ask(GetVitals(), service=name, patience=0)
+        vitals = await backend.ask(GetVitals(), service=name, retry_timeout=0)
     except RefabError:
         return PartHealth(name=name)
     # It read its clock at some moment of the exchange, so a slow answer is not taken for skew.

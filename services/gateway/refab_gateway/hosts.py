@@ -13,7 +13,7 @@ from pydantic import Field
 
 from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.bus.issuer import Issuer
-from refab_common.bus.join_tokens import Invitation
+from refab_common.bus.join_tokens import JoinTokenClaims
 from refab_common.bus.permissions import Role
 from refab_common.contracts.base import Model
 from refab_common.contracts.pools import EndedPilots, FindEndedPilots
@@ -78,7 +78,7 @@ class Hosts:
         return who in self._ledger.read().holders
 
     async def enrol(
-        self, role: Role, name: str, public_key: str, lasting: float | None, invitation: Invitation | None = None
+        self, role: Role, name: str, public_key: str, lasting: float | None, token_claims: JoinTokenClaims | None = None
     ) -> tuple[str, Holder]:
         """Returns the JWT. The name is then this key's until it is removed."""
         kind = "observer" if role == "observer" else "worker"
@@ -90,14 +90,14 @@ class Hosts:
                 raise name_is_taken(name, kind)
             if not holder and any(other.public_key == public_key for other in roll.holders.values()):
                 raise Refused("this key is enrolled under another name")
-            if invitation and not invitation.pilot:  # The provisioner counts a pilot's workers.
-                roll.tokens[invitation.id] = _spent(roll.tokens.get(invitation.id), invitation, public_key)
+            if token_claims and not token_claims.pilot:  # The provisioner counts a pilot's workers.
+                roll.tokens[token_claims.id] = _spent(roll.tokens.get(token_claims.id), token_claims, public_key)
             revoked = roll.revoked.get(public_key)
             roll.holders[who] = holder or Holder(
                 public_key=public_key,
                 issued_at=max(now, revoked.issued_at + 1) if revoked else now,
                 expires_at=None if lasting is None else int(now + lasting) + 1,
-                pilot=invitation.pilot if invitation else "",
+                pilot=token_claims.pilot if token_claims else "",
             )
             return roll
 
@@ -175,12 +175,12 @@ def name_is_taken(name: str, kind: str = "worker") -> Refused:
     return Refused(f"another host is node {name}; choose another --node, or free it with `refab nodes remove {name}`")
 
 
-def _spent(used: UsedToken | None, invitation: Invitation, public_key: str) -> UsedToken:
-    used = used or UsedToken(expires_at=invitation.expires_at)
+def _spent(used: UsedToken | None, token_claims: JoinTokenClaims, public_key: str) -> UsedToken:
+    used = used or UsedToken(expires_at=token_claims.expires_at)
     if used.void:
         raise Refused("a host that joined with this token was removed; `refab nodes join-token` makes a new one")
     if public_key in used.keys:
         return used
-    if len(used.keys) >= invitation.hosts:
+    if len(used.keys) >= token_claims.hosts:
         raise Refused("the join token is spent; `refab nodes join-token --hosts N` makes one for several hosts")
     return used.model_copy(update={"keys": (*used.keys, public_key)})

@@ -5,7 +5,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from refab_common.bus.long_operations import Errands
+from refab_common.bus.long_operations import LongOperations
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.files import Listing, Output
 from refab_common.contracts.image_builds import ImageSource, KeepBuiltImage, KeptImage, UploadedImageBuild
@@ -86,7 +86,7 @@ class BuiltImageKeeper:
 
     def __init__(self, files: FileStore) -> None:
         self._files = files
-        self._copies = Errands()
+        self._copies = LongOperations()
 
     async def keep(self, query: KeepBuiltImage) -> KeptImage:
         task = await self._copies.join(query.model_dump_json(), partial(self._copy, query))

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
-from refab_common.bus.long_operations import Errands
+from refab_common.bus.long_operations import LongOperations
 from refab_common.contracts.requests.accelerator import Files, ListImages
-from refab_common.contracts.transfers import Errand, FindMissingFiles, ListListingsInUse, WriteFile
+from refab_common.contracts.transfers import FindMissingFiles, ListListingsInUse, OperationStatus, WriteFile
 from refab_common.errors import NotFound, RefabError
 from refab_gateway.backend import Backend
 from refab_gateway.files import JOB_FILES, FileStore
@@ -16,19 +16,19 @@ log = logging.getLogger(__name__)
 
 class Reception:
     def __init__(self, files: FileStore) -> None:
-        self._files, self._errands = files, Errands()
+        self._files, self._long_operations = files, LongOperations()
 
     async def find_missing(self, query: FindMissingFiles) -> Files:
         return Files(digests=await self._files.lacking(query.digests))
 
-    async def write(self, piece: WriteFile) -> Errand:
+    async def write(self, piece: WriteFile) -> OperationStatus:
         async def write() -> None:
             await self._files.write_piece(piece)
 
         if piece.offset + len(piece.data) < piece.size:
             await write()
-            return Errand()
-        return await self._errands.run(piece.upload, write)
+            return OperationStatus()
+        return await self._long_operations.run(piece.upload, write)
 
 
 async def sweep_job_files(backend: Backend, interval: float, retention: float) -> None:

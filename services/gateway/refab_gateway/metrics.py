@@ -47,10 +47,10 @@ async def scrape(backend: Backend, query: MetricsQuery) -> Response:
 
     async def ask(service: str) -> Metrics | None:
         async with turns:
-            return await _if_there(backend.ask(GetMetrics(), service=service, patience=0))
+            return await _if_there(backend.ask(GetMetrics(), service=service, retry_timeout=0))
 
     activity, inventory = await asyncio.gather(
-        _if_there(backend.ask(GetActivity(queues=0), patience=0)), _if_there(all_nodes(backend, patience=0))
+        _if_there(backend.ask(GetActivity(queues=0), retry_timeout=0)), _if_there(all_nodes(backend, retry_timeout=0))
     )
     nodes = inventory.nodes if inventory and query.workers else ()
     names = [*SERVICES, *(f"worker:{node.name}" for node in nodes if node.state != "stopped")]

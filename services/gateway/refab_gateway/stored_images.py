@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from refab.replies import OwnFile
-from refab_common.bus.long_operations import Errands
+from refab_common.bus.long_operations import LongOperations
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.image_files import AddStoredImage, StoredImage
 from refab_common.contracts.jobs import JobSpec
@@ -20,10 +20,10 @@ from refab_gateway.images import check_takes_own_images, with_image
 
 class StoredImages:
     def __init__(self) -> None:
-        self._errands = Errands()
+        self._long_operations = LongOperations()
 
     async def add(self, backend: Backend, query: AddStoredImage) -> StoredImage:
-        task = await self._errands.join((query.ticket, query.listing), partial(_add, backend, query))
+        task = await self._long_operations.join((query.ticket, query.listing), partial(_add, backend, query))
         return StoredImage(image=task.result()) if task.done() else StoredImage(done=False)
 
 

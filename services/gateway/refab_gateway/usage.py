@@ -21,7 +21,7 @@ async def with_usage(backend: "Backend", jobs: Sequence[Job]) -> tuple[Job, ...]
     unknown = tuple((job.id, one.number) for job in jobs for one in job.attempts if lacks_its_peak(one))
     try:
         async with asyncio.timeout(PEAKS_SECONDS):
-            heard = (await backend.ask(GetPeaks(attempts=unknown), patience=0)).peaks if unknown else ()
+            heard = (await backend.ask(GetPeaks(attempts=unknown), retry_timeout=0)).peaks if unknown else ()
     except (RefabError, TimeoutError):
         heard = ()
     return with_peaks(jobs, heard)

@@ -25,13 +25,13 @@ class Inventory(Service[InventoryCore]):
 
     @handles
     async def list_nodes(self, query: ListNodes) -> NodePage:
-        return list_nodes(self.core.ledgers, query.after)
+        return list_nodes(self.core.node_infos, query.after)
 
     @handles
     async def get_node(self, query: GetNode) -> NodeView:
-        if not (ledger := self.core.ledgers.get(query.node)):
+        if not (node_info := self.core.node_infos.get(query.node)):
             raise NotFound(f"there is no node {query.node}; `refab nodes` lists them")
-        return node_view(ledger)
+        return node_view(node_info)
 
     async def _heartbeat(self, message: Msg) -> None:
         name, _, worker = message.data.decode().partition(" ")

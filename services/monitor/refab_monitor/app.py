@@ -18,7 +18,7 @@ from refab_common.contracts.requests.monitor import (
 from refab_common.contracts.usage import PACE, Profile, Series
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Duty, Service
+from refab_common.runtime.service import Service, SessionTask
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.system.retention import Retention
 from refab_monitor import usage
@@ -69,7 +69,7 @@ class Monitor(Service[MonitorCore]):
     async def read_output(self, query: ReadOutput) -> OutputChunk:
         return await self._output.read(query)
 
-    def duties(self) -> list[Duty]:
+    def session_tasks(self) -> list[SessionTask]:
         return [self._set_pace, self._expire_usage, self._output.store, self._output.discard, self._output.sweep]
 
 

@@ -167,5 +167,5 @@ class OutputKeeper:
         """What was dropped is remembered for as long as someone can ask for it."""
         for start in range(0, len(submissions), IDS_PER_QUERY):
             query = FindExpiredJobs(submissions=tuple(submissions[start : start + IDS_PER_QUERY]))
-            expired = await ask(session.client, query, patience=0)
+            expired = await ask(session.client, query, retry_timeout=0)
             await asyncio.to_thread(self._sweeper.forget, expired.submissions)

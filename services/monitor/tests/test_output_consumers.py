@@ -12,7 +12,7 @@ from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Piece, Shipment
 from refab_common.system.retention import Retention
 from refab_common.system.retry import cancellably
-from refab_common.system.task_group import Crew
+from refab_common.system.task_group import StrictTaskGroup
 from refab_monitor import output_keeper
 from refab_monitor.output import OutputFiles, StreamFiles
 
@@ -35,7 +35,11 @@ def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp
 
     async def serve(*jobs):
         keeper = output_keeper.OutputKeeper(tmp_path, Retention(), 0, asyncio.Condition(), None)
-        async with asyncio.timeout(60), open_session(nats_server.settings(), "monitor") as session, Crew() as tasks:
+        async with (
+            asyncio.timeout(60),
+            open_session(nats_server.settings(), "monitor") as session,
+            StrictTaskGroup() as tasks,
+        ):
             for job in jobs:
                 await session.jetstream.publish(*message(job))
             serving = tasks.create_task(cancellably(getattr(keeper, duty)(session)))

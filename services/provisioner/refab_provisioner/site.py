@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from refab_common.bus.join_tokens import Invitation
+from refab_common.bus.join_tokens import JoinTokenClaims
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
 from refab_provisioner.domain.records import Submit, Withdraw
@@ -92,7 +92,7 @@ class Site:
             farewell=shlex.quote(farewell),
             trust=self._trust(),
             setup=pool.setup,
-            token=Invitation(int(time.time() + LONGEST_QUEUE_WAIT), request.name).token(self._secret()),
+            token=JoinTokenClaims(int(time.time() + LONGEST_QUEUE_WAIT), request.name).token(self._secret()),
             refab=pool.refab or shlex.join([sys.executable, "-P", "-m", "refab_cli"]),
             options=shlex.join(options),
             walltime=int(request.walltime),

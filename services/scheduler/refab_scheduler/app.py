@@ -47,7 +47,9 @@ class Scheduler(Service[SchedulerCore]):
 
     @cached_property
     def _image_files(self) -> ImageFileReader:
-        return ImageFileReader(lambda query: ask(self.client, query, patience=0), self.core.image_reads.is_under_way)
+        return ImageFileReader(
+            lambda query: ask(self.client, query, retry_timeout=0), self.core.image_reads.is_under_way
+        )
 
     def perform(self, effects: list[object]) -> None:
         self._pace.note(time.time(), self.core.book.counters)

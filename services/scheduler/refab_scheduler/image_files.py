@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from refab_common.contracts.base import Query
 from refab_common.contracts.image_files import AddStoredImage, StoreImageFile
-from refab_common.contracts.transfers import Errand
+from refab_common.contracts.transfers import OperationStatus
 from refab_common.errors import RefabError, Unreachable
 from refab_common.system.retry import keep_trying
 from refab_scheduler.domain.image_reads import ImageFileRead, ReadImageFile
 
 READS_AT_ONCE = 8
 
-AnyErrand = TypeVar("AnyErrand", bound=Errand)
+AnyStatus = TypeVar("AnyStatus", bound=OperationStatus)
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,12 @@ class ImageFileReader:
             log.exception("reading the image file of job %s failed", order.job)
             return result.model_copy(update={"error": f"reading it failed inside Refab ({error!r})"[:2000]})
 
-    async def _until_done(self, order: ReadImageFile, query: Query[AnyErrand]) -> AnyErrand:
+    async def _until_done(self, order: ReadImageFile, query: Query[AnyStatus]) -> AnyStatus:
         """A service that is away must not hold a job, so this waits for as long as the job does."""
         async for attempt in keep_trying(f"the {query.service}", (Unreachable,)):
             with attempt:
                 while self._is_wanted(order.job, order.ticket):
-                    reply: AnyErrand = await self._ask(query)
+                    reply: AnyStatus = await self._ask(query)
                     if reply.done:
                         return reply
                 break

@@ -116,7 +116,7 @@ def test_a_job_that_starts_before_its_recall_arrives_runs_only_there(cluster):
     cluster.settle()
 
     assert [(run.job, run.allocation.node) for run in cluster.executions[2:]] == [("1.3", "n1")]
-    assert cluster.parts["inventory"].core.ledgers["n2"].allocations == {}
+    assert cluster.parts["inventory"].core.node_infos["n2"].allocations == {}
 
 
 def test_an_allocation_waits_briefly_for_its_shapes_next_job_but_not_if_another_needs_it(cluster):

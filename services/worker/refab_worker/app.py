@@ -29,7 +29,7 @@ from refab_common.contracts.usage import PACE
 from refab_common.core import handles
 from refab_common.errors import RefabError, Refused
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Duty, Service
+from refab_common.runtime.service import Service, SessionTask
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_common.system.sockets import remove_socket_folder
@@ -105,7 +105,7 @@ class Worker(Service[WorkerCore]):
         touch_seconds = max(1, 2 * self.settings.heartbeat_interval)
         return WorkerReader(self.node_name, position, applied, self.deliver, touch_seconds)
 
-    def duties(self) -> list[Duty]:
+    def session_tasks(self) -> list[SessionTask]:
         return [self._beat, self._send_usage, self._follow_pace, self.spool.ship]
 
     def perform(self, effects: list[object]) -> None:
@@ -254,9 +254,9 @@ class Worker(Service[WorkerCore]):
     # The bus
 
     async def _beat(self, session: Session) -> None:
-        beat = f"{self.node_name} {self.source.partition('/')[2]}".encode()
+        heartbeat = f"{self.node_name} {self.source.partition('/')[2]}".encode()
         while True:
-            await session.client.publish(f"{HEARTBEATS}.{token(self.node_name)}", beat)
+            await session.client.publish(f"{HEARTBEATS}.{token(self.node_name)}", heartbeat)
             await asyncio.sleep(self.settings.heartbeat_interval)
 
     async def _follow_pace(self, session: Session) -> None:

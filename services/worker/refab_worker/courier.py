@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from refab_common.contracts.base import Query, Reply
 from refab_common.contracts.files import Entry, Listing
-from refab_common.contracts.transfers import Errand, FindMissingFiles, WriteFile
+from refab_common.contracts.transfers import FindMissingFiles, OperationStatus, WriteFile
 from refab_common.errors import Unreachable
 from refab_common.system.listings import Found, Unpacking, explaining, pack
 from refab_common.system.retry import keep_trying
@@ -37,7 +37,7 @@ class Courier:
         async for attempt in keep_trying(f"the {query.service}", (ConnectionError,)):
             with attempt:
                 try:
-                    while isinstance(reply := await self._ask(query), Errand) and not reply.done:
+                    while isinstance(reply := await self._ask(query), OperationStatus) and not reply.done:
                         pass
                 except Unreachable as error:
                     raise ConnectionError(error) if is_patient() else error from None

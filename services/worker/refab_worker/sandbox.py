@@ -16,7 +16,7 @@ from pathlib import Path
 from pydantic import Field
 
 from refab_common.contracts.base import Model
-from refab_common.contracts.files import Luggage, Output
+from refab_common.contracts.files import Output, StagingSpec
 from refab_common.errors import BadInput
 from refab_common.system.listings import Which, explaining, walk
 from refab_common.system.unix_users import UnixUser, acting_as, opener
@@ -131,7 +131,7 @@ class Home:
                 problems.append(str(error))
         return found
 
-    def outputs(self, spec: Luggage, note: Note, problems: list[str]) -> Found:
+    def outputs(self, spec: StagingSpec, note: Note, problems: list[str]) -> Found:
         def is_due(output: Output) -> bool:
             return not output.optional or os.path.lexists(self.sandbox / note.which.fill(output.source))
 

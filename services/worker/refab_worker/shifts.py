@@ -35,7 +35,7 @@ from refab_worker.orphans import LOCAL_CLUSTER_MARK, SHIFT_MARK, end_orphans
 from refab_worker.spool import Spool
 from refab_worker.threads import in_thread
 
-INSTALLED_IN = sorted({str(Path(package.__file__).parents[1]) for package in (refab_worker, refab_common)})
+INSTALLED_IN = sorted({str(Path(package.__path__[0]).parent) for package in (refab_worker, refab_common)})
 START = f"import sys; sys.path += {INSTALLED_IN!r}; from refab_worker.launcher.main import main; main()"
 STARTED_AHEAD = 2
 USERS_FILE_LIMIT, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -70,7 +70,7 @@ class Staging:
 
     async def _ask(self, query: Query[Any]) -> Any:
         await self._host.ready.wait()
-        return await ask(self._host.client, query, patience=0)
+        return await ask(self._host.client, query, retry_timeout=0)
 
     def describe(self, node: Node) -> Node:
         """Adds what the node can do. It blocks."""
@@ -91,7 +91,7 @@ class Staging:
                 async with answering(self._host.settings, SUBMIT_SIDE, side.answers()):
                     await asyncio.Future()
             finally:
-                side.errands.cancel()
+                side.long_operations.cancel()
 
     # From the core
 
@@ -208,8 +208,12 @@ class Staging:
 
         is_detached, user = trip.spec.container and self._software.detaches, trip.note.user
         async with asyncio.TaskGroup() as tasks:
-            duties = (keep_to_disk(), measure_container(), trip.follow_credentials(self._settings.credential_interval))
-            watchers = [tasks.create_task(duty) for duty in duties]
+            session_tasks = (
+                keep_to_disk(),
+                measure_container(),
+                trip.follow_credentials(self._settings.credential_interval),
+            )
+            watchers = [tasks.create_task(duty) for duty in session_tasks]
             exit = await trip.exited
             for watcher in watchers:
                 watcher.cancel()

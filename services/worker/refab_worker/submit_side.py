@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refab_common.bus.long_operations import Errands
+from refab_common.bus.long_operations import LongOperations
 from refab_common.bus.rpc import Answer
 from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.image_files import StoreImageFile
@@ -22,8 +22,8 @@ from refab_common.contracts.transfers import (
     AwaitOutputs,
     Credentials,
     DeliverOutputs,
-    Errand,
     GetAssignedJob,
+    OperationStatus,
     ReadCredentials,
     StoreInputs,
 )
@@ -43,7 +43,7 @@ MANIFEST_BYTES = MIB
 class SubmitSide:
     def __init__(self, courier: Courier, folder_patience: float, allow_root: bool) -> None:
         self._courier, self._folder_patience, self._allow_root = courier, folder_patience, allow_root
-        self.errands = Errands()
+        self.long_operations = LongOperations()
 
     def answers(self) -> dict[Any, Answer]:
         slow: dict[Any, Any] = {
@@ -54,8 +54,8 @@ class SubmitSide:
         }
         return {kind: partial(self._run, work) for kind, work in slow.items()} | {ReadCredentials: self._credentials}
 
-    async def _run(self, work: Callable[[Any], Coroutine[Any, Any, str | None]], query: OfAttempt) -> Errand:
-        return await self.errands.run(query.model_dump_json(), partial(work, query))
+    async def _run(self, work: Callable[[Any], Coroutine[Any, Any, str | None]], query: OfAttempt) -> OperationStatus:
+        return await self.long_operations.run(query.model_dump_json(), partial(work, query))
 
     async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
         job = await self._courier.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))

@@ -115,7 +115,7 @@ def test_without_a_dependency_a_missing_file_is_an_error_that_suggests_one(live,
     assert "if another job is to write it, add --after ID" in refused.stderr
     spec = {"command": ["true"], "folder": "/", "image": "./top.bin"}
     with pytest.raises(NotFound, match=r"give the path as spec\.image_path"):
-        live.client._transport.call("POST", "/jobs", json.dumps({"spec": spec}).encode(), patience=30)
+        live.client._transport.call("POST", "/jobs", json.dumps({"spec": spec}).encode(), retry_timeout=30)
 
 
 def test_a_cluster_without_own_images_refuses_at_submit(tmp_path):

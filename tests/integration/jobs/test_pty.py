@@ -167,10 +167,10 @@ class Session:
         self.shown, self.typed = b"", 0
         wait_until(lambda: any(attempt.started_at for attempt in local.client.job(self.job).attempts), "the start")
 
-    def ask(self, query, patience=20):
+    def ask(self, query, retry_timeout=20):
         async def once():
             async with await connect(self._bus, "test") as client:
-                return await ask(client, query, service="worker:n1", patience=patience)
+                return await ask(client, query, service="worker:n1", retry_timeout=retry_timeout)
 
         return asyncio.run(once())
 
@@ -235,7 +235,7 @@ def test_keys_wait_for_a_job_that_is_not_reading_and_none_is_lost(local, tmp_pat
     # The worker takes keys until the launcher says that it has too many. One that was typed before adds none.
     first_key = WriteTerminal(job=session.job, offset=0, data=b"x")
     with pytest.raises(Unreachable, match="not reading"):
-        wait_until(lambda: session.ask(first_key, patience=0) is None, "a refusal")
+        wait_until(lambda: session.ask(first_key, retry_timeout=0) is None, "a refusal")
     (tmp_path / "go").touch()
     type_up_to(393216)
     local.await_state(session.job, "succeeded")

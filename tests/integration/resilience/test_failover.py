@@ -15,7 +15,7 @@ from refab_common.bus.rpc import ask
 from refab_common.bus.wire import REQUESTS, SPAN_HEADER, Numbering, Span
 from refab_common.contracts.output import Piece
 from refab_common.contracts.workflows import WORKFLOW_TARGET
-from refab_common.errors import Deposed, NotFound, Unreachable
+from refab_common.errors import LeadershipLost, NotFound, Unreachable
 from refab_common.runtime.clock import Clock
 from refab_common.storage import schema
 from refab_common.storage.store import Commit, Store
@@ -73,7 +73,7 @@ def test_a_deposed_leader_that_wakes_does_not_answer_from_its_old_state(scenario
             await rig.await_listener()
             await rig.latest[Listener].database.run(take_over)
             rig.latest[Listener]._store._leads_until = 0  # As it is after a pause.
-            assert (await ask(rig.client, Heard(), patience=60)).words == ("new",)
+            assert (await ask(rig.client, Heard(), retry_timeout=60)).words == ("new",)
 
 
 @on_sqlite
@@ -169,17 +169,17 @@ def test_a_term_ends_though_its_tasks_drop_a_cancel(monkeypatch):
         await asyncio.Future()
 
     async def depose():
-        raise Deposed("another has taken over")
+        raise LeadershipLost("another has taken over")
 
     async def term():
-        async with task_group.Crew() as tasks:
+        async with task_group.StrictTaskGroup() as tasks:
             tasks.create_task(deaf_once())
             tasks.create_task(depose())
             await deaf_once()
 
     async def story():
         (ended,), _ = await asyncio.wait([asyncio.create_task(term())], timeout=60)
-        assert [type(error) for error in ended.exception().exceptions] == [Deposed]
+        assert [type(error) for error in ended.exception().exceptions] == [LeadershipLost]
 
     asyncio.run(story())
 

@@ -12,7 +12,7 @@ from sqlalchemy import text, update
 from refab_common.bus.rpc import ask
 from refab_common.bus.wire import Numbering
 from refab_common.contracts.requests.runtime import ListSetAside, ResolveSetAside
-from refab_common.errors import DatabaseAway, Deposed, RefabError
+from refab_common.errors import DatabaseAway, LeadershipLost, RefabError
 from refab_common.runtime.service import Service
 from refab_common.storage import schema
 from refab_common.storage.database import open_database
@@ -170,7 +170,7 @@ def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_
 
             await databases[0].run(lambda connection: connection.execute(update(schema.source).values(lease_until=1)))
             assert (await second.take_lease()).source == term.source
-            with pytest.raises(Deposed):
+            with pytest.raises(LeadershipLost):
                 await first.commit(Commit(at=0, records={("kind", "key"): "late"}))
             assert await second.load() == {}
 

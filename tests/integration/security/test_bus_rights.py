@@ -223,7 +223,7 @@ def test_a_worker_answers_on_when_a_release_changes_its_rights(server, monkeypat
         ):
             answer = await operator.request("$SYS.REQ.CLAIMS.UPDATE", issuer.account_jwt(issued_at=2).encode(), 60)
             assert "error" not in json.loads(answer.data)
-            assert (await ask(service, ReadFile(digest="0" * 64), service="worker:N.1", patience=60)).size == 1
+            assert (await ask(service, ReadFile(digest="0" * 64), service="worker:N.1", retry_timeout=60)).size == 1
             assert worker.stats["reconnects"] == 1
 
     asyncio.run(story())
@@ -264,9 +264,9 @@ def test_the_submit_side_ignores_a_node_that_asks_in_anothers_name(server):
             await connect(settings_of(server, "worker"), "test") as worker,
         ):
             own = ReadCredentials(job="1", attempt=1, node="N.1")
-            await ask(worker, own, patience=60)
+            await ask(worker, own, retry_timeout=60)
             await worker.publish("refab.requests.submit-side.read-credentials.N~1", anothers, worker.new_inbox())
-            await ask(worker, own, patience=60)
+            await ask(worker, own, retry_timeout=60)
 
     asyncio.run(story())
     assert set(asked) == {"N.1"}

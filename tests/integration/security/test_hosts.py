@@ -16,7 +16,7 @@ import trustme
 from refab import Client
 from refab_common.bus.connection import connect
 from refab_common.bus.credentials import Credential, Key
-from refab_common.bus.join_tokens import Invitation, signing_secret
+from refab_common.bus.join_tokens import JoinTokenClaims, signing_secret
 from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
 from refab_common.errors import BadInput, NotFound, Refused
@@ -121,9 +121,9 @@ def test_a_join_token_enrols_so_many_hosts_for_so_long_and_opens_nothing_else(lo
     refusals = {
         token: "is spent",
         token.replace(".2.", ".3."): "not a join token",
-        Invitation(later - 601).token(secret): "has expired",
-        Invitation(later, "gone-abcdef-1").token(secret): "no longer wanted",
-        Invitation(later).token(signing_secret(host)): "not a join token",
+        JoinTokenClaims(later - 601).token(secret): "has expired",
+        JoinTokenClaims(later, "gone-abcdef-1").token(secret): "no longer wanted",
+        JoinTokenClaims(later).token(signing_secret(host)): "not a join token",
         local.client.token: "not a join token",
     }
     for tried, refusal in refusals.items():

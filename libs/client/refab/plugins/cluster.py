@@ -10,7 +10,7 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, Node
-from refab_common.tree import Ledger, RegionKey
+from refab_common.tree import NodeInfo, RegionKey
 
 Column = NDArray[np.int64]
 """A number for each node."""
@@ -72,7 +72,7 @@ class Host:
 
     __slots__ = ("_kept", "_ledger", "row")
 
-    def __init__(self, row: int, ledger: Ledger, kept: Callable[[str, Shape], Container[RegionKey]]) -> None:
+    def __init__(self, row: int, ledger: NodeInfo, kept: Callable[[str, Shape], Container[RegionKey]]) -> None:
         self.row, self._ledger, self._kept = row, ledger, kept
 
     @property
@@ -102,7 +102,7 @@ class Host:
         """The regions that the shape may not have for now."""
         return self._kept(self.node.name, shape)
 
-    def draft(self) -> Ledger:
+    def draft(self) -> NodeInfo:
         """A copy on which to try `add` and `remove`, and then ask for `room`."""
         return self._ledger.copy()
 

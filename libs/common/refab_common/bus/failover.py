@@ -8,7 +8,7 @@ import nats.errors
 from nats.aio.client import Client
 from pydantic import ValidationError
 
-from refab_common.contracts.requests.runtime import Tenure
+from refab_common.contracts.requests.runtime import LeaderUptime
 from refab_common.system.retry import keeping_cancels
 
 FIRST_LOOK_SECONDS, LOOK_SECONDS = 1.0, 0.3
@@ -24,7 +24,7 @@ async def request_of_leader(client: Client, subject: str, data: bytes, seconds: 
             waited = time.monotonic() - sent_at
             with suppress(nats.errors.Error, TimeoutError, ValidationError), keeping_cancels():
                 reply = await client.request(tenure_subject, b"{}", timeout=LOOK_SECONDS)
-                if Tenure.model_validate_json(reply.data, extra="ignore").seconds < waited:
+                if LeaderUptime.model_validate_json(reply.data, extra="ignore").seconds < waited:
                     break
             await asyncio.sleep(LOOK_SECONDS)
         patience.reschedule(0)

@@ -14,7 +14,7 @@ _TOKEN = re.compile(r"(join\.([\w-]*)\.(\d{1,12})\.(\d{1,6})(s?)\.([0-9a-f]{16})
 
 
 @dataclass(frozen=True)
-class Invitation:
+class JoinTokenClaims:
     """What a join token says."""
 
     expires_at: int

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
-from refab_common.contracts.transfers import Errand
+from refab_common.contracts.transfers import OperationStatus
 from refab_common.errors import Unreachable
 
 REPLY_SECONDS, REMEMBERED_SECONDS = 2.0, 60.0
@@ -12,13 +12,13 @@ REPLY_SECONDS, REMEMBERED_SECONDS = 2.0, 60.0
 Result = TypeVar("Result")
 
 
-class Errands:
+class LongOperations:
     def __init__(self) -> None:
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
-    async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, str | None]]) -> Errand:
+    async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, str | None]]) -> OperationStatus:
         task = await self.join(key, work)
-        return Errand(listing=task.result()) if task.done() else Errand(done=False)
+        return OperationStatus(listing=task.result()) if task.done() else OperationStatus(done=False)
 
     async def join(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, Result]]) -> asyncio.Task[Result]:
         """Returns the work's task when it is done, or when it is time to reply."""

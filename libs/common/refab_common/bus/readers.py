@@ -13,7 +13,7 @@ from nats.js import api
 from refab_common.bus.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
 from refab_common.bus.wire import EVENTS, LIVE, Span, name_of, token
 from refab_common.storage.store import Position
-from refab_common.system.task_group import Crew
+from refab_common.system.task_group import StrictTaskGroup
 
 Deliver = Callable[[str, Span, bytes], None]
 """Takes a message's subject, span and data."""
@@ -141,7 +141,7 @@ class WorkerReader(Reader):
                         await self._fetch_missed(session)
                 checked = position
 
-        async with Crew() as tasks:
+        async with StrictTaskGroup() as tasks:
             tasks.create_task(check_for_a_missed_last_message())
             tasks.create_task(check_for_a_passed_message())
             tasks.create_task(self._keep_in_touch(session))

@@ -19,7 +19,7 @@ from refab_common.bus.failover import request_of_leader
 from refab_common.bus.wire import MAX_EVENT_BYTES, REPLIES, REQUESTS, token
 from refab_common.contracts.base import Model, Reply, Request
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
-from refab_common.contracts.requests.runtime import GetTenure, Tenure
+from refab_common.contracts.requests.runtime import GetLeaderUptime, LeaderUptime
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
 from refab_common.settings import RuntimeSettings
 from refab_common.system.retry import cancellably, keep_trying, keeping_cancels
@@ -42,8 +42,10 @@ def _subject(service: str, kind: type[Request[Any]], asker: str = "*") -> str:
     return f"{subject}.{asker}" if service == SUBMIT_SIDE else subject
 
 
-async def ask(client: Client, request: Request[Reply], *, service: str | None = None, patience: float = 20) -> Reply:
-    """Keeps asking for `patience` seconds while the service is away, so a request may arrive twice."""
+async def ask(
+    client: Client, request: Request[Reply], *, service: str | None = None, retry_timeout: float = 20
+) -> Reply:
+    """Keeps asking for `retry_timeout` seconds while the service is away, so a request may arrive twice."""
     service = service or request.service
     asker = token(request.node) if isinstance(request, OfAttempt) else "*"
     subject, data = _subject(service, type(request), asker), request.model_dump_json().encode()
@@ -63,12 +65,12 @@ async def ask(client: Client, request: Request[Reply], *, service: str | None = 
         result: Reply = reply_type(type(request)).model_validate_json(reply, extra="ignore")
         return result
 
-    with suppress(*([Unreachable] if patience else [])):
+    with suppress(*([Unreachable] if retry_timeout else [])):
         return await once()
     retrying = AsyncRetrying(
         retry=retry_if_exception_type(Unreachable),
         wait=wait_exponential(0.02, max=0.25),
-        stop=stop_after_delay(patience),
+        stop=stop_after_delay(retry_timeout),
         reraise=True,
     )
     return await retrying(once)
@@ -87,7 +89,7 @@ async def _send(client: Client, service: str, subject: str, data: bytes) -> byte
         return await _ask_a_worker(client, service, subject, data)
     if service == "gateway":
         return (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
-    return await request_of_leader(client, subject, data, ANSWER_SECONDS, _subject(service, GetTenure))
+    return await request_of_leader(client, subject, data, ANSWER_SECONDS, _subject(service, GetLeaderUptime))
 
 
 async def _ask_a_worker(client: Client, service: str, subject: str, data: bytes) -> bytes:
@@ -167,12 +169,12 @@ async def answering(
     )
     began: float | None = None
 
-    async def tenure(query: GetTenure) -> Tenure:
-        return Tenure(seconds=time.monotonic() - began if began else 0)
+    async def tenure(query: GetLeaderUptime) -> LeaderUptime:
+        return LeaderUptime(seconds=time.monotonic() - began if began else 0)
 
     # Copies of the gateway share their requests. A leader must not: a deposed one that is stopped would keep its share.
     queue = "" if as_leader else token(service)
-    own: dict[type[Request[Any]], Answer] = {GetTenure: tenure} if as_leader else {}
+    own: dict[type[Request[Any]], Answer] = {GetLeaderUptime: tenure} if as_leader else {}
     for kind, answer in (answers | own).items():
         # Concurrent, so that commands share a commit and a waiting query holds up no other.
         broker.subscriber(_subject(service, kind), queue=queue, max_workers=2048)(_replier(kind, answer))

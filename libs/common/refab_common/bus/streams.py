@@ -20,7 +20,7 @@ from refab_common.bus.connection import connect
 from refab_common.bus.wire import EVENTS, LIVE, OUTPUT, USAGE
 from refab_common.settings import RuntimeSettings
 from refab_common.system.retry import cancellably, keep_trying
-from refab_common.system.task_group import Crew
+from refab_common.system.task_group import StrictTaskGroup
 from refab_common.units import GIB
 
 CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM = "REFAB_EVENTS", "REFAB_USAGE", "REFAB_OUTPUT"
@@ -97,7 +97,7 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
 
     client = await connect(settings, name, ping_interval=10, closed_cb=on_close)
     try:
-        async with Crew() as tasks:
+        async with StrictTaskGroup() as tasks:
             watcher = tasks.create_task(fail_once_closed())
             session = Session(client, is_clustered=len(settings.nats_urls) > 1)
             is_limited = name.startswith("worker:") and settings.nats_credentials
@@ -110,13 +110,13 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
 
 
 async def keep_sessions(
-    settings: RuntimeSettings, name: str, *duties: Callable[[Session], Coroutine[Any, Any, None]]
+    settings: RuntimeSettings, name: str, *session_tasks: Callable[[Session], Coroutine[Any, Any, None]]
 ) -> None:
     """Run the duties side by side, and all of them afresh whenever the bus fails one."""
 
     async def one_session() -> None:
-        async with open_session(settings, name) as session, Crew() as tasks:
-            for duty in duties:
+        async with open_session(settings, name) as session, StrictTaskGroup() as tasks:
+            for duty in session_tasks:
                 tasks.create_task(duty(session))
 
     async for attempt in keep_trying("the bus", BUS_ERRORS):

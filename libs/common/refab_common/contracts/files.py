@@ -137,7 +137,7 @@ class Output(_Transfer):
     target: Annotated[PathPattern, AfterValidator(lambda path: inside(path, "the submitter's folder"))]
 
 
-class Luggage(UserModel):
+class StagingSpec(UserModel):
     """The part of a job's spec that is about its files and software.
 
     The paths of inputs and outputs are patterns, as `stdout` is. With a sandbox, `stdin` travels as an input does, and
@@ -254,3 +254,7 @@ class OfAttempt(Model):
     job: str
     attempt: int
     node: str
+
+
+# Programs written for the first release import this name.
+Luggage = StagingSpec

@@ -8,10 +8,10 @@ from refab_common.contracts.base import Digest, Event, Query
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.resources import Image
-from refab_common.contracts.transfers import Errand
+from refab_common.contracts.transfers import OperationStatus
 
 
-class StoreImageFile(Query[Errand], OfAttempt, wire_type="store-image-file"):
+class StoreImageFile(Query[OperationStatus], OfAttempt, wire_type="store-image-file"):
     """Stores the file and its manifest, with the rights of `unix_user`. The reply is their listing.
 
     Only a service may send this, because it names its own path. `attempt` is the ticket of the read.
@@ -24,7 +24,7 @@ class StoreImageFile(Query[Errand], OfAttempt, wire_type="store-image-file"):
     unix_user: str | None
 
 
-class StoredImage(Errand):
+class StoredImage(OperationStatus):
     image: Image | None = None
 
 

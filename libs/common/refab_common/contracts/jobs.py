@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
-from refab_common.contracts.files import STDIN, Input, Luggage, PathText
+from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import Device, FunctionCounts, Image
 from refab_common.contracts.streams import Streams, checked_pattern, literal
@@ -137,7 +137,7 @@ class Terminal(UserModel):
     """Seconds without input or output after which the job is ended."""
 
 
-class JobSpec(Luggage, Streams, Overuse, Constraints, Resources):
+class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: tuple[Text, ...] = Field(min_length=1)

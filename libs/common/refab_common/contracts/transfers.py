@@ -13,7 +13,7 @@ from refab_common.contracts.requests.monitor import OutputChunk
 from refab_common.limits import LARGEST_JOB_FILE
 
 
-class Errand(Model):
+class OperationStatus(Model):
     done: bool = True
     listing: Digest | None = None
 
@@ -42,7 +42,7 @@ class FindMissingFiles(Query[Files], wire_type="find-missing-files"):
     digests: tuple[Digest, ...] = Field(max_length=5000)
 
 
-class WriteFile(Query[Errand], wire_type="write-file"):
+class WriteFile(Query[OperationStatus], wire_type="write-file"):
     """Up to 512 KiB of a job's file. The last piece is done once the whole is stored."""
 
     model_config = OutputChunk.model_config
@@ -58,20 +58,20 @@ class WriteFile(Query[Errand], wire_type="write-file"):
 # The submit side. It takes every path from the scheduler's spec, and serves only the node that has the attempt.
 
 
-class StoreInputs(Query[Errand], OfAttempt, wire_type="store-inputs"):
+class StoreInputs(Query[OperationStatus], OfAttempt, wire_type="store-inputs"):
     """Those that were not stored at submit time."""
 
     service = SUBMIT_SIDE
 
 
-class DeliverOutputs(Query[Errand], OfAttempt, wire_type="deliver-outputs"):
+class DeliverOutputs(Query[OperationStatus], OfAttempt, wire_type="deliver-outputs"):
     service = SUBMIT_SIDE
     outputs: Digest | None
     streams: Digest | None
     """A listing of the files `stdout` and `stderr`."""
 
 
-class AwaitOutputs(Query[Errand], OfAttempt, wire_type="await-outputs"):
+class AwaitOutputs(Query[OperationStatus], OfAttempt, wire_type="await-outputs"):
     """For a job in a shared folder: until the submit side sees each output, at least as large as its node does."""
 
     service = SUBMIT_SIDE
@@ -86,3 +86,7 @@ class Credentials(Model):
 
 class ReadCredentials(Query[Credentials], OfAttempt, wire_type="read-credentials"):
     service = SUBMIT_SIDE
+
+
+# Programs written for the first release import this name.
+Errand = OperationStatus

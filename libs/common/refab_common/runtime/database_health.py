@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, select, text
 
 from refab_common.contracts.health import DatabaseVitals
-from refab_common.runtime.health import PULSE_SECONDS, beat
+from refab_common.runtime.health import HEALTH_FILE_SECONDS, touch_health_file
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import Database
 from refab_common.storage.schema import records
@@ -25,9 +25,9 @@ class Standby:
             connection.exec_driver_sql(self._database.upsert(records), (NOTE, "seen", str(now)))
 
         if time.monotonic() >= self._next:
-            self._next = time.monotonic() + PULSE_SECONDS
+            self._next = time.monotonic() + HEALTH_FILE_SECONDS
             await self._database.run(note)
-            beat(self._settings)
+            touch_health_file(self._settings)
 
 
 async def database_vitals(database: Database) -> dict[str, Any]:
@@ -38,6 +38,6 @@ async def database_vitals(database: Database) -> dict[str, Any]:
         if connection.dialect.name == "postgresql":
             superuser, syncs = connection.execute(text(_POSTGRES)).one()
             about = DatabaseVitals(kind="postgresql", superuser=superuser, syncs=syncs)
-        return {"database": about, "has_standby": abs(age) < 4 * PULSE_SECONDS}
+        return {"database": about, "has_standby": abs(age) < 4 * HEALTH_FILE_SECONDS}
 
     return await database.run(read)

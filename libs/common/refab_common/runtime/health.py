@@ -12,23 +12,23 @@ from typing import Any, NoReturn
 from refab_common.contracts.health import Disk, Vitals
 from refab_common.settings import RuntimeSettings
 
-PULSE_SECONDS = 2.0
+HEALTH_FILE_SECONDS = 2.0
 
 
-def beat(settings: RuntimeSettings) -> None:
+def touch_health_file(settings: RuntimeSettings) -> None:
     """A check of this file's age costs a millisecond, where starting Python would cost hundreds."""
     if settings.pulse_file:
         with suppress(OSError):
             settings.pulse_file.touch()
 
 
-async def keep_beating(settings: RuntimeSettings, is_well: Callable[[], bool]) -> NoReturn:
+async def keep_health_file_fresh(settings: RuntimeSettings, is_well: Callable[[], bool]) -> NoReturn:
     if not settings.pulse_file:
         await asyncio.Future()
     while True:
         if is_well():
-            beat(settings)
-        await asyncio.sleep(PULSE_SECONDS)
+            touch_health_file(settings)
+        await asyncio.sleep(HEALTH_FILE_SECONDS)
 
 
 @cache

@@ -10,7 +10,7 @@ from refab_common.bus.wire import Packet, type_in
 from refab_common.contracts.watching import Metrics
 
 
-class Tally:
+class MetricCounters:
     def __init__(self) -> None:
         self._commits, self._seconds = 0, 0.0
         self._published = Counter[str]()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from refab_common.bus.connection import BUS_ERRORS
-from refab_common.errors import DatabaseAway, Deposed, RefabError
+from refab_common.errors import DatabaseAway, LeadershipLost, RefabError
 from refab_common.system.retry import keep_trying, leaves
 from refab_common.system.service_log import start_logging
 
@@ -37,7 +37,7 @@ def _full_disk_passes() -> Iterator[None]:
 
 async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -> None:
     # The bus's errors never end a term by themselves, but one can be raised in the same instant as the database's.
-    async for attempt in keep_trying("the database", (DatabaseAway, Deposed, *BUS_ERRORS)):
+    async for attempt in keep_trying("the database", (DatabaseAway, LeadershipLost, *BUS_ERRORS)):
         with attempt, _full_disk_passes():
             service = make()
             async with asyncio.TaskGroup() as tasks:

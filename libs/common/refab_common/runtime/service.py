@@ -24,20 +24,20 @@ from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside
 from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
-from refab_common.errors import DatabaseAway, Deposed, RefabError, Unreachable
+from refab_common.errors import DatabaseAway, LeadershipLost, RefabError, Unreachable
 from refab_common.recording import Recorder
 from refab_common.runtime.clock import Clock
 from refab_common.runtime.database_health import Standby, database_vitals
-from refab_common.runtime.health import keep_beating, running_version, vitals_of
-from refab_common.runtime.metrics import Tally
+from refab_common.runtime.health import keep_health_file_fresh, running_version, vitals_of
+from refab_common.runtime.metrics import MetricCounters
 from refab_common.runtime.steps import Batch
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
 from refab_common.storage.store import LEASE_SECONDS, Commit, Position, Store, Term
-from refab_common.system.task_group import Crew
+from refab_common.system.task_group import StrictTaskGroup
 
 AnyCore = TypeVar("AnyCore", bound=Core)
-Duty = Callable[[Session], Coroutine[Any, Any, None]]
+SessionTask = Callable[[Session], Coroutine[Any, Any, None]]
 
 APPLIED, SENT, SNAPSHOT = "runtime-applied", "runtime-sent", "runtime-snapshot"
 INBOX_LIMIT = 5000
@@ -73,7 +73,7 @@ class Service(Generic[AnyCore]):
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
         self._uncommitted = self._burst = False
         self._last_command = 0.0
-        self._tally = Tally()
+        self._tally = MetricCounters()
         self.clock = Clock()
         self._standby = Standby(self.database, settings)
         running_version()
@@ -90,7 +90,7 @@ class Service(Generic[AnyCore]):
     async def leave(self) -> None:
         """Runs when the process is told to stop, while the service still works."""
 
-    def duties(self) -> list[Duty]:
+    def session_tasks(self) -> list[SessionTask]:
         """Background work that starts afresh with each connection to the bus."""
         return []
 
@@ -131,7 +131,7 @@ class Service(Generic[AnyCore]):
             try:
                 await self._lead(term)
             finally:
-                with suppress(DatabaseAway, Deposed, TimeoutError):
+                with suppress(DatabaseAway, LeadershipLost, TimeoutError):
                     await asyncio.wait_for(self._store.give_up_lease(), 1)
         finally:
             await self.database.close()
@@ -147,7 +147,7 @@ class Service(Generic[AnyCore]):
         return term
 
     async def _lead(self, term: Term) -> None:
-        async with Crew() as tasks:
+        async with StrictTaskGroup() as tasks:
             self.tasks = tasks
             tasks.create_task(self._keep_lease())
             snapshot = await self._store.load()
@@ -168,11 +168,15 @@ class Service(Generic[AnyCore]):
             tasks.create_task(self._tidy())
             tasks.create_task(self._take_snapshots())
             tasks.create_task(self.attend())
-            duties = [lambda session: self._reader.run(session, self._room), self._publisher.run, *self.duties()]
-            tasks.create_task(keep_sessions(self.settings, self.name, *duties))
+            session_tasks = [
+                lambda session: self._reader.run(session, self._room),
+                self._publisher.run,
+                *self.session_tasks(),
+            ]
+            tasks.create_task(keep_sessions(self.settings, self.name, *session_tasks))
             async with answering(self.settings, self.name, self._answers(), as_leader=True) as self.client:
                 self.ready.set()
-                await keep_beating(self.settings, lambda: self.client.is_connected)
+                await keep_health_file_fresh(self.settings, lambda: self.client.is_connected)
 
     async def _keep_lease(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Double, Table, bindparam, delete, func, selec
 
 from refab_common.bus.wire import Packet
 from refab_common.core import Changes, Snapshot
-from refab_common.errors import Deposed, RefabError
+from refab_common.errors import LeadershipLost, RefabError
 from refab_common.storage.database import Database, Write
 from refab_common.storage.schema import outbox, records, source
 
@@ -125,7 +125,7 @@ class Store:
 
     async def _write(self, fence: str, values: tuple[object, ...], *writes: Write) -> None:
         if not await self._database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):
-            raise Deposed(f"another {self._name} has taken over")
+            raise LeadershipLost(f"another {self._name} has taken over")
 
     async def load(self) -> Snapshot:
         snapshot: Snapshot = {}

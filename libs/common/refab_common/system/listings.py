@@ -26,7 +26,7 @@ Found = Iterable[tuple[str, Path]]
 """Each file or folder, after its path in a listing."""
 
 
-class Parcel(NamedTuple):
+class StoredContent(NamedTuple):
     digest: str
     listing: bytes
     files: dict[str, Path]
@@ -108,7 +108,7 @@ def missing_files(spec: JobSpec) -> list[str]:
     return [f"{path} does not exist" for path in full if not os.path.exists(path)]
 
 
-def pack(found: Found, problems: list[str] | None = None) -> Parcel:
+def pack(found: Found, problems: list[str] | None = None) -> StoredContent:
     entries: dict[str, Entry] = {}
     files: dict[str, Path] = {}
     with explaining("read"):
@@ -125,7 +125,7 @@ def pack(found: Found, problems: list[str] | None = None) -> Parcel:
             if entries.setdefault(name, entry) != entry:
                 raise BadInput(f"two different files would both be called {name}")
     listing = Listing(entries=tuple(entries.values())).model_dump_json(exclude_defaults=True).encode()
-    return Parcel(hashlib.sha256(listing).hexdigest(), listing, files)
+    return StoredContent(hashlib.sha256(listing).hexdigest(), listing, files)
 
 
 def identity(seen: os.stat_result) -> tuple[int, ...]:

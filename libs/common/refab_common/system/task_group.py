@@ -5,7 +5,7 @@ import asyncio
 REPEAT_SECONDS = 2.0
 
 
-class Crew(asyncio.TaskGroup):
+class StrictTaskGroup(asyncio.TaskGroup):
     """Cancels its tasks and its body again until they are gone, where a plain group does so once.
 
     nats-py, and `wait_for` in Python 3.11, drop a cancel that comes just as what they waited for has happened. The task

@@ -56,7 +56,7 @@ class AcceleratorCore(Core):
         super().take_up_backup(restoration)
         for shape in list(self.demands):
             self.demands.drop(shape)
-        for allocation in [one for ledger in self._fleet.ledgers.values() for one in ledger.allocations]:
+        for allocation in [one for node_info in self._fleet.node_infos.values() for one in node_info.allocations]:
             self._fleet.remove(allocation)
         self._loader.forget_all()
         self._upcoming.forget_all()
@@ -182,7 +182,7 @@ class AcceleratorCore(Core):
         raise NotFound(f"there is no {what} {command.node}/{command.device}; `refab devices` lists them")
 
     def _image_to_program(self, command: ChangeRegions, site: Site) -> Image:
-        device, node = site.device, site.ledger.node
+        device, node = site.device, site.node_info.node
         if not command.image:
             raise BadInput("say which image to program")
         if not (image := self._catalogue.shared.get(command.image)):

@@ -6,7 +6,7 @@ from refab_accelerator.domain.records import Timing
 from refab_common.contracts import events
 from refab_common.contracts.resources import Allocation, Device, Image, Node, Region, RegionId
 from refab_common.core import Core, Records
-from refab_common.tree import Ledger, RegionKey, map_regions, regions_of, with_region
+from refab_common.tree import NodeInfo, RegionKey, map_regions, regions_of, with_region
 
 
 @dataclass(slots=True, eq=False)
@@ -15,7 +15,7 @@ class Site:
 
     id: RegionId
     name: str
-    ledger: Ledger
+    node_info: NodeInfo
     device: Device
     region: Region
     jobs: int = 0
@@ -33,12 +33,12 @@ class Fleet:
         self.timings = Records(core, "timings", Timing)
 
     def reindex(self) -> None:
-        self.ledgers: dict[str, Ledger] = {}
+        self.node_infos: dict[str, NodeInfo] = {}
         self.sites: dict[str, dict[RegionKey, Site]] = {}
         for node in self._nodes.values():
             self._index(node)
         for allocation in self._allocations.values():
-            self.ledgers[allocation.node].add(allocation)
+            self.node_infos[allocation.node].add(allocation)
             self._count(allocation, 1)
 
     def site(self, where: RegionId) -> Site | None:
@@ -56,7 +56,7 @@ class Fleet:
     def describe(self, node: Node) -> list[Site]:
         """Returns the sites that are new."""
         known = self.sites.get(node.name, {})
-        if known and self.ledgers[node.name].node.worker == node.worker:
+        if known and self.node_infos[node.name].node.worker == node.worker:
             # A read-back reaches this service and the inventory at once, so the inventory's word can be the older.
             newer = {
                 key: {name: getattr(known[key].region, name) for name in ("generation", "image", "used_by", "fault")}
@@ -67,10 +67,10 @@ class Fleet:
         return self._index(self._nodes.put(node.name, node))
 
     def forget(self, node: str) -> None:
-        for allocation in list(self.ledgers[node].allocations) if node in self.ledgers else ():
+        for allocation in list(self.node_infos[node].allocations) if node in self.node_infos else ():
             self.remove(allocation)
         if self._nodes.drop(node):
-            del self.ledgers[node]
+            del self.node_infos[node]
             for site in self.sites.pop(node).values():
                 self.timings.drop(site.name)
 
@@ -79,10 +79,10 @@ class Fleet:
             self._index(self._nodes.put(node.name, with_region(node, report.region, **report.content)))
 
     def _index(self, node: Node) -> list[Site]:
-        if ledger := self.ledgers.get(node.name):
-            ledger.describe(node)
+        if node_info := self.node_infos.get(node.name):
+            node_info.describe(node)
         else:
-            ledger = self.ledgers[node.name] = Ledger(node)
+            node_info = self.node_infos[node.name] = NodeInfo(node)
         known, new = self.sites.get(node.name, {}), []
         sites = self.sites[node.name] = {}
         for device, region in regions_of(node):
@@ -90,19 +90,19 @@ class Fleet:
                 site.device, site.region = device, region
             else:
                 where = RegionId(node=node.name, device=device.name, index=region.index)
-                new.append(site := Site(where, str(where), ledger, device, region))
+                new.append(site := Site(where, str(where), node_info, device, region))
             sites[key] = site
         if new:
             for site in sites.values():
                 site.jobs, site.used, site.held = 0, {}, False
-            for allocation in ledger.allocations.values():
+            for allocation in node_info.allocations.values():
                 self._count(allocation, 1)
         return new
 
     def add(self, allocation: Allocation) -> None:
         """Jobs without devices count too, since they take the CPUs that a load would be made for."""
-        if ledger := self.ledgers.get(allocation.node):
-            ledger.add(self._allocations.put(allocation.id, allocation))
+        if node_info := self.node_infos.get(allocation.node):
+            node_info.add(self._allocations.put(allocation.id, allocation))
             self._count(allocation, 1)
             if allocation.regions:
                 self._claimed_at.put(allocation.id, self._core.now)
@@ -110,7 +110,7 @@ class Fleet:
     def remove(self, allocation_id: str) -> Allocation | None:
         self._claimed_at.drop(allocation_id)
         if allocation := self._allocations.drop(allocation_id):
-            self.ledgers[allocation.node].remove(allocation)
+            self.node_infos[allocation.node].remove(allocation)
             self._count(allocation, -1)
         return allocation
 
@@ -126,7 +126,7 @@ class Fleet:
     def busy_for(self, site: Site) -> float:
         """Seconds until its jobs are expected to have ended. Infinite if one has no estimate."""
         key, now, longest = (site.id.device, site.id.index), self._core.now, 0.0
-        for allocation in site.ledger.allocations.values() if site.jobs else ():
+        for allocation in site.node_info.allocations.values() if site.jobs else ():
             if key in allocation.regions:
                 duration = float("inf") if allocation.duration is None else allocation.duration
                 left = self._claimed_at.get(allocation.id, now) + duration - now

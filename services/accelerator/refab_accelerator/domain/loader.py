@@ -40,7 +40,7 @@ class Loader:
         self._core.emit(events.RegionLockRequested(region=self._save(load).region), cause)
 
     def order(self, site: Site, image: Image | None) -> None:
-        self._orders.put(site.name, Load(site.id, site.ledger.node.worker, image, group=site.name, ordered=True))
+        self._orders.put(site.name, Load(site.id, site.node_info.node.worker, image, group=site.name, ordered=True))
 
     def renew_orders(self, image: Image) -> None:
         """An operator's order is for the name, whatever it stands for when the region is free."""
@@ -112,13 +112,13 @@ class Loader:
         for key, order in list(self._orders.items()):
             if not (site := self._fleet.site(order.region)):
                 self._orders.drop(key)
-            elif key not in self.loads and site.region.state == site.ledger.node.state == "ready":
-                order.worker = site.ledger.node.worker
+            elif key not in self.loads and site.region.state == site.node_info.node.state == "ready":
+                order.worker = site.node_info.node.worker
                 self._orders.drop(key)
                 self.begin(order)
         for load in (*self.loads.values(), *self._preparations.values()):
             site = self._fleet.site(load.region)
-            if not site or site.ledger.node.worker != load.worker:
+            if not site or site.node_info.node.worker != load.worker:
                 self.end(load, "its region has gone")
             elif load.stage == "locking":
                 if self._is_unwanted(load) or (not load.ordered and site.name in self._orders):
@@ -134,7 +134,7 @@ class Loader:
         return min(later, default=float("inf"))
 
     def _is_prepared(self, load: Load, site: Site) -> bool:
-        allocation = site.ledger.allocations.get(load.allocation or "")
+        allocation = site.node_info.allocations.get(load.allocation or "")
         return bool(allocation and allocation.whole and allocation.whole.is_prepared(site.region))
 
     # Ending

@@ -125,7 +125,9 @@ class Planner:
     def begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
         group, draining = f"{choice[0][0].site.name} {self.now}", any(spot.site.jobs for spot, _ in choice)
         shape, job = (demand.shape, demand.job) if demand else (None, "")
-        loads = [Load(spot.site.id, spot.site.ledger.node.worker, image, shape, job, group) for spot, image in choice]
+        loads = [
+            Load(spot.site.id, spot.site.node_info.node.worker, image, shape, job, group) for spot, image in choice
+        ]
         for (spot, _), load in zip(choice, loads, strict=True):
             self.supply.expect(spot, load, draining)
         self.result.loads += loads
@@ -384,6 +386,6 @@ class Planner:
 
     def _is_settled(self, spot: Spot) -> bool:
         region, timing = spot.site.region, self.fleet.timings.get(spot.site.name)
-        if region.used_by or (region.image and region.image.owner) or not admits(spot.site.ledger.node):
+        if region.used_by or (region.image and region.image.owner) or not admits(spot.site.node_info.node):
             return False
         return not timing or self.now >= timing.at + self.settings.drain_after + PAYBACK * timing.seconds

@@ -94,7 +94,7 @@ def _no_device(needs: Shape, planner: Planner, images: list[Image]) -> Reason:
                 return Reason(code="no-device", message=unmet_need)
     if reason := supply.caps_too_low(needs, fitting):
         return reason
-    nodes = [planner.fleet.ledgers[node].node for node in supply.on if supply.could_host(needs, node)]
+    nodes = [planner.fleet.node_infos[node].node for node in supply.on if supply.could_host(needs, node)]
     wanted = describe(needs.functions) + (f" for each of {needs.gang} members" if needs.gang else "")
     message = nodes and shortfall(needs, nodes, planner.images)
     message = message or f"no ready node that fits the job can be programmed to offer {wanted}"

@@ -60,7 +60,7 @@ class Supply:
         unlocked = (load for load in loads.values() if load.stage == "locking")
         draining = {load.group for load in unlocked if (site := fleet.site(load.region)) and site.jobs}
         for node, sites in fleet.sites.items():
-            for site in sites.values() if fleet.ledgers[node].node.state == "ready" else ():
+            for site in sites.values() if fleet.node_infos[node].node.state == "ready" else ():
                 if not (site.region.fault or quarantine.barred(site.name)):
                     self._enter(site, node, loads.get(site.name), draining)
 
@@ -98,22 +98,22 @@ class Supply:
 
     def room(self, needs: Shape, node: str) -> int:
         """How many more of the jobs the node has the CPUs, memory and GPUs for, within its cap."""
-        ledger = self._fleet.ledgers[node]
-        if not self._admits(ledger.node, needs):
+        node_info = self._fleet.node_infos[node]
+        if not self._admits(node_info.node, needs):
             return 0
-        unpromised = ledger.free_millicpus - self._promised_millicpus[node]
-        return max(0, min(ledger.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
+        unpromised = node_info.free_millicpus - self._promised_millicpus[node]
+        return max(0, min(node_info.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
 
     def _below_cap(self, node: str) -> int:
-        taken = len(self._fleet.ledgers[node].allocations) + self._promised_jobs[node]
+        taken = len(self._fleet.node_infos[node].allocations) + self._promised_jobs[node]
         return self._caps.get(node, NO_CAP) - taken
 
     def could_host(self, needs: Shape, node: str) -> bool:
         """Whether the node would take the job if it were empty, functions apart."""
-        ledger = self._fleet.ledgers[node]
-        if self._caps.get(node) == 0 or not self._admits(ledger.node, needs):
+        node_info = self._fleet.node_infos[node]
+        if self._caps.get(node) == 0 or not self._admits(node_info.node, needs):
             return False
-        return ledger.lump_room(needs) > 0 or capacity(ledger.node, needs) > 0
+        return node_info.lump_room(needs) > 0 or capacity(node_info.node, needs) > 0
 
     def room_if_empty(self, needs: Shape, node: str) -> int:
         """For the members of a gang, or for one job."""
@@ -123,7 +123,7 @@ class Supply:
         """How many of the jobs the node would run at once if it had no others, functions apart."""
         if not self.could_host(needs, node):
             return 0
-        return min(capacity(self._fleet.ledgers[node].node, needs), self._caps.get(node, NO_CAP))
+        return min(capacity(self._fleet.node_infos[node].node, needs), self._caps.get(node, NO_CAP))
 
     def is_offered(self, needs: Shape) -> bool:
         """Whether the functions are loaded for one job or one whole gang, though they may be busy."""
@@ -137,33 +137,42 @@ class Supply:
 
     def lack(self, needs: Shape, node: str, jobs: int) -> Reason:
         """What keeps the node from taking so many more of the jobs."""
-        ledger = self._fleet.ledgers[node]
+        node_info = self._fleet.node_infos[node]
         if self._below_cap(node) < jobs:
             cap = plural(self._caps[node], "job")
             return Reason(
                 code="node-cap", message=f"{node} has an idle region for it, but its cap of {cap} leaves no room"
             )
-        cpus = max(0, ledger.free_millicpus - self._promised_millicpus[node])
+        cpus = max(0, node_info.free_millicpus - self._promised_millicpus[node])
         if cpus < jobs * millis(needs.cpus):
             code, asked, free = "cpus-busy", plural(jobs * needs.cpus, "CPU"), plural(cpus / WHOLE, "CPU")
-        elif needs.gpus and ledger.gpu_room(needs) < jobs:
-            gpus = sum(ledger.free_gpus(needs.gpu_model).values()) / WHOLE
+        elif needs.gpus and node_info.gpu_room(needs) < jobs:
+            gpus = sum(node_info.free_gpus(needs.gpu_model).values()) / WHOLE
             code, asked, free = "gpus-busy", plural(jobs * needs.gpus, "GPU"), plural(gpus, "GPU")
         else:
-            asked, free = f"{format_size(jobs * needs.memory_bytes)} of memory", format_size(max(0, ledger.free_memory))
+            asked, free = (
+                f"{format_size(jobs * needs.memory_bytes)} of memory",
+                format_size(max(0, node_info.free_memory)),
+            )
             code = "memory-busy"
         return Reason(code=code, message=f"needs {asked} on {node}, which has an idle region for it but {free} free")
 
     def caps_too_low(self, needs: Shape, nodes: Collection[str]) -> Reason | None:
         """The reason, if the caps of these nodes would keep the job from them even when they are empty."""
-        caps = [self._caps.get(node, NO_CAP) for node in nodes if self._admits(self._fleet.ledgers[node].node, needs)]
+        caps = [
+            self._caps.get(node, NO_CAP) for node in nodes if self._admits(self._fleet.node_infos[node].node, needs)
+        ]
         if not caps or sum(caps) >= (needs.gang or 1):
             return None
         message = f"the nodes that could be programmed for it are capped at {plural(sum(caps), 'job')} in all"
         return Reason(code="node-cap", message=f"{message}; an operator can raise their caps")
 
     def is_running(self, shape: str) -> bool:
-        return any(one.shape == shape for ledger in self._fleet.ledgers.values() for one in ledger.allocations.values())
+        return any(
+            one.shape == shape
+            for node_info in self._fleet.node_infos.values()
+            for one in node_info.allocations.values()
+        )
 
     def promise(self, needs: Shape, jobs: int, *, roomless: bool = False) -> tuple[int, list[Spot]]:
         """Sets free instances or regions aside. Returns for how many jobs, and where.

@@ -26,7 +26,9 @@ router = APIRouter()
 @router.get("/status")
 async def status(request: Request) -> Response:
     backend = backend_of(request)
-    counts, inventory = await asyncio.gather(backend.ask(CountJobs(), patience=0), all_nodes(backend, patience=0))
+    counts, inventory = await asyncio.gather(
+        backend.ask(CountJobs(), retry_timeout=0), all_nodes(backend, retry_timeout=0)
+    )
     workers = sum(node.state == "ready" for node in inventory.nodes)
     pools = shown_pools(caller_of(request), await pools_if_known(backend))
     return reply(Status(jobs=counts.jobs, workers=workers, pools=pools))
@@ -105,10 +107,10 @@ async def download(request: Request, digest: str) -> Response:
     return Streamed(send, BYTES)
 
 
-async def all_nodes(backend: Backend, patience: float = 2) -> NodePage:
-    pages = [await backend.ask(ListNodes(), patience=patience)]
+async def all_nodes(backend: Backend, retry_timeout: float = 2) -> NodePage:
+    pages = [await backend.ask(ListNodes(), retry_timeout=retry_timeout)]
     while after := pages[-1].next:
-        pages.append(await backend.ask(ListNodes(after=after), patience=patience))
+        pages.append(await backend.ask(ListNodes(after=after), retry_timeout=retry_timeout))
     return NodePage(
         nodes=tuple(node for page in pages for node in page.nodes),
         devices=tuple(device for page in pages for device in page.devices),

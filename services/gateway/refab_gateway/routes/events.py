@@ -49,7 +49,7 @@ async def list_set_aside(request: Request, service: str = "") -> Response:
 
     async def ask(name: str) -> BadEvents | None:
         try:
-            return await backend.ask(ListSetAside(), service=name, patience=0)
+            return await backend.ask(ListSetAside(), service=name, retry_timeout=0)
         except Unreachable:
             return None
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from refab.hosts import AddedObserver, Joined, Joining, JoinToken, NewObserver, Observer, Observers, TokenWish
 from refab_common.bus.credentials import Credential, has_signed
-from refab_common.bus.join_tokens import Invitation, signing_secret
+from refab_common.bus.join_tokens import JoinTokenClaims, signing_secret
 from refab_common.bus.permissions import Role
 from refab_common.contracts.base import Done
 from refab_common.contracts.pools import AdmitWorker
@@ -28,29 +28,31 @@ router = APIRouter()
 async def make_join_token(request: Request) -> Response:
     backend, wish = backend_of(request), parse(TokenWish, await read_object(request))
     backend.hosts.issuer  # noqa: B018 - It refuses now what could only fail on the host.
-    invitation = Invitation(int(time.time() + wish.valid_for), hosts=wish.hosts, submit_side=wish.submit_side)
-    return reply(JoinToken(token=invitation.token(signing_secret(backend.runtime)), expires_at=invitation.expires_at))
+    token_claims = JoinTokenClaims(int(time.time() + wish.valid_for), hosts=wish.hosts, submit_side=wish.submit_side)
+    return reply(
+        JoinToken(token=token_claims.token(signing_secret(backend.runtime)), expires_at=token_claims.expires_at)
+    )
 
 
 @router.post("/join")
 async def join(request: Request) -> Response:
     backend, token = backend_of(request), request.headers.get("authorization", "").partition(" ")[2]
     try:
-        invitation = Invitation.read(token, signing_secret(backend.runtime), time.time())
+        token_claims = JoinTokenClaims.read(token, signing_secret(backend.runtime), time.time())
     except Refused as refusal:
         return error_reply(refusal, 401)
     joining = parse(Joining, await read_object(request))
     if not has_signed(joining.public_key, token.encode(), bytes.fromhex(joining.proof)):
         raise BadInput("the proof is not the join token's signature by that key")
     node, admission, lasting = joining.node, None, None
-    if invitation.pilot:
+    if token_claims.pilot:
         key = hashlib.sha256(joining.public_key.encode()).hexdigest()[:32]
-        admission = await backend.ask(AdmitWorker(pilot=invitation.pilot, key=key))
+        admission = await backend.ask(AdmitWorker(pilot=token_claims.pilot, key=key))
         node, lasting = admission.node, admission.walltime + PILOTS_GRACE
     elif not backend.hosts.holds(f"worker:{node}") and await _is_in_inventory(backend, node):
         raise name_is_taken(node)
-    role: Role = "submit-side" if invitation.submit_side else "worker"
-    jwt, _ = await backend.hosts.enrol(role, node, joining.public_key, lasting, invitation)
+    role: Role = "submit-side" if token_claims.submit_side else "worker"
+    jwt, _ = await backend.hosts.enrol(role, node, joining.public_key, lasting, token_claims)
     return reply(Joined(bus_urls=_bus_urls(backend, joining.host), jwt=jwt, admission=admission))
 
 

@@ -28,7 +28,7 @@ router = APIRouter()
 async def pools_if_known(backend: Backend) -> tuple[PoolView, ...] | None:
     """The rest of the cluster works without the provisioner."""
     with suppress(Unreachable):
-        return (await backend.ask(ListPools(), patience=0)).pools
+        return (await backend.ask(ListPools(), retry_timeout=0)).pools
     return None
 
 
@@ -39,7 +39,7 @@ async def with_pools(backend: Backend, caller: Caller, why: Explanation) -> Expl
     with suppress(Unreachable):
         job = await backend.ask(GetJob(job=why.id))
         query = ListPools(suiting=Shape.of(job.spec, job.owner, job.namespace))
-        found = shown_pools(caller, (await backend.ask(query, patience=0)).pools) or ()
+        found = shown_pools(caller, (await backend.ask(query, retry_timeout=0)).pools) or ()
         if notes := {pool.name: _note(pool) for pool in found if pool.state not in ("ended", "removing")}:
             advice = "`refab pools list` shows the pools that could run it"
             return why.model_copy(update={"pools": notes, "advice": advice})

@@ -9,7 +9,7 @@ from refab_common.contracts.resources import Allocation, Node, NodeState, Region
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound
-from refab_common.tree import Ledger, map_regions, regions_of, with_region
+from refab_common.tree import NodeInfo, map_regions, regions_of, with_region
 from refab_inventory.domain.built_images import BuiltImages
 from refab_inventory.domain.overrides import Overrides
 from refab_inventory.domain.views import node_view
@@ -42,34 +42,34 @@ class InventoryCore(Core):
         self._built_images = BuiltImages(self)
 
     def reindex(self) -> None:
-        self.ledgers = {name: Ledger(node) for name, node in self.nodes.items()}
+        self.node_infos = {name: NodeInfo(node) for name, node in self.nodes.items()}
         for allocation in self.allocations.values():
-            self.ledgers[allocation.node].add(allocation)
+            self.node_infos[allocation.node].add(allocation)
 
     def take_up_backup(self, restoration: Restoration) -> None:
         """No allocation or lock outlives a restore. The scheduler names those that a worker still has."""
         # Without an event, which could reach the others after they have adopted the allocation.
         for allocation in list(self.allocations.values()):
             self.allocations.drop(allocation.id)
-            self.ledgers[allocation.node].remove(allocation)
+            self.node_infos[allocation.node].remove(allocation)
         super().take_up_backup(restoration)
-        for ledger in self.ledgers.values():
-            self._publish(map_regions(ledger.node, lambda device, region: {"state": "ready"}))
-            self._settle(ledger)
+        for node_info in self.node_infos.values():
+            self._publish(map_regions(node_info.node, lambda device, region: {"state": "ready"}))
+            self._settle(node_info)
 
     @handles
     def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
         for allocation in event.allocations:
-            if (ledger := self.ledgers.get(allocation.node)) and ledger.node.worker == allocation.worker:
-                ledger.add(self.allocations.put(allocation.id, allocation))
+            if (node_info := self.node_infos.get(allocation.node)) and node_info.node.worker == allocation.worker:
+                node_info.add(self.allocations.put(allocation.id, allocation))
             else:
                 self.emit(events.AllocationReleased(allocation=allocation.id))
 
     @handles
     def node_reported(self, report: events.NodeReported) -> None:
         node = report.node
-        ledger = self.ledgers.setdefault(node.name, Ledger(node))
-        known, before = ledger.node, ledger.regions
+        node_info = self.node_infos.setdefault(node.name, NodeInfo(node))
+        known, before = node_info.node, node_info.regions
         replaced = known.worker != node.worker
         # A lock outlives a restart of the worker, which then repeats the load. Marks outlive the worker too.
         lasting = ("barred", "pinned") if replaced else ("barred", "pinned", "state")
@@ -80,7 +80,7 @@ class InventoryCore(Core):
         if replaced:
             self.emit(events.WorkerDismissed(node=node.name, worker=known.worker, replaced=True))
         self._publish(self._overrides.over_report(map_regions(node, kept)))
-        for allocation in list(ledger.allocations.values()) if replaced else ():
+        for allocation in list(node_info.allocations.values()) if replaced else ():
             self._release(allocation)
 
     @handles
@@ -88,13 +88,13 @@ class InventoryCore(Core):
         if not (node := self.nodes.get(command.node)):
             raise NotFound(f"there is no node {command.node}; `refab nodes` lists them")
         self._publish(self._overrides.change(node, command))
-        return node_view(self.ledgers[node.name])
+        return node_view(self.node_infos[node.name])
 
     @handles
     def node_leaving(self, notice: events.NodeLeaving) -> None:
         if (node := self.nodes.get(notice.node)) and node.worker == notice.worker:
             self._set_state(node.name, "leaving")
-            self._settle(self.ledgers[node.name])
+            self._settle(self.node_infos[node.name])
 
     @handles
     def pilot_ended(self, event: PilotEnded) -> None:
@@ -111,10 +111,10 @@ class InventoryCore(Core):
             if node.state != "stopped":
                 self.emit(events.WorkerDismissed(node=node.name, worker=node.worker, replaced=True))
                 self._set_state(node.name, "stopped")
-            for allocation in list(self.ledgers[node.name].allocations.values()):
+            for allocation in list(self.node_infos[node.name].allocations.values()):
                 self._release(allocation)
             self.nodes.drop(node.name)
-            del self.ledgers[node.name]
+            del self.node_infos[node.name]
             self._overrides.forget(node.name)
             self.emit(events.NodeRemoved(node=node.name))
 
@@ -133,19 +133,19 @@ class InventoryCore(Core):
         for granted, allocation in enumerate(claim.allocations):
             if obstacle := self._obstacle(allocation):
                 for earlier in claim.allocations[:granted]:
-                    self.ledgers[earlier.node].remove(earlier)
+                    self.node_infos[earlier.node].remove(earlier)
                 refused = tuple(allocation.id for allocation in claim.allocations)
                 self.emit(events.AllocationRefused(allocations=refused, reason=obstacle))
                 return
-            self.ledgers[allocation.node].add(allocation)
+            self.node_infos[allocation.node].add(allocation)
         for allocation in claim.allocations:
             self.allocations.put(allocation.id, allocation)
         self.emit(events.AllocationGranted(allocations=claim.allocations))
 
     def _obstacle(self, allocation: Allocation) -> Reason | None:
-        if (ledger := self.ledgers.get(allocation.node)) is None:
+        if (node_info := self.node_infos.get(allocation.node)) is None:
             return Reason(code="node-not-ready", message=f"there is no node {allocation.node}")
-        return ledger.obstacle(allocation)
+        return node_info.obstacle(allocation)
 
     @handles
     def allocation_closed(self, closed: events.AllocationClosed) -> None:
@@ -153,11 +153,11 @@ class InventoryCore(Core):
             if self.cause.startswith("worker:") and not self.cause.startswith(f"worker:{allocation.node}/"):
                 return  # Only its own node knows that no process is left.
             self._release(allocation)
-            self._settle(self.ledgers[allocation.node])
+            self._settle(self.node_infos[allocation.node])
 
     def _release(self, allocation: Allocation) -> None:
         self.allocations.drop(allocation.id)
-        self.ledgers[allocation.node].remove(allocation)
+        self.node_infos[allocation.node].remove(allocation)
         self.emit(events.AllocationReleased(allocation=allocation.id))
 
     @handles
@@ -166,24 +166,24 @@ class InventoryCore(Core):
         if problem := self._why_not_lock(where):
             reason = Reason(code="cannot-lock", message=f"{where} {problem}")
             self.emit(events.RegionLockRefused(region=where, reason=reason))
-        elif self.ledgers[where.node].is_idle((where.device, where.index)):
+        elif self.node_infos[where.node].is_idle((where.device, where.index)):
             self._lock(where)
         else:
             self._change_region(where, state="draining")
 
     def _why_not_lock(self, where: RegionId) -> str | None:
-        ledger = self.ledgers.get(where.node)
-        if ledger is None or (where.device, where.index) not in ledger.regions:
+        node_info = self.node_infos.get(where.node)
+        if node_info is None or (where.device, where.index) not in node_info.regions:
             return "does not exist"
-        if any(device.fixed for device in ledger.node.devices if device.name == where.device):
+        if any(device.fixed for device in node_info.node.devices if device.name == where.device):
             return "is on a fixed device"
-        return None if ledger.node.state == "ready" else f"is on a node that is {ledger.node.state}"
+        return None if node_info.node.state == "ready" else f"is on a node that is {node_info.node.state}"
 
     def _lock(self, where: RegionId) -> None:
         self._change_region(where, state="locked")
-        ledger = self.ledgers[where.node]
-        generation = ledger.regions[where.device, where.index].generation
-        self.emit(events.RegionLocked(region=where, worker=ledger.node.worker, generation=generation))
+        node_info = self.node_infos[where.node]
+        generation = node_info.regions[where.device, where.index].generation
+        self.emit(events.RegionLocked(region=where, worker=node_info.node.worker, generation=generation))
 
     @handles
     def region_read_back(self, report: events.RegionReadBack) -> None:
@@ -217,13 +217,13 @@ class InventoryCore(Core):
         for node in self.nodes.values():
             self.emit(events.NodeChanged(node=node))
 
-    def _settle(self, ledger: Ledger) -> None:
+    def _settle(self, node_info: NodeInfo) -> None:
         """Finish what was waiting for allocations to end."""
-        name = ledger.node.name
-        for device, region in regions_of(ledger.node):
-            if region.state == "draining" and ledger.is_idle((device.name, region.index)):
+        name = node_info.node.name
+        for device, region in regions_of(node_info.node):
+            if region.state == "draining" and node_info.is_idle((device.name, region.index)):
                 self._lock(RegionId(node=name, device=device.name, index=region.index))
-        if ledger.node.state == "leaving" and not ledger.allocations:
+        if node_info.node.state == "leaving" and not node_info.allocations:
             self._set_state(name, "stopped")
 
     def _set_state(self, name: str, state: NodeState) -> None:
@@ -236,7 +236,7 @@ class InventoryCore(Core):
     def _publish(self, node: Node) -> None:
         before = self.nodes.get(node.name)
         if (node := self._built_images.marked(self._overrides.stamped(node, before))) != before:
-            self.ledgers[node.name].describe(self.nodes.put(node.name, node))
+            self.node_infos[node.name].describe(self.nodes.put(node.name, node))
             self.emit(events.NodeChanged(node=node))
 
     def hold_subject_of(self, event: Message, problem: str) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.requests.inventory import DeviceView, NodePage, NodeView, RegionView, Use
 from refab_common.contracts.resources import Region, WholeRegion
-from refab_common.tree import WHOLE, Ledger
+from refab_common.tree import WHOLE, NodeInfo
 
 
-def list_nodes(ledgers: Mapping[str, Ledger], after: str | None = None) -> NodePage:
+def list_nodes(node_infos: Mapping[str, NodeInfo], after: str | None = None) -> NodePage:
     nodes: list[NodeView] = []
     devices: list[DeviceView] = []
     size = 0
-    for name in sorted(name for name in ledgers if after is None or name > after):
+    for name in sorted(name for name in node_infos if after is None or name > after):
         if size > PACKED_BYTES:
             return NodePage(nodes=tuple(nodes), devices=tuple(devices), next=nodes[-1].name)
-        node, its_devices = node_view(ledgers[name]), _devices(ledgers[name])
+        node, its_devices = node_view(node_infos[name]), _devices(node_infos[name])
         size += sum(len(view.model_dump_json()) for view in (node, *its_devices))
         nodes.append(node)
         devices += its_devices
@@ -27,14 +27,14 @@ def _amount(thousandths: int) -> int | float:
     return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
 
 
-def node_view(ledger: Ledger) -> NodeView:
-    node = ledger.node
+def node_view(node_info: NodeInfo) -> NodeView:
+    node = node_info.node
     return NodeView(
         name=node.name,
         state=node.state,
-        cpus=Use(total=node.cpus, used=_amount(ledger.total_millicpus - ledger.free_millicpus)),
-        memory_bytes=Use(total=node.memory_bytes, used=node.memory_bytes - ledger.free_memory),
-        gpus=Use(total=len(node.gpus), used=_amount(sum(ledger.gpu_millis.values()))),
+        cpus=Use(total=node.cpus, used=_amount(node_info.total_millicpus - node_info.free_millicpus)),
+        memory_bytes=Use(total=node.memory_bytes, used=node.memory_bytes - node_info.free_memory),
+        gpus=Use(total=len(node.gpus), used=_amount(sum(node_info.gpu_millis.values()))),
         labels=node.labels,
         devices=len(node.devices),
         gpu_models=tuple(dict.fromkeys(gpu.model for gpu in node.gpus)),
@@ -43,30 +43,30 @@ def node_view(ledger: Ledger) -> NodeView:
     )
 
 
-def _devices(ledger: Ledger) -> list[DeviceView]:
+def _devices(node_info: NodeInfo) -> list[DeviceView]:
     return [
         DeviceView(
-            node=ledger.node.name,
+            node=node_info.node.name,
             name=device.name,
             driver=device.driver,
             type=device.type,
             fixed=device.fixed,
-            regions=tuple(_region(ledger, device.name, region) for region in device.regions),
+            regions=tuple(_region(node_info, device.name, region) for region in device.regions),
             interface_uuids=device.interface_uuids,
         )
-        for device in ledger.node.devices
+        for device in node_info.node.devices
     ]
 
 
-def _region(ledger: Ledger, device: str, region: Region) -> RegionView:
-    holders = [held for held in ledger.allocations.values() if (device, region.index) in held.regions]
+def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
+    holders = [held for held in node_info.allocations.values() if (device, region.index) in held.regions]
     whole = next((held.whole for held in holders if held.whole), None)
     used = Counter(whole.functions if whole else ())
     used.update(
         i.function for held in holders for i in held.instances if (i.device, i.region) == (device, region.index)
     )
     offered = region.image.functions if region.image and not region.image.owner else {}
-    state, reason = _state(region, whole) if ledger.node.state == "ready" else ("offline", None)
+    state, reason = _state(region, whole) if node_info.node.state == "ready" else ("offline", None)
     return RegionView.model_validate(
         {
             "index": region.index,

@@ -34,7 +34,7 @@ class Cache(Nodes):
     def placed(self, host: Host) -> list[Placed]:
         lanes = self._core.lanes.by_id
         # Trials on a ledger reorder its allocations.
-        keys = sorted(self.ledgers[host.row].allocations, key=lambda key: (len(key), key))
+        keys = sorted(self.node_infos[host.row].allocations, key=lambda key: (len(key), key))
         return [lanes[key].placed for key in keys]
 
     def allocated(self) -> Iterator[tuple[Shape, int]]:
@@ -95,7 +95,7 @@ class Controls:
             yield from ((self._core.lanes.nodes.host(node), queue.shape) for node in queue.line.clearing)
 
     def cap(self, host: Host, allocations: int) -> None:
-        self._core.cache.ledgers[host.row].most_allocations = int(allocations)
+        self._core.cache.node_infos[host.row].most_allocations = int(allocations)
 
     def retire(self, placed: Placed) -> None:
         self._core.lanes.retire(self._core.lanes.by_id[placed.allocation.id])

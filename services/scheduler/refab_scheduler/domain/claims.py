@@ -7,7 +7,7 @@ from refab.plugins import Cycle, Rejection, Wait
 from refab_common.contracts import events
 from refab_common.contracts.jobs import Shape
 from refab_common.core import Core
-from refab_common.tree import Ledger
+from refab_common.tree import NodeInfo
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.demands import Demands
 from refab_scheduler.domain.framework import Plugins
@@ -99,9 +99,9 @@ class Claims:
         # Jobs queued on a worker count too: if a slot is free, they are better off there.
         return max(0, queue.waiting + queue.ahead - len(queue.spare))
 
-    def _wake(self, freed: list[Ledger]) -> list[Queue]:
+    def _wake(self, freed: list[NodeInfo]) -> list[Queue]:
         """Returns the queues that are worth a look only while the freed nodes have room for them."""
-        everyone, devices = self.reconsider_all or len(freed) > FEW_NODES, any(ledger.regions for ledger in freed)
+        everyone, devices = self.reconsider_all or len(freed) > FEW_NODES, any(node_info.regions for node_info in freed)
         self.reconsider_all = self.stirred = False
         hopeful = []
         for queue in [queue for queue in self._book.queues.values() if queue.full]:
@@ -225,5 +225,5 @@ class Claims:
         self._proposed = {}
 
 
-def _has_room(ledgers: list[Ledger], queue: Queue) -> bool:
-    return any(ledger.lump_room(queue.line.shape) for ledger in ledgers)
+def _has_room(node_infos: list[NodeInfo], queue: Queue) -> bool:
+    return any(node_info.lump_room(queue.line.shape) for node_info in node_infos)

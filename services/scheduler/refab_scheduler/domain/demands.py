@@ -96,9 +96,9 @@ class Demands:
 
     def _caps(self) -> tuple[events.NodeCap, ...]:
         nodes = self._lanes.nodes
-        ledgers = (nodes.ledgers[row] for row in nodes.regions.nonzero()[0].tolist())
-        capped = (ledger for ledger in ledgers if ledger.most_allocations < UNLIMITED)
-        return tuple(events.NodeCap(node=ledger.node.name, jobs=ledger.most_allocations) for ledger in capped)
+        node_infos = (nodes.node_infos[row] for row in nodes.regions.nonzero()[0].tolist())
+        capped = (node_info for node_info in node_infos if node_info.most_allocations < UNLIMITED)
+        return tuple(events.NodeCap(node=node_info.node.name, jobs=node_info.most_allocations) for node_info in capped)
 
     def _are_news(self, caps: tuple[events.NodeCap, ...], queue: Queue) -> bool:
         if self._announced_caps is not None:

@@ -156,20 +156,20 @@ class Dispatch:
 
     def _usable(self, lane: Lane) -> bool:
         allocation = lane.slot.allocation
-        ledger = self._lanes.nodes[allocation.node]
-        if ledger.node.state != "ready" or lane.slot.retired or lane.slot.served >= MAX_JOBS_PER_LANE:
+        node_info = self._lanes.nodes[allocation.node]
+        if node_info.node.state != "ready" or lane.slot.retired or lane.slot.served >= MAX_JOBS_PER_LANE:
             return False
         if lane.slot.served and self._now - lane.slot.proposed_at >= LEASE_SECONDS:
             return False
-        if ledger.node.ends_at and not self._has_time(lane):
+        if node_info.node.ends_at and not self._has_time(lane):
             return False
-        if any(gpu.fault for gpu in ledger.node.gpus for part in allocation.gpus if part.gpu == gpu.name):
+        if any(gpu.fault for gpu in node_info.node.gpus for part in allocation.gpus if part.gpu == gpu.name):
             return False
         if whole := allocation.whole:
             # The job may change what the region holds, so no other follows it.
-            region = ledger.regions.get((whole.device, whole.region))
+            region = node_info.regions.get((whole.device, whole.region))
             return not lane.slot.served and region is not None and not (region.barred or region.fault)
-        regions = ((ledger.regions.get((held.device, held.region)), held) for held in allocation.instances)
+        regions = ((node_info.regions.get((held.device, held.region)), held) for held in allocation.instances)
         # A lane that was granted just before a drain still runs the job that it was claimed for.
         states = ("ready",) if lane.slot.served else ("ready", "draining")
         return all(
@@ -219,9 +219,9 @@ class Dispatch:
 
     def _could_start(self, rival: Queue, lane: Lane) -> bool:
         allocation = lane.slot.allocation
-        ledger = self._lanes.nodes[allocation.node]
+        node_info = self._lanes.nodes[allocation.node]
         ways = self._lanes.catalogue.ways(rival.shape)
-        return self._may_need(rival, lane) and any(ledger.fits_without(way, [allocation]) for way in ways)
+        return self._may_need(rival, lane) and any(node_info.fits_without(way, [allocation]) for way in ways)
 
     def _recall_for_higher_priorities(self) -> None:
         for queue in [queue for queue in self._lanes.active.values() if queue.ahead > queue.recalling]:

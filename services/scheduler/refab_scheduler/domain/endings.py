@@ -146,7 +146,7 @@ class Endings:
     def _more_memory(self, attempt: Try) -> int | None:
         """The job was ended on its way up, so its peak is only the least that it needs."""
         peak, had = attempt.peak_memory_bytes or 0, attempt.requested_memory_bytes or 0
-        largest = max(ledger.node.memory_bytes for ledger in self._lanes.nodes.ledgers)
+        largest = max(node_info.node.memory_bytes for node_info in self._lanes.nodes.node_infos)
         return min(largest, max(round_up(peak), 2 * had)) if largest > max(peak, had) else None
 
 

@@ -9,7 +9,7 @@ from refab_common.contracts import events
 from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.core import Core, Records
-from refab_common.tree import Ledger
+from refab_common.tree import NodeInfo
 from refab_scheduler.domain.book import Book
 from refab_scheduler.domain.catalogue import Catalogue
 from refab_scheduler.domain.framework import Plugins
@@ -32,7 +32,7 @@ class Lanes:
         """Queues that have lanes."""
         self.touched: dict[str, Lane] = {}
         """Lanes that the next pass must look at."""
-        self.freed: dict[str, Ledger] = {}
+        self.freed: dict[str, NodeInfo] = {}
         """Nodes that may have gained room since the last pass."""
         for node in self._nodes.values():
             self.nodes.describe(node)
@@ -67,7 +67,7 @@ class Lanes:
     def propose(self, queue: Queue, shape: Shape, host: Host, preference: Preference) -> Lane:
         self._book.count().allocation += 1
         number, now = self._book.counters.allocation, self._core.now
-        allocation = self.nodes.ledgers[host.row].carve(f"a{number}", shape, host.kept(shape), *preference)
+        allocation = self.nodes.node_infos[host.row].carve(f"a{number}", shape, host.kept(shape), *preference)
         if allocation.whole and queue.shape.functions:
             whole = allocation.whole.model_copy(update={"functions": queue.shape.functions})
             allocation = allocation.model_copy(update={"whole": whole})

@@ -9,7 +9,7 @@ from refab.plugins.cluster import Capacity
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.tree import WHOLE, Ledger, RegionKey
+from refab_common.tree import WHOLE, NodeInfo, RegionKey
 from refab_scheduler.domain.records import Keep
 
 COLUMNS = ("changed", "ready", "millicpus", "free_millicpus", "memory", "free_memory", "gpus", "regions", "allocations")
@@ -30,7 +30,7 @@ class Nodes:
     allocations: Column
 
     def __init__(self, keeps: dict[str, Keep]) -> None:
-        self.ledgers: list[Ledger] = []
+        self.node_infos: list[NodeInfo] = []
         self.hosts: Sequence[Host] = ()
         self.row: dict[str, int] = {}
         self.version = self.layout = 0
@@ -43,8 +43,8 @@ class Nodes:
         self._free_gpus: dict[str | None, tuple[int, Column]] = {}
         self._name_columns()
 
-    def __getitem__(self, name: str) -> Ledger:
-        return self.ledgers[self.row[name]]
+    def __getitem__(self, name: str) -> NodeInfo:
+        return self.node_infos[self.row[name]]
 
     def host(self, name: str) -> Host:
         return self.hosts[self.row[name]]
@@ -54,17 +54,22 @@ class Nodes:
             before = self[node.name].node
             self._count(self[node.name], -1)
         else:
-            before, self.row[node.name] = None, len(self.ledgers)
-            self.ledgers.append(Ledger(node))
-        (ledger := self._change(node.name)).describe(node)
-        self._count(ledger, 1)
+            before, self.row[node.name] = None, len(self.node_infos)
+            self.node_infos.append(NodeInfo(node))
+        (node_info := self._change(node.name)).describe(node)
+        self._count(node_info, 1)
         (self._tainted.add if node.taints else self._tainted.discard)(self.row[node.name])
         if before is None or outline(before) != outline(node):
             self.layout, self._matches, self._free_gpus = self.version, {}, {}
 
-    def _count(self, ledger: Ledger, sign: int) -> None:
-        if (node := ledger.node).state == "ready":
-            amounts = (ledger.total_millicpus, node.memory_bytes, len(node.gpus) * WHOLE, len(ledger.regions) * WHOLE)
+    def _count(self, node_info: NodeInfo, sign: int) -> None:
+        if (node := node_info.node).state == "ready":
+            amounts = (
+                node_info.total_millicpus,
+                node.memory_bytes,
+                len(node.gpus) * WHOLE,
+                len(node_info.regions) * WHOLE,
+            )
             self.capacity = Capacity(*(old + sign * new for old, new in zip(self.capacity, amounts, strict=True)))
 
     def add(self, allocation: Allocation) -> None:
@@ -73,23 +78,23 @@ class Nodes:
     def remove(self, allocation: Allocation) -> None:
         self._change(allocation.node).remove(allocation)
 
-    def _change(self, name: str) -> Ledger:
+    def _change(self, name: str) -> NodeInfo:
         self.version += 1
         self._stale.add(row := self.row[name])
-        return self.ledgers[row]
+        return self.node_infos[row]
 
     def refresh(self) -> None:
         """Bring the arrays up to date with the ledgers."""
         if not self._stale:
             return
-        if joined := range(len(self.hosts), len(self.ledgers)):
-            self.hosts = (*self.hosts, *(Host(row, self.ledgers[row], self.barred) for row in joined))
+        if joined := range(len(self.hosts), len(self.node_infos)):
+            self.hosts = (*self.hosts, *(Host(row, self.node_infos[row], self.barred) for row in joined))
             self._table = np.pad(self._table, ((0, 0), (0, len(joined))))
             self._name_columns()
         for row in self._stale:
-            node = (ledger := self.ledgers[row]).node
-            sizes = (ledger.total_millicpus, ledger.free_millicpus, node.memory_bytes, ledger.free_memory)
-            counts = (len(node.gpus), len(ledger.regions), len(ledger.allocations))
+            node = (node_info := self.node_infos[row]).node
+            sizes = (node_info.total_millicpus, node_info.free_millicpus, node.memory_bytes, node_info.free_memory)
+            counts = (len(node.gpus), len(node_info.regions), len(node_info.allocations))
             self._table[:, row] = (self.version, node.state == "ready", *sizes, *counts)
         self._stale.clear()
 
@@ -107,7 +112,7 @@ class Nodes:
         if selector not in self._matches:
             if len(self._matches) >= MOST_CACHED:
                 self._matches.clear()
-            matches, nodes = Selector.parse(selector).selects, (ledger.node for ledger in self.ledgers)
+            matches, nodes = Selector.parse(selector).selects, (node_info.node for node_info in self.node_infos)
             mask = self._matches[selector] = np.array([matches(n.name, n.labels) for n in nodes], bool)
             mask.flags.writeable = False
         return self._matches[selector]
@@ -123,7 +128,7 @@ class Nodes:
         version, table = self._free_gpus[model]
         if version < self.version:
             for row in ((self.changed > version) & (self.gpus > 0)).nonzero()[0].tolist():
-                free, gpus = self.ledgers[row].free_gpus(model), self.ledgers[row].node.gpus
+                free, gpus = self.node_infos[row].free_gpus(model), self.node_infos[row].node.gpus
                 table[row, : len(gpus)] = [free.get(gpu.name, -1) for gpu in gpus]
             self._free_gpus[model] = (int(self.changed.max(initial=0)), table)
         return _read_only(table)

@@ -67,7 +67,7 @@ class Restoring:
             book.hold_in_doubt(submission)
         for job_id, attempt in restoration.attempts.items():
             self._held_job(job_id, attempt)  # Its next attempt must not write on after that output.
-        nodes = [self._real(ledger.node) for ledger in lanes.nodes.ledgers]
+        nodes = [self._real(node_info.node) for node_info in lanes.nodes.node_infos]
         for node in nodes:
             self.standings.put(node.name, Standing(backed_up=node.worker))
         return nodes

@@ -22,7 +22,7 @@ from refab.plugins import (
     Rejection,
     Shape,
 )
-from refab_common.tree import Ledger
+from refab_common.tree import NodeInfo
 from refab_common.units import format_duration, plural
 
 CANDIDATES = 128
@@ -56,7 +56,7 @@ class Reservation:
     """Every job that must end first has a limit or an estimate that it has kept so far."""
     guessed_until: float | None = None
     """The guessed end of the last job that has no limit, and was in the way from the first."""
-    spare: dict[int, Ledger] = field(default_factory=dict)
+    spare: dict[int, NodeInfo] = field(default_factory=dict)
     """By row, each node as it will be once the job has started."""
 
 

@@ -6,7 +6,7 @@ from itertools import compress, islice
 import numpy as np
 
 from refab.plugins import Cycle, Duration, Host, Mask, Placed, Plugin, PluginOptions, Reason, Rejection, Shape
-from refab_common.tree import Ledger, regions_of
+from refab_common.tree import NodeInfo, regions_of
 from refab_scheduler.plugins.backfill import RESERVED
 
 MOST_AT_ONCE = 32
@@ -185,7 +185,7 @@ class Descheduler(Evicting):
                 self.evict(cycle, victims, reason)
                 return
 
-    def _fit_elsewhere(self, victims: Sequence[Placed], drafts: dict[int, Ledger]) -> bool:
+    def _fit_elsewhere(self, victims: Sequence[Placed], drafts: dict[int, NodeInfo]) -> bool:
         for victim in victims:
             for row in () if victim.shape.gang else self.cluster.room(victim.shape).nonzero()[0].tolist():
                 draft = drafts[row] = drafts.get(row) or self.cluster.hosts[row].draft()

@@ -21,15 +21,20 @@ class ListSetAside(Query[BadEvents], wire_type="list-set-aside"):
     pass
 
 
-class Tenure(Model):
+class LeaderUptime(Model):
     seconds: float
     """For how long this leader has been answering."""
 
 
-class GetTenure(Query[Tenure], wire_type="get-tenure"):
+class GetLeaderUptime(Query[LeaderUptime], wire_type="get-tenure"):
     pass
 
 
 class ResolveSetAside(Command[Done], wire_type="resolve-set-aside"):
     input: str
     action: Literal["retry", "discard"]
+
+
+# Programs written for the first release import these names.
+Tenure = LeaderUptime
+GetTenure = GetLeaderUptime
