@@ -72,6 +72,9 @@ def _check_sources(file: YamlFile, at: Location, build: ImageBuildConfig) -> Non
         paths = [name for name, path in find_sources(build) if path.is_file()]
     except BadInput as error:
         raise file.error((*at, "sources"), str(error)) from None
+    if build.output in paths:
+        cause = f"{build.output} is among the sources, where a stale copy could pass for the result"
+        raise file.error((*at, "output"), f"{cause}; delete the file, or list the sources without it")
     try:
         if build.recipe:
             built_in_recipe(build.recipe, paths, build.top or "")

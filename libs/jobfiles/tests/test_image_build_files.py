@@ -41,6 +41,8 @@ def test_sources_start_at_the_file_and_keep_their_paths(read):
         ("recipe: icarus, command: make, sources: [crc32.v], top: crc32", "either a `recipe`"),
         ("command: make, sources: [crc32.v]", "add `output`"),
         ("command: make, sources: [crc32.v], output: ../top.bin", "outside the build's folder"),
+        ("command: make, sources: [.], output: notes.txt", "notes.txt is among the sources"),
+        ("command: make, sources: ['*.v'], output: top.bin", "wildcards are not expanded"),
         ("command: make, sources: [], output: top.bin", "sources"),
     ],
 )

@@ -20,6 +20,8 @@ ERROR_LINES = 5
 LONGEST_LINE = 300
 
 _ERROR = re.compile(r"\b(error|fatal)\b", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_OF_MAKE = re.compile(r"g?make(\[\d+\])?: ")
 _FILE_AND_LINE = re.compile(r"\.\w+(:\d+|\(\d+\))")
 
 Ask = Callable[[Request[Any]], Awaitable[Any]]
@@ -60,10 +62,11 @@ async def _end_of_log(ask: Ask, effect: CollectImageBuild, stream: Stream) -> st
 
 def error_lines(stderr: str, stdout: str) -> str | None:
     """The lines of a failed build's log that say most. Errors that name a file and a line are the best."""
+    stderr, stdout = _COLOUR.sub("", stderr), _COLOUR.sub("", stdout)
     lines = [line.strip() for line in (*stderr.splitlines(), *stdout.splitlines()) if line.strip()]
     errors = [line for line in lines if _ERROR.search(line)]
     # make names a line of the Makefile whenever a tool fails, which would hide the tool's own error.
-    of_the_tool = [line for line in errors if not line.startswith("make")]
+    of_the_tool = [line for line in errors if not _OF_MAKE.match(line)]
     located = [line for line in of_the_tool if _FILE_AND_LINE.search(line)]
     last = [line for line in (stderr.strip() or stdout.strip()).splitlines() if line.strip()][-ERROR_LINES:]
     chosen = list(dict.fromkeys(located or of_the_tool or last))[:ERROR_LINES]

@@ -15,6 +15,8 @@ QUARTUS = 'Error (10170): Verilog HDL syntax error at top.v(12) near text: "end"
         ("", f"Info: top.v(3) is read\n{QUARTUS}\nError: 1 error, 0 warnings\n", QUARTUS),
         ("top.v:2: warning: unused\nERROR: no licence\n", "", "ERROR: no licence"),
         ("sh: 1: vivado: not found\n", "starting\n", "sh: 1: vivado: not found"),
+        ("\x1b[01mk.cpp:3:\x1b[m\x1b[K \x1b[31merror:\x1b[m no ;\nERROR: stopped\n", "", "k.cpp:3: error: no ;"),
+        ("maker.v:3: syntax error\nERROR: stopped\ngmake[1]: *** [a.mk:4: x] Error 1\n", "", "maker.v:3: syntax error"),
         ("", "", None),
     ],
 )

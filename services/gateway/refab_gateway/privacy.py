@@ -82,6 +82,8 @@ def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
         data["spec"] = public | {"command": [HIDDEN], "folder": f"/{HIDDEN}"}
     if "batches" in data:
         data["batches"] = list(map(_without_private, data["batches"]))
+    if isinstance(data.get("attempt"), dict):  # That of an image build's job has its own reason and stored files.
+        data["attempt"] = None
     if data.get("reason") and data.keys() & {"job", "workflow", "pool"} and "shape" not in data:
         data["reason"] = data["reason"] | {"message": _in_words(data["reason"]["code"])}
     return event | {"data": data}

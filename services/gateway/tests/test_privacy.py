@@ -1,5 +1,7 @@
 from refab.accounts import User
 from refab_common.contracts.base import Reason
+from refab_common.contracts.image_builds import ImageBuildJobChanged
+from refab_common.contracts.jobs import Attempt
 from refab_common.contracts.pools import Pool, PoolChanged, PoolJobs, PoolView, PoolWorkers
 from refab_gateway.callers import Caller
 from refab_gateway.privacy import outline_of_event, shown_pools
@@ -23,3 +25,13 @@ def test_what_a_pilot_said_is_for_operators():
     assert "/site" not in shown.model_dump_json() + str(outline_of_event(event))
     assert shown.reason.code == "pilot-failed"
     assert shown_pools(Caller(User(name="op", role="operator")), (pool,)) == (pool,)
+
+
+def test_the_outline_of_an_event_about_a_build_job_names_none_of_its_files():
+    reason = Reason(code="exit-code", message="it did not make secret.xclbin")
+    attempt = Attempt.model_construct(number=1, node="n1", reason=reason, outputs="1" * 64)
+    event = ImageBuildJobChanged(build="b1", job="2", state="failed", reason=reason, attempt=attempt)
+
+    shown = outline_of_event({"data": event.model_dump()})["data"]
+
+    assert (shown["attempt"], shown["reason"]["message"]) == (None, "exit code")

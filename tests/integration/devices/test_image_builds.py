@@ -56,6 +56,7 @@ def test_a_failed_build_a_corrected_source_and_a_killed_accelerator_replay_exact
     await_reason(lab, jobs, "image-build-failed")
     assert "ERROR: [Synth 8-2715] syntax error [src/top.v:7]" in lab.refab("why", jobs).stdout
     assert "src/top.v:7" in lab.refab("images", "list").stdout
+    assert "the build failed for image resize" in lab.refab("doctor", check=False).stdout
 
     (gate := tmp_path / "gate").touch()
     lab.refab("images", "add", write_design(tmp_path, "resize", f"{gate}\n"))
@@ -139,3 +140,17 @@ def test_a_build_runs_as_the_operator_who_added_the_image(lab, tmp_path):
     build_job = lab.client.job(lab.client.wait_for_image_build("theirs").job)
     assert (build_job.owner, build_job.spec.sandbox) == ("ada", True)
     assert json.loads(lab.refab("images", "remove", "theirs", "--json").stdout)["image"] == "theirs"
+
+
+def test_a_user_of_another_namespace_reads_the_tools_error_but_not_the_build_job(lab, tmp_path):
+    lab.refab("images", "add", write_design(tmp_path, "shared", "oops, it is shared\n"))
+    lab.refab("namespaces", "set", "optics")
+    lab.refab("users", "add", "eve", "--namespace", "optics", "--unix-user", lab.client.whoami().user.unix_user)
+    eve = Client(lab.client.url, lab.client.create_token("eve").token)
+
+    job = eve.submit(["true"], function="shared").id
+    await_reason(lab, job, "image-build-failed")
+
+    assert "src/top.v:7" in eve.why(job).message
+    assert eve.job(eve.wait_for_image_build("shared").job).spec.command == ("(hidden)",)
+    eve.cancel(job)

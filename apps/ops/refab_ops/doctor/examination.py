@@ -22,6 +22,12 @@ from refab_ops.local_cluster.plan import listens_to_all
 Report = tuple[str | None, list[Finding]]
 
 HANDSHAKE_SECONDS = 5
+STUCK_BUILDS = {
+    "failed": "the build failed for",
+    "held": "the build job is held for",
+    "not-built": "no node has the tools for",
+}
+"""By the state of an image that has a reason. An image that nobody has needed yet has none."""
 
 
 def examine(compose: Path | None) -> Report:
@@ -137,3 +143,10 @@ def _of_images(client: Client) -> Findings:
     images = client.images()
     if barred := [f"image {one.name} is quarantined ({one.quarantined.message})" for one in images if one.quarantined]:
         yield warning("devices", listed(barred), "add a sound one; `refab images resume NAME` ends a quarantine early")
+    stuck = [
+        f"{STUCK_BUILDS[build.state]} image {build.image}"
+        for build in (image.build for image in images)
+        if build and build.reason and build.state in STUCK_BUILDS
+    ]
+    if stuck:
+        yield warning("devices", listed(stuck), "`refab images list` says why")

@@ -95,7 +95,9 @@ def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
     for one in build.inputs:
         source = build.folder / expand_home(Which().fill(one.source))
         if not source.exists():
-            raise BadInput(f"the source {source} does not exist")
+            has_wildcard = any(letter in one.source for letter in "*?")
+            advice = "; wildcards are not expanded, so name the folder or each file" if has_wildcard else ""
+            raise BadInput(f"the source {source} does not exist{advice}")
         with explaining("read"):
             found += walk(source, Which().fill(one.target), [source.resolve(), build.folder.resolve()])
     return found
