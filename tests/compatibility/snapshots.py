@@ -80,8 +80,8 @@ def _models(kinds, mode: str, prefix: str, is_read: bool) -> Entries:
 
 
 def http() -> Entries:
-    from refab_gateway.openapi import ROUTES, Failure
-    from refab_gateway.rights import PREFIX, RIGHTS
+    from refab_gateway.auth.roles import PREFIX, RIGHTS
+    from refab_gateway.http.openapi import ROUTES, Failure
 
     def named(content) -> str:
         return content if isinstance(content, str) else content.__name__

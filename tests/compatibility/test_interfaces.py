@@ -12,7 +12,8 @@ from refab_cli import main
 from refab_common.contracts.base import Message
 from refab_common.contracts.jobs import Shape
 from refab_common.settings import RuntimeSettings
-from refab_gateway import openapi, rights
+from refab_gateway.auth import roles
+from refab_gateway.http import openapi
 from refab_simulator.cluster import MemoryCluster
 
 
@@ -76,7 +77,7 @@ def reversed_shape():
         ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --json` was `flag`"),
         ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --reason` is now required"),
         ("http", lambda patch: patch.delitem(openapi.ROUTES["Jobs"], "GET /usage"), "`GET /usage` is gone"),
-        ("http", lambda patch: patch.setitem(rights.RIGHTS, "GET /status", "operator"), "has lost `viewer user`"),
+        ("http", lambda patch: patch.setitem(roles.RIGHTS, "GET /status", "operator"), "has lost `viewer user`"),
         ("client", lambda patch: patch.setattr(Client, "job", lambda self, job: None), "Client job() id` is gone"),
         ("events", lambda patch: patch.delitem(Message.registry, "job-held"), "`event job-held` is gone"),
         ("plugins", lambda patch: patch.delattr(Plugin, "after_end"), "Plugin after_end()` is gone"),

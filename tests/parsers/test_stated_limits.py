@@ -8,7 +8,7 @@ from refab_common.bus import wire
 from refab_common.contracts import files, jobs
 from refab_common.text_files import source, yaml_syntax
 from refab_common.units import format_size
-from refab_gateway.holdings import LARGEST_LISTING
+from refab_gateway.filestore.file_ownership import LARGEST_LISTING
 from refab_gateway.settings import GatewaySettings
 from refab_jobfiles import budget, slurm
 from refab_jobfiles.condor import expressions, items, macros

@@ -81,7 +81,10 @@ class Outcome:
         }
 
     def _with_usage(self, jobs: Sequence[Job]) -> tuple[Job, ...]:
-        from refab_gateway.usage import lacks_its_peak, with_peaks  # It is slow to import, and often not needed.
+        from refab_gateway.queries.usage import (  # It is slow to import, and often not needed.
+            lacks_its_peak,
+            with_peaks,
+        )
 
         lacking = [(job.id, attempt.number) for job in jobs for attempt in job.attempts if lacks_its_peak(attempt)]
         return with_peaks(jobs, [self._peaks[key] for key in lacking if key in self._peaks])

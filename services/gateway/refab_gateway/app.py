@@ -20,20 +20,20 @@ from refab_common.errors import RefabError
 from refab_common.runtime.health import keep_health_file_fresh, running_version
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.system.task_group import StrictTaskGroup
-from refab_gateway.accounts import Accounts
-from refab_gateway.api import make_api
+from refab_gateway.auth.accounts import Accounts
+from refab_gateway.auth.hosts import Hosts
 from refab_gateway.backend import Backend
-from refab_gateway.files import FileStore
-from refab_gateway.heads import BoundedHeads
-from refab_gateway.holdings import Holdings
-from refab_gateway.hosts import Hosts
-from refab_gateway.https import renewing_context
-from refab_gateway.image_builds import BuiltImageKeeper
-from refab_gateway.job_files import Reception, sweep_job_files
+from refab_gateway.filestore.file_ownership import Holdings
+from refab_gateway.filestore.job_files import Reception, sweep_job_files
+from refab_gateway.filestore.store import FileStore
+from refab_gateway.http.application import make_api
+from refab_gateway.http.header_limit import BoundedHeads
+from refab_gateway.http.tls import renewing_context
+from refab_gateway.images.builds import BuiltImageKeeper
+from refab_gateway.images.cleanup import sweep_files
+from refab_gateway.images.stored import StoredImages
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
-from refab_gateway.stored_images import StoredImages
-from refab_gateway.sweeping import sweep_files
 
 GRACE_SECONDS = 1.0
 

@@ -13,11 +13,11 @@ from refab_common.bus.rpc import ask
 from refab_common.contracts.base import Reply, Request
 from refab_common.errors import BadInput, NoRecord, Unreachable
 from refab_common.settings import RuntimeSettings
-from refab_gateway import workflows
-from refab_gateway.accounts import Accounts
-from refab_gateway.files import FileStore
-from refab_gateway.holdings import Holdings
-from refab_gateway.hosts import Hosts
+from refab_gateway.auth.accounts import Accounts
+from refab_gateway.auth.hosts import Hosts
+from refab_gateway.filestore.file_ownership import Holdings
+from refab_gateway.filestore.store import FileStore
+from refab_gateway.queries import workflows
 
 
 @dataclass(frozen=True)

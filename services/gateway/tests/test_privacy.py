@@ -3,8 +3,8 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.image_builds import ImageBuildJobChanged
 from refab_common.contracts.jobs import Attempt
 from refab_common.contracts.pools import Pool, PoolChanged, PoolJobs, PoolView, PoolWorkers
-from refab_gateway.callers import Caller
-from refab_gateway.privacy import outline_of_event, shown_pools
+from refab_gateway.auth.callers import Caller
+from refab_gateway.auth.privacy import outline_of_event, shown_pools
 
 
 def test_what_a_pilot_said_is_for_operators():

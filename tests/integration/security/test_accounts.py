@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from refab import BadInput, Client, Forbidden, ImageConfig, JobSpec, NotFound, RefabError, Refused, Workflow
-from refab_gateway.rights import RIGHTS, authorise
+from refab_gateway.auth.roles import RIGHTS, authorise
 from refab_ops.local_cluster.https import wanted_https
 from support.cluster import LocalCluster
 from support.hardware.xclbin import build_xclbin

@@ -20,7 +20,7 @@ from refab_common.bus.join_tokens import JoinTokenClaims, signing_secret
 from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
 from refab_common.errors import BadInput, NotFound, Refused
-from refab_gateway.hosts import Hosts
+from refab_gateway.auth.hosts import Hosts
 from refab_ops.local_cluster.home import Home
 from refab_ops.local_cluster.identity import Identity, bus_settings
 from support.bus import await_reload, is_let_in, issue, names_shown
@@ -181,7 +181,7 @@ def test_a_revocation_is_not_undone_by_an_earlier_one_that_is_slow(nats_server, 
         await hosts.revoke(["worker:a"])
         await later[0]
 
-    monkeypatch.setattr("refab_gateway.hosts.connect", slow_at_first)
+    monkeypatch.setattr("refab_gateway.auth.hosts.connect", slow_at_first)
     asyncio.run(story())
     assert not is_let_in(settings)
 

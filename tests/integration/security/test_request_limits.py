@@ -8,7 +8,7 @@ from http.client import HTTPConnection, HTTPResponse
 import pytest
 
 from refab_common.limits import DEEPEST_VALUE, LARGEST_BODY, LARGEST_HEAD, LARGEST_IMAGE, LARGEST_JOB_FILE
-from refab_gateway.rates import BURST_SECONDS, Buckets
+from refab_gateway.http.rate_limits import BURST_SECONDS, Buckets
 from support.stage import TOKEN, running_stage
 
 RATE = 10

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from refab.transport import client_context
 from refab_common.errors import BadInput
-from refab_gateway.https import load_certificate
+from refab_gateway.http.tls import load_certificate
 from refab_ops.local_cluster.identity import Https
 
 LOOPBACK = ("127.0.0.1", "localhost")

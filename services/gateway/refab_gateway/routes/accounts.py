@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from refab.accounts import Identity, Tokens, User, Users, WantedToken
 from refab_common.contracts.base import Done
+from refab_gateway.auth.callers import caller_of
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.exchange import parse, read_object, reply
+from refab_gateway.http.io import parse, read_object, reply
 
 router = APIRouter()
 

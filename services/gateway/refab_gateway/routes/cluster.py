@@ -13,11 +13,11 @@ from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, Refused
 from refab_common.limits import LARGEST_IMAGE
+from refab_gateway.auth.callers import caller_of
+from refab_gateway.auth.privacy import shown_pools
 from refab_gateway.backend import Backend, backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.exchange import BYTES, Streamed, Write, parse, read_body, read_object, reply
-from refab_gateway.image_builds import source_of
-from refab_gateway.privacy import shown_pools
+from refab_gateway.http.io import BYTES, Streamed, Write, parse, read_body, read_object, reply
+from refab_gateway.images.builds import source_of
 from refab_gateway.routes.pools import pools_if_known
 
 router = APIRouter()

@@ -11,10 +11,10 @@ from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.runtime import BadEvents, ListSetAside, ResolveSetAside
 from refab_common.errors import BadInput, Unreachable
+from refab_gateway.auth.callers import caller_of
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.events import EventQuery, send_events, split_wait
-from refab_gateway.exchange import JSON_LINES, Streamed, parse, query_of, read_object, reply
+from refab_gateway.events.reader import EventQuery, send_events, split_wait
+from refab_gateway.http.io import JSON_LINES, Streamed, parse, query_of, read_object, reply
 from refab_gateway.routes.cluster import all_nodes
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")

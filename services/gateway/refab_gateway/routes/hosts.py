@@ -14,9 +14,9 @@ from refab_common.contracts.base import Done
 from refab_common.contracts.pools import AdmitWorker
 from refab_common.contracts.requests.inventory import GetNode, RemoveNode
 from refab_common.errors import BadInput, NotFound, Refused
+from refab_gateway.auth.hosts import Holder, name_is_taken
 from refab_gateway.backend import Backend, backend_of
-from refab_gateway.exchange import error_reply, parse, read_object, reply
-from refab_gateway.hosts import Holder, name_is_taken
+from refab_gateway.http.io import error_reply, parse, read_object, reply
 
 PILOTS_GRACE = 3600.0
 """How long a pilot's credential would outlast its wall time, should its end go unnoticed."""

@@ -7,10 +7,10 @@ from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.transfers import FindMissingFiles
 from refab_common.limits import LARGEST_JOB_FILE
+from refab_gateway.auth.callers import caller_of
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.exchange import parse, read_body, read_object, reply
-from refab_gateway.files import JOB_FILES
+from refab_gateway.filestore.store import JOB_FILES
+from refab_gateway.http.io import parse, read_body, read_object, reply
 from refab_gateway.routes.cluster import download
 
 router = APIRouter()

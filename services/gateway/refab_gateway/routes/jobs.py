@@ -8,16 +8,16 @@ from fastapi import APIRouter, Request, Response
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
 from refab_common.errors import NotFound
-from refab_gateway import workflows
+from refab_gateway.auth.callers import caller_of
+from refab_gateway.auth.privacy import shown_explanation, shown_jobs
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.environments import store_environment
-from refab_gateway.exchange import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
-from refab_gateway.images import check_image_path, with_image
-from refab_gateway.logs import LogQuery, send_logs
-from refab_gateway.privacy import shown_explanation, shown_jobs
+from refab_gateway.filestore.environments import store_environment
+from refab_gateway.http.io import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
+from refab_gateway.images.choice import check_image_path, with_image
+from refab_gateway.queries import workflows
+from refab_gateway.queries.logs import LogQuery, send_logs
+from refab_gateway.queries.usage import with_usage
 from refab_gateway.routes.pools import with_pools
-from refab_gateway.usage import with_usage
 
 router = APIRouter()
 

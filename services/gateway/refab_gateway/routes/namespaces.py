@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.scheduler import GetPolicy, ListNamespaces, RemoveNamespace, SetNamespace
 from refab_gateway.backend import backend_of
-from refab_gateway.exchange import parse, read_object, reply
+from refab_gateway.http.io import parse, read_object, reply
 
 router = APIRouter()
 

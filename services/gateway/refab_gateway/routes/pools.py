@@ -17,10 +17,10 @@ from refab_common.contracts.pools import (
 )
 from refab_common.contracts.requests.scheduler import Explanation, GetJob
 from refab_common.errors import Unreachable
+from refab_gateway.auth.callers import Caller, caller_of
+from refab_gateway.auth.privacy import shown_pools
 from refab_gateway.backend import Backend, backend_of
-from refab_gateway.callers import Caller, caller_of
-from refab_gateway.exchange import parse, read_object, reply
-from refab_gateway.privacy import shown_pools
+from refab_gateway.http.io import parse, read_object, reply
 
 router = APIRouter()
 

@@ -6,9 +6,9 @@ from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import Forbidden, Refused
+from refab_gateway.auth.callers import caller_of
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.exchange import parse, query_of, read_object, reply
+from refab_gateway.http.io import parse, query_of, read_object, reply
 
 router = APIRouter()
 

@@ -8,10 +8,10 @@ from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.contracts.workflows import Describe
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import plural
+from refab_gateway.auth.callers import caller_of
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.exchange import parse, query_of, reply
-from refab_gateway.workflows import stands_for_nodes
+from refab_gateway.http.io import parse, query_of, reply
+from refab_gateway.queries.workflows import stands_for_nodes
 
 router = APIRouter()
 

@@ -10,13 +10,13 @@ from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import JobPage
 from refab_common.contracts.watching import GetActivity, SearchJobs
+from refab_gateway.auth.callers import caller_of
+from refab_gateway.auth.privacy import shown_jobs, shown_pools
 from refab_gateway.backend import backend_of
-from refab_gateway.callers import caller_of
-from refab_gateway.exchange import parse, query_of, reply
-from refab_gateway.privacy import shown_jobs, shown_pools
+from refab_gateway.http.io import parse, query_of, reply
+from refab_gateway.queries.usage import with_usage
 from refab_gateway.routes.cluster import all_nodes
 from refab_gateway.routes.pools import pools_if_known
-from refab_gateway.usage import with_usage
 
 router = APIRouter()
 
@@ -30,7 +30,7 @@ async def overview(request: Request) -> Response:
 
 @router.get("/health")
 async def health(request: Request) -> Response:
-    from refab_gateway.health import examine
+    from refab_gateway.queries.health import examine
 
     return reply(await examine(backend_of(request)))
 
@@ -56,6 +56,6 @@ async def list_event_types() -> Response:
 
 @router.get("/openapi.json")
 async def openapi(request: Request) -> Response:
-    from refab_gateway.openapi import document  # It builds the schema of every model.
+    from refab_gateway.http.openapi import document  # It builds the schema of every model.
 
     return JSONResponse(document(request.app))

@@ -19,12 +19,12 @@ from refab_common.contracts.workflows import (
 )
 from refab_common.errors import BadInput
 from refab_common.graphs import in_parts
+from refab_gateway.auth.callers import Caller, caller_of
+from refab_gateway.auth.privacy import shown_graph, shown_workflow
 from refab_gateway.backend import Backend, backend_of
-from refab_gateway.callers import Caller, caller_of
-from refab_gateway.environments import load_environment, store_environment
-from refab_gateway.exchange import parse, query_of, read_object, reply
-from refab_gateway.images import check_image_path, with_image
-from refab_gateway.privacy import shown_graph, shown_workflow
+from refab_gateway.filestore.environments import load_environment, store_environment
+from refab_gateway.http.io import parse, query_of, read_object, reply
+from refab_gateway.images.choice import check_image_path, with_image
 
 router = APIRouter()
 

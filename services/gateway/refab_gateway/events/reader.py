@@ -25,15 +25,15 @@ from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable
 from refab_common.system.retry import cancellably, leaves
+from refab_gateway.auth.callers import Caller
+from refab_gateway.auth.privacy import FOR_OPERATORS, outline_of_event
 from refab_gateway.backend import Backend
-from refab_gateway.callers import Caller
-from refab_gateway.exchange import Write
-from refab_gateway.places import Place
-from refab_gateway.privacy import FOR_OPERATORS, outline_of_event
-from refab_gateway.story import Story
-from refab_gateway.telling import tell
-from refab_gateway.waits import WaitSplitter, wait_ends
-from refab_gateway.workflows import stands_for_nodes
+from refab_gateway.events.event_text import tell
+from refab_gateway.events.job_filter import Story
+from refab_gateway.events.node_filter import Place
+from refab_gateway.events.wait_breakdown import WaitSplitter, wait_ends
+from refab_gateway.http.io import Write
+from refab_gateway.queries.workflows import stands_for_nodes
 
 FETCHED_MESSAGES = 64
 QUIET_SECONDS = 5.0

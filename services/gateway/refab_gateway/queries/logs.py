@@ -16,10 +16,10 @@ from refab_common.contracts.requests.monitor import MOST_OUTPUT_BYTES, OutputChu
 from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, ListJobs
 from refab_common.errors import NotFound, RefabError
 from refab_common.units import KIB
+from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
-from refab_gateway.callers import Caller
-from refab_gateway.exchange import Write
-from refab_gateway.workflows import stands_for_nodes, submissions_of
+from refab_gateway.http.io import Write
+from refab_gateway.queries.workflows import stands_for_nodes, submissions_of
 
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0

@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from refab_common.errors import BadInput, NotFound, RefabError
+from refab_gateway.auth.roles import PREFIX, authorise, behind_tokens
 from refab_gateway.backend import Backend, backend_of
-from refab_gateway.exchange import error_reply, parse, query_of
-from refab_gateway.rates import paced_by_failures, paced_by_user
-from refab_gateway.rights import PREFIX, authorise, behind_tokens
+from refab_gateway.http.io import error_reply, parse, query_of
+from refab_gateway.http.rate_limits import paced_by_failures, paced_by_user
 from refab_gateway.routes import (
     accounts,
     cluster,
@@ -50,7 +50,10 @@ async def _health() -> Response:
 
 
 async def _metrics(request: Request) -> Response:
-    from refab_gateway.metrics import MetricsQuery, scrape  # Only a cluster that is scraped pays for the library.
+    from refab_gateway.queries.metrics import (  # Only a cluster that is scraped pays for the library.
+        MetricsQuery,
+        scrape,
+    )
 
     return await scrape(backend_of(request), parse(MetricsQuery, query_of(request)))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from refab.replies import Wait, WaitCause, WaitPart
 from refab_common.bus.wire import name_of
 from refab_common.contracts.jobs import Job
-from refab_gateway.story import Story
+from refab_gateway.events.job_filter import Story
 
 _ON_ITS_PATH = ("scheduler", "inventory")
 _CAUSE_OF_CODE: dict[str, WaitCause] = {

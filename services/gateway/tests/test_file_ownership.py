@@ -4,9 +4,9 @@ import pytest
 
 from refab import BadInput, JobSpec
 from refab.accounts import User
-from refab_gateway.callers import Caller
-from refab_gateway.files import FileStore
-from refab_gateway.holdings import LARGEST_LISTING, Holdings
+from refab_gateway.auth.callers import Caller
+from refab_gateway.filestore.file_ownership import LARGEST_LISTING, Holdings
+from refab_gateway.filestore.store import FileStore
 
 
 def test_a_large_upload_is_not_read_as_a_listing(tmp_path):

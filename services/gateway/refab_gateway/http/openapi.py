@@ -22,11 +22,11 @@ from refab_common.contracts.resources import Image
 from refab_common.contracts.transfers import FindMissingFiles
 from refab_common.contracts.usage import Profile, Series
 from refab_common.contracts.watching import SearchJobs
-from refab_gateway.events import EventQuery
-from refab_gateway.exchange import BYTES, JSON_LINES
-from refab_gateway.logs import LogQuery
-from refab_gateway.metrics import MetricsQuery
-from refab_gateway.rights import RIGHTS
+from refab_gateway.auth.roles import RIGHTS
+from refab_gateway.events.reader import EventQuery
+from refab_gateway.http.io import BYTES, JSON_LINES
+from refab_gateway.queries.logs import LogQuery
+from refab_gateway.queries.metrics import MetricsQuery
 
 Content = type[Model] | str
 """JSON of a model, or else a media type."""

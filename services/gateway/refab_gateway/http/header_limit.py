@@ -5,7 +5,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from refab_common.errors import BadInput
 from refab_common.limits import LARGEST_HEAD
 from refab_common.units import format_size
-from refab_gateway.exchange import error_reply
+from refab_gateway.http.io import error_reply
 
 _BODY = error_reply(BadInput(f"the request's line and headers are over the limit of {format_size(LARGEST_HEAD)}")).body
 _REFUSAL = (

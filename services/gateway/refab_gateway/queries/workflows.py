@@ -25,7 +25,7 @@ from refab_common.contracts.requests.scheduler import (
 )
 from refab_common.contracts.workflows import AwaitWorkflows, ChangeWorkflow, Describe, Described, ListMembers
 from refab_common.errors import NoRecord, NotFound, Refused
-from refab_gateway.usage import with_usage
+from refab_gateway.queries.usage import with_usage
 
 if TYPE_CHECKING:
     from refab_gateway.backend import Backend

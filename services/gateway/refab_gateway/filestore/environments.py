@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from refab_common.errors import BadInput
-from refab_gateway.files import FileStore
+from refab_gateway.filestore.store import FileStore
 
 # The surrogates that are left out stand for bytes that are not UTF-8, as they do in `os.environ`.
 _NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")

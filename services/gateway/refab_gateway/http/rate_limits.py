@@ -8,8 +8,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from refab_common.errors import TooFast
-from refab_gateway.callers import CALLER
-from refab_gateway.exchange import error_reply
+from refab_gateway.auth.callers import CALLER
+from refab_gateway.http.io import error_reply
 
 BURST_SECONDS = 10
 """So much of the rate may be used at once."""

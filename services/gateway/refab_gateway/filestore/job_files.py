@@ -9,7 +9,7 @@ from refab_common.contracts.requests.accelerator import Files, ListImages
 from refab_common.contracts.transfers import FindMissingFiles, ListListingsInUse, OperationStatus, WriteFile
 from refab_common.errors import NotFound, RefabError
 from refab_gateway.backend import Backend
-from refab_gateway.files import JOB_FILES, FileStore
+from refab_gateway.filestore.store import JOB_FILES, FileStore
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from refab.accounts import NewToken, Token, User, WantedToken
 from refab.connection import TOKEN_PREFIX
 from refab_common.contracts.base import Model, rfc3339
 from refab_common.errors import Forbidden, NotFound, Refused
-from refab_gateway.callers import Caller
-from refab_gateway.ledger import Ledger
+from refab_gateway.auth.callers import Caller
+from refab_gateway.auth.ledger import Ledger
 
 MOST_TOKENS = 200
 """Of one user."""

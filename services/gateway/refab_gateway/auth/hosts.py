@@ -19,7 +19,7 @@ from refab_common.contracts.base import Model
 from refab_common.contracts.pools import EndedPilots, FindEndedPilots
 from refab_common.errors import RefabError, Refused, Unreachable
 from refab_common.settings import RuntimeSettings
-from refab_gateway.ledger import Ledger
+from refab_gateway.auth.ledger import Ledger
 
 CHECK_SECONDS = 2.0
 PILOTS_AT_ONCE = 5000

@@ -10,10 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from refab.accounts import Role
 from refab_common.errors import Forbidden, RefabError, Refused
-from refab_gateway.accounts import Accounts
-from refab_gateway.callers import CALLER, caller_of
-from refab_gateway.exchange import error_reply
-from refab_gateway.pages import load_pages
+from refab_gateway.auth.accounts import Accounts
+from refab_gateway.auth.callers import CALLER, caller_of
+from refab_gateway.http.io import error_reply
+from refab_gateway.routes.dashboard import load_pages
 
 PREFIX = "/api/v1"
 

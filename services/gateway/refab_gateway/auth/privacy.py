@@ -11,7 +11,7 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Job, JobSpec, Shape, State
 from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests.scheduler import Explanation
-from refab_gateway.callers import Caller
+from refab_gateway.auth.callers import Caller
 
 HIDDEN = "(hidden)"
 FOR_OPERATORS = {

@@ -12,9 +12,9 @@ from refab_common.contracts.requests.accelerator import AddImage, Images, ListIm
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_devices.images import describe_image
+from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
-from refab_gateway.callers import Caller
-from refab_gateway.exchange import parse
+from refab_gateway.http.io import parse
 
 LISTED_NAMES = 8
 

@@ -10,7 +10,7 @@ import logging
 from refab_common.contracts.requests.accelerator import FindUnusedFiles
 from refab_common.errors import RefabError
 from refab_gateway.backend import Backend
-from refab_gateway.files import UNUSED, UPLOADS
+from refab_gateway.filestore.store import UNUSED, UPLOADS
 
 DIGESTS_PER_QUERY = 1000
 

@@ -13,9 +13,9 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
 from refab_devices.images import default_name, describe_own_image
+from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
-from refab_gateway.callers import Caller
-from refab_gateway.images import check_takes_own_images, with_image
+from refab_gateway.images.choice import check_takes_own_images, with_image
 
 
 class StoredImages:

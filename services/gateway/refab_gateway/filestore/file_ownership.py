@@ -11,8 +11,8 @@ from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.errors import BadInput, Forbidden, NotFound
 from refab_common.limits import check_size
 from refab_common.units import MIB
-from refab_gateway.callers import Caller
-from refab_gateway.files import FileStore, failing_clearly
+from refab_gateway.auth.callers import Caller
+from refab_gateway.filestore.store import FileStore, failing_clearly
 
 REMEMBERED_LISTINGS = 8
 LARGEST_LISTING = 256 * MIB

@@ -17,8 +17,8 @@ from refab_common.units import GIB
 from refab_common.validation import checked
 from refab_devices.hdl.recipes import Recipe, built_in_recipe
 from refab_devices.images import describe_image
-from refab_gateway.callers import Caller
-from refab_gateway.files import FileStore
+from refab_gateway.auth.callers import Caller
+from refab_gateway.filestore.store import FileStore
 
 COMMAND_MEMORY_BYTES = GIB
 RECIPE_TIME_LIMIT = 3600.0

@@ -2,8 +2,8 @@
 
 import pytest
 
-from refab_gateway.story import Story
-from refab_gateway.telling import tell
+from refab_gateway.events.event_text import tell
+from refab_gateway.events.job_filter import Story
 
 
 @pytest.mark.parametrize(("is_lower_bound", "shown"), [(True, "peak at least 1 KiB"), (False, "peak 1 KiB")])

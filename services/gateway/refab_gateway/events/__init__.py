@@ -1,0 +1,1 @@
+"""Reading the event streams, and filtering and summarising their events."""

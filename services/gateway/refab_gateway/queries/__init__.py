@@ -1,0 +1,1 @@
+"""Answers that the gateway assembles from several services."""
