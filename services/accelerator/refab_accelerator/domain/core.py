@@ -1,7 +1,7 @@
 """Turns failed allocations into loads, and finished loads into rebuilds. It owns the images and the quarantine."""
 
 from refab_accelerator.domain.catalogue import Catalogue
-from refab_accelerator.domain.fleet import Fleet, Site
+from refab_accelerator.domain.fleet import Fleet, FleetRegion
 from refab_accelerator.domain.forecast import Forecast
 from refab_accelerator.domain.image_builds import ImageBuilds
 from refab_accelerator.domain.loader import Loader
@@ -161,28 +161,35 @@ class AcceleratorCore(Core):
 
     @handles
     def change_regions(self, command: ChangeRegions) -> Regions:
-        sites = self._find_regions(command)
-        image = self._image_to_program(command, sites[0]) if command.action == "program" else None
-        for site in sites:
+        regions = self._find_regions(command)
+        image = self._image_to_program(command, regions[0]) if command.action == "program" else None
+        for region in regions:
             if not image:
-                self._quarantine.mark(site.id, command.action, command.user)
+                self._quarantine.mark(region.id, command.action, command.user)
             # A reset mends some faults, and the next health check tells whether it has.
-            if image or (command.action == "resume" and site.region.fault and not site.device.fixed):
-                self._loader.order(site, image)
-            elif command.action == "pin" and site.region.used_by and (kept := site.region.image) and not kept.owner:
+            if image or (command.action == "resume" and region.reported.fault and not region.device.fixed):
+                self._loader.order(region, image)
+            elif (
+                command.action == "pin"
+                and region.reported.used_by
+                and (kept := region.reported.image)
+                and not kept.owner
+            ):
                 # It serves nobody until it is reset, and the planner leaves a pinned region alone.
-                self._loader.order(site, kept)
-        return Regions(regions=tuple(site.id for site in sites))
+                self._loader.order(region, kept)
+        return Regions(regions=tuple(region.id for region in regions))
 
-    def _find_regions(self, command: ChangeRegions) -> list[Site]:
-        on_node = self._fleet.sites.get(command.node, {}).items()
-        if sites := [site for (name, at), site in on_node if name == command.device and command.index in (None, at)]:
-            return sites
+    def _find_regions(self, command: ChangeRegions) -> list[FleetRegion]:
+        on_node = self._fleet.regions.get(command.node, {}).items()
+        if regions := [
+            region for (name, at), region in on_node if name == command.device and command.index in (None, at)
+        ]:
+            return regions
         what = "device" if command.index is None else f"region {command.index} of a device"
         raise NotFound(f"there is no {what} {command.node}/{command.device}; `refab devices` lists them")
 
-    def _image_to_program(self, command: ChangeRegions, site: Site) -> Image:
-        device, node = site.device, site.node_info.node
+    def _image_to_program(self, command: ChangeRegions, region: FleetRegion) -> Image:
+        device, node = region.device, region.node_info.node
         if not command.image:
             raise BadInput("say which image to program")
         if not (image := self._catalogue.shared.get(command.image)):
@@ -254,11 +261,11 @@ class AcceleratorCore(Core):
     @handles
     def node_changed(self, event: events.NodeChanged) -> None:
         self._image_builds.tools.describe(event.node)
-        if event.node.devices or event.node.name in self._fleet.sites:
-            for site in self._fleet.describe(event.node):
+        if event.node.devices or event.node.name in self._fleet.regions:
+            for region in self._fleet.describe(event.node):
                 # The inventory forgets the marks of a region while its node does not have it.
-                if self._quarantine.barred(site.name) or self._quarantine.is_pinned(site.name):
-                    self._quarantine.announce(site.id)
+                if self._quarantine.barred(region.name) or self._quarantine.is_pinned(region.name):
+                    self._quarantine.announce(region.id)
 
     @handles
     def node_removed(self, event: events.NodeRemoved) -> None:

@@ -10,14 +10,14 @@ from refab_common.tree import NodeInfo, RegionKey, map_regions, regions_of, with
 
 
 @dataclass(slots=True, eq=False)
-class Site:
+class FleetRegion:
     """A region, with what is allocated from it."""
 
     id: RegionId
     name: str
     node_info: NodeInfo
     device: Device
-    region: Region
+    reported: Region
     jobs: int = 0
     used: dict[str, int] = field(default_factory=dict)
     held: bool = False
@@ -34,34 +34,34 @@ class Fleet:
 
     def reindex(self) -> None:
         self.node_infos: dict[str, NodeInfo] = {}
-        self.sites: dict[str, dict[RegionKey, Site]] = {}
+        self.regions: dict[str, dict[RegionKey, FleetRegion]] = {}
         for node in self._nodes.values():
             self._index(node)
         for allocation in self._allocations.values():
             self.node_infos[allocation.node].add(allocation)
             self._count(allocation, 1)
 
-    def site(self, where: RegionId) -> Site | None:
-        return self.sites.get(where.node, {}).get((where.device, where.index))
+    def region(self, where: RegionId) -> FleetRegion | None:
+        return self.regions.get(where.node, {}).get((where.device, where.index))
 
-    def changeable(self, device_type: str) -> list[Site]:
-        everywhere = (site for sites in self.sites.values() for site in sites.values())
-        return [site for site in everywhere if site.device.type == device_type and not site.device.fixed]
+    def changeable(self, device_type: str) -> list[FleetRegion]:
+        everywhere = (region for regions in self.regions.values() for region in regions.values())
+        return [region for region in everywhere if region.device.type == device_type and not region.device.fixed]
 
-    def accepting(self, image: Image) -> list[Site]:
+    def accepting(self, image: Image) -> list[FleetRegion]:
         """The regions that could be reprogrammed with the image."""
-        everywhere = (site for sites in self.sites.values() for site in sites.values())
-        return [site for site in everywhere if site.device.accepts(image) and not site.device.fixed]
+        everywhere = (region for regions in self.regions.values() for region in regions.values())
+        return [region for region in everywhere if region.device.accepts(image) and not region.device.fixed]
 
-    def describe(self, node: Node) -> list[Site]:
-        """Returns the sites that are new."""
-        known = self.sites.get(node.name, {})
+    def describe(self, node: Node) -> list[FleetRegion]:
+        """Returns the regions that are new."""
+        known = self.regions.get(node.name, {})
         if known and self.node_infos[node.name].node.worker == node.worker:
             # A read-back reaches this service and the inventory at once, so the inventory's word can be the older.
             newer = {
-                key: {name: getattr(known[key].region, name) for name in ("generation", "image", "used_by", "fault")}
+                key: {name: getattr(known[key].reported, name) for name in ("generation", "image", "used_by", "fault")}
                 for device, region in regions_of(node)
-                if (key := (device.name, region.index)) in known and known[key].region.generation > region.generation
+                if (key := (device.name, region.index)) in known and known[key].reported.generation > region.generation
             }
             node = map_regions(node, lambda device, region: newer.get((device, region.index), {})) if newer else node
         return self._index(self._nodes.put(node.name, node))
@@ -71,30 +71,30 @@ class Fleet:
             self.remove(allocation)
         if self._nodes.drop(node):
             del self.node_infos[node]
-            for site in self.sites.pop(node).values():
-                self.timings.drop(site.name)
+            for region in self.regions.pop(node).values():
+                self.timings.drop(region.name)
 
     def read_back(self, report: events.RegionReadBack) -> None:
         if (node := self._nodes.get(report.region.node)) and node.worker == report.worker:
             self._index(self._nodes.put(node.name, with_region(node, report.region, **report.content)))
 
-    def _index(self, node: Node) -> list[Site]:
+    def _index(self, node: Node) -> list[FleetRegion]:
         if node_info := self.node_infos.get(node.name):
             node_info.describe(node)
         else:
             node_info = self.node_infos[node.name] = NodeInfo(node)
-        known, new = self.sites.get(node.name, {}), []
-        sites = self.sites[node.name] = {}
-        for device, region in regions_of(node):
-            if site := known.get(key := (device.name, region.index)):
-                site.device, site.region = device, region
+        known, new = self.regions.get(node.name, {}), []
+        regions = self.regions[node.name] = {}
+        for device, reported in regions_of(node):
+            if region := known.get(key := (device.name, reported.index)):
+                region.device, region.reported = device, reported
             else:
-                where = RegionId(node=node.name, device=device.name, index=region.index)
-                new.append(site := Site(where, str(where), node_info, device, region))
-            sites[key] = site
+                where = RegionId(node=node.name, device=device.name, index=reported.index)
+                new.append(region := FleetRegion(where, str(where), node_info, device, region))
+            regions[key] = region
         if new:
-            for site in sites.values():
-                site.jobs, site.used, site.held = 0, {}, False
+            for region in regions.values():
+                region.jobs, region.used, region.held = 0, {}, False
             for allocation in node_info.allocations.values():
                 self._count(allocation, 1)
         return new
@@ -115,18 +115,18 @@ class Fleet:
         return allocation
 
     def _count(self, allocation: Allocation, sign: int) -> None:
-        sites = self.sites[allocation.node]
-        for site in filter(None, map(sites.get, allocation.regions)):
-            site.jobs += sign
-            site.held = sign > 0 if allocation.whole else site.held
+        regions = self.regions[allocation.node]
+        for region in filter(None, map(regions.get, allocation.regions)):
+            region.jobs += sign
+            region.held = sign > 0 if allocation.whole else region.held
         for instance in allocation.instances:
-            if source := sites.get((instance.device, instance.region)):
+            if source := regions.get((instance.device, instance.region)):
                 source.used[instance.function] = source.used.get(instance.function, 0) + sign
 
-    def busy_for(self, site: Site) -> float:
+    def busy_for(self, region: FleetRegion) -> float:
         """Seconds until its jobs are expected to have ended. Infinite if one has no estimate."""
-        key, now, longest = (site.id.device, site.id.index), self._core.now, 0.0
-        for allocation in site.node_info.allocations.values() if site.jobs else ():
+        key, now, longest = (region.id.device, region.id.index), self._core.now, 0.0
+        for allocation in region.node_info.allocations.values() if region.jobs else ():
             if key in allocation.regions:
                 duration = float("inf") if allocation.duration is None else allocation.duration
                 left = self._claimed_at.get(allocation.id, now) + duration - now
@@ -134,12 +134,12 @@ class Fleet:
                 longest = max(longest, left if left > 0 else duration)
         return longest
 
-    def time_load(self, site: Site, seconds: float) -> None:
-        earlier = self.timings.get(site.name)
-        self.timings.put(site.name, Timing((earlier.seconds + seconds) / 2 if earlier else seconds, self._core.now))
-        self.timings.put(f"type {site.device.type}", self.timings[site.name])
+    def time_load(self, region: FleetRegion, seconds: float) -> None:
+        earlier = self.timings.get(region.name)
+        self.timings.put(region.name, Timing((earlier.seconds + seconds) / 2 if earlier else seconds, self._core.now))
+        self.timings.put(f"type {region.device.type}", self.timings[region.name])
 
-    def load_seconds(self, site: Site) -> float | None:
+    def load_seconds(self, region: FleetRegion) -> float | None:
         """As measured there, or else on its type of device."""
-        timing = self.timings.get(site.name) or self.timings.get(f"type {site.device.type}")
+        timing = self.timings.get(region.name) or self.timings.get(f"type {region.device.type}")
         return timing.seconds if timing else None

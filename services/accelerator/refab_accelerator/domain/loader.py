@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from refab_accelerator.domain.catalogue import Catalogue
-from refab_accelerator.domain.fleet import Fleet, Site
+from refab_accelerator.domain.fleet import Fleet, FleetRegion
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
 from refab_common.contracts import events
@@ -39,8 +39,10 @@ class Loader:
     def begin(self, load: Load, cause: str | None = None) -> None:
         self._core.emit(events.RegionLockRequested(region=self._save(load).region), cause)
 
-    def order(self, site: Site, image: Image | None) -> None:
-        self._orders.put(site.name, Load(site.id, site.node_info.node.worker, image, group=site.name, ordered=True))
+    def order(self, region: FleetRegion, image: Image | None) -> None:
+        self._orders.put(
+            region.name, Load(region.id, region.node_info.node.worker, image, group=region.name, ordered=True)
+        )
 
     def renew_orders(self, image: Image) -> None:
         """An operator's order is for the name, whatever it stands for when the region is free."""
@@ -55,9 +57,9 @@ class Loader:
     def prepare(self, allocation: Allocation) -> None:
         if whole := allocation.whole:
             where = RegionId(node=allocation.node, device=whole.device, index=whole.region)
-            site = self._fleet.site(where)
-            setback = self._quarantine.setback(site, whole.image) if site and whole.image else None
-            due = setback.retry_at if setback else 0
+            region = self._fleet.region(where)
+            failure = self._quarantine.failure(region, whole.image) if region and whole.image else None
+            due = failure.retry_at if failure else 0
             self._save(Load(where, allocation.worker, whole.image, allocation=allocation.id, stage="due", at=due))
 
     def forget(self, allocation: str) -> None:
@@ -69,8 +71,8 @@ class Loader:
                 records.drop(key)
 
     def locked(self, event: events.RegionLocked) -> None:
-        load, site = self.loads.get(str(event.region)), self._fleet.site(event.region)
-        if not (site and load and load.stage == "locking" and load.worker == event.worker):
+        load, region = self.loads.get(str(event.region)), self._fleet.region(event.region)
+        if not (region and load and load.stage == "locking" and load.worker == event.worker):
             return
         if self._only_clears(load):
             self._finish(load)
@@ -81,9 +83,9 @@ class Loader:
 
     def _only_clears(self, load: Load) -> bool:
         """Whether the region stays as it is, and its lock just keeps jobs off it for a while."""
-        if load.ordered or load.allocation or not (site := self._fleet.site(load.region)):
+        if load.ordered or load.allocation or not (region := self._fleet.region(load.region)):
             return False
-        return load.image is None or (load.image == site.region.image and bool(site.region.offers))
+        return load.image is None or (load.image == region.reported.image and bool(region.reported.offers))
 
     def _is_unwanted(self, load: Load) -> bool:
         """The planner must never choose such a load, or the two would begin and cancel it for ever."""
@@ -110,32 +112,32 @@ class Loader:
         """Does what is due, and returns when more will be."""
         later = []
         for key, order in list(self._orders.items()):
-            if not (site := self._fleet.site(order.region)):
+            if not (region := self._fleet.region(order.region)):
                 self._orders.drop(key)
-            elif key not in self.loads and site.region.state == site.node_info.node.state == "ready":
-                order.worker = site.node_info.node.worker
+            elif key not in self.loads and region.reported.state == region.node_info.node.state == "ready":
+                order.worker = region.node_info.node.worker
                 self._orders.drop(key)
                 self.begin(order)
         for load in (*self.loads.values(), *self._preparations.values()):
-            site = self._fleet.site(load.region)
-            if not site or site.node_info.node.worker != load.worker:
+            region = self._fleet.region(load.region)
+            if not region or region.node_info.node.worker != load.worker:
                 self.end(load, "its region has gone")
             elif load.stage == "locking":
-                if self._is_unwanted(load) or (not load.ordered and site.name in self._orders):
+                if self._is_unwanted(load) or (not load.ordered and region.name in self._orders):
                     self.cancel(load)
-            elif load.stage != "due" or self._is_prepared(load, site):
+            elif load.stage != "due" or self._is_prepared(load, region):
                 continue
             elif self._is_unwanted(load):
                 self.end(load, "its image or its region is out of service")
             elif load.at > self._core.now:
                 later.append(load.at)
             else:
-                self._send(load, site.region.generation)
+                self._send(load, region.reported.generation)
         return min(later, default=float("inf"))
 
-    def _is_prepared(self, load: Load, site: Site) -> bool:
-        allocation = site.node_info.allocations.get(load.allocation or "")
-        return bool(allocation and allocation.whole and allocation.whole.is_prepared(site.region))
+    def _is_prepared(self, load: Load, region: FleetRegion) -> bool:
+        allocation = region.node_info.allocations.get(load.allocation or "")
+        return bool(allocation and allocation.whole and allocation.whole.is_prepared(region.reported))
 
     # Ending
 
@@ -144,22 +146,22 @@ class Loader:
             self.forget(report.allocation or "")
             return
         loads: Mapping[str, Load] = self._preparations if report.allocation else self.loads
-        load, site = loads.get(report.allocation or str(report.region)), self._fleet.site(report.region)
-        if not (site and load and load.stage == "sent" and load.worker == report.worker):
+        load, region = loads.get(report.allocation or str(report.region)), self._fleet.region(report.region)
+        if not (region and load and load.stage == "sent" and load.worker == report.worker):
             return
         if report.error is not None:
-            self._fail(self._save(load), site, report)
+            self._fail(self._save(load), region, report)
             return
         if load.image:
-            self._fleet.time_load(site, report.seconds)
-            self._quarantine.loaded(site, load.image)
+            self._fleet.time_load(region, report.seconds)
+            self._quarantine.loaded(region, load.image)
             self._core.emit(events.DeviceReprogrammed(region=load.region, image=load.image, seconds=report.seconds))
         if load.allocation:
             self._save(load).stage = "due"  # If the region changes again before the job starts.
         else:
             self._finish(load)
 
-    def _fail(self, load: Load, site: Site, report: events.RegionReadBack) -> None:
+    def _fail(self, load: Load, region: FleetRegion, report: events.RegionReadBack) -> None:
         load.failures, load.error = load.failures + 1, report.error or "it gave no reason"
         load.stage, load.at = "due", self._core.now + RETRY_SECONDS
         if not report.refused:
@@ -169,9 +171,9 @@ class Loader:
             return
         # Jobs may still name what an operator has since replaced, and the new content is not to blame for it.
         if not (report.refused or self._catalogue.is_outdated(load.image)):
-            self._quarantine.failed(site, load.image, load.error, report.blames_image)
+            self._quarantine.failed(region, load.image, load.error, report.blames_image)
         # An abandoned job keeps away from the region for a while, which is no use if there is no other.
-        if not (load.allocation and load.failures == TRIES and len(self._fleet.changeable(site.device.type)) == 1):
+        if not (load.allocation and load.failures == TRIES and len(self._fleet.changeable(region.device.type)) == 1):
             self.end(load, load.error)
 
     def _finish(self, load: Load) -> None:
@@ -194,7 +196,11 @@ class Loader:
 
     def cancel(self, load: Load) -> None:
         """Only once the drain shows: before that, its lock could be mistaken for that of the region's next load."""
-        if load.stage == "locking" and (site := self._fleet.site(load.region)) and site.region.state == "draining":
+        if (
+            load.stage == "locking"
+            and (region := self._fleet.region(load.region))
+            and region.reported.state == "draining"
+        ):
             self.end(load)
 
     def end(self, load: Load, problem: str = "") -> None:

@@ -11,7 +11,7 @@ from refab_accelerator.domain.forecast import Forecast
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_accelerator.domain.supply import Spot, Supply, admits, copies, serves, suits
+from refab_accelerator.domain.supply import PlannedRegion, Supply, admits, copies, serves, suits
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 
@@ -33,8 +33,8 @@ AHEAD_HISTORY = 50
 RELOAD_WEIGHT = 10
 """Losing this much cover is taken to cost one more load."""
 
-Choice = list[tuple[Spot, Image | None]]
-Counted = dict[Spot, Mapping[str, int]]
+Choice = list[tuple[PlannedRegion, Image | None]]
+Counted = dict[PlannedRegion, Mapping[str, int]]
 Room = Callable[[Shape, str], int]
 
 
@@ -48,13 +48,13 @@ class Plan:
 
 
 @dataclass(slots=True, eq=False)
-class Want:
+class WaitingJobs:
     demand: Demand
     needs: Shape
     left: int
     """Jobs to which nothing is promised."""
     served: bool = False
-    parked: list[Spot] = field(default_factory=list)
+    parked: list[PlannedRegion] = field(default_factory=list)
     """Kept for its next job, which waits for more than a load."""
 
 
@@ -71,7 +71,7 @@ class Planner:
 
     def plan(self, demands: Iterable[Demand]) -> Plan:
         ordered = sorted(demands, key=lambda demand: (-demand.needs.priority, demand.oldest, demand.shape))
-        wants = [Want(demand, demand.needs, demand.waiting) for demand in ordered]
+        wants = [WaitingJobs(demand, demand.needs, demand.waiting) for demand in ordered]
         # What is loaded is promised first, so that no load replaces an image that waiting jobs are about to use.
         self._promise(wants)
         singles = [want for want in wants if want.needs.functions and not want.needs.gang]
@@ -87,8 +87,8 @@ class Planner:
                     pass
         self._rescue([want for want in wants if not want.served])
         self._keep_drains_for([want for want in wants if want.served])
-        for setback in self.quarantine.setbacks.values() if wants else ():
-            self._is_past(setback.retry_at)
+        for failure in self.quarantine.failures.values() if wants else ():
+            self._is_past(failure.retry_at)
         return self.result
 
     def plan_for_forecast(self) -> None:
@@ -103,93 +103,96 @@ class Planner:
             self.result.review_at = min(self.result.review_at, moment)
         return moment <= self.now
 
-    def _promise(self, wants: list[Want]) -> None:
+    def _promise(self, wants: list[WaitingJobs]) -> None:
         for want in wants:
-            jobs, spots = self.supply.promise(want.needs, want.left) if want.left else (0, [])
+            jobs, regions = self.supply.promise(want.needs, want.left) if want.left else (0, [])
             want.left -= jobs
-            want.served |= any(not spot.doubtful for spot in spots)
-            if load := next((spot.load for spot in spots if spot.load), None):
+            want.served |= any(not region.doubtful for region in regions)
+            if load := next((region.load for region in regions if region.load), None):
                 self.result.awaited.setdefault(want.demand.shape, load)
 
-    def _is_overtaken(self, want: Want) -> bool:
+    def _is_overtaken(self, want: WaitingJobs) -> bool:
         """The scheduler reserves CPUs only for a job whose functions are loaded, so such a job must not lose them."""
         if want.served or self.now - want.demand.oldest < self.settings.drain_after:
             return False
         has_free = all(self.supply.free[name] for name in want.needs.functions)
         return has_free and not self.supply.is_running(want.demand.shape)
 
-    def _park(self, want: Want) -> list[Spot]:
+    def _park(self, want: WaitingJobs) -> list[PlannedRegion]:
         want.parked = want.parked or self.supply.promise(want.needs, want.needs.gang or 1, roomless=True)[1]
         return want.parked
 
     def begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
-        group, draining = f"{choice[0][0].site.name} {self.now}", any(spot.site.jobs for spot, _ in choice)
+        group, draining = f"{choice[0][0].current.name} {self.now}", any(region.current.jobs for region, _ in choice)
         shape, job = (demand.shape, demand.job) if demand else (None, "")
         loads = [
-            Load(spot.site.id, spot.site.node_info.node.worker, image, shape, job, group) for spot, image in choice
+            Load(region.current.id, region.current.node_info.node.worker, image, shape, job, group)
+            for region, image in choice
         ]
-        for (spot, _), load in zip(choice, loads, strict=True):
-            self.supply.expect(spot, load, draining)
+        for (region, _), load in zip(choice, loads, strict=True):
+            self.supply.expect(region, load, draining)
         self.result.loads += loads
         return loads
 
     # What a load costs
 
-    def _seconds(self, spot: Spot) -> float:
-        return self.fleet.load_seconds(spot.site) or 0.0
+    def _seconds(self, region: PlannedRegion) -> float:
+        return self.fleet.load_seconds(region.current) or 0.0
 
-    def _loss(self, spot: Spot) -> float:
-        return -self.forecast.worth({name: -count for name, count in spot.free.items()}, self.supply.free)
+    def _loss(self, region: PlannedRegion) -> float:
+        return -self.forecast.worth({name: -count for name, count in region.free.items()}, self.supply.free)
 
-    def _cost(self, spot: Spot) -> tuple[float, bool]:
+    def _cost(self, region: PlannedRegion) -> tuple[float, bool]:
         """Below a second, differences between load times are mostly noise."""
-        return max(self._seconds(spot), 1) * (1 + self._loss(spot) / RELOAD_WEIGHT), bool(spot.site.region.image)
+        return max(self._seconds(region), 1) * (1 + self._loss(region) / RELOAD_WEIGHT), bool(
+            region.current.reported.image
+        )
 
-    def _setbacks(self, spot: Spot, image: Image | None) -> int:
-        setback = image and self.quarantine.setback(spot.site, image)
-        return setback.rounds if setback else 0
+    def _failed_rounds(self, region: PlannedRegion, image: Image | None) -> int:
+        failure = image and self.quarantine.failure(region.current, image)
+        return failure.rounds if failure else 0
 
-    def _fits(self, spot: Spot, image: Image) -> bool:
-        setback = self.quarantine.setback(spot.site, image)
-        return spot.site.device.accepts(image) and not (setback and setback.retry_at > self.now)
+    def _fits(self, region: PlannedRegion, image: Image) -> bool:
+        failure = self.quarantine.failure(region.current, image)
+        return region.current.device.accepts(image) and not (failure and failure.retry_at > self.now)
 
-    def _gain(self, spot: Spot, extra: Mapping[str, int], unseen: float) -> float:
-        free = {name: self.supply.free[name] - spot.free.get(name, 0) for name in extra}
+    def _gain(self, region: PlannedRegion, extra: Mapping[str, int], unseen: float) -> float:
+        free = {name: self.supply.free[name] - region.free.get(name, 0) for name in extra}
         return self.forecast.worth(extra, free, unseen)
 
     # Idle regions, for jobs that wait
 
-    def _load_spare(self, wants: list[Want], priority: int) -> bool:
+    def _load_spare(self, wants: list[WaitingJobs], priority: int) -> bool:
         """Makes the one load that does most for the waiting jobs, if it serves that priority. Returns whether so."""
-        spare = sorted((spot for spot in self.supply.spots if spot.is_spare), key=self._cost) if wants else []
+        spare = sorted((region for region in self.supply.regions if region.is_spare), key=self._cost) if wants else []
         options = []
         for image in self.images if spare else ():
             able = [w for w in wants if all(image.functions.get(f, 0) >= n for f, n in w.needs.functions.items())]
-            fitting = [spot for spot in spare if self._fits(spot, image)] if able else []
-            fitting.sort(key=lambda spot: self._setbacks(spot, image))
-            if spot := next((s for s in fitting if any(self.supply.room(w.needs, s.node) for w in able)), None):
-                options.append((self._merit(spot, image, able), spot, image, able))
+            fitting = [region for region in spare if self._fits(region, image)] if able else []
+            fitting.sort(key=lambda region: self._failed_rounds(region, image))
+            if region := next((s for s in fitting if any(self.supply.room(w.needs, s.node) for w in able)), None):
+                options.append((self._merit(region, image, able), region, image, able))
         if not options:
             return False
-        merit, spot, image, able = max(options, key=lambda option: option[0])
+        merit, region, image, able = max(options, key=lambda option: option[0])
         if merit[0] < priority:
             return False
-        self.begin([(spot, image)], next(want for want in able if self.supply.room(want.needs, spot.node)).demand)
+        self.begin([(region, image)], next(want for want in able if self.supply.room(want.needs, region.node)).demand)
         self._promise(able)
         return True
 
-    def _merit(self, spot: Spot, image: Image, wants: list[Want]) -> tuple[float, ...]:
+    def _merit(self, region: PlannedRegion, image: Image, wants: list[WaitingJobs]) -> tuple[float, ...]:
         left, need, priorities = dict(image.functions), 0.0, []
         for want in wants:
             asked = want.needs.functions.items()
-            if jobs := min(want.left, self.supply.room(want.needs, spot.node), *(left[f] // n for f, n in asked)):
+            if jobs := min(want.left, self.supply.room(want.needs, region.node), *(left[f] // n for f, n in asked)):
                 priorities.append(want.needs.priority)
-                need += jobs * (max(self._seconds(spot), 1) + self.now - want.demand.oldest)
+                need += jobs * (max(self._seconds(region), 1) + self.now - want.demand.oldest)
                 left |= {name: left[name] - jobs * count for name, count in asked}
-        gain = self._gain(spot, left, unseen=0) - self._loss(spot)
-        return priorities[0], -self._setbacks(spot, image), need, gain, sum(left.values())
+        gain = self._gain(region, left, unseen=0) - self._loss(region)
+        return priorities[0], -self._failed_rounds(region, image), need, gain, sum(left.values())
 
-    def _load_several(self, want: Want) -> bool:
+    def _load_several(self, want: WaitingJobs) -> bool:
         """For a gang, or a job whose functions no one image has."""
         if choice := self.choose_spare(want.needs, self.supply.room):
             self.begin(choice, want.demand)
@@ -197,17 +200,19 @@ class Planner:
         return bool(choice)
 
     def choose_spare(self, needs: Shape, room: Room) -> Choice | None:
-        spare = [spot for spot in self.supply.spots if spot.is_spare]
-        return self.spread(needs, {spot: spot.free for spot in self.supply.spots}, spare, room) if spare else None
+        spare = [region for region in self.supply.regions if region.is_spare]
+        return (
+            self.spread(needs, {region: region.free for region in self.supply.regions}, spare, room) if spare else None
+        )
 
     # Several regions at once
 
-    def spread(self, needs: Shape, counted: Counted, spots: list[Spot], room: Room) -> Choice | None:
-        """Loads on some of the spots that serve one job or one whole gang, with what is `counted`. None if none do."""
-        chosen: dict[Spot, Image | None] = {}
+    def spread(self, needs: Shape, counted: Counted, regions: list[PlannedRegion], room: Room) -> Choice | None:
+        """Loads on some of the regions that serve one job or gang, with what is `counted`. None if none do."""
+        chosen: dict[PlannedRegion, Image | None] = {}
         steps: list[tuple[tuple[float, ...], int, str, int, Choice]] = []
-        takeable = set(spots)
-        nodes = {spot.node for spot in (*spots, *counted)}
+        takeable = set(regions)
+        nodes = {region.node for region in (*regions, *counted)}
         rooms = {node: room(needs, node) for node in self.supply.on if node in nodes}
 
         def offer(at: int, node: str, members: int) -> None:
@@ -216,8 +221,10 @@ class Planner:
             if members > rooms[node]:
                 return
             if needs.wants_whole_region:
-                left = [spot for spot in here if spot in takeable and spot not in chosen and suits(spot, needs)]
-                step: Choice = [(min(left, key=lambda spot: self._burden([(spot, None)])), None)] if left else []
+                left = [
+                    region for region in here if region in takeable and region not in chosen and suits(region, needs)
+                ]
+                step: Choice = [(min(left, key=lambda region: self._burden([(region, None)])), None)] if left else []
                 enough = False
             else:
                 given = {s: image.functions if (image := chosen.get(s)) else counted.get(s, {}) for s in here}
@@ -237,7 +244,7 @@ class Planner:
                 offer(at, node, members + 1)
         return list(chosen.items())
 
-    def _combine(self, needs: Shape, counted: Counted, spots: list[Spot], jobs: int = 1) -> Choice:
+    def _combine(self, needs: Shape, counted: Counted, regions: list[PlannedRegion], jobs: int = 1) -> Choice:
         """Loads on one node that give so many jobs their functions, with those `counted`. Empty if there are none."""
 
         def missing(given: Counted) -> int:
@@ -251,47 +258,51 @@ class Planner:
         choice: Choice = []
         while short := missing(counted):
             options = [
-                ((still, self._burden([(spot, image)]), -size(image)), spot, image)
-                for spot in spots
-                for image in self._images_for(spot, images)
-                if (still := missing(counted | {spot: image.functions})) < short
+                ((still, self._burden([(region, image)]), -size(image)), region, image)
+                for region in regions
+                for image in self._images_for(region, images)
+                if (still := missing(counted | {region: image.functions})) < short
             ]
             if not options:
                 return []
-            _, spot, image = min(options, key=lambda option: option[0])
-            counted, spots = counted | {spot: image.functions}, [other for other in spots if other is not spot]
-            choice.append((spot, image))
+            _, region, image = min(options, key=lambda option: option[0])
+            counted, regions = counted | {region: image.functions}, [other for other in regions if other is not region]
+            choice.append((region, image))
         return choice
 
-    def _images_for(self, spot: Spot, images: list[Image]) -> list[Image]:
+    def _images_for(self, region: PlannedRegion, images: list[Image]) -> list[Image]:
         """The one that it holds counts too, since clearing a region gives a job all of its instances."""
-        held = [spot.site.region.image] if spot.site.region.image and spot.offers else []
-        return held if spot.pinned else held + [image for image in images if self._fits(spot, image)]
+        held = [region.current.reported.image] if region.current.reported.image and region.offers else []
+        return held if region.pinned else held + [image for image in images if self._fits(region, image)]
 
     def _burden(self, choice: Choice) -> tuple[float, ...]:
         """Regions that work come first, then those that will be idle soonest, then those that will be missed least."""
         return (
-            sum(self._setbacks(spot, image) for spot, image in choice),
-            max(self.fleet.busy_for(spot.site) for spot, _ in choice),
-            sum(spot.site.jobs for spot, _ in choice),
-            sum(self._cost(spot)[0] for spot, image in choice if not spot.offers or image != spot.site.region.image),
+            sum(self._failed_rounds(region, image) for region, image in choice),
+            max(self.fleet.busy_for(region.current) for region, _ in choice),
+            sum(region.current.jobs for region, _ in choice),
+            sum(
+                self._cost(region)[0]
+                for region, image in choice
+                if not region.offers or image != region.current.reported.image
+            ),
         )
 
     # Busy regions, for jobs that would starve
 
-    def _rescue(self, wants: list[Want]) -> None:
-        drains: defaultdict[str, list[Spot]] = defaultdict(list)
-        for spot in self.supply.spots:
-            if spot.load and spot.draining and not spot.load.ordered:
-                drains[spot.load.group].append(spot)
+    def _rescue(self, wants: list[WaitingJobs]) -> None:
+        drains: defaultdict[str, list[PlannedRegion]] = defaultdict(list)
+        for region in self.supply.regions:
+            if region.load and region.draining and not region.load.ordered:
+                drains[region.load.group].append(region)
         # An image that only waits for CPUs is kept, or two such jobs would take a region from each other for ever.
         parked = {want for want in wants if any(not s.doubtful for s in self._park(want))}
-        slowest = max(map(self._seconds, self.supply.spots), default=0.0) if wants else 0.0
+        slowest = max(map(self._seconds, self.supply.regions), default=0.0) if wants else 0.0
         needed: Counter[str] = Counter()
         for want in wants:
             offered = want in parked or self.supply.is_offered(want.needs)
             patience = (self.settings.drain_after + PAYBACK * slowest) * (OFFERED_PATIENCE if offered else 1)
-            mine = (group for group, spots in list(drains.items()) if self._would_serve(spots, want.needs))
+            mine = (group for group, regions in list(drains.items()) if self._would_serve(regions, want.needs))
             for count in range(MOST_DRAINS):
                 if not self._is_past(want.demand.since + patience * 2**count):
                     break
@@ -303,14 +314,14 @@ class Planner:
                         self.supply.promise(want.needs, want.needs.gang or 1, roomless=True)
                         self.result.awaited.setdefault(want.demand.shape, self.result.loads[-1])
                         break
-                    drains[group] = [spot for spot, _ in choice]
+                    drains[group] = [region for region, _ in choice]
                 needed[group] += 1
-                if load := max(drains[group], key=lambda spot: spot.site.jobs).load:
+                if load := max(drains[group], key=lambda region: region.current.jobs).load:
                     self.result.awaited.setdefault(want.demand.shape, load)
-        unneeded = (spot for group, spots in drains.items() if not needed[group] for spot in spots)
-        self.result.cancelled = [spot.load for spot in unneeded if spot.load]
+        unneeded = (region for group, regions in drains.items() if not needed[group] for region in regions)
+        self.result.cancelled = [region.load for region in unneeded if region.load]
 
-    def _keep_drains_for(self, wants: list[Want]) -> None:
+    def _keep_drains_for(self, wants: list[WaitingJobs]) -> None:
         """A drain goes on until its job has really started, even if the job is now promised other instances.
 
         The drain may be the very reason for that promise, because it took a region from a job that was ahead.
@@ -319,73 +330,73 @@ class Planner:
         overdue = {want.demand.shape for want in wants if self.now - want.demand.since >= self.settings.drain_after}
         self.result.cancelled = [load for load in self.result.cancelled if load.shape not in overdue]
 
-    def _would_serve(self, spots: list[Spot], needs: Shape) -> bool:
-        images = {spot: spot.load.image for spot in spots if spot.load}
+    def _would_serve(self, regions: list[PlannedRegion], needs: Shape) -> bool:
+        images = {region: region.load.image for region in regions if region.load}
         if needs.wants_whole_region:
-            cleared = [spot for spot, image in images.items() if image is None]
+            cleared = [region for region, image in images.items() if image is None]
             return self.spread(needs, {}, cleared, self.supply.room_if_empty) is not None
         if not serves(images.values(), needs):
             return False
-        given = self._fixed(self.supply.spots if needs.gang else self.supply.on[spots[0].node])
-        given |= {spot: image.functions for spot, image in images.items() if image}
+        given = self._fixed(self.supply.regions if needs.gang else self.supply.on[regions[0].node])
+        given |= {region: image.functions for region, image in images.items() if image}
         return self.spread(needs, given, [], self.supply.room_if_empty) is not None
 
     @staticmethod
-    def _fixed(spots: list[Spot]) -> Counted:
+    def _fixed(regions: list[PlannedRegion]) -> Counted:
         """Free instances elsewhere would be taken while a drain lasts, so only fixed devices are counted on."""
-        return {spot: spot.offers for spot in spots if spot.site.device.fixed}
+        return {region: region.offers for region in regions if region.current.device.fixed}
 
     def _choose_drain(self, needs: Shape, roomless: bool) -> Choice | None:
         """With `roomless`, nodes whose CPUs are in use will do if there are no others."""
         if needs.gang:
             # It needs all of its regions at one moment, which may never come if each must first pay back its load.
-            takeable = [s for s in self.supply.spots if s.lockable and (s.site.jobs or not s.promised)]
+            takeable = [s for s in self.supply.regions if s.lockable and (s.region.jobs or not s.promised)]
             rooms = (self.supply.room, self.supply.room_if_empty)[: 1 + roomless]
-            spreads = (self.spread(needs, self._fixed(self.supply.spots), takeable, room) for room in rooms)
+            spreads = (self.spread(needs, self._fixed(self.supply.regions), takeable, room) for room in rooms)
             return next(filter(None, spreads), None)
         choices: list[tuple[bool, Choice]] = []
-        for node, spots in self.supply.on.items():
+        for node, regions in self.supply.on.items():
             has_room = self.supply.room(needs, node) > 0
             if not (has_room or (roomless and self.supply.could_host(needs, node))):
                 continue
-            takeable = [spot for spot in spots if spot.lockable and self._may_drain(spot)]
+            takeable = [region for region in regions if region.lockable and self._may_drain(region)]
             if needs.wants_whole_region:
-                choices += [(has_room, [(spot, None)]) for spot in takeable if suits(spot, needs)]
+                choices += [(has_room, [(region, None)]) for region in takeable if suits(region, needs)]
             elif sum(needs.functions.values()) == 1:
-                others = [spot for spot in takeable if needs.functions.keys().isdisjoint(spot.offers)]
+                others = [region for region in takeable if needs.functions.keys().isdisjoint(region.offers)]
                 choices.append((has_room, self._combine(needs, {}, others)))
             else:
-                choices.append((has_room, self._combine(needs, self._fixed(spots), takeable)))
+                choices.append((has_room, self._combine(needs, self._fixed(regions), takeable)))
         ranked = sorted((not has_room, self._burden(c), at) for at, (has_room, c) in enumerate(choices) if c)
         return choices[ranked[0][2]][1] if ranked else None
 
-    def _may_drain(self, spot: Spot) -> bool:
-        if spot.promised and not spot.site.jobs:
+    def _may_drain(self, region: PlannedRegion) -> bool:
+        if region.promised and not region.current.jobs:
             return False
-        timing = self.fleet.timings.get(spot.site.name)
+        timing = self.fleet.timings.get(region.current.name)
         return not timing or self._is_past(timing.at + PAYBACK * timing.seconds)
 
     # Idle regions, for jobs that may come
 
     def _load_ahead(self) -> bool:
         """A region that somebody has had whole is left as it is, for their next job."""
-        spare = [spot for spot in self.supply.spots if spot.is_spare and self._is_settled(spot)]
-        cheapest: dict[str, Spot] = {}
-        for spot in sorted(spare, key=self._cost):
-            cheapest.setdefault(spot.site.device.type, spot)
+        spare = [region for region in self.supply.regions if region.is_spare and self._is_settled(region)]
+        cheapest: dict[str, PlannedRegion] = {}
+        for region in sorted(spare, key=self._cost):
+            cheapest.setdefault(region.current.device.type, region)
         best: tuple[float, Choice] = (0, [])
-        for spot in cheapest.values():
-            bar = AHEAD_MARGIN * (self._loss(spot) + 1)
+        for region in cheapest.values():
+            bar = AHEAD_MARGIN * (self._loss(region) + 1)
             for image in self.images:
-                if spot.site.device.accepts(image) and not self._setbacks(spot, image):
-                    surplus = self._gain(spot, image.functions, unseen=0) - bar
-                    best = (surplus, [(spot, image)]) if surplus > best[0] else best
+                if region.current.device.accepts(image) and not self._failed_rounds(region, image):
+                    surplus = self._gain(region, image.functions, unseen=0) - bar
+                    best = (surplus, [(region, image)]) if surplus > best[0] else best
         if best[1]:
             self.begin(best[1], None)
         return bool(best[1])
 
-    def _is_settled(self, spot: Spot) -> bool:
-        region, timing = spot.site.region, self.fleet.timings.get(spot.site.name)
-        if region.used_by or (region.image and region.image.owner) or not admits(spot.site.node_info.node):
+    def _is_settled(self, region: PlannedRegion) -> bool:
+        reported, timing = region.current.reported, self.fleet.timings.get(region.current.name)
+        if reported.used_by or (reported.image and reported.image.owner) or not admits(region.current.node_info.node):
             return False
         return not timing or self.now >= timing.at + self.settings.drain_after + PAYBACK * timing.seconds

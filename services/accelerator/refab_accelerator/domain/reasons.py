@@ -29,9 +29,9 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
             return Reason(code="no-image", message=f"no image offers the function {name}")
         if all(verdicts := [planner.quarantine.of_image(image.key) for image in offering]):
             return verdicts[0]
-    for setback in planner.quarantine.setbacks.values():
-        if setback.standing == "open" and any(image.key == setback.image for image in images):
-            return Reason(code="load-failed", message=f"a load on {setback.region} failed: {setback.error}")
+    for failure in planner.quarantine.failures.values():
+        if failure.standing == "open" and any(image.key == failure.image for image in images):
+            return Reason(code="load-failed", message=f"a load on {failure.region} failed: {failure.error}")
     if reason := _lack_of_room(needs, planner):
         return reason
     if _could_ever_serve(needs, planner):
@@ -41,12 +41,14 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
 
 
 def _progress(load: Load, planner: Planner) -> Reason:
-    site = planner.fleet.site(load.region)
-    seconds = planner.fleet.load_seconds(site) if site else None
-    if site and site.jobs:
+    region = planner.fleet.region(load.region)
+    seconds = planner.fleet.load_seconds(region) if region else None
+    if region and region.jobs:
         takes = f", which takes about {format_duration(seconds)}" if seconds else ""
         then = f"{load.image.name} is then loaded{takes}" if load.image else "it is then kept for this job"
-        return Reason(code="draining", message=f"{load.region} is being drained of {plural(site.jobs, 'job')}; {then}")
+        return Reason(
+            code="draining", message=f"{load.region} is being drained of {plural(region.jobs, 'job')}; {then}"
+        )
     if not load.image:
         return Reason(code="draining", message=f"{load.region} is being cleared for it")
     if load.error and load.stage == "due":
@@ -60,9 +62,9 @@ def _lack_of_room(needs: Shape, planner: Planner) -> Reason | None:
     supply = planner.supply
     if not (choice := planner.choose_spare(needs, supply.room_if_empty)):
         return None
-    for node, spots in supply.on.items():
-        loaded = {spot: image.functions for spot, image in choice if image and spot.node == node}
-        usable = copies(needs, [loaded.get(spot, spot.free) for spot in spots])
+    for node, regions in supply.on.items():
+        loaded = {region: image.functions for region, image in choice if image and region.node == node}
+        usable = copies(needs, [loaded.get(region, region.free) for region in regions])
         members = min(usable, supply.room_if_empty(needs, node), needs.gang or 1)
         if loaded and supply.room(needs, node) < members:
             return supply.lack(needs, node, members)
@@ -71,26 +73,30 @@ def _lack_of_room(needs: Shape, planner: Planner) -> Reason | None:
 
 def _could_ever_serve(needs: Shape, planner: Planner) -> bool:
     supply = planner.supply
-    kept = {spot: spot.offers for spot in supply.spots if spot.site.device.fixed or spot.pinned}
-    others = [spot for spot in supply.spots if spot not in kept]
+    kept = {region: region.offers for region in supply.regions if region.current.device.fixed or region.pinned}
+    others = [region for region in supply.regions if region not in kept]
     if needs.gang or sum(needs.functions.values()) > 1:
         return planner.spread(needs, kept, others, supply.room_if_empty) is not None
     images = [image for image in planner.images if serves([image], needs)]
-    return any(any(map(spot.site.device.accepts, images)) and supply.could_host(needs, spot.node) for spot in others)
+    return any(
+        any(map(region.current.device.accepts, images)) and supply.could_host(needs, region.node) for region in others
+    )
 
 
 def _no_device(needs: Shape, planner: Planner, images: list[Image]) -> Reason:
-    for site in (site for image in sorted(images, key=lambda one: one.type) for site in planner.fleet.accepting(image)):
-        if barred := planner.quarantine.barred(site.name):
+    for region in (
+        region for image in sorted(images, key=lambda one: one.type) for region in planner.fleet.accepting(image)
+    ):
+        if barred := planner.quarantine.barred(region.name):
             return Reason(code="out-of-service", message=barred.message)
-        if site.region.fault or planner.quarantine.is_pinned(site.name):
-            state = f"unhealthy: {site.region.fault}" if site.region.fault else "pinned to its image"
-            return Reason(code="out-of-service", message=f"{site.id} is {state}")
+        if region.reported.fault or planner.quarantine.is_pinned(region.name):
+            state = f"unhealthy: {region.reported.fault}" if region.reported.fault else "pinned to its image"
+            return Reason(code="out-of-service", message=f"{region.id} is {state}")
     supply = planner.supply
-    fitting = {site.id.node for image in images for site in planner.fleet.accepting(image)}
+    fitting = {region.id.node for image in images for region in planner.fleet.accepting(image)}
     if not fitting:
-        for image, spot in product(images, supply.spots):
-            if spot.site.device.matches_type(image) and (unmet_need := spot.site.device.unmet_need(image)):
+        for image, region in product(images, supply.regions):
+            if region.current.device.matches_type(image) and (unmet_need := region.current.device.unmet_need(image)):
                 return Reason(code="no-device", message=unmet_need)
     if reason := supply.caps_too_low(needs, fitting):
         return reason

@@ -58,7 +58,7 @@ class Timing:
 
 
 @dataclass(slots=True)
-class Setback:
+class LoadFailure:
     """An image that did not load on a region, even when it was tried again."""
 
     region: RegionId

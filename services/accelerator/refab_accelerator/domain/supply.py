@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from refab_accelerator.domain.fleet import Fleet, Site
+from refab_accelerator.domain.fleet import Fleet, FleetRegion
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
 from refab_common.contracts.base import Reason
@@ -18,8 +18,8 @@ NO_CAP = 2**31
 
 
 @dataclass(slots=True, eq=False)
-class Spot:
-    site: Site
+class PlannedRegion:
+    current: FleetRegion
     node: str
     offers: Mapping[str, int]
     free: dict[str, int]
@@ -34,7 +34,7 @@ class Spot:
 
     @property
     def is_spare(self) -> bool:
-        return self.lockable and not (self.site.jobs or self.promised or self.pinned)
+        return self.lockable and not (self.current.jobs or self.promised or self.pinned)
 
 
 class Supply:
@@ -50,46 +50,46 @@ class Supply:
     ) -> None:
         self._fleet, self._quarantine, self._caps = fleet, quarantine, caps
         self._excluded = {demand.needs.id: set(demand.excluded) for demand in demands if demand.excluded}
-        self.spots: list[Spot] = []
+        self.regions: list[PlannedRegion] = []
         """Of the regions in service."""
-        self.on: defaultdict[str, list[Spot]] = defaultdict(list)
-        self.offering: defaultdict[str, list[Spot]] = defaultdict(list)
+        self.on: defaultdict[str, list[PlannedRegion]] = defaultdict(list)
+        self.offering: defaultdict[str, list[PlannedRegion]] = defaultdict(list)
         self.free: defaultdict[str, int] = defaultdict(int)
         self._promised_millicpus: defaultdict[str, int] = defaultdict(int)
         self._promised_jobs: defaultdict[str, int] = defaultdict(int)
         unlocked = (load for load in loads.values() if load.stage == "locking")
-        draining = {load.group for load in unlocked if (site := fleet.site(load.region)) and site.jobs}
-        for node, sites in fleet.sites.items():
-            for site in sites.values() if fleet.node_infos[node].node.state == "ready" else ():
-                if not (site.region.fault or quarantine.barred(site.name)):
-                    self._enter(site, node, loads.get(site.name), draining)
+        draining = {load.group for load in unlocked if (region := fleet.region(load.region)) and region.jobs}
+        for node, regions in fleet.regions.items():
+            for region in regions.values() if fleet.node_infos[node].node.state == "ready" else ():
+                if not (region.reported.fault or quarantine.barred(region.name)):
+                    self._enter(region, node, loads.get(region.name), draining)
 
-    def _enter(self, site: Site, node: str, load: Load | None, draining: set[str]) -> None:
-        lockable = not (load or site.device.fixed) and site.region.state == "ready"
-        spot = Spot(site, node, {}, {}, load, lockable, self._quarantine.is_pinned(site.name))
-        self.spots.append(spot)
-        self.on[node].append(spot)
+    def _enter(self, region: FleetRegion, node: str, load: Load | None, draining: set[str]) -> None:
+        lockable = not (load or region.device.fixed) and region.reported.state == "ready"
+        planned = PlannedRegion(region, node, {}, {}, load, lockable, self._quarantine.is_pinned(region.name))
+        self.regions.append(planned)
+        self.on[node].append(planned)
         if load and load.group in draining:
-            spot.draining = True
+            planned.draining = True
         elif load:
-            self.expect(spot, load)
-        elif not site.held:
-            self._offer(spot, site.region.offers, site.used)
+            self.expect(planned, load)
+        elif not region.held:
+            self._offer(planned, region.reported.offers, region.used)
 
-    def _offer(self, spot: Spot, functions: Mapping[str, int], used: Mapping[str, int]) -> None:
-        for name, count in spot.free.items():
+    def _offer(self, region: PlannedRegion, functions: Mapping[str, int], used: Mapping[str, int]) -> None:
+        for name, count in region.free.items():
             self.free[name] -= count
-            self.offering[name].remove(spot)
-        spot.offers, spot.free = functions, {}
+            self.offering[name].remove(region)
+        region.offers, region.free = functions, {}
         for name, count in functions.items():
-            left = spot.free[name] = max(0, count - used.get(name, 0))
+            left = region.free[name] = max(0, count - used.get(name, 0))
             self.free[name] += left
-            self.offering[name].append(spot)
+            self.offering[name].append(region)
 
-    def expect(self, spot: Spot, load: Load, draining: bool = False) -> None:
-        spot.load, spot.lockable, spot.draining = load, False, draining
-        spot.doubtful = bool(load.image and self._quarantine.setback(spot.site, load.image))
-        self._offer(spot, load.image.functions if load.image and not draining else {}, {})
+    def expect(self, region: PlannedRegion, load: Load, draining: bool = False) -> None:
+        region.load, region.lockable, region.draining = load, False, draining
+        region.doubtful = bool(load.image and self._quarantine.failure(region.current, load.image))
+        self._offer(region, load.image.functions if load.image and not draining else {}, {})
 
     def _admits(self, node: Node, needs: Shape) -> bool:
         """The scheduler's word on a node that has just joined or changed comes a moment later, so both are asked."""
@@ -128,8 +128,8 @@ class Supply:
     def is_offered(self, needs: Shape) -> bool:
         """Whether the functions are loaded for one job or one whole gang, though they may be busy."""
         short = needs.gang or 1
-        for node in dict.fromkeys(spot.node for spot in self.offering[next(iter(needs.functions), "")]):
-            if jobs := copies(needs, [spot.offers for spot in self.on[node] if not spot.doubtful]):
+        for node in dict.fromkeys(region.node for region in self.offering[next(iter(needs.functions), "")]):
+            if jobs := copies(needs, [region.offers for region in self.on[node] if not region.doubtful]):
                 short -= min(jobs, self.room_if_empty(needs, node))
             if short <= 0:
                 return True
@@ -174,7 +174,7 @@ class Supply:
             for one in node_info.allocations.values()
         )
 
-    def promise(self, needs: Shape, jobs: int, *, roomless: bool = False) -> tuple[int, list[Spot]]:
+    def promise(self, needs: Shape, jobs: int, *, roomless: bool = False) -> tuple[int, list[PlannedRegion]]:
         """Sets free instances or regions aside. Returns for how many jobs, and where.
 
         `roomless` does so also on nodes whose CPUs are in use. A gang that still needs a load gets nothing, or it would
@@ -184,10 +184,10 @@ class Supply:
         first = next(iter(needs.functions), "")
         if not (whole or self.free[first]):
             return 0, []
-        having = self._whole(needs, self.spots) if whole else [s for s in self.offering[first] if s.free[first]]
-        served, used = 0, list[Spot]()
+        having = self._whole(needs, self.regions) if whole else [s for s in self.offering[first] if s.free[first]]
+        served, used = 0, list[PlannedRegion]()
         # Busy regions first, as the scheduler fills them.
-        nodes = dict.fromkeys(spot.node for spot in sorted(having, key=lambda spot: -spot.site.jobs))
+        nodes = dict.fromkeys(region.node for region in sorted(having, key=lambda region: -region.current.jobs))
         room = self.room_if_empty if roomless else self.room
         if needs.gang and not (roomless and self.is_offered(needs)):
             jobs = min(jobs, sum(min(room(needs, node), self._free_for(needs, node)) for node in nodes))
@@ -200,39 +200,41 @@ class Supply:
             self._promised_jobs[node] += 0 if roomless else here
             if (served := served + here) == jobs:
                 break
-        for spot in used:
-            spot.promised = True
+        for region in used:
+            region.promised = True
         return served, used
 
     def _free_for(self, needs: Shape, node: str) -> int:
-        spots = self.on[node]
-        return len(self._whole(needs, spots)) if needs.wants_whole_region else copies(needs, [s.free for s in spots])
+        regions = self.on[node]
+        return (
+            len(self._whole(needs, regions)) if needs.wants_whole_region else copies(needs, [s.free for s in regions])
+        )
 
     @staticmethod
-    def _whole(needs: Shape, spots: Iterable[Spot]) -> list[Spot]:
+    def _whole(needs: Shape, regions: Iterable[PlannedRegion]) -> list[PlannedRegion]:
         """A region that is being cleared counts, and so does one that is about to be unlocked."""
         return [
-            spot
-            for spot in spots
-            if suits(spot, needs) and not (spot.site.jobs or spot.promised or spot.draining)
-            if not (spot.load and spot.load.image)
+            region
+            for region in regions
+            if suits(region, needs) and not (region.current.jobs or region.promised or region.draining)
+            if not (region.load and region.load.image)
         ]
 
-    def _promise_regions(self, needs: Shape, node: str, jobs: int, used: list[Spot]) -> int:
-        used += (spots := self._whole(needs, self.on[node])[:jobs])
-        return len(spots)
+    def _promise_regions(self, needs: Shape, node: str, jobs: int, used: list[PlannedRegion]) -> int:
+        used += (regions := self._whole(needs, self.on[node])[:jobs])
+        return len(regions)
 
-    def _promise_instances(self, needs: Shape, node: str, jobs: int, used: list[Spot]) -> int:
-        spots = sorted(self.on[node], key=lambda spot: -spot.site.jobs)
+    def _promise_instances(self, needs: Shape, node: str, jobs: int, used: list[PlannedRegion]) -> int:
+        regions = sorted(self.on[node], key=lambda region: -region.current.jobs)
         jobs = min(jobs, self._free_for(needs, node))
         for name, count in needs.functions.items():
             wanted = jobs * count
             self.free[name] -= wanted
-            for spot in spots:
-                if given := min(wanted, spot.free.get(name, 0)):
-                    spot.free[name] -= given
+            for region in regions:
+                if given := min(wanted, region.free.get(name, 0)):
+                    region.free[name] -= given
                     wanted -= given
-                    used.append(spot)
+                    used.append(region)
         return jobs
 
 
@@ -243,10 +245,10 @@ def admits(node: Node, require: Iterable[str] = (), tolerate: Iterable[str] = ()
     return tolerated and all(Selector.parse(text).selects(node.name, node.labels) for text in require)
 
 
-def suits(spot: Spot, needs: Shape) -> bool:
+def suits(region: PlannedRegion, needs: Shape) -> bool:
     """Whether a job that wants a whole region could have this one."""
-    device = spot.site.device
-    return needs.can_use_region_of(device) and not (device.fixed or spot.pinned)
+    device = region.current.device
+    return needs.can_use_region_of(device) and not (device.fixed or region.pinned)
 
 
 def copies(needs: Shape, given: Collection[Mapping[str, int]]) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.records import Demand
-from refab_accelerator.domain.supply import Spot, copies, serves, suits
+from refab_accelerator.domain.supply import PlannedRegion, copies, serves, suits
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 from refab_common.contracts.workflows import UpcomingJobsChanged
@@ -53,9 +53,11 @@ class Upcoming:
         reserver = _Reserver(planner, images)
         # What is loaded is reserved for all of them first, so that none replaces the image of another.
         unserved = [(workflow, one, reserver.reserve_up_to(one.needs, one.jobs)) for workflow, one in everyone]
-        withheld = [spot for spot in planner.supply.spots if spot.is_spare and reserver.is_wanted(spot, waiting)]
-        for spot in withheld:
-            spot.promised = True
+        withheld = [
+            region for region in planner.supply.regions if region.is_spare and reserver.is_wanted(region, waiting)
+        ]
+        for region in withheld:
+            region.promised = True
         for workflow, one, jobs in unserved:
             # An image that was loaded for an earlier one may serve this one too.
             while (jobs := reserver.reserve_up_to(one.needs, jobs)) and one.loads < one.jobs:
@@ -63,8 +65,8 @@ class Upcoming:
                     break
                 one.loads += 1
                 self._expected.put(workflow, self._expected[workflow])
-        for spot in withheld:
-            spot.promised = spot in reserver.reserved
+        for region in withheld:
+            region.promised = region in reserver.reserved
 
 
 class _Reserver:
@@ -76,16 +78,16 @@ class _Reserver:
 
     def __init__(self, planner: Planner, images: Sequence[Image]) -> None:
         self._planner, self._supply, self._images = planner, planner.supply, images
-        self.reserved: dict[Spot, Counter[str]] = {}
+        self.reserved: dict[PlannedRegion, Counter[str]] = {}
         """With the number of instances of each function. A region that is reserved whole has none."""
         self._jobs_on: Counter[str] = Counter()
 
-    def is_wanted(self, spot: Spot, waiting: Collection[Demand]) -> bool:
+    def is_wanted(self, region: PlannedRegion, waiting: Collection[Demand]) -> bool:
         """Whether a job that already waits could use the region, for example once its node has CPUs free."""
-        fitting = [image for image in self._images if spot.site.device.accepts(image)]
+        fitting = [image for image in self._images if region.current.device.accepts(image)]
         return any(
-            (suits(spot, needs) if needs.wants_whole_region else serves(fitting, needs))
-            and self._supply.could_host(needs, spot.node)
+            (suits(region, needs) if needs.wants_whole_region else serves(fitting, needs))
+            and self._supply.could_host(needs, region.node)
             for needs in (demand.needs for demand in waiting)
         )
 
@@ -114,34 +116,34 @@ class _Reserver:
     def _jobs_served_on(self, node: str, needs: Shape) -> int:
         if needs.image:
             return len(self._holding_image(node, needs))
-        return copies(needs, [self._unreserved(spot) for spot in self._supply.on[node]])
+        return copies(needs, [self._unreserved(region) for region in self._supply.on[node]])
 
-    def _holding_image(self, node: str, needs: Shape) -> list[Spot]:
+    def _holding_image(self, node: str, needs: Shape) -> list[PlannedRegion]:
         image = self._current_image(needs)
-        spots = (spot for spot in self._supply.on[node] if spot not in self.reserved and suits(spot, needs))
-        return [spot for spot in spots if image and image == (spot.load or spot.site.region).image]
+        regions = (region for region in self._supply.on[node] if region not in self.reserved and suits(region, needs))
+        return [region for region in regions if image and image == (region.load or region.current.reported).image]
 
     def _current_image(self, needs: Shape) -> Image | None:
         """The job will get what the name stands for by then. None if that is removed or quarantined."""
         return next((image for image in self._images if needs.image and image.key == needs.image.key), None)
 
-    def _unreserved(self, spot: Spot) -> Counter[str]:
-        if (taken := self.reserved.get(spot)) is None:
-            return Counter(spot.offers)
-        return Counter(spot.offers) - taken if taken else Counter()
+    def _unreserved(self, region: PlannedRegion) -> Counter[str]:
+        if (taken := self.reserved.get(region)) is None:
+            return Counter(region.offers)
+        return Counter(region.offers) - taken if taken else Counter()
 
-    def _take(self, spot: Spot) -> Counter[str]:
-        spot.promised = True
-        return self.reserved.setdefault(spot, Counter())
+    def _take(self, region: PlannedRegion) -> Counter[str]:
+        region.promised = True
+        return self.reserved.setdefault(region, Counter())
 
     def _take_instances(self, node: str, function: str, count: int) -> None:
-        for spot in self._supply.on[node]:
-            if taken := min(count, self._unreserved(spot)[function]):
-                self._take(spot)[function] += taken
+        for region in self._supply.on[node]:
+            if taken := min(count, self._unreserved(region)[function]):
+                self._take(region)[function] += taken
                 count -= taken
                 # The planner would otherwise count on them for the next job, and choose no load.
-                no_longer_free = min(taken, spot.free[function])
-                spot.free[function] -= no_longer_free
+                no_longer_free = min(taken, region.free[function])
+                region.free[function] -= no_longer_free
                 self._supply.free[function] -= no_longer_free
 
     def _room(self, needs: Shape, node: str) -> int:
@@ -158,5 +160,5 @@ class _Reserver:
         needs = needs.model_copy(update={"image": image})
         choice = self._planner.choose_spare(needs, self._room_now) or self._planner.choose_spare(needs, self._room)
         if choice:
-            self._planner.begin([(spot, image or chosen) for spot, chosen in choice], None)
+            self._planner.begin([(region, image or chosen) for region, chosen in choice], None)
         return bool(choice)
