@@ -90,7 +90,7 @@ class Fleet:
                 region.device, region.reported = device, reported
             else:
                 where = RegionId(node=node.name, device=device.name, index=reported.index)
-                new.append(region := FleetRegion(where, str(where), node_info, device, region))
+                new.append(region := FleetRegion(where, str(where), node_info, device, reported))
             regions[key] = region
         if new:
             for region in regions.values():

@@ -350,7 +350,7 @@ class Planner:
         """With `roomless`, nodes whose CPUs are in use will do if there are no others."""
         if needs.gang:
             # It needs all of its regions at one moment, which may never come if each must first pay back its load.
-            takeable = [s for s in self.supply.regions if s.lockable and (s.region.jobs or not s.promised)]
+            takeable = [s for s in self.supply.regions if s.lockable and (s.current.jobs or not s.promised)]
             rooms = (self.supply.room, self.supply.room_if_empty)[: 1 + roomless]
             spreads = (self.spread(needs, self._fixed(self.supply.regions), takeable, room) for room in rooms)
             return next(filter(None, spreads), None)

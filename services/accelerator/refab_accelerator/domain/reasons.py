@@ -95,8 +95,8 @@ def _no_device(needs: Shape, planner: Planner, images: list[Image]) -> Reason:
     supply = planner.supply
     fitting = {region.id.node for image in images for region in planner.fleet.accepting(image)}
     if not fitting:
-        for image, region in product(images, supply.regions):
-            if region.current.device.matches_type(image) and (unmet_need := region.current.device.unmet_need(image)):
+        for image, planned in product(images, supply.regions):
+            if planned.current.device.matches_type(image) and (unmet_need := planned.current.device.unmet_need(image)):
                 return Reason(code="no-device", message=unmet_need)
     if reason := supply.caps_too_low(needs, fitting):
         return reason
