@@ -81,6 +81,25 @@ def test_a_failed_build_a_corrected_source_and_a_killed_accelerator_replay_exact
         assert ("src/top.v" in export.read_text()) == (not options)
 
 
+@pytest.mark.parametrize(("ending", "state"), [("cp compile.sh top.bin", "built"), ("sh compile.sh", "failed")])
+def test_a_result_is_collected_once_though_the_services_are_killed_as_the_build_ends(lab, tmp_path, ending, state):
+    (gate := tmp_path / "gate").touch()
+    build = f"command: 'while [ -e {gate} ]; do sleep 0.05; done; {ending}', output: top.bin"
+    name = f"interrupted-{state}"
+    lab.refab("images", "add", write_design(tmp_path, name, "oops\n", build))
+    job = wait_until(lambda: lab.client.build_image(name).job, "the build job")
+    lab.await_state(job, "running")
+
+    gate.unlink()
+    for service in ("gateway", "monitor", "scheduler", "accelerator"):
+        lab.kill(service)
+
+    status = lab.client.wait_for_image_build(name, timeout=120)
+    assert (status.state, status.job) == (state, job)
+    assert state == "built" or "src/top.v:7" in status.reason.message
+    assert [len(one.attempts) for one in lab.client.jobs() if one.name == f"image-build-{name}"] == [1]
+
+
 def test_images_build_waits_and_fails_with_the_cause(lab, tmp_path):
     lab.refab("images", "add", write_design(tmp_path, "ahead", "module top;\n"))
     built = lab.json("images", "build", "ahead", "--wait")
