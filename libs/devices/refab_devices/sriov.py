@@ -1,6 +1,5 @@
 """Enable, find and disable the SR-IOV virtual functions of a PCI card, through sysfs."""
 
-import os
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from refab_common.contracts.base import Model
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Image, VirtualFunctionNames
 from refab_common.errors import BadInput
+from refab_common.system.atomic_files import write_atomically
 from refab_devices.driver import DeviceError, VirtualFunction
 from refab_devices.host import device_nodes, host_path, normal_pci_address, pci_folder, read_attribute, users_of
 
@@ -145,12 +145,7 @@ class PhysicalFunction:
         return _Layout.model_validate_json(read_attribute(self._layout_file) or "{}")
 
     def _write_layout(self, layout: _Layout) -> None:
-        draft = self._layout_file.with_suffix(".new")
-        with draft.open("w") as file:
-            file.write(layout.model_dump_json())
-            file.flush()
-            os.fsync(file)
-        draft.replace(self._layout_file)
+        write_atomically(self._layout_file, layout.model_dump_json(), mode=0o644)
 
 
 def _bind(address: str, driver: str) -> None:

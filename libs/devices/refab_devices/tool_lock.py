@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
+from refab_common.system.processes import read_process_stat
 from refab_devices.driver import DeviceError
 from refab_devices.host import read_attribute
 
@@ -66,5 +67,5 @@ def _dislodge(path: Path) -> None:
 
 def _birth(pid: int) -> str | None:
     """Tells a process from a later one with its pid. None once it has ended."""
-    fields = (read_attribute(Path(f"/proc/{pid}/stat")) or "").rpartition(")")[2].split()
-    return fields[19] if fields and fields[0] != "Z" else None
+    stat = read_process_stat(pid)
+    return str(stat.start_tick) if stat and not stat.has_ended else None

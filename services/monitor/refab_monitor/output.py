@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 from refab_common.contracts.jobs import Stream, parse_job_id
 from refab_common.contracts.output import Gap, Piece
-from refab_common.system.retention import BLOCK_BYTES, sync
+from refab_common.system.atomic_files import fsync_path
+from refab_common.system.retention import BLOCK_BYTES
 
 ROTATED, DROPPED, LOST = ".rotated", ".dropped", ".lost"
 NO_ROOM = "lost, because the spool or the disk of its node was full, or in a restore"
@@ -134,7 +135,7 @@ class OutputFiles:
         with self.lock:
             lengths = [self._append(piece, data, written) for piece, data in pieces]
             for path in dict.fromkeys(written):
-                sync(path)
+                fsync_path(path)
         return lengths
 
     def _append(self, piece: Piece, data: bytes, written: list[Path]) -> int:

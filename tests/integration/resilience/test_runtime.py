@@ -1,25 +1,27 @@
 """The service runtime's promises, with a toy core on real NATS, SQLite and PostgreSQL."""
 
 import asyncio
+import threading
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import text, update
+from sqlalchemy import func, select, text, update
 
 from refab_common.bus.rpc import ask
 from refab_common.bus.wire import Numbering
+from refab_common.contracts.base import Query
 from refab_common.contracts.requests.runtime import ListSetAside, ResolveSetAside
 from refab_common.errors import DatabaseAway, LeadershipLost, RefabError
-from refab_common.runtime.service import Service
+from refab_common.runtime.service import Service, handles_unlocked
 from refab_common.storage import schema
 from refab_common.storage.database import open_database
 from refab_common.storage.store import Commit, Store
 from refab_monitor.app import Monitor
 from refab_scheduler.app import Scheduler
-from support.toys import Listener, Listening, ListeningWorker, Said, Speaker, database
+from support.toys import Listener, Listening, ListeningWorker, Said, Speaker, Words, database
 from support.toys import scenario_fixture as scenario_fixture
 
 
@@ -155,6 +157,42 @@ def test_after_an_uncertain_commit_the_state_is_reloaded(scenario, monkeypatch, 
             await rig.await_heard("a", "b")
             events = await rig.await_stream("repeated", 2)
         assert (len(failures), [e["data"]["word"] for e in events if e["type"] == "repeated"]) == (1, ["a", "b"])
+
+
+class CountRecords(Query[Words]):
+    service = "speaker"
+
+
+def test_a_slow_query_of_the_archive_delays_no_command(scenario):
+    began, may_end, counts = threading.Event(), threading.Event(), []
+
+    def count_slowly(connection):
+        count = select(func.count()).where(schema.records.c.kind == "taken")
+        counts.append(connection.scalar(count))
+        began.set()
+        while not may_end.is_set():
+            connection.execute(text("SELECT 1" if connection.dialect.name == "sqlite" else "SELECT pg_sleep(0.01)"))
+        counts.append(connection.scalar(count))
+
+    class SlowToCount(Service):
+        @handles_unlocked
+        async def count(self, query: CountRecords) -> Words:
+            await self.database.read(count_slowly)
+            return Words()
+
+    @scenario
+    async def story(rig):
+        async with rig.running(Speaker, SlowToCount):
+            await rig.say("before")
+            query = asyncio.create_task(ask(rig.client, CountRecords()))
+            try:
+                assert await asyncio.to_thread(began.wait, 60)
+                await rig.say("meanwhile")
+                assert not query.done()
+            finally:
+                may_end.set()
+            await query
+        assert counts[:2] == [1, 1]  # The query did not see the commit that was made while it ran.
 
 
 def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_path, monkeypatch):

@@ -88,26 +88,21 @@ def _piped_out() -> Iterator[IO[bytes]]:
 @contextmanager
 def _written_whole(path: Path, force: bool) -> Iterator[IO[bytes]]:
     """Only its owner can read the file, and it appears whole or not at all."""
-    from refab_common.system.retention import sync
+    from refab_common.system.atomic_files import atomic_writer
 
     if path.exists() and not path.is_file():
         raise BadInput(f"{path} is not a plain file; name one, or use - for standard output")
     if path.exists() and not force:
         raise Refused(f"{path} exists; name another file, or add --force")
+    is_open = False
     try:
-        descriptor, draft = tempfile.mkstemp(prefix=".refab-backup-", dir=path.parent)
-    except OSError as error:
-        raise BadInput(f"cannot write in {path.parent}: {error.strerror}") from None
-    try:
-        with open(descriptor, "wb") as file:
+        with atomic_writer(path) as file:
+            is_open = True
             yield file
-        sync(Path(draft))
-        os.replace(draft, path)
-        sync(path.parent)
     except OSError as error:
+        if not is_open:
+            raise BadInput(f"cannot write in {path.parent}: {error.strerror}") from None
         raise RefabError(f"{path} was not written: {error}") from None
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from refab_common.bus.credentials import Credential
 from refab_common.bus.issuer import Issuer
-from refab_common.system.private_files import write_private
+from refab_common.system.atomic_files import write_atomically
 
 
 class Tls(NamedTuple):
@@ -37,7 +37,7 @@ class BusSecrets:
         issuer = self.issuer
         key = issuer.key_of_worker(node)
         jwt = issuer.user_jwt("submit-side" if submit_side else "worker", node, key.public)
-        write_private(path := self.folder / f"worker.{node}.creds", Credential(jwt, key).text)
+        write_atomically(path := self.folder / f"worker.{node}.creds", Credential(jwt, key).text)
         return path
 
     def server_config(
@@ -89,10 +89,10 @@ def make_secrets(folder: Path) -> BusSecrets:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     made = BusSecrets(folder.absolute())
     if not made.issuer_file.exists():
-        write_private(made.issuer_file, json.dumps({"format": 1, "root": secrets.token_hex(32)}) + "\n", sync=True)
+        write_atomically(made.issuer_file, json.dumps({"format": 1, "root": secrets.token_hex(32)}) + "\n")
     issuer = made.issuer
     key = issuer.key("U", "service")
     text = Credential(issuer.user_jwt("service", "", key.public, issued_at=1), key).text
     if not made.service_file.exists() or made.service_file.read_text() != text:
-        write_private(made.service_file, text, sync=True)
+        write_atomically(made.service_file, text)
     return made

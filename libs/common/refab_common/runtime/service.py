@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -37,6 +37,7 @@ from refab_common.storage.store import LEASE_SECONDS, Commit, Position, Store, T
 from refab_common.system.task_group import StrictTaskGroup
 
 AnyCore = TypeVar("AnyCore", bound=Core)
+Method = TypeVar("Method", bound=Answer)
 SessionTask = Callable[[Session], Coroutine[Any, Any, None]]
 
 APPLIED, SENT, SNAPSHOT = "runtime-applied", "runtime-sent", "runtime-snapshot"
@@ -47,8 +48,29 @@ BURST_GAP_SECONDS = 0.015
 log = logging.getLogger(__name__)
 
 
+def handles_unlocked(method: Method) -> Method:
+    """Like `handles`, for a query that runs outside the commit lock. `Service` explains the rules."""
+    method.is_unlocked = True  # type: ignore[attr-defined]
+    return handles(method)
+
+
 class Service(Generic[AnyCore]):
-    """A subclass adds queries (methods marked `handles`), effects and background work."""
+    """The runtime around one core for one term as leader. It owns the core, the database and the bus connections.
+
+    A subclass adds effects (`perform`), background work (`attend`) and queries. There are two kinds of query:
+
+    - A method marked `@handles` runs under the commit lock. It may read the core and the database together, but no
+      command or event is processed until it returns, so it must be quick.
+    - A method marked `@handles_unlocked` runs outside that lock, and may be slow. It reads the archive tables with
+      `await self.database.read(work)`, which uses a second connection and, for SQLite, a thread. `work` must not touch
+      the core. If the method also needs the core, it first copies what it needs inside
+      `async with self.committed_state():`. Commits can happen between the two reads, so a record that was copied from
+      the core may also be found in the archive.
+
+          @handles_unlocked
+          async def count_archived(self, query: CountArchived) -> Count:
+              return Count(jobs=await self.database.read(lambda connection: connection.scalar(COUNT_JOBS)))
+    """
 
     stream: ClassVar[str] = CONTROL_STREAM
     history: ClassVar[MetaData] = MetaData()
@@ -100,6 +122,16 @@ class Service(Generic[AnyCore]):
     def notify(self, *notices: Notice) -> None:
         self._inbox += map(Input, notices)
         self._arrived.set()
+
+    @asynccontextmanager
+    async def committed_state(self) -> AsyncIterator[None]:
+        """Holds the commit lock, so that the core shows only what has been committed."""
+        async with self.committed:
+            try:
+                yield
+            finally:
+                if self._uncommitted:  # A commit failed. Even a refusal, such as "no such job", could now be wrong.
+                    raise Unreachable(f"the {self.name} is reloading its state")
 
     async def until(self, condition: Callable[[], object], seconds: float) -> None:
         """For a holder of `committed`: wait until a commit makes the condition true, or the time is up."""
@@ -319,11 +351,9 @@ class Service(Generic[AnyCore]):
     def _query(self, method: Answer) -> Answer:
         async def answer(query: Any) -> Model:
             await self._be_sure_of_the_lease()
-            async with self.committed:
-                try:
-                    return await method(query)
-                finally:
-                    if self._uncommitted:  # Then a refusal, such as "no such job", is as void as a reply.
-                        raise Unreachable(f"the {self.name} is reloading its state")
+            if hasattr(method, "is_unlocked"):
+                return await method(query)
+            async with self.committed_state():
+                return await method(query)
 
         return answer

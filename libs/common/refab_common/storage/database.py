@@ -5,6 +5,7 @@ import os
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
@@ -58,6 +59,14 @@ class Database(ABC):
 
     @abstractmethod
     async def run(self, work: Callable[[Connection], Result]) -> Result: ...
+
+    @abstractmethod
+    async def read(self, work: Callable[[Connection], Result]) -> Result:
+        """Runs `work` in a read-only transaction on another connection, so that commits go on meanwhile.
+
+        `work` sees the tables as they were at its first statement. It may run in another thread, so it must not use a
+        service's core or anything else that the event loop changes.
+        """
 
     @abstractmethod
     async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
@@ -114,6 +123,20 @@ class Sqlite(Database):
         self.engine = self._engine = create_engine(URL.create("sqlite", database=str(path)))
         self._connection: Connection | None = None
         self.dialect = self._engine.dialect
+        self._read_engine = create_engine(self._engine.url)
+        self._read_thread = ThreadPoolExecutor(1, "sqlite-reader")
+
+    async def read(self, work: Callable[[Connection], Result]) -> Result:
+        def read() -> Result:
+            with self._read_engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA query_only = ON")
+                connection.exec_driver_sql("BEGIN")  # Python's driver begins a transaction only for a write.
+                return work(connection)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._read_thread, read)
+        except DBAPIError as error:
+            raise self._failure(error.orig) from error
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         try:
@@ -147,6 +170,8 @@ class Sqlite(Database):
     async def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
+        self._read_thread.shutdown(wait=False, cancel_futures=True)
+        self._read_engine.dispose()
         self._engine.dispose()
 
     def insert(self, table: Table) -> Any:
@@ -163,6 +188,7 @@ class Postgres(Database):
         options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
         self._engine = _async_engine(self._url, connect_args=options)
         self.engine, self.dialect = self._engine.sync_engine, self._engine.dialect
+        self._one_reader = asyncio.Lock()  # Many slow reads must not take all of the pool's connections from commits.
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         from asyncpg import PostgresError  # type: ignore[import-untyped]
@@ -176,6 +202,14 @@ class Postgres(Database):
                 await self._create()
                 return await self.run(work)
             raise DatabaseAway(str(cause) or type(cause).__name__) from error
+
+    async def read(self, work: Callable[[Connection], Result]) -> Result:
+        def read(connection: Connection) -> Result:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            return work(connection)
+
+        async with self._one_reader:
+            return await self.run(read)
 
     async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
         def write(connection: Connection) -> bool:

@@ -18,6 +18,7 @@ from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.errors import BadInput
 from refab_common.limits import LARGEST_JOB_FILE, check_size
+from refab_common.system.atomic_files import fsync_path
 from refab_common.system.unix_users import UnixUser, acting_as, expand_home, opener
 
 COPIED_AT_ONCE = 1 << 20
@@ -207,9 +208,5 @@ class Unpacking:
             for draft, target in self._drafts:
                 draft.replace(target)
             for folder in {target.parent for _, target in self._drafts if self._durable}:
-                descriptor = os.open(folder, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                fsync_path(folder)
         self._drafts = []

@@ -3,11 +3,13 @@
 import gzip
 import os
 import shutil
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from refab_common.errors import BadInput
+from refab_common.system.atomic_files import atomic_writer
 from refab_common.units import GIB, MIB, format_duration, format_size, parse_duration, parse_size
 
 BLOCK_BYTES = 4096
@@ -78,24 +80,12 @@ def stamp(path: Path) -> Stamp:
     return status.st_mtime, -(-status.st_size // BLOCK_BYTES) * BLOCK_BYTES
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def compress(path: Path) -> None:
-    """Replace it with `PATH.gz`, which keeps its time. One of the two is whole at every moment."""
-    draft = path.with_name(".draft")
-    try:
-        with path.open("rb") as plain, gzip.open(draft, "wb", compresslevel=1) as packed:
+    """Replaces the file with `PATH.gz`, which keeps its modification time. One of the two is whole at every moment."""
+    status = path.stat()
+    with atomic_writer(f"{path}.gz", mode=stat.S_IMODE(status.st_mode), temporary_name=".draft") as file:
+        with path.open("rb") as plain, gzip.open(file, "wb", compresslevel=1) as packed:
             shutil.copyfileobj(plain, packed, MIB)
-        shutil.copystat(path, draft)
-        sync(draft)
-        draft.replace(f"{path}.gz")
-    finally:
-        draft.unlink(missing_ok=True)
-    sync(path.parent)
+        file.flush()
+        os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
     path.unlink()

@@ -24,6 +24,7 @@ from refab_common.contracts.files import Listing
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.transfers import WriteFile
 from refab_common.errors import BadInput, NotFound, RefabError
+from refab_common.system.atomic_files import replace_durably
 
 CHUNK_BYTES = 512 * 1024
 REMEMBERED_DIGESTS = 4096
@@ -201,13 +202,7 @@ class FileStore:
     def _keep(self, draft: IO[bytes], path: str) -> None:
         draft.flush()
         if self._is_local:
-            os.fsync(draft.fileno())
-            os.replace(draft.name, path)
-            folder = os.open(os.path.dirname(path), os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            replace_durably(draft.name, path)
         elif not self._system.exists(path):
             self._system.put_file(draft.name, partial := f"{path}.{secrets.token_hex(8)}")
             self._system.mv(partial, path)
