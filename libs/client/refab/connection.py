@@ -10,14 +10,13 @@ from urllib.parse import quote, urlencode
 
 from refab.home import Address, is_supervised, local_address, saved_login
 from refab.transport import Transport
+from refab_common.contracts.api.accounts import TOKEN_PREFIX
 from refab_common.contracts.base import Reply
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.errors import Unreachable
 
 CALL_RETRY_TIMEOUT = 20.0
 WATCH_RETRY_TIMEOUT = 60.0
-TOKEN_PREFIX = "refab_"
-"""A user's token is this, its id, an underscore and its secret."""
 
 
 class Connection:

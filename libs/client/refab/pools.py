@@ -3,16 +3,12 @@
 import secrets
 
 from refab.connection import Connection, segment
-from refab_common.contracts.base import Model
-from refab_common.contracts.pools import Key, Pool, Pools, PoolView
+from refab_common.contracts.api.pools import NewPool
+from refab_common.contracts.pools import Pool, Pools, PoolView
 from refab_common.units import parse_size
 from refab_common.validation import checked
 
-
-class NewPool(Model):
-    pool: Pool
-    key: Key | None = None
-    """Makes the request safe to repeat."""
+__all__ = ["NewPool", "PoolCalls"]
 
 
 class PoolCalls(Connection):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from refab import BadInput, JobSpec
-from refab.accounts import User
+from refab_common.contracts.api.accounts import User
 from refab_gateway.auth.callers import Caller
 from refab_gateway.filestore.file_ownership import LARGEST_LISTING, Holdings
 from refab_gateway.filestore.store import FileStore

@@ -1,4 +1,4 @@
-from refab.accounts import User
+from refab_common.contracts.api.accounts import User
 from refab_common.contracts.base import Reason
 from refab_common.contracts.image_builds import ImageBuildJobChanged
 from refab_common.contracts.jobs import Attempt

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from refab.accounts import NewToken, Token, User, WantedToken
-from refab.connection import TOKEN_PREFIX
+from refab_common.contracts.api.accounts import TOKEN_PREFIX, NewToken, Token, User, WantedToken
 from refab_common.contracts.base import Model, rfc3339
 from refab_common.errors import Forbidden, NotFound, Refused
 from refab_gateway.auth.callers import Caller

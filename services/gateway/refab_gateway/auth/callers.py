@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from starlette.requests import Request
 
-from refab.accounts import Role, Token, User
+from refab_common.contracts.api.accounts import Role, Token, User
 from refab_common.contracts.jobs import Job
 from refab_common.errors import BadInput, Forbidden
 

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from refab.accounts import Role
+from refab_common.contracts.api.accounts import Role
 from refab_common.errors import Forbidden, RefabError, Refused
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.callers import CALLER, caller_of

@@ -15,10 +15,10 @@ from nats.js import JetStreamContext, api
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from refab.replies import Wait
 from refab_common.bus.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
 from refab_common.bus.wire import EVENTS, USAGE, Span, type_in
 from refab_common.contracts import events
+from refab_common.contracts.api.replies import Wait
 from refab_common.contracts.base import Model, Time
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job

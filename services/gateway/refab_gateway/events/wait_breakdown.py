@@ -5,8 +5,8 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from refab.replies import Wait, WaitCause, WaitPart
 from refab_common.bus.wire import name_of
+from refab_common.contracts.api.replies import Wait, WaitCause, WaitPart
 from refab_common.contracts.jobs import Job
 from refab_gateway.events.job_filter import Story
 

@@ -19,7 +19,7 @@ from typing import IO, TypeVar
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from refab.replies import StoredFile
+from refab_common.contracts.api.replies import StoredFile
 from refab_common.contracts.files import Listing
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.transfers import WriteFile

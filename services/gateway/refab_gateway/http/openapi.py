@@ -8,10 +8,10 @@ from fastapi import FastAPI
 from pydantic import Field, create_model
 from pydantic.json_schema import models_json_schema
 
-from refab import accounts, hosts, replies
-from refab.pools import NewPool
-from refab.watching import EventTypes, Overview
 from refab_common.contracts import pools, workflows
+from refab_common.contracts.api import accounts, hosts, replies
+from refab_common.contracts.api.pools import NewPool
+from refab_common.contracts.api.watching import EventTypes, Overview
 from refab_common.contracts.base import Done, Model, Reason
 from refab_common.contracts.health import Health
 from refab_common.contracts.image_builds import ImageBuildStatus, UploadedImageBuild

@@ -4,7 +4,7 @@ from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
-from refab.replies import OwnFile
+from refab_common.contracts.api.replies import OwnFile
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec

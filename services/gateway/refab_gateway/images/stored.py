@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from refab.replies import OwnFile
 from refab_common.bus.long_operations import LongOperations
+from refab_common.contracts.api.replies import OwnFile
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.image_files import AddStoredImage, StoredImage
 from refab_common.contracts.jobs import JobSpec

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
-from refab.replies import LogPiece
+from refab_common.contracts.api.replies import LogPiece
 from refab_common.contracts.base import Model
 from refab_common.contracts.jobs import Attempt, Job, Stream, job_id, parse_job_id
 from refab_common.contracts.requests.monitor import MOST_OUTPUT_BYTES, OutputChunk, ReadOutput

@@ -11,13 +11,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.responses import Response
 
-from refab.watching import sum_resources
 from refab_common.contracts.base import Model
 from refab_common.contracts.requests.inventory import NodePage
 from refab_common.contracts.resources import NodeState
 from refab_common.contracts.watching import Activity, GetActivity, GetMetrics, Metrics
 from refab_common.errors import RefabError
 from refab_gateway.backend import Backend
+from refab_gateway.queries.overview import sum_resources
 from refab_gateway.routes.cluster import all_nodes
 from refab_gateway.routes.events import SERVICES
 

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from refab.accounts import Identity, Tokens, User, Users, WantedToken
+from refab_common.contracts.api.accounts import Identity, Tokens, User, Users, WantedToken
 from refab_common.contracts.base import Done
 from refab_gateway.auth.callers import caller_of
 from refab_gateway.backend import backend_of

@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from refab.replies import Devices, Nodes, Status
+from refab_common.contracts.api.replies import Devices, Nodes, Status
 from refab_common.contracts.image_builds import AddImageSource, BuildImage, NewImage
 from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, ListImages
 from refab_common.contracts.requests.gateway import ReadFile

@@ -6,7 +6,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from refab.replies import SetAside
+from refab_common.contracts.api.replies import SetAside
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.contracts.requests.runtime import BadEvents, ListSetAside, ResolveSetAside

@@ -6,10 +6,19 @@ from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, Response
 
-from refab.hosts import AddedObserver, Joined, Joining, JoinToken, NewObserver, Observer, Observers, TokenWish
 from refab_common.bus.credentials import Credential, has_signed
 from refab_common.bus.join_tokens import JoinTokenClaims, signing_secret
 from refab_common.bus.permissions import Role
+from refab_common.contracts.api.hosts import (
+    AddedObserver,
+    Joined,
+    Joining,
+    JoinToken,
+    NewObserver,
+    Observer,
+    Observers,
+    TokenWish,
+)
 from refab_common.contracts.base import Done
 from refab_common.contracts.pools import AdmitWorker
 from refab_common.contracts.requests.inventory import GetNode, RemoveNode

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
 
-from refab.pools import NewPool
+from refab_common.contracts.api.pools import NewPool
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.pools import (

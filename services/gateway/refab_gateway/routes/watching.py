@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from starlette.responses import JSONResponse
 
-from refab.watching import EventTypes, Overview
+from refab_common.contracts.api.watching import EventTypes
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import JobPage
@@ -14,6 +14,7 @@ from refab_gateway.auth.callers import caller_of
 from refab_gateway.auth.privacy import shown_jobs, shown_pools
 from refab_gateway.backend import backend_of
 from refab_gateway.http.io import parse, query_of, reply
+from refab_gateway.queries.overview import make_overview
 from refab_gateway.queries.usage import with_usage
 from refab_gateway.routes.cluster import all_nodes
 from refab_gateway.routes.pools import pools_if_known
@@ -25,7 +26,7 @@ router = APIRouter()
 async def overview(request: Request) -> Response:
     backend = backend_of(request)
     activity, inventory = await asyncio.gather(backend.ask(GetActivity()), all_nodes(backend))
-    return reply(Overview.of(activity, inventory, shown_pools(caller_of(request), await pools_if_known(backend))))
+    return reply(make_overview(activity, inventory, shown_pools(caller_of(request), await pools_if_known(backend))))
 
 
 @router.get("/health")

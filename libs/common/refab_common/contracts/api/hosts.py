@@ -1,0 +1,66 @@
+"""The HTTP API's models for giving hosts and observers their credentials for the bus."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from refab_common.contracts.base import Duration, Model, Name, Time
+from refab_common.contracts.pools import Admission, Key
+
+GatewayHost = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,255}$")]
+"""The name or address by which the caller has reached the gateway."""
+
+
+class TokenWish(Model):
+    valid_for: Duration = Field(default=900.0, ge=1, le=7 * 86400)
+    hosts: int = Field(default=1, ge=1, le=100_000)
+    """How many it enrols."""
+    submit_side: bool = False
+    """Whether they may serve users' files to other workers."""
+
+
+class JoinToken(Model):
+    token: str
+    expires_at: Time
+
+
+class Joining(Model):
+    node: Name
+    """A pilot's worker is given another name."""
+    public_key: str = Field(pattern="^U[A-Z2-7]{55}$")
+    """Of a NATS user key that the host has made. With the same one, the request is safe to repeat."""
+    proof: str = Field(pattern="^[0-9a-f]{128}$")
+    """The join token, signed with that key."""
+    host: GatewayHost
+
+
+class Joined(Model):
+    bus_urls: tuple[str, ...]
+    jwt: str
+    """With the host's key, this is its credential."""
+    admission: Admission | None = None
+    """Set for a pilot's worker."""
+
+
+class NewObserver(Model):
+    name: Name
+    valid_for: Duration | None = Field(default=None, ge=1, le=3650 * 86400)
+    key: Key
+    """Makes the request safe to repeat."""
+    host: GatewayHost
+
+
+class Observer(Model):
+    name: str
+    created_at: Time
+    expires_at: Time | None
+
+
+class Observers(Model):
+    observers: tuple[Observer, ...]
+
+
+class AddedObserver(Observer):
+    bus_urls: tuple[str, ...]
+    credential: str = Field(repr=False)
+    """The text of a NATS `.creds` file. It is not given again."""

@@ -1,0 +1,10 @@
+"""The HTTP API's model of a request to add a pool."""
+
+from refab_common.contracts.base import Model
+from refab_common.contracts.pools import Key, Pool
+
+
+class NewPool(Model):
+    pool: Pool
+    key: Key | None = None
+    """Makes the request safe to repeat."""
