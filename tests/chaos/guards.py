@@ -33,11 +33,11 @@ def forget_instances():
 
 def take_regions_for_idle():
     from refab_common.tree import NodeInfo
-    from refab_worker.domain.devices import Devices
+    from refab_worker.domain.devices import DeviceState
 
-    load = Devices.load
+    load = DeviceState.load
     NodeInfo.is_idle = lambda node_info, region: True
-    Devices.load = lambda devices, request, held, leaving: load(devices, request, [], leaving)
+    DeviceState.load = lambda devices, request, held, leaving: load(devices, request, [], leaving)
 
 
 def take_events_twice():

@@ -23,7 +23,7 @@ from refab_common.core import Core
 from refab_common.system.retention import Retention
 from refab_ops.node.enrolment import Enrolment
 from refab_replay.cores import CORES, make_core
-from refab_worker.sandbox import Note
+from refab_worker.staging.attempt_directory import StagingState
 
 SOURCE = Path(refab_common.__file__).parents[3]
 MESSAGE_ROLES = {"worker-event": WorkerEvent, "event": Event, "notice": Notice, "command": Command, "query": Query}
@@ -123,7 +123,7 @@ def records() -> Entries:
     hashed = list(TypeAdapter(Shape).json_schema(by_alias=True)["properties"])
     for position, field in enumerate(hashed):
         yield f"shape-id {field}", [f"after={earlier}" for earlier in hashed[:position]]
-    yield from _fields("sandbox-note", Note)
+    yield from _fields("sandbox-note", StagingState)
     yield from _fields("enrolment", Enrolment)
     yield from _fields("workflow-node-work", Work)
 

@@ -16,7 +16,7 @@ from refab_common.contracts.jobs import Shape
 from refab_replay.engine import Replay
 from refab_replay.files import read_lines
 from refab_replay.outcome import Outcome
-from refab_worker.sandbox import Note
+from refab_worker.staging.attempt_directory import StagingState
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
@@ -94,7 +94,7 @@ def test_every_sample_of_a_record_or_a_message_opens_whole():
 
 def test_the_sandbox_note_opens_whole():
     (path,) = FIXTURE.glob("home/data/worker.n1/scratch/*.json")
-    again = Note.model_validate_json(path.read_text()).model_dump_json()
+    again = StagingState.model_validate_json(path.read_text()).model_dump_json()
     assert lost_fields(json.loads(path.read_text()), json.loads(again)) == []
 
 

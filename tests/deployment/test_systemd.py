@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from refab_worker import cgroups, metering
+from refab_worker.isolation import cgroups, memory_cgroups
 from support.cluster import LocalCluster
 from support.deployment.compose import REPOSITORY
 from support.waiting import wait_until
@@ -87,5 +87,5 @@ def test_the_worker_hands_memory_down_from_the_units_cgroup(tmp_path, monkeypatc
     for name, text in {"controllers": "cpu io memory pids", "subtree_control": "", "procs": ""}.items():
         (tmp_path / f"cgroup.{name}").write_text(text)
     monkeypatch.setattr(cgroups, "own_cgroup", {cgroups.UNIFIED: str(leaf)}.get)
-    assert metering.find_place() == (str(tmp_path), str(leaf))
+    assert memory_cgroups.find_place() == (str(tmp_path), str(leaf))
     assert (tmp_path / "cgroup.subtree_control").read_text() == "+memory"

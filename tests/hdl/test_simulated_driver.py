@@ -18,7 +18,7 @@ from refab_common.contracts.resources import Image
 from refab_common.unix_users import UnixUser, acting_as
 from refab_devices.driver import DeviceError
 from refab_devices.emulated_client import DesignError, call, error_file
-from refab_worker.launcher.loans import Loans
+from refab_worker.launcher.device_sockets import DeviceSockets
 
 DESIGNS = Path(__file__).with_name("designs")
 LIMITS = {"max_idle_cycles": 2000, "max_output_without_input": "2K"}
@@ -166,7 +166,7 @@ def test_only_the_user_who_is_lent_a_socket_may_call_it_and_read_its_errors(faul
     driver, _ = load(faulty)
     address = driver.address(0, "f")
     borrower, other = (UnixUser(str(uid), uid, uid, (), "/") for uid in (1, 2))
-    Loans([address]).lend_to(borrower)
+    DeviceSockets([address]).lend_to(borrower)
     with acting_as(borrower), pytest.raises(DesignError, match="finish"):
         call(address, b"Fa")
     with acting_as(other):

@@ -27,7 +27,7 @@ def reconnect(cluster, node):
 
 def lose_launcher(cluster, job):
     machine, launcher = cluster.launcher_of(job)
-    machine.end_shift(launcher, "lost")
+    machine.stop_runner(launcher, "lost")
     cluster.settle()
 
 
@@ -107,7 +107,7 @@ def test_after_a_reboot_no_queued_job_is_assumed_not_to_have_run(cluster):
     cluster.add_node("n1", cpus=1)
     cluster.parts["worker:n1"].perform = lambda effect: None
     job = cluster.submit(rerun=False)
-    (shift,) = cluster.parts["worker:n1"].core.shifts
+    (shift,) = cluster.parts["worker:n1"].core.allocations
     cluster.tell("worker:n1", LauncherReported(shift=shift, ended=True, complete=False))
     cluster.settle()
     assert (cluster.job(job).state, cluster.job(job).attempts[0].outcome) == ("held", "lost")

@@ -10,7 +10,7 @@ from refab_common.tree import NodeInfo
 from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.book import Book
 from refab_simulator.cluster import MemoryCluster
-from refab_worker.domain.devices import Devices
+from refab_worker.domain.devices import DeviceState
 from support.in_memory.storms import weather
 
 
@@ -58,13 +58,16 @@ def always(answer):
 
 
 SABOTAGE = {
-    "under a running job": [(InventoryCore, "_change_region", not_draining), (Devices, "load", ignoring_jobs)],
+    "under a running job": [(InventoryCore, "_change_region", not_draining), (DeviceState, "load", ignoring_jobs)],
     "an instance that is in use": [(NodeInfo, "add", forgetting_instances)],
-    "another job left behind": [(Devices, "take_back", never_resetting)],
+    "another job left behind": [(DeviceState, "take_back", never_resetting)],
     "on the wrong image": [(WholeRegion, "is_prepared", always(True))],
     "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_rescue", always(None))],
     "a region stays out of service": [(Loader, "_unlock", keeping_the_last_lock)],
-    "differs from the hardware": [(Devices, "inspected", trusting_the_job), (Devices, "region_checked", always(None))],
+    "differs from the hardware": [
+        (DeviceState, "inspected", trusting_the_job),
+        (DeviceState, "region_checked", always(None)),
+    ],
 }
 
 

@@ -28,7 +28,7 @@ class Clock(Protocol):
     def later(self, seconds: float, action: Callable[[], None]) -> None: ...
 
 
-class Cards:
+class SimulatedCards:
     def __init__(
         self, world: Clock, node: Node, devices: dict[str, DeviceConfig], tell: Callable[[Notice], None]
     ) -> None:

@@ -33,7 +33,7 @@ from refab_scheduler.memory_archive import MemoryArchive
 from refab_simulator.bus import Bus
 from refab_simulator.cards import Loading
 from refab_simulator.image_builds import MemoryImageBuilds
-from refab_simulator.machine import Behaviour, Execution, Launcher, Machine
+from refab_simulator.machine import Behaviour, Execution, SimulatedLauncher, SimulatedMachine
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class MemoryCluster(Bus):
     ) -> None:
         super().__init__(checked)
         self.eager = True
-        self.machines: dict[str, Machine] = {}
+        self.machines: dict[str, SimulatedMachine] = {}
         self.executions: list[Execution] = []
         self.loads: list[Loading] = []
         self.behaviours: dict[str, Behaviour] = {}
@@ -157,7 +157,7 @@ class MemoryCluster(Bus):
         )
         settings, worker = WorkerSettings(), f"worker:{name}"
         configs = {device.name: device for device in devices}
-        machine = self.machines[name] = Machine(
+        machine = self.machines[name] = SimulatedMachine(
             self, node, configs, settings.queue_patience, partial(self.tell, worker)
         )
         self.add(worker, lambda: WorkerCore(settings), node=name).perform = machine.perform
@@ -208,7 +208,7 @@ class MemoryCluster(Bus):
 
     # What happens to jobs
 
-    def launcher_of(self, job: str) -> tuple[Machine, Launcher]:
+    def launcher_of(self, job: str) -> tuple[SimulatedMachine, SimulatedLauncher]:
         for machine in self.machines.values():
             for launcher in machine.launchers.values():
                 if launcher.running and launcher.running[0].job == job:

@@ -11,7 +11,7 @@ from refab_common.contracts.events import Batch
 from refab_common.contracts.jobs import Outcome, Program, Run
 from refab_common.contracts.resources import Allocation, Image, Node
 from refab_common.tree import millis
-from refab_simulator.cards import Cards, Clock
+from refab_simulator.cards import Clock, SimulatedCards
 from refab_simulator.violation import Violation
 from refab_worker.domain import effects
 
@@ -43,7 +43,7 @@ class World(Clock, Protocol):
 
 
 @dataclass
-class Launcher:
+class SimulatedLauncher:
     name: str
     allocation: Allocation
     queue: deque[tuple[Run, Program]] = field(default_factory=deque)
@@ -55,7 +55,7 @@ class Launcher:
     ended: bool = False
 
 
-class Machine:
+class SimulatedMachine:
     def __init__(
         self,
         world: World,
@@ -65,10 +65,10 @@ class Machine:
         tell: Callable[[Notice], None],
     ) -> None:
         self._world, self._node, self._patience, self._tell = world, node, patience, tell
-        self.launchers: dict[str, Launcher] = {}
+        self.launchers: dict[str, SimulatedLauncher] = {}
         self._given_up: set[str] = set()
         """Shifts that had no launcher to adopt. As on a real node, jobs that come before the core hears so get none."""
-        self.cards = Cards(world, node, devices, tell)
+        self.cards = SimulatedCards(world, node, devices, tell)
         self.content = self.cards.content
         self.quit = False
 
@@ -78,8 +78,8 @@ class Machine:
     def perform(self, effect: object) -> None:
         match effect:
             case effects.Launch(name, allocation, batches) if name not in self._given_up:
-                self._launch(self.launchers.setdefault(name, Launcher(name, allocation)), batches)
-            case effects.Adopt(name) | effects.EndShift(name) if name not in self.launchers:
+                self._launch(self.launchers.setdefault(name, SimulatedLauncher(name, allocation)), batches)
+            case effects.Adopt(name) | effects.StopRunner(name) if name not in self.launchers:
                 self._given_up.add(name)
                 self._tell(effects.LauncherReported(shift=name, ended=True))
             case effects.Adopt(name):
@@ -87,9 +87,9 @@ class Machine:
                     self._tell(report)
             case effects.Recall(name, tickets, stop) if name in self.launchers:
                 self._recall(self.launchers[name], tickets, stop)
-            case effects.EndShift(name):
-                self.end_shift(self.launchers[name], "interrupted")
-            case effects.ForgetShift(name):
+            case effects.StopRunner(name):
+                self.stop_runner(self.launchers[name], "interrupted")
+            case effects.ForgetRunner(name):
                 self.launchers.pop(name, None)
                 self._given_up.discard(name)
             case effects.LoadImage():
@@ -99,19 +99,19 @@ class Machine:
             case effects.Quit():
                 self.quit = True
 
-    def _report(self, launcher: Launcher, **facts: object) -> None:
+    def _report(self, launcher: SimulatedLauncher, **facts: object) -> None:
         if not launcher.ended:
             launcher.journal.append(effects.LauncherReported.model_validate({"shift": launcher.name, **facts}))
             self._tell(launcher.journal[-1])
 
-    def _launch(self, launcher: Launcher, batches: tuple[Batch, ...]) -> None:
+    def _launch(self, launcher: SimulatedLauncher, batches: tuple[Batch, ...]) -> None:
         runs = [(run, batch.program) for batch in batches for run in batch.runs if run.ticket not in launcher.known]
         if not launcher.ended:
             launcher.known |= {run.ticket for run, _ in runs}
             launcher.queue += runs
             self._advance(launcher)
 
-    def _advance(self, launcher: Launcher) -> None:
+    def _advance(self, launcher: SimulatedLauncher) -> None:
         if launcher.queue and not launcher.running:
             self._start(launcher, *launcher.queue.popleft())
         if launcher.queue and (running := launcher.running):
@@ -125,7 +125,7 @@ class Machine:
             else:
                 give_back()
 
-    def _start(self, launcher: Launcher, run: Run, program: Program) -> None:
+    def _start(self, launcher: SimulatedLauncher, run: Run, program: Program) -> None:
         world = self._world
         behaviour = world.behaviour(run.job)
         self._check_start(run, launcher.allocation, behaviour)
@@ -159,7 +159,9 @@ class Machine:
     def _busy(self) -> list[Allocation]:
         return [launcher.allocation for launcher in self.launchers.values() if launcher.running]
 
-    def exit(self, launcher: Launcher, outcome: Outcome, exit_code: int | None, peak: int | None = None) -> None:
+    def exit(
+        self, launcher: SimulatedLauncher, outcome: Outcome, exit_code: int | None, peak: int | None = None
+    ) -> None:
         if launcher.running:
             (run, execution), launcher.running = launcher.running, None
             execution.end = self._world.now
@@ -168,7 +170,7 @@ class Machine:
             self._report(launcher, exited=[effects.Exit(run.ticket, execution.end, outcome, exit_code, None, peak)])
             self._advance(launcher)
 
-    def _recall(self, launcher: Launcher, tickets: list[int], stop: bool) -> None:
+    def _recall(self, launcher: SimulatedLauncher, tickets: list[int], stop: bool) -> None:
         queued = {run.ticket for run, _ in launcher.queue}
         if returned := [ticket for ticket in tickets if ticket in queued or ticket not in launcher.known]:
             launcher.known |= set(returned)
@@ -177,7 +179,7 @@ class Machine:
         if stop and launcher.running and launcher.running[0].ticket in tickets:
             self.exit(launcher, "stopped", 143)
 
-    def end_shift(self, launcher: Launcher, outcome: Outcome) -> None:
+    def stop_runner(self, launcher: SimulatedLauncher, outcome: Outcome) -> None:
         launcher.queue.clear()
         self.exit(launcher, outcome, None)
         self._report(launcher, ended=True)

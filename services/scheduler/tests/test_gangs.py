@@ -59,7 +59,7 @@ def test_losing_a_member_restarts_all_even_those_that_had_ended(cluster):
     assert cluster.why(f"{gang}.0").code == "gang-ending"
     cluster.restart("scheduler")
     machine, launcher = cluster.launcher_of(f"{gang}.1")
-    machine.end_shift(launcher, "lost")
+    machine.stop_runner(launcher, "lost")
     cluster.settle()
 
     assert sorted(cluster.running()) == members(gang, 4)

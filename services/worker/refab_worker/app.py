@@ -33,28 +33,29 @@ from refab_common.runtime.service import Service, SessionTask
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_common.system.sockets import remove_socket_folder
-from refab_worker import grants, guarding
-from refab_worker.cgroups import Cgroups
+from refab_worker.devices import grants
+from refab_worker.devices.hardware import Hardware, Preloads
+from refab_worker.devices.manager import DeviceManager
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore, WorkerSettings
-from refab_worker.files import FileCache
-from refab_worker.hardware import Hardware, Preloads
-from refab_worker.isolation import Isolation
-from refab_worker.journal import News
+from refab_worker.execution.journal import News
+from refab_worker.execution.launcher_pool import LauncherPool
+from refab_worker.file_cache import FileCache
+from refab_worker.isolation import hardening
+from refab_worker.isolation.cgroups import Cgroups
+from refab_worker.isolation.device_isolation import DeviceIsolation
 from refab_worker.launcher.attempt import Variables
-from refab_worker.shifts import Shifts
-from refab_worker.spool import Spool, SpoolSettings
-from refab_worker.staging import Staging
-from refab_worker.tenure import Limits, Tenure
-from refab_worker.terminals import Terminals
+from refab_worker.node.lifetime import Lifetime, LifetimeLimits
+from refab_worker.output.spool import Spool, SpoolSettings
+from refab_worker.output.terminals import Terminals
+from refab_worker.staging.attempt import StagingSettings
+from refab_worker.staging.manager import StagingManager
 from refab_worker.threads import in_thread
-from refab_worker.trip import StagingSettings
-from refab_worker.upkeep import Upkeep
 
 FAREWELL_SECONDS = 10.0
 """How long a stopping worker waits for the control plane, beyond its jobs' grace."""
 
-FOR_GOOD = Limits()
+FOR_GOOD = LifetimeLimits()
 USAGE_SECONDS = 0.25
 UNSENT_SAMPLES = 50_000
 
@@ -69,7 +70,7 @@ class Worker(Service[WorkerCore]):
         node: NodeConfig,
         preloads: Preloads,
         stop: asyncio.Event,
-        limits: Limits = FOR_GOOD,
+        limits: LifetimeLimits = FOR_GOOD,
         refusals: Sequence[str] = (),
     ) -> None:
         super().__init__(core, settings.model_copy(update={"database_url": None}), f"worker:{node.name}")
@@ -78,14 +79,14 @@ class Worker(Service[WorkerCore]):
         self.spool = Spool(self.folder / "spool", node.name, from_environment(SpoolSettings))
         self._hardware = Hardware(node, preloads, self.folder)
         self._files = FileCache(self.folder / "files", self._read_file)
-        self._upkeep = Upkeep(self, self._hardware, self._files)
+        self._upkeep = DeviceManager(self, self._hardware, self._files)
         self._cgroups = Cgroups(str(self.folder / "cgroups"), prefix=f"refab-{secrets.token_hex(4)}")
-        self._isolation = Isolation(self._cgroups)
-        self._shifts = Shifts(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
-        self._staging = Staging(self, self._shifts, from_environment(StagingSettings))
+        self._isolation = DeviceIsolation(self._cgroups)
+        self._shifts = LauncherPool(self, core.settings, most_idle=min(ceil(self._hardware.cpus), 64))
+        self._staging = StagingManager(self, self._shifts, from_environment(StagingSettings))
         self._terminals = Terminals(core, self._shifts, self.spool, self.until)
         self._limits, self._refusals = limits, refusals
-        self._tenure = Tenure(limits, core, stop, lambda report: self.notify(self._staging.screen(report)))
+        self._tenure = Lifetime(limits, core, stop, lambda report: self.notify(self._staging.screen(report)))
         self._samples: deque[JobUsageSampled] = deque(maxlen=UNSENT_SAMPLES)
         self._sampled = asyncio.Event()
         self._probed = self._dismissed = False
@@ -93,9 +94,9 @@ class Worker(Service[WorkerCore]):
             effects.Launch: self._staging.launch,
             effects.Adopt: self._staging.adopt,
             effects.Recall: self._staging.recall,
-            effects.EndShift: self._staging.end,
+            effects.StopRunner: self._staging.end,
             effects.Resume: self._shifts.resume,
-            effects.ForgetShift: self._shifts.forget,
+            effects.ForgetRunner: self._shifts.forget,
             effects.LoadImage: lambda effect: self.tasks.create_task(self._load(effect)),
             effects.InspectRegion: self._inspect,
             effects.Quit: self._quit,
@@ -123,7 +124,7 @@ class Worker(Service[WorkerCore]):
         self._staging.remove_leftovers()
         await self._remove_unused_cgroups()
         worker = self.source.partition("/")[2]
-        used = {key for shift in self.core.shifts.values() for key in shift.allocation.regions}
+        used = {key for shift in self.core.allocations.values() for key in shift.allocation.regions}
         node = await in_thread(partial(self._hardware.probe, worker, self.core.known_node, used, self._upkeep.busy()))
         node = await in_thread(partial(self._staging.describe, node))
         files, expects_nodes = self._hardware.all_files(), self._hardware.expects_files()
@@ -138,7 +139,7 @@ class Worker(Service[WorkerCore]):
         if self._limits != FOR_GOOD:
             self.tasks.create_task(self._tenure.watch(self.notify))
         if not os.getuid():
-            self.tasks.create_task(guarding.watch_launchers(self._shifts.launchers, self.settings.heartbeat_interval))
+            self.tasks.create_task(hardening.watch_launchers(self._shifts.launchers, self.settings.heartbeat_interval))
         await self.ready.wait()
         self.tasks.create_task(self._upkeep.watch())
         self.tasks.create_task(self._staging.serve_submit_side())
@@ -151,8 +152,8 @@ class Worker(Service[WorkerCore]):
             return
         self.notify(effects.Leave())
         deadline = time.monotonic() + self.core.settings.stop_grace + FAREWELL_SECONDS
-        while not (self._dismissed and not self.core.shifts and self.spool.is_empty() and not self._samples):
-            if self._refusals and not self.core.shifts:  # No word can come.
+        while not (self._dismissed and not self.core.allocations and self.spool.is_empty() and not self._samples):
+            if self._refusals and not self.core.allocations:  # No word can come.
                 break
             if time.monotonic() > deadline:
                 log.warning("stopping without the control plane's word; what is unsent goes out at the next start")
@@ -244,11 +245,13 @@ class Worker(Service[WorkerCore]):
 
     async def tighten(self) -> None:
         if self._isolation.mechanism:
-            granted = {name: grants.granted_files(self._hardware, s.allocation) for name, s in self.core.shifts.items()}
+            granted = {
+                name: grants.granted_files(self._hardware, s.allocation) for name, s in self.core.allocations.items()
+            }
             await in_thread(partial(self._isolation.tighten, self._hardware.all_files(), granted))
 
     async def _remove_unused_cgroups(self) -> None:
-        for name in self._cgroups.names() - set(self.core.shifts):
+        for name in self._cgroups.names() - set(self.core.allocations):
             await in_thread(partial(self._isolation.release, name))
 
     # The bus
@@ -279,8 +282,8 @@ class Worker(Service[WorkerCore]):
                 await session.jetstream.publish(packet.subject, packet.data, headers=headers)
 
 
-async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: Limits = FOR_GOOD) -> None:
-    guarding.hide_own_process()
+async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: LifetimeLimits = FOR_GOOD) -> None:
+    hardening.hide_own_process()
     settings, runtime = from_environment(WorkerSettings), from_environment(RuntimeSettings)
     refusals: list[str] = []
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from refab_worker.cgroups import Cgroups, own_cgroup, parent_for
-from refab_worker.isolation import MECHANISMS, Isolation
+from refab_worker.isolation.cgroups import Cgroups, own_cgroup, parent_for
+from refab_worker.isolation.device_isolation import MECHANISMS, DeviceIsolation
 
 FULL, ZERO, NULL = Path("/dev/full"), Path("/dev/zero"), Path("/dev/null")
-JOIN = "import sys; from refab_worker.cgroups import join; join(sys.argv[1])\n"
+JOIN = "import sys; from refab_worker.isolation.cgroups import join; join(sys.argv[1])\n"
 OPEN = """
 for line in sys.stdin:
     try:
@@ -49,7 +49,7 @@ def opens(job, *files):
 
 
 def test_a_job_opens_its_own_card_and_what_refab_does_not_manage(mechanism, cgroups):
-    isolation = Isolation(cgroups)
+    isolation = DeviceIsolation(cgroups)
     assert isolation.choose([FULL, ZERO], [mechanism]) == mechanism.name
     (cgroup,) = isolation.confine("shift", managed=[FULL, ZERO], granted=[ZERO])
     assert os.path.dirname(cgroup) == parent_for(mechanism.hierarchy)
@@ -72,19 +72,19 @@ def test_a_later_worker_removes_a_cgroup_with_all_that_is_left_in_it(mechanism, 
 
 
 def test_rules_that_have_no_effect_are_not_called_isolation(mechanism, cgroups, caplog):
-    isolation = Isolation(cgroups)
+    isolation = DeviceIsolation(cgroups)
     assert isolation.choose([FULL], [mechanism._replace(deny=lambda cgroup, devices: None)]) is None
     assert "no effect" in caplog.text
     assert (isolation.confine("shift", [FULL], []), cgroups.names()) == ([], set())
 
 
 def test_nothing_is_enforced_without_device_nodes_or_without_the_hierarchy(cgroups, tmp_path, caplog):
-    assert Isolation(cgroups).choose([tmp_path, tmp_path / "absent"]) is None
+    assert DeviceIsolation(cgroups).choose([tmp_path, tmp_path / "absent"]) is None
     assert not caplog.text
-    assert Isolation(cgroups).choose([FULL], [MECHANISMS[0]._replace(hierarchy="absent")]) is None
+    assert DeviceIsolation(cgroups).choose([FULL], [MECHANISMS[0]._replace(hierarchy="absent")]) is None
     assert "not mounted" in caplog.text
 
 
 def test_a_mechanism_is_chosen_before_any_node_exists_if_a_load_may_add_some(cgroups, mechanism):
-    assert Isolation(cgroups).choose([], [mechanism]) is None
-    assert Isolation(cgroups).choose([], [mechanism], expects_nodes=True) == mechanism.name
+    assert DeviceIsolation(cgroups).choose([], [mechanism]) is None
+    assert DeviceIsolation(cgroups).choose([], [mechanism], expects_nodes=True) == mechanism.name

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from refab_worker.journal import Journal
+from refab_worker.execution.journal import Journal
 from support.launcher import Driven
 from support.waiting import wait_until
 

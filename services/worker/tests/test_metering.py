@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 from refab_common.units import MIB
-from refab_worker import metering
-from refab_worker.cgroups import UNIFIED, Cgroups, members, own_cgroup
+from refab_worker.execution.orphans import RUNNER_MARK, end_orphans
+from refab_worker.isolation import memory_cgroups
+from refab_worker.isolation.cgroups import UNIFIED, Cgroups, members, own_cgroup
 from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import CgroupGauge
 from refab_worker.launcher.meter import interval
-from refab_worker.orphans import SHIFT_MARK, end_orphans
 from support.launcher import Driven, has_ended
 from support.waiting import wait_until
 
@@ -44,8 +44,8 @@ def python(code):
 @pytest.fixture(params=["cgroup", "proc"])
 def place(request):
     if request.param == "proc":
-        return metering.Place()
-    if not (found := metering.find_place()).parent:
+        return memory_cgroups.Place()
+    if not (found := memory_cgroups.find_place()).parent:
         pytest.skip("needs a writable memory cgroup")
     return found
 
@@ -345,13 +345,13 @@ def test_an_orphan_that_hid_from_its_parent_and_its_mark_is_found(launcher, plac
 
     end_orphans("no mark", {} if place.parent else launcher.journal.current.children, launcher.journal.cgroup)
     assert has_ended(orphan)
-    metering.sweep(place)
+    memory_cgroups.sweep(place)
     assert not list(Path(place.parent).glob(f"refab-launcher-{launcher.process.pid}-*"))
 
 
 def test_an_orphan_is_waited_for_while_it_frees_its_memory(tmp_path):
     command = python("held = touch(500); print(flush=True); time.sleep(600)")
-    with subprocess.Popen(["sh", "-c", command], env={SHIFT_MARK: str(tmp_path)}, stdout=subprocess.PIPE) as orphan:
+    with subprocess.Popen(["sh", "-c", command], env={RUNNER_MARK: str(tmp_path)}, stdout=subprocess.PIPE) as orphan:
         orphan.stdout.readline()
         end_orphans(str(tmp_path), {}, None)
         assert orphan.poll() == -signal.SIGKILL

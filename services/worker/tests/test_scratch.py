@@ -5,8 +5,8 @@ import pytest
 from refab_common.errors import BadInput
 from refab_common.system.listings import Which
 from refab_common.system.unix_users import acting_as, choose_user
-from refab_worker.sandbox import Home, Note
-from refab_worker.scratch import Scratch
+from refab_worker.staging.attempt_directory import AttemptDirectory, StagingState
+from refab_worker.staging.scratch import Scratch
 from support.unix_users import give, needs_root, open_folder
 
 pytestmark = needs_root
@@ -20,8 +20,10 @@ def folder():
 
 def lent(scratch, ticket=1):
     user, where = choose_user("nobody", allow_root=False), scratch.reachable(scratch.own("shift", ticket))
-    Home(where).make(user)
-    scratch.write_note(note := Note(shift="shift", ticket=ticket, which=Which(), program="", folder=where, user=user))
+    AttemptDirectory(where).make(user)
+    scratch.write_note(
+        note := StagingState(shift="shift", ticket=ticket, which=Which(), program="", folder=where, user=user)
+    )
     return note
 
 
@@ -33,7 +35,7 @@ def test_a_later_worker_finds_what_is_wanted_and_what_is_left_over(folder, is_gi
     with acting_as(wanted.user), pytest.raises(PermissionError):
         scratch.read_note("shift", 1)
     for path in scratch.leftovers([wanted]):
-        Home(path).remove()
+        AttemptDirectory(path).remove()
     assert (wanted.folder.exists(), left.folder.exists()) == (True, False)
     scratch.remove(wanted)
     assert not scratch.leftovers([])

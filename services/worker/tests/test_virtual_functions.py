@@ -11,8 +11,8 @@ from refab_common.errors import BadInput
 from refab_devices import sriov
 from refab_devices.driver import DeviceError
 from refab_devices.images import describe_image, describe_own_image, inspect_image
-from refab_worker import grants
-from refab_worker.hardware import Hardware
+from refab_worker.devices import grants
+from refab_worker.devices.hardware import Hardware
 from support.hardware.cards import BOARD_COMMANDS
 from support.hardware.image_files import build_bit
 from support.hardware.sriov import FakeSriovCard

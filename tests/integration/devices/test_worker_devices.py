@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from refab_common.contracts.jobs import JobSpec
-from refab_worker.cgroups import own_cgroup
+from refab_worker.isolation.cgroups import own_cgroup
 from support.cluster import LocalCluster
 from support.hardware.cards import BOARD_COMMANDS, FakeHost
 from support.hardware.image_files import build_bit

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from refab_worker.cgroups import own_cgroup
-from refab_worker.isolation import MECHANISMS
+from refab_worker.isolation.cgroups import own_cgroup
+from refab_worker.isolation.device_isolation import MECHANISMS
 from support.cluster import LocalCluster
 from support.hardware.cards import FakeHost
 from support.hardware.image_files import build_gbs

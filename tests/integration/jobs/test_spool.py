@@ -13,7 +13,7 @@ from refab_common.contracts.output import Gap
 from refab_common.units import KIB, MIB
 from refab_monitor.output import NO_ROOM, RESERVE_BYTES, OutputFiles
 from refab_worker.launcher.output import Output
-from refab_worker.spool import Spool, SpoolSettings
+from refab_worker.output.spool import Spool, SpoolSettings
 from support import servers
 
 BLOCKS = [b"%04d" % number * 1024 for number in range(100)]

@@ -128,7 +128,7 @@ class Storm:
     def lose_launcher(self):
         machine = self.chance.choice(list(self.cluster.machines.values()))
         if machine.launchers:
-            machine.end_shift(self.chance.choice(list(machine.launchers.values())), "lost")
+            machine.stop_runner(self.chance.choice(list(machine.launchers.values())), "lost")
 
     def rage(self):
         cluster, pick, parts = self.cluster, self.chance.choice, list(self.cluster.parts)

@@ -18,10 +18,10 @@ from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.validation import checked
 from refab_ops.local_cluster.plan import this_machine
 from refab_ops.node.enrolment import Enrolment, enrol_host, enrol_pilot, enrolled_here
-from refab_worker.allotment import given_end, hide_ungranted_gpus
 from refab_worker.app import serve
-from refab_worker.hardware import Preloads
-from refab_worker.tenure import Limits
+from refab_worker.devices.hardware import Preloads
+from refab_worker.node.capacity import given_end, hide_ungranted_gpus
+from refab_worker.node.lifetime import LifetimeLimits
 
 _NO_WAY_IN = "--join and REFAB_JOIN_TOKEN go together; `refab nodes join-token` prints a command with both"
 
@@ -69,7 +69,7 @@ def run_worker(
         end = min(filter(None, (end, given_end() if urls else None)), default=None)
         if end is not None and end <= time.time():
             raise BadInput("the wall time was over before the worker had started; give it more")
-        run_process(partial(serve, config, images, limits=Limits.of(time.time(), end, idle_timeout)))
+        run_process(partial(serve, config, images, limits=LifetimeLimits.of(time.time(), end, idle_timeout)))
 
 
 def _given(*names: str) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""The worker's decisions. Nothing here does I/O, so the simulator and replays run this same code."""

@@ -11,7 +11,7 @@ from refab_common.contracts.resources import Allocation, Node
 from refab_common.contracts.usage import Resource
 from refab_common.core import Core, Records, Restored, handles
 from refab_worker.domain import effects
-from refab_worker.domain.devices import Devices
+from refab_worker.domain.devices import DeviceState
 
 CUT_SHORT = ("time-limit", "memory-limit", "idle", "stopped", "interrupted", "lost")
 """The outcomes after which a device may still be busy with the job's work."""
@@ -27,7 +27,7 @@ class WorkerSettings(Model):
     """Whether to measure jobs with cgroups where the worker may make them."""
 
 
-class Handed(NamedTuple):
+class AssignedJob(NamedTuple):
     job: str
     attempt: int
     cause: str
@@ -40,10 +40,10 @@ class Handed(NamedTuple):
 
 
 @dataclass(slots=True)
-class Shift:
+class WorkerAllocation:
     allocation: Allocation
     boot: str
-    jobs: dict[int, Handed] = field(default_factory=dict)
+    jobs: dict[int, AssignedJob] = field(default_factory=dict)
     closing: bool = False
     cut_short: bool = False
 
@@ -54,15 +54,15 @@ class WorkerCore(Core):
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self.settings = settings
-        self._devices = Devices(self)
-        self.shifts = Records(self, "shifts", Shift)
+        self._devices = DeviceState(self)
+        self.allocations = Records(self, "shifts", WorkerAllocation)
         self.loads = self._devices.loads
         self._work_wanted = Records(self, "work-wanted", str)
         """The restore that waits for a report."""
         self._leaving = False
 
     def reindex(self) -> None:
-        self._shift_of = {shift.allocation.id: name for name, shift in self.shifts.items()}
+        self._shift_of = {shift.allocation.id: name for name, shift in self.allocations.items()}
         self._report_due = False
         self._reports: list[tuple[Event, str]] = []
 
@@ -93,9 +93,9 @@ class WorkerCore(Core):
         for report in sorted(self._reports, key=lambda report: order.index(type(report[0]))):
             self.emit(*report)
         self._reports = []
-        if self._work_wanted and self.known_node and not any(shift.closing for shift in self.shifts.values()):
+        if self._work_wanted and self.known_node and not any(shift.closing for shift in self.allocations.values()):
             self._report_work()
-        if self._report_due and not any(shift.closing for shift in self.shifts.values()):
+        if self._report_due and not any(shift.closing for shift in self.allocations.values()):
             self._report_due = False
             node = self.node
             self.emit(events.NodeReported(node=node))
@@ -112,7 +112,7 @@ class WorkerCore(Core):
                 started=tuple(ticket for ticket, job in shift.jobs.items() if job.started),
                 suspended={t: job.suspended[-1] for t, job in shift.jobs.items() if job.suspended and not job.resumed},
             )
-            for shift in self.shifts.values()
+            for shift in self.allocations.values()
         )
         restore, node = self._work_wanted.drop("this") or "", self.node
         self.emit(events.WorkReported(node=node.name, worker=node.worker, restore=restore, work=work))
@@ -128,13 +128,13 @@ class WorkerCore(Core):
         self._reports += [(events.AllocationClosed(allocation=allocation), self.cause) for allocation in allocations]
 
     def _held(self) -> list[Allocation]:
-        return [shift.allocation for shift in self.shifts.values()]
+        return [shift.allocation for shift in self.allocations.values()]
 
     # The worker's own life
 
     @handles
     def restored(self, notice: Restored) -> None:
-        for name, shift in self.shifts.items():
+        for name, shift in self.allocations.items():
             self._do(effects.Adopt(name, shift.boot))
             # Whether these reached the launcher is unknown, and it alone can say.
             self._do(effects.Recall(name, [ticket for ticket, job in shift.jobs.items() if not job.stop], False))
@@ -144,7 +144,7 @@ class WorkerCore(Core):
                 if job.resumed:
                     self._do(effects.Resume(name, ticket, job.suspended[-1]))
             if shift.closing:
-                self._do(effects.EndShift(name))
+                self._do(effects.StopRunner(name))
 
     @handles
     def node_probed(self, notice: effects.NodeProbed) -> None:
@@ -173,8 +173,8 @@ class WorkerCore(Core):
     @handles
     def leave(self, notice: effects.Leave) -> None:
         self.drain(effects.Drain())
-        for name in self.shifts:
-            self._do(effects.EndShift(name))
+        for name in self.allocations:
+            self._do(effects.StopRunner(name))
 
     @handles
     def dismissed(self, event: events.WorkerDismissed) -> None:
@@ -193,8 +193,10 @@ class WorkerCore(Core):
             self._reports.append((events.JobsReturned(node=event.node, runs=runs, unusable=True), self.cause))
             return
         name = self._shift_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
-        shift = self.shifts.put(name, self.shifts.get(name) or Shift(allocation, self._devices.machine.boot))
-        shift.jobs |= {run.ticket: Handed(run.job, run.attempt, self.cause) for run in runs}
+        shift = self.allocations.put(
+            name, self.allocations.get(name) or WorkerAllocation(allocation, self._devices.machine.boot)
+        )
+        shift.jobs |= {run.ticket: AssignedJob(run.job, run.attempt, self.cause) for run in runs}
         self._devices.lend(allocation)
         self._do(effects.Launch(name, allocation, event.batches))
 
@@ -205,7 +207,7 @@ class WorkerCore(Core):
     @handles
     def recall_requested(self, event: events.JobsRecallRequested) -> None:
         if self._is_mine(event) and (name := self._shift_of.get(event.allocation)):
-            shift = self.shifts.put(name, self.shifts[name])
+            shift = self.allocations.put(name, self.allocations[name])
             tickets = [run.ticket for run in event.runs if run.ticket in shift.jobs]
             if event.stop:
                 shift.jobs |= {ticket: shift.jobs[ticket]._replace(stop=True, grace=event.grace) for ticket in tickets}
@@ -214,7 +216,7 @@ class WorkerCore(Core):
     @handles
     def resume_requested(self, event: events.JobResumeRequested) -> None:
         if self._is_mine(event) and (name := self._shift_of.get(event.allocation)):
-            shift = self.shifts.put(name, self.shifts[name])
+            shift = self.allocations.put(name, self.allocations[name])
             if (job := shift.jobs.get(event.ticket)) and job.suspended:
                 shift.jobs[event.ticket] = job._replace(resumed=True)
                 self._do(effects.Resume(name, event.ticket, job.suspended[-1]))
@@ -224,18 +226,18 @@ class WorkerCore(Core):
         if not self._is_mine(event):
             return
         if name := self._shift_of.get(event.allocation):
-            self.shifts.put(name, self.shifts[name]).closing = True
+            self.allocations.put(name, self.allocations[name]).closing = True
             # After an outage, jobs can arrive together with the word that they have been run elsewhere.
             self.out.effects = [e for e in self.out.effects if not (isinstance(e, effects.Launch) and e.shift == name)]
-            self._do(effects.EndShift(name))
+            self._do(effects.StopRunner(name))
         else:
             self._report_closed(self._devices.close(event.allocation, used=False))
 
     @handles
     def launcher_reported(self, report: effects.LauncherReported) -> None:
-        if not (shift := self.shifts.get(report.shift)):
+        if not (shift := self.allocations.get(report.shift)):
             return
-        self.shifts.put(report.shift, shift)
+        self.allocations.put(report.shift, shift)
         for ticket, at in report.started:
             if (job := shift.jobs.get(ticket)) and not job.started:
                 shift.jobs[ticket] = job._replace(started=True)
@@ -251,26 +253,26 @@ class WorkerCore(Core):
                 self._exit(shift, effects.Exit(ticket, self.now, "lost", detail="lost in a reboot"))
         self._return(shift, list(shift.jobs if report.ended else report.returned))
         if report.ended:
-            self.shifts.drop(report.shift)
+            self.allocations.drop(report.shift)
             del self._shift_of[shift.allocation.id]
-            self._do(effects.ForgetShift(report.shift))
+            self._do(effects.ForgetRunner(report.shift))
             self._devices.take_back(shift.allocation, reset=shift.cut_short)
             if shift.closing:
                 self._report_closed(self._devices.close(shift.allocation.id, used=True))
 
-    def _suspend(self, shift: Shift, news: effects.Suspension) -> None:
+    def _suspend(self, shift: WorkerAllocation, news: effects.Suspension) -> None:
         if (job := shift.jobs.get(news.ticket)) and news.resource not in job.suspended:
             shift.jobs[news.ticket] = job._replace(suspended=(*job.suspended, news.resource), resumed=False)
             event = events.JobSuspended(job=job.job, node=shift.allocation.node, **news._asdict())
             self._reports.append((event, job.cause))
 
-    def _exit(self, shift: Shift, exited: effects.Exit) -> None:
+    def _exit(self, shift: WorkerAllocation, exited: effects.Exit) -> None:
         if job := shift.jobs.pop(exited.ticket, None):
             shift.cut_short |= exited.outcome in CUT_SHORT
             event = events.JobExited(job=job.job, attempt=job.attempt, node=shift.allocation.node, **exited._asdict())
             self._reports.append((event, job.cause))
 
-    def _return(self, shift: Shift, tickets: list[int]) -> None:
+    def _return(self, shift: WorkerAllocation, tickets: list[int]) -> None:
         jobs = {ticket: shift.jobs.pop(ticket) for ticket in tickets if ticket in shift.jobs}
         if runs := tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs.items()):
             self._reports.append((events.JobsReturned(node=shift.allocation.node, runs=runs), self.cause))

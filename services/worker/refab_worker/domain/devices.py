@@ -13,7 +13,7 @@ REMEMBERED_ALLOCATIONS = 64
 
 
 @dataclass(slots=True)
-class Machine:
+class NodeRecord:
     node: Node
     boot: str
     spoiled: list[str] = field(default_factory=list)
@@ -21,7 +21,7 @@ class Machine:
 
 
 @dataclass(slots=True)
-class Chore:
+class RegionOperation:
     """A load or an inspection that a whole-region allocation must outlast, since it alone keeps others away."""
 
     allocation: str
@@ -29,12 +29,12 @@ class Chore:
     closing: bool = False
 
 
-class Devices:
+class DeviceState:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._machine = Records(core, "machine", Machine)
+        self._machine = Records(core, "machine", NodeRecord)
         self.loads = Records(core, "loads", effects.LoadImage)
-        self._chores = Records(core, "chores", Chore)
+        self._chores = Records(core, "chores", RegionOperation)
         self._unused = Records(core, "unused", bool)
         """The latest allocations that were closed without a job. A load for one of them may still be on its way."""
 
@@ -43,7 +43,7 @@ class Devices:
         return bool(self._machine)
 
     @property
-    def machine(self) -> Machine:
+    def machine(self) -> NodeRecord:
         return self._machine["this"]
 
     def _region(self, device: str, index: int) -> Region | None:
@@ -80,7 +80,7 @@ class Devices:
             return {"generation": old.generation + (old.image != region.image), "used_by": old.used_by}
 
         node = map_regions(notice.node, history)
-        self._machine.put("this", Machine(node, notice.boot, self.machine.spoiled if self.is_probed else []))
+        self._machine.put("this", NodeRecord(node, notice.boot, self.machine.spoiled if self.is_probed else []))
         present = {str(self._id((device.name, region.index))) for device, region in regions_of(node)}
         for key in [key for key in self.loads if key not in present]:
             self.loads.drop(key)
@@ -135,7 +135,7 @@ class Devices:
     def take_back(self, allocation: Allocation, reset: bool) -> None:
         if (whole := allocation.whole) and (region := self._region(whole.device, whole.region)):
             inspection = effects.InspectRegion(self._id((whole.device, whole.region)), region.image, reset)
-            self._chores.put(str(inspection.region), Chore(allocation.id, inspection))
+            self._chores.put(str(inspection.region), RegionOperation(allocation.id, inspection))
             self._core.out.effects.append(inspection)
 
     def inspected(self, notice: effects.RegionInspected) -> list[str]:
@@ -178,7 +178,7 @@ class Devices:
         self._set(where, True, image=None)
         self._core.out.effects.append(self.loads.put(str(where), load))
         if request.allocation:
-            self._chores.put(str(where), Chore(request.allocation))
+            self._chores.put(str(where), RegionOperation(request.allocation))
 
     def _why_not_load(
         self, request: events.ReprogramRequested, region: Region, held: list[Allocation], leaving: bool

@@ -48,12 +48,12 @@ class Resume:
 
 
 @dataclass(slots=True)
-class EndShift:
+class StopRunner:
     shift: str
 
 
 @dataclass(slots=True)
-class ForgetShift:
+class ForgetRunner:
     """Its end is committed, so its journal can go."""
 
     shift: str

@@ -9,9 +9,9 @@ import time
 
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
 from refab_worker.launcher import processes
+from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.gauges import Gauge
 from refab_worker.launcher.limits import NEVER, Limits
-from refab_worker.launcher.loans import Loans
 from refab_worker.launcher.meter import Meter
 from refab_worker.launcher.output import Output, Terminal, redirect
 from refab_worker.launcher.user_files import UserFiles
@@ -126,7 +126,7 @@ class Attempt:
         self._signal_at, self._signal = NEVER, signal.SIGTERM
         self._script_folder: tuple[str, UnixUser | None] | None = None
 
-    def start(self, of_shift: Variables, null: int, loans: Loans) -> int:
+    def start(self, of_shift: Variables, null: int, loans: DeviceSockets) -> int:
         stdin, program = None, self._program
         try:
             user = choose_user(program.unix_user, program.allow_root)

@@ -14,9 +14,9 @@ from contextlib import suppress
 
 from refab_worker.launcher import processes
 from refab_worker.launcher.attempt import Attempt, CannotStart, Program, Variables
-from refab_worker.launcher.enclosure import Enclosure
+from refab_worker.launcher.cgroup_membership import CgroupMembership
+from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.limits import NEVER
-from refab_worker.launcher.loans import Loans
 from refab_worker.launcher.output import Output, Terminal
 
 GATHER_SECONDS = 0.02
@@ -32,7 +32,7 @@ encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Launcher:
-    def __init__(self, worker: socket.socket, enclosure: Enclosure, grace: float, patience: float) -> None:
+    def __init__(self, worker: socket.socket, enclosure: CgroupMembership, grace: float, patience: float) -> None:
         self._enclosure, self._grace, self._patience = enclosure, grace, patience
         self._pace = self._pace_until = 0.0
         self._poll = select.poll()
@@ -227,7 +227,7 @@ class Launcher:
         self._listener.listen()
         self._poll.register(self._listener, select.POLLIN)
         self._spool, self._variables, self._known = spool, variables, set()
-        self._loans = Loans(lent)
+        self._loans = DeviceSockets(lent)
 
     def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
         program = Program(**description)  # type: ignore[arg-type]
@@ -278,7 +278,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[3]), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     worker = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    enclosure = Enclosure(*sys.argv[4:])
+    enclosure = CgroupMembership(*sys.argv[4:])
     try:
         Launcher(worker, enclosure, grace=float(sys.argv[1]), patience=float(sys.argv[2])).run()
     finally:

@@ -14,8 +14,8 @@ from refab_devices import nvidia
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, VirtualFunction, open_driver
 from refab_devices.drivers.emulated import EmulatedDriver
-from refab_worker.allotment import given_cpus, given_memory
-from refab_worker.orphans import LOCAL_CLUSTER_MARK
+from refab_worker.execution.orphans import LOCAL_CLUSTER_MARK
+from refab_worker.node.capacity import given_cpus, given_memory
 
 Preloads = Mapping[str, tuple[Image, Path | None]]
 """The images that devices start with, by name, each with its file."""

@@ -3,13 +3,13 @@
 import os
 from contextlib import suppress
 
-from refab_worker import cgroups
+from refab_worker.isolation import cgroups
 from refab_worker.launcher.gauges import CgroupGauge, Gauge, ProcGauge
 
 PREFIX = "refab-launcher-"
 
 
-class Enclosure:
+class CgroupMembership:
     def __init__(self, parent: str = "", way_out: str = "") -> None:
         """With a `parent`, it makes a cgroup beneath that for measuring memory, and keeps it for life."""
         self.cgroup: str | None = None

@@ -25,17 +25,17 @@ from refab_common.errors import RefabError
 from refab_common.settings import RuntimeSettings
 from refab_common.system.listings import Which
 from refab_common.system.unix_users import NoUnixUser
-from refab_worker.courier import Courier
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
+from refab_worker.execution.launcher_pool import LauncherPool
 from refab_worker.launcher.attempt import Variables
-from refab_worker.sandbox import Home, Note
-from refab_worker.scratch import Scratch
-from refab_worker.shifts import Shifts
-from refab_worker.software import Setting, Software, memory_of
-from refab_worker.submit_side import SubmitSide
+from refab_worker.staging.attempt import StagedAttempt, StagingSettings
+from refab_worker.staging.attempt_directory import AttemptDirectory, StagingState
+from refab_worker.staging.file_transfer import FileTransfer
+from refab_worker.staging.scratch import Scratch
+from refab_worker.staging.software import ContainerAccess, Software, memory_of
+from refab_worker.staging.submit_side import SubmitSide
 from refab_worker.threads import in_thread
-from refab_worker.trip import StagingSettings, Trip
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +57,14 @@ class Host(Protocol):
     def environment(self, digest: str) -> tuple[Path, Callable[[], Coroutine[Any, Any, object]] | None]: ...
 
 
-class Staging:
-    def __init__(self, host: Host, shifts: Shifts, settings: StagingSettings) -> None:
+class StagingManager:
+    def __init__(self, host: Host, shifts: LauncherPool, settings: StagingSettings) -> None:
         self._host, self._shifts, self._settings = host, shifts, settings
         self._scratch = Scratch(settings.scratch_dir, host.folder, host.node_name)
-        self._courier = Courier(host.folder / "cache", settings.cache_size, self._ask)
+        self._courier = FileTransfer(host.folder / "cache", settings.cache_size, self._ask)
         self._software = Software(settings.container_runtime)
         self._is_submit_side = False
-        self._trips: dict[str, dict[int, tuple[Trip, asyncio.Task[None]]]] = {}
+        self._trips: dict[str, dict[int, tuple[StagedAttempt, asyncio.Task[None]]]] = {}
         self._endings: dict[str, effects.LauncherReported] = {}
         """Of shifts whose last job is still being collected."""
 
@@ -82,7 +82,7 @@ class Staging:
     def remove_leftovers(self) -> None:
         notes = (trip.note for trips in self._trips.values() for trip, _ in trips.values())
         for folder in self._scratch.leftovers(notes):
-            in_thread(Home(folder).remove)
+            in_thread(AttemptDirectory(folder).remove)
 
     async def serve_submit_side(self) -> None:
         if self._is_submit_side:
@@ -103,11 +103,11 @@ class Staging:
             for run in batch.runs:
                 which = Which(run.job, run.attempt, self._host.node_name)
                 folder, program = self._scratch.own(effect.shift, run.ticket), batch.program.model_dump_json()
-                note = Note(shift=effect.shift, ticket=run.ticket, which=which, program=program, folder=folder)
+                note = StagingState(shift=effect.shift, ticket=run.ticket, which=which, program=program, folder=folder)
                 self._begin(note, effect)
 
     def adopt(self, effect: effects.Adopt) -> None:
-        shift = self._host.core.shifts.get(effect.shift)
+        shift = self._host.core.allocations.get(effect.shift)
         for ticket in shift.jobs.keys() - self._trips.get(effect.shift, {}).keys() if shift else ():
             try:
                 self._begin(self._scratch.read_note(effect.shift, ticket), None)
@@ -121,7 +121,7 @@ class Staging:
                 trip.stopped_as = "stopped"
         self._shifts.recall(effect)
 
-    def end(self, effect: effects.EndShift) -> None:
+    def end(self, effect: effects.StopRunner) -> None:
         for trip, _ in self._trips.get(effect.shift, {}).values():
             trip.stopped_as = trip.stopped_as or "interrupted"
         self._shifts.end(effect)
@@ -148,17 +148,17 @@ class Staging:
 
     # Trips
 
-    def _begin(self, note: Note, launch: effects.Launch | None) -> None:
-        trip = Trip(note, self._courier)
+    def _begin(self, note: StagingState, launch: effects.Launch | None) -> None:
+        trip = StagedAttempt(note, self._courier)
         task = self._host.tasks.create_task(self._make(trip, launch))
         self._trips.setdefault(note.shift, {})[note.ticket] = trip, task
 
-    def _forget(self, trip: Trip) -> None:
+    def _forget(self, trip: StagedAttempt) -> None:
         del self._trips[trip.note.shift][trip.note.ticket]
         if not self._trips[trip.note.shift]:
             del self._trips[trip.note.shift]
 
-    async def _make(self, trip: Trip, launch: effects.Launch | None) -> None:
+    async def _make(self, trip: StagedAttempt, launch: effects.Launch | None) -> None:
         shift, ticket = trip.note.shift, trip.note.ticket
         try:
             if launch:
@@ -178,7 +178,7 @@ class Staging:
             self._host.notify(ending)
         await self._clear(trip)
 
-    async def _hand_over(self, trip: Trip, launch: effects.Launch) -> None:
+    async def _hand_over(self, trip: StagedAttempt, launch: effects.Launch) -> None:
         program = await trip.prepare(self._scratch, self._host.settings.allow_root_jobs)
         if trip.spec.conda:
             program = await in_thread(partial(self._software.in_conda, program, trip.spec.conda, trip.note.user))
@@ -187,13 +187,13 @@ class Staging:
             if fetch:
                 await fetch()
             devices = await in_thread(partial(self._host.devices_of, launch.allocation))
-            setting = Setting(trip.home.folder, *devices, environment, trip.note.user)
+            setting = ContainerAccess(trip.home.folder, *devices, environment, trip.note.user)
             program = await in_thread(partial(self._software.in_container, program, trip.spec, setting))
         await in_thread(partial(self._scratch.write_note, trip.note))
         run = Run(ticket=trip.note.ticket, job=trip.note.which.job, attempt=trip.note.which.attempt)
         self._shifts.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
 
-    async def _watch(self, trip: Trip) -> effects.Exit:
+    async def _watch(self, trip: StagedAttempt) -> effects.Exit:
         async def keep_to_disk() -> None:
             if await trip.outgrows_disk():
                 self._shifts.recall(effects.Recall(trip.note.shift, [trip.note.ticket], stop=True))
@@ -221,11 +221,11 @@ class Staging:
             await in_thread(partial(self._software.remove_container, trip.home.folder, user))
         return exit
 
-    async def _clear(self, trip: Trip) -> None:
+    async def _clear(self, trip: StagedAttempt) -> None:
         """Only once its end is committed, since a later worker would have to collect it again."""
 
         def is_reported() -> bool:
-            shift = self._host.core.shifts.get(trip.note.shift)
+            shift = self._host.core.allocations.get(trip.note.shift)
             return not (shift and trip.note.ticket in shift.jobs)
 
         async with self._host.committed:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import psutil
 
-from refab_worker import cgroups
-from refab_worker.launcher.enclosure import PREFIX
+from refab_worker.isolation import cgroups
+from refab_worker.launcher.cgroup_membership import PREFIX
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ import pytest
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.system.unix_users import UnixUser
 from refab_devices.tools import run_tool
-from refab_worker.software import Setting, Software
+from refab_worker.staging.software import ContainerAccess, Software
 from support.unix_users import needs_root
 
 WORKER = f"""
 import ctypes, os, subprocess
-from refab_worker.guarding import PR_SET_DUMPABLE, hide_own_process
+from refab_worker.isolation.hardening import PR_SET_DUMPABLE, hide_own_process
 if not os.getuid():
     os.setuid({pwd.getpwnam("nobody").pw_uid})
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # As if that user had started it.
@@ -48,7 +48,7 @@ def test_another_users_container_is_theirs_and_lacks_the_workers_logins(tmp_path
     monkeypatch.setenv("APPTAINER_CACHEDIR", f"{tmp_path}/hush")
     monkeypatch.setenv("APPTAINER_BIND", "/data")
     spec = JobSpec(command=["true"], folder="/", container="alpine")
-    setting = Setting(Path("/scratch"), {}, [], None, UnixUser("ada", 7, 8, (8,), "/home/ada"))
+    setting = ContainerAccess(Path("/scratch"), {}, [], None, UnixUser("ada", 7, 8, (8,), "/home/ada"))
     program = Software(str(tool)).in_container(Program(command=("true",), folder="/"), spec, setting)
 
     assert (wanted in program.command, "--userns" in program.command) == (True, False)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from refab_worker.domain.effects import Drain, Exit, LauncherReported
-from refab_worker.tenure import Limits, Tenure
+from refab_worker.node.lifetime import Lifetime, LifetimeLimits
 
 HOUR = 3600
 
@@ -15,8 +15,8 @@ def first_look(limits, busy=False, leaving=False, has_worked=True):
 
     async def look():
         told, stop = [], asyncio.Event()
-        core = SimpleNamespace(shifts={"a1": None} if busy else {}, loads={}, is_leaving=leaving)
-        tenure = Tenure(limits, core, stop, lambda report: None)
+        core = SimpleNamespace(allocations={"a1": None} if busy else {}, loads={}, is_leaving=leaving)
+        tenure = Lifetime(limits, core, stop, lambda report: None)
         if has_worked:
             tenure.report(LauncherReported(shift="a0", ended=True))
         watching = asyncio.create_task(tenure.watch(told.append))
@@ -29,10 +29,12 @@ def first_look(limits, busy=False, leaving=False, has_worked=True):
 
 @pytest.mark.parametrize(("walltime", "drains_at", "ends_at"), [(100, 80, 90), (HOUR, HOUR - 120, HOUR - 60)])
 def test_it_drains_and_then_stops_before_its_wall_time_is_over(walltime, drains_at, ends_at):
-    assert Limits.of(0, walltime, None) == (drains_at, ends_at, None)
+    assert LifetimeLimits.of(0, walltime, None) == (drains_at, ends_at, None)
 
     def ago(seconds):
-        return Limits(time.time() - seconds * HOUR + drains_at * HOUR, time.time() - seconds * HOUR + ends_at * HOUR)
+        return LifetimeLimits(
+            time.time() - seconds * HOUR + drains_at * HOUR, time.time() - seconds * HOUR + ends_at * HOUR
+        )
 
     assert first_look(ago(drains_at - 1), busy=True) == ([], False)
     assert first_look(ago(drains_at + 1), busy=True) == ([Drain()], False)
@@ -42,17 +44,17 @@ def test_it_drains_and_then_stops_before_its_wall_time_is_over(walltime, drains_
 
 
 def test_an_idle_worker_drains_and_does_not_just_stop():
-    assert first_look(Limits(idle_timeout=1e-12)) == ([Drain()], False)
-    assert first_look(Limits(idle_timeout=1e-12), busy=True) == ([], False)
-    assert first_look(Limits(idle_timeout=1e-12), has_worked=False) == ([], False)
-    assert first_look(Limits(idle_timeout=HOUR)) == ([], False)
+    assert first_look(LifetimeLimits(idle_timeout=1e-12)) == ([Drain()], False)
+    assert first_look(LifetimeLimits(idle_timeout=1e-12), busy=True) == ([], False)
+    assert first_look(LifetimeLimits(idle_timeout=1e-12), has_worked=False) == ([], False)
+    assert first_look(LifetimeLimits(idle_timeout=HOUR)) == ([], False)
 
 
 @pytest.mark.parametrize(("signalled", "outcome"), [(True, "interrupted"), (False, "exited")])
 def test_a_job_that_fails_just_before_its_worker_is_signalled_was_interrupted(signalled, outcome):
     async def report():
         told, stop = asyncio.Queue(), asyncio.Event()
-        tenure = Tenure(Limits.of(time.time(), time.time() + HOUR, None), None, stop, told.put_nowait)
+        tenure = Lifetime(LifetimeLimits.of(time.time(), time.time() + HOUR, None), None, stop, told.put_nowait)
         tenure.report(LauncherReported(shift="a1", exited=[Exit(1, 0, "exited", 143)]))
         tenure.report(LauncherReported(shift="a1", exited=[Exit(2, 0, "exited", 0)]))
         if signalled:

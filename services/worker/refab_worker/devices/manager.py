@@ -15,10 +15,10 @@ from refab_common.errors import RefabError
 from refab_common.tree import RegionKey, regions_of
 from refab_common.units import format_duration
 from refab_devices.driver import DeviceError
+from refab_worker.devices.hardware import Finding, Hardware
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
-from refab_worker.files import FileCache
-from refab_worker.hardware import Finding, Hardware
+from refab_worker.file_cache import FileCache
 from refab_worker.threads import in_thread
 
 TOOL_CALLS, SPARE_SECONDS = 4, 10.0
@@ -36,7 +36,7 @@ class Host(Protocol):
         """Device nodes may have changed."""
 
 
-class Upkeep:
+class DeviceManager:
     def __init__(self, host: Host, hardware: Hardware, files: FileCache) -> None:
         self._host, self._hardware, self._files = host, hardware, files
         self._turns: defaultdict[RegionKey, threading.Lock] = defaultdict(threading.Lock)
@@ -45,7 +45,7 @@ class Upkeep:
     def busy(self) -> set[RegionKey]:
         """The regions that are loading, or that a job has the whole of and may be loading itself."""
         core = self._host.core
-        wholes = (shift.allocation.whole for shift in core.shifts.values())
+        wholes = (shift.allocation.whole for shift in core.allocations.values())
         lent = {(whole.device, whole.region) for whole in wholes if whole}
         return lent | self._inspecting | {_key(load.region) for load in core.loads.values()}
 

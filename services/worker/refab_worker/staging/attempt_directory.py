@@ -24,7 +24,7 @@ from refab_common.system.unix_users import UnixUser, acting_as, opener
 Found = dict[str, Path]
 
 
-class Note(Model):
+class StagingState(Model):
     """What a later worker needs to finish the attempt's work."""
 
     shift: str
@@ -38,7 +38,7 @@ class Note(Model):
     inputs: dict[str, tuple[int, ...]] = Field(default_factory=dict)
 
 
-class Home:
+class AttemptDirectory:
     """It holds the sandbox, and beside it what must never be taken for an output."""
 
     def __init__(self, folder: Path) -> None:
@@ -131,7 +131,7 @@ class Home:
                 problems.append(str(error))
         return found
 
-    def outputs(self, spec: StagingSpec, note: Note, problems: list[str]) -> Found:
+    def outputs(self, spec: StagingSpec, note: StagingState, problems: list[str]) -> Found:
         def is_due(output: Output) -> bool:
             return not output.optional or os.path.lexists(self.sandbox / note.which.fill(output.source))
 

@@ -18,22 +18,22 @@ SUSPENSE_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
-class Limits(NamedTuple):
+class LifetimeLimits(NamedTuple):
     drains_at: float = inf
     ends_at: float | None = None
     """When the jobs that remain are interrupted."""
     idle_timeout: float | None = None
 
     @classmethod
-    def of(cls, now: float, end: float | None, idle_timeout: float | None) -> "Limits":
+    def of(cls, now: float, end: float | None, idle_timeout: float | None) -> "LifetimeLimits":
         if end is None:
             return cls(idle_timeout=idle_timeout)
         return cls(end - 2 * margin(end - now), end - margin(end - now), idle_timeout)
 
 
-class Tenure:
+class Lifetime:
     def __init__(
-        self, limits: Limits, core: WorkerCore, stop: asyncio.Event, tell: Callable[[LauncherReported], None]
+        self, limits: LifetimeLimits, core: WorkerCore, stop: asyncio.Event, tell: Callable[[LauncherReported], None]
     ) -> None:
         self._limits, self._core, self._stop, self._tell = limits, core, stop, tell
         self._held: list[LauncherReported] = []
@@ -45,7 +45,7 @@ class Tenure:
         patience = limits.idle_timeout or inf
         first_job_by = time.monotonic() + max(patience, FIRST_JOB_SECONDS)
         while not self._stop.is_set():
-            if is_busy := bool(core.shifts or core.loads):
+            if is_busy := bool(core.allocations or core.loads):
                 self._busy_at = time.monotonic()
             is_idle = not is_busy and time.monotonic() >= (
                 first_job_by if self._busy_at is None else self._busy_at + patience

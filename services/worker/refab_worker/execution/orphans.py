@@ -5,14 +5,14 @@ from contextlib import suppress
 
 import psutil
 
-from refab_worker.cgroups import members
+from refab_worker.isolation.cgroups import members
 
 CLOCK_SLACK = 2.0
 
 LOCAL_CLUSTER_MARK = "REFAB_LOCAL_CLUSTER"
 """`refab down` finds what a local cluster left behind by this mark."""
 
-SHIFT_MARK = "REFAB_SHIFT"
+RUNNER_MARK = "REFAB_SHIFT"
 """In every job's environment, so that its processes can be told from anyone else's."""
 
 
@@ -49,7 +49,7 @@ def _find(mark: str, seen: dict[int, float], cgroup: str | None) -> set[psutil.P
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             was_seen = process.pid in seen and process.create_time() < seen[process.pid] + CLOCK_SLACK
-            is_the_jobs = was_seen or process.pid in enclosed or process.environ().get(SHIFT_MARK) == mark
+            is_the_jobs = was_seen or process.pid in enclosed or process.environ().get(RUNNER_MARK) == mark
             if is_the_jobs and _lives(process):
                 found |= {process, *process.children(recursive=True)}
     return found

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from refab_common.units import MIB
-from refab_worker import allotment
+from refab_worker.node import capacity
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def cgroups(monkeypatch, tmp_path):
     """A machine of 64 CPUs, outside any batch system."""
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr(allotment, "own_cgroup", lambda hierarchy: str(tmp_path / hierarchy / "job" / "step"))
+    monkeypatch.setattr(capacity, "own_cgroup", lambda hierarchy: str(tmp_path / hierarchy / "job" / "step"))
 
     def write(files):
         for name, text in files.items():
@@ -22,12 +22,12 @@ def cgroups(monkeypatch, tmp_path):
 
 
 def given():
-    return allotment.given_cpus(), allotment.given_memory() / MIB
+    return capacity.given_cpus(), capacity.given_memory() / MIB
 
 
 def test_affinity_bounds_the_cpus():
     os.environ["SLURM_CPUS_ON_NODE"] = "128"
-    assert allotment.given_cpus() == 64
+    assert capacity.given_cpus() == 64
 
 
 @pytest.mark.parametrize(
@@ -73,5 +73,5 @@ def test_htcondors_slot_counts(tmp_path):
 )
 def test_within_a_batch_system_only_granted_gpus_are_seen(variables, visible):
     os.environ.update(variables)
-    allotment.hide_ungranted_gpus()
+    capacity.hide_ungranted_gpus()
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible

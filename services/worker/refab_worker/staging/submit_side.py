@@ -32,8 +32,8 @@ from refab_common.limits import LARGEST_IMAGE, check_size
 from refab_common.system.listings import Unpacking, Which, explaining, find_inputs
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_common.units import KIB, MIB
-from refab_worker.courier import PIECE_BYTES, Courier
 from refab_worker.launcher.user_files import UserFiles
+from refab_worker.staging.file_transfer import PIECE_BYTES, FileTransfer
 from refab_worker.threads import in_thread, in_thread_as
 
 CREDENTIAL_BYTES = 32 * KIB
@@ -41,7 +41,7 @@ MANIFEST_BYTES = MIB
 
 
 class SubmitSide:
-    def __init__(self, courier: Courier, folder_patience: float, allow_root: bool) -> None:
+    def __init__(self, courier: FileTransfer, folder_patience: float, allow_root: bool) -> None:
         self._courier, self._folder_patience, self._allow_root = courier, folder_patience, allow_root
         self.long_operations = LongOperations()
 

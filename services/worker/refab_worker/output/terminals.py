@@ -6,8 +6,8 @@ from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, 
 from refab_common.errors import BadInput, Unreachable
 from refab_common.units import KIB
 from refab_worker.domain.core import WorkerCore
-from refab_worker.shifts import Shifts
-from refab_worker.spool import Spool
+from refab_worker.execution.launcher_pool import LauncherPool
+from refab_worker.output.spool import Spool
 
 CHUNK_BYTES = 256 * KIB
 TYPING_PATIENCE = 2.0
@@ -17,11 +17,11 @@ Until = Callable[[Callable[[], object], float], Awaitable[None]]
 
 
 class Terminals:
-    def __init__(self, core: WorkerCore, shifts: Shifts, spool: Spool, until: Until) -> None:
+    def __init__(self, core: WorkerCore, shifts: LauncherPool, spool: Spool, until: Until) -> None:
         self._core, self._shifts, self._spool, self._until = core, shifts, spool, until
 
     def _attempt(self, job: str) -> int | None:
-        handed = (handed for shift in self._core.shifts.values() for handed in shift.jobs.values())
+        handed = (handed for shift in self._core.allocations.values() for handed in shift.jobs.values())
         return next((one.attempt for one in handed if one.job == job), None)
 
     async def read(self, query: ReadTerminal) -> TerminalChunk:

@@ -25,14 +25,14 @@ from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import Overuse
 from refab_common.settings import RuntimeSettings
 from refab_common.system.sockets import socket_folder
-from refab_worker import metering
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
-from refab_worker.journal import Journal, News
+from refab_worker.execution.journal import Journal, News
+from refab_worker.execution.orphans import LOCAL_CLUSTER_MARK, RUNNER_MARK, end_orphans
+from refab_worker.isolation import memory_cgroups
 from refab_worker.launcher.attempt import Variables
 from refab_worker.launcher.main import CLEAR, CLOGGED, GATHER_SECONDS, ROUTINE, SHOWN, URGENT
-from refab_worker.orphans import LOCAL_CLUSTER_MARK, SHIFT_MARK, end_orphans
-from refab_worker.spool import Spool
+from refab_worker.output.spool import Spool
 from refab_worker.threads import in_thread
 
 INSTALLED_IN = sorted({str(Path(package.__path__[0]).parent) for package in (refab_worker, refab_common)})
@@ -76,13 +76,13 @@ class Host(Protocol):
         """Where the file is, and how to fetch it if it is not there yet."""
 
 
-class Link(asyncio.Protocol):
+class LauncherConnection(asyncio.Protocol):
     """The connection to one launcher. Orders can be given before it is made."""
 
-    def __init__(self, shifts: "Shifts", process: "subprocess.Popen[bytes] | None" = None) -> None:
+    def __init__(self, shifts: "LauncherPool", process: "subprocess.Popen[bytes] | None" = None) -> None:
         self._shifts, self.process = shifts, process
         self.pid = process.pid if process else 0
-        self.shift: Shift | None = None
+        self.shift: AllocationRunner | None = None
         self._transport: asyncio.WriteTransport | None = None
         self._unsent = b""
         self._closed = self.held = False
@@ -124,10 +124,10 @@ class Link(asyncio.Protocol):
 
 
 @dataclass(eq=False)
-class Shift:
+class AllocationRunner:
     name: str
     journal: Journal
-    link: Link
+    link: LauncherConnection
     ended: bool = False
     ending: bool = False
     clogged: bool = False
@@ -137,18 +137,18 @@ class Shift:
     request: dict[str, object] = field(default_factory=dict)
 
 
-class Shifts:
+class LauncherPool:
     def __init__(self, host: Host, settings: WorkerSettings, most_idle: int) -> None:
         self._host, self._settings, self._most_idle = host, settings, most_idle
         self._journals = host.folder / "journals"
         self._journals.mkdir(exist_ok=True)
         resource.setrlimit(resource.RLIMIT_NOFILE, (MOST_FILES, MOST_FILES))  # Each shift takes two descriptors.
-        self._shifts: dict[str, Shift] = {}
-        self._idle: list[Link] = []
-        self._nudged: dict[str, Shift] = {}
+        self._shifts: dict[str, AllocationRunner] = {}
+        self._idle: list[LauncherConnection] = []
+        self._nudged: dict[str, AllocationRunner] = {}
         self._failed: set[str] = set()
         self._closed = False
-        self._place = metering.Place()
+        self._place = memory_cgroups.Place()
         self._pace = (0.0, 0.0)
 
     @property
@@ -157,8 +157,8 @@ class Shifts:
 
     def start_ahead(self) -> None:
         if self._settings.memory_cgroups:
-            self._place = metering.find_place()
-            metering.sweep(self._place)
+            self._place = memory_cgroups.find_place()
+            memory_cgroups.sweep(self._place)
         for stale in set(os.listdir(self._journals)) - set(self._shifts):
             (self._journals / stale).unlink()
         self._idle += [self._start_launcher() for _ in range(min(STARTED_AHEAD, self._most_idle))]
@@ -171,14 +171,14 @@ class Shifts:
         for shift in self._shifts.values():
             shift.journal.close()
 
-    def _start_launcher(self) -> Link:
+    def _start_launcher(self) -> LauncherConnection:
         ours, theirs = socket.socketpair()
         limits = [str(self._settings.stop_grace), str(self._settings.queue_patience), str(USERS_FILE_LIMIT)]
         variables = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", *PASSED_ON) if name in os.environ}
         with theirs:
             command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", START, *limits, *self._place]
             process = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, cwd="/", start_new_session=True)
-        link = Link(self, process)
+        link = LauncherConnection(self, process)
         link.order("pace", *self._pace)
         self._host.tasks.create_task(asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours))
         return link
@@ -189,11 +189,13 @@ class Shifts:
     def _mark(self, name: str) -> str:
         return f"{self._host.source}/{name}"
 
-    def _open(self, name: str, link: Link) -> Shift:
-        link.shift = self._shifts[name] = Shift(name, Journal(self._journals / name, self._host.node_name), link)
+    def _open(self, name: str, link: LauncherConnection) -> AllocationRunner:
+        link.shift = self._shifts[name] = AllocationRunner(
+            name, Journal(self._journals / name, self._host.node_name), link
+        )
         return link.shift
 
-    def running(self, job: str) -> Shift | None:
+    def running(self, job: str) -> AllocationRunner | None:
         shifts = (shift for shift in self._shifts.values() if not shift.ended)
         return next((shift for shift in shifts if shift.journal.current and shift.journal.current.job == job), None)
 
@@ -212,7 +214,7 @@ class Shifts:
             except OSError as error:
                 log.error("no launcher could be started, so its jobs are returned: %s", error)
                 self._failed.add(name)
-                asyncio.get_running_loop().call_later(PAUSE_SECONDS, self.end, effects.EndShift(name))
+                asyncio.get_running_loop().call_later(PAUSE_SECONDS, self.end, effects.StopRunner(name))
                 return
             self._idle.pop()
             if self._host.is_plain(effect.allocation):
@@ -226,13 +228,13 @@ class Shifts:
         if not waiting and (fetch := self._send_ready(shift)):
             self._host.tasks.create_task(self._send_when_fetched(shift, fetch))
 
-    def _serve(self, shift: Shift, of_devices: Variables, cgroups: list[str], sockets: list[str]) -> None:
+    def _serve(self, shift: AllocationRunner, of_devices: Variables, cgroups: list[str], sockets: list[str]) -> None:
         passed_on = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-        variables = {**of_devices, **passed_on, SHIFT_MARK: self._mark(shift.name)}
+        variables = {**of_devices, **passed_on, RUNNER_MARK: self._mark(shift.name)}
         paths = (self._journals / shift.name, self._address(shift.name), self._host.spool.folder)
         shift.link.order_first("serve", *map(str, paths), variables, cgroups, sockets)
 
-    async def _serve_when_equipped(self, shift: Shift, allocation: Allocation) -> None:
+    async def _serve_when_equipped(self, shift: AllocationRunner, allocation: Allocation) -> None:
         try:
             self._serve(shift, *await in_thread(partial(self._host.equip, shift.name, allocation)))
         except Exception as error:  # No job may start without its limits, or unaware of its devices.
@@ -241,7 +243,9 @@ class Shifts:
         if shift.ended:  # Its launcher died meanwhile.
             self._host.unequip(shift.name)
 
-    def _send_ready(self, shift: Shift, tried: bool = False) -> Callable[[], Coroutine[Any, Any, object]] | None:
+    def _send_ready(
+        self, shift: AllocationRunner, tried: bool = False
+    ) -> Callable[[], Coroutine[Any, Any, object]] | None:
         while shift.fetching and not (shift.ended or shift.ending):
             program = shift.fetching[0].program
             path, fetch = self._host.environment(program.environment) if program.environment else (None, None)
@@ -255,7 +259,9 @@ class Shifts:
             shift.link.order("run", program.model_dump(include=FOR_LAUNCHER) | resolved | who, runs)
         return None
 
-    async def _send_when_fetched(self, shift: Shift, fetch: Callable[[], Coroutine[Any, Any, object]] | None) -> None:
+    async def _send_when_fetched(
+        self, shift: AllocationRunner, fetch: Callable[[], Coroutine[Any, Any, object]] | None
+    ) -> None:
         while fetch:
             await fetch()
             fetch = self._send_ready(shift, tried=True)
@@ -273,14 +279,14 @@ class Shifts:
         for link in (*self._idle, *(shift.link for shift in self._shifts.values() if not shift.ended)):
             link.order("pace", *self._pace)
 
-    def end(self, effect: effects.EndShift) -> None:
+    def end(self, effect: effects.StopRunner) -> None:
         if not (shift := self._shifts.get(effect.shift)):
             self._host.report(effects.LauncherReported(shift=effect.shift, ended=True), News())
         elif not (shift.ended or shift.ending):
             shift.ending = True
             shift.link.order("end")
 
-    def forget(self, effect: effects.ForgetShift) -> None:
+    def forget(self, effect: effects.ForgetRunner) -> None:
         self._failed.discard(effect.shift)
         self._host.unequip(effect.shift)
         if shift := self._shifts.pop(effect.shift, None):
@@ -290,12 +296,12 @@ class Shifts:
 
     def adopt(self, effect: effects.Adopt) -> None:
         if effect.shift not in self._shifts:
-            shift = self._open(effect.shift, Link(self))
+            shift = self._open(effect.shift, LauncherConnection(self))
             self._host.tasks.create_task(self._reconnect(shift, rebooted=effect.boot != self._host.boot))
 
     # News from launchers
 
-    def nudged(self, shift: Shift, signs: bytes) -> None:
+    def nudged(self, shift: AllocationRunner, signs: bytes) -> None:
         if CLOGGED in signs or CLEAR in signs:
             shift.clogged = signs.rfind(CLOGGED) > signs.rfind(CLEAR)
         if SHOWN in signs or CLEAR in signs:
@@ -312,7 +318,7 @@ class Shifts:
         for shift in nudged.values():
             self._read(shift)
 
-    def _read(self, shift: Shift, connected: bool = True) -> None:
+    def _read(self, shift: AllocationRunner, connected: bool = True) -> None:
         if shift.ended or self._closed:
             return
         news = shift.journal.read()
@@ -328,7 +334,7 @@ class Shifts:
             else:
                 shift.link.close()
 
-    def lost(self, link: Link) -> None:
+    def lost(self, link: LauncherConnection) -> None:
         if self._closed:
             return
         if link in self._idle:
@@ -338,7 +344,7 @@ class Shifts:
         if link.shift:
             self._host.tasks.create_task(self._give_up(link.shift, rebooted=False))
 
-    async def _reconnect(self, shift: Shift, rebooted: bool) -> None:
+    async def _reconnect(self, shift: AllocationRunner, rebooted: bool) -> None:
         while not shift.journal.take_over():
             with suppress(OSError):
                 address = str(self._address(shift.name))
@@ -352,7 +358,7 @@ class Shifts:
                 return
         await self._give_up(shift, rebooted)
 
-    async def _give_up(self, shift: Shift, rebooted: bool) -> None:
+    async def _give_up(self, shift: AllocationRunner, rebooted: bool) -> None:
         """The launcher is gone. A job with an intent and no exit is ended, and reported as lost."""
         while not (shift.ended or shift.journal.take_over()):
             await asyncio.sleep(0.01)
@@ -364,7 +370,7 @@ class Shifts:
             log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
             seen = {} if rebooted or job.pid is None else {job.pid: job.at, **job.children}
             await asyncio.to_thread(end_orphans, self._mark(shift.name), seen, shift.journal.cgroup)
-            metering.sweep(self._place)
+            memory_cgroups.sweep(self._place)
             stdout, stderr = self._host.spool.seal(job.job, job.attempt)
             detail = "lost in a reboot" if rebooted else "its launcher died"
             peak, usage = None, None
@@ -381,4 +387,4 @@ class Shifts:
         while process.poll() is None:
             await asyncio.sleep(0.1)
         if process.returncode:
-            metering.sweep(self._place)
+            memory_cgroups.sweep(self._place)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from refab_common.system.unix_users import UnixUser
 
 
-class Loans:
+class DeviceSockets:
     def __init__(self, sockets: Sequence[str] = ()) -> None:
         self._sockets = sockets
         self._holder: int | None = None

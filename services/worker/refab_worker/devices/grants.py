@@ -9,7 +9,7 @@ from refab_common.contracts.resources import Allocation
 from refab_common.tree import RegionKey
 from refab_devices.driver import VirtualFunction, merge_variables
 from refab_devices.drivers.emulated import EmulatedDriver
-from refab_worker.hardware import Hardware
+from refab_worker.devices.hardware import Hardware
 from refab_worker.launcher.attempt import Variables
 
 NEVER_INHERITED = (

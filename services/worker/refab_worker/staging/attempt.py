@@ -17,10 +17,10 @@ from refab_common.errors import BadInput, RefabError, Unreachable
 from refab_common.system.listings import Unpacking
 from refab_common.system.unix_users import choose_user
 from refab_common.units import GIB, format_size
-from refab_worker.courier import Courier
 from refab_worker.domain.effects import Exit
-from refab_worker.sandbox import Home, Note
-from refab_worker.scratch import Scratch
+from refab_worker.staging.attempt_directory import AttemptDirectory, StagingState
+from refab_worker.staging.file_transfer import FileTransfer
+from refab_worker.staging.scratch import Scratch
 from refab_worker.threads import Result, in_thread, in_thread_as
 
 ASKED_TO_STOP = ("stopped", "interrupted", "time-limit")
@@ -38,8 +38,8 @@ class StagingSettings(Model):
     container_runtime: str | None = None
 
 
-class Trip:
-    def __init__(self, note: Note, courier: Courier) -> None:
+class StagedAttempt:
+    def __init__(self, note: StagingState, courier: FileTransfer) -> None:
         self.note, self._courier = note, courier
         self.program = Program.model_validate_json(note.program)
         assert self.program.staged
@@ -52,8 +52,8 @@ class Trip:
         self._outgrown: str | None = None
 
     @property
-    def home(self) -> Home:
-        return Home(self.note.folder)
+    def home(self) -> AttemptDirectory:
+        return AttemptDirectory(self.note.folder)
 
     def _as_user(self, call: Callable[[], Result]) -> asyncio.Future[Result]:
         return in_thread_as(self.note.user, call)

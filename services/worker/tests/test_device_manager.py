@@ -11,11 +11,11 @@ from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.requests.gateway import FileChunk
 from refab_common.contracts.resources import Allocation, Image, RegionId, WholeRegion
 from refab_common.tree import with_region
-from refab_worker import upkeep
+from refab_worker.devices import manager
+from refab_worker.devices.grants import job_variables
+from refab_worker.devices.hardware import Hardware
 from refab_worker.domain import effects
-from refab_worker.files import FileCache
-from refab_worker.grants import job_variables
-from refab_worker.hardware import Hardware
+from refab_worker.file_cache import FileCache
 from support.hardware.cards import BOARD_COMMANDS
 from support.hardware.image_files import build_bit
 
@@ -30,9 +30,9 @@ class Bench:
     def __init__(self, folder, device, preloads=None):
         self.notices, self.stored = [], BIT
         self.hardware = Hardware(NodeConfig(name="n1", gpus=0, devices=[device]), preloads or {}, folder)
-        self.core = SimpleNamespace(shifts={}, loads={}, node=self.hardware.probe("w", None, (), ()))
+        self.core = SimpleNamespace(allocations={}, loads={}, node=self.hardware.probe("w", None, (), ()))
         self.files = FileCache(folder / "files", self._read)
-        self.upkeep = upkeep.Upkeep(self, self.hardware, self.files)
+        self.upkeep = manager.DeviceManager(self, self.hardware, self.files)
 
     async def _read(self, query):
         return FileChunk(data=self.stored[query.offset :], size=len(self.stored))
@@ -108,7 +108,7 @@ def test_a_check_reports_only_differences_and_spares_a_lent_or_loading_region(ho
     host.write("ill", "yes")
 
     calls = host.calls
-    for records, entry in ((bench.core.shifts, {"allocation": whole()}), (bench.core.loads, {"region": WHERE})):
+    for records, entry in ((bench.core.allocations, {"allocation": whole()}), (bench.core.loads, {"region": WHERE})):
         records["one"] = SimpleNamespace(**entry)
         assert (bench.check(), host.calls) == (None, calls)
         records.clear()
@@ -132,8 +132,8 @@ def test_a_restart_never_loads_the_first_image_under_a_job(host, tmp_path):
 
 def test_a_driver_that_hangs_by_itself_fails_the_load_and_gets_no_second_one(host, tmp_path, monkeypatch):
     bench, released, loads = Bench(tmp_path, host.add_board()), threading.Event(), []
-    monkeypatch.setattr(upkeep, "TOOL_CALLS", 0)
-    monkeypatch.setattr(upkeep, "SPARE_SECONDS", 0.2)
+    monkeypatch.setattr(manager, "TOOL_CALLS", 0)
+    monkeypatch.setattr(manager, "SPARE_SECONDS", 0.2)
     monkeypatch.setattr(bench.hardware, "load", lambda *_: (loads.append(1), released.wait(60)))
     assert ["did not answer" in bench.load().error for _ in range(2)] == [True, True]
     assert loads == [1]

@@ -41,7 +41,7 @@ exec "$@"
 """
 
 
-class Setting(NamedTuple):
+class ContainerAccess(NamedTuple):
     """What a container must be given of the node."""
 
     folder: Path
@@ -75,7 +75,7 @@ class Software:
         own = _own(user, "MAMBA_", "CONDA_ENVS_", "CONDARC", "CONDA_EXE")
         return program.model_copy(update={"command": command, "variables": program.variables | own})
 
-    def in_container(self, program: Program, spec: JobSpec, setting: Setting) -> Program:
+    def in_container(self, program: Program, spec: JobSpec, setting: ContainerAccess) -> Program:
         if not (self._runtime and (image := spec.container)):
             raise BadInput("the node has no container runtime")
         if is_path := is_image_path(image):
@@ -177,7 +177,7 @@ def _mount(folder: str) -> str:
     return f'type=bind,"source={quoted}","destination={quoted}"'
 
 
-def _names(program: Program, setting: Setting) -> list[str]:
+def _names(program: Program, setting: ContainerAccess) -> list[str]:
     """Only names, so that no value shows in a list of processes."""
     names = {"REFAB_JOB_ID", "REFAB_ATTEMPT", "REFAB_ARRAY_INDEX", "REFAB_SCRIPT_FOLDER"}
     names.update(program.variables, setting.variables)

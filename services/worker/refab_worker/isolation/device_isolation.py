@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from refab_worker.cgroups import UNIFIED, Cgroups
-from refab_worker.device_rules import DeviceNumber, deny_by_controller, deny_by_program, device_numbers
+from refab_worker.isolation.cgroups import UNIFIED, Cgroups
+from refab_worker.isolation.device_rules import DeviceNumber, deny_by_controller, deny_by_program, device_numbers
 
 TRIAL = "trial"
 TRIAL_NODE = Path("/dev/full")
@@ -28,7 +28,7 @@ class Mechanism(NamedTuple):
 MECHANISMS = (Mechanism("cgroup v1", "devices", deny_by_controller), Mechanism("cgroup v2", UNIFIED, deny_by_program))
 
 
-class Isolation:
+class DeviceIsolation:
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups = cgroups
         self.mechanism: Mechanism | None = None

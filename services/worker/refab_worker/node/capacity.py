@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from refab_common.units import MIB
-from refab_worker.cgroups import UNIFIED, own_cgroup
+from refab_worker.isolation.cgroups import UNIFIED, own_cgroup
 
 
 def given_cpus() -> float:

@@ -17,13 +17,13 @@ from refab_common.errors import Unreachable
 from refab_common.system.listings import Found, Unpacking, explaining, pack
 from refab_common.system.retry import keep_trying
 from refab_common.system.unix_users import UnixUser, acting_as, opener
-from refab_worker.files import FileCache
+from refab_worker.file_cache import FileCache
 from refab_worker.threads import in_thread, in_thread_as
 
 PIECE_BYTES, DIGESTS_PER_QUERY = 512 * 1024, 5000
 
 
-class Courier:
+class FileTransfer:
     def __init__(self, folder: Path, limit: int, ask: Callable[[Query[Any]], Awaitable[Any]]) -> None:
         self._cache, self._limit, self._ask = FileCache(folder, ask), limit, ask
         files = sorted(os.scandir(folder), key=lambda file: file.stat().st_mtime)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from refab_common.errors import BadInput
 from refab_common.system.listings import explaining
-from refab_worker.sandbox import Home, Note
+from refab_worker.staging.attempt_directory import AttemptDirectory, StagingState
 
 OPEN_TO_ALL = Path("/var/tmp")
 """For other users' jobs, who cannot enter the worker's data folder, unless a scratch folder is given."""
@@ -37,19 +37,19 @@ class Scratch:
     def _note(self, shift: str, ticket: int) -> Path:
         return self.folder / f"{shift}-{ticket}.json"
 
-    def write_note(self, note: Note) -> None:
+    def write_note(self, note: StagingState) -> None:
         path = self._note(note.shift, note.ticket)
         with explaining("write"), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             file.write(note.model_dump_json())
 
-    def read_note(self, shift: str, ticket: int) -> Note:
-        return Note.model_validate_json(self._note(shift, ticket).read_bytes())
+    def read_note(self, shift: str, ticket: int) -> StagingState:
+        return StagingState.model_validate_json(self._note(shift, ticket).read_bytes())
 
-    def remove(self, note: Note) -> None:
+    def remove(self, note: StagingState) -> None:
         for path in (self._note(note.shift, note.ticket), note.folder):
-            Home(path).remove()
+            AttemptDirectory(path).remove()
 
-    def leftovers(self, notes: Iterable[Note]) -> set[Path]:
+    def leftovers(self, notes: Iterable[StagingState]) -> set[Path]:
         wanted = {path for note in notes for path in (self._note(note.shift, note.ticket), note.folder)}
         lent = () if os.getuid() else OPEN_TO_ALL.glob(f"{self._prefix}*")
         return {*self.folder.iterdir(), *lent} - wanted
