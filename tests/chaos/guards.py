@@ -13,9 +13,9 @@ class Breaker(NamedTuple):
 
 
 def forget_keys():
-    from refab_scheduler.domain.book import Book
+    from refab_scheduler.domain.jobs.store import JobStore
 
-    Book.receipt = lambda book, request: None
+    JobStore.receipt = lambda store, request: None
 
 
 def forget_instances():

@@ -19,7 +19,7 @@ from refab_jobfiles.files import examine
 from refab_jobfiles.traces.detection import read_simulated_cluster, read_workload
 from refab_jobfiles.traces.workload import Workload
 from refab_replay.files import read_lines, sealed
-from refab_scheduler.policy import find_policy
+from refab_scheduler.adapters.policy_loader import find_policy
 from support import sample_files as samples
 from support.hardware.image_files import build_bit, build_gbs
 from support.hardware.xclbin import build_xclbin

@@ -8,8 +8,8 @@ from refab_common.core import Core
 from refab_inventory.domain.core import InventoryCore
 from refab_monitor.domain.core import MonitorCore
 from refab_provisioner.domain.core import ProvisionerCore
+from refab_scheduler.adapters.policy_loader import load_profile
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.lineup import load_lineup
 from refab_worker.domain.core import WorkerCore
 from refab_workflow.domain.core import WorkflowCore
 
@@ -27,8 +27,8 @@ def make_core(name: str, configuration: dict[str, Any], policy: Policy | None) -
     # Numbers are not read again: a size was recorded in bytes, and would be taken for MiB.
     numbers = {key: value for key, value in known.items() if isinstance(value, int | float)}
     settings = model.model_validate({key: known[key] for key in known.keys() - numbers}).model_copy(update=numbers)
-    lineup = (
-        [load_lineup(policy or Policy.model_validate(configuration["policy"]))] if "policy" in configuration else []
+    profile = (
+        [load_profile(policy or Policy.model_validate(configuration["policy"]))] if "policy" in configuration else []
     )
-    core: Core = kind(settings, *lineup)
+    core: Core = kind(settings, *profile)
     return core

@@ -16,9 +16,9 @@ from refab_inventory.domain.core import InventoryCore
 from refab_inventory.domain.views import list_nodes
 from refab_replay.differences import decoded
 from refab_replay.engine import Replay, Replica, Stop
+from refab_scheduler.adapters.memory_archive import MemoryArchive
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.views import Views
-from refab_scheduler.memory_archive import MemoryArchive
+from refab_scheduler.domain.queries.views import Views
 from refab_workflow.domain.core import WorkflowCore
 from refab_workflow.domain.views import Views as WorkflowViews
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from refab_replay.engine import Replay
 from refab_replay.outcome import Outcome, stop_after
-from refab_scheduler.policy import find_policy
+from refab_scheduler.adapters.policy_loader import find_policy
 
 
 def replayed(

@@ -160,7 +160,7 @@ def test_it_steps_with_a_diff_of_the_state(run, export):
 
 def test_it_breaks_into_the_debugger_at_an_event(run, export):
     command = [sys.executable, "-m", "refab_cli", "events", "replay", export, "--break", str(line_of(run, "job-held"))]
-    keys = "p core.name, inputs[0].body.action, len(core.book.submissions['3'].held)\nc\n"
+    keys = "p core.name, inputs[0].body.action, len(core.store.submissions['3'].held)\nc\n"
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONBREAKPOINT"}
 
     done = subprocess.run(command, input=keys, env=variables, capture_output=True, text=True, check=True)

@@ -25,11 +25,11 @@ from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
+from refab_scheduler.adapters.memory_archive import MemoryArchive
+from refab_scheduler.adapters.policy_loader import load_profile
 from refab_scheduler.domain.core import SchedulerCore
+from refab_scheduler.domain.queries.views import Views
 from refab_scheduler.domain.settings import SchedulerSettings
-from refab_scheduler.domain.views import Views
-from refab_scheduler.lineup import load_lineup
-from refab_scheduler.memory_archive import MemoryArchive
 from refab_simulator.bus import Bus
 from refab_simulator.cards import Loading
 from refab_simulator.image_builds import MemoryImageBuilds
@@ -61,8 +61,8 @@ class MemoryCluster(Bus):
         self.behaviours: dict[str, Behaviour] = {}
         """By the id of a job, or of its array."""
         self._images: dict[str, Image] = {}
-        lineup = load_lineup(policy or Policy())
-        self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), lineup))
+        profile = load_profile(policy or Policy())
+        self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), profile))
         self.add("inventory", lambda: InventoryCore(InventorySettings()))
         self.image_builds = MemoryImageBuilds(self)
         part = self.add("accelerator", lambda: AcceleratorCore(accelerator or AcceleratorSettings()))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.policy import Policy
-from refab_scheduler.policy import find_policy
+from refab_scheduler.adapters.policy_loader import find_policy
 
 
 def choose_policies(names: Sequence[str], config: ClusterConfig, recorded: Policy | None = None) -> dict[str, Policy]:

@@ -1,9 +1,9 @@
 """The planner loads images only for the jobs that `node-cap` lets a node run."""
 
 from refab_common.contracts.policy import Policy
+from refab_scheduler.adapters.policy_loader import load_profile
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.settings import SchedulerSettings
-from refab_scheduler.lineup import load_lineup
 from refab_simulator.cluster import MemoryCluster
 from support.fixtures import fpga
 
@@ -71,7 +71,7 @@ def test_a_cap_that_a_new_policy_lifts_no_longer_holds_back_a_load():
     cluster.add_node("n1", devices=cards(1))
     jobs = [cluster.submit(), cluster.submit(functions=A)]
 
-    cluster.parts["scheduler"].make = lambda: SchedulerCore(SchedulerSettings(), load_lineup(Policy()))
+    cluster.parts["scheduler"].make = lambda: SchedulerCore(SchedulerSettings(), load_profile(Policy()))
     cluster.restart("scheduler")
     cluster.advance(3)
 

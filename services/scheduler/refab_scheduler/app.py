@@ -17,17 +17,16 @@ from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
-from refab_scheduler import archive
-from refab_scheduler.activity import Pace, blocked_jobs, longest_queues
+from refab_scheduler.adapters import archive
+from refab_scheduler.adapters.activity import Pace, blocked_jobs, longest_queues
+from refab_scheduler.adapters.expiry import ExpirySettings, keep_expiring
+from refab_scheduler.adapters.image_files import ImageFileReader
+from refab_scheduler.adapters.policy_loader import find_policy, load_profile
+from refab_scheduler.adapters.search import search
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.image_reads import ReadImageFile
+from refab_scheduler.domain.jobs.image_reads import ReadImageFile
+from refab_scheduler.domain.queries.views import Views
 from refab_scheduler.domain.settings import SchedulerSettings
-from refab_scheduler.domain.views import Views
-from refab_scheduler.expiry import ExpirySettings, keep_expiring
-from refab_scheduler.image_files import ImageFileReader
-from refab_scheduler.lineup import load_lineup
-from refab_scheduler.policy import find_policy
-from refab_scheduler.search import search
 
 Result = TypeVar("Result")
 
@@ -52,7 +51,7 @@ class Scheduler(Service[SchedulerCore]):
         )
 
     def perform(self, effects: list[object]) -> None:
-        self._pace.note(time.time(), self.core.book.counters)
+        self._pace.note(time.time(), self.core.store.counters)
         for effect in effects:
             if isinstance(effect, ReadImageFile):
                 self.tasks.create_task(self._read_image_file(effect))
@@ -90,8 +89,8 @@ class Scheduler(Service[SchedulerCore]):
         return await self._view(
             lambda views: Activity(
                 jobs=views.totals().jobs,
-                blocked=tuple(longest_queues(self.core.book, views.reasons, query.queues)),
-                blocked_jobs=blocked_jobs(self.core.book),
+                blocked=tuple(longest_queues(self.core.store, views.reasons, query.queues)),
+                blocked_jobs=blocked_jobs(self.core.store),
                 throughput=self._pace.throughput(time.time()),
             )
         )
@@ -114,11 +113,11 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def list_listings_in_use(self, query: ListListingsInUse) -> Files:
-        book = self.core.book
-        used = {one.spec.stored_inputs for one in book.submissions.values()}
+        store = self.core.store
+        used = {one.spec.stored_inputs for one in store.submissions.values()}
         used |= {
             digest
-            for job in book.tried.values()
+            for job in store.tried.values()
             for one in job.attempts[-1:]
             for digest in (one.outputs, job.checkpoint)
         }
@@ -126,17 +125,17 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def get_policy(self, query: requests.GetPolicy) -> requests.PolicyView:
-        return self.core.plugins.lineup.view
+        return self.core.plugins.profile.view
 
     @handles
     async def await_jobs(self, query: requests.AwaitJobs) -> requests.Progress:
-        book = self.core.book
-        found = [book.find(text) for text in reversed(query.jobs)]
+        store = self.core.store
+        found = [store.find(text) for text in reversed(query.jobs)]
         watched = [(submission.id, index) for submission, index in found if submission]
 
         def settled() -> bool:
             # Each commit costs a waiter one look, however many jobs it waits for.
-            while watched and book.is_settled(*watched[-1]):
+            while watched and store.is_settled(*watched[-1]):
                 watched.pop()
             return not watched
 
@@ -146,5 +145,5 @@ class Scheduler(Service[SchedulerCore]):
 
 async def serve(stop: asyncio.Event) -> None:
     settings, runtime = from_environment(SchedulerSettings), from_environment(RuntimeSettings)
-    lineup = load_lineup(find_policy(settings.policy))
-    await serve_terms(lambda: Scheduler(SchedulerCore(settings, lineup), runtime), stop)
+    profile = load_profile(find_policy(settings.policy))
+    await serve_terms(lambda: Scheduler(SchedulerCore(settings, profile), runtime), stop)

@@ -6,7 +6,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.scheduler import FindRescuable
 from refab_replay.redaction import redact
 from refab_replay.testing import replayed
-from refab_scheduler.domain.image_reads import ImageFileRead
+from refab_scheduler.domain.jobs.image_reads import ImageFileRead
 from support.fixtures import fpga
 from support.in_memory.recording import RecordedCluster, write_export
 

@@ -9,7 +9,7 @@ import pytest
 from refab.plugins import Plugin, PluginOptions, Rejection, Wait
 from refab_common.contracts import events
 from refab_common.errors import BadInput, Refused
-from refab_scheduler.policy import find_policy
+from refab_scheduler.adapters.policy_loader import find_policy
 from support.fixtures import cluster_with, starts
 
 
@@ -327,7 +327,7 @@ def test_a_bad_policy_file_is_refused_with_its_line(tmp_path, offer, text, error
 def test_a_policy_is_a_name_a_file_or_json(request):
     assert find_policy("easy") == find_policy('{"extends": "easy"}')
     policy = find_policy(str(request.config.rootpath / "examples/policy.yaml"))
-    view = cluster_with(**policy.model_dump()).parts["scheduler"].core.plugins.lineup.view
+    view = cluster_with(**policy.model_dump()).parts["scheduler"].core.plugins.profile.view
     assert view.points["filter"][:2] == ("node-ready", "taints")
     assert (view.points["after-failure"], view.weights["spread"]) == (("backfill", "descheduler"), 5)
     assert (view.options["descheduler"]["after"], view.options["fair-share"]["shares"]) == (300, {"ann": 2})

@@ -5,9 +5,9 @@ import asyncio
 from sqlalchemy import insert, select
 
 from refab_common.storage.database import open_database
-from refab_scheduler import expiry
+from refab_scheduler.adapters import expiry
+from refab_scheduler.adapters.archive import jobs, submissions
 from refab_scheduler.app import Scheduler
-from refab_scheduler.archive import jobs, submissions
 
 ENDED_AT_AND_SIZE = {1: (500, 5), 2: (100, 7), 3: (300, 1), 4: (400, 1), 5: (200, 3)}
 

@@ -8,9 +8,9 @@ from sqlalchemy import insert
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.contracts.watching import SearchJobs
 from refab_common.storage.database import open_database
-from refab_scheduler import archive, search
+from refab_scheduler.adapters import archive, search
 from refab_scheduler.app import Scheduler
-from refab_scheduler.domain.views import Views
+from refab_scheduler.domain.queries.views import Views
 
 NAMES = ("Align", "realign", "100%", "a_b", "axb", "Übung")
 

@@ -62,7 +62,7 @@ def replay(
     from refab_common.contracts.requests.scheduler import ListJobs
     from refab_replay.engine import Replay
     from refab_replay.outcome import Outcome, stop_after
-    from refab_scheduler.policy import find_policy
+    from refab_scheduler.adapters.policy_loader import find_policy
 
     stop, json = stop_after(until), json or state
     if into is not None:

@@ -20,27 +20,27 @@ from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Restored, Tick, handles
 from refab_common.errors import RefabError, Refused
 from refab_common.indexes import Indexes
-from refab_scheduler.domain.book import Book
-from refab_scheduler.domain.cache import Cache, Controls
-from refab_scheduler.domain.catalogue import Catalogue
-from refab_scheduler.domain.claims import Claims
-from refab_scheduler.domain.dispatch import Dispatch
-from refab_scheduler.domain.endings import Endings
-from refab_scheduler.domain.framework import Lineup, Plugins
-from refab_scheduler.domain.gates import Gates
-from refab_scheduler.domain.image_builds import ImageBuildJobs
-from refab_scheduler.domain.image_reads import ImageFileRead, ImageReads
-from refab_scheduler.domain.lanes import Lanes
-from refab_scheduler.domain.namespaces import Namespaces
-from refab_scheduler.domain.nodes import outline
-from refab_scheduler.domain.order import Order
-from refab_scheduler.domain.records import Keep, Submission, Tried, Try
-from refab_scheduler.domain.rescues import Rescues
-from refab_scheduler.domain.restoring import Restoring
-from refab_scheduler.domain.runtimes import Runtimes
+from refab_scheduler.domain.allocations.dispatch import Dispatch
+from refab_scheduler.domain.allocations.table import Lanes
+from refab_scheduler.domain.attempts.outcomes import Endings
+from refab_scheduler.domain.attempts.restore import Restoring
+from refab_scheduler.domain.attempts.taints import Taints
+from refab_scheduler.domain.cluster.image_catalogue import Catalogue
+from refab_scheduler.domain.cluster.namespaces import Namespaces
+from refab_scheduler.domain.cluster.node_cache import outline
+from refab_scheduler.domain.framework import PluginProfile, Plugins
+from refab_scheduler.domain.jobs.dependencies import Gates
+from refab_scheduler.domain.jobs.image_builds import ImageBuildJobs
+from refab_scheduler.domain.jobs.image_reads import ImageFileRead, ImageReads
+from refab_scheduler.domain.jobs.rescue import Rescues
+from refab_scheduler.domain.jobs.runtimes import Runtimes
+from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.jobs.workflows import Workflows
+from refab_scheduler.domain.model.jobs import Keep, Submission, Tried, Try
+from refab_scheduler.domain.placement.plugin_access import Cache, Controls
+from refab_scheduler.domain.placement.scheduling_pass import Claims
+from refab_scheduler.domain.queues.order import Order
 from refab_scheduler.domain.settings import SchedulerSettings
-from refab_scheduler.domain.taints import Taints
-from refab_scheduler.domain.workflows import Workflows
 
 NOTHING_TO = {
     "cancel": "has already ended",
@@ -52,32 +52,32 @@ NOTHING_TO = {
 class SchedulerCore(Core):
     name = "scheduler"
 
-    def __init__(self, settings: SchedulerSettings, lineup: Lineup) -> None:
+    def __init__(self, settings: SchedulerSettings, profile: PluginProfile) -> None:
         super().__init__(settings)
-        self.configuration["policy"] = lineup.policy.model_dump(mode="json")
-        self.settings, self.plugins = settings, Plugins(self, lineup)
-        self.book = Book(self)
+        self.configuration["policy"] = profile.policy.model_dump(mode="json")
+        self.settings, self.plugins = settings, Plugins(self, profile)
+        self.store = JobStore(self)
         self.catalogue = Catalogue(self, settings.flow)
-        self.lanes = Lanes(self, self.book, self.catalogue, self.plugins)
-        self.namespaces = Namespaces(self, self.book)
+        self.lanes = Lanes(self, self.store, self.catalogue, self.plugins)
+        self.namespaces = Namespaces(self, self.store)
         self.runtimes = Runtimes(self)
-        self.workflows = Workflows(self, self.book)
-        self.image_reads = ImageReads(self, self.book, self.plugins)
-        self.gates = Gates(self, self.book, self.image_reads, lambda number: str(number) in self.workflows.running)
-        self._image_build_jobs = ImageBuildJobs(self, self.book)
-        self.rescues = Rescues(self, self.book)
-        self.endings = Endings(self, self.book, self.lanes)
-        self._restoring = Restoring(self, self.book, self.lanes, self.endings)
+        self.workflows = Workflows(self, self.store)
+        self.image_reads = ImageReads(self, self.store, self.plugins)
+        self.gates = Gates(self, self.store, self.image_reads, lambda number: str(number) in self.workflows.running)
+        self._image_build_jobs = ImageBuildJobs(self, self.store)
+        self.rescues = Rescues(self, self.store)
+        self.endings = Endings(self, self.store, self.lanes)
+        self._restoring = Restoring(self, self.store, self.lanes, self.endings)
 
     def reindex(self) -> None:
-        self.book.reindex()
+        self.store.reindex()
         self.workflows.reindex()
         self.gates.reindex()
         self.cache = Cache(self)
         self.lanes.reindex(self.cache)
-        self.order = Order(self, self.book, self.plugins)
-        self.claims = Claims(self, self.book, self.lanes, self.order, self.plugins)
-        self._dispatch = Dispatch(self.book, self.lanes, self.order, self.settings)
+        self.order = Order(self, self.store, self.plugins)
+        self.claims = Claims(self, self.store, self.lanes, self.order, self.plugins)
+        self._dispatch = Dispatch(self.store, self.lanes, self.order, self.settings)
         self._taints = Taints(self, self.lanes, self.endings, self.namespaces, self.settings)
         self._started: list[Started] = []
         self._removed: list[str] = []
@@ -96,7 +96,7 @@ class SchedulerCore(Core):
         while self._removed:  # Last, or the news of a node's jobs would bring it back.
             self.plugins.tell(self.plugins.members, "forget_node", self._removed.pop())
         claims, lanes = self.claims, self.lanes
-        while self.book.touched or lanes.touched or lanes.freed or claims.stirred or claims.reconsider_all:
+        while self.store.touched or lanes.touched or lanes.freed or claims.stirred or claims.reconsider_all:
             self.order.refresh()
             self._dispatch.close_spent(self.now)
             claims.place()
@@ -144,7 +144,7 @@ class SchedulerCore(Core):
 
     @handles
     def submit(self, request: SubmitJob) -> Submitted:
-        if (receipt := self.book.receipt(request)) is None:
+        if (receipt := self.store.receipt(request)) is None:
             self.namespaces.check(request.namespace)
             self.gates.check(request.spec, request.ended)
             if request.id:
@@ -153,10 +153,10 @@ class SchedulerCore(Core):
             indexes = Indexes.parse(request.spec.indexes or "0")
             self.lanes.nodes.refresh()
             warnings = self.plugins.admit(Applicant(request.spec, shape, len(indexes)))
-            receipt = self.book.accept(request, shape, indexes, warnings)
+            receipt = self.store.accept(request, shape, indexes, warnings)
             self.workflows.use_reserved(str(receipt.submission))
             if request.spec.after:
-                self.gates.begin(self.book.submissions[str(receipt.submission)], request.ended)
+                self.gates.begin(self.store.submissions[str(receipt.submission)], request.ended)
         return Submitted(id=str(receipt.submission), jobs=receipt.jobs, warnings=receipt.warnings)
 
     @handles
@@ -197,48 +197,48 @@ class SchedulerCore(Core):
 
     @handles
     def change_job(self, request: ChangeJob) -> Changed:
-        if request.key and (receipt := self.book.receipt(request)):
+        if request.key and (receipt := self.store.receipt(request)):
             return Changed(id=request.job, jobs=receipt.jobs)
-        submission, index = self.book.find(request.job)
+        submission, index = self.store.find(request.job)
         count = 0
         if submission:
             indexes = submission.indexes if index is None or submission.spec.gang else Indexes.one(index)
-            on_workers = [job for job in self.book.tried_among(submission, indexes) if job.slot or job.parked]
+            on_workers = [job for job in self.store.tried_among(submission, indexes) if job.slot or job.parked]
             action = {"cancel": self._cancel, "hold": self._hold, "release": self._release}[request.action]
             count = action(submission, indexes, on_workers, request.user)
         if not count:
             raise Refused(f"job {request.job} {NOTHING_TO[request.action if submission else 'cancel']}")
         if submission and request.key:
-            self.book.note_change(request, submission, count)
+            self.store.note_change(request, submission, count)
         return Changed(id=request.job, jobs=count)
 
     def _cancel(self, submission: Submission, indexes: Indexes, on_workers: list[Tried], user: str) -> int:
-        self.book.sign(submission, user)
+        self.store.sign(submission, user)
         for job in on_workers:
             job.wish = "cancel"
-            self.book.tried.put(job.id, job)
+            self.store.tried.put(job.id, job)
         self.lanes.recall([job for job in on_workers if job.slot], stop=True)
-        return len(on_workers) + self.book.cancel(submission, indexes)
+        return len(on_workers) + self.store.cancel(submission, indexes)
 
     def _hold(self, submission: Submission, indexes: Indexes, on_workers: list[Tried], user: str) -> int:
         unstarted = [job for job in on_workers if job.started_at is None and job.wish != "cancel"]
         unstarted *= not submission.spec.gang  # Other members may have started.
-        waiting = self.book.dequeue(submission, indexes)
+        waiting = self.store.dequeue(submission, indexes)
         if unstarted or waiting:
-            self.book.sign(submission, user)
+            self.store.sign(submission, user)
         for job in unstarted:
             job.wish = "hold"
         self.lanes.recall(unstarted)
         if waiting:
-            self.book.hold(submission, waiting, submission.hold_reason)
+            self.store.hold(submission, waiting, submission.hold_reason)
         return len(unstarted) + len(submission.held & indexes)
 
     def _release(self, submission: Submission, indexes: Indexes, on_workers: list[Tried], user: str) -> int:
         wished = [job for job in on_workers if job.wish == "hold"]
         for job in wished:
             job.wish = None
-            self.book.tried.put(job.id, job)
-        return len(wished) + self.endings.resume(on_workers) + self.book.release(submission, indexes)
+            self.store.tried.put(job.id, job)
+        return len(wished) + self.endings.resume(on_workers) + self.store.release(submission, indexes)
 
     # From the workflow service
 
@@ -263,7 +263,7 @@ class SchedulerCore(Core):
         else:
             self.workflows.join(event, submitted.id)
             if event.workflow in self._restoring.workflows:
-                self.book.hold_in_doubt(self.book.submissions[submitted.id])
+                self.store.hold_in_doubt(self.store.submissions[submitted.id])
 
     @handles
     def workflow_changed(self, event: workflows.WorkflowChanged) -> None:
@@ -271,12 +271,12 @@ class SchedulerCore(Core):
         if event.action == "release":
             self._restoring.workflows.drop(event.workflow)
         for submission in self.workflows.affected(event):
-            on_workers = [job for job in self.book.tried_of[submission.id].values() if job.slot or job.parked]
+            on_workers = [job for job in self.store.tried_of[submission.id].values() if job.slot or job.parked]
             action(submission, submission.indexes, on_workers, event.user)
             for job in on_workers if event.action == "hold" else ():
-                self.book.sign(submission, event.user)
+                self.store.sign(submission, event.user)
                 job.wish = job.wish or "hold"  # If it fails, its retry waits for the release too.
-                self.book.tried.put(job.id, job)
+                self.store.tried.put(job.id, job)
 
     # From the inventory
 
@@ -314,9 +314,9 @@ class SchedulerCore(Core):
             self.lanes.remove(lane)
             if event.reason.code == "set-aside" and lane.queue.waiting:
                 # Asking again would only fail again.
-                for job in self.book.take(lane.queue, lane.queue.shape.gang or 1)[1]:
+                for job in self.store.take(lane.queue, lane.queue.shape.gang or 1)[1]:
                     job.reason = event.reason
-                    self.book.put_back(job)
+                    self.store.put_back(job)
 
     @handles
     def allocation_released(self, event: events.AllocationReleased) -> None:
@@ -330,16 +330,16 @@ class SchedulerCore(Core):
 
     @handles
     def build_requested(self, event: events.BuildRequested) -> None:
-        if event.region and (queue := self.book.queues.get(event.shape)) and queue.unplaced:
+        if event.region and (queue := self.store.queues.get(event.shape)) and queue.unplaced:
             self.lanes.keeps.put(str(event.region), Keep(event.region, queue.id, self.now + self.settings.region_keep))
             queue.line.cause = self.cause
-            self.book.save_line(queue)
+            self.store.save_line(queue)
 
     @handles
     def build_deferred(self, event: events.BuildDeferred) -> None:
-        if (queue := self.book.queues.get(event.shape)) and queue.unplaced:
+        if (queue := self.store.queues.get(event.shape)) and queue.unplaced:
             queue.line.deferred = event.reason
-            self.book.save_line(queue)
+            self.store.save_line(queue)
 
     @handles
     def allocation_abandoned(self, event: events.AllocationAbandoned) -> None:
@@ -381,13 +381,13 @@ class SchedulerCore(Core):
     @handles
     def image_build_cancel_requested(self, event: image_builds.ImageBuildCancelRequested) -> None:
         job = self._image_build_jobs.job_of(event.build)
-        if job and job in self.book.submissions:
+        if job and job in self.store.submissions:
             self.change_job(ChangeJob(job=job, action="cancel", user="the accelerator, as not needed"))
 
     @handles
     def image_removed(self, event: events.ImageRemoved) -> None:
         self.catalogue.images.drop(event.image)
-        named = any(queue.shape.image and queue.shape.image.key == event.image for queue in self.book.queues.values())
+        named = any(queue.shape.image and queue.shape.image.key == event.image for queue in self.store.queues.values())
         removed = Reason(code="no-image", message="its image has been removed")
         self._mark_image(event.image, removed if named else None)
 
@@ -400,7 +400,7 @@ class SchedulerCore(Core):
             self.catalogue.unusable.put(key, reason)
         else:
             self.catalogue.unusable.drop(key)
-        for queue in self.book.queues.values():
+        for queue in self.store.queues.values():
             if queue.shape.functions or queue.shape.image:
                 self.claims.retry(queue)
 
@@ -411,11 +411,11 @@ class SchedulerCore(Core):
         if job := self.lanes.current(event.job, event.ticket, event.node):
             self.lanes.settle_recall(job)
             job.started_at = event.at
-            if job.attempts and self.book.submission_of(job).spec.retry_output == "replace":
+            if job.attempts and self.store.submission_of(job).spec.retry_output == "replace":
                 last = max((at for at, one in enumerate(job.attempts) if one.started_at is not None), default=0)
-                self.book.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
+                self.store.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
             self._started.append(Started(job.id, self.lanes.begin(job).queue.shape, event.node))
-            self.book.tried.put(job.id, job)
+            self.store.tried.put(job.id, job)
         else:
             self._restoring.take_start(event)
 
@@ -437,7 +437,7 @@ class SchedulerCore(Core):
         lane.slow = False
         if job.started_at is not None:
             line.runtime = seconds if line.runtime is None else 0.8 * line.runtime + 0.2 * seconds
-            self.book.save_line(lane.queue)
+            self.store.save_line(lane.queue)
             if event.outcome in ("exited", "time-limit"):
                 self.runtimes.learn(line.shape, seconds)
         attempt = Try(event.node, job.started_at, event.at, event.outcome, event.exit_code, *usage, usage=event.usage)

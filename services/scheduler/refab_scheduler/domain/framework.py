@@ -22,7 +22,7 @@ FAULTS = (Exception, SystemExit)
 
 
 @dataclass(frozen=True)
-class Lineup:
+class PluginProfile:
     """A policy with its plugins found and its options checked."""
 
     classes: Mapping[str, type[Plugin]]
@@ -90,23 +90,23 @@ class Unusable:
 
 
 class Plugins:
-    def __init__(self, core: Core, lineup: Lineup) -> None:
-        self._core, self.lineup = core, lineup
+    def __init__(self, core: Core, profile: PluginProfile) -> None:
+        self._core, self.profile = core, profile
         self._states = Records(core, "plugin-states", str)
 
     def reindex(self, cluster: Cluster, scheduler: Scheduler) -> None:
         members = {}
-        for name, kind in self.lineup.classes.items():
+        for name, kind in self.profile.classes.items():
             plugin: Any
             try:
-                plugin = kind(self.lineup.options[name], State(self._states, name), cluster, scheduler)
+                plugin = kind(self.profile.options[name], State(self._states, name), cluster, scheduler)
             except FAULTS as error:
                 plugin = Unusable(error)
-            members[name] = Member(name, plugin, kind.code or name, self.lineup.weights.get(name, 0))
+            members[name] = Member(name, plugin, kind.code or name, self.profile.weights.get(name, 0))
         self.members = list(members.values())
-        self.at = {point: [members[name] for name in names] for point, names in self.lineup.points.items()}
-        choosers = dict.fromkeys((*self.lineup.points["filter"], *self.lineup.points["score"]))
-        self.pickers = [members[name] for name in choosers if self.lineup.classes[name].pick is not Plugin.pick]
+        self.at = {point: [members[name] for name in names] for point, names in self.profile.points.items()}
+        choosers = dict.fromkeys((*self.profile.points["filter"], *self.profile.points["score"]))
+        self.pickers = [members[name] for name in choosers if self.profile.classes[name].pick is not Plugin.pick]
         self._reported: dict[tuple[str, str], float] = {}
 
     def blame(self, member: Member, point: str, error: BaseException, report: bool = True) -> Rejection:

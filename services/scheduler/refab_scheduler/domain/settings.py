@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from refab_common.contracts.base import Duration, Model
-from refab_scheduler.domain.catalogue import Flow
+from refab_scheduler.domain.cluster.image_catalogue import Flow
 
 
 class SchedulerSettings(Model):

@@ -1,0 +1,123 @@
+"""Finished jobs. The core writes them once and forgets them, so its memory does not grow with history."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Select,
+    Table,
+    Text,
+    bindparam,
+    false,
+    select,
+    tuple_,
+)
+
+from refab_common.contracts.jobs import State
+from refab_common.contracts.requests.scheduler import ListJobs
+from refab_scheduler.domain.jobs.store import submission_json, tried_json
+from refab_scheduler.domain.model.jobs import REVIVED, Submission
+from refab_scheduler.domain.queries.views import Ended
+
+metadata = MetaData()
+
+# With a row id, unlike the jobs: without one, SQLite gives each row over 1 KB a page of its own.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
+    Column("owner", Text, nullable=False),
+    Column("namespace", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("submitted_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False, index=True),
+    Column("succeeded", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("cancelled", BigInteger, nullable=False),
+    Column("body", Text, nullable=False),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("submission", BigInteger, primary_key=True, autoincrement=False),
+    Column("position", BigInteger, primary_key=True, autoincrement=False),
+    Column("state", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+Index("submissions_searched", *(column for column in submissions.c if column.name != "body"))
+Index("jobs_by_state", jobs.c.submission, jobs.c.state, jobs.c.position)
+
+EXPIRED = -1.0
+"""The end time of a submission whose rows are being deleted."""
+
+IDS_PER_QUERY = 10_000
+_is_finished = (submissions.c.ended_at != EXPIRED) & (submissions.c.ended_at != REVIVED)
+_bodies = select(submissions.c.body).where(_is_finished)
+_named = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
+
+
+class SqlArchive:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def submissions(self, query: ListJobs, first: int) -> list[Submission]:
+        return self._with_ids(_matching(query).where(submissions.c.id >= first).order_by(submissions.c.id))
+
+    def newest(self, query: ListJobs, text: str, among: range) -> list[Submission]:
+        """Those with the text in their name."""
+        ids = _matching(query).where(submissions.c.id.between(among.start, among.stop - 1))
+        ids = ids.where(submissions.c.name.icontains(text, autoescape=True)) if text else ids
+        return self._with_ids(ids.order_by(submissions.c.id.desc()))
+
+    def _with_ids(self, ids: Select[int]) -> list[Submission]:
+        return sorted(self.named(self._connection.scalars(ids).all()), key=lambda submission: submission.id)
+
+    def named(self, ids: Sequence[int]) -> list[Submission]:
+        parts = (ids[start : start + IDS_PER_QUERY] for start in range(0, len(ids), IDS_PER_QUERY))
+        bodies = (body for part in parts for body in self._connection.scalars(_named, {"ids": part}))
+        return [submission_json.validate_json(body) for body in bodies]
+
+    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
+        key = (jobs.c.submission, jobs.c.position)
+        found: list[Ended] = []
+        # In two parts: a comparison of both columns at once makes SQLite read an array from its start.
+        for part in (
+            (jobs.c.submission.in_({after[0]}.intersection(ids)), jobs.c.position > after[1]),
+            (jobs.c.submission.in_(later := [number for number in ids if number > after[0]]),),
+        ):
+            wanted = jobs.c.state == state if state else jobs.c.state != "pending"
+            page = select(jobs).where(*part, wanted).order_by(*key).limit(limit - len(found))
+            if state:  # SQLite turns to the index by state only if that alone gives the answer.
+                page = select(jobs).where(tuple_(*key).in_(page.with_only_columns(*key).correlate(None))).order_by(*key)
+            rows = self._connection.execute(page)
+            found += (
+                Ended(row.submission, row.position, row.state, tried_json.validate_json(row.body)) for row in rows
+            )
+            if not later or len(found) == limit:
+                break
+        return found
+
+
+def _matching(query: ListJobs) -> Select[int]:
+    """Only ids, so that the index answers alone and no body is read."""
+    columns = submissions.c
+    ids = select(columns.id).where(_is_finished).limit(query.limit)
+    if query.state is not None:
+        ids = ids.where(columns[query.state] > 0 if query.state in columns else false())
+    for column, wanted in (
+        (columns.owner, query.user),
+        (columns.namespace, query.namespace),
+        (columns.name, query.name),
+    ):
+        if wanted is not None:
+            ids = ids.where(column == wanted)
+    return ids if query.since is None else ids.where(columns.submitted_at >= query.since)

@@ -1,0 +1,53 @@
+"""The archive of finished jobs for a scheduler core that runs without a database."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from refab_common.contracts.jobs import State
+from refab_common.contracts.requests.scheduler import ListJobs
+from refab_common.core import stored_row
+from refab_scheduler.domain.jobs.store import submission_json, tried_json
+from refab_scheduler.domain.model.jobs import REVIVED, Submission
+from refab_scheduler.domain.queries.views import Ended, matches
+
+Record = TypeVar("Record")
+
+
+class MemoryArchive:
+    """The archive of finished jobs, read from the rows that a core wrote, for simulations and replays."""
+
+    def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
+        newest = {row["id"]: row for row in rows.get("submissions", [])}
+        self._submissions = {number: row for number, row in newest.items() if row["ended_at"] != REVIVED}
+        self._ids = sorted(self._submissions)
+        latest = {(row["submission"], row["position"]): row for row in rows.get("jobs", [])}
+        self._jobs = sorted((*at, row["state"], row) for at, row in latest.items() if row["state"] != "pending")
+
+    def submissions(self, query: ListJobs, first: int) -> list[Submission]:
+        later = (self.named([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
+        found = (one for one in later if matches(one, query) and (not query.state or _ended_as(one, query.state)))
+        return list(islice(found, query.limit))
+
+    def named(self, ids: Sequence[int]) -> list[Submission]:
+        return [_body(self._submissions[number], submission_json) for number in ids if number in self._submissions]
+
+    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
+        wanted = set(ids)
+        start = bisect_right(self._jobs, max(after, (min(ids, default=0), -1)), key=itemgetter(0, 1))
+        end = bisect_right(self._jobs, max(ids, default=0), key=itemgetter(0))
+        rows = (self._jobs[at] for at in range(start, end))
+        found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
+        return [Ended(number, index, ending, _body(row, tried_json)) for number, index, ending, row in found]
+
+
+def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:
+    return adapter.validate_json(stored_row(row)["body"])
+
+
+def _ended_as(submission: Submission, state: State) -> bool:
+    return state in ("succeeded", "failed", "cancelled") and getattr(submission, state) > 0

@@ -1,0 +1,150 @@
+"""The scheduler's view of the nodes: a ledger for each, and the same numbers as arrays for filters and scorers."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from refab.plugins import Column, Host, Mask
+from refab.plugins.cluster import Capacity
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.matching import Selector
+from refab_common.contracts.resources import Allocation, Node
+from refab_common.tree import WHOLE, NodeInfo, RegionKey
+from refab_scheduler.domain.model.jobs import Keep
+
+COLUMNS = ("changed", "ready", "millicpus", "free_millicpus", "memory", "free_memory", "gpus", "regions", "allocations")
+MOST_CACHED = 256
+
+
+class Nodes:
+    """Proposed allocations count as used, so the scheduler never waits for the inventory's answer."""
+
+    changed: Column
+    ready: Column
+    millicpus: Column
+    free_millicpus: Column
+    memory: Column
+    free_memory: Column
+    gpus: Column
+    regions: Column
+    allocations: Column
+
+    def __init__(self, keeps: dict[str, Keep]) -> None:
+        self.node_infos: list[NodeInfo] = []
+        self.hosts: Sequence[Host] = ()
+        self.row: dict[str, int] = {}
+        self.version = self.layout = 0
+        self.capacity = Capacity(0, 0, 0, 0)
+        self._keeps = keeps
+        self._stale: set[int] = set()
+        self._tainted: set[int] = set()
+        self._table: Column = np.zeros((len(COLUMNS), 0), np.int64)
+        self._matches: dict[str, Mask] = {}
+        self._free_gpus: dict[str | None, tuple[int, Column]] = {}
+        self._name_columns()
+
+    def __getitem__(self, name: str) -> NodeInfo:
+        return self.node_infos[self.row[name]]
+
+    def host(self, name: str) -> Host:
+        return self.hosts[self.row[name]]
+
+    def describe(self, node: Node) -> None:
+        if node.name in self.row:
+            before = self[node.name].node
+            self._count(self[node.name], -1)
+        else:
+            before, self.row[node.name] = None, len(self.node_infos)
+            self.node_infos.append(NodeInfo(node))
+        (node_info := self._change(node.name)).describe(node)
+        self._count(node_info, 1)
+        (self._tainted.add if node.taints else self._tainted.discard)(self.row[node.name])
+        if before is None or outline(before) != outline(node):
+            self.layout, self._matches, self._free_gpus = self.version, {}, {}
+
+    def _count(self, node_info: NodeInfo, sign: int) -> None:
+        if (node := node_info.node).state == "ready":
+            amounts = (
+                node_info.total_millicpus,
+                node.memory_bytes,
+                len(node.gpus) * WHOLE,
+                len(node_info.regions) * WHOLE,
+            )
+            self.capacity = Capacity(*(old + sign * new for old, new in zip(self.capacity, amounts, strict=True)))
+
+    def add(self, allocation: Allocation) -> None:
+        self._change(allocation.node).add(allocation)
+
+    def remove(self, allocation: Allocation) -> None:
+        self._change(allocation.node).remove(allocation)
+
+    def _change(self, name: str) -> NodeInfo:
+        self.version += 1
+        self._stale.add(row := self.row[name])
+        return self.node_infos[row]
+
+    def refresh(self) -> None:
+        """Bring the arrays up to date with the ledgers."""
+        if not self._stale:
+            return
+        if joined := range(len(self.hosts), len(self.node_infos)):
+            self.hosts = (*self.hosts, *(Host(row, self.node_infos[row], self.barred) for row in joined))
+            self._table = np.pad(self._table, ((0, 0), (0, len(joined))))
+            self._name_columns()
+        for row in self._stale:
+            node = (node_info := self.node_infos[row]).node
+            sizes = (node_info.total_millicpus, node_info.free_millicpus, node.memory_bytes, node_info.free_memory)
+            counts = (len(node.gpus), len(node_info.regions), len(node_info.allocations))
+            self._table[:, row] = (self.version, node.state == "ready", *sizes, *counts)
+        self._stale.clear()
+
+    def _name_columns(self) -> None:
+        for name, column in zip(COLUMNS, self._table, strict=True):
+            setattr(self, name, _read_only(column))
+
+    def each(self, among: Mask, measure: Callable[[Host], int]) -> Column:
+        column = np.zeros(len(self.hosts), np.int64)
+        rows = among.nonzero()[0]
+        column[rows] = [measure(self.hosts[row]) for row in rows.tolist()]
+        return column
+
+    def matching(self, selector: str) -> Mask:
+        if selector not in self._matches:
+            if len(self._matches) >= MOST_CACHED:
+                self._matches.clear()
+            matches, nodes = Selector.parse(selector).selects, (node_info.node for node_info in self.node_infos)
+            mask = self._matches[selector] = np.array([matches(n.name, n.labels) for n in nodes], bool)
+            mask.flags.writeable = False
+        return self._matches[selector]
+
+    def tainted(self) -> Iterable[Host]:
+        return [self.hosts[row] for row in sorted(self._tainted)]
+
+    def free_gpus(self, model: str | None = None) -> Column:
+        if model not in self._free_gpus:
+            if len(self._free_gpus) >= MOST_CACHED:
+                self._free_gpus.clear()
+            self._free_gpus[model] = (0, np.full((len(self.hosts), self.gpus.max(initial=1)), -1))
+        version, table = self._free_gpus[model]
+        if version < self.version:
+            for row in ((self.changed > version) & (self.gpus > 0)).nonzero()[0].tolist():
+                free, gpus = self.node_infos[row].free_gpus(model), self.node_infos[row].node.gpus
+                table[row, : len(gpus)] = [free.get(gpu.name, -1) for gpu in gpus]
+            self._free_gpus[model] = (int(self.changed.max(initial=0)), table)
+        return _read_only(table)
+
+    def barred(self, node: str, shape: Shape) -> set[RegionKey]:
+        """The node's regions that are kept for other shapes."""
+        kept = (keep.region for keep in self._keeps.values() if (keep.shape == shape.id) == keep.avoided)
+        return {(region.device, region.index) for region in kept if region.node == node}
+
+
+def outline(node: Node) -> tuple[object, ...]:
+    """All that decides which jobs suit it, what its regions hold apart."""
+    return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus, node.ends_at
+
+
+def _read_only(array: Column) -> Column:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,68 @@
+"""The scheduler's part in image builds: it tells the accelerator what becomes of their jobs."""
+
+from dataclasses import asdict, dataclass
+
+from refab_common.contracts import events
+from refab_common.contracts.base import Reason
+from refab_common.contracts.image_builds import ImageBuildJobChanged
+from refab_common.contracts.jobs import Attempt, State
+from refab_common.core import Core, Records
+from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.model.jobs import Tried
+
+
+@dataclass(slots=True)
+class BuildJob:
+    build: str
+    state: State = "pending"
+    """What the accelerator was last told."""
+
+
+class ImageBuildJobs:
+    """The unfinished jobs that build images. The accelerator follows them without reading every job's events."""
+
+    def __init__(self, core: Core, store: JobStore) -> None:
+        self._core = core
+        self._book = store
+        self._jobs = Records(core, "image-build-jobs", BuildJob)
+
+    def add(self, build: str, job: str) -> None:
+        self._jobs.put(job, BuildJob(build))
+        self._core.emit(ImageBuildJobChanged(build=build, job=job, state="pending"))
+
+    def refuse(self, build: str, reason: Reason) -> None:
+        self._core.emit(ImageBuildJobChanged(build=build, job=None, state="failed", reason=reason))
+
+    def job_of(self, build: str) -> str | None:
+        return next((job for job, known in self._jobs.items() if known.build == build), None)
+
+    def report(self) -> None:
+        """Runs at the end of a step, and tells the accelerator of each build job whose state has changed."""
+        if not self._jobs:
+            return
+        hold_reasons = {}
+        for event, _ in list(self._core.out.events):
+            if isinstance(event, events.JobHeld):
+                hold_reasons[event.job] = event.reason
+            elif isinstance(event, events.JobFinished) and (ended := self._jobs.drop(event.job)):
+                attempt = self._last_attempt(event.job)
+                self._core.emit(
+                    ImageBuildJobChanged(
+                        build=ended.build, job=event.job, state=event.state, reason=event.reason, attempt=attempt
+                    )
+                )
+        for job, known in sorted(self._jobs.items()):
+            submission = self._book.submissions[job]
+            state: State = "held" if submission.held else "pending" if submission.waiting else "running"
+            if state != known.state:
+                self._jobs.put(job, BuildJob(known.build, state))
+                reason = hold_reasons.get(job)
+                self._core.emit(ImageBuildJobChanged(build=known.build, job=job, state=state, reason=reason))
+
+    def _last_attempt(self, job: str) -> Attempt | None:
+        """Of a job that ended in this step, and whose record is therefore among the rows for the archive."""
+        for row in self._core.out.rows.get("jobs", ()):
+            record: Tried = row["body"]
+            if record.id == job and record.attempts:
+                return Attempt(number=len(record.attempts), **asdict(record.attempts[-1]))
+        return None
