@@ -13,8 +13,8 @@ from refab_common.text_files import source
 from refab_common.units import MIB
 from refab_devices.images import inspect_image
 from refab_jobfiles import budget
-from refab_jobfiles.described import Context
-from refab_jobfiles.files import examine
+from refab_jobfiles.described import ReadContext
+from refab_jobfiles.reading import read_with_node_files
 from refab_jobfiles.traces import detection
 from refab_replay import files as exports
 
@@ -29,7 +29,7 @@ def read(tmp_path, monkeypatch):
     def read(text, files=None, **options):
         for name, content in {"given": text, "true.sub": TRUE + "queue", **(files or {})}.items():
             Path(name).write_text(content)
-        return examine(Path("given"), Context(tmp_path, tmp_path, {}, **options))
+        return read_with_node_files(Path("given"), ReadContext(tmp_path, tmp_path, {}, **options))
 
     return read
 
@@ -119,7 +119,7 @@ def test_many_splices_may_each_have_some_of_their_own(read, monkeypatch):
 
 
 def test_the_look_at_sub_workflows_that_double_ends(read, monkeypatch):
-    monkeypatch.setattr("refab_jobfiles.files.READINGS_PER_FILE", 2)
+    monkeypatch.setattr("refab_jobfiles.reading.READINGS_PER_FILE", 2)
     monkeypatch.setattr(budget, "INNER_INCLUSIONS", 50)
     files = doubling("SUBDAG EXTERNAL {} {}\n", "JOB a true.sub")
 

@@ -14,8 +14,8 @@ from refab_common.contracts.policy import Policy
 from refab_common.contracts.workflows import Node
 from refab_common.errors import BadInput
 from refab_devices.images import inspect_image
-from refab_jobfiles.described import Context
-from refab_jobfiles.files import examine
+from refab_jobfiles.described import ReadContext
+from refab_jobfiles.reading import read_with_node_files
 from refab_jobfiles.traces.detection import read_simulated_cluster, read_workload
 from refab_jobfiles.traces.workload import Workload
 from refab_replay.files import read_lines, sealed
@@ -85,7 +85,7 @@ def reading(content):
 
 def read_job_file():
     # As a node's, since only that may never run a command.
-    return examine(FILE, Context(Path.cwd(), Path.cwd(), {"HOME": "/h"}, node={}))
+    return read_with_node_files(FILE, ReadContext(Path.cwd(), Path.cwd(), {"HOME": "/h"}, node={}))
 
 
 def as_lines(records):
@@ -96,7 +96,10 @@ def as_lines(records):
     ("read", "texts"),
     [
         (read_job_file, [samples.JOBS[1], *samples.WORKFLOWS, *samples.SUBMIT_FILES, *samples.DAGS]),
-        (lambda: examine(FILE, Context(Path.cwd(), Path.cwd(), {})), [samples.JOBS[0], *samples.BATCH_SCRIPTS]),
+        (
+            lambda: read_with_node_files(FILE, ReadContext(Path.cwd(), Path.cwd(), {})),
+            [samples.JOBS[0], *samples.BATCH_SCRIPTS],
+        ),
         (lambda: read_simulated_cluster(FILE, Workload([])), [*samples.CLUSTERS, *samples.NODE_LISTS]),
         (lambda: find_policy(str(FILE)), samples.POLICIES),
         (lambda: read_workload(FILE), [*samples.TRACES, as_lines(samples.WORKLOAD)]),

@@ -10,8 +10,9 @@ from refab_common.text_files import source, yaml_syntax
 from refab_common.units import format_size
 from refab_gateway.filestore.file_ownership import LARGEST_LISTING
 from refab_gateway.settings import GatewaySettings
-from refab_jobfiles import budget, slurm
-from refab_jobfiles.condor import expressions, items, macros
+from refab_jobfiles import budget
+from refab_jobfiles.condor import expressions, macros, queue_statement
+from refab_jobfiles.sbatch import script
 from refab_jobfiles.traces import detection
 from refab_replay.files import LARGEST_EXPORT
 
@@ -24,7 +25,7 @@ def test_the_table_is_true():
         "Wrong tokens a second, for each address": gateway.failed_login_rate,
         "An array's highest index": indexes.MAX_INDEX,
         "An array's separate ranges": indexes.MAX_RANGES,
-        "Jobs of one `queue` statement": items.MOST_JOBS,
+        "Jobs of one `queue` statement": queue_statement.MOST_JOBS,
         "A gang's members": spec["gang"]["anyOf"][0]["maximum"],
         "Jobs that one job waits for": spec["after"].get("maxItems") or spec["after"]["maxLength"],
         "A job's kinds of function and attachment": jobs.MOST_KINDS,
@@ -38,8 +39,8 @@ def test_the_table_is_true():
         "Macros filled in for one value": macros.MOST_SUBSTITUTIONS,
         "Levels of an HTCondor expression": expressions.DEEPEST,
         "Words and signs of an HTCondor expression": expressions.MOST_TOKENS,
-        "An `sbatch` script, in bytes": slurm.LONGEST_SCRIPT,
-        "An `sbatch` list of hosts written out, in characters": slurm.LONGEST_HOST_LIST,
+        "An `sbatch` script, in bytes": script.LONGEST_SCRIPT,
+        "An `sbatch` list of hosts written out, in characters": script.LONGEST_HOST_LIST,
         "Lines of any text file": source.MOST_LINES,
     }
     sizes = {

@@ -18,8 +18,8 @@ from refab_common.indexes import MAX_INDEX, Indexes
 from refab_common.units import TIB, format_duration, format_size, parse_duration, parse_size
 from refab_common.validation import checked, parse_functions
 from refab_jobfiles.condor import expressions
+from refab_jobfiles.condor.quoting import split_arguments, split_environment
 from refab_jobfiles.condor.requirements import selectors_of
-from refab_jobfiles.condor.words import split_arguments, split_environment
 from support.mutations import AWKWARD, mutated
 
 

@@ -30,7 +30,7 @@ class _Entry(NamedTuple):
 
 def _entries(described: Described) -> Iterator[_Entry]:
     for at, node in enumerate(described.nodes):
-        inner = described.ahead.get(node.name)
+        inner = described.node_files.get(node.name)
         if not described.is_workflow and node.job:
             name = node.job.spec.name or os.path.basename(node.job.spec.command[0])
             yield _Entry(name, node.job, at if described.nodes[1:2] else None)

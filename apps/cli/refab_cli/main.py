@@ -13,9 +13,9 @@ from refab_cli.commands import (
     cluster,
     demo,
     deploy,
+    devices,
     events,
     fetching,
-    hardware,
     images,
     jobs,
     namespaces,
@@ -39,7 +39,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (cluster, overview, demo, submitting, jobs, usage, fetching, hardware, policy, serving, simulate):
+for group in (cluster, overview, demo, submitting, jobs, usage, fetching, devices, policy, serving, simulate):
     app.add_typer(group.app)
 app.add_typer(deploy.app)
 app.add_typer(workflows.rescuing)

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from refab import Client, OutputLost, RefabError, Terminal, Unreachable
+from refab_cli.following import PendingNotices
 from refab_cli.output import notice
-from refab_cli.watching import PendingNotices
 from refab_common.units import parse_duration
 from refab_common.validation import checked
 

@@ -10,8 +10,8 @@ from refab.submission import Word, make_environment, make_spec, working_folder
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
 from refab_common.errors import BadInput
 from refab_common.validation import checked
-from refab_jobfiles.described import Context, Described, Place
-from refab_jobfiles.files import look_ahead
+from refab_jobfiles.described import Described, ReadContext, SourceLine
+from refab_jobfiles.reading import check_node_files
 
 Command = str | Iterable[Word]
 
@@ -80,7 +80,7 @@ class Workflow:
             self._merged[name] = include
         self._own.nodes.append(checked(Node, name=name, retries=retries * (not is_plain), **fields))
         caller = sys._getframe(1)
-        self._own.places[name] = Place(Path(caller.f_code.co_filename), caller.f_lineno)
+        self._own.places[name] = SourceLine(Path(caller.f_code.co_filename), caller.f_lineno)
         return name
 
     def _whole(self, around: tuple["Workflow", ...] = ()) -> Described:
@@ -96,5 +96,5 @@ class Workflow:
         if not (whole := self._whole()).nodes:
             raise BadInput("the workflow has no nodes")
         folder = Path(working_folder())
-        look_ahead(whole, Context(folder, folder, make_environment(None, "all")))
+        check_node_files(whole, ReadContext(folder, folder, make_environment(None, "all")))
         return whole

@@ -28,12 +28,12 @@ def read_job_file(
     source: "Source", id: str | None = None, array: str | None = None, every_node: bool = False
 ) -> "Described":
     """With a look at the files of its nodes."""
-    from refab_jobfiles.described import Context, shown
-    from refab_jobfiles.files import examine
+    from refab_jobfiles.described import ReadContext, display_path
+    from refab_jobfiles.reading import read_with_node_files
 
     folder = Path(source.folder)
-    context = Context(folder, folder, make_environment(None, "all"), overrides=source.variables, id=id, array=array)
-    return examine(shown(Path(source.path)), replace(context, every_node=every_node))
+    context = ReadContext(folder, folder, make_environment(None, "all"), overrides=source.variables, id=id, array=array)
+    return read_with_node_files(display_path(Path(source.path)), replace(context, every_node=every_node))
 
 
 def check_complete(described: "Described") -> None:

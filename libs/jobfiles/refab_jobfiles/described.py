@@ -19,7 +19,7 @@ from refab_common.validation import describe_errors
 from refab_jobfiles.budget import DEEPEST_FILES, Budget
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     path: Path
     line: int
 
@@ -35,7 +35,7 @@ class MissingFile(BadInput):
 
 
 @contextmanager
-def at(place: Place) -> Iterator[None]:
+def errors_at(place: SourceLine) -> Iterator[None]:
     """Gives errors a place, unless they have one."""
     try:
         yield
@@ -46,7 +46,7 @@ def at(place: Place) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Context:
+class ReadContext:
     folder: Path
     """Where relative paths start."""
     root: Path
@@ -68,15 +68,15 @@ class Context:
     """Which of those the budget is for."""
     budget: Budget = field(default_factory=Budget)
 
-    def including(self, path: Path, place: Place) -> tuple[Path, ...]:
+    def including(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
         """Enter a file whose content becomes part of this one's."""
         reading = self.entering(path, place)
-        with at(place):
+        with errors_at(place):
             self.budget.add_inclusion(is_inner=len(self.reading) > self.outermost + 1)
             self.budget.add_text(os.path.getsize(path))
         return reading
 
-    def entering(self, path: Path, place: Place) -> tuple[Path, ...]:
+    def entering(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
         if (real := Path(os.path.realpath(path))) in self.reading:
             raise place.error(f"{path} leads back to itself")
         if len(self.reading) > DEEPEST_FILES:
@@ -96,9 +96,9 @@ class Described:
     """The file uses its job's id, and is to be read again with one."""
     auto_memory: bool = False
     """Its one job is to ask for the memory that past runs suggest."""
-    places: dict[str, Place] = field(default_factory=dict)
+    places: dict[str, SourceLine] = field(default_factory=dict)
     """Where each node is declared."""
-    ahead: "dict[str, Described]" = field(default_factory=dict)
+    node_files: "dict[str, Described]" = field(default_factory=dict)
     """What the files of its nodes hold now."""
     _warnings: dict[str, None] = field(default_factory=dict)
     missing: dict[str, None] = field(default_factory=dict)
@@ -108,18 +108,18 @@ class Described:
     def warnings(self) -> list[str]:
         return list(self._warnings)
 
-    def warn(self, place: Place | None, message: str) -> None:
+    def warn(self, place: SourceLine | None, message: str) -> None:
         self._warnings[f"{place}: {message}" if place else message] = None
 
-    def expect(self, place: Place, what: str, path: Path) -> None:
+    def expect(self, place: SourceLine, what: str, path: Path) -> None:
         if not os.path.exists(path):
-            self.missing[f"{place}: the {what} {shown(path)} does not exist"] = None
+            self.missing[f"{place}: the {what} {display_path(path)} does not exist"] = None
 
-    def take_notes(self, other: "Described") -> None:
+    def take_warnings(self, other: "Described") -> None:
         self._warnings |= other._warnings
         self.missing |= other.missing
 
-    def check(self, edge_places: Mapping[tuple[str, str], Place]) -> None:
+    def check(self, edge_places: Mapping[tuple[str, str], SourceLine]) -> None:
         try:
             check_graph(self.nodes)
         except BadGraph as error:
@@ -132,14 +132,16 @@ class Described:
             nodes, rules = as_group(group, inner.nodes, inner.rules)
             self.nodes += nodes
             self.places |= {f"{group}+{name}": place for name, place in inner.places.items()}
-            self.take_notes(inner)
+            self.take_warnings(inner)
             groups |= rules.groups
             for name, limit in rules.categories.items():
                 categories.setdefault(name, limit)
         self.rules = self.rules.model_copy(update={"categories": categories, "groups": groups})
 
 
-def spec_at(place: Place, fields: Mapping[str, object], places: Mapping[str, Place] | None = None) -> JobSpec:
+def validated_spec(
+    place: SourceLine, fields: Mapping[str, object], places: Mapping[str, SourceLine] | None = None
+) -> JobSpec:
     """A field that is None has its default. `places` says where each was set."""
     try:
         return JobSpec.model_validate({name: value for name, value in fields.items() if value is not None})
@@ -148,7 +150,7 @@ def spec_at(place: Place, fields: Mapping[str, object], places: Mapping[str, Pla
         raise (places or {}).get(str(keys[0]) if keys else "", place).error(describe_errors(error)) from None
 
 
-def shown(path: Path) -> Path:
+def display_path(path: Path) -> Path:
     """Relative to the working folder, if it is inside that."""
     try:
         return path.relative_to(Path.cwd())
@@ -161,6 +163,6 @@ def as_program(path: str) -> str:
     return path if path.startswith(("/", "./", "../")) else f"./{path}"
 
 
-def misspelt(word: str, known: list[str]) -> str:
+def spelling_hint(word: str, known: list[str]) -> str:
     close = get_close_matches(word, known, n=1, cutoff=0.75)
     return f"; did you mean {close[0]}?" if close else ""

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from refab_jobfiles.described import Context
-from refab_jobfiles.files import examine
+from refab_jobfiles.described import ReadContext
+from refab_jobfiles.reading import read_with_node_files
 
 
 @pytest.fixture
@@ -15,6 +15,8 @@ def read(tmp_path, monkeypatch):
         for name, content in {"given": text, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return examine(Path("given"), Context(tmp_path, tmp_path, {"HOME": "/h", "USER": "ada"}, **context))
+        return read_with_node_files(
+            Path("given"), ReadContext(tmp_path, tmp_path, {"HOME": "/h", "USER": "ada"}, **context)
+        )
 
     return read

@@ -1,8 +1,8 @@
 import pytest
 
 from refab_common.errors import BadInput
-from refab_jobfiles.described import Context
-from refab_jobfiles.files import examine
+from refab_jobfiles.described import ReadContext
+from refab_jobfiles.reading import read_with_node_files
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,7 @@ from refab_jobfiles.files import examine
 def test_auto_memory_is_for_a_lone_job_and_a_node_is_told_so(tmp_path, node, place):
     (tmp_path / "job.yaml").write_text("command: ls\nmemory: Auto")
     (tmp_path / "flow.yaml").write_text(f"nodes:\n  fit: {node}")
-    context = Context(tmp_path, tmp_path, {})
-    assert examine(tmp_path / "job.yaml", context).auto_memory
+    context = ReadContext(tmp_path, tmp_path, {})
+    assert read_with_node_files(tmp_path / "job.yaml", context).auto_memory
     with pytest.raises(BadInput, match=f"{place}.*auto is for a job or array that is submitted alone"):
-        examine(tmp_path / "flow.yaml", context)
+        read_with_node_files(tmp_path / "flow.yaml", context)

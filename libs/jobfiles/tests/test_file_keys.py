@@ -2,7 +2,7 @@ import pytest
 
 from refab_common.errors import BadInput
 from refab_common.units import GIB
-from refab_jobfiles.job import read_job
+from refab_jobfiles.yaml_job import read_job
 
 JOB = """
 command: ./fit

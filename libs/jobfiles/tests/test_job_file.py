@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
 from refab_common.units import GIB
-from refab_jobfiles.job import JobFile, read_job
+from refab_jobfiles.yaml_job import JobFile, read_job
 
 FULL = """\
 command: [python, train.py, 010, 1.10, no, null]

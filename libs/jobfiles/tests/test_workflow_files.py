@@ -66,7 +66,7 @@ def test_a_dag_says_all_that_dagman_lets_it(read, tmp_path):
     assert (found["b"].file.folder, found["c"].file.overrides) == (str(tmp_path / "sub"), {"y": "wins"})
     assert (found["last"].final, found["s+j"].file, found["s+i"].category) == (True, None, "s+io")
     assert {name: limit.max_jobs for name, limit in described.rules.categories.items()} == {"io": 2, "s+io": 1}
-    commands = {name: inner.nodes[0].job.spec.command for name, inner in described.ahead.items()}
+    commands = {name: inner.nodes[0].job.spec.command for name, inner in described.node_files.items()}
     assert commands == {"a": ("/bin/echo", "a", "own"), "s+i": ("/bin/echo", "s+i", "own"), "last": ("/bin/true",)}
     assert (list(described.missing), len(described.warnings)) == ([], 1)
     assert "written-by-a.dag does not exist yet" in described.warnings[0]

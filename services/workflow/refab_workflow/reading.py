@@ -8,8 +8,8 @@ from refab_common.contracts.workflows import AddNodes, Node
 from refab_common.errors import BadInput
 from refab_common.graphs import in_parts
 from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
-from refab_jobfiles.described import Context, Described
-from refab_jobfiles.files import read_node_file
+from refab_jobfiles.described import Described, ReadContext
+from refab_jobfiles.reading import read_node_file
 from refab_workflow.domain.core import NodeFileRead, NodesRead
 from refab_workflow.domain.steps import ReadNodeFile
 
@@ -32,7 +32,7 @@ def read(order: ReadNodeFile, environment: Mapping[str, str], id: str | None) ->
     if not os.path.isfile(order.file.path):  # Reading a pipe would never end.
         raise BadInput(f"the workflow service sees no file {order.file.path}")
     root = order.workflow.source.folder if order.workflow.source else order.file.folder
-    context = Context(Path(order.file.folder), Path(root), environment, node=order.variables, id=id)
+    context = ReadContext(Path(order.file.folder), Path(root), environment, node=order.variables, id=id)
     described = read_node_file(order.file, context)
     if described.missing and not described.is_workflow:
         raise BadInput(next(iter(described.missing)))

@@ -3,8 +3,8 @@
 import pytest
 
 from refab import Refused
-from refab_jobfiles.described import Context
-from refab_jobfiles.files import examine
+from refab_jobfiles.described import ReadContext
+from refab_jobfiles.reading import read_with_node_files
 from support.in_memory.plays import Play
 
 
@@ -22,7 +22,9 @@ class Items:
 
     def describe(self, queue):
         (self.folder / "a.sub").write_text(f"executable = /bin/true\narguments = $(item)\n{queue}")
-        return examine(self.folder / ("a.dag" if self.is_node else "a.sub"), Context(self.folder, self.folder, {}))
+        return read_with_node_files(
+            self.folder / ("a.dag" if self.is_node else "a.sub"), ReadContext(self.folder, self.folder, {})
+        )
 
     def start(self, queue):
         self.play.id = self.play.flows.submit(self.describe(queue))

@@ -47,7 +47,7 @@ def wait(
     The exit status is 0 only if all succeeded.
     """
     from refab import Client
-    from refab_cli.watching import check_succeeded, wait_with_bar
+    from refab_cli.following import check_succeeded, wait_with_bar
     from refab_common.units import parse_duration
 
     seconds = None if timeout is None else parse_duration(timeout)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from refab_cli.commands.hardware import print_devices
+from refab_cli.commands.devices import print_devices
 from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_table, say
 from refab_common.errors import BadInput
 from refab_common.units import plural

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from refab_cli.job_options import JobOptions, with_job_options
+from refab_cli.job_flags import JobOptions, with_job_options
 from refab_cli.output import JsonFlag, notice, print_json, say
 from refab_common.errors import BadInput
 
@@ -41,8 +41,8 @@ def submit(
     The job runs in this folder. Options override what a file says.
     """
     from refab.usage import is_auto
-    from refab_cli.submitted import JobFile, describe_job, starts_with_file, submit_job
-    from refab_cli.watching import check_succeeded, wait_with_bar
+    from refab_cli.following import check_succeeded, wait_with_bar
+    from refab_cli.submission import JobFile, describe_job, starts_with_file, submit_job
 
     given = JobOptions(**options)
     file = JobFile(words, given, var, hold) if starts_with_file(words, context.meta["after_dashes"]) else None
@@ -83,9 +83,9 @@ def run(
     The exit status is the job's. Ctrl-C cancels the job, or with --pty goes to it once it runs.
     """
     from refab.usage import is_auto
-    from refab_cli.submitted import describe_job, submit_job
+    from refab_cli.following import attend, copy_output
+    from refab_cli.submission import describe_job, submit_job
     from refab_cli.terminal import describe_terminal, relay_terminal
-    from refab_cli.watching import attend, copy_output
 
     if idle_timeout and not pty:
         raise BadInput("--idle-timeout is for a job on a terminal; add --pty, or limit the job with --time")

@@ -42,7 +42,7 @@ def rescue(
     as it was submitted.
     """
     from refab import Client
-    from refab_cli.watching import check_succeeded, wait_with_bar
+    from refab_cli.following import check_succeeded, wait_with_bar
 
     rescued = (client := Client()).rescue(id)
     for warning in rescued.warnings:

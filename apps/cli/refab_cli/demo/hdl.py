@@ -6,10 +6,10 @@ from pathlib import Path
 
 from refab import Client, Job, RefabError
 from refab_cli.demo.story import tell
-from refab_cli.demo.throwaway import throwaway_cluster
 from refab_cli.output import print_table, say, to_json
 from refab_common.contracts.image_builds import BUILD_FAILED, NO_BUILD_TOOLS
 from refab_common.units import plural
+from refab_ops.local_cluster.temporary import throwaway_cluster
 
 TIMEOUT_SECONDS = 600
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from refab import Client, Job, RefabError
 from refab_cli.demo.story import tell
-from refab_cli.demo.throwaway import throwaway_cluster
 from refab_cli.output import format_functions, notice, print_json, print_table, say, to_json
 from refab_common.units import format_size
+from refab_ops.local_cluster.temporary import throwaway_cluster
 
 FILES = 8
 JOBS_SECONDS = 120

@@ -15,7 +15,17 @@ from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
 from refab_common.validation import describe_errors
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.submit import Lines, lines_until, logical_lines
-from refab_jobfiles.described import Context, Described, MissingFile, Place, as_program, at, misspelt, shown, spec_at
+from refab_jobfiles.described import (
+    Described,
+    MissingFile,
+    ReadContext,
+    SourceLine,
+    as_program,
+    display_path,
+    errors_at,
+    spelling_hint,
+    validated_spec,
+)
 
 _DECLARING = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
 _DESCRIBING = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")
@@ -36,17 +46,17 @@ _CONFIG = {"DAGMAN_MAX_JOBS_SUBMITTED": "max_jobs", "DAGMAN_SUBMIT_DELAY": "subm
 @dataclass(slots=True)
 class _Draft:
     keyword: str
-    place: Place
+    place: SourceLine
     file: str
     folder: Path
     text: str | None = None
     is_noop: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
-    parents: dict[str, Place] = field(default_factory=dict)
+    parents: dict[str, SourceLine] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)
-    scripts: dict[str, tuple[Place, list[str]]] = field(default_factory=dict)
-    passed_on: list[tuple[Place, str, str]] = field(default_factory=list)
+    scripts: dict[str, tuple[SourceLine, list[str]]] = field(default_factory=dict)
+    passed_on: list[tuple[SourceLine, str, str]] = field(default_factory=list)
     """For a splice: statements about its nodes, as a rescue file has them."""
 
 
@@ -54,7 +64,7 @@ def keyword_of(line: str) -> str:
     return line.split(None, 1)[0].upper().replace("_", "-")
 
 
-def read_dag(path: Path, text: str, context: Context) -> Described:
+def read_dag(path: Path, text: str, context: ReadContext) -> Described:
     return _Reader(context, "").read(path, text, [])
 
 
@@ -69,21 +79,21 @@ def _integer(word: str) -> int:
 
 
 class _Reader:
-    def __init__(self, context: Context, prefix: str) -> None:
+    def __init__(self, context: ReadContext, prefix: str) -> None:
         """`prefix` is that of the splice which the file is read for."""
         self._context, self._prefix = context, prefix
         self._described = Described(is_workflow=True)
         self._drafts: dict[str, _Draft] = {}
         self._left_out: set[str] = set()
-        self._descriptions: dict[str, tuple[Place, str]] = {}
+        self._descriptions: dict[str, tuple[SourceLine, str]] = {}
         self._rules: dict[str, Any] = {"categories": {}}
-        self._capped: dict[str, Place] = {}
+        self._capped: dict[str, SourceLine] = {}
         self._included: set[Path] = set()
 
-    def read(self, path: Path, text: str, passed_on: list[tuple[Place, str, str]]) -> Described:
+    def read(self, path: Path, text: str, passed_on: list[tuple[SourceLine, str, str]]) -> Described:
         # Nodes may be named before they are declared.
         for place, keyword, line in [*self._statements(logical_lines(path, text), self._context), *passed_on]:
-            with at(place):
+            with errors_at(place):
                 self._describe(place, keyword, line)
         described = self._described
         if not self._prefix:
@@ -92,10 +102,10 @@ class _Reader:
         used = {draft.fields.get("category", "") for draft in self._drafts.values()}
         for number, (category, place) in enumerate(self._capped.items()):
             if category not in used and "+" not in category:
-                hint = misspelt(category, list(used)) if number < _MOST_HINTS else ""
+                hint = spelling_hint(category, list(used)) if number < _MOST_HINTS else ""
                 described.warn(place, f"no node of this file is in the category {category}, so it caps nothing{hint}")
         for name, draft in self._drafts.items():
-            with at(draft.place):
+            with errors_at(draft.place):
                 described.nodes.append(self._node(name, draft))
             described.places[name] = draft.place
         described.check(
@@ -118,12 +128,12 @@ class _Reader:
             advice = f"to skip the nodes that it calls done, end this file with `{line}`"
             self._described.warn(None, f"{path}: DAGMan's rescue file {latest} is not read; {advice}")
 
-    def _enter(self, place: Place, path: Path, context: Context) -> tuple[Path, str, Context]:
-        if not os.path.isfile(path := shown(path)):
+    def _enter(self, place: SourceLine, path: Path, context: ReadContext) -> tuple[Path, str, ReadContext]:
+        if not os.path.isfile(path := display_path(path)):
             raise MissingFile(f"{place}: the file {path} does not exist")
         return path, read_source(path, LARGEST_WORKFLOW), replace(context, reading=context.including(path, place))
 
-    def _statements(self, lines: Lines, context: Context) -> Iterator[tuple[Place, str, str]]:
+    def _statements(self, lines: Lines, context: ReadContext) -> Iterator[tuple[SourceLine, str, str]]:
         """Declares the nodes, and yields the rest."""
         for place, line in lines:
             if not line or line.startswith("#"):
@@ -134,12 +144,12 @@ class _Reader:
                 self._included.add(inner.reading[-1])
                 yield from self._statements(logical_lines(path, text), inner)
             elif keyword in _DECLARING:
-                with at(place):
+                with errors_at(place):
                     self._declare(place, keyword, words, lines)
             else:
                 yield place, keyword, line
 
-    def _declare(self, place: Place, keyword: str, words: list[str], lines: Lines) -> None:
+    def _declare(self, place: SourceLine, keyword: str, words: list[str], lines: Lines) -> None:
         if keyword == "SUBDAG" and (not words or words.pop(0).upper() != "EXTERNAL"):
             raise BadInput("write SUBDAG EXTERNAL NAME FILE")
         if len(words) < 2:
@@ -183,14 +193,14 @@ class _Reader:
             self._context.budget.add_text(STEP_BYTES * settings * len(self._drafts))
             return [draft for draft in self._drafts.values() if draft.keyword not in ("FINAL", "SPLICE")]
         if name not in self._drafts and name not in self._left_out:
-            raise BadInput(f"there is no node {name}{misspelt(name, list(self._drafts)[:5000])}")
+            raise BadInput(f"there is no node {name}{spelling_hint(name, list(self._drafts)[:5000])}")
         return [self._drafts[name]] if name in self._drafts else []
 
     def _splice_around(self, name: str) -> _Draft | None:
         outer = None if name in self._drafts else self._drafts.get(name.partition("+")[0])
         return outer if outer and outer.keyword == "SPLICE" else None
 
-    def _describe(self, place: Place, keyword: str, line: str) -> None:
+    def _describe(self, place: SourceLine, keyword: str, line: str) -> None:
         written, *words = _words(line)
         upper = [word.upper() for word in words]
 
@@ -205,7 +215,7 @@ class _Reader:
                 parents, children = words[: upper.index("CHILD")], words[upper.index("CHILD") + 1 :]
                 for name in (name for name in (*parents, *children) if name not in self._drafts):
                     kind = "parent" if name in parents else "child"
-                    raise BadInput(f"the {kind} {name} is not a node{misspelt(name, list(self._drafts)[:5000])}")
+                    raise BadInput(f"the {kind} {name} is not a node{spelling_hint(name, list(self._drafts)[:5000])}")
                 self._context.budget.add_edges(len(parents) * len(children))
                 for child in children:
                     self._drafts[child].parents |= dict.fromkeys(parents, place)
@@ -243,10 +253,10 @@ class _Reader:
             case _ if keyword in KEYWORDS:
                 raise BadInput(f"this is not a valid {written} line")
             case _:
-                hint = misspelt(keyword, list(KEYWORDS))
+                hint = spelling_hint(keyword, list(KEYWORDS))
                 self._described.warn(place, f"{written} is not a known keyword, so its line is ignored{hint}")
 
-    def _variables(self, place: Place, name: str, text: str) -> None:
+    def _variables(self, place: SourceLine, name: str, text: str) -> None:
         order = re.match(r"(PREPEND|APPEND)\s+(?!=)", text, re.IGNORECASE)
         text = text[order.end() :] if order else text
         values, end = {}, 0
@@ -259,7 +269,7 @@ class _Reader:
                 self._described.warn(place, f"{name} is a splice, so its VARS are ignored; set them in its file")
             (draft.overrides if order and order[1].upper() == "APPEND" else draft.variables).update(values)
 
-    def _script(self, place: Place, words: list[str]) -> None:
+    def _script(self, place: SourceLine, words: list[str]) -> None:
         for _ in ("DEFER", "DEBUG"):
             if words and words[0].upper() in ("DEFER", "DEBUG"):
                 self._described.warn(place, f"{words[0]} has no meaning here, and is ignored")
@@ -272,12 +282,12 @@ class _Reader:
         for draft in self._named(words[1], len(words)):
             draft.scripts[words[0].lower()] = script
 
-    def _configure(self, place: Place, path: Path) -> None:
+    def _configure(self, place: SourceLine, path: Path) -> None:
         path, text, _ = self._enter(place, path, self._context)
         for place, line in logical_lines(path, text):
             key, _, value = (part.strip() for part in line.partition("="))
             if key.upper() in _CONFIG:
-                with at(place):
+                with errors_at(place):
                     self._rules |= {_CONFIG[key.upper()]: number} if (number := _integer(value)) > 0 else {}
             elif key and not key.startswith("#"):
                 self._described.warn(place, f"{key} has no meaning here, and is ignored")
@@ -308,7 +318,7 @@ class _Reader:
         except ValidationError as error:
             raise BadInput(describe_errors(error)) from None
 
-    def _script_task(self, draft: _Draft, place: Place, words: list[str], own: dict[str, str]) -> Task:
+    def _script_task(self, draft: _Draft, place: SourceLine, words: list[str], own: dict[str, str]) -> Task:
         known = {f"${name}": value for name, value in own.items()} | {
             key: f"$REFAB_{told}" for key, told in _TOLD.items()
         }
@@ -320,4 +330,4 @@ class _Reader:
             self._described.expect(place, "script", draft.folder / words[0])
         self._context.budget.add_text(sum(map(len, words)))
         command = [as_program(words[0]), *(known.get(word.upper(), word) for word in words[1:])]
-        return Task(spec=spec_at(place, {"command": command, "folder": str(draft.folder), "local": True}))
+        return Task(spec=validated_spec(place, {"command": command, "folder": str(draft.folder), "local": True}))

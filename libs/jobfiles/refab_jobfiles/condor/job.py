@@ -15,9 +15,9 @@ from refab_common.errors import BadInput
 from refab_common.units import KIB, MIB, parse_size
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, finished
+from refab_jobfiles.condor.quoting import split_arguments, split_environment
 from refab_jobfiles.condor.requirements import is_standard, selectors_of
-from refab_jobfiles.condor.words import split_arguments, split_environment
-from refab_jobfiles.described import Context, Described, Place, as_program, spec_at
+from refab_jobfiles.described import Described, ReadContext, SourceLine, as_program, validated_spec
 
 Value = TypeVar("Value")
 
@@ -36,7 +36,7 @@ _OTHER_NAMES = {
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
-def make_task(macros: Macros, place: Place, context: Context, described: Described, array: str | None) -> Task:
+def make_task(macros: Macros, place: SourceLine, context: ReadContext, described: Described, array: str | None) -> Task:
     return _Job(macros, place, context, described).task(array)
 
 
@@ -55,9 +55,9 @@ def _boolean(text: str) -> bool:
 
 
 class _Job:
-    def __init__(self, macros: Macros, queued: Place, context: Context, described: Described) -> None:
+    def __init__(self, macros: Macros, queued: SourceLine, context: ReadContext, described: Described) -> None:
         self._macros, self._queued, self._context, self._described = macros, queued, context, described
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, SourceLine] = {}
         self._fields: dict[str, Any] = {}
 
     def _get(self, key: str, convert: Callable[[str], Value], indexed: bool = False) -> Value | None:
@@ -136,7 +136,7 @@ class _Job:
         if INDEX in "".join([*fields["command"], *fields.get("variables", {}).values()]):
             fields |= {"templated": True, "command": list(map(_pattern, fields["command"]))}
             fields["variables"] = {name: _pattern(value) for name, value in fields["variables"].items()}
-        return Task(spec=spec_at(self._queued, fields, self._places), env=env, export=export)
+        return Task(spec=validated_spec(self._queued, fields, self._places), env=env, export=export)
 
     def _selectors(self, expression: str) -> list[str]:
         selectors, others = selectors_of(expression)

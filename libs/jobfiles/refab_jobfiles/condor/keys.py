@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from refab_jobfiles.condor.macros import Macros
-from refab_jobfiles.described import Described, misspelt
+from refab_jobfiles.described import Described, spelling_hint
 
 READ = """
     executable shell arguments environment getenv initialdir input output error universe batch_name priority hold
@@ -35,7 +35,7 @@ WITHOUT_MEANING = """
 @lru_cache(1024)
 def _hint(name: str) -> str:
     """Cached, since a DAG's nodes share the names of their variables."""
-    return misspelt(name, READ + WITHOUT_MEANING)
+    return spelling_hint(name, READ + WITHOUT_MEANING)
 
 
 def warn_of_unused(macros: Macros, described: Described) -> None:

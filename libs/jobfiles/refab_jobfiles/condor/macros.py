@@ -11,7 +11,7 @@ from refab_common.errors import BadInput
 from refab_common.limits import check_count
 from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.described import Place
+from refab_jobfiles.described import SourceLine
 
 INDEX = "\ufdd0"
 """Stands for `$(Process)` while a queue statement is tried as an array. It is no character, so no text has it."""
@@ -35,7 +35,7 @@ class Setting(NamedTuple):
     key: str
     """As it was written."""
     value: str
-    place: Place | None
+    place: SourceLine | None
 
 
 class Macros:
@@ -49,7 +49,7 @@ class Macros:
         self._environment, self._folder, self._budget = environment, folder, budget
         self._substitutions = 0
 
-    def set(self, key: str, value: str, place: Place | None) -> None:
+    def set(self, key: str, value: str, place: SourceLine | None) -> None:
         name = re.sub(r"^\+", "my.", key.lower())
         if "$(" in value:
             value = self._with_earlier(name, value)

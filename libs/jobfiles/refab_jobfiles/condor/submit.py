@@ -15,11 +15,11 @@ from refab_common.errors import BadInput
 from refab_common.text_files.source import line_of, read_source
 from refab_jobfiles.budget import DEEPEST_FILES
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.condor.items import Queue, output_of, read_queue
 from refab_jobfiles.condor.job import make_task
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
-from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown
+from refab_jobfiles.condor.queue_statement import Queue, output_of, read_queue
+from refab_jobfiles.described import Described, MissingFile, ReadContext, SourceLine, display_path, errors_at
 
 VERSION = (25, 0, 0)
 """Of HTCondor, as far as `if version` goes."""
@@ -29,7 +29,7 @@ _DIRECTIVE = re.compile(r"(include|error|warning|use)\b([^:=]*):\s*(.*)", re.IGN
 _FROM_NODE = {"retry": "RETRY", "dag_status": "WORKFLOW_STATUS", "failed_count": "FAILED_NODES"}
 _FROM_NODE |= {"dagmanjobid": "WORKFLOW_ID", "job": "WORKFLOW_NODE", "node_name": "WORKFLOW_NODE"}
 
-Lines = Iterator[tuple[Place, str]]
+Lines = Iterator[tuple[SourceLine, str]]
 
 
 def logical_lines(path: Path, text: str) -> Lines:
@@ -39,18 +39,18 @@ def logical_lines(path: Path, text: str) -> Lines:
         line = line.strip()
         if line.startswith("#"):
             if not joined:
-                yield Place(path, number), line
+                yield SourceLine(path, number), line
         elif line.endswith("\\"):
             joined += [line[:-1]] if line[:-1] else []
             first = first or number
         else:
-            yield Place(path, first or number), "".join(joined) + line
+            yield SourceLine(path, first or number), "".join(joined) + line
             joined, first = [], 0
     if joined:
-        yield Place(path, first), "".join(joined)
+        yield SourceLine(path, first), "".join(joined)
 
 
-def lines_until(lines: Lines, end: str, opened: Place, rest: list[str] | None = None) -> list[str]:
+def lines_until(lines: Lines, end: str, opened: SourceLine, rest: list[str] | None = None) -> list[str]:
     """`rest` gets the words that follow `end` on its line."""
     taken: list[str] = []
     for _, line in lines:
@@ -61,18 +61,18 @@ def lines_until(lines: Lines, end: str, opened: Place, rest: list[str] | None = 
     raise opened.error(f"this is never closed; end it with a line that holds only {end}")
 
 
-def read_submit_file(path: Path, text: str, context: Context) -> Described:
+def read_submit_file(path: Path, text: str, context: ReadContext) -> Described:
     with suppress(NotAnArray):  # A try that is given up must not count.
         return _Reader(path, replace(context, budget=replace(context.budget)), as_array=True).read(text)
     try:
         return _Reader(path, context, as_array=False).read(text)
     except NotAnArray:
         line = line_of(text, max(0, text.find(INDEX)))
-        raise Place(path, line).error("a value holds U+FDD0, which is no character; remove it") from None
+        raise SourceLine(path, line).error("a value holds U+FDD0, which is no character; remove it") from None
 
 
 class _Reader:
-    def __init__(self, path: Path, context: Context, as_array: bool) -> None:
+    def __init__(self, path: Path, context: ReadContext, as_array: bool) -> None:
         self._path, self._context, self._as_array = path, context, as_array
         self._described, self._macros = Described(), Macros(context.environment, context.folder, context.budget)
         self._is_array = False
@@ -96,7 +96,9 @@ class _Reader:
     def read(self, text: str) -> Described:
         self._follow(logical_lines(self._path, text))
         if not self._queues:
-            raise Place(self._path, text.rstrip().count("\n") + 1).error("no job is queued; end the file with `queue`")
+            raise SourceLine(self._path, text.rstrip().count("\n") + 1).error(
+                "no job is queued; end the file with `queue`"
+            )
         if self._queues > 1 or self._macros.used & {"process", "itemindex"}:  # An item elsewhere is another job.
             self._described.nodes = [
                 node.model_copy(update={"known_by": "both"}) if node.known_by == "item" else node
@@ -108,13 +110,13 @@ class _Reader:
         return self._described
 
     def _follow(self, lines: Lines) -> None:
-        branches: list[tuple[Place, bool, bool]] = []
+        branches: list[tuple[SourceLine, bool, bool]] = []
         """For each open `if`: where it is, whether this branch is taken, and whether one has been."""
         for place, line in lines:
             word, rest = [*line.split(None, 1), "", ""][:2]
             word = "" if rest.startswith("=") else word.lower()
             is_taken = not branches or branches[-1][1]
-            with at(place):
+            with errors_at(place):
                 if word == "if":
                     holds = is_taken and self._holds(rest)
                     branches.append((place, holds, holds or not is_taken))
@@ -142,7 +144,7 @@ class _Reader:
             raise BadInput(f"the condition {text!r} is neither true nor false")
         return bool(value)
 
-    def _statement(self, place: Place, line: str, lines: Lines) -> None:
+    def _statement(self, place: SourceLine, line: str, lines: Lines) -> None:
         if queue := re.fullmatch(r"queue(?:\s+(?!=)(.*))?", line, re.IGNORECASE | re.DOTALL):
             for name, value in self._context.overrides.items():
                 self._macros.set(name, value, None)
@@ -156,7 +158,7 @@ class _Reader:
         else:
             raise BadInput(f"{line[:60]!r} is neither `key = value` nor a queue statement")
 
-    def _directive(self, place: Place, word: str, how: str, rest: str) -> None:
+    def _directive(self, place: SourceLine, word: str, how: str, rest: str) -> None:
         if word == "error":
             raise BadInput(rest)
         if word != "include":
@@ -166,7 +168,7 @@ class _Reader:
             raise BadInput(f"files include each other without end, or past the limit of {DEEPEST_FILES} levels")
         if "command" in how or rest.endswith("|"):
             path, text = place.path, output_of(rest.removesuffix("|"), self._context)
-        elif os.path.isfile(path := shown(self._context.folder / rest)):
+        elif os.path.isfile(path := display_path(self._context.folder / rest)):
             text = read_source(path)
         elif "ifexist" in how:
             return
@@ -178,7 +180,7 @@ class _Reader:
         self._follow(logical_lines(path, text))
         self._depth -= 1
 
-    def _queue(self, place: Place, queue: Queue) -> None:
+    def _queue(self, place: SourceLine, queue: Queue) -> None:
         nodes, self._queues = self._described.nodes, self._queues + 1
         rows = [(0, dict[str, str]())] if queue.rows is None else queue.rows
         if not (count := queue.copies * len(rows)):
@@ -196,7 +198,9 @@ class _Reader:
                 live = {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables
                 self._add(place, live, item=tuple(variables.values()))
 
-    def _add(self, place: Place, live: dict[str, str], array: str | None = None, item: tuple[str, ...] = ()) -> None:
+    def _add(
+        self, place: SourceLine, live: dict[str, str], array: str | None = None, item: tuple[str, ...] = ()
+    ) -> None:
         self._macros.live, name = live, str(len(self._described.nodes))
         task = make_task(self._macros, place, self._context, self._described, array)
         self._macros.live = {}

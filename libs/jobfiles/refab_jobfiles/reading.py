@@ -13,11 +13,11 @@ from refab_common.text_files.yaml_file import YamlFile
 from refab_jobfiles.budget import Budget
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
 from refab_jobfiles.condor.submit import read_submit_file
-from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown
-from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of
-from refab_jobfiles.slurm import read_batch_script
-from refab_jobfiles.slurm_options import DIRECTIVE
-from refab_jobfiles.workflow import filler, is_workflow, read_workflow
+from refab_jobfiles.described import Described, MissingFile, ReadContext, SourceLine, display_path, errors_at
+from refab_jobfiles.sbatch.options import DIRECTIVE
+from refab_jobfiles.sbatch.script import read_batch_script
+from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, make_job
+from refab_jobfiles.yaml_workflow import is_workflow, read_workflow, variable_filler
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
 Readings = Counter[tuple[str, int]]
@@ -45,22 +45,22 @@ def kind_of(text: str) -> Kind:
     return "yaml"
 
 
-def read_file(path: Path, context: Context) -> Described:
+def read_file(path: Path, context: ReadContext) -> Described:
     text = read_source(path, LARGEST_WORKFLOW)
     context = replace(context, reading=context.reading or (Path(os.path.realpath(path)),))
     if (kind := kind_of(text)) != "yaml":
         return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
     if is_workflow(file := YamlFile(path, LARGEST_YAML_WORKFLOW)):
         return read_workflow(file, context)
-    keys: Any = file.read(JobKeys, filler({**context.variables, **context.overrides}, context.budget))
+    keys: Any = file.read(JobKeys, variable_filler({**context.variables, **context.overrides}, context.budget))
     if keys.memory == "auto" and context.node:
         raise file.error(("memory",), AUTO_IN_A_NODE)
-    node = Node(name="0", job=Task(**dict(job_of(file, keys, context.folder))))
-    return Described([node], auto_memory=keys.memory == "auto", places={"0": Place(path, 1)})
+    node = Node(name="0", job=Task(**dict(make_job(file, keys, context.folder))))
+    return Described([node], auto_memory=keys.memory == "auto", places={"0": SourceLine(path, 1)})
 
 
-def read_node_file(file: NodeFile, context: Context) -> Described:
-    path = shown(Path(file.path))
+def read_node_file(file: NodeFile, context: ReadContext) -> Described:
+    path = display_path(Path(file.path))
     context = replace(context, folder=Path(file.folder), variables=file.variables, overrides=file.overrides)
     context = replace(context, budget=Budget(), outermost=max(0, len(context.reading) - 1))
     if file.text is not None:
@@ -82,13 +82,15 @@ def _unnamed(task: Task) -> Task:
     return task.model_copy(update={"spec": task.spec.model_copy(update={"name": None})}) if task.spec.name else task
 
 
-def examine(path: Path, context: Context) -> Described:
+def read_with_node_files(path: Path, context: ReadContext) -> Described:
     if (described := read_file(path, context)).is_workflow:
-        look_ahead(described, replace(context, reading=(Path(os.path.realpath(path)),)))
+        check_node_files(described, replace(context, reading=(Path(os.path.realpath(path)),)))
     return described
 
 
-def look_ahead(described: Described, context: Context, follows: bool = False, readings: Readings | None = None) -> None:
+def check_node_files(
+    described: Described, context: ReadContext, follows: bool = False, readings: Readings | None = None
+) -> None:
     """Read the nodes' files, so that what is amiss is known before anything runs.
 
     A file that an earlier step could still write draws only a warning, unless it is a job's description.
@@ -118,18 +120,24 @@ def look_ahead(described: Described, context: Context, follows: bool = False, re
                 found.warn(None, f"{message} yet; an earlier step has to write it")
                 del found.missing[message]
         if described.is_workflow or not described.missing:
-            described.take_notes(found)
+            described.take_warnings(found)
         if inner:
-            described.ahead[node.name] = inner
+            described.node_files[node.name] = inner
 
 
 def _read_ahead(
-    node: Node, file: NodeFile, place: Place, context: Context, found: Described, is_later: bool, readings: Readings
+    node: Node,
+    file: NodeFile,
+    place: SourceLine,
+    context: ReadContext,
+    found: Described,
+    is_later: bool,
+    readings: Readings,
 ) -> Described | None:
     found.expect(place, "file", path := Path(file.path))
     if found.missing:
         return None
-    reading = context.reading if file.text else context.entering(shown(path), place)
+    reading = context.reading if file.text else context.entering(display_path(path), place)
     context = replace(context, node={"REFAB_WORKFLOW_NODE": node.name}, id=None, array=None, reading=reading)
     try:
         inner = read_node_file(file, context)
@@ -138,9 +146,9 @@ def _read_ahead(
         return None
     readings[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
     if context.every_node and inner.is_workflow:
-        with at(place):
+        with errors_at(place):
             context.budget.add_inclusion(is_inner=len(reading) > 2)
             context.budget.add_nodes(len(inner.nodes))
-    look_ahead(inner, context, is_later, readings)
-    found.take_notes(inner)
+    check_node_files(inner, context, is_later, readings)
+    found.take_warnings(inner)
     return inner

@@ -31,7 +31,7 @@ class JobFile(Model):
     namespace: str | None = None
 
 
-def words_of(command: object) -> object:
+def command_words(command: object) -> object:
     if not isinstance(command, str):
         return command
     return ["/bin/sh", "-c", command] if command.strip() else []
@@ -69,7 +69,7 @@ def _variable_name(name: str) -> str:
 class _ConvertedKeys(UserModel):
     """What differs from JobSpec is converted here. JobSpec checks the rest, and has the defaults."""
 
-    command: Annotated[list[str], BeforeValidator(words_of)]
+    command: Annotated[list[str], BeforeValidator(command_words)]
     name: str | None = None
     memory: Annotated[int | Literal["auto"], BeforeValidator(_size_or_auto)] | None = None
     function: Annotated[dict[str, int], BeforeValidator(lambda value: parse_functions(_counted(value)))] | None = None
@@ -100,10 +100,10 @@ JobKeys = create_model("JobKeys", __base__=_ConvertedKeys, **_PLAIN_KEYS)
 def read_job(path: Path, folder: Path) -> JobFile:
     """`folder` is the submitter's: the job runs there, or in the file's `folder`, which is relative to it."""
     file = YamlFile(path)
-    return job_of(file, file.read(JobKeys), folder)
+    return make_job(file, file.read(JobKeys), folder)
 
 
-def job_of(file: YamlFile, keys: Any, folder: Path) -> JobFile:
+def make_job(file: YamlFile, keys: Any, folder: Path) -> JobFile:
     _check_selectors_are_whole(file)
     given = {field: getattr(keys, _KEY_OF_FIELD.get(field, field), None) for field in JobSpec.model_fields}
     if given.pop("image") and keys.function:

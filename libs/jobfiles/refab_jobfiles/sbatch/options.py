@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from refab_common.errors import BadInput
-from refab_jobfiles.described import Described, Place, misspelt
+from refab_jobfiles.described import Described, SourceLine, spelling_hint
 
 Value = TypeVar("Value")
 
@@ -36,13 +36,13 @@ WITH_VALUE = [option for option in _KNOWN if option not in _FLAGS]
 _FORMERLY = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 
 
-class Options:
+class SbatchOptions:
     def __init__(self, described: Described) -> None:
         self._described = described
-        self.given: dict[str, tuple[str, Place]] = {}
+        self.given: dict[str, tuple[str, SourceLine]] = {}
         self._used: set[str] = set()
 
-    def place(self, option: str) -> Place:
+    def place(self, option: str) -> SourceLine:
         return self.given[option][1]
 
     def get(self, option: str, convert: Callable[[str], Value]) -> Value | None:
@@ -61,10 +61,10 @@ class Options:
                 self._described.warn(place, f"--{option} has no meaning here, and is ignored")
 
 
-def read_options(path: Path, text: str, described: Described) -> Options:
-    options, has_begun = Options(described), False
+def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
+    options, has_begun = SbatchOptions(described), False
     for number, line in enumerate(text.split("\n"), 1):
-        place, directive = Place(path, number), DIRECTIVE.match(line := line.replace("\xa0", " "))
+        place, directive = SourceLine(path, number), DIRECTIVE.match(line := line.replace("\xa0", " "))
         if directive and has_begun:
             described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
         elif directive:
@@ -82,7 +82,7 @@ def read_options(path: Path, text: str, described: Described) -> Options:
     return options
 
 
-def _take(words: list[str], place: Place, options: Options, described: Described) -> None:
+def _take(words: list[str], place: SourceLine, options: SbatchOptions, described: Described) -> None:
     word = words.pop(0)
     if word.startswith("--"):
         written, has_value, value = word[2:].partition("=")
@@ -94,7 +94,7 @@ def _take(words: list[str], place: Place, options: Options, described: Described
         option = _SHORT.get(word[1:2]) if word.startswith("-") else None
     takes_next = not has_value and option not in _FLAGS and bool(words)
     if option is None:
-        hint = misspelt(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
+        hint = spelling_hint(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
         described.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
         del words[: takes_next and not words[0].startswith("-")]
     elif takes_next:

@@ -13,7 +13,7 @@ from refab_common.limits import MOST_NODES, check_count, check_size
 from refab_common.text_files.source import LARGEST_FILE, LARGEST_WORKFLOW, read_source
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.described import Context, MissingFile, shown
+from refab_jobfiles.described import MissingFile, ReadContext, display_path
 
 MOST_JOBS = 10_000_000
 DEEPEST_PATTERN = 100
@@ -29,7 +29,7 @@ class Queue(NamedTuple):
     """Each item's index and variables."""
 
 
-def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Context) -> Queue:
+def read_queue(statement: str, more_lines: Callable[[], list[str]], context: ReadContext) -> Queue:
     """`more_lines` gives those up to a closing bracket."""
     keyword = _KEYWORD.search(statement)
     head = _COUNT.fullmatch(statement[: keyword.start()] if keyword else statement)
@@ -58,7 +58,7 @@ def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Con
     return Queue(count, rows)
 
 
-def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: Context, only: str) -> list[str]:
+def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: ReadContext, only: str) -> list[str]:
     if rest.startswith("("):
         lines = [rest[1:-1]] if rest.endswith(")") else [rest[1:], *more_lines()]
         lines = [line for line in lines if not line.lstrip().startswith("#")]
@@ -77,15 +77,15 @@ def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: C
     return [path for path in dict.fromkeys(marked) if is_wanted(context.folder / path)]
 
 
-def _lines_from(source: str, context: Context) -> list[str]:
+def _lines_from(source: str, context: ReadContext) -> list[str]:
     if source.endswith("|"):
         return output_of(source[:-1], context).splitlines()
     if not os.path.isfile(path := context.folder / source):
-        raise MissingFile(f"the list of items, {shown(path)}, does not exist")
-    return read_source(shown(path), LARGEST_WORKFLOW).split("\n")
+        raise MissingFile(f"the list of items, {display_path(path)}, does not exist")
+    return read_source(display_path(path), LARGEST_WORKFLOW).split("\n")
 
 
-def output_of(command: str, context: Context) -> str:
+def output_of(command: str, context: ReadContext) -> str:
     if context.node is not None:
         raise BadInput("a node's file may not run a command as it is read; let a PRE script write a file instead")
     try:

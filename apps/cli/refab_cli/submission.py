@@ -10,7 +10,7 @@ from refab import Client, JobSpec, Terminal, Unreachable
 from refab.submission import choose_image, choose_namespace, full_path, make_spec, names_a_file, working_folder
 from refab.usage import is_auto
 from refab.workflows import check_complete, read_job_file
-from refab_cli.job_options import JobOptions
+from refab_cli.job_flags import JobOptions
 from refab_cli.output import notice
 from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.streams import literal
@@ -95,7 +95,7 @@ def submit_job(task: Task, auto_memory: bool, id: str | None = None) -> tuple[Cl
 
 def _kind(path: Path) -> str | None:
     from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
-    from refab_jobfiles.files import kind_of
+    from refab_jobfiles.reading import kind_of
 
     try:
         return kind_of(read_source(path, LARGEST_WORKFLOW))

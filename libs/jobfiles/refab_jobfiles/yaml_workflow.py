@@ -16,10 +16,18 @@ from refab_common.system.unix_users import expand_home
 from refab_common.text_files.yaml_file import YamlFile
 from refab_common.validation import describe_errors
 from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
-from refab_jobfiles.described import Context, Described, MissingFile, Place, at, shown, spec_at
-from refab_jobfiles.job import AUTO_IN_A_NODE, JobKeys, job_of, words_of
+from refab_jobfiles.described import (
+    Described,
+    MissingFile,
+    ReadContext,
+    SourceLine,
+    display_path,
+    errors_at,
+    validated_spec,
+)
+from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, command_words, make_job
 
-_Words = Annotated[list[str], BeforeValidator(words_of), Field(min_length=1)]
+_Words = Annotated[list[str], BeforeValidator(command_words), Field(min_length=1)]
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
@@ -58,7 +66,7 @@ def is_workflow(file: YamlFile) -> bool:
     return "nodes" in file.keys()  # noqa: SIM118
 
 
-def filler(variables: Mapping[str, str], budget: Budget) -> Callable[[str], str]:
+def variable_filler(variables: Mapping[str, str], budget: Budget) -> Callable[[str], str]:
     """`${NAME}` is left for the shell unless it is one of the variables."""
 
     def fill(text: str) -> str:
@@ -73,41 +81,43 @@ def filler(variables: Mapping[str, str], budget: Budget) -> Callable[[str], str]
     return fill
 
 
-def read_workflow(file: YamlFile, context: Context) -> Described:
+def read_workflow(file: YamlFile, context: ReadContext) -> Described:
     variables = {**file.plain("variables"), **context.variables, **context.overrides}
-    budget, fill = context.budget, filler(variables, context.budget)
+    budget, fill = context.budget, variable_filler(variables, context.budget)
     top = file.read(_Top, fill, shallow=("nodes", "categories"))
     categories = {name: part.read(Limit, fill) for name, part in file.parts("categories")}
     rules = Rules(max_jobs=top.max_jobs, submit_delay=top.submit_delay, categories=categories)
     described, merged = Described(is_workflow=True, name=top.name, rules=rules), {}
-    edges: dict[tuple[str, str], Place] = {}
+    edges: dict[tuple[str, str], SourceLine] = {}
     for name, part in file.parts("nodes"):
-        place = described.places[name] = Place(file.path, part.line(()))
-        with at(place):
+        place = described.places[name] = SourceLine(file.path, part.line(()))
+        with errors_at(place):
             own = ChainMap({key: fill(value) for key, value in part.plain("variables").items()}, variables)
-            keys = part.read(_Keys, filler(own, budget))
+            keys = part.read(_Keys, variable_filler(own, budget))
             budget.add_nodes(1)
             budget.add_edges(len(keys.parents))
             if keys.file or keys.include:  # Each takes a copy.
                 budget.add_text(sum(STEP_BYTES + len(value) for value in own.values()))
         for index, parent in enumerate(keys.parents):
-            edges[parent, name] = Place(file.path, part.line(("parents", index)))
+            edges[parent, name] = SourceLine(file.path, part.line(("parents", index)))
         if keys.category and keys.category not in categories:
             described.warn(place, f"the category {keys.category} is not among the categories, so it has no limit")
         described.nodes.append(_node(name, keys, part, replace(context, variables=own)))
         if keys.include:
-            merged[name] = _included(Place(file.path, part.line(("include",))), keys, replace(context, variables=own))
+            merged[name] = _included(
+                SourceLine(file.path, part.line(("include",))), keys, replace(context, variables=own)
+            )
     described.check(edges)
     described.merge(merged.items())
     return described
 
 
-def _folder(keys: Any, context: Context) -> Path:
+def _folder(keys: Any, context: ReadContext) -> Path:
     return Path(os.path.normpath(context.folder / expand_home(keys.folder)))
 
 
-def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
-    place, folder = Place(part.path, part.line(())), str(_folder(keys, context))
+def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
+    place, folder = SourceLine(part.path, part.line(())), str(_folder(keys, context))
     for key in {"command", "file", "include"} & set(part.keys()):
         if not getattr(keys, key):
             raise part.error((key,), "is empty; fill it in, or remove it for a node that only joins its parents")
@@ -116,14 +126,14 @@ def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
     fields = keys.model_dump(include={"parents", "retries", "priority", "category", "final", "done"}) | {"name": name}
     for step, command in (("pre", keys.pre), ("post", keys.post)):
         if command:
-            spec = spec_at(place, {"command": command, "folder": folder, "local": True})
+            spec = validated_spec(place, {"command": command, "folder": folder, "local": True})
             fields[step] = Task(spec=spec, env=keys.env, export=keys.export)
     if keys.memory == "auto":
         raise part.error(("memory",), AUTO_IN_A_NODE)
     if keys.command:
         # Without other steps to repeat, a retry is another attempt of the same job.
         retries = 0 if keys.pre or keys.post else fields.pop("retries")
-        job = job_of(part, keys.model_copy(update={"retries": retries, "priority": 0}), context.folder)
+        job = make_job(part, keys.model_copy(update={"retries": retries, "priority": 0}), context.folder)
         fields["job"] = Task(**dict(job))
     elif stray := [key for key in _OF_THE_JOB if key in keys.model_fields_set and key != "folder"]:
         raise part.error((stray[0],), "is for a node with a command; put it in the node's file")
@@ -136,10 +146,10 @@ def _node(name: str, keys: Any, part: YamlFile, context: Context) -> Node:
         raise place.error(describe_errors(error)) from None
 
 
-def _included(place: Place, keys: Any, context: Context) -> Described:
-    from refab_jobfiles.files import read_file
+def _included(place: SourceLine, keys: Any, context: ReadContext) -> Described:
+    from refab_jobfiles.reading import read_file
 
-    if not os.path.isfile(path := shown(place.path.parent / keys.include)):
+    if not os.path.isfile(path := display_path(place.path.parent / keys.include)):
         raise MissingFile(f"{place}: the file {path} does not exist")
     inner = read_file(path, replace(context, folder=_folder(keys, context), reading=context.including(path, place)))
     if not inner.is_workflow:

@@ -17,8 +17,8 @@ from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.text_files.source import read_source
 from refab_common.units import MIB, parse_size
-from refab_jobfiles.described import Context, Described, Place, spec_at
-from refab_jobfiles.slurm_options import WITH_VALUE, Options, read_options
+from refab_jobfiles.described import Described, ReadContext, SourceLine, validated_spec
+from refab_jobfiles.sbatch.options import WITH_VALUE, SbatchOptions, read_options
 
 LONGEST_SCRIPT = 120_000
 """It travels in a variable, so that the job runs the script as it was when it was submitted."""
@@ -47,8 +47,8 @@ _TO_FILE = (
 """A real file, since a script's children may read it again. The launcher names the folder, and removes it."""
 
 
-def read_batch_script(path: Path, text: str, context: Context) -> Described:
-    described, top = Described(), Place(path, 1)
+def read_batch_script(path: Path, text: str, context: ReadContext) -> Described:
+    described, top = Described(), SourceLine(path, 1)
     if len(text.encode()) > LONGEST_SCRIPT:
         raise top.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
     if context.overrides and context.node is None:
@@ -98,17 +98,17 @@ def _written_out(hosts: str) -> Iterator[str]:
 
 
 class _Job:
-    def __init__(self, options: Options, context: Context, described: Described) -> None:
+    def __init__(self, options: SbatchOptions, context: ReadContext, described: Described) -> None:
         self._options, self._context, self._described = options, context, described
         self._fields: dict[str, Any] = {}
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, SourceLine] = {}
         self._told: dict[str, object] = {}
 
     def _set(self, field: str, option: str, convert: Callable[[str], object]) -> None:
         if (value := self._options.get(option, convert)) is not None:
             self._fields[field], self._places[field] = value, self._options.place(option)
 
-    def task(self, top: Place, text: str) -> Task:
+    def task(self, top: SourceLine, text: str) -> Task:
         fields, options, context = self._fields, self._options, self._context
         folder = os.path.normpath(context.folder / (options.get("chdir", str) or "."))
         name = options.get("job-name", str) or top.path.name
@@ -134,7 +134,7 @@ class _Job:
         fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
-        spec = spec_at(top, fields, self._places)
+        spec = validated_spec(top, fields, self._places)
         told = self._told | {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
         told |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
         if spec.indexes:
@@ -145,12 +145,12 @@ class _Job:
         env |= {f"SLURM_{key}": str(value) for key, value in told.items() if value is not None}
         return Task(spec=spec, env=env | {"REFAB_SCRIPT": script}, export=export)
 
-    def _command(self, top: Place, text: str) -> tuple[list[str], str]:
+    def _command(self, top: SourceLine, text: str) -> tuple[list[str], str]:
         interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
         interpreter = [word for word in interpreter if word not in ("-", "--")] or ["/bin/bash"]
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
         if is_shell and (uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE)):
-            line = Place(top.path, text.count("\n", 0, uses_srun.end()) + 1)
+            line = SourceLine(top.path, text.count("\n", 0, uses_srun.end()) + 1)
             self._described.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
             text = _SRUN + text
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
