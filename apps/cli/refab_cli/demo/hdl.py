@@ -6,7 +6,7 @@ from pathlib import Path
 
 from refab import Client, Job, RefabError
 from refab_cli.demo.story import tell
-from refab_cli.output import print_table, say, to_json
+from refab_cli.output import notice, print_table, say, to_json
 from refab_common.contracts.image_builds import BUILD_FAILED, NO_BUILD_TOOLS
 from refab_common.units import plural
 from refab_ops.local_cluster.temporary import throwaway_cluster
@@ -15,6 +15,7 @@ TIMEOUT_SECONDS = 600
 
 
 def run_demo(examples: Path) -> None:
+    notice("Starting a throwaway cluster...")
     with throwaway_cluster(examples / "cluster.yaml") as (client, folder):
         regions = sum(len(device.regions) for device in client.devices())
         functions = {

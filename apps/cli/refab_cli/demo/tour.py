@@ -20,6 +20,7 @@ JOBS_SECONDS = 120
 
 
 def run_demo(json: bool) -> None:
+    notice("Starting a throwaway cluster...")
     with throwaway_cluster(Path(__file__).with_name("cluster.yaml")) as (client, folder):
         home, results = folder / "home", folder / "results"
         results.mkdir()

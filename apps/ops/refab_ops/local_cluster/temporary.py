@@ -1,4 +1,4 @@
-"""A local cluster that lasts for one demo, whatever cluster the user's own settings name."""
+"""Runs a local cluster for the length of one demo, whatever cluster the user's own settings name."""
 
 import os
 import signal
@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from refab import Client
-from refab_cli.output import notice
 from refab_ops.local_cluster import cluster as local
 
 
 @contextmanager
 def throwaway_cluster(cluster_file: Path) -> Iterator[tuple[Client, Path]]:
-    """Gives a client, and a new folder that keeps the cluster's state and logs in `home` afterwards."""
+    """Yields a client and a new folder. The cluster's state and logs stay in its subfolder `home`."""
     folder = Path(tempfile.mkdtemp(prefix="refab-demo-"))
     home = folder / "home"
     # The user's own settings could point the throwaway cluster at a real database or file store.
@@ -24,7 +23,6 @@ def throwaway_cluster(cluster_file: Path) -> Iterator[tuple[Client, Path]]:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
-    notice("Starting a throwaway cluster...")
     try:
         local.up(home, cluster_file, detach=True, on_ready=lambda url: None)
         yield Client(), folder

@@ -1,0 +1,1 @@
+"""Reads HTCondor's submit files and DAGMan files."""

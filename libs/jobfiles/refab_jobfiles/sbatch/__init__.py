@@ -1,0 +1,1 @@
+"""Reads Slurm batch scripts, which state their options in `#SBATCH` lines."""
