@@ -18,7 +18,7 @@ from refab import Client
 from refab_common.errors import Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_ops.local_cluster.cluster import processes
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 
 REFAB = Path(sys.executable).with_name("refab")
@@ -32,7 +32,7 @@ class Cluster:
 
     @property
     def bus(self) -> RuntimeSettings:
-        return bus_settings(Home(self.home))
+        return bus_settings(HomePaths(self.home))
 
     def submit(self, count: int) -> str:
         return self.client.submit(TRUE, array=range(count) if count > 1 else None).id
@@ -73,7 +73,7 @@ def cluster_of(cluster_file: object) -> Iterator[Cluster]:
         (file := home / "given.yaml").write_text(json.dumps(cluster_file))
         try:
             run_refab(home, "up", "--detach", "--cluster", str(file))
-            with Client(**json.loads(Home(home).client_settings.read_text())) as client:
+            with Client(**json.loads(HomePaths(home).client_settings.read_text())) as client:
                 yield Cluster(home, client)
             if crashed := [f"{part.name} {part.last_error}" for part in processes(home) if part.restarts]:
                 raise BenchmarkFailed("; ".join(crashed))

@@ -15,8 +15,8 @@ from refab_common.settings import RuntimeSettings
 from refab_common.storage.formats import FOLDER_FORMAT
 from refab_jobfiles.traces.detection import read_workload
 from refab_ops.backup.installation import DATABASES, Installation
-from refab_ops.backup.restoring import restore
-from refab_ops.local_cluster.home import Home
+from refab_ops.backup.restore import restore_backup
+from refab_ops.local_cluster.home import HomePaths
 from refab_replay.engine import Replay
 from refab_replay.files import read_lines
 from refab_replay.outcome import Outcome
@@ -69,10 +69,10 @@ def test_a_stored_backup_restores_to_the_home_that_it_was_taken_of(fixture, tmp_
                     found[service, table] = set(database.execute(f"SELECT * FROM {table} {own}"))
         return {name: value for name, value in found.items() if "worker." not in str(name)}
 
-    home = Home(tmp_path / "restored")
+    home = HomePaths(tmp_path / "restored")
     installation = Installation(RuntimeSettings(data_dir=home.data), home, None)
     with (fixture / "backup.tar.gz").open("rb") as file:
-        asyncio.run(greenlet_spawn(restore, installation, file, "the fixture", False, None))
+        asyncio.run(greenlet_spawn(restore_backup, installation, file, "the fixture", False, None))
     assert content(home.root) == content(stored.unpack(fixture / "home", tmp_path / "original"))
 
 

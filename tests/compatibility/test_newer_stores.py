@@ -28,7 +28,7 @@ from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_jobfiles.traces.detection import read_workload
 from refab_ops.backup.installation import DATABASES
 from refab_ops.local_cluster import cluster as local
-from refab_ops.local_cluster.stores import migrations_of
+from refab_ops.local_cluster.store_versions import migrations_of
 from refab_replay.testing import replayed
 from support.cluster import LocalCluster
 

@@ -16,7 +16,7 @@ import trustme
 from refab_common.bus.connection import connect
 from refab_common.bus.wire import Numbering
 from refab_common.contracts.events import JobReleased
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
@@ -73,7 +73,7 @@ def guest(cluster, name, folder, **variables):
 
 
 def bus_variables(cluster):
-    bus = bus_settings(Home(cluster.home))
+    bus = bus_settings(HomePaths(cluster.home))
     return {"REFAB_NATS_URL": bus.nats_url, "REFAB_NATS_CREDENTIALS": bus.nats_credentials}
 
 
@@ -158,7 +158,7 @@ def test_a_set_aside_event(cluster):
     async def publish():
         (packet,) = Numbering("scheduler/other").pack(0, [(JobReleased(job="1"), "")])
         subject = packet.subject.replace("job-released", "allocation-requested")
-        bus = await connect(bus_settings(Home(cluster.home)), "test")
+        bus = await connect(bus_settings(HomePaths(cluster.home)), "test")
         await bus.jetstream().publish(subject, b'[{"data": 5}]', headers=packet.headers("scheduler/other", 0))
         await bus.close()
 

@@ -17,7 +17,7 @@ from refab import Client
 from refab_common.errors import BadInput, RefabError, Refused
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster.cluster import down, processes, up
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.pids import Pid
 from refab_ops.local_cluster.policy import checked_policy
 from refab_ops.local_cluster.saved_cluster import copy_into
@@ -62,7 +62,7 @@ def pids(home: Path) -> dict[str, Pid]:
 
 
 def test_the_saved_cluster_equals_the_original_and_outlasts_it(home: Path, cluster_file: Path) -> None:
-    layout, original = Home(home), read_cluster(cluster_file)
+    layout, original = HomePaths(home), read_cluster(cluster_file)
     layout.create()
     layout.cluster_file.write_text(copy_into(layout, original))
     original.images[0].file.unlink()
@@ -166,5 +166,5 @@ def test_in_the_foreground_sigterm_stops_everything(home: Path) -> None:
 def test_a_folder_with_other_things_in_it_keeps_its_mode(tmp_path):
     (tmp_path / "thesis.tex").touch()
     tmp_path.chmod(0o755)
-    Home(tmp_path).create()
+    HomePaths(tmp_path).create()
     assert [stat.S_IMODE(path.stat().st_mode) for path in (tmp_path, tmp_path / "data")] == [0o755, 0o700]

@@ -12,18 +12,26 @@ import pytest
 
 from refab_ops.local_cluster import control
 from refab_ops.local_cluster.cluster import Process, down, processes
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity
-from refab_ops.local_cluster.parts import BUS, SERVICES, WORKERS, Part, Record, write_records, write_supervisor
+from refab_ops.local_cluster.leftover_processes import MARK
 from refab_ops.local_cluster.pids import Pid
-from refab_ops.local_cluster.strays import MARK
+from refab_ops.local_cluster.process_records import (
+    BUS,
+    SERVICES,
+    WORKERS,
+    Part,
+    Record,
+    write_records,
+    write_supervisor,
+)
 from refab_ops.local_cluster.supervisor import pause_after
 from support.waiting import wait_until
 
 
 @pytest.fixture
-def home(tmp_path: Path) -> Iterator[Home]:
-    home = Home(tmp_path / "a home")
+def home(tmp_path: Path) -> Iterator[HomePaths]:
+    home = HomePaths(tmp_path / "a home")
     home.create()
     home.lock.touch()
     Identity().save(home)
@@ -38,15 +46,15 @@ def bystander() -> Iterator[subprocess.Popen[bytes]]:
         process.kill()
 
 
-def shell(home: Home, name: str, script: str, stage: int = SERVICES) -> Part:
+def shell(home: HomePaths, name: str, script: str, stage: int = SERVICES) -> Part:
     return Part(name, stage, ["sh", "-c", script], {"OUT": str(home.root / "out")})
 
 
-def start(home: Home, *parts: Part) -> subprocess.Popen[bytes]:
+def start(home: HomePaths, *parts: Part) -> subprocess.Popen[bytes]:
     return control.start(home, Identity.load(home).mark(home), list(parts))
 
 
-def reached(home: Home, name: str, state: str, restarts: int = 0) -> Process:
+def reached(home: HomePaths, name: str, state: str, restarts: int = 0) -> Process:
     def look() -> Process | None:
         matches = (each for each in processes(home.root) if (each.name, each.state) == (name, state))
         return next((each for each in matches if each.restarts >= restarts), None)
@@ -54,12 +62,12 @@ def reached(home: Home, name: str, state: str, restarts: int = 0) -> Process:
     return wait_until(look, f"{name} to be {state} after {restarts} restarts")
 
 
-def written(home: Home, count: int) -> list[str]:
+def written(home: HomePaths, count: int) -> list[str]:
     out = home.root / "out"
     return wait_until(lambda: out.exists() and len(lines := out.read_text().split()) >= count and lines, "output")
 
 
-def test_a_killed_part_is_restarted_in_its_own_session(home: Home) -> None:
+def test_a_killed_part_is_restarted_in_its_own_session(home: HomePaths) -> None:
     start(home, shell(home, "scheduler", "exec sleep 600"), shell(home, "monitor", "exec sleep 600"))
     first, other = reached(home, "scheduler", "running"), reached(home, "monitor", "running")
 
@@ -71,7 +79,7 @@ def test_a_killed_part_is_restarted_in_its_own_session(home: Home) -> None:
     assert reached(home, "monitor", "running") == other
 
 
-def test_a_crash_loop_backs_off_and_shows_the_end_of_the_last_run(home: Home) -> None:
+def test_a_crash_loop_backs_off_and_shows_the_end_of_the_last_run(home: HomePaths) -> None:
     start(home, shell(home, "worker:n1", "echo no such device >&2; exit 3"))
 
     worker = reached(home, "worker:n1", "backing-off", restarts=3)
@@ -84,13 +92,13 @@ def test_pauses_double_up_to_a_limit() -> None:
     assert [pause_after(deaths) for deaths in (0, 3, 4, 5, 6, 10, 100_000)] == [0, 0, 0.5, 1, 2, 30, 30]
 
 
-def test_a_missing_program_backs_off_too(home: Home) -> None:
+def test_a_missing_program_backs_off_too(home: HomePaths) -> None:
     start(home, Part("nats", BUS, [str(home.root / "gone")], {}))
     assert "could not be started: [Errno 2]" in reached(home, "nats", "backing-off").last_error
 
 
 @pytest.mark.parametrize("supervisor_killed", [False, True])
-def test_down_stops_workers_then_services_then_the_bus(home: Home, supervisor_killed: bool) -> None:
+def test_down_stops_workers_then_services_then_the_bus(home: HomePaths, supervisor_killed: bool) -> None:
     script = 'trap \'echo {} >>"$OUT"; exit\' TERM; sleep 600 & echo up >>"$OUT"; wait'
     stages = {"nats": BUS, "worker:n1": WORKERS, "gateway": SERVICES}
     supervisor = start(home, *(shell(home, name, script.format(name), stage) for name, stage in stages.items()))
@@ -110,7 +118,9 @@ def test_down_stops_workers_then_services_then_the_bus(home: Home, supervisor_ki
     assert down(home.root) is False
 
 
-def test_down_ends_stubborn_strays_and_their_unmarked_children(home: Home, bystander: subprocess.Popen[bytes]) -> None:
+def test_down_ends_stubborn_strays_and_their_unmarked_children(
+    home: HomePaths, bystander: subprocess.Popen[bytes]
+) -> None:
     stray = "trap '' TERM; env -i sleep 600 & echo $$ $! >>\"$OUT\"; wait"
     start(
         home,
@@ -130,7 +140,7 @@ def test_down_ends_stubborn_strays_and_their_unmarked_children(home: Home, bysta
     assert bystander.poll() is None
 
 
-def test_down_spares_itself_when_it_carries_the_mark(home: Home) -> None:
+def test_down_spares_itself_when_it_carries_the_mark(home: HomePaths) -> None:
     code = (
         "import pathlib, sys; from refab_ops.local_cluster.cluster import down; print(down(pathlib.Path(sys.argv[1])))"
     )
@@ -138,7 +148,7 @@ def test_down_spares_itself_when_it_carries_the_mark(home: Home) -> None:
     assert subprocess.check_output([sys.executable, "-c", code, home.root], env=marked) == b"False\n"
 
 
-def test_a_reused_pid_is_neither_shown_nor_signalled(home: Home, bystander: subprocess.Popen[bytes]) -> None:
+def test_a_reused_pid_is_neither_shown_nor_signalled(home: HomePaths, bystander: subprocess.Popen[bytes]) -> None:
     earlier = Pid(bystander.pid, Pid.of(os.getppid()).birth)
     write_supervisor(home, earlier)
     write_records(home, [Record("nats", BUS, earlier)])

@@ -13,7 +13,7 @@ from refab_common.bus.connection import connect
 from refab_common.bus.rpc import ask
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.scheduler import SubmitJob
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from support.cluster import LocalCluster
 from support.hardware.cards import FakeHost
@@ -88,7 +88,7 @@ def test_a_card_is_read_again_after_a_whole_job_and_reset_only_for_another_user(
 
     async def submit_as_another_user():
         spec = JobSpec(command=("cat", LOADED), folder=str(machine.root), device_type=PLATFORM)
-        async with await connect(bus_settings(Home(local.home)), "test") as bus:
+        async with await connect(bus_settings(HomePaths(local.home)), "test") as bus:
             return await ask(bus, SubmitJob(spec=spec, owner="another", unix_user=getpass.getuser(), key="another"))
 
     local.await_state(job := asyncio.run(submit_as_another_user()).id, "succeeded")

@@ -18,7 +18,7 @@ from refab_common.bus.rpc import ask
 from refab_common.bus.wire import REQUESTS
 from refab_common.contracts.transfers import AwaitOutputs, ReadCredentials
 from refab_common.units import MIB
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from support.checkpoints import check_checkpoints
 from support.cluster import LocalCluster
@@ -158,7 +158,7 @@ def test_new_and_changed_files_can_come_back_undeclared(local, submit, folder, d
 
 def test_a_job_in_a_shared_folder_ends_only_when_the_submit_side_sees_its_output(local, submit, folder, tmp_path):
     async def run_until_its_node_has_measured_the_output():
-        async with await connect(bus_settings(Home(local.home)), "test") as bus:
+        async with await connect(bus_settings(HomePaths(local.home)), "test") as bus:
             questions = await bus.subscribe(f"{REQUESTS}.{AwaitOutputs.service}.{AwaitOutputs.type}.n2")
             await bus.flush(60)
             job = submit("echo whole > out", output="out", require="node=n2")
@@ -243,8 +243,8 @@ def test_a_credential_is_a_private_file_that_is_renewed_and_stored_nowhere(local
 
 def test_a_credential_goes_only_to_the_node_that_has_the_attempt(local, submit, folder, tmp_path):
     async def read(node, job, attempt=1):
-        own = {"nats_credentials": Home(local.home).bus_secrets / f"worker.{node}.creds"}
-        async with await connect(bus_settings(Home(local.home)).model_copy(update=own), "test") as bus:
+        own = {"nats_credentials": HomePaths(local.home).bus_secrets / f"worker.{node}.creds"}
+        async with await connect(bus_settings(HomePaths(local.home)).model_copy(update=own), "test") as bus:
             return (await ask(bus, ReadCredentials(job=job, attempt=attempt, node=node))).contents
 
     write(folder, {"proxy": "mine"})

@@ -16,7 +16,7 @@ from refab_common.bus.credentials import Credential
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import MIB
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from support.bus import is_let_in
 from support.cluster import LocalCluster
@@ -84,13 +84,13 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     assert local.json("status")["pools"][0]["workers"] == {"asked": 1, "queued": 0, "active": 1, "unknown": 0}
     assert local.client.overview().pools == (the_pool(local),)
     wait_until(lambda: str(the_pool(local)) in (local.home / "logs/accelerator.log").read_text(), "a log line")
-    secret = Credential.read(bus_settings(Home(local.home)).nats_credentials).key.seed
+    secret = Credential.read(bus_settings(HomePaths(local.home)).nats_credentials).key.seed
     worker = worker_of("dyn")
     assert {connection.status for connection in worker.net_connections()} == {"ESTABLISHED"}
     assert secret not in str((worker.environ(), worker.cmdline()))
     store = next(Path(file.path) for file in worker.open_files() if file.path.endswith("state.sqlite"))
     credential = store.with_name("bus.creds")
-    as_pilot = bus_settings(Home(local.home)).model_copy(
+    as_pilot = bus_settings(HomePaths(local.home)).model_copy(
         update={"nats_credentials": Path(shutil.copy(credential, tmp_path))}
     )
     assert is_let_in(as_pilot)

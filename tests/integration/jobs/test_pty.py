@@ -17,7 +17,7 @@ from refab_common.bus.rpc import ask
 from refab_common.contracts.jobs import JobSpec, Terminal
 from refab_common.contracts.requests.worker import ReadTerminal, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from refab_worker.launcher.attempt import Attempt, Program
 from refab_worker.launcher.gauges import ProcGauge
@@ -163,7 +163,7 @@ class Session:
     def __init__(self, local, *command, folder="/", **terminal):
         spec = JobSpec(command=command, folder=str(folder), rerun=False, terminal=Terminal(**terminal))
         self.job = local.client.submit_spec(spec, export="none").id
-        self._bus = bus_settings(Home(local.home))
+        self._bus = bus_settings(HomePaths(local.home))
         self.shown, self.typed = b"", 0
         wait_until(lambda: any(attempt.started_at for attempt in local.client.job(self.job).attempts), "the start")
 

@@ -14,7 +14,7 @@ from refab_common.bus.connection import connect
 from refab_common.contracts.usage import PACE
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import MIB, format_size
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -140,7 +140,7 @@ def test_a_policy_that_cannot_be_followed_is_refused(local, options):
 
 def test_jobs_report_less_often_when_the_monitor_asks(local):
     async def ask():
-        async with await connect(bus_settings(Home(local.home)), "test") as bus:
+        async with await connect(bus_settings(HomePaths(local.home)), "test") as bus:
             for word in (b"nonsense", b"8"):
                 await bus.publish(PACE, word)
             await bus.flush()

@@ -28,12 +28,12 @@ from refab_common.storage.store import Commit, Store
 from refab_common.system.retention import compress
 from refab_monitor.output import OutputFiles, StreamFiles
 from refab_ops.backup import archive
-from refab_ops.backup.cut import cut, unapplied
 from refab_ops.backup.installation import DATABASES, Installation
-from refab_ops.backup.restoring import restore
+from refab_ops.backup.restore import restore_backup
+from refab_ops.backup.snapshot import cut, unapplied
 from refab_ops.local_cluster.cluster import processes
-from refab_ops.local_cluster.home import Home
-from refab_ops.local_cluster.stores import check_home, migrations_of
+from refab_ops.local_cluster.home import HomePaths
+from refab_ops.local_cluster.store_versions import check_home, migrations_of
 from support.cluster import LocalCluster
 from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker
 from support.waiting import wait_until
@@ -177,7 +177,7 @@ def test_nothing_starts_after_an_interrupted_restore_until_it_is_run_again(datab
         finally:
             await database.close()
 
-    home, backup = Home(tmp_path / "home"), stored.FOLDER / "format-1/backup.tar.gz"
+    home, backup = HomePaths(tmp_path / "home"), stored.FOLDER / "format-1/backup.tar.gz"
     data = tmp_path / "a-container" if database_url else home.data
     monkeypatch.setenv("REFAB_HOME", str(home.root))
     monkeypatch.setenv("REFAB_DATABASE_URL", database_url or "")
@@ -227,10 +227,10 @@ def with_a_link():
 
 
 def refusal_of(content, folder):
-    home = Home(folder / "home")
+    home = HomePaths(folder / "home")
     installation = Installation(RuntimeSettings(data_dir=home.data), home, None)
     with pytest.raises(RefabError) as raised:
-        asyncio.run(greenlet_spawn(restore, installation, io.BytesIO(content), "it", True, None))
+        asyncio.run(greenlet_spawn(restore_backup, installation, io.BytesIO(content), "it", True, None))
     assert list(folder.iterdir()) == []
     return str(raised.value)
 

@@ -17,7 +17,7 @@ from refab_cli.main import app
 from refab_common.bus.connection import connect
 from refab_common.bus.streams import CONTROL_STREAM
 from refab_common.errors import Refused
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from refab_replay.testing import replayed
 from support.cluster import LocalCluster
@@ -87,7 +87,7 @@ def refab(live, *words):
 
 def on_bus(live, action):
     async def run():
-        async with await connect(bus_settings(Home(live.home)), "test") as client:
+        async with await connect(bus_settings(HomePaths(live.home)), "test") as client:
             return await action(client.jetstream())
 
     return asyncio.run(run())
@@ -168,7 +168,7 @@ def test_a_redacted_export_verifies(live, tmp_path):
 
 
 def test_into_refuses_a_live_cluster(live, monkeypatch):
-    bus = bus_settings(Home(live.home))
+    bus = bus_settings(HomePaths(live.home))
     with pytest.raises(Refused, match="may be a cluster's bus"):
         refab(live, "events", "replay", live.export, "--into", bus.nats_url)
     monkeypatch.setenv("REFAB_NATS_CREDENTIALS", str(bus.nats_credentials))

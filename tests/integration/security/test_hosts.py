@@ -21,7 +21,7 @@ from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_gateway.auth.hosts import Hosts
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity, bus_settings
 from support.bus import await_reload, is_let_in, issue, names_shown
 from support.cluster import LocalCluster
@@ -35,7 +35,7 @@ def local(tmp_path_factory):
     variables = {f"REFAB_TLS_{part.upper()}": str(path) for part, path in tls._asdict().items()}
     variables["REFAB_LOG_RETENTION"] = "4s"  # The supervisor looks at the certificate whenever it sweeps.
     with LocalCluster(folder / "home", "nodes: [{name: head, cpus: 1, taints: [head]}]", variables) as cluster:
-        cluster.authority, cluster.tls, cluster.bus = authority, tls, bus_settings(Home(cluster.home))
+        cluster.authority, cluster.tls, cluster.bus = authority, tls, bus_settings(HomePaths(cluster.home))
         yield cluster
 
 
@@ -191,8 +191,8 @@ def test_a_revocation_outlasts_a_renewed_certificate_and_the_loss_of_the_buss_st
     local.client.remove_node("stolen")
 
     issue(local.authority, local.home.parent, "renewed")
-    await_reload(Home(local.home).log("nats"))
-    assert "renewed" in names_shown(Identity.load(Home(local.home)).nats_port, local.tls)
+    await_reload(HomePaths(local.home).log("nats"))
+    assert "renewed" in names_shown(Identity.load(HomePaths(local.home)).nats_port, local.tls)
     assert (local.pid("nats"), is_let_in(host)) == (server, False)
 
     shutil.rmtree(local.home / "data/nats/accounts")
@@ -207,7 +207,7 @@ def test_a_revocation_outlasts_a_renewed_certificate_and_the_loss_of_the_buss_st
 
 
 def test_a_worker_that_was_set_up_with_the_cluster_can_be_removed_too(local):
-    path = Home(local.home).bus_secrets / "worker.head.creds"
+    path = HomePaths(local.home).bus_secrets / "worker.head.creds"
     wait_until(lambda: is_let_in(local.bus) and states(local), "the cluster")
 
     local.client.remove_node("head")

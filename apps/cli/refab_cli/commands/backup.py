@@ -26,8 +26,8 @@ def backup(
     json: JsonFlag = False,
 ) -> None:
     """Write all of a cluster's state to one file. The cluster may be running."""
+    from refab_ops.backup.create import create_backup
     from refab_ops.backup.installation import Installation
-    from refab_ops.backup.taking import take
 
     installation, is_piped = Installation.from_environment(), str(file) == "-"
     if is_piped and (json or sys.stdout.isatty()):
@@ -35,7 +35,7 @@ def backup(
     if installation.home and os.environ.get("REFAB_URL"):
         notice(f"warning: REFAB_URL plays no part in a backup, which is of the cluster in {installation}")
     with _piped_out() if is_piped else _written_whole(file, force) as output:
-        manifest = _run(lambda: take(installation, output))
+        manifest = _run(lambda: create_backup(installation, output))
     if json:
         print_json({"file": str(file.absolute()), "bytes": file.stat().st_size} | manifest.model_dump(mode="json"))
     else:
@@ -54,12 +54,12 @@ def restore(
     json: JsonFlag = False,
 ) -> None:
     """Bring back the state in a backup. The cluster's services must be stopped."""
-    from refab_ops.backup import restoring
     from refab_ops.backup.installation import Installation
+    from refab_ops.backup.restore import restore_backup
 
     installation, label = Installation.from_environment(), "standard input" if str(file) == "-" else str(file)
     with _seekable(file) as source:
-        restored = _run(lambda: restoring.restore(installation, source, label, force, next_id))
+        restored = _run(lambda: restore_backup(installation, source, label, force, next_id))
     if json:
         print_json(restored)
     else:

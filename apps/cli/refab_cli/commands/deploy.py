@@ -35,7 +35,7 @@ def deploy(
 
     Run it again to change a choice, to upgrade, or to renew certificates. It keeps the secrets and the other choices.
     """
-    from refab_ops.compose import engine, mounts, starting
+    from refab_ops.compose import docker, mounts, startup
     from refab_ops.compose.deployment import Choices, Deployment, is_loopback
 
     deployment = Deployment(folder)
@@ -46,10 +46,10 @@ def deploy(
         notice("warning: without --tls, tokens and jobs cross the network unencrypted")
     if start:
         try:
-            engine.require_engine(deployment)
+            docker.require_engine(deployment)
         except RefabError as error:
             raise RefabError(f"{error}, and run this again. `refab up` runs a cluster without Docker") from None
-        starting.start(deployment)
+        startup.start(deployment)
     url, authority = deployment["URL"], deployment.authority
     grafana = f"http://127.0.0.1:{deployment['GRAFANA_PORT'] or 3000}" if deployment.monitoring else None
     if json:
@@ -70,9 +70,9 @@ def doctor(
     json: JsonFlag = False,
 ) -> None:
     """Check a deployment, and say what to mend. The exit status is 1 if something is broken."""
-    from refab_ops.doctor.examination import examine
+    from refab_ops.doctor.diagnosis import diagnose
 
-    url, findings = examine(compose)
+    url, findings = diagnose(compose)
     broken, warnings = (sum(one.level == level for one in findings) for level in ("broken", "warning"))
     if json:
         print_json({"url": url, "broken": broken, "warnings": warnings, "findings": findings})

@@ -16,7 +16,7 @@ from refab.home import refab_home
 from refab_common.errors import BadInput, RefabError, Unreachable
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.database import open_database
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 
 DATABASES = ("scheduler", "inventory", "accelerator", "workflow", "provisioner", "monitor")
 """The busiest is first."""
@@ -25,7 +25,7 @@ DATABASES = ("scheduler", "inventory", "accelerator", "workflow", "provisioner",
 @dataclass
 class Installation:
     settings: RuntimeSettings
-    home: Home | None
+    home: HomePaths | None
     file_store: str | None
 
     @classmethod
@@ -39,7 +39,7 @@ class Installation:
             )
         if os.environ.get("REFAB_DATA_DIR"):
             return cls(settings, None, store)
-        home = Home(refab_home())
+        home = HomePaths(refab_home())
         return cls(settings.model_copy(update={"data_dir": home.data}), home, store)
 
     @property

@@ -12,7 +12,7 @@ from refab_common.storage.formats import check_folder
 from refab_common.system.shared_files import locked
 from refab_ops.local_cluster import control
 from refab_ops.local_cluster.control import Process
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity
 
 __all__ = ["Process", "down", "processes", "up"]
@@ -29,7 +29,7 @@ def up(
 
     if sys.platform != "linux":
         raise RefabError("a local cluster needs Linux; set REFAB_URL and REFAB_TOKEN to use a remote one")
-    layout = Home(home)
+    layout = HomePaths(home)
     with _interrupted_by_signals():
         url, supervisor = ensure_running(layout, cluster_file, listen_all)
         if supervisor is None:
@@ -54,7 +54,7 @@ def up(
 
 def down(home: Path) -> bool:
     """Stop the home's cluster and all that it started, keeping its state. False if nothing was running."""
-    layout = Home(home)
+    layout = HomePaths(home)
     if not layout.lock.exists():
         return False
     check_folder(layout.local)
@@ -64,8 +64,8 @@ def down(home: Path) -> bool:
 
 def processes(home: Path) -> list[Process]:
     """Empty if the home has never had a cluster, and after `down`."""
-    check_folder(Home(home).local)
-    return control.describe(Home(home))
+    check_folder(HomePaths(home).local)
+    return control.describe(HomePaths(home))
 
 
 @contextmanager

@@ -9,8 +9,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from refab_ops.local_cluster.home import Home
-from refab_ops.local_cluster.parts import (
+from refab_ops.local_cluster.home import HomePaths
+from refab_ops.local_cluster.leftover_processes import MARK, end_marked
+from refab_ops.local_cluster.pids import Pid, end
+from refab_ops.local_cluster.process_records import (
     GRACE_SECONDS,
     GUESTS,
     Part,
@@ -21,8 +23,6 @@ from refab_ops.local_cluster.parts import (
     write_plan,
     write_supervisor,
 )
-from refab_ops.local_cluster.pids import Pid, end
-from refab_ops.local_cluster.strays import MARK, end_marked
 
 State = Literal["running", "backing-off", "orphaned", "dead"]
 """An orphaned part runs on, but its supervisor is dead and would not restart it."""
@@ -37,7 +37,7 @@ class Process(BaseModel):
     log: Path
 
 
-def start(home: Home, mark: str, parts: list[Part]) -> "subprocess.Popen[bytes]":
+def start(home: HomePaths, mark: str, parts: list[Part]) -> "subprocess.Popen[bytes]":
     write_plan(home, parts)
     home.parts.unlink(missing_ok=True)
     # These two are a user's way into some other cluster.
@@ -57,12 +57,12 @@ def start(home: Home, mark: str, parts: list[Part]) -> "subprocess.Popen[bytes]"
     return supervisor
 
 
-def is_supervised(home: Home) -> bool:
+def is_supervised(home: HomePaths) -> bool:
     supervisor = read_supervisor(home)
     return supervisor is not None and supervisor.is_alive()
 
 
-def stop(home: Home, mark: str) -> bool:
+def stop(home: HomePaths, mark: str) -> bool:
     """Leave nothing running. False if nothing was."""
     was_running = any(process.pid for process in describe(home))
     if supervisor := read_supervisor(home):
@@ -74,7 +74,7 @@ def stop(home: Home, mark: str) -> bool:
     return was_running or had_strays
 
 
-def describe(home: Home) -> list[Process]:
+def describe(home: HomePaths) -> list[Process]:
     supervisor = read_supervisor(home)
     if supervisor is None:
         return []

@@ -5,7 +5,7 @@ from pathlib import Path
 from refab_common.errors import BadInput
 
 
-class Home:
+class HomePaths:
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().absolute()
         self.client_settings = self.root / "client.json"

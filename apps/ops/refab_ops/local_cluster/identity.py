@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, Field
 
 from refab_common.system.shared_files import write_private
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.ports import free_port
 
 if TYPE_CHECKING:
@@ -36,20 +36,20 @@ class Identity(BaseModel):
     nats_port: int = 0
 
     @classmethod
-    def load(cls, home: Home) -> "Identity":
+    def load(cls, home: HomePaths) -> "Identity":
         try:
             return cls.model_validate_json(home.identity.read_bytes())
         except (FileNotFoundError, ValueError):
             return cls()
 
-    def save(self, home: Home) -> None:
+    def save(self, home: HomePaths) -> None:
         write_private(home.identity, self.model_dump_json())
 
     def take_free_ports(self) -> None:
         self.nats_port = free_port(self.nats_port)
         self.gateway_port = free_port(self.gateway_port, besides=self.nats_port)
 
-    def mark(self, home: Home) -> str:
+    def mark(self, home: HomePaths) -> str:
         # With the inode, a copy of a home does not claim the original's processes.
         return f"{self.id}-{home.local.stat().st_ino}"
 
@@ -68,7 +68,7 @@ class Identity(BaseModel):
         return f"{f'tls://{self.https.local_host}' if self.https else 'nats://127.0.0.1'}:{self.nats_port}"
 
 
-def bus_settings(home: Home) -> "RuntimeSettings":
+def bus_settings(home: HomePaths) -> "RuntimeSettings":
     """With which this process can connect to the home's bus, as a service."""
     from refab_common.settings import RuntimeSettings
 

@@ -11,15 +11,15 @@ from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.system.shared_files import write_private
 from refab_common.system.unix_users import own_name
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity
-from refab_ops.local_cluster.parts import BUS, GUESTS, SERVICES, WORKERS, Part
+from refab_ops.local_cluster.process_records import BUS, GUESTS, SERVICES, WORKERS, Part
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
 
 def plan_parts(
-    home: Home, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path, listen_all: bool
+    home: HomePaths, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path, listen_all: bool
 ) -> list[Part]:
     host = "0.0.0.0" if listen_all else "127.0.0.1"
     join_url = identity.public_url if listen_all else identity.url

@@ -20,8 +20,8 @@ from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.errors import RefabError, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_ops.local_cluster.control import describe
-from refab_ops.local_cluster.home import Home
-from refab_ops.local_cluster.parts import Part, log_tail
+from refab_ops.local_cluster.home import HomePaths
+from refab_ops.local_cluster.process_records import Part, log_tail
 
 Probe = Callable[[], object]
 """Returns a truthy value once its part is ready. Until then it may also raise a RefabError."""
@@ -47,7 +47,7 @@ def probes_for(parts: list[Part], bus: RuntimeSettings, client: Client) -> dict[
     }
 
 
-def wait_until_ready(home: Home, probes: dict[str, Probe], timeout: float) -> None:
+def wait_until_ready(home: HomePaths, probes: dict[str, Probe], timeout: float) -> None:
     """Pass the probes, named after their parts, in order. A crash loop ends the wait early."""
     deadline = time.monotonic() + timeout
     earlier = {process.name: process.restarts for process in describe(home)}

@@ -13,7 +13,7 @@ from refab_common.errors import BadInput
 from refab_common.system.listings import Unpacking, Which, find_sources, pack
 from refab_devices.driver import driver_names
 from refab_jobfiles.cluster import read_cluster
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 
 
 def read_checked(path: Path) -> ClusterConfig:
@@ -30,11 +30,11 @@ def read_checked(path: Path) -> ClusterConfig:
     return cluster
 
 
-def saved_text(home: Home) -> str:
+def saved_text(home: HomePaths) -> str:
     return home.cluster_file.read_text(encoding="utf-8") if home.cluster_file.exists() else "nodes: []\n"
 
 
-def copy_into(home: Home, cluster: ClusterConfig) -> str:
+def copy_into(home: HomePaths, cluster: ClusterConfig) -> str:
     """Copy the images, and return a cluster file that uses the copies. Equal clusters give equal text."""
     fields = cluster.model_dump(mode="json", exclude_defaults=True)
     for node in fields.get("nodes", ()):
@@ -51,7 +51,7 @@ def copy_into(home: Home, cluster: ClusterConfig) -> str:
     return yaml.safe_dump({"nodes": []} | fields)
 
 
-def _copy_sources(home: Home, build: ImageBuildConfig) -> dict[str, object]:
+def _copy_sources(home: HomePaths, build: ImageBuildConfig) -> dict[str, object]:
     """Returns the keys of the `build` that differ in the saved cluster file."""
     parcel = pack(find_sources(build))
     copy = home.images / parcel.digest
@@ -71,7 +71,7 @@ def _copy_sources(home: Home, build: ImageBuildConfig) -> dict[str, object]:
     return changed
 
 
-def _copy_image(home: Home, original: Path) -> Path:
+def _copy_image(home: HomePaths, original: Path) -> Path:
     with original.open("rb") as file:
         copy = home.images / hashlib.file_digest(file, "sha256").hexdigest() / original.name
     if not copy.exists():

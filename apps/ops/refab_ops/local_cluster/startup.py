@@ -10,15 +10,15 @@ from refab_common.storage.formats import claim_folder
 from refab_common.system.shared_files import locked, write_private
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster import control
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.https import wanted_https
 from refab_ops.local_cluster.identity import Identity, bus_settings
-from refab_ops.local_cluster.parts import Part, read_plan, read_records, stop_parts
 from refab_ops.local_cluster.plan import listens_to_all, plan_parts
 from refab_ops.local_cluster.policy import checked_policy
+from refab_ops.local_cluster.process_records import Part, read_plan, read_records, stop_parts
 from refab_ops.local_cluster.readiness import probes_for, wait_until_ready
 from refab_ops.local_cluster.saved_cluster import copy_into, read_checked, saved_text
-from refab_ops.local_cluster.stores import check_home
+from refab_ops.local_cluster.store_versions import check_home
 from refab_ops.programs.nats_binary import find_nats_server
 
 START_SECONDS = 60
@@ -26,7 +26,7 @@ START_SECONDS_PER_PART = 5
 
 
 def ensure_running(
-    home: Home, cluster_file: Path | None, listen_all: bool
+    home: HomePaths, cluster_file: Path | None, listen_all: bool
 ) -> "tuple[str, subprocess.Popen[bytes] | None]":
     """Return the URL, and the supervisor if this call started it."""
     check_home(home)
@@ -73,7 +73,7 @@ def ensure_running(
         return identity.url, supervisor
 
 
-def _make_ready(home: Home, identity: Identity, parts: list[Part], replace_images: bool) -> None:
+def _make_ready(home: HomePaths, identity: Identity, parts: list[Part], replace_images: bool) -> None:
     address = {"url": identity.url, "token": identity.token}
     address |= {"ca": identity.https.authority} if identity.https and identity.https.authority else {}
     with Client(**address) as client:

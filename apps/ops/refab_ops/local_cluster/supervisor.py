@@ -13,10 +13,10 @@ from pathlib import Path
 from refab_common.errors import BadInput
 from refab_common.system.retention import Retention
 from refab_common.system.service_log import start_logging
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.log_rotation import LogRotation
-from refab_ops.local_cluster.parts import BUS, Part, Record, log_tail, read_plan, stop_parts, write_records
 from refab_ops.local_cluster.pids import Pid
+from refab_ops.local_cluster.process_records import BUS, Part, Record, log_tail, read_plan, stop_parts, write_records
 
 STEADY_SECONDS = 10
 PROMPT_RESTARTS = 3
@@ -99,7 +99,7 @@ class Supervised:
         log.warning("%s %s; next start in %g s", name, error.splitlines()[0], pause, extra={"part": name})
 
 
-def supervise(home: Home) -> None:
+def supervise(home: HomePaths) -> None:
     # Signals arrive as bytes in a pipe, so one that comes between a look and the sleep still ends the sleep.
     signals, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(signal_writer)
@@ -155,4 +155,4 @@ def _sweep(rotation: LogRotation, parts: list[Supervised]) -> None:
 
 if __name__ == "__main__":
     start_logging()
-    supervise(Home(Path(sys.argv[1])))
+    supervise(HomePaths(Path(sys.argv[1])))

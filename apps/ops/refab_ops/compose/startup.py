@@ -6,7 +6,7 @@ from refab import Client
 from refab_common.errors import Refused
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.compose.deployment import Deployment
-from refab_ops.compose.engine import compose, containers
+from refab_ops.compose.docker import compose, containers
 from refab_ops.compose.mounts import INSIDE, METRICS_TOKEN, write_mounted
 
 METRICS_USER = "prometheus"

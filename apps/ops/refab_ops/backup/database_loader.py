@@ -10,8 +10,8 @@ from refab_common.contracts.restoring import RESTORATION, Restoration
 from refab_common.runtime.service import APPLIED, SENT, SNAPSHOT
 from refab_common.storage.schema import records, source
 from refab_common.storage.upgrade import run_migrations
-from refab_ops.backup.cut import read_records
-from refab_ops.local_cluster.stores import migrations_of
+from refab_ops.backup.snapshot import read_records
+from refab_ops.local_cluster.store_versions import migrations_of
 
 NEVER = str(2**62)
 """As the last number that was applied of a source, it makes a reader skip all its events."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from refab_common.system.service_log import readable
 from refab_common.system.shared_files import write_private
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.pids import Pid, end
 
 # The order of stopping: a leaving worker needs the services, and they need the bus.
@@ -35,19 +35,19 @@ class Record(NamedTuple):
     last_error: str | None = None
 
 
-def write_plan(home: Home, parts: Iterable[Part]) -> None:
+def write_plan(home: HomePaths, parts: Iterable[Part]) -> None:
     write_private(home.plan, json.dumps([part._asdict() for part in parts]))
 
 
-def read_plan(home: Home) -> list[Part]:
+def read_plan(home: HomePaths) -> list[Part]:
     return [Part(**fields) for fields in json.loads(home.plan.read_text())]
 
 
-def write_records(home: Home, records: Iterable[Record]) -> None:
+def write_records(home: HomePaths, records: Iterable[Record]) -> None:
     write_private(home.parts, json.dumps([record._asdict() for record in records]))
 
 
-def read_records(home: Home) -> list[Record]:
+def read_records(home: HomePaths) -> list[Record]:
     try:
         rows = json.loads(home.parts.read_text())
     except (FileNotFoundError, NotADirectoryError, ValueError):  # A power cut can leave the file empty.
@@ -55,11 +55,11 @@ def read_records(home: Home) -> list[Record]:
     return [Record(**row | {"pid": row["pid"] and Pid(*row["pid"])}) for row in rows]
 
 
-def write_supervisor(home: Home, pid: Pid) -> None:
+def write_supervisor(home: HomePaths, pid: Pid) -> None:
     write_private(home.supervisor, json.dumps(pid))
 
 
-def read_supervisor(home: Home) -> Pid | None:
+def read_supervisor(home: HomePaths) -> Pid | None:
     try:
         return Pid(*json.loads(home.supervisor.read_text()))
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -16,16 +16,16 @@ from refab_common.storage import formats
 from refab_common.storage.upgrade import stored_revisions
 from refab_monitor.output import DROPPED, ROTATED, StreamFiles
 from refab_ops.backup.archive import Manifest, Writer, writing
-from refab_ops.backup.cut import cut, unapplied
 from refab_ops.backup.installation import Installation, open_store
-from refab_ops.local_cluster.stores import check_folders
+from refab_ops.backup.snapshot import cut, unapplied
+from refab_ops.local_cluster.store_versions import check_folders
 
 OF_THE_MOMENT = ("lock", "plan.json", "supervisor.json", "parts.json", "nats.conf")
 """What `local/` holds about the processes that run now."""
 _LEFT_OUT = (*OF_THE_MOMENT, formats.FORMAT_FILE, "drafts", "holdings", "draft", "*.draft", "*.lock", ".*")
 
 
-def take(installation: Installation, file: IO[bytes]) -> Manifest:
+def create_backup(installation: Installation, file: IO[bytes]) -> Manifest:
     data, home = installation.data, installation.home
     check_folders(data, home)
     with cut(installation) as (at, copies):

@@ -18,7 +18,7 @@ from refab_common.storage import formats, schema
 from refab_common.storage.store import split_packets
 from refab_common.storage.upgrade import stored_revisions, versions
 from refab_ops.backup.installation import DATABASES, Installation, is_missing, naming_failures
-from refab_ops.local_cluster.stores import revisions_of
+from refab_ops.local_cluster.store_versions import revisions_of
 
 ROWS_AT_ONCE = 2000
 

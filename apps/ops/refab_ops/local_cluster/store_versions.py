@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from refab_common.storage import formats
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 
 
 def migrations_of(service: str) -> list[Path]:
@@ -20,12 +20,12 @@ def revisions_of(service: str) -> list[str]:
     return formats.revisions_in(migrations_of(service))
 
 
-def check_folders(data: Path, home: Home | None) -> None:
+def check_folders(data: Path, home: HomePaths | None) -> None:
     for folder in (*([home.local] if home else []), *sorted(data.glob("*/"))):
         formats.check_folder(folder)
 
 
-def check_home(home: Home) -> None:
+def check_home(home: HomePaths) -> None:
     check_folders(home.data, home)
     for path in sorted(home.data.glob("*/state.sqlite")):
         # A part says for itself what is wrong with a database that cannot be read.

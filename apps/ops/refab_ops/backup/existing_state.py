@@ -19,8 +19,8 @@ from refab_common.errors import Refused
 from refab_common.storage.database import Postgres, Sqlite
 from refab_common.storage.schema import source
 from refab_common.storage.store import LEASE_SECONDS
-from refab_ops.backup.cut import read_records
 from refab_ops.backup.installation import DATABASES, Installation, is_missing, naming_failures
+from refab_ops.backup.snapshot import read_records
 from refab_ops.local_cluster.control import describe
 
 

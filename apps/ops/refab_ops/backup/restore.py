@@ -24,13 +24,13 @@ from refab_common.storage import formats
 from refab_common.storage.database import open_database
 from refab_common.system.shared_files import locked
 from refab_monitor.output import DROPPED
-from refab_ops.backup import archive, vacancy
+from refab_ops.backup import archive, existing_state
+from refab_ops.backup.create import OF_THE_MOMENT
+from refab_ops.backup.database_loader import Load
 from refab_ops.backup.installation import DATABASES, Installation, naming_failures, open_store
-from refab_ops.backup.loading import Load
-from refab_ops.backup.taking import OF_THE_MOMENT
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity
-from refab_ops.local_cluster.stores import revisions_of
+from refab_ops.local_cluster.store_versions import revisions_of
 
 IDS_PER_SECOND = 10_000
 """More than a scheduler hands out. The backup cannot know how many followed it, but the clock bounds them."""
@@ -49,7 +49,9 @@ class Restored(Model):
     next_id: str
 
 
-def restore(installation: Installation, file: IO[bytes], label: str, force: bool, next_id: int | None) -> Restored:
+def restore_backup(
+    installation: Installation, file: IO[bytes], label: str, force: bool, next_id: int | None
+) -> Restored:
     manifest = archive.verify(file, label, _MEMBERS)
     if "scheduler" not in manifest.revisions:
         raise BadInput(f"{label} has no scheduler's database, so `refab backup` did not write it")
@@ -59,7 +61,7 @@ def restore(installation: Installation, file: IO[bytes], label: str, force: bool
         if home := installation.home:
             home.create()
             stack.enter_context(locked(home.lock))
-        found = vacancy.survey(installation)
+        found = existing_state.survey(installation)
         bus = None if home else stack.enter_context(_bus(installation))
         if found.has_state and not force:
             raise Refused(
@@ -79,7 +81,7 @@ def restore(installation: Installation, file: IO[bytes], label: str, force: bool
         next_id = next_id or max(bound, (known // IDS_PER_SECOND + 1) * IDS_PER_SECOND)
         staged.renew(Restoration(id=secrets.token_hex(4), seconds=seconds, next_job=next_id))
         if bus:
-            await_only(vacancy.delete_streams(bus))
+            await_only(existing_state.delete_streams(bus))
         elif (installation.data / "nats").exists():
             shutil.rmtree(installation.data / "nats")
         staged.put_in_place()
@@ -93,7 +95,7 @@ def _bus(installation: Installation) -> Iterator[Client]:
     except BUS_ERRORS as error:
         raise Unreachable(f"the bus does not answer ({error}), and a restore must empty it; start NATS") from None
     try:
-        await_only(vacancy.refuse_a_gateway(client))
+        await_only(existing_state.refuse_a_gateway(client))
         yield client
     except BUS_ERRORS as error:
         raise Unreachable(f"the bus failed ({error!r}), and the services' state is unchanged; try again") from None
@@ -219,6 +221,6 @@ class _Staged:
         os.sync()
 
 
-def _keep_id(home: Home, own_id: str) -> None:
+def _keep_id(home: HomePaths, own_id: str) -> None:
     """By it, `refab down` knows the jobs that have survived."""
     Identity.load(home).model_copy(update={"id": own_id}).save(home)

@@ -11,13 +11,13 @@ from refab import Client
 from refab.home import refab_home, why_remote
 from refab_common.errors import BadInput, Forbidden, RefabError, Refused, Unreachable
 from refab_ops.compose.deployment import Deployment, is_loopback
-from refab_ops.doctor import machine
+from refab_ops.doctor import machine_checks
 from refab_ops.doctor.findings import Finding, Findings, broken, listed, of_certificate, ok, warning
-from refab_ops.doctor.health import WhereToLook, judge
+from refab_ops.doctor.health_checks import WhereToLook, judge
 from refab_ops.local_cluster.control import describe
-from refab_ops.local_cluster.home import Home
-from refab_ops.local_cluster.parts import log_tail, read_plan
+from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.plan import listens_to_all
+from refab_ops.local_cluster.process_records import log_tail, read_plan
 
 Report = tuple[str | None, list[Finding]]
 
@@ -30,8 +30,8 @@ STUCK_BUILDS = {
 """By the state of an image that has a reason. An image that nobody has needed yet has none."""
 
 
-def examine(compose: Path | None) -> Report:
-    home = Home(refab_home())
+def diagnose(compose: Path | None) -> Report:
+    home = HomePaths(refab_home())
     if compose:
         if not (deployment := Deployment(compose)).exists():
             raise BadInput(f"nothing is deployed in {deployment.folder}; run `make deploy` there")
@@ -53,8 +53,12 @@ def examine(compose: Path | None) -> Report:
         return f"see {log}" + "".join(f", which ends: {line}" for line in log_tail(log).splitlines()[-1:])
 
     is_open = bool(processes) and listens_to_all(read_plan(home))
-    findings = [*machine.of_processes(processes)] if processes else []
-    return url, [*findings, *_of_gateway(Client, is_open, log_of), *machine.of_secrets(machine.secrets_in(home))]
+    findings = [*machine_checks.of_processes(processes)] if processes else []
+    return url, [
+        *findings,
+        *_of_gateway(Client, is_open, log_of),
+        *machine_checks.of_secrets(machine_checks.secrets_in(home)),
+    ]
 
 
 def _of_compose(deployment: Deployment) -> Report:
@@ -62,10 +66,10 @@ def _of_compose(deployment: Deployment) -> Report:
         return f"see `docker compose logs {part.partition(':')[0]}`"
 
     return deployment.local_url, [
-        *machine.of_containers(deployment),
+        *machine_checks.of_containers(deployment),
         *_of_gateway(deployment.client, not is_loopback(deployment["LISTEN"]), log_of),
-        *machine.of_certificate_files(deployment),
-        *machine.of_secrets([deployment.env_file, deployment.secrets]),
+        *machine_checks.of_certificate_files(deployment),
+        *machine_checks.of_secrets([deployment.env_file, deployment.secrets]),
     ]
 
 

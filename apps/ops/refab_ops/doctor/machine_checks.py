@@ -11,11 +11,11 @@ import psutil
 
 from refab.home import login_file
 from refab_common.errors import RefabError
-from refab_ops.compose import certificates, engine
+from refab_ops.compose import certificates, docker
 from refab_ops.compose.deployment import Deployment
 from refab_ops.doctor.findings import Findings, broken, listed, of_certificate, ok, warning
 from refab_ops.local_cluster.control import Process
-from refab_ops.local_cluster.home import Home
+from refab_ops.local_cluster.home import HomePaths
 
 SECRET_VARIABLES = ("REFAB_TLS_KEY", "REFAB_NATS_CREDENTIALS", "REFAB_NATS_ISSUER")
 FREQUENT_RESTARTS, SETTLED_SECONDS = 3, 60
@@ -45,7 +45,7 @@ def _is_new(pid: int | None) -> bool:
 
 def of_containers(deployment: Deployment) -> Findings:
     try:
-        containers = engine.containers(deployment)
+        containers = docker.containers(deployment)
     except RefabError as error:
         yield warning("containers", f"Docker cannot list them: {error}", "start Docker, or see that you may use it")
         return
@@ -74,7 +74,7 @@ def of_certificate_files(deployment: Deployment) -> Findings:
             yield broken("certificates", str(error), "run `make deploy`")
 
 
-def secrets_in(home: Home) -> list[Path]:
+def secrets_in(home: HomePaths) -> list[Path]:
     named = [Path(path) for variable in SECRET_VARIABLES if (path := os.environ.get(variable))]
     return [home.client_settings, login_file(), home.local, home.data, *named]
 
