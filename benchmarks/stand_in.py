@@ -12,11 +12,12 @@ from collections import defaultdict
 from typing import Any
 
 from benchmarks.bus import Bus
-from refab_common.bus.wire import HEARTBEATS, LIVE, Numbering
+from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
 from refab_common.contracts.base import Event
 from refab_common.contracts.resources import Node
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.subjects import HEARTBEATS, LIVE
 from refab_common.units import GIB
 
 TICK_SECONDS = 0.02

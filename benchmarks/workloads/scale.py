@@ -13,8 +13,8 @@ from benchmarks.fleet import stand_in_cluster
 from benchmarks.measuring import FAILURES, BenchmarkFailed, Options, in_turns, note, wait_until
 from benchmarks.peers import kube
 from benchmarks.report import Figure, Target
-from refab_common.bus.wire import LIVE
 from refab_common.contracts.events import AllocationGranted
+from refab_common.subjects import LIVE
 
 SHAPES = list(product((1, 2, 3, 4), (1, 2, 4, 8, 16)))
 """CPUs and GiB."""

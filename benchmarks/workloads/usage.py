@@ -9,9 +9,10 @@ from benchmarks.bus import Bus
 from benchmarks.cluster import Cluster, cluster_of, local_cluster
 from benchmarks.measuring import BenchmarkFailed, Options, wait_until
 from benchmarks.report import Figure, Target
-from refab_common.bus.wire import USAGE, Numbering
+from refab_common.bus.wire import Numbering
 from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.usage import Usage
+from refab_common.subjects import USAGE
 from refab_common.units import MIB
 from refab_monitor.domain.core import SAMPLES_PER_SECOND
 from refab_worker.launcher.meter import SLOWEST, interval

@@ -5,8 +5,8 @@ import json
 import secrets
 
 from refab_common.bus.connection import BUS_ERRORS, connect
-from refab_common.bus.wire import EVENTS, OUTPUT, SPAN_HEADER, USAGE
 from refab_common.errors import Unreachable
+from refab_common.subjects import EVENTS, OUTPUT, SPAN_HEADER, USAGE
 
 SOURCE = "faulty"
 SUBJECTS = (

@@ -16,7 +16,7 @@ from pydantic import BaseModel, TypeAdapter
 
 import refab_common
 from refab_common.bus.rpc import reply_type
-from refab_common.contracts.base import Command, Event, Message, Notice, Query, Request, WorkerEvent
+from refab_common.contracts.base import Command, Event, Message, Notice, Query, Request, SideEffectRequest, WorkerEvent
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.workflows import Work
 from refab_common.core import Core
@@ -26,7 +26,14 @@ from refab_replay.cores import CORES, make_core
 from refab_worker.staging.attempt_directory import StagingState
 
 SOURCE = Path(refab_common.__file__).parents[3]
-MESSAGE_ROLES = {"worker-event": WorkerEvent, "event": Event, "notice": Notice, "command": Command, "query": Query}
+MESSAGE_ROLES = {
+    "worker-event": WorkerEvent,
+    "event": Event,
+    "notice": Notice,
+    "command": Command,
+    "query": (Query, SideEffectRequest),
+}
+"""A request with a side effect is sent and answered exactly as a query is."""
 
 
 def source_files() -> dict[str, Path]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from refab_common.bus.wire import SPAN_HEADER, Numbering, Packet, Span, unpack
+from refab_common.bus.wire import Numbering, Span, unpack
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobStarted
 from refab_common.contracts.jobs import JobSpec, job_id, parse_job_id
@@ -15,6 +15,8 @@ from refab_common.contracts.matching import Selector, Toleration
 from refab_common.contracts.output import Piece, Shipment
 from refab_common.errors import BadInput
 from refab_common.indexes import MAX_INDEX, Indexes
+from refab_common.storage.outbox import Packet
+from refab_common.subjects import SPAN_HEADER
 from refab_common.units import TIB, format_duration, format_size, parse_duration, parse_size
 from refab_common.validation import checked, parse_functions
 from refab_jobfiles.condor import expressions

@@ -15,7 +15,7 @@ from typing import Any
 from refab import Client, NotFound, Unreachable
 from refab_common.bus.rpc import answering, ask
 from refab_common.bus.streams import open_session
-from refab_common.bus.wire import Numbering, Packet
+from refab_common.bus.wire import Numbering
 from refab_common.contracts.base import Done, Reason
 from refab_common.contracts.jobs import Attempt, Job, JobSpec
 from refab_common.contracts.requests.accelerator import AddImage, Files, FindUnusedFiles, Images, ListImages
@@ -24,6 +24,7 @@ from refab_common.contracts.requests.monitor import GetPeaks, OutputChunk, Peak,
 from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, Progress, SubmitJob, Submitted
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
+from refab_common.storage.outbox import Packet
 from refab_ops.local_cluster.ports import free_port
 from support.servers import NatsServer
 from support.waiting import wait_until

@@ -10,13 +10,15 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 from pydantic_core import to_json
 
-from refab_common.bus.connection import connect
-from refab_common.bus.streams import BUS_ERRORS, CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
-from refab_common.bus.wire import EVENTS, EVERYONE, PACKED_BYTES, USAGE, Packet, name_of, source_of, token
+from refab_common.bus.connection import BUS_ERRORS, connect
+from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
+from refab_common.bus.wire import PACKED_BYTES, name_of, source_of
 from refab_common.contracts.base import WorkerEvent
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.storage.outbox import Packet
+from refab_common.subjects import EVENTS, EVERYONE, USAGE, token
 from refab_replay.files import Line
 
 SCRATCH = "Filled by `refab events replay --into`"

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from pydantic_core import to_json
 
-from refab_common.bus.wire import PACKED_BYTES, Numbering, Packet, source_of
+from refab_common.bus.wire import PACKED_BYTES, Numbering, source_of
 from refab_common.contracts.base import Event
 from refab_common.contracts.events import CoreRestored, LocalInput, StateRecorded, StepRecorded
 from refab_common.core import Core, Input, Restored, Snapshot, Step
+from refab_common.storage.outbox import Packet
 
 HELD_BYTES = 64 * 1024
 

@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from refab_common.bus.rpc import Answer, answering
+from refab_common.compat import StrictTaskGroup
 from refab_common.contracts.image_builds import KeepBuiltImage
 from refab_common.contracts.image_files import AddStoredImage
 from refab_common.contracts.requests.gateway import ReadFile
@@ -19,7 +20,6 @@ from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
 from refab_common.runtime.health import keep_health_file_fresh, running_version
 from refab_common.settings import RuntimeSettings, from_environment
-from refab_common.system.task_group import StrictTaskGroup
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.backend import Backend

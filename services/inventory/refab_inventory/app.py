@@ -5,13 +5,13 @@ from collections import Counter
 
 from nats.aio.msg import Msg
 
-from refab_common.bus.wire import HEARTBEATS, token
 from refab_common.contracts.requests.inventory import GetNode, ListNodes, NodePage, NodeView
 from refab_common.core import handles
 from refab_common.errors import NotFound
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.subjects import HEARTBEATS, token
 from refab_inventory.domain.core import InventoryCore, InventorySettings, WorkerHeard, WorkerSilent
 from refab_inventory.domain.views import list_nodes, node_view
 

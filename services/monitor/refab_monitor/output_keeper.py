@@ -17,12 +17,13 @@ from nats.js.errors import NotFoundError
 
 from refab_common.bus.rpc import ask
 from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, Session
-from refab_common.bus.wire import EVENTS, OUTPUT, unpack
+from refab_common.bus.wire import unpack
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Gap, Piece, Shipment, Synced
 from refab_common.contracts.requests.monitor import OutputChunk, ReadOutput
 from refab_common.contracts.requests.scheduler import FindExpiredJobs
 from refab_common.errors import RefabError
+from refab_common.subjects import EVENTS, OUTPUT
 from refab_common.system.retention import Retention
 from refab_monitor.output import OutputFiles, StreamFiles, unpacked
 from refab_monitor.output_sweeps import Sweeper

@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 from refab_common.bus.streams import open_session
-from refab_common.bus.wire import OUTPUT, Numbering
+from refab_common.bus.wire import Numbering
+from refab_common.compat import StrictTaskGroup, cancellably
 from refab_common.contracts.base import Reason
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Piece, Shipment
+from refab_common.subjects import OUTPUT
 from refab_common.system.retention import Retention
-from refab_common.system.retry import cancellably
-from refab_common.system.task_group import StrictTaskGroup
 from refab_monitor import output_keeper
 from refab_monitor.output import OutputFiles, StreamFiles
 

@@ -17,7 +17,7 @@ from refab_common.bus.connection import on_refusal
 from refab_common.bus.readers import Reader, WorkerReader
 from refab_common.bus.rpc import ask
 from refab_common.bus.streams import Session
-from refab_common.bus.wire import HEARTBEATS, USAGE, Numbering, token
+from refab_common.bus.wire import Numbering
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.events import JobUsageSampled
@@ -32,6 +32,7 @@ from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, SessionTask
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
+from refab_common.subjects import HEARTBEATS, USAGE, token
 from refab_common.system.sockets import remove_socket_folder
 from refab_worker.devices import grants
 from refab_worker.devices.hardware import Hardware, Preloads

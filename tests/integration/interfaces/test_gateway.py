@@ -16,14 +16,16 @@ from pathlib import Path
 import pytest
 
 from refab import BadInput, Client, ImageConfig, NotFound, OutputLost, Refused, Unreachable
-from refab_common.bus.wire import USAGE, Numbering, Packet
+from refab_common import compat
+from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
 from refab_common.contracts.base import Event, Reason
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.gateway import FileChunk
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
-from refab_common.system import task_group
+from refab_common.storage.outbox import Packet
+from refab_common.subjects import USAGE
 from refab_gateway import app
 from refab_ops.local_cluster.ports import free_port
 from support.hardware.xclbin import PLATFORM, build_xclbin
@@ -342,7 +344,7 @@ def test_gateway_stops_although_a_sweep_drops_its_cancel(
         outlasted.append(await asyncio.sleep(30))
 
     monkeypatch.setattr(app, "sweep_files", sweep)
-    monkeypatch.setattr(task_group, "REPEAT_SECONDS", 0.01)
+    monkeypatch.setattr(compat, "RECANCEL_SECONDS", 0.01)
     asyncio.run(app.serve(stop))
 
     assert stop.is_set()

@@ -15,8 +15,8 @@ import pytest
 from refab import BadInput, JobSpec, Refused
 from refab_common.bus.connection import connect
 from refab_common.bus.rpc import ask
-from refab_common.bus.wire import REQUESTS
 from refab_common.contracts.transfers import AwaitOutputs, ReadCredentials
+from refab_common.subjects import REQUESTS
 from refab_common.units import MIB
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings

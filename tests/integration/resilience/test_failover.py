@@ -4,7 +4,6 @@ import asyncio
 import errno
 import os
 import time
-from contextlib import suppress
 
 import asyncpg
 import pytest
@@ -12,14 +11,14 @@ from sqlalchemy import insert, update
 
 from refab_common.bus import readers, rpc
 from refab_common.bus.rpc import ask
-from refab_common.bus.wire import REQUESTS, SPAN_HEADER, Numbering, Span
+from refab_common.bus.wire import Numbering, Span
 from refab_common.contracts.output import Piece
 from refab_common.contracts.workflows import WORKFLOW_TARGET
-from refab_common.errors import LeadershipLost, NotFound, Unreachable
+from refab_common.errors import NotFound, Unreachable
 from refab_common.runtime.clock import Clock
 from refab_common.storage import schema
 from refab_common.storage.store import Commit, Store
-from refab_common.system import task_group
+from refab_common.subjects import REQUESTS, SPAN_HEADER
 from refab_monitor import output
 from refab_worker.launcher import segments
 from support.toys import Heard, Listener, Listening, ListeningWorker, Said, Speaker, Whispered, database
@@ -158,30 +157,6 @@ def test_a_full_disk_is_waited_out_whichever_file_it_hits(scenario, monkeypatch)
         async with rig.running(Listener, Listening):
             await rig.await_listener()
         assert not failures
-
-
-def test_a_term_ends_though_its_tasks_drop_a_cancel(monkeypatch):
-    monkeypatch.setattr(task_group, "REPEAT_SECONDS", 0.01)
-
-    async def deaf_once():
-        with suppress(asyncio.CancelledError):
-            await asyncio.Future()
-        await asyncio.Future()
-
-    async def depose():
-        raise LeadershipLost("another has taken over")
-
-    async def term():
-        async with task_group.StrictTaskGroup() as tasks:
-            tasks.create_task(deaf_once())
-            tasks.create_task(depose())
-            await deaf_once()
-
-    async def story():
-        (ended,), _ = await asyncio.wait([asyncio.create_task(term())], timeout=60)
-        assert [type(error) for error in ended.exception().exceptions] == [LeadershipLost]
-
-    asyncio.run(story())
 
 
 @pytest.mark.parametrize(("patience", "kept"), [(3600, b"last words"), (0, b"")])

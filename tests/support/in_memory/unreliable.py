@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from refab_common.bus.readers import Reader
-from refab_common.bus.wire import EVERYONE, Numbering, Span, type_in, unpack
+from refab_common.bus.wire import Numbering, Span, type_in, unpack
 from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.core import Input
 from refab_common.storage.store import Position
+from refab_common.subjects import EVERYONE
 from refab_simulator.bus import Published
 from refab_simulator.cluster import MemoryCluster
 

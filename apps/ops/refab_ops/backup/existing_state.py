@@ -12,13 +12,13 @@ from sqlalchemy import Connection, inspect, select
 from sqlalchemy.exc import DBAPIError
 
 from refab_common.bus.streams import BUS_TIMEOUT, CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
-from refab_common.bus.wire import REQUESTS
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.restoring import RESTORATION
 from refab_common.errors import Refused
 from refab_common.storage.database import Postgres, Sqlite
 from refab_common.storage.schema import source
 from refab_common.storage.store import LEASE_SECONDS
+from refab_common.subjects import REQUESTS
 from refab_ops.backup.installation import DATABASES, Installation, is_missing, naming_failures
 from refab_ops.backup.snapshot import read_records
 from refab_ops.local_cluster.control import describe

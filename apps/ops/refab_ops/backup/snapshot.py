@@ -15,7 +15,7 @@ from refab_common.contracts.workflows import WORKFLOW_TARGET
 from refab_common.errors import RefabError, Refused
 from refab_common.runtime.service import APPLIED, SENT
 from refab_common.storage import formats, schema
-from refab_common.storage.store import split_packets
+from refab_common.storage.outbox import split_packets
 from refab_common.storage.upgrade import stored_revisions, versions
 from refab_ops.backup.installation import DATABASES, Installation, is_missing, naming_failures
 from refab_ops.local_cluster.store_versions import revisions_of

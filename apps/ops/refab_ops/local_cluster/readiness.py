@@ -10,7 +10,6 @@ import nats.errors
 
 from refab import Client
 from refab_common.bus.connection import connect
-from refab_common.bus.wire import REQUESTS
 from refab_common.contracts.base import Request
 from refab_common.contracts.pools import ListPools
 from refab_common.contracts.requests.accelerator import ListImages
@@ -19,6 +18,7 @@ from refab_common.contracts.requests.monitor import GetPeaks
 from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.errors import RefabError, Unreachable
 from refab_common.settings import RuntimeSettings
+from refab_common.subjects import REQUESTS
 from refab_ops.local_cluster.control import describe
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.process_records import Part, log_tail

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from refab.home import refab_home
 from refab_common.bus.credentials import Credential
-from refab_common.bus.wire import token as subject_token
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.errors import BadInput
 from refab_common.runtime.process import run_process
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.subjects import token as subject_token
 from refab_common.validation import checked
 from refab_ops.local_cluster.plan import this_machine
 from refab_ops.node.enrolment import Enrolment, enrol_host, enrol_pilot, enrolled_here

@@ -14,20 +14,19 @@ import nats.errors
 from nats.aio.client import Client
 
 from refab_common.bus.credentials import Credential
-from refab_common.bus.wire import REPLIES
+from refab_common.compat import PERMISSION_DENIED, close_socket, silence_tls_eof_warning
 from refab_common.errors import BadInput
 from refab_common.settings import RuntimeSettings
+from refab_common.subjects import REPLIES
 
 BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
 RELOAD_SECONDS = 1.0
-_DENIED = "permissions violation"
 
 on_refusal = ContextVar[Callable[[str], None] | None]("on_refusal", default=None)
 """Hears that the bus has refused the credential. A service only waits, but a removed host must end its jobs."""
 
 log = logging.getLogger(__name__)
-# nats-py starts TLS beneath a plain stream, and asyncio then warns of every connection that ends.
-logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
+silence_tls_eof_warning()
 
 
 class _Refusal(ConnectionError):
@@ -76,27 +75,14 @@ async def _connect_to_any(settings: RuntimeSettings, options: dict[str, Any]) ->
         except (*BUS_ERRORS, OSError) as error:
             problems.append(f"{urlsplit(url).netloc.rpartition('@')[2]} {_cause(error, settings)}")
             refused = refused or _is_refusal(error)
-            if client._transport:  # nats-py leaves the socket open.
-                with suppress(AttributeError):
-                    client._transport.close()  # type: ignore[no-untyped-call]
+            close_socket(client)
     problem = "; ".join(sorted(problems)) or "REFAB_NATS_URL names no server"
     raise (_Refusal if refused else ConnectionError)(problem)
 
 
-def reconnect_after_any_error(client: Client) -> None:
-    """nats-py gives up for good when a server hangs up with an error, as it does after a change of the rights."""
-    process = client._process_err
-
-    async def process_error(err_msg: str) -> None:
-        await (process(err_msg) if _DENIED in err_msg else client._process_op_err(nats.errors.Error(err_msg)))
-
-    client._error_cb = report_error  # FastStream's raises on a refusal, which would end the reconnecting.
-    client._process_err = process_error  # type: ignore[method-assign]
-
-
 def was_denied(client: Client, subject: str) -> bool:
     """The server drops such a message, so its sender sees only a timeout."""
-    return f'{_DENIED} for publish to "{subject.lower()}"' in str(client.last_error)
+    return f'{PERMISSION_DENIED} for publish to "{subject.lower()}"' in str(client.last_error)
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -119,7 +105,7 @@ def _cause(error: Exception, settings: RuntimeSettings) -> str:
 
 async def report_error(error: Exception) -> None:
     """nats-py would log a traceback for each failed connection, which the caller sees anyway."""
-    if _DENIED in str(error):
+    if PERMISSION_DENIED in str(error):
         log.error("the bus does not let this credential do that (%s); check REFAB_NATS_CREDENTIALS", error)
     else:
         log.debug("bus error: %r", error)

@@ -8,8 +8,8 @@ import nats.errors
 from nats.aio.client import Client
 from pydantic import ValidationError
 
+from refab_common.compat import keeping_cancels
 from refab_common.contracts.requests.runtime import LeaderUptime
-from refab_common.system.retry import keeping_cancels
 
 FIRST_LOOK_SECONDS, LOOK_SECONDS = 1.0, 0.3
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from refab_common.bus.credentials import Credential, Key
 from refab_common.bus.permissions import RIGHTS, Role
-from refab_common.bus.wire import token
 from refab_common.errors import BadInput
+from refab_common.subjects import token
 
 _UNLIMITED = {"subs": -1, "data": -1, "payload": -1}
 _ACCOUNT_LIMITS = _UNLIMITED | {"conn": -1, "imports": -1, "exports": -1, "wildcards": True}

@@ -6,32 +6,22 @@ enrolled. The server fills in `{{...}}` from a credential.
 
 from typing import Any, Literal
 
-from refab_common.bus.wire import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, REPLIES, REQUESTS, USAGE
 from refab_common.contracts import events, transfers
-from refab_common.contracts.base import Request
+from refab_common.contracts.base import Message, Request
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.usage import PACE
+from refab_common.subjects import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, REPLIES, REQUESTS, USAGE
 
 Role = Literal["service", "worker", "submit-side", "observer"]
 
 _NAME, _NODE = "{{name()}}", "{{tag(node)}}"
 
-_WORKERS_EVENTS = (
-    events.NodeReported,
-    events.NodeLeaving,
-    events.WorkReported,
-    events.RegionReadBack,
-    events.JobStarted,
-    events.JobSuspended,
-    events.JobExited,
-    events.JobsReturned,
-    events.AllocationClosed,
-    events.InputSetAside,
-    events.StepRecorded,
-    events.CoreRestored,
-    events.StateRecorded,
-)
+_WORKERS_EVENTS = [
+    name
+    for name, kind in Message.registry.items()
+    if kind.__module__ in (events.worker.__name__, events.runtime.__name__) and kind is not events.JobUsageSampled
+]
 _WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
     ReadFile,
     transfers.WriteFile,
@@ -49,7 +39,7 @@ def _asking(kind: type[Request[Any]]) -> str:
 
 
 _WORKER_PUBLISHES = [
-    *(f"{EVENTS}.{kind.type}.{_NAME}.{EVERYONE}" for kind in _WORKERS_EVENTS),
+    *(f"{EVENTS}.{name}.{_NAME}.{EVERYONE}" for name in _WORKERS_EVENTS),
     *map(_asking, _WORKERS_REQUESTS),
     f"{USAGE}.{events.JobUsageSampled.type}.{_NAME}.{EVERYONE}",
     f"{OUTPUT}.{_NODE}",

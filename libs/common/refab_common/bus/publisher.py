@@ -6,13 +6,15 @@ import time
 
 from nats.aio.msg import Msg
 
+from refab_common.batching import PUBLISH_DELAY_SECONDS
 from refab_common.bus.streams import CONTROL_STREAM, Session
-from refab_common.bus.wire import EVENTS, Numbering, Packet, Span, name_of, token
+from refab_common.bus.wire import Numbering, Span, name_of
 from refab_common.errors import RefabError
+from refab_common.storage.outbox import Packet
 from refab_common.storage.store import Store
+from refab_common.subjects import EVENTS, token
 
 PIPELINE_DEPTH = 1000
-GATHER_SECONDS = 0.03
 LOST_AFTER_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ class Publisher:
         if not (gather or len(packets) == 1):
             self.flush()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
+            self._timer = asyncio.get_running_loop().call_later(PUBLISH_DELAY_SECONDS, self.flush)
 
     def flush(self) -> None:
         if self._timer:

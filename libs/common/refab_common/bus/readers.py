@@ -11,9 +11,10 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from refab_common.bus.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
-from refab_common.bus.wire import EVENTS, LIVE, Span, name_of, token
+from refab_common.bus.wire import Span, name_of
+from refab_common.compat import StrictTaskGroup
 from refab_common.storage.store import Position
-from refab_common.system.task_group import StrictTaskGroup
+from refab_common.subjects import EVENTS, LIVE, token
 
 Deliver = Callable[[str, Span, bytes], None]
 """Takes a message's subject, span and data."""

@@ -14,15 +14,17 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
-from refab_common.bus.connection import BUS_ERRORS, connect, options_for, reconnect_after_any_error, was_denied
+from refab_common.bus.connection import BUS_ERRORS, connect, options_for, report_error, was_denied
 from refab_common.bus.failover import request_of_leader
-from refab_common.bus.wire import MAX_EVENT_BYTES, REPLIES, REQUESTS, token
+from refab_common.bus.wire import MAX_EVENT_BYTES
+from refab_common.compat import cancellably, keeping_cancels, reconnect_after_any_error
 from refab_common.contracts.base import Model, Reply, Request
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.requests.runtime import GetLeaderUptime, LeaderUptime
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable, error_for
 from refab_common.settings import RuntimeSettings
-from refab_common.system.retry import cancellably, keep_trying, keeping_cancels
+from refab_common.subjects import REPLIES, REQUESTS, token
+from refab_common.system.retry import keep_trying
 
 Answer = Callable[[Any], Awaitable[Model]]
 
@@ -186,7 +188,7 @@ async def answering(
     async for attempt in keep_trying("the bus", (*BUS_ERRORS, OSError)):
         with attempt:
             await cancellably(probe())
-    reconnect_after_any_error(client := await broker.connect())
+    reconnect_after_any_error(client := await broker.connect(), report_error)
     try:
         await broker.start()
         began = time.monotonic()

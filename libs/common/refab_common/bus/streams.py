@@ -15,12 +15,11 @@ from nats.aio.client import Client
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
-from refab_common.bus.connection import BUS_ERRORS as BUS_ERRORS
-from refab_common.bus.connection import connect
-from refab_common.bus.wire import EVENTS, LIVE, OUTPUT, USAGE
+from refab_common.bus.connection import BUS_ERRORS, connect
+from refab_common.compat import StrictTaskGroup, cancellably
 from refab_common.settings import RuntimeSettings
-from refab_common.system.retry import cancellably, keep_trying
-from refab_common.system.task_group import StrictTaskGroup
+from refab_common.subjects import EVENTS, LIVE, OUTPUT, USAGE
+from refab_common.system.retry import keep_trying
 from refab_common.units import GIB
 
 CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM = "REFAB_EVENTS", "REFAB_USAGE", "REFAB_OUTPUT"

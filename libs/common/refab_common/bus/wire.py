@@ -2,18 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from pydantic import TypeAdapter
 
 from refab_common.contracts.base import Event, Message, Model, WorkerEvent, rfc3339
+from refab_common.storage.outbox import Packet
+from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, token
 
-EVENTS, LIVE, USAGE, OUTPUT = "refab.events", "refab.live", "refab.usage", "refab.output"
-HEARTBEATS, REQUESTS, REPLIES = "refab.heartbeats", "refab.requests", "refab.replies"
-EVERYONE = "-"
-SPAN_HEADER = "Refab-Span"
 _SPAN = re.compile(r"([\w.:+/-]{1,200})" + r" (\d{1,18})" * 4, re.ASCII)
 """A source becomes a key in a database, and a part of other events' JSON."""
 
@@ -22,11 +19,6 @@ MAX_EVENT_BYTES = 1000 * 1000
 """Leaves room for subject and headers in the bus's default limit of 1 MiB."""
 
 Data = TypeVar("Data", bound=Event)
-
-
-def token(name: str) -> str:
-    """A name as one part of a subject."""
-    return name.replace(".", "~")
 
 
 def source_of(event_id: str) -> tuple[str, int]:
@@ -73,20 +65,6 @@ class Span(NamedTuple):
         """
         before = self.previous if as_target else self.first - 1
         return applied < self.first and before <= max(applied, self.confirmed)
-
-
-@dataclass(slots=True)
-class Packet:
-    """A message that is ready to publish: consecutive events of one subject, as a CloudEvents batch."""
-
-    subject: str
-    first: int
-    last: int
-    previous: int
-    data: bytes
-
-    def headers(self, source: str, confirmed: int) -> dict[str, str]:
-        return {SPAN_HEADER: f"{source} {self.first} {self.last} {self.previous} {confirmed}"}
 
 
 class Numbering:

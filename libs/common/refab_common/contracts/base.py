@@ -133,6 +133,14 @@ class Query(Request[Reply], Generic[Reply]):
     """Reads committed state and changes nothing."""
 
 
+class SideEffectRequest(Request[Reply], Generic[Reply]):
+    """Changes something outside every core, such as a stored file or a terminal, so it is no input of a core.
+
+    It is answered as a query is, and is neither committed nor recorded. A sender repeats a request that gets no reply,
+    so handling it twice must be harmless.
+    """
+
+
 class Done(Model):
     """The reply that has nothing to add."""
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from refab_common.bus.wire import EVENTS, EVERYONE, SPAN_HEADER, USAGE
 from refab_common.contracts import events, image_builds, image_files, pools, workflows
 from refab_common.contracts.base import Event, Message, WorkerEvent
+from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, USAGE
 
-_MODULES = (events.__name__, image_builds.__name__, image_files.__name__, pools.__name__, workflows.__name__)
+_MODULES_WITH_EVENTS = tuple(module.__name__ for module in (events, image_builds, image_files, pools, workflows))
 _SCHEMAS = "#/components/schemas/"
 _TEXT = {"type": "string"}
 _CLOUD_EVENT = {
@@ -28,7 +28,7 @@ _SPAN = _TEXT | {"description": "`SOURCE FIRST LAST PREVIOUS CONFIRMED`: the num
 
 
 def event_types() -> dict[str, type[Event]]:
-    ours = {name: kind for name, kind in Message.registry.items() if kind.__module__ in _MODULES}
+    ours = {name: kind for name, kind in Message.registry.items() if kind.__module__.startswith(_MODULES_WITH_EVENTS)}
     return {name: kind for name, kind in ours.items() if issubclass(kind, Event)}
 
 

@@ -16,8 +16,8 @@ from refab_common.contracts.base import (
     Event,
     Model,
     Name,
-    Query,
     Reason,
+    SideEffectRequest,
     Size,
     Text,
     UserModel,
@@ -155,7 +155,7 @@ class KeptImage(Model):
     """With what its file says of itself. It is null while the file is still being copied; ask again then."""
 
 
-class KeepBuiltImage(Query[KeptImage], wire_type="keep-built-image"):
+class KeepBuiltImage(SideEffectRequest[KeptImage], wire_type="keep-built-image"):
     """Stores a build job's output as the file of an image."""
 
     service = "gateway"

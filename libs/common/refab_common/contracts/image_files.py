@@ -4,14 +4,14 @@ The scheduler has the submit side store the file, and then has the gateway make 
 work of either query can outlast a reply. It is then answered with `done` false, and is sent again.
 """
 
-from refab_common.contracts.base import Digest, Event, Query
+from refab_common.contracts.base import Digest, Event, SideEffectRequest
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.resources import Image
 from refab_common.contracts.transfers import OperationStatus
 
 
-class StoreImageFile(Query[OperationStatus], OfAttempt, wire_type="store-image-file"):
+class StoreImageFile(SideEffectRequest[OperationStatus], OfAttempt, wire_type="store-image-file"):
     """Stores the file and its manifest, with the rights of `unix_user`. The reply is their listing.
 
     Only a service may send this, because it names its own path. `attempt` is the ticket of the read.
@@ -28,7 +28,7 @@ class StoredImage(OperationStatus):
     image: Image | None = None
 
 
-class AddStoredImage(Query[StoredImage], wire_type="add-stored-image"):
+class AddStoredImage(SideEffectRequest[StoredImage], wire_type="add-stored-image"):
     """Makes the file that `StoreImageFile` listed one of the owner's own images, with the checks of an upload."""
 
     service = "gateway"

@@ -5,7 +5,7 @@ One whose work outlasts a reply is answered with `done` false, and is then sent 
 
 from pydantic import Field
 
-from refab_common.contracts.base import Digest, Model, Query
+from refab_common.contracts.base import Digest, Model, Query, SideEffectRequest
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.accelerator import Files
@@ -42,7 +42,7 @@ class FindMissingFiles(Query[Files], wire_type="find-missing-files"):
     digests: tuple[Digest, ...] = Field(max_length=5000)
 
 
-class WriteFile(Query[OperationStatus], wire_type="write-file"):
+class WriteFile(SideEffectRequest[OperationStatus], wire_type="write-file"):
     """Up to 512 KiB of a job's file. The last piece is done once the whole is stored."""
 
     model_config = OutputChunk.model_config
@@ -58,13 +58,13 @@ class WriteFile(Query[OperationStatus], wire_type="write-file"):
 # The submit side. It takes every path from the scheduler's spec, and serves only the node that has the attempt.
 
 
-class StoreInputs(Query[OperationStatus], OfAttempt, wire_type="store-inputs"):
+class StoreInputs(SideEffectRequest[OperationStatus], OfAttempt, wire_type="store-inputs"):
     """Those that were not stored at submit time."""
 
     service = SUBMIT_SIDE
 
 
-class DeliverOutputs(Query[OperationStatus], OfAttempt, wire_type="deliver-outputs"):
+class DeliverOutputs(SideEffectRequest[OperationStatus], OfAttempt, wire_type="deliver-outputs"):
     service = SUBMIT_SIDE
     outputs: Digest | None
     streams: Digest | None

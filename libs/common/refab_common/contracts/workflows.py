@@ -15,6 +15,7 @@ from refab_common.contracts.base import (
     Name,
     Query,
     Reason,
+    SideEffectRequest,
     Text,
     Time,
     UserModel,
@@ -391,7 +392,7 @@ class AwaitWorkflows(Query[WorkflowProgress], wire_type="await-workflows"):
     patience: float = Field(default=0, ge=0, le=2)
 
 
-class PrepareTask(Query[Task], wire_type="prepare-task"):
+class PrepareTask(SideEffectRequest[Task], wire_type="prepare-task"):
     """Stores a job's variables on top of `environment`, looks up its image, and checks that its owner may run it."""
 
     service = "gateway"

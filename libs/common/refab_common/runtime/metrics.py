@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from refab_common.bus.wire import Packet, type_in
+from refab_common.bus.wire import type_in
 from refab_common.contracts.watching import Metrics
+from refab_common.storage.outbox import Packet
 
 
 class MetricCounters:

@@ -14,11 +14,13 @@ from nats.aio.client import Client
 from pydantic import ValidationError
 from sqlalchemy import MetaData
 
+from refab_common.batching import BURST_GAP_SECONDS
 from refab_common.bus.publisher import Publisher
 from refab_common.bus.readers import Reader, StreamReader
 from refab_common.bus.rpc import Answer, answering
 from refab_common.bus.streams import CONTROL_STREAM, Session, keep_sessions
 from refab_common.bus.wire import Numbering, Span, speaks_for_itself, type_in, unpack
+from refab_common.compat import StrictTaskGroup
 from refab_common.contracts.base import Command, Event, Model, Notice
 from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside
@@ -34,7 +36,6 @@ from refab_common.runtime.steps import Batch
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
 from refab_common.storage.store import LEASE_SECONDS, Commit, Position, Store, Term
-from refab_common.system.task_group import StrictTaskGroup
 
 AnyCore = TypeVar("AnyCore", bound=Core)
 Method = TypeVar("Method", bound=Answer)
@@ -43,7 +44,6 @@ SessionTask = Callable[[Session], Coroutine[Any, Any, None]]
 APPLIED, SENT, SNAPSHOT = "runtime-applied", "runtime-sent", "runtime-snapshot"
 INBOX_LIMIT = 5000
 TIDY_SECONDS = 30.0
-BURST_GAP_SECONDS = 0.015
 
 log = logging.getLogger(__name__)
 

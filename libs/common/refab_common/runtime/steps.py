@@ -4,12 +4,13 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-from refab_common.bus.wire import PACKED_BYTES, Packet
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.base import Command, Event, Model
 from refab_common.contracts.requests.runtime import BadEvent
 from refab_common.core import Changes, Input, Snapshot, Step, StepRaised, Tick, apply_changes, stored_row
 from refab_common.errors import RefabError
 from refab_common.recording import Named, Recorder
+from refab_common.storage.outbox import Packet
 from refab_common.storage.store import Commit
 
 MAX_INPUTS = 1000

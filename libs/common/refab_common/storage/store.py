@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Double, Table, bindparam, delete, func, select, text, update
 
-from refab_common.bus.wire import Packet
 from refab_common.core import Changes, Snapshot
 from refab_common.errors import LeadershipLost, RefabError
 from refab_common.storage.database import Database, Write
+from refab_common.storage.outbox import Packet, join_packets, split_packets
 from refab_common.storage.schema import outbox, records, source
 
 LEASE_SECONDS = 3.0
@@ -142,7 +142,7 @@ class Store:
             sql, in_order = self._archive[table]
             writes.append(Write(sql, list(map(in_order, rows))))
         if commit.packets:
-            row = (commit.last_number, commit.at, json.dumps(commit.causes), _join(commit.packets))
+            row = (commit.last_number, commit.at, json.dumps(commit.causes), join_packets(commit.packets))
             writes.append(Write(self._post, [row]))
         await self._write(self._advance, (commit.last_number, *commit.position), *writes)
 
@@ -157,12 +157,3 @@ class Store:
         old = outbox.c.last_number < func.coalesce(young.scalar_subquery(), confirmed + 1)
         statement = delete(outbox).where(old, outbox.c.last_number <= confirmed)
         await self._database.run(lambda connection: connection.execute(statement))
-
-
-def _join(packets: list[Packet]) -> bytes:
-    return b"\n".join(b"%b %d %d %d %b" % (p.subject.encode(), p.first, p.last, p.previous, p.data) for p in packets)
-
-
-def split_packets(stored: bytes) -> list[Packet]:
-    lines = (line.split(b" ", 4) for line in stored.split(b"\n"))
-    return [Packet(to.decode(), int(first), int(last), int(before), data) for to, first, last, before, data in lines]

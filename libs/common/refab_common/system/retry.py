@@ -1,11 +1,6 @@
 """The retry policy for infrastructure: quickly, for ever, and without flooding the log."""
 
-import asyncio
 import logging
-import sys
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
-from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random
 
@@ -16,32 +11,6 @@ def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]
-
-
-@contextmanager
-def keeping_cancels() -> Iterator[None]:
-    """`wait_for` in Python 3.11, and so nats-py, drops a cancel that comes just as its answer has."""
-    task = asyncio.current_task()
-    assert task
-    before = task.cancelling()
-    try:
-        yield
-    finally:
-        if task.cancelling() > before and not isinstance(sys.exception(), asyncio.CancelledError):
-            raise asyncio.CancelledError
-
-
-async def cancellably(work: Coroutine[Any, Any, None]) -> None:
-    """Work that fails just as it is cancelled can lose the cancel, and would then be retried for ever."""
-    task = asyncio.create_task(work)
-    try:
-        await asyncio.wait([task])
-    finally:
-        while task.cancel():
-            await asyncio.wait([task], timeout=2)
-        if not task.cancelled():
-            task.exception()  # Or it would be logged as never seen.
-    task.result()
 
 
 def keep_trying(what: str, errors: tuple[type[BaseException], ...]) -> AsyncRetrying:

@@ -15,8 +15,10 @@ from nats.js import JetStreamContext, api
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from refab_common.bus.streams import BUS_ERRORS, CONTROL_STREAM, USAGE_STREAM, open_session
-from refab_common.bus.wire import EVENTS, USAGE, Span, type_in
+from refab_common.bus.connection import BUS_ERRORS
+from refab_common.bus.streams import CONTROL_STREAM, USAGE_STREAM, open_session
+from refab_common.bus.wire import Span, type_in
+from refab_common.compat import cancellably
 from refab_common.contracts import events
 from refab_common.contracts.api.replies import Wait
 from refab_common.contracts.base import Model, Time
@@ -24,7 +26,8 @@ from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable
-from refab_common.system.retry import cancellably, leaves
+from refab_common.subjects import EVENTS, USAGE
+from refab_common.system.retry import leaves
 from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import FOR_OPERATORS, outline_of_event
 from refab_gateway.backend import Backend

@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from refab_common.compat import cancellably
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput, RefabError
 from refab_common.limits import LARGEST_BODY, check_depth, check_size, too_deep
-from refab_common.system.retry import cancellably
 from refab_common.validation import describe_errors
 
 JSON_LINES, BYTES = "application/x-ndjson", "application/octet-stream"

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from refab_common.contracts.base import Query
+from refab_common.contracts.base import Request
 from refab_common.contracts.image_files import AddStoredImage, StoreImageFile
 from refab_common.contracts.transfers import OperationStatus
 from refab_common.errors import RefabError, Unreachable
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class ImageFileReader:
-    def __init__(self, ask: Callable[[Query[Any]], Awaitable[Any]], is_wanted: Callable[[str, int], bool]) -> None:
+    def __init__(self, ask: Callable[[Request[Any]], Awaitable[Any]], is_wanted: Callable[[str, int], bool]) -> None:
         self._ask, self._is_wanted = ask, is_wanted
         self._turns = asyncio.Semaphore(READS_AT_ONCE)
 
@@ -44,7 +44,7 @@ class ImageFileReader:
             log.exception("reading the image file of job %s failed", order.job)
             return result.model_copy(update={"error": f"reading it failed inside Refab ({error!r})"[:2000]})
 
-    async def _until_done(self, order: ReadImageFile, query: Query[AnyStatus]) -> AnyStatus:
+    async def _until_done(self, order: ReadImageFile, query: Request[AnyStatus]) -> AnyStatus:
         """A service that is away must not hold a job, so this waits for as long as the job does."""
         async for attempt in keep_trying(f"the {query.service}", (Unreachable,)):
             with attempt:

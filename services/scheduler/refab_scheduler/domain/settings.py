@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from refab_common.batching import DEFAULT_LINGER_SECONDS
 from refab_common.contracts.base import Duration, Model
 from refab_scheduler.domain.cluster.image_catalogue import Flow
 
@@ -17,5 +18,5 @@ class SchedulerSettings(Model):
     queue_horizon: Duration = 0.2
     """How much work is queued ahead on an allocation."""
     queue_depth: int = Field(default=128, ge=1, le=1000)
-    linger: Duration = 0.05
+    linger: Duration = DEFAULT_LINGER_SECONDS
     """How long an idle allocation that nobody else wants waits for its shape's next job."""

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 import refab_common
 import refab_worker
+from refab_common.batching import LAUNCHER_REPORT_DELAY_SECONDS
 from refab_common.contracts.events import Batch
 from refab_common.contracts.pools import PILOT_MARK
 from refab_common.contracts.resources import Allocation
@@ -31,7 +32,7 @@ from refab_worker.execution.journal import Journal, News
 from refab_worker.execution.orphans import LOCAL_CLUSTER_MARK, RUNNER_MARK, end_orphans
 from refab_worker.isolation import memory_cgroups
 from refab_worker.launcher.attempt import Variables
-from refab_worker.launcher.main import CLEAR, CLOGGED, GATHER_SECONDS, ROUTINE, SHOWN, URGENT
+from refab_worker.launcher.main import CLEAR, CLOGGED, ROUTINE, SHOWN, URGENT
 from refab_worker.output.spool import Spool
 from refab_worker.threads import in_thread
 
@@ -310,7 +311,7 @@ class LauncherPool:
             self._read(shift)
         elif ROUTINE in signs:
             if not self._nudged:
-                asyncio.get_running_loop().call_later(GATHER_SECONDS, self._read_nudged)
+                asyncio.get_running_loop().call_later(LAUNCHER_REPORT_DELAY_SECONDS, self._read_nudged)
             self._nudged[shift.name] = shift
 
     def _read_nudged(self) -> None:

@@ -12,15 +12,13 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from refab_common.batching import LAUNCHER_REPORT_DELAY_SECONDS
 from refab_worker.launcher import processes
 from refab_worker.launcher.attempt import Attempt, CannotStart, Program, Variables
 from refab_worker.launcher.cgroup_membership import CgroupMembership
 from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.limits import NEVER
 from refab_worker.launcher.output import Output, Terminal
-
-GATHER_SECONDS = 0.02
-"""While it has work, the launcher nudges the worker no more often than this."""
 
 URGENT, ROUTINE = b"!", b"."
 SHOWN, CLOGGED, CLEAR = b"o", b"[", b"]"
@@ -114,7 +112,7 @@ class Launcher:
             line = encode(entry).encode() + b"\n"
             if os.write(self._journal, line) < len(line):
                 raise OSError("the journal's disk is full")
-            self._nudge_at = min(self._nudge_at, time.monotonic() + GATHER_SECONDS)
+            self._nudge_at = min(self._nudge_at, time.monotonic() + LAUNCHER_REPORT_DELAY_SECONDS)
 
     # Jobs
 

@@ -15,9 +15,9 @@ import nats.errors
 from pydantic import Field
 
 from refab_common.bus.streams import Session
-from refab_common.bus.wire import OUTPUT, token
 from refab_common.contracts.base import Duration, Model, Size
 from refab_common.contracts.output import Piece, Shipment, Synced
+from refab_common.subjects import OUTPUT, token
 from refab_common.units import GIB, KIB
 from refab_worker.launcher.segments import LIMITS, list_segments
 

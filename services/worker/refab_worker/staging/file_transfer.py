@@ -10,7 +10,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from refab_common.contracts.base import Query, Reply
+from refab_common.contracts.base import Reply, Request
 from refab_common.contracts.files import Entry, Listing
 from refab_common.contracts.transfers import FindMissingFiles, OperationStatus, WriteFile
 from refab_common.errors import Unreachable
@@ -24,7 +24,7 @@ PIECE_BYTES, DIGESTS_PER_QUERY = 512 * 1024, 5000
 
 
 class FileTransfer:
-    def __init__(self, folder: Path, limit: int, ask: Callable[[Query[Any]], Awaitable[Any]]) -> None:
+    def __init__(self, folder: Path, limit: int, ask: Callable[[Request[Any]], Awaitable[Any]]) -> None:
         self._cache, self._limit, self._ask = FileCache(folder, ask), limit, ask
         files = sorted(os.scandir(folder), key=lambda file: file.stat().st_mtime)
         self._sizes = {file.name: file.stat().st_size for file in files}
@@ -32,7 +32,7 @@ class FileTransfer:
         self._total = sum(self._sizes.values())
         self._in_use: Counter[str] = Counter()
 
-    async def ask(self, query: Query[Reply], is_patient: Callable[[], bool] = lambda: True) -> Reply:
+    async def ask(self, query: Request[Reply], is_patient: Callable[[], bool] = lambda: True) -> Reply:
         """Waits while the service is away, and until an errand is done."""
         async for attempt in keep_trying(f"the {query.service}", (ConnectionError,)):
             with attempt:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from nats.aio.client import Client
 
 from refab_common.bus.rpc import answering, ask
-from refab_common.contracts.base import Notice, Query
+from refab_common.contracts.base import Notice, Request
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.jobs import Outcome, Run
@@ -68,7 +68,7 @@ class StagingManager:
         self._endings: dict[str, effects.LauncherReported] = {}
         """Of shifts whose last job is still being collected."""
 
-    async def _ask(self, query: Query[Any]) -> Any:
+    async def _ask(self, query: Request[Any]) -> Any:
         await self._host.ready.wait()
         return await ask(self._host.client, query, retry_timeout=0)
 

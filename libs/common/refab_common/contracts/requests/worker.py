@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from refab_common.contracts.base import Done, Model, Query
+from refab_common.contracts.base import Done, Model, Query, SideEffectRequest
 from refab_common.contracts.requests.monitor import OutputChunk
 
 
@@ -24,7 +24,7 @@ class ReadTerminal(Query[TerminalChunk], wire_type="read-terminal"):
     patience: float = Field(default=0, ge=0, le=2)
 
 
-class WriteTerminal(Query[Done], wire_type="write-terminal"):
+class WriteTerminal(SideEffectRequest[Done], wire_type="write-terminal"):
     """Keys, a new size, or both. It is no command: what people type is never stored."""
 
     model_config = OutputChunk.model_config

@@ -1,0 +1,24 @@
+"""The short delays on one job's path, which let a burst of jobs share commits, messages and wake-ups.
+
+They are listed in the order in which a job meets them. They add up, so measure a change to one with the benchmarks of
+both a lone job and a burst. The worker's launcher imports this module, so it must stay cheap to import.
+"""
+
+BURST_GAP_SECONDS = 0.015
+"""Commands that follow each other within this time are a burst, such as a loop of submissions."""
+
+PUBLISH_DELAY_SECONDS = 0.03
+"""How long a service holds back the events of a burst, or a lone step record, because each publish wakes every service.
+
+The delay ends at once when a caller starts to wait for a result. Other events are never held back.
+"""
+
+LAUNCHER_REPORT_DELAY_SECONDS = 0.02
+"""How long routine news of a launcher, such as a started job, is collected. It is used twice.
+
+The launcher waits this long before it tells its worker that its journal has grown, and the worker waits this long for
+other launchers before it reads the journals. Urgent news skips both waits.
+"""
+
+DEFAULT_LINGER_SECONDS = 0.05
+"""How long the scheduler keeps an idle allocation for the next job of the same shape. REFAB_LINGER changes it."""

@@ -1,0 +1,30 @@
+"""The form in which the outbox table keeps the messages of one commit until they are safely on the bus."""
+
+from dataclasses import dataclass
+
+from refab_common.subjects import SPAN_HEADER
+
+
+@dataclass(slots=True)
+class Packet:
+    """A message that is ready to publish: consecutive events of one subject, as a CloudEvents batch."""
+
+    subject: str
+    first: int
+    last: int
+    previous: int
+    """`first`, `last` and `previous` are event numbers, as in `bus.wire.Span`."""
+    data: bytes
+
+    def headers(self, source: str, confirmed: int) -> dict[str, str]:
+        return {SPAN_HEADER: f"{source} {self.first} {self.last} {self.previous} {confirmed}"}
+
+
+def join_packets(packets: list[Packet]) -> bytes:
+    """Writes one line for each packet. The data is compact JSON, so it holds no line break."""
+    return b"\n".join(b"%b %d %d %d %b" % (p.subject.encode(), p.first, p.last, p.previous, p.data) for p in packets)
+
+
+def split_packets(stored: bytes) -> list[Packet]:
+    lines = (line.split(b" ", 4) for line in stored.split(b"\n"))
+    return [Packet(to.decode(), int(first), int(last), int(before), data) for to, first, last, before, data in lines]

@@ -1,0 +1,23 @@
+"""The subjects of the bus, and the one header that Refab adds to messages. Released workers depend on all of them."""
+
+EVENTS = "refab.events"
+"""`refab.events.TYPE.SOURCE.TARGET` carries events, which the control stream stores."""
+LIVE = "refab.live"
+"""The server repeats each stored event here, for workers, which listen without a JetStream consumer."""
+USAGE = "refab.usage"
+"""Samples of what jobs use. They have the form of events, but a stream of their own."""
+OUTPUT = "refab.output"
+HEARTBEATS = "refab.heartbeats"
+REQUESTS = "refab.requests"
+"""`refab.requests.SERVICE.TYPE` carries commands and queries."""
+REPLIES = "refab.replies"
+
+EVERYONE = "-"
+"""The TARGET of an event that is not addressed to one worker."""
+SPAN_HEADER = "Refab-Span"
+"""Says which of its source's numbered events a message holds. `bus.wire.Span` reads it."""
+
+
+def token(name: str) -> str:
+    """Returns a name in the form that it has as one part of a subject, where a dot would separate parts."""
+    return name.replace(".", "~")
