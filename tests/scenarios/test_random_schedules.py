@@ -62,7 +62,7 @@ SABOTAGE = {
     "an instance that is in use": [(NodeInfo, "add", forgetting_instances)],
     "another job left behind": [(DeviceState, "take_back", never_resetting)],
     "on the wrong image": [(WholeRegion, "is_prepared", always(True))],
-    "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_rescue", always(None))],
+    "a job waits for ever": [(Planner, "_load_several", always(False)), (Planner, "_plan_drains", always(None))],
     "a region stays out of service": [(Loader, "_unlock", keeping_the_last_lock)],
     "differs from the hardware": [
         (DeviceState, "inspected", trusting_the_job),

@@ -286,7 +286,7 @@ class AcceleratorCore(Core):
     def allocation_released(self, event: events.AllocationReleased) -> None:
         self._loader.forget(event.allocation)
         if (allocation := self._fleet.remove(event.allocation)) and allocation.instances:
-            self._forecast.note([held.function for held in allocation.instances])
+            self._forecast.record_use([held.function for held in allocation.instances])
 
     @handles
     def region_locked(self, event: events.RegionLocked) -> None:

@@ -8,23 +8,32 @@ from refab_common.contracts.resources import Allocation, Device, Image, Node, Re
 from refab_common.core import Core, Records
 from refab_common.tree import NodeInfo, RegionKey, map_regions, regions_of, with_region
 
+READ_BACK_FIELDS = ("generation", "image", "used_by", "fault")
+
 
 @dataclass(slots=True, eq=False)
 class FleetRegion:
-    """A region, with what is allocated from it."""
+    """A region as it is now, with what is allocated from it."""
 
     id: RegionId
     name: str
     node_info: NodeInfo
     device: Device
     reported: Region
+    """Its state and image, as the inventory or the worker last reported them."""
     jobs: int = 0
     used: dict[str, int] = field(default_factory=dict)
+    """The instances of each function that are in use."""
     held: bool = False
-    """One job has the whole of it."""
+    """Whether one job has the whole region."""
 
 
 class Fleet:
+    """The stored nodes, allocations and load times, with an index of their regions.
+
+    The core updates it from events, and the loader adds load times. The planner only reads it.
+    """
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._nodes = Records(core, "nodes", Node)
@@ -44,32 +53,35 @@ class Fleet:
     def region(self, where: RegionId) -> FleetRegion | None:
         return self.regions.get(where.node, {}).get((where.device, where.index))
 
+    def _changeable_regions(self) -> list[FleetRegion]:
+        return [region for regions in self.regions.values() for region in regions.values() if not region.device.fixed]
+
     def changeable(self, device_type: str) -> list[FleetRegion]:
-        everywhere = (region for regions in self.regions.values() for region in regions.values())
-        return [region for region in everywhere if region.device.type == device_type and not region.device.fixed]
+        """The regions of that device type that can be reprogrammed."""
+        return [region for region in self._changeable_regions() if region.device.type == device_type]
 
     def accepting(self, image: Image) -> list[FleetRegion]:
         """The regions that could be reprogrammed with the image."""
-        everywhere = (region for regions in self.regions.values() for region in regions.values())
-        return [region for region in everywhere if region.device.accepts(image) and not region.device.fixed]
+        return [region for region in self._changeable_regions() if region.device.accepts(image)]
 
     def describe(self, node: Node) -> list[FleetRegion]:
-        """Returns the regions that are new."""
+        """Stores the inventory's description of a node, and returns the regions that are new."""
         known = self.regions.get(node.name, {})
         if known and self.node_infos[node.name].node.worker == node.worker:
-            # A read-back reaches this service and the inventory at once, so the inventory's word can be the older.
-            newer = {
-                key: {name: getattr(known[key].reported, name) for name in ("generation", "image", "used_by", "fault")}
-                for device, region in regions_of(node)
-                if (key := (device.name, region.index)) in known and known[key].reported.generation > region.generation
-            }
-            node = map_regions(node, lambda device, region: newer.get((device, region.index), {})) if newer else node
+            # A worker's read-back can get here before the inventory has applied it, so newer content is kept.
+            newer = {}
+            for device, described in regions_of(node):
+                key = (device.name, described.index)
+                if key in known and known[key].reported.generation > described.generation:
+                    newer[key] = {name: getattr(known[key].reported, name) for name in READ_BACK_FIELDS}
+            if newer:
+                node = map_regions(node, lambda device, region: newer.get((device, region.index), {}))
         return self._index(self._nodes.put(node.name, node))
 
     def forget(self, node: str) -> None:
-        for allocation in list(self.node_infos[node].allocations) if node in self.node_infos else ():
-            self.remove(allocation)
         if self._nodes.drop(node):
+            for allocation in list(self.node_infos[node].allocations):
+                self.remove(allocation)
             del self.node_infos[node]
             for region in self.regions.pop(node).values():
                 self.timings.drop(region.name)
@@ -83,14 +95,17 @@ class Fleet:
             node_info.describe(node)
         else:
             node_info = self.node_infos[node.name] = NodeInfo(node)
-        known, new = self.regions.get(node.name, {}), []
+        known = self.regions.get(node.name, {})
+        new = []
         regions = self.regions[node.name] = {}
         for device, reported in regions_of(node):
-            if region := known.get(key := (device.name, reported.index)):
+            key = (device.name, reported.index)
+            if region := known.get(key):
                 region.device, region.reported = device, reported
             else:
                 where = RegionId(node=node.name, device=device.name, index=reported.index)
-                new.append(region := FleetRegion(where, str(where), node_info, device, reported))
+                region = FleetRegion(where, str(where), node_info, device, reported)
+                new.append(region)
             regions[key] = region
         if new:
             for region in regions.values():
@@ -118,19 +133,23 @@ class Fleet:
         regions = self.regions[allocation.node]
         for region in filter(None, map(regions.get, allocation.regions)):
             region.jobs += sign
-            region.held = sign > 0 if allocation.whole else region.held
+            if allocation.whole:
+                region.held = sign > 0
         for instance in allocation.instances:
             if source := regions.get((instance.device, instance.region)):
                 source.used[instance.function] = source.used.get(instance.function, 0) + sign
 
     def busy_for(self, region: FleetRegion) -> float:
         """Seconds until its jobs are expected to have ended. Infinite if one has no estimate."""
-        key, now, longest = (region.id.device, region.id.index), self._core.now, 0.0
-        for allocation in region.node_info.allocations.values() if region.jobs else ():
-            if key in allocation.regions:
+        if not region.jobs:
+            return 0.0
+        now = self._core.now
+        longest = 0.0
+        for allocation in region.node_info.allocations.values():
+            if (region.id.device, region.id.index) in allocation.regions:
                 duration = float("inf") if allocation.duration is None else allocation.duration
                 left = self._claimed_at.get(allocation.id, now) + duration - now
-                # Past that time, it has gone on to a further job, or the estimate was wrong.
+                # An allocation that is past its estimate has started a further job, or the estimate was wrong.
                 longest = max(longest, left if left > 0 else duration)
         return longest
 
@@ -140,6 +159,6 @@ class Fleet:
         self.timings.put(f"type {region.device.type}", self.timings[region.name])
 
     def load_seconds(self, region: FleetRegion) -> float | None:
-        """As measured there, or else on its type of device."""
+        """The load time measured on the region, or else on another device of its type."""
         timing = self.timings.get(region.name) or self.timings.get(f"type {region.device.type}")
         return timing.seconds if timing else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.records import Demand
-from refab_accelerator.domain.supply import PlannedRegion, copies, serves, suits
+from refab_accelerator.domain.supply import PlannedRegion, can_be_taken_whole, jobs_served, offers_any
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 from refab_common.contracts.workflows import UpcomingJobsChanged
@@ -20,12 +20,12 @@ class Expected:
     needs: Shape
     jobs: int
     loads: int = 0
-    """For how many of them an image has been loaded. Each gets one load at most, or a stream of other jobs would
-    have to load its own image again after every pause."""
+    """For how many of them an image has been loaded. Each job gets one load at most. Otherwise the image would
+    replace that of a stream of other jobs again whenever the stream paused."""
 
 
 class Upcoming:
-    """The jobs that each workflow is about to submit, and the choice of loads for them."""
+    """The store of the jobs that each workflow is about to submit. It also chooses the loads for them."""
 
     def __init__(self, core: Core) -> None:
         self._expected = Records(core, "upcoming", list[Expected])
@@ -48,14 +48,13 @@ class Upcoming:
         """Adds loads to a plan that has already served the jobs that wait."""
         if not self._expected:
             return
-        everyone = [(workflow, one) for workflow, expected in self._expected.items() for one in expected]
-        everyone.sort(key=lambda entry: (-entry[1].needs.priority, int(entry[0])))
+        entries = [(workflow, one) for workflow, expected in self._expected.items() for one in expected]
+        entries.sort(key=lambda entry: (-entry[1].needs.priority, int(entry[0])))
         reserver = _Reserver(planner, images)
         # What is loaded is reserved for all of them first, so that none replaces the image of another.
-        unserved = [(workflow, one, reserver.reserve_up_to(one.needs, one.jobs)) for workflow, one in everyone]
-        withheld = [
-            region for region in planner.supply.regions if region.is_spare and reserver.is_wanted(region, waiting)
-        ]
+        unserved = [(workflow, one, reserver.reserve_up_to(one.needs, one.jobs)) for workflow, one in entries]
+        # Regions that waiting jobs could use are marked as promised for now, so that no load is chosen for them.
+        withheld = [region for region in planner.supply.spare_regions() if reserver.is_wanted(region, waiting)]
         for region in withheld:
             region.promised = True
         for workflow, one, jobs in unserved:
@@ -70,37 +69,40 @@ class Upcoming:
 
 
 class _Reserver:
-    """Sets regions and instances aside for upcoming jobs, within one plan.
+    """The record of the regions and instances that one plan has set aside for upcoming jobs.
 
     It counts instances, CPUs and memory that are in use as available, because a job's parents often hold the very
     ones that it will get.
     """
 
     def __init__(self, planner: Planner, images: Sequence[Image]) -> None:
-        self._planner, self._supply, self._images = planner, planner.supply, images
+        self._planner = planner
+        self._supply = planner.supply
+        self._images = images
         self.reserved: dict[PlannedRegion, Counter[str]] = {}
-        """With the number of instances of each function. A region that is reserved whole has none."""
+        """The number of reserved instances of each function, by region. A region reserved whole has none."""
         self._jobs_on: Counter[str] = Counter()
 
     def is_wanted(self, region: PlannedRegion, waiting: Collection[Demand]) -> bool:
         """Whether a job that already waits could use the region, for example once its node has CPUs free."""
         fitting = [image for image in self._images if region.current.device.accepts(image)]
         return any(
-            (suits(region, needs) if needs.wants_whole_region else serves(fitting, needs))
+            (can_be_taken_whole(region, needs) if needs.wants_whole_region else offers_any(fitting, needs))
             and self._supply.could_host(needs, region.node)
             for needs in (demand.needs for demand in waiting)
         )
 
     def reserve_up_to(self, needs: Shape, jobs: int) -> int:
-        """Returns how many of the jobs still lack what they need."""
+        """Reserves for as many of the jobs as it can, and returns how many are left."""
         while jobs and self._reserve(needs):
             jobs -= 1
         return jobs
 
     def _reserve(self, needs: Shape) -> bool:
         """Reserves for one job, or for all members of a gang, or else reserves nothing."""
-        members, places = needs.gang or 1, list[str]()
-        for node in self._supply.on:
+        members = needs.gang or 1
+        places: list[str] = []
+        for node in self._supply.by_node:
             if len(places) < members and (held := self._jobs_served_on(node, needs)):
                 places += [node] * min(held, self._room(needs, node), members - len(places))
         if len(places) < members:
@@ -116,15 +118,19 @@ class _Reserver:
     def _jobs_served_on(self, node: str, needs: Shape) -> int:
         if needs.image:
             return len(self._holding_image(node, needs))
-        return copies(needs, [self._unreserved(region) for region in self._supply.on[node]])
+        return jobs_served(needs, [self._unreserved(region) for region in self._supply.by_node[node]])
 
     def _holding_image(self, node: str, needs: Shape) -> list[PlannedRegion]:
         image = self._current_image(needs)
-        regions = (region for region in self._supply.on[node] if region not in self.reserved and suits(region, needs))
+        regions = (
+            region
+            for region in self._supply.by_node[node]
+            if region not in self.reserved and can_be_taken_whole(region, needs)
+        )
         return [region for region in regions if image and image == (region.load or region.current.reported).image]
 
     def _current_image(self, needs: Shape) -> Image | None:
-        """The job will get what the name stands for by then. None if that is removed or quarantined."""
+        """The image that the job's image name stands for now. None if it is removed or quarantined."""
         return next((image for image in self._images if needs.image and image.key == needs.image.key), None)
 
     def _unreserved(self, region: PlannedRegion) -> Counter[str]:
@@ -137,7 +143,7 @@ class _Reserver:
         return self.reserved.setdefault(region, Counter())
 
     def _take_instances(self, node: str, function: str, count: int) -> None:
-        for region in self._supply.on[node]:
+        for region in self._supply.by_node[node]:
             if taken := min(count, self._unreserved(region)[function]):
                 self._take(region)[function] += taken
                 count -= taken
@@ -158,7 +164,8 @@ class _Reserver:
         if needs.image and not image:
             return False
         needs = needs.model_copy(update={"image": image})
-        choice = self._planner.choose_spare(needs, self._room_now) or self._planner.choose_spare(needs, self._room)
+        chooser = self._planner.chooser
+        choice = chooser.choose_spare(needs, self._room_now) or chooser.choose_spare(needs, self._room)
         if choice:
             self._planner.begin([(region, image or chosen) for region, chosen in choice], None)
         return bool(choice)
