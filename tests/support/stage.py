@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from refab import Client, NotFound, Unreachable
-from refab_common.bus.rpc import answering, ask
+from refab_common.bus.responder import answering
+from refab_common.bus.rpc import ask
 from refab_common.bus.streams import open_session
 from refab_common.bus.wire import Numbering
 from refab_common.contracts.base import Done, Reason

@@ -10,7 +10,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from refab_common.bus.rpc import Answer, answering
+from refab_common.bus.responder import Answer, answering
 from refab_common.compat import StrictTaskGroup
 from refab_common.contracts.image_builds import KeepBuiltImage
 from refab_common.contracts.image_files import AddStoredImage

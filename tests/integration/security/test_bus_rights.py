@@ -15,7 +15,8 @@ from refab_common.bus import connection, permissions, rpc
 from refab_common.bus.connection import connect
 from refab_common.bus.credentials import Credential, Key
 from refab_common.bus.readers import Reader
-from refab_common.bus.rpc import answering, ask
+from refab_common.bus.responder import answering
+from refab_common.bus.rpc import ask
 from refab_common.bus.setup import make_secrets
 from refab_common.bus.streams import CONTROL_STREAM, open_session
 from refab_common.bus.wire import Span, speaks_for_itself

@@ -1,4 +1,8 @@
-"""The types of event, and the AsyncAPI document that is made from them."""
+"""Lists the types of event, and generates their AsyncAPI document from the contracts.
+
+FastStream's generator cannot describe these events. It leaves out the parameters of a subject and the `Refab-Span`
+header, and it declares a `correlation_id` header that events do not have.
+"""
 
 import inspect
 from importlib.metadata import version

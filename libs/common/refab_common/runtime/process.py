@@ -1,4 +1,10 @@
-"""Runs services as a process: logging, signals, and a new term after an infrastructure error."""
+"""Runs services as a process: it sets up logging and signals, and starts a new term after an infrastructure error.
+
+FastStream's application runs within each term (see `bus/responder.py`), and not around the whole process.
+`FastStream.run` would need a connected broker from the start, whereas a standby must stay off the bus and a leader gets
+a new broker for each term. It also polls for a signal ten times a second, which costs an idle process about 1 ms of CPU
+time each second and delays each stop by up to 0.1 s.
+"""
 
 import asyncio
 import errno

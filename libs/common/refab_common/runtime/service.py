@@ -17,7 +17,7 @@ from sqlalchemy import MetaData
 from refab_common.batching import BURST_GAP_SECONDS
 from refab_common.bus.publisher import Publisher
 from refab_common.bus.readers import Reader, StreamReader
-from refab_common.bus.rpc import Answer, answering
+from refab_common.bus.responder import Answer, answering
 from refab_common.bus.streams import CONTROL_STREAM, Session, keep_sessions
 from refab_common.bus.wire import Numbering, Span, speaks_for_itself, type_in, unpack
 from refab_common.compat import StrictTaskGroup

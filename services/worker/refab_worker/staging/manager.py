@@ -15,7 +15,8 @@ from typing import Any, Protocol
 
 from nats.aio.client import Client
 
-from refab_common.bus.rpc import answering, ask
+from refab_common.bus.responder import answering
+from refab_common.bus.rpc import ask
 from refab_common.contracts.base import Notice, Request
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import SUBMIT_SIDE

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from refab_common.bus.long_operations import LongOperations
-from refab_common.bus.rpc import Answer
+from refab_common.bus.responder import Answer
 from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.image_files import StoreImageFile
 from refab_common.contracts.jobs import JobSpec
