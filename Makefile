@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 HDL_PROGRAMS := iverilog verilator g++ yosys nextpnr-ice40 icepack
 HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-icestorm-chipdb
 
-.PHONY: help setup demo demo-hdl hdl-tools test test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt interfaces fixtures lock
+.PHONY: help setup demo demo-hdl hdl-tools test test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -87,6 +87,9 @@ check: setup ## Check style, types and import boundaries
 fmt: setup ## Fix what ruff can, and format
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: setup ## Generate the manual's reference tables, and the stub of the client's keywords
+	for script in tools/generate_docs/*.py; do $(BIN)/python $$script || exit 1; done
 
 interfaces: setup ## Record additions to the public interfaces
 	$(BIN)/python tests/compatibility/snapshots.py $(ARGS)

@@ -66,7 +66,7 @@ def edges_of(nodes: Sequence[Node]) -> list[tuple[str, str]]:
     )
 
 
-def dry_run(given: Described | Task, namespace: str | None, json: bool) -> None:
+def print_dry_run(given: Described | Task, namespace: str | None, json: bool) -> None:
     described = Described([Node(name="0", job=given)]) if isinstance(given, Task) else given
     first = next((node.job for node in described.nodes if not described.is_workflow), None)
     for warning in [*described.warnings, *(described.missing or (missing_files(first.spec) if first else ()))]:

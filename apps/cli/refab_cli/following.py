@@ -77,7 +77,7 @@ def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> N
         raise RefabError(f"{format_counts(progress.jobs)}; see `refab why ID`{''.join(reasons)}")
 
 
-def attend(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int:
+def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int:
     """Return the job's exit status. A job that nobody attends any more is cancelled.
 
     `relay` passes on the job's output until it ends, and returns False if some of it was lost.

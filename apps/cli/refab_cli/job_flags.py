@@ -1,100 +1,75 @@
-"""The options that `submit` and `run` share."""
+"""Gives `refab submit` and `refab run` a flag for each job option in `refab_common.job_options`."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-Command = TypeVar("Command", bound=Callable[..., None])
+if TYPE_CHECKING:
+    from refab_common.job_options.table import JobOption
 
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
-
-
-@dataclass
-class JobOptions:
-    cpus: Annotated[str | None, _option("N", "CPUs for each job; fractions work.  [default: 1]")] = None
-    memory: Annotated[str | None, _option("SIZE", "512M, 2G, or auto: from past runs.  [default: 128M]")] = None
-    on_memory_overuse: Annotated[
-        str | None, _option("POLICY", "warn, suspend, hold, kill, or retry with more.  [default: warn]")
-    ] = None
-    on_cpu_overuse: Annotated[str | None, _option("POLICY", "warn, throttle or suspend.  [default: warn]")] = None
-    cpu_burst: Annotated[str | None, _option("DURATION", "CPU use is free for this long.  [default: 10s]")] = None
-    gpus: Annotated[str | None, _option("N", "Whole GPUs, or a fraction of one.")] = None
-    gpu_model: Annotated[str | None, _option("TEXT", "A part of the GPU model's name, such as A100.")] = None
-    function: Annotated[list[str] | None, _option("NAME[:COUNT]", "An FPGA function. Repeatable.")] = None
-    image: Annotated[str | None, _option("NAME_OR_FILE", "A whole FPGA region with this image, or your file.")] = None
-    device_type: Annotated[str | None, _option("TYPE", "A whole FPGA region of this type, as it is.")] = None
-    array: Annotated[
-        str | None, _option("RANGE", "One job for each index: 1-100, 1,3,7 or 0-99:5. %4 at the end runs 4 at once.")
-    ] = None
-    after: Annotated[
-        list[str] | None,
-        _option("[failed:|any:]ID", "Start only once this job has succeeded, or so ended. Repeatable."),
-    ] = None
-    gang: Annotated[int | None, _option("N", "N jobs that start together or not at all.")] = None
-    require: Annotated[
-        list[str] | None, _option("SELECTOR", "Only nodes like avx512, !spot, zone=a,b or glibc>=2.28. Repeatable.")
-    ] = None
-    prefer: Annotated[list[str] | None, _option("SELECTOR", "Such nodes first, if they have room. Repeatable.")] = None
-    tolerate: Annotated[
-        list[str] | None, _option("KEY[=VALUE][:DURATION]", "Bear a node's taint, for good or so long. Repeatable.")
-    ] = None
-    attach: Annotated[
-        list[str] | None, _option("NAME[:COUNT]", "Things, such as volumes, to balance over nodes. Repeatable.")
-    ] = None
-    spread: Annotated[bool, typer.Option("--spread", help="Prefer the nodes with the fewest jobs like it.")] = False
-    namespace: Annotated[
-        str | None, _option("NAME", "Whose quota it uses.  [default: REFAB_NAMESPACE, or else default]")
-    ] = None
-    time: Annotated[str | None, _option("DURATION", "The limit of each attempt, such as 90s or 1h30m.")] = None
-    estimate: Annotated[str | None, _option("DURATION", "How long it should run. It is no limit.")] = None
-    retries: Annotated[int | None, _option("N", "Further attempts after a failure.")] = None
-    priority: Annotated[int | None, _option("N", "Higher goes first.  [default: 0]")] = None
-    name: Annotated[str | None, _option("TEXT", "What lists call the job.")] = None
-    env: Annotated[list[str] | None, _option("NAME=VALUE", "Set a variable. Repeatable.")] = None
-    export: Annotated[str | None, _option("all|none", "Pass on your environment.  [default: all]")] = None
-    stdin: Annotated[str | None, _option("FILE", "Read its standard input from this file.")] = None
-    stdout: Annotated[str | None, _option("FILE", "Copy its output to a file, such as out/{job}.txt.")] = None
-    stderr: Annotated[str | None, _option("FILE", "Likewise. It may be the same file.")] = None
-    append: Annotated[bool | None, typer.Option("--append", help="Keep what those files hold already.")] = None
-    retry_output: Annotated[
-        str | None, _option("append|replace", "What a retry does with earlier output.  [default: append]")
-    ] = None
-    delete_logs_on_success: Annotated[
-        bool | None, typer.Option("--delete-logs-on-success", help="Keep Refab's copy only if the job fails.")
-    ] = None
-    no_rerun: Annotated[
-        bool, typer.Option("--no-rerun", help="Hold the job if its node is lost, and do not run it again.")
-    ] = False
-    sandbox: Annotated[bool | None, typer.Option("--sandbox", help="Run in a private folder on the node.")] = None
-    disk: Annotated[str | None, _option("SIZE", "Room for the sandbox.")] = None
-    input: Annotated[
-        list[str] | None, _option("PATH[::NAME]", "Copy a file or folder into the sandbox. Repeatable.")
-    ] = None
-    output: Annotated[
-        list[str] | None, _option("NAME[::PATH]", "A file or folder that it must make, to bring back. Repeatable.")
-    ] = None
-    new_files: Annotated[str | None, _option("top|all", "Also bring back what else it makes in the sandbox.")] = None
-    no_deliver: Annotated[bool, typer.Option("--no-deliver", help="Leave its outputs for `refab fetch`.")] = False
-    checkpoint: Annotated[list[str] | None, _option("NAME", "What its next attempt starts with. Repeatable.")] = None
-    checkpoint_signal: Annotated[str | None, _option("SIGNAL", "Asks it for a checkpoint.  [default: TERM]")] = None
-    checkpoint_exit_code: Annotated[int | None, _option("N", "It exits with this to be started again.")] = None
-    credential: Annotated[
-        list[str] | None, _option("VARIABLE=FILE", "Give it a private copy that follows the file. Repeatable.")
-    ] = None
-    local: Annotated[bool | None, typer.Option("--local", help="Run a light job on the submit side, at once.")] = None
-    conda: Annotated[str | None, _option("ENV", "Activate this environment on the node.")] = None
-    container: Annotated[str | None, _option("IMAGE", "Run in a container, such as docker://alpine.")] = None
+GivenOptions = dict[str, Any]
+"""The job options on the command line, by their keywords in `Client.submit`. Those not given are left out."""
 
 
-def with_job_options(command: Command) -> Command:
-    """Shows Typer the fields of JobOptions in place of the command's `**options`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    merged = [*inspect.signature(JobOptions).parameters.values(), *own]
-    signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in merged])
-    command.__signature__ = signature  # type: ignore[attr-defined]
-    return command
+class JobCommand(TyperCommand):
+    """A command that takes the job options before its own.
+
+    The table of options needs pydantic, which is slow to import. So the flags are added only when this command's
+    parameters are first used, and `refab --help` and the other commands do not pay for them.
+    """
+
+    _has_job_flags = False
+
+    @property
+    def params(self) -> list[Any]:
+        if not self._has_job_flags:
+            self._has_job_flags = True
+            self._params[:0] = _job_flags()
+        return self._params
+
+    @params.setter
+    def params(self, params: list[Any]) -> None:
+        self._params = params
+
+    def invoke(self, ctx: Any) -> Any:
+        """Takes the job options out of the parsed values, because the command's function has no parameters for them."""
+        from refab_common.job_options.table import options_in
+
+        given = ctx.meta["job_options"] = {}
+        for option in options_in("command"):
+            value = ctx.params.pop(option.keyword)
+            if value is True:
+                given[option.keyword] = not option.default  # `--no-rerun` means rerun=False.
+            elif value not in (None, (), []):
+                given[option.keyword] = value
+        return super().invoke(ctx)
+
+
+def given_job_options(context: typer.Context) -> GivenOptions:
+    options: GivenOptions = context.meta["job_options"]
+    return options
+
+
+def _job_flags() -> list[Any]:
+    """Typer builds flags only from a function's signature, so this shows it a function that has the job options."""
+    from refab_common.job_options.table import options_in
+
+    def command() -> None: ...
+
+    command.__signature__ = Signature([_parameter(option) for option in options_in("command")])  # type: ignore[attr-defined]
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command()(command)
+    return typer.main.get_command(app).params
+
+
+def _parameter(option: "JobOption") -> Parameter:
+    value_type, help = option.declared.value, option.declared.help
+    if value_type.flag_type == list[str]:
+        help += " Repeatable."
+    if option.default_text:
+        help += f"  [default: {option.default_text}]"
+    flag = typer.Option(option.flag, metavar=option.metavar, help=help)
+    annotation = Annotated[value_type.flag_type | None, flag]  # type: ignore[name-defined]
+    return Parameter(option.keyword, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

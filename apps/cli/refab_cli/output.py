@@ -50,6 +50,14 @@ def print_json(value: object) -> None:
     print(to_json(value), flush=True)
 
 
+def print_result(as_json: bool, value: object, text: str) -> None:
+    """Prints the value if `--json` was given, and otherwise the text."""
+    if as_json:
+        print_json(value)
+    else:
+        say(text)
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: Sequence[str] = ()) -> None:
     """When the terminal is too narrow, the `wrap` columns give way. A pipe gets one line for each row."""
     cells = [["-" if value is None else escaped(str(value)) for value in row] for row in rows]

@@ -1,4 +1,4 @@
-"""All that the `refab` command can ask of a cluster, for Python programs."""
+"""The Python client, which can ask a cluster for everything that the `refab` command can."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from refab.accounts import AccountCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
@@ -18,18 +18,27 @@ from refab.hosts import HostCalls
 from refab.namespaces import NamespaceCalls
 from refab.pools import PoolCalls
 from refab.replies import LogPiece, SetAside, Status, Wait
-from refab.submission import Counts, Word, choose_image, choose_namespace, make_environment, make_spec
+from refab.signature import with_job_keywords
+from refab.submission import choose_image, choose_namespace, make_environment, make_spec
 from refab.usage import UsageCalls, is_auto
 from refab.watching import WatchingCalls
 from refab.workflows import WorkflowCalls
 from refab_common.contracts.base import Done
-from refab_common.contracts.jobs import Job, JobSpec, Terminal
+from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, NotFound, RefabError
+from refab_common.job_options.table import options_in
+from refab_common.job_options.value_types import Word
 from refab_common.units import parse_duration
 
+if TYPE_CHECKING:
+    from refab.job_keywords import JobKeywords
+
 LONGEST_POLL = 2.0
+"""The seconds for which one request waits at the gateway for something to happen."""
+
+_JOB_KEYWORDS = {option.keyword for option in options_in("python")}
 
 Moment = datetime | float | str
 """A time, seconds since 1970, or text: RFC 3339, or a duration before now."""
@@ -71,111 +80,33 @@ class Client(
 ):
     """Safe to share between threads."""
 
+    @with_job_keywords
     def submit(
         self,
         command: str | Iterable[Word],
         *,
-        cpus: float | None = None,
-        memory: str | float | None = None,
-        on_memory_overuse: str | None = None,
-        on_cpu_overuse: str | None = None,
-        cpu_burst: str | float | None = None,
-        gpus: float | None = None,
-        gpu_model: str | None = None,
-        function: Counts | None = None,
         image: Word | None = None,
-        device_type: str | None = None,
-        array: str | range | None = None,
-        gang: int | None = None,
-        require: str | Iterable[str] = (),
-        prefer: str | Iterable[str] = (),
-        tolerate: str | Iterable[str] = (),
-        attach: Counts | None = None,
-        spread: bool = False,
         namespace: str | None = None,
-        time: str | float | None = None,
-        estimate: str | float | None = None,
-        retries: int = 0,
-        priority: int = 0,
-        name: str | None = None,
         env: Mapping[str, str] | None = None,
         export: str = "all",
-        folder: Word | None = None,
-        stdin: Word | None = None,
-        stdout: Word | None = None,
-        stderr: Word | None = None,
-        append: bool = False,
-        retry_output: Literal["append", "replace"] = "append",
-        delete_logs_on_success: bool = False,
-        after: str | Iterable[str] = (),
-        hold: bool = False,
-        rerun: bool = True,
-        sandbox: bool = False,
-        disk: str | float | None = None,
-        input: Word | Iterable[Word] = (),
-        output: Word | Iterable[Word] = (),
-        new_files: Literal["none", "top", "all"] = "none",
-        deliver: bool = True,
-        checkpoint: Word | Iterable[Word] = (),
-        checkpoint_signal: str | int | None = None,
-        checkpoint_exit_code: int | None = None,
-        credential: Mapping[str, Word] | None = None,
-        local: bool = False,
-        conda: str | None = None,
-        container: str | None = None,
-        terminal: Terminal | None = None,
         key: str | None = None,
+        **options: "Unpack[JobKeywords]",
     ) -> Submitted:
-        """A command given as one string runs in /bin/sh. A number is MiB for `memory`, and seconds for a duration."""
-        spec = make_spec(
-            command=command,
-            cpus=cpus,
-            memory=None if is_auto(memory) else memory,
-            on_memory_overuse=on_memory_overuse,
-            on_cpu_overuse=on_cpu_overuse,
-            cpu_burst=cpu_burst,
-            gpus=gpus,
-            gpu_model=gpu_model,
-            function=function,
-            device_type=device_type,
-            array=array,
-            gang=gang,
-            require=require,
-            prefer=prefer,
-            tolerate=tolerate,
-            attach=attach,
-            spread=spread,
-            time=time,
-            estimate=estimate,
-            retries=retries,
-            priority=priority,
-            name=name,
-            folder=folder,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            append=append,
-            retry_output=retry_output,
-            delete_logs_on_success=delete_logs_on_success,
-            after=after if isinstance(after, str) else list(after),
-            hold=hold,
-            rerun=rerun and not terminal,
-            sandbox=sandbox,
-            disk=disk,
-            input=input,
-            output=output,
-            new_files=new_files,
-            deliver=deliver,
-            checkpoint=checkpoint,
-            checkpoint_signal=checkpoint_signal,
-            checkpoint_exit_code=checkpoint_exit_code,
-            credential=credential,
-            local=local,
-            conda=conda,
-            container=container,
-            terminal=terminal,
-        )
-        spec = self.with_suggested_memory(spec) if is_auto(memory) else spec
+        """Submits a job or an array. The keywords are the options of `refab submit`.
+
+        A command that is one string runs in /bin/sh. A number means MiB for a size, and seconds for a duration.
+        """
+        for keyword in options:
+            if keyword not in _JOB_KEYWORDS:
+                raise TypeError(f"Client.submit() got an unexpected keyword argument {keyword!r}")
+        has_auto_memory = is_auto(options.get("memory"))
+        if has_auto_memory:
+            del options["memory"]
+        if options.get("terminal"):
+            options["rerun"] = False
+        spec = make_spec(command=command, **options)
+        if has_auto_memory:
+            spec = self.with_suggested_memory(spec)
         return self.submit_spec(spec, image=image, namespace=namespace, env=env, export=export, key=key)
 
     def submit_spec(

@@ -1,24 +1,21 @@
-"""From what a submitter types to a job's spec and environment."""
+"""Turns what a submitter gives into a job's spec, its image, its namespace and its environment."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
+from refab_common.job_options.table import JOB_OPTIONS
+from refab_common.job_options.value_types import Word
 from refab_common.system.secret_variables import without_secrets
-from refab_common.units import parse_duration, parse_size
-from refab_common.validation import checked, parse_attachments, parse_functions
+from refab_common.validation import checked
 
-Word = str | os.PathLike[str]
-Counts = str | Iterable[str] | Mapping[str, int]
-
+# A job that submits another one must not pass on the variables that describe itself.
 _OF_ANOTHER_JOB = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
 
 
@@ -29,66 +26,43 @@ def working_folder() -> str:
         raise BadInput("the working folder is gone, and a job would run in it; cd to one that exists") from None
 
 
-def _words(command: str | Iterable[Word]) -> list[str]:
-    return ["/bin/sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
-
-
-def _folder(folder: Word) -> str:
-    path = os.path.expanduser(folder)
-    return path if os.path.isabs(path) else os.path.abspath(os.path.join(working_folder(), path))
-
-
 def full_path(file: Word) -> str:
-    """Keeps `..`, which after a link leads elsewhere than the text suggests."""
+    """Returns an absolute path.
+
+    It keeps `..`, because after a symbolic link that leads elsewhere than the text suggests.
+    """
     return str(Path(working_folder(), os.path.expanduser(file)))
 
 
-def _counts(parse: Callable[[Iterable[str]], dict[str, int]], counts: Counts) -> dict[str, int]:
-    return dict(counts) if isinstance(counts, Mapping) else parse([counts] if isinstance(counts, str) else counts)
+def make_spec(base: JobSpec | None = None, command: str | Iterable[Word] | None = None, **options: object) -> JobSpec:
+    """Returns `base` with the command and the options applied. An option that is None changes nothing.
 
-
-def _array(array: str | range) -> str:
-    return f"{array.start}-{array.stop - 1}:{array.step}" if isinstance(array, range) else str(array)
-
-
-def _paths(paths: Word | Iterable[Word]) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-
-
-_CONVERTED: dict[str, tuple[str, Callable[[Any], object]]] = {
-    "command": ("command", _words),
-    "folder": ("folder", _folder),
-    **{stream: (stream, os.path.expanduser) for stream in ("stdin", "stdout", "stderr")},
-    "memory": ("memory_bytes", parse_size),
-    "function": ("functions", partial(_counts, parse_functions)),
-    "attach": ("attach", partial(_counts, parse_attachments)),
-    "disk": ("disk_bytes", parse_size),
-    "input": ("inputs", _paths),
-    "output": ("outputs", _paths),
-    "checkpoint": ("checkpoint_files", _paths),
-    "credential": ("credentials", lambda same: same),
-    "array": ("array", _array),
-    "time": ("time_limit", parse_duration),
-    "cpu_burst": ("cpu_burst", parse_duration),
-    "estimate": ("estimate", parse_duration),
-}
-
-
-def make_spec(base: JobSpec | None = None, **options: object) -> JobSpec:
-    """The options are those of `Client.submit`. One that is None leaves the base's value, or the default."""
+    The options are named as in `Client.submit`. Any other name is taken for a field of the spec.
+    """
     fields = dict(base or {})
-    for option, value in options.items():
-        if value is not None:
-            field, convert = _CONVERTED.get(option, (option, lambda same: same))
-            fields[field] = convert(value)
-    if "folder" not in fields:
-        fields["folder"] = working_folder()
+    if command is not None:
+        fields["command"] = ["/bin/sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
+    for keyword, value in options.items():
+        if value is None:
+            continue
+        option = JOB_OPTIONS.get(keyword)
+        if option and option.field:
+            convert = option.declared.value.convert
+            fields[option.field] = convert(value) if convert else value
+        else:
+            fields[keyword] = value
+    if not os.path.isabs(folder := fields.get("folder", "")):
+        fields["folder"] = os.path.abspath(os.path.join(working_folder(), folder))
     return checked(JobSpec, **fields)
 
 
 def choose_namespace(given: str | None) -> str | None:
-    """None leaves it to the gateway, which takes the user's first."""
-    if (name := (os.environ.get("REFAB_NAMESPACE") or None) if given is None else given) is None:
+    """Returns the given namespace, or else REFAB_NAMESPACE.
+
+    None leaves the choice to the gateway, which takes the user's first.
+    """
+    name = (os.environ.get("REFAB_NAMESPACE") or None) if given is None else given
+    if name is None:
         return None
     try:
         return checked(Namespace, name=name).name
@@ -98,9 +72,10 @@ def choose_namespace(given: str | None) -> str | None:
 
 
 def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, object] | None, Path | None]:
-    """What the gateway is to be told of the image, and the file that it may ask for. A broken file is BadInput.
+    """Returns what to tell the gateway about the image, and the file to upload if the gateway lacks it.
 
-    For a job that waits for others, the gateway is told only the path, because one of them may yet write the file.
+    A broken file raises BadInput. For a job that waits for others, the gateway is told only the path, because one of
+    them may still write the file.
     """
     chosen, file = spec.image, None
     if image is not None and spec.functions:
@@ -133,6 +108,10 @@ def names_a_file(image: str) -> bool:
 
 
 def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
+    """Returns the job's environment:
+
+    `env`, on top of this process's own if `export` is "all". Refab's secrets are never inherited.
+    """
     if export not in ("all", "none"):
         raise BadInput(f"export is all or none, not {export!r}")
     inherited = without_secrets() if export == "all" else {}

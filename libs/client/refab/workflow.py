@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from refab.submission import Word, make_environment, make_spec, working_folder
+from refab.submission import make_environment, make_spec, working_folder
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
 from refab_common.errors import BadInput
+from refab_common.job_options.value_types import Word
 from refab_common.validation import checked
 from refab_jobfiles.described import Described, ReadContext, SourceLine
 from refab_jobfiles.reading import check_node_files

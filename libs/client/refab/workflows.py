@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from refab.accounts import Identity
 from refab.connection import Connection, checked_id, with_query
-from refab.submission import Word, choose_namespace, make_environment, working_folder
+from refab.submission import choose_namespace, make_environment, working_folder
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
+from refab_common.job_options.value_types import Word
 
 if TYPE_CHECKING:  # A plain job's submitter never pays for importing these.
     from refab.workflow import Workflow

@@ -16,7 +16,7 @@ from refab_jobfiles.condor.submit import read_submit_file
 from refab_jobfiles.described import Described, MissingFile, ReadContext, SourceLine, display_path, errors_at
 from refab_jobfiles.sbatch.options import DIRECTIVE
 from refab_jobfiles.sbatch.script import read_batch_script
-from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, make_job
+from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, make_task
 from refab_jobfiles.yaml_workflow import is_workflow, read_workflow, variable_filler
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
@@ -55,7 +55,7 @@ def read_file(path: Path, context: ReadContext) -> Described:
     keys: Any = file.read(JobKeys, variable_filler({**context.variables, **context.overrides}, context.budget))
     if keys.memory == "auto" and context.node:
         raise file.error(("memory",), AUTO_IN_A_NODE)
-    node = Node(name="0", job=Task(**dict(make_job(file, keys, context.folder))))
+    node = Node(name="0", job=make_task(file, keys, context.folder))
     return Described([node], auto_memory=keys.memory == "auto", places={"0": SourceLine(path, 1)})
 
 

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationError, create_model
 
 from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
+from refab_common.job_options.table import options_in
 from refab_common.system.unix_users import expand_home
 from refab_common.text_files.yaml_file import YamlFile
 from refab_common.validation import describe_errors
@@ -25,7 +26,7 @@ from refab_jobfiles.described import (
     errors_at,
     validated_spec,
 )
-from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, command_words, make_job
+from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, command_words, make_task
 
 _Words = Annotated[list[str], BeforeValidator(command_words), Field(min_length=1)]
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
@@ -38,7 +39,7 @@ class _Top(Limit):
     nodes: dict[str, Any]
 
 
-class _NodeKeys(UserModel):
+class _OwnKeys(UserModel):
     command: _Words | None = None
     file: Text | None = None
     include: Text | None = None
@@ -53,13 +54,12 @@ class _NodeKeys(UserModel):
     done: bool = False
 
 
-_NOT_IN_A_NODE = ("name", "after")
-_OF_THE_JOB: dict[str, Any] = {
-    key: (field.annotation, field)
-    for key, field in JobKeys.model_fields.items()
-    if key not in (*_NodeKeys.model_fields, *_NOT_IN_A_NODE)
+_JOB_KEYS: dict[str, Any] = {
+    option.keyword: (JobKeys.model_fields[option.keyword].annotation, JobKeys.model_fields[option.keyword])
+    for option in options_in("node")
+    if option.keyword not in _OwnKeys.model_fields
 }
-_Keys = create_model("_Keys", __base__=_NodeKeys, **_OF_THE_JOB)
+NodeKeys = create_model("NodeKeys", __base__=_OwnKeys, **_JOB_KEYS)
 
 
 def is_workflow(file: YamlFile) -> bool:
@@ -93,7 +93,7 @@ def read_workflow(file: YamlFile, context: ReadContext) -> Described:
         place = described.places[name] = SourceLine(file.path, part.line(()))
         with errors_at(place):
             own = ChainMap({key: fill(value) for key, value in part.plain("variables").items()}, variables)
-            keys = part.read(_Keys, variable_filler(own, budget))
+            keys = part.read(NodeKeys, variable_filler(own, budget))
             budget.add_nodes(1)
             budget.add_edges(len(keys.parents))
             if keys.file or keys.include:  # Each takes a copy.
@@ -133,9 +133,8 @@ def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
     if keys.command:
         # Without other steps to repeat, a retry is another attempt of the same job.
         retries = 0 if keys.pre or keys.post else fields.pop("retries")
-        job = make_job(part, keys.model_copy(update={"retries": retries, "priority": 0}), context.folder)
-        fields["job"] = Task(**dict(job))
-    elif stray := [key for key in _OF_THE_JOB if key in keys.model_fields_set and key != "folder"]:
+        fields["job"] = make_task(part, keys.model_copy(update={"retries": retries, "priority": 0}), context.folder)
+    elif stray := [key for key in _JOB_KEYS if key in keys.model_fields_set and key != "folder"]:
         raise part.error((stray[0],), "is for a node with a command; put it in the node's file")
     if keys.file:
         path = os.path.abspath(part.path.parent / keys.file)

@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.workflows import Task
 from refab_common.errors import BadInput
+from refab_common.text_files.yaml_file import YamlFile
 from refab_common.units import GIB
-from refab_jobfiles.yaml_job import JobFile, read_job
+from refab_jobfiles.yaml_job import JobKeys, make_task
 
 FULL = """\
 command: [python, train.py, 010, 1.10, no, null]
@@ -29,7 +31,7 @@ rerun: false
 folder: runs
 export: None
 """
-EXPECTED = JobFile(
+EXPECTED = Task(
     spec=JobSpec(
         command=("python", "train.py", "010", "1.10", "no", "null"),
         name="Café",
@@ -58,7 +60,12 @@ def path(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return tmp_path_factory.mktemp("jobs") / "job.yaml"
 
 
-def read(path: Path, text: str | bytes) -> JobFile:
+def read_job(path: Path, folder: Path) -> Task:
+    file = YamlFile(path)
+    return make_task(file, file.read(JobKeys), folder)
+
+
+def read(path: Path, text: str | bytes) -> Task:
     path.write_bytes(text.encode() if isinstance(text, str) else text)
     return read_job(path, Path("/home/ada"))
 
@@ -76,7 +83,7 @@ def test_the_case_of_keys_and_document_markers_change_nothing(path: Path) -> Non
 
 def test_a_string_runs_in_a_shell_and_blank_keys_take_their_defaults(path: Path) -> None:
     spec = JobSpec(command=("/bin/sh", "-c", "ls | wc\n"), folder="/home/ada")
-    assert read(path, "command: |\r\n  ls | wc\r\nmemory:\r\nenv: null") == JobFile(spec=spec, env={}, export="all")
+    assert read(path, "command: |\r\n  ls | wc\r\nmemory:\r\nenv: null") == Task(spec=spec, env={}, export="all")
 
 
 @pytest.mark.parametrize("text", ["gzip:2", "[gzip, gzip]", "[gzip:2]", "{gzip: 2}", "\n  - gzip: 2"])

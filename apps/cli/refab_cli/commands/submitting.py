@@ -1,28 +1,26 @@
-"""Submitting jobs: `submit` and `run`."""
+"""The commands that submit jobs: `submit` and `run`."""
 
 from functools import partial
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from refab_cli.job_flags import JobOptions, with_job_options
-from refab_cli.output import JsonFlag, notice, print_json, say
+from refab_cli.job_flags import JobCommand, given_job_options
+from refab_cli.output import JsonFlag, notice, print_result
 from refab_common.errors import BadInput
 
 app = typer.Typer()
 
 
-class _CountsWordsAfterDashes(TyperCommand):
-    """The parser drops `--`, which is what tells a command from a file."""
+class _SubmitCommand(JobCommand):
+    """Notes how many words follow `--`. That tells a command from a file, and the parser drops it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["after_dashes"] = len(args) - args.index("--") - 1 if "--" in args else None
         return super().parse_args(ctx, args)
 
 
-@app.command(cls=_CountsWordsAfterDashes)
-@with_job_options
+@app.command(cls=_SubmitCommand)
 def submit(
     context: typer.Context,
     words: Annotated[list[str], typer.Argument(metavar="FILE | -- COMMAND", hidden=True)],
@@ -33,7 +31,6 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Then wait, as `refab wait` does.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the jobs and submit nothing.")] = False,
     json: JsonFlag = False,
-    **options: Any,
 ) -> None:
     """Submit a command or a file, and print its id.
 
@@ -44,53 +41,51 @@ def submit(
     from refab_cli.following import check_succeeded, wait_with_bar
     from refab_cli.submission import JobFile, describe_job, starts_with_file, submit_job
 
-    given = JobOptions(**options)
-    file = JobFile(words, given, var, hold) if starts_with_file(words, context.meta["after_dashes"]) else None
+    options = given_job_options(context)
+    has_auto_memory = is_auto(options.get("memory"))
+    file = JobFile(words, options, var, hold) if starts_with_file(words, context.meta["after_dashes"]) else None
     if var and not file:
         raise BadInput("--var sets a variable of a job file; for a command's environment, use --env")
     if dry_run:
-        from refab_cli.dry_run import dry_run as list_jobs
+        from refab_cli.dry_run import print_dry_run
 
         described = file.read(every_node=True) if file else None
-        if described.auto_memory if described else is_auto(given.memory):
+        if described.auto_memory if described else has_auto_memory:
             notice("auto memory is worked out when the job is submitted; this lists what it gets without past runs")
-        list_jobs(described or describe_job(given, words, hold=hold), given.namespace, json)
+        print_dry_run(described or describe_job(options, words, hold=hold), options.get("namespace"), json)
         return
     if file:
         client, submitted = file.submit(file.read())
     else:
-        client, submitted = submit_job(describe_job(given, words, hold=hold), is_auto(given.memory))
-    if json:
-        print_json(submitted)
-    else:
-        say(submitted.id)
+        client, submitted = submit_job(describe_job(options, words, hold=hold), has_auto_memory)
+    print_result(json, submitted, submitted.id)
     if wait:
         check_succeeded(client, [submitted.id], wait_with_bar(client, [submitted.id]))
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
-@with_job_options
+@app.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
 def run(
+    context: typer.Context,
     words: Annotated[list[str], typer.Argument(metavar="-- COMMAND", hidden=True)],
     pty: Annotated[bool, typer.Option("--pty", help="Run it on a terminal, and pass on what you type.")] = False,
     idle_timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="With --pty, end it after this much silence.  [default: 30m]")
     ] = None,
-    **options: Any,
 ) -> None:
     """Run a command as a job, and stream its output.
 
     The exit status is the job's. Ctrl-C cancels the job, or with --pty goes to it once it runs.
     """
     from refab.usage import is_auto
-    from refab_cli.following import attend, copy_output
+    from refab_cli.following import copy_output, follow_job
     from refab_cli.submission import describe_job, submit_job
     from refab_cli.terminal import describe_terminal, relay_terminal
 
     if idle_timeout and not pty:
         raise BadInput("--idle-timeout is for a job on a terminal; add --pty, or limit the job with --time")
     terminal = describe_terminal(idle_timeout) if pty else None
-    given = JobOptions(**options)
-    client, submitted = submit_job(describe_job(given, words, terminal=terminal), is_auto(given.memory))
-    copy = partial(copy_output, may_be_suspended="suspend" in (given.on_memory_overuse, given.on_cpu_overuse))
-    raise typer.Exit(attend(client, submitted.id, relay_terminal if pty else copy))
+    options = given_job_options(context)
+    task = describe_job(options, words, terminal=terminal)
+    client, submitted = submit_job(task, is_auto(options.get("memory")))
+    copy = partial(copy_output, may_be_suspended="suspend" in (task.spec.on_memory_overuse, task.spec.on_cpu_overuse))
+    raise typer.Exit(follow_job(client, submitted.id, relay_terminal if pty else copy))

@@ -16,6 +16,8 @@ from pydantic_core import to_json
 from refab_common.contracts.base import Digest, Model, Text, UserModel
 from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
+from refab_common.job_options.declaration import not_an_option, option
+from refab_common.job_options.value_types import CHOICE, FILES_BY_VARIABLE, FLAG, INTEGER, PATHS, SIGNAL, SIZE, TEXT
 
 SUBMIT_SIDE, CONDA, CONTAINER = "submit-side", "conda", "container"
 """The labels of the nodes that can be the submit side, activate an environment and run a container."""
@@ -144,42 +146,63 @@ class StagingSpec(UserModel):
     the files of `stdout` and `stderr` are written on the submit side.
     """
 
-    sandbox: bool = False
+    sandbox: bool = option(FLAG, "Run the job in a private folder on the node.", default=False)
     """Run in a private folder on the node. Inputs, `new_files`, `disk_bytes` and checkpoints imply it."""
-    disk_bytes: int | None = Field(default=None, gt=0, le=2**60)
+    disk_bytes: int | None = option(
+        SIZE, "Ask for this much room for the sandbox.", keyword="disk", default=None, gt=0, le=2**60
+    )
     """Room for the sandbox. A job that outgrows it is ended."""
-    inputs: Annotated[tuple[Input, ...], BeforeValidator(_listed)] = ()
-    send_program: bool | None = None
+    inputs: Annotated[tuple[Input, ...], BeforeValidator(_listed)] = option(
+        PATHS, "Copy this file or folder into the sandbox.", "PATH[::NAME]", keyword="input", default=()
+    )
+    send_program: bool | None = option(
+        FLAG, "Choose whether the program is copied into the sandbox.", not_in=("command", "python"), default=None
+    )
     """Whether the command's first word is a file of the submitter's, which lands in the sandbox under its last part.
 
     Left out, it is if it has a slash and is relative or lies in the submitter's folder.
     """
-    stored_inputs: Digest | None = None
+    stored_inputs: Digest | None = not_an_option("The client fills it in when it stores the inputs.", default=None)
     """The listing of the program and of the inputs without a placeholder, as `Client.store_inputs` found them.
 
     Without it, the submit side reads them as each attempt starts, which suits the outputs of an earlier job.
     """
-    outputs: Annotated[tuple[Output, ...], BeforeValidator(_listed)] = ()
+    outputs: Annotated[tuple[Output, ...], BeforeValidator(_listed)] = option(
+        PATHS, "Bring back this file or folder, which the job must make.", "NAME[::PATH]", keyword="output", default=()
+    )
     """A job that exits with 0 and lacks one has failed. Without a sandbox, the submit side waits until it sees them."""
-    new_files: Literal["none", "top", "all"] = "none"
+    new_files: Literal["none", "top", "all"] = option(
+        CHOICE, "Also bring back other new files, from the sandbox's top or from any depth.", "top|all", default="none"
+    )
     """Also bring back the files that the job made or changed: only those in the sandbox itself, or at any depth."""
-    deliver: bool = True
-    """False leaves the outputs in the store, for `refab fetch`."""
+    deliver: bool = option(FLAG, "Leave the outputs in the store, for `refab fetch`.", default=True)
     checkpoint_files: Annotated[
         tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], BeforeValidator(_listed)
-    ] = ()
+    ] = option(PATHS, "Keep this file or folder for the job's next attempt.", "NAME", keyword="checkpoint", default=())
     """What the next attempt starts with. With a signal or an exit code and none of these, all new files."""
-    checkpoint_signal: Annotated[str, BeforeValidator(_signal_name)] | None = None
+    checkpoint_signal: Annotated[str, BeforeValidator(_signal_name)] | None = option(
+        SIGNAL, "Ask the job for a checkpoint with this signal.", default_text="TERM", default=None
+    )
     """Sent in place of SIGTERM. The checkpoint counts if the job then exits with 0 or the agreed code."""
-    checkpoint_exit_code: int | None = Field(default=None, ge=1, le=255)
+    checkpoint_exit_code: int | None = option(
+        INTEGER, "Start the job again from its checkpoint if it exits with this code.", default=None, ge=1, le=255
+    )
     """Exiting with it means: keep my checkpoint, and start me again. That costs no retry."""
     credentials: Annotated[dict[Annotated[str, AfterValidator(_variable)], PathText], BeforeValidator(_credentials)] = (
-        Field(default_factory=dict, max_length=16)
+        option(
+            FILES_BY_VARIABLE,
+            "Give the job a private copy of this file, and keep it up to date.",
+            keyword="credential",
+            default_factory=dict,
+            max_length=16,
+        )
     )
     """Files on the submit side, each by the variable that names the job's copy. The copy follows the file."""
-    conda: Software | None = None
+    conda: Software | None = option(TEXT, "Activate this conda environment on the node.", "ENV", default=None)
     """The name or the path of an environment on the node."""
-    container: Software | None = None
+    container: Software | None = option(
+        TEXT, "Run the job in this container, such as docker://alpine.", "IMAGE", default=None
+    )
     """`docker://NAME`, a bare `NAME`, or the path of a SIF file or a folder. A relative one travels to a sandbox."""
 
     @property

@@ -17,6 +17,21 @@ from refab_common.contracts.streams import Streams, checked_pattern, literal
 from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
+from refab_common.job_options.declaration import not_an_option, option
+from refab_common.job_options.value_types import (
+    ATTACHMENTS,
+    DURATION,
+    FLAG,
+    FUNCTIONS,
+    INDEX_RANGE,
+    INTEGER,
+    NUMBER,
+    PATH,
+    SIZE,
+    TEXT,
+    WORDS,
+    ValueType,
+)
 from refab_common.limits import check_count
 from refab_common.units import MIB
 
@@ -76,18 +91,33 @@ def _conditions(given: object) -> object:
 
 
 class Resources(UserModel):
-    cpus: Amount = 1
-    memory_bytes: int = Field(default=128 * MIB, gt=0, le=2**60)
-    gpus: Amount = 0
-    gpu_model: Text | None = Field(default=None, min_length=1, max_length=128)
+    cpus: Amount = option(NUMBER, "Ask for this many CPUs for each job. Fractions are allowed.", default=1)
+    memory_bytes: int = option(
+        SIZE,
+        "Ask for this much memory, such as 512M or 2G. With auto, past runs decide.",
+        keyword="memory",
+        default=128 * MIB,
+        gt=0,
+        le=2**60,
+    )
+    gpus: Amount = option(NUMBER, "Ask for this many whole GPUs, or for a fraction of one.", default=0)
+    gpu_model: Text | None = option(
+        TEXT,
+        "Use only GPUs with this text in their model's name, such as A100.",
+        default=None,
+        min_length=1,
+        max_length=128,
+    )
     """A part of the model's name, in any letter case; or several, joined by `|`."""
-    functions: FunctionCounts = Field(default_factory=dict)
-    device_type: Text | None = Field(default=None, min_length=1, max_length=256)
-    """Asks for a whole region of this type, as it is."""
-    image: Image | None = None
+    functions: FunctionCounts = option(
+        FUNCTIONS, "Ask for instances of an FPGA function.", keyword="function", default_factory=dict
+    )
+    device_type: Text | None = option(
+        TEXT, "Ask for a whole FPGA region of this type, as it is.", "TYPE", default=None, min_length=1, max_length=256
+    )
+    image: Image | None = not_an_option("The gateway fills it in from the option `image`.", default=None)
     """Asks for a whole region that holds this image."""
-    local: bool = False
-    """Run on the submit side, beside whatever fills it. For light jobs, such as a workflow's scripts."""
+    local: bool = option(FLAG, "Run a light job at once on the submit side, however busy that is.", default=False)
 
     @property
     def wants_whole_region(self) -> bool:
@@ -117,14 +147,20 @@ class Resources(UserModel):
 class Constraints(UserModel):
     """Where a job may and should run."""
 
-    require: Selectors = ()
-    prefer: Selectors = ()
-    tolerate: Tolerations = ()
-    attach: FunctionCounts = Field(default_factory=dict)
-    """Counts of things, such as volumes, of which nodes should have like numbers."""
-    spread: bool = False
-    """Prefer the nodes that have the fewest of its kind."""
-    gang: int | None = Field(default=None, ge=1, le=1024)
+    require: Selectors = option(
+        WORDS, "Use only nodes that match, such as avx512, !spot, zone=a,b or glibc>=2.28.", "SELECTOR", default=()
+    )
+    prefer: Selectors = option(WORDS, "Use nodes that match if they have room.", "SELECTOR", default=())
+    tolerate: Tolerations = option(
+        WORDS, "Allow nodes with this taint, for good or for the given time.", "KEY[=VALUE][:DURATION]", default=()
+    )
+    attach: FunctionCounts = option(
+        ATTACHMENTS,
+        "Name a resource to attach, such as a volume. Nodes with fewer are preferred.",
+        default_factory=dict,
+    )
+    spread: bool = option(FLAG, "Prefer the nodes that run the fewest jobs like this one.", default=False)
+    gang: int | None = option(INTEGER, "Run N jobs that start together or not at all.", default=None, ge=1, le=1024)
     """This many members start together or not at all. They are an array, indexed by rank."""
 
 
@@ -140,28 +176,73 @@ class Terminal(UserModel):
 class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
-    command: tuple[Text, ...] = Field(min_length=1)
-    folder: Text = Field(pattern="^/", max_length=4096)
-    name: Text | None = Field(default=None, max_length=256)
-    array: Annotated[str, AfterValidator(_array)] | None = None
+    command: Annotated[
+        tuple[Text, ...], not_an_option("The program and its arguments, which are given by position.", min_length=1)
+    ]
+    folder: Annotated[
+        Text,
+        option(
+            PATH,
+            "Run the job in this folder.",
+            default_text="your folder",
+            not_in=("command",),
+            pattern="^/",
+            max_length=4096,
+        ),
+    ]
+    name: Text | None = option(
+        TEXT,
+        "Show the job under this name in lists.",
+        default_text="the program",
+        not_in=("node",),
+        default=None,
+        max_length=256,
+    )
+    array: Annotated[str, AfterValidator(_array)] | None = option(
+        INDEX_RANGE,
+        "Run a job for each index, such as 1-100, 1,3,7 or 0-99:5. Add %4 to run four at a time.",
+        default=None,
+    )
     """With `%5` at its end, at most five of its jobs are queued or running at once."""
-    time_limit: float | None = Field(default=None, gt=0, le=10**9)
+    time_limit: float | None = option(
+        DURATION, "End an attempt after this long, such as 90s or 1h30m.", keyword="time", default=None, gt=0, le=10**9
+    )
     """Seconds for each attempt."""
-    estimate: float | None = Field(default=None, ge=0, le=10**9)
+    estimate: float | None = option(
+        DURATION, "Tell the scheduler how long the job should run. This is not a limit.", default=None, ge=0, le=10**9
+    )
     """Seconds that it is expected to run. This guides decisions, and never ends a job."""
-    retries: int = Field(default=0, ge=0, le=1000)
-    priority: int = Field(default=0, ge=-(10**9), le=10**9)
-    rerun: bool = True
+    retries: int = option(INTEGER, "Try a failed job again up to N times.", default=0, ge=0, le=1000)
+    priority: int = option(
+        INTEGER, "Set the job's priority. A higher number goes first.", default=0, ge=-(10**9), le=10**9
+    )
+    rerun: bool = option(FLAG, "Hold the job if its node is lost, and do not run it again.", default=True)
     """Whether it may run again when nobody knows how far an attempt got."""
-    hold: bool = False
-    terminal: Terminal | None = None
-    after: Annotated[tuple[str, ...], BeforeValidator(_conditions), Field(max_length=1000)] = ()
+    hold: bool = option(
+        FLAG, "Keep the job held until `refab release`.", not_in=("command",), own_flag="submit --hold", default=False
+    )
+    terminal: Terminal | None = option(
+        ValueType(),
+        "Run the job on a terminal.",
+        not_in=("command", "yaml", "node"),
+        own_flag="run --pty",
+        default=None,
+    )
+    after: Annotated[tuple[str, ...], BeforeValidator(_conditions), Field(max_length=1000)] = option(
+        WORDS,
+        "Start only after this job has succeeded, or ended as the prefix says.",
+        "[failed:|any:]ID",
+        not_in=("node",),
+        default=(),
+    )
     """Jobs that must first end, and how: `ok:42`, `failed:42` or `any:42`. If one ends otherwise, it is cancelled."""
-    variables: dict[Annotated[Text, Field(pattern="^[^=]+$")], Text] = Field(default_factory=dict)
+    variables: dict[Annotated[Text, Field(pattern="^[^=]+$")], Text] = not_an_option(
+        "The readers of HTCondor and Slurm files set it.", default_factory=dict
+    )
     """Set on top of its environment. They appear in events, so they are not for secrets."""
-    templated: bool = False
+    templated: bool = not_an_option("The readers of HTCondor and Slurm files set it.", default=False)
     """The command's words and the values of `variables` have placeholders, as `stdout` has."""
-    image_path: PathText | None = None
+    image_path: PathText | None = not_an_option("The gateway fills it in from the option `image`.", default=None)
     """An image file that the submit side reads when the job becomes ready, so that an earlier job can write it.
 
     A relative path starts at `folder`. Once the file has been read, `image` describes it.

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, Field
 
 from refab_common.contracts.base import Text, UserModel
 from refab_common.errors import BadInput
+from refab_common.job_options.declaration import option
+from refab_common.job_options.value_types import CHOICE, FLAG, PATH
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?:job|node|(?:submission|index|attempt)(?::0[1-9][0-9]?)?)\}")
 
@@ -31,16 +33,21 @@ There are also {attempt} and {node}. {index:04} pads a number with zeros, and {{
 
 
 class Streams(UserModel):
-    stdin: PathPattern | None = None
-    stdout: PathPattern | None = None
+    stdin: PathPattern | None = option(PATH, "Read the job's standard input from this file.", default=None)
+    stdout: PathPattern | None = option(
+        PATH, "Copy the job's standard output to this file, such as out/{job}.txt.", default=None
+    )
     """A file that gets a copy of the stream, complete when the job ends."""
-    stderr: PathPattern | None = None
+    stderr: PathPattern | None = option(
+        PATH, "Copy the job's standard error to this file, which may be the same one.", default=None
+    )
     """If it is stdout's file, the two are one stream, as with `2>&1`."""
-    append: bool = False
+    append: bool = option(FLAG, "Keep what the files for standard output and error already hold.", default=False)
     """Keep what those files hold already. A file that an array's jobs share is always kept."""
-    retry_output: Literal["append", "replace"] = "append"
-    """What a further attempt does with the output of those before it."""
-    delete_logs_on_success: bool = False
+    retry_output: Literal["append", "replace"] = option(
+        CHOICE, "Choose what a retry does with the output of earlier attempts.", "append|replace", default="append"
+    )
+    delete_logs_on_success: bool = option(FLAG, "Keep Refab's copy of the output only if the job fails.", default=False)
     """Refab's own copy. The user's files stay."""
 
     @staticmethod

@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field
-
 from refab_common.contracts.base import Model, Time, UserModel
+from refab_common.job_options.declaration import option
+from refab_common.job_options.value_types import DURATION, TEXT
 from refab_common.units import MIB
 
 Method = Literal["cgroup v2", "cgroup v1", "proc"]
@@ -30,10 +30,16 @@ def profile_of(owner: str, name: str) -> str:
 
 
 class Overuse(UserModel):
-    on_memory_overuse: MemoryPolicy = "warn"
+    on_memory_overuse: MemoryPolicy = option(
+        TEXT, "If the job exceeds its memory, warn, suspend, hold, kill, or retry with more.", "POLICY", default="warn"
+    )
     """`hold` and `retry` end the attempt, and the next one asks for more."""
-    on_cpu_overuse: CpuPolicy = "warn"
-    cpu_burst: float = Field(default=10, ge=0, le=10**9)
+    on_cpu_overuse: CpuPolicy = option(
+        TEXT, "If the job exceeds its CPUs, warn, throttle or suspend.", "POLICY", default="warn"
+    )
+    cpu_burst: float = option(
+        DURATION, "Let the job use any number of CPUs for this long after it starts.", default=10, ge=0, le=10**9
+    )
     """Seconds from its start in which a job may use any number of CPUs."""
 
 
