@@ -1,4 +1,7 @@
-"""What one job file may cost, with all that it includes. A few lines can ask for more than any machine has."""
+"""Limits the work that reading one job file can cause, together with everything that it includes.
+
+A few lines of macros or includes can expand to more than any machine can hold.
+"""
 
 from dataclasses import dataclass
 
@@ -8,18 +11,23 @@ from refab_common.units import GIB, MIB
 LARGEST_EXPANSION = GIB
 LONGEST_VALUE = MIB
 DEEPEST_FILES = 30
-INNER_INCLUSIONS, INNER_INCLUSIONS_EACH = 5000, 100
-"""How many files the included ones may include in turn: at first, and for each one that the outermost includes."""
+INNER_INCLUSIONS = 5000
+"""How many files may be included by files that are themselves included."""
+INNER_INCLUSIONS_EACH = 100
+"""That limit grows by this much for each file that the outermost file includes directly."""
 
 STEP_BYTES = 32
-"""What a variable or a substitution counts for, besides its text."""
+"""Each variable or substitution is charged this much on top of its text, so that empty ones are not free."""
 
 _SPLIT = "split it into several workflows"
 
 
 @dataclass(slots=True)
 class Budget:
-    """Charged before the work is done."""
+    """A running count of what a file has expanded to.
+
+    Readers add to it before they do the work, and it raises BadInput at a limit.
+    """
 
     nodes: int = 0
     edges: int = 0
@@ -40,8 +48,10 @@ class Budget:
         check_size("the text that its macros, variables and includes make", self.text, LARGEST_EXPANSION, _SPLIT)
 
     def add_inclusion(self, is_inner: bool) -> None:
-        self.outer_inclusions += not is_inner
-        self.inner_inclusions += is_inner
+        if is_inner:
+            self.inner_inclusions += 1
+        else:
+            self.outer_inclusions += 1
         most = INNER_INCLUSIONS + INNER_INCLUSIONS_EACH * self.outer_inclusions
         check_count("files included by included files", self.inner_inclusions, most, "nest fewer of them")
 

@@ -1,4 +1,4 @@
-"""The cluster file."""
+"""Reads a cluster file, which lists nodes, their devices and images, and checks that these fit together."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from refab_devices.images import describe_image, with_manifest
 
 
 def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
-    """In the result, every image's file is an absolute path, its manifest is merged in, and it can be described.
+    """Returns the checked file. Each image's path has been made absolute, and its manifest has been merged in.
 
     A worker passes `check_sources=False`, because its node need not have the sources of any image.
     """
@@ -32,16 +32,16 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
         if image.build and check_sources:
             _check_sources(file, ("images", index, "build"), image.build)
     for node_index, node in enumerate(cluster.nodes):
-        at = ("nodes", node_index, "devices")
-        _check_names_differ(file, at, node.devices)
+        location = ("nodes", node_index, "devices")
+        _check_names_differ(file, location, node.devices)
         for index, device in enumerate(node.devices):
-            _check_with_driver(file, (*at, index), device)
+            _check_with_driver(file, (*location, index), device)
             if device.loaded in built:
                 advice = f"remove `loaded`, or use `refab devices program` once {device.loaded} is built"
                 raise file.error(
-                    (*at, index, "loaded"), f"a device cannot start with an image that has a `build`; {advice}"
+                    (*location, index, "loaded"), f"a device cannot start with an image that has a `build`; {advice}"
                 )
-            _check_first_image(file, (*at, index), device, described)
+            _check_first_image(file, (*location, index), device, described)
         for index, driver in enumerate(node.discover):
             try:
                 discovering_driver(driver)
@@ -50,12 +50,16 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
     return cluster.model_copy(update={"images": images})
 
 
-def _check_names_differ(file: YamlFile, at: Location, items: Sequence[NodeConfig | DeviceConfig | ImageConfig]) -> None:
+def _check_names_differ(
+    file: YamlFile, location: Location, items: Sequence[NodeConfig | DeviceConfig | ImageConfig]
+) -> None:
     first: dict[str, int] = {}
     for index, item in enumerate(items):
         if first.setdefault(item.name, index) != index:
-            line = file.line((*at, first[item.name], "name"))
-            raise file.error((*at, index, "name"), f"{item.name!r} is already used on line {line}; rename one of them")
+            line = file.line((*location, first[item.name], "name"))
+            raise file.error(
+                (*location, index, "name"), f"{item.name!r} is already used on line {line}; rename one of them"
+            )
 
 
 def _with_absolute_file(image: ImageConfig, folder: Path) -> ImageConfig:
@@ -67,46 +71,47 @@ def _with_absolute_file(image: ImageConfig, folder: Path) -> ImageConfig:
     return image.model_copy(update={"file": (folder / os.path.expanduser(image.file)).absolute()})
 
 
-def _check_sources(file: YamlFile, at: Location, build: ImageBuildConfig) -> None:
+def _check_sources(file: YamlFile, location: Location, build: ImageBuildConfig) -> None:
     try:
         paths = [name for name, path in find_sources(build) if path.is_file()]
     except BadInput as error:
-        raise file.error((*at, "sources"), str(error)) from None
+        raise file.error((*location, "sources"), str(error)) from None
     if build.output in paths:
         cause = f"{build.output} is among the sources, where a stale copy could pass for the result"
-        raise file.error((*at, "output"), f"{cause}; delete the file, or list the sources without it")
+        raise file.error((*location, "output"), f"{cause}; delete the file, or list the sources without it")
     try:
         if build.recipe:
             built_in_recipe(build.recipe, paths, build.top or "")
     except BadInput as error:
-        raise file.error(at, str(error)) from None
+        raise file.error(location, str(error)) from None
 
 
-def _describe(file: YamlFile, at: Location, image: ImageConfig) -> Image:
+def _describe(file: YamlFile, location: Location, image: ImageConfig) -> Image:
     try:
         return describe_image(image)
     except BadInput as error:
-        raise file.error((*at, "file") if image.file else at, str(error)) from None
+        raise file.error((*location, "file") if image.file else location, str(error)) from None
 
 
-def _check_with_driver(file: YamlFile, at: Location, device: DeviceConfig) -> None:
+def _check_with_driver(file: YamlFile, location: Location, device: DeviceConfig) -> None:
     if device.driver not in driver_names():  # A plugin need only be installed on the node that has the device.
         return
     try:
         driver_class(device.driver).checked(device)
     except BadInput as error:
-        raise file.error(at, str(error)) from None
+        raise file.error(location, str(error)) from None
 
 
-def _check_first_image(file: YamlFile, at: Location, device: DeviceConfig, images: dict[str, Image]) -> None:
+def _check_first_image(file: YamlFile, location: Location, device: DeviceConfig, images: dict[str, Image]) -> None:
+    """Checks the image that a device is said to hold when its worker starts."""
     if device.loaded is None:
         if device.fixed:
-            raise file.error((*at, "fixed"), "a fixed device is never programmed; name its image with `loaded`")
+            raise file.error((*location, "fixed"), "a fixed device is never programmed; name its image with `loaded`")
     elif device.loaded not in images:
         advice = suggest(device.loaded, images) if images else "add it under `images`"
-        raise file.error((*at, "loaded"), f"there is no image {device.loaded!r}; {advice}")
+        raise file.error((*location, "loaded"), f"there is no image {device.loaded!r}; {advice}")
     elif device.type and (image := images[device.loaded]).type != device.type:
         if device.driver == "xrt" and image.interface_uuid:
             return  # Only the card knows its interfaces, so its worker checks this before it loads the image.
         cause = f"image {device.loaded} fits type {image.type!r}, but this device has type {device.type!r}"
-        raise file.error((*at, "loaded"), f"{cause}; load another image or correct a type")
+        raise file.error((*location, "loaded"), f"{cause}; load another image or correct a type")

@@ -1,4 +1,4 @@
-"""What every reader of a job file is given, and what it gives back."""
+"""Defines what every reader of a job file is given (`ReadContext`) and what it returns (`Described`)."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from refab_jobfiles.budget import DEEPEST_FILES, Budget
 
 
 class SourceLine(NamedTuple):
+    """A line of a file, for errors and warnings. Variables of this type are usually called `place`."""
+
     path: Path
     line: int
 
@@ -31,12 +34,12 @@ class SourceLine(NamedTuple):
 
 
 class MissingFile(BadInput):
-    """An earlier node may yet write it."""
+    """A file that a job file names does not exist. In a workflow, an earlier node may still write it."""
 
 
 @contextmanager
 def errors_at(place: SourceLine) -> Iterator[None]:
-    """Gives errors a place, unless they have one."""
+    """Puts the file and line in front of any BadInput that does not have them yet."""
     try:
         yield
     except BadInput as error:
@@ -47,29 +50,33 @@ def errors_at(place: SourceLine) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ReadContext:
+    """Everything that a reader needs besides the file's text. An included file gets a changed copy."""
+
     folder: Path
     """Where relative paths start."""
     root: Path
     """The submitter's folder. It differs for a node that has a folder of its own."""
     environment: Mapping[str, str]
     variables: Mapping[str, str] = field(default_factory=dict)
+    """Variables that the file can set again."""
     overrides: Mapping[str, str] = field(default_factory=dict)
+    """Variables that win over the file's own, such as those of `--var`."""
     node: Mapping[str, str] | None = None
-    """If the file is a node's: the variables that the workflow service gives its jobs."""
+    """If the file belongs to a workflow's node, these are the variables that the workflow service gives its jobs."""
     id: str | None = None
     """The id that the job will have, once one is reserved."""
     array: str | None = None
-    """Given beside the file, in place of its own."""
+    """The value of `--array`, which replaces the file's own."""
     every_node: bool = False
-    """Read a file for each of its nodes, however many share it."""
+    """Whether a file is read for each node that uses it, however many those are. A dry run needs that."""
     reading: tuple[Path, ...] = ()
-    """The files that have led to this one."""
+    """The chain of files that are being read, the outermost first."""
     outermost: int = 0
-    """Which of those the budget is for."""
+    """The index in `reading` of the file that the budget is for."""
     budget: Budget = field(default_factory=Budget)
 
     def including(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
-        """Enter a file whose content becomes part of this one's."""
+        """Like `entering`, for a file that becomes part of this one and so is charged to its budget."""
         reading = self.entering(path, place)
         with errors_at(place):
             self.budget.add_inclusion(is_inner=len(self.reading) > self.outermost + 1)
@@ -77,6 +84,7 @@ class ReadContext:
         return reading
 
     def entering(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
+        """Returns `reading` with the file added. A loop of files, or too deep a chain, is an error."""
         if (real := Path(os.path.realpath(path))) in self.reading:
             raise place.error(f"{path} leads back to itself")
         if len(self.reading) > DEEPEST_FILES:
@@ -86,20 +94,23 @@ class ReadContext:
 
 @dataclass
 class Described:
-    """A workflow, or else jobs that have nothing to do with each other."""
+    """The content of a job file: either a workflow, or independent jobs with one node for each.
+
+    A reader fills it in, together with its warnings. Whoever submits or lists it afterwards only reads it.
+    """
 
     nodes: list[Node] = field(default_factory=list)
     is_workflow: bool = False
     name: str | None = None
     rules: Rules = field(default_factory=Rules)
     needs_id: bool = False
-    """The file uses its job's id, and is to be read again with one."""
+    """Whether the file uses its job's id, and so must be read again once an id has been reserved."""
     auto_memory: bool = False
-    """Its one job is to ask for the memory that past runs suggest."""
+    """Whether its one job should ask for the memory that past runs suggest."""
     places: dict[str, SourceLine] = field(default_factory=dict)
     """Where each node is declared."""
     node_files: "dict[str, Described]" = field(default_factory=dict)
-    """What the files of its nodes hold now."""
+    """The present content of each node's file, by the node's name. The file is read again when the node starts."""
     _warnings: dict[str, None] = field(default_factory=dict)
     missing: dict[str, None] = field(default_factory=dict)
     """Messages about files that are not there or cannot be written. Only a dry run goes on despite them."""
@@ -112,6 +123,7 @@ class Described:
         self._warnings[f"{place}: {message}" if place else message] = None
 
     def expect(self, place: SourceLine, what: str, path: Path) -> None:
+        """Notes the file as missing unless it exists. `what` names its role, such as "input"."""
         if not os.path.exists(path):
             self.missing[f"{place}: the {what} {display_path(path)} does not exist"] = None
 
@@ -120,14 +132,16 @@ class Described:
         self.missing |= other.missing
 
     def check(self, edge_places: Mapping[tuple[str, str], SourceLine]) -> None:
+        """Checks the graph. An error names the line of the edge (parent, child), or else that of the node."""
         try:
             check_graph(self.nodes)
         except BadGraph as error:
             raise edge_places.get((error.parent or "", error.node), self.places[error.node]).error(str(error)) from None
 
     def merge(self, included: Iterable[tuple[str, "Described"]]) -> None:
-        """Each workflow goes within the node of that name."""
-        categories, groups = dict(self.rules.categories), dict(self.rules.groups)
+        """Adds included workflows. Each one's nodes go within the node of the name that comes with it."""
+        categories = dict(self.rules.categories)
+        groups = dict(self.rules.groups)
         for group, inner in included:
             nodes, rules = as_group(group, inner.nodes, inner.rules)
             self.nodes += nodes
@@ -138,11 +152,31 @@ class Described:
                 categories.setdefault(name, limit)
         self.rules = self.rules.model_copy(update={"categories": categories, "groups": groups})
 
+    def edges(self) -> list[tuple[str, str]]:
+        """Returns each (parent, child). An edge of an included workflow is given for its first or last nodes."""
+        members: dict[str | None, list[Node]] = {}
+        for node in self.nodes:
+            members.setdefault(node.within, []).append(node)
+        parents = {parent for node in self.nodes for parent in node.parents}
+
+        def ends(name: str, last: bool) -> list[str]:
+            outer = (one for one in members.get(name, ()) if not (one.name in parents if last else one.parents))
+            return [end for one in outer for end in ends(one.name, last)] or [name]
+
+        edges: list[tuple[str, str]] = []
+        for node in self.nodes:
+            for parent in node.parents:
+                edges += product(ends(parent, last=True), ends(node.name, last=False))
+        return list(dict.fromkeys(edges))
+
 
 def validated_spec(
     place: SourceLine, fields: Mapping[str, object], places: Mapping[str, SourceLine] | None = None
 ) -> JobSpec:
-    """A field that is None has its default. `places` says where each was set."""
+    """Makes a spec, in which None stands for the default.
+
+    An error names the field's line in `places`, or else `place`.
+    """
     try:
         return JobSpec.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
@@ -151,7 +185,7 @@ def validated_spec(
 
 
 def display_path(path: Path) -> Path:
-    """Relative to the working folder, if it is inside that."""
+    """Returns the path relative to the working folder if it is inside that, which keeps messages short."""
     try:
         return path.relative_to(Path.cwd())
     except (ValueError, OSError):
@@ -159,7 +193,7 @@ def display_path(path: Path) -> Path:
 
 
 def as_program(path: str) -> str:
-    """A bare name would be looked up in the PATH."""
+    """Puts ./ before a bare name, which would otherwise be looked up in the PATH."""
     return path if path.startswith(("/", "./", "../")) else f"./{path}"
 
 

@@ -1,4 +1,4 @@
-"""Any job file, told apart by its content, and a look at the files that a workflow's nodes will read."""
+"""Reads any job file, whose kind is told from its content, and checks the files that a workflow's nodes name."""
 
 import os
 import re
@@ -21,15 +21,16 @@ from refab_jobfiles.yaml_workflow import is_workflow, read_workflow, variable_fi
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
 Readings = Counter[tuple[str, int]]
+"""How often each node file has been read, by its path and the line at which its text begins."""
 
 READINGS_PER_FILE = 200
-"""Of nodes that share a file. The others differ only by variables, and are checked as they start."""
+"""A file that many nodes share is checked for this many. The rest differ only by variables, and are checked later."""
 NODES_PER_READING = 10
-"""A larger file counts as several readings."""
+"""A file counts as one more reading for each time that it holds this many nodes."""
 
 
 def kind_of(text: str) -> Kind:
-    """The first line that only one kind of file could have decides."""
+    """Returns the kind of a job file. The first line that only one kind could have decides."""
     if text.startswith("#!") and DIRECTIVE.search(text):
         return "sbatch"
     for match in re.finditer(r"\S.*", text):
@@ -60,6 +61,7 @@ def read_file(path: Path, context: ReadContext) -> Described:
 
 
 def read_node_file(file: NodeFile, context: ReadContext) -> Described:
+    """Reads the file of a workflow's node, with the node's folder and variables and a budget of its own."""
     path = display_path(Path(file.path))
     context = replace(context, folder=Path(file.folder), variables=file.variables, overrides=file.overrides)
     context = replace(context, budget=Budget(), outermost=max(0, len(context.reading) - 1))
@@ -69,7 +71,7 @@ def read_node_file(file: NodeFile, context: ReadContext) -> Described:
         described = Described(is_workflow=True)
     else:
         described = read_file(path, context)
-    if not described.is_workflow:  # Lists are to show the node's name.
+    if not described.is_workflow:  # Without a name of their own, its jobs are listed under the node's.
         described.nodes = [node.model_copy(update={"job": _unnamed(node.job)}) for node in described.nodes if node.job]
     return described
 
@@ -83,72 +85,83 @@ def _unnamed(task: Task) -> Task:
 
 
 def read_with_node_files(path: Path, context: ReadContext) -> Described:
+    """Reads a file that is about to be submitted. For a workflow, it also checks the nodes' files."""
     if (described := read_file(path, context)).is_workflow:
         check_node_files(described, replace(context, reading=(Path(os.path.realpath(path)),)))
     return described
 
 
 def check_node_files(
-    described: Described, context: ReadContext, follows: bool = False, readings: Readings | None = None
+    described: Described, context: ReadContext, follows_a_step: bool = False, readings: Readings | None = None
 ) -> None:
-    """Read the nodes' files, so that what is amiss is known before anything runs.
+    """Reads the files that the nodes name, so that mistakes are found before anything runs.
 
-    A file that an earlier step could still write draws only a warning, unless it is a job's description.
+    A missing file draws only a warning if an earlier step could still write it, unless it describes a job.
+    `follows_a_step` says that this holds for the whole workflow, because it is itself a later node of another.
     """
-    later: dict[str | None, bool] = {None: follows}
+    starts_later: dict[str | None, bool] = {None: follows_a_step}
     readings = Counter() if readings is None else readings
     for node in described.nodes:
-        is_later = later[node.name] = later[node.within] or bool(node.parents or node.pre or node.final)
-        if node.file and not (node.done or context.every_node):
-            readings[file := (node.file.path, node.file.line)] += 1
-            if readings[file] > READINGS_PER_FILE:
+        follows_a_step = starts_later[node.within] or bool(node.parents or node.pre or node.final)
+        starts_later[node.name] = follows_a_step
+        if node.done:
+            continue
+        if node.file and not context.every_node:
+            readings[node.file.path, node.file.line] += 1
+            if readings[node.file.path, node.file.line] > READINGS_PER_FILE:
                 continue
-        place, found, inner = described.places[node.name], Described(), None
-        if node.job and not node.done:
-            spec = node.job.spec
-            if spec.after and (described.is_workflow or context.node):
+        place = described.places[node.name]
+        notes = Described()
+        if node.job:
+            if node.job.spec.after and (described.is_workflow or context.node):
                 raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
-            for one in (one for one in spec.all_inputs if one.is_fixed and not one.optional):
-                found.expect(place, "input", Path(spec.folder, os.path.expanduser(one.source.format())))
-            if node.job.image and "/" in node.job.image:
-                found.expect(place, "image", Path(spec.folder, os.path.expanduser(node.job.image)))
-        if node.file and not node.done:
-            inner = _read_ahead(node, node.file, place, context, found, is_later, readings)
-            is_later &= bool(inner or node.pre or node.file.is_workflow or os.path.exists(node.file.path))
-        for message in list(found.missing) if is_later else ():
-            if message.endswith("does not exist"):
-                found.warn(None, f"{message} yet; an earlier step has to write it")
-                del found.missing[message]
+            _expect_job_files(node.job, place, notes)
+        if node.file:
+            if inner := _check_node_file(node, node.file, place, context, notes, follows_a_step, readings):
+                described.node_files[node.name] = inner
+            elif not (node.pre or node.file.is_workflow or os.path.exists(node.file.path)):
+                follows_a_step = False  # Only the node's own pre step is expected to write a job's description.
+        for message in list(notes.missing):
+            if follows_a_step and message.endswith("does not exist"):
+                notes.warn(None, f"{message} yet; an earlier step has to write it")
+                del notes.missing[message]
         if described.is_workflow or not described.missing:
-            described.take_warnings(found)
-        if inner:
-            described.node_files[node.name] = inner
+            described.take_warnings(notes)
 
 
-def _read_ahead(
+def _expect_job_files(task: Task, place: SourceLine, notes: Described) -> None:
+    for one in task.spec.all_inputs:
+        if one.is_fixed and not one.optional:
+            notes.expect(place, "input", Path(task.spec.folder, os.path.expanduser(one.source.format())))
+    if task.image and "/" in task.image:
+        notes.expect(place, "image", Path(task.spec.folder, os.path.expanduser(task.image)))
+
+
+def _check_node_file(
     node: Node,
     file: NodeFile,
     place: SourceLine,
     context: ReadContext,
-    found: Described,
-    is_later: bool,
+    notes: Described,
+    follows_a_step: bool,
     readings: Readings,
 ) -> Described | None:
-    found.expect(place, "file", path := Path(file.path))
-    if found.missing:
+    """Returns the content of a node's file, or None if it or a file that it includes is missing."""
+    notes.expect(place, "file", path := Path(file.path))
+    if notes.missing:
         return None
     reading = context.reading if file.text else context.entering(display_path(path), place)
     context = replace(context, node={"REFAB_WORKFLOW_NODE": node.name}, id=None, array=None, reading=reading)
     try:
         inner = read_node_file(file, context)
     except MissingFile as error:
-        found.missing[str(error)] = None
+        notes.missing[str(error)] = None
         return None
     readings[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
     if context.every_node and inner.is_workflow:
         with errors_at(place):
             context.budget.add_inclusion(is_inner=len(reading) > 2)
             context.budget.add_nodes(len(inner.nodes))
-    check_node_files(inner, context, is_later, readings)
-    found.take_warnings(inner)
+    check_node_files(inner, context, follows_a_step, readings)
+    notes.take_warnings(inner)
     return inner

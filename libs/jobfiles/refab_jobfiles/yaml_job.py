@@ -33,6 +33,7 @@ def _size_or_auto(value: Any) -> int | str:
 
 
 def _variables(value: object) -> object:
+    """Reads `env`, which is a mapping or a list of NAME=VALUE."""
     if isinstance(value, dict):
         return value
     variables = {}
@@ -106,7 +107,7 @@ def _error_with_line(file: YamlFile, error: ValidationError) -> BadInput:
 
 
 def _check_selectors_are_whole(file: YamlFile) -> None:
-    """YAML reads `[zone=a,b]` as zone=a and the trait b, for which a job would wait in vain."""
+    """Refuses `[zone=a,b]`. YAML reads that as zone=a and a trait b, for which the job would wait for ever."""
     for key in ("require", "prefer"):
         for left, right in file.split_at_commas(key):
             if "=" in left and not set(right) & set("=<>"):

@@ -1,4 +1,4 @@
-"""A YAML workflow, whose nodes have the keys of a YAML job and some more."""
+"""Reads a YAML workflow, whose nodes have the keys of a YAML job and some of their own."""
 
 import os
 import re
@@ -32,7 +32,9 @@ _Words = Annotated[list[str], BeforeValidator(command_words), Field(min_length=1
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
-class _Top(Limit):
+class _WorkflowKeys(Limit):
+    """The keys at the top of the file."""
+
     name: Text | None = Field(default=None, max_length=256)
     variables: dict[Text, Text] = Field(default_factory=dict)
     categories: dict[str, Any] = Field(default_factory=dict)
@@ -40,6 +42,8 @@ class _Top(Limit):
 
 
 class _OwnKeys(UserModel):
+    """The keys that a node has besides the job options. `retries` and `priority` apply to the node as a whole."""
+
     command: _Words | None = None
     file: Text | None = None
     include: Text | None = None
@@ -67,7 +71,7 @@ def is_workflow(file: YamlFile) -> bool:
 
 
 def variable_filler(variables: Mapping[str, str], budget: Budget) -> Callable[[str], str]:
-    """`${NAME}` is left for the shell unless it is one of the variables."""
+    """Returns a function that fills in each `${NAME}` that is one of the variables, and leaves others to the shell."""
 
     def fill(text: str) -> str:
         if "${" not in text:
@@ -83,29 +87,31 @@ def variable_filler(variables: Mapping[str, str], budget: Budget) -> Callable[[s
 
 def read_workflow(file: YamlFile, context: ReadContext) -> Described:
     variables = {**file.plain("variables"), **context.variables, **context.overrides}
-    budget, fill = context.budget, variable_filler(variables, context.budget)
-    top = file.read(_Top, fill, shallow=("nodes", "categories"))
+    budget = context.budget
+    fill = variable_filler(variables, budget)
+    workflow_keys = file.read(_WorkflowKeys, fill, shallow=("nodes", "categories"))
     categories = {name: part.read(Limit, fill) for name, part in file.parts("categories")}
-    rules = Rules(max_jobs=top.max_jobs, submit_delay=top.submit_delay, categories=categories)
-    described, merged = Described(is_workflow=True, name=top.name, rules=rules), {}
+    rules = Rules(max_jobs=workflow_keys.max_jobs, submit_delay=workflow_keys.submit_delay, categories=categories)
+    described = Described(is_workflow=True, name=workflow_keys.name, rules=rules)
+    merged = {}
     edges: dict[tuple[str, str], SourceLine] = {}
     for name, part in file.parts("nodes"):
         place = described.places[name] = SourceLine(file.path, part.line(()))
         with errors_at(place):
-            own = ChainMap({key: fill(value) for key, value in part.plain("variables").items()}, variables)
-            keys = part.read(NodeKeys, variable_filler(own, budget))
+            node_variables = ChainMap({key: fill(value) for key, value in part.plain("variables").items()}, variables)
+            keys = part.read(NodeKeys, variable_filler(node_variables, budget))
             budget.add_nodes(1)
             budget.add_edges(len(keys.parents))
-            if keys.file or keys.include:  # Each takes a copy.
-                budget.add_text(sum(STEP_BYTES + len(value) for value in own.values()))
+            if keys.file or keys.include:  # Such a node stores its own copy of the variables.
+                budget.add_text(sum(STEP_BYTES + len(value) for value in node_variables.values()))
         for index, parent in enumerate(keys.parents):
             edges[parent, name] = SourceLine(file.path, part.line(("parents", index)))
         if keys.category and keys.category not in categories:
             described.warn(place, f"the category {keys.category} is not among the categories, so it has no limit")
-        described.nodes.append(_node(name, keys, part, replace(context, variables=own)))
+        described.nodes.append(_node(name, keys, part, replace(context, variables=node_variables)))
         if keys.include:
             merged[name] = _included(
-                SourceLine(file.path, part.line(("include",))), keys, replace(context, variables=own)
+                SourceLine(file.path, part.line(("include",))), keys, replace(context, variables=node_variables)
             )
     described.check(edges)
     described.merge(merged.items())
@@ -131,7 +137,7 @@ def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
     if keys.memory == "auto":
         raise part.error(("memory",), AUTO_IN_A_NODE)
     if keys.command:
-        # Without other steps to repeat, a retry is another attempt of the same job.
+        # If there is no pre or post step to repeat, a retry is simply another attempt of the same job.
         retries = 0 if keys.pre or keys.post else fields.pop("retries")
         fields["job"] = make_task(part, keys.model_copy(update={"retries": retries, "priority": 0}), context.folder)
     elif stray := [key for key in _JOB_KEYS if key in keys.model_fields_set and key != "folder"]:

@@ -1,4 +1,7 @@
-"""A DAGMan file."""
+"""Reads a DAGMan file as a workflow.
+
+A *splice* is another DAG file whose nodes are merged into this one. A *sub-DAG* is read only when its node starts.
+"""
 
 import os
 import re
@@ -27,24 +30,32 @@ from refab_jobfiles.described import (
     validated_spec,
 )
 
-_DECLARING = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
-_DESCRIBING = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")
+_DECLARATIONS = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
+_NODE_SETTINGS = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")
 _WITHOUT_MEANING = ("DOT", "NODE-STATUS-FILE", "JOBSTATE-LOG", "SET-JOB-ATTR", "SAVE-POINT-FILE", "ENV")
 _SPLICE_PINS = ("CONNECT", "PIN-IN", "PIN-OUT")
-KEYWORDS = (*_DECLARING, *_DESCRIBING, "DONE", "CONFIG", "INCLUDE", "REJECT", *_WITHOUT_MEANING, *_SPLICE_PINS)
+KEYWORDS = (*_DECLARATIONS, *_NODE_SETTINGS, "DONE", "CONFIG", "INCLUDE", "REJECT", *_WITHOUT_MEANING, *_SPLICE_PINS)
 
 _WORD = re.compile(r'"([^"]*)"(?=\s|$)|(\S+)')
 _VARIABLE = re.compile(r'\s*+([+\w.]++)\s*=\s*"((?:[^"\\]|\\.)*)"')
-_TOLD = {"$RETURN": "RETURN", "$RETRY": "RETRY", "$DAG_STATUS": "WORKFLOW_STATUS", "$FAILED_COUNT": "FAILED_NODES"}
-_TOLD |= {"$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB", "$DAGID": "WORKFLOW_ID"}
+# A script's macros that the workflow service fills in, each with the REFAB_ variable that it uses for that.
+_SCRIPT_VARIABLES = {
+    "$RETURN": "RETURN",
+    "$RETRY": "RETRY",
+    "$DAG_STATUS": "WORKFLOW_STATUS",
+    "$FAILED_COUNT": "FAILED_NODES",
+}
+_SCRIPT_VARIABLES |= {"$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB", "$DAGID": "WORKFLOW_ID"}
 _MOST_HINTS = 20
 _RESCUE_ENDINGS = [f".rescue{number:03}" for number in range(100, 0, -1)]
-"""Latest first, from DAGMan's default limit. A DAG's folder may be too large to list for each sub-DAG."""
+"""The endings of DAGMan's rescue files, the latest first. Trying each is faster than listing a large folder."""
 _CONFIG = {"DAGMAN_MAX_JOBS_SUBMITTED": "max_jobs", "DAGMAN_SUBMIT_DELAY": "submit_delay"}
 
 
 @dataclass(slots=True)
-class _Draft:
+class _NodeDraft:
+    """What the statements have said about one node so far. It becomes a `Node` when the whole file has been read."""
+
     keyword: str
     place: SourceLine
     file: str
@@ -56,8 +67,8 @@ class _Draft:
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)
     scripts: dict[str, tuple[SourceLine, list[str]]] = field(default_factory=dict)
-    passed_on: list[tuple[SourceLine, str, str]] = field(default_factory=list)
-    """For a splice: statements about its nodes, as a rescue file has them."""
+    inner_statements: list[tuple[SourceLine, str, str]] = field(default_factory=list)
+    """For a splice, the DONE and RETRY statements about its inner nodes, as a rescue file has them."""
 
 
 def keyword_of(line: str) -> str:
@@ -65,7 +76,7 @@ def keyword_of(line: str) -> str:
 
 
 def read_dag(path: Path, text: str, context: ReadContext) -> Described:
-    return _Reader(context, "").read(path, text, [])
+    return _DagReader(context, "").read(path, text, [])
 
 
 def _words(text: str) -> list[str]:
@@ -78,50 +89,53 @@ def _integer(word: str) -> int:
     return int(word)
 
 
-class _Reader:
+class _DagReader:
+    """The reader of one DAG file and the files that it includes. Each splice gets a reader of its own."""
+
     def __init__(self, context: ReadContext, prefix: str) -> None:
-        """`prefix` is that of the splice which the file is read for."""
-        self._context, self._prefix = context, prefix
+        """`prefix` is what the enclosing splices put before each node's name, such as `outer+inner+`."""
+        self._context = context
+        self._prefix = prefix
         self._described = Described(is_workflow=True)
-        self._drafts: dict[str, _Draft] = {}
-        self._left_out: set[str] = set()
+        self._drafts: dict[str, _NodeDraft] = {}
+        self._ignored_nodes: set[str] = set()
         self._descriptions: dict[str, tuple[SourceLine, str]] = {}
         self._rules: dict[str, Any] = {"categories": {}}
-        self._capped: dict[str, SourceLine] = {}
+        self._limited_categories: dict[str, SourceLine] = {}
         self._included: set[Path] = set()
 
-    def read(self, path: Path, text: str, passed_on: list[tuple[SourceLine, str, str]]) -> Described:
-        # Nodes may be named before they are declared.
-        for place, keyword, line in [*self._statements(logical_lines(path, text), self._context), *passed_on]:
+    def read(self, path: Path, text: str, inner_statements: list[tuple[SourceLine, str, str]]) -> Described:
+        # A statement may name a node that is declared later, so the list declares all nodes before any is applied.
+        for place, keyword, line in [*self._statements(logical_lines(path, text), self._context), *inner_statements]:
             with errors_at(place):
-                self._describe(place, keyword, line)
+                self._apply_statement(place, keyword, line)
         described = self._described
         if not self._prefix:
             self._warn_of_rescue_file(path)
         described.rules = Rules(**self._rules)
         used = {draft.fields.get("category", "") for draft in self._drafts.values()}
-        for number, (category, place) in enumerate(self._capped.items()):
+        for number, (category, place) in enumerate(self._limited_categories.items()):
             if category not in used and "+" not in category:
                 hint = spelling_hint(category, list(used)) if number < _MOST_HINTS else ""
                 described.warn(place, f"no node of this file is in the category {category}, so it caps nothing{hint}")
+        edges: dict[tuple[str, str], SourceLine] = {}
         for name, draft in self._drafts.items():
             with errors_at(draft.place):
                 described.nodes.append(self._node(name, draft))
             described.places[name] = draft.place
-        described.check(
-            {(p, name): place for name, draft in self._drafts.items() for p, place in draft.parents.items()}
-        )
+            edges |= {(parent, name): place for parent, place in draft.parents.items()}
+        described.check(edges)
         splices = ((name, draft) for name, draft in self._drafts.items() if draft.keyword == "SPLICE")
         described.merge((name, self._splice(name, draft)) for name, draft in splices)
         return described
 
-    def _splice(self, name: str, draft: _Draft) -> Described:
+    def _splice(self, name: str, draft: _NodeDraft) -> Described:
         path, text, context = self._enter(draft.place, draft.folder / draft.file, self._context)
-        reader = _Reader(replace(context, folder=draft.folder), f"{self._prefix}{name}+")
-        return reader.read(path, text, draft.passed_on)
+        reader = _DagReader(replace(context, folder=draft.folder), f"{self._prefix}{name}+")
+        return reader.read(path, text, draft.inner_statements)
 
     def _warn_of_rescue_file(self, path: Path) -> None:
-        latest = next(filter(os.path.isfile, map(str(path).__add__, _RESCUE_ENDINGS)), None)
+        latest = next(filter(os.path.isfile, (f"{path}{ending}" for ending in _RESCUE_ENDINGS)), None)
         if latest and Path(os.path.realpath(latest)) not in self._included:
             name = os.path.relpath(latest, self._context.folder)
             line = f'INCLUDE "{name}"' if " " in name else f"INCLUDE {name}"
@@ -134,7 +148,7 @@ class _Reader:
         return path, read_source(path, LARGEST_WORKFLOW), replace(context, reading=context.including(path, place))
 
     def _statements(self, lines: Lines, context: ReadContext) -> Iterator[tuple[SourceLine, str, str]]:
-        """Declares the nodes, and yields the rest."""
+        """Declares the nodes, follows includes, and yields the place, keyword and text of every other statement."""
         for place, line in lines:
             if not line or line.startswith("#"):
                 continue
@@ -143,7 +157,7 @@ class _Reader:
                 path, text, inner = self._enter(place, context.folder / words[0], context)
                 self._included.add(inner.reading[-1])
                 yield from self._statements(logical_lines(path, text), inner)
-            elif keyword in _DECLARING:
+            elif keyword in _DECLARATIONS:
                 with errors_at(place):
                     self._declare(place, keyword, words, lines)
             else:
@@ -158,20 +172,21 @@ class _Reader:
         text = None
         if file == "{" or file.startswith("@="):
             body = lines_until(lines, "}" if file == "{" else f"@{file[2:]}", place, rest=options)
-            text = "\n".join(body) + "\nqueue" * (not any(line.lower().split()[:1] == ["queue"] for line in body))
+            has_queue = any(line.lower().split()[:1] == ["queue"] for line in body)
+            text = "\n".join(body) + ("" if has_queue else "\nqueue")
         if keyword == "SUBMIT-DESCRIPTION":
             self._descriptions[name] = (place, text or "")
         elif keyword in ("SERVICE", "PROVISIONER"):
-            self._left_out.add(name)
+            self._ignored_nodes.add(name)
             self._described.warn(place, f"{keyword} has no meaning here, so the node {name} ({file}) is not run")
         elif name in self._drafts:
             raise BadInput(f"the node {name} is already on line {self._drafts[name].place.line}; rename one")
         else:
             self._context.budget.add_nodes(1)
-            draft = self._drafts[name] = _Draft(keyword, place, file, self._context.folder, text)
+            draft = self._drafts[name] = _NodeDraft(keyword, place, file, self._context.folder, text)
             self._take_options(draft, options)
 
-    def _take_options(self, draft: _Draft, options: list[str]) -> None:
+    def _take_options(self, draft: _NodeDraft, options: list[str]) -> None:
         left, folders = options[::-1], []
         while left:
             match left.pop().upper(), left:
@@ -188,29 +203,33 @@ class _Reader:
         if folders:
             draft.folder = Path(os.path.normpath(draft.folder.joinpath(*folders)))
 
-    def _named(self, name: str, settings: int = 1) -> list[_Draft]:
+    def _drafts_named(self, name: str, settings: int = 1) -> list[_NodeDraft]:
+        """Returns the nodes that a statement is about. For ALL_NODES, the budget is charged `settings` for each."""
         if name.upper() == "ALL_NODES":
             self._context.budget.add_text(STEP_BYTES * settings * len(self._drafts))
             return [draft for draft in self._drafts.values() if draft.keyword not in ("FINAL", "SPLICE")]
-        if name not in self._drafts and name not in self._left_out:
+        if name not in self._drafts and name not in self._ignored_nodes:
             raise BadInput(f"there is no node {name}{spelling_hint(name, list(self._drafts)[:5000])}")
         return [self._drafts[name]] if name in self._drafts else []
 
-    def _splice_around(self, name: str) -> _Draft | None:
+    def _splice_around(self, name: str) -> _NodeDraft | None:
+        """For a name such as `splice+node`, returns the splice."""
         outer = None if name in self._drafts else self._drafts.get(name.partition("+")[0])
         return outer if outer and outer.keyword == "SPLICE" else None
 
-    def _describe(self, place: SourceLine, keyword: str, line: str) -> None:
+    def _apply_statement(self, place: SourceLine, keyword: str, line: str) -> None:
         written, *words = _words(line)
         upper = [word.upper() for word in words]
 
-        def put(**values: object) -> None:
-            for draft in self._named(words[0]):
+        def set_fields(**values: object) -> None:
+            for draft in self._drafts_named(words[0]):
                 draft.fields |= values
 
         match keyword, upper:
             case "DONE" | "RETRY", [_, *_] if splice := self._splice_around(words[0]):
-                splice.passed_on.append((place, keyword, " ".join([written, words[0].partition("+")[2], *words[1:]])))
+                splice.inner_statements.append(
+                    (place, keyword, " ".join([written, words[0].partition("+")[2], *words[1:]]))
+                )
             case "PARENT", _ if "CHILD" in upper[1:-1]:
                 parents, children = words[: upper.index("CHILD")], words[upper.index("CHILD") + 1 :]
                 for name in (name for name in (*parents, *children) if name not in self._drafts):
@@ -224,24 +243,24 @@ class _Reader:
             case "SCRIPT", [_, _, _, *_]:
                 self._script(place, words)
             case "RETRY", [_, count]:
-                put(retries=_integer(count))
+                set_fields(retries=_integer(count))
             case "RETRY", [_, count, "UNLESS-EXIT", status]:
-                put(retries=_integer(count), unless_exit=_integer(status))
+                set_fields(retries=_integer(count), unless_exit=_integer(status))
             case "PRE-SKIP", [_, status]:
-                put(pre_skip=_integer(status))
+                set_fields(pre_skip=_integer(status))
             case "ABORT-DAG-ON", [_, status] | [_, status, "RETURN", _]:
-                put(abort_on=_integer(status))
+                set_fields(abort_on=_integer(status))
                 if words[2:]:
                     self._described.warn(place, "RETURN is ignored: the workflow has failed if a node has")
             case "CATEGORY", [_, _]:
-                put(category=words[1])
+                set_fields(category=words[1])
             case "PRIORITY", [_, priority]:
-                put(priority=_integer(priority))
+                set_fields(priority=_integer(priority))
             case "DONE", [_]:
-                put(done=True)
+                set_fields(done=True)
             case "MAXJOBS", [_, count] if _integer(count) > 0:
                 self._rules["categories"][words[0]] = Limit(max_jobs=int(count))
-                self._capped[words[0]] = place
+                self._limited_categories[words[0]] = place
             case "CONFIG", [_]:
                 self._configure(place, self._context.folder / words[0])
             case "REJECT", _:
@@ -264,13 +283,13 @@ class _Reader:
             values[setting[1]], end = re.sub(r'\\(["\\])', r"\1", setting[2]), setting.end()
         if rest := text[end:].strip():
             raise BadInput(f'{rest[:40]!r} does not set a variable; write NAME="VALUE"')
-        for draft in self._named(name, len(values)):
+        for draft in self._drafts_named(name, len(values)):
             if draft.keyword == "SPLICE":
                 self._described.warn(place, f"{name} is a splice, so its VARS are ignored; set them in its file")
             (draft.overrides if order and order[1].upper() == "APPEND" else draft.variables).update(values)
 
     def _script(self, place: SourceLine, words: list[str]) -> None:
-        for _ in ("DEFER", "DEBUG"):
+        for _ in range(2):  # DEFER and DEBUG each take two values, and may come in either order.
             if words and words[0].upper() in ("DEFER", "DEBUG"):
                 self._described.warn(place, f"{words[0]} has no meaning here, and is ignored")
                 words = words[3:]
@@ -279,7 +298,7 @@ class _Reader:
         if words[0].upper() == "HOLD":
             self._described.warn(place, "SCRIPT HOLD has no meaning here, and is ignored")
         script = (place, words[2:])
-        for draft in self._named(words[1], len(words)):
+        for draft in self._drafts_named(words[1], len(words)):
             draft.scripts[words[0].lower()] = script
 
     def _configure(self, place: SourceLine, path: Path) -> None:
@@ -288,44 +307,46 @@ class _Reader:
             key, _, value = (part.strip() for part in line.partition("="))
             if key.upper() in _CONFIG:
                 with errors_at(place):
-                    self._rules |= {_CONFIG[key.upper()]: number} if (number := _integer(value)) > 0 else {}
+                    if _integer(value) > 0:
+                        self._rules[_CONFIG[key.upper()]] = int(value)
             elif key and not key.startswith("#"):
                 self._described.warn(place, f"{key} has no meaning here, and is ignored")
 
-    def _node(self, name: str, draft: _Draft) -> Node:
+    def _node(self, name: str, draft: _NodeDraft) -> Node:
         fields = draft.fields | {"name": name, "parents": tuple(draft.parents), "final": draft.keyword == "FINAL"}
-        own = dict.fromkeys(("JOB", "NODE_NAME"), self._prefix + name)
         for step in draft.scripts.keys() & {"pre", "post"}:
-            fields[step] = self._script_task(draft, *draft.scripts[step], own)
+            fields[step] = self._script_task(self._prefix + name, draft, *draft.scripts[step])
         if not (draft.is_noop or draft.keyword == "SPLICE"):
-            place, text = (draft.place, draft.text) if draft.text else self._descriptions.get(draft.file, (None, None))
-            path = place.path if place else os.path.join(draft.folder, draft.file)
-            variables = {**self._context.variables, **(own if draft.keyword != "SUBDAG" else {}), **draft.variables}
-            file: dict[str, object] = {
-                "path": os.path.abspath(path),
-                "folder": str(draft.folder),
-                "variables": variables,
-            }
-            file |= {
-                "overrides": {**draft.overrides, **self._context.overrides},
-                "is_workflow": draft.keyword == "SUBDAG",
-            }
-            passed = (*variables.values(), *draft.overrides.values(), *self._context.overrides.values(), text or "")
-            self._context.budget.add_text(STEP_BYTES * len(passed) + sum(map(len, passed)))
-            fields["file"] = file | ({"text": text, "line": place.line + 1} if place else {})
+            fields["file"] = self._node_file(self._prefix + name, draft)
         try:
             return Node.model_validate(fields)
         except ValidationError as error:
             raise BadInput(describe_errors(error)) from None
 
-    def _script_task(self, draft: _Draft, place: SourceLine, words: list[str], own: dict[str, str]) -> Task:
-        known = {f"${name}": value for name, value in own.items()} | {
-            key: f"$REFAB_{told}" for key, told in _TOLD.items()
-        }
-        known |= {"$NODE": own["JOB"], "$PRE_SCRIPT_RETURN": "0" if "pre" in draft.scripts else "-1"}
+    def _node_file(self, full_name: str, draft: _NodeDraft) -> dict[str, object]:
+        """Returns the fields of a `NodeFile`. A description that stands in the DAG itself is passed on as text."""
+        place, text = (draft.place, draft.text) if draft.text else self._descriptions.get(draft.file, (None, None))
+        is_workflow = draft.keyword == "SUBDAG"
+        names = {} if is_workflow else {"JOB": full_name, "NODE_NAME": full_name}
+        variables = {**self._context.variables, **names, **draft.variables}
+        stored = (*variables.values(), *draft.overrides.values(), *self._context.overrides.values(), text or "")
+        self._context.budget.add_text(STEP_BYTES * len(stored) + sum(map(len, stored)))
+        return {
+            "path": os.path.abspath(place.path if place else os.path.join(draft.folder, draft.file)),
+            "folder": str(draft.folder),
+            "variables": variables,
+            "overrides": {**draft.overrides, **self._context.overrides},
+            "is_workflow": is_workflow,
+        } | ({"text": text, "line": place.line + 1} if place else {})
+
+    def _script_task(self, full_name: str, draft: _NodeDraft, place: SourceLine, words: list[str]) -> Task:
+        known = dict.fromkeys(("$JOB", "$NODE", "$NODE_NAME"), full_name)
+        known |= {macro: f"$REFAB_{variable}" for macro, variable in _SCRIPT_VARIABLES.items()}
+        known["$PRE_SCRIPT_RETURN"] = "0" if "pre" in draft.scripts else "-1"
         known["$MAX_RETRIES"] = str(draft.fields.get("retries", 0))
-        for word in (word for word in words if re.fullmatch(r"\$[A-Z_]+", word) and word not in known):
-            self._described.warn(place, f"{word} has no meaning here, and stays as it is")
+        for word in words:
+            if re.fullmatch(r"\$[A-Z_]+", word) and word not in known:
+                self._described.warn(place, f"{word} has no meaning here, and stays as it is")
         if not draft.fields.get("done"):
             self._described.expect(place, "script", draft.folder / words[0])
         self._context.budget.add_text(sum(map(len, words)))

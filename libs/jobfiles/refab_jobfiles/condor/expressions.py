@@ -1,4 +1,4 @@
-"""As much of the ClassAd language as submit files use to compute a number or to choose machines."""
+"""Parses and evaluates as much of HTCondor's ClassAd language as submit files use for numbers and requirements."""
 
 import math
 import operator
@@ -18,7 +18,7 @@ _TOKEN = re.compile(
     r"|(?P<name>[A-Za-z_][\w.]*)|(?P<quoted>'[^']*')"
     r"|(?P<sign>=\?=|=!=|[=!<>]=|&&|\|\||<<|>>>?|[-+*/%<>!?:(){},\[\].;=&|^~]))"
 )
-_LEVELS = [
+_PRECEDENCE = [
     ("||",),
     ("&&",),
     ("|", "^", "&"),
@@ -28,8 +28,8 @@ _LEVELS = [
     ("+", "-"),
     ("*", "/", "%"),
 ]
-_WORDS = {"true": True, "false": False, "undefined": None}
-_ORDERS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "+": "add", "-": "sub", "*": "mul"}
+_CONSTANTS = {"true": True, "false": False, "undefined": None}
+_OPERATORS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "+": "add", "-": "sub", "*": "mul"}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": lambda value: int(float(value)),
     "real": float,
@@ -51,54 +51,60 @@ def _text(value: object) -> str:
 
 
 class Term(NamedTuple):
+    """A node of an expression's syntax tree."""
+
     kind: str
-    """`value`, `name`, `call`, `list`, `record`, or an operator."""
+    """It is `value`, `name`, `call`, `list`, `record`, or an operator such as `&&`."""
     parts: tuple[Any, ...]
 
     def __str__(self) -> str:
-        if self.kind == "value":
-            return (
-                f'"{self.parts[0]}"'
-                if isinstance(self.parts[0], str)
-                else str(self.parts[0]).replace("None", "undefined")
-            )
-        if self.kind == "[]":
-            return f"{self.parts[0]}[{self.parts[1]}]"
-        if self.kind == "record":
-            return "[...]"
-        if self.kind in ("name", "call", "list"):
-            inner = ", ".join(map(str, self.parts[self.kind != "list" :]))
-            return f"{{{inner}}}" if self.kind == "list" else self.parts[0] + f"({inner})" * (self.kind == "call")
-        return (
-            f"{self.kind}{self.parts[0]}"
-            if len(self.parts) == 1
-            else f"({f' {self.kind} '.join(map(str, self.parts))})"
-        )
+        """Writes the expression again, for a warning."""
+        match self.kind, self.parts:
+            case "value", [str(text)]:
+                return f'"{text}"'
+            case "value" | "name", [value]:
+                return "undefined" if value is None else str(value)
+            case "[]", [container, index]:
+                return f"{container}[{index}]"
+            case "record", _:
+                return "[...]"
+            case "list", items:
+                return f"{{{', '.join(map(str, items))}}}"
+            case "call", [function, *arguments]:
+                return f"{function}({', '.join(map(str, arguments))})"
+            case _, [operand]:
+                return f"{self.kind}{operand}"
+        return f"({f' {self.kind} '.join(map(str, self.parts))})"
 
 
 class _Parser:
+    """A recursive-descent parser for one expression. Its tokens are kept in reverse, so the next is the last."""
+
     def __init__(self, text: str) -> None:
-        self.text, self.tokens, at = text, list[tuple[str, str]](), 0
-        self._depth, end = 0, len(text.rstrip())
-        while at < end:
+        self.text = text
+        self.tokens: list[tuple[str, str]] = []
+        self._depth = 0
+        position, end = 0, len(text.rstrip())
+        while position < end:
             check_count("parts in this expression", len(self.tokens) + 1, MOST_TOKENS, "shorten it")
-            if not (match := _TOKEN.match(text, at)):
-                raise self.broken()
+            if not (match := _TOKEN.match(text, position)):
+                raise self.syntax_error()
             self.tokens.append((match.lastgroup or "", match[0].strip()))
-            at = match.end()
+            position = match.end()
         self.tokens.reverse()
 
-    def broken(self) -> BadInput:
+    def syntax_error(self) -> BadInput:
         return BadInput(f"{self.text!r} is not a valid expression")
 
     def take(self, *signs: str) -> str | None:
+        """Consumes and returns the next token if it is one of these."""
         return self.tokens.pop()[1].lower() if self.tokens and self.tokens[-1][1].lower() in signs else None
 
-    def need(self, sign: str) -> None:
+    def expect(self, sign: str) -> None:
         if not self.take(sign):
-            raise self.broken()
+            raise self.syntax_error()
 
-    def within(self, read: Callable[[], Term]) -> Term:
+    def nested(self, read: Callable[[], Term]) -> Term:
         if self._depth >= DEEPEST:
             raise BadInput(f"this expression nests too deeply, past the limit of {DEEPEST} levels; flatten it")
         self._depth += 1
@@ -106,82 +112,83 @@ class _Parser:
         self._depth -= 1
         return term
 
-    def whole(self) -> Term:
+    def expression(self) -> Term:
         term = self.binary(0)
         if not self.take("?"):
             return term
         if self.take(":"):
-            return Term("?:", (term, self.within(self.whole)))
-        chosen = self.within(self.whole)
-        self.need(":")
-        return Term("call", ("ifThenElse", term, chosen, self.within(self.whole)))
+            return Term("?:", (term, self.nested(self.expression)))
+        chosen = self.nested(self.expression)
+        self.expect(":")
+        return Term("call", ("ifThenElse", term, chosen, self.nested(self.expression)))
 
     def binary(self, level: int) -> Term:
-        if level == len(_LEVELS):
+        """Parses operators of this level of `_PRECEDENCE` or a higher one. Unary operators come after the last."""
+        if level == len(_PRECEDENCE):
             sign = self.take("!", "-", "+", "~")
-            return Term(sign, (self.within(lambda: self.binary(level)),)) if sign else self.subscripted()
+            return Term(sign, (self.nested(lambda: self.binary(level)),)) if sign else self.subscripted()
         term = self.binary(level + 1)
-        while sign := self.take(*_LEVELS[level]):
+        while sign := self.take(*_PRECEDENCE[level]):
             term = Term({"is": "=?=", "isnt": "=!="}.get(sign, sign), (term, self.binary(level + 1)))
         return term
 
     def subscripted(self) -> Term:
-        term = self.single()
+        term = self.primary()
         while sign := self.take("[", "."):
-            term = Term("[]", (term, self.within(self.whole) if sign == "[" else Term("value", (self.name(),))))
+            term = Term("[]", (term, self.nested(self.expression) if sign == "[" else Term("value", (self.name(),))))
             if sign == "[":
-                self.need("]")
+                self.expect("]")
         return term
 
     def name(self) -> str:
         if not self.tokens or self.tokens[-1][0] not in ("name", "quoted"):
-            raise self.broken()
+            raise self.syntax_error()
         return self.tokens.pop()[1]
 
-    def single(self) -> Term:
+    def primary(self) -> Term:
         kind, word = self.tokens.pop() if self.tokens else ("", "")
         if kind == "number":
             return Term("value", (int(word) if word.isdecimal() and len(word) < 20 else float(word),))
         if kind == "text":
             return Term("value", (re.sub(r"\\(.)", r"\1", word[1:-1]),))
         if kind == "name" and self.take("("):
-            return Term("call", (word, *self.listed(")")))
+            return Term("call", (word, *self.comma_separated(")")))
         if kind == "name":
-            return Term("value", (_WORDS[word.lower()],)) if word.lower() in _WORDS else Term("name", (word,))
+            return Term("value", (_CONSTANTS[word.lower()],)) if word.lower() in _CONSTANTS else Term("name", (word,))
         if kind == "quoted":
             return Term("[]", (Term("name", ("TARGET",)), Term("value", (word[1:-1],))))
         if word == "[":
             while not self.take("]"):
                 self.name()
-                self.need("=")
-                self.within(self.whole)
+                self.expect("=")
+                self.nested(self.expression)
                 self.take(";")
             return Term("record", ())
         if word == "{":
-            return Term("list", self.listed("}"))
-        if word != "(" or len(inner := self.listed(")")) != 1:
-            raise self.broken()
+            return Term("list", self.comma_separated("}"))
+        if word != "(" or len(inner := self.comma_separated(")")) != 1:
+            raise self.syntax_error()
         return inner[0]
 
-    def listed(self, end: str) -> tuple[Term, ...]:
+    def comma_separated(self, end: str) -> tuple[Term, ...]:
         terms: list[Term] = []
         while not self.take(end):
             if terms:
-                self.need(",")
-            terms.append(self.within(self.whole))
+                self.expect(",")
+            terms.append(self.nested(self.expression))
         return tuple(terms)
 
 
 def parse(text: str) -> Term:
     parser = _Parser(text)
-    term = parser.whole()
+    term = parser.expression()
     if parser.tokens:
-        raise parser.broken()
+        raise parser.syntax_error()
     return term
 
 
 def evaluate(text: str, names: Mapping[str, Any] | None = None) -> Any:
-    """None stands for undefined, which is what all attributes are but `names`."""
+    """Returns the expression's value, or None for undefined. Every attribute is undefined except those in `names`."""
     term = parse(text)
     try:
         value = _value(term, names or {})
@@ -195,7 +202,7 @@ def _value(term: Term, names: Mapping[str, Any]) -> Any:
         return term.parts[0]
     if term.kind == "name":
         return names.get(term.parts[0].lower().removeprefix("my."))
-    values = [_value(part, names) for part in term.parts[term.kind == "call" :]]
+    values = [_value(part, names) for part in (term.parts[1:] if term.kind == "call" else term.parts)]
     operation: list[Any] = [term.parts[0].lower() if term.kind == "call" else term.kind, *values]
     match operation:
         case "list", *items:
@@ -209,21 +216,23 @@ def _value(term: Term, names: Mapping[str, Any]) -> Any:
         case "=?=" | "=!=" as sign, left, right:
             return (left == right) == (sign == "=?=")
         case "&&" | "||" as sign, left, right:
-            decides = sign == "||"
-            return decides if decides in (left, right) else None if None in values else not decides
+            deciding = sign == "||"  # One operand with this value settles the result, even if the other is undefined.
+            if deciding in (left, right):
+                return deciding
+            return None if None in values else not deciding
         case _ if None in values:
             return None
         case "[]", list(items), int(index):
             return items[index] if 0 <= index < len(items) else None
         case "!" | "-" | "+" as sign, value:
-            return not value if sign == "!" else -value if sign == "-" else value
+            return not value if sign == "!" else (-value if sign == "-" else value)
         case "/" | "%" as sign, left, right:
             exact = left / right if sign == "/" else math.fmod(left, right)
             return int(exact) if isinstance(left * right, int) else exact
         case "*", left, right if list in (type(left), type(right)):
             return None
-        case sign, left, right if sign in _ORDERS and isinstance(left, str) == isinstance(right, str):
-            return getattr(operator, _ORDERS[sign])(*(v.lower() if isinstance(v, str) else v for v in (left, right)))
+        case sign, left, right if sign in _OPERATORS and isinstance(left, str) == isinstance(right, str):
+            return getattr(operator, _OPERATORS[sign])(*(v.lower() if isinstance(v, str) else v for v in (left, right)))
         case function, *arguments:
             return _FUNCTIONS[function](*arguments)
     return None

@@ -1,4 +1,4 @@
-"""From the keys of a submit file to one Refab job."""
+"""Makes one Refab job or array from the values that a submit file's keys have at a queue statement."""
 
 import math
 import os
@@ -14,14 +14,14 @@ from refab_common.contracts.workflows import Task
 from refab_common.errors import BadInput
 from refab_common.units import KIB, MIB, parse_size
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, finished
+from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, restore_dollars
 from refab_jobfiles.condor.quoting import split_arguments, split_environment
 from refab_jobfiles.condor.requirements import is_standard, selectors_of
 from refab_jobfiles.described import Described, ReadContext, SourceLine, as_program, validated_spec
 
 Value = TypeVar("Value")
 
-_OTHER_NAMES = {
+_ALIASES = {
     "arguments": ("args",),
     "environment": ("env",),
     "initialdir": ("initial_dir", "iwd"),
@@ -37,10 +37,11 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 def make_task(macros: Macros, place: SourceLine, context: ReadContext, described: Described, array: str | None) -> Task:
-    return _Job(macros, place, context, described).task(array)
+    return _TaskBuilder(macros, place, context, described).task(array)
 
 
 def _pattern(text: str) -> str:
+    """Returns the text as a path pattern of Refab's, in which `$(Process)` has become `{index}`."""
     return literal(text).replace(INDEX, "{index}")
 
 
@@ -54,32 +55,39 @@ def _boolean(text: str) -> bool:
     return bool(value)
 
 
-class _Job:
+class _TaskBuilder:
+    """The builder of one job. It collects the fields of the spec, and the line that set each for error messages."""
+
     def __init__(self, macros: Macros, queued: SourceLine, context: ReadContext, described: Described) -> None:
-        self._macros, self._queued, self._context, self._described = macros, queued, context, described
+        self._macros = macros
+        self._queued = queued
+        self._context = context
+        self._described = described
         self._places: dict[str, SourceLine] = {}
         self._fields: dict[str, Any] = {}
 
-    def _get(self, key: str, convert: Callable[[str], Value], indexed: bool = False) -> Value | None:
-        """`indexed` values may differ between the jobs of an array."""
+    def _get(self, key: str, convert: Callable[[str], Value], may_vary: bool = False) -> Value | None:
+        """Returns a key's converted value, or None if it is unset or empty.
+
+        Only a value that `may_vary` can depend on `$(Process)` within an array. Any other raises NotAnArray.
+        """
         macros = self._macros
-        names = (
-            key,
-            short := key.replace("_", ""),
-            *[f"my.{short}"] * key.startswith("request_"),
-            *_OTHER_NAMES.get(key, ()),
-        )
-        if (name := next((name for name in names if name in macros.live or name in macros.settings), None)) is None:
+        short = key.replace("_", "")
+        attribute = [f"my.{short}"] if key.startswith("request_") else []  # Such as +RequestCpus.
+        names = (key, short, *attribute, *_ALIASES.get(key, ()))
+        if (
+            name := next((name for name in names if name in macros.job_variables or name in macros.settings), None)
+        ) is None:
             return None
         place = self._places[key] = (name in macros.settings and macros.settings[name].place) or self._queued
         try:
-            text = finished(macros.get(name) or "").strip()
-            for warning in sorted(macros.undefined):
+            text = restore_dollars(macros.get(name) or "").strip()
+            for warning in sorted(macros.warnings):
                 self._warn(key, warning)
-            macros.undefined.clear()
-            if late := re.search(r"\$\$\([^)]{0,200}\)", text):
-                self._warn(key, f"{late[0]} stays as it is, since no machine's attributes are filled in")
-            if INDEX in text and not indexed:
+            macros.warnings.clear()
+            if machine_attribute := re.search(r"\$\$\([^)]{0,200}\)", text):
+                self._warn(key, f"{machine_attribute[0]} stays as it is, since no machine's attributes are filled in")
+            if INDEX in text and not may_vary:
                 raise NotAnArray
             return convert(text) if text else None
         except BadInput as error:
@@ -88,11 +96,14 @@ class _Job:
     def _warn(self, key: str, message: str) -> None:
         self._described.warn(self._places.get(key, self._queued), f"{key}: {message}")
 
-    def _set(self, field: str, key: str, convert: Callable[[str], object], indexed: bool = False) -> None:
-        if (value := self._get(key, convert, indexed)) is not None:
+    def _set(self, field: str, key: str, convert: Callable[[str], object], may_vary: bool = False) -> None:
+        """Sets a field of the spec from a key, if the file has that key."""
+        if (value := self._get(key, convert, may_vary)) is not None:
             self._fields[field], self._places[field] = value, self._places[key]
 
     def _number(self, key: str, unit: int | None = None) -> Callable[[str], int | None]:
+        """Returns the converter of a key whose value is an expression. For a size, `unit` is what a bare 1 means."""
+
         def convert(text: str) -> int | None:
             if unit and re.fullmatch(r"[0-9.]+\s*[a-z]+", text, re.IGNORECASE):
                 return math.ceil(parse_size(text) / unit) * unit or None
@@ -105,7 +116,8 @@ class _Job:
         return convert
 
     def task(self, array: str | None) -> Task:
-        fields, universe = self._fields, self._get("universe", str.lower) or "vanilla"
+        fields = self._fields
+        universe = self._get("universe", str.lower) or "vanilla"
         self._folder = Path(os.path.normpath(self._context.folder / (self._get("initialdir", str) or ".")))
         if "initialdir" in self._places:
             self._described.expect(self._places["initialdir"], "folder", self._folder)
@@ -129,7 +141,7 @@ class _Job:
         self._credentials()
         if not fields["local"]:
             self._transfer()
-        if (fields.get("stdout") or fields.get("stderr")) and not self._checkpoints():
+        if (fields.get("stdout") or fields.get("stderr")) and not self._has_checkpoints():
             fields["retry_output"] = "replace"
         self._command()
         env, export = self._environment()
@@ -142,14 +154,15 @@ class _Job:
         selectors, others = selectors_of(expression)
         for condition in others:
             self._warn("requirements", f"{condition} is not a filter on labels, and is ignored")
-        for selector in (selector for selector in selectors if not is_standard(selector)):
-            self._warn("requirements", f"it runs only on nodes whose labels meet {selector}")
+        for selector in selectors:
+            if not is_standard(selector):
+                self._warn("requirements", f"it runs only on nodes whose labels meet {selector}")
         return selectors
 
     def _streams(self) -> None:
         for field, key in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
-            self._set(field, key, lambda path: None if path == "/dev/null" else _pattern(path), indexed=True)
-        if stdin := self._get("input", str, indexed=True):
+            self._set(field, key, lambda path: None if path == "/dev/null" else _pattern(path), may_vary=True)
+        if stdin := self._get("input", str, may_vary=True):
             self._expect("input", "input", stdin)
 
     def _software(self) -> None:
@@ -170,100 +183,114 @@ class _Job:
         self._fields["credentials"] = {name: str(self._folder / path) for name, path in files.items() if path}
 
     def _transfer(self) -> None:
-        """`IF_NEEDED`, the default, means a sandbox only if the file says what is to travel."""
-        fields, should = self._fields, self._get("should_transfer_files", str.lower)
+        """Sets up the sandbox and its files. With IF_NEEDED, the default, there is one only if files are named."""
+        fields = self._fields
+        should = self._get("should_transfer_files", str.lower)
         if should not in (None, "yes", "no", "if_needed", "true", "false"):
             raise self._places["should_transfer_files"].error("should_transfer_files is YES, NO or IF_NEEDED")
         if should in ("no", "false"):
             return
-        inputs = self._get("transfer_input_files", _listed, indexed=True) or []
-        outputs = self._get("transfer_output_files", _listed, indexed=True)
-        remaps = self._get("transfer_output_remaps", _remaps, indexed=True) or {}
+        inputs = self._get("transfer_input_files", _listed, may_vary=True) or []
+        outputs = self._get("transfer_output_files", _listed, may_vary=True)
+        remaps = self._get("transfer_output_remaps", _remaps, may_vary=True) or {}
         self._set("checkpoint_exit_code", "checkpoint_exit_code", self._number("checkpoint_exit_code"))
         self._set("checkpoint_files", "transfer_checkpoint_files", _listed)
         if self._get("when_to_transfer_output", str.lower) == "on_exit_or_evict":
             fields["checkpoint_signal"] = self._get("kill_sig", str) or "TERM"
-        if not (should in ("yes", "true") or inputs or outputs is not None or remaps or self._checkpoints()):
+        if not (should in ("yes", "true") or inputs or outputs is not None or remaps or self._has_checkpoints()):
             return
-        fields["sandbox"], keeps_paths = True, self._get("preserve_relative_paths", _boolean)
+        fields["sandbox"] = True
+        keeps_paths = self._get("preserve_relative_paths", _boolean)
         self._set("disk_bytes", "request_disk", self._number("request_disk", KIB))
 
-        def landing(path: str) -> str:
+        def sandbox_path(path: str) -> str:
             if keeps_paths and not posixpath.normpath(path).startswith(("/", "..")):
                 return posixpath.normpath(path)
             return "." if path.endswith("/") else posixpath.basename(path)
 
-        inputs = [path for path in (path.removeprefix("file://") for path in inputs) if self._is_file(path)]
+        inputs = [path.removeprefix("file://") for path in inputs]
+        for url in filter(_URL.match, inputs):
+            self._warn("transfer_input_files", f"Refab does not fetch {url}; the job has to do that itself")
+        inputs = [path for path in inputs if not _URL.match(path)]
         for path in inputs:
             self._expect("transfer_input_files", "input", path)
-        targets = {path: remaps.pop(landing(path), "") or remaps.pop(path, landing(path)) for path in outputs or ()}
+        # Each listed output uses up its remap. The remaps that are left rename new files, which need not exist.
+        targets = {
+            path: remaps.pop(sandbox_path(path), "") or remaps.pop(path, sandbox_path(path)) for path in outputs or ()
+        }
         moves = [(path, target, False) for path, target in targets.items()]
         moves += [(path, target, True) for path, target in remaps.items()]
         fields["new_files"] = "top" if outputs is None else "none"
-        back = self._widen_folder([target for _, target, _ in moves])
-        fields["inputs"] = [{"source": back(path), "target": _pattern(landing(path))} for path in inputs]
+        rebase = self._widen_folder([target for _, target, _ in moves])
+        fields["inputs"] = [{"source": rebase(path), "target": _pattern(sandbox_path(path))} for path in inputs]
         fields["outputs"] = [
-            {"source": _pattern(path), "target": back(target, relative=True), "optional": optional}
+            {"source": _pattern(path), "target": rebase(target, relative=True), "optional": optional}
             for path, target, optional in moves
         ]
         self._places |= {"outputs": self._places.get("transfer_output_remaps", self._queued)}
 
-    def _checkpoints(self) -> bool:
+    def _has_checkpoints(self) -> bool:
         return any(map(self._fields.get, ("checkpoint_exit_code", "checkpoint_files", "checkpoint_signal")))
 
-    def _is_file(self, path: str) -> bool:
-        if _URL.match(path):
-            self._warn("transfer_input_files", f"Refab does not fetch {path}; the job has to do that itself")
-        return not _URL.match(path)
-
     def _widen_folder(self, targets: list[str]) -> Callable[..., str]:
-        """Outputs stay within a job's folder, so that becomes one that holds them all, as far up as the submitter's."""
+        """Moves the job's folder up until it holds every output, because outputs cannot land outside it.
+
+        It goes no higher than the submitter's folder. The returned function rewrites a path for the new folder.
+        """
         folder, fields = self._folder, self._fields
         place = self._places.get("transfer_output_remaps", self._queued)
         for target in filter(_URL.match, targets):
             self._described.missing[f"{place}: Refab does not send outputs to {target}; give a path"] = None
-        wide = Path(os.path.commonpath([folder, *(os.path.normpath(folder / target) for target in targets)]))
-        if wide != folder and (fields["new_files"] != "none" or not wide.is_relative_to(self._context.root)):
-            need = "list transfer_output_files" if wide.is_relative_to(self._context.root) else f"submit from {wide}"
+        common_folder = Path(os.path.commonpath([folder, *(os.path.normpath(folder / target) for target in targets)]))
+        if common_folder != folder and (
+            fields["new_files"] != "none" or not common_folder.is_relative_to(self._context.root)
+        ):
+            need = (
+                "list transfer_output_files"
+                if common_folder.is_relative_to(self._context.root)
+                else f"submit from {common_folder}"
+            )
             self._described.missing[f"{place}: an output would land outside {folder}; {need}"] = None
 
-        def back(path: str, relative: bool = False) -> str:
-            moved = os.path.relpath(folder / path, wide) + "/" * path.endswith("/")
-            return _pattern(moved if relative or (wide != folder and not os.path.isabs(path)) else path)
+        def rebase(path: str, relative: bool = False) -> str:
+            moved = os.path.relpath(folder / path, common_folder) + ("/" if path.endswith("/") else "")
+            return _pattern(moved if relative or (common_folder != folder and not os.path.isabs(path)) else path)
 
-        for stream in (name for name in ("stdin", "stdout", "stderr") if fields.get(name) and wide != folder):
-            fields[stream] = posixpath.join(literal(os.path.relpath(folder, wide)), fields[stream])
-        fields["folder"] = str(wide)
-        return back
+        for stream in ("stdin", "stdout", "stderr"):
+            if fields.get(stream) and common_folder != folder:
+                fields[stream] = posixpath.join(literal(os.path.relpath(folder, common_folder)), fields[stream])
+        fields["folder"] = str(common_folder)
+        return rebase
 
     def _expect(self, key: str, what: str, path: str) -> None:
         self._described.expect(self._places.get(key, self._queued), what, self._folder / path.replace(INDEX, "0"))
 
     def _command(self) -> None:
         fields, start = self._fields, self._context.folder
-        if shell := self._get("shell", str, indexed=True):
+        if shell := self._get("shell", str, may_vary=True):
             fields["command"] = ["/bin/sh", "-c", shell]
             return
         if not (program := self._get("executable", str)) and fields.get("container"):
             problem = "Refab does not use an image's entry point; name the program with `executable = /PATH/IN/IMAGE`"
             self._described.missing[f"{self._places['container']}: {problem}"] = None
-            fields["command"] = ["ENTRYPOINT", *(self._get("arguments", split_arguments, indexed=True) or ())]
+            fields["command"] = ["ENTRYPOINT", *(self._get("arguments", split_arguments, may_vary=True) or ())]
             return
         if not program:
             raise self._queued.error("there is no executable; add `executable = PROGRAM` before this line")
-        travels = self._get("transfer_executable", _boolean)
-        is_in_image = fields.get("container") and program.startswith("/") and not travels
-        if travels is not False and not is_in_image:
+        is_transferred = self._get("transfer_executable", _boolean)
+        is_in_image = fields.get("container") and program.startswith("/") and not is_transferred
+        if is_transferred is not False and not is_in_image:
             self._described.expect(self._places["executable"], "program", start / program)
             program = as_program(program) if fields["folder"] == str(start) else os.path.normpath(start / program)
         if fields.get("sandbox"):
             # The node's own copy of a system program fits its libraries.
             is_system = program.startswith(("/bin/", "/usr/", "/sbin/"))
-            fields["send_program"] = not (is_in_image or is_system) if travels is None else travels
-        fields["command"] = [program, *(self._get("arguments", split_arguments, indexed=True) or ())]
+            fields["send_program"] = not (is_in_image or is_system) if is_transferred is None else is_transferred
+        fields["command"] = [program, *(self._get("arguments", split_arguments, may_vary=True) or ())]
 
     def _environment(self) -> tuple[dict[str, str], Any]:
-        env = self._get("environment", split_environment, indexed=True) or {}
+        """Returns the job's variables, and the value of `export`. Variables that vary by index go into the spec."""
+        env = self._get("environment", split_environment, may_vary=True) or {}
         self._fields["variables"] = {name: env.pop(name) for name in list(env) if INDEX in env[name]}
         wanted = (self._get("getenv", str) or "false").replace(",", " ").replace(";", " ").split()
         if len(wanted) == 1 and wanted[0].lower() in ("true", "false", "yes", "no", "t", "f"):
@@ -280,8 +307,9 @@ class _Job:
 
 
 def _remaps(text: str) -> dict[str, str]:
+    """Reads `transfer_output_remaps`. A target that ends in a slash is a folder, in which the file keeps its name."""
     pairs = [re.split(r"(?<!\\)=", part, maxsplit=1) for part in re.split(r"(?<!\\);", text.strip('"')) if part.strip()]
     if any(len(pair) != 2 for pair in pairs):
         raise BadInput('write it like "NAME = PATH; OTHER = PATH"')
     plain = [[re.sub(r"\\([=;])", r"\1", side.strip()) for side in pair] for pair in pairs]
-    return {name: path + posixpath.basename(name) * path.endswith("/") for name, path in plain}
+    return {name: path + posixpath.basename(name) if path.endswith("/") else path for name, path in plain}

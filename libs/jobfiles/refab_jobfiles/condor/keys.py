@@ -1,11 +1,11 @@
-"""The keys of a submit file that Refab reads, and those that it only knows."""
+"""Lists the keys of a submit file that Refab supports or knowingly ignores, and warns of those that had no effect."""
 
 from functools import lru_cache
 
 from refab_jobfiles.condor.macros import Macros
 from refab_jobfiles.described import Described, spelling_hint
 
-READ = """
+SUPPORTED_KEYS = """
     executable shell arguments environment getenv initialdir input output error universe batch_name priority hold
     request_cpus request_memory request_disk request_gpus requirements max_retries allowed_execute_duration
     allowed_job_duration should_transfer_files transfer_executable transfer_input_files transfer_output_files
@@ -14,7 +14,7 @@ READ = """
     machine_count stream_output stream_error kill_sig
 """.split()  # noqa: SIM905
 
-WITHOUT_MEANING = """
+IGNORED_KEYS = """
     accounting_group accounting_group_user concurrency_limits concurrency_limits_expr copy_to_spool coresize
     cron_day_of_month cron_day_of_week cron_hour cron_minute cron_month deferral_prep_time deferral_time deferral_window
     description docker_network_type docker_pull_policy docker_override_entrypoint container_service_names
@@ -34,13 +34,13 @@ WITHOUT_MEANING = """
 
 @lru_cache(1024)
 def _hint(name: str) -> str:
-    """Cached, since a DAG's nodes share the names of their variables."""
-    return spelling_hint(name, READ + WITHOUT_MEANING)
+    """Suggests a key for a misspelt one. It is cached because a DAG's nodes share the names of their variables."""
+    return spelling_hint(name, SUPPORTED_KEYS + IGNORED_KEYS)
 
 
 def warn_of_unused(macros: Macros, described: Described) -> None:
     for name, (key, value, place) in macros.settings.items():
-        if name in macros.used or (name in READ and not value):
+        if name in macros.used or (name in SUPPORTED_KEYS and not value):
             continue
         if place is None:
             # A variable may be meant for other nodes, and --sandbox sets should_transfer_files for all.
@@ -49,9 +49,9 @@ def warn_of_unused(macros: Macros, described: Described) -> None:
             key, place = f"the variable {key}", next(iter(described.places.values()), None)
         if name == "log":
             described.warn(place, f"{key} is not written; `refab events export --job ID` has a job's history")
-        elif name in WITHOUT_MEANING or name.startswith("my."):
+        elif name in IGNORED_KEYS or name.startswith("my."):
             described.warn(place, f"{key} has no meaning here, and is ignored")
-        elif name in READ:
+        elif name in SUPPORTED_KEYS:
             described.warn(place, f"{key} has no effect on these jobs, and is ignored")
         else:
             described.warn(place, f"{key} is not a known key and no macro uses it, so it is ignored{_hint(name)}")

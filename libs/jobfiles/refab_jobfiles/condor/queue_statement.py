@@ -1,4 +1,4 @@
-"""The queue statement: how many jobs, and the variables of each."""
+"""Reads a submit file's queue statement, which says how many jobs there are and gives each its variables."""
 
 import glob
 import os
@@ -23,14 +23,16 @@ _COUNT = re.compile(r"\s*([0-9(][-+*/%()0-9\s]*)?(.*)", re.DOTALL)
 _SLICE = re.compile(r"\s*+\[\s*+(-?[0-9]{1,18})?\s*+(:)?\s*+(-?[0-9]{1,18})?\s*+(?::\s*+([0-9]{1,18})?\s*+)?\]")
 
 
-class Queue(NamedTuple):
+class QueueStatement(NamedTuple):
+    """What a statement such as `queue 2 name in (a, b)` asks for: `copies` jobs for each row."""
+
     copies: int
     rows: list[tuple[int, dict[str, str]]] | None
-    """Each item's index and variables."""
+    """Each item's index and variables. It is None if the statement has no list of items."""
 
 
-def read_queue(statement: str, more_lines: Callable[[], list[str]], context: ReadContext) -> Queue:
-    """`more_lines` gives those up to a closing bracket."""
+def read_queue(statement: str, more_lines: Callable[[], list[str]], context: ReadContext) -> QueueStatement:
+    """Reads what follows the word `queue`. `more_lines` returns the file's next lines, up to a closing bracket."""
     keyword = _KEYWORD.search(statement)
     head = _COUNT.fullmatch(statement[: keyword.start()] if keyword else statement)
     assert head
@@ -40,25 +42,27 @@ def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Rea
         raise BadInput("this is not a queue statement; write queue [N] [VARIABLES in|from|matching ITEMS]")
     check_count("jobs in this queue statement", count, MOST_JOBS, "split it")
     if not keyword:
-        return Queue(count, None)
-    form, rest, only = keyword[1].lower(), statement[keyword.end() :], ""
+        return QueueStatement(count, None)
+    form, rest = keyword[1].lower(), statement[keyword.end() :]
+    only = ""
     if form == "matching" and (kind := re.match(r"\s*(files|dirs|any)(?=[\s(\[]|$)", rest, re.IGNORECASE)):
         only, rest = kind[1].lower(), rest[kind.end() :]
     rest = re.sub(r"(?i)^\s*table\s+(?=\S)", "", rest) if form == "from" else rest
     chosen = slice(None)
-    if (cut := _SLICE.match(rest)) and (cut[2] or form != "matching"):
-        start, stop, step = (int(part) if part else None for part in cut.group(1, 3, 4))
+    if (slice_match := _SLICE.match(rest)) and (slice_match[2] or form != "matching"):
+        start, stop, step = (int(part) if part else None for part in slice_match.group(1, 3, 4))
         chosen = slice(start, stop, step or None)
-        rest = rest[cut.end() :]
+        rest = rest[slice_match.end() :]
     items = _items(form, rest.strip(), more_lines, context, only)
     taken = range(len(items))[chosen]
     check_count("items", len(taken), MOST_NODES, "split the list")
     context.budget.add_text(STEP_BYTES * len(taken) * len(names))
-    rows = [(at, _variables(names or ["item"], items[at])) for at in taken]
-    return Queue(count, rows)
+    rows = [(index, _variables(names or ["item"], items[index])) for index in taken]
+    return QueueStatement(count, rows)
 
 
 def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: ReadContext, only: str) -> list[str]:
+    """Returns the items of the form `in`, `from` or `matching`. `only` limits matches to `files` or `dirs`."""
     if rest.startswith("("):
         lines = [rest[1:-1]] if rest.endswith(")") else [rest[1:], *more_lines()]
         lines = [line for line in lines if not line.lstrip().startswith("#")]
@@ -73,8 +77,8 @@ def _items(form: str, rest: str, more_lines: Callable[[], list[str]], context: R
         raise BadInput("this is not a pattern of paths")
     found = (path for word in words for path in sorted(glob.glob(word, root_dir=context.folder)))
     is_wanted = {"files": os.path.isfile, "dirs": os.path.isdir}.get(only, os.path.lexists)
-    marked = (path.rstrip("/") + "/" * os.path.isdir(context.folder / path) for path in found)
-    return [path for path in dict.fromkeys(marked) if is_wanted(context.folder / path)]
+    with_slashes = (path.rstrip("/") + ("/" if os.path.isdir(context.folder / path) else "") for path in found)
+    return [path for path in dict.fromkeys(with_slashes) if is_wanted(context.folder / path)]
 
 
 def _lines_from(source: str, context: ReadContext) -> list[str]:
@@ -86,11 +90,12 @@ def _lines_from(source: str, context: ReadContext) -> list[str]:
 
 
 def output_of(command: str, context: ReadContext) -> str:
+    """Runs a command that the file names, as in `queue from ./list.sh |`, and returns its output."""
     if context.node is not None:
         raise BadInput("a node's file may not run a command as it is read; let a PRE script write a file instead")
     try:
         words = shlex.split(command)
-        words[0] = str(own) if (own := context.folder / words[0]).is_file() else words[0]
+        words[0] = str(local_program) if (local_program := context.folder / words[0]).is_file() else words[0]
         with subprocess.Popen(words, cwd=context.folder, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout
             if len(output := process.stdout.read(LARGEST_FILE + 1)) > LARGEST_FILE:
@@ -104,8 +109,7 @@ def output_of(command: str, context: ReadContext) -> str:
 
 
 def _variables(names: list[str], item: str) -> dict[str, str]:
-    """The last gets the rest of the line."""
-    parts = (
-        re.split("\x1f" if "\x1f" in item else r"\s*,\s*|\s+", item, maxsplit=len(names) - 1) if names[1:] else [item]
-    )
+    """Splits an item among the names. The last name gets the rest of the line."""
+    separator = "\x1f" if "\x1f" in item else r"\s*,\s*|\s+"
+    parts = re.split(separator, item, maxsplit=len(names) - 1) if len(names) > 1 else [item]
     return dict(zip(names, parts + [""] * len(names), strict=False))

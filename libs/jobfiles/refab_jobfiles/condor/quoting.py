@@ -1,4 +1,4 @@
-"""The two syntaxes of `arguments` and `environment`."""
+"""Splits the values of `arguments` and `environment`. HTCondor has an old syntax, and a new one in double quotes."""
 
 import re
 
@@ -24,6 +24,7 @@ def split_environment(text: str) -> dict[str, str]:
 
 
 def _quoted(text: str) -> list[str]:
+    """Splits the new syntax, in which single quotes group words and a doubled quote stands for itself."""
     if not re.fullmatch(r'"(?:[^"]|"")*"', text):
         raise BadInput("it starts with a double quote, so it must end with one, and any between must be doubled")
     inner = text[1:-1].replace('""', '"')

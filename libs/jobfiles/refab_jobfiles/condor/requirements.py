@@ -1,4 +1,4 @@
-"""The simple parts of a `requirements` expression, as selectors."""
+"""Turns the simple parts of a submit file's `requirements` into selectors on node labels."""
 
 from collections.abc import Iterator
 
@@ -11,13 +11,13 @@ _ARCHITECTURES = {"intel": "i686", "arm64": "aarch64"}
 _RELATIONS = {"==": "=", "=?=": "=", "!=": "!=", "=!=": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _PROVIDED = ("memory", "cpus", "disk", "gpus", "hasfiletransfer", "hasdocker", "hassingularity", "has_singularity")
-"""What Refab sees to by the job's requests, and has no label for."""
+"""Attributes for which Refab has no label, because the job's requests already cover them."""
 
 
 def selectors_of(expression: str) -> tuple[list[str], list[str]]:
-    """The selectors, and the conditions for which there is none."""
+    """Returns the selectors, and the text of each condition that cannot be one."""
     selectors, others = [], []
-    for term in _joined(parse(expression), "&&"):
+    for term in _operands(parse(expression), "&&"):
         if selector := _selector(term):
             selectors.append(str(selector))
         elif term != Term("value", (True,)):
@@ -29,31 +29,39 @@ def selectors_of(expression: str) -> tuple[list[str], list[str]]:
 
 
 def is_standard(selector: str) -> bool:
-    """Whether every worker has the label."""
+    """Says whether the selector tests a label that every worker has."""
     return Selector.parse(selector).key in _LABELS.values()
 
 
-def _joined(term: Term, sign: str) -> Iterator[Term]:
-    reached = [term]
-    while reached:
-        if (term := reached.pop()).kind == sign:
-            reached += reversed(term.parts)
+def _operands(term: Term, sign: str) -> Iterator[Term]:
+    """Yields the operands of a chain such as `a && b && c`. It uses no recursion, because a chain can be long."""
+    pending = [term]
+    while pending:
+        term = pending.pop()
+        if term.kind == sign:
+            pending += reversed(term.parts)
         else:
             yield term
 
 
 def _selector(term: Term) -> Selector | None:
-    if term.kind == "||":
-        ways = [_selector(way) for way in _joined(term, "||")]
-        if (first := ways[0]) and all(way and way[:2] == (first.key, "=") for way in ways):
-            return first._replace(values=tuple(value for way in ways if way for value in way.values))
+    """Returns the selector that means the same as the condition, if there is one."""
+    if term.kind == "||":  # Only alternatives for one attribute, as in `Machine == "a" || Machine == "b"`.
+        alternatives = [_selector(alternative) for alternative in _operands(term, "||")]
+        if (first := alternatives[0]) and all(
+            alternative and alternative[:2] == (first.key, "=") for alternative in alternatives
+        ):
+            return first._replace(
+                values=tuple(value for alternative in alternatives if alternative for value in alternative.values)
+            )
         return None
-    if term.kind in ("name", "!"):
+    if term.kind in ("name", "!"):  # `X` means `X == true`, and `!X` means `X == false`.
         name = term.parts[0] if term.kind == "!" else term
         term = Term("==", (name, Term("value", (term.kind == "name",))))
     if term.kind not in _RELATIONS:
         return None
-    relation, (name, value) = _RELATIONS[term.kind], term.parts
+    relation = _RELATIONS[term.kind]
+    name, value = term.parts
     if name.kind == "value":
         relation, name, value = _MIRRORED.get(relation, relation), value, name
     if (name.kind, value.kind) != ("name", "value"):
@@ -62,7 +70,7 @@ def _selector(term: Term) -> Selector | None:
     if attribute in _PROVIDED or "." in attribute:
         return None
     key = _LABELS.get(attribute, attribute)
-    if wanted is None or isinstance(wanted, bool):
+    if wanted is None or isinstance(wanted, bool):  # This tests whether the node has the trait.
         return Selector(key, "" if bool(wanted) == (relation == "=") else "!", ()) if "=" in relation else None
     text = _ARCHITECTURES.get(str(wanted).lower(), str(wanted).lower()) if key in ("arch", "os") else str(wanted)
     try:

@@ -1,4 +1,4 @@
-"""An HTCondor submit file: its lines, conditions and queue statements."""
+"""Reads an HTCondor submit file: its lines, its conditions and its queue statements."""
 
 import hashlib
 import os
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from refab_common.contracts.workflows import Node
 from refab_common.errors import BadInput
@@ -18,23 +19,24 @@ from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.job import make_task
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
-from refab_jobfiles.condor.queue_statement import Queue, output_of, read_queue
+from refab_jobfiles.condor.queue_statement import QueueStatement, output_of, read_queue
 from refab_jobfiles.described import Described, MissingFile, ReadContext, SourceLine, display_path, errors_at
 
-VERSION = (25, 0, 0)
-"""Of HTCondor, as far as `if version` goes."""
+HTCONDOR_VERSION = (25, 0, 0)
+"""The version that `if version` compares with."""
 
 _SETTING = re.compile(r"([+\w.$()-]+)\s*(@?=)\s*(.*)", re.DOTALL)
 _DIRECTIVE = re.compile(r"(include|error|warning|use)\b([^:=]*):\s*(.*)", re.IGNORECASE)
-_FROM_NODE = {"retry": "RETRY", "dag_status": "WORKFLOW_STATUS", "failed_count": "FAILED_NODES"}
-_FROM_NODE |= {"dagmanjobid": "WORKFLOW_ID", "job": "WORKFLOW_NODE", "node_name": "WORKFLOW_NODE"}
+_NODE_MACROS = {"retry": "RETRY", "dag_status": "WORKFLOW_STATUS", "failed_count": "FAILED_NODES"}
+_NODE_MACROS |= {"dagmanjobid": "WORKFLOW_ID", "job": "WORKFLOW_NODE", "node_name": "WORKFLOW_NODE"}
 
 Lines = Iterator[tuple[SourceLine, str]]
 
 
 def logical_lines(path: Path, text: str) -> Lines:
-    """Stripped, and joined where one ends in a backslash."""
-    joined, first = list[str](), 0
+    """Yields each stripped line with its place. A line that ends in a backslash is joined with the next."""
+    joined: list[str] = []
+    first = 0
     for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
         line = line.strip()
         if line.startswith("#"):
@@ -51,55 +53,71 @@ def logical_lines(path: Path, text: str) -> Lines:
 
 
 def lines_until(lines: Lines, end: str, opened: SourceLine, rest: list[str] | None = None) -> list[str]:
-    """`rest` gets the words that follow `end` on its line."""
+    """Returns the lines before the one that starts with `end`. The other words of that line are added to `rest`."""
     taken: list[str] = []
     for _, line in lines:
         if line.split()[:1] == [end]:
-            (rest if rest is not None else []).extend(line.split()[1:])
+            if rest is not None:
+                rest += line.split()[1:]
             return taken
         taken.append(line)
     raise opened.error(f"this is never closed; end it with a line that holds only {end}")
 
 
 def read_submit_file(path: Path, text: str, context: ReadContext) -> Described:
-    with suppress(NotAnArray):  # A try that is given up must not count.
-        return _Reader(path, replace(context, budget=replace(context.budget)), as_array=True).read(text)
+    """Reads the file as one array if its jobs differ only by their index, and otherwise as separate jobs."""
+    with suppress(NotAnArray):  # It gets a copy of the budget, so that a try that is given up costs nothing.
+        return _SubmitFileReader(path, replace(context, budget=replace(context.budget)), as_array=True).read(text)
     try:
-        return _Reader(path, context, as_array=False).read(text)
+        return _SubmitFileReader(path, context, as_array=False).read(text)
     except NotAnArray:
         line = line_of(text, max(0, text.find(INDEX)))
         raise SourceLine(path, line).error("a value holds U+FDD0, which is no character; remove it") from None
 
 
-class _Reader:
+def _built_in_macros(path: Path, context: ReadContext) -> dict[str, str]:
+    macros = {"submit_file": str(path), "submit_time": str(int(time.time()))}
+    macros |= zip(("year", "month", "day"), time.strftime("%Y %m %d").split(), strict=True)
+    macros |= {"islinux": "true", "iswindows": "false", "opsys": "LINUX", "arch": platform.machine().upper()}
+    macros |= {"cluster": context.id or "1", "clusterid": "$(cluster)", "jobid": "$(cluster).$(process)"}
+    macros |= {"procid": "$(process)", "row": "$(itemindex)", "item": ""}
+    if context.node is not None:
+        macros |= {name: context.node.get(f"REFAB_{variable}", "0") for name, variable in _NODE_MACROS.items()}
+    return macros
+
+
+class _Branch(NamedTuple):
+    """The branch that is being read of an open `if`."""
+
+    if_line: SourceLine
+    is_taken: bool
+    is_decided: bool
+    """Whether no later branch of the same `if` may be taken."""
+
+
+class _SubmitFileReader:
+    """One pass over a submit file. It sets macros line by line, and makes jobs at each queue statement."""
+
     def __init__(self, path: Path, context: ReadContext, as_array: bool) -> None:
-        self._path, self._context, self._as_array = path, context, as_array
-        self._described, self._macros = Described(), Macros(context.environment, context.folder, context.budget)
+        self._path = path
+        self._context = context
+        self._as_array = as_array
+        self._described = Described()
+        self._macros = Macros(context.environment, context.folder, context.budget)
         self._is_array = False
-        self._queues = self._depth = 0
-        now = time.localtime()
-        given = {
-            "submit_file": str(path),
-            "submit_time": str(int(time.time())),
-            "islinux": "true",
-            "iswindows": "false",
-        }
-        given |= {name: time.strftime(form, now) for name, form in (("year", "%Y"), ("month", "%m"), ("day", "%d"))}
-        given |= {"cluster": context.id or "1", "clusterid": "$(cluster)", "jobid": "$(cluster).$(process)"}
-        given |= {"procid": "$(process)", "row": "$(itemindex)", "item": "", "opsys": "LINUX"}
-        given["arch"] = platform.machine().upper()
-        if context.node is not None:
-            given |= {name: context.node.get(f"REFAB_{told}", "0") for name, told in _FROM_NODE.items()}
-        for name, value in {**given, **context.variables}.items():
+        self._queues = 0
+        self._depth = 0
+        for name, value in {**_built_in_macros(path, context), **context.variables}.items():
             self._macros.set(name, value, None)
 
     def read(self, text: str) -> Described:
-        self._follow(logical_lines(self._path, text))
+        self._read_lines(logical_lines(self._path, text))
         if not self._queues:
             raise SourceLine(self._path, text.rstrip().count("\n") + 1).error(
                 "no job is queued; end the file with `queue`"
             )
-        if self._queues > 1 or self._macros.used & {"process", "itemindex"}:  # An item elsewhere is another job.
+        # In these files a job depends on its position, so a rescue must not take a moved item for the same job.
+        if self._queues > 1 or self._macros.used & {"process", "itemindex"}:
             self._described.nodes = [
                 node.model_copy(update={"known_by": "both"}) if node.known_by == "item" else node
                 for node in self._described.nodes
@@ -109,36 +127,37 @@ class _Reader:
         self._described.needs_id = not self._context.id and "cluster" in self._macros.used
         return self._described
 
-    def _follow(self, lines: Lines) -> None:
-        branches: list[tuple[SourceLine, bool, bool]] = []
-        """For each open `if`: where it is, whether this branch is taken, and whether one has been."""
+    def _read_lines(self, lines: Lines) -> None:
+        branches: list[_Branch] = []
         for place, line in lines:
             word, rest = [*line.split(None, 1), "", ""][:2]
-            word = "" if rest.startswith("=") else word.lower()
-            is_taken = not branches or branches[-1][1]
+            word = "" if rest.startswith("=") else word.lower()  # `if = 1` sets a macro.
+            is_taken = not branches or branches[-1].is_taken
             with errors_at(place):
                 if word == "if":
-                    holds = is_taken and self._holds(rest)
-                    branches.append((place, holds, holds or not is_taken))
+                    is_true = is_taken and self._is_true(rest)
+                    branches.append(_Branch(place, is_true, is_decided=is_true or not is_taken))
                 elif word in ("elif", "else", "endif"):
                     if not branches:
                         raise BadInput(f"this {word} has no if")
-                    opened, _, done = branches.pop()
-                    holds = not done and word != "endif" and (word == "else" or self._holds(rest))
-                    branches += [(opened, holds, done or holds)] * (word != "endif")
+                    last = branches.pop()
+                    if word != "endif":
+                        is_true = not last.is_decided and (word == "else" or self._is_true(rest))
+                        branches.append(_Branch(last.if_line, is_true, is_decided=last.is_decided or is_true))
                 elif is_taken and line and not line.startswith("#"):
                     self._statement(place, line, lines)
         if branches:
-            raise branches[-1][0].error("this if has no endif")
+            raise branches[-1].if_line.error("this if has no endif")
 
-    def _holds(self, condition: str) -> bool:
+    def _is_true(self, condition: str) -> bool:
         text = self._macros.expand(condition).strip()
         if match := re.fullmatch(r"(!?)\s*defined\b\s*+(.*)", text, re.IGNORECASE):
             is_name = re.fullmatch(r"[\w.]+", match[2]) and not match[2].isdecimal()
             return bool(self._macros.get(match[2]) if is_name else match[2]) != bool(match[1])
         if match := re.fullmatch(r"(!?)\s*version\s*([<>=!]=?)\s*([0-9]{1,9}(?:\.[0-9]{1,9}){0,2})", text, re.I):
             asked = tuple(map(int, match[3].split(".")))
-            order = (VERSION[: len(asked)] > asked) - (VERSION[: len(asked)] < asked)
+            ours = HTCONDOR_VERSION[: len(asked)]
+            order = 0 if ours == asked else 1 if ours > asked else -1
             text = f"{match[1]}({order} {match[2]} 0)"
         if (value := evaluate(text or "false", {"yes": True, "no": False})) is None:
             raise BadInput(f"the condition {text!r} is neither true nor false")
@@ -177,11 +196,12 @@ class _Reader:
         self._context.budget.add_inclusion(is_inner=self._depth > 0)
         self._context.budget.add_text(len(text))
         self._depth += 1
-        self._follow(logical_lines(path, text))
+        self._read_lines(logical_lines(path, text))
         self._depth -= 1
 
-    def _queue(self, place: SourceLine, queue: Queue) -> None:
-        nodes, self._queues = self._described.nodes, self._queues + 1
+    def _queue(self, place: SourceLine, queue: QueueStatement) -> None:
+        self._queues += 1
+        nodes = self._described.nodes
         rows = [(0, dict[str, str]())] if queue.rows is None else queue.rows
         if not (count := queue.copies * len(rows)):
             self._described.warn(place, "this queue statement has no items, so it makes no job")
@@ -190,21 +210,23 @@ class _Reader:
             raise NotAnArray
         if self._as_array and count > 1 and queue.rows is None and not nodes:
             self._is_array = True
-            self._add(place, {"process": INDEX, "step": INDEX, "itemindex": "0"}, f"0-{count - 1}")
+            self._add_job(place, {"process": INDEX, "step": INDEX, "itemindex": "0"}, f"0-{count - 1}")
             return
         self._context.budget.add_nodes(count)
         for index, variables in rows:
             for step in range(queue.copies):
-                live = {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables
-                self._add(place, live, item=tuple(variables.values()))
+                job_variables = {"process": str(len(nodes)), "step": str(step), "itemindex": str(index)} | variables
+                self._add_job(place, job_variables, item=tuple(variables.values()))
 
-    def _add(
-        self, place: SourceLine, live: dict[str, str], array: str | None = None, item: tuple[str, ...] = ()
+    def _add_job(
+        self, place: SourceLine, job_variables: dict[str, str], array: str | None = None, item: tuple[str, ...] = ()
     ) -> None:
-        self._macros.live, name = live, str(len(self._described.nodes))
+        name = str(len(self._described.nodes))
+        self._macros.job_variables = job_variables
         task = make_task(self._macros, place, self._context, self._described, array)
-        self._macros.live = {}
-        telling = (live["step"], item or (task.spec.command, task.spec.folder, task.spec.stdin))
-        digest = hashlib.blake2b(ascii(telling).encode(), digest_size=8).hexdigest()
+        self._macros.job_variables = {}
+        # A rescue reads the file again, and recognises the jobs that have succeeded by this digest.
+        identity = (job_variables["step"], item or (task.spec.command, task.spec.folder, task.spec.stdin))
+        digest = hashlib.blake2b(ascii(identity).encode(), digest_size=8).hexdigest()
         self._described.nodes.append(Node(name=name, job=task, item=digest, known_by="item" if item else "name"))
         self._described.places[name] = place

@@ -1,4 +1,4 @@
-"""The options in a script's `#SBATCH` lines."""
+"""Collects the options in a script's `#SBATCH` lines, spelt in any way that Slurm accepts."""
 
 import re
 import shlex
@@ -33,10 +33,12 @@ _WITH_VALUE = """
 """.split()  # noqa: SIM905
 _KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
 WITH_VALUE = [option for option in _KNOWN if option not in _FLAGS]
-_FORMERLY = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
+_OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 
 
 class SbatchOptions:
+    """A script's options by their long names. It notes which were asked for, so that the rest draw a warning."""
+
     def __init__(self, described: Described) -> None:
         self._described = described
         self.given: dict[str, tuple[str, SourceLine]] = {}
@@ -46,6 +48,7 @@ class SbatchOptions:
         return self.given[option][1]
 
     def get(self, option: str, convert: Callable[[str], Value]) -> Value | None:
+        """Returns the option's converted value, or None if it was not given. An error names the option's line."""
         self._used.add(option)
         try:
             return convert(self.given[option][0]) if option in self.given else None
@@ -62,9 +65,12 @@ class SbatchOptions:
 
 
 def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
-    options, has_begun = SbatchOptions(described), False
+    options = SbatchOptions(described)
+    has_begun = False  # Whether a line with a command has been seen.
     for number, line in enumerate(text.split("\n"), 1):
-        place, directive = SourceLine(path, number), DIRECTIVE.match(line := line.replace("\xa0", " "))
+        place = SourceLine(path, number)
+        line = line.replace("\xa0", " ")
+        directive = DIRECTIVE.match(line)
         if directive and has_begun:
             described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
         elif directive:
@@ -75,18 +81,19 @@ def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
             if {"hetjob", "packjob"} & set(words):
                 raise place.error("a job of several unlike parts is not supported; submit each by itself")
             while words:
-                _take(words, place, options, described)
+                _take_option(words, place, options, described)
         elif near := re.match(r"#\s*S[ABTCH]{3,6}\s+-\S+", line):
             described.warn(place, f"{near[0]} is not an #SBATCH line, and is ignored")
         has_begun = has_begun or line.strip()[:1] not in ("", "#")
     return options
 
 
-def _take(words: list[str], place: SourceLine, options: SbatchOptions, described: Described) -> None:
+def _take_option(words: list[str], place: SourceLine, options: SbatchOptions, described: Described) -> None:
+    """Removes one option and its value from the front of `words`, and records it."""
     word = words.pop(0)
     if word.startswith("--"):
         written, has_value, value = word[2:].partition("=")
-        name = _FORMERLY.get(written.lower(), written.lower())
+        name = _OLD_NAMES.get(written.lower(), written.lower())
         longer = [known for known in _KNOWN if known.startswith(name)]  # Slurm takes any clear abbreviation.
         option = name if name in _KNOWN else longer[0] if len(longer) == 1 else None
     else:
@@ -96,7 +103,8 @@ def _take(words: list[str], place: SourceLine, options: SbatchOptions, described
     if option is None:
         hint = spelling_hint(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
         described.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
-        del words[: takes_next and not words[0].startswith("-")]
+        if takes_next and not words[0].startswith("-"):
+            del words[0]
     elif takes_next:
         options.given[option] = (words.pop(0), place)
     elif option in _FLAGS or value or (has_value and (not words or words[0].startswith("-"))):

@@ -1,4 +1,4 @@
-"""A script with `#SBATCH` lines."""
+"""Makes a Refab job from a Slurm batch script, with the variables that the script expects from Slurm."""
 
 import math
 import os
@@ -21,14 +21,14 @@ from refab_jobfiles.described import Described, ReadContext, SourceLine, validat
 from refab_jobfiles.sbatch.options import WITH_VALUE, SbatchOptions, read_options
 
 LONGEST_SCRIPT = 120_000
-"""It travels in a variable, so that the job runs the script as it was when it was submitted."""
+"""The script is sent in a variable, so that the job runs it as it was at submit time. That limits its size."""
 LONGEST_HOST_LIST = 1024
-"""That of one selector. Excluded hosts can be spread over several."""
+"""The characters of one selector. Excluded hosts can be spread over several selectors."""
 LONGEST_EXCLUSION = 16 * LONGEST_HOST_LIST
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
-_NEAREST = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
+_NEAREST_CONDITION = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
 _SRUN_VALUES = "|".join(["-[AcCDeGiJmNopqrtwx]", *(f"--{option}" for option in WITH_VALUE if option != "ntasks")])
 _SRUN = (
     "srun() ( n=${SLURM_NTASKS:-1}; while :; do case $1 in -n|--ntasks) n=$2; shift;; "
@@ -38,25 +38,28 @@ _SRUN = (
     'i=1; p=; while [ $i -lt $n ]; do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & p="$p $!"; i=$((i+1)); done; '
     'SLURM_PROCID=0 "$@"; s=$?; for i in $(echo $p); do wait $i || s=$?; done; exit $s ); '
 )
-"""On one line, so that the script's own keep their numbers. A real srun would take our ids for Slurm's."""
+"""A shell function that stands in for srun, because a real one would take Refab's ids for Slurm's.
+
+It is one line, so that the script's own lines keep their numbers in error messages.
+"""
 _PRELUDE = 'unset REFAB_SCRIPT REFAB_SCRIPT_FOLDER; [ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
 _TO_FILE = (
     'set -- "$REFAB_SCRIPT_FOLDER/slurm_script" "$@"; '
     'command -p mkdir -m 700 "$REFAB_SCRIPT_FOLDER" && printf %s "$REFAB_SCRIPT" > "$1" || exit 126; '
 )
-"""A real file, since a script's children may read it again. The launcher names the folder, and removes it."""
+"""Shell code that writes the script to a file, for scripts that need one. The worker's launcher removes the folder."""
 
 
 def read_batch_script(path: Path, text: str, context: ReadContext) -> Described:
-    described, top = Described(), SourceLine(path, 1)
+    described, first_line = Described(), SourceLine(path, 1)
     if len(text.encode()) > LONGEST_SCRIPT:
-        raise top.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
+        raise first_line.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
     if context.overrides and context.node is None:
-        raise top.error("a batch script has no variables of its own; set its environment with --env")
+        raise first_line.error("a batch script has no variables of its own; set its environment with --env")
     options = read_options(path, text, described)
-    task = _Job(options, context, described).task(top, text)
+    task = _TaskBuilder(options, context, described).task(first_line, text)
     options.warn_of_unused()
-    described.nodes, described.places = [Node(name="0", job=task)], {"0": top}
+    described.nodes, described.places = [Node(name="0", job=task)], {"0": first_line}
     return described
 
 
@@ -77,12 +80,12 @@ def _seconds(text: str) -> int | None:
 
 
 def _array(text: str) -> str:
-    """Slurm passes over brackets and spare commas."""
+    """Drops brackets and extra commas, which Slurm ignores."""
     return re.sub(r",(?=[,%]|$)", "", re.sub(r"[\[\]]", "", text))
 
 
-def _written_out(hosts: str) -> Iterator[str]:
-    """`rack[1-2]n[01-03,7]`."""
+def _expand_hosts(hosts: str) -> Iterator[str]:
+    """Yields each host name in a list such as `rack[1-2]n[01-03,7]`."""
     before, _, rest = hosts.partition("[")
     ranges, is_closed, after = rest.partition("]")
     if before == hosts:
@@ -94,24 +97,29 @@ def _written_out(hosts: str) -> Iterator[str]:
         first, _, last = part.partition("-")
         if not (numbers := range(_count(first), _count(last or first) + 1)):
             raise BadInput(f"the range {part} must count upwards")
-        yield from (f"{before}{number:0{len(first)}}{end}" for number in numbers for end in _written_out(after))
+        yield from (f"{before}{number:0{len(first)}}{end}" for number in numbers for end in _expand_hosts(after))
 
 
-class _Job:
+class _TaskBuilder:
+    """The builder of a script's job. It collects the fields of the spec, and the line that set each for errors."""
+
     def __init__(self, options: SbatchOptions, context: ReadContext, described: Described) -> None:
-        self._options, self._context, self._described = options, context, described
+        self._options = options
+        self._context = context
+        self._described = described
         self._fields: dict[str, Any] = {}
         self._places: dict[str, SourceLine] = {}
-        self._told: dict[str, object] = {}
+        self._slurm_variables: dict[str, object] = {}
+        """Variables for the job's environment, without the SLURM_ before their names. None leaves one out."""
 
     def _set(self, field: str, option: str, convert: Callable[[str], object]) -> None:
         if (value := self._options.get(option, convert)) is not None:
             self._fields[field], self._places[field] = value, self._options.place(option)
 
-    def task(self, top: SourceLine, text: str) -> Task:
+    def task(self, first_line: SourceLine, text: str) -> Task:
         fields, options, context = self._fields, self._options, self._context
         folder = os.path.normpath(context.folder / (options.get("chdir", str) or "."))
-        name = options.get("job-name", str) or top.path.name
+        name = options.get("job-name", str) or first_line.path.name
         fields |= {"folder": folder, "name": name if context.node is None else None, "templated": True}
         self._set("array", "array", _array)
         fields["array"] = context.array or fields.get("array") or None
@@ -126,38 +134,44 @@ class _Job:
         self._selectors()
         fields["stdout"] = "slurm-{submission}_{index}.out" if fields["array"] else "slurm-{job}.out"
         for field, option in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
-            self._set(field, option, lambda path, option=option: self._pattern(option, path, name))  # type: ignore[misc]
+            self._set(field, option, partial(self._pattern, option, name=name))
         fields.setdefault("stderr", fields["stdout"])
-        command, script = self._command(top, text)
+        command, script = self._command(first_line, text)
         fields["command"] = list(map(literal, command))
         fields["variables"] = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), "{job}")
         fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
-        spec = validated_spec(top, fields, self._places)
-        told = self._told | {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
-        told |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+        spec = validated_spec(first_line, fields, self._places)
+        slurm_variables = self._slurm_variables | {
+            "JOB_NAME": name,
+            "SUBMIT_DIR": context.folder,
+            "SUBMIT_HOST": socket.gethostname(),
+        }
+        slurm_variables |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
         if spec.indexes:
             indexes, step = Indexes.parse(spec.indexes), re.search(r":([0-9]+)", fields["array"])
-            told |= {"ARRAY_TASK_MIN": indexes.ranges[0][0], "ARRAY_TASK_MAX": indexes.ranges[-1][1]}
-            told |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
+            slurm_variables |= {"ARRAY_TASK_MIN": indexes.ranges[0][0], "ARRAY_TASK_MAX": indexes.ranges[-1][1]}
+            slurm_variables |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
         env, export = self._environment()
-        env |= {f"SLURM_{key}": str(value) for key, value in told.items() if value is not None}
+        env |= {f"SLURM_{key}": str(value) for key, value in slurm_variables.items() if value is not None}
         return Task(spec=spec, env=env | {"REFAB_SCRIPT": script}, export=export)
 
-    def _command(self, top: SourceLine, text: str) -> tuple[list[str], str]:
+    def _command(self, first_line: SourceLine, text: str) -> tuple[list[str], str]:
+        """Returns the job's command, and the script that this command finds in REFAB_SCRIPT."""
         interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
         interpreter = [word for word in interpreter if word not in ("-", "--")] or ["/bin/bash"]
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
         if is_shell and (uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE)):
-            line = SourceLine(top.path, text.count("\n", 0, uses_srun.end()) + 1)
+            line = SourceLine(first_line.path, text.count("\n", 0, uses_srun.end()) + 1)
             self._described.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
             text = _SRUN + text
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
-            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(top.path)], _PRELUDE + text
-        return ["/bin/sh", "-c", f'{_TO_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"', str(top.path)], text
+            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
+        return ["/bin/sh", "-c", f'{_TO_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"', str(first_line.path)], text
 
     def _resources(self) -> None:
+        """Works out CPUs, GPUs and memory. Of a job that asks for several nodes, one node's share is taken."""
         options, fields = self._options, self._fields
         nodes = options.get("nodes", lambda text: _count(re.split("[-,]", text)[0])) or 1
         if nodes > 1:
@@ -168,31 +182,35 @@ class _Job:
         gpus = gpus or math.ceil((options.get("gpus", self._gpus) or 0) / nodes)
         gpus = gpus or tasks * (options.get("gpus-per-task", self._gpus) or 0)
         if (tasks_per_gpu := options.get("ntasks-per-gpu", _count)) and (gpus or total):
-            gpus, tasks = gpus or math.ceil(tasks / tasks_per_gpu), tasks if total else gpus * tasks_per_gpu
+            gpus = gpus or math.ceil(tasks / tasks_per_gpu)
+            tasks = tasks if total else gpus * tasks_per_gpu
         per_task = options.get("cpus-per-task", _count)
         cpus = gpus * (options.get("cpus-per-gpu", _count) or 0) or tasks * (per_task or 1)
         memory, per_cpu = options.get("mem", parse_size), options.get("mem-per-cpu", parse_size)
         if memory == 0:
             options.warn("mem", "0, for all of a node's memory, has no meaning here; give a size")
         per_gpu = options.get("mem-per-gpu", parse_size) or 0
-        fields |= {
-            "cpus": cpus,
-            "gpus": gpus,
-            "memory_bytes": memory or cpus * (per_cpu or 0) or gpus * per_gpu or None,
+        memory_bytes = memory or cpus * (per_cpu or 0) or gpus * per_gpu or None
+        fields |= {"cpus": cpus, "gpus": gpus, "memory_bytes": memory_bytes}
+        self._slurm_variables = {
+            "NTASKS": tasks,
+            "NPROCS": tasks,
+            "NTASKS_PER_NODE": per_node,
+            "CPUS_PER_TASK": per_task,
         }
-        self._told = {"NTASKS": tasks, "NPROCS": tasks, "NTASKS_PER_NODE": per_node, "CPUS_PER_TASK": per_task}
-        self._told |= {"CPUS_ON_NODE": cpus, "JOB_CPUS_PER_NODE": cpus, "TASKS_PER_NODE": tasks}
-        self._told |= {"MEM_PER_NODE": memory and memory // MIB, "MEM_PER_CPU": per_cpu and per_cpu // MIB}
-        self._told |= {"GPUS": gpus or None, "GPUS_ON_NODE": gpus or None}
+        self._slurm_variables |= {"CPUS_ON_NODE": cpus, "JOB_CPUS_PER_NODE": cpus, "TASKS_PER_NODE": tasks}
+        self._slurm_variables |= {"MEM_PER_NODE": memory and memory // MIB, "MEM_PER_CPU": per_cpu and per_cpu // MIB}
+        self._slurm_variables |= {"GPUS": gpus or None, "GPUS_ON_NODE": gpus or None}
 
     def _gpus(self, text: str) -> int:
-        """`[MODEL:]COUNT`, or a model alone."""
+        """Returns the count in `[MODEL:]COUNT` or in a model alone, and sets the job's GPU model."""
         model, _, count = text.rpartition(":") if re.search(r"(^|:)[0-9]+$", text) else (text, "", "1")
         if _count(count) and model:
             self._fields["gpu_model"] = model
         return int(count)
 
     def _gres(self, text: str) -> int:
+        """Returns the number of GPUs in `--gres`, and sets the FPGA functions that it names."""
         gpus = 0
         for part in filter(None, text.split(",")):
             name, _, rest = re.sub("^gres[/:]", "", part).partition(":")
@@ -220,14 +238,15 @@ class _Job:
         self._fields["require"] = selectors
 
     def _hosts(self, option: str, limit: int, text: str) -> list[str]:
-        """In lists that each fit a selector. A value with a slash names a file of hosts."""
+        """Returns the hosts in lists that each fit one selector. A value with a slash names a file of hosts."""
         if "/" in text:
             self._described.expect(self._options.place(option), "list of hosts", path := self._context.folder / text)
             text = re.sub("#.*", "", read_source(path)) if os.path.exists(path) else ""
         names, length = [], -1
         for hosts in re.finditer(r"(?:[^\s,\[]|\[[^\]]*+\]?)++", text):
-            for name in _written_out(hosts[0]):
-                if (length := length + len(name) + 1) > limit:
+            for name in _expand_hosts(hosts[0]):
+                length += len(name) + 1
+                if length > limit:
                     raise BadInput(f"written out, it is over the limit of {limit} characters; use a trait")
                 names.append(name)
         lines = textwrap.wrap(" ".join(names), LONGEST_HOST_LIST, break_long_words=False, break_on_hyphens=False)
@@ -242,14 +261,16 @@ class _Job:
             if kind == "singleton":
                 self._options.warn("dependency", "singleton has no meaning here, and is ignored")
                 continue
-            if kind in _NEAREST:
-                self._options.warn("dependency", f"{kind} is taken as {_NEAREST[kind]}")
-            if not (ids and (wanted := _CONDITIONS.get(_NEAREST.get(kind, kind)))):
+            if kind in _NEAREST_CONDITION:
+                self._options.warn("dependency", f"{kind} is taken as {_NEAREST_CONDITION[kind]}")
+            if not (ids and (wanted := _CONDITIONS.get(_NEAREST_CONDITION.get(kind, kind)))):
                 raise BadInput(f"{part!r} is not a dependency; write it like afterok:42")
             conditions += [f"{wanted}:{id.partition('+')[0].replace('_', '.')}" for id in ids]
         return conditions
 
     def _pattern(self, option: str, path: str, name: str) -> str:
+        """Turns a file name with Slurm's placeholders, such as `%j`, into one with Refab's, such as `{job}`."""
+
         def fill(match: re.Match[str]) -> str:
             width = f":0{min(int(match[1]), 10)}" if match[1].strip("0") else ""
             user = self._context.environment.get("USER") or str(os.geteuid())
@@ -265,7 +286,8 @@ class _Job:
         return literal(path.replace("\\", "")) if "\\" in path else re.sub("%([0-9]{0,9})(.)", fill, literal(path))
 
     def _environment(self) -> tuple[dict[str, str], Any]:
-        env, words = {}, self._options.get("export", lambda text: text.split(",")) or ["ALL"]
+        env = {}
+        words = self._options.get("export", lambda text: text.split(",")) or ["ALL"]
         for word in words:
             name, is_set, value = word.partition("=")
             if is_set or name in self._context.environment:

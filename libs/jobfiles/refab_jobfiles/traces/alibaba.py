@@ -1,4 +1,4 @@
-"""The node and pod lists of Alibaba's GPU cluster trace of 2023."""
+"""Reads the node and pod lists of Alibaba's GPU cluster trace of 2023."""
 
 import csv
 import re
@@ -28,7 +28,10 @@ class Header(NamedTuple):
 
 
 def find_header(lines: list[str]) -> Header | None:
-    """That of either list. A spreadsheet may have put a title above it, and changed its delimiter and case."""
+    """Finds the header of either list.
+
+    A spreadsheet may have put a title above it, or changed its delimiter or case.
+    """
     for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
         for delimiter in ",;\t|":
             columns = [
@@ -49,7 +52,7 @@ def read_pods(path: Path, lines: list[str], header: Header) -> Workload:
     if "sn" in header.columns:
         raise error_at(path, header.line, "this is a list of nodes, not of pods; give it to --cluster")
     timed = any(column in header.columns for column in _TIME_COLUMNS)
-    rows = _rows(path, lines, header, _POD_COLUMNS + _TIME_COLUMNS * timed)
+    rows = _rows(path, lines, header, _POD_COLUMNS + _TIME_COLUMNS if timed else _POD_COLUMNS)
     return Workload(read_records(path, rows, _pod, "id"), timed=timed)
 
 
@@ -60,10 +63,12 @@ def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...])
             raise error_at(path, header.line, f"{cause}; this list needs {', '.join(needed)}")
     below = (line + "\n" for line in lines[header.line :])
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    width, empty = max(at for at, column in enumerate(header.columns, 1) if column), True
+    width = max(position for position, column in enumerate(header.columns, 1) if column)
+    empty = True
     try:
         for cells in reader:
-            number, cells = header.line + reader.line_num, [cell.strip() for cell in cells]
+            number = header.line + reader.line_num
+            cells = [cell.strip() for cell in cells]
             if not any(cells):
                 continue
             if len(cells) < width or any(cells[width:]):
@@ -78,7 +83,7 @@ def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...])
         raise error_at(path, header.line, "there are no rows under this header; check that the file is whole")
 
 
-def _whole(row: Row, column: str, most: int = 10**9) -> int:
+def _whole_number(row: Row, column: str, most: int = 10**9) -> int:
     # `12.000` may be twelve thousand, so only one or two zeros pass as decimals.
     match = re.fullmatch(r"([0-9]{1,18})(?:[.,]00?)?", _without_exponent(row[column]))
     if not match or int(match[1]) > most:
@@ -87,7 +92,7 @@ def _whole(row: Row, column: str, most: int = 10**9) -> int:
 
 
 def _without_exponent(text: str) -> str:
-    """`1.2000E+04` is 12000. `1.2E+04` stays as it is, since a spreadsheet may have rounded digits away."""
+    """Turns `1.2000E+04` into 12000. `1.2E+04` stays as it is, because a spreadsheet may have rounded it."""
     if match := re.fullmatch(r"([0-9])\.([0-9]+)[eE]\+?([0-9]{1,2})", text):
         decimals, power = match[2], int(match[3])
         if len(decimals) >= power and not decimals[power:].strip("0"):
@@ -99,23 +104,25 @@ def _node(row: Row) -> NodeConfig:
     return NodeConfig.model_validate(
         {
             "name": row["sn"],
-            "cpus": _whole(row, "cpu_milli") / WHOLE,
-            "memory": _whole(row, "memory_mib"),
-            "gpus": {"model": row.get("model") or EMULATED, "count": _whole(row, "gpu", 1024)},
+            "cpus": _whole_number(row, "cpu_milli") / WHOLE,
+            "memory": _whole_number(row, "memory_mib"),
+            "gpus": {"model": row.get("model") or EMULATED, "count": _whole_number(row, "gpu", 1024)},
         }
     )
 
 
 def _pod(row: Row) -> WorkloadJob:
-    count, share = _whole(row, "num_gpu", 1024), _whole(row, "gpu_milli", WHOLE)
+    count, share = _whole_number(row, "num_gpu", 1024), _whole_number(row, "gpu_milli", WHOLE)
     gpus = share / WHOLE if count == 1 else count
     models = sorted({model.strip() for model in row.get("gpu_spec", "").split("|")} - {""})
     created = started = deleted = 0
     if "creation_time" in row:
-        created, deleted = (_whole(row, column, 10**10) for column in _TIME_COLUMNS)
-        started = _whole(row, "scheduled_time", 10**10) if row.get("scheduled_time") else created
+        created, deleted = (_whole_number(row, column, 10**10) for column in _TIME_COLUMNS)
+        started = _whole_number(row, "scheduled_time", 10**10) if row.get("scheduled_time") else created
         if deleted < started:
             raise BadInput(f"the pod is deleted at {deleted}, before it starts at {started}; correct its times")
     model = "|".join(models) if gpus and models else None
     job = WorkloadJob(id=row["name"], submit=created, runtime=deleted - started, gpus=gpus, gpu_model=model)
-    return job.model_copy(update={"cpus": _whole(row, "cpu_milli") / WHOLE, "memory": _whole(row, "memory_mib") * MIB})
+    return job.model_copy(
+        update={"cpus": _whole_number(row, "cpu_milli") / WHOLE, "memory": _whole_number(row, "memory_mib") * MIB}
+    )

@@ -1,4 +1,4 @@
-"""A simulation's files, told apart by their content."""
+"""Reads a simulation's workload and cluster, whose formats are told from their content."""
 
 import os
 from pathlib import Path
@@ -36,7 +36,7 @@ def _read_any(path: Path, lines: list[str]) -> Workload:
 
 
 def read_simulated_cluster(path: Path | None, workload: Workload) -> ClusterConfig:
-    """With no path, it is one node as large as the machine that the workload was logged on."""
+    """Reads a cluster file or a node list. Without one, it makes a node as large as the log's own machine."""
     if path is None:
         if workload.processors is None:
             raise BadInput("give --cluster; only an SWF log with MaxProcs or MaxNodes in its header can do without")

@@ -1,4 +1,4 @@
-"""The jobs in what `refab events export` prints, as a workload."""
+"""Reads the jobs in an event export (`refab events export`) as a workload."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ from refab_common.validation import describe_errors
 from refab_jobfiles.traces.workload import Workload, WorkloadJob
 
 _KEPT = {"cpus", "gpus", "gpu_model", "estimate", "time_limit", "priority", "gang", "require", "prefer", "tolerate"}
+"""The fields of a job's spec that a `WorkloadJob` has under the same name."""
 
 
 class _CloudEvent(Model):
@@ -29,7 +30,7 @@ def is_export(first_line: str) -> bool:
 
 
 def read_export(path: Path, lines: list[str]) -> Workload:
-    """A job's run time is that of its last attempt that ended by itself or at its time limit."""
+    """Returns the jobs that ran. A job's run time is that of its last attempt that exited or reached its time limit."""
     check_export(path, next(iter(lines), ""))
     submissions: dict[str, tuple[float, JobSubmitted]] = {}
     starts: dict[tuple[str, int], float] = {}
@@ -62,7 +63,8 @@ def read_export(path: Path, lines: list[str]) -> Workload:
         except ValidationError as error:
             raise error_at(path, number, f"this event is broken ({describe_errors(error)}); export again") from None
 
-    jobs, skipped = list[WorkloadJob](), Counter[str]()
+    jobs: list[WorkloadJob] = []
+    skipped: Counter[str] = Counter()
     for name, (time, submitted) in submissions.items():
         spec, ran = submitted.spec, runtimes.pop(name, {})
         if spec.gang and ran:
@@ -75,17 +77,20 @@ def read_export(path: Path, lines: list[str]) -> Workload:
         fields: dict[str, Any] = spec.model_dump(include=_KEPT) | {"function": function, "instances": instances}
         fields |= {"owner": submitted.owner, "memory": spec.memory_bytes}
         ready = max([time, *(ended.get(condition.partition(":")[2], time) for condition in spec.after)])
-        turns = _turns(ran, spec.throttle, began, ended) if spec.throttle else {}
+        allowed_at = _throttle_times(ran, spec.throttle, began, ended) if spec.throttle else {}
         for job in sorted(ran, key=lambda job: (len(job), job)):
-            # What it waited for may have been rescued, and have ended again after its start.
+            # A job counts as submitted once its dependencies and its array's throttle allow it. That is never after
+            # its start, although a dependency that was rescued may have ended again later.
             start = began.get(job, began.get(f"{job}.0", time))
-            submit = max(time, min(max(ready, turns.get(job, time)), start))
+            submit = max(time, min(max(ready, allowed_at.get(job, time)), start))
             jobs.append(WorkloadJob.model_construct(**fields, id=job, submit=submit, runtime=ran[job]))
     skipped["no submission"] = sum(map(len, runtimes.values()))
     return Workload(jobs, skipped=+skipped, export=lines)
 
 
-def _turns(jobs: Iterable[str], throttle: int, began: dict[str, float], ended: dict[str, float]) -> dict[str, float]:
-    """When a throttle let in each job but the first few: as another ended."""
+def _throttle_times(
+    jobs: Iterable[str], throttle: int, began: dict[str, float], ended: dict[str, float]
+) -> dict[str, float]:
+    """Returns when an array's throttle let each job start, which is when an earlier one ended."""
     order = sorted(jobs, key=lambda job: began.get(job, 0))
     return dict(zip(order[throttle:], sorted(ended[job] for job in order if job in ended), strict=False))

@@ -1,4 +1,4 @@
-"""Logs in the Standard Workload Format, filtered as in the backfilling study of Gaussier et al. (SC 2015)."""
+"""Reads logs in the Standard Workload Format (SWF), filtered as in the study by Gaussier et al. (SC 2015)."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from refab_jobfiles.traces.workload import Workload, WorkloadJob, read_records
 _FIELDS = 18
 _NUMBER = re.compile(r"[-+]?[0-9]{1,18}(\.[0-9]*)?")
 _PARTIAL_STATUSES = (2, 3, 4)
-"""A job that was suspended has a line for each stretch, besides the one for the whole."""
+"""A suspended job has a line with one of these statuses for each part of its run, and one for the whole."""
 
 
 class _Record(NamedTuple):
@@ -40,11 +40,12 @@ def read_swf(path: Path, lines: list[str]) -> Workload:
             except BadInput as error:
                 raise error_at(path, number, str(error)) from None
     has_limits = any(record.limit > 0 for _, record in records)
-    lines_of, skipped = Counter(record.id for _, record in records), Counter[str]()
+    line_counts = Counter(record.id for _, record in records)
+    skipped: Counter[str] = Counter()
 
     def read(record: _Record) -> WorkloadJob | None:
-        if flaw := _flaw(record, processors, has_limits, lines_of[record.id]):
-            skipped[flaw] += 1
+        if reason := _reason_to_skip(record, processors, has_limits, line_counts[record.id]):
+            skipped[reason] += 1
             return None
         job = WorkloadJob(
             id=record.id,
@@ -82,9 +83,9 @@ def _record(fields: list[str]) -> _Record:
     return _Record(fields[0], number(2), number(4), number(5), number(8), number(9), number(11), fields[11])
 
 
-def _flaw(record: _Record, processors: int | None, has_limits: bool, lines: int) -> str | None:
+def _reason_to_skip(record: _Record, processors: int | None, has_limits: bool, lines: int) -> str | None:
     size = max(record.allocated, record.requested)
-    flaws = {
+    reasons = {
         "only a part of a job": lines > 1 and record.status in _PARTIAL_STATUSES,
         "more processors than the machine": processors and size > processors,
         "no processors": size <= 0,
@@ -92,4 +93,4 @@ def _flaw(record: _Record, processors: int | None, has_limits: bool, lines: int)
         "no requested time": has_limits and record.limit <= 0,
         "no submit time": record.submit < 0,
     }
-    return next((flaw for flaw, found in flaws.items() if found), None)
+    return next((reason for reason, found in reasons.items() if found), None)

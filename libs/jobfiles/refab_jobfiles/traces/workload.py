@@ -1,4 +1,4 @@
-"""A workload for the simulator, and its own file form: JSON Lines, one job each."""
+"""Defines the simulator's workload, and reads its own file format: JSON Lines, with one job on each line."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,6 +25,8 @@ Item = TypeVar("Item")
 
 
 class WorkloadJob(UserModel):
+    """One job to simulate: when it is submitted, what it asks for, and how long it runs."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     id: Annotated[Text, Field(min_length=1), BeforeValidator(lambda id: str(id) if type(id) is int else id)]
@@ -35,7 +37,7 @@ class WorkloadJob(UserModel):
     time_limit: Annotated[Duration, Field(gt=0, le=10**9)] | None = None
     cpus: Amount = Field(default=1, gt=0)
     memory: Size = 128 * MIB
-    """Bytes. In a job from a trace it may be 0, as `cpus` may."""
+    """The size in bytes. In a job from a trace it may be 0, and so may `cpus`."""
     gpus: Amount = 0
     gpu_model: Text | None = Field(default=None, min_length=1, max_length=128)
     function: Name | None = None
@@ -56,21 +58,23 @@ class WorkloadJob(UserModel):
 
 @dataclass(frozen=True)
 class Workload:
+    """The jobs of one file, and what else the file says about them."""
+
     jobs: list[WorkloadJob]
-    """In the file's order, which need not be that of submission."""
+    """They are in the file's order, which need not be the order of submission."""
     processors: int | None = None
     """The size of the machine that a log comes from."""
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many of the file's records are not among the jobs, by cause."""
     timed: bool = True
     export: Sequence[str] = ()
-    """The lines of the event export that it comes from, which also say what became of it."""
+    """If the file is an event export, its lines, from which the recorded outcome can be read too."""
 
 
 def read_records(
     path: Path, records: Iterable[tuple[int, Record]], read: Callable[[Record], Item | None], key: str
 ) -> list[Item]:
-    """Reads numbered lines, leaving out those that give None. No two items may share the attribute `key`."""
+    """Calls `read` on each numbered record, and leaves out those that give None. The attribute `key` must be unique."""
     items = []
     first_line: dict[str, int] = {}
     for number, record in records:
