@@ -23,7 +23,7 @@ from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.core import Input
 from refab_common.errors import BadInput
 from refab_common.recording import Recorder
-from refab_common.runtime.steps import Batch
+from refab_common.runtime.steps import CommitBuilder
 from refab_common.storage.store import Commit
 from refab_inventory.domain.core import InventoryCore, WorkerSilent
 from refab_replay.cores import CORES, make_core
@@ -227,7 +227,7 @@ def test_a_step_that_raised_is_reproduced_until_it_is_mended(tmp_path, monkeypat
     core, commit = cluster.parts["inventory"].core, Commit(at=1)
     monkeypatch.setattr(InventoryCore, "_set_state", lambda *given: {}["bug"])
     stored = core.snapshot()
-    batch = Batch(cluster.recorders["inventory"], commit, lambda: asyncio.sleep(0, copy.deepcopy(stored)))
+    batch = CommitBuilder(cluster.recorders["inventory"], commit, lambda: asyncio.sleep(0, copy.deepcopy(stored)))
     asyncio.run(batch.take([Input(WorkerSilent(node="n1"))]))
     export = write_export(tmp_path / "events", cluster.stream + [e for p in commit.packets for e in json.loads(p.data)])
 

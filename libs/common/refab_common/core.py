@@ -1,4 +1,4 @@
-"""The contract between a service's decisions and whatever runs them: the live runtime, a test or a simulation."""
+"""Defines a *core*, the part of a service that decides. The runtime, a test, a simulation or a replay can run it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
@@ -24,7 +24,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Restored(Notice, wire_type="restored"):
-    """The first input after `restore`. Effects may have been cut short, so this is when to repeat them."""
+    """The first input after `restore`. A restart may have cut effects short, so the core should now repeat them."""
 
 
 class Tick(Notice, wire_type="tick"):
@@ -32,40 +32,58 @@ class Tick(Notice, wire_type="tick"):
 
 
 class StepRaised(Notice, wire_type="step-raised"):
+    """Tells the core that an input was malformed or made a step raise, so that the core sets it aside."""
+
     event: BadEvent
 
 
 @dataclass(slots=True)
 class Input:
+    """One message for a core. An event's id is `SOURCE/NUMBER`, and `Recorder.name` gives the others theirs."""
+
     body: Message
     id: str = ""
 
 
 @dataclass(slots=True)
 class Step:
+    """Everything that one call of `Core.step` decided. The runtime commits all of it or none of it."""
+
     events: list[tuple[Event, str]] = field(default_factory=list)
-    """Each with the id of its cause."""
+    """The events to publish, each with the id of the input that caused it."""
     replies: dict[str, Model | RefabError] = field(default_factory=dict)
+    """The reply to each command, by the id of its input."""
     effects: list[object] = field(default_factory=list)
+    """Work that the service starts after the commit, such as launching a job."""
     records: dict[tuple[str, str], object | None] = field(default_factory=dict)
+    """The changed records by kind and key, with None for one that was deleted."""
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    """History by table: stored for queries, and never read by the core. See `stored_row`."""
+    """New rows for each archive table. Queries read them, and the core never does. See `stored_row`."""
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def stored_row(row: dict[str, Any]) -> dict[str, Any]:
-    """A row's `body` may be a record that no longer changes. Simulations and replays seldom need it as text."""
+    """Returns an archive row as the database takes it.
+
+    The core may give a finished record as the row's `body`. It is turned into JSON only here, because simulations and
+    replays seldom need the text.
+    """
     body = row.get("body")
     return row | {"body": _adapter(type(body)).dump_json(body).decode()} if is_dataclass(body) else row
 
 
 class Records(dict[str, Record], Generic[Record]):
-    """One kind of a core's lasting state. Whoever changes a record calls `put` or `drop`."""
+    """A dict of one kind of a core's stored records, by key.
+
+    Whoever changes a record must call `put` or `drop`, even after changing it in place. That adds it to the commit.
+    """
 
     def __init__(self, core: "Core", kind: str, record_type: type[Record]) -> None:
-        self._core, self._kind, self.record_type = core, kind, record_type
+        self._core = core
+        self._kind = kind
+        self.record_type = record_type
         core.kinds[kind] = self
 
     def put(self, key: str, record: Record) -> Record:
@@ -79,18 +97,22 @@ class Records(dict[str, Record], Generic[Record]):
 
 
 def handles(method: Method) -> Method:
-    """Marks the method that takes the message type named by its argument's annotation."""
+    """Marks a method as the handler of the message type that its argument is annotated with."""
     method.handles = next(iter(get_type_hints(method).values()))  # type: ignore[attr-defined]
     return method
 
 
 def handlers_of(owner: object) -> dict[type, Callable[[Any], Any]]:
+    """Returns the object's methods that are marked with `handles`, by message type."""
     members = {name: getattr(type(owner), name) for name in dir(type(owner))}
     return {member.handles: getattr(owner, name) for name, member in members.items() if hasattr(member, "handles")}
 
 
 class Core:
-    """Decides, and nothing else: no I/O, no clock, no randomness.
+    """The base class of a service's decisions. It owns the service's state, which only `step` and `restore` change.
+
+    A core does no I/O and uses no clock and no randomness, so the same inputs always give the same results. A subclass
+    declares its state as `Records`, and marks a method with `handles` for each message that it takes.
 
     A command's handler returns the reply, or raises a RefabError before it has changed anything.
     """
@@ -102,12 +124,15 @@ class Core:
         """All that a replay needs to make this core again."""
         self.kinds: dict[str, Records[Any]] = {}
         self.set_aside = Records(self, "set-aside", BadEvent)
+        """The inputs that made a step raise. They wait for an operator to retry or discard them."""
         self._restoration = Records(self, RESTORATION, Restoration)
         self.handlers: dict[type, Callable[[Any], Any]] = {}
         self.add_handlers_of(self)
         self.out = Step()
+        """The step that is being decided."""
         self.now = 0.0
         self.cause = ""
+        """The id of the input that is being handled."""
 
     def add_handlers_of(self, part: object) -> None:
         """Lets a part of the core take messages itself, through its methods that are marked with `handles`."""
@@ -115,7 +140,9 @@ class Core:
         self._commands = {kind for kind in self.handlers if not issubclass(kind, Event | Notice)}
 
     def step(self, now: float, inputs: Sequence[Input]) -> Step:
-        self.out, self.now = Step(), now
+        """Handles the inputs in order, calls `decide` once, and returns all that was decided."""
+        self.out = Step()
+        self.now = now
         for taken in inputs:
             self.cause = taken.id
             handler = self.handlers[kind := type(taken.body)]
@@ -133,11 +160,11 @@ class Core:
         return self.out
 
     def next_deadline(self) -> float | None:
-        """When the core wants a Tick."""
+        """Returns the time at which the core wants a Tick, if any."""
         return None
 
     def is_restorable(self) -> bool:
-        """False while it knows something that its records do not, which puts off a snapshot."""
+        """Returns False while the core knows something that its records do not. A snapshot then waits."""
         return True
 
     def snapshot(self) -> Snapshot:
@@ -148,10 +175,13 @@ class Core:
         }
 
     def restore(self, snapshot: Mapping[str, Mapping[str, str]]) -> None:
-        self.out, self.now, self.cause = Step(), 0.0, ""
+        self.out = Step()
+        self.now = 0.0
+        self.cause = ""
         for kind, records in self.kinds.items():
             records.clear()
-            # Sorted, so that decisions do not depend on the order in which a database returns rows.
+            # Sorted, so that decisions do not depend on the order in which a database returns rows. Sorting by length
+            # first puts numeric keys in numeric order.
             for key, body in sorted(snapshot.get(kind, {}).items(), key=lambda item: (len(item[0]), item[0])):
                 try:
                     records[key] = _adapter(records.record_type).validate_json(body)
@@ -172,22 +202,26 @@ class Core:
         self.out.events.append((event, cause or self.cause))
 
     def archive(self, table: str, **row: object) -> None:
+        """Adds a row to an archive table, or replaces the row that has its key."""
         self.out.rows.setdefault(table, []).append(row)
 
     def reindex(self) -> None:
-        """Rebuild whatever is derived from the records."""
+        """Rebuilds whatever is derived from the records, after they have been loaded."""
 
     def decide(self) -> None:
-        """Runs once a step, after its inputs, so that one pass serves a burst."""
+        """Runs once in each step, after its inputs, so that one pass serves a whole burst of them."""
 
     def take_up_backup(self, restoration: Restoration) -> None:
-        """The records come from a backup. This runs once, before anything is decided from them."""
+        """Runs once after the records were restored from a backup, before anything is decided from them."""
         for event in restoration.unapplied:
             kind = Message.registry[event.type]
             self.handlers[kind](kind.model_validate(event.data, extra="ignore"))
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
-        """An event was set aside: stop work on what it was about, and give `problem` as the reason."""
+        """Stops work on whatever an event was about, because the event was set aside.
+
+        `problem` is the reason to show to users.
+        """
 
     @handles
     def restored(self, notice: Restored) -> None:
@@ -201,7 +235,7 @@ class Core:
     def step_raised(self, notice: StepRaised) -> None:
         bad = self.set_aside.put(notice.event.id, notice.event)
         self.emit(InputSetAside(input=bad.id, error=bad.error))
-        if event := _reread(bad):
+        if event := _parse_again(bad):
             self.hold_subject_of(event, f"the {self.name} could not apply {bad.type} {bad.id} ({bad.error})")
 
     @handles
@@ -209,7 +243,7 @@ class Core:
         if (bad := self.set_aside.get(command.input)) is None:
             raise NotFound(f"the {self.name} has not set {command.input} aside")
         if command.action == "retry":
-            if (event := _reread(bad)) is None:
+            if (event := _parse_again(bad)) is None:
                 raise Refused(f"{bad.id} is still not a valid {bad.type}; discard it")
             self.handlers[type(event)](event)
         self.set_aside.drop(bad.id)
@@ -224,7 +258,7 @@ def apply_changes(snapshot: Snapshot, changes: Changes) -> None:
             del snapshot[kind]
 
 
-def _reread(bad: BadEvent) -> Message | None:
+def _parse_again(bad: BadEvent) -> Message | None:
     try:
         event: Message = Message.registry[bad.type].model_validate_json(bad.data)
     except ValueError:

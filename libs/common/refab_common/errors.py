@@ -4,6 +4,8 @@ LONGEST_MESSAGE = 20_000
 
 
 class RefabError(Exception):
+    """An error whose message is meant for users. `code` names it on the bus and in HTTP replies."""
+
     code = "error"
     exit_status = 1
 
@@ -20,13 +22,13 @@ class Refused(RefabError):
 
 
 class Forbidden(Refused):
-    """The caller is known, and lacks the right."""
+    """The caller is known, but lacks the permission."""
 
     code = "forbidden"
 
 
 class TooFast(Refused):
-    """Past a limit on rate. Nothing was done, and the same request may be sent again."""
+    """The caller is over a rate limit. Nothing was done, and the same request may be sent again."""
 
     code = "too-fast"
 
@@ -36,13 +38,13 @@ class NotFound(Refused):
 
 
 class NoRecord(NotFound):
-    """The scheduler gave out the id, and has no such job: it has expired, or the id is a workflow's."""
+    """The scheduler gave out this id but has no such job, because the job has expired or the id is a workflow's."""
 
     code = "no-record"
 
 
 class BadInput(RefabError, ValueError):
-    """Also a ValueError, so that pydantic reports it against the field that caused it."""
+    """The input is wrong. This is also a ValueError, so that pydantic reports it against the field that caused it."""
 
     code = "bad-input"
     exit_status = 2
@@ -65,6 +67,6 @@ class LeadershipLost(Exception):
 
 
 def error_for(code: str, message: str) -> RefabError:
-    """Rebuild an error that crossed the bus or HTTP."""
+    """Rebuilds an error that arrived over the bus or over HTTP."""
     kinds = {kind.code: kind for kind in (Refused, Forbidden, TooFast, NotFound, NoRecord, BadInput, Unreachable)}
     return kinds.get(code, RefabError)(message)

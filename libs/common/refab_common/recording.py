@@ -1,4 +1,4 @@
-"""What a service publishes about itself, so that each of its steps can be run again."""
+"""Builds the events that a service publishes about its own steps, from which a replay can run each step again."""
 
 import hashlib
 from collections.abc import Iterator
@@ -12,25 +12,30 @@ from refab_common.core import Core, Input, Restored, Snapshot, Step
 from refab_common.storage.outbox import Packet
 
 HELD_BYTES = 64 * 1024
+"""How much of the records of steps that changed nothing may wait for a commit."""
 
-Named = str | LocalInput
+RecordedInput = str | LocalInput
+"""How a step's record names an input: an event by its id, and anything else in full."""
 
 
 class Recorder:
-    """A step that shows nothing may still change what a core has derived, so every step is recorded.
+    """Numbers and packs the events of one core's steps, and adds a `StepRecorded` for each step.
 
-    Such a record is held until there is a commit to share. If the process dies first, so does what was derived.
+    Even a step that emits and stores nothing is recorded, because it may have changed what the core derives in memory.
+    Such a record is held back until there is a commit anyway. If the process dies first, nothing is missing from a
+    replay, since the derived state is lost too.
     """
 
     def __init__(self, core: Core, numbering: Numbering) -> None:
-        self.core, self.numbering = core, numbering
+        self.core = core
+        self.numbering = numbering
         self._settings = hashlib.sha256(to_json(core.configuration)).hexdigest()[:12]
         self._held: list[tuple[Event, str]] = []
         self._held_bytes = 0
         self._causes: dict[str, int] = {}
 
-    def name(self, taken: Input, place: int | str) -> Named:
-        """An input that is no event gets its id here."""
+    def name(self, taken: Input, place: int | str) -> RecordedInput:
+        """Returns the input as its step's record will hold it. An input that is not an event gets its id here."""
         if isinstance(taken.body, Event):
             source, number = source_of(taken.id)
             self._causes[source] = max(number, self._causes.get(source, 0))
@@ -39,15 +44,16 @@ class Recorder:
         return LocalInput(id=taken.id, type=taken.body.type, data=taken.body.model_dump(mode="json"))
 
     def take_causes(self) -> dict[str, int]:
-        """The highest number of each source among the inputs since the last call."""
+        """Returns the highest event number of each source among the inputs since the last call."""
         causes, self._causes = self._causes, {}
         return causes
 
-    def stepped(self, now: float, inputs: list[Named], step: Step) -> list[Packet]:
+    def stepped(self, now: float, inputs: list[RecordedInput], step: Step) -> list[Packet]:
+        """Returns the messages that hold a step's events and its record."""
         if not (step.events or step.records or step.rows or step.effects):
-            quiet = StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=None, at=now)
-            if (size := self._held_bytes + len(quiet.model_dump_json())) <= HELD_BYTES:
-                self._held.append((quiet, ""))
+            record = StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=None, at=now)
+            if (size := self._held_bytes + len(record.model_dump_json())) <= HELD_BYTES:
+                self._held.append((record, ""))
                 self._held_bytes = size
                 return []
         source, last = self.numbering.source, self.numbering.last
@@ -56,19 +62,24 @@ class Recorder:
             now, step.events, StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=outputs)
         )
 
-    def raised(self, now: float, inputs: list[Named], error: Exception) -> list[Packet]:
+    def raised(self, now: float, inputs: list[RecordedInput], error: Exception) -> list[Packet]:
+        """Returns the record of a step that raised an error."""
         text = repr(error)[:1000]
         try:
             return self._pack(
                 now, [], StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=None, raised=text)
             )
-        except ValueError:  # The size of the inputs is what it failed of.
+        except ValueError:  # The inputs are too large for a message, which is also why the step failed.
             return []
 
     def restore(
         self, now: float, state: Snapshot, *, publish: bool = False, away: float | None = None
     ) -> tuple[Step, list[Packet]]:
-        """Returns the step that follows every restore. `away` is for a core that is new."""
+        """Rebuilds the core from `state`. Returns the step that handles `Restored`, and the messages to publish.
+
+        With `publish`, the messages include the state, so that a replay can start here. `away` is given at the start of
+        a term, and says for how many seconds the service had no leader.
+        """
         parts = [StateRecorded(records=part) for part in _parts(state)] if publish else []
         mark = CoreRestored(
             core=self.core.name, configuration=self.core.configuration, away=away, parts=len(parts) or None
@@ -76,20 +87,22 @@ class Recorder:
         packets = self._pack(now, [], mark, *parts)
         self.core.restore(state)
         restored = Input(Restored())
-        named = self.name(restored, "restored")
+        recorded = self.name(restored, "restored")
         step = self.core.step(now, [restored])
-        return step, packets + self.stepped(now, [named], step) + self._pack(now, [])
+        return step, packets + self.stepped(now, [recorded], step) + self._pack(now, [])
 
     def _pack(self, now: float, events: list[tuple[Event, str]], *records: Event) -> list[Packet]:
         packets = self.numbering.pack(now, [*events, *self._held, *((record, "") for record in records)])
-        self._held, self._held_bytes = [], 0
+        self._held = []
+        self._held_bytes = 0
         return packets
 
 
 def _parts(state: Snapshot) -> Iterator[Snapshot]:
-    """There is always one. A long record goes on in the next."""
+    """Splits the state into parts that fit in a message. There is at least one, and a long record spans several."""
     part: Snapshot = {}
-    size, longest = 0, PACKED_BYTES // 4
+    size = 0
+    longest = PACKED_BYTES // 4
     for kind, records in state.items():
         for key, body in records.items():
             for start in range(0, len(body), longest):

@@ -86,7 +86,7 @@ def test_no_refusal_comes_from_state_whose_commit_failed(scenario):
             await rig.await_listener()
             rig.latest[Listener]._uncommitted = True
             with pytest.raises(Unreachable):
-                await rig.latest[Listener]._query(refuse)(Heard())
+                await rig.latest[Listener]._answerer_for_query(refuse)(Heard())
 
 
 @on_sqlite
@@ -113,7 +113,7 @@ def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, mo
                 while not (reader := rig.latest[Listener]._reader).caught_up:
                     await asyncio.sleep(0.01)
                 if absence == "out of touch":
-                    reader._in_touch_until = 0
+                    reader._trusted_until = 0
                     monkeypatch.setattr(readers.WorkerReader, "_fetch", fetch_once_woken)
                     await whisper(rig)
                     woken.set()

@@ -1,4 +1,4 @@
-"""The one way in which a process connects to NATS: its addresses, its credential and the authority it trusts."""
+"""Connects a process to NATS with its addresses, credential and certificate authority, and explains any failure."""
 
 import asyncio
 import logging
@@ -21,20 +21,21 @@ from refab_common.subjects import REPLIES
 
 BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
 RELOAD_SECONDS = 1.0
+"""How long a server may take to reload its certificate."""
 
 on_refusal = ContextVar[Callable[[str], None] | None]("on_refusal", default=None)
-"""Hears that the bus has refused the credential. A service only waits, but a removed host must end its jobs."""
+"""Is called when the bus refuses the credential. A service keeps trying, but a removed host must end its jobs."""
 
 log = logging.getLogger(__name__)
 silence_tls_eof_warning()
 
 
-class _Refusal(ConnectionError):
+class _CredentialRefused(ConnectionError):
     pass
 
 
 def options_for(settings: RuntimeSettings, name: str) -> dict[str, Any]:
-    """What nats-py and FastStream take, besides the addresses."""
+    """Returns the connection options that both nats-py and FastStream take, apart from the addresses."""
     options: dict[str, Any] = {"name": name, "error_cb": report_error}
     if settings.nats_credentials:
         options["user_credentials"] = str(settings.nats_credentials)
@@ -48,25 +49,26 @@ def options_for(settings: RuntimeSettings, name: str) -> dict[str, Any]:
 
 
 async def connect(settings: RuntimeSettings, name: str, **more: Any) -> Client:
-    """A connection that does not reconnect, to any one server. Otherwise a ConnectionError with each one's cause."""
+    """Connects to one of the servers, or raises a ConnectionError with each one's problem. It never reconnects."""
     options = options_for(settings, name) | more
-    # A slow server is soon left only if there is another.
+    # Give up on a slow server early only if there is another one to try.
     options.setdefault("connect_timeout", 5 if len(settings.nats_urls) == 1 else 2)
-    if not (hear := on_refusal.get()):
+    if not (report_refusal := on_refusal.get()):
         return await _connect_to_any(settings, options)
-    # A server that is reloading its certificate refuses whoever is in the middle of connecting.
-    with suppress(_Refusal):
+    # Only a second refusal counts, because a server that reloads its certificate refuses whoever is just connecting.
+    with suppress(_CredentialRefused):
         return await _connect_to_any(settings, options)
     await asyncio.sleep(RELOAD_SECONDS)
     try:
         return await _connect_to_any(settings, options)
-    except _Refusal as refusal:
-        hear(str(refusal))
+    except _CredentialRefused as refusal:
+        report_refusal(str(refusal))
         raise
 
 
 async def _connect_to_any(settings: RuntimeSettings, options: dict[str, Any]) -> Client:
-    problems, refused = [], False
+    problems = []
+    refused = False
     for url in random.sample(settings.nats_urls, len(settings.nats_urls)):
         client = Client()
         try:
@@ -77,11 +79,11 @@ async def _connect_to_any(settings: RuntimeSettings, options: dict[str, Any]) ->
             refused = refused or _is_refusal(error)
             close_socket(client)
     problem = "; ".join(sorted(problems)) or "REFAB_NATS_URL names no server"
-    raise (_Refusal if refused else ConnectionError)(problem)
+    raise (_CredentialRefused if refused else ConnectionError)(problem)
 
 
 def was_denied(client: Client, subject: str) -> bool:
-    """The server drops such a message, so its sender sees only a timeout."""
+    """Says whether the server refused a publish to this subject. The sender of a request sees only a timeout."""
     return f'{PERMISSION_DENIED} for publish to "{subject.lower()}"' in str(client.last_error)
 
 
@@ -104,7 +106,7 @@ def _cause(error: Exception, settings: RuntimeSettings) -> str:
 
 
 async def report_error(error: Exception) -> None:
-    """nats-py would log a traceback for each failed connection, which the caller sees anyway."""
+    """Replaces nats-py's error callback, which would log a traceback for each failed connection."""
     if PERMISSION_DENIED in str(error):
         log.error("the bus does not let this credential do that (%s); check REFAB_NATS_CREDENTIALS", error)
     else:

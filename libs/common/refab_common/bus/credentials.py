@@ -1,4 +1,4 @@
-"""A credential in NATS's own `.creds` form: a secret key, and a JWT in which the cluster says whose it is."""
+"""Reads and writes NATS's `.creds` files. Each holds a secret key, and a JWT that says whose key it is."""
 
 import base64
 import json
@@ -28,11 +28,13 @@ _OPERATOR_ACCOUNT_USER = {"O": nkeys.PREFIX_BYTE_OPERATOR, "A": nkeys.PREFIX_BYT
 
 @dataclass(frozen=True)
 class Key:
+    """An Ed25519 key pair in NATS's encoding. The seed is its secret half."""
+
     seed: str = field(repr=False)
 
     @classmethod
     def make(cls, kind: str = "U", material: bytes | None = None) -> Self:
-        """Of an operator (`O`), an account (`A`) or a user (`U`). Without 32 bytes of material it is random."""
+        """Makes the key of an operator (`O`), an account (`A`) or a user (`U`), from 32 bytes or else at random."""
         return cls(nkeys.encode_seed(material or secrets.token_bytes(32), _OPERATOR_ACCOUNT_USER[kind]).decode())
 
     @property
@@ -75,7 +77,7 @@ class Credential:
 
     @property
     def name(self) -> str:
-        """`service`, `worker:NODE` or `observer:NAME`, as a part of a subject."""
+        """`service`, `worker:NODE` or `observer:NAME`, in the form that it has within a subject."""
         return str(self._claims["name"])
 
     @property

@@ -1,4 +1,4 @@
-"""Signs what a NATS server in operator mode believes: the accounts, and each user's role. Only the gateway has it."""
+"""Signs the JWTs that a NATS server in operator mode trusts: those of its accounts, and those that give users roles."""
 
 import base64
 import hashlib
@@ -17,16 +17,21 @@ from refab_common.subjects import token
 _UNLIMITED = {"subs": -1, "data": -1, "payload": -1}
 _ACCOUNT_LIMITS = _UNLIMITED | {"conn": -1, "imports": -1, "exports": -1, "wildcards": True}
 _STORAGE_LIMITS = {"mem_storage": -1, "disk_storage": -1, "streams": -1, "consumer": -1}
-_AT_SETUP = 1
-"""The date of what a server's configuration holds. A server keeps the newer of two accounts."""
+_ISSUED_AT_SETUP = 1
+"""The date of the JWTs in a server's configuration. It is early, so that any later version of an account wins."""
 
 
 class Issuer:
-    """Every key comes from one secret, so there is one thing to keep."""
+    """The authority that signs all credentials of one bus. Of the running services, only the gateway has it.
+
+    Every key is derived from one root secret, so that is the only thing to back up.
+    """
 
     def __init__(self, root: bytes) -> None:
         self._root = root
-        self.operator, self.account, self.system = self.key("O", ""), self.key("A", "refab"), self.key("A", "system")
+        self.operator = self.key("O", "")
+        self.account = self.key("A", "refab")
+        self.system = self.key("A", "system")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -46,7 +51,7 @@ class Issuer:
         return Key.make(kind, self.secret(f"key {kind} {name}"))
 
     def key_of_worker(self, node: str) -> Key:
-        """For a worker that is set up with the cluster. A host that joins makes its own."""
+        """Returns the key of a worker that is set up with the cluster. A host that joins later makes its own."""
         return self.key("U", f"worker {node}")
 
     def operator_jwt(self) -> str:
@@ -55,8 +60,11 @@ class Issuer:
     def system_jwt(self) -> str:
         return _jwt(self.operator, self.system.public, "system", "account", {"limits": _ACCOUNT_LIMITS})
 
-    def account_jwt(self, revoked: Mapping[str, int] | None = None, issued_at: int = _AT_SETUP) -> str:
-        """`revoked` has public keys, each with the time up to which its JWTs are void."""
+    def account_jwt(self, revoked: Mapping[str, int] | None = None, issued_at: int = _ISSUED_AT_SETUP) -> str:
+        """Describes Refab's account, with the permissions of each role.
+
+        `revoked` maps a public key to a time. The JWTs that were issued for that key up to then are no longer valid.
+        """
         scopes = [
             {"kind": "user_scope", "key": self._signer(role).public, "role": role, "template": rights | _UNLIMITED}
             for role, rights in RIGHTS.items()
@@ -67,10 +75,12 @@ class Issuer:
     def user_jwt(
         self, role: Role, name: str, public_key: str, issued_at: int | None = None, expires_at: int | None = None
     ) -> str:
-        """`name` is a node's or an observer's."""
-        whole = role if role == "service" else f"{'observer' if role == 'observer' else 'worker'}:{token(name)}"
+        """Gives a public key a role. `name` is the name of the node or of the observer."""
+        full_name = role if role == "service" else f"{'observer' if role == 'observer' else 'worker'}:{token(name)}"
         claims = {"issuer_account": self.account.public, "tags": [f"role:{role}", f"node:{token(name)}"]}
-        return _jwt(self._signer(role), public_key, whole, "user", claims, issued_at or int(time.time()), expires_at)
+        return _jwt(
+            self._signer(role), public_key, full_name, "user", claims, issued_at or int(time.time()), expires_at
+        )
 
     def system_credential(self) -> Credential:
         key = self.key("U", "system")
@@ -86,7 +96,7 @@ def _jwt(
     name: str,
     kind: str,
     nats: Mapping[str, Any],
-    issued_at: int = _AT_SETUP,
+    issued_at: int = _ISSUED_AT_SETUP,
     expires_at: int | None = None,
 ) -> str:
     claims = {"iss": signer.public, "sub": subject, "name": name, "iat": issued_at, "exp": expires_at or 0}

@@ -1,4 +1,7 @@
-"""Join tokens. They are signed with the services' own key, so the gateway and the provisioner can make them."""
+"""Makes and checks the tokens with which a new host joins a cluster.
+
+They are signed with the key that all services share, so both the gateway and the provisioner can make them.
+"""
 
 import hmac
 import re
@@ -15,16 +18,18 @@ _TOKEN = re.compile(r"(join\.([\w-]*)\.(\d{1,12})\.(\d{1,6})(s?)\.([0-9a-f]{16})
 
 @dataclass(frozen=True)
 class JoinTokenClaims:
-    """What a join token says."""
+    """What a join token allows: up to `hosts` hosts may join until `expires_at`."""
 
     expires_at: int
     pilot: str = ""
+    """Set if the token is for the workers of one pilot job of a pool."""
     hosts: int = 1
     submit_side: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def token(self, secret: str) -> str:
-        claim = f"join.{self.pilot}.{self.expires_at}.{self.hosts}{'s' * self.submit_side}.{self.id}"
+        role = "s" if self.submit_side else ""
+        claim = f"join.{self.pilot}.{self.expires_at}.{self.hosts}{role}.{self.id}"
         return f"{claim}.{_signature(secret, claim)}"
 
     @classmethod

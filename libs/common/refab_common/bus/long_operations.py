@@ -1,4 +1,4 @@
-"""Work that may outlast a reply on the bus. Asking again joins the work that is under way, or gets its result."""
+"""Lets a request start work that takes longer than a sender waits for a reply."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable
@@ -7,21 +7,29 @@ from typing import Any, TypeVar
 from refab_common.contracts.transfers import OperationStatus
 from refab_common.errors import Unreachable
 
-REPLY_SECONDS, REMEMBERED_SECONDS = 2.0, 60.0
+REPLY_SECONDS = 2.0
+REMEMBERED_SECONDS = 60.0
+"""How long the result of finished work is kept for a sender that asks again."""
 
 Result = TypeVar("Result")
 
 
 class LongOperations:
+    """The work that requests have started, by key.
+
+    A request with a known key starts nothing. It waits for the work that is under way, or gets its result.
+    """
+
     def __init__(self) -> None:
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, str | None]]) -> OperationStatus:
+        """Replies with the digest of the listing that `work` returns, or says that the work is not done yet."""
         task = await self.join(key, work)
         return OperationStatus(listing=task.result()) if task.done() else OperationStatus(done=False)
 
     async def join(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, Result]]) -> asyncio.Task[Result]:
-        """Returns the work's task when it is done, or when it is time to reply."""
+        """Starts the work unless it is known. Returns its task when it is done, or when it is time to reply."""
         if not (task := self._tasks.get(key)):
             task = self._tasks[key] = asyncio.create_task(work())
             task.add_done_callback(lambda _: self._forget_later(key))

@@ -1,7 +1,7 @@
-"""The subjects on which each role may publish and subscribe.
+"""Lists the subjects on which each role may publish and subscribe.
 
-The rights are kept in the account and not in credentials, so that a release can change them for hosts that are
-enrolled. The server fills in `{{...}}` from a credential.
+The permissions are stored in the NATS account and not in each credential, so that a new release can change them for
+hosts that have already joined. The server fills in `{{...}}` from the credential of each connection.
 """
 
 from typing import Any, Literal
@@ -15,13 +15,15 @@ from refab_common.subjects import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, RE
 
 Role = Literal["service", "worker", "submit-side", "observer"]
 
-_NAME, _NODE = "{{name()}}", "{{tag(node)}}"
+_NAME = "{{name()}}"
+_NODE = "{{tag(node)}}"
 
 _WORKERS_EVENTS = [
     name
     for name, kind in Message.registry.items()
     if kind.__module__ in (events.worker.__name__, events.runtime.__name__) and kind is not events.JobUsageSampled
 ]
+"""A worker may publish every event that these two modules define. Usage samples have a subject of their own."""
 _WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
     ReadFile,
     transfers.WriteFile,
@@ -33,14 +35,14 @@ _WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
 )
 
 
-def _asking(kind: type[Request[Any]]) -> str:
+def _request_subject(kind: type[Request[Any]]) -> str:
     subject = f"{REQUESTS}.{kind.service}.{kind.type}"
     return f"{subject}.{_NODE}" if kind.service == SUBMIT_SIDE else subject
 
 
 _WORKER_PUBLISHES = [
     *(f"{EVENTS}.{name}.{_NAME}.{EVERYONE}" for name in _WORKERS_EVENTS),
-    *map(_asking, _WORKERS_REQUESTS),
+    *map(_request_subject, _WORKERS_REQUESTS),
     f"{USAGE}.{events.JobUsageSampled.type}.{_NAME}.{EVERYONE}",
     f"{OUTPUT}.{_NODE}",
     f"{HEARTBEATS}.{_NODE}",
@@ -74,15 +76,16 @@ _OBSERVER_PUBLISHES = [
     ),
 ]
 _MONITORS_CONSUMER = [f"{prefix}.REFAB_EVENTS.discards{rest}" for prefix in _CONSUMING for rest in ("", ".>")]
+"""The monitor's durable consumer, which an observer must not read from or delete."""
 
 RIGHTS: dict[Role, dict[str, dict[str, list[str]]]] = {
-    "service": {},  # The whole account. The server's own account, which can revoke, is closed to it.
+    "service": {},  # No limit within the account. Revoking credentials takes the system account, which it lacks.
     "worker": {"pub": {"allow": _WORKER_PUBLISHES}, "sub": {"allow": _WORKER_SUBSCRIBES}},
     "submit-side": {
         "pub": {
             "allow": [
                 *_WORKER_PUBLISHES,
-                _asking(transfers.GetAssignedJob),
+                _request_subject(transfers.GetAssignedJob),
                 f"{REQUESTS}.scheduler.get-tenure",
                 f"{REPLIES}.*.{SUBMIT_SIDE}.*",
             ]

@@ -1,4 +1,4 @@
-"""Sends committed events to the bus, and sends again whatever the bus turns out to lack."""
+"""Sends a service's committed events to the bus, and sends again whatever the bus turns out to lack."""
 
 import asyncio
 import logging
@@ -15,33 +15,46 @@ from refab_common.storage.store import Store
 from refab_common.subjects import EVENTS, token
 
 PIPELINE_DEPTH = 1000
+"""How many messages are sent before waiting for the stream to confirm them."""
 LOST_AFTER_SECONDS = 10.0
+"""How long to wait for another service to republish the events that caused ours."""
 
 log = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Publishes the outbox during one term, in order. The Service offers it each commit's messages.
+
+    Each session begins by comparing the stream with the outbox, so nothing is lost while there is no connection.
+    """
+
     def __init__(self, store: Store, numbering: Numbering) -> None:
-        self._store, self._numbering, self._source = store, numbering, numbering.source
+        self._store = store
+        self._numbering = numbering
+        self._source = numbering.source
         self._unsent: list[Packet] | None = None
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self.confirmed = 0
+        """The stream has stored all of this service's events up to this number."""
 
-    def offer(self, packets: list[Packet], gather: bool) -> None:
-        """Without a session they are dropped: the next one reads them from the outbox.
+    def offer(self, packets: list[Packet], is_burst: bool) -> None:
+        """Queues committed messages. Without a session they are dropped, and the next one finds them in the outbox.
 
-        Each publish wakes every service. So a lone step record waits briefly for company, as all do with `gather`.
+        Each publish wakes every service. So a commit that holds only a step record, or that is part of a burst of
+        commands, is held back for a few milliseconds and sent together with the next ones.
         """
         if self._unsent is None:
             return
         self._unsent += packets
-        if not (gather or len(packets) == 1):
+        is_only_a_step_record = len(packets) == 1
+        if not (is_burst or is_only_a_step_record):
             self.flush()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(PUBLISH_DELAY_SECONDS, self.flush)
 
     def flush(self) -> None:
+        """Sends the queued messages without further delay."""
         if self._timer:
             self._timer.cancel()
         self._timer = None
@@ -49,7 +62,8 @@ class Publisher:
 
     async def run(self, session: Session) -> None:
         self._unsent = []
-        self._answers, self._answered = list[bytes](), asyncio.Event()
+        self._answers: list[bytes] = []
+        self._answered = asyncio.Event()
         self._inbox = session.client.new_inbox()
         try:
             await session.client.subscribe(self._inbox, cb=self._on_answer)
@@ -84,37 +98,41 @@ class Publisher:
             self.confirmed = batch[-1].last
 
     async def _republish(self, session: Session) -> None:
+        """Sends the part of the outbox that the stream does not have."""
         span = await _last_span(session, self._source)
+        if span and span.source != self._source:
+            span = None  # It is from an earlier incarnation, whose numbers mean nothing to this one.
         if span and span.last > self._numbering.last:
-            await self._store.renew_lease()  # More likely they are a successor's, and then this raises.
+            await self._store.renew_lease()  # If a new leader published them, which is likelier, this raises.
             raise RefabError(f"the bus has later events of {self._source} than its database: that is an old copy")
-        # Messages after the confirmed ones may be void, unless the last is the only such message.
-        self.confirmed = 0 if span is None else span.last if span.first == span.confirmed + 1 else span.confirmed
-        present: dict[str, float] = {}
+        self.confirmed = 0
+        if span:
+            # A message before this one may have failed, unless everything before it was confirmed when it was sent.
+            self.confirmed = span.last if span.first == span.confirmed + 1 else span.confirmed
+        on_the_bus: dict[str, float] = {}
         while rows := await self._store.outbox_after(self.confirmed):
             for causes, packets in rows:
                 for source, number in causes.items():
-                    if source != self._source and present.get(source, 0) < number:
-                        present[source] = await _await_cause(session, source, number)
+                    if source != self._source and on_the_bus.get(source, 0) < number:
+                        on_the_bus[source] = await _await_cause(session, source, number)
                 await self._send(session, packets)
 
 
 async def _last_span(session: Session, source: str) -> Span | None:
-    span = await _last_of_any_incarnation(session, source)
-    return span if span and span.source == source else None
-
-
-async def _last_of_any_incarnation(session: Session, source: str) -> Span | None:
+    """Returns the header of the last message that the service has on the stream, from any of its incarnations."""
     message = await session.message(CONTROL_STREAM, subject=f"{EVENTS}.*.{token(name_of(source))}.*")
     return Span.read(message.headers) if message else None
 
 
 async def _await_cause(session: Session, source: str, number: int) -> float:
-    """After a loss every source republishes at once, and an effect must not be stored ahead of its cause."""
+    """Waits until the stream has that event of another source, and returns the highest number that it has.
+
+    After the bus has lost messages, all sources republish at once, and an event must not be stored before its cause.
+    """
     deadline = time.monotonic() + LOST_AFTER_SECONDS
     while time.monotonic() < deadline:
-        if (span := await _last_of_any_incarnation(session, source)) and span.source != source:
-            return float("inf")  # It has a successor, as every service does after a restore.
+        if (span := await _last_span(session, source)) and span.source != source:
+            return float("inf")  # A new incarnation has replaced it, as happens after a restore.
         if span and span.last >= number:
             return span.last
         await asyncio.sleep(0.02)

@@ -1,4 +1,7 @@
-"""Read a stream in order, each event once: whole for a service, its own subject for a worker."""
+"""Reads events from a stream in order, each exactly once. A service reads them all, and a worker only its own.
+
+This uses nats-py directly, because a reader must resume at the position that was committed with the core's state.
+"""
 
 import asyncio
 import logging
@@ -19,34 +22,44 @@ from refab_common.subjects import EVENTS, LIVE, token
 Deliver = Callable[[str, Span, bytes], None]
 """Takes a message's subject, span and data."""
 
-CHECK_SECONDS, AUDIT_SECONDS = 10.0, 60.0
+CHECK_SECONDS = 10.0
+AUDIT_SECONDS = 60.0
 FETCHED_AT_ONCE = 1000
 SENDERS = ("scheduler", "inventory", "accelerator")
-"""They address workers, and are looked for even before their first message has come."""
+"""The services that address workers. A worker looks for their messages even before it has had the first."""
 
 log = logging.getLogger(__name__)
 
 
 class Reader:
+    """The base of both readers. It owns the position in the stream and the last applied number of each source.
+
+    It drops a message that is a duplicate, is out of order, or claims another sender than its subject does.
+    """
+
     as_target = False
+    """Whether it gets only the events that are addressed to it, and so sees gaps in a source's numbers."""
 
     def __init__(self, stream: str, position: Position, applied: dict[str, int], deliver: Deliver) -> None:
-        self._stream, self._deliver = stream, deliver
-        self.position, self._applied = position, applied
-        self._moved: dict[str, int] = {}
+        self._stream = stream
+        self._deliver = deliver
+        self.position = position
+        self._applied = applied
+        self._unstored_progress: dict[str, int] = {}
         self.caught_up = False
 
-    async def run(self, session: Session, room: Callable[[], Awaitable[Any]]) -> None:
-        """`room` returns once the service can take more."""
+    async def run(self, session: Session, wait_for_room: Callable[[], Awaitable[Any]]) -> None:
+        """Reads until the session ends. `wait_for_room` returns once the service can take more events."""
         raise NotImplementedError
 
     def take_progress(self) -> dict[str, int]:
-        """The sources whose applied number has risen since the last call."""
-        moved, self._moved = self._moved, {}
-        return moved
+        """Returns the applied number of each source for which it has risen since the last call."""
+        progress, self._unstored_progress = self._unstored_progress, {}
+        return progress
 
     def keep_progress(self, unstored: dict[str, int]) -> None:
-        self._moved = unstored | self._moved
+        """Takes back what `take_progress` returned, if there was no commit to store it in."""
+        self._unstored_progress = unstored | self._unstored_progress
 
     def _take(self, sequence: int, subject: str, span: Span | None, data: bytes) -> None:
         self.position = Position(sequence, span.id if span else "")
@@ -55,10 +68,11 @@ class Reader:
         elif not span.is_on(subject):
             log.warning("skipped message %d on %s, which claims to be from %s", sequence, subject, span.source)
         elif span.follows(self._applied.get(span.source, 0), as_target=self.as_target):
-            self._applied[span.source] = self._moved[span.source] = span.last
+            self._applied[span.source] = self._unstored_progress[span.source] = span.last
             self._deliver(subject, span, data)
 
     async def _check_position(self, session: Session) -> None:
+        """Goes back to the start if the stream no longer has the last message that was read."""
         sequence, expected = self.position
         if sequence:
             message = await session.message(self._stream, seq=sequence)
@@ -69,14 +83,16 @@ class Reader:
 
 
 class StreamReader(Reader):
-    async def run(self, session: Session, room: Callable[[], Awaitable[Any]]) -> None:
+    """Reads a whole stream through an ordered consumer of JetStream."""
+
+    async def run(self, session: Session, wait_for_room: Callable[[], Awaitable[Any]]) -> None:
         await self._check_position(session)
         info = await session.jetstream.stream_info(self._stream)
         end = info.state.last_seq if info.state.messages else 0
         self.caught_up = self.position.sequence >= end
 
         async def receive(message: Msg) -> None:
-            await room()
+            await wait_for_room()
             sequence = message.metadata.sequence.stream
             self.caught_up = sequence >= end
             self._take(sequence, message.subject, Span.read(message.headers), message.data)
@@ -91,7 +107,7 @@ class StreamReader(Reader):
             cb=receive,
             ordered_consumer=True,
             config=start,
-            idle_heartbeat=session.timeout / 2,  # By its absence, a consumer whose server was lost is made anew.
+            idle_heartbeat=session.timeout / 2,  # Without heartbeats, nats-py replaces the consumer.
         )
         try:
             while (await session.jetstream.stream_info(self._stream)).created == info.created:
@@ -102,24 +118,34 @@ class StreamReader(Reader):
 
 
 class WorkerReader(Reader):
-    """Listens plainly and fetches what it missed, since thousands of filtered consumers would slow the bus."""
+    """Reads the events that are addressed to one worker.
+
+    Thousands of filtered consumers would slow the bus. So a worker has a plain subscription to the live copies of its
+    events, and fetches from the stream whatever it finds that it has missed.
+    """
 
     as_target = True
 
     def __init__(
-        self, node: str, position: Position, applied: dict[str, int], deliver: Deliver, touch_seconds: float = math.inf
+        self, node: str, position: Position, applied: dict[str, int], deliver: Deliver, max_silence: float = math.inf
     ) -> None:
-        """If the bus has not been heard for `touch_seconds`, a message may be old, and overruled by a later one."""
-        super().__init__(CONTROL_STREAM, position, applied, deliver)
-        self._node, self._mine = token(node), f"*.*.{token(node)}"
-        self._searched = 0
-        self._touch_seconds, self._in_touch_until = touch_seconds, 0.0
+        """If the bus has not answered for `max_silence` seconds, a live message is not trusted.
 
-    async def run(self, session: Session, room: Callable[[], Awaitable[Any]]) -> None:
+        It may have waited in a buffer while a later message overruled it, so the reader fetches from the stream
+        instead.
+        """
+        super().__init__(CONTROL_STREAM, position, applied, deliver)
+        self._node = token(node)
+        self._own_subjects = f"*.*.{token(node)}"
+        self._searched = 0
+        self._max_silence = max_silence
+        self._trusted_until = 0.0
+
+    async def run(self, session: Session, wait_for_room: Callable[[], Awaitable[Any]]) -> None:
         await self._check_position(session)
         self._searched = 0
         self._created = (await session.jetstream.stream_info(self._stream)).created
-        subscription = await session.client.subscribe(f"{LIVE}.{self._mine}")
+        subscription = await session.client.subscribe(f"{LIVE}.{self._own_subjects}")
         messages = aiter(subscription.messages)
         await self._fetch_missed(session)
         self.caught_up = True
@@ -131,43 +157,41 @@ class WorkerReader(Reader):
                 async with fetching:
                     await self._fetch_missed(session)
 
-        async def check_for_a_passed_message() -> None:
-            """Only between the servers of a cluster can one be lost while the connection stays."""
+        async def check_for_a_skipped_message() -> None:
+            """A message can be lost on a working connection only while it passes between a cluster's servers."""
             checked = Position()
             while session.is_clustered:
                 await asyncio.sleep(AUDIT_SECONDS)
-                if (position := self.position) != checked and await self._has_passed_a_message(session):
+                if (position := self.position) != checked and await self._has_skipped_a_message(session):
                     async with fetching:
-                        self.position, self._searched = Position(), 0
-                        await self._fetch_missed(session)
+                        await self._fetch_from_the_start(session)
                 checked = position
 
         async with StrictTaskGroup() as tasks:
             tasks.create_task(check_for_a_missed_last_message())
-            tasks.create_task(check_for_a_passed_message())
-            tasks.create_task(self._keep_in_touch(session))
+            tasks.create_task(check_for_a_skipped_message())
+            tasks.create_task(self._keep_pinging(session))
             async for message in messages:
-                await room()
-                span, sequence = Span.read(message.headers), int((message.headers or {}).get("Nats-Sequence", 0))
+                await wait_for_room()
+                span = Span.read(message.headers)
+                sequence = int((message.headers or {}).get("Nats-Sequence", 0))
                 async with fetching:
                     if span and span.previous > self._applied.get(span.source, 0):
-                        # From the start: another source's message may have moved the position past the gap.
-                        self.position, self._searched = Position(), 0
-                        await self._fetch_missed(session)
-                    elif sequence > self.position.sequence and time.monotonic() > self._in_touch_until:
+                        await self._fetch_from_the_start(session)
+                    elif sequence > self.position.sequence and time.monotonic() > self._trusted_until:
                         await self._fetch_missed(session)
                     elif sequence > self.position.sequence:
                         self._take(sequence, message.subject, span, message.data)
 
-    async def _keep_in_touch(self, session: Session) -> None:
-        while self._touch_seconds < math.inf:
+    async def _keep_pinging(self, session: Session) -> None:
+        while self._max_silence < math.inf:
             asked_at = time.monotonic()
             await session.client.flush(int(BUS_TIMEOUT))
-            self._in_touch_until = asked_at + self._touch_seconds
-            await asyncio.sleep(self._touch_seconds / 2)
+            self._trusted_until = asked_at + self._max_silence
+            await asyncio.sleep(self._max_silence / 2)
 
-    async def _has_passed_a_message(self, session: Session) -> bool:
-        """One source's last may have been lost on the way, and another's have moved the position past it."""
+    async def _has_skipped_a_message(self, session: Session) -> bool:
+        """Says whether a source's last message was lost, and another source's has since moved the position past it."""
         for name in {*SENDERS, *map(name_of, self._applied)}:
             last = await session.message(self._stream, subject=f"{EVENTS}.*.{token(name)}.{self._node}")
             if not (last and (span := Span.read(last.headers)) and span.is_on(last.subject or "")):
@@ -176,15 +200,25 @@ class WorkerReader(Reader):
                 return True
         return False
 
+    async def _fetch_from_the_start(self, session: Session) -> None:
+        """For a gap in one source's events, since another source's message may have moved the position past it."""
+        self.position = Position()
+        self._searched = 0
+        await self._fetch_missed(session)
+
     async def _fetch_missed(self, session: Session) -> None:
-        """They are delivered together, so that a job does not start just ahead of the word that it was given up."""
+        """Fetches all missed messages, and delivers them together so that the core applies them in one step.
+
+        Otherwise the worker could start a job and only then see that the job was cancelled.
+        """
         missed: list[api.RawStreamMsg] = []
         while True:
-            asked_at, count = time.monotonic(), len(missed)
+            asked_at = time.monotonic()
+            count = len(missed)
             await self._fetch(session, missed)
-            if len(missed) == count or time.monotonic() < asked_at + self._touch_seconds:
+            if len(missed) == count or time.monotonic() < asked_at + self._max_silence:
                 break
-        self._in_touch_until = asked_at + self._touch_seconds
+        self._trusted_until = asked_at + self._max_silence
         self._take_all(missed)
 
     def _take_all(self, messages: list[api.RawStreamMsg]) -> None:
@@ -194,9 +228,10 @@ class WorkerReader(Reader):
 
     async def _fetch(self, session: Session, missed: list[api.RawStreamMsg]) -> None:
         if (info := await session.jetstream.stream_info(self._stream)).created != self._created:
-            raise ConnectionError("the stream was made anew")  # As a restore does, while workers stay connected.
+            raise ConnectionError("the stream was made anew")  # A restore does that, and workers stay connected.
         end = info.state.last_seq
-        after, subject = max(self._searched, self.position.sequence), f"{EVENTS}.{self._mine}"
+        after = max(self._searched, self.position.sequence)
+        subject = f"{EVENTS}.{self._own_subjects}"
         while after < end and (
             message := await session.message(self._stream, seq=after + 1, subject=subject, next=True)
         ):

@@ -52,8 +52,10 @@ async def answering(
     # Copies of the gateway share the requests through a queue group. A leader must not join one: if it were frozen
     # and then replaced, it would still be given its share.
     queue = "" if as_leader else token(service)
-    for kind, answer in ({**answers, GetLeaderUptime: get_uptime} if as_leader else answers).items():
+    for kind, answer in answers.items():
         _add_handler(broker, service, queue, kind, answer)
+    if as_leader:
+        _add_handler(broker, service, queue, GetLeaderUptime, get_uptime)
 
     await _wait_for_bus(settings, service)
     client = await broker.connect()

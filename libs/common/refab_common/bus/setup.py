@@ -1,4 +1,4 @@
-"""Fresh secrets for a bus, and the configuration of its one or three servers."""
+"""Creates the secrets of a bus, and the configuration of its one or three servers."""
 
 import json
 import secrets
@@ -12,7 +12,10 @@ from refab_common.system.atomic_files import write_atomically
 
 
 class Tls(NamedTuple):
-    """Paths as the server sees them. Servers show each other the same certificate, and check it against `ca`."""
+    """The files of a server's certificate, as the server sees them.
+
+    The servers of a cluster show each other the same certificate, and check it against `ca`.
+    """
 
     cert: Path | str
     key: Path | str
@@ -20,20 +23,27 @@ class Tls(NamedTuple):
 
 
 class BusSecrets:
+    """The folder that holds a bus's root secret and the credentials that are made from it. See `make_secrets`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.issuer_file, self.service_file = folder / "issuer.json", folder / "service.creds"
+        self.issuer_file = folder / "issuer.json"
+        self.service_file = folder / "service.creds"
 
     @property
     def issuer(self) -> Issuer:
         return Issuer.read(self.issuer_file)
 
     def variables(self, role: Literal["service", "gateway"] = "service") -> dict[str, str]:
+        """Returns the environment variables that give a service its credential."""
         issuing = {"REFAB_NATS_ISSUER": str(self.issuer_file)} if role == "gateway" else {}
         return {"REFAB_NATS_CREDENTIALS": str(self.service_file)} | issuing
 
     def write_worker(self, node: str, submit_side: bool = False) -> Path:
-        """For a worker that is set up with the cluster. It is valid even if the node was removed earlier."""
+        """Writes the credential of a worker that is set up with the cluster, and returns its path.
+
+        The credential is valid even if a node of that name was removed earlier.
+        """
         issuer = self.issuer
         key = issuer.key_of_worker(node)
         jwt = issuer.user_jwt("submit-side" if submit_side else "worker", node, key.public)
@@ -51,12 +61,16 @@ class BusSecrets:
         tls: Tls | None = None,
         monitor: str | None = None,
     ) -> str:
-        """Addresses are HOST:PORT, and `routes` has those of all the servers. NATS 2.9 knows each of the settings."""
+        """Returns the text of one server's configuration file. NATS 2.9 and later understand it.
+
+        Addresses are HOST:PORT. `routes` holds the cluster addresses of all the servers.
+        """
         issuer = self.issuer
         config: dict[str, object] = {
             "server_name": name,
             "listen": listen,
-            # By default the limit is a share of the disk that is free at the start, and a fuller one opens no stream.
+            # The default limit is a share of the disk space that is free at the start. Once the disk had filled up,
+            # the server would then refuse to open its own streams.
             "jetstream": {"store_dir": str(store), "max_file_store": 2**50},
             "authorization": {"timeout": 10},
             "operator": issuer.operator_jwt(),
@@ -85,7 +99,7 @@ class BusSecrets:
 
 
 def make_secrets(folder: Path) -> BusSecrets:
-    """Those that the folder has already are kept."""
+    """Creates the secrets of a bus in the folder. Those that it already has are kept."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     made = BusSecrets(folder.absolute())
     if not made.issuer_file.exists():

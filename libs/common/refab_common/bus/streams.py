@@ -1,7 +1,7 @@
-"""The JetStream streams, and connections that end rather than reconnect.
+"""Declares the JetStream streams, and opens the sessions in which a process works with them.
 
-A bus that comes back may have lost messages. So all work on streams runs inside a session, which begins by checking
-what the bus has, and the next connection gets a new session.
+A *session* is one connection that ends instead of reconnecting. A bus that comes back may have lost messages, so all
+work on streams starts afresh in a new session, and begins by checking what the bus has.
 """
 
 import asyncio
@@ -22,9 +22,13 @@ from refab_common.subjects import EVENTS, LIVE, OUTPUT, USAGE
 from refab_common.system.retry import keep_trying
 from refab_common.units import GIB
 
-CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM = "REFAB_EVENTS", "REFAB_USAGE", "REFAB_OUTPUT"
-BUS_TIMEOUT, CLUSTER_TIMEOUT = 10.0, 3.0
-"""While the servers of a cluster elect a leader they drop requests in silence, so there it pays to ask again soon."""
+CONTROL_STREAM = "REFAB_EVENTS"
+USAGE_STREAM = "REFAB_USAGE"
+OUTPUT_STREAM = "REFAB_OUTPUT"
+
+BUS_TIMEOUT = 10.0
+CLUSTER_TIMEOUT = 3.0
+"""It is shorter because the servers of a cluster silently drop requests while they elect a leader."""
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Session:
         return self.client.jetstream(timeout=self.timeout)
 
     async def message(self, stream: str, **which: Any) -> api.RawStreamMsg | None:
+        """Fetches one stored message, or returns None. `which` holds the options of nats-py's `get_msg`."""
         try:
             # A search through a long stream can be slow on any bus.
             return await self.client.jetstream(timeout=BUS_TIMEOUT).get_msg(stream, **which)
@@ -68,12 +73,12 @@ async def _declare(jetstream: JetStreamContext, settings: RuntimeSettings) -> No
         try:
             await jetstream.stream_info(config.name or "")
         except NotFoundError:
-            # A worker could have the server's own replies sent to the subjects that purge.
+            # Purging is denied because a worker could name the subject that purges as the reply subject of a request.
             await jetstream.add_stream(config, num_replicas=settings.stream_replicas, deny_purge=True, deny_delete=True)
 
 
 async def _await_streams(jetstream: JetStreamContext) -> None:
-    """A worker may not make them. The services do, in this order."""
+    """Waits for the services to create the streams, which a worker may not do. The output stream comes last."""
     async with asyncio.timeout(BUS_TIMEOUT):
         while True:
             with suppress(NotFoundError):
@@ -84,7 +89,10 @@ async def _await_streams(jetstream: JetStreamContext) -> None:
 
 @asynccontextmanager
 async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Session]:
-    """The body is cancelled when the connection ends, and a bus error is raised in an exception group."""
+    """Connects, and makes sure that the streams exist.
+
+    When the connection ends, the block is cancelled, and a bus error is raised within an exception group.
+    """
     closed = asyncio.Event()
 
     async def on_close() -> None:
@@ -99,8 +107,8 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
         async with StrictTaskGroup() as tasks:
             watcher = tasks.create_task(fail_once_closed())
             session = Session(client, is_clustered=len(settings.nats_urls) > 1)
-            is_limited = name.startswith("worker:") and settings.nats_credentials
-            await (_await_streams(session.jetstream) if is_limited else _declare(session.jetstream, settings))
+            may_not_declare = name.startswith("worker:") and settings.nats_credentials
+            await (_await_streams(session.jetstream) if may_not_declare else _declare(session.jetstream, settings))
             yield session
             watcher.cancel()
     finally:
@@ -111,12 +119,12 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
 async def keep_sessions(
     settings: RuntimeSettings, name: str, *session_tasks: Callable[[Session], Coroutine[Any, Any, None]]
 ) -> None:
-    """Run the duties side by side, and all of them afresh whenever the bus fails one."""
+    """Runs the tasks side by side in a session. When one fails with a bus error, all start again in a new one."""
 
     async def one_session() -> None:
         async with open_session(settings, name) as session, StrictTaskGroup() as tasks:
-            for duty in session_tasks:
-                tasks.create_task(duty(session))
+            for session_task in session_tasks:
+                tasks.create_task(session_task(session))
 
     async for attempt in keep_trying("the bus", BUS_ERRORS):
         with attempt:

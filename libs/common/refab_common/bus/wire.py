@@ -1,4 +1,8 @@
-"""Events on the bus: their subjects, their CloudEvents form, and the numbering that keeps them in order."""
+"""Encodes events as CloudEvents for the bus, decodes them, and numbers them so that readers can keep them in order.
+
+A *source* is one incarnation of a service or a worker, such as `scheduler/3fa85f64`. It numbers its events from 1
+without a gap, and an event's id is `SOURCE/NUMBER`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,9 +16,10 @@ from refab_common.storage.outbox import Packet
 from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, token
 
 _SPAN = re.compile(r"([\w.:+/-]{1,200})" + r" (\d{1,18})" * 4, re.ASCII)
-"""A source becomes a key in a database, and a part of other events' JSON."""
+"""It is strict because a source becomes a key in a database, and is quoted in the JSON of other events."""
 
 PACKED_BYTES = 256 * 1024
+"""Consecutive events share a message up to this size."""
 MAX_EVENT_BYTES = 1000 * 1000
 """Leaves room for subject and headers in the bus's default limit of 1 MiB."""
 
@@ -22,17 +27,18 @@ Data = TypeVar("Data", bound=Event)
 
 
 def source_of(event_id: str) -> tuple[str, int]:
+    """Splits an event's id into its source and its number."""
     source, _, number = event_id.rpartition("/")
     return source, int(number)
 
 
 def name_of(source: str) -> str:
-    """A source is `NAME/INCARNATION`."""
+    """Returns the name of the service or worker in a source, which is `NAME/INCARNATION`."""
     return source.partition("/")[0]
 
 
 class Span(NamedTuple):
-    """A message's header: which of its source's events it holds."""
+    """The header of a message, which says that it holds the events `first` to `last` of its source."""
 
     source: str
     first: int
@@ -54,36 +60,43 @@ class Span(NamedTuple):
         return f"{self.source}/{self.last}"
 
     def is_on(self, subject: str) -> bool:
-        """The bus vouches for the sender in a subject. A header can say anything."""
+        """Says whether the subject names this source. The bus vouches for a subject, but a header can say anything."""
         return subject.split(".")[3:4] == [token(name_of(self.source))]
 
     def follows(self, applied: int, *, as_target: bool = False) -> bool:
-        """Whether a reader that has applied the source's events up to `applied` takes this message.
+        """Says whether a reader that has applied the source's events up to `applied` should take this message.
 
-        Publishes are pipelined, so one can be stored after an earlier one failed. It is void, and its source sends
-        both again. Numbers that are confirmed and yet missing have expired, and are not waited for.
+        A source sends several messages before it waits for confirmations, so one can be stored although an earlier one
+        failed. Readers skip it, and the source sends both again. Events that are confirmed and yet missing have expired
+        from the stream, so readers do not wait for them.
         """
         before = self.previous if as_target else self.first - 1
         return applied < self.first and before <= max(applied, self.confirmed)
 
 
 class Numbering:
-    """Gives a source's events their numbers, and packs them."""
+    """Gives one source's events their numbers, and packs them into messages. It owns the last number used."""
 
     def __init__(self, source: str, last: int = 0, prefix: str = EVENTS) -> None:
-        self.source, self.last, self._prefix = source, last, prefix
+        self.source = source
+        self.last = last
+        self._prefix = prefix
         self.last_to: dict[str, int] = {}
-        self._moved: dict[str, int] = {}
+        """For each worker, the number of the last event that was addressed to it."""
+        self._changed_targets: dict[str, int] = {}
 
     def take_targets(self) -> dict[str, int]:
-        """The part of `last_to` that has changed since the last call."""
-        moved, self._moved = self._moved, {}
-        return moved
+        """Returns the part of `last_to` that has changed since the last call."""
+        changed, self._changed_targets = self._changed_targets, {}
+        return changed
 
     def pack(self, now: float, events: Iterable[tuple[Event, str]]) -> list[Packet]:
-        """If an event is too large this raises, and no number has been used."""
-        groups: list[tuple[str, str, int, list[bytes]]] = []
-        number, size, source, time = self.last, 0, self.source, rfc3339(now)
+        """Takes each event with the id of its cause. If one is too large, this raises before any number is used."""
+        groups: list[tuple[str, str, int, list[bytes]]] = []  # The type, the target, the first number and the events.
+        number = self.last
+        size = 0
+        source = self.source
+        time = rfc3339(now)
         for event, cause in events:
             number += 1
             head = f'{{"specversion":"1.0","id":"{source}/{number}","source":"{source}","type":"{event.type}"'
@@ -98,13 +111,14 @@ class Numbering:
                 size = len(encoded)
             groups[-1][3].append(encoded)
 
-        packets, sender = [], token(name_of(source))
+        packets = []
+        sender = token(name_of(source))
         for kind, target, first, parts in groups:
             self.last = first + len(parts) - 1
             subject = f"{self._prefix}.{kind}.{sender}.{token(target)}"
             packets.append(Packet(subject, first, self.last, self.last_to.get(target, 0), b"[%b]" % b",".join(parts)))
             if target != EVERYONE:
-                self.last_to[target] = self._moved[target] = self.last
+                self.last_to[target] = self._changed_targets[target] = self.last
         return packets
 
 
@@ -126,23 +140,27 @@ def _one_of(kind: str) -> Any:
 
 
 def read_event(kind: str, cloud_event: bytes) -> Event:
+    """Decodes the data of one CloudEvent of that type."""
     event: Event = _one_of(kind).validate_json(cloud_event, extra="ignore").data
     return event
 
 
 def speaks_for_itself(source: str, event: Event) -> bool:
-    """A worker is believed only about its own node."""
+    """Returns False for a worker's event about another node. A worker is believed only about its own."""
     if not source.startswith("worker:"):
         return True
     fields = event.__dict__
+    # An event names its node in one of three ways: by a RegionId, by the name, or by a whole Node.
     node = fields["region"].node if "region" in fields else fields.get("node")
     return node is None or source.startswith(f"worker:{node if isinstance(node, str) else node.name}/")
 
 
 def type_in(subject: str) -> str:
+    """Returns the event type that a subject names."""
     return subject.split(".", 3)[2]
 
 
 def unpack(kind: str, data: bytes) -> list[Envelope[Event]]:
+    """Decodes a message, which is a batch of CloudEvents of that type."""
     envelopes: list[Envelope[Event]] = _batch_of(kind).validate_json(data, extra="ignore")
     return envelopes

@@ -1,23 +1,25 @@
-"""The time that a core is told."""
+"""The clock from which a service tells its core the time."""
 
 import time
 
-LONGEST_RIDDEN_STEP = 86400.0
-"""A clock that is set back by more was simply wrong, and what it said should not be kept up for days."""
+LARGEST_CORRECTION = 86400.0
+"""If the wall clock is set back by more than this, it was simply wrong, and its new time is used at once."""
 
 
 class Clock:
-    """The wall clock, except that it does not go back: that would put off every running timer by the whole step.
+    """The wall clock, except that it never goes back, since that would delay every running timer.
 
-    After such a step it runs at half speed until the wall clock has caught up.
+    After the wall clock has been set back, this clock runs at half speed until the wall clock has caught up.
     """
 
     def __init__(self, last: float = 0) -> None:
         """`last` is the latest time that an earlier leader used."""
-        self._last, self._read_at = last, time.monotonic()
+        self._last = last
+        self._read_at = time.monotonic()
 
     def now(self) -> float:
         wall, read_at = time.time(), time.monotonic()
         slowed = self._last + (read_at - self._read_at) / 2
-        self._last, self._read_at = slowed if wall < slowed < wall + LONGEST_RIDDEN_STEP else wall, read_at
+        self._last = slowed if wall < slowed < wall + LARGEST_CORRECTION else wall
+        self._read_at = read_at
         return self._last

@@ -1,4 +1,4 @@
-"""How a process shows that it is well: a file for a container's health check, and its vitals for `refab doctor`."""
+"""How a process shows that it is healthy: a file for a container's health check, and its vitals for `refab doctor`."""
 
 import asyncio
 import shutil
@@ -16,7 +16,7 @@ HEALTH_FILE_SECONDS = 2.0
 
 
 def touch_health_file(settings: RuntimeSettings) -> None:
-    """A check of this file's age costs a millisecond, where starting Python would cost hundreds."""
+    """A health check reads this file's age in a millisecond, where starting Python would take hundreds."""
     if settings.pulse_file:
         with suppress(OSError):
             settings.pulse_file.touch()
@@ -33,7 +33,7 @@ async def keep_health_file_fresh(settings: RuntimeSettings, is_well: Callable[[]
 
 @cache
 def running_version() -> str:
-    """Asked for at the start, since an upgrade replaces the files under a running process."""
+    """Returns Refab's version. Call it at start-up, because an upgrade replaces the files of a running process."""
     from importlib.metadata import version
 
     return version("refab")

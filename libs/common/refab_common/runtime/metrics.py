@@ -1,4 +1,4 @@
-"""What a service counts as it works. All else in its metrics is looked up when somebody asks."""
+"""Counts a service's commits and published events. Its other metrics are looked up when somebody asks for them."""
 
 import mmap
 import time
@@ -13,7 +13,8 @@ from refab_common.storage.outbox import Packet
 
 class MetricCounters:
     def __init__(self) -> None:
-        self._commits, self._seconds = 0, 0.0
+        self._commits = 0
+        self._seconds = 0.0
         self._published = Counter[str]()
 
     def note_commit(self, packets: Iterable[Packet], seconds: float) -> None:

@@ -26,12 +26,12 @@ if TYPE_CHECKING:  # The gateway has no database, and should not pay for importi
     from refab_common.runtime.service import Service
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
-"""Serves until the event is set."""
+"""A service's entry point. It serves until the event is set."""
 
 
 @contextmanager
-def _full_disk_passes() -> Iterator[None]:
-    """Whichever file it hit, it is waited out as it is for the database's."""
+def _treating_full_disk_as_outage() -> Iterator[None]:
+    """Turns a full disk into DatabaseAway, whichever file hit it, so that the service waits for room."""
     try:
         yield
     except Exception as error:
@@ -42,9 +42,10 @@ def _full_disk_passes() -> Iterator[None]:
 
 
 async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -> None:
-    # The bus's errors never end a term by themselves, but one can be raised in the same instant as the database's.
+    """Runs a Service until `stop` is set, and makes a new one whenever the database fails or the lease is lost."""
+    # A bus error never ends a term by itself, but it can be raised together with a database error.
     async for attempt in keep_trying("the database", (DatabaseAway, LeadershipLost, *BUS_ERRORS)):
-        with attempt, _full_disk_passes():
+        with attempt, _treating_full_disk_as_outage():
             service = make()
             async with asyncio.TaskGroup() as tasks:
                 term = tasks.create_task(service.run())
@@ -54,6 +55,7 @@ async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -
 
 
 def run_process(*servers: Serve) -> None:
+    """Runs the services side by side until SIGTERM or SIGINT arrives, or one of them fails."""
     start_logging()
     logging.getLogger("alembic").setLevel(logging.WARNING)
 

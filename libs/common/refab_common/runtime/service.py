@@ -1,4 +1,4 @@
-"""One term of a service as leader: take every input that is ready, step, commit, publish, reply."""
+"""Runs one term of a service as leader: it takes the waiting inputs, steps the core, commits, publishes and replies."""
 
 import asyncio
 import logging
@@ -29,21 +29,31 @@ from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_
 from refab_common.errors import DatabaseAway, LeadershipLost, RefabError, Unreachable
 from refab_common.recording import Recorder
 from refab_common.runtime.clock import Clock
-from refab_common.runtime.database_health import Standby, database_vitals
+from refab_common.runtime.database_health import database_vitals
 from refab_common.runtime.health import keep_health_file_fresh, running_version, vitals_of
+from refab_common.runtime.leadership import confirm_lease, keep_lease, wait_for_lease
 from refab_common.runtime.metrics import MetricCounters
-from refab_common.runtime.steps import Batch
+from refab_common.runtime.steps import CommitBuilder
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
-from refab_common.storage.store import LEASE_SECONDS, Commit, Position, Store, Term
+from refab_common.storage.store import Commit, Position, Store, Term
 
 AnyCore = TypeVar("AnyCore", bound=Core)
 Method = TypeVar("Method", bound=Answer)
 SessionTask = Callable[[Session], Coroutine[Any, Any, None]]
+"""Background work that needs the bus. It is started again for each new connection."""
 
-APPLIED, SENT, SNAPSHOT = "runtime-applied", "runtime-sent", "runtime-snapshot"
+# The kinds of record that the runtime stores beside those of the core.
+APPLIED = "runtime-applied"
+"""For each source of events, the number of the last one that the core has applied."""
+SENT = "runtime-sent"
+"""For each worker, the number of the last event that was addressed to it."""
+SNAPSHOT = "runtime-snapshot"
+"""When the core's whole state was last published."""
+
 INBOX_LIMIT = 5000
-TIDY_SECONDS = 30.0
+"""The reader pauses while more inputs than this are waiting for the core."""
+PRUNE_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -73,53 +83,60 @@ class Service(Generic[AnyCore]):
     """
 
     stream: ClassVar[str] = CONTROL_STREAM
+    """The stream whose events the core takes."""
     history: ClassVar[MetaData] = MetaData()
+    """The service's archive tables, which the core fills through `Core.archive`."""
     migrations: ClassVar[Sequence[Path]] = ()
+    """The folders with the Alembic revisions of those tables."""
 
     tasks: asyncio.TaskGroup
     """Owns the term's background work, so that a task that fails ends the term."""
     client: Client
-    """For asking other services. It is there once `ready` is set."""
+    """The connection for sending requests to other services. It exists once `ready` is set."""
 
     def __init__(self, core: AnyCore, settings: RuntimeSettings, name: str | None = None) -> None:
-        self.core, self.settings, self.name = core, settings, name or core.name
+        self.core = core
+        self.settings = settings
+        self.name = name or core.name
         self.folder = settings.folder_of(self.name)
         self.database = open_database(settings.database_url, self.name, self.folder)
         self.committed = asyncio.Condition()
-        """Whoever holds it sees only committed state. It is notified after each commit."""
+        """The commit lock. Whoever holds it sees only committed state. It is notified after each commit."""
         self.ready = asyncio.Event()
         self._store = Store(self.database, self.name, self.history.tables)
-        self._wanted = {kind.type for kind in core.handlers if issubclass(kind, Event)}
+        self._handled_event_types = {kind.type for kind in core.handlers if issubclass(kind, Event)}
         self._inbox: list[Input] = []
-        self._askers: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
-        self._arrived, self._drained = asyncio.Event(), asyncio.Event()
-        self._uncommitted = self._burst = False
+        self._waiting_commands: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
+        self._arrived = asyncio.Event()
+        self._drained = asyncio.Event()
+        self._uncommitted = False
+        self._burst = False
         self._last_command = 0.0
-        self._tally = MetricCounters()
+        self._counters = MetricCounters()
         self.clock = Clock()
-        self._standby = Standby(self.database, settings)
-        running_version()
+        running_version()  # Cached now, before an upgrade can replace the installed files.
 
     def perform(self, effects: list[object]) -> None:
-        """Start the effects of a commit. Their results come back through `notify`."""
+        """Starts the effects that the core asked for in a commit. Their results go back through `notify`."""
 
     async def prepare(self) -> None:
         """Runs before the first event is read."""
 
     async def attend(self) -> None:
-        """Background work for the whole term."""
+        """Does the subclass's background work, for the whole term."""
 
     async def leave(self) -> None:
         """Runs when the process is told to stop, while the service still works."""
 
     def session_tasks(self) -> list[SessionTask]:
-        """Background work that starts afresh with each connection to the bus."""
+        """Returns the background work that starts afresh with each connection to the bus."""
         return []
 
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
         return StreamReader(self.stream, position, applied, self.deliver)
 
     def notify(self, *notices: Notice) -> None:
+        """Queues inputs for the core that come from this process, such as the results of effects."""
         self._inbox += map(Input, notices)
         self._arrived.set()
 
@@ -134,9 +151,9 @@ class Service(Generic[AnyCore]):
                     raise Unreachable(f"the {self.name} is reloading its state")
 
     async def until(self, condition: Callable[[], object], seconds: float) -> None:
-        """For a holder of `committed`: wait until a commit makes the condition true, or the time is up."""
+        """Waits until a commit makes the condition true, or for `seconds`. The caller must hold `committed`."""
         if seconds and not condition():
-            self._last_command = 0
+            self._last_command = 0  # A caller that waits for an outcome ends any burst of commands.
             self._publisher.flush()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -149,17 +166,20 @@ class Service(Generic[AnyCore]):
 
     @handles
     async def get_metrics(self, query: GetMetrics) -> Metrics:
-        return self._tally.metrics(len(self._inbox), len(self.core.set_aside))
+        return self._counters.metrics(len(self._inbox), len(self.core.set_aside))
 
     @handles
     async def get_vitals(self, query: GetVitals) -> Vitals:
         return vitals_of(self.folder, set_aside=len(self.core.set_aside), **await database_vitals(self.database))
 
     async def run(self) -> None:
-        """Returns only by an exception. After a failed commit the state in memory is void, and so is this object."""
+        """Waits for the lease, and then leads until an exception or a cancellation ends the term.
+
+        After a failed commit the core may be ahead of the database, so a Service is never run twice.
+        """
         try:
             await self.database.migrate(self.migrations, self.history, self.core.kinds)
-            term = await self._await_lease()
+            term = await wait_for_lease(self._store, self.settings, self.migrations)
             try:
                 await self._lead(term)
             finally:
@@ -168,40 +188,32 @@ class Service(Generic[AnyCore]):
         finally:
             await self.database.close()
 
-    async def _await_lease(self) -> Term:
-        if not (term := await self._store.take_lease()):
-            log.info("another %s holds the lease; standing by", self.name)
-        while not term:
-            await self._standby.show_life()
-            await asyncio.sleep(LEASE_SECONDS / 12)
-            await self.database.check_revisions(self.migrations)  # The leader may have been upgraded meanwhile.
-            term = await self._store.take_lease()
-        return term
-
     async def _lead(self, term: Term) -> None:
         async with StrictTaskGroup() as tasks:
             self.tasks = tasks
-            tasks.create_task(self._keep_lease())
+            tasks.create_task(keep_lease(self._store))
             snapshot = await self._store.load()
-            self.source, self.clock = term.source, Clock(term.last_at)
+            self.source = term.source
+            self.clock = Clock(term.last_at)
             self._numbering = Numbering(term.source, term.last_number)
             self._numbering.last_to = {target: int(last) for target, last in snapshot.get(SENT, {}).items()}
             applied = {source: int(last) for source, last in snapshot.get(APPLIED, {}).items()}
-            self._reader, self._stored_position = self.make_reader(term.position, applied), term.position
+            self._reader = self.make_reader(term.position, applied)
+            self._stored_position = term.position
             self._publisher = Publisher(self._store, self._numbering)
             self._recorder = Recorder(self.core, self._numbering)
             self._snapshot_at = float(snapshot.get(SNAPSHOT, {}).get("at", 0))
-            await self._take_inputs(first=partial(self._start, snapshot, term.away))
-            del snapshot
+            await self._take_inputs(first=partial(self._restore_stored_state, snapshot, term.away))
+            del snapshot  # It can be large, and this function lasts for the whole term.
             log.info("%s leads", term.source)
 
-            tasks.create_task(self._loop())
+            tasks.create_task(self._step_for_ever())
             await self.prepare()
-            tasks.create_task(self._tidy())
+            tasks.create_task(self._prune_periodically())
             tasks.create_task(self._take_snapshots())
             tasks.create_task(self.attend())
             session_tasks = [
-                lambda session: self._reader.run(session, self._room),
+                lambda session: self._reader.run(session, self._wait_for_room),
                 self._publisher.run,
                 *self.session_tasks(),
             ]
@@ -210,52 +222,44 @@ class Service(Generic[AnyCore]):
                 self.ready.set()
                 await keep_health_file_fresh(self.settings, lambda: self.client.is_connected)
 
-    async def _keep_lease(self) -> None:
+    async def _prune_periodically(self) -> None:
         while True:
-            await asyncio.sleep(LEASE_SECONDS / 3)
-            await self._store.renew_lease()
-
-    async def _be_sure_of_the_lease(self) -> None:
-        """A leader that wakes from a pause may have been deposed, and must not answer from its old state."""
-        while not self._store.surely_leads:
-            await asyncio.sleep(0.02)
-
-    async def _tidy(self) -> None:
-        while True:
-            await asyncio.sleep(TIDY_SECONDS)
+            await asyncio.sleep(PRUNE_SECONDS)
             await self._store.prune_outbox(self._publisher.confirmed, self.clock.now() - self.settings.outbox_retention)
             if self._reader.position != self._stored_position:
                 # Skipped messages cause no commit, and a restart should not read them all again.
                 await self._take_inputs(store_position=True)
 
-    def _start(self, stored: Snapshot, away: float, batch: Batch) -> None:
+    def _restore_stored_state(self, stored: Snapshot, away: float, builder: CommitBuilder) -> None:
         state = {kind: records for kind, records in stored.items() if kind in self.core.kinds}
-        if is_due := self._until_snapshot() <= 0:
-            self._note_snapshot(batch.commit)
-        batch.restore(state, publish=is_due, away=away)
+        if is_due := self._seconds_until_snapshot() <= 0:
+            self._note_snapshot(builder.commit)
+        builder.restore(state, publish=is_due, away=away)
 
-    def _until_snapshot(self) -> float:
+    def _seconds_until_snapshot(self) -> float:
         interval = min(self.settings.snapshot_interval, self.settings.event_retention / 4 or math.inf)
         return interval - abs(self.clock.now() - self._snapshot_at)
 
     def _note_snapshot(self, commit: Commit) -> None:
-        self._snapshot_at, commit.records[SNAPSHOT, "at"] = commit.at, str(commit.at)
+        self._snapshot_at = commit.at
+        commit.records[SNAPSHOT, "at"] = str(commit.at)
 
     async def _take_snapshots(self) -> None:
         while True:
-            await asyncio.sleep(max(0.1, min(self._until_snapshot(), 600)))
-            if self._until_snapshot() <= 0:
+            await asyncio.sleep(max(0.1, min(self._seconds_until_snapshot(), 600)))
+            if self._seconds_until_snapshot() <= 0:
                 await self._take_inputs(first=self._snapshot)
 
-    def _snapshot(self, batch: Batch) -> None:
-        """The core is rebuilt from it, so that it goes on exactly as a replay that starts here will."""
+    def _snapshot(self, builder: CommitBuilder) -> None:
+        """Publishes the whole state, and rebuilds the core from it so that it matches a replay that starts here."""
         if self.core.is_restorable():
-            self._note_snapshot(batch.commit)
-            batch.restore(self.core.snapshot(), publish=True)
-            batch.effects.clear()  # None was cut short.
+            self._note_snapshot(builder.commit)
+            builder.restore(self.core.snapshot(), publish=True)
+            builder.effects.clear()  # The process did not restart, so the effects that `Restored` repeats still run.
 
     def deliver(self, subject: str, span: Span, data: bytes) -> None:
-        if (kind := type_in(subject)) not in self._wanted:
+        """Queues the events of one message from the reader, if the core handles their type."""
+        if (kind := type_in(subject)) not in self._handled_event_types:
             return
         try:
             for number, envelope in enumerate(unpack(kind, data), span.first):
@@ -269,12 +273,12 @@ class Service(Generic[AnyCore]):
             problem = f"malformed: {error.errors()[0]['msg']}"
             self.notify(StepRaised(event=BadEvent(id=span.id, type=kind, data=text, error=problem, at=time.time())))
 
-    async def _room(self) -> None:
+    async def _wait_for_room(self) -> None:
         while len(self._inbox) > INBOX_LIMIT:
             self._drained.clear()
             await self._drained.wait()
 
-    async def _loop(self) -> None:
+    async def _step_for_ever(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             timer = None
@@ -293,17 +297,24 @@ class Service(Generic[AnyCore]):
                 await self._take_inputs()
                 await asyncio.sleep(0)
 
-    async def _take_inputs(self, store_position: bool = False, first: Callable[[Batch], None] | None = None) -> None:
+    async def _take_inputs(
+        self, store_position: bool = False, first: Callable[[CommitBuilder], None] | None = None
+    ) -> None:
+        """Gives all waiting inputs to the core, commits the result, and then publishes, performs and replies.
+
+        `first` adds to the commit before the inputs do. `store_position` commits even if nothing else has changed.
+        """
         async with self.committed:
-            inputs, askers, self._inbox, self._askers = self._inbox, self._askers, [], []
+            inputs, self._inbox = self._inbox, []
+            commands, self._waiting_commands = self._waiting_commands, []
             self._drained.set()
             commit = Commit(at=round(self.clock.now(), 6), position=self._reader.position)
             progress = self._reader.take_progress()
-            batch = Batch(self._recorder, commit, self._store.load)
+            builder = CommitBuilder(self._recorder, commit, self._store.load)
             self._uncommitted = True
             if first:
-                first(batch)
-            await batch.take(inputs)
+                first(builder)
+            await builder.take(inputs)
             if commit.packets or store_position:
                 await self._commit(commit, progress)
             else:
@@ -311,17 +322,18 @@ class Service(Generic[AnyCore]):
             self._uncommitted = False
             self.committed.notify_all()
         if commit.packets:
-            self._publisher.offer(commit.packets, gather=self._in_a_burst(bool(askers)))
-            self.perform(batch.effects)
-        for taken, asker in askers:
-            if not asker.done():
-                asker.set_result(batch.replies[taken.id])
+            self._publisher.offer(commit.packets, is_burst=self._in_a_burst(bool(commands)))
+            self.perform(builder.effects)
+        for command, reply in commands:
+            if not reply.done():
+                reply.set_result(builder.replies[command.id])
 
     def _in_a_burst(self, took_commands: bool) -> bool:
-        """Whether commands are coming back to back, from a caller that is not waiting for their outcome."""
+        """Says whether commands are coming back to back, from a caller that is not waiting for their outcome."""
         now = time.monotonic()
         if took_commands:
-            self._burst, self._last_command = now < self._last_command + BURST_GAP_SECONDS, now
+            self._burst = now < self._last_command + BURST_GAP_SECONDS
+            self._last_command = now
         return self._burst and now < self._last_command + BURST_GAP_SECONDS
 
     async def _commit(self, commit: Commit, progress: dict[str, int]) -> None:
@@ -332,25 +344,26 @@ class Service(Generic[AnyCore]):
         commit.records |= {(SENT, target): str(last) for target, last in self._numbering.take_targets().items()}
         await self._store.commit(commit)
         self._stored_position = commit.position
-        self._tally.note_commit(commit.packets, self.clock.now() - commit.at)
+        self._counters.note_commit(commit.packets, self.clock.now() - commit.at)
 
     def _answers(self) -> dict[Any, Answer]:
-        commands = {kind: self._command for kind in self.core.handlers if issubclass(kind, Command)}
-        return commands | {kind: self._query(method) for kind, method in handlers_of(self).items()}
+        commands = {kind: self._answer_command for kind in self.core.handlers if issubclass(kind, Command)}
+        return commands | {kind: self._answerer_for_query(method) for kind, method in handlers_of(self).items()}
 
-    async def _command(self, command: Command[Any]) -> Model:
-        await self._be_sure_of_the_lease()  # A refusal commits nothing, so no fence would stop it.
-        taken, reply = Input(command), asyncio.Future[Model | RefabError]()
+    async def _answer_command(self, command: Command[Any]) -> Model:
+        await confirm_lease(self._store)  # A refusal commits nothing, so no commit would check the lease for it.
+        taken = Input(command)
+        reply = asyncio.Future[Model | RefabError]()
         self._inbox.append(taken)
-        self._askers.append((taken, reply))
+        self._waiting_commands.append((taken, reply))
         self._arrived.set()
         if isinstance(result := await reply, RefabError):
             raise result
         return result
 
-    def _query(self, method: Answer) -> Answer:
+    def _answerer_for_query(self, method: Answer) -> Answer:
         async def answer(query: Any) -> Model:
-            await self._be_sure_of_the_lease()
+            await confirm_lease(self._store)
             if hasattr(method, "is_unlocked"):
                 return await method(query)
             async with self.committed_state():

@@ -1,4 +1,4 @@
-"""Turns a batch of inputs into one commit, and keeps a bad input from stopping the rest."""
+"""Steps a core through a batch of inputs, and keeps one bad input from stopping the others."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
@@ -9,18 +9,23 @@ from refab_common.contracts.base import Command, Event, Model
 from refab_common.contracts.requests.runtime import BadEvent
 from refab_common.core import Changes, Input, Snapshot, Step, StepRaised, Tick, apply_changes, stored_row
 from refab_common.errors import RefabError
-from refab_common.recording import Named, Recorder
+from refab_common.recording import RecordedInput, Recorder
 from refab_common.storage.outbox import Packet
 from refab_common.storage.store import Commit
 
 MAX_INPUTS = 1000
+"""The most inputs in one step."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Batch:
-    """The steps of one commit."""
+class CommitBuilder:
+    """Collects the records, events, effects and replies of the steps that go into one commit.
+
+    A step that raises may have left the core half changed. The core is then rebuilt from the database, and the input
+    that caused the error is set aside for an operator.
+    """
 
     recorder: Recorder
     commit: Commit
@@ -29,32 +34,35 @@ class Batch:
     effects: list[object] = field(default_factory=list)
 
     async def take(self, inputs: list[Input]) -> None:
-        named = [self.recorder.name(taken, at) for at, taken in enumerate(inputs)]
+        recorded = [self.recorder.name(taken, at) for at, taken in enumerate(inputs)]
         for part in _parts(inputs):
-            if await self._try(inputs[part], named[part]):
-                for taken, name in zip(inputs[part], named[part], strict=True):
+            if await self._try(inputs[part], recorded[part]):
+                # One of the inputs is bad. Each now gets a step of its own, which shows which one.
+                for taken, name in zip(inputs[part], recorded[part], strict=True):
                     if error := await self._try([taken], [name]):
                         await self._set_aside(taken, error)
 
     def restore(self, state: Snapshot, *, publish: bool = False, away: float | None = None) -> None:
+        """Rebuilds the core from records. `Recorder.restore` explains the options."""
         self._keep(*self.recorder.restore(self.commit.at, state, publish=publish, away=away))
 
-    async def _try(self, inputs: list[Input], named: list[Named]) -> Exception | None:
+    async def _try(self, inputs: list[Input], recorded: list[RecordedInput]) -> Exception | None:
+        """Runs one step. If it raises, this undoes it and returns the error."""
         try:
-            self._step(inputs, named)
+            self._step(inputs, recorded)
         except Exception as error:
             log.exception("a step of %d inputs raised", len(inputs))
-            self.commit.packets += self.recorder.raised(self.commit.at, named, error)
+            self.commit.packets += self.recorder.raised(self.commit.at, recorded, error)
             snapshot = await self.load()
             apply_changes(snapshot, self.commit.records)
             self.restore(snapshot)
             return error
         return None
 
-    def _step(self, inputs: list[Input], named: list[Named]) -> None:
+    def _step(self, inputs: list[Input], recorded: list[RecordedInput]) -> None:
         step = self.recorder.core.step(self.commit.at, inputs)
-        changes = self.recorder.core.changes(step)  # It may raise, so it comes before any number is used.
-        self._keep(step, self.recorder.stepped(self.commit.at, named, step), changes)
+        changes = self.recorder.core.changes(step)  # This may raise, so it comes before any event number is used.
+        self._keep(step, self.recorder.stepped(self.commit.at, recorded, step), changes)
 
     def _keep(self, step: Step, packets: list[Packet], changes: Changes | None = None) -> None:
         self.commit.packets += packets
@@ -65,11 +73,12 @@ class Batch:
         self.replies |= step.replies
 
     async def _set_aside(self, taken: Input, error: Exception) -> None:
+        """Answers a command that raised with an error, and hands any other input to the core as a `StepRaised`."""
         body = taken.body
         if isinstance(body, Command):
             self.replies[taken.id] = RefabError(f"{body.type} failed inside Refab ({error!r}); nothing was changed")
         elif isinstance(body, Tick):
-            raise error  # It would come straight back, and a crash loop at least shows.
+            raise error  # The same tick would come again at once. A service that keeps crashing is at least noticed.
         else:
             bad = BadEvent(
                 id=taken.id, type=body.type, data=body.model_dump_json(), error=repr(error), at=self.commit.at
@@ -79,13 +88,14 @@ class Batch:
 
 
 def _parts(inputs: list[Input]) -> Iterator[slice]:
-    """A step's record holds its commands in full, and has to fit in one message."""
+    """Splits the inputs into steps. A step's record holds its commands in full, and has to fit in one message."""
     start = size = 0
     for at, taken in enumerate(inputs):
         weight = 0 if isinstance(taken.body, Event) else len(taken.body.model_dump_json())
         if at > start and (at - start >= MAX_INPUTS or size + weight > PACKED_BYTES):
             yield slice(start, at)
-            start, size = at, 0
+            start = at
+            size = 0
         size += weight
     if inputs:
         yield slice(start, len(inputs))

@@ -1,4 +1,4 @@
-"""SQLite and PostgreSQL behind one call: `run` a function in a transaction."""
+"""Gives SQLite and PostgreSQL one interface, whose main call runs a function in a transaction."""
 
 import asyncio
 import os
@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import (
     URL,
     Connection,
-    Dialect,
     Double,
     Engine,
     MetaData,
@@ -43,22 +42,28 @@ _migrating: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKey
 
 
 class Write(NamedTuple):
-    """A statement that was compiled once. Running it through SQLAlchemy each time would cost more than SQLite does."""
+    """A statement that is already compiled, with the parameters of each row.
+
+    Commits use these, because compiling in SQLAlchemy each time would cost more than SQLite's own work.
+    """
 
     sql: str
     rows: list[tuple[Any, ...]]
 
 
 class Database(ABC):
+    """One service's database. It owns the connections, and raises DatabaseAway for a failure that may pass."""
+
     clock: ClassVar[ColumnElement[float]]
-    """Seconds since 1970 by the database's clock, the only one that rivals for a lease share."""
+    """Seconds since 1970 by the database's clock, which is the only clock that a leader and its standby share."""
     migration_lock: ClassVar[str]
-    dialect: Dialect
+    """The statement that keeps two processes from migrating at the same time."""
     engine: Engine
-    """For backups, which hold several databases at once. PostgreSQL's works only inside `greenlet_spawn`."""
+    """Backups use it to hold several databases at once. For PostgreSQL it works only inside `greenlet_spawn`."""
 
     @abstractmethod
-    async def run(self, work: Callable[[Connection], Result]) -> Result: ...
+    async def run(self, work: Callable[[Connection], Result]) -> Result:
+        """Runs `work` in a transaction, which is committed unless `work` raises."""
 
     @abstractmethod
     async def read(self, work: Callable[[Connection], Result]) -> Result:
@@ -70,22 +75,24 @@ class Database(ABC):
 
     @abstractmethod
     async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
-        """One transaction. If the fence changes no row, nothing is written and the result is False."""
+        """Runs `fence` and then `writes` in one transaction. If the fence changes no row, it only returns False."""
 
     @abstractmethod
     async def close(self) -> None: ...
 
     @abstractmethod
-    def insert(self, table: Table) -> Any: ...
+    def insert(self, table: Table) -> Any:
+        """Returns the dialect's own INSERT, which can say what happens on a conflict."""
 
     def compile(self, statement: Any, parameters: Sequence[str]) -> str:
-        compiled = statement.compile(dialect=self.dialect)
+        """Returns the statement's SQL, after checking that it takes exactly these parameters in this order."""
+        compiled = statement.compile(dialect=self.engine.dialect)
         if list(compiled.positiontup) != list(parameters):
             raise TypeError(f"the statement takes {compiled.positiontup}, not {parameters}")
         return str(compiled)
 
     def upsert(self, table: Table) -> str:
-        """It takes a value for each column, in the table's order."""
+        """Returns SQL that inserts or replaces a row. It takes a value for each column, in the table's order."""
         insert = self.insert(table)
         values = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
         statement = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
@@ -94,7 +101,10 @@ class Database(ABC):
     async def migrate(
         self, service_versions: Sequence[Path], history: MetaData | None = None, kinds: Collection[str] | None = None
     ) -> None:
-        """`history` has the service's own tables, and `kinds` those of its records."""
+        """Brings the tables up to date, or refuses a database that a newer release wrote.
+
+        `history` holds the service's own tables, and `kinds` are the kinds of record that its core knows.
+        """
 
         def upgrade(connection: Connection) -> None:
             connection.execute(text(self.migration_lock))
@@ -114,16 +124,15 @@ class Database(ABC):
 
 
 class Sqlite(Database):
-    """Used on the event loop's thread: a commit takes less time than the hops to another thread would."""
+    """A database in one file. Commits run on the event loop, because they take less time than a hop to a thread."""
 
     clock = literal_column("((julianday('now') - 2440587.5) * 86400)", Double)
     migration_lock = "BEGIN IMMEDIATE"
 
     def __init__(self, path: Path) -> None:
-        self.engine = self._engine = create_engine(URL.create("sqlite", database=str(path)))
+        self.engine = create_engine(URL.create("sqlite", database=str(path)))
         self._connection: Connection | None = None
-        self.dialect = self._engine.dialect
-        self._read_engine = create_engine(self._engine.url)
+        self._read_engine = create_engine(self.engine.url)
         self._read_thread = ThreadPoolExecutor(1, "sqlite-reader")
 
     async def read(self, work: Callable[[Connection], Result]) -> Result:
@@ -141,7 +150,7 @@ class Sqlite(Database):
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         try:
             if self._connection is None:
-                self._connection = self._engine.connect()
+                self._connection = self.engine.connect()
                 self._connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 self._connection.exec_driver_sql("PRAGMA synchronous = FULL")
                 self._connection.commit()
@@ -163,31 +172,33 @@ class Sqlite(Database):
         return True
 
     def _failure(self, error: BaseException | None) -> RefabError:
-        if isinstance(error, sqlite3.OperationalError):  # Locked, or the disk is full: it may pass.
+        if isinstance(error, sqlite3.OperationalError):  # The file is locked or the disk is full, which may pass.
             return DatabaseAway(str(error))
-        return RefabError(f"{self._engine.url.database} is unusable ({error}); `refab restore` brings back a backup")
+        return RefabError(f"{self.engine.url.database} is unusable ({error}); `refab restore` brings back a backup")
 
     async def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
         self._read_thread.shutdown(wait=False, cancel_futures=True)
         self._read_engine.dispose()
-        self._engine.dispose()
+        self.engine.dispose()
 
     def insert(self, table: Table) -> Any:
         return sqlite.insert(table)
 
 
 class Postgres(Database):
+    """A database on a PostgreSQL server, reached through asyncpg. It is created on first use if it is missing."""
+
     clock = literal_column("extract(epoch from clock_timestamp())", Double)
     migration_lock = "SELECT pg_advisory_xact_lock(1)"
 
     def __init__(self, url: URL) -> None:
         self._url = url.set(drivername="postgresql+asyncpg")
-        # A leader that is stopped inside a transaction would otherwise keep its standby from the lease.
+        # Without this timeout, a leader that is frozen inside a transaction would keep its standby from the lease.
         options = {"server_settings": {"idle_in_transaction_session_timeout": "5s"}, "timeout": 5}
         self._engine = _async_engine(self._url, connect_args=options)
-        self.engine, self.dialect = self._engine.sync_engine, self._engine.dialect
+        self.engine = self._engine.sync_engine
         self._one_reader = asyncio.Lock()  # Many slow reads must not take all of the pool's connections from commits.
 
     async def run(self, work: Callable[[Connection], Result]) -> Result:
@@ -198,7 +209,7 @@ class Postgres(Database):
                 return await connection.run_sync(work)
         except (DBAPIError, PostgresError, OSError) as error:
             cause = getattr(error, "orig", error)
-            if getattr(cause, "sqlstate", None) == "3D000":
+            if getattr(cause, "sqlstate", None) == "3D000":  # The database does not exist yet.
                 await self._create()
                 return await self.run(work)
             raise DatabaseAway(str(cause) or type(cause).__name__) from error
@@ -237,13 +248,13 @@ class Postgres(Database):
             await self._engine.dispose()
 
     def insert(self, table: Table) -> Any:
-        from sqlalchemy.dialects import postgresql  # Each process on SQLite would pay megabytes for it.
+        from sqlalchemy.dialects import postgresql  # Imported late to save memory when SQLite is used.
 
         return postgresql.insert(table)
 
 
 def _async_engine(url: URL, **options: Any) -> "AsyncEngine":
-    from sqlalchemy.ext.asyncio import create_async_engine  # It brings the ORM, 7 MB that SQLite can do without.
+    from sqlalchemy.ext.asyncio import create_async_engine  # Imported late: it loads the ORM, which takes 7 MB.
 
     # asyncpg knows libpq's `sslmode`, `sslrootcert` and the like only as parts of a DSN. It reads the files anew for
     # each connection, so they can be renewed.
@@ -255,6 +266,7 @@ def _async_engine(url: URL, **options: Any) -> "AsyncEngine":
 
 
 def open_database(url: str | None, service: str, folder: Path) -> Database:
+    """Without a URL, the service gets an SQLite file in its folder. Nothing connects until the first use."""
     if url is None:
         return Sqlite(folder / "state.sqlite")
     if not url.startswith(("postgresql://", "postgresql+asyncpg://")):

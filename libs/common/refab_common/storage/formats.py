@@ -1,4 +1,4 @@
-"""The versions of what Refab stores, and the refusal of what a newer release wrote.
+"""Numbers the formats of what Refab stores, and refuses data that a newer release wrote.
 
 docs/operations/upgrades.md has the rules.
 """
@@ -12,18 +12,19 @@ from pathlib import Path
 from refab_common.errors import RefabError
 
 FOLDER_FORMAT = 1
-"""Of a home, and of the files in each part's data folder: journals, spool, output and file store."""
+"""Covers a home, and the files in each service's data folder: journals, spool, output and file store."""
 EXPORT_FORMAT = 1
 BACKUP_FORMAT = 1
 
 FORMAT_FILE = "format"
-SWAP_FILE, SWAP_SCHEMA = ".half-restored", "half_restored"
-"""While a restore swaps the state, each data folder has the file, and each PostgreSQL database the empty schema."""
+SWAP_FILE = ".half-restored"
+SWAP_SCHEMA = "half_restored"
+"""While a restore swaps the state, each data folder has SWAP_FILE and each PostgreSQL database this empty schema."""
 RUNTIME_REVISIONS = Path(__file__).parent / "migrations" / "versions"
-_FOR_A_STORE = "it is left as it is. Run that release, or restore a backup from before the upgrade"
+_ADVICE_FOR_STORED_DATA = "it is left as it is. Run that release, or restore a backup from before the upgrade"
 
 
-def newer(what: object, evidence: str, advice: str = _FOR_A_STORE) -> RefabError:
+def newer(what: object, evidence: str, advice: str = _ADVICE_FOR_STORED_DATA) -> RefabError:
     return RefabError(f"{what} was written by a newer Refab ({evidence}); {advice}")
 
 
@@ -37,13 +38,13 @@ def check_format(what: object, found: int, known: int, advice: str = "open it wi
 
 
 def check_export(path: Path, first_line: str | bytes) -> None:
-    """An export of a later format than 1 names it in its first event. Readers judge any other fault."""
+    """Refuses an export of a newer format, which its first event names. Other faults are left to the reader."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         check_format(path, json.loads(first_line)["format"], EXPORT_FORMAT)
 
 
 def check_folder(folder: Path) -> bool:
-    """Returns whether the folder names its format."""
+    """Refuses a folder that is newer or half restored. Returns whether the folder states its format."""
     if os.path.exists(folder / SWAP_FILE):
         raise half_restored(folder)
     try:
@@ -52,25 +53,29 @@ def check_folder(folder: Path) -> bool:
         return False
     if text and not (text.isdecimal() and len(text) < 10):
         raise RefabError(f"{folder / FORMAT_FILE} should hold a number, and is damaged; restore a backup")
-    check_format(folder, int(text or 0), FOLDER_FORMAT, _FOR_A_STORE)
+    check_format(folder, int(text or 0), FOLDER_FORMAT, _ADVICE_FOR_STORED_DATA)
     return bool(text)
 
 
 def claim_folder(folder: Path) -> None:
-    """Call it before anything in the folder is read or written."""
+    """Checks the folder, and writes its format if it has none. Call it before using anything in the folder."""
     if not check_folder(folder):
-        with suppress(OSError):  # On a full disk the part should still start, and the next start tries again.
+        with suppress(OSError):  # A service should start even on a full disk. Its next start tries again.
             (folder / FORMAT_FILE).write_text(f"{FOLDER_FORMAT}\n")
 
 
 def revisions_in(service_versions: Iterable[Path]) -> list[str]:
-    """Oldest first. A migration's file is named for its revision, `LINE_NUMBER`, so no Alembic is needed to tell."""
+    """Returns the known revisions, oldest first.
+
+    A migration's file is named for its revision, such as `runtime_1`, so Alembic is not needed to list them.
+    """
     files = (name for folder in (RUNTIME_REVISIONS, *service_versions) for name in os.listdir(folder))
     names = (name.removesuffix(".py") for name in files if name.endswith(".py"))
     return sorted(names, key=lambda name: int(name.rpartition("_")[2]))
 
 
 def newest(revisions: Iterable[str]) -> set[str]:
+    """Returns the last revision of each series, such as `runtime_1` and `scheduler_3`."""
     return set({name.rpartition("_")[0]: name for name in revisions}.values())
 
 

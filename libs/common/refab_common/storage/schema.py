@@ -15,6 +15,7 @@ source = Table(
     Column("read_sequence", BigInteger, nullable=False),
     Column("read_id", Text, nullable=False),
 )
+"""The only row holds the service's lease, the number of its last event, and its position in the stream."""
 
 records = Table(
     "records",
@@ -24,6 +25,7 @@ records = Table(
     Column("body", Text, nullable=False),
     sqlite_with_rowid=False,
 )
+"""The state of the core, as JSON."""
 
 outbox = Table(
     "outbox",
@@ -33,3 +35,4 @@ outbox = Table(
     Column("causes", Text, nullable=False),
     Column("packets", LargeBinary, nullable=False),
 )
+"""The events of recent commits, which are published again if the bus loses them."""

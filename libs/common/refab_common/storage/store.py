@@ -1,4 +1,4 @@
-"""A service's truth: its lease, records, outbox and input position, written in one fenced transaction."""
+"""Reads and writes what a service must not lose: its lease, its records, its outbox and its position in the stream."""
 
 import json
 import secrets
@@ -18,7 +18,8 @@ from refab_common.storage.schema import outbox, records, source
 
 LEASE_SECONDS = 3.0
 
-# A leader that was stopped inside a transaction still has the lease's row locked, and may have more that wait for it.
+# A leader that was frozen inside a transaction still locks the lease's row, and its other connections may be queued
+# for that lock. This ends all of them.
 _END_STALLED_WRITERS = text("""
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE datname = current_database() AND usename = current_user AND backend_xid IS NOT NULL AND EXISTS (
@@ -28,15 +29,22 @@ WHERE datname = current_database() AND usename = current_user AND backend_xid IS
 
 
 class Position(NamedTuple):
-    """A stream sequence alone is not enough: after a lost tail it names another message."""
+    """The last message that a reader has taken from the stream.
+
+    The sequence number alone is not enough. If the bus loses its latest messages, it gives their numbers to new ones.
+    """
 
     sequence: int = 0
     id: str = ""
 
 
 class Term(NamedTuple):
+    """What a new leader needs to continue where the previous one stopped."""
+
     source: str
+    """`NAME/INCARNATION`, under which the service publishes. The incarnation is random, and made with the database."""
     last_number: int
+    """The number of the last event that the service has committed."""
     position: Position
     away: float
     """Seconds since a leader was last known to be there."""
@@ -45,6 +53,8 @@ class Term(NamedTuple):
 
 
 class OutboxRow(NamedTuple):
+    """The messages of one commit."""
+
     causes: dict[str, int]
     """The highest number of each source among the inputs behind these packets."""
     packets: list[Packet]
@@ -52,6 +62,8 @@ class OutboxRow(NamedTuple):
 
 @dataclass
 class Commit:
+    """Everything that one transaction writes. `rows` holds the new rows of each archive table."""
+
     at: float
     last_number: int = 0
     position: Position = field(default_factory=Position)
@@ -62,8 +74,19 @@ class Commit:
 
 
 class Store:
+    """One process's access to its service's database. The Service of the current term is its only user.
+
+    Each new leader raises the *epoch* in the table `source`. Every commit begins with an UPDATE of that row that
+    matches only this process's epoch, which is called the *fence*. A leader that has been replaced therefore cannot
+    write, however long it was frozen.
+
+    A step's events go into the *outbox* table in the same transaction as its records, and are published from there.
+    """
+
     def __init__(self, database: Database, name: str, history: Mapping[str, Table]) -> None:
-        self._database, self._name, self._epoch = database, name, 0
+        self.database = database
+        self.name = name
+        self._epoch = 0
         self._leads_until = 0.0
         fenced = update(source).where(source.c.epoch == bindparam("mine"))
         progress = ("last_number", "read_sequence", "read_id")
@@ -71,24 +94,27 @@ class Store:
             fenced.values({name: bindparam(name) for name in progress}), [*progress, "mine"]
         )
         lease = fenced.values(lease_until=database.clock + bindparam("seconds", type_=Double))
-        self._lease = database.compile(lease, ["seconds", "mine"])
-        # A lease that was given up is negative, which keeps the time of that.
+        self._renew = database.compile(lease, ["seconds", "mine"])
+        # A lease that was given up is stored as minus the time of that moment, from which `Term.away` is counted.
         self._resign = database.compile(fenced.values(lease_until=-database.clock), ["mine"])
-        self._put, self._post = database.upsert(records), database.upsert(outbox)
+        self._put_record = database.upsert(records)
+        self._add_to_outbox = database.upsert(outbox)
         drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
-        self._drop = database.compile(drop, ["of", "at"])
+        self._drop_record = database.compile(drop, ["of", "at"])
         self._archive = {name: (database.upsert(table), itemgetter(*table.c.keys())) for name, table in history.items()}
 
     async def take_lease(self) -> Term | None:
-        clock, asked_at = self._database.clock, time.monotonic()
+        """Makes this process the leader, or returns None if another one holds the lease."""
+        clock = self.database.clock
+        asked_at = time.monotonic()
         # A lease that ends too far ahead was written before the clock was set back.
         over = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
 
         def take(connection: Connection) -> Term | None:
-            # A look comes first, because any write would wait for a lock that the leader holds.
-            if (is_over := connection.scalar(select(over).where(source.c.name == self._name))) is None:
+            # Read first, because any write would wait for a lock that the leader holds.
+            if (is_over := connection.scalar(select(over).where(source.c.name == self.name))) is None:
                 fresh = {"epoch": 0, "lease_until": 0, "last_number": 0, "read_sequence": 0, "read_id": ""}
-                first = self._database.insert(source).values(name=self._name, incarnation=secrets.token_hex(4), **fresh)
+                first = self.database.insert(source).values(name=self.name, incarnation=secrets.token_hex(4), **fresh)
                 connection.execute(first.on_conflict_do_nothing())
             elif not is_over:
                 return None
@@ -96,64 +122,69 @@ class Store:
                 connection.execute(_END_STALLED_WRITERS)
                 if not connection.scalar(select(source.c.name).with_for_update(skip_locked=True)):
                     return None
-            if other := connection.scalar(select(source.c.name).where(source.c.name != self._name)):
-                raise RefabError(f"this database belongs to {other}; give {self._name} one of its own")
+            if other := connection.scalar(select(source.c.name).where(source.c.name != self.name)):
+                raise RefabError(f"this database belongs to {other}; give {self.name} one of its own")
             until, now = connection.execute(select(source.c.lease_until, clock)).one()
-            away = max(0, now - (-until if until < 0 else until - LEASE_SECONDS)) if until else 0
+            last_seen = -until if until < 0 else until - LEASE_SECONDS
+            away = max(0, now - last_seen) if until else 0
             claim = update(source).values(epoch=source.c.epoch + 1, lease_until=clock + LEASE_SECONDS)
             if not connection.execute(claim.where(over)).rowcount:
                 return None
             row = connection.execute(select(source)).one()
-            self._epoch, self._leads_until = row.epoch, asked_at + LEASE_SECONDS
+            self._epoch = row.epoch
+            self._leads_until = asked_at + LEASE_SECONDS
             last_at = connection.scalar(select(outbox.c.at).order_by(outbox.c.last_number.desc()).limit(1))
             position = Position(row.read_sequence, row.read_id)
             return Term(f"{row.name}/{row.incarnation}", row.last_number, position, round(away, 3), last_at or 0)
 
-        return await self._database.run(take)
+        return await self.database.run(take)
 
     async def renew_lease(self) -> None:
         asked_at = time.monotonic()
-        await self._write(self._lease, (LEASE_SECONDS,))
+        await self._write(self._renew, (LEASE_SECONDS,))
         self._leads_until = asked_at + LEASE_SECONDS
 
     @property
     def surely_leads(self) -> bool:
+        """Whether the lease cannot have run out yet, by this process's own clock."""
         return time.monotonic() < self._leads_until
 
     async def give_up_lease(self) -> None:
         await self._write(self._resign, ())
 
     async def _write(self, fence: str, values: tuple[object, ...], *writes: Write) -> None:
-        if not await self._database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):
-            raise LeadershipLost(f"another {self._name} has taken over")
+        if not await self.database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):
+            raise LeadershipLost(f"another {self.name} has taken over")
 
     async def load(self) -> Snapshot:
         snapshot: Snapshot = {}
-        for kind, key, body in await self._database.run(lambda connection: connection.execute(select(records)).all()):
+        for kind, key, body in await self.database.run(lambda connection: connection.execute(select(records)).all()):
             snapshot.setdefault(kind, {})[key] = body
         return snapshot
 
     async def commit(self, commit: Commit) -> None:
         writes = [
-            Write(self._put, [(*at, body) for at, body in commit.records.items() if body]),
-            Write(self._drop, [at for at, body in commit.records.items() if not body]),
+            Write(self._put_record, [(*at, body) for at, body in commit.records.items() if body]),
+            Write(self._drop_record, [at for at, body in commit.records.items() if not body]),
         ]
         for table, rows in commit.rows.items():
             sql, in_order = self._archive[table]
             writes.append(Write(sql, list(map(in_order, rows))))
         if commit.packets:
             row = (commit.last_number, commit.at, json.dumps(commit.causes), join_packets(commit.packets))
-            writes.append(Write(self._post, [row]))
+            writes.append(Write(self._add_to_outbox, [row]))
         await self._write(self._advance, (commit.last_number, *commit.position), *writes)
 
     async def outbox_after(self, number: int) -> list[OutboxRow]:
+        """Returns the next commits whose events come after that number, oldest first."""
         page = select(outbox).where(outbox.c.last_number > number).order_by(outbox.c.last_number).limit(100)
-        rows = await self._database.run(lambda connection: connection.execute(page).all())
+        rows = await self.database.run(lambda connection: connection.execute(page).all())
         return [OutboxRow(json.loads(row.causes), split_packets(row.packets)) for row in rows]
 
     async def prune_outbox(self, confirmed: int, before: float) -> None:
-        # Bounded by the first young row, so that the delete never scans those that stay.
+        """Deletes the commits that are older than `before`, as far as the bus has confirmed their events."""
+        # The delete stops at the first row that is recent enough to stay, so it never scans the others.
         young = select(outbox.c.last_number).where(outbox.c.at >= before).order_by(outbox.c.last_number).limit(1)
         old = outbox.c.last_number < func.coalesce(young.scalar_subquery(), confirmed + 1)
         statement = delete(outbox).where(old, outbox.c.last_number <= confirmed)
-        await self._database.run(lambda connection: connection.execute(statement))
+        await self.database.run(lambda connection: connection.execute(statement))

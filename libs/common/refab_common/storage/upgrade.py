@@ -1,4 +1,4 @@
-"""Brings a database to the newest revision, or refuses it unchanged. Alembic is imported only if it has work."""
+"""Brings a database to the newest revision, or refuses it unchanged. Alembic is imported only when it is needed."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -20,9 +20,14 @@ def stored_revisions(connection: Connection) -> set[str]:
 
 
 def bring_up_to_date(connection: Connection, what: str, folders: Sequence[Path], history: MetaData | None) -> None:
-    """With `history`, the service's own tables, an empty database is made as declared. A test holds the two equal."""
-    found, known = stored_revisions(connection), formats.revisions_in(folders)
-    # A container's folder is not one that a restore can mark.
+    """Applies the missing revisions.
+
+    If `history` gives the service's own tables, an empty database is created straight from the declarations, which is
+    faster. A test checks that both ways give the same schema.
+    """
+    found = stored_revisions(connection)
+    known = formats.revisions_in(folders)
+    # A restore cannot reach a container's data folder, so on PostgreSQL it leaves its mark in the database.
     if connection.dialect.name == "postgresql" and inspect(connection).has_schema(formats.SWAP_SCHEMA):
         raise formats.half_restored(what)
     formats.check_revisions(what, found, known)
@@ -52,7 +57,7 @@ def run_migrations(connection: Connection, folders: Sequence[Path], targets: Col
 
 
 def check_kinds(connection: Connection, what: str, kinds: Collection[str]) -> None:
-    """A record that this release would ignore is work that it would lose."""
+    """Refuses a database with an unknown kind of record, because ignoring those records would lose work."""
     stored = connection.scalars(select(schema.records.c.kind).distinct())
     if unknown := sorted(kind for kind in stored if kind not in kinds and not kind.startswith("runtime-")):
         raise formats.newer(what, f"it has records of the unknown kind {unknown[0]!r}")

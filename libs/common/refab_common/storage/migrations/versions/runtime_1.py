@@ -1,4 +1,4 @@
-"""The source row, records and the outbox."""
+"""Creates the tables that every service has: `source`, `records` and `outbox`."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, Text
