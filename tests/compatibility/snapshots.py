@@ -80,20 +80,19 @@ def _models(kinds, mode: str, prefix: str, is_read: bool) -> Entries:
 
 
 def http() -> Entries:
-    from refab_gateway.auth.roles import PREFIX, RIGHTS
-    from refab_gateway.http.openapi import ROUTES, Failure
-
-    def named(content) -> str:
-        return content if isinstance(content, str) else content.__name__
+    from refab_gateway.http.application import ROUTES
+    from refab_gateway.http.io import BYTES, Failure
+    from refab_gateway.http.routing import PREFIX
 
     yield "prefix", [PREFIX]
-    routes = {key: route for group in ROUTES.values() for key, route in group.items()}
     ranks = ["anyone", "viewer", "user", "operator"]
-    for key, route in routes.items():
-        takes = [f"takes={named(route.takes)}"] if route.takes else []
-        yield key, [*takes, f"gives={named(route.gives)}", *ranks[ranks.index(RIGHTS[key]) :]]
-    taken = [route.takes for route in routes.values() if isinstance(route.takes, type)]
-    given = [route.gives for route in routes.values() if isinstance(route.gives, type)]
+    for route in ROUTES:
+        takes = [route.input_model.__name__] if route.input_model else [BYTES] if route.takes_bytes else []
+        gives = [route.response_model.__name__] if route.response_model else route.media_types
+        facts = [*(f"takes={name}" for name in takes), *(f"gives={name}" for name in gives)]
+        yield route.label, [*facts, *ranks[ranks.index(route.role) :]]
+    taken = [route.input_model for route in ROUTES if route.input_model]
+    given = [route.response_model for route in ROUTES if route.response_model]
     yield from _models(taken, "validation", "in ", is_read=True)
     yield from _models([Failure, *given], "serialization", "out ", is_read=False)
 

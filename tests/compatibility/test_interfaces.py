@@ -12,8 +12,7 @@ from refab_cli import main
 from refab_common.contracts.base import Message
 from refab_common.contracts.jobs import Shape
 from refab_common.settings import RuntimeSettings
-from refab_gateway.auth import roles
-from refab_gateway.http import openapi
+from refab_gateway.http import application
 from refab_simulator.cluster import MemoryCluster
 
 
@@ -66,6 +65,14 @@ def rename_kind(patch, kind):
     patch.setattr(schemas, "new_core", new_core)
 
 
+def route(label):
+    return next(one for one in application.ROUTES if one.label == label)
+
+
+def remove_route(patch, label):
+    patch.setattr(application, "ROUTES", [one for one in application.ROUTES if one.label != label])
+
+
 def reversed_shape():
     return create_model("Shape", **dict.fromkeys(reversed(Shape.model_fields), int))
 
@@ -76,8 +83,8 @@ def reversed_shape():
         ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab up` is gone"),
         ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --json` was `flag`"),
         ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --reason` is now required"),
-        ("http", lambda patch: patch.delitem(openapi.ROUTES["Jobs"], "GET /usage"), "`GET /usage` is gone"),
-        ("http", lambda patch: patch.setitem(roles.RIGHTS, "GET /status", "operator"), "has lost `viewer user`"),
+        ("http", lambda patch: remove_route(patch, "GET /usage"), "`GET /usage` is gone"),
+        ("http", lambda patch: patch.setattr(route("GET /status"), "role", "operator"), "has lost `viewer user`"),
         ("client", lambda patch: patch.setattr(Client, "job", lambda self, job: None), "Client job() id` is gone"),
         ("events", lambda patch: patch.delitem(Message.registry, "job-held"), "`event job-held` is gone"),
         ("plugins", lambda patch: patch.delattr(Plugin, "after_end"), "Plugin after_end()` is gone"),

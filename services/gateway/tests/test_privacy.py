@@ -4,7 +4,7 @@ from refab_common.contracts.image_builds import ImageBuildJobChanged
 from refab_common.contracts.jobs import Attempt
 from refab_common.contracts.pools import Pool, PoolChanged, PoolJobs, PoolView, PoolWorkers
 from refab_gateway.auth.callers import Caller
-from refab_gateway.auth.privacy import outline_of_event, shown_pools
+from refab_gateway.auth.privacy import outline_of_event, visible_pools
 
 
 def test_what_a_pilot_said_is_for_operators():
@@ -20,11 +20,11 @@ def test_what_a_pilot_said_is_for_operators():
     )
     event = {"data": PoolChanged(pool="p", state="stopped", reason=said).model_dump()}
 
-    (shown,) = shown_pools(Caller(User(name="ada")), (pool,))
+    (shown,) = visible_pools(Caller(User(name="ada")), (pool,))
 
     assert "/site" not in shown.model_dump_json() + str(outline_of_event(event))
     assert shown.reason.code == "pilot-failed"
-    assert shown_pools(Caller(User(name="op", role="operator")), (pool,)) == (pool,)
+    assert visible_pools(Caller(User(name="op", role="operator")), (pool,)) == (pool,)
 
 
 def test_the_outline_of_an_event_about_a_build_job_names_none_of_its_files():

@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from refab import BadInput, Workflow
-from refab_gateway.http.openapi import ROUTES
+from refab_gateway.http.application import ROUTES
 from support.browser import chromium
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -377,7 +377,7 @@ def test_the_openapi_document_describes_every_route_and_has_a_page(page, local):
     routes = {
         f"{method.upper()} {path.removeprefix('/api/v1')}" for path in api["paths"] for method in api["paths"][path]
     }
-    assert routes == {route for group in ROUTES.values() for route in group}
+    assert routes == {route.label for route in ROUTES}
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', text)) <= api["components"]["schemas"].keys()
 
     visit(page, "api")

@@ -1,6 +1,5 @@
 """Several people on one cluster, over HTTPS: what each role may do, and what stays inside a namespace."""
 
-import asyncio
 import hashlib
 import json
 import os
@@ -16,11 +15,9 @@ from urllib.parse import urlsplit
 
 import pytest
 import trustme
-from starlette.requests import Request
-from starlette.routing import Route
 
 from refab import BadInput, Client, Forbidden, ImageConfig, JobSpec, NotFound, RefabError, Refused, Workflow
-from refab_gateway.auth.roles import RIGHTS, authorise
+from refab_gateway.http.application import ROUTES
 from refab_ops.local_cluster.https import wanted_https
 from support.cluster import LocalCluster
 from support.hardware.xclbin import build_xclbin
@@ -30,6 +27,7 @@ ME = pwd.getpwuid(os.getuid()).pw_name
 SECRET = "sesame"
 """In the commands, folders, variables and files of ada's jobs."""
 SPEC = {"command": ["true"], "folder": "/"}
+ROLES = {route.label: route.role for route in ROUTES}
 
 
 class Lab(LocalCluster):
@@ -89,17 +87,19 @@ def done(lab, tmp_path_factory):
     return lab.ada.job(id)
 
 
-def test_every_route_has_a_stated_right_and_one_without_is_refused(lab):
+def test_the_openapi_document_states_each_routes_least_role(lab):
     paths = json.loads(lab.http(lab.vic, "GET", "/openapi.json")[1])["paths"]
-    assert {f"{verb.upper()} {path.removeprefix('/api/v1')}" for path in paths for verb in paths[path]} == set(RIGHTS)
-
-    with pytest.raises(Forbidden, match="no role"):
-        asyncio.run(authorise(Request({"type": "http", "method": "GET", "route": Route("/new", print)})))
+    stated = {
+        f"{verb.upper()} {path.removeprefix('/api/v1')}": operation["x-role"]
+        for path, operations in paths.items()
+        for verb, operation in operations.items()
+    }
+    assert stated == ROLES
 
 
 def test_no_route_serves_a_role_below_its_own(lab):
     below = {"anyone": [], "viewer": [], "user": [lab.vic], "operator": [lab.vic, lab.ada]}
-    for route, least in RIGHTS.items():
+    for route, least in ROLES.items():
         method, path = re.sub(r"\{\w+\}", "1", route).split()
         for client in below[least]:
             status, body = lab.http(client, method, path)
@@ -109,7 +109,7 @@ def test_no_route_serves_a_role_below_its_own(lab):
 
 
 def test_viewers_can_post_nothing_that_changes_the_cluster():
-    posts = {route for route, least in RIGHTS.items() if least == "viewer" and not route.startswith("GET")}
+    posts = {route for route, least in ROLES.items() if least == "viewer" and not route.startswith("GET")}
     assert posts == {"POST /jobs/wait", "POST /tokens/{id}/revoke"}
 
 

@@ -1,20 +1,20 @@
-"""Who sent a request, and what that allows beyond the route itself."""
+"""Who sent a request, and what they may do with a given job or namespace."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-from starlette.requests import Request
+from typing import Protocol, get_args
 
 from refab_common.contracts.api.accounts import Role, Token, User
 from refab_common.contracts.jobs import Job
-from refab_common.errors import BadInput, Forbidden
+from refab_common.errors import Forbidden
 
 CALLER = "refab.caller"
-"""Its key in a request's scope."""
+"""The key under which a request's ASGI scope holds its Caller."""
+
+_RANKS = {role: rank for rank, role in enumerate(get_args(Role))}
 
 
-class Work(Protocol):
-    """A job or a workflow."""
+class JobOrWorkflow(Protocol):
+    """What the checks need to know of a job or a workflow."""
 
     @property
     def id(self) -> str: ...
@@ -28,6 +28,12 @@ class Work(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The user who sent a request, with the token that they sent.
+
+    There is no token for the gateway's own REFAB_TOKEN, or when the gateway acts for a job's owner.
+    Each `check_` method raises Forbidden with a message for the user.
+    """
+
     user: User
     token: Token | None = None
 
@@ -47,45 +53,39 @@ class Caller:
     def is_operator(self) -> bool:
         return self.user.role == "operator"
 
-    def may_read(self, work: Work) -> bool:
-        return self.is_operator or work.owner == self.name or work.namespace in self.user.namespaces
+    def check_role(self, least: Role) -> None:
+        if _RANKS[self.role] < _RANKS[least]:
+            raise Forbidden(f"that takes the role {least}, and {self.name} is a {self.role}; ask an operator")
 
-    def check_reading(self, work: Work) -> None:
-        if not self.may_read(work):
+    def may_read(self, job: JobOrWorkflow) -> bool:
+        return self.is_operator or job.owner == self.name or job.namespace in self.user.namespaces
+
+    def check_may_read(self, job: JobOrWorkflow) -> None:
+        if not self.may_read(job):
             raise Forbidden(
-                f"job {work.id} is in the namespace {work.namespace}, and {self.name} is not; an operator can add you"
+                f"job {job.id} is in the namespace {job.namespace}, and {self.name} is not; an operator can add you"
             )
 
-    def check_changing(self, work: Work) -> None:
-        if not self.is_operator and work.owner != self.name:
-            raise Forbidden(f"job {work.id} belongs to {work.owner}; only they or an operator may change it")
+    def check_may_change(self, job: JobOrWorkflow) -> None:
+        if not self.is_operator and job.owner != self.name:
+            raise Forbidden(f"job {job.id} belongs to {job.owner}; only they or an operator may change it")
 
-    def check_rescuing(self, job: Job) -> None:
-        self.check_changing(job)
-        self.check_submitting(job.namespace)
+    def check_may_rescue(self, job: Job) -> None:
+        self.check_may_change(job)
+        self.check_may_submit(job.namespace)
         if not self.is_operator and job.unix_user != self.unix_user:
             raise Forbidden(f"job {job.id} runs as another Unix user than {self.name} now has; submit it anew")
 
-    def stamp(self, submission: dict[str, Any]) -> dict[str, Any]:
-        """The fields that say whose it is, and where it goes."""
-        if forged := {"owner", "unix_user"} & submission.keys():
-            raise BadInput(f"a job's {min(forged)} comes from the token; leave it out")
-        return {"owner": self.name, "unix_user": self.unix_user, "namespace": self.namespace_of(submission)}
-
-    def namespace_of(self, submission: dict[str, Any]) -> Any:
-        if (namespace := submission.get("namespace")) is None:
+    def choose_namespace(self, requested: str | None) -> str:
+        """The namespace for a submission: the requested one if the caller may use it, and by default their first."""
+        if requested is None:
             return self.user.namespaces[0]
-        self.check_submitting(namespace)
-        return namespace
+        self.check_may_submit(requested)
+        return requested
 
-    def check_submitting(self, namespace: str) -> None:
+    def check_may_submit(self, namespace: str) -> None:
         if not self.is_operator and namespace not in self.user.namespaces:
             raise Forbidden(
                 f"{self.name} may submit to {', '.join(self.user.namespaces)}, and not to {namespace}; "
                 "choose one with --namespace, or ask an operator to add you"
             )
-
-
-def caller_of(request: Request) -> Caller:
-    caller: Caller = request.scope[CALLER]
-    return caller

@@ -31,7 +31,7 @@ _PUBLIC = {*Shape.model_fields, "array", "after", "name", "retries", "hold"} & J
 _PRIVATE_DATA = ("program", "environment", "results", "detail")
 
 
-def shown_jobs(caller: Caller, jobs: Iterable[Job]) -> tuple[Job, ...]:
+def visible_jobs(caller: Caller, jobs: Iterable[Job]) -> tuple[Job, ...]:
     return tuple(job if caller.may_read(job) else _outline(job) for job in jobs)
 
 
@@ -46,27 +46,27 @@ def _outline(job: Job) -> Job:
     return job.model_copy(update=changes)
 
 
-def shown_explanation(caller: Caller, job: Job, why: Explanation) -> Explanation:
+def visible_explanation(caller: Caller, job: Job, why: Explanation) -> Explanation:
     if caller.may_read(job) or _only_waits(why.state, why):
         return why
     return Explanation(id=why.id, state=why.state, code=why.code, message=_in_words(why.code))
 
 
-def shown_workflow(caller: Caller, view: workflows.WorkflowView) -> workflows.WorkflowView:
+def visible_workflow(caller: Caller, view: workflows.WorkflowView) -> workflows.WorkflowView:
     hidden = {"environment": None, "source": None, "warnings": ()}
     return view if caller.may_read(view) else view.model_copy(update=hidden)
 
 
-def shown_graph(caller: Caller, view: workflows.WorkflowView, graph: workflows.Graph) -> workflows.Graph:
+def visible_graph(caller: Caller, view: workflows.WorkflowView, graph: workflows.Graph) -> workflows.Graph:
     if caller.may_read(view):
         return graph
     nodes = tuple(node.model_copy(update={"reason": _bare(node.reason)}) for node in graph.nodes)
-    return workflows.Graph(workflow=graph.workflow and shown_workflow(caller, view), nodes=nodes, next=graph.next)
+    return workflows.Graph(workflow=graph.workflow and visible_workflow(caller, view), nodes=nodes, next=graph.next)
 
 
-def shown_pools(caller: Caller, pools: tuple[PoolView, ...] | None) -> tuple[PoolView, ...] | None:
+def visible_pools(caller: Caller, pools: tuple[PoolView, ...]) -> tuple[PoolView, ...]:
     """How a pool reaches its site is for operators, and what the site or a pilot said of a failure may tell that."""
-    if caller.is_operator or not pools:
+    if caller.is_operator:
         return pools
     hidden: dict[str, object] = {"addresses": (), "folder": None, "setup": "", "refab": None, "options": {}}
     return tuple(

@@ -21,10 +21,9 @@ from refab_common.bus.wire import Span, type_in
 from refab_common.compat import cancellably
 from refab_common.contracts import events
 from refab_common.contracts.api.replies import Wait
-from refab_common.contracts.base import Model, Time
+from refab_common.contracts.base import Model
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests.scheduler import GetJob
 from refab_common.errors import BadInput, RefabError, Refused, Unreachable
 from refab_common.subjects import EVENTS, USAGE
 from refab_common.system.retry import leaves
@@ -35,8 +34,9 @@ from refab_gateway.events.event_text import tell
 from refab_gateway.events.job_filter import Story
 from refab_gateway.events.node_filter import Place
 from refab_gateway.events.wait_breakdown import WaitSplitter, wait_ends
+from refab_gateway.http.inputs import QueryTime
 from refab_gateway.http.io import Write
-from refab_gateway.queries.workflows import stands_for_nodes
+from refab_gateway.queries.jobs import get_job, is_workflow_or_node
 
 FETCHED_MESSAGES = 64
 QUIET_SECONDS = 5.0
@@ -57,8 +57,8 @@ class EventQuery(Model):
     device: str | None = Field(default=None, pattern="^[^/]+/[^/]+$")
     """NODE/DEVICE."""
     type: frozenset[str] = frozenset()
-    since: Time | None = Field(default=None, ge=0, le=2**33)
-    until: Time | None = Field(default=None, ge=0, le=2**33)
+    since: QueryTime | None = Field(default=None, ge=0, le=2**33)
+    until: QueryTime | None = Field(default=None, ge=0, le=2**33)
     follow: bool = False
     notices: bool = False
     """Adds a line `{"notice": TEXT}` for each message that is skipped, and if some are withheld."""
@@ -73,18 +73,18 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
     if query.job:  # A story can be told only from its start.
         since = None
         with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
-            job = await backend.ask(GetJob(job=query.job), retry_timeout=0)
+            job = await get_job(backend, query.job, retry_timeout=0)
             name, since = job.name, _shortly_before(job)
             # The story of a workflow has its jobs, and these may be in other namespaces.
-            in_full |= job.owner == caller.name if stands_for_nodes(job) else caller.may_read(job)
+            in_full |= job.owner == caller.name if is_workflow_or_node(job) else caller.may_read(job)
     output = _Output(query, write, name, in_full, () if caller.is_operator else FOR_OPERATORS)
     if not (caller.is_operator or query.follow):
         output.notice("only an operator's export has every job's details, and the records that a replay needs")
     await _read(backend, since, query.until, output, follow=query.follow)
 
 
-async def split_wait(backend: Backend, caller: Caller, id: str) -> Wait:
-    caller.check_reading(job := await backend.ask(GetJob(job=id)))
+async def break_down_wait(backend: Backend, caller: Caller, id: str) -> Wait:
+    caller.check_may_read(job := await get_job(backend, id))
     if job.counts is not None:
         raise Refused(f"job {id} is an array; ask about one of its jobs")
     if (end := wait_ends(job)) is None and job.state in ("pending", "held"):

@@ -1,79 +1,116 @@
-"""The HTTP application: its routes and its errors."""
+"""Assembles the HTTP application from its routes, its error handling and the checks that precede every route."""
 
+import warnings
 from collections import Counter
+from functools import cache, partial
+from typing import cast
 
-from fastapi import Depends, FastAPI
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from refab_common.errors import BadInput, NotFound, RefabError
-from refab_gateway.auth.roles import PREFIX, authorise, behind_tokens
-from refab_gateway.backend import Backend, backend_of
-from refab_gateway.http.io import error_reply, parse, query_of
-from refab_gateway.http.rate_limits import paced_by_failures, paced_by_user
+from refab_common.validation import describe_errors
+from refab_gateway.auth.authentication import require_tokens
+from refab_gateway.backend import Backend
+from refab_gateway.http.dashboard_files import serve_dashboard
+from refab_gateway.http.io import error_reply
+from refab_gateway.http.openapi import make_document
+from refab_gateway.http.rate_limits import limit_failed_logins, limit_requests_per_user
+from refab_gateway.http.routing import ApiRoute
 from refab_gateway.routes import (
     accounts,
     cluster,
+    devices,
     events,
+    files,
+    gateway,
     hosts,
-    job_files,
     jobs,
     namespaces,
     pools,
     terminals,
     usage,
-    watching,
     workflows,
 )
 from refab_gateway.settings import GatewaySettings
 
+_MODULES = (
+    jobs,
+    terminals,
+    usage,
+    workflows,
+    cluster,
+    namespaces,
+    pools,
+    hosts,
+    devices,
+    files,
+    events,
+    accounts,
+    gateway,
+)
+ROUTES: list[ApiRoute] = [route for module in _MODULES for route in module.group.routes]
+"""Every route, in the order in which the documentation lists them. That order has no effect on matching."""
+
 
 def make_api(backend: Backend, settings: GatewaySettings) -> ASGIApp:
-    api = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(authorise)])
+    """A request passes through the wrappers from the last to the first."""
+    open_paths = {route.path for route in ROUTES if route.role == "anyone"}
+    app: ASGIApp = make_router(ROUTES, backend)
+    app = limit_requests_per_user(app, settings.request_rate)
+    app = require_tokens(app, backend.accounts, open_paths)
+    app = serve_dashboard(app)
+    app = limit_failed_logins(app, settings.failed_login_rate)
+    return _count_replies(app, backend.replies)
+
+
+def make_router(routes: list[ApiRoute], backend: Backend) -> FastAPI:
+    # FastAPI silences this about its own parameters when it declares them, but our models are built at first use.
+    warnings.filterwarnings("ignore", "The 'alias' attribute with value")
+    api = FastAPI(openapi_url=None, redirect_slashes=False)
     api.state.backend = backend
-    api.include_router(hosts.router, prefix=PREFIX)  # Or a node's removal would be taken for a change to `NODE/remove`.
-    # The jobs' last route would take a terminal's for an action.
-    for group in (terminals, workflows, usage, jobs, cluster, namespaces, pools, events, job_files, watching, accounts):
-        api.include_router(group.router, prefix=PREFIX)
-    api.add_api_route("/healthz", _health)
-    api.add_api_route("/metrics", _metrics)
-    for kind in (RefabError, HTTPException, ClientDisconnect, Exception):
-        api.add_exception_handler(kind, _explain)
-    guarded = behind_tokens(paced_by_user(api, settings.request_rate), backend.accounts)
-    return _counted(paced_by_failures(guarded, settings.failed_login_rate), backend.replies)
+    api.state.openapi_document = cache(partial(make_document, routes))
+    # As in OpenAPI, a fixed word wins over a parameter: /nodes/n1/remove does not change a node called `n1/remove`.
+    api.router.routes += sorted(routes, key=lambda route: route.path.endswith("}"))
+    for kind in (RefabError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        api.add_exception_handler(kind, _reply_to_error)
+    return api
 
 
-async def _health() -> Response:
-    return JSONResponse({"status": "ok"})
-
-
-async def _metrics(request: Request) -> Response:
-    from refab_gateway.queries.metrics import (  # Only a cluster that is scraped pays for the library.
-        MetricsQuery,
-        scrape,
-    )
-
-    return await scrape(backend_of(request), parse(MetricsQuery, query_of(request)))
-
-
-async def _explain(request: Request, error: Exception) -> Response:
+async def _reply_to_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RefabError):
         return error_reply(error)
+    if isinstance(error, RequestValidationError):
+        return error_reply(BadInput(describe_errors(cast(ValidationError, _InputErrors(error)))))
     if isinstance(error, HTTPException):
         kind = NotFound if error.status_code == 404 else BadInput
         return error_reply(kind(f"there is no route {request.method} {request.url.path}"), error.status_code)
     return error_reply(RefabError(f"the request failed inside Refab ({error!r}); the gateway's log has more"))
 
 
-def _counted(api: ASGIApp, replies: Counter[int]) -> ASGIApp:
-    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        async def count(message: Message) -> None:
+class _InputErrors:
+    """FastAPI's errors as pydantic gave them: without the `body`, `query` or `path` at the start of each location."""
+
+    def __init__(self, error: RequestValidationError) -> None:
+        self._error = error
+
+    def errors(self, include_url: bool) -> list[ErrorDetails]:
+        return [detail | {"loc": detail["loc"][1:]} for detail in self._error.errors()]
+
+
+def _count_replies(app: ASGIApp, replies: Counter[int]) -> ASGIApp:
+    async def counting_app(scope: Scope, receive: Receive, send: Send) -> None:
+        async def count_and_send(message: Message) -> None:
             if "status" in message:
                 replies[message["status"]] += 1
             await send(message)
 
-        await api(scope, receive, count)
+        await app(scope, receive, count_and_send)
 
-    return counted
+    return counting_app

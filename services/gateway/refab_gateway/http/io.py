@@ -1,39 +1,50 @@
-"""Reading requests and writing replies. Each body is validated once, as the message that the bus will carry."""
+"""Reads the bodies of requests within their limits, and writes error replies and streamed replies."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from refab_common.compat import cancellably
-from refab_common.contracts.base import Model
-from refab_common.errors import BadInput, RefabError
+from refab_common.contracts.base import Model, Reason
+from refab_common.errors import BadInput, NotFound, RefabError, Refused
 from refab_common.limits import LARGEST_BODY, check_depth, check_size, too_deep
-from refab_common.validation import describe_errors
 
-JSON_LINES, BYTES = "application/x-ndjson", "application/octet-stream"
+JSON_LINES = "application/x-ndjson"
+BYTES = "application/octet-stream"
 
-Parsed = TypeVar("Parsed", bound=Model)
 Write = Callable[[bytes], Awaitable[None]]
+"""Sends the next piece of a streamed reply."""
 
 _STATUSES = {"bad-input": 400, "forbidden": 403, "not-found": 404, "refused": 409, "too-fast": 429, "unreachable": 503}
 
 
+class Failure(Model):
+    """The body of every error reply."""
+
+    error: Reason
+
+
+class Unauthenticated(Refused):
+    """The request's credential is missing or not valid."""
+
+
 async def read_body(request: Request, largest: int) -> AsyncIterator[bytes]:
-    """One that gives its length is refused before any of it is read."""
-    size, advice = 0, "send less at once"
+    """Yields the body's chunks. If its Content-Length is over the limit, it is refused before any of it is read."""
+    advice = "send less at once"
     check_size("the request", int(request.headers.get("content-length", 0)), largest, advice)
+    size = 0
     async for chunk in request.stream():
-        check_size("the request", size := size + len(chunk), largest, advice)
+        size += len(chunk)
+        check_size("the request", size, largest, advice)
         yield chunk
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_json_object(request: Request) -> dict[str, Any]:
     body = bytearray()
     async for chunk in read_body(request, LARGEST_BODY):
         body += chunk
@@ -49,34 +60,15 @@ async def read_object(request: Request) -> dict[str, Any]:
     return fields
 
 
-def parse(kind: type[Parsed], fields: dict[str, Any], as_json: bool = False) -> Parsed:
-    """Bytes are read as base64 only `as_json`."""
-    if unknown := fields.keys() - kind.model_fields.keys():
-        raise BadInput(f"{min(unknown)!r} is not a known key; remove it or check its spelling")
-    try:
-        return kind.model_validate_json(json.dumps(fields)) if as_json else kind.model_validate(fields)
-    except ValidationError as error:
-        raise BadInput(describe_errors(error)) from None
-
-
-def query_of(request: Request) -> dict[str, Any]:
-    fields: dict[str, Any] = dict(request.query_params)
-    for time in ("since", "until"):
-        if fields.get(time, "").replace(".", "", 1).isdecimal():
-            fields[time] = float(fields[time])
-    return fields
-
-
-def reply(model: Model) -> Response:
-    return Response(model.__pydantic_serializer__.to_json(model), media_type="application/json")
-
-
 def error_reply(error: RefabError, status: int | None = None) -> Response:
-    body = json.dumps({"error": {"code": error.code, "message": str(error)}}) + "\n"
-    return Response(body, status or _STATUSES.get(error.code, 500), media_type="application/json")
+    code = NotFound.code if isinstance(error, NotFound) else error.code  # Its subclass NoRecord is only for the bus.
+    if isinstance(error, Unauthenticated):
+        status = 401
+    body = json.dumps({"error": {"code": code, "message": str(error)}}) + "\n"
+    return Response(body, status or _STATUSES.get(code, 500), media_type="application/json")
 
 
-class Streamed(Response):
+class StreamedResponse(Response):
     """A body that is written as it is produced, until the producer ends or the client leaves.
 
     A failure before the first write is an ordinary error reply. After it, the connection is cut, so that no client

@@ -34,7 +34,7 @@ class Buckets:
             del self._full_at[next(iter(self._full_at))]
 
 
-def paced_by_user(api: ASGIApp, per_second: float) -> ASGIApp:
+def limit_requests_per_user(api: ASGIApp, per_second: float) -> ASGIApp:
     """For inside the check of tokens."""
     buckets = Buckets(per_second)
 
@@ -49,7 +49,7 @@ def paced_by_user(api: ASGIApp, per_second: float) -> ASGIApp:
     return paced
 
 
-def paced_by_failures(api: ASGIApp, per_second: float) -> ASGIApp:
+def limit_failed_logins(api: ASGIApp, per_second: float) -> ASGIApp:
     """For around the check of tokens. One that has passed is not held up by a neighbour, as behind a proxy."""
     buckets = Buckets(per_second)
     passed: set[bytes] = set()

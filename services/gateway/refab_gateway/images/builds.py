@@ -57,7 +57,7 @@ async def source_of(files: FileStore, caller: Caller, image: Image, build: Uploa
         packages=recipe.tools,
         owner=caller.name,
         unix_user=caller.unix_user,
-        namespace=caller.namespace_of({}),
+        namespace=caller.choose_namespace(None),
     )
 
 

@@ -11,34 +11,39 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.accelerator import AddImage, Images, ListImages
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.validation import checked
 from refab_devices.images import describe_image
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
-from refab_gateway.http.io import parse
+from refab_gateway.http.inputs import check_keys
 
 LISTED_NAMES = 8
 
 
-async def with_image(backend: Backend, caller: Caller, spec: JobSpec, choice: object, waits: bool = False) -> JobSpec:
-    """`choice` is a name in the catalogue, or describes an uploaded file, which becomes the user's own image.
+async def with_image(
+    backend: Backend, caller: Caller, spec: JobSpec, choice: object, may_be_path: bool = False
+) -> JobSpec:
+    """Gives the spec with the image that the submitter chose.
 
-    For a job that `waits` for others it may also be a path, which the submit side reads when the job becomes ready.
+    `choice` is a name in the catalogue, or describes an uploaded file, which becomes the user's own image. For a job
+    that waits for others it may also be a path, which the submit side reads when the job becomes ready.
     """
     if not isinstance(choice, str | dict):
         raise BadInput('spec.image: must be a name in the catalogue, or {"file": SHA256} for an uploaded file')
     known = await backend.ask(ListImages(owner=caller.name))
     if isinstance(choice, str):
         is_listed = any(image.name == choice and not image.owner for image in known.images)
-        if waits and looks_like_image_file(choice) and not is_listed:
+        if may_be_path and looks_like_image_file(choice) and not is_listed:
             check_takes_own_images(backend)
-            return parse(JobSpec, dict(spec) | {"image_path": choice})
+            return checked(JobSpec, **dict(spec) | {"image_path": choice})
         image = _from_catalogue(known, choice)
     else:
-        image = await _from_upload(backend, caller, known, parse(OwnFile, choice), spec.device_type)
+        check_keys(OwnFile, choice.keys())
+        image = await _from_upload(backend, caller, known, checked(OwnFile, **choice), spec.device_type)
     if reason := known.quarantined.get(image.key):
         advice = f"`refab images resume {image.name}` lets it be loaded again"
         raise Refused(f"{reason.message}; {advice}")
-    spec = parse(JobSpec, dict(spec) | {"image": image})
+    spec = checked(JobSpec, **dict(spec) | {"image": image})
     if image.owner:
         await backend.ask(AddImage(image=image))
     return spec

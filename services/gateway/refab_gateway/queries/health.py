@@ -14,14 +14,12 @@ from refab_common.errors import RefabError
 from refab_common.runtime.health import vitals_of
 from refab_common.settings import RuntimeSettings
 from refab_gateway.backend import Backend
-from refab_gateway.routes.cluster import all_nodes
-from refab_gateway.routes.events import SERVICES
+from refab_gateway.queries.cluster import MOST_CONCURRENT_REQUESTS, SERVICES, all_nodes
 
 ANSWER_SECONDS = 5.0
-ASKED_AT_ONCE = 500
 
 
-async def examine(backend: Backend) -> Health:
+async def gather_health(backend: Backend) -> Health:
     runtime = backend.runtime
     services, workers, servers, streams = await asyncio.gather(
         asyncio.gather(*(_ask(backend, name) for name in SERVICES)),
@@ -35,7 +33,7 @@ async def examine(backend: Backend) -> Health:
 
 
 async def _workers(backend: Backend) -> list[PartHealth]:
-    turns = asyncio.Semaphore(ASKED_AT_ONCE)
+    turns = asyncio.Semaphore(MOST_CONCURRENT_REQUESTS)
 
     async def ask(node: str) -> PartHealth:
         async with turns:

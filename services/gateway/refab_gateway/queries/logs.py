@@ -19,7 +19,7 @@ from refab_common.units import KIB
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.http.io import Write
-from refab_gateway.queries.workflows import stands_for_nodes, submissions_of
+from refab_gateway.queries.jobs import get_job, is_workflow_or_node, submissions_of
 
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0
@@ -52,7 +52,7 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
             if isinstance(job, str):
                 await sender.report_expired(job)
                 continue
-            caller.check_reading(job)  # The jobs of a workflow can be in several namespaces.
+            caller.check_may_read(job)  # The jobs of a workflow can be in several namespaces.
             if not (query.follow and job.state in ("pending", "running")):  # Before the reply begins, if it can be.
                 check_attempt(job)
             check_attempt(await sender.send(job, (int(attempt), int(offset)) if job.id == first else None))
@@ -62,8 +62,8 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:
     """A bare id is that of a workflow's job whose record has expired."""
-    whole = await backend.ask(GetJob(job=id))
-    if stands_for_nodes(whole):
+    whole = await get_job(backend, id)
+    if is_workflow_or_node(whole):
         async for member in submissions_of(backend, id, first, follow):
             try:
                 async for one in _jobs_from(backend, member, first * (first.partition(".")[0] == member), follow):

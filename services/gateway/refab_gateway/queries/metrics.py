@@ -11,18 +11,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.responses import Response
 
-from refab_common.contracts.base import Model
 from refab_common.contracts.requests.inventory import NodePage
 from refab_common.contracts.resources import NodeState
 from refab_common.contracts.watching import Activity, GetActivity, GetMetrics, Metrics
 from refab_common.errors import RefabError
 from refab_gateway.backend import Backend
+from refab_gateway.queries.cluster import MOST_CONCURRENT_REQUESTS, all_nodes, services_and_workers
 from refab_gateway.queries.overview import sum_resources
-from refab_gateway.routes.cluster import all_nodes
-from refab_gateway.routes.events import SERVICES
 
 ANSWER_SECONDS = 2.0
-ASKED_AT_ONCE = 500
 
 Answer = TypeVar("Answer")
 Samples = Mapping[Any, float]
@@ -36,14 +33,9 @@ _OF_SERVICES = {
 }
 
 
-class MetricsQuery(Model):
-    workers: bool = True
-    """Whether to ask every worker too."""
-
-
-async def scrape(backend: Backend, query: MetricsQuery) -> Response:
+async def scrape(backend: Backend, with_workers: bool) -> Response:
     """A part that does not answer is reported as down, and the rest as usual."""
-    turns = asyncio.Semaphore(ASKED_AT_ONCE)
+    turns = asyncio.Semaphore(MOST_CONCURRENT_REQUESTS)
 
     async def ask(service: str) -> Metrics | None:
         async with turns:
@@ -52,8 +44,7 @@ async def scrape(backend: Backend, query: MetricsQuery) -> Response:
     activity, inventory = await asyncio.gather(
         _if_there(backend.ask(GetActivity(queues=0), retry_timeout=0)), _if_there(all_nodes(backend, retry_timeout=0))
     )
-    nodes = inventory.nodes if inventory and query.workers else ()
-    names = [*SERVICES, *(f"worker:{node.name}" for node in nodes if node.state != "stopped")]
+    names = services_and_workers(inventory.nodes if inventory and with_workers else ())
     services = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
 
     class Cluster:

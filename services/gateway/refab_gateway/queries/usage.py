@@ -2,21 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from refab_common.contracts.jobs import Attempt, Job
 from refab_common.contracts.requests.monitor import GetPeaks, Peak
 from refab_common.contracts.usage import round_up
 from refab_common.errors import RefabError
 from refab_common.units import format_size, plural
-
-if TYPE_CHECKING:
-    from refab_gateway.backend import Backend
+from refab_gateway.backend import Backend
 
 PEAKS_SECONDS = 1.0
 
 
-async def with_usage(backend: "Backend", jobs: Sequence[Job]) -> tuple[Job, ...]:
+async def with_usage(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
     """The scheduler learns a peak when an attempt ends, and never if its node is lost. The monitor may be away."""
     unknown = tuple((job.id, one.number) for job in jobs for one in job.attempts if lacks_its_peak(one))
     try:

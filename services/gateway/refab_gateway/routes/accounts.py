@@ -1,57 +1,69 @@
-"""Users and their tokens."""
+"""The routes for users and their tokens."""
 
-from fastapi import APIRouter, Request, Response
-
-from refab_common.contracts.api.accounts import Identity, Tokens, User, Users, WantedToken
+from refab_common.contracts.api.accounts import Identity, NewToken, Token, Tokens, User, Users, WantedToken
 from refab_common.contracts.base import Done
-from refab_gateway.auth.callers import caller_of
-from refab_gateway.backend import backend_of
-from refab_gateway.http.io import parse, read_object, reply
+from refab_common.validation import checked
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller
 
-router = APIRouter()
-
-
-@router.get("/whoami")
-async def whoami(request: Request) -> Response:
-    caller = caller_of(request)
-    return reply(Identity(user=caller.user, token=caller.token))
+group = RouteGroup("Accounts")
 
 
-@router.get("/users")
-async def users(request: Request) -> Response:
-    return reply(Users(users=tuple(backend_of(request).accounts.users())))
+@group.get("/whoami", role="viewer")
+async def whoami(caller: CurrentCaller) -> Identity:
+    """Describe the request's token and its user."""
+    return Identity(user=caller.user, token=caller.token)
 
 
-@router.post("/users")
-async def add_user(request: Request) -> Response:
-    await backend_of(request).accounts.add_user(user := parse(User, await read_object(request)))
-    return reply(user)
+@group.get("/users", role="operator")
+async def users(backend: CurrentBackend) -> Users:
+    """List users."""
+    return Users(users=tuple(backend.accounts.users()))
 
 
-@router.post("/users/{name}")
-async def change_user(request: Request, name: str) -> Response:
-    """Changes the fields that are given."""
-    accounts, changes = backend_of(request).accounts, await read_object(request)
-    return reply(await accounts.change_user(name, lambda old: parse(User, dict(old) | changes | {"name": name})))
+@group.post("/users", role="operator")
+async def add_user(user: User, backend: CurrentBackend) -> User:
+    """Add a user."""
+    await backend.accounts.add_user(user)
+    return user
 
 
-@router.post("/users/{name}/remove")
-async def remove_user(request: Request, name: str) -> Response:
-    await backend_of(request).accounts.remove_user(name)
-    return reply(Done())
+@fields_of(User, without=("name",))
+class UserInput(RouteInput):
+    """The fields to change. Those that are left out stay as they are."""
 
 
-@router.get("/tokens")
-async def tokens(request: Request, user: str = "") -> Response:
-    return reply(Tokens(tokens=tuple(backend_of(request).accounts.tokens(caller_of(request), user or None))))
+@group.post("/users/{name}", role="operator")
+async def change_user(name: str, body: UserInput, backend: CurrentBackend) -> User:
+    """Change a user's role, Unix user or namespaces."""
+    changes = body.model_dump(exclude_unset=True)
+    return await backend.accounts.change_user(name, lambda old: checked(User, **dict(old) | changes))
 
 
-@router.post("/tokens")
-async def create_token(request: Request) -> Response:
-    wanted = parse(WantedToken, await read_object(request))
-    return reply(await backend_of(request).accounts.create_token(caller_of(request), wanted))
+@group.post("/users/{name}/remove", role="operator")
+async def remove_user(name: str, backend: CurrentBackend) -> Done:
+    """Remove a user and their tokens."""
+    await backend.accounts.remove_user(name)
+    return Done()
 
 
-@router.post("/tokens/{id}/revoke")
-async def revoke_token(request: Request, id: str) -> Response:
-    return reply(await backend_of(request).accounts.revoke_token(caller_of(request), id))
+@group.get("/tokens", role="viewer")
+async def tokens(backend: CurrentBackend, caller: CurrentCaller, user: str = "") -> Tokens:
+    """List your tokens or, for an operator, everybody's."""
+    return Tokens(tokens=tuple(backend.accounts.tokens(caller, user or None)))
+
+
+@group.post("/tokens", role="user")
+async def create_token(wanted: WantedToken, backend: CurrentBackend, caller: CurrentCaller) -> NewToken:
+    """Make a token.
+
+    Only this reply has its secret, in `token`.
+    """
+    return await backend.accounts.create_token(caller, wanted)
+
+
+@group.post("/tokens/{id}/revoke", role="viewer")
+async def revoke_token(id: str, backend: CurrentBackend, caller: CurrentCaller) -> Token:
+    """Revoke a token."""
+    return await backend.accounts.revoke_token(caller, id)

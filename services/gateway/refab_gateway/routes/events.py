@@ -1,51 +1,51 @@
-"""The event streams, and the events that services have set aside."""
+"""The routes for the event streams, and for the events that services have set aside."""
 
 import asyncio
 import re
 from functools import partial
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Query, Response
 
 from refab_common.contracts.api.replies import SetAside
-from refab_common.contracts.catalogue import event_types, is_sample
-from refab_common.contracts.jobs import job_id, parse_job_id
+from refab_common.contracts.api.watching import EventTypes
+from refab_common.contracts.base import Done
+from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.requests.runtime import BadEvents, ListSetAside, ResolveSetAside
 from refab_common.errors import BadInput, Unreachable
-from refab_gateway.auth.callers import caller_of
-from refab_gateway.backend import backend_of
-from refab_gateway.events.reader import EventQuery, send_events, split_wait
-from refab_gateway.http.io import JSON_LINES, Streamed, parse, query_of, read_object, reply
-from refab_gateway.routes.cluster import all_nodes
+from refab_gateway.events.reader import EventQuery, send_events
+from refab_gateway.http.io import JSON_LINES, StreamedResponse
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.queries.cluster import SERVICES, all_nodes, services_and_workers
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller
 
-SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")
-
-router = APIRouter()
+group = RouteGroup("Events")
 
 
-@router.get("/events")
-async def events(request: Request) -> Response:
-    query = parse(EventQuery, query_of(request) | {"type": request.query_params.getlist("type")})
-    return Streamed(partial(send_events, backend_of(request), caller_of(request), query), JSON_LINES)
+@group.get("/events", role="viewer", media_types=(JSON_LINES,))
+async def events(query: Annotated[EventQuery, Query()], backend: CurrentBackend, caller: CurrentCaller) -> Response:
+    """Stream the cluster's events in order, as JSON Lines of CloudEvents.
+
+    `type` may be repeated, and `device` has the form `NODE/DEVICE`. `told=true` adds `text`, the event in words.
+    """
+    return StreamedResponse(partial(send_events, backend, caller, query), JSON_LINES)
 
 
-@router.get("/jobs/{id}/story")
-async def story(request: Request, id: str) -> Response:
-    types = [kind for kind in event_types() if not is_sample(kind)]
-    query = parse(EventQuery, query_of(request) | {"job": job_id(*parse_job_id(id)), "type": types, "told": True})
-    return Streamed(partial(send_events, backend_of(request), caller_of(request), query), JSON_LINES)
+@group.get("/event-types", role="viewer")
+async def list_event_types() -> EventTypes:
+    """List the types of event."""
+    return EventTypes(types=tuple(sorted(event_types())))
 
 
-@router.get("/jobs/{id}/waited")
-async def waited(request: Request, id: str) -> Response:
-    return reply(await split_wait(backend_of(request), caller_of(request), job_id(*parse_job_id(id))))
+@group.get("/set-aside", role="operator")
+async def list_set_aside(backend: CurrentBackend, service: str = "") -> SetAside:
+    """List the events that services could not apply.
 
-
-@router.get("/set-aside")
-async def list_set_aside(request: Request, service: str = "") -> Response:
-    backend = backend_of(request)
+    Without a `service`, every service and worker is asked.
+    """
     if service:
-        found = await backend.ask(ListSetAside(), service=_checked(service))
-        return reply(SetAside(events={service: found.events}))
+        found = await backend.ask(ListSetAside(), service=_checked_service(service))
+        return SetAside(events={service: found.events})
 
     async def ask(name: str) -> BadEvents | None:
         try:
@@ -53,24 +53,24 @@ async def list_set_aside(request: Request, service: str = "") -> Response:
         except Unreachable:
             return None
 
-    nodes = (await all_nodes(backend)).nodes
-    names = [*SERVICES, *(f"worker:{node.name}" for node in nodes if node.state != "stopped")]
+    names = services_and_workers((await all_nodes(backend)).nodes)
     answers = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
-    return reply(
-        SetAside(
-            events={name: answer.events for name, answer in answers.items() if answer},
-            unreachable=tuple(name for name, answer in answers.items() if not answer),
-        )
+    return SetAside(
+        events={name: answer.events for name, answer in answers.items() if answer},
+        unreachable=tuple(name for name, answer in answers.items() if not answer),
     )
 
 
-@router.post("/set-aside")
-async def resolve_set_aside(request: Request, service: str = "") -> Response:
-    command = parse(ResolveSetAside, await read_object(request))
-    return reply(await backend_of(request).ask(command, service=_checked(service)))
+@group.post("/set-aside", role="operator")
+async def resolve_set_aside(command: ResolveSetAside, backend: CurrentBackend, service: str = "") -> Done:
+    """Retry or discard an event that was set aside.
+
+    The query's `service` names the service that has it, or a worker as `worker:NODE`.
+    """
+    return await backend.ask(command, service=_checked_service(service))
 
 
-def _checked(service: str) -> str:
+def _checked_service(service: str) -> str:
     if service not in SERVICES and not re.fullmatch(r"worker:[A-Za-z0-9_.+-]{1,128}", service):
         raise BadInput(f"{service!r} is not a service; use {', '.join(SERVICES)} or worker:NODE")
     return service

@@ -1,10 +1,10 @@
-"""The doors through which hosts and observers get their bus credentials, and lose them."""
+"""The routes that give workers' hosts and observers their credentials for the bus, and revoke them."""
 
 import hashlib
 import time
 from urllib.parse import urlsplit
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request
 
 from refab_common.bus.credentials import Credential, has_signed
 from refab_common.bus.join_tokens import JoinTokenClaims, signing_secret
@@ -24,79 +24,90 @@ from refab_common.contracts.pools import AdmitWorker
 from refab_common.contracts.requests.inventory import GetNode, RemoveNode
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_gateway.auth.hosts import Holder, name_is_taken
-from refab_gateway.backend import Backend, backend_of
-from refab_gateway.http.io import error_reply, parse, read_object, reply
+from refab_gateway.backend import Backend
+from refab_gateway.http.io import Unauthenticated
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.routes.parameters import CurrentBackend
 
-PILOTS_GRACE = 3600.0
-"""How long a pilot's credential would outlast its wall time, should its end go unnoticed."""
+PILOT_GRACE_SECONDS = 3600.0
+"""A pilot's credential is revoked when the pilot ends. If that is missed, it expires this long after the wall time."""
 
-router = APIRouter()
-
-
-@router.post("/join-tokens")
-async def make_join_token(request: Request) -> Response:
-    backend, wish = backend_of(request), parse(TokenWish, await read_object(request))
-    backend.hosts.issuer  # noqa: B018 - It refuses now what could only fail on the host.
-    token_claims = JoinTokenClaims(int(time.time() + wish.valid_for), hosts=wish.hosts, submit_side=wish.submit_side)
-    return reply(
-        JoinToken(token=token_claims.token(signing_secret(backend.runtime)), expires_at=token_claims.expires_at)
-    )
+group = RouteGroup("Pools")
 
 
-@router.post("/join")
-async def join(request: Request) -> Response:
-    backend, token = backend_of(request), request.headers.get("authorization", "").partition(" ")[2]
+@group.post("/join-tokens", role="operator")
+async def make_join_token(wanted: TokenWish, backend: CurrentBackend) -> JoinToken:
+    """Make a join token, with which a new host gets its credential."""
+    backend.hosts.issuer  # noqa: B018 - This raises if no credential can be issued, which makes a token useless.
+    expires_at = int(time.time() + wanted.valid_for)
+    claims = JoinTokenClaims(expires_at, hosts=wanted.hosts, submit_side=wanted.submit_side)
+    return JoinToken(token=claims.token(signing_secret(backend.runtime)), expires_at=expires_at)
+
+
+async def _read_join_token(request: Request) -> tuple[str, JoinTokenClaims]:
+    token = request.headers.get("authorization", "").partition(" ")[2]
     try:
-        token_claims = JoinTokenClaims.read(token, signing_secret(backend.runtime), time.time())
+        return token, JoinTokenClaims.read(token, signing_secret(request.app.state.backend.runtime), time.time())
     except Refused as refusal:
-        return error_reply(refusal, 401)
-    joining = parse(Joining, await read_object(request))
+        raise Unauthenticated(refusal) from None
+
+
+@group.post("/join", role="anyone", authenticate=_read_join_token)
+async def join(joining: Joining, request: Request, backend: CurrentBackend) -> Joined:
+    """Exchange a join token for a worker's credential.
+
+    Send the join token as the bearer token.
+    """
+    token, claims = await _read_join_token(request)
     if not has_signed(joining.public_key, token.encode(), bytes.fromhex(joining.proof)):
         raise BadInput("the proof is not the join token's signature by that key")
-    node, admission, lasting = joining.node, None, None
-    if token_claims.pilot:
+    node = joining.node
+    admission = valid_for = None
+    if claims.pilot:
         key = hashlib.sha256(joining.public_key.encode()).hexdigest()[:32]
-        admission = await backend.ask(AdmitWorker(pilot=token_claims.pilot, key=key))
-        node, lasting = admission.node, admission.walltime + PILOTS_GRACE
+        admission = await backend.ask(AdmitWorker(pilot=claims.pilot, key=key))
+        node = admission.node
+        valid_for = admission.walltime + PILOT_GRACE_SECONDS
     elif not backend.hosts.holds(f"worker:{node}") and await _is_in_inventory(backend, node):
         raise name_is_taken(node)
-    role: Role = "submit-side" if token_claims.submit_side else "worker"
-    jwt, _ = await backend.hosts.enrol(role, node, joining.public_key, lasting, token_claims)
-    return reply(Joined(bus_urls=_bus_urls(backend, joining.host), jwt=jwt, admission=admission))
+    role: Role = "submit-side" if claims.submit_side else "worker"
+    jwt, _ = await backend.hosts.enrol(role, node, joining.public_key, valid_for, claims)
+    return Joined(bus_urls=_bus_urls(backend, joining.host), jwt=jwt, admission=admission)
 
 
-@router.post("/nodes/{name:path}/remove")
-async def remove_node(request: Request, name: str) -> Response:
-    backend = backend_of(request)
+@group.post("/nodes/{name:path}/remove", role="operator")
+async def remove_node(name: str, backend: CurrentBackend) -> Done:
+    """Cut a node off the bus, and forget it."""
     if not backend.hosts.holds(f"worker:{name}") and not await _is_in_inventory(backend, name):
         raise NotFound(f"there is no node {name}; `refab nodes` lists them")
-    await backend.hosts.revoke([f"worker:{name}"])  # First, or its worker could report again.
-    return reply(await backend.ask(RemoveNode(node=name)))
+    await backend.hosts.revoke([f"worker:{name}"])  # This comes first, or the worker could register the node again.
+    return await backend.ask(RemoveNode(node=name))
 
 
-@router.get("/observers")
-async def observers(request: Request) -> Response:
-    holders = sorted(backend_of(request).hosts.holders().items())
+@group.get("/observers", role="operator")
+async def observers(backend: CurrentBackend) -> Observers:
+    """List the bus's observers."""
+    holders = sorted(backend.hosts.holders().items())
     found = (_observer(who.partition(":")[2], holder) for who, holder in holders if who.startswith("observer:"))
-    return reply(Observers(observers=tuple(found)))
+    return Observers(observers=tuple(found))
 
 
-@router.post("/observers")
-async def add_observer(request: Request) -> Response:
-    backend, new = backend_of(request), parse(NewObserver, await read_object(request))
+@group.post("/observers", role="operator")
+async def add_observer(new: NewObserver, backend: CurrentBackend) -> AddedObserver:
+    """Make a credential with which a program follows the events on the bus."""
     key = backend.hosts.issuer.key("U", f"observer {new.name} {new.key}")
     jwt, holder = await backend.hosts.enrol("observer", new.name, key.public, new.valid_for)
-    given = {"bus_urls": _bus_urls(backend, new.host), "credential": Credential(jwt, key).text}
-    return reply(AddedObserver.model_validate(dict(_observer(new.name, holder)) | given))
+    observer = _observer(new.name, holder)
+    return AddedObserver(**dict(observer), bus_urls=_bus_urls(backend, new.host), credential=Credential(jwt, key).text)
 
 
-@router.post("/observers/{name:path}/remove")
-async def remove_observer(request: Request, name: str) -> Response:
-    hosts = backend_of(request).hosts
-    if not hosts.holds(f"observer:{name}"):
+@group.post("/observers/{name:path}/remove", role="operator")
+async def remove_observer(name: str, backend: CurrentBackend) -> Done:
+    """Cut an observer off the bus."""
+    if not backend.hosts.holds(f"observer:{name}"):
         raise NotFound(f"there is no observer {name}; `refab observers list` shows them")
-    await hosts.revoke([f"observer:{name}"])
-    return reply(Done())
+    await backend.hosts.revoke([f"observer:{name}"])
+    return Done()
 
 
 def _observer(name: str, holder: Holder) -> Observer:
@@ -111,7 +122,12 @@ async def _is_in_inventory(backend: Backend, node: str) -> bool:
 
 
 def _bus_urls(backend: Backend, host: str) -> tuple[str, ...]:
-    """The gateway's own address of the bus may mean something else on the caller's machine, so it is never given."""
-    servers, host = [urlsplit(url) for url in backend.runtime.nats_urls], f"[{host}]" if ":" in host else host
+    """Where the caller finds the bus: at the configured addresses, or else on the `host` where it found the gateway.
+
+    The address that the gateway itself uses, such as 127.0.0.1, may mean something else on the caller's machine.
+    """
+    servers = [urlsplit(url) for url in backend.runtime.nats_urls]
+    if ":" in host:
+        host = f"[{host}]"
     addresses = backend.bus_addresses or dict.fromkeys(f"{host}:{server.port or 4222}" for server in servers)
     return tuple(f"{servers[0].scheme}://{address}" for address in addresses)

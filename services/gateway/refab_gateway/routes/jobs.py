@@ -1,91 +1,224 @@
-"""Submitting jobs, asking about them and changing them."""
+"""The routes that submit jobs, ask about them and change them."""
 
 import os
 from functools import partial
+from typing import Annotated, Literal, get_args
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Body, Query, Response
+from pydantic import BeforeValidator, Field, PlainValidator
 
-from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests.scheduler import AwaitJobs, ChangeJob, ExplainJob, GetJob, ListJobs, SubmitJob
+from refab_common.contracts.api.replies import OwnFile, Wait
+from refab_common.contracts.catalogue import event_types, is_sample
+from refab_common.contracts.jobs import Job, JobSpec
+from refab_common.contracts.requests.scheduler import (
+    AwaitJobs,
+    Changed,
+    ChangeJob,
+    Explanation,
+    JobPage,
+    ListJobs,
+    Progress,
+    SubmitJob,
+    Submitted,
+)
+from refab_common.contracts.watching import SearchJobs
 from refab_common.errors import NotFound
-from refab_gateway.auth.callers import caller_of
-from refab_gateway.auth.privacy import shown_explanation, shown_jobs
-from refab_gateway.backend import backend_of
+from refab_gateway.auth.privacy import visible_explanation, visible_jobs
+from refab_gateway.events.reader import EventQuery, break_down_wait, send_events
 from refab_gateway.filestore.environments import store_environment
-from refab_gateway.http.io import BYTES, JSON_LINES, Streamed, parse, query_of, read_object, reply
+from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
+from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse
+from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
-from refab_gateway.queries import workflows
+from refab_gateway.queries import job_changes, jobs
+from refab_gateway.queries.cluster import with_pools
 from refab_gateway.queries.logs import LogQuery, send_logs
 from refab_gateway.queries.usage import with_usage
-from refab_gateway.routes.pools import with_pools
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, JobId, RequestedNamespace
 
-router = APIRouter()
+group = RouteGroup("Jobs")
 
 
-@router.post("/jobs")
-async def submit(request: Request) -> Response:
-    backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
-    own = caller.stamp(fields)
-    digest = await store_environment(backend.files, fields.get("environment"))
-    key = fields.get("key") or os.urandom(16).hex()
-    image = fields["spec"].pop("image", None) if isinstance(fields.get("spec"), dict) else None
-    command = parse(SubmitJob, fields | own | {"environment": digest, "key": key})
-    await backend.holdings.check_inputs(caller, command.spec)
-    check_image_path(backend, command.spec, image)
+@fields_of(JobSpec)
+class JobSpecInput(RouteInput):
+    """A job or an array. Its `image` is a name in the catalogue, or describes a file that you have uploaded."""
+
+    image: str | OwnFile | None = None
+
+
+def _split_off_image(given: object) -> tuple[JobSpec, object]:
+    """A JobSpec holds a complete image, which only the gateway can look up. The rest is validated here, once."""
+    image = given.pop("image", None) if isinstance(given, dict) else None
+    return JobSpec.model_validate(given), image
+
+
+class SubmitJobInput(RouteInput):
+    """A submission. Its owner comes from the token."""
+
+    ignored_keys = ("ended",)
+    keys_from_token = ("owner", "unix_user")
+
+    spec: Annotated[tuple[JobSpec, object], PlainValidator(_split_off_image, json_schema_input_type=JobSpecInput)]
+    environment: Environment = None
+    namespace: RequestedNamespace = None
+    key: str | None = Field(default=None, max_length=128)
+    id: str | None = None
+
+
+@group.post("/jobs", role="user")
+async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentCaller) -> Submitted:
+    """Submit a job or an array.
+
+    Only `spec` is needed. Sending the same `key` again within an hour gives the same job.
+    """
+    spec, image = body.spec
+    namespace = caller.choose_namespace(body.namespace)
+    environment = await store_environment(backend.files, body.environment)
+    await backend.holdings.check_inputs(caller, spec)
+    check_image_path(backend, spec, image)
     if image is not None:
-        spec = await with_image(backend, caller, command.spec, image, waits=bool(command.spec.after))
-        command = command.model_copy(update={"spec": spec})
-    return reply(await (workflows.submit_dependent(backend, command) if command.spec.after else backend.ask(command)))
+        spec = await with_image(backend, caller, spec, image, may_be_path=bool(spec.after))
+    command = SubmitJob.model_construct(  # Every field has been validated already.
+        spec=spec,
+        environment=environment,
+        owner=caller.name,
+        unix_user=caller.unix_user,
+        namespace=namespace,
+        key=body.key or os.urandom(16).hex(),
+        id=body.id,
+        ended={},
+    )
+    if spec.after:
+        return await job_changes.submit_dependent_job(backend, command)
+    return await backend.ask(command)
 
 
-@router.post("/jobs/wait")
-async def wait(request: Request) -> Response:
-    query = parse(AwaitJobs, await read_object(request))
-    return reply(await backend_of(request).ask(query))
+@fields_of(ListJobs, without=("among",))
+class ListJobsInput(RouteInput):
+    """Which jobs to list. With `fold`, an array is one entry."""
+
+    ignored_keys = ()
+
+    since: QueryTime | None = None
 
 
-@router.get("/jobs")
-async def list_jobs(request: Request) -> Response:
-    backend = backend_of(request)
-    page = await backend.ask(parse(ListJobs, query_of(request)))
-    return reply(page.model_copy(update={"jobs": shown_jobs(caller_of(request), await with_usage(backend, page.jobs))}))
+@group.get("/jobs", role="viewer")
+async def list_jobs(
+    query: Annotated[ListJobsInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> JobPage:
+    """List jobs, the oldest first.
+
+    Pass the reply's `next` as `after` until it is null.
+    """
+    page = await jobs.list_jobs(backend, ListJobs(**dict(query)))
+    return JobPage(jobs=visible_jobs(caller, await with_usage(backend, page.jobs)), next=page.next)
 
 
-@router.get("/jobs/{id}")
-async def get_job(request: Request, id: str) -> Response:
-    backend = backend_of(request)
-    found = await with_usage(backend, [await backend.ask(GetJob(job=_checked(id)))])
-    return reply(*shown_jobs(caller_of(request), found))
+@group.get("/search", role="viewer")
+async def search(query: Annotated[SearchJobs, Query()], backend: CurrentBackend, caller: CurrentCaller) -> JobPage:
+    """Search for jobs, the newest first.
+
+    Pass the reply's `next` as `before` for more.
+    """
+    page = await jobs.search_jobs(backend, query)
+    return JobPage(jobs=visible_jobs(caller, await with_usage(backend, page.jobs)), next=page.next)
 
 
-@router.get("/jobs/{id}/why")
-async def why(request: Request, id: str) -> Response:
-    backend, caller = backend_of(request), caller_of(request)
-    why = await with_pools(backend, caller, await backend.ask(ExplainJob(job=_checked(id))))
-    return reply(why if caller.is_operator else shown_explanation(caller, await backend.ask(GetJob(job=why.id)), why))
+@group.post("/jobs/wait", role="viewer")
+async def wait(query: AwaitJobs, backend: CurrentBackend) -> Progress:
+    """Wait until jobs have ended or are held.
+
+    The reply comes after at most `patience` seconds, which may be up to 2. Ask again until `settled` is true.
+    """
+    return await jobs.await_jobs(backend, query)
 
 
-@router.get("/jobs/{id}/logs")
-async def logs(request: Request, id: str) -> Response:
-    query = parse(LogQuery, query_of(request))
-    send = partial(send_logs, backend_of(request), caller_of(request), _checked(id), query)
-    return Streamed(send, JSON_LINES if query.pieces else BYTES)
+@group.get("/jobs/{id}", role="viewer")
+async def get_job(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Job:
+    """Describe one job, array or workflow."""
+    found = await with_usage(backend, [await jobs.get_job(backend, id)])
+    return visible_jobs(caller, found)[0]
 
 
-@router.post("/jobs/{id}/{action}")
-async def change(request: Request, id: str, action: str) -> Response:
-    backend, caller = backend_of(request), caller_of(request)
-    if action not in ("cancel", "hold", "release", "rescue"):
+@group.get("/jobs/{id}/why", role="viewer")
+async def why(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Explanation:
+    """Explain why a job waits, is held or has failed."""
+    explanation = await with_pools(backend, caller, await jobs.explain_job(backend, id))
+    if caller.is_operator:
+        return explanation
+    return visible_explanation(caller, await jobs.get_job(backend, explanation.id), explanation)
+
+
+@group.get("/jobs/{id}/waited", role="viewer")
+async def waited(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Wait:
+    """Break a job's wait down by cause.
+
+    The status is 409 for an array or a job that has not started, and 500 if its events take over 10 seconds to read.
+    """
+    return await break_down_wait(backend, caller, id)
+
+
+@fields_of(EventQuery, without=("job", "type", "told"))
+class EventQueryInput(RouteInput):
+    """Which of a job's events to send."""
+
+
+@group.get("/jobs/{id}/story", role="viewer", media_types=(JSON_LINES,))
+async def story(
+    id: JobId, query: Annotated[EventQueryInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> Response:
+    """Stream a job's events, each with a `text` that says it in words.
+
+    The samples of its usage are left out.
+    """
+    types = frozenset(kind for kind in event_types() if not is_sample(kind))
+    of_job = EventQuery(**dict(query), job=id, type=types, told=True)
+    return StreamedResponse(partial(send_events, backend, caller, of_job), JSON_LINES)
+
+
+@group.get("/jobs/{id}/logs", role="viewer", media_types=(BYTES, JSON_LINES))
+async def logs(
+    id: JobId, query: Annotated[LogQuery, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> Response:
+    """Stream a job's output.
+
+    The reply is the bare bytes, and breaks off where some are missing. With `pieces=true` it is JSON Lines of
+    `{job, attempt, data, missing, cause, path, cursor}`, where `data` is URL-safe base64 and `cursor` resumes after the
+    piece. A `cause` with no `missing` stands for a workflow's job whose record has expired.
+    """
+    return StreamedResponse(partial(send_logs, backend, caller, id, query), JSON_LINES if query.pieces else BYTES)
+
+
+JobAction = Literal["cancel", "hold", "release", "rescue"]
+
+
+def _check_action(action: str) -> str:
+    if action not in get_args(JobAction):
         raise NotFound(f"{action!r} is not an action; use cancel, hold, release or rescue")
-    if not caller.is_operator:
-        check = caller.check_rescuing if action == "rescue" else caller.check_changing
-        check(await backend.ask(GetJob(job=_checked(id))))
+    return action
+
+
+@fields_of(ChangeJob, without=("job", "action", "user"))
+class ChangeJobInput(RouteInput):
+    """A `key` makes a cancel, a hold or a release safe to send again."""
+
+
+@group.post("/jobs/{id}/{action}", role="user")
+async def change(
+    id: JobId,
+    action: Annotated[JobAction, BeforeValidator(_check_action)],
+    body: Annotated[ChangeJobInput, Body(default_factory=ChangeJobInput)],
+    backend: CurrentBackend,
+    caller: CurrentCaller,
+) -> Changed:
+    """Cancel, hold, release or rescue a job.
+
+    Only its owner or an operator may. The body can be left out.
+    """
     if action == "rescue":
-        return reply(await workflows.rescue_jobs(backend, _checked(id)))
-    given = await read_object(request) if request.headers.get("content-length", "0") != "0" else {}
-    command = parse(ChangeJob, given | {"job": _checked(id), "action": action, "user": caller.name})
-    return reply(await workflows.change(backend, command))
-
-
-def _checked(id: str) -> str:
-    return job_id(*parse_job_id(id))
+        if not caller.is_operator:
+            caller.check_may_rescue(await jobs.get_job(backend, id))
+        return await job_changes.rescue_jobs(backend, id)
+    if not caller.is_operator:
+        caller.check_may_change(await jobs.get_job(backend, id))
+    return await job_changes.change_job(backend, ChangeJob(**dict(body), job=id, action=action, user=caller.name))

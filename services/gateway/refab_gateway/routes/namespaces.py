@@ -1,38 +1,60 @@
-"""Namespaces, and the scheduling policy."""
+"""The routes for namespaces and for the scheduling policy."""
 
-from fastapi import APIRouter, Request, Response
+from pydantic import field_validator
 
+from refab_common.contracts.base import Done
 from refab_common.contracts.policy import Namespace
-from refab_common.contracts.requests.scheduler import GetPolicy, ListNamespaces, RemoveNamespace, SetNamespace
-from refab_gateway.backend import backend_of
-from refab_gateway.http.io import parse, read_object, reply
+from refab_common.contracts.requests.scheduler import (
+    GetPolicy,
+    ListNamespaces,
+    Namespaces,
+    PolicyView,
+    RemoveNamespace,
+    SetNamespace,
+)
+from refab_common.validation import checked
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.routes.parameters import CurrentBackend
 
-router = APIRouter()
+group = RouteGroup("Cluster")
 
 
-@router.get("/namespaces")
-async def namespaces(request: Request) -> Response:
-    return reply(await backend_of(request).ask(ListNamespaces()))
+@group.get("/namespaces", role="viewer")
+async def namespaces(backend: CurrentBackend) -> Namespaces:
+    """List namespaces."""
+    return await backend.ask(ListNamespaces())
 
 
-@router.post("/namespaces/{name}")
-async def set_namespace(request: Request, name: str) -> Response:
-    """Changes the fields that are given. A null lifts a limit."""
-    backend, changes = backend_of(request), await read_object(request)
+@fields_of(Namespace, without=("name",))
+class NamespaceInput(RouteInput):
+    """The limits to change. Null lifts a limit, and those that are left out stay as they are."""
+
+    @field_validator("require", mode="before", check_fields=False)
+    @classmethod
+    def _null_is_empty(cls, selectors: object) -> object:
+        return () if selectors is None else selectors
+
+
+@group.post("/namespaces/{name}", role="operator")
+async def set_namespace(name: str, body: NamespaceInput, backend: CurrentBackend) -> Namespace:
+    """Make a namespace, or change its limits."""
     async with backend.changing_namespaces:
         known = (await backend.ask(ListNamespaces())).namespaces
         old = next((dict(namespace) for namespace in known if namespace.name == name), {})
-        fields = {field: old.get(field) for field in Namespace.model_fields} | changes | {"name": name}
-        given = {key: value for key, value in fields.items() if value is not None or key not in Namespace.model_fields}
-        return reply(await backend.ask(SetNamespace(namespace=parse(Namespace, given))))
+        kept = {field: value for field, value in old.items() if field in Namespace.model_fields}
+        fields = kept | body.model_dump(exclude_unset=True) | {"name": name}
+        return await backend.ask(SetNamespace(namespace=checked(Namespace, **fields)))
 
 
-@router.post("/namespaces/{name}/remove")
-async def remove_namespace(request: Request, name: str) -> Response:
-    async with (backend := backend_of(request)).changing_namespaces:
-        return reply(await backend.ask(RemoveNamespace(name=name)))
+@group.post("/namespaces/{name}/remove", role="operator")
+async def remove_namespace(name: str, backend: CurrentBackend) -> Done:
+    """Remove a namespace."""
+    async with backend.changing_namespaces:
+        return await backend.ask(RemoveNamespace(name=name))
 
 
-@router.get("/policy")
-async def policy(request: Request) -> Response:
-    return reply(await backend_of(request).ask(GetPolicy()))
+@group.get("/policy", role="viewer")
+async def policy(backend: CurrentBackend) -> PolicyView:
+    """List the scheduler's plugins, with their weights and options."""
+    return await backend.ask(GetPolicy())

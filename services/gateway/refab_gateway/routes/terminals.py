@@ -1,38 +1,62 @@
-"""A running job's terminal, relayed to its worker."""
+"""The routes that relay a running job's terminal to and from its worker."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
 
-from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests.scheduler import GetJob
+from fastapi import Query
+
+from refab_common.contracts.base import Done
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import Forbidden, Refused
-from refab_gateway.auth.callers import caller_of
-from refab_gateway.backend import backend_of
-from refab_gateway.http.io import parse, query_of, read_object, reply
+from refab_gateway.auth.callers import Caller
+from refab_gateway.backend import Backend
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.queries.jobs import get_job
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
 
-router = APIRouter()
-
-
-@router.get("/jobs/{id}/terminal")
-async def read(request: Request, id: str) -> Response:
-    backend, query = backend_of(request), parse(ReadTerminal, query_of(request) | {"job": job_id(*parse_job_id(id))})
-    if worker := await _worker_of(request, query.job):
-        return reply(await backend.ask(query, service=worker))
-    return reply(TerminalChunk(data=b"", offset=query.offset, ended=True))
+group = RouteGroup("Jobs")
 
 
-@router.post("/jobs/{id}/terminal")
-async def write(request: Request, id: str) -> Response:
-    keys = parse(WriteTerminal, await read_object(request) | {"job": job_id(*parse_job_id(id))}, as_json=True)
-    if worker := await _worker_of(request, keys.job):
-        return reply(await backend_of(request).ask(keys, service=worker))
-    raise Refused(f"job {keys.job} no longer runs")
+@fields_of(ReadTerminal, without=("job",))
+class ReadTerminalInput(RouteInput):
+    """Where to go on reading, and for how many seconds to wait for output."""
 
 
-async def _worker_of(request: Request, id: str) -> str | None:
-    """None once the job no longer runs."""
-    job = await backend_of(request).ask(GetJob(job=id))
-    if job.owner != caller_of(request).name:
+@group.get("/jobs/{id}/terminal", role="user")
+async def read(
+    id: JobId, query: Annotated[ReadTerminalInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> TerminalChunk:
+    """Read a job's terminal.
+
+    Only the job's owner may. The reply waits for output for `patience` seconds, which may be up to 2.
+    """
+    if worker := await _worker_of(backend, caller, id):
+        return await backend.ask(ReadTerminal(**dict(query), job=id), service=worker)
+    return TerminalChunk(data=b"", offset=query.offset, ended=True)
+
+
+@fields_of(WriteTerminal, without=("job",))
+class WriteTerminalInput(RouteInput):
+    """Keys in URL-safe base64, a new size as rows and columns, or both."""
+
+    model_config = WriteTerminal.model_config
+
+
+@group.post("/jobs/{id}/terminal", role="user")
+async def write(id: JobId, body: WriteTerminalInput, backend: CurrentBackend, caller: CurrentCaller) -> Done:
+    """Type on a job's terminal.
+
+    Only the job's owner may. `offset` counts the bytes typed before, so a repeated request types nothing twice.
+    """
+    if worker := await _worker_of(backend, caller, id):
+        return await backend.ask(WriteTerminal(**dict(body), job=id), service=worker)
+    raise Refused(f"job {id} no longer runs")
+
+
+async def _worker_of(backend: Backend, caller: Caller, id: str) -> str | None:
+    """The name on the bus of the worker that runs the job, or None once the job no longer runs."""
+    job = await get_job(backend, id)
+    if job.owner != caller.name:
         raise Forbidden(f"job {id} belongs to {job.owner}, and only its owner may use its terminal")
     if not job.spec.terminal:
         raise Refused(f"job {id} has no terminal; `refab run --pty` starts a job that has one")

@@ -1,37 +1,55 @@
-"""What jobs have used."""
+"""The routes that report the memory and CPU time that jobs have used."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
 
-from refab_common.contracts.jobs import job_id, parse_job_id
+from fastapi import Query
+from pydantic import Field
+
+from refab_common.contracts.base import Text
 from refab_common.contracts.requests.monitor import GetProfile, GetSeries
-from refab_common.contracts.requests.scheduler import GetJob
+from refab_common.contracts.usage import Profile, Series
 from refab_common.contracts.workflows import Describe
 from refab_common.errors import BadInput, NotFound
 from refab_common.units import plural
-from refab_gateway.auth.callers import caller_of
-from refab_gateway.backend import backend_of
-from refab_gateway.http.io import parse, query_of, reply
-from refab_gateway.queries.workflows import stands_for_nodes
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.queries.jobs import get_job, is_workflow_or_node
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
 
-router = APIRouter()
+group = RouteGroup("Jobs")
 
 
-@router.get("/jobs/{id}/usage")
-async def series(request: Request, id: str) -> Response:
-    backend = backend_of(request)
-    job = await backend.ask(GetJob(job=job_id(*parse_job_id(id))))
+@fields_of(GetSeries, without=("job",))
+class GetSeriesInput(RouteInput):
+    """Which attempt to report. By default it is the last."""
+
+    attempt: int | None = Field(default=None, ge=1, lt=2**31)
+
+
+@group.get("/jobs/{id}/usage", role="viewer")
+async def series(id: JobId, query: Annotated[GetSeriesInput, Query()], backend: CurrentBackend) -> Series:
+    """Report an attempt's memory and CPU time as they developed."""
+    job = await get_job(backend, id)
     if job.counts:
         raise BadInput(f"job {job.id} is an array; name one of its jobs, as {job.id}.INDEX")
-    query = parse(GetSeries, {"attempt": max(1, len(job.attempts)), **query_of(request), "job": job.id})
-    if query.attempt > len(job.attempts):
+    attempt = query.attempt or max(1, len(job.attempts))
+    if attempt > len(job.attempts):
         raise NotFound(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
-    if stands_for_nodes(job) and (current := (await backend.ask(Describe(id=job.id))).current):
-        query = query.model_copy(update={"job": current})
-    return reply(await backend.ask(query))
+    job_of_node = (await backend.ask(Describe(id=job.id))).current if is_workflow_or_node(job) else None
+    return await backend.ask(GetSeries(job=job_of_node or job.id, attempt=attempt))
 
 
-@router.get("/usage")
-async def profile(request: Request) -> Response:
-    backend = backend_of(request)
-    query = parse(GetProfile, {"owner": caller_of(request).name, **query_of(request)})
-    return reply(await backend.ask(query))
+@fields_of(GetProfile)
+class GetProfileInput(RouteInput):
+    """The jobs' name and their owner, who by default is the caller."""
+
+    owner: Text | None = None
+
+
+@group.get("/usage", role="viewer")
+async def profile(
+    query: Annotated[GetProfileInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> Profile:
+    """Report what a user's jobs of one name usually use."""
+    owner = caller.name if query.owner is None else query.owner
+    return await backend.ask(GetProfile(**dict(query) | {"owner": owner}))

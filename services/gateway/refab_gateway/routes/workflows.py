@@ -1,133 +1,196 @@
-"""Submitting and rescuing workflows, and their graphs."""
+"""The routes that submit, list and rescue workflows.
 
-from fastapi import APIRouter, Request, Response
+A graph can be too large for one request. The client sends its nodes in parts to a draft, and then starts the draft.
+"""
+
+from typing import Annotated
+
+from fastapi import Query
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
-from refab_common.contracts.base import Done, UserModel
-from refab_common.contracts.jobs import job_id, parse_job_id
-from refab_common.contracts.requests.scheduler import GetJob, ReserveId
+from refab_common.contracts.base import Done
+from refab_common.contracts.jobs import parse_job_id
+from refab_common.contracts.requests.scheduler import Changed, Reserved, ReserveId
 from refab_common.contracts.workflows import (
     AddNodes,
     GetGraph,
+    Graph,
     ListWorkflows,
     Node,
     PrepareTask,
     RescueWorkflow,
     StartWorkflow,
     Task,
+    Workflows,
     WorkflowView,
 )
 from refab_common.errors import BadInput
 from refab_common.graphs import in_parts
-from refab_gateway.auth.callers import Caller, caller_of
-from refab_gateway.auth.privacy import shown_graph, shown_workflow
-from refab_gateway.backend import Backend, backend_of
+from refab_gateway.auth.callers import Caller
+from refab_gateway.auth.privacy import visible_graph, visible_workflow
+from refab_gateway.backend import Backend
 from refab_gateway.filestore.environments import load_environment, store_environment
-from refab_gateway.http.io import parse, query_of, read_object, reply
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
+from refab_gateway.queries.jobs import get_job
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
 
-router = APIRouter()
+group = RouteGroup("Workflows")
 
 
-class _Part(UserModel):
+@fields_of(ReserveId, without=("owner",))
+class ReserveIdInput(RouteInput):
+    """The namespace that the job or workflow will be submitted to."""
+
+    namespace: RequestedNamespace = None
+    claim: SkipJsonSchema[str | None] = None
+
+
+@group.post("/ids", role="user")
+async def reserve_id(body: ReserveIdInput, backend: CurrentBackend, caller: CurrentCaller) -> Reserved:
+    """Reserve an id for a workflow, or for a job that must know its id beforehand."""
+    namespace = caller.choose_namespace(body.namespace)
+    return await backend.ask(ReserveId(owner=caller.name, namespace=namespace, claim=body.claim))
+
+
+class AddNodesInput(RouteInput):
+    """One part of a graph. For a rescue, `workflow` names the one whose environment the nodes inherit."""
+
     part: int = Field(default=0, ge=0, lt=10**6)
     nodes: tuple[Node, ...] = Field(max_length=5000)
+    environment: Environment = None
     workflow: str | None = None
-    """For a rescue: the nodes' own variables go on top of this one's environment."""
+
+
+@group.post("/drafts/{draft}", role="user")
+async def add_nodes(draft: str, body: AddNodesInput, backend: CurrentBackend, caller: CurrentCaller) -> Done:
+    """Add nodes to the draft of a workflow.
+
+    Make up the draft's name from up to 64 letters and digits.
+    """
+    environment = await store_environment(backend.files, body.environment)
+    if body.workflow:
+        rescued = await _get_workflow(backend, body.workflow)
+        caller.check_may_change(rescued)
+        environment = rescued.environment
+    nodes = [await _prepare_node(backend, caller, node, environment) for node in body.nodes]
+    for number, links in enumerate(in_parts(nodes)):
+        await backend.ask(AddNodes(draft=_draft_key(caller, draft), part=f"{body.part:06}.{number:04}", links=links))
+    return Done()
+
+
+@fields_of(StartWorkflow, without=("owner", "unix_user"))
+class StartWorkflowInput(RouteInput):
+    """The reserved id, the draft, and the number of nodes that the draft must have."""
+
+    keys_from_token = ("owner", "unix_user")
+
+    namespace: RequestedNamespace = None
+    environment: Environment = None
+    draft: str
+
+
+@group.post("/workflows", role="user")
+async def start(body: StartWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
+    """Start a draft as a workflow."""
+    filled_in = {
+        "namespace": caller.choose_namespace(body.namespace),
+        "draft": _draft_key(caller, body.draft),
+        "environment": await store_environment(backend.files, body.environment),
+    }
+    command = StartWorkflow(**dict(body) | filled_in, owner=caller.name, unix_user=caller.unix_user)
+    parse_job_id(command.id)  # An empty id would make the next request reserve a new one, instead of checking it.
+    await backend.ask(ReserveId(owner=caller.name, namespace=command.namespace, claim=command.id))
+    return await backend.ask(command)
+
+
+@group.get("/workflows", role="viewer")
+async def list_workflows(
+    query: Annotated[ListWorkflows, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> Workflows:
+    """List workflows."""
+    page = await backend.ask(query)
+    return Workflows(workflows=tuple(visible_workflow(caller, view) for view in page.workflows), next=page.next)
+
+
+@fields_of(GetGraph, without=("id",))
+class GetGraphInput(RouteInput):
+    """Which page of the graph to give. Pass the `next` of one page as `after` for the following one."""
+
+
+@group.get("/workflows/{id}/graph", role="viewer")
+async def graph(
+    id: str, query: Annotated[GetGraphInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+) -> Graph:
+    """List a workflow's nodes and edges."""
+    page = await backend.ask(GetGraph(**dict(query), id=_workflow_id(id)))
+    return visible_graph(caller, page.workflow or await _get_workflow(backend, id), page)
+
+
+@fields_of(RescueWorkflow, without=("id", "namespaces"))
+class RescueWorkflowInput(RouteInput):
+    """A `draft` replaces the workflow's graph. Nodes that have succeeded are recognised by their names."""
+
+    draft: str | None = None
+
+
+@group.post("/workflows/{id}/rescue", role="user")
+async def rescue(id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
+    """Run the nodes of a workflow that failed or never ran."""
+    draft = body.draft and _draft_key(caller, body.draft)
+    namespaces = None if caller.is_operator else caller.user.namespaces
+    command = RescueWorkflow(**dict(body) | {"draft": draft}, id=_workflow_id(id), namespaces=namespaces)
+    if not caller.is_operator:
+        caller.check_may_rescue(await get_job(backend, command.id))
+    return await backend.ask(command)
+
+
+async def _prepare_node(backend: Backend, caller: Caller, node: Node, environment: str | None) -> Node:
+    tasks = [task for task in (node.pre, node.job, node.post) if task]
+    if any(task.environment or task.spec.image or task.spec.after or task.spec.terminal for task in tasks):
+        raise BadInput(f"the node {node.name}: a job in a workflow has no environment, spec.image, after or terminal")
+    for task in tasks:
+        check_image_path(backend, task.spec, task.image)
+    prepared = {
+        step: await prepare_task(backend, PrepareTask(owner=caller.name, task=task, environment=environment))
+        for step, task in node.unprepared().items()
+    }
+    return node.model_copy(update=prepared) if prepared else node
 
 
 async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
-    """Also for the jobs that the workflow service reads from files, which no request has shown."""
-    task, owner = query.task, Caller(backend.accounts.user(query.owner))
+    """Checks that the owner may run one of a workflow's jobs, looks up its image and stores its variables.
+
+    The workflow service asks for this too, for the jobs that it reads from files.
+    """
+    task = query.task
+    owner = Caller(backend.accounts.user(query.owner))
     if task.namespace:
-        owner.check_submitting(task.namespace)
+        owner.check_may_submit(task.namespace)
     await backend.holdings.check_inputs(owner, task.spec)
-    spec = await with_image(backend, owner, task.spec, task.image, waits=True) if task.image else task.spec
-    inherited = await load_environment(backend.files, query.environment if task.env and task.export == "all" else None)
-    digest = await store_environment(backend.files, task.env and inherited | task.env)
-    return task.model_copy(update={"spec": spec, "env": {}, "image": None, "environment": digest})
+    spec = await with_image(backend, owner, task.spec, task.image, may_be_path=True) if task.image else task.spec
+    variables = task.env
+    if variables and task.export == "all":
+        variables = await load_environment(backend.files, query.environment) | variables
+    environment = await store_environment(backend.files, variables)
+    return task.model_copy(update={"spec": spec, "env": {}, "image": None, "environment": environment})
 
 
-@router.post("/ids")
-async def reserve_id(request: Request) -> Response:
-    caller, fields = caller_of(request), await read_object(request)
-    asked = parse(ReserveId, fields | {"owner": caller.name, "namespace": caller.namespace_of(fields)})
-    return reply(await backend_of(request).ask(asked))
-
-
-@router.post("/drafts/{draft}")
-async def add_nodes(request: Request, draft: str) -> Response:
-    backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
-    environment = await store_environment(backend.files, fields.pop("environment", None))
-    part, nodes = parse(_Part, fields), []
-    if part.workflow:
-        caller.check_changing(known := await _view(backend, part.workflow))
-        environment = known.environment
-    for node in part.nodes:
-        tasks = [task for task in (node.pre, node.job, node.post) if task]
-        if any(task.environment or task.spec.image or task.spec.after or task.spec.terminal for task in tasks):
-            raise BadInput(
-                f"the node {node.name}: a job in a workflow has no environment, spec.image, after or terminal"
-            )
-        for task in tasks:
-            check_image_path(backend, task.spec, task.image)
-        prepared = {
-            step: await prepare_task(backend, PrepareTask(owner=caller.name, task=task, environment=environment))
-            for step, task in node.unprepared().items()
-        }
-        nodes.append(node.model_copy(update=prepared) if prepared else node)
-    for at, links in enumerate(in_parts(nodes)):
-        await backend.ask(AddNodes(draft=_draft(caller, draft), part=f"{part.part:06}.{at:04}", links=links))
-    return reply(Done())
-
-
-@router.post("/workflows")
-async def start(request: Request) -> Response:
-    backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
-    own = caller.stamp(fields) | {"draft": _draft(caller, str(fields.get("draft")))}
-    environment = await store_environment(backend.files, fields.get("environment"))
-    command = parse(StartWorkflow, fields | own | {"environment": environment})
-    parse_job_id(command.id)  # An empty one would claim nothing, and so pass.
-    claim = ReserveId(owner=caller.name, namespace=command.namespace, claim=command.id)
-    await backend.ask(claim)
-    return reply(await backend.ask(command))
-
-
-@router.post("/workflows/{id}/rescue")
-async def rescue(request: Request, id: str) -> Response:
-    backend, caller, fields = backend_of(request), caller_of(request), await read_object(request)
-    draft = fields.get("draft") and _draft(caller, str(fields["draft"]))
-    namespaces = None if caller.is_operator else caller.user.namespaces
-    asked = parse(RescueWorkflow, fields | {"id": _checked(id), "draft": draft, "namespaces": namespaces})
-    if not caller.is_operator:
-        caller.check_rescuing(await backend.ask(GetJob(job=asked.id)))
-    return reply(await backend.ask(asked))
-
-
-@router.get("/workflows")
-async def list_workflows(request: Request) -> Response:
-    page = await backend_of(request).ask(parse(ListWorkflows, query_of(request)))
-    shown = tuple(shown_workflow(caller_of(request), view) for view in page.workflows)
-    return reply(page.model_copy(update={"workflows": shown}))
-
-
-@router.get("/workflows/{id}/graph")
-async def graph(request: Request, id: str) -> Response:
-    page = await (backend := backend_of(request)).ask(parse(GetGraph, query_of(request) | {"id": _checked(id)}))
-    return reply(shown_graph(caller_of(request), page.workflow or await _view(backend, id), page))
-
-
-async def _view(backend: Backend, id: str) -> WorkflowView:
-    view = (await backend.ask(GetGraph(id=_checked(id), limit=0))).workflow
-    assert view
+async def _get_workflow(backend: Backend, id: str) -> WorkflowView:
+    view = (await backend.ask(GetGraph(id=_workflow_id(id), limit=0))).workflow
+    assert view  # The first page of a graph always has it.
     return view
 
 
-def _checked(id: str) -> str:
-    return job_id(parse_job_id(id)[0], None)
+def _workflow_id(id: str) -> str:
+    """The id of a node, such as 42.7, stands for its workflow, 42."""
+    return str(parse_job_id(id)[0])
 
 
-def _draft(caller: Caller, name: str) -> str:
+def _draft_key(caller: Caller, name: str) -> str:
+    """Each user's drafts are kept apart, so that nobody can add nodes to another's."""
     if not (name.isascii() and name.isalnum() and len(name) <= 64):
         raise BadInput("draft: make up a name of up to 64 letters and digits")
     return f"{caller.name}/{name}"

@@ -33,7 +33,8 @@ function folded(summary, content) {
   return details;
 }
 
-function describe({ method, path, summary, parameters, requestBody, responses, "x-role": role }, schemas) {
+function describe(operation, schemas) {
+  const { method, path, summary, description, parameters = [], requestBody, responses, "x-role": role } = operation;
   function typeOf(schema) {
     const name = schema.$ref?.split("/").at(-1);
     if (name) return folded(name, () => propertiesOf(schemas[name]));
@@ -69,6 +70,7 @@ function describe({ method, path, summary, parameters, requestBody, responses, "
     h("span", { class: "note" }, summary),
   ];
   return folded(heading, () => [
+    description && note(description),
     note(role === "anyone" ? "It takes no user's token." : `The least role is ${role}.`),
     parameters.length > 0 && [h("h3", {}, "Parameters"), listed(parameters)],
     requestBody && contentOf("Body", requestBody),

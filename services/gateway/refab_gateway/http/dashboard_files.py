@@ -1,8 +1,9 @@
-"""The dashboard's files. They hold no data, so they need no token; all that the page then asks for does."""
+"""Serves the dashboard's files. They hold no data, so they need no token. The requests that the page makes do."""
 
 from pathlib import Path
 
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 FOLDER = Path(__file__).parents[1] / "dashboard"
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -18,8 +19,14 @@ _HEADERS = {
 }
 
 
-def load_pages() -> dict[str, Response]:
-    """By their paths. No part of a request ever names a file."""
+def serve_dashboard(app: ASGIApp) -> ASGIApp:
+    """The files are read once, here, so no part of a request ever names a file on the disk."""
     files = {f"/dashboard/{file.relative_to(FOLDER)}": file for file in FOLDER.rglob("*") if file.suffix in _TYPES}
     files["/"] = files.pop("/dashboard/index.html")
-    return {path: Response(file.read_bytes(), 200, _HEADERS, _TYPES[file.suffix]) for path, file in files.items()}
+    pages = {path: Response(file.read_bytes(), 200, _HEADERS, _TYPES[file.suffix]) for path, file in files.items()}
+
+    async def app_with_dashboard(scope: Scope, receive: Receive, send: Send) -> None:
+        page = pages.get(scope["path"]) if scope["method"] in ("GET", "HEAD") else None
+        await (page or app)(scope, receive, send)
+
+    return app_with_dashboard

@@ -1,0 +1,48 @@
+"""Finds the user behind each request's token, before the request reaches a route."""
+
+from collections.abc import Container
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from refab_common.errors import RefabError, Refused
+from refab_gateway.auth.accounts import Accounts
+from refab_gateway.auth.callers import CALLER
+from refab_gateway.http.io import error_reply
+
+
+class _AccessWithdrawn(Exception):
+    """The token was revoked, or its user was changed, while a reply was being streamed."""
+
+
+def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str]) -> ASGIApp:
+    """Refuses a request without a valid token, even one for a route that does not exist, unless its path is open.
+
+    The token is checked again before each piece of a streamed reply, so that revoking it also ends its streams.
+    """
+
+    async def guarded_app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in open_paths:
+            return await app(scope, receive, send)
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        secret = given if scheme.lower() == b"bearer" else b""
+        try:
+            caller = scope[CALLER] = accounts.identify(secret)
+        except RefabError as error:
+            refusal = error_reply(error, 401 if isinstance(error, Refused) else None)
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            return await refusal(scope, receive, send)
+
+        async def send_while_allowed(message: Message) -> None:
+            try:
+                if message.get("more_body") and accounts.identify(secret) != caller:
+                    raise _AccessWithdrawn
+            except RefabError:
+                raise _AccessWithdrawn from None
+            await send(message)
+
+        try:
+            await app(scope, receive, send_while_allowed)
+        except* _AccessWithdrawn:
+            pass  # The connection is cut. A client that asks again is told why, or goes on with its new rights.
+
+    return guarded_app

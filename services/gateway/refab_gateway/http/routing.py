@@ -1,0 +1,144 @@
+"""How a route is declared: once, with its path, its least role, its typed parameters and its reply."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Literal, TypeVar
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+
+from refab_common.contracts.api.accounts import Role
+from refab_common.contracts.base import Model
+from refab_gateway.auth.callers import CALLER
+from refab_gateway.http.inputs import check_keys
+from refab_gateway.http.io import BYTES, Failure, read_json_object
+
+PREFIX = "/api/v1"
+
+LeastRole = Role | Literal["anyone"]
+"""A route for `anyone` takes no user's token. Its path must have no parameters."""
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+
+class ApiRoute(APIRoute):
+    """A FastAPI route that states the least role that may call it. It cannot be made without one.
+
+    FastAPI would read a body of any size before it runs a route's dependencies. This class therefore checks the role
+    first, and then reads the body itself, within the limits. FastAPI validates the input and serialises the reply.
+
+    The first line of the endpoint's docstring is the route's summary, and the rest is its description.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        endpoint: Callable[..., Any],
+        *,
+        role: LeastRole,
+        media_types: tuple[str, ...] = (),
+        takes_bytes: bool = False,
+        authenticate: Callable[[Request], Awaitable[object]] | None = None,
+        **options: Any,
+    ) -> None:
+        """`media_types` describes a reply that is not a model, and `takes_bytes` a body that the endpoint streams.
+
+        `authenticate` checks a credential other than a user's token, before the body is read.
+        """
+        self.role = role
+        self.media_types = media_types
+        self.takes_bytes = takes_bytes
+        self._authenticate = authenticate
+        extra: dict[str, Any] = {"x-role": role}
+        if takes_bytes:
+            extra["requestBody"] = {"required": True, "content": {BYTES: {}}}
+        if role == "anyone" and not authenticate:
+            extra["security"] = []
+        if media_types:
+            options["response_class"] = Response
+        summary, _, description = inspect.cleandoc(endpoint.__doc__ or "").partition("\n")
+        super().__init__(
+            path,
+            endpoint,
+            summary=summary.removesuffix("."),
+            response_description="Done",
+            responses={
+                200: {"content": {media_type: {} for media_type in media_types}},
+                "default": {"description": "Refused, or failed", "model": Failure},
+            },
+            openapi_extra=extra,
+            strict_content_type=False,
+            **options,
+        )
+        self.description = description.strip()
+
+    @property
+    def label(self) -> str:
+        """The method and the path without the API's prefix, such as `GET /jobs/{id}`."""
+        return f"{min(self.methods or ())} {self.path_format.removeprefix(PREFIX)}"
+
+    @property
+    def input_model(self) -> type[Model] | None:
+        """The model of the route's JSON body or, if it has none, of its query string."""
+        for field in [self.body_field] if self.body_field else self.dependant.query_params:
+            annotation = field.field_info.annotation
+            if isinstance(annotation, type) and issubclass(annotation, Model):
+                return annotation
+        return None
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        call_endpoint = super().get_route_handler()
+        model = self.input_model
+
+        async def handle(request: Request) -> Response:
+            if self.role != "anyone":
+                request.scope[CALLER].check_role(self.role)
+            if self._authenticate:
+                await self._authenticate(request)
+            if model and self.body_field:
+                is_empty = request.headers.get("content-length", "0") == "0"
+                is_left_out = is_empty and not self.body_field.field_info.is_required()
+                fields = {} if is_left_out else await read_json_object(request)
+                check_keys(model, fields.keys())
+                request = _ParsedRequest(request, fields)
+            elif model:
+                check_keys(model, request.query_params.keys())
+            return await call_endpoint(request)
+
+        return handle
+
+
+class _ParsedRequest(Request):
+    """A request whose body has been read. It has no Content-Type, so FastAPI takes the body for JSON."""
+
+    def __init__(self, request: Request, fields: dict[str, Any]) -> None:
+        headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+        super().__init__({**request.scope, "headers": headers}, request.receive)
+        self._fields = fields
+
+    async def body(self) -> bytes:
+        return b"{}"  # FastAPI only looks at whether there is one.
+
+    async def json(self) -> dict[str, Any]:
+        return self._fields
+
+
+class RouteGroup:
+    """The routes of one module, which the OpenAPI document lists under one tag. `ApiRoute` describes the options."""
+
+    def __init__(self, tag: str) -> None:
+        self._tag = tag
+        self.routes: list[ApiRoute] = []
+
+    def get(self, path: str, *, role: LeastRole, **options: Any) -> Callable[[Endpoint], Endpoint]:
+        return self._add("GET", path, role=role, **options)
+
+    def post(self, path: str, *, role: LeastRole, **options: Any) -> Callable[[Endpoint], Endpoint]:
+        return self._add("POST", path, role=role, **options)
+
+    def _add(self, method: str, path: str, prefix: str = PREFIX, **options: Any) -> Callable[[Endpoint], Endpoint]:
+        def add(endpoint: Endpoint) -> Endpoint:
+            self.routes.append(ApiRoute(prefix + path, endpoint, methods=[method], tags=[self._tag], **options))
+            return endpoint
+
+        return add

@@ -1,0 +1,90 @@
+"""The commands on jobs that take several requests, because they may involve both the scheduler and a workflow."""
+
+import asyncio
+
+from refab_common.contracts.jobs import State
+from refab_common.contracts.requests.scheduler import Changed, ChangeJob, FindRescuable, SubmitJob, Submitted
+from refab_common.contracts.workflows import ChangeWorkflow, Describe
+from refab_common.errors import NotFound, Refused
+from refab_gateway.backend import Backend
+from refab_gateway.queries.jobs import get_job, is_workflow_or_node
+
+ENDED = ("succeeded", "failed", "cancelled")
+SUBMIT_TRIES = 5
+
+
+async def change_job(backend: Backend, command: ChangeJob) -> Changed:
+    """Cancels, holds or releases a job, an array, a whole workflow, or the current job of a workflow's node."""
+    try:
+        return await backend.ask(command)
+    except Refused:
+        job = await get_job(backend, command.job)
+        if not is_workflow_or_node(job):
+            raise
+    if job.id == job.workflow:
+        return await backend.ask(ChangeWorkflow(id=job.id, action=command.action, user=command.user, key=command.key))
+    if current := (await backend.ask(Describe(id=job.id))).current:
+        # This is tried even if the node has ended, since the request may repeat the cancel that ended it.
+        try:
+            changed = await backend.ask(command.model_copy(update={"job": current}))
+            return Changed(id=job.id, jobs=changed.jobs)
+        except Refused:
+            if job.state not in ENDED:
+                raise
+    raise Refused(f"the node {job.id} has no job under way; `refab {command.action} {job.workflow}` is for them all")
+
+
+async def submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitted:
+    """Submits a job that waits for others, and tells the scheduler how those that have ended did so.
+
+    The scheduler refuses the job if one of them has ended since it was looked up, or is a workflow that the scheduler
+    has not heard of yet. Both pass quickly, so the submission is tried a few times.
+    """
+    tries = 0
+    while True:
+        ended = await _final_states(backend, command.spec.after, {})
+        try:
+            return await backend.ask(command.model_copy(update={"ended": ended}))
+        except Refused:
+            tries += 1
+            if tries == SUBMIT_TRIES:
+                raise
+        await asyncio.sleep(0.02 * tries)
+
+
+async def rescue_jobs(backend: Backend, id: str) -> Changed:
+    """Queues the failed and cancelled jobs of a submission again. A large array is rescued a part at a time."""
+    count = 0
+    last_index = -1
+    while True:
+        command = await backend.ask(FindRescuable(job=id, after=last_index))
+        ended = await _final_states(backend, command.after, command.ended)
+        rescued = await backend.ask(command.model_copy(update={"ended": ended}))
+        count += rescued.jobs
+        if rescued.is_stale:  # The submission changed between the two requests, so this part is looked up again.
+            continue
+        if command.last is None:
+            break
+        last_index = command.last
+    if not count:
+        raise Refused(f"job {id} has nothing that failed or was cancelled; `refab release` lets a held job run")
+    return Changed(id=id, jobs=count)
+
+
+async def _final_states(backend: Backend, conditions: tuple[str, ...], known: dict[str, State]) -> dict[str, State]:
+    """The state of each job in the conditions, such as `ok:42`, that has ended. `known` has those of expired jobs."""
+    ended: dict[str, State] = {}
+    for condition in conditions:
+        id = condition.partition(":")[2]
+        try:
+            job = await get_job(backend, id)
+        except NotFound as error:
+            if id not in known:
+                raise NotFound(f"cannot wait for job {id}: {error}") from None
+            ended[id] = known[id]
+            continue
+        if is_workflow_or_node(job) and job.id != job.workflow:
+            raise Refused(f"a job cannot wait for the node {job.id}; wait for its job, or for workflow {job.workflow}")
+        if job.state in ENDED:
+            ended[job.id] = job.state
+    return ended

@@ -1,0 +1,140 @@
+"""Answers questions about an id, whether it is that of a job, an array, a workflow or a workflow's node.
+
+Jobs and workflows take their ids from one counter, so an id does not show which it is. The scheduler is asked first,
+which keeps the workflow service off the path of plain jobs. It raises NoRecord for an id that it gave out but has no
+job for. That id belongs to a workflow or to a job that has expired, and only then is the workflow service asked.
+"""
+
+from collections.abc import AsyncIterator
+
+from refab_common.contracts.jobs import Job, parse_job_id
+from refab_common.contracts.requests.scheduler import (
+    AwaitJobs,
+    ExplainJob,
+    Explanation,
+    GetJob,
+    JobPage,
+    ListJobs,
+    Progress,
+)
+from refab_common.contracts.watching import SearchJobs
+from refab_common.contracts.workflows import AwaitWorkflows, Describe, Described, ListMembers
+from refab_common.errors import NoRecord, NotFound
+from refab_gateway.backend import Backend
+from refab_gateway.queries.usage import with_usage
+
+_FIELDS_FROM_NODES_JOB = ("attempts", "exit_code", "peak_memory_bytes", "spec", "namespace")
+
+
+def is_workflow_or_node(job: Job) -> bool:
+    """Workflow 42 and its node 42.7 are shown as jobs. The real jobs of its nodes have other numbers."""
+    return job.workflow == job.id.partition(".")[0]
+
+
+async def get_job(backend: Backend, id: str, retry_timeout: float = 2) -> Job:
+    try:
+        return await backend.ask(GetJob(job=id), retry_timeout=retry_timeout)
+    except NoRecord as no_record:
+        described = await _describe(backend, id, no_record)
+    if not described.current:
+        return described.job
+    try:
+        (latest,) = await with_usage(backend, [await backend.ask(GetJob(job=described.current))])
+    except NotFound:  # A workflow can outlast the records of its jobs.
+        return described.job
+    return described.job.model_copy(update={name: getattr(latest, name) for name in _FIELDS_FROM_NODES_JOB})
+
+
+async def explain_job(backend: Backend, id: str) -> Explanation:
+    try:
+        return await backend.ask(ExplainJob(job=id))
+    except NoRecord as no_record:
+        described = await _describe(backend, id, no_record)
+    if not described.current or described.why.code not in ("queued", "job-held", "running"):
+        return described.why
+    of_job = await backend.ask(ExplainJob(job=described.current))
+    return of_job.model_copy(update={"id": described.why.id, "message": f"job {of_job.id}: {of_job.message}"})
+
+
+async def await_jobs(backend: Backend, query: AwaitJobs) -> Progress:
+    try:
+        return await backend.ask(query)
+    except NoRecord:
+        workflows = await backend.ask(AwaitWorkflows(ids=query.jobs, patience=query.patience))
+        if len(workflows.others) == len(query.jobs):
+            raise
+    if not workflows.others:
+        return Progress(jobs=workflows.jobs, settled=workflows.settled)
+    others = await backend.ask(AwaitJobs(jobs=workflows.others))
+    counts = {state: count + others.jobs[state] for state, count in workflows.jobs.items()}
+    return Progress(jobs=counts, settled=workflows.settled and others.settled)
+
+
+async def list_jobs(backend: Backend, query: ListJobs) -> JobPage:
+    try:
+        return await backend.ask(query)
+    except NoRecord as no_record:
+        if not query.job:
+            raise
+        if not query.after:
+            await _describe(backend, query.job, no_record)  # This raises unless there is such a workflow.
+        return await _list_workflow_jobs(backend, query.job, query)
+
+
+async def search_jobs(backend: Backend, query: SearchJobs) -> JobPage:
+    """Fills one page. The scheduler searches only a part of its history for each request, so it may take several."""
+    jobs: list[Job] = []
+    before = query.before
+    while True:
+        page = await backend.ask(query.model_copy(update={"before": before, "limit": query.limit - len(jobs)}))
+        jobs += page.jobs
+        if page.next is None or len(jobs) == query.limit:
+            return JobPage(jobs=tuple(jobs), next=page.next)
+        before = int(page.next)
+
+
+async def submissions_of(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[str]:
+    """The id of every job or array that a workflow or node has had, beginning with the one that holds job `first`."""
+    after = str(parse_job_id(first)[0] - 1) if first else None
+    while True:
+        members = await backend.ask(ListMembers(id=id, after=after, earlier=True, patience=2 if follow else 0))
+        for submission in members.jobs:
+            yield submission
+        if members.jobs:
+            after = members.jobs[-1]
+        elif members.settled or not follow:
+            return
+
+
+async def _describe(backend: Backend, id: str, no_record: NoRecord) -> Described:
+    """If there is no such workflow either, the scheduler's error says best what became of the id."""
+    try:
+        return await backend.ask(Describe(id=id))
+    except NotFound as error:
+        if "has no node" in str(error):
+            raise
+        raise no_record from None
+
+
+async def _list_workflow_jobs(backend: Backend, id: str, query: ListJobs) -> JobPage:
+    """Lists the jobs of each node's latest try, and after them the nodes that have no job yet."""
+    number, index = parse_job_id(query.after or "0")
+    if number == parse_job_id(id)[0]:  # The last page ended with a node.
+        after = query.after
+    elif index is None:
+        after = str(number)
+    else:  # The last page ended within an array, which may have more jobs.
+        after = str(number - 1)
+    members = await backend.ask(ListMembers(id=id, after=after, limit=query.limit))
+    if members.jobs:
+        page = await backend.ask(query.model_copy(update={"job": None, "among": tuple(map(int, members.jobs))}))
+        return JobPage(jobs=page.jobs, next=page.next or members.jobs[-1])
+    nodes = tuple(node for node in members.unstarted if _matches(node, query))
+    return JobPage(jobs=nodes, next=members.unstarted[-1].id if members.more else None)
+
+
+def _matches(node: Job, query: ListJobs) -> bool:
+    """Applies the query's filters to a node that has no job, as the scheduler applies them to jobs."""
+    wanted = {"state": query.state, "owner": query.user, "namespace": query.namespace, "name": query.name}
+    has_wanted_fields = all(value in (None, getattr(node, field)) for field, value in wanted.items())
+    return has_wanted_fields and not query.tried and node.submitted_at >= (query.since or 0)

@@ -1,0 +1,91 @@
+"""The routes for accelerator devices, their regions and the images that are loaded on them."""
+
+from typing import Literal
+
+from pydantic.json_schema import SkipJsonSchema
+
+from refab_common.contracts.api.replies import Devices
+from refab_common.contracts.base import Done
+from refab_common.contracts.image_builds import AddImageSource, BuildImage, ImageBuildStatus, NewImage
+from refab_common.contracts.requests.accelerator import (
+    AddImage,
+    ChangeImage,
+    ChangeRegions,
+    Images,
+    ListImages,
+    Regions,
+)
+from refab_common.contracts.resources import Image
+from refab_common.errors import BadInput, Refused
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.images.builds import source_of
+from refab_gateway.queries.cluster import all_nodes
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller
+
+group = RouteGroup("Devices")
+
+
+@group.get("/devices", role="viewer")
+async def devices(backend: CurrentBackend) -> Devices:
+    """List devices and their regions."""
+    return Devices(devices=(await all_nodes(backend)).devices)
+
+
+@fields_of(ChangeRegions, without=("user",))
+class ChangeRegionsInput(RouteInput):
+    """Without an `index`, the action applies to all of the device's regions. Only `program` takes an `image`."""
+
+
+@group.post("/regions", role="operator")
+async def change_regions(body: ChangeRegionsInput, backend: CurrentBackend, caller: CurrentCaller) -> Regions:
+    """Pin, unpin, drain, resume or program regions."""
+    command = ChangeRegions(**dict(body), user=caller.name)
+    if (command.action == "program") != bool(command.image):
+        raise BadInput("the action `program`, and no other, takes an image")
+    return await backend.ask(command)
+
+
+@group.get("/images", role="viewer")
+async def images(backend: CurrentBackend, caller: CurrentCaller) -> Images:
+    """List the catalogue's images and your own."""
+    return await backend.ask(ListImages(owner=caller.name))
+
+
+class ImageInput(NewImage):
+    """An image for the catalogue. It has a stored `file`, a `build`, or neither if it is for emulated devices."""
+
+    owner: SkipJsonSchema[str | None] = None
+
+
+@group.post("/images", role="operator")
+async def add_image(body: ImageInput, backend: CurrentBackend, caller: CurrentCaller) -> Image:
+    """Add an image to the catalogue.
+
+    `file` is the digest of a file that was uploaded to `/files`. A `build` in its place describes the image's sources.
+    """
+    image = Image(**dict(body))
+    if image.owner is not None:
+        raise BadInput("an image in the catalogue has no owner; a user's own file comes with a job")
+    if body.build:
+        return await backend.ask(AddImageSource(source=await source_of(backend.files, caller, image, body.build)))
+    if image.file and not await backend.files.claim(image.file):
+        raise Refused(f"the file of image {image.name} is not in the store; upload it to /api/v1/files first")
+    return await backend.ask(AddImage(image=image))
+
+
+@group.post("/images/{name:path}/build", role="operator")
+async def build_image(name: str, backend: CurrentBackend) -> ImageBuildStatus:
+    """Build an image from its sources."""
+    return await backend.ask(BuildImage(image=name))
+
+
+@group.post("/images/{name:path}/{action}", role="user")
+async def change_image(
+    name: str, action: Literal["remove", "resume"], backend: CurrentBackend, caller: CurrentCaller
+) -> Done:
+    """Remove an image, or resume one that is quarantined.
+
+    A user may change only their own images.
+    """
+    return await backend.ask(ChangeImage(image=name, action=action, user=caller.name, own_only=not caller.is_operator))

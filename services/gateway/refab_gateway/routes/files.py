@@ -1,0 +1,70 @@
+"""The routes that upload files to the file store and download them."""
+
+from fastapi import Request, Response
+
+from refab_common.contracts.api.replies import StoredFile
+from refab_common.contracts.base import Digest
+from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.transfers import FindMissingFiles
+from refab_common.limits import LARGEST_IMAGE, LARGEST_JOB_FILE
+from refab_gateway.filestore.store import JOB_FILES
+from refab_gateway.http.io import BYTES, StreamedResponse, Write, read_body
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.queries.jobs import get_job
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
+
+group = RouteGroup("Files")
+
+
+@group.post("/files", role="user", takes_bytes=True)
+async def upload(request: Request, backend: CurrentBackend, caller: CurrentCaller) -> StoredFile:
+    """Store an image's file."""
+    stored = await backend.files.add(read_body(request, LARGEST_IMAGE))
+    await backend.holdings.note(caller, stored.digest)
+    return stored
+
+
+@group.get("/files/{digest}", role="operator", media_types=(BYTES,))
+async def download(digest: Digest, backend: CurrentBackend) -> Response:
+    """Download any stored file by its SHA-256."""
+
+    async def send(write: Write) -> None:
+        async for data in backend.files.chunks(digest):
+            await write(data)
+
+    return StreamedResponse(send, BYTES)
+
+
+@group.get("/jobs/{id}/files/{digest}", role="viewer", media_types=(BYTES,))
+async def download_job_file(id: JobId, digest: str, backend: CurrentBackend, caller: CurrentCaller) -> Response:
+    """Download a file that a job has stored.
+
+    The digest is that of the listing which an attempt names as `outputs` or `checkpoint`, or of a file in that listing.
+    """
+    job = await get_job(backend, id)
+    caller.check_may_read(job)
+    await backend.holdings.check_made_by(job, digest)
+    return await download(digest, backend)
+
+
+@group.post("/job-files", role="user", takes_bytes=True)
+async def upload_job_file(request: Request, backend: CurrentBackend, caller: CurrentCaller) -> StoredFile:
+    """Store a job's input.
+
+    A spec's `stored_inputs` is the digest of a listing that is stored in the same way. A listing is a JSON file of the
+    form `{entries: [{path, digest, size, executable}]}`.
+    """
+    stored = await backend.files.add(read_body(request, LARGEST_JOB_FILE), JOB_FILES)
+    await backend.holdings.note(caller, stored.digest)
+    return stored
+
+
+@group.post("/job-files/missing", role="user")
+async def missing(query: FindMissingFiles, backend: CurrentBackend, caller: CurrentCaller) -> Files:
+    """Find out which inputs you have yet to store.
+
+    A file that only other users have stored counts as missing.
+    """
+    not_owned = await backend.holdings.lacking(caller, query.digests)
+    missing = not_owned.union(await backend.files.lacking(query.digests))
+    return Files(digests=tuple(digest for digest in dict.fromkeys(query.digests) if digest in missing))

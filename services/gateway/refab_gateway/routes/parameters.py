@@ -1,0 +1,37 @@
+"""The types of the parameters and body fields that several routes share."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+from pydantic import Field, SkipValidation
+
+from refab_common.contracts.base import Name
+from refab_common.contracts.jobs import job_id, parse_job_id
+from refab_gateway.auth.callers import CALLER, Caller
+from refab_gateway.backend import Backend
+
+# These are coroutines because FastAPI would run a plain function in a thread.
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope[CALLER]
+    return caller
+
+
+async def _job_id(id: str) -> str:
+    return job_id(*parse_job_id(id))
+
+
+CurrentBackend = Annotated[Backend, Depends(_backend)]
+CurrentCaller = Annotated[Caller, Depends(_caller)]
+JobId = Annotated[str, Depends(_job_id)]
+"""The `{id}` in the route's path, checked and without leading zeros."""
+
+RequestedNamespace = Annotated[Name | None, Field(description="By default, the first of the user's.")]
+Environment = Annotated[dict[str, str] | None, SkipValidation]
+"""A job's variables. `store_environment` checks them, because they may hold bytes that are not UTF-8."""

@@ -1,0 +1,109 @@
+"""What holds for every route, checked on the real application with no bus behind it."""
+
+import asyncio
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from starlette.routing import Match
+
+from refab_common.contracts.api.accounts import User
+from refab_gateway.auth.callers import CALLER, Caller
+from refab_gateway.http.application import ROUTES, make_router
+from refab_gateway.http.routing import PREFIX, ApiRoute, RouteGroup
+
+
+class RecordingBackend:
+    """Keeps the request that a route sends to a service, and answers every one with a bare `Done`."""
+
+    async def ask(self, request, service):
+        self.asked = request
+        return {}
+
+
+def post(path, body, role="operator", content_type=None, backend=None):
+    """Gives the status and the reply. With a `body` of None, the route must answer without reading one."""
+    headers = [(b"content-type", content_type)] if content_type else []
+    scope = {"type": "http", "method": "POST", "path": PREFIX + path, "query_string": b"service=monitor"}
+    scope |= {"headers": headers, CALLER: Caller(User(name="ada", role=role))}
+    sent = []
+
+    async def receive():
+        assert body is not None, "the body was read"
+        return {"type": "http.request", "body": json.dumps(body).encode()}
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(make_router(ROUTES, backend)(scope, receive, send))
+    return sent[0]["status"], json.loads(sent[1]["body"])
+
+
+def test_a_route_cannot_be_declared_without_a_role():
+    with pytest.raises(TypeError, match="role"):
+        RouteGroup("New").get("/new")
+    with pytest.raises(TypeError, match="role"):
+        ApiRoute("/new", print)
+    assert all(isinstance(route, ApiRoute) for route in make_router(ROUTES, None).routes)
+
+
+def test_only_two_routes_take_no_users_token():
+    assert {route.label for route in ROUTES if route.role == "anyone"} == {"GET /healthz", "POST /join"}
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.label)
+def test_a_route_has_a_summary_and_describes_its_reply(route):
+    assert route.summary
+    assert bool(route.response_model) != bool(route.media_types)
+
+
+@pytest.mark.parametrize("declared", [ROUTES, ROUTES[::-1]], ids=["as declared", "reversed"])
+def test_no_route_hides_another_in_whichever_order_they_are_declared(declared):
+    matched_in_order = make_router(declared, None).routes
+    for route in ROUTES:
+        scope = {"type": "http", "method": route.label.split()[0], "path": re.sub(r"\{\w+\}", "1", route.path_format)}
+        first = next(one for one in matched_in_order if one.matches(scope)[0] == Match.FULL)
+        assert first.label == route.label
+
+
+def test_the_role_is_checked_before_the_body_is_read():
+    status, reply = post("/jobs", None, role="viewer")
+
+    assert status == 403
+    assert reply["error"]["message"] == "that takes the role user, and ada is a viewer; ask an operator"
+
+
+@pytest.mark.parametrize("content_type", [None, b"application/json", b"application/x-www-form-urlencoded"])
+def test_a_body_is_json_whatever_its_content_type(content_type):
+    backend = RecordingBackend()
+
+    reply = post("/set-aside", {"input": "a/1", "action": "retry"}, content_type=content_type, backend=backend)
+
+    assert reply == (200, {})
+    assert backend.asked.input == "a/1"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("/set-aside", {"action": "retry"}, 400, "input: is missing; add it"),
+        ("/jobs/wait", {"jobs": ["1"], "job": 1}, 400, "'job' is not a known key; remove it or check its spelling"),
+        ("/jobs", {"spec": {"command": ["true"]}}, 400, "spec.folder: is missing; add it"),
+        ("/jobs", {"unix_user": "root"}, 400, "a job's unix_user comes from the token; leave it out"),
+        ("/jobs/x/hold", {}, 400, "'x' is not a job id; ids look like 42, or 42.7 for a job of an array"),
+        ("/jobs/1/burn", {}, 404, "'burn' is not an action; use cancel, hold, release or rescue"),
+        ("/images/a/burn", {}, 400, "action: must be 'remove' or 'resume', not 'burn'"),
+    ],
+)
+def test_bad_input_is_described_in_our_words(path, body, status, message):
+    given, reply = post(path, body)
+
+    assert (given, reply["error"]["message"]) == (status, message)
+
+
+def test_the_manuals_table_of_routes_is_current():
+    generator = runpy.run_path(str(Path(__file__).parents[3] / "tools/generate_docs/routes.py"))
+
+    assert generator["table"]() in generator["PAGE"].read_text(), "run `python tools/generate_docs/routes.py`"
