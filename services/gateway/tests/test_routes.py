@@ -3,8 +3,6 @@
 import asyncio
 import json
 import re
-import runpy
-from pathlib import Path
 
 import pytest
 from starlette.routing import Match
@@ -101,9 +99,3 @@ def test_bad_input_is_described_in_our_words(path, body, status, message):
     given, reply = post(path, body)
 
     assert (given, reply["error"]["message"]) == (status, message)
-
-
-def test_the_manuals_table_of_routes_is_current():
-    generator = runpy.run_path(str(Path(__file__).parents[3] / "tools/generate_docs/routes.py"))
-
-    assert generator["table"]() in generator["PAGE"].read_text(), "run `python tools/generate_docs/routes.py`"

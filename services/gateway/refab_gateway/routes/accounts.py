@@ -31,12 +31,15 @@ async def add_user(user: User, backend: CurrentBackend) -> User:
 
 @fields_of(User, without=("name",))
 class UserInput(RouteInput):
-    """The fields to change. Those that are left out stay as they are."""
+    """The fields to change."""
 
 
 @group.post("/users/{name}", role="operator")
 async def change_user(name: str, body: UserInput, backend: CurrentBackend) -> User:
-    """Change a user's role, Unix user or namespaces."""
+    """Change a user's role, Unix user or namespaces.
+
+    The fields that are left out stay as they are.
+    """
     changes = body.model_dump(exclude_unset=True)
     return await backend.accounts.change_user(name, lambda old: checked(User, **dict(old) | changes))
 
@@ -58,7 +61,7 @@ async def tokens(backend: CurrentBackend, caller: CurrentCaller, user: str = "")
 async def create_token(wanted: WantedToken, backend: CurrentBackend, caller: CurrentCaller) -> NewToken:
     """Make a token.
 
-    Only this reply has its secret, in `token`.
+    Every field is optional. Only this reply has the token's secret, in `token`.
     """
     return await backend.accounts.create_token(caller, wanted)
 

@@ -49,13 +49,14 @@ async def nodes(backend: CurrentBackend) -> Nodes:
 
 @fields_of(ChangeNode, without=("node",))
 class ChangeNodeInput(RouteInput):
-    """Taints to add, as text or as objects; the keys of taints to remove; and labels, where null removes one."""
+    """The taints to add and to remove, and the labels to set."""
 
 
 @group.post("/nodes/{name:path}", role="operator")
 async def change_node(name: str, body: ChangeNodeInput, backend: CurrentBackend) -> NodeView:
     """Change a node's taints and labels.
 
+    A taint is text, or `{key, value, effect, after}`. `untaint` lists keys, and a label of null is removed.
     To cordon a node, add the taint `cordoned`. To drain it, add `draining:no-execute`.
     """
     return await backend.ask(ChangeNode(**dict(body), node=name))

@@ -34,12 +34,15 @@ async def devices(backend: CurrentBackend) -> Devices:
 
 @fields_of(ChangeRegions, without=("user",))
 class ChangeRegionsInput(RouteInput):
-    """Without an `index`, the action applies to all of the device's regions. Only `program` takes an `image`."""
+    """The regions, and what to do with them."""
 
 
 @group.post("/regions", role="operator")
 async def change_regions(body: ChangeRegionsInput, backend: CurrentBackend, caller: CurrentCaller) -> Regions:
-    """Pin, unpin, drain, resume or program regions."""
+    """Pin, unpin, drain, resume or program regions.
+
+    Without an `index`, the action applies to all of the device's regions. Only `program` takes an `image`.
+    """
     command = ChangeRegions(**dict(body), user=caller.name)
     if (command.action == "program") != bool(command.image):
         raise BadInput("the action `program`, and no other, takes an image")
@@ -84,8 +87,8 @@ async def build_image(name: str, backend: CurrentBackend) -> ImageBuildStatus:
 async def change_image(
     name: str, action: Literal["remove", "resume"], backend: CurrentBackend, caller: CurrentCaller
 ) -> Done:
-    """Remove an image, or resume one that is quarantined.
+    """Remove an image, or lift its quarantine.
 
-    A user may change only their own images.
+    The action is `remove` or `resume`. A user may change only their own images.
     """
     return await backend.ask(ChangeImage(image=name, action=action, user=caller.name, own_only=not caller.is_operator))

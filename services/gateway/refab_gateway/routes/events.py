@@ -65,7 +65,8 @@ async def list_set_aside(backend: CurrentBackend, service: str = "") -> SetAside
 async def resolve_set_aside(command: ResolveSetAside, backend: CurrentBackend, service: str = "") -> Done:
     """Retry or discard an event that was set aside.
 
-    The query's `service` names the service that has it, or a worker as `worker:NODE`.
+    The action is `retry` or `discard`. Name the service in the query string, as in `?service=scheduler` or
+    `?service=worker:NODE`.
     """
     return await backend.ask(command, service=_checked_service(service))
 

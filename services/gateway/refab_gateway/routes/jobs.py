@@ -153,7 +153,8 @@ async def why(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Expl
 async def waited(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Wait:
     """Break a job's wait down by cause.
 
-    The status is 409 for an array or a job that has not started, and 500 if its events take over 10 seconds to read.
+    Each part is `{cause, seconds, detail}`. The status is 409 for an array or for a job that has not started, and 500
+    if its events take over 10 seconds to read.
     """
     return await break_down_wait(backend, caller, id)
 
@@ -182,7 +183,8 @@ async def logs(
 ) -> Response:
     """Stream a job's output.
 
-    The reply is the bare bytes, and breaks off where some are missing. With `pieces=true` it is JSON Lines of
+    `stream` is `stdout` or `stderr`. The reply is the bare bytes, and breaks off where some are missing.
+    With `pieces=true` it is JSON Lines of
     `{job, attempt, data, missing, cause, path, cursor}`, where `data` is URL-safe base64 and `cursor` resumes after the
     piece. A `cause` with no `missing` stands for a workflow's job whose record has expired.
     """
@@ -200,7 +202,7 @@ def _check_action(action: str) -> str:
 
 @fields_of(ChangeJob, without=("job", "action", "user"))
 class ChangeJobInput(RouteInput):
-    """A `key` makes a cancel, a hold or a release safe to send again."""
+    """The optional body of a change to a job."""
 
 
 @group.post("/jobs/{id}/{action}", role="user")
@@ -213,7 +215,8 @@ async def change(
 ) -> Changed:
     """Cancel, hold, release or rescue a job.
 
-    Only its owner or an operator may. The body can be left out.
+    The action is `cancel`, `hold`, `release` or `rescue`, and only the job's owner or an operator may ask for it.
+    The body can be left out. A `key` makes a cancel, a hold or a release safe to send again.
     """
     if action == "rescue":
         if not caller.is_operator:

@@ -28,7 +28,7 @@ async def namespaces(backend: CurrentBackend) -> Namespaces:
 
 @fields_of(Namespace, without=("name",))
 class NamespaceInput(RouteInput):
-    """The limits to change. Null lifts a limit, and those that are left out stay as they are."""
+    """The limits to change."""
 
     @field_validator("require", mode="before", check_fields=False)
     @classmethod
@@ -38,7 +38,10 @@ class NamespaceInput(RouteInput):
 
 @group.post("/namespaces/{name}", role="operator")
 async def set_namespace(name: str, body: NamespaceInput, backend: CurrentBackend) -> Namespace:
-    """Make a namespace, or change its limits."""
+    """Make a namespace, or change its limits.
+
+    Null lifts a limit, and the limits that are left out stay as they are.
+    """
     async with backend.changing_namespaces:
         known = (await backend.ask(ListNamespaces())).namespaces
         old = next((dict(namespace) for namespace in known if namespace.name == name), {})

@@ -35,6 +35,6 @@ async def change_pool(
 ) -> PoolView:
     """Resume or remove a pool.
 
-    `remove` lets running jobs finish, and `remove-now` does not.
+    The action is `resume`, `remove` or `remove-now`. `remove` lets running jobs finish first.
     """
     return await backend.ask(checked(ChangePool, name=name, action=action))

@@ -30,9 +30,10 @@ async def read(
 
     Only the job's owner may. The reply waits for output for `patience` seconds, which may be up to 2.
     """
+    request = ReadTerminal(**dict(query), job=id)
     if worker := await _worker_of(backend, caller, id):
-        return await backend.ask(ReadTerminal(**dict(query), job=id), service=worker)
-    return TerminalChunk(data=b"", offset=query.offset, ended=True)
+        return await backend.ask(request, service=worker)
+    return TerminalChunk(data=b"", offset=request.offset, ended=True)
 
 
 @fields_of(WriteTerminal, without=("job",))

@@ -3,7 +3,7 @@
 A graph can be too large for one request. The client sends its nodes in parts to a draft, and then starts the draft.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Query
 from pydantic import Field
@@ -95,7 +95,7 @@ class StartWorkflowInput(RouteInput):
 @group.post("/workflows", role="user")
 async def start(body: StartWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
     """Start a draft as a workflow."""
-    filled_in = {
+    filled_in: dict[str, Any] = {
         "namespace": caller.choose_namespace(body.namespace),
         "draft": _draft_key(caller, body.draft),
         "environment": await store_environment(backend.files, body.environment),
@@ -139,9 +139,10 @@ class RescueWorkflowInput(RouteInput):
 @group.post("/workflows/{id}/rescue", role="user")
 async def rescue(id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
     """Run the nodes of a workflow that failed or never ran."""
-    draft = body.draft and _draft_key(caller, body.draft)
+    fields = dict(body)
+    fields["draft"] = body.draft and _draft_key(caller, body.draft)
     namespaces = None if caller.is_operator else caller.user.namespaces
-    command = RescueWorkflow(**dict(body) | {"draft": draft}, id=_workflow_id(id), namespaces=namespaces)
+    command = RescueWorkflow(**fields, id=_workflow_id(id), namespaces=namespaces)
     if not caller.is_operator:
         caller.check_may_rescue(await get_job(backend, command.id))
     return await backend.ask(command)
