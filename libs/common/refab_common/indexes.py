@@ -1,4 +1,4 @@
-"""Sets of array indexes, kept as ranges so that a million jobs cost what one does."""
+"""Sets of array indexes. They are kept as ranges, so that an array of a million jobs costs no more than one job."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,11 +15,14 @@ _PART = re.compile(r"\s*([0-9]{1,10})(?:\s*-\s*([0-9]{1,10})(?::([0-9]{1,10}))?)
 
 @dataclass(frozen=True, slots=True)
 class Indexes:
+    """An immutable set of array indexes, with the usual set operators. Its text form is like `1,3,10-20`."""
+
     ranges: tuple[tuple[int, int], ...] = ()
-    """Sorted, apart, and inclusive at both ends."""
+    """They are sorted, neither overlap nor touch, and include both ends."""
 
     @classmethod
     def of(cls, ranges: Iterable[tuple[int, int]]) -> Self:
+        """Makes a set from ranges in any order, which may overlap."""
         merged: list[tuple[int, int]] = []
         for first, last in sorted(ranges):
             if merged and first <= merged[-1][1] + 1:
@@ -34,7 +37,7 @@ class Indexes:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `1-100`, `1,3,10-20` or `0-100:5`."""
+        """Reads text such as `1-100`, `1,3,10-20` or `0-100:5`, where 5 is a step."""
         ranges: list[tuple[int, int]] = []
         for part in text.split(","):
             match = _PART.fullmatch(part)
@@ -50,7 +53,7 @@ class Indexes:
         return cls.of(ranges)
 
     def take(self, count: int) -> tuple[Self, Self]:
-        """The lowest `count` indexes, and the rest."""
+        """Returns the lowest `count` indexes, and the rest."""
         for at, (first, last) in enumerate(self.ranges):
             if count <= last - first:
                 head = ((first, first + count - 1),) if count else ()
@@ -62,7 +65,8 @@ class Indexes:
         return self.of(self.ranges + other.ranges)
 
     def __sub__(self, other: Self) -> Self:
-        kept, at = [], 0
+        kept = []
+        at = 0
         for first, last in self.ranges:
             while at < len(other.ranges) and other.ranges[at][0] <= last:
                 cut_first, cut_last = other.ranges[at]

@@ -1,4 +1,4 @@
-"""How many function instances nodes could hold at best, for telling a job that it asks for too many."""
+"""Works out how many function instances nodes could hold at best, in order to tell a job that it asks for too many."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -11,8 +11,11 @@ def describe(functions: Mapping[str, int]) -> str:
     return " and ".join(f"{count} x {name}" for name, count in functions.items())
 
 
-def _most(node: Node, wanted: Mapping[str, int], images: Collection[Image]) -> int:
-    """Of the wanted instances, if each region got the image with most of them. For several functions, a bound."""
+def _most_instances(node: Node, wanted: Mapping[str, int], images: Collection[Image]) -> int:
+    """Counts the wanted instances that the node has if each region gets the image with the most of them.
+
+    For several functions at once, this is only an upper bound.
+    """
     total = 0
     for device, region in regions_of(node):
         contents = [region.offers]
@@ -22,25 +25,27 @@ def _most(node: Node, wanted: Mapping[str, int], images: Collection[Image]) -> i
     return total
 
 
-def _holds(node: Node, shape: Shape, jobs: int, images: Collection[Image]) -> bool:
+def _can_hold(node: Node, shape: Shape, jobs: int, images: Collection[Image]) -> bool:
     wanted = {name: jobs * count for name, count in shape.functions.items()}
     parts = [wanted, *({name: count} for name, count in wanted.items() if len(wanted) > 1)]
-    return all(_most(node, part, images) >= sum(part.values()) for part in parts)
+    return all(_most_instances(node, part, images) >= sum(part.values()) for part in parts)
 
 
 def shortfall(shape: Shape, nodes: Iterable[Node], images: Collection[Image]) -> str | None:
-    """In words, with both numbers. None if the nodes may hold the job, or its whole gang."""
-    seen, held = [], 0
+    """Says in words what the job needs and what the nodes can hold. Returns None if the job, or its gang, may fit."""
+    seen = []
+    held = 0
     for node in nodes:
         seen.append(node)
         for jobs in range(1, capacity(node, shape) + 1 if shape.gang else 2):
-            if not _holds(node, shape, jobs, images):
+            if not _can_hold(node, shape, jobs, images):
                 break
-            if (held := held + 1) == (shape.gang or 1):
+            held += 1
+            if held == (shape.gang or 1):
                 return None
     if held:
         return f"needs room for {shape.gang} members with {describe(shape.functions)} each, but the nodes hold {held}"
     for part in (*({name: count} for name, count in shape.functions.items()), shape.functions):
-        if (most := max((_most(node, part, images) for node in seen), default=0)) < sum(part.values()):
+        if (most := max((_most_instances(node, part, images) for node in seen), default=0)) < sum(part.values()):
             return f"needs {describe(part)}, but the most that one node can be programmed with is {most}"
     return f"needs {describe(shape.functions)}, but no node that fits it can be programmed with all that"

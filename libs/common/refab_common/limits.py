@@ -1,20 +1,21 @@
-"""The limits that several parts enforce. docs/reference/limits.md lists them all, with those that have one home."""
+"""The limits that several packages enforce. docs/reference/limits.md lists these and all the others."""
 
 from refab_common.errors import BadInput
 from refab_common.units import GIB, KIB, MIB, TIB, format_size
 
 LARGEST_HEAD = 64 * KIB
-"""A request's line and headers."""
+"""The size of an HTTP request's line and headers."""
 LARGEST_BODY = 8 * MIB
 DEEPEST_VALUE = 64
-"""Lists and mappings within each other, in JSON or YAML."""
+"""How deeply lists and mappings may be nested in JSON or YAML."""
 
 LARGEST_IMAGE = 2 * GIB
-"""As it is stored, and unpacked."""
+"""The size of an image's file, both as it is stored and unpacked."""
 LARGEST_JOB_FILE = TIB
 
 MOST_NODES = 1_000_000
 MOST_EDGES = 5_000_000
+"""These two limit the graph of one workflow."""
 
 
 def check_size(what: object, size: int, largest: int, advice: str = "check that it is the right file") -> None:
@@ -28,7 +29,7 @@ def check_count(what: str, count: int, most: int, advice: str) -> None:
 
 
 def check_depth(value: object, encoded: bytes | bytearray) -> None:
-    """For what JSON's text gave. Whatever walks it later may then use recursion."""
+    """Refuses a value that nests too deeply, so that later code can safely recurse. `encoded` is its JSON text."""
     if encoded.count(b"[") + encoded.count(b"{") <= DEEPEST_VALUE:
         return
     level = [value]

@@ -1,4 +1,7 @@
-"""Fit arithmetic: what is free on a node, how much of a request it can take, and whether a claim still fits."""
+"""Works out what is free on a node, how many requests of one size it can take, and which resources to give them.
+
+The *tree* is a node with its devices and their regions.
+"""
 
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -12,7 +15,9 @@ RegionKey = tuple[str, int]
 """A device's name and a region's index."""
 
 WHOLE = 1000
+"""CPUs and GPUs are counted in thousandths, so that fractions add up exactly."""
 LOCAL_JOBS = 16
+"""How many jobs with the option `local` a node runs at once."""
 
 
 def millis(amount: float) -> int:
@@ -21,7 +26,10 @@ def millis(amount: float) -> int:
 
 @lru_cache(4096)
 def is_model(model: str, wanted: str | None) -> bool:
-    """`A10` names `NVIDIA A10` and `A10G`, but not `A100`. Choices are joined by `|`."""
+    """Says whether a GPU is of a wanted model. `A10` matches `NVIDIA A10` and `A10G`, but not `A100`.
+
+    `wanted` may hold several choices, joined by `|`.
+    """
     choices = "|".join(re.escape(choice.strip()) for choice in (wanted or "").split("|") if choice.strip())
     return not choices or bool(re.search(rf"(?<![a-z0-9])(?:{choices})(?!(?<=[0-9])[0-9])", model, re.IGNORECASE))
 
@@ -31,6 +39,7 @@ def regions_of(node: Node) -> Iterator[tuple[Device, Region]]:
 
 
 def map_regions(node: Node, changes: Callable[[str, Region], dict[str, object]]) -> Node:
+    """Returns a copy of the node. `changes` takes a device's name and a region, and returns the fields to change."""
     devices = []
     for device in node.devices:
         regions = tuple(region.model_copy(update=changes(device.name, region)) for region in device.regions)
@@ -39,43 +48,52 @@ def map_regions(node: Node, changes: Callable[[str, Region], dict[str, object]])
 
 
 def with_region(node: Node, where: RegionId, **values: object) -> Node:
+    """Returns a copy of the node in which one region has these values."""
     key = (where.device, where.index)
     return map_regions(node, lambda device, region: values if (device, region.index) == key else {})
 
 
 def capacity(node: Node, needs: Resources) -> int:
-    """How many such requests the node holds when it is empty, functions apart."""
+    """Returns how many such requests the node holds when it is empty, without regard to FPGAs."""
     return NodeInfo(node).lump_room(needs)
 
 
 class NodeInfo:
-    """A node, and the sum of what is allocated on it."""
+    """A node together with the allocations on it, which answers what is still free there.
+
+    The scheduler, the inventory and the accelerator each keep their own. Only its owner changes it, through `add`,
+    `remove` and `describe`. Anyone else who wants to try something out works on a `copy`.
+
+    Many methods take `barred`, which holds the regions that the caller does not want to be used.
+    """
 
     def __init__(self, node: Node) -> None:
         self._millicpus = self._memory = 0
         self.gpu_millis: dict[str, int] = {}
         self.taken: dict[RegionKey, set[tuple[str, int]]] = {}
+        """For each region, the allocated instances as a function's name and a number."""
         self.held: dict[RegionKey, Allocation] = {}
-        """Regions that one job has whole."""
+        """The regions that are allocated whole, each with its allocation."""
         self.allocations: dict[str, Allocation] = {}
         self.most_allocations = 2**31
         self.describe(node)
 
     def describe(self, node: Node) -> None:
+        """Takes a new description of the node, and keeps the allocations."""
         self.node = node
         self.total_millicpus = millis(node.cpus)
         self.regions = {(device.name, region.index): region for device, region in regions_of(node)}
         self._programmable = {device.name: device for device in node.devices if not device.fixed}
         self.types = {name: device.type for name, device in self._programmable.items()}
-        """Of the devices that may be reprogrammed."""
+        """The type of each device that may be reprogrammed."""
 
     def copy(self) -> "NodeInfo":
-        twin = object.__new__(NodeInfo)
-        twin.__dict__ = self.__dict__ | {
+        copy = object.__new__(NodeInfo)
+        copy.__dict__ = self.__dict__ | {
             name: getattr(self, name).copy() for name in ("gpu_millis", "held", "allocations")
         }
-        twin.taken = {key: set(instances) for key, instances in self.taken.items()}
-        return twin
+        copy.taken = {key: set(instances) for key, instances in self.taken.items()}
+        return copy
 
     @property
     def free_millicpus(self) -> int:
@@ -113,10 +131,11 @@ class NodeInfo:
         return not (self.taken.get(region) or region in self.held)
 
     def lump_room(self, needs: Resources) -> int:
+        """Returns how many more such requests fit in the free CPUs, memory and GPUs, without regard to FPGAs."""
         if needs.local:
             return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))
         if (room := (self.total_millicpus - self._millicpus) // round(needs.cpus * WHOLE)) <= 0:
-            return 0  # The usual answer on a busy node, and asked for very often.
+            return 0  # A shortcut, because this is the usual answer on a busy node and is asked for very often.
         room = min(room, self.free_memory // needs.memory_bytes, self.most_allocations - len(self.allocations))
         return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
 
@@ -128,7 +147,7 @@ class NodeInfo:
         return min(len(self.free_instances(name, barred)) // count for name, count in needs.functions.items())
 
     def room(self, needs: Resources, barred: Container[RegionKey] = ()) -> int:
-        """How many more such requests it can take."""
+        """Returns how many more such requests fit, counting every kind of resource."""
         room = self.lump_room(needs)
         if room and needs.functions:
             return min(room, self.function_room(needs, barred))
@@ -145,7 +164,7 @@ class NodeInfo:
         gpus: Container[str] = (),
         regions: Sequence[RegionKey] = (),
     ) -> Allocation:
-        """An allocation from what is free, of the named GPUs and regions first. It is not added."""
+        """Makes an allocation from what is free, preferring the given GPUs and regions. It is not yet added."""
         return Allocation(
             id=id,
             shape=shape.id,
@@ -161,19 +180,20 @@ class NodeInfo:
         )
 
     def _pick_region(
-        self, shape: Shape, barred: Container[RegionKey], liked: Sequence[RegionKey]
+        self, shape: Shape, barred: Container[RegionKey], preferred: Sequence[RegionKey]
     ) -> WholeRegion | None:
-        """One that needs no load; or else the one whose content is missed least."""
+        """Prefers a region that needs no load, and after that one whose image other jobs will miss least."""
 
         def cost(whole: WholeRegion) -> tuple[bool, ...]:
             region = self.regions[key := (whole.device, whole.region)]
-            return key not in liked, not whole.is_prepared(region), bool(region.offers), region.image is not None
+            return key not in preferred, not whole.is_prepared(region), bool(region.offers), region.image is not None
 
         free = self.free_regions(shape, barred)
         wholes = (WholeRegion(device=name, region=at, owner=shape.owner, image=shape.image) for name, at in free)
         return min(wholes, key=cost, default=None)
 
     def fits_without(self, needs: Resources, allocations: list[Allocation]) -> bool:
+        """Says whether the request would fit if these allocations were released."""
         for allocation in allocations:
             self.remove(allocation)
         fits = self.fits(needs)
@@ -182,7 +202,7 @@ class NodeInfo:
         return fits
 
     def offers(self, function: str) -> int:
-        """Instances in loaded images, busy ones too."""
+        """Counts the function's instances in the loaded images, including the busy ones."""
         return sum(
             region.offers.get(function, 0)
             for key, region in self.regions.items()
@@ -190,7 +210,7 @@ class NodeInfo:
         )
 
     def free_instances(self, function: str, barred: Container[RegionKey] = ()) -> list[tuple[RegionKey, int]]:
-        """Those of the busiest regions come first, so that the others stay free to be reprogrammed."""
+        """Lists the free instances, those of the busiest regions first so that the others can be reprogrammed."""
         free = [
             (key, number)
             for key, region in self.regions.items()
@@ -204,17 +224,20 @@ class NodeInfo:
     def pick_instances(
         self, needs: Resources, barred: Container[RegionKey] = (), preferred: Sequence[RegionKey] = ()
     ) -> tuple[Instance, ...]:
-        def liking(instance: tuple[RegionKey, int]) -> int:
+        def preference(instance: tuple[RegionKey, int]) -> int:
             return preferred.index(instance[0]) if instance[0] in preferred else len(preferred)
 
         return tuple(
             Instance(device=key[0], region=key[1], generation=self.regions[key].generation, function=name, instance=at)
             for name, count in needs.functions.items()
-            for key, at in sorted(self.free_instances(name, barred), key=liking)[:count]
+            for key, at in sorted(self.free_instances(name, barred), key=preference)[:count]
         )
 
     def whole_regions(self, needs: Resources) -> list[RegionKey]:
-        """Those that a job could have whole, busy ones too. It may load what it likes, so none is fixed or pinned."""
+        """Lists the regions that such a job could have whole, including the busy ones.
+
+        The job may load any image itself, so fixed devices and pinned regions are left out.
+        """
         suitable = {name for name, device in self._programmable.items() if needs.can_use_region_of(device)}
         return [
             key
@@ -227,19 +250,20 @@ class NodeInfo:
         return [key for key in ready if self.is_idle(key) and key not in barred]
 
     def pick_gpus(self, needs: Resources, preferred: Container[str] = ()) -> tuple[GpuShare, ...]:
-        """The fullest that fit, so that whole GPUs stay whole."""
-        share, free = min(needs.gpus, 1), self.free_gpus(needs.gpu_model)
+        """Chooses the fullest GPUs that fit, so that unused GPUs stay free for jobs that need a whole one."""
+        share = min(needs.gpus, 1)
+        free = self.free_gpus(needs.gpu_model)
         fitting = [name for name in free if free[name] >= millis(share)]
         fitting.sort(key=lambda name: (name not in preferred, free[name]))
         return tuple(GpuShare(gpu=name, share=share) for name in fitting[: max(1, int(needs.gpus))])
 
     def free_gpus(self, model: str | None = None) -> dict[str, int]:
-        """The free thousandths of each GPU that works."""
+        """Returns the free thousandths of each GPU that works and is of that model."""
         usable = (gpu.name for gpu in self.node.gpus if not gpu.fault and is_model(gpu.model, model))
         return {name: WHOLE - self.gpu_millis.get(name, 0) for name in usable}
 
     def obstacle(self, claim: Allocation) -> Reason | None:
-        """Why the allocation cannot be added."""
+        """Returns the reason why the allocation cannot be added, or None if it can."""
         name = self.node.name
         if self.node.state != "ready" or self.node.worker != claim.worker:
             return Reason(code="node-not-ready", message=f"{name} is not ready, or has a new worker")

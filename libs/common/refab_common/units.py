@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write and read them."""
+"""Parses and formats sizes and durations in the way that people write them."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])
 
 
 def parse_size(value: str | float) -> int:
-    """Bytes in `512M`, `2GiB` or `1.5 g`. Units are powers of 1024, and a bare number is MiB."""
+    """Returns the bytes in `512M`, `2GiB` or `1.5 g`. Units are powers of 1024, and a bare number means MiB."""
     match = _SIZE.fullmatch(str(value).strip().lower())
     if not match:
         raise BadInput(f"{value!r} is not a size; write it like 512M, 2G or 1.5GiB")
@@ -24,8 +24,8 @@ def parse_size(value: str | float) -> int:
 
 
 def parse_duration(value: str | float) -> float:
-    """Seconds in `200ms`, `1h30m`, `01:30:00` or `2-00:00:00`. A bare number is seconds."""
-    if isinstance(value, float) and 0 <= value < math.inf:  # A stored one must read back, also with an exponent.
+    """Returns the seconds in `200ms`, `1h30m`, `01:30:00` or `2-00:00:00`. A bare number means seconds."""
+    if isinstance(value, float) and 0 <= value < math.inf:  # A stored float may print with an exponent.
         return value
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
@@ -49,7 +49,8 @@ def format_duration(seconds: float) -> str:
         return f"{round(seconds * 1000)}ms"
     if seconds < 60:
         return f"{round(seconds, 1):g}s"
-    left, parts = round(seconds), []
+    left = round(seconds)
+    parts = []
     for unit in "dhms":
         count, left = divmod(left, int(_SECONDS[unit]))
         if count:

@@ -1,4 +1,4 @@
-"""Checks of what users type, and pydantic's complaints in their words."""
+"""Validates what users type, and rewords pydantic's errors for them."""
 
 import re
 import reprlib
@@ -31,6 +31,7 @@ _NOT_KEYS = ("int", "float", "[key]")
 
 
 def checked(kind: type[Checked], /, **fields: object) -> Checked:
+    """Makes a model from the fields, or raises BadInput with a message for users."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -46,7 +47,7 @@ def parse_functions(values: Iterable[str]) -> dict[str, int]:
 
 
 def _parse_counts(values: Iterable[str], noun: str, expected: str) -> dict[str, int]:
-    """Counts from words like `gzip` and `sha256:2`. A name that is repeated adds up."""
+    """Reads words such as `gzip` and `sha256:2`. The counts of a repeated name add up."""
     counts: dict[str, int] = {}
     for value in values:
         match = re.fullmatch(r"\s*+([^:\s]++)\s*+(?::\s*([0-9]{1,9})\s*)?", value)
@@ -60,7 +61,7 @@ def _parse_counts(values: Iterable[str], noun: str, expected: str) -> dict[str, 
 
 
 def describe_errors(error: ValidationError) -> str:
-    """One line that names each wrong field and what is wrong with it."""
+    """Returns one line that names each wrong field and says what is wrong with it."""
     problems = [f"{format_location(at)}: {cause}" if at else cause for at, cause in find_causes(error).items()]
     if len(problems) > _MOST_ERRORS:
         problems[_MOST_ERRORS:] = [f"and {len(problems) - _MOST_ERRORS} more"]
@@ -68,16 +69,16 @@ def describe_errors(error: ValidationError) -> str:
 
 
 def find_causes(error: ValidationError) -> dict[tuple[int | str, ...], str]:
-    """What is wrong, by the keys and indexes that lead to it."""
+    """Returns what is wrong with each value, by the keys and indexes that lead to that value."""
     causes: dict[tuple[int | str, ...], str] = {}
-    around: set[tuple[int | str, ...]] = set()
+    with_errors_inside: set[tuple[int | str, ...]] = set()
     for detail in error.errors(include_url=False):
         at = detail["loc"]
         at = at[:-1] if at and at[-1] in _NOT_KEYS else at
         # A list whose only item is wrong is also reported as too short.
-        if detail["type"] != "too_short" or at not in around:
+        if detail["type"] != "too_short" or at not in with_errors_inside:
             causes[at] = _cause(detail)
-            around.update(at[:length] for length in range(len(at) + 1))
+            with_errors_inside.update(at[:length] for length in range(len(at) + 1))
     return causes
 
 

@@ -1,1 +1,1 @@
-"""What services, workers and clients say to each other. No policy lives here."""
+"""The messages and models that services, workers and clients exchange. No scheduling decisions are made here."""

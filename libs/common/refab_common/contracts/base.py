@@ -1,4 +1,4 @@
-"""The kinds of message, and the field types that they share."""
+"""Defines the kinds of message, and the field types that the contracts share."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from refab_common.units import parse_duration, parse_size
 
 
 def rfc3339(seconds: float) -> str:
+    """Formats seconds since 1970 as UTC text, to the microsecond. It is faster than `datetime` for nearby times."""
     fraction, whole = math.modf(seconds)
     carry, micros = divmod(round(fraction * 1e6), 1_000_000)
     return f"{_to_the_second(whole + carry)}.{micros:06d}Z"
@@ -49,35 +50,53 @@ def _thousandths(value: float) -> float:
     return int(rounded) if rounded == int(rounded) else rounded
 
 
+def accept_single(*kinds: type) -> BeforeValidator:
+    """For a list field, lets a person write a single value of one of these types in place of a list of one."""
+    return BeforeValidator(lambda value: [value] if isinstance(value, kinds) else value)
+
+
+BYTES_AS_BASE64 = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+"""The `model_config` of a model that has a field of bytes."""
+
 Time = Annotated[
     float,
     BeforeValidator(_epoch_seconds),
     PlainSerializer(rfc3339, when_used="json"),
     WithJsonSchema({"type": "string", "format": "date-time"}),
 ]
-"""Seconds since 1970 in Python, RFC 3339 in JSON. Both are to the microsecond, so the wire changes nothing."""
+"""Seconds since 1970 in Python, and RFC 3339 text in JSON.
+
+Both are rounded to the microsecond, so they agree exactly.
+"""
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
+"""Seconds, which may be given as text such as `90s` or `1h30m`."""
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)]
-"""Bytes, read from what a person wrote. A bare number is MiB, so this is not for what is stored or sent."""
+"""Bytes, read from what a person wrote.
+
+A bare number means MiB, so do not use it for a field that is stored or sent.
+"""
 
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-"""The SHA-256 of a file in the store."""
+"""The SHA-256 of a file in the gateway's file store."""
 
 Amount = Annotated[int | float, Field(ge=0, le=1_000_000), AfterValidator(_thousandths)]
-"""CPUs or GPUs, which may be fractional."""
+"""A number of CPUs or GPUs, which may be fractional down to a thousandth."""
 
 
 class Model(BaseModel):
-    """Readers ignore fields that they do not know, so a newer writer can add some."""
+    """The base of all contracts.
+
+    It is immutable, and it ignores unknown fields so that a newer release can add some.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class UserModel(Model):
-    """Written by a person, so an unknown key is a mistake. Readers of replies and events still ignore one."""
+    """A model that a person writes, so an unknown key is an error. Within a reply or an event it is still ignored."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -101,36 +120,36 @@ class Message(Model):
 
 
 class Event(Message):
-    """A fact, published for every service."""
+    """Something that has happened. It is published on the bus, where any service can read it."""
 
 
 class WorkerEvent(Event):
-    """An event that one worker must act on."""
+    """An event that is addressed to the worker of one node, which must act on it."""
 
     node: str
     worker: str
-    """The incarnation addressed: a node's later workers ignore the event."""
+    """The incarnation of the worker that is meant. A later worker of the same node ignores the event."""
 
 
 class Notice(Message):
-    """An input from a core's own process: a timer, or the result of an effect."""
+    """An input that a core gets from its own process, such as a timer or the result of an effect."""
 
 
 Reply = TypeVar("Reply", bound=Model)
 
 
 class Request(Message, Generic[Reply]):
-    """Sent to one service, which replies with the model in the brackets."""
+    """A message to one service, which replies with the model in the brackets, as in `Query[Job]`."""
 
     service: ClassVar[str]
 
 
 class Command(Request[Reply], Generic[Reply]):
-    """Changes state, so it is an input of the core and is answered after the commit."""
+    """A request that changes a service's state. It is an input of the core, and is answered after the commit."""
 
 
 class Query(Request[Reply], Generic[Reply]):
-    """Reads committed state and changes nothing."""
+    """A request that reads committed state and changes nothing."""
 
 
 class SideEffectRequest(Request[Reply], Generic[Reply]):
@@ -142,9 +161,11 @@ class SideEffectRequest(Request[Reply], Generic[Reply]):
 
 
 class Done(Model):
-    """The reply that has nothing to add."""
+    """An empty reply, which says only that the request succeeded."""
 
 
 class Reason(Model):
+    """Why something happened or waits. `code` is for programs, and `message` is for people."""
+
     code: str = Field(min_length=1)
     message: str = Field(min_length=1)

@@ -32,16 +32,18 @@ _SPAN = _TEXT | {"description": "`SOURCE FIRST LAST PREVIOUS CONFIRMED`: the num
 
 
 def event_types() -> dict[str, type[Event]]:
+    """Returns every event class by its wire type."""
     ours = {name: kind for name, kind in Message.registry.items() if kind.__module__.startswith(_MODULES_WITH_EVENTS)}
     return {name: kind for name, kind in ours.items() if issubclass(kind, Event)}
 
 
 def is_sample(kind: str) -> bool:
-    """Samples have a stream of their own."""
+    """Says whether the events of this type are usage samples, which have a stream of their own."""
     return kind == events.JobUsageSampled.type
 
 
 def asyncapi() -> dict[str, Any]:
+    """Returns the AsyncAPI 3 document that `refab events asyncapi` prints."""
     kinds = dict(sorted(event_types().items()))
     references, schemas = models_json_schema(
         [(kind, "serialization") for kind in kinds.values()], ref_template=_SCHEMAS + "{model}"
@@ -60,7 +62,8 @@ def _channel(kind: type[Event], data: dict[str, Any]) -> dict[str, Any]:
     parameters = {"source": {"description": "The name of the service, with `~` for a dot."}}
     if to_a_worker := issubclass(kind, WorkerEvent):
         parameters["node"] = {"description": "The node that must act, with `~` for a dot."}
-    prefix, target = USAGE if is_sample(kind.type) else EVENTS, "{node}" if to_a_worker else EVERYONE
+    prefix = USAGE if is_sample(kind.type) else EVENTS
+    target = "{node}" if to_a_worker else EVERYONE
     event = {"allOf": [{"$ref": f"{_SCHEMAS}CloudEvent"}, {"properties": {"type": {"const": kind.type}, "data": data}}]}
     message = {
         "name": kind.type,

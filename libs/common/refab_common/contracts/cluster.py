@@ -1,4 +1,4 @@
-"""How an operator describes nodes and images."""
+"""The models of a cluster file, in which an operator describes nodes, devices and images."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel
+from refab_common.contracts.base import Amount, Duration, Name, Size, Text, UserModel, accept_single
 from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.matching import Taints
 from refab_common.contracts.policy import Policy
@@ -16,24 +16,27 @@ from refab_common.errors import BadInput
 EMULATED = "emulated"
 DEFAULT_LOAD_TIMEOUT = 300.0
 
-Names = Annotated[tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Names = Annotated[tuple[Name, ...], accept_single(str)]
 
 
 class DeviceConfig(UserModel):
+    """One FPGA card of a node. The last four keys shape the behaviour of the emulated driver."""
+
     name: Name
     driver: str
     type: str = ""
-    """Left out, as `address` may be too, it is what the driver discovers."""
+    """If this or `address` is left out, the driver discovers it."""
     address: Text | None = None
-    """Which card it is, in the driver's terms: a PCI address, a slot or a serial number."""
+    """Which card is meant, in the driver's terms: a PCI address, a slot or a serial number."""
     regions: int = Field(default=1, ge=1, le=64)
     loaded: str | None = None
     """The name of the image that its regions start with."""
     fixed: bool = False
+    """Whether Refab must never reprogram the card."""
     load_timeout: Duration = Field(default=DEFAULT_LOAD_TIMEOUT, gt=0)
     """How long a load, or any other call of a tool, may take."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The driver's own keys, which it checks."""
+    """Settings of the driver, which checks them itself."""
     load_time: Duration = 0.0
     fail_loads: int = Field(default=0, ge=0)
     hang_loads: int = Field(default=0, ge=0)
@@ -69,9 +72,11 @@ def _host(address: str) -> str:
 
 
 class NodeConfig(UserModel):
+    """One node of a cluster file."""
+
     name: Name
     cpus: Amount | None = None
-    """Left out, as `memory`, `disk` and `gpus` may be too, it is what the machine has."""
+    """If this, `memory`, `disk` or `gpus` is left out, the worker uses what the machine has."""
     memory: Size | None = None
     disk: Size | None = None
     gpus: Annotated[tuple[GpuConfig, ...] | None, BeforeValidator(_gpu_groups)] = None
@@ -80,23 +85,28 @@ class NodeConfig(UserModel):
     """Labels with no value."""
     taints: Taints = ()
     address: Annotated[Text, AfterValidator(_host)] | None = None
-    """Where the members of a gang reach it. Left out, it is the worker's host name."""
+    """The address at which the members of a gang reach the node. By default it is the worker's host name."""
     devices: tuple[DeviceConfig, ...] = ()
     discover: Names = ()
-    """Drivers whose cards all join `devices`. Never done unasked, since Refab reprograms what it finds."""
+    """Every card that these drivers find is added to `devices`.
+
+    Discovery happens only on request, because Refab reprograms the cards that it knows of.
+    """
 
 
 class ImageConfig(UserModel):
+    """One image of a cluster file."""
+
     name: Name
     type: str | None = None
-    """Left out, as `functions` may be too, it is read from the file."""
+    """If this or `functions` is left out, it is read from the image's file."""
     functions: FunctionCounts | None = None
     virtual_functions: VirtualFunctionNames | None = None
     """Which function each SR-IOV virtual function is, such as [a, a, b]. `functions` then follows from it."""
     virtual_function_driver: Name | None = None
     file: Path | None = None
     build: ImageBuildConfig | None = None
-    """In place of `file`: how the image is built from its sources."""
+    """Says how the image is built from its sources. It is given in place of `file`."""
 
     @model_validator(mode="after")
     def _describes_what_is_built(self) -> Self:
@@ -112,6 +122,8 @@ def _named_policy(value: object) -> object:
 
 
 class ClusterConfig(UserModel):
+    """A whole cluster file."""
+
     nodes: tuple[NodeConfig, ...] = ()
     images: tuple[ImageConfig, ...] = ()
     policy: Annotated[Policy | None, BeforeValidator(_named_policy)] = None

@@ -13,7 +13,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from refab_common.contracts.base import Digest, Model, Text, UserModel
+from refab_common.contracts.base import Digest, Model, Text, UserModel, accept_single
 from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
 from refab_common.job_options.declaration import not_an_option, option
@@ -50,10 +50,6 @@ def looks_like_image_file(image: str) -> bool:
 
 def _in_job_folder(path: str) -> str:
     return inside(path, "the job's folder")
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | dict) else value
 
 
 def _signal_name(given: object) -> object:
@@ -152,7 +148,7 @@ class StagingSpec(UserModel):
         SIZE, "Ask for this much room for the sandbox.", keyword="disk", default=None, gt=0, le=2**60
     )
     """Room for the sandbox. A job that outgrows it is ended."""
-    inputs: Annotated[tuple[Input, ...], BeforeValidator(_listed)] = option(
+    inputs: Annotated[tuple[Input, ...], accept_single(str, dict)] = option(
         PATHS, "Copy this file or folder into the sandbox.", "PATH[::NAME]", keyword="input", default=()
     )
     send_program: bool | None = option(
@@ -167,7 +163,7 @@ class StagingSpec(UserModel):
 
     Without it, the submit side reads them as each attempt starts, which suits the outputs of an earlier job.
     """
-    outputs: Annotated[tuple[Output, ...], BeforeValidator(_listed)] = option(
+    outputs: Annotated[tuple[Output, ...], accept_single(str, dict)] = option(
         PATHS, "Bring back this file or folder, which the job must make.", "NAME[::PATH]", keyword="output", default=()
     )
     """A job that exits with 0 and lacks one has failed. Without a sandbox, the submit side waits until it sees them."""
@@ -177,7 +173,7 @@ class StagingSpec(UserModel):
     """Also bring back the files that the job made or changed: only those in the sandbox itself, or at any depth."""
     deliver: bool = option(FLAG, "Leave the outputs in the store, for `refab fetch`.", default=True)
     checkpoint_files: Annotated[
-        tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], BeforeValidator(_listed)
+        tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], accept_single(str, dict)
     ] = option(PATHS, "Keep this file or folder for the job's next attempt.", "NAME", keyword="checkpoint", default=())
     """What the next attempt starts with. With a signal or an exit code and none of these, all new files."""
     checkpoint_signal: Annotated[str, BeforeValidator(_signal_name)] | None = option(
@@ -249,6 +245,8 @@ class StagingSpec(UserModel):
 
 
 class Entry(Model):
+    """One file or folder of a listing."""
+
     path: Annotated[PathText, AfterValidator(_in_job_folder)]
     digest: Digest | None = None
     """None for a folder."""
@@ -257,22 +255,22 @@ class Entry(Model):
 
 
 class Listing(Model):
-    """A tree of files. It lies in the store as they do, so one digest stands for all of them."""
+    """A tree of files. The listing is itself a file in the store, so its digest stands for the whole tree."""
 
     entries: tuple[Entry, ...]
 
 
 class Results(Model):
-    """What an attempt left in the store, as listings."""
+    """The listings of what an attempt left in the file store."""
 
     outputs: Digest | None = None
     checkpoint: Digest | None = None
     problem: str | None = None
-    """What went wrong with the files of an attempt that has a failure of its own to report first."""
+    """What went wrong with the attempt's files, if it also failed for a reason that is reported first."""
 
 
 class OfAttempt(Model):
-    """What a node names in each request to the submit side."""
+    """The fields with which a node names an attempt in each request to the submit side."""
 
     job: str
     attempt: int

@@ -1,4 +1,4 @@
-"""The facts that `refab doctor` judges."""
+"""The facts about a cluster's health that `refab doctor` judges."""
 
 from typing import Literal
 
@@ -19,26 +19,31 @@ class DatabaseVitals(Model):
 
 
 class Vitals(Model):
+    """What one service or worker reports about itself."""
+
     version: str
     clock: Time
     disk: Disk
     database: DatabaseVitals | None = None
     has_standby: bool = False
     set_aside: int = 0
+    """How many inputs made a step raise, and wait for an operator."""
     memory_cgroups: bool | None = None
-    """Whether a worker may make them. None for a service, and for a worker that was told not to."""
+    """Whether a worker can create memory cgroups. None for a service, and for a worker that was told not to."""
 
 
 class GetVitals(Query[Vitals], wire_type="get-vitals"):
-    """For any service that has a core. The sender names it."""
+    """Asks for the vitals of any service that has a core, or of a worker. The sender says which one."""
 
 
 class PartHealth(Model):
+    """The health of one service or worker, as the gateway sees it."""
+
     name: str
     vitals: Vitals | None = None
-    """None if it does not answer."""
+    """None if the service or worker does not answer."""
     skew_seconds: float = 0
-    """By at least this much its clock is ahead of the gateway's."""
+    """Its clock is ahead of the gateway's by at least this much."""
 
 
 class BusServer(Model):
@@ -46,7 +51,7 @@ class BusServer(Model):
     problem: str | None = None
     version: str | None = None
     certificate_ends_at: Time | None = None
-    """None without TLS."""
+    """None if the server does not use TLS."""
 
 
 class StreamHealth(Model):
@@ -54,13 +59,13 @@ class StreamHealth(Model):
     problem: str | None = None
     replicas: int = 0
     behind: tuple[str, ...] = ()
-    """The servers whose copy is offline or not current."""
+    """The servers whose copy of the stream is offline or out of date."""
 
 
 class Health(Model):
     parts: tuple[PartHealth, ...]
-    """The gateway first, then the services, then the workers of the nodes that are ready."""
+    """The gateway comes first, then the services, and then the workers of the nodes that are ready."""
     connected: bool
-    """Whether the gateway is on the bus."""
+    """Whether the gateway is connected to the bus."""
     servers: tuple[BusServer, ...]
     streams: tuple[StreamHealth, ...]

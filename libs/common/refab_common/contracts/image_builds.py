@@ -1,12 +1,13 @@
-"""Images that are built from source: how a build is described, and the events and requests about it.
+"""Describes how an image is built from its sources, and defines the events and requests about that.
 
-An *image build* runs a tool such as yosys or Vitis as a job. A plain *build* is a try at placing a job.
+An *image build* runs a tool such as yosys or Vitis as a job. It has nothing to do with the *build* of the event
+`build-requested`, which is a try at placing a job.
 """
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from refab_common.contracts.base import (
     Amount,
@@ -21,6 +22,7 @@ from refab_common.contracts.base import (
     Size,
     Text,
     UserModel,
+    accept_single,
 )
 from refab_common.contracts.files import Input, PathText, inside
 from refab_common.contracts.jobs import Attempt, JobSpec, State
@@ -67,14 +69,10 @@ class BuildMethod(UserModel):
         return self
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | Path) else value
-
-
 class ImageBuildConfig(BuildMethod):
     """The `build` of an image, as a cluster file gives it."""
 
-    sources: Annotated[tuple[Path, ...], BeforeValidator(_as_list), Field(min_length=1, max_length=1000)]
+    sources: Annotated[tuple[Path, ...], accept_single(str, Path), Field(min_length=1, max_length=1000)]
     """Files and folders. They keep their relative paths in the build's folder."""
     folder: Path = Path()
     """Where relative sources start. In a cluster file, it starts at that file's own folder."""
@@ -121,7 +119,7 @@ class ImageSource(Model):
 
 
 class ImageBuildStatus(Model):
-    """Where an image that has sources stands."""
+    """The state of an image that has sources."""
 
     image: str
     recipe: str
@@ -152,7 +150,7 @@ class BuildImage(Command[ImageBuildStatus], wire_type="build-image"):
 
 class KeptImage(Model):
     image: Image | None = None
-    """With what its file says of itself. It is null while the file is still being copied; ask again then."""
+    """The image with what its file says about it. It is null while the file is being copied, so ask again."""
 
 
 class KeepBuiltImage(SideEffectRequest[KeptImage], wire_type="keep-built-image"):

@@ -1,7 +1,7 @@
-"""The messages about a job's image file that is read when the job becomes ready. See `JobSpec.image_path`.
+"""The messages about a job's image file that is read only when the job becomes ready. See `JobSpec.image_path`.
 
-The scheduler has the submit side store the file, and then has the gateway make it one of the owner's own images. The
-work of either query can outlast a reply. It is then answered with `done` false, and is sent again.
+The scheduler has the submit side store the file, and then has the gateway make it one of the owner's own images. If the
+work of either request takes long, the reply has `done` false, and the scheduler sends the request again.
 """
 
 from refab_common.contracts.base import Digest, Event, SideEffectRequest

@@ -1,4 +1,4 @@
-"""What a job is, and what becomes of it."""
+"""Describes a job as it is submitted, and the attempts and states that follow."""
 
 import hashlib
 import math
@@ -59,7 +59,7 @@ Outcome = Literal[
     "lost",
     "evicted",
 ]
-"""How an attempt ended: `stopped` is by a cancel, `interrupted` by its worker leaving, `evicted` by the scheduler."""
+"""How an attempt ended. A cancel gives `stopped`, a leaving worker `interrupted`, and the scheduler `evicted`."""
 
 
 def job_id(submission: int, index: int | None) -> str:
@@ -67,6 +67,7 @@ def job_id(submission: int, index: int | None) -> str:
 
 
 def parse_job_id(text: str) -> tuple[int, int | None]:
+    """Splits an id such as `42.7` into the submission's number and the index, which is None outside an array."""
     match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,10}))?", text)
     if not match:
         raise BadInput(f"{text!r} is not a job id; ids look like 42, or 42.7 for a job of an array")
@@ -326,7 +327,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
 
 
 class Shape(Constraints, Resources):
-    """All that placement looks at. Jobs of one shape share a queue and a verdict."""
+    """Everything about a job that placement looks at. Jobs of one shape share a queue, and are judged only once."""
 
     model_config = Model.model_config | {"extra": "ignore"}
 
@@ -341,7 +342,7 @@ class Shape(Constraints, Resources):
     is_staged: bool = False
     uses_submit_side: bool = False
     tool: str | None = None
-    """The selector of the nodes that can provide its software."""
+    """The selector for the nodes that can provide the job's conda environment or container."""
 
     @staticmethod
     def of(spec: JobSpec, owner: str, namespace: str) -> "Shape":
@@ -356,12 +357,12 @@ class Shape(Constraints, Resources):
 
     @property
     def duration(self) -> float | None:
-        """Seconds that a job is expected to run, by its submitter's word."""
+        """For how many seconds the submitter expects a job to run."""
         return self.time_limit if self.estimate is None else min(self.estimate, self.time_limit or self.estimate)
 
     @property
     def longest(self) -> float:
-        """Seconds that a worker must have left to be given one."""
+        """How many seconds of wall time a worker must have left to be given such a job."""
         return self.time_limit or self.estimate or 0.0
 
     @cached_property
@@ -371,25 +372,26 @@ class Shape(Constraints, Resources):
 
 
 _SHAPING = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
+"""The fields that a shape takes from a job's spec."""
 
 
 @lru_cache(1024)
 def _shape(functions: tuple[tuple[str, int], ...], attach: tuple[tuple[str, int], ...], **fields: Any) -> Shape:
-    """Most submissions repeat a recent shape, and its id is slow to work out."""
+    """This is cached because most submissions repeat a recent shape, and a shape's id is slow to compute."""
     return Shape(functions=dict(functions), attach=dict(attach), **fields)
 
 
 class Run(Model):
-    """One attempt, as handed to a worker."""
+    """Identifies one attempt of a job as it is assigned to a worker."""
 
     ticket: int
-    """New for every hand-over, so a report about an earlier one is recognised."""
+    """A number that is new for every assignment, so that a report about an earlier assignment can be recognised."""
     job: str
     attempt: int
 
 
 class Program(Model):
-    """What the jobs of one submission have in common."""
+    """What a worker needs to run the jobs of one submission."""
 
     command: tuple[str, ...]
     folder: str
@@ -397,49 +399,53 @@ class Program(Model):
     time_limit: float | None = None
     terminal: Terminal | None = None
     variables: dict[str, str] = Field(default_factory=dict)
-    """Set on top of the environment: a gang's member learns its rank and peers from them."""
+    """These are set on top of the environment. A member of a gang learns its rank and its peers from them."""
     streams: Streams | None = None
-    """Set only if they name a file."""
+    """Set only if the job's streams name a file."""
     staged: JobSpec | None = None
-    """Set if it has files or software. Such a job is handed over alone."""
+    """The whole spec, if the job has files or software to prepare. Such a job is assigned on its own."""
     checkpoint: Digest | None = None
     stop_signal: int | None = None
-    """In place of SIGTERM."""
+    """The signal that stops the job, if it is not SIGTERM."""
     overuse: Overuse | None = None
-    """Set only if it is not the default."""
+    """Set only if the job's handling of overuse is not the default."""
     profile: str = ""
     unix_user: str | None = None
 
 
 class Attempt(Model):
+    """One try at running a job, as users see it."""
+
     number: int
     node: str
     started_at: Time | None = None
     ended_at: Time | None = None
     outcome: Outcome | None = None
     exit_code: int | None = None
-    """128 plus the signal's number, if a signal ended it."""
+    """If a signal ended the process, this is 128 plus the signal's number."""
     requested_memory_bytes: int | None = None
-    """The spec's, unless an overuse has raised it."""
+    """The memory that the attempt asked for. It is more than the spec's after an overuse."""
     peak_memory_bytes: int | None = None
     rounded_peak_bytes: int | None = None
-    """The least that an attempt after an overuse asks for."""
+    """The peak, rounded up. After an overuse, the next attempt asks for at least this much."""
     usage: Usage | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
     reason: Reason | None = None
-    """Why it was evicted."""
+    """Why the attempt was evicted."""
     outputs: Digest | None = None
     checkpoint: Digest | None = None
     """This and `outputs` are listings in the file store."""
 
 
 class Job(Model):
+    """A job as users see it. It can also stand for a whole array or workflow."""
+
     id: str
     name: str
     owner: str
     unix_user: str | None = None
-    """Whom a root worker runs it as: its owner's mapping when it was submitted."""
+    """The Unix user as whom a root worker runs the job. Its owner was mapped to that user at submit time."""
     namespace: str = "default"
     submitted_at: Time
     state: State
@@ -449,11 +455,11 @@ class Job(Model):
     attempts: tuple[Attempt, ...]
     spec: JobSpec
     counts: dict[State, int] | None = None
-    """Set when this stands for a whole array or workflow: its jobs by state."""
+    """If this stands for a whole array or workflow, the number of its jobs in each state."""
     workflow: str | None = None
-    """The one that it belongs to, or is."""
+    """The id of the workflow that this job belongs to or stands for."""
     warnings: tuple[str, ...] = ()
-    """What its last attempt used beyond its request."""
+    """What the job's last attempt used beyond its request."""
 
     @model_validator(mode="after")
     def _says_why_it_waits(self) -> Self:

@@ -1,4 +1,4 @@
-"""What ties jobs to nodes: labels and the selectors that ask for them, taints and the tolerations that bear them."""
+"""Matches jobs to nodes. A job's *selectors* ask for a node's labels, and its *tolerations* accept a node's taints."""
 
 import operator
 import re
@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from refab_common.contracts.base import Duration, Time, UserModel
+from refab_common.contracts.base import Duration, Time, UserModel, accept_single
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration
 
 CORDONED, DRAINING, UNREACHABLE = "cordoned", "draining", "unreachable"
-"""The keys of Refab's own taints."""
+"""The keys of the taints that Refab itself sets."""
 
 _KEY = r"[A-Za-z0-9_][A-Za-z0-9_./+-]{0,127}"
 _VALUE = r"[^\s,=:\x00\ud800-\udfff]{0,128}"
@@ -23,7 +23,7 @@ Effect = Literal["no-schedule", "prefer-no-schedule", "no-execute"]
 
 
 class Selector(NamedTuple):
-    """`avx512`, `!spot`, `zone=a,b`, `zone!=a` or `glibc>=2.28`. A trait is a label with no value."""
+    """A condition on a node's labels, such as `avx512`, `!spot`, `zone=a,b`, `zone!=a` or `glibc>=2.28`."""
 
     key: str
     relation: str
@@ -46,10 +46,10 @@ class Selector(NamedTuple):
             version = _version(value or "")
             return bool(version and _ORDERS[self.relation](version, _version(self.values[0])))
         found = value in self.values if self.values else value is not None
-        return found != self.relation.startswith("!")
+        return not found if self.relation.startswith("!") else found
 
     def selects(self, node: str, labels: Mapping[str, str]) -> bool:
-        """A node's name is its label `node`."""
+        """Like `matches`, except that the node's name counts as its label `node`."""
         return self.matches({"node": node, **labels} if self.key == "node" else labels)
 
     def __str__(self) -> str:
@@ -64,13 +64,15 @@ def _version(text: str) -> tuple[int, ...]:
 
 
 class Taint(UserModel):
+    """A mark that keeps jobs away from a node unless they tolerate it. As text it is `KEY[=VALUE][:EFFECT]`."""
+
     key: str = Field(pattern=f"^{_KEY}$")
     value: str = Field(default="", pattern=r"^[^\s,=:\x00]{0,128}$")
     effect: Effect = "no-schedule"
     after: Duration = 0.0
-    """With `no-execute`: how long jobs that do not tolerate it may stay."""
+    """With the effect `no-execute`, for how long the running jobs that do not tolerate the taint may stay."""
     since: Time | None = None
-    """The inventory sets it."""
+    """When the taint was added. The inventory sets this."""
 
     @model_validator(mode="before")
     @classmethod
@@ -86,11 +88,14 @@ class Taint(UserModel):
         return cls.model_validate(text)
 
     def __str__(self) -> str:
-        return f"{self.key}{'=' * bool(self.value)}{self.value}:{self.effect}"
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
 
 
 class Toleration(NamedTuple):
-    """`KEY[=VALUE][:DURATION]`. With a duration, it only lets a running job stay for that long."""
+    """A job's acceptance of a taint, written `KEY[=VALUE][:DURATION]`.
+
+    With a duration, it only lets a job that is already running stay for that long.
+    """
 
     key: str
     value: str | None
@@ -105,14 +110,10 @@ class Toleration(NamedTuple):
 
 
 def tolerated_for(taint: Taint, tolerations: Iterable[str]) -> float | None:
-    """Seconds, which may be infinite. None if no toleration names the taint."""
+    """Returns for how many seconds the taint is tolerated, which may be infinite, or None if it is not."""
     named = (one for one in map(Toleration.parse, tolerations) if one.key == taint.key)
     fitting = (one.seconds for one in named if one.value in (None, taint.value))
     return max((float("inf") if seconds is None else seconds for seconds in fitting), default=None)
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _selectors(texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -123,7 +124,8 @@ def _tolerations(texts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted({text.strip() for text in texts if Toleration.parse(text)}))
 
 
-Words = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(max_length=64)]
+Words = Annotated[tuple[str, ...], accept_single(str), Field(max_length=64)]
+"""A list of texts, where a single text counts as a list of one."""
 Selectors = Annotated[Words, AfterValidator(_selectors)]
 Tolerations = Annotated[Words, AfterValidator(_tolerations)]
-Taints = Annotated[tuple[Taint, ...], BeforeValidator(_listed)]
+Taints = Annotated[tuple[Taint, ...], accept_single(str)]

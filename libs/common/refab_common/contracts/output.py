@@ -1,4 +1,4 @@
-"""Job output on its way from a worker to the monitor."""
+"""The messages that carry jobs' standard output and error from a worker to the monitor."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -8,17 +8,19 @@ from refab_common.contracts.jobs import Stream
 
 
 class Piece(Model):
+    """Describes `size` bytes of one stream of one attempt, starting at `offset`."""
+
     job: str
     attempt: int
     stream: Stream
     offset: int
     size: int
     after_gap: bool = False
-    """The worker has nothing before `offset`: what the monitor lacks of that is lost."""
+    """The worker has nothing before `offset`, so whatever the monitor lacks of the earlier bytes is lost."""
 
 
 class Gap(Model):
-    """Bytes of a stream that are gone for good."""
+    """A range of a stream whose bytes are lost or deleted."""
 
     start: int
     end: int
@@ -26,10 +28,11 @@ class Gap(Model):
 
 
 class Shipment(Model):
-    """On the bus: this as one line of JSON, then the pieces' bytes one after another."""
+    """One message of output. On the bus it is this model as one line of JSON, followed by the bytes of each piece."""
 
     pieces: tuple[Piece, ...]
     confirm_to: str
+    """The subject on which the monitor answers with `Synced`."""
 
     def pack(self, contents: Iterable[bytes | memoryview]) -> bytes:
         return b"".join([self.model_dump_json().encode(), b"\n", *contents])
@@ -37,7 +40,9 @@ class Shipment(Model):
     @classmethod
     def unpack(cls, message: bytes) -> tuple[Self, list[bytes]]:
         end = message.index(b"\n")
-        shipment, contents, start = cls.model_validate_json(message[:end]), [], end + 1
+        shipment = cls.model_validate_json(message[:end])
+        contents = []
+        start = end + 1
         for piece in shipment.pieces:
             contents.append(message[start : start + piece.size])
             start += piece.size
@@ -45,6 +50,6 @@ class Shipment(Model):
 
 
 class Synced(Model):
-    """For each piece, how much of its stream is now safe on the monitor's disk."""
+    """The monitor's answer to a shipment: for each piece, how much of its stream is now safely on disk."""
 
     lengths: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""What operators tell the scheduler: which plugins decide, and what each namespace may do."""
+"""What operators tell the scheduler: which plugins make its decisions, and what each namespace may use."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,22 +10,25 @@ from refab_common.contracts.matching import Selectors, Words
 DEFAULT_NAMESPACE = "default"
 
 Point = Literal["admit", "order", "filter", "score", "reserve", "permit", "after-failure", "after-start", "after-end"]
+"""The extension points at which the scheduler calls its plugins."""
 Options = Annotated[dict[str, Any], BeforeValidator(lambda options: options or {})]
 
 
 class Policy(UserModel):
+    """Chooses the scheduler's plugins, their order and the weights of their scores."""
+
     extends: str = "default"
     """The built-in policy that this one changes."""
     plugins: dict[str, Options] = Field(default_factory=dict)
-    """Switched on at all their points, by entry point name or `module:Class`, each with its options."""
+    """The plugins to enable, by entry point name or as `module:Class`, each with its options."""
     disable: Words = ()
     order: dict[Point, Words] = Field(default_factory=dict)
-    """`...` stands for the plugins that are not named. Left out, they follow."""
+    """The order of the plugins at a point. `...` stands for those that are not named, which otherwise come last."""
     weights: dict[str, Annotated[float, Field(ge=0, le=10**6)]] = Field(default_factory=dict)
 
 
 class Namespace(UserModel):
-    """The quotas count what is allocated at one time."""
+    """A group of jobs with quotas and limits of its own. The quotas count what is allocated at one time."""
 
     name: Name
     max_cpus: Amount | None = None
@@ -34,9 +37,9 @@ class Namespace(UserModel):
     max_jobs: int | None = Field(default=None, ge=0)
     max_priority: int | None = None
     require: Selectors = ()
-    """Every job of the namespace needs these too."""
+    """Selectors that are added to those of every job in the namespace."""
     tolerations: Words | None = None
-    """The keys of the taints that its jobs may tolerate. None allows all."""
+    """The keys of the taints that the namespace's jobs may tolerate. None allows all."""
 
     def allows(self, taint_key: str) -> bool:
         return self.tolerations is None or taint_key in self.tolerations

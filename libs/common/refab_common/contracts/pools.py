@@ -1,4 +1,8 @@
-"""Pools of pilots: jobs at a site, each of which runs workers for a while."""
+"""Describes pools, and defines the events and requests about them.
+
+A *pool* gets workers from a *site*, such as a Slurm cluster. It does so by submitting *pilots*, which are jobs at that
+site that each run workers for a while.
+"""
 
 import re
 from typing import Annotated, Literal, Self
@@ -28,15 +32,19 @@ DEFAULT_IDLE_TIMEOUT = 300.0
 FIRST_JOB_SECONDS = 10.0
 """A new worker waits at least this long for a job, however short its idle timeout."""
 
-MOST_POOLS, LARGEST_POOL = 32, 16 * 1024
-"""All must fit in one reply."""
+MOST_POOLS = 32
+LARGEST_POOL = 16 * 1024
+"""The most pools, and the most bytes that describe one. Together they must fit in one reply."""
 
 PILOT_MARK = "REFAB_PILOT"
-"""In the environment of each process of a local pilot, jobs included, so that all are found after any crash."""
+"""A variable that every process of a local pilot inherits, so that all of them can be found after a crash."""
 
 
 def margin(walltime: float) -> float:
-    """A worker takes no more jobs two margins before its end, and interrupts those that remain one before."""
+    """Returns the seconds that a worker keeps in reserve before the end of its wall time.
+
+    It takes no more jobs two margins before its end, and interrupts the remaining jobs one margin before.
+    """
     return min(60.0, walltime / 10)
 
 
@@ -65,42 +73,46 @@ PoolName = Annotated[str, AfterValidator(_pool_name)]
 Url = Annotated[str, Field(max_length=1024), AfterValidator(_url)]
 Shell = Annotated[Text, Field(max_length=8192)]
 Key = Annotated[str, Field(pattern="^[0-9a-f]{6,32}$")]
+"""A random token that the sender chooses."""
 
 
 class Pool(UserModel):
+    """A pool as an operator describes it: how many workers of what size to get, and from which provider."""
+
     name: PoolName
     provider: Text = Field(max_length=256)
     workers: int | None = Field(default=None, ge=1, le=10_000)
-    """Makes it static: it holds this many."""
+    """Makes the pool static: it keeps this many workers."""
     max_workers: int | None = Field(default=None, ge=1, le=10_000)
-    """Makes it dynamic: it follows the waiting jobs, up to this many."""
+    """Makes the pool dynamic: it gets workers as jobs wait for them, up to this many."""
     walltime: Duration = Field(default=3600.0, ge=1, le=366 * 86400)
-    """For how long a static pool is held, or the most that a dynamic one asks for."""
+    """For how long a static pool lasts, or the longest wall time that a dynamic one asks for."""
     idle_timeout: Duration | None = Field(default=None, gt=0, le=366 * 86400)
     nodes_per_request: int = Field(default=1, ge=1, le=1000)
-    """At most. Each node runs one worker."""
+    """The most nodes that one pilot asks for. Each node runs one worker."""
     cpus: int = Field(default=1, ge=1, le=100_000)
     memory_bytes: int | None = Field(default=None, ge=MIB, le=2**60)
-    """By default, 1 GiB for each CPU."""
+    """The memory of each worker. By default it is 1 GiB for each CPU."""
     gpus: int = Field(default=0, ge=0, le=1024)
     fpgas: dict[Text, Annotated[int, Field(ge=1, le=1024)]] = Field(default_factory=dict, max_length=16)
-    """By device type, the regions that each worker will find."""
+    """How many regions each worker will find, by device type."""
     cluster: Text | None = Field(default=None, pattern="^/", max_length=1024)
     """A cluster file at the site, whose only node says how a worker finds and drives its FPGAs."""
     labels: Annotated[dict[Text, Text], Field(max_length=64), AfterValidator(_labels)] = Field(default_factory=dict)
     addresses: tuple[Url, ...] = Field(default=(), max_length=16)
-    """The gateway, as the site's nodes can reach it."""
+    """The URLs at which the site's nodes can reach the gateway."""
     folder: Text | None = Field(default=None, pattern="^/", max_length=1024)
-    """For the pilots' scripts and logs. The site's nodes must see it."""
+    """The folder for the pilots' scripts and logs. The site's nodes must be able to see it."""
     setup: Shell = ""
     """Lines of shell that run before the worker."""
     refab: Shell | None = Field(default=None, min_length=1)
-    """The `refab` command at the site. By default, the provisioner's own."""
+    """The `refab` command at the site. By default it is the one that runs the provisioner."""
     options: dict[Text, Shell] = Field(default_factory=dict, max_length=64)
-    """The provider's own keys, which it checks."""
+    """Settings of the provider, which checks them itself."""
 
     @property
     def cap(self) -> int:
+        """The most workers that the pool may have."""
         return self.workers or self.max_workers or 0
 
     @property
@@ -112,7 +124,7 @@ class Pool(UserModel):
         return None if self.workers else self.idle_timeout or DEFAULT_IDLE_TIMEOUT
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _check_consistency(self) -> Self:
         if bool(self.workers) == bool(self.max_workers):
             raise BadInput("give either --workers, for a static pool, or --max-workers, for one that follows the jobs")
         if self.workers and self.idle_timeout:
@@ -125,17 +137,19 @@ class Pool(UserModel):
 
 
 class PoolWorkers(Model):
+    """The number of a pool's workers in each state."""
+
     asked: int
-    """All that count against the pool's cap: the three below, and those that are ending."""
+    """All that count against the pool's limit: the three kinds below, and those that are ending."""
     queued: int
-    """Waiting at the site, or starting."""
+    """Those that are waiting at the site, or starting."""
     active: int
     unknown: int
-    """The site does not say what became of them."""
+    """Those about which the site says nothing."""
 
 
 class PoolJobs(Model):
-    """Attempts on its workers. One that was cancelled, or cut short by its worker's end, is in none of these."""
+    """The number of attempts on a pool's workers. Those that were cancelled or interrupted are not counted."""
 
     running: int
     succeeded: int
@@ -143,10 +157,12 @@ class PoolJobs(Model):
 
 
 class PoolView(Model):
+    """A pool as users see it."""
+
     name: str
     state: Literal["ready", "backing-off", "stopped", "ended", "removing"]
     reason: Reason | None
-    """What went wrong last, with the pilot's own stderr."""
+    """The last thing that went wrong, with the pilot's own stderr."""
     workers: PoolWorkers
     jobs: PoolJobs
     ends_at: Time | None
@@ -166,6 +182,8 @@ class Pools(Model):
 
 
 class Admission(Model):
+    """What a pilot's worker is told when it joins: its node's name, its labels and its wall time."""
+
     node: str
     labels: dict[str, str]
     walltime: float
@@ -181,16 +199,18 @@ class EndedPilots(Model):
 class ListPools(Query[Pools], wire_type="list-pools"):
     service = "provisioner"
     suiting: Shape | None = None
-    """Only those whose workers could run such a job."""
+    """Lists only the pools whose workers could run a job of this shape."""
 
 
 class FindEndedPilots(Query[EndedPilots], wire_type="find-ended-pilots"):
+    """Returns those of the pilots that have ended."""
+
     service = "provisioner"
     among: tuple[str, ...]
 
 
 class CheckPool(Query[Done], wire_type="check-pool"):
-    """Whether its provider exists here, and takes it."""
+    """Checks that the pool's provider is installed and accepts this description."""
 
     service = "provisioner"
     pool: Pool
@@ -200,11 +220,14 @@ class AddPool(Command[PoolView], wire_type="add-pool"):
     service = "provisioner"
     pool: Pool
     key: Key
-    """Makes the request safe to repeat, and the pilots' names unlike those of any other cluster at the site."""
+    """Makes the request safe to repeat, and makes the pilots' names differ from other clusters' at the site."""
 
 
 class ChangePool(Command[PoolView], wire_type="change-pool"):
-    """`remove` lets running jobs finish. `remove-now` cancels the pilots, and does not wait for the site's word."""
+    """Resumes or removes a pool.
+
+    `remove` lets running jobs finish. `remove-now` cancels the pilots, and does not wait for the site to confirm that.
+    """
 
     service = "provisioner"
     name: Text
@@ -212,10 +235,12 @@ class ChangePool(Command[PoolView], wire_type="change-pool"):
 
 
 class AdmitWorker(Command[Admission], wire_type="admit-worker"):
+    """Asks whether a worker of this pilot may join the cluster."""
+
     service = "provisioner"
     pilot: str
     key: Key
-    """The worker's own, which makes the request safe to repeat."""
+    """The worker chooses it, which makes the request safe to repeat."""
 
 
 # Events
@@ -230,6 +255,8 @@ class PoolChanged(Event, wire_type="pool-changed"):
 
 
 class PilotRequested(Event, wire_type="pilot-requested"):
+    """The provisioner is submitting a pilot to the pool's site."""
+
     pool: str
     pilot: str
     workers: int
@@ -237,7 +264,7 @@ class PilotRequested(Event, wire_type="pilot-requested"):
 
 
 class PilotEnded(Event, wire_type="pilot-ended"):
-    """Its site no longer runs it, so whatever was still on its nodes is lost."""
+    """The site no longer runs the pilot, so whatever was still running on its nodes is lost."""
 
     pool: str
     pilot: str
@@ -245,4 +272,4 @@ class PilotEnded(Event, wire_type="pilot-ended"):
 
 
 class WorkerDrainRequested(WorkerEvent, wire_type="worker-drain-requested"):
-    """Finish the jobs that have started, take no others, and leave."""
+    """The worker is to finish the jobs that have started, take no others, and then leave."""

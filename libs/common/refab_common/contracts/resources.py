@@ -1,4 +1,8 @@
-"""The tree of node, device and region, and what is carved from it."""
+"""Describes a cluster's resources and the allocations that are made from them.
+
+A *node* has *devices*, which are FPGA cards. A device has *regions*, each of which holds one *image* at a time. An
+image provides *instances* of *functions*, such as two of `gzip`.
+"""
 
 from typing import Annotated, Literal
 
@@ -8,6 +12,7 @@ from refab_common.contracts.base import Amount, Digest, Model, Name, Reason, Tim
 from refab_common.contracts.matching import Taint
 
 FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
+"""A number of instances for each function, by name."""
 # Cluster files and manifests are read with every value as text, so YAML's null arrives as a word.
 _NameOrNull = Annotated[Name | None, BeforeValidator(lambda value: None if value in ("null", "~") else value)]
 VirtualFunctionNames = Annotated[tuple[_NameOrNull, ...], Field(max_length=1024)]
@@ -15,17 +20,19 @@ VirtualFunctionNames = Annotated[tuple[_NameOrNull, ...], Field(max_length=1024)
 
 
 class Image(Model):
+    """A bitstream that can be loaded on a region, with the functions that it provides."""
+
     name: Name
     type: str
     """The type of device that it fits."""
     functions: FunctionCounts
     file: Digest | None = None
-    """Only the emulated driver can load an image that has no file."""
+    """The bitstream in the file store. Only the emulated driver can load an image that has none."""
     format: str | None = None
     uuid: str | None = None
     part: str | None = None
     owner: str | None = None
-    """Set for a user's own file, which is known by its content and serves only jobs that bring it."""
+    """Set for a user's own file. Such an image is identified by its content, and serves only the jobs that bring it."""
     interface_uuid: str | None = None
     """The interface of the shell that it was built for, as 32 lower-case hex digits. It is read from the file."""
     slots: tuple[int, ...] = ()
@@ -44,27 +51,29 @@ class Image(Model):
 
     @property
     def key(self) -> str:
-        """Unique among all images, unlike the name of a user's own."""
+        """Identifies the image. The name is not enough, because users' own images may share a name."""
         return f"{self.owner}/{self.file}" if self.owner else self.name
 
 
 class Region(Model):
+    """A part of a device that is reprogrammed on its own, with the image that it holds."""
+
     index: int
     image: Image | None = None
     generation: int = 0
-    """The worker raises it whenever the content may have changed."""
+    """The worker raises this number whenever the region's content may have changed."""
     used_by: str | None = None
-    """Who has had the whole region since its last reset. It is reset before it serves anyone else."""
+    """The user whose job has had the whole region since its last reset. It is reset before it serves anyone else."""
     fault: str | None = None
-    """What its health check reports."""
+    """The problem that the region's health check reports."""
     state: Literal["ready", "draining", "locked"] = "ready"
     """A draining region gets no new allocations, and is locked for a load once it has none."""
     barred: Reason | None = None
-    """Out of service, with the code `quarantined`, or `drained` by an operator."""
+    """Why the region is out of service. The code is `quarantined`, or `drained` if an operator asked for that."""
     pinned: bool = False
-    """An operator has said that its image stays."""
+    """An operator has said that the region must keep its image."""
     outdated_generation: int | None = None
-    """The inventory sets it to `generation` when the image's sources have changed. A load thereby clears the mark."""
+    """The inventory sets this to `generation` when the image's sources change, so the next load clears the mark."""
 
     @property
     def is_outdated(self) -> bool:
@@ -83,13 +92,15 @@ class Region(Model):
 
 
 class Device(Model):
+    """An FPGA card, with its regions. A `fixed` one is never reprogrammed."""
+
     name: str
     driver: str
     type: str
     fixed: bool = False
     regions: tuple[Region, ...]
     interface_uuids: tuple[str, ...] = ()
-    """The interfaces that its shell offers. Only XRT cards report them."""
+    """The interfaces that the card's shell offers. Only XRT cards report them."""
     supports_virtual_functions: bool = False
     """Whether each instance can get an address of its own. An older worker would give every job the whole card."""
 
@@ -120,7 +131,7 @@ class Gpu(Model):
     name: str
     model: str
     address: str
-    """What selects it in CUDA_VISIBLE_DEVICES."""
+    """The text that selects this GPU in CUDA_VISIBLE_DEVICES."""
     fault: str | None = None
 
 
@@ -128,24 +139,26 @@ NodeState = Literal["ready", "unreachable", "leaving", "stopped"]
 
 
 class Node(Model):
+    """A machine that runs jobs, with all that it offers."""
+
     name: str
     worker: str
-    """The incarnation of its worker."""
+    """The incarnation of the node's worker, which changes when the worker starts with a new database."""
     state: NodeState = "ready"
     cpus: Amount
     memory_bytes: int
     disk_bytes: int = 0
-    """For sandboxes."""
+    """The disk space for jobs' sandboxes."""
     labels: dict[str, str] = Field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     address: str | None = None
-    """Where other nodes reach it, if not under its name."""
+    """The address at which other nodes reach this one, if that is not its name."""
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     isolation: str | None = None
     """What keeps a job from devices that it was not granted, such as `cgroup v2`. None if nothing does."""
     ends_at: Time | None = None
-    """When its worker interrupts the jobs that it still has."""
+    """When the worker's wall time makes it interrupt the jobs that it still has."""
 
 
 class RegionId(Model):
@@ -168,17 +181,18 @@ class Instance(Model):
 
 
 class WholeRegion(Model):
-    """A region for one job alone, which may load images on it itself."""
+    """A region that is allocated to one job alone. The job may load images on it itself."""
 
     device: str
     region: int
     owner: str
     image: Image | None = None
-    """What it must hold before the job starts. None takes it as it is."""
+    """The image that the region must hold before the job starts. None takes the region as it is."""
     functions: dict[str, int] = Field(default_factory=dict)
-    """Those of the image that the job asked for."""
+    """The functions of that image that the job asked for."""
 
     def is_prepared(self, region: Region) -> bool:
+        """Says whether the job can start without a reset or a load."""
         return region.used_by in (None, self.owner) and self.image in (None, region.image)
 
 
@@ -188,6 +202,8 @@ class GpuShare(Model):
 
 
 class Allocation(Model):
+    """Resources of one node that are set aside for jobs of one shape, which run in it one after another."""
+
     id: str
     shape: str
     node: str
@@ -198,11 +214,11 @@ class Allocation(Model):
     instances: tuple[Instance, ...] = ()
     whole: WholeRegion | None = None
     duration: float | None = None
-    """Seconds that each of its jobs is expected to run."""
+    """For how many seconds each of its jobs is expected to run."""
     local: bool = False
-    """Its CPUs and memory do not count against its node's."""
+    """Set for light jobs on the submit side, whose CPUs and memory do not count against the node's."""
 
     @property
     def regions(self) -> set[tuple[str, int]]:
-        """Each as its device's name and its index."""
+        """The regions that it uses, each as a device's name and an index."""
         return {(held.device, held.region) for held in (*self.instances, self.whole) if held}

@@ -1,4 +1,4 @@
-"""What `refab restore` leaves in each service's records, for its core's first step."""
+"""The record that `refab restore` leaves in each service's database, for the first step of its core."""
 
 from pydantic import Field
 
@@ -6,15 +6,18 @@ from refab_common.contracts.base import Model
 from refab_common.contracts.events import LocalInput
 
 RESTORATION = "restoration"
-"""The kind of that record, and its key."""
+"""Both the kind and the key of that record."""
 
 
 class Restoration(Model):
+    """Tells a core that its records come from a backup, and what it must do to catch up."""
+
     id: str
     seconds: float
-    """From the backup to the restore. Whatever the cluster did in that time is unknown."""
+    """The time from the backup to the restore. Whatever the cluster did in that time is unknown."""
     next_job: int
+    """The first job id that may be given out after the restore."""
     unapplied: tuple[LocalInput, ...] = ()
-    """The events that other services had committed at the backup, and that this one had yet to apply."""
+    """The events that other services had committed at the time of the backup, and this one had not yet applied."""
     attempts: dict[str, int] = Field(default_factory=dict)
-    """By job, the last attempt whose output was being written as the backup was taken."""
+    """For each job, the last attempt whose output was being written while the backup was taken."""

@@ -1,19 +1,20 @@
-"""The queries that move jobs' files. They pass over the bus and are stored nowhere, so none can be found in an event.
+"""The requests that move jobs' files. They pass over the bus but are not recorded, so no file ends up in an event.
 
-One whose work outlasts a reply is answered with `done` false, and is then sent again.
+If the work takes longer than a sender waits, the reply has `done` false, and the sender repeats the request.
 """
 
 from pydantic import Field
 
-from refab_common.contracts.base import Digest, Model, Query, SideEffectRequest
+from refab_common.contracts.base import BYTES_AS_BASE64, Digest, Model, Query, SideEffectRequest
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.accelerator import Files
-from refab_common.contracts.requests.monitor import OutputChunk
 from refab_common.limits import LARGEST_JOB_FILE
 
 
 class OperationStatus(Model):
+    """Says whether a request's work has finished. `listing` names the files that it has stored, if any."""
+
     done: bool = True
     listing: Digest | None = None
 
@@ -22,13 +23,13 @@ class OperationStatus(Model):
 
 
 class GetAssignedJob(Query[Job], OfAttempt, wire_type="get-assigned-job"):
-    """Refused unless that node has that attempt now, started or not."""
+    """Returns the job, but only if that attempt is now assigned to that node, whether or not it has started."""
 
     service = "scheduler"
 
 
 class ListListingsInUse(Query[Files], wire_type="list-listings-in-use"):
-    """The inputs and checkpoints of unfinished jobs, in order. An empty page is the last."""
+    """Lists the stored inputs and checkpoints of unfinished jobs, in order. An empty page is the last."""
 
     service = "scheduler"
     after: str = ""
@@ -38,14 +39,16 @@ class ListListingsInUse(Query[Files], wire_type="list-listings-in-use"):
 
 
 class FindMissingFiles(Query[Files], wire_type="find-missing-files"):
+    """Returns those of the digests that the file store does not have."""
+
     service = "gateway"
     digests: tuple[Digest, ...] = Field(max_length=5000)
 
 
 class WriteFile(SideEffectRequest[OperationStatus], wire_type="write-file"):
-    """Up to 512 KiB of a job's file. The last piece is done once the whole is stored."""
+    """Uploads up to 512 KiB of a job's file. The reply to the last piece is done once the whole file is stored."""
 
-    model_config = OutputChunk.model_config
+    model_config = BYTES_AS_BASE64
 
     service = "gateway"
     upload: str = Field(pattern="^[0-9a-f]{32}$")
@@ -55,36 +58,41 @@ class WriteFile(SideEffectRequest[OperationStatus], wire_type="write-file"):
     data: bytes
 
 
-# The submit side. It takes every path from the scheduler's spec, and serves only the node that has the attempt.
+# The submit side. It takes every path from the spec that the scheduler has, and never from the request. It serves
+# only the node to which the attempt is assigned.
 
 
 class StoreInputs(SideEffectRequest[OperationStatus], OfAttempt, wire_type="store-inputs"):
-    """Those that were not stored at submit time."""
+    """Puts the job's inputs that were not stored at submit time into the file store."""
 
     service = SUBMIT_SIDE
 
 
 class DeliverOutputs(SideEffectRequest[OperationStatus], OfAttempt, wire_type="deliver-outputs"):
+    """Copies an attempt's outputs from the file store to the submitter's folder."""
+
     service = SUBMIT_SIDE
     outputs: Digest | None
     streams: Digest | None
-    """A listing of the files `stdout` and `stderr`."""
+    """A listing that holds the files `stdout` and `stderr`."""
 
 
 class AwaitOutputs(Query[OperationStatus], OfAttempt, wire_type="await-outputs"):
-    """For a job in a shared folder: until the submit side sees each output, at least as large as its node does."""
+    """Waits until the submit side sees each output of a job in a shared folder, at least at the given size."""
 
     service = SUBMIT_SIDE
     sizes: dict[str, int]
 
 
 class Credentials(Model):
-    model_config = OutputChunk.model_config
+    model_config = BYTES_AS_BASE64
 
     contents: dict[str, bytes] = Field(repr=False)
 
 
 class ReadCredentials(Query[Credentials], OfAttempt, wire_type="read-credentials"):
+    """Reads the current content of the credential files that the job names."""
+
     service = SUBMIT_SIDE
 
 

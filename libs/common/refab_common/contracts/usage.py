@@ -1,4 +1,4 @@
-"""What a job uses, and what happens when that is more than it asked for."""
+"""Describes what a job uses, and what happens when it uses more than it asked for."""
 
 from typing import Literal, Self
 
@@ -8,24 +8,25 @@ from refab_common.job_options.value_types import DURATION, TEXT
 from refab_common.units import MIB
 
 Method = Literal["cgroup v2", "cgroup v1", "proc"]
+"""How a worker measures a job."""
 Resource = Literal["memory", "cpu"]
 MemoryPolicy = Literal["warn", "suspend", "hold", "kill", "retry"]
 CpuPolicy = Literal["warn", "throttle", "suspend"]
 
 PACE = "refab.pace"
-"""In a large pool, the monitor says on this subject how many seconds it wants between a job's samples."""
+"""In a large cluster, the monitor says on this subject how many seconds it wants between the samples of a job."""
 
 SMALLEST_STEP = 32 * MIB
 
 
 def round_up(size: int) -> int:
-    """To one of four steps in each doubling, so that jobs of like size share a shape."""
+    """Rounds a memory size up to one of four steps in each doubling, so that jobs of similar size share a shape."""
     step = max(SMALLEST_STEP, 1 << max(0, size.bit_length() - 3))
     return max(1, -(-size // step)) * step
 
 
 def profile_of(owner: str, name: str) -> str:
-    """The jobs whose peaks are pooled."""
+    """Returns the name of the profile that collects the measurements of one owner's jobs of one name."""
     return f"{owner}/{name}"
 
 
@@ -53,50 +54,52 @@ def unusual_overuse(spec: Overuse) -> Overuse | None:
 
 
 class Usage(Model):
-    """What stands beside an attempt's peak. Each figure is for all of its processes."""
+    """The measurements of an attempt, apart from its peak memory. Each figure covers all of its processes."""
 
     method: Method
     peak_at: Time
-    """When the peak was read."""
+    """When the peak memory was read."""
     peak_is_lower_bound: bool = False
     """The true peak may be more than 5% and 16 MiB higher."""
     resident_bytes: int = 0
-    """At the last sample, and 0 once it has ended."""
+    """The resident memory at the last sample, and 0 once the attempt has ended."""
     virtual_bytes: int | None = None
-    """The largest that a sample saw, which HTCondor calls ImageSize."""
+    """The largest virtual size that a sample saw. HTCondor calls it ImageSize."""
     file_cache_bytes: int | None = None
-    """The largest that a sample saw. It is no part of the peak."""
+    """The largest file cache that a sample saw. It does not count towards the peak."""
     cpu_seconds: float = 0
     overused: tuple[Resource, ...] = ()
 
     def cut_short(self) -> Self:
-        """For an attempt that was lost after this sample."""
+        """Returns the usage to report for an attempt that was lost after this sample."""
         return self.model_copy(update={"peak_is_lower_bound": True, "resident_bytes": 0})
 
 
 class Point(Model):
-    """A stretch of an attempt's life. They grow with its age."""
+    """What an attempt used during one interval. The intervals grow longer as the attempt gets older."""
 
     at: Time
-    """Its end."""
+    """The end of the interval."""
     memory_bytes: int
-    """The most within it."""
+    """The most memory in use during the interval."""
     cpu_seconds: float
-    """Since the attempt began."""
+    """The CPU time since the attempt began."""
 
 
 class Series(Model):
+    """An attempt's use of memory and CPU over time."""
+
     job: str
     attempt: int
     points: tuple[Point, ...]
 
 
 class Profile(Model):
-    """The latest attempts of one owner's jobs of one name."""
+    """What the latest attempts of one owner's jobs of one name have used."""
 
     name: str
     attempts: int
     peak_memory_bytes: dict[str, int]
-    """By `p50`, `p95` and `max`. Empty without attempts, as is `cpus`."""
+    """Has the keys `p50`, `p95` and `max`, as `cpus` does. Both are empty if there were no attempts."""
     cpus: dict[str, float]
     suggested_memory_bytes: int | None

@@ -8,11 +8,11 @@ from refab_common.contracts.requests.scheduler import Counts, JobPage
 
 
 class SearchJobs(Query[JobPage], wire_type="search-jobs"):
-    """Jobs and whole arrays, the newest first. A page can be short and still have a `next`, to pass as `before`."""
+    """Finds jobs and whole arrays, newest first. A page can be short and still have a `next`, to pass as `before`."""
 
     service = "scheduler"
     text: Text = Field(default="", max_length=256)
-    """A part of the name, in any letter case."""
+    """A part of the job's name, in any letter case."""
     state: State | None = None
     user: Text | None = None
     namespace: Text | None = None
@@ -21,10 +21,10 @@ class SearchJobs(Query[JobPage], wire_type="search-jobs"):
 
 
 class Blocked(Model):
-    """The jobs of one shape that have no place."""
+    """The jobs of one shape that wait without a place."""
 
     job: str
-    """The first of them."""
+    """The first of those jobs."""
     name: str
     jobs: int
     since: Time
@@ -32,21 +32,23 @@ class Blocked(Model):
 
 
 class Throughput(Model):
-    """How many jobs ended in each stretch of `seconds`. The last stretch is not over."""
+    """How many jobs ended in each interval of `seconds`. The last interval is not over yet."""
 
     start: Time
     seconds: int
     succeeded: tuple[int, ...]
     failed: tuple[int, ...]
     per_minute: int
-    """Both kinds, in the last minute."""
+    """How many jobs succeeded or failed in the last minute."""
 
 
 class Activity(Counts):
+    """An overview of the scheduler's jobs."""
+
     blocked: tuple[Blocked, ...]
-    """The longest queues."""
+    """The longest queues of jobs without a place."""
     blocked_jobs: dict[str, int]
-    """Of all queues, by the code of what stopped them last."""
+    """The number of jobs without a place in all queues, by the code of the last reason."""
     throughput: Throughput
 
 
@@ -56,17 +58,17 @@ class GetActivity(Query[Activity], wire_type="get-activity"):
 
 
 class Metrics(Model):
-    """The counts begin when the service becomes the leader."""
+    """The counters of one service. They start at 0 when a process becomes the leader."""
 
     cpu_seconds: float
     resident_bytes: int
     commits: int
     commit_seconds: float
     published: dict[str, int]
-    """Events by type."""
+    """The number of published events, by type."""
     waiting_inputs: int
     set_aside: int
 
 
 class GetMetrics(Query[Metrics], wire_type="get-metrics"):
-    """For any service that has a core. The sender names it."""
+    """Asks for the metrics of any service that has a core. The sender says which one."""

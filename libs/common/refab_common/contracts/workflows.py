@@ -1,4 +1,7 @@
-"""Workflows: what their submitters describe, and what the workflow service says and is asked."""
+"""Describes workflows, and defines the events and requests of the workflow service.
+
+A workflow is a graph. In this module a *node* is always a vertex of that graph, and never a machine.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
@@ -26,9 +29,10 @@ from refab_common.contracts.requests.scheduler import Changed, Explanation, Prog
 from refab_common.errors import BadInput
 
 WORKFLOW_TARGET = "+workflow"
-"""In the place of a node in a subject, so that the service never has to read the events of plain jobs.
+"""Stands in a subject where a machine's name would, so that the workflow service reads only the events meant for it.
 
-No node's name starts so. It must have no @, at which NATS 2.9 cuts a subject that passes between servers.
+No machine's name starts with `+`. The name must not contain `@`, at which NATS 2.9 cuts a subject that passes between
+servers.
 """
 
 NodeName = Annotated[Text, Field(pattern=r"^[^\s]{1,512}$")]
@@ -36,11 +40,11 @@ Folder = Annotated[Text, Field(pattern="^/", max_length=4096)]
 Kind = Literal["job", "file", "group", "noop"]
 KnownBy = Literal["name", "item", "both"]
 Stage = Literal["waiting", "pre", "reading", "job", "open", "post", "succeeded", "failed", "cancelled"]
-"""A node is `open` while the nodes inside it run."""
+"""What a node is doing. It is `reading` while its file is read, and `open` while the nodes inside it run."""
 
 
 class Task(UserModel):
-    """A job, with what goes beside its spec."""
+    """One job of a node: its spec, and the things that are submitted beside a spec."""
 
     spec: JobSpec
     env: dict[str, str] = Field(default_factory=dict)
@@ -49,52 +53,55 @@ class Task(UserModel):
     """A name in the catalogue, or the path of a file that is read when the job becomes ready."""
     namespace: Name | None = None
     environment: Digest | None = None
-    """The gateway puts it in the place of `env`, so that no variable's value gets into an event."""
+    """The gateway stores `env` and puts the digest here instead, so that no variable's value gets into an event."""
 
     @property
     def needs_preparing(self) -> bool:
+        """Whether the gateway has to handle the task before it is submitted. See `PrepareTask`."""
         return bool(self.env or self.image or self.namespace or self.spec.stored_inputs)
 
 
 class NodeFile(UserModel):
-    """A job file or a workflow, which is read each time that its node starts."""
+    """A job file or a workflow file, which is read each time that its node starts."""
 
     path: Folder
     folder: Folder
     variables: dict[Text, Text] = Field(default_factory=dict)
     overrides: dict[Text, Text] = Field(default_factory=dict)
-    """Variables that win over the file's own."""
+    """Variables that override the file's own."""
     text: Text | None = None
-    """A submit description that stood in the workflow's file, which is then `path`."""
+    """A submit description that was written inside the workflow's file. `path` is then that file."""
     line: int = Field(default=1, ge=1, le=10**8)
-    """Where `text` began."""
+    """The line on which `text` began."""
     is_workflow: bool = False
-    """It is known to be one, so an earlier node may write it, and may leave it empty."""
+    """The file is known to be a workflow, so an earlier node may write it, and may leave it empty."""
 
 
 class Work(UserModel):
+    """What a node runs: an optional `pre` step, a job or a file, and an optional `post` step."""
+
     job: Task | None = None
     file: NodeFile | None = None
     pre: Task | None = None
     post: Task | None = None
-    """It runs whether or not the job succeeded, and its exit status is the node's."""
+    """Runs whether or not the job succeeded. Its exit status becomes the node's."""
     retries: int = Field(default=0, ge=0, le=1_000_000)
-    """Of all its steps together."""
+    """How often the node is tried again after a failure. Each retry repeats all of its steps."""
     unless_exit: int | None = None
-    """No retry follows this exit status."""
+    """The node is not tried again after this exit status."""
     pre_skip: int | None = None
-    """If `pre` exits with this, the node has succeeded."""
+    """If `pre` exits with this status, the other steps are skipped and the node has succeeded."""
     abort_on: int | None = None
     """This exit status stops the workflow that the node is in."""
 
     def unprepared(self) -> dict[str, Task]:
-        """The steps that need something of the gateway."""
+        """Returns the steps that the gateway has to prepare, by name."""
         steps = {"pre": self.pre, "job": self.job, "post": self.post}
         return {step: task for step, task in steps.items() if task and task.needs_preparing}
 
 
 class Node(Work):
-    """With neither a job nor a file, it stands for the nodes that are `within` it, if any."""
+    """One node of a workflow. If it has neither a job nor a file, it is a group of the nodes that are `within` it."""
 
     name: NodeName
     parents: tuple[NodeName, ...] = ()
@@ -102,12 +109,13 @@ class Node(Work):
     category: Text | None = None
     priority: int = Field(default=0, ge=-(10**8), le=10**8)
     final: bool = False
-    """It starts when nothing else can, however the others ended."""
+    """A final node starts when nothing else can, however the other nodes ended."""
     done: bool = False
+    """The node counts as succeeded without running."""
     item: str = Field(default="", pattern="^[0-9a-f]{0,16}$")
-    """For a job of a submit file: a digest of its item, or of its command if it has none."""
+    """For a job of a submit file, a digest of its item in the `queue` statement, or else of its command."""
     known_by: KnownBy = "name"
-    """What must stay the same for a rescue or a retry to take it for the job that has succeeded."""
+    """What must stay the same for a rescue or a retry to recognise this as a job that has already succeeded."""
 
     @model_validator(mode="after")
     def _does_one_thing(self) -> Self:
@@ -117,22 +125,26 @@ class Node(Work):
 
 
 class Limit(UserModel):
+    """Limits how many nodes run at once, and how quickly they start."""
+
     max_jobs: int | None = Field(default=None, ge=1)
     submit_delay: Duration = 0.0
     """Seconds from the start of one node to that of the next."""
 
 
 class Rules(Limit):
+    """The limits of a whole workflow, and those of its categories and groups."""
+
     categories: dict[Text, Limit] = Field(default_factory=dict)
     groups: dict[Text, Limit] = Field(default_factory=dict)
-    """For all the nodes within one."""
+    """The limit on all the nodes within a group, by the group's name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """A node as the service holds it: its place in the graph, and its `Work` as JSON until that is needed.
+    """A node as the workflow service stores it: its place in the graph, and its `Work` as JSON until that is needed.
 
-    A name that comes again, with no kind, adds to the node's parents.
+    A node with very many parents takes several links. The later ones repeat its name, have no kind, and add parents.
     """
 
     name: str
@@ -160,9 +172,11 @@ class Source(UserModel):
 
 
 class NodeJobRequested(Event, wire_type="node-job-requested"):
+    """The scheduler is to run one step of a workflow's node as a job."""
+
     workflow: str
     ticket: str
-    """The node's number, and that of this step of it."""
+    """Identifies the step. It is made of the node's number and the step's number."""
     epoch: int
     spec: JobSpec
     environment: Digest | None
@@ -170,21 +184,23 @@ class NodeJobRequested(Event, wire_type="node-job-requested"):
     unix_user: str | None = None
     namespace: str
     id: str | None = None
-    """One that was reserved for it."""
+    """An id that was reserved for the job."""
 
 
 class WorkflowChanged(Event, wire_type="workflow-changed"):
-    """The same is to be done to all its jobs."""
+    """A workflow was cancelled, held or released, and the scheduler is to do the same to its jobs."""
 
     workflow: str
     action: Literal["cancel", "hold", "release"]
     user: str
     epoch: int | None = None
     tickets: tuple[str, ...] | None = None
-    """Set if it is only these."""
+    """Set if only the jobs with these tickets are meant."""
 
 
 class WorkflowStarted(Event, wire_type="workflow-started"):
+    """A workflow was submitted, or is being rescued."""
+
     workflow: str
     name: str
     owner: str
@@ -193,7 +209,7 @@ class WorkflowStarted(Event, wire_type="workflow-started"):
 
 
 class WorkflowNodeFinished(Event, wire_type="workflow-node-finished"):
-    """Only for one that did not succeed."""
+    """A node has ended without succeeding. There is no such event for a node that succeeds."""
 
     workflow: str
     node: str
@@ -202,6 +218,8 @@ class WorkflowNodeFinished(Event, wire_type="workflow-node-finished"):
 
 
 class WorkflowFinished(Event, wire_type="workflow-finished"):
+    """A workflow has succeeded, failed or been cancelled."""
+
     workflow: str
     state: State
 
@@ -212,9 +230,10 @@ class UpcomingJobs(Model):
 
 
 class UpcomingJobsChanged(Event, wire_type="upcoming-jobs-changed"):
-    """The jobs that need functions or a catalogue image, of the nodes whose unfinished parents are all running.
+    """Lists the jobs that a workflow will soon submit and that need functions or an image of the catalogue.
 
-    It replaces the workflow's previous list, so an empty one withdraws them all.
+    These are the jobs of the nodes whose unfinished parents are all running. The list replaces the workflow's previous
+    one, so an empty list withdraws them all.
     """
 
     workflow: str
@@ -222,14 +241,14 @@ class UpcomingJobsChanged(Event, wire_type="upcoming-jobs-changed"):
 
 
 class NodeJobChanged(WorkerEvent, wire_type="node-job-changed"):
-    """From the scheduler. A job that it refused has failed, and has no id."""
+    """The scheduler reports on the job of a workflow's node. A job that it refused has failed, and has no id."""
 
     node: str = WORKFLOW_TARGET
     worker: str = ""
     workflow: str
     ticket: str
     epoch: int
-    """That of the last hold or release that the job has had."""
+    """The `epoch` of the last `workflow-changed` that held or released this job."""
     job: str | None
     state: State
     exit_code: int | None = None
@@ -240,7 +259,7 @@ class NodeJobChanged(WorkerEvent, wire_type="node-job-changed"):
 
 
 class AddNodes(Command[Done], wire_type="add-nodes"):
-    """One part of a graph. The parts of a draft are joined in the order of their keys."""
+    """Uploads one part of a graph to a *draft*. A draft's parts are joined in the order of their `part` keys."""
 
     service = "workflow"
     draft: str
@@ -249,11 +268,13 @@ class AddNodes(Command[Done], wire_type="add-nodes"):
 
 
 class StartWorkflow(Command[Changed], wire_type="start-workflow"):
+    """Starts a workflow from a draft that `AddNodes` has filled."""
+
     service = "workflow"
     id: str
     draft: str
     nodes: int = Field(ge=1)
-    """How many the draft must have."""
+    """How many nodes the draft must have, which shows that no part is missing."""
     name: Text = Field(max_length=256)
     owner: str
     unix_user: str | None = None
@@ -266,7 +287,10 @@ class StartWorkflow(Command[Changed], wire_type="start-workflow"):
 
 
 class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
-    """With a draft, that replaces the graph. Nodes that have succeeded are known by their names."""
+    """Runs again the nodes of a workflow that did not succeed.
+
+    A `draft` replaces the graph. The nodes that have already succeeded are then recognised by their names.
+    """
 
     service = "workflow"
     id: str
@@ -275,19 +299,23 @@ class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     nodes: int = 0
     rules: Rules = Rules()
     namespaces: tuple[str, ...] | None = None
-    """Where the user who asks may submit now. None for an operator."""
+    """The namespaces in which the user who asks may now submit. None for an operator, who may use all."""
 
 
 class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):
+    """Cancels, holds or releases a workflow."""
+
     service = "workflow"
     id: str
     action: Literal["cancel", "hold", "release"]
     user: str
     key: str | None = None
-    """If it is that of the last change, this one is a repeat."""
+    """An idempotency key. If it is the key of the last change, this request is a repeat and changes nothing."""
 
 
 class WorkflowView(Model):
+    """A workflow as users see it."""
+
     id: str
     name: str
     owner: str
@@ -296,17 +324,19 @@ class WorkflowView(Model):
     ended_at: Time | None
     state: State
     counts: dict[State, int]
-    """Its nodes by state. One that holds others counts as those."""
+    """The number of its nodes in each state. A node that contains others is counted as those."""
     rescues: int
     environment: Digest | None
     source: Source | None
     warnings: tuple[str, ...]
-    """About the files that were read as their nodes started."""
+    """Warnings about the files that were read when their nodes started."""
 
 
 class GraphNode(Model):
+    """A node of a workflow as users see it."""
+
     id: str
-    """The workflow's id, a dot and a number. It serves wherever a job's id does."""
+    """The workflow's id, a dot and a number. It can be used wherever a job's id can."""
     name: str
     within: str | None
     parents: tuple[str, ...]
@@ -315,17 +345,19 @@ class GraphNode(Model):
     stage: Stage
     reason: Reason | None
     jobs: tuple[str, ...]
-    """Those of its latest try: the pre step, the job and the post step."""
+    """The ids of the jobs of the node's latest try: the pre step, the job and the post step."""
     retry: int
     category: str | None
     final: bool
 
 
 class Graph(Model):
+    """One page of a workflow's nodes."""
+
     workflow: WorkflowView | None
-    """On the first page."""
+    """Set only on the first page."""
     nodes: tuple[GraphNode, ...]
-    """`within` and `parents` are ids. A node with very many parents comes again with the rest of them."""
+    """Here `within` and `parents` are ids. A node with very many parents appears again with the rest of them."""
     next: str | None = None
 
 
@@ -347,38 +379,45 @@ class ListWorkflows(Query[Workflows], wire_type="list-workflows"):
 
 
 class Described(Model):
+    """A workflow or a node in the form of a job, with the explanation of its state."""
+
     job: Job
     why: Explanation
     current: str | None
-    """For a node: the job of its present step, or of its last."""
+    """For a node, the job of its current step, or else of its last one."""
 
 
 class Describe(Query[Described], wire_type="describe"):
-    """A workflow, or a node, as if it were a job."""
+    """Describes a workflow or a node as if it were a job."""
 
     service = "workflow"
     id: str
 
 
 class Members(Model):
+    """One page of the jobs that belong to a workflow or a node."""
+
     jobs: tuple[str, ...]
-    """In order."""
+    """Their ids, in order."""
     unstarted: tuple[Job, ...] = ()
-    """Nodes that have no job. They come after all that have."""
+    """The nodes that have no job yet. They come after all those that have one."""
     more: bool = False
     settled: bool = False
+    """Whether the workflow has ended or is held."""
 
 
 class ListMembers(Query[Members], wire_type="list-members"):
+    """Lists the jobs that belong to a workflow or a node."""
+
     service = "workflow"
     id: str
     after: str | None = None
-    """A job's id without its index, or an unstarted node's id."""
+    """Continues after this job's id without its index, or after this unstarted node's id."""
     earlier: bool = False
-    """Also the jobs of tries that have been repeated."""
+    """Also lists the jobs of earlier tries."""
     limit: int = Field(default=200, ge=1, le=1000)
     patience: float = Field(default=0, ge=0, le=2)
-    """Wait so long for another job, unless the workflow has settled."""
+    """For how many seconds to wait for another job, unless the workflow has settled."""
 
 
 class WorkflowProgress(Progress):
@@ -387,6 +426,8 @@ class WorkflowProgress(Progress):
 
 
 class AwaitWorkflows(Query[WorkflowProgress], wire_type="await-workflows"):
+    """Is answered as soon as all the workflows or nodes have settled, or else after `patience` seconds."""
+
     service = "workflow"
     ids: tuple[str, ...]
     patience: float = Field(default=0, ge=0, le=2)

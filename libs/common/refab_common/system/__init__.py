@@ -1,1 +1,1 @@
-"""Helpers for the operating system and for asyncio that know nothing about scheduling."""
+"""Helpers for working with the operating system: files, processes, users, sockets, logs and retries."""

@@ -1,4 +1,7 @@
-"""Between folders on a disk and listings of stored files. Nothing is read from or written to outside its folder."""
+"""Turns folders on a disk into listings of stored files, and listings back into folders.
+
+Neither direction follows a link or a path out of the folder that it was given.
+"""
 
 import hashlib
 import os
@@ -20,22 +23,23 @@ from refab_common.errors import BadInput
 from refab_common.limits import LARGEST_JOB_FILE, check_size
 from refab_common.system.atomic_files import fsync_path
 from refab_common.system.unix_users import UnixUser, acting_as, expand_home, opener
-
-COPIED_AT_ONCE = 1 << 20
+from refab_common.units import MIB
 
 Found = Iterable[tuple[str, Path]]
-"""Each file or folder, after its path in a listing."""
+"""Files and folders, each as the path that it gets in a listing and its path on the disk."""
 
 
 class StoredContent(NamedTuple):
+    """A listing that is ready to upload: its digest, its JSON, and the files that it names."""
+
     digest: str
     listing: bytes
     files: dict[str, Path]
-    """Where each digest of the listing was found."""
+    """The path on the disk of each digest in the listing."""
 
 
 class Which(NamedTuple):
-    """An attempt, as far as the placeholders in its paths need it."""
+    """The values of the placeholders in a job's paths, such as `{job}` and `{attempt}`."""
 
     job: str = "0"
     attempt: int = 0
@@ -47,8 +51,8 @@ class Which(NamedTuple):
 
 
 @contextmanager
-def _reading(problems: list[str] | None) -> Iterator[None]:
-    """With `problems`, a file that cannot be taken is told there, and costs no other."""
+def _collecting_problems(problems: list[str] | None) -> Iterator[None]:
+    """If there is a list of `problems`, an unreadable file is noted there, and does not stop the others."""
     try:
         with explaining("read"):
             yield
@@ -61,7 +65,11 @@ def _reading(problems: list[str] | None) -> Iterator[None]:
 def walk(
     source: Path, target: str, roots: Iterable[Path], problems: list[str] | None = None, above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, Path]]:
-    """Links are followed, if they stay within one of the roots."""
+    """Yields `source` and all that is in it, named as if it were at `target`.
+
+    A link is followed if it leads to a place within one of the `roots`. `above` holds the folders on the way here,
+    which reveals a loop of links.
+    """
     real = Path(os.path.realpath(source))
     if not any(real.is_relative_to(root) for root in roots):
         raise BadInput(f"{target} is a link to {real}, which is outside the folder")
@@ -70,7 +78,7 @@ def walk(
     if real.is_dir():
         yield target, real
         for name in sorted(os.listdir(real)):
-            with _reading(problems):
+            with _collecting_problems(problems):
                 yield from walk(real / name, posixpath.normpath(f"{target}/{name}"), roots, problems, (*above, real))
     elif source.is_symlink() and not real.exists():
         raise BadInput(f"cannot read {target}, a link that leads to nothing")
@@ -81,6 +89,7 @@ def walk(
 
 
 def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterator[tuple[str, Path]]:
+    """Yields the files of a job's inputs, with the paths that they get in its sandbox."""
     for one in inputs:
         source = Path(spec.folder, expand_home(which.fill(one.source)))
         if not source.exists() and not one.optional:
@@ -91,7 +100,7 @@ def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterato
 
 
 def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
-    """The sources of an image as they are now. They land in the build's folder as a job's inputs do in its sandbox."""
+    """Returns the source files of an image. They get their paths in the build's folder as a job's inputs do."""
     found: list[tuple[str, Path]] = []
     for one in build.inputs:
         source = build.folder / expand_home(Which().fill(one.source))
@@ -105,51 +114,52 @@ def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
 
 
 def missing_files(spec: JobSpec) -> list[str]:
-    """What a submission would be refused for, or its job held for, as far as that can be seen beforehand."""
+    """Describes the job's inputs and credentials that do not exist, as far as that is known before it runs."""
     paths = [Which().fill(one.source) for one in spec.all_inputs if one.is_fixed and not one.optional]
     full = (Path(spec.folder, os.path.expanduser(path)) for path in (*paths, *spec.credentials.values()))
     return [f"{path} does not exist" for path in full if not os.path.exists(path)]
 
 
 def pack(found: Found, problems: list[str] | None = None) -> StoredContent:
+    """Hashes the files, and makes their listing."""
     entries: dict[str, Entry] = {}
     files: dict[str, Path] = {}
     with explaining("read"):
         found = list(found)
     for name, path in found:
-        with _reading(problems):
+        with _collecting_problems(problems):
             if not name.isprintable() and any("\ud800" <= letter <= "\udfff" for letter in name):
                 raise BadInput(f"the name {name!a} is not UTF-8; rename the file, or put it in an archive")
-            entry, seen = Entry(path=name), path.stat()
-            if not stat.S_ISDIR(seen.st_mode):
-                check_size(path, seen.st_size, LARGEST_JOB_FILE, "let the job read it from a shared folder")
-                files[digest := _digest(path, *identity(seen))] = path
-                entry = Entry(path=name, digest=digest, size=seen.st_size, executable=bool(seen.st_mode & 0o100))
+            entry = Entry(path=name)
+            status = path.stat()
+            if not stat.S_ISDIR(status.st_mode):
+                check_size(path, status.st_size, LARGEST_JOB_FILE, "let the job read it from a shared folder")
+                digest = _digest(path, status)
+                files[digest] = path
+                entry = Entry(path=name, digest=digest, size=status.st_size, executable=bool(status.st_mode & 0o100))
             if entries.setdefault(name, entry) != entry:
                 raise BadInput(f"two different files would both be called {name}")
     listing = Listing(entries=tuple(entries.values())).model_dump_json(exclude_defaults=True).encode()
     return StoredContent(hashlib.sha256(listing).hexdigest(), listing, files)
 
 
-def identity(seen: os.stat_result) -> tuple[int, ...]:
-    """It changes when the file does."""
-    return seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
-
-
-def _digest(path: Path, inode: int, size: int, *times: int) -> str:
-    # A small file could be rewritten within one tick of the file system's clock, and costs little to read again.
-    return (_hash if size > 1 << 22 else _hash.__wrapped__)(path, os.geteuid(), inode, size, *times)
+def _digest(path: Path, status: os.stat_result) -> str:
+    # Only a large file's hash is cached. A small file could be rewritten within one tick of the file system's clock,
+    # and costs little to read again.
+    compute = _hash if status.st_size > 4 * MIB else _hash.__wrapped__
+    return compute(path, os.geteuid(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @lru_cache(4096)
-def _hash(path: Path, reader: int, *identity: int) -> str:
-    """Remembered for each reader, since whoever knows a file's digest can get it from the store."""
+def _hash(path: Path, reader: int, *version: int) -> str:
+    """The cache is separate for each user, because whoever knows a file's digest can get it from the store."""
     with open(path, "rb", opener=opener) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
 def explaining(verb: str) -> Iterator[None]:
+    """Turns an OSError into a BadInput that says `cannot VERB FILE`."""
     try:
         yield
     except OSError as error:
@@ -157,11 +167,17 @@ def explaining(verb: str) -> Iterator[None]:
 
 
 class Unpacking:
-    """Files are written under other names, and get their own together, so that nobody sees half of one."""
+    """Writes the entries of a listing into a folder, with the rights of `user`. Use it as a context manager.
+
+    `add` writes each file under a temporary name, and `finish` renames them all, so nobody sees half of a file. Leaving
+    the block without `finish` removes the temporary files. With `durable`, the files survive a power cut.
+    """
 
     def __init__(self, folder: Path, durable: bool, user: UnixUser | None = None) -> None:
         with acting_as(user), explaining("write to"):
-            self._folder, self._durable, self._user = folder.resolve(strict=True), durable, user
+            self._folder = folder.resolve(strict=True)
+        self._durable = durable
+        self._user = user
         self._drafts: list[tuple[Path, Path]] = []
 
     def __enter__(self) -> "Unpacking":
@@ -174,7 +190,7 @@ class Unpacking:
                     draft.unlink()
 
     def add(self, entry: Entry, content: Path | Iterable[bytes] = ()) -> None:
-        """A path is opened with the caller's own rights."""
+        """Writes one entry. If `content` is a path, it is opened with the caller's rights, and not with the user's."""
         with ExitStack() as stack:
             with explaining("read"):
                 source = stack.enter_context(content.open("rb")) if isinstance(content, Path) else content
@@ -191,12 +207,12 @@ class Unpacking:
                 return
             if target.is_dir():
                 raise BadInput(f"cannot write the file {target}, since a folder has that name")
-            self._drafts.append((draft := target.with_name(f".refab-{secrets.token_hex(8)}"), target))
-            with open(
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | 0o111 * entry.executable), "wb"
-            ) as to:
+            draft = target.with_name(f".refab-{secrets.token_hex(8)}")
+            self._drafts.append((draft, target))
+            mode = 0o777 if entry.executable else 0o666
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as to:
                 if isinstance(content, BufferedReader):
-                    shutil.copyfileobj(content, to, COPIED_AT_ONCE)
+                    shutil.copyfileobj(content, to, MIB)
                 else:
                     to.writelines(content)
                 to.flush()

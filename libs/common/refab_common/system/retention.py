@@ -1,6 +1,10 @@
-"""When logs rotate and expire, be they a job's or a service's. The supervisor imports this, so it needs no library."""
+"""Decides when the logs of jobs and of services are rotated and deleted, and compresses them.
+
+The supervisor of a local cluster imports this module, so it must not import a third-party library.
+"""
 
 import gzip
+import math
 import os
 import shutil
 import stat
@@ -16,18 +20,22 @@ BLOCK_BYTES = 4096
 DAY = 86400.0
 
 Stamp = tuple[float, int]
-"""When a file was last written, and how much disk it takes."""
+"""When a file was last written, and how many bytes of disk it takes."""
 
 
 class Cutoff(NamedTuple):
-    """Files that were last written at this time or before it must go."""
+    """Files that were last written at this time or earlier must be deleted. `cause` says why, for users."""
 
     at: float
     cause: str
 
 
 class Retention(NamedTuple):
-    """Each field is a REFAB_LOG_* variable."""
+    """The limits on the age and size of logs. Each field is a REFAB_LOG_* variable.
+
+    A log is a series of files called *segments*. The newest is rotated when it reaches `segment_size` or `segment_age`.
+    Old segments are deleted after `retention`, or when one job's logs pass `job_size` or all logs pass `total_size`.
+    """
 
     segment_size: int = 16 * MIB
     segment_age: float = DAY
@@ -50,34 +58,37 @@ class Retention(NamedTuple):
 
     @property
     def rotate_at(self) -> int:
-        """Files go whole, so they are kept small beside the limits."""
+        """The size at which to rotate. Segments are deleted whole, so they are kept small compared with the limits."""
         return min(self.segment_size, max(BLOCK_BYTES, min(self.job_size, self.total_size) // 4))
 
     def sweep_seconds(self, longest: float) -> float:
+        """Returns how often to look for segments to rotate or delete."""
         return max(0.1, min(self.segment_age / 4, self.retention / 4, longest))
 
     def cutoff_of_one(self, files: Iterable[Stamp], now: float) -> Cutoff:
-        """For the files of one job or service."""
+        """Returns the cutoff for the files of one job or one service."""
         by_age = Cutoff(now - self.retention, f"older than {format_duration(self.retention)}")
         by_size = Cutoff(_cutoff(files, self.job_size), f"over the limit of {format_size(self.job_size)} for one job")
         return max(by_age, by_size)
 
     def cutoff_of_all(self, files: Iterable[Stamp]) -> Cutoff:
-        """It leaves a tenth free, so that the next write does not call for another sweep."""
+        """Returns the cutoff for all files. It leaves a tenth free, so the next write needs no new sweep."""
         cause = f"over the limit of {format_size(self.total_size)} for all logs"
         return Cutoff(_cutoff(files, self.total_size * 9 // 10), cause)
 
 
 def _cutoff(files: Iterable[Stamp], limit: int) -> float:
+    """Returns the time of the newest file that does not fit within the limit, counting from the newest."""
     for at, size in sorted(files, reverse=True):
-        if (limit := limit - size) < 0:
+        limit -= size
+        if limit < 0:
             return at
     return float("-inf")
 
 
 def stamp(path: Path) -> Stamp:
     status = path.stat()
-    return status.st_mtime, -(-status.st_size // BLOCK_BYTES) * BLOCK_BYTES
+    return status.st_mtime, math.ceil(status.st_size / BLOCK_BYTES) * BLOCK_BYTES
 
 
 def compress(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A service's own log: one JSON object a line, on stderr."""
+"""Sets up a service's own log, which is one JSON object for each line on stderr."""
 
 import io
 import json
@@ -9,11 +9,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-_NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
 class JsonLines(logging.Formatter):
-    """What a call gives as `extra` becomes further keys."""
+    """Formats a log record as JSON. What a call passes as `extra` becomes further keys."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -22,14 +22,14 @@ class JsonLines(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        line |= {key: value for key, value in vars(record).items() if key not in _NOT_FIELDS}
+        line |= {key: value for key, value in vars(record).items() if key not in _STANDARD_ATTRIBUTES}
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)
 
 
-class _FollowingItsName(io.FileIO):
-    """Stderr in a file that can be rotated by renaming it, with no signal and no lost line."""
+class _ReopeningStderr(io.FileIO):
+    """Stderr that reopens its file once that has been renamed, so a log is rotated with no signal and no lost line."""
 
     def __init__(self, path: str) -> None:
         super().__init__(2, "w", closefd=False)
@@ -47,7 +47,7 @@ class _FollowingItsName(io.FileIO):
 def start_logging() -> None:
     with suppress(OSError):
         if os.path.isfile(path := os.readlink("/proc/self/fd/2")):
-            buffer = io.BufferedWriter(_FollowingItsName(path))
+            buffer = io.BufferedWriter(_ReopeningStderr(path))
             sys.stderr = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
@@ -57,7 +57,7 @@ def start_logging() -> None:
 
 
 def readable(line: str) -> str:
-    """For showing the end of a log, which can also hold other programs' lines."""
+    """Formats a line of a log for people. A line that is not ours is returned as it is."""
     try:
         fields = json.loads(line)
         return f"{fields['level']}: {fields['message']}\n{fields.get('traceback', '')}".strip()

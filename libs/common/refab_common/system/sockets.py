@@ -1,4 +1,4 @@
-"""Short homes for Unix sockets, whose paths must fit in 108 bytes."""
+"""Provides folders with short paths for Unix sockets, whose paths must fit in 108 bytes."""
 
 import hashlib
 import os
@@ -13,9 +13,9 @@ _PARENTS = ("/tmp", "/dev/shm", "/var/tmp")
 
 
 def socket_folder(key: Path, passable: bool = False) -> Path:
-    """A private folder, made if missing, that is the same for every call with this key. At most 48 bytes long.
+    """Returns a private folder that is the same for every call with this key, and creates it if needed.
 
-    If it is `passable`, another user can reach a socket in it that has been given to them.
+    Its path is at most 48 bytes long. If it is `passable`, another user can reach a socket in it that they own.
     """
     folder = _folder_of(key)
     try:

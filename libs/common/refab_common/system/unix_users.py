@@ -1,7 +1,10 @@
-"""Whom a job belongs to on this machine, and how root takes on that user's rights. Launchers import it, so it is light.
+"""Chooses the Unix user of a job, and lets a process that runs as root act with that user's rights.
 
-Linux keeps ids for each thread, and only the C library spreads a change to all. So the kernel is called directly, and
-the other threads stay root. The saved id stays root's too, so the user can neither trace nor read the process.
+Linux keeps user ids for each thread, and only the C library spreads a change to all threads. This module calls the
+kernel directly, so the other threads stay root. The saved user id stays root's too, so the user can neither trace the
+process nor read its memory.
+
+The worker's launcher imports this module, so it must stay cheap to import.
 """
 
 import errno
@@ -18,17 +21,18 @@ from typing import Any, NamedTuple
 
 from refab_common.errors import Refused
 
-REMEMBERED_SECONDS = 10
+USER_CACHE_SECONDS = 10
 KEEP = -1
+"""Tells the kernel to leave an id as it is."""
 
-# setgroups, setresgid and setresuid, in the forms that take 32-bit ids.
+# The numbers of the system calls setgroups, setresgid and setresuid, in the forms that take 32-bit ids.
 _CALLS = {"x86_64": (116, 119, 117), "ppc64le": (81, 169, 164), "s390x": (206, 210, 208)}
 _CALLS |= dict.fromkeys(("aarch64", "riscv64", "loongarch64"), (159, 149, 147))
 _CALLS_OF_32_BITS = dict.fromkeys(("armv6l", "armv7l", "armv8l", "aarch64", "i686", "x86_64"), (206, 210, 208))
 
 
 class NoUnixUser(Refused):
-    """Nothing may be done for the job here."""
+    """The job has no Unix user that it may run as on this machine."""
 
 
 class UnixUser(NamedTuple):
@@ -44,7 +48,11 @@ _is_stranger: ContextVar[bool] = ContextVar("is_stranger", default=False)
 
 
 def choose_user(mapped: str | None, allow_root: bool) -> UnixUser | None:
-    """None stands for this process's own user: only root can be anyone else. It may block on a directory service."""
+    """Returns the user to act as, given the name that a job's owner is mapped to.
+
+    None means this process's own user, which is always the answer if it is not root. The call may block on a directory
+    service such as LDAP.
+    """
     if os.getuid():
         return None
     if not mapped:
@@ -52,7 +60,7 @@ def choose_user(mapped: str | None, allow_root: bool) -> UnixUser | None:
             "its owner is mapped to no Unix user; an operator maps one with "
             "`refab users change NAME --unix-user USER`, and then it has to be submitted again"
         )
-    if mapped != "root" and (user := _look_up(mapped, time.monotonic() // REMEMBERED_SECONDS)).uid:
+    if mapped != "root" and (user := _look_up(mapped, time.monotonic() // USER_CACHE_SECONDS)).uid:
         return user
     if not allow_root:
         raise NoUnixUser(
@@ -64,6 +72,7 @@ def choose_user(mapped: str | None, allow_root: bool) -> UnixUser | None:
 
 @lru_cache(256)
 def _look_up(name: str, period: float) -> UnixUser:
+    """`period` is only a part of the cache's key, which makes an entry expire."""
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):
@@ -80,15 +89,17 @@ def own_name() -> str:
 
 @contextmanager
 def acting_as(user: UnixUser | None, to_spawn: bool = False) -> Iterator[None]:
-    """The calling thread has the user's rights and none of root's. Nothing inside may await, or start a thread.
+    """Gives the calling thread the user's rights and none of root's. The block must not await or start a thread.
 
-    With `to_spawn` its real ids change too, so a program that it starts has no way back. Meanwhile the user can signal
-    this process.
+    With `to_spawn` the real ids change too, so a program that the block starts cannot become root again. The user can
+    send signals to this process for as long as that block lasts.
     """
     if user is None or user == _acting.get():
         yield
         return
-    kernel, groups, (real_gid, gid, _) = _kernel(), os.getgroups(), os.getresgid()
+    kernel = _kernel()
+    groups = os.getgroups()
+    real_gid, gid, _ = os.getresgid()
     token = _acting.set(user)
     try:
         try:
@@ -112,7 +123,10 @@ def acting_as(user: UnixUser | None, to_spawn: bool = False) -> Iterator[None]:
 
 @contextmanager
 def acting_as_stranger() -> Iterator[None]:
-    """The nearest that a process without root comes: `opener` refuses what its own account keeps from others."""
+    """Makes `opener` refuse the files that this process's own account keeps from other users.
+
+    It stands in for `acting_as` in a process that is not root, and so cannot change its user.
+    """
     token = _is_stranger.set(True)
     try:
         yield
@@ -121,25 +135,27 @@ def acting_as_stranger() -> Iterator[None]:
 
 
 def expand_home(path: str) -> str:
-    """`~` is the home of the user who is being acted as."""
+    """Expands `~` to the home of the user who is being acted as."""
     if (user := _acting.get()) and path.partition("/")[0] == "~":
         return user.home + path[1:]
     return os.path.expanduser(path)
 
 
 def opener(path: str, flags: int) -> int:
-    """For `open`, with a file that a user named.
+    """Opens a file that a user has named. Pass it to `open`.
 
-    A link can lead through /proc/self to any file that this process has open, past the folders that guard it.
+    A link through /proc/self can lead to any file that this process has open, past the folders that protect it. So this
+    checks that the user could also reach the file by its real path.
     """
     if not (_acting.get() or _is_stranger.get()):
         return os.open(path, flags, 0o666)
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)  # It may have just become a pipe.
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)  # Opening a pipe must not block.
     try:
-        real, seen = os.readlink(f"/proc/self/fd/{descriptor}"), os.fstat(descriptor)
-        is_plain = not (stat.S_ISFIFO(seen.st_mode) or real.startswith("/proc/"))
+        real = os.readlink(f"/proc/self/fd/{descriptor}")
+        status = os.fstat(descriptor)
+        is_plain = not (stat.S_ISFIFO(status.st_mode) or real.startswith("/proc/"))
         is_reachable = os.path.isdir(f"{os.path.dirname(real)}/.")
-        if not (is_plain and is_reachable) or (_is_stranger.get() and _is_kept_private(real, seen)):
+        if not (is_plain and is_reachable) or (_is_stranger.get() and _is_kept_private(real, status)):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     except OSError:
         os.close(descriptor)
@@ -147,23 +163,29 @@ def opener(path: str, flags: int) -> int:
     return descriptor
 
 
-def _is_kept_private(path: str, seen: os.stat_result) -> bool:
+def _is_kept_private(path: str, status: os.stat_result) -> bool:
+    """Says whether the file, or a folder above it, belongs to this process's user and is closed to others."""
     needed = stat.S_IROTH
-    while seen.st_uid != os.geteuid() or seen.st_mode & needed:
+    while status.st_uid != os.geteuid() or status.st_mode & needed:
         if path == "/":
             return False
-        seen, needed = os.stat(path := os.path.dirname(path)), stat.S_IXOTH
+        path = os.path.dirname(path)
+        status = os.stat(path)
+        needed = stat.S_IXOTH
     return True
 
 
-class _Kernel:
+class _IdSyscalls:
+    """The system calls that change the ids of the calling thread alone."""
+
     def __init__(self) -> None:
         import ctypes
 
         machine = os.uname().machine
         if not (calls := (_CALLS if sys.maxsize > 2**32 else _CALLS_OF_32_BITS).get(machine)):
             raise NoUnixUser(f"Refab cannot change users on {machine}; run it there as an ordinary user")
-        self._ctypes, self._syscall = ctypes, ctypes.CDLL(None, use_errno=True).syscall
+        self._ctypes = ctypes
+        self._syscall = ctypes.CDLL(None, use_errno=True).syscall
         self._syscall.argtypes = [ctypes.c_long] * 4
         self._setgroups, self._setresgid, self._setresuid = calls
 
@@ -183,14 +205,17 @@ class _Kernel:
 
 
 @cache
-def _kernel() -> _Kernel:
-    kernel = _Kernel()
+def _kernel() -> _IdSyscalls:
+    kernel = _IdSyscalls()
     sys.meta_path.insert(0, _ImportsAsRoot())
     return kernel
 
 
 class _ImportsAsRoot:
-    """Libraries import on first use, and Python may be installed where the user who is being acted as cannot look."""
+    """An import hook that goes back to root for each import within `acting_as`.
+
+    Libraries import modules on first use, and Python may be installed where the user cannot read it.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if not _acting.get():
@@ -204,7 +229,7 @@ class _ImportsAsRoot:
 
 
 def _as_root(call: Callable[..., Any]) -> Callable[..., Any]:
-    def raised(*arguments: Any) -> Any:
+    def call_as_root(*arguments: Any) -> Any:
         uid = os.geteuid()
         _kernel().set_uids(KEEP, 0)
         try:
@@ -212,4 +237,4 @@ def _as_root(call: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _kernel().set_uids(KEEP, uid)
 
-    return raised
+    return call_as_root

@@ -1,4 +1,4 @@
-"""The text of a file that a person wrote, whatever their editor saved it as."""
+"""Reads the text of a file that a person wrote, whatever encoding and line endings their editor chose."""
 
 import gzip
 import io
@@ -25,15 +25,16 @@ def error_at(path: Path, line: int, message: str) -> BadInput:
 
 
 def read_source(path: Path, largest: int = LARGEST_FILE, comments: tuple[str, ...] = ()) -> str:
-    """Unzipped, decoded from UTF-8, UTF-16 or UTF-32, without a BOM, and with every line ending in a plain newline.
+    """Returns the file's text, with plain newlines and without a byte order mark.
 
-    A line that begins with one of `comments` may be in any encoding.
+    The file may be gzipped, and may be UTF-8, UTF-16 or UTF-32. A line that begins with one of `comments` may be in any
+    encoding.
     """
     return _decoded(path, _unzipped(path, largest), comments)
 
 
 def read_utf8(path: Path, largest: int) -> bytes:
-    """The same as bytes. A large file that needs no change is not copied."""
+    """Like `read_source`, but returns UTF-8 bytes. A large file that needs no change is not copied."""
     data = _unzipped(path, largest)
     return data if data.isascii() and b"\r" not in data and b"\0" not in data else _decoded(path, data).encode()
 
@@ -41,7 +42,7 @@ def read_utf8(path: Path, largest: int) -> bytes:
 def _unzipped(path: Path, largest: int) -> bytes:
     try:
         with open(path, "rb", opener=opener) as file:
-            data = _bounded(path, file, largest)
+            data = _read_up_to(path, file, largest)
         if data.startswith(b"\x1f\x8b"):
             data = _inflated(path, data, largest)
     except (EOFError, gzip.BadGzipFile, zlib.error):
@@ -58,7 +59,7 @@ def _unzipped(path: Path, largest: int) -> bytes:
     return data
 
 
-def _bounded(path: Path, file: BinaryIO, largest: int) -> bytes:
+def _read_up_to(path: Path, file: BinaryIO, largest: int) -> bytes:
     status = os.fstat(file.fileno())
     is_device = stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
     if is_device and not (file.isatty() or os.path.samestat(status, os.stat(os.devnull))):
@@ -72,7 +73,7 @@ def _bounded(path: Path, file: BinaryIO, largest: int) -> bytes:
 
 
 def _inflated(path: Path, packed: bytes, largest: int) -> bytes:
-    """Measured first, so that a bomb takes no memory."""
+    """Measures the unpacked size first, so that a small file that unpacks to a huge one takes no memory."""
     with gzip.GzipFile(fileobj=io.BytesIO(packed)) as file:
         while file.read(MIB):
             check_size(f"{path}: unpacked, it", file.tell(), largest)

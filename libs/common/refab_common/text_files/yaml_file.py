@@ -1,6 +1,6 @@
-"""Read a YAML file as a pydantic model, with errors that name the line.
+"""Reads a YAML file into a pydantic model, with errors that name the line.
 
-The model, not YAML, decides what a value means, so `no`, `010` and `1:30:00` reach it as they were written.
+The model decides what a value means, and YAML does not. So `no`, `010` and `1:30:00` reach it as they were written.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -18,12 +18,15 @@ from refab_common.text_files.yaml_syntax import line_of_node, parse_yaml
 from refab_common.validation import find_causes, format_location
 
 Location = tuple[int | str, ...]
+"""The keys and indexes that lead from the top of a file to a value."""
 M = TypeVar("M", bound=BaseModel)
 
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
 class YamlFile:
+    """A parsed YAML file, or a part of one. It remembers the line of each value that `read` has converted."""
+
     def __init__(self, path: Path, largest: int = LARGEST_FILE, root: yaml.Node | None = None) -> None:
         self.path = path
         self._root = root or parse_yaml(path, largest)
@@ -32,28 +35,35 @@ class YamlFile:
         self._lines: dict[Location, int] = {(): line_of_node(self._root)}
 
     def keys(self) -> Collection[str]:
-        return self._entries(self._root, fold_case=True) if isinstance(self._root, yaml.MappingNode) else ()
+        return self._top_level()
+
+    def _top_level(self) -> dict[str, tuple[int, yaml.Node]]:
+        return self._entries(self._root, fold_case=True) if isinstance(self._root, yaml.MappingNode) else {}
 
     def _section(self, key: str) -> dict[str, tuple[int, yaml.Node]]:
-        """Empty unless it is a mapping. `read` then says what is wrong with it."""
-        entries = self._entries(self._root, fold_case=True) if isinstance(self._root, yaml.MappingNode) else {}
-        _, node = entries.get(key, (0, None))
+        """Returns the mapping under a top-level key. If that is not a mapping, `read` will say what is wrong."""
+        _, node = self._top_level().get(key, (0, None))
         return self._entries(node, fold_case=False) if isinstance(node, yaml.MappingNode) else {}
 
     def plain(self, key: str) -> dict[str, str]:
-        """The single values in the mapping under a key."""
+        """Returns the scalar values in the mapping under a top-level key."""
         return {name: node.value for name, (_, node) in self._section(key).items() if isinstance(node.value, str)}
 
     def parts(self, key: str) -> Iterator[tuple[str, "YamlFile"]]:
-        """Each value in the mapping under a key, to be read by itself."""
+        """Yields each value in the mapping under a top-level key, as a file that can be read on its own."""
         for name, (line, node) in self._section(key).items():
             part = YamlFile(self.path, root=node)
             part._lines[()] = line
             yield name, part
 
     def read(self, model: type[M], fill: Callable[[str], str] = str, shallow: Collection[str] = ()) -> M:
-        """`fill` sees every value first. The mappings under the `shallow` keys are left for `parts`."""
-        self._fill, self._shallow = fill, shallow
+        """Validates the file against the model.
+
+        `fill` is applied to every scalar first. The mappings under the `shallow` keys are skipped, and left for
+        `parts`.
+        """
+        self._fill = fill
+        self._shallow = shallow
         if not isinstance(self._root, yaml.MappingNode):
             raise self.error((), f"expected `key: value` lines; the keys are {', '.join(model.model_fields)}")
         try:
@@ -63,16 +73,15 @@ class YamlFile:
             raise self.error(at, cause) from None
 
     def line(self, at: Location) -> int:
-        """Of the value, or of the nearest thing around it that the file has."""
+        """Returns the line of the value, or of the nearest enclosing value that the file has."""
         return self._lines.get(at) or self.line(at[:-1])
 
     def error(self, at: Location, message: str) -> BadInput:
         return error_at(self.path, self.line(at), f"{format_location(at)}: {message}" if at else message)
 
     def split_at_commas(self, key: str) -> list[tuple[str, str]]:
-        """The unquoted neighbours in a top-level `[a,b]` that only a bare comma parts, and so may be one value."""
-        assert isinstance(self._root, yaml.MappingNode)
-        _, node = self._entries(self._root, fold_case=True).get(key, (0, None))
+        """Finds the unquoted pairs such as `[a,b]` in a top-level list, which may be meant as one value `a,b`."""
+        _, node = self._top_level().get(key, (0, None))
         return [
             (left.value, right.value)
             for left, right in pairwise(node.value if isinstance(node, yaml.SequenceNode) else ())
@@ -81,7 +90,7 @@ class YamlFile:
         ]
 
     def _convert(self, node: yaml.Node, model: type[BaseModel] | None, at: Location) -> object:
-        """Plain data. `model` describes this mapping, or the items of this list; without one, keys are the user's."""
+        """Returns plain data. `model` describes this mapping or this list's items. Without one, any key is allowed."""
         if isinstance(node, yaml.SequenceNode):
             self._lines |= {(*at, index): line_of_node(item) for index, item in enumerate(node.value)}
             return [self._convert(item, model, (*at, index)) for index, item in enumerate(node.value)]
@@ -104,7 +113,7 @@ class YamlFile:
         return data
 
     def _entries(self, node: yaml.MappingNode, fold_case: bool) -> dict[str, tuple[int, yaml.Node]]:
-        """The line and value for each key, with those that `<<` merges in."""
+        """Returns the line and the value of each key, including the keys that `<<` merges in."""
         own: dict[str, tuple[int, yaml.Node]] = {}
         for key_node, value in node.value:
             line = line_of_node(key_node)

@@ -1,4 +1,4 @@
-"""Parse YAML into nodes, which know their lines and keep every value as the text that was written."""
+"""Parses YAML into nodes, which know their lines and keep every value as the text that was written."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,7 @@ def parse_yaml(path: Path, largest: int) -> yaml.Node:
         raise error_at(path, 1, "the file is empty; write its keys and values")
     if len(documents) > 1:
         raise error_at(path, line_of_node(documents[1]), "a second YAML document starts here; give it its own file")
-    _Scale(path, ALIAS_ALLOWANCE + _NODE_WEIGHT * len(text)).weigh(documents[0])
+    _ExpandedSize(path, ALIAS_ALLOWANCE + _NODE_WEIGHT * len(text)).weigh(documents[0])
     return documents[0]
 
 
@@ -32,7 +32,7 @@ def line_of_node(node: yaml.Node) -> int:
 
 
 class _Loader(yaml.BaseLoader):
-    """Not the C loader, which overflows the stack on deep nesting."""
+    """A loader with a limit on nesting. PyYAML's C loader would overflow the stack instead."""
 
     depth = 0
 
@@ -63,11 +63,12 @@ def _compose(path: Path, text: str) -> list[yaml.Node]:
         ) from None
 
 
-class _Scale:
+class _ExpandedSize:
     """Finds the size and the depth of a node with its aliases expanded, without expanding them."""
 
     def __init__(self, path: Path, limit: int) -> None:
-        self._path, self._limit = path, limit
+        self._path = path
+        self._limit = limit
         self._known: dict[yaml.Node, tuple[int, int] | None] = {}
 
     def weigh(self, node: yaml.Node) -> tuple[int, int]:
@@ -97,6 +98,7 @@ class _Scale:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
+    """Returns the line to blame for a syntax error, and a message that says how to mend it."""
     at = error.problem_mark.index if error.problem_mark else 0
     began = error.context_mark.index if error.context_mark else at
     if text[at : at + 1] == "\t":

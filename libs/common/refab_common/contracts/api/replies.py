@@ -2,11 +2,10 @@
 
 from typing import Literal
 
-from refab_common.contracts.base import Digest, Model, Name, Reason, Text
+from refab_common.contracts.base import BYTES_AS_BASE64, Digest, Model, Name, Reason, Text
 from refab_common.contracts.image_builds import ImageBuildStatus
 from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests.inventory import DeviceView, NodeView
-from refab_common.contracts.requests.monitor import OutputChunk
 from refab_common.contracts.requests.runtime import BadEvent
 from refab_common.contracts.requests.scheduler import Counts
 from refab_common.contracts.resources import FunctionCounts, Image
@@ -72,7 +71,7 @@ class SetAside(Model):
 
 
 class LogPiece(Model):
-    model_config = OutputChunk.model_config
+    model_config = BYTES_AS_BASE64
 
     job: str
     attempt: int

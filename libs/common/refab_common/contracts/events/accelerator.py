@@ -5,70 +5,82 @@ from refab_common.contracts.resources import Image, RegionId
 
 
 class ImageAdded(Event, wire_type="image-added"):
+    """An image was added to the catalogue, or to a user's own images."""
+
     image: Image
 
 
 class ImageRemoved(Event, wire_type="image-removed"):
-    """By an operator, or because it is a user's own and has gone unused."""
+    """An image was removed by an operator, or because it is a user's own and has not been used for a long time."""
 
     image: str
-    """Its key."""
+    """The image's `key`."""
 
 
 class ImageQuarantined(Event, wire_type="image-quarantined"):
-    """The image is not loaded anywhere. A null reason lifts that."""
+    """The image will not be loaded anywhere. A null reason ends its quarantine."""
 
     image: str
-    """Its key."""
+    """The image's `key`."""
     reason: Reason | None
 
 
 class RegionMarked(Event, wire_type="region-marked"):
+    """A region was taken out of service or put back, or was pinned or unpinned."""
+
     region: RegionId
     barred: Reason | None
     pinned: bool
 
 
 class AllocationAbandoned(Event, wire_type="allocation-abandoned"):
-    """A whole region could not be prepared. Its job is to be placed again, elsewhere if that is possible."""
+    """A whole region could not be prepared for its job. The job is to be placed again, elsewhere if possible."""
 
     allocation: str
     reason: Reason
 
 
 class BuildDeferred(Event, wire_type="build-deferred"):
-    """Why a shape's functions are not there yet. The reason is null once the accelerator has nothing to add."""
+    """Says why the functions that a shape needs are not loaded yet. A null reason withdraws the previous one."""
 
     shape: str
     reason: Reason | None
 
 
 class RegionLockRequested(Event, wire_type="region-lock-requested"):
-    """Stop allocating from the region, and lock it once it is idle."""
+    """The inventory is to stop allocating from the region, and to lock it once it is idle."""
 
     region: RegionId
 
 
 class RegionUnlockRequested(Event, wire_type="region-unlock-requested"):
+    """The inventory may allocate from the region again."""
+
     region: RegionId
 
 
 class ReprogramRequested(WorkerEvent, wire_type="reprogram-requested"):
+    """The worker is to load an image on a region."""
+
     region: RegionId
     generation: int
     image: Image | None
-    """None asks only for a reset. The worker also resets before a load if somebody has had the whole region."""
+    """None asks only for a reset. The worker also resets before a load if a job has had the whole region."""
     allocation: str | None = None
-    """Set if a whole-region allocation, and not a lock, keeps others away."""
+    """Set if this whole-region allocation keeps other jobs away from the region, in place of a lock."""
 
 
 class DeviceReprogrammed(Event, wire_type="device-reprogrammed"):
+    """An image was loaded on a region, which took `seconds`."""
+
     region: RegionId
     image: Image
     seconds: float
 
 
 class ReprogramFailed(Event, wire_type="reprogram-failed"):
+    """An image could not be loaded on a region."""
+
     region: RegionId
     image: str
     reason: Reason

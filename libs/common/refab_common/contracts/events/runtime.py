@@ -6,30 +6,33 @@ from refab_common.contracts.base import Event, Model, Time
 
 
 class InputSetAside(Event, wire_type="input-set-aside"):
-    """An input made a service's step raise. It waits for an operator to retry or discard it."""
+    """An input made a service's step raise an error. The input waits for an operator to retry or discard it."""
 
     input: str
     error: str
 
 
 class LocalInput(Model):
+    """An input that is not an event, such as a command or a timer, written out in full."""
+
     id: str
     type: str
     data: dict[str, Any]
 
 
 class StepRecorded(Event, wire_type="step-recorded"):
-    """All that is needed to run a step again. The step's time is the event's."""
+    """Holds all that is needed to run one step of a service again. The step's time is the time of this event."""
 
     settings: str
+    """A hash of the core's configuration."""
     inputs: tuple[str | LocalInput, ...]
-    """In the order taken: events by id, and commands, timers and results in full."""
+    """The inputs in the order in which they were taken. Events are given by id, and the others in full."""
     outputs: tuple[str, str] | None
-    """The ids of its first and last event. Those between are numbered without a gap."""
+    """The ids of the step's first and last event. Those between are numbered without a gap."""
     at: Time | None = None
-    """The time of a step that changed nothing, whose record waited for that of a later one."""
+    """The time of the step, if it changed nothing and its record was published with that of a later step."""
     raised: str | None = None
-    """The error that made the step void."""
+    """The error, if the step raised one and was undone."""
 
 
 class CoreRestored(Event, wire_type="core-restored"):
@@ -38,13 +41,13 @@ class CoreRestored(Event, wire_type="core-restored"):
     core: str
     configuration: dict[str, Any]
     away: float | None = None
-    """Set at a start: for how many seconds no process had led the service."""
+    """Set at a start. It says for how many seconds the service had no leader."""
     parts: int | None = None
-    """Set for a snapshot: how many `state-recorded` follow."""
+    """Set for a snapshot. It says how many `state-recorded` events follow."""
 
 
 class StateRecorded(Event, wire_type="state-recorded"):
-    """A part of a snapshot."""
+    """A part of a snapshot of a service's state."""
 
     records: dict[str, dict[str, str]]
-    """As JSON, by kind and key. A long one goes on in the next part."""
+    """The records as JSON, by kind and key. A long record continues in the next part."""

@@ -7,7 +7,7 @@ from refab_common.contracts.resources import Allocation, Image, RegionId
 
 
 class JobSubmitted(Event, wire_type="job-submitted"):
-    """A job or an array was accepted."""
+    """The scheduler has accepted a job or an array."""
 
     job: str
     jobs: int
@@ -17,7 +17,10 @@ class JobSubmitted(Event, wire_type="job-submitted"):
 
 
 class BuildRequested(Event, wire_type="build-requested"):
-    """A shape's jobs are to be placed. The accelerator's rebuild names the region that it loaded for them."""
+    """The jobs of a shape need a place. Here a *build* is one try at placing them, and not an image build.
+
+    The accelerator also publishes this, with `rebuild` set, to name the region that it has loaded for them.
+    """
 
     shape: str
     job: str
@@ -26,7 +29,7 @@ class BuildRequested(Event, wire_type="build-requested"):
 
 
 class AllocationRequested(Event, wire_type="allocation-requested"):
-    """A claim, to be granted whole or not at all."""
+    """The scheduler asks the inventory for these allocations, which are granted all together or not at all."""
 
     allocations: tuple[Allocation, ...]
 
@@ -39,7 +42,7 @@ class NodeCap(Model):
 
 
 class AllocationFailed(Event, wire_type="allocation-failed"):
-    """No node can take a shape now. `job` is the first in its queue."""
+    """No node can take the jobs of a shape now. `job` is the first in the shape's queue."""
 
     shape: str
     job: str
@@ -49,13 +52,13 @@ class AllocationFailed(Event, wire_type="allocation-failed"):
     """When `job` was submitted."""
     reason: Reason
     excluded: tuple[str, ...] = ()
-    """If it needs regions: the nodes that have some, and that a filter keeps it from whatever they hold."""
+    """If the shape needs FPGA regions: the nodes that have some, but that a filter rules out whatever they hold."""
     caps: tuple[NodeCap, ...] = ()
-    """If it needs regions: the caps of all the nodes that have regions and a cap."""
+    """If the shape needs FPGA regions: the job limit of each node that has regions and such a limit."""
 
 
 class DemandChanged(Event, wire_type="demand-changed"):
-    """The number of a shape's jobs that found no place. It is 0 when the last has left."""
+    """The number of a shape's jobs that wait without a place has changed. It is 0 when the last has left."""
 
     shape: str
     job: str | None
@@ -67,7 +70,7 @@ class DemandChanged(Event, wire_type="demand-changed"):
 
 
 class OwnImageUseChanged(Event, wire_type="own-image-use-changed"):
-    """Whether a shape still has unfinished jobs, held ones too, that bring this file."""
+    """Says whether a shape whose jobs bring their owner's own image file still has unfinished or held jobs."""
 
     shape: str
     image: Image
@@ -75,29 +78,31 @@ class OwnImageUseChanged(Event, wire_type="own-image-use-changed"):
 
 
 class Batch(Model):
+    """Attempts of jobs of one submission, with what they have in common."""
+
     program: Program
     runs: tuple[Run, ...]
 
 
 class JobsAssigned(WorkerEvent, wire_type="jobs-assigned"):
-    """Jobs join the end of an allocation's queue."""
+    """The worker is to add these jobs to the end of an allocation's queue."""
 
     allocation: Allocation
     batches: tuple[Batch, ...]
 
 
 class JobsRecallRequested(WorkerEvent, wire_type="jobs-recall-requested"):
-    """Return these jobs if they have not started. With `stop`, end those that have."""
+    """The worker is to return these jobs if they have not started. With `stop`, it also ends those that have."""
 
     allocation: str
     runs: tuple[Run, ...]
     stop: bool = False
     grace: float | None = None
-    """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
+    """Seconds between SIGTERM and SIGKILL. None leaves that to the worker's setting."""
 
 
 class JobResumeRequested(WorkerEvent, wire_type="job-resume-requested"):
-    """A suspended job goes on, and is only warned of that overuse from now on."""
+    """The worker is to resume a job that it suspended for overuse, and only warn of that overuse from now on."""
 
     job: str
     allocation: str
@@ -105,20 +110,20 @@ class JobResumeRequested(WorkerEvent, wire_type="job-resume-requested"):
 
 
 class AllocationCloseRequested(WorkerEvent, wire_type="allocation-close-requested"):
-    """The allocation gets no more jobs, and any that it still has are to be ended."""
+    """The allocation gets no more jobs, and the worker is to end any that it still has."""
 
     allocation: str
 
 
 class JobEvictionRequested(Event, wire_type="job-eviction-requested"):
-    """The attempt is being ended for a cause that is not the job's, and costs it no retry."""
+    """An attempt is being ended for a cause that is not the job's fault, so it does not count as a retry."""
 
     job: str
     reason: Reason
 
 
 class PluginRaised(Event, wire_type="plugin-raised"):
-    """Published at most once a minute for each plugin and point."""
+    """A scheduler plugin raised an error. It is published at most once a minute for each plugin and extension point."""
 
     plugin: str
     point: str
@@ -126,30 +131,38 @@ class PluginRaised(Event, wire_type="plugin-raised"):
 
 
 class NamespaceChanged(Event, wire_type="namespace-changed"):
+    """A namespace was added or changed, or was removed if `namespace` is null."""
+
     name: str
     namespace: Namespace | None
 
 
 class JobRequeued(Event, wire_type="job-requeued"):
-    """An attempt ended, and the job waits for another."""
+    """An attempt has ended, and the job waits for another."""
 
     job: str
     reason: Reason
 
 
 class JobHeld(Event, wire_type="job-held"):
+    """A job will not start until it is released."""
+
     job: str
     indexes: str | None = None
-    """Set when `job` is an array: which of its jobs."""
+    """If `job` is an array, this says which of its jobs are meant, such as `1-5,9`."""
     reason: Reason
 
 
 class JobReleased(Event, wire_type="job-released"):
+    """A job that was held may start again."""
+
     job: str
     indexes: str | None = None
 
 
 class JobFinished(Event, wire_type="job-finished"):
+    """A job has succeeded, failed or been cancelled. If `job` is an array, `indexes` says which of its jobs."""
+
     job: str
     indexes: str | None = None
     state: State
@@ -158,7 +171,7 @@ class JobFinished(Event, wire_type="job-finished"):
 
 
 class OutputDiscarded(Event, wire_type="output-discarded"):
-    """By the job's options, an attempt's output is to be deleted."""
+    """The monitor is to delete an attempt's output, because the job's options say so."""
 
     job: str
     attempt: int
@@ -167,18 +180,18 @@ class OutputDiscarded(Event, wire_type="output-discarded"):
 
 
 class WorkerDismissed(WorkerEvent, wire_type="worker-dismissed"):
-    """The worker may exit: its results are committed, or another worker has taken its node's name."""
+    """The worker may exit, because its results are committed or because another worker has taken over its node."""
 
     replaced: bool = False
 
 
 class WorkReportRequested(WorkerEvent, wire_type="work-report-requested"):
-    """The cluster was restored from a backup, and does not know what the worker runs."""
+    """The cluster was restored from a backup, and asks the worker what it is running."""
 
     restore: str
 
 
 class AllocationsAdopted(Event, wire_type="allocations-adopted"):
-    """They have outlived a restore, and count again without a new grant."""
+    """These allocations were still in use after a restore, and count again without a new grant."""
 
     allocations: tuple[Allocation, ...]

@@ -14,21 +14,23 @@ from refab_common.contracts.usage import Resource, Usage
 
 
 class NodeReported(Event, wire_type="node-reported"):
-    """What a node has, with its regions as they were read back."""
+    """A worker describes its node, with the images that it found in the node's regions."""
 
     node: Node
 
 
 class Work(Model):
+    """One allocation of a worker, with the attempts that are running or queued in it."""
+
     allocation: Allocation
     runs: tuple[Run, ...]
     started: tuple[int, ...]
-    """By ticket, as are the suspended."""
+    """The tickets of the attempts that have started. `suspended` is by ticket too."""
     suspended: dict[int, Resource]
 
 
 class WorkReported(Event, wire_type="work-reported"):
-    """Every allocation that the worker has, with the jobs that it runs or has queued."""
+    """A worker lists its allocations and attempts, in answer to a `work-report-requested`."""
 
     node: str
     worker: str
@@ -37,12 +39,14 @@ class WorkReported(Event, wire_type="work-reported"):
 
 
 class NodeLeaving(Event, wire_type="node-leaving"):
+    """The worker is about to stop, and takes no more jobs."""
+
     node: str
     worker: str
 
 
 class RegionReadBack(Event, wire_type="region-read-back"):
-    """What a region holds, most often after a load was tried or refused."""
+    """A worker reports what a region holds, most often after it has tried or refused a load."""
 
     region: RegionId
     worker: str
@@ -51,23 +55,25 @@ class RegionReadBack(Event, wire_type="region-read-back"):
     used_by: str | None = None
     fault: str | None = None
     requested: bool = True
-    """False if it answers no request: a health check, or the look after a whole-region job, found a change."""
+    """False if nobody asked: a health check, or the check after a whole-region job, has found a change."""
     seconds: float = 0
     error: str | None = None
     blames_image: bool = False
-    """The driver knows that the image is at fault. Otherwise either it or the region may be."""
+    """The driver knows that the image is at fault. Otherwise the fault may be the image's or the region's."""
     refused: bool = False
     """The worker did not try the load, so `error` says nothing about the image or the region."""
     allocation: str | None = None
-    """The whole-region allocation that the load was for or, if unrequested, whose job has just taken the region."""
+    """The whole-region allocation that the load was for, or whose job has just taken the region if nobody asked."""
 
     @property
     def content(self) -> dict[str, Any]:
-        """The fields of the region that its worker knows best."""
+        """The fields of `Region` that this report updates."""
         return {"generation": self.generation, "image": self.image, "used_by": self.used_by, "fault": self.fault}
 
 
 class JobStarted(Event, wire_type="job-started"):
+    """The process of an attempt has started."""
+
     job: str
     attempt: int
     ticket: int
@@ -76,23 +82,25 @@ class JobStarted(Event, wire_type="job-started"):
 
 
 class JobUsageSampled(Event, wire_type="job-usage-sampled"):
+    """A worker has measured what a running attempt uses."""
+
     job: str
     attempt: int
     node: str
     at: Time
     memory_bytes: int
-    """The most since the last sample."""
+    """The most memory in use since the last sample."""
     peak_memory_bytes: int
     usage: Usage | None = None
     age: float = 0
     """Seconds since the attempt started."""
     final: bool = False
     profile: str | None = None
-    """Set on a final sample that shows what jobs of its owner and name need."""
+    """Set on a final sample that counts towards the profile of the jobs with this owner and name."""
 
 
 class JobSuspended(Event, wire_type="job-suspended"):
-    """It went beyond its request, and its processes are stopped until it is released or cancelled."""
+    """A job has used more than it asked for. Its processes are stopped until it is released or cancelled."""
 
     job: str
     ticket: int
@@ -102,6 +110,8 @@ class JobSuspended(Event, wire_type="job-suspended"):
 
 
 class JobExited(Event, wire_type="job-exited"):
+    """An attempt has ended. `outcome` says how."""
+
     job: str
     attempt: int
     ticket: int
@@ -118,7 +128,7 @@ class JobExited(Event, wire_type="job-exited"):
 
 
 class JobsReturned(Event, wire_type="jobs-returned"):
-    """These jobs did not start here and never will."""
+    """These attempts have not started on this node and never will, so they can be placed elsewhere."""
 
     node: str
     runs: tuple[Run, ...]
@@ -127,6 +137,6 @@ class JobsReturned(Event, wire_type="jobs-returned"):
 
 
 class AllocationClosed(Event, wire_type="allocation-closed"):
-    """No process of the allocation remains."""
+    """No process of the allocation remains, so its resources can be released."""
 
     allocation: str

@@ -1,1 +1,1 @@
-"""Commands and queries with their replies, in a module for each service that answers."""
+"""The commands and queries with their replies, in one module for each service that answers them."""

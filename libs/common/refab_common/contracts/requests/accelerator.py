@@ -1,4 +1,4 @@
-"""What the accelerator answers."""
+"""The requests that the accelerator service answers, which are about images and regions."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ from refab_common.contracts.resources import Image, RegionId
 
 
 class AddImage(Command[Image], wire_type="add-image"):
-    """An image of the same name is replaced. Regions that hold the old one keep it until their next load."""
+    """Adds an image, or replaces the one of that name. A region that holds the old one keeps it until its next load."""
 
     service = "accelerator"
     image: Image
@@ -19,13 +19,13 @@ class AddImage(Command[Image], wire_type="add-image"):
 class Images(Model):
     images: tuple[Image, ...]
     quarantined: dict[str, Reason] = Field(default_factory=dict)
-    """By the image's key."""
+    """Why each quarantined image is not loaded, by the image's key."""
     builds: dict[str, ImageBuildStatus] = Field(default_factory=dict)
-    """For the images that have sources, by name. One that is not built is listed in `images` without a file."""
+    """The state of each image that has sources, by name. One that is not built is in `images` without a file."""
 
 
 class ListImages(Query[Images], wire_type="list-images"):
-    """The catalogue, and the own images of `owner`."""
+    """Lists the images of the catalogue, and the own images of `owner`."""
 
     service = "accelerator"
     owner: str | None = None
@@ -36,18 +36,18 @@ class Files(Model):
 
 
 class FindUnusedFiles(Query[Files], wire_type="find-unused-files"):
-    """Those of the files that no image has, be it in the catalogue or a user's own."""
+    """Returns those of the files that belong to no image, whether in the catalogue or a user's own."""
 
     service = "accelerator"
     digests: tuple[Digest, ...] = Field(max_length=5000)
 
 
 class ChangeImage(Command[Done], wire_type="change-image"):
-    """`resume` lifts a quarantine."""
+    """Removes an image, or with `resume` ends its quarantine."""
 
     service = "accelerator"
     image: str
-    """Its name, in the catalogue or else among the user's own."""
+    """The image's name. It is looked up in the catalogue first, and then among the user's own images."""
     action: Literal["remove", "resume"]
     user: str
     own_only: bool = False
@@ -58,9 +58,10 @@ class Regions(Model):
 
 
 class ChangeRegions(Command[Regions], wire_type="change-regions"):
-    """`drain` takes regions out of service, and `resume` lifts that or a quarantine. Running jobs are left alone.
+    """Changes regions of one device. Running jobs are left alone.
 
-    `program` loads `image` once a region is idle, also on one that is pinned or drained.
+    `drain` takes the regions out of service, and `resume` ends that or a quarantine. `pin` keeps their images loaded.
+    `program` loads `image` once a region is idle, even if the region is pinned or drained.
     """
 
     service = "accelerator"

@@ -1,20 +1,20 @@
-"""What the gateway answers."""
+"""The request with which a worker reads the gateway's file store. `transfers.py` has those that write to it."""
 
 from pydantic import Field
 
-from refab_common.contracts.base import Digest, Model, Query
-from refab_common.contracts.requests.monitor import OutputChunk
+from refab_common.contracts.base import BYTES_AS_BASE64, Digest, Model, Query
 
 
 class FileChunk(Model):
-    model_config = OutputChunk.model_config
+    model_config = BYTES_AS_BASE64
 
     data: bytes
     size: int
+    """The size of the whole file."""
 
 
 class ReadFile(Query[FileChunk], wire_type="read-file"):
-    """Up to 512 KiB of a stored file, for a worker."""
+    """Reads up to 512 KiB of a stored file."""
 
     service = "gateway"
     digest: Digest

@@ -1,4 +1,4 @@
-"""What the inventory answers."""
+"""The requests that the inventory answers, which are about nodes and their devices."""
 
 from typing import Literal
 
@@ -10,11 +10,15 @@ from refab_common.contracts.resources import NodeState
 
 
 class Use(Model):
+    """How much of a resource there is, and how much of that is allocated."""
+
     total: int | float
     used: int | float
 
 
 class NodeView(Model):
+    """A node as users see it."""
+
     name: str
     state: NodeState
     cpus: Use
@@ -28,6 +32,8 @@ class NodeView(Model):
 
 
 class RegionView(Model):
+    """A region of a device as users see it."""
+
     index: int
     image: str | None
     state: Literal["blank", "ready", "draining", "loading", "offline", "held", "drained", "quarantined", "unhealthy"]
@@ -38,6 +44,8 @@ class RegionView(Model):
 
 
 class DeviceView(Model):
+    """An FPGA card as users see it."""
+
     node: str
     name: str
     driver: str
@@ -45,7 +53,7 @@ class DeviceView(Model):
     fixed: bool
     regions: tuple[RegionView, ...]
     interface_uuids: tuple[str, ...] = ()
-    """The interfaces that its shell offers. It takes an image that was built for one of them, whatever its type."""
+    """The interfaces that the card's shell offers. It takes any image that was built for one of them."""
 
 
 class NodePage(Model):
@@ -55,7 +63,7 @@ class NodePage(Model):
 
 
 class ListNodes(Query[NodePage], wire_type="list-nodes"):
-    """Nodes in the order of their names, with their devices."""
+    """Lists a page of nodes in the order of their names, with their devices."""
 
     service = "inventory"
     after: str | None = None
@@ -67,22 +75,26 @@ class GetNode(Query[NodeView], wire_type="get-node"):
 
 
 class RemoveNode(Command[Done], wire_type="remove-node"):
-    """Whatever runs there is lost, and operators' labels and taints are forgotten. An unknown node is no error."""
+    """Forgets a node, with the labels and taints that operators gave it. Whatever runs there is lost.
+
+    An unknown node is not an error.
+    """
 
     service = "inventory"
     node: str
 
 
 class ChangeNode(Command[NodeView], wire_type="change-node"):
-    """An operator's taints and labels outlast the node's workers, and win over its cluster file.
+    """Changes a node's taints and labels. They outlast the node's workers, and override its cluster file.
 
-    To cordon is to add `cordoned:no-schedule`; to drain, `draining:no-execute`. A taint replaces one of its key.
+    To cordon a node, add `cordoned:no-schedule`. To drain it, add `draining:no-execute`. A taint replaces any other
+    with the same key.
     """
 
     service = "inventory"
     node: str
     taint: tuple[Taint, ...] = ()
     untaint: tuple[str, ...] = ()
-    """Keys."""
+    """The keys of the taints to remove."""
     labels: dict[Text, Text | None] = Field(default_factory=dict)
-    """None removes one."""
+    """The labels to set. A value of None removes the label."""

@@ -1,14 +1,16 @@
-"""What the monitor answers."""
+"""The requests that the monitor answers, which are about what jobs use and what they print."""
 
 from pydantic import Field
 
-from refab_common.contracts.base import Model, Query, Text
+from refab_common.contracts.base import BYTES_AS_BASE64, Model, Query, Text
 from refab_common.contracts.jobs import Stream
 from refab_common.contracts.output import Gap
 from refab_common.contracts.usage import Profile, Series, Usage
 
 
 class Peak(Model):
+    """The most memory that an attempt has used so far."""
+
     job: str
     attempt: int
     memory_bytes: int
@@ -20,42 +22,46 @@ class Peaks(Model):
 
 
 class GetPeaks(Query[Peaks], wire_type="get-peaks"):
-    """The last that was heard of attempts that are running or were lost, given as job id and attempt number."""
+    """Returns the last measurements of attempts that are running or were lost. Each is a job id and a number."""
 
     service = "monitor"
     attempts: tuple[tuple[str, int], ...] = ()
 
 
 class GetSeries(Query[Series], wire_type="get-series"):
+    """Returns an attempt's use of memory and CPU over time."""
+
     service = "monitor"
     job: str
     attempt: int = Field(ge=1, lt=2**31)
 
 
 class GetProfile(Query[Profile], wire_type="get-profile"):
+    """Returns what the latest jobs of one owner and name have used."""
+
     service = "monitor"
     owner: Text
     name: Text = Field(max_length=256)
 
 
 MOST_OUTPUT_BYTES = 640 * 1024
-"""As base64, this fits in a message."""
+"""This much output still fits in one message after it has been encoded as base64."""
 
 
 class OutputChunk(Model):
-    model_config = Model.model_config | {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
+    model_config = BYTES_AS_BASE64
 
     data: bytes
     gap: Gap | None = None
-    """In place of data, if the offset lies in one."""
+    """Set in place of `data` if the bytes at the offset are lost or deleted."""
     length: int
-    """How far the monitor has had the stream."""
+    """How many bytes of the stream the monitor has received."""
     path: str
-    """The live file, on the monitor's machine."""
+    """The file that the monitor is writing the stream to, on its own machine."""
 
 
 class ReadOutput(Query[OutputChunk], wire_type="read-output"):
-    """Up to `size` bytes from `offset`. If there is nothing yet, waits up to `patience` seconds for some."""
+    """Reads up to `size` bytes from `offset`. If there are none yet, it waits for up to `patience` seconds."""
 
     service = "monitor"
     job: str

@@ -1,4 +1,4 @@
-"""What every service that has a core answers. The sender names it: `scheduler`, or `worker:NODE`."""
+"""The requests that every service with a core answers. The sender says which, such as `scheduler` or `worker:NODE`."""
 
 from typing import Literal
 
@@ -6,6 +6,8 @@ from refab_common.contracts.base import Command, Done, Model, Query, Time
 
 
 class BadEvent(Model):
+    """An input that was set aside, because it was malformed or made a step raise an error."""
+
     id: str
     type: str
     data: str
@@ -18,7 +20,7 @@ class BadEvents(Model):
 
 
 class ListSetAside(Query[BadEvents], wire_type="list-set-aside"):
-    pass
+    """Lists the inputs that the service has set aside."""
 
 
 class LeaderUptime(Model):
@@ -27,10 +29,12 @@ class LeaderUptime(Model):
 
 
 class GetLeaderUptime(Query[LeaderUptime], wire_type="get-tenure"):
-    pass
+    """Lets a sender find out whether the leader has changed since it sent a request."""
 
 
 class ResolveSetAside(Command[Done], wire_type="resolve-set-aside"):
+    """Applies an input that was set aside once more, or discards it."""
+
     input: str
     action: Literal["retry", "discard"]
 

@@ -1,4 +1,4 @@
-"""What the scheduler answers."""
+"""The requests that the scheduler answers, which are about jobs, namespaces and the policy."""
 
 from typing import Any, Literal
 
@@ -16,20 +16,22 @@ class Submitted(Model):
 
 
 class SubmitJob(Command[Submitted], wire_type="submit-job"):
+    """Submits a job or an array."""
+
     service = "scheduler"
     spec: JobSpec
     environment: Digest | None = None
-    """A JSON object of variables, in the file store."""
+    """The job's environment variables, as a JSON object in the file store."""
     owner: str
     unix_user: str | None = None
-    """Whom a root worker runs it as. The gateway takes it from the owner's record, and never from a request."""
+    """The Unix user as whom a root worker runs the job. The gateway takes it from the owner's account."""
     namespace: Name = "default"
     key: str = Field(min_length=1, max_length=128)
-    """Sending the same key again within an hour gives the same job."""
+    """An idempotency key. Sending the same key again within an hour gives the same job."""
     id: str | None = None
-    """One that was reserved for it."""
+    """An id that `ReserveId` has reserved for this job."""
     ended: dict[str, State] = Field(default_factory=dict)
-    """How those of the jobs in `spec.after` that have ended did so."""
+    """The final state of each job in `spec.after` that has already ended."""
 
 
 class Reserved(Model):
@@ -37,7 +39,10 @@ class Reserved(Model):
 
 
 class ReserveId(Command[Reserved], wire_type="reserve-id"):
-    """For a workflow, or a job that has to know its id beforehand. With `claim`, it only checks an earlier one."""
+    """Reserves an id for a workflow, or for a job that must know its id beforehand.
+
+    With `claim`, it only checks that this id was reserved earlier.
+    """
 
     service = "scheduler"
     owner: str
@@ -48,11 +53,15 @@ class ReserveId(Command[Reserved], wire_type="reserve-id"):
 class Rescued(Model):
     jobs: int
     is_stale: bool = False
-    """The submission has changed since the command was made. Find it anew."""
+    """The submission has changed since the command was made. Send `FindRescuable` again."""
 
 
 class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
-    """As `FindRescuable` made it, with `ended` brought up to date for the conditions in `after`."""
+    """Runs again the jobs of a submission that did not succeed.
+
+    `FindRescuable` makes this command from the archive, which the core cannot read. The sender only brings `ended` up
+    to date for the conditions in `after`.
+    """
 
     service = "scheduler"
     submission: int
@@ -61,31 +70,35 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     index: int | None
     jobs: tuple[tuple[State, str], ...]
     last: int | None
-    """Where to go on looking."""
+    """If there may be more such jobs, pass this as `after` to the next `FindRescuable`."""
     after: tuple[str, ...]
     ended: dict[str, State] = Field(default_factory=dict)
 
 
 class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
+    """Returns the command that rescues a job or an array, or the next part of a large array."""
+
     service = "scheduler"
     job: str
     after: int = -1
 
 
 class Changed(Model):
+    """Says how many jobs a command has changed."""
+
     id: str
     jobs: int
 
 
 class ChangeJob(Command[Changed], wire_type="change-job"):
-    """Refused if none of the id's jobs is in a state that the action applies to."""
+    """Cancels, holds or releases jobs. It is refused if none of the id's jobs is in a state that allows that."""
 
     service = "scheduler"
     job: str
     action: Literal["cancel", "hold", "release"]
     user: str
     key: str | None = Field(default=None, min_length=1, max_length=128)
-    """Sending the same key again within an hour gives the same reply, and changes nothing."""
+    """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""
 
 
 class GetJob(Query[Job], wire_type="get-job"):
@@ -96,11 +109,11 @@ class GetJob(Query[Job], wire_type="get-job"):
 class JobPage(Model):
     jobs: tuple[Job, ...]
     next: str | None = None
-    """Pass it as `after` for more. A page can be empty and still have a next."""
+    """Pass this as `after` to get the next page. A page can be empty and still have a next one."""
 
 
 class ListJobs(Query[JobPage], wire_type="list-jobs"):
-    """Jobs in the order of their ids. With `fold`, an array is one entry."""
+    """Lists a page of jobs in the order of their ids. With `fold`, a whole array is one entry."""
 
     service = "scheduler"
     job: str | None = None
@@ -111,16 +124,16 @@ class ListJobs(Query[JobPage], wire_type="list-jobs"):
     since: Time | None = None
     fold: bool = False
     tried: bool = False
-    """Only jobs that have been on a worker."""
+    """Lists only the jobs that have been given to a worker."""
     among: tuple[int, ...] | None = Field(default=None, max_length=1000)
-    """Only these jobs and arrays."""
+    """Lists only the jobs and arrays with these ids."""
     after: str | None = None
     limit: int = Field(default=500, ge=1, le=1000)
 
 
 class Counts(Model):
     jobs: dict[State, int]
-    """Has every state, with 0 where there is none."""
+    """The number of jobs in each state, including the states that have none."""
 
 
 class CountJobs(Query[Counts], wire_type="count-jobs"):
@@ -132,7 +145,7 @@ class ExpiredJobs(Model):
 
 
 class FindExpiredJobs(Query[ExpiredJobs], wire_type="find-expired-jobs"):
-    """Those of the jobs and arrays whose records have expired."""
+    """Returns those of the jobs and arrays whose records have expired."""
 
     service = "scheduler"
     submissions: tuple[int, ...] = Field(max_length=5000)
@@ -144,7 +157,7 @@ class Progress(Counts):
 
 
 class AwaitJobs(Query[Progress], wire_type="await-jobs"):
-    """Answered as soon as the jobs have settled, or after `patience` seconds."""
+    """Is answered as soon as all the jobs have ended or are held, or else after `patience` seconds."""
 
     service = "scheduler"
     jobs: tuple[str, ...] = Field(min_length=1, max_length=50_000)
@@ -152,23 +165,25 @@ class AwaitJobs(Query[Progress], wire_type="await-jobs"):
 
 
 class Explanation(Reason):
+    """Why a job is in its state, as `refab why` shows it."""
+
     id: str
     state: State
     advice: str | None = None
-    """What would change it."""
+    """What the user can do about it."""
     nodes: dict[str, int] = Field(default_factory=dict)
-    """For a pending job: how many nodes each reason rules out."""
+    """For a pending job, how many nodes each reason rules out."""
     nearest_miss: str | None = None
-    """The node that comes closest, and what it lacks."""
+    """The node that comes closest to fitting the job, and what it lacks."""
     ahead: str | None = None
-    """The job that it waits behind."""
+    """The job that this one waits behind."""
     jobs_ahead: int = 0
-    """How many of its own kind are before it."""
+    """How many jobs of the same shape are before this one."""
     expected_start: Time | None = None
     change: str | None = None
-    """The smallest change that would let it run now."""
+    """The smallest change to the job that would let it run now."""
     pools: dict[str, Reason] = Field(default_factory=dict)
-    """How each pool fares whose workers could run it. The code is `ready`, or names the pool's trouble."""
+    """The state of each pool whose workers could run the job. The code is `ready`, or names the pool's problem."""
 
 
 class ExplainJob(Query[Explanation], wire_type="explain-job"):
@@ -177,11 +192,13 @@ class ExplainJob(Query[Explanation], wire_type="explain-job"):
 
 
 class NamespaceView(Namespace):
+    """A namespace with what its jobs use now."""
+
     cpus: int | float
     memory_bytes: int
     gpus: int | float
     jobs: int
-    """What is allocated now, as are the three above."""
+    """This, `cpus`, `memory_bytes` and `gpus` count what is allocated now."""
     waiting: int
 
 
@@ -194,22 +211,24 @@ class ListNamespaces(Query[Namespaces], wire_type="list-namespaces"):
 
 
 class SetNamespace(Command[Namespace], wire_type="set-namespace"):
-    """Makes it, or replaces all that was said of it. Running jobs are left alone."""
+    """Creates a namespace, or replaces all of its settings. Running jobs are left alone."""
 
     service = "scheduler"
     namespace: Namespace
 
 
 class RemoveNamespace(Command[Done], wire_type="remove-namespace"):
-    """Refused while it has unfinished jobs. Removing `default` only lifts its limits."""
+    """Removes a namespace, unless it has unfinished jobs. Removing `default` only lifts its limits."""
 
     service = "scheduler"
     name: str
 
 
 class PolicyView(Model):
+    """The policy that the scheduler is running with."""
+
     points: dict[str, tuple[str, ...]]
-    """The plugins at each point, in order."""
+    """The plugins at each extension point, in order."""
     weights: dict[str, float]
     options: dict[str, dict[str, Any]]
 

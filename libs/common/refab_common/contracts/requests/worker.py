@@ -1,23 +1,22 @@
-"""What a worker answers. The sender names it: `worker:NODE`."""
+"""The requests that a worker answers, which are about interactive jobs. The sender addresses `worker:NODE`."""
 
 from pydantic import Field
 
-from refab_common.contracts.base import Done, Model, Query, SideEffectRequest
-from refab_common.contracts.requests.monitor import OutputChunk
+from refab_common.contracts.base import BYTES_AS_BASE64, Done, Model, Query, SideEffectRequest
 
 
 class TerminalChunk(Model):
-    model_config = OutputChunk.model_config
+    model_config = BYTES_AS_BASE64
 
     data: bytes
     offset: int
-    """Where `data` begins. It is past the offset asked for if the worker no longer has those bytes."""
+    """Where `data` begins. It is past the requested offset if the worker no longer has those bytes."""
     ended: bool = False
     """The job has ended, and its logs have whatever is still unread."""
 
 
 class ReadTerminal(Query[TerminalChunk], wire_type="read-terminal"):
-    """What a job's terminal shows, without the detour through the monitor. Waits up to `patience` seconds for some."""
+    """Reads what a job's terminal shows, straight from the worker. It waits for up to `patience` seconds for output."""
 
     job: str
     offset: int = Field(default=0, ge=0)
@@ -25,13 +24,16 @@ class ReadTerminal(Query[TerminalChunk], wire_type="read-terminal"):
 
 
 class WriteTerminal(SideEffectRequest[Done], wire_type="write-terminal"):
-    """Keys, a new size, or both. It is no command: what people type is never stored."""
+    """Sends keystrokes, a new size, or both to a job's terminal.
 
-    model_config = OutputChunk.model_config
+    It is not a command, because commands are recorded and what people type must never be stored.
+    """
+
+    model_config = BYTES_AS_BASE64
 
     job: str
     offset: int = Field(default=0, ge=0)
     """How many bytes were typed before these, so that a repeated request types nothing twice."""
     data: bytes = Field(default=b"", max_length=65_536)
     size: tuple[int, int] | None = None
-    """Rows and columns."""
+    """The terminal's rows and columns."""
