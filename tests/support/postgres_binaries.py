@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from refab_common.system.shared_files import locked
+from refab_common.system.file_locks import locked
 from refab_ops.programs.system_packages import unpack_package, user_cache
 
 _DEBIAN_INITDB = "usr/lib/postgresql/*/bin/initdb"

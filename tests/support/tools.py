@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from refab_common.system.shared_files import locked
+from refab_common.system.file_locks import locked
 from refab_ops.programs.system_packages import user_cache
 
 

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 if TYPE_CHECKING:
-    from refab_common.job_options.table import JobOption
+    from refab_common.job_option_table import JobOption
 
 GivenOptions = dict[str, Any]
 """The job options on the command line, by their keywords in `Client.submit`. Those not given are left out."""
@@ -35,7 +35,7 @@ class JobCommand(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         """Takes the job options out of the parsed values, because the command's function has no parameters for them."""
-        from refab_common.job_options.table import options_in
+        from refab_common.job_option_table import options_in
 
         given = ctx.meta["job_options"] = {}
         for option in options_in("command"):
@@ -54,7 +54,7 @@ def given_job_options(context: typer.Context) -> GivenOptions:
 
 def _job_flags() -> list[Any]:
     """Typer builds flags only from a function's signature, so this shows it a function that has the job options."""
-    from refab_common.job_options.table import options_in
+    from refab_common.job_option_table import options_in
 
     def command() -> None: ...
 

@@ -28,7 +28,7 @@ from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, NotFound, RefabError
-from refab_common.job_options.table import options_in
+from refab_common.job_option_table import options_in
 from refab_common.job_options.value_types import Word
 from refab_common.units import parse_duration
 

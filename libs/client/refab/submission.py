@@ -10,7 +10,7 @@ from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
-from refab_common.job_options.table import JOB_OPTIONS
+from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.value_types import Word
 from refab_common.system.secret_variables import without_secrets
 from refab_common.validation import checked

@@ -3,12 +3,11 @@
 import re
 import reprlib
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from refab_common.contracts.resources import FunctionCounts
 from refab_common.errors import BadInput
 
 Checked = TypeVar("Checked", bound=BaseModel)
@@ -28,6 +27,17 @@ _EXPECTED = {
 }
 # pydantic adds these to a location to name a member of a union, or the key of a mapping.
 _NOT_KEYS = ("int", "float", "[key]")
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", value):
+        raise BadInput(f"{value!r} is not a name; use up to 128 letters, digits and _ . + -")
+    return value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
+"""A number of instances for each function, by name."""
 
 
 def checked(kind: type[Checked], /, **fields: object) -> Checked:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 
-from refab_devices.drivers.emulated_region import LOAD
+from refab_devices.emulated_region import LOAD
 
 
 class DesignError(ConnectionError):

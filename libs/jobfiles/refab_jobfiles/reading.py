@@ -52,7 +52,7 @@ def read_file(path: Path, context: ReadContext) -> Described:
     if (kind := kind_of(text)) != "yaml":
         return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
     if is_workflow(file := YamlFile(path, LARGEST_YAML_WORKFLOW)):
-        return read_workflow(file, context)
+        return read_workflow(file, context, read_file)
     keys: Any = file.read(JobKeys, variable_filler({**context.variables, **context.overrides}, context.budget))
     if keys.memory == "auto" and context.node:
         raise file.error(("memory",), AUTO_IN_A_NODE)

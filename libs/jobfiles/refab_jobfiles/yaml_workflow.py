@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationError, create_model
 
 from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
-from refab_common.job_options.table import options_in
+from refab_common.job_option_table import options_in
 from refab_common.system.unix_users import expand_home
 from refab_common.text_files.yaml_file import YamlFile
 from refab_common.validation import describe_errors
@@ -30,6 +30,9 @@ from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, command_words, make
 
 _Words = Annotated[list[str], BeforeValidator(command_words), Field(min_length=1)]
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+
+
+FileReader = Callable[[Path, ReadContext], Described]
 
 
 class _WorkflowKeys(Limit):
@@ -85,7 +88,8 @@ def variable_filler(variables: Mapping[str, str], budget: Budget) -> Callable[[s
     return fill
 
 
-def read_workflow(file: YamlFile, context: ReadContext) -> Described:
+def read_workflow(file: YamlFile, context: ReadContext, read_file: FileReader) -> Described:
+    """`read_file` reads the workflows that this one includes, which may be of any kind."""
     variables = {**file.plain("variables"), **context.variables, **context.overrides}
     budget = context.budget
     fill = variable_filler(variables, budget)
@@ -110,9 +114,8 @@ def read_workflow(file: YamlFile, context: ReadContext) -> Described:
             described.warn(place, f"the category {keys.category} is not among the categories, so it has no limit")
         described.nodes.append(_node(name, keys, part, replace(context, variables=node_variables)))
         if keys.include:
-            merged[name] = _included(
-                SourceLine(file.path, part.line(("include",))), keys, replace(context, variables=node_variables)
-            )
+            include_line = SourceLine(file.path, part.line(("include",)))
+            merged[name] = _included(include_line, keys, replace(context, variables=node_variables), read_file)
     described.check(edges)
     described.merge(merged.items())
     return described
@@ -151,9 +154,7 @@ def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
         raise place.error(describe_errors(error)) from None
 
 
-def _included(place: SourceLine, keys: Any, context: ReadContext) -> Described:
-    from refab_jobfiles.reading import read_file
-
+def _included(place: SourceLine, keys: Any, context: ReadContext, read_file: FileReader) -> Described:
     if not os.path.isfile(path := display_path(place.path.parent / keys.include)):
         raise MissingFile(f"{place}: the file {path} does not exist")
     inner = read_file(path, replace(context, folder=_folder(keys, context), reading=context.including(path, place)))

@@ -40,7 +40,7 @@ def login(
     """Use a cluster from now on, with a token that you type or pipe in."""
     from refab import Client
     from refab.transport import is_in_the_clear
-    from refab_common.system.shared_files import write_private
+    from refab_common.system.atomic_files import write_atomically
 
     url, authority = url.rstrip("/"), ca or os.environ.get("REFAB_TLS_CA")
     Client(url, ca=authority)  # A slip should show before the prompt does.
@@ -49,7 +49,7 @@ def login(
     identity = (client := Client(url, _read_token(), authority)).whoami()
     login_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     saved = {"url": url, "token": client.token, "ca": authority and os.path.abspath(authority)}
-    write_private(login_file(), json_module.dumps(saved) + "\n")
+    write_atomically(login_file(), json_module.dumps(saved) + "\n", sync=False)
     if json:
         print_json({"url": url, **dict(identity)})
     else:

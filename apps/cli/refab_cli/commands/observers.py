@@ -22,14 +22,14 @@ def add(
 ) -> None:
     """Write a credential that can read every event, and publish none."""
     from refab import Client
-    from refab_common.system.private_files import write_private
+    from refab_common.system.atomic_files import write_atomically
 
     client, out = Client(), out or Path(f"{name}.creds")
     if out.exists():
         raise BadInput(f"{out} exists; delete it, or name another file with --out")
     added = client.add_observer(name, valid_for)
     try:
-        write_private(out, added.credential)
+        write_atomically(out, added.credential, sync=False)
     except OSError as error:
         client.remove_observer(name)
         raise BadInput(f"{out} cannot be written ({error.strerror}); name another file with --out") from None

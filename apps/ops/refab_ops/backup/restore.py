@@ -22,7 +22,7 @@ from refab_common.contracts.restoring import Restoration
 from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.storage import formats
 from refab_common.storage.database import open_database
-from refab_common.system.shared_files import locked
+from refab_common.system.file_locks import locked
 from refab_monitor.output import DROPPED
 from refab_ops.backup import archive, existing_state
 from refab_ops.backup.create import OF_THE_MOMENT

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from refab import Client
 from refab_common.errors import BadInput
-from refab_common.system.private_files import write_private
+from refab_common.system.atomic_files import write_atomically
 
 PREFIX = "REFAB_DEPLOY_"
 """Compose prefers the shell's variables to the file's, so these names must not be ones that people export."""
@@ -97,7 +97,7 @@ class Deployment:
         for name, value in values.items():
             self._set(PREFIX + name, value)
         self._set(f"{PREFIX}URL", self._url(host))
-        write_private(self.env_file, "\n".join(self._lines) + "\n", sync=True)
+        write_atomically(self.env_file, "\n".join(self._lines) + "\n")
 
     def _addresses(self, choices: Choices) -> tuple[str, str]:
         listen = choices.listen or self["LISTEN"] or "127.0.0.1"

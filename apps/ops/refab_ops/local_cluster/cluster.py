@@ -9,7 +9,7 @@ from pathlib import Path
 
 from refab_common.errors import RefabError
 from refab_common.storage.formats import check_folder
-from refab_common.system.shared_files import locked
+from refab_common.system.file_locks import locked
 from refab_ops.local_cluster import control
 from refab_ops.local_cluster.control import Process
 from refab_ops.local_cluster.home import HomePaths

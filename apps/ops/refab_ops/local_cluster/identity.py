@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
-from refab_common.system.shared_files import write_private
+from refab_common.system.atomic_files import write_atomically
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.ports import free_port
 
@@ -43,7 +43,7 @@ class Identity(BaseModel):
             return cls()
 
     def save(self, home: HomePaths) -> None:
-        write_private(home.identity, self.model_dump_json())
+        write_atomically(home.identity, self.model_dump_json(), sync=False)
 
     def take_free_ports(self) -> None:
         self.nats_port = free_port(self.nats_port)

@@ -9,7 +9,7 @@ from pathlib import Path
 from refab_common.bus.setup import Tls, make_secrets
 from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.files import SUBMIT_SIDE
-from refab_common.system.shared_files import write_private
+from refab_common.system.atomic_files import write_atomically
 from refab_common.system.unix_users import own_name
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity
@@ -46,7 +46,9 @@ def plan_parts(
     secrets, https = make_secrets(home.bus_secrets), identity.https
     services["gateway"] |= secrets.variables("gateway")
     tls = Tls(https.certificate, https.key) if https else None
-    write_private(home.nats_config, secrets.server_config(f"{host}:{identity.nats_port}", home.data / "nats", tls=tls))
+    write_atomically(
+        home.nats_config, secrets.server_config(f"{host}:{identity.nats_port}", home.data / "nats", tls=tls), sync=False
+    )
     nats = [str(nats_server), "--config", str(home.nats_config)]
     return [
         Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], https.variables if https else {}),

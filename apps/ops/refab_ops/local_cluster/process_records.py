@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from refab_common.system.atomic_files import write_atomically
 from refab_common.system.service_log import readable
-from refab_common.system.shared_files import write_private
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.pids import Pid, end
 
@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
 
 def write_plan(home: HomePaths, parts: Iterable[Part]) -> None:
-    write_private(home.plan, json.dumps([part._asdict() for part in parts]))
+    write_atomically(home.plan, json.dumps([part._asdict() for part in parts]), sync=False)
 
 
 def read_plan(home: HomePaths) -> list[Part]:
@@ -44,7 +44,7 @@ def read_plan(home: HomePaths) -> list[Part]:
 
 
 def write_records(home: HomePaths, records: Iterable[Record]) -> None:
-    write_private(home.parts, json.dumps([record._asdict() for record in records]))
+    write_atomically(home.parts, json.dumps([record._asdict() for record in records]), sync=False)
 
 
 def read_records(home: HomePaths) -> list[Record]:
@@ -56,7 +56,7 @@ def read_records(home: HomePaths) -> list[Record]:
 
 
 def write_supervisor(home: HomePaths, pid: Pid) -> None:
-    write_private(home.supervisor, json.dumps(pid))
+    write_atomically(home.supervisor, json.dumps(pid), sync=False)
 
 
 def read_supervisor(home: HomePaths) -> Pid | None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from refab import Client
 from refab_common.errors import Refused
 from refab_common.storage.formats import claim_folder
-from refab_common.system.shared_files import locked, write_private
+from refab_common.system.atomic_files import write_atomically
+from refab_common.system.file_locks import locked
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster import control
 from refab_ops.local_cluster.home import HomePaths
@@ -59,7 +60,7 @@ def ensure_running(
         else:
             control.stop(home, mark)
         try:
-            write_private(home.cluster_file, wanted)
+            write_atomically(home.cluster_file, wanted, sync=False)
             identity.https = https
             identity.take_free_ports()
             identity.save(home)
@@ -68,7 +69,7 @@ def ensure_running(
             _make_ready(home, identity, parts, replace_images=cluster is not None)
         except BaseException:
             control.stop(home, mark)
-            write_private(home.cluster_file, previous)
+            write_atomically(home.cluster_file, previous, sync=False)
             raise
         return identity.url, supervisor
 
@@ -84,4 +85,4 @@ def _make_ready(home: HomePaths, identity: Identity, parts: list[Part], replace_
         for image in read_cluster(home.cluster_file).images:
             if image.name not in kept:
                 client.add_image(image)
-    write_private(home.client_settings, json.dumps(address) + "\n")
+    write_atomically(home.client_settings, json.dumps(address) + "\n", sync=False)

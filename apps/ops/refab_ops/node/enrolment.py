@@ -14,7 +14,7 @@ from refab_common.contracts.base import Model
 from refab_common.contracts.pools import Admission
 from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.settings import RuntimeSettings
-from refab_common.system.private_files import write_private
+from refab_common.system.atomic_files import write_atomically
 
 DIAL_SECONDS = 3.0
 CREDENTIAL, ENROLMENT, KEY = "bus.creds", "enrolment.json", "bus.key"
@@ -52,7 +52,7 @@ def enrol_host(settings: RuntimeSettings, node: str, urls: Sequence[str], token:
     """A service manager gives the same token at every start, so one that no longer works stops no enrolled host."""
     folder = settings.folder_of(f"worker:{node}")
     if not (folder / KEY).exists():  # Kept before it is shown: if the reply is lost, the name is still this host's.
-        write_private(folder / KEY, Key.make().seed, sync=True)
+        write_atomically(folder / KEY, Key.make().seed)
     is_enrolled = Enrolment.read(folder) is not None
     try:
         _join(settings, node, Key((folder / KEY).read_text().strip()), urls, token, 0 if is_enrolled else patience)
@@ -88,8 +88,8 @@ def _join(
             name, bus_urls = (joined.admission.node, answering) if joined.admission else (node, joined.bus_urls)
             folder, authority = settings.folder_of(f"worker:{name}"), settings.tls_ca and settings.tls_ca.absolute()
             enrolment = Enrolment(node=name, machine=socket.gethostname(), bus_urls=bus_urls, tls_ca=authority)
-            write_private(folder / CREDENTIAL, Credential(joined.jwt, key).text, sync=True)
-            write_private(folder / ENROLMENT, enrolment.model_dump_json(), sync=True)
+            write_atomically(folder / CREDENTIAL, Credential(joined.jwt, key).text)
+            write_atomically(folder / ENROLMENT, enrolment.model_dump_json())
             for variable in enrolment.variables(folder):  # What the token gave wins over what was set before.
                 os.environ.pop(variable, None)
             return joined.admission

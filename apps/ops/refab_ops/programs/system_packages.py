@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from refab_common.errors import RefabError
-from refab_common.system.shared_files import locked
+from refab_common.system.file_locks import locked
 
 # The system's hooks refresh shared caches, which a private download must leave alone.
 _PRIVATE_APT = """

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration, parse_size
+from refab_common.validation import Name as Name
 
 
 def rfc3339(seconds: float) -> str:
@@ -29,12 +30,6 @@ def _epoch_seconds(value: object) -> object:
         return round(value * 1e6) / 1e6 if type(value) is float and abs(value) < 1e12 else value
     moment = datetime.fromisoformat(value)
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-
-
-def _name(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", value):
-        raise BadInput(f"{value!r} is not a name; use up to 128 letters, digits and _ . + -")
-    return value
 
 
 def _text(value: str) -> str:
@@ -77,7 +72,6 @@ Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)]
 A bare number means MiB, so do not use it for a field that is stored or sent.
 """
 
-Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 """The SHA-256 of a file in the gateway's file store."""

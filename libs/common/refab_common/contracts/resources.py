@@ -10,9 +10,8 @@ from pydantic import BeforeValidator, Field
 
 from refab_common.contracts.base import Amount, Digest, Model, Name, Reason, Time
 from refab_common.contracts.matching import Taint
+from refab_common.validation import FunctionCounts as FunctionCounts
 
-FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
-"""A number of instances for each function, by name."""
 # Cluster files and manifests are read with every value as text, so YAML's null arrives as a word.
 _NameOrNull = Annotated[Name | None, BeforeValidator(lambda value: None if value in ("null", "~") else value)]
 VirtualFunctionNames = Annotated[tuple[_NameOrNull, ...], Field(max_length=1024)]

@@ -21,9 +21,8 @@ from refab_common.contracts.resources import Image
 from refab_common.system.secret_variables import without_secrets
 from refab_common.system.sockets import remove_socket_folder, socket_folder
 from refab_common.units import format_duration
-from refab_devices import emulated_client
+from refab_devices import emulated_client, emulated_region
 from refab_devices.driver import DeviceError, Driver
-from refab_devices.drivers import emulated_region
 
 PATIENCE_SECONDS = 10.0
 

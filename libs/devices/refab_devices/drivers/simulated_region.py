@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from refab_devices.drivers import emulated_region
-from refab_devices.drivers.emulated_region import Instance, Region, has_hung_up, receive
+from refab_devices import emulated_region
 from refab_devices.emulated_client import DesignError, error_file
+from refab_devices.emulated_region import Instance, Region, has_hung_up, receive
 from refab_devices.hdl.confinement import Confinement
 from refab_devices.hdl.simulation import Design, Simulation
 
