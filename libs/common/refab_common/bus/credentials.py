@@ -54,6 +54,8 @@ def has_signed(public_key: str, data: bytes, signature: bytes) -> bool:
 
 @dataclass(frozen=True)
 class Credential:
+    """What a process shows to the bus: a JWT that gives its name and role, and the key that the JWT is about."""
+
     jwt: str
     key: Key
 

@@ -1,4 +1,4 @@
-"""The files and the software that a job takes along, and the files that it brings back.
+"""Describes the files and the software that a job needs on its node, and the files that are copied back.
 
 The *submit side* is a worker that sees the submitters' folders. It reads the inputs that were not stored at submit
 time, when an attempt is about to start, and it writes the outputs before the attempt counts as ended.
@@ -24,7 +24,7 @@ SUBMIT_SIDE, CONDA, CONTAINER = "submit-side", "conda", "container"
 
 RENAME = "::"
 STDIN = ".refab-stdin"
-"""Where a sandbox has the file that the job reads."""
+"""The name that the file for the job's standard input has in a sandbox."""
 
 MAX_LISTED_BYTES = 128 * 1024
 
@@ -32,7 +32,7 @@ _IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".g
 
 
 def inside(path: str, what: str) -> str:
-    """The path in its plain form, `.` for the folder itself."""
+    """Returns the normalised path, which is `.` for the folder itself. Refuses a path that leads out of the folder."""
     plain = posixpath.normpath(path)
     if plain.startswith("/") or plain.partition("/")[0] == "..":
         raise BadInput(f"{path!r} is outside {what}; give a relative path without ..")
@@ -44,7 +44,10 @@ def is_image_path(container: str) -> bool:
 
 
 def looks_like_image_file(image: str) -> bool:
-    """Whether an FPGA image is given by a path. A bare word is a name: a host program often has that of its image."""
+    """Says whether an FPGA image is given by its path.
+
+    A bare word counts as a name even if such a file exists, because a host program often has the name of its image.
+    """
     return "/" in image or image.lower().endswith(_IMAGE_SUFFIXES)
 
 
@@ -86,7 +89,7 @@ Software = Annotated[PathText, AfterValidator(_no_option)]
 
 
 class _Transfer(UserModel):
-    """As text, `SOURCE` or `SOURCE::TARGET`. A source that ends in `/` stands for what is in that folder."""
+    """A file or folder to copy. As text it is `SOURCE` or `SOURCE::TARGET`, and `SOURCE/` means a folder's content."""
 
     source: PathPattern
     target: PathPattern
@@ -95,7 +98,7 @@ class _Transfer(UserModel):
 
     @property
     def is_fixed(self) -> bool:
-        """Whether it is the same for every job and attempt."""
+        """Whether it has no placeholder, and so is the same for every job and attempt."""
         return "{" not in (self.source + self.target).replace("{{", "")
 
     def __str__(self) -> str:
@@ -116,19 +119,23 @@ class _Transfer(UserModel):
 
 
 class Input(_Transfer):
-    """A file or folder, anywhere on the submitter's machine. A relative `source` starts at the spec's `folder`.
+    """A file or folder that is copied into the sandbox. A relative `source` starts at the spec's `folder`.
 
-    `target` is its path in the sandbox. Left out, it is `.` for `data/`, so that the folder's content lands in the
-    sandbox itself; the same path for one inside the submitter's folder; and the last part for any other.
+    `target` is its path in the sandbox. If that is left out, it follows from the source:
+
+    - `data/` gives `.`, so that the folder's content lands in the sandbox itself.
+    - `data/a.txt`, or any other path inside the submitter's folder, keeps its path.
+    - `/etc/hosts`, or any other path outside it, gives its last part.
     """
 
     target: Annotated[PathPattern, AfterValidator(_in_job_folder)]
 
 
 class Output(_Transfer):
-    """`source` is in the job's folder. `target` is relative to the submitter's, and left out as an input's is.
+    """A file or folder that is copied from the job's folder to the submitter's.
 
-    An optional one also renames one of the `new_files`.
+    If `target` is left out, it follows from `source` as an input's does. An optional output can also be used to rename
+    one of the `new_files`.
     """
 
     source: Annotated[PathPattern, AfterValidator(_in_job_folder)]
@@ -138,7 +145,7 @@ class Output(_Transfer):
 class StagingSpec(UserModel):
     """The part of a job's spec that is about its files and software.
 
-    The paths of inputs and outputs are patterns, as `stdout` is. With a sandbox, `stdin` travels as an input does, and
+    The paths of inputs and outputs are patterns, as `stdout` is. With a sandbox, `stdin` is copied as an input is, and
     the files of `stdout` and `stderr` are written on the submit side.
     """
 
@@ -154,9 +161,9 @@ class StagingSpec(UserModel):
     send_program: bool | None = option(
         FLAG, "Choose whether the program is copied into the sandbox.", not_in=("command", "python"), default=None
     )
-    """Whether the command's first word is a file of the submitter's, which lands in the sandbox under its last part.
+    """Whether the command's first word is a file to copy into the sandbox, where it keeps only its base name.
 
-    Left out, it is if it has a slash and is relative or lies in the submitter's folder.
+    By default it is copied if it contains a slash, and is either relative or within the submitter's folder.
     """
     stored_inputs: Digest | None = not_an_option("The client fills it in when it stores the inputs.", default=None)
     """The listing of the program and of the inputs without a placeholder, as `Client.store_inputs` found them.
@@ -166,7 +173,10 @@ class StagingSpec(UserModel):
     outputs: Annotated[tuple[Output, ...], accept_single(str, dict)] = option(
         PATHS, "Bring back this file or folder, which the job must make.", "NAME[::PATH]", keyword="output", default=()
     )
-    """A job that exits with 0 and lacks one has failed. Without a sandbox, the submit side waits until it sees them."""
+    """A job that exits with 0 but lacks an output has failed.
+
+    Without a sandbox nothing is copied, and the attempt ends once the submit side sees the outputs.
+    """
     new_files: Literal["none", "top", "all"] = option(
         CHOICE, "Also bring back other new files, from the sandbox's top or from any depth.", "top|all", default="none"
     )
@@ -175,7 +185,10 @@ class StagingSpec(UserModel):
     checkpoint_files: Annotated[
         tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], accept_single(str, dict)
     ] = option(PATHS, "Keep this file or folder for the job's next attempt.", "NAME", keyword="checkpoint", default=())
-    """What the next attempt starts with. With a signal or an exit code and none of these, all new files."""
+    """The files that the next attempt starts with.
+
+    If only a signal or an exit code is given, all new files are kept.
+    """
     checkpoint_signal: Annotated[str, BeforeValidator(_signal_name)] | None = option(
         SIGNAL, "Ask the job for a checkpoint with this signal.", default_text="TERM", default=None
     )
@@ -183,7 +196,7 @@ class StagingSpec(UserModel):
     checkpoint_exit_code: int | None = option(
         INTEGER, "Start the job again from its checkpoint if it exits with this code.", default=None, ge=1, le=255
     )
-    """Exiting with it means: keep my checkpoint, and start me again. That costs no retry."""
+    """A job exits with this code to have its checkpoint kept and be started again. That does not count as a retry."""
     credentials: Annotated[dict[Annotated[str, AfterValidator(_variable)], PathText], BeforeValidator(_credentials)] = (
         option(
             FILES_BY_VARIABLE,
@@ -193,13 +206,13 @@ class StagingSpec(UserModel):
             max_length=16,
         )
     )
-    """Files on the submit side, each by the variable that names the job's copy. The copy follows the file."""
+    """Files on the submit side, each by the variable that names the job's copy. The copy is kept up to date."""
     conda: Software | None = option(TEXT, "Activate this conda environment on the node.", "ENV", default=None)
     """The name or the path of an environment on the node."""
     container: Software | None = option(
         TEXT, "Run the job in this container, such as docker://alpine.", "IMAGE", default=None
     )
-    """`docker://NAME`, a bare `NAME`, or the path of a SIF file or a folder. A relative one travels to a sandbox."""
+    """`docker://NAME`, a bare `NAME`, or the path of a SIF file or a folder. A relative path is copied to a sandbox."""
 
     @property
     def checkpoints(self) -> bool:
@@ -211,12 +224,12 @@ class StagingSpec(UserModel):
 
     @property
     def is_staged(self) -> bool:
-        """Whether its worker has anything to do around each attempt."""
+        """Whether the worker has to prepare anything before each attempt, or collect anything after it."""
         return bool(self.has_sandbox or self.outputs or self.credentials or self.conda or self.container)
 
     @property
     def tool(self) -> str | None:
-        """The selector of the nodes that can provide its software."""
+        """The selector for the nodes that can provide the job's conda environment or container."""
         if not (image := self.container):
             return CONDA if self.conda else None
         if is_image_path(image):
@@ -225,7 +238,7 @@ class StagingSpec(UserModel):
 
     @property
     def image_file(self) -> Input | None:
-        """The container's image, if it travels."""
+        """The container's image as an input, if it has to be copied into the sandbox."""
         image = self.container or ""
         if self.has_sandbox and is_image_path(image) and not image.startswith("/"):
             return Input.model_validate({"source": literal(image.rstrip("/"))})

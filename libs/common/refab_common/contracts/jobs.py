@@ -92,6 +92,8 @@ def _conditions(given: object) -> object:
 
 
 class Resources(UserModel):
+    """The part of a job's spec that says which resources it needs."""
+
     cpus: Amount = option(NUMBER, "Ask for this many CPUs for each job. Fractions are allowed.", default=1)
     memory_bytes: int = option(
         SIZE,
@@ -146,7 +148,7 @@ class Resources(UserModel):
 
 
 class Constraints(UserModel):
-    """Where a job may and should run."""
+    """The part of a job's spec that says where it may run and where it would rather run."""
 
     require: Selectors = option(
         WORDS, "Use only nodes that match, such as avx512, !spot, zone=a,b or glibc>=2.28.", "SELECTOR", default=()
@@ -218,7 +220,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         INTEGER, "Set the job's priority. A higher number goes first.", default=0, ge=-(10**9), le=10**9
     )
     rerun: bool = option(FLAG, "Hold the job if its node is lost, and do not run it again.", default=True)
-    """Whether it may run again when nobody knows how far an attempt got."""
+    """Whether the job may run again when nobody knows how far an attempt got."""
     hold: bool = option(
         FLAG, "Keep the job held until `refab release`.", not_in=("command",), own_flag="submit --hold", default=False
     )
@@ -240,7 +242,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     variables: dict[Annotated[Text, Field(pattern="^[^=]+$")], Text] = not_an_option(
         "The readers of HTCondor and Slurm files set it.", default_factory=dict
     )
-    """Set on top of its environment. They appear in events, so they are not for secrets."""
+    """These are set on top of the job's environment. They appear in events, so they are not for secrets."""
     templated: bool = not_an_option("The readers of HTCondor and Slurm files set it.", default=False)
     """The command's words and the values of `variables` have placeholders, as `stdout` has."""
     image_path: PathText | None = not_an_option("The gateway fills it in from the option `image`.", default=None)
@@ -256,7 +258,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
 
     @property
     def indexes(self) -> str | None:
-        """Those of an array's jobs, or the ranks of a gang's. None for a lone job."""
+        """The indexes of an array's jobs, or the ranks of a gang's members. None for a single job."""
         return f"0-{self.gang - 1}" if self.gang else self.array and self.array.partition("%")[0]
 
     @property
@@ -264,7 +266,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         return int(self.array.partition("%")[2]) if self.array and "%" in self.array else None
 
     def filled(self, job: str, attempt: int, node: str) -> Self:
-        """As one attempt of one job has it."""
+        """Returns the spec with the placeholders in its command and variables filled in for one attempt."""
         if not self.templated:
             return self
         submission, index = parse_job_id(job)
@@ -275,7 +277,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
 
     @property
     def program_file(self) -> Input | None:
-        """The program, if it travels."""
+        """The program as an input, if it has to be copied into the sandbox."""
         path = self.command[0]
         is_own = "/" in path and (not path.startswith("/") or path.startswith(self.folder.rstrip("/") + "/"))
         if not (self.has_sandbox and (is_own if self.send_program is None else self.send_program)):
@@ -285,7 +287,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
 
     @property
     def all_inputs(self) -> list[Input]:
-        """With the program, stdin and a container's image, if they travel."""
+        """The inputs, plus the program, stdin and the container's image if they are copied into the sandbox."""
         stdin = self.stdin if self.has_sandbox and self.stdin != "/dev/null" else None
         extra = (self.program_file, Input(source=stdin, target=STDIN) if stdin else None)
         return [*self.inputs, *filter(None, (*extra, self.image_file))]
@@ -337,7 +339,7 @@ class Shape(Constraints, Resources):
     rerun: bool = True
     time_limit: float | None = None
     estimate: float | None = None
-    """Rounded to a quarter of a doubling, so that jobs which differ a little still share a queue."""
+    """It is rounded to one of four steps in each doubling, so that jobs which differ a little share a queue."""
     disk_bytes: int | None = None
     is_staged: bool = False
     uses_submit_side: bool = False

@@ -21,18 +21,21 @@ def checked_pattern(path: str) -> str:
 
 
 def literal(path: str) -> str:
-    """The pattern that names just this path."""
+    """Returns the pattern that matches exactly this path, by doubling its braces."""
     return path.replace("{", "{{").replace("}", "}}")
 
 
 PathPattern = Annotated[Text, Field(min_length=1, max_length=4096), AfterValidator(checked_pattern)]
-"""Relative to the job's folder. For job 42.7, {job} is 42.7, {submission} 42 and {index} 7; a lone job's index is 0.
+"""A path that is relative to the job's folder, and may contain placeholders.
 
-There are also {attempt} and {node}. {index:04} pads a number with zeros, and {{ is a brace.
+For job 42.7, {job} is 42.7, {submission} is 42 and {index} is 7. A job outside an array has the index 0. There are also
+{attempt} and {node}. {index:04} pads a number with zeros, and {{ is a brace.
 """
 
 
 class Streams(UserModel):
+    """The part of a job's spec that connects its standard streams to files."""
+
     stdin: PathPattern | None = option(PATH, "Read the job's standard input from this file.", default=None)
     stdout: PathPattern | None = option(
         PATH, "Copy the job's standard output to this file, such as out/{job}.txt.", default=None
@@ -48,11 +51,11 @@ class Streams(UserModel):
         CHOICE, "Choose what a retry does with the output of earlier attempts.", "append|replace", default="append"
     )
     delete_logs_on_success: bool = option(FLAG, "Keep Refab's copy of the output only if the job fails.", default=False)
-    """Refab's own copy. The user's files stay."""
+    """This deletes only Refab's own copy of the output. The user's files stay."""
 
     @staticmethod
     def of(spec: "Streams") -> "Streams | None":
-        """This part of a spec, if it names a file."""
+        """Returns this part of a spec, or None if it names no file."""
         if spec.stdin or spec.stdout or spec.stderr:
             return Streams(**{field: getattr(spec, field) for field in Streams.model_fields})
         return None

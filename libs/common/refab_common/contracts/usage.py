@@ -31,6 +31,8 @@ def profile_of(owner: str, name: str) -> str:
 
 
 class Overuse(UserModel):
+    """The part of a job's spec that says what happens when it uses more than it asked for."""
+
     on_memory_overuse: MemoryPolicy = option(
         TEXT, "If the job exceeds its memory, warn, suspend, hold, kill, or retry with more.", "POLICY", default="warn"
     )
@@ -48,7 +50,7 @@ _DEFAULTS = {name: field.default for name, field in Overuse.model_fields.items()
 
 
 def unusual_overuse(spec: Overuse) -> Overuse | None:
-    """This part of a spec, unless it is the default."""
+    """Returns this part of a spec, or None if it has only its defaults."""
     own = {name: getattr(spec, name) for name in _DEFAULTS}
     return None if own == _DEFAULTS else Overuse(**own)
 

@@ -1,0 +1,205 @@
+"""The requests about workflows, with their replies. A *node* here is a vertex of a workflow's graph."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from refab_common.contracts.base import (
+    Command,
+    Digest,
+    Done,
+    Model,
+    Name,
+    Query,
+    Reason,
+    SideEffectRequest,
+    Text,
+    Time,
+)
+from refab_common.contracts.jobs import Job, State
+from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
+from refab_common.contracts.workflows.description import Kind, Link, Rules, Source, Stage, Task
+
+
+class AddNodes(Command[Done], wire_type="add-nodes"):
+    """Uploads one part of a graph to a *draft*. A draft's parts are joined in the order of their `part` keys."""
+
+    service = "workflow"
+    draft: str
+    part: str
+    links: tuple[Link, ...]
+
+
+class StartWorkflow(Command[Changed], wire_type="start-workflow"):
+    """Starts a workflow from a draft that `AddNodes` has filled."""
+
+    service = "workflow"
+    id: str
+    draft: str
+    nodes: int = Field(ge=1)
+    """How many nodes the draft must have, which shows that no part is missing."""
+    name: Text = Field(max_length=256)
+    owner: str
+    unix_user: str | None = None
+    """As in `SubmitJob`. The files of its nodes are read as that user too."""
+    namespace: Name = "default"
+    environment: Digest | None = None
+    rules: Rules = Rules()
+    source: Source | None = None
+    hold: bool = False
+
+
+class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
+    """Runs again the nodes of a workflow that did not succeed.
+
+    A `draft` replaces the graph. The nodes that have already succeeded are then recognised by their names.
+    """
+
+    service = "workflow"
+    id: str
+    key: str = Field(min_length=1, max_length=128)
+    draft: str | None = None
+    nodes: int = 0
+    rules: Rules = Rules()
+    namespaces: tuple[str, ...] | None = None
+    """The namespaces in which the user who asks may now submit. None for an operator, who may use all."""
+
+
+class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):
+    """Cancels, holds or releases a workflow."""
+
+    service = "workflow"
+    id: str
+    action: Literal["cancel", "hold", "release"]
+    user: str
+    key: str | None = None
+    """An idempotency key. If it is the key of the last change, this request is a repeat and changes nothing."""
+
+
+class WorkflowView(Model):
+    """A workflow as users see it."""
+
+    id: str
+    name: str
+    owner: str
+    namespace: str
+    submitted_at: Time
+    ended_at: Time | None
+    state: State
+    counts: dict[State, int]
+    """The number of its nodes in each state. A node that contains others is counted as those."""
+    rescues: int
+    environment: Digest | None
+    source: Source | None
+    warnings: tuple[str, ...]
+    """Warnings about the files that were read when their nodes started."""
+
+
+class GraphNode(Model):
+    """A node of a workflow as users see it."""
+
+    id: str
+    """The workflow's id, a dot and a number. It can be used wherever a job's id can."""
+    name: str
+    within: str | None
+    parents: tuple[str, ...]
+    kind: Kind
+    state: State
+    stage: Stage
+    reason: Reason | None
+    jobs: tuple[str, ...]
+    """The ids of the jobs of the node's latest try: the pre step, the job and the post step."""
+    retry: int
+    category: str | None
+    final: bool
+
+
+class Graph(Model):
+    """One page of a workflow's nodes."""
+
+    workflow: WorkflowView | None
+    """Set only on the first page."""
+    nodes: tuple[GraphNode, ...]
+    """Here `within` and `parents` are ids. A node with very many parents appears again with the rest of them."""
+    next: str | None = None
+
+
+class GetGraph(Query[Graph], wire_type="get-graph"):
+    service = "workflow"
+    id: str
+    after: str | None = Field(default=None, pattern="^[0-9]{1,10}:[0-9]{1,10}$")
+    limit: int = Field(default=2000, ge=0, le=2000)
+
+
+class Workflows(Model):
+    workflows: tuple[WorkflowView, ...]
+    next: str | None = None
+
+
+class ListWorkflows(Query[Workflows], wire_type="list-workflows"):
+    service = "workflow"
+    after: int = Field(default=0, ge=0, le=10**18)
+
+
+class Described(Model):
+    """A workflow or a node in the form of a job, with the explanation of its state."""
+
+    job: Job
+    why: Explanation
+    current: str | None
+    """For a node, the job of its current step, or else of its last one."""
+
+
+class Describe(Query[Described], wire_type="describe"):
+    """Describes a workflow or a node as if it were a job."""
+
+    service = "workflow"
+    id: str
+
+
+class Members(Model):
+    """One page of the jobs that belong to a workflow or a node."""
+
+    jobs: tuple[str, ...]
+    """Their ids, in order."""
+    unstarted: tuple[Job, ...] = ()
+    """The nodes that have no job yet. They come after all those that have one."""
+    more: bool = False
+    settled: bool = False
+    """Whether the workflow has ended or is held."""
+
+
+class ListMembers(Query[Members], wire_type="list-members"):
+    """Lists the jobs that belong to a workflow or a node."""
+
+    service = "workflow"
+    id: str
+    after: str | None = None
+    """Continues after this job's id without its index, or after this unstarted node's id."""
+    earlier: bool = False
+    """Also lists the jobs of earlier tries."""
+    limit: int = Field(default=200, ge=1, le=1000)
+    patience: float = Field(default=0, ge=0, le=2)
+    """For how many seconds to wait for another job, unless the workflow has settled."""
+
+
+class WorkflowProgress(Progress):
+    others: tuple[str, ...]
+    """The ids that are neither workflows nor nodes."""
+
+
+class AwaitWorkflows(Query[WorkflowProgress], wire_type="await-workflows"):
+    """Is answered as soon as all the workflows or nodes have settled, or else after `patience` seconds."""
+
+    service = "workflow"
+    ids: tuple[str, ...]
+    patience: float = Field(default=0, ge=0, le=2)
+
+
+class PrepareTask(SideEffectRequest[Task], wire_type="prepare-task"):
+    """Stores a job's variables on top of `environment`, looks up its image, and checks that its owner may run it."""
+
+    service = "gateway"
+    owner: str
+    task: Task
+    environment: Digest | None
