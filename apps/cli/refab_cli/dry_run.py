@@ -1,9 +1,9 @@
-"""What `refab submit --dry-run` prints."""
+"""Lists the jobs that `refab submit --dry-run` would submit."""
 
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,49 +21,38 @@ LISTED_JOBS = 1000
 
 
 class _Entry(NamedTuple):
+    """A job or an array to list, with its node if it belongs to a workflow."""
+
     name: str
     task: Task | None
     """None if the node's file is missing, or is a workflow that will be read later."""
-    first_index: int | None = None
+    position: int | None = None
+    """Its position among the separate jobs of one submit file, if there are several."""
     node: Node | None = None
 
 
 def _entries(described: Described) -> Iterator[_Entry]:
-    for at, node in enumerate(described.nodes):
+    for position, node in enumerate(described.nodes):
         inner = described.node_files.get(node.name)
         if not described.is_workflow and node.job:
             name = node.job.spec.name or os.path.basename(node.job.spec.command[0])
-            yield _Entry(name, node.job, at if described.nodes[1:2] else None)
+            yield _Entry(name, node.job, position if len(described.nodes) > 1 else None)
         elif inner and not inner.is_workflow:
             for index, part in enumerate(inner.nodes):
-                yield _Entry(node.name, part.job, index if inner.nodes[1:2] else None, node)
+                yield _Entry(node.name, part.job, index if len(inner.nodes) > 1 else None, node)
         elif node.job or node.file:
             yield _Entry(node.name, node.job, None, node)
 
 
 def _jobs(entries: Iterable[_Entry]) -> Iterator[tuple[_Entry, int | None, JobSpec | None]]:
-    """One by one, because an array can have more jobs than fit in memory. The id is taken to be 1."""
+    """Yields the jobs one by one, because an array can have more than fit in memory.
+
+    Placeholders are filled for id 1.
+    """
     for entry in entries:
         spec = entry.task.spec if entry.task else None
-        for index in Indexes.parse(spec.indexes) if spec and spec.indexes else [entry.first_index]:
+        for index in Indexes.parse(spec.indexes) if spec and spec.indexes else [entry.position]:
             yield entry, index, spec and spec.filled(job_id(1, index if spec.indexes else None), 1, "NODE")
-
-
-def edges_of(nodes: Sequence[Node]) -> list[tuple[str, str]]:
-    """An edge of a merged workflow stands for those of its first or last nodes."""
-    members: dict[str | None, list[Node]] = {}
-    for node in nodes:
-        members.setdefault(node.within, []).append(node)
-    parents = {parent for node in nodes for parent in node.parents}
-
-    def ends(name: str, last: bool) -> list[str]:
-        outer = (one for one in members.get(name, ()) if not (one.name in parents if last else one.parents))
-        return [end for one in outer for end in ends(one.name, last)] or [name]
-
-    pairs = ((parent, node.name) for node in nodes for parent in node.parents)
-    return list(
-        dict.fromkeys((a, b) for parent, child in pairs for a in ends(parent, True) for b in ends(child, False))
-    )
 
 
 def print_dry_run(given: Described | Task, namespace: str | None, json: bool) -> None:
@@ -71,34 +60,41 @@ def print_dry_run(given: Described | Task, namespace: str | None, json: bool) ->
     first = next((node.job for node in described.nodes if not described.is_workflow), None)
     for warning in [*described.warnings, *(described.missing or (missing_files(first.spec) if first else ()))]:
         notice(f"warning: {warning}")
-    _list_jobs(described, choose_namespace(namespace) or DEFAULT_NAMESPACE, json)
+    namespace = choose_namespace(namespace) or DEFAULT_NAMESPACE
+    entries = list(_entries(described))
+    images = {id(entry): _image_of(entry) for entry in entries}  # This also finds a broken image file.
+    if json:
+        _print_json(entries, described.edges(), images, namespace)
+    else:
+        _print_tables(entries, described.edges())
 
 
 def _image_of(entry: _Entry) -> object:
-    """The image file of a workflow's job is read only when that job becomes ready."""
+    """Returns the image to show. The file of a workflow's job is not read, because an earlier node may write it."""
     if entry.task is None:
         return None
     return entry.task.image if entry.node else choose_image(entry.task.spec, entry.task.image)[0]
 
 
-def _list_jobs(described: Described, namespace: str, json: bool) -> None:
-    entries, edges = list(_entries(described)), edges_of(described.nodes)
-    images = {id(entry): _image_of(entry) for entry in entries}
-    if json:
-        sys.stdout.write('{"jobs":[')
-        fields: dict[str, Any] = {}
-        last = None
-        for at, (entry, index, spec) in enumerate(_jobs(entries)):
-            if spec is None:
-                fields = {"command": [], "cpus": None, "memory_bytes": None, "gpus": None}
-            elif spec is not last:
-                own = {"image": images[id(entry)], "namespace": (entry.task and entry.task.namespace) or namespace}
-                fields = spec.model_dump(mode="json") | own
-            last, node = spec, entry.node
-            of_node = {"file": node.file and node.file.path, "final": node.final, "done": node.done} if node else {}
-            sys.stdout.write("," * bool(at) + to_json(fields | of_node | {"name": entry.name, "index": index}))
-        say(f'],"edges":{to_json(edges)}}}')
-        return
+def _print_json(entries: list[_Entry], edges: list[tuple[str, str]], images: dict[int, object], namespace: str) -> None:
+    """Writes the jobs as they come, and dumps the spec that an array's jobs share only once."""
+    sys.stdout.write('{"jobs":[')
+    fields: dict[str, Any] = {}
+    last_spec = None
+    for position, (entry, index, spec) in enumerate(_jobs(entries)):
+        if spec is None:
+            fields = {"command": [], "cpus": None, "memory_bytes": None, "gpus": None}
+        elif spec is not last_spec:
+            beside = {"image": images[id(entry)], "namespace": (entry.task and entry.task.namespace) or namespace}
+            fields = spec.model_dump(mode="json") | beside
+        last_spec = spec
+        node = entry.node
+        of_node = {"file": node.file and node.file.path, "final": node.final, "done": node.done} if node else {}
+        sys.stdout.write(("," if position else "") + to_json(fields | of_node | {"name": entry.name, "index": index}))
+    say(f'],"edges":{to_json(edges)}}}')
+
+
+def _print_tables(entries: list[_Entry], edges: list[tuple[str, str]]) -> None:
     is_gang = all(entry.task and entry.task.spec.gang for entry in entries)
     columns = ["NAME", "RANK" if is_gang else "INDEX", "CPUS", "MEMORY", "GPUS", "FPGA", "COMMAND"]
     print_table(columns, (_row(*job) for job in islice(_jobs(entries), LISTED_JOBS)), wrap=["NAME", "FPGA", "COMMAND"])

@@ -1,4 +1,4 @@
-"""Staying with jobs until they end."""
+"""Follows jobs until they end: it draws progress, says why they wait, and copies their output."""
 
 import math
 import queue
@@ -18,14 +18,16 @@ from refab_common.contracts.requests.scheduler import Explanation, Progress
 PENDING_NOTICE_SECONDS = 2.0
 NAMED_JOBS = 5
 REDRAW_SECONDS = 0.5
-LONGEST_POOL_LOOK = 30.0
+LONGEST_POOL_CHECK_SECONDS = 30.0
 
 
 def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = None) -> Progress:
-    """The bar is drawn only on a terminal."""
-    has_bar, pools = sys.stderr.isatty(), PoolNotices()
+    """Waits for the jobs, with a progress bar if standard error is a terminal. It also reports trouble with pools."""
+    has_bar = sys.stderr.isatty()
+    pools = PoolNotices()
     pause = PENDING_NOTICE_SECONDS
-    deadline, look_at = time.monotonic() + (math.inf if timeout is None else timeout), time.monotonic() + pause
+    check_at = time.monotonic() + pause
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
     def wait(seconds: float) -> Progress:
         return client.wait(*ids, timeout=max(0, min(seconds, deadline - time.monotonic())))
@@ -38,32 +40,32 @@ def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = No
         while True:
             try:
                 progress = wait(REDRAW_SECONDS if has_bar else pause)
-            except Unreachable:  # So short a wait does not outlast a restart.
+            except Unreachable:  # Such a short wait gives up before a restart of the cluster is over.
                 progress = wait(WATCH_RETRY_TIMEOUT)
             if progress.settled or time.monotonic() >= deadline:
                 return progress
-            if progress.jobs["pending"] and time.monotonic() >= look_at:
-                pause = min(2 * pause, LONGEST_POOL_LOOK)
-                look_at = time.monotonic() + pause
+            if progress.jobs["pending"] and time.monotonic() >= check_at:
+                pause = min(2 * pause, LONGEST_POOL_CHECK_SECONDS)
+                check_at = time.monotonic() + pause
                 draw("")
                 with suppress(RefabError):
                     for id in ids[:NAMED_JOBS]:
-                        pools.tell(client.why(id))
+                        pools.report(client.why(id))
             draw(format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1])
     finally:
         draw("")
 
 
 class PoolNotices:
-    """Says each kind of trouble once for each pool that a job waits for."""
+    """A printer of trouble with the pools that a job waits for. It reports each kind once for each pool."""
 
     def __init__(self) -> None:
-        self._said: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
 
-    def tell(self, why: Explanation) -> None:
+    def report(self, why: Explanation) -> None:
         for name, note in why.pools.items():
-            if note.code != "ready" and (name, note.code) not in self._said:
-                self._said.add((name, note.code))
+            if note.code != "ready" and (name, note.code) not in self._reported:
+                self._reported.add((name, note.code))
                 notice(f"refab: job {why.id} waits for pool {name}: " + note.message.replace("\n", "\n    "))
 
 
@@ -78,13 +80,13 @@ def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> N
 
 
 def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int:
-    """Return the job's exit status. A job that nobody attends any more is cancelled.
+    """Follows a job to its end, and returns its exit status. If this command is interrupted, the job is cancelled.
 
     `relay` passes on the job's output until it ends, and returns False if some of it was lost.
     """
     with interruptible():
         try:
-            is_whole = relay(client, id)
+            is_complete = relay(client, id)
         except (KeyboardInterrupt, OSError):
             with suppress(Refused):
                 client.cancel(id)
@@ -97,7 +99,7 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
     for warning in job.warnings if job.state != "succeeded" else ():
         notice(f"refab: {warning}")
     if job.state == "succeeded":
-        return 0 if is_whole else 1
+        return 0 if is_complete else 1
     # A plain non-zero exit speaks for itself, as it would in a shell.
     if not (job.state == "failed" and job.attempts and job.attempts[-1].outcome == "exited"):
         _explain(client, id)
@@ -105,36 +107,39 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
 
 
 def _status_of_gang(client: Client, id: str) -> int | None:
-    """That of the first member to fail by itself. The others were ended for its sake, or missed their peer."""
+    """Returns the status of the first member that failed. The others were evicted, or failed because of it."""
     attempts = [member.attempts[-1] for member in client.jobs(id) if member.attempts]
     failed = [attempt for attempt in attempts if attempt.exit_code and attempt.outcome != "evicted"]
     return min(failed, key=lambda attempt: attempt.ended_at or 0).exit_code if failed else None
 
 
 class PendingNotices:
-    """Says why a job waits or is suspended, after a moment and whenever the cause changes."""
+    """A printer of why a job waits or is suspended. It reports after a moment, and whenever the cause changes."""
 
     def __init__(self, client: Client, id: str) -> None:
-        self._client, self._id, self._said, self._pools = client, id, "", PoolNotices()
+        self._client = client
+        self._id = id
+        self._reported = ""
+        self._pools = PoolNotices()
         self._due = time.monotonic() + PENDING_NOTICE_SECONDS
 
     @property
     def seconds_left(self) -> float:
         return max(0, self._due - time.monotonic())
 
-    def look(self) -> bool:
-        """Whether the job may still be pending."""
+    def check(self) -> bool:
+        """Asks why the job waits, and prints a new cause. Returns whether the job may still be pending."""
         is_pending = True
-        with suppress(RefabError):  # The caller decides when the cluster has been away for too long.
+        with suppress(RefabError):  # The caller decides when the cluster has been unreachable for too long.
             why = self._client.why(self._id)
             is_pending = why.state == "pending"
-            if is_pending and why.code != self._said:
-                self._said = why.code
+            if is_pending and why.code != self._reported:
+                self._reported = why.code
                 notice(f"refab: job {self._id} is pending: {why.message}")
-            elif why.code == "suspended" != self._said:
-                self._said = why.code
+            elif why.code == "suspended" and self._reported != "suspended":
+                self._reported = why.code
                 notice(f"refab: job {self._id} is {why.message}\nrefab: {why.advice}")
-            self._pools.tell(why)
+            self._pools.report(why)
         self._due = time.monotonic() + PENDING_NOTICE_SECONDS
         return is_pending
 
@@ -145,6 +150,10 @@ def _explain(client: Client, id: str) -> None:
 
 
 def copy_output(client: Client, id: str, may_be_suspended: bool = False) -> bool:
+    """Copies the job's two streams to ours until it ends. Returns False if some output was lost.
+
+    A thread reads each stream, and queues its bytes and then None or an exception.
+    """
     arrivals: queue.Queue[tuple[bool, bytes | Exception | None]] = queue.Queue(8)
 
     def read(stderr: bool) -> None:
@@ -157,12 +166,14 @@ def copy_output(client: Client, id: str, may_be_suspended: bool = False) -> bool
 
     for stderr in (False, True):
         threading.Thread(target=read, args=(stderr,), daemon=True).start()
-    open_streams, is_whole, may_be_pending, notices = 2, True, True, PendingNotices(client, id)
+    notices = PendingNotices(client, id)
+    open_streams = 2
+    is_complete = may_be_pending = True
     while open_streams:
         try:
             stderr, arrival = arrivals.get(timeout=notices.seconds_left if may_be_pending or may_be_suspended else None)
         except queue.Empty:
-            may_be_pending = notices.look()
+            may_be_pending = notices.check()
             continue
         may_be_pending = False
         if isinstance(arrival, bytes):
@@ -172,8 +183,8 @@ def copy_output(client: Client, id: str, may_be_suspended: bool = False) -> bool
             continue
         open_streams -= 1
         if isinstance(arrival, OutputLost):
-            is_whole = False
+            is_complete = False
             notice(f"refab: {arrival}")
         elif arrival:
             raise arrival
-    return is_whole
+    return is_complete

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a hang-up as one KeyboardInterrupt that is neither lost nor doubled."""
+"""Turns Ctrl-C, SIGTERM and a hang-up into exactly one KeyboardInterrupt."""
 
 import signal
 import sys
@@ -10,7 +10,10 @@ REPEAT_SECONDS = 0.1
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Clean-up in an `except` or `finally` is cut short only by a second Ctrl-C. Ignored signals stay ignored."""
+    """Lets those signals interrupt the block, unless this process was started with them ignored.
+
+    Clean-up in an `except` or `finally` is interrupted only by a second Ctrl-C.
+    """
     numbers = [one for one in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) != signal.SIG_IGN]
     previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGALRM, *numbers)}
     try:
@@ -25,7 +28,8 @@ def interruptible() -> Iterator[None]:
 def _interrupt(number: int, frame: object) -> None:
     if number == signal.SIGINT:
         signal.signal(number, signal.default_int_handler)
-    # Python drops what is raised inside a finaliser, such as that of an HTTP response, so this comes again.
+    # Python ignores an exception that is raised inside a finaliser, such as that of an HTTP response.
+    # So a timer calls this handler again, until the exception is being handled.
     signal.setitimer(signal.ITIMER_REAL, REPEAT_SECONDS)
     if sys.exception() is None:
         raise KeyboardInterrupt

@@ -1,4 +1,7 @@
-"""The `refab` command."""
+"""The entry point of the `refab` command.
+
+It registers the commands, and turns errors into messages and exit statuses.
+"""
 
 import io
 import os
@@ -11,18 +14,14 @@ from refab_cli.commands import (
     accounts,
     backup,
     cluster,
-    demo,
     deploy,
     devices,
     events,
-    fetching,
     images,
     jobs,
     namespaces,
     nodes,
     observers,
-    overview,
-    policy,
     pools,
     serving,
     simulate,
@@ -30,30 +29,22 @@ from refab_cli.commands import (
     usage,
     workflows,
 )
+from refab_cli.groups import SectionedGroup
 from refab_cli.output import notice
 from refab_common.errors import RefabError
 
 app = typer.Typer(
+    cls=SectionedGroup,
     rich_markup_mode=None,  # Importing Rich would double the time that help takes.
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (cluster, overview, demo, submitting, jobs, usage, fetching, devices, policy, serving, simulate):
-    app.add_typer(group.app)
-app.add_typer(deploy.app)
-app.add_typer(workflows.rescuing)
-app.add_typer(backup.app)
-app.add_typer(accounts.app)
-app.add_typer(accounts.users, name="users")
-app.add_typer(accounts.tokens, name="tokens")
-app.add_typer(workflows.app, name="workflows")
-app.add_typer(nodes.app, name="nodes")
-app.add_typer(observers.app, name="observers")
-app.add_typer(pools.app, name="pools")
-app.add_typer(namespaces.app, name="namespaces")
-app.add_typer(images.app, name="images", help="Add, list, inspect and remove FPGA images.", no_args_is_help=True)
-app.add_typer(events.app, name="events", help="Follow, export and replay events.", no_args_is_help=True)
+# An app without a name adds its commands at the top level. One with a name, such as `nodes`, is a group.
+_TOP_LEVEL = (accounts, backup, cluster, deploy, jobs, serving, simulate, submitting, usage)
+_GROUPS = (devices, events, images, namespaces, nodes, observers, pools, workflows)
+for module in (*_TOP_LEVEL, *_GROUPS):
+    app.add_typer(module.app)
 
 
 def _print_version(wanted: bool) -> None:
@@ -77,7 +68,10 @@ def refab(
 
 
 def _buffered(stream: TextIO) -> TextIO:
-    """Under PYTHONUNBUFFERED, a write that Ctrl-Z cuts short would lose its rest."""
+    """Returns a buffered stream.
+
+    Under PYTHONUNBUFFERED, a write that Ctrl-Z interrupts would lose its remaining bytes.
+    """
     if not isinstance(getattr(stream, "buffer", None), io.FileIO):
         return stream
     return open(stream.fileno(), "w", buffering=1, encoding=stream.encoding, errors=stream.errors, closefd=False)

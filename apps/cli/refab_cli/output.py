@@ -1,4 +1,7 @@
-"""What commands print: JSON, tables and notices. Text from users is never markup, and cannot steer a terminal."""
+"""Prints the results of commands as JSON, tables and notices.
+
+Text that comes from users is escaped, so that it cannot act as markup or send control codes to a terminal.
+"""
 
 import json
 import os
@@ -9,12 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from refab_common.units import format_size
+
 if TYPE_CHECKING:
-    from refab_common.contracts.jobs import Resources
+    from refab_common.contracts.jobs import Attempt, Resources
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
-_FITTED_ROWS = 500  # Rich takes about a millisecond for each.
+_FITTED_ROWS = 500  # A longer table is not fitted to the terminal, because Rich takes about a millisecond a row.
 _COLOURS = {
     "green": ("succeeded", "ready"),
     "cyan": ("running", "loading"),
@@ -26,16 +31,19 @@ _STYLE_OF_STATE = {state: colour for colour, states in _COLOURS.items() for stat
 
 
 def escaped(text: str, keep: str = "") -> str:
+    """Replaces each character that is not printable, except those in `keep`, with an escape such as `\\x1b`."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
 
 
 def say(text: str = "") -> None:
+    """Prints a result on standard output."""
     print(escaped(text, keep="\n"), flush=True)
 
 
 def notice(text: str) -> None:
+    """Prints a remark on standard error, where it cannot spoil a result that is piped on."""
     print(escaped(text, keep="\n"), file=sys.stderr, flush=True)
 
 
@@ -59,7 +67,7 @@ def print_result(as_json: bool, value: object, text: str) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: Sequence[str] = ()) -> None:
-    """When the terminal is too narrow, the `wrap` columns give way. A pipe gets one line for each row."""
+    """Prints a table. In a narrow terminal the `wrap` columns take several lines, but a pipe gets one line a row."""
     cells = [["-" if value is None else escaped(str(value)) for value in row] for row in rows]
     if (os.isatty(1) or "COLUMNS" in os.environ) and len(cells) <= _FITTED_ROWS:
         lines = _fitted(columns, cells, wrap)
@@ -78,7 +86,7 @@ def _fitted(columns: Sequence[str], rows: list[list[str]], wrap: Sequence[str]) 
     for column in columns:
         table.add_column(column, no_wrap=column not in wrap, overflow="fold")
     for row in rows:
-        styles = [_STYLE_OF_STATE.get(row[at], "") if name == "STATE" else "" for at, name in enumerate(columns)]
+        styles = [_STYLE_OF_STATE.get(row[i], "") if name == "STATE" else "" for i, name in enumerate(columns)]
         table.add_row(*map(Text, row, styles))
     console = Console()
     with console.capture() as capture:
@@ -87,12 +95,12 @@ def _fitted(columns: Sequence[str], rows: list[list[str]], wrap: Sequence[str]) 
 
 
 def print_fields(fields: Mapping[str, object], indent: str = "") -> None:
-    """Those that are None or empty are left out. A list takes a line for each item."""
+    """Prints names and values in two columns. Empty values are left out, and a list takes a line for each item."""
     shown = {name: value for name, value in fields.items() if value not in (None, "", [])}
     width = max(map(len, shown), default=0)
     for name, value in shown.items():
-        for at, item in enumerate(value if isinstance(value, list) else [value]):
-            say(f"{indent}{'' if at else name:{width}}  {escaped(str(item))}")
+        for index, item in enumerate(value if isinstance(value, list) else [value]):
+            say(f"{indent}{'' if index else name:{width}}  {escaped(str(item))}")
 
 
 def format_counts(counts: Mapping[Any, int]) -> str:
@@ -100,7 +108,9 @@ def format_counts(counts: Mapping[Any, int]) -> str:
 
 
 def format_bar(counts: Mapping[Any, int], width: int = 30) -> str:
-    total, marks, seen = sum(counts.values()), "", 0
+    """Draws a progress bar from counts of jobs by state."""
+    total = sum(counts.values())
+    marks, seen = "", 0
     for state, mark in (("succeeded", "#"), ("failed", "!"), ("cancelled", "x"), ("running", ">")):
         seen += counts.get(state, 0)
         marks = marks.ljust(width * seen // max(1, total), mark)
@@ -115,6 +125,15 @@ def format_fpga(needs: "Resources", image: str | None) -> str:
     if image:
         return f"a region with {image}"
     return f"a region of type {needs.device_type}" if needs.device_type else format_functions(needs.functions)
+
+
+def format_optional_size(size: int | None) -> str | None:
+    return None if size is None else format_size(size)
+
+
+def format_peak(attempt: "Attempt") -> str | None:
+    size = format_optional_size(attempt.peak_memory_bytes)
+    return f"at least {size}" if attempt.usage and attempt.usage.peak_is_lower_bound else size
 
 
 def format_time(seconds: float | None) -> str | None:

@@ -77,7 +77,7 @@ def _connect(task: Task | None) -> Client:
         return Client()
     except Unreachable:
         if task:
-            choose_image(task.spec, task.image)  # A bad file is bad input, whether or not a cluster is running.
+            choose_image(task.spec, task.image)  # This reports a broken image file even if no cluster is running.
         raise
 
 

@@ -1,4 +1,4 @@
-"""`refab run --pty`: the user's terminal, joined to a job's."""
+"""Connects the user's terminal to a job's, for `refab run --pty`."""
 
 import os
 import select
@@ -31,12 +31,17 @@ def describe_terminal(idle_timeout: str | None) -> Terminal:
 
 
 def relay_terminal(client: Client, id: str) -> bool:
-    """Until the job runs the terminal stays as it is, so that Ctrl-C interrupts us and not the job."""
-    notices, pause = PendingNotices(client, id), 0.01
+    """Passes on keys and output until the job ends. Returns False if some output was lost.
+
+    Until the job runs, the terminal is left as it is, so that Ctrl-C interrupts this command.
+    """
+    notices = PendingNotices(client, id)
+    pause = 0.01
     while (job := client.job(id)).state == "pending":
         if not notices.seconds_left:
-            notices.look()
-        time.sleep(pause := min(pause * 1.5, PAUSE_SECONDS))
+            notices.check()
+        pause = min(pause * 1.5, PAUSE_SECONDS)
+        time.sleep(pause)
     if not job.attempts:
         return True
     keyboard = _Keyboard(client, id)
@@ -53,7 +58,10 @@ def relay_terminal(client: Client, id: str) -> bool:
 
 
 def _screen(client: Client, id: str, attempt: int) -> Iterator[bytes]:
-    """The worker is quicker but keeps only the latest bytes. The job's log has the rest."""
+    """Yields the job's output.
+
+    The worker is the quickest source but keeps only the latest bytes, so gaps come from the log.
+    """
     offset = 0
     while True:
         chunk = client.read_terminal(id, offset)
@@ -97,10 +105,14 @@ def _size() -> tuple[int, int] | None:
 
 
 class _Keyboard:
-    """Sends keys and sizes from a thread of its own."""
+    """A thread that sends the user's keys, and changes of the window's size, to the job.
+
+    The main thread prints the job's output. It changes only `has_new_output` here.
+    """
 
     def __init__(self, client: Client, id: str) -> None:
-        self._client, self._id = client, id
+        self._client = client
+        self._id = id
         self._is_terminal = os.isatty(STDIN)
         self._typed = 0
         self._resizes, self._on_resize = os.pipe()
@@ -123,10 +135,11 @@ class _Keyboard:
             os.write(self._on_resize, b".")
 
     def _run(self) -> None:
-        with suppress(RefabError):  # The job has ended, which the screen's side finds out by itself.
+        with suppress(RefabError):  # The job has ended, which the main thread finds out by itself.
             last = b"\n"
             while keys := self._next_keys():
-                self._send(last := keys)
+                self._send(keys)
+                last = keys
             if not self._is_terminal:
                 self._end_input(last.endswith(b"\n"))
             elif not self._is_over.is_set():  # A terminal's input ends only when it is hung up.
@@ -141,7 +154,7 @@ class _Keyboard:
         return b""
 
     def _is_ready(self, descriptors: list[int], seconds: float | None) -> bool:
-        """Passes on a new size while it waits."""
+        """Waits until a descriptor can be read. If the window's size changes meanwhile, it sends the new size."""
         ready = select.select([*descriptors, self._resizes], [], [], seconds)[0]
         if self._resizes in ready:
             os.read(self._resizes, 4096)
@@ -151,7 +164,7 @@ class _Keyboard:
         return bool(ready)
 
     def _end_input(self, is_line_complete: bool) -> None:
-        """A shell loses a Ctrl-D that is typed before its prompt, so every burst of output gets another."""
+        """Sends Ctrl-D after piped input. A shell loses one sent before its prompt, so it is repeated after output."""
         self._send(END_OF_INPUT * (1 if is_line_complete else 2))
         while not self._is_over.is_set():
             had_output, self.has_new_output = self.has_new_output, False
@@ -163,7 +176,7 @@ class _Keyboard:
         while not self._is_over.is_set():
             try:
                 self._client.write_terminal(self._id, keys, self._typed, size)
-            except Unreachable:  # The screen's side decides when the cluster has been away for too long.
+            except Unreachable:  # The main thread decides when the cluster has been unreachable for too long.
                 self._is_over.wait(PAUSE_SECONDS)
             else:
                 self._typed += len(keys)

@@ -1,5 +1,6 @@
-"""The screen of `refab top`."""
+"""Draws the screen of `refab top`."""
 
+import math
 import os
 import select
 import termios
@@ -15,8 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from refab import Client
-from refab_cli.commands.usage import format_peak
-from refab_cli.output import escaped, format_counts
+from refab_cli.output import escaped, format_counts, format_peak
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.inventory import Use
 from refab_common.errors import Unreachable
@@ -25,6 +25,7 @@ from refab_common.units import format_duration, format_size, plural
 LEVELS = " ▁▂▃▄▅▆▇█"
 ROWS_IN_A_PIPE = 20
 OTHER_LINES = 10
+"""The lines that the summary and the headings take. The three tables share the rest of the screen."""
 
 
 def print_once(client: Client) -> None:
@@ -32,7 +33,8 @@ def print_once(client: Client) -> None:
 
 
 def keep_showing(client: Client, seconds: float) -> None:
-    console, modes = Console(), termios.tcgetattr(0)
+    console = Console()
+    modes = termios.tcgetattr(0)
 
     def draw() -> RenderableType:
         return _screen(client, max(1, (console.height - OTHER_LINES) // 3))
@@ -44,7 +46,8 @@ def keep_showing(client: Client, seconds: float) -> None:
             live.refresh()
             while not (select.select([0], [], [], seconds)[0] and os.read(0, 1) in b"qQ\x04"):
                 try:
-                    live.update(shown := draw(), refresh=True)
+                    shown = draw()
+                    live.update(shown, refresh=True)
                 except Unreachable as error:
                     live.update(Group(Text(escaped(str(error)), "red"), shown), refresh=True)
     finally:
@@ -52,9 +55,11 @@ def keep_showing(client: Client, seconds: float) -> None:
 
 
 def _screen(client: Client, rows: int) -> RenderableType:
-    cluster, running, now = client.overview(), client.search(state="running", limit=min(rows, 100)).jobs, time.time()
+    cluster = client.overview()
+    running = client.search(state="running", limit=min(rows, 100)).jobs
+    now = time.time()
     ended = [sum(counts) for counts in zip(cluster.throughput.succeeded, cluster.throughput.failed, strict=True)][-40:]
-    curve = "".join(LEVELS[-(-8 * count // max(1, *ended))] for count in ended)
+    curve = "".join(LEVELS[math.ceil(8 * count / max(1, *ended))] for count in ended)
     uses = {"CPUs": cluster.cpus, "GPUs": cluster.gpus, "functions": cluster.instances}
     in_use = [f"{_share(use)} {name}" for name, use in uses.items() if use.total]
     summary = {
@@ -96,7 +101,7 @@ def _share(use: Use, format: Callable[[Any], str] = str) -> str:
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> list[RenderableType]:
-    """When the terminal is too narrow, the last column gives way."""
+    """Returns the table after an empty line, or nothing without rows. In a narrow terminal the last column is cut."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(column, no_wrap=column != columns[-1])

@@ -1,8 +1,8 @@
-"""The client's calls about users and their tokens."""
+"""Adds the client's methods that manage users and their tokens."""
 
 from collections.abc import Iterable
 
-from refab.connection import Connection, segment, with_query
+from refab.connection import Connection, path_segment, with_query
 from refab_common.contracts.api.accounts import (
     TOKEN_PREFIX,
     Identity,
@@ -22,6 +22,8 @@ __all__ = ["AccountCalls", "Identity", "NewToken", "Role", "Token", "Tokens", "U
 
 
 class AccountCalls(Connection):
+    """The part of `Client` that is about users and tokens."""
+
     def whoami(self) -> Identity:
         return self._call(Identity, "/whoami")
 
@@ -40,30 +42,30 @@ class AccountCalls(Connection):
         return self._call(User, "/users", user.model_dump(mode="json"))
 
     def change_user(self, name: str, **changes: str | Iterable[str] | None) -> User:
-        """Only what is given of `role`, `unix_user` and `namespaces` changes. Their tokens follow at once."""
+        """Changes those of `role`, `unix_user` and `namespaces` that are given, at once and for all their tokens."""
         if (namespaces := changes.get("namespaces")) is not None:
             changes["namespaces"] = _listed(namespaces)
         given = checked(User, name="any", **changes).model_dump(mode="json", include=set(changes))
-        return self._call(User, f"/users/{segment(name)}", given)
+        return self._call(User, f"/users/{path_segment(name)}", given)
 
     def remove_user(self, name: str) -> None:
-        """With all their tokens. Their jobs run on."""
-        self._call(Done, f"/users/{segment(name)}/remove", {})
+        """Removes the user and revokes their tokens. Their jobs run on."""
+        self._call(Done, f"/users/{path_segment(name)}/remove", {})
 
     def tokens(self, user: str | None = None) -> list[Token]:
-        """Your own or, for an operator, everybody's."""
+        """Returns your own tokens or, for an operator, everybody's."""
         return list(self._call(Tokens, with_query("/tokens", user=user)).tokens)
 
     def create_token(
         self, user: str | None = None, *, valid_for: str | float | None = None, note: str = ""
     ) -> NewToken:
-        """It expires no later than the token that asks for it, unless an operator does."""
+        """Makes a token. Unless you are an operator, it expires no later than the one that you are using."""
         wanted = checked(WantedToken, user=user, valid_for=valid_for, note=note)
         return self._call(NewToken, "/tokens", wanted.model_dump())
 
     def revoke_token(self, id: str) -> Token:
-        """The whole token serves too, and only its id is sent."""
-        return self._call(Token, f"/tokens/{segment(id.removeprefix(TOKEN_PREFIX).partition('_')[0])}/revoke", {})
+        """Revokes a token by its id. You can also pass the whole token, and then only its id is sent."""
+        return self._call(Token, f"/tokens/{path_segment(id.removeprefix(TOKEN_PREFIX).partition('_')[0])}/revoke", {})
 
 
 def _listed(names: str | Iterable[str]) -> list[str]:

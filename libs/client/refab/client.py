@@ -41,30 +41,29 @@ LONGEST_POLL = 2.0
 _JOB_KEYWORDS = {option.keyword for option in options_in("python")}
 
 Moment = datetime | float | str
-"""A time, seconds since 1970, or text: RFC 3339, or a duration before now."""
+"""A time: a datetime, seconds since 1970, RFC 3339 text, or a duration before now such as "90m"."""
 
 log = logging.getLogger(__name__)
 
 
 class OutputLost(RefabError):
-    """A job wrote more than the cluster has."""
+    """Part of a job's output is missing from what the cluster has stored."""
 
     code = "output-lost"
 
     @classmethod
     def of(cls, losses: Counter[tuple[str, int, str | None]]) -> "OutputLost":
-        """From counts of bytes by job, attempt and cause."""
+        """Makes the error from counts of missing bytes by job, attempt and cause. A count of 0 means all output."""
         late = "not here, but may yet arrive if the job's node comes back or the monitor's disk gets room"
-        lines = [
-            f"{'' if cause else 'the last '}{count} byte{'s' * (count != 1)} of job {job}, attempt {attempt}: "
-            f"{cause or late}"
-            if count
-            else f"all of job {job}: {cause}"
-            for (job, attempt, cause), count in losses.items()
-        ]
-        total = f", {losses.total()} bytes in all" if all(losses.values()) else ""
-        rest = [f"and {len(lines) - 3} more{total}"] if lines[3:] else []
-        return cls("output is missing: " + "; ".join(lines[:3] + rest))
+        lines = []
+        for (job, attempt, cause), count in losses.items():
+            size = f"{'' if cause else 'the last '}{count} {'byte' if count == 1 else 'bytes'}"
+            part = f"{size} of job {job}, attempt {attempt}: {cause or late}"
+            lines.append(part if count else f"all of job {job}: {cause}")
+        if len(lines) > 3:
+            total = f", {losses.total()} bytes in all" if all(losses.values()) else ""
+            lines[3:] = [f"and {len(lines) - 3} more{total}"]
+        return cls("output is missing: " + "; ".join(lines))
 
 
 class Client(
@@ -78,7 +77,10 @@ class Client(
     WatchingCalls,
     WorkflowCalls,
 ):
-    """Safe to share between threads."""
+    """A connection to one Refab cluster. Threads can share it.
+
+    The methods about jobs, their output and events are defined here, and each base class adds those of one other topic.
+    """
 
     @with_job_keywords
     def submit(
@@ -121,10 +123,11 @@ class Client(
         store_inputs: bool = True,
         id: str | None = None,
     ) -> Submitted:
-        """`image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
+        """Submits a job or an array that is described by a `JobSpec`.
 
+        `image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
         If the job waits for others, the submit side reads that file when the job becomes ready.
-        Without a `namespace`, it is REFAB_NAMESPACE, or else the first of yours.
+        The default `namespace` is REFAB_NAMESPACE, or else your first one.
         Submitting again with the same `key` within an hour gives the same job.
         Without `store_inputs`, the submit side reads the inputs when the job is about to start.
         An `id` is one that `reserve_id` gave.
@@ -151,7 +154,8 @@ class Client(
     def wait(self, *ids: str, timeout: str | float | None = None) -> Progress:
         """Returns when every job has ended or is held, or at the timeout with `settled` false."""
         seconds = parse_duration(timeout) if isinstance(timeout, str) else math.inf if timeout is None else timeout
-        deadline, jobs = time.monotonic() + seconds, [checked_id(id) for id in ids]
+        deadline = time.monotonic() + seconds
+        jobs = [checked_id(id) for id in ids]
         while True:
             left = max(0, deadline - time.monotonic())
             body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
@@ -160,7 +164,7 @@ class Client(
                 return progress
 
     def job(self, id: str) -> Job:
-        """For an array's id, one entry whose `counts` gives its jobs by state."""
+        """Returns one job. For an array's id, the entry's `counts` gives the number of its jobs in each state."""
         return self._call(Job, f"/jobs/{checked_id(id)}")
 
     def jobs(
@@ -174,7 +178,7 @@ class Client(
         since: Moment | None = None,
         fold: bool = False,
     ) -> list[Job]:
-        """In the order of their ids. With `fold`, an array is one entry."""
+        """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry."""
         filters = {"job": id and checked_id(id), "state": state, "user": user, "name": name, "since": _epoch(since)}
         filters["namespace"] = namespace
         jobs: list[Job] = []
@@ -186,10 +190,11 @@ class Client(
                 return jobs
 
     def why(self, id: str) -> Explanation:
+        """Says why a job waits, is held or has failed, and what would change that."""
         return self._call(Explanation, f"/jobs/{checked_id(id)}/why")
 
     def logs(self, id: str, stderr: bool = False, *, tail: int | None = None, attempt: int | None = None) -> bytes:
-        """All attempts in order, or one. With `tail`, only so many of the last lines of each job."""
+        """Returns the output of all attempts in order, or of one. `tail` keeps only the last lines of each job."""
         return b"".join(self.stream_logs(id, stderr, tail=tail, attempt=attempt))
 
     def stream_logs(
@@ -201,7 +206,10 @@ class Client(
         tail: int | None = None,
         attempt: int | None = None,
     ) -> Iterator[bytes]:
-        """With `follow`, until the job has ended or is held. Ends in OutputLost if some bytes are gone."""
+        """Yields the output, and with `follow` goes on until the job has ended or is held.
+
+        If some bytes are missing, it raises OutputLost after it has yielded the rest.
+        """
         losses: Counter[tuple[str, int, str | None]] = Counter()
         for piece in self.log_pieces(id, stderr, follow, tail=tail, attempt=attempt):
             if piece.data:
@@ -221,20 +229,24 @@ class Client(
         tail: int | None = None,
         attempt: int | None = None,
     ) -> Iterator[LogPiece]:
-        """The output with the job, attempt and file that each piece belongs to. A piece's `cursor` goes on after it."""
-        route, stream = f"/jobs/{checked_id(id)}/logs", "stderr" if stderr else "stdout"
+        """Yields the output in pieces that name their job, attempt and file.
+
+        Pass a piece's `cursor` to go on after it.
+        """
+        route = f"/jobs/{checked_id(id)}/logs"
+        stream = "stderr" if stderr else "stdout"
         choice = {name: str(value) for name, value in (("tail", tail), ("attempt", attempt)) if value is not None}
 
         def path() -> str:
             return with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor, **choice)
 
-        for line in self._resumed(path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT):
+        for line in self._resumable_lines(path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT):
             piece = LogPiece.model_validate_json(line)
             cursor = piece.cursor
             yield piece
 
     def read_terminal(self, id: str, offset: int = 0, patience: float = LONGEST_POLL) -> TerminalChunk:
-        """What a job's terminal has shown from `offset` on. Waits up to `patience` seconds for something."""
+        """Returns what a job's terminal has shown from `offset` on. It waits up to `patience` seconds for output."""
         path = with_query(f"/jobs/{checked_id(id)}/terminal", offset=offset, patience=patience)
         return self._call(TerminalChunk, path, retry_timeout=WATCH_RETRY_TIMEOUT)
 
@@ -268,41 +280,44 @@ class Client(
         follow: bool = False,
         on_skip: Callable[[str], None] = log.warning,
     ) -> Iterator[dict[str, Any]]:
-        """CloudEvents in stream order: those stored so far, and with `follow` all later ones.
+        """Yields the stored events in order as CloudEvents, and with `follow` all later ones.
 
         `device` is NODE/DEVICE. `on_skip` is told of each malformed message in the stream.
         """
         filters = {"job": job and checked_id(job), "type": [types] if isinstance(types, str) else list(types)}
-        where, end = {"node": node, "device": device}, _epoch(until)
+        where = {"node": node, "device": device}
+        end = _epoch(until)
         start: str | float | None = _epoch(since)
         seen: dict[tuple[str, bool], int] = {}
 
         def path() -> str:
             return with_query("/events", **filters, **where, since=start, until=end, follow=follow, notices=True)
 
-        for line in self._resumed(
-            path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT, only_before_the_first=not follow
-        ):
+        retry_timeout = WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT
+        for line in self._resumable_lines(path, retry_timeout, only_until_first_line=not follow):
             event = json.loads(line)
             if "id" not in event:
                 on_skip(event["notice"])
                 continue
-            # A stream that is resumed by time overlaps. Samples are numbered apart from their source's other events.
-            series, number = (event["source"], event["type"] == "job-usage-sampled"), event["id"].rpartition("/")[2]
-            if int(number) > seen.get(series, 0):
-                seen[series], start = int(number), event["time"]
+            # A broken stream is resumed by time, which repeats some events, so each source's last number is kept.
+            # Usage samples are numbered separately from their source's other events.
+            series = (event["source"], event["type"] == "job-usage-sampled")
+            number = int(event["id"].rpartition("/")[2])
+            if number > seen.get(series, 0):
+                seen[series] = number
+                start = event["time"]
                 yield event
 
     def story(self, id: str) -> Iterator[dict[str, Any]]:
-        """The job's events but its samples, each with a `text` that says what it means."""
-        return map(json.loads, self._resumed(lambda: f"/jobs/{checked_id(id)}/story", CALL_RETRY_TIMEOUT, True))
+        """Yields the job's events except its usage samples. Each has a `text` that says what it means."""
+        return map(json.loads, self._resumable_lines(lambda: f"/jobs/{checked_id(id)}/story", CALL_RETRY_TIMEOUT, True))
 
     def waited(self, id: str) -> Wait:
-        """For a job that has started or ended: its wait, by cause."""
+        """Returns how long a job that has started or ended had to wait, divided by cause."""
         return self._call(Wait, f"/jobs/{checked_id(id)}/waited")
 
     def set_aside(self, service: str | None = None) -> SetAside:
-        """The events that a service (`scheduler`, `worker:NODE`), or any service, could not apply."""
+        """Returns the events that a service (`scheduler`, `worker:NODE`), or any service, could not apply."""
         return self._call(SetAside, with_query("/set-aside", service=service))
 
     def resolve_set_aside(self, service: str, event: str, action: Literal["retry", "discard"]) -> None:

@@ -1,4 +1,4 @@
-"""Finding a cluster, and the kinds of call that the client makes to it."""
+"""Finds the cluster, and offers the kinds of request on which the client's methods are built."""
 
 import json
 import os
@@ -16,10 +16,14 @@ from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.errors import Unreachable
 
 CALL_RETRY_TIMEOUT = 20.0
+"""For how many seconds an ordinary call is repeated while the cluster is unreachable."""
 WATCH_RETRY_TIMEOUT = 60.0
+"""The same, for a call that waits for jobs or follows a stream."""
 
 
 class Connection:
+    """The base of `Client` and of each group of its methods. It owns the address, the token and the transport."""
+
     def __init__(
         self, url: str | None = None, token: str | None = None, ca: str | os.PathLike[str] | None = None
     ) -> None:
@@ -27,17 +31,21 @@ class Connection:
 
         A saved token goes only to the URL that it was saved with.
         """
-        url, inherited = url or os.environ.get("REFAB_URL"), os.environ.get("REFAB_TOKEN", "")
-        # Without a URL, any but a user's token is the setting of some gateway, and not meant for us.
+        url = url or os.environ.get("REFAB_URL")
+        inherited = os.environ.get("REFAB_TOKEN", "")
+        # REFAB_TOKEN is also a setting of the gateway. So without a URL, it counts only if it is a user's token.
         token = token or (inherited if url or inherited.startswith(TOKEN_PREFIX) else "")
-        advice, is_running = "check the URL (REFAB_URL, or that of `refab login`), and that its gateway runs", False
+        advice = "check the URL (REFAB_URL, or that of `refab login`), and that its gateway runs"
+        is_running = False
         saved = None if url and token else saved_login()
         if url and not (saved and saved.url == url.rstrip("/")):
             saved = Address(url, "", None)
         elif not saved:
-            saved, is_running = local_address(), is_supervised()
+            saved = local_address()
+            is_running = is_supervised()
             advice = "start it with `refab up --detach`; if it is up, its logs are in REFAB_HOME"
-        self.url, self.token = saved.url, (token or saved.token).strip()
+        self.url = saved.url
+        self.token = (token or saved.token).strip()
         self.ca = os.fspath(ca) if ca else os.environ.get("REFAB_TLS_CA") or saved.ca
         self._transport = Transport(self.url, self.token, advice, is_running, self.ca)
 
@@ -57,26 +65,30 @@ class Connection:
     def _call(
         self, reply: type[Reply], path: str, body: object = None, retry_timeout: float = CALL_RETRY_TIMEOUT
     ) -> Reply:
+        """Sends a GET, or a POST if there is a body. Fields that a newer gateway adds to the reply are ignored."""
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         return reply.model_validate_json(
             self._transport.call(method, path, data, retry_timeout=retry_timeout), extra="ignore"
         )
 
-    def _resumed(
-        self, path: Callable[[], str], retry_timeout: float, only_before_the_first: bool = False
+    def _resumable_lines(
+        self, path: Callable[[], str], retry_timeout: float, only_until_first_line: bool = False
     ) -> Iterator[bytes]:
-        """The lines of a stream, which is asked for again at the newest path whenever it breaks."""
-        heard = time.monotonic()
+        """Yields a stream's lines. If the stream breaks, it asks `path` where to go on, and requests that.
+
+        A stream that cannot be resumed in the middle sets `only_until_first_line`.
+        """
+        last_contact = time.monotonic()
         while True:
             try:
                 for line in self._transport.lines(path()):
                     if line:
-                        retry_timeout = 0 if only_before_the_first else retry_timeout
+                        retry_timeout = 0 if only_until_first_line else retry_timeout
                         yield line
-                    heard = time.monotonic()
+                    last_contact = time.monotonic()
                 return
             except Unreachable:
-                if not self._transport.is_worth_waiting(heard, retry_timeout):
+                if not self._transport.is_worth_waiting(last_contact, retry_timeout):
                     raise
             time.sleep(0.2)
 
@@ -85,10 +97,11 @@ def checked_id(id: str) -> str:
     return job_id(*parse_job_id(str(id)))
 
 
-def segment(name: str) -> str:
+def path_segment(name: str) -> str:
     return quote(name, safe="", errors="replace")
 
 
 def with_query(path: str, **values: object) -> str:
+    """Returns the path with a query string of the values that are not None."""
     given = {name: value for name, value in values.items() if value is not None}
     return f"{path}?{urlencode(given, doseq=True, errors='replace')}"

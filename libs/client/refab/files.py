@@ -1,4 +1,4 @@
-"""The calls that move a job's files between this machine and the store."""
+"""Adds the client's methods that move a job's files between this machine and the cluster's file store."""
 
 import os
 from pathlib import Path
@@ -15,25 +15,28 @@ DIGESTS_PER_CALL = 1000
 
 
 class FileCalls(Connection):
+    """The part of `Client` that uploads a job's inputs and downloads its outputs."""
+
     def store_inputs(self, spec: JobSpec) -> JobSpec:
-        """The spec, with its program and inputs stored as they are now. Only what the store lacks is sent.
+        """Stores the program and the inputs as they are now, and returns a spec that refers to them.
 
-        `submit_spec` does this unless it is told not to. A job whose inputs another job has yet to make goes without:
-        the submit side then reads them when the job is about to start, as it always does those with a placeholder.
-        So a spec that waits for other jobs is returned as it is.
+        `submit_spec` calls this unless it is told not to. Only files that the store lacks are sent. A spec that waits
+        for other jobs is returned unchanged, because they may still make its inputs. The submit side then reads those
+        when the job is about to start, as it always does for inputs with a placeholder.
         """
-        if spec.stored_inputs or spec.after or not (fixed := [one for one in spec.all_inputs if one.is_fixed]):
+        fixed = [one for one in spec.all_inputs if one.is_fixed]
+        if spec.stored_inputs or spec.after or not fixed:
             return spec
-        parcel = pack(find_inputs(spec, fixed, Which()))
-        self._store_parcel(parcel)
-        return spec.model_copy(update={"stored_inputs": parcel.digest})
+        content = pack(find_inputs(spec, fixed, Which()))
+        self._store_missing(content)
+        return spec.model_copy(update={"stored_inputs": content.digest})
 
-    def _store_parcel(self, parcel: StoredContent) -> None:
-        digests = [*parcel.files, parcel.digest]
+    def _store_missing(self, content: StoredContent) -> None:
+        digests = [*content.files, content.digest]
         for start in range(0, len(digests), DIGESTS_PER_CALL):
             asked = {"digests": digests[start : start + DIGESTS_PER_CALL]}
             for digest in self._call(Files, "/job-files/missing", asked).digests:
-                self._store(digest, parcel.files.get(digest) or parcel.listing)
+                self._store(digest, content.files.get(digest) or content.listing)
 
     def _store(self, digest: str, content: Path | bytes) -> None:
         if isinstance(content, bytes):
@@ -47,7 +50,7 @@ class FileCalls(Connection):
             raise BadInput(f"{content} changed while it was being stored; submit again when it is finished")
 
     def fetch(self, id: str, folder: str | os.PathLike[str] = ".", checkpoint: bool = False) -> list[str]:
-        """Write a job's stored outputs, or its last checkpoint, into a folder. Returns the files' paths in it."""
+        """Writes a job's stored outputs, or its last checkpoint, into a folder. Returns the files' paths in it."""
         job = self._call(Job, f"/jobs/{checked_id(id)}")
         stored = (attempt.checkpoint if checkpoint else attempt.outputs for attempt in reversed(job.attempts))
         if not (digest := next(filter(None, stored), None)):

@@ -1,4 +1,4 @@
-"""The client's calls about nodes, devices and images."""
+"""Adds the client's methods that list and change nodes, devices and images."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from refab.connection import segment
+from refab.connection import path_segment
 from refab.image_builds import ImageBuildCalls
 from refab.replies import Devices, ListedImage, Nodes
 from refab_common.contracts.base import Done
@@ -26,6 +26,8 @@ Taints = str | Iterable[str | Taint]
 
 
 class HardwareCalls(ImageBuildCalls):
+    """The part of `Client` that is about nodes, FPGA regions and the catalogue of images."""
+
     def nodes(self) -> list[NodeView]:
         return list(self._call(Nodes, "/nodes").nodes)
 
@@ -37,20 +39,21 @@ class HardwareCalls(ImageBuildCalls):
         untaint: str | Iterable[str] = (),
         labels: Mapping[str, str | None] | None = None,
     ) -> NodeView:
-        """`untaint` takes keys. A label of None is removed, and one of "" is a trait."""
+        """Changes a node's taints and labels. `untaint` takes keys. A label of None is removed, and "" is a trait."""
         keys = [untaint] if isinstance(untaint, str) else list(untaint)
         change = checked(ChangeNode, node=name, taint=make_taints(taint), untaint=keys, labels=labels or {})
-        return self._call(NodeView, f"/nodes/{segment(name)}", change.model_dump(mode="json", exclude={"node"}))
+        return self._call(NodeView, f"/nodes/{path_segment(name)}", change.model_dump(mode="json", exclude={"node"}))
 
     def cordon(self, name: str) -> NodeView:
+        """Starts no more jobs on the node. Its running jobs go on."""
         return self.change_node(name, taint=CORDONED)
 
     def drain(self, name: str, after: str | float = 0) -> NodeView:
-        """Running jobs may stay for `after`, and are then evicted."""
+        """Starts no more jobs on the node, and evicts its running jobs once `after` has passed."""
         return self.change_node(name, taint=make_taints(f"{DRAINING}:no-execute", after))
 
     def uncordon(self, name: str) -> NodeView:
-        """Ends a drain too."""
+        """Ends a cordon or a drain."""
         return self.change_node(name, untaint=[CORDONED, DRAINING])
 
     def wait_until_idle(self, *names: str, timeout: str | float | None = None) -> list[NodeView]:
@@ -72,7 +75,7 @@ class HardwareCalls(ImageBuildCalls):
         return list(self._call(Regions, "/regions", parse_target(target) | {"action": action, "image": image}).regions)
 
     def images(self) -> list[ListedImage]:
-        """The catalogue, and your own images."""
+        """Returns the images of the catalogue, and your own."""
         found = self._call(Images, "/images")
         return [
             ListedImage(**dict(image), quarantined=found.quarantined.get(image.key), build=found.builds.get(image.key))
@@ -95,8 +98,8 @@ class HardwareCalls(ImageBuildCalls):
         return self._call(Image, "/images", body)
 
     def change_image(self, name: str, action: Literal["remove", "resume"]) -> None:
-        """`resume` lifts a quarantine."""
-        self._call(Done, f"/images/{segment(name)}/{action}", {})
+        """Removes an image, or with `resume` lifts its quarantine."""
+        self._call(Done, f"/images/{path_segment(name)}/{action}", {})
 
 
 def make_taints(taints: Taints, after: str | float = 0) -> list[Taint]:

@@ -1,4 +1,4 @@
-"""Where a client finds its cluster."""
+"""Reads and writes the files in REFAB_HOME from which a client learns its cluster's address."""
 
 import json
 import os
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refab_common.errors import BadInput, Unreachable
+from refab_common.system.atomic_files import write_atomically
 
 
 def refab_home() -> Path:
@@ -19,6 +20,8 @@ def refab_home() -> Path:
 
 
 class Address(NamedTuple):
+    """A gateway's URL, the token for it, and the file of the certificate authority to trust."""
+
     url: str
     token: str
     ca: str | None
@@ -32,8 +35,13 @@ def saved_login() -> Address | None:
     return _read_address(login_file(), "refab login URL")
 
 
+def save_login(address: Address) -> None:
+    login_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(login_file(), json.dumps(address._asdict()) + "\n")
+
+
 def local_address() -> Address:
-    """That of the home's cluster."""
+    """Returns the address of the local cluster that `refab up` started in this home."""
     if address := _read_address(refab_home() / "client.json", "refab up"):
         return address
     raise Unreachable(
@@ -43,7 +51,7 @@ def local_address() -> Address:
 
 
 def why_remote() -> str | None:
-    """What sends commands to another cluster than the home's, and how to undo that."""
+    """If commands go to another cluster than the local one, says why and how to undo that."""
     if os.environ.get("REFAB_URL"):
         return "REFAB_URL is set, so other commands go to that cluster; unset it"
     return "you are logged in, so other commands go to that cluster; run `refab logout`" if saved_login() else None
@@ -60,7 +68,7 @@ def _read_address(path: Path, command: str) -> Address | None:
 
 
 def is_supervised() -> bool:
-    """Whether the home's supervisor lives, so that a gateway that does not answer is on its way back."""
+    """Says whether the local cluster's supervisor is alive, in which case it restarts a gateway that has died."""
     try:
         pid = json.loads((refab_home() / "local" / "supervisor.json").read_bytes())[0]
     except (OSError, ValueError, LookupError):

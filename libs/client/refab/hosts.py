@@ -1,9 +1,9 @@
-"""The client's calls that let hosts and observers on to the bus, and take them off it."""
+"""Adds the client's methods that let hosts and observers on to the bus, and take them off it."""
 
 import secrets
 from urllib.parse import urlsplit
 
-from refab.connection import Connection, segment
+from refab.connection import Connection, path_segment
 from refab_common.contracts.api.hosts import (
     AddedObserver,
     GatewayHost,
@@ -33,18 +33,20 @@ __all__ = [
 
 
 class HostCalls(Connection):
+    """The part of `Client` that is about credentials for the bus."""
+
     def join_token(self, valid_for: str | float = "15m", hosts: int = 1, submit_side: bool = False) -> JoinToken:
-        wish = checked(TokenWish, valid_for=valid_for, hosts=hosts, submit_side=submit_side)
-        return self._call(JoinToken, "/join-tokens", wish.model_dump())
+        wanted = checked(TokenWish, valid_for=valid_for, hosts=hosts, submit_side=submit_side)
+        return self._call(JoinToken, "/join-tokens", wanted.model_dump())
 
     def join(self, node: str, public_key: str, proof: str) -> Joined:
-        """One try, by a client whose token is a join token."""
+        """Enrols this host. The client's token must be a join token, and the request is not retried."""
         joining = checked(Joining, node=node, public_key=public_key, proof=proof, host=urlsplit(self.url).hostname)
         return self._call(Joined, "/join", joining.model_dump(), retry_timeout=0)
 
     def remove_node(self, name: str) -> None:
-        """Cuts it off the bus and forgets it. Its running jobs are lost, and run again elsewhere."""
-        self._call(Done, f"/nodes/{segment(name)}/remove", {})
+        """Cuts the node off the bus and forgets it. Its running jobs are lost, and run again elsewhere."""
+        self._call(Done, f"/nodes/{path_segment(name)}/remove", {})
 
     def observers(self) -> list[Observer]:
         return list(self._call(Observers, "/observers").observers)
@@ -55,4 +57,4 @@ class HostCalls(Connection):
         return self._call(AddedObserver, "/observers", new.model_dump())
 
     def remove_observer(self, name: str) -> None:
-        self._call(Done, f"/observers/{segment(name)}/remove", {})
+        self._call(Done, f"/observers/{path_segment(name)}/remove", {})

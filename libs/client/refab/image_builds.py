@@ -1,9 +1,9 @@
-"""The client's calls about images that are built from source."""
+"""Adds the client's methods for images that are built from source."""
 
 import math
 import time
 
-from refab.connection import segment
+from refab.connection import path_segment
 from refab.files import FileCalls
 from refab_common.contracts.image_builds import ImageBuildConfig, ImageBuildStatus, NewImage, UploadedImageBuild
 from refab_common.contracts.requests.accelerator import Images
@@ -16,9 +16,11 @@ POLL_SECONDS = 0.25
 
 
 class ImageBuildCalls(FileCalls):
+    """The part of `Client` that uploads an image's sources, starts its build and waits for it."""
+
     def build_image(self, name: str) -> ImageBuildStatus:
-        """Start building an image ahead of demand, or again after a failure. A built image is left as it is."""
-        return self._call(ImageBuildStatus, f"/images/{segment(name)}/build", {})
+        """Starts building an image ahead of demand, or again after a failure. A built image is left as it is."""
+        return self._call(ImageBuildStatus, f"/images/{path_segment(name)}/build", {})
 
     def wait_for_image_build(self, name: str, timeout: str | float | None = None) -> ImageBuildStatus:
         """Returns once the image's build has ended or its job is held, or else at the timeout."""
@@ -31,11 +33,11 @@ class ImageBuildCalls(FileCalls):
             time.sleep(POLL_SECONDS)
 
     def _add_image_source(self, image: Image, config: ImageBuildConfig) -> Image:
-        parcel = pack(find_sources(config))
-        self._store_parcel(parcel)
+        content = pack(find_sources(config))
+        self._store_missing(content)
         build = UploadedImageBuild(
             **config.model_dump(include={"recipe", "top", "command", "output", "cpus", "require"}),
-            sources=parcel.digest,
+            sources=content.digest,
             memory_bytes=config.memory,
             time_limit=config.time,
         )

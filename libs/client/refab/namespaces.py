@@ -1,6 +1,6 @@
-"""The client's calls about namespaces and the scheduling policy."""
+"""Adds the client's methods for namespaces and the scheduling policy."""
 
-from refab.connection import Connection, segment
+from refab.connection import Connection, path_segment
 from refab_common.contracts.base import Done
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.scheduler import Namespaces, NamespaceView, PolicyView
@@ -9,24 +9,27 @@ from refab_common.validation import checked
 
 
 class NamespaceCalls(Connection):
+    """The part of `Client` that is about namespaces, their quotas, and the scheduler's plugins."""
+
     def namespaces(self) -> list[NamespaceView]:
         return list(self._call(Namespaces, "/namespaces").namespaces)
 
     def set_namespace(self, name: str, **limits: object) -> Namespace:
-        """Makes it if need be, and changes only the limits that are given. None lifts one.
+        """Makes the namespace if it is new, and changes only the limits that are given. None lifts one.
 
         They are `max_cpus`, `max_memory`, `max_gpus`, `max_jobs`, `max_priority`, `require` and `tolerations`.
         """
-        return self._call(Namespace, f"/namespaces/{segment(name)}", namespace_changes(name, limits))
+        return self._call(Namespace, f"/namespaces/{path_segment(name)}", namespace_changes(name, limits))
 
     def remove_namespace(self, name: str) -> None:
-        self._call(Done, f"/namespaces/{segment(checked(Namespace, name=name).name)}/remove", {})
+        self._call(Done, f"/namespaces/{path_segment(checked(Namespace, name=name).name)}/remove", {})
 
     def policy(self) -> PolicyView:
         return self._call(PolicyView, "/policy")
 
 
 def namespace_changes(name: str, limits: dict[str, object]) -> dict[str, object]:
+    """Checks the limits, and returns them as the gateway takes them. None stays, and means that a limit is lifted."""
     fields = {field: value for field, value in limits.items() if field != "max_memory"}
     if "max_memory" in limits:
         fields["max_memory_bytes"] = None if limits["max_memory"] is None else parse_size(str(limits["max_memory"]))

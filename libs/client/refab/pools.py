@@ -1,8 +1,8 @@
-"""The client's calls about pools of pilots."""
+"""Adds the client's methods for pools, which get workers by submitting batch jobs (pilots) to another scheduler."""
 
 import secrets
 
-from refab.connection import Connection, segment
+from refab.connection import Connection, path_segment
 from refab_common.contracts.api.pools import NewPool
 from refab_common.contracts.pools import Pool, Pools, PoolView
 from refab_common.units import parse_size
@@ -12,6 +12,8 @@ __all__ = ["NewPool", "PoolCalls"]
 
 
 class PoolCalls(Connection):
+    """The part of `Client` that is about pools."""
+
     def pools(self) -> list[PoolView]:
         return list(self._call(Pools, "/pools").pools)
 
@@ -22,9 +24,12 @@ class PoolCalls(Connection):
         return self._call(PoolView, "/pools", NewPool(pool=pool, key=secrets.token_hex(8)).model_dump(mode="json"))
 
     def remove_pool(self, name: str, now: bool = False) -> PoolView:
-        """It is listed until its pilots have ended. Their running jobs finish first, unless `now` is set."""
-        return self._call(PoolView, f"/pools/{segment(name)}/{'remove-now' if now else 'remove'}", {})
+        """Removes a pool, which is listed until its pilots have ended.
+
+        Running jobs finish first, unless `now` is set.
+        """
+        return self._call(PoolView, f"/pools/{path_segment(name)}/{'remove-now' if now else 'remove'}", {})
 
     def resume_pool(self, name: str) -> PoolView:
-        """Has it try again after failures."""
-        return self._call(PoolView, f"/pools/{segment(name)}/resume", {})
+        """Lets a pool that has stopped after failures submit pilots again."""
+        return self._call(PoolView, f"/pools/{path_segment(name)}/resume", {})

@@ -77,7 +77,8 @@ def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, obj
     A broken file raises BadInput. For a job that waits for others, the gateway is told only the path, because one of
     them may still write the file.
     """
-    chosen, file = spec.image, None
+    chosen = spec.image
+    file = None
     if image is not None and spec.functions:
         raise BadInput("ask for functions, or for a whole region with an image, but not both")
     if isinstance(image, str) and not names_a_file(image):

@@ -1,4 +1,7 @@
-"""HTTP to the gateway over kept connections, with retries that outlast a restart."""
+"""Sends HTTP requests to the gateway over reused connections, and retries them while the cluster restarts.
+
+It uses `http.client` directly, because importing urllib3 would make every command start noticeably later.
+"""
 
 import base64
 import ipaddress
@@ -17,15 +20,24 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from refab_common.errors import BadInput, RefabError, Unreachable, error_for
 
 FIRST_CONTACT_SECONDS = 3.0
-"""With no sign of life yet, the cluster is more likely stopped than restarting."""
+"""How long to try a cluster that has never answered. It is more likely to be stopped than to be restarting."""
 SILENCE_SECONDS = 20.0
-LONGEST_PAUSE, PACED_SECONDS = 60, 600.0
-"""How long the client waits when it is told to slow down: at a time, and in all for one request."""
+"""A connection on which nothing arrives for this long is given up."""
+LONGEST_PAUSE = 60
+"""The most seconds that the client waits after one reply that tells it to slow down (HTTP 429)."""
+RATE_LIMIT_SECONDS = 600.0
+"""For how long in all it repeats a request that gets such replies."""
 
 Body = bytes | BinaryIO | None
 
 
 class Transport:
+    """The HTTP layer of one client. It owns a pool of idle connections, which any thread can take from.
+
+    It turns the gateway's error replies into our exceptions, and a failure of the network into `Unreachable`, whose
+    message ends with `advice`.
+    """
+
     def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: str | None = None) -> None:
         try:
             self._address = urlsplit(url)
@@ -37,7 +49,8 @@ class Transport:
             raise BadInput(f"{url!r} is not a gateway's URL; write it like https://refab.example.org:8400") from None
         if not _is_plain(token):
             raise BadInput("the token holds spaces or characters that are not ASCII; check REFAB_TOKEN")
-        self._url, self._advice = url, advice
+        self._url = url
+        self._advice = advice
         self._tls = client_context(authority) if self._address.scheme == "https" else None
         self._prefix = f"{self._address.path.rstrip('/')}/api/v1"
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
@@ -45,16 +58,17 @@ class Transport:
         if self._proxy and self._address.scheme == "http":
             self._prefix = f"http://{self._address.netloc}{self._prefix}"
             self._headers |= _credentials(self._proxy)
-        self._idle: list[tuple[int, HTTPConnection]] = []
-        self._has_shown_life = is_running
+        self._idle: list[tuple[int, HTTPConnection]] = []  # Each with the id of the process that used it.
+        self._is_known_to_run = is_running
         weakref.finalize(self, _close_all, self._idle)
 
     def close(self) -> None:
         _close_all(self._idle)
 
     def call(self, method: str, path: str, body: Body = None, *, retry_timeout: float) -> bytes:
-        """Sent again while the cluster is away, so it must be safe to repeat."""
-        since, pause = time.monotonic(), 0.02
+        """Returns the reply's body. The request is repeated while the cluster is unreachable, so that must be safe."""
+        since = time.monotonic()
+        pause = 0.04
         while True:
             try:
                 with self._exchange(method, path, body) as response:
@@ -62,10 +76,11 @@ class Transport:
             except Unreachable:
                 if not self.is_worth_waiting(since, retry_timeout):
                     raise
-            time.sleep(pause := min(pause * 2, 0.25))
+            time.sleep(pause)
+            pause = min(pause * 2, 0.25)
 
     def lines(self, path: str) -> Iterator[bytes]:
-        """One try at a stream of JSON Lines, whose blank lines are signs of life. A cut-off stream raises."""
+        """Yields the lines of a JSON Lines stream, without retrying. The gateway sends blank lines to keep it alive."""
         with self._exchange("GET", path, None) as response:
             rest = b""
             while chunk := response.read1(1 << 20):
@@ -76,23 +91,24 @@ class Transport:
                     yield line
 
     def chunks(self, path: str) -> Iterator[bytes]:
-        """One try at a download. A cut-off one raises."""
+        """Yields the bytes of a download, without retrying. A download that is cut off raises Unreachable."""
         with self._exchange("GET", path, None) as response:
             while chunk := response.read(1 << 20):
                 yield chunk
 
-    def is_worth_waiting(self, away_since: float, retry_timeout: float) -> bool:
-        limit = retry_timeout if self._has_shown_life else min(retry_timeout, FIRST_CONTACT_SECONDS)
-        return time.monotonic() - away_since < limit
+    def is_worth_waiting(self, unreachable_since: float, retry_timeout: float) -> bool:
+        limit = retry_timeout if self._is_known_to_run else min(retry_timeout, FIRST_CONTACT_SECONDS)
+        return time.monotonic() - unreachable_since < limit
 
     @contextmanager
     def _exchange(self, method: str, path: str, body: Body) -> Iterator[HTTPResponse]:
+        """Yields a successful response. Its connection returns to the pool if the body has been read to its end."""
         try:
-            connection, response = self._send_paced(method, path, body)
+            connection, response = self._send_at_allowed_rate(method, path, body)
             try:
                 if response.status != 200:
                     raise self._refusal(response)
-                self._has_shown_life = True
+                self._is_known_to_run = True
                 yield response
             finally:
                 if response.isclosed():
@@ -111,8 +127,8 @@ class Transport:
             cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
             raise Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}") from None
 
-    def _send_paced(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
-        deadline = time.monotonic() + PACED_SECONDS
+    def _send_at_allowed_rate(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
+        deadline = time.monotonic() + RATE_LIMIT_SECONDS
         while True:
             connection, response = self._send(method, path, body)
             if response.status != 429 or time.monotonic() > deadline:
@@ -123,8 +139,8 @@ class Transport:
 
     def _send(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
         while True:
-            kept = self._take_idle()
-            connection = kept or self._new_connection()
+            reused = self._take_idle()
+            connection = reused or self._new_connection()
             try:
                 if connection.sock is None:
                     connection.connect()  # It sets TCP_NODELAY.
@@ -135,8 +151,8 @@ class Transport:
                 return connection, connection.getresponse()
             except BaseException as error:
                 connection.close()
-                # The gateway may have closed a kept connection long ago, which says nothing about it now.
-                if not kept or not isinstance(error, OSError | HTTPException) or isinstance(error, TimeoutError):
+                # The gateway may have closed an idle connection long ago, which says nothing about it now.
+                if not reused or not isinstance(error, OSError | HTTPException) or isinstance(error, TimeoutError):
                     raise
 
     def _take_idle(self) -> HTTPConnection | None:
@@ -163,12 +179,12 @@ class Transport:
             error = error_for(**json.loads(response.read())["error"])
         except (ValueError, LookupError, TypeError):
             return Unreachable(f"{self._url} answers with HTTP {response.status}, not as Refab does; {self._advice}")
-        self._has_shown_life = True
+        self._is_known_to_run = True
         return error
 
 
 def client_context(authority: str | None) -> SSLContext:
-    """Without an authority's file, it trusts those of the system."""
+    """Returns TLS settings that trust the certificate authority in that file, or else the system's authorities."""
     try:
         return create_default_context(cafile=authority)
     except OSError as error:
@@ -177,6 +193,7 @@ def client_context(authority: str | None) -> SSLContext:
 
 
 def is_in_the_clear(url: str) -> bool:
+    """Says whether requests to the URL would cross a network unencrypted."""
     address = urlsplit(url)
     return address.scheme == "http" and not _is_loopback(address.hostname or "")
 

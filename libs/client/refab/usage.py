@@ -1,4 +1,4 @@
-"""The client's calls about what jobs have used."""
+"""Adds the client's methods that say what jobs have used."""
 
 import logging
 from collections.abc import Callable
@@ -17,16 +17,18 @@ def is_auto(memory: object) -> bool:
 
 
 class UsageCalls(Connection):
+    """The part of `Client` that is about measured memory and CPU time."""
+
     def usage_series(self, id: str, attempt: int | None = None) -> Series:
-        """Of the job's last attempt, unless one is named."""
+        """Returns memory and CPU time over the life of the job's last attempt, or of the given one."""
         return self._call(Series, with_query(f"/jobs/{checked_id(id)}/usage", attempt=attempt))
 
     def usage_profile(self, name: str, owner: str | None = None) -> Profile:
-        """Of your own jobs, unless an owner is named."""
+        """Returns what recent jobs of this name have used. They are your own, unless an owner is given."""
         return self._call(Profile, with_query("/usage", name=name, owner=owner))
 
     def with_suggested_memory(self, spec: JobSpec, tell: Callable[[str], None] = log.info) -> JobSpec:
-        """Without past runs of its name, the spec stays as it is."""
+        """Returns the spec with the memory that past runs of its name suggest, or unchanged if there were none."""
         name = spec.name or PurePosixPath(spec.command[0]).name[:256]
         profile = self.usage_profile(name)
         size = profile.suggested_memory_bytes or spec.memory_bytes

@@ -1,4 +1,4 @@
-"""The cluster at a glance, and the search for jobs."""
+"""Adds the client's methods that summarise the cluster and search for jobs."""
 
 from refab.connection import Connection, with_query
 from refab_common.contracts.api.watching import EventTypes, Overview
@@ -9,11 +9,13 @@ __all__ = ["EventTypes", "Overview", "WatchingCalls"]
 
 
 class WatchingCalls(Connection):
+    """The part of `Client` behind `refab top` and `refab doctor`."""
+
     def overview(self) -> Overview:
         return self._call(Overview, "/overview")
 
     def health(self) -> Health:
-        """What `refab doctor` judges. For operators."""
+        """Returns the facts that `refab doctor` judges. Only operators may ask."""
         return self._call(Health, "/health", retry_timeout=0)
 
     def search(
@@ -26,6 +28,6 @@ class WatchingCalls(Connection):
         before: str | None = None,
         limit: int = 50,
     ) -> JobPage:
-        """Jobs and whole arrays with the text in their name, the newest first. Pass `next` as `before` for more."""
+        """Finds jobs and arrays with the text in their name, the newest first. Pass `next` as `before` for more."""
         filters = {"text": text, "state": state, "user": user, "namespace": namespace}
         return self._call(JobPage, with_query("/search", **filters, before=before, limit=limit))

@@ -1,4 +1,4 @@
-"""A workflow built in Python."""
+"""Defines `Workflow`, with which a Python program builds a graph of jobs."""
 
 import os
 import sys
@@ -18,15 +18,20 @@ Command = str | Iterable[Word]
 
 
 class Workflow:
-    """Nodes may be added in any order. `Client.submit_workflow` checks the graph, and names the line of a mistake."""
+    """A graph of jobs that is built in Python, and submitted with `Client.submit_workflow`.
+
+    Nodes can be added in any order. The graph is checked when it is submitted, and an error names the line of your
+    program that added the node.
+    """
 
     def __init__(self, name: str | None = None, *, max_jobs: int | None = None, submit_delay: str | float = 0) -> None:
         rules = checked(Rules, max_jobs=max_jobs, submit_delay=submit_delay)
-        self._own = Described(is_workflow=True, name=name, rules=rules)
-        self._merged: dict[str, Workflow] = {}
+        self._described = Described(is_workflow=True, name=name, rules=rules)
+        self._included: dict[str, Workflow] = {}
 
     def category(self, name: str, *, max_jobs: int | None = None, submit_delay: str | float = 0) -> str:
-        self._own.rules.categories[name] = checked(Limit, max_jobs=max_jobs, submit_delay=submit_delay)
+        """Limits the nodes that are added with this `category`, and returns its name."""
+        self._described.rules.categories[name] = checked(Limit, max_jobs=max_jobs, submit_delay=submit_delay)
         return name
 
     def add(
@@ -52,10 +57,10 @@ class Workflow:
         namespace: str | None = None,
         **options: Any,
     ) -> str:
-        """Returns the name, for use as a parent. `options` are those of `Client.submit`.
+        """Adds a node, and returns its name for use as a parent. `options` are those of `Client.submit`.
 
-        A node has a command; or a job file or workflow that is read when it starts, with `variables`; or includes
-        another workflow. An `image` that is a path starts at `folder`, and is read when the job becomes ready.
+        A node runs a `command`, or a `file` that is read with `variables` when the node starts, or the nodes of
+        the workflow in `include`. An `image` that is a path starts at `folder`, and is read when the job becomes ready.
         """
         if sum(given is not None for given in (command, file, include)) > 1:
             raise BadInput(f"the node {name} may have only one of command, file and include")
@@ -67,10 +72,10 @@ class Workflow:
         for step, words in (("pre", pre), ("post", post)):
             if words is not None:
                 fields[step] = checked(Task, spec=make_spec(command=words, folder=folder, local=True), **beside)
-        # Without other steps to repeat, a retry is another attempt of the same job.
-        is_plain = command is not None and pre is None and post is None
+        # If there is no pre or post step to repeat, a retry is simply another attempt of the same job.
+        job_retries = retries if command is not None and pre is None and post is None else 0
         if command is not None:
-            spec = make_spec(command=command, folder=folder, retries=retries * is_plain, **options)
+            spec = make_spec(command=command, folder=folder, retries=job_retries, **options)
             if isinstance(image, os.PathLike):  # Without a slash, it could be taken for a name in the catalogue.
                 image = os.path.join(".", os.path.expanduser(image))
             fields["job"] = checked(Task, spec=spec, image=image, namespace=namespace, **beside)
@@ -78,23 +83,24 @@ class Workflow:
             where = {"path": os.path.abspath(file), "folder": os.path.abspath(folder or working_folder())}
             fields["file"] = checked(NodeFile, **where, variables=dict(variables or {}))
         if include:
-            self._merged[name] = include
-        self._own.nodes.append(checked(Node, name=name, retries=retries * (not is_plain), **fields))
+            self._included[name] = include
+        self._described.nodes.append(checked(Node, name=name, retries=0 if job_retries else retries, **fields))
         caller = sys._getframe(1)
-        self._own.places[name] = SourceLine(Path(caller.f_code.co_filename), caller.f_lineno)
+        self._described.places[name] = SourceLine(Path(caller.f_code.co_filename), caller.f_lineno)
         return name
 
-    def _whole(self, around: tuple["Workflow", ...] = ()) -> Described:
-        if self in around:
+    def _with_included(self, enclosing: tuple["Workflow", ...] = ()) -> Described:
+        if self in enclosing:
             raise BadInput("a workflow includes itself")
-        own = self._own
+        own = self._described
         own.check({})
         whole = Described(list(own.nodes), is_workflow=True, name=own.name, rules=own.rules, places=dict(own.places))
-        whole.merge((name, inner._whole((*around, self))) for name, inner in self._merged.items())
+        whole.merge((name, inner._with_included((*enclosing, self))) for name, inner in self._included.items())
         return whole
 
     def describe(self) -> Described:
-        if not (whole := self._whole()).nodes:
+        """Returns the checked graph, with included workflows merged in and the nodes' files looked at."""
+        if not (whole := self._with_included()).nodes:
             raise BadInput("the workflow has no nodes")
         folder = Path(working_folder())
         check_node_files(whole, ReadContext(folder, folder, make_environment(None, "all")))

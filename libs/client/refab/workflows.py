@@ -1,4 +1,4 @@
-"""The client's calls about workflows."""
+"""Adds the client's methods that submit, rescue and inspect workflows."""
 
 import json
 import os
@@ -16,11 +16,12 @@ from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitt
 from refab_common.errors import BadInput, Refused
 from refab_common.job_options.value_types import Word
 
-if TYPE_CHECKING:  # A plain job's submitter never pays for importing these.
+if TYPE_CHECKING:  # These are imported where they are used, so that submitting a plain job stays fast.
     from refab.workflow import Workflow
     from refab_common.contracts.workflows import Graph, GraphNode, Node, Rules, Source, WorkflowView
     from refab_jobfiles.described import Described
 
+# A graph is uploaded in parts of at most this size.
 PART_BYTES = 1 << 20
 PART_NODES = 2000
 
@@ -28,7 +29,7 @@ PART_NODES = 2000
 def read_job_file(
     source: "Source", id: str | None = None, array: str | None = None, every_node: bool = False
 ) -> "Described":
-    """With a look at the files of its nodes."""
+    """Reads a job file of any kind, and checks the files of its nodes. `ReadContext` explains the arguments."""
     from refab_jobfiles.described import ReadContext, display_path
     from refab_jobfiles.reading import read_with_node_files
 
@@ -38,14 +39,17 @@ def read_job_file(
 
 
 def check_complete(described: "Described") -> None:
+    """Raises BadInput if files that the jobs need are missing."""
     if missing := list(described.missing):
-        more = f"\nand {len(missing) - 10} more" * (len(missing) > 10)
+        more = f"\nand {len(missing) - 10} more" if len(missing) > 10 else ""
         raise BadInput("\n".join(missing[:10]) + more)
 
 
 class WorkflowCalls(Connection):
+    """The part of `Client` that is about workflows."""
+
     def reserve_id(self, namespace: str | None = None) -> str:
-        """For a job or workflow that has to know its id beforehand. It is good for a day."""
+        """Returns an id for a job or workflow that must know it beforehand. The id can be used for a day."""
         return self._call(Reserved, "/ids", {"namespace": choose_namespace(namespace)}).id
 
     def submit_workflow(
@@ -59,7 +63,7 @@ class WorkflowCalls(Connection):
         export: str = "all",
         hold: bool = False,
     ) -> Submitted:
-        """A `Workflow`, or the path of a YAML workflow or a DAGMan file. `variables` win over the file's own."""
+        """Submits a `Workflow`, or a YAML workflow or DAGMan file by its path. `variables` win over the file's own."""
         from refab_common.contracts.workflows import Source
 
         source = None
@@ -86,7 +90,9 @@ class WorkflowCalls(Connection):
         export: str = "all",
         hold: bool = False,
     ) -> Submitted:
-        environment, id = make_environment(env, export), id or self.reserve_id(namespace)
+        """Submits a graph that has been read already. A rescue reads `source` again, if one is given."""
+        environment = make_environment(env, export)
+        id = id or self.reserve_id(namespace)
         body = self._send_graph(described.nodes, described.rules, environment=environment) | {
             "id": id,
             "name": (described.name or (os.path.basename(source.path) if source else "workflow"))[:256],
@@ -99,15 +105,17 @@ class WorkflowCalls(Connection):
         return Submitted(id=started.id, jobs=started.jobs, warnings=tuple(described.warnings))
 
     def _send_graph(self, nodes: "list[Node]", rules: "Rules", **beside: object) -> dict[str, Any]:
+        """Uploads the nodes as a draft, and returns the fields by which a later request refers to it."""
         draft = os.urandom(16).hex()
         for part, some in enumerate(_in_parts(nodes)):
             self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": some, **beside})
         return {"draft": draft, "nodes": len(nodes), "rules": rules.model_dump(mode="json")}
 
     def rescue(self, id: str, workflow: "Workflow | None" = None) -> Submitted:
-        """Run again, under the same id, what failed or never ran.
+        """Runs again, under the same id, what failed or never ran.
 
-        Your own workflow is read from its file again. One built in Python may be given, corrected.
+        A workflow that you submitted from a file is read again. For one built in Python, you can pass a corrected
+        `workflow`.
         """
         job = self._call(Job, f"/jobs/{checked_id(id)}")
         if job.workflow != job.id.partition(".")[0]:
@@ -115,10 +123,12 @@ class WorkflowCalls(Connection):
             return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})), warnings=(unread,))
         if job.workflow != job.id:
             raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
-        view, body = self.workflow(job.id), {"key": os.urandom(16).hex()}
-        described, warnings = workflow.describe() if workflow else None, []
+        view = self.workflow(job.id)
+        body = {"key": os.urandom(16).hex()}
+        described = workflow.describe() if workflow else None
+        warnings = []
         if view.state in ("failed", "cancelled") and view.source and not described:
-            # A file can run commands and quote files and variables, all with the rights of whoever reads it.
+            # Reading a file can run its commands with the reader's rights, so only its owner's client does that.
             if view.owner != self._call(Identity, "/whoami").user.name:
                 warnings.append(f"only {view.owner}'s rescue reads its file, so the graph stays as it was submitted")
             elif os.path.isfile(view.source.path):
@@ -135,9 +145,11 @@ class WorkflowCalls(Connection):
     def workflows(self) -> "list[WorkflowView]":
         from refab_common.contracts.workflows import Workflows
 
-        found = list((page := self._call(Workflows, "/workflows")).workflows)
+        page = self._call(Workflows, "/workflows")
+        found = list(page.workflows)
         while page.next:
-            found += (page := self._call(Workflows, with_query("/workflows", after=page.next))).workflows
+            page = self._call(Workflows, with_query("/workflows", after=page.next))
+            found += page.workflows
         return found
 
     def workflow(self, id: str) -> "WorkflowView":
@@ -146,10 +158,13 @@ class WorkflowCalls(Connection):
         return view
 
     def graph(self, id: str) -> "Graph":
-        """Every node, with its state and its parents."""
-        nodes = list((first := (page := self._graph_page(id))).nodes)
+        """Returns every node, with its state and its parents."""
+        first = page = self._graph_page(id)
+        nodes = list(page.nodes)
         while page.next:
-            nodes += (page := self._graph_page(id, after=page.next)).nodes
+            page = self._graph_page(id, after=page.next)
+            nodes += page.nodes
+        # A node with very many parents comes several times, each time with more of them.
         whole: dict[str, GraphNode] = {}
         for node in nodes:
             earlier = whole.get(node.id)

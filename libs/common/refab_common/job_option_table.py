@@ -44,7 +44,7 @@ _BESIDE_THE_SPEC = {
     "export": Declaration(TEXT, "Choose whether the job gets your environment.", "all|none", default_text="all"),
 }
 
-# The order of the help, which keeps related options together. An option that is not listed comes last.
+# This is the order of the help, which keeps related options together. An option that is not listed comes last.
 _ORDER = """
     cpus memory on_memory_overuse on_cpu_overuse cpu_burst gpus gpu_model function image device_type array after gang
     require prefer tolerate attach spread namespace time estimate retries priority name env export folder stdin stdout

@@ -1,6 +1,5 @@
-"""Users, their tokens, and logging in with one."""
+"""The commands that log in and out, and that manage users and their tokens."""
 
-import json as json_module
 import os
 import sys
 from pathlib import Path
@@ -8,53 +7,64 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab.home import login_file, saved_login
-from refab_cli.output import JsonFlag, format_time, notice, print_fields, print_json, print_table, say
+import refab
+from refab.home import Address, login_file, save_login, saved_login
+from refab_cli.groups import list_by_default
+from refab_cli.output import JsonFlag, format_time, notice, print_fields, print_json, print_result, print_table, say
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
-    from refab import Client
     from refab.accounts import User
 
 LONGEST_TOKEN = 4096
 
 Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
-UnixUser = Annotated[str | None, typer.Option(metavar="NAME", help="Whom a worker that is root runs their jobs as.")]
+UnixUser = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Run their jobs as this Unix user, on workers that run as root.")
+]
 Namespaces = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="Where they submit and read. Repeatable; the first is their default."),
+    typer.Option(
+        metavar="NAME", help="Let them submit and read in this namespace. The first is their default. Repeatable."
+    ),
 ]
-_ROLE = typer.Option(metavar="viewer|user|operator", help="Look only; run jobs too; or manage the cluster too.")
+_ROLE = typer.Option(
+    metavar="viewer|user|operator",
+    help="A viewer can only look, a user can also run jobs, and an operator can manage the cluster.",
+)
 
-app, users, tokens = typer.Typer(), typer.Typer(), typer.Typer()
+app = typer.Typer()
+users = typer.Typer(help="List, add, change and remove users.")
+tokens = typer.Typer(help="List, create and revoke tokens.")
+app.add_typer(users, name="users")
+app.add_typer(tokens, name="tokens")
 
 
 @app.command()
 def login(
     url: Annotated[str, typer.Argument(metavar="URL", hidden=True)],
     ca: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The certificate of the cluster's own authority.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Trust the cluster's own authority, whose certificate is in this file."),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Use a cluster from now on, with a token that you type or pipe in."""
-    from refab import Client
     from refab.transport import is_in_the_clear
-    from refab_common.system.atomic_files import write_atomically
 
-    url, authority = url.rstrip("/"), ca or os.environ.get("REFAB_TLS_CA")
-    Client(url, ca=authority)  # A slip should show before the prompt does.
+    url = url.rstrip("/")
+    authority = ca or os.environ.get("REFAB_TLS_CA")
+    refab.Client(url, ca=authority)  # This reports a bad URL or certificate before the user is asked for the token.
     if is_in_the_clear(url):
         notice("warning: this URL is not https://, so the token and your jobs cross the network unencrypted")
-    identity = (client := Client(url, _read_token(), authority)).whoami()
-    login_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    saved = {"url": url, "token": client.token, "ca": authority and os.path.abspath(authority)}
-    write_atomically(login_file(), json_module.dumps(saved) + "\n", sync=False)
-    if json:
-        print_json({"url": url, **dict(identity)})
-    else:
-        say(f"Logged in to {url} as {identity.user.name} ({identity.user.role}).")
-    if ((usual := Client()).url, usual.token) != (url, client.token):
+    client = refab.Client(url, _read_token(), authority)
+    identity = client.whoami()
+    save_login(Address(url, client.token, os.path.abspath(authority) if authority else None))
+    print_result(
+        json, {"url": url, **dict(identity)}, f"Logged in to {url} as {identity.user.name} ({identity.user.role})."
+    )
+    default = refab.Client()
+    if (default.url, default.token) != (url, client.token):
         notice("warning: REFAB_URL or REFAB_TOKEN is set, and wins over this login; unset it")
 
 
@@ -76,26 +86,21 @@ def logout(
     json: JsonFlag = False,
 ) -> None:
     """Forget the saved login, and go back to the local cluster."""
-    from refab import Client
-
     if revoke and (saved := saved_login()):
-        if not (token := (client := Client(*saved)).whoami().token):
+        client = refab.Client(*saved)
+        if not (token := client.whoami().token):
             raise BadInput("that is the gateway's REFAB_TOKEN, which only its settings change; leave out --revoke")
         client.revoke_token(token.id)
     if was_saved := login_file().exists():
         login_file().unlink()
-    if json:
-        print_json({"logged_out": was_saved})
-    else:
-        say("Logged out." if was_saved else "You were not logged in.")
+    print_result(json, {"logged_out": was_saved}, "Logged out." if was_saved else "You were not logged in.")
 
 
 @app.command()
 def whoami(json: JsonFlag = False) -> None:
     """Show which cluster commands go to, and as whom."""
-    from refab import Client
-
-    identity = (client := Client()).whoami()
+    client = refab.Client()
+    identity = client.whoami()
     user, token = identity.user, identity.token
     if json:
         print_json({"url": client.url, **dict(identity)})
@@ -105,24 +110,16 @@ def whoami(json: JsonFlag = False) -> None:
     print_fields({"URL": client.url} | who | how)
 
 
-@users.callback(invoke_without_command=True)
-def of_users(context: typer.Context, json: JsonFlag = False) -> None:
-    """List, add, change and remove users."""
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: {"json": json}}
-    else:
-        list_users(json)
-
-
 @users.command("list")
 def list_users(json: JsonFlag = False) -> None:
     """List users."""
-    from refab import Client
-
     if json:
-        print_json(Client().users())
+        print_json(refab.Client().users())
     else:
-        _print_users(Client().users())
+        _print_users(refab.Client().users())
+
+
+list_by_default(users, list_users)
 
 
 @users.command()
@@ -134,10 +131,9 @@ def add(
     json: JsonFlag = False,
 ) -> None:
     """Add a user, who then needs a token."""
-    from refab import Client
-
-    user = (client := Client()).add_user(name, unix_user=unix_user, role=role, namespaces=namespace or "default")
-    _report(client, user, json)
+    client = refab.Client()
+    user = client.add_user(name, unix_user=unix_user, role=role, namespaces=namespace or "default")
+    _report_user(client, user, json)
     if not json:
         notice(f"Next, `refab tokens create {name}` makes a token for them.")
 
@@ -154,27 +150,25 @@ def change(
 
     The namespaces replace those that they had. An empty --unix-user removes that mapping.
     """
-    from refab import Client
-
     given = {"unix_user": unix_user, "role": role, "namespaces": namespace or None}
     if not (changes := {field: value or None for field, value in given.items() if value is not None}):
         raise BadInput("there is nothing to change; give --role, --unix-user or --namespace")
-    _report(client := Client(), client.change_user(name, **changes), json)
+    client = refab.Client()
+    _report_user(client, client.change_user(name, **changes), json)
 
 
 @users.command()
 def remove(name: Name, json: JsonFlag = False) -> None:
     """Remove a user and revoke their tokens. Their jobs run on."""
-    from refab import Client
+    refab.Client().remove_user(name)
+    print_result(
+        json,
+        {"action": "remove", "user": name},
+        f"Removed {name}. Their jobs run on; `refab jobs --user {name}` lists them.",
+    )
 
-    Client().remove_user(name)
-    if json:
-        print_json({"action": "remove", "user": name})
-    else:
-        say(f"Removed {name}. Their jobs run on; `refab jobs --user {name}` lists them.")
 
-
-def _report(client: "Client", user: "User", json: bool) -> None:
+def _report_user(client: "refab.Client", user: "User", json: bool) -> None:
     if json:
         print_json(user)
     else:
@@ -194,23 +188,12 @@ def _namespaces(user: "User") -> str:
     return "all" if user.role == "operator" else ", ".join(user.namespaces)
 
 
-@tokens.callback(invoke_without_command=True)
-def of_tokens(context: typer.Context, json: JsonFlag = False) -> None:
-    """List, create and revoke tokens."""
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: {"json": json}}
-    else:
-        list_tokens(None, json)
-
-
 @tokens.command("list")
 def list_tokens(
     user: Annotated[str | None, typer.Argument(metavar="[USER]", hidden=True)] = None, json: JsonFlag = False
 ) -> None:
     """List your tokens or, for an operator, everybody's."""
-    from refab import Client
-
-    found = Client().tokens(user)
+    found = refab.Client().tokens(user)
     if json:
         print_json(found)
     else:
@@ -218,19 +201,21 @@ def list_tokens(
         print_table(["ID", "USER", "CREATED", "EXPIRES", "NOTE"], rows, wrap=["USER", "NOTE"])
 
 
+list_by_default(tokens, list_tokens)
+
+
 @tokens.command()
 def create(
     user: Annotated[str | None, typer.Argument(metavar="[USER]", hidden=True)] = None,
     valid_for: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Such as 90d. Without it, until it is revoked.")
+        str | None, typer.Option(metavar="DURATION", help="Let it expire after this long, such as 90d.")
     ] = None,
-    note: Annotated[str, typer.Option(metavar="TEXT", help="What it is for.")] = "",
+    note: Annotated[str, typer.Option(metavar="TEXT", help="Record what the token is for.")] = "",
     json: JsonFlag = False,
 ) -> None:
     """Print a new token, for you or, as an operator, for a user. It is shown this once."""
-    from refab import Client
-
-    made = (client := Client()).create_token(user, valid_for=valid_for, note=note)
+    client = refab.Client()
+    made = client.create_token(user, valid_for=valid_for, note=note)
     if json:
         print_json(made)
         return
@@ -242,14 +227,9 @@ def create(
 @tokens.command()
 def revoke(id: Annotated[str, typer.Argument(metavar="ID", hidden=True)], json: JsonFlag = False) -> None:
     """Revoke a token, at once."""
-    from refab import Client
-
-    client = Client()
-    others = client.tokens()  # First, since this may be the token in use.
+    client = refab.Client()
+    others = client.tokens()  # This comes first, because the revoked token may be the one in use.
     token = client.revoke_token(id)
-    if heirs := [one.id for one in others if token.id in one.made_with]:
-        notice(f"Tokens that were made with it stay valid: {' '.join(heirs)}. If it has leaked, revoke them too.")
-    if json:
-        print_json(token)
-    else:
-        say(f"Revoked token {token.id} of {token.user}.")
+    if descendants := [one.id for one in others if token.id in one.made_with]:
+        notice(f"Tokens that were made with it stay valid: {' '.join(descendants)}. If it has leaked, revoke them too.")
+    print_result(json, token, f"Revoked token {token.id} of {token.user}.")

@@ -1,14 +1,27 @@
-"""Starting, stopping and checking a cluster."""
+"""The commands that start and stop a local cluster, and that show any cluster as a whole."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import refab
 from refab.home import refab_home, why_remote
 from refab_cli.commands.pools import print_pools
-from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_table, say
-from refab_common.errors import Unreachable
+from refab_cli.output import (
+    JsonFlag,
+    format_counts,
+    notice,
+    print_fields,
+    print_json,
+    print_result,
+    print_table,
+    say,
+    to_json,
+)
+from refab_common.errors import BadInput, Unreachable
+from refab_common.units import parse_duration
 
 if TYPE_CHECKING:
     from refab_ops.local_cluster.cluster import Process
@@ -19,7 +32,10 @@ app = typer.Typer()
 @app.command()
 def up(
     cluster: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Nodes and images. Without it, this machine is the one node.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Read nodes and images from this file. Without it, this machine is the only node."
+        ),
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the cluster is ready.")] = False,
     listen_all: Annotated[
@@ -33,10 +49,11 @@ def up(
     home = refab_home()
 
     def on_ready(url: str) -> None:
-        if json:
-            print_json({"url": url, "home": str(home)})
-        else:
-            say(f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}.")
+        print_result(
+            json,
+            {"url": url, "home": str(home)},
+            f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}.",
+        )
         if listen_all and not url.startswith("https:"):
             notice("warning: tokens cross the network unencrypted; set REFAB_TLS_CERT and REFAB_TLS_KEY for HTTPS")
         if cause := why_remote():
@@ -50,23 +67,24 @@ def down(json: JsonFlag = False) -> None:
     """Stop the local cluster, keeping its state."""
     from refab_ops.local_cluster import cluster as local
 
-    stopped = local.down(home := refab_home())
-    if json:
-        print_json({"stopped": stopped, "home": str(home)})
-    else:
-        say(f"Stopped. Its state is kept in {home}." if stopped else f"No cluster is running in {home}.")
+    home = refab_home()
+    stopped = local.down(home)
+    print_result(
+        json,
+        {"stopped": stopped, "home": str(home)},
+        f"Stopped. Its state is kept in {home}." if stopped else f"No cluster is running in {home}.",
+    )
 
 
 @app.command()
 def status(json: JsonFlag = False) -> None:
     """Show the cluster's processes, workers, jobs and pools."""
-    from refab import Client
     from refab_ops.local_cluster import cluster as local
 
     processes = [] if why_remote() else local.processes(refab_home())
     url, answer, failure = None, None, None
     try:
-        client = Client()
+        client = refab.Client()
         url = client.url
         answer = client.status()
     except Unreachable as error:
@@ -95,3 +113,65 @@ def _print_processes(processes: "list[Process]") -> None:
         if process.last_error and process.state != "running":
             say(f"\n{process.name} {process.last_error}\nIts log is {process.log}")
     say(f"\nLogs are in {processes[0].log.parent}")
+
+
+@app.command()
+def top(
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="Wait this long between updates.")] = "1s",
+    once: Annotated[bool, typer.Option("--once", help="Print the screen once, and exit.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Watch workers, jobs and the queue; q quits."""
+    from refab_cli import top as screen
+
+    if not 0.1 <= (seconds := parse_duration(interval)) <= 86400:
+        raise BadInput("the interval must be between 100ms and a day")
+    client = refab.Client()
+    if json:
+        print_json(client.overview())
+    elif once or not (os.isatty(0) and os.isatty(1)):
+        screen.print_once(client)
+    else:
+        screen.keep_showing(client, seconds)
+
+
+@app.command()
+def dashboard(json: JsonFlag = False) -> None:
+    """Print the dashboard's address, and the token to sign in with."""
+    client = refab.Client()
+    client.status()  # This fails if the cluster does not answer.
+    if json:
+        print_json({"url": client.url, "token": client.token})
+    else:
+        print_fields({"Open": client.url, "Token": client.token})
+
+
+@app.command()
+def demo(json: JsonFlag = False) -> None:
+    """Run an example workload on a throwaway cluster."""
+    from refab_cli.demo.tour import run_demo
+
+    run_demo(json)
+
+
+@app.command()
+def policy(json: JsonFlag = False) -> None:
+    """Show the scheduler's plugins, in the order that it asks them."""
+    view = refab.Client().policy()
+    if json:
+        print_json(view)
+        return
+
+    def named(point: str, plugin: str) -> str:
+        return f"{plugin} (weight {view.weights[plugin]:g})" if point == "score" and plugin in view.weights else plugin
+
+    rows = [(point, ", ".join(named(point, name) for name in names) or None) for point, names in view.points.items()]
+    print_table(["POINT", "PLUGINS"], rows, wrap=["PLUGINS"])
+    options = [
+        (plugin, ", ".join(f"{name}={to_json(value)}" for name, value in values.items()))
+        for plugin, values in view.options.items()
+        if values
+    ]
+    if options:
+        say()
+        print_table(["PLUGIN", "OPTIONS"], options, wrap=["OPTIONS"])

@@ -1,4 +1,4 @@
-"""Deploying under Docker Compose, and checking any deployment."""
+"""The commands that deploy Refab under Docker Compose, and that check any deployment."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,28 +7,35 @@ import typer
 
 from refab_cli.output import JsonFlag, notice, print_json, say
 from refab_common.errors import RefabError
+from refab_common.units import plural
 
 app = typer.Typer()
 
 
 @app.command()
 def deploy(
-    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="The one with docker-compose.yml.")] = Path(),
+    folder: Annotated[
+        Path, typer.Argument(metavar="[FOLDER]", help="Use the docker-compose.yml in this folder.")
+    ] = Path(),
     standby: Annotated[
-        bool | None, typer.Option("--standby/--no-standby", help="Three NATS nodes, and a standby for each service.")
+        bool | None,
+        typer.Option("--standby/--no-standby", help="Run three NATS nodes, and a standby for each service."),
     ] = None,
     monitoring: Annotated[
-        bool | None, typer.Option("--monitoring/--no-monitoring", help="Prometheus and Grafana.")
+        bool | None, typer.Option("--monitoring/--no-monitoring", help="Run Prometheus and Grafana too.")
     ] = None,
     tls: Annotated[
-        bool | None, typer.Option("--tls/--no-tls", help="TLS on every link. --listen beyond loopback turns it on.")
+        bool | None,
+        typer.Option("--tls/--no-tls", help="Use TLS on every link. A --listen beyond loopback turns it on."),
     ] = None,
     listen: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Where the gateway and the bus are published. [default: 127.0.0.1]"),
+        typer.Option(metavar="ADDRESS", help="Publish the gateway and the bus on this address. [default: 127.0.0.1]"),
     ] = None,
-    host: Annotated[str | None, typer.Option(metavar="NAME", help="What other machines call this one.")] = None,
-    start: Annotated[bool, typer.Option("--start/--no-start", help="--no-start only writes the files.")] = True,
+    host: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Other machines reach this one by this name.")
+    ] = None,
+    start: Annotated[bool, typer.Option("--start/--no-start", help="With --no-start, only write the files.")] = True,
     json: JsonFlag = False,
 ) -> None:
     """Write a Compose deployment's secrets, and start it.
@@ -79,5 +86,5 @@ def doctor(
     else:
         for one in findings:
             say(f"{one.level:8} {one.check:13} {one.message}" + (f"\n{'':22} -> {one.advice}" if one.advice else ""))
-        say(f"\n{broken} broken, {warnings} warning{'s' * (warnings != 1)}.")
+        say(f"\n{broken} broken, {plural(warnings, 'warning')}.")
     raise typer.Exit(1 if broken else 0)

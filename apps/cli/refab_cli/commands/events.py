@@ -1,34 +1,30 @@
-"""The event stream, and the events that services could not apply."""
+"""The `refab events` commands, which read the event stream and deal with events that services could not apply."""
 
 import re
 import sys
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import refab
 from refab_cli.commands import replay
-from refab_cli.output import JsonFlag, format_time, notice, print_json, print_table, say, to_json
+from refab_cli.output import JsonFlag, format_time, notice, print_json, print_result, print_table, say, to_json
 from refab_common.errors import BadInput, Unreachable
 
-if TYPE_CHECKING:
-    from refab import Client
+Job = Annotated[str | None, typer.Option(metavar="ID", help="Print only the events of this job or array.")]
+Node = Annotated[str | None, typer.Option(metavar="NAME", help="Print only the events of this node.")]
+Device = Annotated[str | None, typer.Option(metavar="NODE/DEVICE", help="Print only the events of this device.")]
+Types = Annotated[
+    list[str] | None, typer.Option("--type", metavar="TYPE", help="Print only events of this type. Repeatable.")
+]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help="Start at this time, or this long ago, such as 10m.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop at this time, or this long ago.")]
 
-Job = Annotated[str | None, typer.Option(metavar="ID", help="Only the events that concern this job or array.")]
-Node = Annotated[str | None, typer.Option(metavar="NAME", help="Only those that concern this node.")]
-Device = Annotated[str | None, typer.Option(metavar="NODE/DEVICE", help="Only those that concern this device.")]
-Types = Annotated[list[str] | None, typer.Option("--type", metavar="TYPE", help="Only this type. Repeatable.")]
-Since = Annotated[str | None, typer.Option(metavar="TIME", help="Start at a time, or a duration ago such as 10m.")]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop at a time, or a duration ago.")]
 
-IN_FLIGHT_SECONDS = 60
-"""The steps after a snapshot take events from before it."""
+_TYPES_WITH_USER_NAMES = ("job-submitted", "image-added", "image-build-requested", "step-recorded", "state-recorded")
 
-RECENT_SECONDS = 6 * 3600
-
-_NAMING_USERS = ("job-submitted", "image-added", "image-build-requested", "step-recorded", "state-recorded")
-
-app = typer.Typer()
+app = typer.Typer(name="events", help="Follow, export and replay events.", no_args_is_help=True)
 app.add_typer(replay.app)
 
 
@@ -40,17 +36,15 @@ def tail(
     types: Types = None,
     since: Since = None,
     until: Until = None,
-    json: Annotated[bool, typer.Option("--json", help="Changes nothing: each line is JSON.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="This changes nothing, because each line is JSON.")] = False,
 ) -> None:
     """Print events as they happen, one CloudEvent a line.
 
     It begins with the last 10 seconds, or with all of a job's story so far.
     """
-    from refab import Client
-
     since = since or (None if job else "10s")
     where: dict[str, Any] = {"job": job, "node": node, "device": _checked(device), "types": types or ()}
-    for event in Client().events(**where, since=since, until=until, follow=True, on_skip=_warn):
+    for event in refab.Client().events(**where, since=since, until=until, follow=True, on_skip=_warn):
         print_json(event)
 
 
@@ -63,30 +57,33 @@ def export(
     since: Since = None,
     until: Until = None,
     replayable: Annotated[
-        bool, typer.Option("--replayable", help="With --since: go back to the snapshots before that time.")
+        bool, typer.Option("--replayable", help="With --since, begin at the snapshots that a replay needs.")
     ] = False,
     redact: Annotated[bool, typer.Option("--redact", help="Remove commands, environments and user names.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON list, not JSON Lines.")] = False,
 ) -> None:
     """Print the stored events in order, one CloudEvent a line."""
-    from refab import Client
     from refab_replay import files
+    from refab_replay.export_start import replayable_start
 
     where: dict[str, Any] = {"job": job, "node": node, "device": _checked(device), "types": types or ()}
     is_whole = not any(where.values())
     if replayable and (json or not is_whole):
         raise BadInput("a replay needs all events, one a line; leave out --job, --node, --device, --type and --json")
-    client, count = Client(), 0
-    start = _snapshots_before(client, since) if replayable and since else since
+    client = refab.Client()
+    start = replayable_start(client.events(types="core-restored", until=since)) if replayable and since else since
     events = client.events(**where, since=start, until=until, on_skip=_warn)
     if redact:
         from refab_replay import redaction
 
-        # A sentence can name a user whom only the events that are filtered out show to be one.
-        events = redaction.redact(list(events), [] if is_whole and not since else client.events(types=_NAMING_USERS))
+        # A message may mention a user, and only events outside the filter may show that the word is a user's name.
+        events = redaction.redact(
+            list(events), [] if is_whole and not since else client.events(types=_TYPES_WITH_USER_NAMES)
+        )
     if json:
         print_json(list(events))
         return
+    count = 0
     try:
         for line in files.sealed(events) if is_whole else (f"{to_json(event)}\n".encode() for event in events):
             sys.stdout.buffer.write(line)
@@ -101,32 +98,21 @@ def _checked(device: str | None) -> str | None:
     return device
 
 
-def _snapshots_before(client: "Client", time: str) -> float | None:
-    """Far enough back for the last of each service. A worker that has long been gone does not count."""
-    latest: dict[str, float] = {}
-    for event in client.events(types="core-restored", until=time):
-        if event["data"]["parts"]:
-            latest[event["source"].partition("/")[0]] = datetime.fromisoformat(event["time"]).timestamp()
-    if not (services := [at for name, at in latest.items() if not name.startswith("worker:")]):
-        return None
-    return min(at for at in latest.values() if at >= min(services) - RECENT_SECONDS) - IN_FLIGHT_SECONDS
-
-
 @app.command()
 def story(
-    id: Annotated[str, typer.Argument(metavar="ID", help="42, or 42.7 for a job of an array.")], json: JsonFlag = False
+    id: Annotated[str, typer.Argument(metavar="ID", help="Name a job, such as 42, or 42.7 in an array.")],
+    json: JsonFlag = False,
 ) -> None:
     """Tell one job's life across all services, with each event's cause."""
-    from refab import Client
-
-    events = list(Client().story(id))
+    events = list(refab.Client().story(id))
     if json:
         print_json(events)
         return
     if not events:
         notice(f"The bus no longer has the events of job {id}.")
         return
-    numbers, began = {event["id"]: at for at, event in enumerate(events, 1)}, datetime.fromisoformat(events[0]["time"])
+    numbers = {event["id"]: number for number, event in enumerate(events, 1)}
+    began = datetime.fromisoformat(events[0]["time"])
     rows = [
         (
             numbers[event["id"]],
@@ -144,7 +130,7 @@ def story(
 
 @app.command("asyncapi")
 def print_asyncapi(
-    json: Annotated[bool, typer.Option("--json", help="Changes nothing: the document is JSON.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="This changes nothing, because the document is JSON.")] = False,
 ) -> None:
     """Print the AsyncAPI document of all events. It needs no cluster."""
     from refab_common.contracts.catalogue import asyncapi
@@ -155,25 +141,25 @@ def print_asyncapi(
 @app.command("set-aside")
 def set_aside(
     service: Annotated[
-        str | None, typer.Argument(metavar="SERVICE", help="Such as scheduler or worker:NODE. By default, all.")
+        str | None,
+        typer.Argument(metavar="SERVICE", help="Name a service, such as scheduler or worker:NODE. The default is all."),
     ] = None,
     retry: Annotated[str | None, typer.Option(metavar="EVENT", help="Have the service apply this event again.")] = None,
     discard: Annotated[str | None, typer.Option(metavar="EVENT", help="Have the service drop this event.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """List, retry or discard events that a service could not apply."""
-    from refab import Client
-
     if event := retry or discard:
         if not service or (retry and discard):
             raise BadInput("give the SERVICE that set the event aside, and either --retry or --discard")
-        Client().resolve_set_aside(service, event, "retry" if retry else "discard")
-        if json:
-            print_json({"service": service, "id": event, "action": "retry" if retry else "discard"})
-        else:
-            say(f"{'Applied' if retry else 'Discarded'} {event}")
+        refab.Client().resolve_set_aside(service, event, "retry" if retry else "discard")
+        print_result(
+            json,
+            {"service": service, "id": event, "action": "retry" if retry else "discard"},
+            f"{'Applied' if retry else 'Discarded'} {event}",
+        )
         return
-    found = Client().set_aside(service)
+    found = refab.Client().set_aside(service)
     listed = [(name, bad) for name, events in found.events.items() for bad in events]
     if json:
         print_json([{"service": name} | bad.model_dump(mode="json") for name, bad in listed])

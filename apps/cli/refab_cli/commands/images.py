@@ -1,4 +1,4 @@
-"""The image catalogue."""
+"""The `refab images` commands, which manage the catalogue of FPGA images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from refab_cli.output import JsonFlag, escaped, format_functions, notice, print_fields, print_json, print_table, say
+import refab
+from refab_cli.output import (
+    JsonFlag,
+    escaped,
+    format_functions,
+    notice,
+    print_fields,
+    print_json,
+    print_result,
+    print_table,
+    say,
+)
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_size
 
@@ -14,18 +25,21 @@ if TYPE_CHECKING:
     from refab.replies import ListedImage
 
 File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="In the catalogue, or else among your own images.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Name an image of the catalogue, or else one of your own.")]
 
-app = typer.Typer()
+app = typer.Typer(name="images", help="Add, build, list, inspect and remove FPGA images.", no_args_is_help=True)
 
 
 @app.command()
 def add(
     file: File,
-    name: Annotated[str | None, typer.Option(metavar="TEXT", help="By default, the file's name.")] = None,
-    type: Annotated[str | None, typer.Option(metavar="TEXT", help="The type of device that it fits.")] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Give the image this name in place of the file's.")
+    ] = None,
+    type: Annotated[str | None, typer.Option(metavar="TEXT", help="Say which type of device the image fits.")] = None,
     function: Annotated[
-        list[str] | None, typer.Option(metavar="NAME[:COUNT]", help="What it offers. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME[:COUNT]", help="Name a function that the image offers. Repeatable."),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -34,7 +48,7 @@ def add(
     The sources of an image with a `build` are stored as they are now, and built when a job needs the image.
     Options override what the file and its manifest, FILE.yaml, say. An image of the same name is replaced.
     """
-    from refab import Client, ImageConfig
+    from refab import ImageConfig
     from refab_common.validation import checked, parse_functions
     from refab_devices.images import default_name, describe_image
     from refab_jobfiles.cluster import read_cluster
@@ -52,8 +66,8 @@ def add(
     else:
         described = [{"name": default_name(file), "file": file}]
     configs = [checked(ImageConfig, **fields | overrides) for fields in described]
-    describe_image(configs[0])  # A bad file is bad input, whether or not a cluster is running.
-    client = Client()
+    describe_image(configs[0])  # This reports a broken file even if no cluster is running.
+    client = refab.Client()
     added = [client.add_image(config) for config in configs]
     if json:
         print_json(added if is_cluster_file else added[0])
@@ -71,9 +85,7 @@ def add(
 @app.command("list")
 def list_images(json: JsonFlag = False) -> None:
     """List the catalogue, and your own images."""
-    from refab import Client
-
-    found = Client().images()
+    found = refab.Client().images()
     if json:
         print_json(found)
     elif found:
@@ -89,7 +101,7 @@ def list_images(json: JsonFlag = False) -> None:
 
 @app.command()
 def build(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="An image of the catalogue that has a `build`.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Name an image of the catalogue that has a `build`.")],
     wait: Annotated[bool, typer.Option("--wait", help="Return when the build has ended; fail if it failed.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -97,9 +109,7 @@ def build(
 
     A build that failed is tried again. An image that is already built is left as it is.
     """
-    from refab import Client
-
-    client = Client()
+    client = refab.Client()
     status = client.build_image(name)
     if status.state == "building" and not status.job:  # The scheduler accepts the job a moment later.
         status = client.wait_for_image_build(name, timeout=0.25)
@@ -130,7 +140,7 @@ def resume(name: Name, json: JsonFlag = False) -> None:
 
 @app.command()
 def inspect(file: File, json: JsonFlag = False) -> None:
-    """Show what an image file and its manifest say. Needs no cluster."""
+    """Show what an image file and its manifest say. It needs no cluster."""
     from refab_devices.images import inspect_image
 
     info = inspect_image(file)
@@ -157,13 +167,8 @@ def inspect(file: File, json: JsonFlag = False) -> None:
 
 
 def _change(name: str, action: Literal["remove", "resume"], done: str, json: bool) -> None:
-    from refab import Client
-
-    Client().change_image(name, action)
-    if json:
-        print_json({"action": action, "image": name})
-    else:
-        say(f"{done} {name}")
+    refab.Client().change_image(name, action)
+    print_result(json, {"action": action, "image": name}, f"{done} {name}")
 
 
 def _format_of(image: "ListedImage") -> str:

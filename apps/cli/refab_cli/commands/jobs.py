@@ -1,14 +1,16 @@
-"""Looking at jobs and changing them."""
+"""The commands that list and explain jobs, wait for them, fetch their results, and change them."""
 
 import shlex
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.commands.usage import describe_peak, format_peak
+import refab
+from refab_cli.commands.usage import describe_peak
 from refab_cli.commands.workflows import show_workflow
 from refab_cli.output import (
     JsonFlag,
@@ -16,22 +18,27 @@ from refab_cli.output import (
     format_counts,
     format_fpga,
     format_functions,
+    format_optional_size,
+    format_peak,
     format_time,
     notice,
     print_fields,
     print_json,
+    print_result,
     print_table,
     say,
 )
 from refab_common.errors import RefabError, Refused
-from refab_common.units import format_duration, format_size, plural
+from refab_common.units import format_duration, format_size, parse_duration, plural
 
 if TYPE_CHECKING:
     from refab.replies import WaitPart
     from refab_common.contracts.jobs import Attempt, Job
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="42, or 42.7 for a job of an array.")]
-Ids = Annotated[list[str], typer.Argument(metavar="ID", help="An array's or workflow's id stands for all its jobs.")]
+Id = Annotated[str, typer.Argument(metavar="ID", help="Name a job, such as 42, or 42.7 in an array.")]
+Ids = Annotated[
+    list[str], typer.Argument(metavar="ID", help="The id of an array or a workflow stands for all its jobs.")
+]
 
 app = typer.Typer()
 
@@ -46,12 +53,11 @@ def wait(
 
     The exit status is 0 only if all succeeded.
     """
-    from refab import Client
     from refab_cli.following import check_succeeded, wait_with_bar
-    from refab_common.units import parse_duration
 
     seconds = None if timeout is None else parse_duration(timeout)
-    progress = wait_with_bar(client := Client(), ids, seconds)
+    client = refab.Client()
+    progress = wait_with_bar(client, ids, seconds)
     if json:
         print_json(progress)
     check_succeeded(client, ids, progress)
@@ -61,23 +67,24 @@ def wait(
 
 @app.command()
 def jobs(
-    id: Annotated[str | None, typer.Argument(metavar="ID", help="Only this job, or this array's jobs.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="List only this job, or this array's jobs.")] = None,
     state: Annotated[
         str | None,
-        typer.Option("--state", metavar="STATE", help="pending, running, held, succeeded, failed or cancelled."),
+        typer.Option(
+            "--state", metavar="STATE", help="List only pending, running, held, succeeded, failed or cancelled jobs."
+        ),
     ] = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this owner's.")] = None,
-    namespace: Annotated[str | None, typer.Option(metavar="NAME", help="Only this namespace's.")] = None,
-    name: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those of this name.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="List only this user's jobs.")] = None,
+    namespace: Annotated[str | None, typer.Option(metavar="NAME", help="List only the jobs of this namespace.")] = None,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="List only jobs of this name.")] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Submitted since a time, or within a duration such as 2h.")
+        str | None,
+        typer.Option(metavar="TIME", help="List only jobs submitted since this time, or this long ago, such as 2h."),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
     """List jobs, finished ones too."""
-    from refab import Client
-
-    found = Client().jobs(
+    found = refab.Client().jobs(
         id, state=state, user=user, namespace=namespace, name=name, since=since, fold=not (json or id)
     )
     if json:
@@ -91,9 +98,8 @@ def jobs(
 @app.command()
 def show(id: Id, json: JsonFlag = False) -> None:
     """Show one job and its attempts, or a workflow and its nodes."""
-    from refab import Client
-
-    job = (client := Client()).job(id)
+    client = refab.Client()
+    job = client.job(id)
     if job.workflow == job.id:
         show_workflow(client, job, json)
         return
@@ -103,6 +109,7 @@ def show(id: Id, json: JsonFlag = False) -> None:
     spec = job.spec
     gpus = plural(spec.gpus, "GPU") + (f" ({spec.gpu_model})" if spec.gpu_model else "") if spec.gpus else ""
     fpga = format_fpga(spec, spec.image.name if spec.image else spec.image_path)
+    members = f"{spec.array or spec.indexes}: {format_counts(job.counts)}" if job.counts and spec.indexes else None
     print_fields(
         {
             "Job": job.id,
@@ -112,9 +119,7 @@ def show(id: Id, json: JsonFlag = False) -> None:
             "Namespace": job.namespace,
             "State": job.state,
             "Reason": job.reason and job.reason.message,
-            "Gang" if spec.gang else "Array": job.counts
-            and spec.indexes
-            and f"{spec.array or spec.indexes}: {format_counts(job.counts)}",
+            "Gang" if spec.gang else "Array": members,
             "After": " ".join(spec.after),
             "Exit code": job.exit_code,
             "Peak memory": describe_peak(job.attempts[-1]) if job.peak_memory_bytes else None,
@@ -122,7 +127,7 @@ def show(id: Id, json: JsonFlag = False) -> None:
             "Submitted": format_time(job.submitted_at),
             "Command": shlex.join(spec.command),
             "Folder": spec.folder,
-            "Sandbox": (_size(spec.disk_bytes) or "yes") if spec.has_sandbox else None,
+            "Sandbox": (format_optional_size(spec.disk_bytes) or "yes") if spec.has_sandbox else None,
             "Inputs": shlex.join(map(str, spec.inputs)),
             "Outputs": shlex.join(map(str, spec.outputs)),
             "Checkpoint": shlex.join(spec.checkpoint_files),
@@ -158,9 +163,8 @@ def show(id: Id, json: JsonFlag = False) -> None:
 @app.command()
 def why(id: Id, json: JsonFlag = False) -> None:
     """Say why a job waits, is held or failed, and what it has waited for."""
-    from refab import Client
-
-    explanation = (client := Client()).why(id)
+    client = refab.Client()
+    explanation = client.why(id)
     waited = None
     try:
         with suppress(Refused):  # It has not started, is an array, or its events are gone.
@@ -195,17 +199,22 @@ def _wait_part(part: "WaitPart") -> str:
 def logs(
     id: Id,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
-    stderr: Annotated[bool, typer.Option("--stderr", help="Its standard error, not its standard output.")] = False,
-    tail: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only the last N lines of each job.")] = None,
-    attempt: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this attempt, from 1.")] = None,
+    stderr: Annotated[bool, typer.Option("--stderr", help="Print standard error in place of standard output.")] = False,
+    tail: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Print only the last N lines of each job.")
+    ] = None,
+    attempt: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Print only this attempt. The first is 1.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Print a job's output, byte for byte."""
-    from refab import Client, OutputLost
+    from refab import OutputLost
 
-    chunks = Client().stream_logs(id, stderr, follow, tail=tail, attempt=attempt)
+    chunks = refab.Client().stream_logs(id, stderr, follow, tail=tail, attempt=attempt)
     if json:
-        kept, loss = bytearray(), None
+        kept = bytearray()
+        loss = None
         try:
             for chunk in chunks:
                 kept += chunk
@@ -219,6 +228,28 @@ def logs(
     for chunk in chunks:
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
+
+
+@app.command()
+def rescue(
+    id: Annotated[str, typer.Argument(metavar="ID", help="Name a workflow, an array or a job.")],
+    wait: Annotated[bool, typer.Option("--wait", help="Then wait, as `refab wait` does.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Run again what failed or never ran.
+
+    The id stays the same. A workflow's files are read again, so corrections count. A job or an array runs
+    as it was submitted.
+    """
+    from refab_cli.following import check_succeeded, wait_with_bar
+
+    client = refab.Client()
+    rescued = client.rescue(id)
+    for warning in rescued.warnings:
+        notice(f"warning: {warning}")
+    print_result(json, rescued, f"Rescued {rescued.id} ({plural(rescued.jobs, 'job')} to run)")
+    if wait:
+        check_succeeded(client, [rescued.id], wait_with_bar(client, [rescued.id]))
 
 
 @app.command()
@@ -240,19 +271,20 @@ def release(ids: Ids, json: JsonFlag = False) -> None:
 
 
 def _change(action: str, done: str, ids: list[str], json: bool) -> None:
-    """One refusal does not keep the other ids from being changed."""
-    from refab import Client
+    """Applies the action to each id. If the cluster refuses one, the others are still changed."""
     from refab_common.contracts.jobs import parse_job_id
 
     for id in ids:
         parse_job_id(id)
-    client, changes = Client(), []
+    client = refab.Client()
+    changes = []
     for id in ids:
         try:
-            changes.append(changed := getattr(client, action)(id))
+            changed = getattr(client, action)(id)
         except Refused as refusal:
             notice(f"error: {refusal}")
             continue
+        changes.append(changed)
         if not json:
             say(f"{done} {changed.id}" + (f" ({changed.jobs} jobs)" if changed.jobs > 1 else ""))
     if json and changes:
@@ -288,5 +320,15 @@ def _expected(start: float | None) -> str | None:
     return f"{format_time(start)}, " + (f"in {format_duration(left)}" if left >= 1 else "any moment now")
 
 
-def _size(size: int | None) -> str | None:
-    return None if size is None else format_size(size)
+@app.command()
+def fetch(
+    id: Id,
+    to: Annotated[Path, typer.Option(metavar="FOLDER", help="Write them in this folder, which must exist.")] = Path(),
+    checkpoint: Annotated[
+        bool, typer.Option("--checkpoint", help="Copy its last checkpoint in place of its outputs.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Copy a job's stored outputs to this machine."""
+    paths = refab.Client().fetch(id, to, checkpoint)
+    print_result(json, paths, "\n".join(escaped(str(to / path)) for path in paths))

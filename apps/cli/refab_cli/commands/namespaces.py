@@ -1,11 +1,13 @@
-"""Namespaces, with their quotas and policies."""
+"""The `refab namespaces` commands, which list namespaces and set their quotas and policies."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from refab_cli.output import JsonFlag, print_json, print_table, say
+import refab
+from refab_cli.groups import list_by_default
+from refab_cli.output import JsonFlag, print_json, print_result, print_table
 from refab_common.errors import BadInput
 from refab_common.units import format_size
 
@@ -16,47 +18,46 @@ LIMITS = ("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "req
 
 Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
 
-app = typer.Typer()
-
-
-@app.callback(invoke_without_command=True)
-def namespaces(context: typer.Context, json: JsonFlag = False) -> None:
-    """List namespaces, or set their quotas and policies."""
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: {"json": json}}
-    else:
-        list_namespaces(json)
+app = typer.Typer(name="namespaces", help="List namespaces, or set their quotas and policies.")
 
 
 @app.command("list")
 def list_namespaces(json: JsonFlag = False) -> None:
     """List namespaces, with what is used of each quota."""
-    from refab import Client
-
-    found = Client().namespaces()
+    found = refab.Client().namespaces()
     if json:
         print_json(found)
     else:
         _print_namespaces(found)
 
 
+list_by_default(app, list_namespaces)
+
+
 @app.command("set")
 def set_namespace(
     context: typer.Context,
     name: Name,
-    max_cpus: Annotated[str | None, typer.Option(metavar="N", help="CPUs allocated at one time.")] = None,
-    max_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Memory allocated at one time.")] = None,
-    max_gpus: Annotated[str | None, typer.Option(metavar="N", help="GPUs allocated at one time.")] = None,
-    max_jobs: Annotated[int | None, typer.Option(metavar="N", help="Jobs that run at one time.")] = None,
-    max_priority: Annotated[int | None, typer.Option(metavar="N", help="A higher one is refused.")] = None,
+    max_cpus: Annotated[
+        str | None, typer.Option(metavar="N", help="Limit the CPUs that are allocated at one time.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Limit the memory that is allocated at one time.")
+    ] = None,
+    max_gpus: Annotated[
+        str | None, typer.Option(metavar="N", help="Limit the GPUs that are allocated at one time.")
+    ] = None,
+    max_jobs: Annotated[int | None, typer.Option(metavar="N", help="Limit the jobs that run at one time.")] = None,
+    max_priority: Annotated[int | None, typer.Option(metavar="N", help="Refuse jobs with a higher priority.")] = None,
     require: Annotated[
-        list[str] | None, typer.Option(metavar="SELECTOR", help="All its jobs need this, such as zone!=a. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="SELECTOR", help="Add this selector to all its jobs, such as zone!=a. Repeatable."),
     ] = None,
     tolerations: Annotated[
-        str | None, typer.Option(metavar="KEY,...|none", help="The only taints that its jobs may tolerate.")
+        str | None, typer.Option(metavar="KEY,...|none", help="Let its jobs tolerate only these taints.")
     ] = None,
     lift: Annotated[
-        list[str] | None, typer.Option(metavar="LIMIT", help="Remove one of the above, such as max-cpus. Repeatable.")
+        list[str] | None, typer.Option(metavar="LIMIT", help="Remove a limit, such as max-cpus. Repeatable.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -64,7 +65,6 @@ def set_namespace(
 
     Running jobs are left alone.
     """
-    from refab import Client
     from refab.namespaces import namespace_changes
 
     options = {limit: context.params[limit.replace("-", "_")] for limit in LIMITS}
@@ -77,8 +77,9 @@ def set_namespace(
         if given.setdefault(limit, None) is not None:
             raise BadInput(f"--{limit} is both set and lifted; leave one out")
     limits = {limit.replace("-", "_"): value for limit, value in given.items()}
-    namespace_changes(name, limits)  # A slip is bad input, whether or not a cluster is running.
-    namespace = (client := Client()).set_namespace(name, **limits)
+    namespace_changes(name, limits)  # This reports a bad limit even if no cluster is running.
+    client = refab.Client()
+    namespace = client.set_namespace(name, **limits)
     if json:
         print_json(namespace)
     else:
@@ -88,13 +89,12 @@ def set_namespace(
 @app.command()
 def remove(name: Name, json: JsonFlag = False) -> None:
     """Remove a namespace that has no unfinished jobs."""
-    from refab import Client
-
-    Client().remove_namespace(name)
-    if json:
-        print_json({"action": "remove", "namespace": name})
-    else:
-        say("Lifted the limits of default, which always exists" if name == "default" else f"Removed {name}")
+    refab.Client().remove_namespace(name)
+    print_result(
+        json,
+        {"action": "remove", "namespace": name},
+        "Lifted the limits of default, which always exists" if name == "default" else f"Removed {name}",
+    )
 
 
 def _print_namespaces(views: "list[NamespaceView]") -> None:

@@ -1,4 +1,4 @@
-"""Listing nodes, and what operators do to them."""
+"""The `refab nodes` commands, which list nodes, enrol them, and take them out of service."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -6,31 +6,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, notice, print_json, print_table, say
+import refab
+from refab_cli.groups import list_by_default
+from refab_cli.output import JsonFlag, notice, print_json, print_result, print_table, say
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_duration, format_size, parse_duration
 
 if TYPE_CHECKING:
-    from refab import Client
     from refab_common.contracts.matching import Taint
     from refab_common.contracts.requests.inventory import NodeView
 
 Node = Annotated[str, typer.Argument(metavar="NODE", hidden=True)]
 Nodes = Annotated[list[str], typer.Argument(metavar="NODE", hidden=True)]
-After = Annotated[str, typer.Option(metavar="DURATION", help="How long running jobs may stay.")]
+After = Annotated[str, typer.Option(metavar="DURATION", help="Let running jobs stay for this long.")]
 
-app = typer.Typer()
+app = typer.Typer(name="nodes", help="List nodes, or enrol, cordon, drain, taint, label and remove them.")
 
 
-@app.callback(invoke_without_command=True)
-def nodes(context: typer.Context, json: JsonFlag = False) -> None:
-    """List nodes, or enrol, cordon, drain, taint, label and remove them."""
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: {"json": json}}
-        return
-    from refab import Client
-
-    found = Client().nodes()
+def list_nodes(json: bool) -> None:
+    found = refab.Client().nodes()
     if json:
         print_json(found)
         return
@@ -42,17 +36,22 @@ def nodes(context: typer.Context, json: JsonFlag = False) -> None:
         say(f"\nDevice isolation is not enforced on {', '.join(exposed)}: a job can open devices it was not granted.")
 
 
+list_by_default(app, list_nodes)
+
+
 @app.command()
 def join_token(
-    valid_for: Annotated[str, typer.Option(metavar="DURATION", help="At most 7d.")] = "15m",
-    hosts: Annotated[int, typer.Option(metavar="N", help="How many hosts it enrols.")] = 1,
-    submit_side: Annotated[bool, typer.Option("--submit-side", help="They serve users' files to the rest.")] = False,
+    valid_for: Annotated[
+        str, typer.Option(metavar="DURATION", help="Let it expire after this long, at most 7d.")
+    ] = "15m",
+    hosts: Annotated[int, typer.Option(metavar="N", help="Let it enrol this many hosts.")] = 1,
+    submit_side: Annotated[
+        bool, typer.Option("--submit-side", help="Let them serve users' files to other nodes.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Print the command that enrols a host. After it, `refab worker` starts there without a token."""
-    from refab import Client
-
-    client = Client()
+    client = refab.Client()
     made = client.join_token(valid_for, hosts, submit_side)
     if json:
         print_json(made.model_dump(mode="json") | {"url": client.url})
@@ -68,29 +67,20 @@ def remove(name: Node, json: JsonFlag = False) -> None:
 
     Jobs that run there are lost, and run again elsewhere. To let them finish, cordon the node and wait first.
     """
-    from refab import Client
-
-    Client().remove_node(name)
-    if json:
-        print_json({"name": name})
-    else:
-        say(f"Node {name} is removed, and its credential is revoked.")
+    refab.Client().remove_node(name)
+    print_result(json, {"name": name}, f"Node {name} is removed, and its credential is revoked.")
 
 
 @app.command()
 def cordon(names: Nodes, json: JsonFlag = False) -> None:
     """Start no more jobs on nodes. Running jobs go on."""
-    from refab import Client
-
-    _report(names, _change_each(Client(), names, Client.cordon), json)
+    _report(names, _change_each(names, refab.Client().cordon), json)
 
 
 @app.command()
 def uncordon(names: Nodes, json: JsonFlag = False) -> None:
     """Put cordoned or drained nodes back in service."""
-    from refab import Client
-
-    _report(names, _change_each(Client(), names, Client.uncordon), json)
+    _report(names, _change_each(names, refab.Client().uncordon), json)
 
 
 @app.command()
@@ -105,12 +95,12 @@ def drain(
 
     Evicted jobs run again elsewhere, at no cost in retries. Those with --no-rerun are held.
     """
-    from refab import Client
-
-    stay, patience = parse_duration(after), None if timeout is None else parse_duration(timeout)
-    changed = _change_each(client := Client(), names, lambda client, name: client.drain(name, stay))
+    after_seconds = parse_duration(after)
+    timeout_seconds = None if timeout is None else parse_duration(timeout)
+    client = refab.Client()
+    changed = _change_each(names, lambda name: client.drain(name, after_seconds))
     if wait or timeout:
-        changed = client.wait_until_idle(*(node.name for node in changed), timeout=patience)
+        changed = client.wait_until_idle(*(node.name for node in changed), timeout=timeout_seconds)
     _report(names, changed, json)
     if timeout and (busy := [node.name for node in changed if node.cpus.used]):
         raise Refused(f"timed out with jobs still on {', '.join(busy)}; the drain carries on")
@@ -127,11 +117,10 @@ def taint(
 
     EFFECT is no-schedule (the default), prefer-no-schedule, or no-execute, which evicts running jobs too.
     """
-    from refab import Client
     from refab.hardware import make_taints
 
     made = make_taints(taints, after)
-    _report([name], [Client().change_node(name, taint=made)], json)
+    _report([name], [refab.Client().change_node(name, taint=made)], json)
 
 
 @app.command()
@@ -139,31 +128,28 @@ def untaint(
     name: Node, keys: Annotated[list[str], typer.Argument(metavar="KEY", hidden=True)], json: JsonFlag = False
 ) -> None:
     """Remove a node's taints."""
-    from refab import Client
     from refab.hardware import make_taints
 
     bare = [taint.key for taint in make_taints(keys)]
-    _report([name], [Client().change_node(name, untaint=bare)], json)
+    _report([name], [refab.Client().change_node(name, untaint=bare)], json)
 
 
 @app.command()
 def label(
     name: Node,
     labels: Annotated[list[str] | None, typer.Argument(metavar="KEY[=VALUE]", hidden=True)] = None,
-    remove: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove this one. Repeatable.")] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove this label. Repeatable.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Set a node's labels. One with no value is a trait."""
-    from refab import Client
-
     changes = dict.fromkeys(_label(word)[0] for word in remove or ()) | dict(map(_label, labels or ()))
     if not changes:
         raise BadInput("give a label to set, like zone=a or avx512, or one to --remove")
-    _report([name], [Client().change_node(name, labels=changes)], json)
+    _report([name], [refab.Client().change_node(name, labels=changes)], json)
 
 
 def _label(word: str) -> tuple[str, str]:
-    """Only what a selector can ask for."""
+    """Returns the key and value of a label. It accepts only labels that a selector can ask for."""
     from refab_common.contracts.matching import Selector
 
     try:
@@ -175,12 +161,12 @@ def _label(word: str) -> tuple[str, str]:
     raise BadInput(f"{word!r} is not a label; write KEY=VALUE with no comma, like zone=a, or a trait, like avx512")
 
 
-def _change_each(client: "Client", names: list[str], change: "Callable[[Client, str], NodeView]") -> "list[NodeView]":
-    """One refusal does not keep the other nodes from being changed."""
+def _change_each(names: list[str], change: "Callable[[str], NodeView]") -> "list[NodeView]":
+    """Changes each node. If the cluster refuses one, the others are still changed."""
     changed = []
     for name in names:
         try:
-            changed.append(change(client, name))
+            changed.append(change(name))
         except Refused as refusal:
             notice(f"error: {refusal}")
     return changed

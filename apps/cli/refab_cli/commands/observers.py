@@ -1,50 +1,52 @@
-"""Credentials with which outside programs follow the events on the bus."""
+"""The `refab observers` commands, which manage the credentials of outside programs that follow the bus."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, format_time, notice, print_json, print_table, say
+import refab
+from refab_cli.output import JsonFlag, format_time, notice, print_json, print_result, print_table
 from refab_common.errors import BadInput
 
 Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
 
-app = typer.Typer(help="Let outside programs follow the events on the bus.", no_args_is_help=True)
+app = typer.Typer(name="observers", help="Let outside programs follow the events on the bus.", no_args_is_help=True)
 
 
 @app.command()
 def add(
     name: Name,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default NAME.creds.")] = None,
-    valid_for: Annotated[str | None, typer.Option(metavar="DURATION", help="By default, until it is removed.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write this file. The default is NAME.creds.")
+    ] = None,
+    valid_for: Annotated[str | None, typer.Option(metavar="DURATION", help="Let it expire after this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Write a credential that can read every event, and publish none."""
-    from refab import Client
     from refab_common.system.atomic_files import write_atomically
 
-    client, out = Client(), out or Path(f"{name}.creds")
+    client = refab.Client()
+    out = out or Path(f"{name}.creds")
     if out.exists():
         raise BadInput(f"{out} exists; delete it, or name another file with --out")
     added = client.add_observer(name, valid_for)
     try:
-        write_atomically(out, added.credential, sync=False)
+        write_atomically(out, added.credential)
     except OSError as error:
         client.remove_observer(name)
         raise BadInput(f"{out} cannot be written ({error.strerror}); name another file with --out") from None
-    if json:
-        print_json(added.model_dump(mode="json", exclude={"credential"}) | {"file": str(out.absolute())})
-    else:
-        say(f"Wrote {out}. The bus is at {','.join(added.bus_urls)}")
+    print_result(
+        json,
+        added.model_dump(mode="json", exclude={"credential"}) | {"file": str(out.absolute())},
+        f"Wrote {out}. The bus is at {','.join(added.bus_urls)}",
+    )
 
 
 @app.command("list")
 def list_observers(json: JsonFlag = False) -> None:
     """List observers."""
-    from refab import Client
-
-    found = Client().observers()
+    found = refab.Client().observers()
     if json:
         print_json(found)
     elif not found:
@@ -57,10 +59,5 @@ def list_observers(json: JsonFlag = False) -> None:
 @app.command()
 def remove(name: Name, json: JsonFlag = False) -> None:
     """Cut an observer off the bus."""
-    from refab import Client
-
-    Client().remove_observer(name)
-    if json:
-        print_json({"name": name})
-    else:
-        say(f"Observer {name} is removed.")
+    refab.Client().remove_observer(name)
+    print_result(json, {"name": name}, f"Observer {name} is removed.")

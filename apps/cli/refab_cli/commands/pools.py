@@ -1,4 +1,4 @@
-"""Pools of pilots."""
+"""The `refab pools` commands. A pool gets workers by submitting batch jobs, called pilots, to another scheduler."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, format_time, print_json, print_table, say
+import refab
+from refab_cli.groups import list_by_default
+from refab_cli.output import JsonFlag, format_time, print_json, print_result, print_table, say
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -14,24 +16,13 @@ if TYPE_CHECKING:
 
 Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
 
-app = typer.Typer()
-
-
-@app.callback(invoke_without_command=True)
-def pools(context: typer.Context, json: JsonFlag = False) -> None:
-    """Get workers from Slurm, HTCondor or this machine."""
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: {"json": json}}
-    else:
-        list_pools(json)
+app = typer.Typer(name="pools", help="Get workers from Slurm, HTCondor or this machine.")
 
 
 @app.command("list")
 def list_pools(json: JsonFlag = False) -> None:
     """List pools, with their workers, their jobs and what went wrong."""
-    from refab import Client
-
-    found = Client().pools()
+    found = refab.Client().pools()
     if json:
         print_json(found)
     elif found:
@@ -40,42 +31,66 @@ def list_pools(json: JsonFlag = False) -> None:
         say("There are no pools. `refab pools add --help` shows how to add one.")
 
 
+list_by_default(app, list_pools)
+
+
 @app.command()
 def add(
     name: Name,
-    provider: Annotated[str, typer.Option(metavar="NAME", help="local, slurm, htcondor, command or an installed one.")],
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Hold this many for the wall time.")] = None,
-    max_workers: Annotated[int | None, typer.Option(metavar="N", help="Follow the jobs, up to this many.")] = None,
-    walltime: Annotated[str, typer.Option(metavar="DURATION", help="The most that a pilot asks for.")] = "1h",
-    idle_timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="With --max-workers: an idle worker leaves. [default: 5m]")
+    provider: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="Get workers from local, slurm, htcondor, command or an installed provider."),
+    ],
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Keep this many workers for the wall time.")] = None,
+    max_workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Start workers as jobs wait, up to this many.")
     ] = None,
-    nodes_per_request: Annotated[int, typer.Option(metavar="N", help="The most workers in one pilot.")] = 1,
-    cpus: Annotated[int, typer.Option(metavar="N", help="Of each worker.")] = 1,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of each worker. [default: 1G per CPU]")] = None,
-    gpus: Annotated[int, typer.Option(metavar="N", help="Of each worker.")] = 0,
+    walltime: Annotated[
+        str, typer.Option(metavar="DURATION", help="Ask for at most this much time for a pilot.")
+    ] = "1h",
+    idle_timeout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="With --max-workers, stop a worker that is idle this long. [default: 5m]"
+        ),
+    ] = None,
+    nodes_per_request: Annotated[
+        int, typer.Option(metavar="N", help="Put at most this many workers in one pilot.")
+    ] = 1,
+    cpus: Annotated[int, typer.Option(metavar="N", help="Give each worker this many CPUs.")] = 1,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Give each worker this much memory. [default: 1G per CPU]")
+    ] = None,
+    gpus: Annotated[int, typer.Option(metavar="N", help="Give each worker this many GPUs.")] = 0,
     fpgas: Annotated[
-        list[str] | None, typer.Option(metavar="TYPE[=REGIONS]", help="Of each worker, for sizing. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="TYPE[=REGIONS]", help="Count on these FPGAs in each worker. Repeatable."),
     ] = None,
     cluster: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A cluster file at the site, with the workers' FPGAs.")
+        str | None, typer.Option(metavar="PATH", help="Read the workers' FPGAs from this cluster file at the site.")
     ] = None,
-    label: Annotated[list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Of each worker. Repeatable.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Give each worker this label. Repeatable.")
+    ] = None,
     option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="The provider's, like partition=short. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="KEY[=VALUE]", help="Set an option of the provider, like partition=short. Repeatable."),
     ] = None,
     address: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="The gateway, as the site's nodes reach it. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="URL", help="The site's nodes reach the gateway at this URL. Repeatable."),
     ] = None,
     folder: Annotated[
-        str | None, typer.Option(metavar="PATH", help="For pilots' scripts and logs. The site's nodes must see it.")
+        str | None,
+        typer.Option(metavar="PATH", help="Keep pilots' scripts and logs here. The site's nodes must see it."),
     ] = None,
-    setup: Annotated[str, typer.Option(metavar="SHELL", help="Runs before the worker.", show_default=False)] = "",
-    refab: Annotated[str | None, typer.Option(metavar="COMMAND", help="How to run `refab` at the site.")] = None,
+    setup: Annotated[str, typer.Option(metavar="SHELL", help="Run this before the worker.", show_default=False)] = "",
+    command: Annotated[
+        str | None, typer.Option("--refab", metavar="COMMAND", help="Run `refab` at the site with this command.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Add the pool NAME: a static one with --workers, or a dynamic one with --max-workers."""
-    from refab import Client
     from refab_common.contracts.pools import Pool
     from refab_common.units import format_duration, parse_size, plural
     from refab_common.validation import checked
@@ -83,12 +98,12 @@ def add(
     size = {"cpus": cpus, "memory_bytes": None if memory is None else parse_size(memory), "gpus": gpus}
     limits = {"workers": workers, "max_workers": max_workers, "nodes_per_request": nodes_per_request}
     times = {"walltime": walltime, "idle_timeout": idle_timeout}
-    site = {"addresses": address or (), "folder": folder and os.path.abspath(folder), "setup": setup, "refab": refab}
+    site = {"addresses": address or (), "folder": folder and os.path.abspath(folder), "setup": setup, "refab": command}
     pairs = {"labels": _pairs("--label", label or ()), "options": _pairs("--option", option or ())}
     regions = {kind: count or 1 for kind, count in _pairs("--fpgas", fpgas or ()).items()}
     cards = {"fpgas": regions, "cluster": cluster and os.path.abspath(cluster)}
     pool = checked(Pool, name=name, provider=provider, **size, **cards, **limits, **times, **site, **pairs)
-    view = Client().add_pool(**dict(pool))
+    view = refab.Client().add_pool(**dict(pool))
     if json:
         print_json(view)
     elif workers:
@@ -100,7 +115,8 @@ def add(
 def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for key, _, value in (word.partition("=") for word in words):
-        if (key := key.strip()) in pairs:
+        key = key.strip()
+        if key in pairs:
             raise BadInput(f"{flag} {key} is given twice")
         pairs[key] = value.strip()
     return pairs
@@ -113,52 +129,26 @@ def remove(
     json: JsonFlag = False,
 ) -> None:
     """Remove the pool NAME, once the jobs that run on it have finished."""
-    from refab import Client
-
-    view = Client().remove_pool(name, now)
-    if json:
-        print_json(view)
-    else:
-        say(f"Pool {name} goes once its pilots have ended." if view.workers.asked else f"Removed pool {name}.")
+    view = refab.Client().remove_pool(name, now)
+    print_result(
+        json, view, f"Pool {name} goes once its pilots have ended." if view.workers.asked else f"Removed pool {name}."
+    )
 
 
 @app.command()
 def resume(name: Name, json: JsonFlag = False) -> None:
     """Have the pool NAME try again after its pilots have failed."""
-    from refab import Client
-
-    view = Client().resume_pool(name)
-    if json:
-        print_json(view)
-    else:
-        say(f"Pool {name} tries again.")
+    view = refab.Client().resume_pool(name)
+    print_result(json, view, f"Pool {name} tries again.")
 
 
 def print_pools(found: "Sequence[PoolView]") -> None:
-    columns = [
-        "POOL",
-        "PROVIDER",
-        "STATE",
-        "CAP",
-        "ASKED",
-        "QUEUED",
-        "ACTIVE",
-        "UNKNOWN",
-        "RUNNING",
-        "SUCCEEDED",
-        "FAILED",
-    ]
-    rows = [
-        [
-            pool.name,
-            pool.spec.provider,
-            pool.state,
-            pool.spec.cap,
-            *dict(pool.workers).values(),
-            *dict(pool.jobs).values(),
-        ]
-        for pool in found
-    ]
+    worker_columns = ["ASKED", "QUEUED", "ACTIVE", "UNKNOWN"]
+    columns = ["POOL", "PROVIDER", "STATE", "CAP", *worker_columns, "RUNNING", "SUCCEEDED", "FAILED"]
+    rows = []
+    for pool in found:
+        counts = [*dict(pool.workers).values(), *dict(pool.jobs).values()]
+        rows.append([pool.name, pool.spec.provider, pool.state, pool.spec.cap, *counts])
     print_table(columns, rows, wrap=["POOL", "PROVIDER"])
     for pool in found:
         if pool.ends_at and pool.state == "ready":

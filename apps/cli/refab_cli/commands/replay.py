@@ -1,4 +1,4 @@
-"""Running an export again, away from its cluster."""
+"""The `refab events replay` command, which runs the services' decisions again from an export."""
 
 import gc
 import sys
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from refab_cli.commands.devices import print_devices
-from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_table, say
+from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_result, print_table, say
 from refab_common.errors import BadInput
 from refab_common.units import plural
 
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _MOST_LISTED = 20
-_WORTH_A_LOOK: tuple["State", ...] = ("running", "pending", "held", "failed")
+_LISTED_STATES: tuple["State", ...] = ("running", "pending", "held", "failed")
 
 
 @app.command()
 def replay(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `refab events export` wrote.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Read this output of `refab events export`.")],
     until: Annotated[
         str | None, typer.Option(metavar="N|TIME", help="Stop after the event on line N, or at a time.")
     ] = None,
@@ -40,10 +40,14 @@ def replay(
     step: Annotated[
         bool, typer.Option("--step", help="Show what each step changes. On a terminal, Enter goes on.")
     ] = False,
-    start: Annotated[int | None, typer.Option("--from", metavar="N", min=1, help="With --step: from line N.")] = None,
+    start: Annotated[
+        int | None, typer.Option("--from", metavar="N", min=1, help="With --step, begin at line N.")
+    ] = None,
     break_at: Annotated[
         str | None,
-        typer.Option("--break", metavar="N|ID", help="Enter the debugger before each step that makes or takes it."),
+        typer.Option(
+            "--break", metavar="N|ID", help="Enter the debugger before each step that makes or takes this event."
+        ),
     ] = None,
     state: Annotated[bool, typer.Option("--state", help="Print JSON, with every service's records.")] = False,
     into: Annotated[
@@ -51,7 +55,7 @@ def replay(
     ] = None,
     speed: Annotated[
         float | None,
-        typer.Option(metavar="X", help="With --into: X times as fast as it happened. By default, at once."),
+        typer.Option(metavar="X", help="With --into, publish X times as fast as it happened, and not at once."),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -64,7 +68,8 @@ def replay(
     from refab_replay.outcome import Outcome, stop_after
     from refab_scheduler.adapters.policy_loader import find_policy
 
-    stop, json = stop_after(until), json or state
+    stop = stop_after(until)
+    json = json or state
     if into is not None:
         if verify or policy or step or start or break_at or state:
             raise BadInput("--into only publishes; it takes --until and --speed")
@@ -73,14 +78,14 @@ def replay(
     if speed is not None or (start and not step):
         raise BadInput("--speed goes with --into, and --from with --step")
     run = Replay(file, find_policy(policy) if policy else None)
-    gc.disable()  # Nearly all that a replay keeps lives to its end.
+    gc.disable()  # Nearly every object of a replay lives until its end, so collecting would waste time.
     try:
         shown = _run(run, stop, verify, (start or 1) if step else None, break_at, json)
     finally:
         gc.freeze()
         gc.enable()
     if verify and run.difference:
-        print_json({"difference": run.difference}) if json else say(f"{file}, {run.difference}")
+        print_result(json, {"difference": run.difference}, f"{file}, {run.difference}")
         raise typer.Exit(1)
     if run.difference:
         where = f"line {run.difference.line}"
@@ -102,7 +107,7 @@ def replay(
             "Jobs": format_counts(counts),
         }
     )
-    queries = [ListJobs(state=kind, limit=_MOST_LISTED) for kind in _WORTH_A_LOOK if counts[kind]]
+    queries = [ListJobs(state=kind, limit=_MOST_LISTED) for kind in _LISTED_STATES if counts[kind]]
     if jobs := [job for query in queries for job in outcome.views.page(query).jobs][:_MOST_LISTED]:
         say()
         rows = [(job.id, job.name, job.state, job.reason and job.reason.message) for job in jobs]
@@ -115,13 +120,20 @@ def replay(
 def _run(
     run: "Replay", stop: "Stop | None", verify: bool, start: int | None, break_at: str | None, json: bool
 ) -> list["ShownStep"]:
+    """Runs the steps, and shows those from line `start` on.
+
+    With `json`, they are returned in place of being printed.
+    """
     from refab_replay.debugging import Stepper, break_before
 
-    stepper, shown, pauses = Stepper(run), [], sys.stdin.isatty() and sys.stdout.isatty()
-    event, has_broken = break_at and _id_of(run.path, break_at), False
+    stepper = Stepper(run)
+    shown = []
+    pauses = sys.stdin.isatty() and sys.stdout.isatty()
+    event = break_at and _id_of(run.path, break_at)
+    met_event = False
     for recorded in run.steps(stop):
         runner = break_before if event and recorded.concerns(event) else None
-        has_broken |= bool(runner)
+        met_event = met_event or runner is not None
         if start is None or recorded.record.number < start:
             run.run(recorded, runner)
         elif json:
@@ -129,17 +141,18 @@ def _run(
         else:
             _print_step(stepper.run(recorded, runner))
             answer = typer.prompt("[Enter] next, [c] to the end, [q] stop", "", show_default=False) if pauses else ""
-            pauses &= answer != "c"
+            pauses = pauses and answer != "c"
             if answer == "q":
                 break
         if verify and run.difference:
             break
-    if event and not has_broken:
+    if event and not met_event:
         notice(f"warning: no step that was replayed makes or takes {event}")
     return shown
 
 
 def _id_of(file: Path, event: str) -> str:
+    """Returns the id of an event that is given by its id or by its line number."""
     from refab_replay.files import read_lines
 
     if not event.isdecimal():
@@ -172,4 +185,4 @@ def _republish(file: Path, stop: "Stop | None", url: str, speed: float | None, j
         raise BadInput("--speed must be above 0; 1 is as it happened")
     lines = list(takewhile(lambda line: not (stop and stop(line)), read_lines(file, whole=False)))
     asyncio.run(republish(lines, url, speed))
-    print_json({"events": len(lines)}) if json else say(f"Published {plural(len(lines), 'event')}")
+    print_result(json, {"events": len(lines)}, f"Published {plural(len(lines), 'event')}")

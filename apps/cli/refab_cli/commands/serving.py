@@ -1,4 +1,4 @@
-"""Running services, or a worker, on their own."""
+"""The commands that run services or a worker in this process."""
 
 import time
 from importlib import import_module
@@ -15,7 +15,9 @@ app = typer.Typer()
 
 
 @app.command()
-def serve(services: Annotated[list[str], typer.Argument(metavar="SERVICE", help=", ".join(SERVICES))]) -> None:
+def serve(
+    services: Annotated[list[str], typer.Argument(metavar="SERVICE", help=f"Choose from {', '.join(SERVICES)}.")],
+) -> None:
     """Run services in this process, set up by REFAB_* variables."""
     for name in services:
         if name not in SERVICES:
@@ -29,18 +31,27 @@ def serve(services: Annotated[list[str], typer.Argument(metavar="SERVICE", help=
 def worker(
     join: Annotated[
         list[str] | None,
-        typer.Option(metavar="URL", help="The gateway, which takes the token in REFAB_JOIN_TOKEN. Repeatable."),
+        typer.Option(metavar="URL", help="Enrol at this gateway, with the token in REFAB_JOIN_TOKEN. Repeatable."),
     ] = None,
     join_timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="For how long to try them. [default: 1m]")
+        str | None, typer.Option(metavar="DURATION", help="Try to enrol for this long. [default: 1m]")
     ] = None,
-    walltime: Annotated[str | None, typer.Option(metavar="DURATION", help="Be gone by then.")] = None,
-    idle_timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Leave after so long idle.")] = None,
-    cpus: Annotated[str | None, typer.Option(metavar="N", help="By default, what it was given.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="By default, what it was given.")] = None,
-    cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="A cluster file that has the node.")] = None,
+    walltime: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Leave before this much time has passed.")
+    ] = None,
+    idle_timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Leave after being idle for this long.")
+    ] = None,
+    cpus: Annotated[
+        str | None, typer.Option(metavar="N", help="Offer this many CPUs, and not all that it was given.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Offer this much memory, and not all that it was given.")
+    ] = None,
+    cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="Read the node from this cluster file.")] = None,
     node: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default the file's only node, or the host name.")
+        str | None,
+        typer.Option(metavar="NAME", help="Choose the node. The default is the file's only one, or the host name."),
     ] = None,
 ) -> None:
     """Run one node's worker. A host that has joined once needs no --join."""

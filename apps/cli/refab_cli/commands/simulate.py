@@ -1,4 +1,4 @@
-"""Trying a workload without a cluster."""
+"""The `refab simulate` command, which tries a workload without a cluster."""
 
 import gc
 import re
@@ -22,23 +22,28 @@ _MOST_LISTED = 20
 
 @app.command()
 def simulate(
-    jobs: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines, SWF, Alibaba pods or an event export.")],
+    jobs: Annotated[Path, typer.Option(metavar="FILE", help="Read JSON Lines, SWF, Alibaba pods or an event export.")],
     cluster: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A cluster file or an Alibaba node list. SWF and exports have their own."),
+        typer.Option(metavar="FILE", help="Read a cluster file or an Alibaba node list. SWF and exports need none."),
     ] = None,
     policy: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A built-in policy or a policy file. Repeat it to compare.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Use this built-in policy or policy file. Repeat it to compare."),
     ] = None,
     fill: Annotated[
-        bool, typer.Option("--fill", help="Offer the jobs one at a time. None ends; one that does not fit is dropped.")
+        bool, typer.Option("--fill", help="Offer the jobs one by one, let none end, and drop those that do not fit.")
     ] = False,
     demand: Annotated[
         str | None,
-        typer.Option(metavar="130%", help="With --fill: shuffle, and pad or trim to this share of the GPUs."),
+        typer.Option(
+            metavar="130%", help="With --fill, shuffle the jobs, and pad or trim them to this share of the GPUs."
+        ),
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="With --fill: shuffle by this seed.")] = None,
-    seeds: Annotated[int | None, typer.Option(metavar="N", min=1, help="With --fill: the mean of N shuffles.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="With --fill, shuffle by this seed.")] = None,
+    seeds: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="With --fill, take the mean of N shuffles.")
+    ] = None,
     schedule: Annotated[Path | None, typer.Option(metavar="OUT", help="Write every load and run here.")] = None,
     report: Annotated[Path | None, typer.Option(metavar="OUT", help="Write an HTML report here.")] = None,
     json: JsonFlag = False,
@@ -69,7 +74,7 @@ def simulate(
     if left_out := ", ".join(f"{count} with {cause}" for cause, count in workload.skipped.items()):
         notice(f"{jobs}: {len(workload.jobs)} jobs; left out {left_out}")
 
-    gc.set_threshold(100_000)  # Nearly all that a simulation keeps lives to its end, so collecting is wasted.
+    gc.set_threshold(100_000)  # Nearly every object of a simulation lives until its end, so collect rarely.
     progress = notice if sys.stderr.isatty() and (len(policies) > 1 or seeds) else None
     trials = [run_trial(name, one, config, workload.jobs, filling, progress) for name, one in policies.items()]
     recorded = [Trial("as recorded", [history], summarise(history))] if history and not fill else []
@@ -80,7 +85,10 @@ def simulate(
         from refab_simulator.report.page import render_report
 
         report.write_text(render_report(jobs.name, trials + recorded, left_out), encoding="utf-8", errors="replace")
-    _print_json(trials, recorded) if json else _print_tables(trials + recorded)
+    if json:
+        _print_json(trials, recorded)
+    else:
+        _print_tables(trials + recorded)
     if not fill and any(trial.histories[0].stuck for trial in trials):
         raise typer.Exit(1)
 
@@ -94,7 +102,7 @@ def _percent(text: str) -> float:
 
 
 def _check_outputs(outputs: Mapping[str, Path | None], taken: list[Path]) -> None:
-    """A wrong path should not cost a whole simulation, or an input."""
+    """Checks before the simulation that each output can be written, and would not replace a file in `taken`."""
     for option, path in outputs.items():
         if path is None:
             continue

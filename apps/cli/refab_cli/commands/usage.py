@@ -1,4 +1,4 @@
-"""What jobs asked for, against what they used."""
+"""The `refab usage` command, which compares what jobs asked for with what they used."""
 
 import bisect
 import time
@@ -7,16 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, format_time, print_fields, print_json, print_table, say
+import refab
+from refab_cli.output import (
+    JsonFlag,
+    format_optional_size,
+    format_peak,
+    format_time,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+)
 from refab_common.errors import BadInput
-from refab_common.units import format_duration, format_size, plural
+from refab_common.units import MIB, format_duration, format_size, plural
 
 if TYPE_CHECKING:
-    from refab import Client
     from refab_common.contracts.jobs import Attempt, Job
     from refab_common.contracts.usage import Point, Profile
 
-BARS, WIDTH = "▁▂▃▄▅▆▇█", 40
+BARS = "▁▂▃▄▅▆▇█"
+WIDTH = 40
 LISTED_JOBS = 20
 
 app = typer.Typer()
@@ -24,50 +34,54 @@ app = typer.Typer()
 
 @app.command()
 def usage(
-    id: Annotated[str | None, typer.Argument(metavar="ID", help="A job or an array.")] = None,
-    attempt: Annotated[int | None, typer.Option(metavar="N", help="This attempt, and not the last.")] = None,
-    name: Annotated[str | None, typer.Option(metavar="TEXT", help="Your past runs of this name.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="Name a job or an array.")] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="N", help="Show this attempt in place of the last.")] = None,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="Show your past runs of this name.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show requested against used, and suggest a request.
+    """Compare what jobs asked for with what they used, and suggest a request.
 
-    Without an id or a name, the latest jobs.
+    Without an id or a name, it lists the latest jobs.
     """
-    from refab import Client
-
     if (id and name is not None) or (attempt is not None and not id):
         raise BadInput("give an id, with or without --attempt, or else --name")
-    client = Client()
+    client = refab.Client()
     if name is not None:
         profile = client.usage_profile(name)
-        print_json(profile) if json else print_fields({"Name": name, **_profile_fields(profile)})
-    elif id and (not (job := client.job(id)).counts or attempt is not None):
+        if json:
+            print_json(profile)
+        else:
+            print_fields({"Name": name, **_profile_fields(profile)})
+        return
+    job = client.job(id) if id else None
+    if job and (not job.counts or attempt is not None):
         _show_job(client, job, attempt, json)
     else:
         jobs = [job for job in client.jobs(id, fold=not id) if job.attempts]
         _list_jobs(jobs if id else jobs[-LISTED_JOBS:], json)
-        if id and not json and job.workflow != job.id:  # A workflow's jobs have names of their own.
+        if job and not json and job.workflow != job.id:  # A workflow's jobs have names of their own.
             say()
             print_fields(_profile_fields(client.usage_profile(job.name, job.owner)))
 
 
-def _show_job(client: "Client", job: "Job", number: int | None, json: bool) -> None:
+def _show_job(client: "refab.Client", job: "Job", number: int | None, json: bool) -> None:
     series = client.usage_series(job.id, number)
-    attempt, profile = job.attempts[series.attempt - 1], client.usage_profile(job.name, job.owner)
+    attempt = job.attempts[series.attempt - 1]
+    profile = client.usage_profile(job.name, job.owner)
     if json:
         print_json(_figures(job, attempt) | {"points": series.points, "profile": profile})
         return
     fields: dict[str, object] = {
         "Job": f"{job.id} ({job.name}), attempt {attempt.number} on {attempt.node}: {attempt.outcome or 'running'}",
-        "Requested": f"{_size(attempt.requested_memory_bytes)}, {plural(job.spec.cpus, 'CPU')}",
+        "Requested": f"{format_optional_size(attempt.requested_memory_bytes)}, {plural(job.spec.cpus, 'CPU')}",
         "Peak memory": describe_peak(attempt) or "not measured",
         "Over time": sparkline(series.points, attempt.started_at or 0),
     }
     if used := attempt.usage:
         fields |= {
-            "Resident now": None if attempt.outcome else _size(used.resident_bytes),
-            "Virtual size": _size(used.virtual_bytes),
-            "File cache": _size(used.file_cache_bytes),
+            "Resident now": None if attempt.outcome else format_optional_size(used.resident_bytes),
+            "Virtual size": format_optional_size(used.virtual_bytes),
+            "File cache": format_optional_size(used.file_cache_bytes),
             "CPU time": f"{format_duration(used.cpu_seconds)}, or {_cpus(attempt)} CPUs on average",
         }
     warnings = list(job.warnings) if attempt.number == len(job.attempts) else None
@@ -84,11 +98,11 @@ def _list_jobs(jobs: Sequence["Job"], json: bool) -> None:
     if json:
         print_json([_figures(job, job.attempts[-1]) for job in jobs])
         return
-    rows = [
-        (job.id, job.name, job.state, _size(last.requested_memory_bytes), format_peak(last), job.spec.cpus, _cpus(last))
-        for job in jobs
-        for last in job.attempts[-1:]
-    ]
+    rows = []
+    for job in jobs:
+        last = job.attempts[-1]
+        requested = format_optional_size(last.requested_memory_bytes)
+        rows.append((job.id, job.name, job.state, requested, format_peak(last), job.spec.cpus, _cpus(last)))
     print_table(["ID", "NAME", "STATE", "MEMORY", "PEAK", "CPUS", "USED"], rows, wrap=["NAME"])
 
 
@@ -99,7 +113,7 @@ def _profile_fields(profile: "Profile") -> dict[str, object]:
     cpus = ", ".join(f"{rank} {count:g}" for rank, count in profile.cpus.items())
     return {
         "Past runs": [f"{profile.attempts} of this name", f"peak: {peaks}", f"CPUs: {cpus}"],
-        "Suggested": f"--memory {profile.suggested_memory_bytes >> 20}M, which --memory auto applies",
+        "Suggested": f"--memory {profile.suggested_memory_bytes // MIB}M, which --memory auto applies",
     }
 
 
@@ -110,11 +124,13 @@ def describe_peak(attempt: "Attempt") -> str | None:
 
 
 def sparkline(points: Sequence["Point"], started_at: float) -> str | None:
-    """Each bar is an equal stretch of time, and shows the most within it."""
+    """Draws memory over time. Each bar covers an equal stretch of time, and shows the highest value within it."""
     if len(points) < 2:
         return None
-    ends, span = [point.at - started_at for point in points], points[-1].at - started_at
-    top, bars = max(1, *(point.memory_bytes for point in points)), ""
+    ends = [point.at - started_at for point in points]
+    span = ends[-1]
+    top = max(1, *(point.memory_bytes for point in points))
+    bars = ""
     for column in range(WIDTH):
         first, last = (min(bisect.bisect(ends, span * at / WIDTH), len(ends) - 1) for at in (column, column + 1))
         most = max(point.memory_bytes for point in points[first : last + 1])
@@ -122,16 +138,7 @@ def sparkline(points: Sequence["Point"], started_at: float) -> str | None:
     return f"{bars}  {format_duration(max(0, span))}"
 
 
-def format_peak(attempt: "Attempt") -> str | None:
-    size = _size(attempt.peak_memory_bytes)
-    return f"at least {size}" if attempt.usage and attempt.usage.peak_is_lower_bound else size
-
-
 def _cpus(attempt: "Attempt") -> str | None:
     if not attempt.usage or attempt.started_at is None:
         return None
     return f"{attempt.usage.cpu_seconds / max(0.001, (attempt.ended_at or time.time()) - attempt.started_at):.2f}"
-
-
-def _size(size: int | None) -> str | None:
-    return None if size is None else format_size(size)

@@ -1,10 +1,12 @@
-"""Workflows: listing them, drawing them, and rescuing them or plain jobs."""
+"""The `refab workflows` commands, which list workflows and draw their graphs, and what `refab show` prints for one."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import refab
+from refab_cli.groups import list_by_default
 from refab_cli.output import (
     JsonFlag,
     format_bar,
@@ -13,60 +15,27 @@ from refab_cli.output import (
     notice,
     print_fields,
     print_json,
+    print_result,
     print_table,
     say,
 )
 from refab_common.errors import BadInput
-from refab_common.units import format_duration, plural
+from refab_common.units import format_duration
 
 if TYPE_CHECKING:
-    from refab import Client, Job
+    from refab import Job
     from refab_common.contracts.workflows import GraphNode
 
 SHOWN_NODES = 200
 _FILLS = {"succeeded": "palegreen", "running": "lightskyblue", "failed": "salmon", "held": "khaki", "pending": "white"}
 
-app = typer.Typer(help="List workflows, and export their graphs.")
-rescuing = typer.Typer()
-
-
-@rescuing.command()
-def rescue(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A workflow, an array or a job.")],
-    wait: Annotated[bool, typer.Option("--wait", help="Then wait, as `refab wait` does.")] = False,
-    json: JsonFlag = False,
-) -> None:
-    """Run again what failed or never ran.
-
-    The id stays the same. A workflow's files are read again, so corrections count. A job or an array runs
-    as it was submitted.
-    """
-    from refab import Client
-    from refab_cli.following import check_succeeded, wait_with_bar
-
-    rescued = (client := Client()).rescue(id)
-    for warning in rescued.warnings:
-        notice(f"warning: {warning}")
-    if json:
-        print_json(rescued)
-    else:
-        say(f"Rescued {rescued.id} ({plural(rescued.jobs, 'job')} to run)")
-    if wait:
-        check_succeeded(client, [rescued.id], wait_with_bar(client, [rescued.id]))
-
-
-@app.callback(invoke_without_command=True)
-def default(context: typer.Context, json: JsonFlag = False) -> None:
-    if context.invoked_subcommand is None:
-        list_workflows(json)
+app = typer.Typer(name="workflows", help="List workflows, and export their graphs.")
 
 
 @app.command("list")
 def list_workflows(json: JsonFlag = False) -> None:
     """List workflows, finished ones too."""
-    from refab import Client
-
-    found = Client().workflows()
+    found = refab.Client().workflows()
     if json:
         print_json(found)
     elif found:
@@ -78,25 +47,26 @@ def list_workflows(json: JsonFlag = False) -> None:
         notice("No workflows.")
 
 
+list_by_default(app, list_workflows)
+
+
 @app.command()
 def graph(
     id: Annotated[str, typer.Argument(metavar="ID")],
-    format: Annotated[str, typer.Option(metavar="dot|mermaid", help="For Graphviz, or for Markdown.")] = "dot",
+    format: Annotated[
+        str, typer.Option(metavar="dot|mermaid", help="Write dot for Graphviz, or mermaid for Markdown.")
+    ] = "dot",
     json: JsonFlag = False,
 ) -> None:
     """Print a workflow's graph, with the state of each node."""
-    from refab import Client
-
     if (draw := {"dot": _dot, "mermaid": _mermaid}.get(format.lower())) is None:
         raise BadInput(f"--format is dot or mermaid, not {format!r}")
-    found = Client().graph(id)
-    if json:
-        print_json({"workflow": found.workflow, "nodes": found.nodes})
-    else:
-        say("\n".join(draw(_members(found.nodes), None)))
+    found = refab.Client().graph(id)
+    print_result(json, {"workflow": found.workflow, "nodes": found.nodes}, "\n".join(draw(_members(found.nodes), None)))
 
 
 Members = Mapping[str | None, list["GraphNode"]]
+"""The nodes within each group, by the group's id. The workflow's top level is under None."""
 
 
 def _members(nodes: "tuple[GraphNode, ...]") -> Members:
@@ -123,7 +93,8 @@ def _mermaid(members: Members, group: "GraphNode | None") -> Iterator[str]:
     def key(id: str) -> str:
         return "n" + id.partition(".")[2]
 
-    yield from () if group else ("flowchart TD",)
+    if group is None:
+        yield "flowchart TD"
     for node in members.get(group.id if group else None, []):
         name = "".join(letter if letter.isalnum() or letter in "+-_." else f"#{ord(letter)};" for letter in node.name)
         box = f'{key(node.id)}["{name}: {node.state}"]'
@@ -131,7 +102,7 @@ def _mermaid(members: Members, group: "GraphNode | None") -> Iterator[str]:
         yield from (f"{key(parent)} --> {key(node.id)}" for parent in node.parents)
 
 
-def show_workflow(client: "Client", job: "Job", json: bool) -> None:
+def show_workflow(client: "refab.Client", job: "Job", json: bool) -> None:
     found = client.graph(job.id)
     view = found.workflow
     assert view
@@ -155,14 +126,15 @@ def show_workflow(client: "Client", job: "Job", json: bool) -> None:
             "Warnings": list(view.warnings),
         }
     )
-    shown = _most_telling(found.nodes)
+    shown = _nodes_to_show(found.nodes)
     say()
     print_table(["ID", "NODE", "STATE", "JOBS", "DETAIL"], _rows(_members(shown), None, ""), wrap=["NODE", "DETAIL"])
     if left_out := len(found.nodes) - len(shown):
         say(f"and {left_out} more, which --json lists")
 
 
-def _most_telling(nodes: "tuple[GraphNode, ...]") -> "tuple[GraphNode, ...]":
+def _nodes_to_show(nodes: "tuple[GraphNode, ...]") -> "tuple[GraphNode, ...]":
+    """Chooses the nodes that fit the table, the failed and running ones first, with the groups that contain them."""
     order = ("failed", "running", "held", "pending", "cancelled", "succeeded")
     within = {node.id: node.within for node in nodes}
     kept: set[str] = set()
@@ -175,11 +147,15 @@ def _most_telling(nodes: "tuple[GraphNode, ...]") -> "tuple[GraphNode, ...]":
 
 
 def _rows(members: Members, group: "GraphNode | None", indent: str) -> Iterator[tuple[Any, ...]]:
+    """Yields the rows of a group's nodes, drawn as a tree."""
     nodes = members.get(group.id if group else None, [])
     for node in nodes:
-        branch, below = ("", "") if group is None else ("`- ", "   ") if node is nodes[-1] else ("|- ", "|  ")
+        branch = below = ""
+        if group:
+            branch, below = ("`- ", "   ") if node is nodes[-1] else ("|- ", "|  ")
         name = node.name.removeprefix(f"{group.name}+") if group else node.name
-        notes = [f"{node.stage} step"] * (node.stage in ("pre", "post")) + [f"retry {node.retry}"] * bool(node.retry)
-        detail = "; ".join(notes + ([node.reason.message] if node.reason else []))
+        step = f"{node.stage} step" if node.stage in ("pre", "post") else None
+        retry = f"retry {node.retry}" if node.retry else None
+        detail = "; ".join(filter(None, [step, retry, node.reason.message if node.reason else None]))
         yield node.id, indent + branch + name, node.state, " ".join(node.jobs) or None, detail or None
         yield from _rows(members, node, indent + below)

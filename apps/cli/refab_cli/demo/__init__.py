@@ -1,1 +1,1 @@
-"""`refab demo`: a workload on a throwaway cluster, and its story."""
+"""The demos, which run a workload on a throwaway cluster and tell what happened from its events."""

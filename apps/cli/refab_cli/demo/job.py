@@ -1,4 +1,7 @@
-"""One job of the demo: passes its file through the function that it was given. Arguments: results folder, files."""
+"""One job of the demo, which passes its file through the FPGA function that it was granted.
+
+Its arguments are the folder for results, and the files of all the array's jobs.
+"""
 
 import json
 import os
@@ -11,10 +14,10 @@ from refab_devices.emulated_client import call
 def main() -> None:
     results, *files = map(Path, sys.argv[1:])
     source = files[int(os.environ["REFAB_ARRAY_INDEX"])]
-    (slot,) = json.loads(os.environ["REFAB_DEVICES"])
-    result = call(slot["address"], source.read_bytes())
-    (results / f"{source.name}.{slot['function']}").write_bytes(result)
-    print(f"{slot['function']} of {source} on emulated {slot['device']}: {len(result)} bytes")
+    (grant,) = json.loads(os.environ["REFAB_DEVICES"])
+    result = call(grant["address"], source.read_bytes())
+    (results / f"{source.name}.{grant['function']}").write_bytes(result)
+    print(f"{grant['function']} of {source} on emulated {grant['device']}: {len(result)} bytes")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The demo's events, in words."""
+"""Puts the main events of a demo into words."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -11,7 +11,7 @@ from refab_common.units import plural
 
 
 def tell(stream: Iterable[dict[str, Any]], driver: str = "emulated") -> Iterator[tuple[str, str, str]]:
-    """The time since the first submission, the type and the meaning of each event that moves the story on."""
+    """Yields the time since the first submission, the type and the meaning of each event that is worth telling."""
     start = None
     functions: dict[str, str] = {}
     told: set[tuple[str, str]] = set()

@@ -1,4 +1,4 @@
-"""Starts the cluster, runs the jobs, checks their results and reports."""
+"""Runs `refab demo`: it starts a cluster, runs the jobs, checks their results and prints a report."""
 
 import gzip
 import hashlib
