@@ -65,10 +65,14 @@ backup: ## Back up the running Compose deployment to FILE
 	umask 077 && docker compose run --rm -T tools backup - < /dev/null > "$(FILE).part" && gzip -t < "$(FILE).part" \
 		&& mv "$(FILE).part" "$(FILE)" || { rm -f "$(FILE).part"; exit 1; }
 
+# The .env and the PostgreSQL volume of the first release lack the gateway's password and database, so this adds them.
 restore: ## Replace the Compose deployment's state with the backup in FILE
 	@test -f "$(FILE)" || { echo 'Name the backup: make restore FILE=refab.backup' >&2; exit 2; }
 	@gzip -t < "$(FILE)" || { echo "$(FILE) is not a whole backup; nothing was stopped" >&2; exit 2; }
+	grep -qs REFAB_DEPLOY_GATEWAY_PASSWORD .env || $(MAKE) deploy ARGS=--no-start
 	docker compose stop $$(docker compose config --services | grep -v -e '^nats' -e '^postgres$$')
+	docker compose up --wait postgres
+	docker compose exec -T postgres sh -ec 'psql -X -q -v ON_ERROR_STOP=1 -U postgres -f /docker-entrypoint-initdb.d/roles.sql'
 	docker compose run --rm -T tools restore - --force < "$(FILE)"
 	docker compose up --wait
 

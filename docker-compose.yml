@@ -75,6 +75,7 @@ services:
       MONITOR_PASSWORD: ${REFAB_DEPLOY_MONITOR_PASSWORD:?run make deploy}
       WORKFLOW_PASSWORD: ${REFAB_DEPLOY_WORKFLOW_PASSWORD:?run make deploy}
       PROVISIONER_PASSWORD: ${REFAB_DEPLOY_PROVISIONER_PASSWORD:?run make deploy}
+      GATEWAY_PASSWORD: ${REFAB_DEPLOY_GATEWAY_PASSWORD:?run make deploy}
     volumes:
       - ./deploy/postgres-roles.sql:/docker-entrypoint-initdb.d/roles.sql:ro
       - ./deploy/secrets/mounted/postgres:/run/secrets:ro
@@ -82,7 +83,7 @@ services:
     networks: [database]
     healthcheck:
       <<: *probing
-      # Over TCP, which is closed until the roles are made.
+      # It asks over TCP, which stays closed until the roles of a new volume have been created.
       test: [CMD, pg_isready, -h, 127.0.0.1, -p, "5432", -U, postgres]
 
   scheduler:
@@ -138,6 +139,7 @@ services:
     command: [serve, gateway]
     environment:
       <<: *variables
+      REFAB_DATABASE_URL: postgresql://refab_gateway:${REFAB_DEPLOY_GATEWAY_PASSWORD}@postgres:5432/refab_gateway${REFAB_DEPLOY_TLS:+?sslmode=verify-full}
       REFAB_TOKEN: ${REFAB_DEPLOY_TOKEN:?run make deploy}
       REFAB_USER: ${REFAB_DEPLOY_USER:-admin}
       REFAB_NATS_ISSUER: /run/secrets/issuer.json
@@ -152,9 +154,7 @@ services:
     volumes:
       - ./deploy/secrets/mounted/gateway:/run/secrets:ro
       - gateway:/var/lib/refab/gateway
-    networks: [bus, monitoring]
-    depends_on:
-      nats: {condition: service_healthy}
+    networks: [bus, database, monitoring]
 
   # Jobs run in this container, so it gets no way to the database, and only its own node's rights on the bus.
   worker:

@@ -14,9 +14,10 @@ from refab_common.bus.wire import read_event
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.formats import FOLDER_FORMAT
 from refab_jobfiles.traces.detection import read_workload
-from refab_ops.backup.installation import DATABASES, Installation
+from refab_ops.backup.installation import Installation
 from refab_ops.backup.restore import restore_backup
 from refab_ops.local_cluster.home import HomePaths
+from refab_ops.services import LEASED_SERVICES
 from refab_replay.engine import Replay
 from refab_replay.files import read_lines
 from refab_replay.outcome import Outcome
@@ -61,7 +62,7 @@ def test_a_stored_backup_restores_to_the_home_that_it_was_taken_of(fixture, tmp_
     def content(home):
         files = {path.relative_to(home): path for path in home.rglob("*") if path.is_file() and path.name != "lock"}
         found = {name: path.read_bytes() for name, path in files.items() if not name.match("state.*")}
-        for service in DATABASES:
+        for service in LEASED_SERVICES:
             with closing(sqlite3.connect(home / "data" / service / "state.sqlite")) as database:
                 tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
                 for table in tables - {"source", "outbox"}:

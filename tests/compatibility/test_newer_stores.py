@@ -13,7 +13,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from compatibility import stored
-from sqlalchemy import MetaData, insert, select, text
+from sqlalchemy import MetaData, insert, inspect, select, text
 
 from refab_cli.commands.backup import backup
 from refab_common.errors import RefabError
@@ -23,12 +23,14 @@ from refab_common.storage import formats, schema
 from refab_common.storage.database import open_database
 from refab_common.storage.store import Store
 from refab_common.storage.upgrade import stored_revisions
+from refab_gateway.storage import database as gateway_database
+from refab_gateway.storage import tables as gateway_tables
 from refab_inventory.app import Inventory
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_jobfiles.traces.detection import read_workload
-from refab_ops.backup.installation import DATABASES
 from refab_ops.local_cluster import cluster as local
 from refab_ops.local_cluster.store_versions import migrations_of
+from refab_ops.services import SERVICES
 from refab_replay.testing import replayed
 from support.cluster import LocalCluster
 
@@ -50,29 +52,37 @@ def everything(connection):
     return {name: connection.execute(select(table)).all() for name, table in found.tables.items()}
 
 
-@pytest.mark.parametrize("name", DATABASES)
+@pytest.mark.parametrize("name", SERVICES)
 def test_a_fresh_database_is_what_its_migrations_would_make(database_url, tmp_path, name):
-    module = import_module(f"refab_{name}.app")
-    (service,) = (one for one in Service.__subclasses__() if one.__module__ == module.__name__)
-    assert list(service.migrations) == migrations_of(name)
+    if name == "gateway":
+        migrations, declared = gateway_database.MIGRATIONS, gateway_tables.metadata
+    else:
+        module = import_module(f"refab_{name}.app")
+        (service,) = (one for one in Service.__subclasses__() if one.__module__ == module.__name__)
+        migrations, declared = service.migrations, service.history
+    assert list(migrations) == migrations_of(name)
 
     def layout(connection):
-        assert compare_metadata(MigrationContext.configure(connection), [schema.metadata, service.history]) == []
+        assert compare_metadata(MigrationContext.configure(connection), [schema.metadata, declared]) == []
         (found := MetaData()).reflect(connection)
         tables = {
             name: (table.c.keys(), table.primary_key.columns.keys(), dict(table.dialect_kwargs))
             for name, table in found.tables.items()
         }
-        return tables, stored_revisions(connection)
+        checks = {
+            name: sorted(check["sqltext"] for check in inspect(connection).get_check_constraints(name))
+            for name in found.tables
+        }
+        return tables, checks, stored_revisions(connection)
 
     def made(way, history):
         async def work(database):
-            await database.migrate(service.migrations, history)
+            await database.migrate(migrations, history)
             return await database.run(layout)
 
         return asyncio.run(with_database(database_url, tmp_path / way, way, work))
 
-    assert made("declared", service.history) == made("migrated", None)
+    assert made("declared", declared) == made("migrated", None)
 
 
 def test_a_later_migration_runs_at_the_start_and_keeps_the_records(database_url, tmp_path):

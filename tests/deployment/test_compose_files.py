@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from refab_ops.compose.deployment import DATABASES
+from refab_ops.services import LEASED_SERVICES, SERVICES
 from support.deployment.compose import REPOSITORY
 
 CHOICES = [tuple(filter(None, one)) for one in product(("", "--standby"), ("", "--monitoring"), ("", "--tls"))]
@@ -28,8 +28,8 @@ def mounted(service):
 
 def test_the_choices_give_their_containers(chosen):
     options, _, services = chosen
-    wanted = {"nats", "postgres", "gateway", "worker", *DATABASES}
-    wanted |= {"nats2", "nats3", *(f"{name}-standby" for name in DATABASES)} if "--standby" in options else set()
+    wanted = {"nats", "postgres", "worker", *SERVICES}
+    wanted |= {"nats2", "nats3", *(f"{name}-standby" for name in LEASED_SERVICES)} if "--standby" in options else set()
     wanted |= {"prometheus", "grafana"} if "--monitoring" in options else set()
     assert set(services) == wanted
 
@@ -92,10 +92,10 @@ def test_each_container_gets_only_its_own_secrets(chosen):
     deployment = project.deployment
     assert holders(deployment["TOKEN"]) == holders((deployment.secrets / "bus/issuer.json").read_text()) == {"gateway"}
     assert holders(deployment["POSTGRES_PASSWORD"]) == {"postgres"}
-    assert holders((deployment.secrets / "bus/service.creds").read_text()) == {"gateway", *DATABASES}
-    for name in DATABASES:
+    assert holders((deployment.secrets / "bus/service.creds").read_text()) == set(SERVICES)
+    for name in SERVICES:
         assert holders(deployment[f"{name.upper()}_PASSWORD"]) == {name, "postgres"}
-    assert "database" not in services["worker"]["networks"].keys() | services["gateway"]["networks"]
+    assert "database" not in services["worker"]["networks"]
 
 
 def test_tls_is_on_every_link_or_none(chosen):
@@ -110,7 +110,7 @@ def test_a_standby_is_the_same_as_its_leader(chosen):
     options, _, services = chosen
     replicas = {one["environment"].get("REFAB_STREAM_REPLICAS") for one in services.values() if "init" in one}
     assert replicas == {"3" if "--standby" in options else None}
-    for name in DATABASES if "--standby" in options else ():
+    for name in LEASED_SERVICES if "--standby" in options else ():
         assert services[f"{name}-standby"] == services[name]
     stores = [m["source"] for n, one in services.items() if n.startswith("nats") for m in one["volumes"]]
     assert len(set(stores)) == len(stores)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
@@ -20,7 +21,8 @@ import pytest
 
 from refab import Client, OutputLost
 from refab_common.contracts.cluster import ImageConfig
-from refab_ops.compose.deployment import DATABASES
+from refab_ops.compose import certificates
+from refab_ops.services import LEASED_SERVICES, SERVICES
 from support.deployment.compose import REPOSITORY
 from support.deployment.doctor import diagnose
 from support.deployment.rehearsal import Rehearsal
@@ -99,8 +101,8 @@ def test_the_plain_deployment_from_the_images_install(new_project, image, wget):
         assert json.loads(project.refab("show", job, "--json").stdout)["owner"] == "admin"
         assert rehearsal.exec("gateway", "refab", "run", "--export", "none", "--", "echo", "hi").stdout == b"hi\n"
 
-        databases = ["postgres", "template1", *(f"refab_{name}" for name in DATABASES)]
-        for name in DATABASES:
+        databases = ["postgres", "template1", *(f"refab_{name}" for name in SERVICES)]
+        for name in SERVICES:
             url = rehearsal.variables(name)["REFAB_DATABASE_URL"]
             assert [one for one in databases if can_enter(url, one)] == [f"refab_{name}"]
 
@@ -110,7 +112,7 @@ def test_the_plain_deployment_from_the_images_install(new_project, image, wget):
         assert "postgres" in found.broken("containers")
         assert "database is away" in found.broken("database")
         rehearsal.start("postgres")
-        wait_until(lambda: all(map(rehearsal.is_healthy, DATABASES)), "the services to be healthy again")
+        wait_until(lambda: all(map(rehearsal.is_healthy, LEASED_SERVICES)), "the services to be healthy again")
         run(client)
 
         rehearsal.stop("nats")
@@ -129,7 +131,7 @@ def test_backup_and_restore_through_the_tools_container(new_project, wget):
         kept, token = run(client), client.create_token(client.add_user("ada").name).token
         backup = rehearsal.exec("tools", "refab", "backup", "-").stdout
         later = run(client)
-        for name in ("worker", "gateway", *DATABASES):
+        for name in ("worker", *SERVICES):
             rehearsal.stop(name)
         rehearsal.exec("tools", "refab", "restore", "-", "--force", input=backup)
         rehearsal.up()
@@ -167,9 +169,9 @@ def check_renewal(rehearsal):
             wait_until(lambda name=name: serves_its_file(name), f"{name} to show its new certificate")
 
     for name in servers:
-        signing = f"openssl x509 -req -CA ca.pem -CAkey ca.key -set_serial 1 -days 10 -extfile {name}.cnf"
-        request = f"openssl req -new -config ca.cnf -key {name}.key -subj /CN={name}"
-        subprocess.run(f"{request} | {signing} -out {name}.pem", shell=True, cwd=folder, check=True)
+        (folder / f"{name}.pem").unlink()
+        with patch.object(certificates, "SERVER_DAYS", 10):
+            certificates.ensure_certificate(folder, name, ["localhost", "127.0.0.1"])
         shutil.copy(folder / f"{name}.pem", project.deployment.mounted / name / "server.pem")
     for name in ("nats2", "postgres"):
         rehearsal.exec(name, "sh", "-c", f"kill -HUP {rehearsal.processes[name].pid}")
@@ -210,18 +212,20 @@ def test_standbys_with_tls_and_monitoring(new_project, wget):
         check_prometheus(rehearsal, client)
         only_grafana = {"containers": "there is none for grafana"}
         found = wait_until(lambda: (one := diagnose(project)).troubles == only_grafana and one, "a sound cluster", 120)
-        assert found.ok("services").count("with a standby") == len(DATABASES)
+        assert found.ok("services").count("with a standby") == len(LEASED_SERVICES)
         assert found.ok("streams").count("3 replicas") == 3
         check_renewal(rehearsal)
 
         def last_took_the_lead(name):
             return re.findall(r'"time": "(\S+)".* leads', (rehearsal.root / f"{name}.log").read_text())[-1:]
 
-        for service in DATABASES:
+        for service in LEASED_SERVICES:
             rehearsal.stop(max(service, f"{service}-standby", key=last_took_the_lead), signal.SIGKILL)
         rehearsal.stop("nats", signal.SIGKILL)
         run(client, function="gzip")
         assert client.logs(job) == b"on n1\n"
-        wait_until(lambda: diagnose(project).warning("services").count("no standby") == len(DATABASES), "no standby")
+        wait_until(
+            lambda: diagnose(project).warning("services").count("no standby") == len(LEASED_SERVICES), "no standby"
+        )
         wait_until(lambda: "no current copy on nats" in diagnose(project).warning("streams"), "the lost copy")
         assert "refused" in diagnose(project).broken("bus")

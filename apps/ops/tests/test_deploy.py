@@ -6,8 +6,14 @@ import stat
 import subprocess
 
 import pytest
+import trustme
+from compatibility import released
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.x509.verification import PolicyBuilder, Store
 
-from refab_common.errors import BadInput
+from refab_common.errors import BadInput, RefabError
+from refab_ops.compose import certificates
 from refab_ops.compose.deployment import Choices, Deployment
 from refab_ops.compose.mounts import write_mounts
 from support.deployment.compose import REPOSITORY, Project
@@ -58,6 +64,56 @@ def test_a_new_name_or_authority_gets_new_certificates_for_the_same_key(project)
     assert len({state[folder / "gateway.key"] for state in states}) == 1
 
 
+def check_trust(folder):
+    authority, server = (x509.load_pem_x509_certificate((folder / f"{n}.pem").read_bytes()) for n in ("ca", "gateway"))
+    PolicyBuilder().store(Store([authority])).build_server_verifier(x509.DNSName("head")).verify(server, [])
+
+
+@pytest.mark.skipif(not (released.is_in_history() and shutil.which("openssl")), reason="the first release cannot run")
+def test_the_first_releases_certificates_are_kept_and_renewed_under_their_authority(project, tmp_path, monkeypatch):
+    project.refab("deploy", "--no-start", "--tls", "--host", "head", **released.unpack(tmp_path / "source"))
+    folder = project.deployment.certificates
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert before.items() <= deploy(project).items()
+
+    monkeypatch.setattr(certificates, "RENEWAL_DAYS", certificates.SERVER_DAYS)
+    renewed = {path.name for path, _ in before.items() - deploy(project).items()}
+    assert renewed == {"gateway.pem", "nats.pem", "postgres.pem"}
+    check_trust(folder)
+
+
+@pytest.mark.parametrize("key_type", trustme.KeyType)
+def test_a_labs_own_authority_signs_unless_its_key_is_wrong_or_locked(tmp_path, key_type):
+    own = trustme.CA(key_type=key_type)
+    own.cert_pem.write_to_path(tmp_path / "ca.pem")
+    key = serialization.load_pem_private_key(own.private_key_pem.bytes(), None)
+    passphrase = serialization.BestAvailableEncryption(b"secret")
+    unusable = {
+        "is not the key of": trustme.CA().private_key_pem.bytes(),
+        "without a passphrase": key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, passphrase
+        ),
+    }
+    for said, content in unusable.items():
+        (tmp_path / "ca.key").write_bytes(content)
+        with pytest.raises(RefabError, match=said):
+            certificates.ensure_certificate(tmp_path, "gateway", ["head"])
+
+    own.private_key_pem.write_to_path(tmp_path / "ca.key")
+    certificates.ensure_certificate(tmp_path, "gateway", ["head"])
+    check_trust(tmp_path)
+
+
+def test_the_gateways_password_is_added_to_a_deployment_of_the_first_release(project):
+    deploy(project)
+    env_file = project.deployment.env_file
+    earlier = [line for line in env_file.read_text().splitlines() if "GATEWAY_PASSWORD" not in line]
+    env_file.write_text("\n".join(earlier))
+    deploy(project)
+    assert env_file.read_text().splitlines()[:-1] == earlier
+    assert len(project.deployment["GATEWAY_PASSWORD"]) == 48
+
+
 def test_lost_passwords_are_not_made_anew(project):
     deploy(project)
     project.deployment.env_file.unlink()
@@ -95,6 +151,7 @@ def test_make_backup_leaves_a_whole_file_or_none_and_replaces_none(project):
 
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_make_restore_stops_nothing_for_a_file_that_is_cut_off(project, is_whole):
+    deploy(project)
     (project.folder / "copy").write_bytes(gzip.compress(b"state")[: None if is_whole else -1])
     assert (make(project, "restore", "touch called") == 0) == (project.folder / "called").exists() == is_whole
 

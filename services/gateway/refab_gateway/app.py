@@ -1,10 +1,10 @@
-"""The gateway: the HTTP door for people, and the file store for workers."""
+"""Starts the gateway, which serves the HTTP API to people, and the file store to workers over the bus."""
 
 import asyncio
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 import uvicorn
@@ -34,57 +34,63 @@ from refab_gateway.images.cleanup import sweep_files
 from refab_gateway.images.stored import StoredImages
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
+from refab_gateway.storage.database import GatewayDatabase
 
 GRACE_SECONDS = 1.0
+"""How long a gateway that is stopping waits for the requests that are under way."""
 
 log = logging.getLogger(__name__)
 
 
 async def serve(stop: asyncio.Event) -> None:
-    runtime, settings = from_environment(RuntimeSettings), from_environment(GatewaySettings)
-    files = FileStore(settings.file_store, folder := runtime.folder_of("gateway"))
-    reception, bus_addresses = Reception(files), tuple(settings.bus_addresses.replace(",", " ").split())
+    runtime = from_environment(RuntimeSettings)
+    settings = from_environment(GatewaySettings)
+    running_version()  # It is remembered now, because an upgrade replaces the files under a running process.
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(_run(runtime, settings))
+        await stop.wait()
+        serving.cancel()
+
+
+async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
+    folder = runtime.folder_of("gateway")
+    files = FileStore(settings.file_store, folder)
+    reception = Reception(files)
+    stored_images = StoredImages()
     answers: dict[Any, Answer] = {
         ReadFile: files.read,
         WriteFile: reception.write,
         FindMissingFiles: reception.find_missing,
         KeepBuiltImage: BuiltImageKeeper(files).keep,
+        PrepareTask: lambda query: prepare_task(backend, query),
+        AddStoredImage: lambda query: stored_images.add(backend, query),
     }
-
-    running_version()
-
-    async def open_doors() -> None:
-        stored_images = StoredImages()
-        answers[PrepareTask] = lambda query: prepare_task(backend, query)
-        answers[AddStoredImage] = lambda query: stored_images.add(backend, query)
-        async with answering(runtime, "gateway", answers) as bus:
+    async with aclosing(GatewayDatabase(runtime.database_url, folder)) as database:
+        accounts = Accounts(database, settings.user, settings.unix_user, settings.token)
+        await accounts.cache.check()  # This also prepares the database, unless it is away.
+        async with answering(runtime, "gateway", answers) as bus, StrictTaskGroup() as tasks:
             backend = Backend(
                 bus,
                 runtime,
                 files,
-                Accounts(folder, settings.user, settings.unix_user, settings.token),
+                accounts,
                 Holdings(folder, files),
-                Hosts(folder, runtime, settings.nats_issuer),
+                Hosts(database, runtime, settings.nats_issuer),
                 settings.own_images,
-                bus_addresses,
+                tuple(settings.bus_addresses.replace(",", " ").split()),
             )
-            async with StrictTaskGroup() as tasks:
-                tasks.create_task(keep_health_file_fresh(runtime, lambda: bus.is_connected))
-                tasks.create_task(backend.hosts.watch(bus, backend.ask))
-                tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
-                tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
-                await _serve_http(make_api(backend, settings), settings)
-
-    async with asyncio.TaskGroup() as tasks:
-        serving = tasks.create_task(open_doors())
-        await stop.wait()
-        serving.cancel()
+            tasks.create_task(accounts.cache.keep_fresh())
+            tasks.create_task(keep_health_file_fresh(runtime, lambda: bus.is_connected))
+            tasks.create_task(backend.hosts.watch(bus, backend.ask))
+            tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
+            tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
+            await _serve_http(make_api(backend, settings), settings)
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They belong to the process, which may run other services too."""
+        """Leaves the signal handlers to the process, which may run other services too."""
         yield
 
 

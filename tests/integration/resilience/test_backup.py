@@ -8,7 +8,7 @@ import signal
 import tarfile
 import threading
 import zlib
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import pytest
@@ -24,16 +24,20 @@ from refab_common.errors import RefabError
 from refab_common.runtime.service import APPLIED
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
+from refab_common.storage.formats import BACKUP_FORMAT
 from refab_common.storage.store import Commit, Store
 from refab_common.system.retention import compress
+from refab_gateway.storage import tables
+from refab_gateway.storage.database import GatewayDatabase
 from refab_monitor.output import OutputFiles, StreamFiles
 from refab_ops.backup import archive
-from refab_ops.backup.installation import DATABASES, Installation
+from refab_ops.backup.installation import Installation
 from refab_ops.backup.restore import restore_backup
-from refab_ops.backup.snapshot import cut, unapplied
+from refab_ops.backup.snapshot import open_snapshots, unapplied_events
 from refab_ops.local_cluster.cluster import processes
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.store_versions import check_home, migrations_of
+from refab_ops.services import SERVICES
 from support.cluster import LocalCluster
 from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker
 from support.waiting import wait_until
@@ -60,7 +64,7 @@ def test_a_running_cluster_is_backed_up_and_restored_under_its_worker(tmp_path):
         back_up_and_restore_under_the_worker(site, tmp_path)
 
 
-# The cut
+# The snapshot
 
 
 class Writer:
@@ -85,15 +89,15 @@ async def look(settings):
     """What the scheduler had applied of the accelerator's events, what it had not, and how many there were."""
 
     def take():
-        with cut(Installation(settings, None, None)) as (_, copies):
+        with open_snapshots(Installation(settings, None, None)) as (_, copies):
             reader, writer = copies["scheduler"], copies["accelerator"]
-            late = [event.data["image"] for event in unapplied(reader, copies)]
+            late = [event.data["image"] for event in unapplied_events(reader, copies)]
             return reader.records(APPLIED).get(writer.source, 0), late, writer.last_number
 
     return await greenlet_spawn(take)
 
 
-def test_a_cut_under_load_loses_no_event_and_has_no_effect_without_its_cause(database_url, tmp_path):
+def test_a_snapshot_under_load_loses_no_event_and_has_no_effect_without_its_cause(database_url, tmp_path):
     settings = RuntimeSettings(data_dir=tmp_path, database_url=database_url)
     begun, stop, turns = threading.Event(), threading.Event(), []
 
@@ -187,7 +191,7 @@ def test_nothing_starts_after_an_interrupted_restore_until_it_is_run_again(datab
             commands.restore(backup)
 
     for refused in (
-        *(lambda name=name: asyncio.run(start(name, data)) for name in DATABASES),
+        *(lambda name=name: asyncio.run(start(name, data)) for name in SERVICES),
         lambda: RuntimeSettings(data_dir=home.data).folder_of("gateway"),
         lambda: check_home(home),
         lambda: commands.backup(tmp_path / "copy"),
@@ -196,8 +200,50 @@ def test_nothing_starts_after_an_interrupted_restore_until_it_is_run_again(datab
             refused()
     commands.restore(backup, force=True)
     check_home(home)
-    for name in DATABASES:
+    for name in SERVICES:
         asyncio.run(start(name, data))
+
+
+def test_users_move_from_old_files_to_postgres_to_sqlite_wherever_the_gateway_kept_them(
+    postgres_server, tmp_path, monkeypatch
+):
+    def rows(home, url):
+        async def read():
+            async with aclosing(GatewayDatabase(url, tmp_path / home / "data/gateway")) as database:
+                await database.prepare()
+                kept = [table for table in tables.metadata.sorted_tables if table is not tables.state]
+                return await database.run(lambda one: {t.name: sorted(one.execute(t.select())) for t in kept})
+
+        return asyncio.run(read())
+
+    def run(command, file, home, url, **options):
+        monkeypatch.setenv("REFAB_HOME", str(tmp_path / home))
+        monkeypatch.setenv("REFAB_DATABASE_URL", url or "")
+        command(tmp_path / file, **options)
+
+    first, second = postgres_server.fresh_url(), postgres_server.fresh_url()
+    run(commands.restore, stored.FOLDER / "busy-1/backup.tar.gz", "a", first)
+    wanted = rows("a", None)  # This gateway was never given the URL that the other services have.
+    assert [len(wanted[name]) for name in ("users", "tokens", "enrolments", "join_token_uses")] == [2, 1, 2, 1]
+
+    run(commands.backup, "one", "a", first)
+    run(commands.restore, "one", "b", second)
+    assert rows("b", second) == wanted
+    run(commands.backup, "two", "b", second)
+    run(commands.restore, "two", "c", None)
+    assert rows("c", None) == wanted
+
+    for path in (tmp_path / "c/data/gateway").glob("state.sqlite*"):
+        path.unlink()
+    with pytest.raises(RefabError, match="the gateway's database was not found"):
+        run(commands.backup, "three", "c", None)
+    (tmp_path / "c/data/gateway/state.sqlite").write_bytes(b"not a database" * 1000)
+    run(commands.restore, "two", "c", None, force=True)
+    assert rows("c", None) == wanted
+
+    run(commands.restore, stored.FOLDER / "format-1/backup.tar.gz", "b", second, force=True)
+    assert (len((older := rows("b", second))["tokens"]), older["enrolments"]) == (1, [])
+    assert older["tokens"] != wanted["tokens"]
 
 
 def test_the_url_of_one_service_is_refused(monkeypatch):
@@ -243,7 +289,7 @@ def refusal_of(content, folder):
         (lambda: made()[:-1], "cut off"),
         (lambda: gzip.compress(gzip.decompress(made())[:2048]), "cut off"),
         (lambda: gzip.compress(gzip.decompress(made()).replace(b"the content", b"the CONTENT")), "checksums"),
-        (lambda: made(format=2), "newer Refab"),
+        (lambda: made(format=BACKUP_FORMAT + 1), "newer Refab"),
         (lambda: made(folder_format=2), "newer Refab"),
         (lambda: made(revisions={"scheduler": ["runtime_1", "scheduler_999"]}), "newer Refab"),
         (lambda: made(revisions={}), "no scheduler"),

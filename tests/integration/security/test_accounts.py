@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import trustme
+from compatibility.stored import dump
 
 from refab import BadInput, Client, Forbidden, ImageConfig, JobSpec, NotFound, RefabError, Refused, Workflow
 from refab_gateway.http.application import ROUTES
@@ -294,7 +295,8 @@ def test_images_are_their_owners_and_the_catalogue_is_the_operators(lab, tmp_pat
 
 def test_tokens_are_hashed_and_managed_by_their_user_or_an_operator(lab):
     made = lab.ada.create_token(valid_for="1h", note="laptop")
-    assert made.token.rpartition("_")[2] not in (lab.home / "data/gateway/accounts.json").read_text()
+    assert made.token.rpartition("_")[2] not in (kept := dump(lab.home / "data/gateway/state.sqlite"))
+    assert hashlib.sha256(made.token.encode()).hexdigest() in kept
     assert lab.using(made.token).create_token(valid_for="9h").expires_at == pytest.approx(made.expires_at, abs=1e-3)
     assert {token.user for token in lab.ada.tokens()} == {"ada"}
     for attempt in (lambda: lab.bea.create_token("ada"), lambda: lab.bea.tokens("ada")):

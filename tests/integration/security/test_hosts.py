@@ -21,6 +21,7 @@ from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_gateway.auth.hosts import Hosts
+from refab_gateway.storage.database import GatewayDatabase
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import Identity, bus_settings
 from support.bus import await_reload, is_let_in, issue, names_shown
@@ -167,19 +168,22 @@ def test_an_observer_is_listed_until_it_is_removed(local):
 
 
 def test_a_revocation_is_not_undone_by_an_earlier_one_that_is_slow(nats_server, tmp_path, monkeypatch):
-    hosts, later = Hosts(tmp_path, nats_server.settings(), nats_server.secrets.issuer_file), []
+    database = GatewayDatabase(None, tmp_path)
+    hosts, later = Hosts(database, nats_server.settings(), nats_server.secrets.issuer_file), []
     settings = nats_server.settings(nats_credentials=nats_server.secrets.write_worker("b"))
     assert is_let_in(settings)
 
     async def slow_at_first(*arguments, **options):
         if not later:
-            later.append(asyncio.create_task(hosts.revoke(["worker:b"])))
+            later.append(asyncio.create_task(hosts.revoke("worker", "b")))
             await asyncio.wait(later, timeout=0.2)  # Its chance to overtake.
         return await connect(*arguments, **options)
 
     async def story():
-        await hosts.revoke(["worker:a"])
+        await database.prepare()
+        await hosts.revoke("worker", "a")
         await later[0]
+        await database.aclose()
 
     monkeypatch.setattr("refab_gateway.auth.hosts.connect", slow_at_first)
     asyncio.run(story())

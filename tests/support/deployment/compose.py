@@ -17,10 +17,10 @@ from refab_ops.compose.deployment import Deployment
 REPOSITORY = Path(__file__).parents[3]
 
 _DOCKER = """#!/bin/sh
-echo "$@" | grep -q '^compose exec' && printf '%s\\n' "$4" "$7" >> {folder}/execs
 case "$1 $2" in
     "compose config") shift; exec {compose} "$@" ;;
     "compose ps") cat {folder}/containers ;;
+    compose*) shift; {{ printf '%s\\t' "$@"; echo; }} >> {folder}/calls ;;
 esac
 """
 
@@ -31,13 +31,17 @@ def invoke(folder, variables, *args):
         return CliRunner().invoke(app, args, env=variables, catch_exceptions=False)
 
 
+def copy_deployment_files(source, folder):
+    shutil.copytree(source / "deploy", folder / "deploy", ignore=shutil.ignore_patterns("secrets"), dirs_exist_ok=True)
+    for name in ("docker-compose.yml", "docker-compose.standby.yml", "Dockerfile", "Makefile"):
+        shutil.copy(source / name, folder)
+
+
 class Project:
-    def __init__(self, folder, compose="false", **variables):
+    def __init__(self, folder, compose="false", source=REPOSITORY, **variables):
         """The variables are lines that the operator has put in .env beforehand."""
         self.folder, self.programs, self._compose = folder / "checkout", folder / "programs", compose
-        shutil.copytree(REPOSITORY / "deploy", self.folder / "deploy", ignore=shutil.ignore_patterns("secrets"))
-        for name in ("docker-compose.yml", "docker-compose.standby.yml", "Dockerfile"):
-            shutil.copy(REPOSITORY / name, self.folder)
+        copy_deployment_files(source, self.folder)
         if variables:
             (self.folder / ".env").write_text("".join(f"REFAB_DEPLOY_{k}={v}\n" for k, v in variables.items()))
         self.programs.mkdir()
@@ -56,12 +60,12 @@ class Project:
     def list_containers(self, rows):
         (self.programs / "containers").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
-    def take_execs(self):
-        """Each `docker compose exec` since the last call, as its service and its script."""
-        (notes := self.programs / "execs").touch()
+    def take_calls(self):
+        """The words of each `docker compose` since the last call, but for `config` and `ps`."""
+        (notes := self.programs / "calls").touch()
         lines = notes.read_text().splitlines()
         notes.unlink()
-        return list(zip(lines[::2], lines[1::2], strict=True))
+        return [line.split("\t")[:-1] for line in lines]
 
     def refab(self, *args, check=True, input="", **variables):
         command = [sys.executable, "-P", "-m", "refab_cli", *map(str, args)]

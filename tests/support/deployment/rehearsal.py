@@ -22,7 +22,7 @@ from refab_ops.programs.nats_binary import find_nats_server
 from support.postgres_binaries import find_postgres
 from support.waiting import wait_until
 
-_PATHS = r"(?<![\w/])/(run/secrets|var/lib/refab|dev/shm|etc/refab|data|prometheus)\b"
+_PATHS = r"(?<![\w/])/(run/secrets|var/lib/refab|dev/shm|etc/refab|data|prometheus|docker-entrypoint-initdb)\b"
 _REFAB = Path(sys.executable).with_name("refab")
 _PORTS = "4222|6222|8222|5432|8400|9090"
 # What the official image's entry point does with a new volume.
@@ -36,7 +36,7 @@ if [ ! -e "$PGDATA/PG_VERSION" ]; then
     done
     pg_ctl -w -t 300 -m fast stop
 fi
-exec "$@" -h 127.0.0.1 -k ''
+exec "$@" -h 127.0.0.1 -k "$PGDATA"
 """
 
 
@@ -52,6 +52,7 @@ class Rehearsal:
         self.project, self._refab, self._tools = project, refab, [str(tool.parent) for tool in tools]
         self.services = project.config("--profile", "*")["services"]
         self.processes = {}
+        self._started_from = {}
         self._ports = {
             (name, str(port["target"])): port["published"]
             for name, service in self.services.items()
@@ -70,8 +71,8 @@ class Rehearsal:
                 print(*(f"{log.stem}: {line}" for line in log.read_text().splitlines()[-12:]), sep="\n")
         with ExitStack() as stopping:  # The worker first and the servers last, each even if one before it fails.
             stopping.callback(shutil.rmtree, self.root)
-            for name in sorted(self.processes, key=lambda name: (name == "worker", "init" in self.services[name])):
-                stopping.callback(self.stop, name, signal.SIGINT if name == "postgres" else signal.SIGTERM)
+            for name in reversed(self._in_stopping_order(self.processes)):
+                stopping.callback(self.stop, name)
 
     def up(self):
         """As `docker compose up --wait` does."""
@@ -83,6 +84,7 @@ class Rehearsal:
     def start(self, *names, **variables):
         for name in names:
             self._mount(name)
+            self._started_from[name] = self._definition(name)
             with (self.root / f"{name}.log").open("ab") as log:
                 command, options = self._prepare(name, self._command(name), variables)
                 self.processes[name] = subprocess.Popen(
@@ -92,8 +94,9 @@ class Rehearsal:
             wait_until(partial(self._has_started, name), f"{name} to be healthy", 300)
         self._list()
 
-    def stop(self, name, how=signal.SIGTERM):
-        (process := self.processes.pop(name)).send_signal(how)
+    def stop(self, name, how=None):
+        usual = signal.SIGINT if name == "postgres" else signal.SIGTERM  # As each image's STOPSIGNAL is.
+        (process := self.processes.pop(name)).send_signal(how or usual)
         try:
             process.wait(60)
         finally:
@@ -114,8 +117,40 @@ class Rehearsal:
         return done
 
     def perform_execs(self):
-        for name, script in self.project.take_execs():
-            self.exec(name, "sh", "-ec", script.replace("kill -HUP 1", f"kill -HUP {self.processes[name].pid}"))
+        for words in self.project.take_calls():
+            if words[0] == "exec":
+                self.compose(*words)
+
+    def compose(self, *words, input=b""):
+        """Does what `docker compose` would with the calls that `refab deploy` and the Makefile make."""
+        if words[0] == "--profile":
+            words = words[2:]
+        match words:
+            case ["build"]:
+                self._refab = _REFAB
+            case ["rm", "--stop", "--force", *names] | ["stop", *names]:
+                for name in self._in_stopping_order(self.processes.keys() & names):
+                    self.stop(name)
+            case ["exec", "-T", name, "sh", "-ec", script]:
+                self.exec(name, "sh", "-ec", script.replace("kill -HUP 1", f"kill -HUP {self.processes[name].pid}"))
+            case ["run", "--rm", "-T", "tools", *arguments]:
+                self.exec("tools", "refab", *arguments, input=input)
+            case ["up", "--wait", *rest]:
+                self.services = self.project.config("--profile", "*")["services"]
+                only = {word for word in rest if not word.startswith("--")}
+                changed = {name for name in self.processes if self._started_from[name] != self._definition(name)}
+                for name in self._in_stopping_order(changed & only if only else changed):
+                    self.stop(name)
+                self.start(*only - self.processes.keys()) if only else self.up()
+            case _:
+                raise AssertionError(f"the rehearsal cannot do `docker compose {' '.join(words)}`")
+
+    def _definition(self, name):
+        """Compose replaces a container when this changes. Only Refab's own containers have `init`."""
+        return self.services[name], "init" in self.services[name] and self._refab
+
+    def _in_stopping_order(self, names):
+        return sorted(names, key=lambda name: (name != "worker", "init" not in self.services[name]))
 
     def port(self, name, inside):
         while (name, str(inside)) not in self._ports:
@@ -150,6 +185,7 @@ class Rehearsal:
             entry.chmod(0o755)
             path[:0] = [str(home), str(programs)]
             variables |= libraries | {"PGDATA": f"{home}/var/lib/postgresql/data", "PGPORT": self.port(name, 5432)}
+            variables["PGHOST"] = variables["PGDATA"]
             options = _not_root()
         elif os.geteuid() == 0:  # In a container it would not be.
             variables |= {"REFAB_UNIX_USER": "root", "REFAB_ALLOW_ROOT_JOBS": "true"}

@@ -1,4 +1,4 @@
-"""Writes a backup. The databases come first, so every file that they name is there to be copied."""
+"""Writes a backup. The databases are copied before the files, so every file that they refer to is included."""
 
 import os
 from collections.abc import Iterator
@@ -11,56 +11,65 @@ from typing import IO
 
 from pydantic_core import to_json
 
-from refab_common.errors import BadInput
+from refab_common.errors import BadInput, RefabError
 from refab_common.storage import formats
 from refab_common.storage.upgrade import stored_revisions
+from refab_gateway.storage.json_import import emptied_files
 from refab_monitor.output import DROPPED, ROTATED, StreamFiles
-from refab_ops.backup.archive import Manifest, Writer, writing
+from refab_ops.backup.archive import ArchiveWriter, Manifest, writing
 from refab_ops.backup.installation import Installation, open_store
-from refab_ops.backup.snapshot import cut, unapplied
+from refab_ops.backup.snapshot import open_snapshots, unapplied_events
 from refab_ops.local_cluster.store_versions import check_folders
 
-OF_THE_MOMENT = ("lock", "plan.json", "supervisor.json", "parts.json", "nats.conf")
-"""What `local/` holds about the processes that run now."""
-_LEFT_OUT = (*OF_THE_MOMENT, formats.FORMAT_FILE, "drafts", "holdings", "draft", "*.draft", "*.lock", ".*")
+PROCESS_FILES = ("lock", "plan.json", "supervisor.json", "parts.json", "nats.conf")
+"""The files in a home's `local/` that describe the processes that run now. They are never backed up or replaced."""
+_TEMPORARY = ("drafts", "holdings", "draft", "*.draft", "*.lock", ".*")
+_LEFT_OUT = (*PROCESS_FILES, *_TEMPORARY, formats.FORMAT_FILE, "state.sqlite*")
 
 
 def create_backup(installation: Installation, file: IO[bytes]) -> Manifest:
-    data, home = installation.data, installation.home
+    data = installation.data
+    home = installation.home
     check_folders(data, home)
-    with cut(installation) as (at, copies):
-        if "scheduler" not in copies:
+    gateway_folder = data / "gateway"
+    imported = emptied_files(gateway_folder)
+    with open_snapshots(installation) as (taken_at, snapshots):
+        if "scheduler" not in snapshots:
             raise BadInput(
                 f"no cluster has kept its state in {installation}. A backup is taken where the services run: "
                 "set REFAB_HOME, or REFAB_DATA_DIR and REFAB_DATABASE_URL, as they have them"
             )
-        _check_reach(installation, has_monitor="monitor" in copies)
+        if imported and "gateway" not in snapshots:
+            raise BadInput("the gateway's database was not found; set REFAB_DATABASE_URL as the gateway has it")
+        _check_folders_are_mounted(installation, has_monitor="monitor" in snapshots)
         manifest = Manifest(
             format=formats.BACKUP_FORMAT,
             release=version("refab"),
-            taken_at=at,
+            taken_at=taken_at,
             folder_format=formats.FOLDER_FORMAT,
-            last_job=copies["scheduler"].records("counters").get("all", {}).get("submission", 0),
-            revisions={service: sorted(stored_revisions(copy.connection)) for service, copy in copies.items()},
+            last_job=snapshots["scheduler"].records("counters").get("all", {}).get("submission", 0),
+            revisions={service: sorted(stored_revisions(one.connection)) for service, one in snapshots.items()},
         )
         with writing(file, manifest) as writer:
-            for service, copy in copies.items():
-                writer.add_bytes(f"unapplied/{service}.json", to_json(unapplied(copy, copies)))
-            for service, copy in copies.items():
-                for number, (table, rows) in enumerate(copy.rows()):
+            for service, snapshot in snapshots.items():
+                writer.add_bytes(f"unapplied/{service}.json", to_json(unapplied_events(snapshot, snapshots)))
+            for service, snapshot in snapshots.items():
+                for number, (table, rows) in enumerate(snapshot.rows()):
                     writer.add_bytes(f"databases/{service}/{table}/{number}.jsonl", b"\n".join(map(to_json, rows)))
-                copy.connection.rollback()
-            _add_folder(writer, "data/gateway", data / "gateway")
+                snapshot.connection.rollback()
+            _add_folder(writer, "data/gateway", gateway_folder)
+            if emptied_files(gateway_folder) != imported:  # Its users would be in neither the snapshot nor the files.
+                raise RefabError("the gateway has just moved its users and hosts to its database; try again")
             if installation.file_store:
-                _add_store(writer, installation.file_store, already=data / "gateway" / "files")
+                _add_store(writer, installation.file_store, already=gateway_folder / "files")
             _add_output(writer, data / "monitor" / "output")
             if home:
                 _add_folder(writer, "local", home.local)
     return manifest
 
 
-def _check_reach(installation: Installation, has_monitor: bool) -> None:
-    """A backup that quietly lacks a volume would be found out only when it is needed."""
+def _check_folders_are_mounted(installation: Installation, has_monitor: bool) -> None:
+    """Otherwise the backup would silently lack a volume, and nobody would notice until it was needed."""
     for service in ("gateway", "monitor") if has_monitor else ("gateway",):
         if not formats.check_folder(folder := installation.data / service):
             raise BadInput(f"{folder} is not the {service}'s data folder; mount its volume there")
@@ -68,13 +77,13 @@ def _check_reach(installation: Installation, has_monitor: bool) -> None:
         raise BadInput("the gateway keeps its files elsewhere; set REFAB_FILE_STORE as it has it")
 
 
-def _add_file(writer: Writer, name: str, file: IO[bytes]) -> None:
+def _add_file(writer: ArchiveWriter, name: str, file: IO[bytes]) -> None:
     found = os.fstat(file.fileno())
     writer.add(name, file, found.st_size, found.st_mtime)
 
 
-def _add_folder(writer: Writer, prefix: str, folder: Path) -> None:
-    """Its files are replaced whole. A sweep may move one between folders, and the second walk then finds it."""
+def _add_folder(writer: ArchiveWriter, prefix: str, folder: Path) -> None:
+    """The folder is walked twice, because the gateway may move a file between two subfolders during one walk."""
     added = set()
     for path in chain(_files_in(folder), _files_in(folder)):
         if path not in added:
@@ -86,7 +95,7 @@ def _add_folder(writer: Writer, prefix: str, folder: Path) -> None:
 def _files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
     with suppress(FileNotFoundError):
         for path in sorted(folder.iterdir()):
-            # Further down are copies of images, under names that users chose.
+            # Deeper files are copies of images, whose names users chose and may match a pattern by chance.
             if depth < 2 and any(fnmatch(path.name, pattern) for pattern in _LEFT_OUT):
                 continue
             if path.is_dir():
@@ -95,7 +104,8 @@ def _files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
                 yield path
 
 
-def _add_store(writer: Writer, url: str, already: Path) -> None:
+def _add_store(writer: ArchiveWriter, url: str, already: Path) -> None:
+    """Adds the files of an outside store, which are named by their SHA-256. It too is walked twice."""
     system, root = open_store(url)
     added = set()
     for _ in range(2):
@@ -109,7 +119,7 @@ def _add_store(writer: Writer, url: str, already: Path) -> None:
                     added.add(name)
 
 
-def _add_output(writer: Writer, folder: Path) -> None:
+def _add_output(writer: ArchiveWriter, folder: Path) -> None:
     for submission in sorted(folder.glob("[0-9]*/")):
         with suppress(FileNotFoundError):
             streams = {name.removesuffix(ROTATED).removesuffix(DROPPED) for name in os.listdir(submission)}
@@ -118,9 +128,13 @@ def _add_output(writer: Writer, folder: Path) -> None:
                     pass
 
 
-def _add_stream(writer: Writer, live: Path, root: Path) -> bool:
-    """The live file begins where the others end. So all are opened first, and again if it was rotated meanwhile."""
-    before, link = StreamFiles(live), Path(f"{live}{DROPPED}")
+def _add_stream(writer: ArchiveWriter, live: Path, root: Path) -> bool:
+    """Adds the files of one job's stdout or stderr. Returns False, having added nothing, if they were just rotated.
+
+    The live file begins where the rotated ones end, so all of them must be opened between two rotations.
+    """
+    before = StreamFiles(live)
+    link = Path(f"{live}{DROPPED}")
     with ExitStack() as stack:
         try:
             paths = [*map(before.path, before.rotated), *([live] if live.exists() else [])]
@@ -128,7 +142,8 @@ def _add_stream(writer: Writer, live: Path, root: Path) -> bool:
             dropped = os.readlink(link) if before.dropped else None
         except FileNotFoundError:
             return False
-        if ((after := StreamFiles(live)).rotated, after.dropped) != (before.rotated, before.dropped):
+        after = StreamFiles(live)
+        if after.rotated != before.rotated or after.dropped != before.dropped:
             return False
         for path, file in files.items():
             _add_file(writer, f"data/monitor/output/{path.relative_to(root)}", file)

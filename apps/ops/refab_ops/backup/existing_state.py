@@ -1,8 +1,7 @@
-"""What a restore finds in its place: whether a cluster runs there, and what state it would replace."""
+"""Finds out whether a cluster runs where a backup is to be restored, and what state the restore would replace."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import nats.errors
@@ -19,36 +18,41 @@ from refab_common.storage.database import Postgres, Sqlite
 from refab_common.storage.schema import source
 from refab_common.storage.store import LEASE_SECONDS
 from refab_common.subjects import REQUESTS
-from refab_ops.backup.installation import DATABASES, Installation, is_missing, naming_failures
+from refab_ops.backup.installation import Installation, naming_failures
 from refab_ops.backup.snapshot import read_records
 from refab_ops.local_cluster.control import describe
+from refab_ops.services import SERVICES
 
 
 @dataclass
-class Found:
+class ExistingState:
+    """What a restore would replace."""
+
     has_state: bool = False
     last_job: int = 0
+    """The highest job id that it has given out, which the restored cluster must not give out again."""
 
 
-def survey(installation: Installation) -> Found:
-    """Refuses a cluster that runs. Workers may: their jobs carry on."""
+def find_existing_state(installation: Installation) -> ExistingState:
+    """Refuses a cluster whose services run. Its workers may run, so that their jobs carry on."""
     processes = describe(installation.home) if installation.home else []
     if any(process.pid and not process.name.startswith("worker:") for process in processes):
         raise Refused(f"the cluster in {installation} is running; run `refab down` first")
     files = (installation.data / name for name in ("gateway/accounts.json", "monitor/output"))
-    found = Found(has_state=any(path.exists() for path in files))
-    for service in DATABASES:
-        found.has_state |= installation.has_file_of(service)
-        # One that cannot be read is a common reason for a restore.
-        with _opened(installation, service) as connection, suppress(DBAPIError, ValueError, LookupError):
+    found = ExistingState(has_state=any(path.exists() for path in files))
+    for service in SERVICES:
+        found.has_state |= installation.has_sqlite_file(service)
+        # A database that cannot be read is a common reason for a restore, so it is no reason to refuse one.
+        unreadable = suppress(DBAPIError, ValueError, LookupError)
+        with naming_failures(service), installation.connect_if_exists(service) as connection, unreadable:
             if connection and inspect(connection).get_table_names():
                 found.has_state = True
-                if _is_led(connection):
+                if _has_leader(connection):
                     raise _running(service)
                 if service == "scheduler":
                     counted = [one["submission"] for one in read_records(connection, "counters").values()]
                     planned = [one["next_job"] for one in read_records(connection, RESTORATION).values()]
-                    found.last_job = max(0, 0, *counted, *planned)
+                    found.last_job = max([*counted, *planned], default=0)
     return found
 
 
@@ -56,37 +60,21 @@ def _running(service: str) -> Refused:
     return Refused(f"the {service} is running; stop every service first. NATS, PostgreSQL and workers stay up")
 
 
-@contextmanager
-def _opened(installation: Installation, service: str) -> Iterator[Connection | None]:
-    if not (installation.settings.database_url or installation.has_file_of(service)):
-        yield None
-        return
-    with naming_failures(service), installation.engine(service) as engine:
-        try:
-            connection = engine.connect()
-        except Exception as error:
-            if installation.settings.database_url and not is_missing(error):
-                raise
-            yield None
-            return
-        with connection:
-            yield connection
-
-
-def _is_led(connection: Connection) -> bool:
-    """A lease that its holder did not give up is waited out. One that is renewed meanwhile has a leader."""
+def _has_leader(connection: Connection) -> bool:
+    """A killed leader leaves its lease behind. So this waits until the lease either runs out or is renewed."""
     clock = (Sqlite if connection.dialect.name == "sqlite" else Postgres).clock
-    lease, first, deadline = select(source.c.lease_until, clock), None, time.monotonic() + LEASE_SECONDS
-    while (row := connection.execute(lease).first()) and row[0] > row[1] and time.monotonic() < deadline:
-        if (first := first or row[0]) != row[0]:
-            return True
+    unexpired_lease = select(source.c.lease_until).where(source.c.lease_until > clock)
+    deadline = time.monotonic() + LEASE_SECONDS
+    first = lease_until = connection.scalar(unexpired_lease)
+    while lease_until and lease_until == first and time.monotonic() < deadline:
         connection.rollback()
         time.sleep(0.1)
-    return False
+        lease_until = connection.scalar(unexpired_lease)
+    return lease_until not in (None, first)
 
 
-async def refuse_a_gateway(bus: Client) -> None:
-    """It holds no lease. Any answer will do, also that the request is empty."""
+async def refuse_running_gateway(bus: Client) -> None:
+    """A gateway holds no lease, so it is sent an empty request. Any answer, even an error, shows that it runs."""
     with suppress(nats.errors.NoRespondersError):
         await bus.request(f"{REQUESTS}.{ReadFile.service}.{ReadFile.type}", b"{}", BUS_TIMEOUT)
         raise _running("gateway")

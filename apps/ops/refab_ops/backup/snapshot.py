@@ -1,4 +1,4 @@
-"""Every service's database as of one instant, and the events that were then on their way between them."""
+"""Opens every service's database as of one instant, and finds the events that were then in transit between them."""
 
 import json
 import time
@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, MetaData, select, update
+from sqlalchemy import Connection, Engine, MetaData, select, update
 
 from refab_common.bus.wire import type_in
 from refab_common.contracts.events import LocalInput
@@ -17,35 +17,41 @@ from refab_common.runtime.service import APPLIED, SENT
 from refab_common.storage import formats, schema
 from refab_common.storage.outbox import split_packets
 from refab_common.storage.upgrade import stored_revisions, versions
-from refab_ops.backup.installation import DATABASES, Installation, is_missing, naming_failures
+from refab_ops.backup.installation import Installation, naming_failures
 from refab_ops.local_cluster.store_versions import revisions_of
+from refab_ops.services import SERVICES
 
 ROWS_AT_ONCE = 2000
 
-_VOID = ("allocation", "region-lock", "region-unlock", "build-", "demand-")
-"""How the types of event begin that are about allocations, locks and demand, none of which outlives a restore."""
+_DROPPED_TYPES = ("allocation", "region-lock", "region-unlock", "build-", "demand-")
+"""Prefixes of the event types that are about allocations, locks and demand, none of which outlives a restore."""
 
 
 @dataclass
-class Copy:
-    """A transaction that sees one service's database as it was at the cut."""
+class DatabaseSnapshot:
+    """A read transaction that sees one service's database as it was at the instant of the backup."""
 
     service: str
     connection: Connection
-    source: str
-    last_number: int
+    source: str = ""
+    """The name under which the service numbers its events. The gateway makes none."""
+    last_number: int = 0
 
     def records(self, kind: str) -> dict[str, Any]:
         return read_records(self.connection, kind)
 
     def rows(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-        """By table, in parts. The outbox stays behind, as the bus does."""
+        """Yields a table's name and a batch of its rows. A table comes after those that its foreign keys refer to.
+
+        The outbox is left out, because a restore starts with an empty bus.
+        """
         with naming_failures(self.service):
-            (found := MetaData()).reflect(self.connection)
-            for name in sorted(found.tables.keys() - {versions.name, schema.outbox.name}):
-                result = self.connection.execute(select(found.tables[name]).execution_options(yield_per=ROWS_AT_ONCE))
-                for part in result.mappings().partitions():
-                    yield name, [{str(column): value for column, value in row.items()} for row in part]
+            metadata = MetaData()
+            metadata.reflect(self.connection, only=lambda name, _: name not in (versions.name, schema.outbox.name))
+            for table in metadata.sorted_tables:
+                result = self.connection.execute(select(table).execution_options(yield_per=ROWS_AT_ONCE))
+                for batch in result.mappings().partitions():
+                    yield table.name, [{str(column): value for column, value in row.items()} for row in batch]
 
 
 def read_records(connection: Connection, kind: str) -> dict[str, Any]:
@@ -54,77 +60,105 @@ def read_records(connection: Connection, kind: str) -> dict[str, Any]:
 
 
 @contextmanager
-def cut(installation: Installation) -> Iterator[tuple[float, dict[str, Copy]]]:
-    """Every commit changes its `source` row. So no service commits while those rows are locked, for a moment."""
+def open_snapshots(installation: Installation) -> Iterator[tuple[float, dict[str, DatabaseSnapshot]]]:
+    """Yields the instant, and a snapshot for each service that has ever run.
+
+    Every commit of a leader changes its row in the table `source`. So while those rows are locked no leader commits,
+    and read transactions that begin meanwhile all see the same instant.
+    """
     with ExitStack() as stack:
-        pairs = {name: pair for name in DATABASES if (pair := _connect(installation, name, stack))}
-        for service, (lock, _) in pairs.items():
+        lockers, readers = {}, {}
+        for service in SERVICES:
+            if engine := _find_database(installation, service, stack):
+                with naming_failures(service):
+                    lockers[service] = stack.enter_context(engine.connect())
+                    readers[service] = stack.enter_context(engine.connect())
+        for service, locker in lockers.items():
             with naming_failures(service):
-                lock.execute(update(schema.source).values(epoch=schema.source.c.epoch))
-        at, copies = time.time(), {}
-        for service, (_, reader) in pairs.items():
+                locker.execute(update(schema.source).values(epoch=schema.source.c.epoch))
+        taken_at = time.time()
+        snapshots = {service: snapshot for service in readers if (snapshot := _begin(service, readers[service]))}
+        for service, locker in lockers.items():
             with naming_failures(service):
-                # The other databases may take long to copy, and a service's session must not idle in a transaction.
-                is_sqlite = reader.dialect.name == "sqlite"
-                reader.exec_driver_sql("BEGIN" if is_sqlite else "SET LOCAL idle_in_transaction_session_timeout = 0")
-                if row := reader.execute(select(schema.source)).first():
-                    copies[service] = Copy(service, reader, f"{row.name}/{row.incarnation}", row.last_number)
-        for service, (lock, _) in pairs.items():
-            with naming_failures(service):
-                lock.rollback()
-        yield at, copies
+                locker.rollback()
+        yield taken_at, snapshots
 
 
-def _connect(installation: Installation, service: str, stack: ExitStack) -> tuple[Connection, Connection] | None:
-    """None for a service that has never run."""
-    if not (installation.settings.database_url or installation.has_file_of(service)):
-        return None
+def _find_database(installation: Installation, service: str, stack: ExitStack) -> Engine | None:
+    """Returns None for a service that has never run."""
+    places = [installation]
+    if service == "gateway":  # A gateway that is not given REFAB_DATABASE_URL uses SQLite, whatever the others do.
+        places.append(installation.on_sqlite())
+    for place in places:
+        connection = stack.enter_context(place.connect_if_exists(service))
+        with naming_failures(service):
+            if connection and (found := stored_revisions(connection)):
+                formats.check_revisions(f"the {service}'s database", found, revisions_of(service))
+                connection.close()
+                return connection.engine
+    return None
+
+
+def _begin(service: str, reader: Connection) -> DatabaseSnapshot | None:
     with naming_failures(service):
-        engine = stack.enter_context(installation.engine(service))
-        try:
-            lock, reader = (stack.enter_context(engine.connect()) for _ in range(2))
-        except Exception as error:
-            if is_missing(error):
-                return None
-            raise
-        if not (found := stored_revisions(lock)):
-            return None
-        formats.check_revisions(f"the {service}'s database", found, revisions_of(service))
-    if reader.dialect.name != "sqlite":
-        reader.execution_options(isolation_level="REPEATABLE READ")
-    return lock, reader
+        if reader.dialect.name == "sqlite":
+            reader.exec_driver_sql("BEGIN")
+        else:
+            reader.execution_options(isolation_level="REPEATABLE READ")
+            # This transaction idles while the other databases are copied, which a service's own may not do.
+            reader.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        # The first read fixes what the transaction sees.
+        if row := reader.execute(select(schema.source)).first():
+            return DatabaseSnapshot(service, reader, f"{row.name}/{row.incarnation}", row.last_number)
+        return DatabaseSnapshot(service, reader) if service == "gateway" else None
 
 
-def unapplied(reader: Copy, copies: dict[str, Copy]) -> list[LocalInput]:
-    """From the other services' outboxes, in the order of their commits. Workers send their own again."""
-    from refab_replay.cores import CORES  # A restore has no need of the cores.
+def unapplied_events(reader: DatabaseSnapshot, snapshots: dict[str, DatabaseSnapshot]) -> list[LocalInput]:
+    """The events that other services had committed and this one had not yet applied, in the order of their commits.
 
+    Workers' events are not among them, because workers send those again after a restore.
+    """
+    from refab_replay.cores import CORES  # Importing every core is slow, and a restore does not need them.
+
+    if reader.service in ("monitor", "gateway"):  # The monitor reads another stream, and the gateway applies none.
+        return []
     core = CORES[reader.service]
-    wanted = {
-        method.handles.type for method in (getattr(core, name) for name in dir(core)) if hasattr(method, "handles")
-    }
-    wanted = {kind for kind in wanted if not kind.startswith(_VOID)}
-    applied, found = reader.records(APPLIED), list[tuple[float, LocalInput]]()
-    # The monitor reads another stream, and the workflow service only what is addressed to it.
-    for writer in () if reader.service == "monitor" else copies.values():
-        done, target = applied.get(writer.source, 0), WORKFLOW_TARGET if reader.service == "workflow" else None
-        last = writer.records(SENT).get(target, 0) if target else writer.last_number
-        if done > writer.last_number:
-            raise RefabError(f"the {writer.service}'s database is older than the {reader.service}'s; try again")
-        if writer is reader or done >= last:
-            continue
-        later = select(schema.outbox).where(schema.outbox.c.last_number > done).order_by(schema.outbox.c.last_number)
-        for row in writer.connection.execute(later.execution_options(yield_per=100)):
-            for packet in split_packets(row.packets):
-                if packet.last <= done or (target and not packet.subject.endswith(f".{target}")):
-                    continue
-                if (packet.previous if target else packet.first - 1) <= done:
-                    done = packet.last
-                    events = json.loads(packet.data) if type_in(packet.subject) in wanted else ()
-                    found += ((row.at, LocalInput.model_validate(event)) for event in events)
-        if done < last:
-            raise Refused(
-                f"the {reader.service} has yet to read events that the {writer.service} no longer keeps; "
-                "start it, let it catch up, and take the backup then"
-            )
-    return [event for _, event in sorted(found, key=lambda one: one[0])]
+    methods = (getattr(core, name) for name in dir(core))
+    handled = {method.handles.type for method in methods if hasattr(method, "handles")}
+    wanted = {kind for kind in handled if not kind.startswith(_DROPPED_TYPES)}
+    found = [
+        entry
+        for writer in snapshots.values()
+        if writer is not reader
+        for entry in _unapplied_of(writer, reader, wanted)
+    ]
+    return [event for _, event in sorted(found, key=lambda entry: entry[0])]
+
+
+def _unapplied_of(
+    writer: DatabaseSnapshot, reader: DatabaseSnapshot, wanted: set[str]
+) -> Iterator[tuple[float, LocalInput]]:
+    """Yields the wanted events in one writer's outbox, each with the time of its commit."""
+    applied = reader.records(APPLIED).get(writer.source, 0)
+    # The workflow service reads only the events that are addressed to it, so its numbers have gaps.
+    target = WORKFLOW_TARGET if reader.service == "workflow" else None
+    last = writer.records(SENT).get(target, 0) if target else writer.last_number
+    if applied > writer.last_number:
+        raise RefabError(f"the {writer.service}'s database is older than the {reader.service}'s; try again")
+    if applied >= last:
+        return
+    later = select(schema.outbox).where(schema.outbox.c.last_number > applied).order_by(schema.outbox.c.last_number)
+    for row in writer.connection.execute(later.execution_options(yield_per=100)):
+        for packet in split_packets(row.packets):
+            if packet.last <= applied or (target and not packet.subject.endswith(f".{target}")):
+                continue
+            previous_number = packet.previous if target else packet.first - 1
+            if previous_number <= applied:  # Otherwise the outbox has lost the events in between.
+                applied = packet.last
+                if type_in(packet.subject) in wanted:
+                    yield from ((row.at, LocalInput.model_validate(event)) for event in json.loads(packet.data))
+    if applied < last:
+        raise Refused(
+            f"the {reader.service} has yet to read events that the {writer.service} no longer keeps; "
+            "start it, let it catch up, and take the backup then"
+        )

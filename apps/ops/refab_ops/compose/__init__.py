@@ -1,1 +1,1 @@
-"""A deployment under Docker Compose: its secrets, its certificates and its start."""
+"""Sets up a deployment under Docker Compose (`refab deploy`): its secrets, its certificates and its start."""

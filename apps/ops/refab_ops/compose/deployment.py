@@ -1,4 +1,4 @@
-"""A folder with docker-compose.yml, and the choices and passwords that its `.env` keeps."""
+"""Reads and writes the `.env` file of a Compose deployment, which keeps the operator's choices and the passwords."""
 
 import ipaddress
 import re
@@ -10,19 +10,23 @@ from pathlib import Path
 from refab import Client
 from refab_common.errors import BadInput
 from refab_common.system.atomic_files import write_atomically
+from refab_ops.services import SERVICES
 
 PREFIX = "REFAB_DEPLOY_"
 """Compose prefers the shell's variables to the file's, so these names must not be ones that people export."""
 
-DATABASES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")
-_SECRETS = ("TOKEN", *(f"{name.upper()}_PASSWORD" for name in ("postgres", "grafana", *DATABASES)))
-_BASE, _STANDBY, _OWN = "docker-compose.yml", "docker-compose.standby.yml", "docker-compose.override.yml"
+_SECRETS = ("TOKEN", *(f"{name.upper()}_PASSWORD" for name in ("postgres", "grafana", *SERVICES)))
+_REPLACEABLE_SECRETS = ("GATEWAY_PASSWORD",)
+"""A deployment of the first release lacks these. `deploy/postgres-roles.sql` gives the database the new value."""
+_BASE_FILE = "docker-compose.yml"
+_STANDBY_FILE = "docker-compose.standby.yml"
+_OVERRIDE_FILE = "docker-compose.override.yml"
 _HEADING = "# Written by `make deploy`, which keeps these secrets and whatever you add. Keep a copy in a safe place."
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What is None stays as it was."""
+    """The options of `refab deploy`. One that is None keeps its earlier value."""
 
     standby: bool | None = None
     monitoring: bool | None = None
@@ -39,10 +43,17 @@ def is_loopback(host: str) -> bool:
 
 
 class Deployment:
+    """A folder with docker-compose.yml, and the settings in its `.env`. `deployment["HOST"]` is REFAB_DEPLOY_HOST.
+
+    Only `choose` changes the file. It keeps the lines that the operator has added.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        self.env_file, self.secrets = self.folder / ".env", self.folder / "deploy" / "secrets"
-        self.mounted, self.certificates = self.secrets / "mounted", self.secrets / "tls"
+        self.env_file = self.folder / ".env"
+        self.secrets = self.folder / "deploy" / "secrets"
+        self.mounted = self.secrets / "mounted"
+        self.certificates = self.secrets / "tls"
         self._lines = self.env_file.read_text().splitlines() if self.env_file.is_file() else [_HEADING]
 
     def exists(self) -> bool:
@@ -53,7 +64,7 @@ class Deployment:
 
     @property
     def standby(self) -> bool:
-        return _STANDBY in self._get("COMPOSE_FILE")
+        return _STANDBY_FILE in self._get("COMPOSE_FILE")
 
     @property
     def monitoring(self) -> bool:
@@ -61,6 +72,7 @@ class Deployment:
 
     @property
     def authority(self) -> Path | None:
+        """The certificate authority's certificate, or None if the deployment has no TLS."""
         return self.certificates / "ca.pem" if self["TLS"] else None
 
     @property
@@ -69,28 +81,29 @@ class Deployment:
 
     @property
     def local_url(self) -> str:
-        """The gateway as this machine reaches it, whatever others call it."""
+        """The URL by which this machine reaches the gateway. Other machines use `self["URL"]`."""
         return self._url("127.0.0.1" if self["LISTEN"] == "0.0.0.0" else self["LISTEN"])
 
     def client(self) -> Client:
         return Client(self.local_url, self["TOKEN"], ca=self.authority)
 
     def choose(self, choices: Choices) -> None:
-        """Write `.env`. A secret that it has is never replaced."""
-        if not (self.folder / _BASE).is_file():
-            raise BadInput(f"{self.folder} has no {_BASE}; run this in a copy of Refab's repository")
-        if self.secrets.exists() and (lost := [name for name in _SECRETS if not self[name]]):
+        """Writes the choices to `.env`, with any secret that it lacks. A secret that it has is never replaced."""
+        if not (self.folder / _BASE_FILE).is_file():
+            raise BadInput(f"{self.folder} has no {_BASE_FILE}; run this in a copy of Refab's repository")
+        lost = [name for name in _SECRETS if not self[name] and name not in _REPLACEABLE_SECRETS]
+        if lost and self.secrets.exists():
             raise BadInput(
                 f"{self.env_file} lacks {PREFIX}{lost[0]}, and a new one would not open the deployment's data. Put "
                 f"the file back, or start afresh: remove its containers and volumes, and then {self.secrets}"
             )
         listen, host = self._addresses(choices)
-        is_opened = not is_loopback(listen) and is_loopback(self["LISTEN"] or "127.0.0.1")
-        tls = _either(choices.tls, is_opened or bool(self["TLS"]))
-        standby = [_STANDBY] if _either(choices.standby, self.standby) else []
-        own = [_OWN] if (self.folder / _OWN).exists() else []
+        leaves_loopback = not is_loopback(listen) and is_loopback(self["LISTEN"] or "127.0.0.1")
+        tls = _either(choices.tls, leaves_loopback or bool(self["TLS"]))
+        standby = [_STANDBY_FILE] if _either(choices.standby, self.standby) else []
+        override = [_OVERRIDE_FILE] if (self.folder / _OVERRIDE_FILE).exists() else []
         self._set("COMPOSE_PROFILES", "monitoring" if _either(choices.monitoring, self.monitoring) else "")
-        self._set("COMPOSE_FILE", ":".join([_BASE, *standby, *own]))
+        self._set("COMPOSE_FILE", ":".join([_BASE_FILE, *standby, *override]))
         values = {name: secrets.token_hex(24) for name in _SECRETS if not self[name]}
         values |= {"LISTEN": listen, "HOST": host, "TLS": "on" if tls else "", "BUS_SCHEME": "tls" if tls else "nats"}
         values["LOOPBACK"] = "yes" if is_loopback(listen) else ""
@@ -105,8 +118,8 @@ class Deployment:
             ipaddress.IPv4Address(listen)
         except ValueError:
             raise BadInput(f"--listen takes an IPv4 address of this machine, or 0.0.0.0, not {listen!r}") from None
-        kept = self["HOST"] if listen == self["LISTEN"] else ""
-        host = choices.host or kept or (socket.gethostname() if listen == "0.0.0.0" else listen)
+        earlier_host = self["HOST"] if listen == self["LISTEN"] else ""
+        host = choices.host or earlier_host or (socket.gethostname() if listen == "0.0.0.0" else listen)
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", host):
             raise BadInput(f"{host!r} is not a host name or an IPv4 address; give one with --host")
         return listen, host
@@ -126,6 +139,7 @@ class Deployment:
 
 
 def _assignment(name: str, line: str) -> re.Match[str] | None:
+    """Matches a line that sets the variable. The value is the first group."""
     return re.match(rf"""\s*(?:export\s+)?{name}\s*=\s*["']?([^\s"']*)""", line)
 
 

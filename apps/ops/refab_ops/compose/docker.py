@@ -1,4 +1,4 @@
-"""The calls of `docker compose`."""
+"""Runs `docker` and `docker compose` for a deployment."""
 
 import json
 import os
@@ -18,27 +18,27 @@ def require_engine(deployment: Deployment) -> None:
     ):
         try:
             _docker(deployment, *arguments.split())
-        except _Failed as error:
+        except _DockerFailed as error:
             raise RefabError(problem.format(error)) from None
 
 
 def compose(deployment: Deployment, *arguments: str) -> None:
-    """Its output is progress, so it goes to stderr."""
+    """Compose's output only shows progress, so it goes to standard error."""
     command = ["docker", "compose", *arguments]
-    if subprocess.run(command, cwd=deployment.folder, env=_variables(), stdout=2, check=False).returncode:
+    if subprocess.run(command, cwd=deployment.folder, env=_environment(), stdout=2, check=False).returncode:
         raise RefabError(f"`{' '.join(command)}` failed; `refab doctor` and `docker compose logs` say more")
 
 
 def containers(deployment: Deployment) -> dict[str, dict[str, Any] | None]:
-    """For each service that should run, what `docker compose ps` says of it."""
+    """For each service that should run, its row in `docker compose ps`, or None if it has no container."""
     wanted = _docker(deployment, "compose", "config", "--services").split()
     lines = _docker(deployment, "compose", "ps", "--all", "--format", "json").splitlines()
     found = {row["Service"]: row for row in map(json.loads, lines)}
     return {name: found.get(name) for name in sorted(wanted)}
 
 
-class _Failed(RefabError):
-    pass
+class _DockerFailed(RefabError):
+    """The `docker` program exists, but it failed or took too long."""
 
 
 def _docker(deployment: Deployment, *arguments: str) -> str:
@@ -46,7 +46,7 @@ def _docker(deployment: Deployment, *arguments: str) -> str:
         done = subprocess.run(
             ["docker", *arguments],
             cwd=deployment.folder,
-            env=_variables(),
+            env=_environment(),
             capture_output=True,
             text=True,
             timeout=ANSWER_SECONDS,
@@ -55,13 +55,13 @@ def _docker(deployment: Deployment, *arguments: str) -> str:
     except FileNotFoundError:
         raise RefabError("there is no `docker` program; install Docker Engine with its Compose plugin") from None
     except subprocess.TimeoutExpired:
-        raise _Failed(f"`docker {arguments[0]}` took over {ANSWER_SECONDS} s") from None
+        raise _DockerFailed(f"`docker {arguments[0]}` took over {ANSWER_SECONDS} s") from None
     if done.returncode:
-        raise _Failed(done.stderr.strip().partition("\n")[0] or f"status {done.returncode}")
+        raise _DockerFailed(done.stderr.strip().partition("\n")[0] or f"status {done.returncode}")
     return done.stdout
 
 
-def _variables() -> dict[str, str]:
-    """The shell's would win over those of `.env`."""
+def _environment() -> dict[str, str]:
+    """Leaves out the variables that `.env` sets, because Compose would prefer the shell's values to the file's."""
     ours = (PREFIX, "COMPOSE_FILE", "COMPOSE_PROFILES")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}

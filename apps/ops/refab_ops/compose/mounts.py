@@ -1,58 +1,61 @@
-"""The files that each container finds in /run/secrets.
+"""Writes the files that each container finds in /run/secrets.
 
-Containers run under user ids that are not the operator's, and only root could give a file to those. So the mounted
-files are readable by all, and what keeps other users out is the folder above them, which no container sees.
+Containers run under user ids that are not the operator's, and only root could make those the owners of a file. So the
+mounted files are readable by all. Other users are kept out by the mode of the folder above them, which is not mounted.
 """
 
 import json
 from pathlib import Path
 
 from refab_common.bus.setup import Tls, make_secrets
+from refab_common.system.atomic_files import write_atomically
 from refab_ops.compose.certificates import ensure_certificate
 from refab_ops.compose.deployment import Deployment
 
 INSIDE = "/run/secrets"
 WORKER_NODE = "n1"
 METRICS_TOKEN = "prometheus/token"
-_PLAIN_MOUNTS = ("cluster.yaml", "postgres-roles.sql", "grafana-dashboard.json", "grafana/*.yml")
+_MOUNTED_FROM_CHECKOUT = ("cluster.yaml", "postgres-roles.sql", "grafana-dashboard.json", "grafana/*.yml")
 
 Files = dict[str, str]
+"""The text of each file in one mounted folder, by its name."""
 
 
 def write_mounts(deployment: Deployment) -> None:
     deployment.secrets.mkdir(mode=0o700, exist_ok=True)
     deployment.secrets.chmod(0o700)
     for folder, files in _contents(deployment).items():
-        (path := deployment.mounted / folder).mkdir(parents=True, exist_ok=True)
+        path = deployment.mounted / folder
+        path.mkdir(parents=True, exist_ok=True)
         path.chmod(0o755)
         for name in {"ca.pem", "server.pem", "server.key"} - set(files):
             (path / name).unlink(missing_ok=True)
         for name, text in files.items():
             write_mounted(path / name, text)
     # A checkout that was made under a strict umask would be closed to the containers.
-    for plain in (path for pattern in _PLAIN_MOUNTS for path in deployment.secrets.parent.glob(pattern)):
-        if not (mode := plain.stat().st_mode) & 0o004:
-            plain.chmod(mode | 0o044)
+    for pattern in _MOUNTED_FROM_CHECKOUT:
+        for path in deployment.secrets.parent.glob(pattern):
+            mode = path.stat().st_mode
+            if not mode & 0o004:
+                path.chmod(mode | 0o044)
 
 
 def write_mounted(path: Path, text: str) -> None:
-    """A running container sees the old text or the new, never a part."""
     if not (path.exists() and path.read_text() == text):
-        (draft := path.with_name(f".{path.name}")).write_text(text)
-        draft.chmod(0o644)
-        draft.replace(path)
+        write_atomically(path, text, mode=0o644, sync=False)
 
 
 def _contents(deployment: Deployment) -> dict[str, Files]:
     bus = make_secrets(deployment.secrets / "bus")
-    service, token = {"bus.creds": bus.service_file.read_text()}, deployment.mounted / METRICS_TOKEN
+    service = {"bus.creds": bus.service_file.read_text()}
+    token = deployment.mounted / METRICS_TOKEN
     contents: dict[str, Files] = {
         "service": dict(service),
         "gateway": service | {"issuer.json": bus.issuer_file.read_text()},
         "worker": {"bus.creds": bus.write_worker(WORKER_NODE).read_text()},
         "postgres": {},
         "prometheus": {
-            "prometheus.yml": _scraping(deployment),
+            "prometheus.yml": _prometheus_config(deployment),
             token.name: token.read_text() if token.exists() else "",
         },
     }
@@ -81,8 +84,8 @@ def _contents(deployment: Deployment) -> dict[str, Files]:
     return contents
 
 
-def _scraping(deployment: Deployment) -> str:
-    """JSON is YAML. Prometheus reads the token at each scrape, so it can start before the gateway has made one."""
+def _prometheus_config(deployment: Deployment) -> str:
+    """JSON is valid YAML. Prometheus reads the token at each scrape, so it can start before the token is made."""
     job: dict[str, object] = {
         "job_name": "refab",
         "static_configs": [{"targets": ["gateway:8400"]}],

@@ -1,4 +1,4 @@
-"""Brings a deployment's containers up, and adds what only a running gateway can."""
+"""Starts a deployment's containers, and then adds its images and Prometheus's token through the gateway."""
 
 from contextlib import suppress
 
@@ -10,15 +10,19 @@ from refab_ops.compose.docker import compose, containers
 from refab_ops.compose.mounts import INSIDE, METRICS_TOKEN, write_mounted
 
 METRICS_USER = "prometheus"
+_CREATE_DATABASES = "psql -X -q -v ON_ERROR_STOP=1 -U postgres -f /docker-entrypoint-initdb.d/roles.sql"
 _COPY_KEY = f"test ! -e {INSIDE}/server.key || install -m 600 {INSIDE}/server.key /dev/shm/server.key"
 
 
 def start(deployment: Deployment) -> None:
     images = read_cluster(deployment.folder / "deploy" / "cluster.yaml").images
-    _reload(deployment)
+    _reload_servers(deployment)
     if not deployment.monitoring:  # Compose does not count those of another profile as orphans.
         compose(deployment, "--profile", "monitoring", "rm", "--stop", "--force", "prometheus", "grafana")
     compose(deployment, "--profile", "tools", "build")  # Backups need an image of the same version.
+    # PostgreSQL's image runs the script only on a new volume, but an upgrade can bring a service a new database.
+    compose(deployment, "up", "--wait", "postgres")
+    compose(deployment, "exec", "-T", "postgres", "sh", "-ec", _CREATE_DATABASES)
     compose(deployment, "up", "--wait", "--remove-orphans")
     with deployment.client() as client:
         known = {image.name for image in client.images() if not image.owner}
@@ -29,8 +33,8 @@ def start(deployment: Deployment) -> None:
             _ensure_metrics_token(deployment, client)
 
 
-def _reload(deployment: Deployment) -> None:
-    """Has the servers read their mounted files again, which keeps their connections. The gateway does so unasked."""
+def _reload_servers(deployment: Deployment) -> None:
+    """Makes the running servers read their mounted files again, without a restart. The gateway does so by itself."""
     running = {name for name, row in containers(deployment).items() if row and row["State"] == "running"}
     for server in sorted(running & {"postgres", "prometheus", *deployment.bus_servers}):
         script = f"{_COPY_KEY}; kill -HUP 1" if server == "postgres" else "kill -HUP 1"
@@ -38,6 +42,7 @@ def _reload(deployment: Deployment) -> None:
 
 
 def _ensure_metrics_token(deployment: Deployment, client: Client) -> None:
+    """Keeps the token that Prometheus has if it still works, and otherwise makes a new one."""
     path = deployment.mounted / METRICS_TOKEN
     if token := path.read_text():
         with suppress(Refused), Client(client.url, token, ca=deployment.authority) as viewer:

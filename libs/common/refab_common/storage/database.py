@@ -153,6 +153,7 @@ class Sqlite(Database):
                 self._connection = self.engine.connect()
                 self._connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 self._connection.exec_driver_sql("PRAGMA synchronous = FULL")
+                self._connection.exec_driver_sql("PRAGMA foreign_keys = ON")
                 self._connection.commit()
                 self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
             with self._connection.begin():

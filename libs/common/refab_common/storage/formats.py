@@ -14,7 +14,8 @@ from refab_common.errors import RefabError
 FOLDER_FORMAT = 1
 """Covers a home, and the files in each service's data folder: journals, spool, output and file store."""
 EXPORT_FORMAT = 1
-BACKUP_FORMAT = 1
+BACKUP_FORMAT = 2
+"""In format 1, users, tokens and hosts were files of the gateway's folder. Since format 2 they are a database."""
 
 FORMAT_FILE = "format"
 SWAP_FILE = ".half-restored"

@@ -1,154 +1,191 @@
-"""Users and their tokens."""
+"""Identifies callers by their tokens, and adds, changes and removes users and tokens."""
 
+import asyncio
 import hashlib
 import hmac
 import secrets
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from pydantic import Field
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from refab_common.contracts.api.accounts import TOKEN_PREFIX, NewToken, Token, User, WantedToken
-from refab_common.contracts.base import Model, rfc3339
-from refab_common.errors import Forbidden, NotFound, Refused
+from refab_common.contracts.base import rfc3339
+from refab_common.errors import DatabaseAway, Forbidden, NotFound, Refused
+from refab_common.storage.database import Result
+from refab_gateway.auth.account_cache import MAX_AGE_SECONDS, AccountCache, AccountCopy
 from refab_gateway.auth.callers import Caller
-from refab_gateway.auth.ledger import Ledger
+from refab_gateway.storage.database import NOT_REACHED, GatewayDatabase
+from refab_gateway.storage.tables import mark_accounts_changed, tokens, users
 
 MOST_TOKENS = 200
-"""Of one user."""
-
-
-class Roll(Model):
-    users: dict[str, User] = Field(default_factory=dict)
-    tokens: dict[str, Token] = Field(default_factory=dict)
-    """By their SHA-256. A secret of 192 random bits needs neither salt nor a slow hash."""
+"""The most tokens that one user may have."""
 
 
 class Accounts:
-    """The first operator is the one of the gateway's settings, so that no change here can lock everybody out."""
+    """The cluster's users and tokens. It reads them from the cache, and writes them to the database.
 
-    def __init__(self, folder: Path, first_operator: str, unix_user: str | None, first_token: str) -> None:
-        self._ledger = Ledger(folder / "accounts.json", Roll)
-        # Unchecked, because the system's name of a user need not be a name of ours.
+    The first operator and their token come from the gateway's settings, so no change here can lock everybody out.
+    A stored user of the same name replaces their Unix user and namespaces, but never their role.
+    """
+
+    def __init__(self, database: GatewayDatabase, first_operator: str, unix_user: str | None, first_token: str) -> None:
+        self._database = database
+        self.cache = AccountCache(database)
+        # It is not validated, because the default is a Unix user's name, which need not be a valid name in Refab.
         self._first = User.model_construct(name=first_operator, role="operator", unix_user=unix_user)
         self._first_token = first_token.encode()
 
-    def identify(self, secret: bytes) -> Caller:
-        roll = self._ledger.read()
+    async def identify(self, secret: bytes) -> Caller:
+        copy = await self.cache.recent()
         if hmac.compare_digest(secret, self._first_token):
-            return Caller(self._user(roll, self._first.name))
-        token = roll.tokens.get(_hash(secret))
-        if not token or not (token.user in roll.users or token.user == self._first.name):
+            return Caller(self._existing(self._first.name, copy.users.get(self._first.name)))
+        digest = _digest(secret)
+        if digest not in copy.tokens and secret.startswith(TOKEN_PREFIX.encode()):
+            copy = await self._latest()  # The token may have been made a moment ago.
+        token = copy.tokens.get(digest)
+        if not token or not (token.user in copy.users or token.user == self._first.name):
             raise Refused("the token is missing, wrong or revoked; run `refab login URL`, or set REFAB_TOKEN")
         if _has_expired(token):
             raise Refused(f"the token expired at {rfc3339(token.expires_at or 0)[:19]}Z; ask an operator for another")
-        return Caller(self._user(roll, token.user), token)
+        return Caller(self._existing(token.user, copy.users.get(token.user)), token)
 
-    def user(self, name: str) -> User:
-        return self._user(self._ledger.read(), name)
+    async def user(self, name: str) -> User:
+        copy = await self.cache.recent()
+        if copy.version is None or not (name in copy.users or name == self._first.name):
+            copy = await self._latest()
+        return self._existing(name, copy.users.get(name))
 
-    def users(self) -> list[User]:
-        roll = self._ledger.read()
-        return [self._user(roll, name) for name in sorted({self._first.name, *roll.users})]
+    async def users(self) -> list[User]:
+        stored = (await self._latest()).users
+        return [self._existing(name, stored.get(name)) for name in sorted({self._first.name, *stored})]
 
     async def add_user(self, user: User) -> None:
-        """Adding the very same again changes nothing, so a request may be repeated."""
+        """Adding the very same user again changes nothing, so a request may be repeated."""
 
-        def add(roll: Roll) -> Roll:
-            if user.name not in (self._first.name, *roll.users):
-                # Tokens of this name can be left from when it was the first operator's.
-                return Roll(users=roll.users | {user.name: user}, tokens=_not_of(user.name, roll))
-            if self._user(roll, user.name) != user:
+        def add(connection: Connection) -> None:
+            stored = _stored_user(connection, user.name)
+            if not stored and user.name != self._first.name:
+                # If the name was once the first operator's, this deletes the tokens that are left from then.
+                connection.execute(delete(users).where(users.c.name == user.name))
+                connection.execute(insert(users), dict(user))
+            elif self._existing(user.name, stored) != user:
                 raise Refused(f"there is a user {user.name} already; `refab users change` changes them")
-            return roll
 
-        await self._ledger.change(add)
+        await self._write(add)
 
     async def change_user(self, name: str, edit: Callable[[User], User]) -> User:
-        def change(roll: Roll) -> Roll:
-            if (user := edit(self._user(roll, name))).role != "operator":
+        def change(connection: Connection) -> User:
+            user = edit(self._existing(name, _stored_user(connection, name)))
+            if user.role != "operator":
                 self._check_not_first(name)
-            return Roll(users=roll.users | {name: user}, tokens=roll.tokens)
+            _ensure_row(connection, name)
+            connection.execute(update(users).where(users.c.name == name).values(dict(user)))
+            return user
 
-        return (await self._ledger.change(change)).users[name]
+        await self.user(name)  # A name that no user has may be text that the database cannot take.
+        return await self._withdraw(change)
 
     async def remove_user(self, name: str) -> None:
-        def remove(roll: Roll) -> Roll:
-            self._check_not_first(self._user(roll, name).name)
-            others = {other: user for other, user in roll.users.items() if other != name}
-            return Roll(users=others, tokens=_not_of(name, roll))
+        """The database deletes their tokens with them."""
+        self._check_not_first((await self.user(name)).name)
+        await self._withdraw(lambda connection: connection.execute(delete(users).where(users.c.name == name)))
 
-        await self._ledger.change(remove)
-
-    def tokens(self, caller: Caller, name: str | None) -> list[Token]:
+    async def tokens(self, caller: Caller, name: str | None) -> list[Token]:
+        """Without a name, an operator gets everybody's."""
         if name or not caller.is_operator:
-            name = self.user(_own_unless_operator(caller, name)).name
-        return [
-            one for one in self._ledger.read().tokens.values() if name in (None, one.user) and not _has_expired(one)
-        ]
+            name = (await self.user(_own_unless_operator(caller, name))).name
+        stored = (await self._latest()).tokens.values()
+        return [token for token in stored if name in (None, token.user) and not _has_expired(token)]
 
     async def create_token(self, caller: Caller, wanted: WantedToken) -> NewToken:
-        name, id, now = _own_unless_operator(caller, wanted.user), secrets.token_hex(6), time.time()
-        ends = [wanted.valid_for and now + wanted.valid_for]
-        if caller.token and not caller.is_operator:  # Otherwise an expiry would mean nothing.
-            ends.append(caller.token.expires_at)
-        valid = {one.id for one in self._ledger.read().tokens.values()}
-        line = (*caller.token.made_with, caller.token.id) if caller.token else ()
-        token = Token(
-            id=id,
-            user=name,
-            note=wanted.note,
-            created_at=now,
-            expires_at=min(filter(None, ends), default=None),
-            made_with=tuple(one for one in line if one in valid),
-        )
+        name = _own_unless_operator(caller, wanted.user)
+        id = secrets.token_hex(6)
         secret = f"{TOKEN_PREFIX}{id}_{secrets.token_hex(24)}"
+        now = time.time()
+        expiries = [wanted.valid_for and now + wanted.valid_for]
+        if caller.token and not caller.is_operator:  # Otherwise a user could escape their token's expiry.
+            expiries.append(caller.token.expires_at)
+        ancestors = (*caller.token.made_with, caller.token.id) if caller.token else ()
 
-        def add(roll: Roll) -> Roll:
-            self._user(roll, name)
-            live = {digest: one for digest, one in roll.tokens.items() if not _has_expired(one)}
-            if sum(one.user == name for one in live.values()) >= MOST_TOKENS:
+        def add(connection: Connection) -> Token:
+            self._existing(name, _stored_user(connection, name))
+            still_stored = set(connection.scalars(select(tokens.c.id).where(tokens.c.id.in_(ancestors))))
+            connection.execute(delete(tokens).where(tokens.c.expires_at <= now))
+            if connection.execute(select(func.count()).where(tokens.c.user == name)).scalar_one() >= MOST_TOKENS:
                 raise Refused(f"{name} has {MOST_TOKENS} tokens, which is the most; `refab tokens revoke` some")
-            return Roll(users=roll.users, tokens=live | {_hash(secret.encode()): token})
+            token = Token(
+                id=id,
+                user=name,
+                note=wanted.note,
+                created_at=now,
+                expires_at=min(filter(None, expiries), default=None),
+                made_with=tuple(ancestor for ancestor in ancestors if ancestor in still_stored),
+            )
+            _ensure_row(connection, name)
+            connection.execute(insert(tokens), dict(token, digest=_digest(secret.encode())))
+            return token
 
-        await self._ledger.change(add)
-        return NewToken(**dict(token), token=secret)
+        return NewToken(**dict(await self._write(add)), token=secret)
 
     async def revoke_token(self, caller: Caller, id: str) -> Token:
-        if not (token := next((one for one in self.tokens(caller, None) if one.id == id), None)):
-            whose = "there is" if caller.is_operator else "you have"
-            raise NotFound(f"{whose} no token of that id; `refab tokens list` shows the ids")
+        for token in await self.tokens(caller, None):
+            if token.id == id:
+                await self._withdraw(lambda connection: connection.execute(delete(tokens).where(tokens.c.id == id)))
+                return token
+        whose = "there is" if caller.is_operator else "you have"
+        raise NotFound(f"{whose} no token of that id; `refab tokens list` shows the ids")
 
-        def revoke(roll: Roll) -> Roll:
-            return Roll(users=roll.users, tokens={digest: one for digest, one in roll.tokens.items() if one.id != id})
+    async def _latest(self) -> AccountCopy:
+        copy = await self.cache.latest()
+        if copy.version is None:
+            raise DatabaseAway(NOT_REACHED)
+        return copy
 
-        await self._ledger.change(revoke)
-        return token
+    async def _write(self, change: Callable[[Connection], Result]) -> Result:
+        def transaction(connection: Connection) -> Result:
+            mark_accounts_changed(connection)
+            return change(connection)
 
-    def _user(self, roll: Roll, name: str) -> User:
-        user = roll.users.get(name)
+        result = await self._database.run(transaction)
+        self.cache.note_own_change()
+        return result
+
+    async def _withdraw(self, change: Callable[[Connection], Result]) -> Result:
+        """Writes a change that may take a right away, and returns once no gateway uses a copy from before it."""
+        result = await self._write(change)
+        await asyncio.sleep(MAX_AGE_SECONDS)
+        return result
+
+    def _existing(self, name: str, stored: User | None) -> User:
         if name == self._first.name:
-            return user.model_copy(update={"role": "operator"}) if user else self._first
-        if not user:
+            return stored.model_copy(update={"role": "operator"}) if stored else self._first
+        if not stored:
             raise NotFound(f"there is no user {name}; `refab users list` shows those that there are")
-        return user
+        return stored
 
     def _check_not_first(self, name: str) -> None:
         if name == self._first.name:
             raise Refused(f"{name} owns the gateway's REFAB_TOKEN, and stays an operator for as long as it is so")
 
 
-def _hash(secret: bytes) -> str:
+def _stored_user(connection: Connection, name: str) -> User | None:
+    row = connection.execute(select(users).where(users.c.name == name, users.c.role.is_not(None))).first()
+    return User.model_validate(row, from_attributes=True) if row else None
+
+
+def _ensure_row(connection: Connection, name: str) -> None:
+    """The first operator has no row until something is stored about them."""
+    if not connection.scalar(select(users.c.name).where(users.c.name == name)):
+        connection.execute(insert(users).values(name=name))
+
+
+def _digest(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
 
 
 def _has_expired(token: Token) -> bool:
     return token.expires_at is not None and token.expires_at <= time.time()
-
-
-def _not_of(name: str, roll: Roll) -> dict[str, Token]:
-    return {digest: token for digest, token in roll.tokens.items() if token.user != name}
 
 
 def _own_unless_operator(caller: Caller, name: str | None) -> str:

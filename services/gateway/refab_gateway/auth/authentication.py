@@ -26,7 +26,7 @@ def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str])
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         secret = given if scheme.lower() == b"bearer" else b""
         try:
-            caller = scope[CALLER] = accounts.identify(secret)
+            caller = scope[CALLER] = await accounts.identify(secret)
         except RefabError as error:
             refusal = error_reply(error, 401 if isinstance(error, Refused) else None)
             refusal.headers["WWW-Authenticate"] = "Bearer"
@@ -34,7 +34,7 @@ def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str])
 
         async def send_while_allowed(message: Message) -> None:
             try:
-                if message.get("more_body") and accounts.identify(secret) != caller:
+                if message.get("more_body") and await accounts.identify(secret) != caller:
                     raise _AccessWithdrawn
             except RefabError:
                 raise _AccessWithdrawn from None

@@ -1,69 +1,69 @@
-"""Who has been given a bus credential, and keeping NATS told of those that are revoked."""
+"""Gives hosts and observers their credentials for the bus, revokes them, and tells NATS which keys are revoked."""
 
 import asyncio
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from nats.aio.client import Client, RawCredentials
-from pydantic import Field
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.bus.issuer import Issuer
 from refab_common.bus.join_tokens import JoinTokenClaims
 from refab_common.bus.permissions import Role
-from refab_common.contracts.base import Model
 from refab_common.contracts.pools import EndedPilots, FindEndedPilots
-from refab_common.errors import RefabError, Refused, Unreachable
+from refab_common.errors import DatabaseAway, RefabError, Refused, Unreachable
 from refab_common.settings import RuntimeSettings
-from refab_gateway.auth.ledger import Ledger
+from refab_gateway.storage.database import GatewayDatabase
+from refab_gateway.storage.tables import enrolments, join_token_uses, join_tokens, lock_for_writing, revoked_keys, state
 
 CHECK_SECONDS = 2.0
 PILOTS_AT_ONCE = 5000
 
+Kind = Literal["worker", "observer"]
+AskProvisioner = Callable[[FindEndedPilots], Awaitable[EndedPilots]]
+
 log = logging.getLogger(__name__)
 
 
-class Holder(Model):
+class Enrolment(NamedTuple):
+    """A row of the table `enrolments`."""
+
+    kind: Kind
+    name: str
     public_key: str
     issued_at: int
-    """For a revoked key: its JWTs are void up to this time."""
     expires_at: int | None = None
-    pilot: str = ""
+    pilot: str | None = None
 
 
-class UsedToken(Model):
-    keys: tuple[str, ...] = ()
-    expires_at: int
-    void: bool = False
+class Revocations(NamedTuple):
+    """The list that NATS is sent: for each revoked key, the time up to which its credentials are refused."""
 
-
-class Roll(Model):
-    holders: dict[str, Holder] = Field(default_factory=dict)
-    """By `worker:NODE` or `observer:NAME`."""
-    revoked: dict[str, Holder] = Field(default_factory=dict)
-    """By public key."""
-    tokens: dict[str, UsedToken] = Field(default_factory=dict)
-    revised_at: int = 2
-    """Rises with each revocation, since servers that compare their copies keep the later one."""
-
-    def current(self, now: int) -> "Roll":
-        """A copy, without what has expired."""
-        kept = {
-            part: {key: it for key, it in getattr(self, part).items() if (it.expires_at or now) >= now}
-            for part in ("holders", "revoked", "tokens")
-        }
-        return self.model_copy(update=kept)
+    revised_at: int
+    keys: dict[str, int]
 
 
 class Hosts:
-    def __init__(self, folder: Path, runtime: RuntimeSettings, issuer_file: Path | None) -> None:
-        self._ledger, self._runtime = Ledger(folder / "hosts.json", Roll), runtime
+    """The hosts and observers that are enrolled on the bus, and the keys that are revoked.
+
+    Both are kept in the gateway's database. NATS checks a credential by its signature alone, so it must be sent the
+    whole list of revoked keys after each revocation, and again whenever it may have lost that list.
+    """
+
+    def __init__(self, database: GatewayDatabase, runtime: RuntimeSettings, issuer_file: Path | None) -> None:
+        self._database = database
+        self._runtime = runtime
         self._issuer = issuer_file and Issuer.read(issuer_file)
-        self._telling = asyncio.Lock()
+        self._sending = asyncio.Lock()
+        self._revocations: Revocations | None = None
+        """As last read. A bus that restarts while the database is away is sent these."""
 
     @property
     def issuer(self) -> Issuer:
@@ -71,94 +71,123 @@ class Hosts:
             raise Refused("this gateway cannot give out bus credentials; set its REFAB_NATS_ISSUER")
         return self._issuer
 
-    def holders(self) -> dict[str, Holder]:
-        return self._ledger.read().current(int(time.time())).holders
+    async def observers(self) -> list[Enrolment]:
+        found = await self._database.run(lambda connection: _find(connection, enrolments.c.kind == "observer"))
+        now = int(time.time())
+        return sorted(one for one in found if one.expires_at is None or one.expires_at >= now)
 
-    def holds(self, who: str) -> bool:
-        return who in self._ledger.read().holders
+    async def is_enrolled(self, kind: Kind, name: str) -> bool:
+        if "\0" in name:  # It comes from a URL's path, and PostgreSQL takes no NUL.
+            return False
+        return bool(await self._database.run(lambda connection: _find(connection, _named(kind, name))))
 
     async def enrol(
-        self, role: Role, name: str, public_key: str, lasting: float | None, token_claims: JoinTokenClaims | None = None
-    ) -> tuple[str, Holder]:
-        """Returns the JWT. The name is then this key's until it is removed."""
-        kind = "observer" if role == "observer" else "worker"
-        issuer, who, now = self.issuer, f"{kind}:{name}", int(time.time())
+        self,
+        role: Role,
+        name: str,
+        public_key: str,
+        valid_for: float | None,
+        token_claims: JoinTokenClaims | None = None,
+    ) -> tuple[str, Enrolment]:
+        """Returns the JWT and the enrolment. The name then belongs to this key until it is removed or expires."""
+        kind: Kind = "observer" if role == "observer" else "worker"
+        pilot = token_claims.pilot if token_claims and token_claims.pilot else None
+        issuer = self.issuer
+        now = int(time.time())
 
-        def edit(old: Roll) -> Roll:
-            roll = old.current(now)
-            if (holder := roll.holders.get(who)) and holder.public_key != public_key:
+        def transaction(connection: Connection) -> Enrolment:
+            lock_for_writing(connection)
+            _delete_expired(connection, now)
+            existing = _find(connection, _named(kind, name))
+            if existing and existing[0].public_key != public_key:
                 raise name_is_taken(name, kind)
-            if not holder and any(other.public_key == public_key for other in roll.holders.values()):
+            if not existing and _find(connection, enrolments.c.public_key == public_key):
                 raise Refused("this key is enrolled under another name")
-            if token_claims and not token_claims.pilot:  # The provisioner counts a pilot's workers.
-                roll.tokens[token_claims.id] = _spent(roll.tokens.get(token_claims.id), token_claims, public_key)
-            revoked = roll.revoked.get(public_key)
-            roll.holders[who] = holder or Holder(
-                public_key=public_key,
-                issued_at=max(now, revoked.issued_at + 1) if revoked else now,
-                expires_at=None if lasting is None else int(now + lasting) + 1,
-                pilot=token_claims.pilot if token_claims else "",
+            if token_claims and not pilot:  # The provisioner counts a pilot's workers.
+                _use_join_token(connection, token_claims, public_key)
+            if existing:
+                return existing[0]
+            revoked_at = connection.scalar(select(revoked_keys.c.revoked_at).filter_by(public_key=public_key)) or 0
+            enrolment = Enrolment(
+                kind,
+                name,
+                public_key,
+                issued_at=max(now, revoked_at + 1),
+                expires_at=None if valid_for is None else int(now + valid_for) + 1,
+                pilot=pilot,
             )
-            return roll
+            connection.execute(insert(enrolments), enrolment._asdict())
+            return enrolment
 
-        holder = (await self._ledger.change(edit)).holders[who]
-        return issuer.user_jwt(role, name, public_key, holder.issued_at, holder.expires_at), holder
+        enrolment = await self._database.run(transaction)
+        return issuer.user_jwt(role, name, public_key, enrolment.issued_at, enrolment.expires_at), enrolment
 
-    async def revoke(self, whom: Collection[str]) -> None:
-        """Returns once the bus has cut them off. A worker that is not on the roll was set up with the cluster."""
-        issuer, now = self.issuer, int(time.time())
+    async def revoke(self, kind: Kind, name: str) -> None:
+        """Returns once the bus has disconnected the host or observer."""
+        # A worker that was set up with the cluster never enrolled. Its key is derived from its name.
+        not_enrolled = Enrolment(kind, name, self.issuer.key_of_worker(name).public, issued_at=0)
+        await self._revoke_all(lambda connection: _find(connection, _named(kind, name)) or [not_enrolled])
 
-        def edit(old: Roll) -> Roll:
-            roll = old.current(now)
-            for who in whom:
-                set_up = issuer.key_of_worker(who.removeprefix("worker:")).public
-                holder = roll.holders.pop(who, None) or old.holders.get(who) or Holder(public_key=set_up, issued_at=now)
-                earlier = roll.revoked.get(key := holder.public_key, holder)
-                roll.revoked[key] = Holder(
-                    public_key=key,
-                    issued_at=max(now, holder.issued_at),
-                    expires_at=holder.expires_at and earlier.expires_at and max(holder.expires_at, earlier.expires_at),
-                )
-                for id, used in roll.tokens.items():
-                    if key in used.keys:  # Or the host could come back under another name.
-                        roll.tokens[id] = used.model_copy(update={"void": True})
-            return roll.model_copy(update={"revised_at": max(now, roll.revised_at + 1)})
+    async def _revoke_all(self, choose: Callable[[Connection], list[Enrolment]]) -> None:
+        now = int(time.time())
 
-        await self._ledger.change(edit)
-        await self._tell_the_bus()
+        def transaction(connection: Connection) -> None:
+            lock_for_writing(connection)
+            revoked = choose(connection)
+            _delete_expired(connection, now)
+            for enrolment in revoked:
+                _revoke(connection, enrolment, now)
+            revised_at = connection.execute(select(state.c.keys_revised_at)).scalar_one()
+            connection.execute(update(state).values(keys_revised_at=max(now, revised_at + 1)))
 
-    async def watch(self, bus: Client, ask: Callable[[FindEndedPilots], Awaitable[EndedPilots]]) -> None:
-        """Ends pilots' credentials. A bus that has come back may have lost its store, so it is told again."""
-        told, complaint = None, ""
+        await self._database.run(transaction)
+        async with self._sending:
+            await self._send(await self._read_revocations())
+
+    async def watch(self, bus: Client, ask: AskProvisioner) -> None:
+        """Revokes the workers of pilots that have ended, and sends the list again when it changes or NATS restarts."""
+        last_sent = None
+        last_error = ""
         while self._issuer:
             try:
-                roll = self._ledger.read()
-                if bus.is_connected and (news := (roll.revised_at, bus.stats["reconnects"])) != told:
-                    await self._tell_the_bus()
-                    told = news
+                async with self._sending:
+                    with suppress(DatabaseAway):
+                        await self._read_revocations()
+                    situation = (self._revocations, bus.stats["reconnects"])
+                    if self._revocations and bus.is_connected and situation != last_sent:
+                        await self._send(self._revocations)
+                        last_sent = situation
                 with suppress(Unreachable):
-                    await self._end_pilots(roll, ask)
-                complaint = ""
+                    await self._revoke_ended_pilots(ask)
+                last_error = ""
             except RefabError as error:
-                if complaint != (complaint := str(error)):
+                if str(error) != last_error:
                     log.error("%s", error)
+                last_error = str(error)
             await asyncio.sleep(CHECK_SECONDS)
 
-    async def _end_pilots(self, roll: Roll, ask: Callable[[FindEndedPilots], Awaitable[EndedPilots]]) -> None:
-        pilots, ended = sorted({holder.pilot for holder in roll.holders.values()} - {""}), set[str]()
+    async def _revoke_ended_pilots(self, ask: AskProvisioner) -> None:
+        query = select(enrolments.c.pilot).where(enrolments.c.pilot.is_not(None)).distinct()
+        pilots = await self._database.run(lambda connection: tuple(connection.scalars(query)))
         for start in range(0, len(pilots), PILOTS_AT_ONCE):
-            ended.update((await ask(FindEndedPilots(among=tuple(pilots[start : start + PILOTS_AT_ONCE])))).pilots)
-        if whom := [who for who, holder in self._ledger.read().holders.items() if holder.pilot in ended]:
-            await self.revoke(whom)
+            if ended := (await ask(FindEndedPilots(among=pilots[start : start + PILOTS_AT_ONCE]))).pilots:
+                await self._revoke_all(partial(_find, condition=enrolments.c.pilot.in_(ended)))
 
-    async def _tell_the_bus(self) -> None:
-        """One at a time: a server believes the list that it is sent last, even if that is an older one."""
-        async with self._telling:
-            await self._send(self._ledger.read())
+    async def _read_revocations(self) -> Revocations:
+        """The caller holds `_sending`, because a server believes the list that it is sent last, even an older one."""
 
-    async def _send(self, roll: Roll) -> None:
-        revoked = {key: holder.issued_at for key, holder in roll.revoked.items()}
-        account = self.issuer.account_jwt(revoked, roll.revised_at)
+        def read(connection: Connection) -> Revocations:
+            revised_at = connection.execute(select(state.c.keys_revised_at)).scalar_one()
+            if self._revocations and self._revocations.revised_at == revised_at:
+                return self._revocations
+            rows = connection.execute(select(revoked_keys))
+            return Revocations(revised_at, {row.public_key: row.revoked_at for row in rows})
+
+        self._revocations = await self._database.run(read)
+        return self._revocations
+
+    async def _send(self, revocations: Revocations) -> None:
+        account = self.issuer.account_jwt(revocations.keys, revocations.revised_at)
         credential = RawCredentials(self.issuer.system_credential().text)
         try:
             async with await connect(self._runtime, "gateway revocations", user_credentials=credential) as system:
@@ -169,18 +198,49 @@ class Hosts:
             raise RefabError(f"the bus did not take the list of who is revoked: {problem.get('description')}")
 
 
-def name_is_taken(name: str, kind: str = "worker") -> Refused:
+def name_is_taken(name: str, kind: Kind = "worker") -> Refused:
     if kind == "observer":
         return Refused(f"there is an observer {name} already; `refab observers remove {name}` frees the name")
     return Refused(f"another host is node {name}; choose another --node, or free it with `refab nodes remove {name}`")
 
 
-def _spent(used: UsedToken | None, token_claims: JoinTokenClaims, public_key: str) -> UsedToken:
-    used = used or UsedToken(expires_at=token_claims.expires_at)
-    if used.void:
+def _named(kind: Kind, name: str) -> ColumnElement[bool]:
+    return (enrolments.c.kind == kind) & (enrolments.c.name == name)
+
+
+def _find(connection: Connection, condition: ColumnElement[bool]) -> list[Enrolment]:
+    return [Enrolment(*row) for row in connection.execute(select(enrolments).where(condition))]
+
+
+def _delete_expired(connection: Connection, now: int) -> None:
+    for table in (enrolments, revoked_keys, join_tokens):
+        connection.execute(delete(table).where(table.c.expires_at < now))
+
+
+def _use_join_token(connection: Connection, claims: JoinTokenClaims, public_key: str) -> None:
+    """Counts the key among the token's hosts. The same key may use the token again."""
+    is_revoked = connection.scalar(select(join_tokens.c.is_revoked).filter_by(id=claims.id))
+    if is_revoked:
         raise Refused("a host that joined with this token was removed; `refab nodes join-token` makes a new one")
-    if public_key in used.keys:
-        return used
-    if len(used.keys) >= token_claims.hosts:
+    if is_revoked is None:
+        connection.execute(insert(join_tokens).values(id=claims.id, expires_at=claims.expires_at, is_revoked=False))
+    keys = set(connection.scalars(select(join_token_uses.c.public_key).filter_by(join_token=claims.id)))
+    if public_key in keys:
+        return
+    if len(keys) >= claims.hosts:
         raise Refused("the join token is spent; `refab nodes join-token --hosts N` makes one for several hosts")
-    return used.model_copy(update={"keys": (*used.keys, public_key)})
+    connection.execute(insert(join_token_uses).values(join_token=claims.id, public_key=public_key))
+
+
+def _revoke(connection: Connection, enrolment: Enrolment, now: int) -> None:
+    key = enrolment.public_key
+    connection.execute(delete(enrolments).filter_by(public_key=key))
+    # The key stays on the list until every credential that it has had is expired. None means never.
+    expiries = [enrolment.expires_at, *connection.scalars(select(revoked_keys.c.expires_at).filter_by(public_key=key))]
+    expires_at = None if None in expiries else max(filter(None, expiries))
+    connection.execute(delete(revoked_keys).filter_by(public_key=key))
+    revoked_at = max(now, enrolment.issued_at)
+    connection.execute(insert(revoked_keys).values(public_key=key, revoked_at=revoked_at, expires_at=expires_at))
+    # Its join token is revoked too, or the host could come back under another name.
+    used = select(join_token_uses.c.join_token).filter_by(public_key=key)
+    connection.execute(update(join_tokens).where(join_tokens.c.id.in_(used)).values(is_revoked=True))

@@ -29,7 +29,7 @@ class StoredImages:
 
 async def _add(backend: Backend, query: AddStoredImage) -> Image | None:
     check_takes_own_images(backend)
-    owner, files = Caller(backend.accounts.user(query.owner)), backend.files
+    owner, files = Caller(await backend.accounts.user(query.owner)), backend.files
     image, *others = (await files.listing(query.listing)).entries
     manifests = {one.path: await files.examine(one.digest, Path.read_bytes) for one in others if one.digest}
     assert image.digest

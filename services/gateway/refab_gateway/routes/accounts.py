@@ -19,7 +19,7 @@ async def whoami(caller: CurrentCaller) -> Identity:
 @group.get("/users", role="operator")
 async def users(backend: CurrentBackend) -> Users:
     """List users."""
-    return Users(users=tuple(backend.accounts.users()))
+    return Users(users=tuple(await backend.accounts.users()))
 
 
 @group.post("/users", role="operator")
@@ -54,7 +54,7 @@ async def remove_user(name: str, backend: CurrentBackend) -> Done:
 @group.get("/tokens", role="viewer")
 async def tokens(backend: CurrentBackend, caller: CurrentCaller, user: str = "") -> Tokens:
     """List your tokens or, for an operator, everybody's."""
-    return Tokens(tokens=tuple(backend.accounts.tokens(caller, user or None)))
+    return Tokens(tokens=tuple(await backend.accounts.tokens(caller, user or None)))
 
 
 @group.post("/tokens", role="user")

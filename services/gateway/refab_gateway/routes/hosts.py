@@ -23,7 +23,7 @@ from refab_common.contracts.base import Done
 from refab_common.contracts.pools import AdmitWorker
 from refab_common.contracts.requests.inventory import GetNode, RemoveNode
 from refab_common.errors import BadInput, NotFound, Refused
-from refab_gateway.auth.hosts import Holder, name_is_taken
+from refab_gateway.auth.hosts import Enrolment, name_is_taken
 from refab_gateway.backend import Backend
 from refab_gateway.http.io import Unauthenticated
 from refab_gateway.http.routing import RouteGroup
@@ -68,7 +68,7 @@ async def join(joining: Joining, request: Request, backend: CurrentBackend) -> J
         admission = await backend.ask(AdmitWorker(pilot=claims.pilot, key=key))
         node = admission.node
         valid_for = admission.walltime + PILOT_GRACE_SECONDS
-    elif not backend.hosts.holds(f"worker:{node}") and await _is_in_inventory(backend, node):
+    elif not await backend.hosts.is_enrolled("worker", node) and await _is_in_inventory(backend, node):
         raise name_is_taken(node)
     role: Role = "submit-side" if claims.submit_side else "worker"
     jwt, _ = await backend.hosts.enrol(role, node, joining.public_key, valid_for, claims)
@@ -78,40 +78,38 @@ async def join(joining: Joining, request: Request, backend: CurrentBackend) -> J
 @group.post("/nodes/{name:path}/remove", role="operator")
 async def remove_node(name: str, backend: CurrentBackend) -> Done:
     """Cut a node off the bus, and forget it."""
-    if not backend.hosts.holds(f"worker:{name}") and not await _is_in_inventory(backend, name):
+    if not await backend.hosts.is_enrolled("worker", name) and not await _is_in_inventory(backend, name):
         raise NotFound(f"there is no node {name}; `refab nodes` lists them")
-    await backend.hosts.revoke([f"worker:{name}"])  # This comes first, or the worker could register the node again.
+    await backend.hosts.revoke("worker", name)  # This comes first, or the worker could register the node again.
     return await backend.ask(RemoveNode(node=name))
 
 
 @group.get("/observers", role="operator")
 async def observers(backend: CurrentBackend) -> Observers:
     """List the bus's observers."""
-    holders = sorted(backend.hosts.holders().items())
-    found = (_observer(who.partition(":")[2], holder) for who, holder in holders if who.startswith("observer:"))
-    return Observers(observers=tuple(found))
+    return Observers(observers=tuple(map(_observer, await backend.hosts.observers())))
 
 
 @group.post("/observers", role="operator")
 async def add_observer(new: NewObserver, backend: CurrentBackend) -> AddedObserver:
     """Make a credential with which a program follows the events on the bus."""
     key = backend.hosts.issuer.key("U", f"observer {new.name} {new.key}")
-    jwt, holder = await backend.hosts.enrol("observer", new.name, key.public, new.valid_for)
-    observer = _observer(new.name, holder)
+    jwt, enrolment = await backend.hosts.enrol("observer", new.name, key.public, new.valid_for)
+    observer = _observer(enrolment)
     return AddedObserver(**dict(observer), bus_urls=_bus_urls(backend, new.host), credential=Credential(jwt, key).text)
 
 
 @group.post("/observers/{name:path}/remove", role="operator")
 async def remove_observer(name: str, backend: CurrentBackend) -> Done:
     """Cut an observer off the bus."""
-    if not backend.hosts.holds(f"observer:{name}"):
+    if not await backend.hosts.is_enrolled("observer", name):
         raise NotFound(f"there is no observer {name}; `refab observers list` shows them")
-    await backend.hosts.revoke([f"observer:{name}"])
+    await backend.hosts.revoke("observer", name)
     return Done()
 
 
-def _observer(name: str, holder: Holder) -> Observer:
-    return Observer(name=name, created_at=holder.issued_at, expires_at=holder.expires_at)
+def _observer(enrolment: Enrolment) -> Observer:
+    return Observer(name=enrolment.name, created_at=enrolment.issued_at, expires_at=enrolment.expires_at)
 
 
 async def _is_in_inventory(backend: Backend, node: str) -> bool:

@@ -167,7 +167,7 @@ async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
     The workflow service asks for this too, for the jobs that it reads from files.
     """
     task = query.task
-    owner = Caller(backend.accounts.user(query.owner))
+    owner = Caller(await backend.accounts.user(query.owner))
     if task.namespace:
         owner.check_may_submit(task.namespace)
     await backend.holdings.check_inputs(owner, task.spec)

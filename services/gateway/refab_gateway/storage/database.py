@@ -1,0 +1,42 @@
+"""Opens the gateway's database, which is SQLite in its data folder or the PostgreSQL of REFAB_DATABASE_URL."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from refab_common.errors import DatabaseAway
+from refab_common.storage.database import Result, open_database
+from refab_gateway.storage import tables
+from refab_gateway.storage.json_import import import_json_files
+
+MIGRATIONS = [Path(__file__).parents[1] / "migrations"]
+NOT_REACHED = "the gateway has not reached it since it started; see its log"
+
+
+class GatewayDatabase:
+    """The gateway's database, which refuses all work until `prepare` has succeeded once.
+
+    Unlike the other services, a gateway starts while its database is away, and prepares it when it comes back.
+    """
+
+    def __init__(self, url: str | None, folder: Path) -> None:
+        self._database = open_database(url, "gateway", folder)
+        self._folder = folder
+        self._is_prepared = False
+
+    async def prepare(self) -> None:
+        """Migrates the database, or refuses a newer one, and imports an earlier release's files."""
+        if not self._is_prepared:
+            await self._database.migrate(MIGRATIONS, tables.metadata)
+            await import_json_files(self._database, self._folder)
+            self._is_prepared = True
+
+    async def run(self, work: Callable[[Connection], Result]) -> Result:
+        """Runs `work` in one transaction. If it raises an error, nothing is written."""
+        if not self._is_prepared:
+            raise DatabaseAway(NOT_REACHED)
+        return await self._database.run(work)
+
+    async def aclose(self) -> None:
+        await self._database.close()

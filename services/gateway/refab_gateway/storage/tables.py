@@ -1,0 +1,112 @@
+"""The tables of the gateway's database. A change to them needs a migration in `migrations/`."""
+
+import secrets
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Connection,
+    Double,
+    ForeignKey,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    update,
+)
+
+metadata = MetaData()
+
+# One row, which tells each gateway when another has changed something. Every writer locks it first, so that a check
+# and the write that depends on it are never interleaved with another writer's.
+state = Table(
+    "state",
+    metadata,
+    Column("id", Integer, CheckConstraint("id = 1"), primary_key=True, autoincrement=False),
+    # A new random value for each change to users or tokens. A counter could repeat itself after a restore.
+    Column("accounts_version", Text, nullable=False),
+    # Rises with each revocation of a key. NATS servers that compare their lists keep the one with the later time.
+    Column("keys_revised_at", BigInteger, nullable=False),
+)
+
+users = Table(
+    "users",
+    metadata,
+    Column("name", Text, primary_key=True),
+    # A row without a role only holds the tokens of a first operator, whom the gateway's settings describe.
+    Column("role", Text, CheckConstraint("role IN ('viewer', 'user', 'operator')")),
+    Column("unix_user", Text),
+    Column("namespaces", JSON),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # The SHA-256 of the secret. A secret of 192 random bits needs neither salt nor a slow hash.
+    Column("digest", Text, nullable=False, unique=True),
+    Column("user", Text, ForeignKey("users.name", ondelete="CASCADE"), nullable=False, index=True),
+    Column("note", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    # A list of token ids. It is no foreign key, because a token outlives those that it was made with.
+    Column("made_with", JSON, nullable=False),
+)
+
+# The hosts and observers that have been given a credential for the bus.
+enrolments = Table(
+    "enrolments",
+    metadata,
+    Column("kind", Text, CheckConstraint("kind IN ('worker', 'observer')"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("public_key", Text, nullable=False, unique=True),
+    Column("issued_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger),
+    Column("pilot", Text),
+)
+
+revoked_keys = Table(
+    "revoked_keys",
+    metadata,
+    Column("public_key", Text, primary_key=True),
+    # The bus refuses the key's credentials that were issued up to this time.
+    Column("revoked_at", BigInteger, nullable=False),
+    # By then all of those have expired, and the row can go.
+    Column("expires_at", BigInteger),
+)
+
+# A join token is signed and not stored. It gets a row when the first host uses it.
+join_tokens = Table(
+    "join_tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("is_revoked", Boolean, nullable=False),
+)
+
+join_token_uses = Table(
+    "join_token_uses",
+    metadata,
+    Column("join_token", Text, ForeignKey("join_tokens.id", ondelete="CASCADE"), primary_key=True),
+    Column("public_key", Text, primary_key=True),
+)
+
+imported_files = Table(
+    "imported_files",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+)
+
+
+def lock_for_writing(connection: Connection) -> None:
+    """Other writers wait until this transaction ends."""
+    connection.execute(update(state).values(id=1))
+
+
+def mark_accounts_changed(connection: Connection) -> None:
+    """Makes every gateway read the users and tokens again. It also takes the lock for writing."""
+    connection.execute(update(state).values(accounts_version=secrets.token_hex(8)))
