@@ -37,6 +37,26 @@ def test_a_higher_priority_gets_the_only_region(cluster):
     assert cluster.running() == [urgent]
 
 
+def test_a_function_that_is_not_loaded_goes_before_one_that_is_only_busy(cluster):
+    add_images(cluster, 4)
+    cluster.add_node("n1", cpus=16, devices=[fpga("busy", loaded="a"), fpga("freed", loaded="c")])
+    cluster.submit(runtime=5, functions=C)
+    cluster.submit(array="1-6", functions=A)
+    cluster.submit(functions=B)
+    cluster.advance(8)
+    assert loads(cluster) == [("freed", "b")]
+
+
+@pytest.mark.parametrize("devices", [("both", "a"), ("a", "both")])
+def test_a_job_leaves_the_region_with_more_functions_to_later_jobs(cluster, devices):
+    add_images(cluster)
+    cluster.add_image("both", A | B)
+    cluster.add_node("n1", devices=[fpga(name, loaded=name) for name in devices])
+    cluster.submit(functions=A)
+    (granted,) = cluster.published(events.AllocationGranted)
+    assert [instance.device for instance in granted.allocations[0].instances] == ["a"]
+
+
 def test_the_image_that_is_missed_least_is_replaced(cluster):
     add_images(cluster)
     cluster.add_node("n1", devices=[fpga("liked", loaded="a"), fpga("forgotten", loaded="b")])
@@ -92,6 +112,28 @@ def test_a_drain_is_explained_and_is_called_off_with_its_job(cluster):
     assert barred not in cluster.running()
     cluster.change("cancel", rare)
     assert barred in cluster.running()
+
+
+def test_a_drain_is_not_cancelled_by_its_own_effect(cluster):
+    """Draining `busy` takes A from the first job, so the second is promised the C that the first was waiting for."""
+    cluster.add_image("a", {"A": 2})
+    cluster.add_image("c", {"C": 2})
+    cluster.add_node("n1", cpus=4, devices=[fpga("busy", loaded="a"), fpga("slow", load_time=100)])
+    for functions in (A, A | C, {"C": 2}):
+        cluster.submit(runtime=200, functions=functions)
+        cluster.advance(1)
+    # Messages are delivered in a fixed number of rounds, so that an endless exchange fails and does not hang.
+    cluster.eager = False
+    cluster.advance(70, settle=False)
+    for _ in range(20):
+        for part in cluster.parts:
+            cluster.deliver(part)
+    assert [event.region.device for event in cluster.published(events.RegionLockRequested)] == ["slow", "busy"]
+    assert not cluster.published(events.RegionUnlockRequested)
+
+    cluster.eager = True
+    cluster.advance(1000)
+    assert len(cluster.executions) == 3
 
 
 def test_the_region_whose_jobs_should_end_first_is_drained(cluster):

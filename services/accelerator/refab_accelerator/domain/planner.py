@@ -204,7 +204,11 @@ class Planner:
         return None
 
     def _rank(self, region: PlannedRegion, image: Image, queues: list[WaitingJobs]) -> LoadRank:
-        """Hands the image's instances out to the queues in order. A job weighs its wait plus the load time."""
+        """Hands the image's instances out to the queues in order, and adds up the weights of the jobs served.
+
+        A job weighs its wait plus the load time. It weighs less for each loaded instance that it could use, because
+        the more there are, the sooner one of them will come free without a load.
+        """
         chooser = self.chooser
         extra = dict(image.functions)
         weighted_jobs = 0.0
@@ -213,7 +217,8 @@ class Planner:
             needs = queue.needs
             if jobs := min(queue.unserved, self.supply.room(needs, region.node), jobs_served(needs, [extra])):
                 priorities.append(needs.priority)
-                weighted_jobs += jobs * (max(chooser.load_seconds(region), 1) + self.now - queue.demand.oldest)
+                wait = max(chooser.load_seconds(region), 1) + self.now - queue.demand.oldest
+                weighted_jobs += jobs * wait / (1 + self.supply.loaded_for(needs))
                 for name, count in needs.functions.items():
                     extra[name] -= jobs * count
         gain = chooser.value_gained(region, extra) - chooser.value_lost(region)

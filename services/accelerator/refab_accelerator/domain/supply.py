@@ -147,6 +147,13 @@ class Supply:
             return 0
         return min(capacity(self._fleet.node_infos[node].node, needs), self._caps.get(node, NO_CAP))
 
+    def loaded_for(self, needs: Shape) -> int:
+        """For how many of the jobs there are instances on all nodes together, busy ones included."""
+        return min(
+            sum(region.offers[name] for region in self.offering[name]) // count
+            for name, count in needs.functions.items()
+        )
+
     def is_loaded(self, needs: Shape) -> bool:
         """Whether the functions are loaded for one job or one whole gang, though they may be busy."""
         missing = needs.gang or 1

@@ -19,11 +19,12 @@ from refab.plugins import (
     Submission,
 )
 from refab_common.instances import shortfall
-from refab_common.tree import RegionKey
+from refab_common.tree import RegionKey, regions_of
 from refab_common.units import plural
 from refab_scheduler.plugins.resources import WAIT
 
-Cost = tuple[float, float, int]
+Cost = tuple[float, int, float, int]
+"""In order: the delay that a job adds to a region, its number of functions, its busy time, and its jobs negated."""
 
 
 def _describe(shape: Shape) -> str:
@@ -137,7 +138,10 @@ class RegionFree(Plugin):
 
 
 class PackRegions(Plugin):
-    """A region can be reprogrammed only once its last job has ended, so jobs go where they put that off least."""
+    """A region can be reprogrammed only once its last job has ended, so jobs go where they put that off least.
+
+    Among equals, a job takes the region with fewest functions, which leaves the more versatile ones to later jobs.
+    """
 
     weight = 8
 
@@ -148,8 +152,12 @@ class PackRegions(Plugin):
         for placed in self.cluster.placed(host):
             for key in () if placed.leaving else placed.allocation.regions & left.keys():
                 left[key].append(max(0, placed.since + (placed.shape.duration or 0) - self.cluster.now))
-        horizons = {key: max(seconds, default=0.0) for key, seconds in left.items()}
-        return {key: (max(0.0, (shape.duration or 0) - end), end, -len(left[key])) for key, end in horizons.items()}
+        functions = {(device.name, region.index): len(region.offers) for device, region in regions_of(host.node)}
+        costs = {}
+        for key, seconds in left.items():
+            busy_for = max(seconds, default=0.0)
+            costs[key] = (max(0.0, (shape.duration or 0) - busy_for), functions[key], busy_for, -len(seconds))
+        return costs
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
         if not cycle.shape.functions:
