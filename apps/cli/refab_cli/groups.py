@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from refab_cli.output import JsonFlag
+from refab_cli.parameters import JsonFlag
 
 # Every top-level command is in one section, which is also its section in docs/reference/cli.md.
 SECTIONS = {

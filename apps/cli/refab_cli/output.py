@@ -8,16 +8,13 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
     from refab_common.contracts.jobs import Attempt, Resources
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 _FITTED_ROWS = 500  # A longer table is not fitted to the terminal, because Rich takes about a millisecond a row.
 _COLOURS = {

@@ -10,7 +10,8 @@ import typer
 import refab
 from refab.home import Address, login_file, save_login, saved_login
 from refab_cli.groups import list_by_default
-from refab_cli.output import JsonFlag, format_time, notice, print_fields, print_json, print_result, print_table, say
+from refab_cli.output import format_time, notice, print_fields, print_json, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -18,19 +19,14 @@ if TYPE_CHECKING:
 
 LONGEST_TOKEN = 4096
 
-Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
-UnixUser = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Run their jobs as this Unix user, on workers that run as root.")
-]
+Name = Annotated[str, argument("NAME")]
+UnixUser = Annotated[str | None, takes("NAME", "Run their jobs as this Unix user, on workers that run as root.")]
 Namespaces = Annotated[
     list[str] | None,
-    typer.Option(
-        metavar="NAME", help="Let them submit and read in this namespace. The first is their default. Repeatable."
-    ),
+    takes("NAME", "Let them submit and read in this namespace. The first is their default. Repeatable."),
 ]
-_ROLE = typer.Option(
-    metavar="viewer|user|operator",
-    help="A viewer can only look, a user can also run jobs, and an operator can manage the cluster.",
+_ROLE = takes(
+    "viewer|user|operator", "A viewer can only look, a user can also run jobs, and an operator can manage the cluster."
 )
 
 app = typer.Typer()
@@ -42,10 +38,9 @@ app.add_typer(tokens, name="tokens")
 
 @app.command()
 def login(
-    url: Annotated[str, typer.Argument(metavar="URL", hidden=True)],
+    url: Annotated[str, argument("URL")],
     ca: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Trust the cluster's own authority, whose certificate is in this file."),
+        Path | None, takes("FILE", "Trust the cluster's own authority, whose certificate is in this file.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -82,7 +77,7 @@ def _read_token() -> str:
 
 @app.command()
 def logout(
-    revoke: Annotated[bool, typer.Option("--revoke", help="Also revoke the token, wherever else it is used.")] = False,
+    revoke: Annotated[bool, flag("--revoke", "Also revoke the token, wherever else it is used.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Forget the saved login, and go back to the local cluster."""
@@ -161,11 +156,8 @@ def change(
 def remove(name: Name, json: JsonFlag = False) -> None:
     """Remove a user and revoke their tokens. Their jobs run on."""
     refab.Client().remove_user(name)
-    print_result(
-        json,
-        {"action": "remove", "user": name},
-        f"Removed {name}. Their jobs run on; `refab jobs --user {name}` lists them.",
-    )
+    text = f"Removed {name}. Their jobs run on; `refab jobs --user {name}` lists them."
+    print_result(json, {"action": "remove", "user": name}, text)
 
 
 def _report_user(client: "refab.Client", user: "User", json: bool) -> None:
@@ -189,9 +181,7 @@ def _namespaces(user: "User") -> str:
 
 
 @tokens.command("list")
-def list_tokens(
-    user: Annotated[str | None, typer.Argument(metavar="[USER]", hidden=True)] = None, json: JsonFlag = False
-) -> None:
+def list_tokens(user: Annotated[str | None, argument("[USER]")] = None, json: JsonFlag = False) -> None:
     """List your tokens or, for an operator, everybody's."""
     found = refab.Client().tokens(user)
     if json:
@@ -206,11 +196,9 @@ list_by_default(tokens, list_tokens)
 
 @tokens.command()
 def create(
-    user: Annotated[str | None, typer.Argument(metavar="[USER]", hidden=True)] = None,
-    valid_for: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Let it expire after this long, such as 90d.")
-    ] = None,
-    note: Annotated[str, typer.Option(metavar="TEXT", help="Record what the token is for.")] = "",
+    user: Annotated[str | None, argument("[USER]")] = None,
+    valid_for: Annotated[str | None, takes("DURATION", "Let it expire after this long, such as 90d.")] = None,
+    note: Annotated[str, takes("TEXT", "Record what the token is for.")] = "",
     json: JsonFlag = False,
 ) -> None:
     """Print a new token, for you or, as an operator, for a user. It is shown this once."""
@@ -225,7 +213,7 @@ def create(
 
 
 @tokens.command()
-def revoke(id: Annotated[str, typer.Argument(metavar="ID", hidden=True)], json: JsonFlag = False) -> None:
+def revoke(id: Annotated[str, argument("ID")], json: JsonFlag = False) -> None:
     """Revoke a token, at once."""
     client = refab.Client()
     others = client.tokens()  # This comes first, because the revoked token may be the one in use.

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, format_time, notice, print_json, say
+from refab_cli.output import format_time, notice, print_json, say
+from refab_cli.parameters import JsonFlag, argument, flag
 from refab_common.errors import BadInput
 
 app = typer.Typer()
@@ -15,8 +16,8 @@ app = typer.Typer()
 
 @app.command()
 def backup(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Write this file, or standard output for -.")],
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    file: Annotated[Path, argument("FILE", "Write this file, or standard output for -.")],
+    force: Annotated[bool, flag("--force", "Replace the file if it exists.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Write all of a cluster's state to one file. The cluster may be running."""
@@ -39,8 +40,8 @@ def backup(
 
 @app.command()
 def restore(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Read this file, or standard input for -.")],
-    force: Annotated[bool, typer.Option("--force", help="Replace the state that is there.")] = False,
+    file: Annotated[Path, argument("FILE", "Read this file, or standard input for -.")],
+    force: Annotated[bool, flag("--force", "Replace the state that is there.")] = False,
     next_id: Annotated[
         int | None,
         typer.Option(min=1, max=10**17, metavar="N", help="Begin new job ids here. No job may have had this id."),

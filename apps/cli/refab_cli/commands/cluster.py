@@ -9,17 +9,8 @@ import typer
 import refab
 from refab.home import refab_home, why_remote
 from refab_cli.commands.pools import print_pools
-from refab_cli.output import (
-    JsonFlag,
-    format_counts,
-    notice,
-    print_fields,
-    print_json,
-    print_result,
-    print_table,
-    say,
-    to_json,
-)
+from refab_cli.output import format_counts, notice, print_fields, print_json, print_result, print_table, say, to_json
+from refab_cli.parameters import JsonFlag, flag, takes
 from refab_common.errors import BadInput, Unreachable
 from refab_common.units import parse_duration
 
@@ -32,15 +23,10 @@ app = typer.Typer()
 @app.command()
 def up(
     cluster: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Read nodes and images from this file. Without it, this machine is the only node."
-        ),
+        Path | None, takes("FILE", "Read nodes and images from this file. Without it, this machine is the only node.")
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the cluster is ready.")] = False,
-    listen_all: Annotated[
-        bool, typer.Option("--listen-all", help="Let workers on other machines join, unencrypted.")
-    ] = False,
+    listen_all: Annotated[bool, flag("--listen-all", "Let workers on other machines join, unencrypted.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Start a local cluster, and restart any part that dies."""
@@ -49,11 +35,8 @@ def up(
     home = refab_home()
 
     def on_ready(url: str) -> None:
-        print_result(
-            json,
-            {"url": url, "home": str(home)},
-            f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}.",
-        )
+        text = f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}."
+        print_result(json, {"url": url, "home": str(home)}, text)
         if listen_all and not url.startswith("https:"):
             notice("warning: tokens cross the network unencrypted; set REFAB_TLS_CERT and REFAB_TLS_KEY for HTTPS")
         if cause := why_remote():
@@ -69,11 +52,8 @@ def down(json: JsonFlag = False) -> None:
 
     home = refab_home()
     stopped = local.down(home)
-    print_result(
-        json,
-        {"stopped": stopped, "home": str(home)},
-        f"Stopped. Its state is kept in {home}." if stopped else f"No cluster is running in {home}.",
-    )
+    text = f"Stopped. Its state is kept in {home}." if stopped else f"No cluster is running in {home}."
+    print_result(json, {"stopped": stopped, "home": str(home)}, text)
 
 
 @app.command()
@@ -117,8 +97,8 @@ def _print_processes(processes: "list[Process]") -> None:
 
 @app.command()
 def top(
-    interval: Annotated[str, typer.Option(metavar="DURATION", help="Wait this long between updates.")] = "1s",
-    once: Annotated[bool, typer.Option("--once", help="Print the screen once, and exit.")] = False,
+    interval: Annotated[str, takes("DURATION", "Wait this long between updates.")] = "1s",
+    once: Annotated[bool, flag("--once", "Print the screen once, and exit.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Watch workers, jobs and the queue; q quits."""

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, notice, print_json, say
+from refab_cli.output import notice, print_json, say
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import RefabError
 from refab_common.units import plural
 
@@ -14,28 +15,19 @@ app = typer.Typer()
 
 @app.command()
 def deploy(
-    folder: Annotated[
-        Path, typer.Argument(metavar="[FOLDER]", help="Use the docker-compose.yml in this folder.")
-    ] = Path(),
+    folder: Annotated[Path, argument("[FOLDER]", "Use the docker-compose.yml in this folder.")] = Path(),
     standby: Annotated[
-        bool | None,
-        typer.Option("--standby/--no-standby", help="Run three NATS nodes, and a standby for each service."),
+        bool | None, flag("--standby/--no-standby", "Run three NATS nodes, and a standby for each service.")
     ] = None,
-    monitoring: Annotated[
-        bool | None, typer.Option("--monitoring/--no-monitoring", help="Run Prometheus and Grafana too.")
-    ] = None,
+    monitoring: Annotated[bool | None, flag("--monitoring/--no-monitoring", "Run Prometheus and Grafana too.")] = None,
     tls: Annotated[
-        bool | None,
-        typer.Option("--tls/--no-tls", help="Use TLS on every link. A --listen beyond loopback turns it on."),
+        bool | None, flag("--tls/--no-tls", "Use TLS on every link. A --listen beyond loopback turns it on.")
     ] = None,
     listen: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Publish the gateway and the bus on this address. [default: 127.0.0.1]"),
+        str | None, takes("ADDRESS", "Publish the gateway and the bus on this address. [default: 127.0.0.1]")
     ] = None,
-    host: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Other machines reach this one by this name.")
-    ] = None,
-    start: Annotated[bool, typer.Option("--start/--no-start", help="With --no-start, only write the files.")] = True,
+    host: Annotated[str | None, takes("NAME", "Other machines reach this one by this name.")] = None,
+    start: Annotated[bool, flag("--start/--no-start", "With --no-start, only write the files.")] = True,
     json: JsonFlag = False,
 ) -> None:
     """Write a Compose deployment's secrets, and start it.
@@ -71,9 +63,7 @@ def deploy(
 
 @app.command()
 def doctor(
-    compose: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Check the Compose deployment there, with its own token.")
-    ] = None,
+    compose: Annotated[Path | None, takes("FOLDER", "Check the Compose deployment there, with its own token.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Check a deployment, and say what to mend. The exit status is 1 if something is broken."""

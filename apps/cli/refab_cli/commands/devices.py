@@ -9,7 +9,8 @@ import typer
 
 import refab
 from refab_cli.groups import list_by_default
-from refab_cli.output import JsonFlag, escaped, notice, print_json, print_result, print_table, say
+from refab_cli.output import escaped, notice, print_json, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, argument, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -17,12 +18,7 @@ if TYPE_CHECKING:
     from refab_common.contracts.cluster import NodeConfig
     from refab_common.contracts.requests.inventory import DeviceView
 
-Target = Annotated[
-    str,
-    typer.Argument(
-        metavar="NODE/DEVICE[/REGION]", help="Without REGION, the command applies to all regions of the device."
-    ),
-]
+Target = Annotated[str, argument("NODE/DEVICE[/REGION]", "Without REGION, it applies to all the device's regions.")]
 
 app = typer.Typer(name="devices", help="List FPGA regions, or pin, drain and program them.")
 
@@ -84,7 +80,7 @@ def resume(target: Target, json: JsonFlag = False) -> None:
 @app.command()
 def program(
     target: Target,
-    image: Annotated[str, typer.Argument(metavar="IMAGE", help="Name an image from `refab images list`.")],
+    image: Annotated[str, argument("IMAGE", "Name an image from `refab images list`.")],
     json: JsonFlag = False,
 ) -> None:
     """Load an image as soon as the region is idle.
@@ -106,18 +102,13 @@ def _change(target: str, action: "RegionAction", done: str, json: bool, image: s
 
 @app.command()
 def check(
-    cluster: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Try the devices that this cluster file gives the node.")
-    ] = None,
+    cluster: Annotated[Path | None, takes("FILE", "Try the devices that this cluster file gives the node.")] = None,
     node: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Choose the node. The default is the file's only one, or the host name."),
+        str | None, takes("NAME", "Choose the node. The default is the file's only one, or the host name.")
     ] = None,
-    driver: Annotated[str | None, typer.Option(metavar="NAME", help="Try only this driver, or nvidia.")] = None,
-    device: Annotated[str | None, typer.Option(metavar="NAME", help="Try only this device.")] = None,
-    image: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also load this image, which replaces what the device holds.")
-    ] = None,
+    driver: Annotated[str | None, takes("NAME", "Try only this driver, or nvidia.")] = None,
+    device: Annotated[str | None, takes("NAME", "Try only this device.")] = None,
+    image: Annotated[Path | None, takes("FILE", "Also load this image, which replaces what the device holds.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Try this machine's drivers, and print a report to send to Refab's developers.

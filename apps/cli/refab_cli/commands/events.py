@@ -9,17 +9,18 @@ import typer
 
 import refab
 from refab_cli.commands import replay
-from refab_cli.output import JsonFlag, format_time, notice, print_json, print_result, print_table, say, to_json
+from refab_cli.output import format_time, notice, print_json, print_result, print_table, say, to_json
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput, Unreachable
 
-Job = Annotated[str | None, typer.Option(metavar="ID", help="Print only the events of this job or array.")]
-Node = Annotated[str | None, typer.Option(metavar="NAME", help="Print only the events of this node.")]
-Device = Annotated[str | None, typer.Option(metavar="NODE/DEVICE", help="Print only the events of this device.")]
+Job = Annotated[str | None, takes("ID", "Print only the events of this job or array.")]
+Node = Annotated[str | None, takes("NAME", "Print only the events of this node.")]
+Device = Annotated[str | None, takes("NODE/DEVICE", "Print only the events of this device.")]
 Types = Annotated[
     list[str] | None, typer.Option("--type", metavar="TYPE", help="Print only events of this type. Repeatable.")
 ]
-Since = Annotated[str | None, typer.Option(metavar="TIME", help="Start at this time, or this long ago, such as 10m.")]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop at this time, or this long ago.")]
+Since = Annotated[str | None, takes("TIME", "Start at this time, or this long ago, such as 10m.")]
+Until = Annotated[str | None, takes("TIME", "Stop at this time, or this long ago.")]
 
 
 _TYPES_WITH_USER_NAMES = ("job-submitted", "image-added", "image-build-requested", "step-recorded", "state-recorded")
@@ -36,7 +37,7 @@ def tail(
     types: Types = None,
     since: Since = None,
     until: Until = None,
-    json: Annotated[bool, typer.Option("--json", help="This changes nothing, because each line is JSON.")] = False,
+    json: Annotated[bool, flag("--json", "This changes nothing, because each line is JSON.")] = False,
 ) -> None:
     """Print events as they happen, one CloudEvent a line.
 
@@ -57,10 +58,10 @@ def export(
     since: Since = None,
     until: Until = None,
     replayable: Annotated[
-        bool, typer.Option("--replayable", help="With --since, begin at the snapshots that a replay needs.")
+        bool, flag("--replayable", "With --since, begin at the snapshots that a replay needs.")
     ] = False,
-    redact: Annotated[bool, typer.Option("--redact", help="Remove commands, environments and user names.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print one JSON list, not JSON Lines.")] = False,
+    redact: Annotated[bool, flag("--redact", "Remove commands, environments and user names.")] = False,
+    json: Annotated[bool, flag("--json", "Print one JSON list, not JSON Lines.")] = False,
 ) -> None:
     """Print the stored events in order, one CloudEvent a line."""
     from refab_replay import files
@@ -100,8 +101,7 @@ def _checked(device: str | None) -> str | None:
 
 @app.command()
 def story(
-    id: Annotated[str, typer.Argument(metavar="ID", help="Name a job, such as 42, or 42.7 in an array.")],
-    json: JsonFlag = False,
+    id: Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")], json: JsonFlag = False
 ) -> None:
     """Tell one job's life across all services, with each event's cause."""
     events = list(refab.Client().story(id))
@@ -130,7 +130,7 @@ def story(
 
 @app.command("asyncapi")
 def print_asyncapi(
-    json: Annotated[bool, typer.Option("--json", help="This changes nothing, because the document is JSON.")] = False,
+    json: Annotated[bool, flag("--json", "This changes nothing, because the document is JSON.")] = False,
 ) -> None:
     """Print the AsyncAPI document of all events. It needs no cluster."""
     from refab_common.contracts.catalogue import asyncapi
@@ -141,11 +141,10 @@ def print_asyncapi(
 @app.command("set-aside")
 def set_aside(
     service: Annotated[
-        str | None,
-        typer.Argument(metavar="SERVICE", help="Name a service, such as scheduler or worker:NODE. The default is all."),
+        str | None, argument("SERVICE", "Name a service, such as scheduler or worker:NODE. The default is all.")
     ] = None,
-    retry: Annotated[str | None, typer.Option(metavar="EVENT", help="Have the service apply this event again.")] = None,
-    discard: Annotated[str | None, typer.Option(metavar="EVENT", help="Have the service drop this event.")] = None,
+    retry: Annotated[str | None, takes("EVENT", "Have the service apply this event again.")] = None,
+    discard: Annotated[str | None, takes("EVENT", "Have the service drop this event.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """List, retry or discard events that a service could not apply."""
@@ -153,11 +152,8 @@ def set_aside(
         if not service or (retry and discard):
             raise BadInput("give the SERVICE that set the event aside, and either --retry or --discard")
         refab.Client().resolve_set_aside(service, event, "retry" if retry else "discard")
-        print_result(
-            json,
-            {"service": service, "id": event, "action": "retry" if retry else "discard"},
-            f"{'Applied' if retry else 'Discarded'} {event}",
-        )
+        text = f"{'Applied' if retry else 'Discarded'} {event}"
+        print_result(json, {"service": service, "id": event, "action": "retry" if retry else "discard"}, text)
         return
     found = refab.Client().set_aside(service)
     listed = [(name, bad) for name, events in found.events.items() for bad in events]

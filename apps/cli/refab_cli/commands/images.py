@@ -7,25 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import refab
-from refab_cli.output import (
-    JsonFlag,
-    escaped,
-    format_functions,
-    notice,
-    print_fields,
-    print_json,
-    print_result,
-    print_table,
-    say,
-)
+from refab_cli.output import escaped, format_functions, notice, print_fields, print_json, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
     from refab.replies import ListedImage
 
-File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="Name an image of the catalogue, or else one of your own.")]
+File = Annotated[Path, argument("FILE")]
+Name = Annotated[str, argument("NAME", "Name an image of the catalogue, or else one of your own.")]
 
 app = typer.Typer(name="images", help="Add, build, list, inspect and remove FPGA images.", no_args_is_help=True)
 
@@ -33,13 +24,10 @@ app = typer.Typer(name="images", help="Add, build, list, inspect and remove FPGA
 @app.command()
 def add(
     file: File,
-    name: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Give the image this name in place of the file's.")
-    ] = None,
-    type: Annotated[str | None, typer.Option(metavar="TEXT", help="Say which type of device the image fits.")] = None,
+    name: Annotated[str | None, takes("TEXT", "Give the image this name in place of the file's.")] = None,
+    type: Annotated[str | None, takes("TEXT", "Say which type of device the image fits.")] = None,
     function: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME[:COUNT]", help="Name a function that the image offers. Repeatable."),
+        list[str] | None, takes("NAME[:COUNT]", "Name a function that the image offers. Repeatable.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -101,8 +89,8 @@ def list_images(json: JsonFlag = False) -> None:
 
 @app.command()
 def build(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Name an image of the catalogue that has a `build`.")],
-    wait: Annotated[bool, typer.Option("--wait", help="Return when the build has ended; fail if it failed.")] = False,
+    name: Annotated[str, argument("NAME", "Name an image of the catalogue that has a `build`.")],
+    wait: Annotated[bool, flag("--wait", "Return when the build has ended; fail if it failed.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Build an image from its sources now, before a job needs it.

@@ -13,7 +13,6 @@ import refab
 from refab_cli.commands.usage import describe_peak
 from refab_cli.commands.workflows import show_workflow
 from refab_cli.output import (
-    JsonFlag,
     escaped,
     format_counts,
     format_fpga,
@@ -28,6 +27,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import RefabError, Refused
 from refab_common.units import format_duration, format_size, parse_duration, plural
 
@@ -35,10 +35,8 @@ if TYPE_CHECKING:
     from refab.replies import WaitPart
     from refab_common.contracts.jobs import Attempt, Job
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="Name a job, such as 42, or 42.7 in an array.")]
-Ids = Annotated[
-    list[str], typer.Argument(metavar="ID", help="The id of an array or a workflow stands for all its jobs.")
-]
+Id = Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")]
+Ids = Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")]
 
 app = typer.Typer()
 
@@ -46,7 +44,7 @@ app = typer.Typer()
 @app.command()
 def wait(
     ids: Ids,
-    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Give up after this long.")] = None,
+    timeout: Annotated[str | None, takes("DURATION", "Give up after this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Wait until jobs have ended or are held.
@@ -67,19 +65,18 @@ def wait(
 
 @app.command()
 def jobs(
-    id: Annotated[str | None, typer.Argument(metavar="ID", help="List only this job, or this array's jobs.")] = None,
+    id: Annotated[str | None, argument("ID", "List only this job, or this array's jobs.")] = None,
     state: Annotated[
         str | None,
         typer.Option(
             "--state", metavar="STATE", help="List only pending, running, held, succeeded, failed or cancelled jobs."
         ),
     ] = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="List only this user's jobs.")] = None,
-    namespace: Annotated[str | None, typer.Option(metavar="NAME", help="List only the jobs of this namespace.")] = None,
-    name: Annotated[str | None, typer.Option(metavar="TEXT", help="List only jobs of this name.")] = None,
+    user: Annotated[str | None, takes("NAME", "List only this user's jobs.")] = None,
+    namespace: Annotated[str | None, takes("NAME", "List only the jobs of this namespace.")] = None,
+    name: Annotated[str | None, takes("TEXT", "List only jobs of this name.")] = None,
     since: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="List only jobs submitted since this time, or this long ago, such as 2h."),
+        str | None, takes("TIME", "List only jobs submitted since this time, or this long ago, such as 2h.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -199,13 +196,9 @@ def _wait_part(part: "WaitPart") -> str:
 def logs(
     id: Id,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
-    stderr: Annotated[bool, typer.Option("--stderr", help="Print standard error in place of standard output.")] = False,
-    tail: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="Print only the last N lines of each job.")
-    ] = None,
-    attempt: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Print only this attempt. The first is 1.")
-    ] = None,
+    stderr: Annotated[bool, flag("--stderr", "Print standard error in place of standard output.")] = False,
+    tail: Annotated[int | None, takes("N", "Print only the last N lines of each job.", min=0)] = None,
+    attempt: Annotated[int | None, takes("N", "Print only this attempt. The first is 1.", min=1)] = None,
     json: JsonFlag = False,
 ) -> None:
     """Print a job's output, byte for byte."""
@@ -232,8 +225,8 @@ def logs(
 
 @app.command()
 def rescue(
-    id: Annotated[str, typer.Argument(metavar="ID", help="Name a workflow, an array or a job.")],
-    wait: Annotated[bool, typer.Option("--wait", help="Then wait, as `refab wait` does.")] = False,
+    id: Annotated[str, argument("ID", "Name a workflow, an array or a job.")],
+    wait: Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Run again what failed or never ran.
@@ -323,10 +316,8 @@ def _expected(start: float | None) -> str | None:
 @app.command()
 def fetch(
     id: Id,
-    to: Annotated[Path, typer.Option(metavar="FOLDER", help="Write them in this folder, which must exist.")] = Path(),
-    checkpoint: Annotated[
-        bool, typer.Option("--checkpoint", help="Copy its last checkpoint in place of its outputs.")
-    ] = False,
+    to: Annotated[Path, takes("FOLDER", "Write them in this folder, which must exist.")] = Path(),
+    checkpoint: Annotated[bool, flag("--checkpoint", "Copy its last checkpoint in place of its outputs.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Copy a job's stored outputs to this machine."""

@@ -7,7 +7,8 @@ import typer
 
 import refab
 from refab_cli.groups import list_by_default
-from refab_cli.output import JsonFlag, print_json, print_result, print_table
+from refab_cli.output import print_json, print_result, print_table
+from refab_cli.parameters import JsonFlag, argument, takes
 from refab_common.errors import BadInput
 from refab_common.units import format_size
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 LIMITS = ("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "require", "tolerations")
 
-Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
+Name = Annotated[str, argument("NAME")]
 
 app = typer.Typer(name="namespaces", help="List namespaces, or set their quotas and policies.")
 
@@ -38,27 +39,16 @@ list_by_default(app, list_namespaces)
 def set_namespace(
     context: typer.Context,
     name: Name,
-    max_cpus: Annotated[
-        str | None, typer.Option(metavar="N", help="Limit the CPUs that are allocated at one time.")
-    ] = None,
-    max_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Limit the memory that is allocated at one time.")
-    ] = None,
-    max_gpus: Annotated[
-        str | None, typer.Option(metavar="N", help="Limit the GPUs that are allocated at one time.")
-    ] = None,
-    max_jobs: Annotated[int | None, typer.Option(metavar="N", help="Limit the jobs that run at one time.")] = None,
-    max_priority: Annotated[int | None, typer.Option(metavar="N", help="Refuse jobs with a higher priority.")] = None,
+    max_cpus: Annotated[str | None, takes("N", "Limit the CPUs that are allocated at one time.")] = None,
+    max_memory: Annotated[str | None, takes("SIZE", "Limit the memory that is allocated at one time.")] = None,
+    max_gpus: Annotated[str | None, takes("N", "Limit the GPUs that are allocated at one time.")] = None,
+    max_jobs: Annotated[int | None, takes("N", "Limit the jobs that run at one time.")] = None,
+    max_priority: Annotated[int | None, takes("N", "Refuse jobs with a higher priority.")] = None,
     require: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SELECTOR", help="Add this selector to all its jobs, such as zone!=a. Repeatable."),
+        list[str] | None, takes("SELECTOR", "Add this selector to all its jobs, such as zone!=a. Repeatable.")
     ] = None,
-    tolerations: Annotated[
-        str | None, typer.Option(metavar="KEY,...|none", help="Let its jobs tolerate only these taints.")
-    ] = None,
-    lift: Annotated[
-        list[str] | None, typer.Option(metavar="LIMIT", help="Remove a limit, such as max-cpus. Repeatable.")
-    ] = None,
+    tolerations: Annotated[str | None, takes("KEY,...|none", "Let its jobs tolerate only these taints.")] = None,
+    lift: Annotated[list[str] | None, takes("LIMIT", "Remove a limit, such as max-cpus. Repeatable.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Make a namespace, or change the limits that are given.
@@ -90,11 +80,8 @@ def set_namespace(
 def remove(name: Name, json: JsonFlag = False) -> None:
     """Remove a namespace that has no unfinished jobs."""
     refab.Client().remove_namespace(name)
-    print_result(
-        json,
-        {"action": "remove", "namespace": name},
-        "Lifted the limits of default, which always exists" if name == "default" else f"Removed {name}",
-    )
+    text = "Lifted the limits of default, which always exists" if name == "default" else f"Removed {name}"
+    print_result(json, {"action": "remove", "namespace": name}, text)
 
 
 def _print_namespaces(views: "list[NamespaceView]") -> None:

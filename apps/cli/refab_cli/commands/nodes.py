@@ -8,7 +8,8 @@ import typer
 
 import refab
 from refab_cli.groups import list_by_default
-from refab_cli.output import JsonFlag, notice, print_json, print_result, print_table, say
+from refab_cli.output import notice, print_json, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_duration, format_size, parse_duration
 
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
     from refab_common.contracts.matching import Taint
     from refab_common.contracts.requests.inventory import NodeView
 
-Node = Annotated[str, typer.Argument(metavar="NODE", hidden=True)]
-Nodes = Annotated[list[str], typer.Argument(metavar="NODE", hidden=True)]
-After = Annotated[str, typer.Option(metavar="DURATION", help="Let running jobs stay for this long.")]
+Node = Annotated[str, argument("NODE")]
+Nodes = Annotated[list[str], argument("NODE")]
+After = Annotated[str, takes("DURATION", "Let running jobs stay for this long.")]
 
 app = typer.Typer(name="nodes", help="List nodes, or enrol, cordon, drain, taint, label and remove them.")
 
@@ -41,13 +42,9 @@ list_by_default(app, list_nodes)
 
 @app.command()
 def join_token(
-    valid_for: Annotated[
-        str, typer.Option(metavar="DURATION", help="Let it expire after this long, at most 7d.")
-    ] = "15m",
-    hosts: Annotated[int, typer.Option(metavar="N", help="Let it enrol this many hosts.")] = 1,
-    submit_side: Annotated[
-        bool, typer.Option("--submit-side", help="Let them serve users' files to other nodes.")
-    ] = False,
+    valid_for: Annotated[str, takes("DURATION", "Let it expire after this long, at most 7d.")] = "15m",
+    hosts: Annotated[int, takes("N", "Let it enrol this many hosts.")] = 1,
+    submit_side: Annotated[bool, flag("--submit-side", "Let them serve users' files to other nodes.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Print the command that enrols a host. After it, `refab worker` starts there without a token."""
@@ -87,8 +84,8 @@ def uncordon(names: Nodes, json: JsonFlag = False) -> None:
 def drain(
     names: Nodes,
     after: After = "0s",
-    wait: Annotated[bool, typer.Option("--wait", help="Return once nothing runs there.")] = False,
-    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Wait, but only this long.")] = None,
+    wait: Annotated[bool, flag("--wait", "Return once nothing runs there.")] = False,
+    timeout: Annotated[str | None, takes("DURATION", "Wait, but only this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Start no more jobs on nodes, and evict those that run there.
@@ -109,7 +106,7 @@ def drain(
 @app.command()
 def taint(
     name: Node,
-    taints: Annotated[list[str], typer.Argument(metavar="KEY[=VALUE][:EFFECT]", hidden=True)],
+    taints: Annotated[list[str], argument("KEY[=VALUE][:EFFECT]")],
     after: After = "0s",
     json: JsonFlag = False,
 ) -> None:
@@ -124,9 +121,7 @@ def taint(
 
 
 @app.command()
-def untaint(
-    name: Node, keys: Annotated[list[str], typer.Argument(metavar="KEY", hidden=True)], json: JsonFlag = False
-) -> None:
+def untaint(name: Node, keys: Annotated[list[str], argument("KEY")], json: JsonFlag = False) -> None:
     """Remove a node's taints."""
     from refab.hardware import make_taints
 
@@ -137,8 +132,8 @@ def untaint(
 @app.command()
 def label(
     name: Node,
-    labels: Annotated[list[str] | None, typer.Argument(metavar="KEY[=VALUE]", hidden=True)] = None,
-    remove: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove this label. Repeatable.")] = None,
+    labels: Annotated[list[str] | None, argument("KEY[=VALUE]")] = None,
+    remove: Annotated[list[str] | None, takes("KEY", "Remove this label. Repeatable.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Set a node's labels. One with no value is a trait."""

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 import refab
-from refab_cli.output import JsonFlag, format_time, notice, print_json, print_result, print_table
+from refab_cli.output import format_time, notice, print_json, print_result, print_table
+from refab_cli.parameters import JsonFlag, argument, takes
 from refab_common.errors import BadInput
 
-Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
+Name = Annotated[str, argument("NAME")]
 
 app = typer.Typer(name="observers", help="Let outside programs follow the events on the bus.", no_args_is_help=True)
 
@@ -17,10 +18,8 @@ app = typer.Typer(name="observers", help="Let outside programs follow the events
 @app.command()
 def add(
     name: Name,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write this file. The default is NAME.creds.")
-    ] = None,
-    valid_for: Annotated[str | None, typer.Option(metavar="DURATION", help="Let it expire after this long.")] = None,
+    out: Annotated[Path | None, takes("FILE", "Write this file. The default is NAME.creds.")] = None,
+    valid_for: Annotated[str | None, takes("DURATION", "Let it expire after this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Write a credential that can read every event, and publish none."""
@@ -36,11 +35,8 @@ def add(
     except OSError as error:
         client.remove_observer(name)
         raise BadInput(f"{out} cannot be written ({error.strerror}); name another file with --out") from None
-    print_result(
-        json,
-        added.model_dump(mode="json", exclude={"credential"}) | {"file": str(out.absolute())},
-        f"Wrote {out}. The bus is at {','.join(added.bus_urls)}",
-    )
+    text = f"Wrote {out}. The bus is at {','.join(added.bus_urls)}"
+    print_result(json, added.model_dump(mode="json", exclude={"credential"}) | {"file": str(out.absolute())}, text)
 
 
 @app.command("list")

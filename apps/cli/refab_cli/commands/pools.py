@@ -8,13 +8,14 @@ import typer
 
 import refab
 from refab_cli.groups import list_by_default
-from refab_cli.output import JsonFlag, format_time, print_json, print_result, print_table, say
+from refab_cli.output import format_time, print_json, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
     from refab_common.contracts.pools import PoolView
 
-Name = Annotated[str, typer.Argument(metavar="NAME", hidden=True)]
+Name = Annotated[str, argument("NAME")]
 
 app = typer.Typer(name="pools", help="Get workers from Slurm, HTCondor or this machine.")
 
@@ -38,53 +39,33 @@ list_by_default(app, list_pools)
 def add(
     name: Name,
     provider: Annotated[
-        str,
-        typer.Option(metavar="NAME", help="Get workers from local, slurm, htcondor, command or an installed provider."),
+        str, takes("NAME", "Get workers from local, slurm, htcondor, command or an installed provider.")
     ],
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Keep this many workers for the wall time.")] = None,
-    max_workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Start workers as jobs wait, up to this many.")
-    ] = None,
-    walltime: Annotated[
-        str, typer.Option(metavar="DURATION", help="Ask for at most this much time for a pilot.")
-    ] = "1h",
+    workers: Annotated[int | None, takes("N", "Keep this many workers for the wall time.")] = None,
+    max_workers: Annotated[int | None, takes("N", "Start workers as jobs wait, up to this many.")] = None,
+    walltime: Annotated[str, takes("DURATION", "Ask for at most this much time for a pilot.")] = "1h",
     idle_timeout: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DURATION", help="With --max-workers, stop a worker that is idle this long. [default: 5m]"
-        ),
+        str | None, takes("DURATION", "With --max-workers, stop a worker that is idle this long. [default: 5m]")
     ] = None,
-    nodes_per_request: Annotated[
-        int, typer.Option(metavar="N", help="Put at most this many workers in one pilot.")
-    ] = 1,
-    cpus: Annotated[int, typer.Option(metavar="N", help="Give each worker this many CPUs.")] = 1,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Give each worker this much memory. [default: 1G per CPU]")
-    ] = None,
-    gpus: Annotated[int, typer.Option(metavar="N", help="Give each worker this many GPUs.")] = 0,
+    nodes_per_request: Annotated[int, takes("N", "Put at most this many workers in one pilot.")] = 1,
+    cpus: Annotated[int, takes("N", "Give each worker this many CPUs.")] = 1,
+    memory: Annotated[str | None, takes("SIZE", "Give each worker this much memory. [default: 1G per CPU]")] = None,
+    gpus: Annotated[int, takes("N", "Give each worker this many GPUs.")] = 0,
     fpgas: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TYPE[=REGIONS]", help="Count on these FPGAs in each worker. Repeatable."),
+        list[str] | None, takes("TYPE[=REGIONS]", "Count on these FPGAs in each worker. Repeatable.")
     ] = None,
-    cluster: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Read the workers' FPGAs from this cluster file at the site.")
-    ] = None,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Give each worker this label. Repeatable.")
-    ] = None,
+    cluster: Annotated[str | None, takes("PATH", "Read the workers' FPGAs from this cluster file at the site.")] = None,
+    label: Annotated[list[str] | None, takes("KEY[=VALUE]", "Give each worker this label. Repeatable.")] = None,
     option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY[=VALUE]", help="Set an option of the provider, like partition=short. Repeatable."),
+        list[str] | None, takes("KEY[=VALUE]", "Set an option of the provider, like partition=short. Repeatable.")
     ] = None,
     address: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URL", help="The site's nodes reach the gateway at this URL. Repeatable."),
+        list[str] | None, takes("URL", "The site's nodes reach the gateway at this URL. Repeatable.")
     ] = None,
     folder: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="Keep pilots' scripts and logs here. The site's nodes must see it."),
+        str | None, takes("PATH", "Keep pilots' scripts and logs here. The site's nodes must see it.")
     ] = None,
-    setup: Annotated[str, typer.Option(metavar="SHELL", help="Run this before the worker.", show_default=False)] = "",
+    setup: Annotated[str, takes("SHELL", "Run this before the worker.", show_default=False)] = "",
     command: Annotated[
         str | None, typer.Option("--refab", metavar="COMMAND", help="Run `refab` at the site with this command.")
     ] = None,
@@ -112,12 +93,12 @@ def add(
         say(f"Pool {name} grows to {plural(pool.cap, 'worker')} while jobs wait.")
 
 
-def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
+def _pairs(option: str, words: Sequence[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for key, _, value in (word.partition("=") for word in words):
         key = key.strip()
         if key in pairs:
-            raise BadInput(f"{flag} {key} is given twice")
+            raise BadInput(f"{option} {key} is given twice")
         pairs[key] = value.strip()
     return pairs
 
@@ -125,7 +106,7 @@ def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
 @app.command()
 def remove(
     name: Name,
-    now: Annotated[bool, typer.Option("--now", help="Cancel its pilots. Their jobs wait for other workers.")] = False,
+    now: Annotated[bool, flag("--now", "Cancel its pilots. Their jobs wait for other workers.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Remove the pool NAME, once the jobs that run on it have finished."""

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from refab_cli.commands.devices import print_devices
-from refab_cli.output import JsonFlag, format_counts, notice, print_fields, print_json, print_result, print_table, say
+from refab_cli.output import format_counts, notice, print_fields, print_json, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput
 from refab_common.units import plural
 
@@ -27,19 +28,13 @@ _LISTED_STATES: tuple["State", ...] = ("running", "pending", "held", "failed")
 
 @app.command()
 def replay(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Read this output of `refab events export`.")],
-    until: Annotated[
-        str | None, typer.Option(metavar="N|TIME", help="Stop after the event on line N, or at a time.")
-    ] = None,
+    file: Annotated[Path, argument("FILE", "Read this output of `refab events export`.")],
+    until: Annotated[str | None, takes("N|TIME", "Stop after the event on line N, or at a time.")] = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Exit with 1 at the first decision that differs from the recorded one.")
+        bool, flag("--verify", "Exit with 1 at the first decision that differs from the recorded one.")
     ] = False,
-    policy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Decide by this policy or policy file, not the recorded one.")
-    ] = None,
-    step: Annotated[
-        bool, typer.Option("--step", help="Show what each step changes. On a terminal, Enter goes on.")
-    ] = False,
+    policy: Annotated[str | None, takes("NAME", "Decide by this policy or policy file, not the recorded one.")] = None,
+    step: Annotated[bool, flag("--step", "Show what each step changes. On a terminal, Enter goes on.")] = False,
     start: Annotated[
         int | None, typer.Option("--from", metavar="N", min=1, help="With --step, begin at line N.")
     ] = None,
@@ -49,13 +44,10 @@ def replay(
             "--break", metavar="N|ID", help="Enter the debugger before each step that makes or takes this event."
         ),
     ] = None,
-    state: Annotated[bool, typer.Option("--state", help="Print JSON, with every service's records.")] = False,
-    into: Annotated[
-        str | None, typer.Option(metavar="URL", help="Only publish the events, to this scratch NATS server.")
-    ] = None,
+    state: Annotated[bool, flag("--state", "Print JSON, with every service's records.")] = False,
+    into: Annotated[str | None, takes("URL", "Only publish the events, to this scratch NATS server.")] = None,
     speed: Annotated[
-        float | None,
-        typer.Option(metavar="X", help="With --into, publish X times as fast as it happened, and not at once."),
+        float | None, takes("X", "With --into, publish X times as fast as it happened, and not at once.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:

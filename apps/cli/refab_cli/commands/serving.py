@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from refab_cli.parameters import argument, takes
 from refab_common.errors import BadInput
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner", "gateway")
@@ -15,9 +16,7 @@ app = typer.Typer()
 
 
 @app.command()
-def serve(
-    services: Annotated[list[str], typer.Argument(metavar="SERVICE", help=f"Choose from {', '.join(SERVICES)}.")],
-) -> None:
+def serve(services: Annotated[list[str], argument("SERVICE", f"Choose from {', '.join(SERVICES)}.")]) -> None:
     """Run services in this process, set up by REFAB_* variables."""
     for name in services:
         if name not in SERVICES:
@@ -30,28 +29,16 @@ def serve(
 @app.command()
 def worker(
     join: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URL", help="Enrol at this gateway, with the token in REFAB_JOIN_TOKEN. Repeatable."),
+        list[str] | None, takes("URL", "Enrol at this gateway, with the token in REFAB_JOIN_TOKEN. Repeatable.")
     ] = None,
-    join_timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Try to enrol for this long. [default: 1m]")
-    ] = None,
-    walltime: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Leave before this much time has passed.")
-    ] = None,
-    idle_timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Leave after being idle for this long.")
-    ] = None,
-    cpus: Annotated[
-        str | None, typer.Option(metavar="N", help="Offer this many CPUs, and not all that it was given.")
-    ] = None,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Offer this much memory, and not all that it was given.")
-    ] = None,
-    cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="Read the node from this cluster file.")] = None,
+    join_timeout: Annotated[str | None, takes("DURATION", "Try to enrol for this long. [default: 1m]")] = None,
+    walltime: Annotated[str | None, takes("DURATION", "Leave before this much time has passed.")] = None,
+    idle_timeout: Annotated[str | None, takes("DURATION", "Leave after being idle for this long.")] = None,
+    cpus: Annotated[str | None, takes("N", "Offer this many CPUs, and not all that it was given.")] = None,
+    memory: Annotated[str | None, takes("SIZE", "Offer this much memory, and not all that it was given.")] = None,
+    cluster: Annotated[Path | None, takes("FILE", "Read the node from this cluster file.")] = None,
     node: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Choose the node. The default is the file's only one, or the host name."),
+        str | None, takes("NAME", "Choose the node. The default is the file's only one, or the host name.")
     ] = None,
 ) -> None:
     """Run one node's worker. A host that has joined once needs no --join."""

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import JsonFlag, notice, print_fields, print_json, print_table, say
+from refab_cli.output import notice, print_fields, print_json, print_table, say
+from refab_cli.parameters import JsonFlag, flag, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -22,30 +23,23 @@ _MOST_LISTED = 20
 
 @app.command()
 def simulate(
-    jobs: Annotated[Path, typer.Option(metavar="FILE", help="Read JSON Lines, SWF, Alibaba pods or an event export.")],
+    jobs: Annotated[Path, takes("FILE", "Read JSON Lines, SWF, Alibaba pods or an event export.")],
     cluster: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Read a cluster file or an Alibaba node list. SWF and exports need none."),
+        Path | None, takes("FILE", "Read a cluster file or an Alibaba node list. SWF and exports need none.")
     ] = None,
     policy: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Use this built-in policy or policy file. Repeat it to compare."),
+        list[str] | None, takes("NAME", "Use this built-in policy or policy file. Repeat it to compare.")
     ] = None,
     fill: Annotated[
-        bool, typer.Option("--fill", help="Offer the jobs one by one, let none end, and drop those that do not fit.")
+        bool, flag("--fill", "Offer the jobs one by one, let none end, and drop those that do not fit.")
     ] = False,
     demand: Annotated[
-        str | None,
-        typer.Option(
-            metavar="130%", help="With --fill, shuffle the jobs, and pad or trim them to this share of the GPUs."
-        ),
+        str | None, takes("130%", "With --fill, shuffle the jobs, and pad or trim them to this share of the GPUs.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="With --fill, shuffle by this seed.")] = None,
-    seeds: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="With --fill, take the mean of N shuffles.")
-    ] = None,
-    schedule: Annotated[Path | None, typer.Option(metavar="OUT", help="Write every load and run here.")] = None,
-    report: Annotated[Path | None, typer.Option(metavar="OUT", help="Write an HTML report here.")] = None,
+    seed: Annotated[int | None, takes("N", "With --fill, shuffle by this seed.", min=0)] = None,
+    seeds: Annotated[int | None, takes("N", "With --fill, take the mean of N shuffles.", min=1)] = None,
+    schedule: Annotated[Path | None, takes("OUT", "Write every load and run here.")] = None,
+    report: Annotated[Path | None, takes("OUT", "Write an HTML report here.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Run a workload through the real decision code in simulated time."""

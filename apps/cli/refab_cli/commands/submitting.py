@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from refab_cli.job_flags import JobCommand, given_job_options
-from refab_cli.output import JsonFlag, notice, print_result
+from refab_cli.output import notice, print_result
+from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput
 
 app = typer.Typer()
@@ -23,13 +24,11 @@ class _SubmitCommand(JobCommand):
 @app.command(cls=_SubmitCommand)
 def submit(
     context: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="FILE | -- COMMAND", hidden=True)],
-    var: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable or macro of the file. Repeatable.")
-    ] = None,
-    hold: Annotated[bool, typer.Option("--hold", help="Keep it held until `refab release`.")] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Then wait, as `refab wait` does.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the jobs and submit nothing.")] = False,
+    words: Annotated[list[str], argument("FILE | -- COMMAND")],
+    var: Annotated[list[str] | None, takes("NAME=VALUE", "Set a variable or macro of the file. Repeatable.")] = None,
+    hold: Annotated[bool, flag("--hold", "Keep it held until `refab release`.")] = False,
+    wait: Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", "List the jobs and submit nothing.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Submit a command or a file, and print its id.
@@ -66,10 +65,10 @@ def submit(
 @app.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})
 def run(
     context: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND", hidden=True)],
-    pty: Annotated[bool, typer.Option("--pty", help="Run it on a terminal, and pass on what you type.")] = False,
+    words: Annotated[list[str], argument("-- COMMAND")],
+    pty: Annotated[bool, flag("--pty", "Run it on a terminal, and pass on what you type.")] = False,
     idle_timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="With --pty, end it after this much silence.  [default: 30m]")
+        str | None, takes("DURATION", "With --pty, end it after this much silence.  [default: 30m]")
     ] = None,
 ) -> None:
     """Run a command as a job, and stream its output.

@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
-from refab_cli.output import (
-    JsonFlag,
-    format_optional_size,
-    format_peak,
-    format_time,
-    print_fields,
-    print_json,
-    print_table,
-    say,
-)
+from refab_cli.output import format_optional_size, format_peak, format_time, print_fields, print_json, print_table, say
+from refab_cli.parameters import JsonFlag, argument, takes
 from refab_common.errors import BadInput
 from refab_common.units import MIB, format_duration, format_size, plural
 
@@ -34,9 +26,9 @@ app = typer.Typer()
 
 @app.command()
 def usage(
-    id: Annotated[str | None, typer.Argument(metavar="ID", help="Name a job or an array.")] = None,
-    attempt: Annotated[int | None, typer.Option(metavar="N", help="Show this attempt in place of the last.")] = None,
-    name: Annotated[str | None, typer.Option(metavar="TEXT", help="Show your past runs of this name.")] = None,
+    id: Annotated[str | None, argument("ID", "Name a job or an array.")] = None,
+    attempt: Annotated[int | None, takes("N", "Show this attempt in place of the last.")] = None,
+    name: Annotated[str | None, takes("TEXT", "Show your past runs of this name.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Compare what jobs asked for with what they used, and suggest a request.

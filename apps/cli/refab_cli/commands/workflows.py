@@ -8,7 +8,6 @@ import typer
 import refab
 from refab_cli.groups import list_by_default
 from refab_cli.output import (
-    JsonFlag,
     format_bar,
     format_counts,
     format_time,
@@ -19,6 +18,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
+from refab_cli.parameters import JsonFlag, takes
 from refab_common.errors import BadInput
 from refab_common.units import format_duration
 
@@ -53,9 +53,7 @@ list_by_default(app, list_workflows)
 @app.command()
 def graph(
     id: Annotated[str, typer.Argument(metavar="ID")],
-    format: Annotated[
-        str, typer.Option(metavar="dot|mermaid", help="Write dot for Graphviz, or mermaid for Markdown.")
-    ] = "dot",
+    format: Annotated[str, takes("dot|mermaid", "Write dot for Graphviz, or mermaid for Markdown.")] = "dot",
     json: JsonFlag = False,
 ) -> None:
     """Print a workflow's graph, with the state of each node."""

@@ -227,9 +227,8 @@ class _DagReader:
 
         match keyword, upper:
             case "DONE" | "RETRY", [_, *_] if splice := self._splice_around(words[0]):
-                splice.inner_statements.append(
-                    (place, keyword, " ".join([written, words[0].partition("+")[2], *words[1:]]))
-                )
+                inner_name = words[0].partition("+")[2]
+                splice.inner_statements.append((place, keyword, " ".join([written, inner_name, *words[1:]])))
             case "PARENT", _ if "CHILD" in upper[1:-1]:
                 parents, children = words[: upper.index("CHILD")], words[upper.index("CHILD") + 1 :]
                 for name in (name for name in (*parents, *children) if name not in self._drafts):

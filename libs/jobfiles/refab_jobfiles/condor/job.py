@@ -75,9 +75,8 @@ class _TaskBuilder:
         short = key.replace("_", "")
         attribute = [f"my.{short}"] if key.startswith("request_") else []  # Such as +RequestCpus.
         names = (key, short, *attribute, *_ALIASES.get(key, ()))
-        if (
-            name := next((name for name in names if name in macros.job_variables or name in macros.settings), None)
-        ) is None:
+        name = next((name for name in names if name in macros.job_variables or name in macros.settings), None)
+        if name is None:
             return None
         place = self._places[key] = (name in macros.settings and macros.settings[name].place) or self._queued
         try:
@@ -242,14 +241,9 @@ class _TaskBuilder:
         for target in filter(_URL.match, targets):
             self._described.missing[f"{place}: Refab does not send outputs to {target}; give a path"] = None
         common_folder = Path(os.path.commonpath([folder, *(os.path.normpath(folder / target) for target in targets)]))
-        if common_folder != folder and (
-            fields["new_files"] != "none" or not common_folder.is_relative_to(self._context.root)
-        ):
-            need = (
-                "list transfer_output_files"
-                if common_folder.is_relative_to(self._context.root)
-                else f"submit from {common_folder}"
-            )
+        is_allowed = common_folder.is_relative_to(self._context.root)
+        if common_folder != folder and (fields["new_files"] != "none" or not is_allowed):
+            need = "list transfer_output_files" if is_allowed else f"submit from {common_folder}"
             self._described.missing[f"{place}: an output would land outside {folder}; {need}"] = None
 
         def rebase(path: str, relative: bool = False) -> str:

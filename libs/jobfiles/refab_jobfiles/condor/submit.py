@@ -113,9 +113,8 @@ class _SubmitFileReader:
     def read(self, text: str) -> Described:
         self._read_lines(logical_lines(self._path, text))
         if not self._queues:
-            raise SourceLine(self._path, text.rstrip().count("\n") + 1).error(
-                "no job is queued; end the file with `queue`"
-            )
+            last_line = SourceLine(self._path, text.rstrip().count("\n") + 1)
+            raise last_line.error("no job is queued; end the file with `queue`")
         # In these files a job depends on its position, so a rescue must not take a moved item for the same job.
         if self._queues > 1 or self._macros.used & {"process", "itemindex"}:
             self._described.nodes = [

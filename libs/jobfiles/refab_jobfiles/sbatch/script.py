@@ -143,11 +143,8 @@ class _TaskBuilder:
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
         spec = validated_spec(first_line, fields, self._places)
-        slurm_variables = self._slurm_variables | {
-            "JOB_NAME": name,
-            "SUBMIT_DIR": context.folder,
-            "SUBMIT_HOST": socket.gethostname(),
-        }
+        slurm_variables = self._slurm_variables
+        slurm_variables |= {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
         slurm_variables |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
         if spec.indexes:
             indexes, step = Indexes.parse(spec.indexes), re.search(r":([0-9]+)", fields["array"])
