@@ -8,15 +8,17 @@ HOUR = 3600
 
 
 class Hours(PluginOptions):
-    """In UTC. They may span midnight."""
+    """The office hours, in UTC. They may span midnight."""
 
     opens: int = Field(default=8, ge=0, le=23)
     closes: int = Field(default=18, ge=0, le=23)
     nodes: str = "desktop"
-    """A selector."""
+    """The selector for the nodes that are desktops."""
 
 
 class OfficeHours(Plugin):
+    """Rules out the desktops between `opens` and `closes`."""
+
     options: Hours
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:

@@ -1,6 +1,6 @@
-"""A plugin at several points: it keeps each rack within a power budget, and prefers the coolest.
+"""A plugin at several extension points: it keeps each rack within a power budget, and prefers the least loaded rack.
 
-`reserve` and `unreserve` keep the books, and `filter` leaves its sums in the cycle for `score` and `explain`.
+`reserve` and `unreserve` track what each node draws. `filter` leaves its sums in the cycle for `score` and `explain`.
 """
 
 from collections import Counter
@@ -24,21 +24,27 @@ from refab.plugins import (
 )
 
 LEFT = "power-budget/left"
+"""The key in `cycle.data` of the watts that are left in each node's rack."""
 
 
 class Watts(PluginOptions):
+    """The budget of one rack, and what one CPU and one GPU draw."""
+
     rack: int = Field(default=10_000, gt=0)
     cpu: int = Field(default=10, gt=0)
     gpu: int = Field(default=400, ge=0)
 
 
 class PowerBudget(Plugin):
+    """Lets a job start only in a rack that has enough power left. A node's label `rack` names its rack."""
+
     weight = 10
     options: Watts
 
     def setup(self) -> None:
         self._draw: Counter[str] = Counter()
-        """By node, since a node's rack label can change under running jobs."""
+        """The watts that each node draws. They are not kept by rack, because a node's label can change while jobs run.
+        """
         for host in self.cluster.hosts:
             self._draw[host.node.name] = sum(self._watts(placed.shape) for placed in self.cluster.placed(host))
 
@@ -70,7 +76,8 @@ class PowerBudget(Plugin):
         return np.asarray(cycle.data[LEFT][rows] / self.options.rack)
 
     def reserve(self, cycle: Cycle, placed: Placed) -> Rejection | None:
-        # One cycle can place jobs on several nodes of a rack, all by the same look at it.
+        # One cycle can place jobs on several nodes of a rack after one call of `filter`, so the budget is checked
+        # again.
         rack, watts = _rack(self.cluster.host(placed.allocation.node)), self._watts(placed.shape)
         if self._by_rack()[rack] + watts > self.options.rack:
             return Rejection(f"the rack {rack} has no power left")

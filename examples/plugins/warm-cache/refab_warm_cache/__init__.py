@@ -10,6 +10,8 @@ REMEMBERED_NODES = 8
 
 
 class WarmCache(Plugin):
+    """Prefers the nodes on which the job's owner has most recently started jobs. `state` lists them for each owner."""
+
     weight = 10
     fills = True
 

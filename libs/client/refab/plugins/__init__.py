@@ -1,14 +1,29 @@
-"""The scheduler's plugin API. Later versions only add to it, so a plugin that works today keeps working."""
+"""The scheduler's plugin API. Later versions only add to it, so a plugin that works today keeps working.
+
+A plugin imports all that it needs from here: its base class, the types that it receives and returns, and helpers for
+resource amounts, taints and messages. docs/guides/plugins.md explains them.
+"""
 
 from refab.plugins.cluster import Blocked, Cluster, Column, Host, Mask, Placed, Rows, Scheduler, Scores, Waiting
 from refab.plugins.plugin import API_VERSION, Plugin, PluginOptions
 from refab.plugins.values import Change, Cycle, Ended, Preference, Rejection, Started, Submission, Wait
 from refab_common.contracts.base import Duration, Reason
+from refab_common.contracts.files import CONDA, SUBMIT_SIDE
 from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.matching import CORDONED, DRAINING, Taint, Toleration, tolerated_for
 from refab_common.contracts.resources import Allocation, Node
+from refab_common.instances import shortfall
+from refab_common.tree import LOCAL_JOBS, WHOLE, NodeInfo, RegionKey, millis, regions_of
+from refab_common.units import format_duration, format_size, plural
 
 __all__ = [
     "API_VERSION",
+    "CONDA",
+    "CORDONED",
+    "DRAINING",
+    "LOCAL_JOBS",
+    "SUBMIT_SIDE",
+    "WHOLE",
     "Allocation",
     "Blocked",
     "Change",
@@ -21,11 +36,13 @@ __all__ = [
     "JobSpec",
     "Mask",
     "Node",
+    "NodeInfo",
     "Placed",
     "Plugin",
     "PluginOptions",
     "Preference",
     "Reason",
+    "RegionKey",
     "Rejection",
     "Rows",
     "Scheduler",
@@ -33,6 +50,15 @@ __all__ = [
     "Shape",
     "Started",
     "Submission",
+    "Taint",
+    "Toleration",
     "Wait",
     "Waiting",
+    "format_duration",
+    "format_size",
+    "millis",
+    "plural",
+    "regions_of",
+    "shortfall",
+    "tolerated_for",
 ]

@@ -1,4 +1,8 @@
-"""What a plugin sees of the cluster, and the few things that it may ask the scheduler to do."""
+"""What a plugin sees of the cluster, and the few things that it may ask the scheduler to do.
+
+Two words recur. A *shape* is all that matters for placing a job, such as its resources, owner and priority, and jobs of
+one shape share a queue. A *row* is a node's index in `Cluster.hosts` and in every array of the cluster.
+"""
 
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -13,10 +17,13 @@ from refab_common.contracts.resources import Allocation, Image, Node
 from refab_common.tree import NodeInfo, RegionKey
 
 Column = NDArray[np.int64]
-"""A number for each node."""
+"""An array with a number for each node."""
 Mask = NDArray[np.bool_]
+"""An array with true or false for each node."""
 Rows = NDArray[np.intp]
+"""The rows of some of the nodes."""
 Scores = NDArray[np.float64]
+"""An array with a score for each node of a `Rows`."""
 
 
 class Placed(NamedTuple):
@@ -41,25 +48,26 @@ class Waiting(NamedTuple):
     served_at: float
     """When a job of the shape was last handed to a worker, or 0."""
     continues: bool
-    """Other jobs of its array have had their turn."""
+    """Whether other jobs of its array have already been handed to a worker."""
     jobs: int
-    """How many wait in the queue."""
+    """How many jobs wait in the queue."""
 
 
 class Blocked(NamedTuple):
-    """A shape that found no place."""
+    """The first job of a shape for which the scheduler found no node."""
 
     job: str
     shape: Shape
     code: str
+    """The code of the filter that ruled out the last node."""
     suitable: Mask | None
     """The nodes where it would fit if others made room. None if that would not help."""
     due: bool
-    """No plugin has ordered it at infinity, which means that it can wait."""
+    """False if a plugin has ordered it at infinity, which means that it can wait and needs no reservation."""
 
 
 class Capacity(NamedTuple):
-    """Of the nodes that are ready."""
+    """The total resources of the nodes that are ready. A `milli` amount is in thousandths, and memory is in bytes."""
 
     millicpus: int
     memory: int
@@ -68,47 +76,60 @@ class Capacity(NamedTuple):
 
 
 class Host:
-    """One node, with what is allocated on it. Regions that are kept for other shapes never count as free."""
+    """One node, with what is allocated on it.
 
-    __slots__ = ("_kept", "_ledger", "row")
+    The scheduler can keep an FPGA region for one shape, for example because its image was just loaded for that shape.
+    Such a region never counts as free for another shape.
+    """
+
+    __slots__ = ("_kept", "_node_info", "row")
 
     def __init__(self, row: int, ledger: NodeInfo, kept: Callable[[str, Shape], Container[RegionKey]]) -> None:
-        self.row, self._ledger, self._kept = row, ledger, kept
+        self.row = row
+        self._node_info = ledger
+        self._kept = kept
 
     @property
     def node(self) -> Node:
-        return self._ledger.node
+        return self._node_info.node
 
     def free_gpus(self, model: str | None = None) -> dict[str, int]:
-        """Thousandths, by the name of each GPU that works."""
-        return self._ledger.free_gpus(model)
+        """The free thousandths of each working GPU, by its name."""
+        return self._node_info.free_gpus(model)
 
     def offers(self, function: str) -> int:
-        """Loaded instances, busy ones too."""
-        return self._ledger.offers(function)
+        """How many instances of the FPGA function are loaded, including busy ones."""
+        return self._node_info.offers(function)
 
     def free_instances(self, shape: Shape, function: str) -> list[RegionKey]:
-        """The region of each."""
-        return [key for key, _ in self._ledger.free_instances(function, self._kept(self.node.name, shape))]
+        """The region of each free instance of the function. A region with two free instances appears twice."""
+        return [key for key, _ in self._node_info.free_instances(function, self._kept(self.node.name, shape))]
 
     def whole_regions(self, shape: Shape) -> list[RegionKey]:
-        """Those that the shape could have to itself, busy ones too."""
-        return self._ledger.whole_regions(shape)
+        """The regions that a job of the shape could have to itself, including busy ones."""
+        return self._node_info.whole_regions(shape)
 
     def free_regions(self, shape: Shape) -> list[RegionKey]:
-        return self._ledger.free_regions(shape, self._kept(self.node.name, shape))
+        """The regions that a job of the shape could have to itself now."""
+        return self._node_info.free_regions(shape, self._kept(self.node.name, shape))
 
     def kept(self, shape: Shape) -> Container[RegionKey]:
-        """The regions that the shape may not have for now."""
+        """The regions that are kept for other shapes, and that this shape therefore may not use for now."""
         return self._kept(self.node.name, shape)
 
     def draft(self) -> NodeInfo:
-        """A copy on which to try `add` and `remove`, and then ask for `room`."""
-        return self._ledger.copy()
+        """A private copy of the node's state, on which a plugin can `add` and `remove` allocations and then ask for
+        `room`.
+        """
+        return self._node_info.copy()
 
 
 class Cluster(Protocol):
-    """The scheduler's cache. Proposed allocations count as used. The arrays have a row for each of `hosts`."""
+    """A read-only view of the scheduler's cache of nodes, allocations and waiting jobs.
+
+    Only the scheduler changes it. Each array has a row for each of `hosts`. An allocation counts as used from the
+    moment that the scheduler proposes it, before the inventory has granted it.
+    """
 
     @property
     def now(self) -> float:
@@ -117,7 +138,7 @@ class Cluster(Protocol):
     version: int
     """Rises whenever a node or an allocation changes."""
     layout: int
-    """The version at which a node last joined or changed, allocations apart."""
+    """The `version` at which a node last joined or changed, not counting changes to its allocations."""
     hosts: Sequence[Host]
     capacity: Capacity
 
@@ -134,59 +155,70 @@ class Cluster(Protocol):
 
     @property
     def last_number(self) -> int:
-        """Of the newest allocation."""
+        """The `Placed.number` of the newest allocation."""
 
     def host(self, name: str) -> Host: ...
 
     def each(self, among: Mask, measure: Callable[[Host], int]) -> Column:
-        """A column of what only a node's own `Host` can tell. It is 0 for the nodes left out."""
+        """Calls `measure` on each node of `among`, and returns the results as a column. The other nodes get 0."""
 
-    def matching(self, selector: str) -> Mask: ...
+    def matching(self, selector: str) -> Mask:
+        """The nodes whose labels match a selector, such as `zone=a`."""
 
     def tainted(self) -> Iterable[Host]: ...
 
     def free_gpus(self, model: str | None = None) -> Column:
-        """Free thousandths, with a column for each GPU. It is -1 where there is no working one of that model."""
+        """A table of free thousandths, with a column for each GPU. It is -1 where no working GPU of that model is."""
 
     def placed(self, host: Host) -> list[Placed]:
-        """Oldest first."""
+        """The allocations on a node, oldest first."""
 
     def allocated(self) -> Iterator[tuple[Shape, int]]:
         """Every shape that has allocations, with their number."""
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
-        """Those that come before it, in order."""
+        """The blocked shapes that come before this shape in the scheduling order, in that order."""
 
     def waiting_owners(self) -> Collection[str]: ...
 
     def usual_runtime(self, shape: Shape) -> float | None:
-        """Seconds, by its submitter's estimate, else by the last jobs of the shape, else by those of its owner."""
+        """The seconds that a job of the shape is expected to run.
+
+        This is the submitter's estimate if there is one. Otherwise it comes from the last jobs of the shape, or else
+        from those of its owner.
+        """
 
     def room(self, shape: Shape) -> Column:
-        """How many allocations of the shape each node could take now. It runs the filters, so none may call it."""
+        """How many allocations of the shape each node could take now. It runs the filters, so no filter may call it."""
 
     def namespace(self, name: str) -> Namespace | None: ...
 
     def images(self) -> Iterable[Image]:
-        """Those of the catalogue that may be loaded."""
+        """The FPGA images in the catalogue that may be loaded."""
 
-    def image_fault(self, image: Image) -> Reason | None: ...
+    def image_fault(self, image: Image) -> Reason | None:
+        """Why the image cannot be used, such as a quarantine. None if it can."""
 
 
 class Scheduler(Protocol):
+    """The actions that a plugin may ask of the scheduler."""
+
     def evict(
         self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape, on: Iterable[Host] = ()
     ) -> None:
-        """End their jobs, which wait again at no cost in retries. Until then their nodes, and `on`, are kept."""
+        """Ends the victims' jobs, which wait again without using up a retry.
+
+        Their nodes, and the nodes in `on`, are kept for the shape `making_way_for` while the jobs end.
+        """
 
     def cap(self, host: Host, allocations: int) -> None:
-        """Have the node count as full at that many, for reservations and evictions too."""
+        """Makes the node count as full at that many allocations, also when reservations and evictions are planned."""
 
     def clearing(self) -> Iterator[tuple[Host, Shape]]:
-        """Nodes on which evictions are making way, each with the shape that it is for."""
+        """The nodes on which evictions are making room, each with the shape that the room is for."""
 
     def retire(self, placed: Placed) -> None:
-        """Let it finish its job and give it no other, so that the next goes through the filters."""
+        """Lets the allocation finish its job and gives it no other, so that the next job goes through the filters."""
 
     def wake(self) -> None:
-        """Have every waiting shape tried again. Called from within a cycle, it does so a second later."""
+        """Has every waiting shape tried again. When called from within a cycle, it does so a second later."""

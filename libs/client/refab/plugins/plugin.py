@@ -1,4 +1,4 @@
-"""The base of every plugin. A plugin serves the points whose methods it defines."""
+"""The base class of every plugin. Its methods are the extension points at which the scheduler calls a plugin."""
 
 from collections.abc import MutableMapping, Sequence
 from typing import Any, ClassVar
@@ -7,31 +7,37 @@ from refab.plugins.cluster import Cluster, Column, Host, Mask, Placed, Rows, Sch
 from refab.plugins.values import Cycle, Ended, Preference, Rejection, Started, Submission, Wait
 from refab_common.contracts.base import UserModel
 
-API_VERSION = 1
+API_VERSION = 2
+"""Version 2 added `NodeInfo`, the types for taints, and the helper functions and constants."""
 
 
 class PluginOptions(UserModel):
-    """Subclass it, and annotate the plugin's `options` with the subclass."""
+    """The base class of a plugin's options. Subclass it, and annotate the plugin's `options` with the subclass."""
 
 
 class Plugin:
-    """It is made anew whenever the scheduler loads its state. If a method raises, that one decision fails."""
+    """One rule of a scheduling policy. A subclass is called at each extension point whose method it defines.
+
+    The scheduler makes a new instance whenever it loads its state, so only `state` outlasts a restart. If a method
+    raises an exception, that one decision fails and the scheduler goes on.
+    """
 
     api_version: ClassVar[int] = 1
     """The oldest version of this API that has all the plugin uses."""
     code: ClassVar[str] = ""
     """The code of its rejections. By default, its name."""
     stage: ClassVar[int] = 50
-    """Its place at each point, unless the policy gives an order. Lower is earlier."""
+    """Its place among the plugins at each point, unless the policy gives an order. Lower is earlier."""
     weight: ClassVar[float] = 1.0
+    """The factor by which its scores are multiplied."""
     crowding: ClassVar[bool] = False
-    """Its filter objects to the other jobs on a node, so a reservation or an eviction there can help."""
+    """Whether its filter objects to the other jobs on a node, so that a reservation or an eviction there can help."""
     lasting: ClassVar[bool] = False
-    """Its filter's verdict stands when jobs end, so that is no cause to ask again."""
+    """Whether its filter's verdict stays the same when jobs end, so that the scheduler need not ask again then."""
     fills: ClassVar[bool] = False
-    """The node that it scores best stays the best while it fills, so one call can place many jobs."""
+    """Whether the node that it scores best stays the best while it fills, so that one call can place many jobs."""
     steady: ClassVar[bool] = False
-    """Its order for a waiting job never changes, so the passing of time is no cause to ask again."""
+    """Whether its order for a waiting job never changes, so that the scheduler need not ask again as time passes."""
 
     options: Any
     """An instance of the `PluginOptions` subclass that it is annotated with."""
@@ -39,56 +45,62 @@ class Plugin:
     """JSON values that are committed with the scheduler's decisions, and outlast a restart."""
 
     def __init__(self, options: Any, state: MutableMapping[str, Any], cluster: Cluster, scheduler: Scheduler) -> None:
-        self.options, self.state, self.cluster, self.scheduler = options, state, cluster, scheduler
+        self.options = options
+        self.state = state
+        self.cluster = cluster
+        self.scheduler = scheduler
         self.setup()
 
     def setup(self) -> None:
-        """Build whatever it derives from its state and the cluster."""
+        """Builds whatever the plugin derives from its state and the cluster."""
 
     def forget_node(self, name: str) -> None:
-        """The node has been removed, as those of pilots are all the time. Soon `cluster.host` will not know it."""
+        """Drops what the plugin remembers of a node that was removed. Soon `cluster.host` will not know the name."""
 
     def admit(self, submission: Submission) -> Rejection | str | None:
-        """A rejection refuses the submission. Text is a warning to the submitter."""
+        """Checks a submission. A rejection refuses it, and text is shown to the submitter as a warning."""
         raise NotImplementedError
 
     def order(self, waiting: Waiting) -> float | tuple[float, ...] | None:
-        """Lower goes first, and a tie is left to the next plugin. Infinity also waives a reservation."""
+        """Ranks a waiting job. Lower goes first, and the next plugin breaks ties. Infinity waives a reservation."""
         raise NotImplementedError
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | Mask | None:
-        """For every node, how many allocations it could take, or just whether any. None is no opinion."""
+        """Says for every node how many allocations it could take, or just whether it may be used.
+
+        `among` marks the nodes that earlier filters have left. A result of None rules out no node.
+        """
         raise NotImplementedError
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        """Why its filter left none of these nodes."""
+        """Says why its filter left none of these nodes."""
         return Rejection(f"{type(self).__name__} allows none of the nodes that are left")
 
     def expected_start(self, cycle: Cycle) -> float | None:
-        """When a shape that found no place will start, if this plugin knows. The earliest answer counts."""
+        """Says when a shape that found no place will start, if this plugin knows. The earliest answer counts."""
         return None
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
-        """From 0 to 1 for each of these nodes; higher is better. None is no opinion."""
+        """Rates each of these nodes from 0 to 1, where higher is better. A result of None prefers no node."""
         raise NotImplementedError
 
     def pick(self, cycle: Cycle, host: Host) -> Preference | None:
-        """A filter's or scorer's choice within the node that won. The first that has one decides."""
+        """Chooses GPUs or regions within the node that won. The first filter or scorer with a preference decides."""
         return None
 
     def reserve(self, cycle: Cycle, placed: Placed) -> Rejection | None:
-        """An allocation is about to be claimed. A rejection has the next node tried."""
+        """Is called before an allocation is claimed. A rejection makes the scheduler try the next node."""
         return None
 
     def unreserve(self, placed: Placed) -> None:
-        """One that it reserved was rejected, refused or released."""
+        """Undoes `reserve` for an allocation that was rejected, refused or released."""
 
     def permit(self, cycle: Cycle, placed: Sequence[Placed]) -> Rejection | Wait | None:
-        """The last word on all the allocations of a cycle."""
+        """Accepts, rejects or delays all the allocations of a cycle together."""
         raise NotImplementedError
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
-        """Jobs of the shape are left waiting. This is where to make room."""
+        """Is called when jobs of the shape are left waiting. Here a plugin can make room by evicting others."""
         raise NotImplementedError
 
     def after_start(self, started: Sequence[Started]) -> None:

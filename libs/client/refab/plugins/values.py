@@ -1,4 +1,4 @@
-"""What plugins are handed, and what they hand back."""
+"""The values that the scheduler passes to plugins, and those that plugins return."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,19 +11,23 @@ from refab_common.tree import RegionKey
 
 
 class Submission(NamedTuple):
+    """A job or an array that is being submitted. `jobs` is the number of its jobs."""
+
     spec: JobSpec
     shape: Shape
     jobs: int
 
 
 class Started(NamedTuple):
+    """An attempt that has started."""
+
     job: str
     shape: Shape
     node: str
 
 
 class Ended(NamedTuple):
-    """One attempt."""
+    """An attempt that has ended."""
 
     job: str
     shape: Shape
@@ -43,17 +47,20 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Rejection:
+    """A plugin's reason for refusing a submission or leaving a job waiting. `refab why` shows it."""
+
     message: str
     advice: str | None = None
     code: str | None = None
-    """By default, the plugin's."""
+    """The reason's code. By default it is the plugin's `code`."""
     nearest_miss: str | None = None
+    """Names the node that comes closest to fitting, and what that node has."""
     ahead: str | None = None
     """The job that this one waits behind."""
     change: Change | None = None
 
     def __post_init__(self) -> None:
-        # Checked here, where the plugin that made it still gets the blame.
+        # This is checked here, so that the error is reported against the plugin that made the rejection.
         texts = (self.advice, self.code, self.nearest_miss, self.ahead)
         if not (self.message and isinstance(self.message, str) and all(isinstance(one, str | None) for one in texts)):
             raise TypeError("a rejection needs a message, and all its fields but `change` are text")
@@ -77,7 +84,10 @@ class Preference(NamedTuple):
 
 @dataclass(slots=True)
 class Cycle:
-    """One decision: where the waiting jobs of one shape go."""
+    """One scheduling decision: where the waiting jobs of one shape go.
+
+    The scheduler makes it and passes it to each plugin in turn. A plugin may write to `data` and call its methods.
+    """
 
     shape: Shape
     wanted: int = 1
@@ -87,26 +97,26 @@ class Cycle:
     job: str | None = None
     """The id of that job."""
     due: bool = True
-    """No plugin has ordered it at infinity."""
+    """False if a plugin has ordered the job at infinity, which means that it can wait."""
     explaining: bool = False
-    """Nothing will be placed, as when a user asks why. The plugin must then change nothing."""
+    """Whether nothing will be placed, as when a user runs `refab why`. The plugin must then change nothing."""
     data: dict[str, Any] = field(default_factory=dict)
     """For plugins to pass things from one point to another. It ends with the cycle."""
     room: Column = field(init=False)
-    """What the filters before this one have left."""
+    """How many allocations each node could take, according to the filters before this one."""
     suitable: Mask | None = None
-    """The nodes that reached the first crowding filter."""
+    """The nodes that reached the first `crowding` filter. The shape would fit there if other jobs made room."""
     loadable: Mask | None = None
     """The nodes that reached the filter for loaded functions. Images are loaded for the shape only there."""
     allowed: int = 2**31
-    """The least that `at_most` was given."""
+    """The lowest limit that `at_most` was given."""
     fitting: int = 0
     """In `explain`: for how many of a gang's members there is room."""
     retry_after: float | None = None
     watches: bool = False
 
     def at_most(self, allocations: int) -> None:
-        """For a filter with a limit on all nodes together."""
+        """Limits the number of allocations on all nodes together, as a quota does."""
         self.allowed = min(self.allowed, allocations)
 
     def retry_in(self, seconds: float) -> None:

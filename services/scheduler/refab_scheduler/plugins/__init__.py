@@ -1,1 +1,1 @@
-"""The built-in plugins. They use only `refab.plugins`, as any other package would."""
+"""The built-in plugins. From Refab they import only `refab.plugins` and each other, as any plugin package would."""

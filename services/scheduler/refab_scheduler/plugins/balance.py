@@ -1,18 +1,29 @@
-"""Packing, spreading, and limits on how much of a kind a node carries."""
+"""Plugins that pack jobs onto few nodes, spread them over many, or cap the number of jobs on a node."""
 
 from collections import Counter, defaultdict
 
 import numpy as np
 from pydantic import Field
 
-from refab.plugins import Column, Cycle, Mask, Placed, Plugin, PluginOptions, Rejection, Rows, Scores, Shape
-from refab_common.tree import WHOLE
-from refab_common.units import plural
-from refab_scheduler.plugins.resources import WAIT
+from refab.plugins import (
+    WHOLE,
+    Column,
+    Cycle,
+    Mask,
+    Placed,
+    Plugin,
+    PluginOptions,
+    Rejection,
+    Rows,
+    Scores,
+    Shape,
+    plural,
+)
+from refab_scheduler.plugins.resources import WAIT_ADVICE
 
 
 class Pack(Plugin):
-    """Fill nodes that are in use, so that others stay whole for large jobs."""
+    """Prefers nodes that are already in use, so that others stay empty for large jobs."""
 
     fills = True
 
@@ -25,7 +36,7 @@ class Pack(Plugin):
 
 
 class Spread(Plugin):
-    """The least busy node first."""
+    """Prefers the node with the largest share of free CPUs."""
 
     weight = 10
 
@@ -34,9 +45,10 @@ class Spread(Plugin):
 
 
 class SpareAccelerators(Plugin):
-    """Keep plain jobs off the CPUs that accelerator jobs will need."""
+    """Keeps jobs that need no GPU or FPGA off the nodes that have one, whose CPUs the other jobs will need."""
 
-    weight, fills = 4, True
+    weight = 4
+    fills = True
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
         shape, cluster = cycle.shape, self.cluster
@@ -46,27 +58,33 @@ class SpareAccelerators(Plugin):
 
 
 class Balance(Plugin):
-    """Like counts on all nodes of each attachment, and of the jobs of a shape that asks to be spread."""
+    """Prefers nodes with fewer of the job's attachments, which are the resources named by `--attach`, such as volumes.
+
+    A job with `--spread` counts its own shape as one more attachment, so such jobs avoid each other.
+    """
 
     weight = 40
 
     def setup(self) -> None:
         self._counts: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        """For each attachment, its count on each node by row."""
         for host in self.cluster.hosts:
             for placed in self.cluster.placed(host):
                 self._count(placed, 1)
 
-    def _things(self, shape: Shape) -> dict[str, int]:
+    def _attachments(self, shape: Shape) -> dict[str, int]:
+        # The space keeps a shape's id apart from the names that users give.
         return shape.attach | {f" {shape.id}": 1} if shape.spread else shape.attach
 
     def _count(self, placed: Placed, sign: int) -> None:
-        for thing, count in self._things(placed.shape).items():
-            counts, row = self._counts[thing], self.cluster.host(placed.allocation.node).row
+        for attachment, count in self._attachments(placed.shape).items():
+            counts = self._counts[attachment]
+            row = self.cluster.host(placed.allocation.node).row
             counts[row] += sign * count
             if not counts[row]:
                 del counts[row]
             if not counts:
-                del self._counts[thing]
+                del self._counts[attachment]
 
     def reserve(self, cycle: Cycle, placed: Placed) -> None:
         self._count(placed, 1)
@@ -75,10 +93,10 @@ class Balance(Plugin):
         self._count(placed, -1)
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
-        if not (things := self._things(cycle.shape)):
+        if not (attachments := self._attachments(cycle.shape)):
             return None
         total = np.zeros(len(self.cluster.hosts))
-        for counts in filter(None, map(self._counts.get, things)):
+        for counts in filter(None, map(self._counts.get, attachments)):
             total[list(counts)] += list(counts.values())
         scores: Scores = 1 / (1 + total[rows] - total[rows].min())
         return scores
@@ -87,11 +105,15 @@ class Balance(Plugin):
 class CapOptions(PluginOptions):
     jobs: int | None = Field(default=None, ge=1)
     label: str = "max-jobs"
-    """A node that has this label takes its number instead."""
+    """The label that gives a node a cap of its own, in place of `jobs`."""
 
 
 class NodeCap(Plugin):
-    code, stage, crowding = "node-cap", 59, True
+    """Limits the number of jobs on a node, whoever owns them."""
+
+    code = "node-cap"
+    stage = 59
+    crowding = True
     options: CapOptions
 
     def setup(self) -> None:
@@ -99,6 +121,7 @@ class NodeCap(Plugin):
         self._caps: Column | None = None
 
     def _current_caps(self) -> Column | None:
+        """Each node's cap, or None if no node has one. The caps are worked out again only when a node has changed."""
         if self._layout != self.cluster.layout:
             labels = [host.node.labels.get(self.options.label, "") for host in self.cluster.hosts]
             own = [int(label) if label.isdecimal() and len(label) < 10 else None for label in labels]
@@ -106,7 +129,8 @@ class NodeCap(Plugin):
             caps = [(self.options.jobs or 2**31) if cap is None else cap for cap in own]
             for host, cap in zip(self.cluster.hosts, caps, strict=True):
                 self.scheduler.cap(host, cap)
-            self._layout, self._caps = self.cluster.layout, np.array(caps, np.int64) if capped else None
+            self._layout = self.cluster.layout
+            self._caps = np.array(caps, np.int64) if capped else None
         return self._caps
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
@@ -118,5 +142,7 @@ class NodeCap(Plugin):
         full = among & (self.cluster.allocations >= caps)
         most = plural(int(caps[full if full.any() else among].max()), "job")
         possible = cycle.suitable is not None and caps[cycle.suitable].sum() >= (cycle.shape.gang or 1)
-        advice = WAIT if possible else "the caps leave no room for it even on empty nodes; an operator can raise them"
+        advice = (
+            WAIT_ADVICE if possible else "the caps leave no room for it even on empty nodes; an operator can raise them"
+        )
         return Rejection(f"the nodes that suit it are at their cap of {most}", advice)

@@ -1,35 +1,63 @@
-"""Making room by ending jobs that may run again: those of a lower priority, or those that would fit elsewhere."""
+"""Plugins that make room for a waiting job by evicting running jobs, which then wait and run again."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice
 
 import numpy as np
 
-from refab.plugins import Cycle, Duration, Host, Mask, Placed, Plugin, PluginOptions, Reason, Rejection, Shape
-from refab_common.tree import NodeInfo, regions_of
+from refab.plugins import (
+    Cycle,
+    Duration,
+    Host,
+    Mask,
+    NodeInfo,
+    Placed,
+    Plugin,
+    PluginOptions,
+    Reason,
+    Rejection,
+    Shape,
+    regions_of,
+)
 from refab_scheduler.plugins.backfill import RESERVED
 
 MOST_AT_ONCE = 32
 """How many jobs of an array get room made for them in one go."""
-CANDIDATES = 100
-REMEMBERED = 4096
+CANDIDATE_NODES = 100
+"""Victims are chosen among this many nodes."""
+MOST_REMEMBERED = 4096
 NOT_LOADED = "function-not-loaded"
 
 
-class Clearance:
-    """A node as it will be once the jobs that are leaving, and those chosen so far, have gone."""
+class EvictionPlan:
+    """The evictions planned on one node, with a copy of the node as it will be once those jobs have gone.
 
-    def __init__(self, host: Host, placed: Sequence[Placed], shape: Shape, top: int) -> None:
-        self.host, self.draft, self._shape, self._kept = host, host.draft(), shape, host.kept(shape)
+    Allocations that are already leaving count as gone. Only jobs that may run again, with a priority up to
+    `max_priority`, can become victims.
+    """
+
+    def __init__(self, host: Host, placed: Sequence[Placed], shape: Shape, max_priority: int) -> None:
+        self.host = host
+        self.draft = host.draft()
+        self._shape = shape
+        self._kept = host.kept(shape)
         for one in placed:
             if one.leaving:
                 self.draft.remove(one.allocation)
-        movable = (one for one in placed if one.shape.rerun and one.shape.priority <= top and not one.leaving)
-        self._movable = sorted(movable, key=lambda one: (one.shape.priority, bool(one.shape.gang), -one.since))
+        evictable = (
+            one for one in placed if one.shape.rerun and one.shape.priority <= max_priority and not one.leaving
+        )
+        self._evictable = sorted(evictable, key=lambda one: (one.shape.priority, bool(one.shape.gang), -one.since))
 
     def victims(self) -> list[Placed] | None:
-        """The lowest and youngest jobs whose end makes room for one more; none of them is needless."""
-        draft, chosen, others = self.draft.copy(), [], iter(self._movable)
+        """The jobs whose end makes room for one more job of the shape, or None if no such jobs exist.
+
+        It takes the lowest priorities and the youngest jobs first, and then spares each one that turns out not to be
+        needed.
+        """
+        draft = self.draft.copy()
+        chosen = []
+        others = iter(self._evictable)
         while not draft.fits(self._shape, self._kept):
             if (victim := next(others, None)) is None:
                 return None
@@ -44,9 +72,10 @@ class Clearance:
         return chosen
 
     def commit(self, victims: Sequence[Placed]) -> None:
+        """Applies the evictions to the copy, and places one job of the shape there."""
         for victim in victims:
             self.draft.remove(victim.allocation)
-            self._movable.remove(victim)
+            self._evictable.remove(victim)
         self.draft.add(self.draft.carve(f"next {len(self.draft.allocations)}", self._shape, self._kept))
 
 
@@ -54,106 +83,121 @@ class EvictionOptions(PluginOptions):
     after: Duration = 10.0
     """How long a job waits before others are ended for it."""
     grace: Duration = 30.0
-    """Between SIGTERM and SIGKILL."""
+    """The time between SIGTERM and SIGKILL."""
 
 
-class Evicting(Plugin):
+class EvictingPlugin(Plugin):
+    """The base class of `Preemption` and `Descheduler`. It decides when to evict, and finds the possible victims."""
+
     options: EvictionOptions
 
     def setup(self) -> None:
-        self._rests: dict[str | None, tuple[float, float]] = {}
-        """By job: until when it evicts no more, and for how long. That doubles, in case a filter makes it useless."""
-        self._futile: dict[str, tuple[int, bytes]] = {}
-        """By shape: the cluster's version at which no node could be cleared, and which nodes those were."""
+        self._pauses: dict[str | None, tuple[float, float]] = {}
+        """For each waiting job, the end and length of its pause between evictions.
 
-    def is_time(self, cycle: Cycle) -> bool:
+        The pause doubles each time, because a filter may keep the job off the node that was cleared for it.
+        """
+        self._fruitless_searches: dict[str, tuple[int, bytes]] = {}
+        """For each shape, the cluster's version and the nodes of its last fruitless search, so that it is not repeated.
+        """
+
+    def may_evict_now(self, cycle: Cycle) -> bool:
+        """Whether the job has waited long enough for others to be evicted. If not, it arranges another try."""
         cycle.watch()
-        rest = self._rests.get(cycle.job, (0, 0))[0] - self.cluster.now
-        if (left := max(rest, self.options.after - cycle.waited)) > 0.001:
+        pause_left = self._pauses.get(cycle.job, (0, 0))[0] - self.cluster.now
+        if (left := max(pause_left, self.options.after - cycle.waited)) > 0.001:
             cycle.retry_in(left)
         return left <= 0.001
 
     def evict(self, cycle: Cycle, victims: Sequence[Placed], reason: Reason, on: Iterable[Host] = ()) -> None:
         if victims:
-            seconds = 2 * self._rests.pop(cycle.job, (0, 0.5))[1]
-            self._rests = dict(list(self._rests.items())[-REMEMBERED:]) | {
-                cycle.job: (self.cluster.now + seconds, seconds)
-            }
+            seconds = 2 * self._pauses.pop(cycle.job, (0, 0.5))[1]
+            self._pauses = dict(list(self._pauses.items())[-MOST_REMEMBERED:])
+            self._pauses[cycle.job] = (self.cluster.now + seconds, seconds)
             self.scheduler.evict(victims, reason, self.options.grace, making_way_for=cycle.shape, on=on)
 
-    def clearances(self, cycle: Cycle, top: int) -> list[Clearance]:
-        """Of the nodes that the shape could have by evicting priorities up to `top`."""
+    def node_plans(self, cycle: Cycle, max_priority: int) -> list[EvictionPlan]:
+        """A plan for each node on which the shape would fit after evicting priorities up to `max_priority`."""
         shape, cluster = cycle.shape, self.cluster
         if cycle.suitable is None:
             return []
         allowed = cycle.suitable.copy()
         allowed[[host.row for host, other in self.scheduler.clearing() if other.id != shape.id]] = False
         allowed[cycle.data.get(RESERVED, list)()] = False
-        version, nodes = self._futile.get(shape.id, (0, b""))
+        version, nodes = self._fruitless_searches.get(shape.id, (0, b""))
         rows = (allowed & (cluster.changed > version) if nodes == allowed.tobytes() else allowed).nonzero()[0]
         hosts = (cluster.hosts[row] for row in rows.tolist())
-        every = (Clearance(host, cluster.placed(host), shape, top) for host in hosts)
-        found = list(islice((one for one in every if one.victims() is not None), max(CANDIDATES, shape.gang or 0)))
+        every = (EvictionPlan(host, cluster.placed(host), shape, max_priority) for host in hosts)
+        found = list(islice((one for one in every if one.victims() is not None), max(CANDIDATE_NODES, shape.gang or 0)))
         if not (found or cycle.explaining):
-            if len(self._futile) > REMEMBERED:
-                self._futile.clear()
-            self._futile[shape.id] = (int(cluster.changed.max()), allowed.tobytes())
+            if len(self._fruitless_searches) > MOST_REMEMBERED:
+                self._fruitless_searches.clear()
+            self._fruitless_searches[shape.id] = (int(cluster.changed.max()), allowed.tobytes())
         return found
 
-    def drains(self, cycle: Cycle, top: int) -> Iterator[list[Placed]]:
-        """The jobs of each region that is being drained and could get the shape's functions, if all of them may go."""
+    def jobs_on_draining_regions(self, cycle: Cycle, max_priority: int) -> Iterator[list[Placed]]:
+        """The jobs on each draining region that could be loaded with the shape's functions, if all may be evicted."""
+        if cycle.loadable is None:
+            return
         images = [image for image in self.cluster.images() if image.functions.keys() & cycle.shape.functions.keys()]
-        for host in () if cycle.loadable is None else compress(self.cluster.hosts, cycle.loadable):
+        for host in compress(self.cluster.hosts, cycle.loadable):
             for device, region in regions_of(host.node):
                 if region.state == "draining" and any(map(device.accepts, images)):
-                    placed = [
-                        one
-                        for one in self.cluster.placed(host)
-                        if (device.name, region.index) in one.allocation.regions
-                    ]
-                    if all(one.shape.rerun and one.shape.priority <= top for one in placed):
+                    key = (device.name, region.index)
+                    placed = [one for one in self.cluster.placed(host) if key in one.allocation.regions]
+                    if all(one.shape.rerun and one.shape.priority <= max_priority for one in placed):
                         yield [one for one in placed if not one.leaving]
 
     def cost(self, victims: Sequence[Placed]) -> tuple[float, ...]:
-        """The highest priority, and the work that is lost."""
+        """What evicting them costs, for comparing plans: first the highest priority, then the CPU-seconds that are
+        lost.
+        """
         lost = sum((self.cluster.now - one.since + 1) * one.shape.cpus * (one.shape.gang or 1) for one in victims)
         return max((one.shape.priority for one in victims), default=-np.inf), lost
 
 
-class Preemption(Evicting):
+class Preemption(EvictingPlugin):
+    """Evicts jobs of a lower priority for a job that has waited long enough."""
+
     stage = 92
 
-    def _has_prey(self, cycle: Cycle) -> bool:
+    def _has_possible_victims(self, cycle: Cycle) -> bool:
         return any(other.priority < cycle.shape.priority and other.rerun for other, _ in self.cluster.allocated())
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
         needs_load, priority = code == NOT_LOADED, cycle.shape.priority
-        if (needs_load or cycle.suitable is not None) and self._has_prey(cycle) and self.is_time(cycle):
+        if (
+            (needs_load or cycle.suitable is not None)
+            and self._has_possible_victims(cycle)
+            and self.may_evict_now(cycle)
+        ):
             reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {priority}")
             if needs_load:
-                self.evict(cycle, min(self.drains(cycle, priority - 1), key=self.cost, default=[]), reason)
+                self.evict(
+                    cycle, min(self.jobs_on_draining_regions(cycle, priority - 1), key=self.cost, default=[]), reason
+                )
             else:
                 victims, hosts = self._plan(cycle)
                 self.evict(cycle, victims, reason, hosts)
 
     def expected_start(self, cycle: Cycle) -> float | None:
-        if self._has_prey(cycle) and self._plan(cycle)[0]:
+        if self._has_possible_victims(cycle) and self._plan(cycle)[0]:
             return self.cluster.now + max(0, self.options.after - cycle.waited) + self.options.grace
         return None
 
     def _plan(self, cycle: Cycle) -> tuple[list[Placed], list[Host]]:
         """The victims, and the nodes that the shape will use."""
-        plans = {one: one.victims() for one in self.clearances(cycle, cycle.shape.priority - 1)}
+        plans = {one: one.victims() for one in self.node_plans(cycle, cycle.shape.priority - 1)}
         chosen: list[Placed] = []
         hosts: list[Host] = []
         for _ in range(cycle.shape.gang or min(cycle.wanted, cycle.allowed, MOST_AT_ONCE)):
             if not (possible := [(one, victims) for one, victims in plans.items() if victims is not None]):
                 return ([], []) if cycle.shape.gang else (chosen, hosts)
-            clearance, victims = min(possible, key=lambda plan: self.cost(plan[1]))
-            clearance.commit(victims)
+            node_plan, victims = min(possible, key=lambda plan: self.cost(plan[1]))
+            node_plan.commit(victims)
             chosen += victims
-            hosts.append(clearance.host)
-            plans[clearance] = clearance.victims()
+            hosts.append(node_plan.host)
+            plans[node_plan] = node_plan.victims()
         return chosen, hosts
 
 
@@ -161,33 +205,37 @@ class DeschedulerOptions(EvictionOptions):
     after: Duration = 60.0
 
 
-class Descheduler(Evicting):
+class Descheduler(EvictingPlugin):
     """Frees a node or a region for a job by restarting others where there is room for them."""
 
     stage = 94
     options: DeschedulerOptions
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
-        shape, reason = cycle.shape, Reason(code="moved", message=f"moved to make room for job {cycle.job}")
+        shape = cycle.shape
+        reason = Reason(code="moved", message=f"moved to make room for job {cycle.job}")
         if shape.gang or not (code == NOT_LOADED or cycle.suitable is not None):
             return
-        if not self.is_time(cycle) or any(self.scheduler.clearing()):
+        if not self.may_evict_now(cycle) or any(self.scheduler.clearing()):
             return
-        plans: list[tuple[list[Placed], Clearance | None]]
+        plans: list[tuple[list[Placed], EvictionPlan | None]]
         if code == NOT_LOADED:
-            plans = [(victims, None) for victims in self.drains(cycle, shape.priority)]
+            plans = [(victims, None) for victims in self.jobs_on_draining_regions(cycle, shape.priority)]
         else:
-            plans = [(one.victims() or [], one) for one in self.clearances(cycle, shape.priority)]
-        for victims, clearance in sorted(plans, key=lambda plan: self.cost(plan[0])):
-            if clearance:
-                clearance.commit(victims)
-            if self._fit_elsewhere(victims, {clearance.host.row: clearance.draft} if clearance else {}):
+            plans = [(one.victims() or [], one) for one in self.node_plans(cycle, shape.priority)]
+        for victims, node_plan in sorted(plans, key=lambda plan: self.cost(plan[0])):
+            if node_plan:
+                node_plan.commit(victims)
+            if self._fit_elsewhere(victims, {node_plan.host.row: node_plan.draft} if node_plan else {}):
                 self.evict(cycle, victims, reason)
                 return
 
     def _fit_elsewhere(self, victims: Sequence[Placed], drafts: dict[int, NodeInfo]) -> bool:
+        """Whether all the victims could start again at once. `drafts` has the changed copies of nodes, by row."""
         for victim in victims:
-            for row in () if victim.shape.gang else self.cluster.room(victim.shape).nonzero()[0].tolist():
+            if victim.shape.gang:
+                return False
+            for row in self.cluster.room(victim.shape).nonzero()[0].tolist():
                 draft = drafts[row] = drafts.get(row) or self.cluster.hosts[row].draft()
                 if draft.fits(victim.shape):
                     draft.add(draft.carve(victim.allocation.id, victim.shape))
@@ -198,22 +246,26 @@ class Descheduler(Evicting):
 
 
 class MakingWay(Plugin):
-    """What evictions free is for the job that they were made for."""
+    """Keeps other jobs off a node that evictions are clearing, unless they have a higher priority than the job it is
+    for.
+    """
 
-    code, stage, crowding = "making-way", 80, True
+    code = "making-way"
+    stage = 80
+    crowding = True
 
-    def _closed(self, shape: Shape) -> list[tuple[Host, Shape]]:
+    def _kept_for_others(self, shape: Shape) -> list[tuple[Host, Shape]]:
         clearing = self.scheduler.clearing()
         return [(host, other) for host, other in clearing if other.id != shape.id and other.priority >= shape.priority]
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
-        if not (closed := self._closed(cycle.shape)):
+        if not (kept := self._kept_for_others(cycle.shape)):
             return None
         left = among.copy()
-        left[[host.row for host, _ in closed]] = False
+        left[[host.row for host, _ in kept]] = False
         return left
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        host, other = next(pair for pair in self._closed(cycle.shape) if among[pair[0].row])
+        host, other = next(pair for pair in self._kept_for_others(cycle.shape) if among[pair[0].row])
         message = f"{host.node.name} is being cleared for a job of {other.owner} with priority {other.priority}"
         return Rejection(message, "it is tried again once that job has started")

@@ -1,4 +1,7 @@
-"""Filters and scorers for FPGA functions and whole regions."""
+"""Filters and scorers for jobs that need FPGAs.
+
+Such a job asks either for instances of a function, which an image loaded on a region offers, or for a whole region.
+"""
 
 from itertools import compress
 
@@ -12,16 +15,17 @@ from refab.plugins import (
     Mask,
     Plugin,
     Preference,
+    RegionKey,
     Rejection,
     Rows,
     Scores,
     Shape,
     Submission,
+    plural,
+    regions_of,
+    shortfall,
 )
-from refab_common.instances import shortfall
-from refab_common.tree import RegionKey, regions_of
-from refab_common.units import plural
-from refab_scheduler.plugins.resources import WAIT
+from refab_scheduler.plugins.resources import WAIT_ADVICE
 
 Cost = tuple[float, int, float, int]
 """In order: the delay that a job adds to a region, its number of functions, its busy time, and its jobs negated."""
@@ -32,11 +36,14 @@ def _describe(shape: Shape) -> str:
 
 
 class ImageUsable(Plugin):
-    code, stage = "image-quarantined", 19
+    """Rules out every node while the job's image is quarantined, missing or not yet built."""
+
+    code = "image-quarantined"
+    stage = 19
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         image = cycle.shape.image
-        return self.cluster.ready * 0 if image and self.cluster.image_fault(image) else None
+        return np.zeros_like(self.cluster.ready) if image and self.cluster.image_fault(image) else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         fault = cycle.shape.image and self.cluster.image_fault(cycle.shape.image)
@@ -47,10 +54,14 @@ class ImageUsable(Plugin):
 
 
 class RegionOfType(Plugin):
-    code, stage = "no-device", 20
+    """For a job that wants a whole region, rules out the nodes that have no region of the right type."""
+
+    code = "no-device"
+    stage = 20
 
     def admit(self, submission: Submission) -> str | None:
-        if not ((shape := submission.shape).gang and shape.wants_whole_region and self.cluster.ready.any()):
+        shape = submission.shape
+        if not (shape.gang and shape.wants_whole_region and self.cluster.ready.any()):
             return None
         held = self.cluster.each(self.cluster.ready > 0, lambda host: len(host.whole_regions(shape))).sum()
         needs = f"needs {plural(shape.gang, 'whole region')}, but the nodes have {held} of that type in service"
@@ -68,13 +79,16 @@ class RegionOfType(Plugin):
 
 
 class FunctionLoaded(Plugin):
-    code, stage = "function-not-loaded", 55
+    """Rules out the nodes on which too few instances of the job's functions are loaded."""
+
+    code = "function-not-loaded"
+    stage = 55
 
     def admit(self, submission: Submission) -> str | None:
         if not (shape := submission.shape).functions:
             return None
         if not shape.gang and sum(shape.functions.values()) == 1 and self.cluster.capacity.milliregions:
-            # Most jobs want one instance, and a look at the catalogue spares their submit a walk through the nodes.
+            # Most jobs want one instance. For those it is enough to look in the catalogue, and not at every node.
             (name,) = shape.functions
             if any(name in image.functions for image in self.cluster.images()):
                 return None
@@ -99,13 +113,19 @@ class FunctionLoaded(Plugin):
 
 
 class FunctionFree(Plugin):
-    code, stage, crowding = "function-busy", 60, True
+    """Rules out the nodes on which too few instances of the job's functions are free."""
+
+    code = "function-busy"
+    stage = 60
+    crowding = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
+        shape = cycle.shape
+
         def copies(host: Host) -> int:
             return min(len(host.free_instances(shape, name)) // count for name, count in shape.functions.items())
 
-        return self.cluster.each(among, copies) if (shape := cycle.shape).functions else None
+        return self.cluster.each(among, copies) if shape.functions else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, hosts = cycle.shape, list(compress(self.cluster.hosts, among))
@@ -121,11 +141,15 @@ class FunctionFree(Plugin):
         miss = f"{node} has {' and '.join(f'{count} x {name}' for name, count in free[node].items())} free"
         fewer = " ".join(f"--function {name}:{count}" for name, count in free[node].items())
         change = Change(fewer, {"functions": free[node]}) if all(free[node].values()) else None
-        return Rejection(message, WAIT, nearest_miss=miss, change=change)
+        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=change)
 
 
 class RegionFree(Plugin):
-    code, stage, crowding = "regions-busy", 61, True
+    """For a job that wants a whole region, rules out the nodes on which none is free."""
+
+    code = "regions-busy"
+    stage = 61
+    crowding = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         if not cycle.shape.wants_whole_region:
@@ -134,13 +158,14 @@ class RegionFree(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         regions = self.cluster.each(among, lambda host: len(host.whole_regions(cycle.shape))).sum()
-        return Rejection(f"needs a whole region, and too few of {plural(regions, 'region')} are free", WAIT)
+        return Rejection(f"needs a whole region, and too few of {plural(regions, 'region')} are free", WAIT_ADVICE)
 
 
 class PackRegions(Plugin):
-    """A region can be reprogrammed only once its last job has ended, so jobs go where they put that off least.
+    """Prefers the region that the job would keep busy for the least extra time.
 
-    Among equals, a job takes the region with fewest functions, which leaves the more versatile ones to later jobs.
+    A region can be reprogrammed only once its last job has ended, so long jobs should share regions. Among equals, a
+    job takes the region with the fewest functions, which leaves the more versatile ones to later jobs.
     """
 
     weight = 8
@@ -172,16 +197,17 @@ class PackRegions(Plugin):
 
 
 class PreferLoaded(Plugin):
-    """For a whole region, the nodes on which a free one needs no load."""
+    """For a job that wants a whole region, prefers the nodes on which a free region already holds its image."""
 
     weight = 8
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
-        if not (image := (shape := cycle.shape).image):
+        shape = cycle.shape
+        if not shape.image:
             return None
 
         def is_loaded(host: Host) -> bool:
-            regions = {(device.name, one.index): one for device in host.node.devices for one in device.regions}
-            return any(regions[key].image == image for key in host.free_regions(shape))
+            regions = {(device.name, region.index): region for device, region in regions_of(host.node)}
+            return any(regions[key].image == shape.image for key in host.free_regions(shape))
 
         return np.array([is_loaded(self.cluster.hosts[row]) for row in rows.tolist()], float)

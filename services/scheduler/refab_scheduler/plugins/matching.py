@@ -1,13 +1,27 @@
-"""Labels, traits and taints."""
+"""Plugins that match a job's selectors against the labels of nodes, and its tolerations against their taints."""
 
 import shlex
 from collections.abc import Sequence
 
 import numpy as np
 
-from refab.plugins import Change, Cluster, Cycle, Host, Mask, Plugin, Rejection, Rows, Scores, Shape
-from refab_common.contracts.matching import CORDONED, DRAINING, Taint, tolerated_for
-from refab_common.units import plural
+from refab.plugins import (
+    CORDONED,
+    DRAINING,
+    Change,
+    Cluster,
+    Cycle,
+    Host,
+    Mask,
+    Plugin,
+    Rejection,
+    Rows,
+    Scores,
+    Shape,
+    Taint,
+    plural,
+    tolerated_for,
+)
 
 
 def matching_all(cluster: Cluster, selectors: Sequence[str]) -> Mask | None:
@@ -22,8 +36,13 @@ def nearest_match(cluster: Cluster, selectors: Sequence[str], among: Mask) -> tu
 
 
 class Labels(Plugin):
-    code, stage, lasting = "labels", 12, True
-    weight, fills = 100, True
+    """Rules out the nodes that fail a `--require` selector, and prefers those that match more `--prefer` selectors."""
+
+    code = "labels"
+    stage = 12
+    lasting = True
+    weight = 100
+    fills = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         return matching_all(self.cluster, cycle.shape.require)
@@ -46,11 +65,19 @@ class Labels(Plugin):
 
 
 class Taints(Plugin):
-    code, stage, lasting = "tainted", 14, True
-    weight, fills = 200, True
+    """Keeps a job off the nodes whose taints it does not tolerate. `prefer-no-schedule` only lowers the score."""
+
+    code = "tainted"
+    stage = 14
+    lasting = True
+    weight = 200
+    fills = True
 
     def _untolerated(self, shape: Shape, host: Host, soft: bool) -> list[Taint]:
-        """A toleration with a time only lets a job stay that is there already."""
+        """The node's taints that the shape does not tolerate: the `prefer-no-schedule` ones if `soft`, else the others.
+
+        A toleration with a time limit does not count, because it only lets a job stay that is already there.
+        """
         namespace = self.cluster.namespace(shape.namespace)
         return [
             taint
@@ -78,7 +105,8 @@ class Taints(Plugin):
         node = min(found, key=lambda node: len(found[node]))
         every = sorted({str(taint) for taints in found.values() for taint in taints})
         message = f"does not tolerate the taints on {plural(len(found), 'node')}: {', '.join(every[:8])}"
-        keys, miss = [taint.key for taint in found[node]], f"{node} has {', '.join(map(str, found[node]))}"
+        keys = [taint.key for taint in found[node]]
+        miss = f"{node} has {', '.join(map(str, found[node]))}"
         if {CORDONED, DRAINING} & set(keys):
             advice = f"it starts after `refab nodes uncordon {node}`"
             if others := [key for key in keys if key not in (CORDONED, DRAINING)]:

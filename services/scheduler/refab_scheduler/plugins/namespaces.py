@@ -1,17 +1,30 @@
-"""A namespace's policy and quota, each enforced at admission and again at scheduling."""
+"""Plugins that enforce a namespace's rules and quotas, both when a job is submitted and when it is scheduled."""
 
-from refab.plugins import Cycle, Mask, Plugin, Rejection, Shape, Submission
-from refab_common.contracts.matching import Toleration
-from refab_common.tree import WHOLE, millis
-from refab_common.units import format_size, plural
+from refab.plugins import (
+    WHOLE,
+    Cycle,
+    Mask,
+    Plugin,
+    Rejection,
+    Shape,
+    Submission,
+    Toleration,
+    format_size,
+    millis,
+    plural,
+)
 from refab_scheduler.plugins.matching import matching_all, nearest_match
-from refab_scheduler.plugins.resources import ask_for, round_down
+from refab_scheduler.plugins.resources import round_down, suggest_asking_for
 
 ASK_OPERATOR = "`refab namespaces list` shows its rules, which an operator can change"
 
 
 class NamespacePolicy(Plugin):
-    code, stage, lasting = "namespace-policy", 13, True
+    """Enforces a namespace's highest priority, allowed tolerations and required selectors."""
+
+    code = "namespace-policy"
+    stage = 13
+    lasting = True
 
     def admit(self, submission: Submission) -> Rejection | None:
         shape = submission.shape
@@ -41,49 +54,62 @@ class NamespacePolicy(Plugin):
 
 
 def _amounts(shape: Shape) -> dict[str, int]:
+    """What one job of the shape counts against each quota: memory in bytes, and the others in thousandths."""
     return {"jobs": WHOLE, "cpus": millis(shape.cpus), "memory_bytes": shape.memory_bytes, "gpus": millis(shape.gpus)}
 
 
-def _words(name: str, amount: int) -> str:
+def _describe_amount(name: str, amount: int) -> str:
     nouns = {"jobs": "job", "cpus": "CPU", "gpus": "GPU"}
     return plural(amount / WHOLE, nouns[name]) if name in nouns else f"{format_size(amount)} of memory"
 
 
 class Quota(Plugin):
-    code, stage, lasting = "quota", 30, True
+    """Enforces a namespace's quotas on jobs, CPUs, memory and GPUs.
+
+    A job that exceeds a quota by itself is refused. Other jobs wait while the quota is used up. The usage is summed
+    from the allocations each time, so nothing is stored.
+    """
+
+    code = "quota"
+    stage = 30
+    lasting = True
 
     def _limits(self, shape: Shape) -> dict[str, int]:
-        """Of the things that the shape uses."""
+        """The namespace's quotas on the resources that the shape uses, in the units of `_amounts`."""
         if not (namespace := self.cluster.namespace(shape.namespace)):
             return {}
         limits = {name: getattr(namespace, f"max_{name}") for name, amount in _amounts(shape).items() if amount}
         return {n: limit if n == "memory_bytes" else millis(limit) for n, limit in limits.items() if limit is not None}
 
-    def _left(self, shape: Shape) -> dict[str, int]:
+    def _quota_left(self, shape: Shape) -> dict[str, int]:
         left = self._limits(shape)
         for other, count in self.cluster.allocated() if left else ():
             if other.namespace == shape.namespace:
                 left = {name: amount - count * _amounts(other)[name] for name, amount in left.items()}
         return left
 
-    def _short(self, shape: Shape, amounts: dict[str, int]) -> list[str]:
+    def _exceeded(self, shape: Shape, amounts: dict[str, int]) -> list[str]:
+        """The names of the `amounts` that are too small for one job of the shape, or for its whole gang."""
         return [name for name in amounts if _amounts(shape)[name] * (shape.gang or 1) > amounts[name]]
 
-    def _next_in_line(self, shape: Shape, left: dict[str, int]) -> str | None:
-        """Takes from `left` what the namespace's first due job needs, or small jobs would have each bit as it came."""
+    def _reserve_for_first_due(self, shape: Shape, left: dict[str, int]) -> str | None:
+        """Subtracts from `left` what the namespace's first due job needs, and returns that job's id.
+
+        Otherwise small jobs would take each bit of the quota as it came free, and a large job would never start.
+        """
         for blocked in self.cluster.ahead_of(shape):
             other = blocked.shape
             if not blocked.due:
                 break
             crowded = blocked.suitable is not None or (blocked.code == self.code and not other.functions)
-            if crowded and other.namespace == shape.namespace and not self._short(other, self._limits(other)):
+            if crowded and other.namespace == shape.namespace and not self._exceeded(other, self._limits(other)):
                 for name in left:
                     left[name] -= _amounts(other)[name] * (other.gang or 1)
                 return blocked.job
         return None
 
     def _has_no_image(self, shape: Shape) -> bool:
-        """Then that is the better reason."""
+        """Whether no image offers one of the shape's functions. That is a more useful reason to give than the quota."""
         offered = {name for image in self.cluster.images() for name in image.functions}
         missing = shape.functions.keys() - offered
         return any(not any(host.offers(name) for host in self.cluster.hosts) for name in missing)
@@ -91,38 +117,41 @@ class Quota(Plugin):
     def admit(self, submission: Submission) -> Rejection | None:
         shape, limits = submission.shape, self._limits(submission.shape)
         # A quota of 0 jobs pauses a namespace, so its jobs may wait.
-        for name in (name for name in self._short(shape, limits) if name != "jobs" or limits[name]):
-            asked, limit = _words(name, _amounts(shape)[name] * (shape.gang or 1)), _words(name, limits[name])
-            return Rejection(
-                f"the job needs {asked}, and the namespace {shape.namespace} has a quota of {limit}", ASK_OPERATOR
-            )
+        for name in self._exceeded(shape, limits):
+            if name != "jobs" or limits[name]:
+                asked = _describe_amount(name, _amounts(shape)[name] * (shape.gang or 1))
+                quota = f"the namespace {shape.namespace} has a quota of {_describe_amount(name, limits[name])}"
+                return Rejection(f"the job needs {asked}, and {quota}", ASK_OPERATOR)
         return None
 
     def filter(self, cycle: Cycle, among: Mask) -> None:
-        if not (limits := self._limits(shape := cycle.shape)) or (shape.functions and self._has_no_image(shape)):
+        shape = cycle.shape
+        limits = self._limits(shape)
+        if not limits or (shape.functions and self._has_no_image(shape)):
             return
-        if self._short(shape, limits):
+        if self._exceeded(shape, limits):
             cycle.at_most(0)
             return
-        if not self._short(shape, left := self._left(shape)):
-            self._next_in_line(shape, left)
+        left = self._quota_left(shape)
+        if not self._exceeded(shape, left):
+            self._reserve_for_first_due(shape, left)
         cycle.at_most(min(amount // _amounts(shape)[name] for name, amount in left.items()))
         if cycle.allowed < cycle.wanted:
             cycle.watch()
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"
-        left, limits = self._left(shape), self._limits(shape)
-        if not (short := self._short(shape, left)):
-            ahead = self._next_in_line(shape, left)
-            return Rejection(
-                f"job {ahead} is next for the quota of the namespace {shape.namespace}", advice, ahead=ahead
-            )
-        name, free = short[0], max(0, left[short[0]]) // (shape.gang or 1)
-        used, limit = _words(name, limits[name] - left[name]), _words(name, limits[name])
+        left, limits = self._quota_left(shape), self._limits(shape)
+        if not (exceeded := self._exceeded(shape, left)):
+            ahead = self._reserve_for_first_due(shape, left)
+            message = f"job {ahead} is next for the quota of the namespace {shape.namespace}"
+            return Rejection(message, advice, ahead=ahead)
+        name, free = exceeded[0], max(0, left[exceeded[0]]) // (shape.gang or 1)
+        used = _describe_amount(name, limits[name] - left[name])
+        limit = _describe_amount(name, limits[name])
         less = round_down(free) if name == "memory_bytes" else (free // WHOLE or free / WHOLE)
         return Rejection(
             f"the namespace {shape.namespace} is using {used} of its quota of {limit}",
-            ASK_OPERATOR if self._short(shape, limits) else advice,
-            change=None if name == "jobs" else ask_for(**{name: less}),
+            ASK_OPERATOR if self._exceeded(shape, limits) else advice,
+            change=None if name == "jobs" else suggest_asking_for(**{name: less}),
         )

@@ -1,4 +1,4 @@
-"""Whose turn it is: by priority, then by fair share among the jobs that are due, then shortest first."""
+"""Plugins that order the waiting jobs: by priority, then by fair share, then shortest first."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -8,28 +8,34 @@ from typing import Annotated
 
 from pydantic import Field
 
-from refab.plugins import Cycle, Duration, Ended, Placed, Plugin, PluginOptions, Shape, Waiting
-from refab_common.tree import millis
+from refab.plugins import WHOLE, Cycle, Duration, Ended, Placed, Plugin, PluginOptions, Shape, Waiting, millis
 
-WINDOW = 1000
-"""The longest run is that of the last one to two thousand jobs."""
+JOBS_PER_WINDOW = 1000
+"""Run times are watched in windows of this many jobs. The longest recent run is that of this window and the last."""
 
-HISTORY = 64
+HISTORY_LENGTH = 64
+"""How many changes of the longest recent run are remembered."""
 
-BACKLOG = 8
+LONG_QUEUE = 8
 """A queue this long goes to the back each time that it is served, if other users wait."""
 
 LARGE_SHARE = 0.25
+"""A user who holds this share of the cluster gives other users a head start."""
 
 
 class Priority(Plugin):
-    stage, steady = 10, True
+    """Puts jobs with a higher priority first."""
+
+    stage = 10
+    steady = True
 
     def order(self, waiting: Waiting) -> float:
         return -waiting.shape.priority
 
 
 class ShortestFirst(Plugin):
+    """Puts jobs that are expected to be shorter first."""
+
     stage = 70
 
     def order(self, waiting: Waiting) -> float:
@@ -39,7 +45,7 @@ class ShortestFirst(Plugin):
 class FairShareOptions(PluginOptions):
     half_life: Duration = Field(default=86_400.0, gt=0)
     shares: dict[str, Annotated[float, Field(ge=0.001, le=10**6)]] = Field(default_factory=dict)
-    """By user; 1 for those left out."""
+    """Each user's share, by name. It is 1 for a user who is left out."""
     stretch: float = Field(default=10, ge=0)
     """A job is due once it has waited this many times its own length..."""
     patience: float = Field(default=0.5, ge=0)
@@ -48,51 +54,69 @@ class FairShareOptions(PluginOptions):
 
 @dataclass(slots=True)
 class Account:
+    """One user's use of the cluster."""
+
     seconds: float
-    """Of the whole cluster, decayed."""
+    """The seconds of the whole cluster that the user had had by the time `at`, with older use decayed."""
     at: float
     held: list[int] = field(default_factory=lambda: [0, 0, 0, 0])
-    """In the order of the cluster's capacity."""
+    """What the user's allocations hold now, in the order of the fields of `Cluster.capacity`."""
 
 
 class FairShare(Plugin):
-    """Orders the jobs that are due. Those that are not yet are left to the next plugin, and get no reservation."""
+    """Orders the jobs that are due by when they became due, and puts users who have used more of the cluster later.
+
+    A job becomes due after a wait that grows with its length; see `FairShareOptions`. A job that is not due is ordered
+    at infinity, so the next plugin ranks it and it gets no reservation. The accounts and the recent run times are
+    stored.
+    """
 
     stage = 60
     options: FairShareOptions
 
     def setup(self) -> None:
         self._longest: list[float] = self.state.get("longest", [0, 0, 0])
-        """In this window and in the last, and the jobs in this one."""
+        """The longest run in this window, the longest in the last window, and the number of jobs in this window."""
         self._history: list[list[float]] = self.state.get("history", [[0, 0]])
-        """When the longest run changed, and to what. A job goes by that of its submission, so its turn stays put."""
+        """Pairs of a time and the longest recent run from then on.
+
+        A job uses the value from the time of its submission, so that its place in the order does not move.
+        """
         self._accounts = {key[1:]: Account(*self.state[key]) for key in self.state if key.startswith("@")}
-        self._occupiers: set[str] = set()
-        """The users who hold a large share now."""
+        self._large_users: set[str] = set()
+        """The users who hold a large share of the cluster now."""
         for shape, count in self.cluster.allocated():
             self._hold(self._accounts.setdefault(shape.owner, Account(0, self.cluster.now)), shape, count)
 
     def order(self, waiting: Waiting) -> float | tuple[float, int]:
-        shape, options, duration = waiting.shape, self.options, waiting.shape.duration
+        shape = waiting.shape
+        options = self.options
+        duration = waiting.shape.duration
         if shape.functions:
-            # A reservation does little for these, while each second of a region counts.
-            turn = waiting.submitted_at + (duration or 0)
+            # A job that needs an FPGA function is due at once: a reservation does little for it, and regions are
+            # scarce.
+            due_at = waiting.submitted_at + (duration or 0)
         else:
             _, longest = self._history[max(0, bisect(self._history, [waiting.submitted_at, inf]) - 1)]
-            patience = options.patience * longest
-            turn = waiting.submitted_at + (patience if duration is None else min(patience, options.stretch * duration))
-            if turn > self.cluster.now and turn - self._head_start(shape.owner) > self.cluster.now:
+            longest_wait = options.patience * longest
+            wait = longest_wait if duration is None else min(longest_wait, options.stretch * duration)
+            due_at = waiting.submitted_at + wait
+            if due_at > self.cluster.now and due_at - self._head_start(shape.owner) > self.cluster.now:
                 return inf
         shared = len(self.cluster.waiting_owners()) > 1
-        if waiting.continues or (shared and waiting.jobs >= BACKLOG):
-            turn = max(turn, waiting.served_at)
+        if waiting.continues or (shared and waiting.jobs >= LONG_QUEUE):
+            due_at = max(due_at, waiting.served_at)
         if shared:
-            turn += self._use_of(shape.owner)
-        return turn, waiting.submission
+            due_at += self._use_of(shape.owner)
+        return due_at, waiting.submission
 
     def _head_start(self, owner: str) -> float:
-        """Over a user who holds a large share and waits for more, whose due jobs would otherwise all go first."""
-        if not (others := self._occupiers.intersection(self.cluster.waiting_owners()) - {owner}):
+        """How many seconds earlier the owner's jobs become due, because another user holds a large share and waits for
+        more.
+
+        Without it, all the due jobs of that other user would go first.
+        """
+        if not (others := self._large_users.intersection(self.cluster.waiting_owners()) - {owner}):
             return 0
         return max(0, max(map(self._use_of, others)) - self._use_of(owner))
 
@@ -101,7 +125,7 @@ class FairShare(Plugin):
         return self._used(account) / self.options.shares.get(owner, 1) if account else 0
 
     def _used(self, account: Account) -> float:
-        """By the owner's largest share of any one resource."""
+        """The account's decayed use up to now. A user is charged for their largest share of any one resource."""
         lifetime = self.options.half_life / log(2)
         kept = exp(min(0, account.at - self.cluster.now) / lifetime)
         if not any(account.held):
@@ -116,11 +140,12 @@ class FairShare(Plugin):
         held[0] += count * millis(shape.cpus)
         held[1] += count * shape.memory_bytes
         held[2] += count * millis(shape.gpus)
-        held[3] += count * 1000 * (bool(shape.functions) or shape.wants_whole_region)
+        if shape.functions or shape.wants_whole_region:
+            held[3] += count * WHOLE
         if self._share(account) >= LARGE_SHARE:
-            self._occupiers.add(shape.owner)
+            self._large_users.add(shape.owner)
         else:
-            self._occupiers.discard(shape.owner)
+            self._large_users.discard(shape.owner)
 
     def _change(self, shape: Shape, count: int) -> None:
         now, account = self.cluster.now, self._accounts.get(shape.owner)
@@ -139,6 +164,7 @@ class FairShare(Plugin):
     def after_end(self, ended: Sequence[Ended]) -> None:
         current, last, jobs = self._longest
         current, jobs = max(current, *(one.seconds for one in ended)), jobs + len(ended)
-        self.state["longest"] = self._longest = [0, current, 0] if jobs >= WINDOW else [current, last, jobs]
+        self._longest = [0, current, 0] if jobs >= JOBS_PER_WINDOW else [current, last, jobs]
+        self.state["longest"] = self._longest
         if (longest := max(self._longest[:2])) != self._history[-1][1]:
-            self.state["history"] = self._history = [*self._history[-HISTORY:], [self.cluster.now, longest]]
+            self.state["history"] = self._history = [*self._history[-HISTORY_LENGTH:], [self.cluster.now, longest]]

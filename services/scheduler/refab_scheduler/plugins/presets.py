@@ -37,7 +37,10 @@ ESSENTIAL: dict[str, type[Plugin]] = {
     "local-room": staging.LocalRoom,
     "making-way": evicting.MakingWay,
 }
-"""Without one of these, the scheduler would propose what the inventory must refuse, or evict in vain."""
+"""No policy can disable these.
+
+Without them, the scheduler would propose allocations that the inventory must refuse, or evict jobs in vain.
+"""
 
 BUILT_IN = ESSENTIAL | {
     "labels": matching.Labels,
@@ -63,17 +66,18 @@ BUILT_IN = ESSENTIAL | {
 }
 
 
-def _on(*names: str) -> dict[str, dict[str, Any]]:
+def _enabled(*names: str) -> dict[str, dict[str, Any]]:
+    """Enables these plugins with their default options."""
     return {name: {} for name in names}
 
 
-_BASE = _on(*ESSENTIAL, "labels", "taints", "namespace-policy", "quota", "node-cap", "balance", "priority")
-_BASE |= _on("pack-regions", "prefer-loaded", "spare-accelerators", "pack")
-_BEST_FIT = _BASE | _on("fair-share", "shortest-first", "backfill", "preemption", "worker-health")
+_BASE = _enabled(*ESSENTIAL, "labels", "taints", "namespace-policy", "quota", "node-cap", "balance", "priority")
+_BASE |= _enabled("pack-regions", "prefer-loaded", "spare-accelerators", "pack")
+_BEST_FIT = _BASE | _enabled("fair-share", "shortest-first", "backfill", "preemption", "worker-health")
 
 PRESETS = {
-    "default": _BEST_FIT | _on("gpu-packing"),
+    "default": _BEST_FIT | _enabled("gpu-packing"),
     "best-fit": _BEST_FIT,
     "easy": _BASE | {"backfill": {"reservations": 1}},
-    "fifo": _BASE | _on("in-order"),
+    "fifo": _BASE | _enabled("in-order"),
 }

@@ -1,19 +1,31 @@
-"""Filters for a node's size, and for what is free on it."""
+"""Filters that check whether a node is ready, is large enough, and has enough CPUs, memory and GPUs free."""
 
 from collections.abc import Mapping
 from itertools import compress
 
 import numpy as np
 
-from refab.plugins import Change, Column, Cycle, Mask, Plugin, Rejection, Shape, Submission
-from refab_common.tree import WHOLE, millis
-from refab_common.units import MIB, format_size, plural
+from refab.plugins import (
+    WHOLE,
+    Change,
+    Column,
+    Cycle,
+    Mask,
+    Plugin,
+    Rejection,
+    Shape,
+    Submission,
+    format_size,
+    millis,
+    plural,
+)
 
-WAIT = "it starts when running jobs end"
+MIB = 1 << 20
+WAIT_ADVICE = "it starts when running jobs end"
 
 
-def ask_for(**values: float) -> Change | None:
-    """Less of something, if that leaves any."""
+def suggest_asking_for(**values: float) -> Change | None:
+    """Suggests asking for these smaller amounts, such as `cpus=2`. None if one of them is zero."""
     words = (
         f"--memory {format_size(int(value))}" if name == "memory_bytes" else f"--{name} {value:g}"
         for name, value in values.items()
@@ -22,18 +34,28 @@ def ask_for(**values: float) -> Change | None:
 
 
 def round_down(size: int) -> int:
-    """To a size that is printed exactly."""
+    """Rounds a number of bytes down to a size that `format_size` prints exactly."""
     unit = 1024 * MIB if size >= 4096 * MIB else MIB
     return min(size // unit * unit, size if size < 1024 * MIB else size // (512 * MIB) * 512 * MIB)
 
 
+def _jobs_on_empty_gpus(count: Column, gpus: float) -> Column:
+    """How many jobs that each need `gpus` fit on each node's `count` of empty GPUs. Fractions share a GPU."""
+    return count * (WHOLE // min(millis(gpus), WHOLE)) // max(1, int(gpus))
+
+
 def best_row(column: Column, among: Mask) -> int:
+    """The row of the node of `among` that has the highest value in the column."""
     rows = among.nonzero()[0]
     return int(rows[column[rows].argmax()])
 
 
 class NodeReady(Plugin):
-    code, stage, lasting = "node-not-ready", 10, True
+    """Rules out the nodes that are not ready."""
+
+    code = "node-not-ready"
+    stage = 10
+    lasting = True
 
     def setup(self) -> None:
         self._layout = -1
@@ -41,7 +63,8 @@ class NodeReady(Plugin):
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         if self._layout != self.cluster.layout:
-            self._layout, ready = self.cluster.layout, self.cluster.ready > 0
+            self._layout = self.cluster.layout
+            ready = self.cluster.ready > 0
             self._ready = None if len(ready) and ready.all() else ready
         return self._ready
 
@@ -52,16 +75,24 @@ class NodeReady(Plugin):
 
 
 class LargeEnough(Plugin):
-    code, stage, lasting = "too-large", 16, True
+    """Rules out the nodes that are too small for the job even when empty, and warns the submitter if all are."""
+
+    code = "too-large"
+    stage = 16
+    lasting = True
 
     def setup(self) -> None:
-        self._layout, self._least_millicpus, self._least_memory = -1, 0, 0
+        self._layout = -1
+        self._least_millicpus = 0
+        self._least_memory = 0
 
     def _fits_every_node(self, shape: Shape) -> bool:
+        """A quick check that spares most jobs the arithmetic over all nodes."""
         cluster = self.cluster
         if cluster.hosts and self._layout != cluster.layout:
             self._layout = cluster.layout
-            self._least_millicpus, self._least_memory = int(cluster.millicpus.min()), int(cluster.memory.min())
+            self._least_millicpus = int(cluster.millicpus.min())
+            self._least_memory = int(cluster.memory.min())
         small = millis(shape.cpus) <= self._least_millicpus and shape.memory_bytes <= self._least_memory
         return small and not (shape.gpus or shape.gang)
 
@@ -77,36 +108,38 @@ class LargeEnough(Plugin):
     def _capacity(self, shape: Shape) -> Column:
         cluster = self.cluster
         room = np.minimum(cluster.millicpus // millis(shape.cpus), cluster.memory // shape.memory_bytes)
-        if shape.gpus:
-            shares = cluster.gpus * (WHOLE // min(millis(shape.gpus), WHOLE))
-            return np.minimum(room, shares // max(1, int(shape.gpus)))
-        return room
+        return np.minimum(room, _jobs_on_empty_gpus(cluster.gpus, shape.gpus)) if shape.gpus else room
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         return None if self._fits_every_node(cycle.shape) else self._capacity(cycle.shape)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        shape, cluster, advice = cycle.shape, self.cluster, "cancel it and ask for less, or add a larger node"
+        shape = cycle.shape
+        cluster = self.cluster
+        advice = "cancel it and ask for less, or add a larger node"
         if held := int(self._capacity(shape)[among].sum()):
             return Rejection(f"needs room for {shape.gang} members, but the nodes hold {held}", advice)
         asked = {"cpus": shape.cpus, "memory_bytes": shape.memory_bytes, "gpus": shape.gpus}
         sizes = {"cpus": cluster.millicpus / WHOLE, "memory_bytes": cluster.memory, "gpus": cluster.gpus}
         most = {name: column[among].max().item() for name, column in sizes.items()}
         largest = "the largest node" if among.sum() == cluster.ready.sum() else "the largest node that it may use"
-        short = [
-            f"{_amount(name, asked)}{' of memory' * (name == 'memory_bytes')}, but {largest} has {_amount(name, most)}"
-            for name in asked
-            if asked[name] > most[name]
-        ]
+        short = []
+        for name in asked:
+            if asked[name] > most[name]:
+                noun = " of memory" if name == "memory_bytes" else ""
+                short.append(f"{_amount(name, asked)}{noun}, but {largest} has {_amount(name, most)}")
         if not short:
             names = [name for name in asked if asked[name]]
             wanted, offered = (", ".join(_amount(name, side) for name in names) for side in (asked, most))
             short = [f"{wanted}, but no one node has all that; the most are {offered}"]
+        # The nearest miss is the node that has the largest part of each resource that the job asks for.
         row = best_row(np.sum([np.minimum(sizes[name] / asked[name], 1) for name in asked if asked[name]], 0), among)
         has = {name: sizes[name][row].item() for name in asked if sizes[name][row] < asked[name]}
         miss = f"{cluster.hosts[row].node.name} has {' and '.join(_amount(name, has) for name in has)}"
         less = {name: round_down(value) if name == "memory_bytes" else value for name, value in has.items()}
-        return Rejection("needs " + "; needs ".join(short), advice, nearest_miss=miss, change=ask_for(**less))
+        return Rejection(
+            "needs " + "; needs ".join(short), advice, nearest_miss=miss, change=suggest_asking_for(**less)
+        )
 
 
 def _amount(name: str, amounts: Mapping[str, float]) -> str:
@@ -114,13 +147,17 @@ def _amount(name: str, amounts: Mapping[str, float]) -> str:
 
 
 class GpuModel(Plugin):
-    code, stage, lasting = "no-gpu-model", 18, True
+    """Rules out the nodes that have too few working GPUs of the model that the job asks for."""
+
+    code = "no-gpu-model"
+    stage = 18
+    lasting = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         if not (gpus := cycle.shape.gpus):
             return None
         working: Column = (self.cluster.free_gpus(cycle.shape.gpu_model) >= 0).sum(axis=1)
-        return working * (WHOLE // min(millis(gpus), WHOLE)) // max(1, int(gpus))
+        return _jobs_on_empty_gpus(working, gpus)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, hosts = cycle.shape, compress(self.cluster.hosts, among)
@@ -132,7 +169,11 @@ class GpuModel(Plugin):
 
 
 class GpusFree(Plugin):
-    code, stage, crowding = "gpus-busy", 62, True
+    """Limits each node to the jobs that its free GPUs, or free parts of GPUs, can take."""
+
+    code = "gpus-busy"
+    stage = 62
+    crowding = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         if not (gpus := cycle.shape.gpus):
@@ -145,14 +186,19 @@ class GpusFree(Plugin):
         shape, table = cycle.shape, self.cluster.free_gpus(cycle.shape.gpu_model)
         # Fractions cannot be added up across GPUs.
         free = np.maximum((table == WHOLE).sum(axis=1) * WHOLE, table.max(axis=1))
-        most = free[row := best_row(free, among)].item() / WHOLE
+        row = best_row(free, among)
+        most = free[row].item() / WHOLE
         message = f"needs {plural(shape.gpus, 'GPU')}, and the most free on one node is {most:g}"
         miss = f"{self.cluster.hosts[row].node.name} has {plural(most, 'GPU')} free"
-        return Rejection(message, WAIT, nearest_miss=miss, change=ask_for(gpus=most))
+        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_asking_for(gpus=most))
 
 
 class CpusFree(Plugin):
-    code, stage, crowding = "cpus-busy", 63, True
+    """Limits each node to the jobs that its free CPUs can take."""
+
+    code = "cpus-busy"
+    stage = 63
+    crowding = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column:
         return self.cluster.free_millicpus // millis(cycle.shape.cpus)
@@ -162,11 +208,15 @@ class CpusFree(Plugin):
         most = max(0, int(self.cluster.free_millicpus[row])) / WHOLE
         message = f"needs {plural(cycle.shape.cpus, 'CPU')}, and the most free on one node is {most:g}"
         miss = f"{self.cluster.hosts[row].node.name} has {plural(most, 'CPU')} free"
-        return Rejection(message, WAIT, nearest_miss=miss, change=ask_for(cpus=most))
+        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_asking_for(cpus=most))
 
 
 class MemoryFree(Plugin):
-    code, stage, crowding = "memory-busy", 64, True
+    """Limits each node to the jobs that its free memory can take."""
+
+    code = "memory-busy"
+    stage = 64
+    crowding = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column:
         return self.cluster.free_memory // cycle.shape.memory_bytes
@@ -177,4 +227,6 @@ class MemoryFree(Plugin):
         asked, free = format_size(cycle.shape.memory_bytes), format_size(most)
         message = f"needs {asked} of memory, and the most free on one node is {free}"
         miss = f"{self.cluster.hosts[row].node.name} has {free} free"
-        return Rejection(message, WAIT, nearest_miss=miss, change=ask_for(memory_bytes=round_down(most)))
+        return Rejection(
+            message, WAIT_ADVICE, nearest_miss=miss, change=suggest_asking_for(memory_bytes=round_down(most))
+        )

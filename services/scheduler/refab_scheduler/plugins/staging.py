@@ -1,16 +1,31 @@
-"""Filters for what a job's files and software need: a submit side, a tool on the node, and room on its disk."""
+"""Filters for what a job's files and software need: a submit side, a tool on the node, and room on its disk.
+
+The submit side is a worker that sees the submitter's folder. Files are copied through it, and `local` jobs run on it.
+"""
 
 import numpy as np
 
-from refab.plugins import Change, Column, Cycle, Host, Mask, Plugin, Rejection
-from refab_common.contracts.files import CONDA, SUBMIT_SIDE
-from refab_common.tree import LOCAL_JOBS
-from refab_common.units import format_size
-from refab_scheduler.plugins.resources import WAIT
+from refab.plugins import (
+    CONDA,
+    LOCAL_JOBS,
+    SUBMIT_SIDE,
+    Change,
+    Column,
+    Cycle,
+    Host,
+    Mask,
+    Plugin,
+    Rejection,
+    format_size,
+)
+from refab_scheduler.plugins.resources import WAIT_ADVICE
 
 
 class SubmitSide(Plugin):
-    code, stage = "no-submit-side", 11
+    """Runs a local job only on the submit side, and a job whose files go through it only while it is ready."""
+
+    code = "no-submit-side"
+    stage = 11
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         if not cycle.shape.uses_submit_side:
@@ -20,29 +35,37 @@ class SubmitSide(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         what = "runs on" if cycle.shape.local else "has files that go through"
-        advice = (
-            "start a worker that sees your folder with REFAB_SUBMIT_SIDE=true; for outputs, --no-deliver needs none"
-        )
+        advice = "start a worker that sees your folder with REFAB_SUBMIT_SIDE=true; "
+        advice += "for outputs, --no-deliver needs none"
         return Rejection(f"it {what} the submit side, and no ready node is that", advice)
 
 
 class Software(Plugin):
-    code, stage = "no-runtime", 13
+    """Rules out the nodes that lack the container runtime, or the conda, that the job needs."""
+
+    code = "no-runtime"
+    stage = 13
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         return self.cluster.matching(cycle.shape.tool) if cycle.shape.tool else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         tool = cycle.shape.tool or ""
-        runtimes = (tool.partition("=")[2] or "apptainer,podman,docker").title().replace(",", " or ")
-        wanted = "conda or micromamba" if tool == CONDA else f"a container runtime ({runtimes})"
-        advice = "put it on a worker's PATH, or name it in REFAB_CONTAINER_RUNTIME, and restart that worker"
-        advice = "put it on a worker's PATH, and restart that worker" if tool == CONDA else advice
+        if tool == CONDA:
+            wanted = "conda or micromamba"
+            advice = "put it on a worker's PATH, and restart that worker"
+        else:
+            runtimes = (tool.partition("=")[2] or "apptainer,podman,docker").title().replace(",", " or ")
+            wanted = f"a container runtime ({runtimes})"
+            advice = "put it on a worker's PATH, or name it in REFAB_CONTAINER_RUNTIME, and restart that worker"
         return Rejection(f"needs {wanted}, which no node that it may use has", advice)
 
 
 class DiskFree(Plugin):
-    code, stage = "no-disk", 60
+    """Limits each node to the jobs whose `--disk` fits beside what its other jobs have asked for."""
+
+    code = "no-disk"
+    stage = 60
 
     def _free(self, host: Host) -> int:
         return max(0, host.node.disk_bytes - sum(one.shape.disk_bytes or 0 for one in self.cluster.placed(host)))
@@ -51,22 +74,26 @@ class DiskFree(Plugin):
         return self.cluster.each(among, self._free) // size if (size := cycle.shape.disk_bytes) else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        size, largest = cycle.shape.disk_bytes or 0, int(self.cluster.each(among, lambda h: h.node.disk_bytes).max())
+        size = cycle.shape.disk_bytes or 0
+        largest = int(self.cluster.each(among, lambda host: host.node.disk_bytes).max())
         needs = f"needs {format_size(size)} of disk"
         if size > largest:
             advice = "cancel it and ask for less, or add a node with more"
             return Rejection(f"{needs}, but the largest node has {format_size(largest)}", advice)
         most = int(self.cluster.each(among, self._free).max())
         change = Change(f"--disk {format_size(most)}", {"disk_bytes": most}) if most else None
-        return Rejection(f"{needs}, and the most free on one node is {format_size(most)}", WAIT, change=change)
+        return Rejection(f"{needs}, and the most free on one node is {format_size(most)}", WAIT_ADVICE, change=change)
 
 
 class LocalRoom(Plugin):
-    code, stage = "local-busy", 61
+    """Limits the number of local jobs that run on the submit side at once."""
+
+    code = "local-busy"
+    stage = 61
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         shape = cycle.shape
         return self.cluster.each(among, lambda host: host.draft().lump_room(shape)) if shape.local else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        return Rejection(f"the submit side runs at most {LOCAL_JOBS} local jobs at once", WAIT)
+        return Rejection(f"the submit side runs at most {LOCAL_JOBS} local jobs at once", WAIT_ADVICE)

@@ -1,24 +1,29 @@
-"""Keeps a job from the workers that would have to leave before it ends."""
+"""A filter for workers that have a wall time, which is a fixed time at which they must leave."""
 
 from math import inf
 
 import numpy as np
 
-from refab.plugins import Change, Cycle, Mask, Plugin, Rejection, Scores
-from refab_common.units import format_duration
+from refab.plugins import Change, Cycle, Mask, Plugin, Rejection, Scores, format_duration
 
 
 class TimeLeft(Plugin):
-    code, stage, lasting = "no-time-left", 17, True
+    """Rules out the nodes whose worker would have to leave before the job ends."""
+
+    code = "no-time-left"
+    stage = 17
+    lasting = True
 
     def setup(self) -> None:
         self._layout = -1
         self._ends: Scores | None = None
 
     def _node_ends(self) -> Scores | None:
+        """The time at which each node's worker leaves, or None if all of them stay."""
         if self._layout != self.cluster.layout:
             ends = [host.node.ends_at or inf for host in self.cluster.hosts]
-            self._layout, self._ends = self.cluster.layout, np.array(ends) if min(ends, default=inf) < inf else None
+            self._layout = self.cluster.layout
+            self._ends = np.array(ends) if min(ends, default=inf) < inf else None
         return self._ends
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
