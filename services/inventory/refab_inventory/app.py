@@ -1,4 +1,4 @@
-"""The inventory service. Heartbeats are counted here, so that only a change of liveness costs a commit."""
+"""The inventory service: it runs the core, answers queries about nodes, and watches the workers' heartbeats."""
 
 import asyncio
 from collections import Counter
@@ -7,7 +7,6 @@ from nats.aio.msg import Msg
 
 from refab_common.contracts.requests.inventory import GetNode, ListNodes, NodePage, NodeView
 from refab_common.core import handles
-from refab_common.errors import NotFound
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
@@ -16,9 +15,16 @@ from refab_inventory.domain.core import InventoryCore, InventorySettings, Worker
 from refab_inventory.domain.views import list_nodes, node_view
 
 ROUNDS_OF_SILENCE = 10
+"""Heartbeats are checked this many times within `unreachable_after`."""
 
 
 class Inventory(Service[InventoryCore]):
+    """The process around `InventoryCore`.
+
+    It counts missed heartbeats in memory, and tells the core only when a worker falls silent or is heard again. An
+    ordinary heartbeat therefore costs no commit.
+    """
+
     def __init__(self, core: InventoryCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
         self._silent_rounds: Counter[str] = Counter()
@@ -29,23 +35,20 @@ class Inventory(Service[InventoryCore]):
 
     @handles
     async def get_node(self, query: GetNode) -> NodeView:
-        if not (node_info := self.core.node_infos.get(query.node)):
-            raise NotFound(f"there is no node {query.node}; `refab nodes` lists them")
-        return node_view(node_info)
+        return node_view(self.core.node_info(query.node))
 
     async def _heartbeat(self, message: Msg) -> None:
         name, _, worker = message.data.decode().partition(" ")
-        if (
-            (node := self.core.nodes.get(name))
-            and node.worker == worker
-            and message.subject == f"{HEARTBEATS}.{token(name)}"
-        ):
+        node = self.core.nodes.get(name)
+        if node and node.worker == worker and message.subject == f"{HEARTBEATS}.{token(name)}":
             self._silent_rounds.pop(name, None)
             if node.state == "unreachable":
                 self.notify(WorkerHeard(node=name))
 
     async def attend(self) -> None:
-        """Counts rounds and not seconds: while this process or its bus is away, no silence adds up."""
+        """Counts each worker's silence in rounds and not in seconds, so that none adds up while this process or the bus
+        is down.
+        """
         await self.ready.wait()
         await self.client.subscribe(f"{HEARTBEATS}.*", cb=self._heartbeat)
         while True:
@@ -59,5 +62,6 @@ class Inventory(Service[InventoryCore]):
 
 
 async def serve(stop: asyncio.Event) -> None:
-    settings, runtime = from_environment(InventorySettings), from_environment(RuntimeSettings)
+    settings = from_environment(InventorySettings)
+    runtime = from_environment(RuntimeSettings)
     await serve_terms(lambda: Inventory(InventoryCore(settings), runtime), stop)

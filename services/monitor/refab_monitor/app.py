@@ -1,4 +1,4 @@
-"""The monitor service: peaks from the usage stream, and job output from the output stream."""
+"""The monitor service: it records the memory and CPU use that workers sample, and stores the jobs' output."""
 
 import asyncio
 import time
@@ -23,12 +23,15 @@ from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.system.retention import Retention
 from refab_monitor import usage
 from refab_monitor.domain.core import MonitorCore, MonitorSettings
-from refab_monitor.output_keeper import OutputKeeper
+from refab_monitor.output_manager import OutputManager
 
-PACE_SECONDS, EXPIRY_SECONDS = 15.0, 6 * 3600.0
+PACE_SECONDS = 15.0
+EXPIRY_SECONDS = 6 * 3600.0
 
 
 class Monitor(Service[MonitorCore]):
+    """The process around `MonitorCore`. It answers queries about usage and output, and runs the `OutputManager`."""
+
     stream = USAGE_STREAM
     history = usage.metadata
     migrations = (Path(__file__).parent / "migrations",)
@@ -36,11 +39,11 @@ class Monitor(Service[MonitorCore]):
     def __init__(self, core: MonitorCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
         rules, grace = Retention.from_environment(), core.settings.discard_grace
-        self._output = OutputKeeper(self.folder / "output", rules, grace, self.committed, self.until)
+        self._output = OutputManager(self.folder / "output", rules, grace, self.committed, self.until)
 
     @handles
     async def get_peaks(self, query: GetPeaks) -> Peaks:
-        running = filter(None, (self.core.heard(*attempt) for attempt in query.attempts))
+        running = filter(None, (self.core.running_attempt(*attempt) for attempt in query.attempts))
         peaks = [Peak(job=one.job, attempt=one.attempt, memory_bytes=one.peak, usage=one.usage) for one in running]
         if ended := set(query.attempts) - {(peak.job, peak.attempt) for peak in peaks}:
             peaks += await self.database.run(lambda connection: usage.read_peaks(connection, ended))
@@ -55,6 +58,7 @@ class Monitor(Service[MonitorCore]):
         return await self.database.run(lambda connection: usage.read_profile(connection, query))
 
     async def _set_pace(self, session: Session) -> None:
+        """Tells the workers to sample less often, whenever so many jobs run that the monitor could fall behind."""
         while True:
             if (pace := self.core.pace) >= 1:
                 await session.client.publish(PACE, b"%f" % pace)
@@ -70,9 +74,10 @@ class Monitor(Service[MonitorCore]):
         return await self._output.read(query)
 
     def session_tasks(self) -> list[SessionTask]:
-        return [self._set_pace, self._expire_usage, self._output.store, self._output.discard, self._output.sweep]
+        return [self._set_pace, self._expire_usage, self._output.store, self._output.discard, self._output.clean_up]
 
 
 async def serve(stop: asyncio.Event) -> None:
-    settings, runtime = from_environment(MonitorSettings), from_environment(RuntimeSettings)
+    settings = from_environment(MonitorSettings)
+    runtime = from_environment(RuntimeSettings)
     await serve_terms(lambda: Monitor(MonitorCore(settings), runtime), stop)

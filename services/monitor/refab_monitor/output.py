@@ -1,8 +1,11 @@
-"""Job output in rotated files, which alone say how long a stream is and what has become of each byte.
+"""Stores each stream of a job's output in rotated files.
 
-SUBMISSION/JOB-ATTEMPT.stdout                    the live file, which follows all the others
-SUBMISSION/JOB-ATTEMPT.stdout.rotated/START-END  with `.gz` once compressed, or `.lost` for bytes that never came
-SUBMISSION/JOB-ATTEMPT.stdout.dropped            a link, which takes no disk: `END CAUSE` of what has been deleted
+There is no index. The names and sizes of the files say how long a stream is and what has become of each byte:
+
+SUBMISSION/JOB-ATTEMPT.stdout                    the live file, which has the newest bytes
+SUBMISSION/JOB-ATTEMPT.stdout.rotated/START-END  older bytes; `.gz` once compressed, `.lost` if they never arrived
+SUBMISSION/JOB-ATTEMPT.stdout.dropped            a symbolic link, which needs no disk block, to the text `END CAUSE`:
+                                                 the bytes before offset END have been deleted for that cause
 """
 
 import errno
@@ -23,28 +26,44 @@ from refab_common.contracts.output import Gap, Piece
 from refab_common.system.atomic_files import fsync_path
 from refab_common.system.retention import BLOCK_BYTES
 
-ROTATED, DROPPED, LOST = ".rotated", ".dropped", ".lost"
+ROTATED = ".rotated"
+DROPPED = ".dropped"
+LOST = ".lost"
 NO_ROOM = "lost, because the spool or the disk of its node was full, or in a restore"
 
 RESERVE_BYTES = 16 << 20
-"""Databases share the disk, and expiry needs a little room to make more. A spool on it stops earlier, and so drains."""
+"""No output is stored while the disk has less than this free.
+
+Databases share the disk, and deleting old output needs a little room too. A worker's spool on the same disk stops at a
+higher mark, so it can still be emptied.
+"""
 
 _SEGMENT = re.compile(r"([0-9]+)-([0-9]+)(\.gz|\.lost)?")
 
 
 class Segment(NamedTuple):
+    """One file of a stream, which holds the bytes from offset `start` up to `end`."""
+
     start: int
     end: int
     name: str
-    """Empty for the live file."""
+    """The file's name in the folder of rotated files. It is empty for the live file."""
 
 
 class StreamFiles:
-    """One stream as it is on disk at one moment. Changing it needs the lock of `OutputFiles`."""
+    """The files of one stream, such as one attempt's stdout, as they were when this object was made.
+
+    `dropped` is the offset before which all has been deleted, `start` is that of the live file, and `length` is that of
+    the stream's end. Whoever calls a method that changes the files must hold `OutputFiles.lock`.
+    """
 
     def __init__(self, live: Path) -> None:
-        self.live, self._folder, self._link = live, f"{live}{ROTATED}", f"{live}{DROPPED}"
-        self.dropped, self._cause, size = 0, "", 0
+        self.live = live
+        self._folder = f"{live}{ROTATED}"
+        self._link = f"{live}{DROPPED}"
+        self.dropped = 0
+        self._cause = ""
+        size = 0
         self.rotated: list[Segment] = []
         with suppress(FileNotFoundError):
             end, _, self._cause = os.readlink(self._link).partition(" ")
@@ -65,7 +84,7 @@ class StreamFiles:
         return Path(self._folder, segment.name) if segment.name else self.live
 
     def rotate(self) -> list[Path]:
-        """Gives what has to be synced."""
+        """Turns the live file into a rotated segment, and returns the paths that have to be synced."""
         if self.length == self.start:
             return []
         moved = self.live.rename(self._add(self.length, ""))
@@ -73,12 +92,15 @@ class StreamFiles:
         return [moved, moved.parent, self.live.parent]
 
     def skip_to(self, offset: int) -> list[Path]:
+        """Marks the bytes from the stream's end up to `offset` as lost, and returns the paths to sync."""
         changed = self.rotate()
         if self.rotated and self.rotated[-1].name.endswith(LOST):
-            self.start, before = self.rotated[-1].start, self.path(self.rotated.pop())
+            self.start = self.rotated[-1].start
+            before = self.path(self.rotated.pop())
             mark = before.rename(self._add(offset, LOST))
         else:
-            (mark := self._add(offset, LOST)).touch()
+            mark = self._add(offset, LOST)
+            mark.touch()
         return [*changed, mark.parent, self.live.parent]
 
     def _add(self, end: int, suffix: str) -> Path:
@@ -88,12 +110,13 @@ class StreamFiles:
         return self.path(self.rotated[-1])
 
     def drop_to(self, end: int, cause: str) -> int:
-        """Delete all before the end of a segment, or before an offset past them all. Gives the count of bytes."""
+        """Deletes all before `end`, and returns the number of bytes. `end` is a segment's end, or past them all."""
         if end > self.start:
-            self.rotate()  # A live file begins where the others end, so it must not outlast the link's change.
+            self.rotate()  # The live file's offset is derived from the link, so it must not remain when that changes.
         count = max(0, end - self.dropped)
         if count:
-            Path(draft := f"{self._link}.draft").unlink(missing_ok=True)
+            draft = Path(f"{self._link}.draft")
+            draft.unlink(missing_ok=True)
             os.symlink(f"{end} {cause}", draft)
             os.replace(draft, self._link)
         for segment in self.rotated:
@@ -106,6 +129,7 @@ class StreamFiles:
         return count
 
     def locate(self, offset: int) -> Segment | Gap:
+        """The segment that holds the byte at `offset`, or the gap that says why that byte is missing."""
         if offset < self.dropped:
             return Gap(start=0, end=self.dropped, cause=self._cause)
         segment = next(segment for segment in self.segments if segment.end > offset)
@@ -115,12 +139,17 @@ class StreamFiles:
 
 
 class OutputFiles:
+    """The folder with all jobs' output. It appends to streams, reads them and discards them.
+
+    Its methods block, and are called from several threads. `lock` guards the files, `grown` and `rotated`.
+    """
+
     def __init__(self, folder: Path, segment_bytes: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._segment_bytes = folder, segment_bytes
         self.lock = threading.Lock()
         self.grown = 0
-        """No less than the disk that new output has taken."""
+        """An upper bound on the disk space that new output has taken since the last full cleanup."""
         self.rotated: set[Path] = set()
         """The live files of the streams that have segments to compress."""
 
@@ -128,7 +157,7 @@ class OutputFiles:
         return self.folder / str(parse_job_id(job)[0]) / f"{job}-{attempt}.{stream}"
 
     def store(self, pieces: Iterable[tuple[Piece, bytes]]) -> list[int]:
-        """Append what is new in each piece, and return each stream's length once it is synced."""
+        """Appends what is new in each piece, syncs the files, and returns the length of each piece's stream."""
         if shutil.disk_usage(self.folder).free < RESERVE_BYTES:
             raise OSError(errno.ENOSPC, f"the disk of {self.folder} has under {RESERVE_BYTES >> 20} MiB free")
         written: list[Path] = []
@@ -139,9 +168,10 @@ class OutputFiles:
         return lengths
 
     def _append(self, piece: Piece, data: bytes, written: list[Path]) -> int:
-        stream = StreamFiles(live := self.path(piece.job, piece.attempt, piece.stream))
+        live = self.path(piece.job, piece.attempt, piece.stream)
+        stream = StreamFiles(live)
         if piece.offset > stream.length and not piece.after_gap:
-            return stream.length  # This makes the worker go back.
+            return stream.length  # Bytes are missing before this piece. The worker sends again from this length.
         if stream.length == stream.dropped:
             live.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             written += [self.folder, live.parent]
@@ -154,17 +184,19 @@ class OutputFiles:
             if stream.length - stream.start >= self._segment_bytes:
                 written += stream.rotate()
                 self.rotated.add(live)
-            # By position: a deposed monitor that wakes here writes the same bytes again, and no more.
+            # It writes at a position and does not append. If a former leader wakes up here, it only writes the same
+            # bytes again.
             with open(os.open(live, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.seek(stream.length - stream.start)
                 count = file.write(rest[: self._segment_bytes - (stream.length - stream.start)])
-            stream.length, rest = stream.length + count, rest[count:]
+            stream.length = stream.length + count
+            rest = rest[count:]
         if stream.length > stream.start:
             written.append(live)  # Even if nothing was new: a crash may have come between the write and its sync.
         return stream.length
 
     def discard(self, live: Path, length: int | None, cause: str) -> None:
-        """Also what has yet to arrive of `length` bytes."""
+        """Deletes a stream. Bytes before the offset `length` that arrive later are not stored either."""
         with self.lock:
             stream = StreamFiles(live)
             if end := max(stream.length, length or 0):
@@ -172,7 +204,10 @@ class OutputFiles:
                 stream.drop_to(end, cause)
 
     def read(self, live: Path, offset: int, size: int) -> tuple[bytes | Gap, int]:
-        """Bytes up to the next gap, or that gap; and the stream's length."""
+        """Returns up to `size` bytes, stopping at the next gap, or else the gap at `offset`.
+
+        Also returns the stream's length.
+        """
         found, length = self._read_one(live, offset, size)
         while isinstance(found, bytes) and 0 < len(found) < min(size, length - offset):
             more, length = self._read_one(live, offset + len(found), size - len(found))
@@ -183,7 +218,7 @@ class OutputFiles:
 
     def _read_one(self, live: Path, offset: int, size: int) -> tuple[bytes | Gap, int]:
         while True:
-            with self.lock, suppress(FileNotFoundError):  # It has just been compressed.
+            with self.lock, suppress(FileNotFoundError):  # The segment has just been compressed, so look again.
                 stream = StreamFiles(live)
                 if offset >= stream.length or not size:
                     return b"", stream.length
@@ -194,7 +229,7 @@ class OutputFiles:
                 with stream.path(segment).open("rb", buffering=0) as file:
                     return os.pread(file.fileno(), size, offset - segment.start), stream.length
         try:
-            return unpacked(stream.path(segment))[offset - segment.start :][:size].tobytes(), stream.length
+            return decompressed(stream.path(segment))[offset - segment.start :][:size].tobytes(), stream.length
         except FileNotFoundError:  # It has just expired.
             return self._read_one(live, offset, size)
         except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -202,5 +237,5 @@ class OutputFiles:
 
 
 @lru_cache(maxsize=4)
-def unpacked(path: Path) -> memoryview:
+def decompressed(path: Path) -> memoryview:
     return memoryview(gzip.decompress(path.read_bytes()))

@@ -1,4 +1,4 @@
-"""The monitor's history of usage: the peaks of attempts that have ended, and every attempt's series."""
+"""The tables and queries for past usage: the peaks of attempts that have ended, and every attempt's series."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from refab_common.contracts.requests.monitor import GetProfile, GetSeries, Peak
 from refab_common.contracts.usage import Point, Profile, Series, Usage, profile_of, round_up
 
 POOLED_ATTEMPTS = 200
+"""A profile is made from this many of the latest attempts with the same owner and job name."""
 HEADROOM = 1.2
+"""The suggested memory request is this many times the 95th percentile of their peaks."""
 
 Number = TypeVar("Number", int, float)
 
@@ -72,7 +74,7 @@ def read_profile(connection: Connection, query: GetProfile) -> Profile:
 
 
 def percentiles(values: Sequence[Number]) -> dict[str, Number]:
-    """By nearest rank, so each is a value that was seen."""
+    """Uses the nearest-rank method, so each result is a value that was really seen."""
     ranked, ranks = sorted(values), {"p50": 50, "p95": 95, "max": 100}
     return {name: ranked[math.ceil(rank * len(ranked) / 100) - 1] for name, rank in ranks.items() if ranked}
 

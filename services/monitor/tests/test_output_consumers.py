@@ -13,7 +13,7 @@ from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Piece, Shipment
 from refab_common.subjects import OUTPUT
 from refab_common.system.retention import Retention
-from refab_monitor import output_keeper
+from refab_monitor import output_manager
 from refab_monitor.output import OutputFiles, StreamFiles
 
 
@@ -34,7 +34,7 @@ def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp
         return StreamFiles(OutputFiles(tmp_path, 100).path(job, 1, "stdout")).length
 
     async def serve(*jobs):
-        keeper = output_keeper.OutputKeeper(tmp_path, Retention(), 0, asyncio.Condition(), None)
+        manager = output_manager.OutputManager(tmp_path, Retention(), 0, asyncio.Condition(), None)
         async with (
             asyncio.timeout(60),
             open_session(nats_server.settings(), "monitor") as session,
@@ -42,7 +42,7 @@ def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp
         ):
             for job in jobs:
                 await session.jetstream.publish(*message(job))
-            serving = tasks.create_task(cancellably(getattr(keeper, duty)(session)))
+            serving = tasks.create_task(cancellably(getattr(manager, duty)(session)))
             while not all(map(length, jobs)):
                 await asyncio.sleep(0.01)
             serving.cancel()

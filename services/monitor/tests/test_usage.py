@@ -38,7 +38,7 @@ def store(database, step):
 
 def test_a_peak_never_falls_and_outlasts_a_silent_attempt(core, database):
     core.step(0, [sample(50), sample(20), sample(90, attempt=2)])
-    assert (core.heard("1", 1).peak, core.heard("1", 2).peak) == (50, 90)
+    assert (core.running_attempt("1", 1).peak, core.running_attempt("1", 2).peak) == (50, 90)
 
     store(database, core.step(1, [sample(0, final=True)]))
     store(database, core.step(core.next_deadline(), [Input(Tick())]))

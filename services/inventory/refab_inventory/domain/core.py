@@ -1,4 +1,4 @@
-"""The judge of what fits. It owns nodes, their liveness, region locks and allocations."""
+"""The inventory's decisions: which nodes exist, which allocations fit on them, and which FPGA regions are locked."""
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Done, Duration, Message, Model, Notice, Reason
@@ -17,20 +17,29 @@ from refab_inventory.domain.views import node_view
 
 class InventorySettings(Model):
     unreachable_after: Duration = 30.0
-    """How long a worker may be silent."""
+    """How long a worker may be silent before its node counts as unreachable."""
 
 
 class WorkerSilent(Notice, wire_type="worker-silent"):
+    """A node's worker has sent no heartbeat for `unreachable_after`."""
+
     node: str
 
 
 class WorkerHeard(Notice, wire_type="worker-heard"):
-    """A heartbeat from a node that is unreachable."""
+    """A heartbeat has come from a node that is unreachable."""
 
     node: str
 
 
 class InventoryCore(Core):
+    """The authority on nodes, allocations and region locks.
+
+    The scheduler proposes allocations from a cache that may be out of date. This core checks each against the real
+    state and grants or refuses it, so that no resource is given out twice. `nodes` and `allocations` are stored, and
+    `node_infos` is derived from them. Only this class changes them, and each change to a node goes through `_publish`.
+    """
+
     name = "inventory"
 
     def __init__(self, settings: InventorySettings) -> None:
@@ -46,16 +55,21 @@ class InventoryCore(Core):
         for allocation in self.allocations.values():
             self.node_infos[allocation.node].add(allocation)
 
+    def node_info(self, name: str) -> NodeInfo:
+        if name not in self.node_infos:
+            raise NotFound(f"there is no node {name}; `refab nodes` lists them")
+        return self.node_infos[name]
+
     def take_up_backup(self, restoration: Restoration) -> None:
-        """No allocation or lock outlives a restore. The scheduler names those that a worker still has."""
-        # Without an event, which could reach the others after they have adopted the allocation.
+        """Drops all allocations and locks. The scheduler then names the allocations that workers still have."""
+        # No event is sent, because it could reach the other services after they have adopted the allocation again.
         for allocation in list(self.allocations.values()):
             self.allocations.drop(allocation.id)
             self.node_infos[allocation.node].remove(allocation)
         super().take_up_backup(restoration)
         for node_info in self.node_infos.values():
             self._publish(map_regions(node_info.node, lambda device, region: {"state": "ready"}))
-            self._settle(node_info)
+            self._finish_draining(node_info)
 
     @handles
     def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
@@ -69,50 +83,50 @@ class InventoryCore(Core):
     def node_reported(self, report: events.NodeReported) -> None:
         node = report.node
         node_info = self.node_infos.setdefault(node.name, NodeInfo(node))
-        known, before = node_info.node, node_info.regions
-        replaced = known.worker != node.worker
-        # A lock outlives a restart of the worker, which then repeats the load. Marks outlive the worker too.
-        lasting = ("barred", "pinned") if replaced else ("barred", "pinned", "state")
+        old_worker = node_info.node.worker
+        old_regions = node_info.regions
+        replaced = old_worker != node.worker
+        # A lock survives a restart of the same worker, which then repeats the load. Whether a region is barred or
+        # pinned survives even a new worker.
+        kept_fields = ("barred", "pinned") if replaced else ("barred", "pinned", "state")
 
         def kept(device: str, region: Region) -> dict[str, object]:
-            return {name: getattr(before.get((device, region.index), region), name) for name in lasting}
+            return {name: getattr(old_regions.get((device, region.index), region), name) for name in kept_fields}
 
         if replaced:
-            self.emit(events.WorkerDismissed(node=node.name, worker=known.worker, replaced=True))
-        self._publish(self._overrides.over_report(map_regions(node, kept)))
-        for allocation in list(node_info.allocations.values()) if replaced else ():
-            self._release(allocation)
+            self.emit(events.WorkerDismissed(node=node.name, worker=old_worker, replaced=True))
+        self._publish(self._overrides.apply_to_report(map_regions(node, kept)))
+        if replaced:
+            self._release(*node_info.allocations.values())
 
     @handles
     def change_node(self, command: ChangeNode) -> NodeView:
-        if not (node := self.nodes.get(command.node)):
-            raise NotFound(f"there is no node {command.node}; `refab nodes` lists them")
-        self._publish(self._overrides.change(node, command))
-        return node_view(self.node_infos[node.name])
+        node_info = self.node_info(command.node)
+        self._publish(self._overrides.change(self.nodes[command.node], command))
+        return node_view(node_info)
 
     @handles
     def node_leaving(self, notice: events.NodeLeaving) -> None:
         if (node := self.nodes.get(notice.node)) and node.worker == notice.worker:
             self._set_state(node.name, "leaving")
-            self._settle(self.node_infos[node.name])
+            self._finish_draining(self.node_infos[node.name])
 
     @handles
     def pilot_ended(self, event: PilotEnded) -> None:
-        """No worker ever comes back under these names."""
-        self._forget(event.nodes)
+        """Removes the pilot's nodes, since no worker ever comes back under their names."""
+        self._remove_nodes(event.nodes)
 
     @handles
     def remove_node(self, command: RemoveNode) -> Done:
-        self._forget((command.node,))
+        self._remove_nodes((command.node,))
         return Done()
 
-    def _forget(self, names: tuple[str, ...]) -> None:
+    def _remove_nodes(self, names: tuple[str, ...]) -> None:
         for node in filter(None, map(self.nodes.get, names)):
             if node.state != "stopped":
                 self.emit(events.WorkerDismissed(node=node.name, worker=node.worker, replaced=True))
                 self._set_state(node.name, "stopped")
-            for allocation in list(self.node_infos[node.name].allocations.values()):
-                self._release(allocation)
+            self._release(*self.node_infos[node.name].allocations.values())
             self.nodes.drop(node.name)
             del self.node_infos[node.name]
             self._overrides.forget(node.name)
@@ -130,6 +144,7 @@ class InventoryCore(Core):
 
     @handles
     def allocation_requested(self, claim: events.AllocationRequested) -> None:
+        """Grants all the allocations of the request, or refuses all of them if one does not fit."""
         for granted, allocation in enumerate(claim.allocations):
             if obstacle := self._obstacle(allocation):
                 for earlier in claim.allocations[:granted]:
@@ -151,17 +166,19 @@ class InventoryCore(Core):
     def allocation_closed(self, closed: events.AllocationClosed) -> None:
         if allocation := self.allocations.get(closed.allocation):
             if self.cause.startswith("worker:") and not self.cause.startswith(f"worker:{allocation.node}/"):
-                return  # Only its own node knows that no process is left.
+                return  # A worker may close only the allocations of its own node.
             self._release(allocation)
-            self._settle(self.node_infos[allocation.node])
+            self._finish_draining(self.node_infos[allocation.node])
 
-    def _release(self, allocation: Allocation) -> None:
-        self.allocations.drop(allocation.id)
-        self.node_infos[allocation.node].remove(allocation)
-        self.emit(events.AllocationReleased(allocation=allocation.id))
+    def _release(self, *allocations: Allocation) -> None:
+        for allocation in allocations:
+            self.allocations.drop(allocation.id)
+            self.node_infos[allocation.node].remove(allocation)
+            self.emit(events.AllocationReleased(allocation=allocation.id))
 
     @handles
     def region_lock_requested(self, request: events.RegionLockRequested) -> None:
+        """Locks an idle region for a load. A busy one drains first: it takes no new jobs, and is locked once idle."""
         where = request.region
         if problem := self._why_not_lock(where):
             reason = Reason(code="cannot-lock", message=f"{where} {problem}")
@@ -217,8 +234,8 @@ class InventoryCore(Core):
         for node in self.nodes.values():
             self.emit(events.NodeChanged(node=node))
 
-    def _settle(self, node_info: NodeInfo) -> None:
-        """Finish what was waiting for allocations to end."""
+    def _finish_draining(self, node_info: NodeInfo) -> None:
+        """Locks the draining regions that have become idle, and stops a leaving node that has become empty."""
         name = node_info.node.name
         for device, region in regions_of(node_info.node):
             if region.state == "draining" and node_info.is_idle((device.name, region.index)):
@@ -234,8 +251,9 @@ class InventoryCore(Core):
             self._publish(with_region(node, where, **values))
 
     def _publish(self, node: Node) -> None:
+        """Stores the node and announces it, if it has changed."""
         before = self.nodes.get(node.name)
-        if (node := self._built_images.marked(self._overrides.stamped(node, before))) != before:
+        if (node := self._built_images.with_outdated_marks(self._overrides.with_taint_times(node, before))) != before:
             self.node_infos[node.name].describe(self.nodes.put(node.name, node))
             self.emit(events.NodeChanged(node=node))
 

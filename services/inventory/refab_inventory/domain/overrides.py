@@ -1,4 +1,4 @@
-"""Operators' labels and taints, laid over what a node's worker reports."""
+"""The labels and taints that operators set on a node, which take precedence over what its worker reports."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -11,14 +11,17 @@ from refab_common.errors import BadInput, NotFound, Refused
 
 MOST_OVERRIDES = 256
 LONGEST_LABEL = 256
-"""With the above, this keeps a node within one message."""
+"""Together with `MOST_OVERRIDES`, this keeps a node's description within one message on the bus."""
 
 Value = TypeVar("Value")
 
 
 @dataclass(slots=True)
 class Override:
-    """None hides what the worker reports under that key."""
+    """The operators' changes to one node, and the keys that its worker last reported.
+
+    A value of None in `labels` or `taints` removes what the worker reports under that key.
+    """
 
     reported_labels: list[str]
     reported_taints: list[str]
@@ -26,20 +29,24 @@ class Override:
     taints: dict[str, Taint | None] = field(default_factory=dict)
 
     def drop_needless_removals(self) -> None:
-        """They would hide what the cluster file gains later."""
-        self.labels = {key: it for key, it in self.labels.items() if it is not None or key in self.reported_labels}
-        self.taints = {key: it for key, it in self.taints.items() if it is not None or key in self.reported_taints}
+        """Forgets the removal of a key that the worker does not report, which would hide that key if it came later."""
+        self.labels = {k: v for k, v in self.labels.items() if v is not None or k in self.reported_labels}
+        self.taints = {k: v for k, v in self.taints.items() if v is not None or k in self.reported_taints}
 
 
 class Overrides:
+    """Stores the `Override` of each node, and applies it to the node's description. Only `InventoryCore` uses it."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._overrides = Records(core, "overrides", Override)
 
-    def over_report(self, node: Node) -> Node:
+    def apply_to_report(self, node: Node) -> Node:
+        """The node that a worker has reported, with the operators' changes applied."""
         if not (override := self._overrides.get(node.name)):
             return node
-        override.reported_labels, override.reported_taints = list(node.labels), [taint.key for taint in node.taints]
+        override.reported_labels = list(node.labels)
+        override.reported_taints = [taint.key for taint in node.taints]
         self._overrides.put(node.name, override).drop_needless_removals()
         return _overridden(node, override)
 
@@ -59,8 +66,8 @@ class Overrides:
     def forget(self, node: str) -> None:
         self._overrides.drop(node)
 
-    def stamped(self, node: Node, before: Node | None) -> Node:
-        """With the taint that its state calls for, and each taint with the time since which the node has had it."""
+    def with_taint_times(self, node: Node, before: Node | None) -> Node:
+        """The node with the taint `unreachable` added or removed to match its state, and each taint's start time."""
         if not node.taints and node.state != "unreachable":
             return node
         taints = {taint.key: taint for taint in node.taints if taint.key != UNREACHABLE}
@@ -68,8 +75,8 @@ class Overrides:
             taints[UNREACHABLE] = Taint(key=UNREACHABLE, effect="no-execute")
         known = {(str(taint), taint.after): taint for taint in before.taints} if before else {}
         now = {"since": self._core.now}
-        stamped = (known.get((str(taint), taint.after)) or taint.model_copy(update=now) for taint in taints.values())
-        return node.model_copy(update={"taints": tuple(sorted(stamped, key=lambda taint: taint.key))})
+        timed = (known.get((str(taint), taint.after)) or taint.model_copy(update=now) for taint in taints.values())
+        return node.model_copy(update={"taints": tuple(sorted(timed, key=lambda taint: taint.key))})
 
 
 def _overridden(node: Node, override: Override) -> Node:
@@ -82,15 +89,17 @@ def _merged(reported: dict[str, Value], changes: dict[str, Value | None]) -> dic
 
 
 def _check(node: Node, command: ChangeNode) -> None:
-    added, has = [taint.key for taint in command.taint], [taint.key for taint in node.taints]
+    """Refuses a change that is not valid for this node."""
+    added = [taint.key for taint in command.taint]
+    present = [taint.key for taint in node.taints]
     if UNREACHABLE in (*added, *command.untaint):
         raise Refused(f"the taint {UNREACHABLE} is Refab's own, and lasts for as long as a node's worker is silent")
     if twice := next((key for key in added if added.count(key) > 1 or key in command.untaint), None):
         raise BadInput(f"the taint {twice} is named twice; a node has one taint of each key")
-    # To uncordon is to remove both of these, and most often a node has only one.
-    either = {CORDONED, DRAINING} if {CORDONED, DRAINING}.intersection(has, command.untaint) else set()
-    if unknown := next((key for key in command.untaint if key not in has and key not in either), None):
-        raise NotFound(f"{node.name} has no taint {unknown}; its taints are: {', '.join(has) or 'none'}")
+    # `refab nodes uncordon` removes both of these taints, so it is enough that the node has one of them.
+    optional = {CORDONED, DRAINING} if {CORDONED, DRAINING}.intersection(present, command.untaint) else set()
+    if unknown := next((key for key in command.untaint if key not in present and key not in optional), None):
+        raise NotFound(f"{node.name} has no taint {unknown}; its taints are: {', '.join(present) or 'none'}")
     for key, value in command.labels.items():
         if value is None and key not in node.labels:
             raise NotFound(f"{node.name} has no label {key}; `refab nodes` shows its labels")

@@ -1,4 +1,4 @@
-"""Nodes and devices, as users see them."""
+"""Builds the descriptions of nodes and devices that `refab nodes` and `refab devices` show."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from refab_common.tree import WHOLE, NodeInfo
 
 
 def list_nodes(node_infos: Mapping[str, NodeInfo], after: str | None = None) -> NodePage:
+    """The nodes whose names sort after `after`, as many as fit in one message."""
     nodes: list[NodeView] = []
     devices: list[DeviceView] = []
     size = 0
@@ -62,9 +63,8 @@ def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
     holders = [held for held in node_info.allocations.values() if (device, region.index) in held.regions]
     whole = next((held.whole for held in holders if held.whole), None)
     used = Counter(whole.functions if whole else ())
-    used.update(
-        i.function for held in holders for i in held.instances if (i.device, i.region) == (device, region.index)
-    )
+    for allocation in holders:
+        used.update(one.function for one in allocation.instances if (one.device, one.region) == (device, region.index))
     offered = region.image.functions if region.image and not region.image.owner else {}
     state, reason = _state(region, whole) if node_info.node.state == "ready" else ("offline", None)
     return RegionView.model_validate(
@@ -80,6 +80,7 @@ def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
 
 
 def _state(region: Region, whole: WholeRegion | None) -> tuple[str, str | None]:
+    """The region's state as users see it, and the reason for it."""
     if region.state == "locked":
         return "loading", None
     if region.barred:

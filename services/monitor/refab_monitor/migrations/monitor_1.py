@@ -1,4 +1,4 @@
-"""The peaks of attempts that have ended, and every attempt's series."""
+"""Creates the tables for the peaks of attempts that have ended, and for every attempt's series."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, Text

@@ -1,4 +1,4 @@
-"""Applies the rules of retention to job output."""
+"""Applies the retention rules to job output: it rotates and compresses files, and deletes the oldest."""
 
 import logging
 import os
@@ -15,53 +15,66 @@ from refab_common.units import format_size
 from refab_monitor.output import ROTATED, OutputFiles, StreamFiles
 
 COMPRESSING_SECONDS = 0.5
-"""For each sweep, so that a flood of output cannot put expiry off."""
+"""The time that one cleanup may spend on compression, so that a flood of output cannot delay deletion."""
 
-REMEMBERED_FILES, QUIET_SECONDS = 10_000, 1800
-"""Beyond so many, one that has been quiet for so long is taken as finished. Its own time then tells its age."""
+REMEMBERED_FILES = 10_000
+QUIET_SECONDS = 1800
+"""Beyond `REMEMBERED_FILES`, a live file that was not written for this long is aged by its modification time instead.
+"""
 
 log = logging.getLogger(__name__)
 
 
-class Sweeper:
+class OutputCleaner:
+    """Keeps the output folder within the limits on age, size for each job and total size.
+
+    Its methods block, and the `OutputManager` calls them one at a time. A *job* here is the list of the live files of
+    that job's streams, and a `Stamp` is a file's modification time and size on disk.
+    """
+
     def __init__(self, files: OutputFiles, rules: Retention) -> None:
         self._files, self._rules = files, rules
-        self._kept = 0
-        self._begun: dict[tuple[Path, int], float] = {}
-        """When each live file, by its offset, was first seen to hold something."""
+        self._kept_bytes = 0
+        self._first_seen: dict[tuple[Path, int], float] = {}
+        """When each live file, named by its path and starting offset, was first seen to hold something."""
         self._dropped: Counter[str] = Counter()
         self._seconds_left = 0.0
 
     @property
     def is_over_limit(self) -> bool:
-        return self._kept + self._files.grown > self._rules.total_size
+        return self._kept_bytes + self._files.grown > self._rules.total_size
 
-    def sweep_rotated(self, now: float) -> None:
-        """Only where a file has been rotated."""
+    def clean_rotated(self, now: float) -> None:
+        """Cleans up only the jobs that have had a file rotated."""
         with self._files.lock:
-            rotated, self._files.rotated = self._files.rotated, set()
+            rotated = self._files.rotated
+            self._files.rotated = set()
         self._seconds_left = COMPRESSING_SECONDS
         for job in _jobs_in({live.parent for live in rotated}, {live.name.partition("-")[0] for live in rotated}):
-            self._tend(job, now)
+            self._clean_job(job, now)
         self._report()
 
-    def sweep_all(self, now: float) -> list[int]:
-        """Gives the submissions of which only the record of what was dropped remains."""
-        grown, folders, in_use = self._files.grown, list(self._files.folder.glob("[0-9]*/")), set()
+    def clean_all(self, now: float) -> list[int]:
+        """Cleans up every job, and returns the submissions of which only the notes about dropped output remain."""
+        grown = self._files.grown
+        folders = list(self._files.folder.glob("[0-9]*/"))
+        in_use = set()
         self._seconds_left = COMPRESSING_SECONDS
         times, sizes = array("d"), array("q")
         for job in _jobs_in(folders):
             in_use.add(job[0].parent)
-            for at, size in self._tend(job, now):
+            for at, size in self._clean_job(job, now):
                 times.append(at)
                 sizes.append(size)
-        self._kept = sum(sizes)
-        if self._kept > self._rules.total_size * 9 // 10:
+        self._kept_bytes = sum(sizes)
+        if self._kept_bytes > self._rules.total_size * 9 // 10:
             cutoff = self._rules.cutoff_of_all(zip(times, sizes, strict=True))
-            self._kept = sum(size for job in _jobs_in(folders) for live in job for _, size in self._drop(live, cutoff))
+            self._kept_bytes = sum(
+                size for job in _jobs_in(folders) for live in job for _, size in self._drop(live, cutoff)
+            )
         with self._files.lock:
             self._files.grown -= grown
-        self._begun = {key: at for key, at in self._begun.items() if now - at < 2 * self._rules.segment_age}
+        self._first_seen = {key: at for key, at in self._first_seen.items() if now - at < 2 * self._rules.segment_age}
         self._report()
         return [int(folder.name) for folder in folders if folder not in in_use and folder.name.isdigit()]
 
@@ -70,25 +83,30 @@ class Sweeper:
             with self._files.lock:
                 shutil.rmtree(self._files.folder / str(submission), ignore_errors=True)
 
-    def _tend(self, job: list[Path], now: float) -> list[Stamp]:
-        """Gives the files that stay."""
-        stamps = [one for live in job for one in _stamps(self._pack(live, now))]
+    def _clean_job(self, job: list[Path], now: float) -> list[Stamp]:
+        """Rotates, compresses and expires one job's files, and returns the stamps of those that stay."""
+        stamps = [one for live in job for one in _stamps(self._rotate_and_compress(live, now))]
         cutoff = self._rules.cutoff_of_one(stamps, now)
         if any(at <= cutoff.at for at, _ in stamps):
             return [one for live in job for one in self._drop(live, cutoff)]
         return stamps
 
-    def _pack(self, live: Path, now: float) -> StreamFiles:
+    def _rotate_and_compress(self, live: Path, now: float) -> StreamFiles:
+        """Rotates the live file if it is old enough, and compresses rotated segments while there is time left."""
         stream = StreamFiles(live)
         try:
             if stream.length - stream.start > BLOCK_BYTES:  # A smaller one would take more disk when rotated.
-                begun = self._begun.setdefault(key := (live, stream.start), written := stamp(live)[0])
-                if len(self._begun) > REMEMBERED_FILES and begun == written < now - QUIET_SECONDS:
-                    del self._begun[key]
-                if now - begun >= self._rules.segment_age:
+                key = (live, stream.start)
+                written = stamp(live)[0]
+                first_seen = self._first_seen.setdefault(key, written)
+                if len(self._first_seen) > REMEMBERED_FILES and first_seen == written < now - QUIET_SECONDS:
+                    del self._first_seen[key]
+                if now - first_seen >= self._rules.segment_age:
                     with self._files.lock:
-                        (stream := StreamFiles(live)).rotate()
-            for segment in (plain := [segment for segment in stream.rotated if "." not in segment.name]):
+                        stream = StreamFiles(live)
+                        stream.rotate()
+            uncompressed = [segment for segment in stream.rotated if "." not in segment.name]
+            for segment in uncompressed:
                 if self._seconds_left <= 0:
                     with self._files.lock:
                         self._files.rotated.add(live)
@@ -101,9 +119,10 @@ class Sweeper:
         except OSError as error:  # Expiry must go on, since it is what frees a full disk.
             log.warning("%s stays uncompressed: %s", live, error)
             return StreamFiles(live)
-        return StreamFiles(live) if plain else stream
+        return StreamFiles(live) if uncompressed else stream
 
     def _drop(self, live: Path, cutoff: Cutoff) -> list[Stamp]:
+        """Deletes the stream's segments up to the cutoff, and returns the stamps of those that stay."""
         with self._files.lock:
             stream = StreamFiles(live)
             ends = [segment.end for segment in stream.segments if stamp(stream.path(segment))[0] <= cutoff.at]

@@ -1,4 +1,4 @@
-"""The monitor's work on job output: store it, answer for it, and let it go."""
+"""Connects the output files to the bus: it stores what workers send, answers reads, and deletes old output."""
 
 import asyncio
 import logging
@@ -25,26 +25,38 @@ from refab_common.contracts.requests.scheduler import FindExpiredJobs
 from refab_common.errors import RefabError
 from refab_common.subjects import EVENTS, OUTPUT
 from refab_common.system.retention import Retention
-from refab_monitor.output import OutputFiles, StreamFiles, unpacked
-from refab_monitor.output_sweeps import Sweeper
+from refab_monitor.output import OutputFiles, StreamFiles, decompressed
+from refab_monitor.output_cleanup import OutputCleaner
 
-RETRY_SECONDS, LONGEST_SWEEP_PAUSE = 2.0, 600.0
-IDS_PER_QUERY, SHIPMENTS_AT_ONCE = 5000, 8
+RETRY_SECONDS = 2.0
+LONGEST_CLEANUP_PAUSE = 600.0
+IDS_PER_QUERY = 5000
+SHIPMENTS_AT_ONCE = 8
 
 Until = Callable[[Callable[[], object], float], Awaitable[None]]
+"""The type of `Service.until`, which waits for a condition or a timeout."""
 
-_SWEEPING = threading.Lock()
+_CLEANUP_LOCK = threading.Lock()
 
 log = logging.getLogger(__name__)
 
 
-class OutputKeeper:
+class OutputManager:
+    """The monitor's handling of job output.
+
+    `store`, `discard` and `clean_up` are tasks that run for as long as the monitor is connected to the bus. All work on
+    files is done in threads. `changed` is notified when new output is stored, which wakes the readers that wait.
+    """
+
     def __init__(self, folder: Path, rules: Retention, grace: float, changed: asyncio.Condition, until: Until) -> None:
-        """Output that a job's options discard stays for `grace` seconds, and until so long after its last read."""
+        """Output that a job's options discard stays for `grace` seconds, and until that long after it was last read."""
         self._files, self._rules = OutputFiles(folder, rules.rotate_at), rules
-        self._sweeper, self._changed, self._until = Sweeper(self._files, rules), changed, until
-        self._grace, self._stirred = grace, asyncio.Event()
+        self._cleaner = OutputCleaner(self._files, rules)
+        self._changed = changed
+        self._until = until
+        self._grace, self._cleanup_wanted = grace, asyncio.Event()
         self._read_at: dict[Path, float] = {}
+        """When each submission's folder was last read. For a read that is still waiting, it is when that times out."""
 
     async def read(self, query: ReadOutput) -> OutputChunk:
         path = self._files.path(query.job, query.attempt, query.stream)
@@ -57,20 +69,24 @@ class OutputKeeper:
         return OutputChunk(data=found, length=length, path=str(path))
 
     async def store(self, session: Session) -> None:
-        # A consumer can outlive its stream's last messages, and would then skip as many new ones.
-        # Not on a cluster: short of a node, a new one's election outlasts the request, and it would be deleted again.
+        """Takes the workers' shipments of output from the bus, stores them, and confirms each to its worker."""
+        # After a crash of the bus, a consumer can be ahead of its stream, and would then skip new messages. So it is
+        # made anew, except on a clustered bus: with a server down, the election for a new consumer takes longer than
+        # the request may, and each retry would delete it again.
         if not session.is_clustered:
             with suppress(NotFoundError):
                 await session.jetstream.delete_consumer(OUTPUT_STREAM, "monitor")
         subscription = await session.jetstream.pull_subscribe(f"{OUTPUT}.>", durable="monitor", stream=OUTPUT_STREAM)
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
-                for message in (messages := await subscription.fetch(SHIPMENTS_AT_ONCE, timeout=10)):
+                messages = await subscription.fetch(SHIPMENTS_AT_ONCE, timeout=10)
+                for message in messages:
                     await message.ack()  # The worker sends it again until it is confirmed, so the bus need not.
                 await self._store_shipments(session, messages)
 
     async def _store_shipments(self, session: Session, messages: list[Msg]) -> None:
-        shipments, pieces = [], list[tuple[Piece, bytes]]()
+        shipments: list[Shipment] = []
+        pieces: list[tuple[Piece, bytes]] = []
         for message in messages:
             try:
                 shipment, contents = Shipment.unpack(message.data)
@@ -88,14 +104,18 @@ class OutputKeeper:
             synced = Synced(lengths=tuple(islice(lengths, len(shipment.pieces))))
             if re.fullmatch(r"(refab\.replies|_INBOX)(\.[\w:~+-]+)+", shipment.confirm_to, re.ASCII):
                 await session.client.publish(shipment.confirm_to, synced.model_dump_json().encode())
-        if self._files.rotated or self._sweeper.is_over_limit:
-            self._stirred.set()
+        if self._files.rotated or self._cleaner.is_over_limit:
+            self._cleanup_wanted.set()
         async with self._changed:
             self._changed.notify_all()
 
     async def discard(self, session: Session) -> None:
-        """Discarding can be repeated and has no order, so it needs none of a reader's bookkeeping."""
-        # It too can outlive its stream's last messages. Only then is it made anew, since a new one reads all again.
+        """Deletes the output that `output-discarded` events name.
+
+        A deletion can be repeated and done in any order, so a plain consumer is enough, without a `Reader`.
+        """
+        # This consumer can be ahead of its stream too. Only then is it made anew, since a new one reads all events
+        # again.
         if not session.is_clustered:
             with suppress(NotFoundError):
                 delivered = (await session.jetstream.consumer_info(CONTROL_STREAM, "discards")).delivered
@@ -104,7 +124,7 @@ class OutputKeeper:
                     await session.jetstream.delete_consumer(CONTROL_STREAM, "discards")
         subject = f"{EVENTS}.{OutputDiscarded.type}.>"
         subscription = await session.jetstream.pull_subscribe(subject, durable="discards", stream=CONTROL_STREAM)
-        await asyncio.sleep(self._grace)  # Readers could not be heard while the monitor or the bus was away.
+        await asyncio.sleep(self._grace)  # Users who read while the monitor or the bus was down get time to come back.
         while True:
             with suppress(nats.errors.TimeoutError, TimeoutError):
                 if not (messages := await subscription.fetch(200, timeout=30)):
@@ -115,7 +135,7 @@ class OutputKeeper:
                     await (message.ack() if await self._discard(message) else message.nak(RETRY_SECONDS))
 
     async def _discard(self, message: Msg) -> bool:
-        """False if some of it has to wait."""
+        """Returns False if it must be tried again, because the output is being read or could not be deleted."""
         is_done = True
         try:
             for envelope in unpack(OutputDiscarded.type, message.data):
@@ -134,39 +154,46 @@ class OutputKeeper:
     def _is_being_read(self, folder: Path) -> bool:
         return folder in self._read_at and time.monotonic() < self._read_at[folder] + self._grace
 
-    async def sweep(self, session: Session) -> None:
+    async def clean_up(self, session: Session) -> None:
+        """Applies the retention rules: to all jobs from time to time, and to one job when its output is rotated."""
         due = 0.0
         while True:
-            self._stirred.clear()
-            began, is_whole = time.monotonic(), time.monotonic() >= due or self._sweeper.is_over_limit
+            self._cleanup_wanted.clear()
+            began = time.monotonic()
+            is_full = began >= due or self._cleaner.is_over_limit
             try:
-                emptied = await self._in_turn(self._sweeper.sweep_all if is_whole else self._sweeper.sweep_rotated)
+                emptied = await self._run_exclusively(
+                    self._cleaner.clean_all if is_full else self._cleaner.clean_rotated
+                )
                 await self._forget_expired(session, emptied or [])
             except (OSError, RefabError) as error:
                 log.warning("old output stays until the next sweep: %s", error)
             self._read_at = {folder: at for folder, at in self._read_at.items() if self._is_being_read(folder)}
             if not self._read_at:
-                unpacked.cache_clear()
+                decompressed.cache_clear()
             took = time.monotonic() - began
-            if is_whole:
-                due = time.monotonic() + self._rules.sweep_seconds(LONGEST_SWEEP_PAUSE) + 10 * took
-            await asyncio.sleep(max(0.05, took))  # Storing goes first.
+            if is_full:
+                due = time.monotonic() + self._rules.sweep_seconds(LONGEST_CLEANUP_PAUSE) + 10 * took
+            await asyncio.sleep(max(0.05, took))  # This leaves at least half of the time for storing output.
             if not self._files.rotated:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stirred.wait(), max(0, due - time.monotonic()))
+                    await asyncio.wait_for(self._cleanup_wanted.wait(), max(0, due - time.monotonic()))
 
-    async def _in_turn(self, sweep: Callable[[float], list[int] | None]) -> list[int] | None:
-        """A sweep's thread outlives a connection to the bus, and must not meet the next one's."""
+    async def _run_exclusively(self, clean_up: Callable[[float], list[int] | None]) -> list[int] | None:
+        """Runs one cleanup at a time.
 
-        def alone() -> list[int] | None:
-            with _SWEEPING:
-                return sweep(time.time())
+        Its thread can outlast a connection to the bus, and must not overlap the next one.
+        """
 
-        return await asyncio.to_thread(alone)
+        def locked() -> list[int] | None:
+            with _CLEANUP_LOCK:
+                return clean_up(time.time())
+
+        return await asyncio.to_thread(locked)
 
     async def _forget_expired(self, session: Session, submissions: list[int]) -> None:
-        """What was dropped is remembered for as long as someone can ask for it."""
+        """Deletes the notes about dropped output of those submissions that the scheduler has forgotten too."""
         for start in range(0, len(submissions), IDS_PER_QUERY):
             query = FindExpiredJobs(submissions=tuple(submissions[start : start + IDS_PER_QUERY]))
             expired = await ask(session.client, query, retry_timeout=0)
-            await asyncio.to_thread(self._sweeper.forget, expired.submissions)
+            await asyncio.to_thread(self._cleaner.forget, expired.submissions)
