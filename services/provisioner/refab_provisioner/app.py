@@ -1,4 +1,4 @@
-"""The provisioner service: its core, joined to the sites."""
+"""The provisioner service: it runs the core, carries out its effects at each pool's site, and polls the sites."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_provisioner.domain import records
 from refab_provisioner.domain.core import ProvisionerCore
-from refab_provisioner.domain.sizing import slots
-from refab_provisioner.site import Site, printable
+from refab_provisioner.domain.sizing import jobs_per_worker
+from refab_provisioner.site_client import SiteClient, printable
 
 Result = TypeVar("Result")
 
@@ -33,23 +33,31 @@ log = logging.getLogger(__name__)
 
 
 class SiteSettings(Model):
+    """The settings that concern talking to sites. They do not affect the core's decisions."""
+
     join_urls: str = ""
-    """The gateway as pilots reach it, for pools that name no address. Several are joined by commas."""
+    """The gateway's addresses as pilots reach it, joined by commas. They serve pools that name no address."""
     pool_poll_interval: Duration = Field(default=10.0, gt=0)
     pool_log_interval: Duration = Field(default=60.0, gt=0)
 
 
 class Provisioner(Service[ProvisionerCore]):
+    """The process around `ProvisionerCore`.
+
+    It submits and cancels pilots as the core orders, and lists each site's queue at intervals. Every result goes back
+    to the core as a notice. This class changes no record itself.
+    """
+
     def __init__(self, core: ProvisionerCore, runtime: RuntimeSettings, settings: SiteSettings) -> None:
         super().__init__(core, runtime)
-        self._own = settings
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        """By pool, so that no cancel or listing overtakes a submission."""
+        self._site_settings = settings
+        self._pool_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """A lock for each pool, so that no cancel or listing overtakes a submission."""
         self._withdrawing: set[str] = set()
-        self._watched: set[str] = set()
+        self._polled_pools: set[str] = set()
 
     def deliver(self, subject: str, span: Span, data: bytes) -> None:
-        """The jobs of other workers are not even parsed."""
+        """Drops the job events of workers that belong to no pool, before they are parsed."""
         of_jobs = type_in(subject) in (JobStarted.type, JobExited.type)
         if not of_jobs or self.core.pilot_on(span.source.partition("/")[0].removeprefix("worker:")):
             super().deliver(subject, span, data)
@@ -58,7 +66,7 @@ class Provisioner(Service[ProvisionerCore]):
     async def list_pools(self, query: ListPools) -> Pools:
         views = (self.core.view(pool) for _, pool in sorted(self.core.pools.items()))
         shape, images = query.suiting, self.core.images.values()
-        return Pools(pools=tuple(view for view in views if not shape or slots(view.spec, shape, images)))
+        return Pools(pools=tuple(view for view in views if not shape or jobs_per_worker(view.spec, shape, images)))
 
     @handles
     async def find_ended_pilots(self, query: FindEndedPilots) -> EndedPilots:
@@ -66,21 +74,22 @@ class Provisioner(Service[ProvisionerCore]):
 
     @handles
     async def check_pool(self, query: CheckPool) -> Done:
-        await self._at(query.pool, Site.check)
+        await self._call_site(query.pool, SiteClient.check)
         return Done()
 
-    async def _at(self, pool: Pool, work: Callable[[Site], Result]) -> Result:
-        """In a thread that a site which hangs cannot keep the process from leaving."""
-        result = Future[Result]()
-        addresses = self._own.join_urls.replace(",", " ").split()
+    async def _call_site(self, pool: Pool, work: Callable[[SiteClient], Result]) -> Result:
+        """Calls `work` with the pool's site.
 
-        def secret() -> str:
-            return signing_secret(self.settings)
+        It uses a daemon thread, so a site that hangs cannot block the process's exit.
+        """
+        result = Future[Result]()
+        addresses = self._site_settings.join_urls.replace(",", " ").split()
 
         def run() -> None:
             if result.set_running_or_notify_cancel():
                 try:
-                    result.set_result(work(Site(pool, self.folder, secret, addresses, self.settings.tls_ca)))
+                    secret = partial(signing_secret, self.settings)
+                    result.set_result(work(SiteClient(pool, self.folder, secret, addresses, self.settings.tls_ca)))
                 except Exception as error:  # A provider may be anyone's code.
                     known = isinstance(error, RefabError)
                     result.set_exception(error if known else RefabError(f"{type(error).__name__}: {error}"))
@@ -90,62 +99,70 @@ class Provisioner(Service[ProvisionerCore]):
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:
-            if isinstance(effect, records.Submit):
+            if isinstance(effect, records.SubmitPilot):
                 self.tasks.create_task(self._submit(effect))
-            elif isinstance(effect, records.Withdraw) and effect.pilot not in self._withdrawing:
+            elif isinstance(effect, records.WithdrawPilot) and effect.pilot not in self._withdrawing:
                 self._withdrawing.add(effect.pilot)
                 self.tasks.create_task(self._withdraw(effect))
-        for name in self.core.pools.keys() - self._watched:
-            self._watched.add(name)
-            self.tasks.create_task(self._watch(name))
+        for name in self.core.pools.keys() - self._polled_pools:
+            self._polled_pools.add(name)
+            self.tasks.create_task(self._poll_repeatedly(name))
 
-    async def _submit(self, order: records.Submit) -> None:
-        async with self._turns[order.pool.name]:
+    async def _submit(self, effect: records.SubmitPilot) -> None:
+        async with self._pool_locks[effect.pool.name]:
             try:
-                await self._at(order.pool, lambda site: site.submit(order))
-                self.notify(records.PilotSubmitted(pilot=order.pilot))
+                await self._call_site(effect.pool, lambda site: site.submit(effect))
+                self.notify(records.PilotSubmitted(pilot=effect.pilot))
             except RefabError as error:
-                log.warning("pilot %s could not be submitted: %s", order.pilot, error)
-                self.notify(records.PilotSubmitted(pilot=order.pilot, error=printable(str(error))))
+                log.warning("pilot %s could not be submitted: %s", effect.pilot, error)
+                self.notify(records.PilotSubmitted(pilot=effect.pilot, error=printable(str(error))))
 
-    async def _withdraw(self, order: records.Withdraw) -> None:
-        async with self._turns[order.pool.name]:
+    async def _withdraw(self, effect: records.WithdrawPilot) -> None:
+        async with self._pool_locks[effect.pool.name]:
             try:
-                stderr = await self._at(order.pool, lambda site: site.withdraw(order))
-                self.notify(records.PilotWithdrawn(pilot=order.pilot, stderr=stderr))
+                stderr = await self._call_site(effect.pool, lambda site: site.withdraw(effect))
+                self.notify(records.PilotWithdrawn(pilot=effect.pilot, stderr=stderr))
             except RefabError as error:
-                if order.regardless:  # Its provider may no longer be installed.
-                    self.notify(records.PilotWithdrawn(pilot=order.pilot, stderr=printable(str(error))))
+                if effect.regardless:  # Its provider may no longer be installed.
+                    self.notify(records.PilotWithdrawn(pilot=effect.pilot, stderr=printable(str(error))))
                 else:
-                    self.notify(records.SiteFailed(pool=order.pool.name, error=printable(str(error))))
-            self._withdrawing.remove(order.pilot)
+                    self.notify(records.SiteFailed(pool=effect.pool.name, error=printable(str(error))))
+            self._withdrawing.remove(effect.pilot)
 
-    async def _watch(self, name: str) -> None:
-        """A pool without pilots leaves its site alone, but for a first look for any that it has forgotten."""
-        is_first, log_at = True, time.monotonic() + self._own.pool_log_interval
+    async def _poll_repeatedly(self, name: str) -> None:
+        """Polls a pool's site for as long as the pool exists.
+
+        A pool without pilots is polled only once, at the start, to find pilots at the site that it has no record of.
+        """
+        is_first, log_at = True, time.monotonic() + self._site_settings.pool_log_interval
         while pool := self.core.pools.get(name):
             if is_first or pool.site_error or self.core.pilots_of(name):
                 await self._poll(pool)
             if time.monotonic() >= log_at:
-                log_at = time.monotonic() + self._own.pool_log_interval
+                log_at = time.monotonic() + self._site_settings.pool_log_interval
                 log.info("%s", self.core.view(pool), extra={"pool": name})
             is_first = False
-            await asyncio.sleep(min(self._own.pool_poll_interval, 1 if pool.spec.provider == "local" else 3600))
-        self._watched.remove(name)
+            await asyncio.sleep(
+                min(self._site_settings.pool_poll_interval, 1 if pool.spec.provider == "local" else 3600)
+            )
+        self._polled_pools.remove(name)
 
     async def _poll(self, pool: records.PoolRecord) -> None:
         name = pool.spec.name
-        async with self._turns[name]:
+        async with self._pool_locks[name]:
             nodes = {pilot.name: pilot.nodes for pilot in self.core.pilots_of(name)}
             try:
-                listing = await self._at(pool.spec, partial(Site.list, prefix=pool.prefix, nodes=nodes))
-                exits = await self._at(pool.spec, lambda site: {pilot: len(site.exits(pilot)) for pilot in nodes})
+                listing = await self._call_site(pool.spec, partial(SiteClient.list, prefix=pool.prefix, nodes=nodes))
+                exits = await self._call_site(
+                    pool.spec, lambda site: {pilot: len(site.exits(pilot)) for pilot in nodes}
+                )
                 self.notify(records.SiteListed(pool=name, pilots=listing, exits=exits))
             except RefabError as error:
                 self.notify(records.SiteFailed(pool=name, error=printable(str(error))))
 
 
 async def serve(stop: asyncio.Event) -> None:
-    decisions, runtime = from_environment(records.ProvisionerSettings), from_environment(RuntimeSettings)
+    decisions = from_environment(records.ProvisionerSettings)
+    runtime = from_environment(RuntimeSettings)
     sites = from_environment(SiteSettings)
     await serve_terms(lambda: Provisioner(ProvisionerCore(decisions), runtime, sites), stop)

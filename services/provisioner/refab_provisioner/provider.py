@@ -1,4 +1,7 @@
-"""What a provider does. Others are found by the entry point group `refab.providers`."""
+"""The public API for providers. A provider submits, lists and cancels pilots on one kind of batch system.
+
+Providers are found through the entry point group `refab.providers`.
+"""
 
 import re
 import shutil
@@ -20,7 +23,7 @@ COMMAND_SECONDS = 60
 MOST_ERROR_TEXT = 2000
 
 Listing = dict[str, tuple[SiteState, str]]
-"""By a pilot's name: its state, and the site's own word on it."""
+"""For each pilot's name, its state and the site's own text about it."""
 
 # Batch systems copy the submitter's environment to the job, and these are the control plane's own.
 _PRIVATE = re.compile(r"REFAB_(\w*URLS?|DATA_DIR|SUBMIT_SIDE|LOCAL_CLUSTER)")
@@ -32,22 +35,30 @@ class SiteError(RefabError):
 
 @dataclass(frozen=True)
 class Request:
+    """A pilot that a provider is to submit."""
+
     name: str
     nodes: int
     walltime: float
     script: Path
-    """To be run once on each node."""
+    """The script that the site must run once on each node."""
     log: Path
-    """The script appends its own output to it. The site's complaints belong there too."""
+    """The file to which the script appends its output. The site's own error messages should go there too."""
 
 
 class Provider:
-    """Its methods may block. Those of one pool are called one at a time, and must keep no state in memory."""
+    """The base class of every provider.
+
+    Its methods may block, and those of one pool are called one at a time. A new instance is made for each call, so it
+    cannot keep state in memory.
+    """
 
     programs: ClassVar[Sequence[str]] = ()
+    """The commands that must be on the provisioner's PATH."""
     spans_nodes: ClassVar[bool] = False
+    """Whether one pilot can have several nodes."""
     tells_size: ClassVar[bool] = False
-    """A worker can find out what the site gave it. Otherwise it is told the pool's size."""
+    """Whether a worker can find out which CPUs and memory the site gave it. If not, it is told the pool's size."""
 
     def __init__(self, pool: Pool, folder: Path) -> None:
         """Each pilot has a folder of its name in `folder`."""
@@ -60,11 +71,13 @@ class Provider:
         raise NotImplementedError
 
     def list(self) -> Listing:
-        """May hold other jobs too, and may leave out those that have ended."""
+        """The pilots at the site. The result may include other jobs, and may leave out pilots that have ended."""
         raise NotImplementedError
 
     def cancel(self, name: str) -> None:
-        """Returns only if the pilot is ending or gone, so also if the site has never heard of it."""
+        """Cancels a pilot. It returns if the pilot is ending, gone or unknown to the site, and otherwise raises an
+        error.
+        """
         raise NotImplementedError
 
 
@@ -97,13 +110,13 @@ def public_environment() -> dict[str, str]:
 
 
 def run(*command: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:
-    """Returns its stdout."""
-    what, environment = command[-1] if command[:2] == ("sh", "-c") else command[0], public_environment()
+    """Runs a site's command without the control plane's secrets, and returns its stdout or raises SiteError."""
+    what = command[-1] if command[:2] == ("sh", "-c") else command[0]
     try:
         done = subprocess.run(
             command,
             input=stdin,
-            env=environment | (variables or {}),
+            env=public_environment() | (variables or {}),
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -112,6 +125,6 @@ def run(*command: str, stdin: str = "", variables: dict[str, str] | None = None)
     except subprocess.TimeoutExpired:
         raise SiteError(f"`{what}` gave no answer in {COMMAND_SECONDS} s") from None
     if done.returncode:
-        said = (done.stderr.strip() or done.stdout.strip())[-MOST_ERROR_TEXT:]
-        raise SiteError(f"`{what}` exited with {done.returncode}: {said}".removesuffix(": "))
+        output = (done.stderr.strip() or done.stdout.strip())[-MOST_ERROR_TEXT:]
+        raise SiteError(f"`{what}` exited with {done.returncode}: {output}".removesuffix(": "))
     return done.stdout

@@ -6,9 +6,9 @@ import trustme
 
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
-from refab_provisioner.domain.records import Submit
+from refab_provisioner.domain.records import SubmitPilot
 from refab_provisioner.provider import SiteError
-from refab_provisioner.site import Site
+from refab_provisioner.site_client import SiteClient
 
 PACKAGE = """
 from refab_provisioner.provider import Provider
@@ -24,7 +24,7 @@ class Cloud(Provider):
 
 def site_of(home, provider, authority=None, **fields):
     pool = Pool(name="p", provider=provider, workers=1, **fields)
-    return pool, Site(pool, home, lambda: "SUSEED", ["http://127.0.0.1:1"], authority)
+    return pool, SiteClient(pool, home, lambda: "SUSEED", ["http://127.0.0.1:1"], authority)
 
 
 def commands(**given):
@@ -40,7 +40,7 @@ def test_an_installed_package_brings_a_provider_by_entry_point(tmp_path, monkeyp
     pool, site = site_of(tmp_path, "cloud")
 
     site.check()
-    site.submit(Submit(pool, "p-abcdef-1", 1, 60))
+    site.submit(SubmitPilot(pool, "p-abcdef-1", 1, 60))
 
     assert site.list("p-abcdef-", {}) == {"p-abcdef-1": ("queued", "booting")}
     assert stat.S_IMODE((tmp_path / "pilots/p/p-abcdef-1").stat().st_mode) == 0o700
@@ -52,7 +52,7 @@ def test_a_sites_commands_do_not_inherit_the_control_planes_secrets(tmp_path, mo
     pool, site = site_of(
         tmp_path, "command", options=commands(submit=f"env >{tmp_path}/seen; cat $PILOT_SCRIPT >>{tmp_path}/seen")
     )
-    site.submit(Submit(pool, "p-abcdef-1", 1, 60))
+    site.submit(SubmitPilot(pool, "p-abcdef-1", 1, 60))
 
     seen = (tmp_path / "seen").read_text()
     assert "REFAB_JOIN_TOKEN=join.p-abcdef-1." in seen
@@ -74,7 +74,7 @@ def test_a_pilot_carries_the_clusters_authority_unless_its_setup_names_another(t
         setup=f"REFAB_TLS_CA={own}" * overridden,
         refab=f"""sh -c 'cp "$REFAB_TLS_CA" {tmp_path}/trusted; printf %s "$REFAB_TLS_CA" >{tmp_path}/path'""",
     )
-    site.submit(Submit(pool, "p-abcdef-1", 1, 60))
+    site.submit(SubmitPilot(pool, "p-abcdef-1", 1, 60))
 
     assert (tmp_path / "trusted").read_bytes() == (b"the site's own" if overridden else certificates)
     assert Path((tmp_path / "path").read_text()).exists() == overridden

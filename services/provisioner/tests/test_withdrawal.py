@@ -11,7 +11,7 @@ from refab_provisioner.domain.core import ProvisionerCore
 
 @pytest.mark.parametrize(("regardless", "result"), [(True, records.PilotWithdrawn), (False, records.SiteFailed)])
 def test_only_a_forced_removal_forgets_a_pilot_whose_provider_is_no_longer_installed(tmp_path, regardless, result):
-    order, told = records.Withdraw(Pool(name="p", provider="gone", workers=1), "p-abcdef-1", regardless), []
+    order, told = records.WithdrawPilot(Pool(name="p", provider="gone", workers=1), "p-abcdef-1", regardless), []
 
     async def withdraw():
         core = ProvisionerCore(records.ProvisionerSettings())

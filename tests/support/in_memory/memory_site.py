@@ -34,7 +34,7 @@ class MemorySite:
         self.cluster.tell("provisioner", notice)
 
     def _perform(self, order):
-        if isinstance(order, records.Submit):
+        if isinstance(order, records.SubmitPilot):
             self.submitted.append((self.cluster.now, order))
             if self.trouble != "error":
                 self.jobs[order.pilot] = "ended" if self.ends_at_once else "queued"

@@ -1,4 +1,4 @@
-"""How many workers a dynamic pool should have on their way, and for how long."""
+"""Works out how many more workers a dynamic pool should ask for, and with how much wall time."""
 
 from collections.abc import Collection, Iterable, Sequence
 from math import ceil
@@ -12,21 +12,26 @@ from refab_common.tree import capacity
 from refab_provisioner.domain.records import Demand, Pilot
 
 WORTHWHILE_SECONDS = 300.0
-"""Shorter jobs share a slot until they fill this, since a worker costs a wait in the site's queue."""
+"""Shorter jobs are planned to run one after another until they fill this time, since each worker must queue at the
+site.
+"""
 
 SHORTEST_WALLTIME = 600.0
 NOT_FOR_LACK_OF_WORKERS = ("quota", "namespace-policy", "no-submit-side", "image-quarantined")
+"""Jobs that wait for these reasons would not start on a new worker either."""
 
 
-class Wish(NamedTuple):
+class Resize(NamedTuple):
+    """The change that a pool needs."""
+
     workers: int
-    """Beyond those that are on their way."""
+    """How many more workers it needs, beyond those that are on their way."""
     walltime: float
-    spare: list[Pilot]
-    """On their way, and needed by no job."""
+    unneeded: list[Pilot]
+    """The pilots that are on their way and that no job needs."""
 
 
-def slots(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
+def jobs_per_worker(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     """How many such jobs one worker runs at once, as far as can be told before there is one."""
     labels = pool.labels | {POOL_LABEL: pool.name}
     if shape.local or not fits(shape, pool.walltime):
@@ -37,11 +42,11 @@ def slots(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     gpus = tuple(Gpu(name=str(at), model=model, address=str(at)) for at in range(pool.gpus))
     each = capacity(Node(name="", worker="", cpus=pool.cpus, memory_bytes=pool.memory, gpus=gpus), shape)
     if shape.functions or shape.wants_whole_region:
-        each = min(each, _fpga_slots(pool, shape, images))
+        each = min(each, _jobs_by_fpgas(pool, shape, images))
     return each if each * pool.cap >= (shape.gang or 1) else 0
 
 
-def _fpga_slots(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
+def _jobs_by_fpgas(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     if shape.wants_whole_region:
         return pool.fpgas.get(shape.image.type if shape.image else shape.device_type or "", 0)
 
@@ -56,24 +61,30 @@ def _fpga_slots(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
 
 
 def fits(shape: Shape, walltime: float) -> bool:
-    """One margin is for the worker's start, and one for its end."""
+    """Whether a job fits in that wall time, less one margin for the worker's start and one for its end."""
     return shape.longest <= walltime - 2 * margin(walltime)
 
 
 def walltime_for(pool: Pool, seconds: float) -> float:
+    """The wall time to ask for, in whole minutes, so that a worker can run jobs for that many seconds."""
     return min(pool.walltime, max(SHORTEST_WALLTIME, 60.0 * ceil((seconds + 2 * margin(pool.walltime)) / 60)))
 
 
-def wish(
+def plan_resize(
     pool: Pool, demands: Iterable[Demand], pilots: Sequence[Pilot], images: Collection[Image], now: float, start: float
-) -> Wish:
-    """`start` is the longest that a pilot may run before its workers have joined."""
-    free = {pilot.name: float(pilot.coming) for pilot in pilots}
-    short, work, longest = 0.0, 0.0, 0.0
+) -> Resize:
+    """Matches the waiting jobs with the workers that are on their way, and returns what is missing or left over.
+
+    `start` is the longest that a pilot may run before its workers have joined.
+    """
+    free = {pilot.name: float(pilot.expected_workers) for pilot in pilots}
+    missing = 0.0
+    work = 0.0
+    longest = 0.0
     # The longest first, so that short jobs do not use up the pilots that alone could run the long ones.
     for demand in sorted(demands, key=lambda demand: -demand.needs.longest):
         shape = demand.needs
-        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (each := slots(pool, shape, images)):
+        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (each := jobs_per_worker(pool, shape, images)):
             continue
         wanted = _workers_for(demand, each, pilots, now)
         for pilot in pilots:
@@ -82,21 +93,22 @@ def wish(
                 free[pilot.name] -= taken
                 wanted -= taken
         if wanted > 1e-9:
-            short += wanted
+            missing += wanted
             work += demand.waiting / each * (pool.walltime if shape.duration is None else shape.duration)
             longest = max(longest, pool.walltime if shape.duration is None else shape.longest)
-    workers = max(1, ceil(short - 1e-9)) if short else 0
-    # Twice the estimate: it is often low, and an idle worker leaves early anyway.
+    workers = max(1, ceil(missing - 1e-9)) if missing else 0
+    # It asks for twice the estimated work, because estimates are often low and an idle worker leaves early anyway.
     walltime = walltime_for(pool, max(start + longest, 2 * work / max(1, min(workers, pool.cap))))
-    return Wish(workers, walltime, [pilot for pilot in pilots if 0 < pilot.coming == free[pilot.name]])
+    return Resize(workers, walltime, [pilot for pilot in pilots if 0 < pilot.expected_workers == free[pilot.name]])
 
 
 def _workers_for(demand: Demand, each: int, pilots: Sequence[Pilot], now: float) -> float:
+    """How many workers the demand needs, if each runs `each` of its jobs at once. The result may be a fraction."""
     shape, at_once = demand.needs, demand.waiting / each
     if shape.duration is None or shape.duration >= WORTHWHILE_SECONDS or shape.gang:
         return at_once
     wanted = at_once * max(shape.duration, 0.01) / WORTHWHILE_SECONDS
     if now - demand.since >= WORTHWHILE_SECONDS:
-        return wanted  # The workers that are there have had their time, and may be full of long jobs.
+        return wanted  # The present workers have not taken these jobs in all that time, so they do not count.
     ready = (worker for pilot in pilots for worker in pilot.workers.values() if worker.state == "ready")
     return max(0.0, wanted - sum(worker.ends_at is None or now + shape.longest <= worker.ends_at for worker in ready))

@@ -1,4 +1,4 @@
-"""Pilots through three lines of shell that the operator gives. They learn all else from variables."""
+"""A provider for any batch system: the operator gives three lines of shell, which read `PILOT_*` variables."""
 
 from math import ceil
 from typing import cast, get_args
@@ -12,14 +12,16 @@ COMMANDS = ("submit", "list", "cancel")
 
 
 class CommandProvider(Provider):
+    """Runs the pool's options `submit`, `list` and `cancel` with `sh`."""
+
     spans_nodes = True
 
     def check(self) -> None:
         if self.pool.options.keys() != set(COMMANDS) or not all(self.pool.options.values()):
             raise BadInput("the command provider takes three options: submit=..., list=... and cancel=...")
 
-    def _run(self, command: str, **facts: object) -> str:
-        variables = {f"PILOT_{name.upper()}": str(value) for name, value in facts.items()}
+    def _run(self, command: str, **values: object) -> str:
+        variables = {f"PILOT_{name.upper()}": str(value) for name, value in values.items()}
         return run("sh", "-c", self.pool.options[command], variables=variables)
 
     def submit(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Pilots as HTCondor jobs. Each option is a line of the submit file, such as `requirements` or `+ProjectName`."""
+"""A provider that submits pilots as HTCondor jobs. Each option is a line of the submit file, such as `requirements`."""
 
 import re
 from math import ceil
@@ -8,21 +8,35 @@ from refab_common.units import MIB
 from refab_provisioner.domain.records import SiteState
 from refab_provisioner.provider import Listing, Provider, Request, SiteError, run
 
-OURS = ("executable", "arguments", "initialdir", "output", "error", "queue", "request_cpus", "request_memory")
+RESERVED_OPTIONS = (
+    "executable",
+    "arguments",
+    "initialdir",
+    "output",
+    "error",
+    "queue",
+    "request_cpus",
+    "request_memory",
+)
+"""Refab sets these lines of the submit file itself."""
 STATES: dict[str, SiteState] = {"1": "queued", "3": "ended", "4": "ended", "5": "ended"}
-"""A held job waits for a person, so it is ended and its reason shown."""
+"""By HTCondor's JobStatus; all others mean running. A held job (5) would wait for a person, so it counts as ended."""
 
 OVERSTAY_SECONDS = 60
+"""HTCondor stops a pilot that outlasts its wall time by this much."""
 
 
 class HtcondorProvider(Provider):
-    programs, tells_size = ("condor_submit", "condor_q", "condor_rm"), True
+    """Uses HTCondor's commands, and finds its pilots by the job attribute `RefabPilot`."""
+
+    programs = ("condor_submit", "condor_q", "condor_rm")
+    tells_size = True
 
     def check(self) -> None:
         for key, value in self.pool.options.items():
             if not re.fullmatch(r"\+?[A-Za-z][\w.]*", key, re.ASCII) or re.search(r"[\r\n]|\\\s*$", value):
                 raise BadInput(f"the option {key!r} is not one line of a submit file; write it like request_disk=10G")
-            if key.lower() in OURS or key.lower().endswith("refabpilot"):
+            if key.lower() in RESERVED_OPTIONS or key.lower().endswith("refabpilot"):
                 raise BadInput(f"a pool cannot set {key}; `refab pools add --help` shows what it can")
         if re.search(r"[\r\n]|\$\w*\(", str(self.folder)):
             raise BadInput(f"a submit file cannot name {str(self.folder)!r}; choose another --folder")

@@ -1,4 +1,4 @@
-"""Pilots as processes of the provisioner's machine."""
+"""A provider that runs pilots as processes on the provisioner's own machine."""
 
 import os
 import subprocess
@@ -15,6 +15,8 @@ GRACE_SECONDS = 20
 
 
 class LocalProvider(Provider):
+    """Starts each pilot's script with `sh`, and finds its processes again by a variable in their environment."""
+
     def check(self) -> None:
         if self.pool.options:
             raise BadInput("the local provider has no options")
@@ -22,7 +24,7 @@ class LocalProvider(Provider):
             raise BadInput("local workers would share this machine's GPUs unawares; give those to a node instead")
 
     def submit(self, request: Request) -> None:
-        # `refab down` finds a local cluster's processes by its mark.
+        # `refab down` finds a local cluster's processes by this variable.
         inherited = {name: os.environ[name] for name in os.environ.keys() & {"REFAB_LOCAL_CLUSTER"}}
         own = {PILOT_MARK: request.name, "TMPDIR": str(request.script.parent), "CUDA_VISIBLE_DEVICES": ""}
         process = subprocess.Popen(
@@ -38,7 +40,7 @@ class LocalProvider(Provider):
     def list(self) -> Listing:
         ended: Listing = {folder.name: ("ended", "") for folder in self.folder.glob("*")}
         # Launchers and jobs outlive a killed worker, and are not a sign that their pilot lives.
-        return ended | {name: ("running", "") for name, process in _marked() if self._is_script(name, process)}
+        return ended | {name: ("running", "") for name, process in _pilot_processes() if self._is_script(name, process)}
 
     def _is_script(self, name: str, process: psutil.Process) -> bool:
         with suppress(psutil.Error):
@@ -46,7 +48,7 @@ class LocalProvider(Provider):
         return False
 
     def cancel(self, name: str) -> None:
-        processes = list({process for marked, process in _marked() if marked == name})
+        processes = list({process for marked, process in _pilot_processes() if marked == name})
         for end in (psutil.Process.terminate, psutil.Process.kill):
             for process in processes:
                 with suppress(psutil.Error):
@@ -54,11 +56,12 @@ class LocalProvider(Provider):
             processes = psutil.wait_procs(processes, GRACE_SECONDS)[1]
 
 
-def _marked() -> list[tuple[str, psutil.Process]]:
+def _pilot_processes() -> list[tuple[str, psutil.Process]]:
+    """Each process that belongs to a pilot, with the pilot's name."""
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             if name := (process := psutil.Process(pid)).environ().get(PILOT_MARK):
-                # A worker that is not root hides its environment.
+                # Children are included, because a worker that is not root hides its environment.
                 found += [(name, one) for one in (process, *process.children())]
     return found

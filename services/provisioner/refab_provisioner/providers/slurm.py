@@ -1,4 +1,4 @@
-"""Pilots as Slurm jobs. Each option is one of sbatch's long ones, such as `partition` or `account`."""
+"""A provider that submits pilots as Slurm jobs. Each option is a long option of sbatch, such as `partition`."""
 
 import os
 import re
@@ -9,8 +9,10 @@ from refab_common.errors import BadInput
 from refab_common.units import MIB
 from refab_provisioner.provider import Listing, Provider, Request, run
 
-OURS = ("job-name", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "time", "mem", "output", "error")
+RESERVED_OPTIONS = ("job-name", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "time", "mem", "output", "error")
+"""Refab sets these options itself."""
 UNTRACKABLE = ("array", "wrap", "wait", "clusters", "cluster", "requeue", "test-only")
+"""With these options, Refab could not follow a pilot as one job."""
 QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 ENDED = (
     "BOOT_FAIL",
@@ -26,13 +28,17 @@ ENDED = (
 
 
 class SlurmProvider(Provider):
-    programs, spans_nodes, tells_size = ("sbatch", "squeue", "scancel"), True, True
+    """Uses Slurm's commands, and finds its pilots by their job names."""
+
+    programs = ("sbatch", "squeue", "scancel")
+    spans_nodes = True
+    tells_size = True
 
     def check(self) -> None:
         for key in self.pool.options:
             if not re.fullmatch(r"[a-z][a-z-]+", key):
                 raise BadInput(f"{key!r} is not one of sbatch's long options; write it like partition=short")
-            if key in (*OURS, *UNTRACKABLE):
+            if key in (*RESERVED_OPTIONS, *UNTRACKABLE):
                 raise BadInput(f"a pool cannot set sbatch's --{key}; `refab pools add --help` shows what it can")
 
     def submit(self, request: Request) -> None:
@@ -52,20 +58,23 @@ class SlurmProvider(Provider):
         if pool.gpus and not pool.options.keys() & {"gres", "gpus-per-node"}:
             options["gres"] = f"gpu:{pool.gpus}"
         words = [f"--{key}={value}" if value else f"--{key}" for key, value in (options | pool.options).items()]
-        # One worker's end must not take the others with it.
-        srun = f"srun --cpus-per-task={pool.cpus} --kill-on-bad-exit=0 --wait=0 " * (request.nodes > 1)
+        srun = ""
+        if request.nodes > 1:  # With these options, one worker's end does not end the others.
+            srun = f"srun --cpus-per-task={pool.cpus} --kill-on-bad-exit=0 --wait=0 "
         run("sbatch", *words, stdin=f"#!/bin/sh\nexec {srun}sh {shlex.quote(str(request.script))}\n")
 
     def list(self) -> Listing:
         listing: Listing = {}
-        for line in run("squeue", "--noheader", "--all", "--states=all", _me(), "--format=%T %j").splitlines():
+        for line in run(
+            "squeue", "--noheader", "--all", "--states=all", _own_jobs_option(), "--format=%T %j"
+        ).splitlines():
             state, _, name = line.partition(" ")
             listing[name] = ("queued" if state in QUEUED else "ended" if state in ENDED else "running", state)
         return listing
 
     def cancel(self, name: str) -> None:
-        run("scancel", _me(), f"--name={name}")
+        run("scancel", _own_jobs_option(), f"--name={name}")
 
 
-def _me() -> str:
+def _own_jobs_option() -> str:
     return f"--user={os.getuid()}"
