@@ -20,7 +20,7 @@ from refab_scheduler.adapters.memory_archive import MemoryArchive
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.queries.views import Views
 from refab_workflow.domain.core import WorkflowCore
-from refab_workflow.domain.views import Views as WorkflowViews
+from refab_workflow.domain.views import WorkflowViews
 
 
 def stop_after(until: int | str | None) -> Stop | None:
@@ -58,7 +58,9 @@ class Outcome:
         if workflows := self._replay.replicas.get("workflow"):
             core = cast(WorkflowCore, workflows.core)
             if id.partition(".")[0] in core.workflows and (last := self._replay.last):
-                return WorkflowViews(core, datetime.fromisoformat(last.event["time"]).timestamp()).describe(id).job
+                return (
+                    WorkflowViews(core.graphs, datetime.fromisoformat(last.event["time"]).timestamp()).describe(id).job
+                )
         return self._with_usage([self.views.job(id)])[0]
 
     def jobs(self, **filters: Any) -> Iterator[Job]:

@@ -18,8 +18,8 @@ from refab_jobfiles.described import Described
 from refab_simulator.machine import Behaviour
 from refab_workflow import reading
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
-from refab_workflow.domain.steps import ReadNodeFile
-from refab_workflow.domain.views import Views
+from refab_workflow.domain.runner import ReadNodeFile
+from refab_workflow.domain.views import WorkflowViews
 
 if TYPE_CHECKING:
     from refab_simulator.cluster import MemoryCluster
@@ -70,8 +70,8 @@ class MemoryWorkflows:
         self._cluster.settle()
 
     @property
-    def views(self) -> Views:
-        return Views(cast(WorkflowCore, self._cluster.parts["workflow"].core), self._cluster.now)
+    def views(self) -> WorkflowViews:
+        return WorkflowViews(cast(WorkflowCore, self._cluster.parts["workflow"].core).graphs, self._cluster.now)
 
     def nodes(self, id: str) -> dict[str, GraphNode]:
         """The first page of the graph, by name."""

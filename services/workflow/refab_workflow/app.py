@@ -1,10 +1,11 @@
-"""The workflow service: its core, the reading of nodes' files, and the queries about workflows."""
+"""The workflow service: it runs the core, reads the files that workflow nodes name, and answers queries."""
 
 import asyncio
 import json
 import logging
 import secrets
 import time
+from collections import ChainMap
 from functools import partial
 from pathlib import Path
 
@@ -23,56 +24,64 @@ from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_workflow import archive
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
-from refab_workflow.domain.graph import Run
-from refab_workflow.domain.steps import ReadNodeFile
-from refab_workflow.domain.views import WORKFLOWS_PER_PAGE, Views
+from refab_workflow.domain.graph import WorkflowGraph
+from refab_workflow.domain.runner import ReadNodeFile
+from refab_workflow.domain.views import WORKFLOWS_PER_PAGE, WorkflowViews
 
 READERS = 4
+"""How many files are read at once."""
 EXPIRY_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
 
 
 class Workflows(Service[WorkflowCore]):
+    """The process around `WorkflowCore`.
+
+    It carries out the effect `ReadNodeFile`, and answers queries from the core's workflows and from the archive. It
+    reads only the events that are addressed to it, so ordinary jobs cost it nothing.
+    """
+
     history = archive.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
     def __init__(self, core: WorkflowCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
         self._readers = asyncio.Semaphore(READERS)
-        self._last_read: dict[str, Run] = {}
-        """From the archive. A graph is asked for page by page."""
+        self._cached_archived: dict[str, WorkflowGraph] = {}
+        """The workflow last read from the archive. It is cached because clients ask for a graph page by page."""
         self._environment: tuple[str | None, dict[str, str]] = (None, {})
+        """The environment variables last fetched from the gateway, with their digest."""
 
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
         return WorkerReader(workflows.WORKFLOW_TARGET, position, applied, self.deliver)
 
-    async def _runs(self, *ids: str) -> dict[str, Run]:
-        """Also those in the core, which may let one go while a query waits."""
+    async def _graphs(self, *ids: str) -> dict[str, WorkflowGraph]:
+        """The graphs of these workflows. It includes those in the core, which may archive one while a query waits."""
         numbers = {parse_job_id(id)[0] for id in ids}
-        runs = {key: self.core.run(key) for key in map(str, numbers) if key in self.core.workflows}
-        if others := numbers - set(map(int, runs)):
+        graphs = {key: self.core.graphs[key] for key in map(str, numbers) if key in self.core.graphs}
+        if others := numbers - set(map(int, graphs)):
             for key in await self.database.run(partial(archive.present, ids=others)):
-                if key not in self._last_read:
+                if key not in self._cached_archived:
                     if not (records := await self.database.run(partial(archive.records_of, id=key))):
                         continue
-                    self._last_read = {key: await asyncio.to_thread(archive.rebuilt, key, records)}
-                runs |= self._last_read
-        return runs
+                    self._cached_archived = {key: await asyncio.to_thread(archive.rebuilt, key, records)}
+                graphs |= self._cached_archived
+        return graphs
 
-    def _views(self, runs: dict[str, Run]) -> Views:
-        return Views(self.core, self.clock.now(), runs)
+    def _views(self, graphs: dict[str, WorkflowGraph]) -> WorkflowViews:
+        return WorkflowViews(ChainMap(self.core.graphs, graphs), self.clock.now())
 
     async def attend(self) -> None:
         retention = self.core.settings.workflow_retention
         while True:
             await asyncio.sleep(max(1, min(retention / 4, EXPIRY_SECONDS)))
             await self.database.run(partial(archive.expire, before=time.time() - retention))
-            self._last_read = {}
+            self._cached_archived = {}
 
     @handles
     async def get_graph(self, query: workflows.GetGraph) -> workflows.Graph:
-        return self._views(await self._runs(query.id)).graph(query)
+        return self._views(await self._graphs(query.id)).graph(query)
 
     @handles
     async def list_workflows(self, query: workflows.ListWorkflows) -> workflows.Workflows:
@@ -81,53 +90,57 @@ class Workflows(Service[WorkflowCore]):
 
     @handles
     async def describe(self, query: workflows.Describe) -> workflows.Described:
-        return self._views(await self._runs(query.id)).describe(query.id)
+        return self._views(await self._graphs(query.id)).describe(query.id)
 
     @handles
     async def list_members(self, query: workflows.ListMembers) -> workflows.Members:
-        views = self._views(runs := await self._runs(query.id))
+        views = self._views(graphs := await self._graphs(query.id))
         await self.until(lambda: views.is_settled(*views.find(query.id)) or views.members(query).jobs, query.patience)
         settled = views.is_settled(*views.find(query.id))
-        return self._views(runs).members(query).model_copy(update={"settled": settled})
+        return self._views(graphs).members(query).model_copy(update={"settled": settled})
 
     @handles
     async def await_workflows(self, query: workflows.AwaitWorkflows) -> workflows.WorkflowProgress:
-        views = self._views(runs := await self._runs(*query.ids))
+        views = self._views(graphs := await self._graphs(*query.ids))
         own, _ = views.split(query.ids)
         await self.until(lambda: all(views.is_settled(*views.find(id)) for id in own), query.patience)
-        return self._views(runs).progress(query.ids)
+        return self._views(graphs).progress(query.ids)
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:
             if isinstance(effect, ReadNodeFile):
                 self.tasks.create_task(self._read(effect))
 
-    async def _read(self, order: ReadNodeFile) -> None:
-        from refab_workflow import reading  # Most clusters never need the readers.
+    async def _read(self, effect: ReadNodeFile) -> None:
+        from refab_workflow import reading  # Imported late, because most clusters never need the file parsers.
 
         await self.ready.wait()
         async with self._readers:
             try:
-                self.notify(*await self._notices(order))
+                self.notify(*await self._notices(effect))
             except RefabError as error:
-                self.notify(reading.failure(order, error))
+                self.notify(reading.failure(effect, error))
             except Exception as error:
-                log.exception("reading %s failed", order.file.path)
-                self.notify(reading.failure(order, RefabError(f"{order.file.path} could not be read ({error!r})")))
+                log.exception("reading %s failed", effect.file.path)
+                self.notify(reading.failure(effect, RefabError(f"{effect.file.path} could not be read ({error!r})")))
 
-    async def _notices(self, order: ReadNodeFile) -> list[Notice]:
+    async def _notices(self, effect: ReadNodeFile) -> list[Notice]:
+        """Reads the file. One that needs its job's id, as for `$(Cluster)`, is read again once an id is reserved."""
         from refab_workflow import reading
 
-        workflow, id, allow_root = order.workflow, None, self.settings.allow_root_jobs
+        workflow = effect.workflow
+        id = None
+        allow_root = self.settings.allow_root_jobs
         environment = await self._variables(workflow.environment)
-        described = await asyncio.to_thread(reading.read_as_owner, order, environment, id, allow_root)
+        described = await asyncio.to_thread(reading.read_as_owner, effect, environment, id, allow_root)
         if described.needs_id:
             id = (await self._ask(ReserveId(owner=workflow.owner, namespace=workflow.namespace))).id
-            described = await asyncio.to_thread(reading.read_as_owner, order, environment, id, allow_root)
+            described = await asyncio.to_thread(reading.read_as_owner, effect, environment, id, allow_root)
         nodes = [await self._prepared(node, workflow.owner, workflow.environment) for node in described.nodes]
-        return list(reading.notices(order, described, nodes, secrets.token_hex(16), id))
+        return list(reading.notices(effect, described, nodes, secrets.token_hex(16), id))
 
     async def _prepared(self, node: workflows.Node, owner: str, environment: str | None) -> workflows.Node:
+        """The node after the gateway has stored the input files and images that its tasks name."""
         prepared = {
             step: await self._ask(workflows.PrepareTask(owner=owner, task=task, environment=environment))
             for step, task in node.unprepared().items()
@@ -135,18 +148,21 @@ class Workflows(Service[WorkflowCore]):
         return node.model_copy(update=prepared) if prepared else node
 
     async def _variables(self, digest: str | None) -> dict[str, str]:
-        if digest != (known := self._environment)[0]:
+        known_digest, variables = self._environment
+        if digest != known_digest:
             data = b""
             while digest and len(data) < (chunk := await self._ask(ReadFile(digest=digest, offset=len(data)))).size:
                 data += chunk.data
-            known = self._environment = (digest, json.loads(data or b"{}"))
-        return known[1]
+            variables = json.loads(data or b"{}")
+            self._environment = (digest, variables)
+        return variables
 
     async def _ask(self, request: Request[Reply]) -> Reply:
-        """A service that is away must not fail a node."""
+        """Asks until it gets an answer, so that a workflow's node does not fail just because a service is down."""
         return await ask_until_answered(self.client, request)
 
 
 async def serve(stop: asyncio.Event) -> None:
-    settings, runtime = from_environment(WorkflowSettings), from_environment(RuntimeSettings)
+    settings = from_environment(WorkflowSettings)
+    runtime = from_environment(RuntimeSettings)
     await serve_terms(lambda: Workflows(WorkflowCore(settings), runtime), stop)

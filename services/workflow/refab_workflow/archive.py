@@ -1,4 +1,4 @@
-"""Workflows that have ended and left the core, so that its memory does not grow with history."""
+"""The table of finished workflows that have left the core, so that its memory does not grow with history."""
 
 import json
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from sqlalchemy import BigInteger, Column, Connection, Double, Integer, MetaData
 
 from refab_common.contracts.workflows import WorkflowView
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
-from refab_workflow.domain.graph import Run
+from refab_workflow.domain.graph import WorkflowGraph
 
 IDS_PER_QUERY = 10_000
 
@@ -24,6 +24,7 @@ ended = Table(
 
 
 def present(connection: Connection, ids: Collection[int]) -> list[str]:
+    """Those of the ids that are in the archive."""
     listed = list(ids)
     parts = (listed[start : start + IDS_PER_QUERY] for start in range(0, len(listed), IDS_PER_QUERY))
     return [str(id) for part in parts for id in connection.scalars(select(ended.c.id).where(ended.c.id.in_(part)))]
@@ -34,11 +35,13 @@ def records_of(connection: Connection, id: str) -> str | None:
     return records
 
 
-def rebuilt(id: str, records: str) -> Run:
-    (core := WorkflowCore(WorkflowSettings())).restore(json.loads(records))
-    run = core.run(id)
-    core.restore({})  # The core refers to itself, and would keep the graph until a collection.
-    return run
+def rebuilt(id: str, records: str) -> WorkflowGraph:
+    """Builds an archived workflow's graph by loading its records into a temporary core."""
+    core = WorkflowCore(WorkflowSettings())
+    core.restore(json.loads(records))
+    graph = core.graphs[id]
+    core.restore({})  # The core refers to itself, so it would keep the graph alive until a garbage collection.
+    return graph
 
 
 def summaries(connection: Connection, after: int, limit: int) -> list[WorkflowView]:

@@ -1,4 +1,4 @@
-"""Reading a node's file as the node starts, and the notices that tell the core what it held."""
+"""Reads the file that a workflow's node names, and builds the notices that tell the core what the file held."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -11,41 +11,42 @@ from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stra
 from refab_jobfiles.described import Described, ReadContext
 from refab_jobfiles.reading import read_node_file
 from refab_workflow.domain.core import NodeFileRead, NodesRead
-from refab_workflow.domain.steps import ReadNodeFile
+from refab_workflow.domain.runner import ReadNodeFile
 
 LONGEST_MESSAGE = 500
 
 
-def read_as_owner(order: ReadNodeFile, environment: Mapping[str, str], id: str | None, allow_root: bool) -> Described:
-    mapped = order.workflow.unix_user
+def read_as_owner(effect: ReadNodeFile, environment: Mapping[str, str], id: str | None, allow_root: bool) -> Described:
+    """Reads the file with the permissions of the workflow's owner, and not those of this service."""
+    mapped = effect.workflow.unix_user
     try:
         user = choose_user(mapped, allow_root)
         with acting_as_stranger() if os.getuid() and mapped != own_name() else acting_as(user):
-            return read(order, environment, id)
+            return read(effect, environment, id)
     except NoUnixUser as error:
-        raise BadInput(f"the workflow service did not read {order.file.path}: {error}") from None
+        raise BadInput(f"the workflow service did not read {effect.file.path}: {error}") from None
     except PermissionError as error:
         raise BadInput(f"{error.filename}: cannot be read ({error.strerror}); check its permissions") from None
 
 
-def read(order: ReadNodeFile, environment: Mapping[str, str], id: str | None) -> Described:
-    if not os.path.isfile(order.file.path):  # Reading a pipe would never end.
-        raise BadInput(f"the workflow service sees no file {order.file.path}")
-    root = order.workflow.source.folder if order.workflow.source else order.file.folder
-    context = ReadContext(Path(order.file.folder), Path(root), environment, node=order.variables, id=id)
-    described = read_node_file(order.file, context)
+def read(effect: ReadNodeFile, environment: Mapping[str, str], id: str | None) -> Described:
+    if not os.path.isfile(effect.file.path):  # Reading a pipe would never end.
+        raise BadInput(f"the workflow service sees no file {effect.file.path}")
+    root = effect.workflow.source.folder if effect.workflow.source else effect.file.folder
+    context = ReadContext(Path(effect.file.folder), Path(root), environment, node=effect.variables, id=id)
+    described = read_node_file(effect.file, context)
     if described.missing and not described.is_workflow:
         raise BadInput(next(iter(described.missing)))
     return described
 
 
 def notices(
-    order: ReadNodeFile, described: Described, nodes: list[Node], draft: str, id: str | None
+    effect: ReadNodeFile, described: Described, nodes: list[Node], draft: str, id: str | None
 ) -> Iterator[NodesRead | NodeFileRead]:
-    """`nodes` are the described ones, as the gateway has prepared them."""
+    """The notices for a file that was read. `nodes` are its nodes after the gateway has prepared them."""
     warnings = tuple(warning[:LONGEST_MESSAGE] for warning in described.warnings[:20])
-    done = NodeFileRead(workflow=order.workflow.id, ticket=order.ticket, warnings=warnings)
-    if not described.is_workflow and len(nodes) == 1 and not order.is_partly_done:
+    done = NodeFileRead(workflow=effect.workflow.id, ticket=effect.ticket, warnings=warnings)
+    if not described.is_workflow and len(nodes) == 1 and not effect.is_partly_done:
         yield done.model_copy(update={"task": nodes[0].job, "id": id})
         return
     for at, links in enumerate(in_parts(nodes)):
@@ -53,5 +54,5 @@ def notices(
     yield done.model_copy(update={"draft": draft, "nodes": len(nodes), "rules": described.rules})
 
 
-def failure(order: ReadNodeFile, error: Exception) -> NodeFileRead:
-    return NodeFileRead(workflow=order.workflow.id, ticket=order.ticket, error=str(error)[: 4 * LONGEST_MESSAGE])
+def failure(effect: ReadNodeFile, error: Exception) -> NodeFileRead:
+    return NodeFileRead(workflow=effect.workflow.id, ticket=effect.ticket, error=str(error)[: 4 * LONGEST_MESSAGE])

@@ -1,4 +1,4 @@
-"""The workflow service's inputs."""
+"""The workflow service's decisions: it takes users' commands and the scheduler's reports, and moves workflows on."""
 
 import json
 
@@ -18,36 +18,37 @@ from refab_common.contracts.workflows import (
     Task,
     UpcomingJobs,
     UpcomingJobsChanged,
-    Work,
     WorkflowChanged,
     WorkflowStarted,
 )
 from refab_common.core import Core, Records, Restored, Snapshot, Tick, handles
 from refab_common.errors import BadInput, Forbidden, NotFound, Refused
-from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Run, Vertex
-from refab_workflow.domain.plans import Plans
+from refab_workflow.domain.finished_cache import FinishedWorkflowCache
+from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Vertex, WorkflowGraph
+from refab_workflow.domain.plans import PlanStore
 from refab_workflow.domain.records import Workflow
-from refab_workflow.domain.shelf import Shelf
-from refab_workflow.domain.steps import NO_EXIT_CODE, Steps
-from refab_workflow.domain.views import Views
+from refab_workflow.domain.runner import NO_EXIT_CODE, WorkflowRunner
+from refab_workflow.domain.views import WorkflowViews
 
 MOST_WARNINGS = 50
 SUCCEEDED_NODES = 2000
-"""Of the latest workflows to succeed. The others are in the archive."""
+"""The core keeps the latest succeeded workflows, up to this many nodes in all. Older ones go to the archive."""
 
 
 class WorkflowSettings(Model):
     workflow_retention: Duration = 30 * 86400.0
     workflow_rescue_nodes: int = Field(default=250_000, ge=0)
-    """Of the latest workflows that failed or were cancelled. The others are in the archive, past rescuing."""
+    """The same limit for workflows that failed or were cancelled. One in the archive can no longer be rescued."""
 
 
 class NodesRead(Notice, wire_type="nodes-read"):
+    """A part of the graph that a node's file holds."""
+
     part: AddNodes
 
 
 class NodeFileRead(Notice, wire_type="node-file-read"):
-    """The file held one job, or a graph whose parts have gone ahead, or a mistake."""
+    """The result of reading a node's file: one job in `task`, a graph that came as `NodesRead`, or an `error`."""
 
     workflow: str
     ticket: str
@@ -61,58 +62,65 @@ class NodeFileRead(Notice, wire_type="node-file-read"):
 
 
 class WorkflowCore(Core):
+    """Owns the workflows, and passes each message to the `WorkflowRunner` of the workflow that it concerns.
+
+    It stores the workflows, their graphs (through `PlanStore`) and each node's progress. The runners and `graphs` are
+    derived from those records. A finished workflow stays here for a time, and then moves to the archive.
+    """
+
     name = "workflow"
 
     def __init__(self, settings: WorkflowSettings) -> None:
         super().__init__(settings)
         self.settings = settings
         self.workflows = Records(self, "workflows", Workflow)
-        self._plans = Plans(self)
+        self._plans = PlanStore(self)
         self._upcoming = Records(self, "upcoming", list[UpcomingJobs])
-        """What each workflow has last announced."""
+        """The FPGA jobs that each workflow has last announced with `upcoming-jobs-changed`."""
+        self.graphs: dict[str, WorkflowGraph] = {}
 
     def reindex(self) -> None:
         self._plans.reindex()
-        self._steps: dict[str, Steps] = {}
-        self._ended: dict[str, float] = {}
-        """When each workflow is forgotten. The earliest is first."""
-        self._succeeded, self._rescuable = Shelf(SUCCEEDED_NODES), Shelf(self.settings.workflow_rescue_nodes)
+        self.graphs.clear()
+        self._runners: dict[str, WorkflowRunner] = {}
+        self._expiries: dict[str, float] = {}
+        """When each finished workflow expires, with the earliest first."""
+        self._succeeded, self._rescuable = (
+            FinishedWorkflowCache(SUCCEEDED_NODES),
+            FinishedWorkflowCache(self.settings.workflow_rescue_nodes),
+        )
         for workflow in sorted(self.workflows.values(), key=lambda workflow: workflow.ended_at or 0):
-            steps = self._add(workflow)
-            steps.run.root.progress = self._plans.progress.get(steps.run.key(steps.run.root), UNSTARTED)
-            self._plans.load(steps.run, steps.run.root)
-            steps.resume()
-        self._stirred = dict(self._steps)
+            runner = self._add(workflow)
+            runner.graph.root.progress = self._plans.progress.get(runner.graph.key(runner.graph.root), UNSTARTED)
+            self._plans.load(runner.graph, runner.graph.root)
+            runner.resume()
+        self._dirty = dict(self._runners)
+        """The runners that may have something to start in this step."""
         self._delayed: dict[str, float] = {}
+        """For each workflow that waits for a submit delay, when that delay ends."""
 
-    def _add(self, workflow: Workflow) -> Steps:
-        steps = self._steps[workflow.id] = Steps(self, Run(workflow), self.workflows, self._plans.progress)
-        return steps
+    def _add(self, workflow: Workflow) -> WorkflowRunner:
+        graph = self.graphs[workflow.id] = WorkflowGraph(workflow)
+        runner = self._runners[workflow.id] = WorkflowRunner(self, graph, self.workflows, self._plans.progress)
+        return runner
 
-    def run(self, id: str) -> Run:
-        return self._find(id).run
-
-    def _find(self, id: str) -> Steps:
-        if (steps := self._steps.get(str(parse_job_id(id)[0]))) is None:
-            raise NotFound(f"there is no workflow {id}; `refab workflows` lists them")
-        return steps
-
-    def _to_change(self, id: str) -> Steps:
-        if (steps := self._steps.get(str(parse_job_id(id)[0]))) is None:
+    def _runner_of(self, id: str) -> WorkflowRunner:
+        if (runner := self._runners.get(str(parse_job_id(id)[0]))) is None:
             raise NotFound(f"{id} is no workflow, or one that has succeeded or ended too long ago to be changed")
-        return steps
+        return runner
 
     def decide(self) -> None:
-        stirred, self._stirred = self._stirred, {}
-        for id, steps in stirred.items():
-            steps.advance()
-            self._announce(id, steps.upcoming_jobs())
+        dirty = self._dirty
+        self._dirty = {}
+        for id, runner in dirty.items():
+            runner.advance()
+            self._announce(id, runner.upcoming_jobs())
             self._delayed.pop(id, None)
-            if (ended_at := steps.run.workflow.ended_at) is not None:
-                self._ended.setdefault(id, ended_at + self.settings.workflow_retention)
-                shelf = self._succeeded if steps.run.root.has_succeeded else self._rescuable
-                shelf.add(id, ended_at, len(steps.run.vertices))
-            elif (at := steps.run.next_deadline()) is not None:
+            if (ended_at := runner.graph.workflow.ended_at) is not None:
+                self._expiries.setdefault(id, ended_at + self.settings.workflow_retention)
+                cache = self._succeeded if runner.graph.root.has_succeeded else self._rescuable
+                cache.add(id, ended_at, len(runner.graph.vertices))
+            elif (at := runner.graph.next_deadline()) is not None:
                 self._delayed[id] = at
 
     def _announce(self, id: str, upcoming: tuple[UpcomingJobs, ...]) -> None:
@@ -126,49 +134,51 @@ class WorkflowCore(Core):
 
     def take_up_backup(self, restoration: Restoration) -> None:
         super().take_up_backup(restoration)
-        for id, steps in self._steps.items():
-            if not steps.run.root.has_ended:
-                steps.run.workflow.is_restored = True
-                steps.save()
-                self._stirred[id] = steps
+        for id, runner in self._runners.items():
+            if not runner.graph.root.has_ended:
+                runner.graph.workflow.is_restored = True
+                runner.save()
+                self._dirty[id] = runner
 
     def next_deadline(self) -> float | None:
-        first_ended = next(iter(self._ended.values()), None)
-        crowded = (self._succeeded.next_deadline(), self._rescuable.next_deadline())
-        deadlines = (first_ended, *crowded, *self._delayed.values(), *self._plans.unused.values())
+        first_ended = next(iter(self._expiries.values()), None)
+        evictions = (self._succeeded.next_deadline(), self._rescuable.next_deadline())
+        deadlines = (first_ended, *evictions, *self._delayed.values(), *self._plans.unused.values())
         return min((at for at in deadlines if at is not None), default=None)
 
     @handles
     def restored(self, notice: Restored) -> None:
-        for steps in self._steps.values():
-            for vertex in steps.run.vertices.values():
+        for runner in self._runners.values():
+            for vertex in runner.graph.vertices.values():
                 if vertex.progress.stage == "reading":
-                    steps.read(vertex)
+                    runner.read(vertex)
 
     @handles
     def tick(self, notice: Tick) -> None:
-        self._stirred |= {id: self._steps[id] for id, at in self._delayed.items() if at <= self.now}
+        self._dirty |= {id: self._runners[id] for id, at in self._delayed.items() if at <= self.now}
         for draft in [draft for draft, at in self._plans.unused.items() if at <= self.now]:
             self._plans.discard(draft)
-        for id in [id for id, at in self._ended.items() if at <= self.now]:
+        for id in [id for id, at in self._expiries.items() if at <= self.now]:
             self._forget(id)
-        for id in [*self._succeeded.surplus(self.now), *self._rescuable.surplus(self.now)]:
-            summary = Views(self, self.now).summary(self.run(id))
+        for id in [*self._succeeded.evict(self.now), *self._rescuable.evict(self.now)]:
+            summary = WorkflowViews(self.graphs, self.now).summary(self.graphs[id])
             row = {"summary": summary.model_dump_json(), "records": json.dumps(self._forget(id))}
             self.archive("ended_workflows", id=int(id), ended_at=summary.ended_at, **row)
 
     def _forget(self, id: str) -> Snapshot:
-        """Returns its records. The run stays whole, for a query that is still looking at it."""
-        run, taken = self._steps.pop(id).run, Snapshot()
-        for kind, key in [("workflows", id), *self._plans.give_up(run)]:
+        """Drops a workflow and returns its records. Its graph stays intact, for a query that is still using it."""
+        del self._runners[id]
+        graph = self.graphs.pop(id)
+        taken = Snapshot()
+        for kind, key in [("workflows", id), *self._plans.release_records(graph)]:
             if (record := self.kinds[kind].drop(key)) is not None:
                 taken.setdefault(kind, {})[key] = self._encode(kind, record)
-        self._stirred.pop(id, None)
-        self._unshelve(id)
+        self._dirty.pop(id, None)
+        self._remove_from_finished(id)
         return taken
 
-    def _unshelve(self, id: str) -> None:
-        self._ended.pop(id, None)
+    def _remove_from_finished(self, id: str) -> None:
+        self._expiries.pop(id, None)
         self._succeeded.remove(id)
         self._rescuable.remove(id)
 
@@ -182,91 +192,100 @@ class WorkflowCore(Core):
 
     @handles
     def start(self, command: StartWorkflow) -> Changed:
-        if command.id not in self._steps:
+        if command.id not in self._runners:
             links = self._plans.checked(command.draft, command.nodes)
             described = command.model_dump(include={"id", "name", "owner", "unix_user", "namespace", "environment"})
             workflow = Workflow(**described, source=command.source, submitted_at=self.now)
             workflow.held_by = command.owner if command.hold else None
-            steps = self._add(workflow)
-            self._plans.replace(steps.run, steps.run.root, command.draft, links, command.rules)
-            self._open(steps)
-        return Changed(id=command.id, jobs=_left(self.run(command.id), done_too=True))
+            runner = self._add(workflow)
+            self._plans.replace(runner.graph, runner.graph.root, command.draft, links, command.rules)
+            self._start(runner)
+        return Changed(id=command.id, jobs=_unfinished_nodes(self.graphs[command.id], done_too=True))
 
     @handles
     def rescue(self, command: RescueWorkflow) -> Changed:
-        steps = self._to_change(command.id)
-        run, workflow = steps.run, steps.run.workflow
+        runner = self._runner_of(command.id)
+        graph, workflow = runner.graph, runner.graph.workflow
         if command.key != workflow.rescue_key:
-            if run.root.has_succeeded:
+            if graph.root.has_succeeded:
                 raise Refused(f"workflow {workflow.id} has succeeded, so there is nothing to rescue")
-            if not run.root.has_ended:
+            if not graph.root.has_ended:
                 raise Refused(f"workflow {workflow.id} has not ended; wait for that, or `refab cancel {workflow.id}`")
             if command.draft:
                 links = self._plans.checked(command.draft, command.nodes)
-                self._plans.replace(run, run.root, command.draft, links, command.rules)
+                self._plans.replace(graph, graph.root, command.draft, links, command.rules)
             elif command.namespaces is not None:
-                _check_namespaces(run, command.namespaces)
-            workflow.rescue_key, workflow.ended_at, workflow.warnings = command.key, None, []
+                _check_namespaces(graph, command.namespaces)
+            workflow.rescue_key = command.key
+            workflow.ended_at = None
+            workflow.warnings = []
             workflow.rescues += 1
             workflow.is_restored = False
-            self._unshelve(workflow.id)
-            self._open(steps)
-        return Changed(id=workflow.id, jobs=_left(run))
+            self._remove_from_finished(workflow.id)
+            self._start(runner)
+        return Changed(id=workflow.id, jobs=_unfinished_nodes(graph))
 
-    def _open(self, steps: Steps) -> None:
-        workflow = steps.run.workflow
-        steps.save()
+    def _start(self, runner: WorkflowRunner) -> None:
+        workflow = runner.graph.workflow
+        runner.save()
         self.emit(
             WorkflowStarted(
                 workflow=workflow.id,
                 name=workflow.name,
                 owner=workflow.owner,
-                nodes=len(steps.run.vertices) - 1,
+                nodes=len(runner.graph.vertices) - 1,
                 rescue=bool(workflow.rescues),
             )
         )
-        steps.reopen()
-        self._stirred[workflow.id] = steps
+        runner.reopen()
+        self._dirty[workflow.id] = runner
 
     @handles
     def change(self, command: ChangeWorkflow) -> Changed:
-        steps, action = self._to_change(command.id), command.action
-        run, workflow = steps.run, steps.run.workflow
-        if (key := f"{action} {command.key}") == workflow.last_change[0] and command.key:
+        runner, action = self._runner_of(command.id), command.action
+        graph, workflow = runner.graph, runner.graph.workflow
+        key = f"{action} {command.key}"
+        if command.key and key == workflow.last_change[0]:  # The client has repeated its request.
             return Changed(id=workflow.id, jobs=workflow.last_change[1])
-        if run.root.has_ended:
+        if graph.root.has_ended:
             raise Refused(f"workflow {workflow.id} has already ended")
-        has_held_jobs = any(vertex.progress.job_state == "held" for vertex in run.vertices.values())
+        has_held_jobs = any(vertex.progress.job_state == "held" for vertex in graph.vertices.values())
         if action == "release" and not (workflow.held_by or has_held_jobs):
             raise Refused(f"workflow {workflow.id} is not held")
-        workflow.last_change = (key, left := _left(run))
+        left = _unfinished_nodes(graph)
+        workflow.last_change = (key, left)
         workflow.held_by = command.user if action == "hold" else None
-        workflow.is_restored &= action != "release"
-        steps.save()
+        if action == "release":
+            workflow.is_restored = False
+        runner.save()
         if action == "cancel":
-            steps.cancel(Reason(code="cancelled", message=f"cancelled by {command.user}"))
+            runner.cancel(Reason(code="cancelled", message=f"cancelled by {command.user}"))
         else:
             workflow.epoch += 1
             self.emit(WorkflowChanged(workflow=workflow.id, action=action, user=command.user, epoch=workflow.epoch))
         if action != "hold":
-            steps.release()
-        self._stirred[workflow.id] = steps
+            runner.release()
+        self._dirty[workflow.id] = runner
         return Changed(id=workflow.id, jobs=left)
 
     # From the scheduler, and from this process
 
-    def _awaiting(self, workflow: str, ticket: str, stages: tuple[str, ...]) -> tuple[Steps, Vertex] | None:
-        steps = self._steps.get(workflow)
-        vertex = steps and steps.run.vertices.get(int(ticket.partition(":")[0]))
-        if not (steps and vertex and vertex.ticket == ticket and vertex.progress.stage in stages):
+    def _vertex_awaiting(
+        self, workflow: str, ticket: str, stages: tuple[str, ...]
+    ) -> tuple[WorkflowRunner, Vertex] | None:
+        """The vertex that waits for this ticket in one of the stages. None if the message is out of date."""
+        runner = self._runners.get(workflow)
+        vertex = runner and runner.graph.vertices.get(int(ticket.partition(":")[0]))
+        if not (runner and vertex and vertex.ticket == ticket and vertex.progress.stage in stages):
             return None
-        self._stirred[workflow] = steps
-        return steps, vertex
+        self._dirty[workflow] = runner
+        return runner, vertex
 
     @handles
     def node_job_changed(self, event: NodeJobChanged) -> None:
-        if found := self._awaiting(event.workflow, event.ticket, JOB_STAGES):
-            found[0].job_changed(found[1], event)
+        if found := self._vertex_awaiting(event.workflow, event.ticket, JOB_STAGES):
+            runner, vertex = found
+            runner.job_changed(vertex, event)
 
     @handles
     def nodes_read(self, notice: NodesRead) -> None:
@@ -274,36 +293,36 @@ class WorkflowCore(Core):
 
     @handles
     def node_file_read(self, notice: NodeFileRead) -> None:
-        if not (found := self._awaiting(notice.workflow, notice.ticket, ("reading",))):
+        if not (found := self._vertex_awaiting(notice.workflow, notice.ticket, ("reading",))):
             return
-        steps, vertex = found
-        run, error = steps.run, notice.error
-        if new := [warning for warning in notice.warnings if warning not in run.workflow.warnings]:
-            run.workflow.warnings = [*run.workflow.warnings, *new][:MOST_WARNINGS]
-            steps.save()
+        runner, vertex = found
+        graph, error = runner.graph, notice.error
+        if new := [warning for warning in notice.warnings if warning not in graph.workflow.warnings]:
+            graph.workflow.warnings = [*graph.workflow.warnings, *new][:MOST_WARNINGS]
+            runner.save()
         if notice.task:
-            self._plans.empty(run, vertex)
-            steps.submit(vertex, "job", notice.task, notice.id)
+            self._plans.empty(graph, vertex)
+            runner.submit(vertex, "job", notice.task, notice.id)
             return
         try:
-            beside = len(run.vertices) - 1 - sum(1 for _ in vertex.inside())
+            other_nodes = len(graph.vertices) - 1 - sum(1 for _ in vertex.all_members())
             if not error:
-                links = self._plans.checked(notice.draft, notice.nodes, vertex, beside)
-                self._plans.replace(run, vertex, notice.draft, links, notice.rules)
+                links = self._plans.checked(notice.draft, notice.nodes, vertex, other_nodes)
+                self._plans.replace(graph, vertex, notice.draft, links, notice.rules)
         except (BadInput, Refused) as refusal:
             error = str(refusal)
         if error:
-            steps.conclude(vertex, NO_EXIT_CODE, Reason(code="bad-file", message=error))
+            runner.after_main_work(vertex, NO_EXIT_CODE, Reason(code="bad-file", message=error))
             return
-        steps.save()
-        steps.open(vertex)
+        runner.save()
+        runner.open(vertex)
 
 
-def _check_namespaces(run: Run, allowed: tuple[str, ...]) -> None:
-    """They were checked when the graph came, but the user may have left one since."""
-    for vertex in run.vertices.values():
+def _check_namespaces(graph: WorkflowGraph, allowed: tuple[str, ...]) -> None:
+    """Checks the tasks' namespaces again, because the user may have left one since submitting the workflow."""
+    for vertex in graph.vertices.values():
         if '"namespace"' in vertex.link.work and not vertex.has_succeeded:
-            work = Work.model_validate_json(vertex.link.work)
+            work = vertex.work()
             for task in filter(None, (work.pre, work.job, work.post)):
                 if task.namespace not in (None, *allowed):
                     raise Forbidden(
@@ -312,6 +331,7 @@ def _check_namespaces(run: Run, allowed: tuple[str, ...]) -> None:
                     )
 
 
-def _left(run: Run, done_too: bool = False) -> int:
-    leaves = (vertex for vertex in run.vertices.values() if not vertex.members)
+def _unfinished_nodes(graph: WorkflowGraph, done_too: bool = False) -> int:
+    """How many nodes have yet to end, not counting groups. With `done_too`, how many there are in all."""
+    leaves = (vertex for vertex in graph.vertices.values() if not vertex.members)
     return sum(done_too or not (vertex.has_ended or vertex.link.done) for vertex in leaves)

@@ -1,56 +1,72 @@
-"""A workflow's graph in memory, and the limits that its nodes wait at. All of it is derived from the records."""
+"""A workflow's graph in memory, and the limits at which its nodes wait. All of it is derived from the records.
+
+Users know a workflow's parts as *nodes*. In this package the object for one is a `Vertex`, so that it cannot be taken
+for a node of the cluster. A vertex that contains others is a *group*, and those are its *members*. The whole workflow
+is the root group.
+"""
 
 import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from refab_common.contracts.workflows import Limit, Link
+from refab_common.contracts.workflows import Limit, Link, Work
 from refab_workflow.domain.records import Plan, Progress, Workflow
 
 ROOT = -1
 ENDED = ("succeeded", "failed", "cancelled")
 JOB_STAGES = ("pre", "job", "post")
 MOST_QUEUED = 1000
-"""Jobs of one workflow that wait in the scheduler. More would only make its steps long."""
+"""The most jobs of one workflow that wait in the scheduler. More would only make the scheduler's steps long."""
 MOST_PRIORITY = 10**9
 
 UNSTARTED = Progress()
+"""Shared by all the vertices that have never started. It must not be changed."""
 
 Entry = tuple[int, int, "Vertex"]
+"""An entry of a heap of ready vertices: the negated priority, the vertex's number, and the vertex."""
 
 
 @dataclass(slots=True, eq=False)
-class Gate:
+class Throttle:
+    """One `max_jobs` and `submit_delay` limit, with the number of vertices that use it and those that wait for it."""
+
     key: str
     limit: Limit
     category: str | None
-    """None if it is for all the nodes of a graph."""
+    """None if the limit is for all the vertices of a group."""
     used: int = 0
-    parked: list[Entry] = field(default_factory=list)
+    waiting: list[Entry] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class Vertex:
+    """One node of a workflow: its description (`link`), its stored `progress`, and its place in the graph.
+
+    The other fields are derived, and only the workflow's `WorkflowGraph` and `WorkflowRunner` keep them up to date.
+    """
+
     number: int
     link: Link
     name: str
     group: "Vertex | None" = None
-    gates: tuple[Gate, ...] = ()
+    throttles: tuple[Throttle, ...] = ()
     progress: Progress = field(default_factory=lambda: UNSTARTED)
     parents: "list[Vertex]" = field(default_factory=list)
     children: "list[Vertex]" = field(default_factory=list)
     members: "list[Vertex]" = field(default_factory=list)
-    unmet: int = 0
+    unmet_parents: int = 0
+    """The number of its parents that have not succeeded."""
     is_ready: bool = False
-    doomed_by: "Vertex | None" = None
-    """The ancestor that did not succeed."""
-    busy: int = 0
-    """Members that are ready or under way."""
-    failures: int = 0
-    """Members that have failed."""
+    """Whether it may start as soon as its throttles let it."""
+    failed_ancestor: "Vertex | None" = None
+    """The ancestor that failed or was cancelled, so that this vertex can no longer run."""
+    busy_members: int = 0
+    """The number of its members that are ready or under way."""
+    failed_members: int = 0
+    """The number of its members that have failed."""
 
     def __lt__(self, other: "Vertex") -> bool:
-        return False  # A heap can hold a node beside the one that has replaced it.
+        return False  # Heap entries can tie: after a rescue, a heap can hold a vertex and its replacement.
 
     @property
     def has_ended(self) -> bool:
@@ -65,20 +81,31 @@ class Vertex:
         return self.progress.stage == "succeeded" or self.link.done
 
     @property
+    def is_join(self) -> bool:
+        """Whether it does nothing but join its parents to its children."""
+        return self.link.kind == "noop" and self.link.work == "{}"
+
+    @property
     def ticket(self) -> str:
+        """Names its current step, so that a late report about an earlier step can be recognised."""
         return f"{self.number}:{self.progress.steps}"
 
+    def work(self) -> Work:
+        return Work.model_validate_json(self.link.work or "{}")
+
     def job_priority(self, own: int) -> int:
-        """The job's own priority, plus those of its node and of the nodes that it is in."""
-        priority = own + sum(one.link.priority for one in (self, *self.around()))
+        """The job's own priority, plus those of this vertex and of the groups that it is in."""
+        priority = own + sum(one.link.priority for one in (self, *self.enclosing_groups()))
         return max(-MOST_PRIORITY, min(priority, MOST_PRIORITY))
 
-    def inside(self) -> "Iterator[Vertex]":
+    def all_members(self) -> "Iterator[Vertex]":
+        """Its members, their members, and so on."""
         for member in self.members:
             yield member
-            yield from member.inside()
+            yield from member.all_members()
 
-    def around(self) -> "Iterator[Vertex]":
+    def enclosing_groups(self) -> "Iterator[Vertex]":
+        """The groups that it is in, innermost first."""
         group = self.group
         while group:
             yield group
@@ -91,6 +118,7 @@ def may_need_fpga(link: Link) -> bool:
 
 
 def merged(links: Iterable[Link]) -> list[Link]:
+    """Puts together the links that were split for sending. A link without a kind adds parents to the one before."""
     whole: list[Link] = []
     more: dict[int, list[str]] = {}
     for link in links:
@@ -103,48 +131,64 @@ def merged(links: Iterable[Link]) -> list[Link]:
     return whole
 
 
-class Run:
+class WorkflowGraph:
+    """The vertices of one workflow, and the queue of those that are ready to start.
+
+    It knows which ready vertex goes next under the workflow's throttles. `PlanStore` adds and removes vertices, and
+    `WorkflowRunner` changes their progress.
+    """
+
     def __init__(self, workflow: Workflow) -> None:
         self.workflow = workflow
         self.root = Vertex(ROOT, Link(workflow.name, kind="group"), workflow.name)
         self.vertices = {ROOT: self.root}
         self.jobs: list[tuple[int, int]] = []
-        """Each job and the number of its node, in order."""
-        self.moving = self.queued = 0
-        """Steps that will end by themselves, and those of them that have yet to start."""
-        self.delayed: dict[str, Gate] = {}
+        """The id of each job and the number of its vertex, sorted by id."""
+        self.active_steps = 0
+        """The number of steps under way that will end without a user's help, which leaves out held jobs."""
+        self.queued_steps = 0
+        """The number of steps under way that have not started to run."""
+        self.delayed: dict[str, Throttle] = {}
+        """The throttles at which a vertex waits for the submit delay, by key."""
         self.has_fpga_nodes = False
         self.changed: dict[Vertex, None] | None = None
-        """The nodes whose progress has changed since `NextNodes` last looked. None while there is no such reader."""
+        """The vertices whose progress has changed since `UpcomingJobFinder` last looked. None if there is no finder."""
         self._ready: list[Entry] = []
 
     def __del__(self) -> None:
-        """Vertices refer to each other, and a service seldom runs the collector on objects as old as these."""
+        """Breaks the cycles between vertices, because the garbage collector seldom looks at objects this old."""
         for vertex in self.vertices.values():
-            vertex.parents, vertex.children, vertex.members, vertex.gates, vertex.doomed_by = [], [], [], (), None
+            vertex.parents, vertex.children, vertex.members = [], [], []
+            vertex.throttles = ()
+            vertex.failed_ancestor = None
 
     def key(self, vertex: Vertex) -> str:
         return f"{self.workflow.id}.{vertex.number}"
 
-    def attach(self, holder: Vertex, plan: Plan, links: list[Link]) -> list[Vertex]:
-        def gates(owner: Vertex, category: str | None, limit: Limit | None) -> tuple[Gate, ...]:
+    def attach(self, container: Vertex, plan: Plan, links: list[Link]) -> list[Vertex]:
+        """Adds the plan's vertices inside `container`, and returns them."""
+
+        def throttles(owner: Vertex, category: str | None, limit: Limit | None) -> tuple[Throttle, ...]:
             key = f"{owner.number}:{category or ''}"
-            return (Gate(key, limit, category),) if limit and (limit.max_jobs or limit.submit_delay) else ()
+            return (Throttle(key, limit, category),) if limit and (limit.max_jobs or limit.submit_delay) else ()
 
-        def all_within(group: Vertex, limit: Limit | None) -> tuple[Gate, ...]:
-            return (*(gate for gate in group.gates if gate.category is None), *gates(group, None, limit))
+        def all_within(group: Vertex, limit: Limit | None) -> tuple[Throttle, ...]:
+            return (
+                *(throttle for throttle in group.throttles if throttle.category is None),
+                *throttles(group, None, limit),
+            )
 
-        wide = {holder: all_within(holder, plan.rules)}
-        by_category = {name: gates(holder, name, limit) for name, limit in plan.rules.categories.items()}
-        prefix = "" if holder is self.root else f"{holder.name}+"
-        by_name: dict[str | None, Vertex] = {None: holder}
+        # The throttles that apply to every vertex within a group.
+        group_throttles = {container: all_within(container, plan.rules)}
+        by_category = {name: throttles(container, name, limit) for name, limit in plan.rules.categories.items()}
+        prefix = "" if container is self.root else f"{container.name}+"
+        by_name: dict[str | None, Vertex] = {None: container}
         for number, link in zip(plan.numbers, links, strict=True):
             group = by_name[link.within]
-            if group not in wide:
-                wide[group] = all_within(group, plan.rules.groups.get(group.link.name))
-            vertex = Vertex(
-                number, link, prefix + link.name, group, by_category.get(link.category or "", ()) + wide[group]
-            )
+            if group not in group_throttles:
+                group_throttles[group] = all_within(group, plan.rules.groups.get(group.link.name))
+            own_throttles = by_category.get(link.category or "", ()) + group_throttles[group]
+            vertex = Vertex(number, link, prefix + link.name, group, own_throttles)
             group.members.append(vertex)
             by_name[link.name] = self.vertices[number] = vertex
         del by_name[None]
@@ -155,55 +199,60 @@ class Run:
                 parent.children.append(vertex)
         return list(by_name.values())
 
-    def tally(self, vertex: Vertex, sign: int) -> None:
-        """Count what the node takes up, or with -1 stop counting it."""
+    def count_usage(self, vertex: Vertex, sign: int) -> None:
+        """Adds the vertex to the counts of steps and to its throttles if `sign` is 1, or takes it out if it is -1."""
         if not vertex.is_under_way:
             return
         stage, state = vertex.progress.stage, vertex.progress.job_state
-        if stage != "open":
-            self.moving += sign * (state != "held")
-            self.queued += sign * (state in (None, "pending"))
-        for gate in vertex.gates:
-            # The nodes inside it need the wide gate's places themselves.
-            gate.used += sign * (stage != "open" or gate.category is not None)
+        if stage != "open" and state != "held":
+            self.active_steps += sign
+        if stage != "open" and state in (None, "pending"):
+            self.queued_steps += sign
+        for throttle in vertex.throttles:
+            # An open group does not count against a limit on all vertices, because its members do.
+            if stage != "open" or throttle.category is not None:
+                throttle.used += sign
 
-    def offer(self, vertex: Vertex) -> None:
+    def mark_ready(self, vertex: Vertex) -> None:
         vertex.is_ready = True
         heapq.heappush(self._ready, (-vertex.link.priority, vertex.number, vertex))
 
-    def opens_at(self, gate: Gate) -> float:
-        started = self.workflow.starts.get(gate.key)
-        return float("-inf") if started is None else started + gate.limit.submit_delay
+    def opens_at(self, throttle: Throttle) -> float:
+        started = self.workflow.starts.get(throttle.key)
+        return float("-inf") if started is None else started + throttle.limit.submit_delay
 
-    def barrier(self, vertex: Vertex, now: float) -> Gate | None:
-        if vertex.link.kind == "noop" and vertex.link.work == "{}" and not vertex.link.category:
+    def blocking_throttle(self, vertex: Vertex, now: float) -> Throttle | None:
+        if vertex.is_join and not vertex.link.category:
             return None
-        return next((gate for gate in vertex.gates if not self._is_open(gate, now)), None)
+        return next((throttle for throttle in vertex.throttles if not self._is_open(throttle, now)), None)
 
-    def _is_open(self, gate: Gate, now: float) -> bool:
-        return gate.used < (gate.limit.max_jobs or gate.used + 1) and self.opens_at(gate) <= now
+    def _is_open(self, throttle: Throttle, now: float) -> bool:
+        return throttle.used < (throttle.limit.max_jobs or throttle.used + 1) and self.opens_at(throttle) <= now
 
-    def wake(self, gates: Iterable[Gate], now: float) -> None:
-        """One node for each gate, which wakes the next when it has passed or been parked elsewhere."""
-        for gate in gates:
-            self.delayed.pop(gate.key, None)
-            if gate.parked and self._is_open(gate, now):
-                heapq.heappush(self._ready, heapq.heappop(gate.parked))
-            elif gate.parked and self.opens_at(gate) > now:
-                self.delayed[gate.key] = gate
+    def wake(self, throttles: Iterable[Throttle], now: float) -> None:
+        """Moves one waiting vertex of each open throttle back to the ready queue.
 
-    def passing(self, now: float) -> Iterator[Vertex]:
-        """The nodes that may start, best first. The caller starts each before it asks for the next."""
+        That vertex wakes the next one when it starts, or when it has to wait at another throttle.
+        """
+        for throttle in throttles:
+            self.delayed.pop(throttle.key, None)
+            if throttle.waiting and self._is_open(throttle, now):
+                heapq.heappush(self._ready, heapq.heappop(throttle.waiting))
+            elif throttle.waiting and self.opens_at(throttle) > now:
+                self.delayed[throttle.key] = throttle
+
+    def startable(self, now: float) -> Iterator[Vertex]:
+        """Yields the vertices that may start, highest priority first. The caller starts each before taking the next."""
         self.wake(list(self.delayed.values()), now)
-        while self._ready and self.queued < MOST_QUEUED and not self.workflow.held_by:
+        while self._ready and self.queued_steps < MOST_QUEUED and not self.workflow.held_by:
             entry = heapq.heappop(self._ready)
             vertex = entry[2]
-            if vertex.is_ready and (gate := self.barrier(vertex, now)):
-                heapq.heappush(gate.parked, entry)
+            if vertex.is_ready and (throttle := self.blocking_throttle(vertex, now)):
+                heapq.heappush(throttle.waiting, entry)
             elif vertex.is_ready:
                 vertex.is_ready = False
                 yield vertex
-            self.wake(vertex.gates, now)
+            self.wake(vertex.throttles, now)
 
     def next_deadline(self) -> float | None:
         return min(map(self.opens_at, self.delayed.values()), default=None)
@@ -211,4 +260,4 @@ class Run:
     @property
     def is_settled(self) -> bool:
         """Whether nothing more happens until a person acts."""
-        return self.root.has_ended or not (self.moving or (self.delayed and not self.workflow.held_by))
+        return self.root.has_ended or not (self.active_steps or (self.delayed and not self.workflow.held_by))

@@ -1,4 +1,4 @@
-"""Graphs: arriving in parts, checked, joined to a workflow, and replaced by a corrected one."""
+"""Stores workflows' graphs, from the arrival of their parts until they are replaced or archived."""
 
 from collections.abc import Iterator
 
@@ -7,16 +7,24 @@ from refab_common.core import Core, Records
 from refab_common.errors import BadInput
 from refab_common.graphs import DEEPEST, check_graph
 from refab_common.limits import MOST_EDGES, MOST_NODES, check_count
-from refab_workflow.domain.graph import UNSTARTED, Run, Vertex, merged
-from refab_workflow.domain.matching import kept_numbers
+from refab_workflow.domain.graph import UNSTARTED, Vertex, WorkflowGraph, merged
 from refab_workflow.domain.records import Part, Plan, Progress
+from refab_workflow.domain.rescue_matching import kept_numbers
 
 DRAFT_SECONDS = 3600
+"""A draft that no workflow has used within this time is deleted."""
 MOST_PARTS = 10_000
-"""Of one draft. A graph that is within the other limits has fewer."""
+"""The most parts in one draft. A graph that is within the other limits has fewer."""
 
 
-class Plans:
+class PlanStore:
+    """Owns the stored parts, plans and progress records, and builds vertices from them.
+
+    A graph is too large for one message, so it arrives in *parts*, which together form a *draft*. Once a draft has been
+    checked, a `Plan` ties it to its *container*: a workflow's root, or a vertex that has read a file. Only
+    `WorkflowCore` calls this class.
+    """
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._parts = Records(core, "parts", Part)
@@ -25,6 +33,7 @@ class Plans:
 
     def reindex(self) -> None:
         self._keys: dict[str, set[str]] = {}
+        """The keys of each draft's parts."""
         for key in self._parts:
             self._keys.setdefault(key.rpartition(" ")[0], set()).add(key)
         used = {plan.draft for plan in self._plans.values()}
@@ -33,11 +42,12 @@ class Plans:
             for draft, keys in self._keys.items()
             if draft not in used
         }
-        """Drafts, each with the time at which it counts as abandoned."""
+        """The drafts that no plan uses, each with the time at which it is deleted."""
 
     def add(self, part: AddNodes) -> None:
         if part.draft in self.unused or part.draft not in self._keys:
-            self._parts.put(key := f"{part.draft} {part.part}", Part(part.links, self._core.now))
+            key = f"{part.draft} {part.part}"
+            self._parts.put(key, Part(part.links, self._core.now))
             self._keys.setdefault(part.draft, set()).add(key)
             self.unused[part.draft] = self._core.now + DRAFT_SECONDS
 
@@ -52,67 +62,75 @@ class Plans:
     def _links(self, draft: str) -> list[Link]:
         return merged(link for key in sorted(self._keys.get(draft, ())) for link in self._parts[key].links)
 
-    def checked(self, draft: str, count: int, holder: Vertex | None = None, beside: int = 0) -> list[Link]:
-        """`beside` is how many other nodes the workflow has."""
-        check_count("nodes in the workflow", count + beside, MOST_NODES, "split it into several")
+    def checked(self, draft: str, count: int, container: Vertex | None = None, other_nodes: int = 0) -> list[Link]:
+        """The draft's links, if it is complete and valid. `other_nodes` is how many more nodes the workflow has."""
+        check_count("nodes in the workflow", count + other_nodes, MOST_NODES, "split it into several")
         links = self._links(draft) if draft in self.unused else []
         if len(links) != count:
             raise BadInput(f"{len(links)} of the workflow's {count} nodes have arrived; submit it again")
-        if holder and len(list(holder.around())) >= DEEPEST:
+        if container and len(list(container.enclosing_groups())) >= DEEPEST:
             raise BadInput(f"workflows nest too deeply here, past the limit of {DEEPEST}; does one of them run itself?")
         check_count("edges", sum(len(link.parents) for link in links), MOST_EDGES, "split the workflow")
         check_graph(links)
         return links
 
-    def load(self, run: Run, holder: Vertex, links: list[Link] | None = None) -> None:
-        if plan := self._plans.get(run.key(holder)):
-            for vertex in run.attach(holder, plan, self._links(plan.draft) if links is None else links):
-                vertex.progress = self.progress.get(run.key(vertex), UNSTARTED)
+    def load(self, graph: WorkflowGraph, container: Vertex, links: list[Link] | None = None) -> None:
+        """Builds the vertices inside the container from its stored plan, and those of the files that they have read."""
+        if plan := self._plans.get(graph.key(container)):
+            for vertex in graph.attach(container, plan, self._links(plan.draft) if links is None else links):
+                vertex.progress = self.progress.get(graph.key(vertex), UNSTARTED)
                 if vertex.link.kind == "file" and vertex.progress is not UNSTARTED:
-                    self.load(run, vertex)
+                    self.load(graph, vertex)
 
-    def replace(self, run: Run, holder: Vertex, draft: str, links: list[Link], rules: Rules) -> None:
-        """What is known of a node stays with it. Nothing inside the holder is under way. A refusal changes nothing."""
-        old, before = self._plans.get(run.key(holder)), list(holder.inside())
-        known = kept_numbers([run.vertices[number] for number in (old.numbers if old else ())], links)
+    def replace(self, graph: WorkflowGraph, container: Vertex, draft: str, links: list[Link], rules: Rules) -> None:
+        """Gives the container a new graph. A node that was in the old one keeps its number and its progress.
+
+        No step inside the container may be under way. If the new graph is refused, nothing has changed.
+        """
+        old, before = self._plans.get(graph.key(container)), list(container.all_members())
+        known = kept_numbers([graph.vertices[number] for number in (old.numbers if old else ())], links)
         numbers = []
         for link in links:
-            numbers.append(known.get(link.name, run.workflow.numbers))
-            run.workflow.numbers += link.name not in known
+            if link.name in known:
+                numbers.append(known[link.name])
+            else:
+                numbers.append(graph.workflow.numbers)
+                graph.workflow.numbers += 1
         if old:
             self.discard(old.draft)
         self.unused.pop(draft, None)
-        self._plans.put(run.key(holder), Plan(draft, numbers, rules))
-        self._detach(run, holder, before)
-        self.load(run, holder, links)
+        self._plans.put(graph.key(container), Plan(draft, numbers, rules))
+        self._detach(graph, container, before)
+        self.load(graph, container, links)
         for vertex in before:
-            now = run.vertices.get(vertex.number)
-            if now is None or now.link.kind != "file":
-                self._drop_plan(run, vertex)
-            if now is None:
-                self.progress.drop(run.key(vertex))
+            successor = graph.vertices.get(vertex.number)
+            if successor is None or successor.link.kind != "file":
+                self._drop_plan(graph, vertex)
+            if successor is None:
+                self.progress.drop(graph.key(vertex))
 
-    def empty(self, run: Run, holder: Vertex) -> None:
-        before = list(holder.inside())
-        self._detach(run, holder, before)
-        self._drop_plan(run, holder)
+    def empty(self, graph: WorkflowGraph, container: Vertex) -> None:
+        """Removes all that is inside the container, whose file now holds a single job."""
+        before = list(container.all_members())
+        self._detach(graph, container, before)
+        self._drop_plan(graph, container)
         for vertex in before:
-            self._drop_plan(run, vertex)
-            self.progress.drop(run.key(vertex))
+            self._drop_plan(graph, vertex)
+            self.progress.drop(graph.key(vertex))
 
-    def give_up(self, run: Run) -> Iterator[tuple[str, str]]:
-        """The kind and key of each record that it may have, for the caller to drop."""
-        for key in map(run.key, run.vertices.values()):
+    def release_records(self, graph: WorkflowGraph) -> Iterator[tuple[str, str]]:
+        """Forgets a workflow's drafts, and yields the kind and key of each record that the caller should drop."""
+        for key in map(graph.key, graph.vertices.values()):
             yield "progress", key
             if plan := self._plans.get(key):
                 yield "plans", key
                 yield from (("parts", part) for part in sorted(self._keys.pop(plan.draft, ())))
 
-    def _detach(self, run: Run, holder: Vertex, inside: list[Vertex]) -> None:
-        holder.members = []
-        for vertex in inside:
-            del run.vertices[vertex.number]
+    def _detach(self, graph: WorkflowGraph, container: Vertex, all_members: list[Vertex]) -> None:
+        container.members = []
+        for vertex in all_members:
+            del graph.vertices[vertex.number]
 
-    def _drop_plan(self, run: Run, holder: Vertex) -> None:
-        if plan := self._plans.drop(run.key(holder)):
+    def _drop_plan(self, graph: WorkflowGraph, container: Vertex) -> None:
+        if plan := self._plans.drop(graph.key(container)):
             self.discard(plan.draft)

@@ -1,4 +1,4 @@
-"""What the workflow service stores. A graph is stored as the parts that it came in."""
+"""The records that the workflow service stores. Their field names are storage keys, and must not change."""
 
 from dataclasses import dataclass, field
 
@@ -9,6 +9,8 @@ from refab_common.contracts.workflows import Link, Rules, Source, Stage
 
 @dataclass(slots=True)
 class Workflow:
+    """What is stored about a workflow as a whole."""
+
     id: str
     name: str
     owner: str
@@ -19,23 +21,26 @@ class Workflow:
     ended_at: float | None = None
     held_by: str | None = None
     epoch: int = 0
-    """Counts holds, releases and cancels, so that a report from before one is recognised."""
+    """Counts its holds and releases, so that a report from before the latest one can be recognised."""
     rescues: int = 0
     rescue_key: str = ""
+    """The key of the latest rescue request, by which a repeated request is recognised."""
     last_change: tuple[str, int] = ("", 0)
-    """Its action and key, and how many jobs it concerned."""
+    """The action and key of the latest hold, release or cancel, and the number of jobs in the reply to it."""
     numbers: int = 0
-    """How many nodes it has ever had."""
+    """How many nodes it has ever had, which is also the number for the next new one."""
     starts: dict[str, float] = field(default_factory=dict)
-    """When each submit delay last let a node through."""
+    """For each throttle with a submit delay, when it last let a node start."""
     warnings: list[str] = field(default_factory=list)
     unix_user: str | None = None
     is_restored: bool = False
-    """It comes from a backup, and the scheduler holds its new jobs until somebody releases it."""
+    """Whether it comes from a backup, in which case the scheduler holds its new jobs until somebody releases it."""
 
 
 @dataclass(slots=True)
 class Part:
+    """A piece of a graph as it arrived in one message, and the time of its arrival."""
+
     links: tuple[Link, ...]
     at: float
 
@@ -46,25 +51,26 @@ class Plan:
 
     draft: str
     numbers: list[int]
-    """Of its nodes, in their order. A node keeps its number when the graph is replaced."""
+    """The number of each of its nodes, in their order. A node keeps its number when the graph is replaced."""
     rules: Rules
 
 
 @dataclass(slots=True)
 class Progress:
-    """Of a node. One that has never started has no record."""
+    """How far one node of a workflow has got. A node that has never started has no such record."""
 
     stage: Stage = "waiting"
     retry: int = 0
     steps: int = 0
-    """Counts the jobs and readings that it has asked for."""
+    """How many jobs and file reads it has asked for."""
     job_state: State | None = None
-    """Of the job of its present step."""
+    """The state of the job of its current step."""
     jobs: list[int] = field(default_factory=list)
     earlier: int = 0
-    """How many of those belong to tries that were repeated."""
+    """How many of `jobs` belong to earlier tries."""
     exit_code: int | None = None
     reason: Reason | None = None
     aborted: Reason | None = None
+    """Why it was told to stop, if it was."""
     closing: bool = False
-    """The final nodes inside it have been let go."""
+    """Whether the final nodes inside it have been allowed to start."""

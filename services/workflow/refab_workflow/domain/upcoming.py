@@ -4,35 +4,36 @@ from collections import Counter, deque
 from itertools import islice
 
 from refab_common.contracts.jobs import Shape
-from refab_common.contracts.workflows import UpcomingJobs, Work
-from refab_workflow.domain.graph import Gate, Run, Vertex, may_need_fpga
+from refab_common.contracts.workflows import UpcomingJobs
+from refab_workflow.domain.graph import Throttle, Vertex, WorkflowGraph, may_need_fpga
 
 MOST_NODES = 256
 MOST_SHAPES = 16
 """These two bound the work of a step and the size of an event, however wide the workflow is."""
 
 
-class NextNodes:
-    """The nodes of one workflow whose unfinished parents are all running.
+class UpcomingJobFinder:
+    """Tracks the *next* vertices of one workflow, which are those whose unfinished parents are all running.
 
     A node that only joins others counts as running when its own parents do, and the first nodes of an included
     workflow are next when the node that includes it is. Each update looks only at the nodes that have changed and at
     their neighbours, so a step does not take longer in a larger graph.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        run.changed = dict.fromkeys(run.vertices.values())
+    def __init__(self, graph: WorkflowGraph) -> None:
+        self._graph = graph
+        graph.changed = dict.fromkeys(graph.vertices.values())
         self._running: set[Vertex] = set()
         self._running_parents: Counter[Vertex] = Counter()
         self._open: set[Vertex] = set()
         self._next: set[Vertex] = set()
         self._needs: dict[Vertex, Shape | None] = {}
-        """Of the next nodes that may need an FPGA. Each shape is worked out when it is first asked for."""
+        """The shapes of the next vertices that may need an FPGA. Each is worked out when it is first needed."""
         self._jobs: tuple[UpcomingJobs, ...] | None = None
 
     def jobs(self) -> tuple[UpcomingJobs, ...]:
-        pending, self._run.changed = deque(self._run.changed or ()), {}
+        pending = deque(self._graph.changed or ())
+        self._graph.changed = {}
         pending.extend([vertex.group for vertex in pending if vertex.group])
         while pending:
             self._update(pending.popleft(), pending)
@@ -44,7 +45,8 @@ class NextNodes:
         """Adds to `pending` the nodes that the change may affect."""
         if _set_member(self._open, vertex, vertex.progress.stage == "open" and not vertex.progress.aborted):
             pending.extend(vertex.members)
-        if _set_member(self._next, vertex, is_next := self._is_next(vertex)):
+        is_next = self._is_next(vertex)
+        if _set_member(self._next, vertex, is_next):
             pending.extend(vertex.members)
             if may_need_fpga(vertex.link):
                 self._jobs = None
@@ -52,7 +54,9 @@ class NextNodes:
                     self._needs[vertex] = None
                 else:
                     del self._needs[vertex]
-        if has_flipped := _set_member(self._running, vertex, is_running := self._is_running(vertex)):
+        is_running = self._is_running(vertex)
+        has_flipped = _set_member(self._running, vertex, is_running)
+        if has_flipped:
             for child in vertex.children:
                 self._running_parents[child] += 1 if is_running else -1
         if has_flipped or vertex.progress.stage == "succeeded":
@@ -69,15 +73,15 @@ class NextNodes:
             return progress.job_state is None and vertex in self._next
         if progress.stage not in ("waiting", "pre") or progress.job_state == "held":
             return False
-        has_parents = any(one.parents for one in (vertex, *vertex.around()))
-        return has_parents and vertex.unmet == self._running_parents[vertex]
+        has_parents = any(one.parents for one in (vertex, *vertex.enclosing_groups()))
+        return has_parents and vertex.unmet_parents == self._running_parents[vertex]
 
     def _is_running(self, vertex: Vertex) -> bool:
         progress = vertex.progress
         if progress.stage == "waiting":
             return vertex in self._next and vertex.link.kind == "noop" and not vertex.members
         if progress.stage == "open":
-            return vertex in self._open and not vertex.failures
+            return vertex in self._open and not vertex.failed_members
         if progress.stage == "post":
             return progress.job_state != "held"
         return progress.stage == "job" and progress.job_state == "running"
@@ -85,17 +89,19 @@ class NextNodes:
     def _by_shape(self) -> tuple[UpcomingJobs, ...]:
         shapes: dict[str, Shape] = {}
         jobs: Counter[str] = Counter()
-        passed: Counter[Gate] = Counter()
+        passed: Counter[Throttle] = Counter()
         for vertex in sorted(islice(self._needs, MOST_NODES), key=lambda one: (-one.link.priority, one.number)):
             needs = self._needs[vertex] = self._needs[vertex] or self._shape_of(vertex)
-            if needs and all(passed[gate] < (gate.limit.max_jobs or MOST_NODES) for gate in vertex.gates):
-                passed.update(vertex.gates)
+            if needs and all(
+                passed[throttle] < (throttle.limit.max_jobs or MOST_NODES) for throttle in vertex.throttles
+            ):
+                passed.update(vertex.throttles)
                 shapes[needs.id] = needs
                 jobs[needs.id] += 1
         return tuple(UpcomingJobs(needs=shapes[id], jobs=jobs[id]) for id in islice(shapes, MOST_SHAPES))
 
     def _shape_of(self, vertex: Vertex) -> Shape | None:
-        task, workflow = Work.model_validate_json(vertex.link.work).job, self._run.workflow
+        task, workflow = vertex.work().job, self._graph.workflow
         if not task or task.spec.hold:
             return None
         if not (task.spec.functions or (task.spec.image and not task.spec.image.owner)):
@@ -105,7 +111,7 @@ class NextNodes:
 
 
 def _set_member(members: set[Vertex], vertex: Vertex, is_member: bool) -> bool:
-    """Returns whether that has changed the set."""
+    """Adds the vertex to the set or removes it, and returns whether that changed the set."""
     was_member = vertex in members
     (members.add if is_member else members.discard)(vertex)
     return was_member != is_member

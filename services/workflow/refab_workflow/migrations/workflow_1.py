@@ -1,4 +1,4 @@
-"""The workflows that have ended and left the core."""
+"""Creates the archive of finished workflows."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, Text

@@ -1,4 +1,4 @@
-"""Which nodes of a corrected graph are those of the graph before."""
+"""Matches the nodes of a corrected graph with those of the old one, so that what has succeeded is not run again."""
 
 from collections import deque
 
@@ -8,7 +8,11 @@ from refab_workflow.domain.graph import Vertex
 
 
 def kept_numbers(before: list[Vertex], links: list[Link]) -> dict[str, int]:
-    """By each node's new name. A submit file's jobs are named by place, so a success has to stay with its item."""
+    """The number of the old vertex that each node of the new graph continues, by the node's new name.
+
+    Nodes normally match by name. The jobs of an HTCondor submit file are named by position, though, so a job that has
+    succeeded follows its item if that has moved. If the file ties jobs to positions, such a move is refused.
+    """
     numbers = {vertex.link.name: vertex.number for vertex in before}
     if not (done := [vertex for vertex in before if vertex.link.item and vertex.has_succeeded]):
         return numbers
