@@ -23,7 +23,7 @@ from refab_common.core import Core
 from refab_common.system.retention import Retention
 from refab_ops.node.enrolment import Enrolment
 from refab_replay.cores import CORES, make_core
-from refab_worker.staging.attempt_directory import StagingState
+from refab_worker.staging.scratch import StagingState
 
 SOURCE = Path(refab_common.__file__).parents[3]
 MESSAGE_ROLES = {

@@ -16,7 +16,7 @@ from refab_common.contracts.jobs import Shape
 from refab_replay.engine import Replay
 from refab_replay.files import read_lines
 from refab_replay.outcome import Outcome
-from refab_worker.staging.attempt_directory import StagingState
+from refab_worker.staging.scratch import StagingState
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 

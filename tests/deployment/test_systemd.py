@@ -87,5 +87,5 @@ def test_the_worker_hands_memory_down_from_the_units_cgroup(tmp_path, monkeypatc
     for name, text in {"controllers": "cpu io memory pids", "subtree_control": "", "procs": ""}.items():
         (tmp_path / f"cgroup.{name}").write_text(text)
     monkeypatch.setattr(cgroups, "own_cgroup", {cgroups.UNIFIED: str(leaf)}.get)
-    assert memory_cgroups.find_place() == (str(tmp_path), str(leaf))
+    assert memory_cgroups.find_location() == (str(tmp_path), str(leaf))
     assert (tmp_path / "cgroup.subtree_control").read_text() == "+memory"

@@ -7,7 +7,7 @@ from refab_common.contracts.requests.runtime import BadEvent, ResolveSetAside
 from refab_common.contracts.resources import Image, RegionId
 from refab_common.core import StepRaised
 from refab_inventory.domain.core import WorkerHeard, WorkerSilent
-from refab_worker.domain.effects import LauncherReported, Leave
+from refab_worker.domain.notices import LauncherReported, Leave
 from support.fixtures import fpga
 
 FOREVER = float("inf")

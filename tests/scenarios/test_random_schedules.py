@@ -45,7 +45,7 @@ def never_resetting(method):
 
 def trusting_the_job(method):
     return lambda devices, notice: method(
-        devices, notice.model_copy(update={"image": devices._chores[str(notice.region)].inspection.expected})
+        devices, notice.model_copy(update={"image": devices._operations[str(notice.region)].inspection.expected})
     )
 
 

@@ -8,9 +8,9 @@ import sys
 import psutil
 
 from refab_common.system.sockets import remove_socket_folder, socket_folder
-from refab_worker.domain.effects import LauncherReported
+from refab_worker.domain.notices import LauncherReported
 from refab_worker.execution.journal import Journal
-from refab_worker.execution.launcher_pool import START
+from refab_worker.execution.launcher_connection import START
 from support.waiting import wait_until
 
 

@@ -17,7 +17,7 @@ from refab_common.contracts.image_builds import BUILD_FAILED
 from refab_common.contracts.jobs import JobSpec, Program, Shape
 from refab_common.contracts.workflows import NodeFile
 from refab_replay.files import CloudEvent
-from refab_worker.domain.effects import Exit
+from refab_worker.domain.notices import Exit
 
 REDACTED = "redacted"
 

@@ -32,7 +32,7 @@ from refab_replay.testing import replayed
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.plugins.presets import BUILT_IN
 from refab_simulator.machine import Behaviour
-from refab_worker.domain.effects import Exit
+from refab_worker.domain.notices import Exit
 from support.fixtures import fpga
 from support.in_memory.memory_site import MemorySite
 from support.in_memory.recording import RecordedCluster, write_export

@@ -1,4 +1,4 @@
-"""A node's FPGAs in simulated time, with the faults of the emulated driver."""
+"""Plays the part of a node's FPGAs in simulated time, with the same faults as the emulated driver."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
 from refab_common.tree import RegionKey, map_regions, regions_of
 from refab_simulator.violation import Violation
-from refab_worker.domain import effects
+from refab_worker.domain import effects, notices
 
 
 @dataclass
 class Loading:
+    """One load of an image, as it really happened."""
+
     region: RegionId
     image: str
     start: float
@@ -22,6 +24,8 @@ class Loading:
 
 
 class Clock(Protocol):
+    """What the cards need from the simulated cluster: its time, its timers and its list of loads."""
+
     now: float
     loads: list[Loading]
 
@@ -29,19 +33,27 @@ class Clock(Protocol):
 
 
 class SimulatedCards:
+    """The FPGAs of one simulated node. It owns what each region really holds, whatever the worker believes.
+
+    Tests may change its public fields to inject faults. It raises a `Violation` on an unsafe load or start.
+    """
+
     def __init__(
-        self, world: Clock, node: Node, devices: dict[str, DeviceConfig], tell: Callable[[Notice], None]
+        self, world: Clock, node: Node, devices: dict[str, DeviceConfig], notify: Callable[[Notice], None]
     ) -> None:
-        self._world, self._node, self._devices, self._tell = world, node, devices, tell
+        self._world = world
+        self._node = node
+        self._devices = devices
+        self._notify = notify
         self.content: dict[RegionKey, Image | None] = {(d.name, r.index): r.image for d, r in regions_of(node)}
         self.faults: dict[RegionKey, str] = {}
         self.failures_left = {name: device.fail_loads for name, device in devices.items()}
         self.hangs_left = {name: device.hang_loads for name, device in devices.items()}
         self.broken_images: set[str] = set()
-        """Those that the driver can tell are at fault."""
+        """The images whose loads fail, with an error that blames the image."""
         self.resets: list[RegionKey] = []
         self._leftovers: dict[RegionKey, str | None] = {}
-        """Whose data a region has. None stands for the work of a job that was cut short, which spoils it for all."""
+        """The user whose data is on each region. None means that a job was cut short there, so nobody may use it."""
         self._loading: dict[RegionKey, Loading] = {}
 
     def probe(self) -> Node:
@@ -51,20 +63,22 @@ class SimulatedCards:
         return map_regions(self._node, lambda device, region: found((device, region.index)))
 
     def check(self, believed: Node) -> None:
+        """One round of health checks, given the node as the worker believes it to be."""
         for device, region in regions_of(believed):
             key = (device.name, region.index)
             where = RegionId(node=believed.name, device=device.name, index=region.index)
             found = region.image if self.content[key] == region.image else None
             fault = self.faults.get(key)
-            self._tell(effects.RegionChecked(region=where, generation=region.generation, image=found, fault=fault))
+            self._notify(notices.RegionChecked(region=where, generation=region.generation, image=found, fault=fault))
 
     def interrupt(self) -> None:
-        """Loads die with their worker."""
+        """Abandons the loads under way, as happens when the worker dies."""
         self._loading.clear()
 
     # Jobs
 
     def start(self, job: str, allocation: Allocation, others: list[Allocation], loads: Image | None) -> None:
+        """Checks that a job can safely start beside the `others` that are running, and lets it load its image."""
         mine, whole = allocation.regions, allocation.whole
         if any(mine & other.regions for other in others if whole or other.whole):
             raise Violation(f"job {job} shares a region that is one job's alone")
@@ -91,11 +105,11 @@ class SimulatedCards:
             self._leftovers[whole.device, whole.region] = None
 
     def inspect(self, effect: effects.InspectRegion, busy: list[Allocation]) -> None:
-        key = self._take(effect.region, effect.reset, busy)
+        key = self._begin_operation(effect.region, effect.reset, busy)
         found = effect.expected if self.content[key] == effect.expected else None
-        self._tell(effects.RegionInspected(region=effect.region, image=found, fault=self.faults.get(key)))
+        self._notify(notices.RegionInspected(region=effect.region, image=found, fault=self.faults.get(key)))
 
-    def _take(self, where: RegionId, reset: bool, busy: list[Allocation]) -> RegionKey:
+    def _begin_operation(self, where: RegionId, reset: bool, busy: list[Allocation]) -> RegionKey:
         key = (where.device, where.index)
         if any(key in allocation.regions for allocation in busy):
             raise Violation(f"{where} was loaded or reset under a running job")
@@ -110,16 +124,17 @@ class SimulatedCards:
     # Loads
 
     def load(self, effect: effects.LoadImage, busy: list[Allocation]) -> None:
-        where, image, now = effect.region, effect.image, self._world.now
-        key, device = self._take(where, effect.reset, busy), self._devices[where.device]
+        where, image = effect.region, effect.image
+        key = self._begin_operation(where, effect.reset, busy)
+        device = self._devices[where.device]
         if image is None:
-            self._tell(effects.LoadEnded(region=where, image=None, seconds=0))
+            self._notify(notices.LoadEnded(region=where, image=None, seconds=0))
             return
         if device.type != image.type:
             raise Violation(f"{image.name} does not fit {where}")
-        seconds, error = self._fate(device, image)
+        seconds, error = self._result_of_load(device, image)
         self.content[key] = None
-        load = self._loading[key] = Loading(where, image.name, now, now + seconds, bool(error))
+        load = self._loading[key] = Loading(where, image.name, self._world.now, self._world.now + seconds, bool(error))
         self._world.loads.append(load)
 
         def done() -> None:
@@ -127,22 +142,23 @@ class SimulatedCards:
                 del self._loading[key]
                 found = self.content[key] = None if error else image
                 blame = bool(error) and image.name in self.broken_images
-                self._tell(
-                    effects.LoadEnded(region=where, image=found, seconds=seconds, error=error, blames_image=blame)
+                self._notify(
+                    notices.LoadEnded(region=where, image=found, seconds=seconds, error=error, blames_image=blame)
                 )
 
         self._world.later(seconds, done)
 
-    def _fate(self, device: DeviceConfig, image: Image) -> tuple[float, str | None]:
+    def _result_of_load(self, device: DeviceConfig, image: Image) -> tuple[float, str | None]:
         """How long the load takes, and why it then fails."""
-        if device.load_time > device.load_timeout or _spend(self.hangs_left, device.name):
+        if device.load_time > device.load_timeout or _use_one(self.hangs_left, device.name):
             return device.load_timeout, "the emulated load did not end in time"
         rejected = image.name in device.reject_images or image.name in self.broken_images
-        failed = rejected or _spend(self.failures_left, device.name)
+        failed = rejected or _use_one(self.failures_left, device.name)
         return device.load_time, "the emulated load failed" if failed else None
 
 
-def _spend(left: dict[str, int], device: str) -> bool:
+def _use_one(left: dict[str, int], device: str) -> bool:
+    """Whether the device has an injected fault left. If so, this call uses it up."""
     if due := left[device] > 0:
         left[device] -= 1
     return due

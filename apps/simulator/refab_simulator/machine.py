@@ -1,34 +1,47 @@
-"""A node's launchers in simulated time. It fails loudly on what would break a real job."""
+"""Plays the part of a node's launchers and staging in simulated time, beneath the worker's real core.
+
+It raises a `Violation` on anything that would break a real job, such as two jobs on one GPU.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from hashlib import sha256
+from typing import Literal, Protocol
 
 from refab_common.contracts.base import Notice
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.events import Batch
-from refab_common.contracts.jobs import Outcome, Program, Run
+from refab_common.contracts.files import Results
+from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run
 from refab_common.contracts.resources import Allocation, Image, Node
 from refab_common.tree import millis
 from refab_simulator.cards import Clock, SimulatedCards
 from refab_simulator.violation import Violation
-from refab_worker.domain import effects
+from refab_worker.domain import effects, notices
+
+FileFault = Literal["missing-input", "missing-output", "no-checkpoint", "refused-delivery", "submit-side-away"]
 
 
 @dataclass(frozen=True)
 class Behaviour:
-    """What a job does when it runs. The decision code never sees this."""
+    """What a job does when it runs. The services' cores never see this."""
 
     runtime: float | None = None
-    """None: until it is ended."""
+    """With None, it runs until something ends it."""
     exit_code: int = 0
     loads: Image | None = None
-    """What it loads on a region that it has to itself."""
+    """The image that it loads on a region that it has to itself."""
+    disk_bytes: int = 0
+    """How much it writes to its sandbox as soon as it starts."""
+    file_fault: FileFault | None = None
+    """What goes wrong with its files, if it is a staged job."""
 
 
 @dataclass
 class Execution:
+    """One run of a job's command, as it really happened."""
+
     job: str
     attempt: int
     allocation: Allocation
@@ -37,43 +50,69 @@ class Execution:
 
 
 class World(Clock, Protocol):
+    """What a machine needs from the simulated cluster."""
+
     executions: list[Execution]
 
     def behaviour(self, job: str) -> Behaviour: ...
 
 
 @dataclass
+class SimulatedStaging:
+    """The files of one staged attempt."""
+
+    run: Run
+    spec: JobSpec
+    fault: FileFault | None
+    is_stopping: bool = False
+    collection: effects.CollectFiles | None = None
+    """The core's request for the files, while it waits for a submit side that is away."""
+
+
+@dataclass
 class SimulatedLauncher:
+    """The launcher of one runner. Like a real one, it keeps running while its worker restarts."""
+
     name: str
     allocation: Allocation
     queue: deque[tuple[Run, Program]] = field(default_factory=deque)
     known: set[int] = field(default_factory=set)
+    """The tickets that have been queued or returned."""
     running: tuple[Run, Execution] | None = None
     overdue_at: float = 0
-    """When the jobs that are queued behind the running one are given back."""
-    journal: list[effects.LauncherReported] = field(default_factory=list)
+    """When the jobs that are queued behind the running one are returned."""
+    journal: list[notices.LauncherReported] = field(default_factory=list)
+    staged: dict[int, SimulatedStaging] = field(default_factory=dict)
     ended: bool = False
 
 
 class SimulatedMachine:
+    """One node of a simulated cluster. It carries out the effects of the node's worker, and answers with notices.
+
+    Tests may call `exit` and `stop_runner` to make a job end or a launcher die. Moving files takes no time here.
+    """
+
     def __init__(
         self,
         world: World,
         node: Node,
         devices: dict[str, DeviceConfig],
-        patience: float,
-        tell: Callable[[Notice], None],
+        queue_timeout: float,
+        notify: Callable[[Notice], None],
     ) -> None:
-        self._world, self._node, self._patience, self._tell = world, node, patience, tell
+        self._world = world
+        self._node = node
+        self._queue_timeout = queue_timeout
+        self._notify = notify
         self.launchers: dict[str, SimulatedLauncher] = {}
         self._given_up: set[str] = set()
-        """Shifts that had no launcher to adopt. As on a real node, jobs that come before the core hears so get none."""
-        self.cards = SimulatedCards(world, node, devices, tell)
+        """The runners that had no launcher to adopt. As on a real node, they do not get a new one."""
+        self.cards = SimulatedCards(world, node, devices, notify)
         self.content = self.cards.content
         self.quit = False
 
-    def probe(self) -> effects.NodeProbed:
-        return effects.NodeProbed(node=self.cards.probe(), boot="boot")
+    def probe(self) -> notices.NodeProbed:
+        return notices.NodeProbed(node=self.cards.probe(), boot="boot")
 
     def perform(self, effect: object) -> None:
         match effect:
@@ -81,17 +120,25 @@ class SimulatedMachine:
                 self._launch(self.launchers.setdefault(name, SimulatedLauncher(name, allocation)), batches)
             case effects.Adopt(name) | effects.StopRunner(name) if name not in self.launchers:
                 self._given_up.add(name)
-                self._tell(effects.LauncherReported(shift=name, ended=True))
+                self._notify(notices.LauncherReported(shift=name, ended=True))
             case effects.Adopt(name):
+                for ticket, staging in self.launchers[name].staged.items():
+                    self._notify(notices.AttemptStaged.of(name, ticket, staging.spec))
                 for report in self.launchers[name].journal:
-                    self._tell(report)
+                    self._notify(report)
             case effects.Recall(name, tickets, stop) if name in self.launchers:
+                self._stop_staging(self.launchers[name], tickets if stop else [])
                 self._recall(self.launchers[name], tickets, stop)
             case effects.StopRunner(name):
+                self._stop_staging(self.launchers[name], list(self.launchers[name].staged))
                 self.stop_runner(self.launchers[name], "interrupted")
             case effects.ForgetRunner(name):
                 self.launchers.pop(name, None)
                 self._given_up.discard(name)
+            case effects.CollectFiles():
+                self._collect(effect)
+            case effects.DiscardStaging(name, ticket) if name in self.launchers:
+                self.launchers[name].staged.pop(ticket, None)
             case effects.LoadImage():
                 self.cards.load(effect, self._busy())
             case effects.InspectRegion():
@@ -99,40 +146,48 @@ class SimulatedMachine:
             case effects.Quit():
                 self.quit = True
 
+    # Launchers
+
     def _report(self, launcher: SimulatedLauncher, **facts: object) -> None:
         if not launcher.ended:
-            launcher.journal.append(effects.LauncherReported.model_validate({"shift": launcher.name, **facts}))
-            self._tell(launcher.journal[-1])
+            launcher.journal.append(notices.LauncherReported.model_validate({"shift": launcher.name, **facts}))
+            self._notify(launcher.journal[-1])
 
     def _launch(self, launcher: SimulatedLauncher, batches: tuple[Batch, ...]) -> None:
+        if launcher.ended:
+            return
         runs = [(run, batch.program) for batch in batches for run in batch.runs if run.ticket not in launcher.known]
-        if not launcher.ended:
-            launcher.known |= {run.ticket for run, _ in runs}
-            launcher.queue += runs
-            self._advance(launcher)
+        for run, program in runs:
+            if not program.staged or self._stage(launcher, run, program.staged):
+                launcher.known.add(run.ticket)
+                launcher.queue.append((run, program))
+        self._advance(launcher)
 
     def _advance(self, launcher: SimulatedLauncher) -> None:
         if launcher.queue and not launcher.running:
             self._start(launcher, *launcher.queue.popleft())
         if launcher.queue and (running := launcher.running):
 
-            def give_back() -> None:
+            def return_queued() -> None:
                 if launcher.running is running:
                     self._recall(launcher, [run.ticket for run, _ in launcher.queue], stop=False)
 
             if (left := launcher.overdue_at - self._world.now) > 0:
-                self._world.later(left, give_back)
+                self._world.later(left, return_queued)
             else:
-                give_back()
+                return_queued()
 
     def _start(self, launcher: SimulatedLauncher, run: Run, program: Program) -> None:
         world = self._world
         behaviour = world.behaviour(run.job)
         self._check_start(run, launcher.allocation, behaviour)
         running = launcher.running = (run, Execution(run.job, run.attempt, launcher.allocation, world.now))
-        launcher.overdue_at = world.now + self._patience
+        launcher.overdue_at = world.now + self._queue_timeout
         world.executions.append(running[1])
         self._report(launcher, started=[(run.ticket, world.now)])
+        if program.staged and (limit := program.staged.disk_bytes) and behaviour.disk_bytes > limit:
+            sizes = {"used_bytes": behaviour.disk_bytes, "limit_bytes": limit}
+            self._notify(notices.DiskExceeded(runner=launcher.name, ticket=run.ticket, **sizes))
 
         def while_running(seconds: float, action: Callable[[], None]) -> None:
             world.later(seconds, lambda: action() if launcher.running is running else None)
@@ -162,12 +217,14 @@ class SimulatedMachine:
     def exit(
         self, launcher: SimulatedLauncher, outcome: Outcome, exit_code: int | None, peak: int | None = None
     ) -> None:
+        """Ends the command that the launcher is running, if there is one."""
         if launcher.running:
-            (run, execution), launcher.running = launcher.running, None
+            run, execution = launcher.running
+            launcher.running = None
             execution.end = self._world.now
             if outcome != "exited":
                 self.cards.cut_short(launcher.allocation)
-            self._report(launcher, exited=[effects.Exit(run.ticket, execution.end, outcome, exit_code, None, peak)])
+            self._report(launcher, exited=[notices.Exit(run.ticket, execution.end, outcome, exit_code, None, peak)])
             self._advance(launcher)
 
     def _recall(self, launcher: SimulatedLauncher, tickets: list[int], stop: bool) -> None:
@@ -180,7 +237,51 @@ class SimulatedMachine:
             self.exit(launcher, "stopped", 143)
 
     def stop_runner(self, launcher: SimulatedLauncher, outcome: Outcome) -> None:
+        """Ends a launcher's work. The job that it is running gets this outcome."""
         launcher.queue.clear()
         self.exit(launcher, outcome, None)
         self._report(launcher, ended=True)
         launcher.ended = True
+
+    # Staging
+
+    def _stage(self, launcher: SimulatedLauncher, run: Run, spec: JobSpec) -> bool:
+        """Returns whether the attempt's inputs are ready."""
+        self._notify(notices.AttemptStaged.of(launcher.name, run.ticket, spec))
+        fault = self._world.behaviour(run.job).file_fault
+        if fault == "missing-input":
+            self._fail_staging(launcher.name, run.ticket, detail="an input does not exist")
+            return False
+        launcher.staged[run.ticket] = SimulatedStaging(run, spec, fault)
+        return True
+
+    def _fail_staging(self, runner: str, ticket: int, **facts: object) -> None:
+        which = {"runner": runner, "ticket": ticket, "at": self._world.now}
+        self._notify(notices.StagingFailed.model_validate(which | facts))
+
+    def _stop_staging(self, launcher: SimulatedLauncher, tickets: list[int]) -> None:
+        for staging in filter(None, map(launcher.staged.get, tickets)):
+            staging.is_stopping = True
+            if staging.collection:
+                self._collect(staging.collection)
+
+    def _collect(self, wanted: effects.CollectFiles) -> None:
+        launcher = self.launchers.get(wanted.runner)
+        if not (launcher and (staging := launcher.staged.get(wanted.ticket))):
+            self._fail_staging(wanted.runner, wanted.ticket, detail="its files were lost", kind="state-lost")
+            return
+        fault = staging.fault
+        if fault == "submit-side-away" and wanted.outputs and not staging.is_stopping:
+            staging.collection = wanted
+            return
+        is_missing = (fault == "missing-output" and wanted.outputs) or (fault == "no-checkpoint" and wanted.checkpoint)
+        is_undelivered = fault in ("refused-delivery", "submit-side-away")
+        digest = sha256(repr(staging.run).encode()).hexdigest()
+        results = Results(
+            outputs=digest if wanted.outputs and staging.spec.has_sandbox and not is_missing else None,
+            checkpoint=digest if wanted.checkpoint and not is_missing else None,
+            problem=f"simulated {fault}" if is_missing or is_undelivered else None,
+        )
+        facts = {"files_missing": is_missing, "unreachable": fault == "submit-side-away"}
+        which = {"runner": wanted.runner, "ticket": wanted.ticket, "at": self._world.now}
+        self._notify(notices.FilesCollected.model_validate(which | facts | {"results": results}))

@@ -4,7 +4,7 @@ import pytest
 
 from refab_common.contracts.pools import AdmitWorker, PilotEnded
 from refab_common.errors import Refused
-from refab_worker.domain.effects import Drain
+from refab_worker.domain.notices import Drain
 
 HOUR = 3600
 

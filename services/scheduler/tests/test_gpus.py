@@ -1,6 +1,6 @@
 """Whole and fractional GPUs, by model."""
 
-from refab_worker.domain.effects import GpusChecked
+from refab_worker.domain.notices import GpusChecked
 
 
 def gpus(cluster):

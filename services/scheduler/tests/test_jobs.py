@@ -9,7 +9,7 @@ from refab_common.contracts.requests.scheduler import ListJobs, SubmitJob
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.units import GIB
 from refab_simulator.machine import Behaviour
-from refab_worker.domain.effects import Leave
+from refab_worker.domain.notices import Leave
 
 FOREVER = float("inf")
 

@@ -6,7 +6,7 @@ from refab_common.contracts import events
 from refab_common.contracts.usage import round_up
 from refab_common.errors import Refused
 from refab_common.units import MIB
-from refab_worker.domain import effects
+from refab_worker.domain import notices
 
 
 def overrun(cluster, job, mebibytes):
@@ -105,7 +105,7 @@ def test_a_gang_grows_together(cluster):
 def test_a_suspension_is_told_once_and_ends_with_a_release(cluster):
     job = cluster.submit(on_memory_overuse="suspend")
     machine, launcher = cluster.launcher_of(job)
-    machine._report(launcher, suspended=[effects.Suspension(launcher.running[0].ticket, "memory", 200 * MIB)])
+    machine._report(launcher, suspended=[notices.Suspension(launcher.running[0].ticket, "memory", 200 * MIB)])
     cluster.settle()
     assert (cluster.job(job).state, cluster.why(job).code) == ("running", "suspended")
 

@@ -1,4 +1,4 @@
-"""The worker's copies of files from the gateway's store."""
+"""Keeps the worker's copies of files from the gateway's file store, such as FPGA images and jobs' environments."""
 
 import asyncio
 import hashlib
@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -20,6 +19,8 @@ UNUSED_SECONDS = 7 * 86400
 
 
 class FileCache:
+    """A folder of downloaded files, each named by its SHA-256 digest. It downloads a file only once at a time."""
+
     def __init__(self, folder: Path, read: Callable[[ReadFile], Awaitable[FileChunk]]) -> None:
         folder.mkdir(exist_ok=True)
         self._folder, self._read = folder, read
@@ -29,7 +30,7 @@ class FileCache:
         return self._folder / digest
 
     def has(self, digest: str) -> bool:
-        """Asking counts as a use."""
+        """Also marks the file as used, which keeps `drop_unused` from deleting it."""
         try:
             os.utime(self.path(digest))
         except FileNotFoundError:
@@ -45,14 +46,21 @@ class FileCache:
                         await self._download(digest)
         return self.path(digest)
 
+    async def try_fetch(self, digest: str) -> Path:
+        """Like `fetch`, but a failure only leaves the file missing, for whoever opens it to report."""
+        with suppress(RefabError, OSError):
+            await self.fetch(digest)
+        return self.path(digest)
+
     async def fetch_verified(self, digest: str) -> Path:
-        """For an image, where a copy that has decayed on this disk could harm a card."""
-        if self.has(digest) and await in_thread(partial(checksum, self.path(digest))) != digest:
+        """Also checks a copy that is already here. A damaged FPGA image could harm a card."""
+        if self.has(digest) and await in_thread(checksum, self.path(digest)) != digest:
             self.path(digest).unlink(missing_ok=True)
         return await self.fetch(digest)
 
     async def _download(self, digest: str) -> None:
-        part, hashed = self._folder / f"{digest}.part", hashlib.sha256()
+        part = self._folder / f"{digest}.part"
+        hashed = hashlib.sha256()
         try:
             with part.open("wb") as file:
                 while (chunk := await self._read(ReadFile(digest=digest, offset=file.tell()))).data:
@@ -61,7 +69,7 @@ class FileCache:
                     if file.tell() >= chunk.size:
                         break
                 file.flush()
-                await in_thread(partial(os.fsync, file.fileno()))
+                await in_thread(os.fsync, file.fileno())
             if hashed.hexdigest() != digest:
                 raise RefabError(f"the stored file {digest[:12]} is damaged; add it again")
             part.rename(self.path(digest))

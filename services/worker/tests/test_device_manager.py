@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.requests.gateway import FileChunk
@@ -25,38 +26,32 @@ WHERE, KEY = RegionId(node="n1", device="card", index=0), ("card", 0)
 
 
 class Bench:
-    """Stands where the worker does."""
+    """A device manager with one device, and a stand-in for the worker's core."""
 
     def __init__(self, folder, device, preloads=None):
         self.notices, self.stored = [], BIT
         self.hardware = Hardware(NodeConfig(name="n1", gpus=0, devices=[device]), preloads or {}, folder)
         self.core = SimpleNamespace(allocations={}, loads={}, node=self.hardware.probe("w", None, (), ()))
         self.files = FileCache(folder / "files", self._read)
-        self.upkeep = manager.DeviceManager(self, self.hardware, self.files)
+        self.manager = manager.DeviceManager(self.core, self.hardware, self.files, self.notices.append, AsyncMock())
 
     async def _read(self, query):
         return FileChunk(data=self.stored[query.offset :], size=len(self.stored))
-
-    def notify(self, notice):
-        self.notices.append(notice)
-
-    async def tighten(self):
-        pass
 
     def outcome(self, work):
         asyncio.run(work)
         return self.notices.pop() if self.notices else None
 
     def load(self, image=IMAGE, **options):
-        ended = self.outcome(self.upkeep.load(effects.LoadImage(WHERE, image, "cause", **options)))
+        ended = self.outcome(self.manager.load(effects.LoadImage(WHERE, image, "cause", **options)))
         self.core.node = with_region(self.core.node, WHERE, image=ended.image)
         return ended
 
     def inspect(self, reset=False):
-        return self.outcome(self.upkeep.inspect(effects.InspectRegion(WHERE, IMAGE, reset)))
+        return self.outcome(self.manager.inspect(effects.InspectRegion(WHERE, IMAGE, reset)))
 
     def check(self):
-        return self.outcome(self.upkeep.check(KEY))
+        return self.outcome(self.manager.check(KEY))
 
 
 def whole(**options):

@@ -51,22 +51,22 @@ def opens(job, *files):
 def test_a_job_opens_its_own_card_and_what_refab_does_not_manage(mechanism, cgroups):
     isolation = DeviceIsolation(cgroups)
     assert isolation.choose([FULL, ZERO], [mechanism]) == mechanism.name
-    (cgroup,) = isolation.confine("shift", managed=[FULL, ZERO], granted=[ZERO])
+    (cgroup,) = isolation.confine("runner", managed=[FULL, ZERO], granted=[ZERO])
     assert os.path.dirname(cgroup) == parent_for(mechanism.hierarchy)
     with start_in(cgroup) as job:
         assert opens(job, FULL, ZERO, NULL) == [False, True, True]
-        isolation.tighten([FULL, ZERO, NULL], {"shift": [ZERO]})  # Another card has a new node.
+        isolation.deny_new_files([FULL, ZERO, NULL], {"runner": [ZERO]})  # Another card has a new node.
         assert opens(job, FULL, ZERO, NULL) == [False, True, False]
-    isolation.release("shift")
+    isolation.release("runner")
     assert (os.path.exists(cgroup), cgroups.names()) == (False, set())
 
 
 def test_a_later_worker_removes_a_cgroup_with_all_that_is_left_in_it(mechanism, cgroups, tmp_path):
-    cgroup = cgroups.make("shift", mechanism.hierarchy)
+    cgroup = cgroups.make("runner", mechanism.hierarchy)
     os.mkdir(f"{cgroup}/the-jobs-own")
     with start_in(f"{cgroup}/the-jobs-own") as stray:
         assert opens(stray, NULL) == [True]
-        Cgroups(str(tmp_path / "notes"), "another-prefix").remove("shift")
+        Cgroups(str(tmp_path / "notes"), "another-prefix").remove("runner")
         assert stray.wait(30) == -signal.SIGKILL
     assert not os.path.exists(cgroup)
 
@@ -75,7 +75,7 @@ def test_rules_that_have_no_effect_are_not_called_isolation(mechanism, cgroups, 
     isolation = DeviceIsolation(cgroups)
     assert isolation.choose([FULL], [mechanism._replace(deny=lambda cgroup, devices: None)]) is None
     assert "no effect" in caplog.text
-    assert (isolation.confine("shift", [FULL], []), cgroups.names()) == ([], set())
+    assert (isolation.confine("runner", [FULL], []), cgroups.names()) == ([], set())
 
 
 def test_nothing_is_enforced_without_device_nodes_or_without_the_hierarchy(cgroups, tmp_path, caplog):
@@ -87,4 +87,4 @@ def test_nothing_is_enforced_without_device_nodes_or_without_the_hierarchy(cgrou
 
 def test_a_mechanism_is_chosen_before_any_node_exists_if_a_load_may_add_some(cgroups, mechanism):
     assert DeviceIsolation(cgroups).choose([], [mechanism]) is None
-    assert DeviceIsolation(cgroups).choose([], [mechanism], expects_nodes=True) == mechanism.name
+    assert DeviceIsolation(cgroups).choose([], [mechanism], expects_files=True) == mechanism.name

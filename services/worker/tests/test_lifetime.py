@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from refab_worker.domain.effects import Drain, Exit, LauncherReported
+from refab_worker.domain.notices import Drain, Exit, LauncherReported
 from refab_worker.node.lifetime import Lifetime, LifetimeLimits
 
 HOUR = 3600
@@ -16,10 +16,11 @@ def first_look(limits, busy=False, leaving=False, has_worked=True):
     async def look():
         told, stop = [], asyncio.Event()
         core = SimpleNamespace(allocations={"a1": None} if busy else {}, loads={}, is_leaving=leaving)
-        tenure = Lifetime(limits, core, stop, lambda report: None)
+        lifetime = Lifetime(limits, core, stop, told.append)
         if has_worked:
-            tenure.report(LauncherReported(shift="a0", ended=True))
-        watching = asyncio.create_task(tenure.watch(told.append))
+            lifetime.forward(LauncherReported(shift="a0", ended=True))
+            told.clear()
+        watching = asyncio.create_task(lifetime.watch())
         await asyncio.sleep(0)
         watching.cancel()
         return told, stop.is_set()
@@ -54,9 +55,9 @@ def test_an_idle_worker_drains_and_does_not_just_stop():
 def test_a_job_that_fails_just_before_its_worker_is_signalled_was_interrupted(signalled, outcome):
     async def report():
         told, stop = asyncio.Queue(), asyncio.Event()
-        tenure = Lifetime(LifetimeLimits.of(time.time(), time.time() + HOUR, None), None, stop, told.put_nowait)
-        tenure.report(LauncherReported(shift="a1", exited=[Exit(1, 0, "exited", 143)]))
-        tenure.report(LauncherReported(shift="a1", exited=[Exit(2, 0, "exited", 0)]))
+        lifetime = Lifetime(LifetimeLimits.of(time.time(), time.time() + HOUR, None), None, stop, told.put_nowait)
+        lifetime.forward(LauncherReported(shift="a1", exited=[Exit(1, 0, "exited", 143)]))
+        lifetime.forward(LauncherReported(shift="a1", exited=[Exit(2, 0, "exited", 0)]))
         if signalled:
             stop.set()
         return [(await told.get()).exited[0].outcome for _ in range(2)]

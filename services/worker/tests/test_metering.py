@@ -44,8 +44,8 @@ def python(code):
 @pytest.fixture(params=["cgroup", "proc"])
 def place(request):
     if request.param == "proc":
-        return memory_cgroups.Place()
-    if not (found := memory_cgroups.find_place()).parent:
+        return memory_cgroups.CgroupLocation()
+    if not (found := memory_cgroups.find_location()).parent:
         pytest.skip("needs a writable memory cgroup")
     return found
 
@@ -265,7 +265,7 @@ def test_a_shift_in_a_device_cgroup_is_measured_and_leaves_its_launcher_alive(tm
 
 @by_cgroup_only
 def test_a_job_that_leaves_its_cgroup_is_measured_by_proc(launcher, place):
-    leave = f"open('{place.way_out}/cgroup.procs', 'wb', buffering=0).write(b'0')"
+    leave = f"open('{place.worker_cgroup}/cgroup.procs', 'wb', buffering=0).write(b'0')"
     launcher.run(python(f"{leave}; touch(100).close(); open('ready', 'w'); wait_for('go')"), 1)
     wait_until((launcher.folder / "ready").exists, "the job to be ready")
     launcher.until(lambda: launcher.samples and launcher.samples[-1].usage.method == "proc")
@@ -345,7 +345,7 @@ def test_an_orphan_that_hid_from_its_parent_and_its_mark_is_found(launcher, plac
 
     end_orphans("no mark", {} if place.parent else launcher.journal.current.children, launcher.journal.cgroup)
     assert has_ended(orphan)
-    memory_cgroups.sweep(place)
+    memory_cgroups.remove_abandoned(place)
     assert not list(Path(place.parent).glob(f"refab-launcher-{launcher.process.pid}-*"))
 
 

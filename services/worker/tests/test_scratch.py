@@ -5,8 +5,8 @@ import pytest
 from refab_common.errors import BadInput
 from refab_common.system.listings import Which
 from refab_common.system.unix_users import acting_as, choose_user
-from refab_worker.staging.attempt_directory import AttemptDirectory, StagingState
-from refab_worker.staging.scratch import Scratch
+from refab_worker.staging.attempt_directory import AttemptDirectory
+from refab_worker.staging.scratch import Scratch, StagingState
 from support.unix_users import give, needs_root, open_folder
 
 pytestmark = needs_root
@@ -19,21 +19,24 @@ def folder():
 
 
 def lent(scratch, ticket=1):
-    user, where = choose_user("nobody", allow_root=False), scratch.reachable(scratch.own("shift", ticket))
-    AttemptDirectory(where).make(user)
-    scratch.write_note(
-        note := StagingState(shift="shift", ticket=ticket, which=Which(), program="", folder=where, user=user)
+    user, where = (
+        choose_user("nobody", allow_root=False),
+        scratch.folder_for_other_user(scratch.folder_for_own_user("runner", ticket)),
     )
-    return note
+    AttemptDirectory(where).make(user)
+    scratch.write_state(
+        state := StagingState(shift="runner", ticket=ticket, which=Which(), program="", folder=where, user=user)
+    )
+    return state
 
 
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_later_worker_finds_what_is_wanted_and_what_is_left_over(folder, is_given):
     scratch = Scratch(folder if is_given else None, folder / "root", "n1")
     wanted, left = lent(scratch, 1), lent(scratch, 2)
-    assert scratch.read_note("shift", 1) == wanted
+    assert scratch.read_state("runner", 1) == wanted
     with acting_as(wanted.user), pytest.raises(PermissionError):
-        scratch.read_note("shift", 1)
+        scratch.read_state("runner", 1)
     for path in scratch.leftovers([wanted]):
         AttemptDirectory(path).remove()
     assert (wanted.folder.exists(), left.folder.exists()) == (True, False)
@@ -42,13 +45,13 @@ def test_a_later_worker_finds_what_is_wanted_and_what_is_left_over(folder, is_gi
 
 
 def test_a_very_deep_sandbox_is_removed(folder):
-    note = lent(scratch := Scratch(folder, folder / "root", "n1"))
-    with acting_as(note.user):
-        path = note.folder
+    state = lent(scratch := Scratch(folder, folder / "root", "n1"))
+    with acting_as(state.user):
+        path = state.folder
         for _ in range(1100):
             os.mkdir(path := f"{path}/a")
-    scratch.remove(note)
-    assert not note.folder.exists()
+    scratch.remove(state)
+    assert not state.folder.exists()
 
 
 def test_a_scratch_folder_that_is_out_of_reach_or_anothers_is_explained(folder):

@@ -19,8 +19,9 @@ from refab_common.contracts.requests.worker import ReadTerminal, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
-from refab_worker.launcher.attempt import Attempt, Program
+from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.gauges import ProcGauge
+from refab_worker.launcher.program import Program
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 

@@ -162,7 +162,7 @@ def test_a_full_disk_is_waited_out_whichever_file_it_hits(scenario, monkeypatch)
 @pytest.mark.parametrize(("patience", "kept"), [(3600, b"last words"), (0, b"")])
 def test_the_output_of_a_job_that_ends_on_a_full_disk_waits_for_room(tmp_path, monkeypatch, patience, kept):
     (spool := tmp_path / "spool").mkdir()
-    (tmp_path / f"spool{segments.LIMITS}").write_text(f"[1000000, {patience}]")
+    (tmp_path / f"spool{segments.LIMITS_SUFFIX}").write_text(f"[1000000, {patience}]")
     write, refusals = os.write, [OSError(errno.ENOSPC, "No space left on device")] * 3
 
     def write_at_last(file, data):

@@ -5,7 +5,7 @@ from refab_common.contracts.pools import AddPool, AdmitWorker, ChangePool, Pool,
 from refab_inventory.domain.core import WorkerSilent
 from refab_provisioner.domain import records
 from refab_provisioner.domain.core import ProvisionerCore
-from refab_worker.domain.effects import Drain
+from refab_worker.domain.notices import Drain
 
 POLL_SECONDS = 10
 

@@ -21,7 +21,7 @@ from refab_common.errors import RefabError, Refused
 from refab_inventory.domain.core import WorkerHeard, WorkerSilent
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.machine import Behaviour
-from refab_worker.domain.effects import Leave
+from refab_worker.domain.notices import Leave
 from support.fixtures import fpga
 from support.in_memory.unreliable import UnreliableCluster
 

@@ -1,4 +1,4 @@
-"""What an allocation's jobs are told of their devices, and which device nodes are theirs."""
+"""Works out what an allocation's jobs are told about their devices, and which device files they may open."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from refab_common.tree import RegionKey
 from refab_devices.driver import VirtualFunction, merge_variables
 from refab_devices.drivers.emulated import EmulatedDriver
 from refab_worker.devices.hardware import Hardware
-from refab_worker.launcher.attempt import Variables
+from refab_worker.launcher.program import Variables
 
 NEVER_INHERITED = (
     "XILINX_VISIBLE_DEVICES",
@@ -20,21 +20,22 @@ NEVER_INHERITED = (
     "REFAB_DFX_SLOTS",
     "REFAB_DFX_FOLDERS",
 )
-"""The submitter's values name the cards of another machine, or of another job."""
+"""Jobs never inherit these from their submitter, whose values name the cards of another machine or another job."""
 
-Place = tuple[str, int, str | None, int | None]
+DevicePart = tuple[str, int, str | None, int | None]
 """A device, a region, a function and an instance. The last two are None for a whole region."""
 
 
 def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
-    """It blocks if the allocation has regions."""
-    places = _places(allocation)
+    """The environment variables that tell jobs their devices. This call blocks if the allocation has regions."""
+    parts = _parts(allocation)
     # This raises if a virtual function has gone, so that its job is never given the whole card instead.
-    for key in {(device, index) for device, index, function, _ in places if function}:
+    for key in {(device, index) for device, index, function, _ in parts if function}:
         hardware.find_virtual_functions(key)
     gpus = [(hardware.gpus[held.gpu], held.share) for held in allocation.gpus]
-    devices = [_entry(*place, _address(hardware, place)) for place in places]
-    devices += [_entry(gpu.name, None, None, None, gpu.address) | {"model": gpu.model, "share": n} for gpu, n in gpus]
+    devices = [_entry(*part, _address(hardware, part)) for part in parts]
+    for gpu, share in gpus:
+        devices.append(_entry(gpu.name, None, None, None, gpu.address) | {"model": gpu.model, "share": share})
     # A node that offers no GPUs may still have some that were kept from it.
     hides_gpus = hardware.gpus or hardware.config.gpus is not None or "CUDA_VISIBLE_DEVICES" in os.environ
     return {
@@ -48,7 +49,7 @@ def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
 
 
 def granted_files(hardware: Hardware, allocation: Allocation) -> list[Path]:
-    """An instance with a virtual function gets only that one's nodes. A whole region comes with all of them."""
+    """The device files that jobs may open. An instance with its own virtual function gets only that one's files."""
     files = [file for held in allocation.gpus for file in hardware.files.get(held.gpu, ())]
     for key in sorted(allocation.regions):
         virtual_functions = hardware.virtual_functions.get(key, [])
@@ -59,10 +60,10 @@ def granted_files(hardware: Hardware, allocation: Allocation) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def lent_sockets(hardware: Hardware, allocation: Allocation) -> list[str]:
-    """Those of emulated devices. A real card's nodes keep the owner and group that the system gave them."""
+def granted_sockets(hardware: Hardware, allocation: Allocation) -> list[str]:
+    """Emulated devices' sockets, which the launcher gives to the job's user. A card's files keep their owner."""
     sockets = []
-    for device, index, function, instance in _places(allocation):
+    for device, index, function, instance in _parts(allocation):
         if isinstance(driver := hardware.drivers[device], EmulatedDriver):
             sockets += driver.sockets(index) if allocation.whole else [driver.address(index, function, instance or 0)]
     return sorted(set(sockets))
@@ -81,20 +82,20 @@ def _vendor_variables(hardware: Hardware, allocation: Allocation) -> dict[str, s
 
 
 def _own_virtual_functions(hardware: Hardware, allocation: Allocation, key: RegionKey) -> list[VirtualFunction]:
-    """Those of the allocation's instances in one region."""
+    """The virtual functions of the allocation's instances in one region."""
     held = {(one.function, one.instance) for one in allocation.instances if (one.device, one.region) == key}
     return [one for one in hardware.virtual_functions.get(key, ()) if (one.function, one.instance) in held]
 
 
-def _address(hardware: Hardware, place: Place) -> str:
-    device, index, function, instance = place
+def _address(hardware: Hardware, part: DevicePart) -> str:
+    device, index, function, instance = part
     for one in hardware.virtual_functions.get((device, index), ()):
         if (one.function, one.instance) == (function, instance):
             return one.address
     return hardware.drivers[device].address(index, function, instance or 0)
 
 
-def _places(allocation: Allocation) -> list[Place]:
+def _parts(allocation: Allocation) -> list[DevicePart]:
     if not (whole := allocation.whole):
         return [(held.device, held.region, held.function, held.instance) for held in allocation.instances]
     wanted = [(function, instance) for function, count in whole.functions.items() for instance in range(count)]
@@ -102,4 +103,5 @@ def _places(allocation: Allocation) -> list[Place]:
 
 
 def _entry(*values: object) -> dict[str, object]:
+    """One element of the list in REFAB_DEVICES."""
     return dict(zip(("device", "region", "function", "instance", "address"), values, strict=True))

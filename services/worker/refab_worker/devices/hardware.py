@@ -1,4 +1,4 @@
-"""The node as it really is: its size, its GPUs, and its regions through their drivers. Calls here block."""
+"""Reads the node's real hardware: its size, its GPUs, and its FPGA regions through their drivers. Calls here block."""
 
 import logging
 import os
@@ -20,14 +20,14 @@ from refab_worker.node.capacity import given_cpus, given_memory
 Preloads = Mapping[str, tuple[Image, Path | None]]
 """The images that devices start with, by name, each with its file."""
 
-Finding = tuple[Image | None, str | None]
-"""What a region holds, and its fault."""
+RegionReading = tuple[Image | None, str | None]
+"""The image that a region was found to hold, and its fault if it has one."""
 
 log = logging.getLogger(__name__)
 
 
 class Hardware:
-    """The node's drivers and GPUs, and the device nodes that each of them had when it was last read."""
+    """The node's FPGA drivers and GPUs. It owns the drivers, and remembers the files that each device has in /dev."""
 
     def __init__(self, config: NodeConfig, preloads: Preloads, folder: Path) -> None:
         self.config, self._preloads = config, preloads
@@ -37,16 +37,16 @@ class Hardware:
         }
         self.gpus = {gpu.name: gpu for gpu in nvidia.resolve_gpus(config)}
         self.files: dict[RegionKey | str, list[Path]] = {}
-        """The nodes under /dev of each region and GPU, as last seen."""
+        """The device files of each region and GPU, as last seen."""
         self.virtual_functions: dict[RegionKey, list[VirtualFunction]] = {}
-        """Those of each region, as last seen. Their nodes are not in `files`."""
+        """The PCIe virtual functions of each region, as last seen. Their device files are not in `files`."""
         self._logged_faults: dict[str, str] = {}
 
     def probe(self, worker: str, known: Node | None, used: Collection[RegionKey], busy: Collection[RegionKey]) -> Node:
-        """Regions are read back: what the worker remembers may have gone while it was away.
+        """Describes the node. It reads each region, since the image in `known` may have gone while the worker was away.
 
-        Jobs still run on those that are `used`. Those that are `busy`, with a load or with a job that has the whole
-        of one, are read when that ends.
+        Jobs still run on the regions in `used`, so nothing is loaded there. Those in `busy` have a load or a
+        whole-region job under way, and are read only when that ends.
         """
         before = {(device.name, region.index): region for device, region in regions_of(known)} if known else {}
         devices = []
@@ -58,8 +58,9 @@ class Hardware:
                 if key in busy:
                     image, fault = old.image, old.fault
                 else:
-                    image, fault = self._start_with(config, index, old.image, not (key in used or old.used_by))
-                self.note_files(key)
+                    may_load = not (key in used or old.used_by)
+                    image, fault = self._read_or_preload(config, index, old.image, may_load)
+                self.refresh_files(key)
                 regions.append(Region(index=index, image=image, fault=fault))
             facts = config.model_dump(include={"name", "driver", "type", "fixed"})
             # An emulated instance always has a socket of its own.
@@ -80,10 +81,11 @@ class Hardware:
             devices=tuple(devices),
         )
 
-    def _start_with(self, device: DeviceConfig, index: int, remembered: Image | None, may_load: bool) -> Finding:
+    def _read_or_preload(self, device: DeviceConfig, index: int, known: Image | None, may_load: bool) -> RegionReading:
+        """Reads a region. If it is blank, loads the image that the device is configured to start with."""
         key = (device.name, index)
         first, file = self._preloads[device.loaded] if device.loaded else (None, None)
-        image, fault = self.check(key, first if device.fixed else remembered)
+        image, fault = self.check(key, first if device.fixed else known)
         if image or not (first and may_load):
             return image, fault
         try:
@@ -93,18 +95,20 @@ class Hardware:
             return None, fault
         return self.check(key, first)
 
-    def check(self, key: RegionKey, believed: Image | None) -> Finding:
-        """A region that cannot be read is at fault, and is not taken as blank: the next reading may work."""
+    def check(self, key: RegionKey, believed: Image | None) -> RegionReading:
+        """A region that cannot be read gets a fault but keeps its image, since the next reading may work."""
         driver, index = self.drivers[key[0]], key[1]
         if driver.config.fixed and driver.config.loaded and not believed:
-            believed = self._preloads[driver.config.loaded][0]  # Nothing else would ever bring it back.
-        self.note_files(key)
+            believed = self._preloads[driver.config.loaded][0]  # No load will ever restore it.
+        self.refresh_files(key)
         try:
             return believed if believed and driver.serves(index, believed) else None, driver.health(index)
         except DeviceError as error:
             return believed, str(error)
 
-    def load(self, key: RegionKey, image: Image | None, file: Path | None, reset: bool, kept: Image | None) -> Finding:
+    def load(
+        self, key: RegionKey, image: Image | None, file: Path | None, reset: bool, kept: Image | None
+    ) -> RegionReading:
         driver, index = self.drivers[key[0]], key[1]
         try:
             if reset:
@@ -116,10 +120,10 @@ class Hardware:
                 raise DeviceError(f"the load reported success, but {key[0]} does not read back as {image.name}")
             return image, None
         finally:
-            self.note_files(key)
+            self.refresh_files(key)
 
-    def inspect(self, key: RegionKey, expected: Image | None, reset: bool) -> Finding:
-        """After a job that could load anything."""
+    def inspect(self, key: RegionKey, expected: Image | None, reset: bool) -> RegionReading:
+        """Reads a region after a job that could load anything. Only a driver that reads back can confirm an image."""
         driver, index = self.drivers[key[0]], key[1]
         try:
             driver.forget(index)
@@ -128,9 +132,10 @@ class Hardware:
             is_kept = expected and driver.reads_back and driver.serves(index, expected)
             return expected if is_kept else None, driver.health(index)
         finally:
-            self.note_files(key)
+            self.refresh_files(key)
 
     def check_gpus(self) -> dict[str, str]:
+        """Returns the fault of each unhealthy GPU."""
         faults = nvidia.gpu_problems(self.gpus.values())
         for name in self.gpus.keys() - self.files.keys() - faults.keys():
             try:
@@ -142,7 +147,7 @@ class Hardware:
         self._logged_faults = faults
         return faults
 
-    def note_files(self, key: RegionKey) -> None:
+    def refresh_files(self, key: RegionKey) -> None:
         with suppress(DeviceError):  # The card is away, and its health says so.
             self.files[key] = self.drivers[key[0]].device_files(key[1])
         with suppress(DeviceError):  # Some have gone, and so the image is no longer offered.
@@ -153,11 +158,12 @@ class Hardware:
         return found
 
     def all_files(self) -> list[Path]:
-        """The nodes that a job may open only if they were granted to it."""
+        """The device files that a job may open only if they were granted to it."""
         groups = [one.device_files for found in list(self.virtual_functions.values()) for one in found]
         return [file for files in (*list(self.files.values()), *groups) for file in files]
 
     def expects_files(self) -> bool:
+        """Whether a device may get files later, even if it has none now."""
         return any(driver.expects_device_files() for driver in self.drivers.values())
 
     def close(self) -> None:

@@ -1,78 +1,89 @@
-"""Loads, inspects and watches the node's devices for the core, with one call at a time on each region."""
+"""Loads images, inspects regions and checks the health of the node's devices, and reports the results to the core."""
 
 import asyncio
 import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Protocol
 
 from refab_common.contracts.base import Notice
-from refab_common.contracts.resources import RegionId
+from refab_common.contracts.resources import Node, RegionId
 from refab_common.errors import RefabError
 from refab_common.tree import RegionKey, regions_of
 from refab_common.units import format_duration
 from refab_devices.driver import DeviceError
-from refab_worker.devices.hardware import Finding, Hardware
+from refab_worker.devices.hardware import Hardware, RegionReading
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
+from refab_worker.domain.notices import GpusChecked, LoadEnded, RegionChecked, RegionInspected
 from refab_worker.file_cache import FileCache
 from refab_worker.threads import in_thread
 
-TOOL_CALLS, SPARE_SECONDS = 4, 10.0
-"""A driver limits each call of a tool. One that overruns even these has hung by itself."""
+TOOL_CALLS = 4
+SPARE_SECONDS = 10.0
+"""A driver times out its own calls of vendor tools. If it outlasts this many of them and these seconds, it has hung."""
 
 log = logging.getLogger(__name__)
 
 
-class Host(Protocol):
-    core: WorkerCore
-
-    def notify(self, *notices: Notice) -> None: ...
-
-    async def tighten(self) -> None:
-        """Device nodes may have changed."""
-
-
 class DeviceManager:
-    def __init__(self, host: Host, hardware: Hardware, files: FileCache) -> None:
-        self._host, self._hardware, self._files = host, hardware, files
-        self._turns: defaultdict[RegionKey, threading.Lock] = defaultdict(threading.Lock)
+    """The part that carries out the core's effects on devices, and checks their health. It only reads the core.
+
+    Each call to a driver runs in a thread, with a timeout, and only one runs at a time on each region.
+    """
+
+    def __init__(
+        self,
+        core: WorkerCore,
+        hardware: Hardware,
+        files: FileCache,
+        notify: Callable[[Notice], None],
+        on_files_changed: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`on_files_changed` is called after anything that may have given a device new files under /dev."""
+        self._core = core
+        self._hardware = hardware
+        self._files = files
+        self._notify = notify
+        self._on_files_changed = on_files_changed
+        self._locks: defaultdict[RegionKey, threading.Lock] = defaultdict(threading.Lock)
         self._inspecting: set[RegionKey] = set()
 
-    def busy(self) -> set[RegionKey]:
-        """The regions that are loading, or that a job has the whole of and may be loading itself."""
-        core = self._host.core
-        wholes = (shift.allocation.whole for shift in core.allocations.values())
-        lent = {(whole.device, whole.region) for whole in wholes if whole}
-        return lent | self._inspecting | {_key(load.region) for load in core.loads.values()}
+    def _busy_regions(self) -> set[RegionKey]:
+        """The regions that are being loaded or inspected, or that a job has to itself and may be loading."""
+        wholes = (held.allocation.whole for held in self._core.allocations.values())
+        taken = {(whole.device, whole.region) for whole in wholes if whole}
+        return taken | self._inspecting | {_key(load.region) for load in self._core.loads.values()}
+
+    async def probe(self, worker: str) -> Node:
+        used = {key for held in self._core.allocations.values() for key in held.allocation.regions}
+        return await in_thread(self._hardware.probe, worker, self._core.known_node, used, self._busy_regions())
 
     async def load(self, effect: effects.LoadImage) -> None:
-        key, image, began = _key(effect.region), effect.image, time.monotonic()
-        found, problem, blames_image = None, None, False
+        key, image = _key(effect.region), effect.image
+        began = time.monotonic()
+        found = problem = None
+        blames_image = False
         try:
             try:
                 file = await self._files.fetch_verified(image.file) if image and image.file else None
             except RefabError as error:  # The store lacks it or has it damaged, so no other region would do better.
                 raise DeviceError(str(error), blames_image=True) from error
-            found, _ = await self._change(
-                key, partial(self._hardware.load, key, image, file, effect.reset, effect.kept)
-            )
+            load = partial(self._hardware.load, key, image, file, effect.reset, effect.kept)
+            found, _ = await self._change(key, load)
         except Exception as error:  # A driver's fault fails the load, not the node.
             log.warning("%s %s failed: %s", f"loading {image.name} on" if image else "resetting", effect.region, error)
             problem, blames_image = _text(error), isinstance(error, DeviceError) and error.blames_image
         seconds = round(time.monotonic() - began, 6)
-        self._host.notify(
-            effects.LoadEnded(
-                region=effect.region, image=found, seconds=seconds, error=problem, blames_image=blames_image
-            )
+        self._notify(
+            LoadEnded(region=effect.region, image=found, seconds=seconds, error=problem, blames_image=blames_image)
         )
 
     async def inspect(self, effect: effects.InspectRegion) -> None:
         if (key := _key(effect.region)) in self._inspecting:
-            return  # A second reset could hit the next job.
+            return  # The core repeats effects after a restore. A second reset could hit the next job.
         self._inspecting.add(key)
         try:
             image, fault = await self._change(key, partial(self._hardware.inspect, key, effect.expected, effect.reset))
@@ -80,39 +91,40 @@ class DeviceManager:
             log.warning("inspecting %s failed: %s", effect.region, error)
             image, fault = None, _text(error)
         self._inspecting.remove(key)
-        self._host.notify(effects.RegionInspected(region=effect.region, image=image, fault=fault))
+        self._notify(RegionInspected(region=effect.region, image=image, fault=fault))
 
-    async def _change(self, key: RegionKey, call: Callable[[], Finding]) -> Finding:
+    async def _change(self, key: RegionKey, call: Callable[[], RegionReading]) -> RegionReading:
         try:
             return await self._call(key, call)
         finally:
-            await self._host.tighten()
+            await self._on_files_changed()
 
-    async def _call(self, key: RegionKey, call: Callable[[], Finding]) -> Finding:
-        config, turn = self._hardware.drivers[key[0]].config, self._turns[key]
-        # The regions of a device may have to take turns.
+    async def _call(self, key: RegionKey, call: Callable[[], RegionReading]) -> RegionReading:
+        config = self._hardware.drivers[key[0]].config
+        lock = self._locks[key]
+        # A driver may handle a device's regions one after another, so the limit allows for all of them.
         limit = config.load_timeout * TOOL_CALLS * config.regions + SPARE_SECONDS
         given_up = threading.Event()
 
-        def in_turn() -> Finding:
-            if not turn.acquire(timeout=min(limit, threading.TIMEOUT_MAX)):
+        def with_lock() -> RegionReading:
+            if not lock.acquire(timeout=min(limit, threading.TIMEOUT_MAX)):
                 raise TimeoutError
             try:
                 if given_up.is_set():
                     raise TimeoutError
                 return call()
             finally:
-                turn.release()
+                lock.release()
 
         try:
-            return await asyncio.wait_for(in_thread(in_turn), limit)
+            return await asyncio.wait_for(in_thread(with_lock), limit)
         except TimeoutError:
             given_up.set()
             raise DeviceError(f"the {config.driver} driver did not answer within {format_duration(limit)}") from None
 
     # Health
 
-    async def watch(self) -> None:
+    async def watch_health(self) -> None:
         """Each device has a loop of its own, so that one that hangs delays no other."""
         async with asyncio.TaskGroup() as tasks:
             for device in self._hardware.drivers:
@@ -122,16 +134,19 @@ class DeviceManager:
 
     async def _watch_device(self, device: str) -> None:
         while True:
-            await asyncio.sleep(self._host.core.settings.health_interval)
+            await asyncio.sleep(self._core.settings.health_interval)
             for index in range(self._hardware.drivers[device].config.regions):
                 await self.check((device, index))
-            await self._host.tighten()
+            await self._on_files_changed()
 
     async def check(self, key: RegionKey) -> None:
-        """If a load or a whole-region job begins meanwhile, the generation moves on and the core drops the finding."""
-        node = self._host.core.node
+        """Reads a region, and tells the core if it differs from the core's record.
+
+        If a load or a whole-region job begins meanwhile, the region's generation rises and the core ignores the notice.
+        """
+        node = self._core.node
         region = next(region for device, region in regions_of(node) if (device.name, region.index) == key)
-        if key in self.busy():
+        if key in self._busy_regions():
             return
         try:
             image, fault = await self._call(key, partial(self._hardware.check, key, region.image))
@@ -140,17 +155,15 @@ class DeviceManager:
         if (image, fault) != (region.image, region.fault):
             where = RegionId(node=node.name, device=key[0], index=key[1])
             log.warning("%s holds %s, and %s", where, image.name if image else "no known image", fault or "is healthy")
-            self._host.notify(
-                effects.RegionChecked(region=where, generation=region.generation, image=image, fault=fault)
-            )
+            self._notify(RegionChecked(region=where, generation=region.generation, image=image, fault=fault))
 
     async def _watch_gpus(self) -> None:
         while True:
-            await asyncio.sleep(self._host.core.settings.health_interval)
+            await asyncio.sleep(self._core.settings.health_interval)
             faults = await in_thread(self._hardware.check_gpus)
-            await self._host.tighten()
-            if faults != {gpu.name: gpu.fault for gpu in self._host.core.node.gpus if gpu.fault}:
-                self._host.notify(effects.GpusChecked(faults=faults))
+            await self._on_files_changed()
+            if faults != {gpu.name: gpu.fault for gpu in self._core.node.gpus if gpu.fault}:
+                self._notify(GpusChecked(faults=faults))
 
 
 def _key(region: RegionId) -> RegionKey:

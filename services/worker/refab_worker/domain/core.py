@@ -1,4 +1,4 @@
-"""One node's decisions: which launcher gets which job, and what is reported."""
+"""The worker's core, which decides what each launcher runs and what the worker reports to the cluster."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,11 +10,21 @@ from refab_common.contracts.pools import WorkerDrainRequested
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.contracts.usage import Resource
 from refab_common.core import Core, Records, Restored, handles
-from refab_worker.domain import effects
-from refab_worker.domain.devices import DeviceState
+from refab_worker.domain import effects, notices
+from refab_worker.domain.devices import ONLY_KEY, DeviceState
+from refab_worker.domain.staged_jobs import StagedJob
 
 CUT_SHORT = ("time-limit", "memory-limit", "idle", "stopped", "interrupted", "lost")
-"""The outcomes after which a device may still be busy with the job's work."""
+"""The outcomes after which a device may still be busy with the job's work, so that its region needs a reset."""
+
+REPORT_ORDER: list[type] = [
+    events.JobStarted,
+    events.JobSuspended,
+    events.JobExited,
+    events.JobsReturned,
+    events.AllocationClosed,
+]
+"""A step's reports are sorted by type, since neighbours of one type share a message. Each job's order is kept."""
 
 
 class WorkerSettings(Model):
@@ -28,27 +38,42 @@ class WorkerSettings(Model):
 
 
 class AssignedJob(NamedTuple):
+    """A job that is assigned to this node, and whose end has not been reported. It is stored as a list."""
+
     job: str
     attempt: int
     cause: str
+    """The id of the event that assigned it."""
     started: bool = False
     stop: bool = False
+    """Whether the scheduler has asked for it to be stopped, with `grace` seconds between SIGTERM and SIGKILL."""
     grace: float | None = None
     suspended: tuple[Resource, ...] = ()
-    """Each suspends it at most once."""
+    """The resources for whose overuse it has been suspended. Each can suspend it only once."""
     resumed: bool = False
 
 
 @dataclass(slots=True)
 class WorkerAllocation:
+    """An allocation that has a runner on this node, with its unfinished jobs by ticket."""
+
     allocation: Allocation
     boot: str
+    """The kernel's boot id when the runner was created."""
     jobs: dict[int, AssignedJob] = field(default_factory=dict)
     closing: bool = False
     cut_short: bool = False
+    """Whether one of its jobs has ended with an outcome in `CUT_SHORT`."""
 
 
 class WorkerCore(Core):
+    """The decisions of one node's worker.
+
+    It takes the scheduler's and the accelerator's events for this node, and the `notices` of the rest of the worker.
+    It answers with events for the cluster and with `effects`. It alone changes the records of allocations and staged
+    jobs, and it leaves the records of the node's devices to `DeviceState`. The rest of the worker only reads them.
+    """
+
     name = "worker"
 
     def __init__(self, settings: WorkerSettings) -> None:
@@ -56,246 +81,317 @@ class WorkerCore(Core):
         self.settings = settings
         self._devices = DeviceState(self)
         self.allocations = Records(self, "shifts", WorkerAllocation)
+        """By the name of their runner."""
         self.loads = self._devices.loads
+        self._staged = Records(self, "staged-jobs", StagedJob)
         self._work_wanted = Records(self, "work-wanted", str)
-        """The restore that waits for a report."""
-        self._leaving = False
+        """The id of a restore from a backup, while the scheduler waits to hear what this node is running."""
+        self.is_leaving = False
 
     def reindex(self) -> None:
-        self._shift_of = {shift.allocation.id: name for name, shift in self.allocations.items()}
-        self._report_due = False
+        self._runner_of = {held.allocation.id: runner for runner, held in self.allocations.items()}
+        self._node_report_due = False
         self._reports: list[tuple[Event, str]] = []
 
     def is_restorable(self) -> bool:
-        return not (self._leaving or self._report_due)
-
-    @property
-    def is_leaving(self) -> bool:
-        return self._leaving
+        return not (self.is_leaving or self._node_report_due)
 
     @property
     def node(self) -> Node:
-        return self._devices.machine.node
+        return self._devices.record.node
 
     @property
     def known_node(self) -> Node | None:
+        """The node, or None on a worker's first start, before it has probed the machine."""
         return self.node if self._devices.is_probed else None
 
     def decide(self) -> None:
-        # Events of one type share a message only if they are neighbours. No job's own order changes.
-        order: list[type] = [
-            events.JobStarted,
-            events.JobSuspended,
-            events.JobExited,
-            events.JobsReturned,
-            events.AllocationClosed,
-        ]
-        for report in sorted(self._reports, key=lambda report: order.index(type(report[0]))):
+        for report in sorted(self._reports, key=lambda report: REPORT_ORDER.index(type(report[0]))):
             self.emit(*report)
         self._reports = []
-        if self._work_wanted and self.known_node and not any(shift.closing for shift in self.allocations.values()):
+        if not (self._work_wanted or self._node_report_due) or any(held.closing for held in self.allocations.values()):
+            return
+        if self._work_wanted and self.known_node:
             self._report_work()
-        if self._report_due and not any(shift.closing for shift in self.allocations.values()):
-            self._report_due = False
-            node = self.node
-            self.emit(events.NodeReported(node=node))
-            if self._leaving:
-                self.emit(events.NodeLeaving(node=node.name, worker=node.worker))
+        if self._node_report_due:
+            self._node_report_due = False
+            self.emit(events.NodeReported(node=self.node))
+            if self.is_leaving:
+                self.emit(events.NodeLeaving(node=self.node.name, worker=self.node.worker))
 
     def _report_work(self) -> None:
-        work = tuple(
-            events.Work(
-                allocation=shift.allocation,
-                runs=tuple(
-                    Run(ticket=t, job=job.job, attempt=job.attempt) for t, job in shift.jobs.items() if not job.stop
-                ),
-                started=tuple(ticket for ticket, job in shift.jobs.items() if job.started),
-                suspended={t: job.suspended[-1] for t, job in shift.jobs.items() if job.suspended and not job.resumed},
-            )
-            for shift in self.allocations.values()
-        )
-        restore, node = self._work_wanted.drop("this") or "", self.node
-        self.emit(events.WorkReported(node=node.name, worker=node.worker, restore=restore, work=work))
-        self._report_due = True  # Its regions may hold other images than the backup has.
+        work = tuple(map(_work_of, self.allocations.values()))
+        restore = self._work_wanted.drop(ONLY_KEY) or ""
+        self.emit(events.WorkReported(node=self.node.name, worker=self.node.worker, restore=restore, work=work))
+        self._node_report_due = True  # The regions may hold other images than the backup says.
 
     def _do(self, effect: object) -> None:
         self.out.effects.append(effect)
 
     def _is_mine(self, event: WorkerEvent) -> bool:
+        """An event may be meant for an earlier worker that had this node's name."""
         return event.worker == self.node.worker
 
     def _report_closed(self, allocations: list[str]) -> None:
         self._reports += [(events.AllocationClosed(allocation=allocation), self.cause) for allocation in allocations]
 
     def _held(self) -> list[Allocation]:
-        return [shift.allocation for shift in self.allocations.values()]
+        return [held.allocation for held in self.allocations.values()]
 
-    # The worker's own life
+    def _change(self, runner: str) -> WorkerAllocation:
+        """Returns a runner's record, and marks it to be stored with this step."""
+        return self.allocations.put(runner, self.allocations[runner])
+
+    # Starting and leaving
 
     @handles
     def restored(self, notice: Restored) -> None:
-        for name, shift in self.allocations.items():
-            self._do(effects.Adopt(name, shift.boot))
-            # Whether these reached the launcher is unknown, and it alone can say.
-            self._do(effects.Recall(name, [ticket for ticket, job in shift.jobs.items() if not job.stop], False))
-            for ticket, job in shift.jobs.items():
+        for runner, held in self.allocations.items():
+            self._do(effects.Adopt(runner, held.boot, list(held.jobs)))
+            # Only the launcher knows whether these jobs reached it, so it is asked to return any that it has not begun.
+            self._do(effects.Recall(runner, [ticket for ticket, job in held.jobs.items() if not job.stop], stop=False))
+            for ticket, job in held.jobs.items():
                 if job.stop:
-                    self._do(effects.Recall(name, [ticket], True, job.grace))
+                    self._do(effects.Recall(runner, [ticket], stop=True, grace=job.grace))
                 if job.resumed:
-                    self._do(effects.Resume(name, ticket, job.suspended[-1]))
-            if shift.closing:
-                self._do(effects.StopRunner(name))
+                    self._do(effects.Resume(runner, ticket, job.suspended[-1]))
+            if held.closing:
+                self._do(effects.StopRunner(runner))
+        for staged in self._staged.values():
+            if staged.command_exit:
+                self._do(staged.collection(staged.command_exit))
 
     @handles
-    def node_probed(self, notice: effects.NodeProbed) -> None:
+    def node_probed(self, notice: notices.NodeProbed) -> None:
         self._report_closed(self._devices.probed(notice))
-        self._report_due = True
+        self._node_report_due = True
 
     @handles
     def report_requested(self, event: events.NodeReportRequested) -> None:
-        self._report_due |= self._is_mine(event)
+        self._node_report_due |= self._is_mine(event)
 
     @handles
     def work_report_requested(self, event: events.WorkReportRequested) -> None:
         if self._is_mine(event):
-            self._work_wanted.put("this", event.restore)
+            self._work_wanted.put(ONLY_KEY, event.restore)
 
     @handles
-    def drain(self, notice: effects.Drain) -> None:
-        self._leaving = True
+    def drain(self, notice: notices.Drain) -> None:
+        self.is_leaving = True
         self.emit(events.NodeLeaving(node=self.node.name, worker=self.node.worker))
 
     @handles
     def drain_requested(self, event: WorkerDrainRequested) -> None:
         if self._is_mine(event):
-            self.drain(effects.Drain())
+            self.drain(notices.Drain())
 
     @handles
-    def leave(self, notice: effects.Leave) -> None:
-        self.drain(effects.Drain())
-        for name in self.allocations:
-            self._do(effects.StopRunner(name))
+    def leave(self, notice: notices.Leave) -> None:
+        self.drain(notices.Drain())
+        for runner in self.allocations:
+            self._do(effects.StopRunner(runner))
 
     @handles
     def dismissed(self, event: events.WorkerDismissed) -> None:
-        # A dismissal that an earlier process did not wait for is no reason for this one to go.
-        if self._is_mine(event) and (self._leaving or event.replaced):
+        # An earlier process may have asked to leave and exited before the answer came. This one then stays.
+        if self._is_mine(event) and (self.is_leaving or event.replaced):
             self._do(effects.Quit(event.replaced))
 
-    # Jobs
+    # The scheduler's requests
 
     @handles
     def jobs_assigned(self, event: events.JobsAssigned) -> None:
         if not self._is_mine(event):
             return
-        allocation, runs = event.allocation, tuple(run for batch in event.batches for run in batch.runs)
-        if self._leaving or not self._devices.can_serve(allocation) or self._is_shared(allocation):
+        allocation = event.allocation
+        runs = tuple(run for batch in event.batches for run in batch.runs)
+        if self.is_leaving or not self._devices.can_serve(allocation) or self._would_share_whole_region(allocation):
             self._reports.append((events.JobsReturned(node=event.node, runs=runs, unusable=True), self.cause))
             return
-        name = self._shift_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
-        shift = self.allocations.put(
-            name, self.allocations.get(name) or WorkerAllocation(allocation, self._devices.machine.boot)
-        )
-        shift.jobs |= {run.ticket: AssignedJob(run.job, run.attempt, self.cause) for run in runs}
+        runner = self._runner_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
+        held = self.allocations.get(runner) or WorkerAllocation(allocation, self._devices.record.boot)
+        held.jobs |= {run.ticket: AssignedJob(run.job, run.attempt, self.cause) for run in runs}
+        self.allocations.put(runner, held)
         self._devices.lend(allocation)
-        self._do(effects.Launch(name, allocation, event.batches))
+        self._do(effects.Launch(runner, allocation, event.batches))
 
-    def _is_shared(self, allocation: Allocation) -> bool:
-        """Whether a region that is to be one job's alone has another job."""
+    def _would_share_whole_region(self, allocation: Allocation) -> bool:
         return bool(allocation.whole) and any(allocation.regions & other.regions for other in self._held())
 
     @handles
     def recall_requested(self, event: events.JobsRecallRequested) -> None:
-        if self._is_mine(event) and (name := self._shift_of.get(event.allocation)):
-            shift = self.allocations.put(name, self.allocations[name])
-            tickets = [run.ticket for run in event.runs if run.ticket in shift.jobs]
+        if self._is_mine(event) and (runner := self._runner_of.get(event.allocation)):
+            jobs = self._change(runner).jobs
+            tickets = [run.ticket for run in event.runs if run.ticket in jobs]
             if event.stop:
-                shift.jobs |= {ticket: shift.jobs[ticket]._replace(stop=True, grace=event.grace) for ticket in tickets}
-            self._do(effects.Recall(name, tickets, event.stop, event.grace))
+                jobs |= {ticket: jobs[ticket]._replace(stop=True, grace=event.grace) for ticket in tickets}
+            self._do(effects.Recall(runner, tickets, event.stop, event.grace))
 
     @handles
     def resume_requested(self, event: events.JobResumeRequested) -> None:
-        if self._is_mine(event) and (name := self._shift_of.get(event.allocation)):
-            shift = self.allocations.put(name, self.allocations[name])
-            if (job := shift.jobs.get(event.ticket)) and job.suspended:
-                shift.jobs[event.ticket] = job._replace(resumed=True)
-                self._do(effects.Resume(name, event.ticket, job.suspended[-1]))
+        if self._is_mine(event) and (runner := self._runner_of.get(event.allocation)):
+            jobs = self._change(runner).jobs
+            if (job := jobs.get(event.ticket)) and job.suspended:
+                jobs[event.ticket] = job._replace(resumed=True)
+                self._do(effects.Resume(runner, event.ticket, job.suspended[-1]))
 
     @handles
     def close_requested(self, event: events.AllocationCloseRequested) -> None:
         if not self._is_mine(event):
             return
-        if name := self._shift_of.get(event.allocation):
-            self.allocations.put(name, self.allocations[name]).closing = True
-            # After an outage, jobs can arrive together with the word that they have been run elsewhere.
-            self.out.effects = [e for e in self.out.effects if not (isinstance(e, effects.Launch) and e.shift == name)]
-            self._do(effects.StopRunner(name))
+        if runner := self._runner_of.get(event.allocation):
+            self._change(runner).closing = True
+            # After an outage, one step can hold both an assignment and the close that followed when the scheduler
+            # moved those jobs to another node. They must not start here too.
+            self.out.effects = [e for e in self.out.effects if not (type(e) is effects.Launch and e.runner == runner)]
+            self._do(effects.StopRunner(runner))
         else:
             self._report_closed(self._devices.close(event.allocation, used=False))
 
+    # What launchers report
+
     @handles
-    def launcher_reported(self, report: effects.LauncherReported) -> None:
-        if not (shift := self.allocations.get(report.shift)):
+    def launcher_reported(self, report: notices.LauncherReported) -> None:
+        runner = report.shift
+        if runner not in self.allocations:
             return
-        self.allocations.put(report.shift, shift)
+        held = self._change(runner)
+        node = held.allocation.node
         for ticket, at in report.started:
-            if (job := shift.jobs.get(ticket)) and not job.started:
-                shift.jobs[ticket] = job._replace(started=True)
-                node = shift.allocation.node
+            if (job := held.jobs.get(ticket)) and not job.started:
+                held.jobs[ticket] = job._replace(started=True)
                 started = events.JobStarted(job=job.job, attempt=job.attempt, ticket=ticket, node=node, at=at)
                 self._reports.append((started, job.cause))
         for suspension in report.suspended:
-            self._suspend(shift, suspension)
-        for exited in report.exited:
-            self._exit(shift, exited)
-        if not report.complete:
-            for ticket in list(shift.jobs):
-                self._exit(shift, effects.Exit(ticket, self.now, "lost", detail="lost in a reboot"))
-        self._return(shift, list(shift.jobs if report.ended else report.returned))
-        if report.ended:
-            self.allocations.drop(report.shift)
-            del self._shift_of[shift.allocation.id]
-            self._do(effects.ForgetRunner(report.shift))
-            self._devices.take_back(shift.allocation, reset=shift.cut_short)
-            if shift.closing:
-                self._report_closed(self._devices.close(shift.allocation.id, used=True))
+            if (job := held.jobs.get(suspension.ticket)) and suspension.resource not in job.suspended:
+                resources = (*job.suspended, suspension.resource)
+                held.jobs[suspension.ticket] = job._replace(suspended=resources, resumed=False)
+                self._reports.append((events.JobSuspended(job=job.job, node=node, **suspension._asdict()), job.cause))
+        for exit in report.exited:
+            if exit.ticket in held.jobs:
+                self._command_exited(runner, _job_exited(held, exit))
+        if not report.complete:  # Any job may have run, and the files of a staged one may lack their last blocks.
+            for ticket in list(held.jobs):
+                lost = notices.Exit(ticket, self.now, "lost", detail="lost in a reboot")
+                self._finish_job(runner, _job_exited(held, lost))
+        if not (report.ended and self._try_to_end_runner(runner)):
+            self._return_jobs(runner, list(report.returned))
 
-    def _suspend(self, shift: WorkerAllocation, news: effects.Suspension) -> None:
-        if (job := shift.jobs.get(news.ticket)) and news.resource not in job.suspended:
-            shift.jobs[news.ticket] = job._replace(suspended=(*job.suspended, news.resource), resumed=False)
-            event = events.JobSuspended(job=job.job, node=shift.allocation.node, **news._asdict())
-            self._reports.append((event, job.cause))
+    def _command_exited(self, runner: str, exited: events.JobExited) -> None:
+        key = _staged_key(runner, exited.ticket)
+        if not (staged := self._staged.get(key)):
+            self._finish_job(runner, exited)
+        elif not staged.command_exit:
+            self._staged.put(key, staged).command_exit = exited
+            self._do(staged.collection(exited))
 
-    def _exit(self, shift: WorkerAllocation, exited: effects.Exit) -> None:
-        if job := shift.jobs.pop(exited.ticket, None):
-            shift.cut_short |= exited.outcome in CUT_SHORT
-            event = events.JobExited(job=job.job, attempt=job.attempt, node=shift.allocation.node, **exited._asdict())
-            self._reports.append((event, job.cause))
+    def _finish_job(self, runner: str, exited: events.JobExited) -> None:
+        held = self._change(runner)
+        held.cut_short |= exited.outcome in CUT_SHORT
+        self._reports.append((exited, self._remove_job(runner, exited.ticket).cause))
 
-    def _return(self, shift: WorkerAllocation, tickets: list[int]) -> None:
-        jobs = {ticket: shift.jobs.pop(ticket) for ticket in tickets if ticket in shift.jobs}
+    def _return_jobs(self, runner: str, tickets: list[int]) -> None:
+        held = self.allocations[runner]
+        jobs = {ticket: self._remove_job(runner, ticket) for ticket in tickets if ticket in held.jobs}
         if runs := tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs.items()):
-            self._reports.append((events.JobsReturned(node=shift.allocation.node, runs=runs), self.cause))
+            self._reports.append((events.JobsReturned(node=held.allocation.node, runs=runs), self.cause))
+
+    def _remove_job(self, runner: str, ticket: int) -> AssignedJob:
+        if self._staged and self._staged.drop(_staged_key(runner, ticket)):
+            self._do(effects.DiscardStaging(runner, ticket))
+        return self.allocations[runner].jobs.pop(ticket)
+
+    def _try_to_end_runner(self, runner: str) -> bool:
+        """Returns False if the end has to wait, because the files of one of the runner's jobs are being collected."""
+        for key, staged in self._staged.items():
+            if staged.runner == runner and staged.command_exit:
+                self._staged.put(key, staged).runner_ended = True
+                return False
+        held = self.allocations[runner]
+        self._return_jobs(runner, list(held.jobs))
+        self.allocations.drop(runner)
+        del self._runner_of[held.allocation.id]
+        self._do(effects.ForgetRunner(runner))
+        self._devices.take_back(held.allocation, reset=held.cut_short)
+        if held.closing:
+            self._report_closed(self._devices.close(held.allocation.id, used=True))
+        return True
+
+    # What staging reports
+
+    @handles
+    def attempt_staged(self, notice: notices.AttemptStaged) -> None:
+        held, key = self.allocations.get(notice.runner), _staged_key(notice.runner, notice.ticket)
+        if not held or notice.ticket not in held.jobs:  # The job was returned before this notice came.
+            self._do(effects.DiscardStaging(notice.runner, notice.ticket))
+        elif key not in self._staged:
+            self._staged.put(key, StagedJob(**dict(notice)))
+
+    @handles
+    def disk_exceeded(self, notice: notices.DiskExceeded) -> None:
+        key = _staged_key(notice.runner, notice.ticket)
+        if (staged := self._staged.get(key)) and not staged.command_exit:
+            self._staged.put(key, staged).over_disk = (notice.used_bytes, notice.limit_bytes)
+            self._do(effects.Recall(notice.runner, [notice.ticket], stop=True))
+
+    @handles
+    def files_collected(self, notice: notices.FilesCollected) -> None:
+        if (staged := self._staged.get(_staged_key(notice.runner, notice.ticket))) and staged.command_exit:
+            is_cancelled = self.allocations[notice.runner].jobs[notice.ticket].stop
+            self._finish_staged_job(staged, staged.after_collection(staged.command_exit, notice, is_cancelled))
+
+    @handles
+    def staging_failed(self, notice: notices.StagingFailed) -> None:
+        if staged := self._staged.get(_staged_key(notice.runner, notice.ticket)):
+            outcome = staged.outcome_of_failure(notice)
+            never_ran = notices.Exit(notice.ticket, notice.at, outcome, stdout_bytes=0, stderr_bytes=0)
+            exited = staged.command_exit or _job_exited(self.allocations[notice.runner], never_ran)
+            self._finish_staged_job(staged, exited.model_copy(update={"outcome": outcome, "detail": notice.detail}))
+
+    def _finish_staged_job(self, staged: StagedJob, exited: events.JobExited) -> None:
+        self._finish_job(staged.runner, exited)
+        if staged.runner_ended:
+            self._try_to_end_runner(staged.runner)
 
     # Devices
 
     @handles
     def reprogram_requested(self, request: events.ReprogramRequested) -> None:
         if self._is_mine(request):
-            self._devices.load(request, self._held(), self._leaving)
+            self._devices.load(request, self._held(), self.is_leaving)
 
     @handles
-    def load_ended(self, notice: effects.LoadEnded) -> None:
+    def load_ended(self, notice: notices.LoadEnded) -> None:
         self._report_closed(self._devices.load_ended(notice))
 
     @handles
-    def region_inspected(self, notice: effects.RegionInspected) -> None:
+    def region_inspected(self, notice: notices.RegionInspected) -> None:
         self._report_closed(self._devices.inspected(notice))
 
     @handles
-    def region_checked(self, notice: effects.RegionChecked) -> None:
+    def region_checked(self, notice: notices.RegionChecked) -> None:
         self._devices.region_checked(notice, self._held())
 
     @handles
-    def gpus_checked(self, notice: effects.GpusChecked) -> None:
-        self._report_due |= self._devices.gpus_checked(notice)
+    def gpus_checked(self, notice: notices.GpusChecked) -> None:
+        self._node_report_due |= self._devices.gpus_checked(notice)
+
+
+def _staged_key(runner: str, ticket: int) -> str:
+    return f"{runner}/{ticket}"
+
+
+def _job_exited(held: WorkerAllocation, exit: notices.Exit) -> events.JobExited:
+    job = held.jobs[exit.ticket]
+    return events.JobExited(job=job.job, attempt=job.attempt, node=held.allocation.node, **exit._asdict())
+
+
+def _work_of(held: WorkerAllocation) -> events.Work:
+    """What a scheduler that was restored from a backup needs to know about an allocation."""
+    jobs = held.jobs.items()
+    return events.Work(
+        allocation=held.allocation,
+        runs=tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs if not job.stop),
+        started=tuple(ticket for ticket, job in jobs if job.started),
+        suspended={ticket: job.suspended[-1] for ticket, job in jobs if job.suspended and not job.resumed},
+    )

@@ -1,4 +1,4 @@
-"""What each region holds, which loads and jobs are safe on it, and what follows a whole-region job."""
+"""Tracks what each FPGA region holds, and decides which loads and which jobs are safe on it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,22 +7,29 @@ from refab_common.contracts import events
 from refab_common.contracts.resources import Allocation, Node, Region, RegionId
 from refab_common.core import Core, Records
 from refab_common.tree import RegionKey, map_regions, regions_of, with_region
-from refab_worker.domain import effects
+from refab_worker.domain import effects, notices
 
 REMEMBERED_ALLOCATIONS = 64
+ONLY_KEY = "this"
+"""The key of a kind of record of which there is only one."""
 
 
 @dataclass(slots=True)
 class NodeRecord:
+    """The node as the worker believes it to be, and the kernel's boot id when it was last probed."""
+
     node: Node
     boot: str
     spoiled: list[str] = field(default_factory=list)
-    """Regions whose last load failed."""
+    """The regions whose last load failed. They are reset before the next one."""
 
 
 @dataclass(slots=True)
 class RegionOperation:
-    """A load or an inspection that a whole-region allocation must outlast, since it alone keeps others away."""
+    """A load or an inspection under way for a whole-region allocation. Without an `inspection`, it is a load.
+
+    The allocation cannot close until the operation ends, because nothing else keeps other jobs off the region.
+    """
 
     allocation: str
     inspection: effects.InspectRegion | None = None
@@ -30,83 +37,97 @@ class RegionOperation:
 
 
 class DeviceState:
+    """The part of the worker's core that owns the records of the node, its loads and its inspections.
+
+    Only `WorkerCore` calls it. A method that returns a list gives the ids of the allocations that have now closed.
+    Each region has a *generation*, which rises whenever its content may have changed. A request that names an older
+    generation was decided on outdated facts, and is refused.
+    """
+
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._machine = Records(core, "machine", NodeRecord)
+        self._records = Records(core, "machine", NodeRecord)
         self.loads = Records(core, "loads", effects.LoadImage)
-        self._chores = Records(core, "chores", RegionOperation)
+        self._operations = Records(core, "chores", RegionOperation)
         self._unused = Records(core, "unused", bool)
-        """The latest allocations that were closed without a job. A load for one of them may still be on its way."""
+        """The latest allocations that closed without running a job. A late request to load for one is refused."""
 
     @property
     def is_probed(self) -> bool:
-        return bool(self._machine)
+        return bool(self._records)
 
     @property
-    def machine(self) -> NodeRecord:
-        return self._machine["this"]
+    def record(self) -> NodeRecord:
+        return self._records[ONLY_KEY]
 
     def _region(self, device: str, index: int) -> Region | None:
-        regions = (region for one in self.machine.node.devices if one.name == device for region in one.regions)
+        regions = (region for one in self.record.node.devices if one.name == device for region in one.regions)
         return next((region for region in regions if region.index == index), None)
 
     def _id(self, key: RegionKey) -> RegionId:
-        return RegionId(node=self.machine.node.name, device=key[0], index=key[1])
+        return RegionId(node=self.record.node.name, device=key[0], index=key[1])
 
     def _is_changing(self, where: RegionId) -> bool:
-        return str(where) in self.loads or str(where) in self._chores
+        return str(where) in self.loads or str(where) in self._operations
 
     def _is_fixed(self, name: str) -> bool:
-        return any(device.fixed for device in self.machine.node.devices if device.name == name)
+        """Whether the device keeps the one image that it was configured with."""
+        return any(device.fixed for device in self.record.node.devices if device.name == name)
 
-    def _set(self, where: RegionId, changed: bool, **values: object) -> None:
+    def _update_region(self, where: RegionId, changed: bool, **values: object) -> None:
         if region := self._region(where.device, where.index):
-            machine = self._machine.put("this", self.machine)
-            machine.node = with_region(machine.node, where, generation=region.generation + changed, **values)
+            generation = region.generation + 1 if changed else region.generation
+            record = self._records.put(ONLY_KEY, self.record)
+            record.node = with_region(record.node, where, generation=generation, **values)
 
-    def _read_back(self, where: RegionId, **facts: Any) -> None:
+    def _report_region(self, where: RegionId, **facts: Any) -> None:
+        """Tells the cluster what the region holds now. `facts` are further fields of the event."""
         region = self._region(where.device, where.index) or Region(index=where.index)
         found = {name: getattr(region, name) for name in ("generation", "image", "used_by", "fault")}
-        self._core.emit(events.RegionReadBack(region=where, worker=self.machine.node.worker, **found, **facts))
+        self._core.emit(events.RegionReadBack(region=where, worker=self.record.node.worker, **found, **facts))
 
-    # What the hardware says
+    # Probes and health checks
 
-    def probed(self, notice: effects.NodeProbed) -> list[str]:
-        """Repeats the work that a restart cut short. Returns the allocations that are closed now."""
+    def probed(self, notice: notices.NodeProbed) -> list[str]:
+        """Takes the hardware as it was found, and repeats the loads and inspections that a restart cut short."""
 
         def history(device: str, region: Region) -> dict[str, object]:
-            if not (old := self._region(device, region.index) if self.is_probed else None):
+            old = self._region(device, region.index) if self.is_probed else None
+            if not old:
                 return {"generation": 0}
-            return {"generation": old.generation + (old.image != region.image), "used_by": old.used_by}
+            generation = old.generation if old.image == region.image else old.generation + 1
+            return {"generation": generation, "used_by": old.used_by}
 
         node = map_regions(notice.node, history)
-        self._machine.put("this", NodeRecord(node, notice.boot, self.machine.spoiled if self.is_probed else []))
+        self._records.put(ONLY_KEY, NodeRecord(node, notice.boot, self.record.spoiled if self.is_probed else []))
         present = {str(self._id((device.name, region.index))) for device, region in regions_of(node)}
         for key in [key for key in self.loads if key not in present]:
             self.loads.drop(key)
-        closed = [done for key in list(self._chores) if key not in present for done in self._end_chore(key)]
+        closed = []
+        for key in [key for key in self._operations if key not in present]:
+            closed += self._end_operation(key)
         self._core.out.effects += self.loads.values()
-        self._core.out.effects += [chore.inspection for chore in self._chores.values() if chore.inspection]
+        self._core.out.effects += [one.inspection for one in self._operations.values() if one.inspection]
         return closed
 
-    def region_checked(self, notice: effects.RegionChecked, held: list[Allocation]) -> None:
+    def region_checked(self, notice: notices.RegionChecked, held: list[Allocation]) -> None:
         where = notice.region
         region = self._region(where.device, where.index)
         if not region or region.generation != notice.generation or self._is_changing(where):
             return
-        # A job that has the whole region may load what it likes. The inspection afterwards finds that.
+        # A job that has the whole region may load any image. The inspection after the job will find out.
         lent = any(allocation.whole and (where.device, where.index) in allocation.regions for allocation in held)
         image = region.image if lent else notice.image
         if (image, notice.fault) != (region.image, region.fault):
-            self._set(where, image != region.image, image=image, fault=notice.fault)
-            self._read_back(where, requested=False)
+            self._update_region(where, changed=image != region.image, image=image, fault=notice.fault)
+            self._report_region(where, requested=False)
 
-    def gpus_checked(self, notice: effects.GpusChecked) -> bool:
-        """Returns whether that is news."""
-        node = self.machine.node
+    def gpus_checked(self, notice: notices.GpusChecked) -> bool:
+        """Returns whether any GPU's health has changed."""
+        node = self.record.node
         gpus = tuple(gpu.model_copy(update={"fault": notice.faults.get(gpu.name)}) for gpu in node.gpus)
         if gpus != node.gpus:
-            self._machine.put("this", self.machine).node = node.model_copy(update={"gpus": gpus})
+            self._records.put(ONLY_KEY, self.record).node = node.model_copy(update={"gpus": gpus})
         return gpus != node.gpus
 
     # Jobs
@@ -123,68 +144,72 @@ class DeviceState:
                 return False
             if self._is_changing(self._id((whole.device, whole.region))):
                 return False
-        usable = {gpu.name for gpu in self.machine.node.gpus if not gpu.fault} if allocation.gpus else set()
+        usable = {gpu.name for gpu in self.record.node.gpus if not gpu.fault} if allocation.gpus else set()
         return all(part.gpu in usable for part in allocation.gpus)
 
     def lend(self, allocation: Allocation) -> None:
+        """Records whose job gets a whole region, since that user's data may stay on it until a reset."""
         if whole := allocation.whole:
             where = self._id((whole.device, whole.region))
-            self._set(where, True, used_by=whole.owner)
-            self._read_back(where, requested=False, allocation=allocation.id)
+            self._update_region(where, changed=True, used_by=whole.owner)
+            self._report_region(where, requested=False, allocation=allocation.id)
 
     def take_back(self, allocation: Allocation, reset: bool) -> None:
+        """Has a whole region inspected after its job."""
         if (whole := allocation.whole) and (region := self._region(whole.device, whole.region)):
             inspection = effects.InspectRegion(self._id((whole.device, whole.region)), region.image, reset)
-            self._chores.put(str(inspection.region), RegionOperation(allocation.id, inspection))
+            self._operations.put(str(inspection.region), RegionOperation(allocation.id, inspection))
             self._core.out.effects.append(inspection)
 
-    def inspected(self, notice: effects.RegionInspected) -> list[str]:
-        chore = self._chores.get(str(notice.region))
-        if not (chore and chore.inspection):
+    def inspected(self, notice: notices.RegionInspected) -> list[str]:
+        operation = self._operations.get(str(notice.region))
+        if not (operation and operation.inspection):
             return []
-        clean = {"used_by": None} if chore.inspection.reset and not notice.fault else {}
-        self._set(notice.region, True, image=notice.image, fault=notice.fault, **clean)
-        self._read_back(notice.region, requested=False)
-        return self._end_chore(str(notice.region))
+        clean = {"used_by": None} if operation.inspection.reset and not notice.fault else {}
+        self._update_region(notice.region, changed=True, image=notice.image, fault=notice.fault, **clean)
+        self._report_region(notice.region, requested=False)
+        return self._end_operation(str(notice.region))
 
     def close(self, allocation: str, used: bool) -> list[str]:
-        """Returns the allocation, unless it has to wait for its region."""
-        for key, chore in self._chores.items():
-            if chore.allocation == allocation:
-                self._chores.put(key, chore).closing = True
+        """Closes an allocation, unless it has to wait for a load or an inspection of its region."""
+        for key, operation in self._operations.items():
+            if operation.allocation == allocation:
+                self._operations.put(key, operation).closing = True
                 return []
-        if not used and self.machine.node.devices:
+        if not used and self.record.node.devices:
             self._unused.put(allocation, True)
             if len(self._unused) > REMEMBERED_ALLOCATIONS:
                 self._unused.drop(next(iter(self._unused)))
         return [allocation]
 
-    def _end_chore(self, region: str) -> list[str]:
-        chore = self._chores.drop(region)
-        return self.close(chore.allocation, bool(chore.inspection)) if chore and chore.closing else []
+    def _end_operation(self, region: str) -> list[str]:
+        operation = self._operations.drop(region)
+        return self.close(operation.allocation, bool(operation.inspection)) if operation and operation.closing else []
 
     # Loads
 
     def load(self, request: events.ReprogramRequested, held: list[Allocation], leaving: bool) -> None:
+        """Starts the load or the reset that the accelerator asks for, or reports why that would be unsafe."""
         where = request.region
         region = self._region(where.device, where.index)
         refusal = self._why_not_load(request, region, held, leaving) if region else "there is no such region"
         if refusal or not region:
             error = f"the worker refused the load: {refusal}"
-            self._read_back(where, error=error, refused=True, allocation=request.allocation)
+            self._report_region(where, error=error, refused=True, allocation=request.allocation)
             return
-        reset = not request.image or bool(region.used_by or region.fault) or str(where) in self.machine.spoiled
-        load = effects.LoadImage(where, request.image, self._core.cause, reset, None if request.image else region.image)
-        self._set(where, True, image=None)
+        reset = not request.image or bool(region.used_by or region.fault) or str(where) in self.record.spoiled
+        kept = None if request.image else region.image
+        load = effects.LoadImage(where, request.image, self._core.cause, reset, kept)
+        self._update_region(where, changed=True, image=None)
         self._core.out.effects.append(self.loads.put(str(where), load))
         if request.allocation:
-            self._chores.put(str(where), RegionOperation(request.allocation))
+            self._operations.put(str(where), RegionOperation(request.allocation))
 
     def _why_not_load(
         self, request: events.ReprogramRequested, region: Region, held: list[Allocation], leaving: bool
     ) -> str | None:
         where = request.region
-        device = next(device for device in self.machine.node.devices if device.name == where.device)
+        device = next(device for device in self.record.node.devices if device.name == where.device)
         fits = request.image.type if request.image else device.type
         unmet_need = device.unmet_need(request.image) if request.image else None
         refusals = {
@@ -199,17 +224,18 @@ class DeviceState:
         }
         return next((refusal for refusal, applies in refusals.items() if applies), None)
 
-    def load_ended(self, notice: effects.LoadEnded) -> list[str]:
+    def load_ended(self, notice: notices.LoadEnded) -> list[str]:
         where, key = notice.region, str(notice.region)
         if not (load := self.loads.drop(key)):
             return []
         self._core.cause = load.cause
-        self.machine.spoiled = [other for other in self.machine.spoiled if other != key] + [key] * bool(notice.error)
+        self.record.spoiled = [other for other in self.record.spoiled if other != key]
         if notice.error:
-            self._set(where, True, image=None)
+            self.record.spoiled.append(key)
+            self._update_region(where, changed=True, image=None)
         else:
-            self._set(where, True, image=load.image or notice.image, used_by=None)
-        chore = self._chores.get(key)
+            self._update_region(where, changed=True, image=load.image or notice.image, used_by=None)
+        operation = self._operations.get(key)
         outcome = {"seconds": notice.seconds, "error": notice.error, "blames_image": notice.blames_image}
-        self._read_back(where, **outcome, allocation=chore.allocation if chore else None)
-        return self._end_chore(key)
+        self._report_region(where, **outcome, allocation=operation.allocation if operation else None)
+        return self._end_operation(key)

@@ -1,67 +1,94 @@
-"""What the worker's core asks its machine to do, and what the machine tells it.
+"""The effects: what the worker's core asks the rest of the worker to do. The results come back as `notices`.
 
-A shift is one launcher's service of one allocation. If the launcher is lost, the allocation gets a new shift.
+A *runner* is one launcher process at work for one allocation. If the launcher is lost, the allocation gets a new
+runner with another name. A *ticket* is the number that the scheduler gave to one assignment of a job.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from refab_common.contracts.base import Notice
 from refab_common.contracts.events import Batch
-from refab_common.contracts.files import Results
-from refab_common.contracts.jobs import Outcome
-from refab_common.contracts.resources import Allocation, Image, Node, RegionId
-from refab_common.contracts.usage import Resource, Usage
+from refab_common.contracts.resources import Allocation, Image, RegionId
+from refab_common.contracts.usage import Resource
 
 
 @dataclass(slots=True)
 class Launch:
-    shift: str
+    """Queue jobs on a runner, and create the runner if it is new."""
+
+    runner: str
     allocation: Allocation
     batches: tuple[Batch, ...]
 
 
 @dataclass(slots=True)
 class Adopt:
-    """Find the launcher of a shift that began before a restart."""
+    """Find the launcher and the staged attempts of a runner that was created before the worker restarted."""
 
-    shift: str
+    runner: str
     boot: str
+    tickets: list[int]
 
 
 @dataclass(slots=True)
 class Recall:
-    """The launcher returns those that it has not started, even if it has never heard of them."""
+    """Have the launcher return the jobs that it has not started, including those that it has never received."""
 
-    shift: str
+    runner: str
     tickets: list[int]
     stop: bool
+    """Whether to stop the running job too, if it is among the tickets."""
     grace: float | None = None
-    """Seconds between SIGTERM and SIGKILL, if not the worker's own."""
+    """The seconds between SIGTERM and SIGKILL. None means the worker's own setting."""
 
 
 @dataclass(slots=True)
 class Resume:
-    shift: str
+    """Let a job continue that was suspended for using too much of a resource."""
+
+    runner: str
     ticket: int
     resource: Resource
 
 
 @dataclass(slots=True)
 class StopRunner:
-    shift: str
+    """Interrupt the running job, drop the queued ones, and report that the runner has ended."""
+
+    runner: str
 
 
 @dataclass(slots=True)
 class ForgetRunner:
-    """Its end is committed, so its journal can go."""
+    """Delete the journal and the cgroups of a runner whose end has been committed."""
 
-    shift: str
+    runner: str
+
+
+@dataclass(slots=True)
+class CollectFiles:
+    """Store and deliver the files of a staged attempt whose command has ended. Its streams are always delivered."""
+
+    runner: str
+    ticket: int
+    checkpoint: bool
+    """Whether to store its checkpoint."""
+    outputs: bool
+    """Whether to collect its outputs. If so, delivery waits for an absent submit side until the job is stopped."""
+    succeeded: bool
+    """Whether it exited with 0. Only then must the outputs of a job without a sandbox appear on the submit side."""
+
+
+@dataclass(slots=True)
+class DiscardStaging:
+    """Abandon any work on a staged attempt and delete its folder. The core no longer has the attempt."""
+
+    runner: str
+    ticket: int
 
 
 @dataclass(slots=True)
 class LoadImage:
-    """With `reset`, reset first. With no image, only reset, and see whether `kept` is still there."""
+    """Load an image, after a reset if `reset` is set. With no image, only reset, and see whether `kept` survived."""
 
     region: RegionId
     image: Image | None
@@ -72,7 +99,7 @@ class LoadImage:
 
 @dataclass(slots=True)
 class InspectRegion:
-    """A job has had the whole region: see whether `expected` is still there, after a reset if it hung."""
+    """See whether `expected` is still loaded after a job has had the whole region. Reset first if `reset` is set."""
 
     region: RegionId
     expected: Image | None
@@ -81,84 +108,6 @@ class InspectRegion:
 
 @dataclass(slots=True)
 class Quit:
+    """End the worker's process. `replaced` says that another worker has joined under this node's name."""
+
     replaced: bool
-
-
-class Start(NamedTuple):
-    ticket: int
-    at: float
-
-
-class Exit(NamedTuple):
-    ticket: int
-    at: float
-    outcome: Outcome
-    exit_code: int | None = None
-    detail: str | None = None
-    peak_memory_bytes: int | None = None
-    stdout_bytes: int | None = None
-    stderr_bytes: int | None = None
-    usage: Usage | None = None
-    results: Results | None = None
-    """It stays last: the launcher's journal has those before it, in this order."""
-
-
-class Suspension(NamedTuple):
-    ticket: int
-    resource: Resource
-    peak_memory_bytes: int
-
-
-class LauncherReported(Notice, wire_type="launcher-reported"):
-    """After a restart a journal is read again from its start, so any of this may be old news."""
-
-    shift: str
-    started: tuple[Start, ...] = ()
-    exited: tuple[Exit, ...] = ()
-    suspended: tuple[Suspension, ...] = ()
-    returned: tuple[int, ...] = ()
-    ended: bool = False
-    """No process of the shift remains."""
-    complete: bool = True
-    """False after a reboot, which may have cost the journal its last lines."""
-
-
-class NodeProbed(Notice, wire_type="node-probed"):
-    node: Node
-    boot: str
-
-
-class LoadEnded(Notice, wire_type="load-ended"):
-    region: RegionId
-    image: Image | None
-    """What was read back."""
-    seconds: float
-    error: str | None = None
-    blames_image: bool = False
-
-
-class RegionInspected(Notice, wire_type="region-inspected"):
-    region: RegionId
-    image: Image | None
-    fault: str | None = None
-
-
-class RegionChecked(Notice, wire_type="region-checked"):
-    """A health check found other than what the core believes. It is dropped if the generation has moved on."""
-
-    region: RegionId
-    generation: int
-    image: Image | None
-    fault: str | None
-
-
-class GpusChecked(Notice, wire_type="gpus-checked"):
-    faults: dict[str, str]
-
-
-class Drain(Notice, wire_type="drain"):
-    """Take no more jobs, and leave once those that have started are done."""
-
-
-class Leave(Notice, wire_type="leave"):
-    """The worker was told to stop."""

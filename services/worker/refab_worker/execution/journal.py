@@ -1,4 +1,4 @@
-"""Reads a launcher's journal, and proves a launcher gone."""
+"""Reads a launcher's journal, and finds out whether the launcher is still alive."""
 
 import fcntl
 import json
@@ -11,27 +11,32 @@ from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.usage import Usage
 from refab_common.units import MIB
 
-TINY_BYTES, TINY_JOBS, THINNING = 16 * MIB, 200, 16
-"""Once a shift has had so many jobs that were tiny and too short for a sample, the monitor hears of one in so many."""
+TINY_BYTES = 16 * MIB
+TINY_JOBS = 200
+TINY_SAMPLE_EVERY = 16
+"""A job is tiny if it stays below 16 MiB and ends before its first sample. After a runner's first 200 tiny jobs, the
+monitor gets the usage of only every 16th."""
 
 
 @dataclass
-class Current:
-    """The job that the journal has an intent for, and no exit."""
+class CurrentJob:
+    """The job that is starting or running: the journal has its `intent` line, but no `exited` line."""
 
     ticket: int
     job: str
     attempt: int
     profile: str = ""
     pid: int | None = None
-    at: float = 0
+    started_at: float = 0
     children: dict[int, float] = field(default_factory=dict)
-    """Those of the launcher, each with a time at which it was one."""
+    """The pids of the launcher's children, each with a time at which it was seen."""
     sample: JobUsageSampled | None = None
 
 
 @dataclass
-class News:
+class JournalUpdate:
+    """What a journal's new lines say. The first three lists have the fields of `notices.LauncherReported`."""
+
     started: list[Any] = field(default_factory=list)
     exited: list[Any] = field(default_factory=list)
     suspended: list[Any] = field(default_factory=list)
@@ -42,60 +47,73 @@ class News:
 
 
 class Journal:
+    """The worker's reader of one launcher's journal. It keeps its position, and what it has learnt of the current job.
+
+    Only the launcher appends entries, and it holds a lock on the file for as long as it lives and serves the runner.
+    """
+
     def __init__(self, path: Path, node: str) -> None:
+        self.path = path
         self._node = node
         self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._offset = 0
-        self.current: Current | None = None
+        self.current: CurrentJob | None = None
         self.has_had_a_job = False
         self.cgroup: str | None = None
         self._tiny_jobs = 0
 
-    def read(self) -> News:
-        """The whole lines written since the last call."""
-        news = News()
+    def read(self) -> JournalUpdate:
+        """Reads the complete lines that have been written since the last call."""
+        update = JournalUpdate()
         data = os.pread(self._file, os.fstat(self._file).st_size - self._offset, self._offset)
         lines = data[: data.rfind(b"\n") + 1]
         self._offset += len(lines)
         for kind, *values in _parse(lines):
             job = self.current
             if kind == "intent":
-                self.current, self.has_had_a_job = Current(*values), True
+                self.current = CurrentJob(*values)
+                self.has_had_a_job = True
             elif kind == "started" and job:
-                _, job.at, job.pid = values
-                news.started.append(values[:2])
+                _, job.started_at, job.pid = values
+                update.started.append(values[:2])
             elif kind == "usage" and job:
                 job.sample = self._sample(job, *values[1:])
-                news.samples.append(job.sample)
+                update.samples.append(job.sample)
             elif kind == "children" and job:
                 job.children = dict.fromkeys(values[1], values[0])
             elif kind == "suspended":
-                news.suspended.append(values)
+                update.suspended.append(values)
             elif kind == "cgroup":
                 self.cgroup = values[0]
             elif kind == "exited" and job:
                 _, at, outcome, exit_code, _, peak, stdout_bytes, stderr_bytes, usage, *_ = values
-                news.exited.append(values)
-                news.has_output |= bool(stdout_bytes or stderr_bytes)
-                if usage and self._is_news(job, peak):
-                    # A job that failed early says little of what its kind needs.
-                    tells = (outcome, exit_code) == ("exited", 0) or outcome == "memory-limit"
-                    news.samples.append(self._sample(job, at, peak, usage, True, job.profile if tells else None))
+                update.exited.append(values)
+                update.has_output |= bool(stdout_bytes or stderr_bytes)
+                if usage and self._is_worth_a_sample(job, peak):
+                    # A job that failed early says little about the memory that jobs of its profile need.
+                    typical = (outcome, exit_code) == ("exited", 0) or outcome == "memory-limit"
+                    update.samples.append(self._sample(job, at, peak, usage, True, job.profile if typical else None))
                 self.current = None
             elif kind == "returned":
-                news.returned += values[0]
-            news.has_output |= kind == "output"
-            news.ended |= kind == "ended"
-        return news
+                update.returned += values[0]
+            update.has_output |= kind == "output"
+            update.ended |= kind == "ended"
+        return update
 
-    def _is_news(self, job: Current, peak: int) -> bool:
+    def _is_worth_a_sample(self, job: CurrentJob, peak: int) -> bool:
         if job.sample or peak >= TINY_BYTES:
             return True
         self._tiny_jobs += 1
-        return self._tiny_jobs <= TINY_JOBS or not self._tiny_jobs % THINNING
+        return self._tiny_jobs <= TINY_JOBS or self._tiny_jobs % TINY_SAMPLE_EVERY == 0
 
     def _sample(
-        self, job: Current, at: float, peak: int, usage: dict[str, Any], final: bool = False, profile: str | None = None
+        self,
+        job: CurrentJob,
+        at: float,
+        peak: int,
+        usage: dict[str, Any],
+        final: bool = False,
+        profile: str | None = None,
     ) -> JobUsageSampled:
         return JobUsageSampled(
             job=job.job,
@@ -105,13 +123,16 @@ class Journal:
             memory_bytes=usage["recent"],
             peak_memory_bytes=peak,
             usage=Usage.model_validate(usage),
-            age=round(at - job.at, 4),
+            age=round(at - job.started_at, 4),
             final=final,
             profile=profile,
         )
 
     def take_over(self) -> bool:
-        """True if no launcher holds the journal. None will from now on, since a launcher takes only an empty one."""
+        """Returns True if no launcher holds the journal's lock.
+
+        It then appends a newline. A launcher refuses a journal that is not empty, so none can start on this one later.
+        """
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -126,6 +147,7 @@ class Journal:
 
 def _parse(lines: bytes) -> list[list[Any]]:
     try:
+        # One call for all lines is much faster than one for each.
         entries: list[list[Any]] = json.loads(b"[%b]" % lines[:-1].replace(b"\n", b","))
     except ValueError:
         # A full disk or a power cut left a line unfinished.

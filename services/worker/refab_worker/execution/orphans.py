@@ -5,25 +5,28 @@ from contextlib import suppress
 
 import psutil
 
+from refab_common.system.processes import read_process_stat
 from refab_worker.isolation.cgroups import members
 
 CLOCK_SLACK = 2.0
+"""The seconds by which the start time that the kernel gives for a process may be off."""
 
 LOCAL_CLUSTER_MARK = "REFAB_LOCAL_CLUSTER"
-"""`refab down` finds what a local cluster left behind by this mark."""
+"""The environment variable by which `refab down` finds the processes of a local cluster."""
 
 RUNNER_MARK = "REFAB_SHIFT"
-"""In every job's environment, so that its processes can be told from anyone else's."""
+"""The environment variable that names a job's runner, by which the job's processes are recognised."""
 
 
-def end_orphans(mark: str, seen: dict[int, float], cgroup: str | None) -> None:
-    """Returns when none remains. `seen` has the times by which pids were the job's.
+def end_orphans(mark: str, known_pids: dict[int, float], cgroup: str | None) -> None:
+    """Kills every process of the job, and returns when none remains.
 
-    That and the launcher's cgroup find the processes that have cleared their environment.
+    A process is the job's if it has the `mark` in its environment, is in the launcher's cgroup, or is in `known_pids`.
+    That maps each pid to a time at which it was the job's, so that a later process with the same pid is spared.
     """
     killed: set[psutil.Process] = set()
-    # One that is freeing its memory has already lost its environment, and so its mark.
-    while (found := _find(mark, seen, cgroup)) or any(map(_lives, killed)):
+    # A killed process loses its environment, and so its mark, before it has freed its memory.
+    while (found := _find(mark, known_pids, cgroup)) or any(map(_lives, killed)):
         # All are stopped first: a child whose parent is killed could no longer be traced.
         for process in found:
             with suppress(psutil.Error):
@@ -36,20 +39,17 @@ def end_orphans(mark: str, seen: dict[int, float], cgroup: str | None) -> None:
 
 
 def _lives(process: psutil.Process) -> bool:
-    """A zombie with several threads has lost only its main one."""
-    try:
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.Error:
-        return False
+    stat = read_process_stat(process.pid)
+    return stat is not None and not stat.has_ended and process.is_running()
 
 
-def _find(mark: str, seen: dict[int, float], cgroup: str | None) -> set[psutil.Process]:
+def _find(mark: str, known_pids: dict[int, float], cgroup: str | None) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
-    enclosed = set(members(cgroup) if cgroup else ())
+    in_cgroup = set(members(cgroup) if cgroup else ())
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            was_seen = process.pid in seen and process.create_time() < seen[process.pid] + CLOCK_SLACK
-            is_the_jobs = was_seen or process.pid in enclosed or process.environ().get(RUNNER_MARK) == mark
-            if is_the_jobs and _lives(process):
+            is_known = process.pid in known_pids and process.create_time() < known_pids[process.pid] + CLOCK_SLACK
+            belongs_to_job = is_known or process.pid in in_cgroup or process.environ().get(RUNNER_MARK) == mark
+            if belongs_to_job and _lives(process):
                 found |= {process, *process.children(recursive=True)}
     return found

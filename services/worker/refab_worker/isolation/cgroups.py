@@ -1,4 +1,7 @@
-"""Makes, joins and removes cgroups, only ever beneath the worker's own. Launchers import it, so it stays light."""
+"""Makes, joins and removes cgroups, always beneath the worker's own.
+
+The launcher imports this module, so it must stay cheap to import.
+"""
 
 import errno
 import os
@@ -8,10 +11,10 @@ import time
 from contextlib import suppress
 
 UNIFIED = "unified"
-"""Names the hierarchy of cgroup v2. One of v1 is named by a controller, such as `devices`."""
+"""Our name for the single hierarchy of cgroup v2. A hierarchy of v1 is named by its controller, such as `devices`."""
 
 WORKERS_LEAF = "refab-worker"
-"""In cgroup v2 a worker moves down into this, so that its own cgroup can hand the memory controller down."""
+"""In cgroup v2 the worker moves into this child, because only a cgroup without processes can delegate a controller."""
 
 REMOVAL_SECONDS = 5.0
 
@@ -23,8 +26,10 @@ def own_cgroup(hierarchy: str) -> str | None:
     if not own or ".." in own.split("/"):
         return None
     for line in _lines("/proc/self/mountinfo"):
+        # The kernel writes a space in a path as an octal escape.
         words = [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), word) for word in line.split(" ")]
-        (root, mounted_at), (kind, _, options) = words[3:5], words[-3:]
+        root, mounted_at = words[3:5]
+        kind, _, options = words[-3:]
         hierarchies = {"cgroup": options.split(","), "cgroup2": [UNIFIED]}.get(kind, [])
         # A container may see only a part of the tree.
         if hierarchy in hierarchies and f"{own}/".startswith(f"{root.rstrip('/')}/"):
@@ -33,13 +38,13 @@ def own_cgroup(hierarchy: str) -> str | None:
 
 
 def parent_for(hierarchy: str) -> str | None:
-    """Where a worker makes cgroups."""
+    """The folder beneath which the worker makes cgroups."""
     own = own_cgroup(hierarchy)
     return own and own.removesuffix(f"/{WORKERS_LEAF}")
 
 
 def join(cgroup: str) -> None:
-    """Moves the calling process, and so all that it starts from now on."""
+    """Moves the calling process into the cgroup. The processes that it starts from now on are in it too."""
     with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
         members.write(b"0")
 
@@ -49,11 +54,15 @@ def leave(cgroup: str) -> None:
 
 
 class Cgroups:
-    """Each is noted before it is made, so a later worker finds it, even one that runs in another cgroup."""
+    """The named cgroups that the worker has made.
 
-    def __init__(self, notes: str, prefix: str) -> None:
-        os.makedirs(notes, exist_ok=True)
-        self._notes, self._prefix = notes, prefix
+    Before it makes one, it writes a symbolic link to it, called NAME@HIERARCHY, in the folder `links`. A restarted
+    worker finds its cgroups by those links, even if it runs in another cgroup itself.
+    """
+
+    def __init__(self, links: str, prefix: str) -> None:
+        os.makedirs(links, exist_ok=True)
+        self._links, self._prefix = links, prefix
 
     def make(self, name: str, hierarchy: str) -> str:
         if found := self.of(name).get(hierarchy):
@@ -62,38 +71,38 @@ class Cgroups:
         if not (parent := parent_for(hierarchy)):
             raise FileNotFoundError(errno.ENOENT, f"the {hierarchy} hierarchy of cgroups is not mounted")
         cgroup = f"{parent}/{self._prefix}-{name}"
-        os.symlink(cgroup, f"{self._notes}/{name}@{hierarchy}")
+        os.symlink(cgroup, f"{self._links}/{name}@{hierarchy}")
         os.mkdir(cgroup)
         return cgroup
 
     def names(self) -> set[str]:
-        return {note.rpartition("@")[0] for note in os.listdir(self._notes)}
+        return {link.rpartition("@")[0] for link in os.listdir(self._links)}
 
     def of(self, name: str) -> dict[str, str]:
-        """Its folders, by hierarchy."""
+        """The folders of the cgroups with this name, by hierarchy."""
         found = {}
-        for owner, _, hierarchy in (note.rpartition("@") for note in os.listdir(self._notes)):
+        for owner, _, hierarchy in (link.rpartition("@") for link in os.listdir(self._links)):
             if owner == name:
                 with suppress(FileNotFoundError):  # Another thread has removed it.
-                    found[hierarchy] = os.readlink(f"{self._notes}/{name}@{hierarchy}")
+                    found[hierarchy] = os.readlink(f"{self._links}/{name}@{hierarchy}")
         return found
 
     def remove(self, name: str) -> None:
-        """Kills what is still inside, which only a job can have started. If that fails, the note stays."""
+        """Kills what is still inside, which only a job can have started. If that fails, the link stays."""
         deadline = time.monotonic() + REMOVAL_SECONDS
         for hierarchy, cgroup in self.of(name).items():
             while os.path.exists(cgroup):
                 try:
-                    _clear(cgroup)
+                    _kill_and_remove(cgroup)
                 except OSError as error:
                     if error.errno != errno.EBUSY or time.monotonic() > deadline:
                         raise
                     time.sleep(0.01)
-            os.unlink(f"{self._notes}/{name}@{hierarchy}")
+            os.unlink(f"{self._links}/{name}@{hierarchy}")
 
 
 def members(cgroup: str) -> list[int]:
-    """A member of another pid namespace is listed as 0, which would name the worker's own group."""
+    """The pids in a cgroup. One from another pid namespace is listed as 0, and killing 0 would kill the worker."""
     folders = (folder for folder, _, _ in os.walk(cgroup))  # A job may have made some of its own.
     return [pid for folder in folders for pid in map(int, _lines(f"{folder}/cgroup.procs")) if pid]
 
@@ -103,7 +112,7 @@ def remove_if_empty(cgroup: str) -> None:
         os.rmdir(folder)
 
 
-def _clear(cgroup: str) -> None:
+def _kill_and_remove(cgroup: str) -> None:
     for pid in members(cgroup):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Keeps each shift from the devices that it was not granted. Calls here block."""
+"""Keeps each runner's jobs from the devices that they were not granted. Calls here block."""
 
 import logging
 import subprocess
@@ -11,9 +11,9 @@ from refab_worker.isolation.cgroups import UNIFIED, Cgroups
 from refab_worker.isolation.device_rules import DeviceNumber, deny_by_controller, deny_by_program, device_numbers
 
 TRIAL = "trial"
-TRIAL_NODE = Path("/dev/full")
-"""Stands in for the cards' nodes in the trial, while they have none."""
-# `test` asks the kernel without opening the node: closing a card can reset it.
+TRIAL_FILE = Path("/dev/full")
+"""The device file that the trial denies if the cards have none yet."""
+# `test` asks the kernel without opening the file, because closing a card can reset it.
 TRIAL_SCRIPT = 'echo 0 > "$0/cgroup.procs" || exit 1; for file; do test ! -r "$file" || exit 1; done'
 
 log = logging.getLogger(__name__)
@@ -29,22 +29,27 @@ MECHANISMS = (Mechanism("cgroup v1", "devices", deny_by_controller), Mechanism("
 
 
 class DeviceIsolation:
+    """The device rules of each runner's cgroup. Several threads may call it at once.
+
+    In its methods, `managed` is every device file that the worker hands out, and `granted` those that a runner may use.
+    """
+
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups = cgroups
         self.mechanism: Mechanism | None = None
         self._denied: dict[str, set[DeviceNumber]] = {}
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def choose(
-        self, managed: Iterable[Path], mechanisms: Sequence[Mechanism] = MECHANISMS, *, expects_nodes: bool = False
+        self, managed: Iterable[Path], mechanisms: Sequence[Mechanism] = MECHANISMS, *, expects_files: bool = False
     ) -> str | None:
-        """The first that is seen to work. The kernel accepts some rules that it does not enforce.
+        """Picks the first mechanism that passes a trial, since the kernel accepts some rules without enforcing them.
 
-        With `expects_nodes`, one is chosen even if there is nothing to deny yet, since a load may add nodes.
+        With `expects_files`, one is chosen even if there is nothing to deny yet, since a load may add device files.
         """
         devices = device_numbers(managed)
-        if not devices and expects_nodes:
-            devices = device_numbers([TRIAL_NODE])
+        if not devices and expects_files:
+            devices = device_numbers([TRIAL_FILE])
         if not devices:
             return None
         problems = []
@@ -64,36 +69,36 @@ class DeviceIsolation:
         log.warning("jobs can open devices that they were not granted (%s)", "; ".join(problems))
         return None
 
-    def confine(self, shift: str, managed: Iterable[Path], granted: Iterable[Path]) -> list[str]:
-        """Gives the cgroups for the shift's launcher to join."""
+    def confine(self, runner: str, managed: Iterable[Path], granted: Iterable[Path]) -> list[str]:
+        """Returns the cgroups that the runner's launcher is to join."""
         if not self.mechanism:
             return []
-        with self._turn:
-            cgroup = self._cgroups.make(shift, self.mechanism.hierarchy)
-            self._deny(shift, device_numbers(managed), granted)
+        with self._lock:
+            cgroup = self._cgroups.make(runner, self.mechanism.hierarchy)
+            self._deny(runner, device_numbers(managed), granted)
         return [cgroup]
 
-    def tighten(self, managed: Iterable[Path], granted: Mapping[str, Iterable[Path]]) -> None:
-        """A load or a reset can give a card new nodes, which the running jobs of other cards must not get either."""
+    def deny_new_files(self, managed: Iterable[Path], granted: Mapping[str, Iterable[Path]]) -> None:
+        """A load or a reset can give a card new device files, which running jobs on other cards must not get either."""
         devices = device_numbers(managed)
-        for shift, files in granted.items():
+        for runner, files in granted.items():
             try:
-                self._deny(shift, devices, files)
+                self._deny(runner, devices, files)
             except OSError as error:
                 log.warning("a running job can open a new device node: %s", error)
 
-    def _deny(self, shift: str, managed: Iterable[DeviceNumber], granted: Iterable[Path]) -> None:
-        with self._turn:
-            if self.mechanism and (cgroup := self._cgroups.of(shift).get(self.mechanism.hierarchy)):
-                denied = self._denied.setdefault(shift, set())
+    def _deny(self, runner: str, managed: Iterable[DeviceNumber], granted: Iterable[Path]) -> None:
+        with self._lock:
+            if self.mechanism and (cgroup := self._cgroups.of(runner).get(self.mechanism.hierarchy)):
+                denied = self._denied.setdefault(runner, set())
                 if new := set(managed) - device_numbers(granted).keys() - denied:
                     self.mechanism.deny(cgroup, new)
                     denied |= new
 
-    def release(self, shift: str) -> None:
-        with self._turn:
-            self._denied.pop(shift, None)
+    def release(self, runner: str) -> None:
+        with self._lock:
+            self._denied.pop(runner, None)
             try:
-                self._cgroups.remove(shift)
+                self._cgroups.remove(runner)
             except OSError as error:
                 log.warning("a cgroup stays until the worker's next start: %s", error)

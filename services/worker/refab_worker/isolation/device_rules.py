@@ -1,4 +1,4 @@
-"""Denies device nodes to a cgroup. A rule can be added at any time, and lasts as long as the cgroup."""
+"""Denies device files to a cgroup. A rule can be added at any time, and lasts as long as the cgroup."""
 
 import ctypes
 import errno
@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 _BPF_CALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "armv7l": 386, "ppc64le": 361}
+"""The number of the bpf system call on each architecture. The constants below come from linux/bpf.h."""
 _PROG_LOAD, _PROG_ATTACH = 5, 8
 _DEVICE_PROGRAM, _DEVICE_HOOK = 15, 6
-_BESIDE_OTHERS = 2
+_ALLOW_MULTI = 2
 """BPF_F_ALLOW_MULTI: every program on the cgroup and above it must allow an access."""
 _LOAD_WORD, _AND, _MOVE, _SKIP_IF_NOT, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
 
@@ -26,7 +27,7 @@ class DeviceNumber(NamedTuple):
 
 
 def device_numbers(files: Iterable[Path]) -> dict[DeviceNumber, Path]:
-    """Of those that are device nodes now."""
+    """The numbers of those files that exist and are devices."""
     numbers = {}
     for file in files:
         with suppress(OSError):
@@ -37,14 +38,14 @@ def device_numbers(files: Iterable[Path]) -> dict[DeviceNumber, Path]:
 
 
 def deny_by_controller(cgroup: str, devices: Iterable[DeviceNumber]) -> None:
-    """For cgroup v1."""
+    """Cgroup v1 takes rules as lines of text."""
     with open(f"{cgroup}/devices.deny", "wb", buffering=0) as rules:
         for device in devices:
             rules.write(f"{'b' if device.is_block else 'c'} {device.major}:{device.minor} rwm".encode())
 
 
 def deny_by_program(cgroup: str, devices: Iterable[DeviceNumber]) -> None:
-    """For cgroup v2."""
+    """Cgroup v2 takes an eBPF program, which the kernel runs whenever a member opens a device."""
     instructions = _program(devices)
     code, licence = ctypes.create_string_buffer(b"".join(instructions)), ctypes.create_string_buffer(b"")
     where = (ctypes.addressof(code), ctypes.addressof(licence))
@@ -52,7 +53,7 @@ def deny_by_program(cgroup: str, devices: Iterable[DeviceNumber]) -> None:
     try:
         folder = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            _bpf(_PROG_ATTACH, struct.pack("=IIII", folder, program, _DEVICE_HOOK, _BESIDE_OTHERS))
+            _bpf(_PROG_ATTACH, struct.pack("=IIII", folder, program, _DEVICE_HOOK, _ALLOW_MULTI))
         finally:
             os.close(folder)
     finally:
@@ -60,7 +61,11 @@ def deny_by_program(cgroup: str, devices: Iterable[DeviceNumber]) -> None:
 
 
 def _program(denied: Iterable[DeviceNumber]) -> list[bytes]:
-    """Register 1 points to three words: the kind of access and of device, the major, and the minor."""
+    """An eBPF program that returns 0 (deny) for these devices, and 1 (allow) for all others.
+
+    Register 1 points to three words: the kind of access and of device, the major number, and the minor number. They are
+    loaded into registers 2 to 4. For each device, three comparisons each skip its `exit` if they fail.
+    """
     program = [_instruction(_LOAD_WORD, 2 + word, source=1, offset=4 * word) for word in range(3)]
     program += [_instruction(_AND, 2, value=0xFFFF), _instruction(_MOVE, 0, value=0)]
     for device in denied:

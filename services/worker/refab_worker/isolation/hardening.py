@@ -1,4 +1,4 @@
-"""What keeps jobs from the worker's own process, and from its launchers."""
+"""Protects the worker's process and its launchers from the jobs that they run."""
 
 import asyncio
 import ctypes
@@ -17,16 +17,20 @@ log = logging.getLogger(__name__)
 
 
 def hide_own_process() -> None:
-    """Jobs of the worker's own user can then neither trace it, nor read its memory or its environment.
+    """Keeps jobs that run as the worker's own user from tracing it, and from reading its memory or its environment.
 
-    Not in a local cluster: `refab down` has to see its mark, and such jobs can read the home's secrets anyway.
+    A local cluster's worker stays visible. `refab down` finds it by its environment, and its jobs can read the
+    cluster's secrets from the disk anyway.
     """
     if os.getuid() and LOCAL_CLUSTER_MARK not in os.environ:
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 async def watch_launchers(launchers: Callable[[], Iterable[int]], interval: float) -> None:
-    """A user can signal a launcher in the moment in which it starts their job. A stopped one would enforce no limit."""
+    """Kills launchers that a job's user has stopped, since a stopped launcher enforces no limit.
+
+    A launcher briefly takes on the user's id to start a job, and in that moment the user can send it SIGSTOP.
+    """
     while True:
         await asyncio.sleep(interval)
         kill_stopped(launchers())

@@ -1,4 +1,4 @@
-"""Finds where launchers can have cgroups that measure memory, and clears away those of launchers that died."""
+"""Finds where launchers can have cgroups that measure memory, and removes those of launchers that died."""
 
 import logging
 import os
@@ -9,43 +9,46 @@ from typing import NamedTuple
 import psutil
 
 from refab_worker.isolation import cgroups
-from refab_worker.launcher.cgroup_membership import PREFIX
+from refab_worker.launcher.cgroup_membership import CGROUP_PREFIX
 
 log = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class CgroupLocation(NamedTuple):
+    """Where launchers make their memory cgroups. Both fields are empty if jobs are measured through /proc instead."""
+
     parent: str = ""
-    way_out: str = ""
-    """The worker's own cgroup. Both are empty if jobs are measured through /proc."""
+    worker_cgroup: str = ""
+    """A launcher moves back to the worker's cgroup before it removes its own."""
 
 
-def find_place() -> Place:
+def find_location() -> CgroupLocation:
     if own := cgroups.own_cgroup("memory"):
         if os.access(own, os.W_OK):
-            return Place(own, own)
+            return CgroupLocation(own, own)
     elif parent := cgroups.parent_for(cgroups.UNIFIED):
         with suppress(OSError):
             _delegate_memory(Path(parent))
-            return Place(parent, cgroups.own_cgroup(cgroups.UNIFIED) or parent)
+            return CgroupLocation(parent, cgroups.own_cgroup(cgroups.UNIFIED) or parent)
     log.info("this worker may not make memory cgroups, so its jobs' peaks are lower bounds")
-    return Place()
+    return CgroupLocation()
 
 
 def _delegate_memory(parent: Path) -> None:
     if not os.access(parent, os.W_OK) or "memory" not in (parent / "cgroup.controllers").read_text().split():
         raise PermissionError
-    if "memory" not in (handed_down := parent / "cgroup.subtree_control").read_text().split():
-        # Only a cgroup without processes can hand a controller down, and the worker moves none but its own.
+    subtree_control = parent / "cgroup.subtree_control"
+    if "memory" not in subtree_control.read_text().split():
+        # Only a cgroup without processes can delegate a controller, and the worker moves no process but itself.
         if (parent / "cgroup.procs").read_text().split() == [str(os.getpid())]:
             (parent / cgroups.WORKERS_LEAF).mkdir(exist_ok=True)
             cgroups.join(str(parent / cgroups.WORKERS_LEAF))
-        handed_down.write_text("+memory")
+        subtree_control.write_text("+memory")
 
 
-def sweep(place: Place) -> None:
-    """The kernel refuses to remove a cgroup that has processes."""
-    for cgroup in Path(place.parent).glob(f"{PREFIX}*") if place.parent else ():
+def remove_abandoned(location: CgroupLocation) -> None:
+    """Removes the cgroups of launchers that have died. The kernel refuses to remove one that still has processes."""
+    for cgroup in Path(location.parent).glob(f"{CGROUP_PREFIX}*") if location.parent else ():
         with suppress(OSError, ValueError):
-            if not psutil.pid_exists(int(cgroup.name.removeprefix(PREFIX).partition("-")[0])):
+            if not psutil.pid_exists(int(cgroup.name.removeprefix(CGROUP_PREFIX).partition("-")[0])):
                 cgroups.remove_if_empty(str(cgroup))

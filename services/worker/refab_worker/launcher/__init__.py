@@ -1,17 +1,32 @@
-"""The small process that starts jobs, one after another, and outlives a restart of its worker.
+"""The launcher: a small process that starts one allocation's jobs, one after another, and outlives its worker.
 
-It imports no library but the standard one: it starts quickly, and a job's measured size begins at its parent's.
+It imports only the standard library and a few light modules of Refab. That makes it start quickly, and it keeps the
+launcher small, which matters because the memory that is measured for a job begins at that of its parent.
 
-The worker sends it orders, as lines of JSON. It answers only in its journal, and then nudges the worker to read it.
+The worker sends it *orders* over a socket, each a JSON list on one line. The launcher answers by appending such lines
+to its *journal*, a file that a restarted worker can read again, and then sends one of the `signs`. A new worker adopts
+the launchers of an older release, so neither format may change.
 
-    serve JOURNAL SOCKET SPOOL VARIABLES [CGROUP...] [DEVICE_SOCKET...]
-                                                  cgroup FOLDER
-    run PROGRAM [[TICKET, JOB, ATTEMPT]...]       intent TICKET JOB ATTEMPT PROFILE, started TICKET TIME PID,
-                                                  output, usage TICKET TIME PEAK USAGE, children TIME [PID...],
-                                                  suspended TICKET RESOURCE PEAK, exited TICKET TIME OUTCOME ...
-    resume TICKET RESOURCE
-    pace SECONDS UNTIL
-    recall [TICKET...] STOP GRACE                 returned [TICKET...]
-    type TICKET OFFSET HEX SIZE                   (nothing: keys are never stored)
-    end                                           ended
+| Order | Meaning |
+| --- | --- |
+| serve JOURNAL SOCKET SPOOL VARIABLES CGROUPS DEVICE_SOCKETS | Begin to work for an allocation. |
+| run PROGRAM [[TICKET, JOB, ATTEMPT]...] | Queue these jobs. |
+| recall TICKETS STOP GRACE | Return those that have not started. With STOP, also stop the running one. |
+| resume TICKET RESOURCE | Continue a job that was suspended for overusing the resource. |
+| type TICKET OFFSET HEX SIZE | Type keys into the job's terminal, and resize it. Keys are never stored. |
+| pace SECONDS UNTIL | Until that time, leave at least so many seconds between usage samples. |
+| end | Interrupt the running job, drop the queue, and become idle. |
+
+| Journal entry | Meaning |
+| --- | --- |
+| cgroup FOLDER | The launcher and its jobs are in this memory cgroup. |
+| intent TICKET JOB ATTEMPT PROFILE | The job is about to start. If the launcher dies now, the job may have run. |
+| started TICKET TIME PID | The job has started. |
+| output | The job has written its first output to the spool. |
+| usage TICKET TIME PEAK USAGE | A sample of the job's usage. |
+| children TIME PIDS | The launcher's children, by which a worker finds them if the launcher dies. |
+| suspended TICKET RESOURCE PEAK | The job was suspended for overusing the resource. |
+| exited TICKET TIME OUTCOME ... | No process of the job remains. `domain.notices.Exit` names the fields. |
+| returned TICKETS | These jobs have not started, and never will here. |
+| ended | The launcher has finished with this allocation. |
 """

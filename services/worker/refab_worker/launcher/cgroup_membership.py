@@ -1,4 +1,4 @@
-"""The cgroups that a launcher is in. Joining one can take milliseconds, so its jobs inherit the launcher's place."""
+"""Moves the launcher between cgroups. A move can take milliseconds, so jobs are never moved but inherit its cgroups."""
 
 import os
 from contextlib import suppress
@@ -6,18 +6,24 @@ from contextlib import suppress
 from refab_worker.isolation import cgroups
 from refab_worker.launcher.gauges import CgroupGauge, Gauge, ProcGauge
 
-PREFIX = "refab-launcher-"
+CGROUP_PREFIX = "refab-launcher-"
 
 
 class CgroupMembership:
-    def __init__(self, parent: str = "", way_out: str = "") -> None:
-        """With a `parent`, it makes a cgroup beneath that for measuring memory, and keeps it for life."""
+    """The cgroups that the launcher is in: its own, for measuring memory, and those that restrict its devices.
+
+    It also owns the gauge, since the way to measure memory depends on the cgroup.
+    """
+
+    def __init__(self, parent: str = "", worker_cgroup: str = "") -> None:
+        """With a `parent`, it makes a cgroup beneath that for measuring memory, and keeps it until `close`."""
         self.cgroup: str | None = None
         self.gauge: Gauge = ProcGauge()
-        self._way_out, self._of_shift = way_out, list[str]()
+        self._worker_cgroup = worker_cgroup
+        self._device_cgroups: list[str] = []
         if parent:
             with suppress(OSError, KeyError):
-                os.mkdir(cgroup := f"{parent}/{PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
+                os.mkdir(cgroup := f"{parent}/{CGROUP_PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
                 self.cgroup = cgroup
                 self._measure_in(cgroup)
 
@@ -29,16 +35,19 @@ class CgroupMembership:
             self.gauge = CgroupGauge(cgroup)
 
     def _displaces(self, cgroup: str) -> bool:
-        """In cgroup v2 a process is in one cgroup for all purposes."""
+        """Whether joining it takes the launcher out of its own cgroup. In cgroup v2 a process is in only one."""
         return self.cgroup is not None and os.path.dirname(cgroup) == os.path.dirname(self.cgroup)
 
-    def enter(self, of_shift: list[str]) -> None:
-        self._of_shift = of_shift
-        for cgroup in of_shift:
-            (self._measure_in if self._displaces(cgroup) else cgroups.join)(cgroup)
+    def enter(self, device_cgroups: list[str]) -> None:
+        self._device_cgroups = device_cgroups
+        for cgroup in device_cgroups:
+            if self._displaces(cgroup):
+                self._measure_in(cgroup)
+            else:
+                cgroups.join(cgroup)
 
     def leave(self) -> None:
-        for cgroup in self._of_shift:
+        for cgroup in self._device_cgroups:
             if self.cgroup and self._displaces(cgroup):
                 with suppress(FileExistsError):
                     os.mkdir(self.cgroup)
@@ -47,8 +56,8 @@ class CgroupMembership:
                 cgroups.leave(cgroup)
 
     def close(self) -> None:
-        """If this fails, a worker sweeps the cgroup away later."""
+        """Removes the launcher's own cgroup. If this fails, the worker removes it later."""
         if self.cgroup:
             with suppress(OSError):
-                cgroups.join(self._way_out)
+                cgroups.join(self._worker_cgroup)
                 os.rmdir(self.cgroup)

@@ -1,4 +1,4 @@
-"""The ways to learn how much memory a job held since the last look: its anonymous and shared pages, not file cache."""
+"""Measures a job's memory, through a cgroup or through /proc. Anonymous and shared pages count, but not file cache."""
 
 import os
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from refab_worker.launcher.processes import Process
 
 MIB = 1 << 20
 PAGE = os.sysconf("SC_PAGE_SIZE")
-SLIGHT = 4 * MIB
+SMALL_GROWTH = 4 * MIB
 """Growth below this is not worth telling apart into a job's own memory and cache."""
 
 BASELINE_SECONDS = 1.0
@@ -17,15 +17,17 @@ CACHE_OVERHEAD = 1.05
 
 
 class Reading(NamedTuple):
+    """A job's memory in bytes. `resident` is what it holds now."""
+
     resident: int
     at_least: int
     at_most: int | None = None
-    """The two bound the most that the job held since the last reading."""
+    """`at_least` and `at_most` bound the job's peak since the last reading."""
     cache: int | None = None
 
 
 class ProcGauge:
-    """Sees only the moments at which it looks."""
+    """A gauge that adds up the job's processes in /proc. It misses a peak between two readings."""
 
     method = "proc"
     remembers_peaks = False
@@ -36,7 +38,7 @@ class ProcGauge:
     def begin(self, now: float) -> None:
         pass
 
-    def slight_growth(self) -> int | None:
+    def small_growth(self) -> int | None:
         return None
 
     def misses(self, tree: list[Process]) -> bool:
@@ -46,10 +48,12 @@ class ProcGauge:
         if len(tree) < 2:
             resident = sum(process.resident for process in tree)
         else:
-            # Shares cost milliseconds a gigabyte to work out, and stay as they are until a page is touched or freed.
-            if (state := [(process.pid, process.resident, process.faults) for process in tree]) != self._last[0]:
+            # Forks share pages, so each process counts only its share. Working that out costs milliseconds for each
+            # gigabyte, so the result is kept until a process touches or frees a page.
+            state = [(process.pid, process.resident, process.faults) for process in tree]
+            if state != self._last[0]:
                 first = [processes.share_of_memory(process) for process in tree]
-                # A share grows when a fork exits, and its page would be counted twice in one pass.
+                # If a fork exits during a pass, its pages count twice. The lower of two passes avoids that.
                 self._last = state, sum(map(min, first, map(processes.share_of_memory, tree)))
             resident = self._last[1]
         return Reading(resident, resident)
@@ -59,6 +63,8 @@ class ProcGauge:
 
 
 class Charge(NamedTuple):
+    """The memory that the kernel charges to a cgroup. `own` is the anonymous and shared memory."""
+
     own: int
     cache: int
     kernel: int
@@ -69,13 +75,17 @@ class Charge(NamedTuple):
 
 
 class CgroupGauge:
-    """The kernel's high-water mark misses nothing, but counts cache. So it is reset at every look, and the most cache
-    that there can have been since the last is taken off. The launcher is in the cgroup too, and so is taken off.
+    """A gauge that reads the launcher's memory cgroup, whose high-water mark misses no peak.
+
+    That mark also counts file cache. So the gauge resets it at every reading, and subtracts the most cache that there
+    can have been since the last one. It also subtracts the *baseline*: what the cgroup held before the job began,
+    which is mostly the launcher itself.
     """
 
     def __init__(self, cgroup: str) -> None:
         self._files: list[int] = []
-        self._name, self._outside = os.fsencode(os.path.basename(cgroup)), set[int]()
+        self._name = os.fsencode(os.path.basename(cgroup))
+        self._outside: set[int] = set()
         self._is_v1 = os.path.exists(f"{cgroup}/memory.max_usage_in_bytes")
         self.method = "cgroup v1" if self._is_v1 else "cgroup v2"
         mark = f"{cgroup}/{'memory.max_usage_in_bytes' if self._is_v1 else 'memory.peak'}"
@@ -85,7 +95,7 @@ class CgroupGauge:
             self._kernel = self._open(f"{cgroup}/memory.kmem.usage_in_bytes") if self._is_v1 else None
             # Cgroup v2 can reset its mark from Linux 6.12 on. Before, the mark says something only when it rises.
             self.remembers_peaks = bool(os.stat(mark).st_mode & 0o200)
-            self._mark = self._open(mark, os.O_RDWR if self.remembers_peaks else os.O_RDONLY)
+            self._peak_file = self._open(mark, os.O_RDWR if self.remembers_peaks else os.O_RDONLY)
             self._traffic = processes.disk_traffic(os.getpid())
             self._restart(self._charge(), now=0)
         except OSError:
@@ -110,44 +120,50 @@ class CgroupGauge:
 
     def _reset(self) -> None:
         if self.remembers_peaks:
-            os.write(self._mark, b"0")
-        self._mark_was, self._total_was = _number(self._mark), _number(self._total)
+            os.write(self._peak_file, b"0")
+        self._peak_at_reset, self._total_at_reset = _number(self._peak_file), _number(self._total)
 
     def _restart(self, charge: Charge, now: float) -> None:
         self._reset()
-        self._before, self._before_at, self._before_total = charge, now, self._total_was
+        self._before, self._before_at = charge, now
+        self._before_total = self._total_at_reset
 
     def begin(self, now: float) -> None:
+        """Sets the baseline for a new job. Between short jobs, a recent one is reused, to save reading the cgroup."""
         self._reset()
-        if now - self._before_at > BASELINE_SECONDS or abs(self._total_was - self._before_total) > SLIGHT:
+        if now - self._before_at > BASELINE_SECONDS or abs(self._total_at_reset - self._before_total) > SMALL_GROWTH:
             self._traffic = processes.disk_traffic(os.getpid())
             self._restart(self._charge(), now)
         self._baseline = self._before
 
-    def slight_growth(self) -> int | None:
-        """For a job that has had no reading: its peak, if that is too small to be worth one."""
-        grown = _number(self._mark) - self._total_was
-        return max(PAGE, grown) if grown < SLIGHT else None
+    def small_growth(self) -> int | None:
+        """The peak of a job that has had no reading yet, if it is so small that a full reading is not worthwhile."""
+        grown = _number(self._peak_file) - self._total_at_reset
+        return max(PAGE, grown) if grown < SMALL_GROWTH else None
 
     def misses(self, tree: list[Process]) -> bool:
-        """A container runtime may move a job's processes away. Twice, since one that is exiting seems to be outside."""
+        """Whether a process of the job has left the cgroup, as a container runtime can make it do.
+
+        It must be seen outside twice, since a process that is exiting also appears to be outside.
+        """
         before = self._outside
         self._outside = {one.pid for one in tree if one.virtual and not processes.is_within(one.pid, self._name)}
         return bool(before & self._outside)
 
     def read(self, tree: list[Process], now: float) -> Reading:
-        # The job writes on meanwhile, so traffic counts from before one look's figures until after the next's.
+        # The job keeps writing meanwhile, so disk traffic is counted from before one reading until after the next.
         traffic_was, self._traffic = self._traffic, _disk_traffic(tree)
         # Read before the reset, since cache that goes in between would be taken for the job's own next time.
         before, charge = self._before, self._charge()
-        mark, mark_was = _number(self._mark), self._mark_was
+        mark, peak_at_reset = _number(self._peak_file), self._peak_at_reset
         self._restart(charge, now if not tree else 0)
-        # A file that was written and deleted between two looks shows only in the traffic.
+        # A file that was written and deleted between two readings shows only in the traffic.
         traffic = max(0, self._traffic - traffic_was, _disk_traffic(tree) - traffic_was)
         most_other = max(charge.other, before.other + int(CACHE_OVERHEAD * traffic))
         self._baseline = base = Charge(*map(min, self._baseline, charge))
-        resident, at_most = charge.own - base.own, mark - min(before.other, charge.other) - base.own
-        at_least = mark - most_other - base.own if self.remembers_peaks or mark > mark_was else 0
+        resident = charge.own - base.own
+        at_most = mark - min(before.other, charge.other) - base.own
+        at_least = mark - most_other - base.own if self.remembers_peaks or mark > peak_at_reset else 0
         return Reading(resident, max(resident, at_least), at_most, charge.cache - base.cache)
 
     def close(self) -> None:

@@ -1,17 +1,23 @@
-"""Holds one attempt to its request, as its overuse policy says."""
+"""Applies a job's overuse policy when it uses more memory or CPU time than it asked for."""
 
 import signal
 
 from refab_worker.launcher import processes
-from refab_worker.launcher.meter import Meter, next_beat
+from refab_worker.launcher.meter import Meter, next_multiple
 
 NEVER = float("inf")
 WATCH_SECONDS, THROTTLE_SECONDS = 0.5, 0.125
+"""How often a job is measured if its policy acts on overuse, and if it is being throttled."""
 CPU_TOLERANCE, CPU_GRACE_SECONDS = 1.1, 0.25
-"""Use is overuse once it is this far beyond the request: by the factor, and then by the seconds for each CPU."""
+"""CPU time beyond 1.1 times the request is excess. It counts as overuse once there is 0.25 s of it for each CPU."""
 
 
 class Limits:
+    """One attempt's request for memory and CPUs, with the policy for exceeding each.
+
+    It suspends and throttles the job's processes itself, and tells `Attempt` when the job has to be killed.
+    """
+
     def __init__(
         self,
         began: float,
@@ -24,67 +30,72 @@ class Limits:
         self._memory, self._cpus = memory_bytes, cpus
         self._policy = {"memory": on_memory_overuse, "cpu": on_cpu_overuse}
         self._burst_until = began + cpu_burst
-        self._last, self._debt = (began, 0.0), 0.0
+        self._last = (began, 0.0)
+        """The time of the last measurement, and the CPU seconds that the job had used by then."""
+        self._excess_cpu_seconds = 0.0
         self.overused: list[str] = []
         self.suspended: str | None = None
-        """The resource for which it waits for its owner's word."""
+        """The resource for whose overuse the job is suspended, until its owner resumes it."""
         self.wake_at = NEVER
-        """When its pause for throttling ends."""
+        """When a job that was paused for throttling continues."""
 
-    def judge(self, meter: Meter, now: float) -> bool:
-        """Whether the job has to be killed."""
+    def apply(self, meter: Meter, now: float) -> bool:
+        """Applies the policies to the meter's latest figures. Returns whether the job has to be killed."""
         if meter.peak > self._memory:
-            self._note("memory")
+            self._record_overuse("memory")
         over = {"memory": meter.certain_peak > self._memory, "cpu": self._is_over_cpu(meter.cpu_seconds, now)}
         for resource in filter(over.get, over):
-            self._note(resource)
+            self._record_overuse(resource)
             if self._policy[resource] == "suspend" and not self.suspended:
                 self.suspended, self.wake_at = resource, NEVER
                 processes.freeze()
-        if self._policy["cpu"] == "throttle" and self._debt > 0 and not self.suspended:
-            self.wake_at = now + self._debt / self._cpus
+        if self._policy["cpu"] == "throttle" and self._excess_cpu_seconds > 0 and not self.suspended:
+            self.wake_at = now + self._excess_cpu_seconds / self._cpus
             processes.freeze()
         return over["memory"] and self._policy["memory"] in ("hold", "kill", "retry")
 
     def _is_over_cpu(self, used: float, now: float) -> bool:
-        (then, used_then), self._last = self._last, (now, used)
+        then, used_then = self._last
+        self._last = (now, used)
         if now <= max(self._burst_until, then):
             return False
-        throttled, after_burst = self._policy["cpu"] == "throttle", now - max(then, self._burst_until)
-        rate = (used - used_then) / (now - then)
-        self._debt = max(0, self._debt + (rate - self._cpus * (1 if throttled else CPU_TOLERANCE)) * after_burst)
-        return self._debt > (0.02 if throttled else CPU_GRACE_SECONDS * max(1, self._cpus))
+        throttled = self._policy["cpu"] == "throttle"
+        excess_rate = (used - used_then) / (now - then) - self._cpus * (1 if throttled else CPU_TOLERANCE)
+        seconds = now - max(then, self._burst_until)
+        self._excess_cpu_seconds = max(0, self._excess_cpu_seconds + excess_rate * seconds)
+        return self._excess_cpu_seconds > (0.02 if throttled else CPU_GRACE_SECONDS * max(1, self._cpus))
 
-    def _note(self, resource: str) -> None:
+    def _record_overuse(self, resource: str) -> None:
         if resource not in self.overused:
             self.overused.append(resource)
 
     def finish(self, meter: Meter, now: float) -> None:
         if meter.peak > self._memory:
-            self._note("memory")
+            self._record_overuse("memory")
         if self._is_over_cpu(meter.cpu_seconds, now):
-            self._note("cpu")
+            self._record_overuse("cpu")
 
-    def look_at(self, now: float) -> float:
-        """A policy that acts needs to look more often than an old job is sampled."""
+    def measure_at(self, now: float) -> float:
+        """When the policy next needs a measurement. One that acts needs them more often than the monitor does."""
         if self.suspended or self._policy["memory"] == self._policy["cpu"] == "warn":
             return NEVER
         if self._policy["cpu"] == "throttle" and "cpu" in self.overused:
             return (self.wake_at if self.wake_at < NEVER else now) + THROTTLE_SECONDS
-        return next_beat(now, WATCH_SECONDS)
+        return next_multiple(now, WATCH_SECONDS)
 
     def wake(self) -> None:
         self.wake_at = NEVER
         processes.signal_all(signal.SIGCONT)
 
     def resume(self) -> None:
-        """From then on that overuse is only warned of."""
+        """Continues a suspended job. From now on, its overuse of that resource only causes a warning."""
         if self.suspended:
-            self._policy[self.suspended], self.suspended = "warn", None
+            self._policy[self.suspended] = "warn"
+            self.suspended = None
             self.wake()
 
     def lift(self) -> None:
-        """It is being ended, and must be free to act on its SIGTERM."""
+        """Stops pausing the job. It is being ended, and must be able to act on its SIGTERM."""
         self._policy["cpu"] = "warn"
         if self._policy["memory"] == "suspend":
             self._policy["memory"] = "warn"

@@ -1,4 +1,4 @@
-"""The launcher's loop. It alone decides whether a queued job starts or is returned."""
+"""The launcher's entry point and its event loop."""
 
 import fcntl
 import json
@@ -13,25 +13,32 @@ from collections import deque
 from contextlib import suppress
 
 from refab_common.batching import LAUNCHER_REPORT_DELAY_SECONDS
-from refab_worker.launcher import processes
-from refab_worker.launcher.attempt import Attempt, CannotStart, Program, Variables
+from refab_worker.launcher import processes, signs
+from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.cgroup_membership import CgroupMembership
 from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.limits import NEVER
 from refab_worker.launcher.output import Output, Terminal
-
-URGENT, ROUTINE = b"!", b"."
-SHOWN, CLOGGED, CLEAR = b"o", b"[", b"]"
-"""A terminal has new output, has too many keys waiting, or takes keys again."""
+from refab_worker.launcher.program import CannotStart, Program, Variables
 
 BACKLOG_BYTES = 1 << 16
+"""With more keys than this waiting for a terminal, the worker is told to send no more."""
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Launcher:
-    def __init__(self, worker: socket.socket, enclosure: CgroupMembership, grace: float, patience: float) -> None:
-        self._enclosure, self._grace, self._patience = enclosure, grace, patience
+    """The launcher's event loop. It owns the queue of jobs, the running attempt and the journal.
+
+    It alone decides whether a queued job starts or is returned, so a job that the worker recalls is never both.
+    Each method `_order_NAME` carries out one of the orders that this package's docstring lists.
+    """
+
+    def __init__(self, worker: socket.socket, cgroups: CgroupMembership, grace: float, queue_timeout: float) -> None:
+        self._cgroups = cgroups
+        self._grace = grace
+        self._queue_timeout = queue_timeout
+        """How long a job may run before the jobs that are queued behind it are returned."""
         self._pace = self._pace_until = 0.0
         self._poll = select.poll()
         self._worker: socket.socket | None = None
@@ -39,10 +46,12 @@ class Launcher:
         self._journal: int | None = None
         self._queue: deque[tuple[int, str, int, Program]] = deque()
         self._known: set[int] = set()
+        """The tickets that have been queued or returned. None of them is ever queued again."""
         self._attempt: Attempt | None = None
         self._pipes: dict[int, Output] = {}
         self._ending = self._terminated = False
-        self._nudge_at = NEVER
+        self._sign_at = NEVER
+        """When to tell the worker that the journal has new lines. 0 means at once."""
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -52,9 +61,9 @@ class Launcher:
         self._attach(worker)
 
     def run(self) -> None:
-        # With no worker and no job, the journal says all there is to say.
+        # With no worker and no job it can exit, since the next worker finds everything in the journal.
         while (self._worker and not self._terminated) or self._attempt:
-            wait = min(self._nudge_at, self._deadline()) - time.monotonic()
+            wait = min(self._sign_at, self._deadline()) - time.monotonic()
             for descriptor, _ in self._poll.poll(None if wait == NEVER else max(0, wait * 1000)):
                 self._on_ready(descriptor)
             self._advance(time.monotonic())
@@ -62,12 +71,12 @@ class Launcher:
     def _deadline(self) -> float:
         if not self._attempt:
             return NEVER
-        return min(self._attempt.deadline, self._attempt.began + self._patience if self._queue else NEVER)
+        return min(self._attempt.deadline, self._attempt.began + self._queue_timeout if self._queue else NEVER)
 
     def _on_ready(self, descriptor: int) -> None:
         if isinstance(output := self._pipes.get(descriptor), Terminal):
-            self._show(output)
-            self._feed(output)
+            self._read_terminal(output)
+            self._feed_terminal(output)
         elif output:
             first = not output.length
             if not output.copy():
@@ -79,7 +88,7 @@ class Launcher:
             if signal.SIGTERM in os.read(descriptor, 4096):
                 self._terminated = True
                 if self._attempt:
-                    self._attempt.stop("lost")  # It may be the job's own doing, so it has to count.
+                    self._attempt.stop("lost")  # The job itself may have sent it, so it uses up a retry.
                 self._order_end()
             if self._attempt and self._attempt.reap():
                 self._finish(self._attempt)
@@ -89,20 +98,22 @@ class Launcher:
             self._receive(self._worker)
 
     def _advance(self, now: float) -> None:
+        """Does whatever is due: enforces limits, starts the next job, ends the allocation, tells the worker."""
         if attempt := self._attempt:
             attempt.enforce(now)
             self._sample(attempt, now)
-            if self._queue and now >= attempt.began + self._patience:
-                self._order_recall([ticket for ticket, *_ in self._queue], False)
+            if self._queue and now >= attempt.began + self._queue_timeout:
+                self._order_recall([ticket for ticket, *_ in self._queue], stop=False)
         while self._queue and not self._attempt:
             self._start(*self._queue.popleft())
         if self._ending and not self._attempt:
-            self._end_shift()
-        if self._nudge_at < NEVER and (now >= self._nudge_at or not self._attempt):
-            urgent, self._nudge_at = not self._attempt or not self._nudge_at, NEVER
-            self._tell(URGENT if urgent else ROUTINE)
+            self._end_allocation()
+        if self._sign_at < NEVER and (now >= self._sign_at or not self._attempt):
+            urgent = not self._attempt or self._sign_at == 0
+            self._sign_at = NEVER
+            self._send_sign(signs.READ_NOW if urgent else signs.READ_SOON)
 
-    def _tell(self, sign: bytes) -> None:
+    def _send_sign(self, sign: bytes) -> None:
         if self._worker:
             with suppress(OSError):
                 self._worker.send(sign)
@@ -112,7 +123,7 @@ class Launcher:
             line = encode(entry).encode() + b"\n"
             if os.write(self._journal, line) < len(line):
                 raise OSError("the journal's disk is full")
-            self._nudge_at = min(self._nudge_at, time.monotonic() + LAUNCHER_REPORT_DELAY_SECONDS)
+            self._sign_at = min(self._sign_at, time.monotonic() + LAUNCHER_REPORT_DELAY_SECONDS)
 
     # Jobs
 
@@ -128,12 +139,10 @@ class Launcher:
 
     def _start(self, ticket: int, job: str, number: int, program: Program) -> None:
         self._write("intent", ticket, job, number, program.profile)
-        attempt, at = (
-            Attempt(ticket, job, number, program, self._spool, self._grace, self._enclosure.gauge),
-            time.time(),
-        )
+        attempt = Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
+        at = time.time()
         try:
-            pid = attempt.start(self._variables, self._null, self._loans)
+            pid = attempt.start(self._variables, self._null, self._sockets)
         except CannotStart as error:
             for output in attempt.outputs:
                 output.finish(at_end=True)
@@ -141,7 +150,7 @@ class Launcher:
             return
         self._write("started", ticket, at, pid)
         if attempt.terminal:
-            self._nudge_at = 0  # Someone is waiting to type.
+            self._sign_at = 0  # Someone is waiting to type.
         self._attempt = attempt
         for output in attempt.outputs:
             self._pipes[output.pipe] = output
@@ -153,38 +162,38 @@ class Launcher:
                 self._poll.unregister(output.pipe)
             output.finish(at_end=not still_open)
         if attempt.terminal:
-            self._tell(SHOWN + CLEAR)
+            self._send_sign(signs.TERMINAL_OUTPUT + signs.TERMINAL_READY)
         self._attempt = None
         result = attempt.result()
         self._write("exited", attempt.ticket, time.time(), *result)
 
     # Terminals
 
-    def _show(self, terminal: Terminal) -> None:
+    def _read_terminal(self, terminal: Terminal) -> None:
         first = not terminal.length
         with suppress(BlockingIOError):
             terminal.copy()
-            self._tell(SHOWN)
+            self._send_sign(signs.TERMINAL_OUTPUT)
             if first:
                 self._write("output")
 
-    def _feed(self, terminal: Terminal) -> None:
+    def _feed_terminal(self, terminal: Terminal) -> None:
         if terminal.backlog:
             terminal.feed()
             self._poll.modify(terminal.pipe, select.POLLIN | (select.POLLOUT if terminal.backlog else 0))
-            self._tell(CLOGGED if len(terminal.backlog) > BACKLOG_BYTES else CLEAR)
+            self._send_sign(signs.TERMINAL_FULL if len(terminal.backlog) > BACKLOG_BYTES else signs.TERMINAL_READY)
 
     def _order_type(self, ticket: int, offset: int, keys: str, size: tuple[int, int] | None) -> None:
         if self._attempt and self._attempt.ticket == ticket and (terminal := self._attempt.terminal):
             if size:
                 terminal.resize(*size)
             terminal.type(offset, bytes.fromhex(keys))
-            self._feed(terminal)
+            self._feed_terminal(terminal)
 
     # Orders
 
     def _attach(self, worker: socket.socket | None) -> None:
-        """Orders that an earlier worker left unread go with it. Its successor recalls those jobs."""
+        """Switches to a new worker. Unread orders of the old one are dropped, and the new one recalls their jobs."""
         if self._worker:
             self._poll.unregister(self._worker)
             self._worker.close()
@@ -208,24 +217,25 @@ class Launcher:
             getattr(self, f"_order_{order}")(*arguments)
 
     def _order_serve(
-        self, journal: str, address: str, spool: str, variables: Variables, confined_to: list[str], lent: list[str]
+        self, journal: str, address: str, spool: str, variables: Variables, cgroups: list[str], sockets: list[str]
     ) -> None:
         self._journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
         fcntl.flock(self._journal, fcntl.LOCK_EX)
         if os.fstat(self._journal).st_size:
-            sys.exit()  # This order is from a worker that died, and its successor has given the shift up.
-        self._enclosure.enter(confined_to)
-        if self._enclosure.cgroup:
-            self._write("cgroup", self._enclosure.cgroup)
-            self._nudge_at = NEVER  # It matters only once the launcher is gone.
+            sys.exit()  # This order is from a worker that died, and its successor has taken the journal over.
+        self._cgroups.enter(cgroups)
+        if self._cgroups.cgroup:
+            self._write("cgroup", self._cgroups.cgroup)
+            self._sign_at = NEVER  # The worker needs that line only if the launcher dies.
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(FileNotFoundError):
             os.unlink(address)
         self._listener.bind(address)
         self._listener.listen()
         self._poll.register(self._listener, select.POLLIN)
-        self._spool, self._variables, self._known = spool, variables, set()
-        self._loans = DeviceSockets(lent)
+        self._spool, self._variables = spool, variables
+        self._known = set()
+        self._sockets = DeviceSockets(sockets)
 
     def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
         program = Program(**description)  # type: ignore[arg-type]
@@ -240,7 +250,7 @@ class Launcher:
         self._queue = deque(entry for entry in self._queue if entry[0] not in returned)
         if returned:
             self._write("returned", sorted(returned))
-            self._nudge_at = 0
+            self._sign_at = 0
         if stop and self._attempt and self._attempt.ticket in wanted:
             self._attempt.stop("stopped", grace)
 
@@ -257,18 +267,20 @@ class Launcher:
         if self._attempt:
             self._attempt.stop("interrupted")
 
-    def _end_shift(self) -> None:
-        self._loans.lend_to(None)
-        self._enclosure.leave()
+    def _end_allocation(self) -> None:
+        self._sockets.lend_to(None)
+        self._cgroups.leave()
         self._write("ended")
         if self._listener and self._journal is not None:
             self._poll.unregister(self._listener)
             self._listener.close()
             os.close(self._journal)
-        self._listener, self._journal, self._ending = None, None, False
+        self._listener = self._journal = None
+        self._ending = False
 
 
 def main() -> None:
+    """The arguments are the stop grace, the queue timeout, the jobs' file limit and a `CgroupLocation`'s fields."""
     processes.become_subreaper()
     if not os.getuid():
         processes.drop_ambient_capabilities()
@@ -276,9 +288,9 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[3]), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     worker = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    enclosure = CgroupMembership(*sys.argv[4:])
+    cgroups = CgroupMembership(*sys.argv[4:])
     try:
-        Launcher(worker, enclosure, grace=float(sys.argv[1]), patience=float(sys.argv[2])).run()
+        Launcher(worker, cgroups, grace=float(sys.argv[1]), queue_timeout=float(sys.argv[2])).run()
     finally:
         processes.signal_all(signal.SIGKILL)
-        enclosure.close()
+        cgroups.close()

@@ -1,4 +1,4 @@
-"""One attempt's figures, and when to take and report them."""
+"""Keeps one attempt's figures for memory and CPU time, and schedules its measurements."""
 
 import math
 import os
@@ -9,17 +9,18 @@ from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import MIB, PAGE, Gauge, ProcGauge
 
 QUICKEST, SLOWEST = 1 / 16, 16.0
-SLOWEST_UNAIDED = 2.0
-"""Where nothing but a sample can see what several processes hold together."""
+"""The least and the most seconds between samples. A young job is sampled more often than an old one."""
+SLOWEST_WITHOUT_PEAKS = 2.0
+"""The most seconds between measurements of a job with several processes, if the gauge misses peaks between them."""
 
 CHARGE_BATCH = 64 * PAGE
-"""The kernel charges a cgroup this much ahead, so a smaller job may not move its mark."""
+"""The kernel charges a cgroup this much ahead, so a smaller job may not raise the cgroup's high-water mark."""
 
 FEW_MAPPED = 64 * MIB
 """A process's own high-water mark counts the files that it maps, so it is only trusted while those are few."""
 
-FIRST_PEAK = processes.own_peak() + 4 * MIB
-"""Spares a small job the look at how large the launcher has grown since."""
+LAUNCHER_PEAK = processes.own_peak() + 4 * MIB
+"""The launcher's size at its start, with a margin. For a job below this, the current size need not be read."""
 
 
 def interval(age: float, pace: float = 0) -> float:
@@ -28,62 +29,68 @@ def interval(age: float, pace: float = 0) -> float:
     return max(for_age, 2.0 ** math.ceil(math.log2(pace)) if pace else 0)
 
 
-def next_beat(now: float, seconds: float) -> float:
-    """All of a node's launchers wake together, so their samples share a message."""
+def next_multiple(now: float, seconds: float) -> float:
+    """The next multiple of `seconds`. A node's launchers thus wake together, and their samples share a message."""
     return (now // seconds + 1) * seconds
 
 
 class Meter:
+    """The usage figures of one attempt. It decides when to measure them, and when a sample is due for the monitor.
+
+    A gauge that misses peaks is supplemented by each process's own high-water mark.
+    """
+
     def __init__(self, gauge: Gauge, began: float) -> None:
         self._gauge, self._began = gauge, began
         gauge.begin(began)
         self.peak = self.resident = 0
         self.certain_peak = 0
-        """Without the marks of single processes, which can count a file that was mapped between two looks."""
+        """The peak by the gauge alone. A process's own mark can include a mapped file, so no job is killed for it."""
         self.cpu_seconds = 0.0
         self.children: list[int] = []
-        """Those of the launcher: the job's main process, and the orphans that it has left."""
-        self.look_at = self._report_at = next_beat(began + QUICKEST / 2, QUICKEST)
+        """The launcher's children: the job's main process, and the orphans that it has left."""
+        self.measure_at = self._report_at = next_multiple(began + QUICKEST / 2, QUICKEST)
         self._peak_at = self._reaped_seconds = 0.0
-        self._recent = self._mapped = self._reaped_mark = self._reaped_faults = 0
+        self._recent = self._mapped = self._reaped_peak = self._reaped_faults = 0
         self._at_most: int | None = 0
         self._virtual: int | None = None
         self._cache: int | None = None
-        self._marks: dict[int, int] = {}
+        self._process_peaks: dict[int, int] = {}
 
     def reaped(self, usage: resource.struct_rusage) -> None:
         self._reaped_seconds += usage.ru_utime + usage.ru_stime
-        self._reaped_mark = max(self._reaped_mark, usage.ru_maxrss * 1024)
+        self._reaped_peak = max(self._reaped_peak, usage.ru_maxrss * 1024)
         self._reaped_faults += usage.ru_minflt
 
-    def look(self, now: float, pace: float) -> bool:
-        """Whether a report is due too."""
-        tree, launcher = processes.survey(), os.getpid()
+    def measure(self, now: float, pace: float) -> bool:
+        """Updates the figures. Returns whether a sample is due for the monitor."""
+        tree = processes.read_descendants()
+        launcher = os.getpid()
         self.children = [process.pid for process in tree if process.parent == launcher]
         if self._gauge.misses(tree):
-            self._gauge, self._marks = ProcGauge(), {}
-        self._take(tree, now)
+            self._gauge, self._process_peaks = ProcGauge(), {}
+        self._read_gauge(tree, now)
         self._virtual = max(self._virtual or 0, sum(process.virtual for process in tree))
         age = now - self._began
         if is_due := now >= self._report_at:
-            self._report_at = next_beat(now, interval(age, pace))
-        self.look_at = self._report_at
+            self._report_at = next_multiple(now, interval(age, pace))
+        self.measure_at = self._report_at
         if not self._gauge.remembers_peaks:
             cost = time.monotonic() - now
-            seconds = min(interval(age), SLOWEST_UNAIDED if len(tree) > 1 else SLOWEST)
-            self.look_at = min(self.look_at, next_beat(now + min(10 * cost, SLOWEST), seconds))
+            seconds = min(interval(age), SLOWEST_WITHOUT_PEAKS if len(tree) > 1 else SLOWEST)
+            self.measure_at = min(self.measure_at, next_multiple(now + min(10 * cost, SLOWEST), seconds))
         return is_due
 
     def finish(self, now: float) -> None:
-        if not self._peak_at and (slight := self._gauge.slight_growth()):
+        if not self._peak_at and (growth := self._gauge.small_growth()):
             self.cpu_seconds = self._reaped_seconds
-            self._raise_peak(max(slight, min(self._reaped_faults * PAGE, CHARGE_BATCH)))
+            self._raise_peak(max(growth, min(self._reaped_faults * PAGE, CHARGE_BATCH)))
             return
-        self._take([], now)
+        self._read_gauge([], now)
         if not self.peak:
-            self._raise_peak(min(self._reaped_mark, max(1, self._reaped_faults) * PAGE))
+            self._raise_peak(min(self._reaped_peak, max(1, self._reaped_faults) * PAGE))
 
-    def _take(self, tree: list[processes.Process], now: float) -> None:
+    def _read_gauge(self, tree: list[processes.Process], now: float) -> None:
         reading = self._gauge.read(tree, now)
         self.resident = reading.resident
         self.cpu_seconds = max(self.cpu_seconds, self._reaped_seconds + sum(process.cpu_seconds for process in tree))
@@ -91,21 +98,22 @@ class Meter:
             self._cache = max(self._cache or 0, reading.cache)
         self._at_most = None if reading.at_most is None else max(self._at_most or 0, reading.at_most)
         # A process's mark can only be above the gauge's upper bound by counting mapped files.
-        held, ceiling = reading.at_least, math.inf if reading.at_most is None else reading.at_most
+        held = reading.at_least
+        ceiling = math.inf if reading.at_most is None else reading.at_most
         self.certain_peak = max(self.certain_peak, held)
         self._mapped = max([self._mapped, *(process.mapped for process in tree)])
         if not self._gauge.remembers_peaks and ceiling > held + MIB and self._mapped < FEW_MAPPED:
-            held = max(held, int(min(ceiling, self._new_mark(tree) - self._mapped)))
+            held = max(held, int(min(ceiling, self._new_process_peak(tree) - self._mapped)))
         self._raise_peak(held)
 
-    def _new_mark(self, tree: list[processes.Process]) -> int:
+    def _new_process_peak(self, tree: list[processes.Process]) -> int:
         """The highest high-water mark of one process that has not been counted yet."""
-        marks = {process.pid: process.mark for process in tree}
+        peaks = {process.pid: process.peak for process in tree}
         # A child's ru_maxrss starts at the launcher's own size, and says nothing unless it has risen above that.
-        if self._reaped_mark > FIRST_PEAK and self._reaped_mark > processes.own_peak():
-            marks[0] = self._reaped_mark
-        before, self._marks = self._marks, marks
-        return max((mark for pid, mark in marks.items() if mark > before.get(pid, 0)), default=0)
+        if self._reaped_peak > LAUNCHER_PEAK and self._reaped_peak > processes.own_peak():
+            peaks[0] = self._reaped_peak
+        before, self._process_peaks = self._process_peaks, peaks
+        return max((peak for pid, peak in peaks.items() if peak > before.get(pid, 0)), default=0)
 
     def _raise_peak(self, held: int) -> None:
         self._recent = max(self._recent, held)
@@ -113,7 +121,7 @@ class Meter:
             self.peak, self._peak_at = held, time.time()
 
     def usage(self) -> dict[str, object]:
-        """The fields of the contract's `Usage` that apply, and the most that it has held since the last call."""
+        """The fields of the contract's `Usage` that apply, and `recent`: the job's peak since the last call."""
         recent, self._recent = self._recent, 0
         usage = {"recent": recent, "method": self._gauge.method, "peak_at": self._peak_at}
         usage["cpu_seconds"] = round(self.cpu_seconds, 4)

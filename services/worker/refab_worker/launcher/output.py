@@ -1,4 +1,4 @@
-"""Where a job's output goes: through a pipe or a pseudo-terminal, to the spool and the user's own file."""
+"""Carries a job's output from a pipe or a pseudo-terminal to the spool and to the user's own file."""
 
 import fcntl
 import os
@@ -11,14 +11,19 @@ from refab_worker.launcher.segments import PAUSE_SECONDS, SpooledStream
 from refab_worker.launcher.user_files import UserFile, UserFiles
 
 PIPE_BYTES, WIDEN_AFTER = 1 << 20, 1 << 18
+"""A pipe is enlarged to 1 MiB once the job has written 256 KiB to it."""
 IUTF8 = 0o40000
 """Makes a backspace erase a whole character. The termios module lacks it."""
 
 
 class Output:
-    """A pipe and not the file itself, since a job's `> /dev/stdout` would truncate a file."""
+    """One output stream of a job, which the launcher copies from a pipe to the spool and to the user's file.
 
-    last_reads = 4
+    The job does not get the spool's file itself, because a `> /dev/stdout` in the job would truncate it.
+    """
+
+    final_reads = 4
+    """How many reads are enough to empty the pipe when the job has ended."""
 
     def __init__(self, path: str) -> None:
         self.pipe, self.job_end = self._open()
@@ -29,7 +34,7 @@ class Output:
         self._user: UnixUser | None = None
 
     def lend_to(self, user: UnixUser) -> None:
-        """Only its owner can open it again, as /dev/stdout or as a terminal."""
+        """Gives the job's end to its user, who could otherwise not open it again as /dev/stdout or as a terminal."""
         self._user = user
         with suppress(OSError):  # An id that this namespace lacks is reported by the change of user.
             os.fchown(self.job_end, user.uid, -1)
@@ -41,7 +46,10 @@ class Output:
         fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     def copy(self) -> bool:
-        """False at the end of the stream. While the spool is full it only pauses, and the pipe holds the job up."""
+        """Copies what the job has written, and returns False at the end of the stream.
+
+        While the spool is full it only pauses. The pipe then fills, which makes the job wait.
+        """
         if self._spooled and not self._spooled.is_ready():
             time.sleep(PAUSE_SECONDS)
             return True
@@ -66,7 +74,7 @@ class Output:
             # A process outside the job may have been handed the pipe, so its end is not waited for.
             os.set_blocking(self.pipe, False)
             with suppress(BlockingIOError):
-                for _ in range(self.last_reads):
+                for _ in range(self.final_reads):
                     self._copy()
         os.close(self.pipe)
         if self._spooled:
@@ -76,9 +84,12 @@ class Output:
 
 
 class Terminal(Output):
-    """The launcher holds both ends, so neither a restart of the worker nor a job that closes its own hangs it up."""
+    """An interactive job's pseudo-terminal, which also takes keys.
 
-    last_reads = 64  # Each gives at most 4 KiB.
+    The launcher keeps both ends open, so it is not hung up when the worker restarts or the job closes its own end.
+    """
+
+    final_reads = 64  # Each gives at most 4 KiB.
 
     def __init__(self, path: str, rows: int, columns: int, idle_timeout: float) -> None:
         super().__init__(path)
@@ -88,27 +99,28 @@ class Terminal(Output):
         self.resize(rows, columns)
         self.backlog = b""
         """Keys that the terminal has had no room for yet."""
-        self._typed, self._idle_timeout = 0, idle_timeout
-        self._stir()
+        self._typed = 0
+        self._idle_timeout = idle_timeout
+        self._note_activity()
 
     def _open(self) -> tuple[int, int]:
         return os.openpty()
 
     def _widen(self) -> None:
-        """Only a pipe can be."""
+        """A terminal's buffer cannot be enlarged."""
 
-    def _stir(self) -> None:
+    def _note_activity(self) -> None:
         self.idle_at = time.monotonic() + self._idle_timeout
 
     def resize(self, rows: int, columns: int) -> None:
         termios.tcsetwinsize(self.pipe, (rows, columns))
 
     def type(self, offset: int, keys: bytes) -> None:
-        """`offset` counts the bytes before these. What has been typed already is left out."""
+        """Queues keys. `offset` counts all earlier keys, so that keys which are sent twice are typed only once."""
         if new := keys[max(0, self._typed - offset) :]:
             self.backlog += new
             self._typed = offset + len(keys)
-            self._stir()
+            self._note_activity()
 
     def feed(self) -> None:
         with suppress(BlockingIOError):
@@ -116,7 +128,7 @@ class Terminal(Output):
 
     def copy(self) -> bool:
         more = super().copy()
-        self._stir()
+        self._note_activity()
         return more
 
     def finish(self, at_end: bool) -> None:
@@ -125,7 +137,7 @@ class Terminal(Output):
 
 
 def redirect(stdout: Output, stderr: Output, files: UserFiles) -> int | None:
-    """Before the job starts. Gives its stdin, if that is a file."""
+    """Attaches the user's files to a job's streams before it starts. Returns the descriptor of stdin, if any."""
     stdout.user_file = files.output("stdout")
     if files.merges():
         os.dup2(stdout.job_end, stderr.job_end, inheritable=False)  # One pipe keeps the order of their lines.

@@ -1,4 +1,7 @@
-"""The launcher's descendants. It is their subreaper, so none can leave the tree, not even by `setsid`."""
+"""Finds, measures and signals the launcher's descendants, which are the processes of its job.
+
+The launcher is a subreaper: an orphaned descendant becomes its child. So none can escape, not even by `setsid`.
+"""
 
 import ctypes
 import os
@@ -6,9 +9,10 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple
 
+from refab_common.system.processes import read_process_stat
+
 PR_SET_CHILD_SUBREAPER, PR_CAP_AMBIENT, CLEAR_ALL = 36, 47, 4
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-TICKS = os.sysconf("SC_CLK_TCK")
 SIZES = (b"\nRssAnon:", b"\nRssShmem:", b"\nRssFile:", b"\nVmHWM:", b"\nVmSize:")
 FREEZE_PASSES = 20
 
@@ -24,21 +28,24 @@ def drop_ambient_capabilities() -> None:
 
 
 class Process(NamedTuple):
+    """One process of a job. Sizes are in bytes."""
+
     pid: int
     parent: int
     resident: int
     """Anonymous and shared memory."""
     mapped: int
     """Resident pages of files."""
-    mark: int
-    """The most that those two have been together."""
+    peak: int
+    """The high-water mark of `resident` and `mapped` together."""
     virtual: int
     faults: int
     cpu_seconds: float
-    """With that of the children that it has reaped."""
+    """Its CPU time, including that of the children that it has waited for."""
 
 
 def _read(path: str) -> bytes:
+    """Returns nothing if the process has gone."""
     try:
         file = os.open(path, os.O_RDONLY)
     except OSError:
@@ -62,8 +69,8 @@ def _children(pid: int) -> list[int]:
 def _children_by_parent() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if fields := _read(f"/proc/{name}/stat").rpartition(b")")[2].split():
-            children.setdefault(int(fields[1]), []).append(int(name))
+        if stat := read_process_stat(int(name)):
+            children.setdefault(stat.parent, []).append(int(name))
     return children
 
 
@@ -86,7 +93,7 @@ def _signal(pids: list[int], number: int) -> None:
 
 
 def freeze() -> None:
-    """Until a pass finds nobody new, since a process can fork before its signal arrives."""
+    """Stops all descendants. It repeats until it finds no new one, since one can fork before its signal arrives."""
     stopped: set[int] = set()
     for _ in range(FREEZE_PASSES):
         if not (new := [pid for pid in descendants() if pid not in stopped]):
@@ -108,26 +115,26 @@ def _status(pid: int) -> bytes:
     return status
 
 
-def survey() -> list[Process]:
+def read_descendants() -> list[Process]:
     tree = []
     for pid in descendants():
-        if stat := _read(f"/proc/{pid}/stat").rpartition(b")")[2].split():
+        if stat := read_process_stat(pid):
             status = _status(pid)
-            anonymous, shared, mapped, mark, virtual = (1024 * _number(status, label) for label in SIZES)
-            faults, cpu_seconds = int(stat[7]), sum(map(int, stat[11:15])) / TICKS
-            tree.append(Process(pid, int(stat[1]), anonymous + shared, mapped, mark, virtual, faults, cpu_seconds))
+            anonymous, shared, mapped, peak, virtual = (1024 * _number(status, label) for label in SIZES)
+            resident = anonymous + shared
+            tree.append(Process(pid, stat.parent, resident, mapped, peak, virtual, stat.minor_faults, stat.cpu_seconds))
     return tree
 
 
 def share_of_memory(process: Process) -> int:
-    """Its PSS without files, which counts a page that forks share once in all."""
+    """The process's proportional set size (PSS) without files. A page that N forks share counts 1/N for each."""
     rollup = _read(f"/proc/{process.pid}/smaps_rollup")
     # Linux before 5.3 has no Pss_File.
     return min(process.resident, 1024 * (_number(rollup, b"\nPss:") - _number(rollup, b"\nPss_File:")))
 
 
 def disk_traffic(pid: int) -> int:
-    """Bytes that it and the children that it has reaped have brought into the file cache."""
+    """The bytes that a process and its ended children have brought into the file cache."""
     counts = _read(f"/proc/{pid}/io")
     return _number(counts, b"\nread_bytes:") + _number(counts, b"\nwrite_bytes:")
 

@@ -1,4 +1,4 @@
-"""The user's own files for a job's standard streams."""
+"""Opens the files that a user has named for a job's stdin, stdout and stderr."""
 
 import errno
 import os
@@ -8,6 +8,8 @@ from refab_common.system.unix_users import opener
 
 
 class UserFile:
+    """A file for a job's stdout or stderr. A failed write is kept in `problem`, and does not stop the job."""
+
     def __init__(self, path: str, truncate: bool) -> None:
         self.path = path
         self.problem: str | None = None
@@ -20,20 +22,20 @@ class UserFile:
             while data and not self.problem:
                 data = data[os.write(self.descriptor, data) :]
         except OSError as error:
-            self._note(error)
+            self._record_problem(error)
 
     def close(self) -> None:
         try:
             os.close(self.descriptor)  # A network file system reports a full disk only now.
         except OSError as error:
-            self._note(error)
+            self._record_problem(error)
 
-    def _note(self, error: OSError) -> None:
+    def _record_problem(self, error: OSError) -> None:
         self.problem = self.problem or f"could not write all of {self.path:.300} ({error.strerror})"
 
 
 class UserFiles:
-    """`streams` is the contract of that name, whose patterns have been checked."""
+    """The files that a job names for its streams. `streams` has the fields of `Streams`, with checked patterns."""
 
     def __init__(self, streams: dict[str, object], folder: str, job: str, attempt: int, node: str) -> None:
         self._streams, self._folder = streams, folder
@@ -58,15 +60,15 @@ class UserFiles:
         path = self._path(name)
         if self._streams["stdin"] and _same(path, self._path("stdin")):
             raise OSError(errno.EINVAL, "it is the job's stdin too", path)
+        # A file is not truncated if other jobs of the array, or an earlier attempt that is continued, have its path.
         shared = self._in_array and path == self._path(name, job="", index=-1)
         continued = self._is_retry and self._streams["retry_output"] == "append" and path == self._path(name, attempt=0)
         return UserFile(path, truncate=not (self._streams["append"] or shared or continued))
 
     def merges(self) -> bool:
         """Whether stderr goes to stdout's file, which is open by now."""
-        return bool(self._streams["stdout"] and self._streams["stderr"]) and _same(
-            *map(self._path, ("stdout", "stderr"))
-        )
+        has_both = bool(self._streams["stdout"] and self._streams["stderr"])
+        return has_both and _same(self._path("stdout"), self._path("stderr"))
 
 
 def _same(one: str, other: str) -> bool:
@@ -74,7 +76,7 @@ def _same(one: str, other: str) -> bool:
 
 
 def _open(path: str, flags: int) -> int:
-    """Never a pipe, a terminal, or the launcher's own streams by way of /dev/stdout: nothing may hold it up."""
+    """Refuses pipes and terminals, which could block the launcher, and its own streams by way of /dev/stdout."""
     if os.path.normpath(path).lstrip("/").startswith(("dev/std", "dev/fd/", "proc/self/")):
         raise OSError(errno.EINVAL, "it is not a file", path)
     descriptor = opener(path, flags | os.O_NONBLOCK | os.O_NOCTTY)

@@ -1,4 +1,4 @@
-"""The part of its machine that a worker was really given: the least of what the kernel and a batch system say."""
+"""Finds how much of its machine a worker may use, when it runs in a container or as a job of Slurm or HTCondor."""
 
 import os
 import re
@@ -13,13 +13,14 @@ from refab_worker.isolation.cgroups import UNIFIED, own_cgroup
 
 
 def given_cpus() -> float:
+    """The least of the CPU affinity, the cgroups' quotas and what a batch system has granted."""
     limits: list[float] = [len(os.sched_getaffinity(0)), *_variable("SLURM_CPUS_ON_NODE"), *_machine_ad("Cpus")]
-    for words in (*_cgroup_limits(UNIFIED, "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
-        limits.append(max(0.001, round(words[0] / words[1], 3)))
-    return min(limits)
+    quotas = (*_cgroup_limits(UNIFIED, "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return min(limits + [max(0.001, round(quota / period, 3)) for quota, period in quotas])
 
 
 def given_memory() -> int:
+    """The least of the machine's memory, the cgroups' limits and what a batch system has granted, in bytes."""
     per_cpu = [each * cpus for each in _variable("SLURM_MEM_PER_CPU") for cpus in _variable("SLURM_CPUS_ON_NODE")]
     granted = (*(_variable("SLURM_MEM_PER_NODE") or per_cpu), *_machine_ad("Memory"))
     cgroups = (*_cgroup_limits(UNIFIED, "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes"))
@@ -27,7 +28,7 @@ def given_memory() -> int:
 
 
 def given_end() -> float | None:
-    """Slurm says so from version 23.02 on."""
+    """The time at which the worker's Slurm job will be ended. Slurm provides it from version 23.02 on."""
     return min(_variable("SLURM_JOB_END_TIME"), default=None)
 
 
@@ -38,13 +39,13 @@ def hide_ungranted_gpus() -> None:
 
 
 def _variable(name: str) -> list[int]:
-    """To Slurm, 0 is all that there is."""
+    """A list of the variable's number, or an empty one if it sets no limit. To Slurm, 0 means "everything"."""
     value = os.environ.get(name, "")
     return [int(value)] if re.fullmatch("[1-9][0-9]*", value) else []
 
 
 def _machine_ad(attribute: str) -> list[int]:
-    """HTCondor describes the job's slot in a file."""
+    """Like `_variable`, for an attribute of the machine ad: the file in which HTCondor describes a job's slot."""
     with suppress(KeyError, OSError):
         ad = Path(os.environ["_CONDOR_MACHINE_AD"]).read_text(errors="replace")
         return [int(value) for value in re.findall(rf"^{attribute} = ([1-9][0-9]*)$", ad, re.MULTILINE | re.IGNORECASE)]
@@ -52,7 +53,7 @@ def _machine_ad(attribute: str) -> list[int]:
 
 
 def _cgroup_limits(hierarchy: str, *files: str) -> Iterator[list[int]]:
-    """Those of its cgroup and of all above it. No limit reads `max`, or -1."""
+    """The numbers in these files, for the worker's cgroup and each one above it. `max` and -1 mean no limit."""
     if own := own_cgroup(hierarchy):
         for folder in (Path(own), *Path(own).parents):
             with suppress(OSError, ValueError):

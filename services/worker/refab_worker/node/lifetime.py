@@ -1,4 +1,4 @@
-"""A worker that stays only for a while: until its wall time is nearly over, or it has been idle for long enough."""
+"""Makes a worker leave when its wall time is nearly over, or when it has been idle for long enough."""
 
 import asyncio
 import logging
@@ -10,16 +10,20 @@ from typing import NamedTuple
 from refab_common.contracts.base import Notice
 from refab_common.contracts.pools import FIRST_JOB_SECONDS, margin
 from refab_worker.domain.core import WorkerCore
-from refab_worker.domain.effects import Drain, Exit, LauncherReported
+from refab_worker.domain.notices import Drain, Exit, LauncherReported
 
-LOOK_SECONDS = 0.25
-SUSPENSE_SECONDS = 0.25
+CHECK_SECONDS = 0.25
+HOLD_SECONDS = 0.25
+"""How long a failed job's report is held back, to see whether the worker is being stopped too."""
 
 log = logging.getLogger(__name__)
 
 
 class LifetimeLimits(NamedTuple):
+    """When a worker leaves by itself. By default it stays until it is stopped."""
+
     drains_at: float = inf
+    """When it stops taking jobs."""
     ends_at: float | None = None
     """When the jobs that remain are interrupted."""
     idle_timeout: float | None = None
@@ -32,41 +36,49 @@ class LifetimeLimits(NamedTuple):
 
 
 class Lifetime:
+    """The timer that drains and stops a worker according to its limits. It only reads the core."""
+
     def __init__(
-        self, limits: LifetimeLimits, core: WorkerCore, stop: asyncio.Event, tell: Callable[[LauncherReported], None]
+        self, limits: LifetimeLimits, core: WorkerCore, stop: asyncio.Event, notify: Callable[[Notice], None]
     ) -> None:
-        self._limits, self._core, self._stop, self._tell = limits, core, stop, tell
+        self._limits = limits
+        self._core = core
+        self._stop = stop
+        self._notify = notify
         self._held: list[LauncherReported] = []
         self._busy_at: float | None = None
 
-    async def watch(self, notify: Callable[[Notice], None]) -> None:
-        """It drains, and never just stops: a job that is given to it at that very moment still runs or is returned."""
+    async def watch(self) -> None:
+        """An idle worker drains before it stops, so that a job assigned at that moment still runs or is returned."""
         limits, core = self._limits, self._core
-        patience = limits.idle_timeout or inf
-        first_job_by = time.monotonic() + max(patience, FIRST_JOB_SECONDS)
+        idle_timeout = limits.idle_timeout or inf
+        first_job_by = time.monotonic() + max(idle_timeout, FIRST_JOB_SECONDS)
         while not self._stop.is_set():
             if is_busy := bool(core.allocations or core.loads):
                 self._busy_at = time.monotonic()
-            is_idle = not is_busy and time.monotonic() >= (
-                first_job_by if self._busy_at is None else self._busy_at + patience
-            )
+            idle_at = first_job_by if self._busy_at is None else self._busy_at + idle_timeout
+            is_idle = not is_busy and time.monotonic() >= idle_at
             if time.time() >= (limits.ends_at or inf) or (core.is_leaving and not is_busy):
                 self._stop.set()
             elif not core.is_leaving and (is_idle or time.time() >= limits.drains_at):
                 log.info("leaving: %s", "no job has come for a while" if is_idle else "the wall time is nearly over")
-                notify(Drain())
-            await asyncio.sleep(LOOK_SECONDS)
+                self._notify(Drain())
+            await asyncio.sleep(CHECK_SECONDS)
 
-    def report(self, report: LauncherReported) -> None:
-        """A batch system signals a worker and its jobs together, in any order. That is no failure of theirs."""
+    def forward(self, report: LauncherReported) -> None:
+        """Passes a launcher's report on to the core.
+
+        A batch system signals a worker and its jobs together, in any order. So a worker with a wall time holds back a
+        failure for a moment, and reports the job as interrupted if the worker's own signal arrives meanwhile.
+        """
         self._busy_at = time.monotonic()
         if self._held:
             self._held.append(report)
         elif self._limits.ends_at and any(map(_has_failed, report.exited)):
             self._held.append(report)
-            asyncio.get_running_loop().call_later(SUSPENSE_SECONDS, self._release)
+            asyncio.get_running_loop().call_later(HOLD_SECONDS, self._release)
         else:
-            self._tell(report)
+            self._notify(report)
 
     def _release(self) -> None:
         held, self._held = self._held, []
@@ -74,7 +86,7 @@ class Lifetime:
             if self._stop.is_set():
                 exits = (one._replace(outcome="interrupted") if _has_failed(one) else one for one in report.exited)
                 report = report.model_copy(update={"exited": tuple(exits)})
-            self._tell(report)
+            self._notify(report)
 
 
 def _has_failed(exited: Exit) -> bool:

@@ -1,4 +1,4 @@
-"""Ships job output to the monitor, and deletes it only once the monitor has synced it.
+"""Ships job output to the monitor, and deletes it only once the monitor has it on its disk.
 
 `launcher.segments` describes the files.
 """
@@ -18,14 +18,17 @@ from refab_common.bus.streams import Session
 from refab_common.contracts.base import Duration, Model, Size
 from refab_common.contracts.output import Piece, Shipment, Synced
 from refab_common.subjects import OUTPUT, token
+from refab_common.system.atomic_files import write_atomically
 from refab_common.units import GIB, KIB
-from refab_worker.launcher.segments import LIMITS, list_segments
+from refab_worker.launcher.segments import LIMITS_SUFFIX, list_segments
 
-SHIPMENT_BYTES, SHIPMENT_PIECES = 960 * KIB, 200
+SHIPMENT_BYTES = 960 * KIB
+SHIPMENT_PIECES = 200
 ROUND_BYTES = 5 * SHIPMENT_BYTES
-"""Sent before any answer is awaited. While the monitor is silent, a round is one shipment."""
+"""How much is sent before the worker waits for confirmations. If the last round had none, one shipment is sent."""
 CONFIRM_SECONDS = 3.0
 FOLLOW_SECONDS, IDLE_SECONDS = 0.1, 10.0
+"""How often the spool is scanned while it has files, and while it is empty."""
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +40,22 @@ class SpoolSettings(Model):
 
 
 class Spool:
+    """The worker's side of the folder where launchers leave job output. Launchers write, and only this class deletes.
+
+    A *stream* is one attempt's stdout or stderr, a *piece* is a range of its bytes, and a *shipment* is one message
+    with several pieces. The monitor confirms each shipment with the length of each stream that it has on its disk.
+    """
+
     def __init__(self, folder: Path, node: str, settings: SpoolSettings) -> None:
         folder.mkdir(exist_ok=True)
-        self.folder, self._subject = folder, f"{OUTPUT}.{token(node)}"
-        self.stirred = asyncio.Event()
+        self.folder = folder
+        self._subject = f"{OUTPUT}.{token(node)}"
+        self.has_new_output = asyncio.Event()
         self._synced: dict[str, int] = {}
+        """The confirmed length of each stream."""
         try:
-            draft = folder.with_suffix(".draft")
-            draft.write_text(json.dumps([settings.spool_size, settings.spool_patience]))
-            draft.replace(f"{folder}{LIMITS}")
+            limits = json.dumps([settings.spool_size, settings.spool_patience])
+            write_atomically(f"{folder}{LIMITS_SUFFIX}", limits, sync=False)
         except OSError as error:
             log.error("the spool keeps its former limits: %s", error)
 
@@ -56,7 +66,7 @@ class Spool:
         return not list_segments(str(self.folder))
 
     def stdout(self, job: str, attempt: int, offset: int, most: int) -> tuple[int, bytes]:
-        """Where the bytes begin, which is past `offset` if the spool no longer has those, and the bytes."""
+        """Returns an offset and the bytes from there. That offset is a later one if the spool has moved past it."""
         for start, name in self._files(f"{job}-{attempt}.stdout"):
             if start > offset:
                 return start, b""
@@ -71,7 +81,7 @@ class Spool:
             return os.pread(file.fileno(), min(most, left), at) if left > 0 else b""
 
     def seal(self, job: str, attempt: int) -> list[int | None]:
-        """For a launcher that died: finish its job's files. Gives the lengths of stdout and stderr, where known."""
+        """Marks the files of a dead launcher's job as done. Returns the lengths of stdout and stderr, where known."""
         lengths: list[int | None] = []
         for stream in ("stdout", "stderr"):
             length = None
@@ -84,20 +94,22 @@ class Spool:
     async def ship(self, session: Session) -> None:
         inbox = session.client.new_inbox()
         answers = await session.client.subscribe(f"{inbox}.*")
-        sent, room = 0, SHIPMENT_BYTES
+        sent = 0
+        room = SHIPMENT_BYTES
         while True:
-            self.stirred.clear()
+            self.has_new_output.clear()
             pieces, more_to_come = self.gather(room)
             if not pieces:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.stirred.wait(), FOLLOW_SECONDS if more_to_come else IDLE_SECONDS)
+                    await asyncio.wait_for(self.has_new_output.wait(), FOLLOW_SECONDS if more_to_come else IDLE_SECONDS)
                 continue
-            unconfirmed, room = {}, SHIPMENT_BYTES
-            for load in _loads(pieces):
+            unconfirmed = {}
+            room = SHIPMENT_BYTES
+            for batch in _shipments(pieces):
                 sent += 1
-                shipment = Shipment(pieces=tuple(piece for piece, _ in load), confirm_to=f"{inbox}.{sent}")
+                shipment = Shipment(pieces=tuple(piece for piece, _ in batch), confirm_to=f"{inbox}.{sent}")
                 unconfirmed[shipment.confirm_to] = shipment.pieces
-                await session.jetstream.publish(self._subject, shipment.pack([data for _, data in load]))
+                await session.jetstream.publish(self._subject, shipment.pack([data for _, data in batch]))
             with suppress(nats.errors.TimeoutError):
                 while unconfirmed:
                     answer = await answers.next_msg(CONFIRM_SECONDS)
@@ -113,21 +125,23 @@ class Spool:
         """The next round's pieces, and whether the spool had any file."""
         pieces: list[tuple[Piece, bytes]] = []
         streams = list_segments(str(self.folder))
-        # Those with the least sent go first, so that one loud job does not hold up the others.
+        # Those with the least sent go first, so that a job with much output does not hold up the others.
         for stream in sorted(streams, key=lambda stream: self._synced.get(stream, 0)):
             if not room or len(pieces) == SHIPMENT_PIECES:
                 break
-            with suppress(FileNotFoundError):  # Its job has just ended, and the next look finds the new name.
+            with suppress(FileNotFoundError):  # Its job has just ended, and the next scan finds the renamed file.
                 if piece := self._next_piece(stream, streams[stream], room):
                     pieces.append(piece)
                     room -= len(piece[1])
         return pieces, bool(streams)
 
     def _next_piece(self, stream: str, files: list[tuple[int, str]], most: int) -> tuple[Piece, bytes] | None:
+        """The stream's first unconfirmed bytes. On the way, it deletes the files that are wholly confirmed."""
         synced = self._synced.get(stream, 0)
         for start, name in files:
-            # A listing can miss a file that is made while it runs. A later one cannot, so that proves a gap.
-            if (after_gap := start > synced) and self._files(stream)[:1] != [(start, name)]:
+            # A listing of the folder can miss a file that is being made, so a second listing must confirm a gap.
+            after_gap = start > synced
+            if after_gap and self._files(stream)[:1] != [(start, name)]:
                 return None
             offset = max(start, synced)
             if (data := self._read(name, offset - start, most)) or after_gap:
@@ -143,16 +157,17 @@ class Spool:
         return None
 
 
-def _loads(pieces: list[tuple[Piece, bytes]]) -> Iterator[list[tuple[Piece, memoryview]]]:
-    """Cuts pieces into shipments."""
-    load: list[tuple[Piece, memoryview]] = []
+def _shipments(pieces: list[tuple[Piece, bytes]]) -> Iterator[list[tuple[Piece, memoryview]]]:
+    """Groups pieces into shipments, and splits a piece that does not fit."""
+    batch: list[tuple[Piece, memoryview]] = []
     room = SHIPMENT_BYTES
     for piece, data in pieces:
         rest = memoryview(data)
         while len(rest) > room:
-            yield [*load, (piece.model_copy(update={"size": room}), rest[:room])]
+            yield [*batch, (piece.model_copy(update={"size": room}), rest[:room])]
             piece = piece.model_copy(update={"offset": piece.offset + room, "after_gap": False})
-            load, rest, room = [], rest[room:], SHIPMENT_BYTES
-        load.append((piece.model_copy(update={"size": len(rest)}), rest))
+            rest = rest[room:]
+            batch, room = [], SHIPMENT_BYTES
+        batch.append((piece.model_copy(update={"size": len(rest)}), rest))
         room -= len(rest)
-    yield load
+    yield batch

@@ -1,6 +1,7 @@
-"""One attempt's private folder on its node, and what is found in it afterwards. Calls here block.
+"""An attempt's private directory on its node, and the files that are found in it afterwards. Calls here block.
 
-Once made, all of it is the job's to change. So whatever is done in it is done as the job's user.
+The job can change anything in the directory, and could plant links there. So a worker that runs as root acts as the
+job's user whenever it works in the directory.
 """
 
 import os
@@ -13,36 +14,29 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import Field
-
-from refab_common.contracts.base import Model
 from refab_common.contracts.files import Output, StagingSpec
 from refab_common.errors import BadInput
+from refab_common.system.atomic_files import write_atomically
 from refab_common.system.listings import Which, explaining, walk
 from refab_common.system.unix_users import UnixUser, acting_as, opener
 
 Found = dict[str, Path]
+"""Files in the directory, by the name under which each is to be stored."""
 
-
-class StagingState(Model):
-    """What a later worker needs to finish the attempt's work."""
-
-    shift: str
-    ticket: int
-    which: Which
-    program: str
-    """As JSON."""
-    folder: Path
-    user: UnixUser | None = None
-    """Set if it is not the worker's own."""
-    inputs: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+Fingerprints = dict[str, tuple[int, ...]]
+"""The inode, size and modification time of each input. If one of them changes, the job has changed the file."""
 
 
 class AttemptDirectory:
-    """It holds the sandbox, and beside it what must never be taken for an output."""
+    """The directory of one staged attempt. The job runs in its subfolder `sandbox`.
+
+    Credentials, stdout and stderr lie beside the sandbox, so that they are never mistaken for outputs.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.sandbox, self.credentials = folder, folder / "sandbox", folder / "credentials"
+        self.folder = folder
+        self.sandbox = folder / "sandbox"
+        self.credentials = folder / "credentials"
 
     def make(self, user: UnixUser | None) -> None:
         self.remove()
@@ -51,18 +45,18 @@ class AttemptDirectory:
             for folder in folders:
                 folder.mkdir(mode=0o700)
             if user:
-                for folder in reversed(folders):  # Nobody else can enter until the last is given away.
+                for folder in reversed(folders):  # The user cannot enter until the outer folder is theirs too.
                     os.chown(folder, user.uid, user.gid, follow_symlinks=False)
         with acting_as(user):
             if user and not os.path.isdir(self.sandbox):
                 raise BadInput(f"{user.name} cannot reach {self.folder.parent}; change REFAB_SCRATCH_DIR there")
 
     def remove(self) -> None:
-        """As whoever owns it, which also serves for one whose note is lost."""
+        """Acts as the directory's owner, and so needs no state file to know the job's user."""
         with suppress(OSError):
             seen = self.folder.lstat()
-            is_lent = seen.st_uid and not os.getuid()
-            owner = UnixUser(str(seen.st_uid), seen.st_uid, seen.st_gid, (), "/") if is_lent else None
+            is_another_users = seen.st_uid and not os.getuid()
+            owner = UnixUser(str(seen.st_uid), seen.st_uid, seen.st_gid, (), "/") if is_another_users else None
             if not stat.S_ISDIR(seen.st_mode):
                 self.folder.unlink()
                 return
@@ -84,42 +78,38 @@ class AttemptDirectory:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def write_credentials(self, contents: Mapping[str, bytes]) -> None:
-        """A reader sees the old content or the new, and never a part."""
+        """Replaces each changed file atomically, since the job may be reading it."""
         with explaining("write"):
             for name, content in contents.items():
-                if not _holds(path := self.credentials / name, content):
-                    (draft := self.credentials / ".draft").unlink(missing_ok=True)
-                    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                        file.write(content)
-                    draft.replace(path)
+                if not _holds(self.credentials / name, content):
+                    write_atomically(self.credentials / name, content, sync=False)
 
     def _files(self) -> Iterator[tuple[str, Path]]:
         for folder, _, names in os.walk(self.sandbox):
             for path in (Path(folder, name) for name in names):
                 yield str(path.relative_to(self.sandbox)), path
 
-    def mark_inputs(self, program: str | None) -> dict[str, tuple[int, ...]]:
-        """They are made a little older, so that a change within one tick of the file system's clock shows."""
-        marks, earlier = {}, time.time() - 2
+    def record_inputs(self, program: str | None) -> Fingerprints:
+        """Makes the program executable, and takes the fingerprints of the files that the sandbox has now."""
+        fingerprints = {}
+        earlier = time.time() - 2  # Backdating shows even a change within one tick of the file system's clock.
         with explaining("use"):
             if program:
                 (self.sandbox / program).chmod(0o755)
             for name, path in self._files():
                 os.utime(path, (earlier, earlier))
-                marks[name] = _mark(path)
-        return marks
+                fingerprints[name] = _fingerprint(path)
+        return fingerprints
 
-    def new_files(self, inputs: Mapping[str, tuple[int, ...]], deep: bool) -> Found:
-        files = ((name, path) for name, path in self._files() if deep or "/" not in name)
+    def new_files(self, inputs: Fingerprints, recursive: bool) -> Found:
+        """The regular files that the job has made or changed."""
+        files = ((name, path) for name, path in self._files() if recursive or "/" not in name)
         with explaining("read"):
-            return {
-                n: path
-                for n, path in files
-                if path.is_file() and not path.is_symlink() and inputs.get(n) != _mark(path)
-            }
+            regular = ((name, path) for name, path in files if path.is_file() and not path.is_symlink())
+            return {name: path for name, path in regular if inputs.get(name) != _fingerprint(path)}
 
-    def named(self, outputs: Iterable[tuple[str, str]], problems: list[str]) -> Found:
-        """Each is a source and a target. One that cannot be taken adds to the problems, and costs no other."""
+    def named_files(self, outputs: Iterable[tuple[str, str]], problems: list[str]) -> Found:
+        """Takes pairs of a source and a target. A source that cannot be read adds a problem, and is skipped."""
         found: Found = {}
         for source, target in outputs:
             try:
@@ -131,13 +121,15 @@ class AttemptDirectory:
                 problems.append(str(error))
         return found
 
-    def outputs(self, spec: StagingSpec, note: StagingState, problems: list[str]) -> Found:
-        def is_due(output: Output) -> bool:
-            return not output.optional or os.path.lexists(self.sandbox / note.which.fill(output.source))
+    def outputs(self, spec: StagingSpec, which: Which, inputs: Fingerprints, problems: list[str]) -> Found:
+        """The outputs that the job has declared, and its new files if it has asked for those."""
 
-        pairs = [(note.which.fill(one.source), note.which.fill(one.target)) for one in spec.outputs if is_due(one)]
-        declared = self.named(pairs, problems)
-        new = {} if spec.new_files == "none" else self.new_files(note.inputs, deep=spec.new_files == "all")
+        def is_due(output: Output) -> bool:
+            return not output.optional or os.path.lexists(self.sandbox / which.fill(output.source))
+
+        pairs = [(which.fill(one.source), which.fill(one.target)) for one in spec.outputs if is_due(one)]
+        declared = self.named_files(pairs, problems)
+        new = {} if spec.new_files == "none" else self.new_files(inputs, recursive=spec.new_files == "all")
         taken = set(declared.values())
         return {posixpath.normpath(name): path for name, path in new.items() if path not in taken} | declared
 
@@ -158,6 +150,6 @@ def _holds(path: Path, content: bytes) -> bool:
     return False
 
 
-def _mark(path: Path) -> tuple[int, ...]:
+def _fingerprint(path: Path) -> tuple[int, ...]:
     seen = path.stat()
     return seen.st_ino, seen.st_size, seen.st_mtime_ns

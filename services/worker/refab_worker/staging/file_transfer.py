@@ -1,11 +1,10 @@
-"""Carries trees of files between this node's disk and the store, through a cache of bounded size."""
+"""Moves trees of files between this node's disk and the gateway's file store, through a cache of limited size."""
 
 import os
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,38 +19,48 @@ from refab_common.system.unix_users import UnixUser, acting_as, opener
 from refab_worker.file_cache import FileCache
 from refab_worker.threads import in_thread, in_thread_as
 
-PIECE_BYTES, DIGESTS_PER_QUERY = 512 * 1024, 5000
+PIECE_BYTES = 512 * 1024
+DIGESTS_PER_QUERY = 5000
 
 
 class FileTransfer:
+    """The staging code's client for the file store and the submit side. It owns the cache of jobs' input files.
+
+    A tree of files is stored as a *listing*: a file that gives each path its digest. One digest thus names a tree.
+    When the cache exceeds `limit` bytes, the least recently used files that nobody is reading are deleted.
+    """
+
     def __init__(self, folder: Path, limit: int, ask: Callable[[Request[Any]], Awaitable[Any]]) -> None:
-        self._cache, self._limit, self._ask = FileCache(folder, ask), limit, ask
+        self._cache = FileCache(folder, ask)
+        self._limit, self._ask = limit, ask
         files = sorted(os.scandir(folder), key=lambda file: file.stat().st_mtime)
         self._sizes = {file.name: file.stat().st_size for file in files}
-        """The one that has gone unused for longest is first."""
+        """The cached files' sizes by digest, with the least recently used first."""
         self._total = sum(self._sizes.values())
         self._in_use: Counter[str] = Counter()
 
-    async def ask(self, query: Request[Reply], is_patient: Callable[[], bool] = lambda: True) -> Reply:
-        """Waits while the service is away, and until an errand is done."""
+    async def ask(self, query: Request[Reply], keep_waiting: Callable[[], bool] = lambda: True) -> Reply:
+        """Asks again until a long operation is done, and while the service is away and `keep_waiting` says so."""
         async for attempt in keep_trying(f"the {query.service}", (ConnectionError,)):
             with attempt:
                 try:
                     while isinstance(reply := await self._ask(query), OperationStatus) and not reply.done:
                         pass
                 except Unreachable as error:
-                    raise ConnectionError(error) if is_patient() else error from None
+                    raise ConnectionError(error) if keep_waiting() else error from None
         result: Reply = reply
         return result
 
     @asynccontextmanager
     async def borrow(self, digest: str, size: int = 0) -> AsyncIterator[Path]:
+        """Fetches a file, and keeps it in the cache until the block ends."""
         self._in_use[digest] += 1
         try:
             self._trim(0 if digest in self._sizes else size)
             with explaining("keep a copy of"):
                 path = await self._cache.fetch(digest)
-                self._total += (size := path.stat().st_size) - self._sizes.pop(digest, 0)
+                size = path.stat().st_size
+            self._total += size - self._sizes.pop(digest, 0)
             self._sizes[digest] = size
             yield path
         finally:
@@ -59,10 +68,12 @@ class FileTransfer:
             self._trim(0)
 
     def _trim(self, coming: int) -> None:
+        """Makes room for `coming` more bytes, as far as it can."""
         if self._total + coming <= self._limit:
             return
-        unused = (digest for digest in list(self._sizes) if digest not in self._in_use)
-        while self._total + coming > self._limit and (digest := next(unused, None)):
+        for digest in [digest for digest in self._sizes if digest not in self._in_use]:
+            if self._total + coming <= self._limit:
+                break
             self._cache.path(digest).unlink(missing_ok=True)
             self._total -= self._sizes.pop(digest)
 
@@ -72,26 +83,26 @@ class FileTransfer:
         async with self.borrow(digest) as path:
             return Listing.model_validate_json(path.read_bytes()).entries
 
-    async def unpack(self, entries: Iterable[Entry], unpacking: Unpacking) -> None:
-        """Copies, never links, so that no job can change what the next one gets."""
-        for entry in entries:
+    async def unpack(self, listing: str | None, unpacking: Unpacking) -> None:
+        """Copies a tree out of the cache. With links, one job could change the files that the next one gets."""
+        for entry in await self.entries(listing):
             if entry.digest is None:
-                await in_thread(partial(unpacking.add, entry))
+                await in_thread(unpacking.add, entry)
                 continue
             async with self.borrow(entry.digest, entry.size) as path:
-                await in_thread(partial(unpacking.add, entry, path))
+                await in_thread(unpacking.add, entry, path)
 
     async def store(self, found: Found, user: UnixUser | None, problems: list[str] | None = None) -> str:
-        """The listing is stored last, so all that it names is there."""
-        parcel = await in_thread_as(user, partial(pack, found, problems))
-        digests = [*parcel.files, parcel.digest]
+        """Uploads a tree and returns its listing's digest. The listing goes last, so every file in it exists."""
+        packed = await in_thread_as(user, pack, found, problems)
+        digests = [*packed.files, packed.digest]
         for start in range(0, len(digests), DIGESTS_PER_QUERY):
             query = FindMissingFiles(digests=tuple(digests[start : start + DIGESTS_PER_QUERY]))
             for digest in (await self.ask(query)).digests:
-                path = parcel.files.get(digest)
-                with explaining("read"), _open(path, user) if path else BytesIO(parcel.listing) as file:
+                path = packed.files.get(digest)
+                with explaining("read"), _open(path, user) if path else BytesIO(packed.listing) as file:
                     await self._send(digest, file)
-        return parcel.digest
+        return packed.digest
 
     async def _send(self, digest: str, file: BinaryIO) -> None:
         upload, size = secrets.token_hex(16), file.seek(0, os.SEEK_END)
@@ -99,7 +110,7 @@ class FileTransfer:
         for offset in range(0, max(size, 1), PIECE_BYTES):
             # Padded if the file has shrunk, so that the last piece still comes, and fails the checksum.
             wanted = min(PIECE_BYTES, size - offset)
-            data = (await in_thread(partial(file.read, wanted))).ljust(wanted)
+            data = (await in_thread(file.read, wanted)).ljust(wanted)
             await self.ask(WriteFile(upload=upload, digest=digest, size=size, offset=offset, data=data))
 
 

@@ -1,4 +1,4 @@
-"""Where attempts get their folders, and the notes from which a later worker finishes their work."""
+"""Chooses where staged attempts get their directories, and keeps the state files that survive a restart."""
 
 import hashlib
 import os
@@ -6,15 +6,37 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
+from pydantic import Field
+
+from refab_common.contracts.base import Model
 from refab_common.errors import BadInput
-from refab_common.system.listings import explaining
-from refab_worker.staging.attempt_directory import AttemptDirectory, StagingState
+from refab_common.system.atomic_files import write_atomically
+from refab_common.system.listings import Which, explaining
+from refab_common.system.unix_users import UnixUser
+from refab_worker.staging.attempt_directory import AttemptDirectory, Fingerprints
 
 OPEN_TO_ALL = Path("/var/tmp")
-"""For other users' jobs, who cannot enter the worker's data folder, unless a scratch folder is given."""
+"""Other users cannot enter the worker's data folder, so their jobs run here unless REFAB_SCRATCH_DIR is set."""
+
+
+class StagingState(Model):
+    """What a restarted worker needs in order to finish an attempt. Later releases read it, so its fields stay."""
+
+    shift: str
+    """The runner's name."""
+    ticket: int
+    which: Which
+    program: str
+    """The job's `Program`, as JSON."""
+    folder: Path
+    user: UnixUser | None = None
+    """The job's user, if that is not the worker's own."""
+    inputs: Fingerprints = Field(default_factory=dict)
 
 
 class Scratch:
+    """The node's scratch folder, which holds a directory and a state file for each staged attempt."""
+
     def __init__(self, given: Path | None, data: Path, node: str) -> None:
         folder = given / f"refab-{node}" if given else data / "scratch"
         with explaining("make the scratch folder"):
@@ -23,33 +45,33 @@ class Scratch:
                 raise BadInput(f"the scratch folder {folder} belongs to another user; remove it")
             if given and not os.getuid():
                 folder.chmod(0o711)
-        self.folder, self._is_given = folder.resolve(), bool(given)
+        self.folder = folder.resolve()
+        self._is_given = bool(given)
         self._prefix = f"refab-job-{hashlib.sha256(bytes(self.folder)).hexdigest()[:12]}-"
 
-    def own(self, shift: str, ticket: int) -> Path:
-        """For a job of the worker's own user."""
-        return self.folder / f"{shift}-{ticket}"
+    def folder_for_own_user(self, runner: str, ticket: int) -> Path:
+        return self.folder / f"{runner}-{ticket}"
 
-    def reachable(self, own: Path) -> Path:
-        """For a job of another. Its name cannot be guessed, and so not be taken beforehand."""
+    def folder_for_other_user(self, own: Path) -> Path:
+        """In /var/tmp the name is random, so that nobody can create it first."""
         return own if self._is_given else OPEN_TO_ALL / f"{self._prefix}{secrets.token_hex(8)}"
 
-    def _note(self, shift: str, ticket: int) -> Path:
-        return self.folder / f"{shift}-{ticket}.json"
+    def _state_file(self, runner: str, ticket: int) -> Path:
+        return self.folder / f"{runner}-{ticket}.json"
 
-    def write_note(self, note: StagingState) -> None:
-        path = self._note(note.shift, note.ticket)
-        with explaining("write"), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write(note.model_dump_json())
+    def write_state(self, state: StagingState) -> None:
+        with explaining("write"):
+            write_atomically(self._state_file(state.shift, state.ticket), state.model_dump_json(), sync=False)
 
-    def read_note(self, shift: str, ticket: int) -> StagingState:
-        return StagingState.model_validate_json(self._note(shift, ticket).read_bytes())
+    def read_state(self, runner: str, ticket: int) -> StagingState:
+        return StagingState.model_validate_json(self._state_file(runner, ticket).read_bytes())
 
-    def remove(self, note: StagingState) -> None:
-        for path in (self._note(note.shift, note.ticket), note.folder):
+    def remove(self, state: StagingState) -> None:
+        for path in (self._state_file(state.shift, state.ticket), state.folder):
             AttemptDirectory(path).remove()
 
-    def leftovers(self, notes: Iterable[StagingState]) -> set[Path]:
-        wanted = {path for note in notes for path in (self._note(note.shift, note.ticket), note.folder)}
-        lent = () if os.getuid() else OPEN_TO_ALL.glob(f"{self._prefix}*")
-        return {*self.folder.iterdir(), *lent} - wanted
+    def leftovers(self, states: Iterable[StagingState]) -> set[Path]:
+        """Everything that this worker has made and that belongs to none of these attempts."""
+        wanted = {path for state in states for path in (self._state_file(state.shift, state.ticket), state.folder)}
+        of_other_users = () if os.getuid() else OPEN_TO_ALL.glob(f"{self._prefix}*")
+        return {*self.folder.iterdir(), *of_other_users} - wanted

@@ -1,7 +1,7 @@
-"""What the worker that sees the submitters' folders does for attempts on any node.
+"""The submit side: the worker that sees the submitters' folders, and reads and writes them for jobs on any node.
 
-It learns every path from the scheduler's spec, so a node can make it touch only what its own jobs' submitters named.
-As root, it touches them with the rights of the submitter's Unix user.
+It takes every path from the job's spec, which it gets from the scheduler. So another node can make it touch only files
+that the submitters of that node's jobs have named. As root, it touches them as the submitter's Unix user.
 """
 
 import asyncio
@@ -41,8 +41,15 @@ MANIFEST_BYTES = MIB
 
 
 class SubmitSide:
-    def __init__(self, courier: FileTransfer, folder_patience: float, allow_root: bool) -> None:
-        self._courier, self._folder_patience, self._allow_root = courier, folder_patience, allow_root
+    """The answers to the requests that workers send to the submit side, on a worker that has that role.
+
+    Storing and delivering can take longer than a request may, so they run as long operations that the asker polls.
+    """
+
+    def __init__(self, transfer: FileTransfer, folder_timeout: float, allow_root: bool) -> None:
+        self._transfer = transfer
+        self._folder_timeout = folder_timeout
+        self._allow_root = allow_root
         self.long_operations = LongOperations()
 
     def answers(self) -> dict[Any, Answer]:
@@ -58,44 +65,46 @@ class SubmitSide:
         return await self.long_operations.run(query.model_dump_json(), partial(work, query))
 
     async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
-        job = await self._courier.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
+        """The scheduler refuses unless this attempt is the job's current one, on the node that asks."""
+        job = await self._transfer.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
         return job.spec, await self._user(job.unix_user)
 
     async def _user(self, unix_user: str | None) -> UnixUser | None:
         try:
-            return await in_thread(partial(choose_user, unix_user, self._allow_root))
+            return await in_thread(choose_user, unix_user, self._allow_root)
         except NoUnixUser as error:
             raise Refused(f"the submit side did not touch its files: {error}") from None
 
     async def _store_inputs(self, query: StoreInputs) -> str:
         spec, user = await self._look_up(query)
-        return await self._courier.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
+        return await self._transfer.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
 
     async def _store_image_file(self, query: StoreImageFile) -> str:
-        return await self._courier.store(_image_and_manifest(query), await self._user(query.unix_user))
+        return await self._transfer.store(_image_and_manifest(query), await self._user(query.unix_user))
 
     async def _deliver(self, query: DeliverOutputs) -> None:
         spec, user = await self._look_up(query)
-        with await in_thread(partial(Unpacking, Path(spec.folder), durable=True, user=user)) as unpacking:
+        with await in_thread(Unpacking, Path(spec.folder), durable=True, user=user) as unpacking:
             await self._deliver_streams(query, spec, user)
-            await self._courier.unpack(await self._courier.entries(query.outputs), unpacking)
-            await self._look_up(query)  # Meanwhile, a later attempt may have delivered.
+            await self._transfer.unpack(query.outputs, unpacking)
+            await self._look_up(query)  # Checks again, since a later attempt may have delivered meanwhile.
             await in_thread(unpacking.finish)
 
     async def _deliver_streams(self, query: DeliverOutputs, spec: JobSpec, user: UnixUser | None) -> None:
-        # Its stdin was a copy, and so is in no danger.
+        # The job read a copy of its stdin, so here an output may overwrite that file.
         streams = spec.model_dump(include=set(Streams.model_fields)) | {"stdin": None}
         files = UserFiles(streams, spec.folder, query.job, query.attempt, query.node)
-        for entry in await self._courier.entries(query.streams):
+        for entry in await self._transfer.entries(query.streams):
             if entry.digest and entry.path in ("stdout", "stderr"):
-                async with self._courier.borrow(entry.digest, entry.size) as path:
-                    await in_thread(partial(_copy_stream, path, files, entry.path, user))
+                async with self._transfer.borrow(entry.digest, entry.size) as path:
+                    await in_thread(_copy_stream, path, files, entry.path, user)
 
     async def _await_outputs(self, query: AwaitOutputs) -> None:
-        (spec, user), deadline = await self._look_up(query), time.monotonic() + self._folder_patience
+        """Waits until outputs that were written to a shared folder show here at their full size."""
+        spec, user = await self._look_up(query)
+        deadline = time.monotonic() + self._folder_timeout
         for name in (_which(query).fill(output.source) for output in spec.outputs if not output.optional):
-            has_arrived = partial(_has_arrived, Path(spec.folder, name), query.sizes.get(name, 0))
-            while not await in_thread_as(user, has_arrived):
+            while not await in_thread_as(user, _has_arrived, Path(spec.folder, name), query.sizes.get(name, 0)):
                 if time.monotonic() > deadline:
                     raise BadInput(f"its output {name} is not complete in {spec.folder} on the submit side")
                 await asyncio.sleep(0.1)

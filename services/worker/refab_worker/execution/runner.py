@@ -1,0 +1,152 @@
+"""Runs the jobs of one allocation on one launcher, and cleans up if that launcher dies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from refab_common.contracts.events import Batch
+from refab_common.contracts.resources import Allocation
+from refab_common.contracts.usage import Overuse
+from refab_common.system.sockets import socket_folder
+from refab_worker.devices.access import DeviceAccess, DeviceGrant
+from refab_worker.domain.notices import Exit, LauncherReported
+from refab_worker.execution.journal import CurrentJob, Journal
+from refab_worker.execution.launcher_connection import INHERITED_MARKS, LauncherConnection, own_variables
+from refab_worker.execution.orphans import RUNNER_MARK, end_orphans
+from refab_worker.file_cache import FileCache
+from refab_worker.output.spool import Spool
+from refab_worker.output.usage import UsageSender
+from refab_worker.threads import in_thread
+
+PROGRAM_FIELDS = {"command", "folder", "time_limit", "terminal", "variables", "streams", "stop_signal", "profile"}
+"""The fields of a `Program` that go to the launcher as they are."""
+
+DEFAULT_OVERUSE = Overuse().model_dump()
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunnerContext:
+    """What the code that runs jobs needs from the rest of the worker."""
+
+    node: str
+    folder: Path
+    """The worker's data folder."""
+    allow_root_jobs: bool
+    spool: Spool
+    usage: UsageSender
+    files: FileCache
+    access: DeviceAccess
+    start_task: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
+    source: Callable[[], str]
+    """Returns the worker's name on the bus, which is known only once its database is open."""
+    report: Callable[[LauncherReported], None]
+    on_terminal_change: Callable[[], object]
+
+
+class AllocationRunner:
+    """One launcher at work for one allocation. It owns the launcher's journal, and reports what it reads there.
+
+    `LauncherPool` creates it, passes it the core's effects, and takes the launcher back when the runner has ended.
+    """
+
+    def __init__(self, name: str, connection: LauncherConnection, context: RunnerContext) -> None:
+        self.name = name
+        self.connection = connection
+        self._context = context
+        self.address = socket_folder(context.folder) / name
+        """Where the launcher listens for a restarted worker."""
+        self.journal = Journal(context.folder / "journals" / name, context.node)
+        self.ended = False
+        self.stopping = False
+        self.terminal_is_full = False
+        """Whether the running job's terminal takes no more keys for now."""
+        self._unsent: list[Batch] = []
+        """The first of these batches waits for its environment file, and the others wait behind it."""
+
+    @property
+    def _mark(self) -> str:
+        return f"{self._context.source()}/{self.name}"
+
+    def begin(self, allocation: Allocation) -> None:
+        """Tells a launcher that has been idle which allocation it serves from now on."""
+        if self._context.access.grant_blocks(allocation):
+            self.connection.paused = True
+            self._context.start_task(self._serve_when_granted(allocation))
+        else:
+            self._serve(self._context.access.grant(self.name, allocation))
+
+    def _serve(self, grant: DeviceGrant) -> None:
+        variables = {**grant.variables, **own_variables(*INHERITED_MARKS), RUNNER_MARK: self._mark}
+        paths = (self.journal.path, self.address, self._context.spool.folder)
+        self.connection.order_first("serve", *map(str, paths), variables, grant.cgroups, grant.sockets)
+
+    async def _serve_when_granted(self, allocation: Allocation) -> None:
+        try:
+            self._serve(await in_thread(self._context.access.grant, self.name, allocation))
+        except Exception as error:  # No job may start without its limits, or unaware of its devices.
+            log.error("the devices of allocation %s are not ready, so its jobs are returned: %s", allocation.id, error)
+            self.connection.close()
+        if self.ended:  # The launcher died meanwhile, so the runner may have been forgotten before it had its cgroups.
+            self._context.access.revoke(self.name)
+
+    def enqueue(self, batches: tuple[Batch, ...], allocation: Allocation) -> None:
+        """Sends jobs to the launcher in order, each once its environment file is on this node."""
+        files = self._context.files
+        for batch in batches:
+            environment = batch.program.environment
+            if not self._unsent and (not environment or files.has(environment)):
+                self._send(batch, allocation)
+                continue
+            if not self._unsent:
+                self._context.start_task(self._send_when_fetched(allocation))
+            self._unsent.append(batch)
+
+    async def _send_when_fetched(self, allocation: Allocation) -> None:
+        while self._unsent and not (self.ended or self.stopping):
+            if environment := self._unsent[0].program.environment:
+                await self._context.files.try_fetch(environment)  # Without it, the launcher fails the job and says why.
+            self._send(self._unsent.pop(0), allocation)
+
+    def _send(self, batch: Batch, allocation: Allocation) -> None:
+        if self.ended or self.stopping:
+            return
+        program = batch.program
+        overuse = program.overuse.model_dump() if program.overuse else DEFAULT_OVERUSE
+        description = program.model_dump(include=PROGRAM_FIELDS) | {
+            "environment": str(self._context.files.path(program.environment)) if program.environment else None,
+            "limits": {"memory_bytes": allocation.memory_bytes, "cpus": allocation.cpus, **overuse},
+            "unix_user": program.unix_user,
+            "allow_root": self._context.allow_root_jobs,
+        }
+        self.connection.order("run", description, [(run.ticket, run.job, run.attempt) for run in batch.runs])
+
+    def read_journal(self) -> None:
+        """Reports the journal's new lines. If they include the runner's end, `ended` is set."""
+        update = self.journal.read()
+        facts = {name: getattr(update, name) for name in ("started", "suspended", "exited", "returned", "ended")}
+        if any(facts.values()):
+            self._context.report(LauncherReported.model_validate({"shift": self.name, **facts}))
+        if update.has_output:
+            self._context.spool.has_new_output.set()
+        self._context.usage.add(update.samples)
+        self.ended = update.ended
+
+    async def end_lost_job(self, job: CurrentJob, rebooted: bool) -> Exit:
+        """Does what the dead launcher would have done for its job: ends its processes and closes its output."""
+        log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
+        known_pids = {} if rebooted or job.pid is None else {job.pid: job.started_at, **job.children}
+        await asyncio.to_thread(end_orphans, self._mark, known_pids, self.journal.cgroup)
+        stdout, stderr = self._context.spool.seal(job.job, job.attempt)
+        self._context.spool.has_new_output.set()
+        peak = usage = None
+        if job.sample and job.sample.usage:
+            peak, usage = job.sample.peak_memory_bytes, job.sample.usage.cut_short()
+            self._context.usage.add([job.sample.model_copy(update={"usage": usage, "final": True})])
+        detail = "lost in a reboot" if rebooted else "its launcher died"
+        return Exit(job.ticket, time.time(), "lost", None, detail, peak, stdout, stderr, usage)

@@ -1,0 +1,113 @@
+"""Builds a job's environment, and starts its command."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+
+from refab_common.system.unix_users import UnixUser
+
+DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+"""The launcher may ignore these signals, and a job must not inherit that."""
+
+Variables = dict[str, str | None]
+"""Environment variables to set. None removes a variable that the job would inherit from its submitter."""
+
+FileActions = list[tuple[int | str, ...]]
+
+
+class CannotStart(Exception):
+    """A job could not be started. The fields become those of its exit."""
+
+    def __init__(self, outcome: str, exit_code: int | None, detail: str) -> None:
+        self.outcome, self.exit_code, self.detail = outcome, exit_code, detail
+
+
+class Program:
+    """The command and the settings that the jobs of one `run` order share. Its arguments are that order's fields.
+
+    It keeps the environment and the path of the executable from the first job, since an array has many short jobs.
+    """
+
+    def __init__(
+        self,
+        command: list[str],
+        folder: str,
+        environment: str | None,
+        time_limit: float | None,
+        terminal: dict[str, int] | None = None,
+        variables: dict[str, str] | None = None,
+        streams: dict[str, object] | None = None,
+        stop_signal: int | None = None,
+        limits: dict[str, object] | None = None,
+        profile: str = "",
+        unix_user: str | None = None,
+        allow_root: bool = False,
+    ) -> None:
+        self.command = command
+        self.folder = folder
+        self.environment = environment
+        """The path of a JSON file with the submitter's environment."""
+        self.time_limit = time_limit
+        self.terminal = terminal
+        self._overrides = variables or {}
+        self.streams = streams
+        self.stop_signal = stop_signal or signal.SIGTERM
+        self.limits = limits or {}
+        self.profile = profile
+        self.unix_user = unix_user
+        self.allow_root = allow_root
+        self._variables: dict[bytes, bytes] | None = None
+        self._executable: str | None = None
+
+    def variables(self, of_allocation: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
+        if self._variables is None:
+            variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": user.home if user else os.path.expanduser("~")}
+            if self.environment:
+                try:
+                    with open(self.environment, "rb") as file:
+                        variables |= json.load(file)
+                except (OSError, ValueError) as error:
+                    raise CannotStart("cannot-start", 126, "its environment is missing from the file store") from error
+            if user:
+                if variables.get("USER") != user.name:  # The submitter's home is that of another account.
+                    variables["HOME"] = user.home
+                variables["USER"] = variables["LOGNAME"] = user.name
+            if self.terminal:
+                variables.setdefault("TERM", "xterm")
+            final = {**variables, **self._overrides, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_allocation}
+            self._variables = {os.fsencode(k): os.fsencode(value) for k, value in final.items() if value is not None}
+        return self._variables
+
+    def spawn(self, variables: dict[bytes, bytes], files: FileActions) -> int:
+        try:
+            os.chdir(self.folder)
+        except OSError as error:
+            raise CannotStart("missing-folder", None, f"cannot enter {self.folder} ({error.strerror})") from error
+        name = self.command[0]
+        try:
+            if self._executable is None:
+                self._executable = name if "/" in name else shutil.which(name, path=os.fsdecode(variables[b"PATH"]))
+            if self._executable is None:
+                raise FileNotFoundError(errno.ENOENT, "not found in its PATH")
+            try:
+                return self._spawn(self._executable, self.command, variables, files)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                # A script without a #! line is run by sh, as a shell would do it.
+                return self._spawn("/bin/sh", ["sh", self._executable, *self.command[1:]], variables, files)
+        except OSError as error:
+            cause = error.strerror
+            missing = error.errno == errno.ENOENT
+            if missing and self._executable and os.path.exists(self._executable):
+                cause = "its interpreter is missing; check its #! line, also for a Windows line ending"
+            raise CannotStart("cannot-start", 127 if missing else 126, f"cannot run {name:.200} ({cause})") from error
+        finally:
+            os.chdir("/")
+
+    def _spawn(self, path: str, command: list[str], variables: dict[bytes, bytes], files: FileActions) -> int:
+        if self.terminal:
+            return os.posix_spawn(path, command, variables, file_actions=files, setsid=True, setsigdef=DEFAULT_SIGNALS)
+        return os.posix_spawn(path, command, variables, file_actions=files, setpgroup=0, setsigdef=DEFAULT_SIGNALS)

@@ -1,0 +1,13 @@
+"""The one-byte signs that a launcher sends to its worker. All other information goes through the journal."""
+
+READ_NOW = b"!"
+"""The journal has new lines that somebody waits for, such as the exit of the last queued job."""
+READ_SOON = b"."
+"""The journal has new lines, which the worker may read together with those of other launchers."""
+
+TERMINAL_OUTPUT = b"o"
+"""The job's terminal has new output in the spool."""
+TERMINAL_FULL = b"["
+"""Too many keys wait for the job to read them."""
+TERMINAL_READY = b"]"
+"""The terminal takes keys again."""
