@@ -13,9 +13,9 @@ class Breaker(NamedTuple):
 
 
 def forget_keys():
-    from refab_scheduler.domain.jobs.store import JobStore
+    from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
 
-    JobStore.receipt = lambda store, request: None
+    IdempotencyKeys.find = lambda keys, request: None
 
 
 def forget_instances():

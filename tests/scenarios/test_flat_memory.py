@@ -11,7 +11,8 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.scheduler import FindRescuable, SubmitJob
 from refab_common.contracts.workflows import AwaitWorkflows, Describe, GetGraph, ListMembers, ListWorkflows
 from refab_common.settings import RuntimeSettings
-from refab_scheduler.domain.jobs import rescue, runtimes, store
+from refab_scheduler.domain.jobs import idempotency, rescue
+from refab_scheduler.domain.queues import runtimes
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour
 from refab_workflow import archive
@@ -43,7 +44,7 @@ def chain(cluster, name, exit_code=0):
 
 def test_no_core_grows_with_the_jobs_that_have_ended(monkeypatch):
     for module, bound, small in (
-        (store, "MOST_KEYS", 10),
+        (idempotency, "MOST_KEYS", 10),
         (runtimes, "REMEMBERED", 4),
         (rescue, "ROUND_SECONDS", 200),
         (workflow_core, "SUCCEEDED_NODES", 6),
@@ -70,12 +71,12 @@ def test_no_core_grows_with_the_jobs_that_have_ended(monkeypatch):
 
 
 def test_a_repeated_submission_gets_the_same_job_however_many_came_between(monkeypatch):
-    monkeypatch.setattr(store, "MOST_KEYS", 3)
+    monkeypatch.setattr(idempotency, "MOST_KEYS", 3)
     cluster, request = MemoryCluster(), SubmitJob(spec=JobSpec(command=["x"], folder="/"), owner="ada", key="mine")
     first = cluster.ask(request).id
     for _ in range(10):
         cluster.submit()
-    cluster.advance(store.CROWDED_KEY_SECONDS - 1)
+    cluster.advance(idempotency.CROWDED_KEY_SECONDS - 1)
 
     assert cluster.ask(request).id == first
 

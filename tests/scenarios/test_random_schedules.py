@@ -8,7 +8,7 @@ from refab_common.bus.wire import Span
 from refab_common.contracts.resources import WholeRegion
 from refab_common.tree import NodeInfo
 from refab_inventory.domain.core import InventoryCore
-from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
 from refab_simulator.cluster import MemoryCluster
 from refab_worker.domain.devices import DeviceState
 from support.in_memory.storms import weather
@@ -101,6 +101,6 @@ def test_the_storms_bring_readers_repeated_and_void_messages(monkeypatch):
 
 
 def test_the_storms_notice_a_forgotten_key(monkeypatch):
-    monkeypatch.setattr(JobStore, "receipt", lambda store, request: None)
+    monkeypatch.setattr(IdempotencyKeys, "find", lambda keys, request: None)
     with pytest.raises(AssertionError, match="a retried submit got another job"):
         weather(0)

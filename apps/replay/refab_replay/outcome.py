@@ -18,7 +18,7 @@ from refab_replay.differences import decoded
 from refab_replay.engine import Replay, Replica, Stop
 from refab_scheduler.adapters.memory_archive import MemoryArchive
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.queries.views import Views
+from refab_scheduler.domain.queries.views import JobViews
 from refab_workflow.domain.core import WorkflowCore
 from refab_workflow.domain.views import WorkflowViews
 
@@ -49,9 +49,9 @@ class Outcome:
         return self._replay.replicas[service]
 
     @cached_property
-    def views(self) -> Views:
+    def views(self) -> JobViews:
         scheduler = self.replica("scheduler")
-        return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows))
+        return cast(SchedulerCore, scheduler.core).views(MemoryArchive(scheduler.rows))
 
     def job(self, id: str) -> Job:
         """The id may be that of a workflow, or of one of its nodes."""

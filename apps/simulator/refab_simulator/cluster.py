@@ -28,7 +28,7 @@ from refab_inventory.domain.views import list_nodes
 from refab_scheduler.adapters.memory_archive import MemoryArchive
 from refab_scheduler.adapters.policy_loader import load_profile
 from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.queries.views import Views
+from refab_scheduler.domain.queries.views import JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.bus import Bus
 from refab_simulator.cards import Loading
@@ -223,9 +223,9 @@ class MemoryCluster(Bus):
     # Looking
 
     @property
-    def views(self) -> Views:
+    def views(self) -> JobViews:
         scheduler = self.parts["scheduler"]
-        return Views(cast(SchedulerCore, scheduler.core), MemoryArchive(scheduler.rows), self.now)
+        return cast(SchedulerCore, scheduler.core).views(MemoryArchive(scheduler.rows), self.now)
 
     def job(self, job: str) -> Job:
         return self.views.job(job)

@@ -1,4 +1,4 @@
-"""The scheduler service: its core, and the queries about jobs."""
+"""The scheduler's process: it runs the core, carries out the core's effects, and answers queries about jobs."""
 
 import asyncio
 import time
@@ -18,31 +18,34 @@ from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_scheduler.adapters import archive
-from refab_scheduler.adapters.activity import Pace, blocked_jobs, longest_queues
+from refab_scheduler.adapters.activity import ThroughputMeter, blocked_jobs, longest_queues
 from refab_scheduler.adapters.expiry import ExpirySettings, keep_expiring
 from refab_scheduler.adapters.image_files import ImageFileReader
 from refab_scheduler.adapters.policy_loader import find_policy, load_profile
-from refab_scheduler.adapters.search import search
+from refab_scheduler.adapters.search import Search
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
-from refab_scheduler.domain.queries.views import Views
+from refab_scheduler.domain.queries.pages import merge_pages
+from refab_scheduler.domain.queries.views import JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 
 Result = TypeVar("Result")
 
 
 class Scheduler(Service[SchedulerCore]):
+    """The service around `SchedulerCore`. Commands and events go straight to the core; the methods here are queries."""
+
     history = archive.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
-    async def _view(self, look: Callable[[Views], Result]) -> Result:
+    async def _view(self, look: Callable[[JobViews], Result]) -> Result:
         return await self.database.run(
-            lambda connection: look(Views(self.core, archive.SqlArchive(connection), self.clock.now()))
+            lambda connection: look(self.core.views(archive.SqlArchive(connection), self.clock.now()))
         )
 
     @cached_property
-    def _pace(self) -> Pace:
-        return Pace()
+    def _meter(self) -> ThroughputMeter:
+        return ThroughputMeter()
 
     @cached_property
     def _image_files(self) -> ImageFileReader:
@@ -51,14 +54,14 @@ class Scheduler(Service[SchedulerCore]):
         )
 
     def perform(self, effects: list[object]) -> None:
-        self._pace.note(time.time(), self.core.store.counters)
+        self._meter.note(time.time(), self.core.store.counters)
         for effect in effects:
             if isinstance(effect, ReadImageFile):
                 self.tasks.create_task(self._read_image_file(effect))
 
-    async def _read_image_file(self, order: ReadImageFile) -> None:
+    async def _read_image_file(self, effect: ReadImageFile) -> None:
         await self.ready.wait()
-        self.notify(await self._image_files.read(order))
+        self.notify(await self._image_files.read(effect))
 
     async def attend(self) -> None:
         await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))
@@ -82,16 +85,19 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def search_jobs(self, query: SearchJobs) -> requests.JobPage:
-        return await self.database.run(lambda connection: search(self.core, archive.SqlArchive(connection), query))
+        search = Search(query, self.core.store)
+        live = await self._view(search.live_page)
+        finished = await self.database.run(lambda connection: search.finished_page(archive.SqlArchive(connection)))
+        return merge_pages(live, finished, query.limit, newest_first=True)
 
     @handles
     async def get_activity(self, query: GetActivity) -> Activity:
         return await self._view(
             lambda views: Activity(
                 jobs=views.totals().jobs,
-                blocked=tuple(longest_queues(self.core.store, views.reasons, query.queues)),
-                blocked_jobs=blocked_jobs(self.core.store),
-                throughput=self._pace.throughput(time.time()),
+                blocked=tuple(longest_queues(self.core.queues.by_id.values(), views.reasons, query.queues)),
+                blocked_jobs=blocked_jobs(self.core.queues.by_id.values()),
+                throughput=self._meter.throughput(time.time()),
             )
         )
 
@@ -101,7 +107,7 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def count_jobs(self, query: requests.CountJobs) -> requests.Counts:
-        return await self._view(Views.totals)
+        return await self._view(JobViews.totals)
 
     @handles
     async def explain_job(self, query: requests.ExplainJob) -> requests.Explanation:
@@ -115,12 +121,9 @@ class Scheduler(Service[SchedulerCore]):
     async def list_listings_in_use(self, query: ListListingsInUse) -> Files:
         store = self.core.store
         used = {one.spec.stored_inputs for one in store.submissions.values()}
-        used |= {
-            digest
-            for job in store.tried.values()
-            for one in job.attempts[-1:]
-            for digest in (one.outputs, job.checkpoint)
-        }
+        for job in store.records.values():
+            if job.attempts:
+                used |= {job.attempts[-1].outputs, job.checkpoint}
         return Files(digests=tuple(sorted(one for one in used if one and one > query.after)[:5000]))
 
     @handles
@@ -134,7 +137,7 @@ class Scheduler(Service[SchedulerCore]):
         watched = [(submission.id, index) for submission, index in found if submission]
 
         def settled() -> bool:
-            # Each commit costs a waiter one look, however many jobs it waits for.
+            # Settled jobs leave the list, so each commit costs about one check, however many jobs are awaited.
             while watched and store.is_settled(*watched[-1]):
                 watched.pop()
             return not watched

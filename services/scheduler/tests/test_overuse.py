@@ -50,7 +50,7 @@ def test_retries_grow_to_the_largest_node_and_cost_no_retry(cluster):
     assert sizes == [(128, 130), (256, 601), (640, 700), (1024, 1030)]
     cluster.advance(1)
     assert (cluster.nodes()[0].memory_bytes.used, cluster.views.totals().jobs["failed"]) == (0, 1)
-    assert not cluster.parts["scheduler"].core.store.queues
+    assert not cluster.parts["scheduler"].core.queues.by_id
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -84,7 +84,7 @@ def test_a_job_keeps_its_new_size_through_a_failure_a_hold_and_a_cancel(cluster)
     cluster.change("release", array)
     cluster.change("cancel", array)
     cluster.advance(1)
-    assert (cluster.job(array).state, cluster.parts["scheduler"].core.store.queues) == ("cancelled", {})
+    assert (cluster.job(array).state, cluster.parts["scheduler"].core.queues.by_id) == ("cancelled", {})
 
 
 def test_a_held_job_runs_with_more_once_released(cluster):

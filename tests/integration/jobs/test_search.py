@@ -10,7 +10,7 @@ from refab_common.contracts.watching import SearchJobs
 from refab_common.storage.database import open_database
 from refab_scheduler.adapters import archive, search
 from refab_scheduler.app import Scheduler
-from refab_scheduler.domain.queries.views import Views
+from refab_scheduler.domain.queries.pages import merge_pages
 
 NAMES = ("Align", "realign", "100%", "a_b", "axb", "Übung")
 
@@ -34,6 +34,11 @@ def with_archive(cluster, database_url, folder, check):
     asyncio.run(run())
 
 
+def search_page(core, stored, query):
+    one = search.Search(query, core.store)
+    return merge_pages(one.live_page(core.views(stored)), one.finished_page(stored), query.limit, newest_first=True)
+
+
 def all_pages(ask):
     pages = [ask(None)]
     while pages[-1].next:
@@ -42,7 +47,7 @@ def all_pages(ask):
 
 
 def test_pages_hold_each_match_once_and_in_order(cluster, database_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "STRETCH", 7)
+    monkeypatch.setattr(search, "IDS_PER_SEARCH", 7)
     cluster.add_node("n1")
     for number in range(30):
         spec = {"name": NAMES[number % 6], "hold": number % 5 == 0, "array": "1-3" if number % 4 == 0 else None}
@@ -54,12 +59,12 @@ def test_pages_hold_each_match_once_and_in_order(cluster, database_url, tmp_path
         states = (None, "failed", "held")
         for text, state, user in product(("", "ALIGN", "%", "a_b", "Übung"), states, (None, "bob")):
             query = {"text": text, "state": state, "user": user, "limit": 2}
-            found = all_pages(lambda next, query=query: search.search(core, stored, SearchJobs(before=next, **query)))
+            found = all_pages(lambda next, query=query: search_page(core, stored, SearchJobs(before=next, **query)))
             named = (job for job in reversed(whole) if text.lower() in job.name.lower())
             assert found == [job.id for job in named if state in (None, job.state) and user in (None, job.owner)]
         for state in states:
             query = {"state": state, "limit": 2}
-            found = all_pages(lambda next, query=query: Views(core, stored).page(ListJobs(after=next, **query)))
+            found = all_pages(lambda next, query=query: core.views(stored).page(ListJobs(after=next, **query)))
             assert found == [job.id for job in single if state in (None, job.state)]
 
     with_archive(cluster, database_url, tmp_path, check)

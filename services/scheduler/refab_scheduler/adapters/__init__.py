@@ -1,0 +1,1 @@
+"""The scheduler's code that touches the world: its database, other services and policy files."""

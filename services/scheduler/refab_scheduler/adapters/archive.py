@@ -1,4 +1,4 @@
-"""Finished jobs. The core writes them once and forgets them, so its memory does not grow with history."""
+"""The archive of finished jobs in SQL. The core writes the rows and forgets them, so its memory does not grow."""
 
 from collections.abc import Sequence
 
@@ -21,13 +21,12 @@ from sqlalchemy import (
 
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import ListJobs
-from refab_scheduler.domain.jobs.store import submission_json, tried_json
-from refab_scheduler.domain.model.jobs import REVIVED, Submission
-from refab_scheduler.domain.queries.views import Ended
+from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, job_json, submission_json
+from refab_scheduler.domain.model.jobs import Submission
 
 metadata = MetaData()
 
-# With a row id, unlike the jobs: without one, SQLite gives each row over 1 KB a page of its own.
+# This table has a row id, unlike `jobs`. Without one, SQLite gives each row over 1 KB a page of its own.
 submissions = Table(
     "submissions",
     metadata,
@@ -62,10 +61,12 @@ EXPIRED = -1.0
 IDS_PER_QUERY = 10_000
 _is_finished = (submissions.c.ended_at != EXPIRED) & (submissions.c.ended_at != REVIVED)
 _bodies = select(submissions.c.body).where(_is_finished)
-_named = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
+_bodies_by_id = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class SqlArchive:
+    """The `Archive` that the service reads, within one transaction of its database."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -73,26 +74,27 @@ class SqlArchive:
         return self._with_ids(_matching(query).where(submissions.c.id >= first).order_by(submissions.c.id))
 
     def newest(self, query: ListJobs, text: str, among: range) -> list[Submission]:
-        """Those with the text in their name."""
+        """The newest submissions with ids in the range that match the query and have the text in their name."""
         ids = _matching(query).where(submissions.c.id.between(among.start, among.stop - 1))
         ids = ids.where(submissions.c.name.icontains(text, autoescape=True)) if text else ids
         return self._with_ids(ids.order_by(submissions.c.id.desc()))
 
     def _with_ids(self, ids: Select[int]) -> list[Submission]:
-        return sorted(self.named(self._connection.scalars(ids).all()), key=lambda submission: submission.id)
+        return sorted(self.by_ids(self._connection.scalars(ids).all()), key=lambda submission: submission.id)
 
-    def named(self, ids: Sequence[int]) -> list[Submission]:
+    def by_ids(self, ids: Sequence[int]) -> list[Submission]:
         parts = (ids[start : start + IDS_PER_QUERY] for start in range(0, len(ids), IDS_PER_QUERY))
-        bodies = (body for part in parts for body in self._connection.scalars(_named, {"ids": part}))
+        bodies = (body for part in parts for body in self._connection.scalars(_bodies_by_id, {"ids": part}))
         return [submission_json.validate_json(body) for body in bodies]
 
-    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
+    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
         key = (jobs.c.submission, jobs.c.position)
-        found: list[Ended] = []
-        # In two parts: a comparison of both columns at once makes SQLite read an array from its start.
+        found: list[ArchivedJob] = []
+        later = [number for number in ids if number > after[0]]
+        # There are two queries, because comparing both columns at once makes SQLite read an array from its start.
         for part in (
             (jobs.c.submission.in_({after[0]}.intersection(ids)), jobs.c.position > after[1]),
-            (jobs.c.submission.in_(later := [number for number in ids if number > after[0]]),),
+            (jobs.c.submission.in_(later),),
         ):
             wanted = jobs.c.state == state if state else jobs.c.state != "pending"
             page = select(jobs).where(*part, wanted).order_by(*key).limit(limit - len(found))
@@ -100,7 +102,7 @@ class SqlArchive:
                 page = select(jobs).where(tuple_(*key).in_(page.with_only_columns(*key).correlate(None))).order_by(*key)
             rows = self._connection.execute(page)
             found += (
-                Ended(row.submission, row.position, row.state, tried_json.validate_json(row.body)) for row in rows
+                ArchivedJob(row.submission, row.position, row.state, job_json.validate_json(row.body)) for row in rows
             )
             if not later or len(found) == limit:
                 break
@@ -108,7 +110,7 @@ class SqlArchive:
 
 
 def _matching(query: ListJobs) -> Select[int]:
-    """Only ids, so that the index answers alone and no body is read."""
+    """Selects only the ids, so that the index has the whole answer and no body is read."""
     columns = submissions.c
     ids = select(columns.id).where(_is_finished).limit(query.limit)
     if query.state is not None:

@@ -1,4 +1,4 @@
-"""Lets the records of finished jobs go. An array goes whole, and the core's counters keep its id and its count."""
+"""Deletes the records of old finished jobs. An array goes whole. The core's counters still count its jobs."""
 
 import asyncio
 import logging
@@ -38,7 +38,7 @@ async def keep_expiring(database: Database, committed: asyncio.Condition, settin
 async def expire(database: Database, committed: asyncio.Condition, settings: ExpirySettings, now: float) -> None:
     cutoff = max(now - settings.job_retention, await _cutoff_by_count(database, settings.job_records))
     while True:
-        async with committed:  # No view is being made, so none finds a submission and then misses its jobs.
+        async with committed:  # Otherwise a query could find a submission and then miss its jobs.
             counts = await database.run(partial(_mark, cutoff=cutoff))
         if counts:
             log.info("the records of %s expired", plural(sum(counts), "job"), extra={"expired_jobs": sum(counts)})
@@ -53,10 +53,13 @@ _kept = submissions.c.ended_at > EXPIRED
 
 
 async def _cutoff_by_count(database: Database, most: int) -> float:
-    """Submissions count whole, from the newest back. The one that passes the limit stays, however large it is."""
+    """The end time up to which submissions must go, so that about `most` jobs stay.
+
+    Submissions count whole, from the newest back. The one that passes the limit stays, however large it is.
+    """
     columns, after = submissions.c, (1e18, 0)
-    bound = await database.run(lambda connection: connection.scalar(select(func.sum(_size)).where(_kept)))
-    while (bound or 0) > most:
+    total = await database.run(lambda connection: connection.scalar(select(func.sum(_size)).where(_kept)))
+    while (total or 0) > most:
         newest = select(columns.ended_at, columns.id, _size).where(_kept, tuple_(columns.ended_at, columns.id) < after)
         page = newest.order_by(columns.ended_at.desc(), columns.id.desc()).limit(ROWS_AT_ONCE)
         if not (rows := await database.run(partial(_rows, query=page))):
@@ -64,7 +67,8 @@ async def _cutoff_by_count(database: Database, most: int) -> float:
         for ended_at, number, size in rows:
             if most <= 0 and ended_at < after[0]:
                 return float(ended_at)
-            most, after = most - size, (ended_at, number)
+            most -= size
+            after = (ended_at, number)
     return EXPIRED
 
 
@@ -73,13 +77,14 @@ def _rows(connection: Connection, query: Select[Any]) -> Sequence[Any]:
 
 
 def _mark(connection: Connection, cutoff: float) -> list[int]:
+    """Mark some old submissions as expired, which hides them at once. Returns the number of jobs in each."""
     old = select(submissions.c.id).where(_kept, submissions.c.ended_at <= cutoff).limit(ROWS_AT_ONCE)
     marking = update(submissions).where(submissions.c.id.in_(old)).values(ended_at=EXPIRED)
     return list(connection.scalars(marking.returning(_size)))
 
 
 def _delete_marked(connection: Connection) -> bool:
-    """True if there may be more."""
+    """Delete some rows of the submissions that are marked as expired. Returns True if there may be more."""
     marked = select(submissions.c.id).where(submissions.c.ended_at == EXPIRED)
     key = (jobs.c.submission, jobs.c.position)
     some = select(*key).where(jobs.c.submission.in_(marked)).limit(ROWS_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Carries out the core's orders to read an image file, with the help of the submit side and the gateway."""
+"""Reads a job's image file for the core, with the help of the submit side and the gateway."""
 
 import asyncio
 import logging
@@ -20,35 +20,38 @@ log = logging.getLogger(__name__)
 
 
 class ImageFileReader:
-    def __init__(self, ask: Callable[[Request[Any]], Awaitable[Any]], is_wanted: Callable[[str, int], bool]) -> None:
-        self._ask, self._is_wanted = ask, is_wanted
-        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+    """The runner of `ReadImageFile` effects. The submit side stores the file, and the gateway makes an image of it."""
 
-    async def read(self, order: ReadImageFile) -> ImageFileRead:
-        spec, result = order.spec, ImageFileRead(job=order.job, ticket=order.ticket)
+    def __init__(self, ask: Callable[[Request[Any]], Awaitable[Any]], is_wanted: Callable[[str, int], bool]) -> None:
+        self._ask = ask
+        self._is_wanted = is_wanted
+        self._limit = asyncio.Semaphore(READS_AT_ONCE)
+
+    async def read(self, effect: ReadImageFile) -> ImageFileRead:
+        spec, result = effect.spec, ImageFileRead(job=effect.job, ticket=effect.ticket)
         assert spec.image_path
         store = StoreImageFile(
-            job=order.job, attempt=order.ticket, folder=spec.folder, path=spec.image_path, unix_user=order.unix_user
+            job=effect.job, attempt=effect.ticket, folder=spec.folder, path=spec.image_path, unix_user=effect.unix_user
         )
         try:
-            async with self._turns:
-                listing = (await self._until_done(order, store)).listing
+            async with self._limit:
+                listing = (await self._until_done(effect, store)).listing
                 assert listing
-                add = AddStoredImage(ticket=order.ticket, owner=order.owner, spec=spec, listing=listing)
-                image = (await self._until_done(order, add)).image
+                add = AddStoredImage(ticket=effect.ticket, owner=effect.owner, spec=spec, listing=listing)
+                image = (await self._until_done(effect, add)).image
                 assert image
             return result.model_copy(update={"image": image})
         except RefabError as error:
             return result.model_copy(update={"error": str(error)[:2000] or error.code})
         except Exception as error:
-            log.exception("reading the image file of job %s failed", order.job)
+            log.exception("reading the image file of job %s failed", effect.job)
             return result.model_copy(update={"error": f"reading it failed inside Refab ({error!r})"[:2000]})
 
-    async def _until_done(self, order: ReadImageFile, query: Request[AnyStatus]) -> AnyStatus:
-        """A service that is away must not hold a job, so this waits for as long as the job does."""
+    async def _until_done(self, effect: ReadImageFile, query: Request[AnyStatus]) -> AnyStatus:
+        """Repeats the query for as long as the job waits, so that an outage of another service holds no job."""
         async for attempt in keep_trying(f"the {query.service}", (Unreachable,)):
             with attempt:
-                while self._is_wanted(order.job, order.ticket):
+                while self._is_wanted(effect.job, effect.ticket):
                     reply: AnyStatus = await self._ask(query)
                     if reply.done:
                         return reply

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.core import stored_row
-from refab_scheduler.domain.jobs.store import submission_json, tried_json
-from refab_scheduler.domain.model.jobs import REVIVED, Submission
-from refab_scheduler.domain.queries.views import Ended, matches
+from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, job_json, submission_json
+from refab_scheduler.domain.model.jobs import Submission
+from refab_scheduler.domain.queries.views import passes_filters
 
 Record = TypeVar("Record")
 
@@ -29,25 +29,25 @@ class MemoryArchive:
         self._jobs = sorted((*at, row["state"], row) for at, row in latest.items() if row["state"] != "pending")
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
-        later = (self.named([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
-        found = (one for one in later if matches(one, query) and (not query.state or _ended_as(one, query.state)))
+        later = (self.by_ids([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
+        found = (one for one in later if passes_filters(one, query) and _has_jobs_in(one, query.state))
         return list(islice(found, query.limit))
 
-    def named(self, ids: Sequence[int]) -> list[Submission]:
+    def by_ids(self, ids: Sequence[int]) -> list[Submission]:
         return [_body(self._submissions[number], submission_json) for number in ids if number in self._submissions]
 
-    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[Ended]:
+    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
         wanted = set(ids)
         start = bisect_right(self._jobs, max(after, (min(ids, default=0), -1)), key=itemgetter(0, 1))
         end = bisect_right(self._jobs, max(ids, default=0), key=itemgetter(0))
         rows = (self._jobs[at] for at in range(start, end))
         found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
-        return [Ended(number, index, ending, _body(row, tried_json)) for number, index, ending, row in found]
+        return [ArchivedJob(number, index, ending, _body(row, job_json)) for number, index, ending, row in found]
 
 
 def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:
     return adapter.validate_json(stored_row(row)["body"])
 
 
-def _ended_as(submission: Submission, state: State) -> bool:
-    return state in ("succeeded", "failed", "cancelled") and getattr(submission, state) > 0
+def _has_jobs_in(submission: Submission, state: State | None) -> bool:
+    return state is None or (state in ("succeeded", "failed", "cancelled") and getattr(submission, state) > 0)

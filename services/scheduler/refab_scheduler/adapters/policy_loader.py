@@ -1,4 +1,4 @@
-"""Turns a policy into plugins. It imports code, so it is no part of the core."""
+"""Reads a policy and finds its plugins. That opens files and imports code, so it is no part of the core."""
 
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
@@ -18,10 +18,11 @@ from refab_scheduler.plugins.presets import BUILT_IN, ESSENTIAL, PRESETS
 
 GROUP = "refab.plugins"
 OTHERS = "..."
+"""In a policy's `order`, this stands for all the plugins that the list does not name."""
 
 
 class BadPolicy(BadInput):
-    """`at` says where in the policy, so that the reader of a file can name the line."""
+    """A mistake in a policy. `at` says where it is, so that the reader of a file can name the line."""
 
     def __init__(self, at: tuple[int | str, ...], cause: str) -> None:
         super().__init__(f"policy: {format_location(at)}: {cause}")
@@ -29,7 +30,7 @@ class BadPolicy(BadInput):
 
 
 def find_policy(text: str) -> Policy:
-    """The result is known to load."""
+    """`text` is the name of a built-in policy, JSON, or the path of a YAML file. The result is known to load."""
     if text in PRESETS:
         return Policy(extends=text)
     if text.lstrip().startswith("{"):
@@ -100,6 +101,7 @@ def _serves(kind: type[Plugin], point: str) -> bool:
 
 
 def _arrange(point: Point, classes: dict[str, type[Plugin]], wanted: Sequence[str]) -> tuple[str, ...]:
+    """The plugins that serve the point, in the order that the policy wants, or else by their stages."""
     serving = sorted((name for name in classes if _serves(classes[name], point)), key=lambda name: classes[name].stage)
     for at, name in enumerate(wanted):
         if name in wanted[:at]:

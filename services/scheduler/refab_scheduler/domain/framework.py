@@ -1,4 +1,4 @@
-"""Holds the plugins of a policy, and keeps their faults from the service."""
+"""Runs the plugins of a policy, and keeps a plugin that fails from bringing the service down."""
 
 import json
 import sys
@@ -18,12 +18,13 @@ from refab_common.core import Core, Records
 from refab_common.errors import Refused
 
 REPORT_SECONDS = 60
+"""A plugin that keeps failing at one point is reported once in this many seconds."""
 FAULTS = (Exception, SystemExit)
 
 
 @dataclass(frozen=True)
 class PluginProfile:
-    """A policy with its plugins found and its options checked."""
+    """A policy that is ready to run: its plugins' classes, their checked options, and their order at each point."""
 
     classes: Mapping[str, type[Plugin]]
     options: Mapping[str, PluginOptions]
@@ -37,11 +38,12 @@ class PluginProfile:
         return PolicyView.model_validate({"points": self.points, "weights": self.weights, "options": options})
 
 
-class State(MutableMapping[str, Any]):
-    """One plugin's share of the records. Values are copied, so only an assignment changes one."""
+class PluginState(MutableMapping[str, Any]):
+    """One plugin's stored values. They are kept as JSON, so only an assignment changes one."""
 
     def __init__(self, records: Records[str], plugin: str) -> None:
-        self._records, self._prefix = records, f"{plugin} "
+        self._records = records
+        self._prefix = f"{plugin} "
 
     def __getitem__(self, key: str) -> Any:
         return json.loads(self._records[self._key(key)])
@@ -67,15 +69,17 @@ class State(MutableMapping[str, Any]):
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class PluginEntry:
+    """A running plugin, with the code that its rejections get and the weight of its scores."""
+
     name: str
     plugin: Plugin
     code: str
     weight: float
 
 
-class Unusable:
-    """Stands in for a plugin that could not be set up, so that each of its decisions fails with that error."""
+class BrokenPlugin:
+    """A stand-in for a plugin that could not be set up, so that each of its decisions fails with that error."""
 
     crowding = lasting = fills = False
 
@@ -90,41 +94,48 @@ class Unusable:
 
 
 class Plugins:
+    """The running plugins. It makes them anew whenever the core is loaded, and reports the errors that they raise.
+
+    `at` lists the plugins of each extension point in order. The `CycleRunner` calls those that place jobs.
+    """
+
     def __init__(self, core: Core, profile: PluginProfile) -> None:
-        self._core, self.profile = core, profile
+        self._core = core
+        self.profile = profile
         self._states = Records(core, "plugin-states", str)
 
     def reindex(self, cluster: Cluster, scheduler: Scheduler) -> None:
-        members = {}
+        entries = {}
         for name, kind in self.profile.classes.items():
             plugin: Any
             try:
-                plugin = kind(self.profile.options[name], State(self._states, name), cluster, scheduler)
+                plugin = kind(self.profile.options[name], PluginState(self._states, name), cluster, scheduler)
             except FAULTS as error:
-                plugin = Unusable(error)
-            members[name] = Member(name, plugin, kind.code or name, self.profile.weights.get(name, 0))
-        self.members = list(members.values())
-        self.at = {point: [members[name] for name in names] for point, names in self.profile.points.items()}
+                plugin = BrokenPlugin(error)
+            entries[name] = PluginEntry(name, plugin, kind.code or name, self.profile.weights.get(name, 0))
+        self.entries = list(entries.values())
+        self.at = {point: [entries[name] for name in names] for point, names in self.profile.points.items()}
         choosers = dict.fromkeys((*self.profile.points["filter"], *self.profile.points["score"]))
-        self.pickers = [members[name] for name in choosers if self.profile.classes[name].pick is not Plugin.pick]
+        self.pickers = [entries[name] for name in choosers if self.profile.classes[name].pick is not Plugin.pick]
         self._reported: dict[tuple[str, str], float] = {}
 
-    def blame(self, member: Member, point: str, error: BaseException, report: bool = True) -> Rejection:
+    def report_fault(self, entry: PluginEntry, point: str, error: BaseException, report: bool = True) -> Rejection:
+        """Emit `plugin-raised`, and return the rejection that the failed call counts as."""
         now, text = self._core.now, _describe(error)
-        if report and self._reported.get((member.name, point), -inf) <= now - REPORT_SECONDS:
-            self._reported[member.name, point] = now
-            self._core.emit(events.PluginRaised(plugin=member.name, point=point, error=text))
+        if report and self._reported.get((entry.name, point), -inf) <= now - REPORT_SECONDS:
+            self._reported[entry.name, point] = now
+            self._core.emit(events.PluginRaised(plugin=entry.name, point=point, error=text))
         advice = "it is tried again; an operator can mend the plugin or take it out of the policy"
-        return Rejection(f"the plugin {member.name} failed at {point}: {text}", advice, code="plugin-error")
+        return Rejection(f"the plugin {entry.name} failed at {point}: {text}", advice, code="plugin-error")
 
     def admit(self, submission: Submission) -> tuple[str, ...]:
-        """Returns the warnings."""
+        """Raises Refused if a plugin rejects the submission. Otherwise it returns the plugins' warnings."""
         warnings = []
-        for member in self.at["admit"]:
+        for entry in self.at["admit"]:
             try:
-                answer = expect(member.plugin.admit(submission), Rejection, str)
+                answer = expect(entry.plugin.admit(submission), Rejection, str)
             except FAULTS as error:
-                raise Refused(self.blame(member, "admit", error).message) from None
+                raise Refused(self.report_fault(entry, "admit", error).message) from None
             if isinstance(answer, Rejection):
                 raise Refused("; ".join(filter(None, (answer.message, answer.advice))))
             if answer:
@@ -132,30 +143,31 @@ class Plugins:
         return tuple(warnings)
 
     def rank(self, waiting: Waiting, report: bool = True) -> tuple[float, ...]:
-        """A plugin that fails puts the job last."""
+        """Joins the values of the `order` plugins into one rank. A plugin that fails puts the job last."""
         rank: list[float] = []
-        for member in self.at["order"]:
+        for entry in self.at["order"]:
             try:
-                answer = member.plugin.order(waiting)
+                answer = entry.plugin.order(waiting)
                 values = answer if isinstance(answer, tuple) else (answer or 0,)
-                if not -inf <= sum(values) <= inf:
+                if not -inf <= sum(values) <= inf:  # It is NaN.
                     raise ValueError(f"it returned {answer!r}")
             except FAULTS as error:
-                self.blame(member, "order", error, report)
+                self.report_fault(entry, "order", error, report)
                 values = (sys.float_info.max,)
             rank += values
         return (*rank, waiting.submission)
 
-    def tell(self, members: Sequence[Member], method: str, *arguments: object) -> None:
-        """For the points that decide nothing."""
-        for member in members:
+    def notify(self, entries: Sequence[PluginEntry], method: str, *arguments: object) -> None:
+        """Call a method whose result does not matter on each of the plugins."""
+        for entry in entries:
             try:
-                getattr(member.plugin, method)(*arguments)
+                getattr(entry.plugin, method)(*arguments)
             except FAULTS as error:
-                self.blame(member, method.replace("_", "-"), error)
+                self.report_fault(entry, method.replace("_", "-"), error)
 
 
 def expect(answer: Any, *kinds: type) -> Any:
+    """Returns a plugin's answer, after checking that it is None or of one of the types."""
     if answer is not None and not isinstance(answer, kinds):
         raise TypeError(f"it returned {answer!r:.80}, not None or {' or '.join(kind.__name__ for kind in kinds)}")
     return answer

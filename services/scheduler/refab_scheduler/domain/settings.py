@@ -1,4 +1,4 @@
-"""The scheduler's REFAB_* variables."""
+"""The scheduler's settings, each of which is read from a REFAB_* environment variable."""
 
 from pydantic import Field
 
@@ -9,14 +9,16 @@ from refab_scheduler.domain.cluster.image_catalogue import Flow
 
 class SchedulerSettings(Model):
     policy: str = "default"
-    """A built-in one, a YAML file, or JSON."""
+    """The name of a built-in policy, the path of a YAML file, or a policy as JSON."""
     flow: Flow = "rebuild"
     """With `place-first`, a job that needs a load gets a whole region by type, and waits there for its image."""
     unreachable_toleration: Duration = 60.0
     """How long jobs are left on an unreachable node before they run elsewhere."""
     region_keep: Duration = 10.0
+    """How long a freshly loaded region is reserved for the shape that it was loaded for."""
     queue_horizon: Duration = 0.2
-    """How much work is queued ahead on an allocation."""
+    """How many seconds of work an allocation prefetches."""
     queue_depth: int = Field(default=128, ge=1, le=1000)
+    """The most jobs that an allocation holds at once."""
     linger: Duration = DEFAULT_LINGER_SECONDS
     """How long an idle allocation that nobody else wants waits for its shape's next job."""

@@ -1,10 +1,12 @@
-"""Deadlines by key, of which there may be thousands."""
+"""Timers for the core, which has no clock of its own and only says when it next wants a tick."""
 
 import heapq
 from collections.abc import Iterator
 
 
 class Timers:
+    """One deadline for each key. The heap keeps entries that were changed or removed until they reach its top."""
+
     def __init__(self) -> None:
         self._at: dict[str, float] = {}
         self._heap: list[tuple[float, str]] = []

@@ -1,231 +1,269 @@
-"""Keeps allocations fed. Short jobs are queued ahead on a worker, but never past a job with a better claim."""
+"""Gives waiting jobs to open allocations, and closes the allocations that are no longer needed."""
 
 import heapq
 from itertools import islice, takewhile
+from math import ceil, inf
 
-from refab_scheduler.domain.allocations.table import Lanes
+from refab_common.core import Core
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import Submission, Tried
-from refab_scheduler.domain.model.queues import Lane, Queue
-from refab_scheduler.domain.queues.order import Order
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.pending import PendingWork
+from refab_scheduler.domain.model.queues import LiveAllocation, Queue
+from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.settings import SchedulerSettings
 
-MAX_JOBS_PER_LANE = 10_000
-"""A launcher's journal lasts as long as its allocation, and this bounds it."""
+MAX_JOBS_PER_ALLOCATION = 10_000
+"""A launcher's journal lasts as long as its allocation, and this bounds its size."""
 
 MAX_JOBS_ON_WORKERS = 80_000
-"""Their reports are what the scheduler can fall behind by."""
+"""This bounds the reports by which the scheduler can fall behind."""
 
-GROWTH = 8
+PREFETCH_GROWTH = 8
+"""An allocation may hold this many jobs for each that it has been given so far."""
 
 SLICE_SECONDS = 1
-"""How long a lane may go on without a thought for the jobs ahead that need more than it has."""
+"""For this long, an allocation need not give way to a better-ranked job that needs more than it would free."""
 
-LEASE_SECONDS = 60
-"""After this a lane takes no more jobs, so that the plugins get to decide again."""
+REUSE_SECONDS = 60
+"""After this an allocation takes no more jobs, so that the plugins get to decide again."""
 
-QUEUED_SECONDS = 120
-"""More than a job can spend queued on a worker, which returns those behind a slow one."""
+PREFETCHED_SECONDS = 120
+"""More than a prefetched job can wait on a worker, which returns the jobs that are behind a slow one."""
 
 
-class Dispatch:
-    def __init__(self, store: JobStore, lanes: Lanes, order: Order, settings: SchedulerSettings) -> None:
-        self._book, self._lanes, self._order, self._settings = store, lanes, order, settings
-        self._lingering: dict[Lane, float] = {}
-        """Idle lanes that stay open for their shape's next job, each until when. The earliest is first."""
+class Dispatcher:
+    """The part that decides which jobs each allocation runs next, and when an allocation is closed.
+
+    An allocation is reused for the next jobs of its shape, and short jobs are prefetched: sent to the worker while
+    another still runs. Neither may get a job past a rival, which is a blocked queue of a better rank that could use
+    the allocation's resources.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        store: JobStore,
+        allocations: AllocationTable,
+        order: QueueOrder,
+        catalogue: ImageCatalogue,
+        pending: PendingWork,
+        settings: SchedulerSettings,
+    ) -> None:
+        self._core = core
+        self._store = store
+        self._allocations = allocations
+        self._nodes = allocations.nodes
+        self._order = order
+        self._catalogue = catalogue
+        self._pending = pending
+        self._settings = settings
+        self._lingering: dict[LiveAllocation, float] = {}
+        """Idle allocations that stay open for their shape's next job, each with its deadline. The earliest is first."""
 
     def next_deadline(self) -> float | None:
         return next(iter(self._lingering.values()), None)
 
     def close_lingering(self, due: float) -> None:
-        for lane in list(takewhile(lambda lane: self._lingering[lane] <= due, self._lingering)):
-            del self._lingering[lane]
-            if lane.id in self._lanes.by_id:
-                self._lanes.close(lane)
+        for allocation in list(takewhile(lambda one: self._lingering[one] <= due, self._lingering)):
+            del self._lingering[allocation]
+            if allocation.id in self._allocations.by_id:
+                self._allocations.close(allocation)
 
-    def close_spent(self, now: float) -> None:
-        """Before placing, so that no job counts as placed on a lane that will not take it."""
-        self._now = now
-        for lane in self._lanes.touched.values():
-            if not lane.jobs and lane.slot.served and lane.slot.state == "open":
-                wanted = lane.queue.waiting and self._order.rivals and not self._may_take(lane, self._rival(lane))
-                if wanted or not self._usable(lane):
-                    self._lanes.close(lane)
+    def close_unusable(self) -> None:
+        """Runs before the scheduling pass, so that no job counts as placed on an allocation that will not take it."""
+        for allocation in self._pending.allocations.values():
+            if not allocation.jobs and allocation.record.served and allocation.record.state == "open":
+                may_have_rival = allocation.queue.waiting and self._order.blocked
+                must_give_way = may_have_rival and not self._may_take(allocation, self._rival(allocation))
+                if must_give_way or not self._is_usable(allocation):
+                    self._allocations.close(allocation)
 
     def run(self) -> None:
         if self._order.blocked:
             self._recall_for_higher_priorities()
-        touched: dict[str, dict[str, Lane]] = {queue: {} for queue in self._book.touched}
-        for lane in self._lanes.touched.values():
-            if lane.slot.state == "open":
-                touched.setdefault(lane.queue.id, {})[lane.id] = lane
-        self._lanes.touched = {}
-        for queue_id, lanes in touched.items():
-            self._serve(self._book.queues[queue_id], lanes)
-        if any(rival.unplaced for rival in self._order.rivals):
-            self.close_lingering(float("inf"))
+        changed: dict[Queue, list[LiveAllocation]] = {queue: [] for queue in self._pending.queues.values()}
+        for allocation in self._pending.allocations.values():
+            if allocation.record.state == "open":
+                changed.setdefault(allocation.queue, []).append(allocation)
+        self._pending.allocations = {}
+        for queue, allocations in changed.items():
+            self._serve(queue, allocations)
+        if any(queue.unplaced for queue in self._order.blocked):
+            self.close_lingering(inf)
 
-    def _serve(self, queue: Queue, touched: dict[str, Lane]) -> None:
-        for lane in touched.values():
-            if not self._usable(lane):
-                self._lanes.recall(lane.recallable())
-            elif lane.jobs:
-                queue.shallow[lane.id] = lane
-        idle = [lane for lane in queue.spare.values() if lane.slot.state == "open" and not self._is_held_up(lane)]
-        if size := queue.shape.gang:
-            self._start_gangs(queue, size, idle)
+    def _serve(self, queue: Queue, changed: list[LiveAllocation]) -> None:
+        for allocation in changed:
+            if not self._is_usable(allocation):
+                self._allocations.recall(allocation.recallable())
+            elif allocation.jobs:
+                queue.underfilled[allocation.id] = allocation
+        ready = [one for one in queue.idle.values() if one.record.state == "open" and not self._must_wait(one)]
+        if queue.shape.gang:
+            self._start_gangs(queue, queue.shape.gang, ready)
             return
-        for at, lane in enumerate(idle):
-            # What is left after one job for each of the other spare lanes is shared out.
-            share = 1 + max(0, queue.waiting - len(queue.spare)) // max(len(queue.lanes), len(idle) - at)
-            if not self._usable(lane) or (queue.waiting and not self._feed(lane, min(share, self._depth(lane)))):
-                self._lanes.close(lane)
-            elif lane.jobs:
-                queue.shallow[lane.id] = lane
-        self._top_up(queue)
+        for position, allocation in enumerate(ready):
+            # Each idle allocation gets one job, and the jobs beyond those are shared out evenly.
+            share = 1 + queue.unplaced // max(len(queue.allocations), len(ready) - position)
+            count = min(share, self._capacity(allocation)) if queue.waiting else 0
+            if not self._is_usable(allocation) or (count and not self._fill(allocation, count)):
+                self._allocations.close(allocation)
+            elif allocation.jobs:
+                queue.underfilled[allocation.id] = allocation
+        self._prefetch(queue)
         self._rebalance(queue)
 
-    def _start_gangs(self, queue: Queue, size: int, idle: list[Lane]) -> None:
-        if len(queue.spare) % size or len(queue.spare) > queue.waiting or not all(map(self._usable, idle)):
-            # A gang has lost a lane or been cancelled. All are given back, to be claimed whole again.
-            for lane in list(queue.spare.values()):
-                (self._lanes.close if lane.slot.state == "open" else self._lanes.retire)(lane)
+    def _start_gangs(self, queue: Queue, size: int, ready: list[LiveAllocation]) -> None:
+        if len(queue.idle) % size or len(queue.idle) > queue.waiting or not all(map(self._is_usable, ready)):
+            # A gang has lost an allocation or been cancelled. All are given back, to be claimed together again.
+            for allocation in list(queue.idle.values()):
+                if allocation.record.state == "open":
+                    self._allocations.close(allocation)
+                else:
+                    self._allocations.retire(allocation)
             return
-        for start in range(0, len(idle) - size + 1, size):
-            lanes = sorted(idle[start : start + size], key=lambda lane: lane.slot.allocation.node)
-            nodes = (self._lanes.nodes[lane.slot.allocation.node].node for lane in lanes)
+        for start in range(0, len(ready) - size + 1, size):
+            allocations = sorted(ready[start : start + size], key=lambda one: one.resources.node)
+            nodes = (self._nodes[allocation.resources.node].node for allocation in allocations)
             peers = ",".join(node.address or node.name for node in nodes)
-            submission, members = self._book.take(queue, size)
-            for lane, job in zip(lanes, members, strict=True):
-                variables = {"RANK": str(job.index), "SIZE": str(size), "PEERS": peers}
-                self._lanes.assign(lane, [(submission, [job])], {f"REFAB_GANG_{k}": v for k, v in variables.items()})
+            submission, members = self._store.take(queue, size)
+            for allocation, job in zip(allocations, members, strict=True):
+                variables = {"REFAB_GANG_RANK": str(job.index), "REFAB_GANG_SIZE": str(size), "REFAB_GANG_PEERS": peers}
+                self._allocations.assign(allocation, [(submission, [job])], variables)
 
-    def _top_up(self, queue: Queue) -> None:
-        while queue.shallow and queue.unplaced:
-            lane = queue.shallow.pop(next(iter(queue.shallow)))
-            depth = self._depth(lane)
+    def _prefetch(self, queue: Queue) -> None:
+        while queue.underfilled and queue.unplaced:
+            allocation = queue.underfilled.pop(next(iter(queue.underfilled)))
+            capacity, jobs = self._capacity(allocation), allocation.jobs
             # Waiting until it is half empty makes for fewer and fuller messages.
-            if 0 < len(lane.jobs) <= depth // 2 and lane.slot.state == "open" and self._usable(lane):
-                share = -(-queue.unplaced // len(queue.lanes))
-                if self._feed(lane, min(share, depth - len(lane.jobs))) and len(lane.jobs) <= depth // 2:
-                    queue.shallow[lane.id] = lane
+            if 0 < len(jobs) <= capacity // 2 and allocation.record.state == "open" and self._is_usable(allocation):
+                share = ceil(queue.unplaced / len(queue.allocations))
+                if self._fill(allocation, min(share, capacity - len(jobs))) and len(jobs) <= capacity // 2:
+                    queue.underfilled[allocation.id] = allocation
 
     def _rebalance(self, queue: Queue) -> None:
-        """Take queued jobs back for the lanes that have none, and close those for which there are none."""
-        wanted = len(queue.spare) - queue.waiting - queue.recalling
+        """Recall prefetched jobs for the idle allocations, and close the idle allocations that still get none."""
+        wanted = len(queue.idle) - queue.waiting - queue.recalling
         if wanted <= 0:
             return
-        for lane in heapq.nlargest(wanted, queue.deep.values(), key=lambda lane: len(lane.jobs)):
-            if wanted > 0 and (queued := lane.recallable()):
-                taken = queued[-max(wanted, len(lane.jobs) // 2) :]
-                self._lanes.recall(taken)
+        for allocation in heapq.nlargest(wanted, queue.prefetching.values(), key=lambda one: len(one.jobs)):
+            if wanted > 0 and (prefetched := allocation.recallable()):
+                taken = prefetched[-max(wanted, len(allocation.jobs) // 2) :]
+                self._allocations.recall(taken)
                 wanted -= len(taken)
-        idle = (lane for lane in queue.spare.values() if lane.slot.state == "open")
-        for lane in list(islice(idle, max(0, wanted))):
-            # A region that looks busy cannot be planned with, so lanes with functions never linger.
-            if lane.slot.served and not lane.slot.allocation.regions:
-                self._lingering.setdefault(lane, self._now + self._settings.linger)
+        idle = (allocation for allocation in queue.idle.values() if allocation.record.state == "open")
+        for allocation in list(islice(idle, max(0, wanted))):
+            # The accelerator cannot reload a region that looks busy, so an allocation with regions never lingers.
+            if allocation.record.served and not allocation.resources.regions:
+                self._lingering.setdefault(allocation, self._core.now + self._settings.linger)
             else:
-                self._lanes.close(lane)
+                self._allocations.close(allocation)
 
-    def _is_held_up(self, lane: Lane) -> bool:
-        whole = lane.slot.allocation.whole
-        if not (whole or lane.slot.gate) or not self._usable(lane):
+    def _must_wait(self, allocation: LiveAllocation) -> bool:
+        """Whether a usable allocation still waits for a plugin's permit, or for its region to be loaded or reset."""
+        whole, needs_permit = allocation.resources.whole, allocation.record.permit_message
+        if not (whole or needs_permit) or not self._is_usable(allocation):
             return False
-        if lane.slot.gate or not whole:
+        if needs_permit or not whole:
             return True
-        regions = self._lanes.nodes[lane.slot.allocation.node].regions
-        return not whole.is_prepared(regions[whole.device, whole.region])
+        return not whole.is_prepared(self._nodes[allocation.resources.node].regions[whole.device, whole.region])
 
-    def _depth(self, lane: Lane) -> int:
-        line = lane.queue.line
-        if lane.slow or lane.slot.allocation.whole or line.runtime is None or not line.shape.rerun:
+    def _capacity(self, allocation: LiveAllocation) -> int:
+        """How many jobs the allocation may hold at once, the running one included."""
+        shape, runtime = allocation.queue.shape, allocation.queue.record.runtime
+        if allocation.slow or allocation.resources.whole or runtime is None or not shape.rerun:
             return 1
-        if line.shape.is_staged:  # Each queued job would have its inputs on the node's disk.
+        # Each prefetched job that is staged would have its inputs on the node's disk.
+        if shape.is_staged or not self._has_time(allocation, PREFETCHED_SECONDS):
             return 1
-        if not self._has_time(lane, QUEUED_SECONDS):
-            return 1
-        worthwhile = int(self._settings.queue_horizon / max(line.runtime, 1e-6))
-        # A lane's depth grows with what it has run, so that no one step fills thousands of lanes to the brim.
-        affordable = min(GROWTH * max(1, lane.slot.served), max(2, MAX_JOBS_ON_WORKERS // len(self._lanes.by_id)))
-        return max(1, min(self._settings.queue_depth, worthwhile, affordable))
+        worthwhile = int(self._settings.queue_horizon / max(runtime, 1e-6))
+        # The capacity grows with use, so that no single step fills thousands of allocations completely.
+        grown = PREFETCH_GROWTH * max(1, allocation.record.served)
+        fair_part = max(2, MAX_JOBS_ON_WORKERS // len(self._allocations.by_id))
+        return max(1, min(self._settings.queue_depth, worthwhile, grown, fair_part))
 
-    def _has_time(self, lane: Lane, wait: float = 0) -> bool:
-        ends_at = self._lanes.nodes[lane.slot.allocation.node].node.ends_at
-        return ends_at is None or ends_at >= self._now + wait + lane.queue.shape.longest
+    def _has_time(self, allocation: LiveAllocation, wait: float = 0) -> bool:
+        """Whether a job that starts after `wait` seconds would end before its node does."""
+        ends_at = self._nodes[allocation.resources.node].node.ends_at
+        return ends_at is None or ends_at >= self._core.now + wait + allocation.queue.shape.longest
 
-    def _usable(self, lane: Lane) -> bool:
-        allocation = lane.slot.allocation
-        node_info = self._lanes.nodes[allocation.node]
-        if node_info.node.state != "ready" or lane.slot.retired or lane.slot.served >= MAX_JOBS_PER_LANE:
+    def _is_usable(self, allocation: LiveAllocation) -> bool:
+        """Whether the allocation may be given another job."""
+        record, resources = allocation.record, allocation.resources
+        node_info = self._nodes[resources.node]
+        if node_info.node.state != "ready" or record.retired or record.served >= MAX_JOBS_PER_ALLOCATION:
             return False
-        if lane.slot.served and self._now - lane.slot.proposed_at >= LEASE_SECONDS:
+        if record.served and self._core.now - record.proposed_at >= REUSE_SECONDS:
             return False
-        if node_info.node.ends_at and not self._has_time(lane):
+        if node_info.node.ends_at and not self._has_time(allocation):
             return False
-        if any(gpu.fault for gpu in node_info.node.gpus for part in allocation.gpus if part.gpu == gpu.name):
+        if any(gpu.fault for gpu in node_info.node.gpus for part in resources.gpus if part.gpu == gpu.name):
             return False
-        if whole := allocation.whole:
-            # The job may change what the region holds, so no other follows it.
+        if whole := resources.whole:
+            # The job may change what the region holds, so no other job follows it.
             region = node_info.regions.get((whole.device, whole.region))
-            return not lane.slot.served and region is not None and not (region.barred or region.fault)
-        regions = ((node_info.regions.get((held.device, held.region)), held) for held in allocation.instances)
-        # A lane that was granted just before a drain still runs the job that it was claimed for.
-        states = ("ready",) if lane.slot.served else ("ready", "draining")
-        return all(
-            region
-            and region.state in states
-            and region.generation == held.generation
-            and not (region.barred or region.fault)
-            for region, held in regions
-        )
+            return not record.served and region is not None and not (region.barred or region.fault)
+        # An allocation that was granted just before a drain still runs the job that it was claimed for.
+        states = ("ready",) if record.served else ("ready", "draining")
+        for instance in resources.instances:
+            region = node_info.regions.get((instance.device, instance.region))
+            if not region or region.barred or region.fault:
+                return False
+            if region.state not in states or region.generation != instance.generation:
+                return False
+        return True
 
-    def _feed(self, lane: Lane, count: int) -> bool:
-        queue, rival = lane.queue, self._rival(lane)
-        taken: list[tuple[Submission, list[Tried]]] = []
-        if not lane.slot.served and not self._may_take(lane, rival):
-            # A new lane always runs one job, or two shapes could go on making way for each other.
+    def _fill(self, allocation: LiveAllocation, count: int) -> bool:
+        """Give the allocation up to `count` jobs. Returns whether it got any."""
+        queue, rival = allocation.queue, self._rival(allocation)
+        taken: list[tuple[Submission, list[JobRecord]]] = []
+        if not allocation.record.served and not self._may_take(allocation, rival):
+            # A new allocation always runs one job, or two shapes could go on giving way to each other.
             count, rival = 1, None
-        while count and queue.submissions and self._may_take(lane, rival):
-            taken.append(self._book.take(queue, count))
+        while count and queue.submissions and self._may_take(allocation, rival):
+            taken.append(self._store.take(queue, count))
             count -= len(taken[-1][1])
         if taken:
-            self._lingering.pop(lane, None)
-            self._lanes.assign(lane, taken)
+            self._lingering.pop(allocation, None)
+            self._allocations.assign(allocation, taken, {})
         return bool(taken)
 
-    def _may_take(self, lane: Lane, rival: Queue | None) -> bool:
-        queue = lane.queue
-        if rival is None or self._order.rank(queue) < rival.turn:
+    def _may_take(self, allocation: LiveAllocation, rival: Queue | None) -> bool:
+        queue = allocation.queue
+        if rival is None or self._order.rank(queue) < rival.blocked_rank:
             return True
-        # Arrays take turns by the slice. By the job, each would pay a trip through the control plane.
-        same = lane.submission == queue.submissions[0] and rival.shape.priority <= queue.shape.priority
-        return same and self._now - lane.slot.proposed_at < SLICE_SECONDS
+        # Arrays take turns by slices of time. If they took turns by the job, each job would need a new allocation.
+        continues_array = allocation.last_submission == queue.submissions[0].id
+        return continues_array and rival.shape.priority <= queue.shape.priority and self._is_in_slice(allocation)
 
-    def _rival(self, lane: Lane) -> Queue | None:
-        """The first blocked queue that would gain if the lane closed."""
-        queue, old = lane.queue, self._now - lane.slot.proposed_at >= SLICE_SECONDS
-        for rival in self._order.rivals:
-            if rival is not queue and rival.unplaced:
-                if rival.turn > self._order.rank(queue, -1):
+    def _is_in_slice(self, allocation: LiveAllocation) -> bool:
+        return self._core.now - allocation.record.proposed_at < SLICE_SECONDS
+
+    def _rival(self, allocation: LiveAllocation) -> Queue | None:
+        """The first blocked queue that would gain if the allocation closed."""
+        for rival in self._order.blocked:
+            if rival is not allocation.queue and rival.unplaced:
+                if rival.blocked_rank > self._order.rank(allocation.queue, -1):
                     break
-                if self._may_need(rival, lane) if old else self._could_start(rival, lane):
+                would_gain = self._could_start if self._is_in_slice(allocation) else self._could_use_node
+                if would_gain(rival, allocation):
                     return rival
         return None
 
-    def _may_need(self, rival: Queue, lane: Lane) -> bool:
-        suitable, row = rival.obstacle.suitable, self._lanes.nodes.row[lane.slot.allocation.node]
+    def _could_use_node(self, rival: Queue, allocation: LiveAllocation) -> bool:
+        suitable, row = rival.obstacle.suitable, self._nodes.row[allocation.resources.node]
         return rival.obstacle.watches if suitable is None else row < len(suitable) and bool(suitable[row])
 
-    def _could_start(self, rival: Queue, lane: Lane) -> bool:
-        allocation = lane.slot.allocation
-        node_info = self._lanes.nodes[allocation.node]
-        ways = self._lanes.catalogue.ways(rival.shape)
-        return self._may_need(rival, lane) and any(node_info.fits_without(way, [allocation]) for way in ways)
+    def _could_start(self, rival: Queue, allocation: LiveAllocation) -> bool:
+        """Whether the end of this allocation alone would make enough room for the rival."""
+        node_info, shapes = self._nodes[allocation.resources.node], self._catalogue.alternatives(rival.shape)
+        fits = (node_info.fits_without(shape, [allocation.resources]) for shape in shapes)
+        return self._could_use_node(rival, allocation) and any(fits)
 
     def _recall_for_higher_priorities(self) -> None:
-        for queue in [queue for queue in self._lanes.active.values() if queue.ahead > queue.recalling]:
-            for rival in self._book.touched.values():
-                if rival.id in self._order.blocked and queue.shape.priority < rival.shape.priority:
-                    wanted = [lane for lane in queue.deep.values() if self._could_start(rival, lane)]
-                    self._lanes.recall(job for lane in wanted for job in lane.recallable())
+        for queue in [one for one in self._allocations.served_queues.values() if one.prefetched > one.recalling]:
+            for rival in self._pending.queues.values():
+                if rival.blocked_rank and queue.shape.priority < rival.shape.priority:
+                    in_the_way = [one for one in queue.prefetching.values() if self._could_start(rival, one)]
+                    self._allocations.recall(job for allocation in in_the_way for job in allocation.recallable())

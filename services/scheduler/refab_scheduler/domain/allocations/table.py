@@ -1,4 +1,4 @@
-"""Allocations and the jobs on them. Every change goes through here, so that the queues' tallies stay true."""
+"""The table of allocations, which is the only code that changes an allocation or moves a job on or off one."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -7,211 +7,251 @@ from typing import Any
 from refab.plugins import Host, Preference
 from refab_common.contracts import events
 from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
-from refab_common.contracts.resources import Allocation, Node
+from refab_common.contracts.resources import Allocation
 from refab_common.core import Core, Records
-from refab_common.tree import NodeInfo
-from refab_scheduler.domain.cluster.image_catalogue import Catalogue
-from refab_scheduler.domain.cluster.node_cache import Nodes
+from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import Keep, Slot, Submission, Tried
-from refab_scheduler.domain.model.queues import Lane, Queue
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.pending import PendingWork
+from refab_scheduler.domain.model.queues import AllocationRecord, LiveAllocation, Queue
+from refab_scheduler.domain.queues.table import QueueTable
 
 
-class Lanes:
-    def __init__(self, core: Core, store: JobStore, catalogue: Catalogue, plugins: Plugins) -> None:
-        self._core, self._book, self.catalogue, self._plugins = core, store, catalogue, plugins
-        self._slots = Records(core, "slots", Slot)
-        self._nodes = Records(core, "nodes", Node)
-        self.keeps = Records(core, "keeps", Keep)
+class AllocationTable:
+    """The owner of all allocations. Other parts read them freely, and call this class to change them.
 
-    def reindex(self, nodes: Nodes) -> None:
+    An allocation is proposed by the scheduling pass, opened when the inventory grants it, closed when it has no more
+    work, and removed when the inventory releases or refuses it. Each method keeps four things in step: the stored
+    record, the node cache, the queue's indexes of its allocations, and the pending work.
+    """
+
+    def __init__(self, core: Core, store: JobStore, queues: QueueTable, pending: PendingWork, plugins: Plugins) -> None:
+        self._core = core
+        self._store = store
+        self._queues = queues
+        self._pending = pending
+        self._plugins = plugins
+        self._records = Records(core, "slots", AllocationRecord)
+
+    def reindex(self, nodes: NodeCache) -> None:
         self.nodes = nodes
-        self.by_id: dict[str, Lane] = {}
-        self.active: dict[str, Queue] = {}
-        """Queues that have lanes."""
-        self.touched: dict[str, Lane] = {}
-        """Lanes that the next pass must look at."""
-        self.freed: dict[str, NodeInfo] = {}
-        """Nodes that may have gained room since the last pass."""
-        for node in self._nodes.values():
-            self.nodes.describe(node)
-        for slot in self._slots.values():
-            self._enter(slot)
-        for job in sorted(self._book.tried.values(), key=lambda job: job.ticket):
-            if job.slot:
-                lane = self.by_id[job.slot]
-                lane.queue.recalling += job.recalled
-                self._move(lane, joining=[job])
+        self.by_id: dict[str, LiveAllocation] = {}
+        self.served_queues: dict[str, Queue] = {}
+        """The queues that have allocations."""
+        for record in self._records.values():
+            self._index(record)
+        for job in sorted(self._store.records.values(), key=lambda job: job.ticket):
+            if job.allocation_id:
+                self._change_jobs(self.of(job), joining=[job])
+                if job.recalled:
+                    self.of(job).queue.recalling += 1
 
-    def describe(self, node: Node) -> None:
-        self.nodes.describe(self._nodes.put(node.name, node))
-        self.free(node.name)
-        self.touched |= {lane.id: lane for lane in self.on(node.name)}
+    def on(self, node: str) -> list[LiveAllocation]:
+        return [self.by_id[key] for key in self.nodes[node].allocations]
 
-    def forget(self, node: str) -> bool:
-        """Its row in the arrays goes at the next snapshot. One that a record still names, which is rare, stays."""
-        cleared = any(node in queue.line.clearing for queue in self._book.queues.values())
-        if node not in self._nodes or cleared or self.on(node):
-            return False
-        for key in [key for key, keep in self.keeps.items() if keep.region.node == node]:
-            self.keeps.drop(key)
-        return bool(self._nodes.drop(node))
+    def of(self, job: JobRecord) -> LiveAllocation:
+        """The allocation of a job that is assigned or running."""
+        return self.by_id[job.allocation_id or ""]
 
-    def free(self, node: str) -> None:
-        self.freed[node] = self.nodes[node]
-
-    def on(self, node: str) -> list[Lane]:
-        return [self.by_id[allocation] for allocation in self.nodes[node].allocations]
-
-    def propose(self, queue: Queue, shape: Shape, host: Host, preference: Preference) -> Lane:
-        self._book.count().allocation += 1
-        number, now = self._book.counters.allocation, self._core.now
-        allocation = self.nodes.node_infos[host.row].carve(f"a{number}", shape, host.kept(shape), *preference)
-        if allocation.whole and queue.shape.functions:
-            whole = allocation.whole.model_copy(update={"functions": queue.shape.functions})
-            allocation = allocation.model_copy(update={"whole": whole})
-        self._enter(self._slots.put(allocation.id, Slot(allocation, since=now, proposed_at=now)))
-        return self.by_id[allocation.id]
-
-    def adopt(self, allocation: Allocation, jobs: list[Tried]) -> None:
-        """A worker has had it all along. It runs these jobs, which have their tickets, and no more."""
-        now = self._core.now
-        slot = Slot(allocation, "open", served=len(jobs), since=now, proposed_at=now, retired=True)
-        self._enter(self._slots.put(allocation.id, slot))
-        for job in jobs:
-            self._book.tried.put(job.id, job).slot = allocation.id
-        self._move(self.by_id[allocation.id], joining=jobs)
-
-    def _enter(self, slot: Slot) -> None:
-        queue = self._book.queues[slot.allocation.shape]
-        self.nodes.add(slot.allocation)
-        lane = Lane(slot.allocation.id, slot, queue)
-        self.by_id[lane.id] = queue.lanes[lane.id] = lane
-        self.active[queue.id] = queue
-        if slot.state != "closing":
-            queue.spare[lane.id] = lane
-        if slot.state == "open":
-            self.touched[lane.id] = lane
-
-    def open(self, lane: Lane) -> None:
-        lane.slot.state = "open"
-        self.save(lane)
-
-    def retire(self, lane: Lane) -> None:
-        if not lane.slot.retired:
-            lane.slot.retired = True
-            self.save(lane)
-
-    def save(self, lane: Lane) -> None:
-        self._slots.put(lane.id, lane.slot)
-        self.touched[lane.id] = lane
-
-    def close(self, lane: Lane) -> None:
-        if lane.slot.state == "open":
-            lane.slot.state = "closing"
-            self._slots.put(lane.id, lane.slot)
-            self._move(lane)
-            allocation = lane.slot.allocation
-            self._core.emit(events.AllocationCloseRequested(**_to(allocation), allocation=allocation.id))
-
-    def remove(self, lane: Lane) -> None:
-        """The lane has no jobs, and its allocation is released or refused."""
-        self.withdraw(lane)
-        self.free(lane.slot.allocation.node)
-        self._book.touch(lane.queue)
-        self.nodes.refresh()
-        self._plugins.tell(self._plugins.at["reserve"], "unreserve", lane.placed)
-
-    def withdraw(self, lane: Lane) -> None:
-        """Undo a proposal of this pass. Nobody is woken, since no more is free than before."""
-        queue = lane.queue
-        for table in (self.by_id, self.touched, queue.lanes, queue.spare, queue.shallow):
-            table.pop(lane.id, None)
-        if not queue.lanes:
-            del self.active[queue.id]
-        self._slots.drop(lane.id)
-        self.nodes.remove(lane.slot.allocation)
-
-    def assign(
-        self, lane: Lane, taken: list[tuple[Submission, list[Tried]]], variables: dict[str, str] | None = None
-    ) -> None:
-        counters, allocation = self._book.count(), lane.slot.allocation
-        batches: list[events.Batch] = []
-        size = 0
-        # A batch has one program, and that of a templated spec differs from job to job.
-        taken = [(one, part) for one, jobs in taken for part in ([[j] for j in jobs] if one.spec.templated else [jobs])]
-        for submission, jobs in taken:
-            for job in jobs:
-                counters.ticket += 1
-                job.slot, job.ticket = lane.id, counters.ticket
-                self._book.tried.put(job.id, job)
-            self._move(lane, joining=jobs)
-            lane.slot.served += len(jobs)
-            lane.submission = submission.id
-            program = submission.program(variables or {}, jobs[0], allocation.node)
-            batches.append(events.Batch(program=program, runs=tuple(job.run for job in jobs)))
-            size += sum(len(name) + len(value) for name, value in submission.spec.variables.items())
-            size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
-            if size > MAX_COMMAND_BYTES // 8 or jobs is taken[-1][1]:
-                self._core.emit(events.JobsAssigned(**_to(allocation), allocation=allocation, batches=tuple(batches)))
-                batches, size = [], 0
-        self._slots.put(lane.id, lane.slot)
-
-    def recall(self, jobs: Iterable[Tried], stop: bool = False, grace: float | None = None) -> None:
-        for slot, group in groupby(sorted(jobs, key=lambda job: job.slot or ""), lambda job: job.slot or ""):
-            lane, together = self.by_id[slot], list(group)
-            for job in together:
-                lane.queue.recalling += not job.recalled
-                job.recalled = True
-                self._book.tried.put(job.id, job)
-            runs, to = tuple(job.run for job in together), _to(lane.slot.allocation)
-            self._core.emit(events.JobsRecallRequested(**to, allocation=slot, runs=runs, stop=stop, grace=grace))
-
-    def current(self, job_id: str, ticket: int, node: str) -> Tried | None:
-        """The job that a worker's report is about, unless that hand-over was superseded or to another node."""
-        job = self._book.tried.get(job_id)
-        if job and job.slot and job.ticket == ticket and self.by_id[job.slot].slot.allocation.node == node:
+    def reported_job(self, job_id: str, ticket: int, node: str) -> JobRecord | None:
+        """The job that a worker's report is about, or None if that assignment is over or is not the node's."""
+        job = self._store.records.get(job_id)
+        if job and job.allocation_id and job.ticket == ticket and self.of(job).resources.node == node:
             return job
         return None
 
-    def begin(self, job: Tried) -> Lane:
-        lane = self.by_id[job.slot or ""]
-        self._slots.put(lane.id, lane.slot).since = self._core.now
-        return lane
+    # The life of an allocation
 
-    def settle_recall(self, job: Tried) -> None:
+    def propose(self, queue: Queue, shape: Shape, host: Host, preference: Preference) -> LiveAllocation:
+        counters, now = self._store.counters_to_change(), self._core.now
+        counters.allocation += 1
+        node_info = self.nodes.node_infos[host.row]
+        resources = node_info.carve(f"a{counters.allocation}", shape, host.kept(shape), *preference)
+        if resources.whole and queue.shape.functions:
+            whole = resources.whole.model_copy(update={"functions": queue.shape.functions})
+            resources = resources.model_copy(update={"whole": whole})
+        return self._index(self._records.put(resources.id, AllocationRecord(resources, since=now, proposed_at=now)))
+
+    def adopt(self, resources: Allocation, jobs: dict[int, JobRecord], started: dict[int, float]) -> None:
+        """After a restore, take over an allocation that a worker still has. Its jobs and their starts are by ticket."""
+        now = self._core.now
+        record = AllocationRecord(resources, "open", served=len(jobs), since=now, proposed_at=now, retired=True)
+        allocation = self._index(self._records.put(resources.id, record))
+        for ticket, job in jobs.items():
+            job.allocation_id = allocation.id
+            job.ticket = ticket
+            self._store.save_job(job)
+            if ticket in started:
+                self.start(job, started[ticket])
+        self._change_jobs(allocation, joining=jobs.values())
+
+    def _index(self, record: AllocationRecord) -> LiveAllocation:
+        queue = self._queues.by_id[record.allocation.shape]
+        allocation = LiveAllocation(record.allocation.id, record.allocation, record, queue)
+        self.nodes.add(record.allocation)
+        self.by_id[allocation.id] = queue.allocations[allocation.id] = allocation
+        self.served_queues[queue.id] = queue
+        if record.state != "closing":
+            queue.idle[allocation.id] = allocation
+        if record.state == "open":
+            self._pending.allocations[allocation.id] = allocation
+        return allocation
+
+    def _save(self, allocation: LiveAllocation) -> None:
+        self._records.put(allocation.id, allocation.record)
+        self._pending.allocations[allocation.id] = allocation
+
+    def open(self, allocation: LiveAllocation) -> None:
+        allocation.record.state = "open"
+        self._save(allocation)
+
+    def set_permit_message(self, allocation: LiveAllocation, message: str | None) -> None:
+        if message or allocation.record.permit_message:
+            allocation.record.permit_message = message
+            self._save(allocation)
+
+    def set_slow(self, allocation: LiveAllocation, slow: bool) -> None:
+        allocation.slow = slow
+
+    def retire(self, allocation: LiveAllocation) -> None:
+        """Give it no more jobs. The dispatcher closes it once it has none."""
+        if not allocation.record.retired:
+            allocation.record.retired = True
+            self._save(allocation)
+
+    def mark_evicted(self, allocation: LiveAllocation) -> None:
+        allocation.record.retired = allocation.record.evicted = True
+        self._save(allocation)
+
+    def close(self, allocation: LiveAllocation) -> None:
+        """Ask its worker to give it up. It is removed when the inventory reports its release."""
+        if allocation.record.state == "open":
+            allocation.record.state = "closing"
+            self._records.put(allocation.id, allocation.record)
+            self._change_jobs(allocation)
+            self._core.emit(events.AllocationCloseRequested(**address(allocation), allocation=allocation.id))
+
+    def discard(self, allocation: LiveAllocation) -> None:
+        """After a restore, forget it and unassign its jobs. Its worker is told nothing, so that the jobs carry on."""
+        allocation.record.state = "closing"
+        for job in list(allocation.jobs.values()):
+            self.unassign(job)
+        self.remove(allocation)
+
+    def remove(self, allocation: LiveAllocation) -> None:
+        """Forget an allocation without jobs that was released or refused, and offer its room to other queues."""
+        self.withdraw(allocation)
+        self._pending.freed_nodes.add(allocation.resources.node)
+        self._pending.add_queue(allocation.queue)
+        self.nodes.refresh()
+        self._plugins.notify(self._plugins.at["reserve"], "unreserve", allocation.placed)
+
+    def withdraw(self, allocation: LiveAllocation) -> None:
+        """Undo a proposal of this pass. No queue is retried, since no more is free than before."""
+        queue = allocation.queue
+        for index in (self.by_id, self._pending.allocations, queue.allocations, queue.idle, queue.underfilled):
+            index.pop(allocation.id, None)
+        if not queue.allocations:
+            del self.served_queues[queue.id]
+        self._records.drop(allocation.id)
+        self.nodes.remove(allocation.resources)
+
+    # The jobs on an allocation
+
+    def assign(
+        self, allocation: LiveAllocation, taken: list[tuple[Submission, list[JobRecord]]], variables: dict[str, str]
+    ) -> None:
+        """Send the worker jobs that were taken from the queue, with `variables` added to their environment."""
+        counters, resources = self._store.counters_to_change(), allocation.resources
+        groups: list[tuple[Submission, list[JobRecord]]] = []
+        for submission, jobs in taken:
+            # A batch has one program, and the program of a templated spec differs from job to job.
+            groups += [(submission, [job]) for job in jobs] if submission.spec.templated else [(submission, jobs)]
+        batches: list[events.Batch] = []
+        size = 0
+        for submission, jobs in groups:
+            for job in jobs:
+                counters.ticket += 1
+                job.allocation_id = allocation.id
+                job.ticket = counters.ticket
+                self._store.save_job(job)
+            self._change_jobs(allocation, joining=jobs)
+            allocation.record.served += len(jobs)
+            allocation.last_submission = submission.id
+            program = submission.program(variables, jobs[0], resources.node)
+            batches.append(events.Batch(program=program, runs=tuple(job.assignment for job in jobs)))
+            size += sum(len(name) + len(value) for name, value in submission.spec.variables.items())
+            size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
+            if size > MAX_COMMAND_BYTES // 8 or jobs is groups[-1][1]:
+                self._core.emit(
+                    events.JobsAssigned(**address(allocation), allocation=resources, batches=tuple(batches))
+                )
+                batches, size = [], 0
+        self._records.put(allocation.id, allocation.record)
+
+    def recall(self, jobs: Iterable[JobRecord], stop: bool = False, grace: float | None = None) -> None:
+        """Ask workers to give back the jobs that have not started. With `stop`, they also end those that have."""
+        for allocation, group in groupby(sorted(jobs, key=lambda job: self.of(job).id), self.of):
+            together = list(group)
+            for job in together:
+                if not job.recalled:
+                    job.recalled = True
+                    allocation.queue.recalling += 1
+                self._store.save_job(job)
+            runs, to = tuple(job.assignment for job in together), address(allocation)
+            self._core.emit(
+                events.JobsRecallRequested(**to, allocation=allocation.id, runs=runs, stop=stop, grace=grace)
+            )
+
+    def start(self, job: JobRecord, at: float) -> LiveAllocation:
+        allocation = self.of(job)
+        job.move_to("running")
+        job.started_at = at
+        self._end_recall(job, allocation.queue)
+        self._store.save_job(job)
+        self._records.put(allocation.id, allocation.record).since = self._core.now
+        return allocation
+
+    def unassign(self, job: JobRecord) -> LiveAllocation:
+        """Take the job off its allocation, and return that. The caller decides what becomes of the job."""
+        allocation = self.of(job)
+        job.move_to("unassigned")
+        self._end_recall(job, allocation.queue)
+        self._change_jobs(allocation, leaving=job)
+        job.allocation_id = job.started_at = None
+        job.ticket = 0
+        self._pending.allocations[allocation.id] = allocation
+        if allocation.queue.shape.gang:
+            self.close(allocation)
+        return allocation
+
+    def _end_recall(self, job: JobRecord, queue: Queue) -> None:
         if job.recalled:
-            queue = self.by_id[job.slot or ""].queue
             job.recalled = False
             queue.recalling -= 1
-            self._book.touch(queue)
+            self._pending.add_queue(queue)
 
-    def take_off(self, job: Tried) -> Lane:
-        self.settle_recall(job)
-        lane = self.by_id[job.slot or ""]
-        self._move(lane, leaving=job)
-        job.slot, job.ticket, job.started_at = None, 0, None
-        self.touched[lane.id] = lane
-        if lane.queue.shape.gang:
-            self.close(lane)
-        return lane
-
-    def _move(self, lane: Lane, joining: Iterable[Tried] = (), leaving: Tried | None = None) -> None:
-        queue, before = lane.queue, len(lane.jobs)
+    def _change_jobs(
+        self, allocation: LiveAllocation, joining: Iterable[JobRecord] = (), leaving: JobRecord | None = None
+    ) -> None:
+        """Add or remove jobs, and bring the queue's indexes up to date with the allocation."""
+        queue, before = allocation.queue, len(allocation.jobs)
         for job in joining:
-            lane.jobs[job.ticket] = job
+            allocation.jobs[job.ticket] = job
         if leaving:
-            del lane.jobs[leaving.ticket]
-        after = len(lane.jobs)
-        queue.ahead += max(0, after - 1) - max(0, before - 1)
-        for table, member in ((queue.spare, not after and lane.slot.state != "closing"), (queue.deep, after > 1)):
-            if member:
-                table[lane.id] = lane
+            del allocation.jobs[leaving.ticket]
+        after = len(allocation.jobs)
+        queue.prefetched += max(0, after - 1) - max(0, before - 1)
+        is_idle = not after and allocation.record.state != "closing"
+        for index, belongs in ((queue.idle, is_idle), (queue.prefetching, after > 1)):
+            if belongs:
+                index[allocation.id] = allocation
             else:
-                table.pop(lane.id, None)
-        self._book.touch(queue)
+                index.pop(allocation.id, None)
+        self._pending.add_queue(queue)
 
 
-def _to(allocation: Allocation) -> dict[str, Any]:
-    return {"node": allocation.node, "worker": allocation.worker}
+def address(allocation: LiveAllocation) -> dict[str, Any]:
+    """The fields that direct an event to the allocation's worker."""
+    return {"node": allocation.resources.node, "worker": allocation.resources.worker}

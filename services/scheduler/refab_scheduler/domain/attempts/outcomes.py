@@ -1,9 +1,9 @@
-"""What an attempt's end means for its job, and for the job's gang."""
+"""What the start and the end of an attempt mean for its job, and for the job's gang."""
 
 import signal
 from collections.abc import Iterable
 
-from refab.plugins import Ended
+from refab.plugins import Ended, Started
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import Results
@@ -11,161 +11,217 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.usage import Resource, round_up
 from refab_common.core import Core
 from refab_common.units import format_duration, format_size, plural
-from refab_scheduler.domain.allocations.table import Lanes
+from refab_scheduler.domain.allocations.table import AllocationTable, address
+from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import Tried, Try
+from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord
+from refab_scheduler.domain.model.queues import LiveAllocation
+from refab_scheduler.domain.queues.runtimes import Runtimes
 
 MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
 
 NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
+"""After these outcomes a job runs again without using up a retry."""
 NEEDS_A_PERSON = ("no-unix-user", "missing-folder", "missing-input", "undelivered")
+"""After these outcomes a job is held."""
 GANG_BROKEN = "gang-broken"
 
 
-class Endings:
-    def __init__(self, core: Core, store: JobStore, lanes: Lanes) -> None:
-        self._core, self._book, self._lanes = core, store, lanes
-        self.ended: list[Ended] = []
-        """In this step."""
+class AttemptOutcomes:
+    """The part that follows attempts on workers, and decides after each whether its job ends, is held or runs again.
 
-    def evict(self, jobs: Iterable[Tried], reason: Reason, grace: float | None = None) -> None:
-        """A gang's member takes the others with it."""
-        chosen = {job.id: job for job in jobs}
-        for number in sorted({job.submission for job in chosen.values() if self._book.submission_of(job).spec.gang}):
-            chosen |= {member.id: member for member in self._book.tried_of[number].values()}
-        leaving = [job for job in chosen.values() if job.slot and not job.eviction and job.wish != "cancel"]
-        for job in leaving:
-            job.eviction, lane = reason, self._lanes.by_id[job.slot or ""]
-            lane.slot.retired = lane.slot.evicted = True
-            self._lanes.save(lane)
-            if job.started_at is not None:
-                self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
-        self._lanes.recall(leaving, stop=True, grace=grace)
+    The members of a gang share one fate. When one fails, the others are evicted, and all wait until the last has left
+    its worker. The attempt that is most to blame then decides for all of them.
+    """
 
-    def lose(self, job: Tried, reason: Reason | None = None, detail: str | None = None) -> None:
-        node = self._lanes.by_id[job.slot or ""].slot.allocation.node
-        self.end(job, Try(node, job.started_at, self._core.now, "lost", reason=reason), detail)
+    def __init__(self, core: Core, store: JobStore, allocations: AllocationTable, runtimes: Runtimes) -> None:
+        self._core = core
+        self._store = store
+        self._allocations = allocations
+        self._runtimes = runtimes
 
-    def suspended(self, job: Tried, resource: Resource, peak: int) -> None:
-        allocation = self._lanes.by_id[job.slot or ""].slot.allocation
-        what = f"it used more than its {plural(allocation.cpus, 'CPU')} on {allocation.node}"
-        what = _overran(peak, allocation.memory_bytes, allocation.node) if resource == "memory" else what
-        job.suspension = Reason(code="suspended", message=f"suspended: {what}")
-        self._book.tried.put(job.id, job)
+    def reindex(self) -> None:
+        self._started: list[Started] = []
+        self._ended: list[Ended] = []
 
-    def resume(self, jobs: Iterable[Tried]) -> int:
-        suspended = [job for job in jobs if job.suspension]
-        for job in suspended:
-            job.suspension, allocation = None, self._lanes.by_id[job.slot or ""].slot.allocation
-            self._book.tried.put(job.id, job)
-            to = {"node": allocation.node, "worker": allocation.worker, "allocation": allocation.id}
-            self._core.emit(events.JobResumeRequested(**to, job=job.id, ticket=job.ticket))
-        return len(suspended)
+    def notify(self, plugins: Plugins) -> None:
+        """Tell the plugins about the attempts that have started or ended since the last call."""
+        if self._started:
+            plugins.notify(plugins.at["after-start"], "after_start", tuple(self._started))
+        if self._ended:
+            plugins.notify(plugins.at["after-end"], "after_end", tuple(self._ended))
+        self._started, self._ended = [], []
 
-    def give_back(self, job: Tried) -> None:
-        """It has not started on its worker, and never will."""
-        if self._book.submission_of(job).spec.gang:
-            # The members' attempts keep the same numbers.
-            node = self._lanes.by_id[job.slot or ""].slot.allocation.node
+    def started(self, job: JobRecord, event: events.JobStarted) -> None:
+        allocation = self._allocations.start(job, event.at)
+        self._started.append(Started(job.id, allocation.queue.shape, event.node))
+        if job.attempts and self._store.submission_of(job).spec.retry_output == "replace":
+            last = max((at for at, one in enumerate(job.attempts) if one.started_at is not None), default=0)
+            self._store.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
+
+    def exited(self, job: JobRecord, event: events.JobExited) -> None:
+        allocation, attempt = self._allocations.of(job), AttemptRecord.from_exit(event, job.started_at)
+        self._allocations.set_slow(allocation, False)
+        if job.state == "running":
+            self._runtimes.learn(allocation.queue, attempt)
+        self._end(job, attempt, event.detail, event.results)
+
+    def lost(self, job: JobRecord, reason: Reason | None = None, detail: str | None = None) -> None:
+        node = self._allocations.of(job).resources.node
+        self._end(job, AttemptRecord(node, job.started_at, self._core.now, "lost", reason=reason), detail)
+
+    def returned(self, job: JobRecord, is_allocation_unusable: bool) -> None:
+        """The job has not started on its worker, and never will."""
+        allocation = self._allocations.of(job)
+        if self._store.submission_of(job).spec.gang:
+            # It gets an empty attempt, so that the members' attempts keep the same numbers.
+            node = allocation.resources.node
             job.eviction = job.eviction or Reason(code="not-started", message=f"{node} could not start it")
-            self.end(job, Try(node, None, self._core.now, "stopped", stdout_bytes=0, stderr_bytes=0), None)
+            self._end(job, AttemptRecord(node, None, self._core.now, "stopped", stdout_bytes=0, stderr_bytes=0), None)
         else:
             job.eviction = None
-            self._lanes.take_off(job)
-            self._book.put_back(job)
+            self._allocations.unassign(job)
+            self._store.put_back(job)
+        self._allocations.set_slow(allocation, bool(allocation.jobs))
+        if is_allocation_unusable:
+            self._allocations.retire(allocation)
 
-    def end(self, job: Tried, attempt: Try, detail: str | None, results: Results | None = None) -> None:
-        lane = self._lanes.take_off(job)
-        spec, eviction, job.eviction = self._book.submission_of(job).spec, job.eviction, None
-        job.suspension, attempt.requested_memory_bytes = None, lane.slot.allocation.memory_bytes
-        if eviction and attempt.outcome == "stopped" and job.wish != "cancel":
-            attempt.outcome, attempt.reason = "evicted", eviction
-        elif not (attempt.reason or (attempt.outcome == "exited" and attempt.exit_code == 0)):
-            attempt.reason = reason_of(attempt, detail, spec.time_limit)
+    def suspended(self, job: JobRecord, resource: Resource, peak: int) -> None:
+        resources = self._allocations.of(job).resources
+        if resource == "memory":
+            what = _describe_overrun(peak, resources.memory_bytes, resources.node)
+        else:
+            what = f"it used more than its {plural(resources.cpus, 'CPU')} on {resources.node}"
+        job.suspension = Reason(code="suspended", message=f"suspended: {what}")
+        self._store.save_job(job)
+
+    def resume(self, jobs: Iterable[JobRecord]) -> int:
+        suspended = [job for job in jobs if job.suspension]
+        for job in suspended:
+            job.suspension = None
+            self._store.save_job(job)
+            allocation = self._allocations.of(job)
+            to = address(allocation)
+            self._core.emit(events.JobResumeRequested(**to, allocation=allocation.id, job=job.id, ticket=job.ticket))
+        return len(suspended)
+
+    def evict(self, allocations: list[LiveAllocation], reason: Reason, grace: float | None = None) -> None:
+        """End the jobs on these allocations, and give them no others. The jobs run again without using up a retry."""
+        self._evict_jobs([job for allocation in allocations for job in allocation.jobs.values()], reason, grace)
+        for allocation in allocations:
+            self._allocations.mark_evicted(allocation)
+
+    def _evict_jobs(self, jobs: list[JobRecord], reason: Reason, grace: float | None = None) -> None:
+        """A member of a gang takes the other members with it."""
+        chosen = {job.id: job for job in jobs}
+        for number in sorted({job.submission for job in jobs if self._store.submission_of(job).spec.gang}):
+            chosen |= {member.id: member for member in self._store.records_of[number].values()}
+        on_workers = (job for job in chosen.values() if job.allocation_id)
+        leaving = [job for job in on_workers if not job.eviction and job.requested_action != "cancel"]
+        for job in leaving:
+            job.eviction = reason
+            self._allocations.mark_evicted(self._allocations.of(job))
+            if job.state == "running":
+                self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
+        self._allocations.recall(leaving, stop=True, grace=grace)
+
+    def _end(self, job: JobRecord, attempt: AttemptRecord, detail: str | None, results: Results | None = None) -> None:
+        allocation, spec = self._allocations.unassign(job), self._store.submission_of(job).spec
+        attempt.requested_memory_bytes = allocation.resources.memory_bytes
+        if job.eviction and attempt.outcome == "stopped" and job.requested_action != "cancel":
+            attempt.outcome = "evicted"
+            attempt.reason = job.eviction
+        elif not attempt.reason:
+            attempt.reason = failure_reason(attempt, detail, spec.time_limit)
         if results:
             attempt.outputs, attempt.checkpoint = results.outputs, results.checkpoint
             if results.problem and (own := attempt.reason):
                 attempt.reason = Reason(code=own.code, message=f"{own.message}; also, {results.problem}")
+        job.eviction = job.suspension = None
         job.attempts.append(attempt)
-        outcome = attempt.outcome or "lost"
-        self.ended.append(Ended(job.id, lane.queue.shape, attempt.node, outcome, attempt.exit_code, attempt.seconds))
+        shape, outcome = allocation.queue.shape, attempt.outcome or "lost"
+        self._ended.append(Ended(job.id, shape, attempt.node, outcome, attempt.exit_code, attempt.seconds))
         if spec.gang:
-            self._park(job, attempt, spec)
+            self._end_member(job, attempt, spec)
         else:
-            self._settle([job], attempt, attempt.reason, spec)
-            if job.id in self._book.tried:
-                self._lanes.retire(lane)  # Its next attempt is placed anew, and so can avoid this node.
+            self._decide([job], attempt, attempt.reason, spec)
+            if job.id in self._store.records:
+                self._allocations.retire(allocation)  # Its next attempt is placed anew, and so can avoid this node.
 
-    def _park(self, job: Tried, attempt: Try, spec: JobSpec) -> None:
-        job.parked = True
-        self._book.tried.put(job.id, job)
-        members = sorted(self._book.tried_of[job.submission].values(), key=lambda member: member.index)
-        if any(member.slot for member in members):
+    def _end_member(self, job: JobRecord, attempt: AttemptRecord, spec: JobSpec) -> None:
+        job.move_to("awaiting-gang")
+        self._store.save_job(job)
+        members = sorted(self._store.records_of[job.submission].values(), key=lambda member: member.index)
+        if any(member.allocation_id for member in members):
             if attempt.reason:
-                self.evict([job], Reason(code=GANG_BROKEN, message=f"member {job.id}: {attempt.reason.message}"))
+                self._evict_jobs([job], Reason(code=GANG_BROKEN, message=f"member {job.id}: {attempt.reason.message}"))
             return
-        for member in members:
-            member.parked = False
-        culprit = min(members, key=lambda member: _innocence(member.attempts[-1]))
-        attempt = culprit.attempts[-1]
-        reason = attempt.reason and Reason(
-            code=attempt.reason.code, message=f"member {culprit.id}: {attempt.reason.message}"
-        )
-        self._settle(members, attempt, reason, spec)
+        culprit = min(members, key=lambda member: _blame_order(member.attempts[-1]))
+        own = culprit.attempts[-1].reason
+        reason = own and Reason(code=own.code, message=f"member {culprit.id}: {own.message}")
+        self._decide(members, culprit.attempts[-1], reason, spec)
 
-    def _settle(self, jobs: list[Tried], attempt: Try, reason: Reason | None, spec: JobSpec) -> None:
-        more = None
+    def _decide(self, jobs: list[JobRecord], attempt: AttemptRecord, reason: Reason | None, spec: JobSpec) -> None:
+        """Finish, hold or requeue a job or a gang. Giving a job a `reason` makes `put_back` hold it."""
+        more_memory = None
         if reason and attempt.outcome == "memory-limit" and spec.on_memory_overuse != "kill":
-            more = self._more_memory(attempt)
-            sequel = f"its next attempt asks for {format_size(more)}" if more else "no node has more"
+            more_memory = self._next_memory_request(attempt)
+            sequel = f"its next attempt asks for {format_size(more_memory)}" if more_memory else "no node has more"
             reason = Reason(code=reason.code, message=f"{reason.message}; {sequel}")
         for job in jobs:
             if reason is None:
-                self._book.finish(job, "succeeded")
+                self._store.finish(job, "succeeded")
                 continue
-            if more:
-                self._book.resize(job, more)
+            if more_memory:
+                self._store.resize(job, more_memory)
                 job.reason = reason if spec.on_memory_overuse == "hold" else None
             elif attempt.outcome in NEEDS_A_PERSON or reason.code in ("set-aside", "restored"):
                 job.reason = reason
             elif attempt.outcome in NOT_ITS_FAULT:
-                job.losses += attempt.outcome == "lost"
+                if attempt.outcome == "lost":
+                    job.losses += 1
                 if not spec.rerun or job.losses >= MAX_LOSSES:
                     why = f"that has happened {job.losses} times" if spec.rerun else "it may not be rerun unasked"
                     job.reason = Reason(code=reason.code, message=f"{reason.message}, and {why}")
-            elif job.wish != "cancel" and attempt.outcome != "checkpointed":
+            elif job.requested_action != "cancel" and attempt.outcome != "checkpointed":
                 job.failures += 1
                 if job.failures > spec.retries:
-                    self._book.finish(job, "failed", reason)
+                    self._store.finish(job, "failed", reason)
                     continue
-            if not (job.reason or job.wish):
+            if not (job.reason or job.requested_action):
                 self._core.emit(events.JobRequeued(job=job.id, reason=reason))
-            self._book.put_back(job)
+            self._store.put_back(job)
 
-    def _more_memory(self, attempt: Try) -> int | None:
-        """The job was ended on its way up, so its peak is only the least that it needs."""
+    def _next_memory_request(self, attempt: AttemptRecord) -> int | None:
+        """The job was killed while its memory still grew, so its peak is only the least that it needs."""
         peak, had = attempt.peak_memory_bytes or 0, attempt.requested_memory_bytes or 0
-        largest = max(node_info.node.memory_bytes for node_info in self._lanes.nodes.node_infos)
+        largest = max(node_info.node.memory_bytes for node_info in self._allocations.nodes.node_infos)
         return min(largest, max(round_up(peak), 2 * had)) if largest > max(peak, had) else None
 
 
-def _overran(peak: int | None, limit: int | None, node: str) -> str:
+def _describe_overrun(peak: int | None, limit: int | None, node: str) -> str:
     return f"its memory peaked at {format_size(peak or 0)}, over its limit of {format_size(limit or 0)} on {node}"
 
 
-def _innocence(attempt: Try) -> tuple[int, float]:
-    """A lost member is blamed before one that failed, which has most likely only missed its peer."""
-    if attempt.reason is None or attempt.reason.code == GANG_BROKEN:
-        return 2 + (attempt.reason is None), 0
-    return attempt.outcome not in (*NOT_ITS_FAULT, *NEEDS_A_PERSON), attempt.ended_at or 0
+def _blame_order(attempt: AttemptRecord) -> tuple[int, float]:
+    """Lowest is blamed. A lost member comes before one that failed, which most likely only missed its peer."""
+    if attempt.reason is None:
+        return 3, 0
+    if attempt.reason.code == GANG_BROKEN:
+        return 2, 0
+    return 0 if attempt.outcome in (*NOT_ITS_FAULT, *NEEDS_A_PERSON) else 1, attempt.ended_at or 0
 
 
-def reason_of(attempt: Try, detail: str | None, time_limit: float | None) -> Reason:
+def failure_reason(attempt: AttemptRecord, detail: str | None, time_limit: float | None) -> Reason | None:
+    """Why the attempt did not succeed, or None if it did."""
     node, code = attempt.node, attempt.exit_code or 0
     match attempt.outcome:
+        case "exited" if attempt.exit_code == 0:
+            return None
         case "exited" if detail:
-            return Reason(code="signal", message=f"ended by {_signal_name(code - 128)} on {node}")
+            name = next((known.name for known in signal.Signals if known == code - 128), f"signal {code - 128}")
+            return Reason(code="signal", message=f"ended by {name} on {node}")
         case "exited":
             return Reason(code="exit-code", message=f"exited with {code} on {node}")
         case "time-limit":
@@ -178,7 +234,7 @@ def reason_of(attempt: Try, detail: str | None, time_limit: float | None) -> Rea
         case "no-unix-user":
             return Reason(code="no-unix-user", message=f"{node} did not start it: {detail}")
         case "memory-limit":
-            what = _overran(attempt.peak_memory_bytes, attempt.requested_memory_bytes, node)
+            what = _describe_overrun(attempt.peak_memory_bytes, attempt.requested_memory_bytes, node)
             return Reason(code="memory-limit", message=f"killed: {what}")
         case "idle":
             return Reason(code="idle", message=f"its terminal on {node} was idle for too long")
@@ -186,7 +242,3 @@ def reason_of(attempt: Try, detail: str | None, time_limit: float | None) -> Rea
             return Reason(code="interrupted", message=f"the worker on {node} stopped")
         case outcome:
             return Reason(code=outcome or "lost", message=f"{detail or outcome} on {node}")
-
-
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

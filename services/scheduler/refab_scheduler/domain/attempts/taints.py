@@ -1,4 +1,4 @@
-"""Takes jobs off nodes whose taints they do not tolerate, or no longer."""
+"""Takes jobs off nodes that have a `no-execute` taint or are unreachable, once the jobs no longer tolerate that."""
 
 from math import inf
 
@@ -6,65 +6,73 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.matching import UNREACHABLE, Taint, tolerated_for
 from refab_common.core import Core
 from refab_common.units import format_duration
-from refab_scheduler.domain.allocations.table import Lanes
-from refab_scheduler.domain.attempts.outcomes import Endings
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
 from refab_scheduler.domain.cluster.namespaces import Namespaces
-from refab_scheduler.domain.model.queues import Lane
-from refab_scheduler.domain.settings import SchedulerSettings
+from refab_scheduler.domain.model.queues import LiveAllocation
 from refab_scheduler.domain.timers import Timers
 
 
-class Taints:
+class TaintEvictions:
+    """A timer for each allocation on a tainted node, which runs out when its jobs must leave.
+
+    An unreachable node counts as tainted. Its jobs cannot be asked to stop, so they are declared lost instead.
+    """
+
     def __init__(
-        self, core: Core, lanes: Lanes, endings: Endings, namespaces: Namespaces, settings: SchedulerSettings
+        self, core: Core, allocations: AllocationTable, outcomes: AttemptOutcomes, namespaces: Namespaces, wait: float
     ) -> None:
-        self._core, self._lanes, self._endings, self._namespaces = core, lanes, endings, namespaces
-        self._silence = Taint(key=UNREACHABLE, effect="no-execute", after=settings.unreachable_toleration)
-        self._silent_since: dict[str, float] = {}
+        """`wait` is how long jobs stay on an unreachable node, unless they have a toleration of their own."""
+        self._core = core
+        self._allocations = allocations
+        self._outcomes = outcomes
+        self._namespaces = namespaces
+        self._unreachable = Taint(key=UNREACHABLE, effect="no-execute", after=wait)
+        self._unreachable_since: dict[str, float] = {}
         self.timers = Timers()
 
     def watch_node(self, name: str) -> None:
-        """Silence counts from now, so the time for which this service was away is not held against a node."""
-        if self._lanes.nodes[name].node.state == "unreachable":
-            self._silent_since.setdefault(name, self._core.now)
+        """A node is unreachable from now at the earliest, so the time that the scheduler was down does not count."""
+        if self._allocations.nodes[name].node.state == "unreachable":
+            self._unreachable_since.setdefault(name, self._core.now)
         else:
-            self._silent_since.pop(name, None)
-        for lane in self._lanes.on(name):
-            self.watch(lane)
+            self._unreachable_since.pop(name, None)
+        for allocation in self._allocations.on(name):
+            self.watch(allocation)
 
-    def watch(self, lane: Lane) -> None:
-        self.timers.set(lane.id, min((at for at, _ in self._deadlines(lane)), default=None))
+    def watch(self, allocation: LiveAllocation) -> None:
+        self.timers.set(allocation.id, min((at for at, _ in self._deadlines(allocation)), default=None))
 
-    def _deadlines(self, lane: Lane) -> list[tuple[float, Taint]]:
-        node = self._lanes.nodes[lane.slot.allocation.node].node
-        if not (node.taints or node.name in self._silent_since):
-            return []
-        taints = [taint for taint in node.taints if taint.effect == "no-execute" and taint.key != UNREACHABLE]
-        taints *= not lane.slot.evicted
-        if node.name in self._silent_since:
-            taints.append(self._silence.model_copy(update={"since": self._silent_since[node.name]}))
-        shape, deadlines = lane.queue.shape, []
-        namespace = self._namespaces.described.get(shape.namespace)
+    def _deadlines(self, allocation: LiveAllocation) -> list[tuple[float, Taint]]:
+        node = self._allocations.nodes[allocation.resources.node].node
+        taints = []
+        if node.taints and not allocation.record.evicted:
+            taints = [taint for taint in node.taints if taint.effect == "no-execute" and taint.key != UNREACHABLE]
+        if node.name in self._unreachable_since:
+            taints.append(self._unreachable.model_copy(update={"since": self._unreachable_since[node.name]}))
+        shape, deadlines = allocation.queue.shape, []
         for taint in taints:
+            namespace = self._namespaces.by_name.get(shape.namespace)
             seconds = tolerated_for(taint, shape.tolerate) if not namespace or namespace.allows(taint.key) else None
-            if (at := (taint.since or 0) + (taint.after if seconds is None else seconds)) < inf:
+            at = (taint.since or 0) + (taint.after if seconds is None else seconds)
+            if at < inf:
                 deadlines.append((at, taint))
         return deadlines
 
     def tick(self) -> None:
-        now = self._core.now
-        for lane in filter(None, map(self._lanes.by_id.get, list(self.timers.due(now)))):
-            for at, taint in reversed(self._deadlines(lane)):
-                if at > now:
-                    continue
-                if taint.key == UNREACHABLE:
-                    self._lanes.close(lane)
-                    for job in list(lane.jobs.values()):
-                        self._endings.lose(job, detail=f"no word for over {format_duration(at - (taint.since or 0))}")
-                    break
-                message = f"{lane.slot.allocation.node} has the taint {taint}"
-                self._endings.evict(list(lane.jobs.values()), Reason(code="taint", message=message))
-                lane.slot.retired = lane.slot.evicted = True
-                self._lanes.save(lane)
-            else:
-                self.watch(lane)
+        for key in list(self.timers.due(self._core.now)):
+            if allocation := self._allocations.by_id.get(key):
+                self._enforce(allocation)
+
+    def _enforce(self, allocation: LiveAllocation) -> None:
+        for at, taint in reversed(self._deadlines(allocation)):  # The taint for being unreachable comes first.
+            if at > self._core.now:
+                continue
+            if taint.key == UNREACHABLE:
+                self._allocations.close(allocation)
+                for job in list(allocation.jobs.values()):
+                    self._outcomes.lost(job, detail=f"no word for over {format_duration(at - (taint.since or 0))}")
+                return
+            message = f"{allocation.resources.node} has the taint {taint}"
+            self._outcomes.evict([allocation], Reason(code="taint", message=message))
+        self.watch(allocation)

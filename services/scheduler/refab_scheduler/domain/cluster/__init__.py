@@ -1,0 +1,1 @@
+"""What the scheduler knows about the cluster: nodes, images, namespaces and reserved regions."""

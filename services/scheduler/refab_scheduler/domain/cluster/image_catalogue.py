@@ -1,4 +1,4 @@
-"""What the scheduler knows of images, and the ways in which a shape can therefore be served."""
+"""What the scheduler knows about accelerator images, and which of them could serve a shape."""
 
 from typing import Literal
 
@@ -10,15 +10,21 @@ from refab_common.core import Core, Records
 Flow = Literal["rebuild", "place-first"]
 
 
-class Catalogue:
+class ImageCatalogue:
+    """The scheduler's copy of the accelerator's catalogue, which the core updates from that service's events."""
+
     def __init__(self, core: Core, flow: Flow) -> None:
         self._flow = flow
         self.images = Records(core, "images", Image)
         self.unusable = Records(core, "unusable-images", Reason)
-        """By key: quarantined, or removed while jobs still name it."""
+        """Why an image cannot be loaded: it is not built yet, is quarantined, or was removed while jobs name it."""
 
-    def ways(self, shape: Shape) -> list[Shape]:
-        """To be tried in order. Placing first, functions that no free instance offers become a whole region."""
+    def alternatives(self, shape: Shape) -> list[Shape]:
+        """The shapes that would serve this one, in the order in which to try them.
+
+        In the `place-first` flow, a job that finds no free instance of its functions may instead take a whole region,
+        with any image that offers them.
+        """
         if shape.image and (current := self.images.get(shape.image.key, shape.image)) != shape.image:
             return [shape.model_copy(update={"image": current, "device_type": None, "id": shape.id})]
         # A gang may have more members than there are regions, and still fit if they share them.

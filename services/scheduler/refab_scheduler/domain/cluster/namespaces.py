@@ -1,47 +1,51 @@
-"""The namespaces that exist. Plugins enforce what they say."""
+"""The namespaces that exist, and what each is using. Plugins enforce their limits."""
 
 from refab_common.contracts import events
 from refab_common.contracts.policy import DEFAULT_NAMESPACE, Namespace
 from refab_common.contracts.requests.scheduler import NamespaceView
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound, Refused
-from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.queues import Queue
+from refab_scheduler.domain.queues.table import QueueTable
 
 
 class Namespaces:
-    def __init__(self, core: Core, store: JobStore) -> None:
-        self._core, self._book = core, store
-        self.described = Records(core, "namespaces", Namespace)
+    """The namespaces that operators have defined. The default namespace exists even without a record."""
+
+    def __init__(self, core: Core, queues: QueueTable) -> None:
+        self._core = core
+        self._queues = queues
+        self.by_name = Records(core, "namespaces", Namespace)
 
     def check(self, name: str) -> None:
-        if name != DEFAULT_NAMESPACE and name not in self.described:
+        if name != DEFAULT_NAMESPACE and name not in self.by_name:
             raise NotFound(f"there is no namespace {name!r}; `refab namespaces list` shows those that there are")
 
     def queues(self, name: str) -> list[Queue]:
-        return [queue for queue in self._book.queues.values() if queue.shape.namespace == name]
+        return [queue for queue in self._queues.by_id.values() if queue.shape.namespace == name]
 
     def set(self, namespace: Namespace) -> None:
-        self.described.put(namespace.name, namespace)
+        self.by_name.put(namespace.name, namespace)
         self._core.emit(events.NamespaceChanged(name=namespace.name, namespace=namespace))
 
     def remove(self, name: str) -> None:
         self.check(name)
         if name != DEFAULT_NAMESPACE and any(queue.unfinished for queue in self.queues(name)):
             raise Refused(f"the namespace {name} has unfinished jobs; wait for them, or cancel them")
-        self.described.drop(name)
+        self.by_name.drop(name)
         self._core.emit(events.NamespaceChanged(name=name, namespace=None))
 
     def views(self) -> tuple[NamespaceView, ...]:
-        described = {DEFAULT_NAMESPACE: Namespace(name=DEFAULT_NAMESPACE)} | self.described
-        return tuple(self._view(described[name]) for name in sorted(described))
+        defined = {DEFAULT_NAMESPACE: Namespace(name=DEFAULT_NAMESPACE)} | self.by_name
+        return tuple(self._view(defined[name]) for name in sorted(defined))
 
     def _view(self, namespace: Namespace) -> NamespaceView:
         queues = self.queues(namespace.name)
-        busy = [(queue.shape, sum(bool(lane.jobs) for lane in queue.lanes.values())) for queue in queues]
+        busy = [(queue.shape, sum(1 for one in queue.allocations.values() if one.jobs)) for queue in queues]
         used = {
             name: round(sum(getattr(shape, name) * count for shape, count in busy), 3)
             for name in ("cpus", "memory_bytes", "gpus")
         }
-        counts = {"jobs": sum(count for _, count in busy), "waiting": sum(one.waiting + one.ahead for one in queues)}
+        waiting = sum(queue.waiting + queue.prefetched for queue in queues)
+        counts = {"jobs": sum(count for _, count in busy), "waiting": waiting}
         return NamespaceView.model_validate(namespace.model_dump() | used | counts)

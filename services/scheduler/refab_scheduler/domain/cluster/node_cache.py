@@ -1,4 +1,4 @@
-"""The scheduler's view of the nodes: a ledger for each, and the same numbers as arrays for filters and scorers."""
+"""The scheduler's view of the nodes: a `NodeInfo` for each, and the same numbers as arrays for filters and scorers."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -6,18 +6,22 @@ import numpy as np
 
 from refab.plugins import Column, Host, Mask
 from refab.plugins.cluster import Capacity
-from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.tree import WHOLE, NodeInfo, RegionKey
-from refab_scheduler.domain.model.jobs import Keep
+from refab_common.tree import WHOLE, NodeInfo
+from refab_scheduler.domain.cluster.region_reservations import RegionReservations
 
 COLUMNS = ("changed", "ready", "millicpus", "free_millicpus", "memory", "free_memory", "gpus", "regions", "allocations")
 MOST_CACHED = 256
 
 
-class Nodes:
-    """Proposed allocations count as used, so the scheduler never waits for the inventory's answer."""
+class NodeCache:
+    """The nodes and what is allocated on them. Each node has a row, which is its position in every array.
+
+    Proposed allocations count as used, so the scheduler never waits for the inventory's answer. Only the core updates
+    nodes, and only the `AllocationTable` adds and removes allocations. The arrays follow when `refresh` is called.
+    `refab.plugins.Cluster` documents the members that plugins use.
+    """
 
     changed: Column
     ready: Column
@@ -29,13 +33,13 @@ class Nodes:
     regions: Column
     allocations: Column
 
-    def __init__(self, keeps: dict[str, Keep]) -> None:
+    def __init__(self, reservations: RegionReservations) -> None:
         self.node_infos: list[NodeInfo] = []
         self.hosts: Sequence[Host] = ()
         self.row: dict[str, int] = {}
         self.version = self.layout = 0
         self.capacity = Capacity(0, 0, 0, 0)
-        self._keeps = keeps
+        self.reservations = reservations
         self._stale: set[int] = set()
         self._tainted: set[int] = set()
         self._table: Column = np.zeros((len(COLUMNS), 0), np.int64)
@@ -49,27 +53,32 @@ class Nodes:
     def host(self, name: str) -> Host:
         return self.hosts[self.row[name]]
 
-    def describe(self, node: Node) -> None:
+    def update(self, node: Node) -> bool:
+        """Returns whether the node is new, or has changed in a way that affects which jobs suit it."""
         if node.name in self.row:
-            before = self[node.name].node
+            layout_changed = _layout(self[node.name].node) != _layout(node)
             self._count(self[node.name], -1)
         else:
-            before, self.row[node.name] = None, len(self.node_infos)
+            layout_changed = True
+            self.row[node.name] = len(self.node_infos)
             self.node_infos.append(NodeInfo(node))
-        (node_info := self._change(node.name)).describe(node)
-        self._count(node_info, 1)
-        (self._tainted.add if node.taints else self._tainted.discard)(self.row[node.name])
-        if before is None or outline(before) != outline(node):
-            self.layout, self._matches, self._free_gpus = self.version, {}, {}
+        self._change(node.name).describe(node)
+        self._count(self[node.name], 1)
+        if node.taints:
+            self._tainted.add(self.row[node.name])
+        else:
+            self._tainted.discard(self.row[node.name])
+        if layout_changed:
+            self.layout = self.version
+            self._matches, self._free_gpus = {}, {}
+        return layout_changed
 
     def _count(self, node_info: NodeInfo, sign: int) -> None:
-        if (node := node_info.node).state == "ready":
-            amounts = (
-                node_info.total_millicpus,
-                node.memory_bytes,
-                len(node.gpus) * WHOLE,
-                len(node_info.regions) * WHOLE,
-            )
+        """Add a ready node to the cluster's capacity (sign 1), or take it out (sign -1)."""
+        node = node_info.node
+        if node.state == "ready":
+            devices = (len(node.gpus) * WHOLE, len(node_info.regions) * WHOLE)
+            amounts = (node_info.total_millicpus, node.memory_bytes, *devices)
             self.capacity = Capacity(*(old + sign * new for old, new in zip(self.capacity, amounts, strict=True)))
 
     def add(self, allocation: Allocation) -> None:
@@ -80,19 +89,20 @@ class Nodes:
 
     def _change(self, name: str) -> NodeInfo:
         self.version += 1
-        self._stale.add(row := self.row[name])
-        return self.node_infos[row]
+        self._stale.add(self.row[name])
+        return self[name]
 
     def refresh(self) -> None:
-        """Bring the arrays up to date with the ledgers."""
+        """Bring the arrays up to date with the nodes that have changed."""
         if not self._stale:
             return
         if joined := range(len(self.hosts), len(self.node_infos)):
-            self.hosts = (*self.hosts, *(Host(row, self.node_infos[row], self.barred) for row in joined))
+            self.hosts = (*self.hosts, *(Host(row, self.node_infos[row], self.reservations.barred) for row in joined))
             self._table = np.pad(self._table, ((0, 0), (0, len(joined))))
             self._name_columns()
         for row in self._stale:
-            node = (node_info := self.node_infos[row]).node
+            node_info = self.node_infos[row]
+            node = node_info.node
             sizes = (node_info.total_millicpus, node_info.free_millicpus, node.memory_bytes, node_info.free_memory)
             counts = (len(node.gpus), len(node_info.regions), len(node_info.allocations))
             self._table[:, row] = (self.version, node.state == "ready", *sizes, *counts)
@@ -133,14 +143,9 @@ class Nodes:
             self._free_gpus[model] = (int(self.changed.max(initial=0)), table)
         return _read_only(table)
 
-    def barred(self, node: str, shape: Shape) -> set[RegionKey]:
-        """The node's regions that are kept for other shapes."""
-        kept = (keep.region for keep in self._keeps.values() if (keep.shape == shape.id) == keep.avoided)
-        return {(region.device, region.index) for region in kept if region.node == node}
 
-
-def outline(node: Node) -> tuple[object, ...]:
-    """All that decides which jobs suit it, what its regions hold apart."""
+def _layout(node: Node) -> tuple[object, ...]:
+    """Everything that decides which jobs suit the node, except for the images in its regions."""
     return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus, node.ends_at
 
 

@@ -1,6 +1,6 @@
 """The scheduler's part in image builds: it tells the accelerator what becomes of their jobs."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
@@ -8,7 +8,7 @@ from refab_common.contracts.image_builds import ImageBuildJobChanged
 from refab_common.contracts.jobs import Attempt, State
 from refab_common.core import Core, Records
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import Tried
+from refab_scheduler.domain.model.jobs import JobRecord
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class ImageBuildJobs:
 
     def __init__(self, core: Core, store: JobStore) -> None:
         self._core = core
-        self._book = store
+        self._store = store
         self._jobs = Records(core, "image-build-jobs", BuildJob)
 
     def add(self, build: str, job: str) -> None:
@@ -52,7 +52,7 @@ class ImageBuildJobs:
                     )
                 )
         for job, known in sorted(self._jobs.items()):
-            submission = self._book.submissions[job]
+            submission = self._store.submissions[job]
             state: State = "held" if submission.held else "pending" if submission.waiting else "running"
             if state != known.state:
                 self._jobs.put(job, BuildJob(known.build, state))
@@ -60,9 +60,9 @@ class ImageBuildJobs:
                 self._core.emit(ImageBuildJobChanged(build=known.build, job=job, state=state, reason=reason))
 
     def _last_attempt(self, job: str) -> Attempt | None:
-        """Of a job that ended in this step, and whose record is therefore among the rows for the archive."""
+        """The job has ended in this step, so its record is among the step's rows for the archive."""
         for row in self._core.out.rows.get("jobs", ()):
-            record: Tried = row["body"]
+            record: JobRecord = row["body"]
             if record.id == job and record.attempts:
-                return Attempt(number=len(record.attempts), **asdict(record.attempts[-1]))
+                return record.attempts[-1].view(len(record.attempts))
         return None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from refab.plugins import Submission as Applicant
+from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.base import Notice
 from refab_common.contracts.image_files import JobImageRead
 from refab_common.contracts.jobs import JobSpec, Shape
@@ -42,54 +42,57 @@ class ImageReads:
     """
 
     def __init__(self, core: Core, store: JobStore, plugins: Plugins) -> None:
-        self._core, self._book, self._plugins = core, store, plugins
+        self._core = core
+        self._store = store
+        self._plugins = plugins
 
     def start(self, submission: Submission) -> None:
         """Start a read, unless one is under way."""
         read = submission.image_read = submission.image_read or ImageRead()
         if read.ticket is None:
-            self._book.count().ticket += 1
-            read.ticket = self._book.counters.ticket
-            self._book.save(submission)
-            self._order(submission, read.ticket)
+            self._store.counters_to_change().ticket += 1
+            read.ticket = self._store.counters.ticket
+            self._store.save(submission)
+            self._request_read(submission, read.ticket)
 
     def repeat_unfinished(self) -> None:
-        for submission in self._book.submissions.values():
+        for submission in self._store.submissions.values():
             if submission.image_read and submission.image_read.ticket is not None:
-                self._order(submission, submission.image_read.ticket)
+                self._request_read(submission, submission.image_read.ticket)
 
-    def _order(self, submission: Submission, ticket: int) -> None:
-        order = ReadImageFile(str(submission.id), ticket, submission.spec, submission.owner, submission.unix_user)
-        self._core.out.effects.append(order)
+    def _request_read(self, submission: Submission, ticket: int) -> None:
+        effect = ReadImageFile(str(submission.id), ticket, submission.spec, submission.owner, submission.unix_user)
+        self._core.out.effects.append(effect)
 
     def is_under_way(self, job: str, ticket: int) -> bool:
-        submission = self._book.submissions.get(job)
+        submission = self._store.submissions.get(job)
         return bool(submission and submission.image_read and submission.image_read.ticket == ticket)
 
     def finish(self, result: ImageFileRead) -> None:
         if not self.is_under_way(result.job, result.ticket):
             return
-        submission = self._book.submissions[result.job]
-        assert submission.image_read
-        read, submission.image_read.ticket = submission.image_read, None
-        self._book.save(submission)
+        submission = self._store.submissions[result.job]
+        read = submission.image_read
+        assert read
+        read.ticket = None
+        self._store.save(submission)
         if submission.awaited or not submission.deferred:
             return  # It was held or rescued meanwhile, and the file is read again once it is ready.
-        if error := self._take(submission, result.image) if result.image else result.error:
-            jobs = self._book.dequeue(submission, submission.deferred)
-            read.detail, read.held = error, read.held | jobs
-            self._book.hold(submission, jobs, read.hold_reason)
+        error = self._set_image(submission, result.image) if result.image else result.error
+        if error:
+            read.detail = error
+            read.held |= self._store.hold(submission, submission.deferred, read.hold_reason)
 
-    def _take(self, submission: Submission, image: Image) -> str | None:
+    def _set_image(self, submission: Submission, image: Image) -> str | None:
         """Give the submission its image. Returns the refusal of an admission plugin, which has not seen it before."""
         spec = submission.spec.model_copy(update={"image": image})
         shape = Shape.of(spec, submission.owner, submission.namespace)
         try:
-            self._plugins.admit(Applicant(spec, shape, submission.unfinished))
+            self._plugins.admit(PluginSubmission(spec, shape, submission.unfinished))
         except Refused as refusal:
             return str(refusal)
         submission.spec = spec
         self._core.emit(JobImageRead(job=str(submission.id), shape=shape.id, needs=shape))
-        self._book.reshape(submission, shape)
-        self._book.gated[submission.id] = submission
+        self._store.reshape(submission, shape)
+        self._store.deferred_to_check[submission.id] = submission
         return None

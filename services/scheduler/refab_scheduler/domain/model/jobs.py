@@ -1,22 +1,28 @@
-"""What the scheduler stores."""
+"""The stored records of submissions, jobs and attempts.
 
-from dataclasses import dataclass, field
+The names of the fields are their keys in the database. A field that was renamed keeps its stored name as an alias.
+"""
+
+from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, with_config
+from pydantic.json_schema import SkipJsonSchema
 
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run, Shape, job_id
-from refab_common.contracts.resources import Allocation, RegionId
+from refab_common.contracts.events import JobExited
+from refab_common.contracts.jobs import Attempt, JobSpec, Outcome, Program, Run, job_id
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.usage import Usage, profile_of, unusual_overuse
 from refab_common.indexes import Indexes
-
-REVIVED = 2.0**62
-"""The end time in the archive's row of a submission that is live again. The rows of its live jobs say `pending`."""
+from refab_scheduler.domain.model.job_states import JobState, check_transition
 
 
 @dataclass(slots=True)
 class Counters:
+    """The last number of each kind that was given out, and how many jobs have ended in each state."""
+
     submission: int = 0
     allocation: int = 0
     ticket: int = 0
@@ -27,14 +33,14 @@ class Counters:
 
 @dataclass(slots=True)
 class ImageRead:
-    """How the reading of a submission's image file stands."""
+    """The progress of reading a submission's image file."""
 
     ticket: int | None = None
-    """Of the read that is under way. A result with another ticket is ignored."""
+    """Identifies the read that is under way. A result with another ticket is ignored."""
     detail: str = ""
     """What was wrong with the file when a read last failed. It quotes paths; exports redact fields of this name."""
     held: Indexes = field(default_factory=Indexes)
-    """The jobs that are held because of that."""
+    """The jobs that are held because of that failure."""
 
     @property
     def hold_reason(self) -> Reason:
@@ -43,7 +49,11 @@ class ImageRead:
 
 @dataclass(slots=True)
 class Submission:
-    """A job or an array. A lone job is index 0. Jobs that no worker has had are only ranges here."""
+    """What a user submitted: one job, an array or a gang. A single job has the index 0.
+
+    A job that no worker has had is only an index in one of the ranges here, so an array of a million jobs costs what
+    one job does. Only the `JobStore` changes those ranges and the counts.
+    """
 
     id: int
     spec: JobSpec
@@ -56,14 +66,15 @@ class Submission:
     waiting: Indexes = field(default_factory=Indexes)
     held: Indexes = field(default_factory=Indexes)
     dropped: Indexes = field(default_factory=Indexes)
-    """Cancelled before any attempt."""
+    """The jobs that were cancelled before any attempt. They have no rows in the archive."""
     deferred: Indexes = field(default_factory=Indexes)
-    """Kept out of the queue by the spec's throttle, by the conditions in `awaited`, or by an unread image file."""
     awaited: list[str] = field(default_factory=list)
+    """The conditions in `spec.after` that are not met yet."""
     broken: Reason | None = None
-    """The condition that can no longer be met."""
+    """Set when one of those conditions can no longer be met."""
     workflow: str | None = None
     changed_by: str = ""
+    """The user who last held or cancelled some of its jobs."""
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
@@ -79,16 +90,17 @@ class Submission:
     def shape_of(self, index: int) -> str:
         return next((shape for shape, indexes in self.resized.items() if index in indexes), self.shape)
 
-    def among(self, indexes: Indexes, shape: str) -> Indexes:
-        """Those of the indexes that have the shape."""
+    def with_shape(self, indexes: Indexes, shape: str) -> Indexes:
+        """Those of the indexes whose jobs have the shape."""
         if shape != self.shape:
             return indexes & self.resized[shape]
         for others in self.resized.values():
             indexes -= others
         return indexes
 
-    def waiting_as(self, shape: str) -> Indexes:
-        return self.among(self.waiting, shape) if self.resized else self.waiting
+    def waiting_in(self, shape: str) -> Indexes:
+        """The jobs that wait in the shape's queue."""
+        return self.with_shape(self.waiting, shape) if self.resized else self.waiting
 
     @property
     def name(self) -> str:
@@ -102,7 +114,8 @@ class Submission:
     def unfinished(self) -> int:
         return self.size - self.succeeded - self.failed - self.cancelled
 
-    def program(self, variables: dict[str, str], first: "Tried", node: str) -> Program:
+    def program(self, variables: dict[str, str], first: "JobRecord", node: str) -> Program:
+        """What a worker is told to run for a batch of this submission's jobs, which begins with `first`."""
         spec = self.spec.filled(first.id, len(first.attempts) + 1, node)
         return Program(
             command=spec.command,
@@ -132,7 +145,9 @@ class Submission:
 
 
 @dataclass(slots=True)
-class Try:
+class AttemptRecord:
+    """One run of a job on a node."""
+
     node: str
     started_at: float | None = None
     ended_at: float | None = None
@@ -142,99 +157,77 @@ class Try:
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
     reason: Reason | None = None
+    """Why it did not succeed. It is None for an attempt that did."""
     outputs: str | None = None
     checkpoint: str | None = None
     usage: Usage | None = None
     requested_memory_bytes: int | None = None
 
+    @classmethod
+    def from_exit(cls, event: JobExited, started_at: float | None) -> Self:
+        measured = (event.peak_memory_bytes, event.stdout_bytes, event.stderr_bytes)
+        return cls(event.node, started_at, event.at, event.outcome, event.exit_code, *measured, usage=event.usage)
+
     @property
     def seconds(self) -> float:
         return 0 if self.started_at is None or self.ended_at is None else max(0, self.ended_at - self.started_at)
 
+    def view(self, number: int) -> Attempt:
+        return Attempt(number=number, **asdict(self))
 
+
+@with_config(serialize_by_alias=True)
 @dataclass(slots=True)
-class Tried:
-    """An unfinished job that is on a worker, or has been."""
+class JobRecord:
+    """An unfinished job that is on a worker, or has been. When the job ends, its record moves to the archive.
+
+    Its state changes only through `move_to`. Only the `AllocationTable` changes the fields that tie it to an
+    allocation: `allocation_id`, `ticket`, `started_at` and `recalled`.
+    """
 
     id: str
     submission: int
     index: int
-    attempts: list[Try] = field(default_factory=list)
-    """Those that have ended."""
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    """The attempts that have ended."""
     failures: int = 0
+    """How many attempts count against its retries."""
     losses: int = 0
+    """How many attempts were lost with their node or launcher."""
     reason: Reason | None = None
-    """Why it is held, if not by a user's word; or why it ended."""
-    slot: str | None = None
+    """Why the scheduler holds it, or why it ended."""
+    allocation_id: Annotated[str | None, Field(alias="slot")] = None
     ticket: int = 0
+    """Identifies its current assignment. A worker's report with another ticket is out of date."""
     started_at: float | None = None
     recalled: bool = False
-    wish: Literal["hold", "cancel"] | None = None
+    """Its worker has been asked to give it back, and has not answered."""
+    requested_action: Annotated[Literal["hold", "cancel"] | None, Field(alias="wish")] = None
+    """What a user asked for while the job was on a worker. It is done once the job has left the worker."""
     eviction: Reason | None = None
-    """Why its attempt is being ended."""
+    """Why the scheduler is ending its attempt."""
     suspension: Reason | None = None
-    parked: bool = False
-    """Its attempt has ended, and those of other members of its gang have not."""
+    """Why its worker has paused it."""
+    awaits_gang: Annotated[bool, Field(alias="parked")] = False
+    """The stored form of the state `awaiting-gang`."""
+    state: Annotated[SkipJsonSchema[JobState], Field(exclude=True)] = "new"
+    """It is not stored. The `JobStore` derives it from the other fields when it loads the record."""
+
+    def move_to(self, state: JobState) -> None:
+        check_transition(self.state, state)
+        self.state = state
+        self.awaits_gang = state == "awaiting-gang"
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it is on a worker, or the rest of its gang is."""
+        return self.state in ("assigned", "running", "awaiting-gang")
 
     @property
     def checkpoint(self) -> str | None:
         return next((attempt.checkpoint for attempt in reversed(self.attempts) if attempt.checkpoint), None)
 
     @property
-    def run(self) -> Run:
+    def assignment(self) -> Run:
+        """How its current attempt is named in messages to its worker."""
         return Run(ticket=self.ticket, job=self.id, attempt=len(self.attempts) + 1)
-
-
-@dataclass(slots=True)
-class Slot:
-    """An allocation, from its proposal to its release."""
-
-    allocation: Allocation
-    state: Literal["proposed", "open", "closing"] = "proposed"
-    served: int = 0
-    since: float = 0
-    """When its latest job started, or else when it was proposed."""
-    proposed_at: float = 0
-    retired: bool = False
-    """It gets no more jobs."""
-    evicted: bool = False
-    gate: str | None = None
-    """What a plugin said when it had the first job wait for its permit."""
-
-
-@dataclass(slots=True)
-class Line:
-    """What lasts of a shape's queue."""
-
-    shape: Shape
-    cause: str
-    """The id of the input behind its latest build."""
-    failure: str | None = None
-    """The code in its last allocation-failed, while that still holds."""
-    demand: int = 0
-    excluded: tuple[str, ...] = ()
-    deferred: Reason | None = None
-    runtime: float | None = None
-    """A moving average of its jobs' run times."""
-    served_at: float = 0
-    clearing: list[str] = field(default_factory=list)
-    """The nodes on which evictions are making way for it."""
-
-
-@dataclass(slots=True)
-class Keep:
-    """A freshly loaded region is kept for the shape that it was loaded for."""
-
-    region: RegionId
-    shape: str
-    until: float
-    avoided: bool = False
-    """The other way round: the shape's image failed there, so it alone stays away."""
-
-
-@dataclass(slots=True)
-class Receipt:
-    submission: int
-    jobs: int
-    at: float
-    warnings: tuple[str, ...] = ()

@@ -1,88 +1,168 @@
-"""One queue for each shape. All of it is derived from the records."""
+"""A shape's queue and the allocations that serve it, each with the record that is stored of it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, with_config
 
 from refab.plugins import Mask, Placed, Rejection
+from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
-from refab_scheduler.domain.model.jobs import Line, Slot, Tried
+from refab_common.contracts.resources import Allocation
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
 
 Rank = tuple[float, ...]
-"""Lower goes first."""
-
-LAST: Rank = (float("inf"),) * 64
+"""A place in the order of waiting jobs: the ordering plugins' values, then the submission's id. Lower goes first."""
 
 
 class Obstacle(NamedTuple):
-    """What the last look at a queue ran into."""
+    """What stopped the last cycle that tried to place a queue's jobs."""
 
     code: str
     crowding: bool = False
+    """Other jobs are in the way, so their end could help."""
     suitable: Mask | None = None
+    """The nodes where the jobs would fit if others made room."""
     lasting: bool = False
+    """Freed resources do not help."""
     watches: bool = False
+    """A plugin asked for another cycle whenever any resources are freed, or a blocked job goes."""
     veto: Rejection | None = None
-    """Set if running the filters again would not show it."""
+    """A plugin's refusal after the filters, which running the filters again would not show."""
 
 
 NO_OBSTACLE = Obstacle("")
 
 
+@with_config(serialize_by_alias=True)
+@dataclass(slots=True)
+class AllocationRecord:
+    """What is stored of an allocation, from its proposal to its release. Only the `AllocationTable` changes it."""
+
+    allocation: Allocation
+    state: Literal["proposed", "open", "closing"] = "proposed"
+    served: int = 0
+    """How many jobs it has been given."""
+    since: float = 0
+    """When its latest job started, or else when it was proposed."""
+    proposed_at: float = 0
+    retired: bool = False
+    """It gets no more jobs."""
+    evicted: bool = False
+    """Its jobs are being ended."""
+    permit_message: Annotated[str | None, Field(alias="gate")] = None
+    """Set while a `permit` plugin makes its first job wait. It is what the plugin said."""
+
+
 @dataclass(slots=True, eq=False)
-class Lane:
-    """A slot and the jobs on it, of which the first is running or about to."""
+class LiveAllocation:
+    """Resources on one node that run jobs of one shape, one after another. Only the `AllocationTable` changes it."""
 
     id: str
-    """Its allocation's."""
-    slot: Slot
+    resources: Allocation
+    record: AllocationRecord
     queue: "Queue"
-    jobs: dict[int, Tried] = field(default_factory=dict)
+    jobs: dict[int, JobRecord] = field(default_factory=dict)
+    """Its jobs by ticket. The first is running or about to. The others are prefetched: they wait on the worker."""
     slow: bool = False
-    """It gave jobs back, so it gets none to queue until its own has ended."""
-    submission: int = 0
-    """That of the last job that it was given."""
+    """Its worker returned prefetched jobs, so it gets no others until its running job has ended."""
+    last_submission: int = 0
 
     @property
     def placed(self) -> Placed:
-        slot = self.slot
-        leaving = slot.evicted or slot.state == "closing" or bool((slot.served or slot.retired) and not self.jobs)
-        return Placed(slot.allocation, self.queue.line.shape, slot.since, leaving, int(self.id[1:]))
+        """The allocation as plugins see it."""
+        record = self.record
+        is_done = bool(record.served or record.retired) and not self.jobs
+        leaving = record.evicted or record.state == "closing" or is_done
+        return Placed(self.resources, self.queue.shape, record.since, leaving, int(self.id[1:]))
 
-    def recallable(self) -> list[Tried]:
-        return [job for job in list(self.jobs.values())[1:] if not job.recalled and job.started_at is None]
+    def recallable(self) -> list[JobRecord]:
+        return [job for job in list(self.jobs.values())[1:] if job.state == "assigned" and not job.recalled]
+
+
+@dataclass(slots=True)
+class QueueRecord:
+    """What is stored of a shape's queue."""
+
+    shape: Shape
+    cause: str
+    """The id of the input that last added jobs or loaded a region for it. Its events name that as their cause."""
+    failure: str | None = None
+    """The kind of obstacle in its last `allocation-failed` event, while jobs are still without a place."""
+    demand: int = 0
+    """The number of jobs without a place, as last announced."""
+    excluded: tuple[str, ...] = ()
+    """The nodes on which loading an image would not help it, as last announced."""
+    deferred: Reason | None = None
+    """Why the accelerator has put off loading an image for it."""
+    runtime: float | None = None
+    """A moving average of its jobs' run times."""
+    served_at: float = 0
+    clearing: list[str] = field(default_factory=list)
+    """The nodes on which evictions are making room for it."""
 
 
 @dataclass(slots=True, eq=False)
 class Queue:
+    """The waiting jobs of one shape, and the allocations that serve them.
+
+    All but `record` is derived when the scheduler loads its state. Each group of fields has one owner.
+    """
+
     id: str
-    line: Line
-    shape: Shape = field(init=False)
-    submissions: list[int] = field(default_factory=list)
+    shape: Shape
+    record: QueueRecord
+
+    # The QueueTable keeps these.
+    submissions: list[Submission] = field(default_factory=list)
     """Those with waiting jobs, oldest first."""
-    ranks: dict[int, Rank] = field(default_factory=dict)
-    """By submission, as far as they have been asked for."""
-    turn: Rank = LAST
-    """While it is blocked, the rank of its first job that has no place."""
     waiting: int = 0
     unfinished: int = 0
-    """Submissions, held ones too."""
-    lanes: dict[str, Lane] = field(default_factory=dict)
-    spare: dict[str, Lane] = field(default_factory=dict)
-    """Lanes that are proposed or open, and have no job."""
-    shallow: dict[str, Lane] = field(default_factory=dict)
-    """Lanes that have jobs, and ran out of waiting ones to queue."""
-    deep: dict[str, Lane] = field(default_factory=dict)
-    """Lanes with jobs queued behind their first."""
-    ahead: int = 0
-    """How many jobs are so queued."""
-    recalling: int = 0
-    full: bool = False
-    """No node had room at the last look, and nothing since could have made any."""
-    obstacle: Obstacle = NO_OBSTACLE
+    """How many unfinished submissions have this shape, held ones included."""
 
-    def __post_init__(self) -> None:
-        self.shape = self.line.shape
+    # The AllocationTable keeps these.
+    allocations: dict[str, LiveAllocation] = field(default_factory=dict)
+    idle: dict[str, LiveAllocation] = field(default_factory=dict)
+    """The allocations that are proposed or open, and have no job."""
+    prefetching: dict[str, LiveAllocation] = field(default_factory=dict)
+    """The allocations that have more than one job."""
+    prefetched: int = 0
+    """How many jobs wait on workers behind another."""
+    recalling: int = 0
+    """How many jobs workers have been asked to give back."""
+
+    # The Dispatcher keeps this. An allocation that is removed leaves it too.
+    underfilled: dict[str, LiveAllocation] = field(default_factory=dict)
+    """The busy allocations that may have room to prefetch more jobs."""
+
+    # The QueueOrder keeps these. The ranks are forgotten whenever the waiting jobs change.
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    """A cache of ranks, by submission."""
+    blocked_rank: Rank = ()
+    """The rank of its first job that found no place. It is empty while there is no such job."""
+
+    # The SchedulingPass keeps these.
+    unschedulable: bool = False
+    """No node had room in the last cycle, and nothing since then could have made any."""
+    obstacle: Obstacle = NO_OBSTACLE
 
     @property
     def unplaced(self) -> int:
-        return left if (left := self.waiting - len(self.spare)) > 0 else 0
+        """How many waiting jobs have no idle allocation to go to."""
+        count = self.waiting - len(self.idle)
+        return count if count > 0 else 0
+
+    def first_unplaced(self) -> tuple[int, int]:
+        """The position of the first submission that has unplaced jobs, and how many it has."""
+        count = -len(self.idle)
+        for position, submission in enumerate(self.submissions):
+            count += len(submission.waiting_in(self.id))
+            if count > 0:
+                return position, count
+        return -1, 0
+
+    def head(self) -> tuple[str, float]:
+        """The id of the first job or gang, and when it was submitted."""
+        submission = self.submissions[0]
+        first = submission.waiting_in(self.id).ranges[0][0]
+        return str(submission.id) if submission.spec.gang else submission.job_id(first), submission.submitted_at

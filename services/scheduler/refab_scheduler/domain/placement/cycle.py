@@ -1,4 +1,4 @@
-"""One cycle: filter, score, reserve, permit. It serves a shape, however many jobs and nodes there are."""
+"""One scheduling cycle: filter, score, reserve, permit. A cycle serves a shape, however many jobs wait."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,31 +7,33 @@ from typing import NamedTuple
 import numpy as np
 
 from refab.plugins import Column, Cycle, Host, Mask, Preference, Rejection, Wait
-from refab_scheduler.domain.allocations.table import Lanes
-from refab_scheduler.domain.framework import FAULTS, Member, Plugins, expect
-from refab_scheduler.domain.model.queues import Lane, Queue
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.framework import FAULTS, PluginEntry, Plugins, expect
+from refab_scheduler.domain.model.queues import LiveAllocation, Queue
 
 UNLIMITED = 2**31
 
-ANY_PART = Preference()
+NO_PREFERENCE = Preference()
 
 
 class Vetoed(Exception):
     """A plugin has ended the cycle, or failed."""
 
-    def __init__(self, member: Member, rejection: Rejection) -> None:
-        self.code, self.rejection = rejection.code or member.code, rejection
+    def __init__(self, entry: PluginEntry, rejection: Rejection) -> None:
+        self.code = rejection.code or entry.code
+        self.rejection = rejection
 
 
 class Blocker(NamedTuple):
     """The filter that left too little room, and the nodes that reached it."""
 
-    member: Member
+    entry: PluginEntry
     among: Mask
 
 
 @lru_cache(4)
-def _everywhere(nodes: int, without: tuple[int, ...]) -> tuple[Column, Mask]:
+def _unlimited_room(nodes: int, without: tuple[int, ...]) -> tuple[Column, Mask]:
+    """What the first filter starts from: unlimited room on every node but those in the rows `without`."""
     room = np.full(nodes, UNLIMITED)
     room[list(without)] = 0
     among = room > 0
@@ -39,26 +41,38 @@ def _everywhere(nodes: int, without: tuple[int, ...]) -> tuple[Column, Mask]:
     return room, among
 
 
-class Placement:
-    def __init__(self, plugins: Plugins, lanes: Lanes) -> None:
-        self._plugins, self._lanes, self._nodes = plugins, lanes, lanes.nodes
+class CycleRunner:
+    """The part that calls the plugins of a cycle, and proposes an allocation on each node that they choose.
 
-    def _failed(self, member: Member, point: str, error: BaseException, cycle: Cycle) -> Vetoed:
-        return Vetoed(member, self._plugins.blame(member, point, error, report=not cycle.explaining))
+    It has no state of its own. The `SchedulingPass` decides which queue gets a cycle.
+    """
 
-    def sift(self, cycle: Cycle, without: Sequence[int] = (), tally: dict[str, int] | None = None) -> Blocker | None:
-        """Sets the cycle's room. `tally` gets the number of nodes that each filter rules out."""
-        self._nodes.refresh()
-        room, among = _everywhere(len(self._nodes.hosts), tuple(without))
+    def __init__(self, plugins: Plugins, allocations: AllocationTable) -> None:
+        self._plugins = plugins
+        self._allocations = allocations
+
+    def _failed(self, entry: PluginEntry, point: str, error: BaseException, cycle: Cycle) -> Vetoed:
+        return Vetoed(entry, self._plugins.report_fault(entry, point, error, report=not cycle.explaining))
+
+    def filter(
+        self, cycle: Cycle, without: Sequence[int] = (), ruled_out: dict[str, int] | None = None
+    ) -> Blocker | None:
+        """Run the filters and set `cycle.room`, or return the filter that left too little room.
+
+        The nodes in the rows `without` are left out. `ruled_out` gets the number of nodes that each filter removed.
+        """
+        self._allocations.nodes.refresh()
+        room, among = _unlimited_room(len(self._allocations.nodes.hosts), tuple(without))
         needed = cycle.wanted if cycle.shape.gang else 1
         cycle.room, cycle.suitable, cycle.loadable, cycle.allowed = room, None, None, UNLIMITED
-        for member in self._plugins.at["filter"]:
-            if cycle.suitable is None and member.plugin.crowding:
-                if cycle.shape.local:
+        for entry in self._plugins.at["filter"]:
+            # The filters for free room come last. The nodes that reach them would do if other jobs made room.
+            if cycle.suitable is None and entry.plugin.crowding:
+                if cycle.shape.local:  # A local job takes no room, so these filters do not apply to it.
                     continue
                 cycle.suitable = among
             try:
-                if (answer := member.plugin.filter(cycle, among)) is None:
+                if (answer := entry.plugin.filter(cycle, among)) is None:
                     if cycle.allowed >= needed:
                         continue
                     answer = room
@@ -67,106 +81,113 @@ class Placement:
                     raise ValueError(f"it returned {limit.shape} values for {len(room)} nodes")
                 room = np.where(limit, room, 0) if limit.dtype == bool else np.minimum(room, limit, dtype=np.int64)
             except FAULTS as error:
-                raise self._failed(member, "filter", error, cycle) from None
+                raise self._failed(entry, "filter", error, cycle) from None
             left = room > 0
             count = int(np.count_nonzero(left)) if cycle.allowed > 0 else 0
-            if tally is not None and (lost := int(np.count_nonzero(among)) - count):
-                tally[member.code] = tally.get(member.code, 0) + lost
+            if ruled_out is not None and (lost := int(np.count_nonzero(among)) - count):
+                ruled_out[entry.code] = ruled_out.get(entry.code, 0) + lost
             if cycle.allowed < needed or (count < needed and (not count or room[left].sum() < needed)):
                 cycle.fitting = max(0, min(cycle.allowed, int(room[left].sum()) if count else 0))
-                return Blocker(member, among)
+                return Blocker(entry, among)
             left.flags.writeable = room.flags.writeable = False
-            cycle.room, among = room, left
+            cycle.room = room
+            among = left
         return None
 
     def explain(self, cycle: Cycle, blocker: Blocker) -> Rejection:
         try:
-            rejection: Rejection = expect(blocker.member.plugin.explain(cycle, blocker.among) or "", Rejection)
+            rejection: Rejection = expect(blocker.entry.plugin.explain(cycle, blocker.among) or "", Rejection)
         except FAULTS as error:
-            return self._failed(blocker.member, "explain", error, cycle).rejection
+            return self._failed(blocker.entry, "explain", error, cycle).rejection
         return rejection
 
-    def place(self, queue: Queue, cycle: Cycle, lanes: list[Lane]) -> Blocker | None:
-        """Adds to `lanes` what it proposes. Raises Vetoed, or returns the filter that stopped it."""
+    def place(self, queue: Queue, cycle: Cycle, proposed: list[LiveAllocation]) -> Blocker | None:
+        """Add allocations to `proposed` until the cycle wants no more. Raises Vetoed, or returns what blocked it."""
         turned_down: list[int] = []
         veto: Vetoed | None = None
         while cycle.wanted:
-            if blocker := self.sift(cycle, turned_down):
+            if blocker := self.filter(cycle, turned_down):
                 if veto:
                     raise veto
                 return blocker
             for host in self._choose(cycle):
-                lane = self._lanes.propose(queue, cycle.shape, host, self._pick(cycle, host))
-                if refusal := self._reserve(cycle, lane):
+                allocation = self._allocations.propose(queue, cycle.shape, host, self._pick(cycle, host))
+                if refusal := self._reserve(cycle, allocation):
                     veto = refusal
                     turned_down.append(host.row)
                     if veto.code == "plugin-error":
                         raise veto
                     break
-                lanes.append(lane)
+                proposed.append(allocation)
                 cycle.wanted -= 1
         return None
 
     def _choose(self, cycle: Cycle) -> list[Host]:
-        """A node for each of some of the allocations that are wanted."""
+        """Score the nodes that have room, and return one node for each of the next few allocations."""
         rows, count = (cycle.room > 0).nonzero()[0], min(cycle.wanted, cycle.allowed)
-        total, fills = np.zeros(len(rows)), True
-        for member in self._plugins.at["score"] if len(rows) > 1 else ():
+        total = np.zeros(len(rows))  # Scores are subtracted, so that the best node sorts first.
+        fills = True  # Whether every scorer would keep choosing a node until it is full.
+        for entry in self._plugins.at["score"] if len(rows) > 1 else ():
             try:
-                if (scores := member.plugin.score(cycle, rows)) is not None:
-                    total, fills = total - member.weight * np.asarray(scores, float), fills and member.plugin.fills
+                if (scores := entry.plugin.score(cycle, rows)) is not None:
+                    total = total - entry.weight * np.asarray(scores, float)
+                    fills = fills and entry.plugin.fills
                     if total.shape != rows.shape or not np.isfinite(total.sum()):
                         raise ValueError("it did not return one finite number for each row")
             except FAULTS as error:
-                raise self._failed(member, "score", error, cycle) from None
+                raise self._failed(entry, "score", error, cycle) from None
         if not fills:
             # Scoring anew for every job of a large array would be slow, so the best few nodes get one each.
             count = 1 + min(count, len(rows)) // 8
         best = rows[[total.argmin()] if count == 1 else np.argsort(total, kind="stable")[:count]]
         chosen: list[Host] = []
         for row, room in zip(best.tolist(), cycle.room[best].tolist(), strict=False):
-            chosen += [self._nodes.hosts[row]] * min(room if fills else 1, count - len(chosen))
+            chosen += [self._allocations.nodes.hosts[row]] * min(room if fills else 1, count - len(chosen))
         return chosen
 
     def _pick(self, cycle: Cycle, host: Host) -> Preference:
+        """Which of the node's GPUs and regions to use, according to the first plugin that has a preference."""
         shape = cycle.shape
-        for member in self._plugins.pickers if shape.gpus or shape.functions or shape.wants_whole_region else ():
+        for entry in self._plugins.pickers if shape.gpus or shape.functions or shape.wants_whole_region else ():
             try:
-                if preference := expect(member.plugin.pick(cycle, host), Preference):
+                if preference := expect(entry.plugin.pick(cycle, host), Preference):
                     return Preference(list(preference.gpus), list(preference.regions))
             except FAULTS as error:
-                raise self._failed(member, "pick", error, cycle) from None
-        return ANY_PART
+                raise self._failed(entry, "pick", error, cycle) from None
+        return NO_PREFERENCE
 
-    def _reserve(self, cycle: Cycle, lane: Lane) -> Vetoed | None:
-        members, placed = self._plugins.at["reserve"], lane.placed
-        for at, member in enumerate(members):
+    def _reserve(self, cycle: Cycle, allocation: LiveAllocation) -> Vetoed | None:
+        entries, placed = self._plugins.at["reserve"], allocation.placed
+        for at, entry in enumerate(entries):
             try:
-                rejection = expect(member.plugin.reserve(cycle, placed), Rejection)
+                rejection = expect(entry.plugin.reserve(cycle, placed), Rejection)
             except FAULTS as error:
-                rejection = self._plugins.blame(member, "reserve", error)
+                rejection = self._plugins.report_fault(entry, "reserve", error)
             if rejection:
-                self._lanes.withdraw(lane)
-                self._plugins.tell(members[:at][::-1], "unreserve", placed)
-                return Vetoed(member, rejection)
+                self._allocations.withdraw(allocation)
+                self._plugins.notify(entries[:at][::-1], "unreserve", placed)
+                return Vetoed(entry, rejection)
         return None
 
-    def undo(self, lanes: list[Lane]) -> None:
-        while lanes:
-            self._lanes.withdraw(lane := lanes.pop())
-            self._plugins.tell(self._plugins.at["reserve"][::-1], "unreserve", lane.placed)
+    def undo(self, proposed: list[LiveAllocation]) -> None:
+        while proposed:
+            allocation = proposed.pop()
+            self._allocations.withdraw(allocation)
+            self._plugins.notify(self._plugins.at["reserve"][::-1], "unreserve", allocation.placed)
 
-    def permit(self, cycle: Cycle, lanes: list[Lane]) -> Wait | None:
-        """Raises Vetoed, or returns the shortest wait."""
-        self._nodes.refresh()
+    def permit(self, cycle: Cycle, proposed: list[LiveAllocation]) -> Wait | None:
+        """Ask the `permit` plugins. Raises Vetoed, or returns the shortest wait that any of them wants."""
+        self._allocations.nodes.refresh()
         waits = []
-        for member in self._plugins.at["permit"]:
+        for entry in self._plugins.at["permit"]:
             try:
-                answer = expect(member.plugin.permit(cycle, [lane.placed for lane in lanes]), Rejection, Wait)
+                answer = expect(
+                    entry.plugin.permit(cycle, [allocation.placed for allocation in proposed]), Rejection, Wait
+                )
                 if isinstance(answer, Wait):
-                    waits.append(Wait(min(86_400, max(0.01, answer.seconds)), f"{member.name}: {answer.message}"))
+                    waits.append(Wait(min(86_400, max(0.01, answer.seconds)), f"{entry.name}: {answer.message}"))
             except FAULTS as error:
-                raise self._failed(member, "permit", error, cycle) from None
+                raise self._failed(entry, "permit", error, cycle) from None
             if isinstance(answer, Rejection):
-                raise Vetoed(member, answer)
+                raise Vetoed(entry, answer)
         return min(waits, default=None)

@@ -1,8 +1,11 @@
-"""The cluster and the scheduler, as plugins are given them."""
+"""The two objects that plugins are given: `refab.plugins.Cluster` to read, and `refab.plugins.Scheduler` to act.
+
+Those protocols document the methods.
+"""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,16 +15,41 @@ from refab_common.contracts.image_builds import NOT_BUILT
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Image
-from refab_scheduler.domain.cluster.node_cache import Nodes
+from refab_common.core import Core
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
+from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
+from refab_scheduler.domain.cluster.namespaces import Namespaces
+from refab_scheduler.domain.cluster.node_cache import NodeCache
+from refab_scheduler.domain.cluster.region_reservations import RegionReservations
+from refab_scheduler.domain.model.jobs import Counters
+from refab_scheduler.domain.placement.cycle import CycleRunner
+from refab_scheduler.domain.placement.scheduling_pass import SchedulingPass
+from refab_scheduler.domain.queues.order import QueueOrder
+from refab_scheduler.domain.queues.runtimes import Runtimes
+from refab_scheduler.domain.queues.table import QueueTable
 
-if TYPE_CHECKING:
-    from refab_scheduler.domain.core import SchedulerCore
 
+@dataclass(eq=False, repr=False)
+class PluginCluster(NodeCache):
+    """The node cache, with read access to the queues, allocations, images and namespaces added for plugins.
 
-class Cache(Nodes):
-    def __init__(self, core: "SchedulerCore") -> None:
-        super().__init__(core.lanes.keeps)
-        self._core = core
+    It extends the cache instead of wrapping it, because filters read the cache's arrays many times in each cycle.
+    """
+
+    reservations: RegionReservations
+    _core: Core
+    _counters: Counters
+    _queues: QueueTable
+    _allocations: AllocationTable
+    _order: QueueOrder
+    _cycles: CycleRunner
+    _catalogue: ImageCatalogue
+    _namespaces: Namespaces
+    _runtimes: Runtimes
+
+    def __post_init__(self) -> None:
+        super().__init__(self.reservations)
 
     @property
     def now(self) -> float:
@@ -29,76 +57,70 @@ class Cache(Nodes):
 
     @property
     def last_number(self) -> int:
-        return self._core.store.counters.allocation
+        return self._counters.allocation
 
     def placed(self, host: Host) -> list[Placed]:
-        lanes = self._core.lanes.by_id
-        # Trials on a ledger reorder its allocations.
+        # Sorted by number, because trying out a placement on a node reorders its allocations.
         keys = sorted(self.node_infos[host.row].allocations, key=lambda key: (len(key), key))
-        return [lanes[key].placed for key in keys]
+        return [self._allocations.by_id[key].placed for key in keys]
 
     def allocated(self) -> Iterator[tuple[Shape, int]]:
-        return ((queue.shape, len(queue.lanes)) for queue in self._core.lanes.active.values())
+        return ((queue.shape, len(queue.allocations)) for queue in self._allocations.served_queues.values())
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
-        store, ways = self._core.store, self._core.catalogue.ways
-        for queue in self._core.order.ahead_of(store.queues.get(shape.id)):
-            obstacle, suitable = queue.obstacle, queue.obstacle.suitable
+        for queue in self._order.ahead_of(self._queues.by_id.get(shape.id)):
+            suitable, needs = queue.obstacle.suitable, self._catalogue.alternatives(queue.shape)[-1]
             if suitable is not None and len(suitable) < len(self.hosts):
                 suitable = np.pad(suitable, (0, len(self.hosts) - len(suitable)))
-            yield Blocked(store.head(queue)[0], ways(queue.shape)[-1], obstacle.code, suitable, inf not in queue.turn)
+            yield Blocked(queue.head()[0], needs, queue.obstacle.code, suitable, inf not in queue.blocked_rank)
 
     def waiting_owners(self) -> Collection[str]:
-        return self._core.store.waiting_owners.keys()
+        return self._queues.waiting_owners.keys()
 
     def usual_runtime(self, shape: Shape) -> float | None:
-        return self._core.runtimes.usual(shape)
+        return self._runtimes.usual(shape)
 
     def room(self, shape: Shape) -> Column:
         cycle = Cycle(shape, explaining=True)
-        return self.ready * 0 if self._core.claims.placement.sift(cycle) else np.maximum(cycle.room, 0)
+        return self.ready * 0 if self._cycles.filter(cycle) else np.maximum(cycle.room, 0)
 
     def namespace(self, name: str) -> Namespace | None:
-        return self._core.namespaces.described.get(name)
+        return self._namespaces.by_name.get(name)
 
     def images(self) -> Iterable[Image]:
-        catalogue = self._core.catalogue
-        barred = {key for key, reason in catalogue.unusable.items() if reason.code != NOT_BUILT}
-        return [image for key, image in sorted(catalogue.images.items()) if key not in barred]
+        barred = {key for key, reason in self._catalogue.unusable.items() if reason.code != NOT_BUILT}
+        return [image for key, image in sorted(self._catalogue.images.items()) if key not in barred]
 
     def image_fault(self, image: Image) -> Reason | None:
-        return self._core.catalogue.unusable.get(image.key)
+        return self._catalogue.unusable.get(image.key)
 
 
-class Controls:
-    def __init__(self, core: "SchedulerCore") -> None:
-        self._core = core
+@dataclass(eq=False, repr=False)
+class PluginControls:
+    """The few things that a plugin may have the scheduler do."""
+
+    _allocations: AllocationTable
+    _outcomes: AttemptOutcomes
+    _pass: SchedulingPass
 
     def evict(
         self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape, on: Iterable[Host] = ()
     ) -> None:
-        core, reason = self._core, Reason.model_validate(reason)
-        queue, lanes = core.store.queues[making_way_for.id], [core.lanes.by_id[one.allocation.id] for one in victims]
-        core.endings.evict([job for lane in lanes for job in lane.jobs.values()], reason, max(0.0, float(grace)))
-        for lane in lanes:
-            lane.slot.retired = lane.slot.evicted = True
-            core.lanes.save(lane)
-        if lanes:
-            nodes = [lane.slot.allocation.node for lane in lanes] + [host.node.name for host in on]
-            queue.line.clearing = sorted({*queue.line.clearing, *nodes})
-            core.claims.clearing[queue.id] = queue
-            core.store.save_line(queue)
-            core.lanes.nodes.version += 1
+        reason, grace = Reason.model_validate(reason), max(0.0, float(grace))
+        if allocations := [self._allocations.by_id[victim.allocation.id] for victim in victims]:
+            nodes = [allocation.resources.node for allocation in allocations] + [host.node.name for host in on]
+            self._pass.start_clearing(making_way_for, nodes)
+            self._outcomes.evict(allocations, reason, grace)
 
     def clearing(self) -> Iterator[tuple[Host, Shape]]:
-        for queue in self._core.claims.clearing.values():
-            yield from ((self._core.lanes.nodes.host(node), queue.shape) for node in queue.line.clearing)
+        for queue in self._pass.clearing.values():
+            yield from ((self._allocations.nodes.host(node), queue.shape) for node in queue.record.clearing)
 
     def cap(self, host: Host, allocations: int) -> None:
-        self._core.cache.node_infos[host.row].most_allocations = int(allocations)
+        self._allocations.nodes.node_infos[host.row].most_allocations = int(allocations)
 
     def retire(self, placed: Placed) -> None:
-        self._core.lanes.retire(self._core.lanes.by_id[placed.allocation.id])
+        self._allocations.retire(self._allocations.by_id[placed.allocation.id])
 
     def wake(self) -> None:
-        self._core.claims.wake_all()
+        self._pass.retry_all()

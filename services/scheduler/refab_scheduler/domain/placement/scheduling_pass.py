@@ -1,4 +1,4 @@
-"""Finds room for the queues that want more, in their order."""
+"""The scheduling pass, which visits the queues that need more allocations in the order of their ranks."""
 
 import heapq
 from math import inf
@@ -8,222 +8,269 @@ from refab_common.contracts import events
 from refab_common.contracts.jobs import Shape
 from refab_common.core import Core
 from refab_common.tree import NodeInfo
-from refab_scheduler.domain.allocations.table import Lanes
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
+from refab_scheduler.domain.cluster.region_reservations import RegionReservation
 from refab_scheduler.domain.framework import Plugins
-from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.queues import NO_OBSTACLE, Lane, Obstacle, Queue
-from refab_scheduler.domain.placement.cycle import Blocker, Placement, Vetoed
-from refab_scheduler.domain.placement.demand import Demands
-from refab_scheduler.domain.queues.order import Order
+from refab_scheduler.domain.model.pending import PendingWork
+from refab_scheduler.domain.model.queues import NO_OBSTACLE, LiveAllocation, Obstacle, Queue
+from refab_scheduler.domain.placement.cycle import Blocker, CycleRunner, Vetoed
+from refab_scheduler.domain.placement.demand import DemandReporter
+from refab_scheduler.domain.queues.order import QueueOrder
+from refab_scheduler.domain.queues.table import QueueTable
 from refab_scheduler.domain.timers import Timers
 
 CLAIM_SIZE = 200
-"""A claim is refused whole, so this bounds what one stale node costs."""
+"""The most allocations in one request to the inventory. A request is refused whole, so this bounds what that costs."""
 
 FEW_NODES = 8
-EVERYONE = "*"
+"""If more nodes than this gained room, every queue is retried, instead of checking each node for each queue."""
+
+ALL_QUEUES = "*"
 
 
-class Claims:
-    def __init__(self, core: Core, store: JobStore, lanes: Lanes, order: Order, plugins: Plugins) -> None:
-        self._core, self._book, self._lanes, self._order, self._plugins = core, store, lanes, order, plugins
-        self.placement = Placement(plugins, lanes)
-        self._demands = Demands(core, store, lanes, self.placement)
-        self.reconsider_all = False
-        """A node came or went, or a rule changed, which can change why a queue waits even if it does not help."""
-        self.stirred = False
-        """A blocked job has gone, so whatever was kept for it is free."""
-        self.clearing = {queue.id: queue for queue in store.queues.values() if queue.line.clearing}
-        self._placing = False
-        self._retries, self._gates = Timers(), Timers()
-        self._proposed: dict[Queue, list[Lane]] = {}
-        for lane in lanes.by_id.values():
-            if lane.slot.gate:
-                self._gates.set(lane.queue.id, 0)
+class SchedulingPass:
+    """The part that decides which queue gets a cycle next, and asks the inventory for what the cycles proposed.
+
+    A queue whose cycle found no room is marked unschedulable, and is left alone until something could help it: a node
+    gains room, a node or a rule changes, or a timer that a plugin asked for runs out.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        queues: QueueTable,
+        allocations: AllocationTable,
+        order: QueueOrder,
+        cycles: CycleRunner,
+        catalogue: ImageCatalogue,
+        pending: PendingWork,
+        plugins: Plugins,
+    ) -> None:
+        self._core = core
+        self._queues = queues
+        self._allocations = allocations
+        self._order = order
+        self._cycles = cycles
+        self._catalogue = catalogue
+        self._pending = pending
+        self._plugins = plugins
+        self._demand = DemandReporter(core, queues, allocations.nodes, cycles, catalogue, plugins)
+        self.clearing = {queue.id: queue for queue in queues.by_id.values() if queue.record.clearing}
+        """The queues for which evictions are making room."""
+        self._is_placing = False
+        self._proposed: dict[Queue, list[LiveAllocation]] = {}
+        self._retry_timers = Timers()
+        self._permit_timers = Timers()
+        for allocation in allocations.by_id.values():
+            if allocation.record.permit_message:
+                self._permit_timers.set(allocation.queue.id, 0)
 
     def deadlines(self) -> tuple[float | None, ...]:
-        return self._retries.next(), self._gates.next()
+        return self._retry_timers.next(), self._permit_timers.next()
 
     def tick(self) -> None:
-        for key in self._retries.due(self._core.now):
-            if queue := self._book.queues.get(key):
-                self.retry(queue)
-            self.reconsider_all |= key == EVERYONE
-        for queue in filter(None, map(self._book.queues.get, list(self._gates.due(self._core.now)))):
-            if gated := [lane for lane in queue.spare.values() if lane.slot.gate]:
-                self._ask_again(queue, gated)
+        for key in self._retry_timers.due(self._core.now):
+            if key == ALL_QUEUES:
+                self._pending.retry_all = True
+            elif queue := self._queues.by_id.get(key):
+                self._pending.retry(queue)
+        for key in list(self._permit_timers.due(self._core.now)):
+            if queue := self._queues.by_id.get(key):
+                self._ask_for_permits_again(queue)
 
-    def retry(self, queue: Queue) -> None:
-        queue.full = False
-        self._book.touch(queue)
-
-    def wake_all(self) -> None:
-        if not self._placing:
-            self.reconsider_all = True
-        elif EVERYONE not in self._retries:
-            self._retries.set(EVERYONE, self._core.now + 1)  # At once, the pass might never end.
+    def retry_all(self) -> None:
+        if not self._is_placing:
+            self._pending.retry_all = True
+        elif ALL_QUEUES not in self._retry_timers:
+            self._retry_timers.set(ALL_QUEUES, self._core.now + 1)  # If it were done at once, the pass might not end.
 
     def place(self) -> None:
-        for queue in self._book.touched.values():
-            self.stirred |= queue.id in self._order.blocked and self._order.note(queue)
-        freed, self._lanes.freed = list(self._lanes.freed.values()), {}
-        woke_watchers = bool(freed) or self.stirred or self.reconsider_all
-        hopeful = self._wake(freed) if woke_watchers else []
-        queues = hopeful + [queue for queue in self._book.touched.values() if not queue.full]
-        turns = [(self._order.next_rank(queue), queue.id, 0) for queue in queues if self._wanted(queue)]
-        heapq.heapify(turns)
-        self._placing = True
-        while turns:
-            _, key, placed = heapq.heappop(turns)
-            queue = self._book.queues[key]
-            if queue.full and not _has_room(freed, queue):
-                continue  # Those before it have taken what came free.
-            self._book.touch(queue)
-            wanted = self._wanted(queue)
-            if queue.unplaced and (turns or len(self._order.blocked) > (key in self._order.blocked)):
-                # Another's turn may come after each submission. Long runs of them are taken in growing strides.
-                wanted = min(wanted, max(self._book.first_unplaced(queue)[1], placed // 4))
+        """Propose allocations for the queues that have changed, and for those that freed room could help."""
+        pending = self._pending
+        for queue in pending.queues.values():
+            if queue.blocked_rank and self._order.update(queue):
+                pending.retry_watchers = True
+        freed = [self._allocations.nodes[name] for name in pending.freed_nodes]
+        pending.freed_nodes.clear()
+        retried_watchers = bool(freed) or pending.retry_watchers or pending.retry_all
+        queues = self._retry_unschedulable(freed) if retried_watchers else []
+        queues += [queue for queue in pending.queues.values() if not queue.unschedulable]
+        heap = [(self._order.next_rank(queue), queue.id, 0) for queue in queues if _wanted(queue)]
+        heapq.heapify(heap)
+        self._is_placing = True
+        while heap:
+            _, key, placed = heapq.heappop(heap)
+            queue = self._queues.by_id[key]
+            if queue.unschedulable and not _has_room(freed, queue):
+                continue  # The queues before it have taken what came free.
+            pending.add_queue(queue)
+            wanted = _wanted(queue)
+            if queue.unplaced and (heap or any(other is not queue for other in self._order.blocked)):
+                # Another queue may be next after any one submission. A queue that keeps winning takes larger steps.
+                wanted = min(wanted, max(queue.first_unplaced()[1], placed // 4))
             wanted = queue.shape.gang or wanted
-            self._claim(queue, wanted)
-            if self._wanted(queue) and not queue.full:
-                heapq.heappush(turns, (self._order.next_rank(queue), key, placed + wanted))
-            self.stirred |= self._order.note(queue) and not woke_watchers
-        self._placing = False
-        for queue in self._book.touched.values():
-            self._order.note(queue)
-            self._drop_used_keeps(queue)
+            self._place_queue(queue, wanted)
+            if _wanted(queue) and not queue.unschedulable:
+                heapq.heappush(heap, (self._order.next_rank(queue), key, placed + wanted))
+            if self._order.update(queue) and not retried_watchers:
+                pending.retry_watchers = True
+        self._is_placing = False
+        for queue in pending.queues.values():
+            self._order.update(queue)
+            self._end_used_reservations(queue)
 
-    def _wanted(self, queue: Queue) -> int:
-        if queue.shape.gang and len(queue.spare) % queue.shape.gang:
-            return 0
-        # Jobs queued on a worker count too: if a slot is free, they are better off there.
-        return max(0, queue.waiting + queue.ahead - len(queue.spare))
+    def _retry_unschedulable(self, freed: list[NodeInfo]) -> list[Queue]:
+        """Retry some queues for certain. Returns others, which get a cycle only if the freed nodes still have room."""
+        retry_all = self._pending.retry_all or len(freed) > FEW_NODES
+        self._pending.retry_all = self._pending.retry_watchers = False
+        regions_changed = any(node_info.regions for node_info in freed)
+        candidates = []
+        for queue in [queue for queue in self._queues.by_id.values() if queue.unschedulable]:
+            # A load changes what stands in a job's way, even if the job cannot start yet.
+            reloaded = regions_changed and (queue.shape.functions or queue.shape.wants_whole_region)
+            if retry_all or reloaded or queue.obstacle.watches or queue.record.clearing:
+                self._pending.retry(queue)
+            elif not queue.obstacle.lasting and _has_room(freed, queue):
+                candidates.append(queue)
+        return candidates
 
-    def _wake(self, freed: list[NodeInfo]) -> list[Queue]:
-        """Returns the queues that are worth a look only while the freed nodes have room for them."""
-        everyone, devices = self.reconsider_all or len(freed) > FEW_NODES, any(node_info.regions for node_info in freed)
-        self.reconsider_all = self.stirred = False
-        hopeful = []
-        for queue in [queue for queue in self._book.queues.values() if queue.full]:
-            shape, obstacle = queue.line.shape, queue.obstacle
-            # A load changes what stands in a job's way, even if it cannot start yet.
-            reloaded = devices and (shape.functions or shape.wants_whole_region)
-            if everyone or reloaded or obstacle.watches or queue.line.clearing:
-                self.retry(queue)
-            elif not obstacle.lasting and _has_room(freed, queue):
-                hopeful.append(queue)
-        return hopeful
+    def new_cycle(self, queue: Queue, shape: Shape, wanted: int) -> Cycle:
+        rank = queue.blocked_rank or self._order.next_rank(queue)
+        job, since = queue.head() if queue.waiting else (None, self._core.now)
+        return Cycle(shape, wanted, max(0, self._core.now - since), job, inf not in rank)
 
-    def cycle(self, queue: Queue, shape: Shape, wanted: int) -> Cycle:
-        turn = queue.turn if queue.id in self._order.blocked else self._order.next_rank(queue)
-        job, since = self._book.head(queue) if queue.waiting else (None, self._core.now)
-        return Cycle(shape, wanted, max(0, self._core.now - since), job, inf not in turn)
-
-    def _claim(self, queue: Queue, wanted: int) -> None:
-        queue.full, retry = False, []
-        for way in self._lanes.catalogue.ways(queue.shape):
-            cycle = self.cycle(queue, way, wanted)
-            if (failure := self._run(queue, cycle)) is None:
-                self._retries.set(queue.id, None)
+    def _place_queue(self, queue: Queue, wanted: int) -> None:
+        """Run a cycle for each alternative of the queue's shape, until `wanted` allocations are proposed."""
+        queue.unschedulable = False
+        failed = []
+        for shape in self._catalogue.alternatives(queue.shape):
+            cycle = self.new_cycle(queue, shape, wanted)
+            if (failure := self._run_cycle(queue, cycle)) is None:
+                self._retry_timers.set(queue.id, None)
                 self._stop_clearing(queue)
                 return
-            wanted = way.gang or cycle.wanted
-            retry.append(cycle)
-            self._demands.note_failure(queue, cycle, failure)
-        queue.full = True
-        self._stop_clearing(queue, once_empty=True)
+            wanted = shape.gang or cycle.wanted
+            failed.append(cycle)
+            self._demand.note_failure(queue, cycle, failure)
+        queue.unschedulable = True
+        if not any(one.record.evicted for node in queue.record.clearing for one in self._allocations.on(node)):
+            self._stop_clearing(queue)  # The evictions are over, and did not make enough room.
         if queue.unplaced:
-            self._order.note(queue)
-            self._lanes.nodes.refresh()
-            self._plugins.tell(self._plugins.at["after-failure"], "after_failure", cycle, queue.obstacle.code)
-        if any(cycle.watches for cycle in retry):
+            self._order.update(queue)
+            self._allocations.nodes.refresh()
+            self._plugins.notify(self._plugins.at["after-failure"], "after_failure", cycle, queue.obstacle.code)
+        if any(cycle.watches for cycle in failed):
             queue.obstacle = queue.obstacle._replace(watches=True)
-        waits = [cycle.retry_after for cycle in retry if cycle.retry_after is not None]
-        self._retries.set(queue.id, self._core.now + min(waits) if waits else None)
+        waits = [cycle.retry_after for cycle in failed if cycle.retry_after is not None]
+        self._retry_timers.set(queue.id, self._core.now + min(waits) if waits else None)
 
-    def _run(self, queue: Queue, cycle: Cycle) -> Blocker | Rejection | None:
-        lanes: list[Lane] = []
+    def _run_cycle(self, queue: Queue, cycle: Cycle) -> Blocker | Rejection | None:
+        """Returns what stopped the cycle short. What it proposed until then is kept, except for a gang."""
+        proposed: list[LiveAllocation] = []
         failure: Blocker | Rejection | None
         try:
-            if failure := self.placement.place(queue, cycle, lanes):
-                plugin = failure.member.plugin
-                queue.obstacle = Obstacle(failure.member.code, plugin.crowding, cycle.suitable, plugin.lasting)
+            if failure := self._cycles.place(queue, cycle, proposed):
+                plugin = failure.entry.plugin
+                queue.obstacle = Obstacle(failure.entry.code, plugin.crowding, cycle.suitable, plugin.lasting)
         except Vetoed as veto:
-            failure = self._note_veto(queue, cycle, veto)
+            failure = _note_veto(queue, cycle, veto)
         if failure and cycle.shape.gang:
-            self.placement.undo(lanes)
-        if lanes:
+            self._cycles.undo(proposed)
+        if proposed:
             try:
-                self._gate(queue, lanes, self.placement.permit(cycle, lanes))
-                self._proposed.setdefault(queue, []).extend(lanes)
+                self._apply_permit(queue, proposed, self._cycles.permit(cycle, proposed))
+                self._proposed.setdefault(queue, []).extend(proposed)
             except Vetoed as veto:
-                cycle.wanted += len(lanes)
-                self.placement.undo(lanes)
-                failure = self._note_veto(queue, cycle, veto)
+                cycle.wanted += len(proposed)
+                self._cycles.undo(proposed)
+                failure = _note_veto(queue, cycle, veto)
         return failure
 
-    def _note_veto(self, queue: Queue, cycle: Cycle, veto: Vetoed) -> Rejection:
-        queue.obstacle, cycle.suitable = Obstacle(veto.code, veto=veto.rejection), None
-        if cycle.retry_after is None:
-            cycle.retry_in(min(60, max(1, cycle.waited)))
-        return veto.rejection
-
-    def _gate(self, queue: Queue, lanes: list[Lane], wait: Wait | None) -> None:
-        for lane in lanes:
-            if wait or lane.slot.gate:
-                lane.slot.gate = wait.message if wait else None
-                self._lanes.save(lane)
+    def _apply_permit(self, queue: Queue, allocations: list[LiveAllocation], wait: Wait | None) -> None:
+        for allocation in allocations:
+            self._allocations.set_permit_message(allocation, wait.message if wait else None)
         if wait:
-            self._gates.set(queue.id, self._core.now + wait.seconds)
+            self._permit_timers.set(queue.id, self._core.now + wait.seconds)
 
-    def _ask_again(self, queue: Queue, lanes: list[Lane]) -> None:
-        try:
-            self._gate(queue, lanes, self.placement.permit(self.cycle(queue, queue.shape, 0), lanes))
-        except Vetoed:
-            for lane in lanes:
-                self._lanes.retire(lane)
+    def _ask_for_permits_again(self, queue: Queue) -> None:
+        if waiting := [allocation for allocation in queue.idle.values() if allocation.record.permit_message]:
+            try:
+                self._apply_permit(queue, waiting, self._cycles.permit(self.new_cycle(queue, queue.shape, 0), waiting))
+            except Vetoed:
+                for allocation in waiting:
+                    self._allocations.retire(allocation)
 
-    def _stop_clearing(self, queue: Queue, once_empty: bool = False) -> None:
-        nodes = queue.line.clearing
-        if nodes and not (once_empty and any(lane.slot.evicted for node in nodes for lane in self._lanes.on(node))):
-            for node in nodes:
-                self._lanes.free(node)
-            queue.line.clearing = []
-            self._book.save_line(queue)
+    def start_clearing(self, shape: Shape, nodes: list[str]) -> None:
+        """Note that evictions are making room on these nodes, so that plugins keep other jobs off them."""
+        queue = self.clearing[shape.id] = self._queues.by_id[shape.id]
+        queue.record.clearing = sorted({*queue.record.clearing, *nodes})
+        self._queues.save(queue)
+        self._allocations.nodes.version += 1  # Plugins cache their answers by version.
+
+    def _stop_clearing(self, queue: Queue) -> None:
+        if queue.record.clearing:
+            self._pending.freed_nodes.update(queue.record.clearing)
+            queue.record.clearing = []
+            self._queues.save(queue)
             del self.clearing[queue.id]
 
-    def _drop_used_keeps(self, queue: Queue) -> None:
-        for key, keep in list(self._lanes.keeps.items()):
-            region = keep.region
-            if (
-                keep.shape == queue.id
-                and not keep.avoided
-                and not (queue.unplaced and self._lanes.nodes[region.node].is_idle((region.device, region.index)))
-            ):
-                self._lanes.keeps.drop(key)
-                self._lanes.free(region.node)
+    def _end_used_reservations(self, queue: Queue) -> None:
+        """A reservation has done its job once the region is in use, or the queue no longer needs it."""
+        nodes = self._allocations.nodes
+
+        def is_used(reservation: RegionReservation) -> bool:
+            if reservation.shape != queue.id or reservation.avoided:
+                return False
+            region = reservation.region
+            return not (queue.unplaced and nodes[region.node].is_idle((region.device, region.index)))
+
+        if nodes.reservations.by_key:
+            nodes.reservations.end_where(is_used)
 
     def announce(self) -> None:
-        """Demand goes out before the claims that met it. The other way round, it would look like a need for loads."""
-        touched, self._book.touched = self._book.touched, {}
-        for queue in touched.values():
-            self.stirred |= self._order.note(queue)
-            if not self._demands.announce(queue):
-                self.retry(queue)
-            if not self._wanted(queue):
-                queue.full, queue.obstacle = False, NO_OBSTACLE
-                self._retries.set(queue.id, None)
+        """Publish each changed queue's demand, and then request the proposed allocations from the inventory.
+
+        In the other order, the accelerator would see busy regions with the old demand, and would load more images.
+        """
+        changed = self._pending.queues
+        self._pending.queues = {}
+        for queue in changed.values():
+            if self._order.update(queue):
+                self._pending.retry_watchers = True
+            if not self._demand.announce(queue):
+                self._pending.retry(queue)
+            if not _wanted(queue):
+                queue.unschedulable = False
+                queue.obstacle = NO_OBSTACLE
+                self._retry_timers.set(queue.id, None)
                 self._stop_clearing(queue)
-            elif not queue.full:
-                self._book.touch(queue)  # Its spare lanes closed after it was placed.
-            self._book.forget_if_unused(queue)
-        for queue, lanes in self._proposed.items():
+            elif not queue.unschedulable:
+                self._pending.add_queue(queue)  # Its idle allocations were closed after it was placed.
+            self._queues.forget_if_unused(queue)
+        for queue, proposed in self._proposed.items():
             size = queue.shape.gang or CLAIM_SIZE
-            for start in range(0, len(lanes), size):
-                allocations = tuple(lane.slot.allocation for lane in lanes[start : start + size])
-                self._core.emit(events.AllocationRequested(allocations=allocations), queue.line.cause)
+            for start in range(0, len(proposed), size):
+                claim = tuple(allocation.resources for allocation in proposed[start : start + size])
+                self._core.emit(events.AllocationRequested(allocations=claim), queue.record.cause)
         self._proposed = {}
 
 
+def _wanted(queue: Queue) -> int:
+    """How many more allocations the queue could use."""
+    if queue.shape.gang and len(queue.idle) % queue.shape.gang:
+        return 0
+    # Prefetched jobs count too, because they would start sooner on an allocation of their own.
+    return max(0, queue.waiting + queue.prefetched - len(queue.idle))
+
+
+def _note_veto(queue: Queue, cycle: Cycle, veto: Vetoed) -> Rejection:
+    queue.obstacle = Obstacle(veto.code, veto=veto.rejection)
+    cycle.suitable = None
+    if cycle.retry_after is None:
+        cycle.retry_in(min(60, max(1, cycle.waited)))
+    return veto.rejection
+
+
 def _has_room(node_infos: list[NodeInfo], queue: Queue) -> bool:
-    return any(node_info.lump_room(queue.line.shape) for node_info in node_infos)
+    return any(node_info.lump_room(queue.shape) for node_info in node_infos)

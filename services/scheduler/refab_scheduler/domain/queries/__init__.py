@@ -1,0 +1,1 @@
+"""Answers to questions about jobs. Nothing here changes a record."""

@@ -1,7 +1,8 @@
-"""Why a job is where it is. Worked out when asked, so that the numbers are today's."""
+"""Explains why a job is in its state. The explanation is worked out when asked for, so its numbers are current."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from refab.plugins import Change, Cycle, Rejection
@@ -11,14 +12,20 @@ from refab_common.contracts.jobs import Job, Shape, parse_job_id
 from refab_common.contracts.requests.scheduler import Explanation
 from refab_common.indexes import Indexes
 from refab_common.units import plural
-from refab_scheduler.domain.core import SchedulerCore
-from refab_scheduler.domain.framework import FAULTS
-from refab_scheduler.domain.jobs.dependencies import deferral
-from refab_scheduler.domain.model.jobs import Submission, Tried
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
+from refab_scheduler.domain.framework import FAULTS, Plugins
+from refab_scheduler.domain.jobs.dependencies import why_deferred
+from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
 from refab_scheduler.domain.model.queues import Queue
-from refab_scheduler.domain.placement.cycle import Vetoed
+from refab_scheduler.domain.placement.cycle import CycleRunner, Vetoed
+from refab_scheduler.domain.placement.plugin_access import PluginCluster
+from refab_scheduler.domain.placement.scheduling_pass import SchedulingPass
+from refab_scheduler.domain.queues.order import QueueOrder
+from refab_scheduler.domain.queues.table import QueueTable
 
-PARKED = Reason(code="gang-ending", message="its attempt has ended, and it waits for the rest of its gang")
+AWAITING_GANG = Reason(code="gang-ending", message="its attempt has ended, and it waits for the rest of its gang")
 NO_IMAGE_READER = Reason(
     code="no-submit-side", message="its image file is to be read on the submit side, and no ready node is that"
 )
@@ -33,7 +40,7 @@ LATEST = 2.0**37
 
 
 class Verdict(NamedTuple):
-    """Why a shape's jobs wait. The rejection always has its code."""
+    """Why a shape's jobs wait, and how many nodes each filter ruled out. The rejection always has a code."""
 
     rejection: Rejection
     ruled_out: dict[str, int]
@@ -72,21 +79,33 @@ ADVICE = {
 }
 
 
-class Reasons:
-    def __init__(self, core: SchedulerCore) -> None:
-        self._core = core
-        self._verdicts: dict[str, Verdict] = {}
+@dataclass(eq=False, repr=False)
+class Explainer:
+    """The part that says why jobs wait, by running the filters again without proposing anything.
+
+    It caches its verdict on each queue, so a new one is made for each query.
+    """
+
+    _store: JobStore
+    _queues: QueueTable
+    _allocations: AllocationTable
+    _order: QueueOrder
+    _pass: SchedulingPass
+    _cycles: CycleRunner
+    _catalogue: ImageCatalogue
+    _cluster: PluginCluster
+    _plugins: Plugins
+    _verdicts: dict[str, Verdict] = field(default_factory=dict)
 
     def in_queue(self, submission: Submission, index: int) -> Reason:
-        rejection = self._verdict(self._core.store.queues[submission.shape_of(index)]).rejection
+        rejection = self._verdict(self._queues.by_id[submission.shape_of(index)]).rejection
         return Reason(code=rejection.code or "waiting", message=rejection.message)
 
     def outside_queue(self, submission: Submission) -> Reason:
-        if submission.spec.awaits_image and not submission.awaited:
-            cluster = self._core.cache
-            if not (cluster.matching(SUBMIT_SIDE) & (cluster.ready > 0)).any():
-                return NO_IMAGE_READER
-        return deferral(submission)
+        is_read_next = submission.spec.awaits_image and not submission.awaited
+        if is_read_next and not (self._cluster.matching(SUBMIT_SIDE) & (self._cluster.ready > 0)).any():
+            return NO_IMAGE_READER
+        return why_deferred(submission)
 
     def _verdict(self, queue: Queue) -> Verdict:
         if queue.id not in self._verdicts:
@@ -94,137 +113,142 @@ class Reasons:
         return self._verdicts[queue.id]
 
     def _blocked(self, queue: Queue) -> Verdict | None:
-        verdict = self._judge(queue, self._core.catalogue.ways(queue.shape)[-1])
+        """Why the queue's jobs get no allocation, or None if they would get one now."""
+        verdict = self._judge(queue, self._catalogue.alternatives(queue.shape)[-1])
         if verdict is None:
             veto = queue.obstacle.veto
             return Verdict(replace(veto, code=queue.obstacle.code), {}) if veto else None
-        rejection, deferred = verdict.rejection, queue.line.deferred
+        rejection, deferred = verdict.rejection, queue.record.deferred
         if deferred and (rejection.code or "").startswith(("function-", "regions-", "image-not-built")):
             rejection = replace(rejection, code=deferred.code, message=deferred.message)
         if verdict.cycle and verdict.cycle.suitable is not None and not verdict.cycle.due:
             rejection = replace(rejection, advice=NOT_DUE)
-        if nodes := queue.line.clearing:
+        if nodes := queue.record.clearing:
             message = f"other jobs are being ended on {', '.join(nodes[:8])} to make room for it"
             rejection = Rejection(message, "it starts once they have, at the latest after their grace", "evicting")
         return verdict._replace(rejection=rejection)
 
     def _judge(self, queue: Queue, shape: Shape) -> Verdict | None:
-        """None if the filters let the shape through."""
-        placement, ruled_out = self._core.claims.placement, dict[str, int]()
-        cycle = self._core.claims.cycle(queue, shape, shape.gang or 1)
-        cycle.explaining, cycle.due = True, self._core.order.is_due(queue)
+        """Run the filters for one job or gang. Returns None if they let it through."""
+        ruled_out: dict[str, int] = {}
+        cycle = self._pass.new_cycle(queue, shape, shape.gang or 1)
+        cycle.explaining = True
+        cycle.due = self._order.is_due(queue)
         try:
-            if (blocker := placement.sift(cycle, tally=ruled_out)) is None:
+            if (blocker := self._cycles.filter(cycle, ruled_out=ruled_out)) is None:
                 return None
         except Vetoed as veto:
             return Verdict(replace(veto.rejection, code=veto.code), ruled_out)
-        rejection = placement.explain(cycle, blocker)
-        if rejection.code == "image-not-built" and blocker.member.code in ruled_out:
+        rejection = self._cycles.explain(cycle, blocker)
+        if rejection.code == "image-not-built" and blocker.entry.code in ruled_out:
             # One filter stops all unusable images, and its own code speaks of a quarantine.
-            ruled_out[rejection.code] = ruled_out.pop(blocker.member.code)
+            ruled_out[rejection.code] = ruled_out.pop(blocker.entry.code)
         if fitting := cycle.fitting:
-            message = f"there is room for {fitting} of its {shape.gang} members ({blocker.member.code})"
-            said = None if blocker.member.code.endswith("-busy") else rejection.message
+            message = f"there is room for {fitting} of its {shape.gang} members ({blocker.entry.code})"
+            said = None if blocker.entry.code.endswith("-busy") else rejection.message
             change = Change(f"--gang {fitting}", {"gang": fitting})
             rejection = replace(rejection, message=f"{message}: {said}" if said else message, change=change)
-        return Verdict(replace(rejection, code=rejection.code or blocker.member.code), ruled_out, cycle)
+        return Verdict(replace(rejection, code=rejection.code or blocker.entry.code), ruled_out, cycle)
 
     def _placed(self, queue: Queue) -> Rejection:
-        for lane in queue.spare.values():
-            if lane.slot.gate:
-                return Rejection(f"it has its place, and waits for the plugin {lane.slot.gate}", code="permit")
-            if (whole := lane.slot.allocation.whole) and lane.slot.state == "open":
-                where = f"{lane.slot.allocation.node}/{whole.device}/{whole.region}"
+        """Why jobs that have their allocations have not started yet."""
+        for allocation in queue.idle.values():
+            if allocation.record.permit_message:
+                return Rejection(
+                    f"it has its place, and waits for the plugin {allocation.record.permit_message}", code="permit"
+                )
+            if (whole := allocation.resources.whole) and allocation.record.state == "open":
+                where = f"{allocation.resources.node}/{whole.device}/{whole.region}"
                 work = f"{whole.image.name} is being loaded on {where}" if whole.image else f"{where} is being reset"
                 return Rejection(work, "it starts when that is done", "reprogramming")
         return STARTING
 
-    def on_worker(self, job: Tried) -> Reason | None:
-        lane = self._core.lanes.by_id[job.slot or ""]
-        node = self._core.lanes.nodes[lane.slot.allocation.node].node
+    def on_worker(self, job: JobRecord) -> Reason | None:
+        allocation = self._allocations.of(job)
+        node = self._cluster[allocation.resources.node].node
         if node.state == "unreachable":
             return Reason(code="node-unreachable", message=f"its node {node.name} does not answer")
-        if job.wish == "cancel":
+        if job.requested_action == "cancel":
             return Reason(code="cancelling", message=f"it is being ended on {node.name}")
         if job.eviction:
             return Reason(code=job.eviction.code, message=f"it is being ended on {node.name}: {job.eviction.message}")
-        if job.started_at is not None:
+        if job.state == "running":
             return job.suspension
-        if ahead := list(lane.jobs).index(job.ticket):
+        if ahead := list(allocation.jobs).index(job.ticket):
             return Reason(code="queued", message=f"queued on {node.name} behind {plural(ahead, 'short job')}")
         return Reason(code="starting", message=f"starting on {node.name}")
 
     def explain(self, job: Job) -> Explanation:
+        """The job's reason with advice. For a job in a queue, it adds what is ahead and what would help."""
         where = f" on {job.attempts[-1].node}" if job.attempts else ""
-        reason = job.reason or Reason(
-            code=job.state, message=f"it {'is ' * (job.state == 'running')}{job.state}{where}"
-        )
+        phrase = "is running" if job.state == "running" else job.state
+        reason = job.reason or Reason(code=job.state, message=f"it {phrase}{where}")
         advice = ADVICE.get(reason.code, RELEASE if job.state == "held" else "").format(id=job.id) or None
         advice = START_A_SUBMIT_SIDE if reason == NO_IMAGE_READER else advice
-        told = Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice)
+        explanation = Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice)
         number, index = parse_job_id(job.id)
-        submission = self._core.store.submissions.get(str(number))
+        submission = self._store.submissions.get(str(number))
         if submission and job.counts and job.state == "running" and (submission.waiting or submission.deferred):
             waiting = submission.waiting
-            cause = self.in_queue(submission, next(iter(waiting))) if waiting else deferral(submission)
+            cause = self.in_queue(submission, next(iter(waiting))) if waiting else why_deferred(submission)
             message = f"{job.counts['running']} running and {job.counts['pending']} pending; the next: {cause.message}"
-            told = told.model_copy(update={"message": message})
+            explanation = explanation.model_copy(update={"message": message})
         elif job.state != "pending":
-            return told
+            return explanation
         if not submission or not submission.waiting:
-            return told
+            return explanation
         if index is not None and index not in submission.waiting:
-            return told
-        queue = self._core.store.queues[submission.shape_of(next(iter(submission.waiting)) if index is None else index)]
+            return explanation
+        queue = self._queues.by_id[submission.shape_of(next(iter(submission.waiting)) if index is None else index)]
         rejection, ruled_out, cycle = self._verdict(queue)
         before = self._jobs_before(queue, submission, index)
-        is_next = before <= len(queue.spare)
-        start, promiser = self._expected_start(cycle) if cycle and is_next else (None, None)
-        preempts = promiser == "preemption" and not queue.line.clearing
+        is_next = before <= len(queue.idle)
+        start, plugin = self._expected_start(cycle) if cycle and is_next else (None, None)
+        preempts = plugin == "preemption" and not queue.record.clearing
         details = {
             "advice": advice or (PREEMPTS if preempts else rejection.advice),
             "nodes": ruled_out,
             "nearest_miss": rejection.nearest_miss,
             "jobs_ahead": before,
-            "ahead": (rejection.ahead or self._rival(queue, cycle)) if is_next else self._core.store.head(queue)[0],
+            "ahead": (rejection.ahead or self._competitor(queue, cycle)) if is_next else queue.head()[0],
             "expected_start": start,
             "change": self._smallest_change(queue, rejection, cycle.shape) if cycle else None,
         }
-        return told.model_copy(update=details)
+        return explanation.model_copy(update=details)
 
     def _jobs_before(self, queue: Queue, submission: Submission, index: int | None) -> int:
-        earlier = queue.submissions[: queue.submissions.index(submission.id)]
-        count = sum(len(self._core.store.submissions[str(number)].waiting_as(queue.id)) for number in earlier)
-        waiting = submission.waiting_as(queue.id)
+        earlier = takewhile(lambda other: other is not submission, queue.submissions)
+        count = sum(len(other.waiting_in(queue.id)) for other in earlier)
+        waiting = submission.waiting_in(queue.id)
         own = waiting & Indexes(((0, index - 1),)) if index and not submission.spec.gang else ()
         return count + len(own)
 
-    def _rival(self, queue: Queue, cycle: Cycle | None) -> str | None:
-        """The first job that waits for the same nodes."""
+    def _competitor(self, queue: Queue, cycle: Cycle | None) -> str | None:
+        """The first job of a better rank that waits for the same nodes."""
         if cycle and (ours := cycle.suitable) is not None:
-            for rival in self._core.cache.ahead_of(queue.shape):
+            for rival in self._cluster.ahead_of(queue.shape):
                 if rival.suitable is not None and (rival.suitable & ours).any():
                     return rival.job
         return None
 
     def _expected_start(self, cycle: Cycle) -> tuple[float | None, str | None]:
-        """With the plugin that expects it."""
-        starts, at = [], self._core.plugins.at
-        for member in (*at["filter"], *at["after-failure"]):
+        """The earliest start that any plugin expects, and that plugin's name."""
+        starts, at = [], self._plugins.at
+        for entry in (*at["filter"], *at["after-failure"]):
             with suppress(*FAULTS):  # The rest of the explanation is worth having without it.
-                if start := member.plugin.expected_start(cycle):
-                    starts.append((min(max(0.0, float(start)), LATEST), member.name))
+                if start := entry.plugin.expected_start(cycle):
+                    starts.append((min(max(0.0, float(start)), LATEST), entry.name))
         return min(starts, default=(None, None))
 
     def _smallest_change(self, queue: Queue, rejection: Rejection, shape: Shape) -> str | None:
-        """Each filter's suggestion is tried, with those of the filters that it runs into next."""
+        """Apply each blocking filter's suggestion in turn, and return them all if the job would then fit."""
         words: dict[frozenset[str], str] = {}
         for _ in range(MOST_CHANGES):
             if not (change := rejection.change):
                 break
             words[frozenset(change.values)] = change.text
             shape = shape.model_copy(update={**change.values, "id": shape.id})
-            with self._core.order.resubmitted(queue):
+            with self._order.as_if_resubmitted(queue):
                 verdict = self._judge(queue, shape)
             if verdict is None:
                 return f"submit it with {' and '.join(words.values())}"

@@ -1,0 +1,63 @@
+"""Cancels, holds and releases jobs at the request of a user or a workflow."""
+
+from typing import Literal
+
+from refab_common.indexes import Indexes
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
+from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
+
+Action = Literal["cancel", "hold", "release"]
+
+
+class JobActions:
+    """The part that applies an action to jobs, wherever they are.
+
+    A job that is not on a worker changes at once. A job on a worker gets a `requested_action` and is recalled, and the
+    action is carried out when the job has left the worker.
+    """
+
+    def __init__(self, store: JobStore, allocations: AllocationTable, outcomes: AttemptOutcomes) -> None:
+        self._store = store
+        self._allocations = allocations
+        self._outcomes = outcomes
+
+    def apply(self, action: Action, submission: Submission, indexes: Indexes, user: str) -> int:
+        """Returns how many of the jobs the action applied to."""
+        active = [job for job in self._store.records_among(submission, indexes) if job.is_active]
+        if action == "cancel":
+            self._request("cancel", submission, active, user)
+            self._allocations.recall([job for job in active if job.allocation_id], stop=True)
+            return len(active) + self._store.cancel(submission, indexes)
+        if action == "hold":
+            return self._hold(submission, indexes, active, user)
+        about_to_be_held = [job for job in active if job.requested_action == "hold"]
+        for job in about_to_be_held:
+            job.requested_action = None
+            self._store.save_job(job)
+        return len(about_to_be_held) + self._outcomes.resume(active) + self._store.release(submission, indexes)
+
+    def _hold(self, submission: Submission, indexes: Indexes, active: list[JobRecord], user: str) -> int:
+        unstarted = [job for job in active if job.state == "assigned" and job.requested_action != "cancel"]
+        if submission.spec.gang:
+            unstarted = []  # Other members may have started, so none can be taken back.
+        if unstarted or (submission.waiting | submission.deferred) & indexes:
+            self._request("hold", submission, unstarted, user)
+        self._allocations.recall(unstarted)
+        self._store.hold(submission, indexes, submission.hold_reason)
+        return len(unstarted) + len(submission.held & indexes)
+
+    def hold_retries(self, submission: Submission, user: str) -> None:
+        """Let the jobs on workers run on, but hold any of them that would run again."""
+        if active := [job for job in self._store.records_of[submission.id].values() if job.is_active]:
+            self._request("hold", submission, [job for job in active if not job.requested_action], user)
+
+    def _request(
+        self, action: Literal["cancel", "hold"], submission: Submission, jobs: list[JobRecord], user: str
+    ) -> None:
+        submission.changed_by = user
+        self._store.save(submission)
+        for job in jobs:
+            job.requested_action = action
+            self._store.save_job(job)

@@ -1,0 +1,35 @@
+"""The interface of the archive of finished jobs. The core writes rows to it and forgets them; only queries read it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from pydantic import TypeAdapter
+
+from refab_common.contracts.jobs import State
+from refab_common.contracts.requests.scheduler import ListJobs
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
+
+REVIVED = 2.0**62
+"""The end time in the row of a submission that was rescued. The rows of its rescued jobs have the state `pending`."""
+
+submission_json = TypeAdapter(Submission)
+job_json = TypeAdapter(JobRecord)
+
+
+class ArchivedJob(NamedTuple):
+    submission: int
+    position: int
+    """The job's index in its array."""
+    state: State
+    record: JobRecord
+
+
+class Archive(Protocol):
+    def submissions(self, query: ListJobs, first: int) -> list[Submission]:
+        """The finished submissions from the id `first` on that match the query, in order and up to its limit."""
+
+    def by_ids(self, ids: Sequence[int]) -> list[Submission]:
+        """Those of the submissions that have finished and not expired, in no particular order."""
+
+    def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
+        """The finished jobs of the submissions, in order, from the one that follows `after` (submission, index)."""

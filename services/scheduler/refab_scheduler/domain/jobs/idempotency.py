@@ -1,0 +1,54 @@
+"""Recognises a request that a client repeats because it missed the reply, so that the request is applied once."""
+
+import hashlib
+from collections import deque
+from dataclasses import dataclass
+
+from refab_common.contracts.requests.scheduler import ChangeJob, SubmitJob
+from refab_common.core import Core, Records
+
+KEY_SECONDS = 3600
+MOST_KEYS = 10_000
+CROWDED_KEY_SECONDS = 60
+"""Keys beyond `MOST_KEYS` stay only for as long as a client may still be repeating its request."""
+
+
+@dataclass(slots=True)
+class IdempotencyRecord:
+    """What is needed to give a repeated request the reply that the first one got."""
+
+    submission: int
+    jobs: int
+    at: float
+    warnings: tuple[str, ...] = ()
+
+
+class IdempotencyKeys:
+    """The requests that were accepted lately, by a hash of the key that their client chose."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._records = Records(core, "receipts", IdempotencyRecord)
+
+    def reindex(self) -> None:
+        self._by_age = deque(sorted(self._records, key=lambda key: self._records[key].at))
+
+    def find(self, request: SubmitJob | ChangeJob) -> IdempotencyRecord | None:
+        while self._by_age:
+            seconds = CROWDED_KEY_SECONDS if len(self._by_age) > MOST_KEYS else KEY_SECONDS
+            if self._records[self._by_age[0]].at >= self._core.now - seconds:
+                break
+            self._records.drop(self._by_age.popleft())
+        return self._records.get(_key(request))
+
+    def add(
+        self, request: SubmitJob | ChangeJob, submission: int, jobs: int, warnings: tuple[str, ...] = ()
+    ) -> IdempotencyRecord:
+        key = _key(request)
+        self._by_age.append(key)
+        return self._records.put(key, IdempotencyRecord(submission, jobs, self._core.now, warnings))
+
+
+def _key(request: SubmitJob | ChangeJob) -> str:
+    scope = request.owner if isinstance(request, SubmitJob) else f"{request.user} {request.action} {request.job}"
+    return hashlib.sha256(f"{scope}\n{request.key}".encode()).hexdigest()[:32]
