@@ -1,5 +1,5 @@
-# Three NATS nodes, and a standby for each service that leads under a lease: `make deploy ARGS=--standby`.
-# A standby shares its leader's volume, and touches it only once it leads.
+# `make deploy ARGS=--standby` adds this file. It runs three NATS servers, and a standby for each service with a leader.
+# A standby shares its leader's volume, but uses it only after it has become the leader.
 
 x-clustered: &clustered
   environment: &variables
@@ -10,7 +10,7 @@ x-clustered: &clustered
     nats3: {condition: service_healthy}
 
 services:
-  # A lone server's streams cannot join a cluster, so this one gets a fresh volume too.
+  # The streams of a single server cannot join a cluster, so the first server gets a new volume too.
   nats:
     volumes: ["nats1:/data"]
   nats2:

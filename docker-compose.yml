@@ -35,7 +35,7 @@ x-service: &service
   depends_on:
     nats: {condition: service_healthy}
     postgres: {condition: service_healthy}
-  # A leader touches the file while it holds its lease and is on the bus, and a standby while its database answers.
+  # A process touches this file every 2 s while it is healthy. docs/operations/deployment.md says what that means.
   healthcheck:
     <<: *probing
     test: [CMD-SHELL, 'find "$$REFAB_PULSE_FILE" -newermt "10 seconds ago" | grep -q .']
@@ -59,7 +59,7 @@ services:
     <<: *container
     image: postgres:17.6-alpine
     user: "70:70"
-    # PostgreSQL takes only a key that is its own user's and closed to others, which a mounted file is not.
+    # PostgreSQL accepts only a key that its user owns and others cannot read, so the mounted key is copied first.
     command:
       - sh
       - -ec

@@ -20,7 +20,7 @@ from refab_common.contracts.cluster import ImageConfig
 from refab_common.errors import Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_common.system.sockets import remove_socket_folder
-from refab_ops.local_cluster.leftover_processes import MARK, end_marked
+from refab_ops.local_cluster.leftover_processes import MARK_VARIABLE, end_marked
 from refab_ops.local_cluster.ports import free_port
 from refab_ops.programs.nats_binary import find_nats_server
 
@@ -62,7 +62,7 @@ class Lab(ExitStack):
         super().__init__()
         self.folder, self.layout, self._broken = folder, layout, broken
         self.parts, self.links, self.deaths = [], {}, []
-        self._variables = SETTINGS | {"REFAB_FLOW": flow, MARK: secrets.token_hex(8)}
+        self._variables = SETTINGS | {"REFAB_FLOW": flow, MARK_VARIABLE: secrets.token_hex(8)}
         self._ended = threading.Event()
 
     def start(self):
@@ -148,7 +148,7 @@ class Lab(ExitStack):
             if part.name == "postgres" and part.pid:
                 part.shut_down()
             part.kill()
-        end_marked(self._variables[MARK])
+        end_marked(self._variables[MARK_VARIABLE])
         for node, links in self.links.items():
             for link in links:
                 link.close()

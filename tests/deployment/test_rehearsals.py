@@ -111,6 +111,7 @@ def test_the_plain_deployment_from_the_images_install(new_project, image, wget):
         found = diagnose(project)
         assert "postgres" in found.broken("containers")
         assert "database is away" in found.broken("database")
+        assert "the gateway cannot reach its database" in found.broken("database")
         rehearsal.start("postgres")
         wait_until(lambda: all(map(rehearsal.is_healthy, LEASED_SERVICES)), "the services to be healthy again")
         run(client)

@@ -1,4 +1,4 @@
-"""The supervisor, with small real processes for parts."""
+"""The supervisor, with small real processes in place of the services."""
 
 import os
 import signal
@@ -9,19 +9,21 @@ from pathlib import Path
 
 import psutil
 import pytest
+from compatibility import released
 
 from refab_ops.local_cluster import control
-from refab_ops.local_cluster.cluster import Process, down, processes
+from refab_ops.local_cluster.cluster import down, processes
+from refab_ops.local_cluster.control import ProcessStatus
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.identity import Identity
-from refab_ops.local_cluster.leftover_processes import MARK
+from refab_ops.local_cluster.identity import ClusterIdentity
+from refab_ops.local_cluster.leftover_processes import MARK_VARIABLE
 from refab_ops.local_cluster.pids import Pid
 from refab_ops.local_cluster.process_records import (
     BUS,
     SERVICES,
     WORKERS,
-    Part,
-    Record,
+    ProcessRecord,
+    ProcessSpec,
     write_records,
     write_supervisor,
 )
@@ -34,28 +36,28 @@ def home(tmp_path: Path) -> Iterator[HomePaths]:
     home = HomePaths(tmp_path / "a home")
     home.create()
     home.lock.touch()
-    Identity().save(home)
+    ClusterIdentity().save(home)
     yield home
     down(home.root)
 
 
 @pytest.fixture
 def bystander() -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(["sleep", "600"], env=os.environ | {MARK: "another-cluster"}) as process:
+    with subprocess.Popen(["sleep", "600"], env=os.environ | {MARK_VARIABLE: "another-cluster"}) as process:
         yield process
         process.kill()
 
 
-def shell(home: HomePaths, name: str, script: str, stage: int = SERVICES) -> Part:
-    return Part(name, stage, ["sh", "-c", script], {"OUT": str(home.root / "out")})
+def shell(home: HomePaths, name: str, script: str, stage: int = SERVICES) -> ProcessSpec:
+    return ProcessSpec(name, stage, ["sh", "-c", script], {"OUT": str(home.root / "out")})
 
 
-def start(home: HomePaths, *parts: Part) -> subprocess.Popen[bytes]:
-    return control.start(home, Identity.load(home).mark(home), list(parts))
+def start(home: HomePaths, *parts: ProcessSpec) -> subprocess.Popen[bytes]:
+    return control.start(home, ClusterIdentity.load(home).mark(home), list(parts))
 
 
-def reached(home: HomePaths, name: str, state: str, restarts: int = 0) -> Process:
-    def look() -> Process | None:
+def reached(home: HomePaths, name: str, state: str, restarts: int = 0) -> ProcessStatus:
+    def look() -> ProcessStatus | None:
         matches = (each for each in processes(home.root) if (each.name, each.state) == (name, state))
         return next((each for each in matches if each.restarts >= restarts), None)
 
@@ -93,7 +95,7 @@ def test_pauses_double_up_to_a_limit() -> None:
 
 
 def test_a_missing_program_backs_off_too(home: HomePaths) -> None:
-    start(home, Part("nats", BUS, [str(home.root / "gone")], {}))
+    start(home, ProcessSpec("nats", BUS, [str(home.root / "gone")], {}))
     assert "could not be started: [Errno 2]" in reached(home, "nats", "backing-off").last_error
 
 
@@ -118,40 +120,64 @@ def test_down_stops_workers_then_services_then_the_bus(home: HomePaths, supervis
     assert down(home.root) is False
 
 
-def test_down_ends_stubborn_strays_and_their_unmarked_children(
+def test_down_ends_stubborn_leftovers_and_their_unmarked_children(
     home: HomePaths, bystander: subprocess.Popen[bytes]
 ) -> None:
-    stray = "trap '' TERM; env -i sleep 600 & echo $$ $! >>\"$OUT\"; wait"
+    leftover = "trap '' TERM; env -i sleep 600 & echo $$ $! >>\"$OUT\"; wait"
     start(
         home,
-        Part(
+        ProcessSpec(
             "worker:n1",
             WORKERS,
-            ["sh", "-c", 'setsid -f sh -c "$0"; exec sleep 600', stray],
+            ["sh", "-c", 'setsid -f sh -c "$0"; exec sleep 600', leftover],
             {"OUT": str(home.root / "out")},
         ),
     )
-    strays = [Pid.of(int(number)) for number in written(home, 2)]
-    assert [pid.is_alive() for pid in strays] == [True, True]
+    leftovers = [Pid.of(int(number)) for number in written(home, 2)]
+    assert [pid.is_alive() for pid in leftovers] == [True, True]
 
     down(home.root)
 
-    assert [pid.is_alive() for pid in strays] == [False, False]
+    assert [pid.is_alive() for pid in leftovers] == [False, False]
     assert bystander.poll() is None
+
+
+RELEASED_START = """
+import pathlib, sys
+from refab_cli.local import control, home, identity, parts
+paths = home.Home(pathlib.Path(sys.argv[1]))
+script = 'setsid sleep 600 & echo $! >>"$OUT"; exec sleep 600'
+part = parts.Part("accelerator", parts.SERVICES, ["sh", "-c", script], {"OUT": str(paths.root / "out")})
+control.start(paths, identity.Identity.load(paths).mark(paths), [part])
+"""
+
+
+@pytest.mark.skipif(not released.is_in_history(), reason="the first release is not in this clone's history")
+def test_a_supervisor_of_the_first_release_is_seen_and_stopped(home: HomePaths, tmp_path: Path) -> None:
+    variables = os.environ | released.unpack(tmp_path / "source")
+    subprocess.run([sys.executable, "-c", RELEASED_START, home.root], env=variables, check=True)
+    supervisor, service = reached(home, "supervisor", "running"), reached(home, "workflow", "running")
+    assert "refab_cli.local.supervisor" in psutil.Process(supervisor.pid).cmdline()
+    family = [Pid.of(number) for number in (supervisor.pid, service.pid, int(written(home, 1)[0]))]
+    assert [pid.is_alive() for pid in family] == [True] * 3
+
+    assert down(home.root) is True
+
+    assert [pid.is_alive() for pid in family] == [False] * 3
 
 
 def test_down_spares_itself_when_it_carries_the_mark(home: HomePaths) -> None:
     code = (
         "import pathlib, sys; from refab_ops.local_cluster.cluster import down; print(down(pathlib.Path(sys.argv[1])))"
     )
-    marked = os.environ | {MARK: Identity.load(home).mark(home)}
+    marked = os.environ | {MARK_VARIABLE: ClusterIdentity.load(home).mark(home)}
     assert subprocess.check_output([sys.executable, "-c", code, home.root], env=marked) == b"False\n"
 
 
 def test_a_reused_pid_is_neither_shown_nor_signalled(home: HomePaths, bystander: subprocess.Popen[bytes]) -> None:
     earlier = Pid(bystander.pid, Pid.of(os.getppid()).birth)
     write_supervisor(home, earlier)
-    write_records(home, [Record("nats", BUS, earlier)])
+    write_records(home, [ProcessRecord("nats", BUS, earlier)])
 
     assert [(each.state, each.pid) for each in processes(home.root)] == [("dead", None), ("dead", None)]
     assert down(home.root) is False

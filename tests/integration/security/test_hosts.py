@@ -23,7 +23,7 @@ from refab_common.errors import BadInput, NotFound, Refused
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.storage.database import GatewayDatabase
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.identity import Identity, bus_settings
+from refab_ops.local_cluster.identity import ClusterIdentity, bus_settings
 from support.bus import await_reload, is_let_in, issue, names_shown
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -196,7 +196,7 @@ def test_a_revocation_outlasts_a_renewed_certificate_and_the_loss_of_the_buss_st
 
     issue(local.authority, local.home.parent, "renewed")
     await_reload(HomePaths(local.home).log("nats"))
-    assert "renewed" in names_shown(Identity.load(HomePaths(local.home)).nats_port, local.tls)
+    assert "renewed" in names_shown(ClusterIdentity.load(HomePaths(local.home)).nats_port, local.tls)
     assert (local.pid("nats"), is_let_in(host)) == (server, False)
 
     shutil.rmtree(local.home / "data/nats/accounts")

@@ -15,7 +15,7 @@ from refab_common.errors import BadInput, Unreachable
 from refab_common.units import parse_duration
 
 if TYPE_CHECKING:
-    from refab_ops.local_cluster.cluster import Process
+    from refab_ops.local_cluster.control import ProcessStatus
 
 app = typer.Typer()
 
@@ -85,7 +85,7 @@ def status(json: JsonFlag = False) -> None:
         raise failure
 
 
-def _print_processes(processes: "list[Process]") -> None:
+def _print_processes(processes: "list[ProcessStatus]") -> None:
     say()
     rows = [(process.name, process.pid, process.state, process.restarts) for process in processes]
     print_table(["PROCESS", "PID", "STATE", "RESTARTS"], rows, wrap=["PROCESS"])

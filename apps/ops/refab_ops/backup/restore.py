@@ -28,7 +28,7 @@ from refab_ops.backup import archive, existing_state
 from refab_ops.backup.create import PROCESS_FILES
 from refab_ops.backup.database_loader import DatabaseLoader
 from refab_ops.backup.installation import Installation, naming_failures, open_store
-from refab_ops.local_cluster.identity import Identity
+from refab_ops.local_cluster.identity import ClusterIdentity
 from refab_ops.local_cluster.store_versions import revisions_of
 from refab_ops.services import LEASED_SERVICES, SERVICES
 
@@ -195,7 +195,7 @@ class _StagedRestore:
 
     def put_in_place(self) -> None:
         home = self._installation.home
-        own_id = Identity.load(home).id if home and home.identity.exists() else None
+        own_id = ClusterIdentity.load(home).id if home and home.identity.exists() else None
         self._mark_swap(is_under_way=True)
         for service, loader in self._loaders.items():
             with naming_failures(service):
@@ -212,7 +212,7 @@ class _StagedRestore:
             for entry in set(os.listdir(folder / STAGED)) - kept:
                 (folder / STAGED / entry).rename(folder / entry)
         if home and own_id:  # `refab down` recognises the jobs that survive by the id that they were started with.
-            Identity.load(home).model_copy(update={"id": own_id}).save(home)
+            ClusterIdentity.load(home).model_copy(update={"id": own_id}).save(home)
         os.sync()
         self._mark_swap(is_under_way=False)
 

@@ -16,10 +16,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from refab_common.errors import RefabError
 from refab_common.system.atomic_files import write_atomically
+from refab_ops.compose.deployment import RENEWAL_DAYS
 
 AUTHORITY_DAYS = 3650
 SERVER_DAYS = 365
-RENEWAL_DAYS = 30
 
 _KEY_USES = (
     *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),

@@ -15,6 +15,9 @@ from refab_ops.services import SERVICES
 PREFIX = "REFAB_DEPLOY_"
 """Compose prefers the shell's variables to the file's, so these names must not be ones that people export."""
 
+RENEWAL_DAYS = 30
+"""This long before a certificate ends, the doctor warns and `refab deploy` renews it."""
+
 _SECRETS = ("TOKEN", *(f"{name.upper()}_PASSWORD" for name in ("postgres", "grafana", *SERVICES)))
 _REPLACEABLE_SECRETS = ("GATEWAY_PASSWORD",)
 """A deployment of the first release lacks these. `deploy/postgres-roles.sql` gives the database the new value."""

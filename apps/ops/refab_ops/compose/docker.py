@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from typing import Any
 
 from refab_common.errors import RefabError
 from refab_ops.compose.deployment import PREFIX, Deployment
@@ -29,12 +28,14 @@ def compose(deployment: Deployment, *arguments: str) -> None:
         raise RefabError(f"`{' '.join(command)}` failed; `refab doctor` and `docker compose logs` say more")
 
 
-def containers(deployment: Deployment) -> dict[str, dict[str, Any] | None]:
-    """For each service that should run, its row in `docker compose ps`, or None if it has no container."""
+def container_states(deployment: Deployment) -> dict[str, str]:
+    """For each service that should run: its health if it runs and has a health check, else its state, or "missing"."""
     wanted = _docker(deployment, "compose", "config", "--services").split()
-    lines = _docker(deployment, "compose", "ps", "--all", "--format", "json").splitlines()
-    found = {row["Service"]: row for row in map(json.loads, lines)}
-    return {name: found.get(name) for name in sorted(wanted)}
+    states = {}
+    for row in map(json.loads, _docker(deployment, "compose", "ps", "--all", "--format", "json").splitlines()):
+        has_health = row["State"] == "running" and row.get("Health")
+        states[row["Service"]] = row["Health"] if has_health else row["State"]
+    return {name: states.get(name, "missing") for name in sorted(wanted)}
 
 
 class _DockerFailed(RefabError):

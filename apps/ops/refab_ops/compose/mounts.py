@@ -9,7 +9,6 @@ from pathlib import Path
 
 from refab_common.bus.setup import Tls, make_secrets
 from refab_common.system.atomic_files import write_atomically
-from refab_ops.compose.certificates import ensure_certificate
 from refab_ops.compose.deployment import Deployment
 
 INSIDE = "/run/secrets"
@@ -72,6 +71,8 @@ def _contents(deployment: Deployment) -> dict[str, Files]:
         )
         contents[name] = {"nats.conf": config}
     if authority := deployment.authority:
+        from refab_ops.compose.certificates import ensure_certificate  # Its library is slow to import.
+
         hosts = [
             host for host in ("localhost", "127.0.0.1", deployment["HOST"], deployment["LISTEN"]) if host != "0.0.0.0"
         ]

@@ -6,10 +6,11 @@ from refab import Client
 from refab_common.errors import Refused
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.compose.deployment import Deployment
-from refab_ops.compose.docker import compose, containers
+from refab_ops.compose.docker import compose, container_states
 from refab_ops.compose.mounts import INSIDE, METRICS_TOKEN, write_mounted
 
 METRICS_USER = "prometheus"
+_RUNNING_STATES = ("running", "starting", "healthy", "unhealthy")
 _CREATE_DATABASES = "psql -X -q -v ON_ERROR_STOP=1 -U postgres -f /docker-entrypoint-initdb.d/roles.sql"
 _COPY_KEY = f"test ! -e {INSIDE}/server.key || install -m 600 {INSIDE}/server.key /dev/shm/server.key"
 
@@ -35,7 +36,7 @@ def start(deployment: Deployment) -> None:
 
 def _reload_servers(deployment: Deployment) -> None:
     """Makes the running servers read their mounted files again, without a restart. The gateway does so by itself."""
-    running = {name for name, row in containers(deployment).items() if row and row["State"] == "running"}
+    running = {name for name, state in container_states(deployment).items() if state in _RUNNING_STATES}
     for server in sorted(running & {"postgres", "prometheus", *deployment.bus_servers}):
         script = f"{_COPY_KEY}; kill -HUP 1" if server == "postgres" else "kill -HUP 1"
         compose(deployment, "exec", "-T", server, "sh", "-ec", script)

@@ -1,1 +1,1 @@
-"""`refab doctor`: each check gives findings, and each finding that is not `ok` says what to do."""
+"""Checks a cluster for `refab doctor`. Each check yields findings, and one that is not `ok` says what to do."""

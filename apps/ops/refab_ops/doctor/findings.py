@@ -1,13 +1,13 @@
-"""What a check has to say."""
+"""Defines a finding, which is one line of the doctor's report, and helps to word one."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from refab_common.contracts.base import Model
+from refab_ops.compose.deployment import RENEWAL_DAYS
 
-RENEWAL_DAYS = 30
-NAMED = 5
+MOST_NAMES = 5
 
 
 class Finding(Model):
@@ -18,6 +18,8 @@ class Finding(Model):
 
 
 Findings = Iterator[Finding]
+WhereToLook = Callable[[str], str]
+"""Given the name of a service or a worker, returns advice on where to find its log."""
 
 
 def ok(check: str, message: str) -> Finding:
@@ -33,12 +35,12 @@ def broken(check: str, message: str, advice: str) -> Finding:
 
 
 def listed(names: Iterable[object]) -> str:
-    """A cluster can have thousands of nodes with one fault."""
+    """Names only the first few, because thousands of nodes can have the same fault."""
     words = [str(name) for name in names]
-    return ", ".join(words[:NAMED]) + (f" and {len(words) - NAMED} more" if words[NAMED:] else "")
+    return ", ".join(words[:MOST_NAMES]) + (f" and {len(words) - MOST_NAMES} more" if words[MOST_NAMES:] else "")
 
 
-def of_certificate(whose: str, ends_at: float, advice: str = "renew it; under Compose, `make deploy` does") -> Finding:
+def check_expiry(whose: str, ends_at: float, advice: str = "renew it; under Compose, `make deploy` does") -> Finding:
     days = (ends_at - time.time()) / 86400
     if days < 0:
         return broken("certificates", f"the certificate of {whose} has expired", advice)

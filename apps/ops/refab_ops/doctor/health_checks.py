@@ -1,25 +1,29 @@
-"""Judges what the gateway reports of the parts and the bus."""
+"""Checks the gateway's health report, which covers the bus and every part: the services, workers and gateway."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
 from refab_common.contracts.health import Health, Vitals
 from refab_common.runtime.health import running_version
 from refab_common.units import GIB, MIB, format_size
-from refab_ops.doctor.findings import Findings, broken, listed, of_certificate, ok, warning
+from refab_ops.doctor.findings import Findings, WhereToLook, broken, check_expiry, listed, ok, warning
 
-FULL_BYTES, LOW_BYTES, LOW_SHARE, AMPLE_BYTES = 64 * MIB, GIB, 0.05, 20 * GIB
-SKEW_SECONDS, BAD_SKEW_SECONDS = 2, 60
+# A disk is low on space under LOW_BYTES, and also under LOW_SHARE of its size unless AMPLE_BYTES are free.
+FULL_BYTES = 64 * MIB
+LOW_BYTES = GIB
+LOW_SHARE = 0.05
+AMPLE_BYTES = 20 * GIB
+SKEW_SECONDS = 2
+BAD_SKEW_SECONDS = 60
 
 Parts = dict[str, Vitals]
-WhereToLook = Callable[[str], str]
+"""What each part that answered has said about itself, by its name."""
 
 
-def judge(health: Health, log_of: WhereToLook) -> Findings:
+def check_health(health: Health, log_of: WhereToLook) -> Findings:
     parts = {part.name: part.vitals for part in health.parts if part.vitals}
     yield from _versions(parts)
     yield from _bus(health, log_of)
-    if health.connected:  # Otherwise nothing answers, and that says nothing more.
+    if health.connected:  # Without the bus no part can answer, so these checks would only repeat that.
         yield from _streams(health)
         yield from _services(health, log_of)
         yield from _databases(health, parts, log_of)
@@ -29,18 +33,22 @@ def judge(health: Health, log_of: WhereToLook) -> Findings:
     yield from _disks(parts)
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def _is_service(name: str) -> bool:
     return name != "gateway" and not name.startswith("worker:")
 
 
 def _versions(parts: Parts) -> Findings:
-    users = defaultdict(list, {running_version(): ["this command"]})
+    names_by_version = defaultdict(list, {running_version(): ["this command"]})
     for name, vitals in parts.items():
-        users[vitals.version].append(name)
-    if len(users) == 1:
+        names_by_version[vitals.version].append(name)
+    if len(names_by_version) == 1:
         yield ok("versions", f"all that answer run Refab {running_version()}")
     else:
-        versions = "; ".join(f"{version} in {listed(names)}" for version, names in users.items())
+        versions = "; ".join(f"{version} in {listed(names)}" for version, names in names_by_version.items())
         yield warning("versions", f"they differ: {versions}", "upgrade the older ones, and restart them")
 
 
@@ -51,7 +59,7 @@ def _bus(health: Health, log_of: WhereToLook) -> Findings:
         else:
             yield ok("bus", f"NATS {server.version} answers at {server.address}")
         if server.certificate_ends_at:
-            yield of_certificate(f"NATS at {server.address}", server.certificate_ends_at)
+            yield check_expiry(f"NATS at {server.address}", server.certificate_ends_at)
     if not health.connected and not all(server.problem for server in health.servers):
         yield broken("bus", "the gateway is not on the bus", f"check its REFAB_NATS_CREDENTIALS; {log_of('gateway')}")
 
@@ -68,17 +76,17 @@ def _streams(health: Health) -> Findings:
             advice = f"set REFAB_STREAM_REPLICAS=3 for every part, and `nats stream edit {stream.name} --replicas 3`"
             yield warning("streams", f"{stream.name} is on only {stream.replicas} of the bus's servers", advice)
         else:
-            yield ok("streams", f"{stream.name} has {stream.replicas} replica{'s' * (stream.replicas != 1)}")
+            yield ok("streams", f"{stream.name} has {_counted(stream.replicas, 'replica')}")
 
 
 def _services(health: Health, log_of: WhereToLook) -> Findings:
     services = {part.name: part.vitals for part in health.parts if _is_service(part.name)}
     # A deployment with no redundancy at all is a choice, and not a fault.
-    expected = len(health.servers) > 1 or any(vitals and vitals.has_standby for vitals in services.values())
+    expects_standbys = len(health.servers) > 1 or any(vitals and vitals.has_standby for vitals in services.values())
     for name, vitals in services.items():
         if not vitals:
             yield broken("services", f"the {name} does not answer", log_of(name))
-        elif expected and not vitals.has_standby:
+        elif expects_standbys and not vitals.has_standby:
             advice = f"start a second `refab serve {name}` with the same database and data folder"
             yield warning("services", f"the {name} has no standby", advice)
         else:
@@ -96,9 +104,9 @@ def _databases(health: Health, parts: Parts, log_of: WhereToLook) -> Findings:
     yield ok("database", f"{len(databases)} services reach theirs ({listed({one.kind for one in databases.values()})})")
     if unsynced := [name for name, database in databases.items() if not database.syncs]:
         yield warning("database", f"a power cut can lose commits of {listed(unsynced)}", "set fsync = on in PostgreSQL")
-    if mighty := [name for name, database in databases.items() if database.superuser]:
+    if superusers := [name for name, database in databases.items() if database.superuser]:
         advice = "give each service a role of its own, as deploy/postgres-roles.sql does"
-        yield warning("database", f"a superuser, who can read every database, is used by {listed(mighty)}", advice)
+        yield warning("database", f"a superuser, who can read every database, is used by {listed(superusers)}", advice)
 
 
 def _set_aside(parts: Parts) -> Findings:
@@ -114,8 +122,8 @@ def _cgroups(parts: Parts) -> Findings:
         message = f"no memory cgroups for {listed(without)}, so jobs' peaks are lower bounds"
         advice = "run it under deploy/systemd/refab-worker.service, or accept that with REFAB_MEMORY_CGROUPS=false"
         yield warning("cgroups", message, advice)
-    elif count := sum(bool(vitals.memory_cgroups) for vitals in parts.values()):
-        yield ok("cgroups", f"jobs are measured in cgroups on {count} node{'s' * (count != 1)}")
+    elif count := sum(1 for vitals in parts.values() if vitals.memory_cgroups):
+        yield ok("cgroups", f"jobs are measured in cgroups on {_counted(count, 'node')}")
 
 
 def _clocks(health: Health) -> Findings:
@@ -131,12 +139,13 @@ def _clocks(health: Health) -> Findings:
 
 def _disks(parts: Parts) -> Findings:
     disks = sorted(((vitals.disk, name) for name, vitals in parts.items()), key=lambda pair: pair[0].free_bytes)
-    full, low = list[str](), list[str]()
+    full, low = [], []
     for disk, name in disks:
-        if disk.free_bytes < max(LOW_BYTES, min(LOW_SHARE * disk.total_bytes, AMPLE_BYTES)):
-            (full if disk.free_bytes < FULL_BYTES else low).append(
-                f"{name} has {format_size(disk.free_bytes)} free in {disk.folder}"
-            )
+        message = f"{name} has {format_size(disk.free_bytes)} free in {disk.folder}"
+        if disk.free_bytes < FULL_BYTES:
+            full.append(message)
+        elif disk.free_bytes < max(LOW_BYTES, min(LOW_SHARE * disk.total_bytes, AMPLE_BYTES)):
+            low.append(message)
     advice = "make room, or keep less: see REFAB_LOG_* and REFAB_EVENT_RETENTION"
     if full:
         yield broken("disk", listed(full), advice)

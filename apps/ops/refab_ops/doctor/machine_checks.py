@@ -1,4 +1,4 @@
-"""What only the deployment's own machine can see: its processes or containers, and its secret files."""
+"""Checks what can be seen only on the cluster's own machine: its processes or containers, and its secret files."""
 
 import os
 import shlex
@@ -11,48 +11,48 @@ import psutil
 
 from refab.home import login_file
 from refab_common.errors import RefabError
-from refab_ops.compose import certificates, docker
+from refab_ops.compose import docker
 from refab_ops.compose.deployment import Deployment
-from refab_ops.doctor.findings import Findings, broken, listed, of_certificate, ok, warning
-from refab_ops.local_cluster.control import Process
+from refab_ops.doctor.findings import Findings, broken, check_expiry, listed, ok, warning
+from refab_ops.local_cluster.control import ProcessStatus
 from refab_ops.local_cluster.home import HomePaths
 
 SECRET_VARIABLES = ("REFAB_TLS_KEY", "REFAB_NATS_CREDENTIALS", "REFAB_NATS_ISSUER")
-FREQUENT_RESTARTS, SETTLED_SECONDS = 3, 60
+FREQUENT_RESTARTS = 3
+SETTLED_SECONDS = 60
 
 
-def of_processes(processes: list[Process]) -> Findings:
+def check_processes(processes: list[ProcessStatus]) -> Findings:
     if processes[0].state == "dead":
         yield broken("processes", "the supervisor is dead, so no part is restarted", "run `refab up --detach`")
     elif troubled := [one for one in processes if one.state != "running" or one.restarts >= FREQUENT_RESTARTS]:
         for one in troubled:
             first, *rest = (one.last_error or "has not started").splitlines()
-            is_looping = one.state == "backing-off" or (one.restarts >= FREQUENT_RESTARTS and _is_new(one.pid))
+            is_looping = one.state == "backing-off" or (
+                one.restarts >= FREQUENT_RESTARTS and _started_recently(one.pid)
+            )
             how = "is in a crash loop" if is_looping else f"is {one.state}, after {one.restarts} restarts"
             message = f"{one.name} {how}: {' '.join([first, *rest[-1:]])}"
-            yield (warning if one.pid and not is_looping else broken)("processes", message, f"its log is {one.log}")
+            finding = warning if one.pid and not is_looping else broken
+            yield finding("processes", message, f"its log is {one.log}")
     else:
         yield ok("processes", "every part is running")
 
 
-def _is_new(pid: int | None) -> bool:
-    """On a busy machine, a part can take too long over each failure for the supervisor ever to back off."""
+def _started_recently(pid: int | None) -> bool:
+    """This finds a crash loop on a busy machine, where each failure is so slow that the supervisor never backs off."""
     try:
         return pid is None or time.time() - psutil.Process(pid).create_time() < SETTLED_SECONDS
     except psutil.NoSuchProcess:
         return True
 
 
-def of_containers(deployment: Deployment) -> Findings:
+def check_containers(deployment: Deployment) -> Findings:
     try:
-        containers = docker.containers(deployment)
+        states = docker.container_states(deployment)
     except RefabError as error:
         yield warning("containers", f"Docker cannot list them: {error}", "start Docker, or see that you may use it")
         return
-    states = {
-        name: (row.get("Health") or row["State"] if row["State"] == "running" else row["State"]) if row else "missing"
-        for name, row in containers.items()
-    }
     if missing := [name for name, state in states.items() if state == "missing"]:
         yield broken("containers", f"there is none for {listed(missing)}", "run `make deploy`")
     for name, state in states.items():
@@ -63,13 +63,15 @@ def of_containers(deployment: Deployment) -> Findings:
         yield ok("containers", f"all {len(states)} are healthy")
 
 
-def of_certificate_files(deployment: Deployment) -> Findings:
-    """Those that no connection of the doctor's or the gateway's shows."""
+def check_certificate_files(deployment: Deployment) -> Findings:
+    """Checks the certificates that neither the doctor nor the gateway sees in a connection."""
     if authority := deployment.authority:
-        anew = f"remove {authority}, run `make deploy`, and give the new one to every client and worker"
+        from refab_ops.compose import certificates  # Its library is slow to import.
+
+        advice = f"remove {authority}, run `make deploy`, and give the new one to every client and worker"
         try:
-            yield of_certificate("the authority", certificates.ends_at(authority), anew)
-            yield of_certificate("PostgreSQL", certificates.ends_at(deployment.certificates / "postgres.pem"))
+            yield check_expiry("the authority", certificates.ends_at(authority), advice)
+            yield check_expiry("PostgreSQL", certificates.ends_at(deployment.certificates / "postgres.pem"))
         except RefabError as error:
             yield broken("certificates", str(error), "run `make deploy`")
 
@@ -79,11 +81,11 @@ def secrets_in(home: HomePaths) -> list[Path]:
     return [home.client_settings, login_file(), home.local, home.data, *named]
 
 
-def of_secrets(paths: Iterable[Path]) -> Findings:
+def check_secrets(paths: Iterable[Path]) -> Findings:
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path in paths if os.path.exists(path)}
-    if loose := [path for path, mode in modes.items() if mode & 0o077]:
-        message = f"open to other users: {listed(f'{path} ({modes[path]:04o})' for path in loose)}"
-        advice = f"run `chmod go= {shlex.join(map(str, loose))}`, and replace what others may have read"
+    if exposed := [path for path, mode in modes.items() if mode & 0o077]:
+        message = f"open to other users: {listed(f'{path} ({modes[path]:04o})' for path in exposed)}"
+        advice = f"run `chmod go= {shlex.join(map(str, exposed))}`, and replace what others may have read"
         yield broken("secrets", message, advice)
     elif modes:
         yield ok("secrets", f"closed to other users: {listed(modes)}")

@@ -1,1 +1,1 @@
-"""A cluster on this machine: plain processes under one supervisor, with their state in one folder."""
+"""Runs a cluster on this machine: plain processes under one supervisor, with all their state in one home folder."""

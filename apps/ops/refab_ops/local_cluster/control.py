@@ -1,4 +1,4 @@
-"""Starting, watching and stopping a home's supervisor. Whoever starts or stops it holds the home's lock."""
+"""Starts, inspects and stops a home's supervisor. A caller that starts or stops it must hold the home's lock."""
 
 import os
 import subprocess
@@ -10,25 +10,27 @@ from typing import Literal
 from pydantic import BaseModel
 
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.leftover_processes import MARK, end_marked
-from refab_ops.local_cluster.pids import Pid, end
+from refab_ops.local_cluster.leftover_processes import MARK_VARIABLE, end_marked
+from refab_ops.local_cluster.pids import Pid, end_processes
 from refab_ops.local_cluster.process_records import (
+    COHOSTED_SERVICES,
     GRACE_SECONDS,
-    GUESTS,
-    Part,
+    ProcessSpec,
     log_tail,
     read_records,
     read_supervisor,
-    stop_parts,
+    stop_processes,
     write_plan,
     write_supervisor,
 )
 
 State = Literal["running", "backing-off", "orphaned", "dead"]
-"""An orphaned part runs on, but its supervisor is dead and would not restart it."""
+"""An orphaned process still runs, but its supervisor is dead and would not restart it."""
 
 
-class Process(BaseModel):
+class ProcessStatus(BaseModel):
+    """One line of `refab status`."""
+
     name: str
     pid: int | None
     state: State
@@ -37,15 +39,15 @@ class Process(BaseModel):
     log: Path
 
 
-def start(home: HomePaths, mark: str, parts: list[Part]) -> "subprocess.Popen[bytes]":
-    write_plan(home, parts)
-    home.parts.unlink(missing_ok=True)
-    # These two are a user's way into some other cluster.
+def start(home: HomePaths, mark: str, plan: list[ProcessSpec]) -> "subprocess.Popen[bytes]":
+    write_plan(home, plan)
+    home.process_records.unlink(missing_ok=True)
+    # The user may have set these two to reach some other cluster.
     inherited = {name: value for name, value in os.environ.items() if name not in ("REFAB_URL", "REFAB_TOKEN")}
     with home.log("supervisor").open("ab") as log:
         supervisor = subprocess.Popen(
             [sys.executable, "-P", "-m", "refab_ops.local_cluster.supervisor", str(home.root)],
-            env=inherited | {MARK: mark, "REFAB_HOME": str(home.root)},
+            env=inherited | {MARK_VARIABLE: mark, "REFAB_HOME": str(home.root)},
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -53,7 +55,7 @@ def start(home: HomePaths, mark: str, parts: list[Part]) -> "subprocess.Popen[by
             start_new_session=True,
         )
     write_supervisor(home, Pid.of(supervisor.pid))
-    threading.Thread(target=supervisor.wait, daemon=True).start()  # A caller that lives on keeps no zombie.
+    threading.Thread(target=supervisor.wait, daemon=True).start()  # Otherwise it would stay a zombie.
     return supervisor
 
 
@@ -63,27 +65,29 @@ def is_supervised(home: HomePaths) -> bool:
 
 
 def stop(home: HomePaths, mark: str) -> bool:
-    """Leave nothing running. False if nothing was."""
+    """Stops the supervisor, its processes and whatever those have left behind. Returns whether anything ran."""
     was_running = any(process.pid for process in describe(home))
     if supervisor := read_supervisor(home):
-        end([supervisor], sum(GRACE_SECONDS.values()) + 5)
-    stop_parts(read_records(home))
-    had_strays = end_marked(mark)
-    home.parts.unlink(missing_ok=True)
+        end_processes([supervisor], sum(GRACE_SECONDS.values()) + 5)
+    stop_processes(read_records(home))
+    had_leftovers = end_marked(mark)
+    home.process_records.unlink(missing_ok=True)
     home.supervisor.unlink(missing_ok=True)
-    return was_running or had_strays
+    return was_running or had_leftovers
 
 
-def describe(home: HomePaths) -> list[Process]:
+def describe(home: HomePaths) -> list[ProcessStatus]:
+    """The supervisor comes first. Services that share a process are each listed, with the same pid."""
     supervisor = read_supervisor(home)
     if supervisor is None:
         return []
     log = home.log("supervisor")
-    if supervised := supervisor.is_alive():
-        processes = [Process(name="supervisor", pid=supervisor.number, state="running", log=log)]
+    supervised = supervisor.is_alive()
+    if supervised:
+        processes = [ProcessStatus(name="supervisor", pid=supervisor.number, state="running", log=log)]
     else:
         error = f"is gone; run `refab up` or `refab down`\n{log_tail(log)}".strip()
-        processes = [Process(name="supervisor", pid=None, state="dead", last_error=error, log=log)]
+        processes = [ProcessStatus(name="supervisor", pid=None, state="dead", last_error=error, log=log)]
     for record in read_records(home):
         pid = record.pid.number if record.pid and record.pid.is_alive() else None
         state: State = "dead"
@@ -91,15 +95,7 @@ def describe(home: HomePaths) -> list[Process]:
             state = "running" if supervised else "orphaned"
         elif supervised and record.last_error and not record.pid:
             state = "backing-off"
-        processes += (
-            Process(
-                name=name,
-                pid=pid,
-                state=state,
-                restarts=record.restarts,
-                last_error=record.last_error,
-                log=home.log(record.name),
-            )
-            for name in (record.name, *GUESTS.get(record.name, ()))
-        )
+        status = record._asdict() | {"pid": pid, "state": state, "log": home.log(record.name)}
+        for name in (record.name, *COHOSTED_SERVICES.get(record.name, ())):
+            processes.append(ProcessStatus.model_validate(status | {"name": name}))
     return processes

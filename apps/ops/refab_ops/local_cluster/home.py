@@ -1,4 +1,4 @@
-"""Where a local cluster keeps its files."""
+"""Names the files in a local cluster's home, the folder in which it keeps all its state."""
 
 from pathlib import Path
 
@@ -6,6 +6,8 @@ from refab_common.errors import BadInput
 
 
 class HomePaths:
+    """The paths in one home. Their names are stored state, which every later release must find again."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().absolute()
         self.client_settings = self.root / "client.json"
@@ -20,7 +22,7 @@ class HomePaths:
         self.nats_config = self.local / "nats.conf"
         self.plan = self.local / "plan.json"
         self.supervisor = self.local / "supervisor.json"
-        self.parts = self.local / "parts.json"
+        self.process_records = self.local / "parts.json"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name.replace(':', '.')}.log"
@@ -31,7 +33,7 @@ class HomePaths:
             for folder in (self.local, self.data, self.logs):
                 folder.mkdir(mode=0o700, exist_ok=True)
                 folder.chmod(0o700)
-            # A folder with other things in it is not ours to close.
+            # If the user keeps other things in the folder too, its mode is left alone.
             if set(self.root.iterdir()) <= {self.local, self.data, self.logs, self.client_settings}:
                 self.root.chmod(0o700)
         except OSError as error:

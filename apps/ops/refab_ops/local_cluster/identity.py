@@ -1,4 +1,4 @@
-"""The secrets and ports that a home keeps from one start to the next."""
+"""Stores the id, token and addresses that a local cluster keeps from one start to the next."""
 
 import secrets
 import socket
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from refab_common.settings import RuntimeSettings
 
 
-class Https(BaseModel):
+class HttpsSettings(BaseModel):
+    """The paths of a cluster's TLS files, and the names by which this machine and others reach it."""
+
     certificate: str
     key: str
     authority: str | None
@@ -23,20 +25,22 @@ class Https(BaseModel):
 
     @property
     def variables(self) -> dict[str, str]:
-        """With absolute paths, since the parts do not run in the folder of `refab up`."""
+        """The paths are absolute, because the cluster's processes do not run in the folder of `refab up`."""
         paths = {"REFAB_TLS_CERT": self.certificate, "REFAB_TLS_KEY": self.key, "REFAB_TLS_CA": self.authority}
         return {name: path for name, path in paths.items() if path}
 
 
-class Identity(BaseModel):
+class ClusterIdentity(BaseModel):
+    """The content of a home's `identity.json`. Only a holder of the home's lock saves it."""
+
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     token: str = Field(default_factory=lambda: secrets.token_hex(24))
     gateway_port: int = 0
-    https: Https | None = None
+    https: HttpsSettings | None = None
     nats_port: int = 0
 
     @classmethod
-    def load(cls, home: HomePaths) -> "Identity":
+    def load(cls, home: HomePaths) -> "ClusterIdentity":
         try:
             return cls.model_validate_json(home.identity.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -50,7 +54,10 @@ class Identity(BaseModel):
         self.gateway_port = free_port(self.gateway_port, besides=self.nats_port)
 
     def mark(self, home: HomePaths) -> str:
-        # With the inode, a copy of a home does not claim the original's processes.
+        """The value by which this home's processes are recognised in their environment.
+
+        It includes the folder's inode, so that a copy of a home does not take the original's processes for its own.
+        """
         return f"{self.id}-{home.local.stat().st_ino}"
 
     @property
@@ -65,14 +72,15 @@ class Identity(BaseModel):
 
     @property
     def nats_url(self) -> str:
-        return f"{f'tls://{self.https.local_host}' if self.https else 'nats://127.0.0.1'}:{self.nats_port}"
+        origin = f"tls://{self.https.local_host}" if self.https else "nats://127.0.0.1"
+        return f"{origin}:{self.nats_port}"
 
 
 def bus_settings(home: HomePaths) -> "RuntimeSettings":
-    """With which this process can connect to the home's bus, as a service."""
-    from refab_common.settings import RuntimeSettings
+    """The settings with which this process can connect to the home's bus, with a service's rights."""
+    from refab_common.settings import RuntimeSettings  # `refab status` should not have to import it.
 
-    identity = Identity.load(home)
+    identity = ClusterIdentity.load(home)
     authority = identity.https and identity.https.authority
     where = {"nats_url": identity.nats_url, "nats_credentials": home.bus_secrets / "service.creds", "tls_ca": authority}
     return RuntimeSettings.model_validate(where)

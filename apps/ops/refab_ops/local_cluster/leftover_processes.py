@@ -1,4 +1,7 @@
-"""Launchers, emulators and jobs outlive a killed worker. A mark in their environment says whose they are."""
+"""Ends the launchers, emulators and jobs that a killed worker has left behind.
+
+Every process of a local cluster inherits an environment variable whose value, the mark, says which cluster it is of.
+"""
 
 import contextlib
 import os
@@ -7,21 +10,21 @@ from collections import defaultdict
 import psutil
 
 from refab_common.errors import RefabError
-from refab_ops.local_cluster.pids import Pid, end
+from refab_ops.local_cluster.pids import Pid, end_processes
 
-MARK = "REFAB_LOCAL_CLUSTER"
+MARK_VARIABLE = "REFAB_LOCAL_CLUSTER"
 
 
 def end_marked(mark: str) -> bool:
-    """End every other process that carries the mark or descends from one that does. False if there was none."""
-    strays = _find_marked(mark)
-    if not strays:
+    """Ends every other process that has the mark or descends from one that has. Returns whether there was any."""
+    leftovers = _find_marked(mark)
+    if not leftovers:
         return False
     for grace in (2, 0, 0, 0, 0):  # They may fork while they are being ended.
-        end(strays, grace)
-        if not (strays := _find_marked(mark)):
+        end_processes(leftovers, grace)
+        if not (leftovers := _find_marked(mark)):
             return True
-    raise RefabError(f"could not end the processes {sorted(pid.number for pid in strays)}; end them by hand")
+    raise RefabError(f"could not end the processes {sorted(pid.number for pid in leftovers)}; end them by hand")
 
 
 def _find_marked(mark: str) -> set[Pid]:
@@ -32,10 +35,11 @@ def _find_marked(mark: str) -> set[Pid]:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(number)
             children[process.ppid()].append(pid)
-            if process.environ().get(MARK) == mark:
+            if process.environ().get(MARK_VARIABLE) == mark:
                 pending.append(pid)
     found = set()
     while pending:
-        found.add(pid := pending.pop())
+        pid = pending.pop()
+        found.add(pid)
         pending += children.pop(pid.number, [])
     return {pid for pid in found if pid.is_alive()}

@@ -1,4 +1,4 @@
-"""Rotates and expires the parts' logs. A full `NAME.log` becomes `rotated/NAME/TIME.log`, and then `.gz`."""
+"""Rotates, compresses and expires a local cluster's logs. A full `NAME.log` becomes `rotated/NAME/TIME.log.gz`."""
 
 import logging
 from datetime import UTC, datetime
@@ -8,47 +8,53 @@ from refab_common.system.retention import Cutoff, Retention, compress, stamp
 from refab_common.units import format_size
 
 SETTLING_SECONDS = 5
-"""A write that was under way at the rotation still lands in the renamed file."""
+"""How long a rotated log stays uncompressed. A write that was under way at the rotation still lands in it."""
 
 log = logging.getLogger(__name__)
 
 
 class LogRotation:
+    """The rotation of one folder of logs. The supervisor owns it, and calls `sweep` every few seconds."""
+
     def __init__(self, folder: Path, rules: Retention) -> None:
-        self._folder, self._rules = folder, rules
-        self._begun: dict[Path, float] = {}
+        self._folder = folder
+        self._rules = rules
+        self._first_written: dict[Path, float] = {}
 
     def sweep(self, now: float) -> list[Path]:
-        """Gives the logs that it has rotated."""
+        """Returns the logs that it has rotated."""
         for plain in self._folder.glob("rotated/*/*.log"):
             try:
                 if plain.stat().st_ctime < now - SETTLING_SECONDS:
                     compress(plain)
             except OSError as error:  # Expiry must go on, since it is what frees a full disk.
                 log.warning("%s stays uncompressed: %s", plain, error)
-        for part in self._folder.glob("rotated/*/"):
-            files = list(part.glob("*.log*"))
+        for folder in self._folder.glob("rotated/*/"):
+            files = list(folder.glob("*.log*"))
             _drop(files, self._rules.cutoff_of_one(map(stamp, files), now))
         files = list(self._folder.glob("rotated/*/*.log*"))
         _drop(files, self._rules.cutoff_of_all(map(stamp, files)))
         due = [live for live in self._folder.glob("*.log") if self._is_due(live, now)]
         for live in due:
-            (part := self._folder / "rotated" / live.stem).mkdir(parents=True, exist_ok=True)
-            live.rename(part / f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}.log")
+            folder = self._folder / "rotated" / live.stem
+            folder.mkdir(parents=True, exist_ok=True)
+            live.rename(folder / f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}.log")
             live.touch()
-            del self._begun[live]
+            del self._first_written[live]
         return due
 
     def _is_due(self, live: Path, now: float) -> bool:
-        if not (status := live.stat()).st_size:
+        status = live.stat()
+        if not status.st_size:
             return False
-        begun = self._begun.setdefault(live, status.st_mtime)
-        return status.st_size >= self._rules.rotate_at or now - begun >= self._rules.segment_age
+        first_written = self._first_written.setdefault(live, status.st_mtime)
+        return status.st_size >= self._rules.rotate_at or now - first_written >= self._rules.segment_age
 
 
 def _drop(files: list[Path], cutoff: Cutoff) -> None:
     for file in files:
-        if (status := file.stat()).st_mtime <= cutoff.at:
+        status = file.stat()
+        if status.st_mtime <= cutoff.at:
             file.unlink()
             fields = {"dropped_bytes": status.st_size, "cause": cutoff.cause}
             log.info("dropped %s (%s): %s", file, format_size(status.st_size), cutoff.cause, extra=fields)

@@ -1,4 +1,4 @@
-"""Naming a process so that a later one with the same pid is never taken for it, and ending it."""
+"""Identifies a process in a way that a later process with the same pid cannot match, and ends processes."""
 
 import contextlib
 import os
@@ -8,11 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from refab_common.system.processes import read_process_stat
+
 
 class Pid(NamedTuple):
+    """A process id together with the moment at which that process started."""
+
     number: int
     birth: str
-    """The boot and the clock tick of its start. Unlike psutil's start time, it stays put when the clock is set."""
+    """The boot id and the tick of the start. Unlike psutil's start time, it does not move when the clock is set."""
 
     @classmethod
     def of(cls, number: int) -> "Pid":
@@ -27,24 +31,21 @@ class Pid(NamedTuple):
                 os.kill(self.number, signal_number)
 
 
-def end(pids: Iterable[Pid], grace: float) -> None:
-    """Ask the processes to stop, and kill those that are still there after `grace` seconds."""
+def end_processes(pids: Iterable[Pid], grace: float) -> None:
+    """Asks the processes to stop, and kills those that are still there after `grace` seconds."""
     left = list(pids)
-    for signal_number, patience in ((signal.SIGTERM if grace else signal.SIGKILL, grace), (signal.SIGKILL, 5)):
+    first_signal = signal.SIGTERM if grace else signal.SIGKILL
+    for signal_number, timeout in ((first_signal, grace), (signal.SIGKILL, 5)):
         for pid in left:
             pid.send(signal_number)
-            pid.send(signal.SIGCONT)  # A suspended process would sit on the request.
-        deadline = time.monotonic() + patience
+            pid.send(signal.SIGCONT)  # A suspended process cannot act on SIGTERM.
+        deadline = time.monotonic() + timeout
         while (left := [pid for pid in left if pid.is_alive()]) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 
 def _birth_if_alive(number: int) -> str | None:
-    try:
-        fields = Path(f"/proc/{number}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
+    stat = read_process_stat(number)
+    if stat is None or stat.has_ended:
         return None
-    state, threads, start_tick = fields[0], int(fields[17]), int(fields[19])
-    if state in (b"Z", b"X") and threads <= 1:  # Until its last thread goes, it still holds its ports and locks.
-        return None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{start_tick}"
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{stat.start_tick}"

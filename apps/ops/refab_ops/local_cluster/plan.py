@@ -1,4 +1,4 @@
-"""The command and variables of each part of a local cluster."""
+"""Decides which processes a local cluster runs, and gives each its command and its environment variables."""
 
 import os
 import re
@@ -12,23 +12,23 @@ from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.system.atomic_files import write_atomically
 from refab_common.system.unix_users import own_name
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.identity import Identity
-from refab_ops.local_cluster.process_records import BUS, GUESTS, SERVICES, WORKERS, Part
+from refab_ops.local_cluster.identity import ClusterIdentity
+from refab_ops.local_cluster.process_records import BUS, COHOSTED_SERVICES, SERVICES, WORKERS, ProcessSpec
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 
 
-def plan_parts(
-    home: HomePaths, identity: Identity, cluster: ClusterConfig, policy: str, nats_server: Path, listen_all: bool
-) -> list[Part]:
+def plan_processes(
+    home: HomePaths, identity: ClusterIdentity, cluster: ClusterConfig, policy: str, nats_server: Path, listen_all: bool
+) -> list[ProcessSpec]:
     host = "0.0.0.0" if listen_all else "127.0.0.1"
     join_url = identity.public_url if listen_all else identity.url
-    shared = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
-    shared |= identity.https.variables if identity.https else {}
-    if not os.getuid():  # For its first operator. Other users get root only by being mapped to it.
-        shared["REFAB_ALLOW_ROOT_JOBS"] = os.environ.get("REFAB_ALLOW_ROOT_JOBS") or "true"
+    common = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
+    common |= identity.https.variables if identity.https else {}
+    if not os.getuid():  # Root is then the first operator. Other users get root only if they are mapped to it.
+        common["REFAB_ALLOW_ROOT_JOBS"] = os.environ.get("REFAB_ALLOW_ROOT_JOBS") or "true"
     services: dict[str, dict[str, str]] = {
-        # Its arrays are too small to gain from threads.
+        # The scheduler's NumPy arrays are too small to gain from threads.
         "scheduler": {"OPENBLAS_NUM_THREADS": "1", "REFAB_POLICY": policy},
         "inventory": {},
         "accelerator": {"REFAB_JOIN_URLS": os.environ.get("REFAB_JOIN_URLS") or join_url},
@@ -42,8 +42,11 @@ def plan_parts(
         },
     }
     workers = {node.name: ["--cluster", str(home.cluster_file)] for node in cluster.nodes} or {this_machine(): []}
-    marked = [node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels)] or list(workers)[:1]
-    secrets, https = make_secrets(home.bus_secrets), identity.https
+    submit_sides = [node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels)] or list(
+        workers
+    )[:1]
+    secrets = make_secrets(home.bus_secrets)
+    https = identity.https
     services["gateway"] |= secrets.variables("gateway")
     tls = Tls(https.certificate, https.key) if https else None
     write_atomically(
@@ -51,26 +54,32 @@ def plan_parts(
     )
     nats = [str(nats_server), "--config", str(home.nats_config)]
     return [
-        Part("nats", BUS, [*nats, "--log", str(home.log("nats"))], https.variables if https else {}),
+        ProcessSpec("nats", BUS, [*nats, "--log", str(home.log("nats"))], https.variables if https else {}),
         *(
-            Part(name, SERVICES, [*_REFAB, "serve", name, *GUESTS.get(name, ())], shared | secrets.variables() | own)
-            for name, own in services.items()
+            ProcessSpec(
+                name,
+                SERVICES,
+                [*_REFAB, "serve", name, *COHOSTED_SERVICES.get(name, ())],
+                common | secrets.variables() | extra,
+            )
+            for name, extra in services.items()
         ),
         *(
-            Part(
+            ProcessSpec(
                 f"worker:{node}",
                 WORKERS,
                 [*_REFAB, "worker", *source, "--node", node],
-                shared | {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in marked))},
+                common | {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in submit_sides))},
             )
             for node, source in workers.items()
         ),
     ]
 
 
-def listens_to_all(parts: list[Part]) -> bool:
-    return any(part.variables.get("REFAB_GATEWAY_HOST") == "0.0.0.0" for part in parts)
+def listens_to_all(plan: list[ProcessSpec]) -> bool:
+    return any(spec.variables.get("REFAB_GATEWAY_HOST") == "0.0.0.0" for spec in plan)
 
 
 def this_machine() -> str:
+    """The host name, made into a valid name for a node."""
     return re.sub(r"[^A-Za-z0-9_.+-]", "_", socket.gethostname()).lstrip(".+-") or "localhost"

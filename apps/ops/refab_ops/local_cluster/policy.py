@@ -1,4 +1,4 @@
-"""The policy that a local cluster's scheduler is given. Checking one imports the scheduler, so it is done at need."""
+"""Checks the policy for a local cluster's scheduler. It imports the scheduler, which is slow, only if there is one."""
 
 import os
 from pathlib import Path
@@ -9,8 +9,12 @@ from refab_common.text_files.yaml_file import YamlFile
 
 
 def checked_policy(cluster_file: Path) -> str:
-    """The file's, or else REFAB_POLICY's, as JSON: a scheduler that restarts must not depend on the user's files."""
-    if cluster_file.exists() and (policy := (file := YamlFile(cluster_file)).read(ClusterConfig).policy):
+    """Returns the cluster file's policy, or else that of REFAB_POLICY, or else "".
+
+    It is returned as JSON, so that a scheduler that restarts does not depend on the user's files.
+    """
+    file = YamlFile(cluster_file) if cluster_file.exists() else None
+    if file and (policy := file.read(ClusterConfig).policy):
         from refab_scheduler.adapters.policy_loader import BadPolicy, load_profile
 
         try:

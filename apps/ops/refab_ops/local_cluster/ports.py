@@ -1,4 +1,4 @@
-"""Loopback ports for servers that must come back on the same one."""
+"""Chooses loopback ports for servers that must get the same port again after a restart."""
 
 import errno
 import random
@@ -8,7 +8,7 @@ from collections import deque
 
 from refab_common.errors import RefabError
 
-# Below the kernel's range for outgoing connections, one of which could take the port while its server restarts.
+# These lie below the kernel's range for outgoing connections, one of which could take a port during a restart.
 _CANDIDATES = range(15000, 32000)
 _MOST_CLAIMS = 32
 
@@ -24,7 +24,7 @@ def free_port(preferred: int | None = None, besides: int | None = None) -> int:
 
 def _is_free(port: int) -> bool:
     try:
-        # It does not listen: a child that another thread is just forking would keep the port taken for a moment.
+        # The probe does not listen. If it did, a child that another thread is forking would hold the port for a moment.
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(("127.0.0.1", port))
@@ -34,12 +34,12 @@ def _is_free(port: int) -> bool:
 
 
 def _claim(port: int) -> bool:
-    """A server binds its port seconds after the choice. Until this process ends, no other chooses the same."""
+    """Keeps other Refab processes from choosing the port in the seconds before its server binds it."""
     if sys.platform != "linux":
         return True
     claim = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0refab-port-{port}")  # Such a name has no file, and is the network namespace's, as a port is.
+        claim.bind(f"\0refab-port-{port}")  # Like a port, an abstract socket is unique in its network namespace.
     except OSError as error:
         claim.close()
         return error.errno != errno.EADDRINUSE

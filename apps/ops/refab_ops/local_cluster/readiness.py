@@ -1,4 +1,4 @@
-"""Waiting until a local cluster can take jobs."""
+"""Waits until a local cluster can take jobs, and says which process is at fault if it cannot."""
 
 import asyncio
 import time
@@ -21,14 +21,14 @@ from refab_common.settings import RuntimeSettings
 from refab_common.subjects import REQUESTS
 from refab_ops.local_cluster.control import describe
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.process_records import Part, log_tail
+from refab_ops.local_cluster.process_records import ProcessSpec, log_tail
 
 Probe = Callable[[], object]
-"""Returns a truthy value once its part is ready. Until then it may also raise a RefabError."""
+"""Returns a truthy value once its process is ready. Until then it may also raise a RefabError."""
 
 
-def probes_for(parts: list[Part], bus: RuntimeSettings, client: Client) -> dict[str, Probe]:
-    """Services are asked directly, since a failure seen through the gateway would not say whose it is."""
+def probes_for(plan: list[ProcessSpec], bus: RuntimeSettings, client: Client) -> dict[str, Probe]:
+    """Services are asked over the bus, because a failure seen through the gateway would not show whose it is."""
     queries: list[Request[Any]] = [CountJobs(), ListNodes(), GetPeaks()]
 
     def node_is_ready(name: str) -> bool:
@@ -40,22 +40,22 @@ def probes_for(parts: list[Part], bus: RuntimeSettings, client: Client) -> dict[
         "accelerator": lambda: all(_answers(bus, query) for query in (ListImages(), ListPools())),
         "gateway": client.status,
         **{
-            part.name: partial(node_is_ready, part.name.removeprefix("worker:"))
-            for part in parts
-            if part.name.startswith("worker:")
+            spec.name: partial(node_is_ready, spec.name.removeprefix("worker:"))
+            for spec in plan
+            if spec.name.startswith("worker:")
         },
     }
 
 
 def wait_until_ready(home: HomePaths, probes: dict[str, Probe], timeout: float) -> None:
-    """Pass the probes, named after their parts, in order. A crash loop ends the wait early."""
+    """Waits for each probe in turn. Each is named after its process. A crash loop ends the wait early."""
     deadline = time.monotonic() + timeout
-    earlier = {process.name: process.restarts for process in describe(home)}
+    restarts_before = {process.name: process.restarts for process in describe(home)}
     for name, probe in probes.items():
         while problem := _problem(probe):
             for process in describe(home):
-                # Counted here: on a busy machine, a part can take too long over each failure ever to back off.
-                looping = process.restarts - earlier.get(process.name, 0) >= 2
+                # On a busy machine each failure can be so slow that the supervisor never backs off, so count them.
+                looping = process.restarts - restarts_before.get(process.name, 0) >= 2
                 if looping or (process.name, process.state) == ("supervisor", "dead"):
                     raise RefabError(
                         f"the cluster is not ready: {process.name} {process.last_error}\nIts log is {process.log}"
@@ -76,7 +76,8 @@ def _problem(probe: Probe) -> str | None:
 
 
 def _answers(settings: RuntimeSettings, query: Request[Any] | None) -> bool:
-    # The runtime's own `ask` would bring in FastStream and SQLAlchemy, which doubles this command's start-up.
+    """Without a query, it only connects. The shared `ask` is not used, because importing it would slow `refab up`."""
+
     async def ask() -> bool:
         bus = await connect(settings, "refab up")
         try:

@@ -1,4 +1,4 @@
-"""The home's own copy of a cluster file and its images. Workers restart from it, whatever became of the original."""
+"""Keeps a copy of the cluster file and its images in the home, so that workers can restart without the originals."""
 
 import hashlib
 import shutil
@@ -17,7 +17,7 @@ from refab_ops.local_cluster.home import HomePaths
 
 
 def read_checked(path: Path) -> ClusterConfig:
-    """Refuse now what a worker or the accelerator would refuse later."""
+    """Reads a cluster file, and refuses now what a worker or the accelerator would refuse later."""
     cluster = read_cluster(path)
     drivers = driver_names()
     for node in cluster.nodes:
@@ -35,7 +35,7 @@ def saved_text(home: HomePaths) -> str:
 
 
 def copy_into(home: HomePaths, cluster: ClusterConfig) -> str:
-    """Copy the images, and return a cluster file that uses the copies. Equal clusters give equal text."""
+    """Copies the images, and returns a cluster file that uses the copies. Equal clusters give equal text."""
     fields = cluster.model_dump(mode="json", exclude_defaults=True)
     for node in fields.get("nodes", ()):
         if "memory" in node:

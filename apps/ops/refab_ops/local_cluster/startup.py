@@ -1,4 +1,4 @@
-"""From whatever state a home is in to a cluster that is ready."""
+"""Brings a home from any state, such as new, running or left by a dead supervisor, to a cluster that is ready."""
 
 import json
 import subprocess
@@ -13,23 +13,23 @@ from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster import control
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.https import wanted_https
-from refab_ops.local_cluster.identity import Identity, bus_settings
-from refab_ops.local_cluster.plan import listens_to_all, plan_parts
+from refab_ops.local_cluster.identity import ClusterIdentity, bus_settings
+from refab_ops.local_cluster.plan import listens_to_all, plan_processes
 from refab_ops.local_cluster.policy import checked_policy
-from refab_ops.local_cluster.process_records import Part, read_plan, read_records, stop_parts
+from refab_ops.local_cluster.process_records import ProcessSpec, read_plan, read_records, stop_processes
 from refab_ops.local_cluster.readiness import probes_for, wait_until_ready
 from refab_ops.local_cluster.saved_cluster import copy_into, read_checked, saved_text
 from refab_ops.local_cluster.store_versions import check_home
 from refab_ops.programs.nats_binary import find_nats_server
 
 START_SECONDS = 60
-START_SECONDS_PER_PART = 5
+START_SECONDS_PER_PROCESS = 5
 
 
 def ensure_running(
     home: HomePaths, cluster_file: Path | None, listen_all: bool
 ) -> "tuple[str, subprocess.Popen[bytes] | None]":
-    """Return the URL, and the supervisor if this call started it."""
+    """Returns the gateway's URL, and the supervisor if this call started it."""
     check_home(home)
     cluster = read_checked(cluster_file) if cluster_file else None
     policy = checked_policy(cluster_file or home.cluster_file)
@@ -37,7 +37,7 @@ def ensure_running(
     home.create()
     claim_folder(home.local)
     with locked(home.lock):
-        identity = Identity.load(home)
+        identity = ClusterIdentity.load(home)
         previous = saved_text(home)
         wanted = copy_into(home, cluster) if cluster else previous
         if control.is_supervised(home):
@@ -54,9 +54,9 @@ def ensure_running(
 
         nats_server = find_nats_server()
         mark = identity.mark(home)
-        # Only a parent hears of a death, so a dead supervisor's parts are replaced. Their jobs run on meanwhile.
+        # A supervisor can watch only its own children, so a dead one's processes are replaced. Their jobs keep running.
         if wanted == previous:
-            stop_parts(read_records(home), keep_jobs=True)
+            stop_processes(read_records(home), keep_jobs=True)
         else:
             control.stop(home, mark)
         try:
@@ -64,9 +64,9 @@ def ensure_running(
             identity.https = https
             identity.take_free_ports()
             identity.save(home)
-            parts = plan_parts(home, identity, read_cluster(home.cluster_file), policy, nats_server, listen_all)
-            supervisor = control.start(home, mark, parts)
-            _make_ready(home, identity, parts, replace_images=cluster is not None)
+            plan = plan_processes(home, identity, read_cluster(home.cluster_file), policy, nats_server, listen_all)
+            supervisor = control.start(home, mark, plan)
+            _make_ready(home, identity, plan, replace_images=cluster is not None)
         except BaseException:
             control.stop(home, mark)
             write_atomically(home.cluster_file, previous, sync=False)
@@ -74,13 +74,13 @@ def ensure_running(
         return identity.url, supervisor
 
 
-def _make_ready(home: HomePaths, identity: Identity, parts: list[Part], replace_images: bool) -> None:
+def _make_ready(home: HomePaths, identity: ClusterIdentity, plan: list[ProcessSpec], replace_images: bool) -> None:
+    """Waits for the cluster, adds its images, and saves the settings with which clients find it."""
     address = {"url": identity.url, "token": identity.token}
     address |= {"ca": identity.https.authority} if identity.https and identity.https.authority else {}
     with Client(**address) as client:
-        wait_until_ready(
-            home, probes_for(parts, bus_settings(home), client), START_SECONDS + START_SECONDS_PER_PART * len(parts)
-        )
+        timeout = START_SECONDS + START_SECONDS_PER_PROCESS * len(plan)
+        wait_until_ready(home, probes_for(plan, bus_settings(home), client), timeout)
         kept = set() if replace_images else {image.name for image in client.images() if not image.owner}
         for image in read_cluster(home.cluster_file).images:
             if image.name not in kept:

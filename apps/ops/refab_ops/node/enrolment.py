@@ -1,4 +1,4 @@
-"""From a join token, or what an earlier one left, to a credential and a bus. The worker only ever dials out."""
+"""Exchanges a join token for a credential and the bus's addresses, and keeps both for the worker's later starts."""
 
 import os
 import socket
@@ -16,94 +16,105 @@ from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_common.system.atomic_files import write_atomically
 
-DIAL_SECONDS = 3.0
-CREDENTIAL, ENROLMENT, KEY = "bus.creds", "enrolment.json", "bus.key"
+CONNECT_SECONDS = 3.0
+CREDENTIAL_FILE = "bus.creds"
+ENROLMENT_FILE = "enrolment.json"
+KEY_FILE = "bus.key"
 
 
 class Enrolment(Model):
-    """Kept beside the credential, in the worker's data folder."""
+    """What a host learned when it joined. It is stored beside the credential, in the worker's data folder."""
 
     node: str
     machine: str
-    """A data folder may be in a home that many machines mount."""
+    """The host name. It tells enrolments apart when several machines mount the same home folder."""
     bus_urls: tuple[str, ...]
     tls_ca: Path | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         try:
-            return cls.model_validate_json((folder / ENROLMENT).read_bytes())
+            return cls.model_validate_json((folder / ENROLMENT_FILE).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError):
-            raise BadInput(f"{folder / ENROLMENT} cannot be read; delete it, and join with a new token") from None
+            raise BadInput(f"{folder / ENROLMENT_FILE} cannot be read; delete it, and join with a new token") from None
 
     def variables(self, folder: Path) -> dict[str, str]:
         trusted = {"REFAB_TLS_CA": str(self.tls_ca)} if self.tls_ca else {}
-        return {"REFAB_NATS_URL": ",".join(self.bus_urls), "REFAB_NATS_CREDENTIALS": str(folder / CREDENTIAL)} | trusted
+        return {
+            "REFAB_NATS_URL": ",".join(self.bus_urls),
+            "REFAB_NATS_CREDENTIALS": str(folder / CREDENTIAL_FILE),
+        } | trusted
 
 
 def enrolled_here(data: Path) -> list[str]:
-    found = (Enrolment.read(path.parent) for path in data.glob(f"worker.*/{ENROLMENT}"))
+    """The names of the nodes that have enrolled from this machine."""
+    found = (Enrolment.read(path.parent) for path in data.glob(f"worker.*/{ENROLMENT_FILE}"))
     return sorted(one.node for one in found if one and one.machine == socket.gethostname())
 
 
-def enrol_host(settings: RuntimeSettings, node: str, urls: Sequence[str], token: str, patience: float) -> None:
-    """A service manager gives the same token at every start, so one that no longer works stops no enrolled host."""
+def enrol_host(settings: RuntimeSettings, node: str, urls: Sequence[str], token: str, timeout: float) -> None:
+    """A host that is already enrolled carries on if joining fails, because systemd gives it the old token each time."""
     folder = settings.folder_of(f"worker:{node}")
-    if not (folder / KEY).exists():  # Kept before it is shown: if the reply is lost, the name is still this host's.
-        write_atomically(folder / KEY, Key.make().seed)
+    # The key is saved before it is used. If the reply is lost, the host can then ask for the same name again.
+    if not (folder / KEY_FILE).exists():
+        write_atomically(folder / KEY_FILE, Key.make().seed)
     is_enrolled = Enrolment.read(folder) is not None
     try:
-        _join(settings, node, Key((folder / KEY).read_text().strip()), urls, token, 0 if is_enrolled else patience)
+        _join(settings, node, Key((folder / KEY_FILE).read_text().strip()), urls, token, 0 if is_enrolled else timeout)
     except (Refused, Unreachable) as error:
         if not is_enrolled:
             raise
         print(f"Going on with the credential in {folder}, since {error}", file=sys.stderr, flush=True)
 
 
-def enrol_pilot(settings: RuntimeSettings, urls: Sequence[str], token: str, patience: float) -> Admission | None:
-    return _join(settings, "pilot", Key.make(), urls, token, patience)
+def enrol_pilot(settings: RuntimeSettings, urls: Sequence[str], token: str, timeout: float) -> Admission | None:
+    return _join(settings, "pilot", Key.make(), urls, token, timeout)
 
 
 def _join(
-    settings: RuntimeSettings, node: str, key: Key, urls: Sequence[str], token: str, patience: float
+    settings: RuntimeSettings, node: str, key: Key, urls: Sequence[str], token: str, timeout: float
 ) -> Admission | None:
-    """Tries the gateway's addresses in turn."""
+    """Tries the gateway's addresses in turn until the timeout. Only a pilot's worker gets an admission."""
     from refab import Client
 
-    clients, proof = [Client(url, token) for url in urls], key.sign(token.encode()).hex()
-    deadline, pause = time.monotonic() + patience, 0.1
+    clients = [Client(url, token) for url in urls]
+    proof = key.sign(token.encode()).hex()
+    deadline = time.monotonic() + timeout
+    pause = 0.1
     while True:
         problems = []
         for client in clients:
             try:
                 with client:
                     joined = client.join(node, key.public, proof)
-                answering = _answering(joined.bus_urls)
+                reachable = _reachable(joined.bus_urls)
             except Unreachable as error:
                 problems.append(str(error).partition("; check the URL")[0])
                 continue
-            # A host outlasts a server's absence, and keeps every address.
-            name, bus_urls = (joined.admission.node, answering) if joined.admission else (node, joined.bus_urls)
-            folder, authority = settings.folder_of(f"worker:{name}"), settings.tls_ca and settings.tls_ca.absolute()
+            # A pilot is short-lived and keeps only the addresses that answer now. A host keeps them all.
+            name, bus_urls = (joined.admission.node, reachable) if joined.admission else (node, joined.bus_urls)
+            folder = settings.folder_of(f"worker:{name}")
+            authority = settings.tls_ca and settings.tls_ca.absolute()
             enrolment = Enrolment(node=name, machine=socket.gethostname(), bus_urls=bus_urls, tls_ca=authority)
-            write_atomically(folder / CREDENTIAL, Credential(joined.jwt, key).text)
-            write_atomically(folder / ENROLMENT, enrolment.model_dump_json())
-            for variable in enrolment.variables(folder):  # What the token gave wins over what was set before.
+            write_atomically(folder / CREDENTIAL_FILE, Credential(joined.jwt, key).text)
+            write_atomically(folder / ENROLMENT_FILE, enrolment.model_dump_json())
+            for variable in enrolment.variables(folder):  # The new enrolment replaces these settings.
                 os.environ.pop(variable, None)
             return joined.admission
         if time.monotonic() >= deadline:
             raise Unreachable(f"could not join: {'; '.join(problems)}")
-        time.sleep(pause := min(2 * pause, 5, max(0, deadline - time.monotonic())))
+        pause = min(2 * pause, 5, max(0, deadline - time.monotonic()))
+        time.sleep(pause)
 
 
-def _answering(bus_urls: Sequence[str]) -> tuple[str, ...]:
+def _reachable(bus_urls: Sequence[str]) -> tuple[str, ...]:
     found, problems = [], []
     for url in bus_urls:
         bus = urlsplit(url)
         try:
-            socket.create_connection((bus.hostname, bus.port or 4222), DIAL_SECONDS).close()
+            socket.create_connection((bus.hostname, bus.port or 4222), CONNECT_SECONDS).close()
             found.append(url)
         except (OSError, ValueError) as error:
             problems.append(f"{bus.netloc} ({getattr(error, 'strerror', None) or error})")

@@ -1,4 +1,4 @@
-"""A worker's start: which node it is, how it reaches the bus, and for how long it stays."""
+"""Does the work of `refab worker`: decides which node this is and how it reaches the bus, and then runs the worker."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ from refab_worker.devices.hardware import Preloads
 from refab_worker.node.capacity import given_end, hide_ungranted_gpus
 from refab_worker.node.lifetime import LifetimeLimits
 
-_NO_WAY_IN = "--join and REFAB_JOIN_TOKEN go together; `refab nodes join-token` prints a command with both"
+_JOIN_NEEDS_BOTH = "--join and REFAB_JOIN_TOKEN go together; `refab nodes join-token` prints a command with both"
 
 
 def run_worker(
@@ -35,22 +35,26 @@ def run_worker(
     end: float | None,
     idle_timeout: float | None,
 ) -> None:
-    token = os.environ.pop("REFAB_JOIN_TOKEN", "")
+    """The bus credential is REFAB_NATS_CREDENTIALS, or comes from joining at `urls`, or is left from an earlier join.
+
+    `size` overrides the node's CPUs, memory or GPUs, and `end` is the time by which the worker must have stopped.
+    """
+    token = os.environ.pop("REFAB_JOIN_TOKEN", "")  # Jobs must not inherit it.
     if token and not urls:
-        raise BadInput(_NO_WAY_IN)
+        raise BadInput(_JOIN_NEEDS_BOTH)
     if idle_timeout == 0:
         raise BadInput("--idle-timeout must be above 0")
     settings = from_environment(RuntimeSettings)
     data = settings.data_dir.absolute() if os.environ.get("REFAB_DATA_DIR") else refab_home() / "enrolled"
-    is_set_up = not urls and settings.nats_credentials is not None
-    if not (node or cluster or token or is_set_up) and len(enrolled := enrolled_here(data)) == 1:
+    has_credential = not urls and settings.nats_credentials is not None
+    if not (node or cluster or token or has_credential) and len(enrolled := enrolled_here(data)) == 1:
         node = enrolled[0]
-    config, images = _described(cluster, node) if cluster else (checked(NodeConfig, name=node or this_machine()), {})
+    config, images = _read_node(cluster, node) if cluster else (checked(NodeConfig, name=node or this_machine()), {})
     sized = checked(NodeConfig, name=config.name, **size)
     config = config.model_copy(update={key: getattr(sized, key) for key in size})
     hide_ungranted_gpus()
     with ExitStack() as cleanup:
-        if token and not token.startswith("join.."):  # A pilot's, whose worker is new each time.
+        if token and not token.startswith("join.."):  # The token names a pilot, whose worker is new each time.
             if not os.environ.get("REFAB_DATA_DIR"):
                 scratch = tempfile.TemporaryDirectory(prefix="refab-worker-", ignore_cleanup_errors=True)
                 data = Path(cleanup.enter_context(scratch))
@@ -58,25 +62,23 @@ def run_worker(
                 config = config.model_copy(update={"name": admission.node, "labels": config.labels | admission.labels})
         elif token:
             enrol_host(settings.model_copy(update={"data_dir": data}), config.name, urls, token, join_timeout)
-        if not is_set_up and (enrolment := Enrolment.read(folder := data / f"worker.{config.name}")):
-            os.environ.update(
-                enrolment.variables(folder) | _given("REFAB_NATS_URL", "REFAB_TLS_CA"), REFAB_DATA_DIR=str(data)
-            )
+        folder = data / f"worker.{config.name}"
+        if not has_credential and (enrolment := Enrolment.read(folder)):
+            # The operator can correct these two, for example after the bus has moved.
+            overrides = {name: value for name in ("REFAB_NATS_URL", "REFAB_TLS_CA") if (value := os.environ.get(name))}
+            os.environ.update(enrolment.variables(folder) | overrides, REFAB_DATA_DIR=str(data))
         elif urls:
-            raise BadInput(_NO_WAY_IN)
-        _take_role(config.name)
-        # A cluster that itself runs in a Slurm job ends with it, and so has nothing to drain for.
+            raise BadInput(_JOIN_NEEDS_BOTH)
+        _check_credential(config.name)
+        # A Slurm job's end matters only to a worker that joins. A whole cluster inside such a job ends with it anyway.
         end = min(filter(None, (end, given_end() if urls else None)), default=None)
         if end is not None and end <= time.time():
             raise BadInput("the wall time was over before the worker had started; give it more")
         run_process(partial(serve, config, images, limits=LifetimeLimits.of(time.time(), end, idle_timeout)))
 
 
-def _given(*names: str) -> dict[str, str]:
-    return {name: value for name in names if (value := os.environ.get(name))}
-
-
-def _take_role(node: str) -> None:
+def _check_credential(node: str) -> None:
+    """Refuses another node's credential. One with the submit side's role also turns that role on."""
     if path := os.environ.get("REFAB_NATS_CREDENTIALS"):
         credential = Credential.read(Path(path))
         if (
@@ -88,15 +90,16 @@ def _take_role(node: str) -> None:
             os.environ.setdefault("REFAB_SUBMIT_SIDE", "true")
 
 
-def _described(cluster: Path, node: str | None) -> tuple[NodeConfig, Preloads]:
+def _read_node(cluster: Path, node: str | None) -> tuple[NodeConfig, Preloads]:
+    """Returns the node's entry in the cluster file, and the images that its devices start with."""
     from refab_devices.images import describe_image
     from refab_jobfiles.cluster import read_cluster
 
-    described = read_cluster(cluster, check_sources=False)
-    nodes = {config.name: config for config in described.nodes}
+    cluster_config = read_cluster(cluster, check_sources=False)
+    nodes = {config.name: config for config in cluster_config.nodes}
     name = node or (next(iter(nodes)) if len(nodes) == 1 else this_machine())
     if name not in nodes:
         raise BadInput(f"{cluster} has no node {name!r}; give --node one of: {', '.join(nodes) or '(it has none)'}")
     loaded = {device.loaded for device in nodes[name].devices}
-    wanted = (image for image in described.images if image.name in loaded)
+    wanted = (image for image in cluster_config.images if image.name in loaded)
     return nodes[name], {image.name: (describe_image(image), image.file) for image in wanted}

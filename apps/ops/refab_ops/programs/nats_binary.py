@@ -1,4 +1,4 @@
-"""Finding `nats-server`."""
+"""Finds the `nats-server` program, and fetches the system's package of it if it is not installed."""
 
 import os
 import shutil

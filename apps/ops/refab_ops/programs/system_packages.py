@@ -1,4 +1,4 @@
-"""Programs from the system's own package sources, unpacked into a folder without root."""
+"""Unpacks a package from the system's own apt sources into a folder, without root."""
 
 import os
 import platform
@@ -11,7 +11,7 @@ from pathlib import Path
 from refab_common.errors import RefabError
 from refab_common.system.file_locks import locked
 
-# The system's hooks refresh shared caches, which a private download must leave alone.
+# This turns off the system's apt hooks, because they refresh shared caches that a private download must leave alone.
 _PRIVATE_APT = """
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
@@ -27,9 +27,9 @@ def user_cache() -> Path:
 
 
 def unpack_package(name: str, cache: Path, release: str | None = None) -> Path:
-    """Return a folder that holds the package and whatever it needs that is not installed. apt checks signatures.
+    """Returns a folder with the package and those of its dependencies that are not installed. apt checks signatures.
 
-    From another `release` of the system, it comes with all that it needs.
+    If `release` names another release of the system, the folder has all of the package's dependencies.
     """
     root = cache / name
     if root.exists():
@@ -59,7 +59,7 @@ def _download(name: str, scratch: Path, release: str | None) -> list[Path]:
         *(_sources_of(release, scratch) if release else ()),
     )
     apt = ["apt-get", "-qq", "-c", str(config), *(word for folder in folders for word in ("-o", folder))]
-    # One broken source fails the update, yet the package may well come from another.
+    # One broken source makes the update fail, but the package may still come from another, so try it anyway.
     update = subprocess.run([*apt, "update"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
     try:
         _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", name)
@@ -69,8 +69,10 @@ def _download(name: str, scratch: Path, release: str | None) -> list[Path]:
 
 
 def _sources_of(release: str, scratch: Path) -> list[str]:
+    """Returns the options that make apt use another release's sources, and believe that nothing is installed."""
     own = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    (sources := scratch / "sources").mkdir()
+    sources = scratch / "sources"
+    sources.mkdir()
     for file in (*Path("/etc/apt").glob("sources.list"), *Path("/etc/apt").glob("sources.list.d/*")):
         (sources / file.name).write_text(file.read_text().replace(own, release))
     (scratch / "status").touch()

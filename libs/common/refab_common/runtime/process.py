@@ -22,7 +22,7 @@ from refab_common.errors import DatabaseAway, LeadershipLost, RefabError
 from refab_common.system.retry import keep_trying, leaves
 from refab_common.system.service_log import start_logging
 
-if TYPE_CHECKING:  # The gateway has no database, and should not pay for importing one.
+if TYPE_CHECKING:  # The gateway is not a Service, and need not import that class.
     from refab_common.runtime.service import Service
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
