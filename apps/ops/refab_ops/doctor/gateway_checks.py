@@ -39,7 +39,7 @@ def check_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToL
         yield ok("gateway", f"it answers at {client.url}")
         yield from _check_served_certificate(client)
         yield ok("token", f"it belongs to {user.name}, whose role is {user.role}")
-        silent = set[str]()
+        silent: set[str] = set()  # The services that do not answer.
         try:
             health = client.health()
             yield from check_health(health, log_of)
@@ -49,11 +49,8 @@ def check_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToL
             yield warning("token", "the services and the bus were not checked", "run this with an operator's token")
         except RefabError as error:
             yield broken("gateway", f"it cannot report on the cluster: {error}", log_of("gateway"))
-        for service, check in (
-            ("inventory", _check_nodes),
-            ("inventory", _check_devices),
-            ("accelerator", _check_images),
-        ):
+        checks = (("inventory", _check_nodes), ("inventory", _check_devices), ("accelerator", _check_images))
+        for service, check in checks:
             try:
                 if service not in silent:
                     yield from check(client)
@@ -109,12 +106,10 @@ def _check_devices(client: Client) -> Findings:
 
 def _check_images(client: Client) -> Findings:
     images = client.images()
-    if quarantined := [
-        f"image {one.name} is quarantined ({one.quarantined.message})" for one in images if one.quarantined
-    ]:
-        yield warning(
-            "devices", listed(quarantined), "add a sound one; `refab images resume NAME` ends a quarantine early"
-        )
+    quarantined = [f"image {one.name} is quarantined ({one.quarantined.message})" for one in images if one.quarantined]
+    if quarantined:
+        advice = "add a sound one; `refab images resume NAME` ends a quarantine early"
+        yield warning("devices", listed(quarantined), advice)
     stuck = [  # A build that no job has needed yet has no reason, and is not a problem.
         f"{STUCK_BUILDS[build.state]} image {build.image}"
         for build in (image.build for image in images)

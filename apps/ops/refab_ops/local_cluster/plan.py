@@ -23,8 +23,8 @@ def plan_processes(
 ) -> list[ProcessSpec]:
     host = "0.0.0.0" if listen_all else "127.0.0.1"
     join_url = identity.public_url if listen_all else identity.url
-    common = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)}
-    common |= identity.https.variables if identity.https else {}
+    tls_variables = identity.https.variables if identity.https else {}
+    common = {"REFAB_NATS_URL": identity.nats_url, "REFAB_DATA_DIR": str(home.data)} | tls_variables
     if not os.getuid():  # Root is then the first operator. Other users get root only if they are mapped to it.
         common["REFAB_ALLOW_ROOT_JOBS"] = os.environ.get("REFAB_ALLOW_ROOT_JOBS") or "true"
     services: dict[str, dict[str, str]] = {
@@ -42,38 +42,24 @@ def plan_processes(
         },
     }
     workers = {node.name: ["--cluster", str(home.cluster_file)] for node in cluster.nodes} or {this_machine(): []}
-    submit_sides = [node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels)] or list(
-        workers
-    )[:1]
+    submit_sides = [node.name for node in cluster.nodes if SUBMIT_SIDE in (*node.traits, *node.labels)]
+    submit_sides = submit_sides or [next(iter(workers))]
     secrets = make_secrets(home.bus_secrets)
-    https = identity.https
     services["gateway"] |= secrets.variables("gateway")
-    tls = Tls(https.certificate, https.key) if https else None
-    write_atomically(
-        home.nats_config, secrets.server_config(f"{host}:{identity.nats_port}", home.data / "nats", tls=tls), sync=False
-    )
-    nats = [str(nats_server), "--config", str(home.nats_config)]
-    return [
-        ProcessSpec("nats", BUS, [*nats, "--log", str(home.log("nats"))], https.variables if https else {}),
-        *(
-            ProcessSpec(
-                name,
-                SERVICES,
-                [*_REFAB, "serve", name, *COHOSTED_SERVICES.get(name, ())],
-                common | secrets.variables() | extra,
-            )
-            for name, extra in services.items()
-        ),
-        *(
-            ProcessSpec(
-                f"worker:{node}",
-                WORKERS,
-                [*_REFAB, "worker", *source, "--node", node],
-                common | {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in submit_sides))},
-            )
-            for node, source in workers.items()
-        ),
-    ]
+
+    tls = Tls(identity.https.certificate, identity.https.key) if identity.https else None
+    nats_config = secrets.server_config(f"{host}:{identity.nats_port}", home.data / "nats", tls=tls)
+    write_atomically(home.nats_config, nats_config, sync=False)
+    command = [str(nats_server), "--config", str(home.nats_config), "--log", str(home.log("nats"))]
+    plan = [ProcessSpec("nats", BUS, command, tls_variables)]
+    for name, variables in services.items():
+        command = [*_REFAB, "serve", name, *COHOSTED_SERVICES.get(name, ())]
+        plan.append(ProcessSpec(name, SERVICES, command, common | secrets.variables() | variables))
+    for node, options in workers.items():
+        command = [*_REFAB, "worker", *options, "--node", node]
+        variables = {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in submit_sides))}
+        plan.append(ProcessSpec(f"worker:{node}", WORKERS, command, common | variables))
+    return plan
 
 
 def listens_to_all(plan: list[ProcessSpec]) -> bool:

@@ -41,14 +41,13 @@ def ensure_running(
         previous = saved_text(home)
         wanted = copy_into(home, cluster) if cluster else previous
         if control.is_supervised(home):
+            running = f"the cluster in {home.root} is running"
             if wanted != previous:
-                raise Refused(
-                    f"the cluster in {home.root} is running with another cluster file; run `refab down` first"
-                )
+                raise Refused(f"{running} with another cluster file; run `refab down` first")
             if listen_all and not listens_to_all(read_plan(home)):
-                raise Refused(f"the cluster in {home.root} is running on loopback only; run `refab down` first")
+                raise Refused(f"{running} on loopback only; run `refab down` first")
             if https and not identity.https:
-                raise Refused(f"the cluster in {home.root} is running without HTTPS; run `refab down` first")
+                raise Refused(f"{running} without HTTPS; run `refab down` first")
             _make_ready(home, identity, read_plan(home), replace_images=False)
             return identity.url, None
 
