@@ -23,11 +23,11 @@ from refab_common.settings import RuntimeSettings, from_environment
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.backend import Backend
-from refab_gateway.filestore.file_ownership import Holdings
-from refab_gateway.filestore.job_files import Reception, sweep_job_files
+from refab_gateway.filestore.file_ownership import FileOwnership
+from refab_gateway.filestore.job_files import JobFileReceiver, sweep_job_files
 from refab_gateway.filestore.store import FileStore
 from refab_gateway.http.application import make_api
-from refab_gateway.http.header_limit import BoundedHeads
+from refab_gateway.http.header_limit import HeaderLimitProtocol
 from refab_gateway.http.tls import renewing_context
 from refab_gateway.images.builds import BuiltImageKeeper
 from refab_gateway.images.cleanup import sweep_files
@@ -55,12 +55,12 @@ async def serve(stop: asyncio.Event) -> None:
 async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
     folder = runtime.folder_of("gateway")
     files = FileStore(settings.file_store, folder)
-    reception = Reception(files)
+    receiver = JobFileReceiver(files)
     stored_images = StoredImages()
     answers: dict[Any, Answer] = {
         ReadFile: files.read,
-        WriteFile: reception.write,
-        FindMissingFiles: reception.find_missing,
+        WriteFile: receiver.write,
+        FindMissingFiles: receiver.find_missing,
         KeepBuiltImage: BuiltImageKeeper(files).keep,
         PrepareTask: lambda query: prepare_task(backend, query),
         AddStoredImage: lambda query: stored_images.add(backend, query),
@@ -74,7 +74,7 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
                 runtime,
                 files,
                 accounts,
-                Holdings(folder, files),
+                FileOwnership(folder, files),
                 Hosts(database, runtime, settings.nats_issuer),
                 settings.own_images,
                 tuple(settings.bus_addresses.replace(",", " ").split()),
@@ -104,7 +104,7 @@ async def _serve_http(api: ASGIApp, settings: GatewaySettings) -> None:
         ) from None
     config = uvicorn.Config(
         api,
-        http=BoundedHeads,
+        http=HeaderLimitProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

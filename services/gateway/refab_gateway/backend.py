@@ -13,7 +13,7 @@ from refab_common.errors import BadInput, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
-from refab_gateway.filestore.file_ownership import Holdings
+from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.store import FileStore
 
 
@@ -25,7 +25,7 @@ class Backend:
     runtime: RuntimeSettings
     files: FileStore
     accounts: Accounts
-    holdings: Holdings
+    file_ownership: FileOwnership
     hosts: Hosts
     allows_own_images: bool
     bus_addresses: tuple[str, ...] = ()
@@ -35,11 +35,14 @@ class Backend:
     replies: Counter[int] = field(default_factory=Counter)
     """How many replies have been sent with each HTTP status."""
 
-    async def ask(self, request: Request[Reply], *, service: str | None = None, retry_timeout: float = 2) -> Reply:
-        """Sends a request to a service. It retries only briefly, since the client decides how long to keep trying."""
+    def check_bus(self) -> None:
         if not self.bus.is_connected:
             raise Unreachable("the bus (NATS) does not answer; check `refab status` and its log")
+
+    async def ask(self, request: Request[Reply], *, service: str | None = None, retry_timeout: float = 2) -> Reply:
+        """Sends a request to a service. It retries only briefly, since the client decides how long to keep trying."""
+        self.check_bus()
         try:
             return await ask(self.bus, request, service=service, retry_timeout=retry_timeout)
-        except PydanticSerializationError:  # JSON and Python both take more than the bus's messages can hold.
+        except PydanticSerializationError:  # A request can be valid and still hold what a message cannot.
             raise BadInput("the request holds text that is not valid Unicode, or a time that is out of range") from None

@@ -1,4 +1,4 @@
-"""The gateway's REFAB_* variables."""
+"""The gateway's settings, each of which is read from a REFAB_* variable."""
 
 import getpass
 import os
@@ -17,6 +17,8 @@ def _unix_user() -> str:
 
 
 class GatewaySettings(Model):
+    """The settings that only the gateway has. Those of every service are in RuntimeSettings."""
+
     token: str = Field(pattern="^[!-~]+$", repr=False)
     user: str = Field(default_factory=_unix_user)
     """The token's owner: the first operator."""

@@ -1,6 +1,7 @@
-"""What those outside a job's namespace see of it: its name, owner, state and needs, but not what it does.
+"""Removes from replies what the caller may not see.
 
-Commands, folders, variables and file names are left out, and so are the messages that may quote them.
+Those outside a job's namespace get an outline of it, which has its name, owner, state and the resources that it needs.
+An outline lacks commands, folders, variables and file names, and the messages that may quote them.
 """
 
 from collections.abc import Iterable
@@ -24,10 +25,10 @@ FOR_OPERATORS = {
         events.PluginRaised,
     )
 }
-"""The types of event that can hold anything of anybody's."""
+"""The types of event that can hold any user's private data, so that only operators get them."""
 
-_PUBLIC = {*Shape.model_fields, "array", "after", "name", "retries", "hold"} & JobSpec.model_fields.keys()
-"""Of a spec. A field that is added later is private."""
+_PUBLIC_FIELDS = {*Shape.model_fields, "array", "after", "name", "retries", "hold"} & JobSpec.model_fields.keys()
+"""The fields of a spec that an outline has. A new field is private unless it affects placement."""
 _PRIVATE_DATA = ("program", "environment", "results", "detail")
 
 
@@ -36,12 +37,12 @@ def visible_jobs(caller: Caller, jobs: Iterable[Job]) -> tuple[Job, ...]:
 
 
 def _outline(job: Job) -> Job:
-    public = {field: getattr(job.spec, field) for field in _PUBLIC}
+    public = {field: getattr(job.spec, field) for field in _PUBLIC_FIELDS}
     no_files = {"outputs": None, "checkpoint": None}
     changes = {
         "spec": JobSpec.model_construct(command=(HIDDEN,), folder=f"/{HIDDEN}", **public),
-        "reason": job.reason if _only_waits(job.state, job.reason) else _bare(job.reason),
-        "attempts": tuple(one.model_copy(update=no_files | {"reason": _bare(one.reason)}) for one in job.attempts),
+        "reason": job.reason if _only_waits(job.state, job.reason) else _code_only(job.reason),
+        "attempts": tuple(one.model_copy(update=no_files | {"reason": _code_only(one.reason)}) for one in job.attempts),
     }
     return job.model_copy(update=changes)
 
@@ -60,17 +61,17 @@ def visible_workflow(caller: Caller, view: workflows.WorkflowView) -> workflows.
 def visible_graph(caller: Caller, view: workflows.WorkflowView, graph: workflows.Graph) -> workflows.Graph:
     if caller.may_read(view):
         return graph
-    nodes = tuple(node.model_copy(update={"reason": _bare(node.reason)}) for node in graph.nodes)
+    nodes = tuple(node.model_copy(update={"reason": _code_only(node.reason)}) for node in graph.nodes)
     return workflows.Graph(workflow=graph.workflow and visible_workflow(caller, view), nodes=nodes, next=graph.next)
 
 
 def visible_pools(caller: Caller, pools: tuple[PoolView, ...]) -> tuple[PoolView, ...]:
-    """How a pool reaches its site is for operators, and what the site or a pilot said of a failure may tell that."""
+    """Only operators see how a pool reaches its site. The message of a failure may reveal that, so it is hidden too."""
     if caller.is_operator:
         return pools
     hidden: dict[str, object] = {"addresses": (), "folder": None, "setup": "", "refab": None, "options": {}}
     return tuple(
-        pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden), "reason": _bare(pool.reason)})
+        pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden), "reason": _code_only(pool.reason)})
         for pool in pools
     )
 
@@ -78,11 +79,11 @@ def visible_pools(caller: Caller, pools: tuple[PoolView, ...]) -> tuple[PoolView
 def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
     data = _without_private(event["data"])
     if "spec" in data:
-        public = {field: value for field, value in data["spec"].items() if field in _PUBLIC}
+        public = {field: value for field, value in data["spec"].items() if field in _PUBLIC_FIELDS}
         data["spec"] = public | {"command": [HIDDEN], "folder": f"/{HIDDEN}"}
     if "batches" in data:
         data["batches"] = list(map(_without_private, data["batches"]))
-    if isinstance(data.get("attempt"), dict):  # That of an image build's job has its own reason and stored files.
+    if isinstance(data.get("attempt"), dict):  # The attempt of an image build names its reason and its files.
         data["attempt"] = None
     if data.get("reason") and data.keys() & {"job", "workflow", "pool"} and "shape" not in data:
         data["reason"] = data["reason"] | {"message": _in_words(data["reason"]["code"])}
@@ -94,11 +95,11 @@ def _without_private(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _only_waits(state: State, reason: Reason | None) -> bool:
-    """Why a job waits is a matter of the cluster. Why it failed, or another member of its gang, is its own."""
+    """Why a job waits is public. Why it failed is private, and so is why another member of its gang failed."""
     return state == "pending" and not (reason and reason.code == "gang-broken")
 
 
-def _bare(reason: Reason | None) -> Reason | None:
+def _code_only(reason: Reason | None) -> Reason | None:
     return reason and Reason(code=reason.code, message=_in_words(reason.code))
 
 

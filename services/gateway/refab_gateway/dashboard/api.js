@@ -1,4 +1,4 @@
-// Talking to the gateway. The token travels in a header, and never in a URL.
+// Sends the dashboard's requests to the gateway. The token travels in a header, and never in a URL.
 
 const KEY = "refab-token";
 const RETRY_MS = 1000;
@@ -12,7 +12,7 @@ export const token = {
   },
 };
 
-/** Who is signed in, once the gateway has said so. It only decides what is offered: the gateway decides what is done. */
+/** The user who is signed in. The page uses it only to hide buttons, since the gateway checks every request. */
 export const me = { user: null };
 
 export const mayChange = ({ owner }) =>
@@ -56,12 +56,12 @@ async function* linesOf(reply) {
 
 const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
 
-/** The requests of one view, or of a part of one. They end together. */
+/** A group of requests that are cancelled together: those of one view, or of a part of one. */
 export class Scope {
   #ending = new AbortController();
   #report;
 
-  /** `report(source, error)` hears of each failure, and gets null once that source works again or has ended. */
+  /** `report(source, error)` is called for each failure, and with null once that source works again or has ended. */
   constructor(report, outer) {
     this.#report = report;
     this.signal = outer ? AbortSignal.any([outer, this.#ending.signal]) : this.#ending.signal;
@@ -71,7 +71,7 @@ export class Scope {
     this.#ending.abort();
   }
 
-  /** Gives a function that starts a part of this scope, and ends the part that it started before. */
+  /** Gives a function that starts a child scope, and ends the child that it started before. */
   parts() {
     let part;
     return () => {
@@ -88,7 +88,7 @@ export class Scope {
     return (await request(path, { method: "POST" })).json();
   }
 
-  /** Does the work over and over, while the page can be seen. Work that returns false is not done again. */
+  /** Repeats the work while the page is visible, until the work returns false. */
   async repeat(work, ms = 1000) {
     this.signal.addEventListener("abort", () => this.#report(work, null));
     while (!this.signal.aborted) {
@@ -108,18 +108,18 @@ export class Scope {
   }
 
   /**
-   * Reads JSON Lines to their end. `take` gets some values, and whether the gateway has said that it has no more now.
-   * If they are cut off, they are asked for again, and `begin` is called again.
+   * Reads JSON Lines to their end. `take` is called with each batch of values, and with whether the stream is idle.
+   * If the connection is cut, the request is sent again, and `begin` is called again.
    */
   follow(path, query, { begin = () => {}, take }) {
-    return this.repeat(async (works) => {
-      // A browser has only six connections to a host, for all its tabs.
+    return this.repeat(async (reportSuccess) => {
+      // A hidden tab closes its stream, because a browser has only six connections to a host for all its tabs.
       const hiding = new AbortController();
       const signal = AbortSignal.any([this.signal, hiding.signal]);
       document.addEventListener("visibilitychange", () => hiding.abort(), { signal });
       try {
         const reply = await request(withQuery(path, query()), { signal });
-        works();
+        reportSuccess();
         begin();
         for await (const [values, isQuiet] of linesOf(reply)) take(values, isQuiet);
         return false;
@@ -129,7 +129,7 @@ export class Scope {
     }, RETRY_MS);
   }
 
-  /** Gives a function that asks for a drawing. A flood of them becomes a few a second. */
+  /** Gives a function that schedules `draw`. However often it is called, `draw` runs only a few times a second. */
   throttled(draw) {
     let timer = null;
     return () => {

@@ -1,4 +1,4 @@
-// Charts over time, as SVG. Colours come from the style sheet.
+// Draws charts over time, as SVG. Colours come from the style sheet.
 
 import { svg } from "./dom.js";
 import { clock } from "./format.js";
@@ -6,7 +6,7 @@ import { clock } from "./format.js";
 const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200, 86400];
 const AXIS = 22;
 
-/** A drawing area as wide as its holder, with time running from `start` to `end`. */
+/** A drawing area as wide as the element `holder`, with time running from `start` to `end`. */
 export function timeFrame(holder, { start, end, height, left }) {
   const width = Math.max(holder.clientWidth, 300);
   const span = Math.max(end - start, 0.001);
@@ -14,9 +14,9 @@ export function timeFrame(holder, { start, end, height, left }) {
   const step = STEPS.find((length) => (length / span) * (width - left) > 90) ?? span / 4;
   const ticks = [];
   for (let at = Math.ceil(start / step) * step; at <= end; at += step) {
-    const isRoomy = x(at) < width - 28;
+    const labelFits = x(at) < width - 28;
     ticks.push(svg("line", { class: "grid", x1: x(at), x2: x(at), y1: 0, y2: height }));
-    if (isRoomy) ticks.push(svg("text", { x: x(at), y: height + 16, "text-anchor": "middle" }, clock(at)));
+    if (labelFits) ticks.push(svg("text", { x: x(at), y: height + 16, "text-anchor": "middle" }, clock(at)));
   }
   const draw = (label, ...marks) =>
     svg(
@@ -28,7 +28,7 @@ export function timeFrame(holder, { start, end, height, left }) {
   return { x, draw, right: width - 4 };
 }
 
-/** The same, with values from 0 to at least `most`. The steps between their lines are powers of `base`, or halves. */
+/** A time frame with a value axis from 0 to at least `most`. Its grid lines are at round numbers in the `base`. */
 export function valueFrame(holder, { start, end, most, format, base = 10, height = 150 }) {
   const left = 62;
   const power = base ** Math.floor(Math.log(most / 3) / Math.log(base));

@@ -1,4 +1,4 @@
-// Building and updating elements. A string is always a text node, and the page's policy forbids parsing markup.
+// Builds and updates elements. A string always becomes a text node, so a job's name can never inject markup.
 
 import { visible } from "./format.js";
 
@@ -27,7 +27,7 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 const kindOf = (node) => `${node.nodeName} ${node.getAttribute?.("data-key") ?? ""}`;
 
-/** Gives the parent these children. It keeps the nodes that are there, and so the focus and the selection. */
+/** Gives the parent these children. Existing nodes are reused, which preserves the focus and the selection. */
 export function update(parent, ...children) {
   const present = Map.groupBy([...parent.childNodes], kindOf);
   const nodes = nodesOf(children).map((wanted) => patch(present.get(kindOf(wanted))?.shift(), wanted));

@@ -1,4 +1,4 @@
-// Values as people read them.
+// Formats times, sizes and other values for people to read.
 
 export const STATES = ["pending", "running", "held", "succeeded", "failed", "cancelled"];
 

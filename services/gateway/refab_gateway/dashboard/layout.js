@@ -5,18 +5,18 @@ const GAP = 12;
 const CENTRED_UP_TO = 700;
 
 /**
- * Gives places with `x`, the `y` of their middle, and the places `above` them in the column before. A place either has
- * a `node`, or only carries edges across its column.
+ * Gives a list of places. Each has an `x`, the `y` of its middle, and in `above` the places in the previous column that
+ * have an edge to it. A place either shows a `node`, or is a waypoint that carries edges across its column.
  */
 export function layOut(nodes) {
   const places = link(nodes);
   const columns = [];
-  const passes = new Map();
+  const waypoints = new Map();
 
-  function reach(place, column) {
+  function extendTo(place, column) {
     while (place.column < column) {
-      if (!passes.has(place)) passes.set(place, put({ above: [place], column: place.column + 1 }));
-      place = passes.get(place);
+      if (!waypoints.has(place)) waypoints.set(place, put({ above: [place], column: place.column + 1 }));
+      place = waypoints.get(place);
     }
     return place;
   }
@@ -24,13 +24,13 @@ export function layOut(nodes) {
     (columns[place.column] ??= []).push(place);
     return place;
   }
-  function settle(place) {
+  function assignColumn(place) {
     if (place.column !== undefined) return place.column;
-    const column = Math.max(0, ...place.above.map((parent) => 1 + settle(parent)));
-    put(Object.assign(place, { column, above: place.above.map((parent) => reach(parent, column - 1)) }));
+    const column = Math.max(0, ...place.above.map((parent) => 1 + assignColumn(parent)));
+    put(Object.assign(place, { column, above: place.above.map((parent) => extendTo(parent, column - 1)) }));
     return column;
   }
-  places.forEach(settle);
+  places.forEach(assignColumn);
 
   const room = (place) => (place.node ? HEIGHT : 0) + GAP;
   const heightOf = (column) => column.reduce((sum, place) => sum + room(place), 0);
@@ -46,7 +46,7 @@ export function layOut(nodes) {
   return { places: columns.flat(), width: Math.max(0, columns.length - 1) * ACROSS + WIDTH + 4, height };
 }
 
-/** A node that holds others leads to the first of them, and the last of them lead to its children. */
+/** Finds the edges. A node that contains others points to the first of them, and the last point to its children. */
 function link(nodes) {
   // A node with very many parents comes in several parts.
   const parts = [...Map.groupBy(nodes, (node) => node.id)];

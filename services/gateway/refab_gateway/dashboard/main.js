@@ -1,4 +1,4 @@
-// The frame around the views: signing in, the theme, keys, and which view the address names.
+// The frame around the views: signing in, the theme, keys, and choosing the view that the URL names.
 
 import { me, request, Scope, token } from "./api.js";
 import { h } from "./dom.js";
@@ -11,24 +11,24 @@ import { overview } from "./views/overview.js";
 import { reference } from "./views/reference.js";
 import { workflow, workflows } from "./views/workflows.js";
 
-// A view is called with its scope, the address's query and the id in its path, and gives its elements.
+// A view is called with its scope, the URL's query and the id in its path, and gives its elements.
 const VIEWS = { "": overview, jobs, "jobs/": job, devices, workflows, "workflows/": workflow, events, api: reference };
 
-const [main, trouble, signOut, theme, who] = ["main", "#trouble", "#sign-out", "#theme", "#user"].map((one) =>
+const [main, banner, signOut, theme, who] = ["main", "#trouble", "#sign-out", "#theme", "#user"].map((one) =>
   document.querySelector(one),
 );
 const links = [...document.querySelectorAll("nav a")];
 const failures = new Map();
 
 function report(source, error) {
-  if (error?.status === 401) return leave();
+  if (error?.status === 401) return endSession();
   if (error) failures.set(source, error);
   else failures.delete(source);
   const [first] = failures.values();
   if (first && !first.status) console.warn(first);
   const text = !first ? "" : first.status ? first.message : "the gateway does not answer, so this may be out of date";
-  if (trouble.textContent !== text) trouble.textContent = text;
-  trouble.hidden = !first;
+  if (banner.textContent !== text) banner.textContent = text;
+  banner.hidden = !first;
 }
 
 const nextScope = new Scope(report).parts();
@@ -52,7 +52,7 @@ async function identify(scope) {
   who.textContent = `${me.user.name} (${me.user.role})`;
 }
 
-function leave() {
+function endSession() {
   token.forget();
   [me.user, who.textContent] = [null, ""];
   show();
@@ -97,7 +97,7 @@ theme.onclick = () => {
   localStorage.setItem("refab-theme", theme.value);
   applyTheme();
 };
-signOut.onclick = leave;
+signOut.onclick = endSession;
 matchMedia("(prefers-color-scheme: dark)").onchange = applyTheme;
 addEventListener("hashchange", show);
 addEventListener("keydown", (event) => {

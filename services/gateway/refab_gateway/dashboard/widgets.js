@@ -1,4 +1,4 @@
-// The pieces that views are made of.
+// The elements that several views share, such as cards, tables and filter forms.
 
 import { withQuery } from "./api.js";
 import { h } from "./dom.js";
@@ -74,7 +74,7 @@ export const choice = (label, name, options) =>
 
 export const period = (...options) => choice("Last", "last", options);
 
-/** A form whose values are kept in the address. `show` is called with them at once, and whenever they change. */
+/** A form whose values are kept in the URL. `show` is called with them at once, and whenever they change. */
 export function filters(query, controls, show) {
   const form = h("form", { class: "filters", role: "search" }, controls);
   for (const control of form.elements) control.value = query[control.name] ?? control.value;

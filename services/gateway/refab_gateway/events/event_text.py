@@ -1,11 +1,11 @@
-"""An event in a few words."""
+"""Describes an event in a few words, for `refab events story` and the dashboard."""
 
 from contextlib import suppress
 from typing import Any
 
 from refab_common.units import format_size, plural
 
-_WORDS = {
+_TEMPLATES = {
     "allocation-failed": "no place for {waiting} waiting",
     "demand-changed": "{waiting} of its kind without a place",
     "image-source-added": "{image} has new sources",
@@ -43,30 +43,33 @@ _WORDS = {
 }
 
 
-def tell(event: dict[str, Any]) -> str:
+def describe_event(event: dict[str, Any]) -> str:
     kind, data = event["type"], event["data"]
     named = {key: _name(key, value) for key, value in data.items()}
     text = next((f"{key} {named[key]}" for key in ("job", "region", "allocation") if data.get(key)), "")
-    with suppress(LookupError, ValueError):  # An export is how bad data is found, so it must not stop at any.
+    with suppress(LookupError, ValueError):  # People export events to find bad data, so it must not raise.
         if kind == "job-submitted":
             text = f"{plural(data['jobs'], 'job')} from {data['owner']}"
         elif kind == "build-requested":
             text = f"a rebuild on {named['region']}" if data["rebuild"] else f"job {data['job']} is to be placed"
         elif kind == "build-deferred":
             return str(data["reason"]["message"]) if data["reason"] else "nothing more to load for it"
-        elif kind in _WORDS:
-            text = _WORDS[kind].format_map(named)
+        elif kind in _TEMPLATES:
+            text = _TEMPLATES[kind].format_map(named)
     if kind == "job-exited":
-        text += "" if data.get("exit_code") is None else f" with {data['exit_code']}"
-        bound = "at least " if (data.get("usage") or {}).get("peak_is_lower_bound") else ""
-        text += f", peak {bound}{format_size(peak)}" if (peak := data.get("peak_memory_bytes")) else ""
+        if data.get("exit_code") is not None:
+            text += f" with {data['exit_code']}"
+        if peak := data.get("peak_memory_bytes"):
+            bound = "at least " if (data.get("usage") or {}).get("peak_is_lower_bound") else ""
+            text += f", peak {bound}{format_size(peak)}"
     reason = data.get("reason")
     return ": ".join(filter(None, (text, reason and reason.get("message"))))
 
 
 def _name(key: str, value: Any) -> Any:
+    """How a field of an event's data appears in a template. An object, such as a region, is given by its name."""
     if key == "allocations":
-        more = f" and {len(value) - 3} more" if value[3:] else ""
+        more = f" and {len(value) - 3} more" if len(value) > 3 else ""
         return ", ".join(_name("allocation", one) for one in value[:3]) + more
     if not isinstance(value, dict):
         return "no image" if key == "image" and value is None else value

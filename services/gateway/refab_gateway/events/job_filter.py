@@ -1,4 +1,4 @@
-"""Which events concern a job, any job of an array, or a workflow."""
+"""Selects the events that concern a job, any job of an array, a workflow or one of a workflow's nodes."""
 
 from typing import Any
 
@@ -11,54 +11,69 @@ _ENDS_A_WAIT = ("job-started", "job-held", "job-finished")
 _ENDS_A_LOAD = ("device-reprogrammed", "reprogram-failed", "region-lock-refused", "region-unlock-requested")
 
 
-class Story:
-    """Is shown every event from the start, in order, because what concerns a job depends on whether it waits.
+class JobFilter:
+    """A filter for the events of one id, which must be shown every event since the submission, in order.
 
-    A job that is not of an array counts as index 0.
+    Many events do not name a job. For example, the load of an image concerns a job only if the job is waiting for one
+    of the image's functions at that moment. The filter therefore follows the job's state, and remembers the allocations
+    and regions that were meant for it. A job that is not part of an array counts as index 0.
     """
 
     def __init__(self, id: str, name: str | None = None) -> None:
-        """A workflow says how a node ended by its `name`."""
+        """`name` is needed for a workflow's node, because the event of a node's end gives only its name."""
         self._name = name
         submission, index = parse_job_id(id)
         self._submission = str(submission)
         self._indexes = _EVERY_INDEX if index is None else Indexes.one(index)
         self._waiting = Indexes()
+        """Those of the indexes that are waiting for a place."""
         self._shape: str | None = None
         self._functions: set[str] = set()
         self._image: str | None = None
         self._shape_events: set[str] = set()
-        self._claims: set[str] = set()
+        """The ids of the events about the job's shape. A change to a region can name one as its cause."""
+        self._requested_allocations: set[str] = set()
+        """The allocations that were requested for its shape while it waited."""
         self._allocations: set[str] = set()
+        """The allocations that it was assigned to."""
         self._regions: list[dict[str, Any]] = []
-        self._ticket = "" if index is None else f"{index}:"
-        self._requests: set[str] = set()
-        self._members: set[str] = set()
-        self._tries: list[Story] = []
-        """Of a node's jobs. A whole workflow has too many to show each every event."""
+        """The regions that are being loaded for it."""
+        self._ticket_prefix = "" if index is None else f"{index}:"
+        """For a node: how the tickets of its requests for jobs begin."""
+        self._job_requests: set[str] = set()
+        """The ids of the events in which the workflow or node asked for a job."""
+        self._workflow_jobs: set[str] = set()
+        self._node_job_filters: list[JobFilter] = []
+        """A filter for each job of a node. A whole workflow has too many jobs for that, and goes by their ids."""
 
     def includes(self, event: dict[str, Any]) -> bool:
         kind, data = event["type"], event["data"]
         if data.get("workflow") == self._submission:
             is_mine = self._concerns_the_node(data)
             if is_mine and kind == "node-job-requested":
-                self._requests.add(event["id"])
+                self._job_requests.add(event["id"])
             return is_mine
-        if kind == "job-submitted" and event.get("cause") in self._requests:
-            self._members.add(data["job"])
-            if self._ticket:
-                self._tries.append(Story(data["job"]))
-        if self._tries:
-            return sum(one.includes(event) for one in self._tries) > 0  # Each must see it.
-        if self._members:
-            return (data.get("job") or "").partition(".")[0] in self._members
+        if kind == "job-submitted" and event.get("cause") in self._job_requests:
+            self._workflow_jobs.add(data["job"])
+            if self._ticket_prefix:
+                self._node_job_filters.append(JobFilter(data["job"]))
+        if self._node_job_filters:
+            verdicts = [one.includes(event) for one in self._node_job_filters]  # Each must see the event.
+            return any(verdicts)
+        if self._workflow_jobs:
+            return (data.get("job") or "").partition(".")[0] in self._workflow_jobs
+        return self._concerns_the_job(event)
+
+    def _concerns_the_job(self, event: dict[str, Any]) -> bool:
+        kind, data = event["type"], event["data"]
         if kind == "job-submitted":
             return self._submitted(data)
         if kind == "job-image-read":
-            if is_mine := data["job"] == self._submission:
+            is_mine: bool = data["job"] == self._submission
+            if is_mine:
                 self._shape = data["shape"]
             return is_mine
-        if "build" in data and "image" in data and self._image_build_changed(data):
+        if "build" in data and "image" in data and self._waits_for_image(data):
             return True
         if "shape" in data:
             if is_mine := bool(self._waiting) and data["shape"] == self._shape:
@@ -69,32 +84,33 @@ class Story:
         if "region" in data:
             return self._region_changed(kind, data, event.get("cause"))
         if kind == "jobs-assigned":
-            if is_mine := any(self._among(run) for batch in data["batches"] for run in batch["runs"]):
+            if is_mine := any(self._named_in(run) for batch in data["batches"] for run in batch["runs"]):
                 self._allocations.add(data["allocation"]["id"])
             return is_mine
         if "runs" in data:
-            return any(map(self._among, data["runs"]))
+            return any(map(self._named_in, data["runs"]))
         if kind == "allocation-requested" and self._waiting:
-            self._claims |= {claim["id"] for claim in data["allocations"] if claim["shape"] == self._shape}
+            self._requested_allocations |= {one["id"] for one in data["allocations"] if one["shape"] == self._shape}
         if "allocations" in data:
-            return any(_id_of(claim) in self._claims for claim in data["allocations"])
-        return data.get("allocation") in (self._claims if kind == "allocation-abandoned" else self._allocations)
+            return any(_id_of(one) in self._requested_allocations for one in data["allocations"])
+        own = self._requested_allocations if kind == "allocation-abandoned" else self._allocations
+        return data.get("allocation") in own
 
-    def _image_build_changed(self, data: dict[str, Any]) -> bool:
+    def _waits_for_image(self, data: dict[str, Any]) -> bool:
         """An image build concerns the jobs that wait for one of the image's functions, or for the image itself."""
         image = data["image"]
         return bool(self._waiting and (image["name"] == self._image or self._functions & image["functions"].keys()))
 
     def _concerns_the_node(self, data: dict[str, Any]) -> bool:
-        """What happens to the whole workflow is all the story of a node that has no job yet."""
-        if not self._ticket:
+        """An event about the whole workflow concerns each of its nodes, unless it names others."""
+        if not self._ticket_prefix:
             return True
         if tickets := [data["ticket"]] if "ticket" in data else data.get("tickets"):
-            return any(ticket.startswith(self._ticket) for ticket in tickets)
+            return any(ticket.startswith(self._ticket_prefix) for ticket in tickets)
         return data.get("node") in (None, self._name)
 
-    def _among(self, data: dict[str, Any]) -> Indexes:
-        """Those of the story's jobs that the data names."""
+    def _named_in(self, data: dict[str, Any]) -> Indexes:
+        """Those of the filter's indexes that the data names."""
         submission, _, index = data["job"].partition(".")
         if submission != self._submission:
             return Indexes()
@@ -105,14 +121,15 @@ class Story:
         if data["job"] != self._submission:
             return False
         spec = data["spec"]
-        self._shape, self._functions = data["shape"], set(spec["functions"])
+        self._shape = data["shape"]
+        self._functions = set(spec["functions"])
         self._image = spec["image"]["name"] if spec.get("image") else None
         self._indexes &= Indexes.parse(JobSpec.model_validate(spec, extra="ignore").indexes or "0")
         self._waiting = Indexes() if spec["hold"] else self._indexes
         return True
 
     def _job_changed(self, kind: str, data: dict[str, Any]) -> bool:
-        if not (indexes := self._among(data)):
+        if not (indexes := self._named_in(data)):
             return False
         if kind in _STARTS_A_WAIT:
             self._waiting |= indexes
@@ -124,7 +141,7 @@ class Story:
         region, image = data["region"], data.get("image")
         if region not in self._regions:
             offered = image["functions"] if isinstance(image, dict) else ()
-            is_for_it = cause in self._shape_events or data.get("allocation") in self._claims
+            is_for_it = cause in self._shape_events or data.get("allocation") in self._requested_allocations
             if not (self._waiting and (is_for_it or self._functions.intersection(offered))):
                 return False
             self._regions.append(region)

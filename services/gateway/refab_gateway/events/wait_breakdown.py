@@ -1,16 +1,31 @@
-"""Where the time went between a job's submission and its last start."""
+"""Works out from a job's events where the time went between its submission and its last start.
 
+The events are turned into intervals, each with a cause, such as "held from 10:00 to 10:05". Intervals can overlap, and
+each moment of the wait is then counted for the one with the lowest rank.
+"""
+
+import asyncio
 from collections import defaultdict
+from contextlib import suppress
 from datetime import datetime
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from nats.aio.msg import Msg
+
 from refab_common.bus.wire import name_of
 from refab_common.contracts.api.replies import Wait, WaitCause, WaitPart
 from refab_common.contracts.jobs import Job
-from refab_gateway.events.job_filter import Story
+from refab_common.errors import RefabError, Refused
+from refab_gateway.auth.callers import Caller
+from refab_gateway.backend import Backend
+from refab_gateway.events.job_filter import JobFilter
+from refab_gateway.events.reader import CLOCK_SKEW_SECONDS, MALFORMED, Sink, events_in, read_events, shortly_before
+from refab_gateway.queries.jobs import get_job
 
-_ON_ITS_PATH = ("scheduler", "inventory")
+READ_TIMEOUT = 10.0
+
+_NEEDED_BY_EVERY_JOB = ("scheduler", "inventory")
 _CAUSE_OF_CODE: dict[str, WaitCause] = {
     **dict.fromkeys(("reserved", "in-order", "making-way", "draining", "quota", "node-cap"), "jobs-ahead"),
     **dict.fromkeys(
@@ -20,105 +35,139 @@ _CAUSE_OF_CODE: dict[str, WaitCause] = {
 }
 _AHEAD = "other jobs had the resources, or came first"
 
-# Where several hold at once, the first of these is the cause.
-NODE_AWAY, RUNNING, HELD, SERVICE_AWAY, LOAD, DISPATCH, QUEUED = range(7)
+# The ranks of intervals. Where several overlap, the first in this list is the cause.
+NODE_AWAY, RUNNING, HELD, SERVICE_AWAY, LOAD, DISPATCH, NO_PLACE, JOBS_AHEAD = range(8)
 
 
-class _Stretch(NamedTuple):
+class _Interval(NamedTuple):
     rank: int
     start: float
     end: float
     cause: WaitCause | None
+    """None while an earlier attempt ran, which does not count as waiting."""
     detail: str = ""
 
 
-def wait_ends(job: Job) -> float | None:
-    """At its last start. None if it has had none."""
+async def break_down_wait(backend: Backend, caller: Caller, id: str) -> Wait:
+    job = await get_job(backend, id)
+    caller.check_may_read(job)
+    if job.counts is not None:
+        raise Refused(f"job {id} is an array; ask about one of its jobs")
+    end = _last_start(job)
+    if end is None and job.state in ("pending", "held"):
+        raise Refused(f"job {id} has not started yet; `refab why {id}` says what it waits for")
+    breakdown = _WaitBreakdown(job)
+    try:
+        async with asyncio.timeout(READ_TIMEOUT):
+            await read_events(backend, shortly_before(job), end and end + CLOCK_SKEW_SECONDS, breakdown, usage=False)
+    except TimeoutError:
+        raise RefabError(f"too much happened while job {id} waited; see `refab events story {id}`") from None
+    return breakdown.result()
+
+
+def _last_start(job: Job) -> float | None:
     return next((attempt.started_at for attempt in reversed(job.attempts) if attempt.started_at), None)
 
 
-class WaitSplitter:
-    """Is shown every event from shortly before the submission, in order."""
+class _WaitBreakdown(Sink):
+    """Collects the intervals of one job's wait. It must be given every event from before the submission, in order."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._story = job, Story(job.id)
-        self._end = wait_ends(job)
+        self._job = job
+        self._filter = JobFilter(job.id)
+        self._end = _last_start(job)
+        """When the wait ended. For a job that never started, that is when it finished."""
         self._shape: str | None = None
-        self._stretches: list[_Stretch] = []
-        self._verdicts: defaultdict[str, list[tuple[float, dict[str, str] | None]]] = defaultdict(list)
-        self._loads: defaultdict[tuple[str, str, int], list[_Stretch]] = defaultdict(list)
+        self._intervals: list[_Interval] = []
+        self._reasons: defaultdict[str, list[tuple[float, dict[str, str] | None]]] = defaultdict(list)
+        """By shape: each time that the reason for having no place changed, and the new reason."""
+        self._loads: defaultdict[tuple[str, str, int], list[_Interval]] = defaultdict(list)
+        """By region: the times during which an image was being loaded."""
         self._since: dict[object, float] = {}
-        """When a hold, a load or a node's silence began; when an allocation came free; when a service was heard."""
-        self._lane_of: dict[str, str] = {}
-        self._ready: float | None = None
-        """Since when the next claim has had nothing in its way."""
-        self._exited = self._requeued = 0.0
-        self._mine: dict[str, Any] | None = None
+        """For a region, when its load began. For an allocation, when it came free. For a service, its last event."""
+        self._allocation_of: dict[str, str] = {}
+        """For each job of the same shape that is on a worker: the id of its allocation."""
+        self._unblocked_at: float | None = None
+        """Since when nothing has been in the way of the next request for an allocation."""
+        self._exited_at = self._requeued_at = 0.0
+        self._own_allocation: dict[str, Any] | None = None
 
-    @property
-    def is_complete(self) -> bool:
-        """For a job that never started, once its end has been seen."""
-        return self._end is not None and wait_ends(self._job) is None
+    def add(self, message: Msg) -> None:
+        with suppress(*MALFORMED):
+            for event in events_in(message):
+                self._add_event(event)
 
-    def add(self, event: dict[str, Any]) -> None:
-        kind, data, at = event["type"], event["data"], datetime.fromisoformat(event["time"]).timestamp()
-        service, is_mine = name_of(event["source"]), self._story.includes(event)
+    def _add_event(self, event: dict[str, Any]) -> None:
+        kind, data = event["type"], event["data"]
+        at = _seconds(event["time"])
+        service = name_of(event["source"])
+        is_mine = self._filter.includes(event)
         if kind == "core-restored" and data["away"]:
             self._service_returned(service, max(at - data["away"], self._since.get(service, 0)), at)
         self._since[service] = at
         if kind in ("allocation-failed", "build-deferred") or data.get("rebuild"):
-            self._verdicts[data["shape"]].append((at, data.get("reason")))
+            self._reasons[data["shape"]].append((at, data.get("reason")))
             if data["shape"] == self._shape and kind != "build-deferred":
-                self._ready = at if kind == "build-requested" else None
+                self._unblocked_at = at if kind == "build-requested" else None
         elif kind == "node-changed":
             self._node_changed(data["node"], at)
         elif kind in ("reprogram-requested", "device-reprogrammed", "reprogram-failed"):
             self._load_changed(kind, data, at)
         elif kind == "allocation-requested":
-            self._claimed([claim["id"] for claim in data["allocations"] if claim["shape"] == self._shape], at)
+            self._requested([one["id"] for one in data["allocations"] if one["shape"] == self._shape], at)
         elif kind == "jobs-assigned" and data["allocation"]["shape"] == self._shape:
             allocation = data["allocation"]
-            self._lane_of |= {run["job"]: allocation["id"] for batch in data["batches"] for run in batch["runs"]}
-            self._mine = allocation if is_mine else self._mine
-        elif kind == "job-exited" and (lane := self._lane_of.pop(data["job"], None)):
-            self._since[lane] = datetime.fromisoformat(data["at"]).timestamp()
-            self._exited = self._since[lane] if is_mine else self._exited
+            self._allocation_of |= {run["job"]: allocation["id"] for batch in data["batches"] for run in batch["runs"]}
+            if is_mine:
+                self._own_allocation = allocation
+        elif kind == "job-exited" and (allocation_id := self._allocation_of.pop(data["job"], None)):
+            self._since[allocation_id] = _seconds(data["at"])
+            if is_mine:
+                self._exited_at = self._since[allocation_id]
         elif is_mine:
             self._job_changed(kind, data, at)
 
-    def _claimed(self, allocations: list[str], at: float) -> None:
+    def _requested(self, allocations: list[str], at: float) -> None:
+        """A job's dispatch counts from when nothing was in its way any more. For a retry, that is its last exit."""
         if allocations:
-            self._since |= dict.fromkeys(allocations, self._exited if at == self._requeued else self._ready or at)
-            self._ready = None
+            began = self._exited_at if at == self._requeued_at else self._unblocked_at or at
+            self._since |= dict.fromkeys(allocations, began)
+            self._unblocked_at = None
 
     def _job_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
         if kind in ("job-submitted", "job-image-read"):
             self._shape = data["shape"]
         elif kind == "job-requeued":
-            self._requeued, self._exited = at, self._exited or at
+            self._requeued_at = at
+            self._exited_at = self._exited_at or at
         elif kind == "job-held":
-            self._stretches.append(_Stretch(HELD, at, float("inf"), "held", data["reason"]["message"]))
+            self._intervals.append(_Interval(HELD, at, float("inf"), "held", data["reason"]["message"]))
         elif kind == "job-released":
-            self._stretches = [s._replace(end=min(s.end, at)) if s.rank == HELD else s for s in self._stretches]
+            self._intervals = [
+                one._replace(end=min(one.end, at)) if one.rank == HELD else one for one in self._intervals
+            ]
         elif kind == "job-finished" and self._end is None:
             self._end = at
-        elif kind == "job-started" and (allocation := self._mine):
-            start, node = datetime.fromisoformat(data["at"]).timestamp(), allocation["node"]
+            self.is_complete = True
+        elif kind == "job-started" and (allocation := self._own_allocation):
+            start = _seconds(data["at"])
+            node = allocation["node"]
             free = self._since.get(allocation["id"], start)
-            self._stretches.append(_Stretch(DISPATCH, free, start, "dispatch", f"on its way to {node}"))
+            self._intervals.append(_Interval(DISPATCH, free, start, "dispatch", f"on its way to {node}"))
             for held in filter(None, (*allocation["instances"], allocation["whole"])):
-                self._stretches += self._loads[node, held["device"], held["region"]][-1:]
+                self._intervals += self._loads[node, held["device"], held["region"]][-1:]
 
     def _service_returned(self, service: str, start: float, end: float) -> None:
-        spec, nodes = self._job.spec, (f"worker:{attempt.node}" for attempt in self._job.attempts)
-        if service in (*_ON_ITS_PATH, *nodes) or (service == "accelerator" and (spec.functions or spec.image)):
-            self._stretches.append(_Stretch(SERVICE_AWAY, start, end, "outage", f"the {service} was down"))
+        workers = [f"worker:{attempt.node}" for attempt in self._job.attempts]
+        needs_accelerator = self._job.spec.functions or self._job.spec.image
+        if service in (*_NEEDED_BY_EVERY_JOB, *workers) or (service == "accelerator" and needs_accelerator):
+            self._intervals.append(_Interval(SERVICE_AWAY, start, end, "outage", f"the {service} was down"))
 
     def _node_changed(self, node: dict[str, Any], at: float) -> None:
         for attempt in self._job.attempts:
             start, end = attempt.started_at or self._job.submitted_at, attempt.ended_at or 0
             if node["state"] == "unreachable" and attempt.node == node["name"] and start <= at < end:
-                self._stretches.append(_Stretch(NODE_AWAY, at, end, "outage", f"{attempt.node} did not answer"))
+                self._intervals.append(_Interval(NODE_AWAY, at, end, "outage", f"{attempt.node} did not answer"))
 
     def _load_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
         key = (data["region"]["node"], data["region"]["device"], data["region"]["index"])
@@ -126,34 +175,45 @@ class WaitSplitter:
             self._since[key] = at
         elif kind == "device-reprogrammed":
             detail = f"{data['image']['name']} was loaded on {'/'.join(map(str, key))}"
-            self._loads[key].append(_Stretch(LOAD, self._since.get(key, at - data["seconds"]), at, "load", detail))
+            self._loads[key].append(_Interval(LOAD, self._since.get(key, at - data["seconds"]), at, "load", detail))
 
-    def split(self) -> Wait | None:
-        """None if the bus no longer has the job's events."""
+    def result(self) -> Wait:
+        if self._shape is None or self._end is None:
+            raise Refused(f"the bus no longer has the events of job {self._job.id}")
         first, last = self._job.submitted_at, self._end
-        if self._shape is None or last is None:
-            return None
-        stretches = [*self._stretches, _Stretch(QUEUED + 1, first, last, "jobs-ahead", _AHEAD)]
-        stretches += [
-            _Stretch(RUNNING, a.started_at, a.ended_at or last, None) for a in self._job.attempts if a.started_at
-        ]
-        for (start, reason), (end, _) in pairwise([*self._verdicts[self._shape], (last, None)]):
+        intervals = [*self._intervals, _Interval(JOBS_AHEAD, first, last, "jobs-ahead", _AHEAD)]
+        for attempt in self._job.attempts:
+            if attempt.started_at:
+                intervals.append(_Interval(RUNNING, attempt.started_at, attempt.ended_at or last, None))
+        for (start, reason), (end, _) in pairwise([*self._reasons[self._shape], (last, None)]):
             if reason and not reason["code"].endswith("-busy"):
                 cause = _CAUSE_OF_CODE.get(reason["code"], "no-place")
-                stretches.append(_Stretch(QUEUED, start, end, cause, reason["message"]))
-        moments = sorted({min(max(at, first), last) for stretch in stretches for at in (stretch.start, stretch.end)})
-        stretches.sort(key=lambda stretch: stretch.start, reverse=True)
-        shares: defaultdict[WaitCause, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-        begun: list[_Stretch] = []
-        for start, end in pairwise(moments):
-            while stretches and stretches[-1].start <= start:
-                begun.append(stretches.pop())
-            begun = [stretch for stretch in begun if stretch.end >= end]
-            if (top := min(begun, key=lambda stretch: stretch.rank)).cause:
-                shares[top.cause][top.detail] += end - start
-        parts = [
-            WaitPart(cause=cause, seconds=round(sum(by.values()), 6), detail=max(by, key=by.__getitem__))
-            for cause, by in shares.items()
-        ]
-        parts.sort(key=lambda part: -part.seconds)
-        return Wait(seconds=round(sum(part.seconds for part in parts), 6), parts=tuple(parts))
+                intervals.append(_Interval(NO_PLACE, start, end, cause, reason["message"]))
+        return _sum_by_cause(intervals, first, last)
+
+
+def _sum_by_cause(intervals: list[_Interval], first: float, last: float) -> Wait:
+    """Cuts the time from `first` to `last` wherever an interval begins or ends, and gives each piece one cause."""
+    cuts = sorted({min(max(at, first), last) for interval in intervals for at in (interval.start, interval.end)})
+    upcoming = sorted(intervals, key=lambda interval: interval.start, reverse=True)
+    seconds: defaultdict[WaitCause, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    current: list[_Interval] = []
+    for start, end in pairwise(cuts):
+        while upcoming and upcoming[-1].start <= start:
+            current.append(upcoming.pop())
+        current = [interval for interval in current if interval.end >= end]
+        decisive = min(current, key=lambda interval: interval.rank)
+        if decisive.cause:
+            seconds[decisive.cause][decisive.detail] += end - start
+    parts = [
+        WaitPart(
+            cause=cause, seconds=round(sum(by_detail.values()), 6), detail=max(by_detail, key=by_detail.__getitem__)
+        )
+        for cause, by_detail in seconds.items()
+    ]
+    parts.sort(key=lambda part: -part.seconds)
+    return Wait(seconds=round(sum(part.seconds for part in parts), 6), parts=tuple(parts))
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()

@@ -1,6 +1,5 @@
-"""Jobs' variables. They lie in the file store, and requests and events hold only their digest."""
+"""Stores jobs' environment variables. They may be secret, so messages on the bus hold only their digest."""
 
-import hashlib
 import json
 import re
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from refab_common.errors import BadInput
 from refab_gateway.filestore.store import FileStore
 
-# The surrogates that are left out stand for bytes that are not UTF-8, as they do in `os.environ`.
+# The surrogates from DC80 to DCFF are allowed. They stand for bytes that are not UTF-8, as they do in `os.environ`.
 _NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 async def store_environment(files: FileStore, variables: Any) -> str | None:
+    """Checks the variables as a request gave them, and stores them. Gives their digest, or None if there are none."""
     if variables is None or variables == {}:
         return None
     if not isinstance(variables, dict):
@@ -22,9 +22,7 @@ async def store_environment(files: FileStore, variables: Any) -> str | None:
             raise BadInput(f"environment: {name!r} cannot name a variable")
         if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
             raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
-    encoded = json.dumps(variables, sort_keys=True).encode()
-    await files.add_small(encoded, digest := hashlib.sha256(encoded).hexdigest())
-    return digest
+    return await files.add_environment(json.dumps(variables, sort_keys=True).encode())
 
 
 async def load_environment(files: FileStore, digest: str | None) -> dict[str, str]:

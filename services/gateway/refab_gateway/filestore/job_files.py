@@ -1,4 +1,4 @@
-"""The store's side of the files that jobs take and make: receiving them from workers, and removing old ones."""
+"""Receives jobs' files from workers, and removes those that are old and no longer needed."""
 
 import asyncio
 import logging
@@ -7,28 +7,29 @@ from collections.abc import AsyncIterator
 from refab_common.bus.long_operations import LongOperations
 from refab_common.contracts.requests.accelerator import Files, ListImages
 from refab_common.contracts.transfers import FindMissingFiles, ListListingsInUse, OperationStatus, WriteFile
-from refab_common.errors import NotFound, RefabError
+from refab_common.errors import BadInput, NotFound, RefabError
 from refab_gateway.backend import Backend
 from refab_gateway.filestore.store import JOB_FILES, FileStore
 
 log = logging.getLogger(__name__)
 
 
-class Reception:
+class JobFileReceiver:
+    """Answers the requests on the bus with which a worker stores a job's files, in pieces."""
+
     def __init__(self, files: FileStore) -> None:
-        self._files, self._long_operations = files, LongOperations()
+        self._files = files
+        self._long_operations = LongOperations()
 
     async def find_missing(self, query: FindMissingFiles) -> Files:
-        return Files(digests=await self._files.lacking(query.digests))
+        return Files(digests=await self._files.missing_job_files(query.digests))
 
     async def write(self, piece: WriteFile) -> OperationStatus:
-        async def write() -> None:
-            await self._files.write_piece(piece)
-
         if piece.offset + len(piece.data) < piece.size:
-            await write()
+            await self._files.write_piece(piece)
             return OperationStatus()
-        return await self._long_operations.run(piece.upload, write)
+        # After the last piece the whole file is hashed and copied, which can take longer than a request may.
+        return await self._long_operations.run(piece.upload, lambda: self._files.write_piece(piece))
 
 
 async def sweep_job_files(backend: Backend, interval: float, retention: float) -> None:
@@ -43,13 +44,14 @@ async def sweep_job_files(backend: Backend, interval: float, retention: float) -
 async def _sweep(backend: Backend, retention: float) -> None:
     files = backend.files
     await files.drop_stale_drafts()
-    await backend.holdings.forget_older_than(retention)
-    if not (old := await files.older_than(retention, JOB_FILES) - files.wanted_within(retention)):
+    await backend.file_ownership.forget_older_than(retention)
+    old = await files.older_than(retention, JOB_FILES) - files.wanted_within(retention)
+    if not old:
         return
     async for digest in _listings_in_use(backend):
         try:
             listing = await files.listing(digest)
-        except (NotFound, ValueError):  # A submitter may name any digest.
+        except (NotFound, BadInput):  # A submitter may name any digest.
             continue
         old -= {digest, *(entry.digest for entry in listing.entries)}
     for digest in old:
@@ -57,7 +59,7 @@ async def _sweep(backend: Backend, retention: float) -> None:
 
 
 async def _listings_in_use(backend: Backend) -> AsyncIterator[str]:
-    """Those of the images' sources, and those of unfinished jobs."""
+    """The digests of the listings of images' sources, and of the listings that unfinished jobs name."""
     for build in (await backend.ask(ListImages())).builds.values():
         yield build.sources
     after = ""

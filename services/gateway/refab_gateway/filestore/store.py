@@ -1,7 +1,7 @@
 """The file store. A file's name is the SHA-256 of its content, so it never changes once it is there.
 
-Environments lie in the root, for good. Uploads lie in a folder of their own, and pass through another on their way out.
-The inputs, outputs and checkpoints of jobs have a fourth.
+The store has four folders. Environments lie in its root, and are never removed. Image files lie in `uploads/`, and pass
+through `unused/` before they are removed. The inputs, outputs and checkpoints of jobs lie in `jobs/`.
 """
 
 import asyncio
@@ -29,34 +29,45 @@ from refab_common.system.atomic_files import replace_durably
 CHUNK_BYTES = 512 * 1024
 REMEMBERED_DIGESTS = 4096
 DRAFT_SECONDS = 86400
-ENVIRONMENTS, UPLOADS, UNUSED, JOB_FILES = "", "uploads/", "unused/", "jobs/"
+"""A draft is a file that is still being written. One that is untouched for this long has been abandoned."""
+ENVIRONMENTS = ""
+UPLOADS = "uploads/"
+UNUSED = "unused/"
+JOB_FILES = "jobs/"
 
 Result = TypeVar("Result")
 
 
 class FileStore:
+    """The files of one cluster, on the local disk or in any file system that fsspec supports, such as S3.
+
+    Only gateways read and write it. A file is written as a local draft, and appears under its digest once it is whole.
+    This class does not check who may use a file; FileOwnership does.
+    """
+
     def __init__(self, url: str | None, data_folder: Path) -> None:
         try:
-            self._system, root = url_to_fs(url) if url else (LocalFileSystem(), data_folder / "files")
+            self._file_system, root = url_to_fs(url) if url else (LocalFileSystem(), data_folder / "files")
             self._root = str(root)
-            self._is_local = isinstance(self._system, LocalFileSystem)
+            self._is_local = isinstance(self._file_system, LocalFileSystem)
             if self._is_local:
                 Path(self._root).mkdir(mode=0o700, parents=True, exist_ok=True)
             for folder in (UPLOADS, UNUSED, JOB_FILES):
-                self._system.makedirs(self._path(folder), exist_ok=True)
+                self._file_system.makedirs(self._path(folder), exist_ok=True)
             # A rename is atomic only within one file system.
             self._drafts = Path(self._root if self._is_local else data_folder, "drafts")
             self._drafts.mkdir(mode=0o700, exist_ok=True)
         except (ImportError, ValueError, OSError) as error:
             raise BadInput(f"the file store cannot be opened ({error}); check REFAB_FILE_STORE") from None
-        self._stored: set[str] = set()
+        self._recent_environments: set[str] = set()
+        """The digests of the environments that were stored lately."""
         self._wanted: dict[str, float] = {}
-        """When each job file was last asked about. A job that names it may be on its way."""
+        """When each job file was last asked about. A job that names it may be about to be submitted."""
         self._removing = asyncio.Lock()
 
     async def add(self, chunks: AsyncIterable[bytes], folder: str = UPLOADS) -> StoredFile:
         content = hashlib.sha256()
-        with failing_clearly(), self._draft() as draft:
+        with explaining_failures(), self._draft() as draft:
             async for chunk in chunks:
                 content.update(chunk)
                 await asyncio.to_thread(draft.write, chunk)
@@ -64,37 +75,40 @@ class FileStore:
             await asyncio.to_thread(self._keep, draft, self._path(folder, stored.digest))
         return stored
 
-    async def add_small(self, data: bytes, digest: str) -> None:
-        """Costs nothing for a file that was stored lately, as the environment of most submissions was."""
+    async def add_environment(self, data: bytes) -> str:
+        """Gives its digest. Most submissions repeat a recent environment, which is then not written again."""
 
         async def whole() -> AsyncIterator[bytes]:
             yield data
 
-        if digest not in self._stored:
+        digest = hashlib.sha256(data).hexdigest()
+        if digest not in self._recent_environments:
             await self.add(whole(), ENVIRONMENTS)
-            if len(self._stored) >= REMEMBERED_DIGESTS:
-                self._stored.clear()
-            self._stored.add(digest)
+            if len(self._recent_environments) >= REMEMBERED_DIGESTS:
+                self._recent_environments.clear()
+            self._recent_environments.add(digest)
+        return digest
 
     async def claim(self, digest: str) -> bool:
-        """Whether this upload is there. If it is, it outlasts the next sweep."""
+        """Whether the store has this image file. If so, the next sweep will not remove it."""
         await self.move(digest, UNUSED, UPLOADS)
-        return bool(await _in_thread(lambda: self._system.exists(self._path(UPLOADS, digest))))
+        return bool(await _in_thread(lambda: self._file_system.exists(self._path(UPLOADS, digest))))
 
-    async def lacking(self, digests: Iterable[str]) -> tuple[str, ...]:
-        """Those of the job files that are not there. The others outlast the next sweep."""
+    async def missing_job_files(self, digests: Iterable[str]) -> tuple[str, ...]:
+        """Those of the job files that the store does not have. The next sweep will not remove the others."""
+        asked = dict.fromkeys(digests, time.time())
         async with self._removing:
-            self._wanted |= (asked := dict.fromkeys(digests, time.time()))
-        with failing_clearly():
+            self._wanted |= asked
+        with explaining_failures():
             missing = await asyncio.to_thread(
-                lambda: tuple(one for one in asked if not self._system.exists(self._path(JOB_FILES, one)))
+                lambda: tuple(one for one in asked if not self._file_system.exists(self._path(JOB_FILES, one)))
             )
-        for digest in missing:  # Once it is sent, its own time keeps it.
+        for digest in missing:  # Once such a file has been uploaded, it is too new to be swept.
             self._wanted.pop(digest, None)
         return missing
 
     async def write_piece(self, piece: WriteFile) -> None:
-        """After the last one, the file is checked and kept."""
+        """Writes a piece of a file that a worker sends. After the last piece, the file is checked and stored."""
 
         def write() -> None:
             path = self._drafts / piece.upload
@@ -110,7 +124,7 @@ class FileStore:
             finally:
                 path.unlink(missing_ok=True)
 
-        with failing_clearly():
+        with explaining_failures():
             await asyncio.to_thread(write)
 
     async def drop_stale_drafts(self) -> None:
@@ -123,12 +137,13 @@ class FileStore:
 
     async def older_than(self, seconds: float, folder: str) -> set[str]:
         def is_old(digest: str) -> bool:
-            return bool(self._system.modified(self._path(folder, digest)).timestamp() < time.time() - seconds)
+            return bool(self._file_system.modified(self._path(folder, digest)).timestamp() < time.time() - seconds)
 
         digests = await self.digests(folder)
         return await _in_thread(lambda: set(filter(is_old, digests))) or set()
 
     def wanted_within(self, seconds: float) -> set[str]:
+        """The job files that were asked about so recently. Earlier questions are forgotten."""
         self._wanted = {digest: at for digest, at in self._wanted.items() if at > time.time() - seconds}
         return set(self._wanted)
 
@@ -139,9 +154,9 @@ class FileStore:
 
     async def read(self, query: ReadFile) -> FileChunk:
         def read(path: str) -> FileChunk:
-            size = self._system.size(path)
+            size = self._file_system.size(path)
             end = min(size, query.offset + CHUNK_BYTES)
-            data = self._system.cat_file(path, start=query.offset, end=end) if query.offset < end else b""
+            data = self._file_system.cat_file(path, start=query.offset, end=end) if query.offset < end else b""
             return FileChunk(data=data, size=size)
 
         return await self._with_file(query.digest, read)
@@ -157,33 +172,37 @@ class FileStore:
 
         def on_copy(path: str) -> Result:
             with self._draft() as copy:
-                self._system.get_file(path, copy.name)
+                self._file_system.get_file(path, copy.name)
                 return look(Path(copy.name))
 
         return await self._with_file(digest, on_copy)
 
     async def size(self, digest: str) -> int:
-        return int(await self._with_file(digest, self._system.size))
+        return int(await self._with_file(digest, self._file_system.size))
 
     async def listing(self, digest: str) -> Listing:
-        """ValueError if it is none."""
-        return await self.examine(digest, lambda path: Listing.model_validate_json(path.read_bytes()))
+        """Reads a listing, which is a stored JSON file that gives the paths and digests of other files."""
+        try:
+            return await self.examine(digest, lambda path: Listing.model_validate_json(path.read_bytes()))
+        except ValueError:
+            raise BadInput(f"the stored file {digest} is not a listing of files") from None
 
     async def digests(self, folder: str) -> list[str]:
-        with failing_clearly():
-            self._system.invalidate_cache()
-            paths = await asyncio.to_thread(self._system.find, self._path(folder))
+        with explaining_failures():
+            self._file_system.invalidate_cache()
+            paths = await asyncio.to_thread(self._file_system.find, self._path(folder))
         return [name for name in map(os.path.basename, paths) if re.fullmatch("[0-9a-f]{64}", name)]
 
     async def move(self, digest: str, source: str, target: str) -> None:
-        await _in_thread(lambda: self._system.mv(self._path(source, digest), self._path(target, digest)))
+        await _in_thread(lambda: self._file_system.mv(self._path(source, digest), self._path(target, digest)))
 
     async def remove(self, digest: str, folder: str) -> None:
-        await _in_thread(lambda: self._system.rm_file(self._path(folder, digest)))
+        await _in_thread(lambda: self._file_system.rm_file(self._path(folder, digest)))
 
     async def _with_file(self, digest: str, use: Callable[[str], Result]) -> Result:
-        with failing_clearly():
-            for folder in (JOB_FILES, ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):  # It may move back while we look.
+        with explaining_failures():
+            # UPLOADS comes twice, because a file may move back there from UNUSED during the search.
+            for folder in (JOB_FILES, ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):
                 with suppress(FileNotFoundError):
                     return await asyncio.to_thread(use, self._path(folder, digest))
         raise NotFound(f"the file store has no file {digest}")
@@ -203,20 +222,21 @@ class FileStore:
         draft.flush()
         if self._is_local:
             replace_durably(draft.name, path)
-        elif not self._system.exists(path):
-            self._system.put_file(draft.name, partial := f"{path}.{secrets.token_hex(8)}")
-            self._system.mv(partial, path)
+        elif not self._file_system.exists(path):
+            partial = f"{path}.{secrets.token_hex(8)}"
+            self._file_system.put_file(draft.name, partial)
+            self._file_system.mv(partial, path)
 
 
 async def _in_thread(work: Callable[[], Result]) -> Result | None:
-    """None if the file is not there: a claim and a sweep may both have wanted it."""
-    with failing_clearly(), suppress(FileNotFoundError):
+    """Gives None if a file is not there. That is no error, since a sweep and a submission may both move one."""
+    with explaining_failures(), suppress(FileNotFoundError):
         return await asyncio.to_thread(work)
     return None
 
 
 @contextmanager
-def failing_clearly() -> Iterator[None]:
+def explaining_failures() -> Iterator[None]:
     try:
         yield
     except OSError as error:

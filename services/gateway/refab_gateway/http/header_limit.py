@@ -1,4 +1,4 @@
-"""A limit on a request's line and headers, which uvicorn's fast parser would otherwise gather without end."""
+"""Limits the size of a request's line and headers, which uvicorn's fast parser would otherwise buffer without end."""
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -14,24 +14,27 @@ _REFUSAL = (
 )
 
 
-class BoundedHeads(HttpToolsProtocol):
-    """It counts the bytes since the last piece of a body, and so also bounds a chunked body's trailers."""
+class HeaderLimitProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, changed to answer 431 and close the connection when the headers are too long.
 
-    _room = LARGEST_HEAD
+    It counts the bytes since the last piece of a body, so the limit also holds for the trailers of a chunked body.
+    """
+
+    _bytes_left = LARGEST_HEAD
 
     def data_received(self, data: bytes) -> None:
         while data and not self.transport.is_closing():
-            piece, data = data[: self._room], data[self._room :]
-            self._room -= len(piece)
+            piece, data = data[: self._bytes_left], data[self._bytes_left :]
+            self._bytes_left -= len(piece)
             super().data_received(piece)
-            if not self._room:
+            if not self._bytes_left:
                 self.transport.write(_REFUSAL)
                 self.transport.close()
 
     def on_headers_complete(self) -> None:
-        self._room = LARGEST_HEAD
+        self._bytes_left = LARGEST_HEAD
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._room = LARGEST_HEAD
+        self._bytes_left = LARGEST_HEAD
         super().on_body(body)

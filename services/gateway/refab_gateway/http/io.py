@@ -69,7 +69,7 @@ def error_reply(error: RefabError, status: int | None = None) -> Response:
 
 
 class StreamedResponse(Response):
-    """A body that is written as it is produced, until the producer ends or the client leaves.
+    """A reply whose body is written as it is produced, until the producer ends or the client disconnects.
 
     A failure before the first write is an ordinary error reply. After it, the connection is cut, so that no client
     can take a part for the whole.
@@ -90,14 +90,14 @@ class StreamedResponse(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        async def client_leaves() -> None:
+        async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         producer = asyncio.create_task(cancellably(self._produce(write)))
-        leaving = asyncio.create_task(client_leaves())
+        disconnect = asyncio.create_task(wait_for_disconnect())
         try:
-            await asyncio.wait([producer, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([producer, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if producer.done():
                 producer.result()
                 await write(b"", more=False)
@@ -108,4 +108,4 @@ class StreamedResponse(Response):
                 await write(bytes(error_reply(error).body))
         finally:
             producer.cancel()
-            leaving.cancel()
+            disconnect.cancel()

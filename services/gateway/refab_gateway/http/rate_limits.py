@@ -1,4 +1,4 @@
-"""How fast a user may ask, and how fast an address may try wrong tokens. Each gateway counts for itself."""
+"""Limits the rate of each user's requests, and of each address's wrong tokens. Each gateway counts for itself."""
 
 import math
 import time
@@ -12,12 +12,12 @@ from refab_gateway.auth.callers import CALLER
 from refab_gateway.http.io import error_reply
 
 BURST_SECONDS = 10
-"""So much of the rate may be used at once."""
-REMEMBERED = 10_000
+"""A burst may hold as many requests as the rate allows in this time."""
+MOST_REMEMBERED = 10_000
 
 
 class Buckets:
-    """Token buckets, each held as the time at which it will be full again."""
+    """A rate limiter with one token bucket for each key. A bucket is stored as the time at which it is full again."""
 
     def __init__(self, per_second: float) -> None:
         self._interval = 1 / per_second
@@ -25,56 +25,61 @@ class Buckets:
         self._full_at: dict[str, float] = {}
 
     def wait(self, key: str, now: float) -> float:
-        """Seconds until there is a token."""
+        """How many seconds the key has to wait before its next request, or 0 if it need not."""
         return max(0, self._full_at.get(key, now) - now - self._slack)
 
     def take(self, key: str, now: float) -> None:
         self._full_at[key] = max(now, self._full_at.pop(key, now)) + self._interval
-        if len(self._full_at) > REMEMBERED:
+        if len(self._full_at) > MOST_REMEMBERED:
             del self._full_at[next(iter(self._full_at))]
 
 
-def limit_requests_per_user(api: ASGIApp, per_second: float) -> ASGIApp:
-    """For inside the check of tokens."""
+def limit_requests_per_user(app: ASGIApp, per_second: float) -> ASGIApp:
+    """This must run after the token has been checked, because it needs to know the caller."""
     buckets = Buckets(per_second)
 
-    async def paced(scope: Scope, receive: Receive, send: Send) -> None:
+    async def limited_app(scope: Scope, receive: Receive, send: Send) -> None:
         if caller := scope.get(CALLER):
-            if seconds := buckets.wait(caller.name, now := time.monotonic()):
+            now = time.monotonic()
+            if seconds := buckets.wait(caller.name, now):
                 cause = f"{caller.name} is over the limit of {per_second:g} requests a second (REFAB_REQUEST_RATE)"
                 return await _refusal(cause, seconds)(scope, receive, send)
             buckets.take(caller.name, now)
-        return await api(scope, receive, send)
+        return await app(scope, receive, send)
 
-    return paced
+    return limited_app
 
 
-def limit_failed_logins(api: ASGIApp, per_second: float) -> ASGIApp:
-    """For around the check of tokens. One that has passed is not held up by a neighbour, as behind a proxy."""
+def limit_failed_logins(app: ASGIApp, per_second: float) -> ASGIApp:
+    """This must wrap the check of tokens, because it counts the replies with the status 401.
+
+    A token that was accepted before is exempt. Behind a proxy, one user's wrong tokens would otherwise lock out all.
+    """
     buckets = Buckets(per_second)
-    passed: set[bytes] = set()
+    accepted: set[bytes] = set()
 
-    async def paced(scope: Scope, receive: Receive, send: Send) -> None:
+    async def limited_app(scope: Scope, receive: Receive, send: Send) -> None:
         if not (given := dict(scope["headers"]).get(b"authorization")):
-            return await api(scope, receive, send)
-        address, digest = (scope.get("client") or ("",))[0], sha256(given).digest()
-        if digest not in passed and (seconds := buckets.wait(address, time.monotonic())):
+            return await app(scope, receive, send)
+        address = scope["client"][0] if scope.get("client") else ""
+        digest = sha256(given).digest()
+        if digest not in accepted and (seconds := buckets.wait(address, time.monotonic())):
             cause = f"{address} is over the limit of {per_second:g} wrong tokens a second (REFAB_FAILED_LOGIN_RATE)"
             return await _refusal(cause, seconds)(scope, receive, send)
 
-        async def watch(message: Message) -> None:
+        async def note_and_send(message: Message) -> None:
             if message.get("status") == 401:
-                passed.discard(digest)
+                accepted.discard(digest)
                 buckets.take(address, time.monotonic())
-            elif CALLER in scope and digest not in passed:
-                if len(passed) >= REMEMBERED:
-                    passed.clear()
-                passed.add(digest)
+            elif CALLER in scope and digest not in accepted:
+                if len(accepted) >= MOST_REMEMBERED:
+                    accepted.clear()
+                accepted.add(digest)
             await send(message)
 
-        return await api(scope, receive, watch)
+        return await app(scope, receive, note_and_send)
 
-    return paced
+    return limited_app
 
 
 def _refusal(cause: str, seconds: float) -> Response:

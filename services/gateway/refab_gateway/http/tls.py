@@ -1,4 +1,4 @@
-"""The gateway's side of TLS. A renewed certificate is used from the next connection on."""
+"""Loads the gateway's TLS certificate. A renewed certificate is used from the next connection on."""
 
 import logging
 import os
@@ -26,7 +26,9 @@ def load_certificate(certificate: Path | None, key: Path | None) -> ssl.SSLConte
 
 
 def renewing_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext:
-    def stamps() -> list[tuple[int, int, int]]:
+    """Gives a context that loads the two files again whenever it finds, during a handshake, that they have changed."""
+
+    def file_versions() -> list[tuple[int, int, int]]:
         try:
             return [
                 (one.st_ino, one.st_ctime_ns, one.st_size) for one in map(os.stat, filter(None, (certificate, key)))
@@ -34,14 +36,14 @@ def renewing_context(certificate: Path | None, key: Path | None) -> ssl.SSLConte
         except OSError:
             return []
 
-    tried = stamps()
+    last_tried = file_versions()
     first = newest = load_certificate(certificate, key)
 
-    def choose(connection: ssl.SSLObject, name: str | None, context: ssl.SSLContext) -> None:
-        """OpenSSL calls it in every handshake, whether or not the client names a host."""
-        nonlocal tried, newest
-        if (found := stamps()) != tried:
-            tried = found
+    def use_newest(connection: ssl.SSLObject, name: str | None, context: ssl.SSLContext) -> None:
+        """OpenSSL calls this in every handshake, whether or not the client names a host."""
+        nonlocal last_tried, newest
+        if (found := file_versions()) != last_tried:
+            last_tried = found
             try:
                 newest = load_certificate(certificate, key)
                 log.info("took the renewed certificate %s", certificate)
@@ -49,5 +51,5 @@ def renewing_context(certificate: Path | None, key: Path | None) -> ssl.SSLConte
                 log.warning("keeping the old certificate: %s", error)
         connection.context = newest
 
-    first.sni_callback = choose
+    first.sni_callback = use_newest
     return first

@@ -25,7 +25,7 @@ RECIPE_TIME_LIMIT = 3600.0
 
 
 async def source_of(files: FileStore, caller: Caller, image: Image, build: UploadedImageBuild) -> ImageSource:
-    """The build job will run as the caller."""
+    """Describes the job that builds the image from its stored sources. That job will run as the caller."""
     if image.file:
         raise BadInput(f"image {image.name} has both a file and a build; give one of them")
     if not image.functions:
@@ -62,14 +62,12 @@ async def source_of(files: FileStore, caller: Caller, image: Image, build: Uploa
 
 
 async def _sources(files: FileStore, digest: str) -> Listing:
+    """Reads the listing of the sources, and checks that the store has every one of them."""
     advice = "upload it to /api/v1/job-files first"
-    if await files.lacking([digest]):
+    if await files.missing_job_files([digest]):
         raise NotFound(f"the listing of the sources is not in the store; {advice}")
-    try:
-        listing = await files.listing(digest)
-    except ValueError:
-        raise BadInput(f"the stored file {digest} is not a listing of files") from None
-    if lacking := await files.lacking(entry.digest for entry in listing.entries if entry.digest):
+    listing = await files.listing(digest)
+    if lacking := await files.missing_job_files(entry.digest for entry in listing.entries if entry.digest):
         raise NotFound(f"the source file {lacking[0]} is not in the store; {advice}")
     return listing
 
@@ -94,7 +92,8 @@ class BuiltImageKeeper:
 
     async def _copy(self, query: KeepBuiltImage) -> Image:
         entries = (await self._files.listing(query.outputs)).entries
-        if len(entries) != 1 or not (digest := entries[0].digest):
+        digest = entries[0].digest if len(entries) == 1 else None
+        if not digest:
             raise BadInput("the build's output is a folder, and an image is one file; pack it in the command")
         image = await self._files.examine(digest, partial(_describe, query.image))
         await self._files.add(self._files.chunks(digest))

@@ -1,4 +1,4 @@
-"""The image that a job asks for. What it is comes from the catalogue or the file, and not from the submitter."""
+"""Finds the image that a job asks for. Its description comes from the catalogue or its file, never from the user."""
 
 from difflib import get_close_matches
 from functools import partial
@@ -17,7 +17,7 @@ from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.http.inputs import check_keys
 
-LISTED_NAMES = 8
+MOST_NAMES_IN_A_HINT = 8
 
 
 async def with_image(
@@ -58,7 +58,7 @@ def check_takes_own_images(backend: Backend) -> None:
 
 
 def check_image_path(backend: Backend, spec: JobSpec, choice: object) -> None:
-    """For a spec as it was submitted, with the `choice` of image that came beside it."""
+    """Checks the `image_path` of a spec as it was submitted. `choice` is the image that was given beside it, if any."""
     if spec.image_path:
         check_takes_own_images(backend)
         if choice is not None:
@@ -76,7 +76,7 @@ def _from_catalogue(known: Images, name: str) -> Image:
         )
     if near := get_close_matches(name, catalogue):
         hint = f"did you mean {' or '.join(map(repr, near))}?"
-    elif len(catalogue) > LISTED_NAMES:
+    elif len(catalogue) > MOST_NAMES_IN_A_HINT:
         hint = "`refab images list` shows what it has."
     else:
         hint = f"it has {', '.join(catalogue) or 'none'}."
@@ -86,9 +86,10 @@ def _from_catalogue(known: Images, name: str) -> Image:
 async def _from_upload(backend: Backend, caller: Caller, known: Images, own: OwnFile, device_type: str | None) -> Image:
     check_takes_own_images(backend)
     is_known = any(image.file == own.file for image in known.images if image.owner)
-    if (not is_known and await backend.holdings.lacking(caller, [own.file])) or not await backend.files.claim(own.file):
+    may_use = is_known or not await backend.file_ownership.not_uploaded_by(caller, [own.file])
+    if not (may_use and await backend.files.claim(own.file)):
         raise NotFound(f"the file of image {own.name} is not in the store; upload it to /api/v1/files first")
-    # With the name that it came by first, a renamed copy is the same image and needs no load.
+    # A renamed copy of a known file keeps the first name. It is then the same image, and need not be loaded again.
     name = next((image.name for image in known.images if image.owner and image.file == own.file), own.name)
     config = ImageConfig(name=name, type=device_type or own.type, functions=own.functions)
     image = await backend.files.examine(own.file, partial(_describe, config))

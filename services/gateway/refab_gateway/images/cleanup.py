@@ -1,7 +1,7 @@
-"""Removing the uploaded files that no image has any more.
+"""Removes the uploaded files that no image uses any more.
 
-A sweep only sets such a file aside, and the next one removes it if no image has it still. A submission takes its file
-back before it adds its image, so it needs no lock against a sweep.
+A sweep only moves such a file to the folder of unused files. The next sweep removes it if there is still no image that
+uses it. A submission moves its file back before it adds its image, so it needs no lock against a sweep.
 """
 
 import asyncio
@@ -28,10 +28,13 @@ async def sweep_files(backend: Backend, interval: float) -> None:
 
 async def _sweep(backend: Backend) -> None:
     files = backend.files
-    set_aside = await files.digests(UNUSED)
-    still_unused = await _unused_among(backend, set_aside)
-    for digest in set_aside:
-        await (files.remove(digest, UNUSED) if digest in still_unused else files.move(digest, UNUSED, UPLOADS))
+    candidates = await files.digests(UNUSED)
+    still_unused = await _unused_among(backend, candidates)
+    for digest in candidates:
+        if digest in still_unused:
+            await files.remove(digest, UNUSED)
+        else:
+            await files.move(digest, UNUSED, UPLOADS)
     for digest in await _unused_among(backend, await files.digests(UPLOADS)):
         await files.move(digest, UPLOADS, UNUSED)
 

@@ -19,6 +19,8 @@ from refab_gateway.images.choice import check_takes_own_images, with_image
 
 
 class StoredImages:
+    """Answers AddStoredImage for a job with an `image_path`. A large file takes a while, so the asker polls."""
+
     def __init__(self) -> None:
         self._long_operations = LongOperations()
 
@@ -29,7 +31,8 @@ class StoredImages:
 
 async def _add(backend: Backend, query: AddStoredImage) -> Image | None:
     check_takes_own_images(backend)
-    owner, files = Caller(await backend.accounts.user(query.owner)), backend.files
+    owner = Caller(await backend.accounts.user(query.owner))
+    files = backend.files
     image, *others = (await files.listing(query.listing)).entries
     manifests = {one.path: await files.examine(one.digest, Path.read_bytes) for one in others if one.digest}
     assert image.digest
@@ -37,14 +40,15 @@ async def _add(backend: Backend, query: AddStoredImage) -> Image | None:
     # Job files expire by their age, but an upload stays for as long as an image has it.
     if not await files.claim(own.file):
         await files.add(files.chunks(own.file))
-    await backend.holdings.note(owner, own.file)
+    await backend.file_ownership.record_upload(owner, own.file)
     return (await with_image(backend, owner, query.spec, own.model_dump())).image
 
 
 def _describe(spec: JobSpec, name: str, manifests: dict[str, bytes], content: Path) -> OwnFile:
-    """The files get their own names back, which the checks and the messages go by."""
+    """Describes the image under the user's file names, because the checks and their messages depend on those."""
     with TemporaryDirectory() as folder:
-        (file := Path(folder, name)).symlink_to(content.absolute())
+        file = Path(folder, name)
+        file.symlink_to(content.absolute())
         for manifest, text in manifests.items():
             Path(folder, manifest).write_bytes(text)
         config = ImageConfig(name=default_name(file), type=spec.device_type, file=file)

@@ -1,7 +1,9 @@
-"""Asks the inventory about nodes and the provisioner about pools."""
+"""Asks about the cluster's nodes and pools, and puts one question to many services."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
@@ -16,12 +18,24 @@ from refab_gateway.queries.jobs import get_job
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")
 MOST_CONCURRENT_REQUESTS = 500
-"""How many workers are asked at a time, when all of them are to be asked."""
+
+Answer = TypeVar("Answer")
 
 
 def services_and_workers(nodes: Iterable[NodeView]) -> list[str]:
     """The names on the bus of the services, and of the workers that have not stopped."""
     return [*SERVICES, *(f"worker:{node.name}" for node in nodes if node.state != "stopped")]
+
+
+async def ask_each(names: list[str], ask: Callable[[str], Awaitable[Answer]]) -> dict[str, Answer]:
+    """Calls `ask` for each service or worker, a limited number at a time, and gives the answers by name."""
+    limit = asyncio.Semaphore(MOST_CONCURRENT_REQUESTS)
+
+    async def ask_within_limit(name: str) -> Answer:
+        async with limit:
+            return await ask(name)
+
+    return dict(zip(names, await asyncio.gather(*map(ask_within_limit, names)), strict=True))
 
 
 async def all_nodes(backend: Backend, retry_timeout: float = 2) -> NodePage:

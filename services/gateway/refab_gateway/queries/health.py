@@ -1,10 +1,11 @@
-"""Gathers what `refab doctor` judges. What does not answer is reported as such, and the rest as usual."""
+"""Gathers the facts that `refab doctor` judges. A part that does not answer is reported, and is not an error."""
 
 import asyncio
 import json
 import socket
 import ssl
 import time
+from functools import partial
 from urllib.parse import urlsplit
 
 from refab_common.bus.connection import BUS_ERRORS
@@ -14,68 +15,63 @@ from refab_common.errors import RefabError
 from refab_common.runtime.health import vitals_of
 from refab_common.settings import RuntimeSettings
 from refab_gateway.backend import Backend
-from refab_gateway.queries.cluster import MOST_CONCURRENT_REQUESTS, SERVICES, all_nodes
+from refab_gateway.queries.cluster import SERVICES, all_nodes, ask_each
 
-ANSWER_SECONDS = 5.0
+ANSWER_TIMEOUT = 5.0
 
 
 async def gather_health(backend: Backend) -> Health:
     runtime = backend.runtime
     services, workers, servers, streams = await asyncio.gather(
-        asyncio.gather(*(_ask(backend, name) for name in SERVICES)),
-        _workers(backend),
-        asyncio.gather(*(asyncio.to_thread(_greet, url, runtime) for url in runtime.nats_urls)),
-        asyncio.gather(*(_stream(backend, name) for name in (CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM))),
+        asyncio.gather(*(_health_of(backend, name) for name in SERVICES)),
+        _health_of_workers(backend),
+        asyncio.gather(*(asyncio.to_thread(_probe_server, url, runtime) for url in runtime.nats_urls)),
+        asyncio.gather(*(_stream_health(backend, name) for name in (CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM))),
     )
     own = PartHealth(name="gateway", vitals=vitals_of(runtime.folder_of("gateway")))
     parts = (own, *services, *workers)
     return Health(parts=parts, connected=backend.bus.is_connected, servers=tuple(servers), streams=tuple(streams))
 
 
-async def _workers(backend: Backend) -> list[PartHealth]:
-    turns = asyncio.Semaphore(MOST_CONCURRENT_REQUESTS)
-
-    async def ask(node: str) -> PartHealth:
-        async with turns:
-            return await _ask(backend, f"worker:{node}")
-
+async def _health_of_workers(backend: Backend) -> list[PartHealth]:
     try:
         nodes = (await all_nodes(backend, retry_timeout=0)).nodes
     except RefabError:
         return []
-    return await asyncio.gather(*(ask(node.name) for node in nodes if node.state == "ready"))
+    workers = [f"worker:{node.name}" for node in nodes if node.state == "ready"]
+    return list((await ask_each(workers, partial(_health_of, backend))).values())
 
 
-async def _ask(backend: Backend, name: str) -> PartHealth:
+async def _health_of(backend: Backend, name: str) -> PartHealth:
     asked = time.time()
     try:
         vitals = await backend.ask(GetVitals(), service=name, retry_timeout=0)
     except RefabError:
         return PartHealth(name=name)
-    # It read its clock at some moment of the exchange, so a slow answer is not taken for skew.
+    # The service read its clock between the request and the reply. Only a reading outside that time shows skew.
     skew = vitals.clock - min(max(vitals.clock, asked), time.time())
     return PartHealth(name=name, vitals=vitals, skew_seconds=round(skew, 3))
 
 
-async def _stream(backend: Backend, name: str) -> StreamHealth:
+async def _stream_health(backend: Backend, name: str) -> StreamHealth:
     if not backend.bus.is_connected:
         return StreamHealth(name=name, problem="the bus does not answer")
     try:
-        info = await backend.bus.jetstream(timeout=ANSWER_SECONDS).stream_info(name)
+        info = await backend.bus.jetstream(timeout=ANSWER_TIMEOUT).stream_info(name)
     except BUS_ERRORS as error:
         return StreamHealth(name=name, problem=getattr(error, "description", None) or "JetStream does not answer")
-    copies = (info.cluster and info.cluster.replicas) or ()
-    behind = tuple(str(copy.name) for copy in copies if copy.offline or not copy.current)
-    problem = "it has no leader" if copies and not (info.cluster and info.cluster.leader) else None
+    replicas = (info.cluster and info.cluster.replicas) or ()
+    behind = tuple(str(replica.name) for replica in replicas if replica.offline or not replica.current)
+    problem = "it has no leader" if replicas and not (info.cluster and info.cluster.leader) else None
     return StreamHealth(name=name, problem=problem, replicas=info.config.num_replicas or 1, behind=behind)
 
 
-def _greet(url: str, runtime: RuntimeSettings) -> BusServer:
-    """A NATS server introduces itself before it asks for TLS or a credential."""
+def _probe_server(url: str, runtime: RuntimeSettings) -> BusServer:
+    """Reads a NATS server's version and its certificate's expiry. It gives both before it asks for a credential."""
     server = urlsplit(url)
     address = server.netloc.rpartition("@")[2]
     try:
-        with socket.create_connection((server.hostname, server.port or 4222), ANSWER_SECONDS) as plain:
+        with socket.create_connection((server.hostname, server.port or 4222), ANSWER_TIMEOUT) as plain:
             with plain.makefile("rb") as lines:
                 info = json.loads(lines.readline(1 << 16).removeprefix(b"INFO"))
             ends_at = None

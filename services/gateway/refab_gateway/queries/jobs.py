@@ -5,9 +5,12 @@ which keeps the workflow service off the path of plain jobs. It raises NoRecord 
 job for. That id belongs to a workflow or to a job that has expired, and only then is the workflow service asked.
 """
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 
 from refab_common.contracts.jobs import Job, parse_job_id
+from refab_common.contracts.requests.monitor import GetPeaks, Peak
 from refab_common.contracts.requests.scheduler import (
     AwaitJobs,
     ExplainJob,
@@ -19,10 +22,11 @@ from refab_common.contracts.requests.scheduler import (
 )
 from refab_common.contracts.watching import SearchJobs
 from refab_common.contracts.workflows import AwaitWorkflows, Describe, Described, ListMembers
-from refab_common.errors import NoRecord, NotFound
+from refab_common.errors import NoRecord, NotFound, RefabError
 from refab_gateway.backend import Backend
-from refab_gateway.queries.usage import with_usage
+from refab_gateway.queries.usage import lacks_its_peak, with_peaks
 
+PEAKS_TIMEOUT = 1.0
 _FIELDS_FROM_NODES_JOB = ("attempts", "exit_code", "peak_memory_bytes", "spec", "namespace")
 
 
@@ -91,6 +95,17 @@ async def search_jobs(backend: Backend, query: SearchJobs) -> JobPage:
         if page.next is None or len(jobs) == query.limit:
             return JobPage(jobs=tuple(jobs), next=page.next)
         before = int(page.next)
+
+
+async def with_usage(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
+    """Adds the monitor's figures to the attempts that lack them. If the monitor is away or slow, they stay out."""
+    unknown = tuple((job.id, one.number) for job in jobs for one in job.attempts if lacks_its_peak(one))
+    peaks: Sequence[Peak] = ()
+    if unknown:
+        with suppress(RefabError, TimeoutError):
+            async with asyncio.timeout(PEAKS_TIMEOUT):
+                peaks = (await backend.ask(GetPeaks(attempts=unknown), retry_timeout=0)).peaks
+    return with_peaks(jobs, peaks)
 
 
 async def submissions_of(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[str]:

@@ -1,4 +1,4 @@
-"""A job's output: its attempts in order, byte for byte, and for an array its jobs in order."""
+"""Streams a job's output from the monitor: its attempts in order, and for an array or a workflow its jobs in order."""
 
 import asyncio
 import time
@@ -23,20 +23,25 @@ from refab_gateway.queries.jobs import get_job, is_workflow_or_node, submissions
 
 POLL_SECONDS = 1.0
 LATE_OUTPUT_SECONDS = 10.0
-TAIL_WINDOW, READ_AHEAD = 256 * KIB, 3
+"""Output can reach the monitor after its attempt has ended. If none comes for this long, it is reported missing."""
+TAIL_WINDOW = 256 * KIB
+"""How many bytes are searched at a time for the start of the last lines."""
+READ_AHEAD_CHUNKS = 3
 EXPIRED = "expired with the job's record"
 
 
 class LogQuery(Model):
+    """Which part of a job's output to send, and in which form."""
+
     stream: Stream = "stdout"
     follow: bool = False
     attempt: int | None = Field(default=None, ge=1, lt=10**9)
     tail: int | None = Field(default=None, ge=0)
     """Begin so many lines before the end of each job's output."""
     pieces: bool = False
-    """JSON Lines of LogPiece, which can be resumed and can say what is missing, in place of the bare bytes."""
+    """Send JSON Lines of LogPiece instead of the bare bytes. Pieces can be resumed, and say what is missing."""
     cursor: str | None = Field(default=None, pattern=r"^[0-9.]{1,29}:[1-9][0-9]{0,8}:[0-9]{1,18}$")
-    """Job, attempt and offset."""
+    """Where to resume, as JOB:ATTEMPT:OFFSET. Each piece has the cursor of its own end."""
 
 
 async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, write: Write) -> None:
@@ -44,29 +49,32 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
         if job.id == id and len(job.attempts) < (query.attempt or 0):
             raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")
 
-    sender = _Sender(backend, query, write)
+    sender = _LogSender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
-    keeping = asyncio.create_task(sender.keep_output())
+    keeping_alive = asyncio.create_task(sender.keep_output_alive())
     try:
         async for job in _jobs_from(backend, id, first, query.follow):
             if isinstance(job, str):
                 await sender.report_expired(job)
                 continue
             caller.check_may_read(job)  # The jobs of a workflow can be in several namespaces.
-            if not (query.follow and job.state in ("pending", "running")):  # Before the reply begins, if it can be.
+            # Unless the attempt may yet come, it is checked before the reply begins, so that the status can be 404.
+            if not (query.follow and job.state in ("pending", "running")):
                 check_attempt(job)
-            check_attempt(await sender.send(job, (int(attempt), int(offset)) if job.id == first else None))
+            position = (int(attempt), int(offset)) if job.id == first else None
+            check_attempt(await sender.send(job, position))
     finally:
-        keeping.cancel()
+        keeping_alive.cancel()
 
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:
-    """A bare id is that of a workflow's job whose record has expired."""
+    """Yields the jobs that `id` stands for, beginning with `first`. Of a workflow's expired job it yields the id."""
     whole = await get_job(backend, id)
     if is_workflow_or_node(whole):
         async for member in submissions_of(backend, id, first, follow):
+            first_in_member = first if first.partition(".")[0] == member else ""
             try:
-                async for one in _jobs_from(backend, member, first * (first.partition(".")[0] == member), follow):
+                async for one in _jobs_from(backend, member, first_in_member, follow):
                     yield one
             except NotFound:
                 yield member
@@ -86,17 +94,27 @@ async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> Asy
             return
 
 
-class _Sender:
+class _LogSender:
+    """Copies output from the monitor to one client, a job at a time.
+
+    It owns the position that the reply has reached: a job, an attempt and a byte offset. The scheduler knows how long
+    the output of an ended attempt is. Bytes that the monitor does not have are reported as missing, and never skipped
+    silently. A "gap" is a range that the monitor knows to be gone for good.
+    """
+
     def __init__(self, backend: Backend, query: LogQuery, write: Write) -> None:
-        self._backend, self._query, self._write = backend, query, write
+        self._backend = backend
+        self._query = query
+        self._write = write
         self._late_seconds = LATE_OUTPUT_SECONDS
         self._job, self._attempt, self._offset = "", 1, 0
 
-    async def send(self, job: Job, place: tuple[int, int] | None) -> Job:
-        """From an attempt and offset, or from where the query begins. Gives the job as it was last seen."""
+    async def send(self, job: Job, position: tuple[int, int] | None) -> Job:
+        """Sends from `position`, an attempt and an offset, or from where the query says. Gives the job as last seen."""
         replaced = job.attempts[:-1] if job.spec.retry_output == "replace" else ()
-        self._job, (self._attempt, self._offset) = job.id, place or (self._query.attempt or len(replaced) + 1, 0)
-        if self._query.tail is not None and not place:
+        self._job = job.id
+        self._attempt, self._offset = position or (self._query.attempt or len(replaced) + 1, 0)
+        if self._query.tail is not None and not position:
             await self._seek_tail(job, self._query.tail)
         await self._send_ended(job)
         if self._query.follow and not self._is_over(job):
@@ -105,8 +123,8 @@ class _Sender:
             await self._send_present()
         return job
 
-    async def keep_output(self) -> None:
-        """The monitor discards nothing that is being read, and a slow client can hold up the real reads for ever."""
+    async def keep_output_alive(self) -> None:
+        """The monitor keeps output that is being read. A slow client delays the reads, so this adds empty ones."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
             if self._job:
@@ -129,45 +147,60 @@ class _Sender:
         return attempt.stdout_bytes if self._query.stream == "stdout" else attempt.stderr_bytes
 
     async def _seek_tail(self, job: Job, lines: int) -> None:
-        """Backwards through the attempts, and no further than into a gap."""
+        """Moves the position to the start of the last lines, searching back through the attempts as far as a gap."""
         is_at_end = True
         for attempt in reversed([one for one in job.attempts[self._attempt - 1 :] if self._is_wanted(one.number)]):
             self._attempt = attempt.number
             self._offset = await self._await_length(self._length(attempt) or 0)
             while self._offset and lines:
-                end, window = self._offset, b""
-                self._offset = start = max(0, end - TAIL_WINDOW)
-                gap_start = None
-                while self._offset < end:
-                    chunk = await self._read(0, end - self._offset)
-                    if chunk.data:
-                        window, self._offset = window + chunk.data, self._offset + len(chunk.data)
-                    else:
-                        gap_start = chunk.gap.start if chunk.gap else self._offset
-                        window, start = b"", chunk.gap.end if chunk.gap else end
-                        self._offset = start
-                # The newline that ends the last line begins no other.
-                window, is_at_end = window.removesuffix(b"\n") if is_at_end else window, False
+                start, window, gap_start = await self._read_window()
+                if is_at_end:  # The newline that ends the last line begins no other.
+                    window = window.removesuffix(b"\n")
+                    is_at_end = False
                 before, *found = window.rsplit(b"\n", min(lines, TAIL_WINDOW))
                 lines -= len(found)
-                self._offset = start + len(before) + 1 if not lines else start if gap_start is None else gap_start
-                lines *= gap_start is None
+                if not lines:
+                    self._offset = start + len(before) + 1
+                elif gap_start is None:
+                    self._offset = start
+                else:  # The lines in a gap cannot be counted, so the reply begins by reporting the gap.
+                    self._offset = gap_start
+                    lines = 0
             if not lines:
                 break
         if self._query.pieces:  # So that a follower who is cut off goes on from here.
             await self._write_piece()
 
+    async def _read_window(self) -> tuple[int, bytes, int | None]:
+        """Reads the bytes before the position. Gives their offset, the bytes, and the start of a gap that cut them."""
+        end = self._offset
+        start = max(0, end - TAIL_WINDOW)
+        window = b""
+        gap_start = None
+        while (offset := start + len(window)) < end:
+            chunk = await self._read(0, end - offset, offset)
+            if chunk.data:
+                window += chunk.data
+            else:
+                gap_start, start = (chunk.gap.start, chunk.gap.end) if chunk.gap else (offset, end)
+                window = b""
+        return start, window, gap_start
+
     async def _await_length(self, length: int) -> int:
-        """How far the monitor has the stream, once it has that much or no more comes."""
-        self._offset, heard = (await self._read(0, 0)).length, time.monotonic()
-        while self._offset < length and time.monotonic() - heard < self._late_seconds:
-            if (there := (await self._read(POLL_SECONDS, 0)).length) > self._offset:
-                self._offset, heard = there, time.monotonic()
+        """Waits until the monitor has `length` bytes of the attempt, or no more come. Gives how many it has."""
+        self._offset = (await self._read(0, 0)).length
+        last_progress = time.monotonic()
+        while self._offset < length and time.monotonic() - last_progress < self._late_seconds:
+            stored = (await self._read(POLL_SECONDS, 0)).length
+            if stored > self._offset:
+                self._offset = stored
+                last_progress = time.monotonic()
         if self._offset < length:
             self._late_seconds = 0
         return self._offset
 
     async def _follow(self) -> Job:
+        """Sends output as it is written, until the job has ended or is held."""
         settling = asyncio.create_task(self._until_settled())
         try:
             while True:
@@ -176,25 +209,25 @@ class _Sender:
                 try:
                     await asyncio.wait([reading, settling], return_when=asyncio.FIRST_COMPLETED)
                     if reading.done():
-                        await self._emit(chunk := reading.result())
-                        await self._send_up_to(chunk.length)
+                        await self._send_from(reading.result())
                 finally:
                     reading.cancel()
-                await self._send_ended(job := await self._backend.ask(GetJob(job=self._job)))
+                job = await self._backend.ask(GetJob(job=self._job))
+                await self._send_ended(job)
                 if self._is_over(job):
                     return job
                 if settling.done():
                     settling.result()
                     settling = asyncio.create_task(self._until_settled())
         finally:
-            if not settling.cancel():
-                settling.exception()
+            _abandon(settling)
 
     async def _until_settled(self) -> None:
         while not (await self._backend.ask(AwaitJobs(jobs=(self._job,), patience=2))).settled:
             pass
 
     async def _send_ended(self, job: Job) -> None:
+        """Sends the rest of every attempt that has ended, and moves the position past them."""
         for attempt in job.attempts:
             if attempt.number == self._attempt and attempt.outcome and self._is_wanted(attempt.number):
                 await self._send_whole(attempt)
@@ -204,43 +237,49 @@ class _Sender:
         if (length := self._length(attempt)) is None:
             await self._send_present()
             return
-        heard = time.monotonic()
+        last_progress = time.monotonic()
         while self._offset < length:
-            await self._emit(chunk := await self._read(min(POLL_SECONDS, self._late_seconds)))
-            await self._send_up_to(chunk.length)
+            chunk = await self._read(min(POLL_SECONDS, self._late_seconds))
+            await self._send_from(chunk)
             if chunk.data or chunk.gap:
-                heard = time.monotonic()
-            elif time.monotonic() - heard >= self._late_seconds:
+                last_progress = time.monotonic()
+            elif time.monotonic() - last_progress >= self._late_seconds:
                 self._late_seconds = 0  # The rest of an array has had as long to arrive.
                 await self._report_missing(length, None)
 
     async def _send_present(self) -> None:
-        """Up to the length at the start, since a running job can write for ever."""
-        await self._emit(chunk := await self._read(0))
-        await self._send_up_to(chunk.length)
+        """Sends what the monitor has now and no more, since a running job can write for ever."""
+        await self._send_from(await self._read(0))
 
-    async def _send_up_to(self, end: int) -> None:
-        """The monitor has come so far. The next chunks are asked for while one is passed on."""
+    async def _send_from(self, first: OutputChunk) -> None:
+        """Sends a chunk, and all that the monitor had beyond it. The next chunks are fetched while one is sent."""
+        await self._send_chunk(first)
+        end = first.length
         ahead: dict[int, asyncio.Task[OutputChunk]] = {}
         try:
             while self._offset < end:
                 if self._offset not in ahead:  # The chunk before was cut short by a gap.
-                    _abandon(ahead)
-                for offset in range(self._offset, end, MOST_OUTPUT_BYTES)[:READ_AHEAD]:
+                    _abandon(*ahead.values())
+                    ahead.clear()
+                for offset in range(self._offset, end, MOST_OUTPUT_BYTES)[:READ_AHEAD_CHUNKS]:
                     if offset not in ahead:
                         ahead[offset] = asyncio.create_task(self._read(0, offset=offset))
-                await self._emit(chunk := await ahead.pop(self._offset))
+                chunk = await ahead.pop(self._offset)
+                await self._send_chunk(chunk)
                 if not (chunk.data or chunk.gap):
                     await self._report_missing(end, "gone from the monitor's disk")
         finally:
-            _abandon(ahead)
+            _abandon(*ahead.values())
 
-    async def _read(self, patience: float, size: int = MOST_OUTPUT_BYTES, offset: int | None = None) -> OutputChunk:
-        place = {"job": self._job, "attempt": self._attempt, "offset": self._offset if offset is None else offset}
-        fields = place | {"stream": self._query.stream, "patience": patience, "size": size}
-        return await self._backend.ask(ReadOutput.model_validate(fields))
+    async def _read(self, timeout: float, size: int = MOST_OUTPUT_BYTES, offset: int | None = None) -> OutputChunk:
+        """Reads at the position, or at `offset`. If there is nothing yet, the monitor waits for `timeout` seconds."""
+        offset = self._offset if offset is None else offset
+        stream = self._query.stream
+        return await self._backend.ask(
+            ReadOutput(job=self._job, attempt=self._attempt, stream=stream, offset=offset, size=size, patience=timeout)
+        )
 
-    async def _emit(self, chunk: OutputChunk) -> None:
+    async def _send_chunk(self, chunk: OutputChunk) -> None:
         self._offset += len(chunk.data)
         if chunk.gap:
             await self._report_missing(chunk.gap.end, chunk.gap.cause)
@@ -249,10 +288,11 @@ class _Sender:
         elif chunk.data:
             await self._write_piece(data=chunk.data, path=chunk.path)
         else:
-            await self._write(b"\n")
+            await self._write(b"\n")  # This tells a client that follows the output that the gateway is still there.
 
     async def _report_missing(self, end: int, cause: str | None) -> None:
-        count, self._offset = end - self._offset, end
+        count = end - self._offset
+        self._offset = end
         if not self._query.pieces:
             what = f"{count} bytes of job {self._job}, attempt {self._attempt} are missing"
             raise RefabError(f"{what}: {cause or 'not here yet'}; ask with pieces=true for the rest")
@@ -264,7 +304,7 @@ class _Sender:
         await self._write(to_json(piece) + b"\n")
 
 
-def _abandon(reads: dict[int, asyncio.Task[OutputChunk]]) -> None:
-    while reads:
-        if not (read := reads.popitem()[1]).cancel():
-            read.exception()
+def _abandon(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        if not task.cancel():
+            task.exception()  # Otherwise asyncio would log that a failure was never looked at.

@@ -1,4 +1,4 @@
-"""Prometheus metrics of the whole cluster. They are asked for over the bus, so that workers need no open port."""
+"""Collects the Prometheus metrics of the whole cluster. It asks over the bus, so that workers need no open port."""
 
 import asyncio
 import time
@@ -16,14 +16,14 @@ from refab_common.contracts.resources import NodeState
 from refab_common.contracts.watching import Activity, GetActivity, GetMetrics, Metrics
 from refab_common.errors import RefabError
 from refab_gateway.backend import Backend
-from refab_gateway.queries.cluster import MOST_CONCURRENT_REQUESTS, all_nodes, services_and_workers
+from refab_gateway.queries.cluster import all_nodes, ask_each, services_and_workers
 from refab_gateway.queries.overview import sum_resources
 
-ANSWER_SECONDS = 2.0
+ANSWER_TIMEOUT = 2.0
 
 Answer = TypeVar("Answer")
 Samples = Mapping[Any, float]
-"""By the tuple of their labels' values."""
+"""A metric's values, each under the tuple of its labels' values."""
 
 _OF_SERVICES = {
     "commits": ("commits_total", "Transactions, each of one or more steps."),
@@ -34,33 +34,34 @@ _OF_SERVICES = {
 
 
 async def scrape(backend: Backend, with_workers: bool) -> Response:
-    """A part that does not answer is reported as down, and the rest as usual."""
-    turns = asyncio.Semaphore(MOST_CONCURRENT_REQUESTS)
+    """A service that does not answer is reported as down, and does not fail the scrape."""
 
     async def ask(service: str) -> Metrics | None:
-        async with turns:
-            return await _if_there(backend.ask(GetMetrics(), service=service, retry_timeout=0))
+        return await _answer_or_none(backend.ask(GetMetrics(), service=service, retry_timeout=0))
 
     activity, inventory = await asyncio.gather(
-        _if_there(backend.ask(GetActivity(queues=0), retry_timeout=0)), _if_there(all_nodes(backend, retry_timeout=0))
+        _answer_or_none(backend.ask(GetActivity(queues=0), retry_timeout=0)),
+        _answer_or_none(all_nodes(backend, retry_timeout=0)),
     )
     names = services_and_workers(inventory.nodes if inventory and with_workers else ())
-    services = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
+    services = await ask_each(names, ask)
 
-    class Cluster:
+    class Collector:
         def collect(self) -> Iterator[Metric]:
             yield from _of_services(services)
             by_status = {(str(status),): count for status, count in backend.replies.items()}
             yield _family("http_requests_total", "Replies of this gateway.", "status", by_status)
-            yield from _of_jobs(activity) if activity else ()
-            yield from _of_nodes(inventory) if inventory else ()
+            if activity:
+                yield from _of_jobs(activity)
+            if inventory:
+                yield from _of_nodes(inventory)
 
-    return Response(generate_latest(Cluster()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(Collector()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _if_there(answer: Awaitable[Answer]) -> Answer | None:
+async def _answer_or_none(answer: Awaitable[Answer]) -> Answer | None:
     try:
-        return await asyncio.wait_for(answer, ANSWER_SECONDS)
+        return await asyncio.wait_for(answer, ANSWER_TIMEOUT)
     except (RefabError, TimeoutError):
         return None
 
@@ -76,18 +77,19 @@ def _family(name: str, help: str, labels: str, samples: Samples) -> Metric:
 def _of_services(services: dict[str, Metrics | None]) -> Iterator[Metric]:
     up = {name: metrics for name, metrics in services.items() if metrics}
 
-    def each(field: str, **gateway: float) -> Samples:
+    def by_service(field: str, **gateway: float) -> Samples:
+        """The gateway does not ask itself, so its own value is passed in."""
         values = {name: getattr(metrics, field) for name, metrics in up.items()} | gateway
         return {(name,): value for name, value in values.items()}
 
     answered: Samples = {(name,): name in up for name in services} | {("gateway",): True}
     yield _family("up", "Whether the service answered.", "service", answered)
-    cpu = each("cpu_seconds", gateway=time.process_time())
+    cpu = by_service("cpu_seconds", gateway=time.process_time())
     yield _family("process_cpu_seconds_total", "CPU time of the service's process.", "service", cpu)
-    memory = each("resident_bytes", gateway=psutil.Process().memory_info().rss)
+    memory = by_service("resident_bytes", gateway=psutil.Process().memory_info().rss)
     yield _family("process_resident_memory_bytes", "Memory of the service's process.", "service", memory)
     for field, (name, help) in _OF_SERVICES.items():
-        yield _family(name, help, "service", each(field))
+        yield _family(name, help, "service", by_service(field))
     published = {(name, kind): count for name, metrics in up.items() for kind, count in metrics.published.items()}
     yield _family("events_published_total", "Control events.", "service type", published)
 

@@ -1,11 +1,9 @@
 """The routes for the event streams, and for the events that services have set aside."""
 
-import asyncio
 import re
 from functools import partial
-from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Response
 
 from refab_common.contracts.api.replies import SetAside
 from refab_common.contracts.api.watching import EventTypes
@@ -13,17 +11,17 @@ from refab_common.contracts.base import Done
 from refab_common.contracts.catalogue import event_types
 from refab_common.contracts.requests.runtime import BadEvents, ListSetAside, ResolveSetAside
 from refab_common.errors import BadInput, Unreachable
-from refab_gateway.events.reader import EventQuery, send_events
+from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.http.io import JSON_LINES, StreamedResponse
 from refab_gateway.http.routing import RouteGroup
-from refab_gateway.queries.cluster import SERVICES, all_nodes, services_and_workers
-from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller
+from refab_gateway.queries.cluster import SERVICES, all_nodes, ask_each, services_and_workers
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, FromQuery
 
 group = RouteGroup("Events")
 
 
 @group.get("/events", role="viewer", media_types=(JSON_LINES,))
-async def events(query: Annotated[EventQuery, Query()], backend: CurrentBackend, caller: CurrentCaller) -> Response:
+async def events(query: FromQuery[EventQuery], backend: CurrentBackend, caller: CurrentCaller) -> Response:
     """Stream the cluster's events in order, as JSON Lines of CloudEvents.
 
     `type` may be repeated, and `device` has the form `NODE/DEVICE`. `told=true` adds `text`, the event in words.
@@ -53,8 +51,7 @@ async def list_set_aside(backend: CurrentBackend, service: str = "") -> SetAside
         except Unreachable:
             return None
 
-    names = services_and_workers((await all_nodes(backend)).nodes)
-    answers = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
+    answers = await ask_each(services_and_workers((await all_nodes(backend)).nodes), ask)
     return SetAside(
         events={name: answer.events for name, answer in answers.items() if answer},
         unreachable=tuple(name for name, answer in answers.items() if not answer),

@@ -20,7 +20,7 @@ group = RouteGroup("Files")
 async def upload(request: Request, backend: CurrentBackend, caller: CurrentCaller) -> StoredFile:
     """Store an image's file."""
     stored = await backend.files.add(read_body(request, LARGEST_IMAGE))
-    await backend.holdings.note(caller, stored.digest)
+    await backend.file_ownership.record_upload(caller, stored.digest)
     return stored
 
 
@@ -43,7 +43,7 @@ async def download_job_file(id: JobId, digest: str, backend: CurrentBackend, cal
     """
     job = await get_job(backend, id)
     caller.check_may_read(job)
-    await backend.holdings.check_made_by(job, digest)
+    await backend.file_ownership.check_made_by(job, digest)
     return await download(digest, backend)
 
 
@@ -55,7 +55,7 @@ async def upload_job_file(request: Request, backend: CurrentBackend, caller: Cur
     form `{entries: [{path, digest, size, executable}]}`.
     """
     stored = await backend.files.add(read_body(request, LARGEST_JOB_FILE), JOB_FILES)
-    await backend.holdings.note(caller, stored.digest)
+    await backend.file_ownership.record_upload(caller, stored.digest)
     return stored
 
 
@@ -65,6 +65,6 @@ async def missing(query: FindMissingFiles, backend: CurrentBackend, caller: Curr
 
     A file that only other users have stored counts as missing.
     """
-    not_owned = await backend.holdings.lacking(caller, query.digests)
-    missing = not_owned.union(await backend.files.lacking(query.digests))
+    not_owned = await backend.file_ownership.not_uploaded_by(caller, query.digests)
+    missing = not_owned.union(await backend.files.missing_job_files(query.digests))
     return Files(digests=tuple(digest for digest in dict.fromkeys(query.digests) if digest in missing))

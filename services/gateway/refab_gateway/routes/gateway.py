@@ -1,13 +1,11 @@
 """The routes for monitoring tools, and the one that describes the API."""
 
-from typing import Annotated
-
-from fastapi import Query, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from refab_common.contracts.base import Model
 from refab_gateway.http.routing import RouteGroup
-from refab_gateway.routes.parameters import CurrentBackend
+from refab_gateway.routes.parameters import CurrentBackend, FromQuery
 
 group = RouteGroup("Gateway")
 
@@ -24,7 +22,7 @@ class MetricsQuery(Model):
 
 
 @group.get("/metrics", prefix="", role="viewer", media_types=("text/plain",))
-async def metrics(query: Annotated[MetricsQuery, Query()], backend: CurrentBackend) -> Response:
+async def metrics(query: FromQuery[MetricsQuery], backend: CurrentBackend) -> Response:
     """Collect the Prometheus metrics of every service."""
     from refab_gateway.queries.metrics import scrape  # Its library is slow to import, and often not needed.
 

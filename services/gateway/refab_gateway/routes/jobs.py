@@ -4,7 +4,7 @@ import os
 from functools import partial
 from typing import Annotated, Literal, get_args
 
-from fastapi import Body, Query, Response
+from fastapi import Body, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from refab_common.contracts.api.replies import OwnFile, Wait
@@ -24,7 +24,8 @@ from refab_common.contracts.requests.scheduler import (
 from refab_common.contracts.watching import SearchJobs
 from refab_common.errors import NotFound
 from refab_gateway.auth.privacy import visible_explanation, visible_jobs
-from refab_gateway.events.reader import EventQuery, break_down_wait, send_events
+from refab_gateway.events.export import EventQuery, send_events
+from refab_gateway.events.wait_breakdown import break_down_wait
 from refab_gateway.filestore.environments import store_environment
 from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
 from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse
@@ -33,8 +34,14 @@ from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries import job_changes, jobs
 from refab_gateway.queries.cluster import with_pools
 from refab_gateway.queries.logs import LogQuery, send_logs
-from refab_gateway.queries.usage import with_usage
-from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, JobId, RequestedNamespace
+from refab_gateway.routes.parameters import (
+    CurrentBackend,
+    CurrentCaller,
+    Environment,
+    FromQuery,
+    JobId,
+    RequestedNamespace,
+)
 
 group = RouteGroup("Jobs")
 
@@ -74,7 +81,7 @@ async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentC
     spec, image = body.spec
     namespace = caller.choose_namespace(body.namespace)
     environment = await store_environment(backend.files, body.environment)
-    await backend.holdings.check_inputs(caller, spec)
+    await backend.file_ownership.check_inputs(caller, spec)
     check_image_path(backend, spec, image)
     if image is not None:
         spec = await with_image(backend, caller, spec, image, may_be_path=bool(spec.after))
@@ -103,25 +110,23 @@ class ListJobsInput(RouteInput):
 
 
 @group.get("/jobs", role="viewer")
-async def list_jobs(
-    query: Annotated[ListJobsInput, Query()], backend: CurrentBackend, caller: CurrentCaller
-) -> JobPage:
+async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, caller: CurrentCaller) -> JobPage:
     """List jobs, the oldest first.
 
     Pass the reply's `next` as `after` until it is null.
     """
     page = await jobs.list_jobs(backend, ListJobs(**dict(query)))
-    return JobPage(jobs=visible_jobs(caller, await with_usage(backend, page.jobs)), next=page.next)
+    return JobPage(jobs=visible_jobs(caller, await jobs.with_usage(backend, page.jobs)), next=page.next)
 
 
 @group.get("/search", role="viewer")
-async def search(query: Annotated[SearchJobs, Query()], backend: CurrentBackend, caller: CurrentCaller) -> JobPage:
+async def search(query: FromQuery[SearchJobs], backend: CurrentBackend, caller: CurrentCaller) -> JobPage:
     """Search for jobs, the newest first.
 
     Pass the reply's `next` as `before` for more.
     """
     page = await jobs.search_jobs(backend, query)
-    return JobPage(jobs=visible_jobs(caller, await with_usage(backend, page.jobs)), next=page.next)
+    return JobPage(jobs=visible_jobs(caller, await jobs.with_usage(backend, page.jobs)), next=page.next)
 
 
 @group.post("/jobs/wait", role="viewer")
@@ -136,7 +141,7 @@ async def wait(query: AwaitJobs, backend: CurrentBackend) -> Progress:
 @group.get("/jobs/{id}", role="viewer")
 async def get_job(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Job:
     """Describe one job, array or workflow."""
-    found = await with_usage(backend, [await jobs.get_job(backend, id)])
+    found = await jobs.with_usage(backend, [await jobs.get_job(backend, id)])
     return visible_jobs(caller, found)[0]
 
 
@@ -166,7 +171,7 @@ class EventQueryInput(RouteInput):
 
 @group.get("/jobs/{id}/story", role="viewer", media_types=(JSON_LINES,))
 async def story(
-    id: JobId, query: Annotated[EventQueryInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+    id: JobId, query: FromQuery[EventQueryInput], backend: CurrentBackend, caller: CurrentCaller
 ) -> Response:
     """Stream a job's events, each with a `text` that says it in words.
 
@@ -178,9 +183,7 @@ async def story(
 
 
 @group.get("/jobs/{id}/logs", role="viewer", media_types=(BYTES, JSON_LINES))
-async def logs(
-    id: JobId, query: Annotated[LogQuery, Query()], backend: CurrentBackend, caller: CurrentCaller
-) -> Response:
+async def logs(id: JobId, query: FromQuery[LogQuery], backend: CurrentBackend, caller: CurrentCaller) -> Response:
     """Stream a job's output.
 
     `stream` is `stdout` or `stderr`. The reply is the bare bytes, and breaks off where some are missing.

@@ -1,8 +1,8 @@
 """The types of the parameters and body fields that several routes share."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from pydantic import Field, SkipValidation
 
 from refab_common.contracts.base import Name
@@ -27,6 +27,9 @@ async def _job_id(id: str) -> str:
     return job_id(*parse_job_id(id))
 
 
+QueryModel = TypeVar("QueryModel")
+FromQuery = Annotated[QueryModel, Query()]
+"""A model whose fields come from the query string. A parameter that is annotated with a bare model is the body."""
 CurrentBackend = Annotated[Backend, Depends(_backend)]
 CurrentCaller = Annotated[Caller, Depends(_caller)]
 JobId = Annotated[str, Depends(_job_id)]

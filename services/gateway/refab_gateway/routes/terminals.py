@@ -1,9 +1,5 @@
 """The routes that relay a running job's terminal to and from its worker."""
 
-from typing import Annotated
-
-from fastapi import Query
-
 from refab_common.contracts.base import Done
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import Forbidden, Refused
@@ -12,7 +8,7 @@ from refab_gateway.backend import Backend
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries.jobs import get_job
-from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, FromQuery, JobId
 
 group = RouteGroup("Jobs")
 
@@ -24,7 +20,7 @@ class ReadTerminalInput(RouteInput):
 
 @group.get("/jobs/{id}/terminal", role="user")
 async def read(
-    id: JobId, query: Annotated[ReadTerminalInput, Query()], backend: CurrentBackend, caller: CurrentCaller
+    id: JobId, query: FromQuery[ReadTerminalInput], backend: CurrentBackend, caller: CurrentCaller
 ) -> TerminalChunk:
     """Read a job's terminal.
 

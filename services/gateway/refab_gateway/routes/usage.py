@@ -1,8 +1,5 @@
 """The routes that report the memory and CPU time that jobs have used."""
 
-from typing import Annotated
-
-from fastapi import Query
 from pydantic import Field
 
 from refab_common.contracts.base import Text
@@ -14,7 +11,7 @@ from refab_common.units import plural
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
-from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, FromQuery, JobId
 
 group = RouteGroup("Jobs")
 
@@ -27,7 +24,7 @@ class GetSeriesInput(RouteInput):
 
 
 @group.get("/jobs/{id}/usage", role="viewer")
-async def series(id: JobId, query: Annotated[GetSeriesInput, Query()], backend: CurrentBackend) -> Series:
+async def series(id: JobId, query: FromQuery[GetSeriesInput], backend: CurrentBackend) -> Series:
     """Report an attempt's memory and CPU time as they developed."""
     job = await get_job(backend, id)
     if job.counts:
@@ -47,9 +44,7 @@ class GetProfileInput(RouteInput):
 
 
 @group.get("/usage", role="viewer")
-async def profile(
-    query: Annotated[GetProfileInput, Query()], backend: CurrentBackend, caller: CurrentCaller
-) -> Profile:
+async def profile(query: FromQuery[GetProfileInput], backend: CurrentBackend, caller: CurrentCaller) -> Profile:
     """Report what a user's jobs of one name usually use."""
     owner = caller.name if query.owner is None else query.owner
     return await backend.ask(GetProfile(**dict(query) | {"owner": owner}))

@@ -3,9 +3,8 @@
 A graph can be too large for one request. The client sends its nodes in parts to a draft, and then starts the draft.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Query
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
@@ -35,7 +34,7 @@ from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries.jobs import get_job
-from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, FromQuery, RequestedNamespace
 
 group = RouteGroup("Workflows")
 
@@ -107,9 +106,7 @@ async def start(body: StartWorkflowInput, backend: CurrentBackend, caller: Curre
 
 
 @group.get("/workflows", role="viewer")
-async def list_workflows(
-    query: Annotated[ListWorkflows, Query()], backend: CurrentBackend, caller: CurrentCaller
-) -> Workflows:
+async def list_workflows(query: FromQuery[ListWorkflows], backend: CurrentBackend, caller: CurrentCaller) -> Workflows:
     """List workflows."""
     page = await backend.ask(query)
     return Workflows(workflows=tuple(visible_workflow(caller, view) for view in page.workflows), next=page.next)
@@ -121,9 +118,7 @@ class GetGraphInput(RouteInput):
 
 
 @group.get("/workflows/{id}/graph", role="viewer")
-async def graph(
-    id: str, query: Annotated[GetGraphInput, Query()], backend: CurrentBackend, caller: CurrentCaller
-) -> Graph:
+async def graph(id: str, query: FromQuery[GetGraphInput], backend: CurrentBackend, caller: CurrentCaller) -> Graph:
     """List a workflow's nodes and edges."""
     page = await backend.ask(GetGraph(**dict(query), id=_workflow_id(id)))
     return visible_graph(caller, page.workflow or await _get_workflow(backend, id), page)
@@ -170,7 +165,7 @@ async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
     owner = Caller(await backend.accounts.user(query.owner))
     if task.namespace:
         owner.check_may_submit(task.namespace)
-    await backend.holdings.check_inputs(owner, task.spec)
+    await backend.file_ownership.check_inputs(owner, task.spec)
     spec = await with_image(backend, owner, task.spec, task.image, may_be_path=True) if task.image else task.spec
     variables = task.env
     if variables and task.export == "all":

@@ -1,3 +1,5 @@
+// The page of devices: a card for each region, and a timeline of its loads and jobs.
+
 import { timeFrame, tip } from "../charts.js";
 import { h, svg, update } from "../dom.js";
 import { duration, now, number, seconds, shortened } from "../format.js";
@@ -5,7 +7,8 @@ import { badge, card, filters, input, legend, note, period } from "../widgets.js
 
 const MOST_REGIONS = 60;
 const MOST_BARS = 5000;
-const LANE = 13;
+/** The height of one track. Jobs that run on a region at the same time are drawn on separate tracks. */
+const TRACK = 13;
 
 export function devices(scope, query) {
   const [cards, chart] = [h("div", { class: "regions" }), h("div")];
@@ -20,7 +23,7 @@ export function devices(scope, query) {
     let history = new History();
     part.follow(
       "events",
-      () => ({ follow: true, type: History.TYPES, since: Math.floor(now() - span - History.LEAD) }),
+      () => ({ follow: true, type: History.TYPES, since: Math.floor(now() - span - History.LOOK_BACK_SECONDS) }),
       {
         begin: () => (history = new History()),
         take(events, isQuiet) {
@@ -82,7 +85,7 @@ function regionCard({ id, device, state, image, pinned, functions, reason }) {
   );
 }
 
-/** The loads and runs of regions, pieced together from events. */
+/** The image loads and the jobs of each region, as bars for the timeline. It is built up from events. */
 class History {
   static TYPES = [
     "reprogram-requested",
@@ -92,11 +95,11 @@ class History {
     "job-exited",
     "allocation-released",
   ];
-  /** Seconds before the timeline's start from which events are read, for the runs that reach into it. */
-  static LEAD = 600;
+  /** Seconds before the timeline's start from which events are read, for the jobs that began earlier. */
+  static LOOK_BACK_SECONDS = 600;
 
   bars = [];
-  /** While old events are still being read, a bar without an end may well have one. */
+  /** The time of the last event read. A bar without an end is drawn only this far, since its end may be unread. */
   knownUntil = 0;
   #loads = new Map();
   #allocations = new Map();
@@ -160,24 +163,24 @@ function timeline(holder, regions, { bars, knownUntil }, span) {
   const shown = bars.filter((bar) => (bar.end ?? end) > end - span).sort((one, other) => one.start - other.start);
   let height = 0;
   const rows = regions.map(({ id }) => {
-    const laneEnds = [];
+    const trackEnds = [];
     const placed = shown
       .filter((bar) => bar.regions.includes(id))
       .map((bar) => {
-        const free = laneEnds.findIndex((laneEnd) => laneEnd <= bar.start);
-        const lane = free < 0 ? laneEnds.length : free;
-        laneEnds[lane] = bar.end ?? Infinity;
-        return { ...bar, lane };
+        const free = trackEnds.findIndex((trackEnd) => trackEnd <= bar.start);
+        const track = free < 0 ? trackEnds.length : free;
+        trackEnds[track] = bar.end ?? Infinity;
+        return { ...bar, track };
       });
-    const [top, lanes] = [height + 6, Math.max(laneEnds.length, 2)];
-    height += lanes * LANE + 12;
-    return { id, top, lanes, placed };
+    const [top, tracks] = [height + 6, Math.max(trackEnds.length, 2)];
+    height += tracks * TRACK + 12;
+    return { id, top, tracks, placed };
   });
   const { x, draw, right } = timeFrame(holder, { start: end - span, end, height, left: 130 });
 
-  function drawBar({ kind, label, job, start, end: ended = Math.min(end, knownUntil), lane }, { top, lanes }) {
+  function drawBar({ kind, label, job, start, end: ended = Math.min(end, knownUntil), track }, { top, tracks }) {
     const [left, width] = [x(start), Math.max(x(ended) - x(start) - 1, 1)];
-    const box = job ? { y: top + lane * LANE, height: LANE - 2 } : { y: top, height: lanes * LANE - 2 };
+    const box = job ? { y: top + track * TRACK, height: TRACK - 2 } : { y: top, height: tracks * TRACK - 2 };
     return svg(
       job ? "a" : "g",
       { href: job && `#/jobs/${encodeURIComponent(job)}`, tabindex: job && -1, "data-key": `${label} ${start}` },
@@ -195,7 +198,7 @@ function timeline(holder, regions, { bars, knownUntil }, span) {
         { "data-key": row.id },
         svg(
           "text",
-          { class: "label", x: 0, y: row.top + (row.lanes * LANE) / 2 + 3 },
+          { class: "label", x: 0, y: row.top + (row.tracks * TRACK) / 2 + 3 },
           shortened(row.id, 18),
           tip(row.id),
         ),
@@ -203,8 +206,8 @@ function timeline(holder, regions, { bars, knownUntil }, span) {
           class: "grid",
           x1: 0,
           x2: right,
-          y1: row.top + row.lanes * LANE + 5,
-          y2: row.top + row.lanes * LANE + 5,
+          y1: row.top + row.tracks * TRACK + 5,
+          y2: row.top + row.tracks * TRACK + 5,
         }),
         row.placed.map((bar) => drawBar(bar, row)),
       ),

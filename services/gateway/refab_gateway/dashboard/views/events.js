@@ -1,9 +1,11 @@
+// The page that shows the cluster's events as they happen.
+
 import { h, update } from "../dom.js";
 import { clock, now, seconds } from "../format.js";
 import { choice, filters, input, jobLink, note, period, table } from "../widgets.js";
 
-const MOST = 300;
-const CHATTER = ["step-recorded", "state-recorded", "job-usage-sampled"];
+const MOST_EVENTS = 300;
+const NOISY_TYPES = ["step-recorded", "state-recorded", "job-usage-sampled"];
 
 export function events(scope, query) {
   const [top, list] = [h("div"), h("div", { class: "card" })];
@@ -23,7 +25,7 @@ export function events(scope, query) {
       period([300, "5 minutes"], [3600, "hour"], [86400, "day"], [30 * 86400, "30 days"]),
     ];
     const form = filters(query, controls, ({ job, node, device, type, last }) => {
-      const wanted = { job, node, device, type: type || types.filter((one) => !CHATTER.includes(one)) };
+      const wanted = { job, node, device, type: type || types.filter((one) => !NOISY_TYPES.includes(one)) };
       const begin = () => {
         latest = [];
         draw();
@@ -65,5 +67,5 @@ const eventTable = (found) => [
     },
     "No events match.",
   ),
-  found.length === MOST && note(`These are the latest ${MOST}.`),
+  found.length === MOST_EVENTS && note(`These are the latest ${MOST_EVENTS}.`),
 ];

@@ -1,3 +1,5 @@
+// The page of one job: its status, request, memory, events and output.
+
 import { mayChange, mayRead, me } from "../api.js";
 import { valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
@@ -7,7 +9,7 @@ import { members } from "./jobs.js";
 import { output } from "./output.js";
 
 const MOST_EVENTS = 200;
-const AFTERMATH_SECONDS = 10;
+const SECONDS_AFTER_END = 10;
 const ACTIONS = { Hold: ["pending", "running"], Release: ["held"], Cancel: ["pending", "running", "held"] };
 
 const isOver = (job) => !ACTIONS.Cancel.includes(job.state);
@@ -18,17 +20,17 @@ const noAttempt = (job) =>
 export function job(scope, query, id) {
   const [name, why, facts, memory, body] = ["row", "", "", "", "stack"].map((kind) => h("div", { class: kind }));
   const path = `jobs/${id}`;
-  let log, told, waited, waitedFor;
+  let log, eventList, waited, waitedFor;
 
   function layOut(found) {
     const summary = h("div", { class: "columns even" }, card("Status", why), card("Request", facts));
     if (found.counts) return body.append(summary, card("Jobs", members(scope, query, id)));
     const closed = note(`Only those in the namespace ${found.namespace} can read it.`);
-    log = mayRead(found) ? output(scope, path) : { card: card("Output", closed), attend() {} };
-    told = story(scope, path);
+    log = mayRead(found) ? output(scope, path) : { card: card("Output", closed), onJobChange() {} };
+    eventList = story(scope, path);
     body.append(
       summary,
-      h("div", { class: "columns even" }, card("Memory", memory, legend("used", "requested")), told.card),
+      h("div", { class: "columns even" }, card("Memory", memory, legend("used", "requested")), eventList.card),
       log.card,
     );
   }
@@ -49,15 +51,15 @@ export function job(scope, query, id) {
     update(facts, request(found));
     draw();
     if (!log) return;
-    log.attend(found);
-    told.attend(found);
+    log.onJobChange(found);
+    eventList.onJobChange(found);
     update(
       memory,
       attempt ? memoryChart(memory, found, attempt, await scope.get(`${path}/usage`)) : noAttempt(found),
     );
     if (attempt?.started_at && mayRead(found) && waitedFor !== attempt.number) {
       waitedFor = attempt.number;
-      // It takes the job's events, which may have expired. The rest of the page does not wait for it.
+      // This needs the job's events, which may have expired. The rest of the page does not wait for it.
       scope.get(`${path}/waited`).then(
         (wait) => (waited = wait),
         () => {},
@@ -68,7 +70,7 @@ export function job(scope, query, id) {
   return [h("div", { class: "row title" }, h("h1", {}, `Job ${id}`), name), problem, body];
 }
 
-/** They stay in place when they do not apply, so that the keyboard's focus is not lost. */
+/** The buttons stay in place when they do not apply, so that the keyboard's focus is not lost. */
 export function buttons(scope, { id, owner, state, counts, reason }, problem) {
   if (!mayChange({ owner })) return [];
   const has = (wanted) => (counts ? counts[wanted] > 0 : state === wanted);
@@ -172,7 +174,7 @@ function memoryChart(holder, found, attempt, { points }) {
   ];
 }
 
-/** The gateway finds a story by reading all events, so it is asked to stop soon after the job's end. */
+/** The card of a job's events. The gateway has to read all events for it, so it stops soon after the job's end. */
 function story(scope, path) {
   const list = h("div", { class: "story", tabindex: 0 }, note("Reading its events…"));
   const nextPart = scope.parts();
@@ -183,24 +185,24 @@ function story(scope, path) {
   };
   let wasOver;
 
-  function attend(found) {
+  function onJobChange(found) {
     if (wasOver === isOver(found)) return;
     wasOver = isOver(found);
     const ended = found.state !== "cancelled" && found.attempts.at(-1)?.ended_at;
-    const until = wasOver ? Math.ceil(ended ? seconds(ended) : now()) + AFTERMATH_SECONDS : null;
+    const until = wasOver ? Math.ceil(ended ? seconds(ended) : now()) + SECONDS_AFTER_END : null;
     const part = nextPart();
-    let told = [];
+    let shown = [];
     const draw = part.throttled(() =>
       update(
         list,
-        table(told, (event) => event.id, columns, "No events are kept of it."),
+        table(shown, (event) => event.id, columns, "No events are kept of it."),
       ),
     );
     function take(events) {
-      told = [...told, ...events].slice(-MOST_EVENTS);
+      shown = [...shown, ...events].slice(-MOST_EVENTS);
       draw();
     }
-    part.follow(`${path}/story`, () => ({ follow: true, until }), { begin: () => (told = []), take }).then(draw);
+    part.follow(`${path}/story`, () => ({ follow: true, until }), { begin: () => (shown = []), take }).then(draw);
   }
-  return { card: card("Story", list), attend };
+  return { card: card("Story", list), onJobChange };
 }

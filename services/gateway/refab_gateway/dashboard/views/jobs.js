@@ -1,3 +1,5 @@
+// The page that searches for jobs, and the table of an array's jobs.
+
 import { h, update } from "../dom.js";
 import { counted, elapsed, moment, peakOf, STATES } from "../format.js";
 import { badge, choice, filters, input, jobLink, link, note, table } from "../widgets.js";

@@ -1,16 +1,16 @@
-// The end of a job's output, as it is written.
+// The card that follows the end of a job's output, as it is written.
 
 import { h, update } from "../dom.js";
 import { plural } from "../format.js";
 import { card, choice } from "../widgets.js";
 
 const LINES = 1000;
-const MOST_LETTERS = 200_000;
+const MOST_CHARACTERS = 200_000;
 
 const bytesOf = (data) =>
   Uint8Array.from(atob(data.replaceAll("-", "+").replaceAll("_", "/")), (letter) => letter.charCodeAt(0));
 
-/** `attend` has to be shown the job from time to time, since its output ends when it is held or has ended. */
+/** The stream ends when the job is held or has ended. `onJobChange` resumes it if the job runs again. */
 export function output(scope, path) {
   const screen = h("pre", { class: "output", tabindex: 0 });
   const picker = choice("Stream", "stream", [["stdout"], ["stderr"]]);
@@ -49,11 +49,11 @@ export function output(scope, path) {
   picker.oninput = start;
   start();
   let seen;
-  function attend({ state, attempts }) {
+  function onJobChange({ state, attempts }) {
     const stage = `${state} ${attempts.length}`;
     if (isFollowing || stage === seen) return;
     seen = stage;
     resume();
   }
-  return { card: card("Output", screen, picker), attend };
+  return { card: card("Output", screen, picker), onJobChange };
 }

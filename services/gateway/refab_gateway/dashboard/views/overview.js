@@ -1,3 +1,5 @@
+// The first page: counts of jobs, throughput, resources, blocked queues, pools and nodes.
+
 import { tip, valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
 import { clock, counted, duration, now, number, plural, seconds, size, STATES } from "../format.js";

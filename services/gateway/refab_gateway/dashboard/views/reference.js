@@ -1,4 +1,4 @@
-// The gateway's OpenAPI document, to read.
+// The page that shows the gateway's OpenAPI document.
 
 import { h, update } from "../dom.js";
 import { card, note, table } from "../widgets.js";
@@ -26,7 +26,7 @@ export function reference(scope) {
   return [h("h1", {}, "HTTP API"), body];
 }
 
-/** Its content is made when it is opened, since schemas nest deeply. */
+/** A collapsed section. Its content is made only when it is opened, since schemas nest deeply. */
 function folded(summary, content) {
   const details = h("details", {}, h("summary", {}, summary));
   details.addEventListener("toggle", () => details.append(h("div", { class: "nested" }, content())), { once: true });

@@ -1,3 +1,5 @@
+// The list of workflows, and the page of one workflow with its graph.
+
 import { tip } from "../charts.js";
 import { h, svg, update } from "../dom.js";
 import { counted, moment, number, shortened, STATES } from "../format.js";

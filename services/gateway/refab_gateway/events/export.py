@@ -1,0 +1,135 @@
+"""Sends a client the events that it asks for and may see, as JSON Lines of CloudEvents."""
+
+import logging
+import time
+from collections.abc import Container
+from contextlib import suppress
+from typing import Any
+
+from nats.aio.msg import Msg
+from pydantic import Field
+from pydantic_core import to_json
+
+from refab_common.bus.wire import type_in
+from refab_common.contracts import events
+from refab_common.contracts.base import Model
+from refab_common.contracts.catalogue import event_types
+from refab_common.errors import BadInput, Unreachable
+from refab_gateway.auth.callers import Caller
+from refab_gateway.auth.privacy import FOR_OPERATORS, outline_of_event
+from refab_gateway.backend import Backend
+from refab_gateway.events.event_text import describe_event
+from refab_gateway.events.job_filter import JobFilter
+from refab_gateway.events.node_filter import NodeFilter
+from refab_gateway.events.reader import MALFORMED, QUIET_SECONDS, Sink, events_in, read_events, shortly_before
+from refab_gateway.http.inputs import QueryTime
+from refab_gateway.http.io import Write
+from refab_gateway.queries.jobs import get_job, is_workflow_or_node
+
+_FOR_REPLAY = (events.StepRecorded.type, events.StateRecorded.type)
+
+log = logging.getLogger(__name__)
+
+
+class EventQuery(Model):
+    """Which events to send. An event must match every filter that is given."""
+
+    job: str | None = None
+    node: str | None = Field(default=None, pattern="^[^/]+$")
+    device: str | None = Field(default=None, pattern="^[^/]+/[^/]+$")
+    """In the form NODE/DEVICE."""
+    type: frozenset[str] = frozenset()
+    since: QueryTime | None = Field(default=None, ge=0, le=2**33)
+    until: QueryTime | None = Field(default=None, ge=0, le=2**33)
+    follow: bool = False
+    notices: bool = False
+    """Adds a line `{"notice": TEXT}` for each message that is skipped, and if some are withheld."""
+    told: bool = False
+    """Adds `text` to each event: what it means, in a few words."""
+
+
+async def send_events(backend: Backend, caller: Caller, query: EventQuery, write: Write) -> None:
+    if unknown := query.type - event_types().keys():
+        raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(event_types()))}")
+    since = query.since
+    shows_details = caller.is_operator
+    filters: list[JobFilter | NodeFilter] = [
+        NodeFilter(*name.split("/")) for name in (query.node, query.device) if name
+    ]
+    if query.job:
+        # The job's filter has to see every event since the submission, even if the query begins later.
+        since = job_name = None
+        with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
+            job = await get_job(backend, query.job, retry_timeout=0)
+            job_name = job.name
+            since = shortly_before(job)
+            # A workflow's events include those of its jobs, which may be in other namespaces.
+            shows_details |= job.owner == caller.name if is_workflow_or_node(job) else caller.may_read(job)
+        filters.append(JobFilter(query.job, job_name))
+    output = _EventWriter(query, write, filters, shows_details, () if caller.is_operator else FOR_OPERATORS)
+    if not (caller.is_operator or query.follow):
+        output.notice("only an operator's export has every job's details, and the records that a replay needs")
+    await read_events(backend, since, query.until, output, follow=query.follow)
+
+
+class _EventWriter(Sink):
+    """Turns the messages that one request reads into the lines of its reply.
+
+    It drops the events that the query does not ask for or the caller may not see, and buffers the rest until a flush.
+    """
+
+    def __init__(
+        self,
+        query: EventQuery,
+        write: Write,
+        filters: list[JobFilter | NodeFilter],
+        shows_details: bool,
+        hidden_types: Container[str],
+    ) -> None:
+        self._query = query
+        self._write = write
+        self._filters = filters
+        self._shows_details = shows_details
+        self._hidden_types = hidden_types
+        self._lines: list[bytes] = []
+        self._written_at = time.monotonic()
+
+    def add(self, message: Msg) -> None:
+        kind = type_in(message.subject)
+        has_wanted_type = not self._query.type or kind in self._query.type
+        is_wanted = has_wanted_type and message.metadata.timestamp.timestamp() >= (self._query.since or 0)
+        # Filters learn from the events that they see, so they are shown unwanted ones too.
+        is_needed = kind not in _FOR_REPLAY if self._filters else is_wanted
+        if kind in self._hidden_types or not is_needed:
+            return
+        try:
+            kept = events_in(message)
+            if self._filters:
+                kept = list(filter(self._passes_filters, kept))
+            if not self._shows_details:
+                kept = list(map(outline_of_event, kept))
+            if self._query.told:
+                kept = [event | {"text": describe_event(event)} for event in kept]
+        except MALFORMED:
+            where = f"message {message.metadata.sequence.stream} of {message.metadata.stream}"
+            notice = f"skipped {where}, which is not a batch of {kind} events"
+            log.warning(notice)
+            self.notice(notice)
+            return
+        if is_wanted:
+            self._lines += map(to_json, kept)
+
+    def _passes_filters(self, event: dict[str, Any]) -> bool:
+        verdicts = [one.includes(event) for one in self._filters]  # Each must see it, whatever the others say.
+        return all(verdicts)
+
+    def notice(self, text: str) -> None:
+        if self._query.notices:
+            self._lines.append(to_json({"notice": text}))
+
+    async def flush(self, always: bool = False) -> None:
+        """If there has been nothing to send for a while, a blank line tells the client that the gateway is there."""
+        if self._lines or always or time.monotonic() - self._written_at >= QUIET_SECONDS:
+            lines, self._lines = self._lines, []
+            self._written_at = time.monotonic()
+            await self._write(b"\n".join(lines) + b"\n")
