@@ -8,7 +8,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack, aclosing, closing
+from functools import partial
 from http.client import HTTPConnection
 
 import asyncpg
@@ -18,8 +20,10 @@ from sqlalchemy import Engine, event, insert, make_url, select, text
 
 from refab import Client, NotFound, Refused
 from refab_common.bus.credentials import Key
+from refab_common.bus.join_tokens import JoinTokenClaims
 from refab_common.errors import RefabError
 from refab_gateway.auth.accounts import Accounts
+from refab_gateway.auth.hosts import Hosts
 from refab_gateway.storage import tables
 from refab_gateway.storage.database import GatewayDatabase
 from refab_ops.local_cluster.ports import free_port
@@ -302,6 +306,38 @@ def test_tokens_and_revocations_hold_while_the_database_is_away(start, nats_serv
     wait_until(lambda: b.status(SECRETS["ada"]) == 200, "the second gateway to read the tokens")
     b.client.revoke_token(SECRETS["ada"])
     assert a.status(SECRETS["ada"]) == 401
+
+
+def test_tokens_hold_while_the_database_hangs(start, postgres_server, tmp_path):
+    url = postgres_server.fresh_url()
+    write_old_files(tmp_path / "a/gateway")
+    a = start("a", url).await_start()
+
+    async def ask_during_a_hang():
+        name = make_url(url.replace("{service}", "gateway")).database
+        connection = await asyncpg.connect(postgres_server.dsn(name), ssl=False)
+        await connection.execute("BEGIN; LOCK TABLE state")
+        statuses = [a.status(one) for one in ("refab_wrong", SECRETS["ada"])]
+        await connection.close()
+        return statuses
+
+    assert asyncio.run(ask_during_a_hang()) == [401, 200]
+    assert a.status(a.client.create_token("ada").token) == 200
+
+
+def test_two_gateways_let_only_as_many_hosts_join_as_the_token_allows(nats_server, postgres_server, tmp_path):
+    url, claims = postgres_server.fresh_url(), JoinTokenClaims(5_000_000_000, hosts=7)
+
+    async def story():
+        async with aclosing(GatewayDatabase(url, tmp_path)) as a, aclosing(GatewayDatabase(url, tmp_path)) as b:
+            joins = []
+            for prefix, database in (("a", a), ("b", b)):
+                await database.prepare()
+                hosts = Hosts(database, nats_server.settings(), nats_server.secrets.issuer_file)
+                joins += [partial(hosts.enrol, "worker", f"{prefix}{n}", Key.make().public) for n in range(20)]
+            return await asyncio.gather(*(join(None, claims) for join in joins), return_exceptions=True)
+
+    assert Counter(map(type, asyncio.run(story()))) == {tuple: 7, Refused: 33}
 
 
 def test_a_newer_database_is_refused_and_left_as_it_is(start, database_url, tmp_path):

@@ -147,7 +147,7 @@ class Accounts:
             mark_accounts_changed(connection)
             return change(connection)
 
-        result = await self._database.run(transaction)
+        result = await self._database.write(transaction)
         self.cache.note_own_change()
         return result
 

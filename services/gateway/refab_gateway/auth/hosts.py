@@ -21,7 +21,7 @@ from refab_common.contracts.pools import EndedPilots, FindEndedPilots
 from refab_common.errors import DatabaseAway, RefabError, Refused, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_gateway.storage.database import GatewayDatabase
-from refab_gateway.storage.tables import enrolments, join_token_uses, join_tokens, lock_for_writing, revoked_keys, state
+from refab_gateway.storage.tables import enrolments, join_token_uses, join_tokens, revoked_keys, state
 
 CHECK_SECONDS = 2.0
 PILOTS_AT_ONCE = 5000
@@ -96,7 +96,6 @@ class Hosts:
         now = int(time.time())
 
         def transaction(connection: Connection) -> Enrolment:
-            lock_for_writing(connection)
             _delete_expired(connection, now)
             existing = _find(connection, _named(kind, name))
             if existing and existing[0].public_key != public_key:
@@ -119,7 +118,7 @@ class Hosts:
             connection.execute(insert(enrolments), enrolment._asdict())
             return enrolment
 
-        enrolment = await self._database.run(transaction)
+        enrolment = await self._database.write(transaction)
         return issuer.user_jwt(role, name, public_key, enrolment.issued_at, enrolment.expires_at), enrolment
 
     async def revoke(self, kind: Kind, name: str) -> None:
@@ -132,7 +131,6 @@ class Hosts:
         now = int(time.time())
 
         def transaction(connection: Connection) -> None:
-            lock_for_writing(connection)
             revoked = choose(connection)
             _delete_expired(connection, now)
             for enrolment in revoked:
@@ -140,7 +138,7 @@ class Hosts:
             revised_at = connection.execute(select(state.c.keys_revised_at)).scalar_one()
             connection.execute(update(state).values(keys_revised_at=max(now, revised_at + 1)))
 
-        await self._database.run(transaction)
+        await self._database.write(transaction)
         async with self._sending:
             await self._send(await self._read_revocations())
 

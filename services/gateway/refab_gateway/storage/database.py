@@ -1,9 +1,10 @@
 """Opens the gateway's database, which is SQLite in its data folder or the PostgreSQL of REFAB_DATABASE_URL."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
 from refab_common.errors import DatabaseAway
 from refab_common.storage.database import Result, open_database
@@ -24,6 +25,7 @@ class GatewayDatabase:
         self._database = open_database(url, "gateway", folder)
         self._folder = folder
         self._is_prepared = False
+        self._one_writer = asyncio.Lock()
 
     async def prepare(self) -> None:
         """Migrates the database, or refuses a newer one, and imports an earlier release's files."""
@@ -36,7 +38,21 @@ class GatewayDatabase:
         """Runs `work` in one transaction. If it raises an error, nothing is written."""
         if not self._is_prepared:
             raise DatabaseAway(NOT_REACHED)
-        return await self._database.run(work)
+        try:
+            return await self._database.run(work)
+        except exc.TimeoutError:
+            raise DatabaseAway("all of the gateway's connections to it are waiting") from None
+
+    async def write(self, work: Callable[[Connection], Result]) -> Result:
+        """Like `run`, but no other gateway writes meanwhile, so what `work` has checked stays true until it commits."""
+
+        def transaction(connection: Connection) -> Result:
+            tables.lock_for_writing(connection)
+            return work(connection)
+
+        # Writers wait here, because a crowd of joining hosts would otherwise take every connection from the readers.
+        async with self._one_writer:
+            return await self.run(transaction)
 
     async def aclose(self) -> None:
         await self._database.close()

@@ -108,5 +108,5 @@ def lock_for_writing(connection: Connection) -> None:
 
 
 def mark_accounts_changed(connection: Connection) -> None:
-    """Makes every gateway read the users and tokens again. It also takes the lock for writing."""
+    """Makes every gateway read the users and tokens again."""
     connection.execute(update(state).values(accounts_version=secrets.token_hex(8)))
