@@ -140,7 +140,7 @@ class Workflows(Service[WorkflowCore]):
         return list(reading.notices(effect, described, nodes, secrets.token_hex(16), id))
 
     async def _prepared(self, node: workflows.Node, owner: str, environment: str | None) -> workflows.Node:
-        """The node after the gateway has stored the input files and images that its tasks name."""
+        """The node after the gateway has checked its tasks, looked up their images and stored their variables."""
         prepared = {
             step: await self._ask(workflows.PrepareTask(owner=owner, task=task, environment=environment))
             for step, task in node.unprepared().items()
