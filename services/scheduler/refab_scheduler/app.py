@@ -15,7 +15,7 @@ from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Service
+from refab_common.runtime.service import Service, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_scheduler.adapters import archive
 from refab_scheduler.adapters.activity import ThroughputMeter, blocked_jobs, longest_queues
@@ -26,7 +26,7 @@ from refab_scheduler.adapters.search import Search
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
 from refab_scheduler.domain.queries.pages import merge_pages
-from refab_scheduler.domain.queries.views import JobViews
+from refab_scheduler.domain.queries.views import ArchiveViews, JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 
 Result = TypeVar("Result")
@@ -39,6 +39,7 @@ class Scheduler(Service[SchedulerCore]):
     migrations = (Path(__file__).parent / "migrations",)
 
     async def _view(self, look: Callable[[JobViews], Result]) -> Result:
+        """For a caller that holds the commit lock, as every method marked `handles` does."""
         return await self.database.run(
             lambda connection: look(self.core.views(archive.SqlArchive(connection), self.clock.now()))
         )
@@ -79,16 +80,34 @@ class Scheduler(Service[SchedulerCore]):
     async def get_assigned_job(self, query: GetAssignedJob) -> Job:
         return await self._view(lambda views: views.assigned(query))
 
-    @handles
+    @handles_unlocked
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:
-        return await self._view(lambda views: views.page(query))
+        pages = await self._read_pages(
+            lambda views: views.live_page(query), lambda stored: ArchiveViews(stored).finished_page(query)
+        )
+        return merge_pages(*pages, query.limit)
 
-    @handles
+    @handles_unlocked
     async def search_jobs(self, query: SearchJobs) -> requests.JobPage:
-        search = Search(query, self.core.store)
-        live = await self._view(search.live_page)
-        finished = await self.database.run(lambda connection: search.finished_page(archive.SqlArchive(connection)))
-        return merge_pages(live, finished, query.limit, newest_first=True)
+        async with self.committed_state():
+            search = Search(query, self.core.store)
+        pages = await self._read_pages(search.live_page, search.finished_page)
+        return merge_pages(*pages, query.limit, newest_first=True)
+
+    async def _read_pages(
+        self, live: Callable[[JobViews], Result], finished: Callable[[archive.SqlArchive], Result]
+    ) -> tuple[Result, Result]:
+        """Reads unfinished jobs under the commit lock, and then finished jobs outside it, while the core works on."""
+        async with self.committed_state():
+            live_page = await self._view(live)
+            reopened = self.core.store.reopened
+        finished_page = await self.database.read(lambda connection: finished(archive.SqlArchive(connection)))
+        if self.core.store.reopened == reopened:
+            return live_page, finished_page
+        # A rescue took a submission out of the archive meanwhile, so it may be on neither page. That is rare.
+        async with self.committed_state():
+            live_page = await self._view(live)
+            return live_page, await self.database.read(lambda connection: finished(archive.SqlArchive(connection)))
 
     @handles
     async def get_activity(self, query: GetActivity) -> Activity:

@@ -14,6 +14,7 @@ from sqlalchemy import (
     Table,
     Text,
     bindparam,
+    event,
     false,
     select,
     tuple_,
@@ -21,6 +22,7 @@ from sqlalchemy import (
 
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import ListJobs
+from refab_scheduler.adapters.archive_sql import create_view_and_checks
 from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, job_json, submission_json
 from refab_scheduler.domain.model.jobs import Submission
 
@@ -54,6 +56,7 @@ jobs = Table(
 
 Index("submissions_searched", *(column for column in submissions.c if column.name != "body"))
 Index("jobs_by_state", jobs.c.submission, jobs.c.state, jobs.c.position)
+event.listen(metadata, "after_create", lambda _, connection, **options: create_view_and_checks(connection))
 
 EXPIRED = -1.0
 """The end time of a submission whose rows are being deleted."""

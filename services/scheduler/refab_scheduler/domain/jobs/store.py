@@ -43,6 +43,8 @@ class JobStore:
         self._held_by_restore = Records(core, "in-doubt", Indexes)
         self._skipped_ids = Records(core, "skipped-ids", tuple[int, int])
         """For each restore, the last id before the gap that it left, and the first id after it."""
+        self.reopened = 0
+        """How many submissions have come back from the archive. A query that reads the archive compares it."""
 
     def reindex(self) -> None:
         self.counters = self._counters.get("all") or Counters()
@@ -335,6 +337,7 @@ class JobStore:
         submission.resized = {}
         self._add(submission, shape)
         self._archive_submission(submission, REVIVED)
+        self.reopened += 1
 
     def revive(self, submission: Submission, dropped: Indexes, jobs: list[JobRecord]) -> None:
         """Run ended jobs again: those in `dropped` have no records, and `jobs` come from the archive."""
