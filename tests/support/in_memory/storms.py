@@ -164,7 +164,7 @@ class Storm:
             with suppress(RefabError):
                 cluster.change_node(node, untaint=["hot"])
             machine.cards.faults, machine.cards.broken_images = {}, set()
-            if cluster.parts[f"worker:{node}"].core._leaving:
+            if cluster.parts[f"worker:{node}"].core.is_leaving:
                 cluster.restart(f"worker:{node}")
             cluster.tell("inventory", WorkerHeard(node=node))
             cluster.advance(5)
