@@ -23,15 +23,15 @@ def has_ended(orphan):
 
 
 class Driven:
-    def __init__(self, folder, patience="600", grace="5", place=()):
-        self.folder, self.address = folder, str(socket_folder(folder) / "shift")
+    def __init__(self, folder, queue_timeout="600", grace="5", place=()):
+        self.folder, self.address = folder, str(socket_folder(folder) / "runner")
         self.journal = Journal(folder / "journal", "n1")
         self.started, self.exited, self.returned = [], [], []
         self.samples, self.suspended, self.exits = [], [], {}
         self.link, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", START, grace, patience, "256", *place], stdin=theirs
+                [sys.executable, "-I", "-S", "-c", START, grace, queue_timeout, "256", *place], stdin=theirs
             )
 
     def order(self, *order):

@@ -250,14 +250,13 @@ class SimulatedMachine:
         self._notify(notices.AttemptStaged.of(launcher.name, run.ticket, spec))
         fault = self._world.behaviour(run.job).file_fault
         if fault == "missing-input":
-            self._fail_staging(launcher.name, run.ticket, detail="an input does not exist")
+            self._fail_staging(launcher.name, run.ticket, "error", "an input does not exist")
             return False
         launcher.staged[run.ticket] = SimulatedStaging(run, spec, fault)
         return True
 
-    def _fail_staging(self, runner: str, ticket: int, **facts: object) -> None:
-        which = {"runner": runner, "ticket": ticket, "at": self._world.now}
-        self._notify(notices.StagingFailed.model_validate(which | facts))
+    def _fail_staging(self, runner: str, ticket: int, kind: notices.FailureKind, detail: str) -> None:
+        self._notify(notices.StagingFailed(runner=runner, ticket=ticket, at=self._world.now, detail=detail, kind=kind))
 
     def _stop_staging(self, launcher: SimulatedLauncher, tickets: list[int]) -> None:
         for staging in filter(None, map(launcher.staged.get, tickets)):
@@ -268,7 +267,7 @@ class SimulatedMachine:
     def _collect(self, wanted: effects.CollectFiles) -> None:
         launcher = self.launchers.get(wanted.runner)
         if not (launcher and (staging := launcher.staged.get(wanted.ticket))):
-            self._fail_staging(wanted.runner, wanted.ticket, detail="its files were lost", kind="state-lost")
+            self._fail_staging(wanted.runner, wanted.ticket, "state-lost", "its files were lost")
             return
         fault = staging.fault
         if fault == "submit-side-away" and wanted.outputs and not staging.is_stopping:

@@ -32,7 +32,7 @@ def mechanism(request):
 
 @pytest.fixture
 def cgroups(tmp_path):
-    cgroups = Cgroups(str(tmp_path / "notes"), f"refab-test-{os.getpid()}")
+    cgroups = Cgroups(str(tmp_path / "links"), f"refab-test-{os.getpid()}")
     yield cgroups
     for name in cgroups.names():
         cgroups.remove(name)
@@ -66,7 +66,7 @@ def test_a_later_worker_removes_a_cgroup_with_all_that_is_left_in_it(mechanism, 
     os.mkdir(f"{cgroup}/the-jobs-own")
     with start_in(f"{cgroup}/the-jobs-own") as stray:
         assert opens(stray, NULL) == [True]
-        Cgroups(str(tmp_path / "notes"), "another-prefix").remove("runner")
+        Cgroups(str(tmp_path / "links"), "another-prefix").remove("runner")
         assert stray.wait(30) == -signal.SIGKILL
     assert not os.path.exists(cgroup)
 

@@ -32,7 +32,7 @@ def test_a_job_is_either_started_or_returned(launcher):
     assert (launcher.started, launcher.returned) == ([1, 3, 5, 6], [2, 4])
 
 
-@pytest.mark.parametrize("launcher", [{"patience": "0.05"}], indirect=True)
+@pytest.mark.parametrize("launcher", [{"queue_timeout": "0.05"}], indirect=True)
 def test_jobs_behind_a_long_one_are_returned_unasked(launcher):
     launcher.serve()
     launcher.run(WAIT_FOR_GO, 1, 2, 3)

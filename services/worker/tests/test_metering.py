@@ -249,18 +249,18 @@ wait_for('go')
 
 @by_cgroup_only
 def test_a_shift_in_a_device_cgroup_is_measured_and_leaves_its_launcher_alive(tmp_path, place):
-    launcher, cgroups = Driven(tmp_path, place=place), Cgroups(str(tmp_path / "notes"), f"refab-test-{os.getpid()}")
+    launcher, cgroups = Driven(tmp_path, place=place), Cgroups(str(tmp_path / "links"), f"refab-test-{os.getpid()}")
     try:
-        launcher.serve(cgroup := cgroups.make("shift", "devices" if own_cgroup("devices") else UNIFIED))
+        launcher.serve(cgroup := cgroups.make("runner", "devices" if own_cgroup("devices") else UNIFIED))
         ended = measure(launcher, "held = touch(100)")
         assert_peak(ended, 100)
         assert (ended.usage.method.startswith("cgroup"), members(cgroup)) == (True, [launcher.process.pid])
         launcher.order("end")
-        wait_until(lambda: launcher.journal.read().ended, "the shift to end")
+        wait_until(lambda: launcher.journal.read().ended, "the runner to end")
         assert (members(cgroup), members(launcher.journal.cgroup)) == ([], [launcher.process.pid])
     finally:
         launcher.close()
-        cgroups.remove("shift")
+        cgroups.remove("runner")
 
 
 @by_cgroup_only

@@ -18,14 +18,14 @@ def folder():
         yield made
 
 
-def lent(scratch, ticket=1):
+def staged_for_nobody(scratch, ticket=1):
     user, where = (
         choose_user("nobody", allow_root=False),
         scratch.folder_for_other_user(scratch.folder_for_own_user("runner", ticket)),
     )
     AttemptDirectory(where).make(user)
     scratch.write_state(
-        state := StagingState(shift="runner", ticket=ticket, which=Which(), program="", folder=where, user=user)
+        state := StagingState(runner="runner", ticket=ticket, which=Which(), program="", folder=where, user=user)
     )
     return state
 
@@ -33,7 +33,7 @@ def lent(scratch, ticket=1):
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_later_worker_finds_what_is_wanted_and_what_is_left_over(folder, is_given):
     scratch = Scratch(folder if is_given else None, folder / "root", "n1")
-    wanted, left = lent(scratch, 1), lent(scratch, 2)
+    wanted, left = staged_for_nobody(scratch, 1), staged_for_nobody(scratch, 2)
     assert scratch.read_state("runner", 1) == wanted
     with acting_as(wanted.user), pytest.raises(PermissionError):
         scratch.read_state("runner", 1)
@@ -45,7 +45,7 @@ def test_a_later_worker_finds_what_is_wanted_and_what_is_left_over(folder, is_gi
 
 
 def test_a_very_deep_sandbox_is_removed(folder):
-    state = lent(scratch := Scratch(folder, folder / "root", "n1"))
+    state = staged_for_nobody(scratch := Scratch(folder, folder / "root", "n1"))
     with acting_as(state.user):
         path = state.folder
         for _ in range(1100):
@@ -56,7 +56,7 @@ def test_a_very_deep_sandbox_is_removed(folder):
 
 def test_a_scratch_folder_that_is_out_of_reach_or_anothers_is_explained(folder):
     with pytest.raises(BadInput, match="REFAB_SCRATCH_DIR"):
-        lent(Scratch(folder / "root", folder / "root", "n1"))
+        staged_for_nobody(Scratch(folder / "root", folder / "root", "n1"))
     (folder / "refab-n1").mkdir()
     give(folder / "refab-n1", "daemon", 0o777)
     with pytest.raises(BadInput, match="another user"):

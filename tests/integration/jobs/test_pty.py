@@ -244,7 +244,7 @@ def test_keys_wait_for_a_job_that_is_not_reading_and_none_is_lost(local, tmp_pat
 
 
 def test_output_and_keys_put_off_the_end_of_an_idle_job(tmp_path):
-    program = Program(["sh"], "/", None, None, terminal={"rows": 24, "columns": 80, "idle_timeout": 60})
+    program = Program(command=["sh"], folder="/", terminal={"rows": 24, "columns": 80, "idle_timeout": 60})
     attempt = Attempt(1, "1", 1, program, str(tmp_path), 0, ProcGauge())
     terminal = attempt.terminal
     os.write(terminal.job_end, b"tick")

@@ -109,6 +109,7 @@ class Hardware:
     def load(
         self, key: RegionKey, image: Image | None, file: Path | None, reset: bool, kept: Image | None
     ) -> RegionReading:
+        """Carries out `effects.LoadImage`, and raises a DeviceError if the region does not read back as the image."""
         driver, index = self.drivers[key[0]], key[1]
         try:
             if reset:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from refab_common.contracts.base import Notice
@@ -28,38 +29,31 @@ SPARE_SECONDS = 10.0
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class DeviceManager:
     """The part that carries out the core's effects on devices, and checks their health. It only reads the core.
 
     Each call to a driver runs in a thread, with a timeout, and only one runs at a time on each region.
     """
 
-    def __init__(
-        self,
-        core: WorkerCore,
-        hardware: Hardware,
-        files: FileCache,
-        notify: Callable[[Notice], None],
-        on_files_changed: Callable[[], Awaitable[None]],
-    ) -> None:
-        """`on_files_changed` is called after anything that may have given a device new files under /dev."""
-        self._core = core
-        self._hardware = hardware
-        self._files = files
-        self._notify = notify
-        self._on_files_changed = on_files_changed
-        self._locks: defaultdict[RegionKey, threading.Lock] = defaultdict(threading.Lock)
-        self._inspecting: set[RegionKey] = set()
+    core: WorkerCore
+    hardware: Hardware
+    files: FileCache
+    notify: Callable[[Notice], None]
+    on_files_changed: Callable[[], Awaitable[None]]
+    """It is called after anything that may have given a device new files under /dev."""
+    _locks: dict[RegionKey, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+    _inspecting: set[RegionKey] = field(default_factory=set)
 
     def _busy_regions(self) -> set[RegionKey]:
         """The regions that are being loaded or inspected, or that a job has to itself and may be loading."""
-        wholes = (held.allocation.whole for held in self._core.allocations.values())
+        wholes = (held.allocation.whole for held in self.core.allocations.values())
         taken = {(whole.device, whole.region) for whole in wholes if whole}
-        return taken | self._inspecting | {_key(load.region) for load in self._core.loads.values()}
+        return taken | self._inspecting | {_key(load.region) for load in self.core.loads.values()}
 
     async def probe(self, worker: str) -> Node:
-        used = {key for held in self._core.allocations.values() for key in held.allocation.regions}
-        return await in_thread(self._hardware.probe, worker, self._core.known_node, used, self._busy_regions())
+        used = {key for held in self.core.allocations.values() for key in held.allocation.regions}
+        return await in_thread(self.hardware.probe, worker, self.core.known_node, used, self._busy_regions())
 
     async def load(self, effect: effects.LoadImage) -> None:
         key, image = _key(effect.region), effect.image
@@ -68,16 +62,16 @@ class DeviceManager:
         blames_image = False
         try:
             try:
-                file = await self._files.fetch_verified(image.file) if image and image.file else None
+                file = await self.files.fetch_verified(image.file) if image and image.file else None
             except RefabError as error:  # The store lacks it or has it damaged, so no other region would do better.
                 raise DeviceError(str(error), blames_image=True) from error
-            load = partial(self._hardware.load, key, image, file, effect.reset, effect.kept)
+            load = partial(self.hardware.load, key, image, file, effect.reset, effect.kept)
             found, _ = await self._change(key, load)
         except Exception as error:  # A driver's fault fails the load, not the node.
             log.warning("%s %s failed: %s", f"loading {image.name} on" if image else "resetting", effect.region, error)
             problem, blames_image = _text(error), isinstance(error, DeviceError) and error.blames_image
         seconds = round(time.monotonic() - began, 6)
-        self._notify(
+        self.notify(
             LoadEnded(region=effect.region, image=found, seconds=seconds, error=problem, blames_image=blames_image)
         )
 
@@ -86,21 +80,21 @@ class DeviceManager:
             return  # The core repeats effects after a restore. A second reset could hit the next job.
         self._inspecting.add(key)
         try:
-            image, fault = await self._change(key, partial(self._hardware.inspect, key, effect.expected, effect.reset))
+            image, fault = await self._change(key, partial(self.hardware.inspect, key, effect.expected, effect.reset))
         except Exception as error:
             log.warning("inspecting %s failed: %s", effect.region, error)
             image, fault = None, _text(error)
         self._inspecting.remove(key)
-        self._notify(RegionInspected(region=effect.region, image=image, fault=fault))
+        self.notify(RegionInspected(region=effect.region, image=image, fault=fault))
 
     async def _change(self, key: RegionKey, call: Callable[[], RegionReading]) -> RegionReading:
         try:
             return await self._call(key, call)
         finally:
-            await self._on_files_changed()
+            await self.on_files_changed()
 
     async def _call(self, key: RegionKey, call: Callable[[], RegionReading]) -> RegionReading:
-        config = self._hardware.drivers[key[0]].config
+        config = self.hardware.drivers[key[0]].config
         lock = self._locks[key]
         # A driver may handle a device's regions one after another, so the limit allows for all of them.
         limit = config.load_timeout * TOOL_CALLS * config.regions + SPARE_SECONDS
@@ -127,43 +121,43 @@ class DeviceManager:
     async def watch_health(self) -> None:
         """Each device has a loop of its own, so that one that hangs delays no other."""
         async with asyncio.TaskGroup() as tasks:
-            for device in self._hardware.drivers:
+            for device in self.hardware.drivers:
                 tasks.create_task(self._watch_device(device))
-            if self._hardware.gpus:
+            if self.hardware.gpus:
                 tasks.create_task(self._watch_gpus())
 
     async def _watch_device(self, device: str) -> None:
         while True:
-            await asyncio.sleep(self._core.settings.health_interval)
-            for index in range(self._hardware.drivers[device].config.regions):
+            await asyncio.sleep(self.core.settings.health_interval)
+            for index in range(self.hardware.drivers[device].config.regions):
                 await self.check((device, index))
-            await self._on_files_changed()
+            await self.on_files_changed()
 
     async def check(self, key: RegionKey) -> None:
         """Reads a region, and tells the core if it differs from the core's record.
 
         If a load or a whole-region job begins meanwhile, the region's generation rises and the core ignores the notice.
         """
-        node = self._core.node
+        node = self.core.node
         region = next(region for device, region in regions_of(node) if (device.name, region.index) == key)
         if key in self._busy_regions():
             return
         try:
-            image, fault = await self._call(key, partial(self._hardware.check, key, region.image))
+            image, fault = await self._call(key, partial(self.hardware.check, key, region.image))
         except Exception as error:
             image, fault = region.image, _text(error)
         if (image, fault) != (region.image, region.fault):
             where = RegionId(node=node.name, device=key[0], index=key[1])
             log.warning("%s holds %s, and %s", where, image.name if image else "no known image", fault or "is healthy")
-            self._notify(RegionChecked(region=where, generation=region.generation, image=image, fault=fault))
+            self.notify(RegionChecked(region=where, generation=region.generation, image=image, fault=fault))
 
     async def _watch_gpus(self) -> None:
         while True:
-            await asyncio.sleep(self._core.settings.health_interval)
-            faults = await in_thread(self._hardware.check_gpus)
-            await self._on_files_changed()
-            if faults != {gpu.name: gpu.fault for gpu in self._core.node.gpus if gpu.fault}:
-                self._notify(GpusChecked(faults=faults))
+            await asyncio.sleep(self.core.settings.health_interval)
+            faults = await in_thread(self.hardware.check_gpus)
+            await self.on_files_changed()
+            if faults != {gpu.name: gpu.fault for gpu in self.core.node.gpus if gpu.fault}:
+                self.notify(GpusChecked(faults=faults))
 
 
 def _key(region: RegionId) -> RegionKey:

@@ -79,7 +79,7 @@ class WorkerCore(Core):
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self.settings = settings
-        self._devices = DeviceState(self)
+        self._devices = DeviceState(self, self._report)
         self.allocations = Records(self, "shifts", WorkerAllocation)
         """By the name of their runner."""
         self.loads = self._devices.loads
@@ -132,8 +132,9 @@ class WorkerCore(Core):
         """An event may be meant for an earlier worker that had this node's name."""
         return event.worker == self.node.worker
 
-    def _report_closed(self, allocations: list[str]) -> None:
-        self._reports += [(events.AllocationClosed(allocation=allocation), self.cause) for allocation in allocations]
+    def _report(self, event: Event, cause: str | None = None) -> None:
+        """Queues an event, which `decide` publishes in `REPORT_ORDER`."""
+        self._reports.append((event, self.cause if cause is None else cause))
 
     def _held(self) -> list[Allocation]:
         return [held.allocation for held in self.allocations.values()]
@@ -163,7 +164,7 @@ class WorkerCore(Core):
 
     @handles
     def node_probed(self, notice: notices.NodeProbed) -> None:
-        self._report_closed(self._devices.probed(notice))
+        self._devices.probed(notice)
         self._node_report_due = True
 
     @handles
@@ -206,13 +207,13 @@ class WorkerCore(Core):
         allocation = event.allocation
         runs = tuple(run for batch in event.batches for run in batch.runs)
         if self.is_leaving or not self._devices.can_serve(allocation) or self._would_share_whole_region(allocation):
-            self._reports.append((events.JobsReturned(node=event.node, runs=runs, unusable=True), self.cause))
+            self._report(events.JobsReturned(node=event.node, runs=runs, unusable=True))
             return
         runner = self._runner_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
         held = self.allocations.get(runner) or WorkerAllocation(allocation, self._devices.record.boot)
         held.jobs |= {run.ticket: AssignedJob(run.job, run.attempt, self.cause) for run in runs}
         self.allocations.put(runner, held)
-        self._devices.lend(allocation)
+        self._devices.hand_over(allocation)
         self._do(effects.Launch(runner, allocation, event.batches))
 
     def _would_share_whole_region(self, allocation: Allocation) -> bool:
@@ -246,7 +247,7 @@ class WorkerCore(Core):
             self.out.effects = [e for e in self.out.effects if not (type(e) is effects.Launch and e.runner == runner)]
             self._do(effects.StopRunner(runner))
         else:
-            self._report_closed(self._devices.close(event.allocation, used=False))
+            self._devices.close(event.allocation, used=False)
 
     # What launchers report
 
@@ -261,12 +262,12 @@ class WorkerCore(Core):
             if (job := held.jobs.get(ticket)) and not job.started:
                 held.jobs[ticket] = job._replace(started=True)
                 started = events.JobStarted(job=job.job, attempt=job.attempt, ticket=ticket, node=node, at=at)
-                self._reports.append((started, job.cause))
+                self._report(started, job.cause)
         for suspension in report.suspended:
             if (job := held.jobs.get(suspension.ticket)) and suspension.resource not in job.suspended:
                 resources = (*job.suspended, suspension.resource)
                 held.jobs[suspension.ticket] = job._replace(suspended=resources, resumed=False)
-                self._reports.append((events.JobSuspended(job=job.job, node=node, **suspension._asdict()), job.cause))
+                self._report(events.JobSuspended(job=job.job, node=node, **suspension._asdict()), job.cause)
         for exit in report.exited:
             if exit.ticket in held.jobs:
                 self._command_exited(runner, _job_exited(held, exit))
@@ -288,13 +289,13 @@ class WorkerCore(Core):
     def _finish_job(self, runner: str, exited: events.JobExited) -> None:
         held = self._change(runner)
         held.cut_short |= exited.outcome in CUT_SHORT
-        self._reports.append((exited, self._remove_job(runner, exited.ticket).cause))
+        self._report(exited, self._remove_job(runner, exited.ticket).cause)
 
     def _return_jobs(self, runner: str, tickets: list[int]) -> None:
         held = self.allocations[runner]
         jobs = {ticket: self._remove_job(runner, ticket) for ticket in tickets if ticket in held.jobs}
         if runs := tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs.items()):
-            self._reports.append((events.JobsReturned(node=held.allocation.node, runs=runs), self.cause))
+            self._report(events.JobsReturned(node=held.allocation.node, runs=runs))
 
     def _remove_job(self, runner: str, ticket: int) -> AssignedJob:
         if self._staged and self._staged.drop(_staged_key(runner, ticket)):
@@ -314,7 +315,7 @@ class WorkerCore(Core):
         self._do(effects.ForgetRunner(runner))
         self._devices.take_back(held.allocation, reset=held.cut_short)
         if held.closing:
-            self._report_closed(self._devices.close(held.allocation.id, used=True))
+            self._devices.close(held.allocation.id, used=True)
         return True
 
     # What staging reports
@@ -362,11 +363,11 @@ class WorkerCore(Core):
 
     @handles
     def load_ended(self, notice: notices.LoadEnded) -> None:
-        self._report_closed(self._devices.load_ended(notice))
+        self._devices.load_ended(notice)
 
     @handles
     def region_inspected(self, notice: notices.RegionInspected) -> None:
-        self._report_closed(self._devices.inspected(notice))
+        self._devices.inspected(notice)
 
     @handles
     def region_checked(self, notice: notices.RegionChecked) -> None:

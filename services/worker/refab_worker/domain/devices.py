@@ -1,5 +1,6 @@
 """Tracks what each FPGA region holds, and decides which loads and which jobs are safe on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,13 +40,14 @@ class RegionOperation:
 class DeviceState:
     """The part of the worker's core that owns the records of the node, its loads and its inspections.
 
-    Only `WorkerCore` calls it. A method that returns a list gives the ids of the allocations that have now closed.
+    Only `WorkerCore` calls it. It also decides when an allocation has closed, and passes that event to `report`.
     Each region has a *generation*, which rises whenever its content may have changed. A request that names an older
     generation was decided on outdated facts, and is refused.
     """
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, report: Callable[[events.AllocationClosed], None]) -> None:
         self._core = core
+        self._report = report
         self._records = Records(core, "machine", NodeRecord)
         self.loads = Records(core, "loads", effects.LoadImage)
         self._operations = Records(core, "chores", RegionOperation)
@@ -88,7 +90,7 @@ class DeviceState:
 
     # Probes and health checks
 
-    def probed(self, notice: notices.NodeProbed) -> list[str]:
+    def probed(self, notice: notices.NodeProbed) -> None:
         """Takes the hardware as it was found, and repeats the loads and inspections that a restart cut short."""
 
         def history(device: str, region: Region) -> dict[str, object]:
@@ -103,12 +105,10 @@ class DeviceState:
         present = {str(self._id((device.name, region.index))) for device, region in regions_of(node)}
         for key in [key for key in self.loads if key not in present]:
             self.loads.drop(key)
-        closed = []
         for key in [key for key in self._operations if key not in present]:
-            closed += self._end_operation(key)
+            self._end_operation(key)
         self._core.out.effects += self.loads.values()
         self._core.out.effects += [one.inspection for one in self._operations.values() if one.inspection]
-        return closed
 
     def region_checked(self, notice: notices.RegionChecked, held: list[Allocation]) -> None:
         where = notice.region
@@ -116,8 +116,8 @@ class DeviceState:
         if not region or region.generation != notice.generation or self._is_changing(where):
             return
         # A job that has the whole region may load any image. The inspection after the job will find out.
-        lent = any(allocation.whole and (where.device, where.index) in allocation.regions for allocation in held)
-        image = region.image if lent else notice.image
+        is_taken = any(one.whole and (where.device, where.index) in one.regions for one in held)
+        image = region.image if is_taken else notice.image
         if (image, notice.fault) != (region.image, region.fault):
             self._update_region(where, changed=image != region.image, image=image, fault=notice.fault)
             self._report_region(where, requested=False)
@@ -147,7 +147,7 @@ class DeviceState:
         usable = {gpu.name for gpu in self.record.node.gpus if not gpu.fault} if allocation.gpus else set()
         return all(part.gpu in usable for part in allocation.gpus)
 
-    def lend(self, allocation: Allocation) -> None:
+    def hand_over(self, allocation: Allocation) -> None:
         """Records whose job gets a whole region, since that user's data may stay on it until a reset."""
         if whole := allocation.whole:
             where = self._id((whole.device, whole.region))
@@ -161,30 +161,31 @@ class DeviceState:
             self._operations.put(str(inspection.region), RegionOperation(allocation.id, inspection))
             self._core.out.effects.append(inspection)
 
-    def inspected(self, notice: notices.RegionInspected) -> list[str]:
+    def inspected(self, notice: notices.RegionInspected) -> None:
         operation = self._operations.get(str(notice.region))
         if not (operation and operation.inspection):
-            return []
+            return
         clean = {"used_by": None} if operation.inspection.reset and not notice.fault else {}
         self._update_region(notice.region, changed=True, image=notice.image, fault=notice.fault, **clean)
         self._report_region(notice.region, requested=False)
-        return self._end_operation(str(notice.region))
+        self._end_operation(str(notice.region))
 
-    def close(self, allocation: str, used: bool) -> list[str]:
+    def close(self, allocation: str, used: bool) -> None:
         """Closes an allocation, unless it has to wait for a load or an inspection of its region."""
         for key, operation in self._operations.items():
             if operation.allocation == allocation:
                 self._operations.put(key, operation).closing = True
-                return []
+                return
         if not used and self.record.node.devices:
             self._unused.put(allocation, True)
             if len(self._unused) > REMEMBERED_ALLOCATIONS:
                 self._unused.drop(next(iter(self._unused)))
-        return [allocation]
+        self._report(events.AllocationClosed(allocation=allocation))
 
-    def _end_operation(self, region: str) -> list[str]:
+    def _end_operation(self, region: str) -> None:
         operation = self._operations.drop(region)
-        return self.close(operation.allocation, bool(operation.inspection)) if operation and operation.closing else []
+        if operation and operation.closing:
+            self.close(operation.allocation, used=bool(operation.inspection))
 
     # Loads
 
@@ -224,10 +225,10 @@ class DeviceState:
         }
         return next((refusal for refusal, applies in refusals.items() if applies), None)
 
-    def load_ended(self, notice: notices.LoadEnded) -> list[str]:
+    def load_ended(self, notice: notices.LoadEnded) -> None:
         where, key = notice.region, str(notice.region)
         if not (load := self.loads.drop(key)):
-            return []
+            return
         self._core.cause = load.cause
         self.record.spoiled = [other for other in self.record.spoiled if other != key]
         if notice.error:
@@ -238,4 +239,4 @@ class DeviceState:
         operation = self._operations.get(key)
         outcome = {"seconds": notice.seconds, "error": notice.error, "blames_image": notice.blames_image}
         self._report_region(where, **outcome, allocation=operation.allocation if operation else None)
-        return self._end_operation(key)
+        self._end_operation(key)

@@ -58,6 +58,9 @@ class LauncherReported(Notice, wire_type="launcher-reported"):
 
 # From staging
 
+FailureKind = Literal["error", "no-unix-user", "state-lost"]
+"""`state-lost` means that a restarted worker did not find the attempt's state file."""
+
 
 class AttemptStaged(Notice, wire_type="attempt-staged"):
     """Staging has taken charge of an attempt, so the attempt does not end when its command does.
@@ -108,8 +111,7 @@ class StagingFailed(Notice, wire_type="staging-failed"):
     ticket: int
     at: Time
     detail: str
-    kind: Literal["error", "no-unix-user", "state-lost"] = "error"
-    """`state-lost` means that a restarted worker did not find the attempt's state file."""
+    kind: FailureKind = "error"
 
 
 # From devices

@@ -41,7 +41,7 @@ class Attempt:
         """The wait status of the main process, once it has ended."""
         self.began = time.monotonic()
         self.meter = Meter(gauge, self.began)
-        self.limits = Limits(self.began, **program.limits)  # type: ignore[arg-type]
+        self.limits = Limits(self.began, **(program.limits or {}))  # type: ignore[arg-type]
         self._measure_at = self.meter.measure_at
         self._time_limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
@@ -64,7 +64,7 @@ class Attempt:
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
-            variables = program.variables(of_allocation, user) | own
+            variables = program.job_variables(of_allocation, user) | own
             files = self._file_actions(stdin or null)
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
                 self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)
@@ -131,8 +131,9 @@ class Attempt:
         if now >= self.limits.wake_at:
             self.limits.wake()
         if now >= self._signal_at:
+            # The job's own stop signal asks its main process for a checkpoint, so it is only used while that runs.
             is_asked = self._signal == signal.SIGTERM and self._status is None
-            processes.signal_all(self._program.stop_signal if is_asked else self._signal)
+            processes.signal_all((self._program.stop_signal if is_asked else None) or self._signal)
             if self._signal == signal.SIGTERM:
                 if self.terminal:
                     processes.signal_all(signal.SIGHUP)  # An interactive shell ignores SIGTERM.

@@ -238,7 +238,7 @@ class Launcher:
         self._sockets = DeviceSockets(sockets)
 
     def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
-        program = Program(**description)  # type: ignore[arg-type]
+        program = Program(**description)
         if self._journal is not None and not self._ending:
             self._queue += [(ticket, job, number, program) for ticket, job, number in jobs if ticket not in self._known]
             self._known.update(ticket for ticket, *_ in jobs)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 from refab_common.system.unix_users import UnixUser
 
@@ -24,44 +25,31 @@ class CannotStart(Exception):
         self.outcome, self.exit_code, self.detail = outcome, exit_code, detail
 
 
-class Program:
-    """The command and the settings that the jobs of one `run` order share. Its arguments are that order's fields.
+class Program(SimpleNamespace):
+    """The command and the settings that the jobs of one `run` order share. Its fields are those of the order.
 
     It keeps the environment and the path of the executable from the first job, since an array has many short jobs.
+    It is not a dataclass, because importing `dataclasses` would slow the launcher's start.
     """
 
-    def __init__(
-        self,
-        command: list[str],
-        folder: str,
-        environment: str | None,
-        time_limit: float | None,
-        terminal: dict[str, int] | None = None,
-        variables: dict[str, str] | None = None,
-        streams: dict[str, object] | None = None,
-        stop_signal: int | None = None,
-        limits: dict[str, object] | None = None,
-        profile: str = "",
-        unix_user: str | None = None,
-        allow_root: bool = False,
-    ) -> None:
-        self.command = command
-        self.folder = folder
-        self.environment = environment
-        """The path of a JSON file with the submitter's environment."""
-        self.time_limit = time_limit
-        self.terminal = terminal
-        self._overrides = variables or {}
-        self.streams = streams
-        self.stop_signal = stop_signal or signal.SIGTERM
-        self.limits = limits or {}
-        self.profile = profile
-        self.unix_user = unix_user
-        self.allow_root = allow_root
-        self._variables: dict[bytes, bytes] | None = None
-        self._executable: str | None = None
+    command: list[str]
+    folder: str
+    environment: str | None = None
+    """The path of a JSON file with the submitter's environment."""
+    variables: dict[str, str] | None = None
+    """The variables that are set on top of that environment."""
+    time_limit: float | None = None
+    terminal: dict[str, int] | None = None
+    streams: dict[str, object] | None = None
+    stop_signal: int | None = None
+    limits: dict[str, object] | None = None
+    profile: str = ""
+    unix_user: str | None = None
+    allow_root: bool = False
+    _variables: dict[bytes, bytes] | None = None
+    _executable: str | None = None
 
-    def variables(self, of_allocation: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
+    def job_variables(self, of_allocation: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
         if self._variables is None:
             variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": user.home if user else os.path.expanduser("~")}
             if self.environment:
@@ -76,7 +64,8 @@ class Program:
                 variables["USER"] = variables["LOGNAME"] = user.name
             if self.terminal:
                 variables.setdefault("TERM", "xterm")
-            final = {**variables, **self._overrides, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_allocation}
+            variables |= self.variables or {}
+            final = {**variables, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_allocation}
             self._variables = {os.fsencode(k): os.fsencode(value) for k, value in final.items() if value is not None}
         return self._variables
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
@@ -35,34 +36,32 @@ class LifetimeLimits(NamedTuple):
         return cls(end - 2 * margin(end - now), end - margin(end - now), idle_timeout)
 
 
+@dataclass
 class Lifetime:
     """The timer that drains and stops a worker according to its limits. It only reads the core."""
 
-    def __init__(
-        self, limits: LifetimeLimits, core: WorkerCore, stop: asyncio.Event, notify: Callable[[Notice], None]
-    ) -> None:
-        self._limits = limits
-        self._core = core
-        self._stop = stop
-        self._notify = notify
-        self._held: list[LauncherReported] = []
-        self._busy_at: float | None = None
+    limits: LifetimeLimits
+    core: WorkerCore
+    stop: asyncio.Event
+    notify: Callable[[Notice], None]
+    _held: list[LauncherReported] = field(default_factory=list)
+    _busy_at: float | None = None
 
     async def watch(self) -> None:
         """An idle worker drains before it stops, so that a job assigned at that moment still runs or is returned."""
-        limits, core = self._limits, self._core
+        limits, core = self.limits, self.core
         idle_timeout = limits.idle_timeout or inf
         first_job_by = time.monotonic() + max(idle_timeout, FIRST_JOB_SECONDS)
-        while not self._stop.is_set():
+        while not self.stop.is_set():
             if is_busy := bool(core.allocations or core.loads):
                 self._busy_at = time.monotonic()
             idle_at = first_job_by if self._busy_at is None else self._busy_at + idle_timeout
             is_idle = not is_busy and time.monotonic() >= idle_at
             if time.time() >= (limits.ends_at or inf) or (core.is_leaving and not is_busy):
-                self._stop.set()
+                self.stop.set()
             elif not core.is_leaving and (is_idle or time.time() >= limits.drains_at):
                 log.info("leaving: %s", "no job has come for a while" if is_idle else "the wall time is nearly over")
-                self._notify(Drain())
+                self.notify(Drain())
             await asyncio.sleep(CHECK_SECONDS)
 
     def forward(self, report: LauncherReported) -> None:
@@ -74,19 +73,19 @@ class Lifetime:
         self._busy_at = time.monotonic()
         if self._held:
             self._held.append(report)
-        elif self._limits.ends_at and any(map(_has_failed, report.exited)):
+        elif self.limits.ends_at and any(map(_has_failed, report.exited)):
             self._held.append(report)
             asyncio.get_running_loop().call_later(HOLD_SECONDS, self._release)
         else:
-            self._notify(report)
+            self.notify(report)
 
     def _release(self) -> None:
         held, self._held = self._held, []
         for report in held:
-            if self._stop.is_set():
+            if self.stop.is_set():
                 exits = (one._replace(outcome="interrupted") if _has_failed(one) else one for one in report.exited)
                 report = report.model_copy(update={"exited": tuple(exits)})
-            self._notify(report)
+            self.notify(report)
 
 
 def _has_failed(exited: Exit) -> bool:

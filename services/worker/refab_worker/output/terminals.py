@@ -1,6 +1,7 @@
 """Answers the gateway's requests to read from and type into the terminals of interactive jobs."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
@@ -17,20 +18,18 @@ Until = Callable[[Callable[[], object], float], Awaitable[None]]
 """Waits until a condition holds, for at most some seconds."""
 
 
+@dataclass
 class Terminals:
     """The access to interactive jobs' terminals. Output comes from the spool, and keys go to the launcher."""
 
-    def __init__(
-        self, allocations: Mapping[str, WorkerAllocation], launchers: LauncherPool, spool: Spool, until: Until
-    ) -> None:
-        self._allocations = allocations
-        self._launchers = launchers
-        self._spool = spool
-        self._until = until
+    allocations: Mapping[str, WorkerAllocation]
+    launchers: LauncherPool
+    spool: Spool
+    until: Until
 
     def _attempt(self, job: str) -> int | None:
         """The number of the job's attempt on this node, or None if it has none here any more."""
-        assigned = (one for held in self._allocations.values() for one in held.jobs.values())
+        assigned = (one for held in self.allocations.values() for one in held.jobs.values())
         return next((one.attempt for one in assigned if one.job == job), None)
 
     async def read(self, query: ReadTerminal) -> TerminalChunk:
@@ -39,9 +38,9 @@ class Terminals:
         def shown(most: int) -> tuple[int, bytes]:
             if attempt is None:
                 return query.offset, b""
-            return self._spool.stdout(query.job, attempt, query.offset, most)
+            return self.spool.stdout(query.job, attempt, query.offset, most)
 
-        await self._until(lambda: shown(1) != (query.offset, b"") or self._attempt(query.job) is None, query.patience)
+        await self.until(lambda: shown(1) != (query.offset, b"") or self._attempt(query.job) is None, query.patience)
         offset, data = shown(CHUNK_BYTES)
         return TerminalChunk(data=data, offset=offset, ended=self._attempt(query.job) is None)
 
@@ -51,11 +50,11 @@ class Terminals:
             raise BadInput(f"a terminal has 1 to {LARGEST_SIDE} rows and columns, not {query.size}")
 
         def need_not_wait() -> bool:
-            runner = self._launchers.runner_of(query.job)
+            runner = self.launchers.runner_of(query.job)
             return not (query.data and runner.terminal_is_full) if runner else self._attempt(query.job) is None
 
-        await self._until(need_not_wait, TYPING_TIMEOUT)
+        await self.until(need_not_wait, TYPING_TIMEOUT)
         if not need_not_wait():
             raise Unreachable(f"job {query.job} is not reading its terminal; send the keys again")
-        if (runner := self._launchers.runner_of(query.job)) and (job := runner.journal.current):
+        if (runner := self.launchers.runner_of(query.job)) and (job := runner.journal.current):
             runner.connection.order("type", job.ticket, query.offset, query.data.hex(), query.size)

@@ -33,13 +33,16 @@ log = logging.getLogger(__name__)
 class StagedAttempt:
     """One attempt of a staged job on this node. It owns the attempt's directory, and `StagingManager` drives it."""
 
+    task: asyncio.Task[None]
+    """The task in which `StagingManager` takes the attempt through its steps."""
+
     def __init__(self, state: StagingState, transfer: FileTransfer) -> None:
         self.state = state
         self._transfer = transfer
         self._program = Program.model_validate_json(state.program)
         assert self._program.staged
         self.spec: JobSpec = self._program.staged
-        self.key: dict[str, Any] = {"runner": state.shift, "ticket": state.ticket}
+        self._key: dict[str, Any] = {"runner": state.runner, "ticket": state.ticket}
         """The fields that name the attempt in a notice to the core."""
         self._which = state.which._asdict()
         """The fields that name the attempt in a request to the submit side."""
@@ -126,7 +129,7 @@ class StagedAttempt:
             began = time.monotonic()
             used = await self._as_user(self._directory.used_bytes)
             if used > limit:
-                notify(DiskExceeded(**self.key, used_bytes=used, limit_bytes=limit))
+                notify(DiskExceeded(**self._key, used_bytes=used, limit_bytes=limit))
                 return
             pause = max(DISK_CHECK_SECONDS, 100 * (time.monotonic() - began))
 
@@ -150,7 +153,7 @@ class StagedAttempt:
             problems.append(str(error))
             unreachable = isinstance(error, Unreachable)
         return FilesCollected(
-            **self.key,
+            **self._key,
             at=time.time(),
             results=Results(outputs=outputs, checkpoint=checkpoint, problem=_summary(problems)),
             files_missing=not found_all,

@@ -70,8 +70,7 @@ class StagingManager:
         self._software = Software(settings.container_runtime)
         self._is_submit_side = False
         self._attempts: dict[tuple[str, int], StagedAttempt] = {}
-        """By runner and ticket, as are their tasks. Both stay until the core discards the attempt."""
-        self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}
+        """By runner and ticket. An attempt stays here until the core discards it."""
 
     def describe(self, node: Node) -> Node:
         """Adds the node's free disk space, and the labels that say which software it has. This call blocks."""
@@ -103,7 +102,7 @@ class StagingManager:
         for batch in staged:
             for run in batch.runs:
                 state = StagingState(
-                    shift=effect.runner,
+                    runner=effect.runner,
                     ticket=run.ticket,
                     which=Which(run.job, run.attempt, self._context.node),
                     program=batch.program.model_dump_json(),
@@ -133,24 +132,22 @@ class StagingManager:
 
     def collect(self, effect: effects.CollectFiles) -> None:
         if not (attempt := self._attempts.get((effect.runner, effect.ticket))):
-            detail = "its files on the node were lost"
-            facts = {"runner": effect.runner, "ticket": effect.ticket, "at": time.time(), "detail": detail}
-            self._notify(notices.StagingFailed.model_validate(facts | {"kind": "state-lost"}))
+            self._fail(effect.runner, effect.ticket, "state-lost", "its files on the node were lost")
         elif not attempt.collection.done():
             attempt.collection.set_result(effect)
 
     def discard(self, effect: effects.DiscardStaging) -> None:
         if attempt := self._attempts.pop((effect.runner, effect.ticket), None):
-            self._tasks.pop((effect.runner, effect.ticket)).cancel()
+            attempt.task.cancel()
             in_thread(self._scratch.remove, attempt.state)
 
     # One attempt's task
 
     def _begin(self, state: StagingState, launch: effects.Launch | None) -> None:
         """`launch` is None for an attempt that an earlier worker has already given to its launcher."""
-        attempt = self._attempts[state.shift, state.ticket] = StagedAttempt(state, self._transfer)
-        self._tasks[state.shift, state.ticket] = self._context.start_task(self._run(attempt, launch))
-        self._notify(notices.AttemptStaged.of(state.shift, state.ticket, attempt.spec))
+        attempt = self._attempts[state.runner, state.ticket] = StagedAttempt(state, self._transfer)
+        attempt.task = self._context.start_task(self._run(attempt, launch))
+        self._notify(notices.AttemptStaged.of(state.runner, state.ticket, attempt.spec))
 
     async def _run(self, attempt: StagedAttempt, launch: effects.Launch | None) -> None:
         try:
@@ -162,13 +159,11 @@ class StagingManager:
             if not isinstance(error, RefabError):
                 log.exception("the files of job %s failed", attempt.state.which.job)
             detail = repr(error) if attempt.collection.done() else str(error)
-            failure = notices.StagingFailed(
-                **attempt.key,
-                at=time.time(),
-                detail=detail[:MAX_DETAIL_LENGTH],
-                kind="no-unix-user" if isinstance(error, NoUnixUser) else "error",
-            )
-            self._notify(failure)
+            kind: notices.FailureKind = "no-unix-user" if isinstance(error, NoUnixUser) else "error"
+            self._fail(attempt.state.runner, attempt.state.ticket, kind, detail[:MAX_DETAIL_LENGTH])
+
+    def _fail(self, runner: str, ticket: int, kind: notices.FailureKind, detail: str) -> None:
+        self._notify(notices.StagingFailed(runner=runner, ticket=ticket, at=time.time(), detail=detail, kind=kind))
 
     async def _prepare_and_launch(self, attempt: StagedAttempt, launch: effects.Launch) -> None:
         program = await attempt.prepare(self._scratch, self._context.allow_root_jobs)

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput
@@ -22,8 +22,9 @@ OPEN_TO_ALL = Path("/var/tmp")
 class StagingState(Model):
     """What a restarted worker needs in order to finish an attempt. Later releases read it, so its fields stay."""
 
-    shift: str
-    """The runner's name."""
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    runner: str = Field(validation_alias="shift", serialization_alias="shift")
     ticket: int
     which: Which
     program: str
@@ -61,17 +62,17 @@ class Scratch:
 
     def write_state(self, state: StagingState) -> None:
         with explaining("write"):
-            write_atomically(self._state_file(state.shift, state.ticket), state.model_dump_json(), sync=False)
+            write_atomically(self._state_file(state.runner, state.ticket), state.model_dump_json(), sync=False)
 
     def read_state(self, runner: str, ticket: int) -> StagingState:
         return StagingState.model_validate_json(self._state_file(runner, ticket).read_bytes())
 
     def remove(self, state: StagingState) -> None:
-        for path in (self._state_file(state.shift, state.ticket), state.folder):
+        for path in (self._state_file(state.runner, state.ticket), state.folder):
             AttemptDirectory(path).remove()
 
     def leftovers(self, states: Iterable[StagingState]) -> set[Path]:
         """Everything that this worker has made and that belongs to none of these attempts."""
-        wanted = {path for state in states for path in (self._state_file(state.shift, state.ticket), state.folder)}
+        wanted = {path for state in states for path in (self._state_file(state.runner, state.ticket), state.folder)}
         of_other_users = () if os.getuid() else OPEN_TO_ALL.glob(f"{self._prefix}*")
         return {*self.folder.iterdir(), *of_other_users} - wanted

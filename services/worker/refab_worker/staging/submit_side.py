@@ -8,6 +8,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,17 +41,18 @@ CREDENTIAL_BYTES = 32 * KIB
 MANIFEST_BYTES = MIB
 
 
+@dataclass
 class SubmitSide:
     """The answers to the requests that workers send to the submit side, on a worker that has that role.
 
     Storing and delivering can take longer than a request may, so they run as long operations that the asker polls.
     """
 
-    def __init__(self, transfer: FileTransfer, folder_timeout: float, allow_root: bool) -> None:
-        self._transfer = transfer
-        self._folder_timeout = folder_timeout
-        self._allow_root = allow_root
-        self.long_operations = LongOperations()
+    transfer: FileTransfer
+    folder_timeout: float
+    """How long an output may take to show in a shared folder."""
+    allow_root: bool
+    long_operations: LongOperations = field(default_factory=LongOperations)
 
     def answers(self) -> dict[Any, Answer]:
         slow: dict[Any, Any] = {
@@ -66,27 +68,27 @@ class SubmitSide:
 
     async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
         """The scheduler refuses unless this attempt is the job's current one, on the node that asks."""
-        job = await self._transfer.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
+        job = await self.transfer.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
         return job.spec, await self._user(job.unix_user)
 
     async def _user(self, unix_user: str | None) -> UnixUser | None:
         try:
-            return await in_thread(choose_user, unix_user, self._allow_root)
+            return await in_thread(choose_user, unix_user, self.allow_root)
         except NoUnixUser as error:
             raise Refused(f"the submit side did not touch its files: {error}") from None
 
     async def _store_inputs(self, query: StoreInputs) -> str:
         spec, user = await self._look_up(query)
-        return await self._transfer.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
+        return await self.transfer.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
 
     async def _store_image_file(self, query: StoreImageFile) -> str:
-        return await self._transfer.store(_image_and_manifest(query), await self._user(query.unix_user))
+        return await self.transfer.store(_image_and_manifest(query), await self._user(query.unix_user))
 
     async def _deliver(self, query: DeliverOutputs) -> None:
         spec, user = await self._look_up(query)
         with await in_thread(Unpacking, Path(spec.folder), durable=True, user=user) as unpacking:
             await self._deliver_streams(query, spec, user)
-            await self._transfer.unpack(query.outputs, unpacking)
+            await self.transfer.unpack(query.outputs, unpacking)
             await self._look_up(query)  # Checks again, since a later attempt may have delivered meanwhile.
             await in_thread(unpacking.finish)
 
@@ -94,15 +96,15 @@ class SubmitSide:
         # The job read a copy of its stdin, so here an output may overwrite that file.
         streams = spec.model_dump(include=set(Streams.model_fields)) | {"stdin": None}
         files = UserFiles(streams, spec.folder, query.job, query.attempt, query.node)
-        for entry in await self._transfer.entries(query.streams):
+        for entry in await self.transfer.entries(query.streams):
             if entry.digest and entry.path in ("stdout", "stderr"):
-                async with self._transfer.borrow(entry.digest, entry.size) as path:
+                async with self.transfer.borrow(entry.digest, entry.size) as path:
                     await in_thread(_copy_stream, path, files, entry.path, user)
 
     async def _await_outputs(self, query: AwaitOutputs) -> None:
         """Waits until outputs that were written to a shared folder show here at their full size."""
         spec, user = await self._look_up(query)
-        deadline = time.monotonic() + self._folder_timeout
+        deadline = time.monotonic() + self.folder_timeout
         for name in (_which(query).fill(output.source) for output in spec.outputs if not output.optional):
             while not await in_thread_as(user, _has_arrived, Path(spec.folder, name), query.sizes.get(name, 0)):
                 if time.monotonic() > deadline:
