@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from refab_common.contracts.resources import Image
-from refab_common.unix_users import UnixUser, acting_as
+from refab_common.system.unix_users import UnixUser, acting_as
 from refab_devices.driver import DeviceError
 from refab_devices.emulated_client import DesignError, call, error_file
 from refab_worker.launcher.device_sockets import DeviceSockets
