@@ -80,7 +80,7 @@ def _models(kinds, mode: str, prefix: str, is_read: bool) -> Entries:
 
 
 def http() -> Entries:
-    from refab_gateway.http.application import ROUTES
+    from refab_gateway.application import ROUTES
     from refab_gateway.http.io import BYTES, Failure
     from refab_gateway.http.routing import PREFIX
 

@@ -12,7 +12,7 @@ from refab_cli import main
 from refab_common.contracts.base import Message
 from refab_common.contracts.jobs import Shape
 from refab_common.settings import RuntimeSettings
-from refab_gateway.http import application
+from refab_gateway import application
 from refab_simulator.cluster import MemoryCluster
 
 

@@ -2,7 +2,7 @@
 
 from pages import markdown_table, rewrite_section
 
-from refab_gateway.http.application import ROUTES
+from refab_gateway.application import ROUTES
 from refab_gateway.http.io import BYTES
 from refab_gateway.http.routing import ApiRoute
 

@@ -1,7 +1,7 @@
 """The workflow service in a cluster in memory. Nodes' files are read for real, from this machine."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, cast
+from typing import Literal, cast
 
 from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.contracts.workflows import (
@@ -15,18 +15,16 @@ from refab_common.contracts.workflows import (
 from refab_common.errors import RefabError
 from refab_common.graphs import in_parts
 from refab_jobfiles.described import Described
+from refab_simulator.bus import Bus
 from refab_simulator.machine import Behaviour
 from refab_workflow import reading
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
 from refab_workflow.domain.runner import ReadNodeFile
 from refab_workflow.domain.views import WorkflowViews
 
-if TYPE_CHECKING:
-    from refab_simulator.cluster import MemoryCluster
-
 
 class MemoryWorkflows:
-    def __init__(self, cluster: "MemoryCluster") -> None:
+    def __init__(self, cluster: Bus) -> None:
         self._cluster, self._drafts = cluster, 0
         self.behaviours: dict[str, Behaviour] = {}
         """By the name of a job. Any other runs until it is finished by hand."""

@@ -9,7 +9,7 @@ from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
-from refab_common.system.listings import StoredContent, Unpacking, Which, explaining, find_inputs, pack
+from refab_common.system.listings import PathPlaceholders, StoredContent, Unpacking, explaining, find_inputs, pack
 
 DIGESTS_PER_CALL = 1000
 
@@ -27,7 +27,7 @@ class FileCalls(Connection):
         fixed = [one for one in spec.all_inputs if one.is_fixed]
         if spec.stored_inputs or spec.after or not fixed:
             return spec
-        content = pack(find_inputs(spec, fixed, Which()))
+        content = pack(find_inputs(spec, fixed, PathPlaceholders()))
         self._store_missing(content)
         return spec.model_copy(update={"stored_inputs": content.digest})
 

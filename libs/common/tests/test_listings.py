@@ -5,7 +5,7 @@ import pytest
 from refab_common.contracts.files import Entry, Listing
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
-from refab_common.system.listings import Unpacking, Which, find_inputs, pack, walk
+from refab_common.system.listings import PathPlaceholders, Unpacking, find_inputs, pack, walk
 from refab_common.validation import checked
 
 
@@ -48,7 +48,7 @@ def test_inputs_that_cannot_travel_are_named(tmp_path, make, complaint):
     make(tmp_path / "data")
     spec = JobSpec(command=["true"], folder=str(tmp_path), inputs=["same", "data/"])
     with pytest.raises(BadInput, match=complaint):
-        pack(find_inputs(spec, spec.inputs, Which()))
+        pack(find_inputs(spec, spec.inputs, PathPlaceholders()))
 
 
 @pytest.mark.parametrize(

@@ -20,18 +20,19 @@ from refab_common.contracts.workflows import PrepareTask
 from refab_common.errors import RefabError
 from refab_common.runtime.health import keep_health_file_fresh, running_version
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_gateway.application import make_api
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.backend import Backend
 from refab_gateway.filestore.file_ownership import FileOwnership
-from refab_gateway.filestore.job_files import JobFileReceiver, sweep_job_files
+from refab_gateway.filestore.job_files import JobFileReceiver
 from refab_gateway.filestore.store import FileStore
-from refab_gateway.http.application import make_api
 from refab_gateway.http.header_limit import HeaderLimitProtocol
 from refab_gateway.http.tls import renewing_context
 from refab_gateway.images.builds import BuiltImageKeeper
 from refab_gateway.images.cleanup import sweep_files
 from refab_gateway.images.stored import StoredImages
+from refab_gateway.job_file_cleanup import sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
 from refab_gateway.storage.database import GatewayDatabase

@@ -8,8 +8,8 @@ import pytest
 from starlette.routing import Match
 
 from refab_common.contracts.api.accounts import User
+from refab_gateway.application import ROUTES, make_router
 from refab_gateway.auth.callers import CALLER, Caller
-from refab_gateway.http.application import ROUTES, make_router
 from refab_gateway.http.routing import PREFIX, ApiRoute, RouteGroup
 
 

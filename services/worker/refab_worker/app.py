@@ -32,11 +32,11 @@ from refab_worker.domain import effects, notices
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 from refab_worker.execution.launcher_pool import LauncherPool, boot_id
 from refab_worker.execution.runner import RunnerContext
+from refab_worker.execution.terminals import Terminals
 from refab_worker.file_cache import FileCache
 from refab_worker.isolation import hardening
 from refab_worker.node.lifetime import Lifetime, LifetimeLimits
 from refab_worker.output.spool import Spool, SpoolSettings
-from refab_worker.output.terminals import Terminals
 from refab_worker.output.usage import UsageSender, follow_pace
 from refab_worker.staging.file_transfer import FileTransfer
 from refab_worker.staging.manager import StagingManager, StagingSettings

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from refab_common.errors import BadInput
-from refab_common.system.listings import Which
+from refab_common.system.listings import PathPlaceholders
 from refab_common.system.unix_users import acting_as, choose_user
 from refab_worker.staging.attempt_directory import AttemptDirectory
 from refab_worker.staging.scratch import Scratch, StagingState
@@ -25,7 +25,9 @@ def staged_for_nobody(scratch, ticket=1):
     )
     AttemptDirectory(where).make(user)
     scratch.write_state(
-        state := StagingState(runner="runner", ticket=ticket, which=Which(), program="", folder=where, user=user)
+        state := StagingState(
+            runner="runner", ticket=ticket, which=PathPlaceholders(), program="", folder=where, user=user
+        )
     )
     return state
 

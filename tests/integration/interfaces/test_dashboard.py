@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from refab import BadInput, Workflow
-from refab_gateway.http.application import ROUTES
+from refab_gateway.application import ROUTES
 from support.browser import chromium
 from support.cluster import LocalCluster
 from support.waiting import wait_until

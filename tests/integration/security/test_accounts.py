@@ -18,7 +18,7 @@ import trustme
 from compatibility.stored import dump
 
 from refab import BadInput, Client, Forbidden, ImageConfig, JobSpec, NotFound, RefabError, Refused, Workflow
-from refab_gateway.http.application import ROUTES
+from refab_gateway.application import ROUTES
 from refab_ops.local_cluster.https import wanted_https
 from support.cluster import LocalCluster
 from support.hardware.xclbin import build_xclbin

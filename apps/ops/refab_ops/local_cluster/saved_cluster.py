@@ -10,7 +10,7 @@ from refab_common.contracts.cluster import ClusterConfig
 from refab_common.contracts.files import Listing
 from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.errors import BadInput
-from refab_common.system.listings import Unpacking, Which, find_sources, pack
+from refab_common.system.listings import PathPlaceholders, Unpacking, find_sources, pack
 from refab_devices.driver import driver_names
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster.home import HomePaths
@@ -62,7 +62,7 @@ def _copy_sources(home: HomePaths, build: ImageBuildConfig) -> dict[str, object]
         unpacking.finish()
     changed: dict[str, object] = {
         "folder": str(copy.relative_to(home.cluster_file.parent)),
-        "sources": [Which().fill(one.target) for one in build.inputs],
+        "sources": [PathPlaceholders().fill(one.target) for one in build.inputs],
     }
     if build.memory:
         changed["memory"] = f"{build.memory}B"

@@ -38,7 +38,7 @@ class StoredContent(NamedTuple):
     """The path on the disk of each digest in the listing."""
 
 
-class Which(NamedTuple):
+class PathPlaceholders(NamedTuple):
     """The values of the placeholders in a job's paths, such as `{job}` and `{attempt}`."""
 
     job: str = "0"
@@ -88,34 +88,34 @@ def walk(
         raise BadInput(f"{target} is neither a file nor a folder")
 
 
-def find_inputs(spec: JobSpec, inputs: Iterable[Input], which: Which) -> Iterator[tuple[str, Path]]:
+def find_inputs(spec: JobSpec, inputs: Iterable[Input], placeholders: PathPlaceholders) -> Iterator[tuple[str, Path]]:
     """Yields the files of a job's inputs, with the paths that they get in its sandbox."""
     for one in inputs:
-        source = Path(spec.folder, expand_home(which.fill(one.source)))
+        source = Path(spec.folder, expand_home(placeholders.fill(one.source)))
         if not source.exists() and not one.optional:
             raise BadInput(f"the input {source} does not exist")
         if source.exists():
             roots = [source.resolve(), Path(spec.folder).resolve()]
-            yield from walk(source, which.fill(one.target), roots)
+            yield from walk(source, placeholders.fill(one.target), roots)
 
 
 def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
     """Returns the source files of an image. They get their paths in the build's folder as a job's inputs do."""
     found: list[tuple[str, Path]] = []
     for one in build.inputs:
-        source = build.folder / expand_home(Which().fill(one.source))
+        source = build.folder / expand_home(PathPlaceholders().fill(one.source))
         if not source.exists():
             has_wildcard = any(letter in one.source for letter in "*?")
             advice = "; wildcards are not expanded, so name the folder or each file" if has_wildcard else ""
             raise BadInput(f"the source {source} does not exist{advice}")
         with explaining("read"):
-            found += walk(source, Which().fill(one.target), [source.resolve(), build.folder.resolve()])
+            found += walk(source, PathPlaceholders().fill(one.target), [source.resolve(), build.folder.resolve()])
     return found
 
 
 def missing_files(spec: JobSpec) -> list[str]:
     """Describes the job's inputs and credentials that do not exist, as far as that is known before it runs."""
-    paths = [Which().fill(one.source) for one in spec.all_inputs if one.is_fixed and not one.optional]
+    paths = [PathPlaceholders().fill(one.source) for one in spec.all_inputs if one.is_fixed and not one.optional]
     full = (Path(spec.folder, os.path.expanduser(path)) for path in (*paths, *spec.credentials.values()))
     return [f"{path} does not exist" for path in full if not os.path.exists(path)]
 

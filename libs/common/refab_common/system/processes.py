@@ -1,10 +1,13 @@
-"""Reads what Linux says about a process in /proc/PID/stat.
+"""Identifies processes: by what Linux says of one in /proc/PID/stat, and by a mark in its environment.
 
 The worker's launcher imports this module, so it must stay cheap to import.
 """
 
 import os
 from typing import NamedTuple
+
+LOCAL_CLUSTER_MARK = "REFAB_LOCAL_CLUSTER"
+"""The environment variable by which `refab down` finds the processes of a local cluster."""
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 

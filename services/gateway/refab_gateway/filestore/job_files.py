@@ -1,17 +1,9 @@
-"""Receives jobs' files from workers, and removes those that are old and no longer needed."""
-
-import asyncio
-import logging
-from collections.abc import AsyncIterator
+"""Receives jobs' files from workers."""
 
 from refab_common.bus.long_operations import LongOperations
-from refab_common.contracts.requests.accelerator import Files, ListImages
-from refab_common.contracts.transfers import FindMissingFiles, ListListingsInUse, OperationStatus, WriteFile
-from refab_common.errors import BadInput, NotFound, RefabError
-from refab_gateway.backend import Backend
-from refab_gateway.filestore.store import JOB_FILES, FileStore
-
-log = logging.getLogger(__name__)
+from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.transfers import FindMissingFiles, OperationStatus, WriteFile
+from refab_gateway.filestore.store import FileStore
 
 
 class JobFileReceiver:
@@ -30,40 +22,3 @@ class JobFileReceiver:
             return OperationStatus()
         # After the last piece the whole file is hashed and copied, which can take longer than a request may.
         return await self._long_operations.run(piece.upload, lambda: self._files.write_piece(piece))
-
-
-async def sweep_job_files(backend: Backend, interval: float, retention: float) -> None:
-    while True:
-        await asyncio.sleep(interval)
-        try:
-            await _sweep(backend, retention)
-        except RefabError as error:
-            log.warning("old job files stay until the next sweep: %s", error)
-
-
-async def _sweep(backend: Backend, retention: float) -> None:
-    files = backend.files
-    await files.drop_stale_drafts()
-    await backend.file_ownership.forget_older_than(retention)
-    old = await files.older_than(retention, JOB_FILES) - files.wanted_within(retention)
-    if not old:
-        return
-    async for digest in _listings_in_use(backend):
-        try:
-            listing = await files.listing(digest)
-        except (NotFound, BadInput):  # A submitter may name any digest.
-            continue
-        old -= {digest, *(entry.digest for entry in listing.entries)}
-    for digest in old:
-        await files.remove_unless_wanted(digest)
-
-
-async def _listings_in_use(backend: Backend) -> AsyncIterator[str]:
-    """The digests of the listings of images' sources, and of the listings that unfinished jobs name."""
-    for build in (await backend.ask(ListImages())).builds.values():
-        yield build.sources
-    after = ""
-    while listings := (await backend.ask(ListListingsInUse(after=after))).digests:
-        after = listings[-1]
-        for digest in listings:
-            yield digest

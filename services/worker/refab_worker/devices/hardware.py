@@ -9,12 +9,12 @@ from pathlib import Path
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_common.contracts.resources import Device, Image, Node, Region
+from refab_common.system.processes import LOCAL_CLUSTER_MARK
 from refab_common.tree import RegionKey, regions_of
 from refab_devices import nvidia
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, VirtualFunction, open_driver
 from refab_devices.drivers.emulated import EmulatedDriver
-from refab_worker.execution.orphans import LOCAL_CLUSTER_MARK
 from refab_worker.node.capacity import given_cpus, given_memory
 
 Preloads = Mapping[str, tuple[Image, Path | None]]

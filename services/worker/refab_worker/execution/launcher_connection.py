@@ -15,8 +15,8 @@ from typing import Any
 import refab_common
 import refab_worker
 from refab_common.contracts.pools import PILOT_MARK
+from refab_common.system.processes import LOCAL_CLUSTER_MARK
 from refab_worker.domain.core import WorkerSettings
-from refab_worker.execution.orphans import LOCAL_CLUSTER_MARK
 from refab_worker.isolation.memory_cgroups import CgroupLocation
 
 PACKAGE_FOLDERS = sorted({str(Path(package.__path__[0]).parent) for package in (refab_worker, refab_common)})

@@ -11,9 +11,6 @@ from refab_worker.isolation.cgroups import members
 CLOCK_SLACK = 2.0
 """The seconds by which the start time that the kernel gives for a process may be off."""
 
-LOCAL_CLUSTER_MARK = "REFAB_LOCAL_CLUSTER"
-"""The environment variable by which `refab down` finds the processes of a local cluster."""
-
 RUNNER_MARK = "REFAB_SHIFT"
 """The environment variable that names a job's runner, by which the job's processes are recognised."""
 

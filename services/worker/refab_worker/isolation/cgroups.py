@@ -13,6 +13,9 @@ from contextlib import suppress
 UNIFIED = "unified"
 """Our name for the single hierarchy of cgroup v2. A hierarchy of v1 is named by its controller, such as `devices`."""
 
+LAUNCHER_PREFIX = "refab-launcher-"
+"""Begins the name of a cgroup that a launcher makes to measure memory. The launcher's pid follows."""
+
 WORKERS_LEAF = "refab-worker"
 """In cgroup v2 the worker moves into this child, because only a cgroup without processes can delegate a controller."""
 

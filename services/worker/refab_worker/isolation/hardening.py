@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from refab_worker.execution.orphans import LOCAL_CLUSTER_MARK
+from refab_common.system.processes import LOCAL_CLUSTER_MARK
 
 PR_SET_DUMPABLE = 4
 

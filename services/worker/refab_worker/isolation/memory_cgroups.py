@@ -9,7 +9,6 @@ from typing import NamedTuple
 import psutil
 
 from refab_worker.isolation import cgroups
-from refab_worker.launcher.cgroup_membership import CGROUP_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def _delegate_memory(parent: Path) -> None:
 
 def remove_abandoned(location: CgroupLocation) -> None:
     """Removes the cgroups of launchers that have died. The kernel refuses to remove one that still has processes."""
-    for cgroup in Path(location.parent).glob(f"{CGROUP_PREFIX}*") if location.parent else ():
+    for cgroup in Path(location.parent).glob(f"{cgroups.LAUNCHER_PREFIX}*") if location.parent else ():
         with suppress(OSError, ValueError):
-            if not psutil.pid_exists(int(cgroup.name.removeprefix(CGROUP_PREFIX).partition("-")[0])):
+            if not psutil.pid_exists(int(cgroup.name.removeprefix(cgroups.LAUNCHER_PREFIX).partition("-")[0])):
                 cgroups.remove_if_empty(str(cgroup))

@@ -6,8 +6,6 @@ from contextlib import suppress
 from refab_worker.isolation import cgroups
 from refab_worker.launcher.gauges import CgroupGauge, Gauge, ProcGauge
 
-CGROUP_PREFIX = "refab-launcher-"
-
 
 class CgroupMembership:
     """The cgroups that the launcher is in: its own, for measuring memory, and those that restrict its devices.
@@ -23,7 +21,7 @@ class CgroupMembership:
         self._device_cgroups: list[str] = []
         if parent:
             with suppress(OSError, KeyError):
-                os.mkdir(cgroup := f"{parent}/{CGROUP_PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
+                os.mkdir(cgroup := f"{parent}/{cgroups.LAUNCHER_PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
                 self.cgroup = cgroup
                 self._measure_in(cgroup)
 

@@ -1,1 +1,1 @@
-"""What leaves the node while a job runs: its output, its terminal and samples of its usage."""
+"""What leaves the node while a job runs: its output and samples of its usage."""

@@ -17,7 +17,7 @@ from pathlib import Path
 from refab_common.contracts.files import Output, StagingSpec
 from refab_common.errors import BadInput
 from refab_common.system.atomic_files import write_atomically
-from refab_common.system.listings import Which, explaining, walk
+from refab_common.system.listings import PathPlaceholders, explaining, walk
 from refab_common.system.unix_users import UnixUser, acting_as, opener
 
 Found = dict[str, Path]
@@ -121,7 +121,7 @@ class AttemptDirectory:
                 problems.append(str(error))
         return found
 
-    def outputs(self, spec: StagingSpec, which: Which, inputs: Fingerprints, problems: list[str]) -> Found:
+    def outputs(self, spec: StagingSpec, which: PathPlaceholders, inputs: Fingerprints, problems: list[str]) -> Found:
         """The outputs that the job has declared, and its new files if it has asked for those."""
 
         def is_due(output: Output) -> bool:

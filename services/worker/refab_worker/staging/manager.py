@@ -20,7 +20,7 @@ from refab_common.contracts.jobs import Run
 from refab_common.contracts.resources import Node
 from refab_common.errors import RefabError
 from refab_common.settings import RuntimeSettings
-from refab_common.system.listings import Which
+from refab_common.system.listings import PathPlaceholders
 from refab_common.system.unix_users import NoUnixUser
 from refab_common.units import GIB
 from refab_worker.domain import effects, notices
@@ -104,7 +104,7 @@ class StagingManager:
                 state = StagingState(
                     runner=effect.runner,
                     ticket=run.ticket,
-                    which=Which(run.job, run.attempt, self._context.node),
+                    which=PathPlaceholders(run.job, run.attempt, self._context.node),
                     program=batch.program.model_dump_json(),
                     folder=self._scratch.folder_for_own_user(effect.runner, run.ticket),
                 )

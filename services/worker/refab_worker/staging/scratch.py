@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput
 from refab_common.system.atomic_files import write_atomically
-from refab_common.system.listings import Which, explaining
+from refab_common.system.listings import PathPlaceholders, explaining
 from refab_common.system.unix_users import UnixUser
 from refab_worker.staging.attempt_directory import AttemptDirectory, Fingerprints
 
@@ -26,7 +26,7 @@ class StagingState(Model):
 
     runner: str = Field(validation_alias="shift", serialization_alias="shift")
     ticket: int
-    which: Which
+    which: PathPlaceholders
     program: str
     """The job's `Program`, as JSON."""
     folder: Path

@@ -30,7 +30,7 @@ from refab_common.contracts.transfers import (
 )
 from refab_common.errors import BadInput, Refused
 from refab_common.limits import LARGEST_IMAGE, check_size
-from refab_common.system.listings import Unpacking, Which, explaining, find_inputs
+from refab_common.system.listings import PathPlaceholders, Unpacking, explaining, find_inputs
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_common.units import KIB, MIB
 from refab_worker.launcher.user_files import UserFiles
@@ -120,8 +120,8 @@ class SubmitSide:
         return Credentials(contents=await in_thread_as(user, read))
 
 
-def _which(query: OfAttempt) -> Which:
-    return Which(query.job, query.attempt, query.node)
+def _which(query: OfAttempt) -> PathPlaceholders:
+    return PathPlaceholders(query.job, query.attempt, query.node)
 
 
 def _image_and_manifest(query: StoreImageFile) -> Iterator[tuple[str, Path]]:

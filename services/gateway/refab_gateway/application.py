@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from refab_common.errors import BadInput, NotFound, RefabError
 from refab_common.validation import describe_errors
-from refab_gateway.auth.authentication import require_tokens
 from refab_gateway.backend import Backend
+from refab_gateway.http.authentication import require_tokens
 from refab_gateway.http.dashboard_files import serve_dashboard
 from refab_gateway.http.io import error_reply
 from refab_gateway.http.openapi import make_document
