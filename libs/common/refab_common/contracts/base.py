@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration, parse_size
 from refab_common.validation import Name as Name
@@ -162,4 +163,4 @@ class Reason(Model):
     """Why something happened or waits. `code` is for programs, and `message` is for people."""
 
     code: str = Field(min_length=1)
-    message: str = Field(min_length=1)
+    message: Annotated[str, Sensitive.MESSAGE] = Field(min_length=1)

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import Digest, Model, Text, UserModel, accept_single
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
 from refab_common.job_options.declaration import not_an_option, option
@@ -128,7 +129,7 @@ class Input(_Transfer):
     - `/etc/hosts`, or any other path outside it, gives its last part.
     """
 
-    target: Annotated[PathPattern, AfterValidator(_in_job_folder)]
+    target: Annotated[PathPattern, Sensitive.WORDS, AfterValidator(_in_job_folder)]
 
 
 class Output(_Transfer):
@@ -138,8 +139,8 @@ class Output(_Transfer):
     one of the `new_files`.
     """
 
-    source: Annotated[PathPattern, AfterValidator(_in_job_folder)]
-    target: Annotated[PathPattern, AfterValidator(lambda path: inside(path, "the submitter's folder"))]
+    source: Annotated[PathPattern, Sensitive.WORDS, AfterValidator(_in_job_folder)]
+    target: Annotated[PathPattern, Sensitive.WORDS, AfterValidator(lambda path: inside(path, "the submitter's folder"))]
 
 
 class StagingSpec(UserModel):
@@ -183,7 +184,7 @@ class StagingSpec(UserModel):
     """Also bring back the files that the job made or changed: only those in the sandbox itself, or at any depth."""
     deliver: bool = option(FLAG, "Leave the outputs in the store, for `refab fetch`.", default=True)
     checkpoint_files: Annotated[
-        tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], accept_single(str, dict)
+        tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], Sensitive.WORDS, accept_single(str, dict)
     ] = option(PATHS, "Keep this file or folder for the job's next attempt.", "NAME", keyword="checkpoint", default=())
     """The files that the next attempt starts with.
 
@@ -197,19 +198,21 @@ class StagingSpec(UserModel):
         INTEGER, "Start the job again from its checkpoint if it exits with this code.", default=None, ge=1, le=255
     )
     """A job exits with this code to have its checkpoint kept and be started again. That does not count as a retry."""
-    credentials: Annotated[dict[Annotated[str, AfterValidator(_variable)], PathText], BeforeValidator(_credentials)] = (
-        option(
-            FILES_BY_VARIABLE,
-            "Give the job a private copy of this file, and keep it up to date.",
-            keyword="credential",
-            default_factory=dict,
-            max_length=16,
-        )
+    credentials: Annotated[
+        dict[Annotated[str, AfterValidator(_variable)], PathText], Sensitive.WORDS, BeforeValidator(_credentials)
+    ] = option(
+        FILES_BY_VARIABLE,
+        "Give the job a private copy of this file, and keep it up to date.",
+        keyword="credential",
+        default_factory=dict,
+        max_length=16,
     )
     """Files on the submit side, each by the variable that names the job's copy. The copy is kept up to date."""
-    conda: Software | None = option(TEXT, "Activate this conda environment on the node.", "ENV", default=None)
+    conda: Annotated[Software | None, Sensitive.WORDS] = option(
+        TEXT, "Activate this conda environment on the node.", "ENV", default=None
+    )
     """The name or the path of an environment on the node."""
-    container: Software | None = option(
+    container: Annotated[Software | None, Sensitive.WORDS] = option(
         TEXT, "Run the job in this container, such as docker://alpine.", "IMAGE", default=None
     )
     """`docker://NAME`, a bare `NAME`, or the path of a SIF file or a folder. A relative path is copied to a sandbox."""
@@ -278,7 +281,7 @@ class Results(Model):
 
     outputs: Digest | None = None
     checkpoint: Digest | None = None
-    problem: str | None = None
+    problem: Annotated[str | None, Sensitive.WORDS] = None
     """What went wrong with the attempt's files, if it also failed for a reason that is reported first."""
 
 

@@ -28,6 +28,7 @@ from refab_common.contracts.files import Input, PathText, inside
 from refab_common.contracts.jobs import Attempt, JobSpec, State
 from refab_common.contracts.matching import Selectors
 from refab_common.contracts.resources import Image
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import literal
 from refab_common.errors import BadInput
 
@@ -113,8 +114,8 @@ class ImageSource(Model):
     """The job that builds it."""
     packages: dict[str, str] = Field(default_factory=dict)
     """What to install, by the label that a node then gets. It is known only for built-in recipes."""
-    owner: str
-    unix_user: str | None = None
+    owner: Annotated[str, Sensitive.USER]
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     namespace: Name = "default"
 
 
@@ -181,8 +182,8 @@ class ImageBuildRequested(Event, wire_type="image-build-requested"):
     recipe: str
     tools: dict[str, str]
     spec: JobSpec
-    owner: str
-    unix_user: str | None = None
+    owner: Annotated[str, Sensitive.USER]
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     namespace: str
 
 

@@ -13,6 +13,7 @@ from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Tim
 from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import Device, FunctionCounts, Image
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import Streams, checked_pattern, literal
 from refab_common.contracts.usage import Overuse, Usage
 from refab_common.errors import BadInput
@@ -180,10 +181,13 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: Annotated[
-        tuple[Text, ...], not_an_option("The program and its arguments, which are given by position.", min_length=1)
+        tuple[Text, ...],
+        Sensitive.COMMAND,
+        not_an_option("The program and its arguments, which are given by position.", min_length=1),
     ]
     folder: Annotated[
         Text,
+        Sensitive.WORDS,
         option(
             PATH,
             "Run the job in this folder.",
@@ -193,7 +197,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
             max_length=4096,
         ),
     ]
-    name: Text | None = option(
+    name: Annotated[Text | None, Sensitive.WORDS] = option(
         TEXT,
         "Show the job under this name in lists.",
         default_text="the program",
@@ -239,13 +243,15 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         default=(),
     )
     """Jobs that must first end, and how: `ok:42`, `failed:42` or `any:42`. If one ends otherwise, it is cancelled."""
-    variables: dict[Annotated[Text, Field(pattern="^[^=]+$")], Text] = not_an_option(
+    variables: Annotated[dict[Annotated[Text, Field(pattern="^[^=]+$")], Text], Sensitive.VARIABLES] = not_an_option(
         "The readers of HTCondor and Slurm files set it.", default_factory=dict
     )
     """These are set on top of the job's environment. They appear in events, so they are not for secrets."""
     templated: bool = not_an_option("The readers of HTCondor and Slurm files set it.", default=False)
     """The command's words and the values of `variables` have placeholders, as `stdout` has."""
-    image_path: PathText | None = not_an_option("The gateway fills it in from the option `image`.", default=None)
+    image_path: Annotated[PathText | None, Sensitive.WORDS] = not_an_option(
+        "The gateway fills it in from the option `image`.", default=None
+    )
     """An image file that the submit side reads when the job becomes ready, so that an earlier job can write it.
 
     A relative path starts at `folder`. Once the file has been read, `image` describes it.
@@ -333,7 +339,7 @@ class Shape(Constraints, Resources):
 
     model_config = Model.model_config | {"extra": "ignore"}
 
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     namespace: str
     priority: int = 0
     rerun: bool = True
@@ -395,12 +401,12 @@ class Run(Model):
 class Program(Model):
     """What a worker needs to run the jobs of one submission."""
 
-    command: tuple[str, ...]
-    folder: str
-    environment: Digest | None = None
+    command: Annotated[tuple[str, ...], Sensitive.COMMAND]
+    folder: Annotated[str, Sensitive.WORDS]
+    environment: Annotated[Digest | None, Sensitive.OMITTED] = None
     time_limit: float | None = None
     terminal: Terminal | None = None
-    variables: dict[str, str] = Field(default_factory=dict)
+    variables: Annotated[dict[str, str], Sensitive.VARIABLES] = Field(default_factory=dict)
     """These are set on top of the environment. A member of a gang learns its rank and its peers from them."""
     streams: Streams | None = None
     """Set only if the job's streams name a file."""
@@ -411,8 +417,8 @@ class Program(Model):
     """The signal that stops the job, if it is not SIGTERM."""
     overuse: Overuse | None = None
     """Set only if the job's handling of overuse is not the default."""
-    profile: str = ""
-    unix_user: str | None = None
+    profile: Annotated[str, Sensitive.USER_AND_WORDS] = ""
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
 
 
 class Attempt(Model):

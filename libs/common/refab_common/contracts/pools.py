@@ -24,6 +24,7 @@ from refab_common.contracts.base import (
 )
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 from refab_common.units import GIB, MIB
 
@@ -96,18 +97,18 @@ class Pool(UserModel):
     gpus: int = Field(default=0, ge=0, le=1024)
     fpgas: dict[Text, Annotated[int, Field(ge=1, le=1024)]] = Field(default_factory=dict, max_length=16)
     """How many regions each worker will find, by device type."""
-    cluster: Text | None = Field(default=None, pattern="^/", max_length=1024)
+    cluster: Annotated[Text | None, Sensitive.WORDS] = Field(default=None, pattern="^/", max_length=1024)
     """A cluster file at the site, whose only node says how a worker finds and drives its FPGAs."""
     labels: Annotated[dict[Text, Text], Field(max_length=64), AfterValidator(_labels)] = Field(default_factory=dict)
-    addresses: tuple[Url, ...] = Field(default=(), max_length=16)
+    addresses: Annotated[tuple[Url, ...], Sensitive.OMITTED] = Field(default=(), max_length=16)
     """The URLs at which the site's nodes can reach the gateway."""
-    folder: Text | None = Field(default=None, pattern="^/", max_length=1024)
+    folder: Annotated[Text | None, Sensitive.WORDS] = Field(default=None, pattern="^/", max_length=1024)
     """The folder for the pilots' scripts and logs. The site's nodes must be able to see it."""
-    setup: Shell = ""
+    setup: Annotated[Shell, Sensitive.TEXT] = ""
     """Lines of shell that run before the worker."""
-    refab: Shell | None = Field(default=None, min_length=1)
+    refab: Annotated[Shell | None, Sensitive.TEXT] = Field(default=None, min_length=1)
     """The `refab` command at the site. By default it is the one that runs the provisioner."""
-    options: dict[Text, Shell] = Field(default_factory=dict, max_length=64)
+    options: Annotated[dict[Text, Shell], Sensitive.TEXT] = Field(default_factory=dict, max_length=64)
     """Settings of the provider, which checks them itself."""
 
     @property

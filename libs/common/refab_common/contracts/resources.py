@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from refab_common.contracts.base import Amount, Digest, Model, Name, Reason, Time
 from refab_common.contracts.matching import Taint
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.validation import FunctionCounts as FunctionCounts
 
 # Cluster files and manifests are read with every value as text, so YAML's null arrives as a word.
@@ -30,7 +31,7 @@ class Image(Model):
     format: str | None = None
     uuid: str | None = None
     part: str | None = None
-    owner: str | None = None
+    owner: Annotated[str | None, Sensitive.USER] = None
     """Set for a user's own file. Such an image is identified by its content, and serves only the jobs that bring it."""
     interface_uuid: str | None = None
     """The interface of the shell that it was built for, as 32 lower-case hex digits. It is read from the file."""
@@ -61,7 +62,7 @@ class Region(Model):
     image: Image | None = None
     generation: int = 0
     """The worker raises this number whenever the region's content may have changed."""
-    used_by: str | None = None
+    used_by: Annotated[str | None, Sensitive.USER] = None
     """The user whose job has had the whole region since its last reset. It is reset before it serves anyone else."""
     fault: str | None = None
     """The problem that the region's health check reports."""
@@ -184,7 +185,7 @@ class WholeRegion(Model):
 
     device: str
     region: int
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     image: Image | None = None
     """The image that the region must hold before the job starts. None takes the region as it is."""
     functions: dict[str, int] = Field(default_factory=dict)

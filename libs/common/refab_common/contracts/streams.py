@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from refab_common.contracts.base import Text, UserModel
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 from refab_common.job_options.declaration import option
 from refab_common.job_options.value_types import CHOICE, FLAG, PATH
@@ -36,12 +37,14 @@ For job 42.7, {job} is 42.7, {submission} is 42 and {index} is 7. A job outside 
 class Streams(UserModel):
     """The part of a job's spec that connects its standard streams to files."""
 
-    stdin: PathPattern | None = option(PATH, "Read the job's standard input from this file.", default=None)
-    stdout: PathPattern | None = option(
+    stdin: Annotated[PathPattern | None, Sensitive.WORDS] = option(
+        PATH, "Read the job's standard input from this file.", default=None
+    )
+    stdout: Annotated[PathPattern | None, Sensitive.WORDS] = option(
         PATH, "Copy the job's standard output to this file, such as out/{job}.txt.", default=None
     )
     """A file that gets a copy of the stream, complete when the job ends."""
-    stderr: PathPattern | None = option(
+    stderr: Annotated[PathPattern | None, Sensitive.WORDS] = option(
         PATH, "Copy the job's standard error to this file, which may be the same one.", default=None
     )
     """If it is stdout's file, the two are one stream, as with `2>&1`."""

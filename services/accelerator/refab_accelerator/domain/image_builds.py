@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from refab_accelerator.domain.build_tools import BuildTools, Versions, selectors_for
 from refab_accelerator.domain.catalogue import Catalogue
@@ -14,6 +14,7 @@ from refab_common.contracts.base import Notice, Reason
 from refab_common.contracts.image_builds import ImageBuildStatus, ImageSource
 from refab_common.contracts.jobs import Attempt, JobSpec, Shape, State
 from refab_common.contracts.resources import Image
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound, Refused
 
@@ -67,7 +68,7 @@ class ImageBuildCollected(Notice, wire_type="image-build-collected"):
 
     build: str
     image: Image | None = None
-    error: str | None = None
+    error: Annotated[str | None, Sensitive.MESSAGE] = None
 
 
 class ImageBuilds:

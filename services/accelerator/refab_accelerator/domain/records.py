@@ -1,11 +1,12 @@
 """What the accelerator stores."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image, RegionId
+from refab_common.contracts.sensitive import Sensitive
 
 
 @dataclass(slots=True)
@@ -45,7 +46,7 @@ class Load:
     at: float = 0
     """When it is due, or was sent."""
     failures: int = 0
-    error: str | None = None
+    error: Annotated[str | None, Sensitive.MESSAGE] = None
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ class LoadFailure:
     trusted: bool
     """Whether its failure says something about the region. Anyone can bring a broken file."""
     rounds: int = 0
-    error: str = ""
+    error: Annotated[str, Sensitive.MESSAGE] = ""
     retry_at: float = 0
     standing: Literal["open", "judged", "region-works"] = "open"
 

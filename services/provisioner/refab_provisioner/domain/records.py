@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from refab_common.contracts.base import Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.pools import Pool
+from refab_common.contracts.sensitive import Sensitive
 
 SiteState = Literal["queued", "running", "ended"]
 PilotState = Literal["submitting", "queued", "running", "unknown", "ending"]
@@ -88,7 +89,7 @@ class Pilot:
     started_at: float | None = None
     gone: bool = False
     """Whether the site has said that it ended."""
-    fault: str | None = None
+    fault: Annotated[str | None, Sensitive.TEXT] = None
     """Why it is being cancelled, if that is a failure."""
     exits: int = 0
     """The number of nodes on which its script has ended."""
@@ -138,7 +139,7 @@ class PoolRecord:
     """The number of pilots in a row whose workers died soon after joining. Those made together count as one."""
     made_at_death: int = 0
     """The value of `pilots_made` at the last early death."""
-    site_error: str | None = None
+    site_error: Annotated[str | None, Sensitive.TEXT] = None
     ends_at: float | None = None
     """When a static pool ends. It is set when the first worker joins."""
     ended: bool = False
@@ -185,12 +186,12 @@ class WithdrawPilot:
 
 class PilotSubmitted(Notice, wire_type="pilot-submitted"):
     pilot: str
-    error: str | None = None
+    error: Annotated[str | None, Sensitive.MESSAGE] = None
 
 
 class PilotWithdrawn(Notice, wire_type="pilot-withdrawn"):
     pilot: str
-    stderr: str = ""
+    stderr: Annotated[str, Sensitive.TEXT] = ""
 
 
 class SiteListed(Notice, wire_type="site-listed"):
@@ -203,4 +204,4 @@ class SiteListed(Notice, wire_type="site-listed"):
 
 class SiteFailed(Notice, wire_type="site-failed"):
     pool: str
-    error: str
+    error: Annotated[str, Sensitive.MESSAGE]

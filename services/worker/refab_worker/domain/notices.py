@@ -3,12 +3,13 @@
 Exports record every notice, so their wire types and field names cannot change. `effects` defines runner and ticket.
 """
 
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from refab_common.contracts.base import Notice, Time
 from refab_common.contracts.files import Results, StagingSpec
 from refab_common.contracts.jobs import Outcome
 from refab_common.contracts.resources import Image, Node, RegionId
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.usage import Resource, Usage
 
 # From launchers
@@ -26,7 +27,7 @@ class Exit(NamedTuple):
     at: float
     outcome: Outcome
     exit_code: int | None = None
-    detail: str | None = None
+    detail: Annotated[str | None, Sensitive.TEXT] = None
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
@@ -110,7 +111,7 @@ class StagingFailed(Notice, wire_type="staging-failed"):
     runner: str
     ticket: int
     at: Time
-    detail: str
+    detail: Annotated[str, Sensitive.TEXT]
     kind: FailureKind = "error"
 
 
@@ -131,7 +132,7 @@ class LoadEnded(Notice, wire_type="load-ended"):
     image: Image | None
     """The image that was read back from the region."""
     seconds: float
-    error: str | None = None
+    error: Annotated[str | None, Sensitive.MESSAGE] = None
     blames_image: bool = False
 
 

@@ -1,6 +1,7 @@
 """The workflow service's decisions: it takes users' commands and the scheduler's reports, and moves workflows on."""
 
 import json
+from typing import Annotated
 
 from pydantic import Field
 
@@ -8,6 +9,7 @@ from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.scheduler import Changed
 from refab_common.contracts.restoring import Restoration
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows import (
     AddNodes,
     ChangeWorkflow,
@@ -54,11 +56,11 @@ class NodeFileRead(Notice, wire_type="node-file-read"):
     ticket: str
     task: Task | None = None
     id: str | None = None
-    draft: str = ""
+    draft: Annotated[str, Sensitive.USER_AND_ID] = ""
     nodes: int = 0
     rules: Rules = Rules()
-    error: str | None = None
-    warnings: tuple[str, ...] = ()
+    error: Annotated[str | None, Sensitive.MESSAGE] = None
+    warnings: Annotated[tuple[str, ...], Sensitive.OMITTED] = ()
 
 
 class WorkflowCore(Core):

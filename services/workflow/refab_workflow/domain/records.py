@@ -1,9 +1,11 @@
 """The records that the workflow service stores. Their field names are storage keys, and must not change."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import State
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows import Link, Rules, Source, Stage
 
 
@@ -13,13 +15,13 @@ class Workflow:
 
     id: str
     name: str
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     namespace: str
-    environment: str | None
+    environment: Annotated[str | None, Sensitive.OMITTED]
     source: Source | None
     submitted_at: float
     ended_at: float | None = None
-    held_by: str | None = None
+    held_by: Annotated[str | None, Sensitive.USER] = None
     epoch: int = 0
     """Counts its holds and releases, so that a report from before the latest one can be recognised."""
     rescues: int = 0
@@ -31,8 +33,8 @@ class Workflow:
     """How many nodes it has ever had, which is also the number for the next new one."""
     starts: dict[str, float] = field(default_factory=dict)
     """For each throttle with a submit delay, when it last let a node start."""
-    warnings: list[str] = field(default_factory=list)
-    unix_user: str | None = None
+    warnings: Annotated[list[str], Sensitive.OMITTED] = field(default_factory=list)
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     is_restored: bool = False
     """Whether it comes from a backup, in which case the scheduler holds its new jobs until somebody releases it."""
 
@@ -49,7 +51,7 @@ class Part:
 class Plan:
     """The graph of a workflow, or of the file that one of its nodes has read."""
 
-    draft: str
+    draft: Annotated[str, Sensitive.USER_AND_ID]
     numbers: list[int]
     """The number of each of its nodes, in their order. A node keeps its number when the graph is replaced."""
     rules: Rules

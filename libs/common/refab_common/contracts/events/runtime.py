@@ -1,15 +1,16 @@
 """The events that every service and every worker publishes about its own steps, so that they can be replayed."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from refab_common.contracts.base import Event, Model, Time
+from refab_common.contracts.sensitive import Sensitive
 
 
 class InputSetAside(Event, wire_type="input-set-aside"):
     """An input made a service's step raise an error. The input waits for an operator to retry or discard it."""
 
     input: str
-    error: str
+    error: Annotated[str, Sensitive.MESSAGE]
 
 
 class LocalInput(Model):
@@ -17,7 +18,7 @@ class LocalInput(Model):
 
     id: str
     type: str
-    data: dict[str, Any]
+    data: Annotated[dict[str, Any], Sensitive.NESTED]
 
 
 class StepRecorded(Event, wire_type="step-recorded"):
@@ -31,7 +32,7 @@ class StepRecorded(Event, wire_type="step-recorded"):
     """The ids of the step's first and last event. Those between are numbered without a gap."""
     at: Time | None = None
     """The time of the step, if it changed nothing and its record was published with that of a later step."""
-    raised: str | None = None
+    raised: Annotated[str | None, Sensitive.TEXT] = None
     """The error, if the step raised one and was undone."""
 
 

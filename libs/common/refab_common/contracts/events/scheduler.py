@@ -1,9 +1,12 @@
 """The events that the scheduler publishes."""
 
+from typing import Annotated
+
 from refab_common.contracts.base import Event, Model, Reason, Time, WorkerEvent
 from refab_common.contracts.jobs import JobSpec, Program, Run, Shape, State, Stream
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, RegionId
+from refab_common.contracts.sensitive import Sensitive
 
 
 class JobSubmitted(Event, wire_type="job-submitted"):
@@ -11,7 +14,7 @@ class JobSubmitted(Event, wire_type="job-submitted"):
 
     job: str
     jobs: int
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     shape: str
     spec: JobSpec
 
@@ -127,7 +130,7 @@ class PluginRaised(Event, wire_type="plugin-raised"):
 
     plugin: str
     point: str
-    error: str
+    error: Annotated[str, Sensitive.MESSAGE]
 
 
 class NamespaceChanged(Event, wire_type="namespace-changed"):

@@ -4,12 +4,13 @@ A worker's credential may publish exactly the events that are defined here and i
 reads both modules, so a new event needs no entry there.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from refab_common.contracts.base import Event, Model, Time
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import Outcome, Run
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.usage import Resource, Usage
 
 
@@ -52,12 +53,12 @@ class RegionReadBack(Event, wire_type="region-read-back"):
     worker: str
     generation: int
     image: Image | None
-    used_by: str | None = None
+    used_by: Annotated[str | None, Sensitive.USER] = None
     fault: str | None = None
     requested: bool = True
     """False if nobody asked: a health check, or the check after a whole-region job, has found a change."""
     seconds: float = 0
-    error: str | None = None
+    error: Annotated[str | None, Sensitive.MESSAGE] = None
     blames_image: bool = False
     """The driver knows that the image is at fault. Otherwise the fault may be the image's or the region's."""
     refused: bool = False
@@ -95,7 +96,7 @@ class JobUsageSampled(Event, wire_type="job-usage-sampled"):
     age: float = 0
     """Seconds since the attempt started."""
     final: bool = False
-    profile: str | None = None
+    profile: Annotated[str | None, Sensitive.USER_AND_WORDS] = None
     """Set on a final sample that counts towards the profile of the jobs with this owner and name."""
 
 
@@ -119,7 +120,7 @@ class JobExited(Event, wire_type="job-exited"):
     at: Time
     outcome: Outcome
     exit_code: int | None = None
-    detail: str | None = None
+    detail: Annotated[str | None, Sensitive.TEXT] = None
     peak_memory_bytes: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None

@@ -1,12 +1,13 @@
 """The requests that the accelerator service answers, which are about images and regions."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from refab_common.contracts.base import Command, Digest, Done, Model, Query, Reason
 from refab_common.contracts.image_builds import ImageBuildStatus
 from refab_common.contracts.resources import Image, RegionId
+from refab_common.contracts.sensitive import Sensitive
 
 
 class AddImage(Command[Image], wire_type="add-image"):
@@ -49,7 +50,7 @@ class ChangeImage(Command[Done], wire_type="change-image"):
     image: str
     """The image's name. It is looked up in the catalogue first, and then among the user's own images."""
     action: Literal["remove", "resume"]
-    user: str
+    user: Annotated[str, Sensitive.USER]
     own_only: bool = False
 
 
@@ -71,4 +72,4 @@ class ChangeRegions(Command[Regions], wire_type="change-regions"):
     """None means all of the device's regions."""
     action: Literal["pin", "unpin", "drain", "resume", "program"]
     image: str | None = None
-    user: str
+    user: Annotated[str, Sensitive.USER]

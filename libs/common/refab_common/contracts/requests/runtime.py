@@ -1,8 +1,9 @@
 """The requests that every service with a core answers. The sender says which, such as `scheduler` or `worker:NODE`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from refab_common.contracts.base import Command, Done, Model, Query, Time
+from refab_common.contracts.sensitive import Sensitive
 
 
 class BadEvent(Model):
@@ -10,8 +11,8 @@ class BadEvent(Model):
 
     id: str
     type: str
-    data: str
-    error: str
+    data: Annotated[str, Sensitive.NESTED]
+    error: Annotated[str, Sensitive.MESSAGE]
     at: Time
 
 

@@ -1,12 +1,13 @@
 """The requests that the scheduler answers, which are about jobs, namespaces and the policy."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from refab_common.contracts.base import Command, Digest, Done, Model, Name, Query, Reason, Time
 from refab_common.contracts.jobs import Job, JobSpec, State
 from refab_common.contracts.policy import Namespace
+from refab_common.contracts.sensitive import Sensitive
 
 
 class Submitted(Model):
@@ -20,10 +21,10 @@ class SubmitJob(Command[Submitted], wire_type="submit-job"):
 
     service = "scheduler"
     spec: JobSpec
-    environment: Digest | None = None
+    environment: Annotated[Digest | None, Sensitive.OMITTED] = None
     """The job's environment variables, as a JSON object in the file store."""
-    owner: str
-    unix_user: str | None = None
+    owner: Annotated[str, Sensitive.USER]
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     """The Unix user as whom a root worker runs the job. The gateway takes it from the owner's account."""
     namespace: Name = "default"
     key: str = Field(min_length=1, max_length=128)
@@ -45,7 +46,7 @@ class ReserveId(Command[Reserved], wire_type="reserve-id"):
     """
 
     service = "scheduler"
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     namespace: Name = "default"
     claim: str | None = None
 
@@ -66,7 +67,7 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     service = "scheduler"
     submission: int
     round: int
-    body: str | None
+    body: Annotated[str | None, Sensitive.NESTED]
     index: int | None
     jobs: tuple[tuple[State, str], ...]
     last: int | None
@@ -96,7 +97,7 @@ class ChangeJob(Command[Changed], wire_type="change-job"):
     service = "scheduler"
     job: str
     action: Literal["cancel", "hold", "release"]
-    user: str
+    user: Annotated[str, Sensitive.USER]
     key: str | None = Field(default=None, min_length=1, max_length=128)
     """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""
 

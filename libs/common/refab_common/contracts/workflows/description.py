@@ -13,6 +13,7 @@ from refab_common.contracts.base import (
     UserModel,
 )
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 
 NodeName = Annotated[Text, Field(pattern=r"^[^\s]{1,512}$")]
@@ -27,12 +28,12 @@ class Task(UserModel):
     """One job of a node: its spec, and the things that are submitted beside a spec."""
 
     spec: JobSpec
-    env: dict[str, str] = Field(default_factory=dict)
+    env: Annotated[dict[str, str], Sensitive.VARIABLES] = Field(default_factory=dict)
     export: Literal["all", "none"] = "all"
-    image: Text | None = None
+    image: Annotated[Text | None, Sensitive.WORDS] = None
     """A name in the catalogue, or the path of a file that is read when the job becomes ready."""
     namespace: Name | None = None
-    environment: Digest | None = None
+    environment: Annotated[Digest | None, Sensitive.OMITTED] = None
     """The gateway stores `env` and puts the digest here instead, so that no variable's value gets into an event."""
 
     @property
@@ -44,12 +45,12 @@ class Task(UserModel):
 class NodeFile(UserModel):
     """A job file or a workflow file, which is read each time that its node starts."""
 
-    path: Folder
-    folder: Folder
-    variables: dict[Text, Text] = Field(default_factory=dict)
-    overrides: dict[Text, Text] = Field(default_factory=dict)
+    path: Annotated[Folder, Sensitive.WORDS]
+    folder: Annotated[Folder, Sensitive.WORDS]
+    variables: Annotated[dict[Text, Text], Sensitive.VARIABLES] = Field(default_factory=dict)
+    overrides: Annotated[dict[Text, Text], Sensitive.VARIABLES] = Field(default_factory=dict)
     """Variables that override the file's own."""
-    text: Text | None = None
+    text: Annotated[Text | None, Sensitive.TEXT] = None
     """A submit description that was written inside the workflow's file. `path` is then that file."""
     line: int = Field(default=1, ge=1, le=10**8)
     """The line on which `text` began."""
@@ -130,7 +131,7 @@ class Link:
     name: str
     parents: tuple[str, ...] = ()
     kind: Kind | None = None
-    work: str = ""
+    work: Annotated[str, Sensitive.NESTED] = ""
     within: str | None = None
     category: str | None = None
     priority: int = 0
@@ -143,6 +144,6 @@ class Link:
 class Source(UserModel):
     """The file that a workflow came from, so that a rescue can read it again."""
 
-    path: Folder
-    folder: Folder
-    variables: dict[Text, Text] = Field(default_factory=dict)
+    path: Annotated[Folder, Sensitive.WORDS]
+    folder: Annotated[Folder, Sensitive.WORDS]
+    variables: Annotated[dict[Text, Text], Sensitive.VARIABLES] = Field(default_factory=dict)

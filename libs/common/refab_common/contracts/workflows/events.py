@@ -1,6 +1,6 @@
 """The events about workflows. A *node* here is a vertex of a workflow's graph."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from refab_common.contracts.base import (
     Digest,
@@ -10,6 +10,7 @@ from refab_common.contracts.base import (
     WorkerEvent,
 )
 from refab_common.contracts.jobs import JobSpec, Shape, State
+from refab_common.contracts.sensitive import Sensitive
 
 WORKFLOW_TARGET = "+workflow"
 """Stands in a subject where a machine's name would, so that the workflow service reads only the events meant for it.
@@ -27,9 +28,9 @@ class NodeJobRequested(Event, wire_type="node-job-requested"):
     """Identifies the step. It is made of the node's number and the step's number."""
     epoch: int
     spec: JobSpec
-    environment: Digest | None
-    owner: str
-    unix_user: str | None = None
+    environment: Annotated[Digest | None, Sensitive.OMITTED]
+    owner: Annotated[str, Sensitive.USER]
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     namespace: str
     id: str | None = None
     """An id that was reserved for the job."""
@@ -40,7 +41,7 @@ class WorkflowChanged(Event, wire_type="workflow-changed"):
 
     workflow: str
     action: Literal["cancel", "hold", "release"]
-    user: str
+    user: Annotated[str, Sensitive.USER]
     epoch: int | None = None
     tickets: tuple[str, ...] | None = None
     """Set if only the jobs with these tickets are meant."""
@@ -51,7 +52,7 @@ class WorkflowStarted(Event, wire_type="workflow-started"):
 
     workflow: str
     name: str
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     nodes: int
     rescue: bool = False
 

@@ -1,6 +1,6 @@
 """The requests about workflows, with their replies. A *node* here is a vertex of a workflow's graph."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -18,6 +18,7 @@ from refab_common.contracts.base import (
 )
 from refab_common.contracts.jobs import Job, State
 from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows.description import Kind, Link, Rules, Source, Stage, Task
 
 
@@ -25,7 +26,7 @@ class AddNodes(Command[Done], wire_type="add-nodes"):
     """Uploads one part of a graph to a *draft*. A draft's parts are joined in the order of their `part` keys."""
 
     service = "workflow"
-    draft: str
+    draft: Annotated[str, Sensitive.USER_AND_ID]
     part: str
     links: tuple[Link, ...]
 
@@ -35,15 +36,15 @@ class StartWorkflow(Command[Changed], wire_type="start-workflow"):
 
     service = "workflow"
     id: str
-    draft: str
+    draft: Annotated[str, Sensitive.USER_AND_ID]
     nodes: int = Field(ge=1)
     """How many nodes the draft must have, which shows that no part is missing."""
     name: Text = Field(max_length=256)
-    owner: str
-    unix_user: str | None = None
+    owner: Annotated[str, Sensitive.USER]
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     """As in `SubmitJob`. The files of its nodes are read as that user too."""
     namespace: Name = "default"
-    environment: Digest | None = None
+    environment: Annotated[Digest | None, Sensitive.OMITTED] = None
     rules: Rules = Rules()
     source: Source | None = None
     hold: bool = False
@@ -58,7 +59,7 @@ class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     service = "workflow"
     id: str
     key: str = Field(min_length=1, max_length=128)
-    draft: str | None = None
+    draft: Annotated[str | None, Sensitive.USER_AND_ID] = None
     nodes: int = 0
     rules: Rules = Rules()
     namespaces: tuple[str, ...] | None = None
@@ -71,7 +72,7 @@ class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):
     service = "workflow"
     id: str
     action: Literal["cancel", "hold", "release"]
-    user: str
+    user: Annotated[str, Sensitive.USER]
     key: str | None = None
     """An idempotency key. If it is the key of the last change, this request is a repeat and changes nothing."""
 

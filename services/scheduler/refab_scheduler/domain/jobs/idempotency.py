@@ -3,8 +3,10 @@
 import hashlib
 from collections import deque
 from dataclasses import dataclass
+from typing import Annotated
 
 from refab_common.contracts.requests.scheduler import ChangeJob, SubmitJob
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core, Records
 
 KEY_SECONDS = 3600
@@ -20,7 +22,7 @@ class IdempotencyRecord:
     submission: int
     jobs: int
     at: float
-    warnings: tuple[str, ...] = ()
+    warnings: Annotated[tuple[str, ...], Sensitive.OMITTED] = ()
 
 
 class IdempotencyKeys:

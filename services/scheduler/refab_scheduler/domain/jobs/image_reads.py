@@ -1,12 +1,14 @@
 """The image files that are read when their jobs become ready, so that an earlier job can write them."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.base import Notice
 from refab_common.contracts.image_files import JobImageRead
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.resources import Image
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core
 from refab_common.errors import Refused
 from refab_scheduler.domain.framework import Plugins
@@ -31,7 +33,7 @@ class ImageFileRead(Notice, wire_type="image-file-read"):
     job: str
     ticket: int
     image: Image | None = None
-    error: str = ""
+    error: Annotated[str, Sensitive.MESSAGE] = ""
 
 
 class ImageReads:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Annotated
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import State
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows import NodeJobChanged, NodeJobRequested, WorkflowChanged
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
@@ -18,7 +20,7 @@ RESERVED_SECONDS = 86400
 
 @dataclass(slots=True)
 class IdReservation:
-    owner: str
+    owner: Annotated[str, Sensitive.USER]
     at: float
 
 

@@ -13,6 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from refab_common.contracts.base import Reason
 from refab_common.contracts.events import JobExited
 from refab_common.contracts.jobs import Attempt, JobSpec, Outcome, Program, Run, job_id
+from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.usage import Usage, profile_of, unusual_overuse
 from refab_common.indexes import Indexes
@@ -37,7 +38,7 @@ class ImageRead:
 
     ticket: int | None = None
     """Identifies the read that is under way. A result with another ticket is ignored."""
-    detail: str = ""
+    detail: Annotated[str, Sensitive.TEXT] = ""
     """What was wrong with the file when a read last failed. It quotes paths; exports redact fields of this name."""
     held: Indexes = field(default_factory=Indexes)
     """The jobs that are held because of that failure."""
@@ -57,8 +58,8 @@ class Submission:
 
     id: int
     spec: JobSpec
-    environment: str | None
-    owner: str
+    environment: Annotated[str | None, Sensitive.OMITTED]
+    owner: Annotated[str, Sensitive.USER]
     namespace: str
     shape: str
     submitted_at: float
@@ -73,14 +74,14 @@ class Submission:
     broken: Reason | None = None
     """Set when one of those conditions can no longer be met."""
     workflow: str | None = None
-    changed_by: str = ""
+    changed_by: Annotated[str, Sensitive.USER] = ""
     """The user who last held or cancelled some of its jobs."""
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
     resized: dict[str, Indexes] = field(default_factory=dict)
     """The unfinished jobs that have been given more memory, by their new shape. Shapes stay listed to the end."""
-    unix_user: str | None = None
+    unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     image_read: ImageRead | None = None
 
     @property
