@@ -37,7 +37,7 @@ export function events(scope, query) {
         {
           begin,
           take(more) {
-            latest = [...latest, ...more].slice(-MOST);
+            latest = [...latest, ...more].slice(-MOST_EVENTS);
             draw();
           },
         },

@@ -33,7 +33,7 @@ export function output(scope, path) {
         else if (piece.cause) text += `\n[job ${piece.job}: ${piece.cause}]\n`;
         cursor = piece.cursor;
       }
-      text = text.slice(-MOST_LETTERS);
+      text = text.slice(-MOST_CHARACTERS);
       draw();
     }
     resume = async () => {
