@@ -45,7 +45,8 @@ def option(value: ValueType, help: str, metavar: str | None = None, **details: A
     `details` are the other attributes of `Declaration`, and the arguments of `Field`, such as `default` and `ge`.
     """
     declared = {name: details.pop(name) for name in Declaration._fields if name in details}
-    return Field(json_schema_extra=Declaration(value, help, metavar, **declared), **details)
+    declaration = Declaration(value, help, metavar, **declared)
+    return Field(json_schema_extra=declaration, **details)  # type: ignore[arg-type]  # It is a callable tuple.
 
 
 def not_an_option(explanation: str, **details: Any) -> Any:
