@@ -31,6 +31,7 @@ from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import ReservedIds, WorkflowJobs
 from refab_scheduler.domain.model.pending import PendingWork
 from refab_scheduler.domain.placement.cycle import CycleRunner
+from refab_scheduler.domain.placement.demand import DemandReporter
 from refab_scheduler.domain.placement.plugin_access import PluginCluster, PluginControls
 from refab_scheduler.domain.placement.scheduling_pass import SchedulingPass
 from refab_scheduler.domain.queries.explain import Explainer
@@ -95,7 +96,8 @@ class SchedulerCore(Core):
         for node in self._node_records.values():
             self._nodes.update(node)
         allocations.reindex(self._nodes)
-        self._pass = SchedulingPass(self, queues, allocations, order, cycles, catalogue, pending, plugins)
+        demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
+        self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
         self._dispatcher = Dispatcher(self, store, allocations, order, catalogue, pending, settings)
         self._taints = TaintEvictions(
             self, allocations, self._outcomes, self.namespaces, settings.unreachable_toleration

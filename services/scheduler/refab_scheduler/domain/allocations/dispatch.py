@@ -1,6 +1,7 @@
 """Gives waiting jobs to open allocations, and closes the allocations that are no longer needed."""
 
 import heapq
+from dataclasses import dataclass
 from itertools import islice, takewhile
 from math import ceil, inf
 
@@ -33,6 +34,7 @@ PREFETCHED_SECONDS = 120
 """More than a prefetched job can wait on a worker, which returns the jobs that are behind a slow one."""
 
 
+@dataclass(eq=False, repr=False)
 class Dispatcher:
     """The part that decides which jobs each allocation runs next, and when an allocation is closed.
 
@@ -41,24 +43,16 @@ class Dispatcher:
     the allocation's resources.
     """
 
-    def __init__(
-        self,
-        core: Core,
-        store: JobStore,
-        allocations: AllocationTable,
-        order: QueueOrder,
-        catalogue: ImageCatalogue,
-        pending: PendingWork,
-        settings: SchedulerSettings,
-    ) -> None:
-        self._core = core
-        self._store = store
-        self._allocations = allocations
-        self._nodes = allocations.nodes
-        self._order = order
-        self._catalogue = catalogue
-        self._pending = pending
-        self._settings = settings
+    _core: Core
+    _store: JobStore
+    _allocations: AllocationTable
+    _order: QueueOrder
+    _catalogue: ImageCatalogue
+    _pending: PendingWork
+    _settings: SchedulerSettings
+
+    def __post_init__(self) -> None:
+        self._nodes = self._allocations.nodes
         self._lingering: dict[LiveAllocation, float] = {}
         """Idle allocations that stay open for their shape's next job, each with its deadline. The earliest is first."""
 

@@ -68,7 +68,7 @@ class CycleRunner:
         for entry in self._plugins.at["filter"]:
             # The filters for free room come last. The nodes that reach them would do if other jobs made room.
             if cycle.suitable is None and entry.plugin.crowding:
-                if cycle.shape.local:  # A local job takes no room, so these filters do not apply to it.
+                if cycle.shape.local:  # A local job runs however busy its node is.
                     continue
                 cycle.suitable = among
             try:
@@ -127,7 +127,8 @@ class CycleRunner:
         rows, count = (cycle.room > 0).nonzero()[0], min(cycle.wanted, cycle.allowed)
         total = np.zeros(len(rows))  # Scores are subtracted, so that the best node sorts first.
         fills = True  # Whether every scorer would keep choosing a node until it is full.
-        for entry in self._plugins.at["score"] if len(rows) > 1 else ():
+        scorers = self._plugins.at["score"] if len(rows) > 1 else []
+        for entry in scorers:
             try:
                 if (scores := entry.plugin.score(cycle, rows)) is not None:
                     total = total - entry.weight * np.asarray(scores, float)
@@ -147,8 +148,8 @@ class CycleRunner:
 
     def _pick(self, cycle: Cycle, host: Host) -> Preference:
         """Which of the node's GPUs and regions to use, according to the first plugin that has a preference."""
-        shape = cycle.shape
-        for entry in self._plugins.pickers if shape.gpus or shape.functions or shape.wants_whole_region else ():
+        needs_devices = cycle.shape.gpus or cycle.shape.functions or cycle.shape.wants_whole_region
+        for entry in self._plugins.pickers if needs_devices else ():
             try:
                 if preference := expect(entry.plugin.pick(cycle, host), Preference):
                     return Preference(list(preference.gpus), list(preference.regions))
@@ -181,9 +182,7 @@ class CycleRunner:
         waits = []
         for entry in self._plugins.at["permit"]:
             try:
-                answer = expect(
-                    entry.plugin.permit(cycle, [allocation.placed for allocation in proposed]), Rejection, Wait
-                )
+                answer = expect(entry.plugin.permit(cycle, [one.placed for one in proposed]), Rejection, Wait)
                 if isinstance(answer, Wait):
                     waits.append(Wait(min(86_400, max(0.01, answer.seconds)), f"{entry.name}: {answer.message}"))
             except FAULTS as error:

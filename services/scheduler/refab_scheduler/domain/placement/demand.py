@@ -1,6 +1,7 @@
 """Tells the accelerator and the provisioner which jobs found no place, and why."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -19,27 +20,21 @@ NODE_CAP = "node-cap"
 """The plugin that limits the allocations on each node. The accelerator needs those limits to plan its loads."""
 
 
+@dataclass(eq=False, repr=False)
 class DemandReporter:
     """The publisher of `allocation-failed` and `demand-changed`, which it sends only when they would say something new.
 
     What was last published for a queue is kept in the queue's record.
     """
 
-    def __init__(
-        self,
-        core: Core,
-        queues: QueueTable,
-        nodes: NodeCache,
-        cycles: CycleRunner,
-        catalogue: ImageCatalogue,
-        plugins: Plugins,
-    ) -> None:
-        self._core = core
-        self._queues = queues
-        self._nodes = nodes
-        self._cycles = cycles
-        self._catalogue = catalogue
-        self._plugins = plugins
+    _core: Core
+    _queues: QueueTable
+    _nodes: NodeCache
+    _cycles: CycleRunner
+    _catalogue: ImageCatalogue
+    _plugins: Plugins
+
+    def __post_init__(self) -> None:
         self._failures: dict[str, tuple[Cycle, Rejection | None]] = {}
         self._announced_caps: tuple[events.NodeCap, ...] | None = None
 

@@ -1,6 +1,7 @@
 """The scheduling pass, which visits the queues that need more allocations in the order of their ranks."""
 
 import heapq
+from dataclasses import dataclass
 from math import inf
 
 from refab.plugins import Cycle, Rejection, Wait
@@ -29,6 +30,7 @@ FEW_NODES = 8
 ALL_QUEUES = "*"
 
 
+@dataclass(eq=False, repr=False)
 class SchedulingPass:
     """The part that decides which queue gets a cycle next, and asks the inventory for what the cycles proposed.
 
@@ -36,33 +38,24 @@ class SchedulingPass:
     gains room, a node or a rule changes, or a timer that a plugin asked for runs out.
     """
 
-    def __init__(
-        self,
-        core: Core,
-        queues: QueueTable,
-        allocations: AllocationTable,
-        order: QueueOrder,
-        cycles: CycleRunner,
-        catalogue: ImageCatalogue,
-        pending: PendingWork,
-        plugins: Plugins,
-    ) -> None:
-        self._core = core
-        self._queues = queues
-        self._allocations = allocations
-        self._order = order
-        self._cycles = cycles
-        self._catalogue = catalogue
-        self._pending = pending
-        self._plugins = plugins
-        self._demand = DemandReporter(core, queues, allocations.nodes, cycles, catalogue, plugins)
-        self.clearing = {queue.id: queue for queue in queues.by_id.values() if queue.record.clearing}
+    _core: Core
+    _queues: QueueTable
+    _allocations: AllocationTable
+    _order: QueueOrder
+    _cycles: CycleRunner
+    _demand: DemandReporter
+    _catalogue: ImageCatalogue
+    _pending: PendingWork
+    _plugins: Plugins
+
+    def __post_init__(self) -> None:
+        self.clearing = {queue.id: queue for queue in self._queues.by_id.values() if queue.record.clearing}
         """The queues for which evictions are making room."""
         self._is_placing = False
         self._proposed: dict[Queue, list[LiveAllocation]] = {}
         self._retry_timers = Timers()
         self._permit_timers = Timers()
-        for allocation in allocations.by_id.values():
+        for allocation in self._allocations.by_id.values():
             if allocation.record.permit_message:
                 self._permit_timers.set(allocation.queue.id, 0)
 
