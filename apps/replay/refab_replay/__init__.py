@@ -1,1 +1,1 @@
-"""Exports of a cluster's events, and what can be done with them away from it."""
+"""Reads, redacts and replays exports of a cluster's events. None of it needs a running cluster."""

@@ -1,19 +1,22 @@
-"""Watching a replay's steps."""
+"""Lets a developer watch a replay step by step, or stop it in the debugger."""
 
 from collections.abc import Sequence
 
 from refab_common.contracts.base import Model, Time
 from refab_common.core import Core, Input, Snapshot, Step, apply_changes
 from refab_replay.differences import changed_records
-from refab_replay.engine import RecordedStep, Replay, Runner
+from refab_replay.engine import RecordedStep, Replay, Replica, Runner
 
 
 def break_before(core: Core, now: float, inputs: Sequence[Input]) -> Step:
+    """Runs a step as usual, but stops in the debugger first."""
     breakpoint()
     return core.step(now, inputs)  # `s` enters the step; `core`, `now` and `inputs` are at hand.
 
 
 class ShownStep(Model):
+    """One step as `refab events replay --step` prints it."""
+
     line: int
     time: Time
     service: str
@@ -24,17 +27,19 @@ class ShownStep(Model):
 
 
 class Stepper:
-    """Runs steps, and says what each did to its service's records."""
+    """Runs a replay's steps, and reports how each one changed its service's records."""
 
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
-        self._known: dict[str, tuple[object, Snapshot]] = {}
+        self._states: dict[str, tuple[Replica, Snapshot]] = {}
+        """For each service, its replica and that replica's records after the last step."""
 
     def run(self, recorded: RecordedStep, runner: Runner | None) -> ShownStep:
         replica = recorded.replica
-        owner, state = self._known.get(recorded.service, (None, {}))
-        if owner is not replica:
-            self._known[recorded.service] = replica, (state := replica.core.snapshot())
+        previous_replica, state = self._states.get(recorded.service, (None, {}))
+        if previous_replica is not replica:
+            state = replica.core.snapshot()
+            self._states[recorded.service] = replica, state
         step = self._replay.run(recorded, runner) or Step()
         changes = replica.core.changes(step)
         shown = ShownStep(

@@ -1,4 +1,4 @@
-"""How two decisions, or two states of a record, differ."""
+"""Describes how two decisions, or two states of a record, differ."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _LONGEST_VALUE = 400
 
 
 class Difference(Model):
-    """A decision of today's code that is not the recorded one."""
+    """A decision of today's code that differs from the recorded one."""
 
     line: int
     event: str
@@ -23,17 +23,17 @@ class Difference(Model):
     recorded: str
     replayed: str
     changes: tuple[str, ...] = ()
-    """Field by field, from the recorded to the replayed."""
+    """One line for each field that differs, with the recorded value first."""
 
     def __str__(self) -> str:
-        told = [("inputs", ", ".join(self.inputs)), ("recorded", self.recorded), ("replayed", self.replayed)]
-        told += [("", change) for change in self.changes]
+        rows = [("inputs", ", ".join(self.inputs)), ("recorded", self.recorded), ("replayed", self.replayed)]
+        rows += [("", change) for change in self.changes]
         head = f"line {self.line}: the {self.service} decides otherwise at {self.time} ({self.event})"
-        return "\n".join([head, *(f"  {label:10}{text}" for label, text in told if text)])
+        return "\n".join([head, *(f"  {label:10}{text}" for label, text in rows if text)])
 
 
 def differing(before: Any, after: Any, where: str = "") -> Iterator[str]:
-    """A line for each field of two JSON values that differs."""
+    """Yields a line for each field that differs between two JSON values. `where` is their path so far."""
     if before == after:
         return
     if isinstance(before, dict) and isinstance(after, dict):
@@ -50,15 +50,18 @@ def differing(before: Any, after: Any, where: str = "") -> Iterator[str]:
 
 
 def changed_records(before: Snapshot, changes: Changes) -> Iterator[str]:
+    """Yields a line for each field of a record that the changes alter."""
     for (kind, key), body in changes.items():
         old, new = (_ABSENT if text is None else json.loads(text) for text in (before.get(kind, {}).get(key), body))
         yield from differing(old, new, f"{kind}[{key}]")
 
 
 def decoded(state: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, Any]]:
+    """Parses the JSON text of every record in a snapshot."""
     return {kind: {key: json.loads(body) for key, body in records.items()} for kind, records in state.items()}
 
 
 def brief(value: object) -> str:
+    """Returns a value as JSON, cut short if it is long."""
     text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -22,73 +22,97 @@ from refab_common.text_files.source import error_at
 from refab_common.validation import describe_errors
 from refab_replay.cores import CORES, make_core
 from refab_replay.differences import Difference, brief, decoded, differing
-from refab_replay.files import Line, read_lines
+from refab_replay.files import ExportLine, read_lines
 from refab_replay.redaction import without_text
 
-Stop = Callable[[Line], bool]
-"""Whether a line lies past the end of the replay."""
+Stop = Callable[[ExportLine], bool]
+"""Says whether a line lies past the point at which the replay should stop."""
 
 Runner = Callable[[Core, float, Sequence[Input]], Step]
+"""Runs one step of a core in place of `Core.step`, for example to stop in the debugger."""
 
-_SHOWN = 8
-_RECORDS = {StepRecorded.type, CoreRestored.type, StateRecorded.type}
+_MOST_SHOWN = 8
+"""A difference lists at most this many inputs and changed fields."""
+_RECORDING_TYPES = {StepRecorded.type, CoreRestored.type, StateRecorded.type}
+"""The types of event that the runtime writes for replay. No core emits them."""
 _PER_JOB = {JobStarted.type, JobExited.type}
 
 
 @dataclass
 class Replica:
-    """One incarnation of a service."""
+    """A service's core as the replay has rebuilt it. Each `core-restored` event starts a new replica."""
 
     core: Core
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    unclaimed: list[Line] = field(default_factory=list)
-    """Its events whose step record is still to come."""
+    """The rows that the core has added to each archive table."""
+    events_without_step: list[ExportLine] = field(default_factory=list)
+    """The service's events whose `step-recorded` event is still to come."""
     before_raising: Snapshot | None = None
+    """The records before a step that raised. The live service went back to them afterwards."""
 
 
 class RecordedStep(NamedTuple):
-    record: Line
+    """One step of a service as the export has it: its inputs, its time, and the events that it emitted."""
+
+    record: ExportLine
     service: str
     replica: Replica
     at: float
     inputs: list[Input]
-    outputs: list[Line]
+    outputs: list[ExportLine]
 
     def concerns(self, event: str) -> bool:
+        """Says whether the step took or emitted the event with this id."""
         lines = (self.record, *self.outputs)
         return any(taken.id == event for taken in self.inputs) or any(line.id == event for line in lines)
 
 
 class Replay:
+    """One pass through an export, which runs each recorded step and compares the result with the recording.
+
+    It owns a replica of every service. The caller takes each step from `steps` and passes it to `run`. A service is
+    replayed from its first snapshot on. If some of its events are missing, its replica is dropped until the next
+    snapshot.
+    """
+
     def __init__(self, path: Path, policy: Policy | None = None) -> None:
-        self.path, self._policy = path, policy
+        self.path = path
+        self._policy = policy
         self.replicas: dict[str, Replica] = {}
-        """By the name of their service, as are the next two."""
+        """The replica of each service that can be replayed at this point, by the service's name."""
         self.skipped: Counter[str] = Counter()
-        """Steps that could not be run, for want of a snapshot or an input."""
+        """For each service, how many steps could not be run because a snapshot or an input is missing."""
         self._latest: dict[str, tuple[str, int]] = {}
-        """The source that last restored its core, and its last number."""
+        """For each service, the source that last restored its core, and the number of that source's last event."""
         self.difference: Difference | None = None
-        """The first."""
-        self.events = self.steps_run = 0
-        self.last: Line | None = None
+        """The first decision that differed from the recording."""
+        self.events = 0
+        self.steps_run = 0
+        self.last: ExportLine | None = None
         self.samples: list[bytes] = []
         self._texts: dict[str, tuple[str, bytes]] = {}
+        """The type and the text of each event by its id, so that later steps can take it as an input."""
         self._verified: dict[str, Message] = {}
-        """Reports that a worker's core has made again byte for byte, which spares the scheduler's their parsing."""
-        self._snapshots: dict[str, list[Line]] = {}
+        """Workers' events that the replay reproduced exactly. The scheduler's steps reuse them to save parsing."""
+        self._snapshots: dict[str, list[ExportLine]] = {}
+        """For each service, the lines so far of a snapshot that is being read."""
         self._rows: defaultdict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
 
     def steps(self, stop: Stop | None = None) -> Iterator[RecordedStep]:
-        """Each must be run before the next is asked for. A step whose events begin before the stop is completed."""
-        owing: set[str] | None = None
+        """Yields the recorded steps in order. Each must be run before the next is asked for.
+
+        A step's record follows its events. So if the stop falls between the two, reading goes on until the record.
+        """
+        # This is None before the stop. After it, these are the services whose last step's record is still to come.
+        awaiting_record: set[str] | None = None
         for line in self._lines(stop):
-            if owing is None and stop and stop(line):
-                owing = {name for name, replica in self.replicas.items() if replica.unclaimed}
+            if awaiting_record is None and stop and stop(line):
+                awaiting_record = {name for name, replica in self.replicas.items() if replica.events_without_step}
             service = name_of(line.source)
-            if owing is None:
-                self.events, self.last = self.events + 1, line
-            if owing is None or service in owing:
+            if awaiting_record is None:
+                self.events = self.events + 1
+                self.last = line
+            if awaiting_record is None or service in awaiting_record:
                 try:
                     step = self._read(service, line)
                 except (ValidationError, LookupError, TypeError) as error:
@@ -96,43 +120,46 @@ class Replay:
                     raise self._unreadable(line, cause) from None
                 if step:
                     yield step
-                    if owing and step.outputs:
-                        owing.remove(service)
-            if owing is not None and not owing:
+                    if awaiting_record and step.outputs:
+                        awaiting_record.remove(service)
+            if awaiting_record is not None and not awaiting_record:
                 return
 
-    def _lines(self, stop: Stop | None) -> Iterator[Line]:
-        """Damage that lies past the stop does no harm."""
+    def _lines(self, stop: Stop | None) -> Iterator[ExportLine]:
+        """Yields the export's lines. Damage to the file is no error if it lies past the stop."""
         line = None
         try:
             for line in read_lines(self.path):
                 yield line
         except BadInput:
-            if not (stop and line and stop(Line(line.number + 1, line.text, line.id, line.type, line.event))):
+            if not (stop and line and stop(ExportLine(line.number + 1, line.text, line.id, line.type, line.event))):
                 raise
 
-    def _unreadable(self, line: Line, cause: str) -> BadInput:
+    def _unreadable(self, line: ExportLine, cause: str) -> BadInput:
         advice = "use the release that wrote the export"
         return error_at(self.path, line.number, f"this {line.type} cannot be replayed ({cause}); {advice}")
 
-    def _read(self, service: str, line: Line) -> RecordedStep | None:
+    def _read(self, service: str, line: ExportLine) -> RecordedStep | None:
+        """Takes in one line, and returns a step if the line is the record of one that can be run."""
         kind, source = line.type, line.source
-        is_record = kind in _RECORDS
+        is_record = kind in _RECORDING_TYPES
         if not is_record:
             self._texts[line.id] = kind, line.text
-        if is_sample(kind):  # Samples are numbered apart, and no step made them.
+        if is_sample(kind):  # Usage samples have numbers of their own, and no step emits them.
             self.samples.append(line.text)
             return None
         latest = self._latest.get(service)
-        if latest and latest[0] != source and kind != CoreRestored.type:  # The last words of a replaced worker.
-            self.skipped.update([service] * (kind == StepRecorded.type))
+        if latest and latest[0] != source and kind != CoreRestored.type:
+            # A newer process has replaced this source, which is still sending its last events.
+            if kind == StepRecorded.type:
+                self.skipped[service] += 1
             return None
         if latest != (source, line.serial - 1):
-            self._lose(service)
+            self._drop_replica(service)
         self._latest[service] = source, line.serial
         if not is_record:
             if replica := self.replicas.get(service):
-                replica.unclaimed.append(line)
+                replica.events_without_step.append(line)
             return None
         if kind == StepRecorded.type:
             return self._recorded_step(service, line)
@@ -144,13 +171,15 @@ class Replay:
                 self._restore(service, *self._snapshots.pop(service))
         return None
 
-    def _lose(self, service: str) -> None:
-        """It is taken up again at its next snapshot."""
+    def _drop_replica(self, service: str) -> None:
+        """Stops replaying a service until its next snapshot."""
         self.replicas.pop(service, None)
         self._snapshots.pop(service, None)
 
-    def _restore(self, service: str, line: Line, *parts: Line) -> None:
-        mark, replica = CoreRestored.model_validate(line.event["data"]), self.replicas.get(service)
+    def _restore(self, service: str, line: ExportLine, *parts: ExportLine) -> None:
+        """Rebuilds a service's core as the live service did, and compares a recorded snapshot with the replica."""
+        mark = CoreRestored.model_validate(line.event["data"])
+        replica = self.replicas.get(service)
         if mark.core not in CORES or not (replica or parts):
             return
         known = None
@@ -165,15 +194,16 @@ class Replay:
                 raise error_at(self.path, line.number, f"{error}; or give another --policy") from None
         core.restore(joined(parts) if parts else known or {})
         self.replicas[service] = Replica(core, self._rows[line.source])
-        # A redacted snapshot has lost the texts that the core makes.
+        # A redacted snapshot cannot be compared, because it lacks the messages that the core writes.
         if parts and known is not None and "redacted" not in line.event and (found := core.snapshot()) != known:
             changes = differing(decoded(found), decoded(known))
-            self._differs(service, line, [], "a snapshot", "other records", changes)
+            self._note_difference(service, line, [], "a snapshot", "other records", changes)
 
-    def _recorded_step(self, service: str, line: Line) -> RecordedStep | None:
-        data, replica = line.event["data"], self.replicas.get(service)
+    def _recorded_step(self, service: str, line: ExportLine) -> RecordedStep | None:
+        data = line.event["data"]
+        replica = self.replicas.get(service)
         if not replica or not self._texts.keys() >= {name for name in data["inputs"] if type(name) is str}:
-            self._lose(service)
+            self._drop_replica(service)
             self.skipped[service] += 1
             return None
         inputs = [
@@ -182,9 +212,10 @@ class Replay:
             else Input(Message.registry[named["type"]].model_validate(named["data"], extra="ignore"), named["id"])
             for named in data["inputs"]
         ]
-        outputs: list[Line] = []
+        outputs: list[ExportLine] = []
         if data["outputs"]:
-            outputs, replica.unclaimed = replica.unclaimed, []
+            outputs = replica.events_without_step
+            replica.events_without_step = []
         at = datetime.fromisoformat(data["at"] or line.event["time"]).timestamp()
         return RecordedStep(line, service, replica, at, inputs, outputs)
 
@@ -192,9 +223,11 @@ class Replay:
         return self._verified.pop(id) if id in self._verified else read_event(*self._texts[id])
 
     def run(self, recorded: RecordedStep, runner: Runner | None = None) -> Step | None:
-        """Returns nothing for a step that is void."""
-        replica, raised = recorded.replica, recorded.record.event["data"]["raised"]
-        core, where = replica.core, (recorded.service, recorded.record, recorded.inputs)
+        """Runs one step and notes any difference. Returns None if the step raised, now or when it was recorded."""
+        replica = recorded.replica
+        raised = recorded.record.event["data"]["raised"]
+        core = replica.core
+        where = (recorded.service, recorded.record, recorded.inputs)
         self.steps_run += 1
         if raised:
             replica.before_raising = core.snapshot()
@@ -206,11 +239,11 @@ class Replay:
         except Exception as error:
             if not raised:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
-                self._differs(*where, "no error", f"raises {error!r} at {frame.filename}:{frame.lineno}")
-                self._lose(recorded.service)
+                self._note_difference(*where, "no error", f"raises {error!r} at {frame.filename}:{frame.lineno}")
+                self._drop_replica(recorded.service)
             return None
         if raised:
-            self._differs(*where, f"raised {raised}", "no error")
+            self._note_difference(*where, f"raised {raised}", "no error")
             return None
         for table, rows in step.rows.items():
             replica.rows.setdefault(table, []).extend(rows)
@@ -219,41 +252,52 @@ class Replay:
         return step
 
     def _compare(self, recorded: RecordedStep, events: list[tuple[Event, str]]) -> None:
+        """Notes the first event that differs from the recorded one. Comparing bytes first keeps the usual case fast."""
         for line, made in zip_longest(recorded.outputs, events):
             if line and made and line.type == made[0].type and line.has_data(_to_json(made[0])):
                 if line.type in _PER_JOB:
                     self._verified[line.id] = made[0]
                 continue
-            old, new = line and line.event["data"], made and made[0].model_dump(mode="json")
+            old = line and line.event["data"]
+            new = made and made[0].model_dump(mode="json")
             changes: Iterator[str] = iter(())
             if line and made and line.type == made[0].type:
                 if old == new or (old := _as_today(line)) == new:
                     continue
-                if "redacted" in line.event and (old := without_text(old)) == (new := without_text(new)):
+                if "redacted" in line.event and (old := without_text(line.type, old)) == (
+                    new := without_text(line.type, new)
+                ):
                     continue
                 changes = differing(old, new)
             before = f"{line.type} {brief(old)}" if line else "no further event"
             after = f"{made[0].type} {brief(new)}" if made else "no further event"
-            self._differs(recorded.service, line or recorded.record, recorded.inputs, before, after, changes)
+            self._note_difference(recorded.service, line or recorded.record, recorded.inputs, before, after, changes)
             return
 
-    def _differs(
-        self, service: str, line: Line, inputs: list[Input], old: str, new: str, changes: Iterator[str] | None = None
+    def _note_difference(
+        self,
+        service: str,
+        line: ExportLine,
+        inputs: list[Input],
+        old: str,
+        new: str,
+        changes: Iterator[str] | None = None,
     ) -> None:
-        names = [f"{taken.body.type} {taken.id}" for taken in inputs[:_SHOWN]]
+        names = [f"{taken.body.type} {taken.id}" for taken in inputs[:_MOST_SHOWN]]
         self.difference = self.difference or Difference(
             line=line.number,
             event=line.id,
             service=service,
             time=line.event["time"],
-            inputs=(*names, f"and {len(inputs) - _SHOWN} more") if inputs[_SHOWN:] else tuple(names),
+            inputs=(*names, f"and {len(inputs) - _MOST_SHOWN} more") if inputs[_MOST_SHOWN:] else tuple(names),
             recorded=old,
             replayed=new,
-            changes=tuple(islice(changes or (), _SHOWN)),
+            changes=tuple(islice(changes or (), _MOST_SHOWN)),
         )
 
 
-def joined(parts: Sequence[Line]) -> Snapshot:
+def joined(parts: Sequence[ExportLine]) -> Snapshot:
+    """Joins the `state-recorded` events of one snapshot."""
     state: Snapshot = {}
     for part in parts:
         for kind, pieces in part.event["data"]["records"].items():
@@ -267,8 +311,8 @@ def _to_json(event: Event) -> bytes:
     return event.__pydantic_serializer__.to_json(event)
 
 
-def _as_today(line: Line) -> Any:
-    """A field that was added since has its default."""
+def _as_today(line: ExportLine) -> Any:
+    """Returns an event's data with defaults for the fields that were added since it was recorded."""
     try:
         return read_event(line.type, line.text).model_dump(mode="json")
     except ValidationError:

@@ -1,7 +1,12 @@
-"""The export file. Each line's `seal` is a checksum of all lines up to it, and says whether more follow."""
+"""Writes and reads export files, which have one CloudEvent on each line.
+
+Each line ends with a `seal`: a CRC-32 of all lines up to it, then `+` if more lines follow or `.` if it is the last. So
+a reader notices a file that was edited or cut off, and can name the line.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -16,35 +21,48 @@ LARGEST_EXPORT = 2 * GIB
 MORE, LAST = "+", "."
 _SEAL_BYTES = len(',"seal":"12345678+"}')
 _HEAD = re.compile(rb'\{"specversion":"1.0","id":"([^"\\]+/[0-9]{1,18})","source":"[^"]+","type":"([a-z-]+)"')
-_SHAPE = {"id": str, "source": str, "type": str, "time": str, "data": dict}
+"""Matches the start of a line as Refab writes it, which gives the id and type without parsing the JSON."""
+_REQUIRED_KEYS = {"id": str, "source": str, "type": str, "time": str, "data": dict}
+"""The keys that every event has, and their types."""
 
 CloudEvent = dict[str, Any]
 
 
-class Line:
-    """Most are never parsed whole: their head says where they go, and their text is compared as it is."""
+class ExportLine:
+    """One event of an export. Its JSON is parsed only on demand, since a replay can compare most lines as bytes."""
 
     __slots__ = ("_event", "id", "number", "serial", "source", "text", "type")
 
     def __init__(self, number: int, text: bytes, id: str, type: str, event: CloudEvent | None = None) -> None:
-        self.number, self.text, self.id, self.type, self._event = number, text, id, type, event
+        self.number = number
+        self.text = text
+        self.id = id
+        self.type = type
+        self._event = event
         self.source, _, serial = id.rpartition("/")
         self.serial = int(serial)
 
     @property
     def event(self) -> CloudEvent:
-        """Without its seal."""
+        """The parsed event, without its seal."""
         if self._event is None:
             self._event = from_json(self.text[:-_SEAL_BYTES] + b"}")
         return self._event
 
+    @property
+    def seconds(self) -> float:
+        """The event's time, in seconds since 1970."""
+        return datetime.fromisoformat(self.event["time"]).timestamp()
+
     def has_data(self, data: bytes) -> bool:
-        """False also if it has the same data in other spelling."""
+        """Says whether the event's `data` is exactly these bytes. The same JSON with other spacing does not count."""
         return self.text.endswith(b',"data":' + data, 0, -_SEAL_BYTES)
 
 
 def sealed(events: Iterable[CloudEvent]) -> Iterator[bytes]:
-    checksum, before = 0, b""
+    """Yields the lines of an export. Each is held back until the next event shows whether it is the last."""
+    checksum = 0
+    before = b""
     for event in events:
         if before:
             yield before + f'{MORE}"}}\n'.encode()
@@ -55,27 +73,34 @@ def sealed(events: Iterable[CloudEvent]) -> Iterator[bytes]:
         yield before + f'{LAST}"}}\n'.encode()
 
 
-def read_lines(path: Path, *, whole: bool = True) -> Iterator[Line]:
-    """A fault is raised only when its line is reached. Unless `whole`, the file need not be sealed."""
+def read_lines(path: Path, *, whole: bool = True) -> Iterator[ExportLine]:
+    """Yields a file's events, and raises BadInput on reaching a damaged line. If `whole` is set, seals are required."""
     yield from _checked(path, read_utf8(path, LARGEST_EXPORT).split(b"\n"), whole, can_stop=True)
 
 
 def check_seals(path: Path, texts: Sequence[str]) -> None:
-    """For an export that has been read as text. One without seals passes."""
+    """Raises BadInput if an export that was already read as text is damaged. An export without seals passes."""
     if texts and '"seal"' in texts[0]:
         for _ in _checked(path, (text.encode() for text in texts), whole=False, can_stop=False):
             pass
 
 
-def _checked(path: Path, texts: Iterable[bytes], whole: bool, can_stop: bool) -> Iterator[Line]:
-    checksum, last, ended, is_sealed = 0, 0, False, whole
+def _checked(path: Path, texts: Iterable[bytes], whole: bool, can_stop: bool) -> Iterator[ExportLine]:
+    """Yields the lines while checking their seals. `can_stop` says whether an error may suggest `--until`."""
+    checksum = 0
+    last_number = 0
+    ended = False
+    is_sealed = whole
     for number, text in enumerate(texts, 1):
         if number == 1:
             check_export(path, text)
         following = crc32(text[:-_SEAL_BYTES], checksum)
+        # The usual line is intact and is not the last, so it needs no parsing.
         if not ended and text.endswith(b'%08x+"}' % following) and (head := _HEAD.match(text)):
-            checksum, last, is_sealed = following, number, True
-            yield Line(number, text, head[1].decode(), head[2].decode())
+            checksum = following
+            last_number = number
+            is_sealed = True
+            yield ExportLine(number, text, head[1].decode(), head[2].decode())
             continue
         if not text.strip():
             continue
@@ -83,23 +108,24 @@ def _checked(path: Path, texts: Iterable[bytes], whole: bool, can_stop: bool) ->
             raise error_at(path, number, "the export ended on the line before; give one export, as it was written")
         event = _parse(path, number, text)
         seal = event.pop("seal", None)
-        if not last and seal is None and whole:
+        if not last_number and seal is None and whole:
             advice = "replay needs all events, so export without --job, --node, --device, --type and --json"
             raise error_at(path, number, f"this event has no seal: {advice}")
-        if is_sealed := is_sealed or seal is not None:
+        if is_sealed or seal is not None:
+            is_sealed = True
             claimed = str(seal)[:8]
             # A tool may have written the same JSON with other spacing.
             checksum = following if f"{following:08x}" == claimed else crc32(to_json(event)[:-1], checksum)
             if f"{checksum:08x}" != claimed:
                 raise error_at(path, number, "this line was edited, or lines before it were removed; export again")
             ended = str(seal).endswith(LAST)
-        last = number
-        yield Line(number, text, event["id"], event["type"], event)
-    if not last:
+        last_number = number
+        yield ExportLine(number, text, event["id"], event["type"], event)
+    if not last_number:
         raise error_at(path, 1, "there are no events; `refab events export` writes them")
     if is_sealed and not ended:
-        advice = f"export again, or stop at --until {last}" if can_stop else "export again"
-        raise error_at(path, last, f"the file is cut off after this line; {advice}")
+        advice = f"export again, or stop at --until {last_number}" if can_stop else "export again"
+        raise error_at(path, last_number, f"the file is cut off after this line; {advice}")
 
 
 def _parse(path: Path, number: int, text: bytes) -> CloudEvent:
@@ -110,7 +136,7 @@ def _parse(path: Path, number: int, text: bytes) -> CloudEvent:
         raise error_at(path, number, f"this line {problem}; export again") from None
     if not (
         isinstance(event, dict)
-        and all(type(event.get(key)) is kind for key, kind in _SHAPE.items())
+        and all(type(event.get(key)) is kind for key, kind in _REQUIRED_KEYS.items())
         and event["id"].rpartition("/")[2].isdecimal()
     ):
         raise error_at(path, number, "this is not one of Refab's events; `refab events export` writes one on each line")

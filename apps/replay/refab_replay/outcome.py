@@ -1,4 +1,4 @@
-"""What a replay has rebuilt, as a live cluster would show it."""
+"""Answers questions about the state that a replay has rebuilt, as a live cluster would answer them."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -24,7 +24,7 @@ from refab_workflow.domain.views import WorkflowViews
 
 
 def stop_after(until: int | str | None) -> Stop | None:
-    """`until` is a line's number, or a time."""
+    """Returns the test for the end of a replay. `until` is a line's number, or a time."""
     if until is None:
         return None
     if str(until).isdecimal():
@@ -34,10 +34,12 @@ def stop_after(until: int | str | None) -> Stop | None:
         moment = datetime.fromisoformat(str(until)).timestamp()
     except (ValueError, OverflowError):
         raise BadInput(f"{until!r} is not a line's number or a time; write it like 1200 or 2030-01-31T08:00Z") from None
-    return lambda line: datetime.fromisoformat(line.event["time"]).timestamp() > moment
+    return lambda line: line.seconds > moment
 
 
 class Outcome:
+    """The jobs, devices and records at the point where a replay stopped. It only reads the replay's cores."""
+
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
 
@@ -54,18 +56,17 @@ class Outcome:
         return cast(SchedulerCore, scheduler.core).views(MemoryArchive(scheduler.rows))
 
     def job(self, id: str) -> Job:
-        """The id may be that of a workflow, or of one of its nodes."""
+        """Returns a job. The id may also be that of a workflow, or of one of its nodes."""
         if workflows := self._replay.replicas.get("workflow"):
             core = cast(WorkflowCore, workflows.core)
             if id.partition(".")[0] in core.workflows and (last := self._replay.last):
-                return (
-                    WorkflowViews(core.graphs, datetime.fromisoformat(last.event["time"]).timestamp()).describe(id).job
-                )
+                return WorkflowViews(core.graphs, last.seconds).describe(id).job
         return self._with_usage([self.views.job(id)])[0]
 
     def jobs(self, **filters: Any) -> Iterator[Job]:
-        """Those that ended before the scheduler's snapshot are not among them."""
-        views, after = self.views, None
+        """Yields the jobs, except those that had ended before the scheduler's first snapshot in the export."""
+        views = self.views
+        after = None
         while True:
             page = views.page(ListJobs(**filters, after=after))
             yield from self._with_usage(page.jobs)
@@ -83,16 +84,16 @@ class Outcome:
         }
 
     def _with_usage(self, jobs: Sequence[Job]) -> tuple[Job, ...]:
-        from refab_gateway.queries.usage import (  # It is slow to import, and often not needed.
-            lacks_its_peak,
-            with_peaks,
-        )
+        """Fills in the peaks that only usage samples know, as the gateway does."""
+        # The gateway is slow to import, and most replays do not need it.
+        from refab_gateway.queries.usage import lacks_its_peak, with_peaks
 
         lacking = [(job.id, attempt.number) for job in jobs for attempt in job.attempts if lacks_its_peak(attempt)]
         return with_peaks(jobs, [self._peaks[key] for key in lacking if key in self._peaks])
 
     def devices(self) -> Iterator[DeviceView]:
-        node_infos, after = cast(InventoryCore, self.replica("inventory").core).node_infos, None
+        node_infos = cast(InventoryCore, self.replica("inventory").core).node_infos
+        after = None
         while True:
             page = list_nodes(node_infos, after)
             yield from page.devices
@@ -100,5 +101,5 @@ class Outcome:
                 return
 
     def state(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Every service's records, by kind and key."""
+        """Returns every service's records, by kind and key."""
         return {name: decoded(replica.core.snapshot()) for name, replica in sorted(self._replay.replicas.items())}

@@ -1,124 +1,93 @@
-"""An export without commands, environments and user names, which still replays."""
+"""Removes commands, environments and user names from an export, in such a way that it still replays.
 
-import hashlib
+The models say which fields to hide and how, with the marks of `refab_common.contracts.sensitive`.
+"""
+
 import json
 import re
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
+from refab_common.bus.wire import name_of
+from refab_common.contracts.base import Message
 from refab_common.contracts.events import CoreRestored, StateRecorded
-from refab_common.contracts.files import Results
 from refab_common.contracts.image_builds import BUILD_FAILED
-from refab_common.contracts.jobs import JobSpec, Program, Shape
-from refab_common.contracts.workflows import NodeFile
+from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.requests.scheduler import RescueJobs
+from refab_common.contracts.resources import Image
+from refab_common.contracts.sensitive import Sensitive
+from refab_common.contracts.workflows import Link, Work
+from refab_replay.cores import CORES, make_core
 from refab_replay.files import CloudEvent
-from refab_worker.domain.notices import Exit
+from refab_replay.model_walker import JsonObject, ModelWalker, UnknownModel
+from refab_replay.pseudonyms import Pseudonyms, suffix_that_keeps_order
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
 
 REDACTED = "redacted"
 
-_NAMINGS = 2000
-"""How many are tried for one that keeps the order of tied shapes. It is nearly always enough for five in one tie."""
-_USERS = {"owner", "user", "changed_by", "used_by", "held_by"}
-_DECISIVE = {*Shape.model_fields, "array", "after"}
-"""The texts of a job that stay. Any other, also one that is added later, is scrambled."""
-_REASONS_OF_HARDWARE = ("drained", "quarantined", "image-quarantined", "no-image")
-_SHAPE_ID = re.compile(r"\b[0-9a-f]{12}\b")
-_WORD = re.compile(r"(^[a-z0-9]+://|^/dev/null$|^[0-9a-f]{64}$|\{[a-z]+\}|\.(?:sif|sqsh|ya?ml|txt|tar|gz)$)|[^\W_]+")
-"""The group is what a job's treatment can depend on."""
+_HARDWARE_REASONS = ("drained", "quarantined", "image-quarantined", "no-image")
+"""The codes of the reasons whose messages describe hardware. They quote no job, so they stay."""
 
-Hide = Callable[[str], str]
-
-
-def without_text(value: Any) -> Any:
-    """What two events must agree in, if one of them is redacted."""
-    return _hidden(value, _blank, keep_messages=False)
-
-
-def _blank(text: str) -> str:
-    return REDACTED
-
-
-def _hidden(value: Any, hide: Hide, keep_messages: bool, of_a_job: bool = False) -> Any:
-    if isinstance(value, list):
-        return [_hidden(item, hide, keep_messages, of_a_job) for item in value]
-    if isinstance(value, str):
-        return hide(value) if of_a_job and value not in _vocabulary() else value
-    if not isinstance(value, dict):
-        return value
-    if not of_a_job and {"provider", "folder"} <= value.keys():
-        return _hidden_pool(value, hide)
-    of_a_job, result = of_a_job or "folder" in value, {}
-    for key, item in value.items():
-        if not item or key == "labels" or (of_a_job and key in _DECISIVE):
-            pass
-        elif key == "exited" and "shift" in value:
-            item = [list(_hidden(Exit(*row)._asdict(), hide, keep_messages).values()) for row in item]
-        elif (key in ("stderr", "site_error") and not of_a_job) or (key == "fault" and "pool" in value):
-            item = REDACTED
-        elif key == "command":
-            item = [hide(item[0])]
-        elif key in ("variables", "overrides", "env"):
-            item = {name: text for name, text in item.items() if name.startswith("REFAB_GANG_")}
-        elif key in ("environment", "warnings", "unix_user"):
-            item = [] if isinstance(item, list) else None
-        elif key == "message" and value.get("code") == BUILD_FAILED:  # It quotes the sources.
-            item = REDACTED
-        elif key in ("detail", "raised", "text") or (key in ("message", "error") and not keep_messages):
-            item = item if value.get("code") in _REASONS_OF_HARDWARE and hide is not _blank else REDACTED
-        elif key != "profile" or hide is _blank:
-            item = _hidden(item, hide, keep_messages, of_a_job or key in ("results", "profile"))
-        result[hide(key) if of_a_job and key not in _vocabulary() else key] = item
-    return result
-
-
-def _hidden_pool(pool: dict[str, Any], hide: Hide) -> dict[str, Any]:
-    """Decisions depend on its sizes, and not on how it reaches its site."""
-    paths = {key: hide(pool[key]) for key in ("folder", "cluster") if pool.get(key)}
-    shell = {key: REDACTED for key in ("setup", "refab") if pool.get(key)}
-    return pool | paths | shell | {"addresses": [], "options": dict.fromkeys(pool.get("options", ()), REDACTED)}
-
-
-@cache
-def _vocabulary() -> set[str]:
-    """The names of a job's fields, and the choices that they offer."""
-    words: set[str] = set()
-    for found in _objects([kind.model_json_schema() for kind in (JobSpec, Program, Results, NodeFile)]):
-        words.update(found.get("properties", ()), map(str, found.get("enum", ())))
-    return words
+_NESTED_MODELS = {Link: Work, RescueJobs: Submission}
+"""The model of the JSON text in the `NESTED` field of each of these. Other models name it in their field `type`."""
 
 
 def redact(events: list[CloudEvent], others: Iterable[CloudEvent] = ()) -> Iterator[CloudEvent]:
-    """Takes all events at once: a name can turn up in a sentence before it does as an owner, or in `others` only."""
-    events, others = _with_decoded_snapshots(events), _with_decoded_snapshots(others)
-    names = _Pseudonyms(events + others)
+    """Yields the events with their sensitive fields hidden.
+
+    It needs all events at once, because a sentence may mention a user before any field shows that the word is a user's
+    name. `others` are further events that are searched for such names, but not exported.
+    """
+    events = _with_decoded_snapshots(events)
+    survey = _Survey()
+    for event in events + _with_decoded_snapshots(others):
+        survey.add(event)
+    redactor = _Redactor(survey)
     for event in events:
-        data = event["data"]
-        if event["type"] == StateRecorded.type:
-            data = {"records": {kind: names.in_records(records) for kind, records in data["records"].items()}}
-        elif event["type"] == CoreRestored.type:
-            data = data | {"configuration": json.loads(names.in_words(json.dumps(data["configuration"])))}
-        else:
-            data = names.cleaned(data)
-        yield event | {"data": data, REDACTED: True}
+        yield event | {"data": redactor.event_data(event), REDACTED: True}
+
+
+def without_text(event_type: str, data: JsonObject) -> Any:
+    """Returns an event's data with all hidden texts blanked. A replay compares redacted events in this form."""
+    return _Blanker().walk(_message_model(event_type), data)
+
+
+def _message_model(wire_type: str) -> Any:
+    return Message.registry.get(wire_type, UnknownModel)
+
+
+@cache
+def record_types(core: str) -> dict[str, Any]:
+    """Returns the type of each kind of record that a core stores."""
+    if core not in CORES:
+        return {}
+    kinds = make_core(core, {"settings": {}, "policy": {}}, None).kinds
+    return {kind: records.record_type for kind, records in kinds.items()}
+
+
+def _record_type(event: CloudEvent, kind: str) -> Any:
+    core = name_of(event["source"]).partition(":")[0]  # A worker is called `worker:NODE`.
+    return record_types(core).get(kind, UnknownModel)
 
 
 def _with_decoded_snapshots(events: Iterable[CloudEvent]) -> list[CloudEvent]:
-    """A record that spans parts moves into its last. One whose beginning or end is missing is dropped."""
-    begun: dict[tuple[str, str, str], str] = {}
+    """Parses the records in `state-recorded` events, which hold them as pieces of JSON text.
+
+    A record that spans several events moves into the last of them. One whose beginning or end is missing is dropped.
+    """
+    unfinished: dict[tuple[str, str, str], str] = {}
 
     def decoded(source: str, kind: str, pieces: dict[str, str]) -> Iterator[tuple[str, Any]]:
         for key, piece in pieces.items():
-            text = begun.pop((source, kind, key), "") + piece
+            text = unfinished.pop((source, kind, key), "") + piece
             try:
                 yield key, json.loads(text)
             except ValueError:
                 if text.startswith(("{", "[", '"')):
-                    begun[source, kind, key] = text
+                    unfinished[source, kind, key] = text
 
     def records(event: CloudEvent) -> dict[str, Any]:
         return {kind: dict(decoded(event["source"], kind, part)) for kind, part in event["data"]["records"].items()}
@@ -126,136 +95,163 @@ def _with_decoded_snapshots(events: Iterable[CloudEvent]) -> list[CloudEvent]:
     return [one | {"data": {"records": records(one)}} if one["type"] == StateRecorded.type else one for one in events]
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    pending = [value]
-    while pending:
-        if isinstance(value := pending.pop(), dict):
-            yield value
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
-        elif (inner := _embedded(value)) is not None:
-            pending.append(inner)
+def _map_texts(change: Callable[[str], str], value: Any, *, keys_too: bool) -> Any:
+    if isinstance(value, dict):
+        return {
+            change(key) if keys_too else key: _map_texts(change, item, keys_too=keys_too) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_map_texts(change, item, keys_too=keys_too) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
-def _embedded(value: Any) -> Any:
-    """Some things are kept as JSON text, such as an event that was set aside, which may also be cut short."""
-    if not (isinstance(value, str) and value.startswith(('{"', "[{"))):
-        return None
-    try:
-        return json.loads(value)
-    except ValueError:
-        return {}
+class _Blanker(ModelWalker):
+    """Hides what each mark says, without pseudonyms: words and messages become `redacted`, and users' names stay."""
 
+    def scrambled(self, text: str) -> str:
+        return REDACTED
 
-class _Pseudonyms:
-    """Users are numbered in the order of their names. A shape's id is a hash of its owner too, so it changes."""
+    def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
+        match mark:
+            case Sensitive.WORDS | Sensitive.USER_AND_WORDS:
+                return _map_texts(self.scrambled, value, keys_too=True)
+            case Sensitive.COMMAND:
+                return [self.scrambled(value[0])]
+            case Sensitive.VARIABLES:
+                return {name: text for name, text in value.items() if name.startswith("REFAB_GANG_")}
+            case Sensitive.TEXT | Sensitive.MESSAGE:
+                return _map_texts(lambda text: REDACTED, value, keys_too=False)
+            case Sensitive.OMITTED:
+                return [] if isinstance(value, list) else None
+            case Sensitive.NESTED if model is RescueJobs and isinstance(value, list):
+                return [[state, self._nested(JobRecord, body)] for state, body in value]
+            case Sensitive.NESTED:
+                return self._nested(_NESTED_MODELS.get(model) or _message_model(parent["type"]), value)
+        return value
 
-    def __init__(self, events: list[CloudEvent]) -> None:
-        names, shapes, self._salt = set[str](), dict[str, dict[str, Any]](), secrets.token_bytes(16)
-        self._own_images: set[str] = set()
-        """They are called after their owners' files."""
-        ties = defaultdict[object, set[str]](set)
-        for found in _objects([event["data"] for event in events]):
-            if isinstance(found.get("shape"), str) and (since := found.get("oldest") or found.get("since")):
-                ties[str(since)].add(found["shape"])
-            names.update(found[key] for key in _USERS & found.keys() if isinstance(found[key], str))
-            names.update(key.partition("@")[2] for key in found if re.match(r"(\S+ )?@", key))
-            names.add(str(found.get("profile") or "").partition("/")[0])
-            if found.get("owner") and "file" in found and "name" in found:
-                self._own_images.add(found["name"])
-            if "owner" in found and "namespace" in found:
-                with suppress(ValueError):
-                    shapes[_shape_of(found).id] = found
-        names.discard("")
-        self._users = {name: f"user-{at:0{len(str(len(names)))}}" for at, name in enumerate(sorted(names), 1)}
-        anyone = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
-        self._word = re.compile(rf"(?<![\w-])(?:{anyone})(?![\w-])")
-        self._in_key = re.compile(rf"(?<=@)(?:{anyone})$|(?<![\w-])(?:{anyone})(?=/[0-9a-f]{{64}})")
-        self._shapes: dict[str, str] = {}
-        needing = {id: shape for id, shape in self._cleaned_shapes(shapes).items() if _needs_regions(shape)}
-        tied = {tuple(sorted(ids & needing.keys())) for ids in ties.values()}
-        mark = _mark_that_keeps_order([[needing[id] for id in ids] for ids in tied if ids[1:]])
-        self._users = {name: pseudonym + mark for name, pseudonym in self._users.items()}
-        self._shapes = {id: shape.id for id, shape in self._cleaned_shapes(shapes).items()}
-
-    def _cleaned_shapes(self, shapes: dict[str, dict[str, Any]]) -> dict[str, Shape]:
-        cleaned = {}
-        for id, found in shapes.items():
-            with suppress(ValueError):
-                cleaned[id] = _shape_of(self.cleaned(found))
-        return cleaned
-
-    def cleaned(self, data: Any) -> Any:
-        # The sentences about a shape or a region quote no job, and decisions depend on whether they have changed.
-        keep = isinstance(data, dict) and ("shape" in data or "region" in data)
-        return self._renamed(_hidden(data, self._scrambled, keep))
-
-    def in_records(self, records: dict[str, Any]) -> dict[str, str]:
-        return {self._key(key): json.dumps(self.cleaned(record)) for key, record in records.items()}
-
-    def in_words(self, text: str) -> str:
-        return self._word.sub(lambda match: self._users[match[0]], text)
-
-    def _hash(self, text: str) -> str:
-        return hashlib.sha256(self._salt + text.encode()).hexdigest()
-
-    def _scrambled(self, text: str) -> str:
-        """Word by word, so that what a core derives from a path is still what was recorded."""
-        return _WORD.sub(lambda match: match[1] or f"x{self._hash(match[0])[:5]}", text)
-
-    def _key(self, key: str) -> str:
-        if _SHAPE_ID.fullmatch(key) and key not in self._shapes:  # Guesses at its owner could be checked against it.
-            return self._hash(key)[:12]
-        return self._of_a_user(key)
-
-    def _of_a_user(self, text: str, hide: Hide = str) -> str:
-        owner, slash, name = text.partition("/")
-        return f"{self._users[owner]}/{hide(name)}" if slash and owner in self._users else self._id(text)
-
-    def _id(self, text: str) -> str:
-        text = self._in_key.sub(lambda match: self._users[match[0]], text)
-        return _SHAPE_ID.sub(lambda match: self._shapes.get(match[0], match[0]), text)
-
-    def _renamed(self, value: Any, key: str = "") -> Any:
-        if isinstance(value, list):
-            return [self._renamed(item) for item in value]
-        if isinstance(value, dict):
-            return {self._id(name): self._renamed(item, name) for name, item in value.items()}
+    def _nested(self, model: Any, value: JsonObject | str) -> Any:
         if not isinstance(value, str):
-            return value
-        if key in _USERS:
-            return self._users.get(value, value)
-        if key in ("profile", "draft"):
-            return self._of_a_user(value, self._scrambled if key == "profile" else str)
-        if (inner := _embedded(value)) is not None:
-            return json.dumps(self.cleaned(inner), separators=(",", ":"))
-        return self.in_words(value) if " " in value or value in self._own_images else self._id(value)
+            return self.walk(model, value)
+        try:
+            return json.dumps(self.walk_object(model, json.loads(value)), separators=(",", ":"))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return "{}"  # An event that was set aside may be cut short, or may not fit its model.
 
 
-def _needs_regions(shape: Shape) -> bool:
-    return bool(shape.functions or shape.image or shape.device_type)
+class _Survey(_Blanker):
+    """Reads an export before it is redacted, and collects what its pseudonyms depend on."""
+
+    def __init__(self) -> None:
+        self.user_names: set[str] = set()
+        self.own_image_names: set[str] = set()
+        """The names of users' own images, which may contain the user's name."""
+        self.shapes: dict[str, Shape] = {}
+        self.shape_ids_by_wait: defaultdict[str, set[str]] = defaultdict(set)
+        """The shapes that began to wait at each moment."""
+
+    def add(self, event: CloudEvent) -> None:
+        if event["type"] != StateRecorded.type:
+            self.walk(_message_model(event["type"]), event["data"])
+            return
+        for kind, records in event["data"]["records"].items():
+            for key, record in records.items():
+                self.unmarked(key)
+                self.walk(_record_type(event, kind), record)
+
+    def unmarked(self, text: str) -> str:
+        if match := re.fullmatch(r"(?:\S+ )?@(\S+)", text):  # The scheduler keys some records by `@USER`.
+            self.user_names.add(match[1])
+        return text
+
+    def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
+        if mark is Sensitive.USER:
+            self.user_names.add(str(value))
+        elif mark is Sensitive.USER_AND_WORDS:
+            self.user_names.add(value.partition("/")[0])
+        return super().marked(mark, value, model, parent)
+
+    def walk_object(self, model: Any, parent: JsonObject) -> JsonObject:
+        if model is Image and parent.get("owner"):
+            self.own_image_names.add(parent["name"])
+        if isinstance(parent.get("shape"), str) and (since := parent.get("oldest") or parent.get("since")):
+            self.shape_ids_by_wait[str(since)].add(parent["shape"])
+        with suppress(ValueError):
+            if shape := _shape_described_by(model, parent):
+                self.shapes[shape.id] = shape
+        return super().walk_object(model, parent)
 
 
-def _mark_that_keeps_order(ties: list[list[Shape]]) -> str:
-    """The planner breaks a tie by the shapes' ids, so users' names get an ending with which those stay in order."""
-
-    def keeps_order(mark: str, tie: list[Shape]) -> bool:
-        return all(first < second for first, second in pairwise(_marked(shape, mark).id for shape in tie))
-
-    marks = ("", *(f"-{number}" for number in range(1, _NAMINGS)))
-    return next((mark for mark in marks if all(keeps_order(mark, tie) for tie in ties)), "")
+def _shape_described_by(model: Any, parent: JsonObject) -> Shape | None:
+    if model is Shape:
+        return Shape.model_validate(parent)
+    if {"spec", "owner", "namespace"} <= parent.keys():
+        return Shape.of(JobSpec.model_validate(parent["spec"], extra="ignore"), parent["owner"], parent["namespace"])
+    return None
 
 
-def _marked(shape: Shape, mark: str) -> Shape:
-    fields = shape.model_dump()
-    for owned in _objects(fields):
-        if owned.get("owner"):
-            owned["owner"] += mark
-    return Shape.model_validate(fields)
+class _Redactor(_Blanker):
+    """Hides what each mark says, and replaces users' names and shape ids wherever else they appear."""
 
+    def __init__(self, survey: _Survey) -> None:
+        self._pseudonyms = pseudonyms = Pseudonyms(survey.user_names)
+        self._own_image_names = survey.own_image_names
+        self._keeps_messages = False
 
-def _shape_of(found: dict[str, Any]) -> Shape:
-    if "spec" not in found:
-        return Shape.model_validate(found)
-    return Shape.of(JobSpec.model_validate(found["spec"], extra="ignore"), found["owner"], found["namespace"])
+        shapes = self._renamed(survey.shapes)
+        planned = {id for id, shape in shapes.items() if shape.functions or shape.wants_whole_region}
+        ties = {tuple(sorted(ids & planned)) for ids in survey.shape_ids_by_wait.values()}
+        suffix = suffix_that_keeps_order([[shapes[id] for id in tie] for tie in ties if len(tie) > 1])
+        pseudonyms.users = {name: pseudonym + suffix for name, pseudonym in pseudonyms.users.items()}
+        pseudonyms.shape_ids = {id: shape.id for id, shape in self._renamed(survey.shapes).items()}
+
+    def _renamed(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+        return {
+            id: Shape.model_validate(self.walk(Shape, shape.model_dump(mode="json"))) for id, shape in shapes.items()
+        }
+
+    def event_data(self, event: CloudEvent) -> Any:
+        data = event["data"]
+        pseudonyms = self._pseudonyms
+        if event["type"] == CoreRestored.type:  # A policy may name users anywhere in its plugins' options.
+            return data | {"configuration": _map_texts(pseudonyms.in_sentence, data["configuration"], keys_too=True)}
+        if event["type"] != StateRecorded.type:
+            return self._whole(_message_model(event["type"]), data)
+        redacted: dict[str, dict[str, str]] = {kind: {} for kind in data["records"]}
+        for kind, records in data["records"].items():
+            for key, record in records.items():
+                body = self._whole(_record_type(event, kind), record)
+                redacted[kind][pseudonyms.in_record_key(key)] = json.dumps(body)
+        return {"records": redacted}
+
+    def _whole(self, model: Any, value: Any) -> Any:
+        """Redacts one event or one record."""
+        # Messages about a shape or a region quote no job, and a core emits an event whenever such a message changes.
+        self._keeps_messages = isinstance(value, dict) and ("shape" in value or "region" in value)
+        return self.walk(model, value)
+
+    def scrambled(self, text: str) -> str:
+        return self._pseudonyms.scrambled(text)
+
+    def unmarked(self, text: str) -> str:
+        if text.startswith(("{", "[")):  # A plugin keeps its state as JSON text, which has no model.
+            with suppress(ValueError):
+                return json.dumps(_map_texts(self._in_plugin_state, json.loads(text), keys_too=True))
+        if " " in text or text in self._own_image_names:
+            return self._pseudonyms.in_sentence(text)
+        return self._pseudonyms.in_id(text)
+
+    def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
+        if mark is Sensitive.USER:
+            return self._pseudonyms.users[str(value)]
+        if mark in (Sensitive.USER_AND_ID, Sensitive.USER_AND_WORDS):
+            return self._pseudonyms.in_owned_id(value, scramble_rest=mark is Sensitive.USER_AND_WORDS)
+        if mark is Sensitive.MESSAGE and self._is_harmless(parent.get("code")):
+            return self.unmarked(value)
+        return super().marked(mark, value, model, parent)
+
+    def _in_plugin_state(self, text: str) -> str:
+        return self._pseudonyms.in_id(self._pseudonyms.in_sentence(text))
+
+    def _is_harmless(self, reason_code: str | None) -> bool:
+        # A failed build's message quotes the sources.
+        return reason_code != BUILD_FAILED and (self._keeps_messages or reason_code in _HARDWARE_REASONS)

@@ -1,9 +1,8 @@
-"""Puts an export on a scratch bus, as a live cluster would have published it."""
+"""Publishes an export on a scratch NATS server as a live cluster would have, so that consumers can be tested."""
 
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from itertools import groupby
 
 from nats.js import JetStreamContext, api
@@ -19,15 +18,15 @@ from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.outbox import Packet
 from refab_common.subjects import EVENTS, EVERYONE, USAGE, token
-from refab_replay.files import Line
+from refab_replay.files import ExportLine
 
 SCRATCH = "Filled by `refab events replay --into`"
 _STREAMS = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE}
 _IN_FLIGHT = 200
 
 
-async def republish(lines: Sequence[Line], url: str, speed: float | None) -> None:
-    """Without a `speed` it waits for nothing but the bus."""
+async def republish(lines: Sequence[ExportLine], url: str, speed: float | None) -> None:
+    """Publishes the lines at `speed` times their recorded pace. Without a speed, it does not pause."""
     if not url.startswith(("nats://", "tls://")):
         raise BadInput("--into takes the URL of a NATS server, such as nats://127.0.0.1:4333")
     try:
@@ -52,6 +51,7 @@ async def _find(jetstream: JetStreamContext, stream: str) -> api.StreamInfo | No
 
 
 async def _prepare(jetstream: JetStreamContext) -> None:
+    """Creates or empties the streams. It refuses a server that a cluster has used."""
     found = {stream: await _find(jetstream, stream) for stream in _STREAMS}
     used = any(info and info.state.last_seq and info.config.description != SCRATCH for info in found.values())
     # Every part of a cluster makes the stream for job output as it connects, and a replay never does.
@@ -65,13 +65,13 @@ async def _prepare(jetstream: JetStreamContext) -> None:
             await jetstream.add_stream(name=stream, subjects=[f"{prefix}.>"], description=SCRATCH)
 
 
-async def _send(jetstream: JetStreamContext, lines: Sequence[Line], speed: float | None) -> None:
-    began, first, sent = time.monotonic(), None, list[asyncio.Task[api.PubAck]]()
+async def _send(jetstream: JetStreamContext, lines: Sequence[ExportLine], speed: float | None) -> None:
+    began = time.monotonic()
+    sent: list[asyncio.Task[api.PubAck]] = []
     for at, source, packet in _packets(lines):
-        first = at if first is None else first
-        if speed and (wait := began + (at - first) / speed - time.monotonic()) > 0:
+        if speed and (wait := began + (at - lines[0].seconds) / speed - time.monotonic()) > 0:
             await asyncio.sleep(wait)
-        # What a filter has left out counts as confirmed, so that no reader waits for it.
+        # All earlier numbers are marked as confirmed, so that no reader waits for events that a filter left out.
         headers = packet.headers(source, confirmed=packet.first - 1)
         sent.append(asyncio.create_task(jetstream.publish(packet.subject, packet.data, headers=headers)))
         if len(sent) >= _IN_FLIGHT:
@@ -80,17 +80,22 @@ async def _send(jetstream: JetStreamContext, lines: Sequence[Line], speed: float
     await asyncio.gather(*sent)
 
 
-def _packets(lines: Sequence[Line]) -> Iterator[tuple[float, str, Packet]]:
-    to_workers = {name for name, kind in event_types().items() if issubclass(kind, WorkerEvent)}
-    size, previous = 0, dict[tuple[str, str], int]()
+def _packets(lines: Sequence[ExportLine]) -> Iterator[tuple[float, str, Packet]]:
+    """Groups the events into bus messages, and yields each with its time and source.
 
-    def message_of(placed: tuple[int, Line]) -> tuple[str, str, str, str, int, int]:
+    As on a live bus, one message holds consecutive events with the same source, type, target and time.
+    """
+    to_workers = {name for name, kind in event_types().items() if issubclass(kind, WorkerEvent)}
+    size = 0
+    previous: dict[tuple[str, str], int] = {}  # The number of each source's last event for each worker.
+
+    def message_of(numbered: tuple[int, ExportLine]) -> tuple[str, str, str, float, int, int]:
         nonlocal size
-        place, event = placed[0], placed[1].event
-        size += len(placed[1].text)
-        target = str(event["data"].get("node")) if event["type"] in to_workers else EVERYONE
-        run = source_of(event["id"])[1] - place  # The same for consecutive numbers.
-        return event["source"], event["type"], target, event["time"], run, size // PACKED_BYTES
+        position, line = numbered
+        size += len(line.text)
+        target = str(line.event["data"].get("node")) if line.type in to_workers else EVERYONE
+        offset = line.serial - position  # This stays the same while the events' numbers are consecutive.
+        return line.event["source"], line.type, target, line.seconds, offset, size // PACKED_BYTES
 
     for (source, kind, target, at, *_), group in groupby(enumerate(lines), message_of):
         events = [line.event for _, line in group]
@@ -99,4 +104,4 @@ def _packets(lines: Sequence[Line]) -> Iterator[tuple[float, str, Packet]]:
         packet = Packet(subject, first, last, previous.get((source, target), 0), to_json(events))
         if target != EVERYONE:
             previous[source, target] = last
-        yield datetime.fromisoformat(at).timestamp(), source, packet
+        yield at, source, packet

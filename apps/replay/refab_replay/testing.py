@@ -1,4 +1,4 @@
-"""An export as a regression test."""
+"""Lets a test use an export as a regression test."""
 
 from pathlib import Path
 
@@ -10,14 +10,17 @@ from refab_scheduler.adapters.policy_loader import find_policy
 def replayed(
     export: Path | str, *, until: int | str | None = None, policy: str | None = None, verify: bool = True
 ) -> Outcome:
-    """Fails the test at the first decision that differs from the recorded one, unless `verify` is off."""
+    """Replays an export and returns the result.
+
+    It raises AssertionError at the first decision that differs from the recorded one, unless `verify` is off.
+    """
     __tracebackhide__ = True
     replay = Replay(Path(export), find_policy(policy) if policy else None)
     for step in replay.steps(stop_after(until)):
         replay.run(step)
         if verify and replay.difference:
             break
-    if verify and replay.difference:
+    if verify and replay.difference:  # A snapshot after the last step can differ too.
         raise AssertionError(f"{export}, {replay.difference}")
     outcome = Outcome(replay)
     outcome.replica("scheduler")  # A replay that could run nothing has verified nothing.

@@ -92,7 +92,7 @@ Software = Annotated[PathText, AfterValidator(_no_option)]
 class _Transfer(UserModel):
     """A file or folder to copy. As text it is `SOURCE` or `SOURCE::TARGET`, and `SOURCE/` means a folder's content."""
 
-    source: PathPattern
+    source: Annotated[PathPattern, Sensitive.WORDS]
     target: PathPattern
     optional: bool = False
     """It is no error if the source is not there."""

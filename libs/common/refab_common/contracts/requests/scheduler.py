@@ -69,7 +69,7 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     round: int
     body: Annotated[str | None, Sensitive.NESTED]
     index: int | None
-    jobs: tuple[tuple[State, str], ...]
+    jobs: Annotated[tuple[tuple[State, str], ...], Sensitive.NESTED]
     last: int | None
     """If there may be more such jobs, pass this as `after` to the next `FindRescuable`."""
     after: tuple[str, ...]
