@@ -1,7 +1,11 @@
-"""Cores on an in-memory bus and a fake clock. As on the real one, events arrive once, in order, after the commit."""
+"""Connects cores through an in-memory bus with a simulated clock.
+
+As on the real bus, each event arrives once, in order, and only after its step was committed.
+"""
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -16,6 +20,8 @@ MAX_ROUNDS = 100_000
 
 
 class Published(NamedTuple):
+    """An event as it went over the bus."""
+
     id: str
     at: float
     cause: str
@@ -23,33 +29,46 @@ class Published(NamedTuple):
 
 
 @dataclass(eq=False)
-class Part:
+class CoreHost:
+    """A service or a worker on the bus: its core, the inputs that wait for it, and what it has committed."""
+
     name: str
     make: Callable[[], Core]
     core: Core
     perform: Callable[[object], None] = lambda effect: None
+    """Carries out one of the core's effects."""
     node: str | None = None
+    """The node's name if this is a worker, and None if it is a service."""
     inbox: list[Input] = field(default_factory=list)
     stored: Snapshot = field(default_factory=dict)
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     paused: bool = False
+    """While this is set, inputs pile up in the inbox, as they would during an outage."""
 
 
 class Bus:
+    """The bus, the clock and the runtime of a cluster in memory.
+
+    It owns the cores and runs their steps. Nothing happens by itself: `settle` delivers the waiting inputs, and
+    `advance` moves the clock.
+    """
+
     def __init__(self, checked: bool) -> None:
-        """`checked` puts every event through its wire form, and compares each core with what it has stored."""
-        self.now, self._checked = 0.0, checked
-        self.parts: dict[str, Part] = {}
+        """If `checked` is set, events pass through their wire form, and each core is compared with what it stored."""
+        self.now = 0.0
+        self._checked = checked
+        self.parts: dict[str, CoreHost] = {}
         self.events: list[Published] = []
-        self._services: list[Part] = []
-        self._readers: dict[type, list[Part]] = {}
+        self._services: list[CoreHost] = []
+        self._readers: dict[type, list[CoreHost]] = {}
         """The services that take each type of event."""
-        self._stirred: dict[str, Part] = {}
+        self._has_inputs: dict[str, CoreHost] = {}
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = itertools.count(1)
 
-    def add(self, name: str, make: Callable[[], Core], node: str | None = None) -> Part:
-        part = self.parts[name] = Part(name, make, make(), node=node)
+    def add(self, name: str, make: Callable[[], Core], node: str | None = None) -> CoreHost:
+        """Starts a service, or the worker of `node`."""
+        part = self.parts[name] = CoreHost(name, make, make(), node=node)
         if node is None:
             self._services.append(part)
             self._readers.clear()
@@ -58,11 +77,14 @@ class Bus:
 
     def remove(self, name: str) -> None:
         self._services.remove(self.parts.pop(name))
-        self._stirred.pop(name, None)
+        self._has_inputs.pop(name, None)
         self._readers.clear()
 
     def restart(self, name: str) -> None:
-        """As after `kill -9`: only what was committed remains. Events that it had not taken are read again."""
+        """Restarts a core as after `kill -9`.
+
+        It keeps only what it committed, and the events that it has yet to read.
+        """
         part = self.parts[name]
         snapshot = part.stored if self._checked else part.core.snapshot()
         part.core = part.make()
@@ -74,10 +96,12 @@ class Bus:
         return f"{name}/{next(self._numbers)}"
 
     def tell(self, name: str, message: Message, *, first: bool = False) -> None:
-        part = self._stirred[name] = self.parts[name]
+        """Queues a message for a core."""
+        part = self._has_inputs[name] = self.parts[name]
         part.inbox.insert(0 if first else len(part.inbox), Input(message, self._id(name)))
 
     def ask(self, command: Command[Reply], service: str | None = None) -> Reply:
+        """Runs a command at once, and returns its reply or raises its error."""
         taken = Input(command, self._id("user"))
         reply: Any = self._step(self.parts[service or command.service], [taken]).replies[taken.id]
         if isinstance(reply, RefabError):
@@ -85,38 +109,43 @@ class Bus:
         return reply  # type: ignore[no-any-return]
 
     def later(self, seconds: float, action: Callable[[], object]) -> None:
+        """Calls `action` after this many simulated seconds."""
         heapq.heappush(self._timers, (self.now + seconds, next(self._numbers), action))
 
     def deliver(self, name: str, limit: int | None = None) -> None:
-        """One step of one part, with all that waits for it or only the first few inputs."""
+        """Runs one step of one core, with all its waiting inputs or only the first `limit`."""
         part = self.parts[name]
         inputs, part.inbox = (part.inbox, []) if limit is None else (part.inbox[:limit], part.inbox[limit:])
         if inputs:
             self._step(part, inputs)
 
     def settle(self) -> None:
-        """Deliver until all is quiet. The clock stands still."""
+        """Delivers inputs until none is left. The clock stands still."""
         for _ in range(MAX_ROUNDS):
-            if not (ready := [name for name, part in self._stirred.items() if not part.paused]):
+            if not (ready := [name for name, part in self._has_inputs.items() if not part.paused]):
                 return
             for name in ready:
-                del self._stirred[name]
+                del self._has_inputs[name]
                 self.deliver(name)
         raise Violation(f"the services never go quiet: {[sent.event.type for sent in self.events[-12:]]}")
 
     def advance(self, seconds: float, *, settle: bool = True, until: Callable[[], bool] = lambda: False) -> None:
-        """Let the time pass. With infinity, return once nothing more is going to happen."""
+        """Lets time pass, or stops early once `until` is true.
+
+        Given infinity, it returns when nothing more will happen.
+        """
         end = self.now + seconds
         while True:
             if settle:
                 self.settle()
             awake = [part for part in self._services if not (part.paused or part.inbox)]
             deadlines = [(at, part.name) for part in awake if (at := part.core.next_deadline()) is not None]
-            at = min([*(at for at, _ in deadlines), *(timer[0] for timer in self._timers[:1])], default=float("inf"))
+            next_timer = self._timers[0][0] if self._timers else math.inf
+            at = min([next_timer, *(deadline for deadline, _ in deadlines)])
             if until():
                 return
-            if at > end or at == float("inf"):
-                self.now = end if end < float("inf") else self.now
+            if at > end or at == math.inf:
+                self.now = end if end < math.inf else self.now
                 return
             self.now = max(self.now, at)
             while self._timers and self._timers[0][0] <= self.now:
@@ -125,30 +154,35 @@ class Bus:
                 if deadline <= self.now:
                     self.tell(name, Tick())
 
-    def _step(self, part: Part, inputs: list[Input]) -> Step:
+    def _step(self, part: CoreHost, inputs: list[Input]) -> Step:
         step = part.core.step(self.now, inputs)
         if self._checked:
             self._check(part, step)
         for table, rows in step.rows.items():
             part.rows.setdefault(table, []).extend(rows)
         for event, cause in step.events:
-            self.events.append(sent := Published(self._id(part.name), self.now, cause, event))
+            sent = Published(self._id(part.name), self.now, cause, event)
+            self.events.append(sent)
             for reader in self._readers_of(event):
                 reader.inbox.append(Input(event, sent.id))
-                self._stirred[reader.name] = reader
+                self._has_inputs[reader.name] = reader
         for effect in step.effects:
             part.perform(effect)
         return step
 
-    def _readers_of(self, event: Event) -> list[Part]:
+    def _readers_of(self, event: Event) -> list[CoreHost]:
         kind = type(event)
+        # This test is much faster than `isinstance`, which is slow for pydantic models.
         if WorkerEvent in kind.__mro__ and (worker := self.parts.get(f"worker:{cast(WorkerEvent, event).node}")):
             return [worker] if kind in worker.core.handlers else []
         if kind not in self._readers:
             self._readers[kind] = [part for part in self._services if kind in part.core.handlers]
         return self._readers[kind]
 
-    def _check(self, part: Part, step: Step) -> None:
+    def _check(self, part: CoreHost, step: Step) -> None:
+        """Raises Violation if the step changed a record without storing it, and passes its events through their wire
+        form.
+        """
         step.rows = {table: list(map(stored_row, rows)) for table, rows in step.rows.items()}
         apply_changes(part.stored, part.core.changes(step))
         if part.stored != (live := part.core.snapshot()):

@@ -1,4 +1,4 @@
-"""A whole cluster in memory: the services' own cores, with simulated machines under the workers."""
+"""Builds a whole cluster in memory from the services' own cores, with simulated machines under the workers."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -43,7 +43,11 @@ AnyEvent = TypeVar("AnyEvent", bound=Event)
 
 
 class MemoryCluster(Bus):
-    """Unless `eager` is switched off, each action returns once its consequences have been delivered."""
+    """A cluster in memory, with methods for what operators, users and jobs do to it.
+
+    Tests and simulations drive it. Each action returns once all its consequences have been delivered, unless `eager` is
+    switched off. Time passes only in `advance`.
+    """
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class MemoryCluster(Bus):
         self.executions: list[Execution] = []
         self.loads: list[Loading] = []
         self.behaviours: dict[str, Behaviour] = {}
-        """By the id of a job, or of its array."""
+        """How long each job runs and how it ends, by the id of the job or of its array."""
         self._images: dict[str, Image] = {}
         profile = load_profile(policy or Policy())
         self.add("scheduler", lambda: SchedulerCore(scheduler or SchedulerSettings(), profile))
@@ -68,7 +72,7 @@ class MemoryCluster(Bus):
         part = self.add("accelerator", lambda: AcceleratorCore(accelerator or AcceleratorSettings()))
         part.perform = self.image_builds.perform
 
-    def _follow(self) -> None:
+    def _settle_if_eager(self) -> None:
         if self.eager:
             self.settle()
 
@@ -82,7 +86,7 @@ class MemoryCluster(Bus):
 
     @cached_property
     def workflows(self) -> "MemoryWorkflows":
-        """The service joins when it is first used, so that a simulation does not pay for it."""
+        """The workflow service. It starts when it is first used, so that simulations without workflows stay fast."""
         from refab_simulator.workflows import MemoryWorkflows
 
         return MemoryWorkflows(self)
@@ -90,11 +94,11 @@ class MemoryCluster(Bus):
     # Operators
 
     def add_image(self, name: str, functions: dict[str, int], type: str = "emu", owner: str | None = None) -> Image:
-        """With `owner`, it is that user's own file, whose content is its name."""
+        """Adds an image. With `owner`, it is that user's own file, and its name stands in for its content."""
         file = sha256(name.encode()).hexdigest() if owner else None
         image = self.ask(AddImage(image=Image(name=name, type=type, functions=functions, owner=owner, file=file)))
         self._images[image.key] = image
-        self._follow()
+        self._settle_if_eager()
         return image
 
     def add_image_source(
@@ -107,26 +111,29 @@ class MemoryCluster(Bus):
         require: Sequence[str] = (),
         cpus: float = 1,
     ) -> Image:
-        """`text` stands for the sources. `build` is what their build job does; by default it runs until it is ended."""
+        """Adds an image that has to be built.
+
+        `text` stands in for the sources. `build` is what the build job does. By default it runs until `finish` ends it.
+        """
         image = Image(name=name, type=type, functions=functions)
         added = self.image_builds.add_source(image, text or name, build or Behaviour(), require, cpus)
-        self._follow()
+        self._settle_if_eager()
         return added
 
     def change_regions(self, action: str, device: str, image: str | None = None) -> None:
-        """`device` is NODE/DEVICE, or NODE/DEVICE/INDEX."""
+        """Drains, resumes, pins, unpins or programs `device`, which is NODE/DEVICE or NODE/DEVICE/INDEX."""
         where = dict(zip(("node", "device", "index"), device.split("/"), strict=False))
         self.ask(ChangeRegions.model_validate(where | {"action": action, "image": image, "user": "operator"}))
-        self._follow()
+        self._settle_if_eager()
 
     def change_node(self, node: str, **changes: Any) -> NodeView:
         view = self.ask(ChangeNode(node=node, **changes))
-        self._follow()
+        self._settle_if_eager()
         return view
 
     def set_namespace(self, name: str, **rules: Any) -> None:
         self.ask(SetNamespace(namespace=Namespace(name=name, **rules)))
-        self._follow()
+        self._settle_if_eager()
 
     def add_node(
         self,
@@ -141,7 +148,7 @@ class MemoryCluster(Bus):
         ends_at: float | None = None,
         disk: str = "100G",
     ) -> None:
-        """`gpus` is a count, or the model of each."""
+        """Starts a worker on a simulated machine. `gpus` is a count, or the model of each GPU."""
         models = ["emulated"] * gpus if isinstance(gpus, int) else gpus
         node = Node(
             name=name,
@@ -155,13 +162,14 @@ class MemoryCluster(Bus):
             devices=tuple(map(self._device, devices)),
             ends_at=ends_at,
         )
-        settings, worker = WorkerSettings(), f"worker:{name}"
+        settings = WorkerSettings()
+        worker = f"worker:{name}"
         configs = {device.name: device for device in devices}
         machine = self.machines[name] = SimulatedMachine(
             self, node, configs, settings.queue_patience, partial(self.tell, worker)
         )
         self.add(worker, lambda: WorkerCore(settings), node=name).perform = machine.perform
-        self._follow()
+        self._settle_if_eager()
 
     def _device(self, config: DeviceConfig) -> Device:
         image = self._images[config.loaded] if config.loaded else None
@@ -182,14 +190,18 @@ class MemoryCluster(Bus):
             self.tell(name, self.machines[node].probe(), first=True)
 
     def check_health(self, node: str) -> None:
-        """One round of the checks that a live worker makes by the clock."""
+        """Runs one round of the device checks that a live worker makes periodically."""
         self.machines[node].cards.check(cast(WorkerCore, self.parts[f"worker:{node}"].core).node)
-        self._follow()
+        self._settle_if_eager()
 
     # Users
 
     def submit(self, runtime: float | None = None, exit_code: int = 0, **spec: Any) -> str:
-        """`spec` may name an owner and a namespace too."""
+        """Submits a job and returns its id.
+
+        Without a `runtime`, the job runs until `finish` ends it. `spec` takes the fields of `JobSpec`, `owner` and
+        `namespace`.
+        """
         who = {key: spec.pop(key) for key in ("owner", "namespace") if key in spec}
         return self.submit_spec(JobSpec(command=("job",), folder="/", **spec), Behaviour(runtime, exit_code), **who).id
 
@@ -198,12 +210,12 @@ class MemoryCluster(Bus):
     ) -> Submitted:
         submitted = self.ask(SubmitJob(spec=spec, owner=owner, namespace=namespace, key=self._id("key")))
         self.behaviours[submitted.id] = behaviour
-        self._follow()
+        self._settle_if_eager()
         return submitted
 
     def change(self, action: Literal["cancel", "hold", "release"], job: str) -> int:
         changed = self.ask(ChangeJob(job=job, action=action, user="user"))
-        self._follow()
+        self._settle_if_eager()
         return changed.jobs
 
     # What happens to jobs
@@ -216,11 +228,12 @@ class MemoryCluster(Bus):
         raise LookupError(f"job {job} is not running")
 
     def finish(self, job: str, exit_code: int | None = 0, outcome: Outcome = "exited") -> None:
+        """Ends a running job."""
         machine, launcher = self.launcher_of(job)
         machine.exit(launcher, outcome, exit_code)
-        self._follow()
+        self._settle_if_eager()
 
-    # Looking
+    # Queries
 
     @property
     def views(self) -> JobViews:
@@ -244,12 +257,13 @@ class MemoryCluster(Bus):
         return self._inventory().devices
 
     def running(self) -> list[str]:
-        """What the machines are really running, whatever the scheduler believes."""
+        """Returns the jobs that the machines are really running, whatever the scheduler believes."""
         return [execution.job for execution in self.executions if execution.end is None]
 
     def node_of(self, job: str) -> str:
-        """Where its last attempt ran."""
+        """Returns the node on which a job's last attempt ran."""
         return next(execution.allocation.node for execution in reversed(self.executions) if execution.job == job)
 
     def published(self, kind: type[AnyEvent]) -> list[AnyEvent]:
+        """Returns all events of one type so far, in order."""
         return [sent.event for sent in self.events if isinstance(sent.event, kind)]

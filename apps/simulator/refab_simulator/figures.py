@@ -1,4 +1,4 @@
-"""Summaries as people read them, on a terminal and in a report."""
+"""Formats the figures of a summary for people, both on a terminal and in a report."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,13 +20,15 @@ _percent, _ratio = "{:.2f}%".format, "{:.2f}".format
 
 
 class Figure(NamedTuple):
+    """One row of a summary: its label, the field that holds its value, and how that is formatted."""
+
     label: str
     key: str
     show: Callable[[float], str]
     best: Callable[[list[float]], float] | None = None
     """Picks the best of several policies' values, where there is such a thing."""
     rare: bool = False
-    """Left out if it is 0 for every policy."""
+    """Whether the row is left out when it is 0 for every policy."""
 
     def value(self, summary: Summary | FillSummary) -> float | None:
         value: float | tuple[object, ...] | None = getattr(summary, self.key, None)
@@ -63,7 +65,7 @@ _FIGURES = (
 
 
 def figures_of(summaries: Sequence[Summary | FillSummary]) -> list[Figure]:
-    """Those that say something about these summaries."""
+    """Returns the rows that apply to these summaries."""
     return [
         figure
         for figure in _FIGURES

@@ -1,4 +1,7 @@
-"""How much a policy can pack into a cluster, by the method of Weng et al. (USENIX ATC 2023)."""
+"""Measures how much a policy can pack into a cluster, by the method of Weng et al. (USENIX ATC 2023).
+
+Jobs are offered one at a time, and none ever ends. A job that does not fit is dropped.
+"""
 
 import random
 from collections import defaultdict
@@ -20,7 +23,7 @@ PLANNING_SECONDS = 60
 
 
 class FillRun(Model):
-    """Demand and allocation are in percent of the cluster."""
+    """The result of filling the cluster once. Demand and allocation are in percent of the cluster."""
 
     seed: int | None
     jobs: int
@@ -34,7 +37,7 @@ class FillRun(Model):
 
 
 class FillSummary(Model):
-    """Means over the runs."""
+    """The results of filling the cluster with several seeds. Each figure is the mean over the runs."""
 
     jobs: int | float
     started: int | float
@@ -48,10 +51,10 @@ class FillSummary(Model):
 
 
 def shuffled(jobs: Sequence[WorkloadJob], seed: int, gpus: float | None = None) -> list[WorkloadJob]:
-    """With `gpus`, random jobs are removed or copied until the list asks for as near that many as it can."""
-    dice = random.Random(seed)
+    """Shuffles the jobs. With `gpus`, it removes or copies random jobs until they ask for about that many GPUs."""
+    generator = random.Random(seed)
     order = sorted(jobs, key=lambda job: job.id)
-    dice.shuffle(order)
+    generator.shuffle(order)
     if gpus is None:
         return order
     if not gpus or not (total := sum(map(_gpu_millis, order))):
@@ -60,11 +63,14 @@ def shuffled(jobs: Sequence[WorkloadJob], seed: int, gpus: float | None = None) 
         )
     if total > (wanted := millis(gpus)):
         while total > wanted:
-            total -= _gpu_millis(order.pop(dice.randrange(len(order))))
+            total -= _gpu_millis(order.pop(generator.randrange(len(order))))
         return order
-    while (total := total + _gpu_millis(job := dice.choice(jobs))) <= wanted:
+    while True:
+        job = generator.choice(jobs)
+        total += _gpu_millis(job)
+        if total > wanted:
+            return order
         order.append(job.model_copy(update={"id": f"{job.id}#{len(order) + 1}"}))
-    return order
 
 
 def _gpu_millis(job: WorkloadJob) -> int:
@@ -72,6 +78,7 @@ def _gpu_millis(job: WorkloadJob) -> int:
 
 
 def fill(config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | None = None) -> History:
+    """Offers the jobs in order, and cancels each one that does not start."""
     simulation = Simulation(config, jobs, policy)
     cluster = simulation.cluster
 
@@ -91,13 +98,14 @@ def fill(config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | No
 
 
 def allocation_by_demand(history: History) -> dict[int, float]:
-    """For each whole percent of the GPUs that has been asked for, the mean percent allocated."""
-    started, samples = {run.job for run in history.runs}, defaultdict(list)
+    """Returns the mean percent of the GPUs that was allocated, for each whole percent that had been asked for."""
+    started = {run.job for run in history.runs}
+    samples = defaultdict(list)
     asked = allocated = 0
     if capacity := history.gpus * WHOLE:
         for job in history.jobs.values():
             asked += _gpu_millis(job)
-            allocated += _gpu_millis(job) * (job.id in started)
+            allocated += _gpu_millis(job) if job.id in started else 0
             samples[round(100 * asked / capacity)].append(100 * allocated / capacity)
     return {demand: fmean(values) for demand, values in samples.items()}
 
@@ -114,8 +122,10 @@ def summarise_fills(histories: Mapping[int | None, History]) -> FillSummary:
 
 
 def _figures(seed: int | None, history: History) -> FillRun:
-    jobs, started = history.jobs, len({run.job for run in history.runs})
-    curve, running = allocation_by_demand(history), [jobs[run.job] for run in history.runs if run.end is None]
+    jobs = history.jobs
+    started = len({run.job for run in history.runs})
+    curve = allocation_by_demand(history)
+    running = [jobs[run.job] for run in history.runs if run.end is None]
 
     def percent(amount: float, capacity: float) -> float | None:
         return round(100 * amount / capacity, 6) if capacity else None

@@ -1,4 +1,4 @@
-"""The gateway's and the monitor's part in image builds, for a cluster in memory."""
+"""Stands in for the gateway and the monitor during image builds, for a cluster in memory."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -12,6 +12,8 @@ from refab_simulator.machine import Behaviour
 
 
 class MemoryImageBuilds:
+    """Adds image sources to the accelerator, and answers its effects with made-up build results."""
+
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self.behaviours: dict[str, Behaviour] = {}
@@ -33,7 +35,7 @@ class MemoryImageBuilds:
         return self._bus.ask(AddImageSource(source=source))
 
     def perform(self, effect: object) -> None:
-        """Each build that succeeds makes a file of its own, as tools that record the time do."""
+        """Reports a build's result. Each success gives a different file, as tools that record the time do."""
         if not isinstance(effect, CollectImageBuild):
             return
         if effect.succeeded:

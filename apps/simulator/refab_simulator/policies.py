@@ -1,4 +1,4 @@
-"""The ways of deciding that a simulation can compare."""
+"""Chooses the scheduling policies that a simulation compares."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from refab_scheduler.adapters.policy_loader import find_policy
 
 
 def choose_policies(names: Sequence[str], config: ClusterConfig, recorded: Policy | None = None) -> dict[str, Policy]:
-    """Each by what to call it. With no name, it is the cluster file's, as for `refab up`, or else the export's."""
+    """Returns the policies by their labels. Without names, it takes the cluster file's policy, or else the export's."""
     if names:
         return {name: find_policy(name) for name in names}
     if recorded and config.policy in (None, recorded):

@@ -1,4 +1,4 @@
-"""What really happened to the workload of an event export, as a simulation would tell it."""
+"""Reads what really happened from an event export, in the form that a simulation's result has, to compare the two."""
 
 import json
 from collections import defaultdict
@@ -9,21 +9,22 @@ from typing import Any
 
 from refab_common.contracts import events
 from refab_common.contracts.cluster import ClusterConfig
-from refab_common.contracts.resources import Allocation, Image, Node
+from refab_common.contracts.resources import Allocation, Device, Image, Node
 from refab_jobfiles.traces.workload import Workload
 from refab_simulator.schedule import Cut, Load, Run
 from refab_simulator.simulation import History
 
 
 def recorded_history(workload: Workload) -> History | None:
-    """None unless the workload is from an export that describes its nodes."""
+    """Returns None unless the workload comes from an export that describes its nodes."""
     recording = _Recording()
     for line in filter(str.strip, workload.export):
         with suppress(ValueError, LookupError):  # The events that make the workload have been checked.
             recording.add(json.loads(line))
     if not recording.nodes:
         return None
-    jobs, runs = {job.id: job for job in workload.jobs}, []
+    jobs = {job.id: job for job in workload.jobs}
+    runs = []
     for id, (allocation, start, end, outcome) in recording.runs.items():
         array, _, index = id.partition(".")
         if job := jobs.get(id) or jobs.get(array):
@@ -35,7 +36,12 @@ def recorded_history(workload: Workload) -> History | None:
 
 
 class _Recording:
-    """Nodes are as they were first seen. A job's run is its last that ended by itself or at its time limit."""
+    """The nodes, images, loads and runs that an export's events describe.
+
+    A node is kept as it was first seen. A job's run is its last attempt that ended by itself or at its time limit. A
+    pool's workers come and go, so a new one takes the *place* of a similar one that has left. Otherwise a simulation
+    would have all of them at once.
+    """
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
@@ -53,7 +59,7 @@ class _Recording:
         return self._places.get(node, node)
 
     def _see(self, node: Node) -> None:
-        """A pool's worker takes the place of a like one that has left, or they would all count as there at once."""
+        """Gives a node its place, when it is first seen."""
         if node.name not in self._places:
             place = next((name for name, left in self._vacant.items() if _kind(left) == _kind(node)), node.name)
             self._places[node.name] = place
@@ -84,7 +90,8 @@ class _Recording:
                 for body in data["records"].get("nodes", {}).values():
                     self._see(Node.model_validate_json(body))
             case events.DeviceReprogrammed.type:
-                where, end = data["region"], _seconds(event["time"])
+                where = data["region"]
+                end = _seconds(event["time"])
                 start = end - data["seconds"]
                 place = self.place_of(where["node"])
                 self.loads.append(Load(place, where["device"], where["index"], data["image"]["name"], start, end))
@@ -94,38 +101,38 @@ class _Recording:
             case events.JobStarted.type:
                 self._starts[data["ticket"]] = _seconds(data["at"])
             case events.JobExited.type if data["outcome"] in ("exited", "time-limit"):
-                allocation, start = self._assigned.pop(data["ticket"]), self._starts.pop(data["ticket"])
+                allocation = self._assigned.pop(data["ticket"])
+                start = self._starts.pop(data["ticket"])
                 self.runs[data["job"]] = allocation, start, max(start, _seconds(data["at"])), data["outcome"]
 
     def cluster(self) -> ClusterConfig:
-        """Its cards are emulated, and take as long to load as those of their type did."""
+        """Returns the recorded cluster.
+
+        Its cards are emulated, and load as slowly as those of their type did on average.
+        """
         images = {name: image for name, image in self._images.items() if not image.owner}
         types = {(node.name, device.name): device.type for node in self.nodes.values() for device in node.devices}
         took = defaultdict(list)
         for load in self.loads:
             took[types.get((load.node, load.device))].append(load.end - load.start)
-        nodes = [
-            node.model_dump(include={"name", "cpus", "labels", "taints"})
-            | {"memory": f"{node.memory_bytes}b", "gpus": [{"model": gpu.model} for gpu in node.gpus]}
-            | {
-                "devices": [
-                    device.model_dump(include={"name", "type", "fixed"})
-                    | {
-                        "driver": "emulated",
-                        "regions": len(device.regions),
-                        "load_time": fmean(took[device.type] or [0]),
-                    }
-                    | {"loaded": held.name if (held := device.regions[0].image) and held.name in images else None}
-                    for device in node.devices
-                ]
-            }
-            for node in self.nodes.values()
-        ]
+
+        def emulated(device: Device) -> dict[str, Any]:
+            image = device.regions[0].image
+            config = device.model_dump(include={"name", "type", "fixed"})
+            config.update(driver="emulated", regions=len(device.regions), load_time=fmean(took[device.type] or [0]))
+            return config | {"loaded": image.name if image and image.name in images else None}
+
+        nodes = []
+        for node in self.nodes.values():
+            config = node.model_dump(include={"name", "cpus", "labels", "taints"})
+            config.update(memory=f"{node.memory_bytes}b", gpus=[{"model": gpu.model} for gpu in node.gpus])
+            nodes.append(config | {"devices": [emulated(device) for device in node.devices]})
         catalogue = [image.model_dump(include={"name", "type", "functions"}) for image in images.values()]
         return ClusterConfig.model_validate({"nodes": nodes, "images": catalogue, "policy": self._policy})
 
 
 def _kind(node: Node) -> object:
+    """Returns what two workers of a pool must have in common for one to take the other's place."""
     devices = [(device.name, device.type, len(device.regions)) for device in node.devices]
     return node.labels, node.cpus, node.memory_bytes, [gpu.model for gpu in node.gpus], devices
 

@@ -1,4 +1,4 @@
-"""What happened in a simulation, and its file form."""
+"""Defines the loads and runs that make up a simulated schedule, and writes them for `--schedule`."""
 
 import json
 from collections.abc import Iterable
@@ -10,6 +10,8 @@ Cut = Literal["evicted", "time-limit"]
 
 @dataclass(frozen=True, slots=True)
 class Load:
+    """One load of an image on a region."""
+
     node: str
     device: str
     region: int
@@ -21,22 +23,25 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """One stay of a job on a node. An evicted job has several, and a gang has one for each member."""
+
     job: str
-    """Its id in the workload."""
+    """The job's id in the workload."""
     node: str
     device: str | None
     region: int | None
     gpus: tuple[int, ...]
     start: float
     end: float | None
-    """None when a cluster is filled, since no job ends then."""
+    """None in a simulation with `--fill`, where no job ends."""
     rank: int | None = None
     """Which member of a gang it is."""
     cut: Cut | None = None
-    """Why it did not have its whole run time."""
+    """Why the run was ended early, if it was."""
 
 
 def write_schedule(entries: Iterable[Load | Run], file: TextIO) -> None:
+    """Writes JSON Lines in the order of starting. Rarely used fields are left out while they have their defaults."""
     for entry in sorted(entries, key=lambda entry: entry.start):
         fields = {"kind": "load" if isinstance(entry, Load) else "run"} | asdict(entry)
         for rare, usual in (("failed", False), ("rank", None), ("cut", None)):

@@ -28,14 +28,16 @@ STALL_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class History:
+    """Everything that happened in one simulation. Summaries and reports are computed from it."""
+
     jobs: dict[str, WorkloadJob]
-    """By id, in the order given."""
+    """The workload's jobs by id, in the order given."""
     config: ClusterConfig
     loads: list[Load]
     runs: list[Run]
-    """In the order of starting. A gang has one for each member, and an evicted job has several."""
+    """The runs in the order in which they started."""
     stuck: dict[str, Reason]
-    """The jobs that never ran to their end."""
+    """The jobs that never ran to their end, each with its reason."""
 
     @property
     def cpus(self) -> float:
@@ -51,19 +53,22 @@ def count_gpus(config: ClusterConfig) -> int:
 
 
 def simulate(config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | None = None) -> History:
+    """Submits each job at its time, and runs until no more jobs start."""
     simulation = Simulation(config, jobs, policy)
     cluster = simulation.cluster
     for job in jobs:
         cluster.later(job.submit, partial(simulation.submit, job, Behaviour(job.runtime)))
     cluster.advance(max(job.submit for job in jobs))
-    patience, started = max(job.runtime for job in jobs) + simulation.slowest_load + STALL_SECONDS, -1
-    while started < (started := len(cluster.executions)):
-        cluster.advance(patience)
+    timeout = max(job.runtime for job in jobs) + simulation.slowest_load + STALL_SECONDS
+    started = -1
+    while started < len(cluster.executions):
+        started = len(cluster.executions)
+        cluster.advance(timeout)
     return simulation.history()
 
 
 class Simulation:
-    """A cluster in memory, and the workload's jobs that it has been given."""
+    """A cluster in memory that is built from a cluster file. It translates between its jobs and the workload's."""
 
     def __init__(self, config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | None) -> None:
         here = {"cpus": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().total}
@@ -71,13 +76,14 @@ class Simulation:
             node.model_copy(update={key: size for key, size in here.items() if getattr(node, key) is None})
             for node in config.nodes
         ]
-        self._config, self._jobs = config.model_copy(update={"nodes": tuple(nodes)}), jobs
+        self._config = config.model_copy(update={"nodes": tuple(nodes)})
+        self._jobs = jobs
         self._submitted: dict[str, WorkloadJob] = {}
         self._refused: dict[str, Reason] = {}
         self.slowest_load = max((device.load_time for node in nodes for device in node.devices), default=0)
         self.cluster = MemoryCluster(checked=False, policy=policy)
         if not any(node.devices for node in nodes) and not any(job.function for job in jobs) and not config.images:
-            self.cluster.remove("accelerator")  # It would only read along.
+            self.cluster.remove("accelerator")  # It has nothing to decide, and would only slow the simulation.
         self._add_hardware()
 
     def _add_hardware(self) -> None:
@@ -102,8 +108,8 @@ class Simulation:
         cluster.eager = True
 
     def submit(self, job: WorkloadJob, behaviour: Behaviour) -> str | None:
-        """Returns the scheduler's id for it, unless the policy refuses it."""
-        # Only tests read these, and a long log would hold a million.
+        """Submits a job and returns the scheduler's id for it, or None if the policy refuses it."""
+        # Only tests read old events and archive rows, and a long workload would pile up a million of them.
         self.cluster.events.clear()
         self.cluster.parts["scheduler"].rows.clear()
         try:
@@ -115,9 +121,9 @@ class Simulation:
         return number
 
     def history(self, *, explain: bool = True) -> History:
-        cluster, runs = self.cluster, []
-        for execution in cluster.executions:
-            runs.append(_run(self._submitted[execution.job.partition(".")[0]], execution))
+        """Returns what has happened. With `explain`, it also asks the scheduler why the unfinished jobs wait."""
+        cluster = self.cluster
+        runs = [_run(self._submitted[execution.job.partition(".")[0]], execution) for execution in cluster.executions]
         ended = {run.job for run in runs if run.cut != "evicted"}
         stuck = dict(self._refused)
         if explain and (left := {number: job.id for number, job in self._submitted.items() if job.id not in ended}):
@@ -127,9 +133,9 @@ class Simulation:
 
 
 def _spare(asked: list[int], offered: list[int]) -> int:
-    """What to add to each node for jobs that ask for nothing, since Refab gives each of them one unit.
+    """Returns how much to add to each node for jobs that ask for nothing, since Refab gives each of them one unit.
 
-    It is less than the step that all other amounts are multiples of, so no other job can gain by it.
+    All other amounts are multiples of some step, and the result is less than that step. So no other job can use it.
     """
     return max(0, math.gcd(*asked, *offered) - 1) if 0 in asked else 0
 

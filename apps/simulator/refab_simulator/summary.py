@@ -1,4 +1,4 @@
-"""The figures by which a simulation is judged."""
+"""Computes the figures by which a simulation is judged, such as waits and utilisation."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -12,12 +12,14 @@ SLOWDOWN_BOUND = 10
 
 
 class Stuck(Model):
+    """A job that never ran to its end, and why."""
+
     job: str
     reason: Reason
 
 
 class Summary(Model):
-    """Times are in seconds, and cover the jobs that ran to their end. Utilisation is in percent."""
+    """The result of one simulation. Times are seconds and cover the jobs that finished. Utilisation is in percent."""
 
     jobs: int
     started: int
@@ -52,13 +54,17 @@ class Served(NamedTuple):
 
 
 def served(history: History) -> list[Served]:
+    """Returns the jobs that ran to their end or to their time limit."""
     last = {run.job: run for run in history.runs if run.cut != "evicted"}
     return [Served(history.jobs[name], run.start, run.end) for name, run in last.items() if run.end is not None]
 
 
 def summarise(history: History) -> Summary:
-    jobs, runs, done = history.jobs, history.runs, served(history)
-    waits, started = sorted(one.wait for one in done), {run.job for run in runs}
+    jobs = history.jobs
+    runs = history.runs
+    done = served(history)
+    waits = sorted(one.wait for one in done)
+    started = {run.job for run in runs}
     makespan = max(run.end or 0 for run in runs) - min(job.submit for job in jobs.values()) if runs else None
 
     def utilisation(resource: str) -> float | None:

@@ -1,4 +1,4 @@
-"""One policy's turn at a workload."""
+"""Runs one workload under one policy, either in simulated time or by filling the cluster."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from refab_simulator.summary import Summary, summarise
 
 @dataclass(frozen=True)
 class Filling:
-    """With nothing set, the jobs are offered as they are given."""
+    """The options of `--fill`. With none set, the jobs are offered once, in the order given."""
 
     demand: float | None = None
-    """Percent of the cluster's GPUs."""
+    """How much the jobs should ask for in total, in percent of the cluster's GPUs."""
     first_seed: int | None = None
     shuffles: int | None = None
 
@@ -28,6 +28,8 @@ class Filling:
 
 @dataclass(frozen=True)
 class Trial:
+    """The result of one policy on the workload."""
+
     policy: str
     histories: list[History]
     """Only a fill with several seeds has more than one."""

@@ -1,4 +1,4 @@
-"""What the simulator raises in place of breaking a real job."""
+"""Defines the error that the simulator raises where a real cluster would have broken a job."""
 
 
 class Violation(AssertionError):

@@ -1,4 +1,4 @@
-"""The workflow service in a cluster in memory. Nodes' files are read for real, from this machine."""
+"""Runs the workflow service in a cluster in memory. The files that nodes name are really read from this machine."""
 
 from collections.abc import Mapping
 from typing import Literal, cast
@@ -24,10 +24,13 @@ from refab_workflow.domain.views import WorkflowViews
 
 
 class MemoryWorkflows:
+    """The workflow service of a cluster in memory, with methods that do the gateway's part for a user."""
+
     def __init__(self, cluster: Bus) -> None:
-        self._cluster, self._drafts = cluster, 0
+        self._cluster = cluster
+        self._drafts = 0
         self.behaviours: dict[str, Behaviour] = {}
-        """By the name of a job. Any other runs until it is finished by hand."""
+        """How each job behaves, by its name. Any other job runs until `MemoryCluster.finish` ends it."""
         cluster.add("workflow", lambda: WorkflowCore(WorkflowSettings())).perform = self._read
 
     def _draft(self) -> str:
@@ -72,5 +75,5 @@ class MemoryWorkflows:
         return WorkflowViews(cast(WorkflowCore, self._cluster.parts["workflow"].core).graphs, self._cluster.now)
 
     def nodes(self, id: str) -> dict[str, GraphNode]:
-        """The first page of the graph, by name."""
+        """Returns the nodes on the first page of a workflow's graph, by name."""
         return {node.name: node for node in self.views.graph(GetGraph(id=id)).nodes}

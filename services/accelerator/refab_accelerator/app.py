@@ -1,13 +1,13 @@
-"""The accelerator service."""
+"""Runs the accelerator's core as a service."""
 
 import asyncio
+from functools import partial
 
 from refab_accelerator import build_results
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.image_builds import CollectImageBuild
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.bus.rpc import ask_until_answered
-from refab_common.contracts.base import Reply, Request
 from refab_common.contracts.requests.accelerator import Files, FindUnusedFiles, Images, ListImages
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
@@ -16,6 +16,8 @@ from refab_common.settings import RuntimeSettings, from_environment
 
 
 class Accelerator(Service[AcceleratorCore]):
+    """The accelerator's process. It answers queries about images, and collects the results of image builds."""
+
     @handles
     async def list_images(self, query: ListImages) -> Images:
         return self.core.list_images(query.owner)
@@ -31,10 +33,7 @@ class Accelerator(Service[AcceleratorCore]):
 
     async def _collect(self, effect: CollectImageBuild) -> None:
         await self.ready.wait()
-        self.notify(await build_results.collect(self._ask, effect))
-
-    async def _ask(self, request: Request[Reply]) -> Reply:
-        return await ask_until_answered(self.client, request)
+        self.notify(await build_results.collect(partial(ask_until_answered, self.client), effect))
 
 
 async def serve(stop: asyncio.Event) -> None:

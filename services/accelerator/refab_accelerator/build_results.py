@@ -21,7 +21,7 @@ LONGEST_LINE = 300
 
 _ERROR = re.compile(r"\b(error|fatal)\b", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-_OF_MAKE = re.compile(r"g?make(\[\d+\])?: ")
+_MAKE_PREFIX = re.compile(r"g?make(\[\d+\])?: ")
 _FILE_AND_LINE = re.compile(r"\.\w+(:\d+|\(\d+\))")
 
 Ask = Callable[[Request[Any]], Awaitable[Any]]
@@ -29,6 +29,7 @@ Ask = Callable[[Request[Any]], Awaitable[Any]]
 
 
 async def collect(ask: Ask, effect: CollectImageBuild) -> ImageBuildCollected:
+    """Has the gateway store a successful job's output as an image, or reads the error from a failed job's log."""
     if not effect.succeeded:
         logs = [await _end_of_log(ask, effect, stream) for stream in ("stderr", "stdout")]
         return ImageBuildCollected(build=effect.build, error=error_lines(*logs))
@@ -36,7 +37,7 @@ async def collect(ask: Ask, effect: CollectImageBuild) -> ImageBuildCollected:
         return ImageBuildCollected(build=effect.build, error="the job stored no output")
     image = None
     try:
-        while not image:
+        while not image:  # The gateway replies without an image while it is still storing the file.
             image = (await ask(KeepBuiltImage(image=effect.image, outputs=effect.attempt.outputs))).image
     except (BadInput, NotFound) as error:
         return ImageBuildCollected(build=effect.build, error=str(error))
@@ -47,7 +48,8 @@ async def collect(ask: Ask, effect: CollectImageBuild) -> ImageBuildCollected:
 
 async def _end_of_log(ask: Ask, effect: CollectImageBuild, stream: Stream) -> str:
     length = (effect.attempt.stderr_bytes if stream == "stderr" else effect.attempt.stdout_bytes) or 0
-    offset, data = max(0, length - MOST_OUTPUT_BYTES), b""
+    offset = max(0, length - MOST_OUTPUT_BYTES)
+    data = b""
     with suppress(TimeoutError, RefabError):
         async with asyncio.timeout(LOG_TIMEOUT_SECONDS):
             while offset < length:  # The worker may still be sending the log to the monitor.
@@ -61,12 +63,15 @@ async def _end_of_log(ask: Ask, effect: CollectImageBuild, stream: Stream) -> st
 
 
 def error_lines(stderr: str, stdout: str) -> str | None:
-    """The lines of a failed build's log that say most. Errors that name a file and a line are the best."""
+    """Picks the lines of a failed build's log that explain the failure.
+
+    Errors that name a file and a line come first.
+    """
     stderr, stdout = _COLOUR.sub("", stderr), _COLOUR.sub("", stdout)
     lines = [line.strip() for line in (*stderr.splitlines(), *stdout.splitlines()) if line.strip()]
     errors = [line for line in lines if _ERROR.search(line)]
     # make names a line of the Makefile whenever a tool fails, which would hide the tool's own error.
-    of_the_tool = [line for line in errors if not _OF_MAKE.match(line)]
+    of_the_tool = [line for line in errors if not _MAKE_PREFIX.match(line)]
     located = [line for line in of_the_tool if _FILE_AND_LINE.search(line)]
     last = [line for line in (stderr.strip() or stdout.strip()).splitlines() if line.strip()][-ERROR_LINES:]
     chosen = list(dict.fromkeys(located or of_the_tool or last))[:ERROR_LINES]

@@ -58,7 +58,7 @@ class RecordedCluster(MemoryCluster):
             for reader in [worker] if worker else self._services:
                 if type(event) in reader.core.handlers:
                     reader.inbox.append(Input(event, id))
-                    self._stirred[reader.name] = reader
+                    self._has_inputs[reader.name] = reader
         for effect in step.effects:
             part.perform(effect)
 

@@ -87,4 +87,4 @@ class UnreliableCluster(MemoryCluster):
             for number, envelope in enumerate(unpack(type_in(subject), data), span.first):
                 if type(envelope.data) in part.core.handlers:
                     part.inbox.append(Input(envelope.data, f"{span.source}/{number}"))
-                    self._stirred[name] = part
+                    self._has_inputs[name] = part

@@ -1,0 +1,1 @@
+"""Writes the HTML report of `refab simulate --report`."""

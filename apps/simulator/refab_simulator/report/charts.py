@@ -1,4 +1,4 @@
-"""Axes, lines and bars in SVG."""
+"""Draws line charts and bar charts as SVG."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,11 +19,15 @@ Points = Sequence[tuple[float, float]]
 
 
 class Axis(NamedTuple):
+    """A chart's axis, which runs from 0 to `end`."""
+
     title: str
     end: float
     ticks: Sequence[float]
     show: Callable[[float], str]
+    """Formats a tick's label."""
     warp: Callable[[float], float] = float
+    """Maps a value to its distance along the axis, such as by a logarithm."""
 
     @classmethod
     def of_amounts(cls, title: str, most: float, unit: str = "") -> Self:
@@ -42,15 +46,17 @@ class Axis(NamedTuple):
 
     @classmethod
     def of_waits(cls, title: str, longest: float) -> Self:
-        """Logarithmic, since waits range from nothing to weeks."""
+        """Returns a logarithmic axis, since waits range from nothing to weeks."""
         end = next((tick for tick in _TIME_SCALE[1:] if tick >= longest), longest)
         return cls(title, end, [tick for tick in _TIME_SCALE if tick <= end], _duration, math.log1p)
 
     def share(self, value: float) -> float:
+        """Returns how far along the axis a value lies, from 0 to 1."""
         return self.warp(min(max(value, 0), self.end)) / self.warp(self.end)
 
 
 def _round_step(least: float) -> float:
+    """Returns the smallest of 1, 2, 5, 10, 20 and so on, at any scale, that is at least `least`."""
     power: float = 10 ** math.floor(math.log10(least))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
 
@@ -63,7 +69,10 @@ class Plot:
     """A drawing area with room for labels to its left and below."""
 
     def __init__(self, title: str, height: float = _HEIGHT, left: float = LEFT) -> None:
-        self.left, self.width, self.height, self._title = left, WIDTH - left - RIGHT, height, title
+        self.left = left
+        self.width = WIDTH - left - RIGHT
+        self.height = height
+        self._title = title
         self._svg = tag("svg", viewBox=f"0 0 {WIDTH} {TOP + height + BELOW:g}", role="img", aria_label=title)
         self.add = self._svg.append
 
@@ -101,29 +110,32 @@ def _key(series: Mapping[str, object]) -> dict[str, str] | None:
     return {name: colour(at) for at, name in enumerate(series)} if len(series) > 1 else None
 
 
-def line_chart(series: Mapping[str, Points], across: Axis, up: Axis) -> Element:
-    plot = Plot(up.title)
-    plot.draw_x(across)
-    plot.draw_y(up)
+def line_chart(series: Mapping[str, Points], x_axis: Axis, y_axis: Axis) -> Element:
+    plot = Plot(y_axis.title)
+    plot.draw_x(x_axis)
+    plot.draw_y(y_axis)
     for at, (name, points) in enumerate(series.items()):
-        path = " ".join(f"{plot.x(across, x):.1f},{plot.y(up, y):.1f}" for x, y in points)
-        # Where lines coincide, the lower ones still show.
+        path = " ".join(f"{plot.x(x_axis, x):.1f},{plot.y(y_axis, y):.1f}" for x, y in points)
+        # Earlier lines are wider, so that they still show where lines coincide.
         width = 1.3 + 1.3 * (len(series) - 1 - at) / max(1, len(series) - 1)
         plot.add(tag("polyline", tag("title", name), points=path, stroke_width=width, class_=colour(at)))
     return plot.figure(_key(series))
 
 
-def bar_chart(series: Mapping[str, Mapping[str, float]], groups: Sequence[str], across: str, up: Axis) -> Element:
-    plot = Plot(up.title)
-    plot.draw_y(up)
-    plot.label_below(plot.left + plot.width / 2, across, line=2)
+def bar_chart(series: Mapping[str, Mapping[str, float]], groups: Sequence[str], x_title: str, y_axis: Axis) -> Element:
+    plot = Plot(y_axis.title)
+    plot.draw_y(y_axis)
+    plot.label_below(plot.left + plot.width / 2, x_title, line=2)
     room = plot.width / len(groups)
     width = min(32, 0.8 * room / len(series))
     for place, group in enumerate(groups):
-        plot.label_below(middle := plot.left + room * (place + 0.5), group)
+        middle = plot.left + room * (place + 0.5)
+        plot.label_below(middle, group)
         for at, (name, values) in enumerate(series.items()):
             if group in values:
-                x, y = middle + width * (at - len(series) / 2), plot.y(up, values[group])
-                hint, height = tag("title", f"{name}: {up.show(values[group])}"), plot.y(up, 0) - y
+                x = middle + width * (at - len(series) / 2)
+                y = plot.y(y_axis, values[group])
+                hint = tag("title", f"{name}: {y_axis.show(values[group])}")
+                height = plot.y(y_axis, 0) - y
                 plot.add(tag("rect", hint, x=x, y=y, width=0.9 * width, height=height, class_=colour(at)))
     return plot.figure(_key(series))

@@ -1,10 +1,10 @@
-"""HTML and SVG as a tree, so that users' names can only ever be text."""
+"""Builds HTML and SVG as a tree of elements, so that a user's text can never become markup."""
 
 from xml.etree.ElementTree import Element
 
 
 def tag(name: str, /, *children: Element | str | None, **attributes: str | float) -> Element:
-    """`class_` and `text_anchor` stand for `class` and `text-anchor`."""
+    """Creates an element. The attributes `class_` and `text_anchor` stand for `class` and `text-anchor`."""
     element = Element(name)
     for key, value in attributes.items():
         element.set(key.rstrip("_").replace("_", "-"), value if isinstance(value, str) else f"{round(value, 1):g}")
@@ -19,10 +19,10 @@ def tag(name: str, /, *children: Element | str | None, **attributes: str | float
 
 
 def colour(number: int) -> str:
-    """A class of the style sheet."""
+    """Returns the style sheet's class for the colour with this number."""
     return f"c{number % 16}"
 
 
 def legend(entries: dict[str, str]) -> Element:
-    """From each name to its class."""
+    """Creates a chart's legend from each entry's name and the class of its colour."""
     return tag("ul", *(tag("li", tag("i", class_=style), name) for name, style in entries.items()), class_="legend")

@@ -1,4 +1,4 @@
-"""One HTML page that compares trials. It has no script and loads nothing."""
+"""Writes the HTML page that compares policies. The page has no script and loads no other file."""
 
 import bisect
 from collections import defaultdict
@@ -13,7 +13,7 @@ from refab_simulator.fill import FillSummary, allocation_by_demand
 from refab_simulator.report import timeline
 from refab_simulator.report.charts import Axis, Points, bar_chart, line_chart
 from refab_simulator.report.markup import colour, tag
-from refab_simulator.report.series import Period, SizeClasses, Stretch
+from refab_simulator.report.series import Interval, Period, SizeClasses
 from refab_simulator.simulation import History
 from refab_simulator.summary import served
 from refab_simulator.trials import Trial
@@ -23,7 +23,9 @@ _MOST_STUCK = 20
 
 
 def render_report(workload: str, trials: Sequence[Trial], left_out: str = "") -> str:
-    first, title = trials[0].histories[0], f"Simulation of {workload}"
+    """Returns the page. `left_out` says which records of the workload's file were not simulated."""
+    first = trials[0].histories[0]
+    title = f"Simulation of {workload}"
     regions = sum(device.regions for node in first.config.nodes for device in node.devices)
     sizes = {"node": len(first.config.nodes), "CPU": first.cpus, "GPU": first.gpus, "FPGA region": regions}
     cluster = ", ".join(plural(count, noun) for noun, count in sizes.items() if count)
@@ -49,8 +51,10 @@ def _section(heading: str, text: str, *figures: Element) -> Element:
 
 
 def _comparison(trials: Sequence[Trial]) -> Element:
+    """Returns the table of summaries, with the best value of each row in bold."""
     names = (tag("th", tag("i", class_=colour(at)), trial.policy, scope="col") for at, trial in enumerate(trials))
-    rows, summaries = [tag("tr", tag("td"), *names)], [trial.summary for trial in trials]
+    rows = [tag("tr", tag("td"), *names)]
+    summaries = [trial.summary for trial in trials]
     for figure in figures_of(summaries):
         values = [value for summary in summaries if (value := figure.value(summary)) is not None]
         texts = [figure.text(summary) for summary in summaries]
@@ -71,7 +75,7 @@ def _timed_sections(histories: Mapping[str, History]) -> Iterator[Element]:
     yield _section("Utilisation", f"Means over {_SLICES} equal slices of time.", *_utilisation(histories, period))
     yield _section("Waits", "From submission to the start of the run that finished.", *_waits(histories))
 
-    jobs = timeline.hardest_stretch(list(histories.values()))
+    jobs = timeline.longest_waiting_jobs(list(histories.values()))
     text = "Every job, in the order of submission."
     if len(jobs) < len(first.jobs):
         text = f"The {len(jobs)} jobs in a row that waited longest, under all policies together."
@@ -84,19 +88,21 @@ def _timed_sections(histories: Mapping[str, History]) -> Iterator[Element]:
     for name, history in histories.items():
         if stuck := list(history.stuck.items()):
             items = [f"{job}: {reason.message}" for job, reason in stuck[:_MOST_STUCK]]
-            items += [f"and {len(stuck) - _MOST_STUCK} more"] * (len(stuck) > _MOST_STUCK)
+            if len(stuck) > _MOST_STUCK:
+                items.append(f"and {len(stuck) - _MOST_STUCK} more")
             yield tag("section", tag("h2", f"Stuck under {name}"), tag("ul", *(tag("li", item) for item in items)))
 
 
-def _over_time(title: str, unit: str, series: Mapping[str, list[Stretch]], period: Period) -> Element:
+def _over_time(title: str, unit: str, series: Mapping[str, list[Interval]], period: Period) -> Element:
+    """Returns a line chart with one line for each policy."""
     step = period.length / _SLICES
     lines = {
-        name: [(step * (at + 0.5), mean) for at, mean in enumerate(period.means(stretches, _SLICES))]
-        for name, stretches in series.items()
+        name: [(step * (at + 0.5), mean) for at, mean in enumerate(period.means(intervals, _SLICES))]
+        for name, intervals in series.items()
     }
     most = 100 if unit else max(mean for points in lines.values() for _, mean in points)
-    across = Axis.of_time("Time since the first job came", period.length)
-    return line_chart(lines, across, Axis.of_amounts(title, most, unit))
+    x_axis = Axis.of_time("Time since the first job came", period.length)
+    return line_chart(lines, x_axis, Axis.of_amounts(title, most, unit))
 
 
 def _utilisation(histories: Mapping[str, History], period: Period) -> Iterator[Element]:
@@ -116,42 +122,44 @@ def _utilisation(histories: Mapping[str, History], period: Period) -> Iterator[E
 def _waits(histories: Mapping[str, History]) -> Iterator[Element]:
     done = {name: served(history) for name, history in histories.items()}
     waits = {name: sorted(one.wait for one in jobs) for name, jobs in done.items()}
-    across = Axis.of_waits("Wait", max(max(own, default=0) for own in waits.values()))
-    marks = [(across.end + 1) ** (at / 400) - 1 for at in range(401)]
+    x_axis = Axis.of_waits("Wait", max(max(own, default=0) for own in waits.values()))
+    # These waits are evenly spaced on the logarithmic axis.
+    marks = [(x_axis.end + 1) ** (at / 400) - 1 for at in range(401)]
     curves = {
         name: [(mark, 100 * bisect.bisect(own, mark + 1e-6) / len(histories[name].jobs)) for mark in marks]
         for name, own in waits.items()
     }
-    yield line_chart(curves, across, Axis.of_amounts("Jobs that had started after this wait", 100, "%"))
+    yield line_chart(curves, x_axis, Axis.of_amounts("Jobs that had started after this wait", 100, "%"))
 
     classes = SizeClasses(list(next(iter(histories.values())).jobs.values()))
     means = {name: classes.means((one.job, one.wait) for one in jobs) for name, jobs in done.items()}
-    up = Axis.of_waits("Mean wait by size", max(max(own.values(), default=0) for own in means.values()))
-    yield bar_chart(means, classes.names, classes.title, up)
+    y_axis = Axis.of_waits("Mean wait by size", max(max(own.values(), default=0) for own in means.values()))
+    yield bar_chart(means, classes.names, classes.title, y_axis)
 
 
 def _fill_sections(trials: Sequence[Trial]) -> Iterator[Element]:
     seeds = len(trials[0].histories)
     text = "Jobs are offered one at a time. None ends, and one that does not fit is dropped."
-    text += f" Figures are means over {seeds} shuffles." * (seeds > 1)
+    if seeds > 1:
+        text += f" Figures are means over {seeds} shuffles."
     charts = []
     if trials[0].histories[0].gpus:
         curves = {trial.policy: _mean_allocation(trial.histories) for trial in trials}
-        across = Axis.of_amounts("GPUs asked for so far", max(points[-1][0] for points in curves.values()), "%")
-        charts.append(line_chart(curves, across, Axis.of_amounts("GPUs allocated", 100, "%")))
+        x_axis = Axis.of_amounts("GPUs asked for so far", max(points[-1][0] for points in curves.values()), "%")
+        charts.append(line_chart(curves, x_axis, Axis.of_amounts("GPUs allocated", 100, "%")))
         # Policies differ by a point or two, which the first chart is too coarse to show.
         gaps = {name: [(asked, min(asked, 100) - got) for asked, got in points] for name, points in curves.items()}
         most = max(gap for points in gaps.values() for _, gap in points)
-        charts.append(line_chart(gaps, across, Axis.of_amounts("GPUs left idle though asked for", most, "%")))
+        charts.append(line_chart(gaps, x_axis, Axis.of_amounts("GPUs left idle though asked for", most, "%")))
 
     classes = SizeClasses([job for history in trials[0].histories for job in history.jobs.values()])
     dropped = {}
     for trial in trials:
         started = [(history, {run.job for run in history.runs}) for history in trial.histories]
-        fates = ((job, 100 * (job.id not in ids)) for history, ids in started for job in history.jobs.values())
-        dropped[trial.policy] = classes.means(fates)
-    up = Axis.of_amounts("Jobs dropped, by size", max(max(own.values()) for own in dropped.values()), "%")
-    yield _section("Utilisation", text, *charts, bar_chart(dropped, classes.names, classes.title, up))
+        percents = ((job, 0 if job.id in ids else 100) for history, ids in started for job in history.jobs.values())
+        dropped[trial.policy] = classes.means(percents)
+    y_axis = Axis.of_amounts("Jobs dropped, by size", max(max(own.values()) for own in dropped.values()), "%")
+    yield _section("Utilisation", text, *charts, bar_chart(dropped, classes.names, classes.title, y_axis))
 
 
 def _mean_allocation(histories: Sequence[History]) -> Points:

@@ -1,4 +1,4 @@
-"""Which nodes have the tools for an image build, and in which versions."""
+"""Keeps track of which nodes have the tools for an image build, and in which versions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ Versions = dict[str, str]
 
 @dataclass(frozen=True, slots=True)
 class NodeSize:
+    """The CPUs and memory of a node, which decide whether a build job fits on it."""
+
     cpus: float
     memory_bytes: int
 
@@ -28,7 +30,7 @@ class BuildTools:
     def __init__(self, core: Core) -> None:
         self._labels = Records(core, "node-labels", dict[str, str])
         self._sizes = Records(core, "node-sizes", NodeSize)
-        """Only of the nodes that take new jobs at present."""
+        """The sizes of the nodes that take new jobs at present."""
         self._recording = Records(core, "recording-labels", bool)
 
     def reindex(self) -> None:
@@ -42,6 +44,7 @@ class BuildTools:
         self._recording.put("nodes", True)
 
     def describe(self, node: Node) -> None:
+        """Records a node's labels and size, if they have changed."""
         if not self.is_recording:
             return
         if node.state == "stopped":
@@ -62,7 +65,7 @@ class BuildTools:
             self.reindex()
 
     def versions_for(self, source: ImageSource) -> list[Versions]:
-        """The different sets of tool versions on the nodes that could build the image, in the order of node names."""
+        """Returns each distinct set of tool versions on the nodes that have the image's tools, ordered by node name."""
         require = source.spec.require
         if require not in self._versions_by_selectors:
             selectors = [Selector.parse(text) for text in require]
@@ -76,7 +79,7 @@ class BuildTools:
         return self._versions_by_selectors[require]
 
     def usable_versions_for(self, source: ImageSource) -> list[Versions]:
-        """The versions on nodes that take jobs and are large enough for the build, or all if there is no such node."""
+        """Like `versions_for`, but only for nodes that take jobs and are large enough, unless there is no such node."""
         spec = source.spec
         selectors = [Selector.parse(text) for text in spec.require]
         usable = [
@@ -112,7 +115,7 @@ def _versions(selectors: list[Selector], labels: Mapping[str, str]) -> Versions:
 
 
 def selectors_for(versions: Versions) -> list[str]:
-    """Selectors that keep a build job on nodes with exactly these versions, which its cache key names."""
+    """Returns selectors that keep a build job on nodes with exactly the versions that its cache key names."""
     selectors = []
     for label, version in versions.items():
         try:

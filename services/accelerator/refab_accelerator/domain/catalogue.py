@@ -1,6 +1,6 @@
-"""Images: the catalogue that serves functions, and users' own files, which expire."""
+"""Stores the images that the cluster knows."""
 
-from refab_accelerator.domain.records import OwnUse
+from refab_accelerator.domain.records import OwnImageUse
 from refab_common.contracts import events
 from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records
@@ -8,13 +8,21 @@ from refab_common.errors import BadInput, Forbidden, NotFound
 
 
 class Catalogue:
+    """The shared images that operators have added, and the users' own images.
+
+    The planner loads only shared images to provide functions. A user's own image is a file that a job brought with it,
+    and it expires once no job has used it for a while.
+    """
+
     def __init__(self, core: Core, expiry: float) -> None:
-        self._core, self._expiry = core, expiry
+        self._core = core
+        self._expiry = expiry
         self.shared = Records(core, "images", Image)
         self._own = Records(core, "own-images", Image)
-        self._uses = Records(core, "own-uses", OwnUse)
+        self._uses = Records(core, "own-uses", OwnImageUse)
 
     def reindex(self) -> None:
+        """Works out when the next unused image of a user expires."""
         unused = (use.since for use in self._uses.values() if not use.shapes)
         self.expires_at = min(unused, default=float("inf")) + self._expiry
 
@@ -26,11 +34,11 @@ class Catalogue:
         return {image.file for image in (*self.shared.values(), *self._own.values())}
 
     def is_outdated(self, image: Image | None) -> bool:
-        """Whether it has left the catalogue, or its name now stands for other content."""
+        """Says whether a shared image has been removed, or replaced by other content under the same name."""
         return bool(image and not image.owner and self.shared.get(image.key) != image)
 
     def named(self, name: str, user: str, own_only: bool = False, has_sources: bool = False) -> list[Image]:
-        """A user may have brought several files of one name."""
+        """Finds images by name or key. There may be several, because a user can bring different files of one name."""
         if not own_only and (image := self.shared.get(name)):
             return [image]
         if own := [image for image in self._own.values() if image.owner == user and name in (image.name, image.key)]:
@@ -40,28 +48,35 @@ class Catalogue:
         raise NotFound(f"there is no image {name}; `refab images list` shows those that there are")
 
     def add(self, image: Image) -> bool:
-        """Returns whether its content is new. A user's file is the same image under any name."""
+        """Stores an image, and returns whether its content is new. A user's file is the same image under any name."""
         if image.owner and not image.file:
             raise BadInput(f"{image.name} has no file, and a user's own image is known by its file")
-        known = (self._own if image.owner else self.shared).get(image.key)
+        records = self._own if image.owner else self.shared
+        known = records.get(image.key)
         new = not known if image.owner else known != image
-        if known != image or known.interface_uuid != image.interface_uuid:
-            (self._own if image.owner else self.shared).put(image.key, image)
-        if new or (known and known.interface_uuid != image.interface_uuid):
+        # Images that differ only in their interface compare as equal.
+        has_other_interface = known and known.interface_uuid != image.interface_uuid
+        if known != image or has_other_interface:
+            records.put(image.key, image)
+        if new or has_other_interface:
             self._core.emit(events.ImageAdded(image=image))
         if image.owner:
             self._touch(image.key)
         return new
 
     def use(self, event: events.OwnImageUseChanged) -> None:
+        """Notes that jobs of a shape have begun or stopped using a user's own image."""
         if event.in_use and event.image.key not in self._own:
-            self.add(event.image)  # It expired or was removed just as it was submitted.
+            self.add(event.image)  # The image expired or was removed just as its job was submitted.
         if event.image.key in self._own:
             use = self._touch(event.image.key)
-            use.shapes = [shape for shape in use.shapes if shape != event.shape] + [event.shape] * event.in_use
+            use.shapes = [shape for shape in use.shapes if shape != event.shape]
+            if event.in_use:
+                use.shapes.append(event.shape)
 
-    def _touch(self, key: str) -> OwnUse:
-        use = self._uses.put(key, self._uses.get(key) or OwnUse(self._core.now))
+    def _touch(self, key: str) -> OwnImageUse:
+        """Restarts the time until a user's own image expires."""
+        use = self._uses.put(key, self._uses.get(key) or OwnImageUse(self._core.now))
         use.since = self._core.now
         self.expires_at = min(self.expires_at, use.since + self._expiry)
         return use

@@ -1,4 +1,4 @@
-"""Turns failed allocations into loads, and finished loads into rebuilds. It owns the images and the quarantine."""
+"""Makes the accelerator's decisions: which images to build, and which to load on which FPGA regions."""
 
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
@@ -25,6 +25,13 @@ NEVER = float("inf")
 
 
 class AcceleratorCore(Core):
+    """The core of the accelerator service. It owns the images, the loads and the quarantine.
+
+    When the scheduler finds no region for a shape of job, this core records a `Demand`. After each step that changed
+    something, the `Planner` chooses loads for the demands, and the `Loader` carries them out. The handlers here only
+    pass each message to the part that owns the state.
+    """
+
     name = "accelerator"
 
     def __init__(self, settings: AcceleratorSettings) -> None:
@@ -36,6 +43,7 @@ class AcceleratorCore(Core):
         self._forecast = Forecast(self)
         self._upcoming = Upcoming(self)
         self._caps = Records(self, "node-caps", int)
+        """For each node that the scheduler's policy limits, how many jobs it may run."""
         self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
         self._loader = Loader(self, self._fleet, self._catalogue, self._quarantine, self.demands)
         self._image_builds = ImageBuilds(self, self._catalogue, self._fleet, self._add_image)
@@ -45,14 +53,14 @@ class AcceleratorCore(Core):
         self._catalogue.reindex()
         self._fleet.reindex()
         self._image_builds.tools.reindex()
-        # Not by id, which is a hash of the owner too, and changes when an export is redacted.
+        # Oldest first. A shape's id is a hash that covers its owner, so redaction would change an order by id.
         for shape in sorted(self.demands, key=lambda shape: (self.demands[shape].oldest, self.demands[shape].job)):
             self.demands[shape] = self.demands.pop(shape)
         self._review_at = NEVER
-        self._stale = True
+        self._needs_planning = True
 
     def take_up_backup(self, restoration: Restoration) -> None:
-        """No demand, allocation or lock outlives a restore."""
+        """Drops all demands, allocations and loads, because none of them outlives a restore."""
         super().take_up_backup(restoration)
         for shape in list(self.demands):
             self.demands.drop(shape)
@@ -71,7 +79,7 @@ class AcceleratorCore(Core):
 
     @handles
     def tick(self, notice: Tick) -> None:
-        self._stale = True
+        self._needs_planning = True
         self._quarantine.release_due()
         if self._catalogue.expires_at <= self.now:
             for key in self._catalogue.expired():
@@ -79,21 +87,22 @@ class AcceleratorCore(Core):
             self._catalogue.reindex()
 
     def decide(self) -> None:
-        if self._stale or self.out.records:
-            self._stale = False
+        if self._needs_planning or self.out.records:
+            self._needs_planning = False
             self._image_builds.review(demand.needs for demand in self.demands.values())
-            self._review_at = min(self._loader.pursue(), self._plan(), self._quarantine.next_release())
+            self._review_at = min(self._loader.advance_loads(), self._plan(), self._quarantine.next_release())
 
     def _plan(self) -> float:
-        """Returns when to plan again, if nothing happens before."""
-        quarantine, shared = self._quarantine, self._catalogue.shared.values()
+        """Starts and cancels loads, and tells waiting jobs why they wait. Returns when to plan again at the latest."""
+        quarantine = self._quarantine
+        shared = self._catalogue.shared.values()
         if not (self.demands or self._loader.loads or self._forecast.weights or self._upcoming):
             return NEVER
         supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values(), self._caps)
-        images = [image for image in shared if not quarantine.of_image(image.key)]
+        images = [image for image in shared if not quarantine.why_image_is_quarantined(image.key)]
         planner = Planner(self.now, self.settings, self._fleet, supply, images, quarantine, self._forecast)
         plan = planner.plan(self.demands.values())
-        # Before anything is loaded ahead, since no job waits because of what is reserved for that.
+        # The reasons come first, because a region that is reserved for loading ahead never makes a job wait.
         reasons = {shape: explain(demand, planner, shared) for shape, demand in self.demands.items()}
         if self.settings.load_ahead:
             self._upcoming.plan(planner, images, self.demands.values())
@@ -121,7 +130,7 @@ class AcceleratorCore(Core):
 
     def _add_image(self, image: Image) -> None:
         if self._catalogue.add(image):
-            self._quarantine.pardon_image(image.key)
+            self._quarantine.clear_image(image.key)
             self._loader.renew_orders(image)
 
     @handles
@@ -132,11 +141,14 @@ class AcceleratorCore(Core):
         else:
             images = self._catalogue.named(command.image, command.user, command.own_only, has_sources=bool(source))
         for image in images:
-            (self._remove_image if command.action == "remove" else self._quarantine.pardon_image)(image.key)
+            if command.action == "remove":
+                self._remove_image(image.key)
+            else:
+                self._quarantine.clear_image(image.key)
         return Done()
 
     def _remove_image(self, key: str) -> None:
-        self._quarantine.pardon_image(key)
+        self._quarantine.clear_image(key)
         self._image_builds.sources.drop(key)
         self._catalogue.remove(key)
 
@@ -148,7 +160,9 @@ class AcceleratorCore(Core):
         sources = self._image_builds.sources
         unbuilt = [source.image for name, source in sources.items() if name not in self._catalogue.shared]
         images = sorted((*self._catalogue.visible_to(owner), *unbuilt), key=lambda one: (bool(one.owner), one.name))
-        quarantined = {image.key: reason for image in images if (reason := self._quarantine.of_image(image.key))}
+        quarantined = {
+            image.key: reason for image in images if (reason := self._quarantine.why_image_is_quarantined(image.key))
+        }
         builds = {name: self._image_builds.status(source) for name, source in sources.items()}
         return Images(images=tuple(images), quarantined=quarantined, builds=builds)
 
@@ -164,26 +178,22 @@ class AcceleratorCore(Core):
         regions = self._find_regions(command)
         image = self._image_to_program(command, regions[0]) if command.action == "program" else None
         for region in regions:
+            loaded = region.reported.image
             if not image:
                 self._quarantine.mark(region.id, command.action, command.user)
             # A reset mends some faults, and the next health check tells whether it has.
             if image or (command.action == "resume" and region.reported.fault and not region.device.fixed):
                 self._loader.order(region, image)
-            elif (
-                command.action == "pin"
-                and region.reported.used_by
-                and (kept := region.reported.image)
-                and not kept.owner
-            ):
-                # It serves nobody until it is reset, and the planner leaves a pinned region alone.
-                self._loader.order(region, kept)
+            elif command.action == "pin" and region.reported.used_by and loaded and not loaded.owner:
+                # A region that a user has had whole must be loaded again to serve functions, and the planner never
+                # loads a pinned region.
+                self._loader.order(region, loaded)
         return Regions(regions=tuple(region.id for region in regions))
 
     def _find_regions(self, command: ChangeRegions) -> list[FleetRegion]:
         on_node = self._fleet.regions.get(command.node, {}).items()
-        if regions := [
-            region for (name, at), region in on_node if name == command.device and command.index in (None, at)
-        ]:
+        regions = [region for (name, at), region in on_node if name == command.device and command.index in (None, at)]
+        if regions:
             return regions
         what = "device" if command.index is None else f"region {command.index} of a device"
         raise NotFound(f"there is no {what} {command.node}/{command.device}; `refab devices` lists them")
@@ -204,7 +214,7 @@ class AcceleratorCore(Core):
             raise Refused(unmet_need)
         if node.state != "ready":
             raise Refused(f"{node.name} is {node.state}")
-        if reason := self._quarantine.of_image(image.key):
+        if reason := self._quarantine.why_image_is_quarantined(image.key):
             raise Refused(f"{reason.message}; `refab images resume` lifts that")
         return image
 
@@ -215,7 +225,9 @@ class AcceleratorCore(Core):
         if event.needs.functions or event.needs.wants_whole_region:
             demand = Demand(event.shape, event.needs, event.job, event.waiting, self.cause, self.now, event.since)
             if known := self.demands.get(event.shape):
-                demand.since, demand.reason = self.now if event.waiting < known.waiting else known.since, known.reason
+                demand.reason = known.reason
+                if event.waiting >= known.waiting:  # None of its jobs has been served in the meantime.
+                    demand.since = known.since
             self.demands.put(event.shape, demand).excluded = event.excluded
             self._note_caps(event.caps)
 
@@ -226,9 +238,13 @@ class AcceleratorCore(Core):
         elif demand := self.demands.get(event.shape):
             if event.waiting < demand.waiting:
                 demand.since = self.now
-            demand.needs, demand.job, demand.waiting = event.needs, event.job, event.waiting
+            demand.needs = event.needs
+            demand.job = event.job
+            demand.waiting = event.waiting
             demand.excluded = event.excluded
-            self.demands.put(event.shape, demand).oldest = demand.oldest if event.since is None else event.since
+            if event.since is not None:
+                demand.oldest = event.since
+            self.demands.put(event.shape, demand)
             self._note_caps(event.caps)
 
     def _note_caps(self, caps: tuple[events.NodeCap, ...]) -> None:
@@ -241,7 +257,7 @@ class AcceleratorCore(Core):
 
     @handles
     def allocation_requested(self, claim: events.AllocationRequested) -> None:
-        """A claim counts as granted until it is refused, as it does for the scheduler."""
+        """Counts requested allocations as granted until they are refused, as the scheduler does."""
         for allocation in claim.allocations:
             self._fleet.add(allocation)
 
@@ -264,7 +280,7 @@ class AcceleratorCore(Core):
         if event.node.devices or event.node.name in self._fleet.regions:
             for region in self._fleet.describe(event.node):
                 # The inventory forgets the marks of a region while its node does not have it.
-                if self._quarantine.barred(region.name) or self._quarantine.is_pinned(region.name):
+                if self._quarantine.why_out_of_service(region.name) or self._quarantine.is_pinned(region.name):
                     self._quarantine.announce(region.id)
 
     @handles

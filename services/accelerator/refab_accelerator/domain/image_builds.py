@@ -21,7 +21,7 @@ from refab_common.errors import NotFound, Refused
 UNUSED_RESULTS_KEPT = 16
 """How many results of earlier sources stay in the cache, so that going back to one needs no new build."""
 
-FACTS_OF_THE_FILE = ("file", "format", "uuid", "part", "interface_uuid")
+FIELDS_FROM_THE_FILE = ("file", "format", "uuid", "part", "interface_uuid")
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class ImageBuild:
 
     id: str
     image: Image
-    """As its source describes it, and with its file once it is built."""
+    """The image as its source describes it. Once it is built, it has its file too."""
     fingerprint: str
     tools: Versions
     used_at: float
@@ -127,7 +127,7 @@ class ImageBuilds:
                 self._builds.drop(key)
 
     def _replace_waiting_build(self, source: ImageSource) -> None:
-        """Its job was submitted with the earlier resources, and may ask for more than any node has."""
+        """Restarts a queued build, whose job has the earlier resources and may ask for more than any node has."""
         for key, build in sorted(self._builds.items()):
             if build.is_waiting and (build.image.name, build.fingerprint) == (source.image.name, source.fingerprint):
                 self._cancel(key)
@@ -158,7 +158,7 @@ class ImageBuilds:
             self._builds.drop(key)
 
     def _cancel(self, key: str) -> None:
-        """If the image still has the same sources, another build takes this one's place."""
+        """Cancels a build. If the image still has the same sources, another build takes its place."""
         build = self._builds[key]
         self._builds.drop(key)
         self._core.emit(contracts.ImageBuildCancelRequested(build=build.id, image=build.image))
@@ -167,9 +167,10 @@ class ImageBuilds:
             self._start_if_missing(source)
 
     def _is_needed(self, build: ImageBuild) -> bool:
-        """While no node has the tools at all, a build waits for them to come back.
+        """Says whether a build still matches some image's sources and some node's tools.
 
-        A queued job is given up if no node with its versions can take it, but one with other versions can.
+        While no node has the tools at all, a build waits for them to come back. A queued job is given up if no node
+        with its versions can take it, but one with other versions can.
         """
         is_queued = build.state == "running" and build.job_state == "pending"
         versions_for = self.tools.usable_versions_for if is_queued else self.tools.versions_for
@@ -177,7 +178,7 @@ class ImageBuilds:
         return any(build.tools in (versions_for(source) or [build.tools]) for source in sources)
 
     def _sources_for(self, needs: Shape) -> list[ImageSource]:
-        """The images to build for a job: for each of its functions, one for each type of device that could serve."""
+        """Returns the images to build for a job: for each function, one for each type of device that could serve it."""
         if needs.image:
             return [self.sources[needs.image.key]] if needs.image.key in self.sources else []
         chosen: list[ImageSource] = []
@@ -199,13 +200,14 @@ class ImageBuilds:
 
     def _rank(self, source: ImageSource, function: str, count: int) -> tuple[bool, ...]:
         """Orders images that offer the same function. The best is usable, has enough instances, and is ready first."""
-        is_built, build = source.image.name in self._catalogue.shared, self._build_of(source)
+        is_built = source.image.name in self._catalogue.shared
+        build = self._build_of(source)
         lacks_tools = not (is_built or build or self.tools.versions_for(source))
         has_failed = not is_built and build is not None and build.state == "failed"
         return lacks_tools, has_failed, source.image.functions[function] < count, not is_built, not build
 
     def _build_of(self, source: ImageSource) -> ImageBuild | None:
-        """The best build with tools that some node has now. If no node has the tools, any build of the sources."""
+        """Returns the best build with tools that some node has now. If no node has the tools, any build will do."""
         available = self.tools.versions_for(source)
         builds = [
             build
@@ -243,7 +245,7 @@ class ImageBuilds:
         build = self._build_of(source)
         if not build or build.state != "built":
             return
-        image = source.image.model_copy(update={name: getattr(build.image, name) for name in FACTS_OF_THE_FILE})
+        image = source.image.model_copy(update={name: getattr(build.image, name) for name in FIELDS_FROM_THE_FILE})
         if image != self._catalogue.shared.get(image.name):
             self._changing(build.id)
             self._add_image(image)
@@ -251,7 +253,10 @@ class ImageBuilds:
     # Following a build
 
     def _changing(self, build_id: str) -> ImageBuild | None:
-        """The build, marked as changed. None if it was cancelled."""
+        """Returns a build and adds it to the commit, so that the caller may change it.
+
+        Returns None if it was cancelled.
+        """
         for key, build in self._builds.items():
             if build.id == build_id:
                 build.used_at = self._core.now
@@ -304,13 +309,14 @@ class ImageBuilds:
         failure = contracts.ImageBuildFailed(build=build.id, image=build.image, job=build.job, reason=build.reason)
         self._core.emit(failure)
 
-    # Looking
+    # Queries
 
     def files(self) -> set[str | None]:
         return {build.image.file for build in self._builds.values()}
 
     def status(self, source: ImageSource) -> ImageBuildStatus:
-        name, build = source.image.name, self._build_of(source)
+        name = source.image.name
+        build = self._build_of(source)
         if build:
             state, reason = _progress(name, build)
         else:
@@ -327,7 +333,7 @@ class ImageBuilds:
         )
 
     def explain(self, needs: Shape) -> Reason | None:
-        """Why an image that the job needs is not built yet. None if the job waits for no image build."""
+        """Says why an image that the job needs is not built yet. Returns None if the job waits for no image build."""
         unbuilt = (source for source in self._sources_for(needs) if source.image.name not in self._catalogue.shared)
         return next(filter(None, (self.status(source).reason for source in unbuilt)), None)
 
@@ -342,9 +348,8 @@ def _progress(name: str, build: ImageBuild) -> tuple[contracts.BuildState, Reaso
     if build.job_state == "held":
         message = f"job {build.job}, which builds image {name}, is held; `refab why {build.job}` says why"
         return "held", Reason(code=contracts.BUILDING, message=message)
-    message = f"image {name} is being built by " + (
-        f"job {build.job}" if build.job else "a job that is being submitted"
-    )
+    builder = f"job {build.job}" if build.job else "a job that is being submitted"
+    message = f"image {name} is being built by {builder}"
     if build.job and build.is_waiting:
         message += f", which is still queued; `refab why {build.job}` says why"
     return "building", Reason(code=contracts.BUILDING, message=message)

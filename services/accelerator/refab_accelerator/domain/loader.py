@@ -1,4 +1,4 @@
-"""Sees each load through: the lock, the request to the worker, a retry, the rebuild and the unlock."""
+"""Carries out each load, from locking its region to telling the scheduler that the region is ready."""
 
 from collections.abc import Mapping
 
@@ -12,23 +12,36 @@ from refab_common.contracts.resources import Allocation, Image, RegionId
 from refab_common.core import Core, Records
 
 TRIES = 2
-"""On one region, before another is looked for."""
+"""How often a load is tried on one region before the planner looks for another."""
 
 RETRY_SECONDS = 0.5
 
 
 class Loader:
+    """The loads that are under way. It alone changes them.
+
+    A load for functions has the stages `locking` (the inventory drains and locks the region), `sent` (the worker
+    programs it) and `done` (it waits for the other loads of its group). The region is then unlocked. After a failure
+    the stage is `due`, until the load is sent again.
+
+    A job that gets a whole region needs no lock, because its allocation keeps other jobs away. Its load is called a
+    preparation, and it starts at `due`.
+    """
+
     def __init__(
         self, core: Core, fleet: Fleet, catalogue: Catalogue, quarantine: Quarantine, demands: Records[Demand]
     ) -> None:
-        self._core, self._fleet, self._quarantine, self._demands = core, fleet, quarantine, demands
+        self._core = core
+        self._fleet = fleet
+        self._quarantine = quarantine
+        self._demands = demands
         self._catalogue = catalogue
         self.loads = Records(core, "loads", Load)
-        """Those under a lock, by region."""
+        """The loads that hold or wait for a lock, by region."""
         self._preparations = Records(core, "preparations", Load)
-        """Those under a whole-region allocation, by its id. One lasts until the job has taken the region."""
+        """The loads for whole-region allocations, by allocation id. Each lasts until the job has taken the region."""
         self._orders = Records(core, "orders", Load)
-        """An operator's, by region, until the region is free of other loads."""
+        """The loads and resets that operators have asked for, by region. Each waits here until its region is free."""
 
     def _save(self, load: Load) -> Load:
         records = self._preparations if load.allocation else self.loads
@@ -40,12 +53,12 @@ class Loader:
         self._core.emit(events.RegionLockRequested(region=self._save(load).region), cause)
 
     def order(self, region: FleetRegion, image: Image | None) -> None:
-        self._orders.put(
-            region.name, Load(region.id, region.node_info.node.worker, image, group=region.name, ordered=True)
-        )
+        """Queues an operator's load, or a reset if there is no image."""
+        load = Load(region.id, region.node_info.node.worker, image, group=region.name, ordered=True)
+        self._orders.put(region.name, load)
 
     def renew_orders(self, image: Image) -> None:
-        """An operator's order is for the name, whatever it stands for when the region is free."""
+        """Makes operators' unsent loads use an image's new content, because an operator asks for an image by name."""
         for records in (self._orders, self.loads):
             for key, load in records.items():
                 if load.ordered and load.stage != "sent" and load.image and load.image.key == image.key:
@@ -55,6 +68,7 @@ class Loader:
         return {load.image.file for load in (*self.loads.values(), *self._preparations.values()) if load.image}
 
     def prepare(self, allocation: Allocation) -> None:
+        """Begins the load that an allocation needs, if it is for a whole region."""
         if whole := allocation.whole:
             where = RegionId(node=allocation.node, device=whole.device, index=whole.region)
             region = self._fleet.region(where)
@@ -71,7 +85,8 @@ class Loader:
                 records.drop(key)
 
     def locked(self, event: events.RegionLocked) -> None:
-        load, region = self.loads.get(str(event.region)), self._fleet.region(event.region)
+        load = self.loads.get(str(event.region))
+        region = self._fleet.region(event.region)
         if not (region and load and load.stage == "locking" and load.worker == event.worker):
             return
         if self._only_clears(load):
@@ -82,22 +97,27 @@ class Loader:
             self._send(load, event.generation)
 
     def _only_clears(self, load: Load) -> bool:
-        """Whether the region stays as it is, and its lock just keeps jobs off it for a while."""
+        """Says whether the region stays as it is, so that the lock only keeps other jobs off it for a while."""
         if load.ordered or load.allocation or not (region := self._fleet.region(load.region)):
             return False
         return load.image is None or (load.image == region.reported.image and bool(region.reported.offers))
 
     def _is_unwanted(self, load: Load) -> bool:
-        """The planner must never choose such a load, or the two would begin and cancel it for ever."""
-        region, quarantine = str(load.region), self._quarantine
+        """Says whether the load's region or image has gone out of service.
+
+        The planner must never choose such a load, or it would be begun and cancelled for ever.
+        """
+        region = str(load.region)
+        quarantine = self._quarantine
         if load.image and self._only_clears(load):
-            return bool(quarantine.barred(region))
-        closed = not load.ordered and (quarantine.barred(region) or quarantine.is_pinned(region))
+            return bool(quarantine.why_out_of_service(region))
+        closed = not load.ordered and (quarantine.why_out_of_service(region) or quarantine.is_pinned(region))
         outdated = not load.allocation and self._catalogue.is_outdated(load.image)
-        return bool(closed or outdated or (load.image and quarantine.of_image(load.image.key)))
+        return bool(closed or outdated or (load.image and quarantine.why_image_is_quarantined(load.image.key)))
 
     def _send(self, load: Load, generation: int) -> None:
-        self._save(load).stage, load.at = "sent", self._core.now
+        self._save(load).stage = "sent"
+        load.at = self._core.now
         request = events.ReprogramRequested(
             node=load.region.node,
             worker=load.worker,
@@ -108,8 +128,8 @@ class Loader:
         )
         self._core.emit(request)
 
-    def pursue(self) -> float:
-        """Does what is due, and returns when more will be."""
+    def advance_loads(self) -> float:
+        """Starts, retries and ends the loads that are due, and returns when the next retry will be."""
         later = []
         for key, order in list(self._orders.items()):
             if not (region := self._fleet.region(order.region)):
@@ -142,11 +162,13 @@ class Loader:
     # Ending
 
     def read_back(self, report: events.RegionReadBack) -> None:
+        """Handles a worker's report of what a region holds, which is how the result of a load arrives."""
         if not report.requested:
             self.forget(report.allocation or "")
             return
         loads: Mapping[str, Load] = self._preparations if report.allocation else self.loads
-        load, region = loads.get(report.allocation or str(report.region)), self._fleet.region(report.region)
+        load = loads.get(report.allocation or str(report.region))
+        region = self._fleet.region(report.region)
         if not (region and load and load.stage == "sent" and load.worker == report.worker):
             return
         if report.error is not None:
@@ -157,22 +179,26 @@ class Loader:
             self._quarantine.loaded(region, load.image)
             self._core.emit(events.DeviceReprogrammed(region=load.region, image=load.image, seconds=report.seconds))
         if load.allocation:
-            self._save(load).stage = "due"  # If the region changes again before the job starts.
+            self._save(load).stage = "due"  # It is sent again if the region changes before the job starts.
         else:
             self._finish(load)
 
     def _fail(self, load: Load, region: FleetRegion, report: events.RegionReadBack) -> None:
-        load.failures, load.error = load.failures + 1, report.error or "it gave no reason"
-        load.stage, load.at = "due", self._core.now + RETRY_SECONDS
+        load.failures = load.failures + 1
+        load.error = report.error or "it gave no reason"
+        load.stage = "due"
+        load.at = self._core.now + RETRY_SECONDS
         if not report.refused:
-            reason, name = Reason(code="load-failed", message=load.error), load.image.name if load.image else ""
+            reason = Reason(code="load-failed", message=load.error)
+            name = load.image.name if load.image else ""
             self._core.emit(events.ReprogramFailed(region=load.region, image=name, reason=reason))
-        if load.failures % TRIES and not report.blames_image:
-            return
+        if load.failures % TRIES != 0 and not report.blames_image:
+            return  # It has another try on this region.
         # Jobs may still name what an operator has since replaced, and the new content is not to blame for it.
         if not (report.refused or self._catalogue.is_outdated(load.image)):
             self._quarantine.failed(region, load.image, load.error, report.blames_image)
-        # An abandoned job keeps away from the region for a while, which is no use if there is no other.
+        # A job whose allocation is abandoned avoids the region for a while. That is no help if there is no other
+        # region, so the load then gets a second round of tries.
         if not (load.allocation and load.failures == TRIES and len(self._fleet.changeable(region.device.type)) == 1):
             self.end(load, load.error)
 
@@ -181,7 +207,10 @@ class Loader:
         self._release(load.group)
 
     def _release(self, group: str) -> None:
-        """The unlock follows the rebuild, so the scheduler knows whom a region is kept for before it is usable."""
+        """Once all loads of a group are done, asks the scheduler to place their job, and then unlocks their regions.
+
+        In that order, the scheduler knows which job a region is kept for before any job can use the region.
+        """
         loads = [load for load in self.loads.values() if load.group == group]
         if any(load.stage != "done" for load in loads):
             return
@@ -195,15 +224,16 @@ class Loader:
             self._unlock(load)
 
     def cancel(self, load: Load) -> None:
-        """Only once the drain shows: before that, its lock could be mistaken for that of the region's next load."""
-        if (
-            load.stage == "locking"
-            and (region := self._fleet.region(load.region))
-            and region.reported.state == "draining"
-        ):
+        """Ends a load that still waits for its lock, but only once the inventory reports the region as draining.
+
+        Before that, the lock may already be on its way, and could be mistaken for that of the region's next load.
+        """
+        region = self._fleet.region(load.region)
+        if load.stage == "locking" and region and region.reported.state == "draining":
             self.end(load)
 
     def end(self, load: Load, problem: str = "") -> None:
+        """Gives up a load. `problem` tells the scheduler why, if the load was for an allocation."""
         if load.allocation:
             self.forget(load.allocation)
             reason = Reason(code="load-failed", message=f"{load.region} could not be prepared: {problem}")

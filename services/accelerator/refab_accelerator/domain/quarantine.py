@@ -1,7 +1,7 @@
-"""Tells a bad region from a bad image, and keeps what operators have said of regions."""
+"""Decides whether a region or an image is to blame for failed loads, and takes it out of service for a while."""
 
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
-from refab_accelerator.domain.records import LoadFailure, Mark, Sentence
+from refab_accelerator.domain.records import LoadFailure, OperatorMarks, QuarantineRecord
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.resources import Image, RegionId
@@ -10,126 +10,153 @@ from refab_common.units import format_duration
 
 LONGEST_PAUSE_SECONDS = 60.0
 MOST_DOUBLINGS = 4
-HOPELESS_ROUNDS = 4
-"""After so many failures, an image that has never loaded is taken to be bad, though no region was shown to work."""
+ROUNDS_TO_BLAME_NEW_IMAGE = 4
+"""An image that has never loaded is blamed after this many rounds of tries, even if no region is known to work."""
 
 
 class Quarantine:
+    """The record of failed loads, the quarantines that follow from them, and operators' drains and pins.
+
+    A region is blamed if an image fails there but loads elsewhere, if several images fail there, or if it cannot be
+    reset. An image is blamed if its driver rejects it, or if it fails on regions that are known to work. Each
+    quarantine in a row lasts twice as long as the one before, up to a limit.
+    """
+
     def __init__(self, core: Core, fleet: Fleet, seconds: float) -> None:
-        self._core, self._fleet, self._seconds = core, fleet, seconds
+        self._core = core
+        self._fleet = fleet
+        self._seconds = seconds
         self.failures = Records(core, "load-setbacks", LoadFailure)
-        self._marks = Records(core, "marks", Mark)
-        self._regions = Records(core, "region-sentences", Sentence)
-        self._images = Records(core, "image-sentences", Sentence)
+        self._marks = Records(core, "marks", OperatorMarks)
+        self._regions = Records(core, "region-sentences", QuarantineRecord)
+        self._images = Records(core, "image-sentences", QuarantineRecord)
         self._proven = Records(core, "proven-images", bool)
+        """The keys of the images that have been loaded successfully at least once."""
 
     def failure(self, region: FleetRegion, image: Image) -> LoadFailure | None:
         return self.failures.get(f"{region.name} {image.key}") if self.failures else None
 
-    def of_image(self, key: str) -> Reason | None:
+    def why_image_is_quarantined(self, key: str) -> Reason | None:
         return self._images[key].reason if key in self._images else None
 
-    def barred(self, region: str) -> Reason | None:
+    def why_out_of_service(self, region: str) -> Reason | None:
+        """Returns the reason if a region is quarantined or drained."""
         quarantined = self._regions[region].reason if region in self._regions else None
         return quarantined or (self._marks[region].drained if region in self._marks else None)
 
     def is_pinned(self, region: str) -> bool:
         return region in self._marks and self._marks[region].pinned
 
+    def _failures_on(self, region: RegionId) -> dict[str, LoadFailure]:
+        return {key: failure for key, failure in self.failures.items() if failure.region == region}
+
+    def _failures_of(self, image_key: str) -> dict[str, LoadFailure]:
+        return {key: failure for key, failure in self.failures.items() if failure.image == image_key}
+
     # Evidence
 
     def loaded(self, region: FleetRegion, image: Image) -> None:
+        """Learns from a successful load, which may show that another region is to blame for an earlier failure."""
         self.failures.drop(f"{region.name} {image.key}")
         if image.key not in self._proven:
             self._proven.put(image.key, True)
-        for sentences, key in ((self._regions, region.name), (self._images, image.key)):
-            if key in sentences and not sentences[key].reason:
-                sentences.drop(key)
+        for records, key in ((self._regions, region.name), (self._images, image.key)):
+            if key in records and not records[key].reason:
+                records.drop(key)
         for key, failure in self.failures.items():
             if failure.region == region.id:
                 self.failures.put(key, failure).standing = "region-works"
             elif failure.image == image.key and failure.standing == "open":
-                self._bar_region(failure.region, f"{image.name} fails there, but loads on {region.id}: {failure.error}")
+                self._quarantine_region(
+                    failure.region, f"{image.name} fails there, but loads on {region.id}: {failure.error}"
+                )
 
     def failed(self, region: FleetRegion, image: Image | None, error: str, blames_image: bool) -> None:
-        """A load has failed for good: it was retried, or the driver knows that this would not help."""
+        """Learns from a load that failed even when retried, or whose driver knows that a retry would not help."""
         if image is None:
-            self._bar_region(region.id, f"it could not be reset: {error}")
+            self._quarantine_region(region.id, f"it could not be reset: {error}")
             return
-        key, trusted = f"{region.name} {image.key}", not image.owner or image.key in self._proven
+        key = f"{region.name} {image.key}"
+        trusted = not image.owner or image.key in self._proven
         failure = self.failures.put(key, self.failures.get(key) or LoadFailure(region.id, image.key, trusted))
         region_works = failure.standing == "region-works"
-        failure.rounds, failure.error, failure.standing = failure.rounds + 1, error, "open"
+        failure.rounds = failure.rounds + 1
+        failure.error = error
+        failure.standing = "open"
         failure.retry_at = self._core.now + min(2 ** min(failure.rounds - 1, 10), LONGEST_PAUSE_SECONDS)
-        here = [s for s in self.failures.values() if s.region == region.id and s.trusted and s.standing == "open"]
+        here = [one for one in self._failures_on(region.id).values() if one.trusted and one.standing == "open"]
         if blames_image:
-            self._bar_image(image, f"the driver rejects it: {error}")
+            self._quarantine_image(image, f"the driver rejects it: {error}")
         elif len(here) > 1:
-            self._bar_region(region.id, f"several images fail there; the last was {image.name}: {error}")
+            self._quarantine_region(region.id, f"several images fail there; the last was {image.name}: {error}")
         elif region_works:
-            self._bar_image(image, f"it fails on {region.id}, which takes other images: {error}")
-        elif regions := self._regions_against(image):
-            self._bar_image(image, f"it fails on {' and '.join(regions)}: {error}")
+            self._quarantine_image(image, f"it fails on {region.id}, which takes other images: {error}")
+        elif regions := self._regions_that_blame(image):
+            self._quarantine_image(image, f"it fails on {' and '.join(regions)}: {error}")
 
-    def _regions_against(self, image: Image) -> list[str]:
-        """The regions where it fails, if they are enough to blame it."""
-        against = [s for s in self.failures.values() if s.image == image.key and s.standing != "judged"]
+    def _regions_that_blame(self, image: Image) -> list[str]:
+        """Returns the regions where an image fails, if they are enough evidence against it."""
+        against = [failure for failure in self._failures_of(image.key).values() if failure.standing != "judged"]
         regions = [str(failure.region) for failure in against]
         if sum(region in self._fleet.timings for region in regions) > 1:
             return regions
-        hopeless = image.key not in self._proven and sum(failure.rounds for failure in against) >= HOPELESS_ROUNDS
-        candidates = [region for region in self._fleet.accepting(image) if not self.barred(region.name)]
+        hopeless = (
+            image.key not in self._proven and sum(failure.rounds for failure in against) >= ROUNDS_TO_BLAME_NEW_IMAGE
+        )
+        candidates = [region for region in self._fleet.accepting(image) if not self.why_out_of_service(region.name)]
         return regions if hopeless and len(regions) >= min(2, len(candidates)) else []
 
-    # Sentences
+    # Starting and ending quarantines
 
-    def _sentence(self, earlier: Sentence | None, subject: str, why: str, region: RegionId | None) -> Sentence:
+    def _next_quarantine(
+        self, earlier: QuarantineRecord | None, subject: str, why: str, region: RegionId | None
+    ) -> QuarantineRecord:
         count = earlier.count if earlier else 0
         seconds = self._seconds * 2 ** min(count, MOST_DOUBLINGS)
         message = f"{subject} is quarantined for {format_duration(seconds)}, because {why}"
         code = "quarantined" if region else "image-quarantined"
-        return Sentence(Reason(code=code, message=message), self._core.now + seconds, count + 1, region)
+        return QuarantineRecord(Reason(code=code, message=message), self._core.now + seconds, count + 1, region)
 
-    def _bar_region(self, where: RegionId, why: str) -> None:
-        self._regions.put(str(where), self._sentence(self._regions.get(str(where)), str(where), why, where))
+    def _quarantine_region(self, where: RegionId, why: str) -> None:
+        self._regions.put(str(where), self._next_quarantine(self._regions.get(str(where)), str(where), why, where))
         self.announce(where)
-        for key, failure in self.failures.items():
-            if failure.region == where:
-                self.failures.put(key, failure).standing = "judged"
+        for key, failure in self._failures_on(where).items():
+            self.failures.put(key, failure).standing = "judged"
 
-    def _bar_image(self, image: Image, why: str) -> None:
-        sentence = self._sentence(self._images.get(image.key), f"the image {image.name}", why, None)
-        self._core.emit(events.ImageQuarantined(image=image.key, reason=self._images.put(image.key, sentence).reason))
-        for key, failure in self.failures.items():
-            if failure.image == image.key:
-                self.failures.put(key, failure).standing = "judged"
+    def _quarantine_image(self, image: Image, why: str) -> None:
+        record = self._next_quarantine(self._images.get(image.key), f"the image {image.name}", why, None)
+        self._core.emit(events.ImageQuarantined(image=image.key, reason=self._images.put(image.key, record).reason))
+        for key, failure in self._failures_of(image.key).items():
+            self.failures.put(key, failure).standing = "judged"
 
     def next_release(self) -> float:
-        sentences = (*self._regions.values(), *self._images.values())
-        return min((sentence.until for sentence in sentences if sentence.reason), default=float("inf"))
+        records = (*self._regions.values(), *self._images.values())
+        return min((record.until for record in records if record.reason), default=float("inf"))
 
     def release_due(self) -> None:
-        """The blame may have been wrong, or the fault mended, so everything gets another try."""
-        for sentences in (self._regions, self._images):
-            for key, sentence in sentences.items():
-                if sentence.reason and sentence.until <= self._core.now:
-                    sentences.put(key, sentence).reason = None
-                    if sentence.region:
-                        self.announce(sentence.region)
+        """Ends the quarantines whose time is up, since the blame may have been wrong or the fault mended."""
+        for records in (self._regions, self._images):
+            for key, record in records.items():
+                if record.reason and record.until <= self._core.now:
+                    records.put(key, record).reason = None
+                    if record.region:
+                        self.announce(record.region)
                     else:
                         self._core.emit(events.ImageQuarantined(image=key, reason=None))
 
     # Operators
 
-    def pardon_image(self, key: str) -> None:
-        if (sentence := self._images.drop(key)) and sentence.reason:
+    def clear_image(self, key: str) -> None:
+        """Lifts an image's quarantine, and forgets its failures and successes."""
+        if (record := self._images.drop(key)) and record.reason:
             self._core.emit(events.ImageQuarantined(image=key, reason=None))
         self._proven.drop(key)
-        for pair in [pair for pair, failure in self.failures.items() if failure.image == key]:
+        for pair in self._failures_of(key):
             self.failures.drop(pair)
 
     def mark(self, where: RegionId, action: str, user: str) -> None:
-        mark = self._marks.put(str(where), self._marks.get(str(where)) or Mark(where))
+        """Applies an operator's `pin`, `unpin`, `drain` or `resume` to a region."""
+        mark = self._marks.put(str(where), self._marks.get(str(where)) or OperatorMarks(where))
         if action in ("pin", "unpin"):
             mark.pinned = action == "pin"
         elif action == "drain":
@@ -137,11 +164,11 @@ class Quarantine:
         else:
             mark.drained = None
             self._regions.drop(str(where))
-            for pair in [pair for pair, failure in self.failures.items() if failure.region == where]:
+            for pair in self._failures_on(where):
                 self.failures.drop(pair)
         self.announce(where)
 
     def announce(self, where: RegionId) -> None:
-        self._core.emit(
-            events.RegionMarked(region=where, barred=self.barred(str(where)), pinned=self.is_pinned(str(where)))
-        )
+        """Tells the inventory whether a region is out of service or pinned."""
+        reason = self.why_out_of_service(str(where))
+        self._core.emit(events.RegionMarked(region=where, barred=reason, pinned=self.is_pinned(str(where))))

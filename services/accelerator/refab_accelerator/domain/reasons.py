@@ -27,7 +27,7 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
             continue
         if not offering:
             return Reason(code="no-image", message=f"no image offers the function {name}")
-        if all(verdicts := [planner.quarantine.of_image(image.key) for image in offering]):
+        if all(verdicts := [planner.quarantine.why_image_is_quarantined(image.key) for image in offering]):
             return verdicts[0]
     for failure in planner.quarantine.failures.values():
         if failure.standing == "open" and any(image.key == failure.image for image in images):
@@ -87,7 +87,7 @@ def _explain_no_device(needs: Shape, planner: Planner, images: list[Image]) -> R
     by_type = sorted(images, key=lambda image: image.type)
     accepting = [region for image in by_type for region in planner.fleet.accepting(image)]
     for region in accepting:
-        if barred := planner.quarantine.barred(region.name):
+        if barred := planner.quarantine.why_out_of_service(region.name):
             return Reason(code="out-of-service", message=barred.message)
         if region.reported.fault or planner.quarantine.is_pinned(region.name):
             state = f"unhealthy: {region.reported.fault}" if region.reported.fault else "pinned to its image"

@@ -1,4 +1,4 @@
-"""What the accelerator stores."""
+"""Defines the records that the accelerator stores. Their field names are keys in the database, so they must stay."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -18,30 +18,32 @@ class Demand:
     job: str
     waiting: int
     cause: str
-    """The id of its allocation-failed."""
+    """The id of the `allocation-failed` event that reported the demand."""
     since: float
-    """When it was last served, or began to wait."""
+    """When one of its jobs was last served, or when the first began to wait."""
     oldest: float = 0
-    """When `job` was submitted."""
+    """When `job`, which is the next in the shape's queue, was submitted."""
     reason: Reason | None = None
+    """Why its jobs wait, as the scheduler was last told."""
     excluded: tuple[str, ...] = ()
+    """The nodes that the scheduler's policy rules out for these jobs."""
 
 
 @dataclass(slots=True)
 class Load:
-    """A change to a region, under a lock or under a whole-region allocation."""
+    """A change to a region, under a lock or under a whole-region allocation. `Loader` describes its stages."""
 
     region: RegionId
     worker: str
     image: Image | None
-    """None is a reset or, for a shape, only the clearing of the region."""
+    """None means a reset. In a load for a shape, it means that the region only has to become free of jobs."""
     shape: str | None = None
     job: str = ""
     group: str = ""
     """Loads of one group give a job its functions together, so their regions are unlocked together."""
     allocation: str | None = None
     ordered: bool = False
-    """By an operator."""
+    """Whether an operator asked for it."""
     stage: Literal["locking", "due", "sent", "done"] = "locking"
     at: float = 0
     """When it is due, or was sent."""
@@ -51,11 +53,11 @@ class Load:
 
 @dataclass(slots=True)
 class Timing:
-    """A region's loads that worked."""
+    """How long a region's successful loads take."""
 
     seconds: float
     at: float
-    """When the latest ended."""
+    """When the latest of them ended."""
 
 
 @dataclass(slots=True)
@@ -64,18 +66,20 @@ class LoadFailure:
 
     region: RegionId
     image: str
-    """Its key."""
+    """The image's key."""
     trusted: bool
-    """Whether its failure says something about the region. Anyone can bring a broken file."""
+    """Whether the failure is evidence against the region. It is not for a user's own file that has never loaded."""
     rounds: int = 0
+    """How often the load has failed with all its tries."""
     error: Annotated[str, Sensitive.MESSAGE] = ""
     retry_at: float = 0
     standing: Literal["open", "judged", "region-works"] = "open"
+    """It is `judged` once it has led to a quarantine, and `region-works` once the region has loaded another image."""
 
 
 @dataclass(slots=True)
-class Mark:
-    """What operators and the quarantine have said of a region."""
+class OperatorMarks:
+    """Whether an operator has drained or pinned a region."""
 
     region: RegionId
     drained: Reason | None = None
@@ -83,18 +87,24 @@ class Mark:
 
 
 @dataclass(slots=True)
-class Sentence:
-    """A quarantine. It is remembered once it has ended, until a load works or an operator lifts it."""
+class QuarantineRecord:
+    """The quarantine of a region or an image.
+
+    Once it has ended, its `reason` is None. The record stays until a load works or an operator lifts it, so that
+    `count` can make the next quarantine longer.
+    """
 
     reason: Reason | None
     until: float
     count: int
     region: RegionId | None = None
-    """None for an image."""
+    """None if an image is quarantined."""
 
 
 @dataclass(slots=True)
-class OwnUse:
+class OwnImageUse:
+    """When a user's own image was last used, and which jobs use it now."""
+
     since: float
     shapes: list[str] = field(default_factory=list)
-    """Those with unfinished jobs that bring the image."""
+    """The shapes with unfinished jobs that bring the image."""

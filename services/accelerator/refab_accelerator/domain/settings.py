@@ -1,4 +1,4 @@
-"""The accelerator's REFAB_* variables."""
+"""Declares the accelerator's settings, which are read from REFAB_* variables."""
 
 from pydantic import Field
 
@@ -6,6 +6,8 @@ from refab_common.contracts.base import Duration, Model
 
 
 class AcceleratorSettings(Model):
+    """The settings of the planner, the quarantine and the catalogue."""
+
     drain_after: Duration = Field(default=10.0, gt=0)
     """How long, besides a few load times, a job waits before a busy region is drained for it."""
     load_ahead: bool = True

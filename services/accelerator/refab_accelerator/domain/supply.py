@@ -79,7 +79,7 @@ class Supply:
             if fleet.node_infos[node].node.state != "ready":
                 continue
             for region in regions.values():
-                if not (region.reported.fault or quarantine.barred(region.name)):
+                if not (region.reported.fault or quarantine.why_out_of_service(region.name)):
                     self._add(region, node, loads.get(region.name), draining)
 
     def _add(self, region: FleetRegion, node: str, load: Load | None, draining: set[str]) -> None:
