@@ -46,8 +46,9 @@ class Inventory(Service[InventoryCore]):
                 self.notify(WorkerHeard(node=name))
 
     async def attend(self) -> None:
-        """Counts each worker's silence in rounds and not in seconds, so that none adds up while this process or the bus
-        is down.
+        """Counts each worker's silence in rounds and not in seconds.
+
+        No silence therefore adds up while this process or the bus is down.
         """
         await self.ready.wait()
         await self.client.subscribe(f"{HEARTBEATS}.*", cb=self._heartbeat)

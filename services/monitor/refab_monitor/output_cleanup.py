@@ -19,8 +19,7 @@ COMPRESSING_SECONDS = 0.5
 
 REMEMBERED_FILES = 10_000
 QUIET_SECONDS = 1800
-"""Beyond `REMEMBERED_FILES`, a live file that was not written for this long is aged by its modification time instead.
-"""
+"""Beyond `REMEMBERED_FILES`, the age of a live file that was not written for this long is its modification time."""
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +68,8 @@ class OutputCleaner:
         self._kept_bytes = sum(sizes)
         if self._kept_bytes > self._rules.total_size * 9 // 10:
             cutoff = self._rules.cutoff_of_all(zip(times, sizes, strict=True))
-            self._kept_bytes = sum(
-                size for job in _jobs_in(folders) for live in job for _, size in self._drop(live, cutoff)
-            )
+            kept = (one for job in _jobs_in(folders) for live in job for one in self._drop(live, cutoff))
+            self._kept_bytes = sum(size for _, size in kept)
         with self._files.lock:
             self._files.grown -= grown
         self._first_seen = {key: at for key, at in self._first_seen.items() if now - at < 2 * self._rules.segment_age}

@@ -162,9 +162,8 @@ class OutputManager:
             began = time.monotonic()
             is_full = began >= due or self._cleaner.is_over_limit
             try:
-                emptied = await self._run_exclusively(
-                    self._cleaner.clean_all if is_full else self._cleaner.clean_rotated
-                )
+                cleanup = self._cleaner.clean_all if is_full else self._cleaner.clean_rotated
+                emptied = await self._run_exclusively(cleanup)
                 await self._forget_expired(session, emptied or [])
             except (OSError, RefabError) as error:
                 log.warning("old output stays until the next sweep: %s", error)

@@ -1,3 +1,5 @@
+"""Output that arrives in pieces, some of them twice, is stored whole."""
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

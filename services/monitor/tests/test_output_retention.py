@@ -1,3 +1,5 @@
+"""The rotation, compression and expiry of job output."""
+
 import gzip
 import os
 import random

@@ -1,3 +1,5 @@
+"""The peaks, series and profiles that the monitor makes from usage samples."""
+
 import pytest
 from sqlalchemy import create_engine
 

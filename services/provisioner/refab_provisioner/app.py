@@ -142,9 +142,8 @@ class Provisioner(Service[ProvisionerCore]):
                 log_at = time.monotonic() + self._site_settings.pool_log_interval
                 log.info("%s", self.core.view(pool), extra={"pool": name})
             is_first = False
-            await asyncio.sleep(
-                min(self._site_settings.pool_poll_interval, 1 if pool.spec.provider == "local" else 3600)
-            )
+            longest = 1 if pool.spec.provider == "local" else 3600
+            await asyncio.sleep(min(self._site_settings.pool_poll_interval, longest))
         self._polled_pools.remove(name)
 
     async def _poll(self, pool: records.PoolRecord) -> None:
@@ -153,9 +152,7 @@ class Provisioner(Service[ProvisionerCore]):
             nodes = {pilot.name: pilot.nodes for pilot in self.core.pilots_of(name)}
             try:
                 listing = await self._call_site(pool.spec, partial(SiteClient.list, prefix=pool.prefix, nodes=nodes))
-                exits = await self._call_site(
-                    pool.spec, lambda site: {pilot: len(site.exits(pilot)) for pilot in nodes}
-                )
+                exits = await self._call_site(pool.spec, lambda site: {one: len(site.exits(one)) for one in nodes})
                 self.notify(records.SiteListed(pool=name, pilots=listing, exits=exits))
             except RefabError as error:
                 self.notify(records.SiteFailed(pool=name, error=printable(str(error))))

@@ -75,9 +75,7 @@ class Provider:
         raise NotImplementedError
 
     def cancel(self, name: str) -> None:
-        """Cancels a pilot. It returns if the pilot is ending, gone or unknown to the site, and otherwise raises an
-        error.
-        """
+        """Cancels a pilot, and raises an error unless it is now ending, gone or unknown to the site."""
         raise NotImplementedError
 
 

@@ -1,3 +1,5 @@
+"""What a pool does when its site, its pilots or the provisioner fail."""
+
 from itertools import pairwise
 
 import pytest

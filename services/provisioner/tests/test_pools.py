@@ -1,3 +1,5 @@
+"""How pools grow, shrink and end, on a site in memory."""
+
 import pytest
 
 from refab_common.contracts.pools import AddPool, Pool, PoolChanged

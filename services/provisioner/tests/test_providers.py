@@ -1,3 +1,5 @@
+"""Providers, and the script that a pilot runs."""
+
 import stat
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Withdrawing a pilot whose provider is no longer installed."""
+
 import asyncio
 
 import pytest

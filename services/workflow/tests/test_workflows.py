@@ -1,3 +1,5 @@
+"""The workflow service's decisions, on a cluster in memory."""
+
 import random
 
 import pytest

@@ -118,9 +118,7 @@ class Host:
         return self._kept(self.node.name, shape)
 
     def draft(self) -> NodeInfo:
-        """A private copy of the node's state, on which a plugin can `add` and `remove` allocations and then ask for
-        `room`.
-        """
+        """A private copy of the node, on which a plugin can `add` and `remove` allocations and then ask for `room`."""
         return self._node_info.copy()
 
 

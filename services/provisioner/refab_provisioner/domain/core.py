@@ -7,7 +7,7 @@ Neither a crash nor a silent site can therefore leak a pilot, or take a pool bey
 
 from refab_common.contracts import events, pools
 from refab_common.contracts.base import Reason
-from refab_common.contracts.pools import MOST_POOLS, Admission, PoolJobs, PoolView, PoolWorkers, margin
+from refab_common.contracts.pools import MOST_POOLS, Admission, PoolView, margin
 from refab_common.contracts.resources import Image
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, handles
@@ -15,6 +15,7 @@ from refab_common.errors import NotFound, Refused
 from refab_common.units import format_duration, plural
 from refab_provisioner.domain import records, sizing
 from refab_provisioner.domain.records import Demand, Pilot, PilotWorker, PoolRecord, ProvisionerSettings
+from refab_provisioner.domain.views import pool_view
 
 LONGEST_BACKOFF = 1800.0
 EARLY_DEATH_SECONDS = 60.0
@@ -87,9 +88,8 @@ class ProvisionerCore(Core):
         pool = self.pools[pilot.pool]
         self.pilots.put(pilot.name, pilot)
         self._set_state(pilot, "ending")
-        self.out.effects.append(
-            records.WithdrawPilot(pool.spec, pilot.name, pilot.gone or pool.removal == "remove-now")
-        )
+        regardless = pilot.gone or pool.removal == "remove-now"
+        self.out.effects.append(records.WithdrawPilot(pool.spec, pilot.name, regardless))
 
     def _withdraw_all(self, pool: str) -> None:
         for pilot in self.pilots_of(pool):
@@ -169,31 +169,7 @@ class ProvisionerCore(Core):
         self.out.effects.append(records.SubmitPilot(spec, name, nodes, resize.walltime))
 
     def view(self, pool: PoolRecord) -> PoolView:
-        pilots = self.pilots_of(pool.spec.name)
-        uncertain = [pilot for pilot in pilots if pilot.state == "unknown" or pool.site_error]
-        workers = PoolWorkers(
-            asked=sum(pilot.counted_workers for pilot in pilots),
-            queued=sum(pilot.expected_workers for pilot in pilots) - sum(pilot.expected_workers for pilot in uncertain),
-            active=sum(pilot.live_workers for pilot in pilots),
-            unknown=sum(pilot.counted_workers - pilot.live_workers for pilot in uncertain),
-        )
-        running = sum(worker.running for pilot in pilots for worker in pilot.workers.values())
-        state = "backing-off" if pool.failures else "ready"
-        if pool.removal or pool.ended:
-            state = "removing" if pool.removal else "ended"
-        elif pool.failures >= self.settings.pilot_tries:
-            state = "stopped"
-        return PoolView.model_validate(
-            {
-                "name": pool.spec.name,
-                "state": state,
-                "reason": _problem(pool),
-                "workers": workers,
-                "jobs": PoolJobs(running=running, succeeded=pool.succeeded, failed=pool.failed),
-                "ends_at": pool.ends_at,
-                "spec": pool.spec,
-            }
-        )
+        return pool_view(pool, self.pilots_of(pool.spec.name), self.settings.pilot_tries)
 
     # From users and workers
 
@@ -296,9 +272,8 @@ class ProvisionerCore(Core):
         """
         sat_idle = self.now - worker.since >= max(min(idle, worker.time_left_at_join), pools.FIRST_JOB_SECONDS) / 2
         workers = (one for each in self.pilots_of(pilot.pool) for one in each.workers.values() if one.incarnation)
-        most_time_left = max(
-            one.time_left_at_join for one in workers
-        )  # The best counts, since one node may just have started slowly.
+        # The best worker counts, since one node may just have started slowly.
+        most_time_left = max(one.time_left_at_join for one in workers)
         for shape, demand in self._demands.items():
             needs = demand.needs
             lacked_workers = demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
@@ -386,18 +361,13 @@ class ProvisionerCore(Core):
             self._withdraw(pilot)  # One that the site has evicted and queued again could not join a second time.
         elif state:
             self._set_state(pilot, "running" if pilot.workers else state)
-            if (
-                pilot.state == "running"
-                and not pilot.live_workers
-                and self.now - pilot.since >= settings.pilot_start_patience
-            ):
+            is_overdue = self.now - pilot.since >= settings.pilot_start_patience
+            if pilot.state == "running" and not pilot.live_workers and is_overdue:
                 late = f"ran for {format_duration(settings.pilot_start_patience)}, and no worker joined"
                 # A worker that is only silent may come back, with its jobs.
                 if not any(worker.state == "unreachable" for worker in pilot.workers.values()):
                     self._withdraw(pilot, late if never_joined else None)
-        elif (
-            pilot.state != "submitting" and not pilot.live_workers
-        ):  # A live worker proves that the pilot still exists.
+        elif pilot.state != "submitting" and not pilot.live_workers:  # A live worker proves that it still exists.
             self._set_state(pilot, "unknown")
             if self.now - pilot.since >= settings.pilot_missing_patience:
                 self._withdraw(pilot, "vanished from the site's queue" if never_joined else None)
@@ -434,19 +404,3 @@ class ProvisionerCore(Core):
         if pilot.round >= pool.failures:
             pool.next_at = self.now + min(LONGEST_BACKOFF, self.settings.pilot_backoff * 3 ** min(pool.failures, 20))
             pool.failures += 1
-
-
-def _problem(pool: PoolRecord) -> Reason | None:
-    """The problem to show for a pool, if it has one."""
-    if pool.site_error:
-        earlier = f"\nBefore that, {pool.failure.message}" if pool.failure else ""
-        return Reason(code="site-away", message=f"the site does not answer: {pool.site_error}{earlier}")
-    if pool.declined and not pool.failure:
-        message = "a worker sat idle while jobs waited, so the pool no longer grows for those; `refab why` tells why"
-        if pool.short_stay is not None:
-            message = (
-                f"its workers have only {format_duration(pool.short_stay)} left once they have started, so the pool no "
-                "longer grows for jobs that need more; lower their --time, or give it more --walltime or less --setup"
-            )
-        return Reason(code="declined", message=message)
-    return pool.failure

@@ -185,16 +185,22 @@ class WithdrawPilot:
 
 
 class PilotSubmitted(Notice, wire_type="pilot-submitted"):
+    """The site has taken the pilot, unless there is an `error`."""
+
     pilot: str
     error: Annotated[str | None, Sensitive.MESSAGE] = None
 
 
 class PilotWithdrawn(Notice, wire_type="pilot-withdrawn"):
+    """The pilot is cancelled and its files are removed. `stderr` is the end of its log."""
+
     pilot: str
     stderr: Annotated[str, Sensitive.TEXT] = ""
 
 
 class SiteListed(Notice, wire_type="site-listed"):
+    """The result of polling a pool's site."""
+
     pool: str
     pilots: dict[str, tuple[SiteState, str]]
     """Each pilot's state, and the site's own text about it."""
@@ -203,5 +209,7 @@ class SiteListed(Notice, wire_type="site-listed"):
 
 
 class SiteFailed(Notice, wire_type="site-failed"):
+    """The site did not answer a listing or a cancel."""
+
     pool: str
     error: Annotated[str, Sensitive.MESSAGE]

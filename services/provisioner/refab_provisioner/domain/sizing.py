@@ -12,9 +12,7 @@ from refab_common.tree import capacity
 from refab_provisioner.domain.records import Demand, Pilot
 
 WORTHWHILE_SECONDS = 300.0
-"""Shorter jobs are planned to run one after another until they fill this time, since each worker must queue at the
-site.
-"""
+"""Shorter jobs are planned to run in turn until they fill this time, since each worker must queue at the site."""
 
 SHORTEST_WALLTIME = 600.0
 NOT_FOR_LACK_OF_WORKERS = ("quota", "namespace-policy", "no-submit-side", "image-quarantined")

@@ -184,9 +184,7 @@ class Backfill(Plugin):
         return reservation if reservation.nodes_after_start else None
 
     def _plan(self, reservation: Reservation, shape: Shape, rows: list[int]) -> None:
-        """Fills in the reservation by ending the jobs on copies of these nodes, in the expected order, until the shape
-        fits.
-        """
+        """Fills in the reservation by ending jobs on copies of the nodes, in the expected order, until the shape fits."""
         hosts = self.cluster.hosts
         wanted = shape.gang or 1
         now = self.cluster.now
@@ -231,16 +229,12 @@ class Backfill(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         first: Reservation = next(one for one in cycle.data["reservations"] if among[list(one.nodes_after_start)].any())
-        names, left = (
-            [self.cluster.hosts[row].node.name for row in first.nodes_after_start],
-            first.start - self.cluster.now,
-        )
+        names = [self.cluster.hosts[row].node.name for row in first.nodes_after_start]
+        left = first.start - self.cluster.now
         where = f"{names[0]} is" if len(names) == 1 else f"{plural(len(names), 'node')} are"
-        when = (
-            f"is to start within {format_duration(max(1, round(left)))}"
-            if first.is_reliable
-            else "waits for jobs to end"
-        )
+        when = "waits for jobs to end"
+        if first.is_reliable:
+            when = f"is to start within {format_duration(max(1, round(left)))}"
         limit = int(left // 60 * 60 if left > 120 else left - 1)
         change = None
         if first.is_reliable and limit > 0:

@@ -142,7 +142,5 @@ class NodeCap(Plugin):
         full = among & (self.cluster.allocations >= caps)
         most = plural(int(caps[full if full.any() else among].max()), "job")
         possible = cycle.suitable is not None and caps[cycle.suitable].sum() >= (cycle.shape.gang or 1)
-        advice = (
-            WAIT_ADVICE if possible else "the caps leave no room for it even on empty nodes; an operator can raise them"
-        )
-        return Rejection(f"the nodes that suit it are at their cap of {most}", advice)
+        never = "the caps leave no room for it even on empty nodes; an operator can raise them"
+        return Rejection(f"the nodes that suit it are at their cap of {most}", WAIT_ADVICE if possible else never)

@@ -44,9 +44,8 @@ class EvictionPlan:
         for one in placed:
             if one.leaving:
                 self.draft.remove(one.allocation)
-        evictable = (
-            one for one in placed if one.shape.rerun and one.shape.priority <= max_priority and not one.leaving
-        )
+        staying = (one for one in placed if not one.leaving)
+        evictable = (one for one in staying if one.shape.rerun and one.shape.priority <= max_priority)
         self._evictable = sorted(evictable, key=lambda one: (one.shape.priority, bool(one.shape.gang), -one.since))
 
     def victims(self) -> list[Placed] | None:
@@ -98,8 +97,7 @@ class EvictingPlugin(Plugin):
         The pause doubles each time, because a filter may keep the job off the node that was cleared for it.
         """
         self._fruitless_searches: dict[str, tuple[int, bytes]] = {}
-        """For each shape, the cluster's version and the nodes of its last fruitless search, so that it is not repeated.
-        """
+        """For each shape, the cluster's version and the nodes of its last fruitless search, to avoid repeating it."""
 
     def may_evict_now(self, cycle: Cycle) -> bool:
         """Whether the job has waited long enough for others to be evicted. If not, it arranges another try."""
@@ -149,9 +147,7 @@ class EvictingPlugin(Plugin):
                         yield [one for one in placed if not one.leaving]
 
     def cost(self, victims: Sequence[Placed]) -> tuple[float, ...]:
-        """What evicting them costs, for comparing plans: first the highest priority, then the CPU-seconds that are
-        lost.
-        """
+        """The cost by which plans are compared: first the highest priority, then the CPU-seconds that are lost."""
         lost = sum((self.cluster.now - one.since + 1) * one.shape.cpus * (one.shape.gang or 1) for one in victims)
         return max((one.shape.priority for one in victims), default=-np.inf), lost
 
@@ -166,19 +162,17 @@ class Preemption(EvictingPlugin):
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
         needs_load, priority = code == NOT_LOADED, cycle.shape.priority
-        if (
-            (needs_load or cycle.suitable is not None)
-            and self._has_possible_victims(cycle)
-            and self.may_evict_now(cycle)
-        ):
-            reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {priority}")
-            if needs_load:
-                self.evict(
-                    cycle, min(self.jobs_on_draining_regions(cycle, priority - 1), key=self.cost, default=[]), reason
-                )
-            else:
-                victims, hosts = self._plan(cycle)
-                self.evict(cycle, victims, reason, hosts)
+        if not (needs_load or cycle.suitable is not None):
+            return
+        if not (self._has_possible_victims(cycle) and self.may_evict_now(cycle)):
+            return
+        reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {priority}")
+        if needs_load:
+            choices = self.jobs_on_draining_regions(cycle, priority - 1)
+            self.evict(cycle, min(choices, key=self.cost, default=[]), reason)
+        else:
+            victims, hosts = self._plan(cycle)
+            self.evict(cycle, victims, reason, hosts)
 
     def expected_start(self, cycle: Cycle) -> float | None:
         if self._has_possible_victims(cycle) and self._plan(cycle)[0]:
@@ -246,9 +240,7 @@ class Descheduler(EvictingPlugin):
 
 
 class MakingWay(Plugin):
-    """Keeps other jobs off a node that evictions are clearing, unless they have a higher priority than the job it is
-    for.
-    """
+    """Keeps a node that is being cleared for one job from all others, except those of a higher priority."""
 
     code = "making-way"
     stage = 80

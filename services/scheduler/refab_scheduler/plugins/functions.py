@@ -175,7 +175,9 @@ class PackRegions(Plugin):
             key: [] for name in shape.functions for key in host.free_instances(shape, name)
         }
         for placed in self.cluster.placed(host):
-            for key in () if placed.leaving else placed.allocation.regions & left.keys():
+            if placed.leaving:
+                continue
+            for key in placed.allocation.regions & left.keys():
                 left[key].append(max(0, placed.since + (placed.shape.duration or 0) - self.cluster.now))
         functions = {(device.name, region.index): len(region.offers) for device, region in regions_of(host.node)}
         costs = {}

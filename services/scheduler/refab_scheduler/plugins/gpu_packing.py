@@ -67,10 +67,8 @@ class JobMix:
 
     def worth(self, rows: Rows, millicpus: Column, memory: Column, usable: Table, slots: Table) -> Table:
         """Each node's worth after each of several choices of GPU. `usable` and `slots` are summed over its GPUs."""
-        by_cpu_and_memory = np.minimum(millicpus[:, None] * self._per_cpu, memory[:, None] * self._per_byte).astype(
-            np.float32
-        )
-        copies = np.floor(np.minimum(by_cpu_and_memory[:, None], slots * self._per_slot) + 1e-4)
+        by_cpu_and_memory = np.minimum(millicpus[:, None] * self._per_cpu, memory[:, None] * self._per_byte)
+        copies = np.floor(np.minimum(by_cpu_and_memory.astype(np.float32)[:, None], slots * self._per_slot) + 1e-4)
         value = 2 * usable * (copies > 0) + copies * self._demand
         worth: Table = np.einsum("rck,rk->rc", value, self._weights[rows])
         return worth
@@ -163,9 +161,8 @@ class GpuPacking(Plugin):
         columns = (cluster.free_gpus(), cluster.free_millicpus, cluster.free_memory, self._hardware_ids)
         states = np.column_stack([column[rows] for column in columns])
         # Viewing each row of `states` as one block of bytes lets NumPy find equal rows quickly.
-        _, first, same_as = np.unique(
-            states.view(f"V{states.strides[0]}").ravel(), return_index=True, return_inverse=True
-        )
+        blocks = states.view(f"V{states.strides[0]}").ravel()
+        _, first, same_as = np.unique(blocks, return_index=True, return_inverse=True)
         batches = (rows[first[start : start + NODES_PER_BATCH]] for start in range(0, len(first), NODES_PER_BATCH))
         return np.concatenate([self._least_losses(mix, shape, batch) for batch in batches])[same_as]
 

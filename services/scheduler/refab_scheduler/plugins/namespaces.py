@@ -14,7 +14,7 @@ from refab.plugins import (
     plural,
 )
 from refab_scheduler.plugins.matching import matching_all, nearest_match
-from refab_scheduler.plugins.resources import round_down, suggest_asking_for
+from refab_scheduler.plugins.resources import round_down, suggest_less
 
 ASK_OPERATOR = "`refab namespaces list` shows its rules, which an operator can change"
 
@@ -83,7 +83,7 @@ class Quota(Plugin):
 
     def _quota_left(self, shape: Shape) -> dict[str, int]:
         left = self._limits(shape)
-        for other, count in self.cluster.allocated() if left else ():
+        for other, count in self.cluster.allocated():
             if other.namespace == shape.namespace:
                 left = {name: amount - count * _amounts(other)[name] for name, amount in left.items()}
         return left
@@ -153,5 +153,5 @@ class Quota(Plugin):
         return Rejection(
             f"the namespace {shape.namespace} is using {used} of its quota of {limit}",
             ASK_OPERATOR if self._exceeded(shape, limits) else advice,
-            change=None if name == "jobs" else suggest_asking_for(**{name: less}),
+            change=None if name == "jobs" else suggest_less(**{name: less}),
         )

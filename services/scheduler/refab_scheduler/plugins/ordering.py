@@ -111,10 +111,9 @@ class FairShare(Plugin):
         return due_at, waiting.submission
 
     def _head_start(self, owner: str) -> float:
-        """How many seconds earlier the owner's jobs become due, because another user holds a large share and waits for
-        more.
+        """How many seconds earlier the owner's jobs become due while another user holds a large share and wants more.
 
-        Without it, all the due jobs of that other user would go first.
+        Without this head start, all the due jobs of that other user would go first.
         """
         if not (others := self._large_users.intersection(self.cluster.waiting_owners()) - {owner}):
             return 0

@@ -24,7 +24,7 @@ MIB = 1 << 20
 WAIT_ADVICE = "it starts when running jobs end"
 
 
-def suggest_asking_for(**values: float) -> Change | None:
+def suggest_less(**values: float) -> Change | None:
     """Suggests asking for these smaller amounts, such as `cpus=2`. None if one of them is zero."""
     words = (
         f"--memory {format_size(int(value))}" if name == "memory_bytes" else f"--{name} {value:g}"
@@ -137,9 +137,7 @@ class LargeEnough(Plugin):
         has = {name: sizes[name][row].item() for name in asked if sizes[name][row] < asked[name]}
         miss = f"{cluster.hosts[row].node.name} has {' and '.join(_amount(name, has) for name in has)}"
         less = {name: round_down(value) if name == "memory_bytes" else value for name, value in has.items()}
-        return Rejection(
-            "needs " + "; needs ".join(short), advice, nearest_miss=miss, change=suggest_asking_for(**less)
-        )
+        return Rejection("needs " + "; needs ".join(short), advice, nearest_miss=miss, change=suggest_less(**less))
 
 
 def _amount(name: str, amounts: Mapping[str, float]) -> str:
@@ -190,7 +188,7 @@ class GpusFree(Plugin):
         most = free[row].item() / WHOLE
         message = f"needs {plural(shape.gpus, 'GPU')}, and the most free on one node is {most:g}"
         miss = f"{self.cluster.hosts[row].node.name} has {plural(most, 'GPU')} free"
-        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_asking_for(gpus=most))
+        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_less(gpus=most))
 
 
 class CpusFree(Plugin):
@@ -208,7 +206,7 @@ class CpusFree(Plugin):
         most = max(0, int(self.cluster.free_millicpus[row])) / WHOLE
         message = f"needs {plural(cycle.shape.cpus, 'CPU')}, and the most free on one node is {most:g}"
         miss = f"{self.cluster.hosts[row].node.name} has {plural(most, 'CPU')} free"
-        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_asking_for(cpus=most))
+        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_less(cpus=most))
 
 
 class MemoryFree(Plugin):
@@ -227,6 +225,4 @@ class MemoryFree(Plugin):
         asked, free = format_size(cycle.shape.memory_bytes), format_size(most)
         message = f"needs {asked} of memory, and the most free on one node is {free}"
         miss = f"{self.cluster.hosts[row].node.name} has {free} free"
-        return Rejection(
-            message, WAIT_ADVICE, nearest_miss=miss, change=suggest_asking_for(memory_bytes=round_down(most))
-        )
+        return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=suggest_less(memory_bytes=round_down(most)))

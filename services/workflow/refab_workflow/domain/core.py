@@ -87,10 +87,8 @@ class WorkflowCore(Core):
         self._runners: dict[str, WorkflowRunner] = {}
         self._expiries: dict[str, float] = {}
         """When each finished workflow expires, with the earliest first."""
-        self._succeeded, self._rescuable = (
-            FinishedWorkflowCache(SUCCEEDED_NODES),
-            FinishedWorkflowCache(self.settings.workflow_rescue_nodes),
-        )
+        self._succeeded = FinishedWorkflowCache(SUCCEEDED_NODES)
+        self._rescuable = FinishedWorkflowCache(self.settings.workflow_rescue_nodes)
         for workflow in sorted(self.workflows.values(), key=lambda workflow: workflow.ended_at or 0):
             runner = self._add(workflow)
             runner.graph.root.progress = self._plans.progress.get(runner.graph.key(runner.graph.root), UNSTARTED)

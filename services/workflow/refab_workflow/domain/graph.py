@@ -173,10 +173,8 @@ class WorkflowGraph:
             return (Throttle(key, limit, category),) if limit and (limit.max_jobs or limit.submit_delay) else ()
 
         def all_within(group: Vertex, limit: Limit | None) -> tuple[Throttle, ...]:
-            return (
-                *(throttle for throttle in group.throttles if throttle.category is None),
-                *throttles(group, None, limit),
-            )
+            inherited = tuple(throttle for throttle in group.throttles if throttle.category is None)
+            return inherited + throttles(group, None, limit)
 
         # The throttles that apply to every vertex within a group.
         group_throttles = {container: all_within(container, plan.rules)}

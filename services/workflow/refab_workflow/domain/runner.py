@@ -193,10 +193,9 @@ class WorkflowRunner:
         if event.state in ("pending", "running", "held"):
             return
         step = {"pre": "its pre step, job", "post": "its post step, job"}.get(progress.stage, "job")
-        reported = event.reason or Reason(code=event.state, message=event.state)
-        reason = (
-            Reason(code=reported.code, message=f"{step} {event.job}: {reported.message}") if event.job else reported
-        )
+        reason = event.reason or Reason(code=event.state, message=event.state)
+        if event.job:
+            reason = Reason(code=reason.code, message=f"{step} {event.job}: {reason.message}")
         if event.state == "cancelled":
             self._end(vertex, "cancelled", progress.aborted or reason)
         elif progress.stage == "job":
@@ -307,9 +306,8 @@ class WorkflowRunner:
 
     def _close_if_idle(self, group: Vertex) -> None:
         """Once no member can run, starts the final members. Once those are done too, ends the group's main work."""
-        if not (group.busy_members or group.progress.closing) and (
-            finals := [one for one in group.members if one.link.final]
-        ):
+        is_idle = not (group.busy_members or group.progress.closing)
+        if is_idle and (finals := [one for one in group.members if one.link.final]):
             with self._changing(group) as progress:
                 progress.closing = True
             for final in finals:

@@ -92,9 +92,7 @@ class UpcomingJobFinder:
         passed: Counter[Throttle] = Counter()
         for vertex in sorted(islice(self._needs, MOST_NODES), key=lambda one: (-one.link.priority, one.number)):
             needs = self._needs[vertex] = self._needs[vertex] or self._shape_of(vertex)
-            if needs and all(
-                passed[throttle] < (throttle.limit.max_jobs or MOST_NODES) for throttle in vertex.throttles
-            ):
+            if needs and all(passed[one] < (one.limit.max_jobs or MOST_NODES) for one in vertex.throttles):
                 passed.update(vertex.throttles)
                 shapes[needs.id] = needs
                 jobs[needs.id] += 1

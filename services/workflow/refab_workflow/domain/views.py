@@ -129,12 +129,12 @@ class WorkflowViews:
 
     def _group_reason(self, graph: WorkflowGraph, group: Vertex) -> Reason | None:
         """Why nothing runs in the group, if nothing does."""
-        busy_members = [
+        busy = [
             one for one in group.all_members() if one.is_ready or (one.is_under_way and one.progress.stage != "open")
         ]
-        if not busy_members or any(one.progress.job_state == "running" for one in busy_members):
+        if not busy or any(one.progress.job_state == "running" for one in busy):
             return None
-        first = min(busy_members, key=lambda one: one.is_ready)
+        first = min(busy, key=lambda one: one.is_ready)
         reason = self.reason(graph, first)
         return reason and Reason(code=reason.code, message=f"the node {first.name}: {reason.message}")
 
@@ -156,10 +156,8 @@ class WorkflowViews:
         if throttle.limit.max_jobs and throttle.used >= throttle.limit.max_jobs:
             code = "workflow-cap" if throttle.category is None else "category-cap"
             return Reason(code=code, message=f"{whose} runs at most {plural(throttle.limit.max_jobs, 'node')} at once")
-        delay, left = (
-            format_duration(throttle.limit.submit_delay),
-            format_duration(graph.opens_at(throttle) - self._now),
-        )
+        delay = format_duration(throttle.limit.submit_delay)
+        left = format_duration(graph.opens_at(throttle) - self._now)
         return Reason(code="submit-delay", message=f"{whose} has a submit delay of {delay}; the next turn is in {left}")
 
     def workflow(self, graph: WorkflowGraph) -> WorkflowView:
@@ -240,9 +238,8 @@ class WorkflowViews:
         counts = ", ".join(f"{count} {state}" for state, count in (job.counts or {}).items() if count)
         reason = job.reason or Reason(code=job.state, message=counts or f"it {job.state}")
         advice = ADVICE.get(reason.code, ADVICE[NODE_FAILED] if job.state == "failed" else "")
-        why = Explanation(
-            id=job.id, state=job.state, **dict(reason), advice=advice.format(id=graph.workflow.id) or None
-        )
+        advice = advice.format(id=graph.workflow.id)
+        why = Explanation(id=job.id, state=job.state, **dict(reason), advice=advice or None)
         latest = progress.jobs[progress.earlier :]
         has_job = progress.job_state if progress.stage in JOB_STAGES else vertex.has_ended and not vertex.members
         return Described(job=job, why=why, current=str(latest[-1]) if has_job and latest else None)
