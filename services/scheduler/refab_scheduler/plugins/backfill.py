@@ -184,7 +184,7 @@ class Backfill(Plugin):
         return reservation if reservation.nodes_after_start else None
 
     def _plan(self, reservation: Reservation, shape: Shape, rows: list[int]) -> None:
-        """Fills in the reservation by ending jobs on copies of the nodes, in the expected order, until the shape fits."""
+        """Plans the reservation by ending jobs on copies of the nodes, in the expected order, until the shape fits."""
         hosts = self.cluster.hosts
         wanted = shape.gang or 1
         now = self.cluster.now
