@@ -9,12 +9,12 @@ from pathlib import Path
 from refab.transport import client_context
 from refab_common.errors import BadInput
 from refab_gateway.http.tls import load_certificate
-from refab_ops.local_cluster.identity import HttpsSettings
+from refab_ops.local_cluster.identity import HttpsConfig
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
 
-def wanted_https(listen_all: bool) -> HttpsSettings | None:
+def wanted_https(listen_all: bool) -> HttpsConfig | None:
     """Returns None if no certificate is set. Otherwise the cluster will be reached by the certificate's names."""
     paths = (os.environ.get(f"REFAB_TLS_{part}") for part in ("CERT", "KEY", "CA"))
     certificate, key, authority = (os.path.abspath(path) if path else "" for path in paths)
@@ -32,7 +32,7 @@ def wanted_https(listen_all: bool) -> HttpsSettings | None:
     public = [name for name in names if name not in LOOPBACK and not set(name) & {"*", ":"}] or [socket.getfqdn()]
     if not (local or listen_all):
         raise BadInput(f"{certificate} is for neither localhost nor 127.0.0.1; use one that is, or add --listen-all")
-    return HttpsSettings(
+    return HttpsConfig(
         certificate=certificate,
         key=key,
         authority=authority or None,

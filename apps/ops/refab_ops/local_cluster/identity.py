@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from refab_common.settings import RuntimeSettings
 
 
-class HttpsSettings(BaseModel):
+class HttpsConfig(BaseModel):
     """The paths of a cluster's TLS files, and the names by which this machine and others reach it."""
 
     certificate: str
@@ -36,7 +36,7 @@ class ClusterIdentity(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     token: str = Field(default_factory=lambda: secrets.token_hex(24))
     gateway_port: int = 0
-    https: HttpsSettings | None = None
+    https: HttpsConfig | None = None
     nats_port: int = 0
 
     @classmethod
