@@ -5,7 +5,10 @@ INSTALLED := $(VENV)/.installed
 HDL_PROGRAMS := iverilog verilator g++ yosys nextpnr-ice40 icepack
 HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-icestorm-chipdb
 
-.PHONY: help setup demo demo-hdl hdl-tools test test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
+# Tests start hundreds of Python processes, and without cached bytecode each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -25,6 +28,9 @@ hdl-tools: ## Install Debian's HDL tools if some are missing, which needs root o
 		sudo=$$(test "$$(id -u)" = 0 || echo sudo); \
 		$$sudo apt-get update -qq && \
 		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install --yes -qq --no-install-recommends $(HDL_PACKAGES); }
+
+test-fast: setup ## Run the unit and decision tests, which need no server; ARGS goes to pytest
+	$(BIN)/pytest -n 2 --dist loadfile --fast libs services apps $(ARGS)
 
 test: setup ## Run all tests; ARGS goes to pytest
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)

@@ -1,15 +1,20 @@
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
-pytest_plugins = ["support.servers", "support.fixtures"]
+pytest_plugins = ["support.selection", "support.servers", "support.fixtures"]
 
 # A developer's own cluster and tuning must not reach the tests. Where nats-server lives is a fact about the machine.
 for name in [name for name in os.environ if name.startswith("REFAB_") and name != "REFAB_NATS_SERVER"]:
     del os.environ[name]
+
+# Tests start hundreds of Python processes, and without cached bytecode each would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # The same examples in every run, however loaded the machine. `make fuzz` tries many more, and new ones each time.
 _UNHURRIED = settings(deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])

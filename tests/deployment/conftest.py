@@ -1,5 +1,6 @@
 import pytest
 
+from support.debian_packages import find_program
 from support.deployment.compose import Project
 from support.deployment.rehearsal import free_ports
 from support.tools import find_tool
@@ -22,4 +23,4 @@ def new_project(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wget():
-    return find_tool("wget", "wget")
+    return find_program("wget")

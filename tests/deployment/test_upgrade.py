@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not released.is_in_history(), reason="the first 
 
 
 @pytest.fixture
-def first_release(tmp_path, wget):
+def first_release(tmp_path, wget, openssl_on_path):
     """The running deployment. Its checkout has just been updated to today's files."""
     source = tmp_path / "source"
     variables = released.unpack(source)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from refab import Client
+from support.selection import require_servers
 from support.waiting import wait_until
 
 
@@ -32,6 +33,7 @@ class LocalCluster:
         self.refab("down")
 
     def up(self, *options):
+        require_servers("a local cluster")
         self.refab("up", "--detach", *options)
         self.client = Client(**json.loads((self.home / "client.json").read_text()))
 

@@ -1,8 +1,13 @@
+"""Fixtures and small helpers that tests of any package may use."""
+
+import os
+
 import pytest
 
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.policy import Policy
 from refab_simulator.cluster import MemoryCluster
+from support.debian_packages import find_program
 from support.in_memory.memory_site import MemorySite
 
 
@@ -15,6 +20,12 @@ def cluster():
 @pytest.fixture
 def site(cluster):
     return MemorySite(cluster)
+
+
+@pytest.fixture
+def openssl_on_path(monkeypatch):
+    """The first release makes its certificates with the `openssl` program."""
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{find_program('openssl').parent}")
 
 
 def cluster_with(**policy):

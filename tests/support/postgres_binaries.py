@@ -1,12 +1,12 @@
 """PostgreSQL's programs: the machine's own, else unpacked into a cache."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 from refab_common.system.file_locks import locked
-from refab_ops.programs.system_packages import unpack_package, user_cache
+from refab_ops.programs.system_packages import unpack_package
+from support.debian_packages import library_variables, package_cache
 
 _DEBIAN_INITDB = "usr/lib/postgresql/*/bin/initdb"
 
@@ -15,12 +15,10 @@ def find_postgres() -> tuple[Path, dict[str, str]]:
     """Return the folder of `initdb` and `postgres`, and the variables that they need."""
     if initdb := max(Path("/").glob(_DEBIAN_INITDB), default=None) or shutil.which("initdb"):
         return Path(initdb).resolve().parent, {}
-    # Root runs them as nobody, who cannot enter root's home.
-    cache = Path("/var/cache/refab") if os.geteuid() == 0 else user_cache()
+    cache = package_cache()
     if shutil.which("apt-get"):
         root = unpack_package("postgresql", cache)
-        libraries = [*root.glob("usr/lib/*-linux-*"), *root.glob("lib/*-linux-*")]
-        return max(root.glob(_DEBIAN_INITDB)).parent, {"LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries))}
+        return max(root.glob(_DEBIAN_INITDB)).parent, library_variables(root)
     if shutil.which("micromamba"):
         return _from_conda_forge(cache) / "bin", {}
     raise RuntimeError("the tests need PostgreSQL: put its initdb on the PATH, or start a Docker engine")

@@ -24,6 +24,7 @@ from refab_common.settings import RuntimeSettings
 from refab_ops.local_cluster.ports import free_port
 from refab_ops.programs.nats_binary import find_nats_server
 from support.postgres_binaries import find_postgres
+from support.selection import require_servers
 from support.waiting import wait_until
 
 NATS_IMAGE = "nats:2.10-alpine"
@@ -111,6 +112,7 @@ class NatsServer:
 
     def start(self) -> None:
         """Serve on the same port and store as before, and return once it answers."""
+        require_servers("NATS")
         assert self._running is None, "NATS is already running"
         self.store.mkdir(exist_ok=True)
         config, contained = self._folder / "nats.conf", docker_answers() and not (self.route_port or self.tls)
@@ -228,6 +230,7 @@ def nats_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[NatsServer
 
 @pytest.fixture(scope="session")
 def postgres_server() -> Iterator[PostgresServer]:
+    require_servers("PostgreSQL")
     server = PostgresServer(free_port(), secrets.token_hex(16))
     if docker_answers():
         variables = {"POSTGRES_USER": "refab", "POSTGRES_PASSWORD": server.password}
@@ -239,7 +242,7 @@ def postgres_server() -> Iterator[PostgresServer]:
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.server)])
 def database_url(request: pytest.FixtureRequest) -> str | None:
     """The value of REFAB_DATABASE_URL, which SQLite does without."""
     return request.getfixturevalue("postgres_server").fresh_url() if request.param == "postgres" else None

@@ -69,7 +69,9 @@ def check_trust(folder):
     PolicyBuilder().store(Store([authority])).build_server_verifier(x509.DNSName("head")).verify(server, [])
 
 
-@pytest.mark.skipif(not (released.is_in_history() and shutil.which("openssl")), reason="the first release cannot run")
+@pytest.mark.skipif(not released.is_in_history(), reason="the first release is not in this clone's history")
+@pytest.mark.usefixtures("openssl_on_path")
+@pytest.mark.slow
 def test_the_first_releases_certificates_are_kept_and_renewed_under_their_authority(project, tmp_path, monkeypatch):
     project.refab("deploy", "--no-start", "--tls", "--host", "head", **released.unpack(tmp_path / "source"))
     folder = project.deployment.certificates
