@@ -84,7 +84,7 @@ class Dispatcher:
         self._pending.allocations = {}
         for queue, allocations in changed.items():
             self._serve(queue, allocations)
-        if any(queue.unplaced for queue in self._order.blocked):
+        if self._lingering and any(queue.unplaced for queue in self._order.blocked):
             self.close_lingering(inf)
 
     def _serve(self, queue: Queue, changed: list[LiveAllocation]) -> None:
@@ -192,7 +192,8 @@ class Dispatcher:
             return False
         if node_info.node.ends_at and not self._has_time(allocation):
             return False
-        if any(gpu.fault for gpu in node_info.node.gpus for part in resources.gpus if part.gpu == gpu.name):
+        gpus = node_info.node.gpus
+        if resources.gpus and any(gpu.fault for gpu in gpus for part in resources.gpus if part.gpu == gpu.name):
             return False
         if whole := resources.whole:
             # The job may change what the region holds, so no other job follows it.
@@ -251,9 +252,10 @@ class Dispatcher:
 
     def _could_start(self, rival: Queue, allocation: LiveAllocation) -> bool:
         """Whether the end of this allocation alone would make enough room for the rival."""
+        if not self._could_use_node(rival, allocation):
+            return False
         node_info, shapes = self._nodes[allocation.resources.node], self._catalogue.alternatives(rival.shape)
-        fits = (node_info.fits_without(shape, [allocation.resources]) for shape in shapes)
-        return self._could_use_node(rival, allocation) and any(fits)
+        return any(node_info.fits_without(shape, [allocation.resources]) for shape in shapes)
 
     def _recall_for_higher_priorities(self) -> None:
         for queue in [one for one in self._allocations.served_queues.values() if one.prefetched > one.recalling]:

@@ -57,7 +57,7 @@ class AllocationTable:
     def reported_job(self, job_id: str, ticket: int, node: str) -> JobRecord | None:
         """The job that a worker's report is about, or None if that assignment is over or is not the node's."""
         job = self._store.records.get(job_id)
-        if job and job.allocation_id and job.ticket == ticket and self.of(job).resources.node == node:
+        if job and job.allocation_id and job.ticket == ticket and self.by_id[job.allocation_id].resources.node == node:
             return job
         return None
 
@@ -81,7 +81,7 @@ class AllocationTable:
         for ticket, job in jobs.items():
             job.allocation_id = allocation.id
             job.ticket = ticket
-            self._store.save_job(job)
+            self._store.records.put(job.id, job)
             if ticket in started:
                 self.start(job, started[ticket])
         self._change_jobs(allocation, joining=jobs.values())
@@ -175,7 +175,7 @@ class AllocationTable:
                 counters.ticket += 1
                 job.allocation_id = allocation.id
                 job.ticket = counters.ticket
-                self._store.save_job(job)
+                self._store.records.put(job.id, job)
             self._change_jobs(allocation, joining=jobs)
             allocation.record.served += len(jobs)
             allocation.last_submission = submission.id
@@ -198,7 +198,7 @@ class AllocationTable:
                 if not job.recalled:
                     job.recalled = True
                     allocation.queue.recalling += 1
-                self._store.save_job(job)
+                self._store.records.put(job.id, job)
             runs, to = tuple(job.assignment for job in together), address(allocation)
             self._core.emit(
                 events.JobsRecallRequested(**to, allocation=allocation.id, runs=runs, stop=stop, grace=grace)
@@ -208,8 +208,9 @@ class AllocationTable:
         allocation = self.of(job)
         job.move_to("running")
         job.started_at = at
-        self._end_recall(job, allocation.queue)
-        self._store.save_job(job)
+        if job.recalled:
+            self._end_recall(job, allocation.queue)
+        self._store.records.put(job.id, job)
         self._records.put(allocation.id, allocation.record).since = self._core.now
         return allocation
 
@@ -217,7 +218,8 @@ class AllocationTable:
         """Take the job off its allocation, and return that. The caller decides what becomes of the job."""
         allocation = self.of(job)
         job.move_to("unassigned")
-        self._end_recall(job, allocation.queue)
+        if job.recalled:
+            self._end_recall(job, allocation.queue)
         self._change_jobs(allocation, leaving=job)
         job.allocation_id = job.started_at = None
         job.ticket = 0
@@ -227,10 +229,9 @@ class AllocationTable:
         return allocation
 
     def _end_recall(self, job: JobRecord, queue: Queue) -> None:
-        if job.recalled:
-            job.recalled = False
-            queue.recalling -= 1
-            self._pending.add_queue(queue)
+        job.recalled = False
+        queue.recalling -= 1
+        self._pending.add_queue(queue)
 
     def _change_jobs(
         self, allocation: LiveAllocation, joining: Iterable[JobRecord] = (), leaving: JobRecord | None = None

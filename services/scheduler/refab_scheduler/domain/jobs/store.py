@@ -10,13 +10,7 @@ from refab_common.core import Core, Records
 from refab_common.errors import NoRecord, NotFound
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.jobs.archive import REVIVED
-from refab_scheduler.domain.model.job_states import (
-    RANGE_STATES,
-    FinalState,
-    IllegalTransition,
-    JobState,
-    check_transition,
-)
+from refab_scheduler.domain.model.job_states import RANGE_STATES, TRANSITIONS, FinalState, IllegalTransition, JobState
 from refab_scheduler.domain.model.jobs import Counters, JobRecord, Submission
 from refab_scheduler.domain.model.queues import Queue
 from refab_scheduler.domain.queues.table import QueueTable
@@ -144,7 +138,8 @@ class JobStore:
 
     def move(self, submission: Submission, indexes: Indexes, source: JobState, target: JobState) -> None:
         """Move jobs that are all in one state to another. It emits nothing; the methods below do that."""
-        check_transition(source, target)
+        if target not in TRANSITIONS[source]:
+            raise IllegalTransition(f"the jobs {indexes} of {submission.id} cannot go from {source} to {target}")
         if not indexes:
             return
         if source in RANGE_STATES:

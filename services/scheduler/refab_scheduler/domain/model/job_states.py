@@ -35,8 +35,3 @@ TRANSITIONS: dict[JobState, set[JobState]] = {
 
 class IllegalTransition(Exception):
     """A bug in the scheduler: it tried to change a job's state in a way that `TRANSITIONS` does not allow."""
-
-
-def check_transition(source: JobState, target: JobState) -> None:
-    if target not in TRANSITIONS[source]:
-        raise IllegalTransition(f"a job cannot go from {source} to {target}")

@@ -17,7 +17,7 @@ from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import Streams
 from refab_common.contracts.usage import Usage, profile_of, unusual_overuse
 from refab_common.indexes import Indexes
-from refab_scheduler.domain.model.job_states import JobState, check_transition
+from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition, JobState
 
 
 @dataclass(slots=True)
@@ -215,7 +215,8 @@ class JobRecord:
     """It is not stored. The `JobStore` derives it from the other fields when it loads the record."""
 
     def move_to(self, state: JobState) -> None:
-        check_transition(self.state, state)
+        if state not in TRANSITIONS[self.state]:
+            raise IllegalTransition(f"job {self.id} cannot go from {self.state} to {state}")
         self.state = state
         self.awaits_gang = state == "awaiting-gang"
 

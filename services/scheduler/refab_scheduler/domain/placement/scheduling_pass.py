@@ -124,7 +124,7 @@ class SchedulingPass:
             reloaded = regions_changed and (queue.shape.functions or queue.shape.wants_whole_region)
             if retry_all or reloaded or queue.obstacle.watches or queue.record.clearing:
                 self._pending.retry(queue)
-            elif not queue.obstacle.lasting and _has_room(freed, queue):
+            elif freed and not queue.obstacle.lasting and _has_room(freed, queue):
                 candidates.append(queue)
         return candidates
 
