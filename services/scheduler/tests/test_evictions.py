@@ -121,8 +121,8 @@ def test_preemption_stops_at_the_quota(cluster):
 
 def test_a_taint_keeps_off_all_but_jobs_that_tolerate_it(cluster):
     cluster.add_node("n1", taints=["gpu=old"])
-    wishes = [(), "gpu=new", "gpu:1h", "gpu=old", "gpu"]
-    jobs = [cluster.submit(tolerate=wish) for wish in wishes]
+    tolerations = [(), "gpu=new", "gpu:1h", "gpu=old", "gpu"]
+    jobs = [cluster.submit(tolerate=one) for one in tolerations]
     assert cluster.running() == jobs[3:]
     assert cluster.why(jobs[0]).change == "submit it with --tolerate gpu"
 
@@ -136,7 +136,7 @@ def test_a_soft_taint_is_only_a_last_resort(cluster):
 @pytest.mark.parametrize("restart", [False, True])
 def test_jobs_are_evicted_as_their_tolerations_end(cluster, restart):
     cluster.add_node("n1")
-    jobs = [cluster.submit(tolerate=wish) for wish in ((), "hot:5m", "hot")]
+    jobs = [cluster.submit(tolerate=one) for one in ((), "hot:5m", "hot")]
     precious = cluster.submit(rerun=False)
     cluster.add_node("n2")
     cluster.advance(50)
@@ -174,7 +174,7 @@ def test_a_cordon_stops_an_array_of_short_jobs_at_once(cluster):
 
 def test_each_job_bears_a_silent_node_for_its_own_time(cluster):
     cluster.add_node("n1")
-    jobs = [cluster.submit(tolerate=wish) for wish in ("unreachable:5s", (), "unreachable:10m", "unreachable")]
+    jobs = [cluster.submit(tolerate=one) for one in ("unreachable:5s", (), "unreachable:10m", "unreachable")]
     cluster.add_node("n2")
     cluster.parts["worker:n1"].paused = True
     cluster.tell("inventory", WorkerSilent(node="n1"))

@@ -114,12 +114,12 @@ def test_no_member_starts_if_a_node_goes_between_claim_and_grant(cluster):
     assert sorted(cluster.running()) == members(gang, 10)
 
 
-@pytest.mark.parametrize("wish", [{"functions": {"A": 1}}, {"device_type": "emu"}])
-def test_a_gang_gets_all_its_devices_before_any_member_starts(wish):
+@pytest.mark.parametrize("needs", [{"functions": {"A": 1}}, {"device_type": "emu"}])
+def test_a_gang_gets_all_its_devices_before_any_member_starts(needs):
     cluster = cluster_with()
     cluster.add_image("a", {"A": 1})
     for number in range(3):
         cluster.add_node(f"n{number}", devices=[fpga(load_time=1 + number)])
-    gang = cluster.submit(gang=3, runtime=1, **wish)
+    gang = cluster.submit(gang=3, runtime=1, **needs)
     cluster.advance(100)
     assert (cluster.job(gang).state, len(set(starts(cluster).values()))) == ("succeeded", 1)

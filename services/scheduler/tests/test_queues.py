@@ -44,7 +44,7 @@ def test_a_long_job_holds_back_no_other_while_a_slot_is_idle(cluster):
     cluster.add_node("n1", cpus=2)
     cluster.behaviours["1.10"] = Behaviour()
     array = cluster.submit(array="1-60", runtime=SHORT)
-    cluster.advance(58 * SHORT)  # Were the other slot ever idle, it would need longer.
+    cluster.advance(58 * SHORT)  # Were the other CPU ever idle, it would need longer.
 
     assert cluster.published(events.JobsReturned)
     assert (cluster.job(array).counts["succeeded"], cluster.running()) == (59, ["1.10"])

@@ -107,6 +107,7 @@ class WorkflowJobs:
                 if link and not link.reason:
                     link.exit_code, link.reason = event.exit_code, event.reason
                     self._links.put(key, link)
+        # Job records are stored under the kind `tried`.
         changed = (key.partition(".")[0] for kind, key in self._core.out.records if kind in ("submissions", "tried"))
         for key in [key for key in dict.fromkeys(changed) if key in self._links]:
             link, submission = self._links[key], self._submissions[key]
