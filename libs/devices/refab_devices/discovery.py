@@ -1,4 +1,4 @@
-"""From what the cluster file says about a node's FPGAs to the devices that its worker drives."""
+"""Turns what the cluster file says about a node's FPGAs into the list of devices that its worker drives."""
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_common.errors import BadInput
@@ -6,11 +6,11 @@ from refab_devices.driver import DeviceError, Driver, driver_class
 
 
 def resolve_devices(node: NodeConfig) -> tuple[DeviceConfig, ...]:
-    """The listed devices, completed, and then the other cards of the drivers under `discover`. All have a type."""
+    """Returns the listed devices, and then the other cards of the drivers under `discover`. Each has a type."""
     devices = [resolve_device(device) for device in node.devices]
     for driver in dict.fromkeys(node.discover):
         listed = {device.address for device in devices if device.driver == driver}
-        devices += [_typed(card) for card in discovering_driver(driver).discover() if card.address not in listed]
+        devices += [_require_type(card) for card in discovering_driver(driver).discover() if card.address not in listed]
     names: set[str] = set()
     cards: dict[tuple[str, str], str] = {}
     for device in devices:
@@ -23,12 +23,13 @@ def resolve_devices(node: NodeConfig) -> tuple[DeviceConfig, ...]:
 
 
 def resolve_device(device: DeviceConfig) -> DeviceConfig:
+    """Checks a listed device, and discovers its type and address if they were left out."""
     try:
         kind = driver_class(device.driver)
         complete = kind.completed(kind.checked(device))
     except (BadInput, DeviceError) as error:
         raise type(error)(f"device {device.name}: {error}") from None
-    return _typed(complete)
+    return _require_type(complete)
 
 
 def discovering_driver(name: str) -> type[Driver]:
@@ -38,7 +39,7 @@ def discovering_driver(name: str) -> type[Driver]:
     return kind
 
 
-def _typed(device: DeviceConfig) -> DeviceConfig:
+def _require_type(device: DeviceConfig) -> DeviceConfig:
     if not device.type:
         raise BadInput(
             f"the {device.driver} card at {device.address} has no known type; list it under `devices` with a `type`"

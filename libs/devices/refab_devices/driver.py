@@ -1,4 +1,4 @@
-"""What a worker needs from the driver of a device, and how it finds one."""
+"""Defines the interface between a worker and the driver of a device, and finds drivers by name."""
 
 import re
 from abc import ABC, abstractmethod
@@ -20,12 +20,14 @@ ENTRY_POINT_GROUP = "refab.drivers"
 
 
 class DeviceError(RefabError):
+    """A device or its tool has failed."""
+
     code = "device-error"
 
     def __init__(self, message: str, *, blames_image: bool = False) -> None:
         super().__init__(message)
         self.blames_image = blames_image
-        """The driver knows that the image is at fault. False means that either may be."""
+        """True if the driver knows that the image is at fault. False means that the image or the device may be."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class VirtualFunction:
     """An SR-IOV virtual function of a card as it is now, and the function instance behind it."""
 
     function: str | None
-    """None if the image has no use for it."""
+    """None if the image does not use this virtual function."""
     instance: int
     address: str
     device_files: tuple[Path, ...]
@@ -43,7 +45,11 @@ class VirtualFunction:
 
 
 class Driver(ABC):
-    """Drives one device. Calls block, may raise DeviceError, and may come from several threads at once."""
+    """The interface to one FPGA device, which has one or more regions that are programmed separately.
+
+    The worker opens one driver for each device. Its calls block, may raise DeviceError, and may come from several
+    threads at once. A driver for real hardware usually extends `ToolDriver` instead of this class.
+    """
 
     Options: ClassVar[type[UserModel]] = UserModel
     """The keys that a device's `options` may have."""
@@ -54,28 +60,28 @@ class Driver(ABC):
     """False if `identity` only recalls the driver's own last load, and so misses a load by anyone else."""
 
     def __init__(self, config: DeviceConfig, folder: Path) -> None:
-        """`folder` is this device's alone, and outlasts the worker."""
+        """`folder` belongs to this device alone, and its files survive a restart of the worker."""
         self.config = config
         self.folder = folder
 
     @classmethod
     def discover(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> list[DeviceConfig]:
-        """This machine's cards, with names that last across boots. It changes nothing on them."""
+        """Returns this machine's cards, with names that stay the same across boots. It must not change the cards."""
         return []
 
     @classmethod
     def versions(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> dict[str, str]:
-        """Of the tools that it runs."""
+        """Returns the version of each tool that the driver runs."""
         return {}
 
     @classmethod
     def normal_address(cls, address: str) -> str:
-        """As `discover` spells it. Raises BadInput if it is not an address."""
+        """Returns an address as `discover` spells it, or raises BadInput if it is not a valid one."""
         return address
 
     @classmethod
     def checked(cls, config: DeviceConfig) -> DeviceConfig:
-        """Raise BadInput for what is wrong on any machine. It touches no hardware."""
+        """Validates a device's description without touching hardware, and returns it with its address normalised."""
         known = cls.Options.model_fields
         if unknown := sorted(config.options.keys() - known):
             advice = f"use one of: {', '.join(known)}" if known else "it takes none"
@@ -92,7 +98,10 @@ class Driver(ABC):
 
     @classmethod
     def completed(cls, config: DeviceConfig) -> DeviceConfig:
-        """With the type and address that were left out. A full description is taken on trust, card or no card."""
+        """Discovers the type and address that were left out.
+
+        A complete description is accepted even if its card is absent.
+        """
         if config.type and (config.address or not cls.discovers):
             return config
         cards = {card.address or "": card for card in cls.discover(config.load_timeout)}
@@ -101,78 +110,106 @@ class Driver(ABC):
 
     @abstractmethod
     def load(self, region: int, image: Image, file: Path | None) -> None:
-        """Program the region, or raise DeviceError. Either way, only `identity` proves what is there now."""
+        """Programs the region, or raises DeviceError.
+
+        In both cases, only `identity` proves what the region now holds.
+        """
 
     @abstractmethod
     def identity(self, region: int) -> str | None:
-        """What is loaded now, whoever loaded it. None if the region is blank or its content unknown."""
+        """Returns an id of what the region holds, whoever loaded it.
+
+        Returns None if it is blank or its content is unknown.
+        """
 
     def identity_of(self, image: Image) -> str | None:
-        """What `identity` gives while the image is loaded."""
+        """Returns what `identity` gives while this image is loaded."""
         return image.uuid
 
     def interface_uuids(self) -> tuple[str, ...]:
-        """The interfaces that the card's shell offers. An image built for one of them fits, whatever its type."""
+        """Returns the interfaces that the card's shell offers.
+
+        An image built for one of them fits, whatever its type.
+        """
         return ()
 
     def holds(self, region: int, image: Image) -> bool:
+        """Says whether the image is loaded in the region."""
         found = self.identity(region)
         return found is not None and found == self.identity_of(image)
 
     def serves(self, region: int, image: Image) -> bool:
-        """Whether jobs can use the image now: the region holds it, and its virtual functions are all there."""
+        """Says whether jobs can use the image now: the region holds it, and its virtual functions are all there."""
         return self.holds(region, image)
 
     def forget(self, region: int) -> None:  # noqa: B027 (a driver that reads back has no record to drop)
-        """A job may have loaded anything, so a record of the driver's own last load is void."""
+        """Drops the driver's record of its own last load, because a job may have loaded something else."""
 
     @abstractmethod
     def health(self, region: int) -> str | None:
-        """A problem, or None. It is safe beside a running job, and never raises DeviceError."""
+        """Returns a description of the region's problem, or None.
+
+        It must be safe beside a running job, and must not raise DeviceError.
+        """
 
     @abstractmethod
     def reset(self, region: int) -> None:
-        """Clear what a job or a hang left, without touching flash. The image may go too, so ask `identity` again."""
+        """Clears what a job or a hang left, without touching flash.
+
+        This may remove the image, so ask `identity` again.
+        """
 
     @abstractmethod
     def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
-        """How a job reaches one instance of a function, counted from 0, or with no function the whole region."""
+        """Returns how a job reaches one instance of a function, counted from 0.
+
+        Without a function, it is the whole region's.
+        """
 
     def device_files(self, region: int) -> list[Path]:
-        """The nodes under /dev that a job needs. A load or reset can change them."""
+        """Returns the nodes under /dev that a job needs. A load or a reset can change them."""
         return []
 
     def job_variables(self, regions: list[int]) -> dict[str, str]:
-        """What tells a job that this device is its own. `merge_variables` joins those of several devices."""
+        """Returns the environment variables for a job that has these regions.
+
+        `merge_variables` joins those of several devices.
+        """
         return {}
 
     def supports_virtual_functions(self) -> bool:
-        """Whether an image that lists `virtual_functions` may be loaded."""
+        """Says whether an image that lists `virtual_functions` may be loaded."""
         return False
 
     def virtual_functions(self, region: int) -> list[VirtualFunction]:
-        """Those of the loaded image, looked up afresh. Raises DeviceError if they are not as the load left them."""
+        """Looks up the loaded image's virtual functions. Raises DeviceError if they are not as the load left them."""
         return []
 
     def virtual_function_variables(self, region: int, address: str) -> dict[str, str]:
-        """What a job with one virtual function gets in place of `job_variables`, which name the whole card."""
+        """Returns the variables for a job with one virtual function.
+
+        They replace `job_variables`, which name the whole card.
+        """
         return {"REFAB_PCI_ADDRESSES": address}
 
     def expects_device_files(self) -> bool:
-        """Whether a load may add nodes under /dev, even if the device has none now."""
+        """Says whether a load may add nodes under /dev, even if the device has none now."""
         return False
 
     def preload(self, region: int, image: Image, file: Path | None) -> None:
-        """Give the region the image that the cluster file says it starts with."""
+        """Gives the region the image that the cluster file says it starts with."""
         if not self.serves(region, image):
             self.load(region, image, file)
 
     def close(self) -> None:  # noqa: B027 (real hardware keeps its image, so most drivers have nothing to do)
-        """The worker stops for good, and no job uses the device."""
+        """Releases the device. It is called when the worker stops for good and no job uses the device."""
 
 
 def merge_variables(of_devices: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Different values of one variable become a list with commas, in the order given."""
+    """Joins several devices' variables.
+
+    Different values of one variable become a list with commas, in the order given.
+    """
     values: dict[str, dict[str, None]] = {}
     for variables in of_devices:
         for name, value in variables.items():
@@ -181,12 +218,13 @@ def merge_variables(of_devices: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 
 def discovered(driver: str, address: str, type: str, **options: str) -> DeviceConfig:
+    """Describes a card that `discover` has found, and names it after its driver and address."""
     name = re.sub(r"[^A-Za-z0-9_.+]+", "-", f"{driver}-{address.removeprefix('0000:')}")[:128]
     return DeviceConfig(name=name, driver=driver, address=address, type=type, options=options)
 
 
 def choose_address(config: DeviceConfig, present: Iterable[str]) -> str:
-    """The device's own, or else the only one there is."""
+    """Returns the device's address if a card is present there. If it has none, returns that of the only card."""
     addresses = list(present)
     if config.address in addresses or (not config.address and len(addresses) == 1):
         return config.address or addresses[0]
@@ -208,7 +246,7 @@ def driver_class(name: str) -> type[Driver]:
 
 
 def open_driver(config: DeviceConfig, folder: Path) -> Driver:
-    """For a device as `resolve_devices` gives it."""
+    """Creates the driver for a device that `resolve_devices` returned."""
     kind = driver_class(config.driver)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return kind(kind.checked(config), folder)

@@ -1,7 +1,9 @@
-"""The process that is one loaded region of an emulated FPGA.
+"""The program that runs as one loaded region of an emulated FPGA.
 
-Like hardware, it outlives the worker. It runs as a script without site-packages, so it imports nothing of Refab's.
-It reads its orders as JSON from stdin, and closes stdout in silence once it is serving.
+Like hardware, it outlives the worker. It runs as a script without site-packages, so it imports nothing of Refab's. It
+reads its *orders* as JSON from stdin: its identity, its control socket, its lock file, and the function to serve on
+each socket. Once it is serving, it closes stdout without printing anything.
+
 The simulated driver's region process extends the classes here.
 """
 
@@ -45,10 +47,10 @@ def _compute(function: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def receive(connection: socket.socket) -> Iterator[bytes]:
-    """All of the input, with its last byte left in the socket.
+    """Yields all of the input, but leaves its last byte in the socket.
 
-    A socket that closes with unread input resets its peer. So until that byte is taken, however this process ends,
-    the caller gets an error and cannot mistake part of a result for the whole.
+    A socket that closes with unread input resets its peer. So until that byte is taken, however this process ends, the
+    caller gets an error and cannot mistake part of a result for the whole.
     """
     with select.epoll() as changes:
         changes.register(connection, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
@@ -70,7 +72,7 @@ def has_hung_up(connection: socket.socket) -> bool:
     return bool(poller.poll(0))
 
 
-class Instance:
+class InstanceServer:
     """One instance of a function: a listening socket that serves one caller at a time, in a thread."""
 
     def __init__(self, function: str, address: str) -> None:
@@ -90,7 +92,7 @@ class Instance:
         threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def compute(self, connection: socket.socket) -> Iterator[bytes]:
-        """The result for the input on the connection. An OSError resets the connection."""
+        """Yields the result for the input on the connection. An OSError resets the connection."""
         return _compute(self._function, receive(connection))
 
     def _serve(self, connection: socket.socket) -> None:
@@ -117,22 +119,22 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-class Region:
+class RegionServer:
     """A region's instances, and the control socket on which the driver identifies and stops the region."""
 
     accepts_loads = True
     """Whether a job that has the whole region may load its own image through the control socket."""
 
     def __init__(self, orders: "dict[str, Any]") -> None:
-        self.instances: dict[int, Instance] = {}
+        self.instances: dict[int, InstanceServer] = {}
         self._callers = select.epoll()
         self._address: str = orders["control"]
         self._load(orders, os.geteuid())
         self._control = _listen(self._address)
         self._callers.register(self._control, select.EPOLLIN)
 
-    def new_instance(self, function: str, address: str) -> Instance:
-        return Instance(function, address)
+    def new_instance(self, function: str, address: str) -> InstanceServer:
+        return InstanceServer(function, address)
 
     def serve_next(self) -> None:
         # One event at a time, since a load would make the others stale.
@@ -140,7 +142,7 @@ class Region:
             if descriptor in self.instances:
                 self.instances[descriptor].accept()
             else:
-                self._obey()
+                self._answer_control_request()
 
     def remove_files(self) -> None:
         for address in (*(one.listener.getsockname() for one in self.instances.values()), self._address):
@@ -148,7 +150,10 @@ class Region:
                 os.unlink(address)
 
     def _load(self, orders: "dict[str, Any]", owner: int) -> None:
-        """The orders may be a job's, and this process root's."""
+        """Replaces the instances.
+
+        It checks their addresses, because a job may have sent the orders to a root process.
+        """
         prefix = self._address.removesuffix("control")
         if any(not address.startswith(prefix) or "/" in address[len(prefix) :] for address in orders["instances"]):
             raise ValueError("an address lies outside the region")
@@ -164,7 +169,7 @@ class Region:
             os.chown(address, owner, -1)
         self._identity = orders["identity"]
 
-    def _obey(self) -> None:
+    def _answer_control_request(self) -> None:
         connection, _ = self._control.accept()
         with connection, suppress(OSError, ValueError):
             connection.settimeout(5)
@@ -177,7 +182,7 @@ class Region:
             connection.sendall(self._identity.encode())
 
 
-def main(region_class: type[Region] = Region) -> None:
+def main(region_class: type[RegionServer] = RegionServer) -> None:
     orders = json.load(sys.stdin)
     os.umask(0o077)  # A socket serves its owner only.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -191,7 +196,7 @@ def main(region_class: type[Region] = Region) -> None:
     while os.path.exists(orders["lock"]) and os.path.exists(orders["control"]):
         region.serve_next()
     region.remove_files()
-    with suppress(OSError):  # The device's last region succeeds.
+    with suppress(OSError):  # This works only for the device's last region, which leaves the folder empty.
         os.rmdir(os.path.dirname(orders["control"]))
     os._exit(0)
 

@@ -1,4 +1,4 @@
-"""What the kernel shows under /sys, /proc and /dev."""
+"""Reads what the kernel shows about devices and processes under /sys, /proc and /dev."""
 
 import os
 import re
@@ -13,12 +13,12 @@ PCI_ADDRESS = r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 
 
 def host_path(path: str) -> Path:
-    """REFAB_HOST_ROOT moves them all, for a container that has the host's mounted elsewhere."""
+    """Returns a path of the host. In a container, REFAB_HOST_ROOT says where the host's folders are mounted."""
     return Path(os.environ.get("REFAB_HOST_ROOT", "/"), path.lstrip("/"))
 
 
 def read_attribute(path: Path) -> str | None:
-    """None if it is absent or the kernel refuses the read."""
+    """Returns the text of a small file, or None if it is absent or the kernel refuses the read."""
     try:
         return path.read_bytes().partition(b"\0")[0].decode(errors="replace").strip()
     except OSError:
@@ -37,13 +37,15 @@ def pci_folder(address: str) -> Path:
 
 
 def device_nodes(folder: Path) -> list[Path]:
-    """Those that drivers made for a device in sysfs, and for its parts."""
+    """Returns the nodes under /dev of the device with this sysfs folder, and of its parts."""
     events = (read_attribute(Path(parent, "uevent")) or "" for parent, _, _ in os.walk(folder))
     return sorted(host_path(f"/dev/{name}") for event in events for name in re.findall(r"(?m)^DEVNAME=(.+)", event))
 
 
 def users_of(name: str) -> list[int]:
-    """The processes that have a file open or mapped whose path matches, as far as this user may see."""
+    """Returns the processes that have a file open or mapped whose path matches the pattern, as far as this user can
+    see.
+    """
     users = []
     for process in host_path("/proc").glob("[0-9]*"):
         paths = (read_attribute(process / "maps") or "").splitlines()
@@ -57,7 +59,7 @@ def users_of(name: str) -> list[int]:
 
 
 def loaded_uuid(text: str) -> str | None:
-    """Spelled as images spell it. All zeros is a blank region."""
+    """Returns a card's UUID as images spell it, or None for all zeros, which means a blank region."""
     try:
         uuid = UUID(text)
     except ValueError:

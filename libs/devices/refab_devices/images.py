@@ -1,4 +1,4 @@
-"""Tell an image file's format by its content, and describe the image."""
+"""Recognises an image file's format by its content, and describes the image."""
 
 import gzip
 import hashlib
@@ -20,6 +20,7 @@ from refab_common.instances import describe
 from refab_common.limits import LARGEST_IMAGE, check_size
 from refab_common.units import MIB
 from refab_common.validation import describe_errors
+from refab_devices.driver import DeviceError
 from refab_devices.formats.agfi import AGFI
 from refab_devices.formats.base import Contents
 from refab_devices.formats.bit import BIT
@@ -33,15 +34,17 @@ _SUFFIXES = [suffix for known in _FORMATS for suffix in known.suffixes]
 
 
 class ImageInfo(Contents):
+    """What `refab images inspect` shows about a file."""
+
     sha256: Digest
-    """Of the file as it is stored, like `size`."""
+    """This and `size` describe the file as it is stored, so before it is unpacked."""
     size: int
     virtual_functions: VirtualFunctionNames = ()
     virtual_function_driver: str | None = None
 
 
 def inspect_image(path: Path) -> ImageInfo:
-    """What the file says, with its manifest on top."""
+    """Returns what the file says about itself, overridden by its manifest."""
     info = _inspect(path, described=False)
     if not info.virtual_functions:
         return info
@@ -50,13 +53,17 @@ def inspect_image(path: Path) -> ImageInfo:
 
 
 def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
-    """The config wins over the manifest, and that over the file, which may be of any format if they give its type."""
+    """Builds an `Image`. The config overrides the manifest, and the manifest overrides the file.
+
+    The file may have any format if the config or the manifest gives its type.
+    """
     found = Contents(format="")
     digest = None
     if config.file:
         found = _inspect(config.file, described=bool(config.type))
         digest = found.sha256
-    device_type, functions = config.type or found.type, config.functions or found.functions
+    device_type = config.type or found.type
+    functions = config.functions or found.functions
     stated = with_manifest(config)
     if stated.virtual_functions:
         functions = _count_instances(config.name, stated.virtual_functions, stated.functions)
@@ -86,7 +93,10 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
 
 
 def describe_own_image(config: ImageConfig) -> Image:
-    """For a file that a job brings. Such a job gets the whole card, and no virtual functions are enabled for it."""
+    """Describes a file that a job brings.
+
+    Such a job gets the whole card, so the image may not list virtual functions.
+    """
     image = describe_image(config, need_functions=False)
     if image.virtual_functions:
         raise BadInput(
@@ -99,7 +109,10 @@ def describe_own_image(config: ImageConfig) -> Image:
 def _count_instances(
     name: str, virtual_functions: VirtualFunctionNames, stated: FunctionCounts | None
 ) -> FunctionCounts:
-    """Every instance needs a virtual function, since its job would otherwise have to be given the whole card."""
+    """Counts the instances of each function from the list of virtual functions.
+
+    Every instance needs a virtual function, since its job would otherwise have to be given the whole card.
+    """
     counts = dict(Counter(function for function in virtual_functions if function))
     if not counts:
         raise BadInput(f"`virtual_functions` of image {name} names no function; write it like [gzip, gzip, sha256]")
@@ -112,7 +125,7 @@ def _count_instances(
 
 
 def with_manifest(config: ImageConfig) -> ImageConfig:
-    """A config that describes the same image once its file is copied without the manifest."""
+    """Returns the config with the manifest's values filled in, so that the file can be copied without its manifest."""
     manifest = dict(read_manifest(config.file)) if config.file else {}
     return config.model_copy(update={key: getattr(config, key) or value for key, value in manifest.items()})
 
@@ -127,8 +140,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def verify_checksum(file: Path, image: Image) -> None:
+    if checksum(file) != image.file:
+        raise DeviceError(f"{file} does not have the checksum of image {image.name}; fetch it again")
+
+
 @contextmanager
 def open_unpacked(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file for reading, and unpacks it on the way if it is gzipped."""
     with path.open("rb") as file:
         gzipped = file.read(3) == b"\x1f\x8b\x08"
         file.seek(0)
@@ -139,7 +158,7 @@ def open_unpacked(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_contents(path: Path) -> Contents:
-    """Of a file in any format, gzipped or not. An unknown format is `raw`."""
+    """Reads a file in any format, gzipped or not. An unknown format is reported as `raw`."""
     with open_unpacked(path) as file:
         size = _unpacked_size(file) if isinstance(file, gzip.GzipFile) else file.seek(0, 2)
         if not size:
@@ -170,6 +189,10 @@ def _unpacked_size(file: gzip.GzipFile) -> int:
 
 
 def _inspect(path: Path, described: bool) -> ImageInfo:
+    """Reads a file and its manifest.
+
+    `described` says that the caller knows its type, so an unknown format is no error.
+    """
     manifest = read_manifest(path)
     try:
         if not path.is_file():  # Opening a pipe would hang.

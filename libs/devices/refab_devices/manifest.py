@@ -1,4 +1,4 @@
-"""A manifest says what an image file does not. That of `top.bin` is `top.bin.yaml`, beside it."""
+"""Reads an image's manifest, which says what the file itself does not. The manifest of `top.bin` is `top.bin.yaml`."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,8 @@ from refab_common.text_files.yaml_file import YamlFile
 
 
 class Manifest(UserModel):
+    """The keys that a manifest may have."""
+
     type: Text | None = None
     functions: FunctionCounts | None = None
     virtual_functions: VirtualFunctionNames | None = None
@@ -16,7 +18,7 @@ class Manifest(UserModel):
 
 
 def read_manifest(image_file: Path) -> Manifest:
-    """Empty if the file has none."""
+    """Returns an empty manifest if the file has none."""
     for suffix in (".yaml", ".yml"):
         if os.path.isfile(path := f"{image_file}{suffix}"):
             return YamlFile(Path(path)).read(Manifest)

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through `nvidia-smi`. Nothing here changes one."""
+"""Finds NVIDIA GPUs and checks their health through `nvidia-smi`. Nothing here changes a GPU."""
 
 import csv
 import logging
@@ -13,7 +13,7 @@ from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.resources import Gpu
 from refab_devices.driver import DeviceError
 from refab_devices.host import host_path, read_attribute
-from refab_devices.tools import MissingTool, Outcome, run_tool
+from refab_devices.tools import MissingTool, ToolResult, run_tool
 
 TOOL = "nvidia-smi"
 TIMEOUT = 30.0
@@ -26,17 +26,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class _Card:
+    """One physical GPU as `nvidia-smi -L` lists it."""
+
     index: str
     whole: Gpu
     slices: dict[str, Gpu] = field(default_factory=dict)
-    """By their index on the card."""
+    """Its MIG slices, by their index on the card."""
 
     def has(self, gpu: Gpu) -> bool:
         return any(gpu.address == own.address for own in (self.whole, *self.slices.values()))
 
 
 def resolve_gpus(node: NodeConfig) -> tuple[Gpu, ...]:
-    """A broken NVIDIA installation is logged and gives none, so that the node's other work goes on."""
+    """Returns a node's GPUs.
+
+    A broken NVIDIA installation is logged and gives none, so that the node's other work goes on.
+    """
     if node.gpus is not None:
         models = [group.model for group in node.gpus for _ in range(group.count)]
         return tuple(Gpu(name=f"gpu{index}", model=model, address=str(index)) for index, model in enumerate(models))
@@ -48,7 +53,10 @@ def resolve_gpus(node: NodeConfig) -> tuple[Gpu, ...]:
 
 
 def discover_gpus() -> list[Gpu]:
-    """A GPU in MIG mode gives its slices, even if it has none: it cannot be used whole."""
+    """Returns the GPUs within CUDA_VISIBLE_DEVICES.
+
+    A GPU in MIG mode cannot be used whole, so only its slices count.
+    """
     if not _visible_names():
         return []
     try:
@@ -72,7 +80,7 @@ def discover_gpus() -> list[Gpu]:
 
 
 def gpu_device_files(gpu: Gpu) -> list[Path]:
-    """All that CUDA opens for it, shared nodes too. Slow, so ask once. An emulated GPU has none."""
+    """Returns all the nodes that CUDA opens for a GPU, including shared ones. It is slow, so keep the result."""
     if not _is_real(gpu):
         return []
     card = next((card for card in _cards() if card.has(gpu)), None)
@@ -83,7 +91,7 @@ def gpu_device_files(gpu: Gpu) -> list[Path]:
         facts = ElementTree.fromstring(outcome.stdout)
         if facts.findtext("gpu/minor_number") == "N/A":  # As under WSL, where it has no node of its own.
             return []
-        minor = int(facts.findtext("gpu/minor_number", ""))  # Not always its index.
+        minor = int(facts.findtext("gpu/minor_number", ""))  # It can differ from the GPU's index.
     except (ElementTree.ParseError, ValueError):
         raise outcome.error(f"did not describe {gpu.name}") from None
     nodes = [f"nvidia{minor}", *_SHARED_NODES]
@@ -96,12 +104,16 @@ def gpu_device_files(gpu: Gpu) -> list[Path]:
 
 
 def gpu_problems(gpus: Iterable[Gpu]) -> dict[str, str]:
-    """By name. It takes the GPUs that the node offers, since a lost one is simply absent from the tool's lists."""
+    """Returns the problem of each unhealthy GPU, by name.
+
+    A lost GPU is absent from the tool's lists, so pass all of them.
+    """
     real = [gpu for gpu in gpus if _is_real(gpu)]
     if not real:
         return {}
     try:
-        cards, rows = _cards(), _query(_ECC_ERRORS, "pstate")
+        cards = _cards()
+        rows = _query(_ECC_ERRORS, "pstate")
     except DeviceError as error:
         return {gpu.name: str(error) for gpu in real}
     problems = {}
@@ -118,13 +130,13 @@ def gpu_problems(gpus: Iterable[Gpu]) -> dict[str, str]:
 
 
 def parse_query(text: str) -> list[dict[str, str]]:
-    """The rows of `--query-gpu` in CSV, by the header's names."""
+    """Parses the CSV of `--query-gpu` into rows that are keyed by the header's names."""
     rows = list(csv.reader((line for line in text.splitlines() if "," in line), skipinitialspace=True))
     return [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
 
 
 def _query(*fields: str) -> dict[str, dict[str, str]]:
-    """By UUID. Empty if the driver is too old for a field."""
+    """Returns the fields of each GPU by its UUID. The result is empty if the NVIDIA driver is too old for a field."""
     outcome = run_tool([TOOL, f"--query-gpu=uuid,{','.join(fields)}", "--format=csv"], TIMEOUT)
     return {row["uuid"]: row for row in parse_query(outcome.stdout) if "uuid" in row}
 
@@ -137,19 +149,21 @@ def _cards() -> list[_Card]:
     return cards
 
 
-def _parse_list(outcome: Outcome) -> list[_Card]:
+def _parse_list(outcome: ToolResult) -> list[_Card]:
     cards: list[_Card] = []
     for line in outcome.stdout.splitlines():
         if whole := re.match(r"GPU (\d+): (.+) \(UUID: (GPU-\S+)\)", line):
             cards.append(_Card(whole[1], Gpu(name=f"gpu{whole[1]}", model=whole[2], address=whole[3])))
         elif cards and (piece := re.match(r"\s+MIG +(\S+) +Device +(\d+): \(UUID: (MIG-\S+)\)", line)):
             parent = cards[-1].whole
-            name, model = f"{parent.name}-mig{piece[2]}", f"{parent.model} MIG {piece[1]}"
+            name = f"{parent.name}-mig{piece[2]}"
+            model = f"{parent.model} MIG {piece[1]}"
             cards[-1].slices[piece[2]] = Gpu(name=name, model=model, address=piece[3])
     return cards
 
 
 def _capability(instance: str) -> str:
+    """Returns the node under /dev that gives access to a MIG instance."""
     minors = read_attribute(host_path("/proc/driver/nvidia-caps/mig-minors")) or ""
     if minor := re.search(rf"(?m)^{re.escape(instance)}/access (\d+)", minors):
         return f"nvidia-caps/nvidia-cap{minor[1]}"

@@ -1,4 +1,4 @@
-"""Enable, find and disable the SR-IOV virtual functions of a PCI card, through sysfs."""
+"""Enables, finds and disables the SR-IOV virtual functions of a PCI card, through sysfs."""
 
 import re
 import time
@@ -45,14 +45,19 @@ class PhysicalFunction:
 
     @classmethod
     def of(cls, config: DeviceConfig, folder: Path) -> "PhysicalFunction | None":
-        """None if the device has no PCI address. Also None for several regions: a card's VFs only change together."""
+        """Returns None if the device has no PCI address, or has several regions, since a card's VFs only change
+        together.
+        """
         try:
             return cls(normal_pci_address(config.address or ""), folder) if config.regions == 1 else None
         except BadInput:
             return None
 
     def enable_virtual_functions(self, image: Image) -> None:
-        """Call it after the load. If the result does not match the image, it disables them again and raises."""
+        """Enables an image's virtual functions after its load.
+
+        If the result is wrong, it disables them again and raises.
+        """
         layout = _Layout.of(image)
         count = len(layout.functions)
         most = int(read_attribute(self._folder / "sriov_totalvfs") or 0)
@@ -75,7 +80,10 @@ class PhysicalFunction:
             raise
 
     def disable_virtual_functions(self, even_foreign: bool = False) -> None:
-        """Call it before a load or a reset. Those that someone else enabled stay, unless `even_foreign` is set."""
+        """Disables them before a load or a reset.
+
+        Those that someone else enabled stay, unless `even_foreign` is set.
+        """
         if not (even_foreign or self._layout_file.exists()):
             return
         if addresses := self._addresses():
@@ -118,7 +126,7 @@ class PhysicalFunction:
         return pci_folder(self._address)
 
     def _addresses(self) -> list[str]:
-        """In the order of the links virtfn0, virtfn1 and so on."""
+        """Returns the virtual functions' PCI addresses, in the order of the links virtfn0, virtfn1 and so on."""
         addresses: list[str] = []
         while address := _link_name(self._folder / f"virtfn{len(addresses)}"):
             addresses.append(address)

@@ -1,4 +1,4 @@
-"""What drivers of real hardware share: the checks around a load, and a memory for cards that cannot be read back."""
+"""Provides the base class for drivers of real hardware."""
 
 import os
 import shutil
@@ -18,9 +18,9 @@ from refab_common.errors import BadInput
 from refab_devices.driver import DeviceError, Driver, VirtualFunction
 from refab_devices.formats.base import Contents
 from refab_devices.host import host_path, read_attribute
-from refab_devices.images import checksum, open_unpacked, read_contents
+from refab_devices.images import open_unpacked, read_contents, verify_checksum
 from refab_devices.sriov import PhysicalFunction
-from refab_devices.tools import Outcome, run_tool
+from refab_devices.tools import ToolResult, run_tool
 
 
 class ToolDriver(Driver):
@@ -31,39 +31,43 @@ class ToolDriver(Driver):
     """
 
     formats: ClassVar[tuple[str, ...]] = ()
-    """Those that it loads. Empty means any."""
+    """The image formats that the driver loads. Empty means any."""
 
     def __init__(self, config: DeviceConfig, folder: Path) -> None:
         super().__init__(config, folder)
-        self._turn = threading.Lock()
+        self._one_tool_at_a_time = threading.Lock()
         self._physical_function = PhysicalFunction.of(config, folder)
 
     @abstractmethod
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
-        """Run the tool, and raise unless it shows success. `file` is an unpacked copy, alone in a passing folder."""
+        """Runs the tool, and raises unless it shows success.
+
+        `file` is an unpacked copy, alone in a temporary folder.
+        """
 
     def read_identity(self, region: int) -> str | None:
-        """Needed only where `reads_back` is true."""
+        """Asks the card what the region holds. A driver needs this only if `reads_back` is true."""
         raise NotImplementedError
 
     @abstractmethod
     def find_problem(self, region: int) -> str | None:
-        """A DeviceError counts as a problem too."""
+        """Returns the region's problem, or None. A DeviceError that it raises counts as a problem too."""
 
     def clear(self, region: int) -> None:
-        """The hardware's part of `reset`."""
+        """Resets the hardware. `reset` calls it after forgetting the image and disabling virtual functions."""
 
     def power_cycle(self) -> str:
-        """Something that changes whenever the card may have lost its image with its power."""
+        """Returns a text that changes whenever the card may have lost power, and with it its image."""
         return read_attribute(host_path("/proc/sys/kernel/random/boot_id")) or ""
 
-    def run(self, *words: str | Path, folder: Path | None = None, answer: str = "") -> Outcome:
-        with self._turn:
+    def run(self, *words: str | Path, folder: Path | None = None, answer: str = "") -> ToolResult:
+        """Runs a tool within the device's `load_timeout`, and never two at once. `answer` is the tool's input."""
+        with self._one_tool_at_a_time:
             lock = self.folder / "tool.lock"
             return run_tool(words, self.config.load_timeout, folder=folder, answer=answer, lock=lock)
 
     def load(self, region: int, image: Image, file: Path | None) -> None:
-        # Not in the device's folder, whose path need not be safe for a tool that hands it to a shell.
+        # The copy is not put in the device's folder, because some tools hand its path to a shell unquoted.
         prefix = f"refab-image-{zlib.crc32(bytes(self.folder)):08x}-{region}-"
         with self._changing(region), TemporaryDirectory(prefix=prefix) as scratch:
             contents, copy = self._unpack(image, file, Path(scratch))
@@ -124,14 +128,16 @@ class ToolDriver(Driver):
 
     @property
     def card(self) -> str:
+        """The device's address, as its tools take it."""
         return self.config.address or ""
 
     def remembered(self, region: int) -> str | None:
+        """Returns the identity of the driver's own last load, unless the card may have lost power since."""
         identity, _, cycle = (read_attribute(self.folder / f"{region}.loaded") or "").partition("\n")
         return identity if cycle == f"during {self.power_cycle()}." else None
 
     def _remember(self, region: int, identity: str | None) -> None:
-        # Written in place: a torn record lacks its last line, and so reads as nothing.
+        # No atomic write is needed. A record that a crash cut short lacks its last line, and so reads as nothing.
         with (self.folder / f"{region}.loaded").open("w") as record:
             record.write(f"{identity}\nduring {self.power_cycle()}." if identity else "")
             record.flush()
@@ -139,6 +145,7 @@ class ToolDriver(Driver):
 
     @contextmanager
     def _changing(self, region: int) -> Iterator[None]:
+        """Checks that the region exists, and turns an OSError into a DeviceError."""
         if not 0 <= region < self.config.regions:
             raise DeviceError(f"there is no region {region} of {self.config.name}")
         try:
@@ -147,24 +154,24 @@ class ToolDriver(Driver):
             raise DeviceError(f"{self.config.name} cannot be changed: {error}") from error
 
     def _unpack(self, image: Image, file: Path | None, folder: Path) -> tuple[Contents, Path]:
+        """Checks that the image fits this device, and writes an unpacked copy of its file into the folder."""
         if image.type != self.config.type and image.interface_uuid not in self.interface_uuids():
-            raise _unfit(image, f"fits type {image.type}, but {self.config.name} has type {self.config.type}")
+            raise _bad_image(image, f"fits type {image.type}, but {self.config.name} has type {self.config.type}")
         if image.virtual_functions and not self.supports_virtual_functions():
             raise DeviceError(f"image {image.name} has virtual functions, which need a PCI address and one region")
         # An image that came through the REST API has not been through `describe_image`, which checks this too.
         if image.virtual_functions and Counter(filter(None, image.virtual_functions)) != image.functions:
-            raise _unfit(image, "does not list one virtual function for each of its instances")
+            raise _bad_image(image, "does not list one virtual function for each of its instances")
         if not (file and image.file):
-            raise _unfit(image, "has no file, so only the emulated driver can load it")
-        if checksum(file) != image.file:
-            raise DeviceError(f"{file} does not have the checksum of image {image.name}; fetch it again")
+            raise _bad_image(image, "has no file, so only the emulated driver can load it")
+        verify_checksum(file, image)
         try:
             contents = read_contents(file)
         except BadInput as error:
-            raise _unfit(image, str(error)) from None
+            raise _bad_image(image, str(error)) from None
         if self.formats and contents.format not in self.formats:
             wanted = " or ".join(self.formats)
-            raise _unfit(image, f"has format {contents.format}, but the {self.config.driver} driver loads {wanted}")
+            raise _bad_image(image, f"has format {contents.format}, but the {self.config.driver} driver loads {wanted}")
         # Tools tell formats by suffix, and some hand the name to a shell or copy the file to a shared folder.
         copy = folder / f"refab-{image.file[:16]}.{'bin' if contents.format == 'raw' else contents.format}"
         with open_unpacked(file) as source, copy.open("wb") as target:
@@ -172,5 +179,5 @@ class ToolDriver(Driver):
         return contents, copy
 
 
-def _unfit(image: Image, cause: str) -> DeviceError:
+def _bad_image(image: Image, cause: str) -> DeviceError:
     return DeviceError(f"image {image.name} {cause}", blames_image=True)

@@ -1,6 +1,7 @@
 """Keeps a second tool off a device, even if the worker that started the first has died.
 
-The tool inherits the lock, and the file says who it is, so that the next worker can enforce its time limit.
+The tool inherits the lock. The lock's file names the tool's process and deadline, so that the next worker can enforce
+the time limit.
 """
 
 import fcntl
@@ -17,15 +18,16 @@ from refab_common.system.processes import read_process_stat
 from refab_devices.driver import DeviceError
 from refab_devices.host import read_attribute
 
-DYING_SECONDS = 1.0
+KILL_GRACE_SECONDS = 1.0
 
 
 @contextmanager
 def locked(path: Path, timeout: float) -> Iterator[int]:
+    """Waits for the lock, and yields its file descriptor for the tool to inherit."""
     retrying = Retrying(
         retry=retry_if_exception_type(BlockingIOError),
         wait=wait_exponential(0.005, max=0.2),
-        stop=stop_after_delay(timeout + DYING_SECONDS),
+        stop=stop_after_delay(timeout + KILL_GRACE_SECONDS),
         reraise=True,
     )
     try:
@@ -41,8 +43,12 @@ def locked(path: Path, timeout: float) -> Iterator[int]:
 
 
 def note_holder(descriptor: int, pid: int, timeout: float) -> None:
-    with suppress(OSError):  # The lock holds without it.
-        os.write(descriptor, f"{pid} {_birth(pid) or 'ended'} {time.monotonic() + timeout} .".encode())
+    """Writes the tool's pid, start time and deadline into the lock's file.
+
+    The final dot shows that the note is complete.
+    """
+    with suppress(OSError):  # The lock works without the note.
+        os.write(descriptor, f"{pid} {_start_tick(pid) or 'ended'} {time.monotonic() + timeout} .".encode())
 
 
 def _take(path: Path) -> int:
@@ -51,21 +57,25 @@ def _take(path: Path) -> int:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         os.close(descriptor)
-        _dislodge(path)
+        _free_stale_lock(path)
         raise
     return descriptor
 
 
-def _dislodge(path: Path) -> None:
+def _free_stale_lock(path: Path) -> None:
+    """Removes the lock if the tool that took it has ended, and kills the tool if its time is up."""
     match (read_attribute(path) or "").split():
-        case [pid, birth, _, "."] if _birth(int(pid)) != birth:
+        case [pid, start_tick, _, "."] if _start_tick(int(pid)) != start_tick:
             path.unlink(missing_ok=True)  # The tool has ended, and a server that it left behind has the lock.
         case [pid, _, deadline, "."] if time.monotonic() > float(deadline):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(int(pid), signal.SIGKILL)
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its pid. None once it has ended."""
+def _start_tick(pid: int) -> str | None:
+    """Returns when a process started, which tells it from a later one with the same pid.
+
+    Returns None once it has ended.
+    """
     stat = read_process_stat(pid)
     return str(stat.start_tick) if stat and not stat.has_ended else None

@@ -1,4 +1,4 @@
-"""Run a vendor's tool: without a shell, for a limited time, and never two at once on one device."""
+"""Runs a vendor's tool without a shell, for a limited time, and never two at once on one device."""
 
 import logging
 import os
@@ -25,11 +25,13 @@ log = logging.getLogger(__name__)
 
 
 class MissingTool(DeviceError):
-    pass
+    """A tool is not installed."""
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ToolResult:
+    """The exit status and the output of one call of a tool."""
+
     tool: str
     status: int
     stdout: str
@@ -40,9 +42,10 @@ class Outcome:
         return f"{self.stdout}\n{self.stderr}".strip()
 
     def error(self, what: str, *, blames_image: bool = False) -> DeviceError:
+        """Returns an error that says what the tool failed to do, and quotes the end of its output."""
         lines = [line.strip() for line in self.output.splitlines() if line.strip()]
-        said = " / ".join(lines[-3:])[-400:] or "no output"
-        return DeviceError(f"{self.tool} {what} (exit status {self.status}): {said}", blames_image=blames_image)
+        last_lines = " / ".join(lines[-3:])[-400:] or "no output"
+        return DeviceError(f"{self.tool} {what} (exit status {self.status}): {last_lines}", blames_image=blames_image)
 
 
 def run_tool(
@@ -52,12 +55,16 @@ def run_tool(
     folder: Path | None = None,
     answer: str = "",
     lock: Path | None = None,
-) -> Outcome:
-    """`answer` is its input. The tool inherits `lock`, so one that outlives its worker still keeps the next away."""
-    command, tool = [str(word) for word in words], Path(words[0]).name
+) -> ToolResult:
+    """Runs a tool with `answer` as its input.
+
+    It inherits `lock`, so it keeps other tools away even if the worker dies.
+    """
+    command = [str(word) for word in words]
+    tool = Path(words[0]).name
     with ExitStack() as stack:
         try:
-            # Files, since a pipe would stay open for as long as any process that the tool leaves behind.
+            # The streams are files, because a pipe would stay open as long as any process that the tool leaves behind.
             stdin, stdout, stderr = (stack.enter_context(TemporaryFile(buffering=0)) for _ in range(3))
             os.pwrite(stdin.fileno(), answer.encode(), 0)
             held = [stack.enter_context(locked(lock, timeout))] if lock else []
@@ -78,7 +85,7 @@ def run_tool(
         for descriptor in held:
             note_holder(descriptor, process.pid, timeout)
         ended = _wait_or_kill(process, timeout)
-        outcome = Outcome(tool, process.returncode, _text(stdout.fileno()), _text(stderr.fileno()))
+        outcome = ToolResult(tool, process.returncode, _text(stdout.fileno()), _text(stderr.fileno()))
     log.debug("$ %s\n%s\n(exit status %s)", shlex.join(command), outcome.output, outcome.status)
     if not ended:
         raise outcome.error(f"did not end within {format_duration(timeout)}, and was killed")
@@ -86,13 +93,14 @@ def run_tool(
 
 
 def tool_version(words: Sequence[str], timeout: float) -> dict[str, str]:
-    """The exit status is ignored, since some tools give 1 after printing their version."""
+    """Returns `{tool: version}`. The exit status is ignored, since some tools give 1 after printing their version."""
     output = run_tool(words, timeout).output
     version = re.search(r"\d+\.\d+[\w.]*", output)
     return {words[0]: version[0] if version else "unknown"}
 
 
 def _wait_or_kill(process: "subprocess.Popen[bytes]", timeout: float) -> bool:
+    """Returns whether the process ended by itself within the timeout."""
     # The thread also reaps a tool that is stuck in the kernel, where even SIGKILL has to wait.
     reaper = threading.Thread(target=process.wait, daemon=True)
     reaper.start()

@@ -1,4 +1,4 @@
-"""The USB devices that sysfs lists, and the JTAG probes among them."""
+"""Finds JTAG probes among the USB devices that sysfs lists."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _SAME_MODEL = {"09fb:6010": "09fb:6810"}
 
 
 def usb_devices() -> dict[tuple[int, int], Path]:
-    """By bus and device number."""
+    """Returns the sysfs folder of each USB device, by its bus number and device number."""
     found = {}
     for folder in host_path("/sys/bus/usb/devices").glob("*"):
         bus, number = read_attribute(folder / "busnum"), read_attribute(folder / "devnum")
@@ -20,7 +20,10 @@ def usb_devices() -> dict[tuple[int, int], Path]:
 
 
 def find_probe(address: str) -> tuple[str, Path]:
-    """Its `bus:device` now, and its folder. An address is a serial number, or a USB port like 1-2.4."""
+    """Returns a probe's current `bus:device` and its folder.
+
+    An address is a serial number, or a USB port like 1-2.4.
+    """
     found = [
         (f"{bus}:{number}", folder)
         for (bus, number), folder in usb_devices().items()
@@ -35,6 +38,6 @@ def find_probe(address: str) -> tuple[str, Path]:
 
 
 def model_of(folder: Path) -> str:
-    """Its `vendor:product` ids, in hex."""
+    """Returns a USB device's `vendor:product` ids, in hex."""
     ids = f"{read_attribute(folder / 'idVendor')}:{read_attribute(folder / 'idProduct')}"
     return _SAME_MODEL.get(ids, ids)

@@ -20,7 +20,7 @@ from refab_devices import tool_lock
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, driver_class, merge_variables
 from refab_devices.drivers import aws, xrt
-from refab_devices.tools import Outcome
+from refab_devices.tools import ToolResult
 from support.hardware.cards import ARTIX, BOARD_COMMANDS
 from support.hardware.image_files import AFU, INTERFACE, build_bit, build_gbs
 from support.hardware.xclbin import (
@@ -290,7 +290,7 @@ def test_opae_blames_another_interface_under_an_overridden_type(host, drive, sto
 
 def test_real_aws_outputs(samples):
     for file, values in samples("outputs/aws"):
-        outcome = Outcome("tool", 0, file.read_text(), "")
+        outcome = ToolResult("tool", 0, file.read_text(), "")
         assert list(aws.parse_slots(outcome).values()) == values["pci"]
         if "status" in values:
             slot = aws.parse_slot(outcome)

@@ -191,7 +191,7 @@ def test_a_region_whose_process_died_is_blank_and_can_be_loaded(driver: Driver, 
 def test_an_adopted_region_that_hangs_fails_the_load(
     driver: Driver, folder: Path, open_device: Opener, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(emulated, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(emulated, "REGION_TIMEOUT_SECONDS", 0.05)
     processes(folder)[0].suspend()
     with pytest.raises(DeviceError, match=r"hangs; end the process that holds .*0\.lock"):
         open_device().load(0, HASHER, None)

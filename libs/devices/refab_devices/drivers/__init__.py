@@ -1,0 +1,1 @@
+"""The built-in drivers. Each is registered in the entry-point group `refab.drivers`."""

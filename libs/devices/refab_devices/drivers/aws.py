@@ -1,4 +1,4 @@
-"""The slots of AWS F1 and F2 instances, through the `fpga-*` tools, which need root."""
+"""Drives the FPGA slots of AWS F1 and F2 instances through the `fpga-*` tools, which need root."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from refab_devices.driver import DeviceError, discovered
 from refab_devices.formats.base import Contents
 from refab_devices.host import PCI_ADDRESS, device_nodes, pci_folder, read_attribute, users_of
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import Outcome, log, run_tool, tool_version
+from refab_devices.tools import ToolResult, log, run_tool, tool_version
 
 _DESCRIBE = "fpga-describe-local-image"
 _AFI_ROW = re.compile(r"(?m)^AFI +\d+ +(No AFI|\S+) +(\S+) +\d+ +(\S+) +-?\d+ +(0x[0-9a-f]{8})")
@@ -30,6 +30,8 @@ _F1_XRT_IMAGE = "agfi-069ddd533a748059b"
 
 @dataclass(frozen=True, slots=True)
 class Slot:
+    """One FPGA of an instance, as `fpga-describe-local-image` describes it."""
+
     image: str | None
     status: str
     error: str
@@ -39,19 +41,24 @@ class Slot:
 
     @property
     def type(self) -> str:
-        """A loaded image sets the device id, but a shell's version is its date: 0xMMDDYY.., and F2's start in 2024."""
+        """The generation of the FPGA.
+
+        A loaded image changes the device id, so the shell's version counts too. That is a date, 0xMMDDYY.., and F2's
+        shells start in 2024.
+        """
         return "aws-f2" if self.device_id == _F2_DEVICE_ID or self.shell[6:8] >= "23" else "aws-f1"
 
 
-def parse_slot(outcome: Outcome) -> Slot:
-    afi, device = _AFI_ROW.search(outcome.stdout), _DEVICE_ROW.search(outcome.stdout)
+def parse_slot(outcome: ToolResult) -> Slot:
+    afi = _AFI_ROW.search(outcome.stdout)
+    device = _DEVICE_ROW.search(outcome.stdout)
     if not (afi and device):
         raise outcome.error("did not describe the slot")
     return Slot(afi[1] if afi[1].startswith("agfi-") else None, afi[2], afi[3], afi[4], device[2], device[3])
 
 
-def parse_slots(outcome: Outcome) -> dict[str, str]:
-    """Each slot's PCI address."""
+def parse_slots(outcome: ToolResult) -> dict[str, str]:
+    """Returns each slot's PCI address, by the slot's number."""
     slots = {slot: pci for slot, _, pci in _DEVICE_ROW.findall(outcome.stdout)}
     if outcome.status or (outcome.output and not slots):
         raise outcome.error("did not list the slots")
@@ -89,11 +96,12 @@ class AwsDriver(ToolDriver):
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
         assert contents.agfi
         self._refuse_if_busy()
-        (self.folder / f"{image.file}.agfi").write_text(contents.agfi)  # Only the file has it, and `holds` has no file.
+        # Only the image's file has the AWS id, and `identity_of` needs that id when the file is not at hand.
+        (self.folder / f"{image.file}.agfi").write_text(contents.agfi)
         outcome = self.run("fpga-load-local-image", "-S", self.card, "-I", contents.agfi)
         if outcome.status or "Error:" in outcome.output or "load-failed" in outcome.output:
-            unfit = any(error in outcome.output for error in (*_REFUSED_IMAGE, "afi-power-violation"))
-            raise outcome.error(f"did not load {image.name}", blames_image=unfit)
+            blames_image = any(error in outcome.output for error in (*_REFUSED_IMAGE, "afi-power-violation"))
+            raise outcome.error(f"did not load {image.name}", blames_image=blames_image)
 
     def read_identity(self, region: int) -> str | None:
         slot = self._describe()
@@ -104,7 +112,7 @@ class AwsDriver(ToolDriver):
 
     def find_problem(self, region: int) -> str | None:
         slot = self._describe()
-        if slot.error in ("ok", "busy", *_REFUSED_IMAGE):  # The last refusal stays on show, but the slot is sound.
+        if slot.error in ("ok", "busy", *_REFUSED_IMAGE):  # The slot still shows its last refusal, but it works.
             return None
         return f"the slot is {slot.status}, with the error {slot.error}"
 
@@ -128,7 +136,7 @@ class AwsDriver(ToolDriver):
         return slot
 
     def _return_to_xrt(self, slot: Slot) -> None:
-        """XRT does not see a cleared slot until it holds a Vitis image again.
+        """Loads a default image, because XRT does not see a cleared slot until it holds a Vitis image again.
 
         AWS advises restarting `mpd`, which loads a default image. But it does so in the background and for all slots,
         where it could replace what a worker has just loaded. So the driver loads that image itself, on this slot alone.
@@ -145,7 +153,7 @@ class AwsDriver(ToolDriver):
         log.warning("XRT will not see slot %s until its next load, because %s", self.card, cause)
 
     def _refuse_if_busy(self) -> None:
-        """The tools would take the slot from under a program that uses it."""
+        """Raises if the slot is loading or a program uses it, since the tools would reprogram it regardless."""
         slot = self._describe()
         if slot.status == "busy":
             raise DeviceError(f"slot {self.card} is busy with an earlier load; try again")

@@ -1,4 +1,4 @@
-"""Any other hardware, through commands that the operator gives."""
+"""Drives any other hardware, through commands that the operator gives in the cluster file."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
 from refab_devices.formats.base import Contents
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import Outcome
+from refab_devices.tools import ToolResult
 
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{(\w+)\}")  # Doubled braces stand for plain ones.
 _OF_DEVICE = ("device", "address", "region")
@@ -24,7 +24,9 @@ def _placeholders(word: str) -> list[str]:
     return [name for _, name in _PLACEHOLDER.findall(word) if name]
 
 
-def _only(*known: str) -> AfterValidator:
+def _allow_placeholders(*known: str) -> AfterValidator:
+    """Returns a validator that refuses all placeholders but these."""
+
     def check(word: str) -> str:
         if unknown := [name for name in _placeholders(word) if name not in known]:
             raise BadInput(f"{{{unknown[0]}}} is not a placeholder here; use one of: {', '.join(known)}")
@@ -34,6 +36,7 @@ def _only(*known: str) -> AfterValidator:
 
 
 def _keeps_values_out_of_scripts(words: list[str]) -> list[str]:
+    """Refuses a placeholder within the script of `sh -c`, where a file's name could inject code."""
     for at, script in enumerate(words[1:]):
         if re.fullmatch(r"-[a-z]*c[a-z]*", words[at]) and any(map(_SHELLS.fullmatch, words[:at])):
             if _placeholders(script):
@@ -42,12 +45,14 @@ def _keeps_values_out_of_scripts(words: list[str]) -> list[str]:
     return words
 
 
-_Word = Annotated[Text, _only(*_OF_DEVICE)]
-_LoadWord = Annotated[Text, _only(*_OF_DEVICE, *_OF_IMAGE)]
+_Word = Annotated[Text, _allow_placeholders(*_OF_DEVICE)]
+_LoadWord = Annotated[Text, _allow_placeholders(*_OF_DEVICE, *_OF_IMAGE)]
 _Command = Annotated[list[_Word], Field(min_length=1), AfterValidator(_keeps_values_out_of_scripts)]
 
 
 class _Options(UserModel):
+    """The commands and patterns that describe a device. docs/operations/devices.md explains each."""
+
     load: Annotated[list[_LoadWord], Field(min_length=1), AfterValidator(_keeps_values_out_of_scripts)]
     success: re.Pattern[str] | None = None
     identify: _Command | None = None
@@ -64,12 +69,15 @@ class _Options(UserModel):
         return self
 
 
-def _plain(identity: str) -> str:
+def _normal_identity(identity: str) -> str:
+    """Spells a UUID or a checksum in lower case and without dashes, so that two of them can be compared."""
     digits = identity.lower().replace("-", "")
     return digits if re.fullmatch("[0-9a-f]{32,}", digits) else identity
 
 
 class CommandDriver(ToolDriver):
+    """The driver that runs the operator's own commands, with placeholders such as `{file}` filled in."""
+
     Options = _Options
     most_regions = 64
 
@@ -90,11 +98,11 @@ class CommandDriver(ToolDriver):
         identity = outcome.stdout.strip()
         if outcome.status or not re.fullmatch(r"[\w.+-]{0,128}", identity):
             raise outcome.error("did not print one word that identifies the image")
-        return _plain(identity) if identity.strip("0-") else None
+        return _normal_identity(identity) if identity.strip("0-") else None
 
     def holds(self, region: int, image: Image) -> bool:
         names = (image.file, image.uuid, image.name) if self.reads_back else (image.file,)
-        return self.identity(region) in [_plain(name) for name in names if name]
+        return self.identity(region) in [_normal_identity(name) for name in names if name]
 
     def find_problem(self, region: int) -> str | None:
         if self._options.health and (outcome := self._call(self._options.health, region)).status:
@@ -121,7 +129,7 @@ class CommandDriver(ToolDriver):
         own = {name: self._fill(value, region, address=address) for name, value in self._options.variables.items()}
         return super().virtual_function_variables(region, address) | own
 
-    def _call(self, words: list[str], region: int, **values: str) -> Outcome:
+    def _call(self, words: list[str], region: int, **values: str) -> ToolResult:
         return self.run(*(self._fill(word, region, **values) for word in words))
 
     def _fill(self, word: str, region: int, **values: str) -> str:

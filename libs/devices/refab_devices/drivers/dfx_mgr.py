@@ -1,4 +1,4 @@
-"""The slots of a Kria board's shell, through AMD's dfx-mgr daemon. Each slot is a region."""
+"""Drives the slots of a Kria board's shell through AMD's dfx-mgr daemon. Each slot is a region."""
 
 import re
 import threading
@@ -50,6 +50,8 @@ class _Package:
 
 @dataclass(frozen=True, slots=True)
 class _Listing:
+    """The daemon's packages, and the flags with which this release of its client loads and unloads one."""
+
     packages: list[_Package]
     load_flag: str
     unload_flag: str
@@ -116,7 +118,7 @@ class DfxMgrDriver(ToolDriver):
                 raise outcome.error(f"did not load {image.name} in slot {region}; see `journalctl -u dfx-mgr`")
 
     def read_identity(self, region: int) -> str | None:
-        """The image's checksum, or the name of a package that someone else loaded."""
+        """Returns the image's checksum, or the name of a package that someone else loaded."""
         if not (package := self._occupant(self._list(), region)):
             return None
         if package.name != self._package_name(region):
@@ -149,7 +151,7 @@ class DfxMgrDriver(ToolDriver):
         return str(region)
 
     def device_files(self, region: int) -> list[Path]:
-        """The UIO nodes of the devices that the slot's accel.json names."""
+        """Returns the UIO nodes of the devices that the slot's accel.json names."""
         try:
             description = AccelJson.model_validate_json(read_attribute(self._slot_folder(region) / ACCEL_JSON) or "")
         except ValidationError:  # Refab has not loaded this slot yet.
@@ -168,7 +170,7 @@ class DfxMgrDriver(ToolDriver):
         }
 
     def _package_name(self, region: int) -> str:
-        """The daemon finds a package by name among all shells, and has room only for short paths."""
+        """Returns a name that is unique among all shells, and short, since the daemon has room only for short paths."""
         return f"refab{region}_{zlib.crc32(self._shell.name.encode()):08x}"
 
     def _slot_folder(self, region: int) -> Path:

@@ -1,4 +1,4 @@
-"""An emulated FPGA: each loaded region is a process, and each function instance a Unix socket that computes."""
+"""Drives an emulated FPGA, in which each loaded region is a process and each function instance is a Unix socket."""
 
 import fcntl
 import json
@@ -24,16 +24,20 @@ from refab_common.units import format_duration
 from refab_devices import emulated_client, emulated_region
 from refab_devices.driver import DeviceError, Driver
 
-PATIENCE_SECONDS = 10.0
+REGION_TIMEOUT_SECONDS = 10.0
 
 
 class EmulatedDriver(Driver):
-    """A region's process holds a lock on a file for as long as it lives, so that no pid needs to be remembered."""
+    """The driver of an emulated FPGA. It starts and stops one process of `emulated_region` for each region.
+
+    The processes outlive the worker, as an image on real hardware does. Each holds a lock on a file for as long as it
+    lives, so that no pid needs to be remembered. The device's settings can make loads slow, fail or hang.
+    """
 
     most_regions = 64
     _kind = "emulated"
     _python_arguments: tuple[str, ...] = ("-I", "-S", emulated_region.__file__)
-    """What starts a region's process."""
+    """The arguments with which Python starts a region's process."""
 
     def __init__(self, config: DeviceConfig, folder: Path) -> None:
         super().__init__(config, folder.resolve())
@@ -45,8 +49,8 @@ class EmulatedDriver(Driver):
 
     def load(self, region: int, image: Image, file: Path | None) -> None:
         started = time.monotonic()
-        with self._blanked(region) as lock:
-            seconds, failure = self._fate(image)
+        with self._stopped_and_locked(region) as lock:
+            seconds, failure = self._scripted_result(image)
             self._closed.wait(started + seconds - time.monotonic())
             if failure and not self._closed.is_set():
                 raise DeviceError(f"{self._name(region)} failed to load {image.name}, {failure}")
@@ -54,7 +58,7 @@ class EmulatedDriver(Driver):
 
     def preload(self, region: int, image: Image, file: Path | None) -> None:
         if not self.holds(region, image):
-            with self._blanked(region) as lock:
+            with self._stopped_and_locked(region) as lock:
                 self._start(region, self._orders(region, image), lock)
 
     def identity(self, region: int) -> str | None:
@@ -65,14 +69,14 @@ class EmulatedDriver(Driver):
         return emulated_client.identity_of(image.name, image.type, image.functions, image.file)
 
     def health(self, region: int) -> str | None:
-        """A region is ill while the device's folder has a file `REGION.broken` or `REGION.stuck`, which says why."""
+        """Reports the text of the file `REGION.broken` or `REGION.stuck` in the device's folder, if there is one."""
         for kind in ("broken", "stuck"):
             with suppress(FileNotFoundError):
                 return (self.folder / f"{region}.{kind}").read_text(errors="replace").strip() or f"it is {kind}"
         return None
 
     def reset(self, region: int) -> None:
-        with self._blanked(region):
+        with self._stopped_and_locked(region):
             (self.folder / f"{region}.stuck").unlink(missing_ok=True)
 
     def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
@@ -82,7 +86,7 @@ class EmulatedDriver(Driver):
         if self._changing[region].acquire(blocking=False):
             try:
                 if not self._ask(region, emulated_region.IDENTIFY):
-                    with self._blanked(region) as lock:
+                    with self._stopped_and_locked(region) as lock:
                         self._start(region, self._orders(region, None), lock)
             finally:
                 self._changing[region].release()
@@ -101,7 +105,7 @@ class EmulatedDriver(Driver):
         return socket_folder(self.folder)
 
     def sockets(self, region: int) -> list[str]:
-        """All that a job with the whole region may use."""
+        """Returns all the sockets that a job with the whole region may use."""
         return [str(path) for path in self._sockets.glob(f"{region}-*")]
 
     def _control(self, region: int) -> str:
@@ -111,17 +115,17 @@ class EmulatedDriver(Driver):
         return f"region {region} of {self._kind} device {self.config.name}"
 
     @contextmanager
-    def _blanked(self, region: int) -> Iterator[BinaryIO]:
-        """End what the region runs, and give its lock."""
+    def _stopped_and_locked(self, region: int) -> Iterator[BinaryIO]:
+        """Stops the region's process, and yields the lock that the next process will inherit."""
         if not 0 <= region < self.config.regions:
             raise DeviceError(f"there is no {self._name(region)}")
         try:
             with self._changing[region], (self.folder / f"{region}.lock").open("ab") as lock:
-                # More than one try, since a killed worker can leave a process that is not listening yet.
+                # This may take several tries, since a killed worker can leave a process that is not listening yet.
                 for attempt in Retrying(
                     retry=retry_if_exception_type(BlockingIOError),
                     wait=wait_exponential(0.002, max=0.2),
-                    stop=stop_after_delay(PATIENCE_SECONDS),
+                    stop=stop_after_delay(REGION_TIMEOUT_SECONDS),
                     reraise=True,
                 ):
                     with attempt:
@@ -136,7 +140,7 @@ class EmulatedDriver(Driver):
             raise DeviceError(f"{self._name(region)} cannot be loaded: {error}") from error
 
     def _orders(self, region: int, image: Image | None) -> dict[str, Any]:
-        """What a region's process must be told in order to serve the image, or to be blank."""
+        """Returns what a region's process must be told in order to serve the image, or to be blank."""
         identity, functions = (self.identity_of(image), image.functions) if image else (emulated_region.BLANK, {})
         return emulated_client.orders_for(self._control(region), identity, functions)
 
@@ -170,20 +174,24 @@ class EmulatedDriver(Driver):
 
     def _stop(self, region: int) -> None:
         if child := self._children.pop(region, None):
-            child.kill()  # Safe for a child, whose pid is not reused before it is reaped. Others can only be asked.
+            # A child's pid is not reused before it is reaped. An earlier worker's process can only be asked to stop.
+            child.kill()
             child.wait()
         else:
             self._ask(region, emulated_region.STOP)
 
     def _ask(self, region: int, question: bytes) -> str:
-        """Empty if no process answers. The answer to STOP is the end of the connection, as the process exits."""
+        """Sends a request to the region's process.
+
+        The answer is empty if there is no process, or if it exits on STOP.
+        """
         try:
-            return emulated_client.call(self._control(region), question, PATIENCE_SECONDS).decode()
+            return emulated_client.call(self._control(region), question, REGION_TIMEOUT_SECONDS).decode()
         except ConnectionError:
             return ""
 
-    def _fate(self, image: Image) -> tuple[float, str | None]:
-        """How long this load takes, and why it then fails."""
+    def _scripted_result(self, image: Image) -> tuple[float, str | None]:
+        """Returns how long this load takes, and why it then fails if the device's settings say that it does."""
         config = self.config
         if config.load_time > config.load_timeout or self._is_among_first("hung-loads", config.hang_loads):
             return config.load_timeout, f"which did not end within {format_duration(config.load_timeout)}"
@@ -193,10 +201,13 @@ class EmulatedDriver(Driver):
             return config.load_time, "as its fail_loads setting asks"
         return config.load_time, None
 
-    def _is_among_first(self, tally_name: str, count: int) -> bool:
-        """The tally is a file's length, which a crash cannot leave half written."""
-        with self._counting, (self.folder / tally_name).open("ab") as tally:
-            among = tally.tell() < count
+    def _is_among_first(self, counter_name: str, count: int) -> bool:
+        """Counts a load, and says whether it is one of the first `count`.
+
+        The counter is the length of a file, which a crash cannot leave half written.
+        """
+        with self._counting, (self.folder / counter_name).open("ab") as counter:
+            among = counter.tell() < count
             if among:
-                tally.write(b"x")
+                counter.write(b"x")
             return among

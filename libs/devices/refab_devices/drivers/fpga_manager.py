@@ -1,4 +1,4 @@
-"""The fabric of a Zynq or Versal chip, through the kernel's fpga_manager and Xilinx's `fpgautil`."""
+"""Drives the fabric of a Zynq or Versal chip, through the kernel's fpga_manager and Xilinx's `fpgautil`."""
 
 import re
 import shutil
@@ -36,7 +36,7 @@ class FpgaManagerDriver(ToolDriver):
 
     @classmethod
     def discover(cls, timeout: float = DEFAULT_LOAD_TIMEOUT) -> list[DeviceConfig]:
-        """Only Xilinx's kernel has `firmware`, without which nothing can be loaded. No file names the part."""
+        """Finds the manager only on Xilinx's kernel, whose `firmware` attribute a load needs. Its type is unknown."""
         return [discovered("fpga-manager", _MANAGER, "")] if _attribute("firmware").exists() else []
 
     @classmethod
@@ -54,8 +54,9 @@ class FpgaManagerDriver(ToolDriver):
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
         partial = contents.partial or self.Options.model_validate(self.config.options).partial
         if contents.format == "bit":
-            partial, file = contents.partial, _as_bin(file)
-        # The bare name, since it reaches a shell unquoted. The tool finds -f's value by position.
+            partial = contents.partial
+            file = _as_bin(file)
+        # The tool hands the file's name to a shell unquoted, so it gets no path. It finds -f's value by position.
         outcome = self.run("fpgautil", "-b", file.name, "-f", "Partial" if partial else "Full", folder=file.parent)
         # An older fpgautil writes to sysfs through a shell and ignores a failure. It then sees the `operating` state
         # of the earlier image and prints success, so the shell's complaint is the only sign.
@@ -74,14 +75,14 @@ class FpgaManagerDriver(ToolDriver):
         state = read_attribute(_attribute("state"))
         if state is None:
             raise DeviceError(f"there is no FPGA manager {_MANAGER}; check the kernel and its device tree")
-        # After a failed load the error stays on show, and only another load can clear it.
+        # After a failed load the state keeps showing the error, and only another load can clear it.
         if state != "operating" and self.remembered(region):
             return f"the manager's state became {state!r} {read_attribute(_attribute('status')) or ''}".strip()
         return None
 
 
 def _as_bin(bit: Path) -> Path:
-    """The kernel takes the payload alone, with the bytes of each word reversed."""
+    """Converts a .bit file to what the kernel takes: the payload alone, with the bytes of each word reversed."""
     with bit.open("rb") as file:
         length = read_header(file).payload_bytes
         words = array("I", file.read(length) + bytes(-length % 4))

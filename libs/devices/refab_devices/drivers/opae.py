@@ -1,4 +1,4 @@
-"""Intel/Altera cards, through sysfs and `fpgaconf`. Never `fpgasupdate`, which can write flash."""
+"""Drives Intel/Altera cards through sysfs and `fpgaconf`. It never runs `fpgasupdate`, which can write flash."""
 
 import os
 import re
@@ -18,19 +18,22 @@ _LAYOUTS = (  # The class's entries, the prefix of a card's parts, and the inter
     ("fpga/intel-fpga-dev.*", "intel-fpga", "pr/interface_id"),
 )
 _UNREADABLE_IMAGE, _NO_CARD_FITS = 2, 4
-_DEAD = "f" * 32
+_ALL_ONES = "f" * 32
 
 
 @dataclass(frozen=True, slots=True)
 class _Card:
+    """A card's folders in sysfs, and the id of the interface that its images must be built for."""
+
     engine: Path
+    """The folder of its FPGA management engine."""
     port: Path
-    """The first, since `fpgaconf` programs no other."""
+    """The folder of its first port, since `fpgaconf` programs no other."""
     interface: str
 
 
 def _cards() -> dict[str, _Card]:
-    """Those with a region that can be programmed, by PCI address."""
+    """Returns the cards that have a programmable region, by PCI address."""
     cards = {}
     for entries, prefix, interface_file in _LAYOUTS:
         for entry in host_path("/sys/class").glob(entries):
@@ -44,7 +47,7 @@ def _cards() -> dict[str, _Card]:
 
 
 def _selection(address: str) -> list[str]:
-    """The options that choose a card. They avoid -S, which means the CPU socket up to OPAE 2.0.1."""
+    """Returns the options that choose a card. They avoid -S, which means the CPU socket up to OPAE 2.0.1."""
     segment, bus, device, function = (f"0x{number}" for number in re.split("[:.]", address))
     words = ["-B", bus, "-D", device, "-F", function]
     if all(card.startswith("0000:") for card in _cards()):
@@ -73,26 +76,29 @@ class OpaeDriver(ToolDriver):
         return tool_version(["fpgaconf", "--version"], timeout)
 
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
-        interface = loaded_uuid(self._answering().interface)
+        interface = loaded_uuid(self._find_responding().interface)
         outcome = self.run("fpgaconf", *_selection(self.card), file)
         if outcome.status:
-            unfit = outcome.status == _UNREADABLE_IMAGE or (
+            blames_image = outcome.status == _UNREADABLE_IMAGE or (
                 outcome.status == _NO_CARD_FITS and contents.type != interface
             )
-            raise outcome.error(f"did not load {image.name}", blames_image=unfit)
+            raise outcome.error(f"did not load {image.name}", blames_image=blames_image)
 
     def read_identity(self, region: int) -> str | None:
-        afu = read_attribute(self._answering().port / "afu_id")
+        afu = read_attribute(self._find_responding().port / "afu_id")
         if afu is None:
             raise DeviceError(f"the port of {self.config.name} does not say what it holds; it may be disabled")
         return loaded_uuid(afu)
 
     def find_problem(self, region: int) -> str | None:
-        errors = read_attribute(self._answering().port / "errors/errors")
+        errors = read_attribute(self._find_responding().port / "errors/errors")
         return f"the port reports the errors {errors}" if errors and errors.strip("0x") else None
 
     def clear(self, region: int) -> None:
-        """The kernel resets a port when its last user closes it, and refuses O_EXCL while there is another."""
+        """Opens and closes the port, which makes the kernel reset it.
+
+        O_EXCL fails while a program has the port open.
+        """
         port = self._find().port
         os.close(os.open(host_path(f"/dev/{port.name}"), os.O_RDWR | os.O_EXCL))
         if (errors := read_attribute(port / "errors/errors")) and errors.strip("0x"):
@@ -111,8 +117,8 @@ class OpaeDriver(ToolDriver):
             return card
         raise DeviceError(f"there is no OPAE card at {self.card}; check that its kernel driver is loaded")
 
-    def _answering(self) -> _Card:
+    def _find_responding(self) -> _Card:
         card = self._find()
-        if _DEAD in (card.interface, read_attribute(card.port / "afu_id")):
+        if _ALL_ONES in (card.interface, read_attribute(card.port / "afu_id")):
             raise DeviceError(f"the card at {self.card} does not answer: its ids read as all ones")
         return card

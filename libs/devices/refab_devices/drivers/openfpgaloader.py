@@ -1,4 +1,4 @@
-"""Boards on a USB JTAG probe, through `openFPGALoader`. Only SRAM is ever loaded."""
+"""Drives boards on a USB JTAG probe through `openFPGALoader`. It loads only SRAM, and never flash."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from refab_devices.formats.base import Contents
 from refab_devices.formats.bit import chip_of
 from refab_devices.host import device_nodes, read_attribute
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import Outcome, log, run_tool, tool_version
+from refab_devices.tools import ToolResult, log, run_tool, tool_version
 from refab_devices.usb import find_probe, model_of, usb_devices
 
 _TOOL = "openFPGALoader"
@@ -55,6 +55,8 @@ class _AmbiguousProbe(DeviceError):
 
 @dataclass(frozen=True, slots=True)
 class _Chip:
+    """An FPGA in a JTAG chain, as `--detect` describes it."""
+
     maker: str
     family: str
     type: str
@@ -74,17 +76,21 @@ class _Options(UserModel):
         return self
 
 
-def _was_sent(chip: _Chip, load: Outcome) -> bool:
-    """The tool exits with 0 if it cannot read a Xilinx file, and the chip then shows DONE for its old design."""
+def _was_sent(chip: _Chip, load: ToolResult) -> bool:
+    """Says whether the tool sent the file.
+
+    It exits with 0 for a Xilinx file that it cannot read, so that is no proof.
+    """
     return bool(re.search(r"(?m)^Done\s*$" if chip.maker == "xilinx" else r"(?i)\bdone\b", load.output))
 
 
 def _scan(timeout: float) -> dict[str, str]:
-    """Each probe's likely cable, by its address."""
+    """Returns the likely cable of each probe, by the probe's address."""
     outcome = run_tool([_TOOL, "--scan-usb"], timeout)
     if outcome.status or "vid:pid" not in outcome.output:
         raise outcome.error("did not list the probes")
-    devices, probes = usb_devices(), {}
+    devices = usb_devices()
+    probes = {}
     serials = [read_attribute(folder / "serial") for folder in devices.values()]
     for bus, number, kind, names in _PROBE_ROW.findall(outcome.output):
         if folder := devices.get((int(bus), int(number))):
@@ -95,7 +101,7 @@ def _scan(timeout: float) -> dict[str, str]:
 
 
 def _select_probe(address: str) -> str:
-    """The value for --busdev-num. Some cables ignore it and open the first probe of their model."""
+    """Returns the value for --busdev-num. It raises if the tool would ignore that and might open another probe."""
     number, folder = find_probe(address)
     model = model_of(folder)
     ports = sorted(other.name for other in usb_devices().values() if model_of(other) == model)
@@ -109,12 +115,16 @@ def _select_probe(address: str) -> str:
 
 def _connection(config: DeviceConfig) -> list[str]:
     options = _Options.model_validate(config.options)
-    board, cable = ["-b", options.board] if options.board else [], ["-c", options.cable] if options.cable else []
+    board = ["-b", options.board] if options.board else []
+    cable = ["-c", options.cable] if options.cable else []
     return [_TOOL, *board, *cable, "--busdev-num", _select_probe(config.address or "")]
 
 
-def _detect(config: DeviceConfig, run: Callable[[list[str]], Outcome]) -> _Chip:
-    """This also keeps out boards on SPI or DFU, where the tool writes flash whatever it is told."""
+def _detect(config: DeviceConfig, run: Callable[[list[str]], ToolResult]) -> _Chip:
+    """Returns the board's FPGA.
+
+    This also refuses boards on SPI or DFU, where the tool writes flash whatever it is told.
+    """
     outcome = run([*_connection(config), "--detect"])
     wanted = _Options.model_validate(config.options).index
     chips = [
@@ -142,7 +152,7 @@ class OpenFpgaLoaderDriver(ToolDriver):
         boards = []
         for address, cable in _scan(timeout).items():
             try:
-                boards.append(cls._typed(discovered("openfpgaloader", address, "", cable=cable), timeout))
+                boards.append(cls._with_type(discovered("openfpgaloader", address, "", cable=cable), timeout))
             except _AmbiguousProbe as error:
                 log.warning("The probe %s is not used: %s", address, error)
             except (DeviceError, ValueError):
@@ -151,13 +161,13 @@ class OpenFpgaLoaderDriver(ToolDriver):
 
     @classmethod
     def completed(cls, config: DeviceConfig) -> DeviceConfig:
-        """Through the device's own board or cable, and leaving other probes alone."""
+        """Detects the chip through the device's own board or cable, and does not touch other probes."""
         if not config.address:
             config = config.model_copy(update={"address": choose_address(config, _scan(config.load_timeout))})
-        return config if config.type else cls._typed(config, config.load_timeout)
+        return config if config.type else cls._with_type(config, config.load_timeout)
 
     @staticmethod
-    def _typed(config: DeviceConfig, timeout: float) -> DeviceConfig:
+    def _with_type(config: DeviceConfig, timeout: float) -> DeviceConfig:
         return config.model_copy(update={"type": _detect(config, partial(run_tool, timeout=timeout)).type})
 
     @classmethod
@@ -169,17 +179,17 @@ class OpenFpgaLoaderDriver(ToolDriver):
         if contents.format != "bit":
             file = file.rename(file.with_suffix(_SRAM_SUFFIXES[chip.maker]))
         outcome = self._run_on(chip, "-m", file)
-        unfit = contents.type not in (None, chip.type)
-        what = f"did not load {image.name}" + (f", made for {contents.type}, on {chip.type}" if unfit else "")
+        blames_image = contents.type not in (None, chip.type)
+        what = f"did not load {image.name}" + (f", made for {contents.type}, on {chip.type}" if blames_image else "")
         if outcome.status or not _was_sent(chip, outcome):
-            raise outcome.error(what, blames_image=unfit)
+            raise outcome.error(what, blames_image=blames_image)
         if chip.maker == "xilinx" and not self._is_done(outcome):
             raise DeviceError(
-                f"{_TOOL} {what}: it sent the file, but the chip's DONE signal is low", blames_image=unfit
+                f"{_TOOL} {what}: it sent the file, but the chip's DONE signal is low", blames_image=blames_image
             )
 
     def power_cycle(self) -> str:
-        """A board that was unplugged or switched off comes back under another device number."""
+        """Includes the probe's device number, which changes when a board is unplugged or switched off."""
         with suppress(DeviceError):
             return f"{super().power_cycle()} {find_probe(self.card)[0]}"
         return "unplugged"
@@ -189,7 +199,7 @@ class OpenFpgaLoaderDriver(ToolDriver):
         return None
 
     def clear(self, region: int) -> None:
-        """The FPGA drops its design. A Zynq's fabric then stays blank, and other chips start as they do at power-on."""
+        """Erases the design. A Zynq's fabric then stays blank, and other chips start as they do at power-on."""
         chip = self._chip()
         if chip.family == "zynqmp_cfgn":
             return  # Its fabric joins the JTAG chain with the first load, so there has been none since power-on.
@@ -207,17 +217,20 @@ class OpenFpgaLoaderDriver(ToolDriver):
     def _chip(self) -> _Chip:
         return _detect(self.config, lambda words: self.run(*words))
 
-    def _run_on(self, chip: _Chip, *words: str | Path) -> Outcome:
+    def _run_on(self, chip: _Chip, *words: str | Path) -> ToolResult:
         return self.run(*_connection(self.config), "--index-chain", chip.index, *words)
 
-    def _play(self, chip: _Chip, script: str) -> Outcome:
+    def _play(self, chip: _Chip, script: str) -> ToolResult:
         with TemporaryDirectory(prefix="refab-jtag-") as folder:
             file = Path(folder, "script.svf")
             file.write_text(script)
             return self._run_on(chip, file)
 
-    def _is_done(self, load: Outcome) -> bool:
-        """Whether a Xilinx chip accepted the file. The tool prints this only from 0.13 on, and never for Spartan-3."""
+    def _is_done(self, load: ToolResult) -> bool:
+        """Says whether a Xilinx chip accepted the file.
+
+        The tool prints this only from 0.13 on, and never for Spartan-3.
+        """
         if shown := re.search(r"(?m)^ir: .* done ([01])\s*$", load.output):
             return shown[1] == "1"
         check = self._play(self._chip(), _EXPECT_DONE)  # The first load changes the chain of a Zynq UltraScale+.

@@ -1,4 +1,4 @@
-"""A simulated FPGA, which runs a user's own Verilog design behind the same sockets as an emulated one."""
+"""Drives a simulated FPGA, which runs a user's own Verilog design behind the same sockets as an emulated one."""
 
 import os
 import pwd
@@ -20,10 +20,12 @@ from refab_devices.hdl import confinement
 from refab_devices.hdl.confinement import Confinement
 from refab_devices.hdl.simulation import Design
 from refab_devices.hdl.unpacking import ICARUS_PROGRAMS, ICE40_PROGRAMS, unpack_image
-from refab_devices.images import checksum
+from refab_devices.images import verify_checksum
 
 
 class SimulatedOptions(UserModel):
+    """The user that runs a device's designs, and the limits on each simulation."""
+
     user: str = "nobody"
     """The Unix user that runs the designs when the worker is root."""
     memory: Size = Field(default=2 * GIB, ge=256 * MIB)
@@ -37,7 +39,7 @@ class SimulatedOptions(UserModel):
 
 
 class SimulatedDriver(EmulatedDriver):
-    """Runs the design in an image's file, in a simulator that is started anew for each connection.
+    """The driver that runs the design in an image's file, in a simulator that is started anew for each connection.
 
     Regions, their processes and their sockets work as in the emulated driver. A load also unpacks the image into a
     folder beside the sockets, because the simulator's user cannot reach the worker's own folders.
@@ -59,7 +61,7 @@ class SimulatedDriver(EmulatedDriver):
 
     def load(self, region: int, image: Image, file: Path | None) -> None:
         confined = self._confinement()
-        with self._blanked(region) as lock:
+        with self._stopped_and_locked(region) as lock:
             try:
                 design = self._unpack(region, image, file, confined)
             except BadInput as error:
@@ -97,8 +99,7 @@ class SimulatedDriver(EmulatedDriver):
     def _unpack(self, region: int, image: Image, file: Path | None, confined: Confinement) -> Design:
         if file is None:
             raise BadInput("it has no file; give it a `build` or a `file`")
-        if checksum(file) != image.file:
-            raise DeviceError(f"{file} does not have the checksum of image {image.name}; fetch it again")
+        verify_checksum(file, image)
         # The parent also holds each simulator's working folder.
         parent = socket_folder(self.folder, passable=not os.getuid()) / f"design-{region}"
         shutil.rmtree(parent, ignore_errors=True)

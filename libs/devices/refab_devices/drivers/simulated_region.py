@@ -14,12 +14,12 @@ from typing import Any
 
 from refab_devices import emulated_region
 from refab_devices.emulated_client import DesignError, error_file
-from refab_devices.emulated_region import Instance, Region, has_hung_up, receive
+from refab_devices.emulated_region import InstanceServer, RegionServer, has_hung_up, receive
 from refab_devices.hdl.confinement import Confinement
 from refab_devices.hdl.simulation import Design, Simulation
 
 
-class SimulatedInstance(Instance):
+class SimulatedInstance(InstanceServer):
     """An instance that passes each connection's input through a new simulation of the design."""
 
     def __init__(self, function: str, address: str, design: Design, confined: Confinement) -> None:
@@ -56,7 +56,7 @@ class SimulatedInstance(Instance):
             file.write(f"{reason}\n")
 
 
-class SimulatedRegion(Region):
+class SimulatedRegion(RegionServer):
     """A region whose instances all run one design."""
 
     accepts_loads = False
@@ -66,7 +66,7 @@ class SimulatedRegion(Region):
         self._confined = Confinement(**orders["confinement"])
         super().__init__(orders)
 
-    def new_instance(self, function: str, address: str) -> Instance:
+    def new_instance(self, function: str, address: str) -> InstanceServer:
         return SimulatedInstance(function, address, self._design, self._confined)
 
     def remove_files(self) -> None:

@@ -1,4 +1,4 @@
-"""AMD/Xilinx Alveo cards, through `xrt-smi`."""
+"""Drives AMD/Xilinx Alveo cards through `xrt-smi`, the tool of the Xilinx Runtime (XRT)."""
 
 import json
 import os
@@ -18,21 +18,23 @@ from refab_devices.formats.base import Contents
 from refab_devices.formats.xclbin import normal_interface_uuid, shell_type
 from refab_devices.host import device_nodes, loaded_uuid, normal_pci_address, pci_folder, read_attribute
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import Outcome, log, run_tool, tool_version
+from refab_devices.tools import ToolResult, log, run_tool, tool_version
 
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True, slots=True)
 class CardReport:
+    """What XRT reports about the image that a card holds."""
+
     uuid: str | None
-    """As printed. None if the report has none, like those of 2020."""
+    """The UUID as XRT prints it, or None if the report has none, as in the releases of 2020."""
     kernels: dict[str, int]
     status: str = "UNKNOWN"
 
 
 def parse_report(text: str) -> CardReport:
-    """The `dynamic-regions` report, as JSON or text."""
+    """Parses the `dynamic-regions` report, which may be JSON or text."""
     if shown := re.search(r"(?m)^Xclbin UUID\s+(\S+)", text):
         return CardReport(shown[1], Counter(re.findall(r"(?m)^\s*\d+\s+(\w+):\w+\s", text)))
     try:
@@ -49,15 +51,15 @@ def parse_report(text: str) -> CardReport:
 
 
 def _tool() -> str:
-    """AMD's packages put the tools in a folder that only XRT's setup script adds to PATH, and services skip that."""
+    """Finds the tool. AMD's packages put it in a folder that only XRT's setup script adds to PATH."""
     names = ("xrt-smi", "xbutil")
     folder = Path(os.environ.get("XILINX_XRT") or "/opt/xilinx/xrt", "bin")
     candidates = [*names, *(str(folder / name) for name in names)]
     return next(filter(shutil.which, candidates), names[0])
 
 
-def _examine(run: Callable[[list[str | Path]], Outcome], *options: str) -> str | None:
-    """The report, or None if XRT sees no card at all."""
+def _examine(run: Callable[[list[str | Path]], ToolResult], *options: str) -> str | None:
+    """Returns the report of `examine`, or None if XRT sees no card at all."""
     with TemporaryDirectory(prefix="refab-xrt-") as folder:
         file = Path(folder, "report.json")  # The tool writes JSON only to a file, and only to a new one.
         outcome = run([_tool(), "examine", *options, "-f", "JSON", "-o", file])
@@ -111,11 +113,14 @@ class XrtDriver(ToolDriver):
             if offered and contents.interface_uuid not in (None, *offered):
                 what += f", which was built for interface {contents.interface_uuid}; the card has {', '.join(offered)}"
                 raise outcome.error(what, blames_image=True)
-            unfit = re.search(r"(?i)does not match shell|isn't signed", outcome.output)
-            raise outcome.error(what, blames_image=bool(unfit))
+            blames_image = re.search(r"(?i)does not match shell|isn't signed", outcome.output)
+            raise outcome.error(what, blames_image=bool(blames_image))
 
     def interface_uuids(self) -> tuple[str, ...]:
-        """Empty if the operator gave the card a type of their own, since it then takes only images of that type."""
+        """Returns the shell's interfaces.
+
+        A card with a type of the operator's own has none, and matches by type alone.
+        """
         shells = [shell_type(read_attribute(file) or "") for file in pci_folder(self.card).glob("rom*/VBNV")]
         return self._shell_interfaces() if self.config.type in shells else ()
 
@@ -142,7 +147,10 @@ class XrtDriver(ToolDriver):
         return device_nodes(pci_folder(self.card))
 
     def job_variables(self, regions: list[int]) -> dict[str, str]:
-        """The container runtime counts cards in PCI order. XRT itself reads no such variable."""
+        """Adds the card's index in PCI order, which Xilinx's container runtime reads.
+
+        XRT itself reads no such variable.
+        """
         cards = sorted(path.parent.name for path in pci_folder(self.card).parent.glob("*/xclbinuuid"))
         index = {"XILINX_VISIBLE_DEVICES": str(cards.index(self.card))} if self.card in cards else {}
         return {"REFAB_PCI_ADDRESSES": self.card, **index}
@@ -154,6 +162,6 @@ class XrtDriver(ToolDriver):
         return parse_report(report)
 
     def _shell_interfaces(self) -> tuple[str, ...]:
-        """Shells from before 2019.2 have none, and the kernel then refuses the read."""
+        """Reads the shell's interfaces. Shells from before 2019.2 have none, and the kernel then refuses the read."""
         lines = (read_attribute(pci_folder(self.card) / "interface_uuids") or "").split()
         return tuple(dict.fromkeys(filter(None, map(normal_interface_uuid, lines))))

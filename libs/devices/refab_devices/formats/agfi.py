@@ -1,4 +1,4 @@
-"""A file with only the id of an AWS image, which is all that a design made without Vitis leaves."""
+"""Reads a file that holds only the id of an AWS image (an AGFI). A design made without Vitis leaves nothing else."""
 
 import re
 from typing import BinaryIO

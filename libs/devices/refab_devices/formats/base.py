@@ -1,4 +1,7 @@
-"""What every image format provides. A format is a module here, listed in `refab_devices.images`."""
+"""Defines what the reader of an image format provides.
+
+Each format is a module here, listed in `refab_devices.images`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +19,9 @@ class Contents(Model):
 
     format: str
     uuid: str | None = None
-    """As the file has it, which can be all zeros."""
+    """The UUID as the file has it, which can be all zeros."""
     part: str | None = None
+    """The vendor's name of the chip."""
     functions: FunctionCounts = Field(default_factory=dict)
     type: str | None = None
     """The type of device that it fits."""
@@ -34,10 +38,12 @@ class Contents(Model):
 
 @dataclass(frozen=True, slots=True)
 class Format:
+    """An image format: the bytes that its files start with, their usual suffixes, and its reader."""
+
     magic: bytes
     suffixes: tuple[str, ...]
     read: Callable[[BinaryIO, int], Contents]
-    """Given the open file and its size. Raises BadInput with the cause if the file is damaged."""
+    """Takes the open file and its size. It raises BadInput with the cause if the file is damaged."""
 
 
 def read_exactly(file: BinaryIO, count: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Xilinx `.bit` files."""
+"""Reads the header of Xilinx `.bit` files."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _PART = re.compile(rf"(?:x[acq])?(\d?[a-z]+\d+[a-z]*?)(?:{_PACKAGE})?(?:[-/_].*)
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """The text fields at the start of a `.bit` file, and the length of the configuration data after them."""
+
     design: str
     part: str
     date: str
@@ -22,7 +24,7 @@ class Header:
 
 
 def read_header(file: BinaryIO) -> Header:
-    """Leaves the file at the start of the payload."""
+    """Reads the header, and leaves the file at the start of the configuration data."""
     read_exactly(file, len(_MAGIC))
     fields: dict[bytes, str] = {}
     while (key := read_exactly(file, 1)) != b"e":
@@ -35,7 +37,7 @@ def read_header(file: BinaryIO) -> Header:
 
 
 def chip_of(part: str) -> str | None:
-    """A part in any style, less what JTAG cannot see: package, speed grade, and the variants of one Zynq die."""
+    """Reduces a part's name to what JTAG can see, so without package, speed grade and the variants of one Zynq die."""
     match = _PART.fullmatch(part.lower())
     if not match:
         return None

@@ -1,4 +1,4 @@
-"""Flattened device trees, the format in which an xclbin describes the shell that it was built for."""
+"""Reads flattened device trees, the format in which an xclbin describes the shell that it was built for."""
 
 import struct
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _LONGEST_NAME = 256
 
 
 def read_properties(tree: bytes) -> Iterator[tuple[tuple[bytes, ...], bytes, bytes]]:
-    """Each property's path of nodes below the root, its name and its value."""
+    """Yields each property's path of nodes below the root, its name and its value."""
     try:
         magic, position, names = _HEADER.unpack_from(tree)
         if magic != _MAGIC:

@@ -43,7 +43,7 @@ class AccelJson(Model):
 
 
 def read_bundle(file: BinaryIO, size: int) -> Contents | None:
-    """None for any other file, including a tar archive without slot folders. Raises BadInput for a faulty bundle."""
+    """Describes a bundle, or raises BadInput if it is faulty. Returns None for any other file, even a tar archive."""
     file.seek(_TAR_MAGIC_OFFSET)
     if file.read(len(_TAR_MAGIC)) != _TAR_MAGIC:
         return None
@@ -76,7 +76,7 @@ def read_bundle(file: BinaryIO, size: int) -> Contents | None:
 
 
 def slot_files(file: BinaryIO, size: int, slot: int) -> dict[str, bytes]:
-    """The files of one slot by name, from a bundle that `read_bundle` accepted. No path in the archive is used."""
+    """Returns one slot's files by name, from a bundle that `read_bundle` accepted. No path in the archive is used."""
     archive = tarfile.TarFile(fileobj=file)
     folders, _ = _slot_folders(archive, size)
     files = next(files for folder, files in folders.items() if _parse(folder)[1] == slot)
@@ -84,7 +84,7 @@ def slot_files(file: BinaryIO, size: int, slot: int) -> dict[str, bytes]:
 
 
 def _slot_folders(archive: tarfile.TarFile, size: int) -> tuple[dict[PurePosixPath, _Files], bool]:
-    """The entries of each slot folder, and whether the archive was read to its end."""
+    """Returns the entries of each slot folder, and whether the archive was read to its end."""
     folders: dict[PurePosixPath, _Files] = {}
     try:
         for count, member in enumerate(archive):
@@ -102,6 +102,7 @@ def _slot_folders(archive: tarfile.TarFile, size: int) -> tuple[dict[PurePosixPa
 
 
 def _parse(folder: PurePosixPath) -> tuple[str, int]:
+    """Splits a folder's name such as `AES128_slot1` into the accelerator's name and the slot's number."""
     name, _, slot = folder.name.rpartition("_slot")
     return name, int(slot)
 

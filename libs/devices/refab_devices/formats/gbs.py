@@ -1,4 +1,4 @@
-"""Intel `.gbs` files, each one accelerator function for a port of an OPAE card."""
+"""Reads Intel `.gbs` files. Each holds one accelerator function (AFU) for a port of an OPAE card."""
 
 from typing import BinaryIO
 from uuid import UUID
@@ -40,7 +40,7 @@ def _read(file: BinaryIO, size: int) -> Contents:
     return Contents(
         format="gbs",
         uuid=str(cluster.uuid),
-        functions={str(cluster.uuid): cluster.contexts},  # Different functions share a name.
+        functions={str(cluster.uuid): cluster.contexts},  # Names are not unique, so the UUID is used.
         type=str(image.interface),
         design=cluster.name,
     )

@@ -1,4 +1,4 @@
-"""AMD/Xilinx `.xclbin` files, and the AWS kind, which holds an id in place of the bitstream."""
+"""Reads AMD/Xilinx `.xclbin` files, and their AWS variant, which holds an id in place of the bitstream."""
 
 import re
 import struct
@@ -39,7 +39,7 @@ class _Sections:
                 self._places.setdefault(kind, (offset, size))
 
     def read(self, kind: int) -> bytes:
-        """Empty if there is no such section."""
+        """Returns a section, or nothing if the file has none of this kind."""
         data = self.start_of(kind, _LARGEST_DESCRIPTION + 1)
         if len(data) > _LARGEST_DESCRIPTION:
             raise BadInput(f"a section that describes it is over {format_size(_LARGEST_DESCRIPTION)}")
@@ -113,7 +113,7 @@ def _read(file: BinaryIO, size: int) -> Contents:
 
 
 def _kernels(layout: bytes) -> list[str]:
-    """A kernel's name for each of its compute units."""
+    """Returns a kernel's name once for each of its compute units."""
     count = int.from_bytes(layout[:4], "little")
     end = _LAYOUT_HEADER.size + count * _LAYOUT_ENTRY.size
     if end > len(layout):
@@ -123,7 +123,7 @@ def _kernels(layout: bytes) -> list[str]:
 
 
 def _interface_uuid(partition: bytes, in_header: bytes) -> str | None:
-    """XRT's kernel driver checks the UUID in the partition's device tree. The header has a copy only from 2023.1 on."""
+    """Prefers the UUID in the partition's device tree, which XRT checks. The header has a copy only from 2023.1 on."""
     for path, name, value in read_properties(partition) if partition else ():
         if path[:1] == (b"interfaces",) and name == b"interface_uuid":
             return normal_interface_uuid(_text(value))
@@ -131,23 +131,23 @@ def _interface_uuid(partition: bytes, in_header: bytes) -> str | None:
 
 
 def normal_interface_uuid(text: str) -> str | None:
-    """As 32 lower-case hex digits. None for zeros and for anything else, which then matches no card."""
+    """Returns 32 lower-case hex digits. Zeros and any other text give None, which matches no card."""
     digits = text.replace("-", "").lower()
     return digits if re.fullmatch("[0-9a-f]{32}", digits) and int(digits, 16) else None
 
 
 def _aws_type(description: str) -> str | None:
-    """A slot's shell version comes with each image that it loads, so only the generation decides what fits."""
+    """Returns the FPGA's generation. That alone decides what fits, since each image brings its own shell version."""
     return "aws-f2" if "vu47p" in description else "aws-f1" if "vu9p" in description else None
 
 
 def shell_type(platform: str) -> str:
-    """Older tools write a platform's name with colons and dots."""
+    """Returns a platform's name with underscores, where older tools write colons and dots."""
     return re.sub("[:.]", "_", platform)
 
 
 def _device_type(stated: str, described: list[str]) -> str | None:
-    """The platform's name as XRT spells it. The header's copy can be empty or cut short; the XML then completes it."""
+    """Returns the platform's name as XRT spells it. The XML completes the header's copy, which can be cut short."""
     short, full = (shell_type(name) for name in (stated, "_".join(filter(None, described))))
     return (full if full.startswith(short) else short) or None
 

@@ -1,1 +1,1 @@
-"""Building Verilog designs into images, and running those images in a simulator."""
+"""Builds Verilog designs into images, and runs those images in a simulator."""

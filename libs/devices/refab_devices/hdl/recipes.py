@@ -1,4 +1,4 @@
-"""The built-in recipes, which turn Verilog sources into an image for the `simulated` driver."""
+"""Defines the built-in recipes, which turn Verilog sources into an image for the `simulated` driver."""
 
 import posixpath
 import re

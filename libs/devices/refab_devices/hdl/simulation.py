@@ -1,4 +1,4 @@
-"""One run of a simulator, which turns one input packet into one output packet.
+"""Runs a simulator once, to turn one input packet into one output packet.
 
 support/harness.v is the other end of the two pipes used here, and describes the report that it writes.
 """
@@ -97,7 +97,7 @@ class Simulation:
         self._waits_for_caller = False
 
     def output(self, is_abandoned: Callable[[], bool]) -> Iterator[bytes]:
-        """The output packet, in parts. The parts are void if DesignError follows them."""
+        """Yields the output packet in parts. If it then raises DesignError, the parts must be discarded."""
         unread = b""
         for chunk in self._report_chunks(is_abandoned):
             digits, mark, outcome = (unread + chunk).partition(b"!")

@@ -1,4 +1,4 @@
-"""Which tools of the built-in recipes this machine has, as node labels."""
+"""Finds which tools of the built-in recipes this machine has, and reports them as node labels."""
 
 import hashlib
 import shutil
@@ -14,7 +14,7 @@ _ALSO_NEEDED = {"verilator": ("g++", "make")}
 
 
 def tool_labels() -> dict[str, str]:
-    """The version of each recipe tool on the PATH, such as `{"iverilog": "11.0"}`."""
+    """Returns the version of each recipe tool on the PATH, such as `{"iverilog": "11.0"}`."""
     tools = [tool for tool in (*_VERSION_OPTIONS, "icepack") if _is_installed(tool)]
     with ThreadPoolExecutor() as pool:
         return {tool: version for tool, version in zip(tools, pool.map(_version, tools), strict=True) if version}
@@ -25,7 +25,7 @@ def _is_installed(tool: str) -> bool:
 
 
 def _version(tool: str) -> str | None:
-    """None if the tool cannot be run."""
+    """Returns None if the tool cannot be run."""
     try:
         if tool in _VERSION_OPTIONS:
             return tool_version([tool, _VERSION_OPTIONS[tool]], _TIMEOUT_SECONDS)[tool]

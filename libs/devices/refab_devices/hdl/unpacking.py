@@ -107,8 +107,8 @@ def _decode(content: BinaryIO, folder: Path, confined: Confinement, timeout: flo
                 if decoder.returncode is None:
                     os.killpg(decoder.pid, signal.SIGKILL)
     if decoder.returncode:
-        said = " / ".join(errors.decode(errors="replace").strip().splitlines()[-3:])[-400:]
-        raise BadInput(f"its bitstream could not be decoded: {said}")
+        last_lines = " / ".join(errors.decode(errors="replace").strip().splitlines()[-3:])[-400:]
+        raise BadInput(f"its bitstream could not be decoded: {last_lines}")
 
 
 def _let_group_read(folder: Path, gid: int) -> None:
