@@ -253,24 +253,24 @@ class Replay:
 
     def _compare(self, recorded: RecordedStep, events: list[tuple[Event, str]]) -> None:
         """Notes the first event that differs from the recorded one. Comparing bytes first keeps the usual case fast."""
-        for line, made in zip_longest(recorded.outputs, events):
-            if line and made and line.type == made[0].type and line.has_data(_to_json(made[0])):
+        for line, made in zip_longest(recorded.outputs, (event for event, _ in events)):
+            if line and made and line.type == made.type and line.has_data(made.__pydantic_serializer__.to_json(made)):
                 if line.type in _PER_JOB:
-                    self._verified[line.id] = made[0]
+                    self._verified[line.id] = made
                 continue
-            old = line and line.event["data"]
-            new = made and made[0].model_dump(mode="json")
+            old: Any = line.event["data"] if line else None
+            new: Any = made.model_dump(mode="json") if made else None
             changes: Iterator[str] = iter(())
-            if line and made and line.type == made[0].type:
-                if old == new or (old := _as_today(line)) == new:
-                    continue
-                if "redacted" in line.event and (old := without_text(line.type, old)) == (
-                    new := without_text(line.type, new)
-                ):
+            if line and made and line.type == made.type:
+                if old != new:
+                    old = _as_today(line)
+                if old != new and "redacted" in line.event:
+                    old, new = without_text(line.type, old), without_text(line.type, new)
+                if old == new:
                     continue
                 changes = differing(old, new)
             before = f"{line.type} {brief(old)}" if line else "no further event"
-            after = f"{made[0].type} {brief(new)}" if made else "no further event"
+            after = f"{made.type} {brief(new)}" if made else "no further event"
             self._note_difference(recorded.service, line or recorded.record, recorded.inputs, before, after, changes)
             return
 
@@ -305,10 +305,6 @@ def joined(parts: Sequence[ExportLine]) -> Snapshot:
             for key, piece in pieces.items():
                 records[key] = records.get(key, "") + piece
     return state
-
-
-def _to_json(event: Event) -> bytes:
-    return event.__pydantic_serializer__.to_json(event)
 
 
 def _as_today(line: ExportLine) -> Any:

@@ -21,17 +21,17 @@ from refab_devices.host import read_attribute
 KILL_GRACE_SECONDS = 1.0
 
 
+def retry_while_locked(timeout: float) -> Retrying:
+    """Returns a policy that repeats a non-blocking `flock` until it succeeds or the time is up."""
+    is_held = retry_if_exception_type(BlockingIOError)
+    return Retrying(retry=is_held, wait=wait_exponential(0.002, max=0.2), stop=stop_after_delay(timeout), reraise=True)
+
+
 @contextmanager
 def locked(path: Path, timeout: float) -> Iterator[int]:
     """Waits for the lock, and yields its file descriptor for the tool to inherit."""
-    retrying = Retrying(
-        retry=retry_if_exception_type(BlockingIOError),
-        wait=wait_exponential(0.005, max=0.2),
-        stop=stop_after_delay(timeout + KILL_GRACE_SECONDS),
-        reraise=True,
-    )
     try:
-        descriptor = retrying(_take, path)
+        descriptor = retry_while_locked(timeout + KILL_GRACE_SECONDS)(_take, path)
     except BlockingIOError:
         raise DeviceError(f"an earlier tool still runs on the device; end the process that holds {path}") from None
     try:

@@ -14,8 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
-
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_common.system.secret_variables import without_secrets
@@ -23,6 +21,7 @@ from refab_common.system.sockets import remove_socket_folder, socket_folder
 from refab_common.units import format_duration
 from refab_devices import emulated_client, emulated_region
 from refab_devices.driver import DeviceError, Driver
+from refab_devices.tool_lock import retry_while_locked
 
 REGION_TIMEOUT_SECONDS = 10.0
 
@@ -122,12 +121,7 @@ class EmulatedDriver(Driver):
         try:
             with self._changing[region], (self.folder / f"{region}.lock").open("ab") as lock:
                 # This may take several tries, since a killed worker can leave a process that is not listening yet.
-                for attempt in Retrying(
-                    retry=retry_if_exception_type(BlockingIOError),
-                    wait=wait_exponential(0.002, max=0.2),
-                    stop=stop_after_delay(REGION_TIMEOUT_SECONDS),
-                    reraise=True,
-                ):
+                for attempt in retry_while_locked(REGION_TIMEOUT_SECONDS):
                     with attempt:
                         self._stop(region)
                         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
