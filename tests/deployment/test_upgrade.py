@@ -13,6 +13,7 @@ from refab_common.bus.credentials import Key
 from support.deployment.compose import REPOSITORY, Project, copy_deployment_files
 from support.deployment.rehearsal import Rehearsal, free_ports
 from support.tools import find_tool
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(not released.is_in_history(), reason="the first release is not in this clone's history")
 
@@ -51,7 +52,7 @@ def fill(client):
     join(client, "n2")
     job = client.submit(["echo", "hi"]).id
     client.wait(job, timeout=180)
-    assert client.logs(job) == b"hi\n"
+    wait_until(lambda: client.logs(job) == b"hi\n", "the job's output to be stored", 180)
     before = client.users(), client.tokens(), client.observers()
 
     def check(rehearsal):
