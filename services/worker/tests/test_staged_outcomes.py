@@ -11,6 +11,7 @@ from refab_replay.testing import replayed
 from refab_simulator.machine import Behaviour
 from refab_worker.domain import effects, notices
 from refab_worker.domain.staged_jobs import StagedJob
+from support.fixtures import fpga
 from support.in_memory.recording import RecordedCluster, write_export
 
 WORKER = "worker:n1"
@@ -18,7 +19,7 @@ CHECKPOINTS = {"checkpoint_exit_code": 85}
 
 
 def start(cluster, behaviour=None, **options):
-    cluster.add_node("n1", traits=["submit-side"])
+    cluster.add_node("n1", traits=["submit-side"], devices=[fpga()] if "device_type" in options else [])
     spec = JobSpec.model_validate({"command": ["job"], "folder": "/", "sandbox": True, "outputs": ["a"]} | options)
     return cluster.submit_spec(spec, behaviour or Behaviour()).id
 
@@ -109,6 +110,32 @@ def test_a_job_that_ends_by_itself_just_as_it_outgrows_its_disk_keeps_its_outcom
     cluster.tell(WORKER, notices.DiskExceeded(**attempt_of(cluster), used_bytes=2 * GIB, limit_bytes=GIB))
     cluster.finish(job)
     assert cluster.job(job).state == "succeeded"
+
+
+def outcome_and_resets(cluster):
+    cluster.advance(1)
+    return first_exit(cluster).outcome, len(cluster.machines["n1"].cards.resets)
+
+
+@pytest.mark.parametrize(("used", "expected"), [(GIB, ("exited", 0)), (2 * GIB, ("over-disk", 1))])
+def test_a_whole_region_is_reset_if_its_job_was_stopped_for_its_disk(cluster, used, expected):
+    start(cluster, Behaviour(0.5, disk_bytes=used), disk_bytes=GIB, device_type="emu")
+    assert outcome_and_resets(cluster) == expected
+
+
+@pytest.mark.parametrize(("ended", "resets"), [("exited", 0), ("time-limit", 1), ("memory-limit", 1)])
+def test_a_failed_delivery_does_not_hide_that_a_whole_region_job_was_killed(cluster, monkeypatch, ended, resets):
+    job = start(cluster, device_type="emu")
+    monkeypatch.setattr(cluster.machines["n1"], "_collect", lambda wanted: None)
+    cluster.finish(job, outcome=ended)
+    tell(cluster, notices.StagingFailed(**attempt_of(cluster), at=0, detail="OSError()"))
+    assert outcome_and_resets(cluster) == ("undelivered", resets)
+
+
+def test_a_whole_region_is_reset_if_staging_failed_while_its_job_ran(cluster):
+    start(cluster, device_type="emu")
+    tell(cluster, notices.StagingFailed(**attempt_of(cluster), at=0, detail="OSError()"))
+    assert outcome_and_resets(cluster) == ("missing-input", 1)
 
 
 def test_a_cancel_ends_the_wait_for_the_submit_side(cluster, waiting):

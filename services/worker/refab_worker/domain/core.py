@@ -15,7 +15,11 @@ from refab_worker.domain.devices import ONLY_KEY, DeviceState
 from refab_worker.domain.staged_jobs import StagedJob
 
 CUT_SHORT = ("time-limit", "memory-limit", "idle", "stopped", "interrupted", "lost")
-"""The outcomes after which a device may still be busy with the job's work, so that its region needs a reset."""
+"""The outcomes after which a device may still be busy with the job's work, so that its region needs a reset.
+
+They are looked for in the launcher's report too, because staging can report another outcome for a command that was
+killed. For example, the launcher's `stopped` can become `over-disk`, and its `time-limit` can become `undelivered`.
+"""
 
 REPORT_ORDER: list[type] = [
     events.JobStarted,
@@ -63,7 +67,7 @@ class WorkerAllocation:
     jobs: dict[int, AssignedJob] = field(default_factory=dict)
     closing: bool = False
     cut_short: bool = False
-    """Whether one of its jobs has ended with an outcome in `CUT_SHORT`."""
+    """Whether one of its jobs, or a job's command, has ended with an outcome in `CUT_SHORT`."""
 
 
 class WorkerCore(Core):
@@ -269,6 +273,7 @@ class WorkerCore(Core):
                 held.jobs[suspension.ticket] = job._replace(suspended=resources, resumed=False)
                 self._report(events.JobSuspended(job=job.job, node=node, **suspension._asdict()), job.cause)
         for exit in report.exited:
+            held.cut_short |= exit.outcome in CUT_SHORT
             if exit.ticket in held.jobs:
                 self._command_exited(runner, _job_exited(held, exit))
         if not report.complete:  # Any job may have run, and the files of a staged one may lack their last blocks.
