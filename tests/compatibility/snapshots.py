@@ -90,7 +90,7 @@ def http() -> Entries:
         takes = [route.input_model.__name__] if route.input_model else [BYTES] if route.takes_bytes else []
         gives = [route.response_model.__name__] if route.response_model else route.media_types
         facts = [*(f"takes={name}" for name in takes), *(f"gives={name}" for name in gives)]
-        yield route.label, [*facts, *ranks[ranks.index(route.role) :]]
+        yield route.label, [f"operationId={route.unique_id}", *facts, *ranks[ranks.index(route.role) :]]
     taken = [route.input_model for route in ROUTES if route.input_model]
     given = [route.response_model for route in ROUTES if route.response_model]
     yield from _models(taken, "validation", "in ", is_read=True)

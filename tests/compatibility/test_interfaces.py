@@ -85,6 +85,7 @@ def reversed_shape():
         ("cli", lambda patch: patch.setattr(main, "app", with_only(down)), "`refab down --reason` is now required"),
         ("http", lambda patch: remove_route(patch, "GET /usage"), "`GET /usage` is gone"),
         ("http", lambda patch: patch.setattr(route("GET /status"), "role", "operator"), "has lost `viewer user`"),
+        ("http", lambda patch: patch.setattr(route("GET /status"), "unique_id", "new"), "lost `operationId=status_"),
         ("client", lambda patch: patch.setattr(Client, "job", lambda self, job: None), "Client job() id` is gone"),
         ("events", lambda patch: patch.delitem(Message.registry, "job-held"), "`event job-held` is gone"),
         ("plugins", lambda patch: patch.delattr(Plugin, "after_end"), "Plugin after_end()` is gone"),

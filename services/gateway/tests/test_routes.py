@@ -10,6 +10,7 @@ from starlette.routing import Match
 from refab_common.contracts.api.accounts import User
 from refab_gateway.application import ROUTES, make_router
 from refab_gateway.auth.callers import CALLER, Caller
+from refab_gateway.http.openapi import make_document
 from refab_gateway.http.routing import PREFIX, ApiRoute, RouteGroup
 
 
@@ -64,6 +65,17 @@ def test_no_route_hides_another_in_whichever_order_they_are_declared(declared):
         scope = {"type": "http", "method": route.label.split()[0], "path": re.sub(r"\{\w+\}", "1", route.path_format)}
         first = next(one for one in matched_in_order if one.matches(scope)[0] == Match.FULL)
         assert first.label == route.label
+
+
+@pytest.mark.filterwarnings("ignore:The 'alias' attribute")
+def test_an_endpoint_that_was_renamed_keeps_its_released_operation_id():
+    paths = make_document(ROUTES)["paths"]
+
+    assert paths["/healthz"]["get"]["operationId"] == "_health_healthz_get"
+    assert paths["/metrics"]["get"]["operationId"] == "_metrics_metrics_get"
+    assert paths["/api/v1/job-files"]["post"]["operationId"] == "upload_api_v1_job_files_post"
+    download = paths["/api/v1/jobs/{id}/files/{digest}"]["get"]
+    assert download["operationId"] == "fetch_api_v1_jobs__id__files__digest__get"
 
 
 def test_the_role_is_checked_before_the_body_is_read():

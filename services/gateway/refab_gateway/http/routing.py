@@ -28,6 +28,9 @@ class ApiRoute(APIRoute):
     first, and then reads the body itself, within the limits. FastAPI validates the input and serialises the reply.
 
     The first line of the endpoint's docstring is the route's summary, and the rest is its description.
+
+    The route's `operationId` is made from the endpoint's name and the path, and generated clients name their methods
+    after it. If you rename the endpoint of a released route, pass its old name as `name`.
     """
 
     def __init__(

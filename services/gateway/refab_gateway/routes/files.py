@@ -35,7 +35,7 @@ async def download(digest: Digest, backend: CurrentBackend) -> Response:
     return StreamedResponse(send, BYTES)
 
 
-@group.get("/jobs/{id}/files/{digest}", role="viewer", media_types=(BYTES,))
+@group.get("/jobs/{id}/files/{digest}", name="fetch", role="viewer", media_types=(BYTES,))
 async def download_job_file(id: JobId, digest: str, backend: CurrentBackend, caller: CurrentCaller) -> Response:
     """Download a file that a job has stored.
 
@@ -47,7 +47,7 @@ async def download_job_file(id: JobId, digest: str, backend: CurrentBackend, cal
     return await download(digest, backend)
 
 
-@group.post("/job-files", role="user", takes_bytes=True)
+@group.post("/job-files", name="upload", role="user", takes_bytes=True)
 async def upload_job_file(request: Request, backend: CurrentBackend, caller: CurrentCaller) -> StoredFile:
     """Store a job's input.
 

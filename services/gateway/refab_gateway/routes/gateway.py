@@ -10,7 +10,7 @@ from refab_gateway.routes.parameters import CurrentBackend, FromQuery
 group = RouteGroup("Gateway")
 
 
-@group.get("/healthz", prefix="", role="anyone", media_types=("application/json",))
+@group.get("/healthz", prefix="", name="_health", role="anyone", media_types=("application/json",))
 async def is_running() -> Response:
     """Check that the gateway runs."""
     return JSONResponse({"status": "ok"})
@@ -21,7 +21,7 @@ class MetricsQuery(Model):
     """Whether to ask every worker too."""
 
 
-@group.get("/metrics", prefix="", role="viewer", media_types=("text/plain",))
+@group.get("/metrics", prefix="", name="_metrics", role="viewer", media_types=("text/plain",))
 async def metrics(query: FromQuery[MetricsQuery], backend: CurrentBackend) -> Response:
     """Collect the Prometheus metrics of every service."""
     from refab_gateway.queries.metrics import scrape  # Its library is slow to import, and often not needed.
