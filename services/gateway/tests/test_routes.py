@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from unittest.mock import AsyncMock
 
 import pytest
 from starlette.routing import Match
@@ -12,26 +13,36 @@ from refab_gateway.application import ROUTES, make_router
 from refab_gateway.auth.callers import CALLER, Caller
 from refab_gateway.http.openapi import make_document
 from refab_gateway.http.routing import PREFIX, ApiRoute, RouteGroup
+from refab_gateway.queries import job_changes
 
 
 class RecordingBackend:
-    """Keeps the request that a route sends to a service, and answers every one with a bare `Done`."""
+    """Keeps the last request that a route sends to a service, and answers every one with `reply`."""
 
-    async def ask(self, request, service):
+    files = None
+
+    def __init__(self, reply=None):
+        self.reply = reply or {}
+        self.file_ownership = AsyncMock()
+
+    async def ask(self, request, service=None):
         self.asked = request
-        return {}
+        return self.reply
 
 
 def post(path, body, role="operator", content_type=None, backend=None):
     """Gives the status and the reply. With a `body` of None, the route must answer without reading one."""
-    headers = [(b"content-type", content_type)] if content_type else []
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    headers = [(b"content-length", b"%d" % len(data))]
+    if content_type:
+        headers.append((b"content-type", content_type))
     scope = {"type": "http", "method": "POST", "path": PREFIX + path, "query_string": b"service=monitor"}
     scope |= {"headers": headers, CALLER: Caller(User(name="ada", role=role))}
     sent = []
 
     async def receive():
         assert body is not None, "the body was read"
-        return {"type": "http.request", "body": json.dumps(body).encode()}
+        return {"type": "http.request", "body": data}
 
     async def send(message):
         sent.append(message)
@@ -93,6 +104,32 @@ def test_a_body_is_json_whatever_its_content_type(content_type):
 
     assert reply == (200, {})
     assert backend.asked.input == "a/1"
+
+
+@pytest.mark.parametrize("body", [b"not JSON", b"null", [], {"key": ""}, {"reason": "the disk was full"}])
+def test_a_rescue_ignores_the_body_that_a_cancel_refuses(monkeypatch, body):
+    monkeypatch.setattr(job_changes, "rescue_jobs", AsyncMock(return_value={"id": "1", "jobs": 2}))
+
+    assert post("/jobs/1/rescue", body) == (200, {"id": "1", "jobs": 2})
+    assert post("/jobs/1/cancel", body)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("/workflows", {"id": "1", "name": "w", "nodes": 1}), ("/workflows/1/rescue", {"key": "k"})]
+)
+def test_a_draft_may_be_named_with_a_number(path, body):
+    backend = RecordingBackend({"id": "1", "jobs": 1})
+
+    assert post(path, body | {"draft": 7}, backend=backend)[0] == 200
+    assert backend.asked.draft == "ada/7"
+
+
+@pytest.mark.parametrize("key", [None, "", 0, False])
+def test_a_submission_with_an_empty_key_gets_a_random_one(key):
+    backend = RecordingBackend({"id": "1", "jobs": 1})
+
+    assert post("/jobs", {"spec": {"command": ["true"], "folder": "/"}, "key": key}, backend=backend)[0] == 200
+    assert len(backend.asked.key) == 32
 
 
 @pytest.mark.parametrize(

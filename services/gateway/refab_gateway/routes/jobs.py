@@ -68,7 +68,7 @@ class SubmitJobInput(RouteInput):
     spec: Annotated[tuple[JobSpec, object], PlainValidator(_split_off_image, json_schema_input_type=JobSpecInput)]
     environment: Environment = None
     namespace: RequestedNamespace = None
-    key: str | None = Field(default=None, max_length=128)
+    key: Annotated[str | None, BeforeValidator(lambda key: key or None)] = Field(default=None, max_length=128)
     id: str | None = None
 
 
@@ -208,7 +208,7 @@ class ChangeJobInput(RouteInput):
     """The optional body of a change to a job."""
 
 
-@group.post("/jobs/{id}/{action}", role="user")
+@group.post("/jobs/{id}/{action}", role="user", ignores_body=lambda request: request.path_params["action"] == "rescue")
 async def change(
     id: JobId,
     action: Annotated[JobAction, BeforeValidator(_check_action)],
@@ -219,7 +219,7 @@ async def change(
     """Cancel, hold, release or rescue a job.
 
     The action is `cancel`, `hold`, `release` or `rescue`, and only the job's owner or an operator may ask for it.
-    The body can be left out. A `key` makes a cancel, a hold or a release safe to send again.
+    The body can be left out, and a rescue ignores it. A `key` makes a cancel, a hold or a release safe to send again.
     """
     if action == "rescue":
         if not caller.is_operator:

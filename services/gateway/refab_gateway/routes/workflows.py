@@ -3,7 +3,7 @@
 A graph can be too large for one request. The client sends its nodes in parts to a draft, and then starts the draft.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
@@ -37,6 +37,9 @@ from refab_gateway.queries.jobs import get_job
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, FromQuery, RequestedNamespace
 
 group = RouteGroup("Workflows")
+
+DraftName = Annotated[str, Field(coerce_numbers_to_str=True)]
+"""A caller that has sent its nodes to `/drafts/7` may name the draft with the number 7."""
 
 
 @fields_of(ReserveId, without=("owner",))
@@ -88,7 +91,7 @@ class StartWorkflowInput(RouteInput):
 
     namespace: RequestedNamespace = None
     environment: Environment = None
-    draft: str
+    draft: DraftName
 
 
 @group.post("/workflows", role="user")
@@ -128,7 +131,7 @@ async def graph(id: str, query: FromQuery[GetGraphInput], backend: CurrentBacken
 class RescueWorkflowInput(RouteInput):
     """A `draft` replaces the workflow's graph. Nodes that have succeeded are recognised by their names."""
 
-    draft: str | None = None
+    draft: DraftName | None = None
 
 
 @group.post("/workflows/{id}/rescue", role="user")
