@@ -11,6 +11,8 @@ from pydantic_core import ErrorDetails
 from refab_common.errors import BadInput
 
 Checked = TypeVar("Checked", bound=BaseModel)
+Errors = ValidationError | list[ErrorDetails]
+"""What pydantic has raised, or the list that its method `errors` returns."""
 
 _MOST_ERRORS = 5
 _EXPECTED = {
@@ -70,19 +72,19 @@ def _parse_counts(values: Iterable[str], noun: str, expected: str) -> dict[str, 
         raise BadInput(f"{noun} {describe_errors(error)}") from None
 
 
-def describe_errors(error: ValidationError) -> str:
+def describe_errors(errors: Errors) -> str:
     """Returns one line that names each wrong field and says what is wrong with it."""
-    problems = [f"{format_location(at)}: {cause}" if at else cause for at, cause in find_causes(error).items()]
+    problems = [f"{format_location(at)}: {cause}" if at else cause for at, cause in find_causes(errors).items()]
     if len(problems) > _MOST_ERRORS:
         problems[_MOST_ERRORS:] = [f"and {len(problems) - _MOST_ERRORS} more"]
     return "; ".join(problems)
 
 
-def find_causes(error: ValidationError) -> dict[tuple[int | str, ...], str]:
+def find_causes(errors: Errors) -> dict[tuple[int | str, ...], str]:
     """Returns what is wrong with each value, by the keys and indexes that lead to that value."""
     causes: dict[tuple[int | str, ...], str] = {}
     with_errors_inside: set[tuple[int | str, ...]] = set()
-    for detail in error.errors(include_url=False):
+    for detail in errors if isinstance(errors, list) else errors.errors(include_url=False):
         at = detail["loc"]
         at = at[:-1] if at and at[-1] in _NOT_KEYS else at
         # A list whose only item is wrong is also reported as too short.

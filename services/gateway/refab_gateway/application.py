@@ -3,12 +3,9 @@
 import warnings
 from collections import Counter
 from functools import cache, partial
-from typing import cast
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -87,21 +84,13 @@ async def _reply_to_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RefabError):
         return error_reply(error)
     if isinstance(error, RequestValidationError):
-        return error_reply(BadInput(describe_errors(cast(ValidationError, _InputErrors(error)))))
+        # FastAPI puts `body`, `query` or `path` at the start of each location.
+        details = [detail | {"loc": detail["loc"][1:]} for detail in error.errors()]
+        return error_reply(BadInput(describe_errors(details)))
     if isinstance(error, HTTPException):
         kind = NotFound if error.status_code == 404 else BadInput
         return error_reply(kind(f"there is no route {request.method} {request.url.path}"), error.status_code)
     return error_reply(RefabError(f"the request failed inside Refab ({error!r}); the gateway's log has more"))
-
-
-class _InputErrors:
-    """FastAPI's errors as pydantic gave them: without the `body`, `query` or `path` at the start of each location."""
-
-    def __init__(self, error: RequestValidationError) -> None:
-        self._error = error
-
-    def errors(self, include_url: bool) -> list[ErrorDetails]:
-        return [detail | {"loc": detail["loc"][1:]} for detail in self._error.errors()]
 
 
 def _count_replies(app: ASGIApp, replies: Counter[int]) -> ASGIApp:
