@@ -22,7 +22,7 @@ def source(tmp_path_factory):
     for folder in ("libs/common/refab_common", "tools/generate_docs", "docs/reference"):
         shutil.copytree(ROOT / folder, copy / folder)
     (copy / "libs/client/refab").mkdir(parents=True)
-    contract = copy / "libs/common/refab_common/contracts/jobs.py"
+    contract = copy / "libs/common/refab_common/contracts/jobs/spec.py"
     before, marker, after = contract.read_text().partition("    retries: int = ")
     contract.write_text(before + DECLARATION + marker + after)
     return copy

@@ -14,8 +14,7 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.events import JobExited
 from refab_common.contracts.jobs import Attempt, JobSpec, Outcome, Program, Run, job_id
 from refab_common.contracts.sensitive import Sensitive
-from refab_common.contracts.streams import Streams
-from refab_common.contracts.usage import Usage, profile_of, unusual_overuse
+from refab_common.contracts.usage import Usage, profile_of
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition, JobState
 
@@ -117,18 +116,14 @@ class Submission:
 
     def program(self, variables: dict[str, str], first: "JobRecord", node: str) -> Program:
         """What a worker is told to run for a batch of this submission's jobs, which begins with `first`."""
-        spec = self.spec.filled(first.id, len(first.attempts) + 1, node)
-        return Program(
-            command=spec.command,
-            folder=spec.folder,
+        return Program.of(
+            self.spec,
+            first.id,
+            len(first.attempts) + 1,
+            node,
+            variables,
             environment=self.environment,
-            time_limit=spec.time_limit,
-            terminal=spec.terminal,
-            variables=spec.variables | variables,
-            staged=self.spec if spec.is_staged else None,
             checkpoint=first.checkpoint,
-            streams=Streams.of(spec),
-            overuse=unusual_overuse(spec),
             profile=profile_of(self.owner, self.name),
             unix_user=self.unix_user,
         )

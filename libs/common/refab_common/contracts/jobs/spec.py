@@ -1,78 +1,26 @@
-"""Describes a job as it is submitted, and the attempts and states that follow."""
+"""Describes a job as it is submitted, and the part of that description which its worker is sent."""
 
-import hashlib
-import math
 import re
-from functools import cached_property, lru_cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from refab_common.contracts.base import Amount, Digest, Model, Reason, Text, Time, UserModel
+from refab_common.contracts.base import Digest, Model, Text, UserModel
 from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
-from refab_common.contracts.matching import Selectors, Tolerations
-from refab_common.contracts.resources import Device, FunctionCounts, Image
+from refab_common.contracts.jobs.ids import job_id, parse_job_id
+from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import Streams, checked_pattern, literal
-from refab_common.contracts.usage import Overuse, Usage
+from refab_common.contracts.usage import Overuse, unusual_overuse
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.job_options.declaration import not_an_option, option
-from refab_common.job_options.value_types import (
-    ATTACHMENTS,
-    DURATION,
-    FLAG,
-    FUNCTIONS,
-    INDEX_RANGE,
-    INTEGER,
-    NUMBER,
-    PATH,
-    SIZE,
-    TEXT,
-    WORDS,
-    ValueType,
-)
+from refab_common.job_options.value_types import DURATION, FLAG, INDEX_RANGE, INTEGER, PATH, TEXT, WORDS, ValueType
 from refab_common.limits import check_count
-from refab_common.units import MIB
 
 MAX_COMMAND_BYTES = 128 * 1024
 MOST_KINDS = 256
-
-State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
-Stream = Literal["stdout", "stderr"]
-Outcome = Literal[
-    "exited",
-    "time-limit",
-    "memory-limit",
-    "idle",
-    "stopped",
-    "cannot-start",
-    "cannot-write",
-    "no-unix-user",
-    "missing-folder",
-    "missing-input",
-    "missing-output",
-    "undelivered",
-    "over-disk",
-    "checkpointed",
-    "interrupted",
-    "lost",
-    "evicted",
-]
-"""How an attempt ended. A cancel gives `stopped`, a leaving worker `interrupted`, and the scheduler `evicted`."""
-
-
-def job_id(submission: int, index: int | None) -> str:
-    return str(submission) if index is None else f"{submission}.{index}"
-
-
-def parse_job_id(text: str) -> tuple[int, int | None]:
-    """Splits an id such as `42.7` into the submission's number and the index, which is None outside an array."""
-    match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,10}))?", text)
-    if not match:
-        raise BadInput(f"{text!r} is not a job id; ids look like 42, or 42.7 for a job of an array")
-    return int(match[1]), None if match[2] is None else int(match[2])
 
 
 def _array(text: str) -> str:
@@ -90,82 +38,6 @@ def _conditions(given: object) -> object:
             raise BadInput(f"{text!r} is not a job to wait for; write 42, or failed:42 or any:42 for another ending")
         conditions.append(f"{wanted or 'ok'}:{job_id(*parse_job_id(job))}")
     return tuple(dict.fromkeys(conditions))
-
-
-class Resources(UserModel):
-    """The part of a job's spec that says which resources it needs."""
-
-    cpus: Amount = option(NUMBER, "Ask for this many CPUs for each job. Fractions are allowed.", default=1)
-    memory_bytes: int = option(
-        SIZE,
-        "Ask for this much memory, such as 512M or 2G. With auto, past runs decide.",
-        keyword="memory",
-        default=128 * MIB,
-        gt=0,
-        le=2**60,
-    )
-    gpus: Amount = option(NUMBER, "Ask for this many whole GPUs, or for a fraction of one.", default=0)
-    gpu_model: Text | None = option(
-        TEXT,
-        "Use only GPUs with this text in their model's name, such as A100.",
-        default=None,
-        min_length=1,
-        max_length=128,
-    )
-    """A part of the model's name, in any letter case; or several, joined by `|`."""
-    functions: FunctionCounts = option(
-        FUNCTIONS, "Ask for instances of an FPGA function.", keyword="function", default_factory=dict
-    )
-    device_type: Text | None = option(
-        TEXT, "Ask for a whole FPGA region of this type, as it is.", "TYPE", default=None, min_length=1, max_length=256
-    )
-    image: Image | None = not_an_option("The gateway fills it in from the option `image`.", default=None)
-    """Asks for a whole region that holds this image."""
-    local: bool = option(FLAG, "Run a light job at once on the submit side, however busy that is.", default=False)
-
-    @property
-    def wants_whole_region(self) -> bool:
-        return bool(self.image or self.device_type)
-
-    def can_use_region_of(self, device: Device) -> bool:
-        """Whether the device is of the kind that this request for a whole region names."""
-        return device.accepts(self.image) if self.image else device.type == self.device_type
-
-    @model_validator(mode="after")
-    def _can_be_carved(self) -> Self:
-        if not self.cpus:
-            raise BadInput("cpus must be above 0")
-        if self.gpus > 1 and self.gpus % 1:
-            raise BadInput(f"gpus is a whole number, or a fraction below 1, not {self.gpus}")
-        if self.gpu_model and not self.gpus:
-            raise BadInput("a GPU model needs a number of GPUs too")
-        if self.functions and self.wants_whole_region:
-            raise BadInput("ask for functions, or for a whole region by image or device type, but not both")
-        if self.image and self.device_type not in (None, self.image.type):
-            if self.image.interface_uuid:  # It may well fit that type, so the message must not deny it.
-                raise BadInput(f"the image {self.image.name} chooses its cards by interface; leave out the device type")
-            raise BadInput(f"the image {self.image.name} fits {self.image.type}, not {self.device_type}")
-        return self
-
-
-class Constraints(UserModel):
-    """The part of a job's spec that says where it may run and where it would rather run."""
-
-    require: Selectors = option(
-        WORDS, "Use only nodes that match, such as avx512, !spot, zone=a,b or glibc>=2.28.", "SELECTOR", default=()
-    )
-    prefer: Selectors = option(WORDS, "Use nodes that match if they have room.", "SELECTOR", default=())
-    tolerate: Tolerations = option(
-        WORDS, "Allow nodes with this taint, for good or for the given time.", "KEY[=VALUE][:DURATION]", default=()
-    )
-    attach: FunctionCounts = option(
-        ATTACHMENTS,
-        "Name a resource to attach, such as a volume. Nodes with fewer are preferred.",
-        default_factory=dict,
-    )
-    spread: bool = option(FLAG, "Prefer the nodes that run the fewest jobs like this one.", default=False)
-    gang: int | None = option(INTEGER, "Run N jobs that start together or not at all.", default=None, ge=1, le=1024)
-    """This many members start together or not at all. They are an array, indexed by rank."""
 
 
 class Terminal(UserModel):
@@ -334,70 +206,6 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         return self
 
 
-class Shape(Constraints, Resources):
-    """Everything about a job that placement looks at. Jobs of one shape share a queue, and are judged only once."""
-
-    model_config = Model.model_config | {"extra": "ignore"}
-
-    owner: Annotated[str, Sensitive.USER]
-    namespace: str
-    priority: int = 0
-    rerun: bool = True
-    time_limit: float | None = None
-    estimate: float | None = None
-    """It is rounded to one of four steps in each doubling, so that jobs which differ a little share a queue."""
-    disk_bytes: int | None = None
-    is_staged: bool = False
-    uses_submit_side: bool = False
-    tool: str | None = None
-    """The selector for the nodes that can provide the job's conda environment or container."""
-
-    @staticmethod
-    def of(spec: JobSpec, owner: str, namespace: str) -> "Shape":
-        fields = {name: spec.__dict__[name] for name in _SHAPING}
-        fields["functions"] = tuple(sorted(spec.functions.items()))
-        fields["attach"] = tuple(sorted(spec.attach.items()))
-        fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
-        if spec.is_staged or spec.local:
-            fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}
-        make = _shape.__wrapped__ if spec.image else _shape  # An image cannot be hashed.
-        return make(**fields, owner=owner, namespace=namespace)
-
-    @property
-    def duration(self) -> float | None:
-        """For how many seconds the submitter expects a job to run."""
-        return self.time_limit if self.estimate is None else min(self.estimate, self.time_limit or self.estimate)
-
-    @property
-    def longest(self) -> float:
-        """How many seconds of wall time a worker must have left to be given such a job."""
-        return self.time_limit or self.estimate or 0.0
-
-    @cached_property
-    def id(self) -> str:
-        # Defaults are left out so that a new field does not rename the shapes that are stored.
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
-
-
-_SHAPING = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
-"""The fields that a shape takes from a job's spec."""
-
-
-@lru_cache(1024)
-def _shape(functions: tuple[tuple[str, int], ...], attach: tuple[tuple[str, int], ...], **fields: Any) -> Shape:
-    """This is cached because most submissions repeat a recent shape, and a shape's id is slow to compute."""
-    return Shape(functions=dict(functions), attach=dict(attach), **fields)
-
-
-class Run(Model):
-    """Identifies one attempt of a job as it is assigned to a worker."""
-
-    ticket: int
-    """A number that is new for every assignment, so that a report about an earlier assignment can be recognised."""
-    job: str
-    attempt: int
-
-
 class Program(Model):
     """What a worker needs to run the jobs of one submission."""
 
@@ -420,57 +228,21 @@ class Program(Model):
     profile: Annotated[str, Sensitive.USER_AND_WORDS] = ""
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
 
+    @classmethod
+    def of(cls, spec: JobSpec, job: str, attempt: int, node: str, variables: dict[str, str], **others: Any) -> Self:
+        """Copies from the spec what a worker needs, with the placeholders filled in for this attempt.
 
-class Attempt(Model):
-    """One try at running a job, as users see it."""
-
-    number: int
-    node: str
-    started_at: Time | None = None
-    ended_at: Time | None = None
-    outcome: Outcome | None = None
-    exit_code: int | None = None
-    """If a signal ended the process, this is 128 plus the signal's number."""
-    requested_memory_bytes: int | None = None
-    """The memory that the attempt asked for. It is more than the spec's after an overuse."""
-    peak_memory_bytes: int | None = None
-    rounded_peak_bytes: int | None = None
-    """The peak, rounded up. After an overuse, the next attempt asks for at least this much."""
-    usage: Usage | None = None
-    stdout_bytes: int | None = None
-    stderr_bytes: int | None = None
-    reason: Reason | None = None
-    """Why the attempt was evicted."""
-    outputs: Digest | None = None
-    checkpoint: Digest | None = None
-    """This and `outputs` are listings in the file store."""
-
-
-class Job(Model):
-    """A job as users see it. It can also stand for a whole array or workflow."""
-
-    id: str
-    name: str
-    owner: str
-    unix_user: str | None = None
-    """The Unix user as whom a root worker runs the job. Its owner was mapped to that user at submit time."""
-    namespace: str = "default"
-    submitted_at: Time
-    state: State
-    reason: Reason | None
-    exit_code: int | None
-    peak_memory_bytes: int | None
-    attempts: tuple[Attempt, ...]
-    spec: JobSpec
-    counts: dict[State, int] | None = None
-    """If this stands for a whole array or workflow, the number of its jobs in each state."""
-    workflow: str | None = None
-    """The id of the workflow that this job belongs to or stands for."""
-    warnings: tuple[str, ...] = ()
-    """What the job's last attempt used beyond its request."""
-
-    @model_validator(mode="after")
-    def _says_why_it_waits(self) -> Self:
-        if self.state in ("pending", "held") and self.reason is None:
-            raise ValueError(f"a {self.state} job needs a reason")
-        return self
+        `variables` are set on top of the spec's. `others` are the fields that do not come from the spec.
+        """
+        filled = spec.filled(job, attempt, node)
+        return cls(
+            command=filled.command,
+            folder=spec.folder,
+            time_limit=spec.time_limit,
+            terminal=spec.terminal,
+            variables=filled.variables | variables,
+            staged=spec if spec.is_staged else None,
+            streams=Streams.of(spec),
+            overuse=unusual_overuse(spec),
+            **others,
+        )

@@ -1,0 +1,66 @@
+"""Reduces a job to its shape, which is all that placement needs to know of it."""
+
+import hashlib
+import math
+from functools import cached_property, lru_cache
+from typing import Annotated, Any
+
+from refab_common.contracts.base import Model
+from refab_common.contracts.jobs.requirements import Constraints, Resources
+from refab_common.contracts.jobs.spec import JobSpec
+from refab_common.contracts.sensitive import Sensitive
+
+
+class Shape(Constraints, Resources):
+    """Everything about a job that placement looks at. Jobs of one shape share a queue, and are judged only once."""
+
+    model_config = Model.model_config | {"extra": "ignore"}
+
+    owner: Annotated[str, Sensitive.USER]
+    namespace: str
+    priority: int = 0
+    rerun: bool = True
+    time_limit: float | None = None
+    estimate: float | None = None
+    """It is rounded to one of four steps in each doubling, so that jobs which differ a little share a queue."""
+    disk_bytes: int | None = None
+    is_staged: bool = False
+    uses_submit_side: bool = False
+    tool: str | None = None
+    """The selector for the nodes that can provide the job's conda environment or container."""
+
+    @staticmethod
+    def of(spec: JobSpec, owner: str, namespace: str) -> "Shape":
+        fields = {name: spec.__dict__[name] for name in _SHAPING}
+        fields["functions"] = tuple(sorted(spec.functions.items()))
+        fields["attach"] = tuple(sorted(spec.attach.items()))
+        fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
+        if spec.is_staged or spec.local:
+            fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}
+        make = _shape.__wrapped__ if spec.image else _shape  # An image cannot be hashed.
+        return make(**fields, owner=owner, namespace=namespace)
+
+    @property
+    def duration(self) -> float | None:
+        """For how many seconds the submitter expects a job to run."""
+        return self.time_limit if self.estimate is None else min(self.estimate, self.time_limit or self.estimate)
+
+    @property
+    def longest(self) -> float:
+        """How many seconds of wall time a worker must have left to be given such a job."""
+        return self.time_limit or self.estimate or 0.0
+
+    @cached_property
+    def id(self) -> str:
+        # Defaults are left out so that a new field does not rename the shapes that are stored.
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
+
+
+_SHAPING = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
+"""The fields that a shape takes from a job's spec."""
+
+
+@lru_cache(1024)
+def _shape(functions: tuple[tuple[str, int], ...], attach: tuple[tuple[str, int], ...], **fields: Any) -> Shape:
+    """This is cached because most submissions repeat a recent shape, and a shape's id is slow to compute."""
+    return Shape(functions=dict(functions), attach=dict(attach), **fields)

@@ -1,0 +1,96 @@
+"""Describes what has become of a job since it was submitted: its state and its attempts."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from refab_common.contracts.base import Digest, Model, Reason, Time
+from refab_common.contracts.jobs.spec import JobSpec
+from refab_common.contracts.usage import Usage
+
+State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
+Stream = Literal["stdout", "stderr"]
+Outcome = Literal[
+    "exited",
+    "time-limit",
+    "memory-limit",
+    "idle",
+    "stopped",
+    "cannot-start",
+    "cannot-write",
+    "no-unix-user",
+    "missing-folder",
+    "missing-input",
+    "missing-output",
+    "undelivered",
+    "over-disk",
+    "checkpointed",
+    "interrupted",
+    "lost",
+    "evicted",
+]
+"""How an attempt ended. A cancel gives `stopped`, a leaving worker `interrupted`, and the scheduler `evicted`."""
+
+
+class Run(Model):
+    """Identifies one attempt of a job as it is assigned to a worker."""
+
+    ticket: int
+    """A number that is new for every assignment, so that a report about an earlier assignment can be recognised."""
+    job: str
+    attempt: int
+
+
+class Attempt(Model):
+    """One try at running a job, as users see it."""
+
+    number: int
+    node: str
+    started_at: Time | None = None
+    ended_at: Time | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    """If a signal ended the process, this is 128 plus the signal's number."""
+    requested_memory_bytes: int | None = None
+    """The memory that the attempt asked for. It is more than the spec's after an overuse."""
+    peak_memory_bytes: int | None = None
+    rounded_peak_bytes: int | None = None
+    """The peak, rounded up. After an overuse, the next attempt asks for at least this much."""
+    usage: Usage | None = None
+    stdout_bytes: int | None = None
+    stderr_bytes: int | None = None
+    reason: Reason | None = None
+    """Why the attempt was evicted."""
+    outputs: Digest | None = None
+    checkpoint: Digest | None = None
+    """This and `outputs` are listings in the file store."""
+
+
+class Job(Model):
+    """A job as users see it. It can also stand for a whole array or workflow."""
+
+    id: str
+    name: str
+    owner: str
+    unix_user: str | None = None
+    """The Unix user as whom a root worker runs the job. Its owner was mapped to that user at submit time."""
+    namespace: str = "default"
+    submitted_at: Time
+    state: State
+    reason: Reason | None
+    exit_code: int | None
+    peak_memory_bytes: int | None
+    attempts: tuple[Attempt, ...]
+    spec: JobSpec
+    counts: dict[State, int] | None = None
+    """If this stands for a whole array or workflow, the number of its jobs in each state."""
+    workflow: str | None = None
+    """The id of the workflow that this job belongs to or stands for."""
+    warnings: tuple[str, ...] = ()
+    """What the job's last attempt used beyond its request."""
+
+    @model_validator(mode="after")
+    def _says_why_it_waits(self) -> Self:
+        if self.state in ("pending", "held") and self.reason is None:
+            raise ValueError(f"a {self.state} job needs a reason")
+        return self
