@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from refab.submission import choose_image, choose_namespace
-from refab_cli.output import format_fpga, notice, print_table, say, to_json
+from refab_cli.output import format_fpga, notice, print_table, say, say_more, to_json
 from refab_common.contracts.jobs import JobSpec, job_id
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.contracts.workflows import Node, Task
@@ -99,13 +99,11 @@ def _print_tables(entries: list[_Entry], edges: list[tuple[str, str]]) -> None:
     columns = ["NAME", "RANK" if is_gang else "INDEX", "CPUS", "MEMORY", "GPUS", "FPGA", "COMMAND"]
     print_table(columns, (_row(*job) for job in islice(_jobs(entries), LISTED_JOBS)), wrap=["NAME", "FPGA", "COMMAND"])
     count = sum(len(Indexes.parse(entry.task.spec.indexes or "0")) if entry.task else 1 for entry in entries)
-    if count > LISTED_JOBS:
-        say(f"and {count - LISTED_JOBS} more, which --json lists")
+    say_more(count - LISTED_JOBS)
     if edges:
         say()
         print_table(["PARENT", "CHILD"], edges[:LISTED_JOBS], wrap=["PARENT", "CHILD"])
-    if len(edges) > LISTED_JOBS:
-        say(f"and {len(edges) - LISTED_JOBS} more, which --json lists")
+        say_more(len(edges) - LISTED_JOBS)
 
 
 def _row(entry: _Entry, index: int | None, spec: JobSpec | None) -> tuple[object, ...]:

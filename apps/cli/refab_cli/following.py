@@ -96,13 +96,14 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
             notice(f"refab: job {id} carries on; follow it with `refab logs -f {id}`")
             raise
     job = client.job(id)
-    for warning in job.warnings if job.state != "succeeded" else ():
-        notice(f"refab: {warning}")
     if job.state == "succeeded":
         return 0 if is_complete else 1
+    for warning in job.warnings:
+        notice(f"refab: {warning}")
     # A plain non-zero exit speaks for itself, as it would in a shell.
     if not (job.state == "failed" and job.attempts and job.attempts[-1].outcome == "exited"):
-        _explain(client, id)
+        why = client.why(id)
+        notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
     return (_status_of_gang(client, id) if job.spec.gang else job.exit_code) or 1
 
 
@@ -142,11 +143,6 @@ class PendingNotices:
             self._pools.report(why)
         self._due = time.monotonic() + PENDING_NOTICE_SECONDS
         return is_pending
-
-
-def _explain(client: Client, id: str) -> None:
-    why = client.why(id)
-    notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
 
 
 def copy_output(client: Client, id: str, may_be_suspended: bool = False) -> bool:

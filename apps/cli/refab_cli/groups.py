@@ -42,3 +42,8 @@ def list_by_default(app: typer.Typer, list_them: Callable[..., None]) -> None:
             context.default_map = {context.invoked_subcommand: {"json": json}}
         else:
             list_them(json=json)
+
+
+def list_command(app: typer.Typer) -> Callable[[Callable[..., None]], None]:
+    """Registers a function as the group's `list` command, which also runs if no subcommand is given."""
+    return lambda list_them: list_by_default(app, app.command("list")(list_them))

@@ -34,7 +34,7 @@ class JobCommand(TyperCommand):
         self._params = params
 
     def invoke(self, ctx: Any) -> Any:
-        """Takes the job options out of the parsed values, because the command's function has no parameters for them."""
+        """Moves the job options to `ctx.meta["job_options"]`, because the function has no parameters for them."""
         from refab_common.job_option_table import options_in
 
         given = ctx.meta["job_options"] = {}
@@ -45,11 +45,6 @@ class JobCommand(TyperCommand):
             elif value not in (None, (), []):
                 given[option.keyword] = value
         return super().invoke(ctx)
-
-
-def given_job_options(context: typer.Context) -> GivenOptions:
-    options: GivenOptions = context.meta["job_options"]
-    return options
 
 
 def _job_flags() -> list[Any]:
@@ -65,7 +60,8 @@ def _job_flags() -> list[Any]:
 
 
 def _parameter(option: "JobOption") -> Parameter:
-    value_type, help = option.declared.value, option.declared.help
+    value_type = option.declared.value
+    help = option.declared.help
     if value_type.flag_type == list[str]:
         help += " Repeatable."
     if option.default_text:

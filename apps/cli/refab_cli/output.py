@@ -6,15 +6,16 @@ Text that comes from users is escaped, so that it cannot act as markup or send c
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
     from refab_common.contracts.jobs import Attempt, Resources
 
+Value = TypeVar("Value")
 
 _FITTED_ROWS = 500  # A longer table is not fitted to the terminal, because Rich takes about a millisecond a row.
 _COLOURS = {
@@ -45,10 +46,7 @@ def notice(text: str) -> None:
 
 
 def to_json(value: object) -> str:
-    def plain(model: Any) -> object:
-        return model.model_dump(mode="json")
-
-    return json.dumps(value, default=plain, separators=(",", ":"))
+    return json.dumps(value, default=lambda model: model.model_dump(mode="json"), separators=(",", ":"))
 
 
 def print_json(value: object) -> None:
@@ -57,10 +55,23 @@ def print_json(value: object) -> None:
 
 def print_result(as_json: bool, value: object, text: str) -> None:
     """Prints the value if `--json` was given, and otherwise the text."""
+    print_report(as_json, value, lambda _: say(text))
+
+
+def print_report(as_json: bool, value: Value, print_text: Callable[[Value], None], if_empty: str = "") -> None:
+    """Prints the value as JSON, or else with `print_text`. An empty list gets only the notice `if_empty`, if given."""
     if as_json:
         print_json(value)
+    elif if_empty and not value:
+        notice(if_empty)
     else:
-        say(text)
+        print_text(value)
+
+
+def say_more(left_out: int) -> None:
+    """Says how many rows a table has left out, if that number is above 0."""
+    if left_out > 0:
+        say(f"and {left_out} more, which --json lists")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: Sequence[str] = ()) -> None:
@@ -107,7 +118,8 @@ def format_counts(counts: Mapping[Any, int]) -> str:
 def format_bar(counts: Mapping[Any, int], width: int = 30) -> str:
     """Draws a progress bar from counts of jobs by state."""
     total = sum(counts.values())
-    marks, seen = "", 0
+    marks = ""
+    seen = 0
     for state, mark in (("succeeded", "#"), ("failed", "!"), ("cancelled", "x"), ("running", ">")):
         seen += counts.get(state, 0)
         marks = marks.ljust(width * seen // max(1, total), mark)

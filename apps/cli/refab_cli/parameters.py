@@ -4,8 +4,6 @@ from typing import Annotated, Any
 
 import typer
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-
 
 def takes(metavar: str, help: str, **details: Any) -> Any:
     """Declares an option that takes a value, which the help calls `metavar`. It is named after its parameter."""
@@ -20,3 +18,12 @@ def flag(name: str, help: str) -> Any:
 def argument(metavar: str, help: str | None = None) -> Any:
     """Declares an argument. One without help appears only in the usage line."""
     return typer.Argument(metavar=metavar, help=help, hidden=help is None)
+
+
+JsonFlag = Annotated[bool, flag("--json", "Print one JSON value and nothing else.")]
+WaitFlag = Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")]
+Name = Annotated[str, argument("NAME")]
+JobId = Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")]
+NodeOfFile = Annotated[
+    str | None, takes("NAME", "Choose the node. The default is the file's only one, or the host name.")
+]

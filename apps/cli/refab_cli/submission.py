@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
@@ -65,7 +66,7 @@ def describe_job(
     )
 
 
-def _print_warnings(warnings: list[str] | tuple[str, ...]) -> None:
+def _print_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings[:SHOWN_WARNINGS]:
         notice(f"warning: {warning}")
     if len(warnings) > SHOWN_WARNINGS:
@@ -182,8 +183,9 @@ class JobFile:
         command = (*task.spec.command, *map(literal, self._arguments))
         return task.model_copy(update={"spec": task.spec.model_copy(update={"command": command})})
 
-    def submit(self, described: "Described") -> tuple[Client, Submitted]:
-        """Submits what `read` returned: one job or array directly, and anything more as a workflow."""
+    def submit(self) -> tuple[Client, Submitted]:
+        """Reads the file, and submits one job or array directly, and anything more as a workflow."""
+        described = self.read()
         _print_warnings(described.warnings)
         check_complete(described)
         if not described.nodes:

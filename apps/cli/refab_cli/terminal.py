@@ -71,9 +71,8 @@ def _screen(client: Client, id: str, attempt: int) -> Iterator[bytes]:
         if chunk.ended or chunk.offset > offset:
             for piece in client.log_pieces(id, follow=True, cursor=f"{id}:{attempt}:{offset}"):
                 if piece.missing:
-                    raise OutputLost(
-                        f"{piece.missing} bytes of the output are missing: {piece.cause or 'not here yet'}"
-                    )
+                    cause = piece.cause or "not here yet"
+                    raise OutputLost(f"{piece.missing} bytes of the output are missing: {cause}")
                 offset += len(piece.data)
                 yield piece.data
                 if offset >= chunk.offset and not chunk.ended:

@@ -9,17 +9,16 @@ import typer
 
 import refab
 from refab.home import Address, login_file, save_login, saved_login
-from refab_cli.groups import list_by_default
-from refab_cli.output import format_time, notice, print_fields, print_json, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.groups import list_command
+from refab_cli.output import format_time, notice, print_fields, print_report, print_result, print_table
+from refab_cli.parameters import JsonFlag, Name, argument, flag, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
-    from refab.accounts import User
+    from refab_common.contracts.api.accounts import Token, User
 
 LONGEST_TOKEN = 4096
 
-Name = Annotated[str, argument("NAME")]
 UnixUser = Annotated[str | None, takes("NAME", "Run their jobs as this Unix user, on workers that run as root.")]
 Namespaces = Annotated[
     list[str] | None,
@@ -55,9 +54,8 @@ def login(
     client = refab.Client(url, _read_token(), authority)
     identity = client.whoami()
     save_login(Address(url, client.token, os.path.abspath(authority) if authority else None))
-    print_result(
-        json, {"url": url, **dict(identity)}, f"Logged in to {url} as {identity.user.name} ({identity.user.role})."
-    )
+    text = f"Logged in to {url} as {identity.user.name} ({identity.user.role})."
+    print_result(json, {"url": url, **dict(identity)}, text)
     default = refab.Client()
     if (default.url, default.token) != (url, client.token):
         notice("warning: REFAB_URL or REFAB_TOKEN is set, and wins over this login; unset it")
@@ -97,24 +95,15 @@ def whoami(json: JsonFlag = False) -> None:
     client = refab.Client()
     identity = client.whoami()
     user, token = identity.user, identity.token
-    if json:
-        print_json({"url": client.url, **dict(identity)})
-        return
     who = {"User": user.name, "Role": user.role, "Unix user": user.unix_user, "Namespaces": _namespaces(user)}
     how = {"Token": token.id, "Expires": format_time(token.expires_at)} if token else {"Token": "the gateway's own"}
-    print_fields({"URL": client.url} | who | how)
+    print_report(json, {"url": client.url, **dict(identity)}, lambda _: print_fields({"URL": client.url} | who | how))
 
 
-@users.command("list")
+@list_command(users)
 def list_users(json: JsonFlag = False) -> None:
     """List users."""
-    if json:
-        print_json(refab.Client().users())
-    else:
-        _print_users(refab.Client().users())
-
-
-list_by_default(users, list_users)
+    print_report(json, refab.Client().users(), _print_users)
 
 
 @users.command()
@@ -161,10 +150,7 @@ def remove(name: Name, json: JsonFlag = False) -> None:
 
 
 def _report_user(client: "refab.Client", user: "User", json: bool) -> None:
-    if json:
-        print_json(user)
-    else:
-        _print_users([user])
+    print_report(json, user, lambda user: _print_users([user]))
     if user.role != "viewer" and not user.unix_user:
         notice(f"warning: {user.name} has no Unix user, so a worker that is root will not run their jobs")
     for name in sorted(set(user.namespaces) - {namespace.name for namespace in client.namespaces()}):
@@ -180,18 +166,15 @@ def _namespaces(user: "User") -> str:
     return "all" if user.role == "operator" else ", ".join(user.namespaces)
 
 
-@tokens.command("list")
+@list_command(tokens)
 def list_tokens(user: Annotated[str | None, argument("[USER]")] = None, json: JsonFlag = False) -> None:
     """List your tokens or, for an operator, everybody's."""
-    found = refab.Client().tokens(user)
-    if json:
-        print_json(found)
-    else:
-        rows = [(one.id, one.user, format_time(one.created_at), format_time(one.expires_at), one.note) for one in found]
-        print_table(["ID", "USER", "CREATED", "EXPIRES", "NOTE"], rows, wrap=["USER", "NOTE"])
+    print_report(json, refab.Client().tokens(user), _print_tokens)
 
 
-list_by_default(tokens, list_tokens)
+def _print_tokens(found: "list[Token]") -> None:
+    rows = [(one.id, one.user, format_time(one.created_at), format_time(one.expires_at), one.note) for one in found]
+    print_table(["ID", "USER", "CREATED", "EXPIRES", "NOTE"], rows, wrap=["USER", "NOTE"])
 
 
 @tokens.command()
@@ -204,12 +187,10 @@ def create(
     """Print a new token, for you or, as an operator, for a user. It is shown this once."""
     client = refab.Client()
     made = client.create_token(user, valid_for=valid_for, note=note)
-    if json:
-        print_json(made)
-        return
-    say(made.token)
-    until = f", until {format_time(made.expires_at)}" if made.expires_at else ""
-    notice(f"This is token {made.id} of {made.user}{until}. Give it to `refab login {client.url}`.")
+    print_result(json, made, made.token)
+    if not json:
+        until = f", until {format_time(made.expires_at)}" if made.expires_at else ""
+        notice(f"This is token {made.id} of {made.user}{until}. Give it to `refab login {client.url}`.")
 
 
 @tokens.command()

@@ -9,12 +9,23 @@ import typer
 import refab
 from refab.home import refab_home, why_remote
 from refab_cli.commands.pools import print_pools
-from refab_cli.output import format_counts, notice, print_fields, print_json, print_result, print_table, say, to_json
+from refab_cli.output import (
+    format_counts,
+    notice,
+    print_fields,
+    print_json,
+    print_report,
+    print_result,
+    print_table,
+    say,
+    to_json,
+)
 from refab_cli.parameters import JsonFlag, flag, takes
 from refab_common.errors import BadInput, Unreachable
 from refab_common.units import parse_duration
 
 if TYPE_CHECKING:
+    from refab_common.contracts.requests.scheduler import PolicyView
     from refab_ops.local_cluster.control import ProcessStatus
 
 app = typer.Typer()
@@ -62,7 +73,7 @@ def status(json: JsonFlag = False) -> None:
     from refab_ops.local_cluster import cluster as local
 
     processes = [] if why_remote() else local.processes(refab_home())
-    url, answer, failure = None, None, None
+    url = answer = failure = None
     try:
         client = refab.Client()
         url = client.url
@@ -120,10 +131,8 @@ def dashboard(json: JsonFlag = False) -> None:
     """Print the dashboard's address, and the token to sign in with."""
     client = refab.Client()
     client.status()  # This fails if the cluster does not answer.
-    if json:
-        print_json({"url": client.url, "token": client.token})
-    else:
-        print_fields({"Open": client.url, "Token": client.token})
+    fields = {"Open": client.url, "Token": client.token}
+    print_report(json, {"url": client.url, "token": client.token}, lambda _: print_fields(fields))
 
 
 @app.command()
@@ -137,21 +146,19 @@ def demo(json: JsonFlag = False) -> None:
 @app.command()
 def policy(json: JsonFlag = False) -> None:
     """Show the scheduler's plugins, in the order that it asks them."""
-    view = refab.Client().policy()
-    if json:
-        print_json(view)
-        return
+    print_report(json, refab.Client().policy(), _print_policy)
 
+
+def _print_policy(view: "PolicyView") -> None:
     def named(point: str, plugin: str) -> str:
         return f"{plugin} (weight {view.weights[plugin]:g})" if point == "score" and plugin in view.weights else plugin
 
     rows = [(point, ", ".join(named(point, name) for name in names) or None) for point, names in view.points.items()]
     print_table(["POINT", "PLUGINS"], rows, wrap=["PLUGINS"])
-    options = [
-        (plugin, ", ".join(f"{name}={to_json(value)}" for name, value in values.items()))
-        for plugin, values in view.options.items()
-        if values
-    ]
+    options = []
+    for plugin, values in view.options.items():
+        if values:
+            options.append((plugin, ", ".join(f"{name}={to_json(value)}" for name, value in values.items())))
     if options:
         say()
         print_table(["PLUGIN", "OPTIONS"], options, wrap=["OPTIONS"])

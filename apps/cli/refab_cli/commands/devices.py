@@ -9,29 +9,22 @@ import typer
 
 import refab
 from refab_cli.groups import list_by_default
-from refab_cli.output import escaped, notice, print_json, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, argument, takes
+from refab_cli.output import escaped, notice, print_report, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, NodeOfFile, argument, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
     from refab.hardware import RegionAction
     from refab_common.contracts.cluster import NodeConfig
     from refab_common.contracts.requests.inventory import DeviceView
+    from refab_devices.check import Report
 
 Target = Annotated[str, argument("NODE/DEVICE[/REGION]", "Without REGION, it applies to all the device's regions.")]
 
 app = typer.Typer(name="devices", help="List FPGA regions, or pin, drain and program them.")
 
 
-def list_devices(json: bool) -> None:
-    found = refab.Client().devices()
-    if json:
-        print_json(found)
-    else:
-        print_devices(found)
-
-
-list_by_default(app, list_devices)
+list_by_default(app, lambda json: print_report(json, refab.Client().devices(), print_devices))
 
 
 def print_devices(found: Sequence["DeviceView"]) -> None:
@@ -95,17 +88,14 @@ def _change(target: str, action: "RegionAction", done: str, json: bool, image: s
 
     parse_target(target)  # This reports a bad target even if no cluster is running.
     regions = refab.Client().change_regions(target, action, image)
-    print_result(
-        json, {"action": action, "regions": regions}, done.format(regions=", ".join(map(str, regions)), image=image)
-    )
+    text = done.format(regions=", ".join(map(str, regions)), image=image)
+    print_result(json, {"action": action, "regions": regions}, text)
 
 
 @app.command()
 def check(
     cluster: Annotated[Path | None, takes("FILE", "Try the devices that this cluster file gives the node.")] = None,
-    node: Annotated[
-        str | None, takes("NAME", "Choose the node. The default is the file's only one, or the host name.")
-    ] = None,
+    node: NodeOfFile = None,
     driver: Annotated[str | None, takes("NAME", "Try only this driver, or nvidia.")] = None,
     device: Annotated[str | None, takes("NAME", "Try only this device.")] = None,
     image: Annotated[Path | None, takes("FILE", "Also load this image, which replaces what the device holds.")] = None,
@@ -120,17 +110,18 @@ def check(
     if node and not cluster:
         raise BadInput("--node names a node of a cluster file; give --cluster too")
     report = check_devices(_node_of(cluster, node) if cluster else None, driver, device, image)
-    if json:
-        print_json(report)
-    else:
-        say(f"refab {report.refab} on {report.system}")
-        for step in report.steps:
-            if step.transcript:
-                say(f"\n{step.subject}: {step.step}\n" + indent("\n".join(step.transcript).expandtabs(), "    "))
-        say()
-        rows = [(step.subject, step.step, step.result, step.detail) for step in report.steps]
-        print_table(["SUBJECT", "STEP", "RESULT", "DETAIL"], rows, wrap=["DETAIL"])
+    print_report(json, report, _print_check)
     raise typer.Exit(0 if report.ok else 1)
+
+
+def _print_check(report: "Report") -> None:
+    say(f"refab {report.refab} on {report.system}")
+    for step in report.steps:
+        if step.transcript:
+            say(f"\n{step.subject}: {step.step}\n" + indent("\n".join(step.transcript).expandtabs(), "    "))
+    say()
+    rows = [(step.subject, step.step, step.result, step.detail) for step in report.steps]
+    print_table(["SUBJECT", "STEP", "RESULT", "DETAIL"], rows, wrap=["DETAIL"])
 
 
 def _node_of(cluster: Path, name: str | None) -> "NodeConfig":

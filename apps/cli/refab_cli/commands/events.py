@@ -3,14 +3,15 @@
 import re
 import sys
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 import refab
 from refab_cli.commands import replay
-from refab_cli.output import format_time, notice, print_json, print_result, print_table, say, to_json
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.output import format_time, notice, print_json, print_report, print_result, print_table, say, to_json
+from refab_cli.parameters import JobId, JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput, Unreachable
 
 Job = Annotated[str | None, takes("ID", "Print only the events of this job or array.")]
@@ -78,9 +79,8 @@ def export(
         from refab_replay import redaction
 
         # A message may mention a user, and only events outside the filter may show that the word is a user's name.
-        events = redaction.redact(
-            list(events), [] if is_whole and not since else client.events(types=_TYPES_WITH_USER_NAMES)
-        )
+        with_user_names = [] if is_whole and not since else client.events(types=_TYPES_WITH_USER_NAMES)
+        events = redaction.redact(list(events), with_user_names)
     if json:
         print_json(list(events))
         return
@@ -100,30 +100,21 @@ def _checked(device: str | None) -> str | None:
 
 
 @app.command()
-def story(
-    id: Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")], json: JsonFlag = False
-) -> None:
+def story(id: JobId, json: JsonFlag = False) -> None:
     """Tell one job's life across all services, with each event's cause."""
     events = list(refab.Client().story(id))
-    if json:
-        print_json(events)
-        return
-    if not events:
-        notice(f"The bus no longer has the events of job {id}.")
-        return
+    print_report(json, events, partial(_print_story, id), if_empty=f"The bus no longer has the events of job {id}.")
+
+
+def _print_story(id: str, events: list[dict[str, Any]]) -> None:
     numbers = {event["id"]: number for number, event in enumerate(events, 1)}
     began = datetime.fromisoformat(events[0]["time"])
-    rows = [
-        (
-            numbers[event["id"]],
-            f"{(datetime.fromisoformat(event['time']) - began).total_seconds():+.3f}s",
-            event["source"].partition("/")[0],
-            event["type"],
-            numbers.get(event.get("cause")),
-            event["text"],
-        )
-        for event in events
-    ]
+    rows = []
+    for event in events:
+        after = f"{(datetime.fromisoformat(event['time']) - began).total_seconds():+.3f}s"
+        service = event["source"].partition("/")[0]
+        cause = numbers.get(event.get("cause"))
+        rows.append((numbers[event["id"]], after, service, event["type"], cause, event["text"]))
     say(f"Job {id}, submitted {format_time(began.timestamp())}")
     print_table(["#", "TIME", "FROM", "EVENT", "CAUSE", "WHAT"], rows, wrap=["WHAT"])
 
@@ -156,16 +147,17 @@ def set_aside(
         print_result(json, {"service": service, "id": event, "action": "retry" if retry else "discard"}, text)
         return
     found = refab.Client().set_aside(service)
-    listed = [(name, bad) for name, events in found.events.items() for bad in events]
-    if json:
-        print_json([{"service": name} | bad.model_dump(mode="json") for name, bad in listed])
-    elif listed:
-        rows = [(name, bad.id, f"{bad.type}: {bad.error}") for name, bad in listed]
-        print_table(["SERVICE", "EVENT", "PROBLEM"], rows, wrap=["PROBLEM"])
-    else:
-        notice("No events are set aside.")
+    listed = [
+        {"service": name} | bad.model_dump(mode="json") for name, events in found.events.items() for bad in events
+    ]
+    print_report(json, listed, _print_set_aside, if_empty="No events are set aside.")
     if found.unreachable:
         notice(f"warning: no answer from {', '.join(found.unreachable)}")
+
+
+def _print_set_aside(events: list[dict[str, Any]]) -> None:
+    rows = [(event["service"], event["id"], f"{event['type']}: {event['error']}") for event in events]
+    print_table(["SERVICE", "EVENT", "PROBLEM"], rows, wrap=["PROBLEM"])
 
 
 def _warn(text: str) -> None:

@@ -7,13 +7,24 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import refab
-from refab_cli.output import escaped, format_functions, notice, print_fields, print_json, print_result, print_table, say
+from refab_cli.output import (
+    escaped,
+    format_functions,
+    notice,
+    print_fields,
+    print_json,
+    print_report,
+    print_result,
+    print_table,
+    say,
+)
 from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
     from refab.replies import ListedImage
+    from refab_devices.images import ImageInfo
 
 File = Annotated[Path, argument("FILE")]
 Name = Annotated[str, argument("NAME", "Name an image of the catalogue, or else one of your own.")]
@@ -73,18 +84,18 @@ def add(
 @app.command("list")
 def list_images(json: JsonFlag = False) -> None:
     """List the catalogue, and your own images."""
-    found = refab.Client().images()
-    if json:
-        print_json(found)
-    elif found:
-        _print_images(found)
-        for image in found:
-            if image.quarantined:
-                say(f"\n{escaped(image.quarantined.message)}; `refab images resume {image.name}` lifts that")
-            if image.build and image.build.reason:
-                say(f"\n{image.build.reason.message}")
-    else:
-        notice("No images. Add one with `refab images add FILE`.")
+    print_report(
+        json, refab.Client().images(), _print_list, if_empty="No images. Add one with `refab images add FILE`."
+    )
+
+
+def _print_list(images: "Sequence[ListedImage]") -> None:
+    _print_images(images)
+    for image in images:
+        if image.quarantined:
+            say(f"\n{escaped(image.quarantined.message)}; `refab images resume {image.name}` lifts that")
+        if image.build and image.build.reason:
+            say(f"\n{image.build.reason.message}")
 
 
 @app.command()
@@ -131,27 +142,26 @@ def inspect(file: File, json: JsonFlag = False) -> None:
     """Show what an image file and its manifest say. It needs no cluster."""
     from refab_devices.images import inspect_image
 
-    info = inspect_image(file)
-    if json:
-        print_json(info)
-        return
-    print_fields(
-        {
-            "Format": info.format,
-            "Design": f"{info.design} (partial)" if info.partial else info.design,
-            "UUID": info.uuid,
-            "Part": info.part,
-            "Platform": info.platform,
-            "Interface UUID": info.interface_uuid,
-            "AGFI": info.agfi,
-            "Device type": info.type,
-            "Functions": format_functions(info.functions) or "none",
-            "Slots": ", ".join(map(str, info.slots)) or None,
-            "Virtual functions": ", ".join(name or "unused" for name in info.virtual_functions) or None,
-            "Size": format_size(info.size),
-            "SHA-256": info.sha256,
-        }
-    )
+    print_report(json, inspect_image(file), _print_info)
+
+
+def _print_info(info: "ImageInfo") -> None:
+    fields = {
+        "Format": info.format,
+        "Design": f"{info.design} (partial)" if info.partial else info.design,
+        "UUID": info.uuid,
+        "Part": info.part,
+        "Platform": info.platform,
+        "Interface UUID": info.interface_uuid,
+        "AGFI": info.agfi,
+        "Device type": info.type,
+        "Functions": format_functions(info.functions) or "none",
+        "Slots": ", ".join(map(str, info.slots)) or None,
+        "Virtual functions": ", ".join(name or "unused" for name in info.virtual_functions) or None,
+        "Size": format_size(info.size),
+        "SHA-256": info.sha256,
+    }
+    print_fields(fields)
 
 
 def _change(name: str, action: Literal["remove", "resume"], done: str, json: bool) -> None:
@@ -166,15 +176,8 @@ def _format_of(image: "ListedImage") -> str:
 
 
 def _print_images(images: "Sequence[ListedImage]") -> None:
-    rows = [
-        (
-            image.name,
-            image.owner,
-            image.type,
-            _format_of(image),
-            image.file and image.file[:12],
-            format_functions(image.functions) or None,
-        )
-        for image in images
-    ]
+    rows = []
+    for image in images:
+        functions = format_functions(image.functions) or None
+        rows.append((image.name, image.owner, image.type, _format_of(image), image.file and image.file[:12], functions))
     print_table(["IMAGE", "OWNER", "TYPE", "FORMAT", "SHA-256", "FUNCTIONS"], rows, wrap=["IMAGE", "TYPE", "FUNCTIONS"])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
+from refab_cli.changes import change_each, finish_changes
 from refab_cli.commands.usage import describe_peak
 from refab_cli.commands.workflows import show_workflow
 from refab_cli.output import (
@@ -23,11 +24,12 @@ from refab_cli.output import (
     notice,
     print_fields,
     print_json,
+    print_report,
     print_result,
     print_table,
     say,
 )
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.parameters import JobId, JsonFlag, WaitFlag, argument, flag, takes
 from refab_common.errors import RefabError, Refused
 from refab_common.units import format_duration, format_size, parse_duration, plural
 
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
     from refab.replies import WaitPart
     from refab_common.contracts.jobs import Attempt, Job
 
-Id = Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")]
+_STATE_HELP = "List only pending, running, held, succeeded, failed or cancelled jobs."
+
 Ids = Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")]
 
 app = typer.Typer()
@@ -66,12 +69,7 @@ def wait(
 @app.command()
 def jobs(
     id: Annotated[str | None, argument("ID", "List only this job, or this array's jobs.")] = None,
-    state: Annotated[
-        str | None,
-        typer.Option(
-            "--state", metavar="STATE", help="List only pending, running, held, succeeded, failed or cancelled jobs."
-        ),
-    ] = None,
+    state: Annotated[str | None, typer.Option("--state", metavar="STATE", help=_STATE_HELP)] = None,
     user: Annotated[str | None, takes("NAME", "List only this user's jobs.")] = None,
     namespace: Annotated[str | None, takes("NAME", "List only the jobs of this namespace.")] = None,
     name: Annotated[str | None, takes("TEXT", "List only jobs of this name.")] = None,
@@ -81,74 +79,72 @@ def jobs(
     json: JsonFlag = False,
 ) -> None:
     """List jobs, finished ones too."""
-    found = refab.Client().jobs(
-        id, state=state, user=user, namespace=namespace, name=name, since=since, fold=not (json or id)
-    )
-    if json:
-        print_json(found)
-    elif found:
-        print_table(["ID", "NAME", "STATE", "TIME", "PEAK", "DETAIL"], map(_row, found), wrap=["DETAIL"])
-    else:
-        notice("No jobs.")
+    fold = not (json or id)
+    found = refab.Client().jobs(id, state=state, user=user, namespace=namespace, name=name, since=since, fold=fold)
+    print_report(json, found, _print_jobs, if_empty="No jobs.")
+
+
+def _print_jobs(found: "list[Job]") -> None:
+    print_table(["ID", "NAME", "STATE", "TIME", "PEAK", "DETAIL"], map(_row, found), wrap=["DETAIL"])
 
 
 @app.command()
-def show(id: Id, json: JsonFlag = False) -> None:
+def show(id: JobId, json: JsonFlag = False) -> None:
     """Show one job and its attempts, or a workflow and its nodes."""
     client = refab.Client()
     job = client.job(id)
     if job.workflow == job.id:
         show_workflow(client, job, json)
-        return
-    if json:
-        print_json(job)
-        return
+    else:
+        print_report(json, job, _print_job)
+
+
+def _print_job(job: "Job") -> None:
     spec = job.spec
     gpus = plural(spec.gpus, "GPU") + (f" ({spec.gpu_model})" if spec.gpu_model else "") if spec.gpus else ""
     fpga = format_fpga(spec, spec.image.name if spec.image else spec.image_path)
     members = f"{spec.array or spec.indexes}: {format_counts(job.counts)}" if job.counts and spec.indexes else None
-    print_fields(
-        {
-            "Job": job.id,
-            "Name": job.name,
-            "Workflow": job.workflow,
-            "Owner": job.owner,
-            "Namespace": job.namespace,
-            "State": job.state,
-            "Reason": job.reason and job.reason.message,
-            "Gang" if spec.gang else "Array": members,
-            "After": " ".join(spec.after),
-            "Exit code": job.exit_code,
-            "Peak memory": describe_peak(job.attempts[-1]) if job.peak_memory_bytes else None,
-            "Warning": list(job.warnings),
-            "Submitted": format_time(job.submitted_at),
-            "Command": shlex.join(spec.command),
-            "Folder": spec.folder,
-            "Sandbox": (format_optional_size(spec.disk_bytes) or "yes") if spec.has_sandbox else None,
-            "Inputs": shlex.join(map(str, spec.inputs)),
-            "Outputs": shlex.join(map(str, spec.outputs)),
-            "Checkpoint": shlex.join(spec.checkpoint_files),
-            "Credentials": " ".join(spec.credentials),
-            "Conda": spec.conda,
-            "Container": spec.container,
-            "Local": "yes" if spec.local else None,
-            "Stdin": spec.stdin,
-            "Stdout": spec.stdout,
-            "Stderr": spec.stderr,
-            "Needs": ", ".join(filter(None, [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), gpus, fpga])),
-            "Requires": " ".join(spec.require),
-            "Prefers": " ".join(spec.prefer),
-            "Tolerates": " ".join(spec.tolerate),
-            "Attaches": format_functions(spec.attach),
-            "Spread": "yes" if spec.spread else None,
-            "Time limit": spec.time_limit and format_duration(spec.time_limit),
-            "Estimate": spec.estimate and format_duration(spec.estimate),
-            "Terminal": spec.terminal and f"ends after {format_duration(spec.terminal.idle_timeout)} of silence",
-            "Retries": spec.retries or None,
-            "Priority": spec.priority or None,
-            "Rerun": None if spec.rerun else "no",
-        }
-    )
+    fields = {
+        "Job": job.id,
+        "Name": job.name,
+        "Workflow": job.workflow,
+        "Owner": job.owner,
+        "Namespace": job.namespace,
+        "State": job.state,
+        "Reason": job.reason and job.reason.message,
+        "Gang" if spec.gang else "Array": members,
+        "After": " ".join(spec.after),
+        "Exit code": job.exit_code,
+        "Peak memory": describe_peak(job.attempts[-1]) if job.peak_memory_bytes else None,
+        "Warning": list(job.warnings),
+        "Submitted": format_time(job.submitted_at),
+        "Command": shlex.join(spec.command),
+        "Folder": spec.folder,
+        "Sandbox": (format_optional_size(spec.disk_bytes) or "yes") if spec.has_sandbox else None,
+        "Inputs": shlex.join(map(str, spec.inputs)),
+        "Outputs": shlex.join(map(str, spec.outputs)),
+        "Checkpoint": shlex.join(spec.checkpoint_files),
+        "Credentials": " ".join(spec.credentials),
+        "Conda": spec.conda,
+        "Container": spec.container,
+        "Local": "yes" if spec.local else None,
+        "Stdin": spec.stdin,
+        "Stdout": spec.stdout,
+        "Stderr": spec.stderr,
+        "Needs": ", ".join(filter(None, [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes), gpus, fpga])),
+        "Requires": " ".join(spec.require),
+        "Prefers": " ".join(spec.prefer),
+        "Tolerates": " ".join(spec.tolerate),
+        "Attaches": format_functions(spec.attach),
+        "Spread": "yes" if spec.spread else None,
+        "Time limit": spec.time_limit and format_duration(spec.time_limit),
+        "Estimate": spec.estimate and format_duration(spec.estimate),
+        "Terminal": spec.terminal and f"ends after {format_duration(spec.terminal.idle_timeout)} of silence",
+        "Retries": spec.retries or None,
+        "Priority": spec.priority or None,
+        "Rerun": None if spec.rerun else "no",
+    }
+    print_fields(fields)
     if job.attempts:
         say()
         columns = ["ATTEMPT", "NODE", "STARTED", "TIME", "OUTCOME", "EXIT", "PEAK"]
@@ -158,7 +154,7 @@ def show(id: Id, json: JsonFlag = False) -> None:
 
 
 @app.command()
-def why(id: Id, json: JsonFlag = False) -> None:
+def why(id: JobId, json: JsonFlag = False) -> None:
     """Say why a job waits, is held or failed, and what it has waited for."""
     client = refab.Client()
     explanation = client.why(id)
@@ -172,9 +168,8 @@ def why(id: Id, json: JsonFlag = False) -> None:
         print_json(explanation.model_dump(mode="json") | {"waited": waited})
         return
     say(f"{explanation.id} {explanation.state}: {explanation.message}")
-    ruled_out = [f"{plural(count, 'node')}: {reason}" for reason, count in explanation.nodes.items()]
     details = {
-        "Ruled out": ruled_out,
+        "Ruled out": [f"{plural(count, 'node')}: {reason}" for reason, count in explanation.nodes.items()],
         "Nearest miss": explanation.nearest_miss,
         **{f"Pool {name}": note.message.splitlines() for name, note in explanation.pools.items()},
         "Waits behind": explanation.ahead and f"job {explanation.ahead}",
@@ -194,7 +189,7 @@ def _wait_part(part: "WaitPart") -> str:
 
 @app.command()
 def logs(
-    id: Id,
+    id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
     stderr: Annotated[bool, flag("--stderr", "Print standard error in place of standard output.")] = False,
     tail: Annotated[int | None, takes("N", "Print only the last N lines of each job.", min=0)] = None,
@@ -226,7 +221,7 @@ def logs(
 @app.command()
 def rescue(
     id: Annotated[str, argument("ID", "Name a workflow, an array or a job.")],
-    wait: Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")] = False,
+    wait: WaitFlag = False,
     json: JsonFlag = False,
 ) -> None:
     """Run again what failed or never ran.
@@ -264,26 +259,16 @@ def release(ids: Ids, json: JsonFlag = False) -> None:
 
 
 def _change(action: str, done: str, ids: list[str], json: bool) -> None:
-    """Applies the action to each id. If the cluster refuses one, the others are still changed."""
     from refab_common.contracts.jobs import parse_job_id
 
     for id in ids:
-        parse_job_id(id)
-    client = refab.Client()
+        parse_job_id(id)  # This reports a bad id before any job is changed.
     changes = []
-    for id in ids:
-        try:
-            changed = getattr(client, action)(id)
-        except Refused as refusal:
-            notice(f"error: {refusal}")
-            continue
+    for changed in change_each(ids, getattr(refab.Client(), action)):
         changes.append(changed)
         if not json:
             say(f"{done} {changed.id}" + (f" ({changed.jobs} jobs)" if changed.jobs > 1 else ""))
-    if json and changes:
-        print_json(changes if len(ids) > 1 else changes[0])
-    if len(changes) < len(ids):
-        raise typer.Exit(1)
+    finish_changes(ids, changes, json)
 
 
 def _row(job: "Job") -> tuple[object, ...]:
@@ -315,7 +300,7 @@ def _expected(start: float | None) -> str | None:
 
 @app.command()
 def fetch(
-    id: Id,
+    id: JobId,
     to: Annotated[Path, takes("FOLDER", "Write them in this folder, which must exist.")] = Path(),
     checkpoint: Annotated[bool, flag("--checkpoint", "Copy its last checkpoint in place of its outputs.")] = False,
     json: JsonFlag = False,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import refab
-from refab_cli.groups import list_by_default
-from refab_cli.output import print_json, print_result, print_table
-from refab_cli.parameters import JsonFlag, argument, takes
+from refab_cli.groups import list_command
+from refab_cli.output import print_report, print_result, print_table
+from refab_cli.parameters import JsonFlag, Name, takes
 from refab_common.errors import BadInput
 from refab_common.units import format_size
 
@@ -17,22 +17,13 @@ if TYPE_CHECKING:
 
 LIMITS = ("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "require", "tolerations")
 
-Name = Annotated[str, argument("NAME")]
-
 app = typer.Typer(name="namespaces", help="List namespaces, or set their quotas and policies.")
 
 
-@app.command("list")
+@list_command(app)
 def list_namespaces(json: JsonFlag = False) -> None:
     """List namespaces, with what is used of each quota."""
-    found = refab.Client().namespaces()
-    if json:
-        print_json(found)
-    else:
-        _print_namespaces(found)
-
-
-list_by_default(app, list_namespaces)
+    print_report(json, refab.Client().namespaces(), _print_namespaces)
 
 
 @app.command("set")
@@ -70,10 +61,7 @@ def set_namespace(
     namespace_changes(name, limits)  # This reports a bad limit even if no cluster is running.
     client = refab.Client()
     namespace = client.set_namespace(name, **limits)
-    if json:
-        print_json(namespace)
-    else:
-        _print_namespaces([view for view in client.namespaces() if view.name == name])
+    print_report(json, namespace, lambda _: _print_namespaces([one for one in client.namespaces() if one.name == name]))
 
 
 @app.command()
@@ -85,20 +73,12 @@ def remove(name: Name, json: JsonFlag = False) -> None:
 
 
 def _print_namespaces(views: "list[NamespaceView]") -> None:
-    rows = [
-        (
-            view.name,
-            _use(view.cpus, view.max_cpus),
-            _use(view.memory_bytes, view.max_memory_bytes, format_size),
-            _use(view.gpus, view.max_gpus),
-            _use(view.jobs, view.max_jobs),
-            view.waiting,
-            view.max_priority,
-            " ".join(view.require) or None,
-            "any" if view.tolerations is None else ",".join(view.tolerations) or "none",
-        )
-        for view in views
-    ]
+    rows = []
+    for view in views:
+        memory = _use(view.memory_bytes, view.max_memory_bytes, format_size)
+        uses = [_use(view.cpus, view.max_cpus), memory, _use(view.gpus, view.max_gpus), _use(view.jobs, view.max_jobs)]
+        tolerations = "any" if view.tolerations is None else ",".join(view.tolerations) or "none"
+        rows.append([view.name, *uses, view.waiting, view.max_priority, " ".join(view.require) or None, tolerations])
     columns = ["NAMESPACE", "CPUS", "MEMORY", "GPUS", "JOBS", "WAITING", "MAX PRIORITY", "REQUIRE", "TOLERATIONS"]
     print_table(columns, rows, wrap=["NAMESPACE", "MAX PRIORITY", "REQUIRE", "TOLERATIONS"])
 

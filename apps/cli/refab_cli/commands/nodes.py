@@ -1,14 +1,16 @@
 """The `refab nodes` commands, which list nodes, enrol them, and take them out of service."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import refab
+from refab_cli.changes import change_each, finish_changes
 from refab_cli.groups import list_by_default
-from refab_cli.output import notice, print_json, print_result, print_table, say
+from refab_cli.output import notice, print_report, print_result, print_table, say
 from refab_cli.parameters import JsonFlag, argument, flag, takes
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_duration, format_size, parse_duration
@@ -19,19 +21,18 @@ if TYPE_CHECKING:
 
 Node = Annotated[str, argument("NODE")]
 Nodes = Annotated[list[str], argument("NODE")]
+Taints = Annotated[list[str], argument("KEY[=VALUE][:EFFECT]")]
 After = Annotated[str, takes("DURATION", "Let running jobs stay for this long.")]
 
 app = typer.Typer(name="nodes", help="List nodes, or enrol, cordon, drain, taint, label and remove them.")
 
 
 def list_nodes(json: bool) -> None:
-    found = refab.Client().nodes()
-    if json:
-        print_json(found)
-        return
-    if not found:
-        notice("No nodes. `refab nodes join-token` prints the command that enrols one.")
-        return
+    advice = "No nodes. `refab nodes join-token` prints the command that enrols one."
+    print_report(json, refab.Client().nodes(), _print_list, if_empty=advice)
+
+
+def _print_list(found: "list[NodeView]") -> None:
     _print_nodes(found)
     if exposed := [node.name for node in found if (node.devices or node.gpus.total) and not node.isolation]:
         say(f"\nDevice isolation is not enforced on {', '.join(exposed)}: a job can open devices it was not granted.")
@@ -50,12 +51,10 @@ def join_token(
     """Print the command that enrols a host. After it, `refab worker` starts there without a token."""
     client = refab.Client()
     made = client.join_token(valid_for, hosts, submit_side)
-    if json:
-        print_json(made.model_dump(mode="json") | {"url": client.url})
-    else:
-        say(f"REFAB_JOIN_TOKEN={made.token} refab worker --join {shlex.quote(client.url)}")
-        if "//127.0.0.1" in client.url:
-            notice("On another machine, give this one's name instead; a local cluster needs `refab up --listen-all`.")
+    command = f"REFAB_JOIN_TOKEN={made.token} refab worker --join {shlex.quote(client.url)}"
+    print_result(json, made.model_dump(mode="json") | {"url": client.url}, command)
+    if not json and "//127.0.0.1" in client.url:
+        notice("On another machine, give this one's name instead; a local cluster needs `refab up --listen-all`.")
 
 
 @app.command()
@@ -71,13 +70,13 @@ def remove(name: Node, json: JsonFlag = False) -> None:
 @app.command()
 def cordon(names: Nodes, json: JsonFlag = False) -> None:
     """Start no more jobs on nodes. Running jobs go on."""
-    _report(names, _change_each(names, refab.Client().cordon), json)
+    _report(names, list(change_each(names, refab.Client().cordon)), json)
 
 
 @app.command()
 def uncordon(names: Nodes, json: JsonFlag = False) -> None:
     """Put cordoned or drained nodes back in service."""
-    _report(names, _change_each(names, refab.Client().uncordon), json)
+    _report(names, list(change_each(names, refab.Client().uncordon)), json)
 
 
 @app.command()
@@ -95,7 +94,7 @@ def drain(
     after_seconds = parse_duration(after)
     timeout_seconds = None if timeout is None else parse_duration(timeout)
     client = refab.Client()
-    changed = _change_each(names, lambda name: client.drain(name, after_seconds))
+    changed = list(change_each(names, lambda name: client.drain(name, after_seconds)))
     if wait or timeout:
         changed = client.wait_until_idle(*(node.name for node in changed), timeout=timeout_seconds)
     _report(names, changed, json)
@@ -104,12 +103,7 @@ def drain(
 
 
 @app.command()
-def taint(
-    name: Node,
-    taints: Annotated[list[str], argument("KEY[=VALUE][:EFFECT]")],
-    after: After = "0s",
-    json: JsonFlag = False,
-) -> None:
+def taint(name: Node, taints: Taints, after: After = "0s", json: JsonFlag = False) -> None:
     """Keep jobs off a node, unless they --tolerate the taint.
 
     EFFECT is no-schedule (the default), prefer-no-schedule, or no-execute, which evicts running jobs too.
@@ -147,33 +141,17 @@ def _label(word: str) -> tuple[str, str]:
     """Returns the key and value of a label. It accepts only labels that a selector can ask for."""
     from refab_common.contracts.matching import Selector
 
-    try:
+    with suppress(BadInput):
         key, relation, values = Selector.parse(word)
         if relation in ("", "=") and len(values) < 2:
             return key, "".join(values)
-    except BadInput:
-        pass
     raise BadInput(f"{word!r} is not a label; write KEY=VALUE with no comma, like zone=a, or a trait, like avx512")
 
 
-def _change_each(names: list[str], change: "Callable[[str], NodeView]") -> "list[NodeView]":
-    """Changes each node. If the cluster refuses one, the others are still changed."""
-    changed = []
-    for name in names:
-        try:
-            changed.append(change(name))
-        except Refused as refusal:
-            notice(f"error: {refusal}")
-    return changed
-
-
 def _report(names: list[str], changed: "list[NodeView]", json: bool) -> None:
-    if changed and json:
-        print_json(changed if len(names) > 1 else changed[0])
-    elif changed:
+    if changed and not json:
         _print_nodes(changed)
-    if len(changed) < len(names):
-        raise typer.Exit(1)
+    finish_changes(names, changed, json)
 
 
 def _print_nodes(nodes: "Sequence[NodeView]") -> None:

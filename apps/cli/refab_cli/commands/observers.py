@@ -1,16 +1,17 @@
 """The `refab observers` commands, which manage the credentials of outside programs that follow the bus."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import refab
-from refab_cli.output import format_time, notice, print_json, print_result, print_table
-from refab_cli.parameters import JsonFlag, argument, takes
+from refab_cli.output import format_time, print_report, print_result, print_table
+from refab_cli.parameters import JsonFlag, Name, takes
 from refab_common.errors import BadInput
 
-Name = Annotated[str, argument("NAME")]
+if TYPE_CHECKING:
+    from refab_common.contracts.api.hosts import Observer
 
 app = typer.Typer(name="observers", help="Let outside programs follow the events on the bus.", no_args_is_help=True)
 
@@ -43,13 +44,12 @@ def add(
 def list_observers(json: JsonFlag = False) -> None:
     """List observers."""
     found = refab.Client().observers()
-    if json:
-        print_json(found)
-    elif not found:
-        notice("No observers. Add one with `refab observers add NAME`.")
-    else:
-        rows = [[one.name, format_time(one.created_at), format_time(one.expires_at)] for one in found]
-        print_table(["OBSERVER", "CREATED", "EXPIRES"], rows)
+    print_report(json, found, _print_observers, if_empty="No observers. Add one with `refab observers add NAME`.")
+
+
+def _print_observers(found: "list[Observer]") -> None:
+    rows = [[one.name, format_time(one.created_at), format_time(one.expires_at)] for one in found]
+    print_table(["OBSERVER", "CREATED", "EXPIRES"], rows)
 
 
 @app.command()

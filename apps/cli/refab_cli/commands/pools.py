@@ -7,32 +7,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
-from refab_cli.groups import list_by_default
-from refab_cli.output import format_time, print_json, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.groups import list_command
+from refab_cli.output import format_time, print_report, print_result, print_table, say
+from refab_cli.parameters import JsonFlag, Name, flag, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
     from refab_common.contracts.pools import PoolView
 
-Name = Annotated[str, argument("NAME")]
-
 app = typer.Typer(name="pools", help="Get workers from Slurm, HTCondor or this machine.")
 
 
-@app.command("list")
+@list_command(app)
 def list_pools(json: JsonFlag = False) -> None:
     """List pools, with their workers, their jobs and what went wrong."""
-    found = refab.Client().pools()
-    if json:
-        print_json(found)
-    elif found:
-        print_pools(found)
+    if found := refab.Client().pools():
+        print_report(json, found, print_pools)
     else:
-        say("There are no pools. `refab pools add --help` shows how to add one.")
-
-
-list_by_default(app, list_pools)
+        print_result(json, found, "There are no pools. `refab pools add --help` shows how to add one.")
 
 
 @app.command()
@@ -85,12 +77,10 @@ def add(
     cards = {"fpgas": regions, "cluster": cluster and os.path.abspath(cluster)}
     pool = checked(Pool, name=name, provider=provider, **size, **cards, **limits, **times, **site, **pairs)
     view = refab.Client().add_pool(**dict(pool))
-    if json:
-        print_json(view)
-    elif workers:
-        say(f"Pool {name} holds {plural(workers, 'worker')} for {format_duration(pool.walltime)}.")
+    if workers:
+        print_result(json, view, f"Pool {name} holds {plural(workers, 'worker')} for {format_duration(pool.walltime)}.")
     else:
-        say(f"Pool {name} grows to {plural(pool.cap, 'worker')} while jobs wait.")
+        print_result(json, view, f"Pool {name} grows to {plural(pool.cap, 'worker')} while jobs wait.")
 
 
 def _pairs(option: str, words: Sequence[str]) -> dict[str, str]:
@@ -111,16 +101,14 @@ def remove(
 ) -> None:
     """Remove the pool NAME, once the jobs that run on it have finished."""
     view = refab.Client().remove_pool(name, now)
-    print_result(
-        json, view, f"Pool {name} goes once its pilots have ended." if view.workers.asked else f"Removed pool {name}."
-    )
+    text = f"Pool {name} goes once its pilots have ended." if view.workers.asked else f"Removed pool {name}."
+    print_result(json, view, text)
 
 
 @app.command()
 def resume(name: Name, json: JsonFlag = False) -> None:
     """Have the pool NAME try again after its pilots have failed."""
-    view = refab.Client().resume_pool(name)
-    print_result(json, view, f"Pool {name} tries again.")
+    print_result(json, refab.Client().resume_pool(name), f"Pool {name} tries again.")
 
 
 def print_pools(found: "Sequence[PoolView]") -> None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_BREAK_HELP = "Enter the debugger before each step that makes or takes this event."
 _MOST_LISTED = 20
 _LISTED_STATES: tuple["State", ...] = ("running", "pending", "held", "failed")
 
@@ -38,12 +39,7 @@ def replay(
     start: Annotated[
         int | None, typer.Option("--from", metavar="N", min=1, help="With --step, begin at line N.")
     ] = None,
-    break_at: Annotated[
-        str | None,
-        typer.Option(
-            "--break", metavar="N|ID", help="Enter the debugger before each step that makes or takes this event."
-        ),
-    ] = None,
+    break_at: Annotated[str | None, typer.Option("--break", metavar="N|ID", help=_BREAK_HELP)] = None,
     state: Annotated[bool, flag("--state", "Print JSON, with every service's records.")] = False,
     into: Annotated[str | None, takes("URL", "Only publish the events, to this scratch NATS server.")] = None,
     speed: Annotated[
@@ -83,7 +79,8 @@ def replay(
         where = f"line {run.difference.line}"
         notice(f"warning: from {where} on, the state is today's code's and not the recorded; --verify says more")
     outcome = Outcome(run)
-    devices, counts = list(outcome.devices()), outcome.views.totals().jobs
+    devices = list(outcome.devices())
+    counts = outcome.views.totals().jobs
     if run.skipped:
         notice(f"left out, for want of a snapshot or an input: {_steps_of(run.skipped)}")
     if json:
@@ -91,14 +88,13 @@ def replay(
         report |= {"difference": run.difference, "jobs": list(outcome.jobs()), "devices": devices}
         print_json(report | ({"state": outcome.state()} if state else {}) | ({"shown": shown} if step else {}))
         return
-    print_fields(
-        {
-            "Replayed": f"{plural(run.events, 'event')}, {plural(run.steps_run, 'step')}",
-            "Until": run.last and f"line {run.last.number}, {run.last.event['time']}",
-            "Verified": "every decision is the recorded one" if verify else None,
-            "Jobs": format_counts(counts),
-        }
-    )
+    fields = {
+        "Replayed": f"{plural(run.events, 'event')}, {plural(run.steps_run, 'step')}",
+        "Until": run.last and f"line {run.last.number}, {run.last.event['time']}",
+        "Verified": "every decision is the recorded one" if verify else None,
+        "Jobs": format_counts(counts),
+    }
+    print_fields(fields)
     queries = [ListJobs(state=kind, limit=_MOST_LISTED) for kind in _LISTED_STATES if counts[kind]]
     if jobs := [job for query in queries for job in outcome.views.page(query).jobs][:_MOST_LISTED]:
         say()

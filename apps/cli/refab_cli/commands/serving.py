@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from refab_cli.parameters import argument, takes
+from refab_cli.parameters import NodeOfFile, argument, takes
 from refab_common.errors import BadInput
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner", "gateway")
@@ -37,9 +37,7 @@ def worker(
     cpus: Annotated[str | None, takes("N", "Offer this many CPUs, and not all that it was given.")] = None,
     memory: Annotated[str | None, takes("SIZE", "Offer this much memory, and not all that it was given.")] = None,
     cluster: Annotated[Path | None, takes("FILE", "Read the node from this cluster file.")] = None,
-    node: Annotated[
-        str | None, takes("NAME", "Choose the node. The default is the file's only one, or the host name.")
-    ] = None,
+    node: NodeOfFile = None,
 ) -> None:
     """Run one node's worker. A host that has joined once needs no --join."""
     started = time.time()

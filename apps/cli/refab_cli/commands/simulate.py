@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refab_cli.output import notice, print_fields, print_json, print_table, say
+from refab_cli.output import notice, print_fields, print_json, print_table, say, say_more
 from refab_cli.parameters import JsonFlag, flag, takes
 from refab_common.errors import BadInput
 
@@ -132,5 +132,4 @@ def _print_tables(trials: list["Trial"]) -> None:
             say()
             heading = f"STUCK UNDER {trial.policy}" if len(trials) > 1 else "STUCK"
             print_table([heading, "REASON", "DETAIL"], stuck[:_MOST_LISTED], wrap=["DETAIL"])
-            if len(stuck) > _MOST_LISTED:
-                say(f"and {len(stuck) - _MOST_LISTED} more, which --json lists")
+            say_more(len(stuck) - _MOST_LISTED)

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from refab_cli.job_flags import JobCommand, given_job_options
+from refab_cli.job_flags import GivenOptions, JobCommand
 from refab_cli.output import notice, print_result
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, takes
 from refab_common.errors import BadInput
 
 app = typer.Typer()
@@ -27,7 +27,7 @@ def submit(
     words: Annotated[list[str], argument("FILE | -- COMMAND")],
     var: Annotated[list[str] | None, takes("NAME=VALUE", "Set a variable or macro of the file. Repeatable.")] = None,
     hold: Annotated[bool, flag("--hold", "Keep it held until `refab release`.")] = False,
-    wait: Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")] = False,
+    wait: WaitFlag = False,
     dry_run: Annotated[bool, flag("--dry-run", "List the jobs and submit nothing.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -40,7 +40,7 @@ def submit(
     from refab_cli.following import check_succeeded, wait_with_bar
     from refab_cli.submission import JobFile, describe_job, starts_with_file, submit_job
 
-    options = given_job_options(context)
+    options: GivenOptions = context.meta["job_options"]
     has_auto_memory = is_auto(options.get("memory"))
     file = JobFile(words, options, var, hold) if starts_with_file(words, context.meta["after_dashes"]) else None
     if var and not file:
@@ -54,7 +54,7 @@ def submit(
         print_dry_run(described or describe_job(options, words, hold=hold), options.get("namespace"), json)
         return
     if file:
-        client, submitted = file.submit(file.read())
+        client, submitted = file.submit()
     else:
         client, submitted = submit_job(describe_job(options, words, hold=hold), has_auto_memory)
     print_result(json, submitted, submitted.id)
@@ -83,7 +83,7 @@ def run(
     if idle_timeout and not pty:
         raise BadInput("--idle-timeout is for a job on a terminal; add --pty, or limit the job with --time")
     terminal = describe_terminal(idle_timeout) if pty else None
-    options = given_job_options(context)
+    options: GivenOptions = context.meta["job_options"]
     task = describe_job(options, words, terminal=terminal)
     client, submitted = submit_job(task, is_auto(options.get("memory")))
     copy = partial(copy_output, may_be_suspended="suspend" in (task.spec.on_memory_overuse, task.spec.on_cpu_overuse))

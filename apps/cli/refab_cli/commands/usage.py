@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
-from refab_cli.output import format_optional_size, format_peak, format_time, print_fields, print_json, print_table, say
+from refab_cli.output import (
+    format_optional_size,
+    format_peak,
+    format_time,
+    print_fields,
+    print_json,
+    print_report,
+    print_table,
+    say,
+)
 from refab_cli.parameters import JsonFlag, argument, takes
 from refab_common.errors import BadInput
 from refab_common.units import MIB, format_duration, format_size, plural
@@ -39,11 +48,9 @@ def usage(
         raise BadInput("give an id, with or without --attempt, or else --name")
     client = refab.Client()
     if name is not None:
-        profile = client.usage_profile(name)
-        if json:
-            print_json(profile)
-        else:
-            print_fields({"Name": name, **_profile_fields(profile)})
+        print_report(
+            json, client.usage_profile(name), lambda found: print_fields({"Name": name, **_profile_fields(found)})
+        )
         return
     job = client.job(id) if id else None
     if job and (not job.counts or attempt is not None):

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import refab
-from refab_cli.groups import list_by_default
+from refab_cli.groups import list_command
 from refab_cli.output import (
     format_bar,
     format_counts,
     format_time,
-    notice,
     print_fields,
     print_json,
+    print_report,
     print_result,
     print_table,
     say,
+    say_more,
 )
 from refab_cli.parameters import JsonFlag, takes
 from refab_common.errors import BadInput
@@ -24,7 +25,7 @@ from refab_common.units import format_duration
 
 if TYPE_CHECKING:
     from refab import Job
-    from refab_common.contracts.workflows import GraphNode
+    from refab_common.contracts.workflows import GraphNode, WorkflowView
 
 SHOWN_NODES = 200
 _FILLS = {"succeeded": "palegreen", "running": "lightskyblue", "failed": "salmon", "held": "khaki", "pending": "white"}
@@ -32,22 +33,15 @@ _FILLS = {"succeeded": "palegreen", "running": "lightskyblue", "failed": "salmon
 app = typer.Typer(name="workflows", help="List workflows, and export their graphs.")
 
 
-@app.command("list")
+@list_command(app)
 def list_workflows(json: JsonFlag = False) -> None:
     """List workflows, finished ones too."""
-    found = refab.Client().workflows()
-    if json:
-        print_json(found)
-    elif found:
-        rows = (
-            (one.id, one.name, one.state, format_time(one.submitted_at), format_counts(one.counts)) for one in found
-        )
-        print_table(["ID", "NAME", "STATE", "SUBMITTED", "NODES"], rows, wrap=["NAME", "NODES"])
-    else:
-        notice("No workflows.")
+    print_report(json, refab.Client().workflows(), _print_workflows, if_empty="No workflows.")
 
 
-list_by_default(app, list_workflows)
+def _print_workflows(found: "list[WorkflowView]") -> None:
+    rows = [(one.id, one.name, one.state, format_time(one.submitted_at), format_counts(one.counts)) for one in found]
+    print_table(["ID", "NAME", "STATE", "SUBMITTED", "NODES"], rows, wrap=["NAME", "NODES"])
 
 
 @app.command()
@@ -108,27 +102,25 @@ def show_workflow(client: "refab.Client", job: "Job", json: bool) -> None:
         more = view.model_dump(mode="json", include={"ended_at", "rescues", "source", "warnings"})
         print_json(job.model_dump(mode="json") | more | {"nodes": found.nodes})
         return
-    print_fields(
-        {
-            "Workflow": view.id,
-            "Name": view.name,
-            "Owner": view.owner,
-            "Namespace": view.namespace,
-            "State": view.state,
-            "Reason": job.reason and job.reason.message,
-            "Progress": format_bar(view.counts),
-            "Submitted": format_time(view.submitted_at),
-            "Took": view.ended_at and format_duration(view.ended_at - view.submitted_at),
-            "Rescues": view.rescues or None,
-            "File": view.source and view.source.path,
-            "Warnings": list(view.warnings),
-        }
-    )
+    fields = {
+        "Workflow": view.id,
+        "Name": view.name,
+        "Owner": view.owner,
+        "Namespace": view.namespace,
+        "State": view.state,
+        "Reason": job.reason and job.reason.message,
+        "Progress": format_bar(view.counts),
+        "Submitted": format_time(view.submitted_at),
+        "Took": view.ended_at and format_duration(view.ended_at - view.submitted_at),
+        "Rescues": view.rescues or None,
+        "File": view.source and view.source.path,
+        "Warnings": list(view.warnings),
+    }
+    print_fields(fields)
     shown = _nodes_to_show(found.nodes)
     say()
     print_table(["ID", "NODE", "STATE", "JOBS", "DETAIL"], _rows(_members(shown), None, ""), wrap=["NODE", "DETAIL"])
-    if left_out := len(found.nodes) - len(shown):
-        say(f"and {left_out} more, which --json lists")
+    say_more(len(found.nodes) - len(shown))
 
 
 def _nodes_to_show(nodes: "tuple[GraphNode, ...]") -> "tuple[GraphNode, ...]":

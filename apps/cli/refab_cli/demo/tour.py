@@ -22,7 +22,7 @@ JOBS_SECONDS = 120
 def run_demo(json: bool) -> None:
     notice("Starting a throwaway cluster...")
     with throwaway_cluster(Path(__file__).with_name("cluster.yaml")) as (client, folder):
-        home, results = folder / "home", folder / "results"
+        results = folder / "results"
         results.mkdir()
         tell_user = notice if json else say
         files = _largest_sources()
@@ -39,7 +39,7 @@ def run_demo(json: bool) -> None:
     else:
         _report(folder, events, outcomes)
     if wrong := [outcome["id"] for outcome in outcomes if not outcome["correct"]]:
-        raise RefabError(f"no correct result from job {', '.join(wrong)}; the cluster's logs are in {home / 'logs'}")
+        raise RefabError(f"no correct result from job {', '.join(wrong)}; the cluster's logs are in {folder}/home/logs")
 
 
 def _largest_sources() -> list[Path]:
@@ -87,18 +87,11 @@ def _is_correct(function: str, source: Path, result: Path) -> bool:
 def _report(folder: Path, events: list[dict[str, Any]], outcomes: list[dict[str, Any]]) -> None:
     print_table(["AFTER", "EVENT", "WHAT HAPPENED"], tell(events), wrap=["WHAT HAPPENED"])
     say()
-    rows = [
-        (
-            job["id"],
-            job["function"],
-            Path(job["file"]).name,
-            job["node"],
-            job["state"],
-            job["peak_memory_bytes"] and format_size(job["peak_memory_bytes"]),
-            "correct" if job["correct"] else "WRONG",
-        )
-        for job in outcomes
-    ]
+    rows = []
+    for job in outcomes:
+        peak = job["peak_memory_bytes"] and format_size(job["peak_memory_bytes"])
+        result = "correct" if job["correct"] else "WRONG"
+        rows.append((job["id"], job["function"], Path(job["file"]).name, job["node"], job["state"], peak, result))
     print_table(["JOB", "FUNCTION", "FILE", "NODE", "STATE", "PEAK MEMORY", "RESULT"], rows, wrap=["FILE"])
     say(f"\n{sum(job['correct'] for job in outcomes)} of {len(outcomes)} results agree with Python's gzip and hashlib.")
     say("The cluster has stopped. It left these files:")
