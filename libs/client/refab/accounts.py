@@ -7,18 +7,16 @@ from refab_common.contracts.api.accounts import (
     TOKEN_PREFIX,
     Identity,
     NewToken,
-    Role,
     Token,
     Tokens,
     User,
     Users,
     WantedToken,
 )
+from refab_common.contracts.api.accounts import Role as Role  # Programs may import it from here.
 from refab_common.contracts.base import Done
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.validation import checked
-
-__all__ = ["AccountCalls", "Identity", "NewToken", "Role", "Token", "Tokens", "User", "Users", "WantedToken"]
 
 
 class AccountCalls(Connection):

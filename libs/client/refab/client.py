@@ -7,12 +7,12 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from refab.accounts import AccountCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
-from refab.files import FileCalls
 from refab.hardware import HardwareCalls
 from refab.hosts import HostCalls
 from refab.namespaces import NamespaceCalls
@@ -67,19 +67,12 @@ class OutputLost(RefabError):
 
 
 class Client(
-    AccountCalls,
-    HardwareCalls,
-    FileCalls,
-    HostCalls,
-    NamespaceCalls,
-    PoolCalls,
-    UsageCalls,
-    WatchingCalls,
-    WorkflowCalls,
+    AccountCalls, HardwareCalls, HostCalls, NamespaceCalls, PoolCalls, UsageCalls, WatchingCalls, WorkflowCalls
 ):
     """A connection to one Refab cluster. Threads can share it.
 
     The methods about jobs, their output and events are defined here, and each base class adds those of one other topic.
+    `FileCalls` and `ImageBuildCalls` come in through `HardwareCalls`, which needs them to upload images.
     """
 
     @with_job_keywords
@@ -101,8 +94,7 @@ class Client(
         for keyword in options:
             if keyword not in _JOB_KEYWORDS:
                 raise TypeError(f"Client.submit() got an unexpected keyword argument {keyword!r}")
-        has_auto_memory = is_auto(options.get("memory"))
-        if has_auto_memory:
+        if has_auto_memory := is_auto(options.get("memory")):
             del options["memory"]
         if options.get("terminal"):
             options["rerun"] = False
@@ -180,14 +172,8 @@ class Client(
     ) -> list[Job]:
         """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry."""
         filters = {"job": id and checked_id(id), "state": state, "user": user, "name": name, "since": _epoch(since)}
-        filters["namespace"] = namespace
-        jobs: list[Job] = []
-        after = None
-        while True:
-            page = self._call(JobPage, with_query("/jobs", **filters, fold=fold, after=after))
-            jobs += page.jobs
-            if (after := page.next) is None:
-                return jobs
+        pages = self._pages(JobPage, "/jobs", **filters, namespace=namespace, fold=fold)
+        return [job for page in pages for job in page.jobs]
 
     def why(self, id: str) -> Explanation:
         """Says why a job waits, is held or has failed, and what would change that."""
@@ -235,10 +221,11 @@ class Client(
         """
         route = f"/jobs/{checked_id(id)}/logs"
         stream = "stderr" if stderr else "stdout"
-        choice = {name: str(value) for name, value in (("tail", tail), ("attempt", attempt)) if value is not None}
 
         def path() -> str:
-            return with_query(route, stream=stream, follow=follow, pieces=True, cursor=cursor, **choice)
+            return with_query(
+                route, stream=stream, follow=follow, pieces=True, cursor=cursor, tail=tail, attempt=attempt
+            )
 
         for line in self._resumable_lines(path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT):
             piece = LogPiece.model_validate_json(line)
@@ -327,10 +314,8 @@ class Client(
 def _epoch(moment: Moment | None) -> float | None:
     if not isinstance(moment, str):
         return moment.timestamp() if isinstance(moment, datetime) else moment
-    try:
+    with suppress(BadInput):
         return max(0, time.time() - parse_duration(moment))
-    except BadInput:
-        try:
-            return datetime.fromisoformat(moment).timestamp()
-        except (ValueError, OverflowError):
-            raise BadInput(f"{moment!r} is not a time; write it like 90m, 2030-01-31 or 2030-01-31T08:00Z") from None
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(moment).timestamp()
+    raise BadInput(f"{moment!r} is not a time; write it like 90m, 2030-01-31 or 2030-01-31T08:00Z")

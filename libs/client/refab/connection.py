@@ -67,9 +67,17 @@ class Connection:
     ) -> Reply:
         """Sends a GET, or a POST if there is a body. Fields that a newer gateway adds to the reply are ignored."""
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        return reply.model_validate_json(
-            self._transport.call(method, path, data, retry_timeout=retry_timeout), extra="ignore"
-        )
+        answer = self._transport.call(method, path, data, retry_timeout=retry_timeout)
+        return reply.model_validate_json(answer, extra="ignore")
+
+    def _pages(self, reply: type[Reply], path: str, **query: object) -> Iterator[Reply]:
+        """Yields every page of a list. Each page's `next` says where the following one begins."""
+        after = None
+        while True:
+            page = self._call(reply, with_query(path, **query, after=after))
+            yield page
+            if not (after := page.next):  # type: ignore[attr-defined]
+                return
 
     def _resumable_lines(
         self, path: Callable[[], str], retry_timeout: float, only_until_first_line: bool = False

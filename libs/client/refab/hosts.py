@@ -6,7 +6,6 @@ from urllib.parse import urlsplit
 from refab.connection import Connection, path_segment
 from refab_common.contracts.api.hosts import (
     AddedObserver,
-    GatewayHost,
     Joined,
     Joining,
     JoinToken,
@@ -15,21 +14,9 @@ from refab_common.contracts.api.hosts import (
     Observers,
     TokenWish,
 )
+from refab_common.contracts.api.hosts import GatewayHost as GatewayHost  # Programs may import it from here.
 from refab_common.contracts.base import Done
 from refab_common.validation import checked
-
-__all__ = [
-    "AddedObserver",
-    "GatewayHost",
-    "HostCalls",
-    "JoinToken",
-    "Joined",
-    "Joining",
-    "NewObserver",
-    "Observer",
-    "Observers",
-    "TokenWish",
-]
 
 
 class HostCalls(Connection):

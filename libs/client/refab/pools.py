@@ -8,8 +8,6 @@ from refab_common.contracts.pools import Pool, Pools, PoolView
 from refab_common.units import parse_size
 from refab_common.validation import checked
 
-__all__ = ["NewPool", "PoolCalls"]
-
 
 class PoolCalls(Connection):
     """The part of `Client` that is about pools."""

@@ -62,10 +62,8 @@ def choose_namespace(given: str | None) -> str | None:
     None leaves the choice to the gateway, which takes the user's first.
     """
     name = (os.environ.get("REFAB_NAMESPACE") or None) if given is None else given
-    if name is None:
-        return None
     try:
-        return checked(Namespace, name=name).name
+        return None if name is None else checked(Namespace, name=name).name
     except BadInput as error:
         source = "REFAB_NAMESPACE" if given is None else "namespace"
         raise BadInput(source + str(error).removeprefix("name")) from None
@@ -109,9 +107,9 @@ def names_a_file(image: str) -> bool:
 
 
 def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
-    """Returns the job's environment:
+    """Returns the job's environment, which is `env` on top of this process's own if `export` is "all".
 
-    `env`, on top of this process's own if `export` is "all". Refab's secrets are never inherited.
+    Refab's secrets are never inherited.
     """
     if export not in ("all", "none"):
         raise BadInput(f"export is all or none, not {export!r}")

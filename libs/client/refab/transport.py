@@ -10,7 +10,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ssl import SSLCertVerificationError, SSLContext, SSLError, create_default_context
@@ -156,14 +156,13 @@ class Transport:
                     raise
 
     def _take_idle(self) -> HTTPConnection | None:
-        try:
+        with suppress(IndexError):  # Another thread could take the last one between a check and the pop.
             while True:
                 owner, connection = self._idle.pop()
                 if owner == os.getpid():  # After a fork, the parent still uses it.
                     return connection
                 connection.close()
-        except IndexError:
-            return None
+        return None
 
     def _new_connection(self) -> HTTPConnection:
         kind = partial(HTTPSConnection, context=self._tls) if self._tls else partial(HTTPConnection)
@@ -199,11 +198,9 @@ def is_in_the_clear(url: str) -> bool:
 
 
 def _close_all(idle: list[tuple[int, HTTPConnection]]) -> None:
-    try:
+    with suppress(IndexError):
         while True:
             idle.pop()[1].close()
-    except IndexError:
-        pass
 
 
 def _is_plain(text: str) -> bool:

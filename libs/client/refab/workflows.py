@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refab.accounts import Identity
-from refab.connection import Connection, checked_id, with_query
+from refab.connection import Connection, checked_id
 from refab.submission import choose_namespace, make_environment, working_folder
+from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
@@ -132,7 +132,9 @@ class WorkflowCalls(Connection):
             if view.owner != self._call(Identity, "/whoami").user.name:
                 warnings.append(f"only {view.owner}'s rescue reads its file, so the graph stays as it was submitted")
             elif os.path.isfile(view.source.path):
-                described = _read_again(view, view.source)
+                described = read_job_file(view.source, view.id)
+                if not (described.is_workflow or described.nodes):
+                    raise Refused(f"{view.source.path} now has no job to run; check its list of items")
             else:
                 warnings.append(f"{view.source.path} is not here, so the graph stays as it was submitted")
         if described:
@@ -145,43 +147,27 @@ class WorkflowCalls(Connection):
     def workflows(self) -> "list[WorkflowView]":
         from refab_common.contracts.workflows import Workflows
 
-        page = self._call(Workflows, "/workflows")
-        found = list(page.workflows)
-        while page.next:
-            page = self._call(Workflows, with_query("/workflows", after=page.next))
-            found += page.workflows
-        return found
+        return [view for page in self._pages(Workflows, "/workflows") for view in page.workflows]
 
     def workflow(self, id: str) -> "WorkflowView":
-        view = self._graph_page(id, limit=0).workflow
+        view = next(self._graph_pages(id, limit=0)).workflow
         assert view
         return view
 
     def graph(self, id: str) -> "Graph":
         """Returns every node, with its state and its parents."""
-        first = page = self._graph_page(id)
-        nodes = list(page.nodes)
-        while page.next:
-            page = self._graph_page(id, after=page.next)
-            nodes += page.nodes
+        pages = list(self._graph_pages(id))
         # A node with very many parents comes several times, each time with more of them.
         whole: dict[str, GraphNode] = {}
-        for node in nodes:
+        for node in (node for page in pages for node in page.nodes):
             earlier = whole.get(node.id)
             whole[node.id] = node.model_copy(update={"parents": earlier.parents + node.parents}) if earlier else node
-        return first.model_copy(update={"nodes": tuple(whole.values()), "next": None})
+        return pages[0].model_copy(update={"nodes": tuple(whole.values()), "next": None})
 
-    def _graph_page(self, id: str, **query: object) -> "Graph":
+    def _graph_pages(self, id: str, **query: object) -> "Iterator[Graph]":
         from refab_common.contracts.workflows import Graph
 
-        return self._call(Graph, with_query(f"/workflows/{checked_id(id)}/graph", **query))
-
-
-def _read_again(view: "WorkflowView", source: "Source") -> "Described":
-    described = read_job_file(source, view.id)
-    if not (described.is_workflow or described.nodes):
-        raise Refused(f"{source.path} now has no job to run; check its list of items")
-    return described
+        return self._pages(Graph, f"/workflows/{checked_id(id)}/graph", **query)
 
 
 def _in_parts(nodes: "Iterable[Node]") -> Iterator[list[object]]:
