@@ -1,7 +1,8 @@
 """Reads a cluster file, which lists nodes, their devices and images, and checks that these fit together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from refab_common.contracts.cluster import ClusterConfig, DeviceConfig, ImageConfig, NodeConfig
@@ -26,7 +27,10 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
     _check_names_differ(file, ("nodes",), cluster.nodes)
     _check_names_differ(file, ("images",), cluster.images)
     images = tuple(with_manifest(_with_absolute_file(image, path.parent)) for image in cluster.images)
-    described = {image.name: _describe(file, ("images", index), image) for index, image in enumerate(images)}
+    described = {}
+    for index, image in enumerate(images):
+        with _errors_at(file, ("images", index, "file") if image.file else ("images", index)):
+            described[image.name] = describe_image(image)
     built = {image.name for image in images if image.build}
     for index, image in enumerate(images):
         if image.build and check_sources:
@@ -35,19 +39,27 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
         location = ("nodes", node_index, "devices")
         _check_names_differ(file, location, node.devices)
         for index, device in enumerate(node.devices):
-            _check_with_driver(file, (*location, index), device)
+            if device.driver in driver_names():  # A plugin need only be installed on the node that has the device.
+                with _errors_at(file, (*location, index)):
+                    driver_class(device.driver).checked(device)
             if device.loaded in built:
+                cause = "a device cannot start with an image that has a `build`"
                 advice = f"remove `loaded`, or use `refab devices program` once {device.loaded} is built"
-                raise file.error(
-                    (*location, index, "loaded"), f"a device cannot start with an image that has a `build`; {advice}"
-                )
+                raise file.error((*location, index, "loaded"), f"{cause}; {advice}")
             _check_first_image(file, (*location, index), device, described)
         for index, driver in enumerate(node.discover):
-            try:
+            with _errors_at(file, ("nodes", node_index, "discover", index)):
                 discovering_driver(driver)
-            except BadInput as error:
-                raise file.error(("nodes", node_index, "discover", index), str(error)) from None
     return cluster.model_copy(update={"images": images})
+
+
+@contextmanager
+def _errors_at(file: YamlFile, location: Location) -> Iterator[None]:
+    """Puts the file, the line and the keys of that location in front of any BadInput."""
+    try:
+        yield
+    except BadInput as error:
+        raise file.error(location, str(error)) from None
 
 
 def _check_names_differ(
@@ -56,10 +68,8 @@ def _check_names_differ(
     first: dict[str, int] = {}
     for index, item in enumerate(items):
         if first.setdefault(item.name, index) != index:
-            line = file.line((*location, first[item.name], "name"))
-            raise file.error(
-                (*location, index, "name"), f"{item.name!r} is already used on line {line}; rename one of them"
-            )
+            cause = f"{item.name!r} is already used on line {file.line((*location, first[item.name], 'name'))}"
+            raise file.error((*location, index, "name"), f"{cause}; rename one of them")
 
 
 def _with_absolute_file(image: ImageConfig, folder: Path) -> ImageConfig:
@@ -72,34 +82,14 @@ def _with_absolute_file(image: ImageConfig, folder: Path) -> ImageConfig:
 
 
 def _check_sources(file: YamlFile, location: Location, build: ImageBuildConfig) -> None:
-    try:
+    with _errors_at(file, (*location, "sources")):
         paths = [name for name, path in find_sources(build) if path.is_file()]
-    except BadInput as error:
-        raise file.error((*location, "sources"), str(error)) from None
     if build.output in paths:
         cause = f"{build.output} is among the sources, where a stale copy could pass for the result"
         raise file.error((*location, "output"), f"{cause}; delete the file, or list the sources without it")
-    try:
-        if build.recipe:
+    if build.recipe:
+        with _errors_at(file, location):
             built_in_recipe(build.recipe, paths, build.top or "")
-    except BadInput as error:
-        raise file.error(location, str(error)) from None
-
-
-def _describe(file: YamlFile, location: Location, image: ImageConfig) -> Image:
-    try:
-        return describe_image(image)
-    except BadInput as error:
-        raise file.error((*location, "file") if image.file else location, str(error)) from None
-
-
-def _check_with_driver(file: YamlFile, location: Location, device: DeviceConfig) -> None:
-    if device.driver not in driver_names():  # A plugin need only be installed on the node that has the device.
-        return
-    try:
-        driver_class(device.driver).checked(device)
-    except BadInput as error:
-        raise file.error(location, str(error)) from None
 
 
 def _check_first_image(file: YamlFile, location: Location, device: DeviceConfig, images: dict[str, Image]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -74,6 +75,8 @@ class ReadContext:
     outermost: int = 0
     """The index in `reading` of the file that the budget is for."""
     budget: Budget = field(default_factory=Budget)
+    readings: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """How often each node's file has been checked, by its path and the line at which its text begins."""
 
     def including(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
         """Like `entering`, for a file that becomes part of this one and so is charged to its budget."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -20,8 +19,6 @@ from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, make_task
 from refab_jobfiles.yaml_workflow import is_workflow, read_workflow, variable_filler
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
-Readings = Counter[tuple[str, int]]
-"""How often each node file has been read, by its path and the line at which its text begins."""
 
 READINGS_PER_FILE = 200
 """A file that many nodes share is checked for this many. The rest differ only by variables, and are checked later."""
@@ -91,24 +88,21 @@ def read_with_node_files(path: Path, context: ReadContext) -> Described:
     return described
 
 
-def check_node_files(
-    described: Described, context: ReadContext, follows_a_step: bool = False, readings: Readings | None = None
-) -> None:
+def check_node_files(described: Described, context: ReadContext, follows_a_step: bool = False) -> None:
     """Reads the files that the nodes name, so that mistakes are found before anything runs.
 
     A missing file draws only a warning if an earlier step could still write it, unless it describes a job.
     `follows_a_step` says that this holds for the whole workflow, because it is itself a later node of another.
     """
     starts_later: dict[str | None, bool] = {None: follows_a_step}
-    readings = Counter() if readings is None else readings
     for node in described.nodes:
         follows_a_step = starts_later[node.within] or bool(node.parents or node.pre or node.final)
         starts_later[node.name] = follows_a_step
         if node.done:
             continue
         if node.file and not context.every_node:
-            readings[node.file.path, node.file.line] += 1
-            if readings[node.file.path, node.file.line] > READINGS_PER_FILE:
+            context.readings[node.file.path, node.file.line] += 1
+            if context.readings[node.file.path, node.file.line] > READINGS_PER_FILE:
                 continue
         place = described.places[node.name]
         notes = Described()
@@ -117,7 +111,7 @@ def check_node_files(
                 raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
             _expect_job_files(node.job, place, notes)
         if node.file:
-            if inner := _check_node_file(node, node.file, place, context, notes, follows_a_step, readings):
+            if inner := _check_node_file(node.name, node.file, place, context, notes, follows_a_step):
                 described.node_files[node.name] = inner
             elif not (node.pre or node.file.is_workflow or os.path.exists(node.file.path)):
                 follows_a_step = False  # Only the node's own pre step is expected to write a job's description.
@@ -138,30 +132,24 @@ def _expect_job_files(task: Task, place: SourceLine, notes: Described) -> None:
 
 
 def _check_node_file(
-    node: Node,
-    file: NodeFile,
-    place: SourceLine,
-    context: ReadContext,
-    notes: Described,
-    follows_a_step: bool,
-    readings: Readings,
+    name: str, file: NodeFile, place: SourceLine, context: ReadContext, notes: Described, follows_a_step: bool
 ) -> Described | None:
     """Returns the content of a node's file, or None if it or a file that it includes is missing."""
     notes.expect(place, "file", path := Path(file.path))
     if notes.missing:
         return None
     reading = context.reading if file.text else context.entering(display_path(path), place)
-    context = replace(context, node={"REFAB_WORKFLOW_NODE": node.name}, id=None, array=None, reading=reading)
+    context = replace(context, node={"REFAB_WORKFLOW_NODE": name}, id=None, array=None, reading=reading)
     try:
         inner = read_node_file(file, context)
     except MissingFile as error:
         notes.missing[str(error)] = None
         return None
-    readings[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
+    context.readings[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
     if context.every_node and inner.is_workflow:
         with errors_at(place):
             context.budget.add_inclusion(is_inner=len(reading) > 2)
             context.budget.add_nodes(len(inner.nodes))
-    check_node_files(inner, context, follows_a_step, readings)
+    check_node_files(inner, context, follows_a_step)
     notes.take_warnings(inner)
     return inner

@@ -51,6 +51,9 @@ def _variable_name(name: str) -> str:
     return name
 
 
+_VariableName = Annotated[Text, AfterValidator(_variable_name)]
+
+
 class _SpecialKeys(UserModel):
     """The keys that need more than the table of options says. JobSpec checks the others, and has their defaults."""
 
@@ -60,9 +63,7 @@ class _SpecialKeys(UserModel):
     namespace: Name | None = None
     image: Text | None = Field(default=None, min_length=1)
     folder: Text = ""
-    env: Annotated[dict[Annotated[Text, AfterValidator(_variable_name)], Text], BeforeValidator(_variables)] = Field(
-        default_factory=dict
-    )
+    env: Annotated[dict[_VariableName, Text], BeforeValidator(_variables)] = Field(default_factory=dict)
     export: Annotated[Literal["all", "none"], BeforeValidator(lambda value: str(value).lower())] = "all"
 
 

@@ -112,10 +112,10 @@ def read_workflow(file: YamlFile, context: ReadContext, read_file: FileReader) -
             edges[parent, name] = SourceLine(file.path, part.line(("parents", index)))
         if keys.category and keys.category not in categories:
             described.warn(place, f"the category {keys.category} is not among the categories, so it has no limit")
-        described.nodes.append(_node(name, keys, part, replace(context, variables=node_variables)))
+        node_context = replace(context, variables=node_variables)
+        described.nodes.append(_node(name, keys, part, node_context))
         if keys.include:
-            include_line = SourceLine(file.path, part.line(("include",)))
-            merged[name] = _included(include_line, keys, replace(context, variables=node_variables), read_file)
+            merged[name] = _included(SourceLine(file.path, part.line(("include",))), keys, node_context, read_file)
     described.check(edges)
     described.merge(merged.items())
     return described
@@ -126,7 +126,8 @@ def _folder(keys: Any, context: ReadContext) -> Path:
 
 
 def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
-    place, folder = SourceLine(part.path, part.line(())), str(_folder(keys, context))
+    place = SourceLine(part.path, part.line(()))
+    folder = str(_folder(keys, context))
     for key in {"command", "file", "include"} & set(part.keys()):
         if not getattr(keys, key):
             raise part.error((key,), "is empty; fill it in, or remove it for a node that only joins its parents")

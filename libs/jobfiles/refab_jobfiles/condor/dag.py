@@ -10,12 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from refab_common.contracts.workflows import Limit, Node, Rules, Task
 from refab_common.errors import BadInput
 from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
-from refab_common.validation import describe_errors
+from refab_common.validation import checked
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.submit import Lines, lines_until, logical_lines
 from refab_jobfiles.described import (
@@ -39,13 +37,8 @@ KEYWORDS = (*_DECLARATIONS, *_NODE_SETTINGS, "DONE", "CONFIG", "INCLUDE", "REJEC
 _WORD = re.compile(r'"([^"]*)"(?=\s|$)|(\S+)')
 _VARIABLE = re.compile(r'\s*+([+\w.]++)\s*=\s*"((?:[^"\\]|\\.)*)"')
 # A script's macros that the workflow service fills in, each with the REFAB_ variable that it uses for that.
-_SCRIPT_VARIABLES = {
-    "$RETURN": "RETURN",
-    "$RETRY": "RETRY",
-    "$DAG_STATUS": "WORKFLOW_STATUS",
-    "$FAILED_COUNT": "FAILED_NODES",
-}
-_SCRIPT_VARIABLES |= {"$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB", "$DAGID": "WORKFLOW_ID"}
+_SCRIPT_VARIABLES = {"$RETURN": "RETURN", "$RETRY": "RETRY", "$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB"}
+_SCRIPT_VARIABLES |= {"$DAGID": "WORKFLOW_ID", "$DAG_STATUS": "WORKFLOW_STATUS", "$FAILED_COUNT": "FAILED_NODES"}
 _MOST_HINTS = 20
 _RESCUE_ENDINGS = [f".rescue{number:03}" for number in range(100, 0, -1)]
 """The endings of DAGMan's rescue files, the latest first. Trying each is faster than listing a large folder."""
@@ -187,11 +180,11 @@ class _DagReader:
             self._take_options(draft, options)
 
     def _take_options(self, draft: _NodeDraft, options: list[str]) -> None:
-        left, folders = options[::-1], []
+        left = options[::-1]
         while left:
             match left.pop().upper(), left:
                 case "DIR", [_, *_]:
-                    folders.append(left.pop())
+                    draft.folder = Path(os.path.normpath(draft.folder / left.pop()))
                 case "NOOP", _:
                     draft.is_noop = True
                 case "DONE", _:
@@ -200,8 +193,6 @@ class _DagReader:
                     break
                 case word, _:
                     self._described.warn(draft.place, f"{word} is not DIR, NOOP or DONE, and is ignored")
-        if folders:
-            draft.folder = Path(os.path.normpath(draft.folder.joinpath(*folders)))
 
     def _drafts_named(self, name: str, settings: int = 1) -> list[_NodeDraft]:
         """Returns the nodes that a statement is about. For ALL_NODES, the budget is charged `settings` for each."""
@@ -277,9 +268,11 @@ class _DagReader:
     def _variables(self, place: SourceLine, name: str, text: str) -> None:
         order = re.match(r"(PREPEND|APPEND)\s+(?!=)", text, re.IGNORECASE)
         text = text[order.end() :] if order else text
-        values, end = {}, 0
+        values = {}
+        end = 0
         while setting := _VARIABLE.match(text, end):
-            values[setting[1]], end = re.sub(r'\\(["\\])', r"\1", setting[2]), setting.end()
+            values[setting[1]] = re.sub(r'\\(["\\])', r"\1", setting[2])
+            end = setting.end()
         if rest := text[end:].strip():
             raise BadInput(f'{rest[:40]!r} does not set a variable; write NAME="VALUE"')
         for draft in self._drafts_named(name, len(values)):
@@ -317,10 +310,7 @@ class _DagReader:
             fields[step] = self._script_task(self._prefix + name, draft, *draft.scripts[step])
         if not (draft.is_noop or draft.keyword == "SPLICE"):
             fields["file"] = self._node_file(self._prefix + name, draft)
-        try:
-            return Node.model_validate(fields)
-        except ValidationError as error:
-            raise BadInput(describe_errors(error)) from None
+        return checked(Node, **fields)
 
     def _node_file(self, full_name: str, draft: _NodeDraft) -> dict[str, object]:
         """Returns the fields of a `NodeFile`. A description that stands in the DAG itself is passed on as text."""

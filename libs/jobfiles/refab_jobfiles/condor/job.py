@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,10 +37,6 @@ _ALIASES = {
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
-def make_task(macros: Macros, place: SourceLine, context: ReadContext, described: Described, array: str | None) -> Task:
-    return _TaskBuilder(macros, place, context, described).task(array)
-
-
 def _pattern(text: str) -> str:
     """Returns the text as a path pattern of Refab's, in which `$(Process)` has become `{index}`."""
     return literal(text).replace(INDEX, "{index}")
@@ -55,7 +52,7 @@ def _boolean(text: str) -> bool:
     return bool(value)
 
 
-class _TaskBuilder:
+class TaskBuilder:
     """The builder of one job. It collects the fields of the spec, and the line that set each for error messages."""
 
     def __init__(self, macros: Macros, queued: SourceLine, context: ReadContext, described: Described) -> None:
@@ -142,7 +139,7 @@ class _TaskBuilder:
             self._transfer()
         if (fields.get("stdout") or fields.get("stderr")) and not self._has_checkpoints():
             fields["retry_output"] = "replace"
-        self._command()
+        fields["command"] = self._command()
         env, export = self._environment()
         if INDEX in "".join([*fields["command"], *fields.get("variables", {}).values()]):
             fields |= {"templated": True, "command": list(map(_pattern, fields["command"]))}
@@ -214,9 +211,9 @@ class _TaskBuilder:
         for path in inputs:
             self._expect("transfer_input_files", "input", path)
         # Each listed output uses up its remap. The remaps that are left rename new files, which need not exist.
-        targets = {
-            path: remaps.pop(sandbox_path(path), "") or remaps.pop(path, sandbox_path(path)) for path in outputs or ()
-        }
+        targets = {}
+        for path in outputs or ():
+            targets[path] = remaps.pop(sandbox_path(path), "") or remaps.pop(path, sandbox_path(path))
         moves = [(path, target, False) for path, target in targets.items()]
         moves += [(path, target, True) for path, target in remaps.items()]
         fields["new_files"] = "top" if outputs is None else "none"
@@ -226,7 +223,7 @@ class _TaskBuilder:
             {"source": _pattern(path), "target": rebase(target, relative=True), "optional": optional}
             for path, target, optional in moves
         ]
-        self._places |= {"outputs": self._places.get("transfer_output_remaps", self._queued)}
+        self._places["outputs"] = self._places.get("transfer_output_remaps", self._queued)
 
     def _has_checkpoints(self) -> bool:
         return any(map(self._fields.get, ("checkpoint_exit_code", "checkpoint_files", "checkpoint_signal")))
@@ -259,16 +256,19 @@ class _TaskBuilder:
     def _expect(self, key: str, what: str, path: str) -> None:
         self._described.expect(self._places.get(key, self._queued), what, self._folder / path.replace(INDEX, "0"))
 
-    def _command(self) -> None:
-        fields, start = self._fields, self._context.folder
+    def _command(self) -> list[str]:
         if shell := self._get("shell", str, may_vary=True):
-            fields["command"] = ["/bin/sh", "-c", shell]
-            return
+            return ["/bin/sh", "-c", shell]
+        return [self._program(), *(self._get("arguments", split_arguments, may_vary=True) or ())]
+
+    def _program(self) -> str:
+        """Returns the command's first word, and decides whether that program is sent to the sandbox."""
+        fields = self._fields
+        start = self._context.folder
         if not (program := self._get("executable", str)) and fields.get("container"):
             problem = "Refab does not use an image's entry point; name the program with `executable = /PATH/IN/IMAGE`"
             self._described.missing[f"{self._places['container']}: {problem}"] = None
-            fields["command"] = ["ENTRYPOINT", *(self._get("arguments", split_arguments, may_vary=True) or ())]
-            return
+            return "ENTRYPOINT"
         if not program:
             raise self._queued.error("there is no executable; add `executable = PROGRAM` before this line")
         is_transferred = self._get("transfer_executable", _boolean)
@@ -280,7 +280,7 @@ class _TaskBuilder:
             # The node's own copy of a system program fits its libraries.
             is_system = program.startswith(("/bin/", "/usr/", "/sbin/"))
             fields["send_program"] = not (is_in_image or is_system) if is_transferred is None else is_transferred
-        fields["command"] = [program, *(self._get("arguments", split_arguments, may_vary=True) or ())]
+        return program
 
     def _environment(self) -> tuple[dict[str, str], Any]:
         """Returns the job's variables, and the value of `export`. Variables that vary by index go into the spec."""
@@ -291,13 +291,12 @@ class _TaskBuilder:
             return env, "all" if _boolean(wanted[0]) else "none"
         included = [word.upper() for word in wanted if not word.startswith("!")] or ["*"]
         excluded = [word[1:].upper() for word in wanted if word.startswith("!")]
-        inherited = {
-            name: value
-            for name, value in self._context.environment.items()
-            if any(fnmatchcase(name.upper(), word) for word in included)
-            and not any(fnmatchcase(name.upper(), word) for word in excluded)
-        }
-        return inherited | env, "none"
+
+        def is_inherited(name: str) -> bool:
+            matches = partial(fnmatchcase, name.upper())
+            return any(map(matches, included)) and not any(map(matches, excluded))
+
+        return {name: value for name, value in self._context.environment.items() if is_inherited(name)} | env, "none"
 
 
 def _remaps(text: str) -> dict[str, str]:

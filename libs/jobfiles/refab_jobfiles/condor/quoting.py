@@ -9,9 +9,8 @@ def split_arguments(text: str) -> list[str]:
     if text.startswith('"'):
         return _quoted(text)
     if re.search(r'(?<!\\)"', text):
-        raise BadInput(
-            'a double quote must be written \\" here; or put the whole in double quotes, and words in single'
-        )
+        advice = "or put the whole in double quotes, and words in single"
+        raise BadInput(f'a double quote must be written \\" here; {advice}')
     return text.replace('\\"', '"').split()
 
 

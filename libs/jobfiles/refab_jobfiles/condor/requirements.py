@@ -48,13 +48,10 @@ def _selector(term: Term) -> Selector | None:
     """Returns the selector that means the same as the condition, if there is one."""
     if term.kind == "||":  # Only alternatives for one attribute, as in `Machine == "a" || Machine == "b"`.
         alternatives = [_selector(alternative) for alternative in _operands(term, "||")]
-        if (first := alternatives[0]) and all(
-            alternative and alternative[:2] == (first.key, "=") for alternative in alternatives
-        ):
-            return first._replace(
-                values=tuple(value for alternative in alternatives if alternative for value in alternative.values)
-            )
-        return None
+        equalities = [one for one in alternatives if one and one.relation == "="]
+        if equalities != alternatives or len({one.key for one in equalities}) > 1:
+            return None
+        return equalities[0]._replace(values=tuple(value for one in equalities for value in one.values))
     if term.kind in ("name", "!"):  # `X` means `X == true`, and `!X` means `X == false`.
         name = term.parts[0] if term.kind == "!" else term
         term = Term("==", (name, Term("value", (term.kind == "name",))))

@@ -16,7 +16,7 @@ from refab_common.errors import BadInput
 from refab_common.text_files.source import line_of, read_source
 from refab_jobfiles.budget import DEEPEST_FILES
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.condor.job import make_task
+from refab_jobfiles.condor.job import TaskBuilder
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
 from refab_jobfiles.condor.queue_statement import QueueStatement, output_of, read_queue
@@ -222,7 +222,7 @@ class _SubmitFileReader:
     ) -> None:
         name = str(len(self._described.nodes))
         self._macros.job_variables = job_variables
-        task = make_task(self._macros, place, self._context, self._described, array)
+        task = TaskBuilder(self._macros, place, self._context, self._described).task(array)
         self._macros.job_variables = {}
         # A rescue reads the file again, and recognises the jobs that have succeeded by this digest.
         identity = (job_variables["step"], item or (task.spec.command, task.spec.folder, task.spec.stdin))

@@ -51,15 +51,15 @@ _TO_FILE = (
 
 
 def read_batch_script(path: Path, text: str, context: ReadContext) -> Described:
-    described, first_line = Described(), SourceLine(path, 1)
+    first_line = SourceLine(path, 1)
     if len(text.encode()) > LONGEST_SCRIPT:
         raise first_line.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
     if context.overrides and context.node is None:
         raise first_line.error("a batch script has no variables of its own; set its environment with --env")
+    described = Described(places={"0": first_line})
     options = read_options(path, text, described)
-    task = _TaskBuilder(options, context, described).task(first_line, text)
+    described.nodes = [Node(name="0", job=_TaskBuilder(options, context, described).task(first_line, text))]
     options.warn_of_unused()
-    described.nodes, described.places = [Node(name="0", job=task)], {"0": first_line}
     return described
 
 
@@ -109,8 +109,6 @@ class _TaskBuilder:
         self._described = described
         self._fields: dict[str, Any] = {}
         self._places: dict[str, SourceLine] = {}
-        self._slurm_variables: dict[str, object] = {}
-        """Variables for the job's environment, without the SLURM_ before their names. None leaves one out."""
 
     def _set(self, field: str, option: str, convert: Callable[[str], object]) -> None:
         if (value := self._options.get(option, convert)) is not None:
@@ -130,7 +128,7 @@ class _TaskBuilder:
         self._set("rerun", "no-requeue", lambda _: False)
         self._set("priority", "nice", lambda text: _count(text[1:]) if text[:1] == "-" else -_count(text or "100"))
         self._set("append", "open-mode", lambda mode: mode.lower() == "append")
-        self._resources()
+        slurm_variables = self._resources()
         self._selectors()
         fields["stdout"] = "slurm-{submission}_{index}.out" if fields["array"] else "slurm-{job}.out"
         for field, option in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
@@ -143,7 +141,6 @@ class _TaskBuilder:
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
         spec = validated_spec(first_line, fields, self._places)
-        slurm_variables = self._slurm_variables
         slurm_variables |= {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
         slurm_variables |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
         if spec.indexes:
@@ -167,8 +164,11 @@ class _TaskBuilder:
             return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
         return ["/bin/sh", "-c", f'{_TO_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"', str(first_line.path)], text
 
-    def _resources(self) -> None:
-        """Works out CPUs, GPUs and memory. Of a job that asks for several nodes, one node's share is taken."""
+    def _resources(self) -> dict[str, object]:
+        """Sets CPUs, GPUs and memory. Of a job that asks for several nodes, one node's share is taken.
+
+        It returns the job's variables about them, without the SLURM_ before their names. None leaves one out.
+        """
         options, fields = self._options, self._fields
         nodes = options.get("nodes", lambda text: _count(re.split("[-,]", text)[0])) or 1
         if nodes > 1:
@@ -189,15 +189,10 @@ class _TaskBuilder:
         per_gpu = options.get("mem-per-gpu", parse_size) or 0
         memory_bytes = memory or cpus * (per_cpu or 0) or gpus * per_gpu or None
         fields |= {"cpus": cpus, "gpus": gpus, "memory_bytes": memory_bytes}
-        self._slurm_variables = {
-            "NTASKS": tasks,
-            "NPROCS": tasks,
-            "NTASKS_PER_NODE": per_node,
-            "CPUS_PER_TASK": per_task,
-        }
-        self._slurm_variables |= {"CPUS_ON_NODE": cpus, "JOB_CPUS_PER_NODE": cpus, "TASKS_PER_NODE": tasks}
-        self._slurm_variables |= {"MEM_PER_NODE": memory and memory // MIB, "MEM_PER_CPU": per_cpu and per_cpu // MIB}
-        self._slurm_variables |= {"GPUS": gpus or None, "GPUS_ON_NODE": gpus or None}
+        variables = {"NTASKS": tasks, "NPROCS": tasks, "NTASKS_PER_NODE": per_node, "CPUS_PER_TASK": per_task}
+        variables |= {"CPUS_ON_NODE": cpus, "JOB_CPUS_PER_NODE": cpus, "TASKS_PER_NODE": tasks}
+        variables |= {"MEM_PER_NODE": memory and memory // MIB, "MEM_PER_CPU": per_cpu and per_cpu // MIB}
+        return {**variables, "GPUS": gpus or None, "GPUS_ON_NODE": gpus or None}
 
     def _gpus(self, text: str) -> int:
         """Returns the count in `[MODEL:]COUNT` or in a model alone, and sets the job's GPU model."""
@@ -230,8 +225,7 @@ class _TaskBuilder:
             options.warn("constraint", f"it runs only on nodes that have the traits {features}")
         selectors = [feature for feature in re.split("[&,]", features) if feature]
         for option, sign, limit in (("nodelist", "node=", LONGEST_HOST_LIST), ("exclude", "node!=", LONGEST_EXCLUSION)):
-            lists = options.get(option, partial(self._hosts, option, limit)) or ()
-            selectors += [sign + hosts for hosts in lists]
+            selectors += [sign + hosts for hosts in options.get(option, partial(self._hosts, option, limit)) or ()]
         self._fields["require"] = selectors
 
     def _hosts(self, option: str, limit: int, text: str) -> list[str]:

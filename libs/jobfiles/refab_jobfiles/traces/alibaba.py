@@ -11,6 +11,7 @@ from refab_common.errors import BadInput
 from refab_common.text_files.source import error_at
 from refab_common.tree import WHOLE
 from refab_common.units import MIB
+from refab_common.validation import checked
 from refab_jobfiles.traces.workload import Workload, WorkloadJob, read_records
 
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
@@ -34,9 +35,8 @@ def find_header(lines: list[str]) -> Header | None:
     """
     for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
         for delimiter in ",;\t|":
-            columns = [
-                re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in line.split(delimiter)
-            ]
+            cells = [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
+            columns = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
             if len({"cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "sn"}.intersection(columns)) > 1:
                 return Header(number, delimiter, columns)
     return None
@@ -101,14 +101,9 @@ def _without_exponent(text: str) -> str:
 
 
 def _node(row: Row) -> NodeConfig:
-    return NodeConfig.model_validate(
-        {
-            "name": row["sn"],
-            "cpus": _whole_number(row, "cpu_milli") / WHOLE,
-            "memory": _whole_number(row, "memory_mib"),
-            "gpus": {"model": row.get("model") or EMULATED, "count": _whole_number(row, "gpu", 1024)},
-        }
-    )
+    size = {"cpus": _whole_number(row, "cpu_milli") / WHOLE, "memory": _whole_number(row, "memory_mib")}
+    gpus = {"model": row.get("model") or EMULATED, "count": _whole_number(row, "gpu", 1024)}
+    return checked(NodeConfig, name=row["sn"], gpus=gpus, **size)
 
 
 def _pod(row: Row) -> WorkloadJob:
@@ -123,6 +118,5 @@ def _pod(row: Row) -> WorkloadJob:
             raise BadInput(f"the pod is deleted at {deleted}, before it starts at {started}; correct its times")
     model = "|".join(models) if gpus and models else None
     job = WorkloadJob(id=row["name"], submit=created, runtime=deleted - started, gpus=gpus, gpu_model=model)
-    return job.model_copy(
-        update={"cpus": _whole_number(row, "cpu_milli") / WHOLE, "memory": _whole_number(row, "memory_mib") * MIB}
-    )
+    size = {"cpus": _whole_number(row, "cpu_milli") / WHOLE, "memory": _whole_number(row, "memory_mib") * MIB}
+    return job.model_copy(update=size)  # This skips validation, because a pod may ask for no CPUs or no memory.
