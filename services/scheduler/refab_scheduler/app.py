@@ -80,14 +80,14 @@ class Scheduler(Service[SchedulerCore]):
     async def get_assigned_job(self, query: GetAssignedJob) -> Job:
         return await self._view(lambda views: views.assigned(query))
 
-    @handles_unlocked
+    @handles_unlocked  # type: ignore[type-var]
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:
         pages = await self._read_pages(
             lambda views: views.live_page(query), lambda stored: ArchiveViews(stored).finished_page(query)
         )
         return merge_pages(*pages, query.limit)
 
-    @handles_unlocked
+    @handles_unlocked  # type: ignore[type-var]
     async def search_jobs(self, query: SearchJobs) -> requests.JobPage:
         async with self.committed_state():
             search = Search(query, self.core.store)
