@@ -5,15 +5,35 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
+
+from typer.testing import CliRunner
 
 from refab import Client
+from refab_cli.main import main
 from support.selection import require_servers
 from support.waiting import wait_until
 
 
+# These commands only send requests to the gateway and print the replies, so a new process would prove nothing more.
+_IN_PROCESS_COMMANDS = {
+    *("submit", "jobs", "show", "why", "usage", "cancel", "hold", "release", "rescue", "workflows"),
+    *("images", "devices", "nodes", "pools", "namespaces", "policy", "users", "tokens", "whoami"),
+}
+
+
 class LocalCluster:
-    def __init__(self, home, cluster_yaml=None, env=None):
+    """A cluster that `refab up` starts when the `with` block begins, and `refab down` stops when it ends.
+
+    `refab` and `json` run the command against it, and `client` is a client with an operator's token. To save time, the
+    commands that only talk to the gateway run in the test's own process, unless `real_processes` is set.
+    """
+
+    def __init__(self, home, cluster_yaml=None, env=None, real_processes=False):
+        self._real_processes = real_processes
         self.home = Path(home)
         self.env = os.environ | {"REFAB_HOME": str(home)} | {k: v for k, v in (env or {}).items() if v is not None}
         self._cluster_yaml = cluster_yaml
@@ -38,8 +58,16 @@ class LocalCluster:
         self.client = Client(**json.loads((self.home / "client.json").read_text()))
 
     def refab(self, *args, check=True, cwd=None):
-        command = [sys.executable, "-P", "-m", "refab_cli", *map(str, args)]
-        done = subprocess.run(command, env=self.env, cwd=cwd, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        words = [str(arg) for arg in args]
+        # The environment and the current folder belong to the whole process, so only one thread may change them.
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and not self._real_processes and _IN_PROCESS_COMMANDS.intersection(words[:1]):
+            done = _run_in_this_process(words, self.env, cwd)
+        else:
+            command = [sys.executable, "-P", "-m", "refab_cli", *words]
+            done = subprocess.run(
+                command, env=self.env, cwd=cwd, capture_output=True, text=True, stdin=subprocess.DEVNULL
+            )
         assert not (check and done.returncode), f"refab {args} exited with {done.returncode}:\n{done.stderr}"
         return done
 
@@ -67,3 +95,20 @@ class LocalCluster:
     def logs(self):
         tails = ((log.name, log.read_text().splitlines()[-25:]) for log in sorted(self.home.glob("logs/*.log")))
         return "\n".join(f"{name}: {line}" for name, lines in tails for line in lines)
+
+
+def _run_in_this_process(words, env, cwd):
+    """Calls the command's entry point, and returns what `subprocess.run` would."""
+    status = 0
+    with (
+        chdir(cwd or os.curdir),
+        patch.dict(os.environ, env, clear=True),
+        patch.object(sys, "argv", ["refab", *words]),
+        CliRunner().isolation() as (stdout, stderr, _),
+    ):
+        try:
+            main()
+        except SystemExit as exit:
+            status = exit.code or 0
+        sys.stderr.flush()
+        return subprocess.CompletedProcess(words, status, stdout.getvalue().decode(), stderr.getvalue().decode())

@@ -30,7 +30,7 @@ def home(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture(scope="module")
 def cluster(home: Path) -> Iterator[LocalCluster]:
-    with LocalCluster(home, (EXAMPLES / "cluster.yaml").read_text()) as cluster:
+    with LocalCluster(home, (EXAMPLES / "cluster.yaml").read_text(), real_processes=True) as cluster:
         yield cluster
 
 

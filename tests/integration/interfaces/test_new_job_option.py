@@ -30,7 +30,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(source):
-    with LocalCluster(source / "home", env={"PYTHONPATH": str(source / "libs/common")}) as cluster:
+    with LocalCluster(source / "home", env={"PYTHONPATH": str(source / "libs/common")}, real_processes=True) as cluster:
         yield cluster
 
 
