@@ -6,17 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import chdir
 from pathlib import Path
-from unittest.mock import patch
-
-from typer.testing import CliRunner
 
 from refab import Client
-from refab_cli.main import main
+from support.command import run_in_this_process
 from support.selection import require_servers
 from support.waiting import wait_until
-
 
 # These commands only send requests to the gateway and print the replies, so a new process would prove nothing more.
 _IN_PROCESS_COMMANDS = {
@@ -62,7 +57,7 @@ class LocalCluster:
         # The environment and the current folder belong to the whole process, so only one thread may change them.
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_main_thread and not self._real_processes and _IN_PROCESS_COMMANDS.intersection(words[:1]):
-            done = _run_in_this_process(words, self.env, cwd)
+            done = run_in_this_process(words, self.env, cwd)
         else:
             command = [sys.executable, "-P", "-m", "refab_cli", *words]
             done = subprocess.run(
@@ -95,20 +90,3 @@ class LocalCluster:
     def logs(self):
         tails = ((log.name, log.read_text().splitlines()[-25:]) for log in sorted(self.home.glob("logs/*.log")))
         return "\n".join(f"{name}: {line}" for name, lines in tails for line in lines)
-
-
-def _run_in_this_process(words, env, cwd):
-    """Calls the command's entry point, and returns what `subprocess.run` would."""
-    status = 0
-    with (
-        chdir(cwd or os.curdir),
-        patch.dict(os.environ, env, clear=True),
-        patch.object(sys, "argv", ["refab", *words]),
-        CliRunner().isolation() as (stdout, stderr, _),
-    ):
-        try:
-            main()
-        except SystemExit as exit:
-            status = exit.code or 0
-        sys.stderr.flush()
-        return subprocess.CompletedProcess(words, status, stdout.getvalue().decode(), stderr.getvalue().decode())

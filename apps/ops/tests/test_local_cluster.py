@@ -105,6 +105,7 @@ def test_the_cluster_files_policy_wins_over_a_policy_file_in_the_users_folder(cl
     assert json.loads(checked_policy(Path("absent.yaml"))) == {"extends": "easy"}
 
 
+@pytest.mark.server
 def test_a_part_that_cannot_start_is_named_and_nothing_is_left(
     home: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -119,6 +120,7 @@ def test_a_part_that_cannot_start_is_named_and_nothing_is_left(
     assert down(home) is False
 
 
+@pytest.mark.server
 def test_one_cluster_per_home_through_a_race_and_a_killed_supervisor(
     home: Path, cluster_file: Path, capsys: pytest.CaptureFixture[str]
 ) -> None:
@@ -150,6 +152,7 @@ def test_one_cluster_per_home_through_a_race_and_a_killed_supervisor(
     assert [name for name, pid in [*first.items(), *second.items()] if pid.is_alive()] == []
 
 
+@pytest.mark.server
 def test_in_the_foreground_sigterm_stops_everything(home: Path) -> None:
     code = "import pathlib, sys; from refab_ops.local_cluster.cluster import up;"
     code += "up(pathlib.Path(sys.argv[1]), None, False, print)"

@@ -16,6 +16,7 @@ import pytest
 
 from refab.home import is_supervised
 from support.cluster import LocalCluster
+from support.command import run_in_this_process
 from support.hardware.xclbin import build_xclbin
 from support.waiting import wait_until
 
@@ -43,6 +44,11 @@ def finish(home: Path, *command: Any, **variables: str) -> tuple[int, bytes, str
     with start(home, *command, **variables) as process:
         output, errors = process.communicate()
     return process.returncode, output, errors.decode()
+
+
+def finish_in_this_process(home: Path, *words: Any, **variables: str) -> tuple[int, str, str]:
+    done = run_in_this_process([str(word) for word in words], os.environ | variables | {"REFAB_HOME": str(home)})
+    return done.returncode, done.stdout, done.stderr
 
 
 def test_help_imports_nothing_heavy(tmp_path: Path) -> None:
@@ -82,11 +88,19 @@ def test_help_imports_nothing_heavy(tmp_path: Path) -> None:
         ("nodes label n1 zone=a,b", "is not a label"),
         ("cancel first", "'first' is not a job id"),
         ("serve dinner", "no service 'dinner'"),
-        ("serve gateway", "REFAB_TOKEN"),
-        ("worker --node a/b", "'a/b' is not a name"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_clear_error(tmp_path: Path, words: str, message: str) -> None:
+    status, output, errors = finish_in_this_process(tmp_path, *words.split())
+
+    assert (status, output, errors[:7]) == (2, "", "error: ")
+    assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [("serve gateway", "REFAB_TOKEN"), ("worker --node a/b", "'a/b' is not a name")]
+)
+def test_a_badly_started_service_exits_with_2_and_one_clear_error(tmp_path: Path, words: str, message: str) -> None:
     status, output, errors = finish(tmp_path, *REFAB, *words.split())
 
     assert (status, output, errors[:7]) == (2, b"", "error: ")
@@ -110,7 +124,7 @@ def test_without_a_cluster_commands_say_how_to_start_one(tmp_path: Path) -> None
 
 def test_dry_run_expands_arrays_and_lets_options_override_the_file(tmp_path: Path) -> None:
     words = ["submit", EXAMPLES / "job.yaml", "--array", "3-4", "--cpus", "0.5", "--dry-run", "--json"]
-    plan = json.loads(finish(tmp_path, *REFAB, *words)[1])
+    plan = json.loads(finish_in_this_process(tmp_path, *words)[1])
 
     listed = [(job["name"], job["index"], job["cpus"], job["memory_bytes"]) for job in plan["jobs"]]
     assert (listed, plan["edges"]) == ([("checksum", index, 0.5, 256 * 1024**2) for index in (3, 4)], [])
@@ -120,7 +134,7 @@ def test_dry_run_lists_a_gang_by_rank_with_its_constraints(tmp_path: Path) -> No
     (file := tmp_path / "job.yaml").write_text("command: mpi\ngang: 2\nspread: yes\nprefer: ssd\nattach: volume:2")
     words = ["submit", file, "--require", "zone == a", "--require", "!spot", "--tolerate", "old:1m", "--dry-run"]
 
-    jobs = json.loads(finish(tmp_path, *REFAB, *words, "--json")[1])["jobs"]
+    jobs = json.loads(finish_in_this_process(tmp_path, *words, "--json")[1])["jobs"]
 
     assert [job["index"] for job in jobs] == [0, 1]
     constraints = [jobs[1][key] for key in ("require", "prefer", "tolerate", "attach", "spread")]
@@ -134,7 +148,8 @@ def test_dry_run_lists_a_gang_by_rank_with_its_constraints(tmp_path: Path) -> No
 def test_namespace_is_the_options_then_the_files_then_the_variables(tmp_path, variable, key, option, chosen) -> None:
     (file := tmp_path / "job.yaml").write_text(f"command: x\nnamespace: {key}")
 
-    output = finish(tmp_path, *REFAB, "submit", file, *option, "--dry-run", "--json", REFAB_NAMESPACE=variable)[1]
+    words = ["submit", file, *option, "--dry-run", "--json"]
+    output = finish_in_this_process(tmp_path, *words, REFAB_NAMESPACE=variable)[1]
 
     assert json.loads(output)["jobs"][0]["namespace"] == chosen
 
