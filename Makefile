@@ -33,7 +33,7 @@ test-fast: setup ## Run the unit and decision tests, which need no server; ARGS 
 	$(BIN)/pytest -n 2 --dist loadfile --fast libs services apps $(ARGS)
 
 test: setup ## Run all tests; ARGS goes to pytest
-	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-hdl: setup hdl-tools ## Test image builds and the simulated driver with the real HDL tools
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/hdl $(ARGS)

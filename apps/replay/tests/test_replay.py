@@ -57,6 +57,7 @@ def ended(jobs):
     return [job for job in jobs if job.state in ("succeeded", "failed", "cancelled")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1, 3 * int(os.environ.get("STORM_SEEDS", 4)), 3))
 def test_a_storm_verifies_from_its_start_and_from_a_snapshot(seed, tmp_path):
     cluster, middle = storm(seed)

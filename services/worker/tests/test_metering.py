@@ -24,6 +24,8 @@ from support.waiting import wait_until
 
 PRELUDE = """
 import mmap, os, time
+
+pytestmark = pytest.mark.slow
 def touch(size):
     return mmap.mmap(-1, size << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 def wait_for(name):
