@@ -22,10 +22,10 @@ from refab_worker.launcher.meter import interval
 from support.launcher import Driven, has_ended
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import mmap, os, time
-
-pytestmark = pytest.mark.slow
 def touch(size):
     return mmap.mmap(-1, size << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 def wait_for(name):
