@@ -45,7 +45,6 @@ from refab_worker.threads import in_thread
 LEAVE_TIMEOUT = 10.0
 """How long a stopping worker waits for the control plane, beyond its jobs' grace period."""
 
-NO_LIMITS = LifetimeLimits()
 MAX_IDLE_LAUNCHERS = 64
 
 log = logging.getLogger(__name__)
@@ -65,14 +64,12 @@ class Worker(Service[WorkerCore]):
         node: NodeConfig,
         preloads: Preloads,
         stop: asyncio.Event,
-        limits: LifetimeLimits = NO_LIMITS,
-        refusals: Sequence[str] = (),
+        limits: LifetimeLimits,
+        refusals: Sequence[str],
     ) -> None:
         """`refusals` gains an entry when the bus refuses the worker's credentials."""
         super().__init__(core, settings.model_copy(update={"database_url": None}), f"worker:{node.name}")
         self._node_name = node.name
-        self._stop = stop
-        self._limits = limits
         self._refusals = refusals
         self._probed = self._dismissed = False
         self._spool = Spool(self.folder / "spool", node.name, from_environment(SpoolSettings))
@@ -140,13 +137,13 @@ class Worker(Service[WorkerCore]):
         node = await self._devices.probe(self._worker_id)
         node = await in_thread(self._staging.describe, node)
         isolation = await self._access.choose_isolation()
-        node = node.model_copy(update={"isolation": isolation, "ends_at": self._limits.ends_at})
+        node = node.model_copy(update={"isolation": isolation, "ends_at": self._lifetime.limits.ends_at})
         async with self.committed:  # The lock ensures that the very next step is the one that takes the probe.
             self.notify(notices.NodeProbed(node=node, boot=boot_id()))
             self._probed = True
 
     async def attend(self) -> None:
-        if self._limits != NO_LIMITS:
+        if self._lifetime.limits != LifetimeLimits():
             self._start_task(self._lifetime.watch())
         if not os.getuid():
             self._start_task(hardening.watch_launchers(self._launchers.busy_pids, self.settings.heartbeat_interval))
@@ -199,7 +196,7 @@ class Worker(Service[WorkerCore]):
         if effect.replaced:
             log.error("another worker has joined as %s; stopping. Give each node its own name", self._node_name)
         self._dismissed = True
-        self._stop.set()
+        self._lifetime.stop.set()
 
     async def _load(self, effect: effects.LoadImage) -> None:
         await self._devices.load(effect)
@@ -233,7 +230,7 @@ class Worker(Service[WorkerCore]):
             await asyncio.sleep(self.settings.heartbeat_interval)
 
 
-async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: LifetimeLimits = NO_LIMITS) -> None:
+async def serve(node: NodeConfig, preloads: Preloads, stop: asyncio.Event, limits: LifetimeLimits) -> None:
     """Runs a worker until `stop` is set."""
     hardening.hide_own_process()
     settings, runtime = from_environment(WorkerSettings), from_environment(RuntimeSettings)

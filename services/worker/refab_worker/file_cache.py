@@ -23,7 +23,8 @@ class FileCache:
 
     def __init__(self, folder: Path, read: Callable[[ReadFile], Awaitable[FileChunk]]) -> None:
         folder.mkdir(exist_ok=True)
-        self._folder, self._read = folder, read
+        self._folder = folder
+        self._read = read
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def path(self, digest: str) -> Path:

@@ -6,13 +6,14 @@ from contextlib import closing
 import pytest
 
 from refab_common.contracts.cluster import ImageConfig, NodeConfig
-from refab_common.contracts.resources import Allocation, Device, Instance, WholeRegion
+from refab_common.contracts.resources import Allocation, Device, Instance, RegionId, WholeRegion
 from refab_common.errors import BadInput
 from refab_devices import sriov
 from refab_devices.driver import DeviceError
 from refab_devices.images import describe_image, describe_own_image, inspect_image
 from refab_worker.devices import grants
 from refab_worker.devices.hardware import Hardware
+from refab_worker.domain.effects import LoadImage
 from support.hardware.cards import BOARD_COMMANDS
 from support.hardware.image_files import build_bit
 from support.hardware.sriov import FakeSriovCard
@@ -41,10 +42,15 @@ def file(tmp_path):
     return tmp_path / "top.bit"
 
 
+def load_image(hardware, image, file):
+    region = RegionId(node="n1", device=KEY[0], index=KEY[1])
+    return hardware.load(KEY, LoadImage(region, image, "cause"), file)[0]
+
+
 def load(hardware, file, functions=SIX, driver="vfio-pci"):
     described = {"virtual_functions": functions, "virtual_function_driver": driver}
     image = describe_image(ImageConfig(name="top", file=file, **(described if functions else {"functions": {"a": 2}})))
-    return hardware.load(KEY, image, file, False, None)[0]
+    return load_image(hardware, image, file)
 
 
 def allocation(*instances, whole=None):
@@ -112,7 +118,7 @@ def test_a_load_fails_if_the_card_cannot_give_each_instance_its_own(card, start,
         load(hardware, file, driver="igb_uio")
     six = describe_image(ImageConfig(name="top", file=file, virtual_functions=SIX))
     with pytest.raises(DeviceError, match="does not list one virtual function for each"):
-        hardware.load(KEY, six.model_copy(update={"functions": {"a": 3, "b": 4}}), file, False, None)
+        load_image(hardware, six.model_copy(update={"functions": {"a": 3, "b": 4}}), file)
     card.one_group = True
     with pytest.raises(DeviceError, match=r"01\.0 shares its IOMMU group with 0000:3b:01\.1"):
         load(hardware, file)

@@ -34,8 +34,8 @@ class DeviceAccess:
 
     async def choose_isolation(self) -> str | None:
         """Finds a mechanism that works here, applies it to the adopted runners, and returns its name."""
-        files, expects_files = self._hardware.all_files(), self._hardware.expects_files()
-        name = await in_thread(self._isolation.choose, files, expects_files=expects_files)
+        expects_files = self._hardware.expects_files()
+        name = await in_thread(self._isolation.choose, self._hardware.all_files(), expects_files=expects_files)
         await self.deny_new_files()
         return name
 

@@ -72,7 +72,8 @@ def granted_sockets(hardware: Hardware, allocation: Allocation) -> list[str]:
 def _vendor_variables(hardware: Hardware, allocation: Allocation) -> dict[str, str]:
     variables = []
     for device, keys in groupby(sorted(allocation.regions), key=lambda key: key[0]):
-        driver, indexes = hardware.drivers[device], [index for _, index in keys]
+        driver = hardware.drivers[device]
+        indexes = [index for _, index in keys]
         # A device with virtual functions has only one region.
         if own := _own_virtual_functions(hardware, allocation, (device, indexes[0])):
             variables += [driver.virtual_function_variables(indexes[0], one.address) for one in own]

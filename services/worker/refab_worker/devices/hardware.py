@@ -15,6 +15,7 @@ from refab_devices import nvidia
 from refab_devices.discovery import resolve_devices
 from refab_devices.driver import DeviceError, VirtualFunction, open_driver
 from refab_devices.drivers.emulated import EmulatedDriver
+from refab_worker.domain.effects import LoadImage
 from refab_worker.node.capacity import given_cpus, given_memory
 
 Preloads = Mapping[str, tuple[Image, Path | None]]
@@ -30,11 +31,10 @@ class Hardware:
     """The node's FPGA drivers and GPUs. It owns the drivers, and remembers the files that each device has in /dev."""
 
     def __init__(self, config: NodeConfig, preloads: Preloads, folder: Path) -> None:
-        self.config, self._preloads = config, preloads
+        self.config = config
+        self._preloads = preloads
         self.cpus = given_cpus() if config.cpus is None else config.cpus
-        self.drivers = {
-            device.name: open_driver(device, folder / "devices" / device.name) for device in resolve_devices(config)
-        }
+        self.drivers = {one.name: open_driver(one, folder / "devices" / one.name) for one in resolve_devices(config)}
         self.gpus = {gpu.name: gpu for gpu in nvidia.resolve_gpus(config)}
         self.files: dict[RegionKey | str, list[Path]] = {}
         """The device files of each region and GPU, as last seen."""
@@ -51,13 +51,13 @@ class Hardware:
         before = {(device.name, region.index): region for device, region in regions_of(known)} if known else {}
         devices = []
         for driver in self.drivers.values():
-            config, regions = driver.config, []
+            config = driver.config
+            regions = []
             for index in range(config.regions):
                 key = (config.name, index)
                 old = before.get(key) or Region(index=index)
-                if key in busy:
-                    image, fault = old.image, old.fault
-                else:
+                image, fault = old.image, old.fault
+                if key not in busy:
                     may_load = not (key in used or old.used_by)
                     image, fault = self._read_or_preload(config, index, old.image, may_load)
                 self.refresh_files(key)
@@ -106,16 +106,14 @@ class Hardware:
         except DeviceError as error:
             return believed, str(error)
 
-    def load(
-        self, key: RegionKey, image: Image | None, file: Path | None, reset: bool, kept: Image | None
-    ) -> RegionReading:
-        """Carries out `effects.LoadImage`, and raises a DeviceError if the region does not read back as the image."""
+    def load(self, key: RegionKey, effect: LoadImage, file: Path | None) -> RegionReading:
+        """Raises a DeviceError if the region does not read back as the image afterwards."""
         driver, index = self.drivers[key[0]], key[1]
         try:
-            if reset:
+            if effect.reset:
                 driver.reset(index)
-            if not image:
-                return kept if kept and driver.serves(index, kept) else None, None
+            if not (image := effect.image):
+                return effect.kept if effect.kept and driver.serves(index, effect.kept) else None, None
             driver.load(index, image, file)
             if not driver.serves(index, image):
                 raise DeviceError(f"the load reported success, but {key[0]} does not read back as {image.name}")
@@ -154,9 +152,8 @@ class Hardware:
         with suppress(DeviceError):  # Some have gone, and so the image is no longer offered.
             self.find_virtual_functions(key)
 
-    def find_virtual_functions(self, key: RegionKey) -> list[VirtualFunction]:
-        found = self.virtual_functions[key] = self.drivers[key[0]].virtual_functions(key[1])
-        return found
+    def find_virtual_functions(self, key: RegionKey) -> None:
+        self.virtual_functions[key] = self.drivers[key[0]].virtual_functions(key[1])
 
     def all_files(self) -> list[Path]:
         """The device files that a job may open only if they were granted to it."""

@@ -56,7 +56,7 @@ class DeviceManager:
         return await in_thread(self.hardware.probe, worker, self.core.known_node, used, self._busy_regions())
 
     async def load(self, effect: effects.LoadImage) -> None:
-        key, image = _key(effect.region), effect.image
+        region, image = effect.region, effect.image
         began = time.monotonic()
         found = problem = None
         blames_image = False
@@ -65,15 +65,13 @@ class DeviceManager:
                 file = await self.files.fetch_verified(image.file) if image and image.file else None
             except RefabError as error:  # The store lacks it or has it damaged, so no other region would do better.
                 raise DeviceError(str(error), blames_image=True) from error
-            load = partial(self.hardware.load, key, image, file, effect.reset, effect.kept)
-            found, _ = await self._change(key, load)
+            found, _ = await self._change(_key(region), partial(self.hardware.load, _key(region), effect, file))
         except Exception as error:  # A driver's fault fails the load, not the node.
-            log.warning("%s %s failed: %s", f"loading {image.name} on" if image else "resetting", effect.region, error)
-            problem, blames_image = _text(error), isinstance(error, DeviceError) and error.blames_image
+            log.warning("%s %s failed: %s", f"loading {image.name} on" if image else "resetting", region, error)
+            problem = _text(error)
+            blames_image = isinstance(error, DeviceError) and error.blames_image
         seconds = round(time.monotonic() - began, 6)
-        self.notify(
-            LoadEnded(region=effect.region, image=found, seconds=seconds, error=problem, blames_image=blames_image)
-        )
+        self.notify(LoadEnded(region=region, image=found, seconds=seconds, error=problem, blames_image=blames_image))
 
     async def inspect(self, effect: effects.InspectRegion) -> None:
         if (key := _key(effect.region)) in self._inspecting:
@@ -138,8 +136,7 @@ class DeviceManager:
 
         If a load or a whole-region job begins meanwhile, the region's generation rises and the core ignores the notice.
         """
-        node = self.core.node
-        region = next(region for device, region in regions_of(node) if (device.name, region.index) == key)
+        region = next(region for device, region in regions_of(self.core.node) if (device.name, region.index) == key)
         if key in self._busy_regions():
             return
         try:
@@ -147,7 +144,7 @@ class DeviceManager:
         except Exception as error:
             image, fault = region.image, _text(error)
         if (image, fault) != (region.image, region.fault):
-            where = RegionId(node=node.name, device=key[0], index=key[1])
+            where = RegionId(node=self.core.node.name, device=key[0], index=key[1])
             log.warning("%s holds %s, and %s", where, image.name if image else "no known image", fault or "is healthy")
             self.notify(RegionChecked(region=where, generation=region.generation, image=image, fault=fault))
 

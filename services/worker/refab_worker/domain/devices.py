@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refab_common.contracts import events
-from refab_common.contracts.resources import Allocation, Node, Region, RegionId
+from refab_common.contracts.resources import Allocation, Device, Node, Region, RegionId
 from refab_common.core import Core, Records
 from refab_common.tree import RegionKey, map_regions, regions_of, with_region
 from refab_worker.domain import effects, notices
@@ -72,9 +72,8 @@ class DeviceState:
     def _is_changing(self, where: RegionId) -> bool:
         return str(where) in self.loads or str(where) in self._operations
 
-    def _is_fixed(self, name: str) -> bool:
-        """Whether the device keeps the one image that it was configured with."""
-        return any(device.fixed for device in self.record.node.devices if device.name == name)
+    def _device(self, name: str) -> Device:
+        return next(device for device in self.record.node.devices if device.name == name)
 
     def _update_region(self, where: RegionId, changed: bool, **values: object) -> None:
         if region := self._region(where.device, where.index):
@@ -94,8 +93,7 @@ class DeviceState:
         """Takes the hardware as it was found, and repeats the loads and inspections that a restart cut short."""
 
         def history(device: str, region: Region) -> dict[str, object]:
-            old = self._region(device, region.index) if self.is_probed else None
-            if not old:
+            if not self.is_probed or not (old := self._region(device, region.index)):
                 return {"generation": 0}
             generation = old.generation if old.image == region.image else old.generation + 1
             return {"generation": generation, "used_by": old.used_by}
@@ -140,7 +138,7 @@ class DeviceState:
                 return False
         if whole := allocation.whole:
             region = self._region(whole.device, whole.region)
-            if not region or region.fault or not whole.is_prepared(region) or self._is_fixed(whole.device):
+            if not region or region.fault or not whole.is_prepared(region) or self._device(whole.device).fixed:
                 return False
             if self._is_changing(self._id((whole.device, whole.region))):
                 return False
@@ -210,7 +208,7 @@ class DeviceState:
         self, request: events.ReprogramRequested, region: Region, held: list[Allocation], leaving: bool
     ) -> str | None:
         where = request.region
-        device = next(device for device in self.record.node.devices if device.name == where.device)
+        device = self._device(where.device)
         fits = request.image.type if request.image else device.type
         unmet_need = device.unmet_need(request.image) if request.image else None
         refusals = {

@@ -54,7 +54,8 @@ class StagedJob:
 
     def after_collection(self, exited: JobExited, collected: notices.FilesCollected, is_cancelled: bool) -> JobExited:
         """The report for the scheduler, by rules 3 to 8."""
-        outcome, detail, results = exited.outcome, exited.detail, collected.results
+        outcome, detail = exited.outcome, exited.detail
+        results = collected.results
         if self.over_disk and outcome == "stopped":
             used, limit = map(format_size, self.over_disk)
             outcome, detail = "over-disk", f"filled {used} of disk, where it asked for {limit},"
@@ -64,7 +65,8 @@ class StagedJob:
             outcome = "checkpointed"
         elif results.problem and outcome == "exited" and not exited.exit_code:
             outcome = "missing-output" if collected.files_missing else "undelivered"
-            detail, results = results.problem, results.model_copy(update={"problem": None})
+            detail = results.problem
+            results = results.model_copy(update={"problem": None})
         changes = {"at": collected.at, "outcome": outcome, "detail": detail, "results": results}
         if collected.container_peak_bytes > (exited.peak_memory_bytes or 0):
             changes["peak_memory_bytes"] = collected.container_peak_bytes

@@ -92,7 +92,8 @@ class Journal:
                 if usage and self._is_worth_a_sample(job, peak):
                     # A job that failed early says little about the memory that jobs of its profile need.
                     typical = (outcome, exit_code) == ("exited", 0) or outcome == "memory-limit"
-                    update.samples.append(self._sample(job, at, peak, usage, True, job.profile if typical else None))
+                    profile = job.profile if typical else None
+                    update.samples.append(self._sample(job, at, peak, usage, final=True, profile=profile))
                 self.current = None
             elif kind == "returned":
                 update.returned += values[0]
@@ -106,15 +107,7 @@ class Journal:
         self._tiny_jobs += 1
         return self._tiny_jobs <= TINY_JOBS or self._tiny_jobs % TINY_SAMPLE_EVERY == 0
 
-    def _sample(
-        self,
-        job: CurrentJob,
-        at: float,
-        peak: int,
-        usage: dict[str, Any],
-        final: bool = False,
-        profile: str | None = None,
-    ) -> JobUsageSampled:
+    def _sample(self, job: CurrentJob, at: float, peak: int, usage: dict[str, Any], **fields: Any) -> JobUsageSampled:
         return JobUsageSampled(
             job=job.job,
             attempt=job.attempt,
@@ -124,8 +117,7 @@ class Journal:
             peak_memory_bytes=peak,
             usage=Usage.model_validate(usage),
             age=round(at - job.started_at, 4),
-            final=final,
-            profile=profile,
+            **fields,
         )
 
     def take_over(self) -> bool:
@@ -148,9 +140,8 @@ class Journal:
 def _parse(lines: bytes) -> list[list[Any]]:
     try:
         # One call for all lines is much faster than one for each.
-        entries: list[list[Any]] = json.loads(b"[%b]" % lines[:-1].replace(b"\n", b","))
+        return list(json.loads(b"[%b]" % lines[:-1].replace(b"\n", b",")))
     except ValueError:
         # A full disk or a power cut left a line unfinished.
         whole = lines.splitlines()
-        entries = [entry for line in whole for entry in _parse(line + b"\n")] if len(whole) > 1 else []
-    return entries
+        return [entry for line in whole for entry in _parse(line + b"\n")] if len(whole) > 1 else []

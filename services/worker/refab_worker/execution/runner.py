@@ -59,6 +59,8 @@ class AllocationRunner:
         self.name = name
         self.connection = connection
         self._context = context
+        self._mark = f"{context.source()}/{name}"
+        """The value of `RUNNER_MARK` in its jobs' environment."""
         self.address = socket_folder(context.folder) / name
         """Where the launcher listens for a restarted worker."""
         self.journal = Journal(context.folder / "journals" / name, context.node)
@@ -68,10 +70,6 @@ class AllocationRunner:
         """Whether the running job's terminal takes no more keys for now."""
         self._unsent: list[Batch] = []
         """The first of these batches waits for its environment file, and the others wait behind it."""
-
-    @property
-    def _mark(self) -> str:
-        return f"{self._context.source()}/{self.name}"
 
     def begin(self, allocation: Allocation) -> None:
         """Tells a launcher that has been idle which allocation it serves from now on."""
@@ -97,15 +95,14 @@ class AllocationRunner:
 
     def enqueue(self, batches: tuple[Batch, ...], allocation: Allocation) -> None:
         """Sends jobs to the launcher in order, each once its environment file is on this node."""
-        files = self._context.files
         for batch in batches:
-            environment = batch.program.environment
-            if not self._unsent and (not environment or files.has(environment)):
-                self._send(batch, allocation)
-                continue
-            if not self._unsent:
+            if self._unsent:
+                self._unsent.append(batch)
+            elif batch.program.environment and not self._context.files.has(batch.program.environment):
+                self._unsent.append(batch)
                 self._context.start_task(self._send_when_fetched(allocation))
-            self._unsent.append(batch)
+            else:
+                self._send(batch, allocation)
 
     async def _send_when_fetched(self, allocation: Allocation) -> None:
         while self._unsent and not (self.ended or self.stopping):
@@ -146,7 +143,8 @@ class AllocationRunner:
         self._context.spool.has_new_output.set()
         peak = usage = None
         if job.sample and job.sample.usage:
-            peak, usage = job.sample.peak_memory_bytes, job.sample.usage.cut_short()
+            peak = job.sample.peak_memory_bytes
+            usage = job.sample.usage.cut_short()
             self._context.usage.add([job.sample.model_copy(update={"usage": usage, "final": True})])
         detail = "lost in a reboot" if rebooted else "its launcher died"
         return Exit(job.ticket, time.time(), "lost", None, detail, peak, stdout, stderr, usage)

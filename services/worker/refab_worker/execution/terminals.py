@@ -34,10 +34,10 @@ class Terminals:
 
     async def read(self, query: ReadTerminal) -> TerminalChunk:
         attempt = self._attempt(query.job)
+        if attempt is None:
+            return TerminalChunk(data=b"", offset=query.offset, ended=True)
 
         def shown(most: int) -> tuple[int, bytes]:
-            if attempt is None:
-                return query.offset, b""
             return self.spool.stdout(query.job, attempt, query.offset, most)
 
         await self.until(lambda: shown(1) != (query.offset, b"") or self._attempt(query.job) is None, query.patience)

@@ -52,10 +52,6 @@ def join(cgroup: str) -> None:
         members.write(b"0")
 
 
-def leave(cgroup: str) -> None:
-    join(os.path.dirname(cgroup))
-
-
 class Cgroups:
     """The named cgroups that the worker has made.
 
@@ -65,7 +61,8 @@ class Cgroups:
 
     def __init__(self, links: str, prefix: str) -> None:
         os.makedirs(links, exist_ok=True)
-        self._links, self._prefix = links, prefix
+        self._links = links
+        self._prefix = prefix
 
     def make(self, name: str, hierarchy: str) -> str:
         if found := self.of(name).get(hierarchy):

@@ -7,7 +7,7 @@ import platform
 import stat
 import struct
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,14 +50,11 @@ def deny_by_program(cgroup: str, devices: Iterable[DeviceNumber]) -> None:
     code, licence = ctypes.create_string_buffer(b"".join(instructions)), ctypes.create_string_buffer(b"")
     where = (ctypes.addressof(code), ctypes.addressof(licence))
     program = _bpf(_PROG_LOAD, struct.pack("=IIQQ", _DEVICE_PROGRAM, len(instructions), *where))
-    try:
+    with ExitStack() as descriptors:
+        descriptors.callback(os.close, program)
         folder = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            _bpf(_PROG_ATTACH, struct.pack("=IIII", folder, program, _DEVICE_HOOK, _ALLOW_MULTI))
-        finally:
-            os.close(folder)
-    finally:
-        os.close(program)
+        descriptors.callback(os.close, folder)
+        _bpf(_PROG_ATTACH, struct.pack("=IIII", folder, program, _DEVICE_HOOK, _ALLOW_MULTI))
 
 
 def _program(denied: Iterable[DeviceNumber]) -> list[bytes]:

@@ -33,14 +33,10 @@ async def watch_launchers(launchers: Callable[[], Iterable[int]], interval: floa
     """
     while True:
         await asyncio.sleep(interval)
-        kill_stopped(launchers())
-
-
-def kill_stopped(launchers: Iterable[int]) -> None:
-    for pid in launchers:
-        with suppress(psutil.Error):
-            launcher = psutil.Process(pid)
-            is_stopped = launcher.status() == psutil.STATUS_STOPPED
-            if is_stopped and any(one.uids().real != os.getuid() for one in (launcher, *launcher.children())):
-                log.warning("launcher %d of another user's job has been stopped; ending it and the job", pid)
-                launcher.kill()
+        for pid in launchers():
+            with suppress(psutil.Error):
+                launcher = psutil.Process(pid)
+                is_stopped = launcher.status() == psutil.STATUS_STOPPED
+                if is_stopped and any(one.uids().real != os.getuid() for one in (launcher, *launcher.children())):
+                    log.warning("launcher %d of another user's job has been stopped; ending it and the job", pid)
+                    launcher.kill()

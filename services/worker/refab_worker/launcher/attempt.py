@@ -9,9 +9,9 @@ from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choo
 from refab_worker.launcher import processes
 from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.gauges import Gauge
-from refab_worker.launcher.limits import NEVER, Limits
+from refab_worker.launcher.limits import NEVER, Limits, LimitSettings
 from refab_worker.launcher.meter import Meter
-from refab_worker.launcher.output import Output, Terminal, redirect
+from refab_worker.launcher.output import Output, Terminal
 from refab_worker.launcher.program import CannotStart, FileActions, Program, Variables
 from refab_worker.launcher.user_files import UserFiles
 
@@ -41,7 +41,7 @@ class Attempt:
         """The wait status of the main process, once it has ended."""
         self.began = time.monotonic()
         self.meter = Meter(gauge, self.began)
-        self.limits = Limits(self.began, **(program.limits or {}))  # type: ignore[arg-type]
+        self.limits = Limits(self.began, LimitSettings(**(program.limits or {})))  # type: ignore[arg-type]
         self._measure_at = self.meter.measure_at
         self._time_limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
@@ -60,7 +60,7 @@ class Attempt:
                     output.lend_to(user)
             if program.streams:
                 with acting_as(user):
-                    stdin = self._redirect(of_allocation)
+                    stdin = self._redirect(program.streams, of_allocation.get("REFAB_NODE") or "")
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
@@ -82,14 +82,19 @@ class Attempt:
                 if output is not self.terminal:
                     os.close(output.job_end)
 
-    def _redirect(self, of_allocation: Variables) -> int | None:
+    def _redirect(self, streams: dict[str, object], node: str) -> int | None:
         """Opens the files that the user has named for the job's streams. Returns the descriptor of stdin, if any."""
-        streams, folder = self._program.streams or {}, self._program.folder
-        node = of_allocation.get("REFAB_NODE") or ""
-        if not os.path.isdir(folder):
+        if not os.path.isdir(self._program.folder):
             return None  # `spawn` reports the missing folder. Opening an output file here would create it.
+        stdout, stderr = self.outputs
         try:
-            return redirect(self.outputs[0], self.outputs[1], UserFiles(streams, folder, self._job, self._number, node))
+            files = UserFiles(streams, self._program.folder, self._job, self._number, node)
+            stdout.user_file = files.output("stdout")
+            if files.merges():
+                os.dup2(stdout.job_end, stderr.job_end, inheritable=False)  # One pipe keeps the order of their lines.
+            else:
+                stderr.user_file = files.output("stderr")
+            return files.stdin()
         except OSError as error:
             raise CannotStart("cannot-start", 126, f"cannot open {error.filename:.300} ({error.strerror})") from error
 

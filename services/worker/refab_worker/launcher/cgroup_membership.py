@@ -51,7 +51,7 @@ class CgroupMembership:
                     os.mkdir(self.cgroup)
                 self._measure_in(self.cgroup)
             else:
-                cgroups.leave(cgroup)
+                cgroups.join(os.path.dirname(cgroup))
 
     def close(self) -> None:
         """Removes the launcher's own cgroup. If this fails, the worker removes it later."""

@@ -1,6 +1,7 @@
 """Applies a job's overuse policy when it uses more memory or CPU time than it asked for."""
 
 import signal
+from typing import NamedTuple
 
 from refab_worker.launcher import processes
 from refab_worker.launcher.meter import Meter, next_multiple
@@ -12,24 +13,27 @@ CPU_TOLERANCE, CPU_GRACE_SECONDS = 1.1, 0.25
 """CPU time beyond 1.1 times the request is excess. It counts as overuse once there is 0.25 s of it for each CPU."""
 
 
+class LimitSettings(NamedTuple):
+    """The field `limits` of a `run` order: what the job asked for, and the fields of its `Overuse`."""
+
+    memory_bytes: float = NEVER
+    cpus: float = 1e6
+    on_memory_overuse: str = "warn"
+    on_cpu_overuse: str = "warn"
+    cpu_burst: float = 0
+
+
 class Limits:
     """One attempt's request for memory and CPUs, with the policy for exceeding each.
 
     It suspends and throttles the job's processes itself, and tells `Attempt` when the job has to be killed.
     """
 
-    def __init__(
-        self,
-        began: float,
-        memory_bytes: float = NEVER,
-        cpus: float = 1e6,
-        on_memory_overuse: str = "warn",
-        on_cpu_overuse: str = "warn",
-        cpu_burst: float = 0,
-    ) -> None:
-        self._memory, self._cpus = memory_bytes, cpus
-        self._policy = {"memory": on_memory_overuse, "cpu": on_cpu_overuse}
-        self._burst_until = began + cpu_burst
+    def __init__(self, began: float, settings: LimitSettings) -> None:
+        self._memory = settings.memory_bytes
+        self._cpus = settings.cpus
+        self._policy = {"memory": settings.on_memory_overuse, "cpu": settings.on_cpu_overuse}
+        self._burst_until = began + settings.cpu_burst
         self._last = (began, 0.0)
         """The time of the last measurement, and the CPU seconds that the job had used by then."""
         self._excess_cpu_seconds = 0.0
@@ -47,7 +51,8 @@ class Limits:
         for resource in filter(over.get, over):
             self._record_overuse(resource)
             if self._policy[resource] == "suspend" and not self.suspended:
-                self.suspended, self.wake_at = resource, NEVER
+                self.suspended = resource
+                self.wake_at = NEVER
                 processes.freeze()
         if self._policy["cpu"] == "throttle" and self._excess_cpu_seconds > 0 and not self.suspended:
             self.wake_at = now + self._excess_cpu_seconds / self._cpus
@@ -99,4 +104,5 @@ class Limits:
         self._policy["cpu"] = "warn"
         if self._policy["memory"] == "suspend":
             self._policy["memory"] = "warn"
-        self.suspended, self.wake_at = None, NEVER
+        self.suspended = None
+        self.wake_at = NEVER

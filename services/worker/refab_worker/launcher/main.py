@@ -146,7 +146,7 @@ class Launcher:
         except CannotStart as error:
             for output in attempt.outputs:
                 output.finish(at_end=True)
-            self._write("exited", ticket, at, error.outcome, error.exit_code, error.detail, None, 0, 0, None)
+            self._write("exited", ticket, at, *error.args, None, 0, 0, None)
             return
         self._write("started", ticket, at, pid)
         if attempt.terminal:
@@ -197,7 +197,8 @@ class Launcher:
         if self._worker:
             self._poll.unregister(self._worker)
             self._worker.close()
-        self._worker, self._unread = worker, b""
+        self._worker = worker
+        self._unread = b""
         if worker:
             worker.setblocking(False)
             self._poll.register(worker, select.POLLIN)
@@ -233,7 +234,8 @@ class Launcher:
         self._listener.bind(address)
         self._listener.listen()
         self._poll.register(self._listener, select.POLLIN)
-        self._spool, self._variables = spool, variables
+        self._spool = spool
+        self._variables = variables
         self._known = set()
         self._sockets = DeviceSockets(sockets)
 

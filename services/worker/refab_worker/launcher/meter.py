@@ -41,7 +41,8 @@ class Meter:
     """
 
     def __init__(self, gauge: Gauge, began: float) -> None:
-        self._gauge, self._began = gauge, began
+        self._gauge = gauge
+        self._began = began
         gauge.begin(began)
         self.peak = self.resident = 0
         self.certain_peak = 0

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from refab_common.system.unix_users import UnixUser, acting_as
 from refab_worker.launcher.segments import PAUSE_SECONDS, SpooledStream
-from refab_worker.launcher.user_files import UserFile, UserFiles
+from refab_worker.launcher.user_files import UserFile
 
 PIPE_BYTES, WIDEN_AFTER = 1 << 20, 1 << 18
 """A pipe is enlarged to 1 MiB once the job has written 256 KiB to it."""
@@ -22,6 +22,7 @@ class Output:
     The job does not get the spool's file itself, because a `> /dev/stdout` in the job would truncate it.
     """
 
+    _open = staticmethod(os.pipe)
     final_reads = 4
     """How many reads are enough to empty the pipe when the job has ended."""
 
@@ -38,12 +39,6 @@ class Output:
         self._user = user
         with suppress(OSError):  # An id that this namespace lacks is reported by the change of user.
             os.fchown(self.job_end, user.uid, -1)
-
-    def _open(self) -> tuple[int, int]:
-        return os.pipe()
-
-    def _widen(self) -> None:
-        fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     def copy(self) -> bool:
         """Copies what the job has written, and returns False at the end of the stream.
@@ -64,8 +59,8 @@ class Output:
                 with acting_as(self._user):  # Root would write past the user's quota.
                     self.user_file.write(data)
             if self.length < WIDEN_AFTER <= self.length + len(data):
-                with suppress(OSError):  # A user may have only so much in pipes.
-                    self._widen()
+                with suppress(OSError):  # A user may have only so much in pipes, and a terminal cannot be enlarged.
+                    fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self.length += len(data)
         return bool(data)
 
@@ -89,6 +84,7 @@ class Terminal(Output):
     The launcher keeps both ends open, so it is not hung up when the worker restarts or the job closes its own end.
     """
 
+    _open = staticmethod(os.openpty)
     final_reads = 64  # Each gives at most 4 KiB.
 
     def __init__(self, path: str, rows: int, columns: int, idle_timeout: float) -> None:
@@ -102,12 +98,6 @@ class Terminal(Output):
         self._typed = 0
         self._idle_timeout = idle_timeout
         self._note_activity()
-
-    def _open(self) -> tuple[int, int]:
-        return os.openpty()
-
-    def _widen(self) -> None:
-        """A terminal's buffer cannot be enlarged."""
 
     def _note_activity(self) -> None:
         self.idle_at = time.monotonic() + self._idle_timeout
@@ -134,13 +124,3 @@ class Terminal(Output):
     def finish(self, at_end: bool) -> None:
         super().finish(at_end)
         os.close(self.job_end)
-
-
-def redirect(stdout: Output, stderr: Output, files: UserFiles) -> int | None:
-    """Attaches the user's files to a job's streams before it starts. Returns the descriptor of stdin, if any."""
-    stdout.user_file = files.output("stdout")
-    if files.merges():
-        os.dup2(stdout.job_end, stderr.job_end, inheritable=False)  # One pipe keeps the order of their lines.
-    else:
-        stderr.user_file = files.output("stderr")
-    return files.stdin()

@@ -19,10 +19,7 @@ FileActions = list[tuple[int | str, ...]]
 
 
 class CannotStart(Exception):
-    """A job could not be started. The fields become those of its exit."""
-
-    def __init__(self, outcome: str, exit_code: int | None, detail: str) -> None:
-        self.outcome, self.exit_code, self.detail = outcome, exit_code, detail
+    """A job could not be started. The arguments are the outcome, the exit code and the detail of its exit."""
 
 
 class Program(SimpleNamespace):

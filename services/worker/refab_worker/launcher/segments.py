@@ -80,7 +80,8 @@ class SpoolSpace:
 
     def _has_space(self) -> bool:
         """A file that is being written does not count, since no waiting would free it."""
-        held, names = 0, set()
+        held = 0
+        names = set()
         for files in list_segments(self._folder).values():
             for _, name in files if files[-1][1].endswith(".done") else files[:-1]:
                 with suppress(FileNotFoundError):
@@ -102,7 +103,8 @@ class SpooledStream:
     """The writer of one stream's segments. It starts a new one when the last is full, or after dropped bytes."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._space = path, space_in(os.path.dirname(path))
+        self._path = path
+        self._space = space_in(os.path.dirname(path))
         self._file: int | None = None
         self._start = self._end = 0
         """The offsets in the stream at which the open segment starts and ends."""
@@ -125,7 +127,8 @@ class SpooledStream:
             while data:
                 written = os.write(self._file_at(self._length - len(data)), data)
                 self._space.take(max(written, BLOCK_BYTES if self._end == self._start else 0))
-                self._end, data = self._end + written, data[written:]
+                self._end += written
+                data = data[written:]
         except OSError:
             self._space.mark_full()
             self._unwritten = data if self._space.is_worth_waiting_for() else b""

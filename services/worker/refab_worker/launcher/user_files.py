@@ -11,7 +11,7 @@ class UserFile:
     """A file for a job's stdout or stderr. A failed write is kept in `problem`, and does not stop the job."""
 
     def __init__(self, path: str, truncate: bool) -> None:
-        self.path = path
+        self._path = path
         self.problem: str | None = None
         if not os.path.exists(parent := os.path.dirname(path)):
             os.makedirs(parent, exist_ok=True)
@@ -31,14 +31,15 @@ class UserFile:
             self._record_problem(error)
 
     def _record_problem(self, error: OSError) -> None:
-        self.problem = self.problem or f"could not write all of {self.path:.300} ({error.strerror})"
+        self.problem = self.problem or f"could not write all of {self._path:.300} ({error.strerror})"
 
 
 class UserFiles:
     """The files that a job names for its streams. `streams` has the fields of `Streams`, with checked patterns."""
 
     def __init__(self, streams: dict[str, object], folder: str, job: str, attempt: int, node: str) -> None:
-        self._streams, self._folder = streams, folder
+        self._streams = streams
+        self._folder = folder
         submission, _, index = job.partition(".")
         self._values = {"job": job, "submission": int(submission), "index": int(index or 0), "attempt": attempt}
         self._values["node"] = node

@@ -123,8 +123,8 @@ class StagedAttempt:
 
     async def watch_disk(self, notify: Callable[[Notice], None]) -> None:
         """Tells the core if the sandbox outgrows the job's request. Measuring takes at most 1% of the time."""
-        pause, limit = DISK_CHECK_SECONDS, self.spec.disk_bytes
-        while limit:
+        pause = DISK_CHECK_SECONDS
+        while limit := self.spec.disk_bytes:
             await asyncio.sleep(pause)
             began = time.monotonic()
             used = await self._as_user(self._directory.used_bytes)

@@ -32,7 +32,8 @@ class FileTransfer:
 
     def __init__(self, folder: Path, limit: int, ask: Callable[[Request[Any]], Awaitable[Any]]) -> None:
         self._cache = FileCache(folder, ask)
-        self._limit, self._ask = limit, ask
+        self._limit = limit
+        self._ask = ask
         files = sorted(os.scandir(folder), key=lambda file: file.stat().st_mtime)
         self._sizes = {file.name: file.stat().st_size for file in files}
         """The cached files' sizes by digest, with the least recently used first."""

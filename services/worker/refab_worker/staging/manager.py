@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refab_common.bus.responder import answering
@@ -46,6 +46,7 @@ class StagingSettings(Model):
     container_runtime: str | None = None
 
 
+@dataclass(eq=False)
 class StagingManager:
     """The owner of the node's staged attempts, each of which has one task from its assignment until its end.
 
@@ -53,28 +54,22 @@ class StagingManager:
     the job's folder is ready, and lets every other job through at once.
     """
 
-    def __init__(
-        self,
-        settings: StagingSettings,
-        context: RunnerContext,
-        launchers: LauncherPool,
-        transfer: FileTransfer,
-        notify: Callable[[Notice], None],
-    ) -> None:
-        self._settings = settings
-        self._context = context
-        self._launchers = launchers
-        self._transfer = transfer
-        self._notify = notify
-        self._scratch = Scratch(settings.scratch_dir, context.folder, context.node)
-        self._software = Software(settings.container_runtime)
+    settings: StagingSettings
+    context: RunnerContext
+    launchers: LauncherPool
+    transfer: FileTransfer
+    notify: Callable[[Notice], None]
+
+    def __post_init__(self) -> None:
+        self._scratch = Scratch(self.settings.scratch_dir, self.context.folder, self.context.node)
+        self._software = Software(self.settings.container_runtime)
         self._is_submit_side = False
         self._attempts: dict[tuple[str, int], StagedAttempt] = {}
         """By runner and ticket. An attempt stays here until the core discards it."""
 
     def describe(self, node: Node) -> Node:
         """Adds the node's free disk space, and the labels that say which software it has. This call blocks."""
-        labels = self._software.labels() | ({SUBMIT_SIDE: ""} if self._settings.submit_side else {}) | node.labels
+        labels = self._software.labels() | ({SUBMIT_SIDE: ""} if self.settings.submit_side else {}) | node.labels
         self._is_submit_side = SUBMIT_SIDE in labels
         disk = node.disk_bytes or shutil.disk_usage(self._scratch.folder).free
         return node.model_copy(update={"labels": labels, "disk_bytes": disk})
@@ -86,7 +81,7 @@ class StagingManager:
 
     async def serve_submit_side(self, runtime: RuntimeSettings) -> None:
         if self._is_submit_side:
-            side = SubmitSide(self._transfer, self._settings.shared_folder_patience, runtime.allow_root_jobs)
+            side = SubmitSide(self.transfer, self.settings.shared_folder_patience, runtime.allow_root_jobs)
             try:
                 async with answering(runtime, SUBMIT_SIDE, side.answers()):
                     await asyncio.Future()
@@ -98,13 +93,13 @@ class StagingManager:
     def launch(self, effect: effects.Launch) -> None:
         staged = [batch for batch in effect.batches if batch.program.staged]
         plain = tuple(batch for batch in effect.batches if not batch.program.staged)
-        self._launchers.launch(replace(effect, batches=plain) if staged else effect)
+        self.launchers.launch(replace(effect, batches=plain) if staged else effect)
         for batch in staged:
             for run in batch.runs:
                 state = StagingState(
                     runner=effect.runner,
                     ticket=run.ticket,
-                    which=PathPlaceholders(run.job, run.attempt, self._context.node),
+                    which=PathPlaceholders(run.job, run.attempt, self.context.node),
                     program=batch.program.model_dump_json(),
                     folder=self._scratch.folder_for_own_user(effect.runner, run.ticket),
                 )
@@ -116,19 +111,19 @@ class StagingManager:
                 # A job has no state file if it is not staged, or if it never reached its launcher.
                 with suppress(OSError, ValueError):
                     self._begin(self._scratch.read_state(effect.runner, ticket), launch=None)
-        self._launchers.adopt(effect)
+        self.launchers.adopt(effect)
 
     def recall(self, effect: effects.Recall) -> None:
         for ticket in effect.tickets:
             if effect.stop and (attempt := self._attempts.get((effect.runner, ticket))):
                 attempt.is_stopping = True
-        self._launchers.recall(effect)
+        self.launchers.recall(effect)
 
     def stop_runner(self, effect: effects.StopRunner) -> None:
         for (runner, _), attempt in self._attempts.items():
             if runner == effect.runner:
                 attempt.is_stopping = True
-        self._launchers.stop_runner(effect)
+        self.launchers.stop_runner(effect)
 
     def collect(self, effect: effects.CollectFiles) -> None:
         if not (attempt := self._attempts.get((effect.runner, effect.ticket))):
@@ -145,16 +140,16 @@ class StagingManager:
 
     def _begin(self, state: StagingState, launch: effects.Launch | None) -> None:
         """`launch` is None for an attempt that an earlier worker has already given to its launcher."""
-        attempt = self._attempts[state.runner, state.ticket] = StagedAttempt(state, self._transfer)
-        attempt.task = self._context.start_task(self._run(attempt, launch))
-        self._notify(notices.AttemptStaged.of(state.runner, state.ticket, attempt.spec))
+        attempt = self._attempts[state.runner, state.ticket] = StagedAttempt(state, self.transfer)
+        attempt.task = self.context.start_task(self._run(attempt, launch))
+        self.notify(notices.AttemptStaged.of(state.runner, state.ticket, attempt.spec))
 
     async def _run(self, attempt: StagedAttempt, launch: effects.Launch | None) -> None:
         try:
             if launch:
                 await self._prepare_and_launch(attempt, launch)
             collection = await self._watch(attempt)
-            self._notify(await attempt.collect(collection))
+            self.notify(await attempt.collect(collection))
         except Exception as error:  # A fault here must fail only this job, and not the worker.
             if not isinstance(error, RefabError):
                 log.exception("the files of job %s failed", attempt.state.which.job)
@@ -163,29 +158,29 @@ class StagingManager:
             self._fail(attempt.state.runner, attempt.state.ticket, kind, detail[:MAX_DETAIL_LENGTH])
 
     def _fail(self, runner: str, ticket: int, kind: notices.FailureKind, detail: str) -> None:
-        self._notify(notices.StagingFailed(runner=runner, ticket=ticket, at=time.time(), detail=detail, kind=kind))
+        self.notify(notices.StagingFailed(runner=runner, ticket=ticket, at=time.time(), detail=detail, kind=kind))
 
     async def _prepare_and_launch(self, attempt: StagedAttempt, launch: effects.Launch) -> None:
-        program = await attempt.prepare(self._scratch, self._context.allow_root_jobs)
+        program = await attempt.prepare(self._scratch, self.context.allow_root_jobs)
         state, spec = attempt.state, attempt.spec
         if spec.conda:
             program = await in_thread(self._software.in_conda, program, spec.conda, state.user)
         elif spec.container:
-            environment = await self._context.files.try_fetch(program.environment) if program.environment else None
-            variables, device_files = await in_thread(self._context.access.variables_and_files, launch.allocation)
+            environment = await self.context.files.try_fetch(program.environment) if program.environment else None
+            variables, device_files = await in_thread(self.context.access.variables_and_files, launch.allocation)
             access = ContainerAccess(state.folder, variables, device_files, environment, state.user)
             program = await in_thread(self._software.in_container, program, spec, access)
         await in_thread(self._scratch.write_state, state)
         run = Run(ticket=state.ticket, job=state.which.job, attempt=state.which.attempt)
-        self._launchers.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
+        self.launchers.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
 
     async def _watch(self, attempt: StagedAttempt) -> effects.CollectFiles:
         """Looks after a running attempt until the core asks for its files."""
         has_detached_container = attempt.spec.container and self._software.detaches
         async with asyncio.TaskGroup() as tasks:
             watchers = [
-                tasks.create_task(attempt.watch_disk(self._notify)),
-                tasks.create_task(attempt.keep_credentials_fresh(self._settings.credential_interval)),
+                tasks.create_task(attempt.watch_disk(self.notify)),
+                tasks.create_task(attempt.keep_credentials_fresh(self.settings.credential_interval)),
             ]
             if has_detached_container:
                 watchers.append(tasks.create_task(self._measure_container(attempt)))

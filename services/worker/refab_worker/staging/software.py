@@ -61,9 +61,7 @@ class Software:
         self._kind = os.path.basename(self._runtime or "").replace("singularity", "apptainer")
         if runtime not in (None, "none") and self._kind not in ("apptainer", "podman", "docker"):
             raise BadInput(f"REFAB_CONTAINER_RUNTIME: {runtime!r} is no apptainer, podman or docker that can be run")
-        self._conda = _first_installed(
-            [os.environ.get("CONDA_EXE"), "conda", os.environ.get("MAMBA_EXE"), "micromamba"]
-        )
+        self._conda = _first_installed([os.getenv("CONDA_EXE"), "conda", os.getenv("MAMBA_EXE"), "micromamba"])
 
     def labels(self) -> dict[str, str]:
         library, version = platform.libc_ver()
@@ -129,12 +127,7 @@ class Software:
         """Runs as the job's user, since each user has containers of their own. Returns the output, or nothing."""
         options: dict[str, Any] = {"env": without_secrets(), "cwd": "/", "timeout": TOOL_SECONDS}
         if user:
-            options |= {
-                "env": _runtime_variables(user),
-                "user": user.uid,
-                "group": user.gid,
-                "extra_groups": user.groups,
-            }
+            options.update(env=_runtime_variables(user), user=user.uid, group=user.gid, extra_groups=user.groups)
         with suppress(OSError, subprocess.TimeoutExpired):
             command = [self._runtime or "", *words]
             return str(subprocess.run(command, capture_output=True, errors="replace", **options).stdout.strip())
