@@ -38,7 +38,8 @@ class Monitor(Service[MonitorCore]):
 
     def __init__(self, core: MonitorCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
-        rules, grace = Retention.from_environment(), core.settings.discard_grace
+        rules = Retention.from_environment()
+        grace = core.settings.discard_grace
         self._output = OutputManager(self.folder / "output", rules, grace, self.committed, self.until)
 
     @handles

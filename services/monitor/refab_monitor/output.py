@@ -95,13 +95,12 @@ class StreamFiles:
         """Marks the bytes from the stream's end up to `offset` as lost, and returns the paths to sync."""
         changed = self.rotate()
         if self.rotated and self.rotated[-1].name.endswith(LOST):
-            self.start = self.rotated[-1].start
-            before = self.path(self.rotated.pop())
-            mark = before.rename(self._add(offset, LOST))
+            earlier_gap = self.rotated.pop()
+            self.start = earlier_gap.start
+            self.path(earlier_gap).rename(self._add(offset, LOST))
         else:
-            mark = self._add(offset, LOST)
-            mark.touch()
-        return [*changed, mark.parent, self.live.parent]
+            self._add(offset, LOST).touch()
+        return [*changed, Path(self._folder), self.live.parent]
 
     def _add(self, end: int, suffix: str) -> Path:
         os.makedirs(self._folder, exist_ok=True)
@@ -146,7 +145,8 @@ class OutputFiles:
 
     def __init__(self, folder: Path, segment_bytes: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._segment_bytes = folder, segment_bytes
+        self.folder = folder
+        self._segment_bytes = segment_bytes
         self.lock = threading.Lock()
         self.grown = 0
         """An upper bound on the disk space that new output has taken since the last full cleanup."""
@@ -189,7 +189,7 @@ class OutputFiles:
             with open(os.open(live, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.seek(stream.length - stream.start)
                 count = file.write(rest[: self._segment_bytes - (stream.length - stream.start)])
-            stream.length = stream.length + count
+            stream.length += count
             rest = rest[count:]
         if stream.length > stream.start:
             written.append(live)  # Even if nothing was new: a crash may have come between the write and its sync.

@@ -32,7 +32,8 @@ class OutputCleaner:
     """
 
     def __init__(self, files: OutputFiles, rules: Retention) -> None:
-        self._files, self._rules = files, rules
+        self._files = files
+        self._rules = rules
         self._kept_bytes = 0
         self._first_seen: dict[tuple[Path, int], float] = {}
         """When each live file, named by its path and starting offset, was first seen to hold something."""

@@ -50,11 +50,13 @@ class OutputManager:
 
     def __init__(self, folder: Path, rules: Retention, grace: float, changed: asyncio.Condition, until: Until) -> None:
         """Output that a job's options discard stays for `grace` seconds, and until that long after it was last read."""
-        self._files, self._rules = OutputFiles(folder, rules.rotate_at), rules
+        self._files = OutputFiles(folder, rules.rotate_at)
+        self._rules = rules
         self._cleaner = OutputCleaner(self._files, rules)
         self._changed = changed
         self._until = until
-        self._grace, self._cleanup_wanted = grace, asyncio.Event()
+        self._grace = grace
+        self._cleanup_wanted = asyncio.Event()
         self._read_at: dict[Path, float] = {}
         """When each submission's folder was last read. For a read that is still waiting, it is when that times out."""
 
@@ -162,9 +164,8 @@ class OutputManager:
             began = time.monotonic()
             is_full = began >= due or self._cleaner.is_over_limit
             try:
-                cleanup = self._cleaner.clean_all if is_full else self._cleaner.clean_rotated
-                emptied = await self._run_exclusively(cleanup)
-                await self._forget_expired(session, emptied or [])
+                emptied = await asyncio.to_thread(self._clean, is_full)
+                await self._forget_expired(session, emptied)
             except (OSError, RefabError) as error:
                 log.warning("old output stays until the next sweep: %s", error)
             self._read_at = {folder: at for folder, at in self._read_at.items() if self._is_being_read(folder)}
@@ -178,17 +179,13 @@ class OutputManager:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._cleanup_wanted.wait(), max(0, due - time.monotonic()))
 
-    async def _run_exclusively(self, clean_up: Callable[[float], list[int] | None]) -> list[int] | None:
-        """Runs one cleanup at a time.
-
-        Its thread can outlast a connection to the bus, and must not overlap the next one.
-        """
-
-        def locked() -> list[int] | None:
-            with _CLEANUP_LOCK:
-                return clean_up(time.time())
-
-        return await asyncio.to_thread(locked)
+    def _clean(self, is_full: bool) -> list[int]:
+        """Runs one cleanup at a time, since its thread can outlast the connection to the bus and meet the next one."""
+        with _CLEANUP_LOCK:
+            if is_full:
+                return self._cleaner.clean_all(time.time())
+            self._cleaner.clean_rotated(time.time())
+            return []
 
     async def _forget_expired(self, session: Session, submissions: list[int]) -> None:
         """Deletes the notes about dropped output of those submissions that the scheduler has forgotten too."""

@@ -75,7 +75,8 @@ def read_profile(connection: Connection, query: GetProfile) -> Profile:
 
 def percentiles(values: Sequence[Number]) -> dict[str, Number]:
     """Uses the nearest-rank method, so each result is a value that was really seen."""
-    ranked, ranks = sorted(values), {"p50": 50, "p95": 95, "max": 100}
+    ranked = sorted(values)
+    ranks = {"p50": 50, "p95": 95, "max": 100}
     return {name: ranked[math.ceil(rank * len(ranked) / 100) - 1] for name, rank in ranks.items() if ranked}
 
 

@@ -83,18 +83,16 @@ class InventoryCore(Core):
     def node_reported(self, report: events.NodeReported) -> None:
         node = report.node
         node_info = self.node_infos.setdefault(node.name, NodeInfo(node))
-        old_worker = node_info.node.worker
-        old_regions = node_info.regions
-        replaced = old_worker != node.worker
+        replaced = node_info.node.worker != node.worker
         # A lock survives a restart of the same worker, which then repeats the load. Whether a region is barred or
         # pinned survives even a new worker.
         kept_fields = ("barred", "pinned") if replaced else ("barred", "pinned", "state")
 
         def kept(device: str, region: Region) -> dict[str, object]:
-            return {name: getattr(old_regions.get((device, region.index), region), name) for name in kept_fields}
+            return {name: getattr(node_info.regions.get((device, region.index), region), name) for name in kept_fields}
 
         if replaced:
-            self.emit(events.WorkerDismissed(node=node.name, worker=old_worker, replaced=True))
+            self.emit(events.WorkerDismissed(node=node.name, worker=node_info.node.worker, replaced=True))
         self._publish(self._overrides.apply_to_report(map_regions(node, kept)))
         if replaced:
             self._release(*node_info.allocations.values())

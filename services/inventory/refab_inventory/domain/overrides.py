@@ -52,8 +52,7 @@ class Overrides:
 
     def change(self, node: Node, command: ChangeNode) -> Node:
         _check(node, command)
-        keys = [taint.key for taint in node.taints]
-        override = self._overrides.get(node.name) or Override(list(node.labels), keys)
+        override = self._overrides.get(node.name) or Override(list(node.labels), [taint.key for taint in node.taints])
         labels = override.labels | command.labels
         taints = override.taints | dict.fromkeys(command.untaint) | {taint.key: taint for taint in command.taint}
         if len(labels) + len(taints) > MOST_OVERRIDES:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.requests.inventory import DeviceView, NodePage, NodeView, RegionView, Use
-from refab_common.contracts.resources import Region, WholeRegion
+from refab_common.contracts.resources import Device, Region, WholeRegion
 from refab_common.tree import WHOLE, NodeInfo
 
 
@@ -17,7 +17,8 @@ def list_nodes(node_infos: Mapping[str, NodeInfo], after: str | None = None) -> 
     for name in sorted(name for name in node_infos if after is None or name > after):
         if size > PACKED_BYTES:
             return NodePage(nodes=tuple(nodes), devices=tuple(devices), next=nodes[-1].name)
-        node, its_devices = node_view(node_infos[name]), _devices(node_infos[name])
+        node = node_view(node_infos[name])
+        its_devices = [_device(node_infos[name], device) for device in node_infos[name].node.devices]
         size += sum(len(view.model_dump_json()) for view in (node, *its_devices))
         nodes.append(node)
         devices += its_devices
@@ -44,19 +45,10 @@ def node_view(node_info: NodeInfo) -> NodeView:
     )
 
 
-def _devices(node_info: NodeInfo) -> list[DeviceView]:
-    return [
-        DeviceView(
-            node=node_info.node.name,
-            name=device.name,
-            driver=device.driver,
-            type=device.type,
-            fixed=device.fixed,
-            regions=tuple(_region(node_info, device.name, region) for region in device.regions),
-            interface_uuids=device.interface_uuids,
-        )
-        for device in node_info.node.devices
-    ]
+def _device(node_info: NodeInfo, device: Device) -> DeviceView:
+    facts = device.model_dump(include={"name", "driver", "type", "fixed", "interface_uuids"})
+    regions = tuple(_region(node_info, device.name, region) for region in device.regions)
+    return DeviceView(node=node_info.node.name, regions=regions, **facts)
 
 
 def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
@@ -67,15 +59,13 @@ def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
         used.update(one.function for one in allocation.instances if (one.device, one.region) == (device, region.index))
     offered = region.image.functions if region.image and not region.image.owner else {}
     state, reason = _state(region, whole) if node_info.node.state == "ready" else ("offline", None)
-    return RegionView.model_validate(
-        {
-            "index": region.index,
-            "image": region.image and region.image.name,
-            "state": state,
-            "functions": {name: Use(total=count, used=used[name]) for name, count in offered.items()},
-            "reason": reason,
-            "pinned": region.pinned,
-        }
+    return RegionView(
+        index=region.index,
+        image=region.image.name if region.image else None,
+        state=state,  # type: ignore[arg-type]  # A barred region's code is a plain string, which pydantic checks.
+        functions={name: Use(total=count, used=used[name]) for name, count in offered.items()},
+        reason=reason,
+        pinned=region.pinned,
     )
 
 
