@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -21,7 +22,7 @@ from sqlalchemy import Engine, event, insert, make_url, select, text
 from refab import Client, NotFound, Refused
 from refab_common.bus.credentials import Key
 from refab_common.bus.join_tokens import JoinTokenClaims
-from refab_common.errors import RefabError
+from refab_common.errors import DatabaseAway, RefabError
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.storage import tables
@@ -98,7 +99,7 @@ asyncio.run(database.GatewayDatabase(sys.argv[1] or None, pathlib.Path(sys.argv[
 """
 
 
-@pytest.mark.parametrize("point", [1, 2, 5, 6], ids=["before-commit", "after-commit", "hosts-before", "hosts-after"])
+@pytest.mark.parametrize("point", [1, 3, 4, 5], ids=["one-marked", "before-commit", "after-commit", "one-emptied"])
 def test_an_import_that_is_killed_is_finished_by_the_next_start(database_url, tmp_path, point):
     write_old_files(tmp_path)
     killed = subprocess.run([sys.executable, "-c", KILLED_IMPORT, database_url or "", tmp_path, str(point)])
@@ -124,6 +125,46 @@ def test_files_are_imported_once_and_never_merged(database_url, tmp_path):
     assert (tmp_path / "hosts.json").read_text() == changed
     (tmp_path / "hosts.json").unlink()
     assert prepared(database_url, tmp_path, contents) == emptied
+
+
+def test_no_file_is_emptied_while_the_other_is_refused(database_url, tmp_path):
+    """The refusal advises dropping the database, so that must not hold the only copy of the users."""
+    joined = insert(tables.enrolments).values(kind="worker", name="n2", public_key=Key.make().public, issued_at=0)
+    prepared(database_url, tmp_path, lambda connection: connection.execute(joined))
+    write_old_files(tmp_path)
+    with pytest.raises(RefabError, match=r"hosts\.json has not been imported"):
+        prepared(database_url, tmp_path)
+
+    for path in tmp_path.glob("state.sqlite*"):
+        path.unlink()
+    assert prepared(None, tmp_path, contents) == IMPORTED
+
+
+def test_a_gateway_that_starts_on_a_full_disk_recovers_when_there_is_room(tmp_path):
+    write_old_files(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    async def story():
+        async with aclosing(GatewayDatabase(None, tmp_path)) as database:
+            accounts = Accounts(database, "admin", None, "first")
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+            try:
+                with pytest.raises(DatabaseAway):
+                    await database.prepare()
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            await accounts.cache.check()
+            assert (await accounts.identify(SECRETS["ada"].encode())).name == "ada"
+            # Foreign keys are switched on when the connection is opened, which is the step that failed.
+            await database.run(lambda connection: connection.execute(text("DELETE FROM users")))
+            assert (await database.run(contents))["tokens"] == []
+
+    asyncio.run(story())
+
+
+def test_only_the_gateways_user_can_read_its_sqlite_files(tmp_path):
+    modes = prepared(None, tmp_path, lambda _: [path.stat().st_mode & 0o777 for path in tmp_path.glob("state.sqlite*")])
+    assert modes == [0o600] * 3
 
 
 @pytest.mark.parametrize(

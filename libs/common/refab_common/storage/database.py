@@ -6,7 +6,7 @@ import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 from urllib.parse import urlencode
@@ -150,16 +150,22 @@ class Sqlite(Database):
     async def run(self, work: Callable[[Connection], Result]) -> Result:
         try:
             if self._connection is None:
-                self._connection = self.engine.connect()
-                self._connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-                self._connection.exec_driver_sql("PRAGMA synchronous = FULL")
-                self._connection.exec_driver_sql("PRAGMA foreign_keys = ON")
-                self._connection.commit()
+                self._connection = self._connect()
                 self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
             with self._connection.begin():
                 return work(self._connection)
         except DBAPIError as error:
             raise self._failure(error.orig) from error
+
+    def _connect(self) -> Connection:
+        """Returns a connection only once all its settings are made. That can fail, for example on a full disk."""
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(self.engine.connect())
+            for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+                connection.exec_driver_sql(f"PRAGMA {setting}")
+            connection.commit()
+            on_failure.pop_all()
+        return connection
 
     async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
         try:

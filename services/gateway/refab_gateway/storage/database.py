@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import Connection, exc
@@ -31,6 +32,9 @@ class GatewayDatabase:
         """Migrates the database, or refuses a newer one, and imports an earlier release's files."""
         if not self._is_prepared:
             await self._database.migrate(MIGRATIONS, tables.metadata)
+            for path in self._folder.glob("state.sqlite*"):  # The folder may be open to others, such as a volume's.
+                with suppress(OSError):  # Some file systems refuse a chmod.
+                    path.chmod(0o600)
             await import_json_files(self._database, self._folder)
             self._is_prepared = True
 

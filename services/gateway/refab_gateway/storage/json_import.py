@@ -4,7 +4,8 @@ Each file goes through three steps, and a gateway that is killed after any of th
 
 1. The file's `format` is raised to 2, and its content stays. From now on the first release refuses the file, so it
    can neither change it nor accept a token that is revoked later.
-2. One transaction inserts the rows and records the digest of the content.
+2. One transaction inserts the rows of both files, and records the digest of each. If one file is refused, the other
+   therefore keeps its content too, and the operator can drop the database without losing it.
 3. The file is emptied to `{"format": 2}`. It stays, because the first release would take a missing file for a cluster
    in which nobody was ever revoked. A new data folder gets such a file too.
 """
@@ -90,8 +91,8 @@ _Content = _AccountsFile | _HostsFile
 
 async def import_json_files(database: Database, folder: Path) -> None:
     try:
-        await _import_file(database, folder / "accounts.json", _AccountsFile)
-        await _import_file(database, folder / "hosts.json", _HostsFile)
+        with locked(folder / "accounts.lock"), locked(folder / "hosts.lock"):  # As the first release does to write.
+            await _import_files(database, {folder / "accounts.json": _AccountsFile, folder / "hosts.json": _HostsFile})
     except OSError as error:  # Most likely the disk is full, which is waited out as it is for the database.
         raise DatabaseAway(f"{folder} cannot be written ({error}); check its disk's free space") from error
 
@@ -101,24 +102,27 @@ def emptied_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*.json") if path.read_bytes() == json.dumps(EMPTIED).encode()}
 
 
-async def _import_file(database: Database, path: Path, model: type[_Content]) -> None:
+async def _import_files(database: Database, models: dict[Path, type[_Content]]) -> None:
+    contents = {path: _read(path, model) for path, model in models.items() if path.exists()}
+    emptied = [path for path, content in contents.items() if content is None]
+
     def transaction(connection: Connection) -> None:
         first_state = database.insert(tables.state).values(id=1, accounts_version="", keys_revised_at=2)
         database_is_new = connection.execute(first_state.on_conflict_do_nothing()).rowcount
         tables.lock_for_writing(connection)
-        if content is not None:
-            _insert_once(connection, database.name, path, content)
-        elif was_emptied and database_is_new:
+        if emptied and database_is_new:
             raise RefabError(
-                f"{path} says that the users and hosts have moved to a database, but {database.name} is new; check "
-                "REFAB_DATABASE_URL, or restore a backup. To start without any, delete accounts.json and hosts.json"
+                f"{emptied[0]} says that the users and hosts have moved to a database, but {database.name} is new; "
+                "check REFAB_DATABASE_URL, or restore a backup. To start without any, delete accounts.json and "
+                "hosts.json"
             )
+        for path, content in contents.items():
+            if content is not None:
+                _insert_once(connection, database.name, path, content)
 
-    with locked(path.with_suffix(".lock")):  # The first release takes the same lock to change the file.
-        content = _read(path, model) if path.exists() else None
-        was_emptied = path.exists() and content is None
-        await database.run(transaction)
-        if not was_emptied:
+    await database.run(transaction)
+    for path in models:
+        if path not in emptied:
             write_atomically(path, json.dumps(EMPTIED))
 
 
