@@ -21,11 +21,15 @@ def give(path, user, mode):
 
 @contextmanager
 def open_folder():
-    """pytest's own are closed to other users. It has a private folder for each of root, nobody and daemon."""
+    """Gives a temporary folder that other users can enter, which they cannot do with pytest's own.
+
+    If the tests run as root, it holds a private folder for each of the users root, nobody and daemon.
+    """
     folder = Path(tempfile.mkdtemp(prefix="refab-test-", dir="/tmp"))
     try:
         folder.chmod(0o755)
-        for user in ("root", "nobody", "daemon"):
+        users = ("root", "nobody", "daemon") if os.getuid() == 0 else ()
+        for user in users:
             (folder / user).mkdir()
             (folder / user / "own").write_text(f"{user}'s own\n")
             give(folder / user / "own", user, 0o644)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from refab import Client, JobSpec, NotFound, Refused, Workflow
+from refab import Client, JobSpec, NotFound, Workflow
 from support.cluster import LocalCluster
 from support.unix_users import needs_root, open_folder
 from support.waiting import wait_until
@@ -116,16 +116,3 @@ def test_without_a_dependency_a_missing_file_is_an_error_that_suggests_one(live,
     spec = {"command": ["true"], "folder": "/", "image": "./top.bin"}
     with pytest.raises(NotFound, match=r"give the path as spec\.image_path"):
         live.client._transport.call("POST", "/jobs", json.dumps({"spec": spec}).encode(), retry_timeout=30)
-
-
-def test_a_cluster_without_own_images_refuses_at_submit(tmp_path):
-    with LocalCluster(tmp_path / "home", CARD, {"REFAB_OWN_IMAGES": "false"}) as strict:
-        client, flow = strict.client, Workflow("design")
-        flow.add("run", "true", parents=flow.add("build", BUILD), image="./top.bin")
-        for submit in (
-            lambda: client.submit_workflow(flow),
-            lambda: client.submit("true", after=client.submit("true").id, image="./top.bin"),
-            lambda: client.submit_spec(JobSpec(command=("true",), folder="/", image_path="top.bin")),
-        ):
-            with pytest.raises(Refused, match="does not take users' own image files"):
-                submit()

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from refab import NotFound
+from refab import NotFound, Refused, Workflow
+from refab_common.contracts.jobs import JobSpec
 from refab_devices.emulated_client import identity_of
 from support.cluster import LocalCluster
 from support.hardware.xclbin import build_xclbin
@@ -65,6 +66,12 @@ def lab(tmp_path_factory):
 def place_first(tmp_path_factory):
     settings = {"REFAB_FLOW": "place-first", "REFAB_OWN_IMAGE_EXPIRY": "200ms", "REFAB_FILE_SWEEP_INTERVAL": "1500ms"}
     with LocalCluster(tmp_path_factory.mktemp("place-first"), ONE_CARD, settings) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    with LocalCluster(tmp_path_factory.mktemp("strict"), ONE_CARD, {"REFAB_OWN_IMAGES": "false"}) as cluster:
         yield cluster
 
 
@@ -128,14 +135,25 @@ def test_an_own_file_is_kept_while_a_job_needs_it_and_then_expires(place_first, 
     assert [image.name for image in client.images()] == ["hash"]
 
 
-def test_an_operator_can_forbid_own_files_and_the_catalogue_still_serves(tmp_path):
-    with LocalCluster(tmp_path / "home", ONE_CARD, {"REFAB_OWN_IMAGES": "false"}) as strict:
-        refused = strict.refab("run", "--image", design(tmp_path, b"mine")[0], "--", "true", check=False)
+def test_an_operator_can_forbid_own_files_and_the_catalogue_still_serves(strict, tmp_path):
+    refused = strict.refab("run", "--image", design(tmp_path, b"mine")[0], "--", "true", check=False)
 
-        assert refused.returncode == 1
-        assert "does not take users' own image files" in refused.stderr
-        assert not list(strict.home.glob("data/gateway/files/u*/*"))
-        assert strict.refab("run", "--image", "hash", "--", *IDENTIFY).stdout.startswith("hash@")
+    assert refused.returncode == 1
+    assert "does not take users' own image files" in refused.stderr
+    assert not list(strict.home.glob("data/gateway/files/u*/*"))
+    assert strict.refab("run", "--image", "hash", "--", *IDENTIFY).stdout.startswith("hash@")
+
+
+def test_a_cluster_without_own_images_refuses_at_submit(strict):
+    client, flow = strict.client, Workflow("design")
+    flow.add("run", "true", parents=flow.add("build", "printf fresh > top.bin"), image="./top.bin")
+    for submit in (
+        lambda: client.submit_workflow(flow),
+        lambda: client.submit("true", after=client.submit("true").id, image="./top.bin"),
+        lambda: client.submit_spec(JobSpec(command=("true",), folder="/", image_path="top.bin")),
+    ):
+        with pytest.raises(Refused, match="does not take users' own image files"):
+            submit()
 
 
 def test_several_functions_come_together_or_not_at_all(lab):
