@@ -31,9 +31,14 @@ def _find_chromium():
             return program, {}
     assert shutil.which("apt-get"), "the dashboard's tests need Chromium on the PATH"
     root = unpack_package("chromium-headless-shell", package_cache())
+    folder = root / "usr/lib/chromium"
+    if not (folder / "icudtl.dat").exists():
+        # Chromium looks for its data files beside itself, but apt left them out because the machine has their package.
+        data = unpack_package("chromium-common", package_cache())
+        shutil.copytree(data / "usr/lib/chromium", folder, dirs_exist_ok=True)
     # Without a font, text has no size and counts as invisible.
     fonts = unpack_package("fonts-dejavu-core", package_cache())
     font_settings = fonts / "fonts.conf"
     write_atomically(font_settings, f"<fontconfig><dir>{fonts}</dir><cachedir>{fonts}/cache</cachedir></fontconfig>\n")
     variables = library_variables(root) | {"FONTCONFIG_FILE": str(font_settings)}
-    return root / "usr/lib/chromium/chromium-headless-shell", variables
+    return folder / "chromium-headless-shell", variables
