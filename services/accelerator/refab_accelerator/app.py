@@ -37,5 +37,6 @@ class Accelerator(Service[AcceleratorCore]):
 
 
 async def serve(stop: asyncio.Event) -> None:
-    settings, runtime = from_environment(AcceleratorSettings), from_environment(RuntimeSettings)
+    settings = from_environment(AcceleratorSettings)
+    runtime = from_environment(RuntimeSettings)
     await serve_terms(lambda: Accelerator(AcceleratorCore(settings), runtime), stop)

@@ -47,15 +47,14 @@ async def collect(ask: Ask, effect: CollectImageBuild) -> ImageBuildCollected:
 
 
 async def _end_of_log(ask: Ask, effect: CollectImageBuild, stream: Stream) -> str:
-    length = (effect.attempt.stderr_bytes if stream == "stderr" else effect.attempt.stdout_bytes) or 0
+    attempt = effect.attempt
+    length = (attempt.stderr_bytes if stream == "stderr" else attempt.stdout_bytes) or 0
     offset = max(0, length - MOST_OUTPUT_BYTES)
     data = b""
     with suppress(TimeoutError, RefabError):
         async with asyncio.timeout(LOG_TIMEOUT_SECONDS):
             while offset < length:  # The worker may still be sending the log to the monitor.
-                query = ReadOutput(
-                    job=effect.job, attempt=effect.attempt.number, stream=stream, offset=offset, patience=1
-                )
+                query = ReadOutput(job=effect.job, attempt=attempt.number, stream=stream, offset=offset, patience=1)
                 chunk = await ask(query)
                 data += chunk.data
                 offset = chunk.gap.end if chunk.gap else offset + len(chunk.data)

@@ -1,9 +1,9 @@
 """Keeps track of which nodes have the tools for an image build, and in which versions."""
 
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass
 
-from refab_common.contracts.image_builds import ImageSource
+from refab_common.contracts.image_builds import ImageSource, NodeDescriptionsRequested
 from refab_common.contracts.matching import Selector
 from refab_common.contracts.resources import Node
 from refab_common.core import Core, Records
@@ -11,6 +11,9 @@ from refab_common.errors import BadInput
 
 Versions = dict[str, str]
 """The version of each tool, by its label."""
+
+NodesByVersions = dict[tuple[tuple[str, str], ...], set[str]]
+"""The names of nodes, grouped by the items of their `Versions`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,28 +27,29 @@ class NodeSize:
 class BuildTools:
     """The labels of all nodes. Workers report each tool as a label whose value is its version.
 
-    Nodes are recorded only once `is_recording` is set, so a cluster without image sources pays nothing for this.
+    Nodes are recorded only after `start_recording`, so a cluster without image sources pays nothing for this.
     """
 
     def __init__(self, core: Core) -> None:
+        self._core = core
         self._labels = Records(core, "node-labels", dict[str, str])
         self._sizes = Records(core, "node-sizes", NodeSize)
         """The sizes of the nodes that take new jobs at present."""
         self._recording = Records(core, "recording-labels", bool)
 
     def reindex(self) -> None:
-        self._versions_by_selectors: dict[tuple[str, ...], list[Versions]] = {}
-
-    @property
-    def is_recording(self) -> bool:
-        return bool(self._recording)
+        self._cache: dict[tuple[str, ...], NodesByVersions] = {}
+        """The results of `_nodes_by_versions`, by the selectors that an image requires."""
 
     def start_recording(self) -> None:
-        self._recording.put("nodes", True)
+        """The first call asks the inventory to describe all nodes again."""
+        if not self._recording:
+            self._recording.put("nodes", True)
+            self._core.emit(NodeDescriptionsRequested())
 
     def describe(self, node: Node) -> None:
         """Records a node's labels and size, if they have changed."""
-        if not self.is_recording:
+        if not self._recording:
             return
         if node.state == "stopped":
             self.forget(node.name)
@@ -64,33 +68,28 @@ class BuildTools:
         if self._labels.drop(node) is not None:
             self.reindex()
 
-    def versions_for(self, source: ImageSource) -> list[Versions]:
-        """Returns each distinct set of tool versions on the nodes that have the image's tools, ordered by node name."""
+    def _nodes_by_versions(self, source: ImageSource) -> NodesByVersions:
+        """Groups the nodes that have the image's tools by the versions of those tools."""
         require = source.spec.require
-        if require not in self._versions_by_selectors:
+        if require not in self._cache:
             selectors = [Selector.parse(text) for text in require]
-            found: list[Versions] = []
+            tools = [selector.key for selector in selectors if not selector.relation.startswith("!")]
+            groups = self._cache[require] = defaultdict(set)
             for node, labels in sorted(self._labels.items()):
                 if all(selector.selects(node, labels) for selector in selectors):
-                    versions = _versions(selectors, labels)
-                    if versions not in found:
-                        found.append(versions)
-            self._versions_by_selectors[require] = found
-        return self._versions_by_selectors[require]
+                    groups[tuple((tool, labels[tool]) for tool in tools if tool in labels)].add(node)
+        return self._cache[require]
+
+    def versions_for(self, source: ImageSource) -> list[Versions]:
+        """Returns each distinct set of tool versions on the nodes that have the image's tools, ordered by node name."""
+        return [dict(versions) for versions in self._nodes_by_versions(source)]
 
     def usable_versions_for(self, source: ImageSource) -> list[Versions]:
         """Like `versions_for`, but only for nodes that take jobs and are large enough, unless there is no such node."""
-        spec = source.spec
-        selectors = [Selector.parse(text) for text in spec.require]
-        usable = [
-            _versions(selectors, self._labels[node])
-            for node, size in self._sizes.items()
-            if size.cpus >= spec.cpus
-            and size.memory_bytes >= spec.memory_bytes
-            and all(selector.selects(node, self._labels[node]) for selector in selectors)
-        ]
-        available = self.versions_for(source)
-        return [versions for versions in available if versions in usable] or available
+        cpus, memory = source.spec.cpus, source.spec.memory_bytes
+        fitting = {node for node, size in self._sizes.items() if size.cpus >= cpus and size.memory_bytes >= memory}
+        usable = [dict(versions) for versions, nodes in self._nodes_by_versions(source).items() if nodes & fitting]
+        return usable or self.versions_for(source)
 
     def advice_for(self, source: ImageSource) -> str:
         """Says what to install, when no node can build the image."""
@@ -108,10 +107,6 @@ class BuildTools:
         if labels:
             steps.append(f"give a node that has them labels that match {' and '.join(labels)} (`refab nodes label`)")
         return "; ".join(steps) or "start a worker"
-
-
-def _versions(selectors: list[Selector], labels: Mapping[str, str]) -> Versions:
-    return {one.key: labels[one.key] for one in selectors if one.key in labels and not one.relation.startswith("!")}
 
 
 def selectors_for(versions: Versions) -> list[str]:

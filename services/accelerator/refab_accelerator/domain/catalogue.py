@@ -3,7 +3,7 @@
 from refab_accelerator.domain.records import OwnImageUse
 from refab_common.contracts import events
 from refab_common.contracts.resources import Image
-from refab_common.core import Core, Records
+from refab_common.core import Core, Records, handles
 from refab_common.errors import BadInput, Forbidden, NotFound
 
 
@@ -64,7 +64,8 @@ class Catalogue:
             self._touch(image.key)
         return new
 
-    def use(self, event: events.OwnImageUseChanged) -> None:
+    @handles
+    def own_image_use_changed(self, event: events.OwnImageUseChanged) -> None:
         """Notes that jobs of a shape have begun or stopped using a user's own image."""
         if event.in_use and event.image.key not in self._own:
             self.add(event.image)  # The image expired or was removed just as its job was submitted.

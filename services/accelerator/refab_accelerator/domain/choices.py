@@ -1,13 +1,11 @@
 """Compares possible loads, and finds the set of loads that serves one job or one gang."""
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from refab_accelerator.domain.fleet import Fleet
 from refab_accelerator.domain.forecast import Forecast
-from refab_accelerator.domain.quarantine import Quarantine
-from refab_accelerator.domain.supply import PlannedRegion, Supply, can_be_taken_whole, jobs_served, offers_any
+from refab_accelerator.domain.supply import PlannedRegion, Supply, can_be_taken_whole, images_offering, jobs_served
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 
@@ -29,16 +27,15 @@ class LoadChooser:
     """The cost model of one plan, and the search for the cheapest loads. It reads the supply and never changes it."""
 
     now: float
-    fleet: Fleet
     supply: Supply
     images: list[Image]
-    quarantine: Quarantine
+    """The shared images that are not quarantined."""
     forecast: Forecast
 
     # What a load costs and gains
 
     def load_seconds(self, region: PlannedRegion) -> float:
-        return self.fleet.load_seconds(region.current) or 0.0
+        return self.supply.fleet.load_seconds(region.current) or 0.0
 
     def value_lost(self, region: PlannedRegion) -> float:
         """The forecast value of the free instances that a load on the region would remove."""
@@ -56,11 +53,11 @@ class LoadChooser:
         return seconds * (1 + self.value_lost(region) / VALUE_PER_RELOAD), bool(region.current.reported.image)
 
     def failed_rounds(self, region: PlannedRegion, image: Image | None) -> int:
-        failure = self.quarantine.failure(region.current, image) if image else None
+        failure = self.supply.quarantine.failure(region.current, image) if image else None
         return failure.rounds if failure else 0
 
     def can_load(self, region: PlannedRegion, image: Image) -> bool:
-        failure = self.quarantine.failure(region.current, image)
+        failure = self.supply.quarantine.failure(region.current, image)
         return region.current.device.accepts(image) and not (failure and failure.retry_at > self.now)
 
     def cost(self, choice: Choice) -> tuple[float, ...]:
@@ -68,7 +65,7 @@ class LoadChooser:
         changed = [region for region, image in choice if not region.offers or image != region.current.reported.image]
         return (
             sum(self.failed_rounds(region, image) for region, image in choice),
-            max(self.fleet.busy_for(region.current) for region, _ in choice),
+            max(self.supply.fleet.busy_for(region.current) for region, _ in choice),
             sum(region.current.jobs for region, _ in choice),
             sum(self.replacement_cost(region)[0] for region in changed),
         )
@@ -92,7 +89,7 @@ class LoadChooser:
         rooms = {node: room(needs, node) for node in self.supply.by_node if node in involved}
         if sum(rooms.values()) < members:
             return None
-        is_candidate = set(candidates).__contains__
+        allowed = set(candidates)
         chosen: dict[PlannedRegion, Image | None] = {}
         heap: list[tuple[tuple[float, ...], int, str, int, Choice]] = []
 
@@ -101,11 +98,13 @@ class LoadChooser:
             if count > rooms[node]:
                 return
             regions = self.supply.by_node[node]
+            here = [region for region in regions if region in allowed]
             if needs.wants_whole_region:
-                loads = self._whole_region(needs, (r for r in regions if is_candidate(r) and r not in chosen))
+                choices = whole_region_choices(needs, [region for region in here if region not in chosen])
+                loads = min(choices, key=self.cost, default=None)
             else:
                 instances = {r: image.functions if (image := chosen.get(r)) else existing.get(r, {}) for r in regions}
-                loads = self.choose_on_node(needs, instances, list(filter(is_candidate, regions)), count)
+                loads = self.choose_on_node(needs, instances, here, count)
             if loads is not None:
                 heapq.heappush(heap, (self.cost(loads) if loads else (), position, node, count, loads))
 
@@ -119,10 +118,6 @@ class LoadChooser:
             if placed < members:
                 consider(position, node, count + 1)
         return list(chosen.items())
-
-    def _whole_region(self, needs: Shape, candidates: Iterable[PlannedRegion]) -> Choice | None:
-        choices: list[Choice] = [[(region, None)] for region in candidates if can_be_taken_whole(region, needs)]
-        return min(choices, key=self.cost, default=None)
 
     def choose_on_node(
         self, needs: Shape, existing: Instances, candidates: list[PlannedRegion], jobs: int = 1
@@ -140,7 +135,7 @@ class LoadChooser:
         def size(image: Image) -> int:
             return sum(count for name, count in image.functions.items() if name in needs.functions or not needs.gang)
 
-        images = [image for image in self.images if offers_any([image], needs)]
+        images = images_offering(self.images, needs)
         choice: Choice = []
         while missing_before := missing(existing):
             options = []
@@ -163,3 +158,8 @@ class LoadChooser:
         if region.pinned:
             return held
         return held + [image for image in images if self.can_load(region, image)]
+
+
+def whole_region_choices(needs: Shape, candidates: list[PlannedRegion]) -> list[Choice]:
+    """One choice for each candidate that a job which wants a whole region could have."""
+    return [[(region, None)] for region in candidates if can_be_taken_whole(region, needs)]

@@ -1,6 +1,7 @@
 """Makes the accelerator's decisions: which images to build, and which to load on which FPGA regions."""
 
 from refab_accelerator.domain.catalogue import Catalogue
+from refab_accelerator.domain.choices import LoadChooser
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
 from refab_accelerator.domain.forecast import Forecast
 from refab_accelerator.domain.image_builds import ImageBuilds
@@ -17,7 +18,6 @@ from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.requests.accelerator import AddImage, ChangeImage, ChangeRegions, Files, Images, Regions
 from refab_common.contracts.resources import Image
 from refab_common.contracts.restoring import Restoration
-from refab_common.contracts.workflows import UpcomingJobsChanged
 from refab_common.core import Core, Records, Restored, Tick, handles
 from refab_common.errors import BadInput, NotFound, Refused
 
@@ -28,8 +28,8 @@ class AcceleratorCore(Core):
     """The core of the accelerator service. It owns the images, the loads and the quarantine.
 
     When the scheduler finds no region for a shape of job, this core records a `Demand`. After each step that changed
-    something, the `Planner` chooses loads for the demands, and the `Loader` carries them out. The handlers here only
-    pass each message to the part that owns the state.
+    something, the `Planner` chooses loads for the demands, and the `Loader` carries them out. A message that concerns
+    only one part is handled by that part. The handlers here are for the demands, and for messages that concern several.
     """
 
     name = "accelerator"
@@ -42,12 +42,11 @@ class AcceleratorCore(Core):
         self._fleet = Fleet(self)
         self._forecast = Forecast(self)
         self._upcoming = Upcoming(self)
-        self._caps = Records(self, "node-caps", int)
-        """For each node that the scheduler's policy limits, how many jobs it may run."""
         self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
         self._loader = Loader(self, self._fleet, self._catalogue, self._quarantine, self.demands)
         self._image_builds = ImageBuilds(self, self._catalogue, self._fleet, self._add_image)
-        self.add_handlers_of(self._image_builds)
+        for part in (self._catalogue, self._fleet, self._upcoming, self._loader, self._image_builds):
+            self.add_handlers_of(part)
 
     def reindex(self) -> None:
         self._catalogue.reindex()
@@ -98,15 +97,15 @@ class AcceleratorCore(Core):
         shared = self._catalogue.shared.values()
         if not (self.demands or self._loader.loads or self._forecast.weights or self._upcoming):
             return NEVER
-        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values(), self._caps)
+        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values())
         images = [image for image in shared if not quarantine.why_image_is_quarantined(image.key)]
-        planner = Planner(self.now, self.settings, self._fleet, supply, images, quarantine, self._forecast)
+        planner = Planner(self.settings, LoadChooser(self.now, supply, images, self._forecast))
         plan = planner.plan(self.demands.values())
         # The reasons come first, because a region that is reserved for loading ahead never makes a job wait.
         reasons = {shape: explain(demand, planner, shared) for shape, demand in self.demands.items()}
         if self.settings.load_ahead:
-            self._upcoming.plan(planner, images, self.demands.values())
-        planner.plan_for_forecast()
+            self._upcoming.plan(planner, self.demands.values())
+            planner.plan_for_forecast()
         for load in plan.cancelled:
             self._loader.cancel(load)
         for load in plan.loads:
@@ -152,17 +151,11 @@ class AcceleratorCore(Core):
         self._image_builds.sources.drop(key)
         self._catalogue.remove(key)
 
-    @handles
-    def own_image_use_changed(self, event: events.OwnImageUseChanged) -> None:
-        self._catalogue.use(event)
-
     def list_images(self, owner: str | None) -> Images:
         sources = self._image_builds.sources
         unbuilt = [source.image for name, source in sources.items() if name not in self._catalogue.shared]
         images = sorted((*self._catalogue.visible_to(owner), *unbuilt), key=lambda one: (bool(one.owner), one.name))
-        quarantined = {
-            image.key: reason for image in images if (reason := self._quarantine.why_image_is_quarantined(image.key))
-        }
+        quarantined = {one.key: why for one in images if (why := self._quarantine.why_image_is_quarantined(one.key))}
         builds = {name: self._image_builds.status(source) for name, source in sources.items()}
         return Images(images=tuple(images), quarantined=quarantined, builds=builds)
 
@@ -229,7 +222,7 @@ class AcceleratorCore(Core):
                 if event.waiting >= known.waiting:  # None of its jobs has been served in the meantime.
                     demand.since = known.since
             self.demands.put(event.shape, demand).excluded = event.excluded
-            self._note_caps(event.caps)
+            self._fleet.set_caps(event.caps)
 
     @handles
     def demand_changed(self, event: events.DemandChanged) -> None:
@@ -245,32 +238,7 @@ class AcceleratorCore(Core):
             if event.since is not None:
                 demand.oldest = event.since
             self.demands.put(event.shape, demand)
-            self._note_caps(event.caps)
-
-    def _note_caps(self, caps: tuple[events.NodeCap, ...]) -> None:
-        current = {cap.node: cap.jobs for cap in caps}
-        for node in [node for node in self._caps if node not in current]:
-            self._caps.drop(node)
-        for node, jobs in current.items():
-            if self._caps.get(node) != jobs:
-                self._caps.put(node, jobs)
-
-    @handles
-    def allocation_requested(self, claim: events.AllocationRequested) -> None:
-        """Counts requested allocations as granted until they are refused, as the scheduler does."""
-        for allocation in claim.allocations:
-            self._fleet.add(allocation)
-
-    @handles
-    def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
-        for allocation in event.allocations:
-            self._fleet.add(allocation)
-
-    # From the workflow service
-
-    @handles
-    def upcoming_jobs_changed(self, event: UpcomingJobsChanged) -> None:
-        self._upcoming.update(event)
+            self._fleet.set_caps(event.caps)
 
     # From the inventory
 
@@ -289,29 +257,10 @@ class AcceleratorCore(Core):
         self._image_builds.tools.forget(event.node)
 
     @handles
-    def allocation_granted(self, event: events.AllocationGranted) -> None:
-        for allocation in event.allocations:
-            self._loader.prepare(allocation)
-
-    @handles
-    def allocation_refused(self, event: events.AllocationRefused) -> None:
-        for allocation in event.allocations:
-            self._fleet.remove(allocation)
-
-    @handles
     def allocation_released(self, event: events.AllocationReleased) -> None:
         self._loader.forget(event.allocation)
         if (allocation := self._fleet.remove(event.allocation)) and allocation.instances:
             self._forecast.record_use([held.function for held in allocation.instances])
-
-    @handles
-    def region_locked(self, event: events.RegionLocked) -> None:
-        self._loader.locked(event)
-
-    @handles
-    def region_lock_refused(self, event: events.RegionLockRefused) -> None:
-        if (load := self._loader.loads.get(str(event.region))) and load.stage == "locking":
-            self._loader.end(load)
 
     # From workers
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from refab_accelerator.domain.records import Timing
 from refab_common.contracts import events
 from refab_common.contracts.resources import Allocation, Device, Image, Node, Region, RegionId
-from refab_common.core import Core, Records
+from refab_common.core import Core, Records, handles
 from refab_common.tree import NodeInfo, RegionKey, map_regions, regions_of, with_region
 
 READ_BACK_FIELDS = ("generation", "image", "used_by", "fault")
@@ -29,9 +29,9 @@ class FleetRegion:
 
 
 class Fleet:
-    """The stored nodes, allocations and load times, with an index of their regions.
+    """The stored nodes, their caps, allocations and load times, with an index of their regions.
 
-    The core updates it from events, and the loader adds load times. The planner only reads it.
+    It follows the events about nodes and allocations, and the loader adds load times. The planner only reads it.
     """
 
     def __init__(self, core: Core) -> None:
@@ -40,6 +40,8 @@ class Fleet:
         self._allocations = Records(core, "allocations", Allocation)
         self._claimed_at = Records(core, "claim-times", float)
         self.timings = Records(core, "timings", Timing)
+        self.caps = Records(core, "node-caps", int)
+        """For each node that the scheduler's policy limits, how many jobs it may run."""
 
     def reindex(self) -> None:
         self.node_infos: dict[str, NodeInfo] = {}
@@ -53,16 +55,13 @@ class Fleet:
     def region(self, where: RegionId) -> FleetRegion | None:
         return self.regions.get(where.node, {}).get((where.device, where.index))
 
-    def _changeable_regions(self) -> list[FleetRegion]:
+    def changeable(self) -> list[FleetRegion]:
+        """The regions that can be reprogrammed."""
         return [region for regions in self.regions.values() for region in regions.values() if not region.device.fixed]
-
-    def changeable(self, device_type: str) -> list[FleetRegion]:
-        """The regions of that device type that can be reprogrammed."""
-        return [region for region in self._changeable_regions() if region.device.type == device_type]
 
     def accepting(self, image: Image) -> list[FleetRegion]:
         """The regions that could be reprogrammed with the image."""
-        return [region for region in self._changeable_regions() if region.device.accepts(image)]
+        return [region for region in self.changeable() if region.device.accepts(image)]
 
     def describe(self, node: Node) -> list[FleetRegion]:
         """Stores the inventory's description of a node, and returns the regions that are new."""
@@ -109,18 +108,43 @@ class Fleet:
             regions[key] = region
         if new:
             for region in regions.values():
-                region.jobs, region.used, region.held = 0, {}, False
+                region.jobs = 0
+                region.used = {}
+                region.held = False
             for allocation in node_info.allocations.values():
                 self._count(allocation, 1)
         return new
 
-    def add(self, allocation: Allocation) -> None:
+    def set_caps(self, caps: tuple[events.NodeCap, ...]) -> None:
+        current = {cap.node: cap.jobs for cap in caps}
+        for node in [node for node in self.caps if node not in current]:
+            self.caps.drop(node)
+        for node, jobs in current.items():
+            if self.caps.get(node) != jobs:
+                self.caps.put(node, jobs)
+
+    @handles
+    def allocation_requested(self, event: events.AllocationRequested) -> None:
+        """Counts requested allocations as granted until they are refused, as the scheduler does."""
+        self._add(event.allocations)
+
+    @handles
+    def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
+        self._add(event.allocations)
+
+    @handles
+    def allocation_refused(self, event: events.AllocationRefused) -> None:
+        for allocation in event.allocations:
+            self.remove(allocation)
+
+    def _add(self, allocations: tuple[Allocation, ...]) -> None:
         """Jobs without devices count too, since they take the CPUs that a load would be made for."""
-        if node_info := self.node_infos.get(allocation.node):
-            node_info.add(self._allocations.put(allocation.id, allocation))
-            self._count(allocation, 1)
-            if allocation.regions:
-                self._claimed_at.put(allocation.id, self._core.now)
+        for allocation in allocations:
+            if node_info := self.node_infos.get(allocation.node):
+                node_info.add(self._allocations.put(allocation.id, allocation))
+                self._count(allocation, 1)
+                if allocation.regions:
+                    self._claimed_at.put(allocation.id, self._core.now)
 
     def remove(self, allocation_id: str) -> Allocation | None:
         self._claimed_at.drop(allocation_id)

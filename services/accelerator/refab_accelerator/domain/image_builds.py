@@ -43,10 +43,6 @@ class ImageBuild:
     """Why its job is held or did not succeed. Once it has failed, this is the whole explanation for users."""
 
     @property
-    def has_ended(self) -> bool:
-        return self.state in ("built", "failed")
-
-    @property
     def is_waiting(self) -> bool:
         """Whether its job is queued or held, so that replacing the job would lose no work."""
         return self.state == "running" and self.job_state != "running"
@@ -95,9 +91,7 @@ class ImageBuilds:
     def add_source(self, command: contracts.AddImageSource) -> Image:
         source, name = command.source, command.source.image.name
         known = self.sources.get(name)
-        if not self.tools.is_recording:
-            self.tools.start_recording()
-            self._core.emit(contracts.NodeDescriptionsRequested())
+        self.tools.start_recording()
         if source != known:
             self.sources.put(name, source)
             self._forget_failures(source)  # The change may be the cure, such as more memory.
@@ -121,15 +115,19 @@ class ImageBuilds:
         self._start_if_missing(source)
         return self.status(source)
 
+    def _builds_of(self, source: ImageSource) -> dict[str, ImageBuild]:
+        """Returns the builds of these sources with any tools, by key."""
+        return {key: build for key, build in sorted(self._builds.items()) if build.fingerprint == source.fingerprint}
+
     def _forget_failures(self, source: ImageSource) -> None:
-        for key, build in list(self._builds.items()):
-            if build.state == "failed" and build.fingerprint == source.fingerprint:
+        for key, build in self._builds_of(source).items():
+            if build.state == "failed":
                 self._builds.drop(key)
 
     def _replace_waiting_build(self, source: ImageSource) -> None:
         """Restarts a queued build, whose job has the earlier resources and may ask for more than any node has."""
-        for key, build in sorted(self._builds.items()):
-            if build.is_waiting and (build.image.name, build.fingerprint) == (source.image.name, source.fingerprint):
+        for key, build in self._builds_of(source).items():
+            if build.is_waiting and build.image.name == source.image.name:
                 self._cancel(key)
 
     # Deciding what to build
@@ -150,7 +148,7 @@ class ImageBuilds:
         for key, build in sorted(self._builds.items()):
             if self._is_needed(build):
                 continue
-            if build.has_ended:
+            if build.state in ("built", "failed"):
                 unused_results.append((build.used_at, key))
             elif build.state == "running":
                 self._cancel(key)
@@ -201,19 +199,15 @@ class ImageBuilds:
     def _rank(self, source: ImageSource, function: str, count: int) -> tuple[bool, ...]:
         """Orders images that offer the same function. The best is usable, has enough instances, and is ready first."""
         is_built = source.image.name in self._catalogue.shared
-        build = self._build_of(source)
+        build = self._best_build(source)
         lacks_tools = not (is_built or build or self.tools.versions_for(source))
         has_failed = not is_built and build is not None and build.state == "failed"
         return lacks_tools, has_failed, source.image.functions[function] < count, not is_built, not build
 
-    def _build_of(self, source: ImageSource) -> ImageBuild | None:
+    def _best_build(self, source: ImageSource) -> ImageBuild | None:
         """Returns the best build with tools that some node has now. If no node has the tools, any build will do."""
         available = self.tools.versions_for(source)
-        builds = [
-            build
-            for _, build in sorted(self._builds.items())
-            if build.fingerprint == source.fingerprint and (not available or build.tools in available)
-        ]
+        builds = [build for build in self._builds_of(source).values() if not available or build.tools in available]
         current = self._catalogue.shared.get(source.image.name, source.image).file
 
         def rank(build: ImageBuild) -> tuple[bool, bool, bool]:
@@ -222,7 +216,7 @@ class ImageBuilds:
         return min(builds, key=rank, default=None)
 
     def _start_if_missing(self, source: ImageSource) -> None:
-        if self._build_of(source) or not (usable := self.tools.usable_versions_for(source)):
+        if self._best_build(source) or not (usable := self.tools.usable_versions_for(source)):
             return
         tools = usable[0]
         number = self._counters.put("last", self._counters.get("last", 0) + 1)
@@ -242,7 +236,7 @@ class ImageBuilds:
         self._core.emit(request)
 
     def _use_cached_result(self, source: ImageSource) -> None:
-        build = self._build_of(source)
+        build = self._best_build(source)
         if not build or build.state != "built":
             return
         image = source.image.model_copy(update={name: getattr(build.image, name) for name in FIELDS_FROM_THE_FILE})
@@ -316,7 +310,7 @@ class ImageBuilds:
 
     def status(self, source: ImageSource) -> ImageBuildStatus:
         name = source.image.name
-        build = self._build_of(source)
+        build = self._best_build(source)
         if build:
             state, reason = _progress(name, build)
         else:

@@ -1,15 +1,13 @@
 """Carries out each load, from locking its region to telling the scheduler that the region is ready."""
 
-from collections.abc import Mapping
-
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
 from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.records import Demand, Load
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
-from refab_common.contracts.resources import Allocation, Image, RegionId
-from refab_common.core import Core, Records
+from refab_common.contracts.resources import Image, RegionId
+from refab_common.core import Core, Records, handles
 
 TRIES = 2
 """How often a load is tried on one region before the planner looks for another."""
@@ -67,14 +65,16 @@ class Loader:
     def files(self) -> set[str | None]:
         return {load.image.file for load in (*self.loads.values(), *self._preparations.values()) if load.image}
 
-    def prepare(self, allocation: Allocation) -> None:
-        """Begins the load that an allocation needs, if it is for a whole region."""
-        if whole := allocation.whole:
-            where = RegionId(node=allocation.node, device=whole.device, index=whole.region)
-            region = self._fleet.region(where)
-            failure = self._quarantine.failure(region, whole.image) if region and whole.image else None
-            due = failure.retry_at if failure else 0
-            self._save(Load(where, allocation.worker, whole.image, allocation=allocation.id, stage="due", at=due))
+    @handles
+    def allocation_granted(self, event: events.AllocationGranted) -> None:
+        """Begins a preparation for each allocation that is for a whole region."""
+        for allocation in event.allocations:
+            if whole := allocation.whole:
+                where = RegionId(node=allocation.node, device=whole.device, index=whole.region)
+                region = self._fleet.region(where)
+                failure = self._quarantine.failure(region, whole.image) if region and whole.image else None
+                due = failure.retry_at if failure else 0
+                self._save(Load(where, allocation.worker, whole.image, allocation=allocation.id, stage="due", at=due))
 
     def forget(self, allocation: str) -> None:
         self._preparations.drop(allocation)
@@ -84,7 +84,13 @@ class Loader:
             for key in list(records):
                 records.drop(key)
 
-    def locked(self, event: events.RegionLocked) -> None:
+    @handles
+    def region_lock_refused(self, event: events.RegionLockRefused) -> None:
+        if (load := self.loads.get(str(event.region))) and load.stage == "locking":
+            self._end(load)
+
+    @handles
+    def region_locked(self, event: events.RegionLocked) -> None:
         load = self.loads.get(str(event.region))
         region = self._fleet.region(event.region)
         if not (region and load and load.stage == "locking" and load.worker == event.worker):
@@ -92,7 +98,7 @@ class Loader:
         if self._only_clears(load):
             self._finish(load)
         elif self._is_unwanted(load):
-            self.end(load)
+            self._end(load)
         else:
             self._send(load, event.generation)
 
@@ -141,14 +147,14 @@ class Loader:
         for load in (*self.loads.values(), *self._preparations.values()):
             region = self._fleet.region(load.region)
             if not region or region.node_info.node.worker != load.worker:
-                self.end(load, "its region has gone")
+                self._end(load, "its region has gone")
             elif load.stage == "locking":
                 if self._is_unwanted(load) or (not load.ordered and region.name in self._orders):
                     self.cancel(load)
             elif load.stage != "due" or self._is_prepared(load, region):
                 continue
             elif self._is_unwanted(load):
-                self.end(load, "its image or its region is out of service")
+                self._end(load, "its image or its region is out of service")
             elif load.at > self._core.now:
                 later.append(load.at)
             else:
@@ -166,7 +172,7 @@ class Loader:
         if not report.requested:
             self.forget(report.allocation or "")
             return
-        loads: Mapping[str, Load] = self._preparations if report.allocation else self.loads
+        loads = self._preparations if report.allocation else self.loads
         load = loads.get(report.allocation or str(report.region))
         region = self._fleet.region(report.region)
         if not (region and load and load.stage == "sent" and load.worker == report.worker):
@@ -184,7 +190,7 @@ class Loader:
             self._finish(load)
 
     def _fail(self, load: Load, region: FleetRegion, report: events.RegionReadBack) -> None:
-        load.failures = load.failures + 1
+        load.failures += 1
         load.error = report.error or "it gave no reason"
         load.stage = "due"
         load.at = self._core.now + RETRY_SECONDS
@@ -199,8 +205,9 @@ class Loader:
             self._quarantine.failed(region, load.image, load.error, report.blames_image)
         # A job whose allocation is abandoned avoids the region for a while. That is no help if there is no other
         # region, so the load then gets a second round of tries.
-        if not (load.allocation and load.failures == TRIES and len(self._fleet.changeable(region.device.type)) == 1):
-            self.end(load, load.error)
+        of_its_type = [other for other in self._fleet.changeable() if other.device.type == region.device.type]
+        if not (load.allocation and load.failures == TRIES and len(of_its_type) == 1):
+            self._end(load, load.error)
 
     def _finish(self, load: Load) -> None:
         self._save(load).stage = "done"
@@ -230,9 +237,9 @@ class Loader:
         """
         region = self._fleet.region(load.region)
         if load.stage == "locking" and region and region.reported.state == "draining":
-            self.end(load)
+            self._end(load)
 
-    def end(self, load: Load, problem: str = "") -> None:
+    def _end(self, load: Load, problem: str = "") -> None:
         """Gives up a load. `problem` tells the scheduler why, if the load was for an allocation."""
         if load.allocation:
             self.forget(load.allocation)

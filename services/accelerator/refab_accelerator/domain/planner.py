@@ -1,18 +1,20 @@
 """Decides which regions are loaded or drained, for the jobs that wait and for recent demand."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from refab_accelerator.domain.choices import Choice, Instances, LoadChooser
-from refab_accelerator.domain.fleet import Fleet
-from refab_accelerator.domain.forecast import Forecast
-from refab_accelerator.domain.quarantine import Quarantine
+from refab_accelerator.domain.choices import Choice, Instances, LoadChooser, whole_region_choices
 from refab_accelerator.domain.records import Demand, Load
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_accelerator.domain.supply import PlannedRegion, Supply, admits, can_be_taken_whole, jobs_served, offers_any
+from refab_accelerator.domain.supply import (
+    PlannedRegion,
+    admits,
+    images_offering,
+    jobs_served,
+)
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 
@@ -79,24 +81,11 @@ class Planner:
     docs/internals/planning.md explains the rules.
     """
 
-    def __init__(
-        self,
-        now: float,
-        settings: AcceleratorSettings,
-        fleet: Fleet,
-        supply: Supply,
-        images: list[Image],
-        quarantine: Quarantine,
-        forecast: Forecast,
-    ) -> None:
-        self.now = now
+    def __init__(self, settings: AcceleratorSettings, chooser: LoadChooser) -> None:
         self.settings = settings
-        self.fleet = fleet
-        self.supply = supply
-        self.images = images
-        self.quarantine = quarantine
-        self.forecast = forecast
-        self.chooser = LoadChooser(now, fleet, supply, images, quarantine, forecast)
+        self.chooser = chooser
+        self.supply = chooser.supply
+        self.now = chooser.now
         self.result = Plan()
 
     def plan(self, demands: Iterable[Demand]) -> Plan:
@@ -119,28 +108,26 @@ class Planner:
         self._plan_drains([queue for queue in queues if not queue.any_served])
         self._keep_drains_for([queue for queue in queues if queue.any_served])
         if queues:
-            for failure in self.quarantine.failures.values():
+            for failure in self.supply.quarantine.failures.values():
                 self._is_due(failure.retry_at)
         return self.result
 
     def plan_for_forecast(self) -> None:
         """Adds loads for recent demand, on the regions that are still idle and promised to nobody."""
-        if self.settings.load_ahead and sum(self.forecast.weights.values()) >= LOAD_AHEAD_MIN_HISTORY:
+        if sum(self.chooser.forecast.weights.values()) >= LOAD_AHEAD_MIN_HISTORY:
             while self._load_ahead():
                 pass
 
-    def begin(self, choice: Choice, demand: Demand | None) -> list[Load]:
-        """Adds the loads to the plan as one group, whose regions will be unlocked together."""
+    def begin(self, choice: Choice, demand: Demand | None) -> Load:
+        """Adds the loads to the plan as one group, whose regions will be unlocked together. Returns the last."""
         group = f"{choice[0][0].current.name} {self.now}"
         draining = any(region.current.jobs for region, _ in choice)
         shape, job = (demand.shape, demand.job) if demand else (None, "")
-        loads = []
         for region, image in choice:
             load = Load(region.current.id, region.current.node_info.node.worker, image, shape, job, group)
             self.supply.expect(region, load, draining)
-            loads.append(load)
-        self.result.loads += loads
-        return loads
+            self.result.loads.append(load)
+        return load
 
     def _is_due(self, moment: float) -> bool:
         """Returns whether the moment has come. If it has not, the plan will be made again then."""
@@ -181,7 +168,7 @@ class Planner:
             return False
         spare = sorted(self.supply.spare_regions(), key=self.chooser.replacement_cost)
         options = []
-        for image in self.images if spare else ():
+        for image in self.chooser.images if spare else ():
             served = [queue for queue in queues if jobs_served(queue.needs, [image.functions])]
             if served and (region := self._region_for(image, served, spare)):
                 options.append((self._rank(region, image, served), region, image, served))
@@ -264,12 +251,12 @@ class Planner:
             if not (group := next(under_way, None)):
                 if not (choice := self._choose_drain(needs, on_full_nodes=number == 0 and not is_loaded)):
                     break
-                loads = self.begin(choice, demand)
+                last = self.begin(choice, demand)
                 if not any(region.draining for region, _ in choice):  # They were idle, so this is a plain load.
                     self.supply.promise(needs, needs.gang or 1, on_full_nodes=True)
-                    self.result.awaited.setdefault(demand.shape, loads[-1])
+                    self.result.awaited.setdefault(demand.shape, last)
                     break
-                group = loads[0].group
+                group = last.group
                 drains[group] = [region for region, _ in choice]
             groups.append(group)
             if load := max(drains[group], key=lambda region: region.current.jobs).load:
@@ -292,7 +279,7 @@ class Planner:
         if needs.wants_whole_region:
             cleared = [region for region, image in images.items() if image is None]
             return self.chooser.choose(needs, {}, cleared, self.supply.room_if_empty) is not None
-        if not offers_any(images.values(), needs):
+        if not images_offering(images.values(), needs):
             return False
         instances = _fixed_instances(self.supply.regions if needs.gang else self.supply.by_node[drained[0].node])
         instances |= {region: image.functions for region, image in images.items() if image}
@@ -302,14 +289,14 @@ class Planner:
         """With `on_full_nodes`, a node that has no room for the job now will do if there is no other."""
         if needs.gang:
             return self._choose_gang_drain(needs, on_full_nodes)
-        options = []
+        with_room: list[Choice] = []
+        without_room: list[Choice] = []
         for node, regions in self.supply.by_node.items():
-            is_full = self.supply.room(needs, node) == 0
-            if not is_full or (on_full_nodes and self.supply.could_host(needs, node)):
-                options += [(is_full, choice) for choice in self._drains_on_node(needs, regions) if choice]
-        if not options:
-            return None
-        return min(options, key=lambda option: (option[0], self.chooser.cost(option[1])))[1]
+            if self.supply.room(needs, node):
+                with_room += filter(None, self._drains_on_node(needs, regions))
+            elif on_full_nodes and self.supply.could_host(needs, node):
+                without_room += filter(None, self._drains_on_node(needs, regions))
+        return min(with_room or without_room, key=self.chooser.cost, default=None)
 
     def _choose_gang_drain(self, needs: Shape, on_full_nodes: bool) -> Choice | None:
         """A gang needs all of its regions at one moment, so it does not wait until each has served long enough."""
@@ -320,17 +307,17 @@ class Planner:
             return self.chooser.choose(needs, fixed, candidates, self.supply.room_if_empty)
         return choice
 
-    def _drains_on_node(self, needs: Shape, regions: list[PlannedRegion]) -> list[Choice | None]:
+    def _drains_on_node(self, needs: Shape, regions: list[PlannedRegion]) -> Sequence[Choice | None]:
         candidates = [region for region in regions if region.is_drainable and self._has_served_long_enough(region)]
         if needs.wants_whole_region:
-            return [[(region, None)] for region in candidates if can_be_taken_whole(region, needs)]
+            return whole_region_choices(needs, candidates)
         if sum(needs.functions.values()) == 1:
             others = [region for region in candidates if needs.functions.keys().isdisjoint(region.offers)]
             return [self.chooser.choose_on_node(needs, {}, others)]
         return [self.chooser.choose_on_node(needs, _fixed_instances(regions), candidates)]
 
     def _has_served_long_enough(self, region: PlannedRegion) -> bool:
-        timing = self.fleet.timings.get(region.current.name)
+        timing = self.supply.fleet.timings.get(region.current.name)
         return not timing or self._is_due(timing.at + SERVICE_LOAD_TIMES * timing.seconds)
 
     # Loads for jobs that may come
@@ -345,7 +332,7 @@ class Planner:
         best_surplus = 0.0
         for region in cheapest_of_type.values():
             threshold = LOAD_AHEAD_MARGIN * (chooser.value_lost(region) + 1)
-            for image in self.images:
+            for image in self.chooser.images:
                 if region.current.device.accepts(image) and not chooser.failed_rounds(region, image):
                     surplus = chooser.value_gained(region, image.functions) - threshold
                     if surplus > best_surplus:
@@ -359,7 +346,7 @@ class Planner:
         reported = region.current.reported
         if reported.used_by or (reported.image and reported.image.owner) or not admits(region.current.node_info.node):
             return False
-        timing = self.fleet.timings.get(region.current.name)
+        timing = self.supply.fleet.timings.get(region.current.name)
         return not timing or self.now >= timing.at + self.settings.drain_after + SERVICE_LOAD_TIMES * timing.seconds
 
 

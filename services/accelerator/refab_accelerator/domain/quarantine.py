@@ -67,9 +67,8 @@ class Quarantine:
             if failure.region == region.id:
                 self.failures.put(key, failure).standing = "region-works"
             elif failure.image == image.key and failure.standing == "open":
-                self._quarantine_region(
-                    failure.region, f"{image.name} fails there, but loads on {region.id}: {failure.error}"
-                )
+                why = f"{image.name} fails there, but loads on {region.id}: {failure.error}"
+                self._quarantine_region(failure.region, why)
 
     def failed(self, region: FleetRegion, image: Image | None, error: str, blames_image: bool) -> None:
         """Learns from a load that failed even when retried, or whose driver knows that a retry would not help."""
@@ -80,7 +79,7 @@ class Quarantine:
         trusted = not image.owner or image.key in self._proven
         failure = self.failures.put(key, self.failures.get(key) or LoadFailure(region.id, image.key, trusted))
         region_works = failure.standing == "region-works"
-        failure.rounds = failure.rounds + 1
+        failure.rounds += 1
         failure.error = error
         failure.standing = "open"
         failure.retry_at = self._core.now + min(2 ** min(failure.rounds - 1, 10), LONGEST_PAUSE_SECONDS)
@@ -100,32 +99,31 @@ class Quarantine:
         regions = [str(failure.region) for failure in against]
         if sum(region in self._fleet.timings for region in regions) > 1:
             return regions
-        hopeless = (
-            image.key not in self._proven and sum(failure.rounds for failure in against) >= ROUNDS_TO_BLAME_NEW_IMAGE
-        )
+        if image.key in self._proven or sum(failure.rounds for failure in against) < ROUNDS_TO_BLAME_NEW_IMAGE:
+            return []
         candidates = [region for region in self._fleet.accepting(image) if not self.why_out_of_service(region.name)]
-        return regions if hopeless and len(regions) >= min(2, len(candidates)) else []
+        return regions if len(regions) >= min(2, len(candidates)) else []
 
     # Starting and ending quarantines
 
-    def _next_quarantine(
-        self, earlier: QuarantineRecord | None, subject: str, why: str, region: RegionId | None
-    ) -> QuarantineRecord:
-        count = earlier.count if earlier else 0
+    def _begin(self, key: str, subject: str, why: str, region: RegionId | None = None) -> Reason | None:
+        """Stores the quarantine of the region, or else of the image with that key, and returns its reason."""
+        records = self._regions if region else self._images
+        count = records[key].count if key in records else 0
         seconds = self._seconds * 2 ** min(count, MOST_DOUBLINGS)
         message = f"{subject} is quarantined for {format_duration(seconds)}, because {why}"
-        code = "quarantined" if region else "image-quarantined"
-        return QuarantineRecord(Reason(code=code, message=message), self._core.now + seconds, count + 1, region)
+        reason = Reason(code="quarantined" if region else "image-quarantined", message=message)
+        return records.put(key, QuarantineRecord(reason, self._core.now + seconds, count + 1, region)).reason
 
     def _quarantine_region(self, where: RegionId, why: str) -> None:
-        self._regions.put(str(where), self._next_quarantine(self._regions.get(str(where)), str(where), why, where))
+        self._begin(str(where), str(where), why, where)
         self.announce(where)
         for key, failure in self._failures_on(where).items():
             self.failures.put(key, failure).standing = "judged"
 
     def _quarantine_image(self, image: Image, why: str) -> None:
-        record = self._next_quarantine(self._images.get(image.key), f"the image {image.name}", why, None)
-        self._core.emit(events.ImageQuarantined(image=image.key, reason=self._images.put(image.key, record).reason))
+        reason = self._begin(image.key, f"the image {image.name}", why)
+        self._core.emit(events.ImageQuarantined(image=image.key, reason=reason))
         for key, failure in self._failures_of(image.key).items():
             self.failures.put(key, failure).standing = "judged"
 

@@ -11,6 +11,7 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector, tolerated_for
 from refab_common.contracts.resources import Image, Node
+from refab_common.core import Records
 from refab_common.tree import WHOLE, capacity, millis
 from refab_common.units import format_size, plural
 
@@ -53,17 +54,9 @@ class Supply:
     anew for each plan, and nothing in it is stored.
     """
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        loads: Mapping[str, Load],
-        quarantine: Quarantine,
-        demands: Iterable[Demand],
-        caps: Mapping[str, int],
-    ) -> None:
-        self._fleet = fleet
-        self._quarantine = quarantine
-        self._caps = caps
+    def __init__(self, fleet: Fleet, loads: Records[Load], quarantine: Quarantine, demands: Iterable[Demand]) -> None:
+        self.fleet = fleet
+        self.quarantine = quarantine
         self._excluded = {demand.needs.id: set(demand.excluded) for demand in demands if demand.excluded}
         self.regions: list[PlannedRegion] = []
         self.by_node: defaultdict[str, list[PlannedRegion]] = defaultdict(list)
@@ -84,7 +77,7 @@ class Supply:
 
     def _add(self, region: FleetRegion, node: str, load: Load | None, draining: set[str]) -> None:
         lockable = not (load or region.device.fixed) and region.reported.state == "ready"
-        planned = PlannedRegion(region, node, {}, {}, load, lockable, self._quarantine.is_pinned(region.name))
+        planned = PlannedRegion(region, node, {}, {}, load, lockable, self.quarantine.is_pinned(region.name))
         self.regions.append(planned)
         self.by_node[node].append(planned)
         if load and load.group in draining:
@@ -106,8 +99,10 @@ class Supply:
 
     def expect(self, region: PlannedRegion, load: Load, draining: bool = False) -> None:
         """Counts the region as holding the load's image, unless it must be drained first."""
-        region.load, region.lockable, region.draining = load, False, draining
-        region.failed_before = bool(load.image and self._quarantine.failure(region.current, load.image))
+        region.load = load
+        region.lockable = False
+        region.draining = draining
+        region.failed_before = bool(load.image and self.quarantine.failure(region.current, load.image))
         self._set_offers(region, load.image.functions if load.image and not draining else {}, {})
 
     def spare_regions(self) -> list[PlannedRegion]:
@@ -120,20 +115,20 @@ class Supply:
 
     def room(self, needs: Shape, node: str) -> int:
         """How many more of the jobs the node has the CPUs, memory and GPUs for, within its cap."""
-        node_info = self._fleet.node_infos[node]
+        node_info = self.fleet.node_infos[node]
         if not self._admits(node_info.node, needs):
             return 0
         unpromised = node_info.free_millicpus - self._promised_millicpus[node]
         return max(0, min(node_info.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
 
     def _below_cap(self, node: str) -> int:
-        taken = len(self._fleet.node_infos[node].allocations) + self._promised_jobs[node]
-        return self._caps.get(node, NO_CAP) - taken
+        taken = len(self.fleet.node_infos[node].allocations) + self._promised_jobs[node]
+        return self.fleet.caps.get(node, NO_CAP) - taken
 
     def could_host(self, needs: Shape, node: str) -> bool:
         """Whether the node would take the job if it were empty, functions apart."""
-        node_info = self._fleet.node_infos[node]
-        if self._caps.get(node) == 0 or not self._admits(node_info.node, needs):
+        node_info = self.fleet.node_infos[node]
+        if self.fleet.caps.get(node) == 0 or not self._admits(node_info.node, needs):
             return False
         return node_info.lump_room(needs) > 0 or capacity(node_info.node, needs) > 0
 
@@ -145,7 +140,7 @@ class Supply:
         """How many of the jobs the node would run at once if it had no others, functions apart."""
         if not self.could_host(needs, node):
             return 0
-        return min(capacity(self._fleet.node_infos[node].node, needs), self._caps.get(node, NO_CAP))
+        return min(capacity(self.fleet.node_infos[node].node, needs), self.fleet.caps.get(node, NO_CAP))
 
     def loaded_for(self, needs: Shape) -> int:
         """For how many of the jobs there are instances on all nodes together, busy ones included."""
@@ -166,18 +161,19 @@ class Supply:
 
     def explain_lack_of_room(self, needs: Shape, node: str, jobs: int) -> Reason:
         """What keeps the node from taking so many more of the jobs."""
-        node_info = self._fleet.node_infos[node]
+        node_info = self.fleet.node_infos[node]
         if self._below_cap(node) < jobs:
-            cap = plural(self._caps[node], "job")
-            return Reason(
-                code="node-cap", message=f"{node} has an idle region for it, but its cap of {cap} leaves no room"
-            )
+            cap = plural(self.fleet.caps[node], "job")
+            message = f"{node} has an idle region for it, but its cap of {cap} leaves no room"
+            return Reason(code="node-cap", message=message)
         cpus = max(0, node_info.free_millicpus - self._promised_millicpus[node])
         if cpus < jobs * millis(needs.cpus):
-            code, asked, free = "cpus-busy", plural(jobs * needs.cpus, "CPU"), plural(cpus / WHOLE, "CPU")
+            code = "cpus-busy"
+            asked, free = plural(jobs * needs.cpus, "CPU"), plural(cpus / WHOLE, "CPU")
         elif needs.gpus and node_info.gpu_room(needs) < jobs:
             gpus = sum(node_info.free_gpus(needs.gpu_model).values()) / WHOLE
-            code, asked, free = "gpus-busy", plural(jobs * needs.gpus, "GPU"), plural(gpus, "GPU")
+            code = "gpus-busy"
+            asked, free = plural(jobs * needs.gpus, "GPU"), plural(gpus, "GPU")
         else:
             code = "memory-busy"
             asked = f"{format_size(jobs * needs.memory_bytes)} of memory"
@@ -186,15 +182,15 @@ class Supply:
 
     def explain_low_caps(self, needs: Shape, nodes: Collection[str]) -> Reason | None:
         """The reason, if the caps of these nodes would keep the job from them even when they are empty."""
-        admitting = [node for node in nodes if self._admits(self._fleet.node_infos[node].node, needs)]
-        caps = [self._caps.get(node, NO_CAP) for node in admitting]
+        admitting = [node for node in nodes if self._admits(self.fleet.node_infos[node].node, needs)]
+        caps = [self.fleet.caps.get(node, NO_CAP) for node in admitting]
         if not caps or sum(caps) >= (needs.gang or 1):
             return None
         message = f"the nodes that could be programmed for it are capped at {plural(sum(caps), 'job')} in all"
         return Reason(code="node-cap", message=f"{message}; an operator can raise their caps")
 
     def is_running(self, shape: str) -> bool:
-        allocations = (one for info in self._fleet.node_infos.values() for one in info.allocations.values())
+        allocations = (one for info in self.fleet.node_infos.values() for one in info.allocations.values())
         return any(allocation.shape == shape for allocation in allocations)
 
     def promise(self, needs: Shape, jobs: int, *, on_full_nodes: bool = False) -> tuple[int, list[PlannedRegion]]:
@@ -259,12 +255,8 @@ def _busiest_first(regions: Iterable[PlannedRegion]) -> list[PlannedRegion]:
 
 def _free_whole_regions(needs: Shape, regions: Iterable[PlannedRegion]) -> list[PlannedRegion]:
     """A region that is being cleared counts, and so does one that is about to be unlocked."""
-    return [
-        region
-        for region in regions
-        if can_be_taken_whole(region, needs) and not (region.current.jobs or region.promised or region.draining)
-        if not (region.load and region.load.image)
-    ]
+    free = (region for region in regions if not (region.current.jobs or region.promised or region.draining))
+    return [region for region in free if can_be_taken_whole(region, needs) and not (region.load and region.load.image)]
 
 
 def admits(node: Node, require: Iterable[str] = (), tolerate: Iterable[str] = ()) -> bool:
@@ -285,7 +277,6 @@ def jobs_served(needs: Shape, instances: Collection[Mapping[str, int]]) -> int:
     return min(sum(one.get(name, 0) for one in instances) // count for name, count in needs.functions.items())
 
 
-def offers_any(images: Iterable[Image | None], needs: Shape) -> bool:
-    """Whether one of the images has one of the functions that the job needs."""
-    offers = [image.functions for image in images if image]
-    return any(name in functions for name in needs.functions for functions in offers)
+def images_offering(images: Iterable[Image | None], needs: Shape) -> list[Image]:
+    """Those of the images that have one of the functions that the job needs."""
+    return [image for image in images if image and not needs.functions.keys().isdisjoint(image.functions)]

@@ -1,16 +1,16 @@
 """Loads idle regions for the jobs that workflows are about to submit."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.records import Demand
-from refab_accelerator.domain.supply import PlannedRegion, can_be_taken_whole, jobs_served, offers_any
+from refab_accelerator.domain.supply import PlannedRegion, can_be_taken_whole, images_offering, jobs_served
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
 from refab_common.contracts.workflows import UpcomingJobsChanged
-from refab_common.core import Core, Records
+from refab_common.core import Core, Records, handles
 
 
 @dataclass(slots=True)
@@ -33,7 +33,8 @@ class Upcoming:
     def __bool__(self) -> bool:
         return bool(self._expected)
 
-    def update(self, event: UpcomingJobsChanged) -> None:
+    @handles
+    def upcoming_jobs_changed(self, event: UpcomingJobsChanged) -> None:
         before = self._expected.drop(event.workflow) or []
         loads = {one.needs.id: one.loads for one in before}
         if event.upcoming:
@@ -44,13 +45,13 @@ class Upcoming:
         for workflow in list(self._expected):
             self._expected.drop(workflow)
 
-    def plan(self, planner: Planner, images: Sequence[Image], waiting: Collection[Demand]) -> None:
+    def plan(self, planner: Planner, waiting: Collection[Demand]) -> None:
         """Adds loads to a plan that has already served the jobs that wait."""
         if not self._expected:
             return
         entries = [(workflow, one) for workflow, expected in self._expected.items() for one in expected]
         entries.sort(key=lambda entry: (-entry[1].needs.priority, int(entry[0])))
-        reserver = _Reserver(planner, images)
+        reserver = _Reserver(planner)
         # What is loaded is reserved for all of them first, so that none replaces the image of another.
         unserved = [(workflow, one, reserver.reserve_up_to(one.needs, one.jobs)) for workflow, one in entries]
         # Regions that waiting jobs could use are marked as promised for now, so that no load is chosen for them.
@@ -75,10 +76,10 @@ class _Reserver:
     ones that it will get.
     """
 
-    def __init__(self, planner: Planner, images: Sequence[Image]) -> None:
+    def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self._supply = planner.supply
-        self._images = images
+        self._images = planner.chooser.images
         self.reserved: dict[PlannedRegion, Counter[str]] = {}
         """The number of reserved instances of each function, by region. A region reserved whole has none."""
         self._jobs_on: Counter[str] = Counter()
@@ -87,7 +88,7 @@ class _Reserver:
         """Whether a job that already waits could use the region, for example once its node has CPUs free."""
         fitting = [image for image in self._images if region.current.device.accepts(image)]
         return any(
-            (can_be_taken_whole(region, needs) if needs.wants_whole_region else offers_any(fitting, needs))
+            (can_be_taken_whole(region, needs) if needs.wants_whole_region else images_offering(fitting, needs))
             and self._supply.could_host(needs, region.node)
             for needs in (demand.needs for demand in waiting)
         )
@@ -122,11 +123,8 @@ class _Reserver:
 
     def _holding_image(self, node: str, needs: Shape) -> list[PlannedRegion]:
         image = self._current_image(needs)
-        regions = (
-            region
-            for region in self._supply.by_node[node]
-            if region not in self.reserved and can_be_taken_whole(region, needs)
-        )
+        unreserved = (region for region in self._supply.by_node[node] if region not in self.reserved)
+        regions = (region for region in unreserved if can_be_taken_whole(region, needs))
         return [region for region in regions if image and image == (region.load or region.current.reported).image]
 
     def _current_image(self, needs: Shape) -> Image | None:
