@@ -1,35 +1,27 @@
 """Plays the part of a node's FPGAs in simulated time, with the same faults as the emulated driver."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
-from refab_common.contracts.base import Notice
+from refab_common.contracts.base import Message
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
 from refab_common.tree import RegionKey, map_regions, regions_of
+from refab_simulator.schedule import Load
 from refab_simulator.violation import Violation
 from refab_worker.domain import effects, notices
 
 
-@dataclass
-class Loading:
-    """One load of an image, as it really happened."""
-
-    region: RegionId
-    image: str
-    start: float
-    end: float
-    failed: bool
-
-
-class Clock(Protocol):
-    """What the cards need from the simulated cluster: its time, its timers and its list of loads."""
+class CardsWorld(Protocol):
+    """What the cards need from the simulated cluster: its time, its timers, its bus and its list of loads."""
 
     now: float
-    loads: list[Loading]
+    loads: list[Load]
 
     def later(self, seconds: float, action: Callable[[], None]) -> None: ...
+
+    def tell(self, name: str, message: Message) -> None: ...
 
 
 class SimulatedCards:
@@ -38,23 +30,21 @@ class SimulatedCards:
     Tests may change its public fields to inject faults. It raises a `Violation` on an unsafe load or start.
     """
 
-    def __init__(
-        self, world: Clock, node: Node, devices: dict[str, DeviceConfig], notify: Callable[[Notice], None]
-    ) -> None:
+    def __init__(self, world: CardsWorld, node: Node, devices: Sequence[DeviceConfig]) -> None:
         self._world = world
         self._node = node
-        self._devices = devices
-        self._notify = notify
+        self._devices = {device.name: device for device in devices}
+        self._notify = partial(world.tell, f"worker:{node.name}")
         self.content: dict[RegionKey, Image | None] = {(d.name, r.index): r.image for d, r in regions_of(node)}
         self.faults: dict[RegionKey, str] = {}
-        self.failures_left = {name: device.fail_loads for name, device in devices.items()}
-        self.hangs_left = {name: device.hang_loads for name, device in devices.items()}
+        self.failures_left = {device.name: device.fail_loads for device in devices}
+        self.hangs_left = {device.name: device.hang_loads for device in devices}
         self.broken_images: set[str] = set()
         """The images whose loads fail, with an error that blames the image."""
         self.resets: list[RegionKey] = []
         self._leftovers: dict[RegionKey, str | None] = {}
         """The user whose data is on each region. None means that a job was cut short there, so nobody may use it."""
-        self._loading: dict[RegionKey, Loading] = {}
+        self._loading: dict[RegionKey, Load] = {}
 
     def probe(self) -> Node:
         def found(key: RegionKey) -> dict[str, object]:
@@ -134,7 +124,7 @@ class SimulatedCards:
             raise Violation(f"{image.name} does not fit {where}")
         seconds, error = self._result_of_load(device, image)
         self.content[key] = None
-        load = self._loading[key] = Loading(where, image.name, self._world.now, self._world.now + seconds, bool(error))
+        load = self._loading[key] = Load(where, image.name, self._world.now, self._world.now + seconds, bool(error))
         self._world.loads.append(load)
 
         def done() -> None:
@@ -142,9 +132,8 @@ class SimulatedCards:
                 del self._loading[key]
                 found = self.content[key] = None if error else image
                 blame = bool(error) and image.name in self.broken_images
-                self._notify(
-                    notices.LoadEnded(region=where, image=found, seconds=seconds, error=error, blames_image=blame)
-                )
+                ended = notices.LoadEnded(region=where, image=found, seconds=seconds, error=error, blames_image=blame)
+                self._notify(ended)
 
         self._world.later(seconds, done)
 

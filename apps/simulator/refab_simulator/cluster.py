@@ -7,20 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_common.contracts.base import Event
+from refab_common.contracts.base import Command, Event, Reply
 from refab_common.contracts.cluster import DeviceConfig
+from refab_common.contracts.image_builds import AddImageSource
 from refab_common.contracts.jobs import Job, JobSpec, Outcome
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.policy import Namespace, Policy
 from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
 from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodePage, NodeView
-from refab_common.contracts.requests.scheduler import (
-    ChangeJob,
-    Explanation,
-    SetNamespace,
-    SubmitJob,
-    Submitted,
-)
+from refab_common.contracts.requests.scheduler import ChangeJob, Explanation, SetNamespace, SubmitJob, Submitted
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
@@ -31,9 +26,9 @@ from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.queries.views import JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.bus import Bus
-from refab_simulator.cards import Loading
 from refab_simulator.image_builds import MemoryImageBuilds
 from refab_simulator.machine import Behaviour, Execution, SimulatedLauncher, SimulatedMachine
+from refab_simulator.schedule import Load
 from refab_worker.domain.core import WorkerCore, WorkerSettings
 
 if TYPE_CHECKING:
@@ -61,7 +56,7 @@ class MemoryCluster(Bus):
         self.eager = True
         self.machines: dict[str, SimulatedMachine] = {}
         self.executions: list[Execution] = []
-        self.loads: list[Loading] = []
+        self.loads: list[Load] = []
         self.behaviours: dict[str, Behaviour] = {}
         """How long each job runs and how it ends, by the id of the job or of its array."""
         self._images: dict[str, Image] = {}
@@ -75,6 +70,11 @@ class MemoryCluster(Bus):
     def _settle_if_eager(self) -> None:
         if self.eager:
             self.settle()
+
+    def _ask_and_settle(self, command: Command[Reply]) -> Reply:
+        reply = self.ask(command)
+        self._settle_if_eager()
+        return reply
 
     def behaviour(self, job: str) -> Behaviour:
         if known := self.behaviours.get(job) or self.behaviours.get(job.partition(".")[0]):
@@ -116,24 +116,20 @@ class MemoryCluster(Bus):
         `text` stands in for the sources. `build` is what the build job does. By default it runs until `finish` ends it.
         """
         image = Image(name=name, type=type, functions=functions)
-        added = self.image_builds.add_source(image, text or name, build or Behaviour(), require, cpus)
-        self._settle_if_eager()
-        return added
+        source = self.image_builds.source_for(image, text or name, build or Behaviour(), require, cpus)
+        return self._ask_and_settle(AddImageSource(source=source))
 
     def change_regions(self, action: str, device: str, image: str | None = None) -> None:
         """Drains, resumes, pins, unpins or programs `device`, which is NODE/DEVICE or NODE/DEVICE/INDEX."""
         where = dict(zip(("node", "device", "index"), device.split("/"), strict=False))
-        self.ask(ChangeRegions.model_validate(where | {"action": action, "image": image, "user": "operator"}))
-        self._settle_if_eager()
+        command = ChangeRegions.model_validate(where | {"action": action, "image": image, "user": "operator"})
+        self._ask_and_settle(command)
 
     def change_node(self, node: str, **changes: Any) -> NodeView:
-        view = self.ask(ChangeNode(node=node, **changes))
-        self._settle_if_eager()
-        return view
+        return self._ask_and_settle(ChangeNode(node=node, **changes))
 
     def set_namespace(self, name: str, **rules: Any) -> None:
-        self.ask(SetNamespace(namespace=Namespace(name=name, **rules)))
-        self._settle_if_eager()
+        self._ask_and_settle(SetNamespace(namespace=Namespace(name=name, **rules)))
 
     def add_node(
         self,
@@ -162,13 +158,8 @@ class MemoryCluster(Bus):
             devices=tuple(map(self._device, devices)),
             ends_at=ends_at,
         )
-        settings = WorkerSettings()
-        worker = f"worker:{name}"
-        configs = {device.name: device for device in devices}
-        machine = self.machines[name] = SimulatedMachine(
-            self, node, configs, settings.queue_patience, partial(self.tell, worker)
-        )
-        self.add(worker, lambda: WorkerCore(settings), node=name).perform = machine.perform
+        machine = self.machines[name] = SimulatedMachine(self, node, devices)
+        self.add(f"worker:{name}", partial(WorkerCore, WorkerSettings()), node=name).perform = machine.perform
         self._settle_if_eager()
 
     def _device(self, config: DeviceConfig) -> Device:
@@ -214,9 +205,7 @@ class MemoryCluster(Bus):
         return submitted
 
     def change(self, action: Literal["cancel", "hold", "release"], job: str) -> int:
-        changed = self.ask(ChangeJob(job=job, action=action, user="user"))
-        self._settle_if_eager()
-        return changed.jobs
+        return self._ask_and_settle(ChangeJob(job=job, action=action, user="user")).jobs
 
     # What happens to jobs
 

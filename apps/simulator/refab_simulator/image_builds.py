@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from refab_accelerator.domain.image_builds import CollectImageBuild, ImageBuildCollected
-from refab_common.contracts.image_builds import AddImageSource, ImageSource
+from refab_common.contracts.image_builds import ImageSource
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.resources import Image
 from refab_simulator.bus import Bus
@@ -12,16 +12,17 @@ from refab_simulator.machine import Behaviour
 
 
 class MemoryImageBuilds:
-    """Adds image sources to the accelerator, and answers its effects with made-up build results."""
+    """Makes up image sources, and answers the accelerator's effects with made-up build results."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self.behaviours: dict[str, Behaviour] = {}
         """What a build job does, by the digest of its sources."""
 
-    def add_source(self, image: Image, text: str, behaviour: Behaviour, require: Sequence[str], cpus: float) -> Image:
+    def source_for(self, image: Image, text: str, build: Behaviour, require: Sequence[str], cpus: float) -> ImageSource:
+        """Makes up the image's sources from `text`, and notes what the job that builds them will do."""
         digest = sha256(text.encode()).hexdigest()
-        self.behaviours[digest] = behaviour
+        self.behaviours[digest] = build
         spec = JobSpec(
             name=f"image-build-{image.name}",
             command=("build",),
@@ -31,8 +32,7 @@ class MemoryImageBuilds:
             require=tuple(require),
             cpus=cpus,
         )
-        source = ImageSource(image=image, recipe="command", fingerprint=digest, spec=spec, owner="operator")
-        return self._bus.ask(AddImageSource(source=source))
+        return ImageSource(image=image, recipe="command", fingerprint=digest, spec=spec, owner="operator")
 
     def perform(self, effect: object) -> None:
         """Reports a build's result. Each success gives a different file, as tools that record the time do."""

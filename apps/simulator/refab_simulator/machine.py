@@ -4,21 +4,25 @@ It raises a `Violation` on anything that would break a real job, such as two job
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 from typing import Literal, Protocol
 
-from refab_common.contracts.base import Notice
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec, Outcome, Program, Run
 from refab_common.contracts.resources import Allocation, Image, Node
 from refab_common.tree import millis
-from refab_simulator.cards import Clock, SimulatedCards
+from refab_simulator.cards import CardsWorld, SimulatedCards
 from refab_simulator.violation import Violation
 from refab_worker.domain import effects, notices
+from refab_worker.domain.core import WorkerSettings
+
+QUEUE_TIMEOUT = WorkerSettings().queue_patience
+"""How long jobs may be queued behind a running job before the launcher returns them."""
 
 FileFault = Literal["missing-input", "missing-output", "no-checkpoint", "refused-delivery", "submit-side-away"]
 
@@ -49,7 +53,7 @@ class Execution:
     end: float | None = None
 
 
-class World(Clock, Protocol):
+class World(CardsWorld, Protocol):
     """What a machine needs from the simulated cluster."""
 
     executions: list[Execution]
@@ -92,22 +96,14 @@ class SimulatedMachine:
     Tests may call `exit` and `stop_runner` to make a job end or a launcher die. Moving files takes no time here.
     """
 
-    def __init__(
-        self,
-        world: World,
-        node: Node,
-        devices: dict[str, DeviceConfig],
-        queue_timeout: float,
-        notify: Callable[[Notice], None],
-    ) -> None:
+    def __init__(self, world: World, node: Node, devices: Sequence[DeviceConfig]) -> None:
         self._world = world
         self._node = node
-        self._queue_timeout = queue_timeout
-        self._notify = notify
+        self._notify = partial(world.tell, f"worker:{node.name}")
         self.launchers: dict[str, SimulatedLauncher] = {}
         self._given_up: set[str] = set()
         """The runners that had no launcher to adopt. As on a real node, they do not get a new one."""
-        self.cards = SimulatedCards(world, node, devices, notify)
+        self.cards = SimulatedCards(world, node, devices)
         self.content = self.cards.content
         self.quit = False
 
@@ -182,7 +178,7 @@ class SimulatedMachine:
         behaviour = world.behaviour(run.job)
         self._check_start(run, launcher.allocation, behaviour)
         running = launcher.running = (run, Execution(run.job, run.attempt, launcher.allocation, world.now))
-        launcher.overdue_at = world.now + self._queue_timeout
+        launcher.overdue_at = world.now + QUEUE_TIMEOUT
         world.executions.append(running[1])
         self._report(launcher, started=[(run.ticket, world.now)])
         if program.staged and (limit := program.staged.disk_bytes) and behaviour.disk_bytes > limit:

@@ -9,7 +9,7 @@ from typing import Any
 
 from refab_common.contracts import events
 from refab_common.contracts.cluster import ClusterConfig
-from refab_common.contracts.resources import Allocation, Device, Image, Node
+from refab_common.contracts.resources import Allocation, Device, Image, Node, RegionId
 from refab_jobfiles.traces.workload import Workload
 from refab_simulator.schedule import Cut, Load, Run
 from refab_simulator.simulation import History
@@ -91,10 +91,9 @@ class _Recording:
                     self._see(Node.model_validate_json(body))
             case events.DeviceReprogrammed.type:
                 where = data["region"]
+                region = RegionId(node=self.place_of(where["node"]), device=where["device"], index=where["index"])
                 end = _seconds(event["time"])
-                start = end - data["seconds"]
-                place = self.place_of(where["node"])
-                self.loads.append(Load(place, where["device"], where["index"], data["image"]["name"], start, end))
+                self.loads.append(Load(region, data["image"]["name"], end - data["seconds"], end))
             case events.JobsAssigned.type:
                 allocation = Allocation.model_validate(data["allocation"])
                 self._assigned |= {run["ticket"]: allocation for batch in data["batches"] for run in batch["runs"]}
@@ -114,7 +113,7 @@ class _Recording:
         types = {(node.name, device.name): device.type for node in self.nodes.values() for device in node.devices}
         took = defaultdict(list)
         for load in self.loads:
-            took[types.get((load.node, load.device))].append(load.end - load.start)
+            took[types.get((load.region.node, load.region.device))].append(load.end - load.start)
 
         def emulated(device: Device) -> dict[str, Any]:
             image = device.regions[0].image

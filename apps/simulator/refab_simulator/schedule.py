@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Literal, TextIO
 
+from refab_common.contracts.resources import RegionId
+
 Cut = Literal["evicted", "time-limit"]
 
 
@@ -12,9 +14,7 @@ Cut = Literal["evicted", "time-limit"]
 class Load:
     """One load of an image on a region."""
 
-    node: str
-    device: str
-    region: int
+    region: RegionId
     image: str
     start: float
     end: float
@@ -43,7 +43,11 @@ class Run:
 def write_schedule(entries: Iterable[Load | Run], file: TextIO) -> None:
     """Writes JSON Lines in the order of starting. Rarely used fields are left out while they have their defaults."""
     for entry in sorted(entries, key=lambda entry: entry.start):
-        fields = {"kind": "load" if isinstance(entry, Load) else "run"} | asdict(entry)
+        if isinstance(entry, Load):
+            fields = {"kind": "load", "node": entry.region.node, "device": entry.region.device} | asdict(entry)
+            fields["region"] = entry.region.index
+        else:
+            fields = {"kind": "run"} | asdict(entry)
         for rare, usual in (("failed", False), ("rank", None), ("cut", None)):
             if fields.get(rare) is usual:
                 fields.pop(rare, None)

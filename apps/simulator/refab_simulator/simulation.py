@@ -10,20 +10,22 @@ from typing import Any
 import psutil
 
 from refab_common.contracts.base import Reason
-from refab_common.contracts.cluster import ClusterConfig
+from refab_common.contracts.cluster import ClusterConfig, NodeConfig
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Policy
 from refab_common.errors import Refused
 from refab_common.tree import WHOLE, millis
 from refab_devices.images import describe_image
 from refab_jobfiles.traces.workload import WorkloadJob
-from refab_simulator.cards import Loading
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour, Execution
 from refab_simulator.schedule import Cut, Load, Run
 
 STALL_SECONDS = 86_400
 """Failing loads are retried for ever, so a simulation gives up once nothing has run for this long."""
+
+_SPEC_FIELDS = ("gpus", "gpu_model", "estimate", "time_limit", "priority", "gang", "require", "prefer", "tolerate")
+"""The fields that a workload's job and a `JobSpec` have in common."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,11 @@ class History:
 
     @property
     def gpus(self) -> int:
-        return count_gpus(self.config)
+        return count_gpus(self.config.nodes)
 
 
-def count_gpus(config: ClusterConfig) -> int:
-    return sum(group.count for node in config.nodes for group in node.gpus or ())
+def count_gpus(nodes: Sequence[NodeConfig]) -> int:
+    return sum(group.count for node in nodes for group in node.gpus or ())
 
 
 def simulate(config: ClusterConfig, jobs: Sequence[WorkloadJob], policy: Policy | None = None) -> History:
@@ -129,7 +131,7 @@ class Simulation:
         if explain and (left := {number: job.id for number, job in self._submitted.items() if job.id not in ended}):
             views = cluster.views
             stuck |= {name: reason for number, name in left.items() if (reason := views.job(number).reason)}
-        return History({job.id: job for job in self._jobs}, self._config, list(map(_load, cluster.loads)), runs, stuck)
+        return History({job.id: job for job in self._jobs}, self._config, list(cluster.loads), runs, stuck)
 
 
 def _spare(asked: list[int], offered: list[int]) -> int:
@@ -141,30 +143,15 @@ def _spare(asked: list[int], offered: list[int]) -> int:
 
 
 def _spec(job: WorkloadJob) -> JobSpec:
-    return _shared_spec(
-        cpus=job.cpus or 1 / WHOLE,
-        memory_bytes=job.memory or 1,
-        gpus=job.gpus,
-        gpu_model=job.gpu_model,
-        functions=((job.function, job.instances),) if job.function else (),
-        estimate=job.estimate,
-        time_limit=job.time_limit,
-        priority=job.priority,
-        gang=job.gang,
-        require=job.require,
-        prefer=job.prefer,
-        tolerate=job.tolerate,
-    )
+    functions = ((job.function, job.instances),) if job.function else ()
+    copied = {name: getattr(job, name) for name in _SPEC_FIELDS}
+    return _shared_spec(functions, cpus=job.cpus or 1 / WHOLE, memory_bytes=job.memory or 1, **copied)
 
 
 @lru_cache(4096)
 def _shared_spec(functions: tuple[tuple[str, int], ...], **fields: Any) -> JobSpec:
+    """Jobs that ask for the same share one spec, which is then validated only once."""
     return JobSpec(command=("job",), folder="/", functions=dict(functions), **fields)
-
-
-def _load(loading: Loading) -> Load:
-    where = loading.region
-    return Load(where.node, where.device, where.index, loading.image, loading.start, loading.end, loading.failed)
 
 
 def _run(job: WorkloadJob, execution: Execution) -> Run:

@@ -51,6 +51,6 @@ def run_trial(
         if filling is None:
             history = simulate(config, jobs, policy)
             return Trial(name, [history], summarise(history))
-        gpus = filling.demand and count_gpus(config) * filling.demand / 100
+        gpus = filling.demand and count_gpus(config.nodes) * filling.demand / 100
         histories[seed] = fill(config, jobs if seed is None else shuffled(jobs, seed, gpus), policy)
     return Trial(name, list(histories.values()), summarise_fills(histories))

@@ -1,6 +1,7 @@
 """Runs the workflow service in a cluster in memory. The files that nodes name are really read from this machine."""
 
 from collections.abc import Mapping
+from itertools import count
 from typing import Literal, cast
 
 from refab_common.contracts.requests.scheduler import ReserveId
@@ -28,28 +29,24 @@ class MemoryWorkflows:
 
     def __init__(self, cluster: Bus) -> None:
         self._cluster = cluster
-        self._drafts = 0
+        self._draft_names = (f"draft{number}" for number in count(1))
         self.behaviours: dict[str, Behaviour] = {}
         """How each job behaves, by its name. Any other job runs until `MemoryCluster.finish` ends it."""
         cluster.add("workflow", lambda: WorkflowCore(WorkflowSettings())).perform = self._read
-
-    def _draft(self) -> str:
-        self._drafts += 1
-        return f"draft{self._drafts}"
 
     def _read(self, order: object) -> None:
         assert isinstance(order, ReadNodeFile)
         try:
             id = self._cluster.ask(ReserveId(owner="user")).id if reading.read(order, {}, None).needs_id else None
             described = reading.read(order, {}, id)
-            notices = list(reading.notices(order, described, described.nodes, self._draft(), id))
+            notices = list(reading.notices(order, described, described.nodes, next(self._draft_names), id))
         except RefabError as error:
             notices = [reading.failure(order, error)]
         for notice in notices:
             self._cluster.tell("workflow", notice)
 
     def _send(self, described: Described) -> Mapping[str, object]:
-        draft = self._draft()
+        draft = next(self._draft_names)
         for at, links in enumerate(in_parts(described.nodes)):
             self._cluster.ask(AddNodes(draft=draft, part=f"{at:06}", links=links))
         return {"draft": draft, "nodes": len(described.nodes), "rules": described.rules}
@@ -63,7 +60,7 @@ class MemoryWorkflows:
 
     def rescue(self, id: str, corrected: Described | None = None) -> None:
         graph = self._send(corrected) if corrected else {}
-        self._cluster.ask(RescueWorkflow.model_validate({"id": id, "key": self._draft(), **graph}))
+        self._cluster.ask(RescueWorkflow.model_validate({"id": id, "key": next(self._draft_names), **graph}))
         self._cluster.settle()
 
     def change(self, action: Literal["cancel", "hold", "release"], id: str) -> None:

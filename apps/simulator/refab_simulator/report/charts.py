@@ -8,7 +8,10 @@ from xml.etree.ElementTree import Element
 from refab_common.units import format_duration
 from refab_simulator.report.markup import colour, legend, tag
 
-WIDTH, LEFT, RIGHT, TOP, BELOW = 520, 64, 24, 10, 42
+LEFT, RIGHT, TOP, BELOW = 64, 24, 10, 42
+"""The margins around a plot, in pixels."""
+
+WIDTH = 520
 _HEIGHT = 190
 _MOST_STEPS = 6
 _DAY = 86_400

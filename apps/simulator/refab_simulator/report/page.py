@@ -10,10 +10,10 @@ from xml.etree.ElementTree import Element, tostring
 from refab_common.units import plural
 from refab_simulator.figures import figures_of
 from refab_simulator.fill import FillSummary, allocation_by_demand
-from refab_simulator.report import timeline
 from refab_simulator.report.charts import Axis, Points, bar_chart, line_chart
 from refab_simulator.report.markup import colour, tag
 from refab_simulator.report.series import Interval, Period, SizeClasses
+from refab_simulator.report.timeline import MOST_REGIONS, hardware_timeline, job_timelines, longest_waiting_jobs
 from refab_simulator.simulation import History
 from refab_simulator.summary import served
 from refab_simulator.trials import Trial
@@ -75,15 +75,16 @@ def _timed_sections(histories: Mapping[str, History]) -> Iterator[Element]:
     yield _section("Utilisation", f"Means over {_SLICES} equal slices of time.", *_utilisation(histories, period))
     yield _section("Waits", "From submission to the start of the run that finished.", *_waits(histories))
 
-    jobs = timeline.longest_waiting_jobs(list(histories.values()))
+    jobs = longest_waiting_jobs(list(histories.values()))
     text = "Every job, in the order of submission."
     if len(jobs) < len(first.jobs):
         text = f"The {len(jobs)} jobs in a row that waited longest, under all policies together."
-    yield _section("Timeline of jobs", text, *timeline.job_timelines(histories, jobs))
+    yield _section("Timeline of jobs", text, *job_timelines(histories, jobs))
     text = f"A node has a stronger colour where more of its {'GPUs' if first.gpus else 'CPUs'} are in use."
     if any(node.devices for node in first.config.nodes):
-        text += f" A region has the colour of the image that it holds; up to {timeline.MOST_REGIONS} are shown."
-    yield _section("Timeline of the cluster", text, *timeline.hardware_timelines(histories, period))
+        text += f" A region has the colour of the image that it holds; up to {MOST_REGIONS} are shown."
+    charts = (hardware_timeline(name, colour(at), histories[name], period) for at, name in enumerate(histories))
+    yield _section("Timeline of the cluster", text, *charts)
 
     for name, history in histories.items():
         if stuck := list(history.stuck.items()):

@@ -11,14 +11,16 @@ from refab_jobfiles.traces.workload import WorkloadJob
 from refab_simulator.report.charts import TOP, Axis, Plot
 from refab_simulator.report.markup import colour, tag
 from refab_simulator.report.series import Interval, Period
-from refab_simulator.simulation import History
+from refab_simulator.simulation import History, count_gpus
 from refab_simulator.summary import served
 
 MOST_JOBS = 60
 MOST_NODE_ROWS = 12
 MOST_REGIONS = 32
-_SLICES, _SHADES = 200, 8
-_ROW, _LEFT = 14, 104
+_SLICES = 200
+_SHADES = 8
+_ROW_HEIGHT = 14
+_LABEL_WIDTH = 104
 
 
 def longest_waiting_jobs(histories: Sequence[History]) -> list[WorkloadJob]:
@@ -39,7 +41,7 @@ def job_timelines(histories: Mapping[str, History], jobs: Sequence[WorkloadJob])
     shown = {name: [run for run in one.runs if run.job in rows and not run.rank] for name, one in histories.items()}
     end = max([jobs[-1].submit, *(run.end or 0 for runs in shown.values() for run in runs)])
     axis = Axis.of_time("Time since the first of these jobs came", end - origin)
-    row = _ROW if len(jobs) <= MOST_JOBS / 2 else _ROW / 2
+    row = _ROW_HEIGHT if len(jobs) <= MOST_JOBS / 2 else _ROW_HEIGHT / 2
 
     def bar(plot: Plot, job: str, start: float, stop: float, style: str, did: str) -> None:
         x = plot.x(axis, start - origin)
@@ -50,10 +52,10 @@ def job_timelines(histories: Mapping[str, History], jobs: Sequence[WorkloadJob])
             plot.add(tag("rect", hint, x=x, y=y + 1, width=width, height=row - 2, class_=style))
 
     for at, (name, runs) in enumerate(shown.items()):
-        plot = Plot(name, row * len(jobs), _LEFT)
+        plot = Plot(name, row * len(jobs), _LABEL_WIDTH)
         waits_since = {job.id: job.submit for job in jobs}
         plot.draw_x(axis)
-        for job in jobs[:: int(_ROW / row)]:
+        for job in jobs[:: int(_ROW_HEIGHT / row)]:
             plot.label_left(TOP + row * (rows[job.id] + 0.5), job.id)
         for run in runs:
             stop = run.start if run.end is None else run.end
@@ -67,23 +69,18 @@ def job_timelines(histories: Mapping[str, History], jobs: Sequence[WorkloadJob])
         yield plot.figure(key | ({"evicted or timed out": "lost"} if any(run.cut for run in runs) else {}))
 
 
-def hardware_timelines(histories: Mapping[str, History], period: Period) -> Iterator[Element]:
-    """Yields a chart for each policy, with a strip for each node and region that is stronger where more is in use."""
-    for at, (name, history) in enumerate(histories.items()):
-        yield _strips(name, colour(at), history, period)
-
-
-def _strips(name: str, style: str, history: History, period: Period) -> Element:
+def hardware_timeline(name: str, style: str, history: History, period: Period) -> Element:
+    """Returns one policy's chart, with a strip for each node and region that is stronger where more is in use."""
     nodes = _node_rows(history)
     regions = _region_rows(history, period)
-    plot = Plot(name, _ROW * (len(nodes) + len(regions)), _LEFT)
+    plot = Plot(name, _ROW_HEIGHT * (len(nodes) + len(regions)), _LABEL_WIDTH)
     plot.draw_x(Axis.of_time("Time since the first job came", period.length))
     images = {image.name: colour(at) for at, image in enumerate(history.config.images)}
     key = {}
     # A region's row has a layer for each image. A node's row has a single layer, without a name.
     rows = {label: {"": in_use} for label, in_use in nodes.items()} | regions
     for at, (label, layers) in enumerate(rows.items()):
-        plot.label_left(TOP + _ROW * (at + 0.5), label)
+        plot.label_left(TOP + _ROW_HEIGHT * (at + 0.5), label)
         for image, intervals in layers.items():
             layer = images.get(image, "ink" if regions else style)
             if image:
@@ -100,7 +97,7 @@ def _strip(plot: Plot, row: int, shares: list[float]) -> Iterator[Element]:
     step = plot.width / _SLICES
     for shade, alike in itertools.groupby(math.ceil(round(share * _SHADES, 3)) for share in shares):
         width = step * len(list(alike))
-        paths[shade] += f"M{x:.2f} {TOP + _ROW * (row + 0.5):g}h{width:.2f}"
+        paths[shade] += f"M{x:.2f} {TOP + _ROW_HEIGHT * (row + 0.5):g}h{width:.2f}"
         x += width
     for shade in sorted(paths.keys() - {0}):
         yield tag("path", d=paths[shade], class_="strip", opacity=f"{shade / _SHADES:g}")
@@ -109,10 +106,7 @@ def _strip(plot: Plot, row: int, shares: list[float]) -> Iterator[Element]:
 def _node_rows(history: History) -> dict[str, list[Interval]]:
     """Returns the share of each node's GPUs in use, or of its CPUs if there are no GPUs. Nodes may share a row."""
     resource = "gpus" if history.gpus else "cpus"
-    sizes = {
-        node.name: sum(group.count for group in node.gpus or ()) if history.gpus else node.cpus or 0
-        for node in history.config.nodes
-    }
+    sizes = {node.name: count_gpus([node]) if history.gpus else node.cpus or 0 for node in history.config.nodes}
     names = [name for name, size in sizes.items() if size]
     each = max(1, math.ceil(len(names) / MOST_NODE_ROWS))
     rows: dict[str, list[Interval]] = {}
@@ -133,13 +127,14 @@ def _region_rows(history: History, period: Period) -> dict[str, dict[str, list[I
     loads = defaultdict(list)
     rows = dict[str, dict[str, list[Interval]]]()
     for load in history.loads:
-        loads[load.node, load.device, load.region].append(load)
+        loads[str(load.region)].append(load)
     devices = [(node.name, device) for node in history.config.nodes for device in node.devices]
-    regions = [(node, device, index) for node, device in devices for index in range(device.regions)]
-    for node, device, index in regions[:MOST_REGIONS]:
-        row = rows[f"{node}/{device.name}/{index}"] = defaultdict(list)
-        image, since = device.loaded, period.start
-        for load in loads[node, device.name, index]:
+    regions = [(f"{node}/{device.name}/{index}", device) for node, device in devices for index in range(device.regions)]
+    for name, device in regions[:MOST_REGIONS]:
+        row = rows[name] = defaultdict(list)
+        image = device.loaded
+        since = period.start
+        for load in loads[name]:
             if image:
                 row[image].append((since, load.start, 1))
             image = None if load.failed else load.image
