@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from chaos import seeds
+from chaos.cluster import INTERRUPTED
 from chaos.disks import enter_own_mounts
 from chaos.faults import FAULTS
 from chaos.guards import BREAKERS
-from chaos.lab import INTERRUPTED
 
 TAKEOVER_SECONDS = 5.0
 
@@ -80,7 +80,7 @@ def describe(result):
 
 
 def summarise(results):
-    kinds = Counter(blow.kind for result in results for blows in result.schedule.rounds for blow in blows)
+    kinds = Counter(fault.kind for result in results for faults in result.schedule.rounds for fault in faults)
     print("\nFaults:", ", ".join(f"{kinds[kind]} {kind}" for kind in FAULTS if kinds[kind]) or "none")
     jobs, lost, loads = (sum(getattr(result, name) for result in results) for name in ("jobs", "lost", "loads"))
     print(f"Load: {jobs} jobs, {lost} lost attempts, {loads} regions reprogrammed")
@@ -115,9 +115,9 @@ def main():
         del os.environ[name]
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     if options.cores:
-        from chaos.cores import run_storms
+        from chaos.cores import run_simulations
 
-        return run_storms(range(options.seed, options.seed + (options.count or 2000)), options.parallel)
+        return run_simulations(range(options.seed, options.seed + (options.count or 2000)), options.parallel)
     enter_own_mounts()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: INTERRUPTED.set())

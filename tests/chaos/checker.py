@@ -26,14 +26,14 @@ def _events(record, *types):
     return [(event["type"], event["data"]) for event in record["events"] if event["type"] in types]
 
 
-def _struck(record, node, *kinds):
-    return any(kind in kinds and target == f"worker:{node}" for kind, target in record["struck"])
+def _was_injected(record, node, *kinds):
+    return any(kind in kinds and target == f"worker:{node}" for kind, target in record["injected"])
 
 
 def _may_start_late(record, node):
     """A worker can be frozen as it hands a job on, or be told of it again before a refilled bus has the sequel."""
-    bus_lost = any(kind in ("bus-tail-lost", "bus-store-lost") for kind, _ in record["struck"])
-    return _struck(record, node, "stop") or (bus_lost and node in _silent_nodes(record))
+    bus_lost = any(kind in ("bus-tail-lost", "bus-store-lost") for kind, _ in record["injected"])
+    return _was_injected(record, node, "stop") or (bus_lost and node in _silent_nodes(record))
 
 
 def _silent_nodes(record):
@@ -71,7 +71,7 @@ def none_runs_again(record):
             node, what = attempt["node"], f"attempt {attempt['number']} of job {id}"
             if attempt["exit_code"] == 0 and attempt is not job["attempts"][-1]:
                 yield f"{what} succeeded, and another followed"
-            has_cause = node in silent or _struck(record, node, "kill-launchers", "disk-full")
+            has_cause = node in silent or _was_injected(record, node, "kill-launchers", "disk-full")
             if attempt["outcome"] != "exited" and not has_cause:
                 yield f"{what} was given up as {attempt['outcome']}, though its node and its launcher were well"
 

@@ -1,21 +1,21 @@
-"""Thousands of storms on the pure cores, in memory."""
+"""Runs many fault simulations on the services' cores, in memory and in parallel."""
 
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
-from support.in_memory.storms import weather
+from support.in_memory.fault_simulation import check_random_faults
 
 
 def _problem(seed):
     try:
-        weather(seed)
+        check_random_faults(seed)
     except Exception:
         return traceback.format_exc(limit=-3)
     return None
 
 
-def run_storms(seeds, parallel):
+def run_simulations(seeds, parallel):
     failed = []
     with ProcessPoolExecutor(parallel or len(os.sched_getaffinity(0))) as pool:
         for done, (seed, problem) in enumerate(zip(seeds, pool.map(_problem, seeds, chunksize=5), strict=True), 1):

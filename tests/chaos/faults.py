@@ -13,10 +13,10 @@ from typing import NamedTuple
 import asyncpg
 import psutil
 
+from chaos.cluster import NODES, SERVICES
 from chaos.disks import filled, has_own_mounts
-from chaos.lab import NODES, SERVICES
 from chaos.malformed import publish_malformed
-from chaos.parts import RefabPart
+from chaos.processes import RefabProcess
 
 WORKERS = tuple(f"worker:{node}" for node in NODES)
 REFAB = (*SERVICES, "gateway", *WORKERS)
@@ -25,11 +25,11 @@ CLOCK_STEPS = (-7200, -600, -5, 5, 300)
 
 
 class Fault(NamedTuple):
-    strike: Callable
+    inject: Callable
     targets: Callable
     """Those that a layout has, if any."""
     is_alone: bool = False
-    """No other fault is struck at the same time."""
+    """No other fault is injected at the same time."""
 
 
 class Takeover(NamedTuple):
@@ -40,43 +40,43 @@ class Takeover(NamedTuple):
     """The seconds of those in which the standby, or the one who asked, was waiting for a CPU."""
 
 
-def kill(lab, target, chance):
-    with lab.leader(target).dead():
-        lab.pause(chance.uniform(0, 1))
+def kill(cluster, target, chance):
+    with cluster.leader(target).dead():
+        cluster.pause(chance.uniform(0, 1))
 
 
-def stop(lab, target, chance):
-    with lab.leader(target).stopped():
-        lab.pause(chance.choice([0.5, 2, 4]))
+def stop(cluster, target, chance):
+    with cluster.leader(target).stopped():
+        cluster.pause(chance.choice([0.5, 2, 4]))
 
 
-def kill_launchers(lab, target, chance):
+def kill_launchers(cluster, target, chance):
     with suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(lab.leader(target).pid).children():
+        for child in psutil.Process(cluster.leader(target).pid).children():
             with suppress(psutil.NoSuchProcess):
                 if "launcher" in " ".join(child.cmdline()):
                     child.kill()
 
 
-def failover(lab, target, chance):
-    return _take_over(lab, target, signal.SIGKILL)
+def failover(cluster, target, chance):
+    return _take_over(cluster, target, signal.SIGKILL)
 
 
-def deposed_leader(lab, target, chance):
-    return _take_over(lab, target, signal.SIGSTOP)
+def deposed_leader(cluster, target, chance):
+    return _take_over(cluster, target, signal.SIGSTOP)
 
 
-def _take_over(lab, service, number):
+def _take_over(cluster, service, number):
     """Timed as a user sees it: from the signal until a request through the gateway is answered."""
-    lab.await_health()
-    roles = lab.wait(lambda: len(roles := lab.roles(service)) == 2 and roles, f"a standby for the {service}")
+    cluster.await_health()
+    roles = cluster.wait(lambda: len(roles := cluster.roles(service)) == 2 and roles, f"a standby for the {service}")
     leader, waiters = roles["leads"], (roles["standing by"].pid, "thread-self")
     began, starved = time.monotonic(), _waited_for_cpu(waiters)
     with leader.dead() if number == signal.SIGKILL else leader.stopped():
-        lab.pause(0.05)  # For the signal to arrive.
-        lab.insist(lambda: lab.client.set_aside(service), f"the standby {service} to take over")
+        cluster.pause(0.05)  # For the signal to arrive.
+        cluster.retry_until_answered(lambda: cluster.client.set_aside(service), f"the standby {service} to take over")
         takeover = Takeover(service, number.name, time.monotonic() - began, _waited_for_cpu(waiters) - starved)
-        lab.pause(0.5)  # The new leader's state moves on from the old one's.
+        cluster.pause(0.5)  # The new leader's state moves on from the old one's.
     return takeover
 
 
@@ -86,103 +86,107 @@ def _waited_for_cpu(processes):
     return 0
 
 
-def restart_database(lab, target, chance):
-    (server,) = lab.copies("postgres")
+def restart_database(cluster, target, chance):
+    (server,) = cluster.copies("postgres")
     server.shut_down()
-    lab.pause(chance.uniform(0, 1))
+    cluster.pause(chance.uniform(0, 1))
     server.start()
 
 
-def restart_bus(lab, target, chance, meanwhile=lambda: None):
+def restart_bus(cluster, target, chance, meanwhile=lambda: None):
     with ExitStack() as down:
-        for server in lab.buses:
+        for server in cluster.buses:
             down.enter_context(server.dead())
         meanwhile()
-        lab.pause(chance.uniform(0, 1))
+        cluster.pause(chance.uniform(0, 1))
 
 
-def lose_bus_tail(lab, target, chance):
-    (server,) = lab.buses
+def lose_bus_tail(cluster, target, chance):
+    (server,) = cluster.buses
     store, copy = server.disk / server.name, server.disk / "earlier"
     with server.stopped():
         shutil.copytree(store, copy)
-    lab.pause(chance.uniform(0.3, 2))
-    restart_bus(lab, target, chance, lambda: (shutil.rmtree(store), copy.rename(store)))
+    cluster.pause(chance.uniform(0.3, 2))
+    restart_bus(cluster, target, chance, lambda: (shutil.rmtree(store), copy.rename(store)))
 
 
-def lose_bus_store(lab, target, chance):
-    restart_bus(lab, target, chance, lambda: [shutil.rmtree(server.disk / server.name) for server in lab.buses])
+def lose_bus_store(cluster, target, chance):
+    restart_bus(cluster, target, chance, lambda: [shutil.rmtree(server.disk / server.name) for server in cluster.buses])
 
 
-def lose_bus_node(lab, target, chance):
+def lose_bus_node(cluster, target, chance):
     """It dies, or falls silent as a machine does. It comes back once the other two have run a job without it."""
-    server = lab.leader(target)
+    server = cluster.leader(target)
     with chance.choice([server.dead, server.stopped])():
-        lab.await_health()
-        _await_progress(lab)
+        cluster.await_health()
+        _await_progress(cluster)
 
 
-def _await_progress(lab):
+def _await_progress(cluster):
     def succeeded():
-        return lab.insist(lab.client.status, "the status").jobs["succeeded"]
+        return cluster.retry_until_answered(cluster.client.status, "the status").jobs["succeeded"]
 
     before = succeeded()
-    lab.wait(lambda: succeeded() > before, "a job to succeed")
+    cluster.wait(lambda: succeeded() > before, "a job to succeed")
 
 
-def cut_off_worker(lab, target, chance):
+def cut_off_worker(cluster, target, chance):
     """Until its jobs have been given up, and have had the time to run elsewhere."""
     node, how = target.removeprefix("worker:"), chance.choice(["stall", "cut"])
-    for link in lab.links[node]:
+    for link in cluster.links[node]:
         getattr(link, how)()
-    lab.wait(lambda: (node, "unreachable") in [(one.name, one.state) for one in lab.client.nodes()], "its silence")
-    lab.pause(chance.uniform(1, 3))
-    for link in lab.links[node]:
+    cluster.wait(
+        lambda: (node, "unreachable") in [(one.name, one.state) for one in cluster.client.nodes()], "its silence"
+    )
+    cluster.pause(chance.uniform(1, 3))
+    for link in cluster.links[node]:
         link.mend()
 
 
-def fill_disk(lab, target, chance):
-    part, seconds = lab.leader(target), chance.uniform(1, 3)
+def fill_disk(cluster, target, chance):
+    part, seconds = cluster.leader(target), chance.uniform(1, 3)
     if not has_own_mounts():
         with suppress(ProcessLookupError):
             before = resource.prlimit(pid := part.pid, resource.RLIMIT_FSIZE)
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, before[1]))
-            lab.pause(seconds)
+            cluster.pause(seconds)
             resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
         return
     with filled(part.disk) as shrink:
         for _ in range(20):
             shrink()
-            lab.pause(seconds / 20)
-    if part in lab.buses:  # NATS turns JetStream off for good when a write fails.
-        restart_bus(lab, target, chance)
+            cluster.pause(seconds / 20)
+    if part in cluster.buses:  # NATS turns JetStream off for good when a write fails.
+        restart_bus(cluster, target, chance)
 
 
-def step_clock(lab, target, chance):
+def step_clock(cluster, target, chance):
     """It stays off for the rest of the seed."""
     seconds = chance.choice(CLOCK_STEPS)
     if target == "postgres":
         with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
-            asyncio.run(_step_database_clock(lab, seconds))
+            asyncio.run(_step_database_clock(cluster, seconds))
         return
-    for part in lab.parts if target == "all" else [lab.leader(target)]:
-        if isinstance(part, RefabPart):
+    for part in cluster.parts if target == "all" else [cluster.leader(target)]:
+        if isinstance(part, RefabProcess):
             part.step_clock(seconds)
-    lab.pause(1)
+    cluster.pause(1)
 
 
-async def _step_database_clock(lab, seconds):
+async def _step_database_clock(cluster, seconds):
     """Only the leases read that clock, so moving them the other way is the same."""
     for service in SERVICES:
-        connection = await asyncpg.connect(lab.database_url.replace("{service}", service), timeout=10)
+        connection = await asyncpg.connect(cluster.database_url.replace("{service}", service), timeout=10)
         try:
             await connection.execute("UPDATE source SET lease_until = lease_until - $1", float(seconds), timeout=10)
         finally:
             connection.terminate()
 
 
-def send_malformed(lab, target, chance):
-    lab.insist(lambda: publish_malformed(lab.bus_settings, chance), "the bus to take malformed messages")
+def send_malformed(cluster, target, chance):
+    cluster.retry_until_answered(
+        lambda: publish_malformed(cluster.bus_settings, chance), "the bus to take malformed messages"
+    )
 
 
 def _database(layout):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from chaos import job
-from chaos.lab import IMAGES
+from chaos.cluster import IMAGES
 from refab import ImageConfig, Workflow
 from refab_common.errors import Refused
 
@@ -20,8 +20,8 @@ FUNCTIONS = sorted({function for functions in IMAGES.values() for function in fu
 
 
 class Load:
-    def __init__(self, lab, chance):
-        self._lab, self._chance, self._work = lab, chance, lab.folder / "work"
+    def __init__(self, cluster, chance):
+        self._lab, self._chance, self._work = cluster, chance, cluster.folder / "work"
         self.plans = {}
         """By name: what was asked for, and in `ids` every answer that a submit got."""
         self.workflows = []
@@ -63,7 +63,9 @@ class Load:
         started = re.compile(r'"name": "lodger", "node": "(\w+)"')
         node = self._lab.wait(lambda: started.search(self.witness.read_text()), "the first job to start")[1]
         with suppress(Refused):
-            self._lab.insist(partial(self._lab.client.change_regions, f"{node}/fpga0/0", "program", "right"), "a load")
+            self._lab.retry_until_answered(
+                partial(self._lab.client.change_regions, f"{node}/fpga0/0", "program", "right"), "a load"
+            )
 
     def _backlog(self):
         return sum(plan["jobs"] for plan in self.plans.values()) - self.witness.read_text().count('"code": 0')
@@ -90,7 +92,7 @@ class Load:
             "output": "image.bin",
         }
         image = ImageConfig(name=name, type="emu", functions={name: 2}, build=build | {"memory": "128M"})
-        self._lab.insist(partial(self._lab.client.add_image, image), "an image")
+        self._lab.retry_until_answered(partial(self._lab.client.add_image, image), "an image")
         self._submit(name, jobs=2, function=name)
 
     def _failing(self, name):
@@ -113,7 +115,9 @@ class Load:
         send = partial(self._lab.client.submit, **self._plan(name, **what), name=name, key=name)
 
         def submit():
-            self.plans[name]["ids"].append(self._lab.insist(send, f"an answer to the submit of {name}").id)
+            self.plans[name]["ids"].append(
+                self._lab.retry_until_answered(send, f"an answer to the submit of {name}").id
+            )
 
         submit()
         self._repeats.append(submit)
@@ -124,6 +128,6 @@ class Load:
             function = {"function": self._chance.choice(FUNCTIONS)} if node == "left" else {}
             plan = self._plan(f"{name}-{node}", parents=[f"{name}-{parent}" for parent in parents], **function)
             workflow.add(node, parents=parents, **plan)
-        id = self._lab.insist(client.reserve_id, "an id")
+        id = self._lab.retry_until_answered(client.reserve_id, "an id")
         send = partial(client.submit_described, workflow.describe(), None, id=id, export="none")
-        self.workflows.append(self._lab.insist(send, f"an answer to the submit of {name}").id)
+        self.workflows.append(self._lab.retry_until_answered(send, f"an answer to the submit of {name}").id)

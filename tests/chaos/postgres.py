@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import threading
 
-from chaos.parts import Server
+from chaos.processes import ServerProcess
 from support.postgres_binaries import find_postgres
 
 PASSWORD = secrets.token_hex(16)
@@ -22,7 +22,7 @@ def postgres_on(disk, port, log, templates, services):
         template, programs, options = _template(templates, services)
     subprocess.run(["cp", "-a", template, disk / "data"], check=True)
     command = [programs / "postgres", "-D", disk / "data", "-h127.0.0.1", f"-p{port}", "-k", ""]
-    server = Server("postgres", disk, [*command, *(f"-c{setting}" for setting in SETTINGS)], log, **options)
+    server = ServerProcess("postgres", disk, [*command, *(f"-c{setting}" for setting in SETTINGS)], log, **options)
     return server, f"postgresql://refab:{PASSWORD}@127.0.0.1:{port}/refab_{{service}}"
 
 

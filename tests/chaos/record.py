@@ -3,42 +3,45 @@
 import json
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
-from chaos.lab import CPUS, NODES, Stuck
+from chaos.cluster import CPUS, NODES, Stuck
 from chaos.malformed import SOURCE
 from refab_common.errors import Refused
 
 ENDED = ("succeeded", "failed", "cancelled")
 
 
-def settle(lab, load):
+def settle(cluster, load):
     """As an operator would, this releases jobs that were held for being lost too often."""
 
     def is_settled():
-        jobs = [job for job in lab.client.jobs() if job.state not in ENDED]
+        jobs = [job for job in cluster.client.jobs() if job.state not in ENDED]
         for job in jobs:
             if job.state == "held" and job.spec.rerun and job.counts is None:
                 with suppress(Refused):
-                    lab.client.release(job.id)
-        lab.pause(0.2)
+                    cluster.client.release(job.id)
+        cluster.pause(0.2)
         waiting = [job for job in jobs if job.state != "held" or job.spec.rerun]
-        return not waiting and all(lab.client.wait(id, timeout=0).settled for id in load.workflows)
+        return not waiting and all(cluster.client.wait(id, timeout=0).settled for id in load.workflows)
 
-    lab.await_health()
-    lab.wait(is_settled, "every job to end")
-    lab.wait(lambda: not any(node.cpus.used for node in lab.client.nodes()), "every allocation to be released")
+    cluster.await_health()
+    cluster.wait(is_settled, "every job to end")
+    cluster.wait(lambda: not any(node.cpus.used for node in cluster.client.nodes()), "every allocation to be released")
 
 
-def gather(lab, load, struck):
-    client = lab.client
-    jobs = [job for job in lab.insist(client.jobs, "the jobs") if job.counts is None]
+def gather(cluster, load, injected):
+    client = cluster.client
+    jobs = [job for job in cluster.retry_until_answered(client.jobs, "the jobs") if job.counts is None]
     record = {
-        "struck": struck,
+        "injected": injected,
         "cpus": dict.fromkeys(NODES, CPUS),
         "plans": load.plans,
         "jobs": {job.id: _described(job) for job in jobs},
-        "workflows": {id: lab.insist(lambda: client.job(id), "a workflow").state for id in load.workflows},  # noqa: B023
-        "crashes": list(lab.deaths),
+        "workflows": {
+            id: cluster.retry_until_answered(partial(client.job, id), "a workflow").state for id in load.workflows
+        },
+        "crashes": list(cluster.deaths),
         "events": [],
         "output": {},
     }
@@ -58,9 +61,9 @@ def gather(lab, load, struck):
         return not is_late
 
     with suppress(Stuck):  # The checker says what is missing.
-        lab.wait(has_all_events, "the events")
+        cluster.wait(has_all_events, "the events")
         for submission in {job.id.partition(".")[0] for job in jobs}:
-            lab.wait(lambda: has_all_output(submission), "the output")  # noqa: B023
+            cluster.wait(lambda: has_all_output(submission), "the output")  # noqa: B023
     record["witness"] = [json.loads(line) for line in load.witness.read_text().splitlines()]
     return record
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chaos.checker import RULES, check
+from chaos.cluster import INTERRUPTED, ChaosCluster, Layout, Stuck
 from chaos.faults import FAULTS
-from chaos.lab import INTERRUPTED, Lab, Layout, Stuck
 from chaos.load import Load
 from chaos.record import gather, settle
 
@@ -22,7 +22,7 @@ LAYOUTS = [
     Layout("sqlite", 1),
     Layout("postgres", 3),
 ]
-OFTENER = {
+WEIGHTS = {
     "kill": 4,
     "stop": 3,
     "disk-full": 2,
@@ -31,10 +31,10 @@ OFTENER = {
     "failover": 2,
     "deposed-leader": 3,
 }
-"""They have many targets, or few seeds can have them."""
+"""These faults are chosen more often, because they have many targets or few layouts allow them."""
 
 
-class Blow(NamedTuple):
+class PlannedFault(NamedTuple):
     kind: str
     target: str
     seed: int
@@ -45,11 +45,11 @@ class Schedule:
     seed: int
     layout: Layout
     flow: str
-    rounds: list[list[Blow]]
+    rounds: list[list[PlannedFault]]
     """The faults of a round overlap. The next begins as soon as a job starts or ends."""
 
     def __str__(self):
-        rounds = (" + ".join(f"{blow.kind} {blow.target}" for blow in blows) for blows in self.rounds)
+        rounds = (" + ".join(f"{fault.kind} {fault.target}" for fault in faults) for faults in self.rounds)
         return f"{self.layout}: {', '.join(rounds) or 'no faults'}"
 
 
@@ -70,11 +70,11 @@ def schedule_of(seed, kinds, rounds):
     layout = layouts[seed % len(layouts)]
     kinds = [kind for kind in kinds if FAULTS[kind].targets(layout)]
 
-    def blow():
-        (kind,) = chance.choices(kinds, [OFTENER.get(kind, 1) for kind in kinds])
-        return Blow(kind, chance.choice(FAULTS[kind].targets(layout)), chance.getrandbits(32))
+    def fault():
+        (kind,) = chance.choices(kinds, [WEIGHTS.get(kind, 1) for kind in kinds])
+        return PlannedFault(kind, chance.choice(FAULTS[kind].targets(layout)), chance.getrandbits(32))
 
-    pairs = [(blow(), blow()) for _ in range(rounds if kinds else 0)]
+    pairs = [(fault(), fault()) for _ in range(rounds if kinds else 0)]
     flow = chance.choice(["rebuild", "rebuild", "place-first"])
     return Schedule(seed, layout, flow, [list(pair) if _can_overlap(*pair) else [pair[0]] for pair in pairs])
 
@@ -87,18 +87,18 @@ def _can_overlap(one, other):
 def run(schedule, folder, broken=None):
     if INTERRUPTED.is_set():
         raise KeyboardInterrupt
-    result, began, struck = Result(schedule), time.monotonic(), []
+    result, began, injected = Result(schedule), time.monotonic(), []
     try:
-        with Lab(folder, schedule.layout, schedule.flow, broken) as lab:
-            lab.start()
-            load = Load(lab, random.Random(schedule.seed))
+        with ChaosCluster(folder, schedule.layout, schedule.flow, broken) as cluster:
+            cluster.start()
+            load = Load(cluster, random.Random(schedule.seed))
             try:
                 with load:
-                    _strike(lab, load, schedule, struck, result)
-                settle(lab, load)
+                    _inject_faults(cluster, load, schedule, injected, result)
+                settle(cluster, load)
             except Stuck as error:
                 result.complaints["the cluster recovers"] = [str(error)]
-            record = gather(lab, load, struck)
+            record = gather(cluster, load, injected)
         # While jobs still run, the parts of a record do not agree, and only what has not ended is worth telling.
         result.complaints |= check(record, ["no accepted job is lost"] if result.complaints else RULES)
         _count(record, result)
@@ -113,25 +113,25 @@ def run(schedule, folder, broken=None):
     return result
 
 
-def _strike(lab, load, schedule, struck, result):
-    def strike(blow):
-        chance = random.Random(blow.seed)
-        lab.pause(chance.uniform(0, 0.7))
-        struck.append(blow[:2])
-        _log(lab, f"{blow.kind} {blow.target} begins")
-        takeover = FAULTS[blow.kind].strike(lab, blow.target, chance)
-        _log(lab, f"{blow.kind} {blow.target} is mended")
+def _inject_faults(cluster, load, schedule, injected, result):
+    def inject(fault):
+        chance = random.Random(fault.seed)
+        cluster.pause(chance.uniform(0, 0.7))
+        injected.append(fault[:2])
+        _log(cluster, f"{fault.kind} {fault.target} begins")
+        takeover = FAULTS[fault.kind].inject(cluster, fault.target, chance)
+        _log(cluster, f"{fault.kind} {fault.target} is mended")
         return takeover
 
-    for blows in schedule.rounds:
+    for faults in schedule.rounds:
         before = load.witness.stat().st_size
-        lab.wait(lambda: load.witness.stat().st_size > before, "jobs to be running")  # noqa: B023
+        cluster.wait(lambda: load.witness.stat().st_size > before, "jobs to be running")  # noqa: B023
         with ThreadPoolExecutor() as pool:
-            result.takeovers += filter(None, pool.map(strike, blows))
+            result.takeovers += filter(None, pool.map(inject, faults))
 
 
-def _log(lab, text):
-    with (lab.folder / "logs" / "faults.log").open("a") as log:
+def _log(cluster, text):
+    with (cluster.folder / "logs" / "faults.log").open("a") as log:
         print(time.strftime("%H:%M:%S", time.gmtime(now := time.time())) + f"{now % 1:.3f}"[1:], text, file=log)
 
 

@@ -42,7 +42,7 @@ def sound():
     """Job 1 succeeds at its second try, and then job 2, its child, uses the same instance."""
     plan = {"jobs": 1, "lines": 2, "retries": 1, "rerun": True, "parents": []}
     record = {
-        "struck": [],
+        "injected": [],
         "cpus": {"a": 2},
         "plans": {"one": plan | {"ids": ["1", "1"]}, "two": plan | {"ids": ["2"], "parents": ["one"]}},
         "jobs": {
@@ -146,6 +146,6 @@ def test_a_doctored_record_breaks_its_rule(rule, words):
 
 def test_fifty_seeds_strike_every_kind_of_fault_several_times():
     schedules = [schedule_of(seed, FAULTS, 3) for seed in range(50)]
-    struck = Counter(blow.kind for schedule in schedules for blows in schedule.rounds for blow in blows)
-    assert min(struck[kind] for kind in FAULTS) >= 4, struck
+    injected = Counter(fault.kind for schedule in schedules for faults in schedule.rounds for fault in faults)
+    assert min(injected[kind] for kind in FAULTS) >= 4, injected
     assert schedules == [schedule_of(seed, FAULTS, 3) for seed in range(50)]

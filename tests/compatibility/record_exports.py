@@ -21,22 +21,22 @@ from refab_common.units import GIB
 from refab_replay.files import sealed
 from refab_simulator.machine import Behaviour
 from support.fixtures import fpga
+from support.in_memory.fault_simulation import FaultSimulation
 from support.in_memory.memory_site import MemorySite
 from support.in_memory.recording import RecordedCluster
-from support.in_memory.storms import Storm
 
 FOLDER = Path(__file__).parent / "recorded"
 
 
-def storm(seed: int) -> RecordedCluster:
+def run_simulation(seed: int) -> RecordedCluster:
     """Arrays, gangs, loads, recalls, evictions and crashes. The seed also chooses the policy and the flow."""
-    weather = Storm(seed, RecordedCluster)
-    weather.rage()
-    weather.cluster.take_snapshots()
-    weather.rage()
-    weather.cluster.eager = True
-    weather.cluster.advance(30)
-    return weather.cluster
+    simulation = FaultSimulation(seed, RecordedCluster)
+    simulation.take_random_actions()
+    simulation.cluster.take_snapshots()
+    simulation.take_random_actions()
+    simulation.cluster.eager = True
+    simulation.cluster.advance(30)
+    return simulation.cluster
 
 
 def evictions() -> RecordedCluster:
@@ -139,7 +139,7 @@ def restores() -> RecordedCluster:
     return cluster
 
 
-SCENARIOS = {f"storm-{seed}": partial(storm, seed) for seed in range(8)} | {
+SCENARIOS = {f"storm-{seed}": partial(run_simulation, seed) for seed in range(8)} | {
     scenario.__name__: scenario for scenario in (evictions, workflows, pools, staging, restores)
 }
 

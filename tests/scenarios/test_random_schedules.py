@@ -1,4 +1,4 @@
-"""Some storms, and proof that they notice broken decisions. `make chaos ARGS=--cores` runs thousands."""
+"""Runs some fault simulations, and proves that they notice broken decisions. `make chaos ARGS=--cores` runs more."""
 
 import pytest
 
@@ -11,12 +11,12 @@ from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
 from refab_simulator.cluster import MemoryCluster
 from refab_worker.domain.devices import DeviceState
-from support.in_memory.storms import weather
+from support.in_memory.fault_simulation import check_random_faults
 
 
 @pytest.mark.parametrize("seed", [*range(40), 1685])
 def test_every_job_ends_and_nothing_is_left_allocated(seed):
-    weather(seed)
+    check_random_faults(seed)
 
 
 def ignoring_jobs(method):
@@ -72,22 +72,22 @@ SABOTAGE = {
 
 
 @pytest.mark.parametrize("complaint", SABOTAGE)
-def test_the_storms_notice_broken_decisions(complaint, monkeypatch):
+def test_the_simulations_notice_broken_decisions(complaint, monkeypatch):
     for owner, name, spoil in SABOTAGE[complaint]:
         monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     complaints = []
-    # Few storms show some faults, so one that has goes first.
+    # Few simulations show some faults, so one that has goes first.
     for seed in (21, *range(200)):
         try:
-            weather(seed, MemoryCluster)
+            check_random_faults(seed, MemoryCluster)
         except AssertionError as error:
             if complaint in str(error):
                 return
             complaints.append(str(error))
-    pytest.fail(f"no storm noticed; they said: {complaints}")
+    pytest.fail(f"no simulation noticed; they said: {complaints}")
 
 
-def test_the_storms_bring_readers_repeated_and_void_messages(monkeypatch):
+def test_the_simulations_bring_readers_repeated_and_void_messages(monkeypatch):
     follows, dropped = Span.follows, set()
 
     def watched(span, applied, as_target):
@@ -96,11 +96,11 @@ def test_the_storms_bring_readers_repeated_and_void_messages(monkeypatch):
         return is_taken
 
     monkeypatch.setattr(Span, "follows", watched)
-    weather(0)
+    check_random_faults(0)
     assert dropped == {"repeated", "void"}
 
 
-def test_the_storms_notice_a_forgotten_key(monkeypatch):
+def test_the_simulations_notice_a_forgotten_key(monkeypatch):
     monkeypatch.setattr(IdempotencyKeys, "find", lambda keys, request: None)
     with pytest.raises(AssertionError, match="a retried submit got another job"):
-        weather(0)
+        check_random_faults(0)

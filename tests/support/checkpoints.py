@@ -1,4 +1,4 @@
-"""A story about checkpoints that every kind of store must get right."""
+"""A test of checkpoints that is run against every kind of file store."""
 
 from support.waiting import wait_until
 

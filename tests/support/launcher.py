@@ -1,4 +1,4 @@
-"""A real launcher process, driven by its orders and judged by its journal."""
+"""Runs a real launcher process without a worker."""
 
 import json
 import socket
@@ -22,7 +22,9 @@ def has_ended(orphan):
         return True
 
 
-class Driven:
+class LauncherHarness:
+    """A launcher process, to which the test sends orders. `until` reads the launcher's journal into the lists here."""
+
     def __init__(self, folder, queue_timeout="600", grace="5", place=()):
         self.folder, self.address = folder, str(socket_folder(folder) / "runner")
         self.journal = Journal(folder / "journal", "n1")

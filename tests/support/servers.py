@@ -74,6 +74,8 @@ def _process(
 
 
 class NatsServer:
+    """One NATS server on a free loopback port, which a test can kill, restart and make lose its stored messages."""
+
     def __init__(self, folder: Path, secrets: BusSecrets | None = None, tls: Tls | None = None) -> None:
         folder.mkdir(exist_ok=True)
         self.port, self.secrets, self.tls = free_port(), secrets or make_secrets(folder / "bus"), tls
@@ -176,6 +178,8 @@ class NatsServer:
 
 @dataclass(frozen=True)
 class PostgresServer:
+    """The address and password of the PostgreSQL server that the tests of one pytest process share."""
+
     port: int
     password: str
 

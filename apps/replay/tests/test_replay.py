@@ -34,22 +34,22 @@ from refab_scheduler.plugins.presets import BUILT_IN
 from refab_simulator.machine import Behaviour
 from refab_worker.domain.notices import Exit
 from support.fixtures import fpga
+from support.in_memory.fault_simulation import FaultSimulation
 from support.in_memory.memory_site import MemorySite
 from support.in_memory.recording import RecordedCluster, write_export
-from support.in_memory.storms import Storm
 
 
-def storm(seed):
+def run_simulation(seed):
     """Returns the cluster, and where in its stream the second snapshots begin."""
-    weather = Storm(seed, RecordedCluster)
-    cluster = weather.cluster
-    weather.rage()
+    simulation = FaultSimulation(seed, RecordedCluster)
+    cluster = simulation.cluster
+    simulation.take_random_actions()
     for job in cluster.views.page(ListJobs(state="pending")).jobs:
         cluster.why(job.id)  # A query must leave no trace in what is decided.
-    weather.rage()
+    simulation.take_random_actions()
     middle = len(cluster.stream)
     cluster.take_snapshots()
-    weather.rage()
+    simulation.take_random_actions()
     return cluster, middle
 
 
@@ -58,9 +58,9 @@ def ended(jobs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 3 * int(os.environ.get("STORM_SEEDS", 4)), 3))
-def test_a_storm_verifies_from_its_start_and_from_a_snapshot(seed, tmp_path):
-    cluster, middle = storm(seed)
+@pytest.mark.parametrize("seed", range(1, 3 * int(os.environ.get("SIMULATION_SEEDS", 4)), 3))
+def test_a_fault_simulation_verifies_from_its_start_and_from_a_snapshot(seed, tmp_path):
+    cluster, middle = run_simulation(seed)
 
     whole = replayed(write_export(tmp_path / "whole", cluster.stream))
     late = replayed(write_export(tmp_path / "late", cluster.stream[middle // 2 :]))
@@ -93,7 +93,7 @@ def test_a_replay_needs_the_steps_that_changed_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(Recorder, "stepped", only_loud)
     with pytest.raises(AssertionError, match="decides otherwise"):  # noqa: PT012
         for seed in range(4, 60):
-            replayed(write_export(tmp_path / "loud", storm(seed)[0].stream))
+            replayed(write_export(tmp_path / "loud", run_simulation(seed)[0].stream))
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from refab_common.settings import RuntimeSettings
 
 
 def test_sessions_end_when_a_connection_fails_as_they_are_cancelled(monkeypatch):
-    async def story():
+    async def steps():
         tries, dialling = [], asyncio.Event()
 
         async def connect(*args, **options):
@@ -29,11 +29,11 @@ def test_sessions_end_when_a_connection_fails_as_they_are_cancelled(monkeypatch)
         with pytest.raises(asyncio.CancelledError):
             await sessions
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_a_request_keeps_a_cancel_that_comes_with_its_reply():
-    async def story():
+    async def steps():
         sent, reply = asyncio.Event(), asyncio.Future()
 
         async def request(subject, data, timeout):
@@ -47,4 +47,4 @@ def test_a_request_keeps_a_cancel_that_comes_with_its_reply():
         with pytest.raises(asyncio.CancelledError):
             await asking
 
-    asyncio.run(story())
+    asyncio.run(steps())

@@ -59,7 +59,7 @@ def test_nats_py_still_waits_for_replies_with_wait_for():
 
 
 def test_cancellably_ends_work_that_swallows_a_cancel():
-    async def story():
+    async def steps():
         task = asyncio.create_task(compat.cancellably(swallow_one_cancel()))
         while len(asyncio.all_tasks()) < 3:
             await asyncio.sleep(0)
@@ -68,7 +68,7 @@ def test_cancellably_ends_work_that_swallows_a_cancel():
         await asyncio.wait([task], timeout=60)
         assert (task.cancelled(), len(asyncio.all_tasks())) == (True, 1)
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_a_strict_task_group_ends_though_its_task_and_its_body_swallow_a_cancel():
@@ -81,11 +81,11 @@ def test_a_strict_task_group_ends_though_its_task_and_its_body_swallow_a_cancel(
             tasks.create_task(fail())
             await swallow_one_cancel()
 
-    async def story():
+    async def steps():
         (ended,), _ = await asyncio.wait([asyncio.create_task(group())], timeout=60)
         assert [type(error) for error in ended.exception().exceptions] == [KeyError]
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 @asynccontextmanager
@@ -114,7 +114,7 @@ async def ignore(error):
 
 
 def test_nats_py_leaves_its_socket_open_after_a_refusal():
-    async def story():
+    async def steps():
         async with scripted_server(b"-ERR 'Authorization Violation'\r\n") as (url, _):
             client = Client()
             with pytest.raises(nats.errors.Error):
@@ -123,12 +123,12 @@ def test_nats_py_leaves_its_socket_open_after_a_refusal():
             compat.close_socket(client)
             assert client._transport._io_writer.is_closing()
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 @with_and_without
 def test_nats_py_gives_up_when_the_server_hangs_up_with_an_error(worked_around):
-    async def story():
+    async def steps():
         async with scripted_server(b"PONG\r\n") as (url, clients):
             client = await nats.connect(url, reconnect_time_wait=0, max_reconnect_attempts=-1, error_cb=ignore)
             if worked_around:
@@ -139,12 +139,12 @@ def test_nats_py_gives_up_when_the_server_hangs_up_with_an_error(worked_around):
             assert client.is_connected == worked_around
             await client.close()
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 @with_and_without
 def test_faststream_raises_from_its_error_callback(worked_around):
-    async def story():
+    async def steps():
         async with scripted_server(b"PONG\r\n") as (url, _):
             client = await NatsBroker(url, logger=None).connect()
             if worked_around:
@@ -153,7 +153,7 @@ def test_faststream_raises_from_its_error_callback(worked_around):
                 await client._error_cb(nats.errors.Error("nats: 'Authorization Violation'"))
             await client.close()
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_the_warning_about_tls_is_still_worded_as_the_filter_expects(caplog):

@@ -83,7 +83,7 @@ def test_a_stream_of_small_jobs_does_not_starve_a_large_one(cluster, nodes, regi
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_large_jobs_start_while_a_random_stream_lasts(cluster, seed):
-    """A storm's arrivals end, so it cannot tell a job that starves from one that waits."""
+    """A fault simulation's arrivals end, so it cannot tell a job that starves from one that waits."""
     pick = random.Random(seed).choice
     nodes, regions = pick([(1, 2), (2, 1), (2, 2), (3, 1)])
     equip(cluster, nodes, regions)

@@ -8,7 +8,7 @@ from refab_common.indexes import Indexes
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition
 from refab_scheduler.domain.model.jobs import JobRecord
-from support.in_memory.storms import weather
+from support.in_memory.fault_simulation import check_random_faults
 
 
 def states_in(core):
@@ -30,7 +30,7 @@ def test_the_state_that_is_derived_on_loading_is_the_one_that_the_job_had(monkey
         return out
 
     monkeypatch.setattr(SchedulerCore, "step", checked_step)
-    weather(seed)
+    check_random_faults(seed)
 
     assert {"waiting", "assigned", "running"} <= seen
     assert not seen & {"new", "unassigned"}, "these states must not outlast a step"

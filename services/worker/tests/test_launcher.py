@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from refab_worker.execution.journal import Journal
-from support.launcher import Driven
+from support.launcher import LauncherHarness
 from support.waiting import wait_until
 
 WAIT_FOR_GO = "while [ ! -e go ]; do sleep 0.01; done"
@@ -14,7 +14,7 @@ WAIT_FOR_GO = "while [ ! -e go ]; do sleep 0.01; done"
 
 @pytest.fixture
 def launcher(tmp_path, request):
-    driven = Driven(tmp_path, **getattr(request, "param", {}))
+    driven = LauncherHarness(tmp_path, **getattr(request, "param", {}))
     yield driven
     driven.close()
 

@@ -19,7 +19,7 @@ from refab_worker.isolation.cgroups import UNIFIED, Cgroups, members, own_cgroup
 from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import CgroupGauge
 from refab_worker.launcher.meter import interval
-from support.launcher import Driven, has_ended
+from support.launcher import LauncherHarness, has_ended
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,7 @@ def place(request):
 
 @pytest.fixture
 def launcher(tmp_path, place):
-    driven = Driven(tmp_path, place=place)
+    driven = LauncherHarness(tmp_path, place=place)
     driven.serve()
     yield driven
     driven.close()
@@ -251,7 +251,10 @@ wait_for('go')
 
 @by_cgroup_only
 def test_a_shift_in_a_device_cgroup_is_measured_and_leaves_its_launcher_alive(tmp_path, place):
-    launcher, cgroups = Driven(tmp_path, place=place), Cgroups(str(tmp_path / "links"), f"refab-test-{os.getpid()}")
+    launcher, cgroups = (
+        LauncherHarness(tmp_path, place=place),
+        Cgroups(str(tmp_path / "links"), f"refab-test-{os.getpid()}"),
+    )
     try:
         launcher.serve(cgroup := cgroups.make("runner", "devices" if own_cgroup("devices") else UNIFIED))
         ended = measure(launcher, "held = touch(100)")

@@ -5,19 +5,19 @@ import pytest
 from refab import Refused
 from refab_jobfiles.described import ReadContext
 from refab_jobfiles.reading import read_with_node_files
-from support.in_memory.plays import Play
+from support.in_memory.workflows import WorkflowHarness
 
 
 @pytest.fixture
-def play(cluster):
-    return Play(cluster)
+def harness(cluster):
+    return WorkflowHarness(cluster)
 
 
 class Items:
     """A submit file, by itself or as a DAG's node. A job fails if its item starts with x."""
 
-    def __init__(self, play, folder, is_node, rules=""):
-        self.play, self.folder, self.is_node = play, folder, is_node
+    def __init__(self, harness, folder, is_node, rules=""):
+        self.harness, self.folder, self.is_node = harness, folder, is_node
         (folder / "a.dag").write_text(f"JOB A a.sub\n{rules}")
 
     def describe(self, queue):
@@ -27,15 +27,15 @@ class Items:
         )
 
     def start(self, queue):
-        self.play.id = self.play.flows.submit(self.describe(queue))
+        self.harness.id = self.harness.flows.submit(self.describe(queue))
         return self.finish()
 
     def rescue(self, queue):
-        self.play.flows.rescue(self.play.id, self.describe(queue))
+        self.harness.flows.rescue(self.harness.id, self.describe(queue))
         return self.finish()
 
     def finish(self):
-        cluster, ran = self.play.cluster, []
+        cluster, ran = self.harness.cluster, []
         while running := sorted(cluster.running(), key=int):
             ran.append(item := " ".join(cluster.job(running[0]).spec.command[1:]))
             cluster.finish(running[0], int(item[1:] or 1) if item.startswith("x") else 0)
@@ -66,12 +66,12 @@ BY_PLACE = "output = out.$(ProcId)\n"
         (statements("a x"), "arguments = mended $(item)\n" + statements("a b"), ["mended b"]),
     ],
 )
-def test_a_success_stays_with_its_item_when_a_submit_file_is_corrected(play, tmp_path, is_node, before, after, runs):
-    items = Items(play, tmp_path, is_node)
+def test_a_success_stays_with_its_item_when_a_submit_file_is_corrected(harness, tmp_path, is_node, before, after, runs):
+    items = Items(harness, tmp_path, is_node)
     items.start(before)
-    play.cluster.restart("workflow")
+    harness.cluster.restart("workflow")
     assert sorted(items.rescue(after)) == runs
-    assert play.why().state == ("failed" if "x2" in runs else "succeeded")
+    assert harness.why().state == ("failed" if "x2" in runs else "succeeded")
 
 
 @pytest.mark.parametrize("is_node", [False, True])
@@ -85,27 +85,27 @@ def test_a_success_stays_with_its_item_when_a_submit_file_is_corrected(play, tmp
         (statements, "a d"),
     ],
 )
-def test_a_job_that_has_succeeded_may_not_lose_a_place_that_matters(play, tmp_path, is_node, form, wrong):
-    items = Items(play, tmp_path, is_node)
+def test_a_job_that_has_succeeded_may_not_lose_a_place_that_matters(harness, tmp_path, is_node, form, wrong):
+    items = Items(harness, tmp_path, is_node)
     items.start(form("a x c"))
     if is_node:
-        assert (items.rescue(form(wrong)), play.why().state) == ([], "failed")
-        assert "A+2 has succeeded, and is no longer job 2" in play.why().message
+        assert (items.rescue(form(wrong)), harness.why().state) == ([], "failed")
+        assert "A+2 has succeeded, and is no longer job 2" in harness.why().message
     else:
         with pytest.raises(Refused, match="2 has succeeded, and is no longer job 2"):
             items.rescue(form(wrong))
-    assert (items.rescue(form("a b c")), play.why().state) == (["b"], "succeeded")
+    assert (items.rescue(form("a b c")), harness.why().state) == (["b"], "succeeded")
 
 
 @pytest.mark.parametrize(
     ("queue", "status", "deciding"), [("queue in a x3 x4", "3", "A+1"), ("queue in a b", "0", "A+0")]
 )
-def test_a_post_script_is_told_of_the_first_item_that_failed(play, tmp_path, queue, status, deciding):
-    ran = Items(play, tmp_path, True, "SCRIPT POST A /bin/true $RETURN $JOBID").start(queue)
-    assert ran[-1].split() == [status, *play.flows.nodes(play.id)[deciding].jobs]
+def test_a_post_script_is_told_of_the_first_item_that_failed(harness, tmp_path, queue, status, deciding):
+    ran = Items(harness, tmp_path, True, "SCRIPT POST A /bin/true $RETURN $JOBID").start(queue)
+    assert ran[-1].split() == [status, *harness.flows.nodes(harness.id)[deciding].jobs]
 
 
-def test_the_status_of_an_item_stops_retries_or_the_workflow(play, tmp_path):
-    assert Items(play, tmp_path, True, "RETRY A 2 UNLESS-EXIT 3").start("queue in a x3") == ["a", "x3"]
-    assert Items(play, tmp_path, True, "RETRY A 1 UNLESS-EXIT 1").start("queue in a x3") == ["a", "x3", "x3"]
-    assert Items(play, tmp_path, True, "RETRY A 2\nABORT-DAG-ON A 3").start("queue in a x3") == ["a", "x3"]
+def test_the_status_of_an_item_stops_retries_or_the_workflow(harness, tmp_path):
+    assert Items(harness, tmp_path, True, "RETRY A 2 UNLESS-EXIT 3").start("queue in a x3") == ["a", "x3"]
+    assert Items(harness, tmp_path, True, "RETRY A 1 UNLESS-EXIT 1").start("queue in a x3") == ["a", "x3", "x3"]
+    assert Items(harness, tmp_path, True, "RETRY A 2\nABORT-DAG-ON A 3").start("queue in a x3") == ["a", "x3"]

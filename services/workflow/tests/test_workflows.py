@@ -11,12 +11,12 @@ from refab_common.contracts.workflows import AddNodes, GetGraph, NodeJobChanged,
 from refab_common.graphs import in_parts
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour
-from support.in_memory.plays import Play
+from support.in_memory.workflows import WorkflowHarness
 
 
 @pytest.fixture
-def play(cluster):
-    return Play(cluster)
+def harness(cluster):
+    return WorkflowHarness(cluster)
 
 
 def diamond(**options):
@@ -26,208 +26,214 @@ def diamond(**options):
     return flow
 
 
-def test_a_node_starts_when_all_its_parents_have_succeeded(play):
-    play.start(diamond())
-    play.end("top", "left")
-    assert play.running() == ["right"]
-    assert (play.why("bottom").code, play.why("bottom").message) == ("parent", "it waits for its parent right")
-    assert not play.progress().settled
+def test_a_node_starts_when_all_its_parents_have_succeeded(harness):
+    harness.start(diamond())
+    harness.end("top", "left")
+    assert harness.running() == ["right"]
+    assert (harness.why("bottom").code, harness.why("bottom").message) == ("parent", "it waits for its parent right")
+    assert not harness.progress().settled
 
-    play.end("right", "bottom")
+    harness.end("right", "bottom")
 
-    assert (play.progress().settled, play.progress().jobs["succeeded"], play.why().state) == (True, 4, "succeeded")
+    assert (harness.progress().settled, harness.progress().jobs["succeeded"], harness.why().state) == (
+        True,
+        4,
+        "succeeded",
+    )
 
 
-def test_a_failure_stops_only_its_descendants_and_a_rescue_runs_only_those(play):
-    play.start(diamond())
-    play.end("top")
-    play.end("left", code=3)
+def test_a_failure_stops_only_its_descendants_and_a_rescue_runs_only_those(harness):
+    harness.start(diamond())
+    harness.end("top")
+    harness.end("left", code=3)
     with pytest.raises(Refused, match="has not ended"):
-        play.flows.rescue(play.id)
-    play.end("right")
-    assert play.states() == {"top": "succeeded", "left": "failed", "right": "succeeded", "bottom": "cancelled"}
-    assert "the node left failed" in play.why().message
-    assert "exited with 3" in play.why().message
-    assert play.why("bottom").message == "it needs the node left, which failed"
+        harness.flows.rescue(harness.id)
+    harness.end("right")
+    assert harness.states() == {"top": "succeeded", "left": "failed", "right": "succeeded", "bottom": "cancelled"}
+    assert "the node left failed" in harness.why().message
+    assert "exited with 3" in harness.why().message
+    assert harness.why("bottom").message == "it needs the node left, which failed"
 
-    play.flows.rescue(play.id)
-    play.end("left", "bottom")
+    harness.flows.rescue(harness.id)
+    harness.end("left", "bottom")
 
-    assert sorted(play.ran()) == ["bottom", "left", "left", "right", "top"]
+    assert sorted(harness.ran()) == ["bottom", "left", "left", "right", "top"]
     with pytest.raises(Refused, match="has succeeded"):
-        play.flows.rescue(play.id)
+        harness.flows.rescue(harness.id)
 
 
-def test_a_rescue_takes_a_corrected_graph_and_knows_nodes_by_name(play):
-    play.start(diamond())
-    play.end("top", "right")
-    play.end("left", code=1)
+def test_a_rescue_takes_a_corrected_graph_and_knows_nodes_by_name(harness):
+    harness.start(diamond())
+    harness.end("top", "right")
+    harness.end("left", code=1)
     corrected = Workflow()
     corrected.add("extra", "job", parents="right")
     corrected.add("left", ["mended"])
     corrected.add("right", "job")
 
-    play.flows.rescue(play.id, corrected.describe())
+    harness.flows.rescue(harness.id, corrected.describe())
 
-    assert play.running() == ["extra", "left"]
-    assert play.spec("left").command == ("mended",)
-    assert set(play.states()) == {"extra", "left", "right"}
+    assert harness.running() == ["extra", "left"]
+    assert harness.spec("left").command == ("mended",)
+    assert set(harness.states()) == {"extra", "left", "right"}
 
 
-def test_a_retry_repeats_every_step_and_the_post_step_decides(play):
+def test_a_retry_repeats_every_step_and_the_post_step_decides(harness):
     flow = Workflow()
     flow.add("a", "job", pre="before", post=["after", "$REFAB_RETURN"], retries=2)
-    play.start(flow)
-    play.end("a (pre)", code=1)
-    play.end("a (pre)", "a")
-    play.end("a (post)", code=1)
-    play.end("a (pre)")
-    play.end("a", code=7)
-    assert play.spec("a (post)").command == ("after", "7")
-    assert (play.spec("a (post)").local, play.spec("a").variables["REFAB_RETRY"]) == (True, "2")
-    play.end("a (post)")
-    assert play.why().state == "succeeded"
+    harness.start(flow)
+    harness.end("a (pre)", code=1)
+    harness.end("a (pre)", "a")
+    harness.end("a (post)", code=1)
+    harness.end("a (pre)")
+    harness.end("a", code=7)
+    assert harness.spec("a (post)").command == ("after", "7")
+    assert (harness.spec("a (post)").local, harness.spec("a").variables["REFAB_RETRY"]) == (True, "2")
+    harness.end("a (post)")
+    assert harness.why().state == "succeeded"
 
 
-def test_a_plain_node_is_retried_as_attempts_of_one_job(play):
+def test_a_plain_node_is_retried_as_attempts_of_one_job(harness):
     flow = Workflow()
     flow.add("a", "job", retries=1)
-    play.start(flow)
-    play.end("a", "a", code=1)
-    assert play.why().state == "failed"
-    assert len(play.cluster.job(play.flows.nodes(play.id)["a"].jobs[0]).attempts) == 2
+    harness.start(flow)
+    harness.end("a", "a", code=1)
+    assert harness.why().state == "failed"
+    assert len(harness.cluster.job(harness.flows.nodes(harness.id)["a"].jobs[0]).attempts) == 2
 
 
 @pytest.mark.parametrize(("ending", "status"), [("success", "0"), ("failure", "2"), ("cancel", "4")])
-def test_the_final_node_runs_however_the_others_end(play, ending, status):
+def test_the_final_node_runs_however_the_others_end(harness, ending, status):
     flow = Workflow()
     flow.add("last", "job", final=True)
     flow.add("a", "job")
-    play.start(flow)
-    assert play.why("last").code == "final"
-    play.flows.change("cancel", play.id) if ending == "cancel" else play.end("a", code=int(ending == "failure"))
-    assert play.running() == ["last"]
-    assert play.spec("last").variables["REFAB_WORKFLOW_STATUS"] == status
-    play.end("last")
-    assert play.why().state == {"success": "succeeded", "failure": "failed", "cancel": "cancelled"}[ending]
+    harness.start(flow)
+    assert harness.why("last").code == "final"
+    harness.flows.change("cancel", harness.id) if ending == "cancel" else harness.end(
+        "a", code=int(ending == "failure")
+    )
+    assert harness.running() == ["last"]
+    assert harness.spec("last").variables["REFAB_WORKFLOW_STATUS"] == status
+    harness.end("last")
+    assert harness.why().state == {"success": "succeeded", "failure": "failed", "cancel": "cancelled"}[ending]
 
 
-def test_a_category_has_a_cap_and_its_nodes_go_by_priority(play):
+def test_a_category_has_a_cap_and_its_nodes_go_by_priority(harness):
     flow = Workflow()
     flow.category("io", max_jobs=2)
     for priority, name in enumerate("abcd"):
         flow.add(name, "job", category="io", priority=priority)
     flow.add("free", "job")
-    play.start(flow)
-    assert play.running() == ["c", "d", "free"]
-    assert play.spec("d").priority == 3
-    assert (play.why("a").code, play.why("a").message) == (
+    harness.start(flow)
+    assert harness.running() == ["c", "d", "free"]
+    assert harness.spec("d").priority == 3
+    assert (harness.why("a").code, harness.why("a").message) == (
         "category-cap",
         "the category io runs at most 2 nodes at once",
     )
-    play.end("d")
-    assert play.running() == ["b", "c", "free"]
+    harness.end("d")
+    assert harness.running() == ["b", "c", "free"]
 
 
-def test_a_submit_delay_staggers_nodes_also_across_a_restart(play):
+def test_a_submit_delay_staggers_nodes_also_across_a_restart(harness):
     flow = Workflow()
     flow.category("heavy", submit_delay="10s")
     for name in "abc":
         flow.add(name, "job", category="heavy")
-    play.start(flow)
-    play.end("a")
-    play.cluster.advance(4)
-    play.cluster.restart("workflow")
-    assert not play.progress().settled
-    assert play.why("b").message == "the category heavy has a submit delay of 10s; the next turn is in 6s"
-    play.cluster.advance(100)
-    assert [execution.start for execution in play.cluster.executions] == [0, 10, 20]
+    harness.start(flow)
+    harness.end("a")
+    harness.cluster.advance(4)
+    harness.cluster.restart("workflow")
+    assert not harness.progress().settled
+    assert harness.why("b").message == "the category heavy has a submit delay of 10s; the next turn is in 6s"
+    harness.cluster.advance(100)
+    assert [execution.start for execution in harness.cluster.executions] == [0, 10, 20]
 
 
-def test_a_hold_pauses_and_kills_nothing_and_a_release_goes_on(play):
+def test_a_hold_pauses_and_kills_nothing_and_a_release_goes_on(harness):
     flow = diamond()
     flow.add("queued", "job", cpus=16)
-    play.start(flow)
+    harness.start(flow)
 
-    play.flows.change("hold", play.id)
-    assert (play.running(), play.progress().settled) == (["top"], False)
-    play.end("top")
-    assert (play.running(), play.progress().settled, play.progress().jobs["held"]) == ([], True, 4)
-    assert play.why("left").code == "held-by-user"
+    harness.flows.change("hold", harness.id)
+    assert (harness.running(), harness.progress().settled) == (["top"], False)
+    harness.end("top")
+    assert (harness.running(), harness.progress().settled, harness.progress().jobs["held"]) == ([], True, 4)
+    assert harness.why("left").code == "held-by-user"
 
-    play.flows.change("release", play.id)
-    while play.running():
-        play.end(*play.running())
-    assert sorted(play.ran()) == ["bottom", "left", "queued", "right", "top"]
+    harness.flows.change("release", harness.id)
+    while harness.running():
+        harness.end(*harness.running())
+    assert sorted(harness.ran()) == ["bottom", "left", "queued", "right", "top"]
 
 
-def test_a_late_report_of_a_hold_does_not_settle_a_released_workflow(play):
+def test_a_late_report_of_a_hold_does_not_settle_a_released_workflow(harness):
     flow = Workflow()
     flow.add("a", "job", cpus=99)
-    play.start(flow)
-    play.flows.change("hold", play.id)
-    held = play.cluster.published(NodeJobChanged)[-1]
-    play.flows.change("release", play.id)
-    play.cluster.tell("workflow", held)
-    play.cluster.settle()
-    assert (held.state, play.progress().settled) == ("held", False)
+    harness.start(flow)
+    harness.flows.change("hold", harness.id)
+    held = harness.cluster.published(NodeJobChanged)[-1]
+    harness.flows.change("release", harness.id)
+    harness.cluster.tell("workflow", held)
+    harness.cluster.settle()
+    assert (held.state, harness.progress().settled) == ("held", False)
 
 
-def test_a_job_that_the_scheduler_refuses_fails_its_node(play):
-    play.cluster.set_namespace("default", max_cpus=1)
+def test_a_job_that_the_scheduler_refuses_fails_its_node(harness):
+    harness.cluster.set_namespace("default", max_cpus=1)
     flow = Workflow()
     flow.add("a", "job", cpus=2)
-    play.start(flow)
-    assert (play.why("a").state, "quota of 1 CPU" in play.why("a").message) == ("failed", True)
+    harness.start(flow)
+    assert (harness.why("a").state, "quota of 1 CPU" in harness.why("a").message) == ("failed", True)
 
 
-def test_a_merged_workflow_keeps_its_own_cap_within_the_outer_one(play):
+def test_a_merged_workflow_keeps_its_own_cap_within_the_outer_one(harness):
     flow = Workflow(max_jobs=2)
     flow.add("inner", include=diamond(max_jobs=1))
     flow.add("beside", "job")
     flow.add("after", "job", parents="inner")
-    play.start(flow)
-    play.end("beside", "inner+top")
-    assert (play.running(), play.why("inner+right").code) == (["inner+left"], "workflow-cap")
-    assert play.flows.nodes(play.id)["inner+top"].within == play.flows.nodes(play.id)["inner"].id
-    play.end("inner+left", "inner+right", "inner+bottom")
-    assert play.running() == ["after"]
+    harness.start(flow)
+    harness.end("beside", "inner+top")
+    assert (harness.running(), harness.why("inner+right").code) == (["inner+left"], "workflow-cap")
+    assert harness.flows.nodes(harness.id)["inner+top"].within == harness.flows.nodes(harness.id)["inner"].id
+    harness.end("inner+left", "inner+right", "inner+bottom")
+    assert harness.running() == ["after"]
 
 
-def test_a_nested_file_is_read_when_its_node_starts_and_rescued_at_every_level(play, tmp_path):
+def test_a_nested_file_is_read_when_its_node_starts_and_rescued_at_every_level(harness, tmp_path):
     (tmp_path / "outer.yaml").write_text("nodes: {a: {command: job}, deep: {file: inner.yaml, parents: a}}")
     (tmp_path / "inner.yaml").write_text("nodes: {stale: {command: job}}")
     flow = Workflow()
     flow.add("sub", file=tmp_path / "outer.yaml")
-    play.start(flow)
+    harness.start(flow)
     (tmp_path / "inner.yaml").write_text("nodes: {good: {command: job}, bad: {command: [wrong]}}")
-    play.end("sub+a", "sub+deep+good")
-    play.end("sub+deep+bad", code=1)
-    assert "the node sub+deep+bad failed" in play.why().message
+    harness.end("sub+a", "sub+deep+good")
+    harness.end("sub+deep+bad", code=1)
+    assert "the node sub+deep+bad failed" in harness.why().message
 
     (tmp_path / "inner.yaml").write_text("nodes: {bad: {command: [right]}, good: {command: job}}")
-    play.cluster.restart("workflow")
-    play.flows.rescue(play.id)
-    play.end("sub+deep+bad")
+    harness.cluster.restart("workflow")
+    harness.flows.rescue(harness.id)
+    harness.end("sub+deep+bad")
 
-    assert sorted(play.ran()) == ["sub+a", "sub+deep+bad", "sub+deep+bad", "sub+deep+good"]
-    assert (play.spec("sub+deep+bad").command, play.why().state) == (("right",), "succeeded")
+    assert sorted(harness.ran()) == ["sub+a", "sub+deep+bad", "sub+deep+bad", "sub+deep+good"]
+    assert (harness.spec("sub+deep+bad").command, harness.why().state) == (("right",), "succeeded")
 
 
-def test_a_file_that_is_broken_when_its_node_starts_fails_the_node_with_its_line(play, tmp_path):
+def test_a_file_that_is_broken_when_its_node_starts_fails_the_node_with_its_line(harness, tmp_path):
     (file := tmp_path / "inner.yaml").write_text("nodes: {a: {command: job}}")
     flow = Workflow()
     flow.add("sub", file=file, parents=flow.add("first", "job"))
-    play.start(flow)
+    harness.start(flow)
     file.write_text("nodes:\n  a: {command: job, parents: a}")
-    play.end("first")
-    assert (play.why("sub").code, "inner.yaml:2: these nodes form a cycle" in play.why("sub").message) == (
+    harness.end("first")
+    assert (harness.why("sub").code, "inner.yaml:2: these nodes form a cycle" in harness.why("sub").message) == (
         "bad-file",
         True,
     )
 
 
-def test_dagman_exit_codes_skip_stop_retries_and_abort(play, tmp_path, monkeypatch):
+def test_dagman_exit_codes_skip_stop_retries_and_abort(harness, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pre").touch()
     (tmp_path / "a.sub").write_text("executable = /bin/true\narguments = $(JOB) $(RETRY) $(Cluster)\nqueue")
@@ -236,14 +242,14 @@ def test_dagman_exit_codes_skip_stop_retries_and_abort(play, tmp_path, monkeypat
     (tmp_path / "a.dag").write_text(jobs + rules)
     flow = Workflow()
     flow.add("d", file="a.dag")
-    play.start(flow)
-    play.end("d+skipped (pre)", code=9)
-    play.end("d+fatal", code=1)
-    assert play.spec("d+fatal").command[1:] == ("fatal", "1", play.flows.nodes(play.id)["d+fatal"].jobs[0])
-    play.end("d+fatal", code=2)
-    play.end("d+aborts", code=4)
+    harness.start(flow)
+    harness.end("d+skipped (pre)", code=9)
+    harness.end("d+fatal", code=1)
+    assert harness.spec("d+fatal").command[1:] == ("fatal", "1", harness.flows.nodes(harness.id)["d+fatal"].jobs[0])
+    harness.end("d+fatal", code=2)
+    harness.end("d+aborts", code=4)
     states = {"skipped": "succeeded", "fatal": "failed", "aborts": "failed", "bystander": "cancelled"}
-    assert play.states() == {"d": "failed"} | {f"d+{name}": state for name, state in states.items()}
+    assert harness.states() == {"d": "failed"} | {f"d+{name}": state for name, state in states.items()}
 
 
 def test_mistakes_in_python_are_refused_with_their_line():
@@ -256,22 +262,22 @@ def test_mistakes_in_python_are_refused_with_their_line():
         flow.describe()
 
 
-def test_the_service_refuses_a_draft_that_is_incomplete(play):
+def test_the_service_refuses_a_draft_that_is_incomplete(harness):
     (links,) = in_parts(diamond().describe().nodes)
-    play.cluster.ask(AddNodes(draft="d", part="0", links=links[:3]))
+    harness.cluster.ask(AddNodes(draft="d", part="0", links=links[:3]))
     with pytest.raises(BadInput, match="3 of the workflow's 4 nodes"):
-        play.cluster.ask(StartWorkflow(id="1", draft="d", nodes=4, name="w", owner="user"))
-    play.cluster.advance(3601)
-    assert not play.cluster.parts["workflow"].stored
+        harness.cluster.ask(StartWorkflow(id="1", draft="d", nodes=4, name="w", owner="user"))
+    harness.cluster.advance(3601)
+    assert not harness.cluster.parts["workflow"].stored
 
 
-def test_a_finished_workflow_expires_whole(play):
+def test_a_finished_workflow_expires_whole(harness):
     flow = Workflow()
     flow.add("a", "job")
-    play.start(flow)
-    play.end("a")
-    play.cluster.advance(31 * 86400)
-    assert not play.cluster.parts["workflow"].stored
+    harness.start(flow)
+    harness.end("a")
+    harness.cluster.advance(31 * 86400)
+    assert not harness.cluster.parts["workflow"].stored
 
 
 def test_a_node_with_more_parents_than_fit_in_a_message():
@@ -300,34 +306,34 @@ def random_flow(chance, depth=0):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_no_node_that_has_succeeded_runs_again_whatever_happens(play, seed):
+def test_no_node_that_has_succeeded_runs_again_whatever_happens(harness, seed):
     chance, succeeded = random.Random(seed), []
-    id = play.start(random_flow(chance))
+    id = harness.start(random_flow(chance))
     for _ in range(1000):
-        if (state := play.why().state) == "succeeded":
+        if (state := harness.why().state) == "succeeded":
             break
         dice = chance.random()
         if state in ("failed", "cancelled"):
-            play.flows.rescue(id)
+            harness.flows.rescue(id)
         elif dice < 0.2:
-            play.cluster.restart(chance.choice(["workflow", "scheduler"]))
+            harness.cluster.restart(chance.choice(["workflow", "scheduler"]))
         elif dice < 0.3 or state == "held":
-            play.flows.change("release" if state == "held" else chance.choice(["hold", "hold", "cancel"]), id)
-        elif running := play.running():
+            harness.flows.change("release" if state == "held" else chance.choice(["hold", "hold", "cancel"]), id)
+        elif running := harness.running():
             assert not set(running) & set(succeeded)
             assert len(running) == len(set(running))
-            play.end(name := chance.choice(running), code=int(dice > 0.85))
+            harness.end(name := chance.choice(running), code=int(dice > 0.85))
             succeeded += [name] * (dice <= 0.85)
-        play.cluster.advance(0.5)
-    assert sorted(succeeded) == sorted(name for name, node in play.flows.nodes(id).items() if node.kind == "job")
+        harness.cluster.advance(0.5)
+    assert sorted(succeeded) == sorted(name for name, node in harness.flows.nodes(id).items() if node.kind == "job")
 
 
-def test_a_wide_workflow_keeps_only_so_many_jobs_queued(monkeypatch, play):
+def test_a_wide_workflow_keeps_only_so_many_jobs_queued(monkeypatch, harness):
     monkeypatch.setattr("refab_workflow.domain.graph.MOST_QUEUED", 2)
     flow = Workflow()
     for name in "abcdef":
-        play.flows.behaviours[flow.add(name, "job", cpus=16)] = Behaviour(1, 0)
-    play.start(flow)
-    assert (len(play.cluster.published(JobSubmitted)), play.why("f").code) == (3, "queue-full")
-    play.cluster.advance(10)
-    assert play.why().state == "succeeded"
+        harness.flows.behaviours[flow.add(name, "job", cpus=16)] = Behaviour(1, 0)
+    harness.start(flow)
+    assert (len(harness.cluster.published(JobSubmitted)), harness.why("f").code) == (3, "queue-full")
+    harness.cluster.advance(10)
+    assert harness.why().state == "succeeded"

@@ -25,7 +25,7 @@ cat src/top.v > 'out {1}.bin'
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def local(tmp_path_factory):
     with LocalCluster(tmp_path_factory.mktemp("home"), CLUSTER) as cluster:
         yield cluster
 
@@ -45,67 +45,69 @@ def write_design(folder, name, verilog, build="command: sh compile.sh, output: '
     return folder / "images.yaml"
 
 
-def await_reason(lab, job, code):
-    return wait_until(lambda: (why := lab.client.why(job)).code == code and why, f"job {job} to wait as {code}")
+def await_reason(local, job, code):
+    return wait_until(lambda: (why := local.client.why(job)).code == code and why, f"job {job} to wait as {code}")
 
 
-def test_a_failed_build_a_corrected_source_and_a_killed_accelerator_replay_exactly(lab, tmp_path):
-    lab.refab("images", "add", write_design(tmp_path, "resize", "oops\n"))
-    jobs = lab.client.submit(["true"], function="resize", array="1-20").id
+def test_a_failed_build_a_corrected_source_and_a_killed_accelerator_replay_exactly(local, tmp_path):
+    local.refab("images", "add", write_design(tmp_path, "resize", "oops\n"))
+    jobs = local.client.submit(["true"], function="resize", array="1-20").id
 
-    await_reason(lab, jobs, "image-build-failed")
-    assert "ERROR: [Synth 8-2715] syntax error [src/top.v:7]" in lab.refab("why", jobs).stdout
-    assert "src/top.v:7" in lab.refab("images", "list").stdout
-    assert "the build failed for image resize" in lab.refab("doctor", check=False).stdout
+    await_reason(local, jobs, "image-build-failed")
+    assert "ERROR: [Synth 8-2715] syntax error [src/top.v:7]" in local.refab("why", jobs).stdout
+    assert "src/top.v:7" in local.refab("images", "list").stdout
+    assert "the build failed for image resize" in local.refab("doctor", check=False).stdout
 
     (gate := tmp_path / "gate").touch()
-    lab.refab("images", "add", write_design(tmp_path, "resize", f"{gate}\n"))
+    local.refab("images", "add", write_design(tmp_path, "resize", f"{gate}\n"))
     (tmp_path / "src" / "top.v").write_text("oops, but after the sources were stored\n")
-    build_job = wait_until(lambda: (build := lab.client.images()[0].build).state == "building" and build.job, "a build")
-    lab.await_state(build_job, "running")
+    build_job = wait_until(
+        lambda: (build := local.client.images()[0].build).state == "building" and build.job, "a build"
+    )
+    local.await_state(build_job, "running")
     message = f"image resize is being built by job {build_job}"
-    wait_until(lambda: lab.client.why(jobs).message == message, "the running build to be named")
-    lab.kill("accelerator")
+    wait_until(lambda: local.client.why(jobs).message == message, "the running build to be named")
+    local.kill("accelerator")
     gate.unlink()
 
-    assert lab.client.wait(jobs, timeout=120).jobs["succeeded"] == 20
-    builds = [job for job in lab.client.jobs() if job.name == "image-build-resize"]
+    assert local.client.wait(jobs, timeout=120).jobs["succeeded"] == 20
+    builds = [job for job in local.client.jobs() if job.name == "image-build-resize"]
     assert [(job.state, job.owner) for job in builds] == [
-        (s, lab.client.whoami().user.name) for s in ("failed", "succeeded")
+        (s, local.client.whoami().user.name) for s in ("failed", "succeeded")
     ]
-    story = [event["type"] for event in lab.events("--job", jobs) if event["type"].startswith("image-")]
+    story = [event["type"] for event in local.events("--job", jobs) if event["type"].startswith("image-")]
     assert story == ["image-build-requested", "image-build-failed", "image-build-requested", "image-built"]
     for options in ((), ("--redact",)):
-        (export := tmp_path / "events.jsonl").write_text(lab.refab("events", "export", *options).stdout)
-        lab.refab("events", "replay", "--verify", export)
+        (export := tmp_path / "events.jsonl").write_text(local.refab("events", "export", *options).stdout)
+        local.refab("events", "replay", "--verify", export)
         assert ("src/top.v" in export.read_text()) == (not options)
 
 
 @pytest.mark.parametrize(("ending", "state"), [("cp compile.sh top.bin", "built"), ("sh compile.sh", "failed")])
-def test_a_result_is_collected_once_though_the_services_are_killed_as_the_build_ends(lab, tmp_path, ending, state):
+def test_a_result_is_collected_once_though_the_services_are_killed_as_the_build_ends(local, tmp_path, ending, state):
     (gate := tmp_path / "gate").touch()
     build = f"command: 'while [ -e {gate} ]; do sleep 0.05; done; {ending}', output: top.bin"
     name = f"interrupted-{state}"
-    lab.refab("images", "add", write_design(tmp_path, name, "oops\n", build))
-    job = wait_until(lambda: lab.client.build_image(name).job, "the build job")
-    lab.await_state(job, "running")
+    local.refab("images", "add", write_design(tmp_path, name, "oops\n", build))
+    job = wait_until(lambda: local.client.build_image(name).job, "the build job")
+    local.await_state(job, "running")
 
     gate.unlink()
     for service in ("gateway", "monitor", "scheduler", "accelerator"):
-        lab.kill(service)
+        local.kill(service)
 
-    status = lab.client.wait_for_image_build(name, timeout=120)
+    status = local.client.wait_for_image_build(name, timeout=120)
     assert (status.state, status.job) == (state, job)
     assert state == "built" or "src/top.v:7" in status.reason.message
-    assert [len(one.attempts) for one in lab.client.jobs() if one.name == f"image-build-{name}"] == [1]
+    assert [len(one.attempts) for one in local.client.jobs() if one.name == f"image-build-{name}"] == [1]
 
 
-def test_images_build_waits_and_fails_with_the_cause(lab, tmp_path):
-    lab.refab("images", "add", write_design(tmp_path, "ahead", "module top;\n"))
-    built = lab.json("images", "build", "ahead", "--wait")
+def test_images_build_waits_and_fails_with_the_cause(local, tmp_path):
+    local.refab("images", "add", write_design(tmp_path, "ahead", "module top;\n"))
+    built = local.json("images", "build", "ahead", "--wait")
     assert (built["state"], built["tools"]) == ("built", {"vitis": "2024.1"})
-    assert lab.json("images", "build", "ahead", "--wait")["job"] == built["job"]
-    assert lab.refab("run", "--image", "ahead", "--", "echo", "loaded").stdout == "loaded\n"
+    assert local.json("images", "build", "ahead", "--wait")["job"] == built["job"]
+    assert local.refab("run", "--image", "ahead", "--", "echo", "loaded").stdout == "loaded\n"
 
     for build, cause in {
         "command: 'true', output: top.bin": "top.bin",
@@ -113,8 +115,8 @@ def test_images_build_waits_and_fails_with_the_cause(lab, tmp_path):
         "command: mkdir top.bin && touch top.bin/a, output: top.bin": "is a folder",
         "command: make, output: top.bin, require: [quartus]": "labels that match quartus",
     }.items():
-        lab.client.add_image(*read_cluster(write_design(tmp_path, "ahead", "", build)).images)
-        failed = lab.refab("images", "build", "ahead", "--wait", check=False)
+        local.client.add_image(*read_cluster(write_design(tmp_path, "ahead", "", build)).images)
+        failed = local.refab("images", "build", "ahead", "--wait", check=False)
         assert (failed.returncode, cause in failed.stderr) == (1, True), failed.stderr
 
 
@@ -122,29 +124,29 @@ def test_the_sweeps_keep_sources_and_built_files(tmp_path):
     settings = {"REFAB_FILE_SWEEP_INTERVAL": "0.1s", "REFAB_JOB_FILE_RETENTION": "1h"}
     (home := tmp_path / "home").mkdir()
     images = write_design(home, "kept", "module top;\n").read_text()
-    with LocalCluster(home, images + CLUSTER, env=settings) as lab:
+    with LocalCluster(home, images + CLUSTER, env=settings) as local:
         (home / "src" / "top.v").unlink()
-        lab.refab("up", "--detach")  # It reads the cluster file again, and the home has its own copy of the sources.
-        stored = lab.home / "data" / "gateway" / "files" / "jobs"
+        local.refab("up", "--detach")  # It reads the cluster file again, and the home has its own copy of the sources.
+        stored = local.home / "data" / "gateway" / "files" / "jobs"
         for file in stored.iterdir():
             os.utime(file, (0, 0))
-        lab.kill("gateway")  # It also spares the files that it was lately asked about.
+        local.kill("gateway")  # It also spares the files that it was lately asked about.
         (unused := stored / ("1" * 64)).touch()
         os.utime(unused, (0, 0))
         wait_until(lambda: not unused.exists(), "a sweep")
 
-        assert lab.refab("run", "--function", "kept", "--", "echo", "ran").stdout == "ran\n"
-        assert (stored.parent / "uploads" / lab.client.images()[0].file).read_text() == "module top;\n"
+        assert local.refab("run", "--function", "kept", "--", "echo", "ran").stdout == "ran\n"
+        assert (stored.parent / "uploads" / local.client.images()[0].file).read_text() == "module top;\n"
 
 
-def test_a_build_runs_as_the_operator_who_added_the_image(lab, tmp_path):
+def test_a_build_runs_as_the_operator_who_added_the_image(local, tmp_path):
     (tmp_path / "top.v").write_text("module top;\n")
     build = {"command": ["cp", "top.v", "top.bin"], "sources": "top.v", "folder": tmp_path, "output": "top.bin"}
     image = ImageConfig(name="theirs", type="emu", functions={"theirs": 1}, build=build)
     clients = {}
     for name, role in (("ada", "operator"), ("bob", "user")):
-        lab.client.add_user(name, role=role, unix_user=lab.client.whoami().user.unix_user)
-        clients[name] = Client(lab.client.url, lab.client.create_token(name).token)
+        local.client.add_user(name, role=role, unix_user=local.client.whoami().user.unix_user)
+        clients[name] = Client(local.client.url, local.client.create_token(name).token)
 
     with pytest.raises(Forbidden):
         clients["bob"].add_image(image)
@@ -156,19 +158,19 @@ def test_a_build_runs_as_the_operator_who_added_the_image(lab, tmp_path):
     job = clients["bob"].submit(["true"], function="theirs").id
 
     assert clients["bob"].wait(job, timeout=120).jobs["succeeded"] == 1
-    build_job = lab.client.job(lab.client.wait_for_image_build("theirs").job)
+    build_job = local.client.job(local.client.wait_for_image_build("theirs").job)
     assert (build_job.owner, build_job.spec.sandbox) == ("ada", True)
-    assert json.loads(lab.refab("images", "remove", "theirs", "--json").stdout)["image"] == "theirs"
+    assert json.loads(local.refab("images", "remove", "theirs", "--json").stdout)["image"] == "theirs"
 
 
-def test_a_user_of_another_namespace_reads_the_tools_error_but_not_the_build_job(lab, tmp_path):
-    lab.refab("images", "add", write_design(tmp_path, "shared", "oops, it is shared\n"))
-    lab.refab("namespaces", "set", "optics")
-    lab.refab("users", "add", "eve", "--namespace", "optics", "--unix-user", lab.client.whoami().user.unix_user)
-    eve = Client(lab.client.url, lab.client.create_token("eve").token)
+def test_a_user_of_another_namespace_reads_the_tools_error_but_not_the_build_job(local, tmp_path):
+    local.refab("images", "add", write_design(tmp_path, "shared", "oops, it is shared\n"))
+    local.refab("namespaces", "set", "optics")
+    local.refab("users", "add", "eve", "--namespace", "optics", "--unix-user", local.client.whoami().user.unix_user)
+    eve = Client(local.client.url, local.client.create_token("eve").token)
 
     job = eve.submit(["true"], function="shared").id
-    await_reason(lab, job, "image-build-failed")
+    await_reason(local, job, "image-build-failed")
 
     assert "src/top.v:7" in eve.why(job).message
     assert eve.job(eve.wait_for_image_build("shared").job).spec.command == ("(hidden)",)

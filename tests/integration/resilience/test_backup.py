@@ -129,7 +129,7 @@ def test_a_snapshot_under_load_loses_no_event_and_has_no_effect_without_its_caus
 
 
 def test_a_service_that_has_fallen_behind_the_outboxes_is_named(tmp_path):
-    async def story():
+    async def steps():
         settings = RuntimeSettings(data_dir=tmp_path)
         _, accelerator = [await Writer.start(settings, name) for name in ("scheduler", "accelerator")]
         await accelerator.commit(ImageRemoved(image="gone"))
@@ -137,7 +137,7 @@ def test_a_service_that_has_fallen_behind_the_outboxes_is_named(tmp_path):
         with pytest.raises(Refused, match="the scheduler has yet to read events that the accelerator no longer keeps"):
             await look(settings)
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_rotated_and_expired_output_comes_back_as_it_was(tmp_path, monkeypatch):

@@ -21,8 +21,8 @@ from refab_common.storage.store import Commit, Store
 from refab_common.subjects import REQUESTS, SPAN_HEADER
 from refab_monitor import output
 from refab_worker.launcher import segments
-from support.toys import Heard, Listener, Listening, ListeningWorker, Said, Speaker, Whispered, database
-from support.toys import scenario_fixture as scenario_fixture
+from support.sample_services import Heard, Listener, Listening, ListeningWorker, Said, Speaker, Whispered, database
+from support.sample_services import scenario_fixture as scenario_fixture
 
 on_sqlite = pytest.mark.parametrize("database_url", [None])
 
@@ -32,19 +32,19 @@ def test_a_stopped_leader_holds_up_no_request(scenario, monkeypatch):
     monkeypatch.setattr(rpc, "ANSWER_SECONDS", 3600)
 
     @scenario
-    async def story(rig):
-        stopped = await rig.client.subscribe(f"{REQUESTS}.listener.*", queue="listener")
-        early = asyncio.create_task(ask(rig.client, Heard()))
+    async def steps(harness):
+        stopped = await harness.client.subscribe(f"{REQUESTS}.listener.*", queue="listener")
+        early = asyncio.create_task(ask(harness.client, Heard()))
         await stopped.next_msg(60)
-        async with rig.running(Listener, Listening), asyncio.timeout(60):
-            replies = [await early] + [await ask(rig.client, Heard()) for _ in range(20)]
+        async with harness.running(Listener, Listening), asyncio.timeout(60):
+            replies = [await early] + [await ask(harness.client, Heard()) for _ in range(20)]
         assert {reply.words for reply in replies} == {()}
 
 
 def test_a_standby_takes_the_lease_from_a_leader_that_stopped_in_a_transaction(postgres_server, tmp_path):
     url = postgres_server.fresh_url()
 
-    async def story():
+    async def steps():
         async with database(url, tmp_path) as opened, asyncio.timeout(60):
             await (leader := Store(opened, "test", {})).take_lease()
             await leader.give_up_lease()
@@ -57,7 +57,7 @@ def test_a_standby_takes_the_lease_from_a_leader_that_stopped_in_a_transaction(p
                 stopped.terminate()
         assert term.last_number == 0
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 @on_sqlite
@@ -67,12 +67,12 @@ def test_a_deposed_leader_that_wakes_does_not_answer_from_its_old_state(scenario
         connection.execute(insert(schema.records).values(kind="words", key="0", body='"new"'))
 
     @scenario
-    async def story(rig):
-        async with rig.running(Listener, Listening):
-            await rig.await_listener()
-            await rig.latest[Listener].database.run(take_over)
-            rig.latest[Listener]._store._leads_until = 0  # As it is after a pause.
-            assert (await ask(rig.client, Heard(), retry_timeout=60)).words == ("new",)
+    async def steps(harness):
+        async with harness.running(Listener, Listening):
+            await harness.await_listener()
+            await harness.latest[Listener].database.run(take_over)
+            harness.latest[Listener]._store._leads_until = 0  # As it is after a pause.
+            assert (await ask(harness.client, Heard(), retry_timeout=60)).words == ("new",)
 
 
 @on_sqlite
@@ -81,12 +81,12 @@ def test_no_refusal_comes_from_state_whose_commit_failed(scenario):
         raise NotFound("there is no such job")
 
     @scenario
-    async def story(rig):
-        async with rig.running(Listener, Listening):
-            await rig.await_listener()
-            rig.latest[Listener]._uncommitted = True
+    async def steps(harness):
+        async with harness.running(Listener, Listening):
+            await harness.await_listener()
+            harness.latest[Listener]._uncommitted = True
             with pytest.raises(Unreachable):
-                await rig.latest[Listener]._answerer_for_query(refuse)(Heard())
+                await harness.latest[Listener]._answerer_for_query(refuse)(Heard())
 
 
 @on_sqlite
@@ -98,26 +98,26 @@ def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, mo
         await woken.wait()
         await fetch(*arguments)
 
-    async def whisper(rig):
+    async def whisper(harness):
         for word in ("start", "never mind"):
-            await rig.say(word, node="n.1")
-        await rig.await_stream("whispered", 2)
+            await harness.say(word, node="n.1")
+        await harness.await_stream("whispered", 2)
 
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker):
+    async def steps(harness):
+        async with harness.running(Speaker):
             if absence == "down":
-                await whisper(rig)
-            async with rig.running(Listener, ListeningWorker):
-                await rig.await_listener()
-                while not (reader := rig.latest[Listener]._reader).caught_up:
+                await whisper(harness)
+            async with harness.running(Listener, ListeningWorker):
+                await harness.await_listener()
+                while not (reader := harness.latest[Listener]._reader).caught_up:
                     await asyncio.sleep(0.01)
                 if absence == "out of touch":
                     reader._trusted_until = 0
                     monkeypatch.setattr(readers.WorkerReader, "_fetch", fetch_once_woken)
-                    await whisper(rig)
+                    await whisper(harness)
                     woken.set()
-                events = await rig.await_stream("step-recorded", 2, by="listener")  # The first is of its start.
+                events = await harness.await_stream("step-recorded", 2, by="listener")  # The first is of its start.
         whispers = [event["id"] for event in events if event["type"] == "whispered"]
         assert whispers in [event["data"]["inputs"] for event in events if event["type"] == "step-recorded"]
 
@@ -133,13 +133,13 @@ def test_a_worker_finds_a_lost_message_that_another_sources_has_overtaken(scenar
     monkeypatch.setattr(readers.WorkerReader, "_take", lose_the_first)
 
     @scenario
-    async def story(rig):
+    async def steps(harness):
         for source in ("scheduler/1", "inventory/1"):
             (packet,) = Numbering(source).pack(0, [(Whispered(node="n.1", worker="w", word=source), "")])
-            await rig.publish(packet, source, confirmed=0)
-        rig.settings = rig.settings.model_copy(update={"nats_url": ",".join([rig.settings.nats_url] * 2)})
-        async with rig.running(Listener, ListeningWorker):
-            await rig.await_heard("inventory/1", "scheduler/1")
+            await harness.publish(packet, source, confirmed=0)
+        harness.settings = harness.settings.model_copy(update={"nats_url": ",".join([harness.settings.nats_url] * 2)})
+        async with harness.running(Listener, ListeningWorker):
+            await harness.await_heard("inventory/1", "scheduler/1")
 
 
 @on_sqlite
@@ -153,9 +153,9 @@ def test_a_full_disk_is_waited_out_whichever_file_it_hits(scenario, monkeypatch)
     monkeypatch.setattr(Listening, "prepare", prepare)
 
     @scenario
-    async def story(rig):
-        async with rig.running(Listener, Listening):
-            await rig.await_listener()
+    async def steps(harness):
+        async with harness.running(Listener, Listening):
+            await harness.await_listener()
         assert not failures
 
 
@@ -192,14 +192,14 @@ def test_time_runs_on_when_the_clock_is_set_back(monkeypatch):
 
 
 def test_a_successor_knows_the_time_of_the_last_step(tmp_path):
-    async def story():
+    async def steps():
         async with database(None, tmp_path) as opened:
             await (store := Store(opened, "test", {})).take_lease()
             await store.commit(Commit(at=12.5, last_number=1, packets=Numbering("t/1").pack(0, [(Said(word=""), "")])))
             await store.give_up_lease()
             assert (await store.take_lease()).last_at == 12.5
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 @pytest.mark.parametrize(

@@ -41,9 +41,9 @@ async def echo(query):
     ],
 )
 def test_a_request_is_answered_with_its_reply_or_an_error(nats_server, caplog, request_body, start_of_reply, is_logged):
-    async def story():
+    async def steps():
         async with answering(nats_server.settings(), "worker:n.1", {Echo: echo}) as client:
             return await client.request(f"{REQUESTS}.worker:n~1.echo", json.dumps(request_body).encode(), 60)
 
-    assert asyncio.run(story()).data.decode().startswith(start_of_reply)
+    assert asyncio.run(steps()).data.decode().startswith(start_of_reply)
     assert [record.message for record in caplog.records if record.exc_info] == (["echo failed"] if is_logged else [])

@@ -21,8 +21,8 @@ from refab_common.storage.database import open_database
 from refab_common.storage.store import Commit, Store
 from refab_monitor.app import Monitor
 from refab_scheduler.app import Scheduler
-from support.toys import Listener, Listening, ListeningWorker, Said, Speaker, Words, database
-from support.toys import scenario_fixture as scenario_fixture
+from support.sample_services import Listener, Listening, ListeningWorker, Said, Speaker, Words, database
+from support.sample_services import scenario_fixture as scenario_fixture
 
 
 @pytest.mark.parametrize("listening", [Listening, ListeningWorker])
@@ -30,24 +30,24 @@ def test_events_arrive_once_and_in_order_across_restarts(scenario, listening):
     node = "n.1" if listening is ListeningWorker else None
 
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker), rig.running(Listener, listening):
-            await rig.say("a", "b", node=node)
-            await rig.await_heard("a", "b")
-        async with rig.running(Speaker):
-            await rig.say("c", node=node)
-            async with rig.running(Listener, listening):
-                await rig.await_heard("a", "b", "c")
-                await rig.say("d", node=node)
-                await rig.await_heard("a", "b", "c", "d")
+    async def steps(harness):
+        async with harness.running(Speaker), harness.running(Listener, listening):
+            await harness.say("a", "b", node=node)
+            await harness.await_heard("a", "b")
+        async with harness.running(Speaker):
+            await harness.say("c", node=node)
+            async with harness.running(Listener, listening):
+                await harness.await_heard("a", "b", "c")
+                await harness.say("d", node=node)
+                await harness.await_heard("a", "b", "c", "d")
 
 
 def test_a_step_record_names_inputs_and_outputs(scenario):
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker), rig.running(Listener, Listening):
-            await rig.say("a", "b")
-            events = await rig.await_stream("step-recorded", 4)
+    async def steps(harness):
+        async with harness.running(Speaker), harness.running(Listener, Listening):
+            await harness.say("a", "b")
+            events = await harness.await_stream("step-recorded", 4)
 
         # Each service begins with a snapshot and its first step.
         a, b, spoke, again_a, again_b, listened = (e for e in events if int(e["id"].rpartition("/")[2]) > 3)
@@ -61,23 +61,23 @@ def test_a_step_record_names_inputs_and_outputs(scenario):
 @pytest.mark.parametrize("loss", ["tail", "store"])
 def test_what_the_bus_loses_is_published_again_causes_first(scenario, nats_server, loss):
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker), rig.running(Listener, Listening):
-            await rig.say("a")
-            await rig.await_stream("repeated", 1)
+    async def steps(harness):
+        async with harness.running(Speaker), harness.running(Listener, Listening):
+            await harness.say("a")
+            await harness.await_stream("repeated", 1)
             saved = nats_server.save_store()
-            await rig.say("b")
-            await rig.await_stream("repeated", 2)
-        async with rig.running(Speaker):
-            await rig.say("unread")
+            await harness.say("b")
+            await harness.await_stream("repeated", 2)
+        async with harness.running(Speaker):
+            await harness.say("unread")
         nats_server.wipe() if loss == "store" else nats_server.restore_store(saved)
 
-        async with rig.running(Listener, Listening):
-            await rig.await_heard("a", "b")
-            async with rig.running(Speaker):
-                await rig.say("c")
-                await rig.await_heard("a", "b", "unread", "c")
-                events = await rig.await_stream("repeated", 4)
+        async with harness.running(Listener, Listening):
+            await harness.await_heard("a", "b")
+            async with harness.running(Speaker):
+                await harness.say("c")
+                await harness.await_heard("a", "b", "unread", "c")
+                events = await harness.await_stream("repeated", 4)
 
         ids = [event["id"] for event in events]
         repeated = [event for event in events if event["type"] == "repeated"]
@@ -90,48 +90,48 @@ def test_a_message_stored_after_its_predecessor_failed_is_void(scenario):
     one, two, three = (numbering.pack(0, [(Said(word=word), "")])[0] for word in "123")
 
     @scenario
-    async def story(rig):
-        async with rig.running(Listener, Listening):
+    async def steps(harness):
+        async with harness.running(Listener, Listening):
             for packet in (two, one, one, two, three):
-                await rig.publish(packet, "other/1", confirmed=0)
-            await rig.await_heard("1", "2", "3")
+                await harness.publish(packet, "other/1", confirmed=0)
+            await harness.await_heard("1", "2", "3")
 
 
 def test_a_worker_fetches_a_message_that_never_reached_it(scenario):
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker), rig.running(Listener, ListeningWorker):
-            await rig.say("a", node="n.1")
-            await rig.await_heard("a")
-            reader = rig.latest[Listener]._reader
+    async def steps(harness):
+        async with harness.running(Speaker), harness.running(Listener, ListeningWorker):
+            await harness.say("a", node="n.1")
+            await harness.await_heard("a")
+            reader = harness.latest[Listener]._reader
             reader._take = lambda *message: delattr(reader, "_take")  # Drops one.
-            await rig.say("missed", node="n.1")
-            await rig.say("not mine", node="n2")
-            await rig.say("c", node="n.1")
-            await rig.await_heard("a", "missed", "c")
+            await harness.say("missed", node="n.1")
+            await harness.say("not mine", node="n2")
+            await harness.say("c", node="n.1")
+            await harness.await_heard("a", "missed", "c")
 
 
 def test_an_input_that_raises_is_set_aside_and_can_be_retried(scenario, monkeypatch):
-    monkeypatch.setattr(Listener, "chokes_on", "bad")
+    monkeypatch.setattr(Listener, "fails_on", "bad")
 
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker), rig.running(Listener, Listening):
+    async def steps(harness):
+        async with harness.running(Speaker), harness.running(Listener, Listening):
             with pytest.raises(RefabError, match="nothing was changed"):
-                await rig.say("never", "crash")
-            await rig.say("a", "bad", "c")
-            await rig.await_heard("a", "c")
+                await harness.say("never", "crash")
+            await harness.say("a", "bad", "c")
+            await harness.await_heard("a", "c")
             (packet,) = Numbering("other/1").pack(0, [(Said(word="x"), "")])
-            await rig.publish(packet, "other/1", confirmed=0, data=b"""[{"type": "said", "data": 5}]""")
-            await rig.await_stream("input-set-aside", 2)
-            bad, malformed = (await ask(rig.client, ListSetAside(), service="listener")).events
+            await harness.publish(packet, "other/1", confirmed=0, data=b"""[{"type": "said", "data": 5}]""")
+            await harness.await_stream("input-set-aside", 2)
+            bad, malformed = (await ask(harness.client, ListSetAside(), service="listener")).events
             assert (bad.error, malformed.error[:9]) == ("KeyError('bad')", "malformed")
 
-            monkeypatch.setattr(Listener, "chokes_on", None)
-            await ask(rig.client, ResolveSetAside(input=bad.id, action="retry"), service="listener")
-            await ask(rig.client, ResolveSetAside(input=malformed.id, action="discard"), service="listener")
-            await rig.await_heard("a", "c", "bad")
-            assert (await ask(rig.client, ListSetAside(), service="listener")).events == ()
+            monkeypatch.setattr(Listener, "fails_on", None)
+            await ask(harness.client, ResolveSetAside(input=bad.id, action="retry"), service="listener")
+            await ask(harness.client, ResolveSetAside(input=malformed.id, action="discard"), service="listener")
+            await harness.await_heard("a", "c", "bad")
+            assert (await ask(harness.client, ListSetAside(), service="listener")).events == ()
 
 
 @pytest.mark.parametrize("committed", [False, True])
@@ -149,13 +149,13 @@ def test_after_an_uncertain_commit_the_state_is_reloaded(scenario, monkeypatch, 
     monkeypatch.setattr(Store, "commit", fail_once)
 
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker), rig.running(Listener, Listening):
-            await rig.say("a")
-            await rig.await_stream("repeated", 1)
-            await rig.say("b")
-            await rig.await_heard("a", "b")
-            events = await rig.await_stream("repeated", 2)
+    async def steps(harness):
+        async with harness.running(Speaker), harness.running(Listener, Listening):
+            await harness.say("a")
+            await harness.await_stream("repeated", 1)
+            await harness.say("b")
+            await harness.await_heard("a", "b")
+            events = await harness.await_stream("repeated", 2)
         assert (len(failures), [e["data"]["word"] for e in events if e["type"] == "repeated"]) == (1, ["a", "b"])
 
 
@@ -181,13 +181,13 @@ def test_a_slow_query_of_the_archive_delays_no_command(scenario):
             return Words()
 
     @scenario
-    async def story(rig):
-        async with rig.running(Speaker, SlowToCount):
-            await rig.say("before")
-            query = asyncio.create_task(ask(rig.client, CountRecords()))
+    async def steps(harness):
+        async with harness.running(Speaker, SlowToCount):
+            await harness.say("before")
+            query = asyncio.create_task(ask(harness.client, CountRecords()))
             try:
                 assert await asyncio.to_thread(began.wait, 60)
-                await rig.say("meanwhile")
+                await harness.say("meanwhile")
                 assert not query.done()
             finally:
                 may_end.set()
@@ -198,7 +198,7 @@ def test_a_slow_query_of_the_archive_delays_no_command(scenario):
 def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_path, monkeypatch):
     monkeypatch.setattr("refab_common.storage.store.LEASE_SECONDS", 3600)
 
-    async def story():
+    async def steps():
         async with AsyncExitStack() as stack:
             databases = [await stack.enter_async_context(database(database_url, tmp_path)) for _ in range(2)]
             first, second = (Store(opened, "test", {}) for opened in databases)
@@ -212,7 +212,7 @@ def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_
                 await first.commit(Commit(at=0, records={("kind", "key"): "late"}))
             assert await second.load() == {}
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 @pytest.mark.parametrize("service", [Service, Scheduler, Monitor])
@@ -220,11 +220,11 @@ def test_migrations_make_the_declared_schema(database_url, tmp_path, service):
     def differences(connection):
         return compare_metadata(MigrationContext.configure(connection), [schema.metadata, service.history])
 
-    async def story():
+    async def steps():
         async with database(database_url, tmp_path, service.migrations) as opened:
             assert await opened.run(differences) == []
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_a_damaged_database_is_named_and_not_waited_for(tmp_path):
@@ -235,7 +235,7 @@ def test_a_damaged_database_is_named_and_not_waited_for(tmp_path):
 
 
 def test_a_database_from_a_newer_release_is_refused(tmp_path: Path):
-    async def story():
+    async def steps():
         async with database(None, tmp_path) as opened:
             await opened.run(
                 lambda connection: connection.execute(text("UPDATE alembic_version SET version_num = 'x'"))
@@ -243,4 +243,4 @@ def test_a_database_from_a_newer_release_is_refused(tmp_path: Path):
             with pytest.raises(RefabError, match="newer Refab"):
                 await opened.migrate(())
 
-    asyncio.run(story())
+    asyncio.run(steps())

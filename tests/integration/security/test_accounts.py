@@ -31,7 +31,7 @@ SPEC = {"command": ["true"], "folder": "/"}
 ROLES = {route.label: route.role for route in ROUTES}
 
 
-class Lab(LocalCluster):
+class ClusterWithUsers(LocalCluster):
     """ada, bea and the viewer vic are in the namespace `optics`, and eve is in `default`."""
 
     def __init__(self, folder):
@@ -71,7 +71,7 @@ class Lab(LocalCluster):
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+    with ClusterWithUsers(tmp_path_factory.mktemp("lab")) as lab:
         lab.client.set_namespace("optics")
         lab.ada, lab.bea = (lab.enrol(name, namespaces="optics") for name in ("ada", "bea"))
         lab.vic, lab.eve = lab.enrol("vic", role="viewer", namespaces="optics"), lab.enrol("eve")
@@ -394,7 +394,7 @@ def test_a_renewed_certificate_is_served_without_a_restart(lab):
 
 
 def test_up_takes_its_addresses_from_the_certificate(tmp_path, monkeypatch):
-    (unstarted := Lab(tmp_path)).issue("refab.example")
+    (unstarted := ClusterWithUsers(tmp_path)).issue("refab.example")
     for part in ("CERT", "KEY"):
         monkeypatch.setenv(f"REFAB_TLS_{part}", unstarted.env[f"REFAB_TLS_{part}"])
     with pytest.raises(BadInput, match="not trusted"):

@@ -174,12 +174,12 @@ async def read_file(query):
 def test_a_denied_request_is_a_refusal_and_not_a_timeout(server, monkeypatch, caplog):
     monkeypatch.setattr(rpc, "ANSWER_SECONDS", 0.1)
 
-    async def story():
+    async def steps():
         async with await connect(settings_of(server, "worker"), "test") as worker:
             await ask(worker, CountJobs())
 
     with pytest.raises(Refused, match="may not send count-jobs to the scheduler"):
-        asyncio.run(story())
+        asyncio.run(steps())
     assert 'publish to "refab.requests.scheduler.count-jobs"' in caplog.text
 
 
@@ -187,7 +187,7 @@ def test_a_worker_and_a_service_ask_each_other_but_no_reply_goes_outside_an_inbo
     async def write_terminal(query):
         return Done()
 
-    async def story():
+    async def steps():
         query = ReadFile(digest="0" * 64)
         async with (
             answering(server.settings(), "gateway", {ReadFile: read_file}) as gateway,
@@ -200,20 +200,20 @@ def test_a_worker_and_a_service_ask_each_other_but_no_reply_goes_outside_an_inbo
             await gateway.publish("refab.pace", b"after")
             assert (await elsewhere.next_msg(60)).data == b"after"
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_not_even_a_service_can_purge_the_events(server):
-    async def story():
+    async def steps():
         async with open_session(server.settings(), "test") as session:
             with pytest.raises(nats.errors.Error, match="purge not permitted"):
                 await session.jetstream.purge_stream(CONTROL_STREAM)
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_a_worker_answers_on_when_a_release_changes_its_rights(server, monkeypatch):
-    async def story():
+    async def steps():
         issuer = server.secrets.issuer
         monkeypatch.setitem(permissions.RIGHTS["worker"], "sub", {"allow": ["refab.>"]})
         system = RawCredentials(issuer.system_credential().text)
@@ -227,7 +227,7 @@ def test_a_worker_answers_on_when_a_release_changes_its_rights(server, monkeypat
             assert (await ask(service, ReadFile(digest="0" * 64), service="worker:N.1", retry_timeout=60)).size == 1
             assert worker.stats["reconnects"] == 1
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_a_reader_believes_a_header_only_about_the_sender_in_the_subject():
@@ -258,7 +258,7 @@ def test_the_submit_side_ignores_a_node_that_asks_in_anothers_name(server):
         asked.append(query.node)
         return Credentials(contents={})
 
-    async def story():
+    async def steps():
         anothers = ReadCredentials(job="1", attempt=1, node="n2").model_dump_json().encode()
         async with (
             answering(settings_of(server, "submit-side", "head"), "submit-side", {ReadCredentials: read_credentials}),
@@ -269,5 +269,5 @@ def test_the_submit_side_ignores_a_node_that_asks_in_anothers_name(server):
             await worker.publish("refab.requests.submit-side.read-credentials.N~1", anothers, worker.new_inbox())
             await ask(worker, own, retry_timeout=60)
 
-    asyncio.run(story())
+    asyncio.run(steps())
     assert set(asked) == {"N.1"}

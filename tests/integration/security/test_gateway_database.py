@@ -144,7 +144,7 @@ def test_a_gateway_that_starts_on_a_full_disk_recovers_when_there_is_room(tmp_pa
     write_old_files(tmp_path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    async def story():
+    async def steps():
         async with aclosing(GatewayDatabase(None, tmp_path)) as database:
             accounts = Accounts(database, "admin", None, "first")
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
@@ -159,7 +159,7 @@ def test_a_gateway_that_starts_on_a_full_disk_recovers_when_there_is_room(tmp_pa
             await database.run(lambda connection: connection.execute(text("DELETE FROM users")))
             assert (await database.run(contents))["tokens"] == []
 
-    asyncio.run(story())
+    asyncio.run(steps())
 
 
 def test_only_the_gateways_user_can_read_its_sqlite_files(tmp_path):
@@ -209,7 +209,7 @@ def test_checking_a_valid_token_makes_no_query(tmp_path, monkeypatch):
     def note(connection, cursor, statement, *_):
         statements.append(statement)
 
-    async def story():
+    async def steps():
         async with aclosing(GatewayDatabase(None, tmp_path)) as database:
             accounts = Accounts(database, "admin", None, "first")
             await accounts.cache.check()
@@ -219,7 +219,7 @@ def test_checking_a_valid_token_makes_no_query(tmp_path, monkeypatch):
             finally:
                 event.remove(Engine, "before_cursor_execute", note)
 
-    assert (asyncio.run(story()), statements) == (["ada", "admin"], [])
+    assert (asyncio.run(steps()), statements) == (["ada", "admin"], [])
 
 
 class Gateway:
@@ -369,7 +369,7 @@ def test_tokens_hold_while_the_database_hangs(start, postgres_server, tmp_path):
 def test_two_gateways_let_only_as_many_hosts_join_as_the_token_allows(nats_server, postgres_server, tmp_path):
     url, claims = postgres_server.fresh_url(), JoinTokenClaims(5_000_000_000, hosts=7)
 
-    async def story():
+    async def steps():
         async with aclosing(GatewayDatabase(url, tmp_path)) as a, aclosing(GatewayDatabase(url, tmp_path)) as b:
             joins = []
             for prefix, database in (("a", a), ("b", b)):
@@ -378,7 +378,7 @@ def test_two_gateways_let_only_as_many_hosts_join_as_the_token_allows(nats_serve
                 joins += [partial(hosts.enrol, "worker", f"{prefix}{n}", Key.make().public) for n in range(20)]
             return await asyncio.gather(*(join(None, claims) for join in joins), return_exceptions=True)
 
-    assert Counter(map(type, asyncio.run(story()))) == {tuple: 7, Refused: 33}
+    assert Counter(map(type, asyncio.run(steps()))) == {tuple: 7, Refused: 33}
 
 
 def test_a_newer_database_is_refused_and_left_as_it_is(start, database_url, tmp_path):

@@ -179,14 +179,14 @@ def test_a_revocation_is_not_undone_by_an_earlier_one_that_is_slow(nats_server, 
             await asyncio.wait(later, timeout=0.2)  # Its chance to overtake.
         return await connect(*arguments, **options)
 
-    async def story():
+    async def steps():
         await database.prepare()
         await hosts.revoke("worker", "a")
         await later[0]
         await database.aclose()
 
     monkeypatch.setattr("refab_gateway.auth.hosts.connect", slow_at_first)
-    asyncio.run(story())
+    asyncio.run(steps())
     assert not is_let_in(settings)
 
 

@@ -26,7 +26,7 @@ def test_three_servers_route_over_tls_and_renew_their_certificate_under_a_connec
     servers = NatsServer.cluster(tmp_path, tls)
     settings = servers[0].settings()
 
-    async def story():
+    async def steps():
         async for attempt in keep_trying("a leader", BUS_ERRORS):
             with attempt:
                 async with open_session(settings, "test") as session:
@@ -51,7 +51,7 @@ def test_three_servers_route_over_tls_and_renew_their_certificate_under_a_connec
         for server in servers:
             running.callback(server.kill)
             server.start()
-        asyncio.run(asyncio.wait_for(story(), 120))
+        asyncio.run(asyncio.wait_for(steps(), 120))
         with socket.create_connection(("127.0.0.1", servers[0].route_port), timeout=30) as route:
             assert "new" in names_on_route(route, tls)
         with pytest.raises(ConnectionError, match="certificate that is not trusted"):

@@ -1,4 +1,4 @@
-"""One story of a backup and a restore, for a local cluster and for a deployment."""
+"""A test of a backup and a restore that is run against both a local cluster and a deployment."""
 
 import json
 import os

@@ -11,10 +11,12 @@ POLL_SECONDS = 10
 
 
 class MemorySite:
+    """A fake batch system that carries out the provisioner's orders. The test decides when pilots start and end."""
+
     def __init__(self, cluster):
         self.cluster = cluster
         self.jobs = {}
-        """The truth: the state of each pilot that the site has."""
+        """The real state of each pilot that the site has."""
         self.exits = {}
         """By pilot, on how many nodes its script has ended."""
         self.submitted = []

@@ -11,6 +11,8 @@ from refab_simulator.cluster import MemoryCluster
 
 
 class RecordedCluster(MemoryCluster):
+    """A MemoryCluster that keeps in `stream` the events that a real cluster would export, for tests of replay."""
+
     def __init__(self, **options):
         self.stream, self.recorders = [], {}
         super().__init__(checked=False, **options)

@@ -1,4 +1,4 @@
-"""The in-memory cluster on a bad day: publishes lag, fail and are repeated, and parts die just after a commit."""
+"""An in-memory cluster in which publishes lag, fail and are repeated, and services crash just after a commit."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -22,7 +22,10 @@ class Outbox:
 
 
 class UnreliableCluster(MemoryCluster):
-    """Only the runtime's own readers keep duplicates and void messages from the cores. It behaves while `eager`."""
+    """A MemoryCluster whose events pass through the runtime's real readers, which must drop duplicates and gaps.
+
+    It injects no faults while `eager` is true.
+    """
 
     def __init__(self, chance, **options):
         self._chance, self._outboxes, self._numberings, self._listeners = chance, defaultdict(Outbox), {}, {}

@@ -1,4 +1,4 @@
-"""A real gateway on a real bus, with services that the test plays."""
+"""Runs a real gateway on a real bus, with fake services behind it."""
 
 import asyncio
 import json
@@ -33,7 +33,13 @@ from support.waiting import wait_until
 TOKEN = "a-token"
 
 
-class Stage:
+class GatewayHarness:
+    """A gateway process, its NATS server, and fake services that answer the gateway's requests.
+
+    A test fills in `jobs`, `output` and `images` to decide what the fake services answer, and reads `submitted` and
+    `typed` to see what they were sent. The fake services run on an event loop in a background thread.
+    """
+
     def __init__(self, bus: NatsServer, folder: Path) -> None:
         self.bus, self.folder, self.port = bus, folder, free_port(besides=bus.port)
         self.client = Client(f"http://127.0.0.1:{self.port}", TOKEN)
@@ -162,17 +168,17 @@ class Stage:
 
 
 @contextmanager
-def running_stage(tmp_path_factory: Any, **settings: str) -> Iterator[Stage]:
-    stage = Stage(NatsServer(tmp_path_factory.mktemp("nats")), tmp_path_factory.mktemp("data"))
-    threading.Thread(target=stage.loop.run_forever, daemon=True).start()
-    stage.bus.start()
-    stage.start_gateway(**settings)
+def running_gateway(tmp_path_factory: Any, **settings: str) -> Iterator[GatewayHarness]:
+    harness = GatewayHarness(NatsServer(tmp_path_factory.mktemp("nats")), tmp_path_factory.mktemp("data"))
+    threading.Thread(target=harness.loop.run_forever, daemon=True).start()
+    harness.bus.start()
+    harness.start_gateway(**settings)
     try:
-        stage.run(stage.start_services())
-        wait_until(stage.is_up, "the gateway")
-        yield stage
-        stage.run(stage.services.aclose())
+        harness.run(harness.start_services())
+        wait_until(harness.is_up, "the gateway")
+        yield harness
+        harness.run(harness.services.aclose())
     finally:
-        stage.loop.call_soon_threadsafe(stage.loop.stop)
-        stage.bus.kill()
-        stage.stop_gateway()
+        harness.loop.call_soon_threadsafe(harness.loop.stop)
+        harness.bus.kill()
+        harness.stop_gateway()

@@ -1,10 +1,10 @@
-"""A workflow on the in-memory cluster."""
+"""Helps a test to step through a workflow on the in-memory cluster."""
 
 from refab_common.contracts.events import JobSubmitted
 
 
-class Play:
-    """Jobs run until they are ended by name."""
+class WorkflowHarness:
+    """A workflow on a cluster of one node. Each job runs until the test ends it by its name."""
 
     def __init__(self, cluster):
         self.cluster, self.flows = cluster, cluster.workflows

@@ -1,4 +1,7 @@
-"""Seeded storms of arrivals, delays, failures and crashes. The simulated machines raise on any unsafe act."""
+"""Runs the in-memory cluster through a seeded random sequence of submissions, delays, failures and crashes.
+
+The simulated machines raise an error as soon as a service does something unsafe, such as loading a region in use.
+"""
 
 import random
 from collections import Counter
@@ -36,10 +39,15 @@ POLICIES = [
     {"extends": "easy"},
     {"extends": "fifo"},
 ]
-LASTING = {"counters", "images", "nodes", "receipts", "namespaces", "runtimes", "plugin-states"}
+PERMANENT_RECORD_KINDS = {"counters", "images", "nodes", "receipts", "namespaces", "runtimes", "plugin-states"}
 
 
-class Storm:
+class FaultSimulation:
+    """An in-memory cluster of two nodes, and the random actions that users, operators and faults take on it.
+
+    The seed decides the policy, the settings and every action, so a failure can be repeated.
+    """
+
     def __init__(self, seed, make_cluster):
         chance = self.chance = random.Random(seed)
         cluster = self.cluster = make_cluster(
@@ -111,11 +119,11 @@ class Storm:
         with suppress(Refused):
             self.cluster.change_regions(action, "/".join(map(str, pick(REGIONS))), pick(self.images).name)
 
-    def spoil_loads(self):
+    def make_loads_fail(self):
         cards = self.cluster.machines[self.chance.choice(["n1", "n2"])].cards
         self.chance.choice([cards.failures_left, cards.hangs_left])["fpga0"] += self.chance.choice([1, 2, 5])
 
-    def break_or_mend_image(self):
+    def toggle_broken_image(self):
         for machine in self.cluster.machines.values():
             machine.cards.broken_images ^= {self.chance.choice([*self.images, *self.own.values()]).name}
 
@@ -130,7 +138,8 @@ class Storm:
         if machine.launchers:
             machine.stop_runner(self.chance.choice(list(machine.launchers.values())), "lost")
 
-    def rage(self):
+    def take_random_actions(self):
+        """Takes 500 actions, each chosen with the weight that stands beside it."""
         cluster, pick, parts = self.cluster, self.chance.choice, list(self.cluster.parts)
         liveness = [WorkerSilent, WorkerHeard, WorkerHeard, WorkerHeard]
         actions = {
@@ -139,8 +148,8 @@ class Storm:
             self.change_region: 0.7,
             self.change_rules: 0.7,
             self.change_source: 0.5,
-            self.spoil_loads: 0.5,
-            self.break_or_mend_image: 0.1,
+            self.make_loads_fail: 0.5,
+            self.toggle_broken_image: 0.1,
             self.check_health: 0.5,
             self.lose_launcher: 0.5,
             lambda: cluster.tell("inventory", pick(liveness)(node=pick(["n1", "n2"]))): 0.7,
@@ -154,8 +163,8 @@ class Storm:
         for action in self.chance.choices(list(actions), list(actions.values()), k=500):
             action()
 
-    def calm(self):
-        """Mends the hardware and undoes what operators did. Quarantines have to end by themselves."""
+    def repair_and_finish(self):
+        """Repairs the hardware, undoes what operators did, and lets the jobs end. Quarantines must end unaided."""
         cluster = self.cluster
         cluster.eager = True
         cluster.set_namespace("lab")
@@ -195,12 +204,13 @@ def check_image_builds(cluster, jobs):
     assert max(built.values(), default=1) == 1, "cached sources were built again"
 
 
-def weather(seed, make_cluster=None):
-    storm = Storm(seed, make_cluster or partial(UnreliableCluster, random.Random(f"bus {seed}")))
-    storm.rage()
-    storm.calm()
+def check_random_faults(seed, make_cluster=None):
+    """Runs one simulation, and checks that every job ended exactly once and that nothing is left allocated."""
+    simulation = FaultSimulation(seed, make_cluster or partial(UnreliableCluster, random.Random(f"bus {seed}")))
+    simulation.take_random_actions()
+    simulation.repair_and_finish()
 
-    cluster = storm.cluster
+    cluster = simulation.cluster
     jobs = cluster.views.page(ListJobs(limit=1000)).jobs
     unfinished = [(job.id, job.reason) for job in jobs if job.state in ("pending", "running", "held")]
     assert not unfinished, "a job waits for ever"
@@ -215,10 +225,10 @@ def weather(seed, make_cluster=None):
         )
     check_image_builds(cluster, jobs)
     assert not (raised := cluster.published(PluginRaised)), raised
-    for device, region in storm.regions():
+    for device, region in simulation.regions():
         assert region.state in ("ready", "blank"), "a region stays out of service"
         content = cluster.machines[device.node].cards.content[device.name, region.index]
         assert region.image in (None, content and content.name), "the inventory differs from the hardware"
-    assert set(cluster.parts["scheduler"].stored) <= LASTING
+    assert set(cluster.parts["scheduler"].stored) <= PERMANENT_RECORD_KINDS
     assert not cluster.parts["inventory"].core.allocations
     assert not {"demands", "loads", "orders", "preparations", "allocations"} & set(cluster.parts["accelerator"].stored)

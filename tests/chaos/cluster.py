@@ -1,4 +1,4 @@
-"""One seed's cluster: NATS, a database, the services, two workers behind proxies, and a supervisor of its own."""
+"""Starts the cluster of one seed: NATS, a database, the services, and two workers behind proxies."""
 
 import getpass
 import json
@@ -11,8 +11,8 @@ from functools import partial
 from typing import NamedTuple
 
 from chaos.disks import small_disk
-from chaos.parts import RefabPart, Server
 from chaos.postgres import postgres_on
+from chaos.processes import RefabProcess, ServerProcess
 from chaos.proxy import Proxy
 from refab import Client
 from refab_common.bus.setup import make_secrets
@@ -57,7 +57,12 @@ class Layout(NamedTuple):
         return f"{self.database}, {self.buses} NATS"
 
 
-class Lab(ExitStack):
+class ChaosCluster(ExitStack):
+    """A cluster of real processes that faults can be injected into. A thread restarts any process that dies.
+
+    Leaving its `with` block ends every process and frees the small disks.
+    """
+
     def __init__(self, folder, layout, flow, broken):
         super().__init__()
         self.folder, self.layout, self._broken = folder, layout, broken
@@ -81,7 +86,7 @@ class Lab(ExitStack):
         self.await_health()
         for name, functions in IMAGES.items():
             image = ImageConfig(name=name, type="emu", functions=functions)
-            self.insist(partial(self.client.add_image, image), "an image")
+            self.retry_until_answered(partial(self.client.add_image, image), "an image")
 
     def _add_buses(self):
         self._secrets = make_secrets(self.folder / "setup" / "bus")
@@ -92,7 +97,7 @@ class Lab(ExitStack):
             joined = {"name": name, "cluster_listen": routes[at], "routes": routes} if len(routes) > 1 else {}
             config = self.folder / "setup" / f"{name}.conf"
             config.write_text(self._secrets.server_config(listen=f"127.0.0.1:{port}", store=str(disk / name), **joined))
-            self.parts.append(Server(name, disk, [find_nats_server(), "-c", config], self._log(name)))
+            self.parts.append(ServerProcess(name, disk, [find_nats_server(), "-c", config], self._log(name)))
         self.buses = list(self.parts)
         self._variables |= {"REFAB_NATS_URL": _urls(self._bus_ports), "REFAB_STREAM_REPLICAS": str(self.layout.buses)}
         self.bus_settings = RuntimeSettings(
@@ -114,8 +119,12 @@ class Lab(ExitStack):
             for name in SERVICES:
                 self._add(name, "services", ["serve", name], own, copy)
         port, token = _port(), secrets.token_hex(16)
-        door = {"REFAB_GATEWAY_PORT": str(port), "REFAB_TOKEN": token, "REFAB_UNIX_USER": getpass.getuser()}
-        self._add("gateway", "services", ["serve", "gateway"], self._secrets.variables("gateway") | door)
+        gateway_variables = {
+            "REFAB_GATEWAY_PORT": str(port),
+            "REFAB_TOKEN": token,
+            "REFAB_UNIX_USER": getpass.getuser(),
+        }
+        self._add("gateway", "services", ["serve", "gateway"], self._secrets.variables("gateway") | gateway_variables)
         self.client = self.enter_context(Client(f"http://127.0.0.1:{port}", token))
 
     def _add_workers(self):
@@ -131,7 +140,7 @@ class Lab(ExitStack):
     def _add(self, name, disk, arguments, own, copy=0):
         disk, clock = self._disks[disk], self.folder / "setup" / f"{name}.{copy}.clock"
         variables = self._variables | own | {"REFAB_DATA_DIR": str(disk / "data")}
-        self.parts.append(RefabPart(name, disk, arguments, variables, self._log(name), clock, self._broken))
+        self.parts.append(RefabProcess(name, disk, arguments, variables, self._log(name), clock, self._broken))
 
     def _log(self, name):
         return self.folder / "logs" / f"{name.replace(':', '.')}.log"
@@ -139,7 +148,7 @@ class Lab(ExitStack):
     def _supervise(self):
         while not self._ended.wait(0.2):
             for part in self.parts:
-                if (status := part.revive()) is not None and isinstance(part, RefabPart):
+                if (status := part.revive()) is not None and isinstance(part, RefabProcess):
                     self.deaths.append(f"{part.name} exited with {status}")
 
     def _end(self):
@@ -185,12 +194,12 @@ class Lab(ExitStack):
             self.pause(0.1)
         raise Stuck(f"waited {TIMEOUT} s for {what}")
 
-    def insist(self, call, what):
+    def retry_until_answered(self, call, what):
         return self.wait(lambda: [call()], what)[0]
 
     def await_health(self):
         for name in (*SERVICES, *(f"worker:{node}" for node in NODES)):
-            self.insist(partial(self.client.set_aside, name), f"the {name} to answer")
+            self.retry_until_answered(partial(self.client.set_aside, name), f"the {name} to answer")
         self.wait(lambda: [node.state for node in self.client.nodes()] == ["ready"] * len(NODES), "ready nodes")
 
 

@@ -1,4 +1,7 @@
-"""Two toy services in the real runtime, on real NATS and a real database."""
+"""Two minimal services, with which tests exercise the service runtime on real NATS and a real database.
+
+The speaker publishes an event for each word that it is asked to say, and the listener stores each word it receives.
+"""
 
 import asyncio
 import json
@@ -68,7 +71,7 @@ class Speaker(Core):
 
 class Listener(Core):
     name = "listener"
-    chokes_on = None
+    fails_on = None
 
     def __init__(self, settings):
         super().__init__(settings)
@@ -78,7 +81,7 @@ class Listener(Core):
     def said(self, event: Said):
         self.words.put(str(len(self.words)), event.word)
         self.emit(Repeated(word=event.word))
-        if event.word == self.chokes_on:
+        if event.word == self.fails_on:
             raise KeyError(event.word)
 
     @handles
@@ -97,7 +100,9 @@ class ListeningWorker(Listening):
         return WorkerReader("n.1", position, applied, self.deliver)
 
 
-class Rig:
+class ServiceHarness:
+    """The test's handle on the sample services: it runs them, sends them commands and waits for their events."""
+
     def __init__(self, settings, client):
         self.settings, self.client, self.latest = settings, client, {}
 
@@ -155,12 +160,14 @@ class Rig:
 
 @pytest.fixture(name="scenario")
 def scenario_fixture(nats_server, database_url, tmp_path):
-    def run(story):
+    """Gives a decorator that at once runs an async function, and passes it a `ServiceHarness`."""
+
+    def run(steps):
         async def main():
             settings = nats_server.settings(data_dir=tmp_path, database_url=database_url)
             options = {"reconnect_time_wait": 0.05, "max_reconnect_attempts": -1} | options_for(settings, "test")
             async with await nats.connect(nats_server.url, **options) as client:
-                await story(Rig(settings, client))
+                await steps(ServiceHarness(settings, client))
 
         asyncio.run(main())
 

@@ -1,4 +1,4 @@
-"""The processes of a cluster: started, signalled by their ids, and started again when they die."""
+"""Starts a cluster's processes, signals them by their ids, and starts them again when they die."""
 
 import multiprocessing
 import os
@@ -18,7 +18,9 @@ _FORKING = threading.Lock()
 """Starting one child polls all the others, and two threads must not poll one."""
 
 
-class Part:
+class SupervisedProcess:
+    """One process of the cluster across its restarts. Faults and the supervising thread may use it at once."""
+
     def __init__(self, name, disk):
         self.name, self.disk, self.pid = name, disk, None
         self._lock, self._is_wanted = threading.RLock(), False
@@ -61,7 +63,7 @@ class Part:
             self.signal(signal.SIGCONT)
 
 
-class RefabPart(Part):
+class RefabProcess(SupervisedProcess):
     def __init__(self, name, disk, arguments, variables, log, clock, broken):
         super().__init__(name, disk)
         self.log, self._clock, self._offset = log, clock, 0
@@ -90,7 +92,7 @@ def _run_refab(*orders):
     run_refab(*orders)
 
 
-class Server(Part):
+class ServerProcess(SupervisedProcess):
     def __init__(self, name, disk, command, log, **options):
         super().__init__(name, disk)
         self._command, self._log, self._options = command, log, options
