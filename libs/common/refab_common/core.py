@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from functools import cache
-from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+from typing import Any, ClassVar, Generic, TypeVar, cast, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -260,7 +260,6 @@ def apply_changes(snapshot: Snapshot, changes: Changes) -> None:
 
 def _parse_again(bad: BadEvent) -> Message | None:
     try:
-        event: Message = Message.registry[bad.type].model_validate_json(bad.data)
+        return cast(Message, Message.registry[bad.type].model_validate_json(bad.data))
     except ValueError:
         return None
-    return event

@@ -127,7 +127,8 @@ def in_parts(nodes: Iterable[Node]) -> Iterator[tuple[Link, ...]]:
             weight += 3 * len(link.parents) + len(link.category or "")
             if part and size + weight > PART_BYTES:
                 yield tuple(part)
-                part, size = [], 0
+                part = []
+                size = 0
             part.append(link)
             size += weight
     if part:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import partial
 
 from pydantic_core import to_json
 
@@ -29,7 +30,7 @@ class Recorder:
     def __init__(self, core: Core, numbering: Numbering) -> None:
         self.core = core
         self.numbering = numbering
-        self._settings = hashlib.sha256(to_json(core.configuration)).hexdigest()[:12]
+        self._record = partial(StepRecorded, settings=hashlib.sha256(to_json(core.configuration)).hexdigest()[:12])
         self._held: list[tuple[Event, str]] = []
         self._held_bytes = 0
         self._causes: dict[str, int] = {}
@@ -51,24 +52,19 @@ class Recorder:
     def stepped(self, now: float, inputs: list[RecordedInput], step: Step) -> list[Packet]:
         """Returns the messages that hold a step's events and its record."""
         if not (step.events or step.records or step.rows or step.effects):
-            record = StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=None, at=now)
+            record = self._record(inputs=tuple(inputs), outputs=None, at=now)
             if (size := self._held_bytes + len(record.model_dump_json())) <= HELD_BYTES:
                 self._held.append((record, ""))
                 self._held_bytes = size
                 return []
         source, last = self.numbering.source, self.numbering.last
         outputs = (f"{source}/{last + 1}", f"{source}/{last + len(step.events)}") if step.events else None
-        return self._pack(
-            now, step.events, StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=outputs)
-        )
+        return self._pack(now, step.events, self._record(inputs=tuple(inputs), outputs=outputs))
 
     def raised(self, now: float, inputs: list[RecordedInput], error: Exception) -> list[Packet]:
         """Returns the record of a step that raised an error."""
-        text = repr(error)[:1000]
         try:
-            return self._pack(
-                now, [], StepRecorded(settings=self._settings, inputs=tuple(inputs), outputs=None, raised=text)
-            )
+            return self._pack(now, [], self._record(inputs=tuple(inputs), outputs=None, raised=repr(error)[:1000]))
         except ValueError:  # The inputs are too large for a message, which is also why the step failed.
             return []
 
@@ -109,7 +105,8 @@ def _parts(state: Snapshot) -> Iterator[Snapshot]:
                 piece = body[start : start + longest]
                 if part and (start or size + len(piece) > longest):
                     yield part
-                    part, size = {}, 0
+                    part = {}
+                    size = 0
                 part.setdefault(kind, {})[key] = piece
                 size += len(key) + len(piece)
     yield part

@@ -99,7 +99,8 @@ def format_location(at: Iterable[int | str]) -> str:
 
 
 def _cause(detail: ErrorDetails) -> str:
-    kind, given = detail["type"], reprlib.repr(detail["input"])
+    kind = detail["type"]
+    given = reprlib.repr(detail["input"])
     if kind == "value_error":
         return detail["msg"].removeprefix("Value error, ")
     if kind == "missing":

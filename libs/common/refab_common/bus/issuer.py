@@ -78,9 +78,8 @@ class Issuer:
         """Gives a public key a role. `name` is the name of the node or of the observer."""
         full_name = role if role == "service" else f"{'observer' if role == 'observer' else 'worker'}:{token(name)}"
         claims = {"issuer_account": self.account.public, "tags": [f"role:{role}", f"node:{token(name)}"]}
-        return _jwt(
-            self._signer(role), public_key, full_name, "user", claims, issued_at or int(time.time()), expires_at
-        )
+        issued_at = issued_at or int(time.time())
+        return _jwt(self._signer(role), public_key, full_name, "user", claims, issued_at, expires_at)
 
     def system_credential(self) -> Credential:
         key = self.key("U", "system")

@@ -100,9 +100,8 @@ class StreamReader(Reader):
         start = api.ConsumerConfig(
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=self.position.sequence + 1
         )
-        subject = (info.config.subjects or [])[0]
         await session.jetstream.subscribe(
-            subject,
+            (info.config.subjects or [])[0],
             stream=self._stream,
             cb=receive,
             ordered_consumer=True,

@@ -133,9 +133,8 @@ async def _reply_with_error(error: RefabError) -> bytes:
 async def _reply_after_crash(error: Exception, message: NatsMessage) -> bytes:
     wire_type = message.raw_message.subject.split(".")[3]
     log.error("%s failed", wire_type, exc_info=error)
-    return await _reply_with_error(
-        RefabError(f"{wire_type} failed inside Refab ({error!r}); the service's log has more")
-    )
+    failure = RefabError(f"{wire_type} failed inside Refab ({error!r}); the service's log has more")
+    return await _reply_with_error(failure)
 
 
 _ERROR_REPLIES = ExceptionMiddleware(publish_handlers={RefabError: _reply_with_error, Exception: _reply_after_crash})

@@ -50,10 +50,8 @@ class Span(NamedTuple):
 
     @classmethod
     def read(cls, headers: dict[str, str] | None) -> Self | None:
-        if not (match := _SPAN.fullmatch((headers or {}).get(SPAN_HEADER, ""))):
-            return None
-        source, first, last, previous, confirmed = match.groups()
-        return cls(source, int(first), int(last), int(previous), int(confirmed))
+        match = _SPAN.fullmatch((headers or {}).get(SPAN_HEADER, ""))
+        return cls(match[1], int(match[2]), int(match[3]), int(match[4]), int(match[5])) if match else None
 
     @property
     def id(self) -> str:
@@ -130,7 +128,7 @@ class Envelope(Model, Generic[Data]):
 
 
 @cache
-def _batch_of(kind: str) -> TypeAdapter[Any]:
+def _batch_of(kind: str) -> TypeAdapter[list[Envelope[Event]]]:
     return TypeAdapter(list[Envelope[Message.registry[kind]]])  # type: ignore[valid-type]
 
 
@@ -162,5 +160,4 @@ def type_in(subject: str) -> str:
 
 def unpack(kind: str, data: bytes) -> list[Envelope[Event]]:
     """Decodes a message, which is a batch of CloudEvents of that type."""
-    envelopes: list[Envelope[Event]] = _batch_of(kind).validate_json(data, extra="ignore")
-    return envelopes
+    return _batch_of(kind).validate_json(data, extra="ignore")

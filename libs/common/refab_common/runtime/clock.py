@@ -18,7 +18,8 @@ class Clock:
         self._read_at = time.monotonic()
 
     def now(self) -> float:
-        wall, read_at = time.time(), time.monotonic()
+        wall = time.time()
+        read_at = time.monotonic()
         slowed = self._last + (read_at - self._read_at) / 2
         self._last = slowed if wall < slowed < wall + LARGEST_CORRECTION else wall
         self._read_at = read_at

@@ -212,11 +212,8 @@ class Service(Generic[AnyCore]):
             tasks.create_task(self._prune_periodically())
             tasks.create_task(self._take_snapshots())
             tasks.create_task(self.attend())
-            session_tasks = [
-                lambda session: self._reader.run(session, self._wait_for_room),
-                self._publisher.run,
-                *self.session_tasks(),
-            ]
+            read = partial(self._reader.run, wait_for_room=self._wait_for_room)
+            session_tasks: list[SessionTask] = [read, self._publisher.run, *self.session_tasks()]
             tasks.create_task(keep_sessions(self.settings, self.name, *session_tasks))
             async with answering(self.settings, self.name, self._answers(), as_leader=True) as self.client:
                 self.ready.set()

@@ -80,9 +80,8 @@ class CommitBuilder:
         elif isinstance(body, Tick):
             raise error  # The same tick would come again at once. A service that keeps crashing is at least noticed.
         else:
-            bad = BadEvent(
-                id=taken.id, type=body.type, data=body.model_dump_json(), error=repr(error), at=self.commit.at
-            )
+            data = body.model_dump_json()
+            bad = BadEvent(id=taken.id, type=body.type, data=data, error=repr(error), at=self.commit.at)
             notice = Input(body if isinstance(body, StepRaised) else StepRaised(event=bad))
             self._step([notice], [self.recorder.name(notice, "raised")])
 

@@ -47,11 +47,9 @@ def run_migrations(connection: Connection, folders: Sequence[Path], targets: Col
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("path_separator", "newline")
-    for option, paths in (
-        ("script_location", [formats.RUNTIME_REVISIONS.parent]),
-        ("version_locations", [formats.RUNTIME_REVISIONS, *folders]),
-    ):
-        config.set_main_option(option, "\n".join(map(str, paths)).replace("%", "%%"))
+    locations = "\n".join(map(str, (formats.RUNTIME_REVISIONS, *folders)))
+    config.set_main_option("version_locations", locations.replace("%", "%%"))
+    config.set_main_option("script_location", str(formats.RUNTIME_REVISIONS.parent).replace("%", "%%"))
     for target in targets:
         command.upgrade(config, target)
 

@@ -92,11 +92,10 @@ def find_inputs(spec: JobSpec, inputs: Iterable[Input], placeholders: PathPlaceh
     """Yields the files of a job's inputs, with the paths that they get in its sandbox."""
     for one in inputs:
         source = Path(spec.folder, expand_home(placeholders.fill(one.source)))
-        if not source.exists() and not one.optional:
-            raise BadInput(f"the input {source} does not exist")
         if source.exists():
-            roots = [source.resolve(), Path(spec.folder).resolve()]
-            yield from walk(source, placeholders.fill(one.target), roots)
+            yield from walk(source, placeholders.fill(one.target), [source.resolve(), Path(spec.folder).resolve()])
+        elif not one.optional:
+            raise BadInput(f"the input {source} does not exist")
 
 
 def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:

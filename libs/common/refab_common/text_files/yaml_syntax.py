@@ -58,9 +58,8 @@ def _compose(path: Path, text: str) -> list[yaml.Node]:
     except RecursionError:
         raise error_at(path, loader.line + 1, str(too_deep())) from None
     except (ValueError, OverflowError):  # PyYAML lets these through for an escape beyond Unicode.
-        raise error_at(
-            path, loader.line + 1, "this escape is not a character; put the value in single quotes"
-        ) from None
+        cause = "this escape is not a character; put the value in single quotes"
+        raise error_at(path, loader.line + 1, cause) from None
 
 
 class _ExpandedSize:
