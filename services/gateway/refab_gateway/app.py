@@ -5,11 +5,13 @@ import logging
 import socket
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from refab_common.bus.long_operations import LongOperations
 from refab_common.bus.responder import Answer, answering
 from refab_common.compat import StrictTaskGroup
 from refab_common.contracts.image_builds import KeepBuiltImage
@@ -25,13 +27,13 @@ from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.backend import Backend
 from refab_gateway.filestore.file_ownership import FileOwnership
-from refab_gateway.filestore.job_files import JobFileReceiver
+from refab_gateway.filestore.job_files import find_missing, receive_piece
 from refab_gateway.filestore.store import FileStore
 from refab_gateway.http.header_limit import HeaderLimitProtocol
 from refab_gateway.http.tls import renewing_context
-from refab_gateway.images.builds import BuiltImageKeeper
+from refab_gateway.images.builds import keep_built_image
 from refab_gateway.images.cleanup import sweep_files
-from refab_gateway.images.stored import StoredImages
+from refab_gateway.images.stored import add_stored_image
 from refab_gateway.job_file_cleanup import sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
@@ -56,33 +58,26 @@ async def serve(stop: asyncio.Event) -> None:
 async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
     folder = runtime.folder_of("gateway")
     files = FileStore(settings.file_store, folder)
-    receiver = JobFileReceiver(files)
-    stored_images = StoredImages()
+    image_operations = LongOperations()
     answers: dict[Any, Answer] = {
         ReadFile: files.read,
-        WriteFile: receiver.write,
-        FindMissingFiles: receiver.find_missing,
-        KeepBuiltImage: BuiltImageKeeper(files).keep,
+        WriteFile: partial(receive_piece, files, LongOperations()),
+        FindMissingFiles: partial(find_missing, files),
+        KeepBuiltImage: partial(keep_built_image, files, image_operations),
         PrepareTask: lambda query: prepare_task(backend, query),
-        AddStoredImage: lambda query: stored_images.add(backend, query),
+        AddStoredImage: lambda query: add_stored_image(backend, image_operations, query),
     }
     async with aclosing(GatewayDatabase(runtime.database_url, folder)) as database:
         accounts = Accounts(database, settings.user, settings.unix_user, settings.token)
         await accounts.cache.check()  # This also prepares the database, unless it is away.
         async with answering(runtime, "gateway", answers) as bus, StrictTaskGroup() as tasks:
-            backend = Backend(
-                bus,
-                runtime,
-                files,
-                accounts,
-                FileOwnership(folder, files),
-                Hosts(database, runtime, settings.nats_issuer),
-                settings.own_images,
-                tuple(settings.bus_addresses.replace(",", " ").split()),
-            )
+            hosts = Hosts(database, runtime, settings.nats_issuer)
+            ownership = FileOwnership(folder, files)
+            addresses = tuple(settings.bus_addresses.replace(",", " ").split())
+            backend = Backend(bus, runtime, files, accounts, ownership, hosts, settings.own_images, addresses)
             tasks.create_task(accounts.cache.keep_fresh())
             tasks.create_task(keep_health_file_fresh(runtime, lambda: bus.is_connected))
-            tasks.create_task(backend.hosts.watch(bus, backend.ask))
+            tasks.create_task(hosts.watch(bus, backend.ask))
             tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
             tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
             await _serve_http(make_api(backend, settings), settings)

@@ -82,16 +82,11 @@ class Hosts:
         return bool(await self._database.run(lambda connection: _find(connection, _named(kind, name))))
 
     async def enrol(
-        self,
-        role: Role,
-        name: str,
-        public_key: str,
-        valid_for: float | None,
-        token_claims: JoinTokenClaims | None = None,
+        self, role: Role, name: str, public_key: str, valid_for: float | None, claims: JoinTokenClaims | None = None
     ) -> tuple[str, Enrolment]:
         """Returns the JWT and the enrolment. The name then belongs to this key until it is removed or expires."""
         kind: Kind = "observer" if role == "observer" else "worker"
-        pilot = token_claims.pilot if token_claims and token_claims.pilot else None
+        pilot = claims.pilot if claims and claims.pilot else None
         issuer = self.issuer
         now = int(time.time())
 
@@ -102,19 +97,13 @@ class Hosts:
                 raise name_is_taken(name, kind)
             if not existing and _find(connection, enrolments.c.public_key == public_key):
                 raise Refused("this key is enrolled under another name")
-            if token_claims and not pilot:  # The provisioner counts a pilot's workers.
-                _use_join_token(connection, token_claims, public_key)
+            if claims and not pilot:  # The provisioner counts a pilot's workers.
+                _use_join_token(connection, claims, public_key)
             if existing:
                 return existing[0]
             revoked_at = connection.scalar(select(revoked_keys.c.revoked_at).filter_by(public_key=public_key)) or 0
-            enrolment = Enrolment(
-                kind,
-                name,
-                public_key,
-                issued_at=max(now, revoked_at + 1),
-                expires_at=None if valid_for is None else int(now + valid_for) + 1,
-                pilot=pilot,
-            )
+            expires_at = None if valid_for is None else int(now + valid_for) + 1
+            enrolment = Enrolment(kind, name, public_key, max(now, revoked_at + 1), expires_at, pilot)
             connection.execute(insert(enrolments), enrolment._asdict())
             return enrolment
 

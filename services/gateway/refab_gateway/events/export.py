@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Container
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from nats.aio.msg import Msg
@@ -53,9 +54,8 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
         raise BadInput(f"{min(unknown)!r} is not a type of event; use one of: {', '.join(sorted(event_types()))}")
     since = query.since
     shows_details = caller.is_operator
-    filters: list[JobFilter | NodeFilter] = [
-        NodeFilter(*name.split("/")) for name in (query.node, query.device) if name
-    ]
+    places = filter(None, (query.node, query.device))
+    filters: list[JobFilter | NodeFilter] = [NodeFilter(*place.split("/")) for place in places]
     if query.job:
         # The job's filter has to see every event since the submission, even if the query begins later.
         since = job_name = None
@@ -72,27 +72,20 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
     await read_events(backend, since, query.until, output, follow=query.follow)
 
 
+@dataclass
 class _EventWriter(Sink):
     """Turns the messages that one request reads into the lines of its reply.
 
     It drops the events that the query does not ask for or the caller may not see, and buffers the rest until a flush.
     """
 
-    def __init__(
-        self,
-        query: EventQuery,
-        write: Write,
-        filters: list[JobFilter | NodeFilter],
-        shows_details: bool,
-        hidden_types: Container[str],
-    ) -> None:
-        self._query = query
-        self._write = write
-        self._filters = filters
-        self._shows_details = shows_details
-        self._hidden_types = hidden_types
-        self._lines: list[bytes] = []
-        self._written_at = time.monotonic()
+    _query: EventQuery
+    _write: Write
+    _filters: list[JobFilter | NodeFilter]
+    _shows_details: bool
+    _hidden_types: Container[str]
+    _lines: list[bytes] = field(default_factory=list)
+    _written_at: float = field(default_factory=time.monotonic)
 
     def add(self, message: Msg) -> None:
         kind = type_in(message.subject)

@@ -57,12 +57,10 @@ async def read_events(
 ) -> None:
     """Gives the sink the stored messages and then, with `follow`, new ones. `usage` includes the usage stream."""
     backend.check_bus()
-    subjects = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE} if usage else {CONTROL_STREAM: EVENTS}
+    streams = (CONTROL_STREAM, USAGE_STREAM) if usage else (CONTROL_STREAM,)
     try:
         async with open_session(backend.runtime, "gateway events") as session, AsyncExitStack() as opened:
-            readers = [
-                _StreamReader(session.jetstream, stream, f"{prefix}.>", since) for stream, prefix in subjects.items()
-            ]
+            readers = [_StreamReader(session.jetstream, stream, since) for stream in streams]
             for reader in readers:
                 await reader.open()
                 opened.push_async_callback(reader.close)
@@ -88,10 +86,9 @@ class _StreamReader:
     passes on only the message that follows the last one of its source.
     """
 
-    def __init__(self, jetstream: JetStreamContext, stream: str, subject: str, since: float | None) -> None:
+    def __init__(self, jetstream: JetStreamContext, stream: str, since: float | None) -> None:
         self._jetstream = jetstream
         self._stream = stream
-        self._subject = subject
         self._since = since
         self._last_numbers: dict[str, int] = {}
         """By source: the number of the last event that was passed on."""
@@ -109,7 +106,8 @@ class _StreamReader:
         if self._since:
             config.deliver_policy = api.DeliverPolicy.BY_START_TIME
             config.opt_start_time = datetime.fromtimestamp(self._since, UTC)
-        self._subscription = await self._jetstream.pull_subscribe(self._subject, stream=self._stream, config=config)
+        subject = f"{USAGE if self._stream == USAGE_STREAM else EVENTS}.>"
+        self._subscription = await self._jetstream.pull_subscribe(subject, stream=self._stream, config=config)
         info = await self._subscription.consumer_info()
         self._consumer = info.name
         self.stored = self._pending = info.num_pending or 0

@@ -205,12 +205,10 @@ def _sum_by_cause(intervals: list[_Interval], first: float, last: float) -> Wait
         decisive = min(current, key=lambda interval: interval.rank)
         if decisive.cause:
             seconds[decisive.cause][decisive.detail] += end - start
-    parts = [
-        WaitPart(
-            cause=cause, seconds=round(sum(by_detail.values()), 6), detail=max(by_detail, key=by_detail.__getitem__)
-        )
-        for cause, by_detail in seconds.items()
-    ]
+    parts = []
+    for cause, by_detail in seconds.items():
+        longest = max(by_detail, key=by_detail.__getitem__)
+        parts.append(WaitPart(cause=cause, seconds=round(sum(by_detail.values()), 6), detail=longest))
     parts.sort(key=lambda part: -part.seconds)
     return Wait(seconds=round(sum(part.seconds for part in parts), 6), parts=tuple(parts))
 

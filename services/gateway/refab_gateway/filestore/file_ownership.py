@@ -1,6 +1,5 @@
 """Decides which stored files a user may name. Knowing a digest is not enough: they must have uploaded its content."""
 
-import asyncio
 import os
 import time
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from refab_common.errors import Forbidden, NotFound
 from refab_common.limits import check_size
 from refab_common.units import MIB
 from refab_gateway.auth.callers import Caller
-from refab_gateway.filestore.store import FileStore, explaining_failures
+from refab_gateway.filestore.store import FileStore, in_thread
 
 REMEMBERED_LISTINGS = 8
 LARGEST_LISTING = 256 * MIB
@@ -34,8 +33,7 @@ class FileOwnership:
 
     async def record_upload(self, caller: Caller, digest: str) -> None:
         if not caller.is_operator:
-            with explaining_failures():
-                await asyncio.to_thread(self._mark(caller, digest).touch)
+            await in_thread(self._mark(caller, digest).touch)
 
     async def not_uploaded_by(self, caller: Caller, digests: Iterable[str]) -> set[str]:
         """Also renews the marks of the others, so that the caller can go on to name them in a job."""
@@ -46,8 +44,7 @@ class FileOwnership:
                 return False
             return True
 
-        with explaining_failures():
-            return set() if caller.is_operator else await asyncio.to_thread(lambda: set(filter(lacks, digests)))
+        return set() if caller.is_operator else await in_thread(lambda: set(filter(lacks, digests)))
 
     async def check_inputs(self, caller: Caller, spec: JobSpec) -> None:
         if not (listing := spec.stored_inputs) or caller.is_operator:
@@ -74,8 +71,7 @@ class FileOwnership:
                     if mark.stat().st_mtime < time.time() - seconds:
                         mark.unlink()
 
-        with explaining_failures():
-            await asyncio.to_thread(forget)
+        await in_thread(forget)
 
     async def _digests_in(self, digest: str) -> frozenset[str]:
         """The result is cached, because `refab fetch` needs the same listing once for each of its files."""

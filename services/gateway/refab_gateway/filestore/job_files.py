@@ -1,4 +1,4 @@
-"""Receives jobs' files from workers."""
+"""Answers the requests on the bus with which a worker stores a job's files, in pieces."""
 
 from refab_common.bus.long_operations import LongOperations
 from refab_common.contracts.requests.accelerator import Files
@@ -6,19 +6,13 @@ from refab_common.contracts.transfers import FindMissingFiles, OperationStatus, 
 from refab_gateway.filestore.store import FileStore
 
 
-class JobFileReceiver:
-    """Answers the requests on the bus with which a worker stores a job's files, in pieces."""
+async def find_missing(files: FileStore, query: FindMissingFiles) -> Files:
+    return Files(digests=await files.missing_job_files(query.digests))
 
-    def __init__(self, files: FileStore) -> None:
-        self._files = files
-        self._long_operations = LongOperations()
 
-    async def find_missing(self, query: FindMissingFiles) -> Files:
-        return Files(digests=await self._files.missing_job_files(query.digests))
-
-    async def write(self, piece: WriteFile) -> OperationStatus:
-        if piece.offset + len(piece.data) < piece.size:
-            await self._files.write_piece(piece)
-            return OperationStatus()
-        # After the last piece the whole file is hashed and copied, which can take longer than a request may.
-        return await self._long_operations.run(piece.upload, lambda: self._files.write_piece(piece))
+async def receive_piece(files: FileStore, operations: LongOperations, piece: WriteFile) -> OperationStatus:
+    if piece.offset + len(piece.data) < piece.size:
+        await files.write_piece(piece)
+        return OperationStatus()
+    # After the last piece the whole file is hashed and copied, which can take longer than a request may.
+    return await operations.run(piece.upload, lambda: files.write_piece(piece))

@@ -67,7 +67,7 @@ class FileStore:
 
     async def add(self, chunks: AsyncIterable[bytes], folder: str = UPLOADS) -> StoredFile:
         content = hashlib.sha256()
-        with explaining_failures(), self._draft() as draft:
+        with _explaining_failures(), self._draft() as draft:
             async for chunk in chunks:
                 content.update(chunk)
                 await asyncio.to_thread(draft.write, chunk)
@@ -92,17 +92,14 @@ class FileStore:
     async def claim(self, digest: str) -> bool:
         """Whether the store has this image file. If so, the next sweep will not remove it."""
         await self.move(digest, UNUSED, UPLOADS)
-        return bool(await _in_thread(lambda: self._file_system.exists(self._path(UPLOADS, digest))))
+        return await in_thread(lambda: self._exists(UPLOADS, digest))
 
     async def missing_job_files(self, digests: Iterable[str]) -> tuple[str, ...]:
         """Those of the job files that the store does not have. The next sweep will not remove the others."""
         asked = dict.fromkeys(digests, time.time())
         async with self._removing:
             self._wanted |= asked
-        with explaining_failures():
-            missing = await asyncio.to_thread(
-                lambda: tuple(one for one in asked if not self._file_system.exists(self._path(JOB_FILES, one)))
-            )
+        missing = await in_thread(lambda: tuple(digest for digest in asked if not self._exists(JOB_FILES, digest)))
         for digest in missing:  # Once such a file has been uploaded, it is too new to be swept.
             self._wanted.pop(digest, None)
         return missing
@@ -124,8 +121,7 @@ class FileStore:
             finally:
                 path.unlink(missing_ok=True)
 
-        with explaining_failures():
-            await asyncio.to_thread(write)
+        await in_thread(write)
 
     async def drop_stale_drafts(self) -> None:
         def drop() -> None:
@@ -133,14 +129,14 @@ class FileStore:
                 if draft.stat().st_mtime < time.time() - DRAFT_SECONDS:
                     draft.unlink()
 
-        await _in_thread(drop)
+        await _unless_missing(drop)
 
     async def older_than(self, seconds: float, folder: str) -> set[str]:
         def is_old(digest: str) -> bool:
             return bool(self._file_system.modified(self._path(folder, digest)).timestamp() < time.time() - seconds)
 
         digests = await self.digests(folder)
-        return await _in_thread(lambda: set(filter(is_old, digests))) or set()
+        return await _unless_missing(lambda: set(filter(is_old, digests))) or set()
 
     def wanted_within(self, seconds: float) -> set[str]:
         """The job files that were asked about so recently. Earlier questions are forgotten."""
@@ -188,19 +184,18 @@ class FileStore:
             raise BadInput(f"the stored file {digest} is not a listing of files") from None
 
     async def digests(self, folder: str) -> list[str]:
-        with explaining_failures():
-            self._file_system.invalidate_cache()
-            paths = await asyncio.to_thread(self._file_system.find, self._path(folder))
+        self._file_system.invalidate_cache()
+        paths = await in_thread(lambda: self._file_system.find(self._path(folder)))
         return [name for name in map(os.path.basename, paths) if re.fullmatch("[0-9a-f]{64}", name)]
 
     async def move(self, digest: str, source: str, target: str) -> None:
-        await _in_thread(lambda: self._file_system.mv(self._path(source, digest), self._path(target, digest)))
+        await _unless_missing(lambda: self._file_system.mv(self._path(source, digest), self._path(target, digest)))
 
     async def remove(self, digest: str, folder: str) -> None:
-        await _in_thread(lambda: self._file_system.rm_file(self._path(folder, digest)))
+        await _unless_missing(lambda: self._file_system.rm_file(self._path(folder, digest)))
 
     async def _with_file(self, digest: str, use: Callable[[str], Result]) -> Result:
-        with explaining_failures():
+        with _explaining_failures():
             # UPLOADS comes twice, because a file may move back there from UNUSED during the search.
             for folder in (JOB_FILES, ENVIRONMENTS, UPLOADS, UNUSED, UPLOADS):
                 with suppress(FileNotFoundError):
@@ -209,6 +204,9 @@ class FileStore:
 
     def _path(self, folder: str, digest: str = "") -> str:
         return f"{self._root}/{folder}{digest}"
+
+    def _exists(self, folder: str, digest: str) -> bool:
+        return bool(self._file_system.exists(self._path(folder, digest)))
 
     @contextmanager
     def _draft(self) -> Iterator[IO[bytes]]:
@@ -228,15 +226,20 @@ class FileStore:
             self._file_system.mv(partial, path)
 
 
-async def _in_thread(work: Callable[[], Result]) -> Result | None:
+async def in_thread(work: Callable[[], Result]) -> Result:
+    with _explaining_failures():
+        return await asyncio.to_thread(work)
+
+
+async def _unless_missing(work: Callable[[], Result]) -> Result | None:
     """Gives None if a file is not there. That is no error, since a sweep and a submission may both move one."""
-    with explaining_failures(), suppress(FileNotFoundError):
+    with _explaining_failures(), suppress(FileNotFoundError):
         return await asyncio.to_thread(work)
     return None
 
 
 @contextmanager
-def explaining_failures() -> Iterator[None]:
+def _explaining_failures() -> Iterator[None]:
     try:
         yield
     except OSError as error:

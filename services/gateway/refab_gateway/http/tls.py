@@ -30,9 +30,8 @@ def renewing_context(certificate: Path | None, key: Path | None) -> ssl.SSLConte
 
     def file_versions() -> list[tuple[int, int, int]]:
         try:
-            return [
-                (one.st_ino, one.st_ctime_ns, one.st_size) for one in map(os.stat, filter(None, (certificate, key)))
-            ]
+            statuses = [os.stat(file) for file in (certificate, key) if file]
+            return [(status.st_ino, status.st_ctime_ns, status.st_size) for status in statuses]
         except OSError:
             return []
 

@@ -79,25 +79,19 @@ def _recipe(build: UploadedImageBuild, paths: list[str]) -> Recipe:
     return Recipe(command=command, output=build.output or "", tools={}, cpus=1, memory_bytes=COMMAND_MEMORY_BYTES)
 
 
-class BuiltImageKeeper:
-    """Copies the outputs of build jobs to where the files of images lie, because the files of jobs expire."""
+async def keep_built_image(files: FileStore, operations: LongOperations, query: KeepBuiltImage) -> KeptImage:
+    """Copies the output of a build job to where the files of images lie, because the files of jobs expire."""
+    task = await operations.join(query.model_dump_json(), partial(_copy, files, query))
+    return KeptImage(image=task.result() if task.done() else None)
 
-    def __init__(self, files: FileStore) -> None:
-        self._files = files
-        self._copies = LongOperations()
 
-    async def keep(self, query: KeepBuiltImage) -> KeptImage:
-        task = await self._copies.join(query.model_dump_json(), partial(self._copy, query))
-        return KeptImage(image=task.result() if task.done() else None)
-
-    async def _copy(self, query: KeepBuiltImage) -> Image:
-        entries = (await self._files.listing(query.outputs)).entries
-        digest = entries[0].digest if len(entries) == 1 else None
-        if not digest:
-            raise BadInput("the build's output is a folder, and an image is one file; pack it in the command")
-        image = await self._files.examine(digest, partial(_describe, query.image))
-        await self._files.add(self._files.chunks(digest))
-        return image
+async def _copy(files: FileStore, query: KeepBuiltImage) -> Image:
+    entries = (await files.listing(query.outputs)).entries
+    if len(entries) != 1 or not (digest := entries[0].digest):
+        raise BadInput("the build's output is a folder, and an image is one file; pack it in the command")
+    image = await files.examine(digest, partial(_describe, query.image))
+    await files.add(files.chunks(digest))
+    return image
 
 
 def _describe(image: Image, file: Path) -> Image:

@@ -18,15 +18,10 @@ from refab_gateway.backend import Backend
 from refab_gateway.images.choice import check_takes_own_images, with_image
 
 
-class StoredImages:
-    """Answers AddStoredImage for a job with an `image_path`. A large file takes a while, so the asker polls."""
-
-    def __init__(self) -> None:
-        self._long_operations = LongOperations()
-
-    async def add(self, backend: Backend, query: AddStoredImage) -> StoredImage:
-        task = await self._long_operations.join((query.ticket, query.listing), partial(_add, backend, query))
-        return StoredImage(image=task.result()) if task.done() else StoredImage(done=False)
+async def add_stored_image(backend: Backend, operations: LongOperations, query: AddStoredImage) -> StoredImage:
+    """Adds the image of a job with an `image_path`. A large file takes a while, so the asker polls."""
+    task = await operations.join((query.ticket, query.listing), partial(_add, backend, query))
+    return StoredImage(image=task.result()) if task.done() else StoredImage(done=False)
 
 
 async def _add(backend: Backend, query: AddStoredImage) -> Image | None:

@@ -9,7 +9,7 @@ from refab_common.errors import NotFound, Refused
 from refab_gateway.backend import Backend
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
 
-ENDED = ("succeeded", "failed", "cancelled")
+ENDED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 SUBMIT_TRIES = 5
 
 

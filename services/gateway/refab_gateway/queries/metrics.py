@@ -17,13 +17,14 @@ from refab_common.contracts.watching import Activity, GetActivity, GetMetrics, M
 from refab_common.errors import RefabError
 from refab_gateway.backend import Backend
 from refab_gateway.queries.cluster import all_nodes, ask_each, services_and_workers
+from refab_gateway.queries.job_changes import ENDED
 from refab_gateway.queries.overview import sum_resources
 
 ANSWER_TIMEOUT = 2.0
 
 Answer = TypeVar("Answer")
 Samples = Mapping[Any, float]
-"""A metric's values, each under the tuple of its labels' values."""
+"""A metric's values, each under its label's value, or under a tuple of those if the metric has several labels."""
 
 _OF_SERVICES = {
     "commits": ("commits_total", "Transactions, each of one or more steps."),
@@ -49,8 +50,7 @@ async def scrape(backend: Backend, with_workers: bool) -> Response:
     class Collector:
         def collect(self) -> Iterator[Metric]:
             yield from _of_services(services)
-            by_status = {(str(status),): count for status, count in backend.replies.items()}
-            yield _family("http_requests_total", "Replies of this gateway.", "status", by_status)
+            yield _family("http_requests_total", "Replies of this gateway.", "status", backend.replies)
             if activity:
                 yield from _of_jobs(activity)
             if inventory:
@@ -69,8 +69,8 @@ async def _answer_or_none(answer: Awaitable[Answer]) -> Answer | None:
 def _family(name: str, help: str, labels: str, samples: Samples) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"refab_{name}", help, labels=labels.split())
-    for values, value in samples.items():
-        family.add_metric(values, value)
+    for key, value in samples.items():
+        family.add_metric(key if isinstance(key, tuple) else [str(key)], value)
     return family
 
 
@@ -79,10 +79,9 @@ def _of_services(services: dict[str, Metrics | None]) -> Iterator[Metric]:
 
     def by_service(field: str, **gateway: float) -> Samples:
         """The gateway does not ask itself, so its own value is passed in."""
-        values = {name: getattr(metrics, field) for name, metrics in up.items()} | gateway
-        return {(name,): value for name, value in values.items()}
+        return {name: getattr(metrics, field) for name, metrics in up.items()} | gateway
 
-    answered: Samples = {(name,): name in up for name in services} | {("gateway",): True}
+    answered = {name: name in up for name in services} | {"gateway": True}
     yield _family("up", "Whether the service answered.", "service", answered)
     cpu = by_service("cpu_seconds", gateway=time.process_time())
     yield _family("process_cpu_seconds_total", "CPU time of the service's process.", "service", cpu)
@@ -95,19 +94,18 @@ def _of_services(services: dict[str, Metrics | None]) -> Iterator[Metric]:
 
 
 def _of_jobs(activity: Activity) -> Iterator[Metric]:
-    jobs = {(str(state),): count for state, count in activity.jobs.items()}
-    ended = {(state,): jobs.pop((state,)) for state in ("succeeded", "failed", "cancelled")}
+    jobs = dict(activity.jobs)
+    ended = {state: jobs.pop(state) for state in ENDED}
     yield _family("jobs", "Jobs that have not ended.", "state", jobs)
     yield _family("jobs_ended_total", "Jobs that have ended.", "state", ended)
-    blocked = {(code,): count for code, count in activity.blocked_jobs.items()}
-    yield _family("blocked_jobs", "Pending jobs that have no place.", "reason", blocked)
+    yield _family("blocked_jobs", "Pending jobs that have no place.", "reason", activity.blocked_jobs)
 
 
 def _of_nodes(inventory: NodePage) -> Iterator[Metric]:
     states = Counter[str](node.state for node in inventory.nodes)
-    yield _family("nodes", "Nodes.", "state", {(state,): states[state] for state in get_args(NodeState)})
-    regions = Counter((str(region.state),) for device in inventory.devices for region in device.regions)
+    yield _family("nodes", "Nodes.", "state", {state: states[state] for state in get_args(NodeState)})
+    regions = Counter(region.state for device in inventory.devices for region in device.regions)
     yield _family("regions", "FPGA regions.", "state", regions)
     sums = sum_resources(inventory)
-    yield _family("capacity", "What the ready nodes have.", "resource", {(of,): use.total for of, use in sums.items()})
-    yield _family("allocated", "What jobs hold of it.", "resource", {(of,): use.used for of, use in sums.items()})
+    yield _family("capacity", "What the ready nodes have.", "resource", {name: use.total for name, use in sums.items()})
+    yield _family("allocated", "What jobs hold of it.", "resource", {name: use.used for name, use in sums.items()})
