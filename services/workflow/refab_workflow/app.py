@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections import ChainMap
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -56,8 +57,8 @@ class Workflows(Service[WorkflowCore]):
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
         return WorkerReader(workflows.WORKFLOW_TARGET, position, applied, self.deliver)
 
-    async def _graphs(self, *ids: str) -> dict[str, WorkflowGraph]:
-        """The graphs of these workflows. It includes those in the core, which may archive one while a query waits."""
+    async def _views(self, *ids: str) -> WorkflowViews:
+        """Views of the core's workflows, and of these ones even if they are archived before or during the query."""
         numbers = {parse_job_id(id)[0] for id in ids}
         graphs = {key: self.core.graphs[key] for key in map(str, numbers) if key in self.core.graphs}
         if others := numbers - set(map(int, graphs)):
@@ -67,9 +68,6 @@ class Workflows(Service[WorkflowCore]):
                         continue
                     self._cached_archived = {key: await asyncio.to_thread(archive.rebuilt, key, records)}
                 graphs |= self._cached_archived
-        return graphs
-
-    def _views(self, graphs: dict[str, WorkflowGraph]) -> WorkflowViews:
         return WorkflowViews(ChainMap(self.core.graphs, graphs), self.clock.now())
 
     async def attend(self) -> None:
@@ -81,30 +79,30 @@ class Workflows(Service[WorkflowCore]):
 
     @handles
     async def get_graph(self, query: workflows.GetGraph) -> workflows.Graph:
-        return self._views(await self._graphs(query.id)).graph(query)
+        return (await self._views(query.id)).graph(query)
 
     @handles
     async def list_workflows(self, query: workflows.ListWorkflows) -> workflows.Workflows:
         archived = await self.database.run(partial(archive.summaries, after=query.after, limit=WORKFLOWS_PER_PAGE + 1))
-        return self._views({}).workflows(query.after, archived)
+        return (await self._views()).workflows(query.after, archived)
 
     @handles
     async def describe(self, query: workflows.Describe) -> workflows.Described:
-        return self._views(await self._graphs(query.id)).describe(query.id)
+        return (await self._views(query.id)).describe(query.id)
 
     @handles
     async def list_members(self, query: workflows.ListMembers) -> workflows.Members:
-        views = self._views(graphs := await self._graphs(query.id))
-        await self.until(lambda: views.is_settled(*views.find(query.id)) or views.members(query).jobs, query.patience)
-        settled = views.is_settled(*views.find(query.id))
-        return self._views(graphs).members(query).model_copy(update={"settled": settled})
+        views = await self._views(query.id)
+        await self.until(lambda: views.is_settled(query.id) or views.members(query).jobs, query.patience)
+        views = replace(views, now=self.clock.now())
+        return views.members(query).model_copy(update={"settled": views.is_settled(query.id)})
 
     @handles
     async def await_workflows(self, query: workflows.AwaitWorkflows) -> workflows.WorkflowProgress:
-        views = self._views(graphs := await self._graphs(*query.ids))
+        views = await self._views(*query.ids)
         own, _ = views.split(query.ids)
-        await self.until(lambda: all(views.is_settled(*views.find(id)) for id in own), query.patience)
-        return self._views(graphs).progress(query.ids)
+        await self.until(lambda: all(map(views.is_settled, own)), query.patience)
+        return views.progress(query.ids)
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:
@@ -130,12 +128,12 @@ class Workflows(Service[WorkflowCore]):
 
         workflow = effect.workflow
         id = None
-        allow_root = self.settings.allow_root_jobs
         environment = await self._variables(workflow.environment)
-        described = await asyncio.to_thread(reading.read_as_owner, effect, environment, id, allow_root)
+        read = partial(reading.read_as_owner, effect, environment, allow_root=self.settings.allow_root_jobs)
+        described = await asyncio.to_thread(read, id)
         if described.needs_id:
             id = (await self._ask(ReserveId(owner=workflow.owner, namespace=workflow.namespace))).id
-            described = await asyncio.to_thread(reading.read_as_owner, effect, environment, id, allow_root)
+            described = await asyncio.to_thread(read, id)
         nodes = [await self._prepared(node, workflow.owner, workflow.environment) for node in described.nodes]
         return list(reading.notices(effect, described, nodes, secrets.token_hex(16), id))
 

@@ -31,8 +31,7 @@ def present(connection: Connection, ids: Collection[int]) -> list[str]:
 
 
 def records_of(connection: Connection, id: str) -> str | None:
-    records: str | None = connection.scalar(select(ended.c.records).where(ended.c.id == int(id)))
-    return records
+    return connection.scalars(select(ended.c.records).where(ended.c.id == int(id))).first()
 
 
 def rebuilt(id: str, records: str) -> WorkflowGraph:

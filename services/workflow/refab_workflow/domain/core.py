@@ -21,7 +21,6 @@ from refab_common.contracts.workflows import (
     UpcomingJobs,
     UpcomingJobsChanged,
     WorkflowChanged,
-    WorkflowStarted,
 )
 from refab_common.core import Core, Records, Restored, Snapshot, Tick, handles
 from refab_common.errors import BadInput, Forbidden, NotFound, Refused
@@ -100,8 +99,8 @@ class WorkflowCore(Core):
         """For each workflow that waits for a submit delay, when that delay ends."""
 
     def _add(self, workflow: Workflow) -> WorkflowRunner:
-        graph = self.graphs[workflow.id] = WorkflowGraph(workflow)
-        runner = self._runners[workflow.id] = WorkflowRunner(self, graph, self.workflows, self._plans.progress)
+        runner = self._runners[workflow.id] = WorkflowRunner(self, workflow, self.workflows, self._plans.progress)
+        self.graphs[workflow.id] = runner.graph
         return runner
 
     def _runner_of(self, id: str) -> WorkflowRunner:
@@ -110,18 +109,17 @@ class WorkflowCore(Core):
         return runner
 
     def decide(self) -> None:
-        dirty = self._dirty
-        self._dirty = {}
-        for id, runner in dirty.items():
+        for id, runner in self._dirty.items():
             runner.advance()
             self._announce(id, runner.upcoming_jobs())
             self._delayed.pop(id, None)
-            if (ended_at := runner.graph.workflow.ended_at) is not None:
+            if (ended_at := runner.workflow.ended_at) is not None:
                 self._expiries.setdefault(id, ended_at + self.settings.workflow_retention)
                 cache = self._succeeded if runner.graph.root.has_succeeded else self._rescuable
                 cache.add(id, ended_at, len(runner.graph.vertices))
             elif (at := runner.graph.next_deadline()) is not None:
                 self._delayed[id] = at
+        self._dirty = {}
 
     def _announce(self, id: str, upcoming: tuple[UpcomingJobs, ...]) -> None:
         if upcoming == tuple(self._upcoming.get(id, ())):
@@ -136,7 +134,7 @@ class WorkflowCore(Core):
         super().take_up_backup(restoration)
         for id, runner in self._runners.items():
             if not runner.graph.root.has_ended:
-                runner.graph.workflow.is_restored = True
+                runner.workflow.is_restored = True
                 runner.save()
                 self._dirty[id] = runner
 
@@ -199,13 +197,14 @@ class WorkflowCore(Core):
             workflow.held_by = command.owner if command.hold else None
             runner = self._add(workflow)
             self._plans.replace(runner.graph, runner.graph.root, command.draft, links, command.rules)
-            self._start(runner)
+            runner.start()
+            self._dirty[workflow.id] = runner
         return Changed(id=command.id, jobs=_unfinished_nodes(self.graphs[command.id], done_too=True))
 
     @handles
     def rescue(self, command: RescueWorkflow) -> Changed:
         runner = self._runner_of(command.id)
-        graph, workflow = runner.graph, runner.graph.workflow
+        graph, workflow = runner.graph, runner.workflow
         if command.key != workflow.rescue_key:
             if graph.root.has_succeeded:
                 raise Refused(f"workflow {workflow.id} has succeeded, so there is nothing to rescue")
@@ -222,28 +221,15 @@ class WorkflowCore(Core):
             workflow.rescues += 1
             workflow.is_restored = False
             self._remove_from_finished(workflow.id)
-            self._start(runner)
+            runner.start()
+            self._dirty[workflow.id] = runner
         return Changed(id=workflow.id, jobs=_unfinished_nodes(graph))
-
-    def _start(self, runner: WorkflowRunner) -> None:
-        workflow = runner.graph.workflow
-        runner.save()
-        self.emit(
-            WorkflowStarted(
-                workflow=workflow.id,
-                name=workflow.name,
-                owner=workflow.owner,
-                nodes=len(runner.graph.vertices) - 1,
-                rescue=bool(workflow.rescues),
-            )
-        )
-        runner.reopen()
-        self._dirty[workflow.id] = runner
 
     @handles
     def change(self, command: ChangeWorkflow) -> Changed:
-        runner, action = self._runner_of(command.id), command.action
-        graph, workflow = runner.graph, runner.graph.workflow
+        runner = self._runner_of(command.id)
+        action = command.action
+        graph, workflow = runner.graph, runner.workflow
         key = f"{action} {command.key}"
         if command.key and key == workflow.last_change[0]:  # The client has repeated its request.
             return Changed(id=workflow.id, jobs=workflow.last_change[1])
@@ -270,22 +256,19 @@ class WorkflowCore(Core):
 
     # From the scheduler, and from this process
 
-    def _vertex_awaiting(
-        self, workflow: str, ticket: str, stages: tuple[str, ...]
-    ) -> tuple[WorkflowRunner, Vertex] | None:
-        """The vertex that waits for this ticket in one of the stages. None if the message is out of date."""
-        runner = self._runners.get(workflow)
-        vertex = runner and runner.graph.vertices.get(int(ticket.partition(":")[0]))
-        if not (runner and vertex and vertex.ticket == ticket and vertex.progress.stage in stages):
+    def _vertex_awaiting(self, report: NodeJobChanged | NodeFileRead, stages: tuple[str, ...]) -> Vertex | None:
+        """The vertex that waits for the report's ticket in one of the stages. None if the report is out of date."""
+        graph = self.graphs.get(report.workflow)
+        vertex = graph.vertices.get(int(report.ticket.partition(":")[0])) if graph else None
+        if not (vertex and vertex.ticket == report.ticket and vertex.progress.stage in stages):
             return None
-        self._dirty[workflow] = runner
-        return runner, vertex
+        self._dirty[report.workflow] = self._runners[report.workflow]
+        return vertex
 
     @handles
     def node_job_changed(self, event: NodeJobChanged) -> None:
-        if found := self._vertex_awaiting(event.workflow, event.ticket, JOB_STAGES):
-            runner, vertex = found
-            runner.job_changed(vertex, event)
+        if vertex := self._vertex_awaiting(event, JOB_STAGES):
+            self._runners[event.workflow].job_changed(vertex, event)
 
     @handles
     def nodes_read(self, notice: NodesRead) -> None:
@@ -293,10 +276,10 @@ class WorkflowCore(Core):
 
     @handles
     def node_file_read(self, notice: NodeFileRead) -> None:
-        if not (found := self._vertex_awaiting(notice.workflow, notice.ticket, ("reading",))):
+        if not (vertex := self._vertex_awaiting(notice, ("reading",))):
             return
-        runner, vertex = found
-        graph, error = runner.graph, notice.error
+        runner = self._runners[notice.workflow]
+        graph = runner.graph
         if new := [warning for warning in notice.warnings if warning not in graph.workflow.warnings]:
             graph.workflow.warnings = [*graph.workflow.warnings, *new][:MOST_WARNINGS]
             runner.save()
@@ -305,14 +288,13 @@ class WorkflowCore(Core):
             runner.submit(vertex, "job", notice.task, notice.id)
             return
         try:
+            if notice.error:
+                raise BadInput(notice.error)
             other_nodes = len(graph.vertices) - 1 - sum(1 for _ in vertex.all_members())
-            if not error:
-                links = self._plans.checked(notice.draft, notice.nodes, vertex, other_nodes)
-                self._plans.replace(graph, vertex, notice.draft, links, notice.rules)
-        except (BadInput, Refused) as refusal:
-            error = str(refusal)
-        if error:
-            runner.after_main_work(vertex, NO_EXIT_CODE, Reason(code="bad-file", message=error))
+            links = self._plans.checked(notice.draft, notice.nodes, vertex, other_nodes)
+            self._plans.replace(graph, vertex, notice.draft, links, notice.rules)
+        except (BadInput, Refused) as error:
+            runner.after_main_work(vertex, NO_EXIT_CODE, Reason(code="bad-file", message=str(error)))
             return
         runner.save()
         runner.open(vertex)

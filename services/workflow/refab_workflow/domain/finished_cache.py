@@ -10,7 +10,8 @@ class FinishedWorkflowCache:
     """The finished workflows that the core still holds. The oldest are evicted when there are too many nodes."""
 
     def __init__(self, most_nodes: int) -> None:
-        self._most_nodes, self._nodes = most_nodes, 0
+        self._most_nodes = most_nodes
+        self._nodes = 0
         self._workflows: dict[str, tuple[float, int]] = {}
         """Each workflow's end time and number of nodes, oldest first."""
 

@@ -87,20 +87,29 @@ class PlanStore:
 
         No step inside the container may be under way. If the new graph is refused, nothing has changed.
         """
-        old, before = self._plans.get(graph.key(container)), list(container.all_members())
-        known = kept_numbers([graph.vertices[number] for number in (old.numbers if old else ())], links)
-        numbers = []
+        old = self._plans.get(graph.key(container))
+        numbers = kept_numbers([graph.vertices[number] for number in (old.numbers if old else ())], links)
         for link in links:
-            if link.name in known:
-                numbers.append(known[link.name])
-            else:
-                numbers.append(graph.workflow.numbers)
+            if link.name not in numbers:
+                numbers[link.name] = graph.workflow.numbers
                 graph.workflow.numbers += 1
         if old:
             self.discard(old.draft)
         self.unused.pop(draft, None)
-        self._plans.put(graph.key(container), Plan(draft, numbers, rules))
-        self._detach(graph, container, before)
+        self._plans.put(graph.key(container), Plan(draft, [numbers[link.name] for link in links], rules))
+        self._reload(graph, container, links)
+
+    def empty(self, graph: WorkflowGraph, container: Vertex) -> None:
+        """Removes all that is inside the container, whose file now holds a single job."""
+        self._drop_plan(graph, container)
+        self._reload(graph, container, [])
+
+    def _reload(self, graph: WorkflowGraph, container: Vertex, links: list[Link]) -> None:
+        """Builds the container's members again after its plan has changed, and drops the records of those that went."""
+        before = list(container.all_members())
+        container.members = []
+        for vertex in before:
+            del graph.vertices[vertex.number]
         self.load(graph, container, links)
         for vertex in before:
             successor = graph.vertices.get(vertex.number)
@@ -109,15 +118,6 @@ class PlanStore:
             if successor is None:
                 self.progress.drop(graph.key(vertex))
 
-    def empty(self, graph: WorkflowGraph, container: Vertex) -> None:
-        """Removes all that is inside the container, whose file now holds a single job."""
-        before = list(container.all_members())
-        self._detach(graph, container, before)
-        self._drop_plan(graph, container)
-        for vertex in before:
-            self._drop_plan(graph, vertex)
-            self.progress.drop(graph.key(vertex))
-
     def release_records(self, graph: WorkflowGraph) -> Iterator[tuple[str, str]]:
         """Forgets a workflow's drafts, and yields the kind and key of each record that the caller should drop."""
         for key in map(graph.key, graph.vertices.values()):
@@ -125,11 +125,6 @@ class PlanStore:
             if plan := self._plans.get(key):
                 yield "plans", key
                 yield from (("parts", part) for part in sorted(self._keys.pop(plan.draft, ())))
-
-    def _detach(self, graph: WorkflowGraph, container: Vertex, all_members: list[Vertex]) -> None:
-        container.members = []
-        for vertex in all_members:
-            del graph.vertices[vertex.number]
 
     def _drop_plan(self, graph: WorkflowGraph, container: Vertex) -> None:
         if plan := self._plans.drop(graph.key(container)):

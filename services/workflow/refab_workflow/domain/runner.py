@@ -16,6 +16,7 @@ from refab_common.contracts.workflows import (
     WorkflowChanged,
     WorkflowFinished,
     WorkflowNodeFinished,
+    WorkflowStarted,
 )
 from refab_common.core import Core, Records
 from refab_common.units import plural
@@ -51,16 +52,17 @@ class WorkflowRunner:
     """
 
     def __init__(
-        self, core: Core, graph: WorkflowGraph, workflows: Records[Workflow], progress: Records[Progress]
+        self, core: Core, workflow: Workflow, workflows: Records[Workflow], progress: Records[Progress]
     ) -> None:
         self._core = core
-        self.graph = graph
+        self.workflow = workflow
+        self.graph = WorkflowGraph(workflow)
         self._workflows = workflows
         self._progress = progress
         self._upcoming: UpcomingJobFinder | None = None
 
     def save(self) -> None:
-        self._workflows.put(self.graph.workflow.id, self.graph.workflow)
+        self._workflows.put(self.workflow.id, self.workflow)
 
     @contextmanager
     def _changing(self, vertex: Vertex) -> Iterator[Progress]:
@@ -76,7 +78,7 @@ class WorkflowRunner:
     def upcoming_jobs(self) -> tuple[UpcomingJobs, ...]:
         """The jobs that need FPGAs, and that the workflow will ask for once those that are running have succeeded."""
         graph = self.graph
-        if not graph.has_fpga_nodes or graph.root.has_ended or graph.workflow.held_by or graph.workflow.is_restored:
+        if not graph.has_fpga_nodes or graph.root.has_ended or self.workflow.held_by or self.workflow.is_restored:
             self._upcoming = graph.changed = None
             return ()
         self._upcoming = self._upcoming or UpcomingJobFinder(graph)
@@ -97,7 +99,7 @@ class WorkflowRunner:
         for vertex in self.graph.startable(self._core.now):
             for throttle in vertex.throttles:
                 if throttle.limit.submit_delay and not vertex.is_join:
-                    self.graph.workflow.starts[throttle.key] = self._core.now
+                    self.workflow.starts[throttle.key] = self._core.now
                     self.save()
             if pre := vertex.work().pre:
                 self.submit(vertex, "pre", pre)
@@ -116,25 +118,24 @@ class WorkflowRunner:
 
     def _enter(self, vertex: Vertex, stage: Stage) -> None:
         with self._changing(vertex) as progress:
-            progress.stage, progress.job_state = stage, None
+            progress.stage = stage
+            progress.job_state = None
             progress.steps += 1
 
     def read(self, vertex: Vertex) -> None:
         if file := vertex.work().file:
             is_partly_done = any(one.link.item and one.has_succeeded for one in vertex.members)
-            effect = ReadNodeFile(self.graph.workflow, vertex.ticket, file, self._variables(vertex), is_partly_done)
+            effect = ReadNodeFile(self.workflow, vertex.ticket, file, self._variables(vertex), is_partly_done)
             self._core.out.effects.append(effect)
 
     def submit(self, vertex: Vertex, stage: Stage, task: Task, id: str | None = None) -> None:
         """Asks the scheduler for the job of one step."""
-        workflow = self.graph.workflow
+        workflow = self.workflow
         spec = task.spec
         variables = self._variables(vertex)
         self._enter(vertex, stage)
-        changes: dict[str, object] = {
-            "hold": spec.hold or bool(workflow.held_by),
-            "variables": spec.variables | variables,
-        }
+        changes: dict[str, object] = {"variables": spec.variables | variables}
+        changes["hold"] = spec.hold or bool(workflow.held_by)
         if spec.templated:
             braced = {name: value.replace("{", "{{").replace("}", "}}") for name, value in variables.items()}
             changes["variables"] = spec.variables | braced
@@ -165,7 +166,7 @@ class WorkflowRunner:
         if aborted:
             status = 4 if aborted.code == "cancelled" else 3
         variables = {
-            "WORKFLOW_ID": self.graph.workflow.id,
+            "WORKFLOW_ID": self.workflow.id,
             "WORKFLOW_NODE": vertex.name,
             "WORKFLOW_STATUS": status,
             "FAILED_NODES": group.failed_members,
@@ -188,7 +189,7 @@ class WorkflowRunner:
                 if self.graph.jobs[-2:] != sorted(self.graph.jobs[-2:]):  # An id that was reserved earlier is lower.
                     self.graph.jobs.sort()
             # A report of `held` from before the latest hold or release is out of date.
-            if event.state != "held" or event.epoch == self.graph.workflow.epoch:
+            if event.state != "held" or event.epoch == self.workflow.epoch:
                 progress.job_state = event.state
         if event.state in ("pending", "running", "held"):
             return
@@ -235,12 +236,13 @@ class WorkflowRunner:
         self._end(vertex, "failed" if exit_code else "succeeded", reason if exit_code else None)
 
     def _end(self, vertex: Vertex, state: Ending, reason: Reason | None) -> None:
-        workflow, group = self.graph.workflow, vertex.group
+        workflow = self.workflow
         with self._changing(vertex) as progress:
             progress.stage, progress.reason = state, reason
         self.graph.wake(vertex.throttles, self._core.now)
-        if group is None:
-            workflow.ended_at, workflow.held_by = self._core.now, None
+        if (group := vertex.group) is None:
+            workflow.ended_at = self._core.now
+            workflow.held_by = None
             self.save()
             self._core.emit(WorkflowFinished(workflow=workflow.id, state=state))
             return
@@ -266,7 +268,12 @@ class WorkflowRunner:
         self._recount_members(group)
         self._close_if_idle(group)
 
-    def reopen(self) -> None:
+    def start(self) -> None:
+        """Starts the workflow, either for the first time or for a rescue."""
+        workflow = self.workflow
+        self.save()
+        about = {"workflow": workflow.id, "name": workflow.name, "owner": workflow.owner}
+        self._core.emit(WorkflowStarted(**about, nodes=len(self.graph.vertices) - 1, rescue=bool(workflow.rescues)))
         self._upcoming = None  # The graph may have been replaced.
         self._reset(self.graph.root, 0)
         self.open(self.graph.root)
@@ -339,19 +346,17 @@ class WorkflowRunner:
             with self._changing(vertex) as progress:
                 progress.aborted = reason
             for member in vertex.members:
-                if not member.is_ready:
-                    continue
-                member.is_ready = False
-                vertex.busy_members -= 1
-                if member.link.final:
-                    with self._changing(member) as progress:
-                        progress.stage, progress.reason = "cancelled", reason
-        workflow = self.graph.workflow
+                if member.is_ready:
+                    member.is_ready = False
+                    vertex.busy_members -= 1
+                    if member.link.final:
+                        with self._changing(member) as progress:
+                            progress.stage, progress.reason = "cancelled", reason
         tickets = [vertex.ticket for vertex in under_way if vertex.progress.stage in JOB_STAGES]
         for start in range(0, len(tickets), TICKETS_PER_EVENT):
             some = tuple(tickets[start : start + TICKETS_PER_EVENT])
-            user = f"workflow {workflow.id}"
-            self._core.emit(WorkflowChanged(workflow=workflow.id, action="cancel", user=user, tickets=some))
+            user = f"workflow {self.workflow.id}"
+            self._core.emit(WorkflowChanged(workflow=self.workflow.id, action="cancel", user=user, tickets=some))
         group.busy_members += 1  # This keeps the group open meanwhile, since the caller is the one to close it.
         for vertex in reversed(under_way):
             if vertex.progress.stage == "reading":

@@ -99,13 +99,13 @@ class UpcomingJobFinder:
         return tuple(UpcomingJobs(needs=shapes[id], jobs=jobs[id]) for id in islice(shapes, MOST_SHAPES))
 
     def _shape_of(self, vertex: Vertex) -> Shape | None:
-        task, workflow = vertex.work().job, self._graph.workflow
+        task = vertex.work().job
         if not task or task.spec.hold:
             return None
         if not (task.spec.functions or (task.spec.image and not task.spec.image.owner)):
             return None
         spec = task.spec.model_copy(update={"priority": vertex.job_priority(task.spec.priority)})
-        return Shape.of(spec, workflow.owner, task.namespace or workflow.namespace)
+        return Shape.of(spec, self._graph.workflow.owner, task.namespace or self._graph.workflow.namespace)
 
 
 def _set_member(members: set[Vertex], vertex: Vertex, is_member: bool) -> bool:

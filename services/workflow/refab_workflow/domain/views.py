@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import get_args
 
@@ -41,6 +42,7 @@ ADVICE = {
 }
 
 
+@dataclass(frozen=True)
 class WorkflowViews:
     """Answers queries about the given workflows as they are at one moment. It changes nothing.
 
@@ -48,21 +50,20 @@ class WorkflowViews:
     of its vertex and of the groups around it.
     """
 
-    def __init__(self, graphs: Mapping[str, WorkflowGraph], now: float) -> None:
-        self._graphs = graphs
-        self._now = now
+    graphs: Mapping[str, WorkflowGraph]
+    now: float
 
     def _graph(self, id: str) -> WorkflowGraph:
-        if (graph := self._graphs.get(str(parse_job_id(id)[0]))) is None:
+        if (graph := self.graphs.get(str(parse_job_id(id)[0]))) is None:
             raise NotFound(f"there is no workflow {id}; `refab workflows` lists them")
         return graph
 
     def find(self, id: str) -> tuple[WorkflowGraph, Vertex]:
-        graph, number = self._graph(id), parse_job_id(id)[1]
+        graph = self._graph(id)
+        number = parse_job_id(id)[1]
         if (vertex := graph.root if number is None else graph.vertices.get(number)) is None:
-            raise NotFound(
-                f"workflow {graph.workflow.id} has no node {id}; `refab show {graph.workflow.id}` lists them"
-            )
+            workflow = graph.workflow.id
+            raise NotFound(f"workflow {workflow} has no node {id}; `refab show {workflow}` lists them")
         return graph, vertex
 
     def state(self, graph: WorkflowGraph, vertex: Vertex) -> State:
@@ -129,9 +130,8 @@ class WorkflowViews:
 
     def _group_reason(self, graph: WorkflowGraph, group: Vertex) -> Reason | None:
         """Why nothing runs in the group, if nothing does."""
-        busy = [
-            one for one in group.all_members() if one.is_ready or (one.is_under_way and one.progress.stage != "open")
-        ]
+        members = group.all_members()
+        busy = [one for one in members if one.is_ready or (one.is_under_way and one.progress.stage != "open")]
         if not busy or any(one.progress.job_state == "running" for one in busy):
             return None
         first = min(busy, key=lambda one: one.is_ready)
@@ -147,7 +147,7 @@ class WorkflowViews:
             return Reason(code="parent", message=f"it waits for its {parents} {names}{more}")
         if not vertex.is_ready:
             return Reason(code="final", message="it is a final node, and waits until no other can run")
-        if throttle := graph.blocking_throttle(vertex, self._now):
+        if throttle := graph.blocking_throttle(vertex, self.now):
             return self._throttle_reason(graph, throttle)
         return Reason(code="queue-full", message=f"its workflow has {MOST_QUEUED} jobs queued already")
 
@@ -157,7 +157,7 @@ class WorkflowViews:
             code = "workflow-cap" if throttle.category is None else "category-cap"
             return Reason(code=code, message=f"{whose} runs at most {plural(throttle.limit.max_jobs, 'node')} at once")
         delay = format_duration(throttle.limit.submit_delay)
-        left = format_duration(graph.opens_at(throttle) - self._now)
+        left = format_duration(graph.opens_at(throttle) - self.now)
         return Reason(code="submit-delay", message=f"{whose} has a submit delay of {delay}; the next turn is in {left}")
 
     def workflow(self, graph: WorkflowGraph) -> WorkflowView:
@@ -172,8 +172,8 @@ class WorkflowViews:
     def workflows(self, after: int, archived: Sequence[WorkflowView] = ()) -> Workflows:
         """One page of workflows. `archived` has the archive's next ones after that id, more than a page if possible."""
         stored = {view.id: view for view in archived}
-        ids = sorted((id for id in (*self._graphs, *stored) if int(id) > after), key=int)
-        page = tuple(stored.get(id) or self.summary(self._graphs[id]) for id in ids[:WORKFLOWS_PER_PAGE])
+        ids = sorted((id for id in (*self.graphs, *stored) if int(id) > after), key=int)
+        page = tuple(stored.get(id) or self.summary(self.graphs[id]) for id in ids[:WORKFLOWS_PER_PAGE])
         return Workflows(workflows=page, next=page[-1].id if ids[WORKFLOWS_PER_PAGE:] else None)
 
     def graph(self, query: GetGraph) -> Graph:
@@ -238,8 +238,7 @@ class WorkflowViews:
         counts = ", ".join(f"{count} {state}" for state, count in (job.counts or {}).items() if count)
         reason = job.reason or Reason(code=job.state, message=counts or f"it {job.state}")
         advice = ADVICE.get(reason.code, ADVICE[NODE_FAILED] if job.state == "failed" else "")
-        advice = advice.format(id=graph.workflow.id)
-        why = Explanation(id=job.id, state=job.state, **dict(reason), advice=advice or None)
+        why = Explanation(id=job.id, state=job.state, **dict(reason), advice=advice.format(id=job.workflow) or None)
         latest = progress.jobs[progress.earlier :]
         has_job = progress.job_state if progress.stage in JOB_STAGES else vertex.has_ended and not vertex.members
         return Described(job=job, why=why, current=str(latest[-1]) if has_job and latest else None)
@@ -255,7 +254,8 @@ class WorkflowViews:
         jobs: list[str] = []
         first = bisect.bisect(graph.jobs, (job + 1, -1)) if node is None else len(graph.jobs)
         for at in range(first, len(graph.jobs)):
-            id, vertex = graph.jobs[at][0], graph.vertices.get(graph.jobs[at][1])
+            id, number = graph.jobs[at]
+            vertex = graph.vertices.get(number)
             if vertex and belongs(vertex) and (query.earlier or id in vertex.progress.jobs[vertex.progress.earlier :]):
                 jobs.append(str(id))
                 if len(jobs) == query.limit:
@@ -274,18 +274,18 @@ class WorkflowViews:
                     return Members(jobs=(), unstarted=tuple(unstarted), more=True)
         return Members(jobs=(), unstarted=tuple(unstarted))
 
-    def is_settled(self, graph: WorkflowGraph, vertex: Vertex) -> bool:
-        """Whether nothing more happens to the vertex until a user acts."""
+    def is_settled(self, id: str) -> bool:
+        """Whether nothing more happens to the workflow or node until a user acts."""
+        graph, vertex = self.find(id)
         return graph.is_settled or (vertex is not graph.root and self.state(graph, vertex) in ENDED)
 
     def split(self, ids: Sequence[str]) -> tuple[list[str], list[str]]:
         """Separates the ids of workflows and their nodes from those of ordinary jobs."""
-        known = {id: None for id in ids if str(parse_job_id(id)[0]) in self._graphs}
+        known = {id: None for id in ids if str(parse_job_id(id)[0]) in self.graphs}
         return list(known), [id for id in ids if id not in known]
 
     def progress(self, ids: Sequence[str]) -> WorkflowProgress:
         own, others = self.split(ids)
-        found = [self.find(id) for id in own]
-        each = [self.counts(*one) for one in found]
+        each = [self.counts(*self.find(id)) for id in own]
         totals = {state: sum(counts[state] for counts in each) for state in STATES}
-        return WorkflowProgress(jobs=totals, settled=all(self.is_settled(*one) for one in found), others=tuple(others))
+        return WorkflowProgress(jobs=totals, settled=all(map(self.is_settled, own)), others=tuple(others))
