@@ -65,8 +65,9 @@ class Provisioner(Service[ProvisionerCore]):
     @handles
     async def list_pools(self, query: ListPools) -> Pools:
         views = (self.core.view(pool) for _, pool in sorted(self.core.pools.items()))
-        shape, images = query.suiting, self.core.images.values()
-        return Pools(pools=tuple(view for view in views if not shape or jobs_per_worker(view.spec, shape, images)))
+        if shape := query.suiting:
+            views = (view for view in views if jobs_per_worker(view.spec, shape, self.core.images.values()))
+        return Pools(pools=tuple(views))
 
     @handles
     async def find_ended_pilots(self, query: FindEndedPilots) -> EndedPilots:
@@ -134,7 +135,8 @@ class Provisioner(Service[ProvisionerCore]):
 
         A pool without pilots is polled only once, at the start, to find pilots at the site that it has no record of.
         """
-        is_first, log_at = True, time.monotonic() + self._site_settings.pool_log_interval
+        is_first = True
+        log_at = time.monotonic() + self._site_settings.pool_log_interval
         while pool := self.core.pools.get(name):
             if is_first or pool.site_error or self.core.pilots_of(name):
                 await self._poll(pool)

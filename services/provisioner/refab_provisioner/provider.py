@@ -80,11 +80,11 @@ class Provider:
 
 
 def open_provider(pool: Pool, folder: Path) -> Provider:
+    name = pool.provider
     installed = entry_points(group=GROUP)
-    if pool.provider not in installed.names and ":" not in pool.provider:
-        raise BadInput(f"there is no provider {pool.provider!r}; use one of: {', '.join(sorted(installed.names))}")
+    if name not in installed.names and ":" not in name:
+        raise BadInput(f"there is no provider {name!r}; use one of: {', '.join(sorted(installed.names))}")
     try:
-        name = pool.provider
         kind = (installed[name] if name in installed.names else EntryPoint(name, name, GROUP)).load()
     except Exception as error:
         raise BadInput(f"the provider {pool.provider} cannot be imported: {error!r}") from None

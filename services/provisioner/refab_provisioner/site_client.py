@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from refab_common.bus.join_tokens import JoinTokenClaims
@@ -61,7 +61,8 @@ class SiteClient:
         self._secret = secret
         self._addresses = pool.addresses or addresses
         self._folder = Path(pool.folder or home / "pilots", pool.name)
-        self._provider, self._ca_file = open_provider(pool, self._folder), ca_file
+        self._provider = open_provider(pool, self._folder)
+        self._ca_file = ca_file
 
     def check(self) -> None:
         check_provider(self._provider)
@@ -131,12 +132,10 @@ class SiteClient:
 
     def withdraw(self, effect: WithdrawPilot) -> str:
         """Cancels the pilot and removes its folder. Returns the end of its log."""
-        try:
+        with suppress(Exception) if effect.regardless else nullcontext():
             self._provider.cancel(effect.pilot)
-        except Exception:
-            if not effect.regardless:
-                raise
-        output, folder = b"", self._folder / Path(effect.pilot).name
+        folder = self._folder / Path(effect.pilot).name
+        output = b""
         with suppress(OSError), (folder / "log").open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - MOST_ERROR_TEXT))
             output = log.read()

@@ -43,7 +43,8 @@ class ProvisionerCore(Core):
         self.images = Records(self, "images", Image)
 
     def reindex(self) -> None:
-        self._deadline: float | None = None
+        self._deadlines: list[float] = []
+        """The times at which the latest step asked to decide again."""
 
     def take_up_backup(self, restoration: Restoration) -> None:
         """Skips the pilot numbers that may have been used since the backup, so that no name is used twice.
@@ -57,7 +58,7 @@ class ProvisionerCore(Core):
             self._save(pool).pilots_made += int((restoration.seconds + 1) / max(self.settings.pilot_interval, 0.01))
 
     def next_deadline(self) -> float | None:
-        return self._deadline
+        return min(self._deadlines, default=None)
 
     def pilots_of(self, pool: str) -> list[Pilot]:
         return [pilot for pilot in self.pilots.values() if pilot.pool == pool]
@@ -84,7 +85,9 @@ class ProvisionerCore(Core):
             self.pilots.put(pilot.name, pilot)
 
     def _withdraw(self, pilot: Pilot, fault: str | None = None) -> None:
-        pilot.fault = pilot.fault or fault
+        """Cancels the pilot. `fault` says what went wrong, and counts only if none of its workers has joined."""
+        if not pilot.has_joined:
+            pilot.fault = pilot.fault or fault
         pool = self.pools[pilot.pool]
         self.pilots.put(pilot.name, pilot)
         self._set_state(pilot, "ending")
@@ -98,7 +101,7 @@ class ProvisionerCore(Core):
     # Deciding
 
     def decide(self) -> None:
-        self._deadline = None
+        self._deadlines = []
         for pool in list(self.pools.values()):
             pilots = self.pilots_of(pool.spec.name)
             if pool.ends_at is not None and not pool.ended:
@@ -107,7 +110,7 @@ class ProvisionerCore(Core):
                 if self.now >= closing:
                     self._save(pool).ended = True
                 else:
-                    self._wake_at(closing)
+                    self._deadlines.append(closing)
             if pool.removal or pool.ended:
                 self._wind_down(pool, pilots)
             else:
@@ -120,16 +123,13 @@ class ProvisionerCore(Core):
             if state == "removed":
                 self.pools.drop(view.name)
 
-    def _wake_at(self, at: float) -> None:
-        self._deadline = at if self._deadline is None else min(at, self._deadline)
-
     def _wind_down(self, pool: PoolRecord, pilots: list[Pilot]) -> None:
         """Cancels the pilots that have no worker. Drains the others' workers once the pool is removed or over."""
         for pilot in pilots:
             if not pilot.workers and pilot.state != "ending":
                 self._withdraw(pilot)
-            if not pool.removal and (pool.ends_at or 0) > self.now:
-                self._wake_at(pool.ends_at or 0)
+            if not pool.removal and pool.ends_at and pool.ends_at > self.now:
+                self._deadlines.append(pool.ends_at)
                 continue
             for node, worker in pilot.workers.items():
                 if worker.incarnation and not worker.draining:
@@ -159,7 +159,7 @@ class ProvisionerCore(Core):
         if any(pilot.state == "submitting" or (pool.failures and not pilot.has_joined) for pilot in pilots):
             return
         if self.now < pool.next_at:
-            self._wake_at(pool.next_at)
+            self._deadlines.append(pool.next_at)
             return
         self._save(pool).pilots_made += 1
         name = f"{pool.prefix}{pool.pilots_made}"
@@ -249,7 +249,8 @@ class ProvisionerCore(Core):
         node = event.node
         if not (pilot := self.pilot_on(node.name)):
             return
-        pool, worker = self._save_with_pool(pilot), pilot.workers[node.name]
+        pool = self._save_with_pool(pilot)
+        worker = pilot.workers[node.name]
         if not worker.incarnation:
             worker.since = self.now
             pool.failures = 0
@@ -281,27 +282,30 @@ class ProvisionerCore(Core):
             if not asked or demand.since > worker.since:
                 continue
             enough = sizing.walltime_for(pool.spec, self.settings.pilot_start_patience + needs.longest)
-            if needs.longest > most_time_left and pilot.walltime >= enough:
+            lacked_time = needs.longest > most_time_left and pilot.walltime >= enough
+            # A job that had the time did not run for a cause that only the scheduler can see. A gang is excepted,
+            # because it may only have been waiting for the other workers.
+            if lacked_time or (needs.longest <= worker.time_left_at_join and sat_idle and not needs.gang):
                 pool.declined = sorted({*pool.declined, shape})
-                pool.short_stay = most_time_left
-            # It had the time but did not run, for a cause that only the scheduler can see. A gang is excepted, because
-            # it may only have been waiting for the other workers.
-            elif needs.longest <= worker.time_left_at_join and sat_idle and not needs.gang:
-                pool.declined, pool.short_stay = sorted({*pool.declined, shape}), None
+                pool.short_stay = most_time_left if lacked_time else None
 
     @handles
     def job_started(self, event: events.JobStarted) -> None:
         if pilot := self.pilot_on(event.node):
             worker = self.pilots.put(pilot.name, pilot).workers[event.node]
-            worker.running, worker.has_run = worker.running + 1, True
+            worker.running += 1
+            worker.has_run = True
 
     @handles
     def job_exited(self, event: events.JobExited) -> None:
         if pilot := self.pilot_on(event.node):
-            pool, worker = self._save_with_pool(pilot), pilot.workers[event.node]
-            worker.running, worker.has_run = max(0, worker.running - 1), True
+            pool = self._save_with_pool(pilot)
+            worker = pilot.workers[event.node]
+            worker.running = max(0, worker.running - 1)
+            worker.has_run = True
             if event.outcome == "exited" and event.exit_code == 0:
-                pool.succeeded, pool.early_deaths = pool.succeeded + 1, 0
+                pool.succeeded += 1
+                pool.early_deaths = 0
             elif event.outcome not in UNCOUNTED_OUTCOMES:
                 pool.failed += 1
 
@@ -352,33 +356,32 @@ class ProvisionerCore(Core):
 
     def _apply_listing(self, pilot: Pilot, state: records.SiteState | None, detail: str) -> None:
         """Updates a pilot from the site's listing. `state` is None if the listing leaves the pilot out."""
-        settings, never_joined = self.settings, not pilot.has_joined
+        settings = self.settings
         if state == "ended":
             pilot.gone = True
             ended = "ended before a worker had joined" + (f" ({detail})" if detail else "")
-            self._withdraw(pilot, ended if never_joined and pilot.state != "ending" else None)
+            self._withdraw(pilot, None if pilot.state == "ending" else ended)
         elif pilot.state == "ending" or (state == "queued" and pilot.has_joined and not pilot.live_workers):
             self._withdraw(pilot)  # One that the site has evicted and queued again could not join a second time.
         elif state:
             self._set_state(pilot, "running" if pilot.workers else state)
             is_overdue = self.now - pilot.since >= settings.pilot_start_patience
-            if pilot.state == "running" and not pilot.live_workers and is_overdue:
-                late = f"ran for {format_duration(settings.pilot_start_patience)}, and no worker joined"
-                # A worker that is only silent may come back, with its jobs.
-                if not any(worker.state == "unreachable" for worker in pilot.workers.values()):
-                    self._withdraw(pilot, late if never_joined else None)
+            # A worker that is only silent may come back, with its jobs.
+            has_silent_worker = any(worker.state == "unreachable" for worker in pilot.workers.values())
+            if pilot.state == "running" and is_overdue and not (pilot.live_workers or has_silent_worker):
+                self._withdraw(pilot, f"ran for {format_duration(settings.pilot_start_patience)}, and no worker joined")
         elif pilot.state != "submitting" and not pilot.live_workers:  # A live worker proves that it still exists.
             self._set_state(pilot, "unknown")
             if self.now - pilot.since >= settings.pilot_missing_patience:
-                self._withdraw(pilot, "vanished from the site's queue" if never_joined else None)
+                self._withdraw(pilot, "vanished from the site's queue")
 
     @handles
     def pilot_withdrawn(self, notice: records.PilotWithdrawn) -> None:
         if pilot := self.pilots.get(notice.pilot):
-            if pilot.fault and not pilot.has_joined:
-                self._fail(pilot, f"{pilot.fault}\n{notice.stderr}".strip())
-            elif pilot.has_joined:
+            if pilot.has_joined:
                 self._count_early_death(pilot, notice.stderr)
+            elif pilot.fault:
+                self._fail(pilot, f"{pilot.fault}\n{notice.stderr}".strip())
             self.pilots.drop(pilot.name)
             self.emit(pools.PilotEnded(pool=pilot.pool, pilot=pilot.name, nodes=tuple(pilot.workers)))
 
@@ -392,7 +395,7 @@ class ProvisionerCore(Core):
         if pool.removal or any(one.has_left or pilot.since - one.since > EARLY_DEATH_SECONDS for one in joined):
             pool.early_deaths = 0
         elif pilot.number > pool.made_at_death:
-            pool.early_deaths = pool.early_deaths + 1
+            pool.early_deaths += 1
             pool.made_at_death = pool.pilots_made
             if pool.early_deaths > 1:  # One can be bad luck.
                 pilot.round = pool.failures = pool.early_deaths - 2

@@ -102,7 +102,8 @@ def plan_resize(
 
 def _workers_for(demand: Demand, each: int, pilots: Sequence[Pilot], now: float) -> float:
     """How many workers the demand needs, if each runs `each` of its jobs at once. The result may be a fraction."""
-    shape, at_once = demand.needs, demand.waiting / each
+    shape = demand.needs
+    at_once = demand.waiting / each
     if shape.duration is None or shape.duration >= WORTHWHILE_SECONDS or shape.gang:
         return at_once
     wanted = at_once * max(shape.duration, 0.01) / WORTHWHILE_SECONDS

@@ -65,16 +65,11 @@ class SlurmProvider(Provider):
 
     def list(self) -> Listing:
         listing: Listing = {}
-        for line in run(
-            "squeue", "--noheader", "--all", "--states=all", _own_jobs_option(), "--format=%T %j"
-        ).splitlines():
+        output = run("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%T %j")
+        for line in output.splitlines():
             state, _, name = line.partition(" ")
             listing[name] = ("queued" if state in QUEUED else "ended" if state in ENDED else "running", state)
         return listing
 
     def cancel(self, name: str) -> None:
-        run("scancel", _own_jobs_option(), f"--name={name}")
-
-
-def _own_jobs_option() -> str:
-    return f"--user={os.getuid()}"
+        run("scancel", f"--user={os.getuid()}", f"--name={name}")
