@@ -157,7 +157,7 @@ class Backfill(Plugin):
     def _reserve(self, blocked: Blocked, taken: list[int], keep: bool) -> Reservation | None:
         """Plans a blocked job's reservation on nodes that are not `taken`. With `keep`, the plan is remembered."""
         cluster = self.cluster
-        now = self.cluster.now
+        now = cluster.now
         suitable = blocked.suitable
         assert suitable is not None
         before = self._reservations.get(blocked.job) or Reservation(blocked.job, now, cluster.last_number)

@@ -19,6 +19,7 @@ from refab.plugins import (
     Shape,
     plural,
 )
+from refab_scheduler.plugins.caching import cached_until_nodes_change
 from refab_scheduler.plugins.resources import WAIT_ADVICE
 
 
@@ -116,22 +117,16 @@ class NodeCap(Plugin):
     crowding = True
     options: CapOptions
 
-    def setup(self) -> None:
-        self._layout = -1
-        self._caps: Column | None = None
-
+    @cached_until_nodes_change
     def _current_caps(self) -> Column | None:
-        """Each node's cap, or None if no node has one. The caps are worked out again only when a node has changed."""
-        if self._layout != self.cluster.layout:
-            labels = [host.node.labels.get(self.options.label, "") for host in self.cluster.hosts]
-            own = [int(label) if label.isdecimal() and len(label) < 10 else None for label in labels]
-            capped = self.options.jobs or any(cap is not None for cap in own)
-            caps = [(self.options.jobs or 2**31) if cap is None else cap for cap in own]
-            for host, cap in zip(self.cluster.hosts, caps, strict=True):
-                self.scheduler.cap(host, cap)
-            self._layout = self.cluster.layout
-            self._caps = np.array(caps, np.int64) if capped else None
-        return self._caps
+        """Each node's cap, or None if no node has one."""
+        labels = [host.node.labels.get(self.options.label, "") for host in self.cluster.hosts]
+        own = [int(label) if label.isdecimal() and len(label) < 10 else None for label in labels]
+        capped = self.options.jobs or any(cap is not None for cap in own)
+        caps = [(self.options.jobs or 2**31) if cap is None else cap for cap in own]
+        for host, cap in zip(self.cluster.hosts, caps, strict=True):
+            self.scheduler.cap(host, cap)
+        return np.array(caps, np.int64) if capped else None
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         return None if (caps := self._current_caps()) is None else caps - self.cluster.allocations

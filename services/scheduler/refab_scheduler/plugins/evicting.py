@@ -161,13 +161,13 @@ class Preemption(EvictingPlugin):
         return any(other.priority < cycle.shape.priority and other.rerun for other, _ in self.cluster.allocated())
 
     def after_failure(self, cycle: Cycle, code: str) -> None:
-        needs_load, priority = code == NOT_LOADED, cycle.shape.priority
-        if not (needs_load or cycle.suitable is not None):
+        priority = cycle.shape.priority
+        if code != NOT_LOADED and cycle.suitable is None:
             return
         if not (self._has_possible_victims(cycle) and self.may_evict_now(cycle)):
             return
         reason = Reason(code="preempted", message=f"preempted by job {cycle.job}, which has priority {priority}")
-        if needs_load:
+        if code == NOT_LOADED:
             choices = self.jobs_on_draining_regions(cycle, priority - 1)
             self.evict(cycle, min(choices, key=self.cost, default=[]), reason)
         else:

@@ -131,16 +131,15 @@ class FunctionFree(Plugin):
         shape, hosts = cycle.shape, list(compress(self.cluster.hosts, among))
         loaded = sum(host.offers(name) for host in hosts for name in shape.functions)
         message = f"needs {_describe(shape)}, and too few of {plural(loaded, 'loaded instance')} are free"
-        free = {
-            host.node.name: {
-                name: min(count, len(host.free_instances(shape, name))) for name, count in shape.functions.items()
-            }
-            for host in hosts
-        }
-        node = max(free, key=lambda node: sum(free[node].values()))
-        miss = f"{node} has {' and '.join(f'{count} x {name}' for name, count in free[node].items())} free"
-        fewer = " ".join(f"--function {name}:{count}" for name, count in free[node].items())
-        change = Change(fewer, {"functions": free[node]}) if all(free[node].values()) else None
+
+        def available(host: Host) -> dict[str, int]:
+            return {name: min(count, len(host.free_instances(shape, name))) for name, count in shape.functions.items()}
+
+        best = max(hosts, key=lambda host: sum(available(host).values()))
+        free = available(best)
+        miss = f"{best.node.name} has {' and '.join(f'{count} x {name}' for name, count in free.items())} free"
+        fewer = " ".join(f"--function {name}:{count}" for name, count in free.items())
+        change = Change(fewer, {"functions": free}) if all(free.values()) else None
         return Rejection(message, WAIT_ADVICE, nearest_miss=miss, change=change)
 
 
@@ -171,9 +170,8 @@ class PackRegions(Plugin):
     weight = 8
 
     def _costs(self, shape: Shape, host: Host) -> dict[RegionKey, Cost]:
-        left: dict[RegionKey, list[float]] = {
-            key: [] for name in shape.functions for key in host.free_instances(shape, name)
-        }
+        free = (key for name in shape.functions for key in host.free_instances(shape, name))
+        left: dict[RegionKey, list[float]] = {key: [] for key in free}
         for placed in self.cluster.placed(host):
             if placed.leaving:
                 continue

@@ -124,7 +124,8 @@ class GpuPacking(Plugin):
             models = [repr([(gpu.model, gpu.fault) for gpu in host.node.gpus]) for host in self.cluster.hosts]
             # Nodes with the same GPUs get the same number.
             self._hardware_ids = np.unique(models, return_inverse=True)[1]
-            self._layout, self._losses = self.cluster.layout, {}
+            self._layout = self.cluster.layout
+            self._losses = {}
         return self._mix
 
     def _lost_worth(self, mix: JobMix, shape: Shape, rows: Rows) -> Table:

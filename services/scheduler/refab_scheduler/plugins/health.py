@@ -66,21 +66,19 @@ class WorkerHealth(Plugin):
             if one.outcome == "lost" or (has_failed and one.seconds < self.options.quick):
                 self._count_failure(one)
             elif one.outcome == "exited" and not has_failed and one.node in self._streaks:
-                self._clear_streak(one.node)
+                if self._streaks[one.node].pause:
+                    self.scheduler.wake()
+                self.forget_node(one.node)
 
     def forget_node(self, name: str) -> None:
         if self._streaks.pop(name, None):
             del self.state[name]
 
-    def _clear_streak(self, node: str) -> None:
-        if self._streaks.pop(node).pause:
-            self.scheduler.wake()
-        del self.state[node]
-
     def _count_failure(self, ended: Ended) -> None:
         now, options = self.cluster.now, self.options
         streak = self._current().get(ended.node) or FailureStreak()
-        streak.at, streak.failures = now, streak.failures + 1
+        streak.at = now
+        streak.failures += 1
         self._streaks[ended.node] = streak
         if streak.failures >= options.failures and now >= streak.until and self.cluster.ready.sum() > 1:
             streak.pause = min(options.longest_pause, 4 * streak.pause or options.pause)

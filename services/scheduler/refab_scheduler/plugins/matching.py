@@ -98,10 +98,8 @@ class Taints(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape = cycle.shape
-        found = {
-            host.node.name: self._untolerated(shape, host, False) for host in self.cluster.tainted() if among[host.row]
-        }
-        found = {node: taints for node, taints in found.items() if taints}
+        hosts = (host for host in self.cluster.tainted() if among[host.row])
+        found = {host.node.name: taints for host in hosts if (taints := self._untolerated(shape, host, soft=False))}
         node = min(found, key=lambda node: len(found[node]))
         every = sorted({str(taint) for taints in found.values() for taint in taints})
         message = f"does not tolerate the taints on {plural(len(found), 'node')}: {', '.join(every[:8])}"

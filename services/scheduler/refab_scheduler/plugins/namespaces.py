@@ -1,20 +1,8 @@
 """Plugins that enforce a namespace's rules and quotas, both when a job is submitted and when it is scheduled."""
 
-from refab.plugins import (
-    WHOLE,
-    Cycle,
-    Mask,
-    Plugin,
-    Rejection,
-    Shape,
-    Submission,
-    Toleration,
-    format_size,
-    millis,
-    plural,
-)
+from refab.plugins import WHOLE, Cycle, Mask, Plugin, Rejection, Shape, Submission, Toleration, millis
 from refab_scheduler.plugins.matching import matching_all, nearest_match
-from refab_scheduler.plugins.resources import round_down, suggest_less
+from refab_scheduler.plugins.resources import describe_amount, round_down, suggest_less
 
 ASK_OPERATOR = "`refab namespaces list` shows its rules, which an operator can change"
 
@@ -59,8 +47,7 @@ def _amounts(shape: Shape) -> dict[str, int]:
 
 
 def _describe_amount(name: str, amount: int) -> str:
-    nouns = {"jobs": "job", "cpus": "CPU", "gpus": "GPU"}
-    return plural(amount / WHOLE, nouns[name]) if name in nouns else f"{format_size(amount)} of memory"
+    return describe_amount(name, amount if name == "memory_bytes" else amount / WHOLE)
 
 
 class Quota(Plugin):

@@ -90,16 +90,15 @@ class FairShare(Plugin):
 
     def order(self, waiting: Waiting) -> float | tuple[float, int]:
         shape = waiting.shape
-        options = self.options
-        duration = waiting.shape.duration
+        duration = shape.duration
         if shape.functions:
             # A job that needs an FPGA function is due at once: a reservation does little for it, and regions are
             # scarce.
             due_at = waiting.submitted_at + (duration or 0)
         else:
             _, longest = self._history[max(0, bisect(self._history, [waiting.submitted_at, inf]) - 1)]
-            longest_wait = options.patience * longest
-            wait = longest_wait if duration is None else min(longest_wait, options.stretch * duration)
+            longest_wait = self.options.patience * longest
+            wait = longest_wait if duration is None else min(longest_wait, self.options.stretch * duration)
             due_at = waiting.submitted_at + wait
             if due_at > self.cluster.now and due_at - self._head_start(shape.owner) > self.cluster.now:
                 return inf
@@ -162,7 +161,8 @@ class FairShare(Plugin):
 
     def after_end(self, ended: Sequence[Ended]) -> None:
         current, last, jobs = self._longest
-        current, jobs = max(current, *(one.seconds for one in ended)), jobs + len(ended)
+        current = max(current, *(one.seconds for one in ended))
+        jobs += len(ended)
         self._longest = [0, current, 0] if jobs >= JOBS_PER_WINDOW else [current, last, jobs]
         self.state["longest"] = self._longest
         if (longest := max(self._longest[:2])) != self._history[-1][1]:

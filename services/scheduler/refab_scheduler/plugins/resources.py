@@ -19,6 +19,7 @@ from refab.plugins import (
     millis,
     plural,
 )
+from refab_scheduler.plugins.caching import cached_until_nodes_change
 
 MIB = 1 << 20
 WAIT_ADVICE = "it starts when running jobs end"
@@ -57,16 +58,13 @@ class NodeReady(Plugin):
     stage = 10
     lasting = True
 
-    def setup(self) -> None:
-        self._layout = -1
-        self._ready: Mask | None = None
+    @cached_until_nodes_change
+    def _ready(self) -> Mask | None:
+        ready = self.cluster.ready > 0
+        return None if len(ready) and ready.all() else ready
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
-        if self._layout != self.cluster.layout:
-            self._layout = self.cluster.layout
-            ready = self.cluster.ready > 0
-            self._ready = None if len(ready) and ready.all() else ready
-        return self._ready
+        return self._ready()
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         message = "no other node is ready" if cycle.fitting else "no node is ready"
@@ -81,25 +79,21 @@ class LargeEnough(Plugin):
     stage = 16
     lasting = True
 
-    def setup(self) -> None:
-        self._layout = -1
-        self._least_millicpus = 0
-        self._least_memory = 0
+    @cached_until_nodes_change
+    def _least_sizes(self) -> tuple[int, int]:
+        """The fewest thousandths of a CPU, and the least memory, that any node has."""
+        return (int(self.cluster.millicpus.min()), int(self.cluster.memory.min())) if self.cluster.hosts else (0, 0)
 
     def _fits_every_node(self, shape: Shape) -> bool:
         """A quick check that spares most jobs the arithmetic over all nodes."""
-        cluster = self.cluster
-        if cluster.hosts and self._layout != cluster.layout:
-            self._layout = cluster.layout
-            self._least_millicpus = int(cluster.millicpus.min())
-            self._least_memory = int(cluster.memory.min())
-        small = millis(shape.cpus) <= self._least_millicpus and shape.memory_bytes <= self._least_memory
+        millicpus, memory = self._least_sizes()
+        small = millis(shape.cpus) <= millicpus and shape.memory_bytes <= memory
         return small and not (shape.gpus or shape.gang)
 
     def admit(self, submission: Submission) -> str | None:
-        if self._fits_every_node(submission.shape):
+        if self._fits_every_node(shape := submission.shape):
             return None
-        shape, ready = submission.shape, self.cluster.ready > 0
+        ready = self.cluster.ready > 0
         if not ready.any() or self._capacity(shape)[ready].sum() >= (shape.gang or 1):
             return None
         needs = self.explain(Cycle(shape), ready).message
@@ -123,11 +117,8 @@ class LargeEnough(Plugin):
         sizes = {"cpus": cluster.millicpus / WHOLE, "memory_bytes": cluster.memory, "gpus": cluster.gpus}
         most = {name: column[among].max().item() for name, column in sizes.items()}
         largest = "the largest node" if among.sum() == cluster.ready.sum() else "the largest node that it may use"
-        short = []
-        for name in asked:
-            if asked[name] > most[name]:
-                noun = " of memory" if name == "memory_bytes" else ""
-                short.append(f"{_amount(name, asked)}{noun}, but {largest} has {_amount(name, most)}")
+        lacking = (name for name in asked if asked[name] > most[name])
+        short = [f"{describe_amount(name, asked[name])}, but {largest} has {_amount(name, most)}" for name in lacking]
         if not short:
             names = [name for name in asked if asked[name]]
             wanted, offered = (", ".join(_amount(name, side) for name in names) for side in (asked, most))
@@ -141,7 +132,13 @@ class LargeEnough(Plugin):
 
 
 def _amount(name: str, amounts: Mapping[str, float]) -> str:
-    return format_size(int(amounts[name])) if name == "memory_bytes" else plural(amounts[name], name[:3].upper())
+    return format_size(int(amounts[name])) if name == "memory_bytes" else describe_amount(name, amounts[name])
+
+
+def describe_amount(name: str, amount: float) -> str:
+    """Words an amount of the resource `jobs`, `cpus`, `gpus` or `memory_bytes`, such as "2 CPUs"."""
+    nouns = {"jobs": "job", "cpus": "CPU", "gpus": "GPU"}
+    return plural(amount, nouns[name]) if name in nouns else f"{format_size(int(amount))} of memory"
 
 
 class GpuModel(Plugin):

@@ -5,6 +5,7 @@ from math import inf
 import numpy as np
 
 from refab.plugins import Change, Cycle, Mask, Plugin, Rejection, Scores, format_duration
+from refab_scheduler.plugins.caching import cached_until_nodes_change
 
 
 class TimeLeft(Plugin):
@@ -14,17 +15,11 @@ class TimeLeft(Plugin):
     stage = 17
     lasting = True
 
-    def setup(self) -> None:
-        self._layout = -1
-        self._ends: Scores | None = None
-
+    @cached_until_nodes_change
     def _node_ends(self) -> Scores | None:
         """The time at which each node's worker leaves, or None if all of them stay."""
-        if self._layout != self.cluster.layout:
-            ends = [host.node.ends_at or inf for host in self.cluster.hosts]
-            self._layout = self.cluster.layout
-            self._ends = np.array(ends) if min(ends, default=inf) < inf else None
-        return self._ends
+        ends = [host.node.ends_at or inf for host in self.cluster.hosts]
+        return np.array(ends) if min(ends, default=inf) < inf else None
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         if (ends := self._node_ends()) is None:
