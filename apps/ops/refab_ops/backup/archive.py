@@ -9,7 +9,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from refab_common.contracts.base import Model, Time
 from refab_common.errors import BadInput
@@ -117,9 +117,7 @@ def verify(file: IO[bytes], label: str, allowed: re.Pattern[str]) -> Manifest:
                 content = io.BytesIO(text)
             elif CHECKSUMS in names or name in names or not (name == CHECKSUMS or allowed.fullmatch(name)):
                 raise ValueError(f"{name!r} does not belong in it")
-            digest = hashlib.sha256()
-            while block := content.read(MIB):
-                digest.update(block)
+            digest = hashlib.file_digest(cast(io.BufferedReader, content), "sha256")
             if name == CHECKSUMS and digest.digest() != expected.digest():
                 raise ValueError("its checksums do not match")
             names.add(name)

@@ -186,10 +186,8 @@ class _StagedRestore:
 
     def start_new_incarnations(self, restoration: Restoration) -> None:
         for service in self._manifest.revisions.keys() & LEASED_SERVICES:
-            own = {
-                "unapplied": self._unapplied.get(service, ()),
-                "attempts": self._attempts if service == "scheduler" else {},
-            }
+            attempts = self._attempts if service == "scheduler" else {}
+            own = {"unapplied": self._unapplied.get(service, ()), "attempts": attempts}
             with naming_failures(service):
                 self._loaders[service].start_new_incarnation(restoration.model_copy(update=own))
 

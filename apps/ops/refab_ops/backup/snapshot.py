@@ -126,12 +126,8 @@ def unapplied_events(reader: DatabaseSnapshot, snapshots: dict[str, DatabaseSnap
     methods = (getattr(core, name) for name in dir(core))
     handled = {method.handles.type for method in methods if hasattr(method, "handles")}
     wanted = {kind for kind in handled if not kind.startswith(_DROPPED_TYPES)}
-    found = [
-        entry
-        for writer in snapshots.values()
-        if writer is not reader
-        for entry in _unapplied_of(writer, reader, wanted)
-    ]
+    writers = (snapshot for snapshot in snapshots.values() if snapshot is not reader)
+    found = [entry for writer in writers for entry in _unapplied_of(writer, reader, wanted)]
     return [event for _, event in sorted(found, key=lambda entry: entry[0])]
 
 

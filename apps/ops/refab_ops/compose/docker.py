@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from typing import Any
 
 from refab_common.errors import RefabError
 from refab_ops.compose.deployment import PREFIX, Deployment
@@ -23,9 +24,9 @@ def require_engine(deployment: Deployment) -> None:
 
 def compose(deployment: Deployment, *arguments: str) -> None:
     """Compose's output only shows progress, so it goes to standard error."""
-    command = ["docker", "compose", *arguments]
-    if subprocess.run(command, cwd=deployment.folder, env=_environment(), stdout=2, check=False).returncode:
-        raise RefabError(f"`{' '.join(command)}` failed; `refab doctor` and `docker compose logs` say more")
+    if _run(deployment, "compose", *arguments, stdout=2).returncode:
+        command = " ".join(["docker", "compose", *arguments])
+        raise RefabError(f"`{command}` failed; `refab doctor` and `docker compose logs` say more")
 
 
 def container_states(deployment: Deployment) -> dict[str, str]:
@@ -44,15 +45,7 @@ class _DockerFailed(RefabError):
 
 def _docker(deployment: Deployment, *arguments: str) -> str:
     try:
-        done = subprocess.run(
-            ["docker", *arguments],
-            cwd=deployment.folder,
-            env=_environment(),
-            capture_output=True,
-            text=True,
-            timeout=ANSWER_SECONDS,
-            check=False,
-        )
+        done = _run(deployment, *arguments, capture_output=True, timeout=ANSWER_SECONDS)
     except FileNotFoundError:
         raise RefabError("there is no `docker` program; install Docker Engine with its Compose plugin") from None
     except subprocess.TimeoutExpired:
@@ -62,7 +55,8 @@ def _docker(deployment: Deployment, *arguments: str) -> str:
     return done.stdout
 
 
-def _environment() -> dict[str, str]:
-    """Leaves out the variables that `.env` sets, because Compose would prefer the shell's values to the file's."""
+def _run(deployment: Deployment, *arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Runs `docker` without the variables that `.env` sets, because Compose would prefer the shell's values."""
     ours = (PREFIX, "COMPOSE_FILE", "COMPOSE_PROFILES")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return subprocess.run(["docker", *arguments], cwd=deployment.folder, env=environment, text=True, **options)

@@ -73,9 +73,8 @@ def _contents(deployment: Deployment) -> dict[str, Files]:
     if authority := deployment.authority:
         from refab_ops.compose.certificates import ensure_certificate  # Its library is slow to import.
 
-        hosts = [
-            host for host in ("localhost", "127.0.0.1", deployment["HOST"], deployment["LISTEN"]) if host != "0.0.0.0"
-        ]
+        addresses = ("localhost", "127.0.0.1", deployment["HOST"], deployment["LISTEN"])
+        hosts = [address for address in addresses if address != "0.0.0.0"]
         for server in ("gateway", "postgres", *deployment.bus_servers):
             ensure_certificate(authority.parent, server, hosts)
             for kind in ("pem", "key"):

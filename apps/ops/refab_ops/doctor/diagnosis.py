@@ -43,11 +43,9 @@ def diagnose(compose: Path | None) -> Report:
 
     is_open = bool(processes) and listens_to_all(read_plan(home))
     findings = list(machine_checks.check_processes(processes)) if processes else []
-    return url, [
-        *findings,
-        *check_gateway(Client, is_open, log_of),
-        *machine_checks.check_secrets(machine_checks.secrets_in(home)),
-    ]
+    findings += check_gateway(Client, is_open, log_of)
+    findings += machine_checks.check_secrets(machine_checks.secrets_in(home))
+    return url, findings
 
 
 def _diagnose_compose(deployment: Deployment) -> Report:

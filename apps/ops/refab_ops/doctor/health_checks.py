@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from refab_common.contracts.health import Health, Vitals
 from refab_common.runtime.health import running_version
-from refab_common.units import GIB, MIB, format_size
+from refab_common.units import GIB, MIB, format_size, plural
 from refab_ops.doctor.findings import Findings, WhereToLook, broken, check_expiry, listed, ok, warning
 
 # A disk is low on space under LOW_BYTES, and also under LOW_SHARE of its size unless AMPLE_BYTES are free.
@@ -26,15 +26,11 @@ def check_health(health: Health, log_of: WhereToLook) -> Findings:
     if health.connected:  # Without the bus no part can answer, so these checks would only repeat that.
         yield from _streams(health)
         yield from _services(health, log_of)
-        yield from _databases(health, parts, log_of)
+        yield from _databases(parts, log_of)
         yield from _set_aside(parts)
         yield from _cgroups(parts)
         yield from _clocks(health)
     yield from _disks(parts)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _is_service(name: str) -> bool:
@@ -76,7 +72,7 @@ def _streams(health: Health) -> Findings:
             advice = f"set REFAB_STREAM_REPLICAS=3 for every part, and `nats stream edit {stream.name} --replicas 3`"
             yield warning("streams", f"{stream.name} is on only {stream.replicas} of the bus's servers", advice)
         else:
-            yield ok("streams", f"{stream.name} has {_counted(stream.replicas, 'replica')}")
+            yield ok("streams", f"{stream.name} has {plural(stream.replicas, 'replica')}")
 
 
 def _services(health: Health, log_of: WhereToLook) -> Findings:
@@ -95,7 +91,7 @@ def _services(health: Health, log_of: WhereToLook) -> Findings:
         yield warning("nodes", f"no answer from {listed(silent)}, though still counted as ready", log_of(silent[0]))
 
 
-def _databases(health: Health, parts: Parts, log_of: WhereToLook) -> Findings:
+def _databases(parts: Parts, log_of: WhereToLook) -> Findings:
     databases = {name: vitals.database for name, vitals in parts.items() if _is_service(name) and vitals.database}
     if not databases:
         message = "the bus works and no service answers, as when their database is away"
@@ -123,7 +119,7 @@ def _cgroups(parts: Parts) -> Findings:
         advice = "run it under deploy/systemd/refab-worker.service, or accept that with REFAB_MEMORY_CGROUPS=false"
         yield warning("cgroups", message, advice)
     elif count := sum(1 for vitals in parts.values() if vitals.memory_cgroups):
-        yield ok("cgroups", f"jobs are measured in cgroups on {_counted(count, 'node')}")
+        yield ok("cgroups", f"jobs are measured in cgroups on {plural(count, 'node')}")
 
 
 def _clocks(health: Health) -> Findings:

@@ -28,9 +28,8 @@ def check_processes(processes: list[ProcessStatus]) -> Findings:
     elif troubled := [one for one in processes if one.state != "running" or one.restarts >= FREQUENT_RESTARTS]:
         for one in troubled:
             first, *rest = (one.last_error or "has not started").splitlines()
-            is_looping = one.state == "backing-off" or (
-                one.restarts >= FREQUENT_RESTARTS and _started_recently(one.pid)
-            )
+            restarts_often = one.restarts >= FREQUENT_RESTARTS
+            is_looping = one.state == "backing-off" or (restarts_often and _started_recently(one.pid))
             how = "is in a crash loop" if is_looping else f"is {one.state}, after {one.restarts} restarts"
             message = f"{one.name} {how}: {' '.join([first, *rest[-1:]])}"
             finding = warning if one.pid and not is_looping else broken

@@ -32,13 +32,8 @@ def wanted_https(listen_all: bool) -> HttpsConfig | None:
     public = [name for name in names if name not in LOOPBACK and not set(name) & {"*", ":"}] or [socket.getfqdn()]
     if not (local or listen_all):
         raise BadInput(f"{certificate} is for neither localhost nor 127.0.0.1; use one that is, or add --listen-all")
-    return HttpsConfig(
-        certificate=certificate,
-        key=key,
-        authority=authority or None,
-        local_host=(local or public)[0],
-        public_host=public[0],
-    )
+    hosts = {"local_host": (local or public)[0], "public_host": public[0]}
+    return HttpsConfig(certificate=certificate, key=key, authority=authority or None, **hosts)
 
 
 def _names_in(server: ssl.SSLContext, client: ssl.SSLContext) -> list[str]:

@@ -28,7 +28,7 @@ def end_marked(mark: str) -> bool:
 
 
 def _find_marked(mark: str) -> set[Pid]:
-    pending: list[Pid] = []
+    found: list[Pid] = []
     children: defaultdict[int, list[Pid]] = defaultdict(list)
     for number in set(psutil.pids()) - {os.getpid()}:
         pid = Pid.of(number)
@@ -36,10 +36,7 @@ def _find_marked(mark: str) -> set[Pid]:
             process = psutil.Process(number)
             children[process.ppid()].append(pid)
             if process.environ().get(MARK_VARIABLE) == mark:
-                pending.append(pid)
-    found = set()
-    while pending:
-        pid = pending.pop()
-        found.add(pid)
-        pending += children.pop(pid.number, [])
+                found.append(pid)
+    for pid in found:  # The list grows meanwhile, so the loop reaches every descendant.
+        found += children.pop(pid.number, [])
     return {pid for pid in found if pid.is_alive()}

@@ -3,7 +3,6 @@
 import errno
 import random
 import socket
-import sys
 from collections import deque
 
 from refab_common.errors import RefabError
@@ -35,8 +34,6 @@ def _is_free(port: int) -> bool:
 
 def _claim(port: int) -> bool:
     """Keeps other Refab processes from choosing the port in the seconds before its server binds it."""
-    if sys.platform != "linux":
-        return True
     claim = socket.socket(socket.AF_UNIX)
     try:
         claim.bind(f"\0refab-port-{port}")  # Like a port, an abstract socket is unique in its network namespace.

@@ -21,7 +21,7 @@ from refab_common.settings import RuntimeSettings
 from refab_common.subjects import REQUESTS
 from refab_ops.local_cluster.control import describe
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.process_records import ProcessSpec, log_tail
+from refab_ops.local_cluster.process_records import WORKERS, ProcessSpec, log_tail
 
 Probe = Callable[[], object]
 """Returns a truthy value once its process is ready. Until then it may also raise a RefabError."""
@@ -29,21 +29,18 @@ Probe = Callable[[], object]
 
 def probes_for(plan: list[ProcessSpec], bus: RuntimeSettings, client: Client) -> dict[str, Probe]:
     """Services are asked over the bus, because a failure seen through the gateway would not show whose it is."""
-    queries: list[Request[Any]] = [CountJobs(), ListNodes(), GetPeaks()]
 
     def node_is_ready(name: str) -> bool:
-        return any(node.name == name and node.state == "ready" for node in client.nodes())
+        return any(f"worker:{node.name}" == name and node.state == "ready" for node in client.nodes())
 
     return {
         "nats": partial(_answers, bus, None),
-        **{query.service: partial(_answers, bus, query) for query in queries},
-        "accelerator": lambda: all(_answers(bus, query) for query in (ListImages(), ListPools())),
+        "scheduler": partial(_answers, bus, CountJobs()),
+        "inventory": partial(_answers, bus, ListNodes()),
+        "monitor": partial(_answers, bus, GetPeaks()),
+        "accelerator": lambda: _answers(bus, ListImages()) and _answers(bus, ListPools()),
         "gateway": client.status,
-        **{
-            spec.name: partial(node_is_ready, spec.name.removeprefix("worker:"))
-            for spec in plan
-            if spec.name.startswith("worker:")
-        },
+        **{spec.name: partial(node_is_ready, spec.name) for spec in plan if spec.stage == WORKERS},
     }
 
 
@@ -57,14 +54,11 @@ def wait_until_ready(home: HomePaths, probes: dict[str, Probe], timeout: float) 
                 # On a busy machine each failure can be so slow that the supervisor never backs off, so count them.
                 looping = process.restarts - restarts_before.get(process.name, 0) >= 2
                 if looping or (process.name, process.state) == ("supervisor", "dead"):
-                    raise RefabError(
-                        f"the cluster is not ready: {process.name} {process.last_error}\nIts log is {process.log}"
-                    )
+                    cause = f"{process.name} {process.last_error}"
+                    raise RefabError(f"the cluster is not ready: {cause}\nIts log is {process.log}")
             if time.monotonic() > deadline:
-                log = home.log(name)
-                raise RefabError(
-                    f"the cluster is not ready after {timeout:g} s: {name} {problem}\n{log_tail(log)}\nIts log is {log}"
-                )
+                cause = f"{name} {problem}\n{log_tail(home.log(name))}"
+                raise RefabError(f"the cluster is not ready after {timeout:g} s: {cause}\nIts log is {home.log(name)}")
             time.sleep(0.1)
 
 

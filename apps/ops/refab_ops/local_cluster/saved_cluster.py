@@ -60,10 +60,8 @@ def _copy_sources(home: HomePaths, build: ImageBuildConfig) -> dict[str, object]
         for entry in Listing.model_validate_json(parcel.listing).entries:
             unpacking.add(entry, parcel.files[entry.digest] if entry.digest else ())
         unpacking.finish()
-    changed: dict[str, object] = {
-        "folder": str(copy.relative_to(home.cluster_file.parent)),
-        "sources": [PathPlaceholders().fill(one.target) for one in build.inputs],
-    }
+    changed: dict[str, object] = {"folder": str(copy.relative_to(home.cluster_file.parent))}
+    changed["sources"] = [PathPlaceholders().fill(one.target) for one in build.inputs]
     if build.memory:
         changed["memory"] = f"{build.memory}B"
     if build.time:

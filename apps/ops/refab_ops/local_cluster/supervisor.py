@@ -97,12 +97,9 @@ class SupervisedProcess:
             self._log.parent.mkdir(mode=0o700, exist_ok=True)
             with self._log.open("ab") as log:
                 self._log_start = log.tell()
+                environment = os.environ | self._spec.variables
                 self._process = subprocess.Popen(
-                    self._spec.command,
-                    env=os.environ | self._spec.variables,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
+                    self._spec.command, env=environment, stdout=log, stderr=log, start_new_session=True
                 )
         except OSError as error:
             self._died(f"could not be started: {error}")

@@ -41,11 +41,8 @@ class Enrolment(Model):
             raise BadInput(f"{folder / ENROLMENT_FILE} cannot be read; delete it, and join with a new token") from None
 
     def variables(self, folder: Path) -> dict[str, str]:
-        trusted = {"REFAB_TLS_CA": str(self.tls_ca)} if self.tls_ca else {}
-        return {
-            "REFAB_NATS_URL": ",".join(self.bus_urls),
-            "REFAB_NATS_CREDENTIALS": str(folder / CREDENTIAL_FILE),
-        } | trusted
+        bus = {"REFAB_NATS_URL": ",".join(self.bus_urls), "REFAB_NATS_CREDENTIALS": str(folder / CREDENTIAL_FILE)}
+        return bus | {"REFAB_TLS_CA": str(self.tls_ca)} if self.tls_ca else bus
 
 
 def enrolled_here(data: Path) -> list[str]:

@@ -81,10 +81,8 @@ def _check_credential(node: str) -> None:
     """Refuses another node's credential. One with the submit side's role also turns that role on."""
     if path := os.environ.get("REFAB_NATS_CREDENTIALS"):
         credential = Credential.read(Path(path))
-        if (
-            credential.role in ("worker", "submit-side", "observer")
-            and credential.name != f"worker:{subject_token(node)}"
-        ):
+        is_of_a_node = credential.role in ("worker", "submit-side", "observer")
+        if is_of_a_node and credential.name != f"worker:{subject_token(node)}":
             raise BadInput(f"{path} is the credential of {credential.name}, not of node {node}; check --node")
         if credential.role == "submit-side":
             os.environ.setdefault("REFAB_SUBMIT_SIDE", "true")
