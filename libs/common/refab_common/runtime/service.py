@@ -39,7 +39,7 @@ from refab_common.storage.database import open_database
 from refab_common.storage.store import Commit, Position, Store, Term
 
 AnyCore = TypeVar("AnyCore", bound=Core)
-Method = TypeVar("Method", bound=Answer)
+Method = TypeVar("Method", bound=Callable[..., Any])
 SessionTask = Callable[[Session], Coroutine[Any, Any, None]]
 """Background work that needs the bus. It is started again for each new connection."""
 
