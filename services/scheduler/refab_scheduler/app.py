@@ -18,7 +18,7 @@ from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_scheduler.adapters import archive
-from refab_scheduler.adapters.activity import ThroughputMeter, blocked_jobs, longest_queues
+from refab_scheduler.adapters.activity import ThroughputMeter, activity
 from refab_scheduler.adapters.expiry import ExpirySettings, keep_expiring
 from refab_scheduler.adapters.image_files import ImageFileReader
 from refab_scheduler.adapters.policy_loader import find_policy, load_profile
@@ -80,14 +80,14 @@ class Scheduler(Service[SchedulerCore]):
     async def get_assigned_job(self, query: GetAssignedJob) -> Job:
         return await self._view(lambda views: views.assigned(query))
 
-    @handles_unlocked  # type: ignore[type-var]
+    @handles_unlocked
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:
         pages = await self._read_pages(
             lambda views: views.live_page(query), lambda stored: ArchiveViews(stored).finished_page(query)
         )
         return merge_pages(*pages, query.limit)
 
-    @handles_unlocked  # type: ignore[type-var]
+    @handles_unlocked
     async def search_jobs(self, query: SearchJobs) -> requests.JobPage:
         async with self.committed_state():
             search = Search(query, self.core.store)
@@ -111,14 +111,8 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def get_activity(self, query: GetActivity) -> Activity:
-        return await self._view(
-            lambda views: Activity(
-                jobs=views.totals().jobs,
-                blocked=tuple(longest_queues(self.core.queues.by_id.values(), views.reasons, query.queues)),
-                blocked_jobs=blocked_jobs(self.core.queues.by_id.values()),
-                throughput=self._meter.throughput(time.time()),
-            )
-        )
+        throughput = self._meter.throughput(time.time())
+        return await self._view(lambda views: activity(views, self.core.queues.by_id.values(), query, throughput))
 
     @handles
     async def find_rescuable(self, query: requests.FindRescuable) -> requests.RescueJobs:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from refab_common.contracts.jobs import parse_job_id
-from refab_common.contracts.watching import Blocked, Throughput
+from refab_common.contracts.watching import Activity, Blocked, GetActivity, Throughput
 from refab_scheduler.domain.model.jobs import Counters
 from refab_scheduler.domain.model.queues import Queue
-from refab_scheduler.domain.queries.explain import Explainer
+from refab_scheduler.domain.queries.views import JobViews
 
 BUCKET_SECONDS = 5
 BUCKETS = 60
@@ -47,20 +47,15 @@ class ThroughputMeter:
         )
 
 
-def blocked_jobs(queues: Iterable[Queue]) -> Counter[str]:
-    counts = Counter[str]()
-    for queue in queues:
-        if queue.unplaced:
-            counts[queue.obstacle.code or "waiting"] += queue.unplaced
-    return counts
-
-
-def longest_queues(queues: Iterable[Queue], reasons: Explainer, limit: int) -> list[Blocked]:
-    blocked = []
-    for queue in heapq.nlargest(limit, queues, key=lambda queue: queue.unplaced):
-        if queue.unplaced:
-            job, since = queue.head()
-            submission = queue.submissions[0]
-            reason = reasons.in_queue(submission, parse_job_id(job)[1] or 0)
-            blocked.append(Blocked(job=job, name=submission.name, jobs=queue.unplaced, since=since, reason=reason))
-    return blocked
+def activity(views: JobViews, queues: Iterable[Queue], query: GetActivity, throughput: Throughput) -> Activity:
+    blocked = [queue for queue in queues if queue.unplaced]
+    by_obstacle = Counter[str]()
+    for queue in blocked:
+        by_obstacle[queue.obstacle.code or "waiting"] += queue.unplaced
+    longest = []
+    for queue in heapq.nlargest(query.queues, blocked, key=lambda queue: queue.unplaced):
+        job, since = queue.head()
+        submission = queue.submissions[0]
+        reason = views.reasons.in_queue(submission, parse_job_id(job)[1] or 0)
+        longest.append(Blocked(job=job, name=submission.name, jobs=queue.unplaced, since=since, reason=reason))
+    return Activity(jobs=views.totals().jobs, blocked=tuple(longest), blocked_jobs=by_obstacle, throughput=throughput)

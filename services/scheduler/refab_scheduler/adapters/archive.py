@@ -95,18 +95,14 @@ class SqlArchive:
         found: list[ArchivedJob] = []
         later = [number for number in ids if number > after[0]]
         # There are two queries, because comparing both columns at once makes SQLite read an array from its start.
-        for part in (
-            (jobs.c.submission.in_({after[0]}.intersection(ids)), jobs.c.position > after[1]),
-            (jobs.c.submission.in_(later),),
-        ):
+        rest_of_first = jobs.c.submission.in_({after[0]}.intersection(ids)) & (jobs.c.position > after[1])
+        for part in (rest_of_first, jobs.c.submission.in_(later)):
             wanted = jobs.c.state == state if state else jobs.c.state != "pending"
-            page = select(jobs).where(*part, wanted).order_by(*key).limit(limit - len(found))
+            page = select(jobs).where(part, wanted).order_by(*key).limit(limit - len(found))
             if state:  # SQLite turns to the index by state only if that alone gives the answer.
                 page = select(jobs).where(tuple_(*key).in_(page.with_only_columns(*key).correlate(None))).order_by(*key)
-            rows = self._connection.execute(page)
-            found += (
-                ArchivedJob(row.submission, row.position, row.state, job_json.validate_json(row.body)) for row in rows
-            )
+            for row in self._connection.execute(page):
+                found.append(ArchivedJob(row.submission, row.position, row.state, job_json.validate_json(row.body)))
             if not later or len(found) == limit:
                 break
         return found
@@ -118,11 +114,6 @@ def _matching(query: ListJobs) -> Select[int]:
     ids = select(columns.id).where(_is_finished).limit(query.limit)
     if query.state is not None:
         ids = ids.where(columns[query.state] > 0 if query.state in columns else false())
-    for column, wanted in (
-        (columns.owner, query.user),
-        (columns.namespace, query.namespace),
-        (columns.name, query.name),
-    ):
-        if wanted is not None:
-            ids = ids.where(column == wanted)
+    wanted = {"owner": query.user, "namespace": query.namespace, "name": query.name}
+    ids = ids.where(*(columns[name] == value for name, value in wanted.items() if value is not None))
     return ids if query.since is None else ids.where(columns.submitted_at >= query.since)

@@ -57,7 +57,8 @@ async def _cutoff_by_count(database: Database, most: int) -> float:
 
     Submissions count whole, from the newest back. The one that passes the limit stays, however large it is.
     """
-    columns, after = submissions.c, (1e18, 0)
+    columns = submissions.c
+    after = (1e18, 0)
     total = await database.run(lambda connection: connection.scalar(select(func.sum(_size)).where(_kept)))
     while (total or 0) > most:
         newest = select(columns.ended_at, columns.id, _size).where(_kept, tuple_(columns.ended_at, columns.id) < after)

@@ -28,7 +28,7 @@ class ImageFileReader:
         self._limit = asyncio.Semaphore(READS_AT_ONCE)
 
     async def read(self, effect: ReadImageFile) -> ImageFileRead:
-        spec, result = effect.spec, ImageFileRead(job=effect.job, ticket=effect.ticket)
+        spec = effect.spec
         assert spec.image_path
         store = StoreImageFile(
             job=effect.job, attempt=effect.ticket, folder=spec.folder, path=spec.image_path, unix_user=effect.unix_user
@@ -40,12 +40,13 @@ class ImageFileReader:
                 add = AddStoredImage(ticket=effect.ticket, owner=effect.owner, spec=spec, listing=listing)
                 image = (await self._until_done(effect, add)).image
                 assert image
-            return result.model_copy(update={"image": image})
+            return ImageFileRead(job=effect.job, ticket=effect.ticket, image=image)
         except RefabError as error:
-            return result.model_copy(update={"error": str(error)[:2000] or error.code})
+            problem = str(error) or error.code
         except Exception as error:
             log.exception("reading the image file of job %s failed", effect.job)
-            return result.model_copy(update={"error": f"reading it failed inside Refab ({error!r})"[:2000]})
+            problem = f"reading it failed inside Refab ({error!r})"
+        return ImageFileRead(job=effect.job, ticket=effect.ticket, error=problem[:2000])
 
     async def _until_done(self, effect: ReadImageFile, query: Request[AnyStatus]) -> AnyStatus:
         """Repeats the query for as long as the job waits, so that an outage of another service holds no job."""

@@ -13,7 +13,7 @@ from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.core import stored_row
 from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, job_json, submission_json
 from refab_scheduler.domain.model.jobs import Submission
-from refab_scheduler.domain.queries.views import passes_filters
+from refab_scheduler.domain.queries.views import ArchiveViews
 
 Record = TypeVar("Record")
 
@@ -30,8 +30,7 @@ class MemoryArchive:
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
         later = (self.by_ids([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
-        found = (one for one in later if passes_filters(one, query) and _has_jobs_in(one, query.state))
-        return list(islice(found, query.limit))
+        return list(islice((one for one in later if ArchiveViews(self).matches(one, query)), query.limit))
 
     def by_ids(self, ids: Sequence[int]) -> list[Submission]:
         return [_body(self._submissions[number], submission_json) for number in ids if number in self._submissions]
@@ -47,7 +46,3 @@ class MemoryArchive:
 
 def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:
     return adapter.validate_json(stored_row(row)["body"])
-
-
-def _has_jobs_in(submission: Submission, state: State | None) -> bool:
-    return state is None or (state in ("succeeded", "failed", "cancelled") and getattr(submission, state) > 0)

@@ -26,7 +26,8 @@ class BadPolicy(BadInput):
 
     def __init__(self, at: tuple[int | str, ...], cause: str) -> None:
         super().__init__(f"policy: {format_location(at)}: {cause}")
-        self.at, self.cause = at, cause
+        self.at = at
+        self.cause = cause
 
 
 def find_policy(text: str) -> Policy:
@@ -103,13 +104,12 @@ def _serves(kind: type[Plugin], point: str) -> bool:
 def _arrange(point: Point, classes: dict[str, type[Plugin]], wanted: Sequence[str]) -> tuple[str, ...]:
     """The plugins that serve the point, in the order that the policy wants, or else by their stages."""
     serving = sorted((name for name in classes if _serves(classes[name], point)), key=lambda name: classes[name].stage)
-    for at, name in enumerate(wanted):
-        if name in wanted[:at]:
-            raise BadPolicy(("order", point, at), f"{name!r} is named twice")
+    for index, name in enumerate(wanted):
+        at = ("order", point, index)
+        if name in wanted[:index]:
+            raise BadPolicy(at, f"{name!r} is named twice")
         if name != OTHERS and name not in serving:
-            raise BadPolicy(
-                ("order", point, at), f"{name!r} is not switched on at this point; {_advice(name, serving)}"
-            )
+            raise BadPolicy(at, f"{name!r} is not switched on at this point; {_advice(name, serving)}")
     cut = wanted.index(OTHERS) if OTHERS in wanted else len(wanted)
     names = (*wanted[:cut], *(name for name in serving if name not in wanted), *wanted[cut + 1 :])
     # Room is made only on nodes that have passed all other filters, so those run first.

@@ -23,7 +23,7 @@ from refab_scheduler.domain.cluster.region_reservations import RegionReservation
 from refab_scheduler.domain.framework import PluginProfile, Plugins
 from refab_scheduler.domain.jobs.archive import Archive
 from refab_scheduler.domain.jobs.dependencies import Dependencies
-from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
+from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.image_builds import ImageBuildJobs
 from refab_scheduler.domain.jobs.image_reads import ImageFileRead, ImageReads
 from refab_scheduler.domain.jobs.rescue import Rescues
@@ -99,9 +99,7 @@ class SchedulerCore(Core):
         demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
         self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
         self._dispatcher = Dispatcher(self, store, allocations, order, catalogue, pending, settings)
-        self._taints = TaintEvictions(
-            self, allocations, self._outcomes, self.namespaces, settings.unreachable_toleration
-        )
+        self._taints = TaintEvictions(self, allocations, self._outcomes, self.namespaces, settings)
         self._removed_nodes: list[str] = []
         self._nodes.refresh()
         plugins.reindex(self._nodes, PluginControls(allocations, self._outcomes, self._pass))
@@ -110,9 +108,8 @@ class SchedulerCore(Core):
         """For queries. The views are valid until the next step."""
         self.now = max(self.now, now)  # Why a job waits depends on the time, and the last step may be long ago.
         parts = (self.store, self.queues, self.allocations, self._order, self._pass, self._cycles, self._catalogue)
-        return JobViews(
-            archive, self.store, self.allocations, self.rescues, Explainer(*parts, self._nodes, self.plugins)
-        )
+        reasons = Explainer(*parts, self._nodes, self.plugins)
+        return JobViews(archive, self.store, self.allocations, self.rescues, reasons)
 
     def decide(self) -> None:
         self._dependencies.enqueue_ready()
@@ -184,7 +181,7 @@ class SchedulerCore(Core):
             self._nodes.refresh()
             warnings = self.plugins.admit(PluginSubmission(request.spec, shape, len(indexes)))
             submission = self.store.accept(request, shape, indexes)
-            accepted = self._keys.add(request, submission.id, submission.size, warnings)
+            accepted = self._keys.add(request, IdempotencyRecord(submission.id, submission.size, self.now, warnings))
             self._reserved_ids.reservations.drop(str(submission.id))
             if request.spec.after:
                 self._dependencies.add_waiter(submission, request.ended)
@@ -219,7 +216,7 @@ class SchedulerCore(Core):
         if not count:
             raise Refused(f"job {request.job} {NOTHING_TO[request.action]}")
         if request.key:
-            self._keys.add(request, submission.id, count)
+            self._keys.add(request, IdempotencyRecord(submission.id, count, self.now))
         return requests.Changed(id=request.job, jobs=count)
 
     @handles

@@ -211,7 +211,8 @@ class Dispatcher:
 
     def _fill(self, allocation: LiveAllocation, count: int) -> bool:
         """Give the allocation up to `count` jobs. Returns whether it got any."""
-        queue, rival = allocation.queue, self._rival(allocation)
+        queue = allocation.queue
+        rival = self._rival(allocation)
         taken: list[tuple[Submission, list[JobRecord]]] = []
         if not allocation.record.served and not self._may_take(allocation, rival):
             # A new allocation always runs one job, or two shapes could go on giving way to each other.

@@ -64,13 +64,14 @@ class AllocationTable:
     # The life of an allocation
 
     def propose(self, queue: Queue, shape: Shape, host: Host, preference: Preference) -> LiveAllocation:
-        counters, now = self._store.counters_to_change(), self._core.now
+        counters = self._store.counters_to_change()
         counters.allocation += 1
         node_info = self.nodes.node_infos[host.row]
         resources = node_info.carve(f"a{counters.allocation}", shape, host.kept(shape), *preference)
         if resources.whole and queue.shape.functions:
             whole = resources.whole.model_copy(update={"functions": queue.shape.functions})
             resources = resources.model_copy(update={"whole": whole})
+        now = self._core.now
         return self._index(self._records.put(resources.id, AllocationRecord(resources, since=now, proposed_at=now)))
 
     def adopt(self, resources: Allocation, jobs: dict[int, JobRecord], started: dict[int, float]) -> None:
@@ -130,7 +131,7 @@ class AllocationTable:
             allocation.record.state = "closing"
             self._records.put(allocation.id, allocation.record)
             self._change_jobs(allocation)
-            self._core.emit(events.AllocationCloseRequested(**address(allocation), allocation=allocation.id))
+            self._core.emit(events.AllocationCloseRequested(**address(allocation)))
 
     def discard(self, allocation: LiveAllocation) -> None:
         """After a restore, forget it and unassign its jobs. Its worker is told nothing, so that the jobs carry on."""
@@ -184,9 +185,8 @@ class AllocationTable:
             size += sum(len(name) + len(value) for name, value in submission.spec.variables.items())
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
             if size > MAX_COMMAND_BYTES // 8 or jobs is groups[-1][1]:
-                self._core.emit(
-                    events.JobsAssigned(**address(allocation), allocation=resources, batches=tuple(batches))
-                )
+                to: dict[str, Any] = {"node": resources.node, "worker": resources.worker}
+                self._core.emit(events.JobsAssigned(**to, allocation=resources, batches=tuple(batches)))
                 batches, size = [], 0
         self._records.put(allocation.id, allocation.record)
 
@@ -199,10 +199,8 @@ class AllocationTable:
                     job.recalled = True
                     allocation.queue.recalling += 1
                 self._store.records.put(job.id, job)
-            runs, to = tuple(job.assignment for job in together), address(allocation)
-            self._core.emit(
-                events.JobsRecallRequested(**to, allocation=allocation.id, runs=runs, stop=stop, grace=grace)
-            )
+            runs = tuple(job.assignment for job in together)
+            self._core.emit(events.JobsRecallRequested(**address(allocation), runs=runs, stop=stop, grace=grace))
 
     def start(self, job: JobRecord, at: float) -> LiveAllocation:
         allocation = self.of(job)
@@ -254,5 +252,5 @@ class AllocationTable:
 
 
 def address(allocation: LiveAllocation) -> dict[str, Any]:
-    """The fields that direct an event to the allocation's worker."""
-    return {"node": allocation.resources.node, "worker": allocation.resources.worker}
+    """The fields that direct an event about the allocation to its worker."""
+    return {"node": allocation.resources.node, "worker": allocation.resources.worker, "allocation": allocation.id}

@@ -6,7 +6,7 @@ from refab_common.indexes import Indexes
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import JobRecord, RequestedAction, Submission
 
 Action = Literal["cancel", "hold", "release"]
 
@@ -53,9 +53,7 @@ class JobActions:
         if active := [job for job in self._store.records_of[submission.id].values() if job.is_active]:
             self._request("hold", submission, [job for job in active if not job.requested_action], user)
 
-    def _request(
-        self, action: Literal["cancel", "hold"], submission: Submission, jobs: list[JobRecord], user: str
-    ) -> None:
+    def _request(self, action: RequestedAction, submission: Submission, jobs: list[JobRecord], user: str) -> None:
         submission.changed_by = user
         self._store.save(submission)
         for job in jobs:

@@ -61,7 +61,8 @@ class AttemptOutcomes:
             self._store.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
 
     def exited(self, job: JobRecord, event: events.JobExited) -> None:
-        allocation, attempt = self._allocations.of(job), AttemptRecord.from_exit(event, job.started_at)
+        allocation = self._allocations.of(job)
+        attempt = AttemptRecord.from_exit(event, job.started_at)
         self._allocations.set_slow(allocation, False)
         if job.state == "running":
             self._runtimes.learn(allocation.queue, attempt)
@@ -101,9 +102,8 @@ class AttemptOutcomes:
         for job in suspended:
             job.suspension = None
             self._store.save_job(job)
-            allocation = self._allocations.of(job)
-            to = address(allocation)
-            self._core.emit(events.JobResumeRequested(**to, allocation=allocation.id, job=job.id, ticket=job.ticket))
+            to = address(self._allocations.of(job))
+            self._core.emit(events.JobResumeRequested(**to, job=job.id, ticket=job.ticket))
         return len(suspended)
 
     def evict(self, allocations: list[LiveAllocation], reason: Reason, grace: float | None = None) -> None:
@@ -127,7 +127,8 @@ class AttemptOutcomes:
         self._allocations.recall(leaving, stop=True, grace=grace)
 
     def _end(self, job: JobRecord, attempt: AttemptRecord, detail: str | None, results: Results | None = None) -> None:
-        allocation, spec = self._allocations.unassign(job), self._store.submission_of(job).spec
+        allocation = self._allocations.unassign(job)
+        spec = self._store.submission_of(job).spec
         attempt.requested_memory_bytes = allocation.resources.memory_bytes
         if job.eviction and attempt.outcome == "stopped" and job.requested_action != "cancel":
             attempt.outcome = "evicted"
@@ -140,7 +141,8 @@ class AttemptOutcomes:
                 attempt.reason = Reason(code=own.code, message=f"{own.message}; also, {results.problem}")
         job.eviction = job.suspension = None
         job.attempts.append(attempt)
-        shape, outcome = allocation.queue.shape, attempt.outcome or "lost"
+        shape = allocation.queue.shape
+        outcome = attempt.outcome or "lost"
         self._ended.append(Ended(job.id, shape, attempt.node, outcome, attempt.exit_code, attempt.seconds))
         if spec.gang:
             self._end_member(job, attempt, spec)
@@ -215,30 +217,23 @@ def _blame_order(attempt: AttemptRecord) -> tuple[int, float]:
 
 def failure_reason(attempt: AttemptRecord, detail: str | None, time_limit: float | None) -> Reason | None:
     """Why the attempt did not succeed, or None if it did."""
-    node, code = attempt.node, attempt.exit_code or 0
-    match attempt.outcome:
-        case "exited" if attempt.exit_code == 0:
+    node, outcome = attempt.node, attempt.outcome
+    if outcome == "exited":
+        if attempt.exit_code == 0:
             return None
-        case "exited" if detail:
-            name = next((known.name for known in signal.Signals if known == code - 128), f"signal {code - 128}")
-            return Reason(code="signal", message=f"ended by {name} on {node}")
-        case "exited":
+        code = attempt.exit_code or 0
+        if not detail:
             return Reason(code="exit-code", message=f"exited with {code} on {node}")
-        case "time-limit":
-            limit = format_duration(time_limit or 0)
-            return Reason(code="time-limit", message=f"reached its time limit of {limit} on {node}")
-        case "checkpointed":
-            return Reason(code="checkpointed", message=f"stored a checkpoint on {node}, and goes on from it")
-        case "missing-input" | "undelivered" as outcome:
-            return Reason(code=outcome, message=f"{detail} (the attempt was on {node})")
-        case "no-unix-user":
-            return Reason(code="no-unix-user", message=f"{node} did not start it: {detail}")
-        case "memory-limit":
-            what = _describe_overrun(attempt.peak_memory_bytes, attempt.requested_memory_bytes, node)
-            return Reason(code="memory-limit", message=f"killed: {what}")
-        case "idle":
-            return Reason(code="idle", message=f"its terminal on {node} was idle for too long")
-        case "interrupted":
-            return Reason(code="interrupted", message=f"the worker on {node} stopped")
-        case outcome:
-            return Reason(code=outcome or "lost", message=f"{detail or outcome} on {node}")
+        name = next((known.name for known in signal.Signals if known == code - 128), f"signal {code - 128}")
+        return Reason(code="signal", message=f"ended by {name} on {node}")
+    messages: dict[str | None, str] = {
+        "time-limit": f"reached its time limit of {format_duration(time_limit or 0)} on {node}",
+        "checkpointed": f"stored a checkpoint on {node}, and goes on from it",
+        "missing-input": f"{detail} (the attempt was on {node})",
+        "undelivered": f"{detail} (the attempt was on {node})",
+        "no-unix-user": f"{node} did not start it: {detail}",
+        "memory-limit": f"killed: {_describe_overrun(attempt.peak_memory_bytes, attempt.requested_memory_bytes, node)}",
+        "idle": f"its terminal on {node} was idle for too long",
+        "interrupted": f"the worker on {node} stopped",
+    }
+    return Reason(code=outcome or "lost", message=messages.get(outcome, f"{detail or outcome} on {node}"))

@@ -1,5 +1,6 @@
 """Takes jobs off nodes that have a `no-execute` taint or are unreachable, once the jobs no longer tolerate that."""
 
+from dataclasses import dataclass, field
 from math import inf
 
 from refab_common.contracts.base import Reason
@@ -10,26 +11,24 @@ from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.model.queues import LiveAllocation
+from refab_scheduler.domain.settings import SchedulerSettings
 from refab_scheduler.domain.timers import Timers
 
 
+@dataclass(eq=False, repr=False)
 class TaintEvictions:
     """A timer for each allocation on a tainted node, which runs out when its jobs must leave.
 
     An unreachable node counts as tainted. Its jobs cannot be asked to stop, so they are declared lost instead.
     """
 
-    def __init__(
-        self, core: Core, allocations: AllocationTable, outcomes: AttemptOutcomes, namespaces: Namespaces, wait: float
-    ) -> None:
-        """`wait` is how long jobs stay on an unreachable node, unless they have a toleration of their own."""
-        self._core = core
-        self._allocations = allocations
-        self._outcomes = outcomes
-        self._namespaces = namespaces
-        self._unreachable = Taint(key=UNREACHABLE, effect="no-execute", after=wait)
-        self._unreachable_since: dict[str, float] = {}
-        self.timers = Timers()
+    _core: Core
+    _allocations: AllocationTable
+    _outcomes: AttemptOutcomes
+    _namespaces: Namespaces
+    _settings: SchedulerSettings
+    _unreachable_since: dict[str, float] = field(default_factory=dict)
+    timers: Timers = field(default_factory=Timers)
 
     def watch_node(self, name: str) -> None:
         """A node is unreachable from now at the earliest, so the time that the scheduler was down does not count."""
@@ -48,9 +47,11 @@ class TaintEvictions:
         taints = []
         if node.taints and not allocation.record.evicted:
             taints = [taint for taint in node.taints if taint.effect == "no-execute" and taint.key != UNREACHABLE]
-        if node.name in self._unreachable_since:
-            taints.append(self._unreachable.model_copy(update={"since": self._unreachable_since[node.name]}))
-        shape, deadlines = allocation.queue.shape, []
+        if (since := self._unreachable_since.get(node.name)) is not None:
+            after = self._settings.unreachable_toleration
+            taints.append(Taint(key=UNREACHABLE, effect="no-execute", since=since, after=after))
+        shape = allocation.queue.shape
+        deadlines = []
         for taint in taints:
             namespace = self._namespaces.by_name.get(shape.namespace)
             seconds = tolerated_for(taint, shape.tolerate) if not namespace or namespace.allows(taint.key) else None

@@ -1,6 +1,8 @@
 """The scheduler's view of the nodes: a `NodeInfo` for each, and the same numbers as arrays for filters and scorers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from refab_scheduler.domain.cluster.region_reservations import RegionReservation
 
 COLUMNS = ("changed", "ready", "millicpus", "free_millicpus", "memory", "free_memory", "gpus", "regions", "allocations")
 MOST_CACHED = 256
+
+AnyArray = TypeVar("AnyArray", Column, Mask)
 
 
 class NodeCache:
@@ -43,7 +47,7 @@ class NodeCache:
         self._stale: set[int] = set()
         self._tainted: set[int] = set()
         self._table: Column = np.zeros((len(COLUMNS), 0), np.int64)
-        self._matches: dict[str, Mask] = {}
+        self.matching = lru_cache(MOST_CACHED)(self._find_matching)
         self._free_gpus: dict[str | None, tuple[int, Column]] = {}
         self._name_columns()
 
@@ -70,7 +74,8 @@ class NodeCache:
             self._tainted.discard(self.row[node.name])
         if layout_changed:
             self.layout = self.version
-            self._matches, self._free_gpus = {}, {}
+            self.matching.cache_clear()
+            self._free_gpus.clear()
         return layout_changed
 
     def _count(self, node_info: NodeInfo, sign: int) -> None:
@@ -118,14 +123,10 @@ class NodeCache:
         column[rows] = [measure(self.hosts[row]) for row in rows.tolist()]
         return column
 
-    def matching(self, selector: str) -> Mask:
-        if selector not in self._matches:
-            if len(self._matches) >= MOST_CACHED:
-                self._matches.clear()
-            matches, nodes = Selector.parse(selector).selects, (node_info.node for node_info in self.node_infos)
-            mask = self._matches[selector] = np.array([matches(n.name, n.labels) for n in nodes], bool)
-            mask.flags.writeable = False
-        return self._matches[selector]
+    def _find_matching(self, selector: str) -> Mask:
+        selects = Selector.parse(selector).selects
+        mask: Mask = np.array([selects(one.node.name, one.node.labels) for one in self.node_infos], bool)
+        return _read_only(mask)
 
     def tainted(self) -> Iterable[Host]:
         return [self.hosts[row] for row in sorted(self._tainted)]
@@ -149,7 +150,7 @@ def _layout(node: Node) -> tuple[object, ...]:
     return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus, node.ends_at
 
 
-def _read_only(array: Column) -> Column:
+def _read_only(array: AnyArray) -> AnyArray:
     view = array.view()
     view.flags.writeable = False
     return view

@@ -43,12 +43,10 @@ class IdempotencyKeys:
             self._records.drop(self._by_age.popleft())
         return self._records.get(_key(request))
 
-    def add(
-        self, request: SubmitJob | ChangeJob, submission: int, jobs: int, warnings: tuple[str, ...] = ()
-    ) -> IdempotencyRecord:
+    def add(self, request: SubmitJob | ChangeJob, record: IdempotencyRecord) -> IdempotencyRecord:
         key = _key(request)
         self._by_age.append(key)
-        return self._records.put(key, IdempotencyRecord(submission, jobs, self._core.now, warnings))
+        return self._records.put(key, record)
 
 
 def _key(request: SubmitJob | ChangeJob) -> str:

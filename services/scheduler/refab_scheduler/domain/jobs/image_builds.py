@@ -46,11 +46,8 @@ class ImageBuildJobs:
                 hold_reasons[event.job] = event.reason
             elif isinstance(event, events.JobFinished) and (ended := self._jobs.drop(event.job)):
                 attempt = self._last_attempt(event.job)
-                self._core.emit(
-                    ImageBuildJobChanged(
-                        build=ended.build, job=event.job, state=event.state, reason=event.reason, attempt=attempt
-                    )
-                )
+                ending = event.model_dump(include={"job", "state", "reason"})
+                self._core.emit(ImageBuildJobChanged(build=ended.build, attempt=attempt, **ending))
         for job, known in sorted(self._jobs.items()):
             submission = self._store.submissions[job]
             state: State = "held" if submission.held else "pending" if submission.waiting else "running"

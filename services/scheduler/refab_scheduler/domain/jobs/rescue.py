@@ -49,7 +49,8 @@ class Rescues:
         after = (submission.id, query.after if index is None else index - 1)
         rows = (archive.jobs([submission.id], after, state, JOBS_AT_ONCE) for state in _RESCUED)
         jobs: list[tuple[State, str]] = []
-        size, last = 0, None
+        size = 0
+        last = None
         for row in islice(heapq.merge(*rows, key=lambda row: row.position), JOBS_AT_ONCE):
             if index in (None, row.position) and (size < PACKED_BYTES or submission.spec.gang):
                 jobs.append((row.state, job_json.dump_json(row.record).decode()))
@@ -93,8 +94,7 @@ class Rescues:
         jobs = []
         for state, body in command.jobs:
             ended = job_json.validate_json(body)
-            fresh = JobRecord(ended.id, ended.submission, ended.index, ended.attempts, state=cast(FinalState, state))
-            jobs.append(fresh)
+            jobs.append(JobRecord(ended.id, submission.id, ended.index, ended.attempts, state=cast(FinalState, state)))
             self._core.archive("jobs", submission=submission.id, position=ended.index, state="pending", body=body)
         self._store.revive(submission, dropped, jobs)
         return len(dropped) + len(jobs)

@@ -53,9 +53,8 @@ class JobStore:
                 job.state = "assigned" if job.started_at is None else "running"
             elif job.awaits_gang:
                 job.state = "awaiting-gang"
-        for submission in self.submissions.values():
             for state in RANGE_STATES:
-                for job in self._records_in(submission, getattr(submission, state)):
+                if job.index in getattr(self.submission_of(job), state):
                     job.state = state
 
     def save(self, submission: Submission) -> None:
@@ -216,7 +215,8 @@ class JobStore:
 
     def put_back(self, job: JobRecord) -> None:
         """Queue a job that has left its worker unfinished, unless it is to be held or cancelled."""
-        submission, index = self.submission_of(job), Indexes.one(job.index)
+        submission = self.submission_of(job)
+        index = Indexes.one(job.index)
         action = job.requested_action
         job.requested_action = None
         if action == "cancel":

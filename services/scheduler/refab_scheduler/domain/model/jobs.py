@@ -18,6 +18,8 @@ from refab_common.contracts.usage import Usage, profile_of
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition, JobState
 
+RequestedAction = Literal["hold", "cancel"]
+
 
 @dataclass(slots=True)
 class Counters:
@@ -198,7 +200,7 @@ class JobRecord:
     started_at: float | None = None
     recalled: bool = False
     """Its worker has been asked to give it back, and has not answered."""
-    requested_action: Annotated[Literal["hold", "cancel"] | None, Field(alias="wish")] = None
+    requested_action: Annotated[RequestedAction | None, Field(alias="wish")] = None
     """What a user asked for while the job was on a worker. It is done once the job has left the worker."""
     eviction: Reason | None = None
     """Why the scheduler is ending its attempt."""

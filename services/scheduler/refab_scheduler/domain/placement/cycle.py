@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -64,7 +64,9 @@ class CycleRunner:
         self._allocations.nodes.refresh()
         room, among = _unlimited_room(len(self._allocations.nodes.hosts), tuple(without))
         needed = cycle.wanted if cycle.shape.gang else 1
-        cycle.room, cycle.suitable, cycle.loadable, cycle.allowed = room, None, None, UNLIMITED
+        cycle.room = room
+        cycle.suitable = cycle.loadable = None
+        cycle.allowed = UNLIMITED
         for entry in self._plugins.at["filter"]:
             # The filters for free room come last. The nodes that reach them would do if other jobs made room.
             if cycle.suitable is None and entry.plugin.crowding:
@@ -96,10 +98,9 @@ class CycleRunner:
 
     def explain(self, cycle: Cycle, blocker: Blocker) -> Rejection:
         try:
-            rejection: Rejection = expect(blocker.entry.plugin.explain(cycle, blocker.among) or "", Rejection)
+            return cast(Rejection, expect(blocker.entry.plugin.explain(cycle, blocker.among) or "", Rejection))
         except FAULTS as error:
             return self._failed(blocker.entry, "explain", error, cycle).rejection
-        return rejection
 
     def place(self, queue: Queue, cycle: Cycle, proposed: list[LiveAllocation]) -> Blocker | None:
         """Add allocations to `proposed` until the cycle wants no more. Raises Vetoed, or returns what blocked it."""

@@ -1,7 +1,7 @@
 """Tells the accelerator and the provisioner which jobs found no place, and why."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -33,10 +33,8 @@ class DemandReporter:
     _cycles: CycleRunner
     _catalogue: ImageCatalogue
     _plugins: Plugins
-
-    def __post_init__(self) -> None:
-        self._failures: dict[str, tuple[Cycle, Rejection | None]] = {}
-        self._announced_caps: tuple[events.NodeCap, ...] | None = None
+    _failures: dict[str, tuple[Cycle, Rejection | None]] = field(default_factory=dict)
+    _announced_caps: tuple[events.NodeCap, ...] | None = None
 
     def note_failure(self, queue: Queue, cycle: Cycle, failure: Blocker | Rejection) -> None:
         """A new kind of failure is explained at once, because later cycles change what the filter would say."""
@@ -67,25 +65,23 @@ class DemandReporter:
         if not waiting:
             record.failure = record.deferred = None
             record.excluded = excluded = ()
-        elif queue.unschedulable and kind != record.failure:
-            if not rejection:
-                return False
-            record.failure, record.demand, record.excluded = kind, waiting, excluded
-            job, since = queue.head()
-            reason = Reason(code=rejection.code or queue.obstacle.code, message=rejection.message)
-            demand: dict[str, Any] = {"needs": needs, "waiting": waiting, "excluded": excluded, "caps": caps}
-            failed = events.AllocationFailed(shape=queue.id, job=job, since=since, reason=reason, **demand)
-            self._core.emit(failed, record.cause)
-            has_new_caps = False
-            if needs_regions:
-                self._announced_caps = caps
+        is_new_failure = waiting and queue.unschedulable and kind != record.failure
+        if is_new_failure and not rejection:
+            return False
         # The accelerator plans loads by the exact count. For other shapes, only a doubling or a halving matters.
         changed = waiting != record.demand if needs_regions else waiting.bit_length() != record.demand.bit_length()
-        if (changed or has_new_caps or excluded != record.excluded) and (record.failure or not waiting):
+        is_new_demand = (changed or has_new_caps or excluded != record.excluded) and (record.failure or not waiting)
+        if is_new_failure or is_new_demand:
             record.demand, record.excluded = waiting, excluded
-            head, oldest = queue.head() if waiting else (None, None)
-            demand = {"needs": needs, "waiting": waiting, "excluded": excluded, "caps": caps}
-            self._core.emit(events.DemandChanged(shape=queue.id, job=head, since=oldest, **demand))
+            job, since = queue.head() if waiting else (None, None)
+            demand: dict[str, Any] = {"job": job, "since": since, "needs": needs, "excluded": excluded, "caps": caps}
+            if is_new_failure and rejection:
+                record.failure = kind
+                reason = Reason(code=rejection.code or queue.obstacle.code, message=rejection.message)
+                failed = events.AllocationFailed(shape=queue.id, waiting=waiting, reason=reason, **demand)
+                self._core.emit(failed, record.cause)
+            else:
+                self._core.emit(events.DemandChanged(shape=queue.id, waiting=waiting, **demand))
             if needs_regions and waiting:
                 self._announced_caps = caps
         if (record.failure, record.demand, record.excluded, record.deferred) != before:

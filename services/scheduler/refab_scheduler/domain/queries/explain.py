@@ -153,10 +153,8 @@ class Explainer:
     def _placed(self, queue: Queue) -> Rejection:
         """Why jobs that have their allocations have not started yet."""
         for allocation in queue.idle.values():
-            if allocation.record.permit_message:
-                return Rejection(
-                    f"it has its place, and waits for the plugin {allocation.record.permit_message}", code="permit"
-                )
+            if message := allocation.record.permit_message:
+                return Rejection(f"it has its place, and waits for the plugin {message}", code="permit")
             if (whole := allocation.resources.whole) and allocation.record.state == "open":
                 where = f"{allocation.resources.node}/{whole.device}/{whole.region}"
                 work = f"{whole.image.name} is being loaded on {where}" if whole.image else f"{where} is being reset"
@@ -195,9 +193,7 @@ class Explainer:
             explanation = explanation.model_copy(update={"message": message})
         elif job.state != "pending":
             return explanation
-        if not submission or not submission.waiting:
-            return explanation
-        if index is not None and index not in submission.waiting:
+        if not submission or not submission.waiting or (index is not None and index not in submission.waiting):
             return explanation
         queue = self._queues.by_id[submission.shape_of(next(iter(submission.waiting)) if index is None else index)]
         rejection, ruled_out, cycle = self._verdict(queue)
@@ -233,8 +229,8 @@ class Explainer:
 
     def _expected_start(self, cycle: Cycle) -> tuple[float | None, str | None]:
         """The earliest start that any plugin expects, and that plugin's name."""
-        starts, at = [], self._plugins.at
-        for entry in (*at["filter"], *at["after-failure"]):
+        starts = []
+        for entry in (*self._plugins.at["filter"], *self._plugins.at["after-failure"]):
             with suppress(*FAULTS):  # The rest of the explanation is worth having without it.
                 if start := entry.plugin.expected_start(cycle):
                     starts.append((min(max(0.0, float(start)), LATEST), entry.name))

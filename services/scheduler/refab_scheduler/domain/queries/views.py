@@ -1,7 +1,9 @@
 """Jobs as users see them, made from the scheduler's records and from the archive."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import get_args
 
@@ -24,11 +26,11 @@ ARRAY_STATES: tuple[State, ...] = ("running", "pending", "held", "failed", "canc
 """An array is in the first of these states that any of its jobs is in."""
 
 
+@dataclass(eq=False, repr=False)
 class ArchiveViews:
     """The views of finished submissions. They need only the archive, so they can be made while the core works."""
 
-    def __init__(self, archive: Archive) -> None:
-        self._archive = archive
+    _archive: Archive
 
     def _records(self, submission: Submission) -> Mapping[int, JobRecord]:
         """The records of its unfinished jobs, by index."""
@@ -56,7 +58,11 @@ class ArchiveViews:
         return self._page(self._archive.submissions(query, _first_id(query)), query)
 
     def matches(self, submission: Submission, query: ListJobs) -> bool:
-        return passes_filters(submission, query) and (query.state is None or self.counts(submission)[query.state] > 0)
+        is_owned = query.user in (None, submission.owner) and query.namespace in (None, submission.namespace)
+        is_named = query.name is None or query.name == submission.name
+        if not (is_owned and is_named and submission.submitted_at >= (query.since or 0)):
+            return False
+        return query.state is None or self.counts(submission)[query.state] > 0
 
     def _matching(self, submissions: Iterable[Submission], query: ListJobs) -> list[Submission]:
         first = _first_id(query)
@@ -129,17 +135,14 @@ class ArchiveViews:
         return dict(zip(STATES, (submission.unfinished - running - held, running, held, *ended), strict=True))
 
 
+@dataclass(eq=False, repr=False)
 class JobViews(ArchiveViews):
     """The views of all jobs. They read the core's state, so they must be made and used between two steps."""
 
-    def __init__(
-        self, archive: Archive, store: JobStore, allocations: AllocationTable, rescues: Rescues, reasons: Explainer
-    ) -> None:
-        super().__init__(archive)
-        self._store = store
-        self._allocations = allocations
-        self._rescues = rescues
-        self.reasons = reasons
+    _store: JobStore
+    _allocations: AllocationTable
+    _rescues: Rescues
+    reasons: Explainer
 
     def _records(self, submission: Submission) -> Mapping[int, JobRecord]:
         return self._store.records_of.get(submission.id, {})
@@ -210,7 +213,7 @@ class JobViews(ArchiveViews):
 
     def progress(self, ids: Sequence[str]) -> Progress:
         """Counts the jobs with these ids by state. A job that is named alone and with its array counts once."""
-        totals = dict.fromkeys(STATES, 0)
+        totals = Counter(dict.fromkeys(STATES, 0))
         found = {parse_job_id(text): self._store.find(text)[0] for text in ids}
         whole = {number: live for (number, index), live in found.items() if index is None}
         ended = [number for number, live in whole.items() if live is None]
@@ -218,21 +221,13 @@ class JobViews(ArchiveViews):
         if gone := set(ended) - {one.id for one in finished}:
             raise _expired(str(min(gone)))
         for submission in (*filter(None, whole.values()), *finished):
-            for state, count in self.counts(submission).items():
-                totals[state] += count
+            totals.update(self.counts(submission))
         for number, index in found:
             if number not in whole:
                 totals[self.job(job_id(number, index)).state] += 1
             elif index is not None:
                 self.find(job_id(number, index))  # An index that the array does not have is an error here too.
-        return Progress(jobs=totals, settled=not (totals["pending"] or totals["running"]))
-
-
-def passes_filters(submission: Submission, query: ListJobs) -> bool:
-    """Whether the submission passes the query's filters, apart from the one on state."""
-    is_owned = query.user in (None, submission.owner) and query.namespace in (None, submission.namespace)
-    is_named = query.name is None or query.name == submission.name
-    return is_owned and is_named and submission.submitted_at >= (query.since or 0)
+        return Progress(jobs=dict(totals), settled=not (totals["pending"] or totals["running"]))
 
 
 def _first_id(query: ListJobs) -> int:

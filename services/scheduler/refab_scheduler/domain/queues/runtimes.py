@@ -29,7 +29,8 @@ class Runtimes:
         return min(known[0], shape.time_limit or known[0]) if known else None
 
     def learn(self, queue: Queue, attempt: AttemptRecord) -> None:
-        seconds, record = float(attempt.seconds), queue.record
+        seconds = float(attempt.seconds)
+        record = queue.record
         record.runtime = seconds if record.runtime is None else 0.8 * record.runtime + 0.2 * seconds
         self._queues.save(queue)
         if attempt.outcome not in ("exited", "time-limit"):
