@@ -139,7 +139,7 @@ class _Blanker(ModelWalker):
 
 
 class _Survey(_Blanker):
-    """Reads an export before it is redacted, and collects what its pseudonyms depend on."""
+    """The first pass over an export, which collects what its pseudonyms depend on."""
 
     def __init__(self) -> None:
         self.user_names: set[str] = set()
@@ -190,7 +190,7 @@ def _shape_described_by(model: Any, parent: JsonObject) -> Shape | None:
 
 
 class _Redactor(_Blanker):
-    """Hides what each mark says, and replaces users' names and shape ids wherever else they appear."""
+    """The second pass, which hides marked fields, and replaces users' names and shape ids wherever else they appear."""
 
     def __init__(self, survey: _Survey) -> None:
         self._pseudonyms = pseudonyms = Pseudonyms(survey.user_names)

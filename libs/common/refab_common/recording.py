@@ -20,7 +20,7 @@ RecordedInput = str | LocalInput
 
 
 class Recorder:
-    """Numbers and packs the events of one core's steps, and adds a `StepRecorded` for each step.
+    """The recorder of one core's steps. It numbers and packs their events, and adds a `StepRecorded` for each step.
 
     Even a step that emits and stores nothing is recorded, because it may have changed what the core derives in memory.
     Such a record is held back until there is a commit anyway. If the process dies first, nothing is missing from a

@@ -54,7 +54,10 @@ def with_region(node: Node, where: RegionId, **values: object) -> Node:
 
 
 def capacity(node: Node, needs: Resources) -> int:
-    """Returns how many such requests the node holds when it is empty, without regard to FPGAs."""
+    """Returns how many such requests the node holds when it is empty, without regard to FPGAs.
+
+        The name means that these resources are counted as totals, while FPGA instances are counted one by one.
+        """
     return NodeInfo(node).lump_room(needs)
 
 
@@ -131,7 +134,10 @@ class NodeInfo:
         return not (self.taken.get(region) or region in self.held)
 
     def lump_room(self, needs: Resources) -> int:
-        """Returns how many more such requests fit in the free CPUs, memory and GPUs, without regard to FPGAs."""
+        """Returns how many more such requests fit in the free CPUs, memory and GPUs, without regard to FPGAs.
+
+        The name means that these resources are counted as totals, while FPGA instances are counted one by one.
+        """
         if needs.local:
             return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))
         if (room := (self.total_millicpus - self._millicpus) // round(needs.cpus * WHOLE)) <= 0:

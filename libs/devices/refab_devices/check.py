@@ -95,7 +95,7 @@ def _image_for(devices: Sequence[DeviceConfig], file: Path) -> Image:
 
 
 class _Checker:
-    """Tries each operation of the drivers in turn, and collects a `CheckStep` for each. A failure does not stop it."""
+    """One run of the check. It tries each operation of the drivers, even after a failure, and collects `CheckStep`s."""
 
     def __init__(self) -> None:
         self.steps: list[CheckStep] = []

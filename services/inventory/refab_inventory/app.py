@@ -45,7 +45,7 @@ class Inventory(Service[InventoryCore]):
             if node.state == "unreachable":
                 self.notify(WorkerHeard(node=name))
 
-    async def attend(self) -> None:
+    async def run_background_work(self) -> None:
         """Counts each worker's silence in rounds and not in seconds.
 
         No silence therefore adds up while this process or the bus is down.

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class OutputCleaner:
-    """Keeps the output folder within the limits on age, size for each job and total size.
+    """The part that keeps the output folder within the limits on age, size for each job and total size.
 
     Its methods block, and the `OutputManager` calls them one at a time. A *job* here is the list of the live files of
     that job's streams, and a `Stamp` is a file's modification time and size on disk.

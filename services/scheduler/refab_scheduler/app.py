@@ -64,7 +64,7 @@ class Scheduler(Service[SchedulerCore]):
         await self.ready.wait()
         self.notify(await self._image_files.read(effect))
 
-    async def attend(self) -> None:
+    async def run_background_work(self) -> None:
         await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))
 
     @handles

@@ -142,7 +142,7 @@ class Worker(Service[WorkerCore]):
             self.notify(notices.NodeProbed(node=node, boot=boot_id()))
             self._probed = True
 
-    async def attend(self) -> None:
+    async def run_background_work(self) -> None:
         if self._lifetime.limits != LifetimeLimits():
             self._start_task(self._lifetime.watch())
         if not os.getuid():

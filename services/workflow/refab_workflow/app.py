@@ -70,7 +70,7 @@ class Workflows(Service[WorkflowCore]):
                 graphs |= self._cached_archived
         return WorkflowViews(ChainMap(self.core.graphs, graphs), self.clock.now())
 
-    async def attend(self) -> None:
+    async def run_background_work(self) -> None:
         retention = self.core.settings.workflow_retention
         while True:
             await asyncio.sleep(max(1, min(retention / 4, EXPIRY_SECONDS)))

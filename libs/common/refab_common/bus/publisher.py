@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Publisher:
-    """Publishes the outbox during one term, in order. The Service offers it each commit's messages.
+    """The publisher of the outbox for one term. The Service offers it each commit's messages, which it sends in order.
 
     Each session begins by comparing the stream with the outbox, so nothing is lost while there is no connection.
     """

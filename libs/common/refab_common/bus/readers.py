@@ -117,7 +117,7 @@ class StreamReader(Reader):
 
 
 class WorkerReader(Reader):
-    """Reads the events that are addressed to one worker.
+    """The reader of the events that are addressed to one worker.
 
     Thousands of filtered consumers would slow the bus. So a worker has a plain subscription to the live copies of its
     events, and fetches from the stream whatever it finds that it has missed.

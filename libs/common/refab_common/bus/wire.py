@@ -73,7 +73,7 @@ class Span(NamedTuple):
 
 
 class Numbering:
-    """Gives one source's events their numbers, and packs them into messages. It owns the last number used."""
+    """The counter of one source's events. It gives them their numbers, and packs them into messages."""
 
     def __init__(self, source: str, last: int = 0, prefix: str = EVENTS) -> None:
         self.source = source

@@ -67,7 +67,7 @@ def handles_unlocked(method: Method) -> Method:
 class Service(Generic[AnyCore]):
     """The runtime around one core for one term as leader. It owns the core, the database and the bus connections.
 
-    A subclass adds effects (`perform`), background work (`attend`) and queries. There are two kinds of query:
+    A subclass adds effects (`perform`), `run_background_work` and queries. There are two kinds of query:
 
     - A method marked `@handles` runs under the commit lock. It may read the core and the database together, but no
       command or event is processed until it returns, so it must be quick.
@@ -122,7 +122,7 @@ class Service(Generic[AnyCore]):
     async def prepare(self) -> None:
         """Runs before the first event is read."""
 
-    async def attend(self) -> None:
+    async def run_background_work(self) -> None:
         """Does the subclass's background work, for the whole term."""
 
     async def leave(self) -> None:
@@ -211,7 +211,7 @@ class Service(Generic[AnyCore]):
             await self.prepare()
             tasks.create_task(self._prune_periodically())
             tasks.create_task(self._take_snapshots())
-            tasks.create_task(self.attend())
+            tasks.create_task(self.run_background_work())
             read = partial(self._reader.run, wait_for_room=self._wait_for_room)
             session_tasks: list[SessionTask] = [read, self._publisher.run, *self.session_tasks()]
             tasks.create_task(keep_sessions(self.settings, self.name, *session_tasks))

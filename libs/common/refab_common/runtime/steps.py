@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class CommitBuilder:
-    """Collects the records, events, effects and replies of the steps that go into one commit.
+    """The collector of the records, events, effects and replies of the steps that go into one commit.
 
     A step that raises may have left the core half changed. The core is then rebuilt from the database, and the input
     that caused the error is set aside for an operator.

@@ -166,7 +166,7 @@ def explaining(verb: str) -> Iterator[None]:
 
 
 class Unpacking:
-    """Writes the entries of a listing into a folder, with the rights of `user`. Use it as a context manager.
+    """A context manager that writes the entries of a listing into a folder, with the rights of `user`.
 
     `add` writes each file under a temporary name, and `finish` renames them all, so nobody sees half of a file. Leaving
     the block without `finish` removes the temporary files. With `durable`, the files survive a power cut.

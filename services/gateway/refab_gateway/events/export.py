@@ -74,7 +74,7 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
 
 @dataclass
 class _EventWriter(Sink):
-    """Turns the messages that one request reads into the lines of its reply.
+    """The converter of the messages that one request reads into the lines of its reply.
 
     It drops the events that the query does not ask for or the caller may not see, and buffers the rest until a flush.
     """

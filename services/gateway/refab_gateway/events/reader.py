@@ -80,7 +80,7 @@ async def read_events(
 
 
 class _StreamReader:
-    """Reads one stream through a temporary consumer, no faster than the client takes the events.
+    """A temporary consumer of one stream, which reads no faster than the client takes the events.
 
     A publisher that retries can store a message twice, or out of order. Each source numbers its events, and this class
     passes on only the message that follows the last one of its source.

@@ -70,7 +70,7 @@ def _last_start(job: Job) -> float | None:
 
 
 class _WaitBreakdown(Sink):
-    """Collects the intervals of one job's wait. It must be given every event from before the submission, in order."""
+    """The intervals of one job's wait. It must be given every event from before the submission, in order."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -95,7 +95,7 @@ async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> Asy
 
 
 class _LogSender:
-    """Copies output from the monitor to one client, a job at a time.
+    """The sender of one client's logs, which it copies from the monitor a job at a time.
 
     It owns the position that the reply has reached: a job, an attempt and a byte offset. The scheduler knows how long
     the output of an ended attempt is. Bytes that the monitor does not have are reported as missing, and never skipped

@@ -35,7 +35,7 @@ class Override:
 
 
 class Overrides:
-    """Stores the `Override` of each node, and applies it to the node's description. Only `InventoryCore` uses it."""
+    """The store of each node's `Override`, which it applies to the node's description. Only `InventoryCore` uses it."""
 
     def __init__(self, core: Core) -> None:
         self._core = core

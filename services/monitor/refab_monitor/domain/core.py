@@ -45,7 +45,7 @@ def slot_of(age: float) -> int:
 
 
 class MonitorCore(Core):
-    """Turns usage samples into rows of the tables `points` and `peaks`.
+    """The monitor's core, which turns usage samples into rows of the tables `points` and `peaks`.
 
     Its records hold only the attempts that are running. An attempt's peak moves to `peaks` when it ends.
     """

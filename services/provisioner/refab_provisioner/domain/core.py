@@ -25,7 +25,7 @@ UNCOUNTED_OUTCOMES = ("interrupted", "lost", "stopped", "checkpointed")
 
 
 class ProvisionerCore(Core):
-    """Owns the pools and their pilots, and sizes each pool to the waiting jobs.
+    """The provisioner's core. It owns the pools and their pilots, and sizes each pool to the waiting jobs.
 
     It stores the pools, the pilots, the demand that the scheduler has announced, and a copy of the image catalogue.
     Only this class changes them. It acts on a site through the effects `SubmitPilot` and `WithdrawPilot`, and learns of

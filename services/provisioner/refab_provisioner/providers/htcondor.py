@@ -27,7 +27,7 @@ OVERSTAY_SECONDS = 60
 
 
 class HtcondorProvider(Provider):
-    """Uses HTCondor's commands, and finds its pilots by the job attribute `RefabPilot`."""
+    """The provider that uses HTCondor's commands. It finds its pilots by the job attribute `RefabPilot`."""
 
     programs = ("condor_submit", "condor_q", "condor_rm")
     tells_size = True

@@ -28,7 +28,7 @@ ENDED = (
 
 
 class SlurmProvider(Provider):
-    """Uses Slurm's commands, and finds its pilots by their job names."""
+    """The provider that uses Slurm's commands. It finds its pilots by their job names."""
 
     programs = ("sbatch", "squeue", "scancel")
     spans_nodes = True

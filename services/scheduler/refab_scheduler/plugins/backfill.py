@@ -73,7 +73,7 @@ class BackfillOptions(PluginOptions):
 
 
 class Backfill(Plugin):
-    """Reserves nodes for the first blocked jobs, and lets later jobs use those nodes only if that delays nobody.
+    """A plugin that reserves nodes for the first blocked jobs. Later jobs may use them only if that delays nobody.
 
     A later job may use a reserved node if it will end before the reserved job can start, or if it fits in what that job
     will leave over. Only the age of each reservation is stored; its nodes are planned again after a restart.

@@ -59,7 +59,7 @@ class SpareAccelerators(Plugin):
 
 
 class Balance(Plugin):
-    """Prefers nodes with fewer of the job's attachments, which are the resources named by `--attach`, such as volumes.
+    """A plugin that prefers nodes with fewer of the job's attachments (`--attach`), such as volumes.
 
     A job with `--spread` counts its own shape as one more attachment, so such jobs avoid each other.
     """

@@ -153,7 +153,7 @@ class EvictingPlugin(Plugin):
 
 
 class Preemption(EvictingPlugin):
-    """Evicts jobs of a lower priority for a job that has waited long enough."""
+    """A plugin that evicts jobs of a lower priority for a job that has waited long enough."""
 
     stage = 92
 

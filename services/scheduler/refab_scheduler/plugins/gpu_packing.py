@@ -83,7 +83,7 @@ class Losses:
 
 
 class GpuPacking(Plugin):
-    """Prefers the node, and the GPU within it, that loses the least worth. The counts of the kinds are stored."""
+    """A plugin that prefers the node and GPU that lose the least worth. It stores the counts of the kinds."""
 
     weight = 3
     options: PackingOptions

@@ -45,7 +45,7 @@ class FailureStreak:
 
 
 class WorkerHealth(Plugin):
-    """Lowers the score of a node on which jobs fail quickly, and pauses the node after several such failures.
+    """A plugin that lowers the score of a node on which jobs fail quickly, and pauses it after several such failures.
 
     After its pause, the node gets one job as a trial. A success clears its record. The failures of each node are
     stored, so they outlast a restart.

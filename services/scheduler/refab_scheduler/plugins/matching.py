@@ -65,7 +65,7 @@ class Labels(Plugin):
 
 
 class Taints(Plugin):
-    """Keeps a job off the nodes whose taints it does not tolerate. `prefer-no-schedule` only lowers the score."""
+    """A plugin that keeps jobs off nodes with taints they do not tolerate. `prefer-no-schedule` only lowers scores."""
 
     code = "tainted"
     stage = 14

@@ -51,7 +51,7 @@ def _describe_amount(name: str, amount: int) -> str:
 
 
 class Quota(Plugin):
-    """Enforces a namespace's quotas on jobs, CPUs, memory and GPUs.
+    """A plugin that enforces a namespace's quotas on jobs, CPUs, memory and GPUs.
 
     A job that exceeds a quota by itself is refused. Other jobs wait while the quota is used up. The usage is summed
     from the allocations each time, so nothing is stored.

@@ -64,7 +64,7 @@ class Account:
 
 
 class FairShare(Plugin):
-    """Orders the jobs that are due by when they became due, and puts users who have used more of the cluster later.
+    """A plugin that orders due jobs by when they became due, and puts users who have used more of the cluster later.
 
     A job becomes due after a wait that grows with its length; see `FairShareOptions`. A job that is not due is ordered
     at infinity, so the next plugin ranks it and it gets no reservation. The accounts and the recent run times are

@@ -73,7 +73,7 @@ class NodeReady(Plugin):
 
 
 class LargeEnough(Plugin):
-    """Rules out the nodes that are too small for the job even when empty, and warns the submitter if all are."""
+    """A plugin that rules out nodes too small for the job even when empty, and warns the submitter if all are."""
 
     code = "too-large"
     stage = 16

@@ -43,6 +43,7 @@ class StagingSettings(Model):
     submit_side: bool = False
     credential_interval: Duration = 30.0
     shared_folder_patience: Duration = 60.0
+    """How long the submit side waits for an output to appear in a shared folder."""
     container_runtime: str | None = None
 
 

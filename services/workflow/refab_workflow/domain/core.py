@@ -63,7 +63,7 @@ class NodeFileRead(Notice, wire_type="node-file-read"):
 
 
 class WorkflowCore(Core):
-    """Owns the workflows, and passes each message to the `WorkflowRunner` of the workflow that it concerns.
+    """The workflow service's core. It owns the workflows, and passes each message to the right `WorkflowRunner`.
 
     It stores the workflows, their graphs (through `PlanStore`) and each node's progress. The runners and `graphs` are
     derived from those records. A finished workflow stays here for a time, and then moves to the archive.

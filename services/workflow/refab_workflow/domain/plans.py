@@ -18,7 +18,7 @@ MOST_PARTS = 10_000
 
 
 class PlanStore:
-    """Owns the stored parts, plans and progress records, and builds vertices from them.
+    """The owner of the stored parts, plans and progress records, from which it builds vertices.
 
     A graph is too large for one message, so it arrives in *parts*, which together form a *draft*. Once a draft has been
     checked, a `Plan` ties it to its *container*: a workflow's root, or a vertex that has read a file. Only

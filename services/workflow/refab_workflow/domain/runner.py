@@ -44,7 +44,7 @@ class ReadNodeFile:
 
 
 class WorkflowRunner:
-    """Runs one workflow. It is the only class that changes the progress of that workflow's vertices.
+    """The runner of one workflow. It is the only class that changes the progress of that workflow's vertices.
 
     A vertex waits for its parents and throttles, runs its `pre` step, then its main work, and then its `post` step. The
     main work is a job, or the members of a group, or a file that is read and turns out to be one of those. After a

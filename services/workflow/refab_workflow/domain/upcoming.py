@@ -13,7 +13,7 @@ MOST_SHAPES = 16
 
 
 class UpcomingJobFinder:
-    """Tracks the *next* vertices of one workflow, which are those whose unfinished parents are all running.
+    """The tracker of one workflow's *next* vertices, which are those whose unfinished parents are all running.
 
     A node that only joins others counts as running when its own parents do, and the first nodes of an included
     workflow are next when the node that includes it is. Each update looks only at the nodes that have changed and at

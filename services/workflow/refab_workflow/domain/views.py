@@ -44,7 +44,7 @@ ADVICE = {
 
 @dataclass(frozen=True)
 class WorkflowViews:
-    """Answers queries about the given workflows as they are at one moment. It changes nothing.
+    """The views of the given workflows as they are at one moment, for answering queries. It changes nothing.
 
     A workflow or a node is described as if it were a job, with a state and a reason. Both are derived from the progress
     of its vertex and of the groups around it.
