@@ -196,6 +196,23 @@ def test_a_region_is_neither_left_locked_nor_loaded_under_a_job(cluster):
     assert cluster.running() == [hashing]
 
 
+def test_a_whole_region_job_waits_for_a_load_that_began_after_the_backup(cluster):
+    cluster.add_image("zip", {"gzip": 1})
+    cluster.add_node("n1", devices=[fpga(load_time="10s")])
+    backup = back_up(cluster)
+    cluster.submit(functions={"gzip": 1})
+
+    restore(cluster, backup)
+    job = cluster.submit(device_type="emu")
+    cluster.advance(9)
+    assert cluster.job(job).state == "pending"
+    returns = sum(isinstance(sent.event, events.JobsReturned) for sent in cluster.events)
+    assert 1 <= returns <= 10, "the worker is offered the job once a second at most"
+
+    cluster.advance(60)
+    assert (cluster.running(), len(cluster.job(job).attempts)) == ([job], 1)
+
+
 @pytest.mark.parametrize("behind", ["scheduler", "workflow"])
 def test_a_workflow_misses_no_event_that_was_on_its_way_and_repeats_no_node_unasked(cluster, behind):
     flow = Workflow("chain")

@@ -6,7 +6,7 @@ from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import scheduler as requests
-from refab_common.contracts.resources import Node, RegionId
+from refab_common.contracts.resources import Node
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, Tick, handles
 from refab_common.errors import RefabError, Refused
@@ -40,6 +40,12 @@ from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.queues.runtimes import Runtimes
 from refab_scheduler.domain.queues.table import QueueTable
 from refab_scheduler.domain.settings import SchedulerSettings
+
+UNUSABLE_REGION_SECONDS = 1.0
+"""How long a shape avoids a whole region that its worker refused, so that the job is not sent straight back.
+
+The worker can know more than the services. After a restore, for example, it may be in a load that the backup lacks.
+"""
 
 NOTHING_TO = {
     "cancel": "has already ended",
@@ -350,9 +356,8 @@ class SchedulerCore(Core):
     @handles
     def allocation_abandoned(self, event: events.AllocationAbandoned) -> None:
         allocation = self.allocations.by_id.get(event.allocation)
-        if allocation and (whole := allocation.resources.whole):
-            region = RegionId(node=allocation.resources.node, device=whole.device, index=whole.region)
-            self._reservations.avoid(region, allocation.queue.id)
+        if allocation and allocation.resources.whole:
+            self._reservations.avoid(allocation.resources, self.settings.region_keep)
             self.allocations.close(allocation)
 
     @handles
@@ -436,6 +441,8 @@ class SchedulerCore(Core):
     def jobs_returned(self, event: events.JobsReturned) -> None:
         for run in event.runs:
             if job := self.allocations.reported_job(run.job, run.ticket, event.node):
+                if event.unusable:
+                    self._reservations.avoid(self.allocations.of(job).resources, UNUSABLE_REGION_SECONDS)
                 self._outcomes.returned(job, event.unusable)
 
     @handles

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from refab_common.contracts.jobs import Shape
-from refab_common.contracts.resources import RegionId
+from refab_common.contracts.resources import Allocation, RegionId
 from refab_common.core import Core, Records
 from refab_common.tree import RegionKey
 from refab_scheduler.domain.model.pending import PendingWork
@@ -18,11 +18,11 @@ class RegionReservation:
     shape: str
     until: float
     avoided: bool = False
-    """Reverses the rule: the shape's image failed in the region, so that shape alone may not use it."""
+    """Reverses the rule: the region has just failed the shape's job, so that shape alone may not use it."""
 
 
 class RegionReservations:
-    """The reservations that are in force. Each lasts for `seconds` at most."""
+    """The reservations that are in force. A freshly loaded region is reserved for `seconds` at most."""
 
     def __init__(self, core: Core, pending: PendingWork, seconds: float) -> None:
         self._core = core
@@ -33,8 +33,12 @@ class RegionReservations:
     def reserve(self, region: RegionId, shape: str) -> None:
         self.by_key.put(str(region), RegionReservation(region, shape, self._core.now + self._seconds))
 
-    def avoid(self, region: RegionId, shape: str) -> None:
-        self.by_key.put(f"{region} {shape}", RegionReservation(region, shape, self._core.now + self._seconds, True))
+    def avoid(self, allocation: Allocation, seconds: float) -> None:
+        """If the allocation is for a whole region, keep its shape out of that region for a while."""
+        if whole := allocation.whole:
+            region = RegionId(node=allocation.node, device=whole.device, index=whole.region)
+            reservation = RegionReservation(region, allocation.shape, self._core.now + seconds, avoided=True)
+            self.by_key.put(f"{region} {allocation.shape}", reservation)
 
     def end_where(self, is_over: Callable[[RegionReservation], object], frees_room: bool = True) -> None:
         for key, reservation in list(self.by_key.items()):
