@@ -20,8 +20,8 @@ from refab_common.contracts.cluster import ImageConfig
 from refab_common.errors import Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_common.system.sockets import remove_socket_folder
-from refab_ops.local_cluster.leftover_processes import MARK_VARIABLE, end_marked
 from refab_ops.local_cluster.ports import free_port
+from refab_ops.local_cluster.supervision.leftover_processes import MARK_VARIABLE, end_marked
 from refab_ops.programs.nats_binary import find_nats_server
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner")

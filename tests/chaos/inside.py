@@ -14,7 +14,7 @@ from importlib import import_module
 import sqlalchemy
 
 from chaos.guards import BREAKERS
-from refab_cli.commands.serving import SERVICES
+from refab_cli.commands.operations.serving import SERVICES
 from refab_cli.main import main
 
 for _module in ("refab_ops.node.worker", "refab_jobfiles.cluster", "asyncpg", "sqlalchemy.ext.asyncio"):

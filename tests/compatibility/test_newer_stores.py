@@ -15,7 +15,7 @@ from alembic.migration import MigrationContext
 from compatibility import stored
 from sqlalchemy import MetaData, insert, inspect, select, text
 
-from refab_cli.commands.backup import backup
+from refab_cli.commands.operations.backup import backup
 from refab_common.errors import RefabError
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings

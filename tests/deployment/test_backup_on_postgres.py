@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 
 from refab import Client, Unreachable
-from refab_cli.commands.serving import SERVICES
+from refab_cli.commands.operations.serving import SERVICES
 from refab_common.system.unix_users import own_name
 from refab_ops.local_cluster.ports import free_port
 from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker

@@ -12,9 +12,7 @@ import typer
 
 from refab_cli.commands import (
     accounts,
-    backup,
     cluster,
-    deploy,
     devices,
     events,
     images,
@@ -23,12 +21,12 @@ from refab_cli.commands import (
     nodes,
     observers,
     pools,
-    serving,
     simulate,
     submitting,
     usage,
     workflows,
 )
+from refab_cli.commands.operations import backup, deploy, serving
 from refab_cli.groups import SectionedGroup
 from refab_cli.output import notice
 from refab_common.errors import RefabError

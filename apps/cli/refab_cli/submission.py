@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 from refab import Client, Terminal, Unreachable
+from refab.calls.usage import is_auto
+from refab.calls.workflows import check_complete, read_job_file
 from refab.submission import choose_image, choose_namespace, full_path, make_spec, names_a_file, working_folder
-from refab.usage import is_auto
-from refab.workflows import check_complete, read_job_file
 from refab_cli.job_flags import GivenOptions
 from refab_cli.output import notice
 from refab_common.contracts.requests.scheduler import Submitted

@@ -18,9 +18,9 @@ from refab_common.errors import BadInput, RefabError, Refused
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster.cluster import down, processes, up
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.pids import Pid
 from refab_ops.local_cluster.policy import checked_policy
 from refab_ops.local_cluster.saved_cluster import copy_into
+from refab_ops.local_cluster.supervision.pids import Pid
 from support.waiting import wait_until
 
 CLUSTER = """

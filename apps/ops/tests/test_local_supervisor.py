@@ -11,14 +11,14 @@ import psutil
 import pytest
 from compatibility import released
 
-from refab_ops.local_cluster import control
 from refab_ops.local_cluster.cluster import down, processes
-from refab_ops.local_cluster.control import ProcessStatus
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import ClusterIdentity
-from refab_ops.local_cluster.leftover_processes import MARK_VARIABLE
-from refab_ops.local_cluster.pids import Pid
-from refab_ops.local_cluster.process_records import (
+from refab_ops.local_cluster.supervision import control
+from refab_ops.local_cluster.supervision.control import ProcessStatus
+from refab_ops.local_cluster.supervision.leftover_processes import MARK_VARIABLE
+from refab_ops.local_cluster.supervision.pids import Pid
+from refab_ops.local_cluster.supervision.process_records import (
     BUS,
     SERVICES,
     WORKERS,
@@ -27,7 +27,7 @@ from refab_ops.local_cluster.process_records import (
     write_records,
     write_supervisor,
 )
-from refab_ops.local_cluster.supervisor import pause_after
+from refab_ops.local_cluster.supervision.supervisor import pause_after
 from support.waiting import wait_until
 
 

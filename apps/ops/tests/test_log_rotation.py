@@ -7,8 +7,8 @@ import time
 
 from refab_common.system.retention import DAY, Retention
 from refab_common.units import KIB
-from refab_ops.local_cluster.log_rotation import LogRotation
-from refab_ops.local_cluster.process_records import log_tail
+from refab_ops.local_cluster.supervision.log_rotation import LogRotation
+from refab_ops.local_cluster.supervision.process_records import log_tail
 
 SERVICE = """
 import logging

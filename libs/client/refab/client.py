@@ -11,18 +11,18 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from refab.accounts import AccountCalls
+from refab.calls.accounts import AccountCalls
+from refab.calls.hardware import HardwareCalls
+from refab.calls.hosts import HostCalls
+from refab.calls.namespaces import NamespaceCalls
+from refab.calls.pools import PoolCalls
+from refab.calls.usage import UsageCalls, is_auto
+from refab.calls.watching import WatchingCalls
+from refab.calls.workflows import WorkflowCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
-from refab.hardware import HardwareCalls
-from refab.hosts import HostCalls
-from refab.namespaces import NamespaceCalls
-from refab.pools import PoolCalls
 from refab.replies import LogPiece, SetAside, Status, Wait
 from refab.signature import with_job_keywords
 from refab.submission import choose_image, choose_namespace, make_environment, make_spec
-from refab.usage import UsageCalls, is_auto
-from refab.watching import WatchingCalls
-from refab.workflows import WorkflowCalls
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted

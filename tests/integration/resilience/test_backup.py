@@ -16,7 +16,7 @@ from compatibility import stored
 from sqlalchemy.util import greenlet_spawn
 
 from refab import Refused
-from refab_cli.commands import backup as commands
+from refab_cli.commands.operations import backup as commands
 from refab_common.bus.wire import Numbering
 from refab_common.contracts.events import AllocationReleased, ImageRemoved
 from refab_common.contracts.output import Piece

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from refab import Client, NotFound, Refused
-from refab_cli.commands.backup import restore
+from refab_cli.commands.operations.backup import restore
 from refab_replay.files import sealed
 from refab_replay.testing import replayed
 from support.waiting import wait_until

@@ -26,7 +26,7 @@ from refab_common.units import parse_duration
 
 if TYPE_CHECKING:
     from refab_common.contracts.requests.scheduler import PolicyView
-    from refab_ops.local_cluster.control import ProcessStatus
+    from refab_ops.local_cluster.supervision.control import ProcessStatus
 
 app = typer.Typer()
 

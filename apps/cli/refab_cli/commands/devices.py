@@ -14,7 +14,7 @@ from refab_cli.parameters import JsonFlag, NodeOfFile, argument, takes
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
-    from refab.hardware import RegionAction
+    from refab.calls.hardware import RegionAction
     from refab_common.contracts.cluster import NodeConfig
     from refab_common.contracts.requests.inventory import DeviceView
     from refab_devices.check import Report
@@ -84,7 +84,7 @@ def program(
 
 
 def _change(target: str, action: "RegionAction", done: str, json: bool, image: str | None = None) -> None:
-    from refab.hardware import parse_target
+    from refab.calls.hardware import parse_target
 
     parse_target(target)  # This reports a bad target even if no cluster is running.
     regions = refab.Client().change_regions(target, action, image)

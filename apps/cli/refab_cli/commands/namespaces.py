@@ -46,7 +46,7 @@ def set_namespace(
 
     Running jobs are left alone.
     """
-    from refab.namespaces import namespace_changes
+    from refab.calls.namespaces import namespace_changes
 
     options = {limit: context.params[limit.replace("-", "_")] for limit in LIMITS}
     given: dict[str, object] = {limit: value for limit, value in options.items() if value not in (None, (), [])}

@@ -108,7 +108,7 @@ def taint(name: Node, taints: Taints, after: After = "0s", json: JsonFlag = Fals
 
     EFFECT is no-schedule (the default), prefer-no-schedule, or no-execute, which evicts running jobs too.
     """
-    from refab.hardware import make_taints
+    from refab.calls.hardware import make_taints
 
     made = make_taints(taints, after)
     _report([name], [refab.Client().change_node(name, taint=made)], json)
@@ -117,7 +117,7 @@ def taint(name: Node, taints: Taints, after: After = "0s", json: JsonFlag = Fals
 @app.command()
 def untaint(name: Node, keys: Annotated[list[str], argument("KEY")], json: JsonFlag = False) -> None:
     """Remove a node's taints."""
-    from refab.hardware import make_taints
+    from refab.calls.hardware import make_taints
 
     bare = [taint.key for taint in make_taints(keys)]
     _report([name], [refab.Client().change_node(name, untaint=bare)], json)

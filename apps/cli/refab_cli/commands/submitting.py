@@ -36,7 +36,7 @@ def submit(
     The file is a YAML job or workflow, an HTCondor submit file or DAG, or an #SBATCH script and its arguments.
     The job runs in this folder. Options override what a file says.
     """
-    from refab.usage import is_auto
+    from refab.calls.usage import is_auto
     from refab_cli.following import check_succeeded, wait_with_bar
     from refab_cli.submission import JobFile, describe_job, starts_with_file, submit_job
 
@@ -75,7 +75,7 @@ def run(
 
     The exit status is the job's. Ctrl-C cancels the job, or with --pty goes to it once it runs.
     """
-    from refab.usage import is_auto
+    from refab.calls.usage import is_auto
     from refab_cli.following import copy_output, follow_job
     from refab_cli.submission import describe_job, submit_job
     from refab_cli.terminal import describe_terminal, relay_terminal

@@ -20,7 +20,7 @@ from refab_common.storage.store import LEASE_SECONDS
 from refab_common.subjects import REQUESTS
 from refab_ops.backup.installation import Installation, naming_failures
 from refab_ops.backup.snapshot import read_records
-from refab_ops.local_cluster.control import describe
+from refab_ops.local_cluster.supervision.control import describe
 from refab_ops.services import SERVICES
 
 

@@ -14,8 +14,8 @@ from refab_common.errors import RefabError
 from refab_ops.compose import docker
 from refab_ops.compose.deployment import Deployment
 from refab_ops.doctor.findings import Findings, broken, check_expiry, listed, ok, warning
-from refab_ops.local_cluster.control import ProcessStatus
 from refab_ops.local_cluster.home import HomePaths
+from refab_ops.local_cluster.supervision.control import ProcessStatus
 
 SECRET_VARIABLES = ("REFAB_TLS_KEY", "REFAB_NATS_CREDENTIALS", "REFAB_NATS_ISSUER")
 FREQUENT_RESTARTS = 3

@@ -10,10 +10,10 @@ from pathlib import Path
 from refab_common.errors import RefabError
 from refab_common.storage.formats import check_folder
 from refab_common.system.file_locks import locked
-from refab_ops.local_cluster import control
-from refab_ops.local_cluster.control import ProcessStatus
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import ClusterIdentity
+from refab_ops.local_cluster.supervision import control
+from refab_ops.local_cluster.supervision.control import ProcessStatus
 
 
 def up(

@@ -13,7 +13,7 @@ from refab_common.system.atomic_files import write_atomically
 from refab_common.system.unix_users import own_name
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import ClusterIdentity
-from refab_ops.local_cluster.process_records import BUS, COHOSTED_SERVICES, SERVICES, WORKERS, ProcessSpec
+from refab_ops.local_cluster.supervision.process_records import BUS, COHOSTED_SERVICES, SERVICES, WORKERS, ProcessSpec
 
 _REFAB = [sys.executable, "-P", "-m", "refab_cli"]
 

@@ -19,9 +19,9 @@ from refab_common.contracts.requests.scheduler import CountJobs
 from refab_common.errors import RefabError, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_common.subjects import REQUESTS
-from refab_ops.local_cluster.control import describe
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.process_records import WORKERS, ProcessSpec, log_tail
+from refab_ops.local_cluster.supervision.control import describe
+from refab_ops.local_cluster.supervision.process_records import WORKERS, ProcessSpec, log_tail
 
 Probe = Callable[[], object]
 """Returns a truthy value once its process is ready. Until then it may also raise a RefabError."""

@@ -10,16 +10,16 @@ from refab_common.storage.formats import claim_folder
 from refab_common.system.atomic_files import write_atomically
 from refab_common.system.file_locks import locked
 from refab_jobfiles.cluster import read_cluster
-from refab_ops.local_cluster import control
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.https import wanted_https
 from refab_ops.local_cluster.identity import ClusterIdentity, bus_settings
 from refab_ops.local_cluster.plan import listens_to_all, plan_processes
 from refab_ops.local_cluster.policy import checked_policy
-from refab_ops.local_cluster.process_records import ProcessSpec, read_plan, read_records, stop_processes
 from refab_ops.local_cluster.readiness import probes_for, wait_until_ready
 from refab_ops.local_cluster.saved_cluster import copy_into, read_checked, saved_text
 from refab_ops.local_cluster.store_versions import check_home
+from refab_ops.local_cluster.supervision import control
+from refab_ops.local_cluster.supervision.process_records import ProcessSpec, read_plan, read_records, stop_processes
 from refab_ops.programs.nats_binary import find_nats_server
 
 START_SECONDS = 60

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from refab_common.system.atomic_files import write_atomically
 from refab_common.system.service_log import readable
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.pids import Pid, end_processes
+from refab_ops.local_cluster.supervision.pids import Pid, end_processes
 
 # The stages in which processes are stopped. A worker that is stopping needs the services, and they need the bus.
 WORKERS, SERVICES, BUS = range(3)

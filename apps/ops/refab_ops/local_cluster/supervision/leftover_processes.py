@@ -10,7 +10,7 @@ from collections import defaultdict
 import psutil
 
 from refab_common.errors import RefabError
-from refab_ops.local_cluster.pids import Pid, end_processes
+from refab_ops.local_cluster.supervision.pids import Pid, end_processes
 
 MARK_VARIABLE = "REFAB_LOCAL_CLUSTER"
 

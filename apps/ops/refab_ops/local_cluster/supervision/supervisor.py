@@ -18,9 +18,9 @@ from refab_common.errors import BadInput
 from refab_common.system.retention import Retention
 from refab_common.system.service_log import start_logging
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.log_rotation import LogRotation
-from refab_ops.local_cluster.pids import Pid
-from refab_ops.local_cluster.process_records import (
+from refab_ops.local_cluster.supervision.log_rotation import LogRotation
+from refab_ops.local_cluster.supervision.pids import Pid
+from refab_ops.local_cluster.supervision.process_records import (
     BUS,
     ProcessRecord,
     ProcessSpec,

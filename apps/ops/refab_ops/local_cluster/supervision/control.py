@@ -10,9 +10,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.leftover_processes import MARK_VARIABLE, end_marked
-from refab_ops.local_cluster.pids import Pid, end_processes
-from refab_ops.local_cluster.process_records import (
+from refab_ops.local_cluster.supervision.leftover_processes import MARK_VARIABLE, end_marked
+from refab_ops.local_cluster.supervision.pids import Pid, end_processes
+from refab_ops.local_cluster.supervision.process_records import (
     COHOSTED_SERVICES,
     GRACE_SECONDS,
     ProcessSpec,
@@ -46,7 +46,7 @@ def start(home: HomePaths, mark: str, plan: list[ProcessSpec]) -> "subprocess.Po
     inherited = {name: value for name, value in os.environ.items() if name not in ("REFAB_URL", "REFAB_TOKEN")}
     with home.log("supervisor").open("ab") as log:
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "refab_ops.local_cluster.supervisor", str(home.root)],
+            [sys.executable, "-P", "-m", "refab_ops.local_cluster.supervision.supervisor", str(home.root)],
             env=inherited | {MARK_VARIABLE: mark, "REFAB_HOME": str(home.root)},
             cwd="/",
             stdin=subprocess.DEVNULL,

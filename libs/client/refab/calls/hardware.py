@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from refab.calls.image_builds import ImageBuildCalls
 from refab.connection import path_segment
-from refab.image_builds import ImageBuildCalls
 from refab.replies import Devices, ListedImage, Nodes
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import ImageConfig, NodeConfig

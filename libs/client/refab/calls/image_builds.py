@@ -3,8 +3,8 @@
 import math
 import time
 
+from refab.calls.files import FileCalls
 from refab.connection import path_segment
-from refab.files import FileCalls
 from refab_common.contracts.image_builds import ImageBuildConfig, ImageBuildStatus, NewImage, UploadedImageBuild
 from refab_common.contracts.requests.accelerator import Images
 from refab_common.contracts.resources import Image

@@ -1,0 +1,1 @@
+"""The commands that deploy, run and back up the services themselves."""

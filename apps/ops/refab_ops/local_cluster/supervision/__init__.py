@@ -1,0 +1,1 @@
+"""The supervisor of a local cluster, and the code that starts, inspects and ends its processes."""

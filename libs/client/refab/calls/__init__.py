@@ -1,0 +1,1 @@
+"""The base classes of `Client`. Each has the methods for one topic."""
