@@ -188,7 +188,9 @@ def test_a_home_that_never_ran_is_left_untouched(tmp_path: Path) -> None:
     assert (processes(tmp_path), down(tmp_path), list(tmp_path.iterdir())) == ([], False, [])
 
 
-@pytest.mark.parametrize(("module", "unwanted"), [("supervisor", "pydantic psutil"), ("cluster", "nats yaml refab")])
+@pytest.mark.parametrize(
+    ("module", "unwanted"), [("supervision.supervisor", "pydantic psutil"), ("cluster", "nats yaml refab")]
+)
 def test_imports_stay_light(module: str, unwanted: str) -> None:
     code = f"import sys, refab_ops.local_cluster.{module}; print(*sys.modules)"
     assert (
