@@ -114,7 +114,8 @@ def _add_store(writer: ArchiveWriter, url: str, already: Path) -> None:
             name = path.removeprefix(root).lstrip("/")
             if len(name.rpartition("/")[2]) == 64 and name not in added and not (already / name).exists():
                 with suppress(FileNotFoundError), system.open(path, "rb") as file:
-                    size, modified = system.size(path), system.modified(path).timestamp()
+                    size = system.size(path)
+                    modified = system.modified(path).timestamp()
                     writer.add(f"data/gateway/files/{name}", file, size, modified)
                     added.add(name)
 

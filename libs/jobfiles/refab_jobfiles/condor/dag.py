@@ -145,7 +145,8 @@ class _DagReader:
         for place, line in lines:
             if not line or line.startswith("#"):
                 continue
-            keyword, words = keyword_of(line), _words(line)[1:]
+            keyword = keyword_of(line)
+            words = _words(line)[1:]
             if keyword == "INCLUDE" and len(words) == 1:
                 path, text, inner = self._enter(place, context.folder / words[0], context)
                 self._included.add(inner.reading[-1])

@@ -84,7 +84,8 @@ class _Parser:
         self.text = text
         self.tokens: list[tuple[str, str]] = []
         self._depth = 0
-        position, end = 0, len(text.rstrip())
+        position = 0
+        end = len(text.rstrip())
         while position < end:
             check_count("parts in this expression", len(self.tokens) + 1, MOST_TOKENS, "shorten it")
             if not (match := _TOKEN.match(text, position)):

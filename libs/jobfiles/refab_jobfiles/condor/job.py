@@ -95,7 +95,8 @@ class TaskBuilder:
     def _set(self, field: str, key: str, convert: Callable[[str], object], may_vary: bool = False) -> None:
         """Sets a field of the spec from a key, if the file has that key."""
         if (value := self._get(key, convert, may_vary)) is not None:
-            self._fields[field], self._places[field] = value, self._places[key]
+            self._fields[field] = value
+            self._places[field] = self._places[key]
 
     def _number(self, key: str, unit: int | None = None) -> Callable[[str], int | None]:
         """Returns the converter of a key whose value is an expression. For a size, `unit` is what a bare 1 means."""

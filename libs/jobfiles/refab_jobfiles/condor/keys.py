@@ -46,7 +46,8 @@ def warn_of_unused(macros: Macros, described: Described) -> None:
             # A variable may be meant for other nodes, and --sandbox sets should_transfer_files for all.
             if name == "should_transfer_files" or not (name == "log" or name.startswith("my.") or _hint(name)):
                 continue
-            key, place = f"the variable {key}", next(iter(described.places.values()), None)
+            key = f"the variable {key}"
+            place = next(iter(described.places.values()), None)
         if name == "log":
             described.warn(place, f"{key} is not written; `refab events export --job ID` has a job's history")
         elif name in IGNORED_KEYS or name.startswith("my."):

@@ -98,7 +98,9 @@ class Macros:
             return text
         if depth > DEEPEST:
             raise BadInput(f"its macros refer to each other without end, or past the limit of {DEEPEST} levels")
-        parts, length, position = [], 0, 0
+        parts = []
+        length = 0
+        position = 0
         self._budget.add_text(len(text))
         while match := _START.search(text, position):
             if (end := _closing_bracket(text, match.end())) is None:
@@ -136,7 +138,8 @@ class Macros:
                 self.warnings.add(f"$ENV({name}) is not set, so it is the word UNDEFINED")
             return self._environment.get(name.strip(), default if has_default else "UNDEFINED").replace("$", _DOLLAR)
         if function == "EVAL":
-            first, rest = body, []
+            first = body
+            rest = []
         named = self._get(first, depth) if _NAME.fullmatch(first) and function != "RANDOM_CHOICE" else None
         value = first if named is None else named
         self._budget.add_text(len(value))
@@ -161,7 +164,8 @@ class Macros:
                 text = str(result).lower() if isinstance(result, bool) else str(result)
                 return _formatted(",".join(rest) or "%s", value if result is None else text)
             case "SUBSTR":
-                tail, length = value[int(rest[0]) :], int(rest[1]) if rest[1:] else None
+                tail = value[int(rest[0]) :]
+                length = int(rest[1]) if rest[1:] else None
                 return tail[:length]
             case "CHOICE":
                 listed = self._get(rest[0], depth) if len(rest) == 1 else None

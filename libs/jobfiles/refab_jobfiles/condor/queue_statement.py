@@ -43,10 +43,12 @@ def read_queue(statement: str, more_lines: Callable[[], list[str]], context: Rea
     check_count("jobs in this queue statement", count, MOST_JOBS, "split it")
     if not keyword:
         return QueueStatement(count, None)
-    form, rest = keyword[1].lower(), statement[keyword.end() :]
+    form = keyword[1].lower()
+    rest = statement[keyword.end() :]
     only = ""
     if form == "matching" and (kind := re.match(r"\s*(files|dirs|any)(?=[\s(\[]|$)", rest, re.IGNORECASE)):
-        only, rest = kind[1].lower(), rest[kind.end() :]
+        only = kind[1].lower()
+        rest = rest[kind.end() :]
     rest = re.sub(r"(?i)^\s*table\s+(?=\S)", "", rest) if form == "from" else rest
     chosen = slice(None)
     if (slice_match := _SLICE.match(rest)) and (slice_match[2] or form != "matching"):

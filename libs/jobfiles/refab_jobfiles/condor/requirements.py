@@ -60,10 +60,12 @@ def _selector(term: Term) -> Selector | None:
     relation = _RELATIONS[term.kind]
     name, value = term.parts
     if name.kind == "value":
-        relation, name, value = _MIRRORED.get(relation, relation), value, name
+        relation = _MIRRORED.get(relation, relation)
+        name, value = value, name
     if (name.kind, value.kind) != ("name", "value"):
         return None
-    attribute, wanted = name.parts[0].lower().removeprefix("target."), value.parts[0]
+    attribute = name.parts[0].lower().removeprefix("target.")
+    wanted = value.parts[0]
     if attribute in _PROVIDED or "." in attribute:
         return None
     key = _LABELS.get(attribute, attribute)

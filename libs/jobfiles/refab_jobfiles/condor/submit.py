@@ -47,7 +47,8 @@ def logical_lines(path: Path, text: str) -> Lines:
             first = first or number
         else:
             yield SourceLine(path, first or number), "".join(joined) + line
-            joined, first = [], 0
+            joined = []
+            first = 0
     if joined:
         yield SourceLine(path, first), "".join(joined)
 
@@ -185,7 +186,8 @@ class _SubmitFileReader:
         if self._depth >= DEEPEST_FILES:
             raise BadInput(f"files include each other without end, or past the limit of {DEEPEST_FILES} levels")
         if "command" in how or rest.endswith("|"):
-            path, text = place.path, output_of(rest.removesuffix("|"), self._context)
+            path = place.path
+            text = output_of(rest.removesuffix("|"), self._context)
         elif os.path.isfile(path := display_path(self._context.folder / rest)):
             text = read_source(path)
         elif "ifexist" in how:

@@ -97,7 +97,9 @@ def _take_option(words: list[str], place: SourceLine, options: SbatchOptions, de
         longer = [known for known in _KNOWN if known.startswith(name)]  # Slurm takes any clear abbreviation.
         option = name if name in _KNOWN else longer[0] if len(longer) == 1 else None
     else:
-        written, has_value, value = word, word[2:], word[2:].removeprefix("=")
+        written = word
+        has_value = word[2:]
+        value = word[2:].removeprefix("=")
         option = _SHORT.get(word[1:2]) if word.startswith("-") else None
     takes_next = not has_value and option not in _FLAGS and bool(words)
     if option is None:

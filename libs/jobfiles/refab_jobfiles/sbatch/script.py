@@ -112,7 +112,8 @@ class _TaskBuilder:
 
     def _set(self, field: str, option: str, convert: Callable[[str], object]) -> None:
         if (value := self._options.get(option, convert)) is not None:
-            self._fields[field], self._places[field] = value, self._options.place(option)
+            self._fields[field] = value
+            self._places[field] = self._options.place(option)
 
     def task(self, first_line: SourceLine, text: str) -> Task:
         fields, options, context = self._fields, self._options, self._context
@@ -144,7 +145,8 @@ class _TaskBuilder:
         slurm_variables |= {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
         slurm_variables |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
         if spec.indexes:
-            indexes, step = Indexes.parse(spec.indexes), re.search(r":([0-9]+)", fields["array"])
+            indexes = Indexes.parse(spec.indexes)
+            step = re.search(r":([0-9]+)", fields["array"])
             slurm_variables |= {"ARRAY_TASK_MIN": indexes.ranges[0][0], "ARRAY_TASK_MAX": indexes.ranges[-1][1]}
             slurm_variables |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
         env, export = self._environment()
@@ -233,7 +235,8 @@ class _TaskBuilder:
         if "/" in text:
             self._described.expect(self._options.place(option), "list of hosts", path := self._context.folder / text)
             text = re.sub("#.*", "", read_source(path)) if os.path.exists(path) else ""
-        names, length = [], -1
+        names = []
+        length = -1
         for hosts in re.finditer(r"(?:[^\s,\[]|\[[^\]]*+\]?)++", text):
             for name in _expand_hosts(hosts[0]):
                 length += len(name) + 1

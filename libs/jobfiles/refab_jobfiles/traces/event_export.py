@@ -66,7 +66,8 @@ def read_export(path: Path, lines: list[str]) -> Workload:
     jobs: list[WorkloadJob] = []
     skipped: Counter[str] = Counter()
     for name, (time, submitted) in submissions.items():
-        spec, ran = submitted.spec, runtimes.pop(name, {})
+        spec = submitted.spec
+        ran = runtimes.pop(name, {})
         if spec.gang and ran:
             ran = {name: max(ran.values())}
         skipped["no finished run"] += (1 if spec.gang else submitted.jobs) - len(ran)

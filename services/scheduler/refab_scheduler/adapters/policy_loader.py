@@ -79,7 +79,8 @@ def _advice(name: str, known: Collection[str]) -> str:
 def _find(name: str) -> type[Plugin]:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    at, installed = ("plugins", name), entry_points(group=GROUP)
+    at = ("plugins", name)
+    installed = entry_points(group=GROUP)
     if name not in installed.names and ":" not in name:
         known = [*BUILT_IN.keys() - ESSENTIAL.keys(), *installed.names]
         raise BadPolicy(at, f"no installed package has this plugin; {_advice(name, sorted(known))}")

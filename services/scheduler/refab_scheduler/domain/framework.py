@@ -121,7 +121,8 @@ class Plugins:
 
     def report_fault(self, entry: PluginEntry, point: str, error: BaseException, report: bool = True) -> Rejection:
         """Emit `plugin-raised`, and return the rejection that the failed call counts as."""
-        now, text = self._core.now, _describe(error)
+        now = self._core.now
+        text = _describe(error)
         if report and self._reported.get((entry.name, point), -inf) <= now - REPORT_SECONDS:
             self._reported[entry.name, point] = now
             self._core.emit(events.PluginRaised(plugin=entry.name, point=point, error=text))

@@ -126,7 +126,8 @@ class Backfill(Plugin):
         """
         now, shape = self.cluster.now, cycle.shape
         if shape.time_limit:
-            length, left = shape.time_limit, reservation.start - now
+            length = shape.time_limit
+            left = reservation.start - now
         else:
             length = max(SHORTEST_GUESS_SECONDS, 2 * (self.cluster.usual_runtime(shape) or 0))
             left = (reservation.guessed_until or now) - now
@@ -268,7 +269,8 @@ class InOrder(Plugin):
         first = None
         for blocked in self.cluster.ahead_of(cycle.shape):
             if blocked.suitable is not None and (among & blocked.suitable).any():
-                first, among = first or blocked.job, among & ~blocked.suitable
+                first = first or blocked.job
+                among = among & ~blocked.suitable
             if not among.any():
                 break
         return first, among

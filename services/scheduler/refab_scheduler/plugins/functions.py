@@ -128,7 +128,8 @@ class FunctionFree(Plugin):
         return self.cluster.each(among, copies) if shape.functions else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        shape, hosts = cycle.shape, list(compress(self.cluster.hosts, among))
+        shape = cycle.shape
+        hosts = list(compress(self.cluster.hosts, among))
         loaded = sum(host.offers(name) for host in hosts for name in shape.functions)
         message = f"needs {_describe(shape)}, and too few of {plural(loaded, 'loaded instance')} are free"
 

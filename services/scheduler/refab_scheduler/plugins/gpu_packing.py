@@ -130,7 +130,8 @@ class GpuPacking(Plugin):
 
     def _lost_worth(self, mix: JobMix, shape: Shape, rows: Rows) -> Table:
         """The worth that each node loses, with a column for each GPU if the job takes a part of one."""
-        cluster, demand = self.cluster, millis(shape.gpus)
+        cluster = self.cluster
+        demand = millis(shape.gpus)
         free = np.maximum(cluster.free_gpus()[rows], 0)
         millicpus, memory = cluster.free_millicpus[rows], cluster.free_memory[rows]
         each_usable, each_slots = mix.usable[free], mix.slots[free]
@@ -168,7 +169,8 @@ class GpuPacking(Plugin):
         return np.concatenate([self._least_losses(mix, shape, batch) for batch in batches])[same_as]
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
-        cluster, kind = self.cluster, _kind(cycle.shape)
+        cluster = self.cluster
+        kind = _kind(cycle.shape)
         if not (mix := self._current_mix()) or not cluster.gpus[rows].any():
             return None
         known = self._losses.pop(kind, None) or Losses(np.full_like(cluster.ready, -1), np.zeros(len(cluster.hosts)))

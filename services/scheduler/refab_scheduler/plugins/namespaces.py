@@ -102,7 +102,8 @@ class Quota(Plugin):
         return any(not any(host.offers(name) for host in self.cluster.hosts) for name in missing)
 
     def admit(self, submission: Submission) -> Rejection | None:
-        shape, limits = submission.shape, self._limits(submission.shape)
+        shape = submission.shape
+        limits = self._limits(submission.shape)
         # A quota of 0 jobs pauses a namespace, so its jobs may wait.
         for name in self._exceeded(shape, limits):
             if name != "jobs" or limits[name]:
@@ -128,12 +129,14 @@ class Quota(Plugin):
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"
-        left, limits = self._quota_left(shape), self._limits(shape)
+        left = self._quota_left(shape)
+        limits = self._limits(shape)
         if not (exceeded := self._exceeded(shape, left)):
             ahead = self._reserve_for_first_due(shape, left)
             message = f"job {ahead} is next for the quota of the namespace {shape.namespace}"
             return Rejection(message, advice, ahead=ahead)
-        name, free = exceeded[0], max(0, left[exceeded[0]]) // (shape.gang or 1)
+        name = exceeded[0]
+        free = max(0, left[exceeded[0]]) // (shape.gang or 1)
         used = _describe_amount(name, limits[name] - left[name])
         limit = _describe_amount(name, limits[name])
         less = round_down(free) if name == "memory_bytes" else (free // WHOLE or free / WHOLE)

@@ -146,10 +146,12 @@ class FairShare(Plugin):
             self._large_users.discard(shape.owner)
 
     def _change(self, shape: Shape, count: int) -> None:
-        now, account = self.cluster.now, self._accounts.get(shape.owner)
+        now = self.cluster.now
+        account = self._accounts.get(shape.owner)
         if account is None or account.at != now:
             account = self._accounts[shape.owner] = account or Account(0, now)
-            account.seconds, account.at = self._used(account), now
+            account.seconds = self._used(account)
+            account.at = now
             self.state[f"@{shape.owner}"] = [account.seconds, now]
         self._hold(account, shape, count)
 

@@ -155,7 +155,8 @@ class GpuModel(Plugin):
         return _jobs_on_empty_gpus(working, gpus)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        shape, hosts = cycle.shape, compress(self.cluster.hosts, among)
+        shape = cycle.shape
+        hosts = compress(self.cluster.hosts, among)
         models = sorted({gpu.model for host in hosts for gpu in host.node.gpus if not gpu.fault})
         wanted = plural(shape.gpus, "working GPU") + (f" of model {shape.gpu_model}" if shape.gpu_model else "")
         message = f"needs {wanted}, and no node has that; the models are {', '.join(models[:8]) or 'all faulty'}"
@@ -178,7 +179,8 @@ class GpusFree(Plugin):
         return shares // max(1, int(gpus))
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        shape, table = cycle.shape, self.cluster.free_gpus(cycle.shape.gpu_model)
+        shape = cycle.shape
+        table = self.cluster.free_gpus(cycle.shape.gpu_model)
         # Fractions cannot be added up across GPUs.
         free = np.maximum((table == WHOLE).sum(axis=1) * WHOLE, table.max(axis=1))
         row = best_row(free, among)

@@ -32,7 +32,8 @@ class TimeLeft(Plugin):
         return enough
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        ends, shape = self._node_ends(), cycle.shape
+        ends = self._node_ends()
+        shape = cycle.shape
         left = max(0, int(0 if ends is None else min(ends[among].max() - self.cluster.now, shape.longest)))
         message = f"may run for {format_duration(shape.longest)}, and no worker that it could use stays that long"
         change = Change(f"--time {format_duration(left)}", {"time_limit": left}) if left and shape.time_limit else None

@@ -327,7 +327,8 @@ class WorkerCore(Core):
 
     @handles
     def attempt_staged(self, notice: notices.AttemptStaged) -> None:
-        held, key = self.allocations.get(notice.runner), _staged_key(notice.runner, notice.ticket)
+        held = self.allocations.get(notice.runner)
+        key = _staged_key(notice.runner, notice.ticket)
         if not held or notice.ticket not in held.jobs:  # The job was returned before this notice came.
             self._do(effects.DiscardStaging(notice.runner, notice.ticket))
         elif key not in self._staged:

@@ -224,7 +224,8 @@ class DeviceState:
         return next((refusal for refusal, applies in refusals.items() if applies), None)
 
     def load_ended(self, notice: notices.LoadEnded) -> None:
-        where, key = notice.region, str(notice.region)
+        where = notice.region
+        key = str(notice.region)
         if not (load := self.loads.drop(key)):
             return
         self._core.cause = load.cause

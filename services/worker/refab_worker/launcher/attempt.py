@@ -199,5 +199,6 @@ class Attempt:
         detail = "its launcher was terminated" if self.outcome == "lost" else "signal" if code < 0 else None
         unwritten = [output.user_file.problem for output in self.outputs if output.user_file]
         if any(unwritten) and self.outcome == "exited" and not code:
-            self.outcome, detail = "cannot-write", unwritten[0] or unwritten[-1]
+            self.outcome = "cannot-write"
+            detail = unwritten[0] or unwritten[-1]
         return [self.outcome, code if code >= 0 else 128 - code, detail, self.meter.peak, *lengths, self.usage()]

@@ -154,8 +154,10 @@ class CgroupGauge:
         # The job keeps writing meanwhile, so disk traffic is counted from before one reading until after the next.
         traffic_was, self._traffic = self._traffic, _disk_traffic(tree)
         # Read before the reset, since cache that goes in between would be taken for the job's own next time.
-        before, charge = self._before, self._charge()
-        mark, peak_at_reset = _number(self._peak_file), self._peak_at_reset
+        before = self._before
+        charge = self._charge()
+        mark = _number(self._peak_file)
+        peak_at_reset = self._peak_at_reset
         self._restart(charge, now if not tree else 0)
         # A file that was written and deleted between two readings shows only in the traffic.
         traffic = max(0, self._traffic - traffic_was, _disk_traffic(tree) - traffic_was)

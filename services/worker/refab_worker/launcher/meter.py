@@ -69,7 +69,8 @@ class Meter:
         launcher = os.getpid()
         self.children = [process.pid for process in tree if process.parent == launcher]
         if self._gauge.misses(tree):
-            self._gauge, self._process_peaks = ProcGauge(), {}
+            self._gauge = ProcGauge()
+            self._process_peaks = {}
         self._read_gauge(tree, now)
         self._virtual = max(self._virtual or 0, sum(process.virtual for process in tree))
         age = now - self._began
@@ -119,7 +120,8 @@ class Meter:
     def _raise_peak(self, held: int) -> None:
         self._recent = max(self._recent, held)
         if held > self.peak or not self._peak_at:
-            self.peak, self._peak_at = held, time.time()
+            self.peak = held
+            self._peak_at = time.time()
 
     def usage(self) -> dict[str, object]:
         """The fields of the contract's `Usage` that apply, and `recent`: the job's peak since the last call."""

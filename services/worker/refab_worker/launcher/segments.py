@@ -49,7 +49,8 @@ class SpoolSpace:
             with open(f"{folder}{LIMITS_SUFFIX}") as file:
                 self._limit, self._timeout = json.load(file)
         except (OSError, ValueError):  # The disk was full when the worker started.
-            self._limit, self._timeout = 16 * LARGEST_SEGMENT, 0
+            self._limit = 16 * LARGEST_SEGMENT
+            self._timeout = 0
         self.segment_bytes = min(max(self._limit // 16, BLOCK_BYTES), LARGEST_SEGMENT)
         self._credit = 0
         self._measure_at = 0.0
@@ -120,7 +121,8 @@ class SpooledStream:
 
     def write(self, data: bytes) -> None:
         self._length += len(data)
-        data, self._unwritten = self._unwritten + data, b""
+        data = self._unwritten + data
+        self._unwritten = b""
         if not (self._space.is_free() or self._space.is_worth_waiting_for()):
             return
         try:

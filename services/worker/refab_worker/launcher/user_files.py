@@ -43,7 +43,8 @@ class UserFiles:
         submission, _, index = job.partition(".")
         self._values = {"job": job, "submission": int(submission), "index": int(index or 0), "attempt": attempt}
         self._values["node"] = node
-        self._in_array, self._is_retry = bool(index), attempt > 1
+        self._in_array = bool(index)
+        self._is_retry = attempt > 1
 
     def _path(self, name: str, **other: object) -> str:
         return os.path.join(self._folder, str(self._streams[name]).format_map(self._values | other))

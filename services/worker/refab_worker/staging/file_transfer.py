@@ -106,7 +106,8 @@ class FileTransfer:
         return packed.digest
 
     async def _send(self, digest: str, file: BinaryIO) -> None:
-        upload, size = secrets.token_hex(16), file.seek(0, os.SEEK_END)
+        upload = secrets.token_hex(16)
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
         for offset in range(0, max(size, 1), PIECE_BYTES):
             # Padded if the file has shrunk, so that the last piece still comes, and fails the checksum.

@@ -26,7 +26,8 @@ def kept_numbers(before: list[Vertex], links: list[Link]) -> dict[str, int]:
         free.setdefault(item, deque()).append(name)
     moved = {}
     for vertex in displaced:
-        old, places = vertex.link, free.get(vertex.link.item)
+        old = vertex.link
+        places = free.get(vertex.link.item)
         if old.known_by == "item":
             del numbers[old.name]
             if places:

@@ -160,7 +160,8 @@ class WorkflowRunner:
 
     def _variables(self, vertex: Vertex) -> dict[str, str]:
         """The `REFAB_*` variables that a vertex's jobs get."""
-        progress, group = vertex.progress, vertex.group or vertex
+        progress = vertex.progress
+        group = vertex.group or vertex
         aborted = group.progress.aborted
         status = 2 if group.failed_members else 0  # These are DAGMan's codes.
         if aborted:
@@ -224,7 +225,8 @@ class WorkflowRunner:
             self.submit(vertex, "post", post)
 
     def _retry_or_end(self, vertex: Vertex, exit_code: int, reason: Reason | None) -> None:
-        work, progress = vertex.work(), vertex.progress
+        work = vertex.work()
+        progress = vertex.progress
         if exit_code == work.abort_on and vertex.group:
             message = f"the node {vertex.name} exited with {exit_code}, which stops its workflow"
             self._stop_members(vertex.group, Reason(code="aborted", message=message), sparing=vertex)

@@ -183,7 +183,8 @@ class WorkflowViews:
         nodes: list[GraphNode] = []
         size = 0
         while number < graph.workflow.numbers and len(nodes) < query.limit and size < 2 * PACKED_BYTES:
-            vertex, end = graph.vertices.get(number), skipped + PARENTS_PER_ENTRY
+            vertex = graph.vertices.get(number)
+            end = skipped + PARENTS_PER_ENTRY
             if vertex:
                 nodes.append(self._node(graph, vertex, vertex.parents[skipped:end]))
                 size += len(nodes[-1].model_dump_json())
@@ -209,10 +210,12 @@ class WorkflowViews:
         )
 
     def _job(self, graph: WorkflowGraph, vertex: Vertex) -> Job:
-        workflow, work = graph.workflow, vertex.work()
+        workflow = graph.workflow
+        work = vertex.work()
         file = workflow.source if vertex is graph.root else work.file
         stand_in = JobSpec(command=(file.path if file else vertex.name,), folder=file.folder if file else "/")
-        state, reason = self.state(graph, vertex), self.reason(graph, vertex)
+        state = self.state(graph, vertex)
+        reason = self.reason(graph, vertex)
         if state in ("pending", "held") and reason is None:
             reason = Reason(code="starting", message="it is about to go on")
         return Job(
@@ -234,7 +237,8 @@ class WorkflowViews:
 
     def describe(self, id: str) -> Described:
         graph, vertex = self.find(id)
-        job, progress = self._job(graph, vertex), vertex.progress
+        job = self._job(graph, vertex)
+        progress = vertex.progress
         counts = ", ".join(f"{count} {state}" for state, count in (job.counts or {}).items() if count)
         reason = job.reason or Reason(code=job.state, message=counts or f"it {job.state}")
         advice = ADVICE.get(reason.code, ADVICE[NODE_FAILED] if job.state == "failed" else "")

@@ -129,7 +129,8 @@ class Dispatcher:
     def _prefetch(self, queue: Queue) -> None:
         while queue.underfilled and queue.unplaced:
             allocation = queue.underfilled.pop(next(iter(queue.underfilled)))
-            capacity, jobs = self._capacity(allocation), allocation.jobs
+            capacity = self._capacity(allocation)
+            jobs = allocation.jobs
             # Waiting until it is half empty makes for fewer and fuller messages.
             if 0 < len(jobs) <= capacity // 2 and allocation.record.state == "open" and self._is_usable(allocation):
                 share = ceil(queue.unplaced / len(queue.allocations))
@@ -255,7 +256,8 @@ class Dispatcher:
         """Whether the end of this allocation alone would make enough room for the rival."""
         if not self._could_use_node(rival, allocation):
             return False
-        node_info, shapes = self._nodes[allocation.resources.node], self._catalogue.alternatives(rival.shape)
+        node_info = self._nodes[allocation.resources.node]
+        shapes = self._catalogue.alternatives(rival.shape)
         return any(node_info.fits_without(shape, [allocation.resources]) for shape in shapes)
 
     def _recall_for_higher_priorities(self) -> None:

@@ -164,7 +164,8 @@ class AllocationTable:
         self, allocation: LiveAllocation, taken: list[tuple[Submission, list[JobRecord]]], variables: dict[str, str]
     ) -> None:
         """Send the worker jobs that were taken from the queue, with `variables` added to their environment."""
-        counters, resources = self._store.counters_to_change(), allocation.resources
+        counters = self._store.counters_to_change()
+        resources = allocation.resources
         groups: list[tuple[Submission, list[JobRecord]]] = []
         for submission, jobs in taken:
             # A batch has one program, and the program of a templated spec differs from job to job.
@@ -235,7 +236,8 @@ class AllocationTable:
         self, allocation: LiveAllocation, joining: Iterable[JobRecord] = (), leaving: JobRecord | None = None
     ) -> None:
         """Add or remove jobs, and bring the queue's indexes up to date with the allocation."""
-        queue, before = allocation.queue, len(allocation.jobs)
+        queue = allocation.queue
+        before = len(allocation.jobs)
         for job in joining:
             allocation.jobs[job.ticket] = job
         if leaving:

@@ -59,7 +59,8 @@ class BackupRecovery:
     def skip_numbers(self, restoration: Restoration) -> None:
         """Skip every id and ticket that can have been given out since the backup."""
         self._store.skip_ids(restoration.next_job)
-        counters, skipped = self._store.counters_to_change(), int(restoration.seconds + 1) * NUMBERS_PER_SECOND
+        counters = self._store.counters_to_change()
+        skipped = int(restoration.seconds + 1) * NUMBERS_PER_SECOND
         counters.ticket += skipped
         counters.allocation += skipped
         self._last_restore.put("this", LastRestore(restoration.id, counters.ticket + 1))

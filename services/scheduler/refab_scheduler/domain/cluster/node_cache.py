@@ -139,7 +139,8 @@ class NodeCache:
         version, table = self._free_gpus[model]
         if version < self.version:
             for row in ((self.changed > version) & (self.gpus > 0)).nonzero()[0].tolist():
-                free, gpus = self.node_infos[row].free_gpus(model), self.node_infos[row].node.gpus
+                free = self.node_infos[row].free_gpus(model)
+                gpus = self.node_infos[row].node.gpus
                 table[row, : len(gpus)] = [free.get(gpu.name, -1) for gpu in gpus]
             self._free_gpus[model] = (int(self.changed.max(initial=0)), table)
         return _read_only(table)

@@ -164,7 +164,8 @@ class JobStore:
 
     def accept(self, request: SubmitJob, shape: Shape, indexes: Indexes) -> Submission:
         number = int(request.id) if request.id else self.new_id()
-        spec, size = request.spec, len(indexes)
+        spec = request.spec
+        size = len(indexes)
         submission = Submission(
             number, spec, request.environment, shape.owner, shape.namespace, shape.id, self._core.now, size
         )

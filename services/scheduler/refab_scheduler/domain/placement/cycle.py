@@ -125,7 +125,8 @@ class CycleRunner:
 
     def _choose(self, cycle: Cycle) -> list[Host]:
         """Score the nodes that have room, and return one node for each of the next few allocations."""
-        rows, count = (cycle.room > 0).nonzero()[0], min(cycle.wanted, cycle.allowed)
+        rows = (cycle.room > 0).nonzero()[0]
+        count = min(cycle.wanted, cycle.allowed)
         total = np.zeros(len(rows))  # Scores are subtracted, so that the best node sorts first.
         fills = True  # Whether every scorer would keep choosing a node until it is full.
         scorers = self._plugins.at["score"] if len(rows) > 1 else []

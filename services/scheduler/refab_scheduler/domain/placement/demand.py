@@ -55,7 +55,9 @@ class DemandReporter:
     def announce(self, queue: Queue) -> bool:
         """Returns False if the queue needs another cycle first, to explain its failure."""
         cycle, rejection = self._failures.pop(queue.id, (None, None))
-        record, waiting, kind = queue.record, queue.unplaced, _failure_kind(queue)
+        record = queue.record
+        waiting = queue.unplaced
+        kind = _failure_kind(queue)
         before = (record.failure, record.demand, record.excluded, record.deferred)
         needs = self._catalogue.alternatives(queue.shape)[-1]
         needs_regions = needs.functions or needs.wants_whole_region

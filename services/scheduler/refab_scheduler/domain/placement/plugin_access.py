@@ -69,7 +69,8 @@ class PluginCluster(NodeCache):
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         for queue in self._order.ahead_of(self._queues.by_id.get(shape.id)):
-            suitable, needs = queue.obstacle.suitable, self._catalogue.alternatives(queue.shape)[-1]
+            suitable = queue.obstacle.suitable
+            needs = self._catalogue.alternatives(queue.shape)[-1]
             if suitable is not None and len(suitable) < len(self.hosts):
                 suitable = np.pad(suitable, (0, len(self.hosts) - len(suitable)))
             yield Blocked(queue.head()[0], needs, queue.obstacle.code, suitable, inf not in queue.blocked_rank)
@@ -106,7 +107,8 @@ class PluginControls:
     def evict(
         self, victims: Iterable[Placed], reason: Reason, grace: float, *, making_way_for: Shape, on: Iterable[Host] = ()
     ) -> None:
-        reason, grace = Reason.model_validate(reason), max(0.0, float(grace))
+        reason = Reason.model_validate(reason)
+        grace = max(0.0, float(grace))
         if allocations := [self._allocations.by_id[victim.allocation.id] for victim in victims]:
             nodes = [allocation.resources.node for allocation in allocations] + [host.node.name for host in on]
             self._pass.start_clearing(making_way_for, nodes)
