@@ -11,7 +11,7 @@ import pytest
 
 from refab_common.contracts.cluster import DeviceConfig, ImageConfig
 from refab_devices.discovery import resolve_device
-from refab_devices.driver import open_driver
+from refab_devices.driver import driver_class, open_driver
 from refab_devices.images import describe_image
 from support.hardware.image_files import INTERFACE
 from support.hardware.xclbin import PLATFORM, U55C_INTERFACE, U55C_SHELL
@@ -177,3 +177,8 @@ def drive(tmp_path):
     yield open_device
     for driver in drivers:
         driver.close()
+
+
+def discovered_cards(driver):
+    """The name, address and type of each card that a driver discovers."""
+    return [(card.name, card.address, card.type) for card in driver_class(driver).discover()]
