@@ -3,6 +3,8 @@
 import logging
 import platform
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -55,15 +57,16 @@ def check_devices(
     if driver not in (None, NVIDIA, *driver_names()):
         raise BadInput(f"unknown driver {driver!r}; use one of: {', '.join([*driver_names(), NVIDIA])}")
     listed = [one for one in (node.devices if node else ()) if driver in (None, one.driver)]
+    listed = [one for one in listed if one.name == device] or listed
     if node:
-        listed = [one for one in listed if one.name == device] or listed
         discovering = [name for name in node.discover if driver in (None, name)]
     else:
-        discovering = [
-            name for name in driver_names() if driver == name or (not driver and driver_class(name).discovers)
-        ]
+        discovering = [one for one in driver_names() if driver == one or (not driver and driver_class(one).discovers)]
     checker = _Checker()
-    devices = checker.find(listed, discovering, required=bool(node or driver))
+    required = bool(node or driver)
+    devices: list[DeviceConfig] = []
+    for name in dict.fromkeys([*(one.driver for one in listed), *discovering]):
+        devices += checker.find(name, [one for one in listed if one.driver == name], name in discovering, required)
     if device:
         known = ", ".join(one.name for one in devices) or "(none was found)"
         devices = [one for one in devices if one.name == device]
@@ -88,10 +91,8 @@ def _image_for(devices: Sequence[DeviceConfig], file: Path) -> Image:
         raise BadInput(f"--image reprograms one device; {advice}")
     if devices[0].fixed:
         raise BadInput(f"device {devices[0].name} is fixed, so it is never reprogrammed; leave out --image")
-    config = ImageConfig(name=default_name(file), file=file)
-    if devices[0].driver in ("emulated", "simulated"):
-        config = config.model_copy(update={"type": devices[0].type})
-    return describe_image(config, need_functions=False)
+    device_type = devices[0].type if devices[0].driver in ("emulated", "simulated") else None
+    return describe_image(ImageConfig(name=default_name(file), file=file, type=device_type), need_functions=False)
 
 
 class _Checker:
@@ -104,39 +105,25 @@ class _Checker:
     def ok(self) -> bool:
         return all(step.result != "failed" for step in self.steps)
 
-    def find(self, listed: Sequence[DeviceConfig], discovering: Sequence[str], required: bool) -> list[DeviceConfig]:
-        """Returns the listed and the discovered devices. Unless `required`, a missing tool or card is no failure."""
-        devices: list[DeviceConfig] = []
-        for name in dict.fromkeys([*(device.driver for device in listed), *discovering]):
-            devices += self._find_of(name, [one for one in listed if one.driver == name], name in discovering, required)
-        return devices
-
-    def _find_of(self, name: str, listed: list[DeviceConfig], discover: bool, required: bool) -> list[DeviceConfig]:
-        if (
-            self._try(name, "tools", lambda: driver_class(name).versions(_TIMEOUT), _describe_versions, required)
-            is None
-        ):
+    def find(self, name: str, listed: list[DeviceConfig], discover: bool, required: bool) -> list[DeviceConfig]:
+        """Returns a driver's listed and discovered devices. Unless `required`, a missing tool or card is no failure."""
+        if self._try(name, "tools", lambda: driver_class(name).versions(_TIMEOUT), _show_versions, required) is None:
             return []
-        devices = [found for one in listed if (found := self._resolve(one))]
+        resolved = (self._try(one.name, "resolve", partial(resolve_device, one), _show_card) for one in listed)
+        devices = [device for device in resolved if device]
         if discover:
-            cards = self._try(
-                name, "discover", lambda: _require_any(driver_class(name).discover(_TIMEOUT), required), _describe_cards
-            )
+            kind = driver_class(name)
+            cards = self._try(name, "discover", lambda: _require_any(kind.discover(_TIMEOUT), required), _show_cards)
             devices += [card for card in cards or () if card.address not in {one.address for one in devices}]
         return devices
 
-    def _resolve(self, device: DeviceConfig) -> DeviceConfig | None:
-        return self._try(device.name, "resolve", lambda: resolve_device(device), lambda found: _describe_cards([found]))
-
     def try_device(self, config: DeviceConfig, folder: Path, image: Image | None, file: Path | None) -> None:
-        driver = self._try(config.name, "open", lambda: open_driver(config, folder), _describe_abilities)
+        driver = self._try(config.name, "open", lambda: open_driver(config, folder), _show_abilities)
         if driver is None:
             return
-        try:
+        with closing(driver):
             for region in range(config.regions):
                 self._try_region(driver, region, image if region == 0 else None, file)
-        finally:
-            driver.close()
 
     def _try_region(self, driver: Driver, region: int, image: Image | None, file: Path | None) -> None:
         subject = f"{driver.config.name}/{region}"
@@ -145,28 +132,19 @@ class _Checker:
         if image and self._try(subject, "load", lambda: _load(driver, region, image, file)):
             self._try(subject, "read back", lambda: _read_back(driver, region, image))
             self._try(subject, "health", lambda: _require_healthy(driver.health(region)))
-        self._try(
-            subject, "access", lambda: _describe_access(driver.device_files(region), driver.job_variables([region]))
-        )
+        self._try(subject, "access", lambda: _show_access(driver.device_files(region), driver.job_variables([region])))
 
     def try_gpus(self, required: bool) -> None:
-        if self._try(
-            NVIDIA,
-            "tools",
-            lambda: tools.tool_version([nvidia.TOOL, "--version"], _TIMEOUT),
-            _describe_versions,
-            required,
-        ):
-            for gpu in (
-                self._try(NVIDIA, "discover", lambda: _require_any(nvidia.discover_gpus(), required), _describe_gpus)
-                or ()
-            ):
+        read_version = partial(tools.tool_version, [nvidia.TOOL, "--version"], _TIMEOUT)
+        if self._try(NVIDIA, "tools", read_version, _show_versions, required):
+            gpus = self._try(NVIDIA, "discover", lambda: _require_any(nvidia.discover_gpus(), required), _show_gpus)
+            for gpu in gpus or ():
                 self._try_gpu(gpu)
 
     def _try_gpu(self, gpu: Gpu) -> None:
         self._try(gpu.name, "health", lambda: _require_healthy(nvidia.gpu_problems([gpu]).get(gpu.name)))
         variables = {"CUDA_VISIBLE_DEVICES": gpu.address}
-        self._try(gpu.name, "access", lambda: _describe_access(nvidia.gpu_device_files(gpu), variables))
+        self._try(gpu.name, "access", lambda: _show_access(nvidia.gpu_device_files(gpu), variables))
 
     def _try(
         self, subject: str, name: str, action: Callable[[], T], show: Callable[[T], str] = str, required: bool = True
@@ -180,10 +158,9 @@ class _Checker:
         tools.log.addHandler(calls)
         tools.log.setLevel(logging.DEBUG)
         value = None
-        result: Literal["ok", "failed", "skipped"]
+        result: Literal["ok", "failed", "skipped"] = "ok"
         try:
             value = action()
-            result = "ok"
             detail = show(value)
         except RefabError as error:
             result = "skipped" if isinstance(error, tools.MissingTool) and not required else "failed"
@@ -222,24 +199,27 @@ def _read_back(driver: Driver, region: int, image: Image) -> str:
     return f"{driver.identity(region)}{'' if driver.reads_back else ' (remembered, not read)'}"
 
 
-def _describe_abilities(driver: Driver) -> str:
+def _show_abilities(driver: Driver) -> str:
     identity = "reads its image back" if driver.reads_back else "remembers its image, which the card cannot tell"
     interfaces = " or ".join(driver.interface_uuids())
     return f"{identity}; takes images that were built for interface {interfaces}" if interfaces else identity
 
 
-def _describe_access(files: list[Path], variables: dict[str, str]) -> str:
+def _show_access(files: list[Path], variables: dict[str, str]) -> str:
     return " ".join([*map(str, files), *(f"{name}={value}" for name, value in variables.items())]) or "nothing needed"
 
 
-def _describe_versions(versions: dict[str, str]) -> str:
+def _show_versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{tool} {number}" for tool, number in versions.items()) or "none of its own"
 
 
-def _describe_cards(cards: list[DeviceConfig]) -> str:
-    described = (f"{card.name} (type {card.type or 'unknown'}, address {card.address or 'none'})" for card in cards)
-    return ", ".join(described) or "no card"
+def _show_card(card: DeviceConfig) -> str:
+    return f"{card.name} (type {card.type or 'unknown'}, address {card.address or 'none'})"
 
 
-def _describe_gpus(gpus: list[Gpu]) -> str:
+def _show_cards(cards: list[DeviceConfig]) -> str:
+    return ", ".join(map(_show_card, cards)) or "no card"
+
+
+def _show_gpus(gpus: list[Gpu]) -> str:
     return ", ".join(f"{gpu.name} ({gpu.model})" for gpu in gpus) or "no GPU"

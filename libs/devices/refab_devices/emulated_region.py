@@ -75,9 +75,10 @@ def has_hung_up(connection: socket.socket) -> bool:
 class InstanceServer:
     """One instance of a function: a listening socket that serves one caller at a time, in a thread."""
 
-    def __init__(self, function: str, address: str) -> None:
+    def __init__(self, address: str, orders: "dict[str, Any]") -> None:
+        self.address = address
         self.listener = _listen(address)
-        self._function = function
+        self._orders = orders
         self._caller: socket.socket | None = None
         self._lock = threading.Lock()
 
@@ -93,7 +94,7 @@ class InstanceServer:
 
     def compute(self, connection: socket.socket) -> Iterator[bytes]:
         """Yields the result for the input on the connection. An OSError resets the connection."""
-        return _compute(self._function, receive(connection))
+        return _compute(self._orders["instances"][self.address], receive(connection))
 
     def _serve(self, connection: socket.socket) -> None:
         try:
@@ -122,6 +123,7 @@ def _listen(address: str) -> socket.socket:
 class RegionServer:
     """A region's instances, and the control socket on which the driver identifies and stops the region."""
 
+    instance_class = InstanceServer
     accepts_loads = True
     """Whether a job that has the whole region may load its own image through the control socket."""
 
@@ -133,9 +135,6 @@ class RegionServer:
         self._control = _listen(self._address)
         self._callers.register(self._control, select.EPOLLIN)
 
-    def new_instance(self, function: str, address: str) -> InstanceServer:
-        return InstanceServer(function, address)
-
     def serve_next(self) -> None:
         # One event at a time, since a load would make the others stale.
         for descriptor, _ in self._callers.poll(_FOLDER_CHECK_SECONDS, 1):
@@ -145,7 +144,7 @@ class RegionServer:
                 self._answer_control_request()
 
     def remove_files(self) -> None:
-        for address in (*(one.listener.getsockname() for one in self.instances.values()), self._address):
+        for address in (*(one.address for one in self.instances.values()), self._address):
             with suppress(OSError):
                 os.unlink(address)
 
@@ -160,10 +159,10 @@ class RegionServer:
         self._identity = BLANK
         while self.instances:
             _, instance = self.instances.popitem()
-            os.unlink(instance.listener.getsockname())
+            os.unlink(instance.address)
             instance.listener.close()
-        for address, function in orders["instances"].items():
-            instance = self.new_instance(function, address)
+        for address in orders["instances"]:
+            instance = self.instance_class(address, orders)
             self.instances[instance.listener.fileno()] = instance
             self._callers.register(instance.listener, select.EPOLLIN)
             os.chown(address, owner, -1)

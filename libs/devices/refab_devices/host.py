@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
@@ -42,9 +44,10 @@ def device_nodes(folder: Path) -> list[Path]:
     return sorted(host_path(f"/dev/{name}") for event in events for name in re.findall(r"(?m)^DEVNAME=(.+)", event))
 
 
-def users_of(name: str) -> list[int]:
-    """Returns the processes that have a file open or mapped whose path matches the pattern, as far as this user can
-    see.
+def users_of(pattern: str) -> list[int]:
+    """Returns the processes that have a file open or mapped whose path matches the pattern.
+
+    It misses the processes that this user may not inspect.
     """
     users = []
     for process in host_path("/proc").glob("[0-9]*"):
@@ -53,7 +56,7 @@ def users_of(name: str) -> list[int]:
             for descriptor in (process / "fd").iterdir():
                 with suppress(OSError):
                     paths.append(os.readlink(descriptor))
-        if any(re.search(name, path) for path in paths):
+        if any(re.search(pattern, path) for path in paths):
             users.append(int(process.name))
     return sorted(users)
 
@@ -65,3 +68,13 @@ def loaded_uuid(text: str) -> str | None:
     except ValueError:
         raise DeviceError(f"the card gives {text[:80]!r} where a UUID should be") from None
     return str(uuid) if uuid.int else None
+
+
+def wait_until(condition: Callable[[], bool], timeout: float, interval: float = 0.02) -> bool:
+    """Polls for a change that the kernel or a daemon makes in the background. Returns whether it came in time."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(interval)
+    return True

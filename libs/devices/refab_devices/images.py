@@ -57,11 +57,7 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
 
     The file may have any format if the config or the manifest gives its type.
     """
-    found = Contents(format="")
-    digest = None
-    if config.file:
-        found = _inspect(config.file, described=bool(config.type))
-        digest = found.sha256
+    found = _inspect(config.file, described=bool(config.type)) if config.file else Contents(format="")
     device_type = config.type or found.type
     functions = config.functions or found.functions
     stated = with_manifest(config)
@@ -70,18 +66,17 @@ def describe_image(config: ImageConfig, need_functions: bool = True) -> Image:
     elif stated.virtual_function_driver:
         raise BadInput(f"image {config.name} has a `virtual_function_driver`, but no `virtual_functions`; list them")
     source = f"{config.file} does not say" if config.file else "it has no file"
-    where = f" in {config.file.name}.yaml beside it" if config.file else ""
     if need_functions and not functions:
-        raise BadInput(
-            f"image {config.name} has no functions, and {source}; list them, like functions: {{gzip: 2}}{where}"
-        )
+        where = f" in {config.file.name}.yaml beside it" if config.file else ""
+        advice = f"list them, like functions: {{gzip: 2}}{where}"
+        raise BadInput(f"image {config.name} has no functions, and {source}; {advice}")
     if not device_type:
         raise BadInput(f"image {config.name} has no type, and {source}; give the type of the devices that it fits")
     return Image(
         name=config.name,
         type=device_type,
         functions=functions,
-        file=digest,
+        file=found.sha256 if isinstance(found, ImageInfo) else None,
         format=found.format or None,
         uuid=found.uuid if found.uuid and found.uuid.strip("0-") else None,  # A blank card reports all zeros too.
         part=found.part,

@@ -13,7 +13,7 @@ from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.resources import Gpu
 from refab_devices.driver import DeviceError
 from refab_devices.host import host_path, read_attribute
-from refab_devices.tools import MissingTool, ToolResult, run_tool
+from refab_devices.tools import MissingTool, run_tool
 
 TOOL = "nvidia-smi"
 TIMEOUT = 30.0
@@ -32,9 +32,6 @@ class _Card:
     whole: Gpu
     slices: dict[str, Gpu] = field(default_factory=dict)
     """Its MIG slices, by their index on the card."""
-
-    def has(self, gpu: Gpu) -> bool:
-        return any(gpu.address == own.address for own in (self.whole, *self.slices.values()))
 
 
 def resolve_gpus(node: NodeConfig) -> tuple[Gpu, ...]:
@@ -83,7 +80,7 @@ def gpu_device_files(gpu: Gpu) -> list[Path]:
     """Returns all the nodes that CUDA opens for a GPU, including shared ones. It is slow, so keep the result."""
     if not _is_real(gpu):
         return []
-    card = next((card for card in _cards() if card.has(gpu)), None)
+    card = _cards_by_gpu().get(gpu.address)
     if card is None:
         raise DeviceError(f"{TOOL} no longer lists {gpu.name}")
     outcome = run_tool([TOOL, "-q", "-x", "-i", card.whole.address], TIMEOUT)
@@ -112,13 +109,13 @@ def gpu_problems(gpus: Iterable[Gpu]) -> dict[str, str]:
     if not real:
         return {}
     try:
-        cards = _cards()
+        cards = _cards_by_gpu()
         rows = _query(_ECC_ERRORS, "pstate")
     except DeviceError as error:
         return {gpu.name: str(error) for gpu in real}
     problems = {}
     for gpu in real:
-        card = next((card for card in cards if card.has(gpu)), None)
+        card = cards.get(gpu.address)
         row = rows.get(card.whole.address, {}) if card else {}
         if card is None:
             problems[gpu.name] = f"{TOOL} no longer lists it"
@@ -141,15 +138,13 @@ def _query(*fields: str) -> dict[str, dict[str, str]]:
     return {row["uuid"]: row for row in parse_query(outcome.stdout) if "uuid" in row}
 
 
+def _cards_by_gpu() -> dict[str, _Card]:
+    """Returns the card of each whole GPU and of each MIG slice, by the address of that GPU or slice."""
+    return {gpu.address: card for card in _cards() for gpu in (card.whole, *card.slices.values())}
+
+
 def _cards() -> list[_Card]:
     outcome = run_tool([TOOL, "-L"], TIMEOUT)
-    cards = _parse_list(outcome)  # One lost GPU fails the call, but the others are still listed.
-    if not cards and outcome.status not in _NO_GPU and "No devices" not in outcome.output:
-        raise outcome.error("did not list the GPUs")
-    return cards
-
-
-def _parse_list(outcome: ToolResult) -> list[_Card]:
     cards: list[_Card] = []
     for line in outcome.stdout.splitlines():
         if whole := re.match(r"GPU (\d+): (.+) \(UUID: (GPU-\S+)\)", line):
@@ -159,6 +154,9 @@ def _parse_list(outcome: ToolResult) -> list[_Card]:
             name = f"{parent.name}-mig{piece[2]}"
             model = f"{parent.model} MIG {piece[1]}"
             cards[-1].slices[piece[2]] = Gpu(name=name, model=model, address=piece[3])
+    # One lost GPU fails the call, but the others are still listed.
+    if not cards and outcome.status not in _NO_GPU and "No devices" not in outcome.output:
+        raise outcome.error("did not list the GPUs")
     return cards
 
 

@@ -1,8 +1,6 @@
 """Enables, finds and disables the SR-IOV virtual functions of a PCI card, through sysfs."""
 
 import re
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +10,15 @@ from refab_common.contracts.resources import Image, VirtualFunctionNames
 from refab_common.errors import BadInput
 from refab_common.system.atomic_files import write_atomically
 from refab_devices.driver import DeviceError, VirtualFunction
-from refab_devices.host import device_nodes, host_path, normal_pci_address, pci_folder, read_attribute, users_of
+from refab_devices.host import (
+    device_nodes,
+    host_path,
+    normal_pci_address,
+    pci_folder,
+    read_attribute,
+    users_of,
+    wait_until,
+)
 
 SETTLE_SECONDS = 10.0
 """How long sysfs may take to show what was asked for. A kernel driver may bind after the write has returned."""
@@ -41,12 +47,14 @@ class PhysicalFunction:
 
     def __init__(self, address: str, folder: Path) -> None:
         self._address = address
+        self._folder = pci_folder(address)
         self._layout_file = folder / "virtual-functions.json"
 
     @classmethod
     def of(cls, config: DeviceConfig, folder: Path) -> "PhysicalFunction | None":
-        """Returns None if the device has no PCI address, or has several regions, since a card's VFs only change
-        together.
+        """Returns None if the device has no PCI address, or has several regions.
+
+        A card's virtual functions can only be changed together, so one region's load would disturb the others.
         """
         try:
             return cls(normal_pci_address(config.address or ""), folder) if config.regions == 1 else None
@@ -67,7 +75,7 @@ class PhysicalFunction:
         if layout.driver and not host_path(f"/sys/bus/pci/drivers/{layout.driver}").is_dir():
             raise DeviceError(f"the kernel has no PCI driver {layout.driver}; run `modprobe {layout.driver}`")
         # Written first, so that the next load disables them even if the worker dies now.
-        self._write_layout(layout)
+        write_atomically(self._layout_file, layout.model_dump_json(), mode=0o644)
         try:
             self._set_count(count)
             if layout.driver:
@@ -121,10 +129,6 @@ class PhysicalFunction:
             found.append(VirtualFunction(function, instance, address, _own_nodes(address), shared))
         return found
 
-    @property
-    def _folder(self) -> Path:
-        return pci_folder(self._address)
-
     def _addresses(self) -> list[str]:
         """Returns the virtual functions' PCI addresses, in the order of the links virtfn0, virtfn1 and so on."""
         addresses: list[str] = []
@@ -141,19 +145,15 @@ class PhysicalFunction:
                 f"the kernel refused to set sriov_numvfs of {self._address} to {count} ({error.strerror}); {advice}"
             ) from None
         # The write also succeeds when the card's driver enables fewer than were asked for.
-        if not _wait_until(lambda: len(self._addresses()) == count):
+        if not wait_until(lambda: len(self._addresses()) == count, SETTLE_SECONDS):
             raise self._wrong_count(count)
 
     def _wrong_count(self, expected: int) -> DeviceError:
-        return DeviceError(
-            f"{self._address} should have {expected} virtual functions, but has {len(self._addresses())}"
-        )
+        found = len(self._addresses())
+        return DeviceError(f"{self._address} should have {expected} virtual functions, but has {found}")
 
     def _read_layout(self) -> _Layout:
         return _Layout.model_validate_json(read_attribute(self._layout_file) or "{}")
-
-    def _write_layout(self, layout: _Layout) -> None:
-        write_atomically(self._layout_file, layout.model_dump_json(), mode=0o644)
 
 
 def _bind(address: str, driver: str) -> None:
@@ -163,7 +163,7 @@ def _bind(address: str, driver: str) -> None:
     if current:
         (pci_folder(address) / "driver/unbind").write_text(f"{address}\n")
     host_path("/sys/bus/pci/drivers_probe").write_text(f"{address}\n")
-    if not _wait_until(lambda: _kernel_driver(address) == driver):
+    if not wait_until(lambda: _kernel_driver(address) == driver, SETTLE_SECONDS):
         raise DeviceError(f"{driver} did not take virtual function {address}; check that the IOMMU is on, and `dmesg`")
 
 
@@ -200,12 +200,3 @@ def _link_name(link: Path) -> str | None:
         return link.readlink().name
     except OSError:
         return None
-
-
-def _wait_until(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + SETTLE_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True

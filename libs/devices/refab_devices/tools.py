@@ -21,6 +21,8 @@ from refab_devices.tool_lock import locked, note_holder
 _KEPT_OUTPUT = 4 * MIB
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
+CommandLine = Sequence[str | Path]
+
 log = logging.getLogger(__name__)
 
 
@@ -49,12 +51,7 @@ class ToolResult:
 
 
 def run_tool(
-    words: Sequence[str | Path],
-    timeout: float,
-    *,
-    folder: Path | None = None,
-    answer: str = "",
-    lock: Path | None = None,
+    words: CommandLine, timeout: float, *, folder: Path | None = None, answer: str = "", lock: Path | None = None
 ) -> ToolResult:
     """Runs a tool with `answer` as its input.
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from refab.calls.hardware import RegionAction
     from refab_common.contracts.cluster import NodeConfig
     from refab_common.contracts.requests.inventory import DeviceView
-    from refab_devices.check import Report
+    from refab_devices.check import CheckReport
 
 Target = Annotated[str, argument("NODE/DEVICE[/REGION]", "Without REGION, it applies to all the device's regions.")]
 
@@ -114,7 +114,7 @@ def check(
     raise typer.Exit(0 if report.ok else 1)
 
 
-def _print_check(report: "Report") -> None:
+def _print_check(report: "CheckReport") -> None:
     say(f"refab {report.refab} on {report.system}")
     for step in report.steps:
         if step.transcript:

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from refab_common.contracts.resources import Image
 from refab_devices.driver import DeviceError
 from refab_devices.formats.base import Contents
 from refab_devices.formats.dfx_bundle import ACCEL_JSON, FORMAT, AccelJson, slot_files
-from refab_devices.host import device_nodes, host_path, read_attribute
+from refab_devices.host import device_nodes, host_path, read_attribute, wait_until
 from refab_devices.tool_driver import ToolDriver
 
 CLIENT = "dfx-mgr-client"
@@ -106,13 +105,13 @@ class DfxMgrDriver(ToolDriver):
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
         if region not in contents.slots:
             raise DeviceError(f"image {image.name} has no bitstream for slot {region}; build it for every slot")
-        with file.open("rb") as bundle:
-            files = slot_files(bundle, file.stat().st_size, region)
+        files = slot_files(file, region)
         with self._changing_slots:
             if problem := self.find_problem(region):
                 raise DeviceError(problem)
-            self._unload(region)
-            listing = self._install(region, files, image.file or "")
+            listing = self._list()
+            self._unload(listing, region)
+            self._install(region, files, image.file or "")
             outcome = self.run(CLIENT, listing.load_flag, self._package_name(region))
             if outcome.status or not self.holds(region, image):
                 raise outcome.error(f"did not load {image.name} in slot {region}; see `journalctl -u dfx-mgr`")
@@ -145,7 +144,7 @@ class DfxMgrDriver(ToolDriver):
 
     def clear(self, region: int) -> None:
         with self._changing_slots:
-            self._unload(region)
+            self._unload(self._list(), region)
 
     def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
         return str(region)
@@ -192,15 +191,14 @@ class DfxMgrDriver(ToolDriver):
     def _occupant(self, listing: _Listing, region: int) -> _Package | None:
         return next((one for one in listing.packages if region in one.handles and self._is_of_shell(one)), None)
 
-    def _unload(self, region: int) -> None:
-        listing = self._list()
+    def _unload(self, listing: _Listing, region: int) -> None:
         if package := self._occupant(listing, region):
             outcome = self.run(CLIENT, listing.unload_flag, str(package.handles[region]))
             # The daemon lists the slot as free even if it could not remove the overlay.
             if outcome.status or "(Ok)" not in outcome.stdout or self._occupant(self._list(), region):
                 raise outcome.error(f"did not unload {package.name} from slot {region}")
 
-    def _install(self, region: int, files: dict[str, bytes], checksum: str) -> _Listing:
+    def _install(self, region: int, files: dict[str, bytes], checksum: str) -> None:
         """Replaces the files of the region's package, and waits until the daemon lists it with their type."""
         folder = self._slot_folder(region)
         folder.mkdir(parents=True, exist_ok=True)
@@ -213,15 +211,12 @@ class DfxMgrDriver(ToolDriver):
             (folder / ".new").write_bytes(content)
             (folder / ".new").replace(folder / name)
         accel_type = AccelJson.model_validate_json(files[ACCEL_JSON]).accel_type
-        package_name = self._package_name(region)
-        deadline = time.monotonic() + RESCAN_SECONDS
-        while True:
-            listing = self._list()
-            if any(one.name == package_name and accel_type in one.columns for one in listing.packages):
-                return listing
-            if time.monotonic() > deadline:
-                raise DeviceError(
-                    f"dfx-mgr does not list {folder.parent}; check that `firmware_location` in its daemon.conf "
-                    "covers that folder, and that the shell has at most ten accelerators"
-                )
-            time.sleep(0.1)
+
+        def is_listed() -> bool:
+            return any(one.name == folder.parent.name and accel_type in one.columns for one in self._list().packages)
+
+        if not wait_until(is_listed, RESCAN_SECONDS, interval=0.1):
+            raise DeviceError(
+                f"dfx-mgr does not list {folder.parent}; check that `firmware_location` in its daemon.conf "
+                "covers that folder, and that the shell has at most ten accelerators"
+            )

@@ -52,7 +52,7 @@ class FpgaManagerDriver(ToolDriver):
         return address
 
     def program(self, region: int, image: Image, contents: Contents, file: Path) -> None:
-        partial = contents.partial or self.Options.model_validate(self.config.options).partial
+        partial = self.Options.model_validate(self.config.options).partial
         if contents.format == "bit":
             partial = contents.partial
             file = _as_bin(file)

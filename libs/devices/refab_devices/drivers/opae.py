@@ -17,7 +17,7 @@ _LAYOUTS = (  # The class's entries, the prefix of a card's parts, and the inter
     ("fpga_region/region*", "dfl", "dfl-fme-region.*/fpga_region/region*/compat_id"),
     ("fpga/intel-fpga-dev.*", "intel-fpga", "pr/interface_id"),
 )
-_UNREADABLE_IMAGE, _NO_CARD_FITS = 2, 4
+_UNREADABLE_IMAGE, _NO_CARD_FITS = 2, 4  # These are exit statuses of `fpgaconf`.
 _ALL_ONES = "f" * 32
 
 
@@ -79,9 +79,8 @@ class OpaeDriver(ToolDriver):
         interface = loaded_uuid(self._find_responding().interface)
         outcome = self.run("fpgaconf", *_selection(self.card), file)
         if outcome.status:
-            blames_image = outcome.status == _UNREADABLE_IMAGE or (
-                outcome.status == _NO_CARD_FITS and contents.type != interface
-            )
+            has_other_interface = outcome.status == _NO_CARD_FITS and contents.type != interface
+            blames_image = outcome.status == _UNREADABLE_IMAGE or has_other_interface
             raise outcome.error(f"did not load {image.name}", blames_image=blames_image)
 
     def read_identity(self, region: int) -> str | None:

@@ -20,7 +20,7 @@ from refab_devices.formats.base import Contents
 from refab_devices.formats.bit import chip_of
 from refab_devices.host import device_nodes, read_attribute
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import ToolResult, log, run_tool, tool_version
+from refab_devices.tools import CommandLine, ToolResult, log, run_tool, tool_version
 from refab_devices.usb import find_probe, model_of, usb_devices
 
 _TOOL = "openFPGALoader"
@@ -67,7 +67,7 @@ class _Options(UserModel):
     board: Name | None = None
     cable: Name | None = None
     index: Annotated[int, Field(ge=0)] | None = None
-    """Of the FPGA in a JTAG chain that has several."""
+    """The position of the FPGA in a JTAG chain that has several."""
 
     @model_validator(mode="after")
     def _says_how_to_connect(self) -> "_Options":
@@ -120,7 +120,7 @@ def _connection(config: DeviceConfig) -> list[str]:
     return [_TOOL, *board, *cable, "--busdev-num", _select_probe(config.address or "")]
 
 
-def _detect(config: DeviceConfig, run: Callable[[list[str]], ToolResult]) -> _Chip:
+def _detect(config: DeviceConfig, run: Callable[[CommandLine], ToolResult]) -> _Chip:
     """Returns the board's FPGA.
 
     This also refuses boards on SPI or DFU, where the tool writes flash whatever it is told.
@@ -184,9 +184,8 @@ class OpenFpgaLoaderDriver(ToolDriver):
         if outcome.status or not _was_sent(chip, outcome):
             raise outcome.error(what, blames_image=blames_image)
         if chip.maker == "xilinx" and not self._is_done(outcome):
-            raise DeviceError(
-                f"{_TOOL} {what}: it sent the file, but the chip's DONE signal is low", blames_image=blames_image
-            )
+            message = f"{_TOOL} {what}: it sent the file, but the chip's DONE signal is low"
+            raise DeviceError(message, blames_image=blames_image)
 
     def power_cycle(self) -> str:
         """Includes the probe's device number, which changes when a board is unplugged or switched off."""

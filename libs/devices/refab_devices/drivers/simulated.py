@@ -13,7 +13,7 @@ from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
 from refab_common.system.sockets import socket_folder
 from refab_common.units import GIB, MIB
-from refab_devices.driver import DeviceError
+from refab_devices.driver import DeviceError, Driver
 from refab_devices.drivers import simulated_region
 from refab_devices.drivers.emulated import EmulatedDriver
 from refab_devices.hdl import confinement
@@ -71,9 +71,7 @@ class SimulatedDriver(EmulatedDriver):
             orders["instances"][self.address(region)] = image.name
             self._start(region, orders, lock)
 
-    def preload(self, region: int, image: Image, file: Path | None) -> None:
-        if not self.holds(region, image):
-            self.load(region, image, file)
+    preload = Driver.preload  # The emulated driver's version would not unpack the image.
 
     def address(self, region: int, function: str | None = None, instance: int = 0) -> str:
         """The address of the whole region is one more instance, so an image that names no functions can be used."""

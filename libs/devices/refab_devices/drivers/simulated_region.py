@@ -22,15 +22,9 @@ from refab_devices.hdl.simulation import Design, Simulation
 class SimulatedInstance(InstanceServer):
     """An instance that passes each connection's input through a new simulation of the design."""
 
-    def __init__(self, function: str, address: str, design: Design, confined: Confinement) -> None:
-        super().__init__(function, address)
-        self._address = address
-        self._design = design
-        self._confined = confined
-
     def compute(self, connection: socket.socket) -> Iterator[bytes]:
-        error_file(self._address).unlink(missing_ok=True)
-        simulation = Simulation(self._design, self._confined)
+        error_file(self.address).unlink(missing_ok=True)
+        simulation = Simulation(Design(**self._orders["design"]), Confinement(**self._orders["confinement"]))
         feeder = threading.Thread(target=simulation.feed, args=(receive(connection),), daemon=True)
         try:
             # Waiting for the first byte also ensures that a failure resets the connection; `receive` says how.
@@ -51,29 +45,26 @@ class SimulatedInstance(InstanceServer):
 
     def _explain(self, reason: str) -> None:
         """Only the user to whom the socket is lent may read the reason, which can quote that user's data."""
-        with suppress(OSError), error_file(self._address).open("w") as file:
-            os.fchown(file.fileno(), os.stat(self._address).st_uid, -1)
+        with suppress(OSError), error_file(self.address).open("w") as file:
+            os.fchown(file.fileno(), os.stat(self.address).st_uid, -1)
             file.write(f"{reason}\n")
 
 
 class SimulatedRegion(RegionServer):
     """A region whose instances all run one design."""
 
+    instance_class = SimulatedInstance
     accepts_loads = False
 
     def __init__(self, orders: dict[str, Any]) -> None:
-        self._design = Design(**orders["design"])
-        self._confined = Confinement(**orders["confinement"])
         super().__init__(orders)
-
-    def new_instance(self, function: str, address: str) -> InstanceServer:
-        return SimulatedInstance(function, address, self._design, self._confined)
+        self._design_folder = os.path.dirname(orders["design"]["folder"])
 
     def remove_files(self) -> None:
         super().remove_files()
         for instance in self.instances.values():
-            error_file(instance.listener.getsockname()).unlink(missing_ok=True)
-        shutil.rmtree(os.path.dirname(self._design.folder), ignore_errors=True)
+            error_file(instance.address).unlink(missing_ok=True)
+        shutil.rmtree(self._design_folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

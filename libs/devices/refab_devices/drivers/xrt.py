@@ -18,7 +18,7 @@ from refab_devices.formats.base import Contents
 from refab_devices.formats.xclbin import normal_interface_uuid, shell_type
 from refab_devices.host import device_nodes, loaded_uuid, normal_pci_address, pci_folder, read_attribute
 from refab_devices.tool_driver import ToolDriver
-from refab_devices.tools import ToolResult, log, run_tool, tool_version
+from refab_devices.tools import CommandLine, ToolResult, log, run_tool, tool_version
 
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 
@@ -58,7 +58,7 @@ def _tool() -> str:
     return next(filter(shutil.which, candidates), names[0])
 
 
-def _examine(run: Callable[[list[str | Path]], ToolResult], *options: str) -> str | None:
+def _examine(run: Callable[[CommandLine], ToolResult], *options: str) -> str | None:
     """Returns the report of `examine`, or None if XRT sees no card at all."""
     with TemporaryDirectory(prefix="refab-xrt-") as folder:
         file = Path(folder, "report.json")  # The tool writes JSON only to a file, and only to a new one.
@@ -66,9 +66,8 @@ def _examine(run: Callable[[list[str | Path]], ToolResult], *options: str) -> st
         report = read_attribute(file)
     if outcome.status and not report:  # A part of the report can fail, and the rest then says why.
         # From 2025.1 on, the tool takes its options from a card's driver, and without a card it knows no -f or -o.
-        if "Unrecognized arguments" in outcome.output and re.search(
-            r"\b0 devices found", run([_tool(), "examine"]).stdout
-        ):
+        knows_no_json = "Unrecognized arguments" in outcome.output
+        if knows_no_json and re.search(r"\b0 devices found", run([_tool(), "examine"]).stdout):
             return None
         raise outcome.error("examine failed")
     log.debug("%s", report or "(no JSON report)")

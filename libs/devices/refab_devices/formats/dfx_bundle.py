@@ -1,4 +1,4 @@
-"""A dfx-mgr bundle: a tar archive of one accelerator's firmware folder.
+"""Reads a dfx-mgr bundle, which is a tar archive of one accelerator's firmware folder.
 
 For an accelerator AES128 it has the folders AES128/AES128_slot0, AES128/AES128_slot1 and so on. Each holds a partial
 bitstream, a device-tree overlay and an accel.json. If the archive has the shell's folder above AES128, the name of
@@ -7,7 +7,7 @@ that folder is the image's type.
 
 import re
 import tarfile
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal
 
 from pydantic import ValidationError
@@ -22,7 +22,8 @@ from refab_devices.formats.base import Contents
 FORMAT = "dfx"
 ACCEL_JSON = "accel.json"
 
-_TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
+_TAR_MAGIC = b"ustar"
+_TAR_MAGIC_OFFSET = 257
 _OVERLAY_MAGIC = b"\xd0\x0d\xfe\xed"
 _MOST_MEMBERS = 1000
 _SAFE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}"  # The daemon runs as root, and hands file names to a shell.
@@ -63,24 +64,23 @@ def read_bundle(file: BinaryIO, size: int) -> Contents | None:
         raise BadInput(f"holds more than one accelerator ({names}); pack each one by itself")
     for folder, files in folders.items():
         _check_slot(archive, folder.name, files)
-    first = next(iter(folders))
-    name = _parse(first)[0]
+    [(accelerator_folder, name)] = accelerators
     return Contents(
         format=FORMAT,
         design=name,
         partial=True,
         functions={name: 1},
-        type=first.parent.parent.name or None,
+        type=accelerator_folder.parent.name or None,
         slots=tuple(sorted(_parse(folder)[1] for folder in folders)),
     )
 
 
-def slot_files(file: BinaryIO, size: int, slot: int) -> dict[str, bytes]:
+def slot_files(bundle: Path, slot: int) -> dict[str, bytes]:
     """Returns one slot's files by name, from a bundle that `read_bundle` accepted. No path in the archive is used."""
-    archive = tarfile.TarFile(fileobj=file)
-    folders, _ = _slot_folders(archive, size)
-    files = next(files for folder, files in folders.items() if _parse(folder)[1] == slot)
-    return {name: _read(archive, member) for name, member in files.items()}
+    with tarfile.TarFile(bundle) as archive:
+        folders, _ = _slot_folders(archive, bundle.stat().st_size)
+        files = next(files for folder, files in folders.items() if _parse(folder)[1] == slot)
+        return {name: _read(archive, member) for name, member in files.items()}
 
 
 def _slot_folders(archive: tarfile.TarFile, size: int) -> tuple[dict[PurePosixPath, _Files], bool]:

@@ -33,9 +33,9 @@ class _Sections:
         self._file = file
         self._places: dict[int, tuple[int, int]] = {}
         for kind, offset, size in _SECTION.iter_unpack(file.read(count * _SECTION.size)):
-            if size and not table_end <= offset <= length - size:
-                raise BadInput(f"a section of {size} bytes at offset {offset} does not lie within its data")
             if size:
+                if not table_end <= offset <= length - size:
+                    raise BadInput(f"a section of {size} bytes at offset {offset} does not lie within its data")
                 self._places.setdefault(kind, (offset, size))
 
     def read(self, kind: int) -> bytes:

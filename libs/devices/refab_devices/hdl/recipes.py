@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refab_common.errors import BadInput
@@ -27,40 +27,34 @@ class Recipe:
     """The file that the command leaves in that folder."""
     tools: dict[str, str]
     """For each label that the node must have, the Debian packages that provide it, separated by blanks."""
-    cpus: int
     memory_bytes: int
+    cpus: int = 1
 
 
-@dataclass(frozen=True)
-class _Toolchain:
-    support_files: tuple[str, ...]
-    output: str
-    tools: dict[str, str]
-    memory_bytes: int
-
-
-_TOOLCHAINS = {
-    "icarus": _Toolchain(("harness.v", "clock.v"), "refab-image.tar", {"iverilog": "iverilog"}, 512 * MIB),
-    "verilator": _Toolchain(
-        ("harness.v", "main.cpp"), "refab-image.tar", {"verilator": "verilator g++ make"}, 1024 * MIB
-    ),
-    "ice40": _Toolchain(
-        ("1k.pcf", "8k.pcf"),
-        "refab-image.bin",
-        {"yosys": "yosys", "nextpnr-ice40": "nextpnr-ice40", "icepack": "fpga-icestorm"},
-        1024 * MIB,
-    ),
+_ICE40_TOOLS = {"yosys": "yosys", "nextpnr-ice40": "nextpnr-ice40", "icepack": "fpga-icestorm"}
+# The commands depend on the sources, so `built_in_recipe` fills them in.
+_RECIPES = {
+    "icarus": Recipe((), "refab-image.tar", {"iverilog": "iverilog"}, 512 * MIB),
+    "verilator": Recipe((), "refab-image.tar", {"verilator": "verilator g++ make"}, 1024 * MIB),
+    "ice40": Recipe((), "refab-image.bin", _ICE40_TOOLS, 1024 * MIB),
 }
-RECIPE_NAMES = tuple(_TOOLCHAINS)
+_SUPPORT_FILES = {
+    "icarus": ("harness.v", "clock.v"),
+    "verilator": ("harness.v", "main.cpp"),
+    "ice40": ("1k.pcf", "8k.pcf"),
+}
+RECIPE_NAMES = tuple(_RECIPES)
 
 
 def built_in_recipe(name: str, sources: Sequence[str], top: str) -> Recipe:
-    """The recipe `name` for the module `top`. `sources` are the relative paths of all files in the build's folder.
+    """Returns the recipe `name` for the module `top`.
+
+    `sources` are the relative paths of all files in the build's folder.
 
     The command runs as a job that cannot reach Refab's own files, so it carries the script and its support files as
     arguments. support/build.sh describes them.
     """
-    if name not in _TOOLCHAINS:
+    if name not in _RECIPES:
         raise BadInput(f"there is no recipe {name!r}; use one of: {', '.join(RECIPE_NAMES)}")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", top):
         raise BadInput(f"top must be the name of a Verilog module, such as crc32, and {top!r} is not")
@@ -75,12 +69,11 @@ def built_in_recipe(name: str, sources: Sequence[str], top: str) -> Recipe:
     data_files = [path for path in paths if not path.endswith(_HDL_SUFFIXES + _HEADER_SUFFIXES)]
     language = "systemverilog" if any(path.endswith((".sv", ".svh")) for path in paths) else "verilog"
 
-    toolchain = _TOOLCHAINS[name]
-    command = ["sh", "-c", _support_text("build.sh"), "refab-image-build", name, top, language, toolchain.output]
+    command = ["sh", "-c", _support_text("build.sh"), "refab-image-build", name, top, language, _RECIPES[name].output]
     command += [_one_per_line(hdl_files), _one_per_line(include_folders), _one_per_line(data_files)]
-    for file_name in ("wrapper.awk", *toolchain.support_files):
+    for file_name in ("wrapper.awk", *_SUPPORT_FILES[name]):
         command += [file_name, _support_text(file_name)]
-    return Recipe(tuple(command), toolchain.output, dict(toolchain.tools), 1, toolchain.memory_bytes)
+    return replace(_RECIPES[name], command=tuple(command))
 
 
 def _check_paths(paths: Sequence[str]) -> None:

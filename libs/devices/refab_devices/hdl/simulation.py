@@ -58,8 +58,8 @@ class Simulation:
         with ExitStack() as cleanup, ExitStack() as simulators_ends:
             input_reader, self._input = self._pipe()
             self._report, report_writer = self._pipe()
-            for end in (input_reader, report_writer):
-                simulators_ends.enter_context(end)
+            simulators_ends.enter_context(input_reader)
+            simulators_ends.enter_context(report_writer)
             cleanup.enter_context(self._report)
             self._process = self._confined.start(
                 [
@@ -80,8 +80,9 @@ class Simulation:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._cleanup:
-            self._kill()
+        with self._cleanup, suppress(ProcessLookupError):
+            if self._process.returncode is None:  # Once it has been reaped, its id may be another process's.
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def feed(self, chunks: Iterable[bytes]) -> None:
         """Passes the whole input to the simulator, or as much as it takes before it ends."""
@@ -190,11 +191,6 @@ class Simulation:
         if status is not None and status < 0:
             return f"crashed its simulator ({signal.strsignal(-status)})"
         return f"could not be simulated to the end (exit status {status})"
-
-    def _kill(self) -> None:
-        if self._process.returncode is None:  # Once it has been reaped, its id may be another process's.
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _error(self, problem: str) -> DesignError:
         printed = self._printed.decode(errors="replace").strip().splitlines()[-10:]
