@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice, zip_longest
@@ -110,14 +110,15 @@ class Replay:
                 awaiting_record = {name for name, replica in self.replicas.items() if replica.events_without_step}
             service = name_of(line.source)
             if awaiting_record is None:
-                self.events = self.events + 1
+                self.events += 1
                 self.last = line
             if awaiting_record is None or service in awaiting_record:
                 try:
                     step = self._read(service, line)
                 except (ValidationError, LookupError, TypeError) as error:
                     cause = describe_errors(error) if isinstance(error, ValidationError) else repr(error)
-                    raise self._unreadable(line, cause) from None
+                    problem = f"this {line.type} cannot be replayed ({cause}); use the release that wrote the export"
+                    raise error_at(self.path, line.number, problem) from None
                 if step:
                     yield step
                     if awaiting_record and step.outputs:
@@ -135,13 +136,9 @@ class Replay:
             if not (stop and line and stop(ExportLine(line.number + 1, line.text, line.id, line.type, line.event))):
                 raise
 
-    def _unreadable(self, line: ExportLine, cause: str) -> BadInput:
-        advice = "use the release that wrote the export"
-        return error_at(self.path, line.number, f"this {line.type} cannot be replayed ({cause}); {advice}")
-
     def _read(self, service: str, line: ExportLine) -> RecordedStep | None:
         """Takes in one line, and returns a step if the line is the record of one that can be run."""
-        kind, source = line.type, line.source
+        kind = line.type
         is_record = kind in _RECORDING_TYPES
         if not is_record:
             self._texts[line.id] = kind, line.text
@@ -149,14 +146,14 @@ class Replay:
             self.samples.append(line.text)
             return None
         latest = self._latest.get(service)
-        if latest and latest[0] != source and kind != CoreRestored.type:
+        if latest and latest[0] != line.source and kind != CoreRestored.type:
             # A newer process has replaced this source, which is still sending its last events.
             if kind == StepRecorded.type:
                 self.skipped[service] += 1
             return None
-        if latest != (source, line.serial - 1):
+        if latest != (line.source, line.serial - 1):
             self._drop_replica(service)
-        self._latest[service] = source, line.serial
+        self._latest[service] = line.source, line.serial
         if not is_record:
             if replica := self.replicas.get(service):
                 replica.events_without_step.append(line)
@@ -197,7 +194,7 @@ class Replay:
         # A redacted snapshot cannot be compared, because it lacks the messages that the core writes.
         if parts and known is not None and "redacted" not in line.event and (found := core.snapshot()) != known:
             changes = differing(decoded(found), decoded(known))
-            self._note_difference(service, line, [], "a snapshot", "other records", changes)
+            self._note_difference(line, [], "a snapshot", "other records", changes)
 
     def _recorded_step(self, service: str, line: ExportLine) -> RecordedStep | None:
         data = line.event["data"]
@@ -206,12 +203,7 @@ class Replay:
             self._drop_replica(service)
             self.skipped[service] += 1
             return None
-        inputs = [
-            Input(self._event(named), named)
-            if isinstance(named, str)
-            else Input(Message.registry[named["type"]].model_validate(named["data"], extra="ignore"), named["id"])
-            for named in data["inputs"]
-        ]
+        inputs = [self._input(named) for named in data["inputs"]]
         outputs: list[ExportLine] = []
         if data["outputs"]:
             outputs = replica.events_without_step
@@ -219,15 +211,18 @@ class Replay:
         at = datetime.fromisoformat(data["at"] or line.event["time"]).timestamp()
         return RecordedStep(line, service, replica, at, inputs, outputs)
 
-    def _event(self, id: str) -> Message:
-        return self._verified.pop(id) if id in self._verified else read_event(*self._texts[id])
+    def _input(self, named: str | dict[str, Any]) -> Input:
+        """Returns a step's input. The record gives either the id of an event in the export, or the whole message."""
+        if not isinstance(named, str):
+            return Input(Message.registry[named["type"]].model_validate(named["data"], extra="ignore"), named["id"])
+        return Input(self._verified.pop(named) if named in self._verified else read_event(*self._texts[named]), named)
 
     def run(self, recorded: RecordedStep, runner: Runner | None = None) -> Step | None:
         """Runs one step and notes any difference. Returns None if the step raised, now or when it was recorded."""
         replica = recorded.replica
         raised = recorded.record.event["data"]["raised"]
         core = replica.core
-        where = (recorded.service, recorded.record, recorded.inputs)
+        where = (recorded.record, recorded.inputs)
         self.steps_run += 1
         if raised:
             replica.before_raising = core.snapshot()
@@ -260,7 +255,7 @@ class Replay:
                 continue
             old: Any = line.event["data"] if line else None
             new: Any = made.model_dump(mode="json") if made else None
-            changes: Iterator[str] = iter(())
+            changes: Iterable[str] = ()
             if line and made and line.type == made.type:
                 if old != new:
                     old = _as_today(line)
@@ -271,28 +266,22 @@ class Replay:
                 changes = differing(old, new)
             before = f"{line.type} {brief(old)}" if line else "no further event"
             after = f"{made.type} {brief(new)}" if made else "no further event"
-            self._note_difference(recorded.service, line or recorded.record, recorded.inputs, before, after, changes)
+            self._note_difference(line or recorded.record, recorded.inputs, before, after, changes)
             return
 
     def _note_difference(
-        self,
-        service: str,
-        line: ExportLine,
-        inputs: list[Input],
-        old: str,
-        new: str,
-        changes: Iterator[str] | None = None,
+        self, line: ExportLine, inputs: list[Input], old: str, new: str, changes: Iterable[str] = ()
     ) -> None:
         names = [f"{taken.body.type} {taken.id}" for taken in inputs[:_MOST_SHOWN]]
         self.difference = self.difference or Difference(
             line=line.number,
             event=line.id,
-            service=service,
+            service=name_of(line.source),
             time=line.event["time"],
             inputs=(*names, f"and {len(inputs) - _MOST_SHOWN} more") if inputs[_MOST_SHOWN:] else tuple(names),
             recorded=old,
             replayed=new,
-            changes=tuple(islice(changes or (), _MOST_SHOWN)),
+            changes=tuple(islice(changes, _MOST_SHOWN)),
         )
 
 

@@ -65,10 +65,9 @@ class Outcome:
 
     def jobs(self, **filters: Any) -> Iterator[Job]:
         """Yields the jobs, except those that had ended before the scheduler's first snapshot in the export."""
-        views = self.views
         after = None
         while True:
-            page = views.page(ListJobs(**filters, after=after))
+            page = self.views.page(ListJobs(**filters, after=after))
             yield from self._with_usage(page.jobs)
             if (after := page.next) is None:
                 return

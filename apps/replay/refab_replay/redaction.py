@@ -205,9 +205,7 @@ class _Redactor(_Blanker):
         pseudonyms.shape_ids = {id: shape.id for id, shape in self._renamed(survey.shapes).items()}
 
     def _renamed(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
-        return {
-            id: Shape.model_validate(self.walk(Shape, shape.model_dump(mode="json"))) for id, shape in shapes.items()
-        }
+        return {id: Shape.model_validate(self.walk(Shape, old.model_dump(mode="json"))) for id, old in shapes.items()}
 
     def event_data(self, event: CloudEvent) -> Any:
         data = event["data"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -11,7 +12,7 @@ from pydantic_core import to_json
 
 from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
-from refab_common.bus.wire import PACKED_BYTES, name_of, source_of
+from refab_common.bus.wire import PACKED_BYTES, name_of
 from refab_common.contracts.base import WorkerEvent
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.errors import BadInput, Refused, Unreachable
@@ -31,11 +32,9 @@ async def republish(lines: Sequence[ExportLine], url: str, speed: float | None) 
         raise BadInput("--into takes the URL of a NATS server, such as nats://127.0.0.1:4333")
     try:
         client = await connect(from_environment(RuntimeSettings).model_copy(update={"nats_url": url}), "replay")
-        try:
+        async with client:
             await _prepare(client.jetstream())
             await _send(client.jetstream(), lines, speed)
-        finally:
-            await client.close()
     except (*BUS_ERRORS, OSError) as error:
         if "a credential" in str(error):
             raise Refused(f"this may be a cluster's bus, so start a NATS of your own ({error})") from None
@@ -87,7 +86,7 @@ def _packets(lines: Sequence[ExportLine]) -> Iterator[tuple[float, str, Packet]]
     """
     to_workers = {name for name, kind in event_types().items() if issubclass(kind, WorkerEvent)}
     size = 0
-    previous: dict[tuple[str, str], int] = {}  # The number of each source's last event for each worker.
+    previous: dict[tuple[str, str], int] = defaultdict(int)  # The number of each source's last event for each worker.
 
     def message_of(numbered: tuple[int, ExportLine]) -> tuple[str, str, str, float, int, int]:
         nonlocal size
@@ -98,10 +97,9 @@ def _packets(lines: Sequence[ExportLine]) -> Iterator[tuple[float, str, Packet]]
         return line.event["source"], line.type, target, line.seconds, offset, size // PACKED_BYTES
 
     for (source, kind, target, at, *_), group in groupby(enumerate(lines), message_of):
-        events = [line.event for _, line in group]
-        first, last = (source_of(event["id"])[1] for event in (events[0], events[-1]))
+        members = [line for _, line in group]
         subject = f"{USAGE if is_sample(kind) else EVENTS}.{kind}.{token(name_of(source))}.{token(target)}"
-        packet = Packet(subject, first, last, previous.get((source, target), 0), to_json(events))
+        data = to_json([line.event for line in members])
+        yield at, source, Packet(subject, members[0].serial, members[-1].serial, previous[source, target], data)
         if target != EVERYONE:
-            previous[source, target] = last
-        yield at, source, packet
+            previous[source, target] = members[-1].serial
