@@ -59,7 +59,7 @@ def test_a_fresh_database_is_what_its_migrations_would_make(database_url, tmp_pa
     else:
         module = import_module(f"refab_{name}.app")
         (service,) = (one for one in Service.__subclasses__() if one.__module__ == module.__name__)
-        migrations, declared = service.migrations, service.history
+        migrations, declared = service.migrations, service.archive_tables
     assert list(migrations) == migrations_of(name)
 
     def layout(connection):

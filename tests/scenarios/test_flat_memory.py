@@ -95,7 +95,7 @@ def test_a_workflow_reads_the_same_from_the_archive(monkeypatch, tmp_path, exit_
     async def answers():
         service = Workflows(part.core, RuntimeSettings(data_dir=tmp_path))
         try:
-            await service.database.migrate(service.migrations, service.history, part.core.kinds)
+            await service.database.migrate(service.migrations, service.archive_tables, part.core.kinds)
             for row in part.rows.get("ended_workflows", ()):
                 await service.database.run(lambda database, row=row: database.execute(archive.ended.insert(), row))
             return [

@@ -78,6 +78,7 @@ class Records(dict[str, Record], Generic[Record]):
     """A dict of one kind of a core's stored records, by key.
 
     Whoever changes a record must call `put` or `drop`, even after changing it in place. That adds it to the commit.
+    `kind` is the name under which the records are stored, so it stays even when their class is renamed.
     """
 
     def __init__(self, core: "Core", kind: str, record_type: type[Record]) -> None:
@@ -154,7 +155,7 @@ class Core:
             except RefabError as refusal:
                 self.out.replies[taken.id] = refusal
         if self._restoration:
-            self.take_up_backup(self._restoration[RESTORATION])
+            self.resume_from_backup(self._restoration[RESTORATION])
             self._restoration.drop(RESTORATION)
         self.decide()
         return self.out
@@ -211,7 +212,7 @@ class Core:
     def decide(self) -> None:
         """Runs once in each step, after its inputs, so that one pass serves a whole burst of them."""
 
-    def take_up_backup(self, restoration: Restoration) -> None:
+    def resume_from_backup(self, restoration: Restoration) -> None:
         """Runs once after the records were restored from a backup, before anything is decided from them."""
         for event in restoration.unapplied:
             kind = Message.registry[event.type]

@@ -70,29 +70,29 @@ class ReadContext:
     """The value of `--array`, which replaces the file's own."""
     every_node: bool = False
     """Whether a file is read for each node that uses it, however many those are. A dry run needs that."""
-    reading: tuple[Path, ...] = ()
+    file_chain: tuple[Path, ...] = ()
     """The chain of files that are being read, the outermost first."""
-    outermost: int = 0
-    """The index in `reading` of the file that the budget is for."""
+    budget_depth: int = 0
+    """The index in `file_chain` of the file that the budget is for."""
     budget: Budget = field(default_factory=Budget)
-    readings: Counter[tuple[str, int]] = field(default_factory=Counter)
+    times_read: Counter[tuple[str, int]] = field(default_factory=Counter)
     """How often each node's file has been checked, by its path and the line at which its text begins."""
 
     def including(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
         """Like `entering`, for a file that becomes part of this one and so is charged to its budget."""
-        reading = self.entering(path, place)
+        chain = self.entering(path, place)
         with errors_at(place):
-            self.budget.add_inclusion(is_inner=len(self.reading) > self.outermost + 1)
+            self.budget.add_inclusion(is_inner=len(self.file_chain) > self.budget_depth + 1)
             self.budget.add_text(os.path.getsize(path))
-        return reading
+        return chain
 
     def entering(self, path: Path, place: SourceLine) -> tuple[Path, ...]:
-        """Returns `reading` with the file added. A loop of files, or too deep a chain, is an error."""
-        if (real := Path(os.path.realpath(path))) in self.reading:
+        """Returns `file_chain` with the file added. A loop of files, or too deep a chain, is an error."""
+        if (real := Path(os.path.realpath(path))) in self.file_chain:
             raise place.error(f"{path} leads back to itself")
-        if len(self.reading) > DEEPEST_FILES:
+        if len(self.file_chain) > DEEPEST_FILES:
             raise place.error(f"files nest too deeply here, past the limit of {DEEPEST_FILES} levels")
-        return (*self.reading, real)
+        return (*self.file_chain, real)
 
 
 @dataclass

@@ -45,7 +45,7 @@ def kind_of(text: str) -> Kind:
 
 def read_file(path: Path, context: ReadContext) -> Described:
     text = read_source(path, LARGEST_WORKFLOW)
-    context = replace(context, reading=context.reading or (Path(os.path.realpath(path)),))
+    context = replace(context, file_chain=context.file_chain or (Path(os.path.realpath(path)),))
     if (kind := kind_of(text)) != "yaml":
         return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
     if is_workflow(file := YamlFile(path, LARGEST_YAML_WORKFLOW)):
@@ -61,7 +61,7 @@ def read_node_file(file: NodeFile, context: ReadContext) -> Described:
     """Reads the file of a workflow's node, with the node's folder and variables and a budget of its own."""
     path = display_path(Path(file.path))
     context = replace(context, folder=Path(file.folder), variables=file.variables, overrides=file.overrides)
-    context = replace(context, budget=Budget(), outermost=max(0, len(context.reading) - 1))
+    context = replace(context, budget=Budget(), budget_depth=max(0, len(context.file_chain) - 1))
     if file.text is not None:
         described = read_submit_file(path, "\n" * (file.line - 1) + file.text, context)
     elif file.is_workflow and kind_of(text := read_source(path, LARGEST_WORKFLOW)) == "yaml" and not _has_lines(text):
@@ -84,7 +84,7 @@ def _unnamed(task: Task) -> Task:
 def read_with_node_files(path: Path, context: ReadContext) -> Described:
     """Reads a file that is about to be submitted. For a workflow, it also checks the nodes' files."""
     if (described := read_file(path, context)).is_workflow:
-        check_node_files(described, replace(context, reading=(Path(os.path.realpath(path)),)))
+        check_node_files(described, replace(context, file_chain=(Path(os.path.realpath(path)),)))
     return described
 
 
@@ -101,11 +101,11 @@ def check_node_files(described: Described, context: ReadContext, follows_a_step:
         if node.done:
             continue
         if node.file and not context.every_node:
-            context.readings[node.file.path, node.file.line] += 1
-            if context.readings[node.file.path, node.file.line] > READINGS_PER_FILE:
+            context.times_read[node.file.path, node.file.line] += 1
+            if context.times_read[node.file.path, node.file.line] > READINGS_PER_FILE:
                 continue
         place = described.places[node.name]
-        notes = Described()
+        notes = Described()  # It only collects this node's warnings and missing files.
         if node.job:
             if node.job.spec.after and (described.is_workflow or context.node):
                 raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
@@ -138,17 +138,17 @@ def _check_node_file(
     notes.expect(place, "file", path := Path(file.path))
     if notes.missing:
         return None
-    reading = context.reading if file.text else context.entering(display_path(path), place)
-    context = replace(context, node={"REFAB_WORKFLOW_NODE": name}, id=None, array=None, reading=reading)
+    chain = context.file_chain if file.text else context.entering(display_path(path), place)
+    context = replace(context, node={"REFAB_WORKFLOW_NODE": name}, id=None, array=None, file_chain=chain)
     try:
         inner = read_node_file(file, context)
     except MissingFile as error:
         notes.missing[str(error)] = None
         return None
-    context.readings[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
+    context.times_read[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
     if context.every_node and inner.is_workflow:
         with errors_at(place):
-            context.budget.add_inclusion(is_inner=len(reading) > 2)
+            context.budget.add_inclusion(is_inner=len(chain) > 2)
             context.budget.add_nodes(len(inner.nodes))
     check_node_files(inner, context, follows_a_step)
     notes.take_warnings(inner)

@@ -158,7 +158,7 @@ def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
 def _included(place: SourceLine, keys: Any, context: ReadContext, read_file: FileReader) -> Described:
     if not os.path.isfile(path := display_path(place.path.parent / keys.include)):
         raise MissingFile(f"{place}: the file {path} does not exist")
-    inner = read_file(path, replace(context, folder=_folder(keys, context), reading=context.including(path, place)))
+    inner = read_file(path, replace(context, folder=_folder(keys, context), file_chain=context.including(path, place)))
     if not inner.is_workflow:
         raise place.error(f"{path} is not a workflow; give a job's file with `file`")
     return inner

@@ -33,7 +33,7 @@ class Monitor(Service[MonitorCore]):
     """The process around `MonitorCore`. It answers queries about usage and output, and runs the `OutputManager`."""
 
     stream = USAGE_STREAM
-    history = usage.metadata
+    archive_tables = usage.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
     def __init__(self, core: MonitorCore, settings: RuntimeSettings) -> None:

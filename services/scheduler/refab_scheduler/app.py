@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 class Scheduler(Service[SchedulerCore]):
     """The service around `SchedulerCore`. Commands and events go straight to the core; the methods here are queries."""
 
-    history = archive.metadata
+    archive_tables = archive.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
     async def _view(self, look: Callable[[JobViews], Result]) -> Result:

@@ -43,7 +43,7 @@ class Workflows(Service[WorkflowCore]):
     reads only the events that are addressed to it, so ordinary jobs cost it nothing.
     """
 
-    history = archive.metadata
+    archive_tables = archive.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
     def __init__(self, core: WorkflowCore, settings: RuntimeSettings) -> None:

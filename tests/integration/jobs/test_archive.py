@@ -62,7 +62,7 @@ def test_sql_finds_what_failed_on_a_node_through_an_upgrade_a_rescue_and_expiry(
     async def check(database):
         await database.run(lambda connection: run_migrations(connection, Scheduler.migrations, ["scheduler_1"]))
         await store_rows(database, history)
-        await database.migrate(Scheduler.migrations, Scheduler.history)
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
         assert await ask(database, FAILED_ON_N1) == [("2", 1, 7, "exit-code"), ("2", 2, 7, "exit-code")]
         columns = "job, number, node, started_at, ended_at, outcome, peak_memory_bytes, requested_memory_bytes"
         assert await ask(database, f"SELECT {columns} FROM attempts") == [
@@ -88,14 +88,14 @@ def test_a_null_character_in_one_message_does_not_break_the_view(database_url, t
     body = r'{"id":"1","attempts":[{"node":"n1","reason":{"code":"cannot-start","message":"a\u0000b\\u0000"}}]}'
 
     async def check(database):
-        await database.migrate(Scheduler.migrations, Scheduler.history)
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
         await database.run(lambda connection: connection.execute(insert(archive.jobs).values((1, 0, "failed", body))))
         assert await ask(database, FAILED_ON_N1) == [("1", 1, None, "cannot-start")]
 
     run_with_database(database_url, tmp_path, check)
 
 
-@pytest.mark.parametrize("declared", [Scheduler.history, None], ids=["fresh", "migrated"])
+@pytest.mark.parametrize("declared", [Scheduler.archive_tables, None], ids=["fresh", "migrated"])
 def test_the_database_refuses_impossible_rows(database_url, tmp_path, declared):
     blank = {column.name: column.type.python_type() for column in archive.submissions.c}
 
@@ -117,7 +117,7 @@ def test_the_database_refuses_impossible_rows(database_url, tmp_path, declared):
 
 def test_a_restore_can_replace_the_tables_under_the_view(history, database_url, tmp_path):
     async def check(database):
-        await database.migrate(Scheduler.migrations, Scheduler.history)
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
         if database_url:  # A restore replaces the file of a SQLite database, and the tables of a PostgreSQL one.
             revisions = list(await database.run(stored_revisions))
             await database.run(lambda connection: DatabaseLoader("scheduler", connection, revisions))
@@ -143,7 +143,7 @@ def test_the_core_commits_while_a_page_is_read_and_each_job_is_listed_once(
 
     async def check():
         service = Scheduler(history.parts["scheduler"].core, RuntimeSettings(data_dir=tmp_path))
-        await service.database.migrate(Scheduler.migrations, Scheduler.history)
+        await service.database.migrate(Scheduler.migrations, Scheduler.archive_tables)
         await store_rows(service.database, history)
         page = asyncio.create_task((service.list_jobs if isinstance(query, ListJobs) else service.search_jobs)(query))
         try:

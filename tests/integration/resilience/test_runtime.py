@@ -218,7 +218,7 @@ def test_one_leader_at_a_time_and_a_deposed_one_cannot_commit(database_url, tmp_
 @pytest.mark.parametrize("service", [Service, Scheduler, Monitor])
 def test_migrations_make_the_declared_schema(database_url, tmp_path, service):
     def differences(connection):
-        return compare_metadata(MigrationContext.configure(connection), [schema.metadata, service.history])
+        return compare_metadata(MigrationContext.configure(connection), [schema.metadata, service.archive_tables])
 
     async def steps():
         async with database(database_url, tmp_path, service.migrations) as opened:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from refab import Client, Job, RefabError
-from refab_cli.demo.story import tell
+from refab_cli.demo.story import story_rows
 from refab_cli.output import notice, print_table, say, to_json
 from refab_common.contracts.image_builds import BUILD_FAILED, NO_BUILD_TOOLS
 from refab_common.units import plural
@@ -31,7 +31,7 @@ def run_demo(examples: Path) -> None:
         events = list(client.events())
 
     (folder / "events.jsonl").write_text("".join(f"{to_json(event)}\n" for event in events))
-    print_table(["AFTER", "EVENT", "WHAT HAPPENED"], tell(events, "simulated"), wrap=["WHAT HAPPENED"])
+    print_table(["AFTER", "EVENT", "WHAT HAPPENED"], story_rows(events, "simulated"), wrap=["WHAT HAPPENED"])
     say()
     for job, output in zip(jobs, outputs, strict=True):
         say(f"Job {job.id} {job.state}: {output.decode(errors='replace').strip()}")

@@ -10,7 +10,7 @@ from refab_common.contracts.base import Message
 from refab_common.units import plural
 
 
-def tell(stream: Iterable[dict[str, Any]], driver: str = "emulated") -> Iterator[tuple[str, str, str]]:
+def story_rows(stream: Iterable[dict[str, Any]], driver: str = "emulated") -> Iterator[tuple[str, str, str]]:
     """Yields the time since the first submission, the type and the meaning of each event that is worth telling."""
     start = None
     functions: dict[str, str] = {}

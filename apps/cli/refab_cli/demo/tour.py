@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from refab import Client, Job, RefabError
-from refab_cli.demo.story import tell
+from refab_cli.demo.story import story_rows
 from refab_cli.output import format_functions, notice, print_json, print_table, say, to_json
 from refab_common.units import format_size
 from refab_ops.local_cluster.temporary import throwaway_cluster
@@ -34,7 +34,7 @@ def run_demo(json: bool) -> None:
 
     (folder / "events.jsonl").write_text("".join(f"{to_json(event)}\n" for event in events))
     if json:
-        story = [{"after": after, "type": kind, "text": text} for after, kind, text in tell(events)]
+        story = [{"after": after, "type": kind, "text": text} for after, kind, text in story_rows(events)]
         print_json({"folder": str(folder), "story": story, "jobs": outcomes})
     else:
         _report(folder, events, outcomes)
@@ -85,7 +85,7 @@ def _is_correct(function: str, source: Path, result: Path) -> bool:
 
 
 def _report(folder: Path, events: list[dict[str, Any]], outcomes: list[dict[str, Any]]) -> None:
-    print_table(["AFTER", "EVENT", "WHAT HAPPENED"], tell(events), wrap=["WHAT HAPPENED"])
+    print_table(["AFTER", "EVENT", "WHAT HAPPENED"], story_rows(events), wrap=["WHAT HAPPENED"])
     say()
     rows = []
     for job in outcomes:

@@ -27,6 +27,7 @@ class Manifest(Model):
     release: str
     taken_at: Time
     folder_format: int
+    """The version of the layout of the services' data folders. `format` is that of the backup file itself."""
     last_job: int
     revisions: dict[str, list[str]]
     """For each service, the migrations that its database had."""
@@ -103,7 +104,10 @@ def members(file: IO[bytes]) -> Iterator[Member]:
 
 
 def verify(file: IO[bytes], label: str, allowed: re.Pattern[str]) -> Manifest:
-    """Reads the whole file and checks its checksums, and that each member's name matches `allowed`."""
+    """Reads the whole file and checks its checksums, and that each member's name matches `allowed`.
+
+    `label` is what error messages call the file.
+    """
     manifest = None
     names = set()
     expected = hashlib.sha256()  # Of the list of checksums that the members so far should have.

@@ -36,25 +36,25 @@ def diagnose(compose: Path | None) -> Report:
             return _diagnose_compose(here)
     logs = {process.name: process.log for process in processes}
 
-    def log_of(part: str) -> str:
+    def log_advice(part: str) -> str:
         if not (log := logs.get(part)):
             return f"see the log of {part}"
         return f"see {log}" + "".join(f", which ends: {line}" for line in log_tail(log).splitlines()[-1:])
 
-    is_open = bool(processes) and listens_to_all(read_plan(home))
+    listens_beyond_loopback = bool(processes) and listens_to_all(read_plan(home))
     findings = list(machine_checks.check_processes(processes)) if processes else []
-    findings += check_gateway(Client, is_open, log_of)
+    findings += check_gateway(Client, listens_beyond_loopback, log_advice)
     findings += machine_checks.check_secrets(machine_checks.secrets_in(home))
     return url, findings
 
 
 def _diagnose_compose(deployment: Deployment) -> Report:
-    def log_of(part: str) -> str:
+    def log_advice(part: str) -> str:
         return f"see `docker compose logs {part.partition(':')[0]}`"
 
     return deployment.local_url, [
         *machine_checks.check_containers(deployment),
-        *check_gateway(deployment.client, not is_loopback(deployment["LISTEN"]), log_of),
+        *check_gateway(deployment.client, not is_loopback(deployment["LISTEN"]), log_advice),
         *machine_checks.check_certificate_files(deployment),
         *machine_checks.check_secrets([deployment.env_file, deployment.secrets]),
     ]

@@ -20,11 +20,13 @@ STUCK_BUILDS = {
 """The words for each state in which an image's build cannot go on."""
 
 
-def check_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToLook) -> Findings:
-    """`is_open` says that the gateway is known to listen beyond loopback, whatever address the client uses."""
+def check_gateway(connect: Callable[[], Client], listens_beyond_loopback: bool, log_advice: WhereToLook) -> Findings:
+    """`listens_beyond_loopback` says that this is known of the gateway, whatever address the client uses."""
     try:
         client = connect()
-        if client.url.startswith("http:") and (is_open or not is_loopback(urlsplit(client.url).hostname or "")):
+        if client.url.startswith("http:") and (
+            listens_beyond_loopback or not is_loopback(urlsplit(client.url).hostname or "")
+        ):
             advice = "set the gateway's REFAB_TLS_CERT and REFAB_TLS_KEY; under Compose, `make deploy ARGS=--tls`"
             yield warning("encryption", "the gateway speaks plain HTTP beyond loopback, so tokens can be read", advice)
         user = client.whoami().user
@@ -33,7 +35,7 @@ def check_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToL
         return
     except RefabError as error:
         cause, _, advice = str(error).partition("; ")
-        yield broken("gateway", cause, f"{advice}; {log_of('gateway')}".lstrip("; "))
+        yield broken("gateway", cause, f"{advice}; {log_advice('gateway')}".lstrip("; "))
         return
     with client:
         yield ok("gateway", f"it answers at {client.url}")
@@ -42,13 +44,13 @@ def check_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToL
         silent: set[str] = set()  # The services that do not answer.
         try:
             health = client.health()
-            yield from check_health(health, log_of)
+            yield from check_health(health, log_advice)
             silent = {part.name for part in health.parts if not part.vitals}
-            yield from _check_database(client, log_of)
+            yield from _check_database(client, log_advice)
         except Forbidden:
             yield warning("token", "the services and the bus were not checked", "run this with an operator's token")
         except RefabError as error:
-            yield broken("gateway", f"it cannot report on the cluster: {error}", log_of("gateway"))
+            yield broken("gateway", f"it cannot report on the cluster: {error}", log_advice("gateway"))
         checks = (("inventory", _check_nodes), ("inventory", _check_devices), ("accelerator", _check_images))
         for service, check in checks:
             try:
@@ -56,15 +58,15 @@ def check_gateway(connect: Callable[[], Client], is_open: bool, log_of: WhereToL
                     yield from check(client)
             except Unreachable:
                 silent.add(service)
-                yield broken("services", f"the {service} does not answer", log_of(service))
+                yield broken("services", f"the {service} does not answer", log_advice(service))
 
 
-def _check_database(client: Client, log_of: WhereToLook) -> Findings:
+def _check_database(client: Client, log_advice: WhereToLook) -> Findings:
     try:
         client.observers()  # Unlike users and tokens, these are read from the database every time.
     except Unreachable:
         message = "the gateway cannot reach its database, so users, tokens and hosts cannot be changed"
-        yield broken("database", message, f"check its server and REFAB_DATABASE_URL; {log_of('gateway')}")
+        yield broken("database", message, f"check its server and REFAB_DATABASE_URL; {log_advice('gateway')}")
 
 
 def _check_served_certificate(client: Client) -> Findings:

@@ -19,14 +19,14 @@ Parts = dict[str, Vitals]
 """What each part that answered has said about itself, by its name."""
 
 
-def check_health(health: Health, log_of: WhereToLook) -> Findings:
+def check_health(health: Health, log_advice: WhereToLook) -> Findings:
     parts = {part.name: part.vitals for part in health.parts if part.vitals}
     yield from _versions(parts)
-    yield from _bus(health, log_of)
+    yield from _bus(health, log_advice)
     if health.connected:  # Without the bus no part can answer, so these checks would only repeat that.
         yield from _streams(health)
-        yield from _services(health, log_of)
-        yield from _databases(parts, log_of)
+        yield from _services(health, log_advice)
+        yield from _databases(parts, log_advice)
         yield from _set_aside(parts)
         yield from _cgroups(parts)
         yield from _clocks(health)
@@ -48,16 +48,20 @@ def _versions(parts: Parts) -> Findings:
         yield warning("versions", f"they differ: {versions}", "upgrade the older ones, and restart them")
 
 
-def _bus(health: Health, log_of: WhereToLook) -> Findings:
+def _bus(health: Health, log_advice: WhereToLook) -> Findings:
     for server in health.servers:
         if server.problem:
-            yield broken("bus", f"NATS at {server.address}: {server.problem}", f"start or mend it; {log_of('nats')}")
+            yield broken(
+                "bus", f"NATS at {server.address}: {server.problem}", f"start or mend it; {log_advice('nats')}"
+            )
         else:
             yield ok("bus", f"NATS {server.version} answers at {server.address}")
         if server.certificate_ends_at:
             yield check_expiry(f"NATS at {server.address}", server.certificate_ends_at)
     if not health.connected and not all(server.problem for server in health.servers):
-        yield broken("bus", "the gateway is not on the bus", f"check its REFAB_NATS_CREDENTIALS; {log_of('gateway')}")
+        yield broken(
+            "bus", "the gateway is not on the bus", f"check its REFAB_NATS_CREDENTIALS; {log_advice('gateway')}"
+        )
 
 
 def _streams(health: Health) -> Findings:
@@ -75,27 +79,27 @@ def _streams(health: Health) -> Findings:
             yield ok("streams", f"{stream.name} has {plural(stream.replicas, 'replica')}")
 
 
-def _services(health: Health, log_of: WhereToLook) -> Findings:
+def _services(health: Health, log_advice: WhereToLook) -> Findings:
     services = {part.name: part.vitals for part in health.parts if _is_service(part.name)}
     # A deployment with no redundancy at all is a choice, and not a fault.
     expects_standbys = len(health.servers) > 1 or any(vitals and vitals.has_standby for vitals in services.values())
     for name, vitals in services.items():
         if not vitals:
-            yield broken("services", f"the {name} does not answer", log_of(name))
+            yield broken("services", f"the {name} does not answer", log_advice(name))
         elif expects_standbys and not vitals.has_standby:
             advice = f"start a second `refab serve {name}` with the same database and data folder"
             yield warning("services", f"the {name} has no standby", advice)
         else:
             yield ok("services", f"the {name} answers, with {'a' if vitals.has_standby else 'no'} standby")
     if silent := [part.name for part in health.parts if not (part.vitals or _is_service(part.name))]:
-        yield warning("nodes", f"no answer from {listed(silent)}, though still counted as ready", log_of(silent[0]))
+        yield warning("nodes", f"no answer from {listed(silent)}, though still counted as ready", log_advice(silent[0]))
 
 
-def _databases(parts: Parts, log_of: WhereToLook) -> Findings:
+def _databases(parts: Parts, log_advice: WhereToLook) -> Findings:
     databases = {name: vitals.database for name, vitals in parts.items() if _is_service(name) and vitals.database}
     if not databases:
         message = "the bus works and no service answers, as when their database is away"
-        yield broken("database", message, f"check its server and REFAB_DATABASE_URL; {log_of('scheduler')}")
+        yield broken("database", message, f"check its server and REFAB_DATABASE_URL; {log_advice('scheduler')}")
         return
     yield ok("database", f"{len(databases)} services reach theirs ({listed({one.kind for one in databases.values()})})")
     if unsynced := [name for name, database in databases.items() if not database.syncs]:

@@ -101,11 +101,14 @@ class Cycle:
     explaining: bool = False
     """Whether nothing will be placed, as when a user runs `refab why`. The plugin must then change nothing."""
     data: dict[str, Any] = field(default_factory=dict)
-    """For plugins to pass things from one point to another. It ends with the cycle."""
+    """For plugins to pass things from one extension point to another. It ends with the cycle."""
     room: Column = field(init=False)
     """How many allocations each node could take, according to the filters before this one."""
     suitable: Mask | None = None
-    """The nodes that reached the first `crowding` filter. The shape would fit there if other jobs made room."""
+    """The nodes where the shape would fit if other jobs made room.
+
+    They are those that reached the first filter with `crowding` set, which says that it objects only to other jobs.
+    """
     loadable: Mask | None = None
     """The nodes that reached the filter for loaded functions. Images are loaded for the shape only there."""
     allowed: int = 2**31

@@ -84,7 +84,7 @@ class Service(Generic[AnyCore]):
 
     stream: ClassVar[str] = CONTROL_STREAM
     """The stream whose events the core takes."""
-    history: ClassVar[MetaData] = MetaData()
+    archive_tables: ClassVar[MetaData] = MetaData()
     """The service's archive tables, which the core fills through `Core.archive`."""
     migrations: ClassVar[Sequence[Path]] = ()
     """The folders with the Alembic revisions of those tables."""
@@ -103,7 +103,7 @@ class Service(Generic[AnyCore]):
         self.committed = asyncio.Condition()
         """The commit lock. Whoever holds it sees only committed state. It is notified after each commit."""
         self.ready = asyncio.Event()
-        self._store = Store(self.database, self.name, self.history.tables)
+        self._store = Store(self.database, self.name, self.archive_tables.tables)
         self._handled_event_types = {kind.type for kind in core.handlers if issubclass(kind, Event)}
         self._inbox: list[Input] = []
         self._waiting_commands: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
@@ -178,7 +178,7 @@ class Service(Generic[AnyCore]):
         After a failed commit the core may be ahead of the database, so a Service is never run twice.
         """
         try:
-            await self.database.migrate(self.migrations, self.history, self.core.kinds)
+            await self.database.migrate(self.migrations, self.archive_tables, self.core.kinds)
             term = await wait_for_lease(self._store, self.settings, self.migrations)
             try:
                 await self._lead(term)

@@ -99,16 +99,19 @@ class Database(ABC):
         return self.compile(statement, table.columns.keys())
 
     async def migrate(
-        self, service_versions: Sequence[Path], history: MetaData | None = None, kinds: Collection[str] | None = None
+        self,
+        service_versions: Sequence[Path],
+        archive_tables: MetaData | None = None,
+        kinds: Collection[str] | None = None,
     ) -> None:
         """Brings the tables up to date, or refuses a database that a newer release wrote.
 
-        `history` holds the service's own tables, and `kinds` are the kinds of record that its core knows.
+        `archive_tables` holds the service's own tables, and `kinds` are the kinds of record that its core knows.
         """
 
         def upgrade(connection: Connection) -> None:
             connection.execute(text(self.migration_lock))
-            bring_up_to_date(connection, self.name, service_versions, history)
+            bring_up_to_date(connection, self.name, service_versions, archive_tables)
             if kinds is not None:
                 check_kinds(connection, self.name, kinds)
 

@@ -83,7 +83,7 @@ class Store:
     A step's events go into the *outbox* table in the same transaction as its records, and are published from there.
     """
 
-    def __init__(self, database: Database, name: str, history: Mapping[str, Table]) -> None:
+    def __init__(self, database: Database, name: str, archive_tables: Mapping[str, Table]) -> None:
         self.database = database
         self.name = name
         self._epoch = 0
@@ -101,7 +101,9 @@ class Store:
         self._add_to_outbox = database.upsert(outbox)
         drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
         self._drop_record = database.compile(drop, ["of", "at"])
-        self._archive = {name: (database.upsert(table), itemgetter(*table.c.keys())) for name, table in history.items()}
+        self._archive = {
+            name: (database.upsert(table), itemgetter(*table.c.keys())) for name, table in archive_tables.items()
+        }
 
     async def take_lease(self) -> Term | None:
         """Makes this process the leader, or returns None if another one holds the lease."""

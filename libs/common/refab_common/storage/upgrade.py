@@ -19,11 +19,13 @@ def stored_revisions(connection: Connection) -> set[str]:
     return set(connection.scalars(select(versions))) if inspect(connection).has_table(versions.name) else set()
 
 
-def bring_up_to_date(connection: Connection, what: str, folders: Sequence[Path], history: MetaData | None) -> None:
+def bring_up_to_date(
+    connection: Connection, what: str, folders: Sequence[Path], archive_tables: MetaData | None
+) -> None:
     """Applies the missing revisions.
 
-    If `history` gives the service's own tables, an empty database is created straight from the declarations, which is
-    faster. A test checks that both ways give the same schema.
+    If `archive_tables` gives the service's own tables, an empty database is created straight from the declarations,
+    which is faster. A test checks that both ways give the same schema.
     """
     found = stored_revisions(connection)
     known = formats.revisions_in(folders)
@@ -33,10 +35,10 @@ def bring_up_to_date(connection: Connection, what: str, folders: Sequence[Path],
     formats.check_revisions(what, found, known)
     if found == (wanted := formats.newest(known)):
         return
-    if found or history is None:
+    if found or archive_tables is None:
         run_migrations(connection, folders, ["heads"])
         return
-    for declared in (versions.metadata, schema.metadata, history):
+    for declared in (versions.metadata, schema.metadata, archive_tables):
         declared.create_all(connection)
     connection.execute(insert(versions), [{"version_num": name} for name in sorted(wanted)])
 

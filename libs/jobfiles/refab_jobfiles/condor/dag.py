@@ -138,7 +138,7 @@ class _DagReader:
     def _enter(self, place: SourceLine, path: Path, context: ReadContext) -> tuple[Path, str, ReadContext]:
         if not os.path.isfile(path := display_path(path)):
             raise MissingFile(f"{place}: the file {path} does not exist")
-        return path, read_source(path, LARGEST_WORKFLOW), replace(context, reading=context.including(path, place))
+        return path, read_source(path, LARGEST_WORKFLOW), replace(context, file_chain=context.including(path, place))
 
     def _statements(self, lines: Lines, context: ReadContext) -> Iterator[tuple[SourceLine, str, str]]:
         """Declares the nodes, follows includes, and yields the place, keyword and text of every other statement."""
@@ -149,7 +149,7 @@ class _DagReader:
             words = _words(line)[1:]
             if keyword == "INCLUDE" and len(words) == 1:
                 path, text, inner = self._enter(place, context.folder / words[0], context)
-                self._included.add(inner.reading[-1])
+                self._included.add(inner.file_chain[-1])
                 yield from self._statements(logical_lines(path, text), inner)
             elif keyword in _DECLARATIONS:
                 with errors_at(place):

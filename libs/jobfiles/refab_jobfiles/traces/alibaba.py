@@ -14,7 +14,7 @@ from refab_common.units import MIB
 from refab_common.validation import checked
 from refab_jobfiles.traces.workload import Workload, WorkloadJob, read_records
 
-_NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
+_NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")  # `sn` is the serial number that names a node.
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _TIME_COLUMNS = ("creation_time", "deletion_time")
 _MOST_TITLE_LINES = 20
@@ -51,9 +51,9 @@ def read_nodes(path: Path, lines: list[str], header: Header) -> ClusterConfig:
 def read_pods(path: Path, lines: list[str], header: Header) -> Workload:
     if "sn" in header.columns:
         raise error_at(path, header.line, "this is a list of nodes, not of pods; give it to --cluster")
-    timed = any(column in header.columns for column in _TIME_COLUMNS)
-    rows = _rows(path, lines, header, _POD_COLUMNS + _TIME_COLUMNS if timed else _POD_COLUMNS)
-    return Workload(read_records(path, rows, _pod, "id"), timed=timed)
+    has_times = any(column in header.columns for column in _TIME_COLUMNS)
+    rows = _rows(path, lines, header, _POD_COLUMNS + _TIME_COLUMNS if has_times else _POD_COLUMNS)
+    return Workload(read_records(path, rows, _pod, "id"), timed=has_times)
 
 
 def _rows(path: Path, lines: list[str], header: Header, needed: tuple[str, ...]) -> Iterator[tuple[int, Row]]:

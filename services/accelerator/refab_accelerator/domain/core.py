@@ -58,9 +58,9 @@ class AcceleratorCore(Core):
         self._review_at = NEVER
         self._needs_planning = True
 
-    def take_up_backup(self, restoration: Restoration) -> None:
+    def resume_from_backup(self, restoration: Restoration) -> None:
         """Drops all demands, allocations and loads, because none of them outlives a restore."""
-        super().take_up_backup(restoration)
+        super().resume_from_backup(restoration)
         for shape in list(self.demands):
             self.demands.drop(shape)
         for allocation in [one for node_info in self._fleet.node_infos.values() for one in node_info.allocations]:

@@ -20,16 +20,19 @@ class Quarantine:
     A region is blamed if an image fails there but loads elsewhere, if several images fail there, or if it cannot be
     reset. An image is blamed if its driver rejects it, or if it fails on regions that are known to work. Each
     quarantine in a row lasts twice as long as the one before, up to a limit.
+
+    A failure's *standing* is `open` while nothing has been blamed for it, `judged` once it has led to a quarantine, and
+    `region-works` once its region has loaded another image.
     """
 
     def __init__(self, core: Core, fleet: Fleet, seconds: float) -> None:
         self._core = core
         self._fleet = fleet
         self._seconds = seconds
-        self.failures = Records(core, "load-setbacks", LoadFailure)
+        self.failures = Records(core, "load-setbacks", LoadFailure)  # The stored kind keeps an older name.
         self._marks = Records(core, "marks", OperatorMarks)
-        self._regions = Records(core, "region-sentences", QuarantineRecord)
-        self._images = Records(core, "image-sentences", QuarantineRecord)
+        self._regions = Records(core, "region-sentences", QuarantineRecord)  # The stored kind keeps an older name.
+        self._images = Records(core, "image-sentences", QuarantineRecord)  # The stored kind keeps an older name.
         self._proven = Records(core, "proven-images", bool)
         """The keys of the images that have been loaded successfully at least once."""
 

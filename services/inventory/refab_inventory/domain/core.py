@@ -60,13 +60,13 @@ class InventoryCore(Core):
             raise NotFound(f"there is no node {name}; `refab nodes` lists them")
         return self.node_infos[name]
 
-    def take_up_backup(self, restoration: Restoration) -> None:
+    def resume_from_backup(self, restoration: Restoration) -> None:
         """Drops all allocations and locks. The scheduler then names the allocations that workers still have."""
         # No event is sent, because it could reach the other services after they have adopted the allocation again.
         for allocation in list(self.allocations.values()):
             self.allocations.drop(allocation.id)
             self.node_infos[allocation.node].remove(allocation)
-        super().take_up_backup(restoration)
+        super().resume_from_backup(restoration)
         for node_info in self.node_infos.values():
             self._publish(map_regions(node_info.node, lambda device, region: {"state": "ready"}))
             self._finish_draining(node_info)

@@ -46,12 +46,12 @@ class ProvisionerCore(Core):
         self._deadlines: list[float] = []
         """The times at which the latest step asked to decide again."""
 
-    def take_up_backup(self, restoration: Restoration) -> None:
+    def resume_from_backup(self, restoration: Restoration) -> None:
         """Skips the pilot numbers that may have been used since the backup, so that no name is used twice.
 
         Such pilots may still be at their sites. They are cancelled when a listing shows them.
         """
-        super().take_up_backup(restoration)
+        super().resume_from_backup(restoration)
         for shape in list(self._demands):
             self._demands.drop(shape)
         for pool in self.pools.values():

@@ -157,9 +157,9 @@ class SchedulerCore(Core):
         self._nodes.refresh()
         self.image_reads.finish(notice)
 
-    def take_up_backup(self, restoration: Restoration) -> None:
+    def resume_from_backup(self, restoration: Restoration) -> None:
         self._recovery.skip_numbers(restoration)
-        super().take_up_backup(restoration)
+        super().resume_from_backup(restoration)
         for id in list(self._reserved_ids.reservations):  # Any of them may have been used since.
             self._reserved_ids.reservations.drop(id)
         for workflow in self._workflows.running:
@@ -169,6 +169,7 @@ class SchedulerCore(Core):
             self._update_node(node)
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
+        """If the event that was set aside reports a job's exit, that attempt counts as lost."""
         job = isinstance(event, events.JobExited) and self.allocations.reported_job(event.job, event.ticket, event.node)
         if job:
             self._outcomes.lost(job, Reason(code="set-aside", message=problem))

@@ -84,7 +84,7 @@ class WorkerCore(Core):
         super().__init__(settings)
         self.settings = settings
         self._devices = DeviceState(self, self._report)
-        self.allocations = Records(self, "shifts", WorkerAllocation)
+        self.allocations = Records(self, "shifts", WorkerAllocation)  # The stored kind keeps an older name.
         """By the name of their runner."""
         self.loads = self._devices.loads
         self._staged = Records(self, "staged-jobs", StagedJob)

@@ -48,9 +48,9 @@ class DeviceState:
     def __init__(self, core: Core, report: Callable[[events.AllocationClosed], None]) -> None:
         self._core = core
         self._report = report
-        self._records = Records(core, "machine", NodeRecord)
+        self._records = Records(core, "machine", NodeRecord)  # The stored kind keeps an older name.
         self.loads = Records(core, "loads", effects.LoadImage)
-        self._operations = Records(core, "chores", RegionOperation)
+        self._operations = Records(core, "chores", RegionOperation)  # The stored kind keeps an older name.
         self._unused = Records(core, "unused", bool)
         """The latest allocations that closed without running a job. A late request to load for one is refused."""
 

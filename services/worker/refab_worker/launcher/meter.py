@@ -24,7 +24,7 @@ LAUNCHER_PEAK = processes.own_peak() + 4 * MIB
 
 
 def interval(age: float, pace: float = 0) -> float:
-    """Seconds between samples. `pace` is the least that the monitor asks for, given the pool's size."""
+    """Seconds between samples. `pace` is the shortest interval that the monitor allows in a large cluster."""
     for_age = 2.0 ** math.floor(math.log2(min(max(age / 2, QUICKEST), SLOWEST)))
     return max(for_age, 2.0 ** math.ceil(math.log2(pace)) if pace else 0)
 
@@ -37,7 +37,8 @@ def next_multiple(now: float, seconds: float) -> float:
 class Meter:
     """The usage figures of one attempt. It decides when to measure them, and when a sample is due for the monitor.
 
-    A gauge that misses peaks is supplemented by each process's own high-water mark.
+    A *gauge* reads the job's memory, from a cgroup or from /proc. One that misses peaks is supplemented by each
+    process's own high-water mark. A *reaped* process is one that has exited, and whose totals `wait4` has returned.
     """
 
     def __init__(self, gauge: Gauge, began: float) -> None:
@@ -54,6 +55,7 @@ class Meter:
         self._peak_at = self._reaped_seconds = 0.0
         self._recent = self._mapped = self._reaped_peak = self._reaped_faults = 0
         self._at_most: int | None = 0
+        """An upper bound on the job's peak, or None if the gauge cannot give one."""
         self._virtual: int | None = None
         self._cache: int | None = None
         self._process_peaks: dict[int, int] = {}

@@ -130,8 +130,8 @@ class WorkflowCore(Core):
             self._upcoming.drop(id)
         self.emit(UpcomingJobsChanged(workflow=id, upcoming=upcoming))
 
-    def take_up_backup(self, restoration: Restoration) -> None:
-        super().take_up_backup(restoration)
+    def resume_from_backup(self, restoration: Restoration) -> None:
+        super().resume_from_backup(restoration)
         for id, runner in self._runners.items():
             if not runner.graph.root.has_ended:
                 runner.workflow.is_restored = True

@@ -32,7 +32,7 @@ class AllocationTable:
         self._queues = queues
         self._pending = pending
         self._plugins = plugins
-        self._records = Records(core, "slots", AllocationRecord)
+        self._records = Records(core, "slots", AllocationRecord)  # The stored kind keeps an older name.
 
     def reindex(self, nodes: NodeCache) -> None:
         self.nodes = nodes

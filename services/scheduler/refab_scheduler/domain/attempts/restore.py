@@ -51,8 +51,8 @@ class BackupRecovery:
         self._store = store
         self._allocations = allocations
         self._outcomes = outcomes
-        self._last_restore = Records(core, "era", LastRestore)
-        self.nodes = Records(core, "standings", NodeRecovery)
+        self._last_restore = Records(core, "era", LastRestore)  # The stored kind keeps an older name.
+        self.nodes = Records(core, "standings", NodeRecovery)  # The stored kind keeps an older name.
         self.workflows = Records(core, "restored-workflows", bool)
         """The workflows in the backup. Their later jobs may have run too, and are held until they are released."""
 

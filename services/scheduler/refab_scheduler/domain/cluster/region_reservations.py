@@ -28,7 +28,7 @@ class RegionReservations:
         self._core = core
         self._pending = pending
         self._seconds = seconds
-        self.by_key = Records(core, "keeps", RegionReservation)
+        self.by_key = Records(core, "keeps", RegionReservation)  # The stored kind keeps an older name.
 
     def reserve(self, region: RegionId, shape: str) -> None:
         self.by_key.put(str(region), RegionReservation(region, shape, self._core.now + self._seconds))

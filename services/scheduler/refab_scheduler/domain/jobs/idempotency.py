@@ -30,7 +30,7 @@ class IdempotencyKeys:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._records = Records(core, "receipts", IdempotencyRecord)
+        self._records = Records(core, "receipts", IdempotencyRecord)  # The stored kind keeps an older name.
 
     def reindex(self) -> None:
         self._by_age = deque(sorted(self._records, key=lambda key: self._records[key].at))

@@ -22,6 +22,7 @@ class ReadImageFile:
 
     job: str
     ticket: int
+    """The number of this read, by which the result of an earlier one is told apart."""
     spec: JobSpec
     owner: str
     unix_user: str | None
@@ -79,7 +80,7 @@ class ImageReads:
         read.ticket = None
         self._store.save(submission)
         if submission.awaited or not submission.deferred:
-            return  # It was held or rescued meanwhile, and the file is read again once it is ready.
+            return  # It was held, or a rescue has it wait for other jobs. The file is read again once it is ready.
         error = self._set_image(submission, result.image) if result.image else result.error
         if error:
             read.detail = error

@@ -32,9 +32,9 @@ class JobStore:
         self._core = core
         self._queues = queues
         self.submissions = Records(core, "submissions", Submission)
-        self.records = Records(core, "tried", JobRecord)
+        self.records = Records(core, "tried", JobRecord)  # The stored kind keeps an older name.
         self._counters = Records(core, "counters", Counters)
-        self._held_by_restore = Records(core, "in-doubt", Indexes)
+        self._held_by_restore = Records(core, "in-doubt", Indexes)  # The stored kind keeps an older name.
         self._skipped_ids = Records(core, "skipped-ids", tuple[int, int])
         """For each restore, the last id before the gap that it left, and the first id after it."""
         self.reopened = 0

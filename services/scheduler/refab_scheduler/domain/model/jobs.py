@@ -70,6 +70,7 @@ class Submission:
     dropped: Indexes = field(default_factory=Indexes)
     """The jobs that were cancelled before any attempt. They have no rows in the archive."""
     deferred: Indexes = field(default_factory=Indexes)
+    """The jobs that are in no queue yet, because they wait for other jobs or for their image file to be read."""
     awaited: list[str] = field(default_factory=list)
     """The conditions in `spec.after` that are not met yet."""
     broken: Reason | None = None

@@ -20,7 +20,7 @@ class QueueTable:
     def __init__(self, core: Core, pending: PendingWork) -> None:
         self._core = core
         self._pending = pending
-        self._records = Records(core, "lines", QueueRecord)
+        self._records = Records(core, "lines", QueueRecord)  # The stored kind keeps an older name.
 
     def reindex(self, submissions: Collection[Submission]) -> None:
         # Oldest first. A shape's id hashes its owner too, so an order by id would change in a redacted export.
