@@ -41,6 +41,7 @@ class ExportLine:
         self._event = event
         self.source, _, serial = id.rpartition("/")
         self.serial = int(serial)
+        """The event's number at its source, whereas `number` is that of the line."""
 
     @property
     def event(self) -> CloudEvent:

@@ -84,6 +84,7 @@ class OpaeDriver(ToolDriver):
             raise outcome.error(f"did not load {image.name}", blames_image=blames_image)
 
     def read_identity(self, region: int) -> str | None:
+        """Returns the id of the accelerator functional unit (AFU), which is Intel's name for a loaded image."""
         afu = read_attribute(self._find_responding().port / "afu_id")
         if afu is None:
             raise DeviceError(f"the port of {self.config.name} does not say what it holds; it may be disabled")

@@ -170,7 +170,7 @@ class EventQueryInput(RouteInput):
 
 
 @group.get("/jobs/{id}/story", role="viewer", media_types=(JSON_LINES,))
-async def steps(
+async def story(
     id: JobId, query: FromQuery[EventQueryInput], backend: CurrentBackend, caller: CurrentCaller
 ) -> Response:
     """Stream a job's events, each with a `text` that says it in words.
