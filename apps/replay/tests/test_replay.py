@@ -84,6 +84,7 @@ def decoded(core):
     return {kind: {key: json.loads(body) for key, body in records.items()} for kind, records in core.snapshot().items()}
 
 
+@pytest.mark.slow
 def test_a_replay_needs_the_steps_that_changed_nothing(tmp_path, monkeypatch):
     stepped = Recorder.stepped
 
