@@ -18,7 +18,8 @@ END_OF_COMMAND = "== exit status "
 # What differs from run to run, or from machine to machine.
 UNSTABLE = {
     "PORT": r"(?<=127\.0\.0\.1:)\d+",
-    "DURATION AND PEAK": r"[\d.]+m?s +([\d.]+ [KMG]?i?B|-)(?= )",
+    # Without root there is no cgroup to measure a job's memory, and Refab knows only a lower bound for its peak.
+    "DURATION AND PEAK": r"[\d.]+m?s +((at least )?[\d.]+ [KMG]?i?B|-)(?= )",
     "DURATION": r"\b[\d.]+ ?m?s\b",
     "NODE": r"(?<= on )\S+$",
 }
