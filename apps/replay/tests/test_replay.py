@@ -93,7 +93,7 @@ def test_a_replay_needs_the_steps_that_changed_nothing(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Recorder, "stepped", only_loud)
     with pytest.raises(AssertionError, match="decides otherwise"):  # noqa: PT012
-        for seed in range(4, 60):
+        for seed in range(19, 60):  # Few seeds show the difference, and 19 is one that does.
             replayed(write_export(tmp_path / "loud", run_simulation(seed)[0].stream))
 
 
