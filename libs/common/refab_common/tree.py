@@ -54,10 +54,7 @@ def with_region(node: Node, where: RegionId, **values: object) -> Node:
 
 
 def capacity(node: Node, needs: Resources) -> int:
-    """Returns how many such requests the node holds when it is empty, without regard to FPGAs.
-
-        The name means that these resources are counted as totals, while FPGA instances are counted one by one.
-        """
+    """Returns how many such requests the node holds when it is empty, without regard to FPGAs."""
     return NodeInfo(node).lump_room(needs)
 
 
@@ -136,7 +133,7 @@ class NodeInfo:
     def lump_room(self, needs: Resources) -> int:
         """Returns how many more such requests fit in the free CPUs, memory and GPUs, without regard to FPGAs.
 
-        The name means that these resources are counted as totals, while FPGA instances are counted one by one.
+        "Lump" means that these are counted as amounts, unlike FPGA instances. The name is public, so it stays.
         """
         if needs.local:
             return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))

@@ -1,4 +1,4 @@
-"""The archive of finished submissions and jobs."""
+"""The archive of finished submissions and jobs. A job's `position` is its index, and `body` is a record as JSON."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, Text
