@@ -137,7 +137,10 @@ class Core:
 
     def add_handlers_of(self, part: object) -> None:
         """Lets a part of the core take messages itself, through its methods that are marked with `handles`."""
-        self.handlers |= handlers_of(part)
+        handlers = handlers_of(part)
+        if repeated := handlers.keys() & self.handlers.keys():
+            raise TypeError(f"{self.name} has a second handler for {repeated}, which would replace the first")
+        self.handlers |= handlers
         self._commands = {kind for kind in self.handlers if not issubclass(kind, Event | Notice)}
 
     def step(self, now: float, inputs: Sequence[Input]) -> Step:
