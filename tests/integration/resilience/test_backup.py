@@ -11,6 +11,7 @@ import zlib
 from contextlib import aclosing, suppress
 from pathlib import Path
 
+import asyncpg
 import pytest
 from compatibility import stored
 from sqlalchemy.util import greenlet_spawn
@@ -244,6 +245,25 @@ def test_users_move_from_old_files_to_postgres_to_sqlite_wherever_the_gateway_ke
     run(commands.restore, stored.FOLDER / "format-1/backup.tar.gz", "b", second, force=True)
     assert (len((older := rows("b", second))["tokens"]), older["enrolments"]) == (1, [])
     assert older["tokens"] != wanted["tokens"]
+
+
+def test_a_backup_leaves_no_transaction_open_in_an_empty_database(postgres_server, tmp_path, monkeypatch):
+    """PostgreSQL would end it after five idle seconds, and a longer backup would then fail."""
+    monkeypatch.setenv("REFAB_HOME", str(tmp_path))
+    monkeypatch.setenv("REFAB_DATABASE_URL", url := postgres_server.fresh_url())
+    name = url.rpartition("/")[2].format(service="gateway")
+
+    async def fetch(*query):
+        connection = await asyncpg.connect(postgres_server.dsn())
+        try:
+            return await connection.fetchval(*query)
+        finally:
+            await connection.close()
+
+    asyncio.run(fetch(f"CREATE DATABASE {name}"))
+    with open_snapshots(Installation.from_environment()):
+        query = "SELECT count(*) FROM pg_stat_activity WHERE datname = $1 AND state = 'idle in transaction'"
+        assert asyncio.run(fetch(query, name)) == 0
 
 
 def test_the_url_of_one_service_is_refused(monkeypatch):

@@ -91,10 +91,12 @@ def _find_database(installation: Installation, service: str, stack: ExitStack) -
         places.append(installation.on_sqlite())
     for place in places:
         connection = stack.enter_context(place.connect_if_exists(service))
-        with naming_failures(service):
-            if connection and (found := stored_revisions(connection)):
+        if connection is None:
+            continue
+        # Close it even if the database is empty. PostgreSQL ends an idle transaction, which would fail the backup.
+        with naming_failures(service), connection:
+            if found := stored_revisions(connection):
                 formats.check_revisions(f"the {service}'s database", found, revisions_of(service))
-                connection.close()
                 return connection.engine
     return None
 
