@@ -1,4 +1,8 @@
-"""Lists the jobs that `refab submit --dry-run` would submit."""
+"""Lists the jobs that `refab submit --dry-run` would submit.
+
+A `Described` is what a job file says, as a list of workflow nodes. A `Task` is one job or array in it, with its
+environment, image and namespace.
+"""
 
 import os
 import shlex

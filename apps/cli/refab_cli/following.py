@@ -16,7 +16,7 @@ from refab_cli.output import format_bar, format_counts, notice
 from refab_common.contracts.requests.scheduler import Explanation, Progress
 
 PENDING_NOTICE_SECONDS = 2.0
-NAMED_JOBS = 5
+MOST_JOBS_EXPLAINED = 5
 REDRAW_SECONDS = 0.5
 LONGEST_POOL_CHECK_SECONDS = 30.0
 
@@ -49,7 +49,7 @@ def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = No
                 check_at = time.monotonic() + pause
                 draw("")
                 with suppress(RefabError):
-                    for id in ids[:NAMED_JOBS]:
+                    for id in ids[:MOST_JOBS_EXPLAINED]:
                         pools.report(client.why(id))
             draw(format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1])
     finally:
@@ -74,7 +74,7 @@ def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> N
     if not progress.settled:
         raise RefabError(f"timed out with {format_counts(progress.jobs)}; the jobs carry on")
     if progress.jobs["succeeded"] < sum(progress.jobs.values()):
-        explanations = [client.why(id) for id in ids[:NAMED_JOBS]]
+        explanations = [client.why(id) for id in ids[:MOST_JOBS_EXPLAINED]]
         reasons = [f"\n{why.id} {why.state}: {why.message}" for why in explanations if why.state != "succeeded"]
         raise RefabError(f"{format_counts(progress.jobs)}; see `refab why ID`{''.join(reasons)}")
 

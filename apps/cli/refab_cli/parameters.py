@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 
-def takes(metavar: str, help: str, **details: Any) -> Any:
+def option(metavar: str, help: str, **details: Any) -> Any:
     """Declares an option that takes a value, which the help calls `metavar`. It is named after its parameter."""
     return typer.Option(metavar=metavar, help=help, **details)
 
@@ -25,5 +25,5 @@ WaitFlag = Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")]
 Name = Annotated[str, argument("NAME")]
 JobId = Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")]
 NodeOfFile = Annotated[
-    str | None, takes("NAME", "Choose the node. The default is the file's only one, or the host name.")
+    str | None, option("NAME", "Choose the node. The default is the file's only one, or the host name.")
 ]

@@ -1,4 +1,8 @@
-"""Works out what `refab submit` and `refab run` send, from a command or a file and the options beside it."""
+"""Works out what `refab submit` and `refab run` send, from a command or a file and the options beside it.
+
+A `Task` is one job or array, with its environment, image and namespace. A `Described` is all that a job file says, as a
+list of workflow nodes that hold tasks.
+"""
 
 import os
 import shlex

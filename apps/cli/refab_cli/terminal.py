@@ -114,6 +114,7 @@ class _Keyboard:
         self._id = id
         self._is_terminal = os.isatty(STDIN)
         self._typed = 0
+        """How many bytes have been sent, so that the worker can recognise keys that are sent twice."""
         self._resizes, self._on_resize = os.pipe()
         self._is_over = threading.Event()
         self.has_new_output = False

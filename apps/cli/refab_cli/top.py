@@ -22,7 +22,7 @@ from refab_common.contracts.requests.inventory import Use
 from refab_common.errors import Unreachable
 from refab_common.units import format_duration, format_size, plural
 
-LEVELS = " ▁▂▃▄▅▆▇█"
+BAR_CHARACTERS = " ▁▂▃▄▅▆▇█"
 ROWS_IN_A_PIPE = 20
 OTHER_LINES = 10
 """The lines that the summary and the headings take. The three tables share the rest of the screen."""
@@ -59,7 +59,7 @@ def _screen(client: Client, rows: int) -> RenderableType:
     running = client.search(state="running", limit=min(rows, 100)).jobs
     now = time.time()
     ended = [sum(counts) for counts in zip(cluster.throughput.succeeded, cluster.throughput.failed, strict=True)][-40:]
-    curve = "".join(LEVELS[math.ceil(8 * count / max(1, *ended))] for count in ended)
+    curve = "".join(BAR_CHARACTERS[math.ceil(8 * count / max(1, *ended))] for count in ended)
     uses = {"CPUs": cluster.cpus, "GPUs": cluster.gpus, "functions": cluster.instances}
     in_use = [f"{_share(use)} {name}" for name, use in uses.items() if use.total]
     summary = {

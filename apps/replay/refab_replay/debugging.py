@@ -27,7 +27,10 @@ class ShownStep(Model):
 
 
 class Stepper:
-    """Runs a replay's steps, and reports how each one changed its service's records."""
+    """Runs a replay's steps, and reports how each one changed its service's records.
+
+    A *replica* is a service's core as the replay has rebuilt it.
+    """
 
     def __init__(self, replay: Replay) -> None:
         self._replay = replay

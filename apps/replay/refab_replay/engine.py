@@ -1,4 +1,8 @@
-"""Runs recorded steps through today's cores. Their effects are dropped, so nothing outside is touched."""
+"""Runs recorded steps through today's cores. Their effects are dropped, so nothing outside is touched.
+
+A *source* is one run of a service, such as `scheduler/3`, which numbers its events without gaps. A *snapshot* is a copy
+of all of a core's records: a `core-restored` event, followed by its *parts*, which are `state-recorded` events.
+"""
 
 import traceback
 from collections import Counter, defaultdict
@@ -36,6 +40,7 @@ _MOST_SHOWN = 8
 _RECORDING_TYPES = {StepRecorded.type, CoreRestored.type, StateRecorded.type}
 """The types of event that the runtime writes for replay. No core emits them."""
 _PER_JOB = {JobStarted.type, JobExited.type}
+"""The workers' most frequent events, which are worth keeping in `Replay._verified`."""
 
 
 @dataclass
@@ -175,18 +180,19 @@ class Replay:
 
     def _restore(self, service: str, line: ExportLine, *parts: ExportLine) -> None:
         """Rebuilds a service's core as the live service did, and compares a recorded snapshot with the replica."""
-        mark = CoreRestored.model_validate(line.event["data"])
+        restored = CoreRestored.model_validate(line.event["data"])
         replica = self.replicas.get(service)
-        if mark.core not in CORES or not (replica or parts):
+        if restored.core not in CORES or not (replica or parts):
             return
         known = None
         if replica:
             known = replica.core.snapshot() if replica.before_raising is None else replica.before_raising
-        if replica and mark.away is None:
+        # `away` is how long the service was down. Without it, the same process has gone on with the same core.
+        if replica and restored.away is None:
             core = replica.core
         else:
             try:
-                core = make_core(mark.core, mark.configuration, self._policy)
+                core = make_core(restored.core, restored.configuration, self._policy)
             except BadInput as error:
                 raise error_at(self.path, line.number, f"{error}; or give another --policy") from None
         core.restore(joined(parts) if parts else known or {})

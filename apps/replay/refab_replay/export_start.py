@@ -18,7 +18,7 @@ def replayable_start(restored_events: Iterable[dict[str, Any]]) -> float | None:
     """
     latest: dict[str, float] = {}
     for event in restored_events:
-        if event["data"]["parts"]:
+        if event["data"]["parts"]:  # The number of events that follow with a snapshot of the core's records.
             latest[event["source"].partition("/")[0]] = datetime.fromisoformat(event["time"]).timestamp()
     of_services = [time for name, time in latest.items() if not name.startswith("worker:")]
     if not of_services:

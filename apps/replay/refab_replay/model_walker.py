@@ -1,4 +1,7 @@
-"""Walks through the JSON of a message or a record together with its model, to find the fields that are sensitive."""
+"""Walks through the JSON of a message or a record together with its model, to find the fields that are sensitive.
+
+A field's *mark* is the member of `Sensitive` in its annotation, which says how the field is to be hidden.
+"""
 
 from dataclasses import is_dataclass
 from functools import cache

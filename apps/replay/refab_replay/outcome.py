@@ -44,6 +44,7 @@ class Outcome:
         self._replay = replay
 
     def replica(self, service: str) -> Replica:
+        """Returns a service's core as the replay has rebuilt it, together with the rows of its archive."""
         if service not in self._replay.replicas:
             line = self._replay.last.number if self._replay.last else 1
             advice = "stop later, or export with --replayable or without --since"

@@ -22,8 +22,9 @@ from refab_common.subjects import EVENTS, EVERYONE, USAGE, token
 from refab_replay.files import ExportLine
 
 SCRATCH = "Filled by `refab events replay --into`"
+"""The description by which a stream is known to hold only replayed events."""
 _STREAMS = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE}
-_IN_FLIGHT = 200
+_MOST_UNACKNOWLEDGED = 200
 
 
 async def republish(lines: Sequence[ExportLine], url: str, speed: float | None) -> None:
@@ -73,7 +74,7 @@ async def _send(jetstream: JetStreamContext, lines: Sequence[ExportLine], speed:
         # All earlier numbers are marked as confirmed, so that no reader waits for events that a filter left out.
         headers = packet.headers(source, confirmed=packet.first - 1)
         sent.append(asyncio.create_task(jetstream.publish(packet.subject, packet.data, headers=headers)))
-        if len(sent) >= _IN_FLIGHT:
+        if len(sent) >= _MOST_UNACKNOWLEDGED:
             await asyncio.gather(*sent)
             sent.clear()
     await asyncio.gather(*sent)

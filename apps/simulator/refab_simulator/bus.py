@@ -17,6 +17,7 @@ from refab_common.errors import RefabError
 from refab_simulator.violation import Violation
 
 MAX_ROUNDS = 100_000
+"""Services that still exchange events after this many rounds of delivery are in an endless loop."""
 
 
 class Published(NamedTuple):
@@ -41,7 +42,9 @@ class CoreHost:
     """The node's name if this is a worker, and None if it is a service."""
     inbox: list[Input] = field(default_factory=list)
     stored: Snapshot = field(default_factory=dict)
+    """The records that its database would hold. They are kept only if the bus is `checked`."""
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """The rows of its archive, by table."""
     paused: bool = False
     """While this is set, inputs pile up in the inbox, as they would during an outage."""
 
@@ -58,6 +61,7 @@ class Bus:
         self.now = 0.0
         self._checked = checked
         self.parts: dict[str, CoreHost] = {}
+        """The services and workers, by name."""
         self.events: list[Published] = []
         self._services: list[CoreHost] = []
         self._readers: dict[type, list[CoreHost]] = {}

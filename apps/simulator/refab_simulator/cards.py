@@ -47,6 +47,8 @@ class SimulatedCards:
         self._loading: dict[RegionKey, Load] = {}
 
     def probe(self) -> Node:
+        """Returns the node with what its regions really hold, as a starting worker would find it."""
+
         def found(key: RegionKey) -> dict[str, object]:
             return {"image": self.content[key], "fault": self.faults.get(key)}
 
@@ -68,7 +70,10 @@ class SimulatedCards:
     # Jobs
 
     def start(self, job: str, allocation: Allocation, others: list[Allocation], loads: Image | None) -> None:
-        """Checks that a job can safely start beside the `others` that are running, and lets it load its image."""
+        """Checks that a job can safely start beside the `others` that are running, and lets it load its image.
+
+        An allocation's `whole` is set if its job has a region to itself.
+        """
         mine, whole = allocation.regions, allocation.whole
         if any(mine & other.regions for other in others if whole or other.whole):
             raise Violation(f"job {job} shares a region that is one job's alone")
@@ -91,6 +96,7 @@ class SimulatedCards:
             self.content[key] = loads or self.content[key]
 
     def cut_short(self, allocation: Allocation) -> None:
+        """Notes that a job was ended early, so that a region which it had to itself must be reset."""
         if whole := allocation.whole:
             self._leftovers[whole.device, whole.region] = None
 

@@ -42,6 +42,8 @@ class MemoryCluster(Bus):
 
     Tests and simulations drive it. Each action returns once all its consequences have been delivered, unless `eager` is
     switched off. Time passes only in `advance`.
+
+    `parts`, `ask`, `tell`, `settle` and `advance` come from `Bus`, which also explains `checked`.
     """
 
     def __init__(

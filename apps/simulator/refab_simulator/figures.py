@@ -1,4 +1,7 @@
-"""Formats the figures of a summary for people, both on a terminal and in a report."""
+"""Formats the figures of a summary for people, both on a terminal and in a report.
+
+A `FillSummary` is the result of `--fill`, in which no job ends.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -102,7 +102,7 @@ def allocation_by_demand(history: History) -> dict[int, float]:
     started = {run.job for run in history.runs}
     samples = defaultdict(list)
     asked = allocated = 0
-    if capacity := history.gpus * WHOLE:
+    if capacity := history.gpus * WHOLE:  # In thousandths of a GPU.
         for job in history.jobs.values():
             asked += _gpu_millis(job)
             allocated += _gpu_millis(job) if job.id in started else 0

@@ -1,6 +1,10 @@
 """Plays the part of a node's launchers and staging in simulated time, beneath the worker's real core.
 
 It raises a `Violation` on anything that would break a real job, such as two jobs on one GPU.
+
+A *runner* is the worker's handle on one launcher. Notices call its name `shift`. A `Run` is one assignment of a job,
+and a `Batch` is several of them that share a `Program`, which says what to start. *Staging* is the work on a job's
+files before and after its command.
 """
 
 from collections import deque
@@ -86,6 +90,7 @@ class SimulatedLauncher:
     overdue_at: float = 0
     """When the jobs that are queued behind the running one are returned."""
     journal: list[notices.LauncherReported] = field(default_factory=list)
+    """Every report so far. They are sent again when a restarted worker adopts the launcher."""
     staged: dict[int, SimulatedStaging] = field(default_factory=dict)
     ended: bool = False
 

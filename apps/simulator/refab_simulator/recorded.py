@@ -50,10 +50,13 @@ class _Recording:
         self._images: dict[str, Image] = {}
         self._policy: dict[str, Any] | None = None
         self._assigned: dict[int, Allocation] = {}
+        """Each assignment's allocation, by its ticket."""
         self._starts: dict[int, float] = {}
         self._places: dict[str, str] = {}
         self._left: set[str] = set()
+        """The pools' workers that have left."""
         self._vacant: dict[str, Node] = {}
+        """The places that no worker has at present, each with the node that first had it."""
 
     def place_of(self, node: str) -> str:
         return self._places.get(node, node)

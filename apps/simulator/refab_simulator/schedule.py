@@ -8,6 +8,7 @@ from typing import Literal, TextIO
 from refab_common.contracts.resources import RegionId
 
 Cut = Literal["evicted", "time-limit"]
+"""The reasons for which a run can be cut short."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,7 @@
-"""Runs a workload through the services' own cores, in simulated time."""
+"""Runs a workload through the services' own cores, in simulated time.
+
+CPUs are counted in thousandths (`millis`), of which `WHOLE` make one CPU.
+"""
 
 import math
 import os

@@ -1,4 +1,8 @@
-"""Computes the figures by which a simulation is judged, such as waits and utilisation."""
+"""Computes the figures by which a simulation is judged, such as waits and utilisation.
+
+A *run* is one stay of a job on a node, and its `cut` says why it was ended early. The *makespan* is the time from the
+first submission to the last end. A job's *slowdown* is its time in the cluster divided by its run time.
+"""
 
 from statistics import fmean
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Runs one workload under one policy, either in simulated time or by filling the cluster."""
+"""Runs one workload under one policy, either in simulated time or by filling the cluster.
+
+To *fill* the cluster is to offer it the jobs one by one, let none end, and drop those that do not fit.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

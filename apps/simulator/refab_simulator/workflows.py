@@ -1,4 +1,8 @@
-"""Runs the workflow service in a cluster in memory. The files that nodes name are really read from this machine."""
+"""Runs the workflow service in a cluster in memory. The files that nodes name are really read from this machine.
+
+A *draft* is a graph that is sent to the service in several parts before it is started. `reading` is the module with
+which the service reads the job file of a node, and a `Described` is what such a file says.
+"""
 
 from collections.abc import Mapping
 from itertools import count
@@ -34,14 +38,14 @@ class MemoryWorkflows:
         """How each job behaves, by its name. Any other job runs until `MemoryCluster.finish` ends it."""
         cluster.add("workflow", lambda: WorkflowCore(WorkflowSettings())).perform = self._read
 
-    def _read(self, order: object) -> None:
-        assert isinstance(order, ReadNodeFile)
+    def _read(self, effect: object) -> None:
+        assert isinstance(effect, ReadNodeFile)
         try:
-            id = self._cluster.ask(ReserveId(owner="user")).id if reading.read(order, {}, None).needs_id else None
-            described = reading.read(order, {}, id)
-            notices = list(reading.notices(order, described, described.nodes, next(self._draft_names), id))
+            id = self._cluster.ask(ReserveId(owner="user")).id if reading.read(effect, {}, None).needs_id else None
+            described = reading.read(effect, {}, id)
+            notices = list(reading.notices(effect, described, described.nodes, next(self._draft_names), id))
         except RefabError as error:
-            notices = [reading.failure(order, error)]
+            notices = [reading.failure(effect, error)]
         for notice in notices:
             self._cluster.tell("workflow", notice)
 

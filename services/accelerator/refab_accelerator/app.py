@@ -37,6 +37,7 @@ class Accelerator(Service[AcceleratorCore]):
 
 
 async def serve(stop: asyncio.Event) -> None:
+    """Waits for the lease, and runs a new `Accelerator` for each term in which this process is the leader."""
     settings = from_environment(AcceleratorSettings)
     runtime = from_environment(RuntimeSettings)
     await serve_terms(lambda: Accelerator(AcceleratorCore(settings), runtime), stop)

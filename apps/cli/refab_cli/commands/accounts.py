@@ -11,7 +11,7 @@ import refab
 from refab.home import Address, login_file, save_login, saved_login
 from refab_cli.groups import list_command
 from refab_cli.output import format_time, notice, print_fields, print_report, print_result, print_table
-from refab_cli.parameters import JsonFlag, Name, argument, flag, takes
+from refab_cli.parameters import JsonFlag, Name, argument, flag, option
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 LONGEST_TOKEN = 4096
 
-UnixUser = Annotated[str | None, takes("NAME", "Run their jobs as this Unix user, on workers that run as root.")]
+UnixUser = Annotated[str | None, option("NAME", "Run their jobs as this Unix user, on workers that run as root.")]
 Namespaces = Annotated[
     list[str] | None,
-    takes("NAME", "Let them submit and read in this namespace. The first is their default. Repeatable."),
+    option("NAME", "Let them submit and read in this namespace. The first is their default. Repeatable."),
 ]
-_ROLE = takes(
+_ROLE = option(
     "viewer|user|operator", "A viewer can only look, a user can also run jobs, and an operator can manage the cluster."
 )
 
@@ -39,7 +39,7 @@ app.add_typer(tokens, name="tokens")
 def login(
     url: Annotated[str, argument("URL")],
     ca: Annotated[
-        Path | None, takes("FILE", "Trust the cluster's own authority, whose certificate is in this file.")
+        Path | None, option("FILE", "Trust the cluster's own authority, whose certificate is in this file.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -180,8 +180,8 @@ def _print_tokens(found: "list[Token]") -> None:
 @tokens.command()
 def create(
     user: Annotated[str | None, argument("[USER]")] = None,
-    valid_for: Annotated[str | None, takes("DURATION", "Let it expire after this long, such as 90d.")] = None,
-    note: Annotated[str, takes("TEXT", "Record what the token is for.")] = "",
+    valid_for: Annotated[str | None, option("DURATION", "Let it expire after this long, such as 90d.")] = None,
+    note: Annotated[str, option("TEXT", "Record what the token is for.")] = "",
     json: JsonFlag = False,
 ) -> None:
     """Print a new token, for you or, as an operator, for a user. It is shown this once."""
@@ -199,6 +199,7 @@ def revoke(id: Annotated[str, argument("ID")], json: JsonFlag = False) -> None:
     client = refab.Client()
     others = client.tokens()  # This comes first, because the revoked token may be the one in use.
     token = client.revoke_token(id)
+    # `made_with` lists the tokens from which a token descends, such as the one that was used to create it.
     if descendants := [one.id for one in others if token.id in one.made_with]:
         notice(f"Tokens that were made with it stay valid: {' '.join(descendants)}. If it has leaked, revoke them too.")
     print_result(json, token, f"Revoked token {token.id} of {token.user}.")

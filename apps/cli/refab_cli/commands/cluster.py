@@ -20,7 +20,7 @@ from refab_cli.output import (
     say,
     to_json,
 )
-from refab_cli.parameters import JsonFlag, flag, takes
+from refab_cli.parameters import JsonFlag, flag, option
 from refab_common.errors import BadInput, Unreachable
 from refab_common.units import parse_duration
 
@@ -34,7 +34,7 @@ app = typer.Typer()
 @app.command()
 def up(
     cluster: Annotated[
-        Path | None, takes("FILE", "Read nodes and images from this file. Without it, this machine is the only node.")
+        Path | None, option("FILE", "Read nodes and images from this file. Without it, this machine is the only node.")
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the cluster is ready.")] = False,
     listen_all: Annotated[bool, flag("--listen-all", "Let workers on other machines join, unencrypted.")] = False,
@@ -50,7 +50,7 @@ def up(
         print_result(json, {"url": url, "home": str(home)}, text)
         if listen_all and not url.startswith("https:"):
             notice("warning: tokens cross the network unencrypted; set REFAB_TLS_CERT and REFAB_TLS_KEY for HTTPS")
-        if cause := why_remote():
+        if cause := why_remote():  # A login or a variable sends commands to another cluster.
             notice(f"warning: {cause} to use this one")
 
     local.up(home, cluster, detach, on_ready, listen_all)
@@ -108,7 +108,7 @@ def _print_processes(processes: "list[ProcessStatus]") -> None:
 
 @app.command()
 def top(
-    interval: Annotated[str, takes("DURATION", "Wait this long between updates.")] = "1s",
+    interval: Annotated[str, option("DURATION", "Wait this long between updates.")] = "1s",
     once: Annotated[bool, flag("--once", "Print the screen once, and exit.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -150,6 +150,8 @@ def policy(json: JsonFlag = False) -> None:
 
 
 def _print_policy(view: "PolicyView") -> None:
+    """Prints the plugins of each extension point, which is a stage of scheduling such as `filter` or `score`."""
+
     def named(point: str, plugin: str) -> str:
         return f"{plugin} (weight {view.weights[plugin]:g})" if point == "score" and plugin in view.weights else plugin
 

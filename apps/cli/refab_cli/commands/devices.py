@@ -10,7 +10,7 @@ import typer
 import refab
 from refab_cli.groups import list_by_default
 from refab_cli.output import escaped, notice, print_report, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, NodeOfFile, argument, takes
+from refab_cli.parameters import JsonFlag, NodeOfFile, argument, option
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -84,6 +84,7 @@ def program(
 
 
 def _change(target: str, action: "RegionAction", done: str, json: bool, image: str | None = None) -> None:
+    """Applies the action to the regions. `done` is the template of the message that confirms it."""
     from refab.calls.hardware import parse_target
 
     parse_target(target)  # This reports a bad target even if no cluster is running.
@@ -94,11 +95,11 @@ def _change(target: str, action: "RegionAction", done: str, json: bool, image: s
 
 @app.command()
 def check(
-    cluster: Annotated[Path | None, takes("FILE", "Try the devices that this cluster file gives the node.")] = None,
+    cluster: Annotated[Path | None, option("FILE", "Try the devices that this cluster file gives the node.")] = None,
     node: NodeOfFile = None,
-    driver: Annotated[str | None, takes("NAME", "Try only this driver, or nvidia.")] = None,
-    device: Annotated[str | None, takes("NAME", "Try only this device.")] = None,
-    image: Annotated[Path | None, takes("FILE", "Also load this image, which replaces what the device holds.")] = None,
+    driver: Annotated[str | None, option("NAME", "Try only this driver, or nvidia.")] = None,
+    device: Annotated[str | None, option("NAME", "Try only this device.")] = None,
+    image: Annotated[Path | None, option("FILE", "Also load this image, which replaces what the device holds.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Try this machine's drivers, and print a report to send to Refab's developers.

@@ -11,17 +11,17 @@ import typer
 import refab
 from refab_cli.commands import replay
 from refab_cli.output import format_time, notice, print_json, print_report, print_result, print_table, say, to_json
-from refab_cli.parameters import JobId, JsonFlag, argument, flag, takes
+from refab_cli.parameters import JobId, JsonFlag, argument, flag, option
 from refab_common.errors import BadInput, Unreachable
 
-Job = Annotated[str | None, takes("ID", "Print only the events of this job or array.")]
-Node = Annotated[str | None, takes("NAME", "Print only the events of this node.")]
-Device = Annotated[str | None, takes("NODE/DEVICE", "Print only the events of this device.")]
+Job = Annotated[str | None, option("ID", "Print only the events of this job or array.")]
+Node = Annotated[str | None, option("NAME", "Print only the events of this node.")]
+Device = Annotated[str | None, option("NODE/DEVICE", "Print only the events of this device.")]
 Types = Annotated[
     list[str] | None, typer.Option("--type", metavar="TYPE", help="Print only events of this type. Repeatable.")
 ]
-Since = Annotated[str | None, takes("TIME", "Start at this time, or this long ago, such as 10m.")]
-Until = Annotated[str | None, takes("TIME", "Stop at this time, or this long ago.")]
+Since = Annotated[str | None, option("TIME", "Start at this time, or this long ago, such as 10m.")]
+Until = Annotated[str | None, option("TIME", "Stop at this time, or this long ago.")]
 
 
 _TYPES_WITH_USER_NAMES = ("job-submitted", "image-added", "image-build-requested", "step-recorded", "state-recorded")
@@ -69,8 +69,8 @@ def export(
     from refab_replay.export_start import replayable_start
 
     where: dict[str, Any] = {"job": job, "node": node, "device": _checked(device), "types": types or ()}
-    is_whole = not any(where.values())
-    if replayable and (json or not is_whole):
+    is_unfiltered = not any(where.values())
+    if replayable and (json or not is_unfiltered):
         raise BadInput("a replay needs all events, one a line; leave out --job, --node, --device, --type and --json")
     client = refab.Client()
     start = replayable_start(client.events(types="core-restored", until=since)) if replayable and since else since
@@ -79,14 +79,15 @@ def export(
         from refab_replay import redaction
 
         # A message may mention a user, and only events outside the filter may show that the word is a user's name.
-        with_user_names = [] if is_whole and not since else client.events(types=_TYPES_WITH_USER_NAMES)
+        with_user_names = [] if is_unfiltered and not since else client.events(types=_TYPES_WITH_USER_NAMES)
         events = redaction.redact(list(events), with_user_names)
     if json:
         print_json(list(events))
         return
     count = 0
     try:
-        for line in files.sealed(events) if is_whole else (f"{to_json(event)}\n".encode() for event in events):
+        # A sealed export has a checksum on each line, by which a replay can tell that nothing is missing.
+        for line in files.sealed(events) if is_unfiltered else (f"{to_json(event)}\n".encode() for event in events):
             sys.stdout.buffer.write(line)
             count += 1
     except Unreachable as error:
@@ -134,8 +135,8 @@ def set_aside(
     service: Annotated[
         str | None, argument("SERVICE", "Name a service, such as scheduler or worker:NODE. The default is all.")
     ] = None,
-    retry: Annotated[str | None, takes("EVENT", "Have the service apply this event again.")] = None,
-    discard: Annotated[str | None, takes("EVENT", "Have the service drop this event.")] = None,
+    retry: Annotated[str | None, option("EVENT", "Have the service apply this event again.")] = None,
+    discard: Annotated[str | None, option("EVENT", "Have the service drop this event.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """List, retry or discard events that a service could not apply."""

@@ -18,7 +18,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.parameters import JsonFlag, argument, flag, option
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_size
 
@@ -35,10 +35,10 @@ app = typer.Typer(name="images", help="Add, build, list, inspect and remove FPGA
 @app.command()
 def add(
     file: File,
-    name: Annotated[str | None, takes("TEXT", "Give the image this name in place of the file's.")] = None,
-    type: Annotated[str | None, takes("TEXT", "Say which type of device the image fits.")] = None,
+    name: Annotated[str | None, option("TEXT", "Give the image this name in place of the file's.")] = None,
+    type: Annotated[str | None, option("TEXT", "Say which type of device the image fits.")] = None,
     function: Annotated[
-        list[str] | None, takes("NAME[:COUNT]", "Name a function that the image offers. Repeatable.")
+        list[str] | None, option("NAME[:COUNT]", "Name a function that the image offers. Repeatable.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:

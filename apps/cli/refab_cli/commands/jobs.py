@@ -29,7 +29,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
-from refab_cli.parameters import JobId, JsonFlag, WaitFlag, argument, flag, takes
+from refab_cli.parameters import JobId, JsonFlag, WaitFlag, argument, flag, option
 from refab_common.errors import RefabError, Refused
 from refab_common.units import format_duration, format_size, parse_duration, plural
 
@@ -47,7 +47,7 @@ app = typer.Typer()
 @app.command()
 def wait(
     ids: Ids,
-    timeout: Annotated[str | None, takes("DURATION", "Give up after this long.")] = None,
+    timeout: Annotated[str | None, option("DURATION", "Give up after this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Wait until jobs have ended or are held.
@@ -70,16 +70,16 @@ def wait(
 def jobs(
     id: Annotated[str | None, argument("ID", "List only this job, or this array's jobs.")] = None,
     state: Annotated[str | None, typer.Option("--state", metavar="STATE", help=_STATE_HELP)] = None,
-    user: Annotated[str | None, takes("NAME", "List only this user's jobs.")] = None,
-    namespace: Annotated[str | None, takes("NAME", "List only the jobs of this namespace.")] = None,
-    name: Annotated[str | None, takes("TEXT", "List only jobs of this name.")] = None,
+    user: Annotated[str | None, option("NAME", "List only this user's jobs.")] = None,
+    namespace: Annotated[str | None, option("NAME", "List only the jobs of this namespace.")] = None,
+    name: Annotated[str | None, option("TEXT", "List only jobs of this name.")] = None,
     since: Annotated[
-        str | None, takes("TIME", "List only jobs submitted since this time, or this long ago, such as 2h.")
+        str | None, option("TIME", "List only jobs submitted since this time, or this long ago, such as 2h.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
     """List jobs, finished ones too."""
-    fold = not (json or id)
+    fold = not (json or id)  # A folded list has one row for each array, and not one for each of its jobs.
     found = refab.Client().jobs(id, state=state, user=user, namespace=namespace, name=name, since=since, fold=fold)
     print_report(json, found, _print_jobs, if_empty="No jobs.")
 
@@ -174,7 +174,7 @@ def why(id: JobId, json: JsonFlag = False) -> None:
         **{f"Pool {name}": note.message.splitlines() for name, note in explanation.pools.items()},
         "Waits behind": explanation.ahead and f"job {explanation.ahead}",
         "Queued before it": f"{plural(explanation.jobs_ahead, 'job')} of its kind" if explanation.jobs_ahead else None,
-        "Expected start": _expected(explanation.expected_start),
+        "Expected start": _format_expected_start(explanation.expected_start),
         "Smallest change": explanation.change,
         "Waited": waited and [format_duration(waited.seconds), *map(_wait_part, waited.parts)],
     }
@@ -184,6 +184,7 @@ def why(id: JobId, json: JsonFlag = False) -> None:
 
 
 def _wait_part(part: "WaitPart") -> str:
+    """Formats one stretch of the time that a job waited, with what it was waiting for."""
     return f"{format_duration(part.seconds):>8}  {part.cause:10}  {part.detail}"
 
 
@@ -192,8 +193,8 @@ def logs(
     id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
     stderr: Annotated[bool, flag("--stderr", "Print standard error in place of standard output.")] = False,
-    tail: Annotated[int | None, takes("N", "Print only the last N lines of each job.", min=0)] = None,
-    attempt: Annotated[int | None, takes("N", "Print only this attempt. The first is 1.", min=1)] = None,
+    tail: Annotated[int | None, option("N", "Print only the last N lines of each job.", min=0)] = None,
+    attempt: Annotated[int | None, option("N", "Print only this attempt. The first is 1.", min=1)] = None,
     json: JsonFlag = False,
 ) -> None:
     """Print a job's output, byte for byte."""
@@ -272,6 +273,7 @@ def _change(action: str, done: str, ids: list[str], json: bool) -> None:
 
 
 def _row(job: "Job") -> tuple[object, ...]:
+    """Returns a row of `refab jobs`. A job with `counts` stands for a whole array, gang or workflow."""
     last = job.attempts[-1] if job.attempts else None
     detail = format_counts(job.counts) if job.counts else job.reason.message if job.reason else None
     id = f"{job.id}[{job.spec.indexes}]" if job.counts and len(job.spec.indexes or "") < 12 else job.id
@@ -291,7 +293,7 @@ def _elapsed(attempt: "Attempt | None") -> str | None:
     return format_duration(max(0, (attempt.ended_at or time.time()) - attempt.started_at))
 
 
-def _expected(start: float | None) -> str | None:
+def _format_expected_start(start: float | None) -> str | None:
     if start is None:
         return None
     left = start - time.time()
@@ -301,7 +303,7 @@ def _expected(start: float | None) -> str | None:
 @app.command()
 def fetch(
     id: JobId,
-    to: Annotated[Path, takes("FOLDER", "Write them in this folder, which must exist.")] = Path(),
+    to: Annotated[Path, option("FOLDER", "Write them in this folder, which must exist.")] = Path(),
     checkpoint: Annotated[bool, flag("--checkpoint", "Copy its last checkpoint in place of its outputs.")] = False,
     json: JsonFlag = False,
 ) -> None:

@@ -8,7 +8,7 @@ import typer
 import refab
 from refab_cli.groups import list_command
 from refab_cli.output import print_report, print_result, print_table
-from refab_cli.parameters import JsonFlag, Name, takes
+from refab_cli.parameters import JsonFlag, Name, option
 from refab_common.errors import BadInput
 from refab_common.units import format_size
 
@@ -30,16 +30,16 @@ def list_namespaces(json: JsonFlag = False) -> None:
 def set_namespace(
     context: typer.Context,
     name: Name,
-    max_cpus: Annotated[str | None, takes("N", "Limit the CPUs that are allocated at one time.")] = None,
-    max_memory: Annotated[str | None, takes("SIZE", "Limit the memory that is allocated at one time.")] = None,
-    max_gpus: Annotated[str | None, takes("N", "Limit the GPUs that are allocated at one time.")] = None,
-    max_jobs: Annotated[int | None, takes("N", "Limit the jobs that run at one time.")] = None,
-    max_priority: Annotated[int | None, takes("N", "Refuse jobs with a higher priority.")] = None,
+    max_cpus: Annotated[str | None, option("N", "Limit the CPUs that are allocated at one time.")] = None,
+    max_memory: Annotated[str | None, option("SIZE", "Limit the memory that is allocated at one time.")] = None,
+    max_gpus: Annotated[str | None, option("N", "Limit the GPUs that are allocated at one time.")] = None,
+    max_jobs: Annotated[int | None, option("N", "Limit the jobs that run at one time.")] = None,
+    max_priority: Annotated[int | None, option("N", "Refuse jobs with a higher priority.")] = None,
     require: Annotated[
-        list[str] | None, takes("SELECTOR", "Add this selector to all its jobs, such as zone!=a. Repeatable.")
+        list[str] | None, option("SELECTOR", "Add this selector to all its jobs, such as zone!=a. Repeatable.")
     ] = None,
-    tolerations: Annotated[str | None, takes("KEY,...|none", "Let its jobs tolerate only these taints.")] = None,
-    lift: Annotated[list[str] | None, takes("LIMIT", "Remove a limit, such as max-cpus. Repeatable.")] = None,
+    tolerations: Annotated[str | None, option("KEY,...|none", "Let its jobs tolerate only these taints.")] = None,
+    lift: Annotated[list[str] | None, option("LIMIT", "Remove a limit, such as max-cpus. Repeatable.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Make a namespace, or change the limits that are given.
@@ -84,4 +84,5 @@ def _print_namespaces(views: "list[NamespaceView]") -> None:
 
 
 def _use(used: float, quota: float | None, written: Callable[[Any], str] = "{:.10g}".format) -> str:
+    """Formats how much of a quota is used, such as `3/8`. `written` formats one number."""
     return written(used) if quota is None else f"{written(used)}/{written(quota)}"

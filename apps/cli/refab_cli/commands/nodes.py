@@ -11,7 +11,7 @@ import refab
 from refab_cli.changes import change_each, finish_changes
 from refab_cli.groups import list_by_default
 from refab_cli.output import notice, print_report, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.parameters import JsonFlag, argument, flag, option
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_duration, format_size, parse_duration
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Node = Annotated[str, argument("NODE")]
 Nodes = Annotated[list[str], argument("NODE")]
 Taints = Annotated[list[str], argument("KEY[=VALUE][:EFFECT]")]
-After = Annotated[str, takes("DURATION", "Let running jobs stay for this long.")]
+After = Annotated[str, option("DURATION", "Let running jobs stay for this long.")]
 
 app = typer.Typer(name="nodes", help="List nodes, or enrol, cordon, drain, taint, label and remove them.")
 
@@ -43,8 +43,8 @@ list_by_default(app, list_nodes)
 
 @app.command()
 def join_token(
-    valid_for: Annotated[str, takes("DURATION", "Let it expire after this long, at most 7d.")] = "15m",
-    hosts: Annotated[int, takes("N", "Let it enrol this many hosts.")] = 1,
+    valid_for: Annotated[str, option("DURATION", "Let it expire after this long, at most 7d.")] = "15m",
+    hosts: Annotated[int, option("N", "Let it enrol this many hosts.")] = 1,
     submit_side: Annotated[bool, flag("--submit-side", "Let them serve users' files to other nodes.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -84,7 +84,7 @@ def drain(
     names: Nodes,
     after: After = "0s",
     wait: Annotated[bool, flag("--wait", "Return once nothing runs there.")] = False,
-    timeout: Annotated[str | None, takes("DURATION", "Wait, but only this long.")] = None,
+    timeout: Annotated[str | None, option("DURATION", "Wait, but only this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Start no more jobs on nodes, and evict those that run there.
@@ -127,7 +127,7 @@ def untaint(name: Node, keys: Annotated[list[str], argument("KEY")], json: JsonF
 def label(
     name: Node,
     labels: Annotated[list[str] | None, argument("KEY[=VALUE]")] = None,
-    remove: Annotated[list[str] | None, takes("KEY", "Remove this label. Repeatable.")] = None,
+    remove: Annotated[list[str] | None, option("KEY", "Remove this label. Repeatable.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Set a node's labels. One with no value is a trait."""

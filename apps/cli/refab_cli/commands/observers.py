@@ -7,7 +7,7 @@ import typer
 
 import refab
 from refab_cli.output import format_time, print_report, print_result, print_table
-from refab_cli.parameters import JsonFlag, Name, takes
+from refab_cli.parameters import JsonFlag, Name, option
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ app = typer.Typer(name="observers", help="Let outside programs follow the events
 @app.command()
 def add(
     name: Name,
-    out: Annotated[Path | None, takes("FILE", "Write this file. The default is NAME.creds.")] = None,
-    valid_for: Annotated[str | None, takes("DURATION", "Let it expire after this long.")] = None,
+    out: Annotated[Path | None, option("FILE", "Write this file. The default is NAME.creds.")] = None,
+    valid_for: Annotated[str | None, option("DURATION", "Let it expire after this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Write a credential that can read every event, and publish none."""

@@ -9,7 +9,7 @@ import typer
 import refab
 from refab_cli.groups import list_command
 from refab_cli.output import format_time, print_report, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, Name, flag, takes
+from refab_cli.parameters import JsonFlag, Name, flag, option
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -31,33 +31,35 @@ def list_pools(json: JsonFlag = False) -> None:
 def add(
     name: Name,
     provider: Annotated[
-        str, takes("NAME", "Get workers from local, slurm, htcondor, command or an installed provider.")
+        str, option("NAME", "Get workers from local, slurm, htcondor, command or an installed provider.")
     ],
-    workers: Annotated[int | None, takes("N", "Keep this many workers for the wall time.")] = None,
-    max_workers: Annotated[int | None, takes("N", "Start workers as jobs wait, up to this many.")] = None,
-    walltime: Annotated[str, takes("DURATION", "Ask for at most this much time for a pilot.")] = "1h",
+    workers: Annotated[int | None, option("N", "Keep this many workers for the wall time.")] = None,
+    max_workers: Annotated[int | None, option("N", "Start workers as jobs wait, up to this many.")] = None,
+    walltime: Annotated[str, option("DURATION", "Ask for at most this much time for a pilot.")] = "1h",
     idle_timeout: Annotated[
-        str | None, takes("DURATION", "With --max-workers, stop a worker that is idle this long. [default: 5m]")
+        str | None, option("DURATION", "With --max-workers, stop a worker that is idle this long. [default: 5m]")
     ] = None,
-    nodes_per_request: Annotated[int, takes("N", "Put at most this many workers in one pilot.")] = 1,
-    cpus: Annotated[int, takes("N", "Give each worker this many CPUs.")] = 1,
-    memory: Annotated[str | None, takes("SIZE", "Give each worker this much memory. [default: 1G per CPU]")] = None,
-    gpus: Annotated[int, takes("N", "Give each worker this many GPUs.")] = 0,
+    nodes_per_request: Annotated[int, option("N", "Put at most this many workers in one pilot.")] = 1,
+    cpus: Annotated[int, option("N", "Give each worker this many CPUs.")] = 1,
+    memory: Annotated[str | None, option("SIZE", "Give each worker this much memory. [default: 1G per CPU]")] = None,
+    gpus: Annotated[int, option("N", "Give each worker this many GPUs.")] = 0,
     fpgas: Annotated[
-        list[str] | None, takes("TYPE[=REGIONS]", "Count on these FPGAs in each worker. Repeatable.")
+        list[str] | None, option("TYPE[=REGIONS]", "Count on these FPGAs in each worker. Repeatable.")
     ] = None,
-    cluster: Annotated[str | None, takes("PATH", "Read the workers' FPGAs from this cluster file at the site.")] = None,
-    label: Annotated[list[str] | None, takes("KEY[=VALUE]", "Give each worker this label. Repeatable.")] = None,
+    cluster: Annotated[
+        str | None, option("PATH", "Read the workers' FPGAs from this cluster file at the site.")
+    ] = None,
+    label: Annotated[list[str] | None, option("KEY[=VALUE]", "Give each worker this label. Repeatable.")] = None,
     option: Annotated[
-        list[str] | None, takes("KEY[=VALUE]", "Set an option of the provider, like partition=short. Repeatable.")
+        list[str] | None, option("KEY[=VALUE]", "Set an option of the provider, like partition=short. Repeatable.")
     ] = None,
     address: Annotated[
-        list[str] | None, takes("URL", "The site's nodes reach the gateway at this URL. Repeatable.")
+        list[str] | None, option("URL", "The site's nodes reach the gateway at this URL. Repeatable.")
     ] = None,
     folder: Annotated[
-        str | None, takes("PATH", "Keep pilots' scripts and logs here. The site's nodes must see it.")
+        str | None, option("PATH", "Keep pilots' scripts and logs here. The site's nodes must see it.")
     ] = None,
-    setup: Annotated[str, takes("SHELL", "Run this before the worker.", show_default=False)] = "",
+    setup: Annotated[str, option("SHELL", "Run this before the worker.", show_default=False)] = "",
     command: Annotated[
         str | None, typer.Option("--refab", metavar="COMMAND", help="Run `refab` at the site with this command.")
     ] = None,
@@ -84,6 +86,7 @@ def add(
 
 
 def _pairs(option: str, words: Sequence[str]) -> dict[str, str]:
+    """Parses the KEY[=VALUE] words that were given to an option."""
     pairs: dict[str, str] = {}
     for key, _, value in (word.partition("=") for word in words):
         key = key.strip()

@@ -1,4 +1,7 @@
-"""The `refab events replay` command, which runs the services' decisions again from an export."""
+"""The `refab events replay` command, which runs the services' decisions again from an export.
+
+A step *takes* its input events, and *makes* the events that it emits.
+"""
 
 import gc
 import sys
@@ -11,7 +14,7 @@ import typer
 
 from refab_cli.commands.devices import print_devices
 from refab_cli.output import format_counts, notice, print_fields, print_json, print_result, print_table, say
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.parameters import JsonFlag, argument, flag, option
 from refab_common.errors import BadInput
 from refab_common.units import plural
 
@@ -30,20 +33,20 @@ _LISTED_STATES: tuple["State", ...] = ("running", "pending", "held", "failed")
 @app.command()
 def replay(
     file: Annotated[Path, argument("FILE", "Read this output of `refab events export`.")],
-    until: Annotated[str | None, takes("N|TIME", "Stop after the event on line N, or at a time.")] = None,
+    until: Annotated[str | None, option("N|TIME", "Stop after the event on line N, or at a time.")] = None,
     verify: Annotated[
         bool, flag("--verify", "Exit with 1 at the first decision that differs from the recorded one.")
     ] = False,
-    policy: Annotated[str | None, takes("NAME", "Decide by this policy or policy file, not the recorded one.")] = None,
+    policy: Annotated[str | None, option("NAME", "Decide by this policy or policy file, not the recorded one.")] = None,
     step: Annotated[bool, flag("--step", "Show what each step changes. On a terminal, Enter goes on.")] = False,
     start: Annotated[
         int | None, typer.Option("--from", metavar="N", min=1, help="With --step, begin at line N.")
     ] = None,
     break_at: Annotated[str | None, typer.Option("--break", metavar="N|ID", help=_BREAK_HELP)] = None,
     state: Annotated[bool, flag("--state", "Print JSON, with every service's records.")] = False,
-    into: Annotated[str | None, takes("URL", "Only publish the events, to this scratch NATS server.")] = None,
+    into: Annotated[str | None, option("URL", "Only publish the events, to this scratch NATS server.")] = None,
     speed: Annotated[
-        float | None, takes("X", "With --into, publish X times as fast as it happened, and not at once.")
+        float | None, option("X", "With --into, publish X times as fast as it happened, and not at once.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from refab_cli.output import notice, print_fields, print_json, print_table, say, say_more
-from refab_cli.parameters import JsonFlag, flag, takes
+from refab_cli.parameters import JsonFlag, flag, option
 from refab_common.errors import BadInput
 
 if TYPE_CHECKING:
@@ -23,23 +23,23 @@ _MOST_LISTED = 20
 
 @app.command()
 def simulate(
-    jobs: Annotated[Path, takes("FILE", "Read JSON Lines, SWF, Alibaba pods or an event export.")],
+    jobs: Annotated[Path, option("FILE", "Read JSON Lines, SWF, Alibaba pods or an event export.")],
     cluster: Annotated[
-        Path | None, takes("FILE", "Read a cluster file or an Alibaba node list. SWF and exports need none.")
+        Path | None, option("FILE", "Read a cluster file or an Alibaba node list. SWF and exports need none.")
     ] = None,
     policy: Annotated[
-        list[str] | None, takes("NAME", "Use this built-in policy or policy file. Repeat it to compare.")
+        list[str] | None, option("NAME", "Use this built-in policy or policy file. Repeat it to compare.")
     ] = None,
     fill: Annotated[
         bool, flag("--fill", "Offer the jobs one by one, let none end, and drop those that do not fit.")
     ] = False,
     demand: Annotated[
-        str | None, takes("130%", "With --fill, shuffle the jobs, and pad or trim them to this share of the GPUs.")
+        str | None, option("130%", "With --fill, shuffle the jobs, and pad or trim them to this share of the GPUs.")
     ] = None,
-    seed: Annotated[int | None, takes("N", "With --fill, shuffle by this seed.", min=0)] = None,
-    seeds: Annotated[int | None, takes("N", "With --fill, take the mean of N shuffles.", min=1)] = None,
-    schedule: Annotated[Path | None, takes("OUT", "Write every load and run here.")] = None,
-    report: Annotated[Path | None, takes("OUT", "Write an HTML report here.")] = None,
+    seed: Annotated[int | None, option("N", "With --fill, shuffle by this seed.", min=0)] = None,
+    seeds: Annotated[int | None, option("N", "With --fill, take the mean of N shuffles.", min=1)] = None,
+    schedule: Annotated[Path | None, option("OUT", "Write every load and run here.")] = None,
+    report: Annotated[Path | None, option("OUT", "Write an HTML report here.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Run a workload through the real decision code in simulated time."""
@@ -55,8 +55,8 @@ def simulate(
         raise BadInput("--demand, --seed and --seeds arrange the jobs for --fill; add that")
     filling = Filling(None if demand is None else _percent(demand), seed, seeds) if fill else None
     workload = read_workload(jobs)
-    check_seals(jobs, workload.export)
-    if not (workload.timed or fill):
+    check_seals(jobs, workload.export)  # Seals are the checksums on the lines of an event export.
+    if not (workload.timed or fill):  # A timed workload says when its jobs arrive and how long they run.
         raise BadInput(f"{jobs}: has no times, so it can only fill a cluster; add --fill")
     history = recorded_history(workload)
     config = history.config if history and not cluster else read_simulated_cluster(cluster, workload)
@@ -97,16 +97,16 @@ def _percent(text: str) -> float:
 
 def _check_outputs(outputs: Mapping[str, Path | None], taken: list[Path]) -> None:
     """Checks before the simulation that each output can be written, and would not replace a file in `taken`."""
-    for option, path in outputs.items():
+    for flag_name, path in outputs.items():
         if path is None:
             continue
         try:
             if path.is_file() and any(other.exists() and path.samefile(other) for other in taken):
-                raise BadInput(f"{path}: is an input or another output; give {option} another path")
+                raise BadInput(f"{path}: is an input or another output; give {flag_name} another path")
             if not path.is_fifo():  # Closing a pipe would end its reader.
                 path.open("a").close()
         except OSError as error:
-            raise BadInput(f"{path}: cannot be written ({error.strerror}); give {option} another path") from None
+            raise BadInput(f"{path}: cannot be written ({error.strerror}); give {flag_name} another path") from None
         taken = [*taken, path]
 
 

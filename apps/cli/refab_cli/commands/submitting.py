@@ -7,7 +7,7 @@ import typer
 
 from refab_cli.job_flags import GivenOptions, JobCommand
 from refab_cli.output import notice, print_result
-from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, takes
+from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, option
 from refab_common.errors import BadInput
 
 app = typer.Typer()
@@ -25,7 +25,7 @@ class _SubmitCommand(JobCommand):
 def submit(
     context: typer.Context,
     words: Annotated[list[str], argument("FILE | -- COMMAND")],
-    var: Annotated[list[str] | None, takes("NAME=VALUE", "Set a variable or macro of the file. Repeatable.")] = None,
+    var: Annotated[list[str] | None, option("NAME=VALUE", "Set a variable or macro of the file. Repeatable.")] = None,
     hold: Annotated[bool, flag("--hold", "Keep it held until `refab release`.")] = False,
     wait: WaitFlag = False,
     dry_run: Annotated[bool, flag("--dry-run", "List the jobs and submit nothing.")] = False,
@@ -68,7 +68,7 @@ def run(
     words: Annotated[list[str], argument("-- COMMAND")],
     pty: Annotated[bool, flag("--pty", "Run it on a terminal, and pass on what you type.")] = False,
     idle_timeout: Annotated[
-        str | None, takes("DURATION", "With --pty, end it after this much silence.  [default: 30m]")
+        str | None, option("DURATION", "With --pty, end it after this much silence.  [default: 30m]")
     ] = None,
 ) -> None:
     """Run a command as a job, and stream its output.

@@ -18,7 +18,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
-from refab_cli.parameters import JsonFlag, argument, takes
+from refab_cli.parameters import JsonFlag, argument, option
 from refab_common.errors import BadInput
 from refab_common.units import MIB, format_duration, format_size, plural
 
@@ -36,8 +36,8 @@ app = typer.Typer()
 @app.command()
 def usage(
     id: Annotated[str | None, argument("ID", "Name a job or an array.")] = None,
-    attempt: Annotated[int | None, takes("N", "Show this attempt in place of the last.")] = None,
-    name: Annotated[str | None, takes("TEXT", "Show your past runs of this name.")] = None,
+    attempt: Annotated[int | None, option("N", "Show this attempt in place of the last.")] = None,
+    name: Annotated[str | None, option("TEXT", "Show your past runs of this name.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Compare what jobs asked for with what they used, and suggest a request.
@@ -56,6 +56,7 @@ def usage(
     if job and (not job.counts or attempt is not None):
         _show_job(client, job, attempt, json)
     else:
+        # With `fold`, an array is listed as one entry.
         jobs = [job for job in client.jobs(id, fold=not id) if job.attempts]
         _list_jobs(jobs if id else jobs[-LISTED_JOBS:], json)
         if job and not json and job.workflow != job.id:  # A workflow's jobs have names of their own.
@@ -106,6 +107,7 @@ def _list_jobs(jobs: Sequence["Job"], json: bool) -> None:
 
 
 def _profile_fields(profile: "Profile") -> dict[str, object]:
+    """Describes a profile, which sums up what a user's past jobs of one name have used."""
     if profile.suggested_memory_bytes is None:
         return {"Suggested": "nothing yet: no job of this name has succeeded"}
     peaks = ", ".join(f"{rank} {format_size(size)}" for rank, size in profile.peak_memory_bytes.items())
@@ -138,6 +140,7 @@ def sparkline(points: Sequence["Point"], started_at: float) -> str | None:
 
 
 def _cpus(attempt: "Attempt") -> str | None:
+    """Formats how many CPUs the attempt has used on average."""
     if not attempt.usage or attempt.started_at is None:
         return None
     return f"{attempt.usage.cpu_seconds / max(0.001, (attempt.ended_at or time.time()) - attempt.started_at):.2f}"

@@ -19,7 +19,7 @@ from refab_cli.output import (
     say,
     say_more,
 )
-from refab_cli.parameters import JsonFlag, takes
+from refab_cli.parameters import JsonFlag, option
 from refab_common.errors import BadInput
 from refab_common.units import format_duration
 
@@ -47,7 +47,7 @@ def _print_workflows(found: "list[WorkflowView]") -> None:
 @app.command()
 def graph(
     id: Annotated[str, typer.Argument(metavar="ID")],
-    format: Annotated[str, takes("dot|mermaid", "Write dot for Graphviz, or mermaid for Markdown.")] = "dot",
+    format: Annotated[str, option("dot|mermaid", "Write dot for Graphviz, or mermaid for Markdown.")] = "dot",
     json: JsonFlag = False,
 ) -> None:
     """Print a workflow's graph, with the state of each node."""
@@ -58,7 +58,10 @@ def graph(
 
 
 Members = Mapping[str | None, list["GraphNode"]]
-"""The nodes within each group, by the group's id. The workflow's top level is under None."""
+"""The nodes of each group, by the group's id. The workflow's top level is under None.
+
+A group is a node that contains other nodes, such as a nested workflow. A node's `within` is the id of its group.
+"""
 
 
 def _members(nodes: "tuple[GraphNode, ...]") -> Members:

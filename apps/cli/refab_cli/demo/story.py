@@ -11,10 +11,13 @@ from refab_common.units import plural
 
 
 def story_rows(stream: Iterable[dict[str, Any]], driver: str = "emulated") -> Iterator[tuple[str, str, str]]:
-    """Yields the time since the first submission, the type and the meaning of each event that is worth telling."""
+    """Yields the time since the first submission, the type and the meaning of each event that is worth telling.
+
+    A *rebuild* is the try at placing a job that follows a load. It has nothing to do with building an image.
+    """
     start = None
     functions: dict[str, str] = {}
-    told: set[tuple[str, str]] = set()
+    already_yielded: set[tuple[str, str]] = set()
     for cloud_event in stream:
         event = Message.registry[cloud_event["type"]].model_validate(cloud_event["data"])
         match event:
@@ -38,8 +41,8 @@ def story_rows(stream: Iterable[dict[str, Any]], driver: str = "emulated") -> It
                 text = f"the first {functions[event.job.partition('.')[0]]} job runs"
             case _:
                 continue
-        if (event.type, text) not in told:
-            told.add((event.type, text))
+        if (event.type, text) not in already_yielded:
+            already_yielded.add((event.type, text))
             at = datetime.fromisoformat(cloud_event["time"])
             start = start or at
             yield f"{(at - start).total_seconds():.2f}s", event.type, text

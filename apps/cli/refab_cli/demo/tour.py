@@ -16,7 +16,7 @@ from refab_common.units import format_size
 from refab_ops.local_cluster.temporary import throwaway_cluster
 
 FILES = 8
-JOBS_SECONDS = 120
+JOBS_TIMEOUT_SECONDS = 120
 
 
 def run_demo(json: bool) -> None:
@@ -53,7 +53,7 @@ def _run_jobs(client: Client, files: list[Path], results: Path) -> list[dict[str
         client.submit(command, name=function, function=function, array=range(len(files)), folder=results).id
         for function in ("gzip", "sha256")
     ]
-    client.wait(*arrays, timeout=JOBS_SECONDS)
+    client.wait(*arrays, timeout=JOBS_TIMEOUT_SECONDS)
     return [
         _outcome(client, job, source, results)
         for array in arrays

@@ -24,6 +24,7 @@ from refab_ops.local_cluster.store_versions import check_folders
 PROCESS_FILES = ("lock", "plan.json", "supervisor.json", "parts.json", "nats.conf")
 """The files in a home's `local/` that describe the processes that run now. They are never backed up or replaced."""
 _TEMPORARY = ("drafts", "holdings", "draft", "*.draft", "*.lock", ".*")
+"""Locks, files that are still being written, and `holdings`, the gateway's notes of who uploaded which file."""
 _LEFT_OUT = (*PROCESS_FILES, *_TEMPORARY, formats.FORMAT_FILE, "state.sqlite*")
 
 
@@ -32,6 +33,7 @@ def create_backup(installation: Installation, file: IO[bytes]) -> Manifest:
     home = installation.home
     check_folders(data, home)
     gateway_folder = data / "gateway"
+    # These files held the gateway's users and hosts, until it moved them to its database.
     imported = emptied_files(gateway_folder)
     with open_snapshots(installation) as (taken_at, snapshots):
         if "scheduler" not in snapshots:
@@ -133,6 +135,8 @@ def _add_stream(writer: ArchiveWriter, live: Path, root: Path) -> bool:
     """Adds the files of one job's stdout or stderr. Returns False, having added nothing, if they were just rotated.
 
     The live file begins where the rotated ones end, so all of them must be opened between two rotations.
+
+    The link that ends in `DROPPED` records the oldest output that has been deleted.
     """
     before = StreamFiles(live)
     link = Path(f"{live}{DROPPED}")

@@ -1,4 +1,8 @@
-"""Fills one service's database from a backup."""
+"""Fills one service's database from a backup.
+
+A *source* is the name under which a service numbers its events. It ends in a random suffix, the *incarnation*. A
+`Restoration` is a record that tells the service, when it next starts, that it was restored from a backup.
+"""
 
 import json
 import secrets

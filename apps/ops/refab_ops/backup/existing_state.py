@@ -50,6 +50,7 @@ def find_existing_state(installation: Installation) -> ExistingState:
                 if _has_leader(connection):
                     raise _running(service)
                 if service == "scheduler":
+                    # A `RESTORATION` record is left by an earlier restore that the scheduler has not yet applied.
                     counted = [one["submission"] for one in read_records(connection, "counters").values()]
                     planned = [one["next_job"] for one in read_records(connection, RESTORATION).values()]
                     found.last_job = max([*counted, *planned], default=0)
@@ -61,7 +62,10 @@ def _running(service: str) -> Refused:
 
 
 def _has_leader(connection: Connection) -> bool:
-    """A killed leader leaves its lease behind. So this waits until the lease either runs out or is renewed."""
+    """A killed leader leaves its lease behind. So this waits until the lease either runs out or is renewed.
+
+    The lease is kept in the only row of the table `source`.
+    """
     clock = (Sqlite if connection.dialect.name == "sqlite" else Postgres).clock
     unexpired_lease = select(source.c.lease_until).where(source.c.lease_until > clock)
     deadline = time.monotonic() + LEASE_SECONDS

@@ -36,7 +36,9 @@ IDS_PER_SECOND = 10_000
 """More job ids than a scheduler can give out in a second. It bounds how many were used after the backup."""
 
 STAGED = ".restoring"
+"""The subfolder in which the backup's files wait for the swap."""
 REPLACED = ".replaced"
+"""The subfolder to which the swap moves the present files."""
 _SERVICE = f"({'|'.join(SERVICES)})"
 _STREAM = r"data/monitor/output/[0-9]+/([0-9.]+)-([0-9]+)\.std(?:out|err)"
 _ALLOWED_MEMBERS = re.compile(
@@ -185,6 +187,11 @@ class _StagedRestore:
         os.utime(path, (member.modified, member.modified))
 
     def start_new_incarnations(self, restoration: Restoration) -> None:
+        """Gives each service a new name on the bus, so that it can number its events from 1 again.
+
+        It also stores the `restoration`, which tells the service that it was restored, and which events it had yet to
+        apply.
+        """
         for service in self._manifest.revisions.keys() & LEASED_SERVICES:
             attempts = self._attempts if service == "scheduler" else {}
             own = {"unapplied": self._unapplied.get(service, ()), "attempts": attempts}

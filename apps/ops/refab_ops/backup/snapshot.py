@@ -136,7 +136,12 @@ def unapplied_events(reader: DatabaseSnapshot, snapshots: dict[str, DatabaseSnap
 def _unapplied_of(
     writer: DatabaseSnapshot, reader: DatabaseSnapshot, wanted: set[str]
 ) -> Iterator[tuple[float, LocalInput]]:
-    """Yields the wanted events in one writer's outbox, each with the time of its commit."""
+    """Yields the wanted events in one writer's outbox, each with the time of its commit.
+
+    The reader's `APPLIED` records hold the number of the last event that it applied from each source. The writer's
+    `SENT` records hold the number of the last event that it addressed to each target. A packet is one bus message,
+    which holds the events with the numbers `first` to `last`.
+    """
     applied = reader.records(APPLIED).get(writer.source, 0)
     # The workflow service reads only the events that are addressed to it, so its numbers have gaps.
     target = WORKFLOW_TARGET if reader.service == "workflow" else None

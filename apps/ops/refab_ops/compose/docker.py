@@ -8,7 +8,7 @@ from typing import Any
 from refab_common.errors import RefabError
 from refab_ops.compose.deployment import PREFIX, Deployment
 
-ANSWER_SECONDS = 30
+TIMEOUT_SECONDS = 30
 
 
 def require_engine(deployment: Deployment) -> None:
@@ -45,11 +45,11 @@ class _DockerFailed(RefabError):
 
 def _docker(deployment: Deployment, *arguments: str) -> str:
     try:
-        done = _run(deployment, *arguments, capture_output=True, timeout=ANSWER_SECONDS)
+        done = _run(deployment, *arguments, capture_output=True, timeout=TIMEOUT_SECONDS)
     except FileNotFoundError:
         raise RefabError("there is no `docker` program; install Docker Engine with its Compose plugin") from None
     except subprocess.TimeoutExpired:
-        raise _DockerFailed(f"`docker {arguments[0]}` took over {ANSWER_SECONDS} s") from None
+        raise _DockerFailed(f"`docker {arguments[0]}` took over {TIMEOUT_SECONDS} s") from None
     if done.returncode:
         raise _DockerFailed(done.stderr.strip().partition("\n")[0] or f"status {done.returncode}")
     return done.stdout

@@ -12,6 +12,7 @@ from refab_common.system.atomic_files import write_atomically
 from refab_ops.compose.deployment import Deployment
 
 INSIDE = "/run/secrets"
+"""The folder in which a container sees its files."""
 WORKER_NODE = "n1"
 METRICS_TOKEN = "prometheus/token"
 _MOUNTED_FROM_CHECKOUT = ("cluster.yaml", "postgres-roles.sql", "grafana-dashboard.json", "grafana/*.yml")

@@ -1,4 +1,7 @@
-"""Finds out which cluster `refab doctor` is to check, and runs the checks that suit it."""
+"""Finds out which cluster `refab doctor` is to check, and runs the checks that suit it.
+
+A *part* is any one service, worker or server of the cluster.
+"""
 
 from contextlib import suppress
 from pathlib import Path

@@ -41,7 +41,7 @@ def check_gateway(connect: Callable[[], Client], listens_beyond_loopback: bool, 
         yield ok("gateway", f"it answers at {client.url}")
         yield from _check_served_certificate(client)
         yield ok("token", f"it belongs to {user.name}, whose role is {user.role}")
-        silent: set[str] = set()  # The services that do not answer.
+        silent: set[str] = set()  # The parts of the cluster, such as services, that do not answer.
         try:
             health = client.health()
             yield from check_health(health, log_advice)

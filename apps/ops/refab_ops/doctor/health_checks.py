@@ -14,6 +14,7 @@ LOW_SHARE = 0.05
 AMPLE_BYTES = 20 * GIB
 SKEW_SECONDS = 2
 BAD_SKEW_SECONDS = 60
+"""A clock that is this far from the gateway's is broken. From `SKEW_SECONDS` on, it gets a warning."""
 
 Parts = dict[str, Vitals]
 """What each part that answered has said about itself, by its name."""

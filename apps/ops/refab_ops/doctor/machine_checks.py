@@ -19,7 +19,8 @@ from refab_ops.local_cluster.supervision.control import ProcessStatus
 
 SECRET_VARIABLES = ("REFAB_TLS_KEY", "REFAB_NATS_CREDENTIALS", "REFAB_NATS_ISSUER")
 FREQUENT_RESTARTS = 3
-SETTLED_SECONDS = 60
+STABLE_SECONDS = 60
+"""A process that has run for this long is no longer in a crash loop."""
 
 
 def check_processes(processes: list[ProcessStatus]) -> Findings:
@@ -41,7 +42,7 @@ def check_processes(processes: list[ProcessStatus]) -> Findings:
 def _started_recently(pid: int | None) -> bool:
     """This finds a crash loop on a busy machine, where each failure is so slow that the supervisor never backs off."""
     try:
-        return pid is None or time.time() - psutil.Process(pid).create_time() < SETTLED_SECONDS
+        return pid is None or time.time() - psutil.Process(pid).create_time() < STABLE_SECONDS
     except psutil.NoSuchProcess:
         return True
 

@@ -53,7 +53,10 @@ def up(
 
 
 def down(home: Path) -> bool:
-    """Stops the home's cluster and all that it started, and keeps its state. Returns whether anything was running."""
+    """Stops the home's cluster and all that it started, and keeps its state. Returns whether anything was running.
+
+    Leftover processes are found by the cluster's *mark*, which they have in their environment.
+    """
     paths = HomePaths(home)
     if not paths.lock.exists():
         return False

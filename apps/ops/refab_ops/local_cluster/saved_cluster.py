@@ -53,7 +53,7 @@ def copy_into(home: HomePaths, cluster: ClusterConfig) -> str:
 
 def _copy_sources(home: HomePaths, build: ImageBuildConfig) -> dict[str, object]:
     """Returns the keys of the `build` that differ in the saved cluster file."""
-    parcel = pack(find_sources(build))
+    parcel = pack(find_sources(build))  # A parcel is a listing of files, with their contents by digest.
     copy = home.images / parcel.digest
     copy.mkdir(parents=True, exist_ok=True)
     with Unpacking(copy, durable=True) as unpacking:

@@ -35,7 +35,7 @@ def ensure_running(
     policy = checked_policy(cluster_file or home.cluster_file)
     https = wanted_https(listen_all)
     home.create()
-    claim_folder(home.local)
+    claim_folder(home.local)  # This records the version of the folder's layout.
     with locked(home.lock):
         identity = ClusterIdentity.load(home)
         previous = saved_text(home)
@@ -52,7 +52,7 @@ def ensure_running(
             return identity.url, None
 
         nats_server = find_nats_server()
-        mark = identity.mark(home)
+        mark = identity.mark(home)  # The cluster's processes have this in their environment, so `stop` finds them.
         # A supervisor can watch only its own children, so a dead one's processes are replaced. Their jobs keep running.
         if wanted == previous:
             stop_processes(read_records(home), keep_jobs=True)

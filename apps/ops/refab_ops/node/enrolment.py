@@ -67,6 +67,7 @@ def enrol_host(settings: RuntimeSettings, node: str, urls: Sequence[str], token:
 
 
 def enrol_pilot(settings: RuntimeSettings, urls: Sequence[str], token: str, timeout: float) -> Admission | None:
+    """Joins as a pilot's worker. The admission that it returns has the node name and labels that the pool gives it."""
     return _join(settings, "pilot", Key.make(), urls, token, timeout)
 
 

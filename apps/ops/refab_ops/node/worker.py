@@ -70,6 +70,7 @@ def run_worker(
         elif urls:
             raise BadInput(_JOIN_NEEDS_BOTH)
         _check_credential(config.name)
+        # `given_end` is when the Slurm job that runs this worker will end, if there is one.
         # A Slurm job's end matters only to a worker that joins. A whole cluster inside such a job ends with it anyway.
         end = min(filter(None, (end, given_end() if urls else None)), default=None)
         if end is not None and end <= time.time():

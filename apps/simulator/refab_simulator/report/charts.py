@@ -106,10 +106,11 @@ class Plot:
             self.label_left(self.y(axis, tick), axis.show(tick))
 
     def figure(self, key: dict[str, str] | None = None) -> Element:
+        """Returns the finished chart. `key` is its legend: the style sheet's class for each name."""
         return tag("figure", tag("figcaption", self._title), self._svg, legend(key) if key else None)
 
 
-def _key(series: Mapping[str, object]) -> dict[str, str] | None:
+def _legend_entries(series: Mapping[str, object]) -> dict[str, str] | None:
     return {name: colour(at) for at, name in enumerate(series)} if len(series) > 1 else None
 
 
@@ -122,7 +123,7 @@ def line_chart(series: Mapping[str, Points], x_axis: Axis, y_axis: Axis) -> Elem
         # Earlier lines are wider, so that they still show where lines coincide.
         width = 1.3 + 1.3 * (len(series) - 1 - at) / max(1, len(series) - 1)
         plot.add(tag("polyline", tag("title", name), points=path, stroke_width=width, class_=colour(at)))
-    return plot.figure(_key(series))
+    return plot.figure(_legend_entries(series))
 
 
 def bar_chart(series: Mapping[str, Mapping[str, float]], groups: Sequence[str], x_title: str, y_axis: Axis) -> Element:
@@ -141,4 +142,4 @@ def bar_chart(series: Mapping[str, Mapping[str, float]], groups: Sequence[str], 
                 hint = tag("title", f"{name}: {y_axis.show(values[group])}")
                 height = plot.y(y_axis, 0) - y
                 plot.add(tag("rect", hint, x=x, y=y, width=0.9 * width, height=height, class_=colour(at)))
-    return plot.figure(_key(series))
+    return plot.figure(_legend_entries(series))

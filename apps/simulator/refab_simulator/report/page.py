@@ -1,4 +1,8 @@
-"""Writes the HTML page that compares policies. The page has no script and loads no other file."""
+"""Writes the HTML page that compares policies. The page has no script and loads no other file.
+
+A *trial* is the result of one policy, and its *history* holds all its runs and loads. In a *fill* no job ends, whereas
+a *timed* simulation runs each job for its run time. `served` returns the jobs that ran to their end.
+"""
 
 import bisect
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Draws when each job waited and ran, and what each node and region was doing."""
+"""Draws when each job waited and ran, and what each node and region was doing.
+
+A run's `cut` says why it was ended early, and its `rank` says which member of a gang it is. `served` returns the jobs
+that ran to their end.
+"""
 
 import itertools
 import math

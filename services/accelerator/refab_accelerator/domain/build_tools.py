@@ -1,4 +1,7 @@
-"""Keeps track of which nodes have the tools for an image build, and in which versions."""
+"""Keeps track of which nodes have the tools for an image build, and in which versions.
+
+An `ImageSource` says how to build one image. Its `spec.require` has the selectors that ask for the tools.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass

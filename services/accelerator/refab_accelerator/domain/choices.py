@@ -1,4 +1,9 @@
-"""Compares possible loads, and finds the set of loads that serves one job or one gang."""
+"""Compares possible loads, and finds the set of loads that serves one job or one gang.
+
+`needs` is the shape of the job. The *supply* is what the regions will offer once the planned loads have ended. A
+*spare* region has no job, is not pinned to its image, and is not promised to a waiting job. The *forecast value* of
+free instances says how useful they are likely to be, judging by recent demand.
+"""
 
 import heapq
 from collections.abc import Callable, Mapping
@@ -53,6 +58,7 @@ class LoadChooser:
         return seconds * (1 + self.value_lost(region) / VALUE_PER_RELOAD), bool(region.current.reported.image)
 
     def failed_rounds(self, region: PlannedRegion, image: Image | None) -> int:
+        """How often the image has failed on the region. A load and its immediate retries count as one round."""
         failure = self.supply.quarantine.failure(region.current, image) if image else None
         return failure.rounds if failure else 0
 

@@ -1,4 +1,8 @@
-"""Makes the accelerator's decisions: which images to build, and which to load on which FPGA regions."""
+"""Makes the accelerator's decisions: which images to build, and which to load on which FPGA regions.
+
+`needs` is the shape of some waiting jobs, and `shape` is its id. A node's *cap* is the most jobs that the scheduler's
+policy lets it run. A *read-back* is a worker's report of what a region holds.
+"""
 
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.choices import LoadChooser
@@ -86,7 +90,7 @@ class AcceleratorCore(Core):
             self._catalogue.reindex()
 
     def decide(self) -> None:
-        if self._needs_planning or self.out.records:
+        if self._needs_planning or self.out.records:  # `out.records` are the records that this step has changed.
             self._needs_planning = False
             self._image_builds.review(demand.needs for demand in self.demands.values())
             self._review_at = min(self._loader.advance_loads(), self._plan(), self._quarantine.next_release())
@@ -247,7 +251,7 @@ class AcceleratorCore(Core):
         self._image_builds.tools.describe(event.node)
         if event.node.devices or event.node.name in self._fleet.regions:
             for region in self._fleet.describe(event.node):
-                # The inventory forgets the marks of a region while its node does not have it.
+                # The inventory forgets that a region is barred or pinned while its node does not have it.
                 if self._quarantine.why_out_of_service(region.name) or self._quarantine.is_pinned(region.name):
                     self._quarantine.announce(region.id)
 
@@ -270,5 +274,6 @@ class AcceleratorCore(Core):
         self._loader.read_back(report)
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
+        """Tells waiting jobs why nothing is loaded for them, when the event that reported them is set aside."""
         if isinstance(event, events.AllocationFailed):
             self.emit(events.BuildDeferred(shape=event.shape, reason=Reason(code="set-aside", message=problem)))

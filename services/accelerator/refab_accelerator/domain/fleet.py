@@ -9,6 +9,7 @@ from refab_common.core import Core, Records, handles
 from refab_common.tree import NodeInfo, RegionKey, map_regions, regions_of, with_region
 
 READ_BACK_FIELDS = ("generation", "image", "used_by", "fault")
+"""The fields of a region that a read-back sets. A read-back is a worker's report of what the region holds."""
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +40,7 @@ class Fleet:
         self._nodes = Records(core, "nodes", Node)
         self._allocations = Records(core, "allocations", Allocation)
         self._claimed_at = Records(core, "claim-times", float)
+        """When each allocation that uses a region was made, by its id."""
         self.timings = Records(core, "timings", Timing)
         self.caps = Records(core, "node-caps", int)
         """For each node that the scheduler's policy limits, how many jobs it may run."""
@@ -154,6 +156,7 @@ class Fleet:
         return allocation
 
     def _count(self, allocation: Allocation, sign: int) -> None:
+        """Adds an allocation to its regions' counts if `sign` is 1, and takes it away if `sign` is -1."""
         regions = self.regions[allocation.node]
         for region in filter(None, map(regions.get, allocation.regions)):
             region.jobs += sign
@@ -178,6 +181,7 @@ class Fleet:
         return longest
 
     def time_load(self, region: FleetRegion, seconds: float) -> None:
+        """Records how long a load took, for the region and for its type of device."""
         earlier = self.timings.get(region.name)
         self.timings.put(region.name, Timing((earlier.seconds + seconds) / 2 if earlier else seconds, self._core.now))
         self.timings.put(f"type {region.device.type}", self.timings[region.name])

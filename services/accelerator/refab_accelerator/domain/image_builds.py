@@ -32,6 +32,7 @@ class ImageBuild:
     image: Image
     """The image as its source describes it. Once it is built, it has its file too."""
     fingerprint: str
+    """A hash of the image's sources and of the command that builds them."""
     tools: Versions
     used_at: float
     state: Literal["running", "collecting", "built", "failed"] = "running"

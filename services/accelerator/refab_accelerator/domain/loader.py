@@ -1,4 +1,8 @@
-"""Carries out each load, from locking its region to telling the scheduler that the region is ready."""
+"""Carries out each load, from locking its region to telling the scheduler that the region is ready.
+
+An *order* is a load or reset that an operator asked for. A *group* is the loads that one job needs together. A *demand*
+is the waiting jobs of one shape.
+"""
 
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
@@ -169,7 +173,7 @@ class Loader:
 
     def read_back(self, report: events.RegionReadBack) -> None:
         """Handles a worker's report of what a region holds, which is how the result of a load arrives."""
-        if not report.requested:
+        if not report.requested:  # This service did not ask for the change, as when a job has taken the region.
             self.forget(report.allocation or "")
             return
         loads = self._preparations if report.allocation else self.loads

@@ -1,4 +1,10 @@
-"""Decides which regions are loaded or drained, for the jobs that wait and for recent demand."""
+"""Decides which regions are loaded or drained, for the jobs that wait and for recent demand.
+
+A *demand* is the waiting jobs of one shape, and `needs` is that shape. To *promise* instances is to set them aside for
+such jobs in this plan. A *spare* region has no job, is not pinned to its image, and is not promised. A node's *room* is
+how many more of the jobs its CPUs, memory and GPUs allow. The *forecast value* of free instances says how useful they
+are likely to be, judging by recent demand.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

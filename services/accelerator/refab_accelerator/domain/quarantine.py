@@ -1,4 +1,7 @@
-"""Decides whether a region or an image is to blame for failed loads, and takes it out of service for a while."""
+"""Decides whether a region or an image is to blame for failed loads, and takes it out of service for a while.
+
+A *round* is one load together with its immediate retries. To *pin* a region is to keep the image that it holds.
+"""
 
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
 from refab_accelerator.domain.records import LoadFailure, OperatorMarks, QuarantineRecord
@@ -100,6 +103,7 @@ class Quarantine:
         """Returns the regions where an image fails, if they are enough evidence against it."""
         against = [failure for failure in self._failures_of(image.key).values() if failure.standing != "judged"]
         regions = [str(failure.region) for failure in against]
+        # A region has a load time only if a load has succeeded there, so it is known to work.
         if sum(region in self._fleet.timings for region in regions) > 1:
             return regions
         if image.key in self._proven or sum(failure.rounds for failure in against) < ROUNDS_TO_BLAME_NEW_IMAGE:

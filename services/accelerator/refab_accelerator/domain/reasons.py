@@ -1,4 +1,8 @@
-"""Explains the plan for `refab why`. Reasons name times of day, so that they stay true without being sent again."""
+"""Explains the plan for `refab why`. Reasons name times of day, so that they stay true without being sent again.
+
+A *demand* is the waiting jobs of one shape, and `needs` is that shape. The *supply* is what the regions will offer once
+the planned loads have ended. A node's *cap* is the most jobs that the scheduler's policy lets it run.
+"""
 
 from collections.abc import Iterable
 from itertools import product

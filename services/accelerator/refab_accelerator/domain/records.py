@@ -14,9 +14,11 @@ class Demand:
     """Jobs of one shape that wait for functions, or for whole regions."""
 
     shape: str
+    """The id of the shape, and `needs` is the shape itself."""
     needs: Shape
     job: str
     waiting: int
+    """How many jobs wait."""
     cause: str
     """The id of the `allocation-failed` event that reported the demand."""
     since: float

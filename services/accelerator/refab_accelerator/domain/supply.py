@@ -1,4 +1,8 @@
-"""The regions as they will be once the loads under way are done, and what of them is promised to waiting jobs."""
+"""The regions as they will be once the loads under way are done, and what of them is promised to waiting jobs.
+
+`needs` is the shape of some waiting jobs. A node's *cap* is the most jobs that the scheduler's policy lets it run. Its
+`lump_room` is how many such jobs fit in its free resources, apart from FPGAs.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -30,6 +34,7 @@ class PlannedRegion:
     """Those of them that are neither in use nor promised."""
     load: Load | None
     lockable: bool
+    """Whether a load could begin on it: it is ready, is not fixed, and has no load yet."""
     pinned: bool
     draining: bool = False
     """It, or another region of its group, waits for jobs to end. Nobody knows for how long, so it offers nothing."""

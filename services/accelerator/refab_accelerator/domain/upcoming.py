@@ -1,4 +1,8 @@
-"""Loads idle regions for the jobs that workflows are about to submit."""
+"""Loads idle regions for the jobs that workflows are about to submit.
+
+`needs` is the shape of such a job. The planner's *supply* is what the regions will offer once the planned loads have
+ended. No load is chosen for a region that is marked there as `promised`.
+"""
 
 from collections import Counter
 from collections.abc import Collection

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from refab_cli.output import notice, print_json, say
-from refab_cli.parameters import JsonFlag, argument, flag, takes
+from refab_cli.parameters import JsonFlag, argument, flag, option
 from refab_common.errors import RefabError
 from refab_common.units import plural
 
@@ -24,9 +24,9 @@ def deploy(
         bool | None, flag("--tls/--no-tls", "Use TLS on every link. A --listen beyond loopback turns it on.")
     ] = None,
     listen: Annotated[
-        str | None, takes("ADDRESS", "Publish the gateway and the bus on this address. [default: 127.0.0.1]")
+        str | None, option("ADDRESS", "Publish the gateway and the bus on this address. [default: 127.0.0.1]")
     ] = None,
-    host: Annotated[str | None, takes("NAME", "Other machines reach this one by this name.")] = None,
+    host: Annotated[str | None, option("NAME", "Other machines reach this one by this name.")] = None,
     start: Annotated[bool, flag("--start/--no-start", "With --no-start, only write the files.")] = True,
     json: JsonFlag = False,
 ) -> None:
@@ -63,7 +63,7 @@ def deploy(
 
 @app.command()
 def doctor(
-    compose: Annotated[Path | None, takes("FOLDER", "Check the Compose deployment there, with its own token.")] = None,
+    compose: Annotated[Path | None, option("FOLDER", "Check the Compose deployment there, with its own token.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Check a deployment, and say what to mend. The exit status is 1 if something is broken."""

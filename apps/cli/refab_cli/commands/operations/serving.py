@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from refab_cli.parameters import NodeOfFile, argument, takes
+from refab_cli.parameters import NodeOfFile, argument, option
 from refab_common.errors import BadInput
 
 SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "provisioner", "gateway")
@@ -29,14 +29,14 @@ def serve(services: Annotated[list[str], argument("SERVICE", f"Choose from {', '
 @app.command()
 def worker(
     join: Annotated[
-        list[str] | None, takes("URL", "Enrol at this gateway, with the token in REFAB_JOIN_TOKEN. Repeatable.")
+        list[str] | None, option("URL", "Enrol at this gateway, with the token in REFAB_JOIN_TOKEN. Repeatable.")
     ] = None,
-    join_timeout: Annotated[str | None, takes("DURATION", "Try to enrol for this long. [default: 1m]")] = None,
-    walltime: Annotated[str | None, takes("DURATION", "Leave before this much time has passed.")] = None,
-    idle_timeout: Annotated[str | None, takes("DURATION", "Leave after being idle for this long.")] = None,
-    cpus: Annotated[str | None, takes("N", "Offer this many CPUs, and not all that it was given.")] = None,
-    memory: Annotated[str | None, takes("SIZE", "Offer this much memory, and not all that it was given.")] = None,
-    cluster: Annotated[Path | None, takes("FILE", "Read the node from this cluster file.")] = None,
+    join_timeout: Annotated[str | None, option("DURATION", "Try to enrol for this long. [default: 1m]")] = None,
+    walltime: Annotated[str | None, option("DURATION", "Leave before this much time has passed.")] = None,
+    idle_timeout: Annotated[str | None, option("DURATION", "Leave after being idle for this long.")] = None,
+    cpus: Annotated[str | None, option("N", "Offer this many CPUs, and not all that it was given.")] = None,
+    memory: Annotated[str | None, option("SIZE", "Offer this much memory, and not all that it was given.")] = None,
+    cluster: Annotated[Path | None, option("FILE", "Read the node from this cluster file.")] = None,
     node: NodeOfFile = None,
 ) -> None:
     """Run one node's worker. A host that has joined once needs no --join."""

@@ -1,4 +1,8 @@
-"""Starts, inspects and stops a home's supervisor. A caller that starts or stops it must hold the home's lock."""
+"""Starts, inspects and stops a home's supervisor. A caller that starts or stops it must hold the home's lock.
+
+The *plan* lists the processes to run. The *mark* is a value that all of a cluster's processes inherit in their
+environment, so that leftover ones can be found.
+"""
 
 import os
 import subprocess

@@ -22,7 +22,11 @@ class LogRotation:
         self._first_written: dict[Path, float] = {}
 
     def sweep(self, now: float) -> list[Path]:
-        """Returns the logs that it has rotated."""
+        """Returns the logs that it has rotated.
+
+        It also compresses and deletes earlier ones. A file's `stamp` is its time and size. A *cutoff* is the time up to
+        which files are deleted, to keep one log or all logs within their limits.
+        """
         for plain in self._folder.glob("rotated/*/*.log"):
             try:
                 if plain.stat().st_ctime < now - SETTLING_SECONDS:
