@@ -119,7 +119,7 @@ def test_many_splices_may_each_have_some_of_their_own(read, monkeypatch):
 
 
 def test_the_look_at_sub_workflows_that_double_ends(read, monkeypatch):
-    monkeypatch.setattr("refab_jobfiles.reading.READINGS_PER_FILE", 2)
+    monkeypatch.setattr("refab_jobfiles.reading.MOST_CHECKS_PER_FILE", 2)
     monkeypatch.setattr(budget, "INNER_INCLUSIONS", 50)
     files = doubling("SUBDAG EXTERNAL {} {}\n", "JOB a true.sub")
 

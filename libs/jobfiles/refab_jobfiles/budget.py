@@ -11,15 +11,16 @@ from refab_common.units import GIB, MIB
 LARGEST_EXPANSION = GIB
 LONGEST_VALUE = MIB
 DEEPEST_FILES = 30
+"""How many levels deep files may include each other."""
 INNER_INCLUSIONS = 5000
 """How many files may be included by files that are themselves included."""
 INNER_INCLUSIONS_EACH = 100
-"""That limit grows by this much for each file that the outermost file includes directly."""
+"""That limit grows by this much for each file that the top-level file includes directly."""
 
 STEP_BYTES = 32
 """Each variable or substitution is charged this much on top of its text, so that empty ones are not free."""
 
-_SPLIT = "split it into several workflows"
+_SPLIT_ADVICE = "split it into several workflows"
 
 
 @dataclass(slots=True)
@@ -37,7 +38,7 @@ class Budget:
 
     def add_nodes(self, count: int) -> None:
         self.nodes += count
-        check_count("nodes or unlike jobs", self.nodes, MOST_NODES, _SPLIT)
+        check_count("nodes or unlike jobs", self.nodes, MOST_NODES, _SPLIT_ADVICE)
 
     def add_edges(self, count: int) -> None:
         self.edges += count
@@ -45,9 +46,10 @@ class Budget:
 
     def add_text(self, size: int) -> None:
         self.text += size
-        check_size("the text that its macros, variables and includes make", self.text, LARGEST_EXPANSION, _SPLIT)
+        check_size("the text that its macros, variables and includes make", self.text, LARGEST_EXPANSION, _SPLIT_ADVICE)
 
     def add_inclusion(self, is_inner: bool) -> None:
+        """Counts one included file. It is *inner* if the file that includes it is itself included, and else *outer*."""
         if is_inner:
             self.inner_inclusions += 1
         else:

@@ -31,7 +31,7 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
     for index, image in enumerate(images):
         with _errors_at(file, ("images", index, "file") if image.file else ("images", index)):
             described[image.name] = describe_image(image)
-    built = {image.name for image in images if image.build}
+    names_with_build = {image.name for image in images if image.build}
     for index, image in enumerate(images):
         if image.build and check_sources:
             _check_sources(file, ("images", index, "build"), image.build)
@@ -42,11 +42,11 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
             if device.driver in driver_names():  # A plugin need only be installed on the node that has the device.
                 with _errors_at(file, (*location, index)):
                     driver_class(device.driver).checked(device)
-            if device.loaded in built:
+            if device.loaded in names_with_build:
                 cause = "a device cannot start with an image that has a `build`"
                 advice = f"remove `loaded`, or use `refab devices program` once {device.loaded} is built"
                 raise file.error((*location, index, "loaded"), f"{cause}; {advice}")
-            _check_first_image(file, (*location, index), device, described)
+            _check_loaded_image(file, (*location, index), device, described)
         for index, driver in enumerate(node.discover):
             with _errors_at(file, ("nodes", node_index, "discover", index)):
                 discovering_driver(driver)
@@ -92,7 +92,7 @@ def _check_sources(file: YamlFile, location: Location, build: ImageBuildConfig) 
             built_in_recipe(build.recipe, paths, build.top or "")
 
 
-def _check_first_image(file: YamlFile, location: Location, device: DeviceConfig, images: dict[str, Image]) -> None:
+def _check_loaded_image(file: YamlFile, location: Location, device: DeviceConfig, images: dict[str, Image]) -> None:
     """Checks the image that a device is said to hold when its worker starts."""
     if device.loaded is None:
         if device.fixed:
@@ -101,6 +101,7 @@ def _check_first_image(file: YamlFile, location: Location, device: DeviceConfig,
         advice = suggest(device.loaded, images) if images else "add it under `images`"
         raise file.error((*location, "loaded"), f"there is no image {device.loaded!r}; {advice}")
     elif device.type and (image := images[device.loaded]).type != device.type:
+        # XRT is AMD's runtime for its cards. An image for it names the card's interface that it fits by a UUID.
         if device.driver == "xrt" and image.interface_uuid:
             return  # Only the card knows its interfaces, so its worker checks this before it loads the image.
         cause = f"image {device.loaded} fits type {image.type!r}, but this device has type {device.type!r}"

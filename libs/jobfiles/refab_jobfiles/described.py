@@ -71,7 +71,7 @@ class ReadContext:
     every_node: bool = False
     """Whether a file is read for each node that uses it, however many those are. A dry run needs that."""
     file_chain: tuple[Path, ...] = ()
-    """The chain of files that are being read, the outermost first."""
+    """The files that are being read, each of which names the next. The top-level file comes first."""
     budget_depth: int = 0
     """The index in `file_chain` of the file that the budget is for."""
     budget: Budget = field(default_factory=Budget)
@@ -131,6 +131,7 @@ class Described:
             self.missing[f"{place}: the {what} {display_path(path)} does not exist"] = None
 
     def take_warnings(self, other: "Described") -> None:
+        """Copies the other file's warnings, and its messages about missing files."""
         self._warnings |= other._warnings
         self.missing |= other.missing
 
@@ -142,7 +143,7 @@ class Described:
             raise edge_places.get((error.parent or "", error.node), self.places[error.node]).error(str(error)) from None
 
     def merge(self, included: Iterable[tuple[str, "Described"]]) -> None:
-        """Adds included workflows. Each one's nodes go within the node of the name that comes with it."""
+        """Adds included workflows. Each comes with the name of the node that stands for it and contains its nodes."""
         categories = dict(self.rules.categories)
         groups = dict(self.rules.groups)
         for group, inner in included:
@@ -157,12 +158,14 @@ class Described:
 
     def edges(self) -> list[tuple[str, str]]:
         """Returns each (parent, child). An edge of an included workflow is given for its first or last nodes."""
+        # A node's `within` names the node that stands for its included workflow, if it comes from one.
         members: dict[str | None, list[Node]] = {}
         for node in self.nodes:
             members.setdefault(node.within, []).append(node)
         parents = {parent for node in self.nodes for parent in node.parents}
 
         def ends(name: str, last: bool) -> list[str]:
+            """The first or last nodes of the workflow that this node includes, or else the node itself."""
             outer = (one for one in members.get(name, ()) if not (one.name in parents if last else one.parents))
             return [end for one in outer for end in ends(one.name, last)] or [name]
 

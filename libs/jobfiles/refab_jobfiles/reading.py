@@ -20,10 +20,10 @@ from refab_jobfiles.yaml_workflow import is_workflow, read_workflow, variable_fi
 
 Kind = Literal["yaml", "submit", "dag", "sbatch"]
 
-READINGS_PER_FILE = 200
-"""A file that many nodes share is checked for this many. The rest differ only by variables, and are checked later."""
-NODES_PER_READING = 10
-"""A file counts as one more reading for each time that it holds this many nodes."""
+MOST_CHECKS_PER_FILE = 200
+"""A file that many nodes share is checked for this many of them. For the rest, it is checked when they start."""
+NODES_PER_CHECK = 10
+"""A large file is checked less often: each time, it counts as one more check for every so many nodes in it."""
 
 
 def kind_of(text: str) -> Kind:
@@ -88,68 +88,70 @@ def read_with_node_files(path: Path, context: ReadContext) -> Described:
     return described
 
 
-def check_node_files(described: Described, context: ReadContext, follows_a_step: bool = False) -> None:
+def check_node_files(described: Described, context: ReadContext, has_earlier_step: bool = False) -> None:
     """Reads the files that the nodes name, so that mistakes are found before anything runs.
 
     A missing file draws only a warning if an earlier step could still write it, unless it describes a job.
-    `follows_a_step` says that this holds for the whole workflow, because it is itself a later node of another.
+    `has_earlier_step` says that this holds for the whole workflow, because it is itself a later node of another.
     """
-    starts_later: dict[str | None, bool] = {None: follows_a_step}
+    # This is kept by node, because a node of an included workflow (named by `within`) inherits the answer.
+    starts_later: dict[str | None, bool] = {None: has_earlier_step}
     for node in described.nodes:
-        follows_a_step = starts_later[node.within] or bool(node.parents or node.pre or node.final)
-        starts_later[node.name] = follows_a_step
+        has_earlier_step = starts_later[node.within] or bool(node.parents or node.pre or node.final)
+        starts_later[node.name] = has_earlier_step
         if node.done:
             continue
         if node.file and not context.every_node:
             context.times_read[node.file.path, node.file.line] += 1
-            if context.times_read[node.file.path, node.file.line] > READINGS_PER_FILE:
+            if context.times_read[node.file.path, node.file.line] > MOST_CHECKS_PER_FILE:
                 continue
         place = described.places[node.name]
-        notes = Described()  # It only collects this node's warnings and missing files.
+        problems = Described()  # It only collects this node's warnings and missing files.
         if node.job:
             if node.job.spec.after and (described.is_workflow or context.node):
                 raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
-            _expect_job_files(node.job, place, notes)
+            _expect_job_files(node.job, place, problems)
         if node.file:
-            if inner := _check_node_file(node.name, node.file, place, context, notes, follows_a_step):
+            if inner := _check_node_file(node.name, node.file, place, context, problems, has_earlier_step):
                 described.node_files[node.name] = inner
             elif not (node.pre or node.file.is_workflow or os.path.exists(node.file.path)):
-                follows_a_step = False  # Only the node's own pre step is expected to write a job's description.
-        for message in list(notes.missing):
-            if follows_a_step and message.endswith("does not exist"):
-                notes.warn(None, f"{message} yet; an earlier step has to write it")
-                del notes.missing[message]
+                has_earlier_step = False  # Only the node's own pre step is expected to write a job's description.
+        for message in list(problems.missing):
+            if has_earlier_step and message.endswith("does not exist"):
+                problems.warn(None, f"{message} yet; an earlier step has to write it")
+                del problems.missing[message]
         if described.is_workflow or not described.missing:
-            described.take_warnings(notes)
+            described.take_warnings(problems)
 
 
-def _expect_job_files(task: Task, place: SourceLine, notes: Described) -> None:
+def _expect_job_files(task: Task, place: SourceLine, problems: Described) -> None:
+    """Notes the job's missing inputs and image file. Only a *fixed* path, one without placeholders, can be checked."""
     for one in task.spec.all_inputs:
         if one.is_fixed and not one.optional:
-            notes.expect(place, "input", Path(task.spec.folder, os.path.expanduser(one.source.format())))
+            problems.expect(place, "input", Path(task.spec.folder, os.path.expanduser(one.source.format())))
     if task.image and "/" in task.image:
-        notes.expect(place, "image", Path(task.spec.folder, os.path.expanduser(task.image)))
+        problems.expect(place, "image", Path(task.spec.folder, os.path.expanduser(task.image)))
 
 
 def _check_node_file(
-    name: str, file: NodeFile, place: SourceLine, context: ReadContext, notes: Described, follows_a_step: bool
+    name: str, file: NodeFile, place: SourceLine, context: ReadContext, problems: Described, has_earlier_step: bool
 ) -> Described | None:
     """Returns the content of a node's file, or None if it or a file that it includes is missing."""
-    notes.expect(place, "file", path := Path(file.path))
-    if notes.missing:
+    problems.expect(place, "file", path := Path(file.path))
+    if problems.missing:
         return None
     chain = context.file_chain if file.text else context.entering(display_path(path), place)
     context = replace(context, node={"REFAB_WORKFLOW_NODE": name}, id=None, array=None, file_chain=chain)
     try:
         inner = read_node_file(file, context)
     except MissingFile as error:
-        notes.missing[str(error)] = None
+        problems.missing[str(error)] = None
         return None
-    context.times_read[file.path, file.line] += len(inner.nodes) // NODES_PER_READING
+    context.times_read[file.path, file.line] += len(inner.nodes) // NODES_PER_CHECK
     if context.every_node and inner.is_workflow:
         with errors_at(place):
             context.budget.add_inclusion(is_inner=len(chain) > 2)
             context.budget.add_nodes(len(inner.nodes))
-    check_node_files(inner, context, follows_a_step)
-    notes.take_warnings(inner)
+    check_node_files(inner, context, has_earlier_step)
+    problems.take_warnings(inner)
     return inner

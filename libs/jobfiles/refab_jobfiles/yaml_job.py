@@ -17,6 +17,7 @@ from refab_common.units import parse_size
 from refab_common.validation import find_causes
 
 AUTO_IN_A_NODE = "auto is for a job or array that is submitted alone; `refab usage --name NODE` suggests a size"
+"""The error for `memory: auto` in a workflow's node. That value asks for the memory that past runs suggest."""
 
 _KEY_OF_FIELD = {option.field: option.keyword for option in options_in("yaml") if option.field}
 
@@ -65,6 +66,7 @@ class _SpecialKeys(UserModel):
     folder: Text = ""
     env: Annotated[dict[_VariableName, Text], BeforeValidator(_variables)] = Field(default_factory=dict)
     export: Annotated[Literal["all", "none"], BeforeValidator(lambda value: str(value).lower())] = "all"
+    """Whether the job inherits the submitter's environment variables."""
 
 
 def _key_type(option: JobOption) -> Any:
@@ -82,7 +84,7 @@ JobKeys = create_model("JobKeys", __base__=_SpecialKeys, **_OTHER_KEYS)
 
 def make_task(file: YamlFile, keys: Any, folder: Path) -> Task:
     """Makes a job from the `JobKeys` of a file or a node. The key `folder` is relative to the submitter's `folder`."""
-    _check_selectors_are_whole(file)
+    _check_selectors_are_not_split(file)
     if keys.image and keys.function:
         raise file.error(("image",), "ask for functions, or for a whole region with an image, but not both")
     # A node lacks some of a job's keys.
@@ -107,7 +109,7 @@ def _error_with_line(file: YamlFile, error: ValidationError) -> BadInput:
     return error_at(file.path, file.line(tuple(mentioned[:1])), cause)
 
 
-def _check_selectors_are_whole(file: YamlFile) -> None:
+def _check_selectors_are_not_split(file: YamlFile) -> None:
     """Refuses `[zone=a,b]`. YAML reads that as zone=a and a trait b, for which the job would wait for ever."""
     for key in ("require", "prefer"):
         for left, right in file.split_at_commas(key):

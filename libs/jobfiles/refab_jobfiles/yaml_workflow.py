@@ -58,7 +58,9 @@ class _OwnKeys(UserModel):
     priority: int = 0
     category: Text | None = None
     final: bool = False
+    """A final node runs after all the others, even if they have failed."""
     done: bool = False
+    """A node that is marked done is skipped, and counts as succeeded."""
 
 
 _JOB_KEYS: dict[str, Any] = {
@@ -126,6 +128,7 @@ def _folder(keys: Any, context: ReadContext) -> Path:
 
 
 def _node(name: str, keys: Any, part: YamlFile, context: ReadContext) -> Node:
+    """Makes a node from its `keys`. `part` is the node's section of the file, which gives errors their lines."""
     place = SourceLine(part.path, part.line(()))
     folder = str(_folder(keys, context))
     for key in {"command", "file", "include"} & set(part.keys()):

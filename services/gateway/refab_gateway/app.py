@@ -69,7 +69,7 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
     }
     async with aclosing(GatewayDatabase(runtime.database_url, folder)) as database:
         accounts = Accounts(database, settings.user, settings.unix_user, settings.token)
-        await accounts.cache.check()  # This also prepares the database, unless it is away.
+        await accounts.cache.check()  # This also prepares the database, unless it cannot be reached.
         async with answering(runtime, "gateway", answers) as bus, StrictTaskGroup() as tasks:
             hosts = Hosts(database, runtime, settings.nats_issuer)
             ownership = FileOwnership(folder, files)

@@ -57,7 +57,7 @@ ROUTES: list[ApiRoute] = [route for module in _MODULES for route in module.group
 
 
 def make_api(backend: Backend, settings: GatewaySettings) -> ASGIApp:
-    """A request passes through the wrappers from the last to the first."""
+    """Wraps the routes in the checks. A request passes through the wrappers from the last one added to the first."""
     open_paths = {route.path for route in ROUTES if route.role == "anyone"}
     app: ASGIApp = make_router(ROUTES, backend)
     app = limit_requests_per_user(app, settings.request_rate)

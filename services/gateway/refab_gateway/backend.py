@@ -31,7 +31,7 @@ class Backend:
     bus_addresses: tuple[str, ...] = ()
     """Where the workers that join find the bus."""
     changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """A change reads a namespace and writes it back whole, so two changes must not overlap."""
+    """A change reads a namespace and writes all of it back, so two changes must not overlap."""
     replies: Counter[int] = field(default_factory=Counter)
     """How many replies have been sent with each HTTP status."""
 

@@ -1,4 +1,8 @@
-"""Removes the stored files of jobs that are old and no longer needed."""
+"""Removes the stored files of jobs that are old and no longer needed.
+
+Each periodic pass is called a *sweep*. A *listing* is a stored JSON file that gives the digests of a set of files, such
+as a job's inputs. A *draft* is a file whose upload has not finished.
+"""
 
 import asyncio
 import logging

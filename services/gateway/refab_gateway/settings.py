@@ -23,7 +23,7 @@ class GatewaySettings(Model):
     user: str = Field(default_factory=_unix_user)
     """The token's owner: the first operator."""
     unix_user: str | None = None
-    """Whom a worker that is root runs that operator's jobs as."""
+    """The Unix user as whom that operator's jobs run, on workers that run as root."""
     tls_cert: Path | None = None
     tls_key: Path | None = None
     gateway_host: str = "127.0.0.1"
@@ -41,6 +41,6 @@ class GatewaySettings(Model):
     failed_login_rate: float = Field(default=20, ge=0.1, le=10**9)
     """Wrong tokens and join tokens a second, for each address."""
     file_sweep_interval: Duration = Field(default=3600.0, gt=0)
-    """An uploaded file goes when two sweeps in a row have found no image that has it."""
+    """The time between checks for unused files. An upload is removed once two checks in a row find no image for it."""
     job_file_retention: Duration = Field(default=7 * 86400.0, gt=0)
     """For how long inputs, outputs and checkpoints are kept at least. Those of unfinished jobs stay."""

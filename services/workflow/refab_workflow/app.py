@@ -31,7 +31,7 @@ from refab_workflow.domain.views import WORKFLOWS_PER_PAGE, WorkflowViews
 
 READERS = 4
 """How many files are read at once."""
-EXPIRY_SECONDS = 600.0
+EXPIRY_CHECK_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,7 @@ class Workflows(Service[WorkflowCore]):
         """The environment variables last fetched from the gateway, with their digest."""
 
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
+        """Returns the reader of events. It is the kind that workers use, which gets only the events addressed to it."""
         return WorkerReader(workflows.WORKFLOW_TARGET, position, applied, self.deliver)
 
     async def _views(self, *ids: str) -> WorkflowViews:
@@ -73,7 +74,7 @@ class Workflows(Service[WorkflowCore]):
     async def run_background_work(self) -> None:
         retention = self.core.settings.workflow_retention
         while True:
-            await asyncio.sleep(max(1, min(retention / 4, EXPIRY_SECONDS)))
+            await asyncio.sleep(max(1, min(retention / 4, EXPIRY_CHECK_SECONDS)))
             await self.database.run(partial(archive.expire, before=time.time() - retention))
             self._cached_archived = {}
 

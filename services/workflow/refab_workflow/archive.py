@@ -18,8 +18,8 @@ ended = Table(
     metadata,
     Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
     Column("ended_at", Double, nullable=False, index=True),
-    Column("summary", Text, nullable=False),
-    Column("records", Text, nullable=False),
+    Column("summary", Text, nullable=False),  # The `WorkflowView` that lists show, as JSON.
+    Column("records", Text, nullable=False),  # All that the core stored about it, as JSON.
 )
 
 

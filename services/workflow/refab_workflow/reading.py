@@ -18,10 +18,11 @@ LONGEST_MESSAGE = 500
 
 def read_as_owner(effect: ReadNodeFile, environment: Mapping[str, str], id: str | None, allow_root: bool) -> Described:
     """Reads the file with the permissions of the workflow's owner, and not those of this service."""
-    mapped = effect.workflow.unix_user
+    unix_user = effect.workflow.unix_user
     try:
-        user = choose_user(mapped, allow_root)
-        with acting_as_stranger() if os.getuid() and mapped != own_name() else acting_as(user):
+        user = choose_user(unix_user, allow_root)
+        # A service that is not root cannot change its user, so for others it refuses its own private files instead.
+        with acting_as_stranger() if os.getuid() and unix_user != own_name() else acting_as(user):
             return read(effect, environment, id)
     except NoUnixUser as error:
         raise BadInput(f"the workflow service did not read {effect.file.path}: {error}") from None
@@ -49,6 +50,7 @@ def notices(
     if not described.is_workflow and len(nodes) == 1 and not effect.is_partly_done:
         yield done.model_copy(update={"task": nodes[0].job, "id": id})
         return
+    # A link is a node in its stored form. The graph is sent in parts, which are collected under the name `draft`.
     for at, links in enumerate(in_parts(nodes)):
         yield NodesRead(part=AddNodes(draft=draft, part=f"{at:06}", links=links))
     yield done.model_copy(update={"draft": draft, "nodes": len(nodes), "rules": described.rules})

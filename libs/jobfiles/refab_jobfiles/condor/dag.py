@@ -30,16 +30,16 @@ from refab_jobfiles.described import (
 
 _DECLARATIONS = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
 _NODE_SETTINGS = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")
-_WITHOUT_MEANING = ("DOT", "NODE-STATUS-FILE", "JOBSTATE-LOG", "SET-JOB-ATTR", "SAVE-POINT-FILE", "ENV")
+_IGNORED_KEYWORDS = ("DOT", "NODE-STATUS-FILE", "JOBSTATE-LOG", "SET-JOB-ATTR", "SAVE-POINT-FILE", "ENV")
 _SPLICE_PINS = ("CONNECT", "PIN-IN", "PIN-OUT")
-KEYWORDS = (*_DECLARATIONS, *_NODE_SETTINGS, "DONE", "CONFIG", "INCLUDE", "REJECT", *_WITHOUT_MEANING, *_SPLICE_PINS)
+KEYWORDS = (*_DECLARATIONS, *_NODE_SETTINGS, "DONE", "CONFIG", "INCLUDE", "REJECT", *_IGNORED_KEYWORDS, *_SPLICE_PINS)
 
 _WORD = re.compile(r'"([^"]*)"(?=\s|$)|(\S+)')
 _VARIABLE = re.compile(r'\s*+([+\w.]++)\s*=\s*"((?:[^"\\]|\\.)*)"')
 # A script's macros that the workflow service fills in, each with the REFAB_ variable that it uses for that.
 _SCRIPT_VARIABLES = {"$RETURN": "RETURN", "$RETRY": "RETRY", "$JOBID": "NODE_JOB", "$CLUSTERID": "NODE_JOB"}
 _SCRIPT_VARIABLES |= {"$DAGID": "WORKFLOW_ID", "$DAG_STATUS": "WORKFLOW_STATUS", "$FAILED_COUNT": "FAILED_NODES"}
-_MOST_HINTS = 20
+_MOST_SPELLING_HINTS = 20
 _RESCUE_ENDINGS = [f".rescue{number:03}" for number in range(100, 0, -1)]
 """The endings of DAGMan's rescue files, the latest first. Trying each is faster than listing a large folder."""
 _CONFIG = {"DAGMAN_MAX_JOBS_SUBMITTED": "max_jobs", "DAGMAN_SUBMIT_DELAY": "submit_delay"}
@@ -54,11 +54,14 @@ class _NodeDraft:
     file: str
     folder: Path
     text: str | None = None
+    """The node's submit description, if that is written in the DAG file itself."""
     is_noop: bool = False
+    """Whether it is marked NOOP, so that its scripts run but its job does not."""
     fields: dict[str, Any] = field(default_factory=dict)
     parents: dict[str, SourceLine] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)
+    """The variables of `VARS ... APPEND`, which win over the submit file's own."""
     scripts: dict[str, tuple[SourceLine, list[str]]] = field(default_factory=dict)
     inner_statements: list[tuple[SourceLine, str, str]] = field(default_factory=list)
     """For a splice, the DONE and RETRY statements about its inner nodes, as a rescue file has them."""
@@ -109,7 +112,7 @@ class _DagReader:
         used = {draft.fields.get("category", "") for draft in self._drafts.values()}
         for number, (category, place) in enumerate(self._limited_categories.items()):
             if category not in used and "+" not in category:
-                hint = spelling_hint(category, list(used)) if number < _MOST_HINTS else ""
+                hint = spelling_hint(category, list(used)) if number < _MOST_SPELLING_HINTS else ""
                 described.warn(place, f"no node of this file is in the category {category}, so it caps nothing{hint}")
         edges: dict[tuple[str, str], SourceLine] = {}
         for name, draft in self._drafts.items():
@@ -136,6 +139,7 @@ class _DagReader:
             self._described.warn(None, f"{path}: DAGMan's rescue file {latest} is not read; {advice}")
 
     def _enter(self, place: SourceLine, path: Path, context: ReadContext) -> tuple[Path, str, ReadContext]:
+        """Opens a file that this one names. Returns its path, its text, and the context in which to read it."""
         if not os.path.isfile(path := display_path(path)):
             raise MissingFile(f"{place}: the file {path} does not exist")
         return path, read_source(path, LARGEST_WORKFLOW), replace(context, file_chain=context.including(path, place))
@@ -178,9 +182,9 @@ class _DagReader:
         else:
             self._context.budget.add_nodes(1)
             draft = self._drafts[name] = _NodeDraft(keyword, place, file, self._context.folder, text)
-            self._take_options(draft, options)
+            self._apply_options(draft, options)
 
-    def _take_options(self, draft: _NodeDraft, options: list[str]) -> None:
+    def _apply_options(self, draft: _NodeDraft, options: list[str]) -> None:
         left = options[::-1]
         while left:
             match left.pop().upper(), left:
@@ -204,7 +208,7 @@ class _DagReader:
             raise BadInput(f"there is no node {name}{spelling_hint(name, list(self._drafts)[:5000])}")
         return [self._drafts[name]] if name in self._drafts else []
 
-    def _splice_around(self, name: str) -> _NodeDraft | None:
+    def _enclosing_splice(self, name: str) -> _NodeDraft | None:
         """For a name such as `splice+node`, returns the splice."""
         outer = None if name in self._drafts else self._drafts.get(name.partition("+")[0])
         return outer if outer and outer.keyword == "SPLICE" else None
@@ -218,7 +222,7 @@ class _DagReader:
                 draft.fields |= values
 
         match keyword, upper:
-            case "DONE" | "RETRY", [_, *_] if splice := self._splice_around(words[0]):
+            case "DONE" | "RETRY", [_, *_] if splice := self._enclosing_splice(words[0]):
                 inner_name = words[0].partition("+")[2]
                 splice.inner_statements.append((place, keyword, " ".join([written, inner_name, *words[1:]])))
             case "PARENT", _ if "CHILD" in upper[1:-1]:
@@ -258,7 +262,7 @@ class _DagReader:
                 raise BadInput("the file says REJECT, so it is not to be run")
             case _ if keyword in _SPLICE_PINS:
                 raise BadInput(f"{written} is not supported; join the splices with PARENT and CHILD")
-            case _ if keyword in _WITHOUT_MEANING:
+            case _ if keyword in _IGNORED_KEYWORDS:
                 self._described.warn(place, f"{written} has no meaning here, and is ignored")
             case _ if keyword in KEYWORDS:
                 raise BadInput(f"this is not a valid {written} line")

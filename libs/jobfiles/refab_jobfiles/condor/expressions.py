@@ -1,4 +1,8 @@
-"""Parses and evaluates as much of HTCondor's ClassAd language as submit files use for numbers and requirements."""
+"""Parses and evaluates as much of HTCondor's ClassAd language as submit files use for numbers and requirements.
+
+In that language, `=?=` and `=!=` are equality tests that also work on undefined values, and `a ?: b` is `a` unless that
+is undefined. `MY.` before an attribute means the job's, and `TARGET.` the machine's.
+"""
 
 import math
 import operator
@@ -11,6 +15,7 @@ from refab_common.limits import check_count
 
 MOST_TOKENS = 20_000
 DEEPEST = 32
+"""How many levels deep an expression may nest."""
 _LARGEST_INTEGER = 2**63
 
 _TOKEN = re.compile(

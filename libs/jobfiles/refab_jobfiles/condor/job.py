@@ -1,4 +1,8 @@
-"""Makes one Refab job or array from the values that a submit file's keys have at a queue statement."""
+"""Makes one Refab job or array from the values that a submit file's keys have at a queue statement.
+
+`INDEX` is the character that stands in for `$(Process)`, the job's number, while the jobs are tried as an array. A key
+that begins with `my.` is a custom attribute of the job, which the file writes as `+NAME`.
+"""
 
 import math
 import os
@@ -37,12 +41,12 @@ _ALIASES = {
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
-def _pattern(text: str) -> str:
+def _path_pattern(text: str) -> str:
     """Returns the text as a path pattern of Refab's, in which `$(Process)` has become `{index}`."""
     return literal(text).replace(INDEX, "{index}")
 
 
-def _listed(text: str) -> list[str]:
+def _split_list(text: str) -> list[str]:
     return [part.strip() for part in re.split(r"[,\n]", text.strip('"')) if part.strip()]
 
 
@@ -55,9 +59,9 @@ def _boolean(text: str) -> bool:
 class TaskBuilder:
     """The builder of one job. It collects the fields of the spec, and the line that set each for error messages."""
 
-    def __init__(self, macros: Macros, queued: SourceLine, context: ReadContext, described: Described) -> None:
+    def __init__(self, macros: Macros, queue_line: SourceLine, context: ReadContext, described: Described) -> None:
         self._macros = macros
-        self._queued = queued
+        self._queue_line = queue_line
         self._context = context
         self._described = described
         self._places: dict[str, SourceLine] = {}
@@ -75,7 +79,7 @@ class TaskBuilder:
         name = next((name for name in names if name in macros.job_variables or name in macros.settings), None)
         if name is None:
             return None
-        place = self._places[key] = (name in macros.settings and macros.settings[name].place) or self._queued
+        place = self._places[key] = (name in macros.settings and macros.settings[name].place) or self._queue_line
         try:
             text = restore_dollars(macros.get(name) or "").strip()
             for warning in sorted(macros.warnings):
@@ -90,7 +94,7 @@ class TaskBuilder:
             raise place.error(f"{key}: {error}") from None
 
     def _warn(self, key: str, message: str) -> None:
-        self._described.warn(self._places.get(key, self._queued), f"{key}: {message}")
+        self._described.warn(self._places.get(key, self._queue_line), f"{key}: {message}")
 
     def _set(self, field: str, key: str, convert: Callable[[str], object], may_vary: bool = False) -> None:
         """Sets a field of the spec from a key, if the file has that key."""
@@ -113,7 +117,9 @@ class TaskBuilder:
         return convert
 
     def task(self, array: str | None) -> Task:
+        """Returns the job, with its environment. `array` gives an array's indexes, such as `0-9`."""
         fields = self._fields
+        # A universe is HTCondor's word for a kind of job. `vanilla` is the ordinary kind.
         universe = self._get("universe", str.lower) or "vanilla"
         self._folder = Path(os.path.normpath(self._context.folder / (self._get("initialdir", str) or ".")))
         if "initialdir" in self._places:
@@ -143,9 +149,9 @@ class TaskBuilder:
         fields["command"] = self._command()
         env, export = self._environment()
         if INDEX in "".join([*fields["command"], *fields.get("variables", {}).values()]):
-            fields |= {"templated": True, "command": list(map(_pattern, fields["command"]))}
-            fields["variables"] = {name: _pattern(value) for name, value in fields["variables"].items()}
-        return Task(spec=validated_spec(self._queued, fields, self._places), env=env, export=export)
+            fields |= {"templated": True, "command": list(map(_path_pattern, fields["command"]))}
+            fields["variables"] = {name: _path_pattern(value) for name, value in fields["variables"].items()}
+        return Task(spec=validated_spec(self._queue_line, fields, self._places), env=env, export=export)
 
     def _selectors(self, expression: str) -> list[str]:
         selectors, others = selectors_of(expression)
@@ -158,7 +164,7 @@ class TaskBuilder:
 
     def _streams(self) -> None:
         for field, key in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
-            self._set(field, key, lambda path: None if path == "/dev/null" else _pattern(path), may_vary=True)
+            self._set(field, key, lambda path: None if path == "/dev/null" else _path_pattern(path), may_vary=True)
         if stdin := self._get("input", str, may_vary=True):
             self._expect("input", "input", stdin)
 
@@ -187,11 +193,11 @@ class TaskBuilder:
             raise self._places["should_transfer_files"].error("should_transfer_files is YES, NO or IF_NEEDED")
         if should in ("no", "false"):
             return
-        inputs = self._get("transfer_input_files", _listed, may_vary=True) or []
-        outputs = self._get("transfer_output_files", _listed, may_vary=True)
+        inputs = self._get("transfer_input_files", _split_list, may_vary=True) or []
+        outputs = self._get("transfer_output_files", _split_list, may_vary=True)
         remaps = self._get("transfer_output_remaps", _remaps, may_vary=True) or {}
         self._set("checkpoint_exit_code", "checkpoint_exit_code", self._number("checkpoint_exit_code"))
-        self._set("checkpoint_files", "transfer_checkpoint_files", _listed)
+        self._set("checkpoint_files", "transfer_checkpoint_files", _split_list)
         if self._get("when_to_transfer_output", str.lower) == "on_exit_or_evict":
             fields["checkpoint_signal"] = self._get("kill_sig", str) or "TERM"
         if not (should in ("yes", "true") or inputs or outputs is not None or remaps or self._has_checkpoints()):
@@ -211,7 +217,7 @@ class TaskBuilder:
         inputs = [path for path in inputs if not _URL.match(path)]
         for path in inputs:
             self._expect("transfer_input_files", "input", path)
-        # Each listed output uses up its remap. The remaps that are left rename new files, which need not exist.
+        # A remap gives an output another path. Those that match no listed output are for files that need not exist.
         targets = {}
         for path in outputs or ():
             targets[path] = remaps.pop(sandbox_path(path), "") or remaps.pop(path, sandbox_path(path))
@@ -219,12 +225,12 @@ class TaskBuilder:
         moves += [(path, target, True) for path, target in remaps.items()]
         fields["new_files"] = "top" if outputs is None else "none"
         rebase = self._widen_folder([target for _, target, _ in moves])
-        fields["inputs"] = [{"source": rebase(path), "target": _pattern(sandbox_path(path))} for path in inputs]
+        fields["inputs"] = [{"source": rebase(path), "target": _path_pattern(sandbox_path(path))} for path in inputs]
         fields["outputs"] = [
-            {"source": _pattern(path), "target": rebase(target, relative=True), "optional": optional}
+            {"source": _path_pattern(path), "target": rebase(target, relative=True), "optional": optional}
             for path, target, optional in moves
         ]
-        self._places["outputs"] = self._places.get("transfer_output_remaps", self._queued)
+        self._places["outputs"] = self._places.get("transfer_output_remaps", self._queue_line)
 
     def _has_checkpoints(self) -> bool:
         return any(map(self._fields.get, ("checkpoint_exit_code", "checkpoint_files", "checkpoint_signal")))
@@ -235,7 +241,7 @@ class TaskBuilder:
         It goes no higher than the submitter's folder. The returned function rewrites a path for the new folder.
         """
         folder, fields = self._folder, self._fields
-        place = self._places.get("transfer_output_remaps", self._queued)
+        place = self._places.get("transfer_output_remaps", self._queue_line)
         for target in filter(_URL.match, targets):
             self._described.missing[f"{place}: Refab does not send outputs to {target}; give a path"] = None
         common_folder = Path(os.path.commonpath([folder, *(os.path.normpath(folder / target) for target in targets)]))
@@ -246,7 +252,7 @@ class TaskBuilder:
 
         def rebase(path: str, relative: bool = False) -> str:
             moved = os.path.relpath(folder / path, common_folder) + ("/" if path.endswith("/") else "")
-            return _pattern(moved if relative or (common_folder != folder and not os.path.isabs(path)) else path)
+            return _path_pattern(moved if relative or (common_folder != folder and not os.path.isabs(path)) else path)
 
         for stream in ("stdin", "stdout", "stderr"):
             if fields.get(stream) and common_folder != folder:
@@ -255,7 +261,8 @@ class TaskBuilder:
         return rebase
 
     def _expect(self, key: str, what: str, path: str) -> None:
-        self._described.expect(self._places.get(key, self._queued), what, self._folder / path.replace(INDEX, "0"))
+        """Notes the file that the key names as missing unless it exists. For an array, job 0's file is checked."""
+        self._described.expect(self._places.get(key, self._queue_line), what, self._folder / path.replace(INDEX, "0"))
 
     def _command(self) -> list[str]:
         if shell := self._get("shell", str, may_vary=True):
@@ -271,7 +278,7 @@ class TaskBuilder:
             self._described.missing[f"{self._places['container']}: {problem}"] = None
             return "ENTRYPOINT"
         if not program:
-            raise self._queued.error("there is no executable; add `executable = PROGRAM` before this line")
+            raise self._queue_line.error("there is no executable; add `executable = PROGRAM` before this line")
         is_transferred = self._get("transfer_executable", _boolean)
         is_in_image = fields.get("container") and program.startswith("/") and not is_transferred
         if is_transferred is not False and not is_in_image:
@@ -301,7 +308,10 @@ class TaskBuilder:
 
 
 def _remaps(text: str) -> dict[str, str]:
-    """Reads `transfer_output_remaps`. A target that ends in a slash is a folder, in which the file keeps its name."""
+    """Reads `transfer_output_remaps`, which gives output files other paths.
+
+    A target that ends in a slash is a folder, in which the file keeps its name.
+    """
     pairs = [re.split(r"(?<!\\)=", part, maxsplit=1) for part in re.split(r"(?<!\\);", text.strip('"')) if part.strip()]
     if any(len(pair) != 2 for pair in pairs):
         raise BadInput('write it like "NAME = PATH; OTHER = PATH"')

@@ -39,7 +39,10 @@ def _hint(name: str) -> str:
 
 
 def warn_of_unused(macros: Macros, described: Described) -> None:
-    """A name that begins with `my.` is a custom attribute of the job, which a submit file writes as `+NAME`."""
+    """Warns of each key that the file sets to no effect.
+
+    A name that begins with `my.` is a custom attribute of the job, which a submit file writes as `+NAME`.
+    """
     for name, (key, value, place) in macros.settings.items():
         if name in macros.used or (name in SUPPORTED_KEYS and not value):
             continue

@@ -17,6 +17,7 @@ INDEX = "\ufdd0"
 """Stands for `$(Process)` while jobs are tried as an array. It is a Unicode noncharacter, so real text lacks it."""
 
 DEEPEST = 60
+"""How many levels deep macros may refer to each other."""
 MOST_SUBSTITUTIONS = 50_000
 """The limit for one value. A limit on its length would not stop macros that expand to nothing."""
 
@@ -62,11 +63,11 @@ class Macros:
     def set(self, key: str, value: str, place: SourceLine | None) -> None:
         name = re.sub(r"^\+", "my.", key.lower())
         if "$(" in value:
-            value = self._with_earlier(name, value)
+            value = self._with_earlier_value(name, value)
         check_value(len(value))
         self.settings[name] = Setting(key, value, place)
 
-    def _with_earlier(self, name: str, value: str) -> str:
+    def _with_earlier_value(self, name: str, value: str) -> str:
         """Fills in a variable's own name with its earlier value, as in `args = $(args) -v`."""
         before = self.settings[name].value if name in self.settings else None
         itself = re.compile(rf"(?<!\$)\$\({re.escape(name)}(?::([^()]*))?\)", re.IGNORECASE)

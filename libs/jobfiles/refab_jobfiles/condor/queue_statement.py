@@ -17,6 +17,7 @@ from refab_jobfiles.described import MissingFile, ReadContext, display_path
 
 MOST_JOBS = 10_000_000
 DEEPEST_PATTERN = 100
+"""The most slashes in a pattern of `queue matching`."""
 
 _KEYWORD = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=[\s(\[]|$)", re.IGNORECASE)
 _COUNT = re.compile(r"\s*([0-9(][-+*/%()0-9\s]*)?(.*)", re.DOTALL)
@@ -112,6 +113,7 @@ def output_of(command: str, context: ReadContext) -> str:
 
 def _variables(names: list[str], item: str) -> dict[str, str]:
     """Splits an item among the names. The last name gets the rest of the line."""
+    # As in HTCondor, an item that holds the ASCII unit separator is split only there.
     separator = "\x1f" if "\x1f" in item else r"\s*,\s*|\s+"
     parts = re.split(separator, item, maxsplit=len(names) - 1) if len(names) > 1 else [item]
     return dict(zip(names, parts + [""] * len(names), strict=False))

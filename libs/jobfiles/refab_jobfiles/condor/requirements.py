@@ -7,10 +7,21 @@ from refab_common.errors import BadInput
 from refab_jobfiles.condor.expressions import Term, parse
 
 _LABELS = {"arch": "arch", "opsys": "os", "machine": "node", "glibc": "glibc", "glibcversion": "glibc"}
+"""Refab's label for each of HTCondor's attributes of a machine."""
 _ARCHITECTURES = {"intel": "i686", "arm64": "aarch64"}
 _RELATIONS = {"==": "=", "=?=": "=", "!=": "!=", "=!=": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_PROVIDED = ("memory", "cpus", "disk", "gpus", "hasfiletransfer", "hasdocker", "hassingularity", "has_singularity")
+"""The relation that holds once the two sides are swapped."""
+_COVERED_BY_REQUESTS = (
+    "memory",
+    "cpus",
+    "disk",
+    "gpus",
+    "hasfiletransfer",
+    "hasdocker",
+    "hassingularity",
+    "has_singularity",
+)
 """Attributes for which Refab has no label, because the job's requests already cover them."""
 
 
@@ -66,7 +77,7 @@ def _selector(term: Term) -> Selector | None:
         return None
     attribute = name.parts[0].lower().removeprefix("target.")
     wanted = value.parts[0]
-    if attribute in _PROVIDED or "." in attribute:
+    if attribute in _COVERED_BY_REQUESTS or "." in attribute:
         return None
     key = _LABELS.get(attribute, attribute)
     if wanted is None or isinstance(wanted, bool):  # This tests whether the node has the trait.

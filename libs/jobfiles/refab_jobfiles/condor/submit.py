@@ -27,6 +27,7 @@ HTCONDOR_VERSION = (25, 0, 0)
 
 _SETTING = re.compile(r"([+\w.$()-]+)\s*(@?=)\s*(.*)", re.DOTALL)
 _DIRECTIVE = re.compile(r"(include|error|warning|use)\b([^:=]*):\s*(.*)", re.IGNORECASE)
+# The macros that DAGMan gives a node's submit file, each with the REFAB_ variable that holds its value.
 _NODE_MACROS = {"retry": "RETRY", "dag_status": "WORKFLOW_STATUS", "failed_count": "FAILED_NODES"}
 _NODE_MACROS |= {"dagmanjobid": "WORKFLOW_ID", "job": "WORKFLOW_NODE", "node_name": "WORKFLOW_NODE"}
 
@@ -106,18 +107,19 @@ class _SubmitFileReader:
         self._described = Described()
         self._macros = Macros(context.environment, context.folder, context.budget)
         self._is_array = False
-        self._queues = 0
+        self._queue_statements = 0
         self._depth = 0
         for name, value in {**_built_in_macros(path, context), **context.variables}.items():
             self._macros.set(name, value, None)
 
     def read(self, text: str) -> Described:
         self._read_lines(logical_lines(self._path, text))
-        if not self._queues:
+        if not self._queue_statements:
             last_line = SourceLine(self._path, text.rstrip().count("\n") + 1)
             raise last_line.error("no job is queued; end the file with `queue`")
-        # In these files a job depends on its position, so a rescue must not take a moved item for the same job.
-        if self._queues > 1 or self._macros.used & {"process", "itemindex"}:
+        # `known_by` says what a rescue recognises a job by: its name (which is its position), its item in the queue
+        # statement, or both. In these files a job depends on its position, so its item alone is not enough.
+        if self._queue_statements > 1 or self._macros.used & {"process", "itemindex"}:
             self._described.nodes = [
                 node.model_copy(update={"known_by": "both"}) if node.known_by == "item" else node
                 for node in self._described.nodes
@@ -178,6 +180,7 @@ class _SubmitFileReader:
             raise BadInput(f"{line[:60]!r} is neither `key = value` nor a queue statement")
 
     def _directive(self, place: SourceLine, word: str, how: str, rest: str) -> None:
+        """Handles a line of the form `WORD HOW: REST`, such as `include ifexist: common.sub`."""
         if word == "error":
             raise BadInput(rest)
         if word != "include":
@@ -201,7 +204,7 @@ class _SubmitFileReader:
         self._depth -= 1
 
     def _queue(self, place: SourceLine, queue: QueueStatement) -> None:
-        self._queues += 1
+        self._queue_statements += 1
         nodes = self._described.nodes
         rows = [(0, dict[str, str]())] if queue.rows is None else queue.rows
         if not (count := queue.copies * len(rows)):

@@ -34,6 +34,7 @@ _WITH_VALUE = """
 _KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
 WITH_VALUE = [option for option in _KNOWN if option not in _FLAGS]
 _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
+"""Names from older versions of Slurm, each with today's name."""
 
 
 class SbatchOptions:
@@ -66,12 +67,12 @@ class SbatchOptions:
 
 def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
     options = SbatchOptions(described)
-    has_begun = False  # Whether a line with a command has been seen.
+    has_seen_command = False
     for number, line in enumerate(text.split("\n"), 1):
         place = SourceLine(path, number)
         line = line.replace("\xa0", " ")
         directive = DIRECTIVE.match(line)
-        if directive and has_begun:
+        if directive and has_seen_command:
             described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
         elif directive:
             try:
@@ -81,14 +82,14 @@ def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
             if {"hetjob", "packjob"} & set(words):
                 raise place.error("a job of several unlike parts is not supported; submit each by itself")
             while words:
-                _take_option(words, place, options, described)
+                _consume_option(words, place, options, described)
         elif near := re.match(r"#\s*S[ABTCH]{3,6}\s+-\S+", line):
             described.warn(place, f"{near[0]} is not an #SBATCH line, and is ignored")
-        has_begun = has_begun or line.strip()[:1] not in ("", "#")
+        has_seen_command = has_seen_command or line.strip()[:1] not in ("", "#")
     return options
 
 
-def _take_option(words: list[str], place: SourceLine, options: SbatchOptions, described: Described) -> None:
+def _consume_option(words: list[str], place: SourceLine, options: SbatchOptions, described: Described) -> None:
     """Removes one option and its value from the front of `words`, and records it."""
     word = words.pop(0)
     if word.startswith("--"):
@@ -101,13 +102,13 @@ def _take_option(words: list[str], place: SourceLine, options: SbatchOptions, de
         has_value = word[2:]
         value = word[2:].removeprefix("=")
         option = _SHORT.get(word[1:2]) if word.startswith("-") else None
-    takes_next = not has_value and option not in _FLAGS and bool(words)
+    value_is_next_word = not has_value and option not in _FLAGS and bool(words)
     if option is None:
         hint = spelling_hint(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
         described.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
-        if takes_next and not words[0].startswith("-"):
+        if value_is_next_word and not words[0].startswith("-"):
             del words[0]
-    elif takes_next:
+    elif value_is_next_word:
         options.given[option] = (words.pop(0), place)
     elif option in _FLAGS or value or (has_value and (not words or words[0].startswith("-"))):
         options.given[option] = (value, place)

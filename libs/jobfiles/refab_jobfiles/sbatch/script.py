@@ -29,11 +29,14 @@ LONGEST_EXCLUSION = 16 * LONGEST_HOST_LIST
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
 _NEAREST_CONDITION = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
-_SRUN_VALUES = "|".join(["-[AcCDeGiJmNopqrtwx]", *(f"--{option}" for option in WITH_VALUE if option != "ntasks")])
+"""Slurm's kinds of dependency that Refab lacks, each with the closest one that it has."""
+_SRUN_OPTIONS_WITH_VALUE = "|".join(
+    ["-[AcCDeGiJmNopqrtwx]", *(f"--{option}" for option in WITH_VALUE if option != "ntasks")]
+)
 _SRUN = (
     "srun() ( n=${SLURM_NTASKS:-1}; while :; do case $1 in -n|--ntasks) n=$2; shift;; "
     "-n*) n=${1#-n};; --ntasks=*) n=${1#*=};; "
-    f"{_SRUN_VALUES}|--mpi|--cpu-bind|--cpu_bind) shift;; "
+    f"{_SRUN_OPTIONS_WITH_VALUE}|--mpi|--cpu-bind|--cpu_bind) shift;; "
     "-*) ;; *) break;; esac; shift; done; "
     'i=1; p=; while [ $i -lt $n ]; do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & p="$p $!"; i=$((i+1)); done; '
     'SLURM_PROCID=0 "$@"; s=$?; for i in $(echo $p); do wait $i || s=$?; done; exit $s ); '
@@ -43,7 +46,8 @@ _SRUN = (
 It is one line, so that the script's own lines keep their numbers in error messages.
 """
 _PRELUDE = 'unset REFAB_SCRIPT REFAB_SCRIPT_FOLDER; [ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
-_TO_FILE = (
+"""Shell code that runs first. It hides Refab's own variables, and makes a sandbox the script's submit folder."""
+_WRITE_SCRIPT_FILE = (
     'set -- "$REFAB_SCRIPT_FOLDER/slurm_script" "$@"; '
     'command -p mkdir -m 700 "$REFAB_SCRIPT_FOLDER" && printf %s "$REFAB_SCRIPT" > "$1" || exit 126; '
 )
@@ -164,7 +168,12 @@ class _TaskBuilder:
             text = _SRUN + text
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
             return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
-        return ["/bin/sh", "-c", f'{_TO_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"', str(first_line.path)], text
+        return [
+            "/bin/sh",
+            "-c",
+            f'{_WRITE_SCRIPT_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"',
+            str(first_line.path),
+        ], text
 
     def _resources(self) -> dict[str, object]:
         """Sets CPUs, GPUs and memory. Of a job that asks for several nodes, one node's share is taken.
@@ -204,7 +213,7 @@ class _TaskBuilder:
         return int(count)
 
     def _gres(self, text: str) -> int:
-        """Returns the number of GPUs in `--gres`, and sets the FPGA functions that it names."""
+        """Returns the number of GPUs in `--gres` (generic resources), and sets the FPGA functions that it names."""
         gpus = 0
         for part in filter(None, text.split(",")):
             name, _, rest = re.sub("^gres[/:]", "", part).partition(":")

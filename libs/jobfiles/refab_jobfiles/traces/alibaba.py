@@ -1,4 +1,8 @@
-"""Reads the node and pod lists of Alibaba's GPU cluster trace of 2023."""
+"""Reads the node and pod lists of Alibaba's GPU cluster trace of 2023.
+
+A *pod* is Kubernetes' word for a job. Columns that end in `_milli` count thousandths of a CPU or a GPU, and `WHOLE` is
+1,000 of those.
+"""
 
 import csv
 import re

@@ -15,7 +15,18 @@ from refab_common.text_files.source import error_at
 from refab_common.validation import describe_errors
 from refab_jobfiles.traces.workload import Workload, WorkloadJob
 
-_KEPT = {"cpus", "gpus", "gpu_model", "estimate", "time_limit", "priority", "gang", "require", "prefer", "tolerate"}
+_SHARED_FIELDS = {
+    "cpus",
+    "gpus",
+    "gpu_model",
+    "estimate",
+    "time_limit",
+    "priority",
+    "gang",
+    "require",
+    "prefer",
+    "tolerate",
+}
 """The fields of a job's spec that a `WorkloadJob` has under the same name."""
 
 
@@ -26,6 +37,7 @@ class _CloudEvent(Model):
 
 
 def is_export(first_line: str) -> bool:
+    """Recognises an export by `specversion`, a field that every event in the CloudEvents format has."""
     return '"specversion"' in first_line
 
 
@@ -33,9 +45,9 @@ def read_export(path: Path, lines: list[str]) -> Workload:
     """Returns the jobs that ran. A job's run time is that of its last attempt that exited or reached its time limit."""
     check_export(path, next(iter(lines), ""))
     submissions: dict[str, tuple[float, JobSubmitted]] = {}
-    starts: dict[tuple[str, int], float] = {}
+    attempt_starts: dict[tuple[str, int], float] = {}
     runtimes: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    began: dict[str, float] = {}
+    first_starts: dict[str, float] = {}
     ended: dict[str, float] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -48,11 +60,11 @@ def read_export(path: Path, lines: list[str]) -> Workload:
                     raise error_at(path, number, f"job {submitted.job} is submitted twice; give one cluster's events")
             elif event.type == JobStarted.type:
                 started = JobStarted.model_validate(event.data)
-                starts[started.job, started.ticket] = started.at
-                began.setdefault(started.job, started.at)
+                attempt_starts[started.job, started.ticket] = started.at
+                first_starts.setdefault(started.job, started.at)
             elif event.type == JobExited.type:
                 exited = JobExited.model_validate(event.data)
-                start = starts.pop((exited.job, exited.ticket), None)
+                start = attempt_starts.pop((exited.job, exited.ticket), None)
                 if start is not None and exited.outcome in ("exited", "time-limit"):
                     runtimes[exited.job.partition(".")[0]][exited.job] = max(0, round(exited.at - start, 6))
             elif event.type == JobFinished.type:
@@ -75,14 +87,17 @@ def read_export(path: Path, lines: list[str]) -> Workload:
             skipped["a whole region or several functions"] += len(ran)
             continue
         function, instances = next(iter(spec.functions.items()), (None, 1))
-        fields: dict[str, Any] = spec.model_dump(include=_KEPT) | {"function": function, "instances": instances}
+        fields: dict[str, Any] = spec.model_dump(include=_SHARED_FIELDS) | {
+            "function": function,
+            "instances": instances,
+        }
         fields |= {"owner": submitted.owner, "memory": spec.memory_bytes}
         ready = max([time, *(ended.get(condition.partition(":")[2], time) for condition in spec.after)])
-        allowed_at = _throttle_times(ran, spec.throttle, began, ended) if spec.throttle else {}
+        allowed_at = _throttle_times(ran, spec.throttle, first_starts, ended) if spec.throttle else {}
         for job in sorted(ran, key=lambda job: (len(job), job)):
             # A job counts as submitted once its dependencies and its array's throttle allow it. That is never after
             # its start, although a dependency that was rescued may have ended again later.
-            start = began.get(job, began.get(f"{job}.0", time))
+            start = first_starts.get(job, first_starts.get(f"{job}.0", time))
             submit = max(time, min(max(ready, allowed_at.get(job, time)), start))
             jobs.append(WorkloadJob.model_construct(**fields, id=job, submit=submit, runtime=ran[job]))
     skipped["no submission"] = sum(map(len, runtimes.values()))
@@ -90,8 +105,8 @@ def read_export(path: Path, lines: list[str]) -> Workload:
 
 
 def _throttle_times(
-    jobs: Iterable[str], throttle: int, began: dict[str, float], ended: dict[str, float]
+    jobs: Iterable[str], throttle: int, first_starts: dict[str, float], ended: dict[str, float]
 ) -> dict[str, float]:
-    """Returns when an array's throttle let each job start, which is when an earlier one ended."""
-    order = sorted(jobs, key=lambda job: began.get(job, 0))
+    """Returns when each job of an array was allowed to start, if at most `throttle` of them may run at once."""
+    order = sorted(jobs, key=lambda job: first_starts.get(job, 0))
     return dict(zip(order[throttle:], sorted(ended[job] for job in order if job in ended), strict=False))

@@ -16,6 +16,8 @@ _PARTIAL_STATUSES = (2, 3, 4)
 
 
 class _Record(NamedTuple):
+    """The fields of one line that are used. `allocated` and `requested` count processors, and `limit` is in seconds."""
+
     id: str
     submit: float
     runtime: float

@@ -67,6 +67,7 @@ class Workload:
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many of the file's records are not among the jobs, by cause."""
     timed: bool = True
+    """Whether the file has submit times and run times. Some of Alibaba's pod lists do not."""
     export: Sequence[str] = ()
     """If the file is an event export, its lines, from which the recorded outcome can be read too."""
 

@@ -19,7 +19,7 @@ CHECK_SECONDS = 0.5
 MAX_AGE_SECONDS = 1.0
 """A copy that has not been compared for this long is not used until it has been."""
 WAIT_SECONDS = 3.0
-"""How long a request waits for a comparison before the database counts as away."""
+"""How long a request waits for a comparison before the database counts as down."""
 QUERY_TIMEOUT_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class AccountCache:
       from before it.
     - An addition does not wait. A gateway that misses a token or a user in `recent()` looks in `latest()`.
 
-    While the database is away, both return the last copy at once, so that people can go on working.
+    While the database is down, both return the last copy at once, so that people can go on working.
     """
 
     def __init__(self, database: GatewayDatabase) -> None:
@@ -52,20 +52,21 @@ class AccountCache:
         self._copy = AccountCopy()
         self._checked_at = float("-inf")
         """When the last successful comparison began."""
-        self._database_is_away = False
+        self._database_is_down = False
         self._check_is_wanted = asyncio.Event()
         self._checked = asyncio.Condition()
 
     async def recent(self) -> AccountCopy:
+        """Returns a copy that was compared with the database within the last MAX_AGE_SECONDS."""
         return await self._copy_since(time.monotonic() - MAX_AGE_SECONDS)
 
     async def latest(self) -> AccountCopy:
-        """Costs one small query, which the callers that wait at the same time share."""
+        """Returns a copy that is compared with the database now. Callers that wait at the same time share one query."""
         return await self._copy_since(time.monotonic())
 
     def note_own_change(self) -> None:
-        """The commit shows that the database answers, so `latest()` must ask it again."""
-        self._database_is_away = False
+        """A commit by this gateway shows that the database answers, so `latest()` asks it again."""
+        self._database_is_down = False
 
     async def keep_fresh(self) -> NoReturn:
         while True:
@@ -93,22 +94,22 @@ class AccountCache:
         async with asyncio.timeout(QUERY_TIMEOUT_SECONDS):
             self._copy = await self._database.run(lambda connection: _read_if_changed(connection, self._copy))
         self._checked_at = began_at
-        self._database_is_away = False
+        self._database_is_down = False
 
     async def _copy_since(self, moment: float) -> AccountCopy:
-        if self._checked_at < moment and not self._database_is_away:
+        if self._checked_at < moment and not self._database_is_down:
             self._check_is_wanted.set()
             try:
                 async with asyncio.timeout(WAIT_SECONDS), self._checked:
-                    await self._checked.wait_for(lambda: self._checked_at >= moment or self._database_is_away)
+                    await self._checked.wait_for(lambda: self._checked_at >= moment or self._database_is_down)
             except TimeoutError:
                 self._note_outage(f"the database has not answered for {WAIT_SECONDS:g} s")
         return self._copy
 
     def _note_outage(self, cause: str) -> None:
-        if not self._database_is_away:
+        if not self._database_is_down:
             log.warning("going on with the users and tokens that were last read, since %s", cause)
-        self._database_is_away = True
+        self._database_is_down = True
 
 
 def _read_if_changed(connection: Connection, copy: AccountCopy) -> AccountCopy:

@@ -33,18 +33,18 @@ class Accounts:
         self._database = database
         self.cache = AccountCache(database)
         # It is not validated, because the default is a Unix user's name, which need not be a valid name in Refab.
-        self._first = User.model_construct(name=first_operator, role="operator", unix_user=unix_user)
+        self._first_operator = User.model_construct(name=first_operator, role="operator", unix_user=unix_user)
         self._first_token = first_token.encode()
 
     async def identify(self, secret: bytes) -> Caller:
         copy = await self.cache.recent()
         if hmac.compare_digest(secret, self._first_token):
-            return Caller(self._existing(self._first.name, copy.users.get(self._first.name)))
+            return Caller(self._existing(self._first_operator.name, copy.users.get(self._first_operator.name)))
         digest = _digest(secret)
         if digest not in copy.tokens and secret.startswith(TOKEN_PREFIX.encode()):
             copy = await self._latest()  # The token may have been made a moment ago.
         token = copy.tokens.get(digest)
-        if not token or not (token.user in copy.users or token.user == self._first.name):
+        if not token or not (token.user in copy.users or token.user == self._first_operator.name):
             raise Refused("the token is missing, wrong or revoked; run `refab login URL`, or set REFAB_TOKEN")
         if _has_expired(token):
             raise Refused(f"the token expired at {rfc3339(token.expires_at or 0)[:19]}Z; ask an operator for another")
@@ -52,20 +52,20 @@ class Accounts:
 
     async def user(self, name: str) -> User:
         copy = await self.cache.recent()
-        if copy.version is None or not (name in copy.users or name == self._first.name):
+        if copy.version is None or not (name in copy.users or name == self._first_operator.name):
             copy = await self._latest()
         return self._existing(name, copy.users.get(name))
 
     async def users(self) -> list[User]:
         stored = (await self._latest()).users
-        return [self._existing(name, stored.get(name)) for name in sorted({self._first.name, *stored})]
+        return [self._existing(name, stored.get(name)) for name in sorted({self._first_operator.name, *stored})]
 
     async def add_user(self, user: User) -> None:
         """Adding the very same user again changes nothing, so a request may be repeated."""
 
         def add(connection: Connection) -> None:
             stored = _stored_user(connection, user.name)
-            if not stored and user.name != self._first.name:
+            if not stored and user.name != self._first_operator.name:
                 # If the name was once the first operator's, this deletes the tokens that are left from then.
                 connection.execute(delete(users).where(users.c.name == user.name))
                 connection.execute(insert(users), dict(user))
@@ -78,18 +78,18 @@ class Accounts:
         def change(connection: Connection) -> User:
             user = edit(self._existing(name, _stored_user(connection, name)))
             if user.role != "operator":
-                self._check_not_first(name)
+                self._check_not_first_operator(name)
             _ensure_row(connection, name)
             connection.execute(update(users).where(users.c.name == name).values(dict(user)))
             return user
 
         await self.user(name)  # A name that no user has may be text that the database cannot take.
-        return await self._withdraw(change)
+        return await self._write_and_wait(change)
 
     async def remove_user(self, name: str) -> None:
         """The database deletes their tokens with them."""
-        self._check_not_first((await self.user(name)).name)
-        await self._withdraw(lambda connection: connection.execute(delete(users).where(users.c.name == name)))
+        self._check_not_first_operator((await self.user(name)).name)
+        await self._write_and_wait(lambda connection: connection.execute(delete(users).where(users.c.name == name)))
 
     async def tokens(self, caller: Caller, name: str | None) -> list[Token]:
         """Without a name, an operator gets everybody's."""
@@ -106,6 +106,7 @@ class Accounts:
         expiries = [wanted.valid_for and now + wanted.valid_for]
         if caller.token and not caller.is_operator:  # Otherwise a user could escape their token's expiry.
             expiries.append(caller.token.expires_at)
+        # A token's `made_with` lists the token that was used to create it, the one that created that, and so on.
         ancestors = (*caller.token.made_with, caller.token.id) if caller.token else ()
 
         def add(connection: Connection) -> Token:
@@ -131,7 +132,9 @@ class Accounts:
     async def revoke_token(self, caller: Caller, id: str) -> Token:
         for token in await self.tokens(caller, None):
             if token.id == id:
-                await self._withdraw(lambda connection: connection.execute(delete(tokens).where(tokens.c.id == id)))
+                await self._write_and_wait(
+                    lambda connection: connection.execute(delete(tokens).where(tokens.c.id == id))
+                )
                 return token
         whose = "there is" if caller.is_operator else "you have"
         raise NotFound(f"{whose} no token of that id; `refab tokens list` shows the ids")
@@ -151,21 +154,22 @@ class Accounts:
         self.cache.note_own_change()
         return result
 
-    async def _withdraw(self, change: Callable[[Connection], Result]) -> Result:
+    async def _write_and_wait(self, change: Callable[[Connection], Result]) -> Result:
         """Writes a change that may take a right away, and returns once no gateway uses a copy from before it."""
         result = await self._write(change)
         await asyncio.sleep(MAX_AGE_SECONDS)
         return result
 
     def _existing(self, name: str, stored: User | None) -> User:
-        if name == self._first.name:
-            return stored.model_copy(update={"role": "operator"}) if stored else self._first
+        """Returns the user, given their stored row if they have one. It raises NotFound if there is no such user."""
+        if name == self._first_operator.name:
+            return stored.model_copy(update={"role": "operator"}) if stored else self._first_operator
         if not stored:
             raise NotFound(f"there is no user {name}; `refab users list` shows those that there are")
         return stored
 
-    def _check_not_first(self, name: str) -> None:
-        if name == self._first.name:
+    def _check_not_first_operator(self, name: str) -> None:
+        if name == self._first_operator.name:
             raise Refused(f"{name} owns the gateway's REFAB_TOKEN, and stays an operator for as long as it is so")
 
 

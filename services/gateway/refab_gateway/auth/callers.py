@@ -54,6 +54,7 @@ class Caller:
         return self.user.role == "operator"
 
     def check_role(self, least: Role) -> None:
+        """Checks that the caller has the role `least` or a higher one. The order is viewer, user, operator."""
         if _RANKS[self.role] < _RANKS[least]:
             raise Forbidden(f"that takes the role {least}, and {self.name} is a {self.role}; ask an operator")
 

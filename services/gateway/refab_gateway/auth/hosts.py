@@ -25,6 +25,7 @@ from refab_gateway.storage.tables import enrolments, join_token_uses, join_token
 
 CHECK_SECONDS = 2.0
 PILOTS_AT_ONCE = 5000
+"""How many pilots one request to the provisioner asks about."""
 
 Kind = Literal["worker", "observer"]
 AskProvisioner = Callable[[FindEndedPilots], Awaitable[EndedPilots]]
@@ -63,10 +64,11 @@ class Hosts:
         self._issuer = issuer_file and Issuer.read(issuer_file)
         self._sending = asyncio.Lock()
         self._revocations: Revocations | None = None
-        """As last read. A bus that restarts while the database is away is sent these."""
+        """The list as it was last read. It is sent to a bus that restarts while the database cannot be reached."""
 
     @property
     def issuer(self) -> Issuer:
+        """The holder of the secret that signs credentials for the bus."""
         if not self._issuer:
             raise Refused("this gateway cannot give out bus credentials; set its REFAB_NATS_ISSUER")
         return self._issuer
@@ -84,7 +86,10 @@ class Hosts:
     async def enrol(
         self, role: Role, name: str, public_key: str, valid_for: float | None, claims: JoinTokenClaims | None = None
     ) -> tuple[str, Enrolment]:
-        """Returns the JWT and the enrolment. The name then belongs to this key until it is removed or expires."""
+        """Returns the signed credential (a JWT) and the enrolment. `claims` is the content of a host's join token.
+
+        The name then belongs to this key until it is removed or expires.
+        """
         kind: Kind = "observer" if role == "observer" else "worker"
         pilot = claims.pilot if claims and claims.pilot else None
         issuer = self.issuer

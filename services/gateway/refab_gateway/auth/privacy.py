@@ -30,6 +30,7 @@ FOR_OPERATORS = {
 _PUBLIC_FIELDS = {*Shape.model_fields, "array", "after", "name", "retries", "hold"} & JobSpec.model_fields.keys()
 """The fields of a spec that an outline has. A new field is private unless it affects placement."""
 _PRIVATE_DATA = ("program", "environment", "results", "detail")
+"""The keys of an event's data that an outline lacks."""
 
 
 def visible_jobs(caller: Caller, jobs: Iterable[Job]) -> tuple[Job, ...]:
@@ -100,6 +101,7 @@ def _only_waits(state: State, reason: Reason | None) -> bool:
 
 
 def _code_only(reason: Reason | None) -> Reason | None:
+    """Replaces the reason's message, which may be private, with the words of its code."""
     return reason and Reason(code=reason.code, message=_in_words(reason.code))
 
 

@@ -1,4 +1,8 @@
-"""Describes an event in a few words, for `refab events story` and the dashboard."""
+"""Describes an event in a few words, for `refab events story` and the dashboard.
+
+A *build* is a try at placing jobs, unless the event's type begins with `image-`. A *rebuild* is the try that follows
+the load of an image.
+"""
 
 from contextlib import suppress
 from typing import Any

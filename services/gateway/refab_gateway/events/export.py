@@ -27,7 +27,7 @@ from refab_gateway.http.inputs import QueryTime
 from refab_gateway.http.io import Write
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
 
-_FOR_REPLAY = (events.StepRecorded.type, events.StateRecorded.type)
+_REPLAY_ONLY_TYPES = (events.StepRecorded.type, events.StateRecorded.type)
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class _EventWriter(Sink):
         has_wanted_type = not self._query.type or kind in self._query.type
         is_wanted = has_wanted_type and message.metadata.timestamp.timestamp() >= (self._query.since or 0)
         # Filters learn from the events that they see, so they are shown unwanted ones too.
-        is_needed = kind not in _FOR_REPLAY if self._filters else is_wanted
+        is_needed = kind not in _REPLAY_ONLY_TYPES if self._filters else is_wanted
         if kind in self._hidden_types or not is_needed:
             return
         try:

@@ -31,7 +31,7 @@ class JobFilter:
         self._functions: set[str] = set()
         self._image: str | None = None
         self._shape_events: set[str] = set()
-        """The ids of the events about the job's shape. A change to a region can name one as its cause."""
+        """The ids of the events about the job's shape. A region's event may have one as the `cause` that led to it."""
         self._requested_allocations: set[str] = set()
         """The allocations that were requested for its shape while it waited."""
         self._allocations: set[str] = set()
@@ -39,7 +39,7 @@ class JobFilter:
         self._regions: list[dict[str, Any]] = []
         """The regions that are being loaded for it."""
         self._ticket_prefix = "" if index is None else f"{index}:"
-        """For a node: how the tickets of its requests for jobs begin."""
+        """For a workflow's node: the start of each *ticket*, the NODE_NUMBER:STEP that names a request for a job."""
         self._job_requests: set[str] = set()
         """The ids of the events in which the workflow or node asked for a job."""
         self._workflow_jobs: set[str] = set()
@@ -83,6 +83,7 @@ class JobFilter:
             return self._job_changed(kind, data)
         if "region" in data:
             return self._region_changed(kind, data, event.get("cause"))
+        # A batch holds jobs of one submission, and each of its `runs` names one attempt of a job.
         if kind == "jobs-assigned":
             if is_mine := any(self._named_in(run) for batch in data["batches"] for run in batch["runs"]):
                 self._allocations.add(data["allocation"]["id"])

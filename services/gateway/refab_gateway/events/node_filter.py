@@ -40,6 +40,7 @@ class NodeFilter:
         return found != before
 
     def _is_about_its_jobs(self, kind: str, data: dict[str, Any]) -> bool:
+        """Whether the event names an allocation or a job that is on the node. Each of its `runs` is one attempt."""
         allocations = data.get("allocations") or filter(None, [data.get("allocation")])
         are_here = [self._track(allocation) for allocation in allocations]
         if any(are_here):
@@ -57,6 +58,7 @@ class NodeFilter:
         """Whether the allocation is on the node or device. If so it is remembered, as later events have only its id."""
         if isinstance(allocation, str):
             return allocation in self._allocations
+        # An allocation holds instances of an image's functions, or in `whole` a region to itself.
         devices = [held["device"] for held in (*allocation["instances"], allocation["whole"]) if held]
         if is_here := allocation["node"] == self._node and self._device in (None, *devices):
             self._allocations.add(allocation["id"])

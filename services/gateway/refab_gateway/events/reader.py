@@ -1,4 +1,8 @@
-"""Reads the control stream and the usage stream from the bus as one sequence, in which each event comes once."""
+"""Reads the control stream and the usage stream from the bus as one sequence, in which each event comes once.
+
+The usage stream has the samples of jobs' memory and CPU use, and the control stream has all other events. An event's
+*source* is the service or worker that published it.
+"""
 
 import asyncio
 import math
@@ -93,6 +97,7 @@ class _StreamReader:
         self._last_numbers: dict[str, int] = {}
         """By source: the number of the last event that was passed on."""
         self._delivered = 0
+        """How many messages have been fetched, by which a lost one is noticed."""
         self._pending = 0
         """How many messages the stream has beyond those that were fetched."""
         self.fetched: deque[Msg] = deque()

@@ -26,6 +26,7 @@ from refab_gateway.queries.jobs import get_job
 READ_TIMEOUT = 10.0
 
 _NEEDED_BY_EVERY_JOB = ("scheduler", "inventory")
+# The cause to report for each code with which the scheduler or the accelerator service says why a job waits.
 _CAUSE_OF_CODE: dict[str, WaitCause] = {
     **dict.fromkeys(("reserved", "in-order", "making-way", "draining", "quota", "node-cap"), "jobs-ahead"),
     **dict.fromkeys(
@@ -33,10 +34,11 @@ _CAUSE_OF_CODE: dict[str, WaitCause] = {
     ),
     **dict.fromkeys(("node-not-ready", "node-failing", "out-of-service", "image-quarantined"), "outage"),
 }
-_AHEAD = "other jobs had the resources, or came first"
+_JOBS_AHEAD_DETAIL = "other jobs had the resources, or came first"
 
-# The ranks of intervals. Where several overlap, the first in this list is the cause.
-NODE_AWAY, RUNNING, HELD, SERVICE_AWAY, LOAD, DISPATCH, NO_PLACE, JOBS_AHEAD = range(8)
+# The ranks of intervals. Where several overlap, the first in this list is the cause. LOAD is the programming of a
+# region with an image, DISPATCH is the job's way to its worker, and NO_PLACE means that no node could take the job.
+NODE_DOWN, RUNNING, HELD, SERVICE_DOWN, LOAD, DISPATCH, NO_PLACE, JOBS_AHEAD = range(8)
 
 
 class _Interval(NamedTuple):
@@ -90,7 +92,7 @@ class _WaitBreakdown(Sink):
         self._unblocked_at: float | None = None
         """Since when nothing has been in the way of the next request for an allocation."""
         self._exited_at = self._requeued_at = 0.0
-        self._own_allocation: dict[str, Any] | None = None
+        self._assigned_allocation: dict[str, Any] | None = None
 
     def add(self, message: Msg) -> None:
         with suppress(*MALFORMED):
@@ -102,9 +104,11 @@ class _WaitBreakdown(Sink):
         at = _seconds(event["time"])
         service = name_of(event["source"])
         is_mine = self._filter.includes(event)
+        # A service that starts says in `away` for how many seconds it was down.
         if kind == "core-restored" and data["away"]:
             self._service_returned(service, max(at - data["away"], self._since.get(service, 0)), at)
         self._since[service] = at
+        # A "build" is a try at placing the jobs of a shape, and a "rebuild" is the try that follows a load.
         if kind in ("allocation-failed", "build-deferred") or data.get("rebuild"):
             self._reasons[data["shape"]].append((at, data.get("reason")))
             if data["shape"] == self._shape and kind != "build-deferred":
@@ -119,7 +123,7 @@ class _WaitBreakdown(Sink):
             allocation = data["allocation"]
             self._allocation_of |= {run["job"]: allocation["id"] for batch in data["batches"] for run in batch["runs"]}
             if is_mine:
-                self._own_allocation = allocation
+                self._assigned_allocation = allocation
         elif kind == "job-exited" and (allocation_id := self._allocation_of.pop(data["job"], None)):
             self._since[allocation_id] = _seconds(data["at"])
             if is_mine:
@@ -149,11 +153,12 @@ class _WaitBreakdown(Sink):
         elif kind == "job-finished" and self._end is None:
             self._end = at
             self.is_complete = True
-        elif kind == "job-started" and (allocation := self._own_allocation):
+        elif kind == "job-started" and (allocation := self._assigned_allocation):
             start = _seconds(data["at"])
             node = allocation["node"]
             free = self._since.get(allocation["id"], start)
             self._intervals.append(_Interval(DISPATCH, free, start, "dispatch", f"on its way to {node}"))
+            # The allocation holds instances of an image's functions, or in `whole` a region to itself.
             for held in filter(None, (*allocation["instances"], allocation["whole"])):
                 self._intervals += self._loads[node, held["device"], held["region"]][-1:]
 
@@ -161,13 +166,13 @@ class _WaitBreakdown(Sink):
         workers = [f"worker:{attempt.node}" for attempt in self._job.attempts]
         needs_accelerator = self._job.spec.functions or self._job.spec.image
         if service in (*_NEEDED_BY_EVERY_JOB, *workers) or (service == "accelerator" and needs_accelerator):
-            self._intervals.append(_Interval(SERVICE_AWAY, start, end, "outage", f"the {service} was down"))
+            self._intervals.append(_Interval(SERVICE_DOWN, start, end, "outage", f"the {service} was down"))
 
     def _node_changed(self, node: dict[str, Any], at: float) -> None:
         for attempt in self._job.attempts:
             start, end = attempt.started_at or self._job.submitted_at, attempt.ended_at or 0
             if node["state"] == "unreachable" and attempt.node == node["name"] and start <= at < end:
-                self._intervals.append(_Interval(NODE_AWAY, at, end, "outage", f"{attempt.node} did not answer"))
+                self._intervals.append(_Interval(NODE_DOWN, at, end, "outage", f"{attempt.node} did not answer"))
 
     def _load_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
         key = (data["region"]["node"], data["region"]["device"], data["region"]["index"])
@@ -181,7 +186,7 @@ class _WaitBreakdown(Sink):
         if self._shape is None or self._end is None:
             raise Refused(f"the bus no longer has the events of job {self._job.id}")
         first, last = self._job.submitted_at, self._end
-        intervals = [*self._intervals, _Interval(JOBS_AHEAD, first, last, "jobs-ahead", _AHEAD)]
+        intervals = [*self._intervals, _Interval(JOBS_AHEAD, first, last, "jobs-ahead", _JOBS_AHEAD_DETAIL)]
         for attempt in self._job.attempts:
             if attempt.started_at:
                 intervals.append(_Interval(RUNNING, attempt.started_at, attempt.ended_at or last, None))

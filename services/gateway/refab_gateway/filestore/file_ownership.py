@@ -15,7 +15,7 @@ from refab_gateway.filestore.store import FileStore, in_thread
 
 REMEMBERED_LISTINGS = 8
 LARGEST_LISTING = 256 * MIB
-"""A listing is read into memory, and a user can name any upload as a listing."""
+"""A *listing* is a stored JSON file of other files' paths and digests. It is read into memory, so it has a limit."""
 
 
 class FileOwnership:
@@ -28,19 +28,22 @@ class FileOwnership:
         self._files = files
         self._folder = folder / "holdings"
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        self._listed: dict[str, frozenset[str]] = {}
+        self._listing_cache: dict[str, frozenset[str]] = {}
         """A cache of the digests in each of the listings that were read last."""
 
     async def record_upload(self, caller: Caller, digest: str) -> None:
         if not caller.is_operator:
-            await in_thread(self._mark(caller, digest).touch)
+            await in_thread(self._marker_path(caller, digest).touch)
 
     async def not_uploaded_by(self, caller: Caller, digests: Iterable[str]) -> set[str]:
-        """Also renews the marks of the others, so that the caller can go on to name them in a job."""
+        """Returns the digests that the caller has not uploaded.
+
+        It renews the marks of the others, so that the caller can go on to name those in a job.
+        """
 
         def lacks(digest: str) -> bool:
             with suppress(FileNotFoundError):
-                os.utime(self._mark(caller, digest))
+                os.utime(self._marker_path(caller, digest))
                 return False
             return True
 
@@ -75,14 +78,14 @@ class FileOwnership:
 
     async def _digests_in(self, digest: str) -> frozenset[str]:
         """The result is cached, because `refab fetch` needs the same listing once for each of its files."""
-        if (found := self._listed.get(digest)) is None:
+        if (found := self._listing_cache.get(digest)) is None:
             size = await self._files.size(digest)
             check_size("the listing of the job's files", size, LARGEST_LISTING, "put small files in an archive")
             listing = await self._files.listing(digest)
-            if len(self._listed) >= REMEMBERED_LISTINGS:
-                del self._listed[next(iter(self._listed))]
-            found = self._listed[digest] = frozenset(entry.digest for entry in listing.entries if entry.digest)
+            if len(self._listing_cache) >= REMEMBERED_LISTINGS:
+                del self._listing_cache[next(iter(self._listing_cache))]
+            found = self._listing_cache[digest] = frozenset(entry.digest for entry in listing.entries if entry.digest)
         return found
 
-    def _mark(self, caller: Caller, digest: str) -> Path:
+    def _marker_path(self, caller: Caller, digest: str) -> Path:
         return self._folder / f"{digest}.{caller.name}"

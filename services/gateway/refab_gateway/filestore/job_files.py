@@ -15,4 +15,5 @@ async def receive_piece(files: FileStore, operations: LongOperations, piece: Wri
         await files.write_piece(piece)
         return OperationStatus()
     # After the last piece the whole file is hashed and copied, which can take longer than a request may.
+    # `operations` therefore runs it in the background, and the worker repeats its request until it is done.
     return await operations.run(piece.upload, lambda: files.write_piece(piece))

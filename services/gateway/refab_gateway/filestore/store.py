@@ -2,6 +2,8 @@
 
 The store has four folders. Environments lie in its root, and are never removed. Image files lie in `uploads/`, and pass
 through `unused/` before they are removed. The inputs, outputs and checkpoints of jobs lie in `jobs/`.
+
+A *sweep* is a periodic pass that removes the files that nothing needs any more.
 """
 
 import asyncio
@@ -61,7 +63,7 @@ class FileStore:
             raise BadInput(f"the file store cannot be opened ({error}); check REFAB_FILE_STORE") from None
         self._recent_environments: set[str] = set()
         """The digests of the environments that were stored lately."""
-        self._wanted: dict[str, float] = {}
+        self._last_asked_at: dict[str, float] = {}
         """When each job file was last asked about. A job that names it may be about to be submitted."""
         self._removing = asyncio.Lock()
 
@@ -72,7 +74,7 @@ class FileStore:
                 content.update(chunk)
                 await asyncio.to_thread(draft.write, chunk)
             stored = StoredFile(digest=content.hexdigest(), size=draft.tell())
-            await asyncio.to_thread(self._keep, draft, self._path(folder, stored.digest))
+            await asyncio.to_thread(self._store_draft, draft, self._path(folder, stored.digest))
         return stored
 
     async def add_environment(self, data: bytes) -> str:
@@ -98,10 +100,10 @@ class FileStore:
         """Those of the job files that the store does not have. The next sweep will not remove the others."""
         asked = dict.fromkeys(digests, time.time())
         async with self._removing:
-            self._wanted |= asked
+            self._last_asked_at |= asked
         missing = await in_thread(lambda: tuple(digest for digest in asked if not self._exists(JOB_FILES, digest)))
         for digest in missing:  # Once such a file has been uploaded, it is too new to be swept.
-            self._wanted.pop(digest, None)
+            self._last_asked_at.pop(digest, None)
         return missing
 
     async def write_piece(self, piece: WriteFile) -> None:
@@ -117,7 +119,7 @@ class FileStore:
                 with path.open("rb") as whole:
                     if hashlib.file_digest(whole, "sha256").hexdigest() != piece.digest:
                         raise RefabError("a file changed while it was being stored")
-                    self._keep(whole, self._path(JOB_FILES, piece.digest))
+                    self._store_draft(whole, self._path(JOB_FILES, piece.digest))
             finally:
                 path.unlink(missing_ok=True)
 
@@ -140,12 +142,12 @@ class FileStore:
 
     def wanted_within(self, seconds: float) -> set[str]:
         """The job files that were asked about so recently. Earlier questions are forgotten."""
-        self._wanted = {digest: at for digest, at in self._wanted.items() if at > time.time() - seconds}
-        return set(self._wanted)
+        self._last_asked_at = {digest: at for digest, at in self._last_asked_at.items() if at > time.time() - seconds}
+        return set(self._last_asked_at)
 
     async def remove_unless_wanted(self, digest: str) -> None:
         async with self._removing:
-            if digest not in self._wanted:
+            if digest not in self._last_asked_at:
                 await self.remove(digest, JOB_FILES)
 
     async def read(self, query: ReadFile) -> FileChunk:
@@ -164,7 +166,7 @@ class FileStore:
             yield data
 
     async def examine(self, digest: str, look: Callable[[Path], Result]) -> Result:
-        """Call `look`, in a thread, with the file on this machine's disk."""
+        """Calls `look` in a thread, with the path of a temporary local copy of the file, and returns its result."""
 
         def on_copy(path: str) -> Result:
             with self._draft() as copy:
@@ -216,7 +218,7 @@ class FileStore:
             finally:
                 Path(draft.name).unlink(missing_ok=True)
 
-    def _keep(self, draft: IO[bytes], path: str) -> None:
+    def _store_draft(self, draft: IO[bytes], path: str) -> None:
         draft.flush()
         if self._is_local:
             replace_durably(draft.name, path)

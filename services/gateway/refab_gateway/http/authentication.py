@@ -15,7 +15,7 @@ class _AccessWithdrawn(Exception):
 
 
 def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str]) -> ASGIApp:
-    """Refuses a request without a valid token, even one for a route that does not exist, unless its path is open.
+    """Refuses a request without a valid token, even one for a route that does not exist, unless it is in `open_paths`.
 
     The token is checked again before each piece of a streamed reply, so that revoking it also ends its streams.
     """

@@ -1,4 +1,4 @@
-"""Serves the dashboard's files. They hold no data, so they need no token. The requests that the page makes do."""
+"""Serves the dashboard's files. They hold no data, so only the page's API requests need a token."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Helps to declare what a route takes, when that is a bus message less the fields that the gateway fills in."""
+"""Helps to declare a route's input as a bus message without the fields that the gateway fills in."""
 
 from collections.abc import Callable, Set
 from typing import Annotated, Any, ClassVar, TypeVar

@@ -14,6 +14,7 @@ from refab_gateway.http.io import error_reply
 BURST_SECONDS = 10
 """A burst may hold as many requests as the rate allows in this time."""
 MOST_REMEMBERED = 10_000
+"""The most users, addresses or accepted tokens that a limiter keeps in memory."""
 
 
 class Buckets:
@@ -21,14 +22,15 @@ class Buckets:
 
     def __init__(self, per_second: float) -> None:
         self._interval = 1 / per_second
-        self._slack = max(0, BURST_SECONDS - self._interval)
+        self._burst_allowance = max(0, BURST_SECONDS - self._interval)
         self._full_at: dict[str, float] = {}
 
     def wait(self, key: str, now: float) -> float:
         """How many seconds the key has to wait before its next request, or 0 if it need not."""
-        return max(0, self._full_at.get(key, now) - now - self._slack)
+        return max(0, self._full_at.get(key, now) - now - self._burst_allowance)
 
     def take(self, key: str, now: float) -> None:
+        """Counts one request against the key's limit."""
         self._full_at[key] = max(now, self._full_at.pop(key, now)) + self._interval
         if len(self._full_at) > MOST_REMEMBERED:
             del self._full_at[next(iter(self._full_at))]

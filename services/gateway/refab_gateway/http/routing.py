@@ -1,4 +1,4 @@
-"""How a route is declared: once, with its path, its least role, its typed parameters and its reply."""
+"""Declares a route in one place: its path, the lowest role that may call it, its typed parameters and its reply."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine

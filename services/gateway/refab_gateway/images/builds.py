@@ -21,6 +21,7 @@ from refab_gateway.auth.callers import Caller
 from refab_gateway.filestore.store import FileStore
 
 COMMAND_MEMORY_BYTES = GIB
+"""The default memory of a build that gives its own command instead of a built-in recipe."""
 RECIPE_TIME_LIMIT = 3600.0
 
 
@@ -62,7 +63,7 @@ async def source_of(files: FileStore, caller: Caller, image: Image, build: Uploa
 
 
 async def _sources(files: FileStore, digest: str) -> Listing:
-    """Reads the listing of the sources, and checks that the store has every one of them."""
+    """Reads the listing, a stored file with the sources' paths and digests, and checks that the store has them all."""
     advice = "upload it to /api/v1/job-files first"
     if await files.missing_job_files([digest]):
         raise NotFound(f"the listing of the sources is not in the store; {advice}")
@@ -95,6 +96,7 @@ async def _copy(files: FileStore, query: KeepBuiltImage) -> Image:
 
 
 def _describe(image: Image, file: Path) -> Image:
+    """Completes the image's description from the file that was built."""
     stated = image.model_dump(include={"name", "type", "functions", "virtual_functions", "virtual_function_driver"})
     try:
         return describe_image(ImageConfig(**stated, file=file))

@@ -34,7 +34,7 @@ async def with_image(
     if isinstance(choice, str):
         is_listed = any(image.name == choice and not image.owner for image in known.images)
         if may_be_path and looks_like_image_file(choice) and not is_listed:
-            check_takes_own_images(backend)
+            check_allows_own_images(backend)
             return checked(JobSpec, **dict(spec) | {"image_path": choice})
         image = _from_catalogue(known, choice)
     else:
@@ -49,7 +49,7 @@ async def with_image(
     return spec
 
 
-def check_takes_own_images(backend: Backend) -> None:
+def check_allows_own_images(backend: Backend) -> None:
     if not backend.allows_own_images:
         raise Refused(
             "this cluster does not take users' own image files; "
@@ -60,7 +60,7 @@ def check_takes_own_images(backend: Backend) -> None:
 def check_image_path(backend: Backend, spec: JobSpec, choice: object) -> None:
     """Checks the `image_path` of a spec as it was submitted. `choice` is the image that was given beside it, if any."""
     if spec.image_path:
-        check_takes_own_images(backend)
+        check_allows_own_images(backend)
         if choice is not None:
             raise BadInput("give an image or an image_path, but not both")
 
@@ -84,9 +84,10 @@ def _from_catalogue(known: Images, name: str) -> Image:
 
 
 async def _from_upload(backend: Backend, caller: Caller, known: Images, own: OwnFile, device_type: str | None) -> Image:
-    check_takes_own_images(backend)
+    check_allows_own_images(backend)
     is_known = any(image.file == own.file for image in known.images if image.owner)
     may_use = is_known or not await backend.file_ownership.not_uploaded_by(caller, [own.file])
+    # Claiming the file keeps the periodic cleanup from removing it before its image is added.
     if not (may_use and await backend.files.claim(own.file)):
         raise NotFound(f"the file of image {own.name} is not in the store; upload it to /api/v1/files first")
     # A renamed copy of a known file keeps the first name. It is then the same image, and need not be loaded again.

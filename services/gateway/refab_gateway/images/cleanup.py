@@ -1,7 +1,7 @@
 """Removes the uploaded files that no image uses any more.
 
-A sweep only moves such a file to the folder of unused files. The next sweep removes it if there is still no image that
-uses it. A submission moves its file back before it adds its image, so it needs no lock against a sweep.
+A periodic pass, the *sweep*, first moves such a file to the folder of unused files. The next sweep removes it if no
+image uses it by then. A submission moves its file back before it adds its image, so it needs no lock against a sweep.
 """
 
 import asyncio

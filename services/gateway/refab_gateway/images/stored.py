@@ -15,7 +15,7 @@ from refab_common.errors import BadInput
 from refab_devices.images import default_name, describe_own_image
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
-from refab_gateway.images.choice import check_takes_own_images, with_image
+from refab_gateway.images.choice import check_allows_own_images, with_image
 
 
 async def add_stored_image(backend: Backend, operations: LongOperations, query: AddStoredImage) -> StoredImage:
@@ -25,9 +25,10 @@ async def add_stored_image(backend: Backend, operations: LongOperations, query: 
 
 
 async def _add(backend: Backend, query: AddStoredImage) -> Image | None:
-    check_takes_own_images(backend)
+    check_allows_own_images(backend)
     owner = Caller(await backend.accounts.user(query.owner))
     files = backend.files
+    # The listing gives the stored files' paths and digests: the image first, then any manifests that describe it.
     image, *others = (await files.listing(query.listing)).entries
     manifests = {one.path: await files.examine(one.digest, Path.read_bytes) for one in others if one.digest}
     assert image.digest

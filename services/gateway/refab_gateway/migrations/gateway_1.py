@@ -1,4 +1,4 @@
-"""Users, tokens and hosts."""
+"""Creates the tables of users, tokens and hosts. `storage/tables.py` explains their columns."""
 
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Boolean, CheckConstraint, Column, Double, ForeignKey, Integer, Text

@@ -50,7 +50,10 @@ async def all_nodes(backend: Backend, retry_timeout: float = 2) -> NodePage:
 
 
 async def pools_if_known(backend: Backend, caller: Caller, suiting: Shape | None = None) -> tuple[PoolView, ...] | None:
-    """Gives None if the provisioner does not answer, because the rest of the cluster works without it."""
+    """Lists the pools, or with `suiting` those whose workers could run a job of that shape.
+
+    It gives None if the provisioner does not answer, because the rest of the cluster works without it.
+    """
     try:
         return visible_pools(caller, (await backend.ask(ListPools(suiting=suiting), retry_timeout=0)).pools)
     except Unreachable:

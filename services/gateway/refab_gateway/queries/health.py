@@ -1,4 +1,7 @@
-"""Gathers the facts that `refab doctor` judges. A part that does not answer is reported, and is not an error."""
+"""Gathers the facts that `refab doctor` judges. A part that does not answer is reported, and is not an error.
+
+A *part* is a service or a worker. Its *vitals* are what it reports about itself, such as its version and its clock.
+"""
 
 import asyncio
 import json
@@ -48,7 +51,7 @@ async def _health_of(backend: Backend, name: str) -> PartHealth:
         vitals = await backend.ask(GetVitals(), service=name, retry_timeout=0)
     except RefabError:
         return PartHealth(name=name)
-    # The service read its clock between the request and the reply. Only a reading outside that time shows skew.
+    # The service read its clock between the request and the reply. Only a time outside that span shows skew.
     skew = vitals.clock - min(max(vitals.clock, asked), time.time())
     return PartHealth(name=name, vitals=vitals, skew_seconds=round(skew, 3))
 

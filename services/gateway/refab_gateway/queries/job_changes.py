@@ -38,7 +38,7 @@ async def submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitte
     """Submits a job that waits for others, and tells the scheduler how those that have ended did so.
 
     The scheduler refuses the job if one of them has ended since it was looked up, or is a workflow that the scheduler
-    has not heard of yet. Both pass quickly, so the submission is tried a few times.
+    has not heard of yet. Both conditions are brief, so the submission is tried a few times.
     """
     tries = 0
     while True:

@@ -26,8 +26,9 @@ from refab_common.errors import NoRecord, NotFound, RefabError
 from refab_gateway.backend import Backend
 from refab_gateway.queries.usage import lacks_its_peak, with_peaks
 
-PEAKS_TIMEOUT = 1.0
+MONITOR_TIMEOUT = 1.0
 _FIELDS_FROM_NODES_JOB = ("attempts", "exit_code", "peak_memory_bytes", "spec", "namespace")
+"""A workflow's node shows these fields of its `current` job, which is that of its present or last step."""
 
 
 def is_workflow_or_node(job: Job) -> bool:
@@ -98,18 +99,21 @@ async def search_jobs(backend: Backend, query: SearchJobs) -> JobPage:
 
 
 async def with_usage(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
-    """Adds the monitor's figures to the attempts that lack them. If the monitor is away or slow, they stay out."""
+    """Adds peak memory and usage to the attempts that lack them, unless the monitor is down or slow."""
     unknown = tuple((job.id, one.number) for job in jobs for one in job.attempts if lacks_its_peak(one))
     peaks: Sequence[Peak] = ()
     if unknown:
         with suppress(RefabError, TimeoutError):
-            async with asyncio.timeout(PEAKS_TIMEOUT):
+            async with asyncio.timeout(MONITOR_TIMEOUT):
                 peaks = (await backend.ask(GetPeaks(attempts=unknown), retry_timeout=0)).peaks
     return with_peaks(jobs, peaks)
 
 
 async def submissions_of(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[str]:
-    """The id of every job or array that a workflow or node has had, beginning with the one that holds job `first`."""
+    """The id of every job or array that a workflow or node has had, beginning with the one that holds job `first`.
+
+    The workflow service calls them its *members*. With `follow`, this waits for more until the workflow is settled.
+    """
     after = str(parse_job_id(first)[0] - 1) if first else None
     while True:
         members = await backend.ask(ListMembers(id=id, after=after, earlier=True, patience=2 if follow else 0))
@@ -152,4 +156,5 @@ def _matches(node: Job, query: ListJobs) -> bool:
     """Applies the query's filters to a node that has no job, as the scheduler applies them to jobs."""
     wanted = {"state": query.state, "owner": query.user, "namespace": query.namespace, "name": query.name}
     has_wanted_fields = all(value in (None, getattr(node, field)) for field, value in wanted.items())
+    # `tried` asks only for jobs that have been given to a worker.
     return has_wanted_fields and not query.tried and node.submitted_at >= (query.since or 0)

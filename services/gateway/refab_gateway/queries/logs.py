@@ -69,8 +69,8 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
 
 async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:
     """Yields the jobs that `id` stands for, beginning with `first`. Of a workflow's expired job it yields the id."""
-    whole = await get_job(backend, id)
-    if is_workflow_or_node(whole):
+    asked_for = await get_job(backend, id)
+    if is_workflow_or_node(asked_for):
         async for member in submissions_of(backend, id, first, follow):
             first_in_member = first if first.partition(".")[0] == member else ""
             try:
@@ -79,14 +79,15 @@ async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> Asy
             except NotFound:
                 yield member
         return
-    if whole.counts is None:
-        yield whole
+    if asked_for.counts is None:  # It is not an array.
+        yield asked_for
         return
     after = None
     if first:
         after = job_id(parse_job_id(id)[0], parse_job_id(first)[1] or 0)
         yield await backend.ask(GetJob(job=after))
     while True:
+        # `tried` leaves out the jobs that no worker has had yet, and that so have no output.
         page = await backend.ask(ListJobs(job=id, after=after, limit=100, tried=not follow))
         for job in page.jobs:
             yield job
@@ -106,7 +107,7 @@ class _LogSender:
         self._backend = backend
         self._query = query
         self._write = write
-        self._late_seconds = LATE_OUTPUT_SECONDS
+        self._late_output_timeout = LATE_OUTPUT_SECONDS
         self._job, self._attempt, self._offset = "", 1, 0
 
     async def send(self, job: Job, position: tuple[int, int] | None) -> Job:
@@ -116,11 +117,11 @@ class _LogSender:
         self._attempt, self._offset = position or (self._query.attempt or len(replaced) + 1, 0)
         if self._query.tail is not None and not position:
             await self._seek_tail(job, self._query.tail)
-        await self._send_ended(job)
+        await self._send_ended_attempts(job)
         if self._query.follow and not self._is_over(job):
             job = await self._follow()
         if job.attempts and job.attempts[-1].number == self._attempt and self._is_wanted(self._attempt):
-            await self._send_present()
+            await self._send_available()
         return job
 
     async def keep_output_alive(self) -> None:
@@ -190,13 +191,13 @@ class _LogSender:
         """Waits until the monitor has `length` bytes of the attempt, or no more come. Gives how many it has."""
         self._offset = (await self._read(0, 0)).length
         last_progress = time.monotonic()
-        while self._offset < length and time.monotonic() - last_progress < self._late_seconds:
+        while self._offset < length and time.monotonic() - last_progress < self._late_output_timeout:
             stored = (await self._read(POLL_SECONDS, 0)).length
             if stored > self._offset:
                 self._offset = stored
                 last_progress = time.monotonic()
         if self._offset < length:
-            self._late_seconds = 0
+            self._late_output_timeout = 0
         return self._offset
 
     async def _follow(self) -> Job:
@@ -205,15 +206,15 @@ class _LogSender:
         try:
             while True:
                 # The attempt may not have begun: the monitor waits for its first bytes all the same.
-                reading = asyncio.create_task(self._read(POLL_SECONDS))
+                next_chunk = asyncio.create_task(self._read(POLL_SECONDS))
                 try:
-                    await asyncio.wait([reading, settling], return_when=asyncio.FIRST_COMPLETED)
-                    if reading.done():
-                        await self._send_from(reading.result())
+                    await asyncio.wait([next_chunk, settling], return_when=asyncio.FIRST_COMPLETED)
+                    if next_chunk.done():
+                        await self._send_from(next_chunk.result())
                 finally:
-                    reading.cancel()
+                    next_chunk.cancel()
                 job = await self._backend.ask(GetJob(job=self._job))
-                await self._send_ended(job)
+                await self._send_ended_attempts(job)
                 if self._is_over(job):
                     return job
                 if settling.done():
@@ -226,28 +227,28 @@ class _LogSender:
         while not (await self._backend.ask(AwaitJobs(jobs=(self._job,), patience=2))).settled:
             pass
 
-    async def _send_ended(self, job: Job) -> None:
+    async def _send_ended_attempts(self, job: Job) -> None:
         """Sends the rest of every attempt that has ended, and moves the position past them."""
         for attempt in job.attempts:
             if attempt.number == self._attempt and attempt.outcome and self._is_wanted(attempt.number):
-                await self._send_whole(attempt)
+                await self._send_rest_of(attempt)
                 self._attempt, self._offset = attempt.number + 1, 0
 
-    async def _send_whole(self, attempt: Attempt) -> None:
+    async def _send_rest_of(self, attempt: Attempt) -> None:
         if (length := self._length(attempt)) is None:
-            await self._send_present()
+            await self._send_available()
             return
         last_progress = time.monotonic()
         while self._offset < length:
-            chunk = await self._read(min(POLL_SECONDS, self._late_seconds))
+            chunk = await self._read(min(POLL_SECONDS, self._late_output_timeout))
             await self._send_from(chunk)
             if chunk.data or chunk.gap:
                 last_progress = time.monotonic()
-            elif time.monotonic() - last_progress >= self._late_seconds:
-                self._late_seconds = 0  # The rest of an array has had as long to arrive.
+            elif time.monotonic() - last_progress >= self._late_output_timeout:
+                self._late_output_timeout = 0  # The rest of an array has had as long to arrive.
                 await self._report_missing(length, None)
 
-    async def _send_present(self) -> None:
+    async def _send_available(self) -> None:
         """Sends what the monitor has now and no more, since a running job can write for ever."""
         await self._send_from(await self._read(0))
 

@@ -26,7 +26,7 @@ Answer = TypeVar("Answer")
 Samples = Mapping[Any, float]
 """A metric's values, each under its label's value, or under a tuple of those if the metric has several labels."""
 
-_OF_SERVICES = {
+_SERVICE_METRICS = {
     "commits": ("commits_total", "Transactions, each of one or more steps."),
     "commit_seconds": ("commit_seconds_total", "Time spent in stepping and committing."),
     "waiting_inputs": ("waiting_inputs", "Events and commands that wait for the next step."),
@@ -49,12 +49,12 @@ async def scrape(backend: Backend, with_workers: bool) -> Response:
 
     class Collector:
         def collect(self) -> Iterator[Metric]:
-            yield from _of_services(services)
+            yield from _service_metrics(services)
             yield _family("http_requests_total", "Replies of this gateway.", "status", backend.replies)
             if activity:
-                yield from _of_jobs(activity)
+                yield from _job_metrics(activity)
             if inventory:
-                yield from _of_nodes(inventory)
+                yield from _node_metrics(inventory)
 
     return Response(generate_latest(Collector()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -67,6 +67,7 @@ async def _answer_or_none(answer: Awaitable[Answer]) -> Answer | None:
 
 
 def _family(name: str, help: str, labels: str, samples: Samples) -> Metric:
+    """Makes one metric. A name that ends in `_total` is a counter. Any other is a gauge, whose value can also fall."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"refab_{name}", help, labels=labels.split())
     for key, value in samples.items():
@@ -74,7 +75,7 @@ def _family(name: str, help: str, labels: str, samples: Samples) -> Metric:
     return family
 
 
-def _of_services(services: dict[str, Metrics | None]) -> Iterator[Metric]:
+def _service_metrics(services: dict[str, Metrics | None]) -> Iterator[Metric]:
     up = {name: metrics for name, metrics in services.items() if metrics}
 
     def by_service(field: str, **gateway: float) -> Samples:
@@ -87,13 +88,13 @@ def _of_services(services: dict[str, Metrics | None]) -> Iterator[Metric]:
     yield _family("process_cpu_seconds_total", "CPU time of the service's process.", "service", cpu)
     memory = by_service("resident_bytes", gateway=psutil.Process().memory_info().rss)
     yield _family("process_resident_memory_bytes", "Memory of the service's process.", "service", memory)
-    for field, (name, help) in _OF_SERVICES.items():
+    for field, (name, help) in _SERVICE_METRICS.items():
         yield _family(name, help, "service", by_service(field))
     published = {(name, kind): count for name, metrics in up.items() for kind, count in metrics.published.items()}
     yield _family("events_published_total", "Control events.", "service type", published)
 
 
-def _of_jobs(activity: Activity) -> Iterator[Metric]:
+def _job_metrics(activity: Activity) -> Iterator[Metric]:
     jobs = dict(activity.jobs)
     ended = {state: jobs.pop(state) for state in ENDED}
     yield _family("jobs", "Jobs that have not ended.", "state", jobs)
@@ -101,7 +102,7 @@ def _of_jobs(activity: Activity) -> Iterator[Metric]:
     yield _family("blocked_jobs", "Pending jobs that have no place.", "reason", activity.blocked_jobs)
 
 
-def _of_nodes(inventory: NodePage) -> Iterator[Metric]:
+def _node_metrics(inventory: NodePage) -> Iterator[Metric]:
     states = Counter[str](node.state for node in inventory.nodes)
     yield _family("nodes", "Nodes.", "state", {state: states[state] for state in get_args(NodeState)})
     regions = Counter(region.state for device in inventory.devices for region in device.regions)

@@ -62,6 +62,7 @@ async def join(joining: Joining, request: Request, backend: CurrentBackend) -> J
     if not has_signed(joining.public_key, token.encode(), bytes.fromhex(joining.proof)):
         raise BadInput("the proof is not the join token's signature by that key")
     node = joining.node
+    # For a pilot's worker, the provisioner's *admission* gives the node's name and for how long it may run.
     admission = valid_for = None
     if claims.pilot:
         key = hashlib.sha256(joining.public_key.encode()).hexdigest()[:32]
@@ -93,6 +94,7 @@ async def observers(backend: CurrentBackend) -> Observers:
 @group.post("/observers", role="operator")
 async def add_observer(new: NewObserver, backend: CurrentBackend) -> AddedObserver:
     """Make a credential with which a program follows the events on the bus."""
+    # "U" is NATS's prefix for a user's key. The key is derived from the request, so a repeat gets the same one.
     key = backend.hosts.issuer.key("U", f"observer {new.name} {new.key}")
     jwt, enrolment = await backend.hosts.enrol("observer", new.name, key.public, new.valid_for)
     observer = _observer(enrolment)

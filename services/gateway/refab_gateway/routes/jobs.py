@@ -59,6 +59,7 @@ def _split_off_image(given: object) -> tuple[JobSpec, object]:
     return JobSpec.model_validate(given), image
 
 
+# `ended` is a field of `SubmitJob` that the gateway fills in: the final states of the jobs that this one waits for.
 class SubmitJobInput(RouteInput):
     """A submission. Its owner comes from the token."""
 
@@ -100,6 +101,7 @@ async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentC
     return await backend.ask(command)
 
 
+# `among` is only for the gateway, which uses it to list a workflow's jobs by their ids.
 @fields_of(ListJobs, without=("among",))
 class ListJobsInput(RouteInput):
     """Which jobs to list. With `fold`, an array is one entry."""
@@ -178,6 +180,7 @@ async def story(
     The samples of its usage are left out.
     """
     types = frozenset(kind for kind in event_types() if not is_sample(kind))
+    # `told` asks for each event's `text`.
     of_job = EventQuery(**dict(query), job=id, type=types, told=True)
     return StreamedResponse(partial(send_events, backend, caller, of_job), JSON_LINES)
 

@@ -27,7 +27,7 @@ class GetSeriesInput(RouteInput):
 async def series(id: JobId, query: FromQuery[GetSeriesInput], backend: CurrentBackend) -> Series:
     """Report an attempt's memory and CPU time as they developed."""
     job = await get_job(backend, id)
-    if job.counts:
+    if job.counts:  # Only an array or a workflow has these counts of its jobs by state.
         raise BadInput(f"job {job.id} is an array; name one of its jobs, as {job.id}.INDEX")
     attempt = query.attempt or max(1, len(job.attempts))
     if attempt > len(job.attempts):

@@ -78,6 +78,7 @@ async def add_nodes(draft: str, body: AddNodesInput, backend: CurrentBackend, ca
         caller.check_may_change(rescued)
         environment = rescued.environment
     nodes = [await _prepare_node(backend, caller, node, environment) for node in body.nodes]
+    # A link is a node in the form in which the workflow service stores it. Each part fits into one bus message.
     for number, links in enumerate(in_parts(nodes)):
         await backend.ask(AddNodes(draft=_draft_key(caller, draft), part=f"{body.part:06}.{number:04}", links=links))
     return Done()
@@ -103,7 +104,8 @@ async def start(body: StartWorkflowInput, backend: CurrentBackend, caller: Curre
         "environment": await store_environment(backend.files, body.environment),
     }
     command = StartWorkflow(**dict(body) | filled_in, owner=caller.name, unix_user=caller.unix_user)
-    parse_job_id(command.id)  # An empty id would make the next request reserve a new one, instead of checking it.
+    # With `claim`, ReserveId only checks that the id was reserved. With an empty one it would reserve a new id.
+    parse_job_id(command.id)
     await backend.ask(ReserveId(owner=caller.name, namespace=command.namespace, claim=command.id))
     return await backend.ask(command)
 

@@ -19,7 +19,7 @@ NOT_REACHED = "the gateway has not reached it since it started; see its log"
 class GatewayDatabase:
     """The gateway's database, which refuses all work until `prepare` has succeeded once.
 
-    Unlike the other services, a gateway starts while its database is away, and prepares it when it comes back.
+    Unlike the other services, a gateway starts while its database is down, and prepares it when it comes back.
     """
 
     def __init__(self, url: str | None, folder: Path) -> None:

@@ -35,9 +35,10 @@ Rows = dict[Table, list[dict[str, Any]]]
 class _AccountsFile(Model):
     users: dict[str, User]
     tokens: dict[str, Token]
-    """By digest."""
+    """The tokens, by the SHA-256 of their secrets."""
 
     def rows(self) -> Rows:
+        # Only the user in the gateway's settings, the *first operator*, could have tokens without being stored.
         first_operators = {token.user for token in self.tokens.values()} - self.users.keys()
         return {
             tables.users: [*map(dict, self.users.values()), *({"name": name} for name in first_operators)],
@@ -56,11 +57,12 @@ class _JoinTokenEntry(Model):
     keys: tuple[str, ...]
     expires_at: int
     void: bool
+    """Whether it is revoked."""
 
 
 class _HostsFile(Model):
     holders: dict[str, _KeyEntry]
-    """By `worker:NODE` or `observer:NAME`."""
+    """The enrolled hosts and observers, by `worker:NODE` or `observer:NAME`."""
     revoked: dict[str, _KeyEntry]
     tokens: dict[str, _JoinTokenEntry]
     revised_at: int

@@ -52,7 +52,7 @@ tokens = Table(
     Column("note", Text, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
-    # A list of token ids. It is no foreign key, because a token outlives those that it was made with.
+    # The ids of the token that created this one, and of its creators. It is no foreign key, as a token outlives them.
     Column("made_with", JSON, nullable=False),
 )
 
@@ -94,6 +94,7 @@ join_token_uses = Table(
     Column("public_key", Text, primary_key=True),
 )
 
+# The JSON files of the first release whose content is in these tables. See `json_import.py`.
 imported_files = Table(
     "imported_files",
     metadata,

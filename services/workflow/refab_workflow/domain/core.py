@@ -1,4 +1,9 @@
-"""The workflow service's decisions: it takes users' commands and the scheduler's reports, and moves workflows on."""
+"""The workflow service's decisions: it takes users' commands and the scheduler's reports, and moves workflows on.
+
+A *vertex* is a workflow's node in memory, and a *link* is its stored description. A graph arrives in *parts*, which
+form a *draft*, and a draft that a workflow uses is its *plan*. A *ticket* names one step of one node, so that a late
+report about an earlier step is ignored. A node in the stage `reading` waits for its file to be read.
+"""
 
 import json
 from typing import Annotated
@@ -247,7 +252,7 @@ class WorkflowCore(Core):
         if action == "cancel":
             runner.cancel(Reason(code="cancelled", message=f"cancelled by {command.user}"))
         else:
-            workflow.epoch += 1
+            workflow.epoch += 1  # This number marks the scheduler's reports from before this change as out of date.
             self.emit(WorkflowChanged(workflow=workflow.id, action=action, user=command.user, epoch=workflow.epoch))
         if action != "hold":
             runner.release()

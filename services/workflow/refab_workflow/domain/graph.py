@@ -3,6 +3,9 @@
 Users know a workflow's parts as *nodes*. In this package the object for one is a `Vertex`, so that it cannot be taken
 for a node of the cluster. A vertex that contains others is a *group*, and those are its *members*. The whole workflow
 is the root group.
+
+A vertex's *stage* is `waiting`, the step whose job is under way (`pre`, `job` or `post`), `reading` while its file is
+read, `open` while its members may run, or one of `ENDED`. A `Link` is a vertex's stored description.
 """
 
 import heapq
@@ -13,6 +16,7 @@ from refab_common.contracts.workflows import Limit, Link, Work
 from refab_workflow.domain.records import Plan, Progress, Workflow
 
 ROOT = -1
+"""The number of the root group's vertex. Those of nodes count from 0."""
 ENDED = ("succeeded", "failed", "cancelled")
 JOB_STAGES = ("pre", "job", "post")
 MOST_QUEUED = 1000
@@ -172,19 +176,19 @@ class WorkflowGraph:
             key = f"{owner.number}:{category or ''}"
             return (Throttle(key, limit, category),) if limit and (limit.max_jobs or limit.submit_delay) else ()
 
-        def all_within(group: Vertex, limit: Limit | None) -> tuple[Throttle, ...]:
+        def member_throttles(group: Vertex, limit: Limit | None) -> tuple[Throttle, ...]:
             inherited = tuple(throttle for throttle in group.throttles if throttle.category is None)
             return inherited + throttles(group, None, limit)
 
         # The throttles that apply to every vertex within a group.
-        group_throttles = {container: all_within(container, plan.rules)}
+        group_throttles = {container: member_throttles(container, plan.rules)}
         by_category = {name: throttles(container, name, limit) for name, limit in plan.rules.categories.items()}
         prefix = "" if container is self.root else f"{container.name}+"
         by_name: dict[str | None, Vertex] = {None: container}
         for number, link in zip(plan.numbers, links, strict=True):
-            group = by_name[link.within]
+            group = by_name[link.within]  # `within` names the group that it is in, or is None for the container.
             if group not in group_throttles:
-                group_throttles[group] = all_within(group, plan.rules.groups.get(group.link.name))
+                group_throttles[group] = member_throttles(group, plan.rules.groups.get(group.link.name))
             own_throttles = by_category.get(link.category or "", ()) + group_throttles[group]
             vertex = Vertex(number, link, prefix + link.name, group, own_throttles)
             group.members.append(vertex)
@@ -216,6 +220,7 @@ class WorkflowGraph:
         heapq.heappush(self._ready, (-vertex.link.priority, vertex.number, vertex))
 
     def opens_at(self, throttle: Throttle) -> float:
+        """When the throttle's submit delay next lets a vertex start."""
         started = self.workflow.starts.get(throttle.key)
         return float("-inf") if started is None else started + throttle.limit.submit_delay
 

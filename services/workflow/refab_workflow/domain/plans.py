@@ -1,4 +1,7 @@
-"""Stores workflows' graphs, from the arrival of their parts until they are replaced or archived."""
+"""Stores workflows' graphs, from the arrival of their parts until they are replaced or archived.
+
+A *link* is the stored description of one node, and a *vertex* is that node in memory.
+"""
 
 from collections.abc import Iterator
 

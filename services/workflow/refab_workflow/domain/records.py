@@ -1,4 +1,7 @@
-"""The records that the workflow service stores. Their field names are storage keys, and must not change."""
+"""The records that the workflow service stores. Their field names are storage keys, and must not change.
+
+The `Sensitive` marks say what a redacted export shows instead of a field's value.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -32,7 +35,7 @@ class Workflow:
     numbers: int = 0
     """How many nodes it has ever had, which is also the number for the next new one."""
     starts: dict[str, float] = field(default_factory=dict)
-    """For each throttle with a submit delay, when it last let a node start."""
+    """For each limit with a `submit_delay`, by its key: when it last let a node start."""
     warnings: Annotated[list[str], Sensitive.OMITTED] = field(default_factory=list)
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     is_restored: bool = False
@@ -44,6 +47,7 @@ class Part:
     """A piece of a graph as it arrived in one message, and the time of its arrival."""
 
     links: tuple[Link, ...]
+    """The descriptions of its nodes."""
     at: float
 
 
@@ -52,6 +56,7 @@ class Plan:
     """The graph of a workflow, or of the file that one of its nodes has read."""
 
     draft: Annotated[str, Sensitive.USER_AND_ID]
+    """The name under which the graph's parts are stored."""
     numbers: list[int]
     """The number of each of its nodes, in their order. A node keeps its number when the graph is replaced."""
     rules: Rules
@@ -63,6 +68,7 @@ class Progress:
 
     stage: Stage = "waiting"
     retry: int = 0
+    """How many times it has been tried again."""
     steps: int = 0
     """How many jobs and file reads it has asked for."""
     job_state: State | None = None
@@ -75,4 +81,4 @@ class Progress:
     aborted: Reason | None = None
     """Why it was told to stop, if it was."""
     closing: bool = False
-    """Whether the final nodes inside it have been allowed to start."""
+    """Whether the final nodes inside it, which run after all the others, have been allowed to start."""

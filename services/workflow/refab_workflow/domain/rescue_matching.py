@@ -1,4 +1,9 @@
-"""Matches the nodes of a corrected graph with those of the old one, so that what has succeeded is not run again."""
+"""Matches the nodes of a corrected graph with those of the old one, so that what has succeeded is not run again.
+
+A *vertex* is a node of the old graph, and a *link* describes a node. A job's `item` is a digest of its entry in a
+submit file's queue statement, or else of its command. `known_by` says what identifies the job: its name, its item or
+both.
+"""
 
 from collections import deque
 

@@ -1,4 +1,9 @@
-"""Moves a workflow's nodes through their stages, from waiting to succeeded, failed or cancelled."""
+"""Moves a workflow's nodes through their stages, from waiting to succeeded, failed or cancelled.
+
+A *vertex* is a node in memory, and its `link` is its stored description. A *group* is a vertex that contains others,
+its *members*, and it is in the stage `open` while they may run. A *final* member runs after all the others. A *ticket*
+names one step of one vertex. A link with an `item` is one job of an HTCondor submit file.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -163,7 +168,7 @@ class WorkflowRunner:
         progress = vertex.progress
         group = vertex.group or vertex
         aborted = group.progress.aborted
-        status = 2 if group.failed_members else 0  # These are DAGMan's codes.
+        status = 2 if group.failed_members else 0  # DAGMan's codes: 2 is failed, 3 aborted and 4 cancelled.
         if aborted:
             status = 4 if aborted.code == "cancelled" else 3
         variables = {
@@ -189,7 +194,7 @@ class WorkflowRunner:
                 self.graph.jobs.append((int(event.job), vertex.number))
                 if self.graph.jobs[-2:] != sorted(self.graph.jobs[-2:]):  # An id that was reserved earlier is lower.
                     self.graph.jobs.sort()
-            # A report of `held` from before the latest hold or release is out of date.
+            # A report of `held` from before the latest hold or release, which `epoch` counts, is out of date.
             if event.state != "held" or event.epoch == self.workflow.epoch:
                 progress.job_state = event.state
         if event.state in ("pending", "running", "held"):
@@ -204,7 +209,7 @@ class WorkflowRunner:
             self.after_main_work(vertex, exit_code, reason)
         elif progress.stage == "post":
             self._retry_or_end(vertex, exit_code, reason)
-        elif exit_code == (work := vertex.work()).pre_skip:
+        elif exit_code == (work := vertex.work()).pre_skip:  # With this status, `pre` skips the other steps.
             self._retry_or_end(vertex, 0, reason)
         elif exit_code or exit_code == work.abort_on:
             self._retry_or_end(vertex, exit_code, reason)
@@ -280,13 +285,13 @@ class WorkflowRunner:
         self._reset(self.graph.root, 0)
         self.open(self.graph.root)
 
-    def _reset_members(self, group: Vertex, whole: bool = False) -> None:
-        """Resets the members that must run again. Those that have succeeded are left alone, unless `whole` is set."""
+    def _reset_members(self, group: Vertex, succeeded_too: bool = False) -> None:
+        """Resets the members that must run again. Without `succeeded_too`, those that have succeeded stay so."""
         for member in group.members:
             member.failed_ancestor = None
-            if member.progress is not UNSTARTED and (whole or member.link.final or not member.has_succeeded):
+            if member.progress is not UNSTARTED and (succeeded_too or member.link.final or not member.has_succeeded):
                 self._reset(member, 0)
-                self._reset_members(member, whole or member.link.final)
+                self._reset_members(member, succeeded_too or member.link.final)
 
     def _reset(self, vertex: Vertex, retry: int) -> None:
         with self._changing(vertex) as progress:

@@ -1,4 +1,8 @@
-"""Finds the nodes that will start next and need FPGAs, so that the accelerator can load their images early."""
+"""Finds the nodes that will start next and need FPGAs, so that the accelerator can load their images early.
+
+A *vertex* is a node in memory, and its `link` is its stored description. A *group* is a vertex that contains others,
+and is `open` while those may run. A *throttle* is a limit such as `max_jobs`.
+"""
 
 from collections import Counter, deque
 from itertools import islice
@@ -25,9 +29,9 @@ class UpcomingJobFinder:
         graph.changed = dict.fromkeys(graph.vertices.values())
         self._running: set[Vertex] = set()
         self._running_parents: Counter[Vertex] = Counter()
-        self._open: set[Vertex] = set()
+        self._open_groups: set[Vertex] = set()
         self._next: set[Vertex] = set()
-        self._needs: dict[Vertex, Shape | None] = {}
+        self._shapes_of_next: dict[Vertex, Shape | None] = {}
         """The shapes of the next vertices that may need an FPGA. Each is worked out when it is first needed."""
         self._jobs: tuple[UpcomingJobs, ...] | None = None
 
@@ -43,7 +47,7 @@ class UpcomingJobFinder:
 
     def _update(self, vertex: Vertex, pending: deque[Vertex]) -> None:
         """Adds to `pending` the nodes that the change may affect."""
-        if _set_member(self._open, vertex, vertex.progress.stage == "open" and not vertex.progress.aborted):
+        if _set_member(self._open_groups, vertex, vertex.progress.stage == "open" and not vertex.progress.aborted):
             pending.extend(vertex.members)
         is_next = self._is_next(vertex)
         if _set_member(self._next, vertex, is_next):
@@ -51,9 +55,9 @@ class UpcomingJobFinder:
             if may_need_fpga(vertex.link):
                 self._jobs = None
                 if is_next:
-                    self._needs[vertex] = None
+                    self._shapes_of_next[vertex] = None
                 else:
-                    del self._needs[vertex]
+                    del self._shapes_of_next[vertex]
         is_running = self._is_running(vertex)
         has_flipped = _set_member(self._running, vertex, is_running)
         if has_flipped:
@@ -66,7 +70,7 @@ class UpcomingJobFinder:
         group, progress = vertex.group, vertex.progress
         if not group or vertex.link.done or vertex.link.final:
             return False
-        if group not in self._open:
+        if group not in self._open_groups:
             return group in self._next and group.link.kind != "file" and not (vertex.parents or vertex.has_succeeded)
         if progress.stage == "job":
             # Until the scheduler has answered, the accelerator knows of no job, and would give the region away.
@@ -81,7 +85,7 @@ class UpcomingJobFinder:
         if progress.stage == "waiting":
             return vertex in self._next and vertex.link.kind == "noop" and not vertex.members
         if progress.stage == "open":
-            return vertex in self._open and not vertex.failed_members
+            return vertex in self._open_groups and not vertex.failed_members
         if progress.stage == "post":
             return progress.job_state != "held"
         return progress.stage == "job" and progress.job_state == "running"
@@ -89,11 +93,13 @@ class UpcomingJobFinder:
     def _by_shape(self) -> tuple[UpcomingJobs, ...]:
         shapes: dict[str, Shape] = {}
         jobs: Counter[str] = Counter()
-        passed: Counter[Throttle] = Counter()
-        for vertex in sorted(islice(self._needs, MOST_NODES), key=lambda one: (-one.link.priority, one.number)):
-            needs = self._needs[vertex] = self._needs[vertex] or self._shape_of(vertex)
-            if needs and all(passed[one] < (one.limit.max_jobs or MOST_NODES) for one in vertex.throttles):
-                passed.update(vertex.throttles)
+        counted_by_throttle: Counter[Throttle] = Counter()
+        for vertex in sorted(
+            islice(self._shapes_of_next, MOST_NODES), key=lambda one: (-one.link.priority, one.number)
+        ):
+            needs = self._shapes_of_next[vertex] = self._shapes_of_next[vertex] or self._shape_of(vertex)
+            if needs and all(counted_by_throttle[one] < (one.limit.max_jobs or MOST_NODES) for one in vertex.throttles):
+                counted_by_throttle.update(vertex.throttles)
                 shapes[needs.id] = needs
                 jobs[needs.id] += 1
         return tuple(UpcomingJobs(needs=shapes[id], jobs=jobs[id]) for id in islice(shapes, MOST_SHAPES))

@@ -1,4 +1,9 @@
-"""Describes workflows and their nodes to users. Commands that take a job's id take these ids too."""
+"""Describes workflows and their nodes to users. Commands that take a job's id take these ids too.
+
+A *vertex* is a node in memory, and its `link` is its stored description. A *group* is a vertex that contains others,
+its *members*, and is in the stage `open` while they may run. The first `progress.earlier` of a vertex's jobs belong to
+its earlier tries. `PACKED_BYTES` is the size that keeps a reply within one bus message.
+"""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -30,6 +35,7 @@ STATES: tuple[State, ...] = get_args(State)
 NAMED_PARENTS = 3
 """A reason names at most this many of the parents that a node waits for."""
 PARENTS_PER_ENTRY = 10_000
+"""A node with more parents than this is listed in several entries of a graph's pages."""
 WORKFLOWS_PER_PAGE = 20
 
 ADVICE = {
