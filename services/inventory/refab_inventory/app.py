@@ -38,6 +38,7 @@ class Inventory(Service[InventoryCore]):
         return node_view(self.core.node_info(query.node))
 
     async def _heartbeat(self, message: Msg) -> None:
+        """A heartbeat reads `NODE WORKER`. It counts only on the subject of that node, from its current worker."""
         name, _, worker = message.data.decode().partition(" ")
         node = self.core.nodes.get(name)
         if node and node.worker == worker and message.subject == f"{HEARTBEATS}.{token(name)}":

@@ -26,6 +26,7 @@ from refab_monitor.domain.core import MonitorCore, MonitorSettings
 from refab_monitor.output_manager import OutputManager
 
 PACE_SECONDS = 15.0
+"""How often the workers are told the pace, which is the shortest interval between two samples of a job."""
 EXPIRY_SECONDS = 6 * 3600.0
 
 
@@ -56,6 +57,7 @@ class Monitor(Service[MonitorCore]):
 
     @handles
     async def get_profile(self, query: GetProfile) -> Profile:
+        """A profile sums up the usage of an owner's past attempts that have one job name."""
         return await self.database.run(lambda connection: usage.read_profile(connection, query))
 
     async def _set_pace(self, session: Session) -> None:
@@ -75,6 +77,7 @@ class Monitor(Service[MonitorCore]):
         return await self._output.read(query)
 
     def session_tasks(self) -> list[SessionTask]:
+        """The tasks that run during each session, which is one connection to the bus."""
         return [self._set_pace, self._expire_usage, self._output.store, self._output.discard, self._output.clean_up]
 
 

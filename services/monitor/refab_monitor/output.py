@@ -30,6 +30,7 @@ ROTATED = ".rotated"
 DROPPED = ".dropped"
 LOST = ".lost"
 NO_ROOM = "lost, because the spool or the disk of its node was full, or in a restore"
+"""The cause that users are shown for bytes that never arrived."""
 
 RESERVE_BYTES = 16 << 20
 """No output is stored while the disk has less than this free.
@@ -87,7 +88,7 @@ class StreamFiles:
         """Turns the live file into a rotated segment, and returns the paths that have to be synced."""
         if self.length == self.start:
             return []
-        moved = self.live.rename(self._add(self.length, ""))
+        moved = self.live.rename(self._add_segment(self.length, ""))
         self.live.touch()
         return [moved, moved.parent, self.live.parent]
 
@@ -97,12 +98,12 @@ class StreamFiles:
         if self.rotated and self.rotated[-1].name.endswith(LOST):
             earlier_gap = self.rotated.pop()
             self.start = earlier_gap.start
-            self.path(earlier_gap).rename(self._add(offset, LOST))
+            self.path(earlier_gap).rename(self._add_segment(offset, LOST))
         else:
-            self._add(offset, LOST).touch()
+            self._add_segment(offset, LOST).touch()
         return [*changed, Path(self._folder), self.live.parent]
 
-    def _add(self, end: int, suffix: str) -> Path:
+    def _add_segment(self, end: int, suffix: str) -> Path:
         os.makedirs(self._folder, exist_ok=True)
         self.rotated.append(Segment(self.start, end, f"{self.start}-{end}{suffix}"))
         self.start = self.length = end
@@ -141,6 +142,8 @@ class OutputFiles:
     """The folder with all jobs' output. It appends to streams, reads them and discards them.
 
     Its methods block, and are called from several threads. `lock` guards the files, `grown` and `rotated`.
+
+    A `Piece` is a range of one stream's bytes as a worker sent it, and a `Gap` is a range that is lost or deleted.
     """
 
     def __init__(self, folder: Path, segment_bytes: int) -> None:

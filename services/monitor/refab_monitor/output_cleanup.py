@@ -29,6 +29,9 @@ class OutputCleaner:
 
     Its methods block, and the `OutputManager` calls them one at a time. A *job* here is the list of the live files of
     that job's streams, and a `Stamp` is a file's modification time and size on disk.
+
+    A stream's *live file* is the one that new output is appended to. A `Cutoff` is the time up to which files are
+    deleted, with the rule that demands it.
     """
 
     def __init__(self, files: OutputFiles, rules: Retention) -> None:
@@ -55,7 +58,7 @@ class OutputCleaner:
         self._report()
 
     def clean_all(self, now: float) -> list[int]:
-        """Cleans up every job, and returns the submissions of which only the notes about dropped output remain."""
+        """Cleans up every job, and returns the submissions of which only the `.dropped` links remain."""
         grown = self._files.grown
         folders = list(self._files.folder.glob("[0-9]*/"))
         in_use = set()
@@ -78,6 +81,7 @@ class OutputCleaner:
         return [int(folder.name) for folder in folders if folder not in in_use and folder.name.isdigit()]
 
     def forget(self, submissions: Iterable[int]) -> None:
+        """Deletes the submissions' folders, with the links that say why their output was dropped."""
         for submission in submissions:
             with self._files.lock:
                 shutil.rmtree(self._files.folder / str(submission), ignore_errors=True)

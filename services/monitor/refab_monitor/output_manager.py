@@ -46,6 +46,9 @@ class OutputManager:
 
     `store`, `discard` and `clean_up` are tasks that run for as long as the monitor is connected to the bus. All work on
     files is done in threads. `changed` is notified when new output is stored, which wakes the readers that wait.
+
+    A *shipment* is one message from a worker, with pieces of the output of several attempts. A *session* is one
+    connection to the bus.
     """
 
     def __init__(self, folder: Path, rules: Retention, grace: float, changed: asyncio.Condition, until: Until) -> None:
@@ -114,7 +117,8 @@ class OutputManager:
     async def discard(self, session: Session) -> None:
         """Deletes the output that `output-discarded` events name.
 
-        A deletion can be repeated and done in any order, so a plain consumer is enough, without a `Reader`.
+        A deletion can be repeated and done in any order, so a plain consumer is enough. It does not need the
+        `Reader` that gives a core each event once and in order.
         """
         # This consumer can be ahead of its stream too. Only then is it made anew, since a new one reads all events
         # again.
@@ -162,9 +166,9 @@ class OutputManager:
         while True:
             self._cleanup_wanted.clear()
             began = time.monotonic()
-            is_full = began >= due or self._cleaner.is_over_limit
+            covers_all_jobs = began >= due or self._cleaner.is_over_limit
             try:
-                emptied = await asyncio.to_thread(self._clean, is_full)
+                emptied = await asyncio.to_thread(self._clean, covers_all_jobs)
                 await self._forget_expired(session, emptied)
             except (OSError, RefabError) as error:
                 log.warning("old output stays until the next sweep: %s", error)
@@ -172,23 +176,23 @@ class OutputManager:
             if not self._read_at:
                 decompressed.cache_clear()
             took = time.monotonic() - began
-            if is_full:
+            if covers_all_jobs:
                 due = time.monotonic() + self._rules.sweep_seconds(LONGEST_CLEANUP_PAUSE) + 10 * took
             await asyncio.sleep(max(0.05, took))  # This leaves at least half of the time for storing output.
             if not self._files.rotated:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._cleanup_wanted.wait(), max(0, due - time.monotonic()))
 
-    def _clean(self, is_full: bool) -> list[int]:
+    def _clean(self, covers_all_jobs: bool) -> list[int]:
         """Runs one cleanup at a time, since its thread can outlast the connection to the bus and meet the next one."""
         with _CLEANUP_LOCK:
-            if is_full:
+            if covers_all_jobs:
                 return self._cleaner.clean_all(time.time())
             self._cleaner.clean_rotated(time.time())
             return []
 
     async def _forget_expired(self, session: Session, submissions: list[int]) -> None:
-        """Deletes the notes about dropped output of those submissions that the scheduler has forgotten too."""
+        """Deletes the folders of submissions that have no output left, if the scheduler has forgotten them too."""
         for start in range(0, len(submissions), IDS_PER_QUERY):
             query = FindExpiredJobs(submissions=tuple(submissions[start : start + IDS_PER_QUERY]))
             expired = await ask(session.client, query, retry_timeout=0)

@@ -1,4 +1,8 @@
-"""The tables and queries for past usage: the peaks of attempts that have ended, and every attempt's series."""
+"""The tables and queries for past usage: the peaks of attempts that have ended, and every attempt's series.
+
+A peak is the most memory that an attempt used. A series is its usage over time, with one row in `points` for each
+numbered span of time (`slot`). A profile sums up the peaks of the attempts that have one owner and job name.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +13,7 @@ from sqlalchemy import BigInteger, Column, Connection, Double, Index, Integer, M
 from refab_common.contracts.requests.monitor import GetProfile, GetSeries, Peak
 from refab_common.contracts.usage import Point, Profile, Series, Usage, profile_of, round_up
 
-POOLED_ATTEMPTS = 200
+ATTEMPTS_PER_PROFILE = 200
 """A profile is made from this many of the latest attempts with the same owner and job name."""
 HEADROOM = 1.2
 """The suggested memory request is this many times the 95th percentile of their peaks."""
@@ -55,14 +59,14 @@ def read_peaks(connection: Connection, attempts: set[tuple[str, int]]) -> list[P
 
 
 def read_series(connection: Connection, query: GetSeries) -> Series:
-    own = select(points).where(points.c.job == query.job, points.c.attempt == query.attempt).order_by(points.c.slot)
-    found = tuple(map(Point.model_validate, connection.execute(own).mappings()))
+    rows = select(points).where(points.c.job == query.job, points.c.attempt == query.attempt).order_by(points.c.slot)
+    found = tuple(map(Point.model_validate, connection.execute(rows).mappings()))
     return Series(job=query.job, attempt=query.attempt, points=found)
 
 
 def read_profile(connection: Connection, query: GetProfile) -> Profile:
-    own = select(peaks.c.memory_bytes, peaks.c.cpus).where(peaks.c.profile == profile_of(query.owner, query.name))
-    rows = connection.execute(own.order_by(peaks.c.at.desc()).limit(POOLED_ATTEMPTS)).all()
+    of_name = select(peaks.c.memory_bytes, peaks.c.cpus).where(peaks.c.profile == profile_of(query.owner, query.name))
+    rows = connection.execute(of_name.order_by(peaks.c.at.desc()).limit(ATTEMPTS_PER_PROFILE)).all()
     memory = percentiles([int(row.memory_bytes) for row in rows])
     return Profile(
         name=query.name,

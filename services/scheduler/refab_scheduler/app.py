@@ -38,10 +38,10 @@ class Scheduler(Service[SchedulerCore]):
     archive_tables = archive.metadata
     migrations = (Path(__file__).parent / "migrations",)
 
-    async def _view(self, look: Callable[[JobViews], Result]) -> Result:
-        """For a caller that holds the commit lock, as every method marked `handles` does."""
+    async def _view(self, answer: Callable[[JobViews], Result]) -> Result:
+        """Answers a query from the views. The caller must hold the commit lock, as methods marked `handles` do."""
         return await self.database.run(
-            lambda connection: look(self.core.views(archive.SqlArchive(connection), self.clock.now()))
+            lambda connection: answer(self.core.views(archive.SqlArchive(connection), self.clock.now()))
         )
 
     @cached_property
@@ -132,6 +132,7 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def list_listings_in_use(self, query: ListListingsInUse) -> Files:
+        """A listing is a file in the file store that names the files of a job's inputs, outputs or checkpoint."""
         store = self.core.store
         used = {one.spec.stored_inputs for one in store.submissions.values()}
         for job in store.records.values():

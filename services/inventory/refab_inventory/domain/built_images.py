@@ -5,6 +5,7 @@ from refab_common.core import Core, Records
 from refab_common.tree import map_regions
 
 NOT_BUILT = "not built"
+"""Stands in for the file of an image whose latest sources have not been built yet."""
 
 
 class BuiltImages:

@@ -104,8 +104,8 @@ class InventoryCore(Core):
         return node_view(node_info)
 
     @handles
-    def node_leaving(self, notice: events.NodeLeaving) -> None:
-        if (node := self.nodes.get(notice.node)) and node.worker == notice.worker:
+    def node_leaving(self, event: events.NodeLeaving) -> None:
+        if (node := self.nodes.get(event.node)) and node.worker == event.worker:
             self._set_state(node.name, "leaving")
             self._finish_draining(self.node_infos[node.name])
 
@@ -141,21 +141,22 @@ class InventoryCore(Core):
             self.emit(events.NodeReportRequested(node=node.name, worker=node.worker))
 
     @handles
-    def allocation_requested(self, claim: events.AllocationRequested) -> None:
+    def allocation_requested(self, request: events.AllocationRequested) -> None:
         """Grants all the allocations of the request, or refuses all of them if one does not fit."""
-        for granted, allocation in enumerate(claim.allocations):
+        for position, allocation in enumerate(request.allocations):
             if obstacle := self._obstacle(allocation):
-                for earlier in claim.allocations[:granted]:
+                for earlier in request.allocations[:position]:
                     self.node_infos[earlier.node].remove(earlier)
-                refused = tuple(allocation.id for allocation in claim.allocations)
+                refused = tuple(allocation.id for allocation in request.allocations)
                 self.emit(events.AllocationRefused(allocations=refused, reason=obstacle))
                 return
             self.node_infos[allocation.node].add(allocation)
-        for allocation in claim.allocations:
+        for allocation in request.allocations:
             self.allocations.put(allocation.id, allocation)
-        self.emit(events.AllocationGranted(allocations=claim.allocations))
+        self.emit(events.AllocationGranted(allocations=request.allocations))
 
     def _obstacle(self, allocation: Allocation) -> Reason | None:
+        """Why the allocation cannot be granted, or None if it can."""
         if (node_info := self.node_infos.get(allocation.node)) is None:
             return Reason(code="node-not-ready", message=f"there is no node {allocation.node}")
         return node_info.obstacle(allocation)
@@ -256,6 +257,7 @@ class InventoryCore(Core):
             self.emit(events.NodeChanged(node=node))
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
+        """Refuses a request for allocations that was set aside, so that the scheduler does not wait for ever."""
         if isinstance(event, events.AllocationRequested):
             ids = tuple(allocation.id for allocation in event.allocations)
             self.emit(events.AllocationRefused(allocations=ids, reason=Reason(code="set-aside", message=problem)))

@@ -72,10 +72,11 @@ class Overrides:
         taints = {taint.key: taint for taint in node.taints if taint.key != UNREACHABLE}
         if node.state == "unreachable":
             taints[UNREACHABLE] = Taint(key=UNREACHABLE, effect="no-execute")
+        # A taint that the node already had, with the same delay before evictions (`after`), keeps its start time.
         known = {(str(taint), taint.after): taint for taint in before.taints} if before else {}
         now = {"since": self._core.now}
-        timed = (known.get((str(taint), taint.after)) or taint.model_copy(update=now) for taint in taints.values())
-        return node.model_copy(update={"taints": tuple(sorted(timed, key=lambda taint: taint.key))})
+        with_times = (known.get((str(taint), taint.after)) or taint.model_copy(update=now) for taint in taints.values())
+        return node.model_copy(update={"taints": tuple(sorted(with_times, key=lambda taint: taint.key))})
 
 
 def _overridden(node: Node, override: Override) -> Node:

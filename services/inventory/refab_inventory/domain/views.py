@@ -25,7 +25,8 @@ def list_nodes(node_infos: Mapping[str, NodeInfo], after: str | None = None) -> 
     return NodePage(nodes=tuple(nodes), devices=tuple(devices))
 
 
-def _amount(thousandths: int) -> int | float:
+def _from_millis(thousandths: int) -> int | float:
+    """Turns thousandths into a number of CPUs or GPUs, which is an integer if it has no fraction."""
     return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
 
 
@@ -34,9 +35,9 @@ def node_view(node_info: NodeInfo) -> NodeView:
     return NodeView(
         name=node.name,
         state=node.state,
-        cpus=Use(total=node.cpus, used=_amount(node_info.total_millicpus - node_info.free_millicpus)),
+        cpus=Use(total=node.cpus, used=_from_millis(node_info.total_millicpus - node_info.free_millicpus)),
         memory_bytes=Use(total=node.memory_bytes, used=node.memory_bytes - node_info.free_memory),
-        gpus=Use(total=len(node.gpus), used=_amount(sum(node_info.gpu_millis.values()))),
+        gpus=Use(total=len(node.gpus), used=_from_millis(sum(node_info.gpu_millis.values()))),
         labels=node.labels,
         devices=len(node.devices),
         gpu_models=tuple(dict.fromkeys(gpu.model for gpu in node.gpus)),
@@ -52,13 +53,13 @@ def _device(node_info: NodeInfo, device: Device) -> DeviceView:
 
 
 def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
-    holders = [held for held in node_info.allocations.values() if (device, region.index) in held.regions]
-    whole = next((held.whole for held in holders if held.whole), None)
-    used = Counter(whole.functions if whole else ())
+    holders = [holder for holder in node_info.allocations.values() if (device, region.index) in holder.regions]
+    whole_region = next((holder.whole for holder in holders if holder.whole), None)
+    used = Counter(whole_region.functions if whole_region else ())
     for allocation in holders:
         used.update(one.function for one in allocation.instances if (one.device, one.region) == (device, region.index))
     offered = region.image.functions if region.image and not region.image.owner else {}
-    state, reason = _state(region, whole) if node_info.node.state == "ready" else ("offline", None)
+    state, reason = _state(region, whole_region) if node_info.node.state == "ready" else ("offline", None)
     return RegionView(
         index=region.index,
         image=region.image.name if region.image else None,
@@ -69,7 +70,7 @@ def _region(node_info: NodeInfo, device: str, region: Region) -> RegionView:
     )
 
 
-def _state(region: Region, whole: WholeRegion | None) -> tuple[str, str | None]:
+def _state(region: Region, whole_region: WholeRegion | None) -> tuple[str, str | None]:
     """The region's state as users see it, and the reason for it."""
     if region.state == "locked":
         return "loading", None
@@ -77,8 +78,8 @@ def _state(region: Region, whole: WholeRegion | None) -> tuple[str, str | None]:
         return region.barred.code, region.barred.message
     if region.fault:
         return "unhealthy", region.fault
-    if whole:
-        return "held", f"a job of {whole.owner} has the whole region"
+    if whole_region:
+        return "held", f"a job of {whole_region.owner} has the whole region"
     if region.state == "draining":
         return "draining", None
     if region.is_outdated:

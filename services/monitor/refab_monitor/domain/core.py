@@ -14,6 +14,7 @@ CHECK_DELAY_SECONDS = 60.0
 """The check for such attempts comes this much later, so that one check finds several."""
 
 POINTS_PER_DOUBLING = 16
+"""A series gains this many points each time that the attempt's age doubles."""
 SAMPLES_PER_SECOND = 2500
 """The monitor asks all the workers together to stay under this rate."""
 
@@ -21,6 +22,7 @@ SAMPLES_PER_SECOND = 2500
 class MonitorSettings(Model):
     usage_retention: Duration = 30 * 86400.0
     discard_grace: Duration = 30.0
+    """How long output that a job's options discard stays readable."""
 
 
 @dataclass(slots=True)
@@ -33,6 +35,7 @@ class RunningAttempt:
     usage: Usage | None = None
     """The usage figures of the sample that had the peak."""
     heard_at: float = 0
+    """When its latest sample arrived."""
     slot: int = -1
     """The time slot of its latest point; see `slot_of`."""
     most_in_slot: int = 0
@@ -106,6 +109,7 @@ class MonitorCore(Core):
         self.reindex()
 
     def _archive_peak(self, key: str, running: RunningAttempt, profile: str | None = None, age: float = 0) -> None:
+        """`profile` is the key under which attempts of one owner and job name are summed up. `age` is the run time."""
         self._running.drop(key)
         self.archive(
             "peaks",

@@ -1,4 +1,8 @@
-"""Creates the tables for the peaks of attempts that have ended, and for every attempt's series."""
+"""Creates the tables for the peaks of attempts that have ended, and for every attempt's series.
+
+A peak is the most memory that an attempt used. Its `profile` is the key of the job's owner and name. A series is an
+attempt's usage over time, with one row in `points` for each numbered span of time (`slot`).
+"""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, Text

@@ -22,6 +22,7 @@ class ThroughputMeter:
         self._buckets: dict[int, tuple[int, int]] = {}
 
     def note(self, now: float, counters: Counters) -> None:
+        """Adds the jobs that have ended since the last call to the current bucket."""
         before = self._totals
         self._totals = (counters.succeeded, counters.failed)
         if before is None or before == self._totals:
@@ -48,6 +49,7 @@ class ThroughputMeter:
 
 
 def activity(views: JobViews, queues: Iterable[Queue], query: GetActivity, throughput: Throughput) -> Activity:
+    """A queue is blocked if it has unplaced jobs, which are waiting jobs that have no allocation to go to."""
     blocked = [queue for queue in queues if queue.unplaced]
     by_obstacle = Counter[str]()
     for queue in blocked:

@@ -1,4 +1,8 @@
-"""The archive of finished jobs in SQL. The core writes the rows and forgets them, so its memory does not grow."""
+"""The archive of finished jobs in SQL. The core writes the rows and forgets them, so its memory does not grow.
+
+A job's `position` is its index in its array, and `body` is the whole record as JSON. A submission that is being rescued
+has the end time `REVIVED`, and its rescued jobs have the state `pending`, so that queries skip those rows.
+"""
 
 from collections.abc import Sequence
 

@@ -23,6 +23,7 @@ CHECKS = {
     "jobs": "{row}position >= 0 AND {row}state IN ('succeeded', 'failed', 'cancelled', 'pending')",
     "submissions": "{row}succeeded >= 0 AND {row}failed >= 0 AND {row}cancelled >= 0",
 }
+"""Each table's condition on a new row. `{row}` is the prefix with which the database names that row's columns."""
 
 
 def create_view_and_checks(connection: Connection) -> None:

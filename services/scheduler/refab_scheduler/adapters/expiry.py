@@ -1,4 +1,4 @@
-"""Deletes the records of old finished jobs. An array goes whole. The core's counters still count its jobs."""
+"""Deletes the records of old finished jobs. An array is deleted as a whole, and the totals still count its jobs."""
 
 import asyncio
 import logging
@@ -36,10 +36,11 @@ async def keep_expiring(database: Database, committed: asyncio.Condition, settin
 
 
 async def expire(database: Database, committed: asyncio.Condition, settings: ExpirySettings, now: float) -> None:
+    """`committed` is the lock that commits and queries hold."""
     cutoff = max(now - settings.job_retention, await _cutoff_by_count(database, settings.job_records))
     while True:
         async with committed:  # Otherwise a query could find a submission and then miss its jobs.
-            counts = await database.run(partial(_mark, cutoff=cutoff))
+            counts = await database.run(partial(_mark_expired, cutoff=cutoff))
         if counts:
             log.info("the records of %s expired", plural(sum(counts), "job"), extra={"expired_jobs": sum(counts)})
         while await database.run(_delete_marked):
@@ -49,27 +50,29 @@ async def expire(database: Database, committed: asyncio.Condition, settings: Exp
 
 
 _size = submissions.c.succeeded + submissions.c.failed + submissions.c.cancelled
+"""The number of jobs in a finished submission."""
 _kept = submissions.c.ended_at > EXPIRED
 
 
 async def _cutoff_by_count(database: Database, most: int) -> float:
     """The end time up to which submissions must go, so that about `most` jobs stay.
 
-    Submissions count whole, from the newest back. The one that passes the limit stays, however large it is.
+    The jobs are counted by submission, from the newest back. The submission that passes the limit stays, however large
+    it is.
     """
     columns = submissions.c
-    after = (1e18, 0)
+    cursor = (1e18, 0)
     total = await database.run(lambda connection: connection.scalar(select(func.sum(_size)).where(_kept)))
     while (total or 0) > most:
-        newest = select(columns.ended_at, columns.id, _size).where(_kept, tuple_(columns.ended_at, columns.id) < after)
+        newest = select(columns.ended_at, columns.id, _size).where(_kept, tuple_(columns.ended_at, columns.id) < cursor)
         page = newest.order_by(columns.ended_at.desc(), columns.id.desc()).limit(ROWS_AT_ONCE)
         if not (rows := await database.run(partial(_rows, query=page))):
             break
         for ended_at, number, size in rows:
-            if most <= 0 and ended_at < after[0]:
+            if most <= 0 and ended_at < cursor[0]:
                 return float(ended_at)
             most -= size
-            after = (ended_at, number)
+            cursor = (ended_at, number)
     return EXPIRED
 
 
@@ -77,7 +80,7 @@ def _rows(connection: Connection, query: Select[Any]) -> Sequence[Any]:
     return connection.execute(query).all()
 
 
-def _mark(connection: Connection, cutoff: float) -> list[int]:
+def _mark_expired(connection: Connection, cutoff: float) -> list[int]:
     """Mark some old submissions as expired, which hides them at once. Returns the number of jobs in each."""
     old = select(submissions.c.id).where(_kept, submissions.c.ended_at <= cutoff).limit(ROWS_AT_ONCE)
     marking = update(submissions).where(submissions.c.id.in_(old)).values(ended_at=EXPIRED)

@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class ImageFileReader:
-    """The runner of `ReadImageFile` effects. The submit side stores the file, and the gateway makes an image of it."""
+    """The runner of `ReadImageFile` effects. The submit side stores the file, and the gateway makes an image of it.
+
+    The submit side answers with a *listing*, which is a file in the file store that names the stored files. `is_wanted`
+    takes a job and the number of a read (`ticket`), and says whether the job still waits for that read.
+    """
 
     def __init__(self, ask: Callable[[Request[Any]], Awaitable[Any]], is_wanted: Callable[[str, int], bool]) -> None:
         self._ask = ask

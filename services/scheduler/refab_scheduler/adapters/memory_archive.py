@@ -19,7 +19,11 @@ Record = TypeVar("Record")
 
 
 class MemoryArchive:
-    """The archive of finished jobs, read from the rows that a core wrote, for simulations and replays."""
+    """The archive of finished jobs, read from the rows that a core wrote, for simulations and replays.
+
+    A later row replaces an earlier one with the same key. The end time `REVIVED` and the state `pending` mark
+    submissions and jobs that were rescued, and so are unfinished again.
+    """
 
     def __init__(self, rows: dict[str, list[dict[str, Any]]]) -> None:
         newest = {row["id"]: row for row in rows.get("submissions", [])}
@@ -41,7 +45,7 @@ class MemoryArchive:
         end = bisect_right(self._jobs, max(ids, default=0), key=itemgetter(0))
         rows = (self._jobs[at] for at in range(start, end))
         found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
-        return [ArchivedJob(number, index, ending, _body(row, job_json)) for number, index, ending, row in found]
+        return [ArchivedJob(number, index, final, _body(row, job_json)) for number, index, final, row in found]
 
 
 def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:

@@ -1,4 +1,8 @@
-"""Reads a policy and finds its plugins. That opens files and imports code, so it is no part of the core."""
+"""Reads a policy and finds its plugins. That opens files and imports code, so it is no part of the core.
+
+A *point* is an extension point: a moment at which the scheduler calls plugins, such as `filter` or `score`. A plugin's
+`stage` is its default place in the order at each point.
+"""
 
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
@@ -16,7 +20,7 @@ from refab_common.validation import describe_errors, find_causes, format_locatio
 from refab_scheduler.domain.framework import PluginProfile
 from refab_scheduler.plugins.presets import BUILT_IN, ESSENTIAL, PRESETS
 
-GROUP = "refab.plugins"
+ENTRY_POINT_GROUP = "refab.plugins"
 OTHERS = "..."
 """In a policy's `order`, this stands for all the plugins that the list does not name."""
 
@@ -53,6 +57,7 @@ def find_policy(text: str) -> Policy:
 
 
 def load_profile(policy: Policy) -> PluginProfile:
+    """Makes a policy ready to run: it finds the classes of its plugins, checks their options and orders them."""
     if policy.extends not in PRESETS:
         raise BadPolicy(("extends",), f"there is no policy {policy.extends!r}; {_advice(policy.extends, PRESETS)}")
     preset = PRESETS[policy.extends]
@@ -80,12 +85,12 @@ def _find(name: str) -> type[Plugin]:
     if name in BUILT_IN:
         return BUILT_IN[name]
     at = ("plugins", name)
-    installed = entry_points(group=GROUP)
+    installed = entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names and ":" not in name:
         known = [*BUILT_IN.keys() - ESSENTIAL.keys(), *installed.names]
         raise BadPolicy(at, f"no installed package has this plugin; {_advice(name, sorted(known))}")
     try:
-        found = (installed[name] if name in installed.names else EntryPoint(name, name, GROUP)).load()
+        found = (installed[name] if name in installed.names else EntryPoint(name, name, ENTRY_POINT_GROUP)).load()
     except Exception as error:
         raise BadPolicy(at, f"it cannot be imported: {type(error).__name__}: {error}") from None
     if not (isinstance(found, type) and issubclass(found, Plugin)):
@@ -97,9 +102,9 @@ def _find(name: str) -> type[Plugin]:
     return found
 
 
-def _serves(kind: type[Plugin], point: str) -> bool:
+def _serves(plugin_class: type[Plugin], point: str) -> bool:
     methods = ("reserve", "unreserve") if point == "reserve" else (point.replace("-", "_"),)
-    return any(getattr(kind, method) is not getattr(Plugin, method) for method in methods)
+    return any(getattr(plugin_class, method) is not getattr(Plugin, method) for method in methods)
 
 
 def _arrange(point: Point, classes: dict[str, type[Plugin]], wanted: Sequence[str]) -> tuple[str, ...]:
@@ -113,12 +118,13 @@ def _arrange(point: Point, classes: dict[str, type[Plugin]], wanted: Sequence[st
             raise BadPolicy(at, f"{name!r} is not switched on at this point; {_advice(name, serving)}")
     cut = wanted.index(OTHERS) if OTHERS in wanted else len(wanted)
     names = (*wanted[:cut], *(name for name in serving if name not in wanted), *wanted[cut + 1 :])
-    # Room is made only on nodes that have passed all other filters, so those run first.
+    # A `crowding` filter objects to the other jobs on a node. Such filters run last, because room is made only on nodes
+    # that have passed all the others.
     return tuple(sorted(names, key=lambda name: point == "filter" and classes[name].crowding))
 
 
-def _options(name: str, kind: type[Plugin], values: dict[str, Any]) -> PluginOptions:
-    annotated = get_type_hints(kind)["options"]
+def _options(name: str, plugin_class: type[Plugin], values: dict[str, Any]) -> PluginOptions:
+    annotated = get_type_hints(plugin_class)["options"]
     model: type[PluginOptions] = PluginOptions if annotated is Any else annotated
     for key in values.keys() - model.model_fields.keys():
         raise BadPolicy(("plugins", name, key), f"{name} has no such option; {_advice(key, model.model_fields)}")

@@ -26,6 +26,7 @@ class Search:
         self._ids = range(max(1, last + 1 - IDS_PER_SEARCH), last + 1)
 
     def live_page(self, views: JobViews) -> JobPage:
+        """The page of the unfinished submissions."""
         text = self._query.text.lower()
         named = (one for one in self._store.submissions.values() if one.id in self._ids and text in one.name.lower())
         return self._page(views, (one for one in named if views.matches(one, self._filters)))

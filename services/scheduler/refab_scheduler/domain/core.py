@@ -47,11 +47,12 @@ UNUSABLE_REGION_SECONDS = 1.0
 The worker can know more than the services. After a restore, for example, it may be in a load that the backup lacks.
 """
 
-NOTHING_TO = {
+WHY_NOT_APPLICABLE = {
     "cancel": "has already ended",
     "hold": "is not waiting, and a hold only keeps jobs from starting; `refab cancel` ends a running one",
     "release": "is not held or suspended",
 }
+"""For each action, what a user is told about a job to which it does not apply."""
 
 
 class SchedulerCore(Core):
@@ -121,7 +122,7 @@ class SchedulerCore(Core):
         self._dependencies.enqueue_ready()
         self._nodes.refresh()
         self._outcomes.notify(self.plugins)
-        while self._removed_nodes:  # After the news of a node's jobs, which would make a plugin remember the node.
+        while self._removed_nodes:  # Last, since hearing of a node's jobs makes a plugin remember the node again.
             self.plugins.notify(self.plugins.entries, "forget_node", self._removed_nodes.pop())
         while self._pending:
             self._order.refresh(self.store.counters.submission)
@@ -148,6 +149,7 @@ class SchedulerCore(Core):
 
     @handles
     def restored(self, notice: Restored) -> None:
+        """The records have been loaded from the database, as at every start. This is not about backups."""
         for name in self._nodes.row:
             self._taints.watch_node(name)
         self.image_reads.repeat_unfinished()
@@ -196,6 +198,7 @@ class SchedulerCore(Core):
 
     @handles
     def reserve_id(self, request: requests.ReserveId) -> requests.Reserved:
+        """Gives out an id ahead of its submission. With `claim`, it only checks that this id belongs to the user."""
         self.namespaces.check(request.namespace)
         if request.claim and self._workflows.running.get(request.claim) != request.owner:
             self._reserved_ids.check(request.claim, request.owner)
@@ -217,11 +220,11 @@ class SchedulerCore(Core):
             return requests.Changed(id=request.job, jobs=accepted.jobs)
         submission, index = self.store.find(request.job)
         if submission is None:
-            raise Refused(f"job {request.job} {NOTHING_TO['cancel']}")
+            raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE['cancel']}")
         indexes = submission.indexes if index is None or submission.spec.gang else Indexes.one(index)
         count = self._actions.apply(request.action, submission, indexes, request.user)
         if not count:
-            raise Refused(f"job {request.job} {NOTHING_TO[request.action]}")
+            raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE[request.action]}")
         if request.key:
             self._keys.add(request, IdempotencyRecord(submission.id, count, self.now))
         return requests.Changed(id=request.job, jobs=count)
@@ -261,6 +264,7 @@ class SchedulerCore(Core):
 
     @handles
     def node_job_requested(self, event: workflows.NodeJobRequested) -> None:
+        """Submits the job of one step of a workflow. Such a step is called a node."""
         same = {name: getattr(event, name) for name in ("spec", "environment", "owner", "unix_user", "namespace", "id")}
         try:
             submitted = self.submit(requests.SubmitJob(**same, key=f"node {event.workflow} {event.ticket}"))
@@ -304,7 +308,7 @@ class SchedulerCore(Core):
 
     @handles
     def node_removed(self, event: events.NodeRemoved) -> None:
-        """The node stays in the cache until the next snapshot. It is kept for good if a record still names it."""
+        """The node stays in the cache until the next `reindex`. It is kept for good if a record still names it."""
         self._recovery.nodes.drop(event.node)
         is_clearing = any(event.node in queue.record.clearing for queue in self._pass.clearing.values())
         if event.node in self._node_records and not is_clearing and not self.allocations.on(event.node):
@@ -343,6 +347,7 @@ class SchedulerCore(Core):
 
     @handles
     def build_requested(self, event: events.BuildRequested) -> None:
+        """If the accelerator has loaded a region for a waiting shape, the region is reserved for that shape."""
         queue = self.queues.by_id.get(event.shape)
         if event.region and queue and queue.unplaced:
             self._reservations.reserve(event.region, queue.id)
@@ -350,12 +355,14 @@ class SchedulerCore(Core):
 
     @handles
     def build_deferred(self, event: events.BuildDeferred) -> None:
+        """The accelerator has put off loading an image for the shape. Its reason is kept to show to users."""
         if (queue := self.queues.by_id.get(event.shape)) and queue.unplaced:
             queue.record.deferred = event.reason
             self.queues.save(queue)
 
     @handles
     def allocation_abandoned(self, event: events.AllocationAbandoned) -> None:
+        """The accelerator could not prepare the allocation's whole region, so its job must look for another."""
         allocation = self.allocations.by_id.get(event.allocation)
         if allocation and allocation.resources.whole:
             self._reservations.avoid(allocation.resources, self.settings.region_keep)

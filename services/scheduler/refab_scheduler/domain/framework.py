@@ -1,4 +1,8 @@
-"""Runs the plugins of a policy, and keeps a plugin that fails from bringing the service down."""
+"""Runs the plugins of a policy, and keeps a plugin that fails from bringing the service down.
+
+A *point* is an extension point: a moment at which the scheduler calls plugins, such as `filter` or `score`.
+`refab.plugins.Plugin` documents the points, and the flags `crowding`, `lasting` and `fills`.
+"""
 
 import json
 import sys
@@ -20,6 +24,7 @@ from refab_common.errors import Refused
 REPORT_SECONDS = 60
 """A plugin that keeps failing at one point is reported once in this many seconds."""
 FAULTS = (Exception, SystemExit)
+"""The errors that are caught when a plugin raises them."""
 
 
 @dataclass(frozen=True)
@@ -106,17 +111,18 @@ class Plugins:
 
     def reindex(self, cluster: Cluster, scheduler: Scheduler) -> None:
         entries = {}
-        for name, kind in self.profile.classes.items():
+        for name, plugin_class in self.profile.classes.items():
             plugin: Any
             try:
-                plugin = kind(self.profile.options[name], PluginState(self._states, name), cluster, scheduler)
+                plugin = plugin_class(self.profile.options[name], PluginState(self._states, name), cluster, scheduler)
             except FAULTS as error:
                 plugin = BrokenPlugin(error)
-            entries[name] = PluginEntry(name, plugin, kind.code or name, self.profile.weights.get(name, 0))
+            entries[name] = PluginEntry(name, plugin, plugin_class.code or name, self.profile.weights.get(name, 0))
         self.entries = list(entries.values())
         self.at = {point: [entries[name] for name in names] for point, names in self.profile.points.items()}
         choosers = dict.fromkeys((*self.profile.points["filter"], *self.profile.points["score"]))
         self.pickers = [entries[name] for name in choosers if self.profile.classes[name].pick is not Plugin.pick]
+        """The filters and scorers that also choose GPUs or regions within a node."""
         self._reported: dict[tuple[str, str], float] = {}
 
     def report_fault(self, entry: PluginEntry, point: str, error: BaseException, report: bool = True) -> Rejection:

@@ -1,4 +1,4 @@
-"""Timers for the core, which has no clock of its own and only says when it next wants a tick."""
+"""Timers for the core, which has no clock of its own and only says when it next wants to be woken."""
 
 import heapq
 from collections.abc import Iterator

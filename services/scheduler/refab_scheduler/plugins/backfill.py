@@ -1,4 +1,10 @@
-"""Two plugins that decide which jobs may overtake a blocked job: `Backfill` and `InOrder`."""
+"""Two plugins that decide which jobs may overtake a blocked job: `Backfill` and `InOrder`.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `crowding`. Arrays have one row for each
+node, and `among` marks the nodes that earlier filters have left. A *blocked* job is one that found no place, and it is
+*due* once it has waited long enough for a reservation. `cycle.watch()` has the shape tried again whenever room is
+freed.
+"""
 
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -185,7 +191,10 @@ class Backfill(Plugin):
         return reservation if reservation.nodes_after_start else None
 
     def _plan(self, reservation: Reservation, shape: Shape, rows: list[int]) -> None:
-        """Plans the reservation by ending jobs on copies of the nodes, in the expected order, until the shape fits."""
+        """Plans the reservation by ending jobs on copies of the nodes, in the expected order, until the shape fits.
+
+        Such a copy is called a *draft*. `carve` picks the resources for one job on it.
+        """
         hosts = self.cluster.hosts
         wanted = shape.gang or 1
         now = self.cluster.now

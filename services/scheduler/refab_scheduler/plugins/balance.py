@@ -1,4 +1,8 @@
-"""Plugins that pack jobs onto few nodes, spread them over many, or cap the number of jobs on a node."""
+"""Plugins that pack jobs onto few nodes, spread them over many, or cap the number of jobs on a node.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `fills`. Arrays have one row for each node,
+and `among` marks the nodes that earlier filters have left.
+"""
 
 from collections import Counter, defaultdict
 
@@ -121,9 +125,9 @@ class NodeCap(Plugin):
     def _current_caps(self) -> Column | None:
         """Each node's cap, or None if no node has one."""
         labels = [host.node.labels.get(self.options.label, "") for host in self.cluster.hosts]
-        own = [int(label) if label.isdecimal() and len(label) < 10 else None for label in labels]
-        capped = self.options.jobs or any(cap is not None for cap in own)
-        caps = [(self.options.jobs or 2**31) if cap is None else cap for cap in own]
+        from_labels = [int(label) if label.isdecimal() and len(label) < 10 else None for label in labels]
+        capped = self.options.jobs or any(cap is not None for cap in from_labels)
+        caps = [(self.options.jobs or 2**31) if cap is None else cap for cap in from_labels]
         for host, cap in zip(self.cluster.hosts, caps, strict=True):
             self.scheduler.cap(host, cap)
         return np.array(caps, np.int64) if capped else None

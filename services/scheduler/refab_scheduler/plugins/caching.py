@@ -10,7 +10,10 @@ Result = TypeVar("Result")
 
 
 def cached_until_nodes_change(method: Callable[[SomePlugin], Result]) -> Callable[[SomePlugin], Result]:
-    """Decorates a plugin's method, so that it runs again only when `cluster.layout` has changed."""
+    """Decorates a plugin's method, so that it runs again only when `cluster.layout` has changed.
+
+    That number rises when a node is added, or changes in a way that affects which jobs suit it, such as its labels.
+    """
     attribute = f"{method.__name__}_cache"
 
     def cached(plugin: SomePlugin) -> Result:

@@ -1,4 +1,9 @@
-"""Plugins that make room for a waiting job by evicting running jobs, which then wait and run again."""
+"""Plugins that make room for a waiting job by evicting running jobs, which then wait and run again.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `crowding`. Arrays have one row for each
+node, and `among` marks the nodes that earlier filters have left. A `Placed` is an allocation on a node. A *draft* is a
+copy of a node on which changes are tried out, and `carve` picks the resources for one job there.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice
@@ -40,7 +45,7 @@ class EvictionPlan:
         self.host = host
         self.draft = host.draft()
         self._shape = shape
-        self._kept = host.kept(shape)
+        self._kept = host.kept(shape)  # The regions that are reserved for other shapes.
         for one in placed:
             if one.leaving:
                 self.draft.remove(one.allocation)

@@ -1,6 +1,9 @@
 """Filters and scorers for jobs that need FPGAs.
 
 Such a job asks either for instances of a function, which an image loaded on a region offers, or for a whole region.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `crowding`. Arrays have one row for each
+node, and `among` marks the nodes that earlier filters have left.
 """
 
 from itertools import compress
@@ -63,9 +66,9 @@ class RegionOfType(Plugin):
         shape = submission.shape
         if not (shape.gang and shape.wants_whole_region and self.cluster.ready.any()):
             return None
-        held = self.cluster.each(self.cluster.ready > 0, lambda host: len(host.whole_regions(shape))).sum()
-        needs = f"needs {plural(shape.gang, 'whole region')}, but the nodes have {held} of that type in service"
-        return f"the job {needs}; it will wait for more" if held < shape.gang else None
+        available = self.cluster.each(self.cluster.ready > 0, lambda host: len(host.whole_regions(shape))).sum()
+        needs = f"needs {plural(shape.gang, 'whole region')}, but the nodes have {available} of that type in service"
+        return f"the job {needs}; it will wait for more" if available < shape.gang else None
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         if not cycle.shape.wants_whole_region:

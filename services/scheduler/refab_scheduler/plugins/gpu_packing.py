@@ -3,6 +3,9 @@
 A *kind* of job is a combination of CPUs, memory, GPUs and GPU model. The plugin counts the kinds that are submitted. A
 node's *worth* is the GPU capacity that the frequent kinds could still use on it, and a job goes to the node that loses
 the least worth.
+
+The *mix* is the set of the frequent kinds, with their counts. Arrays have one row for each node, and GPUs are counted
+in thousandths, of which `WHOLE` make one GPU.
 """
 
 import json

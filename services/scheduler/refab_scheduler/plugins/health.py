@@ -1,4 +1,8 @@
-"""A plugin that keeps a broken node, on which every job fails at once, from failing all the waiting jobs."""
+"""A plugin that keeps a broken node, on which every job fails at once, from failing all the waiting jobs.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `fills`. Arrays have one row for each node,
+and `among` marks the nodes that earlier filters have left.
+"""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -76,7 +80,7 @@ class WorkerHealth(Plugin):
 
     def _count_failure(self, ended: Ended) -> None:
         now, options = self.cluster.now, self.options
-        streak = self._current().get(ended.node) or FailureStreak()
+        streak = self._recent_streaks().get(ended.node) or FailureStreak()
         streak.at = now
         streak.failures += 1
         self._streaks[ended.node] = streak
@@ -88,7 +92,7 @@ class WorkerHealth(Plugin):
             self.scheduler.wake()
         self.state[ended.node] = astuple(streak)
 
-    def _current(self) -> dict[str, FailureStreak]:
+    def _recent_streaks(self) -> dict[str, FailureStreak]:
         """The streaks that are too recent to be forgotten."""
         horizon = self.cluster.now - self.options.forget
         return {node: streak for node, streak in self._streaks.items() if max(streak.at, streak.until) > horizon}
@@ -99,7 +103,7 @@ class WorkerHealth(Plugin):
         now = self.cluster.now
         room = cycle.room.copy()
         trusted = among.copy()
-        for node, streak in self._current().items():
+        for node, streak in self._recent_streaks().items():
             host = self.cluster.host(node)
             if not (streak.pause and among[host.row]):
                 continue
@@ -116,7 +120,7 @@ class WorkerHealth(Plugin):
         return room if trusted.any() else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        streaks = self._current()
+        streaks = self._recent_streaks()
         node = next(node for node, streak in streaks.items() if streak.pause and among[self.cluster.host(node).row])
         failures = plural(streaks[node].failures, "job")
         pause = format_duration(streaks[node].pause)
@@ -126,7 +130,7 @@ class WorkerHealth(Plugin):
         if not self._streaks:
             return None
         scores = np.ones(len(self.cluster.hosts))
-        for node, streak in self._current().items():
+        for node, streak in self._recent_streaks().items():
             left = max(0, 1 - (self.cluster.now - streak.at) / self.options.forget)
             scores[self.cluster.host(node).row] = 1 / (1 + left * streak.failures)
         return scores[rows]

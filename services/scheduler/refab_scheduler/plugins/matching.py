@@ -1,4 +1,9 @@
-"""Plugins that match a job's selectors against the labels of nodes, and its tolerations against their taints."""
+"""Plugins that match a job's selectors against the labels of nodes, and its tolerations against their taints.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `lasting`. Arrays have one row for each node,
+and `among` marks the nodes that earlier filters have left. `cycle.fitting` is the number of a gang's members that found
+room, if not all did.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -86,15 +91,15 @@ class Taints(Plugin):
             if tolerated_for(taint, shape.tolerate) != float("inf") or (namespace and not namespace.allows(taint.key))
         ]
 
-    def _clean(self, shape: Shape, soft: bool) -> Mask | None:
+    def _tolerated_nodes(self, shape: Shape, soft: bool) -> Mask | None:
         if not (rows := [host.row for host in self.cluster.tainted() if self._untolerated(shape, host, soft)]):
             return None
-        clean = np.ones(len(self.cluster.hosts), bool)
-        clean[rows] = False
-        return clean
+        tolerated = np.ones(len(self.cluster.hosts), bool)
+        tolerated[rows] = False
+        return tolerated
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
-        return self._clean(cycle.shape, soft=False)
+        return self._tolerated_nodes(cycle.shape, soft=False)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape = cycle.shape
@@ -114,5 +119,5 @@ class Taints(Plugin):
         return Rejection(message, "`refab nodes untaint` removes a taint", nearest_miss=miss, change=change)
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
-        clean = self._clean(cycle.shape, soft=True)
-        return None if clean is None else clean[rows].astype(float)
+        tolerated = self._tolerated_nodes(cycle.shape, soft=True)
+        return None if tolerated is None else tolerated[rows].astype(float)

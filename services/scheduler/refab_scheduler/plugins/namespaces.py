@@ -1,4 +1,8 @@
-"""Plugins that enforce a namespace's rules and quotas, both when a job is submitted and when it is scheduled."""
+"""Plugins that enforce a namespace's rules and quotas, both when a job is submitted and when it is scheduled.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `lasting`. Arrays have one row for each node,
+and `among` marks the nodes that earlier filters have left.
+"""
 
 from refab.plugins import WHOLE, Cycle, Mask, Plugin, Rejection, Shape, Submission, Toleration, millis
 from refab_scheduler.plugins.matching import matching_all, nearest_match
@@ -83,6 +87,8 @@ class Quota(Plugin):
         """Subtracts from `left` what the namespace's first due job needs, and returns that job's id.
 
         Otherwise small jobs would take each bit of the quota as it came free, and a large job would never start.
+
+        A job is *due* once it has waited long enough to have resources reserved for it.
         """
         for blocked in self.cluster.ahead_of(shape):
             other = blocked.shape

@@ -1,4 +1,7 @@
-"""Plugins that order the waiting jobs: by priority, then by fair share, then shortest first."""
+"""Plugins that order the waiting jobs: by priority, then by fair share, then shortest first.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `stage` and `steady`.
+"""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -86,7 +89,7 @@ class FairShare(Plugin):
         self._large_users: set[str] = set()
         """The users who hold a large share of the cluster now."""
         for shape, count in self.cluster.allocated():
-            self._hold(self._accounts.setdefault(shape.owner, Account(0, self.cluster.now)), shape, count)
+            self._add_to_held(self._accounts.setdefault(shape.owner, Account(0, self.cluster.now)), shape, count)
 
     def order(self, waiting: Waiting) -> float | tuple[float, int]:
         shape = waiting.shape
@@ -103,6 +106,7 @@ class FairShare(Plugin):
             if due_at > self.cluster.now and due_at - self._head_start(shape.owner) > self.cluster.now:
                 return inf
         shared = len(self.cluster.waiting_owners()) > 1
+        # An array that has begun, or a long queue while others wait, is due no earlier than when it was last served.
         if waiting.continues or (shared and waiting.jobs >= LONG_QUEUE):
             due_at = max(due_at, waiting.served_at)
         if shared:
@@ -125,15 +129,15 @@ class FairShare(Plugin):
     def _used(self, account: Account) -> float:
         """The account's decayed use up to now. A user is charged for their largest share of any one resource."""
         lifetime = self.options.half_life / log(2)
-        kept = exp(min(0, account.at - self.cluster.now) / lifetime)
+        decay = exp(min(0, account.at - self.cluster.now) / lifetime)
         if not any(account.held):
-            return account.seconds * kept
-        return account.seconds * kept + self._share(account) * lifetime * (1 - kept)
+            return account.seconds * decay
+        return account.seconds * decay + self._share(account) * lifetime * (1 - decay)
 
     def _share(self, account: Account) -> float:
         return max(held / max(held, total, 1) for held, total in zip(account.held, self.cluster.capacity, strict=True))
 
-    def _hold(self, account: Account, shape: Shape, count: int) -> None:
+    def _add_to_held(self, account: Account, shape: Shape, count: int) -> None:
         held = account.held
         held[0] += count * millis(shape.cpus)
         held[1] += count * shape.memory_bytes
@@ -145,7 +149,7 @@ class FairShare(Plugin):
         else:
             self._large_users.discard(shape.owner)
 
-    def _change(self, shape: Shape, count: int) -> None:
+    def _update_account(self, shape: Shape, count: int) -> None:
         now = self.cluster.now
         account = self._accounts.get(shape.owner)
         if account is None or account.at != now:
@@ -153,13 +157,13 @@ class FairShare(Plugin):
             account.seconds = self._used(account)
             account.at = now
             self.state[f"@{shape.owner}"] = [account.seconds, now]
-        self._hold(account, shape, count)
+        self._add_to_held(account, shape, count)
 
     def reserve(self, cycle: Cycle, placed: Placed) -> None:
-        self._change(placed.shape, 1)
+        self._update_account(placed.shape, 1)
 
     def unreserve(self, placed: Placed) -> None:
-        self._change(placed.shape, -1)
+        self._update_account(placed.shape, -1)
 
     def after_end(self, ended: Sequence[Ended]) -> None:
         current, last, jobs = self._longest

@@ -78,6 +78,7 @@ _BEST_FIT = _BASE | _enabled("fair-share", "shortest-first", "backfill", "preemp
 PRESETS = {
     "default": _BEST_FIT | _enabled("gpu-packing"),
     "best-fit": _BEST_FIT,
+    # EASY backfilling, the classic form, reserves nodes for only the first job that is blocked.
     "easy": _BASE | {"backfill": {"reservations": 1}},
     "fifo": _BASE | _enabled("in-order"),
 }

@@ -1,4 +1,9 @@
-"""Filters that check whether a node is ready, is large enough, and has enough CPUs, memory and GPUs free."""
+"""Filters that check whether a node is ready, is large enough, and has enough CPUs, memory and GPUs free.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `lasting` and `crowding`. Arrays have one row
+for each node, and `among` marks the nodes that earlier filters have left. A filter's `Column` says how many jobs fit on
+each node.
+"""
 
 from collections.abc import Mapping
 from itertools import compress
@@ -111,8 +116,8 @@ class LargeEnough(Plugin):
         shape = cycle.shape
         cluster = self.cluster
         advice = "cancel it and ask for less, or add a larger node"
-        if held := int(self._capacity(shape)[among].sum()):
-            return Rejection(f"needs room for {shape.gang} members, but the nodes hold {held}", advice)
+        if members := int(self._capacity(shape)[among].sum()):
+            return Rejection(f"needs room for {shape.gang} members, but the nodes hold {members}", advice)
         asked = {"cpus": shape.cpus, "memory_bytes": shape.memory_bytes, "gpus": shape.gpus}
         sizes = {"cpus": cluster.millicpus / WHOLE, "memory_bytes": cluster.memory, "gpus": cluster.gpus}
         most = {name: column[among].max().item() for name, column in sizes.items()}

@@ -1,6 +1,9 @@
 """Filters for what a job's files and software need: a submit side, a tool on the node, and room on its disk.
 
 The submit side is a worker that sees the submitter's folder. Files are copied through it, and `local` jobs run on it.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `stage`. Arrays have one row for each node,
+and `among` marks the nodes that earlier filters have left.
 """
 
 import numpy as np
@@ -93,6 +96,7 @@ class LocalRoom(Plugin):
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         shape = cycle.shape
+        # For a local job, `lump_room` is the number of further local jobs that the node may run.
         return self.cluster.each(among, lambda host: host.draft().lump_room(shape)) if shape.local else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:

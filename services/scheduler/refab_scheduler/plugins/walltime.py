@@ -1,4 +1,9 @@
-"""A filter for workers that have a wall time, which is a fixed time at which they must leave."""
+"""A filter for workers that have a wall time, which is a fixed time at which they must leave.
+
+`refab.plugins.Plugin` documents the methods, and class attributes such as `lasting`. Arrays have one row for each node,
+and `among` marks the nodes that earlier filters have left. A shape's `longest` is its time limit, or else its estimated
+run time.
+"""
 
 from math import inf
 

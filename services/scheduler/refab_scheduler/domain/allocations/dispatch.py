@@ -16,7 +16,7 @@ from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.settings import SchedulerSettings
 
 MAX_JOBS_PER_ALLOCATION = 10_000
-"""A launcher's journal lasts as long as its allocation, and this bounds its size."""
+"""A launcher keeps a file about its jobs for as long as its allocation lasts, and this bounds the file's size."""
 
 MAX_JOBS_ON_WORKERS = 80_000
 """This bounds the reports by which the scheduler can fall behind."""
@@ -41,6 +41,10 @@ class Dispatcher:
     An allocation is reused for the next jobs of its shape, and short jobs are prefetched: sent to the worker while
     another still runs. Neither may get a job past a rival, which is a blocked queue of a better rank that could use
     the allocation's resources.
+
+    A queue is *blocked* while it has *unplaced* jobs, which have no idle allocation to go to. Its *rank* is its place
+    in the order of waiting jobs, and lower is better. An allocation's `served` counts the jobs that it has been given,
+    and `whole` is set if it holds a whole FPGA region. A *retired* allocation takes no more jobs.
     """
 
     _core: Core
@@ -88,6 +92,7 @@ class Dispatcher:
             self.close_lingering(inf)
 
     def _serve(self, queue: Queue, changed: list[LiveAllocation]) -> None:
+        """Gives the queue's jobs to its idle allocations first, and then prefetches jobs on the busy ones."""
         for allocation in changed:
             if not self._is_usable(allocation):
                 self._allocations.recall(allocation.recallable())
@@ -110,7 +115,7 @@ class Dispatcher:
 
     def _start_gangs(self, queue: Queue, size: int, ready: list[LiveAllocation]) -> None:
         if len(queue.idle) % size or len(queue.idle) > queue.waiting or not all(map(self._is_usable, ready)):
-            # A gang has lost an allocation or been cancelled. All are given back, to be claimed together again.
+            # A gang has lost an allocation or been cancelled. All are given back, to be requested together again.
             for allocation in list(queue.idle.values()):
                 if allocation.record.state == "open":
                     self._allocations.close(allocation)
@@ -200,7 +205,7 @@ class Dispatcher:
             # The job may change what the region holds, so no other job follows it.
             region = node_info.regions.get((whole.device, whole.region))
             return not record.served and region is not None and not (region.barred or region.fault)
-        # An allocation that was granted just before a drain still runs the job that it was claimed for.
+        # An allocation that was granted just before a drain still runs the job that it was requested for.
         states = ("ready",) if record.served else ("ready", "draining")
         for instance in resources.instances:
             region = node_info.regions.get((instance.device, instance.region))
@@ -235,6 +240,7 @@ class Dispatcher:
         return continues_array and rival.shape.priority <= queue.shape.priority and self._is_in_slice(allocation)
 
     def _is_in_slice(self, allocation: LiveAllocation) -> bool:
+        """Whether the allocation is younger than `SLICE_SECONDS`."""
         return self._core.now - allocation.record.proposed_at < SLICE_SECONDS
 
     def _rival(self, allocation: LiveAllocation) -> Queue | None:
@@ -249,6 +255,10 @@ class Dispatcher:
         return None
 
     def _could_use_node(self, rival: Queue, allocation: LiveAllocation) -> bool:
+        """Whether the rival's jobs would fit on the allocation's node if others made room.
+
+        If that is unknown, they count as fitting when a plugin wants them retried on any freed room (`watches`).
+        """
         suitable, row = rival.obstacle.suitable, self._nodes.row[allocation.resources.node]
         return rival.obstacle.watches if suitable is None else row < len(suitable) and bool(suitable[row])
 

@@ -64,6 +64,7 @@ class AllocationTable:
     # The life of an allocation
 
     def propose(self, queue: Queue, shape: Shape, host: Host, preference: Preference) -> LiveAllocation:
+        """Take resources for one job of the shape on a node, avoiding regions that are kept for other shapes."""
         counters = self._store.counters_to_change()
         counters.allocation += 1
         node_info = self.nodes.node_infos[host.row]
@@ -108,11 +109,13 @@ class AllocationTable:
         self._save(allocation)
 
     def set_permit_message(self, allocation: LiveAllocation, message: str | None) -> None:
+        """Note why a `permit` plugin makes the allocation wait. None lets it start."""
         if message or allocation.record.permit_message:
             allocation.record.permit_message = message
             self._save(allocation)
 
     def set_slow(self, allocation: LiveAllocation, slow: bool) -> None:
+        """A slow allocation has a long job running, so no jobs are prefetched behind that one."""
         allocation.slow = slow
 
     def retire(self, allocation: LiveAllocation) -> None:
@@ -151,8 +154,8 @@ class AllocationTable:
     def withdraw(self, allocation: LiveAllocation) -> None:
         """Undo a proposal of this pass. No queue is retried, since no more is free than before."""
         queue = allocation.queue
-        for index in (self.by_id, self._pending.allocations, queue.allocations, queue.idle, queue.underfilled):
-            index.pop(allocation.id, None)
+        for group in (self.by_id, self._pending.allocations, queue.allocations, queue.idle, queue.underfilled):
+            group.pop(allocation.id, None)
         if not queue.allocations:
             del self.served_queues[queue.id]
         self._records.drop(allocation.id)
@@ -168,7 +171,7 @@ class AllocationTable:
         resources = allocation.resources
         groups: list[tuple[Submission, list[JobRecord]]] = []
         for submission, jobs in taken:
-            # A batch has one program, and the program of a templated spec differs from job to job.
+            # A batch has one program, and a templated spec has placeholders that make it differ from job to job.
             groups += [(submission, [job]) for job in jobs] if submission.spec.templated else [(submission, jobs)]
         batches: list[events.Batch] = []
         size = 0
@@ -245,11 +248,11 @@ class AllocationTable:
         after = len(allocation.jobs)
         queue.prefetched += max(0, after - 1) - max(0, before - 1)
         is_idle = not after and allocation.record.state != "closing"
-        for index, belongs in ((queue.idle, is_idle), (queue.prefetching, after > 1)):
+        for group, belongs in ((queue.idle, is_idle), (queue.prefetching, after > 1)):
             if belongs:
-                index[allocation.id] = allocation
+                group[allocation.id] = allocation
             else:
-                index.pop(allocation.id, None)
+                group.pop(allocation.id, None)
         self._pending.add_queue(queue)
 
 

@@ -16,6 +16,8 @@ class JobActions:
 
     A job that is not on a worker changes at once. A job on a worker gets a `requested_action` and is recalled, and the
     action is carried out when the job has left the worker.
+
+    An *active* job is one that is on a worker, or whose gang still is.
     """
 
     def __init__(self, store: JobStore, allocations: AllocationTable, outcomes: AttemptOutcomes) -> None:

@@ -26,6 +26,7 @@ NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
 NEEDS_A_PERSON = ("no-unix-user", "missing-folder", "missing-input", "undelivered")
 """After these outcomes a job is held."""
 GANG_BROKEN = "gang-broken"
+"""The reason of an attempt that was evicted because another member of its gang failed."""
 
 
 class AttemptOutcomes:
@@ -98,6 +99,7 @@ class AttemptOutcomes:
         self._store.save_job(job)
 
     def resume(self, jobs: Iterable[JobRecord]) -> int:
+        """Let the suspended ones among these jobs go on, and return how many they are."""
         suspended = [job for job in jobs if job.suspension]
         for job in suspended:
             job.suspension = None
@@ -137,8 +139,8 @@ class AttemptOutcomes:
             attempt.reason = failure_reason(attempt, detail, spec.time_limit)
         if results:
             attempt.outputs, attempt.checkpoint = results.outputs, results.checkpoint
-            if results.problem and (own := attempt.reason):
-                attempt.reason = Reason(code=own.code, message=f"{own.message}; also, {results.problem}")
+            if results.problem and (earlier := attempt.reason):
+                attempt.reason = Reason(code=earlier.code, message=f"{earlier.message}; also, {results.problem}")
         job.eviction = job.suspension = None
         job.attempts.append(attempt)
         shape = allocation.queue.shape
@@ -160,8 +162,8 @@ class AttemptOutcomes:
                 self._evict_jobs([job], Reason(code=GANG_BROKEN, message=f"member {job.id}: {attempt.reason.message}"))
             return
         culprit = min(members, key=lambda member: _blame_order(member.attempts[-1]))
-        own = culprit.attempts[-1].reason
-        reason = own and Reason(code=own.code, message=f"member {culprit.id}: {own.message}")
+        failure = culprit.attempts[-1].reason
+        reason = failure and Reason(code=failure.code, message=f"member {culprit.id}: {failure.message}")
         self._decide(members, culprit.attempts[-1], reason, spec)
 
     def _decide(self, jobs: list[JobRecord], attempt: AttemptRecord, reason: Reason | None, spec: JobSpec) -> None:
@@ -169,8 +171,8 @@ class AttemptOutcomes:
         more_memory = None
         if reason and attempt.outcome == "memory-limit" and spec.on_memory_overuse != "kill":
             more_memory = self._next_memory_request(attempt)
-            sequel = f"its next attempt asks for {format_size(more_memory)}" if more_memory else "no node has more"
-            reason = Reason(code=reason.code, message=f"{reason.message}; {sequel}")
+            then = f"its next attempt asks for {format_size(more_memory)}" if more_memory else "no node has more"
+            reason = Reason(code=reason.code, message=f"{reason.message}; {then}")
         for job in jobs:
             if reason is None:
                 self._store.finish(job, "succeeded")
@@ -207,7 +209,7 @@ def _describe_overrun(peak: int | None, limit: int | None, node: str) -> str:
 
 
 def _blame_order(attempt: AttemptRecord) -> tuple[int, float]:
-    """Lowest is blamed. A lost member comes before one that failed, which most likely only missed its peer."""
+    """The member with the lowest key is blamed. A lost member comes first, since it probably made the others fail."""
     if attempt.reason is None:
         return 3, 0
     if attempt.reason.code == GANG_BROKEN:

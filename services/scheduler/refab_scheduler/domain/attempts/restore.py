@@ -21,9 +21,9 @@ NUMBERS_PER_SECOND = 1_000_000
 @dataclass(slots=True)
 class LastRestore:
     restore: str
-    """Its id."""
+    """The id of the latest restore."""
     first_ticket: int
-    """Lower tickets were given out before it."""
+    """Lower tickets were given out before that restore."""
 
 
 @dataclass(slots=True)
@@ -44,6 +44,9 @@ class BackupRecovery:
     Any job in the backup may have run since, so all are held. A job that was on a worker gets a placeholder attempt
     with the reason `RESTORED`. If a worker reports that it still runs the job, or how the job ended, the placeholder
     is replaced. Otherwise a person has to release or cancel the job.
+
+    A worker reports one `Work` for each of its allocations, with a `Run` for each attempt there. The latest restore is
+    the only record of its kind, and has the key `this`.
     """
 
     def __init__(self, core: Core, store: JobStore, allocations: AllocationTable, outcomes: AttemptOutcomes) -> None:
@@ -66,7 +69,7 @@ class BackupRecovery:
         self._last_restore.put("this", LastRestore(restoration.id, counters.ticket + 1))
 
     def hold_everything(self, restoration: Restoration) -> list[Node]:
-        """Returns the nodes, as the inventory has them."""
+        """Hold every job and forget every allocation. Returns the nodes, as the inventory has them."""
         active = [job for job in self._store.records.values() if job.is_active]
         for allocation in list(self._allocations.by_id.values()):
             for job in allocation.jobs.values():
@@ -109,8 +112,8 @@ class BackupRecovery:
         if not (last and last.restore == report.restore and node and node.worker == report.worker):
             return None
         to: dict[str, Any] = {"node": node.name, "worker": node.worker}
-        own = (work for work in report.work if work.allocation.node == node.name)
-        known = [(work, self._known_jobs(work) if recovery.backed_up == node.worker else {}) for work in own]
+        on_node = (work for work in report.work if work.allocation.node == node.name)
+        known = [(work, self._known_jobs(work) if recovery.backed_up == node.worker else {}) for work in on_node]
         if unknown := [work.allocation.id for work, jobs in known if not jobs]:
             for allocation in unknown:
                 self._core.emit(events.AllocationCloseRequested(**to, allocation=allocation))
@@ -165,6 +168,7 @@ class BackupRecovery:
         return self._pad_attempts(submission, index or 0, attempt) if is_unknown else None
 
     def _pad_attempts(self, submission: Submission, index: int, count: int) -> JobRecord:
+        """Add placeholders until the job has `count` attempts."""
         job = self._store.record(submission, index, "held")
         job.attempts += [self._placeholder() for _ in range(count - len(job.attempts))]
         self._store.save_job(job)

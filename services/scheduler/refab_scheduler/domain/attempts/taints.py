@@ -43,6 +43,7 @@ class TaintEvictions:
         self.timers.set(allocation.id, min((at for at, _ in self._deadlines(allocation)), default=None))
 
     def _deadlines(self, allocation: LiveAllocation) -> list[tuple[float, Taint]]:
+        """When each taint evicts the jobs: after their toleration's seconds, or else after the taint's own delay."""
         node = self._allocations.nodes[allocation.resources.node].node
         taints = []
         if node.taints and not allocation.record.evicted:

@@ -8,6 +8,7 @@ from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records
 
 Flow = Literal["rebuild", "place-first"]
+"""How a job gets an image loaded: it waits for a load and is then tried again, or it takes a whole region first."""
 
 
 class ImageCatalogue:

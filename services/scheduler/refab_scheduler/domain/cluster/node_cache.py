@@ -25,6 +25,10 @@ class NodeCache:
     Proposed allocations count as used, so the scheduler never waits for the inventory's answer. Only the core updates
     nodes, and only the `AllocationTable` adds and removes allocations. The arrays follow when `refresh` is called.
     `refab.plugins.Cluster` documents the members that plugins use.
+
+    A `Column` has a number for each node, a `Mask` has a boolean for each, and a `Host` is one node as plugins see it.
+    `version` rises with every change. `changed` has the version at which each row was last refreshed, and `layout` is
+    the version at which a node last changed in a way that affects which jobs suit it.
     """
 
     changed: Column
@@ -132,6 +136,7 @@ class NodeCache:
         return [self.hosts[row] for row in sorted(self._tainted)]
 
     def free_gpus(self, model: str | None = None) -> Column:
+        """The free thousandths of each node's GPUs, with -1 for one that is missing, faulty or of another model."""
         if model not in self._free_gpus:
             if len(self._free_gpus) >= MOST_CACHED:
                 self._free_gpus.clear()

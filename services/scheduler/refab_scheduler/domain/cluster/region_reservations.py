@@ -41,6 +41,7 @@ class RegionReservations:
             self.by_key.put(f"{region} {allocation.shape}", reservation)
 
     def end_where(self, is_over: Callable[[RegionReservation], object], frees_room: bool = True) -> None:
+        """End the reservations that `is_over` picks. With `frees_room`, waiting jobs are then tried on their nodes."""
         for key, reservation in list(self.by_key.items()):
             if is_over(reservation):
                 self.by_key.drop(key)

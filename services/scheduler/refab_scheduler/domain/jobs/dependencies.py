@@ -21,6 +21,8 @@ class Dependencies:
 
     A condition reads like `ok:12.3`. Its target, here `12.3`, is a job, a whole submission or a workflow. A submission
     that has conditions is a waiter. If a condition can no longer be met, the waiter's jobs are cancelled.
+
+    An array's *throttle* is the most of its jobs that may be queued or running at once.
     """
 
     def __init__(self, core: Core, store: JobStore, image_reads: ImageReads, running_workflows: Container[str]) -> None:
@@ -108,10 +110,10 @@ class Dependencies:
                 if awaited == number and position is not None and position in finished:
                     self._resolve(waiter, target, event.state)
         # The whole submission counts as ended once no waiter needs a later event about one of its jobs.
-        whole = self._targets[number]
-        if whole and not whole.unfinished and not self._is_one_job_awaited(number):
-            state_of_array: State = "succeeded" if whole.succeeded == whole.size else "failed"
-            self.target_ended(number, event.state if whole.size == 1 else state_of_array)
+        submission = self._targets[number]
+        if submission and not submission.unfinished and not self._is_one_job_awaited(number):
+            state_of_array: State = "succeeded" if submission.succeeded == submission.size else "failed"
+            self.target_ended(number, event.state if submission.size == 1 else state_of_array)
 
     def _is_one_job_awaited(self, number: int) -> bool:
         waiters = (waiter for waiter in self._waiters[number].values() if waiter.unfinished)

@@ -10,6 +10,7 @@ from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core, Records
 
 KEY_SECONDS = 3600
+"""How long a request's key is remembered."""
 MOST_KEYS = 10_000
 CROWDED_KEY_SECONDS = 60
 """Keys beyond `MOST_KEYS` stay only for as long as a client may still be repeating its request."""
@@ -23,6 +24,7 @@ class IdempotencyRecord:
     jobs: int
     at: float
     warnings: Annotated[tuple[str, ...], Sensitive.OMITTED] = ()
+    """`Sensitive.OMITTED` leaves them out of a redacted export."""
 
 
 class IdempotencyKeys:

@@ -14,6 +14,7 @@ from refab_scheduler.domain.model.jobs import JobRecord
 @dataclass(slots=True)
 class BuildJob:
     build: str
+    """The id of the image build that the job runs."""
     state: State = "pending"
     """What the accelerator was last told."""
 

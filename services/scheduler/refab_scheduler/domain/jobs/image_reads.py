@@ -59,6 +59,7 @@ class ImageReads:
             self._request_read(submission, read.ticket)
 
     def repeat_unfinished(self) -> None:
+        """After a restart, ask again for the reads that were under way."""
         for submission in self._store.submissions.values():
             if submission.image_read and submission.image_read.ticket is not None:
                 self._request_read(submission, submission.image_read.ticket)

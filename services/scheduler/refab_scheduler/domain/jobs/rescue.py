@@ -18,15 +18,18 @@ from refab_scheduler.domain.model.jobs import JobRecord, Submission
 
 JOBS_AT_ONCE = 1024
 ROUND_SECONDS = 3600
-"""How long a submission's round is remembered. No command is on its way for that long."""
+"""How long a submission's round is remembered. No command takes that long to arrive."""
 _RESCUED: tuple[State, ...] = ("failed", "cancelled")
 
 
 class Rescues:
-    """The two halves of a rescue: a query that reads the archive, and the command that its reply is.
+    """The two halves of a rescue: a query that reads the archive, and the command that the query returns.
 
     The core forgets what has ended and never reads the archive, so the command carries the archived records back in.
     Each rescue of a submission starts a new round. A command from an earlier round is stale, and does nothing.
+
+    A *live* submission is one that is still unfinished. Only for a finished one does the command have a `body`, which
+    is the submission as JSON. *Dropped* jobs were cancelled before any attempt, and so have no archived records.
     """
 
     def __init__(self, core: Core, store: JobStore) -> None:

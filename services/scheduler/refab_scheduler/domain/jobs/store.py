@@ -26,6 +26,9 @@ class JobStore:
 
     Only this class puts jobs into a submission's ranges or takes them out, and it checks each such move against the
     table in `job_states`. It keeps the queues' counts in step, emits the jobs' events, and archives what has ended.
+
+    The *ranges* are the sets of indexes `waiting`, `held` and `deferred`. A job needs a record of its own only once it
+    has been given to a worker. One that is cancelled before that is only noted in the set `dropped`.
     """
 
     def __init__(self, core: Core, queues: QueueTable) -> None:
@@ -196,9 +199,9 @@ class JobStore:
         """Put jobs into their queues, and announce with `build-requested` that they need a place."""
         self.move(submission, indexes, source, "waiting")
         for shape in submission.shapes:
-            if own := submission.with_shape(indexes, shape):
+            if of_shape := submission.with_shape(indexes, shape):
                 self._queues.note_cause(self._queues.by_id[shape])
-                self._core.emit(events.BuildRequested(shape=shape, job=_subject(submission, own)["job"]))
+                self._core.emit(events.BuildRequested(shape=shape, job=_job_fields(submission, of_shape)["job"]))
 
     def take(self, queue: Queue, count: int) -> tuple[Submission, list[JobRecord]]:
         """Take up to `count` jobs of the queue's oldest submission, for the caller to give to an allocation."""
@@ -248,7 +251,7 @@ class JobStore:
             self._held_by_restore.put(key, self._held_by_restore.get(key, Indexes()) | held)
 
     def _announce_hold(self, submission: Submission, indexes: Indexes, reason: Reason) -> None:
-        self._core.emit(events.JobHeld(**_subject(submission, indexes), reason=reason))
+        self._core.emit(events.JobHeld(**_job_fields(submission, indexes), reason=reason))
 
     def release(self, submission: Submission, indexes: Indexes) -> int:
         if released := submission.held & indexes:
@@ -256,7 +259,7 @@ class JobStore:
                 job.reason = None
                 job.losses = 0
                 self.save_job(job)
-            self._core.emit(events.JobReleased(**_subject(submission, released)))
+            self._core.emit(events.JobReleased(**_job_fields(submission, released)))
             self._enqueue_or_defer(submission, released, "held")
         return len(released)
 
@@ -270,7 +273,7 @@ class JobStore:
         recorded = self.records_among(submission, cancelled)
         if unrecorded := cancelled - Indexes.of((job.index, job.index) for job in recorded):
             submission.dropped |= unrecorded
-            subject = _subject(submission, unrecorded)
+            subject = _job_fields(submission, unrecorded)
             self._core.emit(events.JobFinished(**subject, state="cancelled", reason=submission.cancel_reason))
             self._count_ended(submission, "cancelled", len(unrecorded))
         for job in recorded:
@@ -289,7 +292,7 @@ class JobStore:
         job.reason = reason
         self._forget(job)
         if submission.resized:
-            self._forget_size(submission, job.index)
+            self._forget_resize(submission, job.index)
         self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=job)
         exit_code = job.attempts[-1].exit_code if job.attempts else None
         self._core.emit(events.JobFinished(job=job.id, state=state, exit_code=exit_code, reason=reason))
@@ -356,11 +359,11 @@ class JobStore:
         shape = Shape.model_validate(dict(self._queues.by_id[submission.shape].shape, memory_bytes=memory_bytes))
         if shape.id not in submission.resized:
             self._queues.join(shape)
-        self._forget_size(submission, job.index)
+        self._forget_resize(submission, job.index)
         submission.resized[shape.id] = submission.resized.get(shape.id, Indexes()) | Indexes.one(job.index)
         self.save(submission)
 
-    def _forget_size(self, submission: Submission, index: int) -> None:
+    def _forget_resize(self, submission: Submission, index: int) -> None:
         if (shape := submission.shape_of(index)) != submission.shape:
             submission.resized[shape] -= Indexes.one(index)
 
@@ -379,7 +382,7 @@ def check_index(submission: Submission, index: int | None) -> None:
         raise NotFound(f"there is no job {submission.id}.{index}: job {submission.id} {what}")
 
 
-def _subject(submission: Submission, indexes: Indexes) -> dict[str, Any]:
+def _job_fields(submission: Submission, indexes: Indexes) -> dict[str, Any]:
     """The fields with which an event names these jobs."""
     if len(indexes) == 1:
         return {"job": submission.job_id(indexes.ranges[0][0])}

@@ -16,6 +16,7 @@ from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import Submission
 
 RESERVED_SECONDS = 86400
+"""How long a reserved id may stay unused."""
 
 
 @dataclass(slots=True)
@@ -53,7 +54,7 @@ class WorkflowJob:
     ticket: str
     """The workflow service's name for its request."""
     epoch: int
-    """The workflow service raises it with each change, so that it can recognise a report from before the change."""
+    """A number that rises with each change to the workflow, so that a report from before a change is recognised."""
     reported: State | None = None
     """What the workflow service was last told."""
     exit_code: int | None = None

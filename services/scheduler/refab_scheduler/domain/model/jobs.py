@@ -1,6 +1,8 @@
 """The stored records of submissions, jobs and attempts.
 
 The names of the fields are their keys in the database. A field that was renamed keeps its stored name as an alias.
+
+`Sensitive` marks a field that a redacted export replaces or leaves out.
 """
 
 from dataclasses import asdict, dataclass, field
@@ -60,6 +62,7 @@ class Submission:
     id: int
     spec: JobSpec
     environment: Annotated[str | None, Sensitive.OMITTED]
+    """The digest of the submitter's environment variables in the file store."""
     owner: Annotated[str, Sensitive.USER]
     namespace: str
     shape: str
@@ -158,6 +161,7 @@ class AttemptRecord:
     reason: Reason | None = None
     """Why it did not succeed. It is None for an attempt that did."""
     outputs: str | None = None
+    """This and `checkpoint` are digests in the file store, each of a list of the files that the attempt saved."""
     checkpoint: str | None = None
     usage: Usage | None = None
     requested_memory_bytes: int | None = None

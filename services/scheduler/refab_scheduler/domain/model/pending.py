@@ -18,7 +18,7 @@ class PendingWork:
         self.freed_nodes: set[str] = set()
         """The nodes that may have gained room."""
         self.retry_watchers = False
-        """A blocked job has gone, so whatever a plugin kept free for it can go to other jobs."""
+        """A job that found no place has gone, so the queues that a plugin held back for it are tried again."""
         self.retry_all = False
         """A node or a rule changed. That can change why a queue waits, even if it does not help the queue."""
 
@@ -29,6 +29,6 @@ class PendingWork:
         self.queues[queue.id] = queue
 
     def retry(self, queue: Queue) -> None:
-        """Give the queue another cycle, even though its last one found no room."""
+        """Have the plugins try to place the queue's jobs again, even though their last try found no room."""
         queue.unschedulable = False
         self.add_queue(queue)

@@ -16,7 +16,10 @@ Rank = tuple[float, ...]
 
 
 class Obstacle(NamedTuple):
-    """What stopped the last cycle that tried to place a queue's jobs."""
+    """What stopped the last cycle that tried to place a queue's jobs.
+
+    A cycle is one run of the plugins for one shape. `code` is the code of the plugin that stopped it.
+    """
 
     code: str
     crowding: bool = False
@@ -67,6 +70,7 @@ class LiveAllocation:
     slow: bool = False
     """Its worker returned prefetched jobs, so it gets no others until its running job has ended."""
     last_submission: int = 0
+    """The id of the submission whose jobs it was last given."""
 
     @property
     def placed(self) -> Placed:
@@ -98,6 +102,7 @@ class QueueRecord:
     runtime: float | None = None
     """A moving average of its jobs' run times."""
     served_at: float = 0
+    """When it last gave a job to an allocation."""
     clearing: list[str] = field(default_factory=list)
     """The nodes on which evictions are making room for it."""
 

@@ -1,4 +1,9 @@
-"""One scheduling cycle: filter, score, reserve, permit. A cycle serves a shape, however many jobs wait."""
+"""One scheduling cycle: filter, score, reserve, permit. A cycle serves a shape, however many jobs wait.
+
+Nodes are the rows of NumPy arrays. A `Column` has a number for each node, a `Mask` has a boolean for each, and a `Host`
+is one node as plugins see it. A node's *room* is the number of allocations that it could still take, and `among` marks
+the nodes that the filters so far have left. `refab.plugins.Cycle` documents the fields of a cycle.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -160,6 +165,7 @@ class CycleRunner:
         return NO_PREFERENCE
 
     def _reserve(self, cycle: Cycle, allocation: LiveAllocation) -> Vetoed | None:
+        """Call the `reserve` plugins. If one rejects the allocation, withdraw it and return the rejection."""
         entries, placed = self._plugins.at["reserve"], allocation.placed
         for at, entry in enumerate(entries):
             try:

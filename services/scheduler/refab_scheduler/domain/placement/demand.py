@@ -25,6 +25,10 @@ class DemandReporter:
     """The publisher of `allocation-failed` and `demand-changed`, which it sends only when they would say something new.
 
     What was last published for a queue is kept in the queue's record.
+
+    A queue's *demand* is the number of its jobs that found no place. A *cycle* is one run of the plugins for the queue,
+    and its `loadable` marks the nodes on which loading an image could help. A *cap* is the most allocations that a node
+    may have.
     """
 
     _core: Core

@@ -35,6 +35,8 @@ class PluginCluster(NodeCache):
     """The node cache, with read access to the queues, allocations, images and namespaces added for plugins.
 
     It extends the cache instead of wrapping it, because filters read the cache's arrays many times in each cycle.
+
+    A `Host` is a node as plugins see it, `Placed` is an allocation, and `Blocked` is a job that found no place.
     """
 
     reservations: RegionReservations
@@ -73,6 +75,7 @@ class PluginCluster(NodeCache):
             needs = self._catalogue.alternatives(queue.shape)[-1]
             if suitable is not None and len(suitable) < len(self.hosts):
                 suitable = np.pad(suitable, (0, len(self.hosts) - len(suitable)))
+            # The last value is `due`. A job that is ranked at infinity can wait, so no nodes are reserved for it.
             yield Blocked(queue.head()[0], needs, queue.obstacle.code, suitable, inf not in queue.blocked_rank)
 
     def waiting_owners(self) -> Collection[str]:
@@ -89,8 +92,8 @@ class PluginCluster(NodeCache):
         return self._namespaces.by_name.get(name)
 
     def images(self) -> Iterable[Image]:
-        barred = {key for key, reason in self._catalogue.unusable.items() if reason.code != NOT_BUILT}
-        return [image for key, image in sorted(self._catalogue.images.items()) if key not in barred]
+        unusable = {key for key, reason in self._catalogue.unusable.items() if reason.code != NOT_BUILT}
+        return [image for key, image in sorted(self._catalogue.images.items()) if key not in unusable]
 
     def image_fault(self, image: Image) -> Reason | None:
         return self._catalogue.unusable.get(image.key)

@@ -21,13 +21,14 @@ from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.queues.table import QueueTable
 from refab_scheduler.domain.timers import Timers
 
-CLAIM_SIZE = 200
+ALLOCATIONS_PER_REQUEST = 200
 """The most allocations in one request to the inventory. A request is refused whole, so this bounds what that costs."""
 
 FEW_NODES = 8
 """If more nodes than this gained room, every queue is retried, instead of checking each node for each queue."""
 
 ALL_QUEUES = "*"
+"""The key of the timer that retries every queue."""
 
 
 @dataclass(eq=False, repr=False)
@@ -36,6 +37,10 @@ class SchedulingPass:
 
     A queue whose cycle found no room is marked unschedulable, and is left alone until something could help it: a node
     gains room, a node or a rule changes, or a timer that a plugin asked for runs out.
+
+    A *cycle* is one run of the plugins for one queue. A queue's *rank* is its place in the order, and lower goes first.
+    A *watcher* is a queue that a plugin wants retried whenever room is freed or a blocked job goes. A *lasting*
+    obstacle is one that freed room cannot remove. A *permit* is a plugin's consent that an allocation may start.
     """
 
     _core: Core
@@ -242,10 +247,10 @@ class SchedulingPass:
                 self._pending.add_queue(queue)  # Its idle allocations were closed after it was placed.
             self._queues.forget_if_unused(queue)
         for queue, proposed in self._proposed.items():
-            size = queue.shape.gang or CLAIM_SIZE
+            size = queue.shape.gang or ALLOCATIONS_PER_REQUEST
             for start in range(0, len(proposed), size):
-                claim = tuple(allocation.resources for allocation in proposed[start : start + size])
-                self._core.emit(events.AllocationRequested(allocations=claim), queue.record.cause)
+                requested = tuple(allocation.resources for allocation in proposed[start : start + size])
+                self._core.emit(events.AllocationRequested(allocations=requested), queue.record.cause)
         self._proposed = {}
 
 
@@ -258,6 +263,7 @@ def _wanted(queue: Queue) -> int:
 
 
 def _note_veto(queue: Queue, cycle: Cycle, veto: Vetoed) -> Rejection:
+    """Record that a plugin has ended the cycle, and make sure that the queue is tried again within a minute."""
     queue.obstacle = Obstacle(veto.code, veto=veto.rejection)
     cycle.suitable = None
     if cycle.retry_after is None:
@@ -266,4 +272,5 @@ def _note_veto(queue: Queue, cycle: Cycle, veto: Vetoed) -> Rejection:
 
 
 def _has_room(node_infos: list[NodeInfo], queue: Queue) -> bool:
+    """Whether one of the nodes has the free CPUs, memory and GPUs for a job of the queue. FPGAs are not checked."""
     return any(node_info.lump_room(queue.shape) for node_info in node_infos)

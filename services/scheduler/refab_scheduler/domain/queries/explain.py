@@ -34,8 +34,8 @@ STARTING = Rejection("its resources are being allocated", "it starts in a moment
 NOT_DUE = "it has not waited long enough for a reservation, so others may go first; a short --time brings that forward"
 PREEMPTS = "jobs of a lower priority will be ended for it, unless room comes free first"
 RELEASE = "check what it has done so far; `refab release {id}` runs it again"
-MOST_CHANGES = 4
-LATEST = 2.0**37
+MOST_SUGGESTIONS = 4
+LATEST_TIME = 2.0**37
 """Later times cannot be written as dates."""
 
 
@@ -84,6 +84,9 @@ class Explainer:
     """The part that says why jobs wait, by running the filters again without proposing anything.
 
     It caches its verdict on each queue, so a new one is made for each query.
+
+    A *cycle* is one run of the plugins for one shape. A job is *due* once it has waited long enough to have nodes
+    reserved for it. A `Change` is a suggestion of other options with which the job could start.
     """
 
     _store: JobStore
@@ -114,7 +117,7 @@ class Explainer:
 
     def _blocked(self, queue: Queue) -> Verdict | None:
         """Why the queue's jobs get no allocation, or None if they would get one now."""
-        verdict = self._judge(queue, self._catalogue.alternatives(queue.shape)[-1])
+        verdict = self._run_filters(queue, self._catalogue.alternatives(queue.shape)[-1])
         if verdict is None:
             veto = queue.obstacle.veto
             return Verdict(replace(veto, code=queue.obstacle.code), {}) if veto else None
@@ -128,7 +131,7 @@ class Explainer:
             rejection = Rejection(message, "it starts once they have, at the latest after their grace", "evicting")
         return verdict._replace(rejection=rejection)
 
-    def _judge(self, queue: Queue, shape: Shape) -> Verdict | None:
+    def _run_filters(self, queue: Queue, shape: Shape) -> Verdict | None:
         """Run the filters for one job or gang. Returns None if they let it through."""
         ruled_out: dict[str, int] = {}
         cycle = self._pass.new_cycle(queue, shape, shape.gang or 1)
@@ -233,19 +236,19 @@ class Explainer:
         for entry in (*self._plugins.at["filter"], *self._plugins.at["after-failure"]):
             with suppress(*FAULTS):  # The rest of the explanation is worth having without it.
                 if start := entry.plugin.expected_start(cycle):
-                    starts.append((min(max(0.0, float(start)), LATEST), entry.name))
+                    starts.append((min(max(0.0, float(start)), LATEST_TIME), entry.name))
         return min(starts, default=(None, None))
 
     def _smallest_change(self, queue: Queue, rejection: Rejection, shape: Shape) -> str | None:
         """Apply each blocking filter's suggestion in turn, and return them all if the job would then fit."""
         words: dict[frozenset[str], str] = {}
-        for _ in range(MOST_CHANGES):
+        for _ in range(MOST_SUGGESTIONS):
             if not (change := rejection.change):
                 break
             words[frozenset(change.values)] = change.text
             shape = shape.model_copy(update={**change.values, "id": shape.id})
             with self._order.as_if_resubmitted(queue):
-                verdict = self._judge(queue, shape)
+                verdict = self._run_filters(queue, shape)
             if verdict is None:
                 return f"submit it with {' and '.join(words.values())}"
             rejection = verdict.rejection

@@ -27,7 +27,7 @@ def fill_page(jobs: Iterable[Job], limit: int, next: str | None) -> JobPage:
 
 
 def merge_pages(live: JobPage, finished: JobPage, limit: int, newest_first: bool = False) -> JobPage:
-    """A submission that ended between the making of the two pages is on both, and is taken from the first."""
+    """`live` has the unfinished jobs. A submission that ended between the two reads is on both, and `live` wins."""
     if not (live.jobs or live.next):
         return finished
     numbers = {position(job.id)[0] for job in live.jobs}

@@ -22,6 +22,7 @@ from refab_scheduler.domain.queries.explain import AWAITING_GANG, Explainer
 from refab_scheduler.domain.queries.pages import fill_page, merge_pages, position
 
 STATES: tuple[State, ...] = get_args(State)
+"""The three unfinished states come first, and then the three final ones."""
 ARRAY_STATES: tuple[State, ...] = ("running", "pending", "held", "failed", "cancelled", "succeeded")
 """An array is in the first of these states that any of its jobs is in."""
 
@@ -77,7 +78,7 @@ class ArchiveViews:
         return page.model_copy(update={"next": page.jobs[-1].id}) if len(page.jobs) == query.limit else page
 
     def _jobs_of(self, submissions: list[Submission], query: ListJobs) -> Iterator[Job]:
-        """The jobs that the query asks for, in order. A folded array is shown as one job."""
+        """The jobs that the query asks for, in order. With `fold`, an array is shown as one job."""
         if not submissions:
             return
         after = position(query.after or "0")
@@ -88,7 +89,7 @@ class ArchiveViews:
         def unarchived() -> Iterator[tuple[int, int, None, None]]:
             for submission in submissions:
                 indexes = Indexes.one(0) if submission.id in folded else self._unarchived(submission, query.state)
-                if query.tried:
+                if query.tried:  # Only the jobs that have been given to a worker are wanted.
                     indexes &= Indexes.of((index, index) for index in self._records(submission))
                 seen = Indexes(((0, after[1]),)) if submission.id == after[0] else Indexes()
                 yield from ((submission.id, index, None, None) for index in indexes - seen)
@@ -215,15 +216,15 @@ class JobViews(ArchiveViews):
         """Counts the jobs with these ids by state. A job that is named alone and with its array counts once."""
         totals = Counter(dict.fromkeys(STATES, 0))
         found = {parse_job_id(text): self._store.find(text)[0] for text in ids}
-        whole = {number: live for (number, index), live in found.items() if index is None}
-        ended = [number for number, live in whole.items() if live is None]
+        named_whole = {number: live for (number, index), live in found.items() if index is None}
+        ended = [number for number, live in named_whole.items() if live is None]
         finished = self._archive.by_ids(ended)
         if gone := set(ended) - {one.id for one in finished}:
             raise _expired(str(min(gone)))
-        for submission in (*filter(None, whole.values()), *finished):
+        for submission in (*filter(None, named_whole.values()), *finished):
             totals.update(self.counts(submission))
         for number, index in found:
-            if number not in whole:
+            if number not in named_whole:
                 totals[self.job(job_id(number, index)).state] += 1
             elif index is not None:
                 self.find(job_id(number, index))  # An index that the array does not have is an error here too.

@@ -18,11 +18,16 @@ FEW_QUEUES = 64
 """Up to this many queues are ranked anew at every step. More are ranked only once a second."""
 
 LAST: Rank = (inf,) * 64
+"""A rank that sorts after every other."""
 BY_RANK = attrgetter("blocked_rank")
 
 
 class QueueOrder:
-    """The ranking of waiting jobs by the `order` plugins, and the sorted list of the queues that are blocked."""
+    """The ranking of waiting jobs by the `order` plugins, and the sorted list of the queues that are blocked.
+
+    A *rank* is a tuple of the plugins' values, and lower goes first. A queue is *blocked* while it has *unplaced* jobs,
+    which have no idle allocation to go to.
+    """
 
     def __init__(self, core: Core, queues: QueueTable, pending: PendingWork, plugins: Plugins) -> None:
         self._core = core
@@ -105,6 +110,7 @@ class QueueOrder:
 
 
 def _as_waiting(queue: Queue, submission: Submission) -> Waiting:
+    """The submission as the `order` plugins see it. It `continues` if some of its jobs have left the queue."""
     continues = submission.size > 1 and len(submission.waiting) < submission.size
     served_at = queue.record.served_at
     return Waiting(submission.id, queue.shape, submission.submitted_at, served_at, continues, queue.waiting)

@@ -9,7 +9,8 @@ from refab_scheduler.domain.model.queues import Queue
 from refab_scheduler.domain.queues.table import QueueTable
 
 REMEMBERED = 4096
-SHORTEST = 1.0
+"""The most means that are kept. Beyond it, the oldest quarter is dropped."""
+SHORTEST_SECONDS = 1.0
 """Shorter jobs count as this long, because changing the order among them is not worthwhile."""
 
 
@@ -23,6 +24,7 @@ class Runtimes:
         """Seconds, and when they were last updated. A key is a shape's id, or `@` and an owner."""
 
     def usual(self, shape: Shape) -> float | None:
+        """The job's own estimate of its run time, or else the mean of its shape, or else that of its owner."""
         if shape.estimate is not None:
             return shape.duration
         known = self._means.get(shape.id) or self._means.get(f"@{shape.owner}")
@@ -36,7 +38,7 @@ class Runtimes:
         if attempt.outcome not in ("exited", "time-limit"):
             return
         # A geometric mean in which each job weighs as much as all before it.
-        seconds = max(seconds, SHORTEST)
+        seconds = max(seconds, SHORTEST_SECONDS)
         for key in (queue.id, f"@{queue.shape.owner}"):
             known = self._means.get(key)
             if not known or known[0] != seconds:

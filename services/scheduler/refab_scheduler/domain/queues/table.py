@@ -51,6 +51,7 @@ class QueueTable:
         self._count_unfinished(self.by_id[shape.id], 1)
 
     def leave(self, submission: Submission) -> None:
+        """Undo `join` for each of the submission's shapes."""
         for shape in submission.shapes:
             self._count_unfinished(self.by_id[shape], -1)
 
