@@ -53,12 +53,15 @@ class OutputLost(RefabError):
 
     @classmethod
     def of(cls, losses: Counter[tuple[str, int, str | None]]) -> "OutputLost":
-        """Makes the error from counts of missing bytes by job, attempt and cause. A count of 0 means all output."""
-        late = "not here, but may yet arrive if the job's node comes back or the monitor's disk gets room"
+        """Makes the error from counts of missing bytes, by job, attempt and the reason why they are gone for good.
+
+        Without a reason, the bytes may still arrive. A count of 0 means all of the job's output.
+        """
+        may_yet_arrive = "not here, but may yet arrive if the job's node comes back or the monitor's disk gets room"
         lines = []
         for (job, attempt, cause), count in losses.items():
             size = f"{'' if cause else 'the last '}{count} {'byte' if count == 1 else 'bytes'}"
-            part = f"{size} of job {job}, attempt {attempt}: {cause or late}"
+            part = f"{size} of job {job}, attempt {attempt}: {cause or may_yet_arrive}"
             lines.append(part if count else f"all of job {job}: {cause}")
         if len(lines) > 3:
             total = f", {losses.total()} bytes in all" if all(losses.values()) else ""
@@ -171,7 +174,13 @@ class Client(
         fold: bool = False,
     ) -> list[Job]:
         """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry."""
-        filters = {"job": id and checked_id(id), "state": state, "user": user, "name": name, "since": _epoch(since)}
+        filters = {
+            "job": id and checked_id(id),
+            "state": state,
+            "user": user,
+            "name": name,
+            "since": _seconds_since_1970(since),
+        }
         pages = self._pages(JobPage, "/jobs", **filters, namespace=namespace, fold=fold)
         return [job for page in pages for job in page.jobs]
 
@@ -273,8 +282,8 @@ class Client(
         """
         filters = {"job": job and checked_id(job), "type": [types] if isinstance(types, str) else list(types)}
         where = {"node": node, "device": device}
-        end = _epoch(until)
-        start: str | float | None = _epoch(since)
+        end = _seconds_since_1970(until)
+        start: str | float | None = _seconds_since_1970(since)
         seen: dict[tuple[str, bool], int] = {}
 
         def path() -> str:
@@ -311,7 +320,7 @@ class Client(
         self._call(Done, with_query("/set-aside", service=service), {"input": event, "action": action})
 
 
-def _epoch(moment: Moment | None) -> float | None:
+def _seconds_since_1970(moment: Moment | None) -> float | None:
     if not isinstance(moment, str):
         return moment.timestamp() if isinstance(moment, datetime) else moment
     with suppress(BadInput):

@@ -18,7 +18,7 @@ from refab_common.errors import Unreachable
 CALL_RETRY_TIMEOUT = 20.0
 """For how many seconds an ordinary call is repeated while the cluster is unreachable."""
 WATCH_RETRY_TIMEOUT = 60.0
-"""The same, for a call that waits for jobs or follows a stream."""
+"""For how many seconds a call that waits for jobs or follows a stream is repeated."""
 
 
 class Connection:
@@ -102,6 +102,7 @@ class Connection:
 
 
 def checked_id(id: str) -> str:
+    """Returns a job's id in its normal form, or raises BadInput if it is not one."""
     return job_id(*parse_job_id(str(id)))
 
 

@@ -16,7 +16,7 @@ from refab_common.system.secret_variables import without_secrets
 from refab_common.validation import checked
 
 # A job that submits another one must not pass on the variables that describe itself.
-_OF_ANOTHER_JOB = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
+_VARIABLES_NOT_INHERITED = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
 
 
 def working_folder() -> str:
@@ -114,5 +114,5 @@ def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, st
     if export not in ("all", "none"):
         raise BadInput(f"export is all or none, not {export!r}")
     inherited = without_secrets() if export == "all" else {}
-    kept = {name: value for name, value in inherited.items() if name and not _OF_ANOTHER_JOB.fullmatch(name)}
+    kept = {name: value for name, value in inherited.items() if name and not _VARIABLES_NOT_INHERITED.fullmatch(name)}
     return kept | dict(env or {})

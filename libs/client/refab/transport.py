@@ -39,15 +39,19 @@ class Transport:
     """
 
     def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: str | None = None) -> None:
+        """`is_running` says that the cluster is known to be up, so that silence is taken for a restart.
+
+        `authority` is the file of the certificate authority to trust.
+        """
         try:
             self._address = urlsplit(url)
             self._port = self._address.port
             self._host = (self._address.hostname or "").encode("idna").decode()
-            if self._address.scheme not in ("http", "https") or not self._host or not _is_plain(url):
+            if self._address.scheme not in ("http", "https") or not self._host or not _is_ascii_without_spaces(url):
                 raise ValueError
         except ValueError:
             raise BadInput(f"{url!r} is not a gateway's URL; write it like https://refab.example.org:8400") from None
-        if not _is_plain(token):
+        if not _is_ascii_without_spaces(token):
             raise BadInput("the token holds spaces or characters that are not ASCII; check REFAB_TOKEN")
         self._url = url
         self._advice = advice
@@ -57,7 +61,7 @@ class Transport:
         self._proxy = None if _is_loopback(self._host) else _proxy_for(self._address)
         if self._proxy and self._address.scheme == "http":
             self._prefix = f"http://{self._address.netloc}{self._prefix}"
-            self._headers |= _credentials(self._proxy)
+            self._headers |= _proxy_authorization(self._proxy)
         self._idle: list[tuple[int, HTTPConnection]] = []  # Each with the id of the process that used it.
         self._is_known_to_run = is_running
         weakref.finalize(self, _close_all, self._idle)
@@ -84,8 +88,8 @@ class Transport:
         with self._exchange("GET", path, None) as response:
             rest = b""
             while chunk := response.read1(1 << 20):
-                *whole, rest = (rest + chunk).split(b"\n")
-                for line in whole:
+                *complete_lines, rest = (rest + chunk).split(b"\n")
+                for line in complete_lines:
                     if line.startswith(b'{"error":'):
                         raise error_for(**json.loads(line)["error"])
                     yield line
@@ -170,7 +174,7 @@ class Transport:
         peer = (self._proxy.hostname or "", self._proxy.port or 80) if self._proxy else (self._host, port)
         connection = kind(*peer, timeout=FIRST_CONTACT_SECONDS, blocksize=1 << 18)
         if self._proxy and self._tls:
-            connection.set_tunnel(self._host, port, _credentials(self._proxy))
+            connection.set_tunnel(self._host, port, _proxy_authorization(self._proxy))
         return connection
 
     def _refusal(self, response: HTTPResponse) -> RefabError:
@@ -203,7 +207,7 @@ def _close_all(idle: list[tuple[int, HTTPConnection]]) -> None:
             idle.pop()[1].close()
 
 
-def _is_plain(text: str) -> bool:
+def _is_ascii_without_spaces(text: str) -> bool:
     return text.isascii() and text.isprintable() and " " not in text
 
 
@@ -223,7 +227,7 @@ def _proxy_for(address: SplitResult) -> SplitResult | None:
     return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
 
 
-def _credentials(proxy: SplitResult) -> dict[str, str]:
+def _proxy_authorization(proxy: SplitResult) -> dict[str, str]:
     if not proxy.username:
         return {}
     pair = unquote(f"{proxy.username}:{proxy.password or ''}")

@@ -61,6 +61,9 @@ class Workflow:
 
         A node runs a `command`, or a `file` that is read with `variables` when the node starts, or the nodes of
         the workflow in `include`. An `image` that is a path starts at `folder`, and is read when the job becomes ready.
+
+        `pre` and `post` are commands that run on the submit side before and after it. A `final` node starts when
+        nothing else can, however the others ended. A node that is `done` counts as succeeded without running.
         """
         if sum(given is not None for given in (command, file, include)) > 1:
             raise BadInput(f"the node {name} may have only one of command, file and include")
@@ -68,17 +71,17 @@ class Workflow:
             raise BadInput(f"the node {name}: a job's options need a command, and variables need a file")
         fields: dict[str, object] = {"parents": (parents,) if isinstance(parents, str) else tuple(parents)}
         fields |= {"priority": priority, "category": category, "final": final, "done": done}
-        beside = {"env": dict(env or {}), "export": export}
+        env_fields = {"env": dict(env or {}), "export": export}
         for step, words in (("pre", pre), ("post", post)):
             if words is not None:
-                fields[step] = checked(Task, spec=make_spec(command=words, folder=folder, local=True), **beside)
+                fields[step] = checked(Task, spec=make_spec(command=words, folder=folder, local=True), **env_fields)
         # If there is no pre or post step to repeat, a retry is simply another attempt of the same job.
         job_retries = retries if command is not None and pre is None and post is None else 0
         if command is not None:
             spec = make_spec(command=command, folder=folder, retries=job_retries, **options)
             if isinstance(image, os.PathLike):  # Without a slash, it could be taken for a name in the catalogue.
                 image = os.path.join(".", os.path.expanduser(image))
-            fields["job"] = checked(Task, spec=spec, image=image, namespace=namespace, **beside)
+            fields["job"] = checked(Task, spec=spec, image=image, namespace=namespace, **env_fields)
         if file is not None:
             where = {"path": os.path.abspath(file), "folder": os.path.abspath(folder or working_folder())}
             fields["file"] = checked(NodeFile, **where, variables=dict(variables or {}))

@@ -14,10 +14,10 @@ The delay ends at once when a caller starts to wait for a result. Other events a
 """
 
 LAUNCHER_REPORT_DELAY_SECONDS = 0.02
-"""How long routine news of a launcher, such as a started job, is collected. It is used twice.
+"""How long routine reports of a launcher, such as a started job, are collected. The delay applies twice.
 
-The launcher waits this long before it tells its worker that its journal has grown, and the worker waits this long for
-other launchers before it reads the journals. Urgent news skips both waits.
+A launcher appends its reports to a file, its *journal*, and waits this long before it tells its worker. The worker
+waits as long for other launchers before it reads the journals. An urgent report skips both waits.
 """
 
 DEFAULT_LINGER_SECONDS = 0.05

@@ -91,11 +91,11 @@ def reconnect_after_any_error(client: Client, on_error: Callable[[Exception], Aw
 
     The server hangs up in that way when the permissions of the account change, for example during an upgrade.
     """
-    process = client._process_err
+    original = client._process_err
 
     async def process_error(err_msg: str) -> None:
         if PERMISSION_DENIED in err_msg:
-            await process(err_msg)
+            await original(err_msg)
         else:
             await client._process_op_err(nats.errors.Error(err_msg))
 

@@ -124,9 +124,11 @@ class Core:
         self.configuration: dict[str, Any] = {"settings": settings.model_dump(mode="json")}
         """All that a replay needs to make this core again."""
         self.kinds: dict[str, Records[Any]] = {}
+        """The core's collections of records, by the name under which each is stored."""
         self.set_aside = Records(self, "set-aside", BadEvent)
         """The inputs that made a step raise. They wait for an operator to retry or discard them."""
         self._restoration = Records(self, RESTORATION, Restoration)
+        """Has a record only between a restore from a backup and the first step after it."""
         self.handlers: dict[type, Callable[[Any], Any]] = {}
         self.add_handlers_of(self)
         self.out = Step()
@@ -147,16 +149,16 @@ class Core:
         """Handles the inputs in order, calls `decide` once, and returns all that was decided."""
         self.out = Step()
         self.now = now
-        for taken in inputs:
-            self.cause = taken.id
-            handler = self.handlers[kind := type(taken.body)]
+        for given in inputs:
+            self.cause = given.id
+            handler = self.handlers[kind := type(given.body)]
             if kind not in self._commands:
-                handler(taken.body)
+                handler(given.body)
                 continue
             try:
-                self.out.replies[taken.id] = handler(taken.body)
+                self.out.replies[given.id] = handler(given.body)
             except RefabError as refusal:
-                self.out.replies[taken.id] = refusal
+                self.out.replies[given.id] = refusal
         if self._restoration:
             self.resume_from_backup(self._restoration[RESTORATION])
             self._restoration.drop(RESTORATION)
@@ -197,7 +199,7 @@ class Core:
         self.reindex()
 
     def changes(self, step: Step) -> Changes:
-        return {at: None if record is None else self._encode(at[0], record) for at, record in step.records.items()}
+        return {key: None if record is None else self._encode(key[0], record) for key, record in step.records.items()}
 
     def _encode(self, kind: str, record: object) -> str:
         return _adapter(self.kinds[kind].record_type).dump_json(record).decode()

@@ -10,7 +10,7 @@ class RefabError(Exception):
     exit_status = 1
 
     def __init__(self, message: object = "") -> None:
-        """A message that quotes a huge value loses its middle, and keeps its cause and its advice."""
+        """Cuts the middle out of a message that quotes a huge value. Its start and its advice at the end stay."""
         text = str(message)
         super().__init__(f"{text[:1000]} [...] {text[-1000:]}" if len(text) > LONGEST_MESSAGE else text)
 

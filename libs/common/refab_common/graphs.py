@@ -1,4 +1,8 @@
-"""Checks a workflow's graph, nests one workflow in another, and splits a graph into parts that fit in a message."""
+"""Checks a workflow's graph, nests one workflow in another, and splits a graph into parts that fit in a message.
+
+A *node* here is a step of a workflow. A *group* is a node that contains others, each of which names it in `within`. A
+`final` node runs after all others. A `Link` is a node in the form in which it is sent and stored.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
@@ -123,14 +127,14 @@ def in_parts(nodes: Iterable[Node]) -> Iterator[tuple[Link, ...]]:
     for node in nodes:
         for link in _links(node):
             # An estimate of the link's JSON. Its text counts twice, because quotes are escaped again in a message.
-            weight = 170 + 2 * len("".join((link.name, link.work, link.within or "", *link.parents)).encode())
-            weight += 3 * len(link.parents) + len(link.category or "")
-            if part and size + weight > PART_BYTES:
+            link_bytes = 170 + 2 * len("".join((link.name, link.work, link.within or "", *link.parents)).encode())
+            link_bytes += 3 * len(link.parents) + len(link.category or "")
+            if part and size + link_bytes > PART_BYTES:
                 yield tuple(part)
                 part = []
                 size = 0
             part.append(link)
-            size += weight
+            size += link_bytes
     if part:
         yield tuple(part)
 

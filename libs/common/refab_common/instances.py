@@ -25,7 +25,7 @@ def _most_instances(node: Node, wanted: Mapping[str, int], images: Collection[Im
     return total
 
 
-def _can_hold(node: Node, shape: Shape, jobs: int, images: Collection[Image]) -> bool:
+def _has_instances_for(node: Node, shape: Shape, jobs: int, images: Collection[Image]) -> bool:
     wanted = {name: jobs * count for name, count in shape.functions.items()}
     parts = [wanted, *({name: count} for name, count in wanted.items() if len(wanted) > 1)]
     return all(_most_instances(node, part, images) >= sum(part.values()) for part in parts)
@@ -34,11 +34,11 @@ def _can_hold(node: Node, shape: Shape, jobs: int, images: Collection[Image]) ->
 def shortfall(shape: Shape, nodes: Iterable[Node], images: Collection[Image]) -> str | None:
     """Says in words what the job needs and what the nodes can hold. Returns None if the job, or its gang, may fit."""
     seen = []
-    held = 0
+    held = 0  # How many of the gang's members the nodes seen so far can hold.
     for node in nodes:
         seen.append(node)
         for jobs in range(1, capacity(node, shape) + 1 if shape.gang else 2):
-            if not _can_hold(node, shape, jobs, images):
+            if not _has_instances_for(node, shape, jobs, images):
                 break
             held += 1
             if held == (shape.gang or 1):

@@ -34,7 +34,8 @@ class JobOption(NamedTuple):
         return self.declared.value.format(self.default)
 
 
-# These are sent beside the spec. The gateway looks up the image and the namespace, and keeps the environment private.
+# These are not fields of the spec, but are sent beside it.
+# The gateway looks up the image and the namespace, and keeps the environment private.
 _BESIDE_THE_SPEC = {
     "image": Declaration(PATH, "Ask for a whole FPGA region with this image, or with your own file.", "NAME_OR_FILE"),
     "namespace": Declaration(

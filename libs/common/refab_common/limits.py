@@ -6,6 +6,7 @@ from refab_common.units import GIB, KIB, MIB, TIB, format_size
 LARGEST_HEAD = 64 * KIB
 """The size of an HTTP request's line and headers."""
 LARGEST_BODY = 8 * MIB
+"""The size of an HTTP request's body."""
 DEEPEST_VALUE = 64
 """How deeply lists and mappings may be nested in JSON or YAML."""
 

@@ -1,4 +1,8 @@
-"""Builds the events that a service publishes about its own steps, from which a replay can run each step again."""
+"""Builds the events that a service publishes about its own steps, from which a replay can run each step again.
+
+A *source* is a service or a worker that numbers its events without a gap. A *packet* is one message
+for the bus, with one or more events.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -35,14 +39,17 @@ class Recorder:
         self._held_bytes = 0
         self._causes: dict[str, int] = {}
 
-    def name(self, taken: Input, place: int | str) -> RecordedInput:
-        """Returns the input as its step's record will hold it. An input that is not an event gets its id here."""
-        if isinstance(taken.body, Event):
-            source, number = source_of(taken.id)
+    def name(self, given: Input, place: int | str) -> RecordedInput:
+        """Returns the input as its step's record will hold it. An input that is not an event gets its id here.
+
+        `place` tells such inputs of one commit apart. It is usually the input's index among them.
+        """
+        if isinstance(given.body, Event):
+            source, number = source_of(given.id)
             self._causes[source] = max(number, self._causes.get(source, 0))
-            return taken.id
-        taken.id = f"{self.numbering.source}/{self.numbering.last + 1}.{place}"
-        return LocalInput(id=taken.id, type=taken.body.type, data=taken.body.model_dump(mode="json"))
+            return given.id
+        given.id = f"{self.numbering.source}/{self.numbering.last + 1}.{place}"
+        return LocalInput(id=given.id, type=given.body.type, data=given.body.model_dump(mode="json"))
 
     def take_causes(self) -> dict[str, int]:
         """Returns the highest event number of each source among the inputs since the last call."""
@@ -76,11 +83,11 @@ class Recorder:
         With `publish`, the messages include the state, so that a replay can start here. `away` is given at the start of
         a term, and says for how many seconds the service had no leader.
         """
-        parts = [StateRecorded(records=part) for part in _parts(state)] if publish else []
-        mark = CoreRestored(
+        parts = [StateRecorded(records=part) for part in _split_state(state)] if publish else []
+        announcement = CoreRestored(
             core=self.core.name, configuration=self.core.configuration, away=away, parts=len(parts) or None
         )
-        packets = self._pack(now, [], mark, *parts)
+        packets = self._pack(now, [], announcement, *parts)
         self.core.restore(state)
         restored = Input(Restored())
         recorded = self.name(restored, "restored")
@@ -94,7 +101,7 @@ class Recorder:
         return packets
 
 
-def _parts(state: Snapshot) -> Iterator[Snapshot]:
+def _split_state(state: Snapshot) -> Iterator[Snapshot]:
     """Splits the state into parts that fit in a message. There is at least one, and a long record spans several."""
     part: Snapshot = {}
     size = 0

@@ -1,7 +1,10 @@
 """The subjects of the bus, and the one header that Refab adds to messages. Released workers depend on all of them."""
 
 EVENTS = "refab.events"
-"""`refab.events.TYPE.SOURCE.TARGET` carries events, which the control stream stores."""
+"""`refab.events.TYPE.SOURCE.TARGET` carries events, which the stream `REFAB_EVENTS` stores.
+
+SOURCE is the service or worker that publishes, and TARGET is the node whose worker must act.
+"""
 LIVE = "refab.live"
 """The server repeats each stored event here, for workers, which listen without a JetStream consumer."""
 USAGE = "refab.usage"

@@ -64,18 +64,21 @@ class NodeInfo:
     The scheduler, the inventory and the accelerator each keep their own. Only its owner changes it, through `add`,
     `remove` and `describe`. Anyone else who wants to try something out works on a `copy`.
 
-    Many methods take `barred`, which holds the regions that the caller does not want to be used.
+    Many methods take `barred`, which holds the regions that the caller does not want to be used. That is not
+    `Region.barred`, which says why a region is out of service. A *whole* region is one that a job has to itself.
     """
 
     def __init__(self, node: Node) -> None:
         self._millicpus = self._memory = 0
         self.gpu_millis: dict[str, int] = {}
+        """The allocated thousandths of each GPU, by its name."""
         self.taken: dict[RegionKey, set[tuple[str, int]]] = {}
         """For each region, the allocated instances as a function's name and a number."""
         self.held: dict[RegionKey, Allocation] = {}
         """The regions that are allocated whole, each with its allocation."""
         self.allocations: dict[str, Allocation] = {}
         self.most_allocations = 2**31
+        """The node counts as full at this many allocations. A scheduler plugin can lower it."""
         self.describe(node)
 
     def describe(self, node: Node) -> None:
@@ -108,16 +111,16 @@ class NodeInfo:
         self._count(allocation, 1)
         if whole := allocation.whole:
             self.held[whole.device, whole.region] = allocation
-        for held in allocation.instances:
-            self.taken.setdefault((held.device, held.region), set()).add((held.function, held.instance))
+        for instance in allocation.instances:
+            self.taken.setdefault((instance.device, instance.region), set()).add((instance.function, instance.instance))
 
     def remove(self, allocation: Allocation) -> None:
         del self.allocations[allocation.id]
         self._count(allocation, -1)
         if whole := allocation.whole:
             self.held.pop((whole.device, whole.region), None)
-        for held in allocation.instances:
-            self.taken[held.device, held.region].discard((held.function, held.instance))
+        for instance in allocation.instances:
+            self.taken[instance.device, instance.region].discard((instance.function, instance.instance))
 
     def _count(self, allocation: Allocation, sign: int) -> None:
         if allocation.local:

@@ -10,7 +10,7 @@ KIB, MIB, GIB, TIB = 1024, 1024**2, 1024**3, 1024**4
 _NUMBER = r"[0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b|i)?|(b))?")
 _BYTES = {"b": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
-_SPAN = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
+_NUMBER_WITH_TIME_UNIT = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])")
 
@@ -32,8 +32,8 @@ def parse_duration(value: str | float) -> float:
         return float(text)
     if clock := _CLOCK.fullmatch(text):
         return float(sum(int(part or 0) * _SECONDS[unit] for part, unit in zip(clock.groups(), "dhms", strict=True)))
-    if text and not _SPAN.sub("", text):
-        return round(sum(float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text)), 6)
+    if text and not _NUMBER_WITH_TIME_UNIT.sub("", text):
+        return round(sum(float(number) * _SECONDS[unit] for number, unit in _NUMBER_WITH_TIME_UNIT.findall(text)), 6)
     raise BadInput(f"{value!r} is not a duration; write it like 200ms, 90s, 1h30m, 01:30:00 or 2-00:00:00")
 
 

@@ -89,7 +89,7 @@ def find_causes(errors: Errors) -> dict[tuple[int | str, ...], str]:
         at = at[:-1] if at and at[-1] in _NOT_KEYS else at
         # A list whose only item is wrong is also reported as too short.
         if detail["type"] != "too_short" or at not in with_errors_inside:
-            causes[at] = _cause(detail)
+            causes[at] = _describe_error(detail)
             with_errors_inside.update(at[:length] for length in range(len(at) + 1))
     return causes
 
@@ -98,7 +98,7 @@ def format_location(at: Iterable[int | str]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at).removeprefix(".")
 
 
-def _cause(detail: ErrorDetails) -> str:
+def _describe_error(detail: ErrorDetails) -> str:
     kind = detail["type"]
     given = reprlib.repr(detail["input"])
     if kind == "value_error":

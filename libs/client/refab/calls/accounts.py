@@ -36,13 +36,13 @@ class AccountCalls(Connection):
         role: str = "user",
         namespaces: str | Iterable[str] = DEFAULT_NAMESPACE,
     ) -> User:
-        user = checked(User, name=name, unix_user=unix_user, role=role, namespaces=_listed(namespaces))
+        user = checked(User, name=name, unix_user=unix_user, role=role, namespaces=_as_list(namespaces))
         return self._call(User, "/users", user.model_dump(mode="json"))
 
     def change_user(self, name: str, **changes: str | Iterable[str] | None) -> User:
         """Changes those of `role`, `unix_user` and `namespaces` that are given, at once and for all their tokens."""
         if (namespaces := changes.get("namespaces")) is not None:
-            changes["namespaces"] = _listed(namespaces)
+            changes["namespaces"] = _as_list(namespaces)
         given = checked(User, name="any", **changes).model_dump(mode="json", include=set(changes))
         return self._call(User, f"/users/{path_segment(name)}", given)
 
@@ -66,5 +66,5 @@ class AccountCalls(Connection):
         return self._call(Token, f"/tokens/{path_segment(id.removeprefix(TOKEN_PREFIX).partition('_')[0])}/revoke", {})
 
 
-def _listed(names: str | Iterable[str]) -> list[str]:
+def _as_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))

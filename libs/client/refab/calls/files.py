@@ -24,14 +24,15 @@ class FileCalls(Connection):
         for other jobs is returned unchanged, because they may still make its inputs. The submit side then reads those
         when the job is about to start, as it always does for inputs with a placeholder.
         """
-        fixed = [one for one in spec.all_inputs if one.is_fixed]
-        if spec.stored_inputs or spec.after or not fixed:
+        without_placeholders = [one for one in spec.all_inputs if one.is_fixed]
+        if spec.stored_inputs or spec.after or not without_placeholders:
             return spec
-        content = pack(find_inputs(spec, fixed, PathPlaceholders()))
+        content = pack(find_inputs(spec, without_placeholders, PathPlaceholders()))
         self._store_missing(content)
         return spec.model_copy(update={"stored_inputs": content.digest})
 
     def _store_missing(self, content: StoredContent) -> None:
+        """Uploads those of the files that the store lacks, and likewise their *listing*, which names them by digest."""
         digests = [*content.files, content.digest]
         for start in range(0, len(digests), DIGESTS_PER_CALL):
             asked = {"digests": digests[start : start + DIGESTS_PER_CALL]}

@@ -71,7 +71,11 @@ class HardwareCalls(ImageBuildCalls):
         return list(self._call(Devices, "/devices").devices)
 
     def change_regions(self, target: str, action: RegionAction, image: str | None = None) -> list[RegionId]:
-        """`target` is NODE/DEVICE/REGION, or NODE/DEVICE for all its regions. Only `program` takes an image."""
+        """Changes the regions of `target`, which is NODE/DEVICE/REGION, or NODE/DEVICE for all its regions.
+
+        `drain` takes them out of service and `resume` puts them back. `pin` keeps their images loaded until `unpin`.
+        `program` loads `image`, and is the only action that takes one.
+        """
         return list(self._call(Regions, "/regions", parse_target(target) | {"action": action, "image": image}).regions)
 
     def images(self) -> list[ListedImage]:
@@ -103,6 +107,7 @@ class HardwareCalls(ImageBuildCalls):
 
 
 def make_taints(taints: Taints, after: str | float = 0) -> list[Taint]:
+    """Parses taints. `after` is for how long running jobs may stay before a `no-execute` taint evicts them."""
     made = checked(NodeConfig, name="any", taints=taints if isinstance(taints, str) else list(taints)).taints
     if not (seconds := parse_duration(after)):
         return list(made)

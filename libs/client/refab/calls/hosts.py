@@ -23,11 +23,15 @@ class HostCalls(Connection):
     """The part of `Client` that is about credentials for the bus."""
 
     def join_token(self, valid_for: str | float = "15m", hosts: int = 1, submit_side: bool = False) -> JoinToken:
+        """Makes a token with which up to `hosts` machines can join the cluster as workers."""
         wanted = checked(TokenWish, valid_for=valid_for, hosts=hosts, submit_side=submit_side)
         return self._call(JoinToken, "/join-tokens", wanted.model_dump())
 
     def join(self, node: str, public_key: str, proof: str) -> Joined:
-        """Enrols this host. The client's token must be a join token, and the request is not retried."""
+        """Enrols this host. The client's token must be a join token, and the request is not retried.
+
+        `public_key` is that of a key pair that the host has made, and `proof` is the token signed with that pair.
+        """
         joining = checked(Joining, node=node, public_key=public_key, proof=proof, host=urlsplit(self.url).hostname)
         return self._call(Joined, "/join", joining.model_dump(), retry_timeout=0)
 

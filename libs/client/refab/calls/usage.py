@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def is_auto(memory: object) -> bool:
+    """Says whether the option `memory` is `auto`, which asks for as much as past runs of the job have needed."""
     return isinstance(memory, str) and memory.strip().lower() == "auto"
 
 
@@ -28,7 +29,10 @@ class UsageCalls(Connection):
         return self._call(Profile, with_query("/usage", name=name, owner=owner))
 
     def with_suggested_memory(self, spec: JobSpec, tell: Callable[[str], None] = log.info) -> JobSpec:
-        """Returns the spec with the memory that past runs of its name suggest, or unchanged if there were none."""
+        """Returns the spec with the memory that past runs of its name suggest, or unchanged if there were none.
+
+        `tell` is called with a sentence for the user about the amount that was chosen.
+        """
         name = spec.name or PurePosixPath(spec.command[0]).name[:256]
         profile = self.usage_profile(name)
         size = profile.suggested_memory_bytes or spec.memory_bytes

@@ -1,4 +1,8 @@
-"""Adds the client's methods that submit, rescue and inspect workflows."""
+"""Adds the client's methods that submit, rescue and inspect workflows.
+
+A *node* here is a step of a workflow, and not a machine. A `Described` holds the nodes and limits that were read from a
+job file or built in Python.
+"""
 
 import json
 import os
@@ -104,11 +108,14 @@ class WorkflowCalls(Connection):
         started = self._call(Changed, "/workflows", body)
         return Submitted(id=started.id, jobs=started.jobs, warnings=tuple(described.warnings))
 
-    def _send_graph(self, nodes: "list[Node]", rules: "Rules", **beside: object) -> dict[str, Any]:
-        """Uploads the nodes as a draft, and returns the fields by which a later request refers to it."""
+    def _send_graph(self, nodes: "list[Node]", rules: "Rules", **other_fields: object) -> dict[str, Any]:
+        """Uploads the nodes, and returns the fields by which a later request refers to them.
+
+        The cluster collects the parts under a random id, as a *draft*, until that request starts or rescues a workflow.
+        """
         draft = os.urandom(16).hex()
-        for part, some in enumerate(_in_parts(nodes)):
-            self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": some, **beside})
+        for part, nodes_of_part in enumerate(_in_parts(nodes)):
+            self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": nodes_of_part, **other_fields})
         return {"draft": draft, "nodes": len(nodes), "rules": rules.model_dump(mode="json")}
 
     def rescue(self, id: str, workflow: "Workflow | None" = None) -> Submitted:
@@ -119,8 +126,8 @@ class WorkflowCalls(Connection):
         """
         job = self._call(Job, f"/jobs/{checked_id(id)}")
         if job.workflow != job.id.partition(".")[0]:
-            unread = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
-            return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})), warnings=(unread,))
+            warning = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
+            return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})), warnings=(warning,))
         if job.workflow != job.id:
             raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
         view = self.workflow(job.id)

@@ -43,6 +43,7 @@ class Waiting(NamedTuple):
     """The next job in a shape's queue."""
 
     submission: int
+    """The number of the job or array, such as 42 for the job `42.7`."""
     shape: Shape
     submitted_at: float
     served_at: float
@@ -63,7 +64,7 @@ class Blocked(NamedTuple):
     suitable: Mask | None
     """The nodes where it would fit if others made room. None if that would not help."""
     due: bool
-    """False if a plugin has ordered it at infinity, which means that it can wait and needs no reservation."""
+    """False if a plugin's `order` returned infinity for it, which means that no node need be reserved for it."""
 
 
 class Capacity(NamedTuple):
@@ -80,6 +81,9 @@ class Host:
 
     The scheduler can keep an FPGA region for one shape, for example because its image was just loaded for that shape.
     Such a region never counts as free for another shape.
+
+    `kept` is the scheduler's function that finds those regions, given a node's name and the shape that asks. `ledger`
+    is the scheduler's record of the node and its allocations.
     """
 
     __slots__ = ("_kept", "_node_info", "row")
@@ -143,6 +147,7 @@ class Cluster(Protocol):
     changed: Column
     """The version of each node's last change."""
     ready: Column
+    """Above 0 for each node that is ready to take jobs."""
     millicpus: Column
     free_millicpus: Column
     memory: Column
@@ -150,6 +155,7 @@ class Cluster(Protocol):
     gpus: Column
     regions: Column
     allocations: Column
+    """How many allocations each node has. Likewise, `gpus` and `regions` count its GPUs and FPGA regions."""
 
     @property
     def last_number(self) -> int:

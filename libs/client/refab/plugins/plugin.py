@@ -1,4 +1,8 @@
-"""The base class of every plugin. Its methods are the extension points at which the scheduler calls a plugin."""
+"""The base class of every plugin. Its methods are the extension points at which the scheduler calls a plugin.
+
+A *cycle* is one decision about where the waiting jobs of one shape go. `Placed` is an allocation with its shape. A
+`Column` has a number for each node and a `Mask` a boolean, and `Rows` are indexes into those arrays.
+"""
 
 from collections.abc import MutableMapping, Sequence
 from typing import Any, ClassVar
@@ -62,7 +66,10 @@ class Plugin:
         raise NotImplementedError
 
     def order(self, waiting: Waiting) -> float | tuple[float, ...] | None:
-        """Ranks a waiting job. Lower goes first, and the next plugin breaks ties. Infinity waives a reservation."""
+        """Ranks a waiting job. Lower goes first, and the next plugin breaks ties.
+
+        Infinity means that the job can wait, so that no node is kept free for it.
+        """
         raise NotImplementedError
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | Mask | None:

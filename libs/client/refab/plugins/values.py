@@ -69,7 +69,10 @@ class Rejection:
 
 
 class Wait(NamedTuple):
-    """The allocations are granted, and start no job until `permit`, asked again after these seconds, agrees."""
+    """An answer of `Plugin.permit` that delays jobs.
+
+    The allocations are granted, but start no job until `permit` agrees. It is asked again after `seconds`.
+    """
 
     seconds: float
     message: str
@@ -97,7 +100,7 @@ class Cycle:
     job: str | None = None
     """The id of that job."""
     due: bool = True
-    """False if a plugin has ordered the job at infinity, which means that it can wait."""
+    """False if a plugin's `order` returned infinity for the job, which means that it can wait."""
     explaining: bool = False
     """Whether nothing will be placed, as when a user runs `refab why`. The plugin must then change nothing."""
     data: dict[str, Any] = field(default_factory=dict)
@@ -116,7 +119,9 @@ class Cycle:
     fitting: int = 0
     """In `explain`: for how many of a gang's members there is room."""
     retry_after: float | None = None
+    """The shortest time that `retry_in` was given."""
     watches: bool = False
+    """Whether `watch` was called."""
 
     def at_most(self, allocations: int) -> None:
         """Limits the number of allocations on all nodes together, as a quota does."""

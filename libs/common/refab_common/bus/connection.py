@@ -75,7 +75,7 @@ async def _connect_to_any(settings: RuntimeSettings, options: dict[str, Any]) ->
             await client.connect(url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, **options)
             return client
         except (*BUS_ERRORS, OSError) as error:
-            problems.append(f"{urlsplit(url).netloc.rpartition('@')[2]} {_cause(error, settings)}")
+            problems.append(f"{urlsplit(url).netloc.rpartition('@')[2]} {_describe_failure(error, settings)}")
             refused = refused or _is_refusal(error)
             close_socket(client)
     problem = "; ".join(sorted(problems)) or "REFAB_NATS_URL names no server"
@@ -91,7 +91,7 @@ def _is_refusal(error: Exception) -> bool:
     return any(word in str(error).lower() for word in ("authorization violation", "revoked", "authentication expired"))
 
 
-def _cause(error: Exception, settings: RuntimeSettings) -> str:
+def _describe_failure(error: Exception, settings: RuntimeSettings) -> str:
     if _is_refusal(error):
         if path := settings.nats_credentials:
             return f"refuses the credential {path}: it was revoked, has expired, or is another cluster's"

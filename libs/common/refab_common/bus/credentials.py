@@ -89,4 +89,5 @@ class Credential:
 
     @property
     def _claims(self) -> Any:
+        """The fields of the JWT. Its signature is not checked here, because the bus does that."""
         return json.loads(base64.urlsafe_b64decode(self.jwt.split(".")[1] + "=="))

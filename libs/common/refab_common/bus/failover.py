@@ -34,7 +34,7 @@ async def request_of_leader(client: Client, subject: str, data: bytes, timeout: 
                 if LeaderUptime.model_validate_json(reply.data, extra="ignore").seconds < waited:
                     break
             await asyncio.sleep(CHECK_INTERVAL_SECONDS)
-        deadline.reschedule(0)
+        deadline.reschedule(0)  # This ends the wait below with a TimeoutError.
 
     async with asyncio.timeout(None) as deadline:
         loop = asyncio.get_running_loop()

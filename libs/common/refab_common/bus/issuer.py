@@ -1,4 +1,8 @@
-"""Signs the JWTs that a NATS server in operator mode trusts: those of its accounts, and those that give users roles."""
+"""Signs the JWTs that a NATS server in operator mode trusts: those of its accounts, and those that give users roles.
+
+In NATS's words, the *operator* is the key that a server trusts. It signs *accounts*, which sign *users*. The *system*
+account manages the servers themselves. `O`, `A` and `U` stand for the three kinds of key.
+"""
 
 import base64
 import hashlib
@@ -75,7 +79,10 @@ class Issuer:
     def user_jwt(
         self, role: Role, name: str, public_key: str, issued_at: int | None = None, expires_at: int | None = None
     ) -> str:
-        """Gives a public key a role. `name` is the name of the node or of the observer."""
+        """Gives a public key a role. `name` is the name of the node or of the observer.
+
+        `token` gives that name the form that it has within a subject, and has nothing to do with secrets.
+        """
         full_name = role if role == "service" else f"{'observer' if role == 'observer' else 'worker'}:{token(name)}"
         claims = {"issuer_account": self.account.public, "tags": [f"role:{role}", f"node:{token(name)}"]}
         issued_at = issued_at or int(time.time())

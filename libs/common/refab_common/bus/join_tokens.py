@@ -14,6 +14,7 @@ from refab_common.errors import Refused
 from refab_common.settings import RuntimeSettings
 
 _TOKEN = re.compile(r"(join\.([\w-]*)\.(\d{1,12})\.(\d{1,6})(s?)\.([0-9a-f]{16}))\.([0-9a-f]{32})", re.ASCII)
+"""`join.PILOT.EXPIRY.HOSTS.ID.SIGNATURE`, with an `s` after HOSTS if they may be the submit side."""
 
 
 @dataclass(frozen=True)

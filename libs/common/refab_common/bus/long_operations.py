@@ -8,6 +8,7 @@ from refab_common.contracts.transfers import OperationStatus
 from refab_common.errors import Unreachable
 
 REPLY_SECONDS = 2.0
+"""How long a request waits for its work before the sender is told to ask again."""
 REMEMBERED_SECONDS = 60.0
 """How long the result of finished work is kept for a sender that asks again."""
 
@@ -24,7 +25,10 @@ class LongOperations:
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, str | None]]) -> OperationStatus:
-        """Replies with the digest of the listing that `work` returns, or says that the work is not done yet."""
+        """Replies with the digest of the listing that `work` returns, or says that the work is not done yet.
+
+        A *listing* is a stored file that names a tree of other stored files.
+        """
         task = await self.join(key, work)
         return OperationStatus(listing=task.result()) if task.done() else OperationStatus(done=False)
 

@@ -2,6 +2,9 @@
 
 The permissions are stored in the NATS account and not in each credential, so that a new release can change them for
 hosts that have already joined. The server fills in `{{...}}` from the credential of each connection.
+
+Subjects that begin with `$JS` are JetStream's own API, in which `FC` is flow control. `subjects.py` explains Refab's
+subjects, except for `PACE`, on which the monitor tells workers how often to sample their jobs.
 """
 
 from typing import Any, Literal
@@ -52,7 +55,7 @@ _WORKER_PUBLISHES = [
 ]
 _WORKER_SUBSCRIBES = [f"{LIVE}.*.*.{_NODE}", f"{REQUESTS}.{_NAME}.*", f"{REPLIES}.{_NAME}.>", PACE]
 
-_CONSUMING = (
+_CONSUMER_API_PREFIXES = (
     "$JS.API.CONSUMER.CREATE",
     "$JS.API.CONSUMER.DURABLE.CREATE",
     "$JS.API.CONSUMER.INFO",
@@ -71,11 +74,13 @@ _OBSERVER_PUBLISHES = [
             f"$JS.API.STREAM.INFO.{stream}",
             f"$JS.API.STREAM.MSG.GET.{stream}",
             f"$JS.API.CONSUMER.CREATE.{stream}",
-            *(f"{prefix}.{stream}.>" for prefix in _CONSUMING),
+            *(f"{prefix}.{stream}.>" for prefix in _CONSUMER_API_PREFIXES),
         )
     ),
 ]
-_MONITORS_CONSUMER = [f"{prefix}.REFAB_EVENTS.discards{rest}" for prefix in _CONSUMING for rest in ("", ".>")]
+_MONITORS_CONSUMER = [
+    f"{prefix}.REFAB_EVENTS.discards{rest}" for prefix in _CONSUMER_API_PREFIXES for rest in ("", ".>")
+]
 """The monitor's durable consumer, which an observer must not read from or delete."""
 
 RIGHTS: dict[Role, dict[str, dict[str, list[str]]]] = {
@@ -86,7 +91,7 @@ RIGHTS: dict[Role, dict[str, dict[str, list[str]]]] = {
             "allow": [
                 *_WORKER_PUBLISHES,
                 _request_subject(transfers.GetAssignedJob),
-                f"{REQUESTS}.scheduler.get-tenure",
+                f"{REQUESTS}.scheduler.get-tenure",  # The wire type of `GetLeaderUptime`.
                 f"{REPLIES}.*.{SUBMIT_SIDE}.*",
             ]
         },

@@ -1,4 +1,10 @@
-"""Sends a service's committed events to the bus, and sends again whatever the bus turns out to lack."""
+"""Sends a service's committed events to the bus, and sends again whatever the bus turns out to lack.
+
+A *source* is a service or a worker with one database, its *incarnation*, and numbers its events without a gap. A
+*packet* is one message with one or more events, and its *span* is the header that gives their source and numbers. A
+*session* is one connection to the bus, which ends instead of reconnecting. A *term* is the time for which one process
+leads a service without an interruption.
+"""
 
 import asyncio
 import logging
@@ -33,7 +39,7 @@ class Publisher:
         self._numbering = numbering
         self._source = numbering.source
         self._unsent: list[Packet] | None = None
-        self._due = asyncio.Event()
+        self._should_send = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self.confirmed = 0
         """The stream has stored all of this service's events up to this number."""
@@ -58,42 +64,42 @@ class Publisher:
         if self._timer:
             self._timer.cancel()
         self._timer = None
-        self._due.set()
+        self._should_send.set()
 
     async def run(self, session: Session) -> None:
         self._unsent = []
-        self._answers: list[bytes] = []
-        self._answered = asyncio.Event()
+        self._acknowledgements: list[bytes] = []
+        self._acknowledged = asyncio.Event()
         self._inbox = session.client.new_inbox()
         try:
-            await session.client.subscribe(self._inbox, cb=self._on_answer)
+            await session.client.subscribe(self._inbox, cb=self._on_acknowledgement)
             await self._republish(session)
             while True:
-                await self._due.wait()
-                self._due.clear()
+                await self._should_send.wait()
+                self._should_send.clear()
                 packets, self._unsent = self._unsent, []
                 await self._send(session, packets)
         finally:
             self._unsent = None
 
-    async def _on_answer(self, answer: Msg) -> None:
-        self._answers.append(answer.data)
-        self._answered.set()
+    async def _on_acknowledgement(self, answer: Msg) -> None:
+        self._acknowledgements.append(answer.data)
+        self._acknowledged.set()
 
     async def _send(self, session: Session, packets: list[Packet]) -> None:
         packets = [packet for packet in packets if packet.last > self.confirmed]
         for start in range(0, len(packets), PIPELINE_DEPTH):
             batch = packets[start : start + PIPELINE_DEPTH]
             self.confirmed = batch[0].first - 1
-            self._answers.clear()
+            self._acknowledgements.clear()
             for packet in batch:
                 headers = packet.headers(self._source, self.confirmed)
                 await session.client.publish(packet.subject, packet.data, self._inbox, headers)
-            while len(self._answers) < len(batch):
-                self._answered.clear()
+            while len(self._acknowledgements) < len(batch):
+                self._acknowledged.clear()
                 async with asyncio.timeout(session.timeout):
-                    await self._answered.wait()
-            if failures := [answer for answer in self._answers if not answer or b'"error"' in answer]:
+                    await self._acknowledged.wait()
+            if failures := [answer for answer in self._acknowledgements if not answer or b'"error"' in answer]:
                 raise ConnectionError(f"the stream did not store an event: {failures[0].decode() or 'it is missing'}")
             self.confirmed = batch[-1].last
 

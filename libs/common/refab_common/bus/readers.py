@@ -1,6 +1,10 @@
 """Reads events from a stream in order, each exactly once. A service reads them all, and a worker only its own.
 
 This uses nats-py directly, because a reader must resume at the position that was committed with the core's state.
+
+A *source* is a service or a worker with one database, its *incarnation*, and numbers its events without a gap. A
+message's *span* is the header that gives the source and the numbers of the events in it. A *session* is one connection
+to the bus, which ends instead of reconnecting.
 """
 
 import asyncio
@@ -23,7 +27,9 @@ Deliver = Callable[[str, Span, bytes], None]
 """Takes a message's subject, span and data."""
 
 CHECK_SECONDS = 10.0
+"""How often a reader checks that the stream is still the same one, and a worker that it has its last message."""
 AUDIT_SECONDS = 60.0
+"""How often a worker on a bus of several servers checks that it has not skipped an earlier message."""
 FETCHED_AT_ONCE = 1000
 SENDERS = ("scheduler", "inventory", "accelerator")
 """The services that address workers. A worker looks for their messages even before it has had the first."""
@@ -62,6 +68,7 @@ class Reader:
         self._unstored_progress = unstored | self._unstored_progress
 
     def _take(self, sequence: int, subject: str, span: Span | None, data: bytes) -> None:
+        """Moves the position past a message, and delivers the message if it is the next one of its source."""
         self.position = Position(sequence, span.id if span else "")
         if span is None:
             log.warning("skipped message %d on %s, which has no Refab-Span header", sequence, subject)
@@ -136,13 +143,13 @@ class WorkerReader(Reader):
         super().__init__(CONTROL_STREAM, position, applied, deliver)
         self._node = token(node)
         self._own_subjects = f"*.*.{token(node)}"
-        self._searched = 0
+        self._searched_up_to = 0
         self._max_silence = max_silence
         self._trusted_until = 0.0
 
     async def run(self, session: Session, wait_for_room: Callable[[], Awaitable[Any]]) -> None:
         await self._check_position(session)
-        self._searched = 0
+        self._searched_up_to = 0
         self._created = (await session.jetstream.stream_info(self._stream)).created
         subscription = await session.client.subscribe(f"{LIVE}.{self._own_subjects}")
         messages = aiter(subscription.messages)
@@ -202,7 +209,7 @@ class WorkerReader(Reader):
     async def _fetch_from_the_start(self, session: Session) -> None:
         """For a gap in one source's events, since another source's message may have moved the position past it."""
         self.position = Position()
-        self._searched = 0
+        self._searched_up_to = 0
         await self._fetch_missed(session)
 
     async def _fetch_missed(self, session: Session) -> None:
@@ -229,7 +236,7 @@ class WorkerReader(Reader):
         if (info := await session.jetstream.stream_info(self._stream)).created != self._created:
             raise ConnectionError("the stream was made anew")  # A restore does that, and workers stay connected.
         end = info.state.last_seq
-        after = max(self._searched, self.position.sequence)
+        after = max(self._searched_up_to, self.position.sequence)
         subject = f"{EVENTS}.{self._own_subjects}"
         while after < end and (
             message := await session.message(self._stream, seq=after + 1, subject=subject, next=True)
@@ -238,4 +245,4 @@ class WorkerReader(Reader):
             missed.append(message)
             if len(missed) >= FETCHED_AT_ONCE:
                 self._take_all(missed)
-        self._searched = max(after, end)
+        self._searched_up_to = max(after, end)

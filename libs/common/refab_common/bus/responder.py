@@ -32,7 +32,10 @@ Answer = Callable[[Any], Awaitable[Model]]
 """Takes a request and returns its reply, or raises a RefabError."""
 
 CONCURRENT_REQUESTS = 2048
-"""Of one type. Requests run concurrently so that commands share a commit and a waiting query delays no other."""
+"""How many requests of one type are handled at once.
+
+They run concurrently so that commands share a commit and a waiting query delays no other.
+"""
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +97,7 @@ def _make_broker(settings: RuntimeSettings, service: str) -> NatsBroker:
 
 
 def _add_handler(broker: NatsBroker, service: str, queue: str, kind: type[Request[Any]], answer: Answer) -> None:
+    """Subscribes to one type of request. `queue` is the NATS queue group, or empty for none."""
     subscriber = broker.subscriber(
         request_subject(service, kind),
         queue=queue,

@@ -31,7 +31,10 @@ def reply_type(kind: type[Request[Any]]) -> Any:
 
 
 def request_subject(service: str, kind: type[Request[Any]], node: str = "*") -> str:
-    """A request to the submit side ends in the node that asks, because the server can vouch only for a subject."""
+    """Returns the subject of a request. `token` gives a name the form that it has within a subject.
+
+    A request to the submit side ends in the node that asks, because the server can vouch only for a subject.
+    """
     subject = f"{REQUESTS}.{token(service)}.{kind.type}"
     return f"{subject}.{node}" if service == SUBMIT_SIDE else subject
 

@@ -32,6 +32,7 @@ class BusSecrets:
 
     @property
     def issuer(self) -> Issuer:
+        """The signer of the bus's credentials, which derives every key from the root secret."""
         return Issuer.read(self.issuer_file)
 
     def variables(self, role: Literal["service", "gateway"] = "service") -> dict[str, str]:
@@ -63,7 +64,8 @@ class BusSecrets:
     ) -> str:
         """Returns the text of one server's configuration file. NATS 2.9 and later understand it.
 
-        Addresses are HOST:PORT. `routes` holds the cluster addresses of all the servers.
+        Addresses are HOST:PORT. `routes` holds the `cluster_listen` addresses of all the servers, at which they reach
+        each other. `store` is the server's data folder, and `monitor` the address of its HTTP status pages.
         """
         issuer = self.issuer
         config: dict[str, object] = {

@@ -23,6 +23,7 @@ from refab_common.system.retry import keep_trying
 from refab_common.units import GIB
 
 CONTROL_STREAM = "REFAB_EVENTS"
+"""Holds all events but the usage samples. The server repeats each on a `LIVE` subject, to which workers listen."""
 USAGE_STREAM = "REFAB_USAGE"
 OUTPUT_STREAM = "REFAB_OUTPUT"
 

@@ -2,6 +2,9 @@
 
 A *source* is one incarnation of a service or a worker, such as `scheduler/3fa85f64`. It numbers its events from 1
 without a gap, and an event's id is `SOURCE/NUMBER`.
+
+An *incarnation* lasts as long as the source's database. An event's *target* is the node whose worker it is addressed
+to, or else `EVERYONE`.
 """
 
 import re
@@ -67,6 +70,8 @@ class Span(NamedTuple):
         A source sends several messages before it waits for confirmations, so one can be stored although an earlier one
         failed. Readers skip it, and the source sends both again. Events that are confirmed and yet missing have expired
         from the stream, so readers do not wait for them.
+
+        `as_target` is for a worker, which gets only the events that are addressed to it.
         """
         before = self.previous if as_target else self.first - 1
         return applied < self.first and before <= max(applied, self.confirmed)
@@ -128,18 +133,18 @@ class Envelope(Model, Generic[Data]):
 
 
 @cache
-def _batch_of(kind: str) -> TypeAdapter[list[Envelope[Event]]]:
+def _batch_decoder(kind: str) -> TypeAdapter[list[Envelope[Event]]]:
     return TypeAdapter(list[Envelope[Message.registry[kind]]])  # type: ignore[valid-type]
 
 
 @cache
-def _one_of(kind: str) -> Any:
+def _event_decoder(kind: str) -> Any:
     return TypeAdapter(Envelope[Message.registry[kind]]).validator  # type: ignore[valid-type]
 
 
 def read_event(kind: str, cloud_event: bytes) -> Event:
     """Decodes the data of one CloudEvent of that type."""
-    event: Event = _one_of(kind).validate_json(cloud_event, extra="ignore").data
+    event: Event = _event_decoder(kind).validate_json(cloud_event, extra="ignore").data
     return event
 
 
@@ -160,4 +165,4 @@ def type_in(subject: str) -> str:
 
 def unpack(kind: str, data: bytes) -> list[Envelope[Event]]:
     """Decodes a message, which is a batch of CloudEvents of that type."""
-    return _batch_of(kind).validate_json(data, extra="ignore")
+    return _batch_decoder(kind).validate_json(data, extra="ignore")

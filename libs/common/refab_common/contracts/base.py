@@ -33,13 +33,13 @@ def _epoch_seconds(value: object) -> object:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def _text(value: str) -> str:
+def _checked_text(value: str) -> str:
     if re.search("[\0\ud800-\udfff]", value):
         raise BadInput(f"{value!r} holds a NUL or bytes that are not UTF-8")
     return value
 
 
-def _thousandths(value: float) -> float:
+def _checked_thousandths(value: float) -> float:
     rounded = round(value, 3)
     if not math.isclose(value, rounded, rel_tol=1e-12):
         raise BadInput(f"{value} is finer than a thousandth")
@@ -73,11 +73,11 @@ Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)]
 A bare number means MiB, so do not use it for a field that is stored or sent.
 """
 
-Text = Annotated[str, AfterValidator(_text)]
+Text = Annotated[str, AfterValidator(_checked_text)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 """The SHA-256 of a file in the gateway's file store."""
 
-Amount = Annotated[int | float, Field(ge=0, le=1_000_000), AfterValidator(_thousandths)]
+Amount = Annotated[int | float, Field(ge=0, le=1_000_000), AfterValidator(_checked_thousandths)]
 """A number of CPUs or GPUs, which may be fractional down to a thousandth."""
 
 
@@ -106,6 +106,7 @@ class Message(Model):
 
     type: ClassVar[str]
     registry: ClassVar[dict[str, Any]] = {}
+    """Every message class, by its name on the bus."""
 
     def __init_subclass__(cls, wire_type: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -123,7 +124,10 @@ class WorkerEvent(Event):
 
     node: str
     worker: str
-    """The incarnation of the worker that is meant. A later worker of the same node ignores the event."""
+    """The *incarnation* of the worker that is meant, which changes when the node's worker starts with a new database.
+
+    A worker of another incarnation ignores the event.
+    """
 
 
 class Notice(Message):

@@ -2,6 +2,9 @@
 
 FastStream's generator cannot describe these events. It leaves out the parameters of a subject and the `Refab-Span`
 header, and it declares a `correlation_id` header that events do not have.
+
+The *catalogue* in this module's name is that list, and not the catalogue of images. An event's *wire type* is its name
+on the bus, such as `job-started`.
 """
 
 import inspect

@@ -38,9 +38,12 @@ class DeviceConfig(UserModel):
     options: dict[str, Any] = Field(default_factory=dict)
     """Settings of the driver, which checks them itself."""
     load_time: Duration = 0.0
+    """How long each load of an emulated device takes."""
     fail_loads: int = Field(default=0, ge=0)
     hang_loads: int = Field(default=0, ge=0)
+    """How many of its first loads hang until `load_timeout`. Likewise, `fail_loads` says how many fail."""
     reject_images: Names = ()
+    """The images that never load on it."""
 
     @field_validator("load_time", "fail_loads", "hang_loads", "reject_images")
     @classmethod

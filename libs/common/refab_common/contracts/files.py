@@ -24,10 +24,12 @@ SUBMIT_SIDE, CONDA, CONTAINER = "submit-side", "conda", "container"
 """The labels of the nodes that can be the submit side, activate an environment and run a container."""
 
 RENAME = "::"
+"""Separates a file's source from its target, as in `data.txt::input.txt`."""
 STDIN = ".refab-stdin"
 """The name that the file for the job's standard input has in a sandbox."""
 
 MAX_LISTED_BYTES = 128 * 1024
+"""The most JSON that a job's lists of inputs, outputs and checkpoint files may take together."""
 
 _IMAGE_SUFFIXES = (".xclbin", ".awsxclbin", ".agfi", ".gbs", ".bit", ".bin", ".gz")
 
@@ -79,14 +81,15 @@ def _variable(name: str) -> str:
     return name
 
 
-def _no_option(name: str) -> str:
+def _not_like_an_option(name: str) -> str:
     if name.startswith("-"):
         raise BadInput(f"{name!r} would be read as an option")
     return name
 
 
 PathText = Annotated[Text, Field(min_length=1, max_length=4096)]
-Software = Annotated[PathText, AfterValidator(_no_option)]
+Software = Annotated[PathText, AfterValidator(_not_like_an_option)]
+"""The name or path of a conda environment or a container."""
 
 
 class _Transfer(UserModel):
@@ -248,7 +251,7 @@ class StagingSpec(UserModel):
         return None
 
     @model_validator(mode="after")
-    def _fits_together(self) -> Self:
+    def _check_consistency(self) -> Self:
         if not self.is_staged:
             return self
         if self.conda and self.container:

@@ -45,6 +45,7 @@ class BuildMethod(UserModel):
     """How sources become an image file: by a built-in recipe and a top module, or by a command and its output."""
 
     recipe: Literal["icarus", "verilator", "ice40"] | None = None
+    """Icarus and Verilator build for a simulated device, and `ice40` makes a bitstream for a Lattice iCE40 chip."""
     top: Text | None = Field(default=None, min_length=1, max_length=256)
     """The name of the design's top module."""
     command: Annotated[Text, Field(min_length=1)] | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
@@ -90,7 +91,7 @@ class UploadedImageBuild(BuildMethod):
     """The `build` of an image, as the HTTP API takes it once the sources are in the file store."""
 
     sources: Digest
-    """The listing of the source files."""
+    """The digest of the *listing* of the source files, which is a stored file that names each of them."""
     memory_bytes: int | None = Field(default=None, gt=0, le=2**60)
     time_limit: float | None = Field(default=None, gt=0, le=10**9)
 

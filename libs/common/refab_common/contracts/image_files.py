@@ -12,9 +12,10 @@ from refab_common.contracts.transfers import OperationStatus
 
 
 class StoreImageFile(SideEffectRequest[OperationStatus], OfAttempt, wire_type="store-image-file"):
-    """Stores the file and its manifest, with the rights of `unix_user`. The reply is their listing.
+    """Stores the file and the manifest that describes it, with the rights of `unix_user`.
 
-    Only a service may send this, because it names its own path. `attempt` is the ticket of the read.
+    The reply is their *listing*, a stored file that names both. Only a service may send this, because it names its own
+    path. Here `attempt` is not an attempt of the job, but a number that identifies this read of the file.
     """
 
     service = SUBMIT_SIDE
@@ -33,6 +34,7 @@ class AddStoredImage(SideEffectRequest[StoredImage], wire_type="add-stored-image
 
     service = "gateway"
     ticket: int
+    """The number that identifies this read of the file."""
     owner: str
     spec: JobSpec
     listing: Digest
@@ -44,3 +46,4 @@ class JobImageRead(Event, wire_type="job-image-read"):
     job: str
     shape: str
     needs: Shape
+    """The new shape, of which `shape` is the id."""

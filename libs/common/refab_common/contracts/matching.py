@@ -17,9 +17,10 @@ CORDONED, DRAINING, UNREACHABLE = "cordoned", "draining", "unreachable"
 
 _KEY = r"[A-Za-z0-9_][A-Za-z0-9_./+-]{0,127}"
 _VALUE = r"[^\s,=:\x00\ud800-\udfff]{0,128}"
-_ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 Effect = Literal["no-schedule", "prefer-no-schedule", "no-execute"]
+"""What a taint does: it keeps new jobs away, makes the node a last choice, or also evicts the running jobs."""
 
 
 class Selector(NamedTuple):
@@ -27,6 +28,7 @@ class Selector(NamedTuple):
 
     key: str
     relation: str
+    """The operator, such as `=` or `>=`. It is empty if the label need only exist, and `!` if it must not."""
     values: tuple[str, ...]
 
     @staticmethod
@@ -36,15 +38,15 @@ class Selector(NamedTuple):
             return Selector(match[2], match[1], ())
         if match := re.fullmatch(rf"\s*({_KEY})\s*(==?|!=|[<>]=?)([^=\x00\ud800-\udfff]{{1,1024}})", text):
             values = tuple(value.strip() for value in match[3].split(","))
-            if all(values) and (match[2] not in _ORDERS or _version(match[3].strip())):
+            if all(values) and (match[2] not in _COMPARISONS or _version(match[3].strip())):
                 return Selector(match[1], match[2].replace("==", "="), values)
         raise BadInput(f"{text!r} is not a selector; write it like avx512, !spot, zone=a,b, zone!=a or glibc>=2.28")
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         value = labels.get(self.key)
-        if self.relation in _ORDERS:
+        if self.relation in _COMPARISONS:
             version = _version(value or "")
-            return bool(version and _ORDERS[self.relation](version, _version(self.values[0])))
+            return bool(version and _COMPARISONS[self.relation](version, _version(self.values[0])))
         found = value in self.values if self.values else value is not None
         return not found if self.relation.startswith("!") else found
 

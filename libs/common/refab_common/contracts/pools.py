@@ -74,7 +74,7 @@ PoolName = Annotated[str, AfterValidator(_pool_name)]
 Url = Annotated[str, Field(max_length=1024), AfterValidator(_url)]
 Shell = Annotated[Text, Field(max_length=8192)]
 Key = Annotated[str, Field(pattern="^[0-9a-f]{6,32}$")]
-"""A random token that the sender chooses."""
+"""A random value that the sender chooses, by which a repeated request is recognised."""
 
 
 class Pool(UserModel):
@@ -82,6 +82,7 @@ class Pool(UserModel):
 
     name: PoolName
     provider: Text = Field(max_length=256)
+    """The name of the code that submits pilots to this kind of site, such as `slurm`."""
     workers: int | None = Field(default=None, ge=1, le=10_000)
     """Makes the pool static: it keeps this many workers."""
     max_workers: int | None = Field(default=None, ge=1, le=10_000)

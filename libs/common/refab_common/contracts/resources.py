@@ -2,6 +2,9 @@
 
 A *node* has *devices*, which are FPGA cards. A device has *regions*, each of which holds one *image* at a time. An
 image provides *instances* of *functions*, such as two of `gzip`.
+
+A card's *shell* is the fixed design around its regions. An SR-IOV *virtual function* is a PCI address of its own that a
+card can give to one instance.
 """
 
 from typing import Annotated, Literal
@@ -31,6 +34,7 @@ class Image(Model):
     format: str | None = None
     uuid: str | None = None
     part: str | None = None
+    """The FPGA chip that it was built for. This, `format` and `uuid` are read from the file."""
     owner: Annotated[str | None, Sensitive.USER] = None
     """Set for a user's own file. Such an image is identified by its content, and serves only the jobs that bring it."""
     interface_uuid: str | None = None
@@ -100,7 +104,7 @@ class Device(Model):
     fixed: bool = False
     regions: tuple[Region, ...]
     interface_uuids: tuple[str, ...] = ()
-    """The interfaces that the card's shell offers. Only XRT cards report them."""
+    """The interfaces that the card's shell offers. Only cards that use Xilinx's runtime, XRT, report them."""
     supports_virtual_functions: bool = False
     """Whether each instance can get an address of its own. An older worker would give every job the whole card."""
 
@@ -143,7 +147,7 @@ class Node(Model):
 
     name: str
     worker: str
-    """The incarnation of the node's worker, which changes when the worker starts with a new database."""
+    """The *incarnation* of the node's worker, which changes when the worker starts with a new database."""
     state: NodeState = "ready"
     cpus: Amount
     memory_bytes: int

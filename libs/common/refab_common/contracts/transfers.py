@@ -1,6 +1,9 @@
 """The requests that move jobs' files. They pass over the bus but are not recorded, so no file ends up in an event.
 
 If the work takes longer than a sender waits, the reply has `done` false, and the sender repeats the request.
+
+A *listing* is a stored file that names a tree of other stored files, so that its digest stands for the whole tree.
+`OfAttempt` adds the fields `job`, `attempt` and `node` to a request.
 """
 
 from pydantic import Field
@@ -52,6 +55,7 @@ class WriteFile(SideEffectRequest[OperationStatus], wire_type="write-file"):
 
     service = "gateway"
     upload: str = Field(pattern="^[0-9a-f]{32}$")
+    """An id that all the pieces of one upload share."""
     digest: Digest
     size: int = Field(ge=0, le=LARGEST_JOB_FILE)
     offset: int = Field(ge=0, le=LARGEST_JOB_FILE)

@@ -17,6 +17,7 @@ PACE = "refab.pace"
 """In a large cluster, the monitor says on this subject how many seconds it wants between the samples of a job."""
 
 SMALLEST_STEP = 32 * MIB
+"""The finest step to which `round_up` rounds."""
 
 
 def round_up(size: int) -> int:

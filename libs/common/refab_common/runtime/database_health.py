@@ -29,10 +29,10 @@ async def database_vitals(database: Database) -> dict[str, Any]:
     def read(connection: Connection) -> dict[str, Any]:
         seen = connection.scalar(select(records.c.body).where(records.c.kind == STANDBY_RECORD))
         age = float(connection.scalar(select(database.clock)) or 0) - float(seen or 0)
-        about = DatabaseVitals(kind="sqlite")
+        vitals = DatabaseVitals(kind="sqlite")
         if connection.dialect.name == "postgresql":
             superuser, syncs = connection.execute(text(_READ_POSTGRES_SETTINGS)).one()
-            about = DatabaseVitals(kind="postgresql", superuser=superuser, syncs=syncs)
-        return {"database": about, "has_standby": abs(age) < 4 * HEALTH_FILE_SECONDS}
+            vitals = DatabaseVitals(kind="postgresql", superuser=superuser, syncs=syncs)
+        return {"database": vitals, "has_standby": abs(age) < 4 * HEALTH_FILE_SECONDS}
 
     return await database.run(read)

@@ -16,7 +16,10 @@ HEALTH_FILE_SECONDS = 2.0
 
 
 def touch_health_file(settings: RuntimeSettings) -> None:
-    """A health check reads this file's age in a millisecond, where starting Python would take hundreds."""
+    """Touches the file that the setting `pulse_file` names, if any.
+
+    A health check reads its age in a millisecond, where starting Python would take hundreds.
+    """
     if settings.pulse_file:
         with suppress(OSError):
             settings.pulse_file.touch()

@@ -2,6 +2,8 @@
 
 The lease is a row in the service's database (see `Store`). Only its holder, the leader, is on the bus. A standby polls
 the row, and takes the lease when it has run out.
+
+A *term* is the time for which one process leads a service without an interruption.
 """
 
 import asyncio

@@ -18,6 +18,7 @@ class MetricCounters:
         self._published = Counter[str]()
 
     def note_commit(self, packets: Iterable[Packet], seconds: float) -> None:
+        """Counts one commit. Each packet is a message that holds the events numbered `first` to `last`, of one type."""
         self._commits += 1
         self._seconds += max(0, seconds)
         for packet in packets:

@@ -4,6 +4,8 @@ FastStream's application runs within each term (see `bus/responder.py`), and not
 `FastStream.run` would need a connected broker from the start, whereas a standby must stay off the bus and a leader gets
 a new broker for each term. It also polls for a signal ten times a second, which costs an idle process about 1 ms of CPU
 time each second and delays each stop by up to 0.1 s.
+
+A *term* is the time for which one process leads a service without an interruption.
 """
 
 import asyncio

@@ -1,4 +1,10 @@
-"""Runs one term of a service as leader: it takes the waiting inputs, steps the core, commits, publishes and replies."""
+"""Runs one term of a service as leader: it takes the waiting inputs, steps the core, commits, publishes and replies.
+
+A *term* is the time for which one process leads a service without an interruption. A *source* is a service or a worker
+that numbers its events without a gap. A *packet* is one message with one or more events, and its
+*span* is the header that gives their source and numbers. A *session* is one connection to the bus, which ends instead
+of reconnecting.
+"""
 
 import asyncio
 import logging
@@ -107,11 +113,11 @@ class Service(Generic[AnyCore]):
         self._handled_event_types = {kind.type for kind in core.handlers if issubclass(kind, Event)}
         self._inbox: list[Input] = []
         self._waiting_commands: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
-        self._arrived = asyncio.Event()
-        self._drained = asyncio.Event()
+        self._input_arrived = asyncio.Event()
+        self._inbox_emptied = asyncio.Event()
         self._uncommitted = False
-        self._burst = False
-        self._last_command = 0.0
+        self._is_burst = False
+        self._last_command_at = 0.0
         self._counters = MetricCounters()
         self.clock = Clock()
         running_version()  # Cached now, before an upgrade can replace the installed files.
@@ -138,7 +144,7 @@ class Service(Generic[AnyCore]):
     def notify(self, *notices: Notice) -> None:
         """Queues inputs for the core that come from this process, such as the results of effects."""
         self._inbox += map(Input, notices)
-        self._arrived.set()
+        self._input_arrived.set()
 
     @asynccontextmanager
     async def committed_state(self) -> AsyncIterator[None]:
@@ -153,7 +159,7 @@ class Service(Generic[AnyCore]):
     async def until(self, condition: Callable[[], object], seconds: float) -> None:
         """Waits until a commit makes the condition true, or for `seconds`. The caller must hold `committed`."""
         if seconds and not condition():
-            self._last_command = 0  # A caller that waits for an outcome ends any burst of commands.
+            self._last_command_at = 0  # A caller that waits for an outcome ends any burst of commands.
             self._publisher.flush()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -264,7 +270,7 @@ class Service(Generic[AnyCore]):
                     self._inbox.append(Input(envelope.data, f"{span.source}/{number}"))
                 else:
                     log.warning("skipped a %s from %s, which is about another node", kind, span.source)
-            self._arrived.set()
+            self._input_arrived.set()
         except ValidationError as error:
             text = data[:10_000].decode(errors="replace").replace("\0", "")
             problem = f"malformed: {error.errors()[0]['msg']}"
@@ -272,8 +278,8 @@ class Service(Generic[AnyCore]):
 
     async def _wait_for_room(self) -> None:
         while len(self._inbox) > INBOX_LIMIT:
-            self._drained.clear()
-            await self._drained.wait()
+            self._inbox_emptied.clear()
+            await self._inbox_emptied.wait()
 
     async def _step_for_ever(self) -> None:
         loop = asyncio.get_running_loop()
@@ -285,9 +291,9 @@ class Service(Generic[AnyCore]):
                 if wait <= 0 and self._reader.caught_up:
                     self.notify(Tick())
                 else:
-                    timer = loop.call_later(wait if wait > 0 else 0.1, self._arrived.set)
-            await self._arrived.wait()
-            self._arrived.clear()
+                    timer = loop.call_later(wait if wait > 0 else 0.1, self._input_arrived.set)
+            await self._input_arrived.wait()
+            self._input_arrived.clear()
             if timer:
                 timer.cancel()
             if self._inbox:
@@ -304,7 +310,7 @@ class Service(Generic[AnyCore]):
         async with self.committed:
             inputs, self._inbox = self._inbox, []
             commands, self._waiting_commands = self._waiting_commands, []
-            self._drained.set()
+            self._inbox_emptied.set()
             commit = Commit(at=round(self.clock.now(), 6), position=self._reader.position)
             progress = self._reader.take_progress()
             builder = CommitBuilder(self._recorder, commit, self._store.load)
@@ -329,9 +335,9 @@ class Service(Generic[AnyCore]):
         """Says whether commands are coming back to back, from a caller that is not waiting for their outcome."""
         now = time.monotonic()
         if took_commands:
-            self._burst = now < self._last_command + BURST_GAP_SECONDS
-            self._last_command = now
-        return self._burst and now < self._last_command + BURST_GAP_SECONDS
+            self._is_burst = now < self._last_command_at + BURST_GAP_SECONDS
+            self._last_command_at = now
+        return self._is_burst and now < self._last_command_at + BURST_GAP_SECONDS
 
     async def _commit(self, commit: Commit, progress: dict[str, int]) -> None:
         commit.last_number = self._numbering.last
@@ -349,11 +355,11 @@ class Service(Generic[AnyCore]):
 
     async def _answer_command(self, command: Command[Any]) -> Model:
         await confirm_lease(self._store)  # A refusal commits nothing, so no commit would check the lease for it.
-        taken = Input(command)
+        queued = Input(command)
         reply = asyncio.Future[Model | RefabError]()
-        self._inbox.append(taken)
-        self._waiting_commands.append((taken, reply))
-        self._arrived.set()
+        self._inbox.append(queued)
+        self._waiting_commands.append((queued, reply))
+        self._input_arrived.set()
         if isinstance(result := await reply, RefabError):
             raise result
         return result

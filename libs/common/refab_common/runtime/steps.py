@@ -30,23 +30,25 @@ class CommitBuilder:
     recorder: Recorder
     commit: Commit
     load: Callable[[], Awaitable[Snapshot]]
+    """Reads the committed records from the database."""
     replies: dict[str, Model | RefabError] = field(default_factory=dict)
     effects: list[object] = field(default_factory=list)
 
     async def take(self, inputs: list[Input]) -> None:
-        recorded = [self.recorder.name(taken, at) for at, taken in enumerate(inputs)]
-        for part in _parts(inputs):
-            if await self._try(inputs[part], recorded[part]):
+        """Runs the core on the inputs, in as few steps as possible, and collects the results."""
+        recorded = [self.recorder.name(given, at) for at, given in enumerate(inputs)]
+        for part in _split_into_steps(inputs):
+            if await self._try_step(inputs[part], recorded[part]):
                 # One of the inputs is bad. Each now gets a step of its own, which shows which one.
-                for taken, name in zip(inputs[part], recorded[part], strict=True):
-                    if error := await self._try([taken], [name]):
-                        await self._set_aside(taken, error)
+                for given, name in zip(inputs[part], recorded[part], strict=True):
+                    if error := await self._try_step([given], [name]):
+                        await self._set_aside(given, error)
 
     def restore(self, state: Snapshot, *, publish: bool = False, away: float | None = None) -> None:
         """Rebuilds the core from records. `Recorder.restore` explains the options."""
-        self._keep(*self.recorder.restore(self.commit.at, state, publish=publish, away=away))
+        self._add_to_commit(*self.recorder.restore(self.commit.at, state, publish=publish, away=away))
 
-    async def _try(self, inputs: list[Input], recorded: list[RecordedInput]) -> Exception | None:
+    async def _try_step(self, inputs: list[Input], recorded: list[RecordedInput]) -> Exception | None:
         """Runs one step. If it raises, this undoes it and returns the error."""
         try:
             self._step(inputs, recorded)
@@ -62,9 +64,9 @@ class CommitBuilder:
     def _step(self, inputs: list[Input], recorded: list[RecordedInput]) -> None:
         step = self.recorder.core.step(self.commit.at, inputs)
         changes = self.recorder.core.changes(step)  # This may raise, so it comes before any event number is used.
-        self._keep(step, self.recorder.stepped(self.commit.at, recorded, step), changes)
+        self._add_to_commit(step, self.recorder.stepped(self.commit.at, recorded, step), changes)
 
-    def _keep(self, step: Step, packets: list[Packet], changes: Changes | None = None) -> None:
+    def _add_to_commit(self, step: Step, packets: list[Packet], changes: Changes | None = None) -> None:
         self.commit.packets += packets
         self.commit.records |= self.recorder.core.changes(step) if changes is None else changes
         for table, rows in step.rows.items():
@@ -72,29 +74,29 @@ class CommitBuilder:
         self.effects += step.effects
         self.replies |= step.replies
 
-    async def _set_aside(self, taken: Input, error: Exception) -> None:
+    async def _set_aside(self, given: Input, error: Exception) -> None:
         """Answers a command that raised with an error, and hands any other input to the core as a `StepRaised`."""
-        body = taken.body
+        body = given.body
         if isinstance(body, Command):
-            self.replies[taken.id] = RefabError(f"{body.type} failed inside Refab ({error!r}); nothing was changed")
+            self.replies[given.id] = RefabError(f"{body.type} failed inside Refab ({error!r}); nothing was changed")
         elif isinstance(body, Tick):
             raise error  # The same tick would come again at once. A service that keeps crashing is at least noticed.
         else:
             data = body.model_dump_json()
-            bad = BadEvent(id=taken.id, type=body.type, data=data, error=repr(error), at=self.commit.at)
+            bad = BadEvent(id=given.id, type=body.type, data=data, error=repr(error), at=self.commit.at)
             notice = Input(body if isinstance(body, StepRaised) else StepRaised(event=bad))
             self._step([notice], [self.recorder.name(notice, "raised")])
 
 
-def _parts(inputs: list[Input]) -> Iterator[slice]:
+def _split_into_steps(inputs: list[Input]) -> Iterator[slice]:
     """Splits the inputs into steps. A step's record holds its commands in full, and has to fit in one message."""
     start = size = 0
-    for at, taken in enumerate(inputs):
-        weight = 0 if isinstance(taken.body, Event) else len(taken.body.model_dump_json())
-        if at > start and (at - start >= MAX_INPUTS or size + weight > PACKED_BYTES):
+    for at, given in enumerate(inputs):
+        input_bytes = 0 if isinstance(given.body, Event) else len(given.body.model_dump_json())
+        if at > start and (at - start >= MAX_INPUTS or size + input_bytes > PACKED_BYTES):
             yield slice(start, at)
             start = at
             size = 0
-        size += weight
+        size += input_bytes
     if inputs:
         yield slice(start, len(inputs))

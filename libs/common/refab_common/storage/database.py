@@ -75,7 +75,10 @@ class Database(ABC):
 
     @abstractmethod
     async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
-        """Runs `fence` and then `writes` in one transaction. If the fence changes no row, it only returns False."""
+        """Runs `fence` and then `writes` in one transaction. If the fence changes no row, it only returns False.
+
+        The *fence* is an UPDATE that matches a row only while this process is still the leader.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -129,6 +132,7 @@ class Database(ABC):
 class Sqlite(Database):
     """A database in one file. Commits run on the event loop, because they take less time than a hop to a thread."""
 
+    # 2440587.5 is the Julian day on which 1970 began.
     clock = literal_column("((julianday('now') - 2440587.5) * 86400)", Double)
     migration_lock = "BEGIN IMMEDIATE"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from refab_common.errors import RefabError
 
 FOLDER_FORMAT = 1
-"""Covers a home, and the files in each service's data folder: journals, spool, output and file store."""
+"""Covers a home, and the files in each data folder: the launchers' journals, the spool, output and the file store."""
 EXPORT_FORMAT = 1
 BACKUP_FORMAT = 2
 """In format 1, users, tokens and hosts were files of the gateway's folder. Since format 2 they are a database."""
@@ -20,12 +20,13 @@ BACKUP_FORMAT = 2
 FORMAT_FILE = "format"
 SWAP_FILE = ".half-restored"
 SWAP_SCHEMA = "half_restored"
-"""While a restore swaps the state, each data folder has SWAP_FILE and each PostgreSQL database this empty schema."""
+"""While a restore replaces the state, each data folder has SWAP_FILE and each PostgreSQL database this empty schema."""
 RUNTIME_REVISIONS = Path(__file__).parent / "migrations" / "versions"
 _ADVICE_FOR_STORED_DATA = "it is left as it is. Run that release, or restore a backup from before the upgrade"
 
 
 def newer(what: object, evidence: str, advice: str = _ADVICE_FOR_STORED_DATA) -> RefabError:
+    """Returns the error for data that a newer release wrote. `evidence` says how that is known."""
     return RefabError(f"{what} was written by a newer Refab ({evidence}); {advice}")
 
 

@@ -12,11 +12,13 @@ class Packet:
     subject: str
     first: int
     last: int
+    """The message holds its source's events with the numbers `first` to `last`."""
     previous: int
-    """`first`, `last` and `previous` are event numbers, as in `bus.wire.Span`."""
+    """The number of the last earlier event that was addressed to the same worker."""
     data: bytes
 
     def headers(self, source: str, confirmed: int) -> dict[str, str]:
+        """`source` names the publisher, all of whose events up to the number `confirmed` the bus has already stored."""
         return {SPAN_HEADER: f"{source} {self.first} {self.last} {self.previous} {confirmed}"}
 
 

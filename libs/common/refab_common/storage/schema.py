@@ -15,7 +15,11 @@ source = Table(
     Column("read_sequence", BigInteger, nullable=False),
     Column("read_id", Text, nullable=False),
 )
-"""The only row holds the service's lease, the number of its last event, and its position in the stream."""
+"""The only row holds the service's lease, the number of its last event, and its position in the stream.
+
+`incarnation` is a random id that is made with the database. `epoch` rises with each new leader, so that a replaced one
+cannot write. `read_sequence` and `read_id` identify the last message that was read.
+"""
 
 records = Table(
     "records",
@@ -35,4 +39,8 @@ outbox = Table(
     Column("causes", Text, nullable=False),
     Column("packets", LargeBinary, nullable=False),
 )
-"""The events of recent commits, which are published again if the bus loses them."""
+"""The events of recent commits, which are published again if the bus loses them.
+
+A row is one commit, and `packets` holds its messages. `causes` gives, for each publisher, the highest number among its
+events that led to them.
+"""

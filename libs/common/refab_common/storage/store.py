@@ -39,7 +39,7 @@ class Position(NamedTuple):
 
 
 class Term(NamedTuple):
-    """What a new leader needs to continue where the previous one stopped."""
+    """What a new leader needs to continue where the previous one stopped. A *term* is its time as the leader."""
 
     source: str
     """`NAME/INCARNATION`, under which the service publishes. The incarnation is random, and made with the database."""
@@ -62,7 +62,11 @@ class OutboxRow(NamedTuple):
 
 @dataclass
 class Commit:
-    """Everything that one transaction writes. `rows` holds the new rows of each archive table."""
+    """Everything that one transaction writes. `rows` holds the new rows of each archive table.
+
+    `last_number` is that of the service's last event, and `packets` are the messages to publish. `causes` is as in
+    `OutboxRow`.
+    """
 
     at: float
     last_number: int = 0
@@ -88,15 +92,15 @@ class Store:
         self.name = name
         self._epoch = 0
         self._leads_until = 0.0
-        fenced = update(source).where(source.c.epoch == bindparam("mine"))
+        fenced = update(source).where(source.c.epoch == bindparam("own_epoch"))
         progress = ("last_number", "read_sequence", "read_id")
-        self._advance = database.compile(
-            fenced.values({name: bindparam(name) for name in progress}), [*progress, "mine"]
+        self._store_progress_sql = database.compile(
+            fenced.values({name: bindparam(name) for name in progress}), [*progress, "own_epoch"]
         )
         lease = fenced.values(lease_until=database.clock + bindparam("seconds", type_=Double))
-        self._renew = database.compile(lease, ["seconds", "mine"])
+        self._renew_sql = database.compile(lease, ["seconds", "own_epoch"])
         # A lease that was given up is stored as minus the time of that moment, from which `Term.away` is counted.
-        self._resign = database.compile(fenced.values(lease_until=-database.clock), ["mine"])
+        self._give_up_sql = database.compile(fenced.values(lease_until=-database.clock), ["own_epoch"])
         self._put_record = database.upsert(records)
         self._add_to_outbox = database.upsert(outbox)
         drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
@@ -110,15 +114,15 @@ class Store:
         clock = self.database.clock
         asked_at = time.monotonic()
         # A lease that ends too far ahead was written before the clock was set back.
-        over = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
+        expired = (source.c.lease_until < clock) | (source.c.lease_until > clock + 2 * LEASE_SECONDS)
 
         def take(connection: Connection) -> Term | None:
             # Read first, because any write would wait for a lock that the leader holds.
-            if (is_over := connection.scalar(select(over).where(source.c.name == self.name))) is None:
+            if (has_expired := connection.scalar(select(expired).where(source.c.name == self.name))) is None:
                 fresh = {"epoch": 0, "lease_until": 0, "last_number": 0, "read_sequence": 0, "read_id": ""}
                 first = self.database.insert(source).values(name=self.name, incarnation=secrets.token_hex(4), **fresh)
                 connection.execute(first.on_conflict_do_nothing())
-            elif not is_over:
+            elif not has_expired:
                 return None
             elif connection.dialect.name == "postgresql":
                 connection.execute(_END_STALLED_WRITERS)
@@ -130,7 +134,7 @@ class Store:
             last_seen = -until if until < 0 else until - LEASE_SECONDS
             away = max(0, now - last_seen) if until else 0
             claim = update(source).values(epoch=source.c.epoch + 1, lease_until=clock + LEASE_SECONDS)
-            if not connection.execute(claim.where(over)).rowcount:
+            if not connection.execute(claim.where(expired)).rowcount:
                 return None
             row = connection.execute(select(source)).one()
             self._epoch = row.epoch
@@ -143,7 +147,7 @@ class Store:
 
     async def renew_lease(self) -> None:
         asked_at = time.monotonic()
-        await self._write(self._renew, (LEASE_SECONDS,))
+        await self._write(self._renew_sql, (LEASE_SECONDS,))
         self._leads_until = asked_at + LEASE_SECONDS
 
     @property
@@ -152,7 +156,7 @@ class Store:
         return time.monotonic() < self._leads_until
 
     async def give_up_lease(self) -> None:
-        await self._write(self._resign, ())
+        await self._write(self._give_up_sql, ())
 
     async def _write(self, fence: str, values: tuple[object, ...], *writes: Write) -> None:
         if not await self.database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):
@@ -175,7 +179,7 @@ class Store:
         if commit.packets:
             row = (commit.last_number, commit.at, json.dumps(commit.causes), join_packets(commit.packets))
             writes.append(Write(self._add_to_outbox, [row]))
-        await self._write(self._advance, (commit.last_number, *commit.position), *writes)
+        await self._write(self._store_progress_sql, (commit.last_number, *commit.position), *writes)
 
     async def outbox_after(self, number: int) -> list[OutboxRow]:
         """Returns the next commits whose events come after that number, oldest first."""
@@ -186,7 +190,9 @@ class Store:
     async def prune_outbox(self, confirmed: int, before: float) -> None:
         """Deletes the commits that are older than `before`, as far as the bus has confirmed their events."""
         # The delete stops at the first row that is recent enough to stay, so it never scans the others.
-        young = select(outbox.c.last_number).where(outbox.c.at >= before).order_by(outbox.c.last_number).limit(1)
-        old = outbox.c.last_number < func.coalesce(young.scalar_subquery(), confirmed + 1)
+        first_to_keep = (
+            select(outbox.c.last_number).where(outbox.c.at >= before).order_by(outbox.c.last_number).limit(1)
+        )
+        old = outbox.c.last_number < func.coalesce(first_to_keep.scalar_subquery(), confirmed + 1)
         statement = delete(outbox).where(old, outbox.c.last_number <= confirmed)
         await self.database.run(lambda connection: connection.execute(statement))

@@ -26,6 +26,8 @@ def bring_up_to_date(
 
     If `archive_tables` gives the service's own tables, an empty database is created straight from the declarations,
     which is faster. A test checks that both ways give the same schema.
+
+    `what` names the database in error messages, and `folders` hold the service's Alembic revisions.
     """
     found = stored_revisions(connection)
     known = formats.revisions_in(folders)

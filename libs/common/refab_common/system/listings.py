@@ -1,6 +1,8 @@
 """Turns folders on a disk into listings of stored files, and listings back into folders.
 
 Neither direction follows a link or a path out of the folder that it was given.
+
+A *listing* is itself a stored file. It gives the path and the digest of each file in a tree.
 """
 
 import hashlib
@@ -151,7 +153,10 @@ def _digest(path: Path, status: os.stat_result) -> str:
 
 @lru_cache(4096)
 def _hash(path: Path, reader: int, *version: int) -> str:
-    """The cache is separate for each user, because whoever knows a file's digest can get it from the store."""
+    """Returns a file's digest. `reader` and `version` only serve as the cache's key.
+
+    The cache is separate for each user, because whoever knows a file's digest can get it from the store.
+    """
     with open(path, "rb", opener=opener) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -177,16 +182,16 @@ class Unpacking:
             self._folder = folder.resolve(strict=True)
         self._durable = durable
         self._user = user
-        self._drafts: list[tuple[Path, Path]] = []
+        self._temporary_files: list[tuple[Path, Path]] = []
 
     def __enter__(self) -> "Unpacking":
         return self
 
     def __exit__(self, *error: object) -> None:
         with acting_as(self._user):
-            for draft, _ in self._drafts:
+            for temporary, _ in self._temporary_files:
                 with suppress(OSError):
-                    draft.unlink()
+                    temporary.unlink()
 
     def add(self, entry: Entry, content: Path | Iterable[bytes] = ()) -> None:
         """Writes one entry. If `content` is a path, it is opened with the caller's rights, and not with the user's."""
@@ -206,22 +211,22 @@ class Unpacking:
                 return
             if target.is_dir():
                 raise BadInput(f"cannot write the file {target}, since a folder has that name")
-            draft = target.with_name(f".refab-{secrets.token_hex(8)}")
-            self._drafts.append((draft, target))
+            temporary = target.with_name(f".refab-{secrets.token_hex(8)}")
+            self._temporary_files.append((temporary, target))
             mode = 0o777 if entry.executable else 0o666
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as to:
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 if isinstance(content, BufferedReader):
-                    shutil.copyfileobj(content, to, MIB)
+                    shutil.copyfileobj(content, file, MIB)
                 else:
-                    to.writelines(content)
-                to.flush()
+                    file.writelines(content)
+                file.flush()
                 if self._durable:
-                    os.fsync(to.fileno())
+                    os.fsync(file.fileno())
 
     def finish(self) -> None:
         with acting_as(self._user), explaining("write"):
-            for draft, target in self._drafts:
-                draft.replace(target)
-            for folder in {target.parent for _, target in self._drafts if self._durable}:
+            for temporary, target in self._temporary_files:
+                temporary.replace(target)
+            for folder in {target.parent for _, target in self._temporary_files if self._durable}:
                 fsync_path(folder)
-        self._drafts = []
+        self._temporary_files = []

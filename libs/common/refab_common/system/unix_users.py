@@ -26,9 +26,9 @@ KEEP = -1
 """Tells the kernel to leave an id as it is."""
 
 # The numbers of the system calls setgroups, setresgid and setresuid, in the forms that take 32-bit ids.
-_CALLS = {"x86_64": (116, 119, 117), "ppc64le": (81, 169, 164), "s390x": (206, 210, 208)}
-_CALLS |= dict.fromkeys(("aarch64", "riscv64", "loongarch64"), (159, 149, 147))
-_CALLS_OF_32_BITS = dict.fromkeys(("armv6l", "armv7l", "armv8l", "aarch64", "i686", "x86_64"), (206, 210, 208))
+_SYSCALL_NUMBERS = {"x86_64": (116, 119, 117), "ppc64le": (81, 169, 164), "s390x": (206, 210, 208)}
+_SYSCALL_NUMBERS |= dict.fromkeys(("aarch64", "riscv64", "loongarch64"), (159, 149, 147))
+_SYSCALL_NUMBERS_32_BIT = dict.fromkeys(("armv6l", "armv7l", "armv8l", "aarch64", "i686", "x86_64"), (206, 210, 208))
 
 
 class NoUnixUser(Refused):
@@ -43,7 +43,7 @@ class UnixUser(NamedTuple):
     home: str
 
 
-_acting: ContextVar[UnixUser | None] = ContextVar("acting", default=None)
+_acting_user: ContextVar[UnixUser | None] = ContextVar("acting", default=None)
 _is_stranger: ContextVar[bool] = ContextVar("is_stranger", default=False)
 
 
@@ -94,13 +94,13 @@ def acting_as(user: UnixUser | None, to_spawn: bool = False) -> Iterator[None]:
     With `to_spawn` the real ids change too, so a program that the block starts cannot become root again. The user can
     send signals to this process for as long as that block lasts.
     """
-    if user is None or user == _acting.get():
+    if user is None or user == _acting_user.get():
         yield
         return
     kernel = _kernel()
     groups = os.getgroups()
     real_gid, gid, _ = os.getresgid()
-    token = _acting.set(user)
+    token = _acting_user.set(user)
     try:
         try:
             kernel.set_groups(user.groups)
@@ -112,7 +112,7 @@ def acting_as(user: UnixUser | None, to_spawn: bool = False) -> Iterator[None]:
             ) from None
         yield
     finally:
-        _acting.reset(token)
+        _acting_user.reset(token)
         if os.geteuid():
             kernel.set_uids(0, 0)
         if os.getresgid()[:2] != (real_gid, gid):
@@ -136,7 +136,7 @@ def acting_as_stranger() -> Iterator[None]:
 
 def expand_home(path: str) -> str:
     """Expands `~` to the home of the user who is being acted as."""
-    if (user := _acting.get()) and path.partition("/")[0] == "~":
+    if (user := _acting_user.get()) and path.partition("/")[0] == "~":
         return user.home + path[1:]
     return os.path.expanduser(path)
 
@@ -147,7 +147,7 @@ def opener(path: str, flags: int) -> int:
     A link through /proc/self can lead to any file that this process has open, past the folders that protect it. So this
     checks that the user could also reach the file by its real path.
     """
-    if not (_acting.get() or _is_stranger.get()):
+    if not (_acting_user.get() or _is_stranger.get()):
         return os.open(path, flags, 0o666)
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)  # Opening a pipe must not block.
     try:
@@ -182,7 +182,7 @@ class _IdSyscalls:
         import ctypes
 
         machine = os.uname().machine
-        if not (calls := (_CALLS if sys.maxsize > 2**32 else _CALLS_OF_32_BITS).get(machine)):
+        if not (calls := (_SYSCALL_NUMBERS if sys.maxsize > 2**32 else _SYSCALL_NUMBERS_32_BIT).get(machine)):
             raise NoUnixUser(f"Refab cannot change users on {machine}; run it there as an ordinary user")
         self._ctypes = ctypes
         self._syscall = ctypes.CDLL(None, use_errno=True).syscall
@@ -218,7 +218,7 @@ class _ImportsAsRoot:
     """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if not _acting.get():
+        if not _acting_user.get():
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = _as_root(lambda: next(filter(None, (one.find_spec(name, path, target) for one in others)), None))()

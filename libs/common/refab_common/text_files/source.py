@@ -44,7 +44,7 @@ def _unzipped(path: Path, largest: int) -> bytes:
         with open(path, "rb", opener=opener) as file:
             data = _read_up_to(path, file, largest)
         if data.startswith(b"\x1f\x8b"):
-            data = _inflated(path, data, largest)
+            data = _gunzip_within_limit(path, data, largest)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise BadInput(f"{path}: is gzipped, but damaged or cut short; copy it again") from None
     except FileNotFoundError:
@@ -72,7 +72,7 @@ def _read_up_to(path: Path, file: BinaryIO, largest: int) -> bytes:
     return data
 
 
-def _inflated(path: Path, packed: bytes, largest: int) -> bytes:
+def _gunzip_within_limit(path: Path, packed: bytes, largest: int) -> bytes:
     """Measures the unpacked size first, so that a small file that unpacks to a huge one takes no memory."""
     with gzip.GzipFile(fileobj=io.BytesIO(packed)) as file:
         while file.read(MIB):

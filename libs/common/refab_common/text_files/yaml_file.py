@@ -21,7 +21,7 @@ Location = tuple[int | str, ...]
 """The keys and indexes that lead from the top of a file to a value."""
 M = TypeVar("M", bound=BaseModel)
 
-_NOTHING = ("", "~", "null", "Null", "NULL")
+_SPELLINGS_OF_NULL = ("", "~", "null", "Null", "NULL")
 
 
 class YamlFile:
@@ -108,7 +108,7 @@ class YamlFile:
                 data[key] = self._convert(value, None, (*at, key))
             elif key not in model.model_fields:
                 raise error_at(self.path, line, f"unknown key {key!r}; {suggest(key, model.model_fields)}")
-            elif not (isinstance(value, yaml.ScalarNode) and not value.style and value.value in _NOTHING):
+            elif not (isinstance(value, yaml.ScalarNode) and not value.style and value.value in _SPELLINGS_OF_NULL):
                 data[key] = self._convert(value, _model_in(model.model_fields[key].annotation), (*at, key))
         return data
 

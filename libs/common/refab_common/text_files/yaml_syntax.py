@@ -13,6 +13,7 @@ from refab_common.units import MIB, format_size
 
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NODE_WEIGHT = 20
+"""What one node counts for, in characters, when the size of a file with its aliases expanded is estimated."""
 ALIAS_ALLOWANCE = 10 * MIB
 """How much aliases may add to a file's weight: its characters, plus a fixed amount for each node."""
 

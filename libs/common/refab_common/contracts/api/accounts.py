@@ -20,16 +20,16 @@ def _unix_name(name: str) -> str:
 
 
 Role = Literal["viewer", "user", "operator"]
-"""Each may do all that those before it may."""
+"""Each role may do all that the roles before it may."""
 
 
 class User(UserModel):
     name: Name
     role: Role = "user"
     unix_user: Annotated[str, AfterValidator(_unix_name)] | None = None
-    """Whom a worker that is root runs their jobs as."""
+    """The Unix user as whom this user's jobs run, on a worker that runs as root."""
     namespaces: tuple[Name, ...] = Field(default=(DEFAULT_NAMESPACE,), min_length=1, max_length=1000)
-    """Where they may submit and read, unless they are an operator. Jobs that name none go to the first."""
+    """Where the user may submit and read, unless they are an operator. A job that names none goes to the first."""
 
 
 class Users(Model):
@@ -43,7 +43,10 @@ class Token(Model):
     created_at: Time
     expires_at: Time | None
     made_with: tuple[str, ...] = ()
-    """The ids of the tokens that it descends from, but for those that were void by then."""
+    """The ids of the token with which this one was made, of the one before that, and so on.
+
+    Those that were no longer valid by then are left out.
+    """
 
 
 class Tokens(Model):
@@ -51,8 +54,10 @@ class Tokens(Model):
 
 
 class WantedToken(Model):
+    """A request for a new token."""
+
     user: Text | None = None
-    """By default, the caller."""
+    """Whose token it is to be. By default it is the caller's."""
     note: Text = Field(default="", max_length=200)
     valid_for: Duration | None = Field(default=None, ge=1, le=3660 * 86400)
 

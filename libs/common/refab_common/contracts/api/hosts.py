@@ -12,11 +12,13 @@ GatewayHost = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,255}$")]
 
 
 class TokenWish(Model):
+    """A request for a join token."""
+
     valid_for: Duration = Field(default=900.0, ge=1, le=7 * 86400)
     hosts: int = Field(default=1, ge=1, le=100_000)
-    """How many it enrols."""
+    """How many hosts may join with the token."""
     submit_side: bool = False
-    """Whether they may serve users' files to other workers."""
+    """Whether those hosts may serve users' files to other workers."""
 
 
 class JoinToken(Model):
@@ -25,10 +27,12 @@ class JoinToken(Model):
 
 
 class Joining(Model):
+    """A host's request to join the cluster."""
+
     node: Name
-    """A pilot's worker is given another name."""
+    """The name that the host asks for. A pilot's worker is given another one."""
     public_key: str = Field(pattern="^U[A-Z2-7]{55}$")
-    """Of a NATS user key that the host has made. With the same one, the request is safe to repeat."""
+    """The public half of a NATS user key that the host has made. With the same key, the request is safe to repeat."""
     proof: str = Field(pattern="^[0-9a-f]{128}$")
     """The join token, signed with that key."""
     host: GatewayHost
@@ -39,7 +43,7 @@ class Joined(Model):
     jwt: str
     """With the host's key, this is its credential."""
     admission: Admission | None = None
-    """Set for a pilot's worker."""
+    """For a pilot's worker, the name, labels and wall time that its pool gives it."""
 
 
 class NewObserver(Model):

@@ -7,4 +7,4 @@ from refab_common.contracts.pools import Key, Pool
 class NewPool(Model):
     pool: Pool
     key: Key | None = None
-    """Makes the request safe to repeat."""
+    """A random value by which a repeated request is recognised, so that it adds the pool only once."""

@@ -13,7 +13,7 @@ from refab_common.contracts.resources import FunctionCounts, Image
 
 class Status(Counts):
     workers: int
-    """How many are ready."""
+    """How many workers are ready."""
     pools: tuple[PoolView, ...] | None = None
     """None while the provisioner does not answer."""
 
@@ -32,7 +32,10 @@ class StoredFile(Model):
 
 
 class OwnFile(Model):
-    """A job's image, when it is an uploaded file. `type` and `functions` stand in for its manifest."""
+    """A job's image, when it is an uploaded file.
+
+    `type` and `functions` stand in for its *manifest*, the description that otherwise comes with the file.
+    """
 
     file: Digest
     name: Name = "image"
@@ -47,27 +50,33 @@ class ListedImage(Image):
 
 
 WaitCause = Literal["jobs-ahead", "load", "outage", "held", "no-place", "dispatch"]
+"""Why a job waited.
+
+`load` is the programming of an FPGA region, and `outage` means that a service or hardware was out of order. `no-place`
+means that no node could take the job, and `dispatch` is its way from the scheduler to its worker.
+"""
 
 
 class WaitPart(Model):
     cause: WaitCause
     seconds: float
     detail: str
-    """What took the most of them."""
+    """Describes what took the most of those seconds."""
 
 
 class Wait(Model):
-    """From a job's submission to its last start, less what its earlier attempts ran."""
+    """The time from a job's submission to its last start, without the time for which its earlier attempts ran."""
 
     seconds: float
     parts: tuple[WaitPart, ...]
-    """The longest first."""
+    """That time divided by cause, with the longest part first."""
 
 
 class SetAside(Model):
     events: dict[str, tuple[BadEvent, ...]]
-    """By service."""
+    """The inputs that each service could not apply, by the service's name."""
     unreachable: tuple[str, ...] = ()
+    """The services that did not answer."""
 
 
 class LogPiece(Model):
@@ -79,7 +88,10 @@ class LogPiece(Model):
     missing: int = 0
     """Bytes that the attempt wrote here, and that the monitor does not have."""
     cause: str | None = None
-    """Why they are gone for good. Without one, they may yet arrive. With no count, all the job's output is gone."""
+    """Why the missing bytes are gone for good.
+
+    Without a cause, they may yet arrive. With a cause and a `missing` of 0, all the job's output is gone.
+    """
     path: str | None = None
     """The file on the monitor's machine."""
     cursor: str

@@ -12,13 +12,13 @@ class EventTypes(Model):
 
 class Overview(Activity):
     workers: dict[str, int]
-    """By state."""
+    """The number of workers in each state."""
     cpus: Use
     memory_bytes: Use
     gpus: Use
     instances: Use
-    """Of functions in FPGA regions. This and the three above are sums over the nodes that are ready."""
+    """The instances of FPGA functions. This and the three fields above are sums over the nodes that are ready."""
     nodes: tuple[NodeView, ...]
-    """Those that are not ready and those that are busiest, if there are many."""
+    """The nodes. If there are many, it has only those that are not ready and those that are busiest."""
     pools: tuple[PoolView, ...] | None = None
     """None while the provisioner does not answer."""

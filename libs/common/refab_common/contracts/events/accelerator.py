@@ -30,7 +30,9 @@ class RegionMarked(Event, wire_type="region-marked"):
 
     region: RegionId
     barred: Reason | None
+    """Why the region is out of service, or None if it is in service."""
     pinned: bool
+    """Whether an operator has said that the region must keep its image."""
 
 
 class AllocationAbandoned(Event, wire_type="allocation-abandoned"):
@@ -41,14 +43,20 @@ class AllocationAbandoned(Event, wire_type="allocation-abandoned"):
 
 
 class BuildDeferred(Event, wire_type="build-deferred"):
-    """Says why the functions that a shape needs are not loaded yet. A null reason withdraws the previous one."""
+    """Says why the functions that a shape needs are not loaded yet. A null reason withdraws the previous one.
+
+    A *build* here is a try at placing the shape's jobs, and not an image build.
+    """
 
     shape: str
     reason: Reason | None
 
 
 class RegionLockRequested(Event, wire_type="region-lock-requested"):
-    """The inventory is to stop allocating from the region, and to lock it once it is idle."""
+    """The inventory is to stop allocating from the region, and to lock it once it is idle.
+
+    A locked region has no jobs and gets none, so it can be reprogrammed.
+    """
 
     region: RegionId
 

@@ -44,6 +44,7 @@ class RegionLocked(Event, wire_type="region-locked"):
 
     region: RegionId
     worker: str
+    """The *incarnation* of the node's worker, which changes when the worker starts with a new database."""
     generation: int
 
 

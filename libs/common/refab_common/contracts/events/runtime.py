@@ -40,6 +40,7 @@ class CoreRestored(Event, wire_type="core-restored"):
     """A service has rebuilt its state from its records: at its start, for a snapshot, or after a step raised."""
 
     core: str
+    """The name of the core, such as `scheduler`."""
     configuration: dict[str, Any]
     away: float | None = None
     """Set at a start. It says for how many seconds the service had no leader."""

@@ -50,6 +50,7 @@ class AllocationFailed(Event, wire_type="allocation-failed"):
     shape: str
     job: str
     needs: Shape
+    """The shape itself, of which `shape` is the id."""
     waiting: int
     since: Time
     """When `job` was submitted."""
@@ -85,6 +86,7 @@ class Batch(Model):
 
     program: Program
     runs: tuple[Run, ...]
+    """The attempts, each as its job, its number and its ticket."""
 
 
 class JobsAssigned(WorkerEvent, wire_type="jobs-assigned"):
@@ -105,7 +107,10 @@ class JobsRecallRequested(WorkerEvent, wire_type="jobs-recall-requested"):
 
 
 class JobResumeRequested(WorkerEvent, wire_type="job-resume-requested"):
-    """The worker is to resume a job that it suspended for overuse, and only warn of that overuse from now on."""
+    """The worker is to resume a job that it suspended for overuse, and only warn of that overuse from now on.
+
+    *Overuse* is using more memory or CPU than the job asked for.
+    """
 
     job: str
     allocation: str
@@ -179,6 +184,7 @@ class OutputDiscarded(Event, wire_type="output-discarded"):
     job: str
     attempt: int
     lengths: dict[Stream, int | None]
+    """How many bytes the attempt wrote to stdout and to stderr, where that is known."""
     reason: Reason
 
 
@@ -192,6 +198,7 @@ class WorkReportRequested(WorkerEvent, wire_type="work-report-requested"):
     """The cluster was restored from a backup, and asks the worker what it is running."""
 
     restore: str
+    """The id of that restore, which the worker repeats in its answer."""
 
 
 class AllocationsAdopted(Event, wire_type="allocations-adopted"):

@@ -2,6 +2,9 @@
 
 A worker's credential may publish exactly the events that are defined here and in `runtime.py`. `bus/permissions.py`
 reads both modules, so a new event needs no entry there.
+
+A field `worker` holds the worker's *incarnation*, which changes when it starts with a new database. A `Run` names one
+attempt by its job, its number and its ticket.
 """
 
 from typing import Annotated, Any
@@ -26,8 +29,9 @@ class Work(Model):
     allocation: Allocation
     runs: tuple[Run, ...]
     started: tuple[int, ...]
-    """The tickets of the attempts that have started. `suspended` is by ticket too."""
+    """The tickets of the attempts that have started."""
     suspended: dict[int, Resource]
+    """For each attempt that is suspended, by ticket, the resource of which it used more than it asked for."""
 
 
 class WorkReported(Event, wire_type="work-reported"):
@@ -36,6 +40,7 @@ class WorkReported(Event, wire_type="work-reported"):
     node: str
     worker: str
     restore: str
+    """The id of the restore from a backup after which the report was requested."""
     work: tuple[Work, ...]
 
 
@@ -54,7 +59,9 @@ class RegionReadBack(Event, wire_type="region-read-back"):
     generation: int
     image: Image | None
     used_by: Annotated[str | None, Sensitive.USER] = None
+    """The user whose job has had the whole region since its last reset."""
     fault: str | None = None
+    """The problem that the region's health check reports."""
     requested: bool = True
     """False if nobody asked: a health check, or the check after a whole-region job, has found a change."""
     seconds: float = 0
@@ -97,7 +104,7 @@ class JobUsageSampled(Event, wire_type="job-usage-sampled"):
     """Seconds since the attempt started."""
     final: bool = False
     profile: Annotated[str | None, Sensitive.USER_AND_WORDS] = None
-    """Set on a final sample that counts towards the profile of the jobs with this owner and name."""
+    """`OWNER/NAME`, on a final sample that counts towards the statistics of the jobs with that owner and name."""
 
 
 class JobSuspended(Event, wire_type="job-suspended"):

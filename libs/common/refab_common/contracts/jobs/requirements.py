@@ -53,7 +53,7 @@ class Resources(UserModel):
         return device.accepts(self.image) if self.image else device.type == self.device_type
 
     @model_validator(mode="after")
-    def _can_be_carved(self) -> Self:
+    def _check_resources(self) -> Self:
         if not self.cpus:
             raise BadInput("cpus must be above 0")
         if self.gpus > 1 and self.gpus % 1:
@@ -86,4 +86,4 @@ class Constraints(UserModel):
     )
     spread: bool = option(FLAG, "Prefer the nodes that run the fewest jobs like this one.", default=False)
     gang: int | None = option(INTEGER, "Run N jobs that start together or not at all.", default=None, ge=1, le=1024)
-    """This many members start together or not at all. They are an array, indexed by rank."""
+    """How many members start together or not at all. They are an array, in which a member's index is its *rank*."""

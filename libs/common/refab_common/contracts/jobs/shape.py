@@ -20,9 +20,13 @@ class Shape(Constraints, Resources):
     namespace: str
     priority: int = 0
     rerun: bool = True
+    """Whether the job may run again when nobody knows how far an attempt got."""
     time_limit: float | None = None
     estimate: float | None = None
-    """It is rounded to one of four steps in each doubling, so that jobs which differ a little share a queue."""
+    """The seconds that the submitter expects the job to run.
+
+    It is rounded to one of four steps in each doubling, so that jobs which differ a little share a queue.
+    """
     disk_bytes: int | None = None
     is_staged: bool = False
     uses_submit_side: bool = False
@@ -31,13 +35,13 @@ class Shape(Constraints, Resources):
 
     @staticmethod
     def of(spec: JobSpec, owner: str, namespace: str) -> "Shape":
-        fields = {name: spec.__dict__[name] for name in _SHAPING}
+        fields = {name: spec.__dict__[name] for name in _FIELDS_FROM_SPEC}
         fields["functions"] = tuple(sorted(spec.functions.items()))
         fields["attach"] = tuple(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
         if spec.is_staged or spec.local:
             fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}
-        make = _shape.__wrapped__ if spec.image else _shape  # An image cannot be hashed.
+        make = _cached_shape.__wrapped__ if spec.image else _cached_shape  # An image cannot be hashed.
         return make(**fields, owner=owner, namespace=namespace)
 
     @property
@@ -56,11 +60,11 @@ class Shape(Constraints, Resources):
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
 
 
-_SHAPING = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
+_FIELDS_FROM_SPEC = tuple(name for name in Shape.model_fields if name in JobSpec.model_fields)
 """The fields that a shape takes from a job's spec."""
 
 
 @lru_cache(1024)
-def _shape(functions: tuple[tuple[str, int], ...], attach: tuple[tuple[str, int], ...], **fields: Any) -> Shape:
+def _cached_shape(functions: tuple[tuple[str, int], ...], attach: tuple[tuple[str, int], ...], **fields: Any) -> Shape:
     """This is cached because most submissions repeat a recent shape, and a shape's id is slow to compute."""
     return Shape(functions=dict(functions), attach=dict(attach), **fields)

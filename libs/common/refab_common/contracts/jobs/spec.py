@@ -21,6 +21,7 @@ from refab_common.limits import check_count
 
 MAX_COMMAND_BYTES = 128 * 1024
 MOST_KINDS = 256
+"""How many different functions and attached resources one job may name."""
 
 
 def _array(text: str) -> str:
@@ -141,6 +142,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
 
     @property
     def throttle(self) -> int | None:
+        """How many of an array's jobs may be queued or running at once, such as 5 for `1-100%5`."""
         return int(self.array.partition("%")[2]) if self.array and "%" in self.array else None
 
     def filled(self, job: str, attempt: int, node: str) -> Self:
@@ -212,6 +214,7 @@ class Program(Model):
     command: Annotated[tuple[str, ...], Sensitive.COMMAND]
     folder: Annotated[str, Sensitive.WORDS]
     environment: Annotated[Digest | None, Sensitive.OMITTED] = None
+    """The digest of the stored file that holds the job's environment variables."""
     time_limit: float | None = None
     terminal: Terminal | None = None
     variables: Annotated[dict[str, str], Sensitive.VARIABLES] = Field(default_factory=dict)
@@ -224,8 +227,9 @@ class Program(Model):
     stop_signal: int | None = None
     """The signal that stops the job, if it is not SIGTERM."""
     overuse: Overuse | None = None
-    """Set only if the job's handling of overuse is not the default."""
+    """What happens if the job uses more than it asked for. It is set only if that is not the default."""
     profile: Annotated[str, Sensitive.USER_AND_WORDS] = ""
+    """`OWNER/NAME`, under which the monitor collects statistics of what such jobs use."""
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
 
     @classmethod

@@ -29,7 +29,11 @@ Outcome = Literal[
     "lost",
     "evicted",
 ]
-"""How an attempt ended. A cancel gives `stopped`, a leaving worker `interrupted`, and the scheduler `evicted`."""
+"""How an attempt ended. A cancel gives `stopped`, a leaving worker `interrupted`, and the scheduler `evicted`.
+
+`idle` means that its terminal was unused for too long, and `undelivered` that its outputs did not reach the submitter's
+folder.
+"""
 
 
 class Run(Model):
@@ -52,7 +56,7 @@ class Attempt(Model):
     exit_code: int | None = None
     """If a signal ended the process, this is 128 plus the signal's number."""
     requested_memory_bytes: int | None = None
-    """The memory that the attempt asked for. It is more than the spec's after an overuse."""
+    """The memory that the attempt asked for. It can exceed the spec's after an *overuse*, in which a job used more."""
     peak_memory_bytes: int | None = None
     rounded_peak_bytes: int | None = None
     """The peak, rounded up. After an overuse, the next attempt asks for at least this much."""
@@ -63,7 +67,7 @@ class Attempt(Model):
     """Why the attempt was evicted."""
     outputs: Digest | None = None
     checkpoint: Digest | None = None
-    """This and `outputs` are listings in the file store."""
+    """This and `outputs` are digests of *listings*, which are stored files that each name a tree of other files."""
 
 
 class Job(Model):

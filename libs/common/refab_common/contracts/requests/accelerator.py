@@ -52,6 +52,7 @@ class ChangeImage(Command[Done], wire_type="change-image"):
     action: Literal["remove", "resume"]
     user: Annotated[str, Sensitive.USER]
     own_only: bool = False
+    """Leaves the catalogue out of that search. It is set for a user who is not an operator."""
 
 
 class Regions(Model):

@@ -28,6 +28,7 @@ class NodeView(Model):
     devices: int
     gpu_models: tuple[str, ...] = ()
     isolation: str | None = None
+    """What keeps a job from devices that it was not granted, such as `cgroup v2`. None if nothing does."""
     taints: tuple[Taint, ...] = ()
 
 
@@ -37,10 +38,15 @@ class RegionView(Model):
     index: int
     image: str | None
     state: Literal["blank", "ready", "draining", "loading", "offline", "held", "drained", "quarantined", "unhealthy"]
-    """A region is `held` while one job has the whole of it."""
+    """A region is `held` while one job has the whole of it.
+
+    It is `draining` while its jobs finish before a load, and `drained` if an operator has taken it out of service. It
+    is `offline` while its node is not ready.
+    """
     functions: dict[str, Use]
     reason: str | None = None
     pinned: bool = False
+    """Whether an operator has said that the region must keep its image."""
 
 
 class DeviceView(Model):
@@ -53,7 +59,10 @@ class DeviceView(Model):
     fixed: bool
     regions: tuple[RegionView, ...]
     interface_uuids: tuple[str, ...] = ()
-    """The interfaces that the card's shell offers. It takes any image that was built for one of them."""
+    """The interfaces that the card's *shell*, the fixed design around its regions, offers.
+
+    The card takes any image that was built for one of them.
+    """
 
 
 class NodePage(Model):

@@ -22,10 +22,11 @@ class Peaks(Model):
 
 
 class GetPeaks(Query[Peaks], wire_type="get-peaks"):
-    """Returns the last measurements of attempts that are running or were lost. Each is a job id and a number."""
+    """Returns the last measurements of attempts that are running or were lost."""
 
     service = "monitor"
     attempts: tuple[tuple[str, int], ...] = ()
+    """Each is a job's id and the number of its attempt."""
 
 
 class GetSeries(Query[Series], wire_type="get-series"):

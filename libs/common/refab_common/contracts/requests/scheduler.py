@@ -67,12 +67,17 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     service = "scheduler"
     submission: int
     round: int
+    """How many rescues of this submission the scheduler had counted when the command was made. It shows a stale one."""
     body: Annotated[str | None, Sensitive.NESTED]
+    """The submission's record as JSON, if it has ended and so is only in the archive."""
     index: int | None
+    """The one job of an array that is meant, or None for all of them."""
     jobs: Annotated[tuple[tuple[State, str], ...], Sensitive.NESTED]
+    """The final state and the archived record, as JSON, of each job to run again."""
     last: int | None
     """If there may be more such jobs, pass this as `after` to the next `FindRescuable`."""
     after: tuple[str, ...]
+    """The jobs that the submission waits for, as in `JobSpec.after`. `ended` has the final states of such jobs."""
     ended: dict[str, State] = Field(default_factory=dict)
 
 
@@ -82,6 +87,7 @@ class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
     service = "scheduler"
     job: str
     after: int = -1
+    """Continues after the job with this index."""
 
 
 class Changed(Model):

@@ -19,7 +19,9 @@ from refab_common.errors import BadInput
 NodeName = Annotated[Text, Field(pattern=r"^[^\s]{1,512}$")]
 Folder = Annotated[Text, Field(pattern="^/", max_length=4096)]
 Kind = Literal["job", "file", "group", "noop"]
+"""What a node runs: a job, a file that is read when it starts, the nodes of its group, or nothing (`noop`)."""
 KnownBy = Literal["name", "item", "both"]
+"""Whether a node is recognised by its `name`, by its `item`, or only if both are unchanged."""
 Stage = Literal["waiting", "pre", "reading", "job", "open", "post", "succeeded", "failed", "cancelled"]
 """What a node is doing. It is `reading` while its file is read, and `open` while the nodes inside it run."""
 
@@ -30,6 +32,7 @@ class Task(UserModel):
     spec: JobSpec
     env: Annotated[dict[str, str], Sensitive.VARIABLES] = Field(default_factory=dict)
     export: Literal["all", "none"] = "all"
+    """Whether the job inherits the environment of the workflow's submitter."""
     image: Annotated[Text | None, Sensitive.WORDS] = None
     """A name in the catalogue, or the path of a file that is read when the job becomes ready."""
     namespace: Name | None = None
@@ -87,14 +90,16 @@ class Node(Work):
     name: NodeName
     parents: tuple[NodeName, ...] = ()
     within: NodeName | None = None
+    """The name of the group that this node is a member of."""
     category: Text | None = None
+    """Nodes of one category share a limit in `Rules.categories`."""
     priority: int = Field(default=0, ge=-(10**8), le=10**8)
     final: bool = False
     """A final node starts when nothing else can, however the other nodes ended."""
     done: bool = False
     """The node counts as succeeded without running."""
     item: str = Field(default="", pattern="^[0-9a-f]{0,16}$")
-    """For a job of a submit file, a digest of its item in the `queue` statement, or else of its command."""
+    """For a job of an HTCondor submit file, a hash of its item in the `queue` statement, or else of its command."""
     known_by: KnownBy = "name"
     """What must stay the same for a rescue or a retry to recognise this as a job that has already succeeded."""
 

@@ -1,4 +1,8 @@
-"""The events about workflows. A *node* here is a vertex of a workflow's graph."""
+"""The events about workflows. A *node* here is a vertex of a workflow's graph.
+
+A node has up to three *steps*: a command before its job, the job, and a command after it. A workflow's *epoch* is a
+number that rises with each hold or release, so that a report from before that is recognised.
+"""
 
 from typing import Annotated, Literal
 

@@ -23,12 +23,16 @@ from refab_common.contracts.workflows.description import Kind, Link, Rules, Sour
 
 
 class AddNodes(Command[Done], wire_type="add-nodes"):
-    """Uploads one part of a graph to a *draft*. A draft's parts are joined in the order of their `part` keys."""
+    """Uploads one part of a graph to a *draft*, which collects a graph until its workflow is started or rescued.
+
+    A draft's parts are joined in the order of their `part` keys.
+    """
 
     service = "workflow"
     draft: Annotated[str, Sensitive.USER_AND_ID]
     part: str
     links: tuple[Link, ...]
+    """The nodes of this part, in the form in which the service stores them."""
 
 
 class StartWorkflow(Command[Changed], wire_type="start-workflow"):
@@ -103,6 +107,7 @@ class GraphNode(Model):
     """The workflow's id, a dot and a number. It can be used wherever a job's id can."""
     name: str
     within: str | None
+    """The group that the node is a member of."""
     parents: tuple[str, ...]
     kind: Kind
     state: State
@@ -113,6 +118,7 @@ class GraphNode(Model):
     retry: int
     category: str | None
     final: bool
+    """Whether the node starts only when nothing else can, however the other nodes ended."""
 
 
 class Graph(Model):
@@ -198,7 +204,10 @@ class AwaitWorkflows(Query[WorkflowProgress], wire_type="await-workflows"):
 
 
 class PrepareTask(SideEffectRequest[Task], wire_type="prepare-task"):
-    """Stores a job's variables on top of `environment`, looks up its image, and checks that its owner may run it."""
+    """Stores a job's variables on top of `environment`, looks up its image, and checks that its owner may run it.
+
+    A *task* is one job of a node, together with the variables, image and namespace that are submitted beside it.
+    """
 
     service = "gateway"
     owner: str

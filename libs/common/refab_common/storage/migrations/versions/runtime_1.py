@@ -1,4 +1,7 @@
-"""Creates the tables that every service has: `source`, `records` and `outbox`."""
+"""Creates the tables that every service has: `source`, `records` and `outbox`.
+
+`storage/schema.py` explains their columns.
+"""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, Text
