@@ -14,7 +14,7 @@ from pathlib import Path
 import asyncpg
 import pytest
 from compatibility import stored
-from sqlalchemy.util import greenlet_spawn
+from sqlalchemy.util import await_only, greenlet_spawn
 
 from refab import Refused
 from refab_cli.commands.operations import backup as commands
@@ -261,9 +261,13 @@ def test_a_backup_leaves_no_transaction_open_in_an_empty_database(postgres_serve
             await connection.close()
 
     asyncio.run(fetch(f"CREATE DATABASE {name}"))
-    with open_snapshots(Installation.from_environment()):
-        query = "SELECT count(*) FROM pg_stat_activity WHERE datname = $1 AND state = 'idle in transaction'"
-        assert asyncio.run(fetch(query, name)) == 0
+
+    def count_idle_transactions():
+        with open_snapshots(Installation.from_environment()):
+            query = "SELECT count(*) FROM pg_stat_activity WHERE datname = $1 AND state = 'idle in transaction'"
+            return await_only(fetch(query, name))
+
+    assert asyncio.run(greenlet_spawn(count_idle_transactions)) == 0
 
 
 def test_the_url_of_one_service_is_refused(monkeypatch):
