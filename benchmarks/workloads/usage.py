@@ -15,11 +15,11 @@ from refab_common.contracts.usage import Usage
 from refab_common.subjects import USAGE
 from refab_common.units import MIB
 from refab_monitor.domain.core import SAMPLES_PER_SECOND
-from refab_worker.launcher.meter import SLOWEST, interval
+from refab_worker.launcher.meter import MAX_INTERVAL, interval
 
 RUNNING, JOBS_PER_NODE = 50_000, 50
 SAMPLED = 50
-SETTLING_SECONDS, WINDOW_SECONDS = 2 * SLOWEST, SLOWEST
+SETTLING_SECONDS, WINDOW_SECONDS = 2 * MAX_INTERVAL, MAX_INTERVAL
 
 
 def monitor(options: Options) -> Iterator[Figure]:

@@ -10,7 +10,7 @@ import psutil
 from refab_common.system.sockets import remove_socket_folder, socket_folder
 from refab_worker.domain.notices import LauncherReported
 from refab_worker.execution.journal import Journal
-from refab_worker.execution.launcher_connection import START
+from refab_worker.execution.launcher_connection import LAUNCHER_CODE
 from support.waiting import wait_until
 
 
@@ -33,7 +33,7 @@ class LauncherHarness:
         self.link, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", START, grace, queue_timeout, "256", *place], stdin=theirs
+                [sys.executable, "-I", "-S", "-c", LAUNCHER_CODE, grace, queue_timeout, "256", *place], stdin=theirs
             )
 
     def order(self, *order):

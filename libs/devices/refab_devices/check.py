@@ -43,6 +43,7 @@ class CheckReport(Model):
 
     ok: bool
     refab: str
+    """The version of Refab."""
     system: str
     steps: tuple[CheckStep, ...]
 
@@ -194,6 +195,7 @@ def _load(driver: Driver, region: int, image: Image, file: Path | None) -> str:
 
 
 def _read_back(driver: Driver, region: int, image: Image) -> str:
+    """Asks the driver which image the region holds, and raises unless it is this one."""
     if not driver.holds(region, image):
         raise DeviceError(f"the region holds {driver.identity(region) or 'nothing'}, not {image.name}")
     return f"{driver.identity(region)}{'' if driver.reads_back else ' (remembered, not read)'}"

@@ -1,4 +1,7 @@
-"""Turns what the cluster file says about a node's FPGAs into the list of devices that its worker drives."""
+"""Turns what the cluster file says about a node's FPGAs into the list of devices that its worker drives.
+
+A device's *type* is the name that says which images fit it.
+"""
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_common.errors import BadInput

@@ -49,6 +49,9 @@ class Driver(ABC):
 
     The worker opens one driver for each device. Its calls block, may raise DeviceError, and may come from several
     threads at once. A driver for real hardware usually extends `ToolDriver` instead of this class.
+
+    A card's *shell* is the fixed part of its design, into which images are loaded. A device's *type* is the name that
+    says which images fit it, and the *cluster file* is the operator's description of the nodes.
     """
 
     Options: ClassVar[type[UserModel]] = UserModel

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 IDENTIFY, STOP, LOAD = b"?", b"!", b"+"
+"""The first byte of each request on the control socket."""
 BLANK = "blank"
+"""The identity of a region without an image. Otherwise the identity says which image it holds."""
 
 _CHUNK = 1 << 18
 _RESULT_IN_MEMORY = 1 << 24

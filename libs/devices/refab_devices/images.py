@@ -1,4 +1,8 @@
-"""Recognises an image file's format by its content, and describes the image."""
+"""Recognises an image file's format by its content, and describes the image.
+
+A *manifest* is a YAML file beside an image that says what the file itself does not. An image's *type* says which
+devices it fits. Its *virtual functions* are the SR-IOV PCI devices through which its instances are reached.
+"""
 
 import gzip
 import hashlib

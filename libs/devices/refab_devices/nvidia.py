@@ -1,4 +1,7 @@
-"""Finds NVIDIA GPUs and checks their health through `nvidia-smi`. Nothing here changes a GPU."""
+"""Finds NVIDIA GPUs and checks their health through `nvidia-smi`. Nothing here changes a GPU.
+
+MIG (Multi-Instance GPU) divides one card into *slices*, each of which jobs use like a GPU of its own.
+"""
 
 import csv
 import logging
@@ -66,11 +69,11 @@ def discover_gpus() -> list[Gpu]:
         found = False
         for card in cards:
             sliced = card.slices or modes.get(card.whole.address, {}).get("mig.mode.current") == "Enabled"
-            all_of_it = name in ("*", card.index) or _is_prefix(name, card.whole)
+            names_whole_card = name in ("*", card.index) or _is_uuid_prefix(name, card.whole)
             offered = card.slices.values() if sliced else [card.whole]
-            chosen = [gpu for gpu in offered if all_of_it or _is_prefix(name, gpu)]
+            chosen = [gpu for gpu in offered if names_whole_card or _is_uuid_prefix(name, gpu)]
             gpus |= {gpu.name: gpu for gpu in chosen}
-            found = found or all_of_it or bool(chosen)
+            found = found or names_whole_card or bool(chosen)
         if not found:  # CUDA also stops at the first entry that names nothing.
             break
     return list(gpus.values())
@@ -92,8 +95,8 @@ def gpu_device_files(gpu: Gpu) -> list[Path]:
     except (ElementTree.ParseError, ValueError):
         raise outcome.error(f"did not describe {gpu.name}") from None
     nodes = [f"nvidia{minor}", *_SHARED_NODES]
-    for index, piece in card.slices.items():
-        if piece.address == gpu.address:
+    for index, mig_slice in card.slices.items():
+        if mig_slice.address == gpu.address:
             found = f"gpu/mig_devices/mig_device[index='{index}']"
             instance = f"gpu{minor}/gi{facts.findtext(f'{found}/gpu_instance_id')}"
             nodes += map(_capability, (instance, f"{instance}/ci{facts.findtext(f'{found}/compute_instance_id')}"))
@@ -149,11 +152,11 @@ def _cards() -> list[_Card]:
     for line in outcome.stdout.splitlines():
         if whole := re.match(r"GPU (\d+): (.+) \(UUID: (GPU-\S+)\)", line):
             cards.append(_Card(whole[1], Gpu(name=f"gpu{whole[1]}", model=whole[2], address=whole[3])))
-        elif cards and (piece := re.match(r"\s+MIG +(\S+) +Device +(\d+): \(UUID: (MIG-\S+)\)", line)):
+        elif cards and (mig_slice := re.match(r"\s+MIG +(\S+) +Device +(\d+): \(UUID: (MIG-\S+)\)", line)):
             parent = cards[-1].whole
-            name = f"{parent.name}-mig{piece[2]}"
-            model = f"{parent.model} MIG {piece[1]}"
-            cards[-1].slices[piece[2]] = Gpu(name=name, model=model, address=piece[3])
+            name = f"{parent.name}-mig{mig_slice[2]}"
+            model = f"{parent.model} MIG {mig_slice[1]}"
+            cards[-1].slices[mig_slice[2]] = Gpu(name=name, model=model, address=mig_slice[3])
     # One lost GPU fails the call, but the others are still listed.
     if not cards and outcome.status not in _NO_GPU and "No devices" not in outcome.output:
         raise outcome.error("did not list the GPUs")
@@ -172,9 +175,10 @@ def _visible_names() -> list[str]:
     return [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "*").split(",") if name.strip()]
 
 
-def _is_prefix(name: str, gpu: Gpu) -> bool:
+def _is_uuid_prefix(name: str, gpu: Gpu) -> bool:
     return len(name) > len("GPU-") and gpu.address.lower().startswith(name.lower())
 
 
 def _is_real(gpu: Gpu) -> bool:
+    """False for a GPU that the cluster file only declares, whose address is an index and not a UUID."""
     return gpu.address.startswith(("GPU-", "MIG-"))

@@ -1,4 +1,8 @@
-"""Enables, finds and disables the SR-IOV virtual functions of a PCI card, through sysfs."""
+"""Enables, finds and disables the SR-IOV virtual functions of a PCI card, through sysfs.
+
+A *virtual function* is an additional PCI device that a card creates, so that one job can be given one instance of an
+image's function. VFIO is the kernel driver that hands such a device to a process.
+"""
 
 import re
 from contextlib import suppress
@@ -177,10 +181,10 @@ def _own_nodes(address: str) -> tuple[Path, ...]:
     return tuple(nodes)
 
 
-def _check_alone_in_group(address: str, of_card: list[str]) -> None:
+def _check_alone_in_group(address: str, card_addresses: list[str]) -> None:
     """VFIO gives a whole IOMMU group to one process, so two jobs can neither share a group nor be kept apart in it."""
     members = {member.name for member in (pci_folder(address) / "iommu_group/devices").glob("*")}
-    if others := sorted(members.intersection(of_card) - {address}):
+    if others := sorted(members.intersection(card_addresses) - {address}):
         raise DeviceError(
             f"virtual function {address} shares its IOMMU group with {others[0]}, so VFIO cannot give it to one job; "
             "turn on ACS in the BIOS, or move the card to a slot that has it"

@@ -28,6 +28,9 @@ class ToolDriver(Driver):
 
     It checks and unpacks the image before a load, and reads the card's identity afterwards. If the device's address is
     a PCI address, it also disables and enables the card's SR-IOV virtual functions around the load.
+
+    A region's *identity* is an id of the image that it holds. A driver *reads back* if it can ask the card for that id.
+    Otherwise it *remembers* its own last load in a file.
     """
 
     formats: ClassVar[tuple[str, ...]] = ()

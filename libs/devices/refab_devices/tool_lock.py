@@ -31,7 +31,7 @@ def retry_while_locked(timeout: float) -> Retrying:
 def locked(path: Path, timeout: float) -> Iterator[int]:
     """Waits for the lock, and yields its file descriptor for the tool to inherit."""
     try:
-        descriptor = retry_while_locked(timeout + KILL_GRACE_SECONDS)(_take, path)
+        descriptor = retry_while_locked(timeout + KILL_GRACE_SECONDS)(_try_lock, path)
     except BlockingIOError:
         raise DeviceError(f"an earlier tool still runs on the device; end the process that holds {path}") from None
     try:
@@ -51,7 +51,7 @@ def note_holder(descriptor: int, pid: int, timeout: float) -> None:
         os.write(descriptor, f"{pid} {_start_tick(pid) or 'ended'} {time.monotonic() + timeout} .".encode())
 
 
-def _take(path: Path) -> int:
+def _try_lock(path: Path) -> int:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

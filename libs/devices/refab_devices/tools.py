@@ -64,7 +64,7 @@ def run_tool(
             # The streams are files, because a pipe would stay open as long as any process that the tool leaves behind.
             stdin, stdout, stderr = (stack.enter_context(TemporaryFile(buffering=0)) for _ in range(3))
             os.pwrite(stdin.fileno(), answer.encode(), 0)
-            held = [stack.enter_context(locked(lock, timeout))] if lock else []
+            lock_descriptors = [stack.enter_context(locked(lock, timeout))] if lock else []
             process = subprocess.Popen(
                 command,
                 stdin=stdin,
@@ -72,14 +72,14 @@ def run_tool(
                 stderr=stderr,
                 cwd=folder,
                 env=without_secrets(),
-                pass_fds=held,
+                pass_fds=lock_descriptors,
                 start_new_session=True,
             )
         except OSError as error:
             if isinstance(error, FileNotFoundError) and error.filename == command[0]:
                 raise MissingTool(f"{command[0]} is not installed, or not on the worker's PATH") from None
             raise DeviceError(f"{tool} cannot be run: {error}") from None
-        for descriptor in held:
+        for descriptor in lock_descriptors:
             note_holder(descriptor, process.pid, timeout)
         ended = _wait_or_kill(process, timeout)
         outcome = ToolResult(tool, process.returncode, _text(stdout.fileno()), _text(stderr.fileno()))

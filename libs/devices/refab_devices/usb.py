@@ -1,4 +1,7 @@
-"""Finds JTAG probes among the USB devices that sysfs lists."""
+"""Finds JTAG probes among the USB devices that sysfs lists.
+
+A *probe* is the USB adapter through which a board is programmed.
+"""
 
 from pathlib import Path
 

@@ -46,6 +46,8 @@ class Provisioner(Service[ProvisionerCore]):
 
     It submits and cancels pilots as the core orders, and lists each site's queue at intervals. Every result goes back
     to the core as a notice. This class changes no record itself.
+
+    To *withdraw* a pilot is to cancel it and remove its files.
     """
 
     def __init__(self, core: ProvisionerCore, runtime: RuntimeSettings, settings: SiteSettings) -> None:
@@ -58,8 +60,9 @@ class Provisioner(Service[ProvisionerCore]):
 
     def deliver(self, subject: str, span: Span, data: bytes) -> None:
         """Drops the job events of workers that belong to no pool, before they are parsed."""
-        of_jobs = type_in(subject) in (JobStarted.type, JobExited.type)
-        if not of_jobs or self.core.pilot_on(span.source.partition("/")[0].removeprefix("worker:")):
+        is_job_event = type_in(subject) in (JobStarted.type, JobExited.type)
+        # A worker's events have the source `worker:NODE/ID`.
+        if not is_job_event or self.core.pilot_on(span.source.partition("/")[0].removeprefix("worker:")):
             super().deliver(subject, span, data)
 
     @handles
@@ -92,8 +95,8 @@ class Provisioner(Service[ProvisionerCore]):
                     secret = partial(signing_secret, self.settings)
                     result.set_result(work(SiteClient(pool, self.folder, secret, addresses, self.settings.tls_ca)))
                 except Exception as error:  # A provider may be anyone's code.
-                    known = isinstance(error, RefabError)
-                    result.set_exception(error if known else RefabError(f"{type(error).__name__}: {error}"))
+                    is_refab_error = isinstance(error, RefabError)
+                    result.set_exception(error if is_refab_error else RefabError(f"{type(error).__name__}: {error}"))
 
         threading.Thread(target=run, daemon=True).start()
         return await asyncio.wrap_future(result)
@@ -144,8 +147,8 @@ class Provisioner(Service[ProvisionerCore]):
                 log_at = time.monotonic() + self._site_settings.pool_log_interval
                 log.info("%s", self.core.view(pool), extra={"pool": name})
             is_first = False
-            longest = 1 if pool.spec.provider == "local" else 3600
-            await asyncio.sleep(min(self._site_settings.pool_poll_interval, longest))
+            max_interval = 1 if pool.spec.provider == "local" else 3600
+            await asyncio.sleep(min(self._site_settings.pool_poll_interval, max_interval))
         self._polled_pools.remove(name)
 
     async def _poll(self, pool: records.PoolRecord) -> None:
@@ -161,7 +164,7 @@ class Provisioner(Service[ProvisionerCore]):
 
 
 async def serve(stop: asyncio.Event) -> None:
-    decisions = from_environment(records.ProvisionerSettings)
+    core_settings = from_environment(records.ProvisionerSettings)
     runtime = from_environment(RuntimeSettings)
-    sites = from_environment(SiteSettings)
-    await serve_terms(lambda: Provisioner(ProvisionerCore(decisions), runtime, sites), stop)
+    site_settings = from_environment(SiteSettings)
+    await serve_terms(lambda: Provisioner(ProvisionerCore(core_settings), runtime, site_settings), stop)

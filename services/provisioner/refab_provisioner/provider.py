@@ -26,7 +26,7 @@ Listing = dict[str, tuple[SiteState, str]]
 """For each pilot's name, its state and the site's own text about it."""
 
 # Batch systems copy the submitter's environment to the job, and these are the control plane's own.
-_PRIVATE = re.compile(r"REFAB_(\w*URLS?|DATA_DIR|SUBMIT_SIDE|LOCAL_CLUSTER)")
+_CONTROL_PLANE_VARIABLES = re.compile(r"REFAB_(\w*URLS?|DATA_DIR|SUBMIT_SIDE|LOCAL_CLUSTER)")
 
 
 class SiteError(RefabError):
@@ -104,7 +104,8 @@ def check_provider(provider: Provider) -> None:
 
 
 def public_environment() -> dict[str, str]:
-    return {name: value for name, value in without_secrets().items() if not _PRIVATE.fullmatch(name)}
+    """This process's environment without its secrets and the control plane's own settings."""
+    return {name: value for name, value in without_secrets().items() if not _CONTROL_PLANE_VARIABLES.fullmatch(name)}
 
 
 def run(*command: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:

@@ -57,6 +57,7 @@ class SiteClient:
     def __init__(
         self, pool: Pool, home: Path, secret: Callable[[], str], addresses: Sequence[str], ca_file: Path | None = None
     ) -> None:
+        """`home` is the provisioner's data folder, and `secret` returns the key that signs pilots' join tokens."""
         self._pool = pool
         self._secret = secret
         self._addresses = pool.addresses or addresses

@@ -1,4 +1,8 @@
-"""The worker service. It builds the worker's parts, and connects them to its core and to the bus."""
+"""The worker service. It builds the worker's parts, and connects them to its core and to the bus.
+
+The *core* decides, and returns *effects*: requests for I/O, which the other parts carry out. A *runner* is one launcher
+process at work for one allocation.
+"""
 
 import asyncio
 import logging
@@ -72,6 +76,7 @@ class Worker(Service[WorkerCore]):
         self._node_name = node.name
         self._refusals = refusals
         self._probed = self._dismissed = False
+        """Whether the machine has been described to the core, and whether the control plane has let the worker go."""
         self._spool = Spool(self.folder / "spool", node.name, from_environment(SpoolSettings))
         self._usage = UsageSender(self.name)
         self._lifetime = Lifetime(limits, core, stop, self.notify)
@@ -112,12 +117,13 @@ class Worker(Service[WorkerCore]):
         }
 
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
-        touch_seconds = max(1, 2 * self.settings.heartbeat_interval)
-        return WorkerReader(self._node_name, position, applied, self.deliver, touch_seconds)
+        max_silence = max(1, 2 * self.settings.heartbeat_interval)
+        return WorkerReader(self._node_name, position, applied, self.deliver, max_silence)
 
     def session_tasks(self) -> list[SessionTask]:
-        pace = partial(follow_pace, self._launchers.set_pace)
-        return [self._send_heartbeats, self._usage.send, pace, self._spool.ship]
+        """The tasks that run for as long as one connection to the bus lasts."""
+        follow_sampling_pace = partial(follow_pace, self._launchers.set_pace)
+        return [self._send_heartbeats, self._usage.send, follow_sampling_pace, self._spool.ship]
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:
@@ -138,7 +144,7 @@ class Worker(Service[WorkerCore]):
         node = await in_thread(self._staging.describe, node)
         isolation = await self._access.choose_isolation()
         node = node.model_copy(update={"isolation": isolation, "ends_at": self._lifetime.limits.ends_at})
-        async with self.committed:  # The lock ensures that the very next step is the one that takes the probe.
+        async with self.committed:  # The lock ensures that the very next step is the one that handles this notice.
             self.notify(notices.NodeProbed(node=node, boot=boot_id()))
             self._probed = True
 
@@ -155,6 +161,7 @@ class Worker(Service[WorkerCore]):
             await asyncio.sleep(3600)
 
     async def leave(self) -> None:
+        """Interrupts the jobs, and waits until their reports and output are sent and the worker is dismissed."""
         if not self._probed:
             return
         self.notify(notices.Leave())
@@ -187,6 +194,7 @@ class Worker(Service[WorkerCore]):
         return Done()
 
     async def _wake_queries(self) -> None:
+        """Makes the queries that wait for a terminal check their conditions again."""
         async with self.committed:
             self.committed.notify_all()
 
@@ -220,7 +228,7 @@ class Worker(Service[WorkerCore]):
 
     @property
     def _worker_id(self) -> str:
-        """It is made with the worker's database, so it survives a restart but not the loss of the data folder."""
+        """The id that is created with the worker's database. It survives a restart, but not the loss of that file."""
         return self.source.partition("/")[2]
 
     async def _send_heartbeats(self, session: Session) -> None:

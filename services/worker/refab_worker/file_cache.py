@@ -31,7 +31,7 @@ class FileCache:
         return self._folder / digest
 
     def has(self, digest: str) -> bool:
-        """Also marks the file as used, which keeps `drop_unused` from deleting it."""
+        """Says whether the file is here. It also marks it as used, which keeps `drop_unused` from deleting it."""
         try:
             os.utime(self.path(digest))
         except FileNotFoundError:
@@ -39,7 +39,7 @@ class FileCache:
         return True
 
     async def fetch(self, digest: str) -> Path:
-        """Waits for as long as the gateway is away. A file gets its name only once its checksum is right."""
+        """Downloads a missing file, retrying while the gateway is unreachable. It is kept only if its digest fits."""
         async with self._fetching.setdefault(digest, asyncio.Lock()):
             async for attempt in keep_trying("the gateway", (Unreachable,)):
                 with attempt:
@@ -54,7 +54,7 @@ class FileCache:
         return self.path(digest)
 
     async def fetch_verified(self, digest: str) -> Path:
-        """Also checks a copy that is already here. A damaged FPGA image could harm a card."""
+        """Like `fetch`, but also checks a copy that is already here. A damaged FPGA image could harm a card."""
         if self.has(digest) and await in_thread(checksum, self.path(digest)) != digest:
             self.path(digest).unlink(missing_ok=True)
         return await self.fetch(digest)

@@ -1,4 +1,9 @@
-"""Drives the FPGA slots of AWS F1 and F2 instances through the `fpga-*` tools, which need root."""
+"""Drives the FPGA slots of AWS F1 and F2 instances through the `fpga-*` tools, which need root.
+
+AWS calls an image an *AFI* (Amazon FPGA Image), and loads it by its global id, the *AGFI*. A card's *shell* is the
+fixed part of its design, into which images are loaded. XRT is the Xilinx Runtime, which programs built with AMD's Vitis
+tools use.
+"""
 
 import re
 from dataclasses import dataclass

@@ -15,8 +15,8 @@ from refab_devices.tool_driver import ToolDriver
 from refab_devices.tools import ToolResult
 
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{(\w+)\}")  # Doubled braces stand for plain ones.
-_OF_DEVICE = ("device", "address", "region")
-_OF_IMAGE = ("file", "image", "sha256", "uuid")
+_DEVICE_PLACEHOLDERS = ("device", "address", "region")
+_IMAGE_PLACEHOLDERS = ("file", "image", "sha256", "uuid")
 _SHELLS = re.compile(r"(?:.*/)?(?:(?:a|ba|c|da|fi|k|tc|z)?sh|su)")
 
 
@@ -37,16 +37,16 @@ def _allow_placeholders(*known: str) -> AfterValidator:
 
 def _keeps_values_out_of_scripts(words: list[str]) -> list[str]:
     """Refuses a placeholder within the script of `sh -c`, where a file's name could inject code."""
-    for at, script in enumerate(words[1:]):
-        if re.fullmatch(r"-[a-z]*c[a-z]*", words[at]) and any(map(_SHELLS.fullmatch, words[:at])):
+    for index, script in enumerate(words[1:]):
+        if re.fullmatch(r"-[a-z]*c[a-z]*", words[index]) and any(map(_SHELLS.fullmatch, words[:index])):
             if _placeholders(script):
                 raise BadInput("""a shell would run the value as code; write [sh, -c, 'tool "$1"', sh, '{file}']""")
             break
     return words
 
 
-_Word = Annotated[Text, _allow_placeholders(*_OF_DEVICE)]
-_LoadWord = Annotated[Text, _allow_placeholders(*_OF_DEVICE, *_OF_IMAGE)]
+_Word = Annotated[Text, _allow_placeholders(*_DEVICE_PLACEHOLDERS)]
+_LoadWord = Annotated[Text, _allow_placeholders(*_DEVICE_PLACEHOLDERS, *_IMAGE_PLACEHOLDERS)]
 _Command = Annotated[list[_Word], Field(min_length=1), AfterValidator(_keeps_values_out_of_scripts)]
 
 

@@ -1,4 +1,8 @@
-"""Drives the slots of a Kria board's shell through AMD's dfx-mgr daemon. Each slot is a region."""
+"""Drives the slots of a Kria board's shell through AMD's dfx-mgr daemon. Each slot is a region.
+
+DFX is AMD's name for reprogramming one part of an FPGA. The *shell* is the fixed design that has the slots, and PL is
+the programmable logic. A *package* is a folder of firmware files that the daemon can load by name.
+"""
 
 import re
 import threading

@@ -31,6 +31,8 @@ class EmulatedDriver(Driver):
 
     The processes outlive the worker, as an image on real hardware does. Each holds a lock on a file for as long as it
     lives, so that no pid needs to be remembered. The device's settings can make loads slow, fail or hang.
+
+    A process gets its *orders* as JSON: the identity of its image, and the function to serve on each socket.
     """
 
     most_regions = 64
@@ -42,14 +44,14 @@ class EmulatedDriver(Driver):
         super().__init__(config, folder.resolve())
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._changing: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
-        self._counting = threading.Lock()
+        self._region_locks: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
+        self._counter_lock = threading.Lock()
         self._closed = threading.Event()
 
     def load(self, region: int, image: Image, file: Path | None) -> None:
         started = time.monotonic()
         with self._stopped_and_locked(region) as lock:
-            seconds, failure = self._scripted_result(image)
+            seconds, failure = self._configured_outcome(image)
             self._closed.wait(started + seconds - time.monotonic())
             if failure and not self._closed.is_set():
                 raise DeviceError(f"{self._name(region)} failed to load {image.name}, {failure}")
@@ -82,20 +84,20 @@ class EmulatedDriver(Driver):
         if function is not None:
             return emulated_client.instance_address(self._control(region), function, instance)
         # A blank region needs a process too, to take the job's own load. A load under way will bring one.
-        if self._changing[region].acquire(blocking=False):
+        if self._region_locks[region].acquire(blocking=False):
             try:
                 if not self._ask(region, emulated_region.IDENTIFY):
                     with self._stopped_and_locked(region) as lock:
                         self._start(region, self._orders(region, None), lock)
             finally:
-                self._changing[region].release()
+                self._region_locks[region].release()
         return self._control(region)
 
     def close(self) -> None:
         self._closed.set()
         # The folder also knows of regions that an earlier worker had and this one's cluster file lacks.
-        for region in {*self._changing, *(int(path.stem) for path in self.folder.glob("*.lock"))}:
-            with self._changing[region]:
+        for region in {*self._region_locks, *(int(path.stem) for path in self.folder.glob("*.lock"))}:
+            with self._region_locks[region]:
                 self._stop(region)
         remove_socket_folder(self.folder)
 
@@ -108,6 +110,7 @@ class EmulatedDriver(Driver):
         return [str(path) for path in self._sockets.glob(f"{region}-*")]
 
     def _control(self, region: int) -> str:
+        """The path of the socket on which the region's process answers the driver."""
         return str(self._sockets / f"{region}-control")
 
     def _name(self, region: int) -> str:
@@ -119,7 +122,7 @@ class EmulatedDriver(Driver):
         if not 0 <= region < self.config.regions:
             raise DeviceError(f"there is no {self._name(region)}")
         try:
-            with self._changing[region], (self.folder / f"{region}.lock").open("ab") as lock:
+            with self._region_locks[region], (self.folder / f"{region}.lock").open("ab") as lock:
                 # This may take several tries, since a killed worker can leave a process that is not listening yet.
                 for attempt in retry_while_locked(REGION_TIMEOUT_SECONDS):
                     with attempt:
@@ -184,7 +187,7 @@ class EmulatedDriver(Driver):
         except ConnectionError:
             return ""
 
-    def _scripted_result(self, image: Image) -> tuple[float, str | None]:
+    def _configured_outcome(self, image: Image) -> tuple[float, str | None]:
         """Returns how long this load takes, and why it then fails if the device's settings say that it does."""
         config = self.config
         if config.load_time > config.load_timeout or self._is_among_first("hung-loads", config.hang_loads):
@@ -200,7 +203,7 @@ class EmulatedDriver(Driver):
 
         The counter is the length of a file, which a crash cannot leave half written.
         """
-        with self._counting, (self.folder / counter_name).open("ab") as counter:
+        with self._counter_lock, (self.folder / counter_name).open("ab") as counter:
             among = counter.tell() < count
             if among:
                 counter.write(b"x")

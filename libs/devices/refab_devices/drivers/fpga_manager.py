@@ -1,4 +1,7 @@
-"""Drives the fabric of a Zynq or Versal chip, through the kernel's fpga_manager and Xilinx's `fpgautil`."""
+"""Drives the fabric of a Zynq or Versal chip, through the kernel's fpga_manager and Xilinx's `fpgautil`.
+
+The *fabric* is the FPGA part of such a chip. A *partial* bitstream reprograms only a part of it.
+"""
 
 import re
 import shutil

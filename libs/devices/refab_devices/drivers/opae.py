@@ -1,4 +1,8 @@
-"""Drives Intel/Altera cards through sysfs and `fpgaconf`. It never runs `fpgasupdate`, which can write flash."""
+"""Drives Intel/Altera cards through sysfs and `fpgaconf`. It never runs `fpgasupdate`, which can write flash.
+
+OPAE is Intel's software for these cards. A card has a management engine (`fme` in sysfs) and *ports*, each of which
+holds one image. `dfl` and `intel-fpga` are the newer and the older kernel driver.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Drives boards on a USB JTAG probe through `openFPGALoader`. It loads only SRAM, and never flash."""
+"""Drives boards on a USB JTAG probe through `openFPGALoader`. It loads only SRAM, and never flash.
+
+A *probe* is the USB adapter, which the tool calls a *cable*, and a JTAG *chain* is the chips behind it. SVF is a text
+format for JTAG commands, and a chip raises its DONE signal once it has accepted a bitstream.
+"""
 
 import re
 from collections.abc import Callable

@@ -43,6 +43,9 @@ class SimulatedDriver(EmulatedDriver):
 
     Regions, their processes and their sockets work as in the emulated driver. A load also unpacks the image into a
     folder beside the sockets, because the simulator's user cannot reach the worker's own folders.
+
+    A `Confinement` is the Unix user and the memory limit with which a design runs. The *orders* are the JSON that tells
+    a region's process what to serve.
     """
 
     Options = SimulatedOptions

@@ -2,6 +2,9 @@
 
 It is an emulated region whose instances start a simulator for each connection. It keeps the worker's user, so that it
 can start each simulator as a user with fewer rights. It runs none of the design's code itself.
+
+Its *orders* are the JSON with which the driver starts it. They name the design, and its *confinement*: the Unix user
+and the memory limit of each simulator.
 """
 
 import os
@@ -44,7 +47,7 @@ class SimulatedInstance(InstanceServer):
                 feeder.join()
 
     def _explain(self, reason: str) -> None:
-        """Only the user to whom the socket is lent may read the reason, which can quote that user's data."""
+        """Writes the error file. Only the socket's owner may read it, since it can quote that user's data."""
         with suppress(OSError), error_file(self.address).open("w") as file:
             os.fchown(file.fileno(), os.stat(self.address).st_uid, -1)
             file.write(f"{reason}\n")

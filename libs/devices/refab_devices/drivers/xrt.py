@@ -1,4 +1,9 @@
-"""Drives AMD/Xilinx Alveo cards through `xrt-smi`, the tool of the Xilinx Runtime (XRT)."""
+"""Drives AMD/Xilinx Alveo cards through `xrt-smi`, the tool of the Xilinx Runtime (XRT).
+
+A card's *shell* is the fixed part of its design, into which images are loaded. XRT calls its name the VBNV, and a
+card's PCI address the BDF. An image is an *xclbin* file, whose *kernels* are its functions and whose *compute units*
+are their instances.
+"""
 
 import json
 import os

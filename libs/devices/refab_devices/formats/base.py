@@ -28,10 +28,13 @@ class Contents(Model):
     interface_uuid: str | None = None
     """The interface of the shell that it was built for, as 32 lower-case hex digits."""
     platform: str | None = None
+    """The vendor's name of the shell, which is the fixed part of a card's design."""
     agfi: str | None = None
     """The id by which AWS loads it."""
     design: str | None = None
+    """The name of the design."""
     partial: bool = False
+    """Whether it reprograms only a part of the chip."""
     slots: tuple[int, ...] = ()
     """The slots that it has a partial bitstream for, if it has one for each."""
 

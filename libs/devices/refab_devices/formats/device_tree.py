@@ -1,4 +1,7 @@
-"""Reads flattened device trees, the format in which an xclbin describes the shell that it was built for."""
+"""Reads flattened device trees, the format in which an xclbin describes the shell that it was built for.
+
+An *xclbin* is AMD's image file, and a *shell* is the fixed part of a card's design.
+"""
 
 import struct
 from collections.abc import Iterator

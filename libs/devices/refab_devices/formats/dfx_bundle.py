@@ -3,6 +3,9 @@
 For an accelerator AES128 it has the folders AES128/AES128_slot0, AES128/AES128_slot1 and so on. Each holds a partial
 bitstream, a device-tree overlay and an accel.json. If the archive has the shell's folder above AES128, the name of
 that folder is the image's type.
+
+dfx-mgr is AMD's daemon that loads such images into the *slots* of a *shell*, which is the fixed part of a board's
+design.
 """
 
 import re

@@ -15,6 +15,8 @@ _MAGIC = b"XeonFPGA\xb7GBSv001"
 
 
 class _Cluster(Model):
+    """An entry of `accelerator-clusters`, Intel's description of a function. `contexts` counts its instances."""
+
     uuid: UUID = Field(alias="accelerator-type-uuid")
     name: str | None = None
     contexts: int = Field(default=1, alias="total-contexts")

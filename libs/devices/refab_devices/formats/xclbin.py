@@ -1,4 +1,8 @@
-"""Reads AMD/Xilinx `.xclbin` files, and their AWS variant, which holds an id in place of the bitstream."""
+"""Reads AMD/Xilinx `.xclbin` files, and their AWS variant, which holds an id in place of the bitstream.
+
+An image is built for one *shell*, also called a platform: the fixed part of a card's design. Its *kernels* are its
+functions, and their *compute units* are the instances. XRT is the Xilinx Runtime, which loads these files.
+"""
 
 import re
 import struct
@@ -31,12 +35,12 @@ class _Sections:
         if not 0 < count <= _MOST_SECTIONS or table_end > length:
             raise BadInput(f"its header claims {count} sections in {length} bytes")
         self._file = file
-        self._places: dict[int, tuple[int, int]] = {}
+        self._offsets_and_sizes: dict[int, tuple[int, int]] = {}
         for kind, offset, size in _SECTION.iter_unpack(file.read(count * _SECTION.size)):
             if size:
                 if not table_end <= offset <= length - size:
                     raise BadInput(f"a section of {size} bytes at offset {offset} does not lie within its data")
-                self._places.setdefault(kind, (offset, size))
+                self._offsets_and_sizes.setdefault(kind, (offset, size))
 
     def read(self, kind: int) -> bytes:
         """Returns a section, or nothing if the file has none of this kind."""
@@ -46,7 +50,7 @@ class _Sections:
         return data
 
     def start_of(self, kind: int, limit: int) -> bytes:
-        offset, size = self._places.get(kind, (0, 0))
+        offset, size = self._offsets_and_sizes.get(kind, (0, 0))
         self._file.seek(offset)
         return self._file.read(min(size, limit))
 
@@ -59,11 +63,11 @@ class _Metadata:
         self.platform: list[str] = []
         self.kernels: list[str] = []
         """A kernel's name for each of its instances."""
-        self._open: list[tuple[str, str]] = [("", "")]
+        self._open_elements: list[tuple[str, str]] = [("", "")]
         parser = expat.ParserCreate()
         parser.StartDoctypeDeclHandler = self._refuse_doctype
         parser.StartElementHandler = self._enter
-        parser.EndElementHandler = lambda _: self._open.pop()
+        parser.EndElementHandler = lambda _: self._open_elements.pop()
         try:
             if xml:
                 parser.Parse(xml.rstrip(b"\0").decode(errors="replace"), True)
@@ -74,10 +78,10 @@ class _Metadata:
         raise BadInput("its XML metadata has a DOCTYPE, which the vendor's tools never write")
 
     def _enter(self, tag: str, attributes: dict[str, str]) -> None:
-        parent, parent_name = self._open[-1]
-        if len(self._open) > 100:
+        parent, parent_name = self._open_elements[-1]
+        if len(self._open_elements) > 100:
             raise BadInput("its XML metadata is nested too deeply")
-        self._open.append((tag, attributes.get("name", "")))
+        self._open_elements.append((tag, attributes.get("name", "")))
         self.part = self.part or attributes.get("fpgaDevice") or None
         if tag == "platform":
             self.platform = [attributes.get(key, "") for key in ("vendor", "boardid", "name")]

@@ -1,6 +1,9 @@
 """Runs a simulator once, to turn one input packet into one output packet.
 
 support/harness.v is the other end of the two pipes used here, and describes the report that it writes.
+
+A *packet* is all the bytes of one call. The design receives it on the AXI4-Stream ports `s_axis_*`, and answers on
+`m_axis_*`. A `Confinement` is the Unix user and the memory limit of the simulator.
 """
 
 import os
@@ -55,11 +58,11 @@ class Simulation:
 
     def __enter__(self) -> "Simulation":
         design = self._design
-        with ExitStack() as cleanup, ExitStack() as simulators_ends:
+        with ExitStack() as cleanup, ExitStack() as child_pipe_ends:
             input_reader, self._input = self._pipe()
             self._report, report_writer = self._pipe()
-            simulators_ends.enter_context(input_reader)
-            simulators_ends.enter_context(report_writer)
+            child_pipe_ends.enter_context(input_reader)
+            child_pipe_ends.enter_context(report_writer)
             cleanup.enter_context(self._report)
             self._process = self._confined.start(
                 [
@@ -103,12 +106,12 @@ class Simulation:
         for chunk in self._report_chunks(is_abandoned):
             digits, mark, outcome = (unread + chunk).partition(b"!")
             digits = digits.replace(b" ", b"")
-            whole = len(digits) - len(digits) % 2
+            even_length = len(digits) - len(digits) % 2
             try:
-                yield bytes.fromhex(digits[:whole].decode())
+                yield bytes.fromhex(digits[:even_length].decode())
             except ValueError:
                 raise self._error("wrote to the report file of Refab's test harness") from None
-            unread = digits[whole:] + mark + outcome[:100]
+            unread = digits[even_length:] + mark + outcome[:100]
             if outcome.endswith(b"\n"):
                 self._check_outcome(outcome.decode(errors="replace").strip())
                 return

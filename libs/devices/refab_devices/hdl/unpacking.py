@@ -2,6 +2,8 @@
 
 An image of the `icarus` or `verilator` recipe is a tar archive, with the simulator in `.refab-simulator/` and the
 design's data files beside it. An image of the `ice40` recipe is a plain bitstream.
+
+A `Confinement` is the unprivileged Unix user, and the memory limit, with which a user's design is decoded and run.
 """
 
 import os
@@ -67,7 +69,7 @@ def _require(programs: Mapping[str, str]) -> None:
 
 
 def _extract(content: BinaryIO, folder: Path) -> None:
-    """Takes only the content of plain files, since the archive may be a user's and this process root's."""
+    """Extracts only the content of plain files, since a user may have made the archive and root may be running."""
     total_bytes = 0
     try:
         with tarfile.open(fileobj=content, mode="r:") as archive:

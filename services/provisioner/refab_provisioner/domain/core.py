@@ -3,6 +3,11 @@
 A *site* is a batch system such as Slurm, and a *pilot* is a job there that starts Refab's workers. A pilot is recorded
 before it is submitted, is known at its site by its name, and is forgotten only once the site has confirmed its end.
 Neither a crash nor a silent site can therefore leak a pilot, or take a pool beyond its cap.
+
+A *static* pool keeps a fixed number of workers (`spec.workers`), and a *dynamic* one follows the waiting jobs. Its
+*cap* is the most workers that it may have. A *demand* is the waiting jobs of one shape, and a pool *declines* a demand
+that its workers turn out not to run. To *withdraw* a pilot is to cancel it and remove its files. A worker's
+`incarnation` is its id, which is known once it has joined. A shape's `longest` is the wall time that one job needs.
 """
 
 from refab_common.contracts import events, pools
@@ -106,11 +111,11 @@ class ProvisionerCore(Core):
             pilots = self.pilots_of(pool.spec.name)
             if pool.ends_at is not None and not pool.ended:
                 # Its workers begin to leave shortly before the end, and must not be replaced then.
-                closing = pool.ends_at - 4 * margin(pool.spec.walltime)
-                if self.now >= closing:
+                stop_submitting_at = pool.ends_at - 4 * margin(pool.spec.walltime)
+                if self.now >= stop_submitting_at:
                     self._save(pool).ended = True
                 else:
-                    self._deadlines.append(closing)
+                    self._deadlines.append(stop_submitting_at)
             if pool.removal or pool.ended:
                 self._wind_down(pool, pilots)
             else:
@@ -145,8 +150,8 @@ class ProvisionerCore(Core):
             resize = sizing.Resize(room, spec.walltime if pool.ends_at is None else pool.ends_at - self.now, [])
         else:
             demands = (demand for shape, demand in self._demands.items() if shape not in pool.declined)
-            start = self.settings.pilot_start_patience
-            resize = sizing.plan_resize(spec, demands, pilots, self.images.values(), self.now, start)
+            start_timeout = self.settings.pilot_start_patience
+            resize = sizing.plan_resize(spec, demands, pilots, self.images.values(), self.now, start_timeout)
         # Only a pilot from which no worker has joined is cancelled, and none can join after that. Other pilots end when
         # their workers are idle.
         for pilot in resize.unneeded:
@@ -278,11 +283,11 @@ class ProvisionerCore(Core):
         for shape, demand in self._demands.items():
             needs = demand.needs
             lacked_workers = demand.code not in sizing.NOT_FOR_LACK_OF_WORKERS
-            asked = lacked_workers and sizing.jobs_per_worker(pool.spec, needs, self.images.values())
-            if not asked or demand.since > worker.since:
+            grew_for_it = lacked_workers and sizing.jobs_per_worker(pool.spec, needs, self.images.values())
+            if not grew_for_it or demand.since > worker.since:
                 continue
-            enough = sizing.walltime_for(pool.spec, self.settings.pilot_start_patience + needs.longest)
-            lacked_time = needs.longest > most_time_left and pilot.walltime >= enough
+            enough_walltime = sizing.walltime_for(pool.spec, self.settings.pilot_start_patience + needs.longest)
+            lacked_time = needs.longest > most_time_left and pilot.walltime >= enough_walltime
             # A job that had the time did not run for a cause that only the scheduler can see. A gang is excepted,
             # because it may only have been waiting for the other workers.
             if lacked_time or (needs.longest <= worker.time_left_at_join and sat_idle and not needs.gang):
@@ -402,6 +407,10 @@ class ProvisionerCore(Core):
                 self._fail(pilot, f"died soon after its worker had joined\n{stderr}".strip())
 
     def _fail(self, pilot: Pilot, problem: str) -> None:
+        """Records a failed pilot, and delays the pool's next one.
+
+        A pilot's `round` is the pool's number of failures when it was made, so that pilots made together count once.
+        """
         pool = self._save_with_pool(pilot)
         pool.failure = Reason(code="pilot-failed", message=f"pilot {pilot.name} {problem}")
         if pilot.round >= pool.failures:

@@ -1,4 +1,8 @@
-"""The provisioner's stored records, the effects that it orders at a site, and the notices that report their results."""
+"""The provisioner's stored records, the effects that it orders at a site, and the notices that report their results.
+
+To *withdraw* a pilot is to cancel it and remove its files. A pool's *cap* is the most workers that it may have, and a
+*static* pool is one that keeps a fixed number of them.
+"""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -52,8 +56,11 @@ class PilotWorker:
     """The id of the worker, which is known once the inventory has announced its node."""
     state: str = "joining"
     since: float = 0
+    """When it joined."""
     ends_at: float | None = None
+    """When its wall time ends."""
     running: int = 0
+    """The number of jobs that it is running."""
     has_run: bool = False
     draining: bool = False
     has_left: bool = False
@@ -134,6 +141,7 @@ class PoolRecord:
     next_at: float = 0
     """No pilot is submitted before this."""
     failures: int = 0
+    """The number of failed pilots in a row. `failure` describes the latest."""
     failure: Reason | None = None
     early_deaths: int = 0
     """The number of pilots in a row whose workers died soon after joining. Those made together count as one."""

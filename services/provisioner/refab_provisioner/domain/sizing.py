@@ -1,4 +1,9 @@
-"""Works out how many more workers a dynamic pool should ask for, and with how much wall time."""
+"""Works out how many more workers a dynamic pool should ask for, and with how much wall time.
+
+A *dynamic* pool follows the waiting jobs, up to its `cap` of workers. A *demand* is the waiting jobs of one shape. A
+shape's `duration` is how long a job is expected to run, and its `longest` is the wall time that a worker must have left
+for it. A *margin* is the time that a worker keeps in reserve: a tenth of its wall time, and at most a minute.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from math import ceil
@@ -37,11 +42,11 @@ def jobs_per_worker(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     if not all(Selector.parse(selector).selects("", labels) for selector in shape.require):
         return 0
     model = (shape.gpu_model or "").partition("|")[0]
-    gpus = tuple(Gpu(name=str(at), model=model, address=str(at)) for at in range(pool.gpus))
-    each = capacity(Node(name="", worker="", cpus=pool.cpus, memory_bytes=pool.memory, gpus=gpus), shape)
+    gpus = tuple(Gpu(name=str(index), model=model, address=str(index)) for index in range(pool.gpus))
+    per_worker = capacity(Node(name="", worker="", cpus=pool.cpus, memory_bytes=pool.memory, gpus=gpus), shape)
     if shape.functions or shape.wants_whole_region:
-        each = min(each, _jobs_by_fpgas(pool, shape, images))
-    return each if each * pool.cap >= (shape.gang or 1) else 0
+        per_worker = min(per_worker, _jobs_by_fpgas(pool, shape, images))
+    return per_worker if per_worker * pool.cap >= (shape.gang or 1) else 0
 
 
 def _jobs_by_fpgas(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
@@ -49,7 +54,7 @@ def _jobs_by_fpgas(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
         return pool.fpgas.get(shape.image.type if shape.image else shape.device_type or "", 0)
 
     def copies(function: str) -> int:
-        """With the best image for it on every region."""
+        """How many instances of the function a worker has, with the best image for it on every region."""
         return sum(
             regions * max((image.functions.get(function, 0) for image in images if image.type == kind), default=0)
             for kind, regions in pool.fpgas.items()
@@ -75,35 +80,35 @@ def plan_resize(
 
     `start` is the longest that a pilot may run before its workers have joined.
     """
-    free = {pilot.name: float(pilot.expected_workers) for pilot in pilots}
+    unclaimed = {pilot.name: float(pilot.expected_workers) for pilot in pilots}
     missing = 0.0
-    work = 0.0
+    work_seconds = 0.0
     longest = 0.0
     # The longest first, so that short jobs do not use up the pilots that alone could run the long ones.
     for demand in sorted(demands, key=lambda demand: -demand.needs.longest):
         shape = demand.needs
-        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (each := jobs_per_worker(pool, shape, images)):
+        if demand.code in NOT_FOR_LACK_OF_WORKERS or not (per_worker := jobs_per_worker(pool, shape, images)):
             continue
-        wanted = _workers_for(demand, each, pilots, now)
+        wanted = _workers_for(demand, per_worker, pilots, now)
         for pilot in pilots:
             if fits(shape, pilot.walltime):
-                taken = min(wanted, free[pilot.name])
-                free[pilot.name] -= taken
+                taken = min(wanted, unclaimed[pilot.name])
+                unclaimed[pilot.name] -= taken
                 wanted -= taken
         if wanted > 1e-9:
             missing += wanted
-            work += demand.waiting / each * (pool.walltime if shape.duration is None else shape.duration)
+            work_seconds += demand.waiting / per_worker * (pool.walltime if shape.duration is None else shape.duration)
             longest = max(longest, pool.walltime if shape.duration is None else shape.longest)
     workers = max(1, ceil(missing - 1e-9)) if missing else 0
     # It asks for twice the estimated work, because estimates are often low and an idle worker leaves early anyway.
-    walltime = walltime_for(pool, max(start + longest, 2 * work / max(1, min(workers, pool.cap))))
-    return Resize(workers, walltime, [pilot for pilot in pilots if 0 < pilot.expected_workers == free[pilot.name]])
+    walltime = walltime_for(pool, max(start + longest, 2 * work_seconds / max(1, min(workers, pool.cap))))
+    return Resize(workers, walltime, [pilot for pilot in pilots if 0 < pilot.expected_workers == unclaimed[pilot.name]])
 
 
-def _workers_for(demand: Demand, each: int, pilots: Sequence[Pilot], now: float) -> float:
-    """How many workers the demand needs, if each runs `each` of its jobs at once. The result may be a fraction."""
+def _workers_for(demand: Demand, per_worker: int, pilots: Sequence[Pilot], now: float) -> float:
+    """How many workers the demand needs, if each runs `per_worker` jobs at once. The result may be a fraction."""
     shape = demand.needs
-    at_once = demand.waiting / each
+    at_once = demand.waiting / per_worker
     if shape.duration is None or shape.duration >= WORTHWHILE_SECONDS or shape.gang:
         return at_once
     wanted = at_once * max(shape.duration, 0.01) / WORTHWHILE_SECONDS

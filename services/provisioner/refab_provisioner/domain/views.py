@@ -37,7 +37,11 @@ def _state(pool: PoolRecord, max_failures: int) -> Literal["ready", "backing-off
 
 
 def _problem(pool: PoolRecord) -> Reason | None:
-    """The problem to show for a pool, if it has one."""
+    """The problem to show for a pool, if it has one.
+
+    A pool has *declined* the jobs that its workers turned out not to run. `short_stay` is the wall time that those
+    workers had left on joining, if that was too little.
+    """
     if pool.site_error:
         earlier = f"\nBefore that, {pool.failure.message}" if pool.failure else ""
         return Reason(code="site-away", message=f"the site does not answer: {pool.site_error}{earlier}")

@@ -20,7 +20,10 @@ RESERVED_OPTIONS = (
 )
 """Refab sets these lines of the submit file itself."""
 STATES: dict[str, SiteState] = {"1": "queued", "3": "ended", "4": "ended", "5": "ended"}
-"""By HTCondor's JobStatus; all others mean running. A held job (5) would wait for a person, so it counts as ended."""
+"""The state for each code of HTCondor's JobStatus. All other codes mean running.
+
+A held job (5) would wait for a person, so it counts as ended.
+"""
 
 OVERSTAY_SECONDS = 60
 """HTCondor stops a pilot that outlasts its wall time by this much."""

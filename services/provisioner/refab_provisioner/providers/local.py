@@ -48,7 +48,7 @@ class LocalProvider(Provider):
         return False
 
     def cancel(self, name: str) -> None:
-        processes = list({process for marked, process in _pilot_processes() if marked == name})
+        processes = list({process for pilot, process in _pilot_processes() if pilot == name})
         for end in (psutil.Process.terminate, psutil.Process.kill):
             for process in processes:
                 with suppress(psutil.Error):

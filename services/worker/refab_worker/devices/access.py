@@ -1,4 +1,7 @@
-"""Gives each runner's jobs the devices of their allocation, and keeps them from all other devices."""
+"""Gives each runner's jobs the devices of their allocation, and keeps them from all other devices.
+
+A *runner* is one launcher process at work for one allocation.
+"""
 
 import secrets
 from collections.abc import Mapping
@@ -49,6 +52,7 @@ class DeviceAccess:
         return DeviceGrant(variables, cgroups, grants.granted_sockets(self._hardware, allocation))
 
     def variables_and_files(self, allocation: Allocation) -> tuple[Variables, list[Path]]:
+        """The environment variables and the device files that the allocation's jobs get."""
         return grants.job_variables(self._hardware, allocation), grants.granted_files(self._hardware, allocation)
 
     def revoke(self, runner: str) -> None:
@@ -60,7 +64,7 @@ class DeviceAccess:
         """Denies running jobs the device files that have appeared since they started, as after a load or a reset."""
         if self._isolation.mechanism:
             allocations = self._allocations.items()
-            granted = {runner: grants.granted_files(self._hardware, held.allocation) for runner, held in allocations}
+            granted = {runner: grants.granted_files(self._hardware, one.allocation) for runner, one in allocations}
             await in_thread(self._isolation.deny_new_files, self._hardware.all_files(), granted)
 
     async def remove_unused_cgroups(self) -> None:

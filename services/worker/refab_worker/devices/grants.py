@@ -1,4 +1,8 @@
-"""Works out what an allocation's jobs are told about their devices, and which device files they may open."""
+"""Works out what an allocation's jobs are told about their devices, and which device files they may open.
+
+An allocation has either single *instances* of FPGA functions, or one region to itself, which is its `whole`. A *virtual
+function* is an SR-IOV PCI device through which one instance is reached.
+"""
 
 import json
 import os
@@ -32,7 +36,7 @@ def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
     # This raises if a virtual function has gone, so that its job is never given the whole card instead.
     for key in {(device, index) for device, index, function, _ in parts if function}:
         hardware.find_virtual_functions(key)
-    gpus = [(hardware.gpus[held.gpu], held.share) for held in allocation.gpus]
+    gpus = [(hardware.gpus[granted.gpu], granted.share) for granted in allocation.gpus]
     devices = [_entry(*part, _address(hardware, part)) for part in parts]
     for gpu, share in gpus:
         devices.append(_entry(gpu.name, None, None, None, gpu.address) | {"model": gpu.model, "share": share})
@@ -50,7 +54,7 @@ def job_variables(hardware: Hardware, allocation: Allocation) -> Variables:
 
 def granted_files(hardware: Hardware, allocation: Allocation) -> list[Path]:
     """The device files that jobs may open. An instance with its own virtual function gets only that one's files."""
-    files = [file for held in allocation.gpus for file in hardware.files.get(held.gpu, ())]
+    files = [file for part in allocation.gpus for file in hardware.files.get(part.gpu, ())]
     for key in sorted(allocation.regions):
         virtual_functions = hardware.virtual_functions.get(key, [])
         if allocation.whole or not virtual_functions:
@@ -84,8 +88,8 @@ def _vendor_variables(hardware: Hardware, allocation: Allocation) -> dict[str, s
 
 def _own_virtual_functions(hardware: Hardware, allocation: Allocation, key: RegionKey) -> list[VirtualFunction]:
     """The virtual functions of the allocation's instances in one region."""
-    held = {(one.function, one.instance) for one in allocation.instances if (one.device, one.region) == key}
-    return [one for one in hardware.virtual_functions.get(key, ()) if (one.function, one.instance) in held]
+    allocated = {(one.function, one.instance) for one in allocation.instances if (one.device, one.region) == key}
+    return [one for one in hardware.virtual_functions.get(key, ()) if (one.function, one.instance) in allocated]
 
 
 def _address(hardware: Hardware, part: DevicePart) -> str:
@@ -98,7 +102,7 @@ def _address(hardware: Hardware, part: DevicePart) -> str:
 
 def _parts(allocation: Allocation) -> list[DevicePart]:
     if not (whole := allocation.whole):
-        return [(held.device, held.region, held.function, held.instance) for held in allocation.instances]
+        return [(one.device, one.region, one.function, one.instance) for one in allocation.instances]
     wanted = [(function, instance) for function, count in whole.functions.items() for instance in range(count)]
     return [(whole.device, whole.region, *one) for one in wanted] or [(whole.device, whole.region, None, None)]
 

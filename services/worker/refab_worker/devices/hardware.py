@@ -21,7 +21,7 @@ from refab_worker.node.capacity import given_cpus, given_memory
 Preloads = Mapping[str, tuple[Image, Path | None]]
 """The images that devices start with, by name, each with its file."""
 
-RegionReading = tuple[Image | None, str | None]
+RegionContents = tuple[Image | None, str | None]
 """The image that a region was found to hold, and its fault if it has one."""
 
 log = logging.getLogger(__name__)
@@ -81,33 +81,36 @@ class Hardware:
             devices=tuple(devices),
         )
 
-    def _read_or_preload(self, device: DeviceConfig, index: int, known: Image | None, may_load: bool) -> RegionReading:
+    def _read_or_preload(self, device: DeviceConfig, index: int, known: Image | None, may_load: bool) -> RegionContents:
         """Reads a region. If it is blank, loads the image that the device is configured to start with."""
         key = (device.name, index)
-        first, file = self._preloads[device.loaded] if device.loaded else (None, None)
-        image, fault = self.check(key, first if device.fixed else known)
-        if image or not (first and may_load):
+        initial, file = self._preloads[device.loaded] if device.loaded else (None, None)
+        image, fault = self.check(key, initial if device.fixed else known)
+        if image or not (initial and may_load):
             return image, fault
         try:
-            self.drivers[device.name].preload(index, first, file)
+            self.drivers[device.name].preload(index, initial, file)
         except DeviceError as error:
-            log.error("region %d of %s did not take %s: %s", index, device.name, first.name, error)
+            log.error("region %d of %s did not take %s: %s", index, device.name, initial.name, error)
             return None, fault
-        return self.check(key, first)
+        return self.check(key, initial)
 
-    def check(self, key: RegionKey, believed: Image | None) -> RegionReading:
-        """A region that cannot be read gets a fault but keeps its image, since the next reading may work."""
+    def check(self, key: RegionKey, expected: Image | None) -> RegionContents:
+        """Checks a region's health, and whether it still holds the expected image.
+
+        A region that cannot be read gets a fault but keeps its image, since the next check may work.
+        """
         driver, index = self.drivers[key[0]], key[1]
-        if driver.config.fixed and driver.config.loaded and not believed:
-            believed = self._preloads[driver.config.loaded][0]  # No load will ever restore it.
+        if driver.config.fixed and driver.config.loaded and not expected:
+            expected = self._preloads[driver.config.loaded][0]  # No load will ever restore it.
         self.refresh_files(key)
         try:
-            return believed if believed and driver.serves(index, believed) else None, driver.health(index)
+            return expected if expected and driver.serves(index, expected) else None, driver.health(index)
         except DeviceError as error:
-            return believed, str(error)
+            return expected, str(error)
 
-    def load(self, key: RegionKey, effect: LoadImage, file: Path | None) -> RegionReading:
-        """Raises a DeviceError if the region does not read back as the image afterwards."""
+    def load(self, key: RegionKey, effect: LoadImage, file: Path | None) -> RegionContents:
+        """Resets and loads a region as the effect asks. Raises a DeviceError unless it then holds the image."""
         driver, index = self.drivers[key[0]], key[1]
         try:
             if effect.reset:
@@ -121,7 +124,7 @@ class Hardware:
         finally:
             self.refresh_files(key)
 
-    def inspect(self, key: RegionKey, expected: Image | None, reset: bool) -> RegionReading:
+    def inspect(self, key: RegionKey, expected: Image | None, reset: bool) -> RegionContents:
         """Reads a region after a job that could load anything. Only a driver that reads back can confirm an image."""
         driver, index = self.drivers[key[0]], key[1]
         try:
@@ -147,9 +150,9 @@ class Hardware:
         return faults
 
     def refresh_files(self, key: RegionKey) -> None:
-        with suppress(DeviceError):  # The card is away, and its health says so.
+        with suppress(DeviceError):  # The card does not answer, which the health check reports.
             self.files[key] = self.drivers[key[0]].device_files(key[1])
-        with suppress(DeviceError):  # Some have gone, and so the image is no longer offered.
+        with suppress(DeviceError):  # A virtual function has gone, so `serves` no longer confirms the image.
             self.find_virtual_functions(key)
 
     def find_virtual_functions(self, key: RegionKey) -> None:

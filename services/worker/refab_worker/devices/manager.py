@@ -15,7 +15,7 @@ from refab_common.errors import RefabError
 from refab_common.tree import RegionKey, regions_of
 from refab_common.units import format_duration
 from refab_devices.driver import DeviceError
-from refab_worker.devices.hardware import Hardware, RegionReading
+from refab_worker.devices.hardware import Hardware, RegionContents
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.notices import GpusChecked, LoadEnded, RegionChecked, RegionInspected
@@ -47,12 +47,12 @@ class DeviceManager:
 
     def _busy_regions(self) -> set[RegionKey]:
         """The regions that are being loaded or inspected, or that a job has to itself and may be loading."""
-        wholes = (held.allocation.whole for held in self.core.allocations.values())
-        taken = {(whole.device, whole.region) for whole in wholes if whole}
+        whole_regions = (record.allocation.whole for record in self.core.allocations.values())
+        taken = {(whole.device, whole.region) for whole in whole_regions if whole}
         return taken | self._inspecting | {_key(load.region) for load in self.core.loads.values()}
 
     async def probe(self, worker: str) -> Node:
-        used = {key for held in self.core.allocations.values() for key in held.allocation.regions}
+        used = {key for record in self.core.allocations.values() for key in record.allocation.regions}
         return await in_thread(self.hardware.probe, worker, self.core.known_node, used, self._busy_regions())
 
     async def load(self, effect: effects.LoadImage) -> None:
@@ -68,7 +68,7 @@ class DeviceManager:
             found, _ = await self._change(_key(region), partial(self.hardware.load, _key(region), effect, file))
         except Exception as error:  # A driver's fault fails the load, not the node.
             log.warning("%s %s failed: %s", f"loading {image.name} on" if image else "resetting", region, error)
-            problem = _text(error)
+            problem = _error_text(error)
             blames_image = isinstance(error, DeviceError) and error.blames_image
         seconds = round(time.monotonic() - began, 6)
         self.notify(LoadEnded(region=region, image=found, seconds=seconds, error=problem, blames_image=blames_image))
@@ -81,24 +81,26 @@ class DeviceManager:
             image, fault = await self._change(key, partial(self.hardware.inspect, key, effect.expected, effect.reset))
         except Exception as error:
             log.warning("inspecting %s failed: %s", effect.region, error)
-            image, fault = None, _text(error)
+            image, fault = None, _error_text(error)
         self._inspecting.remove(key)
         self.notify(RegionInspected(region=effect.region, image=image, fault=fault))
 
-    async def _change(self, key: RegionKey, call: Callable[[], RegionReading]) -> RegionReading:
+    async def _change(self, key: RegionKey, call: Callable[[], RegionContents]) -> RegionContents:
+        """Runs a driver's call that may change the region, and with it the region's device files."""
         try:
             return await self._call(key, call)
         finally:
             await self.on_files_changed()
 
-    async def _call(self, key: RegionKey, call: Callable[[], RegionReading]) -> RegionReading:
+    async def _call(self, key: RegionKey, call: Callable[[], RegionContents]) -> RegionContents:
+        """Runs a driver's call in a thread, under the region's lock and with a timeout."""
         config = self.hardware.drivers[key[0]].config
         lock = self._locks[key]
         # A driver may handle a device's regions one after another, so the limit allows for all of them.
         limit = config.load_timeout * TOOL_CALLS * config.regions + SPARE_SECONDS
         given_up = threading.Event()
 
-        def with_lock() -> RegionReading:
+        def with_lock() -> RegionContents:
             if not lock.acquire(timeout=min(limit, threading.TIMEOUT_MAX)):
                 raise TimeoutError
             try:
@@ -142,7 +144,7 @@ class DeviceManager:
         try:
             image, fault = await self._call(key, partial(self.hardware.check, key, region.image))
         except Exception as error:
-            image, fault = region.image, _text(error)
+            image, fault = region.image, _error_text(error)
         if (image, fault) != (region.image, region.fault):
             where = RegionId(node=self.core.node.name, device=key[0], index=key[1])
             log.warning("%s holds %s, and %s", where, image.name if image else "no known image", fault or "is healthy")
@@ -161,5 +163,5 @@ def _key(region: RegionId) -> RegionKey:
     return region.device, region.index
 
 
-def _text(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return (str(error) or repr(error))[:1000]

@@ -1,4 +1,8 @@
-"""The worker's core, which decides what each launcher runs and what the worker reports to the cluster."""
+"""The worker's core, which decides what each launcher runs and what the worker reports to the cluster.
+
+A *runner* is one launcher process at work for one allocation. A `Run` names one assigned attempt by its job, its number
+and its ticket. To *adopt* a runner is to reconnect to it after the worker has restarted.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,6 +59,7 @@ class AssignedJob(NamedTuple):
     suspended: tuple[Resource, ...] = ()
     """The resources for whose overuse it has been suspended. Each can suspend it only once."""
     resumed: bool = False
+    """Whether it has been told to continue since its latest suspension."""
 
 
 @dataclass(slots=True)
@@ -66,6 +71,7 @@ class WorkerAllocation:
     """The kernel's boot id when the runner was created."""
     jobs: dict[int, AssignedJob] = field(default_factory=dict)
     closing: bool = False
+    """Whether the scheduler has asked for the allocation to be closed."""
     cut_short: bool = False
     """Whether one of its jobs, or a job's command, has ended with an outcome in `CUT_SHORT`."""
 
@@ -85,7 +91,7 @@ class WorkerCore(Core):
         self.settings = settings
         self._devices = DeviceState(self, self._report)
         self.allocations = Records(self, "shifts", WorkerAllocation)  # The stored kind keeps an older name.
-        """By the name of their runner."""
+        """The allocations, by the name of their runner."""
         self.loads = self._devices.loads
         self._staged = Records(self, "staged-jobs", StagedJob)
         self._work_wanted = Records(self, "work-wanted", str)
@@ -93,7 +99,8 @@ class WorkerCore(Core):
         self.is_leaving = False
 
     def reindex(self) -> None:
-        self._runner_of = {held.allocation.id: runner for runner, held in self.allocations.items()}
+        """Rebuilds the state that is not stored."""
+        self._runner_of = {record.allocation.id: runner for runner, record in self.allocations.items()}
         self._node_report_due = False
         self._reports: list[tuple[Event, str]] = []
 
@@ -113,7 +120,7 @@ class WorkerCore(Core):
         for report in sorted(self._reports, key=lambda report: REPORT_ORDER.index(type(report[0]))):
             self.emit(*report)
         self._reports = []
-        if not (self._work_wanted or self._node_report_due) or any(held.closing for held in self.allocations.values()):
+        if not (self._work_wanted or self._node_report_due) or any(one.closing for one in self.allocations.values()):
             return
         if self._work_wanted and self.known_node:
             self._report_work()
@@ -124,15 +131,17 @@ class WorkerCore(Core):
                 self.emit(events.NodeLeaving(node=self.node.name, worker=self.node.worker))
 
     def _report_work(self) -> None:
+        """Tells a scheduler that was restored from a backup which allocations and jobs this node has."""
         work = tuple(map(_work_of, self.allocations.values()))
         restore = self._work_wanted.drop(ONLY_KEY) or ""
         self.emit(events.WorkReported(node=self.node.name, worker=self.node.worker, restore=restore, work=work))
         self._node_report_due = True  # The regions may hold other images than the backup says.
 
     def _do(self, effect: object) -> None:
+        """Asks the rest of the worker to carry out an effect, once this step is committed."""
         self.out.effects.append(effect)
 
-    def _is_mine(self, event: WorkerEvent) -> bool:
+    def _is_for_this_worker(self, event: WorkerEvent) -> bool:
         """An event may be meant for an earlier worker that had this node's name."""
         return event.worker == self.node.worker
 
@@ -140,10 +149,10 @@ class WorkerCore(Core):
         """Queues an event, which `decide` publishes in `REPORT_ORDER`."""
         self._reports.append((event, self.cause if cause is None else cause))
 
-    def _held(self) -> list[Allocation]:
-        return [held.allocation for held in self.allocations.values()]
+    def _allocated(self) -> list[Allocation]:
+        return [record.allocation for record in self.allocations.values()]
 
-    def _change(self, runner: str) -> WorkerAllocation:
+    def _edit_record(self, runner: str) -> WorkerAllocation:
         """Returns a runner's record, and marks it to be stored with this step."""
         return self.allocations.put(runner, self.allocations[runner])
 
@@ -151,16 +160,16 @@ class WorkerCore(Core):
 
     @handles
     def restored(self, notice: Restored) -> None:
-        for runner, held in self.allocations.items():
-            self._do(effects.Adopt(runner, held.boot, list(held.jobs)))
+        for runner, record in self.allocations.items():
+            self._do(effects.Adopt(runner, record.boot, list(record.jobs)))
             # Only the launcher knows whether these jobs reached it, so it is asked to return any that it has not begun.
-            self._do(effects.Recall(runner, [ticket for ticket, job in held.jobs.items() if not job.stop], stop=False))
-            for ticket, job in held.jobs.items():
+            self._do(effects.Recall(runner, [key for key, job in record.jobs.items() if not job.stop], stop=False))
+            for ticket, job in record.jobs.items():
                 if job.stop:
                     self._do(effects.Recall(runner, [ticket], stop=True, grace=job.grace))
                 if job.resumed:
                     self._do(effects.Resume(runner, ticket, job.suspended[-1]))
-            if held.closing:
+            if record.closing:
                 self._do(effects.StopRunner(runner))
         for staged in self._staged.values():
             if staged.command_exit:
@@ -173,11 +182,11 @@ class WorkerCore(Core):
 
     @handles
     def report_requested(self, event: events.NodeReportRequested) -> None:
-        self._node_report_due |= self._is_mine(event)
+        self._node_report_due |= self._is_for_this_worker(event)
 
     @handles
     def work_report_requested(self, event: events.WorkReportRequested) -> None:
-        if self._is_mine(event):
+        if self._is_for_this_worker(event):
             self._work_wanted.put(ONLY_KEY, event.restore)
 
     @handles
@@ -187,7 +196,7 @@ class WorkerCore(Core):
 
     @handles
     def drain_requested(self, event: WorkerDrainRequested) -> None:
-        if self._is_mine(event):
+        if self._is_for_this_worker(event):
             self.drain(notices.Drain())
 
     @handles
@@ -199,14 +208,14 @@ class WorkerCore(Core):
     @handles
     def dismissed(self, event: events.WorkerDismissed) -> None:
         # An earlier process may have asked to leave and exited before the answer came. This one then stays.
-        if self._is_mine(event) and (self.is_leaving or event.replaced):
+        if self._is_for_this_worker(event) and (self.is_leaving or event.replaced):
             self._do(effects.Quit(event.replaced))
 
     # The scheduler's requests
 
     @handles
     def jobs_assigned(self, event: events.JobsAssigned) -> None:
-        if not self._is_mine(event):
+        if not self._is_for_this_worker(event):
             return
         allocation = event.allocation
         runs = tuple(run for batch in event.batches for run in batch.runs)
@@ -214,19 +223,19 @@ class WorkerCore(Core):
             self._report(events.JobsReturned(node=event.node, runs=runs, unusable=True))
             return
         runner = self._runner_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
-        held = self.allocations.get(runner) or WorkerAllocation(allocation, self._devices.record.boot)
-        held.jobs |= {run.ticket: AssignedJob(run.job, run.attempt, self.cause) for run in runs}
-        self.allocations.put(runner, held)
+        record = self.allocations.get(runner) or WorkerAllocation(allocation, self._devices.record.boot)
+        record.jobs |= {run.ticket: AssignedJob(run.job, run.attempt, self.cause) for run in runs}
+        self.allocations.put(runner, record)
         self._devices.hand_over(allocation)
         self._do(effects.Launch(runner, allocation, event.batches))
 
     def _would_share_whole_region(self, allocation: Allocation) -> bool:
-        return bool(allocation.whole) and any(allocation.regions & other.regions for other in self._held())
+        return bool(allocation.whole) and any(allocation.regions & other.regions for other in self._allocated())
 
     @handles
     def recall_requested(self, event: events.JobsRecallRequested) -> None:
-        if self._is_mine(event) and (runner := self._runner_of.get(event.allocation)):
-            jobs = self._change(runner).jobs
+        if self._is_for_this_worker(event) and (runner := self._runner_of.get(event.allocation)):
+            jobs = self._edit_record(runner).jobs
             tickets = [run.ticket for run in event.runs if run.ticket in jobs]
             if event.stop:
                 jobs |= {ticket: jobs[ticket]._replace(stop=True, grace=event.grace) for ticket in tickets}
@@ -234,18 +243,18 @@ class WorkerCore(Core):
 
     @handles
     def resume_requested(self, event: events.JobResumeRequested) -> None:
-        if self._is_mine(event) and (runner := self._runner_of.get(event.allocation)):
-            jobs = self._change(runner).jobs
+        if self._is_for_this_worker(event) and (runner := self._runner_of.get(event.allocation)):
+            jobs = self._edit_record(runner).jobs
             if (job := jobs.get(event.ticket)) and job.suspended:
                 jobs[event.ticket] = job._replace(resumed=True)
                 self._do(effects.Resume(runner, event.ticket, job.suspended[-1]))
 
     @handles
     def close_requested(self, event: events.AllocationCloseRequested) -> None:
-        if not self._is_mine(event):
+        if not self._is_for_this_worker(event):
             return
         if runner := self._runner_of.get(event.allocation):
-            self._change(runner).closing = True
+            self._edit_record(runner).closing = True
             # After an outage, one step can hold both an assignment and the close that followed when the scheduler
             # moved those jobs to another node. They must not start here too.
             self.out.effects = [e for e in self.out.effects if not (type(e) is effects.Launch and e.runner == runner)]
@@ -257,29 +266,29 @@ class WorkerCore(Core):
 
     @handles
     def launcher_reported(self, report: notices.LauncherReported) -> None:
-        runner = report.shift
+        runner = report.shift  # `shift` is the stored name for a runner.
         if runner not in self.allocations:
             return
-        held = self._change(runner)
-        node = held.allocation.node
+        record = self._edit_record(runner)
+        node = record.allocation.node
         for ticket, at in report.started:
-            if (job := held.jobs.get(ticket)) and not job.started:
-                held.jobs[ticket] = job._replace(started=True)
+            if (job := record.jobs.get(ticket)) and not job.started:
+                record.jobs[ticket] = job._replace(started=True)
                 started = events.JobStarted(job=job.job, attempt=job.attempt, ticket=ticket, node=node, at=at)
                 self._report(started, job.cause)
         for suspension in report.suspended:
-            if (job := held.jobs.get(suspension.ticket)) and suspension.resource not in job.suspended:
+            if (job := record.jobs.get(suspension.ticket)) and suspension.resource not in job.suspended:
                 resources = (*job.suspended, suspension.resource)
-                held.jobs[suspension.ticket] = job._replace(suspended=resources, resumed=False)
+                record.jobs[suspension.ticket] = job._replace(suspended=resources, resumed=False)
                 self._report(events.JobSuspended(job=job.job, node=node, **suspension._asdict()), job.cause)
         for exit in report.exited:
-            held.cut_short |= exit.outcome in CUT_SHORT
-            if exit.ticket in held.jobs:
-                self._command_exited(runner, _job_exited(held, exit))
+            record.cut_short |= exit.outcome in CUT_SHORT
+            if exit.ticket in record.jobs:
+                self._command_exited(runner, _job_exited(record, exit))
         if not report.complete:  # Any job may have run, and the files of a staged one may lack their last blocks.
-            for ticket in list(held.jobs):
+            for ticket in list(record.jobs):
                 lost = notices.Exit(ticket, self.now, "lost", detail="lost in a reboot")
-                self._finish_job(runner, _job_exited(held, lost))
+                self._finish_job(runner, _job_exited(record, lost))
         if not (report.ended and self._try_to_end_runner(runner)):
             self._return_jobs(runner, list(report.returned))
 
@@ -292,15 +301,15 @@ class WorkerCore(Core):
             self._do(staged.collection(exited))
 
     def _finish_job(self, runner: str, exited: events.JobExited) -> None:
-        held = self._change(runner)
-        held.cut_short |= exited.outcome in CUT_SHORT
+        record = self._edit_record(runner)
+        record.cut_short |= exited.outcome in CUT_SHORT
         self._report(exited, self._remove_job(runner, exited.ticket).cause)
 
     def _return_jobs(self, runner: str, tickets: list[int]) -> None:
-        held = self.allocations[runner]
-        jobs = {ticket: self._remove_job(runner, ticket) for ticket in tickets if ticket in held.jobs}
+        record = self.allocations[runner]
+        jobs = {ticket: self._remove_job(runner, ticket) for ticket in tickets if ticket in record.jobs}
         if runs := tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs.items()):
-            self._report(events.JobsReturned(node=held.allocation.node, runs=runs))
+            self._report(events.JobsReturned(node=record.allocation.node, runs=runs))
 
     def _remove_job(self, runner: str, ticket: int) -> AssignedJob:
         if self._staged and self._staged.drop(_staged_key(runner, ticket)):
@@ -313,23 +322,23 @@ class WorkerCore(Core):
             if staged.runner == runner and staged.command_exit:
                 self._staged.put(key, staged).runner_ended = True
                 return False
-        held = self.allocations[runner]
-        self._return_jobs(runner, list(held.jobs))
+        record = self.allocations[runner]
+        self._return_jobs(runner, list(record.jobs))
         self.allocations.drop(runner)
-        del self._runner_of[held.allocation.id]
+        del self._runner_of[record.allocation.id]
         self._do(effects.ForgetRunner(runner))
-        self._devices.take_back(held.allocation, reset=held.cut_short)
-        if held.closing:
-            self._devices.close(held.allocation.id, used=True)
+        self._devices.take_back(record.allocation, reset=record.cut_short)
+        if record.closing:
+            self._devices.close(record.allocation.id, used=True)
         return True
 
     # What staging reports
 
     @handles
     def attempt_staged(self, notice: notices.AttemptStaged) -> None:
-        held = self.allocations.get(notice.runner)
+        record = self.allocations.get(notice.runner)
         key = _staged_key(notice.runner, notice.ticket)
-        if not held or notice.ticket not in held.jobs:  # The job was returned before this notice came.
+        if not record or notice.ticket not in record.jobs:  # The job was returned before this notice came.
             self._do(effects.DiscardStaging(notice.runner, notice.ticket))
         elif key not in self._staged:
             self._staged.put(key, StagedJob(**dict(notice)))
@@ -364,8 +373,8 @@ class WorkerCore(Core):
 
     @handles
     def reprogram_requested(self, request: events.ReprogramRequested) -> None:
-        if self._is_mine(request):
-            self._devices.load(request, self._held(), self.is_leaving)
+        if self._is_for_this_worker(request):
+            self._devices.load(request, self._allocated(), self.is_leaving)
 
     @handles
     def load_ended(self, notice: notices.LoadEnded) -> None:
@@ -377,7 +386,7 @@ class WorkerCore(Core):
 
     @handles
     def region_checked(self, notice: notices.RegionChecked) -> None:
-        self._devices.region_checked(notice, self._held())
+        self._devices.region_checked(notice, self._allocated())
 
     @handles
     def gpus_checked(self, notice: notices.GpusChecked) -> None:
@@ -388,16 +397,16 @@ def _staged_key(runner: str, ticket: int) -> str:
     return f"{runner}/{ticket}"
 
 
-def _job_exited(held: WorkerAllocation, exit: notices.Exit) -> events.JobExited:
-    job = held.jobs[exit.ticket]
-    return events.JobExited(job=job.job, attempt=job.attempt, node=held.allocation.node, **exit._asdict())
+def _job_exited(record: WorkerAllocation, exit: notices.Exit) -> events.JobExited:
+    job = record.jobs[exit.ticket]
+    return events.JobExited(job=job.job, attempt=job.attempt, node=record.allocation.node, **exit._asdict())
 
 
-def _work_of(held: WorkerAllocation) -> events.Work:
+def _work_of(record: WorkerAllocation) -> events.Work:
     """What a scheduler that was restored from a backup needs to know about an allocation."""
-    jobs = held.jobs.items()
+    jobs = record.jobs.items()
     return events.Work(
-        allocation=held.allocation,
+        allocation=record.allocation,
         runs=tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs if not job.stop),
         started=tuple(ticket for ticket, job in jobs if job.started),
         suspended={ticket: job.suspended[-1] for ticket, job in jobs if job.suspended and not job.resumed},

@@ -1,4 +1,8 @@
-"""Tracks what each FPGA region holds, and decides which loads and which jobs are safe on it."""
+"""Tracks what each FPGA region holds, and decides which loads and which jobs are safe on it.
+
+A region's `used_by` names the user whose job has had the whole region since its last reset. An allocation's `whole` is
+the region that it has to itself, if any. An *inspection* reads what such a job has left in the region.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -35,6 +39,7 @@ class RegionOperation:
     allocation: str
     inspection: effects.InspectRegion | None = None
     closing: bool = False
+    """Whether the allocation is to be closed as soon as this operation ends."""
 
 
 class DeviceState:
@@ -51,7 +56,7 @@ class DeviceState:
         self._records = Records(core, "machine", NodeRecord)  # The stored kind keeps an older name.
         self.loads = Records(core, "loads", effects.LoadImage)
         self._operations = Records(core, "chores", RegionOperation)  # The stored kind keeps an older name.
-        self._unused = Records(core, "unused", bool)
+        self._closed_unused = Records(core, "unused", bool)
         """The latest allocations that closed without running a job. A late request to load for one is refused."""
 
     @property
@@ -76,6 +81,7 @@ class DeviceState:
         return next(device for device in self.record.node.devices if device.name == name)
 
     def _update_region(self, where: RegionId, changed: bool, **values: object) -> None:
+        """Sets fields of a region. `changed` says that its content may differ now, which raises its generation."""
         if region := self._region(where.device, where.index):
             generation = region.generation + 1 if changed else region.generation
             record = self._records.put(ONLY_KEY, self.record)
@@ -90,15 +96,15 @@ class DeviceState:
     # Probes and health checks
 
     def probed(self, notice: notices.NodeProbed) -> None:
-        """Takes the hardware as it was found, and repeats the loads and inspections that a restart cut short."""
+        """Records the hardware as it was found, and repeats the loads and inspections that a restart cut short."""
 
-        def history(device: str, region: Region) -> dict[str, object]:
+        def carried_over(device: str, region: Region) -> dict[str, object]:
             if not self.is_probed or not (old := self._region(device, region.index)):
                 return {"generation": 0}
             generation = old.generation if old.image == region.image else old.generation + 1
             return {"generation": generation, "used_by": old.used_by}
 
-        node = map_regions(notice.node, history)
+        node = map_regions(notice.node, carried_over)
         self._records.put(ONLY_KEY, NodeRecord(node, notice.boot, self.record.spoiled if self.is_probed else []))
         present = {str(self._id((device.name, region.index))) for device, region in regions_of(node)}
         for key in [key for key in self.loads if key not in present]:
@@ -108,14 +114,14 @@ class DeviceState:
         self._core.out.effects += self.loads.values()
         self._core.out.effects += [one.inspection for one in self._operations.values() if one.inspection]
 
-    def region_checked(self, notice: notices.RegionChecked, held: list[Allocation]) -> None:
+    def region_checked(self, notice: notices.RegionChecked, allocations: list[Allocation]) -> None:
         where = notice.region
         region = self._region(where.device, where.index)
         if not region or region.generation != notice.generation or self._is_changing(where):
             return
         # A job that has the whole region may load any image. The inspection after the job will find out.
-        is_taken = any(one.whole and (where.device, where.index) in one.regions for one in held)
-        image = region.image if is_taken else notice.image
+        has_whole_region_job = any(one.whole and (where.device, where.index) in one.regions for one in allocations)
+        image = region.image if has_whole_region_job else notice.image
         if (image, notice.fault) != (region.image, region.fault):
             self._update_region(where, changed=image != region.image, image=image, fault=notice.fault)
             self._report_region(where, requested=False)
@@ -153,7 +159,7 @@ class DeviceState:
             self._report_region(where, requested=False, allocation=allocation.id)
 
     def take_back(self, allocation: Allocation, reset: bool) -> None:
-        """Has a whole region inspected after its job."""
+        """Starts the inspection of a whole region, now that its job has ended."""
         if (whole := allocation.whole) and (region := self._region(whole.device, whole.region)):
             inspection = effects.InspectRegion(self._id((whole.device, whole.region)), region.image, reset)
             self._operations.put(str(inspection.region), RegionOperation(allocation.id, inspection))
@@ -163,8 +169,8 @@ class DeviceState:
         operation = self._operations.get(str(notice.region))
         if not (operation and operation.inspection):
             return
-        clean = {"used_by": None} if operation.inspection.reset and not notice.fault else {}
-        self._update_region(notice.region, changed=True, image=notice.image, fault=notice.fault, **clean)
+        user_change = {"used_by": None} if operation.inspection.reset and not notice.fault else {}
+        self._update_region(notice.region, changed=True, image=notice.image, fault=notice.fault, **user_change)
         self._report_region(notice.region, requested=False)
         self._end_operation(str(notice.region))
 
@@ -175,9 +181,9 @@ class DeviceState:
                 self._operations.put(key, operation).closing = True
                 return
         if not used and self.record.node.devices:
-            self._unused.put(allocation, True)
-            if len(self._unused) > REMEMBERED_ALLOCATIONS:
-                self._unused.drop(next(iter(self._unused)))
+            self._closed_unused.put(allocation, True)
+            if len(self._closed_unused) > REMEMBERED_ALLOCATIONS:
+                self._closed_unused.drop(next(iter(self._closed_unused)))
         self._report(events.AllocationClosed(allocation=allocation))
 
     def _end_operation(self, region: str) -> None:
@@ -187,11 +193,11 @@ class DeviceState:
 
     # Loads
 
-    def load(self, request: events.ReprogramRequested, held: list[Allocation], leaving: bool) -> None:
+    def load(self, request: events.ReprogramRequested, allocations: list[Allocation], leaving: bool) -> None:
         """Starts the load or the reset that the accelerator asks for, or reports why that would be unsafe."""
         where = request.region
         region = self._region(where.device, where.index)
-        refusal = self._why_not_load(request, region, held, leaving) if region else "there is no such region"
+        refusal = self._why_not_load(request, region, allocations, leaving) if region else "there is no such region"
         if refusal or not region:
             error = f"the worker refused the load: {refusal}"
             self._report_region(where, error=error, refused=True, allocation=request.allocation)
@@ -205,7 +211,7 @@ class DeviceState:
             self._operations.put(str(where), RegionOperation(request.allocation))
 
     def _why_not_load(
-        self, request: events.ReprogramRequested, region: Region, held: list[Allocation], leaving: bool
+        self, request: events.ReprogramRequested, region: Region, allocations: list[Allocation], leaving: bool
     ) -> str | None:
         where = request.region
         device = self._device(where.device)
@@ -216,9 +222,9 @@ class DeviceState:
             f"the image fits {fits}, not {device.type}": bool(request.image and not device.matches_type(request.image)),
             unmet_need or "": bool(unmet_need),
             "the region has changed since it was locked": region.generation != request.generation,
-            "a job holds the region": any((where.device, where.index) in allocation.regions for allocation in held),
+            "a job holds the region": any((where.device, where.index) in one.regions for one in allocations),
             "the region is being loaded or inspected": self._is_changing(where),
-            "its allocation is closed": request.allocation in self._unused,
+            "its allocation is closed": request.allocation in self._closed_unused,
             "it is stopping": leaving,
         }
         return next((refusal for refusal, applies in refusals.items() if applies), None)

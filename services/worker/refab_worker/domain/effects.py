@@ -18,6 +18,7 @@ class Launch:
     runner: str
     allocation: Allocation
     batches: tuple[Batch, ...]
+    """The jobs, in groups that share one program."""
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Adopt:
 
     runner: str
     boot: str
+    """The kernel's boot id when the runner was created. Another id now means that the node has rebooted."""
     tickets: list[int]
 
 
@@ -66,7 +68,7 @@ class ForgetRunner:
 
 @dataclass(slots=True)
 class CollectFiles:
-    """Store and deliver the files of a staged attempt whose command has ended. Its streams are always delivered."""
+    """Store and deliver the files of a staged attempt whose command has ended. Its stdout and stderr always are."""
 
     runner: str
     ticket: int
@@ -93,8 +95,10 @@ class LoadImage:
     region: RegionId
     image: Image | None
     cause: str
+    """The id of the event that asked for the load."""
     reset: bool = False
     kept: Image | None = None
+    """For a reset without a load, the image that the region held before."""
 
 
 @dataclass(slots=True)

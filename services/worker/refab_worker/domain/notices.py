@@ -1,6 +1,8 @@
 """The notices: the facts that launchers, staging and devices report to the worker's core.
 
-Exports record every notice, so their wire types and field names cannot change. `effects` defines runner and ticket.
+Exports record every notice, so their wire types and field names cannot change. A *runner* is one launcher process at
+work for one allocation, and its *journal* is the file to which it appends what happens. *Staging* is the work around a
+job's command, such as fetching its inputs and delivering its outputs.
 """
 
 from typing import Annotated, Literal, NamedTuple, Self
@@ -51,6 +53,7 @@ class LauncherReported(Notice, wire_type="launcher-reported"):
     exited: tuple[Exit, ...] = ()
     suspended: tuple[Suspension, ...] = ()
     returned: tuple[int, ...] = ()
+    """The tickets of jobs that were given back without being started."""
     ended: bool = False
     """The runner has ended, and none of its jobs' processes remains."""
     complete: bool = True
@@ -134,6 +137,7 @@ class LoadEnded(Notice, wire_type="load-ended"):
     seconds: float
     error: Annotated[str | None, Sensitive.MESSAGE] = None
     blames_image: bool = False
+    """Whether the error is known to be the image's fault, and not the device's."""
 
 
 class RegionInspected(Notice, wire_type="region-inspected"):

@@ -11,6 +11,9 @@ The staging code reports facts, and the rules here turn them into one outcome. T
 6. The command exited with its checkpoint exit code, and the checkpoint was stored: `checkpointed`.
 7. The command exited with 0, but its files have a problem: `missing-output` or `undelivered`.
 8. Otherwise `exited`. If the command failed, a problem with its files is reported beside the exit code.
+
+A *runner* is one launcher process at work for one allocation. A job's *checkpoint exit code* is the code with which it
+asks to be started again from its checkpoint.
 """
 
 from dataclasses import dataclass

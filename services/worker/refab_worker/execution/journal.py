@@ -1,4 +1,8 @@
-"""Reads a launcher's journal, and finds out whether the launcher is still alive."""
+"""Reads a launcher's journal, and finds out whether the launcher is still alive.
+
+The *journal* is the file to which a launcher appends one JSON list for each thing that happens. `refab_worker.launcher`
+lists the kinds of entry. A *runner* is one launcher process at work for one allocation.
+"""
 
 import fcntl
 import json
@@ -20,17 +24,19 @@ monitor gets the usage of only every 16th."""
 
 @dataclass
 class CurrentJob:
-    """The job that is starting or running: the journal has its `intent` line, but no `exited` line."""
+    """The job that is starting or running: the journal has announced it (`intent`), but has no `exited` line."""
 
     ticket: int
     job: str
     attempt: int
     profile: str = ""
+    """The name under which the monitor learns the memory use of similar jobs: those of one owner and name."""
     pid: int | None = None
     started_at: float = 0
     children: dict[int, float] = field(default_factory=dict)
     """The pids of the launcher's children, each with a time at which it was seen."""
     sample: JobUsageSampled | None = None
+    """Its latest usage sample."""
 
 
 @dataclass
@@ -113,7 +119,7 @@ class Journal:
             attempt=job.attempt,
             node=self._node,
             at=at,
-            memory_bytes=usage["recent"],
+            memory_bytes=usage["recent"],  # The peak since the previous sample.
             peak_memory_bytes=peak,
             usage=Usage.model_validate(usage),
             age=round(at - job.started_at, 4),

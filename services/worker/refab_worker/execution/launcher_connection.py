@@ -1,4 +1,8 @@
-"""Starts a launcher process, and carries the worker's orders to it. `refab_worker.launcher` describes the protocol."""
+"""Starts a launcher process, and carries the worker's orders to it. `refab_worker.launcher` describes the protocol.
+
+An *order* is a JSON list on one line, such as a request to run jobs. A *sign* is one byte that the launcher sends back,
+for example to say that its journal file has new lines.
+"""
 
 import asyncio
 import json
@@ -20,7 +24,7 @@ from refab_worker.domain.core import WorkerSettings
 from refab_worker.isolation.memory_cgroups import CgroupLocation
 
 PACKAGE_FOLDERS = sorted({str(Path(package.__path__[0]).parent) for package in (refab_worker, refab_common)})
-START = f"import sys; sys.path += {PACKAGE_FOLDERS!r}; from refab_worker.launcher.main import main; main()"
+LAUNCHER_CODE = f"import sys; sys.path += {PACKAGE_FOLDERS!r}; from refab_worker.launcher.main import main; main()"
 """The launcher's program. It runs without Python's `site` module, to start faster, and so is told where Refab is."""
 
 JOB_FILE_LIMIT, MAX_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -38,7 +42,7 @@ def start_launcher(settings: WorkerSettings, cgroups: CgroupLocation) -> tuple[s
     """Returns the process, and the worker's end of the socket that is the launcher's stdin."""
     ours, theirs = socket.socketpair()
     limits = (settings.stop_grace, settings.queue_patience, JOB_FILE_LIMIT)
-    command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", START, *map(str, limits), *cgroups]
+    command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", LAUNCHER_CODE, *map(str, limits), *cgroups]
     variables = own_variables("HOME", "LD_LIBRARY_PATH", *INHERITED_MARKS)
     with theirs:
         return subprocess.Popen(command, stdin=theirs.fileno(), env=variables, cwd="/", start_new_session=True), ours
@@ -54,7 +58,7 @@ class LauncherConnection(asyncio.Protocol):
         self.process = process
         self.pid = process.pid if process else 0
         self.on_signs: Callable[[bytes], None] | None = None
-        """Takes the one-byte signs that the launcher sends. The runner that uses the launcher sets it."""
+        """The callback for the launcher's signs. It is set while the launcher serves an allocation."""
         self.paused = False
         """While this is set, orders are held back until `order_first` is called."""
         self._on_lost = on_lost

@@ -1,4 +1,9 @@
-"""Keeps launchers ready, gives one to each allocation, and finds them again after the worker restarts."""
+"""Keeps launchers ready, gives one to each allocation, and finds them again after the worker restarts.
+
+A *runner* is one launcher process at work for one allocation. The worker sends it *orders*. It appends what happens to
+its *journal* file, and sends a one-byte *sign* when there is something to read. To *adopt* a runner is to reconnect to
+one that an earlier worker process started. In reports, `shift` is the stored name for a runner.
+"""
 
 import asyncio
 import logging
@@ -23,7 +28,7 @@ INITIAL_LAUNCHERS = 2
 RETRY_SECONDS = 1.0
 """The delay before jobs are returned because no launcher would start. They may come straight back to this node."""
 PACE_SECONDS = 60.0
-"""How long a pace for usage samples holds. The monitor repeats it for as long as it is needed."""
+"""How long a *pace* applies: the least time between usage samples, which a busy monitor announces and repeats."""
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +93,7 @@ class LauncherPool:
 
     def _add_runner(self, name: str, connection: LauncherConnection) -> AllocationRunner:
         runner = self._runners[name] = AllocationRunner(name, connection, self._context)
-        connection.on_signs = partial(self._take_signs, runner)
+        connection.on_signs = partial(self._handle_signs, runner)
         return runner
 
     def _live_runners(self) -> list[AllocationRunner]:
@@ -156,7 +161,7 @@ class LauncherPool:
 
     # Reading journals
 
-    def _take_signs(self, runner: AllocationRunner, received: bytes) -> None:
+    def _handle_signs(self, runner: AllocationRunner, received: bytes) -> None:
         if signs.TERMINAL_FULL in received or signs.TERMINAL_READY in received:
             runner.terminal_is_full = received.rfind(signs.TERMINAL_FULL) > received.rfind(signs.TERMINAL_READY)
         if signs.TERMINAL_OUTPUT in received or signs.TERMINAL_READY in received:
@@ -173,7 +178,7 @@ class LauncherPool:
             self._read_journal(self._unread.pop(next(iter(self._unread))))
 
     def _read_journal(self, runner: AllocationRunner, connected: bool = True) -> None:
-        """Also takes the launcher back, if the journal says that the runner has ended."""
+        """Reports the journal's new lines. If the runner has ended, its launcher becomes idle or is closed."""
         if runner.ended or self._closed:
             return
         runner.read_journal()
@@ -195,7 +200,7 @@ class LauncherPool:
             self._context.start_task(self._reap(connection.process))
         for runner in self._live_runners():
             if runner.connection is connection:
-                self._context.start_task(self._give_up(runner, rebooted=False))
+                self._context.start_task(self._end_lost_runner(runner, rebooted=False))
 
     async def _reconnect(self, runner: AllocationRunner, rebooted: bool) -> None:
         while not runner.journal.take_over():
@@ -209,9 +214,9 @@ class LauncherPool:
             await asyncio.sleep(0.1)
             if runner.ended:
                 return
-        await self._give_up(runner, rebooted)
+        await self._end_lost_runner(runner, rebooted)
 
-    async def _give_up(self, runner: AllocationRunner, rebooted: bool) -> None:
+    async def _end_lost_runner(self, runner: AllocationRunner, rebooted: bool) -> None:
         """Ends a runner whose launcher is gone. If a job was running, it is killed and reported as lost."""
         while not (runner.ended or runner.journal.take_over()):
             await asyncio.sleep(0.01)

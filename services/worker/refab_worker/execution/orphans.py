@@ -12,7 +12,10 @@ CLOCK_SLACK = 2.0
 """The seconds by which the start time that the kernel gives for a process may be off."""
 
 RUNNER_MARK = "REFAB_SHIFT"
-"""The environment variable that names a job's runner, by which the job's processes are recognised."""
+"""The environment variable that names a job's runner, by which the job's processes are recognised.
+
+A *runner* is one launcher at work for one allocation. "Shift" is its older name, which running jobs still carry.
+"""
 
 
 def end_orphans(mark: str, known_pids: dict[int, float], cgroup: str | None) -> None:

@@ -1,4 +1,9 @@
-"""Runs the jobs of one allocation on one launcher, and cleans up if that launcher dies."""
+"""Runs the jobs of one allocation on one launcher, and cleans up if that launcher dies.
+
+The worker sends the launcher *orders*, and reads what has happened from the launcher's *journal* file.
+`refab_worker.launcher` lists both. A `Batch` is a group of jobs that share one program, and its *environment file*
+holds the submitter's environment variables.
+"""
 
 import asyncio
 import logging
@@ -46,6 +51,7 @@ class RunnerContext:
     source: Callable[[], str]
     """Returns the worker's name on the bus, which is known only once its database is open."""
     report: Callable[[LauncherReported], None]
+    """Passes a launcher's report on to the core."""
     on_terminal_change: Callable[[], object]
 
 
@@ -128,6 +134,7 @@ class AllocationRunner:
         update = self.journal.read()
         facts = {name: getattr(update, name) for name in ("started", "suspended", "exited", "returned", "ended")}
         if any(facts.values()):
+            # `shift` is the stored name for a runner.
             self._context.report(LauncherReported.model_validate({"shift": self.name, **facts}))
         if update.has_output:
             self._context.spool.has_new_output.set()

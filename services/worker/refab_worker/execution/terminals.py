@@ -12,7 +12,7 @@ from refab_worker.output.spool import Spool
 
 CHUNK_BYTES = 256 * KIB
 TYPING_TIMEOUT = 2.0
-LARGEST_SIDE = 10_000
+MAX_ROWS_OR_COLUMNS = 10_000
 
 Until = Callable[[Callable[[], object], float], Awaitable[None]]
 """Waits until a condition holds, for at most some seconds."""
@@ -20,7 +20,10 @@ Until = Callable[[Callable[[], object], float], Awaitable[None]]
 
 @dataclass
 class Terminals:
-    """The access to interactive jobs' terminals. Output comes from the spool, and keys go to the launcher."""
+    """The access to interactive jobs' terminals. Output comes from the spool, and keys go to the launcher.
+
+    A *runner* is the launcher that serves one allocation, and its `journal` knows which job is running.
+    """
 
     allocations: Mapping[str, WorkerAllocation]
     launchers: LauncherPool
@@ -29,7 +32,7 @@ class Terminals:
 
     def _attempt(self, job: str) -> int | None:
         """The number of the job's attempt on this node, or None if it has none here any more."""
-        assigned = (one for held in self.allocations.values() for one in held.jobs.values())
+        assigned = (one for record in self.allocations.values() for one in record.jobs.values())
         return next((one.attempt for one in assigned if one.job == job), None)
 
     async def read(self, query: ReadTerminal) -> TerminalChunk:
@@ -37,17 +40,17 @@ class Terminals:
         if attempt is None:
             return TerminalChunk(data=b"", offset=query.offset, ended=True)
 
-        def shown(most: int) -> tuple[int, bytes]:
-            return self.spool.stdout(query.job, attempt, query.offset, most)
+        def output(max_bytes: int) -> tuple[int, bytes]:
+            return self.spool.stdout(query.job, attempt, query.offset, max_bytes)
 
-        await self.until(lambda: shown(1) != (query.offset, b"") or self._attempt(query.job) is None, query.patience)
-        offset, data = shown(CHUNK_BYTES)
+        await self.until(lambda: output(1) != (query.offset, b"") or self._attempt(query.job) is None, query.patience)
+        offset, data = output(CHUNK_BYTES)
         return TerminalChunk(data=data, offset=offset, ended=self._attempt(query.job) is None)
 
     async def write(self, query: WriteTerminal) -> None:
         """Keys for a job that has ended are dropped, since the user cannot have known that it had ended."""
-        if query.size and not all(1 <= side <= LARGEST_SIDE for side in query.size):
-            raise BadInput(f"a terminal has 1 to {LARGEST_SIDE} rows and columns, not {query.size}")
+        if query.size and not all(1 <= side <= MAX_ROWS_OR_COLUMNS for side in query.size):
+            raise BadInput(f"a terminal has 1 to {MAX_ROWS_OR_COLUMNS} rows and columns, not {query.size}")
 
         def need_not_wait() -> bool:
             runner = self.launchers.runner_of(query.job)

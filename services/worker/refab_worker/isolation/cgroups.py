@@ -88,7 +88,7 @@ class Cgroups:
         return found
 
     def remove(self, name: str) -> None:
-        """Kills what is still inside, which only a job can have started. If that fails, the link stays."""
+        """Removes the cgroups of this name, killing any job processes in them. If that fails, the link stays."""
         deadline = time.monotonic() + REMOVAL_SECONDS
         for hierarchy, cgroup in self.of(name).items():
             while os.path.exists(cgroup):

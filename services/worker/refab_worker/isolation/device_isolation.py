@@ -1,4 +1,7 @@
-"""Keeps each runner's jobs from the devices that they were not granted. Calls here block."""
+"""Keeps each runner's jobs from the devices that they were not granted. Calls here block.
+
+A *runner* is one launcher process at work for one allocation.
+"""
 
 import logging
 import subprocess
@@ -11,6 +14,7 @@ from refab_worker.isolation.cgroups import UNIFIED, Cgroups
 from refab_worker.isolation.device_rules import DeviceNumber, deny_by_controller, deny_by_program, device_numbers
 
 TRIAL = "trial"
+"""The name of the temporary cgroup in which a mechanism is tested before the worker relies on it."""
 TRIAL_FILE = Path("/dev/full")
 """The device file that the trial denies if the cards have none yet."""
 # `test` asks the kernel without opening the file, because closing a card can reset it.
@@ -20,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Mechanism(NamedTuple):
+    """A way to deny devices to a cgroup, and the cgroup hierarchy in which it works."""
+
     name: str
     hierarchy: str
     deny: Callable[[str, Iterable[DeviceNumber]], None]

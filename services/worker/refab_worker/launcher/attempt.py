@@ -24,6 +24,9 @@ class Attempt:
 
     The launcher's loop calls `enforce` and `sample` by `deadline` at the latest, and `reap` when a child has ended.
     Times are on the monotonic clock.
+
+    The *gauge* reads the job's memory, the *meter* keeps its usage figures, and `Limits` reacts to *overuse*: using
+    more memory or CPU time than the job asked for. `grace` is the time between SIGTERM and SIGKILL.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class Attempt:
         """When the job's processes get their next signal, and which one."""
         self._script_folder: tuple[str, UnixUser | None] | None = None
 
-    def start(self, of_allocation: Variables, null: int, sockets: DeviceSockets) -> int:
+    def start(self, allocation_variables: Variables, null: int, sockets: DeviceSockets) -> int:
         """Returns the pid of the job's main process. `null` is a descriptor of /dev/null."""
         program = self._program
         stdin = None
@@ -60,11 +63,11 @@ class Attempt:
                     output.lend_to(user)
             if program.streams:
                 with acting_as(user):
-                    stdin = self._redirect(program.streams, of_allocation.get("REFAB_NODE") or "")
+                    stdin = self._redirect(program.streams, allocation_variables.get("REFAB_NODE") or "")
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
-            variables = program.job_variables(of_allocation, user) | own
+            variables = program.job_variables(allocation_variables, user) | own
             files = self._file_actions(stdin or null)
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
                 self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)
@@ -104,7 +107,7 @@ class Attempt:
             opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(self.terminal.job_end), os.O_RDWR, 0)
             return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
         sources = (stdin, self.outputs[0].job_end, self.outputs[1].job_end)
-        return [(os.POSIX_SPAWN_DUP2, source, at) for at, source in enumerate(sources)]
+        return [(os.POSIX_SPAWN_DUP2, source, descriptor) for descriptor, source in enumerate(sources)]
 
     def stop(self, outcome: str, grace: float | None = None) -> None:
         """Begins to end the job. The first call sets the outcome, and a later one can only hasten the SIGKILL."""
@@ -125,6 +128,7 @@ class Attempt:
 
     @property
     def _idle_at(self) -> float:
+        """When an interactive job is stopped because nothing has been typed or printed."""
         return self.terminal.idle_at if self.terminal and self._signal_at == NEVER else NEVER
 
     def enforce(self, now: float) -> None:
@@ -137,8 +141,8 @@ class Attempt:
             self.limits.wake()
         if now >= self._signal_at:
             # The job's own stop signal asks its main process for a checkpoint, so it is only used while that runs.
-            is_asked = self._signal == signal.SIGTERM and self._status is None
-            processes.signal_all((self._program.stop_signal if is_asked else None) or self._signal)
+            is_first_signal = self._signal == signal.SIGTERM and self._status is None
+            processes.signal_all((self._program.stop_signal if is_first_signal else None) or self._signal)
             if self._signal == signal.SIGTERM:
                 if self.terminal:
                     processes.signal_all(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
@@ -147,16 +151,19 @@ class Attempt:
             self._signal = signal.SIGKILL
 
     def sample(self, now: float, pace: float) -> bool:
-        """Measures the job if that is due, and applies its overuse policy. Returns whether to report its usage."""
+        """Measures the job if that is due, and applies its overuse policy. Returns whether to report its usage.
+
+        `pace` is the least number of seconds between two reports.
+        """
         if now < self._measure_at:
             return False
         is_due = self.meter.measure(now, pace)
-        known = len(self.limits.overused)
+        overused_before = len(self.limits.overused)
         if self.limits.apply(self.meter, now):
             self.stop("memory-limit")
             self._signal_at, self._signal = 0, signal.SIGKILL  # In a grace period it could fill the node's memory.
         self._measure_at = min(self.meter.measure_at, self.limits.measure_at(now))
-        return is_due or len(self.limits.overused) > known
+        return is_due or len(self.limits.overused) > overused_before
 
     def usage(self) -> dict[str, object]:
         usage = self.meter.usage()
@@ -197,8 +204,8 @@ class Attempt:
             self.outcome = "exited"  # It ended by itself before the kill arrived.
         lengths = (output.length for output in self.outputs)
         detail = "its launcher was terminated" if self.outcome == "lost" else "signal" if code < 0 else None
-        unwritten = [output.user_file.problem for output in self.outputs if output.user_file]
-        if any(unwritten) and self.outcome == "exited" and not code:
+        write_problems = [output.user_file.problem for output in self.outputs if output.user_file]
+        if any(write_problems) and self.outcome == "exited" and not code:
             self.outcome = "cannot-write"
-            detail = unwritten[0] or unwritten[-1]
+            detail = write_problems[0] or write_problems[-1]
         return [self.outcome, code if code >= 0 else 128 - code, detail, self.meter.peak, *lengths, self.usage()]

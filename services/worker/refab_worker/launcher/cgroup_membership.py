@@ -10,7 +10,7 @@ from refab_worker.launcher.gauges import CgroupGauge, Gauge, ProcGauge
 class CgroupMembership:
     """The cgroups that the launcher is in: its own, for measuring memory, and those that restrict its devices.
 
-    It also owns the gauge, since the way to measure memory depends on the cgroup.
+    It also owns the *gauge*, the object that reads a job's memory use, since the way to do that depends on the cgroup.
     """
 
     def __init__(self, parent: str = "", worker_cgroup: str = "") -> None:
@@ -37,6 +37,7 @@ class CgroupMembership:
         return self.cgroup is not None and os.path.dirname(cgroup) == os.path.dirname(self.cgroup)
 
     def enter(self, device_cgroups: list[str]) -> None:
+        """Joins the cgroups that restrict an allocation's devices. `leave` undoes it."""
         self._device_cgroups = device_cgroups
         for cgroup in device_cgroups:
             if self._displaces(cgroup):

@@ -1,4 +1,8 @@
-"""Measures a job's memory, through a cgroup or through /proc. Anonymous and shared pages count, but not file cache."""
+"""Measures a job's memory, through a cgroup or through /proc. Anonymous and shared pages count, but not file cache.
+
+A *gauge* is one of these two ways to measure, and a *reading* is one measurement. Both gauges have the same methods,
+which `CgroupGauge` documents. A `tree` is the list of the job's processes.
+"""
 
 import os
 from typing import NamedTuple
@@ -24,6 +28,7 @@ class Reading(NamedTuple):
     at_most: int | None = None
     """`at_least` and `at_most` bound the job's peak since the last reading."""
     cache: int | None = None
+    """The file cache that the job has filled, if the gauge can tell."""
 
 
 class ProcGauge:
@@ -31,6 +36,7 @@ class ProcGauge:
 
     method = "proc"
     remembers_peaks = False
+    """Whether the gauge also notices a peak that came and went between two readings."""
 
     def __init__(self) -> None:
         self._last: tuple[object, int] = (None, 0)
@@ -86,6 +92,7 @@ class CgroupGauge:
         self._files: list[int] = []
         self._name = os.fsencode(os.path.basename(cgroup))
         self._outside: set[int] = set()
+        """The job's processes that were outside the cgroup at the last check."""
         self._is_v1 = os.path.exists(f"{cgroup}/memory.max_usage_in_bytes")
         self.method = "cgroup v1" if self._is_v1 else "cgroup v2"
         mark = f"{cgroup}/{'memory.max_usage_in_bytes' if self._is_v1 else 'memory.peak'}"
@@ -96,12 +103,12 @@ class CgroupGauge:
             # Cgroup v2 can reset its mark from Linux 6.12 on. Before, the mark says something only when it rises.
             self.remembers_peaks = bool(os.stat(mark).st_mode & 0o200)
             self._peak_file = self._open(mark, os.O_RDWR if self.remembers_peaks else os.O_RDONLY)
-            self._traffic = processes.disk_traffic(os.getpid())
-            self._restart(self._charge(), now=0)
+            self._disk_bytes = processes.disk_traffic(os.getpid())
+            self._start_interval(self._charge(), now=0)
         except OSError:
             self.close()
             raise
-        self._baseline = self._before
+        self._baseline = self._last_charge
 
     def _open(self, path: str, flags: int = os.O_RDONLY) -> int:
         self._files.append(os.open(path, flags))
@@ -115,30 +122,31 @@ class CgroupGauge:
             kernel = int(stat.get(b"kernel", 0)) + int(stat.get(b"sock", 0))
         else:
             anonymous, files, shared = (int(stat[name]) for name in (b"total_rss", b"total_cache", b"total_shmem"))
-            kernel = _number(self._kernel)
+            kernel = _read_number(self._kernel)
         return Charge(anonymous + shared, files - shared, kernel)
 
-    def _reset(self) -> None:
+    def _reset_high_water_mark(self) -> None:
         if self.remembers_peaks:
             os.write(self._peak_file, b"0")
-        self._peak_at_reset, self._total_at_reset = _number(self._peak_file), _number(self._total)
+        self._peak_at_reset, self._total_at_reset = _read_number(self._peak_file), _read_number(self._total)
 
-    def _restart(self, charge: Charge, now: float) -> None:
-        self._reset()
-        self._before, self._before_at = charge, now
-        self._before_total = self._total_at_reset
+    def _start_interval(self, charge: Charge, now: float) -> None:
+        """Begins the interval that the next reading covers."""
+        self._reset_high_water_mark()
+        self._last_charge, self._last_charge_at = charge, now
+        self._last_total = self._total_at_reset
 
     def begin(self, now: float) -> None:
         """Sets the baseline for a new job. Between short jobs, a recent one is reused, to save reading the cgroup."""
-        self._reset()
-        if now - self._before_at > BASELINE_SECONDS or abs(self._total_at_reset - self._before_total) > SMALL_GROWTH:
-            self._traffic = processes.disk_traffic(os.getpid())
-            self._restart(self._charge(), now)
-        self._baseline = self._before
+        self._reset_high_water_mark()
+        if now - self._last_charge_at > BASELINE_SECONDS or abs(self._total_at_reset - self._last_total) > SMALL_GROWTH:
+            self._disk_bytes = processes.disk_traffic(os.getpid())
+            self._start_interval(self._charge(), now)
+        self._baseline = self._last_charge
 
     def small_growth(self) -> int | None:
         """The peak of a job that has had no reading yet, if it is so small that a full reading is not worthwhile."""
-        grown = _number(self._peak_file) - self._total_at_reset
+        grown = _read_number(self._peak_file) - self._total_at_reset
         return max(PAGE, grown) if grown < SMALL_GROWTH else None
 
     def misses(self, tree: list[Process]) -> bool:
@@ -151,21 +159,21 @@ class CgroupGauge:
         return bool(before & self._outside)
 
     def read(self, tree: list[Process], now: float) -> Reading:
-        # The job keeps writing meanwhile, so disk traffic is counted from before one reading until after the next.
-        traffic_was, self._traffic = self._traffic, _disk_traffic(tree)
+        # The job keeps writing meanwhile, so its disk I/O is counted from before one reading until after the next.
+        disk_bytes_before, self._disk_bytes = self._disk_bytes, _disk_traffic(tree)
         # Read before the reset, since cache that goes in between would be taken for the job's own next time.
-        before = self._before
+        before = self._last_charge
         charge = self._charge()
-        mark = _number(self._peak_file)
+        mark = _read_number(self._peak_file)
         peak_at_reset = self._peak_at_reset
-        self._restart(charge, now if not tree else 0)
+        self._start_interval(charge, now if not tree else 0)
         # A file that was written and deleted between two readings shows only in the traffic.
-        traffic = max(0, self._traffic - traffic_was, _disk_traffic(tree) - traffic_was)
-        most_other = max(charge.other, before.other + int(CACHE_OVERHEAD * traffic))
+        traffic = max(0, self._disk_bytes - disk_bytes_before, _disk_traffic(tree) - disk_bytes_before)
+        max_other = max(charge.other, before.other + int(CACHE_OVERHEAD * traffic))
         self._baseline = base = Charge(*map(min, self._baseline, charge))
         resident = charge.own - base.own
         at_most = mark - min(before.other, charge.other) - base.own
-        at_least = mark - most_other - base.own if self.remembers_peaks or mark > peak_at_reset else 0
+        at_least = mark - max_other - base.own if self.remembers_peaks or mark > peak_at_reset else 0
         return Reading(resident, max(resident, at_least), at_most, charge.cache - base.cache)
 
     def close(self) -> None:
@@ -177,7 +185,7 @@ def _disk_traffic(tree: list[Process]) -> int:
     return processes.disk_traffic(os.getpid()) + sum(processes.disk_traffic(process.pid) for process in tree)
 
 
-def _number(file: int) -> int:
+def _read_number(file: int) -> int:
     return int(os.pread(file, 32, 0))
 
 

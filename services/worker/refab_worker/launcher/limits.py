@@ -1,4 +1,8 @@
-"""Applies a job's overuse policy when it uses more memory or CPU time than it asked for."""
+"""Applies a job's overuse policy when it uses more memory or CPU time than it asked for.
+
+The policy names an action for each resource, such as `warn`, `throttle`, `suspend` or `kill`. A `Meter` holds the job's
+measured usage, and times are on the monotonic clock.
+"""
 
 import signal
 from typing import NamedTuple
@@ -21,6 +25,7 @@ class LimitSettings(NamedTuple):
     on_memory_overuse: str = "warn"
     on_cpu_overuse: str = "warn"
     cpu_burst: float = 0
+    """For how many seconds after its start the job may use any amount of CPU time."""
 
 
 class Limits:
@@ -38,6 +43,7 @@ class Limits:
         """The time of the last measurement, and the CPU seconds that the job had used by then."""
         self._excess_cpu_seconds = 0.0
         self.overused: list[str] = []
+        """The resources of which the job has used too much at some time."""
         self.suspended: str | None = None
         """The resource for whose overuse the job is suspended, until its owner resumes it."""
         self.wake_at = NEVER

@@ -1,4 +1,8 @@
-"""The launcher's entry point and its event loop."""
+"""The launcher's entry point and its event loop.
+
+The worker sends *orders* over a socket. The launcher appends what happens to a file, its *journal*, and sends the
+worker a one-byte *sign* when there is something to read. The package's docstring lists the orders and the entries.
+"""
 
 import fcntl
 import json
@@ -40,17 +44,19 @@ class Launcher:
         self._queue_timeout = queue_timeout
         """How long a job may run before the jobs that are queued behind it are returned."""
         self._pace = self._pace_until = 0.0
+        """The least number of seconds between usage samples, and the time until which that applies."""
         self._poll = select.poll()
         self._worker: socket.socket | None = None
         self._listener: socket.socket | None = None
         self._journal: int | None = None
         self._queue: deque[tuple[int, str, int, Program]] = deque()
-        self._known: set[int] = set()
+        self._seen: set[int] = set()
         """The tickets that have been queued or returned. None of them is ever queued again."""
         self._attempt: Attempt | None = None
         self._pipes: dict[int, Output] = {}
         self._ending = self._terminated = False
-        self._sign_at = NEVER
+        """Whether the allocation is to end, and whether the launcher itself has received SIGTERM."""
+        self._send_sign_at = NEVER
         """When to tell the worker that the journal has new lines. 0 means at once."""
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -63,7 +69,7 @@ class Launcher:
     def run(self) -> None:
         # With no worker and no job it can exit, since the next worker finds everything in the journal.
         while (self._worker and not self._terminated) or self._attempt:
-            wait = min(self._sign_at, self._deadline()) - time.monotonic()
+            wait = min(self._send_sign_at, self._deadline()) - time.monotonic()
             for descriptor, _ in self._poll.poll(None if wait == NEVER else max(0, wait * 1000)):
                 self._on_ready(descriptor)
             self._advance(time.monotonic())
@@ -83,7 +89,7 @@ class Launcher:
                 self._poll.unregister(descriptor)
                 del self._pipes[descriptor]
             elif first:
-                self._write("output")
+                self._write_journal("output")
         elif descriptor == self._signals:
             if signal.SIGTERM in os.read(descriptor, 4096):
                 self._terminated = True
@@ -108,9 +114,9 @@ class Launcher:
             self._start(*self._queue.popleft())
         if self._ending and not self._attempt:
             self._end_allocation()
-        if self._sign_at < NEVER and (now >= self._sign_at or not self._attempt):
-            urgent = not self._attempt or self._sign_at == 0
-            self._sign_at = NEVER
+        if self._send_sign_at < NEVER and (now >= self._send_sign_at or not self._attempt):
+            urgent = not self._attempt or self._send_sign_at == 0
+            self._send_sign_at = NEVER
             self._send_sign(signs.READ_NOW if urgent else signs.READ_SOON)
 
     def _send_sign(self, sign: bytes) -> None:
@@ -118,12 +124,12 @@ class Launcher:
             with suppress(OSError):
                 self._worker.send(sign)
 
-    def _write(self, *entry: object) -> None:
+    def _write_journal(self, *entry: object) -> None:
         if self._journal is not None:
             line = encode(entry).encode() + b"\n"
             if os.write(self._journal, line) < len(line):
                 raise OSError("the journal's disk is full")
-            self._sign_at = min(self._sign_at, time.monotonic() + LAUNCHER_REPORT_DELAY_SECONDS)
+            self._send_sign_at = min(self._send_sign_at, time.monotonic() + LAUNCHER_REPORT_DELAY_SECONDS)
 
     # Jobs
 
@@ -131,14 +137,14 @@ class Launcher:
         meter, limits = attempt.meter, attempt.limits
         children, suspended = meter.children, limits.suspended
         if attempt.sample(now, self._pace if now < self._pace_until else 0):
-            self._write("usage", attempt.ticket, time.time(), meter.peak, attempt.usage())
+            self._write_journal("usage", attempt.ticket, time.time(), meter.peak, attempt.usage())
         if meter.children != children and meter.children != [attempt.pid]:
-            self._write("children", time.time(), meter.children)
+            self._write_journal("children", time.time(), meter.children)
         if limits.suspended and limits.suspended != suspended:
-            self._write("suspended", attempt.ticket, limits.suspended, meter.peak)
+            self._write_journal("suspended", attempt.ticket, limits.suspended, meter.peak)
 
     def _start(self, ticket: int, job: str, number: int, program: Program) -> None:
-        self._write("intent", ticket, job, number, program.profile)
+        self._write_journal("intent", ticket, job, number, program.profile)
         attempt = Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
         at = time.time()
         try:
@@ -146,11 +152,11 @@ class Launcher:
         except CannotStart as error:
             for output in attempt.outputs:
                 output.finish(at_end=True)
-            self._write("exited", ticket, at, *error.args, None, 0, 0, None)
+            self._write_journal("exited", ticket, at, *error.args, None, 0, 0, None)
             return
-        self._write("started", ticket, at, pid)
+        self._write_journal("started", ticket, at, pid)
         if attempt.terminal:
-            self._sign_at = 0  # Someone is waiting to type.
+            self._send_sign_at = 0  # Someone is waiting to type.
         self._attempt = attempt
         for output in attempt.outputs:
             self._pipes[output.pipe] = output
@@ -165,7 +171,7 @@ class Launcher:
             self._send_sign(signs.TERMINAL_OUTPUT + signs.TERMINAL_READY)
         self._attempt = None
         result = attempt.result()
-        self._write("exited", attempt.ticket, time.time(), *result)
+        self._write_journal("exited", attempt.ticket, time.time(), *result)
 
     # Terminals
 
@@ -175,7 +181,7 @@ class Launcher:
             terminal.copy()
             self._send_sign(signs.TERMINAL_OUTPUT)
             if first:
-                self._write("output")
+                self._write_journal("output")
 
     def _feed_terminal(self, terminal: Terminal) -> None:
         if terminal.backlog:
@@ -226,8 +232,8 @@ class Launcher:
             sys.exit()  # This order is from a worker that died, and its successor has taken the journal over.
         self._cgroups.enter(cgroups)
         if self._cgroups.cgroup:
-            self._write("cgroup", self._cgroups.cgroup)
-            self._sign_at = NEVER  # The worker needs that line only if the launcher dies.
+            self._write_journal("cgroup", self._cgroups.cgroup)
+            self._send_sign_at = NEVER  # The worker needs that line only if the launcher dies.
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(FileNotFoundError):
             os.unlink(address)
@@ -236,23 +242,23 @@ class Launcher:
         self._poll.register(self._listener, select.POLLIN)
         self._spool = spool
         self._variables = variables
-        self._known = set()
+        self._seen = set()
         self._sockets = DeviceSockets(sockets)
 
     def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
         program = Program(**description)
         if self._journal is not None and not self._ending:
-            self._queue += [(ticket, job, number, program) for ticket, job, number in jobs if ticket not in self._known]
-            self._known.update(ticket for ticket, *_ in jobs)
+            self._queue += [(ticket, job, number, program) for ticket, job, number in jobs if ticket not in self._seen]
+            self._seen.update(ticket for ticket, *_ in jobs)
 
     def _order_recall(self, tickets: list[int], stop: bool, grace: float | None = None) -> None:
         wanted = set(tickets)
-        returned = (wanted - self._known) | (wanted & {ticket for ticket, *_ in self._queue})
-        self._known |= wanted
+        returned = (wanted - self._seen) | (wanted & {ticket for ticket, *_ in self._queue})
+        self._seen |= wanted
         self._queue = deque(entry for entry in self._queue if entry[0] not in returned)
         if returned:
-            self._write("returned", sorted(returned))
-            self._sign_at = 0
+            self._write_journal("returned", sorted(returned))
+            self._send_sign_at = 0
         if stop and self._attempt and self._attempt.ticket in wanted:
             self._attempt.stop("stopped", grace)
 
@@ -272,7 +278,7 @@ class Launcher:
     def _end_allocation(self) -> None:
         self._sockets.lend_to(None)
         self._cgroups.leave()
-        self._write("ended")
+        self._write_journal("ended")
         if self._listener and self._journal is not None:
             self._poll.unregister(self._listener)
             self._listener.close()

@@ -8,16 +8,16 @@ import time
 from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import MIB, PAGE, Gauge, ProcGauge
 
-QUICKEST, SLOWEST = 1 / 16, 16.0
+MIN_INTERVAL, MAX_INTERVAL = 1 / 16, 16.0
 """The least and the most seconds between samples. A young job is sampled more often than an old one."""
-SLOWEST_WITHOUT_PEAKS = 2.0
+MAX_INTERVAL_WITHOUT_PEAKS = 2.0
 """The most seconds between measurements of a job with several processes, if the gauge misses peaks between them."""
 
 CHARGE_BATCH = 64 * PAGE
 """The kernel charges a cgroup this much ahead, so a smaller job may not raise the cgroup's high-water mark."""
 
-FEW_MAPPED = 64 * MIB
-"""A process's own high-water mark counts the files that it maps, so it is only trusted while those are few."""
+MAX_MAPPED_BYTES = 64 * MIB
+"""A process's own high-water mark counts the files that it maps, so it is only trusted while they total less."""
 
 LAUNCHER_PEAK = processes.own_peak() + 4 * MIB
 """The launcher's size at its start, with a margin. For a job below this, the current size need not be read."""
@@ -25,7 +25,7 @@ LAUNCHER_PEAK = processes.own_peak() + 4 * MIB
 
 def interval(age: float, pace: float = 0) -> float:
     """Seconds between samples. `pace` is the shortest interval that the monitor allows in a large cluster."""
-    for_age = 2.0 ** math.floor(math.log2(min(max(age / 2, QUICKEST), SLOWEST)))
+    for_age = 2.0 ** math.floor(math.log2(min(max(age / 2, MIN_INTERVAL), MAX_INTERVAL)))
     return max(for_age, 2.0 ** math.ceil(math.log2(pace)) if pace else 0)
 
 
@@ -39,6 +39,7 @@ class Meter:
 
     A *gauge* reads the job's memory, from a cgroup or from /proc. One that misses peaks is supplemented by each
     process's own high-water mark. A *reaped* process is one that has exited, and whose totals `wait4` has returned.
+    A `tree` is the list of the job's processes.
     """
 
     def __init__(self, gauge: Gauge, began: float) -> None:
@@ -51,10 +52,10 @@ class Meter:
         self.cpu_seconds = 0.0
         self.children: list[int] = []
         """The launcher's children: the job's main process, and the orphans that it has left."""
-        self.measure_at = self._report_at = next_multiple(began + QUICKEST / 2, QUICKEST)
+        self.measure_at = self._report_at = next_multiple(began + MIN_INTERVAL / 2, MIN_INTERVAL)
         self._peak_at = self._reaped_seconds = 0.0
-        self._recent = self._mapped = self._reaped_peak = self._reaped_faults = 0
-        self._at_most: int | None = 0
+        self._recent_peak = self._mapped = self._reaped_peak = self._reaped_faults = 0
+        self._upper_bound: int | None = 0
         """An upper bound on the job's peak, or None if the gauge cannot give one."""
         self._virtual: int | None = None
         self._cache: int | None = None
@@ -81,8 +82,8 @@ class Meter:
         self.measure_at = self._report_at
         if not self._gauge.remembers_peaks:
             cost = time.monotonic() - now
-            seconds = min(interval(age), SLOWEST_WITHOUT_PEAKS if len(tree) > 1 else SLOWEST)
-            self.measure_at = min(self.measure_at, next_multiple(now + min(10 * cost, SLOWEST), seconds))
+            seconds = min(interval(age), MAX_INTERVAL_WITHOUT_PEAKS if len(tree) > 1 else MAX_INTERVAL)
+            self.measure_at = min(self.measure_at, next_multiple(now + min(10 * cost, MAX_INTERVAL), seconds))
         return is_due
 
     def finish(self, now: float) -> None:
@@ -100,15 +101,15 @@ class Meter:
         self.cpu_seconds = max(self.cpu_seconds, self._reaped_seconds + sum(process.cpu_seconds for process in tree))
         if reading.cache is not None:
             self._cache = max(self._cache or 0, reading.cache)
-        self._at_most = None if reading.at_most is None else max(self._at_most or 0, reading.at_most)
+        self._upper_bound = None if reading.at_most is None else max(self._upper_bound or 0, reading.at_most)
         # A process's mark can only be above the gauge's upper bound by counting mapped files.
-        held = reading.at_least
+        used = reading.at_least
         ceiling = math.inf if reading.at_most is None else reading.at_most
-        self.certain_peak = max(self.certain_peak, held)
+        self.certain_peak = max(self.certain_peak, used)
         self._mapped = max([self._mapped, *(process.mapped for process in tree)])
-        if not self._gauge.remembers_peaks and ceiling > held + MIB and self._mapped < FEW_MAPPED:
-            held = max(held, int(min(ceiling, self._new_process_peak(tree) - self._mapped)))
-        self._raise_peak(held)
+        if not self._gauge.remembers_peaks and ceiling > used + MIB and self._mapped < MAX_MAPPED_BYTES:
+            used = max(used, int(min(ceiling, self._new_process_peak(tree) - self._mapped)))
+        self._raise_peak(used)
 
     def _new_process_peak(self, tree: list[processes.Process]) -> int:
         """The highest high-water mark of one process that has not been counted yet."""
@@ -119,18 +120,18 @@ class Meter:
         before, self._process_peaks = self._process_peaks, peaks
         return max((peak for pid, peak in peaks.items() if peak > before.get(pid, 0)), default=0)
 
-    def _raise_peak(self, held: int) -> None:
-        self._recent = max(self._recent, held)
-        if held > self.peak or not self._peak_at:
-            self.peak = held
+    def _raise_peak(self, used: int) -> None:
+        self._recent_peak = max(self._recent_peak, used)
+        if used > self.peak or not self._peak_at:
+            self.peak = used
             self._peak_at = time.time()
 
     def usage(self) -> dict[str, object]:
         """The fields of the contract's `Usage` that apply, and `recent`: the job's peak since the last call."""
-        recent, self._recent = self._recent, 0
+        recent, self._recent_peak = self._recent_peak, 0
         usage = {"recent": recent, "method": self._gauge.method, "peak_at": self._peak_at}
         usage["cpu_seconds"] = round(self.cpu_seconds, 4)
-        if self._at_most is None or self._at_most - self.certain_peak > max(16 * MIB, self.peak // 20):
+        if self._upper_bound is None or self._upper_bound - self.certain_peak > max(16 * MIB, self.peak // 20):
             usage["peak_is_lower_bound"] = True
         if self._virtual is not None or self._cache is not None:
             usage |= {"resident_bytes": self.resident, "virtual_bytes": self._virtual, "file_cache_bytes": self._cache}

@@ -28,6 +28,7 @@ class Output:
 
     def __init__(self, path: str) -> None:
         self.pipe, self.job_end = self._open()
+        """The descriptor from which the launcher reads, and the one to which the job writes."""
         self.length = 0
         self._path = path
         self._spooled: SpooledStream | None = None
@@ -65,6 +66,7 @@ class Output:
         return bool(data)
 
     def finish(self, at_end: bool) -> None:
+        """Closes the stream. Unless the pipe was read to its end (`at_end`), what is left in it is copied first."""
         if not at_end:
             # A process outside the job may have been handed the pipe, so its end is not waited for.
             os.set_blocking(self.pipe, False)
@@ -113,6 +115,7 @@ class Terminal(Output):
             self._note_activity()
 
     def feed(self) -> None:
+        """Writes as many of the queued keys as the terminal accepts."""
         with suppress(BlockingIOError):
             self.backlog = self.backlog[os.write(self.pipe, self.backlog) :]
 

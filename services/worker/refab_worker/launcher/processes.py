@@ -12,8 +12,8 @@ from typing import NamedTuple
 from refab_common.system.processes import read_process_stat
 
 PR_SET_CHILD_SUBREAPER, PR_CAP_AMBIENT, CLEAR_ALL = 36, 47, 4
-LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-SIZES = (b"\nRssAnon:", b"\nRssShmem:", b"\nRssFile:", b"\nVmHWM:", b"\nVmSize:")
+PROC_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+MEMORY_FIELDS = (b"\nRssAnon:", b"\nRssShmem:", b"\nRssFile:", b"\nVmHWM:", b"\nVmSize:")
 FREEZE_PASSES = 20
 
 
@@ -23,7 +23,7 @@ def become_subreaper() -> None:
 
 
 def drop_ambient_capabilities() -> None:
-    """Root has no need of them, and another user's job would inherit them."""
+    """Drops the ambient Linux capabilities. Root does not need them, and another user's job would inherit them."""
     ctypes.CDLL(None).prctl(PR_CAP_AMBIENT, *map(ctypes.c_ulong, (CLEAR_ALL, 0, 0, 0)))
 
 
@@ -40,6 +40,7 @@ class Process(NamedTuple):
     """The high-water mark of `resident` and `mapped` together."""
     virtual: int
     faults: int
+    """The number of its minor page faults."""
     cpu_seconds: float
     """Its CPU time, including that of the children that it has waited for."""
 
@@ -75,7 +76,7 @@ def _children_by_parent() -> dict[int, list[int]]:
 
 
 def descendants() -> list[int]:
-    by_parent = None if LISTS_CHILDREN else _children_by_parent()
+    by_parent = None if PROC_LISTS_CHILDREN else _children_by_parent()
     found = [os.getpid()]
     for pid in found:
         found += _children(pid) if by_parent is None else by_parent.get(pid, [])
@@ -120,7 +121,7 @@ def read_descendants() -> list[Process]:
     for pid in descendants():
         if stat := read_process_stat(pid):
             status = _status(pid)
-            anonymous, shared, mapped, peak, virtual = (1024 * _number(status, label) for label in SIZES)
+            anonymous, shared, mapped, peak, virtual = (1024 * _number(status, label) for label in MEMORY_FIELDS)
             resident = anonymous + shared
             tree.append(Process(pid, stat.parent, resident, mapped, peak, virtual, stat.minor_faults, stat.cpu_seconds))
     return tree

@@ -23,7 +23,7 @@ class CannotStart(Exception):
 
 
 class Program(SimpleNamespace):
-    """The command and the settings that the jobs of one `run` order share. Its fields are those of the order.
+    """The command and the settings that the worker sends in one `run` message, for all the jobs in it.
 
     It keeps the environment and the path of the executable from the first job, since an array has many short jobs.
     It is not a dataclass, because importing `dataclasses` would slow the launcher's start.
@@ -38,15 +38,17 @@ class Program(SimpleNamespace):
     time_limit: float | None = None
     terminal: dict[str, int] | None = None
     streams: dict[str, object] | None = None
+    """The files that the user has named for stdin, stdout and stderr."""
     stop_signal: int | None = None
     limits: dict[str, object] | None = None
     profile: str = ""
+    """The name under which the monitor learns the memory use of similar jobs."""
     unix_user: str | None = None
     allow_root: bool = False
     _variables: dict[bytes, bytes] | None = None
     _executable: str | None = None
 
-    def job_variables(self, of_allocation: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
+    def job_variables(self, allocation_variables: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
         if self._variables is None:
             variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": user.home if user else os.path.expanduser("~")}
             if self.environment:
@@ -62,7 +64,7 @@ class Program(SimpleNamespace):
             if self.terminal:
                 variables.setdefault("TERM", "xterm")
             variables |= self.variables or {}
-            final = {**variables, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **of_allocation}
+            final = {**variables, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **allocation_variables}
             self._variables = {os.fsencode(k): os.fsencode(value) for k, value in final.items() if value is not None}
         return self._variables
 

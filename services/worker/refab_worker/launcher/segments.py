@@ -68,9 +68,11 @@ class SpoolSpace:
         return self._credit > 0
 
     def is_worth_waiting_for(self) -> bool:
+        """False once the spool has been full for longer than the timeout."""
         return self._full_since is None or time.monotonic() < self._full_since + self._timeout
 
     def take(self, size: int) -> None:
+        """Counts bytes that were written against the credit."""
         if self._credit > 0:
             self._full_since = None
         self._credit -= size
@@ -80,24 +82,25 @@ class SpoolSpace:
         self._full_since = self._full_since or time.monotonic()
 
     def _has_space(self) -> bool:
-        """A file that is being written does not count, since no waiting would free it."""
-        held = 0
+        """Measures the spool. A file that is being written does not count, since no waiting would free it."""
+        used = 0
         names = set()
         for files in list_segments(self._folder).values():
             for _, name in files if files[-1][1].endswith(".done") else files[:-1]:
                 with suppress(FileNotFoundError):
                     size = os.stat(f"{self._folder}/{name}").st_size
-                    held += max(size, BLOCK_BYTES)
+                    used += max(size, BLOCK_BYTES)
                     if size:
                         names.add(name)
         if not names.issuperset(self._files_last_seen):
             self._full_since = None  # It drains, even if other launchers have taken the room.
         self._files_last_seen = list(islice(names, REMEMBERED_FILES))
         disk = os.statvfs(self._folder)
-        return not held or (held < self._limit and disk.f_bavail * disk.f_frsize > RESERVE_BYTES)
+        return not used or (used < self._limit and disk.f_bavail * disk.f_frsize > RESERVE_BYTES)
 
 
 space_in = cache(SpoolSpace)
+"""Returns the launcher's one `SpoolSpace` for a folder."""
 
 
 class SpooledStream:

@@ -1,4 +1,7 @@
-"""The one-byte signs that a launcher sends to its worker. All other information goes through the journal."""
+"""The one-byte signs that a launcher sends to its worker. All other information goes through the journal.
+
+The *journal* is the file to which the launcher appends what has happened to its jobs.
+"""
 
 READ_NOW = b"!"
 """The journal has new lines that somebody waits for, such as the exit of the last queued job."""

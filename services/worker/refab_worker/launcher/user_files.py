@@ -47,6 +47,7 @@ class UserFiles:
         self._is_retry = attempt > 1
 
     def _path(self, name: str, **other: object) -> str:
+        """The path of a stream, with placeholders such as `{job}` filled in. `other` overrides their values."""
         return os.path.join(self._folder, str(self._streams[name]).format_map(self._values | other))
 
     def stdin(self) -> int | None:

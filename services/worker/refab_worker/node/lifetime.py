@@ -14,7 +14,7 @@ from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.notices import Drain, Exit, LauncherReported
 
 CHECK_SECONDS = 0.25
-HOLD_SECONDS = 0.25
+REPORT_DELAY_SECONDS = 0.25
 """How long a failed job's report is held back, to see whether the worker is being stopped too."""
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class LifetimeLimits(NamedTuple):
 
     @classmethod
     def of(cls, now: float, end: float | None, idle_timeout: float | None) -> "LifetimeLimits":
+        """The limits for a worker whose wall time ends at `end`. A `margin` is a tenth of it, and at most a minute."""
         if end is None:
             return cls(idle_timeout=idle_timeout)
         return cls(end - 2 * margin(end - now), end - margin(end - now), idle_timeout)
@@ -44,7 +45,7 @@ class Lifetime:
     core: WorkerCore
     stop: asyncio.Event
     notify: Callable[[Notice], None]
-    _held: list[LauncherReported] = field(default_factory=list)
+    _delayed_reports: list[LauncherReported] = field(default_factory=list)
     _busy_at: float | None = None
 
     async def watch(self) -> None:
@@ -71,17 +72,17 @@ class Lifetime:
         failure for a moment, and reports the job as interrupted if the worker's own signal arrives meanwhile.
         """
         self._busy_at = time.monotonic()
-        if self._held:
-            self._held.append(report)
+        if self._delayed_reports:
+            self._delayed_reports.append(report)
         elif self.limits.ends_at and any(map(_has_failed, report.exited)):
-            self._held.append(report)
-            asyncio.get_running_loop().call_later(HOLD_SECONDS, self._release)
+            self._delayed_reports.append(report)
+            asyncio.get_running_loop().call_later(REPORT_DELAY_SECONDS, self._forward_delayed)
         else:
             self.notify(report)
 
-    def _release(self) -> None:
-        held, self._held = self._held, []
-        for report in held:
+    def _forward_delayed(self) -> None:
+        reports, self._delayed_reports = self._delayed_reports, []
+        for report in reports:
             if self.stop.is_set():
                 exits = (one._replace(outcome="interrupted") if _has_failed(one) else one for one in report.exited)
                 report = report.model_copy(update={"exited": tuple(exits)})

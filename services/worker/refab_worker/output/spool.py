@@ -51,7 +51,7 @@ class Spool:
         self.folder = folder
         self._subject = f"{OUTPUT}.{token(node)}"
         self.has_new_output = asyncio.Event()
-        self._synced: dict[str, int] = {}
+        self._confirmed: dict[str, int] = {}
         """The confirmed length of each stream."""
         try:
             limits = json.dumps([settings.spool_size, settings.spool_patience])
@@ -65,20 +65,20 @@ class Spool:
     def is_empty(self) -> bool:
         return not list_segments(str(self.folder))
 
-    def stdout(self, job: str, attempt: int, offset: int, most: int) -> tuple[int, bytes]:
+    def stdout(self, job: str, attempt: int, offset: int, max_bytes: int) -> tuple[int, bytes]:
         """Returns an offset and the bytes from there. That offset is a later one if the spool has moved past it."""
         for start, name in self._files(f"{job}-{attempt}.stdout"):
             if start > offset:
                 return start, b""
             with suppress(FileNotFoundError):
-                if data := self._read(name, offset - start, most):
+                if data := self._read(name, offset - start, max_bytes):
                     return offset, data
         return offset, b""
 
-    def _read(self, name: str, at: int, most: int) -> bytes:
+    def _read(self, name: str, at: int, max_bytes: int) -> bytes:
         with (self.folder / name).open("rb", buffering=0) as file:
             left = os.fstat(file.fileno()).st_size - at
-            return os.pread(file.fileno(), min(most, left), at) if left > 0 else b""
+            return os.pread(file.fileno(), min(max_bytes, left), at) if left > 0 else b""
 
     def seal(self, job: str, attempt: int) -> list[int | None]:
         """Marks the files of a dead launcher's job as done. Returns the lengths of stdout and stderr, where known."""
@@ -92,6 +92,7 @@ class Spool:
         return lengths
 
     async def ship(self, session: Session) -> None:
+        """Sends output in *rounds*: it publishes some shipments, and then waits for the monitor to confirm them."""
         inbox = session.client.new_inbox()
         answers = await session.client.subscribe(f"{inbox}.*")
         sent = 0
@@ -118,15 +119,19 @@ class Spool:
                 room = ROUND_BYTES
 
     def confirm(self, pieces: tuple[Piece, ...], lengths: tuple[int, ...]) -> None:
+        """Records how many bytes of each piece's stream the monitor has stored."""
         for piece, length in zip(pieces, lengths, strict=True):
-            self._synced[f"{piece.job}-{piece.attempt}.{piece.stream}"] = length
+            self._confirmed[f"{piece.job}-{piece.attempt}.{piece.stream}"] = length
 
     def gather(self, room: int = SHIPMENT_BYTES) -> tuple[list[tuple[Piece, bytes]], bool]:
-        """The next round's pieces, and whether the spool had any file."""
+        """The next round's pieces, and whether the spool had any file.
+
+        `room` is the most bytes that the pieces may have together.
+        """
         pieces: list[tuple[Piece, bytes]] = []
         streams = list_segments(str(self.folder))
         # Those with the least sent go first, so that a job with much output does not hold up the others.
-        for stream in sorted(streams, key=lambda stream: self._synced.get(stream, 0)):
+        for stream in sorted(streams, key=lambda stream: self._confirmed.get(stream, 0)):
             if not room or len(pieces) == SHIPMENT_PIECES:
                 break
             with suppress(FileNotFoundError):  # Its job has just ended, and the next scan finds the renamed file.
@@ -135,22 +140,22 @@ class Spool:
                     room -= len(piece[1])
         return pieces, bool(streams)
 
-    def _next_piece(self, stream: str, files: list[tuple[int, str]], most: int) -> tuple[Piece, bytes] | None:
+    def _next_piece(self, stream: str, files: list[tuple[int, str]], max_bytes: int) -> tuple[Piece, bytes] | None:
         """The stream's first unconfirmed bytes. On the way, it deletes the files that are wholly confirmed."""
-        synced = self._synced.get(stream, 0)
+        confirmed_length = self._confirmed.get(stream, 0)
         for start, name in files:
             # A listing of the folder can miss a file that is being made, so a second listing must confirm a gap.
-            after_gap = start > synced
+            after_gap = start > confirmed_length
             if after_gap and self._files(stream)[:1] != [(start, name)]:
                 return None
-            offset = max(start, synced)
-            if (data := self._read(name, offset - start, most)) or after_gap:
+            offset = max(start, confirmed_length)
+            if (data := self._read(name, offset - start, max_bytes)) or after_gap:
                 job, _, rest = stream.partition("-")
                 attempt, _, kind = rest.partition(".")
                 fields = {"job": job, "attempt": attempt, "stream": kind, "after_gap": after_gap}
                 return Piece.model_validate(fields | {"offset": offset, "size": len(data)}), data
             if name.endswith(".done"):
-                self._synced.pop(stream, None)
+                self._confirmed.pop(stream, None)
             elif name == files[-1][1]:
                 return None
             (self.folder / name).unlink()

@@ -42,6 +42,7 @@ class UsageSender:
             await self._added.wait()
             await asyncio.sleep(BATCH_SECONDS)
             self._added.clear()
+            # Samples are numbered and packed like events. The empty text is their cause, since no input led to them.
             packets = numbering.pack(time.time(), [(sample, "") for sample in self._samples])
             self._samples.clear()
             for packet in packets:

@@ -1,4 +1,8 @@
-"""The file work for one staged attempt: before its command starts, while it runs, and after it has ended."""
+"""The file work for one staged attempt: before its command starts, while it runs, and after it has ended.
+
+`state.which` names the attempt by its job, number and node, and fills placeholders such as `{job}` in paths. A
+*listing* is a file in the file store that describes a tree of files, and is passed around as its digest.
+"""
 
 import asyncio
 import logging
@@ -42,7 +46,7 @@ class StagedAttempt:
         self._program = Program.model_validate_json(state.program)
         assert self._program.staged
         self.spec: JobSpec = self._program.staged
-        self._key: dict[str, Any] = {"runner": state.runner, "ticket": state.ticket}
+        self._notice_ids: dict[str, Any] = {"runner": state.runner, "ticket": state.ticket}
         """The fields that name the attempt in a notice to the core."""
         self._which = state.which._asdict()
         """The fields that name the attempt in a request to the submit side."""
@@ -129,7 +133,7 @@ class StagedAttempt:
             began = time.monotonic()
             used = await self._as_user(self._directory.used_bytes)
             if used > limit:
-                notify(DiskExceeded(**self._key, used_bytes=used, limit_bytes=limit))
+                notify(DiskExceeded(**self._notice_ids, used_bytes=used, limit_bytes=limit))
                 return
             pause = max(DISK_CHECK_SECONDS, 100 * (time.monotonic() - began))
 
@@ -153,7 +157,7 @@ class StagedAttempt:
             problems.append(str(error))
             unreachable = isinstance(error, Unreachable)
         return FilesCollected(
-            **self._key,
+            **self._notice_ids,
             at=time.time(),
             results=Results(outputs=outputs, checkpoint=checkpoint, problem=_summary(problems)),
             files_missing=not found_all,

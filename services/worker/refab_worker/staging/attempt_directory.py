@@ -1,7 +1,7 @@
 """An attempt's private directory on its node, and the files that are found in it afterwards. Calls here block.
 
 The job can change anything in the directory, and could plant links there. So a worker that runs as root acts as the
-job's user whenever it works in the directory.
+job's user whenever it works in the directory. `explaining(VERB)` turns an OSError into the message "cannot VERB FILE".
 """
 
 import os
@@ -54,10 +54,10 @@ class AttemptDirectory:
     def remove(self) -> None:
         """Acts as the directory's owner, and so needs no state file to know the job's user."""
         with suppress(OSError):
-            seen = self.folder.lstat()
-            is_another_users = seen.st_uid and not os.getuid()
-            owner = UnixUser(str(seen.st_uid), seen.st_uid, seen.st_gid, (), "/") if is_another_users else None
-            if not stat.S_ISDIR(seen.st_mode):
+            status = self.folder.lstat()
+            is_another_users = status.st_uid and not os.getuid()
+            owner = UnixUser(str(status.st_uid), status.st_uid, status.st_gid, (), "/") if is_another_users else None
+            if not stat.S_ISDIR(status.st_mode):
                 self.folder.unlink()
                 return
             try:
@@ -81,7 +81,7 @@ class AttemptDirectory:
         """Replaces each changed file atomically, since the job may be reading it."""
         with explaining("write"):
             for name, content in contents.items():
-                if not _holds(self.credentials / name, content):
+                if not _has_content(self.credentials / name, content):
                     write_atomically(self.credentials / name, content, sync=False)
 
     def _files(self) -> Iterator[tuple[str, Path]]:
@@ -121,13 +121,13 @@ class AttemptDirectory:
                 problems.append(str(error))
         return found
 
-    def outputs(self, spec: StagingSpec, which: PathPlaceholders, inputs: Fingerprints, problems: list[str]) -> Found:
+    def outputs(self, spec: StagingSpec, paths: PathPlaceholders, inputs: Fingerprints, problems: list[str]) -> Found:
         """The outputs that the job has declared, and its new files if it has asked for those."""
 
-        def is_due(output: Output) -> bool:
-            return not output.optional or os.path.lexists(self.sandbox / which.fill(output.source))
+        def is_wanted(output: Output) -> bool:
+            return not output.optional or os.path.lexists(self.sandbox / paths.fill(output.source))
 
-        pairs = [(which.fill(one.source), which.fill(one.target)) for one in spec.outputs if is_due(one)]
+        pairs = [(paths.fill(one.source), paths.fill(one.target)) for one in spec.outputs if is_wanted(one)]
         declared = self.named_files(pairs, problems)
         new = {} if spec.new_files == "none" else self.new_files(inputs, recursive=spec.new_files == "all")
         taken = set(declared.values())
@@ -144,12 +144,12 @@ class AttemptDirectory:
         return total
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     with suppress(OSError), open(path, "rb", opener=opener) as file:
         return file.read(len(content) + 1) == content
     return False
 
 
 def _fingerprint(path: Path) -> tuple[int, ...]:
-    seen = path.stat()
-    return seen.st_ino, seen.st_size, seen.st_mtime_ns
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -41,7 +41,10 @@ class FileTransfer:
         self._in_use: Counter[str] = Counter()
 
     async def ask(self, query: Request[Reply], keep_waiting: Callable[[], bool] = lambda: True) -> Reply:
-        """Asks again until a long operation is done, and while the service is away and `keep_waiting` says so."""
+        """Sends a request, and repeats it until the operation that it starts is done.
+
+        If the service is unreachable, it retries for as long as `keep_waiting` returns True.
+        """
         async for attempt in keep_trying(f"the {query.service}", (ConnectionError,)):
             with attempt:
                 try:
@@ -68,12 +71,12 @@ class FileTransfer:
             self._in_use -= Counter([digest])
             self._trim(0)
 
-    def _trim(self, coming: int) -> None:
-        """Makes room for `coming` more bytes, as far as it can."""
-        if self._total + coming <= self._limit:
+    def _trim(self, incoming_bytes: int) -> None:
+        """Makes room for `incoming_bytes` more bytes, as far as it can."""
+        if self._total + incoming_bytes <= self._limit:
             return
         for digest in [digest for digest in self._sizes if digest not in self._in_use]:
-            if self._total + coming <= self._limit:
+            if self._total + incoming_bytes <= self._limit:
                 break
             self._cache.path(digest).unlink(missing_ok=True)
             self._total -= self._sizes.pop(digest)
@@ -94,7 +97,10 @@ class FileTransfer:
                 await in_thread(unpacking.add, entry, path)
 
     async def store(self, found: Found, user: UnixUser | None, problems: list[str] | None = None) -> str:
-        """Uploads a tree and returns its listing's digest. The listing goes last, so every file in it exists."""
+        """Uploads a tree and returns its listing's digest. The listing goes last, so every file in it exists.
+
+        `found` has pairs of a name in the tree and a path on this node.
+        """
         packed = await in_thread_as(user, pack, found, problems)
         digests = [*packed.files, packed.digest]
         for start in range(0, len(digests), DIGESTS_PER_QUERY):

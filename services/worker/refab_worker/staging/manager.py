@@ -1,6 +1,9 @@
 """Does the work around the commands of staged jobs: those with files, credentials, a conda environment or a container.
 
 It only carries out effects and reports facts. `domain.staged_jobs` decides what the facts mean for a job's outcome.
+
+A *runner* is one launcher process at work for one allocation. To *adopt* an attempt is to take it over from an earlier
+worker process. An attempt's `which` holds its job, its number and its node.
 """
 
 import asyncio

@@ -50,6 +50,7 @@ class ContainerAccess(NamedTuple):
     variables: Variables
     device_files: Sequence[Path]
     environment: Path | None
+    """The JSON file with the submitter's environment variables."""
     user: UnixUser | None
 
 

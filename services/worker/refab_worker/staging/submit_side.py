@@ -55,6 +55,7 @@ class SubmitSide:
     long_operations: LongOperations = field(default_factory=LongOperations)
 
     def answers(self) -> dict[Any, Answer]:
+        """The function that answers each type of request."""
         slow: dict[Any, Any] = {
             StoreInputs: self._store_inputs,
             StoreImageFile: self._store_image_file,
@@ -67,7 +68,10 @@ class SubmitSide:
         return await self.long_operations.run(query.model_dump_json(), partial(work, query))
 
     async def _look_up(self, query: OfAttempt) -> tuple[JobSpec, UnixUser | None]:
-        """The scheduler refuses unless this attempt is the job's current one, on the node that asks."""
+        """Returns the job's spec and Unix user.
+
+        The scheduler refuses unless this attempt is the job's current one, on the node that asks.
+        """
         job = await self.transfer.ask(GetAssignedJob(job=query.job, attempt=query.attempt, node=query.node))
         return job.spec, await self._user(job.unix_user)
 
@@ -79,7 +83,7 @@ class SubmitSide:
 
     async def _store_inputs(self, query: StoreInputs) -> str:
         spec, user = await self._look_up(query)
-        return await self.transfer.store(find_inputs(spec, spec.unstored_inputs, _which(query)), user)
+        return await self.transfer.store(find_inputs(spec, spec.unstored_inputs, _placeholders(query)), user)
 
     async def _store_image_file(self, query: StoreImageFile) -> str:
         return await self.transfer.store(_image_and_manifest(query), await self._user(query.unix_user))
@@ -105,7 +109,7 @@ class SubmitSide:
         """Waits until outputs that were written to a shared folder show here at their full size."""
         spec, user = await self._look_up(query)
         deadline = time.monotonic() + self.folder_timeout
-        for name in (_which(query).fill(output.source) for output in spec.outputs if not output.optional):
+        for name in (_placeholders(query).fill(output.source) for output in spec.outputs if not output.optional):
             while not await in_thread_as(user, _has_arrived, Path(spec.folder, name), query.sizes.get(name, 0)):
                 if time.monotonic() > deadline:
                     raise BadInput(f"its output {name} is not complete in {spec.folder} on the submit side")
@@ -120,12 +124,15 @@ class SubmitSide:
         return Credentials(contents=await in_thread_as(user, read))
 
 
-def _which(query: OfAttempt) -> PathPlaceholders:
+def _placeholders(query: OfAttempt) -> PathPlaceholders:
     return PathPlaceholders(query.job, query.attempt, query.node)
 
 
 def _image_and_manifest(query: StoreImageFile) -> Iterator[tuple[str, Path]]:
-    """This is a generator so that it runs where it is consumed, with the user's rights."""
+    """Yields an image's file and its manifest, the YAML file beside it that describes it.
+
+    This is a generator so that it runs where it is consumed, with the user's rights.
+    """
     file = Path(query.folder, expand_home(query.path))
     if not file.is_file():
         raise BadInput(f"{file} {'is not a file' if file.exists() else 'does not exist on the submit side'}")
