@@ -12,6 +12,9 @@ pytest_plugins = ["support.selection", "support.servers", "support.fixtures"]
 for name in [name for name in os.environ if name.startswith("REFAB_") and name != "REFAB_NATS_SERVER"]:
     del os.environ[name]
 
+# The command fits its tables to COLUMNS, which pytest's worker processes inherit from the readline library.
+os.environ.pop("COLUMNS", None)
+
 # Tests start hundreds of Python processes, and without cached bytecode each would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False

@@ -18,6 +18,7 @@ def run_in_this_process(words, env, cwd=None):
         chdir(cwd or os.curdir),
         patch.dict(os.environ, env, clear=True),
         patch.object(sys, "argv", ["refab", *words]),
+        patch.object(os, "isatty", lambda descriptor: False),  # Under `pytest -s`, this process has a terminal.
         CliRunner().isolation() as (stdout, stderr, _),
     ):
         try:
