@@ -106,7 +106,7 @@ class EvictingPlugin(Plugin):
 
     def may_evict_now(self, cycle: Cycle) -> bool:
         """Whether the job has waited long enough for others to be evicted. If not, it arranges another try."""
-        cycle.watch()
+        cycle.watch()  # The shape is tried again after any change in the cluster.
         pause_left = self._pauses.get(cycle.job, (0, 0))[0] - self.cluster.now
         if (left := max(pause_left, self.options.after - cycle.waited)) > 0.001:
             cycle.retry_in(left)
@@ -122,11 +122,11 @@ class EvictingPlugin(Plugin):
     def node_plans(self, cycle: Cycle, max_priority: int) -> list[EvictionPlan]:
         """A plan for each node on which the shape would fit after evicting priorities up to `max_priority`."""
         shape, cluster = cycle.shape, self.cluster
-        if cycle.suitable is None:
+        if cycle.suitable is None:  # No node would fit the shape even if other jobs made room.
             return []
         allowed = cycle.suitable.copy()
         allowed[[host.row for host, other in self.scheduler.clearing() if other.id != shape.id]] = False
-        allowed[cycle.data.get(RESERVED, list)()] = False
+        allowed[cycle.data.get(RESERVED, list)()] = False  # Backfill has reserved these nodes for other jobs.
         version, nodes = self._fruitless_searches.get(shape.id, (0, b""))
         rows = (allowed & (cluster.changed > version) if nodes == allowed.tobytes() else allowed).nonzero()[0]
         hosts = (cluster.hosts[row] for row in rows.tolist())
@@ -140,7 +140,7 @@ class EvictingPlugin(Plugin):
 
     def jobs_on_draining_regions(self, cycle: Cycle, max_priority: int) -> Iterator[list[Placed]]:
         """The jobs on each draining region that could be loaded with the shape's functions, if all may be evicted."""
-        if cycle.loadable is None:
+        if cycle.loadable is None:  # It would list the nodes on which images may be loaded for this shape.
             return
         images = [image for image in self.cluster.images() if image.functions.keys() & cycle.shape.functions.keys()]
         for host in compress(self.cluster.hosts, cycle.loadable):

@@ -120,6 +120,7 @@ class GpuPacking(Plugin):
     def _current_mix(self) -> JobMix | None:
         if self._mix is None and sum(count for count, _ in self._counts.values()) < FEWEST_JOBS_SEEN:
             return None
+        # `layout` changes when a node joins or changes, but not when jobs come and go.
         if self._mix is None or self._layout != self.cluster.layout:
             kinds = sorted(sorted(self._counts), key=self._count, reverse=True)[: self.options.kinds]
             allowed = np.array([self.cluster.free_gpus(json.loads(kind)[3]).max(axis=1) >= 0 for kind in kinds])

@@ -94,6 +94,7 @@ class Quota(Plugin):
             other = blocked.shape
             if not blocked.due:
                 break
+            # `suitable` is set if some node would fit the other shape once jobs there had ended.
             crowded = blocked.suitable is not None or (blocked.code == self.code and not other.functions)
             if crowded and other.namespace == shape.namespace and not self._exceeded(other, self._limits(other)):
                 for name in left:
@@ -131,7 +132,7 @@ class Quota(Plugin):
             self._reserve_for_first_due(shape, left)
         cycle.at_most(min(amount // _amounts(shape)[name] for name, amount in left.items()))
         if cycle.allowed < cycle.wanted:
-            cycle.watch()
+            cycle.watch()  # Any change in the cluster may free quota, so the shape is tried again after each.
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"

@@ -79,13 +79,14 @@ class AllocationRunner:
 
     def begin(self, allocation: Allocation) -> None:
         """Tells a launcher that has been idle which allocation it serves from now on."""
-        if self._context.access.grant_blocks(allocation):
+        if self._context.access.grant_blocks(allocation):  # Granting these devices takes time, so it needs a thread.
             self.connection.paused = True
             self._context.start_task(self._serve_when_granted(allocation))
         else:
             self._serve(self._context.access.grant(self.name, allocation))
 
     def _serve(self, grant: DeviceGrant) -> None:
+        # Marks are environment variables by which a supervisor or a later worker finds these processes.
         variables = {**grant.variables, **own_variables(*INHERITED_MARKS), RUNNER_MARK: self._mark}
         paths = (self.journal.path, self.address, self._context.spool.folder)
         self.connection.order_first("serve", *map(str, paths), variables, grant.cgroups, grant.sockets)

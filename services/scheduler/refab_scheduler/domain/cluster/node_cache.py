@@ -106,7 +106,8 @@ class NodeCache:
         if not self._stale:
             return
         if joined := range(len(self.hosts), len(self.node_infos)):
-            self.hosts = (*self.hosts, *(Host(row, self.node_infos[row], self.reservations.barred) for row in joined))
+            closed_to = self.reservations.closed_to
+            self.hosts = (*self.hosts, *(Host(row, self.node_infos[row], closed_to) for row in joined))
             self._table = np.pad(self._table, ((0, 0), (0, len(joined))))
             self._name_columns()
         for row in self._stale:

@@ -48,7 +48,7 @@ class RegionReservations:
                 if frees_room:
                     self._pending.freed_nodes.add(reservation.region.node)
 
-    def barred(self, node: str, shape: Shape) -> set[RegionKey]:
+    def closed_to(self, node: str, shape: Shape) -> set[RegionKey]:
         """The node's regions that are reserved for other shapes, or that this shape must avoid."""
         regions = (one.region for one in self.by_key.values() if (one.shape == shape.id) == one.avoided)
         return {(region.device, region.index) for region in regions if region.node == node}
