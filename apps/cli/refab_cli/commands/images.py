@@ -110,9 +110,12 @@ def build(
     """
     client = refab.Client()
     status = client.build_image(name)
-    if status.state == "building" and not status.job:  # The scheduler accepts the job a moment later.
+    has_started = status.state == "building"
+    while status.state == "building" and not status.job:  # The scheduler accepts the job a moment later.
         status = client.wait_for_image_build(name, timeout=0.25)
-    if wait and status.state == "building":
+        if not wait:
+            break
+    if wait and has_started:
         if status.job:
             notice(f"Job {status.job} builds {name}; `refab logs -f {status.job}` follows its output.")
         status = client.wait_for_image_build(name)
