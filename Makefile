@@ -8,7 +8,7 @@ HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-ic
 # Tests start hundreds of Python processes, and without cached bytecode each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
+.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-heavy test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -32,8 +32,11 @@ hdl-tools: ## Install Debian's HDL tools if some are missing, which needs root o
 test-fast: setup ## Run the unit and decision tests, which need no server; ARGS goes to pytest
 	$(BIN)/pytest -n 2 --dist loadfile --fast libs services apps $(ARGS)
 
-test: setup ## Run all tests; ARGS goes to pytest
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: setup ## Run the unit, decision and integration tests; ARGS goes to pytest
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder -m 'not heavy' $(ARGS)
+
+test-heavy: setup ## Run the long simulations, and the tests that crash, restore or upgrade a cluster
+	$(BIN)/pytest -n 4 --dist loadfile -m heavy $(ARGS)
 
 test-hdl: setup hdl-tools ## Test image builds and the simulated driver with the real HDL tools
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/hdl $(ARGS)

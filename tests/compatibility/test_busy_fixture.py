@@ -114,6 +114,7 @@ def forget_the_pilot_as_a_cause(home):
                 database.execute("UPDATE outbox SET causes = ? WHERE last_number = ?", (json.dumps(kept), number))
 
 
+@pytest.mark.heavy
 def test_the_home_starts_as_after_a_reboot_and_its_work_carries_on(home, tmp_path):
     forget_the_pilot_as_a_cause(home)
     with LocalCluster(home, env=SETTINGS) as cluster:

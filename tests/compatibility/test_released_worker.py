@@ -11,9 +11,13 @@ from compatibility import released
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
-pytestmark = pytest.mark.skipif(
-    not released.is_in_history(), reason=f"needs the commit {released.COMMIT}, which git's history here does not have"
-)
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(
+        not released.is_in_history(),
+        reason=f"needs the commit {released.COMMIT}, which git's history here does not have",
+    ),
+]
 
 SERVICES = """
 nodes: [{name: head, cpus: 1, gpus: 0, taints: [head]}]

@@ -12,9 +12,13 @@ from refab_replay.testing import replayed
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
-pytestmark = pytest.mark.skipif(
-    not released.is_in_history(), reason=f"needs the commit {released.COMMIT}, which git's history here does not have"
-)
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(
+        not released.is_in_history(),
+        reason=f"needs the commit {released.COMMIT}, which git's history here does not have",
+    ),
+]
 
 
 def test_running_jobs_survive_the_upgrade_of_their_worker(tmp_path):

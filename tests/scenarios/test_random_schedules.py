@@ -13,6 +13,8 @@ from refab_simulator.cluster import MemoryCluster
 from refab_worker.domain.devices import DeviceState
 from support.in_memory.fault_simulation import check_random_faults
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize("seed", [*range(40), 1685])
 def test_every_job_ends_and_nothing_is_left_allocated(seed):

@@ -1,7 +1,7 @@
 """A pytest plugin that chooses the tests of `make test-fast`, which passes the option `--fast`.
 
-A fast run leaves out the tests that are marked `server` or `slow`. A test that uses the fixture `nats_server` or
-`postgres_server` is marked `server` automatically. Any other test that starts a server in a fast run fails.
+A fast run leaves out the tests that are marked `server`, `slow` or `heavy`. A test that uses the fixture `nats_server`
+or `postgres_server` is marked `server` automatically. Any other test that starts a server in a fast run fails.
 """
 
 import pytest
@@ -17,7 +17,7 @@ def require_servers(what: str) -> None:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--fast", action="store_true", help="leave out the tests that are marked `server` or `slow`")
+    parser.addoption("--fast", action="store_true", help="leave out the tests that need a server or take long")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -43,4 +43,4 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
 
 
 def _is_fast(item: pytest.Item) -> bool:
-    return not (item.get_closest_marker("server") or item.get_closest_marker("slow"))
+    return not any(item.get_closest_marker(name) for name in ("server", "slow", "heavy"))

@@ -18,6 +18,9 @@ def test_fixture(nats_server): pass
 @pytest.mark.slow
 def test_slow(): pass
 
+@pytest.mark.heavy
+def test_heavy(): pass
+
 def test_nats(tmp_path): NatsServer(tmp_path).start()
 def test_postgres(request): request.getfixturevalue("postgres_server")
 def test_cluster(tmp_path): LocalCluster(tmp_path).up()
@@ -33,6 +36,6 @@ def test_a_fast_run_starts_no_server(tmp_path):
 
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
 
-    assert "4 failed, 2 passed, 3 deselected" in done.stdout, done.stdout + done.stderr
+    assert "4 failed, 2 passed, 4 deselected" in done.stdout, done.stdout + done.stderr
     for needed in ("needs NATS", "needs PostgreSQL", "needs a local cluster", "forbidden-in-make-test-fast"):
         assert needed in done.stdout

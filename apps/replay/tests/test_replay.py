@@ -57,7 +57,7 @@ def ended(jobs):
     return [job for job in jobs if job.state in ("succeeded", "failed", "cancelled")]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(1, 3 * int(os.environ.get("SIMULATION_SEEDS", 4)), 3))
 def test_a_fault_simulation_verifies_from_its_start_and_from_a_snapshot(seed, tmp_path):
     cluster, middle = run_simulation(seed)
@@ -84,7 +84,7 @@ def decoded(core):
     return {kind: {key: json.loads(body) for key, body in records.items()} for kind, records in core.snapshot().items()}
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_replay_needs_the_steps_that_changed_nothing(tmp_path, monkeypatch):
     stepped = Recorder.stepped
 

@@ -2,11 +2,14 @@
 
 from statistics import geometric_mean
 
+import pytest
 from typer.testing import CliRunner
 
 from refab_cli.main import app
 from support.in_memory.schedules import check_schedule
 from support.shared import shared_path
+
+pytestmark = pytest.mark.heavy
 
 FIRST_IDLE = {
     "kth-light": {"cluster": "2s", "mean_wait": 1.75, "longest_wait": 96.68, "loads": 259},

@@ -15,7 +15,7 @@ def states_in(core):
     return {job.id: job.state for job in core.store.records.values()}
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(3))
 def test_the_state_that_is_derived_on_loading_is_the_one_that_the_job_had(monkeypatch, seed):
     step, seen = SchedulerCore.step, set()

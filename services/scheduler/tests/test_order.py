@@ -21,7 +21,7 @@ def endless(seed, longest):
         yield chance.uniform(0.05, 1) * longest
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("hint", [{}, {"time_limit": 100}, {"estimate": 1}])
 @pytest.mark.parametrize("whole", [{"cpus": 4}, {"cpus": 4, "gang": 3}, {"cpus": 1, "gang": 12, "time_limit": 60}])
 @pytest.mark.parametrize("owner", ["user", "other"])

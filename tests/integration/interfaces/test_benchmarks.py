@@ -6,6 +6,8 @@ import pytest
 
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def _importable_benchmarks(monkeypatch):

@@ -11,6 +11,8 @@ import pytest
 
 from support.cluster import LocalCluster
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parents[3]
 HELP = "Let the job tidy up for this long."
 DECLARATION = f'    grace_seconds: float | None = option(DURATION, "{HELP}", keyword="grace", default=None, gt=0)\n'

@@ -1,6 +1,10 @@
 """The tutorial's commands work, and print what it shows. The designer's part is in tests/hdl."""
 
+import pytest
+
 from support.tutorial import follow_tutorial
+
+pytestmark = pytest.mark.heavy
 
 
 def test_a_researcher_rescues_an_array(tmp_path):

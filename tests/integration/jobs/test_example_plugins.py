@@ -11,6 +11,8 @@ from refab_common.errors import Refused
 from support.cluster import LocalCluster
 from support.fixtures import cluster_with, starts
 
+pytestmark = pytest.mark.heavy
+
 HOUR = 3600
 
 

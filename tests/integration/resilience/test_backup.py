@@ -43,6 +43,8 @@ from support.cluster import LocalCluster
 from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 class Local(LocalCluster):
     def back_up(self, path):

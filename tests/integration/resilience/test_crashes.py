@@ -11,6 +11,8 @@ import pytest
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 CLUSTER = """
 nodes:
   - name: n1

@@ -24,6 +24,8 @@ from refab_worker.launcher import segments
 from support.sample_services import Heard, Listener, Listening, ListeningWorker, Said, Speaker, Whispered, database
 from support.sample_services import scenario_fixture as scenario_fixture
 
+pytestmark = pytest.mark.heavy
+
 on_sqlite = pytest.mark.parametrize("database_url", [None])
 
 

@@ -23,6 +23,8 @@ from refab_replay.testing import replayed
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 CLUSTER = """
 nodes:
   - name: n1

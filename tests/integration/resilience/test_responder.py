@@ -10,6 +10,8 @@ from refab_common.contracts.base import Model, Query
 from refab_common.errors import NotFound
 from refab_common.subjects import REQUESTS
 
+pytestmark = pytest.mark.heavy
+
 
 class Echoed(Model):
     text: str

@@ -24,6 +24,8 @@ from refab_scheduler.app import Scheduler
 from support.sample_services import Listener, Listening, ListeningWorker, Said, Speaker, Words, database
 from support.sample_services import scenario_fixture as scenario_fixture
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize("listening", [Listening, ListeningWorker])
 def test_events_arrive_once_and_in_order_across_restarts(scenario, listening):

@@ -31,6 +31,8 @@ from refab_ops.local_cluster.ports import free_port
 from support.bus import is_let_in
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 SECRETS = {"ada": "refab_a_one", "admin": "refab_b_two", "former": "refab_c_three"}
 REVOKED_KEY, HOST_KEY = Key.make().public, Key.make().public
 ADA = {"name": "ada", "role": "user", "unix_user": "nobody", "namespaces": ["optics", "default"]}
