@@ -4,11 +4,13 @@ A reply is the JSON of the request's reply model, or `{"error": {"code": ..., "m
 side.
 """
 
+import asyncio
 import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from faststream import AckPolicy, ExceptionMiddleware, FastStream, StreamMessage
@@ -20,9 +22,9 @@ from refab_common.bus.connection import BUS_ERRORS, connect, options_for, report
 from refab_common.bus.rpc import request_subject
 from refab_common.bus.wire import MAX_EVENT_BYTES
 from refab_common.compat import cancellably, reconnect_after_any_error
-from refab_common.contracts.base import Model, Request
+from refab_common.contracts.base import Done, Model, Request
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
-from refab_common.contracts.requests.runtime import GetLeaderUptime, LeaderUptime
+from refab_common.contracts.requests.runtime import EndWaits, GetLeaderUptime, LeaderUptime
 from refab_common.errors import BadInput, RefabError
 from refab_common.settings import RuntimeSettings
 from refab_common.subjects import REPLIES, token
@@ -36,6 +38,18 @@ CONCURRENT_REQUESTS = 2048
 
 They run concurrently so that commands share a commit and a waiting query delays no other.
 """
+CONCURRENT_WAITS = 1_000_000
+"""The same for a type of request that waits for a change.
+
+A limit that one user's waits could reach would hold up everybody's. The gateway limits each user's connections instead.
+"""
+
+sender_left = ContextVar[asyncio.Future[None] | None]("sender_left", default=None)
+"""Within the handler of a request that waits, this future is done once the sender wants no reply any more."""
+_reply_inbox = ContextVar[str]("reply_inbox")
+
+_Waits = dict[str, asyncio.Future[None]]
+"""The `sender_left` of each waiting request, by its reply's inbox."""
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +59,24 @@ async def answering(
     settings: RuntimeSettings, service: str, answers: Mapping[type[Request[Any]], Answer], as_leader: bool = False
 ) -> AsyncIterator[Client]:
     """Answers requests during the block. Yields the connection, which reconnects by itself and can also ask."""
-    broker = _make_broker(settings, service)
-    app = FastStream(broker, logger=None, serializer=None)
     started_at: float | None = None
+    waits: _Waits = {}
+
+    async def note_connected() -> None:
+        """Requests and replies are lost while the connection is down, so their senders must see a new leader."""
+        nonlocal started_at
+        with suppress(*BUS_ERRORS):
+            await client.flush()  # The server has the subscriptions once this returns.
+        started_at = time.monotonic()
+
+    broker = _make_broker(settings, service, note_connected)
+    app = FastStream(broker, logger=None, serializer=None)
+
+    async def end_waits(request: EndWaits) -> Done:
+        for inbox in request.inboxes:
+            if left := waits.pop(inbox, None):
+                left.set_result(None)
+        return Done()
 
     async def get_uptime(query: GetLeaderUptime) -> LeaderUptime:
         return LeaderUptime(seconds=time.monotonic() - started_at if started_at else 0)
@@ -55,17 +84,17 @@ async def answering(
     # Copies of the gateway share the requests through a queue group. A leader must not join one: if it were frozen
     # and then replaced, it would still be given its share.
     queue = "" if as_leader else token(service)
-    for kind, answer in answers.items():
-        _add_handler(broker, service, queue, kind, answer)
     if as_leader:
-        _add_handler(broker, service, queue, GetLeaderUptime, get_uptime)
+        answers = {**answers, GetLeaderUptime: get_uptime, EndWaits: end_waits}
+    for kind, answer in answers.items():
+        _add_handler(broker, service, queue, kind, _noting_waits(answer, waits) if _can_wait(kind) else answer)
 
     await _wait_for_bus(settings, service)
     client = await broker.connect()
     reconnect_after_any_error(client, report_error)
     try:
         await app.start()
-        started_at = time.monotonic()
+        await note_connected()
         yield client
     finally:
         try:
@@ -76,7 +105,24 @@ async def answering(
                 await client.close()
 
 
-def _make_broker(settings: RuntimeSettings, service: str) -> NatsBroker:
+def _can_wait(kind: type[Request[Any]]) -> bool:
+    return "patience" in kind.model_fields
+
+
+def _noting_waits(answer: Answer, waits: _Waits) -> Answer:
+    async def answer_and_note(request: Request[Any]) -> Model:
+        inbox = _reply_inbox.get()
+        waits[inbox] = asyncio.Future()
+        sender_left.set(waits[inbox])
+        try:
+            return await answer(request)
+        finally:
+            waits.pop(inbox, None)
+
+    return answer_and_note
+
+
+def _make_broker(settings: RuntimeSettings, service: str, on_reconnect: Callable[[], Awaitable[None]]) -> NatsBroker:
     options = options_for(settings, f"{service} requests")
     tls = options.pop("tls", None)
     credentials = options.pop("user_credentials", None)
@@ -85,6 +131,7 @@ def _make_broker(settings: RuntimeSettings, service: str) -> NatsBroker:
         security=NatsCredentials(credentials, ssl_context=tls) if credentials else NatsSecurity(ssl_context=tls),
         reconnect_time_wait=0.2,  # type: ignore[arg-type]
         max_reconnect_attempts=-1,
+        reconnected_cb=on_reconnect,
         ping_interval=3,  # A server that vanishes must be noticed before the inventory takes every node for silent.
         graceful_timeout=0.1,
         logger=None,
@@ -101,11 +148,12 @@ def _add_handler(broker: NatsBroker, service: str, queue: str, kind: type[Reques
     subscriber = broker.subscriber(
         request_subject(service, kind),
         queue=queue,
-        max_workers=CONCURRENT_REQUESTS,
+        max_workers=CONCURRENT_WAITS if _can_wait(kind) else CONCURRENT_REQUESTS,
         ack_policy=AckPolicy.MANUAL,  # A plain NATS request is never acknowledged, so this only saves a middleware.
     )
 
     async def decode(message: StreamMessage[Any]) -> Request[Any]:
+        _reply_inbox.set(message.reply_to)
         try:
             return kind.model_validate_json(message.body)
         except ValidationError as error:

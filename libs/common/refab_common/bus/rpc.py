@@ -1,27 +1,31 @@
 """Sends a command or a query over the bus, and returns its typed reply. `responder.py` is the answering side."""
 
 import json
+import time
 from contextlib import suppress
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import nats.errors
 from nats.aio.client import Client
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from refab_common.bus.connection import was_denied
-from refab_common.bus.failover import request_of_leader
+from refab_common.bus.failover import LeaderRequests
 from refab_common.bus.wire import MAX_EVENT_BYTES
 from refab_common.compat import keeping_cancels
 from refab_common.contracts.base import Reply, Request
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
-from refab_common.contracts.requests.runtime import GetLeaderUptime
+from refab_common.contracts.requests.runtime import EndWaits, GetLeaderUptime
 from refab_common.errors import BadInput, Refused, Unreachable, error_for
 from refab_common.subjects import REQUESTS, token
 from refab_common.system.retry import keep_trying
 
 ANSWER_SECONDS = 5.0
-"""How long one try waits for its reply."""
+"""How long one try waits for its reply, beyond the `patience` of a request that waits for a change."""
+
+_leader_requests = WeakKeyDictionary[Client, dict[str, LeaderRequests]]()
 
 
 @cache
@@ -49,34 +53,25 @@ async def ask(
     service = service or request.service
     node = token(request.node) if isinstance(request, OfAttempt) else "*"
     subject = request_subject(service, type(request), node)
-    data = request.model_dump_json().encode()
-    if len(data) > MAX_EVENT_BYTES:
-        raise BadInput(f"the request is over {MAX_EVENT_BYTES} bytes; send it in parts")
-
-    async def ask_once() -> Reply:
-        try:
-            with keeping_cancels():
-                reply = await _send(client, service, subject, data)
-        except (nats.errors.Error, TimeoutError) as error:
-            if was_denied(client, subject):
-                raise Refused(f"this bus credential may not send {request.type} to the {service}") from None
-            raise Unreachable(f"the {service} does not answer; check `refab status` and its log") from error
-        if reply.startswith(b'{"error":'):
-            raise error_for(**json.loads(reply)["error"])
-        result: Reply = reply_type(type(request)).model_validate_json(reply, extra="ignore")
-        return result
-
     if not retry_timeout:
-        return await ask_once()
+        return await _ask_once(client, request, service, subject)
+    began_at = time.monotonic()
     with suppress(Unreachable):  # The first try nearly always succeeds, so it is spared the cost of setting up retries.
-        return await ask_once()
+        return await _ask_once(client, request, service, subject)
+
+    async def ask_again() -> Reply:
+        again = request
+        if patience := _patience_of(request):
+            again = request.model_copy(update={"patience": max(0, began_at + patience - time.monotonic())})
+        return await _ask_once(client, again, service, subject)
+
     retrying = AsyncRetrying(
         retry=retry_if_exception_type(Unreachable),
         wait=wait_exponential(0.02, max=0.25),
         stop=stop_after_delay(retry_timeout),
         reraise=True,
     )
-    return await retrying(ask_once)
+    return await retrying(ask_again)
 
 
 async def ask_until_answered(client: Client, request: Request[Reply]) -> Reply:
@@ -84,12 +79,39 @@ async def ask_until_answered(client: Client, request: Request[Reply]) -> Reply:
     return await keep_trying(f"the {request.service}", (Unreachable,))(ask, client, request)
 
 
-async def _send(client: Client, service: str, subject: str, data: bytes) -> bytes:
+def _patience_of(request: Request[Any]) -> float:
+    """A request that waits for a change says in its field `patience` for how many seconds it may."""
+    patience: float = vars(request).get("patience", 0)
+    return patience
+
+
+async def _ask_once(client: Client, request: Request[Reply], service: str, subject: str) -> Reply:
+    data = request.model_dump_json().encode()
+    if len(data) > MAX_EVENT_BYTES:
+        raise BadInput(f"the request is over {MAX_EVENT_BYTES} bytes; send it in parts")
+    try:
+        with keeping_cancels():
+            reply = await _send(client, service, subject, data, _patience_of(request))
+    except (nats.errors.Error, TimeoutError) as error:
+        if was_denied(client, subject):
+            raise Refused(f"this bus credential may not send {request.type} to the {service}") from None
+        raise Unreachable(f"the {service} does not answer; check `refab status` and its log") from error
+    if reply.startswith(b'{"error":'):
+        raise error_for(**json.loads(reply)["error"])
+    result: Reply = reply_type(type(request)).model_validate_json(reply, extra="ignore")
+    return result
+
+
+async def _send(client: Client, service: str, subject: str, data: bytes, patience: float) -> bytes:
     if service.startswith(("worker:", SUBMIT_SIDE)):
         return await _send_to_worker(client, service, subject, data)
     if service == "gateway":
         return (await client.request(subject, data, timeout=ANSWER_SECONDS)).data
-    return await request_of_leader(client, subject, data, ANSWER_SECONDS, request_subject(service, GetLeaderUptime))
+    by_service = _leader_requests.setdefault(client, {})
+    if service not in by_service:
+        subjects = (request_subject(service, kind) for kind in (GetLeaderUptime, EndWaits))
+        by_service[service] = LeaderRequests(*subjects)
+    return await by_service[service].send(client, subject, data, ANSWER_SECONDS, patience)
 
 
 async def _send_to_worker(client: Client, service: str, subject: str, data: bytes) -> bytes:

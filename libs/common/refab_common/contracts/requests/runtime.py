@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from refab_common.contracts.base import Command, Done, Model, Query, Time
+from refab_common.contracts.base import Command, Done, Model, Query, SideEffectRequest, Time
 from refab_common.contracts.sensitive import Sensitive
 
 
@@ -26,11 +26,17 @@ class ListSetAside(Query[BadEvents], wire_type="list-set-aside"):
 
 class LeaderUptime(Model):
     seconds: float
-    """For how long this leader has been answering."""
+    """For how long this leader has been answering, without losing its connection to the bus."""
 
 
 class GetLeaderUptime(Query[LeaderUptime], wire_type="get-tenure"):
     """Lets a sender find out whether the leader has changed since it sent a request."""
+
+
+class EndWaits(SideEffectRequest[Done], wire_type="end-waits"):
+    """Ends the waiting requests that would reply to these inboxes, because nobody wants their replies any more."""
+
+    inboxes: tuple[str, ...]
 
 
 class ResolveSetAside(Command[Done], wire_type="resolve-set-aside"):
