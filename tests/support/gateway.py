@@ -22,7 +22,7 @@ from refab_common.contracts.jobs import Attempt, Job, JobSpec
 from refab_common.contracts.requests.accelerator import AddImage, Files, FindUnusedFiles, Images, ListImages
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.requests.monitor import GetPeaks, OutputChunk, Peak, Peaks, ReadOutput
-from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, Progress, SubmitJob, Submitted
+from refab_common.contracts.requests.scheduler import AwaitJob, AwaitJobs, GetJob, Progress, SubmitJob, Submitted
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
 from refab_common.storage.outbox import Packet
@@ -70,9 +70,13 @@ class GatewayHarness:
             await asyncio.sleep(0.05)
             return Progress(jobs={}, settled=self.jobs[query.jobs[0]].state != "running")
 
+        async def await_job(query: AwaitJob) -> Job:
+            await asyncio.sleep(0.05)
+            return self.jobs[query.job]
+
         async def read_output(query: ReadOutput) -> OutputChunk:
             whole = self.output.get((query.job, query.attempt), b"")
-            await asyncio.sleep(0 if whole[query.offset :] else query.patience / 20)
+            await asyncio.sleep(0 if whole[query.offset :] else min(query.patience, 1) / 20)
             return OutputChunk(data=whole[query.offset :][:4], length=len(whole), path="/log")
 
         async def get_peaks(query: GetPeaks) -> Peaks:
@@ -101,7 +105,7 @@ class GatewayHarness:
             return Done()
 
         for service, answers in {
-            "scheduler": {SubmitJob: submit, GetJob: get_job, AwaitJobs: await_jobs},
+            "scheduler": {SubmitJob: submit, GetJob: get_job, AwaitJobs: await_jobs, AwaitJob: await_job},
             "monitor": {ReadOutput: read_output, GetPeaks: get_peaks},
             "accelerator": {
                 AddImage: add_image,

@@ -7,6 +7,8 @@ LARGEST_HEAD = 64 * KIB
 """The size of an HTTP request's line and headers."""
 LARGEST_BODY = 8 * MIB
 """The size of an HTTP request's body."""
+LONGEST_WAIT_SECONDS = 50
+"""For how long one request may wait for a change. Many proxies cut a request off after a minute of silence."""
 DEEPEST_VALUE = 64
 """How deeply lists and mappings may be nested in JSON or YAML."""
 

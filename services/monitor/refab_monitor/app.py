@@ -41,7 +41,7 @@ class Monitor(Service[MonitorCore]):
         super().__init__(core, settings)
         rules = Retention.from_environment()
         grace = core.settings.discard_grace
-        self._output = OutputManager(self.folder / "output", rules, grace, self.committed, self.until)
+        self._output = OutputManager(self.folder / "output", rules, grace, self.waiters)
 
     @handles
     async def get_peaks(self, query: GetPeaks) -> Peaks:

@@ -5,7 +5,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -23,6 +23,7 @@ from refab_common.contracts.output import Gap, Piece, Shipment, Synced
 from refab_common.contracts.requests.monitor import OutputChunk, ReadOutput
 from refab_common.contracts.requests.scheduler import FindExpiredJobs
 from refab_common.errors import RefabError
+from refab_common.runtime.waiters import Waiters
 from refab_common.subjects import EVENTS, OUTPUT
 from refab_common.system.retention import Retention
 from refab_monitor.output import OutputFiles, StreamFiles, decompressed
@@ -33,9 +34,6 @@ LONGEST_CLEANUP_PAUSE = 600.0
 IDS_PER_QUERY = 5000
 SHIPMENTS_AT_ONCE = 8
 
-Until = Callable[[Callable[[], object], float], Awaitable[None]]
-"""The type of `Service.until`, which waits for a condition or a timeout."""
-
 _CLEANUP_LOCK = threading.Lock()
 
 log = logging.getLogger(__name__)
@@ -45,33 +43,48 @@ class OutputManager:
     """The monitor's handling of job output.
 
     `store`, `discard` and `clean_up` are tasks that run for as long as the monitor is connected to the bus. All work on
-    files is done in threads. `changed` is notified when new output is stored, which wakes the readers that wait.
+    files is done in threads. A read that waits for output is woken only when a piece of its own stream is stored.
 
     A *shipment* is one message from a worker, with pieces of the output of several attempts. A *session* is one
     connection to the bus.
     """
 
-    def __init__(self, folder: Path, rules: Retention, grace: float, changed: asyncio.Condition, until: Until) -> None:
+    def __init__(self, folder: Path, rules: Retention, grace: float, waiters: Waiters) -> None:
         """Output that a job's options discard stays for `grace` seconds, and until that long after it was last read."""
         self._files = OutputFiles(folder, rules.rotate_at)
         self._rules = rules
         self._cleaner = OutputCleaner(self._files, rules)
-        self._changed = changed
-        self._until = until
+        self._waiters = waiters
         self._grace = grace
         self._cleanup_wanted = asyncio.Event()
         self._read_at: dict[Path, float] = {}
-        """When each submission's folder was last read. For a read that is still waiting, it is when that times out."""
+        """When each submission's folder was last read."""
+        self._waiting_reads = Counter[Path]()
+        """How many reads are waiting for output in each submission's folder."""
 
     async def read(self, query: ReadOutput) -> OutputChunk:
         path = self._files.path(query.job, query.attempt, query.stream)
-        self._read_at[path.parent] = time.monotonic() + query.patience
-        await self._until(lambda: StreamFiles(path).length > query.offset, query.patience)
+        if query.patience:
+            await self._wait_for_output(path, query)
         self._read_at[path.parent] = time.monotonic()
         found, length = await asyncio.to_thread(self._files.read, path, query.offset, query.size)
         if isinstance(found, Gap):
             return OutputChunk(data=b"", gap=found, length=length, path=str(path))
         return OutputChunk(data=found, length=length, path=str(path))
+
+    async def _wait_for_output(self, path: Path, query: ReadOutput) -> None:
+        def has_output() -> bool:
+            return StreamFiles(path).length > query.offset
+
+        if has_output():
+            return
+        self._waiting_reads[path.parent] += 1
+        try:
+            await self._waiters.wait([(query.job, query.attempt, query.stream)], has_output, query.patience)
+        finally:
+            self._waiting_reads[path.parent] -= 1
+            if not self._waiting_reads[path.parent]:
+                del self._waiting_reads[path.parent]
 
     async def store(self, session: Session) -> None:
         """Takes the workers' shipments of output from the bus, stores them, and confirms each to its worker."""
@@ -111,8 +124,7 @@ class OutputManager:
                 await session.client.publish(shipment.confirm_to, synced.model_dump_json().encode())
         if self._files.rotated or self._cleaner.is_over_limit:
             self._cleanup_wanted.set()
-        async with self._changed:
-            self._changed.notify_all()
+        self._waiters.note_change((piece.job, piece.attempt, piece.stream) for piece, _ in pieces)
 
     async def discard(self, session: Session) -> None:
         """Deletes the output that `output-discarded` events name.
@@ -158,6 +170,8 @@ class OutputManager:
         return is_done
 
     def _is_being_read(self, folder: Path) -> bool:
+        if folder in self._waiting_reads:
+            return True
         return folder in self._read_at and time.monotonic() < self._read_at[folder] + self._grace
 
     async def clean_up(self, session: Session) -> None:

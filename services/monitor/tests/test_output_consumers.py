@@ -34,7 +34,7 @@ def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp
         return StreamFiles(OutputFiles(tmp_path, 100).path(job, 1, "stdout")).length
 
     async def serve(*jobs):
-        manager = output_manager.OutputManager(tmp_path, Retention(), 0, asyncio.Condition(), None)
+        manager = output_manager.OutputManager(tmp_path, Retention(), 0, None)
         async with (
             asyncio.timeout(60),
             open_session(nats_server.settings(), "monitor") as session,

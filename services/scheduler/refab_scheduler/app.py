@@ -17,7 +17,7 @@ from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
-from refab_scheduler.adapters import archive
+from refab_scheduler.adapters import archive, waiting
 from refab_scheduler.adapters.activity import ThroughputMeter, activity
 from refab_scheduler.adapters.expiry import ExpirySettings, keep_expiring
 from refab_scheduler.adapters.image_files import ImageFileReader
@@ -26,7 +26,7 @@ from refab_scheduler.adapters.search import Search
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
 from refab_scheduler.domain.queries.pages import merge_pages
-from refab_scheduler.domain.queries.views import ArchiveViews, JobViews
+from refab_scheduler.domain.queries.views import STATES, ArchiveViews, JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 
 Result = TypeVar("Result")
@@ -146,18 +146,19 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def await_jobs(self, query: requests.AwaitJobs) -> requests.Progress:
-        store = self.core.store
-        found = [store.find(text) for text in reversed(query.jobs)]
-        watched = [(submission.id, index) for submission, index in found if submission]
-
-        def settled() -> bool:
-            # Settled jobs leave the list, so each commit costs about one check, however many jobs are awaited.
-            while watched and store.is_settled(*watched[-1]):
-                watched.pop()
-            return not watched
-
-        await self.until(settled, query.patience)
+        condition = waiting.all_settled(self.core.store, query.jobs)
+        commit = await self.until(condition, query.patience, waiting.submission_keys(query.jobs), query.until_change)
+        if commit and len(query.jobs) == 1 and (job := waiting.job_archived_by(commit, query.jobs[0])):
+            return requests.Progress(jobs=dict.fromkeys(STATES, 0) | {job.state: 1}, settled=True)
         return await self._view(lambda views: views.progress(query.jobs))
+
+    @handles
+    async def await_job(self, query: requests.AwaitJob) -> Job:
+        """A job that ends during the wait is taken from the commit that ended it, which saves an SQL read."""
+        condition = waiting.settled_or_attempt_ended(self.core.store, query)
+        commit = await self.until(condition, query.patience, waiting.submission_keys([query.job]))
+        just_ended = waiting.job_archived_by(commit, query.job) if commit else None
+        return just_ended or await self._view(lambda views: views.job(query.job))
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -6,6 +6,7 @@ process at work for one allocation.
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -25,6 +26,7 @@ from refab_common.core import handles
 from refab_common.errors import Refused
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, SessionTask
+from refab_common.runtime.waiters import EVERY_COMMIT
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_common.subjects import HEARTBEATS, token
@@ -196,7 +198,7 @@ class Worker(Service[WorkerCore]):
     async def _wake_queries(self) -> None:
         """Makes the queries that wait for a terminal check their conditions again."""
         async with self.committed:
-            self.committed.notify_all()
+            self.waiters.note_change(EVERY_COMMIT)
 
     # Effects that involve the service itself
 
@@ -210,7 +212,7 @@ class Worker(Service[WorkerCore]):
         await self._devices.load(effect)
         if effect.reset:  # The reset may have cleared a fault, which would otherwise stand until the next health check.
             async with self.committed:
-                await self.committed.wait_for(lambda: str(effect.region) not in self.core.loads)
+                await self.until(lambda: str(effect.region) not in self.core.loads, math.inf)
             await self._devices.check((effect.region.device, effect.region.index))
 
     def _inspect(self, effect: effects.InspectRegion) -> None:

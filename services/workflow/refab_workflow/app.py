@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections import ChainMap
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -59,7 +59,7 @@ class Workflows(Service[WorkflowCore]):
         return WorkerReader(workflows.WORKFLOW_TARGET, position, applied, self.deliver)
 
     async def _views(self, *ids: str) -> WorkflowViews:
-        """Views of the core's workflows, and of these ones even if they are archived before or during the query."""
+        """Views of the core's workflows, and of these ones even if they are archived."""
         numbers = {parse_job_id(id)[0] for id in ids}
         graphs = {key: self.core.graphs[key] for key in map(str, numbers) if key in self.core.graphs}
         if others := numbers - set(map(int, graphs)):
@@ -93,17 +93,33 @@ class Workflows(Service[WorkflowCore]):
 
     @handles
     async def list_members(self, query: workflows.ListMembers) -> workflows.Members:
-        views = await self._views(query.id)
-        await self.until(lambda: views.is_settled(query.id) or views.members(query).jobs, query.patience)
-        views = replace(views, now=self.clock.now())
+        def has_news(views: WorkflowViews, id: str) -> bool:
+            return views.is_settled(id) or bool(views.members(query).jobs)
+
+        views = await self._views_after_wait([query.id], has_news, query.patience)
         return views.members(query).model_copy(update={"settled": views.is_settled(query.id)})
 
     @handles
     async def await_workflows(self, query: workflows.AwaitWorkflows) -> workflows.WorkflowProgress:
-        views = await self._views(*query.ids)
-        own, _ = views.split(query.ids)
-        await self.until(lambda: all(map(views.is_settled, own)), query.patience)
+        views = await self._views_after_wait(query.ids, WorkflowViews.is_settled, query.patience, query.until_change)
         return views.progress(query.ids)
+
+    async def _views_after_wait(
+        self,
+        ids: Sequence[str],
+        is_ready: Callable[[WorkflowViews, str], bool],
+        seconds: float,
+        until_change: bool = False,
+    ) -> WorkflowViews:
+        """Waits until `is_ready` holds for each id whose workflow is still in the core, and returns fresh views."""
+        workflow_of = {id: str(parse_job_id(id)[0]) for id in ids}
+
+        def condition() -> bool:
+            views = WorkflowViews(self.core.graphs, self.clock.now())
+            return all(is_ready(views, id) for id, workflow in workflow_of.items() if workflow in self.core.graphs)
+
+        await self.until(condition, seconds, set(workflow_of.values()), until_change)
+        return await self._views(*ids)
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:

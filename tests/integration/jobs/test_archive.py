@@ -78,7 +78,7 @@ def test_sql_finds_what_failed_on_a_node_through_an_upgrade_a_rescue_and_expiry(
         await store_rows(database, history)
         assert [number for _, number, _, _ in await ask(database, FAILED_ON_N1)] == [1, 2, 3, 4]
 
-        await expiry.expire(database, asyncio.Condition(), expiry.ExpirySettings(job_records=1), history.now)
+        await expiry.expire(database, asyncio.Lock(), expiry.ExpirySettings(job_records=1), history.now)
         assert await ask(database, "SELECT DISTINCT job FROM attempts") == [("2",)]
 
     run_with_database(database_url, tmp_path, check)

@@ -25,7 +25,7 @@ def test_records_expire_by_age_and_by_count_and_an_array_goes_whole(database_url
     monkeypatch.setattr(expiry, "ROWS_AT_ONCE", 2)
 
     async def left_after(database, **settings):
-        await expiry.expire(database, asyncio.Condition(), expiry.ExpirySettings(**settings), now=1000)
+        await expiry.expire(database, asyncio.Lock(), expiry.ExpirySettings(**settings), now=1000)
         kept = await database.run(lambda connection: sorted(connection.scalars(select(submissions.c.id))))
         rows = await database.run(lambda connection: sorted(connection.scalars(select(jobs.c.submission))))
         assert rows == [number for number in kept for _ in range(ENDED_AT_AND_SIZE[number][1])] + [6, 6]

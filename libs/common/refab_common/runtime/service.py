@@ -10,7 +10,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,7 @@ from refab_common.runtime.health import keep_health_file_fresh, running_version,
 from refab_common.runtime.leadership import confirm_lease, keep_lease, wait_for_lease
 from refab_common.runtime.metrics import MetricCounters
 from refab_common.runtime.steps import CommitBuilder
+from refab_common.runtime.waiters import EVERY_COMMIT, Waiters
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
 from refab_common.storage.store import Commit, Position, Store, Term
@@ -106,8 +107,9 @@ class Service(Generic[AnyCore]):
         self.name = name or core.name
         self.folder = settings.folder_of(self.name)
         self.database = open_database(settings.database_url, self.name, self.folder)
-        self.committed = asyncio.Condition()
-        """The commit lock. Whoever holds it sees only committed state. It is notified after each commit."""
+        self.committed = asyncio.Lock()
+        """The commit lock. Whoever holds it sees only committed state."""
+        self.waiters = Waiters(self.committed)
         self.ready = asyncio.Event()
         self._store = Store(self.database, self.name, self.archive_tables.tables)
         self._handled_event_types = {kind.type for kind in core.handlers if issubclass(kind, Event)}
@@ -156,14 +158,23 @@ class Service(Generic[AnyCore]):
                 if self._uncommitted:  # A commit failed. Even a refusal, such as "no such job", could now be wrong.
                     raise Unreachable(f"the {self.name} is reloading its state")
 
-    async def until(self, condition: Callable[[], object], seconds: float) -> None:
-        """Waits until a commit makes the condition true, or for `seconds`. The caller must hold `committed`."""
-        if seconds and not condition():
-            self._last_command_at = 0  # A caller that waits for an outcome ends any burst of commands.
-            self._publisher.flush()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self.committed.wait_for(condition)
+    async def until(
+        self,
+        condition: Callable[[], object],
+        seconds: float,
+        keys: Collection[Hashable] = EVERY_COMMIT,
+        until_change: bool = False,
+    ) -> Commit | None:
+        """Waits for at most `seconds` until the condition is true, and returns the commit that made it so, if one did.
+
+        The condition is checked again only when one of the keys has changed (see `Waiters`). With `until_change`, any
+        such change ends the wait. The caller must hold `committed`, which is released meanwhile.
+        """
+        if not seconds or condition():
+            return None
+        self._last_command_at = 0  # A caller that waits for an outcome ends any burst of commands.
+        self._publisher.flush()
+        return await self.waiters.wait(keys, lambda: until_change or condition(), seconds)
 
     @handles
     async def list_set_aside(self, query: ListSetAside) -> BadEvents:
@@ -323,7 +334,7 @@ class Service(Generic[AnyCore]):
             else:
                 self._reader.keep_progress(progress)
             self._uncommitted = False
-            self.committed.notify_all()
+            self.waiters.note_commit(commit)
         if commit.packets:
             self._publisher.offer(commit.packets, is_burst=self._in_a_burst(bool(commands)))
             self.perform(builder.effects)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -13,9 +14,12 @@ from refab_common.compat import cancellably
 from refab_common.contracts.base import Model, Reason
 from refab_common.errors import BadInput, NotFound, RefabError, Refused
 from refab_common.limits import LARGEST_BODY, check_depth, check_size, too_deep
+from refab_gateway.http.disconnects import wait_for_disconnect
 
 JSON_LINES = "application/x-ndjson"
 BYTES = "application/octet-stream"
+KEEP_ALIVE_SECONDS = 10.0
+"""How long a stream may be silent before it gets a blank line. The Python client gives up after twice as long."""
 
 Write = Callable[[bytes], Awaitable[None]]
 """Sends the next piece of a streamed reply."""
@@ -73,6 +77,9 @@ class StreamedResponse(Response):
 
     A failure before the first write is an ordinary error reply. After it, the connection is cut, so that no client
     can take a part for the whole.
+
+    A reply that has begun and then falls silent is kept alive: JSON Lines get a blank line, and other bodies an empty
+    write. Each write also checks the caller's token again.
     """
 
     def __init__(self, produce: Callable[[Write], Coroutine[Any, Any, None]], media_type: str) -> None:
@@ -81,23 +88,26 @@ class StreamedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
+        written_at = time.monotonic()
 
         async def write(data: bytes, more: bool = True) -> None:
-            nonlocal has_begun
+            nonlocal has_begun, written_at
+            written_at = time.monotonic()
             if not has_begun:
                 has_begun = True
                 headers = [header for header in self.raw_headers if header[0] != b"content-length"]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        async def wait_for_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         producer = asyncio.create_task(cancellably(self._produce(write)))
-        disconnect = asyncio.create_task(wait_for_disconnect())
+        disconnect = asyncio.create_task(wait_for_disconnect(receive))
         try:
-            await asyncio.wait([producer, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            while not (producer.done() or disconnect.done()):
+                seconds = written_at + KEEP_ALIVE_SECONDS - time.monotonic() if has_begun else KEEP_ALIVE_SECONDS
+                if seconds > 0:
+                    await asyncio.wait([producer, disconnect], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+                else:
+                    await write(b"\n" if self.media_type == JSON_LINES else b"")
             if producer.done():
                 producer.result()
                 await write(b"", more=False)

@@ -6,7 +6,8 @@ job for. That id belongs to a workflow or to a job that has expired, and only th
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from refab_common.contracts.jobs import Job, parse_job_id
@@ -23,6 +24,7 @@ from refab_common.contracts.requests.scheduler import (
 from refab_common.contracts.watching import SearchJobs
 from refab_common.contracts.workflows import AwaitWorkflows, Describe, Described, ListMembers
 from refab_common.errors import NoRecord, NotFound, RefabError
+from refab_common.limits import LONGEST_WAIT_SECONDS
 from refab_gateway.backend import Backend
 from refab_gateway.queries.usage import lacks_its_peak, with_peaks
 
@@ -62,15 +64,22 @@ async def explain_job(backend: Backend, id: str) -> Explanation:
 
 
 async def await_jobs(backend: Backend, query: AwaitJobs) -> Progress:
+    deadline = time.monotonic() + query.patience
+
+    def seconds_left() -> float:
+        return max(0, deadline - time.monotonic())
+
     try:
         return await backend.ask(query)
     except NoRecord:
-        workflows = await backend.ask(AwaitWorkflows(ids=query.jobs, patience=query.patience))
+        of_workflows = AwaitWorkflows(ids=query.jobs, patience=seconds_left(), until_change=query.until_change)
+        workflows = await backend.ask(of_workflows)
         if len(workflows.others) == len(query.jobs):
             raise
     if not workflows.others:
         return Progress(jobs=workflows.jobs, settled=workflows.settled)
-    others = await backend.ask(AwaitJobs(jobs=workflows.others))
+    patience = seconds_left() if workflows.settled else 0
+    others = await backend.ask(query.model_copy(update={"jobs": workflows.others, "patience": patience}))
     counts = {state: count + others.jobs[state] for state, count in workflows.jobs.items()}
     return Progress(jobs=counts, settled=workflows.settled and others.settled)
 
@@ -109,20 +118,28 @@ async def with_usage(backend: Backend, jobs: Sequence[Job]) -> tuple[Job, ...]:
     return with_peaks(jobs, peaks)
 
 
-async def submissions_of(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[str]:
+async def submissions_of(
+    backend: Backend, id: str, first: str, before_waiting: Callable[[], Awaitable[None]] | None
+) -> AsyncIterator[str]:
     """The id of every job or array that a workflow or node has had, beginning with the one that holds job `first`.
 
-    The workflow service calls them its *members*. With `follow`, this waits for more until the workflow is settled.
+    The workflow service calls them its *members*. Given `before_waiting`, this waits for more until the workflow is
+    settled, and calls that function before each wait.
     """
     after = str(parse_job_id(first)[0] - 1) if first else None
+    patience = 0
     while True:
-        members = await backend.ask(ListMembers(id=id, after=after, earlier=True, patience=2 if follow else 0))
+        members = await backend.ask(ListMembers(id=id, after=after, earlier=True, patience=patience))
         for submission in members.jobs:
             yield submission
         if members.jobs:
             after = members.jobs[-1]
-        elif members.settled or not follow:
+            patience = 0
+        elif members.settled or not before_waiting:
             return
+        else:
+            await before_waiting()
+            patience = LONGEST_WAIT_SECONDS
 
 
 async def _describe(backend: Backend, id: str, no_record: NoRecord) -> Described:

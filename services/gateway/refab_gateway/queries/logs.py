@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,9 @@ from refab_common.contracts.api.replies import LogPiece
 from refab_common.contracts.base import Model
 from refab_common.contracts.jobs import Attempt, Job, Stream, job_id, parse_job_id
 from refab_common.contracts.requests.monitor import MOST_OUTPUT_BYTES, OutputChunk, ReadOutput
-from refab_common.contracts.requests.scheduler import AwaitJobs, GetJob, ListJobs
+from refab_common.contracts.requests.scheduler import AwaitJob, GetJob, ListJobs
 from refab_common.errors import NotFound, RefabError
+from refab_common.limits import LONGEST_WAIT_SECONDS
 from refab_common.units import KIB
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
@@ -51,9 +52,8 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
 
     sender = _LogSender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
-    keeping_alive = asyncio.create_task(sender.keep_output_alive())
     try:
-        async for job in _jobs_from(backend, id, first, query.follow):
+        async for job in _jobs_from(backend, id, first, query.follow, sender.begin_reply):
             if isinstance(job, str):
                 await sender.report_expired(job)
                 continue
@@ -64,17 +64,19 @@ async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, 
             position = (int(attempt), int(offset)) if job.id == first else None
             check_attempt(await sender.send(job, position))
     finally:
-        keeping_alive.cancel()
+        sender.close()
 
 
-async def _jobs_from(backend: Backend, id: str, first: str, follow: bool) -> AsyncIterator[Job | str]:
+async def _jobs_from(
+    backend: Backend, id: str, first: str, follow: bool, before_waiting: Callable[[], Awaitable[None]]
+) -> AsyncIterator[Job | str]:
     """Yields the jobs that `id` stands for, beginning with `first`. Of a workflow's expired job it yields the id."""
     asked_for = await get_job(backend, id)
     if is_workflow_or_node(asked_for):
-        async for member in submissions_of(backend, id, first, follow):
+        async for member in submissions_of(backend, id, first, before_waiting if follow else None):
             first_in_member = first if first.partition(".")[0] == member else ""
             try:
-                async for one in _jobs_from(backend, member, first_in_member, follow):
+                async for one in _jobs_from(backend, member, first_in_member, follow, before_waiting):
                     yield one
             except NotFound:
                 yield member
@@ -106,7 +108,9 @@ class _LogSender:
     def __init__(self, backend: Backend, query: LogQuery, write: Write) -> None:
         self._backend = backend
         self._query = query
-        self._write = write
+        self._write_to_client = write
+        self._is_writing = False
+        self._keeping_alive: asyncio.Task[None] | None = None
         self._late_output_timeout = LATE_OUTPUT_SECONDS
         self._job, self._attempt, self._offset = "", 1, 0
 
@@ -124,13 +128,28 @@ class _LogSender:
             await self._send_available()
         return job
 
-    async def keep_output_alive(self) -> None:
-        """The monitor keeps output that is being read. A slow client delays the reads, so this adds empty ones."""
-        while True:
+    async def begin_reply(self) -> None:
+        """Sends the reply's status before a long wait. From then on, the gateway keeps the connection alive."""
+        await self._write_to_client(b"\n" if self._query.pieces else b"")
+
+    def close(self) -> None:
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+
+    async def _write(self, data: bytes) -> None:
+        if not self._keeping_alive or self._keeping_alive.done():
+            self._keeping_alive = asyncio.create_task(self._keep_output_alive())
+        self._is_writing = True
+        await self._write_to_client(data)
+        self._is_writing = False
+
+    async def _keep_output_alive(self) -> None:
+        """The monitor keeps output that is being read. While a slow client delays the reads, this adds empty ones."""
+        await asyncio.sleep(POLL_SECONDS)
+        while self._is_writing:
+            with suppress(RefabError):
+                await self._read(0, 0)
             await asyncio.sleep(POLL_SECONDS)
-            if self._job:
-                with suppress(RefabError):
-                    await self._read(0, 0)
 
     async def report_expired(self, job: str) -> None:
         if not self._query.pieces:
@@ -202,30 +221,30 @@ class _LogSender:
 
     async def _follow(self) -> Job:
         """Sends output as it is written, until the job has ended or is held."""
-        settling = asyncio.create_task(self._until_settled())
+        await self.begin_reply()
+        while True:
+            job = await self._send_until_job_changes()
+            await self._send_ended_attempts(job)
+            if self._is_over(job):
+                return job
+
+    async def _send_until_job_changes(self) -> Job:
+        """Sends the attempt's output until the attempt ends, the job settles or the scheduler's wait times out."""
+        query = AwaitJob(job=self._job, attempt=self._attempt, patience=LONGEST_WAIT_SECONDS)
+        changed_job = asyncio.create_task(self._backend.ask(query))
         try:
-            while True:
+            while not changed_job.done():
                 # The attempt may not have begun: the monitor waits for its first bytes all the same.
-                next_chunk = asyncio.create_task(self._read(POLL_SECONDS))
+                next_chunk = asyncio.create_task(self._read(LONGEST_WAIT_SECONDS))
                 try:
-                    await asyncio.wait([next_chunk, settling], return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait([next_chunk, changed_job], return_when=asyncio.FIRST_COMPLETED)
                     if next_chunk.done():
                         await self._send_from(next_chunk.result())
                 finally:
-                    next_chunk.cancel()
-                job = await self._backend.ask(GetJob(job=self._job))
-                await self._send_ended_attempts(job)
-                if self._is_over(job):
-                    return job
-                if settling.done():
-                    settling.result()
-                    settling = asyncio.create_task(self._until_settled())
+                    _abandon(next_chunk)
+            return changed_job.result()
         finally:
-            _abandon(settling)
-
-    async def _until_settled(self) -> None:
-        while not (await self._backend.ask(AwaitJobs(jobs=(self._job,), patience=2))).settled:
-            pass
+            _abandon(changed_job)
 
     async def _send_ended_attempts(self, job: Job) -> None:
         """Sends the rest of every attempt that has ended, and moves the position past them."""
@@ -288,8 +307,6 @@ class _LogSender:
             await self._write(chunk.data)
         elif chunk.data:
             await self._write_piece(data=chunk.data, path=chunk.path)
-        else:
-            await self._write(b"\n")  # This tells a client that follows the output that the gateway is still there.
 
     async def _report_missing(self, end: int, cause: str | None) -> None:
         count = end - self._offset

@@ -4,7 +4,7 @@ import os
 from functools import partial
 from typing import Annotated, Literal, get_args
 
-from fastapi import Body, Response
+from fastapi import Body, Request, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from refab_common.contracts.api.replies import OwnFile, Wait
@@ -27,6 +27,7 @@ from refab_gateway.auth.privacy import visible_explanation, visible_jobs
 from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.events.wait_breakdown import break_down_wait
 from refab_gateway.filestore.environments import store_environment
+from refab_gateway.http.disconnects import ending_on_disconnect
 from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
 from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse
 from refab_gateway.http.routing import RouteGroup
@@ -132,12 +133,14 @@ async def search(query: FromQuery[SearchJobs], backend: CurrentBackend, caller: 
 
 
 @group.post("/jobs/wait", role="viewer")
-async def wait(query: AwaitJobs, backend: CurrentBackend) -> Progress:
+async def wait(query: AwaitJobs, backend: CurrentBackend, request: Request) -> Progress:
     """Wait until jobs have ended or are held.
 
-    The reply comes after at most `patience` seconds, which may be up to 2. Ask again until `settled` is true.
+    The reply comes after at most `patience` seconds, which may be up to 50. Ask again until `settled` is true.
+    With `until_change`, it also comes as soon as one of the jobs changes.
     """
-    return await jobs.await_jobs(backend, query)
+    async with ending_on_disconnect(request):
+        return await jobs.await_jobs(backend, query)
 
 
 @group.get("/jobs/{id}", role="viewer")

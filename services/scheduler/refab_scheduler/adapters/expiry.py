@@ -29,13 +29,13 @@ class ExpirySettings(Model):
     """The most finished jobs to keep, which bounds the disk that they take."""
 
 
-async def keep_expiring(database: Database, committed: asyncio.Condition, settings: ExpirySettings) -> None:
+async def keep_expiring(database: Database, committed: asyncio.Lock, settings: ExpirySettings) -> None:
     while True:
         await asyncio.sleep(max(0.1, min(settings.job_retention / 4, LONGEST_PAUSE_SECONDS)))
         await expire(database, committed, settings, time.time())
 
 
-async def expire(database: Database, committed: asyncio.Condition, settings: ExpirySettings, now: float) -> None:
+async def expire(database: Database, committed: asyncio.Lock, settings: ExpirySettings, now: float) -> None:
     """`committed` is the lock that commits and queries hold."""
     cutoff = max(now - settings.job_retention, await _cutoff_by_count(database, settings.job_records))
     while True:

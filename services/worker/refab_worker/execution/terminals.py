@@ -14,7 +14,7 @@ CHUNK_BYTES = 256 * KIB
 TYPING_TIMEOUT = 2.0
 MAX_ROWS_OR_COLUMNS = 10_000
 
-Until = Callable[[Callable[[], object], float], Awaitable[None]]
+Until = Callable[[Callable[[], object], float], Awaitable[object]]
 """Waits until a condition holds, for at most some seconds."""
 
 

@@ -6,6 +6,7 @@ from refab_common.contracts.base import BYTES_AS_BASE64, Model, Query, Text
 from refab_common.contracts.jobs import Stream
 from refab_common.contracts.output import Gap
 from refab_common.contracts.usage import Profile, Series, Usage
+from refab_common.limits import LONGEST_WAIT_SECONDS
 
 
 class Peak(Model):
@@ -70,4 +71,4 @@ class ReadOutput(Query[OutputChunk], wire_type="read-output"):
     stream: Stream
     offset: int = Field(default=0, ge=0)
     size: int = Field(default=MOST_OUTPUT_BYTES, ge=0, le=MOST_OUTPUT_BYTES)
-    patience: float = Field(default=0, ge=0, le=2)
+    patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)

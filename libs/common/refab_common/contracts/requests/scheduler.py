@@ -8,6 +8,7 @@ from refab_common.contracts.base import Command, Digest, Done, Model, Name, Quer
 from refab_common.contracts.jobs import Job, JobSpec, State
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.sensitive import Sensitive
+from refab_common.limits import LONGEST_WAIT_SECONDS
 
 
 class Submitted(Model):
@@ -168,7 +169,19 @@ class AwaitJobs(Query[Progress], wire_type="await-jobs"):
 
     service = "scheduler"
     jobs: tuple[str, ...] = Field(min_length=1, max_length=50_000)
-    patience: float = Field(default=0, ge=0, le=2)
+    patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)
+    until_change: bool = False
+    """Also answers as soon as any of the jobs changes, which suits a progress bar."""
+
+
+class AwaitJob(Query[Job], wire_type="await-job"):
+    """Gives the job as soon as it has ended or is held, or else after `patience` seconds. An array is one entry."""
+
+    service = "scheduler"
+    job: str
+    attempt: int | None = None
+    """Also answers as soon as the attempt with this number has ended."""
+    patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)
 
 
 class Explanation(Reason):

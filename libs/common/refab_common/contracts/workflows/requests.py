@@ -20,6 +20,7 @@ from refab_common.contracts.jobs import Job, State
 from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows.description import Kind, Link, Rules, Source, Stage, Task
+from refab_common.limits import LONGEST_WAIT_SECONDS
 
 
 class AddNodes(Command[Done], wire_type="add-nodes"):
@@ -186,7 +187,7 @@ class ListMembers(Query[Members], wire_type="list-members"):
     earlier: bool = False
     """Also lists the jobs of earlier tries."""
     limit: int = Field(default=200, ge=1, le=1000)
-    patience: float = Field(default=0, ge=0, le=2)
+    patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)
     """For how many seconds to wait for another job, unless the workflow has settled."""
 
 
@@ -200,7 +201,9 @@ class AwaitWorkflows(Query[WorkflowProgress], wire_type="await-workflows"):
 
     service = "workflow"
     ids: tuple[str, ...]
-    patience: float = Field(default=0, ge=0, le=2)
+    patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)
+    until_change: bool = False
+    """Also answers as soon as any of the workflows changes."""
 
 
 class PrepareTask(SideEffectRequest[Task], wire_type="prepare-task"):

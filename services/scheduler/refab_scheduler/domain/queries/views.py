@@ -48,7 +48,7 @@ class ArchiveViews:
         if index in self._unarchived(submission, None):
             return self._unarchived_job(submission, index)
         row = self._archive.jobs([submission.id], (submission.id, index - 1), None, 1)[0]
-        return _job(submission, index, row.state, row.record.reason, row.record.attempts)
+        return finished_job(submission, row.state, row.record)
 
     def finished_page(self, query: ListJobs) -> JobPage:
         if query.job:
@@ -239,6 +239,10 @@ def _first_id(query: ListJobs) -> int:
 
 def _expired(text: str) -> NoRecord:
     return NoRecord(f"job {text} has expired: it ended, and its record is no longer kept")
+
+
+def finished_job(submission: Submission, state: State, record: JobRecord) -> Job:
+    return _job(submission, record.index, state, record.reason, record.attempts)
 
 
 def _job(submission: Submission, index: int, state: State, reason: Reason | None, attempts: list[AttemptRecord]) -> Job:
