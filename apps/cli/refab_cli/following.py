@@ -18,7 +18,8 @@ from refab_common.contracts.requests.scheduler import Explanation, Progress
 PENDING_NOTICE_SECONDS = 2.0
 MOST_JOBS_EXPLAINED = 5
 REDRAW_SECONDS = 0.5
-LONGEST_POOL_CHECK_SECONDS = 30.0
+LONGEST_CHECK_SECONDS = 300.0
+"""The pause between two checks of why a job waits grows up to this, so that idle commands cost the cluster little."""
 
 
 def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = None) -> Progress:
@@ -29,28 +30,38 @@ def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = No
     check_at = time.monotonic() + pause
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
-    def wait(seconds: float) -> Progress:
-        return client.wait(*ids, timeout=max(0, min(seconds, deadline - time.monotonic())))
+    def wait(seconds: float, until_change: bool = False) -> Progress:
+        return client.wait(*ids, timeout=max(0, min(seconds, deadline - time.monotonic())), until_change=until_change)
 
     def draw(line: str) -> None:
         if has_bar:
             print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
 
+    progress = None
+    is_quiet = False
     try:
         while True:
+            before = progress
+            asked_at = time.monotonic()
             try:
-                progress = wait(REDRAW_SECONDS if has_bar else pause)
+                if has_bar and not is_quiet:
+                    progress = wait(REDRAW_SECONDS)
+                else:
+                    progress = wait(check_at - time.monotonic(), until_change=has_bar)
             except Unreachable:  # Such a short wait gives up before a restart of the cluster is over.
                 progress = wait(WATCH_RETRY_TIMEOUT)
             if progress.settled or time.monotonic() >= deadline:
                 return progress
-            if progress.jobs["pending"] and time.monotonic() >= check_at:
-                pause = min(2 * pause, LONGEST_POOL_CHECK_SECONDS)
+            # An early answer with the same counts means that something else changes, such as a workflow's steps.
+            is_quiet = progress == before and time.monotonic() - asked_at >= REDRAW_SECONDS
+            if time.monotonic() >= check_at:
+                pause = min(2 * pause, LONGEST_CHECK_SECONDS)
                 check_at = time.monotonic() + pause
-                draw("")
-                with suppress(RefabError):
-                    for id in ids[:MOST_JOBS_EXPLAINED]:
-                        pools.report(client.why(id))
+                if progress.jobs["pending"]:
+                    draw("")
+                    with suppress(RefabError):
+                        for id in ids[:MOST_JOBS_EXPLAINED]:
+                            pools.report(client.why(id))
             draw(format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1])
     finally:
         draw("")
@@ -122,7 +133,8 @@ class PendingNotices:
         self._id = id
         self._reported = ""
         self._pools = PoolNotices()
-        self._due = time.monotonic() + PENDING_NOTICE_SECONDS
+        self._began_at = time.monotonic()
+        self._due = self._began_at + PENDING_NOTICE_SECONDS
 
     @property
     def seconds_left(self) -> float:
@@ -141,7 +153,8 @@ class PendingNotices:
                 self._reported = why.code
                 notice(f"refab: job {self._id} is {why.message}\nrefab: {why.advice}")
             self._pools.report(why)
-        self._due = time.monotonic() + PENDING_NOTICE_SECONDS
+        waited = time.monotonic() - self._began_at
+        self._due = time.monotonic() + min(max(PENDING_NOTICE_SECONDS, waited / 4), LONGEST_CHECK_SECONDS)
         return is_pending
 
 

@@ -27,16 +27,17 @@ from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job, JobSpec
 from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
-from refab_common.errors import BadInput, NotFound, RefabError
+from refab_common.errors import BadInput, NotFound, RefabError, Unreachable
 from refab_common.job_option_table import options_in
 from refab_common.job_options.value_types import Word
+from refab_common.limits import LONGEST_WAIT_SECONDS
 from refab_common.units import parse_duration
 
 if TYPE_CHECKING:
     from refab.job_keywords import JobKeywords
 
 LONGEST_POLL = 2.0
-"""The seconds for which one request waits at the gateway for something to happen."""
+"""The seconds for which a short request waits for something to happen. A worker allows no longer wait."""
 
 _JOB_KEYWORDS = {option.keyword for option in options_in("python")}
 
@@ -146,16 +147,25 @@ class Client(
         self._upload(file)
         return self._call(Submitted, "/jobs", body)
 
-    def wait(self, *ids: str, timeout: str | float | None = None) -> Progress:
-        """Returns when every job has ended or is held, or at the timeout with `settled` false."""
+    def wait(self, *ids: str, timeout: str | float | None = None, until_change: bool = False) -> Progress:
+        """Returns when every job has ended or is held, or at the timeout with `settled` false.
+
+        With `until_change`, it also returns when any of the jobs changes, and after at most a minute.
+        """
         seconds = parse_duration(timeout) if isinstance(timeout, str) else math.inf if timeout is None else timeout
         deadline = time.monotonic() + seconds
         jobs = [checked_id(id) for id in ids]
         while True:
-            left = max(0, deadline - time.monotonic())
-            body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
-            progress = self._call(Progress, "/jobs/wait", body, retry_timeout=min(left, WATCH_RETRY_TIMEOUT))
-            if progress.settled or time.monotonic() >= deadline:
+            patience = min(max(0, deadline - time.monotonic()), LONGEST_WAIT_SECONDS)
+            body = {"jobs": jobs, "patience": patience, "until_change": until_change}
+            try:
+                progress = self._long_poll(Progress, "/jobs/wait", body, patience)
+            except (Unreachable, BadInput):
+                # A short wait can be repeated without passing the deadline. An older gateway allows no other kind.
+                left = max(0, deadline - time.monotonic())
+                body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
+                progress = self._call(Progress, "/jobs/wait", body, retry_timeout=min(left, WATCH_RETRY_TIMEOUT))
+            if progress.settled or until_change or time.monotonic() >= deadline:
                 return progress
 
     def job(self, id: str) -> Job:

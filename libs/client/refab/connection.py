@@ -70,6 +70,11 @@ class Connection:
         answer = self._transport.call(method, path, data, retry_timeout=retry_timeout)
         return reply.model_validate_json(answer, extra="ignore")
 
+    def _long_poll(self, reply: type[Reply], path: str, body: object, patience: float) -> Reply:
+        """Sends a POST that may wait at the gateway for `patience` seconds. It is not repeated."""
+        answer = self._transport.call("POST", path, json.dumps(body).encode(), retry_timeout=0, patience=patience)
+        return reply.model_validate_json(answer, extra="ignore")
+
     def _pages(self, reply: type[Reply], path: str, **query: object) -> Iterator[Reply]:
         """Yields every page of a list. Each page's `next` says where the following one begins."""
         after = None

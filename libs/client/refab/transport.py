@@ -69,13 +69,16 @@ class Transport:
     def close(self) -> None:
         _close_all(self._idle)
 
-    def call(self, method: str, path: str, body: Body = None, *, retry_timeout: float) -> bytes:
-        """Returns the reply's body. The request is repeated while the cluster is unreachable, so that must be safe."""
+    def call(self, method: str, path: str, body: Body = None, *, retry_timeout: float, patience: float = 0) -> bytes:
+        """Returns the reply's body. The request is repeated while the cluster is unreachable, so that must be safe.
+
+        `patience` is for how many seconds the gateway may rightly be silent, because the request waits for a change.
+        """
         since = time.monotonic()
         pause = 0.04
         while True:
             try:
-                with self._exchange(method, path, body) as response:
+                with self._exchange(method, path, body, patience) as response:
                     return response.read()
             except Unreachable:
                 if not self.is_worth_waiting(since, retry_timeout):
@@ -105,10 +108,10 @@ class Transport:
         return time.monotonic() - unreachable_since < limit
 
     @contextmanager
-    def _exchange(self, method: str, path: str, body: Body) -> Iterator[HTTPResponse]:
+    def _exchange(self, method: str, path: str, body: Body, patience: float = 0) -> Iterator[HTTPResponse]:
         """Yields a successful response. Its connection returns to the pool if the body has been read to its end."""
         try:
-            connection, response = self._send_at_allowed_rate(method, path, body)
+            connection, response = self._send_at_allowed_rate(method, path, body, patience)
             try:
                 if response.status != 200:
                     raise self._refusal(response)
@@ -131,24 +134,26 @@ class Transport:
             cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
             raise Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}") from None
 
-    def _send_at_allowed_rate(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
+    def _send_at_allowed_rate(
+        self, method: str, path: str, body: Body, patience: float
+    ) -> tuple[HTTPConnection, HTTPResponse]:
         deadline = time.monotonic() + RATE_LIMIT_SECONDS
         while True:
-            connection, response = self._send(method, path, body)
+            connection, response = self._send(method, path, body, patience)
             if response.status != 429 or time.monotonic() > deadline:
                 return connection, response
             connection.close()
             asked = response.getheader("Retry-After", "")[:9]
             time.sleep(min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1)
 
-    def _send(self, method: str, path: str, body: Body) -> tuple[HTTPConnection, HTTPResponse]:
+    def _send(self, method: str, path: str, body: Body, patience: float) -> tuple[HTTPConnection, HTTPResponse]:
         while True:
             reused = self._take_idle()
             connection = reused or self._new_connection()
             try:
                 if connection.sock is None:
                     connection.connect()  # It sets TCP_NODELAY.
-                    connection.sock.settimeout(SILENCE_SECONDS)  # type: ignore[attr-defined]
+                connection.sock.settimeout(SILENCE_SECONDS + patience)
                 if body is not None and not isinstance(body, bytes):
                     body.seek(0)
                 connection.request(method, self._prefix + path, body, self._headers)
