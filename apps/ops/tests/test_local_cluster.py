@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from refab import Client
@@ -21,6 +20,7 @@ from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.policy import checked_policy
 from refab_ops.local_cluster.saved_cluster import copy_into
 from refab_ops.local_cluster.supervision.pids import Pid
+from refab_ops.local_cluster.supervision.process_records import read_plan
 from support.waiting import wait_until
 
 CLUSTER = """
@@ -135,8 +135,7 @@ def test_one_cluster_per_home_through_a_race_and_a_killed_supervisor(
     assert [stat.S_IMODE(path.stat().st_mode) for path in (home, home / "client.json")] == [0o700, 0o600]
     client = Client(**json.loads((home / "client.json").read_text()))
     assert [image.name for image in client.images()] == ["zip"]
-    holders = [name for name, pid in first.items() if "REFAB_TOKEN" in psutil.Process(pid.number).environ()]
-    assert holders == ["gateway"]
+    assert [spec.name for spec in read_plan(HomePaths(home)) if "REFAB_TOKEN" in spec.variables] == ["gateway"]
 
     cluster_file.write_text(CLUSTER.replace("n1", "n2"))
     with pytest.raises(Refused, match="another cluster file"):

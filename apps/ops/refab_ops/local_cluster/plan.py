@@ -3,7 +3,6 @@
 import os
 import re
 import socket
-import sys
 from pathlib import Path
 
 from refab_common.bus.setup import Tls, make_secrets
@@ -13,9 +12,14 @@ from refab_common.system.atomic_files import write_atomically
 from refab_common.system.unix_users import own_name
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import ClusterIdentity
-from refab_ops.local_cluster.supervision.process_records import BUS, COHOSTED_SERVICES, SERVICES, WORKERS, ProcessSpec
-
-_REFAB = [sys.executable, "-P", "-m", "refab_cli"]
+from refab_ops.local_cluster.supervision.process_records import (
+    BUS,
+    COHOSTED_SERVICES,
+    REFAB_COMMAND,
+    SERVICES,
+    WORKERS,
+    ProcessSpec,
+)
 
 
 def plan_processes(
@@ -53,10 +57,10 @@ def plan_processes(
     command = [str(nats_server), "--config", str(home.nats_config), "--log", str(home.log("nats"))]
     plan = [ProcessSpec("nats", BUS, command, tls_variables)]
     for name, variables in services.items():
-        command = [*_REFAB, "serve", name, *COHOSTED_SERVICES.get(name, ())]
+        command = [*REFAB_COMMAND, "serve", name, *COHOSTED_SERVICES.get(name, ())]
         plan.append(ProcessSpec(name, SERVICES, command, common | secrets.variables() | variables))
     for node, options in workers.items():
-        command = [*_REFAB, "worker", *options, "--node", node]
+        command = [*REFAB_COMMAND, "worker", *options, "--node", node]
         variables = {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in submit_sides))}
         plan.append(ProcessSpec(f"worker:{node}", WORKERS, command, common | variables))
     return plan

@@ -4,7 +4,6 @@ import json
 import subprocess
 from pathlib import Path
 
-from refab import Client
 from refab_common.errors import Refused
 from refab_common.storage.formats import claim_folder
 from refab_common.system.atomic_files import write_atomically
@@ -12,18 +11,14 @@ from refab_common.system.file_locks import locked
 from refab_jobfiles.cluster import read_cluster
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.https import wanted_https
-from refab_ops.local_cluster.identity import ClusterIdentity, bus_settings
+from refab_ops.local_cluster.identity import ClusterIdentity
 from refab_ops.local_cluster.plan import listens_to_all, plan_processes
 from refab_ops.local_cluster.policy import checked_policy
-from refab_ops.local_cluster.readiness import probes_for, wait_until_ready
 from refab_ops.local_cluster.saved_cluster import copy_into, read_checked, saved_text
 from refab_ops.local_cluster.store_versions import check_home
 from refab_ops.local_cluster.supervision import control
 from refab_ops.local_cluster.supervision.process_records import ProcessSpec, read_plan, read_records, stop_processes
 from refab_ops.programs.nats_binary import find_nats_server
-
-START_SECONDS = 60
-START_SECONDS_PER_PROCESS = 5
 
 
 def ensure_running(
@@ -75,11 +70,14 @@ def ensure_running(
 
 def _make_ready(home: HomePaths, identity: ClusterIdentity, plan: list[ProcessSpec], replace_images: bool) -> None:
     """Waits for the cluster, adds its images, and saves the settings with which clients find it."""
+    # These slow imports come after the supervisor's start, so that they overlap with its own.
+    from refab import Client
+    from refab_ops.local_cluster.readiness import wait_until_ready
+
     address = {"url": identity.url, "token": identity.token}
     address |= {"ca": identity.https.authority} if identity.https and identity.https.authority else {}
     with Client(**address) as client:
-        timeout = START_SECONDS + START_SECONDS_PER_PROCESS * len(plan)
-        wait_until_ready(home, probes_for(plan, bus_settings(home), client), timeout)
+        wait_until_ready(home, plan, client)
         kept = set() if replace_images else {image.name for image in client.images() if not image.owner}
         for image in read_cluster(home.cluster_file).images:
             if image.name not in kept:

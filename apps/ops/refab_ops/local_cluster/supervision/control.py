@@ -48,9 +48,13 @@ def start(home: HomePaths, mark: str, plan: list[ProcessSpec]) -> "subprocess.Po
     home.process_records.unlink(missing_ok=True)
     # The user may have set these two to reach some other cluster.
     inherited = {name: value for name, value in os.environ.items() if name not in ("REFAB_URL", "REFAB_TOKEN")}
+    command = [sys.executable, "-P", "-m", "refab_ops.local_cluster.supervision.supervisor", str(home.root)]
+    # A fork of the supervisor writes its own command line over this one, which must therefore be as long as any.
+    longest = max(_length(spec.command) for spec in plan)
+    padding = " " * (longest - _length(command))
     with home.log("supervisor").open("ab") as log:
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "refab_ops.local_cluster.supervision.supervisor", str(home.root)],
+            [*command, padding],
             env=inherited | {MARK_VARIABLE: mark, "REFAB_HOME": str(home.root)},
             cwd="/",
             stdin=subprocess.DEVNULL,
@@ -61,6 +65,10 @@ def start(home: HomePaths, mark: str, plan: list[ProcessSpec]) -> "subprocess.Po
     write_supervisor(home, Pid.of(supervisor.pid))
     threading.Thread(target=supervisor.wait, daemon=True).start()  # Otherwise it would stay a zombie.
     return supervisor
+
+
+def _length(command: list[str]) -> int:
+    return len(os.fsencode(" ".join(command)))
 
 
 def is_supervised(home: HomePaths) -> bool:

@@ -6,6 +6,7 @@ So the field names of `ProcessSpec`, `ProcessRecord` and `Pid` must not change.
 
 import json
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from refab_ops.local_cluster.supervision.pids import Pid, end_processes
 # The stages in which processes are stopped. A worker that is stopping needs the services, and they need the bus.
 WORKERS, SERVICES, BUS = range(3)
 GRACE_SECONDS = {WORKERS: 25, SERVICES: 10, BUS: 10}
+
+REFAB_COMMAND = [sys.executable, "-P", "-m", "refab_cli"]
 
 COHOSTED_SERVICES = {"accelerator": ("provisioner", "workflow")}
 """Services that run inside another's process, because they are mostly idle and a process costs memory."""

@@ -1,7 +1,7 @@
 """The program that starts a local cluster's processes, restarts them when they die, and rotates their logs.
 
-It sleeps until a signal arrives, or a restart or a sweep of the logs is due. It runs for as long as the cluster does,
-so it imports little.
+It sleeps until a signal arrives, or a restart or a sweep of the logs is due. It starts NATS before it imports the
+services' libraries (see `forking.py`), so that the bus is ready when the services are.
 """
 
 import logging
@@ -18,6 +18,7 @@ from refab_common.errors import BadInput
 from refab_common.system.retention import Retention
 from refab_common.system.service_log import start_logging
 from refab_ops.local_cluster.home import HomePaths
+from refab_ops.local_cluster.supervision.forking import ForkedProcess, InFork, can_fork, run_in_fork
 from refab_ops.local_cluster.supervision.log_rotation import LogRotation
 from refab_ops.local_cluster.supervision.pids import Pid
 from refab_ops.local_cluster.supervision.process_records import (
@@ -55,7 +56,7 @@ class SupervisedProcess:
         self._spec = spec
         self._log = log
         self._log_start = 0
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
         self._started = 0.0
         self._crashes = 0
         self._certificate: list[bytes] = []
@@ -97,10 +98,14 @@ class SupervisedProcess:
             self._log.parent.mkdir(mode=0o700, exist_ok=True)
             with self._log.open("ab") as log:
                 self._log_start = log.tell()
-                environment = os.environ | self._spec.variables
-                self._process = subprocess.Popen(
-                    self._spec.command, env=environment, stdout=log, stderr=log, start_new_session=True
-                )
+                # A restart is never a fork. After an upgrade, it would mix the supervisor's old modules with new ones.
+                if not self.record.restarts and can_fork(self._spec):
+                    self._process = ForkedProcess(self._spec, log.fileno())
+                else:
+                    environment = os.environ | self._spec.variables
+                    self._process = subprocess.Popen(
+                        self._spec.command, env=environment, stdout=log, stderr=log, start_new_session=True
+                    )
         except OSError as error:
             self._died(f"could not be started: {error}")
         else:
@@ -172,6 +177,15 @@ def _sweep(rotation: LogRotation, children: list[SupervisedProcess]) -> None:
         child.reopen_log_if_rotated(rotated)
 
 
-if __name__ == "__main__":
+def main() -> None:
     start_logging()
-    supervise(HomePaths(Path(sys.argv[1])))
+    try:
+        supervise(HomePaths(Path(sys.argv[1])))
+        return
+    except InFork as fork:
+        spec = fork.spec
+    run_in_fork(spec)  # Inside the `except`, every error of the command would be chained to InFork.
+
+
+if __name__ == "__main__":
+    main()
