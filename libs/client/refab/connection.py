@@ -1,19 +1,25 @@
-"""Finds the cluster, and offers the kinds of request on which the client's methods are built."""
+"""Finds the cluster, and offers the kinds of request on which the client's methods are built.
+
+`refab submit` uses this module without the contracts, which are slow to import.
+"""
 
 import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeVar
 from urllib.parse import quote, urlencode
 
 from refab.home import Address, is_supervised, local_address, saved_login
 from refab.transport import Transport
-from refab_common.contracts.api.accounts import TOKEN_PREFIX
-from refab_common.contracts.base import Reply
-from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_common.errors import Unreachable
+from refab_common.names import TOKEN_PREFIX
+
+if TYPE_CHECKING:
+    from refab_common.contracts.base import Model
+
+Reply = TypeVar("Reply", bound="Model")
 
 CALL_RETRY_TIMEOUT = 20.0
 """For how many seconds an ordinary call is repeated while the cluster is unreachable."""
@@ -108,6 +114,8 @@ class Connection:
 
 def checked_id(id: str) -> str:
     """Returns a job's id in its normal form, or raises BadInput if it is not one."""
+    from refab_common.contracts.jobs import job_id, parse_job_id
+
     return job_id(*parse_job_id(str(id)))
 
 

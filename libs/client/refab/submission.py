@@ -1,29 +1,20 @@
-"""Turns what a submitter gives into a job's spec, its image, its namespace and its environment."""
+"""Turns what a submitter gives into a job's spec and its image."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
+from refab.environment import choose_namespace as choose_namespace
+from refab.environment import make_environment as make_environment
+from refab.environment import working_folder as working_folder
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.policy import Namespace
 from refab_common.errors import BadInput
 from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.value_types import Word
-from refab_common.system.secret_variables import without_secrets
 from refab_common.validation import checked
-
-# A job that submits another one must not pass on the variables that describe itself.
-_VARIABLES_NOT_INHERITED = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
-
-
-def working_folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        raise BadInput("the working folder is gone, and a job would run in it; cd to one that exists") from None
 
 
 def full_path(file: Word) -> str:
@@ -54,19 +45,6 @@ def make_spec(base: JobSpec | None = None, command: str | Iterable[Word] | None 
     if not os.path.isabs(folder := fields.get("folder", "")):
         fields["folder"] = os.path.abspath(os.path.join(working_folder(), folder))
     return checked(JobSpec, **fields)
-
-
-def choose_namespace(given: str | None) -> str | None:
-    """Returns the given namespace, or else REFAB_NAMESPACE.
-
-    None leaves the choice to the gateway, which takes the user's first.
-    """
-    name = (os.environ.get("REFAB_NAMESPACE") or None) if given is None else given
-    try:
-        return None if name is None else checked(Namespace, name=name).name
-    except BadInput as error:
-        source = "REFAB_NAMESPACE" if given is None else "namespace"
-        raise BadInput(source + str(error).removeprefix("name")) from None
 
 
 def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, object] | None, Path | None]:
@@ -104,15 +82,3 @@ def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, obj
 
 def names_a_file(image: str) -> bool:
     return looks_like_image_file(image) or ("." in image and os.path.isfile(image))
-
-
-def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
-    """Returns the job's environment, which is `env` on top of this process's own if `export` is "all".
-
-    Refab's secrets are never inherited.
-    """
-    if export not in ("all", "none"):
-        raise BadInput(f"export is all or none, not {export!r}")
-    inherited = without_secrets() if export == "all" else {}
-    kept = {name: value for name, value in inherited.items() if name and not _VARIABLES_NOT_INHERITED.fullmatch(name)}
-    return kept | dict(env or {})

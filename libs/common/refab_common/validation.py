@@ -5,10 +5,13 @@ import reprlib
 from collections.abc import Iterable
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from refab_common.errors import BadInput
+from refab_common.names import LARGEST_COUNT, checked_name
+from refab_common.names import parse_attachments as parse_attachments
+from refab_common.names import parse_functions as parse_functions
 
 Checked = TypeVar("Checked", bound=BaseModel)
 Errors = ValidationError | list[ErrorDetails]
@@ -31,14 +34,8 @@ _EXPECTED = {
 _NOT_KEYS = ("int", "float", "[key]")
 
 
-def _name(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", value):
-        raise BadInput(f"{value!r} is not a name; use up to 128 letters, digits and _ . + -")
-    return value
-
-
-Name = Annotated[str, AfterValidator(_name)]
-FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=1024)]]
+Name = Annotated[str, AfterValidator(checked_name)]
+FunctionCounts = dict[Name, Annotated[int, Field(ge=1, le=LARGEST_COUNT)]]
 """A number of instances for each function, by name."""
 
 
@@ -48,28 +45,6 @@ def checked(kind: type[Checked], /, **fields: object) -> Checked:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise BadInput(describe_errors(error)) from None
-
-
-def parse_attachments(values: Iterable[str]) -> dict[str, int]:
-    return _parse_counts(values, "attachment", "an attachment; write NAME or NAME:COUNT, like volume:2")
-
-
-def parse_functions(values: Iterable[str]) -> dict[str, int]:
-    return _parse_counts(values, "function", "a function; write NAME or NAME:COUNT, like gzip or sha256:2")
-
-
-def _parse_counts(values: Iterable[str], noun: str, expected: str) -> dict[str, int]:
-    """Reads words such as `gzip` and `sha256:2`. The counts of a repeated name add up."""
-    counts: dict[str, int] = {}
-    for value in values:
-        match = re.fullmatch(r"\s*+([^:\s]++)\s*+(?::\s*([0-9]{1,9})\s*)?", value)
-        if not match:
-            raise BadInput(f"{value!r} is not {expected}")
-        counts[match[1]] = counts.get(match[1], 0) + int(match[2] or 1)
-    try:
-        return TypeAdapter(FunctionCounts).validate_python(counts)
-    except ValidationError as error:
-        raise BadInput(f"{noun} {describe_errors(error)}") from None
 
 
 def describe_errors(errors: Errors) -> str:

@@ -7,14 +7,10 @@ from pathlib import PurePosixPath
 from refab.connection import Connection, checked_id, with_query
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.usage import Profile, Series
+from refab_common.job_options.value_types import is_auto as is_auto
 from refab_common.units import format_size, plural
 
 log = logging.getLogger(__name__)
-
-
-def is_auto(memory: object) -> bool:
-    """Says whether the option `memory` is `auto`, which asks for as much as past runs of the job have needed."""
-    return isinstance(memory, str) and memory.strip().lower() == "auto"
 
 
 class UsageCalls(Connection):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from refab_common.names import parse_attachments, parse_functions
 from refab_common.units import format_duration, format_size, parse_duration, parse_size
-from refab_common.validation import parse_attachments, parse_functions
 
 Word = str | os.PathLike[str]
 """A word of a command, or a path."""
@@ -31,6 +31,11 @@ class ValueType(NamedTuple):
     """Converts what a YAML file gives, which is text, or lists and mappings of text."""
     format: Callable[[Any], str] = str
     """Writes the field's default as a person would."""
+
+
+def is_auto(memory: object) -> bool:
+    """Says whether the option `memory` is `auto`, which asks for as much as past runs of the job have needed."""
+    return isinstance(memory, str) and memory.strip().lower() == "auto"
 
 
 def _counts(parse: CountParser, counts: Counts) -> dict[str, int]:

@@ -8,9 +8,7 @@ from pydantic import AfterValidator, Field
 from refab_common.contracts.base import Duration, Model, Name, Text, Time, UserModel
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.errors import BadInput
-
-TOKEN_PREFIX = "refab_"
-"""A user's token consists of this prefix, the token's id, an underscore and its secret."""
+from refab_common.names import TOKEN_PREFIX as TOKEN_PREFIX
 
 
 def _unix_name(name: str) -> str:

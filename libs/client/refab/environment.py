@@ -1,0 +1,49 @@
+"""Finds what a job takes from the process that submits it: its folder, its variables and its namespace.
+
+`refab submit` uses this module without the contracts, so it must not import them.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+
+from refab_common.errors import BadInput
+from refab_common.names import checked_name
+from refab_common.system.secret_variables import without_secrets
+
+# A job that submits another one must not pass on the variables that describe itself.
+_VARIABLES_NOT_INHERITED = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise BadInput("the working folder is gone, and a job would run in it; cd to one that exists") from None
+
+
+def choose_namespace(given: str | None) -> str | None:
+    """Returns the given namespace, or else REFAB_NAMESPACE.
+
+    None leaves the choice to the gateway, which takes the user's first.
+    """
+    name = (os.environ.get("REFAB_NAMESPACE") or None) if given is None else given
+    source = "REFAB_NAMESPACE" if given is None else "namespace"
+    if not isinstance(name, str | None):
+        raise BadInput(f"{source}: must be text, not {name!r}")
+    try:
+        return None if name is None else checked_name(name)
+    except BadInput as error:
+        raise BadInput(f"{source}: {error}") from None
+
+
+def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
+    """Returns the job's environment, which is `env` on top of this process's own if `export` is "all".
+
+    Refab's secrets are never inherited.
+    """
+    if export not in ("all", "none"):
+        raise BadInput(f"export is all or none, not {export!r}")
+    inherited = without_secrets() if export == "all" else {}
+    kept = {name: value for name, value in inherited.items() if name and not _VARIABLES_NOT_INHERITED.fullmatch(name)}
+    return kept | dict(env or {})
