@@ -42,6 +42,7 @@ def test_the_table_is_true():
         "An `sbatch` script, in bytes": script.LONGEST_SCRIPT,
         "An `sbatch` list of hosts written out, in characters": script.LONGEST_HOST_LIST,
         "Lines of any text file": source.MOST_LINES,
+        "Jobs in one request to `/jobs/batch`": limits.MOST_JOBS_IN_A_BATCH,
     }
     sizes = {
         "A request's line and headers": limits.LARGEST_HEAD,

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from refab.calls.submitting import PartlySubmitted
     from refab.client import Client, OutputLost
     from refab.workflow import Workflow
     from refab_common.contracts.cluster import ImageConfig
@@ -19,6 +20,7 @@ __all__ = [
     "JobSpec",
     "NotFound",
     "OutputLost",
+    "PartlySubmitted",
     "RefabError",
     "Refused",
     "Terminal",
@@ -29,6 +31,7 @@ __all__ = [
 _MODULES = {
     "Client": "refab.client",
     "OutputLost": "refab.client",
+    "PartlySubmitted": "refab.calls.submitting",
     "Workflow": "refab.workflow",
     "ImageConfig": "refab_common.contracts.cluster",
     "Job": "refab_common.contracts.jobs",

@@ -6,40 +6,31 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Any, Literal
 
 from refab.calls.accounts import AccountCalls
 from refab.calls.hardware import HardwareCalls
 from refab.calls.hosts import HostCalls
 from refab.calls.namespaces import NamespaceCalls
 from refab.calls.pools import PoolCalls
-from refab.calls.usage import UsageCalls, is_auto
+from refab.calls.submitting import SubmitCalls
 from refab.calls.watching import WatchingCalls
 from refab.calls.workflows import WorkflowCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
 from refab.replies import LogPiece, SetAside, Status, Wait
-from refab.signature import with_job_keywords
-from refab.submission import choose_image, choose_namespace, make_environment, make_spec
 from refab_common.contracts.base import Done
-from refab_common.contracts.jobs import Job, JobSpec
-from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
+from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
-from refab_common.errors import BadInput, NotFound, RefabError, Unreachable
-from refab_common.job_option_table import options_in
-from refab_common.job_options.value_types import Word
+from refab_common.errors import BadInput, RefabError, Unreachable
 from refab_common.limits import LONGEST_WAIT_SECONDS
 from refab_common.units import parse_duration
 
-if TYPE_CHECKING:
-    from refab.job_keywords import JobKeywords
-
 LONGEST_POLL = 2.0
 """The seconds for which a short request waits for something to happen. A worker allows no longer wait."""
-
-_JOB_KEYWORDS = {option.keyword for option in options_in("python")}
 
 Moment = datetime | float | str
 """A time: a datetime, seconds since 1970, RFC 3339 text, or a duration before now such as "90m"."""
@@ -71,81 +62,13 @@ class OutputLost(RefabError):
 
 
 class Client(
-    AccountCalls, HardwareCalls, HostCalls, NamespaceCalls, PoolCalls, UsageCalls, WatchingCalls, WorkflowCalls
+    AccountCalls, HardwareCalls, HostCalls, NamespaceCalls, PoolCalls, SubmitCalls, WatchingCalls, WorkflowCalls
 ):
     """A connection to one Refab cluster. Threads can share it.
 
     The methods about jobs, their output and events are defined here, and each base class adds those of one other topic.
-    `FileCalls` and `ImageBuildCalls` come in through `HardwareCalls`, which needs them to upload images.
+    `FileCalls`, `ImageBuildCalls` and `UsageCalls` come in through the classes that need them.
     """
-
-    @with_job_keywords
-    def submit(
-        self,
-        command: str | Iterable[Word],
-        *,
-        image: Word | None = None,
-        namespace: str | None = None,
-        env: Mapping[str, str] | None = None,
-        export: str = "all",
-        key: str | None = None,
-        **options: "Unpack[JobKeywords]",
-    ) -> Submitted:
-        """Submits a job or an array. The keywords are the options of `refab submit`.
-
-        A command that is one string runs in /bin/sh. A number means MiB for a size, and seconds for a duration.
-        """
-        for keyword in options:
-            if keyword not in _JOB_KEYWORDS:
-                raise TypeError(f"Client.submit() got an unexpected keyword argument {keyword!r}")
-        if has_auto_memory := is_auto(options.get("memory")):
-            del options["memory"]
-        if options.get("terminal"):
-            options["rerun"] = False
-        spec = make_spec(command=command, **options)
-        if has_auto_memory:
-            spec = self.with_suggested_memory(spec)
-        return self.submit_spec(spec, image=image, namespace=namespace, env=env, export=export, key=key)
-
-    def submit_spec(
-        self,
-        spec: JobSpec,
-        *,
-        image: Word | None = None,
-        namespace: str | None = None,
-        env: Mapping[str, str] | None = None,
-        export: str = "all",
-        key: str | None = None,
-        store_inputs: bool = True,
-        id: str | None = None,
-    ) -> Submitted:
-        """Submits a job or an array that is described by a `JobSpec`.
-
-        `image` is a name in the catalogue, or a file, which is uploaded unless the cluster has it.
-        If the job waits for others, the submit side reads that file when the job becomes ready.
-        The default `namespace` is REFAB_NAMESPACE, or else your first one.
-        Submitting again with the same `key` within an hour gives the same job.
-        Without `store_inputs`, the submit side reads the inputs when the job is about to start.
-        An `id` is one that `reserve_id` gave.
-        """
-        spec = self.store_inputs(spec) if store_inputs else spec
-        if image is not None and spec.image_path:
-            spec = spec.model_copy(update={"image_path": None})
-        choice, file = choose_image(spec, image)
-        body = {
-            "spec": spec.model_dump(mode="json", exclude_defaults=True) | {"image": choice},
-            "namespace": choose_namespace(namespace),
-            "environment": make_environment(env, export),
-            "key": key or os.urandom(16).hex(),
-            "id": id,
-        }
-        try:
-            return self._call(Submitted, "/jobs", body)
-        except NotFound:
-            if file is None:
-                raise
-        self._upload(file)
-        return self._call(Submitted, "/jobs", body)
 
     def wait(self, *ids: str, timeout: str | float | None = None, until_change: bool = False) -> Progress:
         """Returns when every job has ended or is held, or at the timeout with `settled` false.

@@ -1,4 +1,4 @@
-"""Makes `help()` and `inspect.signature` list the job options as keywords of `Client.submit`."""
+"""Makes `help()` and `inspect.signature` list the job options as keywords of the client's methods that submit jobs."""
 
 from collections.abc import Callable
 from inspect import Parameter, signature

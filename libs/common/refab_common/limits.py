@@ -11,6 +11,8 @@ LONGEST_WAIT_SECONDS = 50
 """For how long one request may wait for a change. Many proxies cut a request off after a minute of silence."""
 DEEPEST_VALUE = 64
 """How deeply lists and mappings may be nested in JSON or YAML."""
+MOST_JOBS_IN_A_BATCH = 1000
+"""The submissions in one request to `/jobs/batch`."""
 
 LARGEST_IMAGE = 2 * GIB
 """The size of an image's file, both as it is stored and unpacked."""

@@ -31,6 +31,7 @@ from refab_gateway.routes import (
     jobs,
     namespaces,
     pools,
+    submissions,
     terminals,
     usage,
     workflows,
@@ -38,6 +39,7 @@ from refab_gateway.routes import (
 from refab_gateway.settings import GatewaySettings
 
 _MODULES = (
+    submissions,
     jobs,
     terminals,
     usage,

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from nats.aio.client import Client
@@ -42,7 +44,14 @@ class Backend:
     async def ask(self, request: Request[Reply], *, service: str | None = None, retry_timeout: float = 2) -> Reply:
         """Sends a request to a service. It retries only briefly, since the client decides how long to keep trying."""
         self.check_bus()
-        try:
+        with refusing_unsendable():
             return await ask(self.bus, request, service=service, retry_timeout=retry_timeout)
-        except PydanticSerializationError:  # A request can be valid and still hold what a message cannot.
-            raise BadInput("the request holds text that is not valid Unicode, or a time that is out of range") from None
+
+
+@contextmanager
+def refusing_unsendable() -> Iterator[None]:
+    """Raises BadInput if a request turns out to hold what a message cannot, although it is valid."""
+    try:
+        yield
+    except PydanticSerializationError:
+        raise BadInput("the request holds text that is not valid Unicode, or a time that is out of range") from None

@@ -1,16 +1,27 @@
-"""The commands on jobs that take several requests, because they may involve both the scheduler and a workflow."""
+"""The commands on jobs that take several requests, because they are large or may involve a workflow."""
 
 import asyncio
 
+from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import State
-from refab_common.contracts.requests.scheduler import Changed, ChangeJob, FindRescuable, SubmitJob, Submitted
+from refab_common.contracts.requests.scheduler import (
+    Changed,
+    ChangeJob,
+    FindRescuable,
+    SubmitBatch,
+    SubmitJob,
+    Submitted,
+    SubmittedBatch,
+)
 from refab_common.contracts.workflows import ChangeWorkflow, Describe
-from refab_common.errors import NotFound, Refused
-from refab_gateway.backend import Backend
+from refab_common.errors import BadInput, NotFound, Refused
+from refab_gateway.backend import Backend, refusing_unsendable
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
 
 ENDED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 SUBMIT_TRIES = 5
+MOST_JOBS_IN_A_REQUEST = 100
+"""The scheduler handles a request in one step, during which it answers nobody else."""
 
 
 async def change_job(backend: Backend, command: ChangeJob) -> Changed:
@@ -34,7 +45,43 @@ async def change_job(backend: Backend, command: ChangeJob) -> Changed:
     raise Refused(f"the node {job.id} has no job under way; `refab {command.action} {job.workflow}` is for them all")
 
 
-async def submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitted:
+async def submit_job(backend: Backend, command: SubmitJob) -> Submitted:
+    return await (_submit_dependent_job(backend, command) if command.spec.after else backend.ask(command))
+
+
+async def submit_jobs(backend: Backend, commands: list[SubmitJob]) -> SubmittedBatch:
+    """Submits the jobs in order until one is refused."""
+    accepted: list[Submitted] = []
+    for part in _split_into_requests(commands):
+        try:
+            if len(part) == 1:
+                reply = SubmittedBatch(accepted=(await submit_job(backend, part[0]),))
+            else:
+                reply = await backend.ask(SubmitBatch.model_construct(submissions=tuple(part)))
+        except (Refused, BadInput) as refusal:
+            return SubmittedBatch.cut_short(accepted, refusal)
+        accepted += reply.accepted
+        if reply.refusal:
+            return SubmittedBatch(accepted=tuple(accepted), refusal=reply.refusal)
+    return SubmittedBatch(accepted=tuple(accepted))
+
+
+def _split_into_requests(commands: list[SubmitJob]) -> list[list[SubmitJob]]:
+    """Groups the commands so that each group fits in a message. One that waits for other jobs goes alone."""
+    parts: list[list[SubmitJob]] = []
+    room = 0
+    for command in commands:
+        with refusing_unsendable():
+            size = len(command.model_dump_json().encode())
+        if size > room or command.spec.after or len(parts[-1]) == MOST_JOBS_IN_A_REQUEST:
+            parts.append([])
+            room = 0 if command.spec.after else PACKED_BYTES
+        parts[-1].append(command)
+        room -= size
+    return parts
+
+
+async def _submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitted:
     """Submits a job that waits for others, and tells the scheduler how those that have ended did so.
 
     The scheduler refuses the job if one of them has ended since it was looked up, or is a workflow that the scheduler

@@ -1,15 +1,14 @@
-"""The routes that submit jobs, ask about them and change them."""
+"""The routes that ask about jobs and change them."""
 
-import os
 from functools import partial
 from typing import Annotated, Literal, get_args
 
 from fastapi import Body, Request, Response
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator
 
-from refab_common.contracts.api.replies import OwnFile, Wait
+from refab_common.contracts.api.replies import Wait
 from refab_common.contracts.catalogue import event_types, is_sample
-from refab_common.contracts.jobs import Job, JobSpec
+from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import (
     AwaitJobs,
     Changed,
@@ -18,88 +17,27 @@ from refab_common.contracts.requests.scheduler import (
     JobPage,
     ListJobs,
     Progress,
-    SubmitJob,
-    Submitted,
 )
 from refab_common.contracts.watching import SearchJobs
 from refab_common.errors import NotFound
 from refab_gateway.auth.privacy import visible_explanation, visible_jobs
 from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.events.wait_breakdown import break_down_wait
-from refab_gateway.filestore.environments import store_environment
 from refab_gateway.http.disconnects import ending_on_disconnect
 from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
 from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse
 from refab_gateway.http.routing import RouteGroup
-from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries import job_changes, jobs
 from refab_gateway.queries.cluster import with_pools
 from refab_gateway.queries.logs import LogQuery, send_logs
 from refab_gateway.routes.parameters import (
     CurrentBackend,
     CurrentCaller,
-    Environment,
     FromQuery,
     JobId,
-    RequestedNamespace,
 )
 
 group = RouteGroup("Jobs")
-
-
-@fields_of(JobSpec)
-class JobSpecInput(RouteInput):
-    """A job or an array. Its `image` is a name in the catalogue, or describes a file that you have uploaded."""
-
-    image: str | OwnFile | None = None
-
-
-def _split_off_image(given: object) -> tuple[JobSpec, object]:
-    """A JobSpec holds a complete image, which only the gateway can look up. The rest is validated here, once."""
-    image = given.pop("image", None) if isinstance(given, dict) else None
-    return JobSpec.model_validate(given), image
-
-
-# `ended` is a field of `SubmitJob` that the gateway fills in: the final states of the jobs that this one waits for.
-class SubmitJobInput(RouteInput):
-    """A submission. Its owner comes from the token."""
-
-    ignored_keys = ("ended",)
-    keys_from_token = ("owner", "unix_user")
-
-    spec: Annotated[tuple[JobSpec, object], PlainValidator(_split_off_image, json_schema_input_type=JobSpecInput)]
-    environment: Environment = None
-    namespace: RequestedNamespace = None
-    key: Annotated[str | None, BeforeValidator(lambda key: key or None)] = Field(default=None, max_length=128)
-    id: str | None = None
-
-
-@group.post("/jobs", role="user")
-async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentCaller) -> Submitted:
-    """Submit a job or an array.
-
-    Only `spec` is needed. Sending the same `key` again within an hour gives the same job.
-    """
-    spec, image = body.spec
-    namespace = caller.choose_namespace(body.namespace)
-    environment = await store_environment(backend.files, body.environment)
-    await backend.file_ownership.check_inputs(caller, spec)
-    check_image_path(backend, spec, image)
-    if image is not None:
-        spec = await with_image(backend, caller, spec, image, may_be_path=bool(spec.after))
-    command = SubmitJob.model_construct(  # Every field has been validated already.
-        spec=spec,
-        environment=environment,
-        owner=caller.name,
-        unix_user=caller.unix_user,
-        namespace=namespace,
-        key=body.key or os.urandom(16).hex(),
-        id=body.id,
-        ended={},
-    )
-    if spec.after:
-        return await job_changes.submit_dependent_job(backend, command)
-    return await backend.ask(command)
 
 
 # `among` is only for the gateway, which uses it to list a workflow's jobs by their ids.

@@ -197,6 +197,16 @@ class SchedulerCore(Core):
         return requests.Submitted(id=str(accepted.submission), jobs=accepted.jobs, warnings=accepted.warnings)
 
     @handles
+    def submit_batch(self, request: requests.SubmitBatch) -> requests.SubmittedBatch:
+        accepted: list[requests.Submitted] = []
+        for submission in request.submissions:
+            try:
+                accepted.append(self.submit(submission))
+            except RefabError as refusal:
+                return requests.SubmittedBatch.cut_short(accepted, refusal)
+        return requests.SubmittedBatch(accepted=tuple(accepted))
+
+    @handles
     def reserve_id(self, request: requests.ReserveId) -> requests.Reserved:
         """Gives out an id ahead of its submission. With `claim`, it only checks that this id belongs to the user."""
         self.namespaces.check(request.namespace)

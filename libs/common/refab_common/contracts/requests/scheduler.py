@@ -1,6 +1,6 @@
 """The requests that the scheduler answers, which are about jobs, namespaces and the policy."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -8,6 +8,7 @@ from refab_common.contracts.base import Command, Digest, Done, Model, Name, Quer
 from refab_common.contracts.jobs import Job, JobSpec, State
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.sensitive import Sensitive
+from refab_common.errors import RefabError
 from refab_common.limits import LONGEST_WAIT_SECONDS
 
 
@@ -34,6 +35,25 @@ class SubmitJob(Command[Submitted], wire_type="submit-job"):
     """An id that `ReserveId` has reserved for this job."""
     ended: dict[str, State] = Field(default_factory=dict)
     """The final state of each job in `spec.after` that has already ended."""
+
+
+class SubmittedBatch(Model):
+    """What became of a batch of submissions, which are accepted in order until one is refused."""
+
+    accepted: tuple[Submitted, ...]
+    refusal: Reason | None = None
+    """Why the submission after the accepted ones was refused. Those after it were not looked at."""
+
+    @classmethod
+    def cut_short(cls, accepted: list[Submitted], error: RefabError) -> Self:
+        return cls(accepted=tuple(accepted), refusal=Reason(code=error.code, message=str(error)))
+
+
+class SubmitBatch(Command[SubmittedBatch], wire_type="submit-batch"):
+    """Submits several jobs or arrays, which then share one request and one commit."""
+
+    service = "scheduler"
+    submissions: tuple[SubmitJob, ...]
 
 
 class Reserved(Model):

@@ -1,0 +1,121 @@
+"""The routes that submit jobs."""
+
+import os
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from refab_common.contracts.api.replies import OwnFile
+from refab_common.contracts.base import UserModel
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.requests.scheduler import SubmitJob, Submitted, SubmittedBatch
+from refab_common.limits import MOST_JOBS_IN_A_BATCH
+from refab_gateway.auth.callers import Caller
+from refab_gateway.backend import Backend
+from refab_gateway.filestore.environments import store_environment
+from refab_gateway.http.inputs import RouteInput, fields_of
+from refab_gateway.http.routing import RouteGroup
+from refab_gateway.images.choice import check_image_path, with_image
+from refab_gateway.queries import job_changes
+from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
+
+group = RouteGroup("Jobs")
+
+
+@fields_of(JobSpec)
+class JobSpecInput(RouteInput):
+    """A job or an array. Its `image` is a name in the catalogue, or describes a file that you have uploaded."""
+
+    image: str | OwnFile | None = None
+
+
+def _split_off_image(given: object) -> tuple[JobSpec, object]:
+    """A JobSpec holds a complete image, which only the gateway can look up. The rest is validated here, once."""
+    image = given.pop("image", None) if isinstance(given, dict) else None
+    return JobSpec.model_validate(given), image
+
+
+SpecAndImage = Annotated[tuple[JobSpec, object], PlainValidator(_split_off_image, json_schema_input_type=JobSpecInput)]
+Key = Annotated[str | None, BeforeValidator(lambda key: key or None)]
+
+
+# `ended` is a field of `SubmitJob` that the gateway fills in: the final states of the jobs that this one waits for.
+class SubmitJobInput(RouteInput):
+    """A submission. Its owner comes from the token."""
+
+    ignored_keys = ("ended",)
+    keys_from_token = ("owner", "unix_user")
+
+    spec: SpecAndImage
+    environment: Environment = None
+    namespace: RequestedNamespace = None
+    key: Key = Field(default=None, max_length=128)
+    id: str | None = None
+
+
+@group.post("/jobs", role="user")
+async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentCaller) -> Submitted:
+    """Submit a job or an array.
+
+    Only `spec` is needed. Sending the same `key` again within an hour gives the same job.
+    """
+    namespace = caller.choose_namespace(body.namespace)
+    environment = await store_environment(backend.files, body.environment)
+    spec = await _checked_spec(backend, caller, *body.spec)
+    return await job_changes.submit_job(backend, _command(caller, spec, namespace, environment, body.key, body.id))
+
+
+class BatchJobInput(UserModel):
+    """One job or array of a batch."""
+
+    spec: SpecAndImage
+    key: Key = Field(default=None, max_length=128)
+
+
+class SubmitBatchInput(RouteInput):
+    """Several submissions that share an environment and a namespace. Their owner comes from the token."""
+
+    keys_from_token = ("owner", "unix_user")
+
+    jobs: list[BatchJobInput] = Field(max_length=MOST_JOBS_IN_A_BATCH)
+    environment: Environment = None
+    namespace: RequestedNamespace = None
+
+
+@group.post("/jobs/batch", role="user")
+async def submit_batch(body: SubmitBatchInput, backend: CurrentBackend, caller: CurrentCaller) -> SubmittedBatch:
+    """Submit several jobs or arrays.
+
+    If the status is 4xx, none was submitted. Otherwise the scheduler takes them in order until it refuses one. The
+    reply lists those that it `accepted`, and has a `refusal` if those are not all. After a status of 5xx, send the
+    same keys again.
+    """
+    namespace = caller.choose_namespace(body.namespace)
+    environment = await store_environment(backend.files, body.environment)
+    commands = [
+        _command(caller, await _checked_spec(backend, caller, *job.spec), namespace, environment, job.key)
+        for job in body.jobs
+    ]
+    return await job_changes.submit_jobs(backend, commands)
+
+
+async def _checked_spec(backend: Backend, caller: Caller, spec: JobSpec, image: object) -> JobSpec:
+    """Checks that the caller may use the files that the spec names, and gives the spec with its image."""
+    await backend.file_ownership.check_inputs(caller, spec)
+    check_image_path(backend, spec, image)
+    return spec if image is None else await with_image(backend, caller, spec, image, may_be_path=bool(spec.after))
+
+
+def _command(
+    caller: Caller, spec: JobSpec, namespace: str, environment: str | None, key: str | None, id: str | None = None
+) -> SubmitJob:
+    return SubmitJob.model_construct(  # Every field has been validated already.
+        spec=spec,
+        environment=environment,
+        owner=caller.name,
+        unix_user=caller.unix_user,
+        namespace=namespace,
+        key=key or os.urandom(16).hex(),
+        id=id,
+        ended={},
+    )
