@@ -9,6 +9,7 @@ from refab_common.contracts import files, jobs
 from refab_common.text_files import source, yaml_syntax
 from refab_common.units import format_size
 from refab_gateway.filestore.file_ownership import LARGEST_LISTING
+from refab_gateway.http.connections import MOST_IDLE_CONNECTIONS
 from refab_gateway.settings import GatewaySettings
 from refab_jobfiles import budget
 from refab_jobfiles.condor import expressions, macros, queue_statement
@@ -23,6 +24,8 @@ def test_the_table_is_true():
         "A request to a service, in bytes": wire.MAX_EVENT_BYTES,
         "Requests a second, for each user": gateway.request_rate,
         "Wrong tokens a second, for each address": gateway.failed_login_rate,
+        "Connections in use, for each user": gateway.user_connections,
+        "Idle connections to a gateway": MOST_IDLE_CONNECTIONS,
         "An array's highest index": indexes.MAX_INDEX,
         "An array's separate ranges": indexes.MAX_RANGES,
         "Jobs of one `queue` statement": queue_statement.MOST_JOBS,

@@ -6,11 +6,12 @@ It uses `http.client` directly, because importing urllib3 would make every comma
 import base64
 import ipaddress
 import json
+import logging
 import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ssl import SSLCertVerificationError, SSLContext, SSLError, create_default_context
@@ -29,6 +30,8 @@ RATE_LIMIT_SECONDS = 600.0
 """For how long in all it repeats a request that gets such replies."""
 
 Body = bytes | BinaryIO | None
+
+log = logging.getLogger(__name__)
 
 
 class Transport:
@@ -138,13 +141,18 @@ class Transport:
         self, method: str, path: str, body: Body, patience: float
     ) -> tuple[HTTPConnection, HTTPResponse]:
         deadline = time.monotonic() + RATE_LIMIT_SECONDS
+        has_warned = False
         while True:
             connection, response = self._send(method, path, body, patience)
             if response.status != 429 or time.monotonic() > deadline:
                 return connection, response
-            connection.close()
             asked = response.getheader("Retry-After", "")[:9]
-            time.sleep(min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1)
+            pause = min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1
+            with closing(connection):
+                if pause > 1 and not has_warned:
+                    has_warned = True
+                    log.warning("refab: waiting for the gateway: %s", self._refusal(response))
+            time.sleep(pause)
 
     def _send(self, method: str, path: str, body: Body, patience: float) -> tuple[HTTPConnection, HTTPResponse]:
         while True:

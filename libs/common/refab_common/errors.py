@@ -28,7 +28,7 @@ class Forbidden(Refused):
 
 
 class TooFast(Refused):
-    """The caller is over a rate limit. Nothing was done, and the same request may be sent again."""
+    """The caller is over a limit on rate or connections. Nothing was done, and the same request may be sent again."""
 
     code = "too-fast"
 

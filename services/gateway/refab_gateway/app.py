@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ from refab_gateway.backend import Backend
 from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.job_files import find_missing, receive_piece
 from refab_gateway.filestore.store import FileStore
+from refab_gateway.http.connections import CONNECTION, Connection, ConnectionLimits, raise_open_file_limit
 from refab_gateway.http.header_limit import HeaderLimitProtocol
 from refab_gateway.http.tls import renewing_context
 from refab_gateway.images.builds import keep_built_image
@@ -56,6 +57,7 @@ async def serve(stop: asyncio.Event) -> None:
 
 
 async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
+    connections = ConnectionLimits(settings.user_connections, raise_open_file_limit())
     folder = runtime.folder_of("gateway")
     files = FileStore(settings.file_store, folder)
     image_operations = LongOperations()
@@ -80,7 +82,7 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
             tasks.create_task(hosts.watch(bus, backend.ask))
             tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
             tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
-            await _serve_http(make_api(backend, settings), settings)
+            await _serve_http(make_api(backend, settings, connections), settings, connections)
 
 
 class _Server(uvicorn.Server):
@@ -90,17 +92,30 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def _serve_http(api: ASGIApp, settings: GatewaySettings) -> None:
-    host, port = settings.gateway_host, settings.gateway_port
+class _Protocol(HeaderLimitProtocol):
+    on_closed: Callable[[], None]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.on_closed()
+        super().connection_lost(exc)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise RefabError(
             f"cannot listen on {host}:{port} ({error.strerror}); set REFAB_GATEWAY_HOST or REFAB_GATEWAY_PORT"
         ) from None
+
+
+async def _serve_http(api: ASGIApp, settings: GatewaySettings, connections: ConnectionLimits) -> None:
+    tls = renewing_context(settings.tls_cert, settings.tls_key) if settings.tls_cert or settings.tls_key else None
+    listener = _listen(settings.gateway_host, settings.gateway_port)
     config = uvicorn.Config(
         api,
-        http=HeaderLimitProtocol,
+        http=_Protocol,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -110,14 +125,18 @@ async def _serve_http(api: ASGIApp, settings: GatewaySettings) -> None:
         server_header=False,
         timeout_keep_alive=75,
     )
-    if settings.tls_cert or settings.tls_key:
-        config.load()
-        config.ssl = renewing_context(settings.tls_cert, settings.tls_key)
     server = _Server(config)
-    running = asyncio.create_task(server.serve([listener]))
-    log.info("listening on %s:%d", host, port)
+
+    def make_protocol(connection: Connection) -> asyncio.Protocol:
+        protocol = _Protocol(config, server.server_state, app_state={CONNECTION: connection})
+        protocol.on_closed = partial(connections.note_closed, connection)
+        return protocol
+
+    running = asyncio.create_task(server.serve(sockets=[]))  # `connections` accepts them in its place.
+    log.info("listening on %s:%d", settings.gateway_host, settings.gateway_port)
     try:
-        await asyncio.shield(running)
+        with listener:
+            await connections.accept(listener, tls, make_protocol)
     finally:
         server.should_exit = True
         await asyncio.wait([running], timeout=GRACE_SECONDS)

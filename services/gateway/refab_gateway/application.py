@@ -15,6 +15,7 @@ from refab_common.errors import BadInput, NotFound, RefabError
 from refab_common.validation import describe_errors
 from refab_gateway.backend import Backend
 from refab_gateway.http.authentication import require_tokens
+from refab_gateway.http.connections import ConnectionLimits
 from refab_gateway.http.dashboard_files import serve_dashboard
 from refab_gateway.http.io import error_reply
 from refab_gateway.http.openapi import make_document
@@ -58,10 +59,11 @@ ROUTES: list[ApiRoute] = [route for module in _MODULES for route in module.group
 """Every route, in the order in which the documentation lists them. That order has no effect on matching."""
 
 
-def make_api(backend: Backend, settings: GatewaySettings) -> ASGIApp:
+def make_api(backend: Backend, settings: GatewaySettings, connections: ConnectionLimits) -> ASGIApp:
     """Wraps the routes in the checks. A request passes through the wrappers from the last one added to the first."""
     open_paths = {route.path for route in ROUTES if route.role == "anyone"}
     app: ASGIApp = make_router(ROUTES, backend)
+    app = connections.limit_users(app)
     app = limit_requests_per_user(app, settings.request_rate)
     app = require_tokens(app, backend.accounts, open_paths)
     app = serve_dashboard(app)

@@ -38,6 +38,8 @@ class GatewaySettings(Model):
     """Whether a job may bring an image file of its own."""
     request_rate: float = Field(default=1000, ge=0.1, le=10**9)
     """Requests a second, for each user."""
+    user_connections: int = Field(default=4000, ge=1, le=10**9)
+    """How many connections each user may have in use at once. A wait or a followed log holds one while it lasts."""
     failed_login_rate: float = Field(default=20, ge=0.1, le=10**9)
     """Wrong tokens and join tokens a second, for each address."""
     file_sweep_interval: Duration = Field(default=3600.0, gt=0)
