@@ -6,28 +6,33 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from refab.calls.accounts import AccountCalls
 from refab.calls.hardware import HardwareCalls
 from refab.calls.hosts import HostCalls
 from refab.calls.namespaces import NamespaceCalls
 from refab.calls.pools import PoolCalls
-from refab.calls.submitting import SubmitCalls
+from refab.calls.submitting import SubmitCalls, make_submission
 from refab.calls.watching import WatchingCalls
 from refab.calls.workflows import WorkflowCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
-from refab.replies import LogPiece, SetAside, Status, Wait
+from refab.replies import LogPiece, SetAside, Status, SubmittedJob, Wait
+from refab.signature import with_job_keywords
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress
+from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, RefabError, Unreachable
+from refab_common.job_options.value_types import Word
 from refab_common.limits import LONGEST_WAIT_SECONDS
 from refab_common.units import parse_duration
+
+if TYPE_CHECKING:
+    from refab.job_keywords import JobKeywords
 
 LONGEST_POLL = 2.0
 """The seconds for which a short request waits for something to happen. A worker allows no longer wait."""
@@ -70,22 +75,60 @@ class Client(
     `FileCalls`, `ImageBuildCalls` and `UsageCalls` come in through the classes that need them.
     """
 
+    @with_job_keywords
+    def run(
+        self,
+        command: str | Iterable[Word],
+        *,
+        timeout: str | float | None = None,
+        image: Word | None = None,
+        namespace: str | None = None,
+        env: Mapping[str, str] | None = None,
+        export: str = "all",
+        key: str | None = None,
+        **options: "Unpack[JobKeywords]",
+    ) -> Job:
+        """Submits a job or an array as `submit` does, and returns it when it has ended or is held.
+
+        A job that fails raises nothing, so look at its `state`. At the `timeout`, the job is returned as it is, and
+        goes on. A KeyboardInterrupt cancels it.
+        """
+        deadline = _deadline_after(timeout)
+        (spec,) = self._make_specs("run", [command], options)
+        body, image_file = make_submission(self.store_inputs(spec), image, namespace, env, export, key)
+        id = None
+        try:
+            # A short job needs only this request.
+            patience = min(_seconds_until(deadline), LONGEST_POLL)
+            reply = self._call_with_image(SubmittedJob, "/jobs/run", body | {"patience": patience}, image_file)
+            id = reply.id
+            for warning in reply.warnings:
+                log.warning("job %s: %s", id, warning)
+            if reply.job.state not in ("pending", "running") and not reply.job.counts:
+                return reply.job
+            self.wait(id, timeout=_seconds_until(deadline))
+            return self.job(id)
+        except KeyboardInterrupt:
+            with suppress(RefabError):  # The job may have ended meanwhile.
+                # If the reply was cut off, repeating the submission with its key tells the job's id.
+                self.cancel(id or self._call(Submitted, "/jobs", body, retry_timeout=0).id)
+            raise
+
     def wait(self, *ids: str, timeout: str | float | None = None, until_change: bool = False) -> Progress:
         """Returns when every job has ended or is held, or at the timeout with `settled` false.
 
         With `until_change`, it also returns when any of the jobs changes, and after at most a minute.
         """
-        seconds = parse_duration(timeout) if isinstance(timeout, str) else math.inf if timeout is None else timeout
-        deadline = time.monotonic() + seconds
+        deadline = _deadline_after(timeout)
         jobs = [checked_id(id) for id in ids]
         while True:
-            patience = min(max(0, deadline - time.monotonic()), LONGEST_WAIT_SECONDS)
+            patience = min(_seconds_until(deadline), LONGEST_WAIT_SECONDS)
             body = {"jobs": jobs, "patience": patience, "until_change": until_change}
             try:
                 progress = self._long_poll(Progress, "/jobs/wait", body, patience)
             except (Unreachable, BadInput):
                 # A short wait can be repeated without passing the deadline. An older gateway allows no other kind.
-                left = max(0, deadline - time.monotonic())
+                left = _seconds_until(deadline)
                 body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
                 progress = self._call(Progress, "/jobs/wait", body, retry_timeout=min(left, WATCH_RETRY_TIMEOUT))
             if progress.settled or until_change or time.monotonic() >= deadline:
@@ -251,6 +294,15 @@ class Client(
 
     def resolve_set_aside(self, service: str, event: str, action: Literal["retry", "discard"]) -> None:
         self._call(Done, with_query("/set-aside", service=service), {"input": event, "action": action})
+
+
+def _deadline_after(timeout: str | float | None) -> float:
+    seconds = parse_duration(timeout) if isinstance(timeout, str) else math.inf if timeout is None else timeout
+    return time.monotonic() + seconds
+
+
+def _seconds_until(deadline: float) -> float:
+    return max(0, deadline - time.monotonic())
 
 
 def _seconds_since_1970(moment: Moment | None) -> float | None:

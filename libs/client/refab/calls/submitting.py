@@ -81,9 +81,9 @@ class SubmitCalls(FileCalls, UsageCalls):
         Without `store_inputs`, the submit side reads the inputs when the job is about to start.
         An `id` is one that `reserve_id` gave.
         """
-        (described,), image_file = _describe([self.store_inputs(spec) if store_inputs else spec], image)
-        body = _shared_fields(namespace, env, export) | {"spec": described, "key": key or _new_key(), "id": id}
-        return self._call_with_image(Submitted, "/jobs", body, image_file)
+        spec = self.store_inputs(spec) if store_inputs else spec
+        body, image_file = make_submission(spec, image, namespace, env, export, key)
+        return self._call_with_image(Submitted, "/jobs", body | {"id": id}, image_file)
 
     @with_job_keywords
     def submit_many(
@@ -167,6 +167,19 @@ class SubmitCalls(FileCalls, UsageCalls):
                 raise
         self._upload(image_file)
         return self._call(reply, path, body)
+
+
+def make_submission(
+    spec: JobSpec,
+    image: Word | None,
+    namespace: str | None,
+    env: Mapping[str, str] | None,
+    export: str,
+    key: str | None,
+) -> tuple[dict[str, Any], Path | None]:
+    """Returns the body of a request that submits one job or array, and the image's file if it has one."""
+    (described,), image_file = _describe([spec], image)
+    return _shared_fields(namespace, env, export) | {"spec": described, "key": key or _new_key()}, image_file
 
 
 def _describe(specs: list[JobSpec], image: Word | None) -> tuple[list[dict[str, Any]], Path | None]:

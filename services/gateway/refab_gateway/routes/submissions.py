@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from refab_common.contracts.api.replies import OwnFile
+from refab_common.contracts.api.replies import OwnFile, SubmittedJob
 from refab_common.contracts.base import UserModel
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.requests.scheduler import SubmitJob, Submitted, SubmittedBatch
-from refab_common.limits import MOST_JOBS_IN_A_BATCH
+from refab_common.contracts.requests.scheduler import AwaitJob, SubmitJob, Submitted, SubmittedBatch
+from refab_common.limits import LONGEST_WAIT_SECONDS, MOST_JOBS_IN_A_BATCH
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.filestore.environments import store_environment
@@ -17,6 +17,7 @@ from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries import job_changes
+from refab_gateway.queries.jobs import with_usage
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
 
 group = RouteGroup("Jobs")
@@ -63,6 +64,24 @@ async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentC
     environment = await store_environment(backend.files, body.environment)
     spec = await _checked_spec(backend, caller, *body.spec)
     return await job_changes.submit_job(backend, _command(caller, spec, namespace, environment, body.key, body.id))
+
+
+class RunJobInput(SubmitJobInput):
+    """A submission, and for how many seconds to wait for its end."""
+
+    patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)
+
+
+@group.post("/jobs/run", role="user")
+async def run(body: RunJobInput, backend: CurrentBackend, caller: CurrentCaller) -> SubmittedJob:
+    """Submit a job or an array, and wait for it.
+
+    The reply has the `job` as soon as it has ended or is held, or else as it is after `patience` seconds, which may be
+    up to 50. To wait for longer, go on with `/jobs/wait`.
+    """
+    submitted = await submit(body, backend, caller)
+    job = await backend.ask(AwaitJob(job=submitted.id, patience=body.patience))
+    return SubmittedJob(**dict(submitted), job=(await with_usage(backend, [job]))[0])
 
 
 class BatchJobInput(UserModel):

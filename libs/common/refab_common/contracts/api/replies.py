@@ -4,10 +4,11 @@ from typing import Literal
 
 from refab_common.contracts.base import BYTES_AS_BASE64, Digest, Model, Name, Reason, Text
 from refab_common.contracts.image_builds import ImageBuildStatus
+from refab_common.contracts.jobs import Job
 from refab_common.contracts.pools import PoolView
 from refab_common.contracts.requests.inventory import DeviceView, NodeView
 from refab_common.contracts.requests.runtime import BadEvent
-from refab_common.contracts.requests.scheduler import Counts
+from refab_common.contracts.requests.scheduler import Counts, Submitted
 from refab_common.contracts.resources import FunctionCounts, Image
 
 
@@ -16,6 +17,12 @@ class Status(Counts):
     """How many workers are ready."""
     pools: tuple[PoolView, ...] | None = None
     """None while the provisioner does not answer."""
+
+
+class SubmittedJob(Submitted):
+    """A submission, and its job as it was when the gateway stopped waiting for it."""
+
+    job: Job
 
 
 class Nodes(Model):
