@@ -30,6 +30,7 @@ WORKLOADS = {
         short_jobs.array,
         short_jobs.latency,
         short_jobs.submits,
+        short_jobs.cpu,
         scale.placement,
         scale.dispatcher,
         million.million,
