@@ -17,6 +17,8 @@ MOST_JOBS_IN_A_BATCH = 1000
 LARGEST_IMAGE = 2 * GIB
 """The size of an image's file, both as it is stored and unpacked."""
 LARGEST_JOB_FILE = TIB
+LONGEST_PATH = 4096
+"""The length of a path in a job's spec or in a listing. Linux opens no longer path."""
 
 MOST_NODES = 1_000_000
 MOST_EDGES = 5_000_000

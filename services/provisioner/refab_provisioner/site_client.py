@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from refab_common.bus.join_tokens import JoinTokenClaims
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
+from refab_common.system.folders import remove_tree
 from refab_provisioner.domain.records import SubmitPilot, WithdrawPilot
 from refab_provisioner.provider import MOST_ERROR_TEXT, SCRIPT_NAME, Listing, Request, check_provider, open_provider
 
@@ -143,7 +143,7 @@ class SiteClient:
         # The log of the pool's latest pilot is kept for the operator.
         with suppress(OSError):
             (folder / "log").replace(self._folder / "last.log")
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_tree(folder)
         return printable(output.decode(errors="replace").strip())
 
 

@@ -5,6 +5,8 @@ import pytest
 from refab_common.contracts import events
 from refab_common.tree import LOCAL_JOBS
 from refab_common.units import GIB
+from refab_worker.staging.attempt_directory import AttemptDirectory
+from support.folders import nest
 
 
 @pytest.mark.parametrize(
@@ -67,3 +69,12 @@ def test_a_checkpoint_costs_no_retry_even_of_a_job_that_may_not_be_rerun(cluster
     for _ in range(7):
         cluster.finish(job, 85, "checkpointed")
     assert (cluster.running(), len(cluster.job(job).attempts)) == ([job], 8)
+
+
+def test_a_file_beyond_the_longest_path_counts_towards_the_size_of_a_sandbox(tmp_path):
+    directory = AttemptDirectory(tmp_path / "attempt")
+    directory.make(None)
+    nest(directory.sandbox, 2500)
+    used = directory.used_bytes()
+    directory.remove()
+    assert (used > 0, directory.folder.exists()) == (True, False)

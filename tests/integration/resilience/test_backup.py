@@ -27,6 +27,7 @@ from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
 from refab_common.storage.formats import BACKUP_FORMAT
 from refab_common.storage.store import Commit, Store
+from refab_common.system.folders import remove_tree
 from refab_common.system.retention import compress
 from refab_gateway.storage import tables
 from refab_gateway.storage.database import GatewayDatabase
@@ -41,6 +42,7 @@ from refab_ops.local_cluster.store_versions import check_home, migrations_of
 from refab_ops.services import SERVICES
 from support.cluster import LocalCluster
 from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker
+from support.folders import nest
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.heavy
@@ -141,6 +143,20 @@ def test_a_service_that_has_fallen_behind_the_outboxes_is_named(tmp_path):
             await look(settings)
 
     asyncio.run(steps())
+
+
+def test_a_deep_tree_of_an_images_sources_is_backed_up_and_restored(tmp_path, monkeypatch):
+    home = stored.unpack(stored.FOLDER / "format-1/home", tmp_path / "home")
+    (sources := home / "local/images/deep").mkdir(parents=True)
+    nest(sources, 1500)
+    try:
+        monkeypatch.setenv("REFAB_HOME", str(home))
+        commands.backup(copy := tmp_path / "copy")
+        monkeypatch.setenv("REFAB_HOME", str(other := tmp_path / "other"))
+        commands.restore(copy, next_id=100)
+        assert (other / "local/images/deep" / ("d/" * 1500) / "file").read_text() == "deep"
+    finally:
+        remove_tree(tmp_path)  # pytest's own removal would exceed the limit on recursion.
 
 
 def test_rotated_and_expired_output_comes_back_as_it_was(tmp_path, monkeypatch):

@@ -94,16 +94,19 @@ def _add_folder(writer: ArchiveWriter, prefix: str, folder: Path) -> None:
                 added.add(path)
 
 
-def _files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
-    with suppress(FileNotFoundError):
-        for path in sorted(folder.iterdir()):
-            # Deeper files are copies of images, whose names users chose and may match a pattern by chance.
-            if depth < 2 and any(fnmatch(path.name, pattern) for pattern in _LEFT_OUT):
-                continue
-            if path.is_dir():
-                yield from _files_in(path, depth + 1)
-            elif path.is_file():
-                yield path
+def _files_in(top: Path) -> Iterator[Path]:
+    folders = [(top, 0)]
+    while folders:
+        folder, depth = folders.pop()
+        with suppress(FileNotFoundError):
+            for path in sorted(folder.iterdir()):
+                # Deeper files are copies of images, whose names users chose and may match a pattern by chance.
+                if depth < 2 and any(fnmatch(path.name, pattern) for pattern in _LEFT_OUT):
+                    continue
+                if path.is_dir():
+                    folders.append((path, depth + 1))
+                elif path.is_file():
+                    yield path
 
 
 def _add_store(writer: ArchiveWriter, url: str, already: Path) -> None:

@@ -23,6 +23,7 @@ from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.storage import formats
 from refab_common.storage.database import open_database
 from refab_common.system.file_locks import locked
+from refab_common.system.folders import remove_tree
 from refab_monitor.output import DROPPED
 from refab_ops.backup import archive, existing_state
 from refab_ops.backup.create import PROCESS_FILES
@@ -129,8 +130,8 @@ class _StagedRestore:
         for folder in self._folders.values():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             for leftover in (STAGED, REPLACED):
-                shutil.rmtree(folder / leftover, ignore_errors=True)
-                stack.callback(shutil.rmtree, folder / leftover, ignore_errors=True)
+                remove_tree(folder / leftover)
+                stack.callback(remove_tree, folder / leftover)
                 (folder / leftover).mkdir(mode=0o700)
             (folder / STAGED / formats.FORMAT_FILE).write_text(f"{manifest.folder_format}\n")
         self._loaders: dict[str, DatabaseLoader] = {}

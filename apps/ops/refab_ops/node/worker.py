@@ -15,6 +15,7 @@ from refab_common.errors import BadInput
 from refab_common.runtime.process import run_process
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.subjects import token as subject_token
+from refab_common.system.folders import remove_tree
 from refab_common.validation import checked
 from refab_ops.local_cluster.plan import this_machine
 from refab_ops.node.enrolment import Enrolment, enrol_host, enrol_pilot, enrolled_here
@@ -56,8 +57,8 @@ def run_worker(
     with ExitStack() as cleanup:
         if token and not token.startswith("join.."):  # The token names a pilot, whose worker is new each time.
             if not os.environ.get("REFAB_DATA_DIR"):
-                scratch = tempfile.TemporaryDirectory(prefix="refab-worker-", ignore_cleanup_errors=True)
-                data = Path(cleanup.enter_context(scratch))
+                data = Path(tempfile.mkdtemp(prefix="refab-worker-"))
+                cleanup.callback(remove_tree, data)
             if admission := enrol_pilot(settings.model_copy(update={"data_dir": data}), urls, token, join_timeout):
                 config = config.model_copy(update={"name": admission.node, "labels": config.labels | admission.labels})
         elif token:

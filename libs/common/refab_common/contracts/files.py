@@ -19,6 +19,7 @@ from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
 from refab_common.job_options.declaration import not_an_option, option
 from refab_common.job_options.value_types import CHOICE, FILES_BY_VARIABLE, FLAG, INTEGER, PATHS, SIGNAL, SIZE, TEXT
+from refab_common.limits import LONGEST_PATH
 
 SUBMIT_SIDE, CONDA, CONTAINER = "submit-side", "conda", "container"
 """The labels of the nodes that can be the submit side, activate an environment and run a container."""
@@ -87,7 +88,7 @@ def _not_like_an_option(name: str) -> str:
     return name
 
 
-PathText = Annotated[Text, Field(min_length=1, max_length=4096)]
+PathText = Annotated[Text, Field(min_length=1, max_length=LONGEST_PATH)]
 Software = Annotated[PathText, AfterValidator(_not_like_an_option)]
 """The name or path of a conda environment or a container."""
 

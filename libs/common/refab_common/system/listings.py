@@ -5,13 +5,14 @@ Neither direction follows a link or a path out of the folder that it was given.
 A *listing* is itself a stored file. It gives the path and the digest of each file in a tree.
 """
 
+import errno
 import hashlib
 import os
 import posixpath
 import secrets
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from io import BufferedReader
@@ -22,10 +23,13 @@ from refab_common.contracts.files import Entry, Input, Listing
 from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.errors import BadInput
-from refab_common.limits import LARGEST_JOB_FILE, check_size
+from refab_common.limits import LARGEST_JOB_FILE, LONGEST_PATH, check_size
 from refab_common.system.atomic_files import fsync_path
+from refab_common.system.folders import make_folders, real_path
 from refab_common.system.unix_users import UnixUser, acting_as, expand_home, opener
 from refab_common.units import MIB
+
+LONGEST_QUOTED_PATH = 300
 
 Found = Iterable[tuple[str, Path]]
 """Files and folders, each as the path that it gets in a listing and its path on the disk."""
@@ -65,29 +69,50 @@ def _collecting_problems(problems: list[str] | None) -> Iterator[None]:
 
 
 def walk(
-    source: Path, target: str, roots: Iterable[Path], problems: list[str] | None = None, above: tuple[Path, ...] = ()
+    source: Path, target: str, roots: Sequence[Path], problems: list[str] | None = None
 ) -> Iterator[tuple[str, Path]]:
     """Yields `source` and all that is in it, named as if it were at `target`.
 
-    A link is followed if it leads to a place within one of the `roots`. `above` holds the folders on the way here,
-    which reveals a loop of links.
+    A link is followed if it leads to a place within one of the `roots`.
     """
-    real = Path(os.path.realpath(source))
+    real = _follow(source, target, roots)
+    if not real.is_dir():
+        yield real.name if target == "." else target, _regular_file(real, target)
+        return
+    yield target, real
+    # The folders on the way to the current entry, each with its target and the names that are left in it.
+    open_folders = {real: (posixpath.normpath(target), sorted(os.listdir(real), reverse=True))}
+    while open_folders:
+        folder, (folder_target, names) = next(reversed(open_folders.items()))
+        if not names:
+            del open_folders[folder]
+            continue
+        path = folder / (name := names.pop())
+        target = name if folder_target == "." else f"{folder_target}/{name}"
+        with _collecting_problems(problems):
+            real = _follow(path, target, roots) if path.is_symlink() else path
+            if real in open_folders:
+                raise BadInput(f"{shorten(target)} is a link to a folder that holds it")
+            if real.is_dir():
+                yield target, real
+                open_folders[real] = (target, sorted(os.listdir(real), reverse=True))
+            else:
+                yield target, _regular_file(real, target)
+
+
+def _follow(path: Path, target: str, roots: Sequence[Path]) -> Path:
+    real = Path(real_path(path))
     if not any(real.is_relative_to(root) for root in roots):
-        raise BadInput(f"{target} is a link to {real}, which is outside the folder")
-    if real in above:
-        raise BadInput(f"{target} is a link to a folder that holds it")
-    if real.is_dir():
-        yield target, real
-        for name in sorted(os.listdir(real)):
-            with _collecting_problems(problems):
-                yield from walk(real / name, posixpath.normpath(f"{target}/{name}"), roots, problems, (*above, real))
-    elif source.is_symlink() and not real.exists():
-        raise BadInput(f"cannot read {target}, a link that leads to nothing")
-    elif stat.S_ISREG(real.stat().st_mode):
-        yield real.name if target == "." else target, real
-    else:
-        raise BadInput(f"{target} is neither a file nor a folder")
+        raise BadInput(f"{shorten(target)} is a link to {shorten(real)}, which is outside the folder")
+    if path.is_symlink() and not real.exists():
+        raise BadInput(f"cannot read {shorten(target)}, a link that leads to nothing")
+    return real
+
+
+def _regular_file(path: Path, target: str) -> Path:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise BadInput(f"{shorten(target)} is neither a file nor a folder")
+    return path
 
 
 def find_inputs(spec: JobSpec, inputs: Iterable[Input], placeholders: PathPlaceholders) -> Iterator[tuple[str, Path]]:
@@ -95,7 +120,8 @@ def find_inputs(spec: JobSpec, inputs: Iterable[Input], placeholders: PathPlaceh
     for one in inputs:
         source = Path(spec.folder, expand_home(placeholders.fill(one.source)))
         if source.exists():
-            yield from walk(source, placeholders.fill(one.target), [source.resolve(), Path(spec.folder).resolve()])
+            roots = [Path(real_path(source)), Path(real_path(spec.folder))]
+            yield from walk(source, placeholders.fill(one.target), roots)
         elif not one.optional:
             raise BadInput(f"the input {source} does not exist")
 
@@ -105,7 +131,7 @@ def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
     found: list[tuple[str, Path]] = []
     for one in build.inputs:
         source = build.folder / expand_home(PathPlaceholders().fill(one.source))
-        if not source.exists():
+        if not os.path.exists(source):
             has_wildcard = any(letter in one.source for letter in "*?")
             advice = "; wildcards are not expanded, so name the folder or each file" if has_wildcard else ""
             raise BadInput(f"the source {source} does not exist{advice}")
@@ -131,6 +157,8 @@ def pack(found: Found, problems: list[str] | None = None) -> StoredContent:
         with _collecting_problems(problems):
             if not name.isprintable() and any("\ud800" <= letter <= "\udfff" for letter in name):
                 raise BadInput(f"the name {name!a} is not UTF-8; rename the file, or put it in an archive")
+            if len(name) > LONGEST_PATH:
+                raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), name)
             entry = Entry(path=name)
             status = path.stat()
             if not stat.S_ISDIR(status.st_mode):
@@ -167,7 +195,16 @@ def explaining(verb: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BadInput(f"cannot {verb} {error.filename2 or error.filename or 'a file'} ({error.strerror})") from error
+        path = shorten(error.filename2 or error.filename or "a file")
+        advice = "; use shorter paths, or put the folder in an archive" if error.errno == errno.ENAMETOOLONG else ""
+        raise BadInput(f"cannot {verb} {path} ({error.strerror}){advice}") from error
+
+
+def shorten(path: object) -> str:
+    """Cuts the middle out of a very long path, which would leave no room for the rest of a message."""
+    text = str(path)
+    kept = LONGEST_QUOTED_PATH // 2
+    return f"{text[:kept]}[...]{text[-kept:]}" if len(text) > LONGEST_QUOTED_PATH else text
 
 
 class Unpacking:
@@ -179,19 +216,29 @@ class Unpacking:
 
     def __init__(self, folder: Path, durable: bool, user: UnixUser | None = None) -> None:
         with acting_as(user), explaining("write to"):
-            self._folder = folder.resolve(strict=True)
+            folder.stat()
+            self._folder = Path(real_path(folder))
+        self._real_paths = {".": self._folder}
+        """Where each folder of the listing is on the disk, once links are followed."""
         self._durable = durable
         self._user = user
         self._temporary_files: list[tuple[Path, Path]] = []
+        self._made_folders: list[str] = []
 
     def __enter__(self) -> "Unpacking":
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with acting_as(self._user):
             for temporary, _ in self._temporary_files:
                 with suppress(OSError):
                     temporary.unlink()
+            # A tree that is too deep would be hard for the user to remove. After other errors the folders stay,
+            # because another job may be delivering into them.
+            if error and isinstance(cause := error.__cause__, OSError) and cause.errno == errno.ENAMETOOLONG:
+                for folder in reversed(self._made_folders):
+                    with suppress(OSError):
+                        os.rmdir(folder)
 
     def add(self, entry: Entry, content: Path | Iterable[bytes] = ()) -> None:
         """Writes one entry. If `content` is a path, it is opened with the caller's rights, and not with the user's."""
@@ -202,15 +249,15 @@ class Unpacking:
                 self._add(entry, source)
 
     def _add(self, entry: Entry, content: Iterable[bytes]) -> None:
-        target = Path(os.path.realpath(self._folder / entry.path))
-        if not target.is_relative_to(self._folder):
-            raise BadInput(f"{entry.path} leads to {target}, which is outside {self._folder}")
         with explaining("write"):
-            (target.parent if entry.digest else target).mkdir(parents=True, exist_ok=True)
+            target = self._real_path(entry.path)
+            if not target.is_relative_to(self._folder):
+                raise BadInput(f"{shorten(entry.path)} leads to {shorten(target)}, which is outside {self._folder}")
+            self._made_folders += make_folders(target.parent if entry.digest else target)
             if not entry.digest:
                 return
             if target.is_dir():
-                raise BadInput(f"cannot write the file {target}, since a folder has that name")
+                raise BadInput(f"cannot write the file {shorten(target)}, since a folder has that name")
             temporary = target.with_name(f".refab-{secrets.token_hex(8)}")
             self._temporary_files.append((temporary, target))
             mode = 0o777 if entry.executable else 0o666
@@ -222,6 +269,21 @@ class Unpacking:
                 file.flush()
                 if self._durable:
                     os.fsync(file.fileno())
+
+    def _real_path(self, path: str) -> Path:
+        """Starts from the nearest folder that is known, because looking up every level again is slow in a deep tree."""
+        unknown = []
+        while path not in self._real_paths:
+            unknown.append(path)
+            path = posixpath.dirname(path) or "."
+        real = self._real_paths[path]
+        for inner in reversed(unknown):
+            self._real_paths[path] = real
+            path = inner
+            real /= posixpath.basename(path)
+            if real.is_symlink():
+                real = Path(real_path(real))
+        return real
 
     def finish(self) -> None:
         with acting_as(self._user), explaining("write"):

@@ -11,6 +11,7 @@ from refab_common.contracts.base import Duration, Size, UserModel
 from refab_common.contracts.cluster import DEFAULT_LOAD_TIMEOUT, DeviceConfig
 from refab_common.contracts.resources import Image
 from refab_common.errors import BadInput
+from refab_common.system.folders import remove_tree
 from refab_common.system.sockets import socket_folder
 from refab_common.units import GIB, MIB
 from refab_devices.driver import DeviceError, Driver
@@ -103,7 +104,7 @@ class SimulatedDriver(EmulatedDriver):
         verify_checksum(file, image)
         # The parent also holds each simulator's working folder.
         parent = socket_folder(self.folder, passable=not os.getuid()) / f"design-{region}"
-        shutil.rmtree(parent, ignore_errors=True)
+        remove_tree(parent)
         folder = parent / "files"
         folder.mkdir(mode=0o700, parents=True)
         parent.chmod(0o711)

@@ -8,13 +8,13 @@ and the memory limit of each simulator.
 """
 
 import os
-import shutil
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from refab_common.system.folders import remove_tree
 from refab_devices import emulated_region
 from refab_devices.emulated_client import DesignError, error_file
 from refab_devices.emulated_region import InstanceServer, RegionServer, has_hung_up, receive
@@ -67,7 +67,7 @@ class SimulatedRegion(RegionServer):
         super().remove_files()
         for instance in self.instances.values():
             error_file(instance.address).unlink(missing_ok=True)
-        shutil.rmtree(self._design_folder, ignore_errors=True)
+        remove_tree(self._design_folder)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import BinaryIO, NamedTuple
 
+from refab_common.system.folders import remove_tree
 from refab_common.units import format_duration, format_size
 from refab_devices.emulated_client import DesignError
 from refab_devices.hdl.confinement import Confinement
@@ -125,7 +126,8 @@ class Simulation:
     def _working_folder(self, cleanup: ExitStack) -> str:
         """A new folder with links to the image's files, so that what one run writes is gone before the next."""
         files = Path(self._design.folder)
-        folder = cleanup.enter_context(TemporaryDirectory(dir=files.parent, ignore_cleanup_errors=True))
+        folder = mkdtemp(dir=files.parent)
+        cleanup.callback(remove_tree, folder)
         for file in files.iterdir():
             Path(folder, file.name).symlink_to(file)
         os.chown(folder, self._confined.uid, -1)

@@ -6,6 +6,7 @@ design's data files beside it. An image of the `ice40` recipe is a plain bitstre
 A `Confinement` is the unprivileged Unix user, and the memory limit, with which a user's design is decoded and run.
 """
 
+import errno
 import os
 import shutil
 import signal
@@ -32,6 +33,7 @@ _ICARUS_FILE = ".refab-simulator/icarus"
 _VERILATOR_FILE = ".refab-simulator/verilator"
 _ICE40_SYNC_WORD = bytes.fromhex("7eaa997e")
 _MAX_UNPACKED_BYTES = GIB
+_MAX_FOLDER_DEPTH = 200
 _NOT_AN_IMAGE = "it is neither an iCE40 bitstream nor the result of the icarus or verilator recipe"
 
 
@@ -79,6 +81,8 @@ def _extract(content: BinaryIO, folder: Path) -> None:
                 path = PurePosixPath(member.name)
                 if not member.isfile() or path.is_absolute() or ".." in path.parts:
                     raise BadInput(f"its entry {member.name!r} is not a plain file within the archive")
+                if len(path.parts) > _MAX_FOLDER_DEPTH:
+                    raise BadInput(f"its folders nest too deeply, past the limit of {_MAX_FOLDER_DEPTH} levels")
                 total_bytes += member.size
                 if total_bytes > _MAX_UNPACKED_BYTES:
                     raise BadInput(f"it holds more than {format_size(_MAX_UNPACKED_BYTES)}")
@@ -89,6 +93,10 @@ def _extract(content: BinaryIO, folder: Path) -> None:
                     shutil.copyfileobj(source, target)
     except (tarfile.TarError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         raise BadInput(f"it is a damaged archive ({error})") from None
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise BadInput("the path of one of its entries is too long") from None
+        raise
 
 
 def _decode(content: BinaryIO, folder: Path, confined: Confinement, timeout: float) -> None:

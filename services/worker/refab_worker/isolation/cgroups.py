@@ -8,7 +8,10 @@ import os
 import re
 import signal
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+
+from refab_common.system.folders import TreeEntry, walk_tree
 
 UNIFIED = "unified"
 """Our name for the single hierarchy of cgroup v2. A hierarchy of v1 is named by its controller, such as `devices`."""
@@ -103,13 +106,24 @@ class Cgroups:
 
 def members(cgroup: str) -> list[int]:
     """The pids in a cgroup. One from another pid namespace is listed as 0, and killing 0 would kill the worker."""
-    folders = (folder for folder, _, _ in os.walk(cgroup))  # A job may have made some of its own.
-    return [pid for folder in folders for pid in map(int, _lines(f"{folder}/cgroup.procs")) if pid]
+    pids = _lines(f"{cgroup}/cgroup.procs")
+    with suppress(OSError):
+        for inner in _inner_cgroups(cgroup):
+            pids += _lines(f"/proc/self/fd/{inner.parent}/{inner.name}/cgroup.procs")
+    return [pid for pid in map(int, pids) if pid]
 
 
 def remove_if_empty(cgroup: str) -> None:
-    for folder, _, _ in os.walk(cgroup, topdown=False):
-        os.rmdir(folder)
+    with suppress(FileNotFoundError):
+        for inner in _inner_cgroups(cgroup):
+            os.rmdir(inner.name, dir_fd=inner.parent)
+        os.rmdir(cgroup)
+
+
+def _inner_cgroups(cgroup: str) -> Iterator[TreeEntry]:
+    """The cgroups that a job has made inside its own, the deepest first."""
+    if os.stat(cgroup).st_nlink != 2:  # A folder without subfolders has two links. That is the usual case.
+        yield from (entry for entry in walk_tree(cgroup) if entry.is_folder)
 
 
 def _kill_and_remove(cgroup: str) -> None:

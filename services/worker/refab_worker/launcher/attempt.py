@@ -1,10 +1,10 @@
 """Runs one job: starts it, measures it, holds it to its limits, and ends all of its processes."""
 
 import os
-import shutil
 import signal
 import time
 
+from refab_common.system.folders import remove_tree
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
 from refab_worker.launcher import processes
 from refab_worker.launcher.device_sockets import DeviceSockets
@@ -183,7 +183,7 @@ class Attempt:
             except ChildProcessError:
                 if self._script_folder:
                     with acting_as(self._script_folder[1]):
-                        shutil.rmtree(self._script_folder[0], ignore_errors=True)
+                        remove_tree(self._script_folder[0])
                 return True
             if not pid:
                 return False

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 
+from refab_common.system.folders import make_folders
 from refab_common.system.unix_users import opener
 
 
@@ -14,7 +15,7 @@ class UserFile:
         self._path = path
         self.problem: str | None = None
         if not os.path.exists(parent := os.path.dirname(path)):
-            os.makedirs(parent, exist_ok=True)
+            make_folders(parent)
         self.descriptor = _open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if truncate else 0))
 
     def write(self, data: bytes) -> None:

@@ -98,7 +98,7 @@ class StagedAttempt:
         with Unpacking(self._directory.sandbox, durable=False, user=self.state.user) as unpacking:
             for listing in listings:
                 await self._transfer.unpack(listing, unpacking)
-            unpacking.finish()
+            await in_thread(unpacking.finish)
 
     def _local_streams(self) -> Streams | None:
         """A sandboxed job's stdout and stderr go to files on the node, and are delivered when it ends."""
@@ -170,7 +170,9 @@ class StagedAttempt:
         if names := self.spec.checkpoint_files:
             found = await self._as_user(self._directory.named_files, [(name, name) for name in names], problems)
         else:
-            found = await self._as_user(lambda: self._directory.new_files(self.state.inputs, recursive=True))
+            found = await self._as_user(
+                lambda: self._directory.new_files(self.state.inputs, recursive=True, problems=problems)
+            )
         if problems or not found:
             problems[:] = [f"no checkpoint was kept, since {problems[0] if problems else 'it made no file'}"]
             return None

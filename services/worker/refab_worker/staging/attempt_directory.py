@@ -6,18 +6,17 @@ job's user whenever it works in the directory. `explaining(VERB)` turns an OSErr
 
 import os
 import posixpath
-import shutil
 import stat
-import subprocess
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from refab_common.contracts.files import Output, StagingSpec
 from refab_common.errors import BadInput
 from refab_common.system.atomic_files import write_atomically
-from refab_common.system.listings import PathPlaceholders, explaining, walk
+from refab_common.system.folders import remove_tree, walk_tree
+from refab_common.system.listings import PathPlaceholders, explaining, shorten, walk
 from refab_common.system.unix_users import UnixUser, acting_as, opener
 
 Found = dict[str, Path]
@@ -60,22 +59,9 @@ class AttemptDirectory:
             if not stat.S_ISDIR(status.st_mode):
                 self.folder.unlink()
                 return
-            try:
-                with acting_as(owner):
-                    self._empty()
-            except RecursionError:  # Python cannot walk a tree that is a thousand folders deep.
-                who = {"user": owner.uid, "group": owner.gid, "extra_groups": ()} if owner else {}
-                subprocess.run(["rm", "-rf", self.folder], capture_output=True, env={"PATH": os.defpath}, **who)  # type: ignore[call-overload]
-            self.folder.rmdir()
-
-    def _empty(self) -> None:
-        self.folder.chmod(0o700)
-        for folder, names, _ in os.walk(self.folder):  # A job may leave folders that cannot be written.
-            for path in (Path(folder, name) for name in names):
-                with suppress(OSError):
-                    if not path.is_symlink():
-                        path.chmod(0o700)
-        shutil.rmtree(self.folder, ignore_errors=True)
+            with acting_as(owner):
+                remove_tree(self.folder)
+            self.folder.rmdir()  # Its owner may be unable to write to the folder above it.
 
     def write_credentials(self, contents: Mapping[str, bytes]) -> None:
         """Replaces each changed file atomically, since the job may be reading it."""
@@ -84,11 +70,6 @@ class AttemptDirectory:
                 if not _has_content(self.credentials / name, content):
                     write_atomically(self.credentials / name, content, sync=False)
 
-    def _files(self) -> Iterator[tuple[str, Path]]:
-        for folder, _, names in os.walk(self.sandbox):
-            for path in (Path(folder, name) for name in names):
-                yield str(path.relative_to(self.sandbox)), path
-
     def record_inputs(self, program: str | None) -> Fingerprints:
         """Makes the program executable, and takes the fingerprints of the files that the sandbox has now."""
         fingerprints = {}
@@ -96,17 +77,25 @@ class AttemptDirectory:
         with explaining("use"):
             if program:
                 (self.sandbox / program).chmod(0o755)
-            for name, path in self._files():
-                os.utime(path, (earlier, earlier))
-                fingerprints[name] = _fingerprint(path)
+            for entry in walk_tree(self.sandbox):
+                if not entry.is_folder:
+                    os.utime(entry.name, (earlier, earlier), dir_fd=entry.parent)
+                    fingerprints[entry.path] = _fingerprint(os.stat(entry.name, dir_fd=entry.parent))
         return fingerprints
 
-    def new_files(self, inputs: Fingerprints, recursive: bool) -> Found:
-        """The regular files that the job has made or changed."""
-        files = ((name, path) for name, path in self._files() if recursive or "/" not in name)
+    def new_files(self, inputs: Fingerprints, recursive: bool, problems: list[str]) -> Found:
+        """The regular files that the job has made or changed. A folder that cannot be searched adds a problem."""
+        found: Found = {}
+        if not os.path.lexists(self.sandbox):  # The job has removed it.
+            return found
         with explaining("read"):
-            regular = ((name, path) for name, path in files if path.is_file() and not path.is_symlink())
-            return {name: path for name, path in regular if inputs.get(name) != _fingerprint(path)}
+            for entry in walk_tree(self.sandbox):
+                if entry.error and recursive:
+                    problems.append(f"cannot read {shorten(ascii(entry.path))} ({entry.error.strerror})")
+                is_wanted = stat.S_ISREG(entry.status.st_mode) and (recursive or not entry.parent_names)
+                if is_wanted and inputs.get(name := entry.path) != _fingerprint(entry.status):
+                    found[name] = self.sandbox / name
+        return found
 
     def named_files(self, outputs: Iterable[tuple[str, str]], problems: list[str]) -> Found:
         """Takes pairs of a source and a target. A source that cannot be read adds a problem, and is skipped."""
@@ -129,7 +118,7 @@ class AttemptDirectory:
 
         pairs = [(paths.fill(one.source), paths.fill(one.target)) for one in spec.outputs if is_wanted(one)]
         declared = self.named_files(pairs, problems)
-        new = {} if spec.new_files == "none" else self.new_files(inputs, recursive=spec.new_files == "all")
+        new = {} if spec.new_files == "none" else self.new_files(inputs, spec.new_files == "all", problems)
         taken = set(declared.values())
         return {posixpath.normpath(name): path for name, path in new.items() if path not in taken} | declared
 
@@ -137,10 +126,12 @@ class AttemptDirectory:
         return {name: path for name in ("stdout", "stderr") if os.path.isfile(path := self.folder / name)}
 
     def used_bytes(self) -> int:
+        """A running job may move a folder while it is measured. The result is then too low, until the next time."""
         total = 0
-        for _, path in self._files():
-            with suppress(OSError):
-                total += path.lstat().st_blocks * 512
+        with suppress(OSError):
+            for entry in walk_tree(self.sandbox):
+                if not entry.is_folder:
+                    total += entry.status.st_blocks * 512
         return total
 
 
@@ -150,6 +141,5 @@ def _has_content(path: Path, content: bytes) -> bool:
     return False
 
 
-def _fingerprint(path: Path) -> tuple[int, ...]:
-    status = path.stat()
+def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
