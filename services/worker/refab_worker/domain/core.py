@@ -358,7 +358,10 @@ class WorkerCore(Core):
 
     @handles
     def staging_failed(self, notice: notices.StagingFailed) -> None:
-        if staged := self._staged.get(_staged_key(notice.runner, notice.ticket)):
+        staged = self._staged.get(_staged_key(notice.runner, notice.ticket))
+        if staged and notice.kind == "while-running":
+            self._do(effects.Recall(notice.runner, [notice.ticket], stop=True))
+        elif staged:
             outcome = staged.outcome_of_failure(notice)
             never_ran = notices.Exit(notice.ticket, notice.at, outcome, stdout_bytes=0, stderr_bytes=0)
             exited = staged.command_exit or _job_exited(self.allocations[notice.runner], never_ran)

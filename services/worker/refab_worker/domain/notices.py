@@ -62,8 +62,11 @@ class LauncherReported(Notice, wire_type="launcher-reported"):
 
 # From staging
 
-FailureKind = Literal["error", "no-unix-user", "state-lost"]
-"""`state-lost` means that a restarted worker did not find the attempt's state file."""
+FailureKind = Literal["error", "no-unix-user", "state-lost", "while-running"]
+"""`state-lost` means that a restarted worker did not find the attempt's state file.
+
+`while-running` means that staging can no longer look after a command that runs. Another failure follows its end.
+"""
 
 
 class AttemptStaged(Notice, wire_type="attempt-staged"):

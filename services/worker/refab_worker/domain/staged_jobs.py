@@ -3,8 +3,8 @@
 A job is *staged* if the worker has work to do around its command, such as fetching inputs and delivering outputs.
 The staging code reports facts, and the rules here turn them into one outcome. The first rule that applies wins:
 
-1. Staging failed before the command ended: `missing-input`, or `no-unix-user`.
-2. Staging broke down after the command ended: `undelivered`, or `lost` if its state file is gone.
+1. Staging failed before the command started: `missing-input`, or `no-unix-user`.
+2. Staging broke down later: `undelivered`, or `lost` if its state file is gone. A running command is stopped first.
 3. The command was stopped because its sandbox grew too large: `over-disk`.
 4. The command was ended from outside or could not start: the launcher's outcome, such as `time-limit`.
 5. The job was stopped while its outputs waited for the submit side: `stopped`, or `interrupted` if not by a cancel.

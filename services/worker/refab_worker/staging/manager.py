@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refab_common.bus.responder import answering
+from refab_common.compat import StrictTaskGroup
 from refab_common.contracts.base import Duration, Model, Notice, Size
 from refab_common.contracts.events import Batch
 from refab_common.contracts.files import SUBMIT_SIDE
@@ -36,6 +37,9 @@ from refab_worker.staging.scratch import Scratch, StagingState
 from refab_worker.staging.software import ContainerAccess, Software, memory_of
 from refab_worker.staging.submit_side import SubmitSide
 from refab_worker.threads import in_thread
+
+FAILED_INSIDE = "handling its files failed inside Refab; the worker's log has more"
+NOT_WATCHED = "it was stopped, since the worker could not go on watching its files; the worker's log has more"
 
 log = logging.getLogger(__name__)
 
@@ -152,12 +156,18 @@ class StagingManager:
         try:
             if launch:
                 await self._prepare_and_launch(attempt, launch)
-            collection = await self._watch(attempt)
-            self.notify(await attempt.collect(collection))
+            is_watched = await self._watch(attempt)
+            collection = await attempt.collection
+            if self._has_detached_container(attempt):  # Killing `docker` or `podman` leaves its container running.
+                await in_thread(self._software.remove_container, attempt.state.folder, attempt.state.user)
+            collected = await attempt.collect(collection)
+            if not is_watched:
+                raise RefabError(NOT_WATCHED)
+            self.notify(collected)
         except Exception as error:  # A fault here must fail only this job, and not the worker.
             if not isinstance(error, RefabError):
                 log.exception("the files of job %s failed", attempt.state.which.job)
-            detail = repr(error) if attempt.collection.done() else str(error)
+            detail = str(error) if isinstance(error, RefabError) else FAILED_INSIDE
             kind: notices.FailureKind = "no-unix-user" if isinstance(error, NoUnixUser) else "error"
             self._fail(attempt.state.runner, attempt.state.ticket, kind, detail[:MAX_DETAIL_LENGTH])
 
@@ -178,22 +188,30 @@ class StagingManager:
         run = Run(ticket=state.ticket, job=state.which.job, attempt=state.which.attempt)
         self.launchers.launch(replace(launch, batches=(Batch(program=program, runs=(run,)),)))
 
-    async def _watch(self, attempt: StagedAttempt) -> effects.CollectFiles:
-        """Looks after a running attempt until the core asks for its files."""
-        has_detached_container = attempt.spec.container and self._software.detaches
-        async with asyncio.TaskGroup() as tasks:
-            watchers = [
-                tasks.create_task(attempt.watch_disk(self.notify)),
-                tasks.create_task(attempt.keep_credentials_fresh(self.settings.credential_interval)),
-            ]
-            if has_detached_container:
-                watchers.append(tasks.create_task(self._measure_container(attempt)))
-            collection = await attempt.collection
-            for watcher in watchers:
-                watcher.cancel()
-        if has_detached_container:  # Killing the `docker` or `podman` command leaves its container running.
-            await in_thread(self._software.remove_container, attempt.state.folder, attempt.state.user)
-        return collection
+    def _has_detached_container(self, attempt: StagedAttempt) -> bool:
+        return bool(attempt.spec.container and self._software.detaches)
+
+    async def _watch(self, attempt: StagedAttempt) -> bool:
+        """Looks after a running attempt until the core asks for its files.
+
+        If that fails, nothing enforces the job's disk limit. This then has the command stopped, and returns False.
+        """
+        try:
+            async with StrictTaskGroup() as tasks:
+                watchers = [
+                    tasks.create_task(attempt.watch_disk(self.notify)),
+                    tasks.create_task(attempt.keep_credentials_fresh(self.settings.credential_interval)),
+                ]
+                if self._has_detached_container(attempt):
+                    watchers.append(tasks.create_task(self._measure_container(attempt)))
+                await asyncio.shield(attempt.collection)  # A watcher that fails must not cancel it.
+                for watcher in watchers:
+                    watcher.cancel()
+        except Exception:
+            log.exception("watching job %s failed", attempt.state.which.job)
+            self._fail(attempt.state.runner, attempt.state.ticket, "while-running", NOT_WATCHED)
+            return False
+        return True
 
     async def _measure_container(self, attempt: StagedAttempt) -> None:
         pid: int | None = None
