@@ -65,7 +65,7 @@ def test_a_stored_backup_restores_to_the_home_that_it_was_taken_of(fixture, tmp_
         for service in LEASED_SERVICES:
             with closing(sqlite3.connect(home / "data" / service / "state.sqlite")) as database:
                 tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-                for table in tables - {"source", "outbox"}:
+                for table in tables - {"source", "outbox", "step_outbox"}:
                     own = "WHERE kind NOT LIKE 'runtime-%' AND kind != 'restoration'" * (table == "records")
                     found[service, table] = set(database.execute(f"SELECT * FROM {table} {own}"))
         return {name: value for name, value in found.items() if "worker." not in str(name)}

@@ -8,7 +8,10 @@ import psutil
 import pytest
 from compatibility import released
 
+from refab_replay.engine import Replay
+from refab_replay.outcome import Outcome
 from support.cluster import LocalCluster
+from support.in_memory.recording import write_export
 from support.waiting import wait_until
 
 pytestmark = [
@@ -104,3 +107,17 @@ def test_it_stages_a_sandbox_and_delivers_through_todays_submit_side(cluster, tm
     command = f'test "$PWD" != {tmp_path} && tr a-z A-Z < given > made'
     job = run(cluster, command, sandbox=True, input="given", output="made", folder=tmp_path)
     assert (job.state, job.attempts[0].node, (tmp_path / "made").read_text()) == ("succeeded", "old", "TEXT\n")
+
+
+def test_its_step_records_replay_beside_those_of_todays_services(cluster, tmp_path):
+    job = run(cluster, "true")
+    events = list(cluster.client.events())
+    sources = {event["source"] for event in events if event["type"] == "step-recorded"}
+    assert [source.endswith("-steps") for source in sources if source.startswith("worker:old/")] == [False]
+
+    replay = Replay(write_export(tmp_path / "events", events))
+    for step in replay.steps():
+        if step.service != "worker:old":  # Its decisions are those of another release.
+            replay.run(step)
+    assert (replay.difference, replay.skipped) == (None, {})
+    assert Outcome(replay).job(job.id).state == "succeeded"

@@ -14,7 +14,7 @@ import pytest
 from refab_common.bus.connection import options_for
 from refab_common.bus.readers import WorkerReader
 from refab_common.bus.rpc import ask
-from refab_common.bus.streams import CONTROL_STREAM, open_session
+from refab_common.bus.streams import CONTROL_STREAM, STEP_STREAM, open_session
 from refab_common.bus.wire import Span
 from refab_common.contracts.base import Command, Event, Model, Query, WorkerEvent
 from refab_common.core import Core, Records, handles
@@ -133,12 +133,12 @@ class ServiceHarness:
                 await asyncio.sleep(0.01)
         assert heard == words
 
-    async def stream(self):
+    async def stream(self, name=CONTROL_STREAM):
         """The events that a reader takes, in order."""
         applied, events = {}, []
         async with open_session(self.settings, "test") as session:
-            for sequence in range((await session.jetstream.stream_info(CONTROL_STREAM)).state.last_seq):
-                message = await session.message(CONTROL_STREAM, seq=sequence + 1)
+            for sequence in range((await session.jetstream.stream_info(name)).state.last_seq):
+                message = await session.message(name, seq=sequence + 1)
                 if (span := Span.read(message.headers)).follows(applied.get(span.source, 0)):
                     applied[span.source] = span.last
                     events += json.loads(message.data)
@@ -147,7 +147,7 @@ class ServiceHarness:
     async def await_stream(self, kind, count, by=""):
         async with asyncio.timeout(60):
             while True:
-                events = await self.stream()
+                events = await self.stream(STEP_STREAM if kind == "step-recorded" else CONTROL_STREAM)
                 if sum(event["type"] == kind and event["source"].startswith(by) for event in events) >= count:
                     return events
                 await asyncio.sleep(0.01)

@@ -5,17 +5,19 @@ of all of a core's records: a `core-restored` event, followed by its *parts*, wh
 """
 
 import traceback
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice, zip_longest
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from refab_common.bus.wire import Numbering, name_of, read_event
+from refab_common.bus.wire import Numbering, name_of, read_event, source_of, source_of_events
 from refab_common.contracts.base import Event, Message
 from refab_common.contracts.catalogue import is_sample
 from refab_common.contracts.events import CoreRestored, JobExited, JobStarted, StateRecorded, StepRecorded
@@ -89,6 +91,8 @@ class Replay:
         """For each service, how many steps could not be run because a snapshot or an input is missing."""
         self._latest: dict[str, tuple[str, int]] = {}
         """For each service, the source that last restored its core, and the number of that source's last event."""
+        self._last_steps: dict[str, int] = {}
+        """For each source of events, the number of the last step record that its replica has come to."""
         self.difference: Difference | None = None
         """The first decision that differed from the recording."""
         self.events = 0
@@ -151,11 +155,14 @@ class Replay:
             self.samples.append(line.text)
             return None
         latest = self._latest.get(service)
-        if latest and latest[0] != line.source and kind != CoreRestored.type:
+        source = source_of_events(line.source)
+        if latest and latest[0] != source and kind != CoreRestored.type:
             # A newer process has replaced this source, which is still sending its last events.
             if kind == StepRecorded.type:
                 self.skipped[service] += 1
             return None
+        if source != line.source:
+            return self._separately_numbered_step(service, source, line)
         if latest != (line.source, line.serial - 1):
             self._drop_replica(service)
         self._latest[service] = line.source, line.serial
@@ -163,15 +170,32 @@ class Replay:
             if replica := self.replicas.get(service):
                 replica.events_without_step.append(line)
             return None
-        if kind == StepRecorded.type:
+        if kind == StepRecorded.type:  # The first release numbered step records among the other events.
             return self._recorded_step(service, line)
         if kind == CoreRestored.type:
+            if (last_step := line.event["data"].get("last_step")) is not None:
+                self._advance_steps(service, source, previous=last_step, last=last_step)
             self._snapshots[service] = []
         if (lines := self._snapshots.get(service)) is not None:
             lines.append(line)
             if len(lines) > (lines[0].event["data"]["parts"] or 0):
                 self._restore(service, *self._snapshots.pop(service))
         return None
+
+    def _separately_numbered_step(self, service: str, source: str, line: ExportLine) -> RecordedStep | None:
+        if line.serial <= self._last_steps.get(source, 0):  # It came too late, and a snapshot has taken its place.
+            self.skipped[service] += 1
+            return None
+        self._advance_steps(service, source, previous=line.serial - 1, last=line.serial)
+        if line.event["data"]["last_event"] > self._latest.get(service, (source, 0))[1]:
+            self._drop_replica(service)
+        return self._recorded_step(service, line)
+
+    def _advance_steps(self, service: str, source: str, previous: int, last: int) -> None:
+        """Drops the service's replica unless it has run every step up to the one numbered `previous`."""
+        if self._last_steps.get(source, 0) != previous:
+            self._drop_replica(service)
+        self._last_steps[source] = last
 
     def _drop_replica(self, service: str) -> None:
         """Stops replaying a service until its next snapshot."""
@@ -212,8 +236,12 @@ class Replay:
         inputs = [self._input(named) for named in data["inputs"]]
         outputs: list[ExportLine] = []
         if data["outputs"]:
-            outputs = replica.events_without_step
-            replica.events_without_step = []
+            # Events of later steps may be here already, if the service crashed before it published this record.
+            count = bisect_right(
+                replica.events_without_step, source_of(data["outputs"][1])[1], key=attrgetter("serial")
+            )
+            outputs = replica.events_without_step[:count]
+            del replica.events_without_step[:count]
         at = datetime.fromisoformat(data["at"] or line.event["time"]).timestamp()
         return RecordedStep(line, service, replica, at, inputs, outputs)
 

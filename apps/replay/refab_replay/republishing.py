@@ -11,19 +11,19 @@ from nats.js.errors import NotFoundError
 from pydantic_core import to_json
 
 from refab_common.bus.connection import BUS_ERRORS, connect
-from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
-from refab_common.bus.wire import PACKED_BYTES, name_of
+from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, STEP_STREAM, USAGE_STREAM
+from refab_common.bus.wire import PACKED_BYTES, name_of, source_of_events
 from refab_common.contracts.base import WorkerEvent
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.errors import BadInput, Refused, Unreachable
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.outbox import Packet
-from refab_common.subjects import EVENTS, EVERYONE, USAGE, token
+from refab_common.subjects import EVENTS, EVERYONE, STEPS, USAGE, token
 from refab_replay.files import ExportLine
 
 SCRATCH = "Filled by `refab events replay --into`"
 """The description by which a stream is known to hold only replayed events."""
-_STREAMS = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE}
+_STREAMS = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE, STEP_STREAM: STEPS}
 _MOST_UNACKNOWLEDGED = 200
 
 
@@ -99,7 +99,9 @@ def _packets(lines: Sequence[ExportLine]) -> Iterator[tuple[float, str, Packet]]
 
     for (source, kind, target, at, *_), group in groupby(enumerate(lines), message_of):
         members = [line for _, line in group]
-        subject = f"{USAGE if is_sample(kind) else EVENTS}.{kind}.{token(name_of(source))}.{token(target)}"
+        # The step records of the first release are numbered among the other events, and so stay in their stream.
+        prefix = USAGE if is_sample(kind) else EVENTS if source_of_events(source) == source else STEPS
+        subject = f"{prefix}.{kind}.{token(name_of(source))}.{token(target)}"
         data = to_json([line.event for line in members])
         yield at, source, Packet(subject, members[0].serial, members[-1].serial, previous[source, target], data)
         if target != EVERYONE:

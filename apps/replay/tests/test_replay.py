@@ -27,6 +27,7 @@ from refab_common.runtime.steps import CommitBuilder
 from refab_common.storage.store import Commit
 from refab_inventory.domain.core import InventoryCore, WorkerSilent
 from refab_replay.cores import CORES, make_core
+from refab_replay.engine import Replay
 from refab_replay.redaction import redact
 from refab_replay.testing import replayed
 from refab_scheduler.domain.settings import SchedulerSettings
@@ -95,6 +96,46 @@ def test_a_replay_needs_the_steps_that_changed_nothing(tmp_path, monkeypatch):
     with pytest.raises(AssertionError, match="decides otherwise"):  # noqa: PT012
         for seed in range(19, 60):  # Few seeds show the difference, and 19 is one that does.
             replayed(write_export(tmp_path / "loud", run_simulation(seed)[0].stream))
+
+
+def cluster_with_two_snapshots():
+    """Returns the cluster, and where in its stream the second snapshots begin."""
+    cluster = RecordedCluster()
+    cluster.add_node("n1", cpus=2)
+    for _ in range(3):
+        cluster.submit(1)
+        cluster.advance(5)
+    middle = len(cluster.stream)
+    cluster.take_snapshots()
+    cluster.submit(1)
+    cluster.advance(5)
+    return cluster, middle
+
+
+def is_record_of_scheduler(event):
+    return event["type"] == "step-recorded" and event["source"].startswith("scheduler/")
+
+
+def test_step_records_that_a_crash_delayed_still_verify(tmp_path):
+    cluster, middle = cluster_with_two_snapshots()
+    early, late = cluster.stream[:middle], cluster.stream[middle:]
+
+    outcome = replayed(write_export(tmp_path / "delayed", sorted(early, key=is_record_of_scheduler) + late))
+
+    assert list(outcome.jobs()) == all_jobs(cluster)
+
+
+@pytest.mark.parametrize(("lost", "skipped"), [(-1, 0), (-3, 2)])
+def test_a_service_whose_step_record_is_lost_is_skipped_until_its_next_snapshot(tmp_path, lost, skipped):
+    cluster, middle = cluster_with_two_snapshots()
+    cluster.stream.remove(list(filter(is_record_of_scheduler, cluster.stream[:middle]))[lost])
+
+    replay = Replay(write_export(tmp_path / "lost", cluster.stream))
+    for step in replay.steps():
+        replay.run(step)
+
+    assert (replay.difference, replay.skipped["scheduler"]) == (None, skipped)
+    assert replay.replicas["scheduler"].core.snapshot() == cluster.parts["scheduler"].core.snapshot()
 
 
 @pytest.fixture(scope="module")

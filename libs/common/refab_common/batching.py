@@ -8,7 +8,7 @@ BURST_GAP_SECONDS = 0.015
 """Commands that follow each other within this time are a burst, such as a loop of submissions."""
 
 PUBLISH_DELAY_SECONDS = 0.03
-"""How long a service holds back the events of a burst, or a lone step record, because each publish wakes every service.
+"""How long a service holds back the events of a burst, because each publish wakes every service.
 
 The delay ends at once when a caller starts to wait for a result. Other events are never held back.
 """

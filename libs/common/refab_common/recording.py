@@ -5,16 +5,17 @@ for the bus, with one or more events.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from pydantic_core import to_json
 
-from refab_common.bus.wire import PACKED_BYTES, Numbering, source_of
+from refab_common.bus.wire import PACKED_BYTES, Numbering, source_of, source_of_steps
 from refab_common.contracts.base import Event
 from refab_common.contracts.events import CoreRestored, LocalInput, StateRecorded, StepRecorded
 from refab_common.core import Core, Input, Restored, Snapshot, Step
 from refab_common.storage.outbox import Packet
+from refab_common.subjects import STEPS
 
 HELD_BYTES = 64 * 1024
 """How much of the records of steps that changed nothing may wait for a commit."""
@@ -26,18 +27,23 @@ RecordedInput = str | LocalInput
 class Recorder:
     """The recorder of one core's steps. It numbers and packs their events, and adds a `StepRecorded` for each step.
 
+    The step records have their own source and numbers, so that the other events have no gaps without them.
+
     Even a step that emits and stores nothing is recorded, because it may have changed what the core derives in memory.
     Such a record is held back until there is a commit anyway. If the process dies first, nothing is missing from a
     replay, since the derived state is lost too.
     """
 
-    def __init__(self, core: Core, numbering: Numbering) -> None:
+    def __init__(self, core: Core, numbering: Numbering, last_step: int = 0, causes: Mapping[str, int] = {}) -> None:
+        """`last_step` and `causes` are where an earlier recorder of the same source stopped."""
         self.core = core
         self.numbering = numbering
+        self.steps = Numbering(source_of_steps(numbering.source), last_step, prefix=STEPS)
         self._record = partial(StepRecorded, settings=hashlib.sha256(to_json(core.configuration)).hexdigest()[:12])
         self._held: list[tuple[Event, str]] = []
         self._held_bytes = 0
-        self._causes: dict[str, int] = {}
+        self.causes = dict(causes)
+        """The highest event number of each source among the inputs, since the runtime last cleared it."""
 
     def name(self, given: Input, place: int | str) -> RecordedInput:
         """Returns the input as its step's record will hold it. An input that is not an event gets its id here.
@@ -46,32 +52,31 @@ class Recorder:
         """
         if isinstance(given.body, Event):
             source, number = source_of(given.id)
-            self._causes[source] = max(number, self._causes.get(source, 0))
+            self.causes[source] = max(number, self.causes.get(source, 0))
             return given.id
-        given.id = f"{self.numbering.source}/{self.numbering.last + 1}.{place}"
+        given.id = f"{self.numbering.source}/{self.numbering.last + self.steps.last + 1}.{place}"
         return LocalInput(id=given.id, type=given.body.type, data=given.body.model_dump(mode="json"))
-
-    def take_causes(self) -> dict[str, int]:
-        """Returns the highest event number of each source among the inputs since the last call."""
-        causes, self._causes = self._causes, {}
-        return causes
 
     def stepped(self, now: float, inputs: list[RecordedInput], step: Step) -> list[Packet]:
         """Returns the messages that hold a step's events and its record."""
+        source, last = self.numbering.source, self.numbering.last
         if not (step.events or step.records or step.rows or step.effects):
-            record = self._record(inputs=tuple(inputs), outputs=None, at=now)
+            record = self._record(inputs=tuple(inputs), outputs=None, at=now, last_event=last)
             if (size := self._held_bytes + len(record.model_dump_json())) <= HELD_BYTES:
                 self._held.append((record, ""))
                 self._held_bytes = size
                 return []
-        source, last = self.numbering.source, self.numbering.last
         outputs = (f"{source}/{last + 1}", f"{source}/{last + len(step.events)}") if step.events else None
-        return self._pack(now, step.events, self._record(inputs=tuple(inputs), outputs=outputs))
+        record = self._record(inputs=tuple(inputs), outputs=outputs, last_event=last + len(step.events))
+        return self._pack(now, step.events, record)
 
     def raised(self, now: float, inputs: list[RecordedInput], error: Exception) -> list[Packet]:
         """Returns the record of a step that raised an error."""
+        record = self._record(
+            inputs=tuple(inputs), outputs=None, raised=repr(error)[:1000], last_event=self.numbering.last
+        )
         try:
-            return self._pack(now, [], self._record(inputs=tuple(inputs), outputs=None, raised=repr(error)[:1000]))
+            return self._pack(now, [], record)
         except ValueError:  # The inputs are too large for a message, which is also why the step failed.
             return []
 
@@ -85,9 +90,13 @@ class Recorder:
         """
         parts = [StateRecorded(records=part) for part in _split_state(state)] if publish else []
         announcement = CoreRestored(
-            core=self.core.name, configuration=self.core.configuration, away=away, parts=len(parts) or None
+            core=self.core.name,
+            configuration=self.core.configuration,
+            away=away,
+            parts=len(parts) or None,
+            last_step=self.steps.last + len(self._held),
         )
-        packets = self._pack(now, [], announcement, *parts)
+        packets = self._pack(now, [(event, "") for event in (announcement, *parts)])
         self.core.restore(state)
         restored = Input(Restored())
         recorded = self.name(restored, "restored")
@@ -95,7 +104,14 @@ class Recorder:
         return step, packets + self.stepped(now, [recorded], step) + self._pack(now, [])
 
     def _pack(self, now: float, events: list[tuple[Event, str]], *records: Event) -> list[Packet]:
-        packets = self.numbering.pack(now, [*events, *self._held, *((record, "") for record in records)])
+        """If anything is too large for a message, this raises and uses no number."""
+        last_step = self.steps.last
+        packed_records = self.steps.pack(now, [*self._held, *((record, "") for record in records)])
+        try:
+            packets = self.numbering.pack(now, events) + packed_records
+        except Exception:
+            self.steps.last = last_step
+            raise
         self._held = []
         self._held_bytes = 0
         return packets

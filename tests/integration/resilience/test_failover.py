@@ -120,6 +120,7 @@ def test_a_worker_that_returns_takes_all_that_it_missed_in_one_step(scenario, mo
                     await whisper(harness)
                     woken.set()
                 events = await harness.await_stream("step-recorded", 2, by="listener")  # The first is of its start.
+                events += await harness.stream()
         whispers = [event["id"] for event in events if event["type"] == "whispered"]
         assert whispers in [event["data"]["inputs"] for event in events if event["type"] == "step-recorded"]
 

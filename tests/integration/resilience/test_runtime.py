@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import AsyncExitStack
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -49,10 +50,13 @@ def test_a_step_record_names_inputs_and_outputs(scenario):
     async def steps(harness):
         async with harness.running(Speaker), harness.running(Listener, Listening):
             await harness.say("a", "b")
-            events = await harness.await_stream("step-recorded", 4)
+            records = await harness.await_stream("step-recorded", 4)
+            events = await harness.stream()
 
         # Each service begins with a snapshot and its first step.
-        a, b, spoke, again_a, again_b, listened = (e for e in events if int(e["id"].rpartition("/")[2]) > 3)
+        a, b, again_a, again_b = (event for event in events if int(event["id"].rpartition("/")[2]) > 2)
+        listened, spoke = sorted((record for record in records if record["id"].endswith("/2")), key=itemgetter("id"))
+        assert (spoke["source"], spoke["data"]["last_event"]) == (a["source"] + "-steps", 4)
         (command,) = spoke["data"]["inputs"]
         assert (command["type"], command["data"]["words"], a["cause"]) == ("say", ["a", "b"], command["id"])
         assert spoke["data"]["outputs"] == listened["data"]["inputs"] == [a["id"], b["id"]]

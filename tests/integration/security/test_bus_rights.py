@@ -35,6 +35,8 @@ from support.servers import NatsServer
 WORKER_MAY = """
     pub refab.events.job-exited.worker:N~1.-
     pub refab.usage.job-usage-sampled.worker:N~1.-
+    pub refab.steps.step-recorded.worker:N~1.-
+    pub refab.events.step-recorded.worker:N~1.-
     pub refab.heartbeats.N~1
     pub refab.requests.gateway.read-file
     pub refab.requests.submit-side.read-credentials.N~1
@@ -52,6 +54,7 @@ OBSERVER_MAY = """
     pub $JS.API.CONSUMER.INFO.REFAB_EVENTS.mine
     sub refab.live.>
     sub refab.usage.>
+    sub refab.steps.>
     sub _INBOX.x
 """
 ONLY_SERVICES_MAY = """
@@ -66,6 +69,7 @@ ONLY_SERVICES_MAY = """
     pub refab.events.job-exited.worker:n2.-
     pub refab.events.job-exited.scheduler.-
     pub refab.live.jobs-assigned.scheduler.n2
+    pub refab.steps.step-recorded.scheduler.-
     pub refab.heartbeats.n2
     pub refab.output.n2
     pub refab.pace

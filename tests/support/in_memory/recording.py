@@ -26,7 +26,8 @@ class RecordedCluster(MemoryCluster):
         part, before = self.parts[name], self.recorders.get(name)
         state, part.core = part.core.snapshot(), part.make()
         part.inbox = [taken for taken in part.inbox if isinstance(taken.body, Event)]
-        recorder = self.recorders[name] = Recorder(part.core, before.numbering if before else Numbering(f"{name}/1"))
+        numbers = (before.numbering, before.steps.last) if before else (Numbering(f"{name}/1"),)
+        recorder = self.recorders[name] = Recorder(part.core, *numbers)
         self._commit(part, *recorder.restore(self._clock, state, publish=not before, away=0))
         if before and part.node:
             self.machines[part.node].cards.interrupt()

@@ -10,7 +10,7 @@ from nats.js.errors import NotFoundError
 from sqlalchemy import Connection, inspect, select
 from sqlalchemy.exc import DBAPIError
 
-from refab_common.bus.streams import BUS_TIMEOUT, CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
+from refab_common.bus.streams import ALL_STREAMS, BUS_TIMEOUT
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.restoring import RESTORATION
 from refab_common.errors import Refused
@@ -85,6 +85,6 @@ async def refuse_running_gateway(bus: Client) -> None:
 
 
 async def delete_streams(bus: Client) -> None:
-    for stream in (CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM):
+    for stream in ALL_STREAMS:
         with suppress(NotFoundError):
             await bus.jetstream(timeout=BUS_TIMEOUT).delete_stream(stream)

@@ -43,11 +43,12 @@ class DatabaseSnapshot:
     def rows(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
         """Yields a table's name and a batch of its rows. A table comes after those that its foreign keys refer to.
 
-        The outbox is left out, because a restore starts with an empty bus.
+        The outboxes are left out, because a restore starts with an empty bus.
         """
         with naming_failures(self.service):
             metadata = MetaData()
-            metadata.reflect(self.connection, only=lambda name, _: name not in (versions.name, schema.outbox.name))
+            left_out = (versions.name, schema.outbox.name, schema.step_outbox.name)
+            metadata.reflect(self.connection, only=lambda name, _: name not in left_out)
             for table in metadata.sorted_tables:
                 result = self.connection.execute(select(table).execution_options(yield_per=ROWS_AT_ONCE))
                 for batch in result.mappings().partitions():

@@ -14,7 +14,7 @@ from refab_common.contracts.base import Message, Request
 from refab_common.contracts.files import SUBMIT_SIDE
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.usage import PACE
-from refab_common.subjects import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, REPLIES, REQUESTS, USAGE
+from refab_common.subjects import EVENTS, EVERYONE, HEARTBEATS, LIVE, OUTPUT, REPLIES, REQUESTS, STEPS, USAGE
 
 Role = Literal["service", "worker", "submit-side", "observer"]
 
@@ -26,7 +26,10 @@ _WORKERS_EVENTS = [
     for name, kind in Message.registry.items()
     if kind.__module__ in (events.worker.__name__, events.runtime.__name__) and kind is not events.JobUsageSampled
 ]
-"""A worker may publish every event that these two modules define. Usage samples have a subject of their own."""
+"""A worker may publish every event that these two modules define. Usage samples have a subject of their own.
+
+So have step records, but workers of the first release publish them among the other events.
+"""
 _WORKERS_REQUESTS: tuple[type[Request[Any]], ...] = (
     ReadFile,
     transfers.WriteFile,
@@ -47,11 +50,13 @@ _WORKER_PUBLISHES = [
     *(f"{EVENTS}.{name}.{_NAME}.{EVERYONE}" for name in _WORKERS_EVENTS),
     *map(_request_subject, _WORKERS_REQUESTS),
     f"{USAGE}.{events.JobUsageSampled.type}.{_NAME}.{EVERYONE}",
+    f"{STEPS}.{events.StepRecorded.type}.{_NAME}.{EVERYONE}",
     f"{OUTPUT}.{_NODE}",
     f"{HEARTBEATS}.{_NODE}",
     f"{REPLIES}.*.{_NAME}.*",
     "$JS.API.STREAM.INFO.*",
     "$JS.API.STREAM.MSG.GET.REFAB_EVENTS",
+    "$JS.API.STREAM.MSG.GET.REFAB_STEPS",
 ]
 _WORKER_SUBSCRIBES = [f"{LIVE}.*.*.{_NODE}", f"{REQUESTS}.{_NAME}.*", f"{REPLIES}.{_NAME}.>", PACE]
 
@@ -69,7 +74,7 @@ _OBSERVER_PUBLISHES = [
     "$JS.API.STREAM.NAMES",
     *(
         subject
-        for stream in ("REFAB_EVENTS", "REFAB_USAGE")
+        for stream in ("REFAB_EVENTS", "REFAB_USAGE", "REFAB_STEPS")
         for subject in (
             f"$JS.API.STREAM.INFO.{stream}",
             f"$JS.API.STREAM.MSG.GET.{stream}",
@@ -100,6 +105,6 @@ RIGHTS: dict[Role, dict[str, dict[str, list[str]]]] = {
     "observer": {
         "pub": {"allow": _OBSERVER_PUBLISHES, "deny": _MONITORS_CONSUMER},
         # `_INBOX` is where outside clients take replies unless told otherwise. Refab's own processes never do.
-        "sub": {"allow": [f"{EVENTS}.>", f"{LIVE}.>", f"{USAGE}.>", "_INBOX.>", f"{REPLIES}.{_NAME}.>"]},
+        "sub": {"allow": [f"{EVENTS}.>", f"{LIVE}.>", f"{USAGE}.>", f"{STEPS}.>", "_INBOX.>", f"{REPLIES}.{_NAME}.>"]},
     },
 }

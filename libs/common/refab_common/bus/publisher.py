@@ -39,22 +39,23 @@ class Publisher:
         self._numbering = numbering
         self._source = numbering.source
         self._unsent: list[Packet] | None = None
+        self._has_republished = False
         self._should_send = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
+        self._progressed = asyncio.Event()
         self.confirmed = 0
         """The stream has stored all of this service's events up to this number."""
 
     def offer(self, packets: list[Packet], is_burst: bool) -> None:
         """Queues committed messages. Without a session they are dropped, and the next one finds them in the outbox.
 
-        Each publish wakes every service. So a commit that holds only a step record, or that is part of a burst of
-        commands, is held back for a few milliseconds and sent together with the next ones.
+        Each publish wakes every service. So a commit that is part of a burst of commands is held back for a few
+        milliseconds and sent together with the next ones.
         """
-        if self._unsent is None:
+        if self._unsent is None or not packets:
             return
         self._unsent += packets
-        is_only_a_step_record = len(packets) == 1
-        if not (is_burst or is_only_a_step_record):
+        if not is_burst:
             self.flush()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(PUBLISH_DELAY_SECONDS, self.flush)
@@ -66,6 +67,12 @@ class Publisher:
         self._timer = None
         self._should_send.set()
 
+    async def wait_until_confirmed(self, number: int) -> None:
+        """Returns once the current session has found or put this service's events up to that number in the stream."""
+        while not self._has_republished or self.confirmed < number:
+            self._progressed.clear()
+            await self._progressed.wait()
+
     async def run(self, session: Session) -> None:
         self._unsent = []
         self._acknowledgements: list[bytes] = []
@@ -74,13 +81,16 @@ class Publisher:
         try:
             await session.client.subscribe(self._inbox, cb=self._on_acknowledgement)
             await self._republish(session)
+            self._has_republished = True
             while True:
+                self._progressed.set()
                 await self._should_send.wait()
                 self._should_send.clear()
                 packets, self._unsent = self._unsent, []
                 await self._send(session, packets)
         finally:
             self._unsent = None
+            self._has_republished = False
 
     async def _on_acknowledgement(self, answer: Msg) -> None:
         self._acknowledgements.append(answer.data)

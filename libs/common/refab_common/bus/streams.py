@@ -18,14 +18,16 @@ from nats.js.errors import NotFoundError
 from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.compat import StrictTaskGroup, cancellably
 from refab_common.settings import RuntimeSettings
-from refab_common.subjects import EVENTS, LIVE, OUTPUT, USAGE
+from refab_common.subjects import EVENTS, LIVE, OUTPUT, STEPS, USAGE
 from refab_common.system.retry import keep_trying
 from refab_common.units import GIB
 
 CONTROL_STREAM = "REFAB_EVENTS"
-"""Holds all events but the usage samples. The server repeats each on a `LIVE` subject, to which workers listen."""
+"""Holds all events but usage samples and step records. The server repeats each on a `LIVE` subject, for workers."""
 USAGE_STREAM = "REFAB_USAGE"
+STEP_STREAM = "REFAB_STEPS"
 OUTPUT_STREAM = "REFAB_OUTPUT"
+ALL_STREAMS = (CONTROL_STREAM, USAGE_STREAM, STEP_STREAM, OUTPUT_STREAM)
 
 BUS_TIMEOUT = 10.0
 CLUSTER_TIMEOUT = 3.0
@@ -62,6 +64,7 @@ def _streams(settings: RuntimeSettings) -> list[api.StreamConfig]:
             name=CONTROL_STREAM, subjects=[f"{EVENTS}.>"], max_age=settings.event_retention, republish=live
         ),
         api.StreamConfig(name=USAGE_STREAM, subjects=[f"{USAGE}.>"], max_age=86400, max_bytes=GIB // 4),
+        api.StreamConfig(name=STEP_STREAM, subjects=[f"{STEPS}.>"], max_age=settings.event_retention),
         # Workers keep output until the monitor has synced it, so the stream need not.
         api.StreamConfig(
             name=OUTPUT_STREAM, subjects=[f"{OUTPUT}.>"], max_age=120, max_bytes=GIB // 4, retention=queue

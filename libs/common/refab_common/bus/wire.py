@@ -20,6 +20,7 @@ from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, token
 
 _SPAN = re.compile(r"([\w.:+/-]{1,200})" + r" (\d{1,18})" * 4, re.ASCII)
 """It is strict because a source becomes a key in a database, and is quoted in the JSON of other events."""
+_STEPS_SUFFIX = "-steps"
 
 PACKED_BYTES = 256 * 1024
 """Consecutive events share a message up to this size."""
@@ -38,6 +39,16 @@ def source_of(event_id: str) -> tuple[str, int]:
 def name_of(source: str) -> str:
     """Returns the name of the service or worker in a source, which is `NAME/INCARNATION`."""
     return source.partition("/")[0]
+
+
+def source_of_steps(source: str) -> str:
+    """Returns the source of a service's step records. They are numbered apart from its other events."""
+    return source + _STEPS_SUFFIX
+
+
+def source_of_events(source: str) -> str:
+    """The reverse of `source_of_steps`. Any other source is returned as it is."""
+    return source.removesuffix(_STEPS_SUFFIX)
 
 
 class Span(NamedTuple):

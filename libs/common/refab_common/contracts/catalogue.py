@@ -15,7 +15,7 @@ from pydantic.json_schema import models_json_schema
 
 from refab_common.contracts import events, image_builds, image_files, pools, workflows
 from refab_common.contracts.base import Event, Message, WorkerEvent
-from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, USAGE
+from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, STEPS, USAGE
 
 _MODULES_WITH_EVENTS = tuple(module.__name__ for module in (events, image_builds, image_files, pools, workflows))
 _SCHEMAS = "#/components/schemas/"
@@ -65,7 +65,7 @@ def _channel(kind: type[Event], data: dict[str, Any]) -> dict[str, Any]:
     parameters = {"source": {"description": "The name of the service, with `~` for a dot."}}
     if to_a_worker := issubclass(kind, WorkerEvent):
         parameters["node"] = {"description": "The node that must act, with `~` for a dot."}
-    prefix = USAGE if is_sample(kind.type) else EVENTS
+    prefix = {events.JobUsageSampled.type: USAGE, events.StepRecorded.type: STEPS}.get(kind.type, EVENTS)
     target = "{node}" if to_a_worker else EVERYONE
     event = {"allOf": [{"$ref": f"{_SCHEMAS}CloudEvent"}, {"properties": {"type": {"const": kind.type}, "data": data}}]}
     message = {

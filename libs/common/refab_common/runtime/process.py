@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from refab_common.bus.connection import BUS_ERRORS
+from refab_common.contracts.requests.runtime import PublishStepRecords
 from refab_common.errors import DatabaseAway, LeadershipLost, RefabError
 from refab_common.system.retry import keep_trying, leaves
 from refab_common.system.service_log import start_logging
@@ -53,6 +54,7 @@ async def serve_terms(make: Callable[[], "Service[Any]"], stop: asyncio.Event) -
                 term = tasks.create_task(service.run())
                 await stop.wait()
                 await service.leave()
+                await service.publish_step_records(PublishStepRecords())  # A pilot's database ends with it.
                 term.cancel()
 
 

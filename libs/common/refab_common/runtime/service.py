@@ -24,12 +24,13 @@ from refab_common.batching import BURST_GAP_SECONDS
 from refab_common.bus.publisher import Publisher
 from refab_common.bus.readers import Reader, StreamReader
 from refab_common.bus.responder import Answer, answering
+from refab_common.bus.step_publisher import StepPublisher
 from refab_common.bus.streams import CONTROL_STREAM, Session, keep_sessions
 from refab_common.bus.wire import Numbering, Span, speaks_for_itself, type_in, unpack
 from refab_common.compat import StrictTaskGroup
-from refab_common.contracts.base import Command, Event, Model, Notice
+from refab_common.contracts.base import Command, Done, Event, Model, Notice
 from refab_common.contracts.health import GetVitals, Vitals
-from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside
+from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside, PublishStepRecords
 from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
 from refab_common.errors import DatabaseAway, LeadershipLost, RefabError, Unreachable
@@ -61,6 +62,8 @@ SNAPSHOT = "runtime-snapshot"
 INBOX_LIMIT = 5000
 """The reader pauses while more inputs than this are waiting for the core."""
 PRUNE_SECONDS = 30.0
+FLUSH_TIMEOUT = 2.0
+"""How long an export or a stop waits for the bus to store the step records."""
 
 log = logging.getLogger(__name__)
 
@@ -181,6 +184,14 @@ class Service(Generic[AnyCore]):
         events = list(self.core.set_aside.values())[:200]
         return BadEvents(events=tuple(bad.model_copy(update={"data": bad.data[:2000]}) for bad in events))
 
+    @handles_unlocked
+    async def publish_step_records(self, request: PublishStepRecords) -> Done:
+        if self.ready.is_set() and self.client.is_connected:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FLUSH_TIMEOUT):
+                    await self._step_publisher.flush()
+        return Done()
+
     @handles
     async def get_metrics(self, query: GetMetrics) -> Metrics:
         return self._counters.metrics(len(self._inbox), len(self.core.set_aside))
@@ -218,7 +229,8 @@ class Service(Generic[AnyCore]):
             self._reader = self.make_reader(term.position, applied)
             self._stored_position = term.position
             self._publisher = Publisher(self._store, self._numbering)
-            self._recorder = Recorder(self.core, self._numbering)
+            self._recorder = Recorder(self.core, self._numbering, term.last_step, term.causes)
+            self._step_publisher = StepPublisher(self._store, self._recorder.steps.source, self._publisher)
             self._snapshot_at = float(snapshot.get(SNAPSHOT, {}).get("at", 0))
             await self._take_inputs(first=partial(self._restore_stored_state, snapshot, term.away))
             del snapshot  # It can be large, and this function lasts for the whole term.
@@ -230,7 +242,12 @@ class Service(Generic[AnyCore]):
             tasks.create_task(self._take_snapshots())
             tasks.create_task(self.run_background_work())
             read = partial(self._reader.run, wait_for_room=self._wait_for_room)
-            session_tasks: list[SessionTask] = [read, self._publisher.run, *self.session_tasks()]
+            session_tasks: list[SessionTask] = [
+                read,
+                self._publisher.run,
+                self._step_publisher.run,
+                *self.session_tasks(),
+            ]
             tasks.create_task(keep_sessions(self.settings, self.name, *session_tasks))
             async with answering(self.settings, self.name, self._answers(), as_leader=True) as self.client:
                 self.ready.set()
@@ -239,7 +256,9 @@ class Service(Generic[AnyCore]):
     async def _prune_periodically(self) -> None:
         while True:
             await asyncio.sleep(PRUNE_SECONDS)
-            await self._store.prune_outbox(self._publisher.confirmed, self.clock.now() - self.settings.outbox_retention)
+            before = self.clock.now() - self.settings.outbox_retention
+            await self._store.prune_outbox(self._publisher.confirmed, before)
+            await self._store.prune_step_outbox(self._step_publisher.confirmed, before)
             if self._reader.position != self._stored_position:
                 # Skipped messages cause no commit, and a restart should not read them all again.
                 await self._take_inputs(store_position=True)
@@ -336,7 +355,7 @@ class Service(Generic[AnyCore]):
             self._uncommitted = False
             self.waiters.note_commit(commit)
         if commit.packets:
-            self._publisher.offer(commit.packets, is_burst=self._in_a_burst(bool(commands)))
+            self._publisher.offer(commit.event_packets, is_burst=self._in_a_burst(bool(commands)))
             self.perform(builder.effects)
         for command, reply in commands:
             if not reply.done():
@@ -352,12 +371,16 @@ class Service(Generic[AnyCore]):
 
     async def _commit(self, commit: Commit, progress: dict[str, int]) -> None:
         commit.last_number = self._numbering.last
-        causes = self._recorder.take_causes() if commit.packets else {}
-        commit.causes = causes if self.stream == CONTROL_STREAM else {}
+        if self.stream == CONTROL_STREAM:
+            commit.causes = self._recorder.causes.copy()
+        # The inputs of steps without events count as causes of the next event, which a replay needs to come after them.
+        if commit.event_packets or self.stream != CONTROL_STREAM:
+            self._recorder.causes.clear()
         commit.records |= {(APPLIED, source): str(last) for source, last in progress.items()}
         commit.records |= {(SENT, target): str(last) for target, last in self._numbering.take_targets().items()}
         await self._store.commit(commit)
         self._stored_position = commit.position
+        self._step_publisher.note_commit(self._recorder.steps.last, commit.last_number)
         self._counters.note_commit(commit.packets, self.clock.now() - commit.at)
 
     def _answers(self) -> dict[Any, Answer]:

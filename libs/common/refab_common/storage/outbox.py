@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from refab_common.subjects import SPAN_HEADER
+from refab_common.subjects import SPAN_HEADER, STEPS
 
 
 @dataclass(slots=True)
@@ -16,6 +16,10 @@ class Packet:
     previous: int
     """The number of the last earlier event that was addressed to the same worker."""
     data: bytes
+
+    @property
+    def holds_step_records(self) -> bool:
+        return self.subject.startswith(STEPS)
 
     def headers(self, source: str, confirmed: int) -> dict[str, str]:
         """`source` names the publisher, all of whose events up to the number `confirmed` the bus has already stored."""

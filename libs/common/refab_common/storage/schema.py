@@ -44,3 +44,10 @@ outbox = Table(
 A row is one commit, and `packets` holds its messages. `causes` gives, for each publisher, the highest number among its
 events that led to them.
 """
+
+step_outbox = outbox.to_metadata(metadata, name="step_outbox")
+"""The step records of recent commits, which are numbered and published apart from the other events.
+
+The last row is never deleted, because it says where the numbers go on. `causes` is for the steps since the service's
+last event, and becomes part of the next row of `outbox`.
+"""

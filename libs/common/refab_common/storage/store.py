@@ -14,7 +14,7 @@ from refab_common.core import Changes, Snapshot
 from refab_common.errors import LeadershipLost, RefabError
 from refab_common.storage.database import Database, Write
 from refab_common.storage.outbox import Packet, join_packets, split_packets
-from refab_common.storage.schema import outbox, records, source
+from refab_common.storage.schema import outbox, records, source, step_outbox
 
 LEASE_SECONDS = 3.0
 
@@ -26,6 +26,13 @@ WHERE datname = current_database() AND usename = current_user AND backend_xid IS
     SELECT FROM pg_stat_activity WHERE backend_xid = (SELECT xmax FROM source) AND wait_event = 'ClientRead'
     AND state_change < clock_timestamp() - interval '1 second'
 )""")
+
+_STEPS = (
+    select(step_outbox.c.packets)
+    .where(step_outbox.c.last_number > bindparam("after"), step_outbox.c.last_number <= bindparam("up_to"))
+    .order_by(step_outbox.c.last_number)
+    .limit(200)
+)
 
 
 class Position(NamedTuple):
@@ -50,6 +57,10 @@ class Term(NamedTuple):
     """Seconds since a leader was last known to be there."""
     last_at: float = 0
     """The time of the last step."""
+    last_step: int = 0
+    """The number of the last step record that the service has committed."""
+    causes: Mapping[str, int] = {}
+    """As in `OutboxRow`, for the steps since the service's last event."""
 
 
 class OutboxRow(NamedTuple):
@@ -75,6 +86,11 @@ class Commit:
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     causes: dict[str, int] = field(default_factory=dict)
     packets: list[Packet] = field(default_factory=list)
+
+    @property
+    def event_packets(self) -> list[Packet]:
+        """The packets without those of step records."""
+        return [packet for packet in self.packets if not packet.holds_step_records]
 
 
 class Store:
@@ -103,6 +119,7 @@ class Store:
         self._give_up_sql = database.compile(fenced.values(lease_until=-database.clock), ["own_epoch"])
         self._put_record = database.upsert(records)
         self._add_to_outbox = database.upsert(outbox)
+        self._add_to_step_outbox = database.upsert(step_outbox)
         drop = delete(records).where(records.c.kind == bindparam("of"), records.c.key == bindparam("at"))
         self._drop_record = database.compile(drop, ["of", "at"])
         self._archive = {
@@ -141,7 +158,11 @@ class Store:
             self._leads_until = asked_at + LEASE_SECONDS
             last_at = connection.scalar(select(outbox.c.at).order_by(outbox.c.last_number.desc()).limit(1))
             position = Position(row.read_sequence, row.read_id)
-            return Term(f"{row.name}/{row.incarnation}", row.last_number, position, round(away, 3), last_at or 0)
+            term = Term(f"{row.name}/{row.incarnation}", row.last_number, position, round(away, 3), last_at or 0)
+            latest = select(step_outbox).order_by(step_outbox.c.last_number.desc()).limit(1)
+            if step := connection.execute(latest).first():
+                return term._replace(last_at=step.at, last_step=step.last_number, causes=json.loads(step.causes))
+            return term
 
         return await self.database.run(take)
 
@@ -176,9 +197,12 @@ class Store:
         for table, rows in commit.rows.items():
             sql, in_order = self._archive[table]
             writes.append(Write(sql, list(map(in_order, rows))))
-        if commit.packets:
-            row = (commit.last_number, commit.at, json.dumps(commit.causes), join_packets(commit.packets))
+        if events := commit.event_packets:
+            row = (commit.last_number, commit.at, json.dumps(commit.causes), join_packets(events))
             writes.append(Write(self._add_to_outbox, [row]))
+        if steps := [packet for packet in commit.packets if packet.holds_step_records]:
+            row = (steps[-1].last, commit.at, "{}" if events else json.dumps(commit.causes), join_packets(steps))
+            writes.append(Write(self._add_to_step_outbox, [row]))
         await self._write(self._store_progress_sql, (commit.last_number, *commit.position), *writes)
 
     async def outbox_after(self, number: int) -> list[OutboxRow]:
@@ -187,12 +211,26 @@ class Store:
         rows = await self.database.run(lambda connection: connection.execute(page).all())
         return [OutboxRow(json.loads(row.causes), split_packets(row.packets)) for row in rows]
 
+    async def step_records(self, after: int, up_to: int) -> list[Packet]:
+        """Returns the next step records in that range of numbers, oldest first."""
+        rows = await self.database.run(
+            lambda connection: connection.scalars(_STEPS, {"after": after, "up_to": up_to}).all()
+        )
+        return [packet for packets in rows for packet in split_packets(packets)]
+
     async def prune_outbox(self, confirmed: int, before: float) -> None:
         """Deletes the commits that are older than `before`, as far as the bus has confirmed their events."""
+        await self._prune(outbox, confirmed, before)
+
+    async def prune_step_outbox(self, confirmed: int, before: float) -> None:
+        """Like `prune_outbox`. It keeps the last row, from which the next term learns where the numbers go on."""
+        last = select(func.max(step_outbox.c.last_number))
+        highest = await self.database.run(lambda connection: connection.scalar(last)) or 0
+        await self._prune(step_outbox, min(confirmed, highest - 1), before)
+
+    async def _prune(self, table: Table, up_to: int, before: float) -> None:
         # The delete stops at the first row that is recent enough to stay, so it never scans the others.
-        first_to_keep = (
-            select(outbox.c.last_number).where(outbox.c.at >= before).order_by(outbox.c.last_number).limit(1)
-        )
-        old = outbox.c.last_number < func.coalesce(first_to_keep.scalar_subquery(), confirmed + 1)
-        statement = delete(outbox).where(old, outbox.c.last_number <= confirmed)
+        first_to_keep = select(table.c.last_number).where(table.c.at >= before).order_by(table.c.last_number).limit(1)
+        old = table.c.last_number < func.coalesce(first_to_keep.scalar_subquery(), up_to + 1)
+        statement = delete(table).where(old, table.c.last_number <= up_to)
         await self.database.run(lambda connection: connection.execute(statement))

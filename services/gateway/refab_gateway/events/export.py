@@ -21,8 +21,9 @@ from refab_gateway.auth.privacy import FOR_OPERATORS, outline_of_event
 from refab_gateway.backend import Backend
 from refab_gateway.events.event_text import describe_event
 from refab_gateway.events.job_filter import JobFilter
+from refab_gateway.events.messages import MALFORMED, events_in
 from refab_gateway.events.node_filter import NodeFilter
-from refab_gateway.events.reader import MALFORMED, QUIET_SECONDS, Sink, events_in, read_events, shortly_before
+from refab_gateway.events.reader import QUIET_SECONDS, Sink, read_events, shortly_before
 from refab_gateway.http.inputs import QueryTime
 from refab_gateway.http.io import Write
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
@@ -69,7 +70,8 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
     output = _EventWriter(query, write, filters, shows_details, () if caller.is_operator else FOR_OPERATORS)
     if not (caller.is_operator or query.follow):
         output.notice("only an operator's export has every job's details, and the records that a replay needs")
-    await read_events(backend, since, query.until, output, follow=query.follow)
+    wants_steps = caller.is_operator and not filters and (not query.type or events.StepRecorded.type in query.type)
+    await read_events(backend, since, query.until, output, follow=query.follow, steps=wants_steps)
 
 
 @dataclass

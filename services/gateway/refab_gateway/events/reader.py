@@ -1,41 +1,39 @@
-"""Reads the control stream and the usage stream from the bus as one sequence, in which each event comes once.
+"""Reads the streams of events from the bus as one sequence, in which each event comes once.
 
-The usage stream has the samples of jobs' memory and CPU use, and the control stream has all other events. An event's
-*source* is the service or worker that published it.
+The usage stream has the samples of jobs' memory and CPU use, the step stream has the records of steps for replay, and
+the control stream has all other events. An event's *source* is the service or worker that published it.
 """
 
 import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
-from typing import Any, Protocol
+from typing import Protocol
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
-from pydantic_core import from_json
 
 from refab_common.bus.connection import BUS_ERRORS
-from refab_common.bus.streams import CONTROL_STREAM, USAGE_STREAM, open_session
-from refab_common.bus.wire import Span, type_in
+from refab_common.bus.streams import CONTROL_STREAM, STEP_STREAM, USAGE_STREAM, open_session
+from refab_common.bus.wire import Span
 from refab_common.compat import cancellably
 from refab_common.contracts.jobs import Job
 from refab_common.errors import Unreachable
-from refab_common.subjects import EVENTS, USAGE
+from refab_common.subjects import EVENTS, STEPS, USAGE
 from refab_common.system.retry import leaves
 from refab_gateway.backend import Backend
+from refab_gateway.events.messages import CLOCK_SKEW_SECONDS, stored_at
+from refab_gateway.events.step_records import StepRecordMerger, request_step_records
 
+_PREFIXES = {CONTROL_STREAM: EVENTS, USAGE_STREAM: USAGE, STEP_STREAM: STEPS}
 FETCHED_MESSAGES = 64
 QUIET_SECONDS = 5.0
 """How long a fetch waits for a message. A client that follows the events gets a blank line at this interval."""
 STALLED_READER_SECONDS = 600.0
 """NATS removes a consumer that has fetched nothing for this long."""
-CLOCK_SKEW_SECONDS = 60.0
-"""How far the bus's clock may be from a service's."""
-
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-"""What code may raise when it is given an event that lacks the expected form."""
 
 
 class Sink(Protocol):
@@ -57,22 +55,36 @@ def shortly_before(job: Job) -> float | None:
 
 
 async def read_events(
-    backend: Backend, since: float | None, until: float | None, sink: Sink, follow: bool = False, usage: bool = True
+    backend: Backend,
+    since: float | None,
+    until: float | None,
+    sink: Sink,
+    follow: bool = False,
+    usage: bool = True,
+    steps: bool = False,
 ) -> None:
-    """Gives the sink the stored messages and then, with `follow`, new ones. `usage` includes the usage stream."""
+    """Gives the sink the stored messages and then, with `follow`, new ones.
+
+    `usage` includes the usage stream, and `steps` the step stream.
+    """
     backend.check_bus()
+    if steps and not follow:
+        await request_step_records(backend)
     streams = (CONTROL_STREAM, USAGE_STREAM) if usage else (CONTROL_STREAM,)
     try:
         async with open_session(backend.runtime, "gateway events") as session, AsyncExitStack() as opened:
             readers = [_StreamReader(session.jetstream, stream, since) for stream in streams]
-            for reader in readers:
+            step_reader = _StepReader(session.jetstream, since) if steps else None
+            # The step stream is opened first, so that the others hold all that its records refer to.
+            all_readers = [step_reader, *readers] if step_reader else readers
+            for reader in all_readers:
                 await reader.open()
                 opened.push_async_callback(reader.close)
-            await _read_stored(readers, sink, until or math.inf)
+            await _read_stored(readers, sink, until or math.inf, step_reader)
             if follow and (until or math.inf) > time.time():
                 await sink.flush(always=True)
                 async with asyncio.TaskGroup() as tasks:
-                    followers = [tasks.create_task(cancellably(_read_new(reader, sink))) for reader in readers]
+                    followers = [tasks.create_task(cancellably(_read_new(reader, sink))) for reader in all_readers]
                     if until:
                         await asyncio.sleep(until - time.time())
                         for follower in followers:
@@ -111,7 +123,7 @@ class _StreamReader:
         if self._since:
             config.deliver_policy = api.DeliverPolicy.BY_START_TIME
             config.opt_start_time = datetime.fromtimestamp(self._since, UTC)
-        subject = f"{USAGE if self._stream == USAGE_STREAM else EVENTS}.>"
+        subject = f"{_PREFIXES[self._stream]}.>"
         self._subscription = await self._jetstream.pull_subscribe(subject, stream=self._stream, config=config)
         info = await self._subscription.consumer_info()
         self._consumer = info.name
@@ -144,6 +156,10 @@ class _StreamReader:
             if span is None or not span.is_on(message.subject) or self._is_new(span):
                 self.fetched.append(message)
 
+    def add_fetched(self, sink: Sink) -> None:
+        while self.fetched:
+            sink.add(self.fetched.popleft())
+
     def _is_new(self, span: Span) -> bool:
         """A span is the header that gives a message's source and the numbers of its first and last event."""
         # A reader that starts in the middle has to trust the first message that it sees of each source.
@@ -153,24 +169,7 @@ class _StreamReader:
         return True
 
 
-def events_in(message: Msg) -> list[dict[str, Any]]:
-    """Gives a message's events, and raises one of MALFORMED if the envelope of one is wrong.
-
-    Their data is not checked, because people export events to find bad data.
-    """
-    span = Span.read(message.headers)
-    batch = from_json(message.data)
-    if span is None or not span.is_on(message.subject) or not isinstance(batch, list):
-        raise ValueError
-    for number, event in enumerate(batch, span.first):
-        datetime.fromisoformat(event["time"])
-        found = event["id"], event["source"], event["type"], type(event["data"])
-        if "error" in event or found != (f"{span.source}/{number}", span.source, type_in(message.subject), dict):
-            raise ValueError
-    return batch
-
-
-async def _read_stored(readers: list[_StreamReader], sink: Sink, until: float) -> None:
+async def _read_stored(readers: list[_StreamReader], sink: Sink, until: float, steps: "_StepReader | None") -> None:
     """Merges the messages that the streams held at the start, by the time at which the bus stored them."""
     while True:
         for reader in readers:
@@ -178,16 +177,71 @@ async def _read_stored(readers: list[_StreamReader], sink: Sink, until: float) -
                 await sink.flush()
                 await reader.fetch()
         queues = [reader.fetched for reader in readers if reader.fetched]
-        first = min(queues, key=lambda queue: queue[0].metadata.timestamp, default=None)
-        if not first or sink.is_complete or first[0].metadata.timestamp.timestamp() > until:
-            await sink.flush()
-            return
+        first = min(queues, key=lambda queue: stored_at(queue[0]), default=None)
+        if not first or sink.is_complete or stored_at(first[0]) > until:
+            break
+        if steps:
+            await steps.add_records_before(first[0], sink)
         sink.add(first.popleft())
+    if steps:
+        await steps.add_last_records(sink, until)
+    await sink.flush()
+
+
+class _StepReader(_StreamReader):
+    """The reader of the step records. It reads ahead of the other streams, and gives each record in its place."""
+
+    def __init__(self, jetstream: JetStreamContext, since: float | None) -> None:
+        super().__init__(jetstream, STEP_STREAM, since)
+        self._merger = StepRecordMerger()
+
+    def _is_new(self, span: Span) -> bool:
+        return True  # These messages can overlap, so the merger skips repeated records one by one.
+
+    async def add_records_before(self, message: Msg, sink: Sink) -> None:
+        await self._read_ahead(sink)
+        # A long run of steps without events can hold more records than are read ahead.
+        while _add_all(self._merger.ready_records(stored_at(message)), sink) and self.stored:
+            await self._read_ahead(sink)
+        _add_all(self._merger.records_before(message), sink)
+
+    async def add_last_records(self, sink: Sink, until: float) -> None:
+        """Adds the records of the steps after the last event, and those that found no place."""
+        while True:
+            await self._read_ahead(sink)
+            if _add_all(self._merger.ready_records(min(until, time.time())), sink):
+                continue
+            in_time = (record for record in self._merger.remaining_records() if stored_at(record) <= until)
+            if not (_add_all(in_time, sink) and self.stored):
+                return
+
+    async def _read_ahead(self, sink: Sink) -> None:
+        while self.stored and self._merger.has_room:
+            await sink.flush()
+            await self.fetch()
+            self._take_fetched(sink)
+
+    def _take_fetched(self, sink: Sink) -> None:
+        while self.fetched:
+            if not self._merger.add(message := self.fetched.popleft()):
+                sink.add(message)  # The sink reports that it is malformed.
+
+    def add_fetched(self, sink: Sink) -> None:
+        self._take_fetched(sink)
+        _add_all(self._merger.remaining_records(), sink)
+
+
+def _add_all(messages: Iterable[Msg], sink: Sink) -> int:
+    """Returns how many messages there were."""
+    count = 0
+    for message in messages:
+        sink.add(message)
+        count += 1
+    return count
 
 
 async def _read_new(reader: _StreamReader, sink: Sink) -> None:
     while True:
         await reader.fetch()
-        while reader.fetched:
-            sink.add(reader.fetched.popleft())
+        reader.add_fetched(sink)
         await sink.flush()

@@ -20,7 +20,8 @@ from refab_common.errors import RefabError, Refused
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.events.job_filter import JobFilter
-from refab_gateway.events.reader import CLOCK_SKEW_SECONDS, MALFORMED, Sink, events_in, read_events, shortly_before
+from refab_gateway.events.messages import CLOCK_SKEW_SECONDS, MALFORMED, events_in
+from refab_gateway.events.reader import Sink, read_events, shortly_before
 from refab_gateway.queries.jobs import get_job
 
 READ_TIMEOUT = 10.0

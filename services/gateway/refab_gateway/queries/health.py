@@ -12,7 +12,7 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from refab_common.bus.connection import BUS_ERRORS
-from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, USAGE_STREAM
+from refab_common.bus.streams import ALL_STREAMS
 from refab_common.contracts.health import BusServer, GetVitals, Health, PartHealth, StreamHealth
 from refab_common.errors import RefabError
 from refab_common.runtime.health import vitals_of
@@ -29,7 +29,7 @@ async def gather_health(backend: Backend) -> Health:
         asyncio.gather(*(_health_of(backend, name) for name in SERVICES)),
         _health_of_workers(backend),
         asyncio.gather(*(asyncio.to_thread(_probe_server, url, runtime) for url in runtime.nats_urls)),
-        asyncio.gather(*(_stream_health(backend, name) for name in (CONTROL_STREAM, USAGE_STREAM, OUTPUT_STREAM))),
+        asyncio.gather(*(_stream_health(backend, name) for name in ALL_STREAMS)),
     )
     own = PartHealth(name="gateway", vitals=vitals_of(runtime.folder_of("gateway")))
     parts = (own, *services, *workers)

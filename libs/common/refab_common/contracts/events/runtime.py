@@ -34,6 +34,8 @@ class StepRecorded(Event, wire_type="step-recorded"):
     """The time of the step, if it changed nothing and its record was published with that of a later step."""
     raised: Annotated[str | None, Sensitive.TEXT] = None
     """The error, if the step raised one and was undone."""
+    last_event: int | None = None
+    """The number of the service's last event at the end of the step. The first release did not record it."""
 
 
 class CoreRestored(Event, wire_type="core-restored"):
@@ -46,6 +48,8 @@ class CoreRestored(Event, wire_type="core-restored"):
     """Set at a start. It says for how many seconds the service had no leader."""
     parts: int | None = None
     """Set for a snapshot. It says how many `state-recorded` events follow."""
+    last_step: int | None = None
+    """The number of the service's last step record before this event. The first release did not record it."""
 
 
 class StateRecorded(Event, wire_type="state-recorded"):

@@ -39,6 +39,10 @@ class EndWaits(SideEffectRequest[Done], wire_type="end-waits"):
     inboxes: tuple[str, ...]
 
 
+class PublishStepRecords(SideEffectRequest[Done], wire_type="publish-step-records"):
+    """Publishes the step records that the service is collecting for its next batch, so that an export has them."""
+
+
 class ResolveSetAside(Command[Done], wire_type="resolve-set-aside"):
     """Applies an input that was set aside once more, or discards it."""
 
