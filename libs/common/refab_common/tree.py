@@ -17,7 +17,7 @@ RegionKey = tuple[str, int]
 WHOLE = 1000
 """CPUs and GPUs are counted in thousandths, so that fractions add up exactly."""
 LOCAL_JOBS = 16
-"""How many jobs with the option `local` a node runs at once."""
+"""How many jobs with the option `local` a node runs at once for each user."""
 
 
 def millis(amount: float) -> int:
@@ -139,7 +139,7 @@ class NodeInfo:
         "Lump" means that these are counted as amounts, unlike FPGA instances. The name is public, so it stays.
         """
         if needs.local:
-            return max(0, LOCAL_JOBS - sum(allocation.local for allocation in self.allocations.values()))
+            return LOCAL_JOBS  # They take no resources. The plugin `local-room` counts those of each user.
         if (room := (self.total_millicpus - self._millicpus) // round(needs.cpus * WHOLE)) <= 0:
             return 0  # A shortcut, because this is the usual answer on a busy node and is asked for very often.
         room = min(room, self.free_memory // needs.memory_bytes, self.most_allocations - len(self.allocations))

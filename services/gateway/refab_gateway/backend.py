@@ -1,7 +1,7 @@
 """The gateway's access to the other services and to its own stores."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.store import FileStore
+
+IMAGE_CHECKS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Backend:
     """Where the workers that join find the bus."""
     changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A change reads a namespace and writes all of it back, so two changes must not overlap."""
+    image_checks: defaultdict[str, asyncio.Semaphore] = field(
+        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(IMAGE_CHECKS_AT_ONCE))
+    )
+    """By user: the limit on checks of uploaded images, each of which takes a thread and a copy of the file."""
     replies: Counter[int] = field(default_factory=Counter)
     """How many replies have been sent with each HTTP status."""
 

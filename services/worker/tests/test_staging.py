@@ -46,6 +46,19 @@ def test_local_jobs_neither_wait_for_the_pool_nor_take_from_it_and_are_limited(c
     assert cluster.job(light).counts["pending"] == 0
 
 
+def test_one_users_local_jobs_delay_no_other_users(cluster):
+    cluster.add_node("login", cpus=1, traits=["submit-side"])
+    many = cluster.submit(local=True, array=f"1-{LOCAL_JOBS}", owner="ada")
+    one_more = cluster.submit(local=True, priority=5, owner="ada")
+    others = cluster.submit(local=True, array=f"1-{LOCAL_JOBS + 1}", owner="bea")
+    assert [cluster.job(id).counts["running"] for id in (many, others)] == [LOCAL_JOBS, LOCAL_JOBS]
+    assert cluster.why(one_more).code == "local-busy"
+    cluster.finish(f"{others}.1")
+    assert (cluster.job(others).counts["pending"], cluster.job(one_more).state) == (0, "pending")
+    cluster.finish(f"{many}.1")
+    assert cluster.job(one_more).state == "running"
+
+
 def test_sandboxes_share_a_nodes_disk(cluster):
     cluster.add_node("n1", disk="10G")
     first, second, huge = (cluster.submit(disk_bytes=size * GIB) for size in (6, 5, 11))

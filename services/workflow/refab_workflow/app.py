@@ -5,7 +5,7 @@ import json
 import logging
 import secrets
 import time
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from refab_workflow.domain.runner import ReadNodeFile
 from refab_workflow.domain.views import WORKFLOWS_PER_PAGE, WorkflowViews
 
 READERS = 4
-"""How many files are read at once."""
+"""How many files are read at once for each user, so that one user's large or slow files delay nobody else."""
 EXPIRY_CHECK_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Workflows(Service[WorkflowCore]):
 
     def __init__(self, core: WorkflowCore, settings: RuntimeSettings) -> None:
         super().__init__(core, settings)
-        self._readers = asyncio.Semaphore(READERS)
+        self._readers = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(READERS))
         self._cached_archived: dict[str, WorkflowGraph] = {}
         """The workflow last read from the archive. It is cached because clients ask for a graph page by page."""
         self._environment: tuple[str | None, dict[str, str]] = (None, {})
@@ -130,7 +130,7 @@ class Workflows(Service[WorkflowCore]):
         from refab_workflow import reading  # Imported late, because most clusters never need the file parsers.
 
         await self.ready.wait()
-        async with self._readers:
+        async with self._readers[effect.workflow.owner]:
             try:
                 self.notify(*await self._notices(effect))
             except RefabError as error:

@@ -14,6 +14,7 @@ import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,12 @@ from refab_common.system.service_log import start_logging
 
 if TYPE_CHECKING:  # The gateway is not a Service, and need not import that class.
     from refab_common.runtime.service import Service
+
+MOST_THREADS = 10_000
+"""How many blocking calls a process runs at once. A thread is started only when no other is idle.
+
+Python's default is four more than the number of CPUs, which a few large files of one user would occupy.
+"""
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 """A service's entry point. It serves until the event is set."""
@@ -64,6 +71,7 @@ def run_process(*servers: Serve) -> None:
     logging.getLogger("alembic").setLevel(logging.WARNING)
 
     async def serve_all() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MOST_THREADS))
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)

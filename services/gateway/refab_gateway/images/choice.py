@@ -93,7 +93,8 @@ async def _from_upload(backend: Backend, caller: Caller, known: Images, own: Own
     # A renamed copy of a known file keeps the first name. It is then the same image, and need not be loaded again.
     name = next((image.name for image in known.images if image.owner and image.file == own.file), own.name)
     config = ImageConfig(name=name, type=device_type or own.type, functions=own.functions)
-    image = await backend.files.examine(own.file, partial(_describe, config))
+    async with backend.image_checks[caller.name]:
+        image = await backend.files.examine(own.file, partial(_describe, config))
     return image.model_copy(update={"owner": caller.name})
 
 

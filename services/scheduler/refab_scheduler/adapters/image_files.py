@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from refab_common.system.retry import keep_trying
 from refab_scheduler.domain.jobs.image_reads import ImageFileRead, ReadImageFile
 
 READS_AT_ONCE = 8
+"""The limit is for each user, so that one user's large or slow files delay nobody else."""
 
 AnyStatus = TypeVar("AnyStatus", bound=OperationStatus)
 
@@ -29,7 +31,7 @@ class ImageFileReader:
     def __init__(self, ask: Callable[[Request[Any]], Awaitable[Any]], is_wanted: Callable[[str, int], bool]) -> None:
         self._ask = ask
         self._is_wanted = is_wanted
-        self._limit = asyncio.Semaphore(READS_AT_ONCE)
+        self._limits = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(READS_AT_ONCE))
 
     async def read(self, effect: ReadImageFile) -> ImageFileRead:
         spec = effect.spec
@@ -38,7 +40,7 @@ class ImageFileReader:
             job=effect.job, attempt=effect.ticket, folder=spec.folder, path=spec.image_path, unix_user=effect.unix_user
         )
         try:
-            async with self._limit:
+            async with self._limits[effect.owner]:
                 listing = (await self._until_done(effect, store)).listing
                 assert listing
                 add = AddStoredImage(ticket=effect.ticket, owner=effect.owner, spec=spec, listing=listing)

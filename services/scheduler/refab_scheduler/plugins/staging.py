@@ -89,15 +89,20 @@ class DiskFree(Plugin):
 
 
 class LocalRoom(Plugin):
-    """Limits the number of local jobs that run on the submit side at once."""
+    """Limits the number of local jobs that one user runs on a submit side at once.
+
+    There is no limit for all users together, because one user could fill it and so stop the others' workflow scripts.
+    """
 
     code = "local-busy"
     stage = 61
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
-        shape = cycle.shape
-        # For a local job, `lump_room` is the number of further local jobs that the node may run.
-        return self.cluster.each(among, lambda host: host.draft().lump_room(shape)) if shape.local else None
+        def room(host: Host) -> int:
+            shapes = (one.shape for one in self.cluster.placed(host))
+            return max(0, LOCAL_JOBS - sum(shape.local and shape.owner == cycle.shape.owner for shape in shapes))
+
+        return self.cluster.each(among, room) if cycle.shape.local else None
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        return Rejection(f"the submit side runs at most {LOCAL_JOBS} local jobs at once", WAIT_ADVICE)
+        return Rejection(f"the submit side runs at most {LOCAL_JOBS} local jobs of one user at once", WAIT_ADVICE)
