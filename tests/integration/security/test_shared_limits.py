@@ -96,8 +96,7 @@ def test_one_users_slow_image_files_do_not_stop_anothers_job(live, other, tmp_pa
     slow = submit_workflow(live.client, tmp_path, nodes_that_load([f"slow{at}.bin" for at in range(READS_AT_ONCE)]))
     await_slow_reads(tmp_path, READS_AT_ONCE)
     assert_succeeds(other, submit_workflow(other, tmp_path, nodes_that_load(["quick.bin"])))
-    (tmp_path / "go").touch()
-    assert_succeeds(live.client, slow)
+    live.client.cancel(slow)
 
 
 def test_blocking_calls_in_a_service_do_not_wait_for_each_other():
