@@ -84,6 +84,8 @@ def summarise(results):
     print("\nFaults:", ", ".join(f"{kinds[kind]} {kind}" for kind in FAULTS if kinds[kind]) or "none")
     jobs, lost, loads = (sum(getattr(result, name) for result in results) for name in ("jobs", "lost", "loads"))
     print(f"Load: {jobs} jobs, {lost} lost attempts, {loads} regions reprogrammed")
+    if dropped := Counter(event for result in results for event in result.dropped_commits):
+        print("Unsynced commits that a power loss undid:", ", ".join(f"{n} of {event}" for event, n in dropped.items()))
     for name in ("SIGKILL", "SIGSTOP"):
         if times := [one.seconds for result in results for one in result.takeovers if one.signal == name]:
             median = statistics.median(times)

@@ -71,7 +71,7 @@ def none_runs_again(record):
             node, what = attempt["node"], f"attempt {attempt['number']} of job {id}"
             if attempt["exit_code"] == 0 and attempt is not job["attempts"][-1]:
                 yield f"{what} succeeded, and another followed"
-            has_cause = node in silent or _was_injected(record, node, "kill-launchers", "disk-full")
+            has_cause = node in silent or _was_injected(record, node, "kill-launchers", "power-loss", "disk-full")
             if attempt["outcome"] != "exited" and not has_cause:
                 yield f"{what} was given up as {attempt['outcome']}, though its node and its launcher were well"
 

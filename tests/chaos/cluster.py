@@ -67,6 +67,8 @@ class ChaosCluster(ExitStack):
         super().__init__()
         self.folder, self.layout, self._broken = folder, layout, broken
         self.parts, self.links, self.deaths = [], {}, []
+        self.dropped_commits = []
+        """For each power loss that undid a commit, the type of the event that it had taken."""
         self._variables = SETTINGS | {"REFAB_FLOW": flow, MARK_VARIABLE: secrets.token_hex(8)}
         self._ended = threading.Event()
 
@@ -165,6 +167,10 @@ class ChaosCluster(ExitStack):
                 remove_socket_folder(folder)
 
     # Looking
+
+    def has_mark(self, variables):
+        """Whether a process with this environment belongs to this cluster."""
+        return variables.get(MARK_VARIABLE) == self._variables[MARK_VARIABLE]
 
     def copies(self, name):
         return [part for part in self.parts if part.name == name]

@@ -16,6 +16,7 @@ import psutil
 from chaos.cluster import NODES, SERVICES
 from chaos.disks import filled, has_own_mounts
 from chaos.malformed import publish_malformed
+from chaos.power import lose_power
 from chaos.processes import RefabProcess
 
 WORKERS = tuple(f"worker:{node}" for node in NODES)
@@ -211,6 +212,7 @@ FAULTS = {
     "kill": Fault(kill, _parts),
     "stop": Fault(stop, _parts),
     "kill-launchers": Fault(kill_launchers, lambda layout: WORKERS),
+    "power-loss": Fault(lose_power, lambda layout: WORKERS),
     "failover": Fault(failover, lambda layout: SERVICES * len(_database(layout)), is_alone=True),
     "deposed-leader": Fault(deposed_leader, lambda layout: SERVICES * len(_database(layout)), is_alone=True),
     "database-restart": Fault(restart_database, _database),

@@ -47,9 +47,16 @@ def take_events_twice():
     Span.follows = lambda span, applied, as_target=False: as_target or follows(span, applied)
 
 
+def ignore_boot_ids():
+    from refab_worker.domain.core import WorkerCore
+
+    WorkerCore._is_from_an_earlier_boot = lambda core, event: False
+
+
 BREAKERS = {
     "submit-keys": Breaker(forget_keys, "a retried submit gets the same job"),
     "instance-ledger": Breaker(forget_instances, "nothing is allocated twice"),
     "region-locks": Breaker(take_regions_for_idle, "no region is loaded under a job"),
     "event-numbers": Breaker(take_events_twice, "no finished job runs again", ("bus-store-lost",)),
+    "boot-ids": Breaker(ignore_boot_ids, "no finished job runs again", ("power-loss",)),
 }

@@ -10,10 +10,12 @@ import os
 import sys
 import time
 from importlib import import_module
+from pathlib import Path
 
 import sqlalchemy
 
 from chaos.guards import BREAKERS
+from chaos.power import prepare_worker
 from refab_cli.commands.operations.serving import SERVICES
 from refab_cli.main import main
 
@@ -32,6 +34,8 @@ def run_refab(arguments, variables, log, clock, broken):
         os.dup2(file.fileno(), 2)
     _sign_log_lines()
     _follow(clock)
+    if arguments[0] == "worker":
+        prepare_worker(Path(variables["REFAB_DATA_DIR"]).parent)
     if broken:
         BREAKERS[broken].apply()
     sys.argv = ["refab", *arguments]

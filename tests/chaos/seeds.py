@@ -25,6 +25,7 @@ LAYOUTS = [
 WEIGHTS = {
     "kill": 4,
     "stop": 3,
+    "power-loss": 3,
     "disk-full": 2,
     "worker-cut-off": 2,
     "bus-node-lost": 4,
@@ -58,6 +59,7 @@ class Result:
     schedule: Schedule
     complaints: dict = field(default_factory=dict)
     takeovers: list = field(default_factory=list)
+    dropped_commits: list = field(default_factory=list)
     jobs: int = 0
     lost: int = 0
     loads: int = 0
@@ -99,6 +101,7 @@ def run(schedule, folder, broken=None):
             except Stuck as error:
                 result.complaints["the cluster recovers"] = [str(error)]
             record = gather(cluster, load, injected)
+            result.dropped_commits = cluster.dropped_commits
         # While jobs still run, the parts of a record do not agree, and only what has not ended is worth telling.
         result.complaints |= check(record, ["no accepted job is lost"] if result.complaints else RULES)
         _count(record, result)

@@ -10,6 +10,7 @@ from refab_common.tree import NodeInfo
 from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
 from refab_simulator.cluster import MemoryCluster
+from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.devices import DeviceState
 from support.in_memory.fault_simulation import check_random_faults
 
@@ -60,6 +61,7 @@ def always(answer):
 
 
 SABOTAGE = {
+    "an attempt started twice": [(WorkerCore, "_is_from_an_earlier_boot", always(False))],
     "under a running job": [(InventoryCore, "_change_region", not_draining), (DeviceState, "load", ignoring_jobs)],
     "an instance that is in use": [(NodeInfo, "add", forgetting_instances)],
     "another job left behind": [(DeviceState, "take_back", never_resetting)],

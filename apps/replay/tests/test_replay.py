@@ -414,7 +414,8 @@ def test_the_asyncapi_document_covers_every_event(run):
     for event in run.stream:
         payload = document["channels"][event["type"]]["messages"][event["type"]]["payload"]
         name = payload["items"]["allOf"][1]["properties"]["data"]["$ref"].rpartition("/")[2]
-        assert event["data"].keys() == document["components"]["schemas"][name]["properties"].keys()
+        optional = {key for key, field in Message.registry[event["type"]].model_fields.items() if field.exclude_if}
+        assert event["data"].keys() | optional == document["components"]["schemas"][name]["properties"].keys()
     assert document["channels"]["jobs-assigned"]["address"] == "refab.events.jobs-assigned.{source}.{node}"
 
 

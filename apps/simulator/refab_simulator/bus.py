@@ -3,6 +3,7 @@
 As on the real bus, each event arrives once, in order, and only after its step was committed.
 """
 
+import copy
 import heapq
 import itertools
 import math
@@ -45,6 +46,10 @@ class CoreHost:
     """The records that its database would hold. They are kept only if the bus is `checked`."""
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """The rows of its archive, by table."""
+    unsynced_inputs: list[Input] = field(default_factory=list)
+    """The inputs of the commits that a power loss would undo. They too are kept only if the bus is `checked`."""
+    last_synced: Snapshot = field(default_factory=dict)
+    """While there are such inputs, the records as they were before them."""
     paused: bool = False
     """While this is set, inputs pile up in the inbox, as they would during an outage."""
 
@@ -95,6 +100,14 @@ class Bus:
         part.core.restore(snapshot)
         part.inbox = [taken for taken in part.inbox if isinstance(taken.body, Event)]
         self._step(part, [Input(Restored(), self._id(name))])
+
+    def drop_unsynced_commits(self, name: str) -> None:
+        """Does to a core's database what a power loss can do. After a restart, the core gets those inputs again."""
+        part = self.parts[name]
+        if part.unsynced_inputs:
+            part.stored = part.last_synced
+            part.inbox = part.unsynced_inputs + part.inbox
+            part.unsynced_inputs = []
 
     def _id(self, name: str) -> str:
         return f"{name}/{next(self._numbers)}"
@@ -161,6 +174,7 @@ class Bus:
     def _step(self, part: CoreHost, inputs: list[Input]) -> Step:
         step = part.core.step(self.now, inputs)
         if self._checked:
+            self._note_sync(part, inputs, step)
             self._check(part, step)
         for table, rows in step.rows.items():
             part.rows.setdefault(table, []).extend(rows)
@@ -173,6 +187,14 @@ class Bus:
         for effect in step.effects:
             part.perform(effect)
         return step
+
+    def _note_sync(self, part: CoreHost, inputs: list[Input], step: Step) -> None:
+        if step.needs_sync:
+            part.unsynced_inputs = []
+            return
+        if not part.unsynced_inputs:
+            part.last_synced = copy.deepcopy(part.stored)
+        part.unsynced_inputs += inputs
 
     def _readers_of(self, event: Event) -> list[CoreHost]:
         kind = type(event)

@@ -182,6 +182,13 @@ class MemoryCluster(Bus):
             self.machines[node].cards.interrupt()
             self.tell(name, self.machines[node].probe(), first=True)
 
+    def lose_power(self, node: str) -> None:
+        """Reboots a node without warning. Its jobs die, and its worker loses the commits that were not synced."""
+        self.machines[node].reboot()
+        self.drop_unsynced_commits(f"worker:{node}")
+        self.restart(f"worker:{node}")
+        self._settle_if_eager()
+
     def check_health(self, node: str) -> None:
         """Runs one round of the device checks that a live worker makes periodically."""
         self.machines[node].cards.check(cast(WorkerCore, self.parts[f"worker:{node}"].core).node)

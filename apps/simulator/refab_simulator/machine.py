@@ -111,14 +111,36 @@ class SimulatedMachine:
         self.cards = SimulatedCards(world, node, devices)
         self.content = self.cards.content
         self.quit = False
+        self._boots = 1
 
     def probe(self) -> notices.NodeProbed:
-        return notices.NodeProbed(node=self.cards.probe(), boot="boot")
+        node = self.cards.probe().model_copy(update={"cpus": self._node.cpus, "boot": self._boot})
+        return notices.NodeProbed(node=node, boot=self._boot)
+
+    @property
+    def _boot(self) -> str:
+        return f"boot-{self._boots}"
+
+    def reboot(self) -> None:
+        """Ends every job at once. The launchers and their journals are gone, and the machine gets a new boot id."""
+        for launcher in self.launchers.values():
+            launcher.ended = True  # So that it reports nothing.
+            self.stop_runner(launcher, "lost")
+        self.launchers.clear()
+        self._given_up.clear()
+        self._boots += 1
+
+    def resize(self, cpus: float) -> None:
+        """Changes the CPUs that the worker finds at its next start."""
+        self._node = self._node.model_copy(update={"cpus": cpus})
 
     def perform(self, effect: object) -> None:
         match effect:
             case effects.Launch(name, allocation, batches) if name not in self._given_up:
                 self._launch(self.launchers.setdefault(name, SimulatedLauncher(name, allocation)), batches)
+            case effects.Adopt(name, boot) if boot != self._boot:
+                self._given_up.add(name)
+                self._notify(notices.LauncherReported(shift=name, ended=True, complete=False))
             case effects.Adopt(name) | effects.StopRunner(name) if name not in self.launchers:
                 self._given_up.add(name)
                 self._notify(notices.LauncherReported(shift=name, ended=True))

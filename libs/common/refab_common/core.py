@@ -59,6 +59,8 @@ class Step:
     """The changed records by kind and key, with None for one that was deleted."""
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """New rows for each archive table. Queries read them, and the core never does. See `stored_row`."""
+    needs_sync: bool = True
+    """False if a power loss may undo the step, because it emits nothing and the core can take its inputs again."""
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -163,11 +165,20 @@ class Core:
             self.resume_from_backup(self._restoration[RESTORATION])
             self._restoration.drop(RESTORATION)
         self.decide()
+        self.out.needs_sync = bool(self.out.events) or not all(self.can_take_again(given.body) for given in inputs)
         return self.out
 
     def next_deadline(self) -> float | None:
         """Returns the time at which the core wants a Tick, if any."""
         return None
+
+    def can_take_again(self, message: Message) -> bool:
+        """Says whether it is safe to get this event again after a power loss has undone the step that handled it.
+
+        The step's effects will have happened. If all inputs of a step are like that, its commit need not be synced.
+        The fault simulations and `tests/chaos/power.py` must cover each event for which this is true.
+        """
+        return False
 
     def is_restorable(self) -> bool:
         """Returns False while the core knows something that its records do not. A snapshot then waits."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from refab_common.bus.rpc import ask
+from refab_common.bus.streams import Session
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
@@ -15,7 +16,7 @@ from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Service, handles_unlocked
+from refab_common.runtime.service import Service, SessionTask, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_scheduler.adapters import archive, waiting
 from refab_scheduler.adapters.activity import ThroughputMeter, activity
@@ -23,6 +24,7 @@ from refab_scheduler.adapters.expiry import ExpirySettings, keep_expiring
 from refab_scheduler.adapters.image_files import ImageFileReader
 from refab_scheduler.adapters.policy_loader import find_policy, load_profile
 from refab_scheduler.adapters.search import Search
+from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
 from refab_scheduler.domain.queries.pages import merge_pages
@@ -63,6 +65,15 @@ class Scheduler(Service[SchedulerCore]):
     async def _read_image_file(self, effect: ReadImageFile) -> None:
         await self.ready.wait()
         self.notify(await self._image_files.read(effect))
+
+    def session_tasks(self) -> list[SessionTask]:
+        return [self._report_disconnection]
+
+    async def _report_disconnection(self, session: Session) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self.notify(BusDisconnected())
 
     async def run_background_work(self) -> None:
         await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))

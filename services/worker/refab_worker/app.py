@@ -113,6 +113,7 @@ class Worker(Service[WorkerCore]):
             effects.DiscardStaging: self._staging.discard,
             effects.Resume: self._launchers.resume,
             effects.ForgetRunner: self._launchers.forget,
+            effects.SealOutput: self._seal_output,
             effects.LoadImage: lambda effect: self._start_task(self._load(effect)),
             effects.InspectRegion: self._inspect,
             effects.Quit: self._quit,
@@ -145,9 +146,10 @@ class Worker(Service[WorkerCore]):
         node = await self._devices.probe(self._worker_id)
         node = await in_thread(self._staging.describe, node)
         isolation = await self._access.choose_isolation()
-        node = node.model_copy(update={"isolation": isolation, "ends_at": self._lifetime.limits.ends_at})
+        boot = boot_id()
+        node = node.model_copy(update={"isolation": isolation, "ends_at": self._lifetime.limits.ends_at, "boot": boot})
         async with self.committed:  # The lock ensures that the very next step is the one that handles this notice.
-            self.notify(notices.NodeProbed(node=node, boot=boot_id()))
+            self.notify(notices.NodeProbed(node=node, boot=boot))
             self._probed = True
 
     async def run_background_work(self) -> None:
@@ -207,6 +209,10 @@ class Worker(Service[WorkerCore]):
             log.error("another worker has joined as %s; stopping. Give each node its own name", self._node_name)
         self._dismissed = True
         self._lifetime.stop.set()
+
+    def _seal_output(self, effect: effects.SealOutput) -> None:
+        self._spool.seal(effect.job, effect.attempt)
+        self._spool.has_new_output.set()
 
     async def _load(self, effect: effects.LoadImage) -> None:
         await self._devices.load(effect)

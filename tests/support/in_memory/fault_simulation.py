@@ -7,7 +7,9 @@ import random
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from math import inf
 
+from refab import Workflow
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.contracts.events import JobFinished, PluginRaised
 from refab_common.contracts.image_builds import (
@@ -20,6 +22,7 @@ from refab_common.contracts.image_builds import (
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.policy import Policy
 from refab_common.contracts.requests.scheduler import ListJobs
+from refab_common.contracts.workflows import WorkflowFinished
 from refab_common.errors import RefabError, Refused
 from refab_inventory.domain.core import WorkerHeard, WorkerSilent
 from refab_scheduler.domain.settings import SchedulerSettings
@@ -32,6 +35,8 @@ FUNCTIONS = [{"A": 1}, {"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1}, {"A": 2, 
 USERS = ["ann", "bob"]
 REGIONS = [("n1", "fpga0", 0), ("n1", "fpga0", 1), ("n2", "fpga0", 0)]
 """Those that are not fixed."""
+
+WORKFLOW_PARENTS = {"first": (), "left": ("first",), "right": ("first",), "last": ("left", "right")}
 
 POLICIES = [
     {},
@@ -57,6 +62,7 @@ class FaultSimulation:
                 drain_after=chance.choice([0.1, 10]), quarantine_time=chance.choice([2, 300])
             ),
         )
+        self.workflows = cluster.workflows  # The service must be there before the first event.
         self.images = [cluster.add_image("ab", {"A": 2, "B": 1}), cluster.add_image("c", {"C": 2})]
         self.images.append(self.add_source("first"))
         self.own = {user: cluster.add_image(f"{user}.bit", {"A": 1}, owner=user) for user in USERS}
@@ -66,6 +72,7 @@ class FaultSimulation:
         cluster.set_namespace("lab")
         cluster.eager = False
         self.jobs = []
+        self.workflow_ids = []
 
     def add_source(self, text):
         """The image `d` is built from source. The build of the text `broken` fails."""
@@ -101,6 +108,23 @@ class FaultSimulation:
         behaviour = Behaviour(pick([0.001, 0.01, 0.3, 2]), pick([0, 0, 0, 1]), loads)
         array = self.cluster.submit_spec(spec, behaviour, user, pick(["default", "lab"])).id
         self.jobs += [array, f"{array}.{self.chance.randint(1, 1 if gang else size)}"]
+
+    def submit_workflow(self):
+        """The job of each node is named `flowNUMBER-NODE`. Some fail, which cancels their descendants."""
+        pick, name = self.chance.choice, f"flow{len(self.workflow_ids)}"
+        workflow = Workflow(name)
+        for node, parents in WORKFLOW_PARENTS.items():
+            options = pick([{}, {}, {"cpus": 2}, {"function": "A"}])
+            own_parents = [f"{name}-{parent}" for parent in parents]
+            workflow.add(f"{name}-{node}", "job", parents=own_parents, retries=pick([0, 1]), **options)
+            self.workflows.behaviours[f"{name}-{node}"] = Behaviour(pick([0.001, 0.3, 2]), pick([0] * 7 + [1]))
+        self.workflow_ids.append(self.workflows.submit(workflow.describe()))
+
+    def change_workflow(self):
+        if self.workflow_ids:
+            with suppress(Refused):
+                action = self.chance.choice(["cancel", "hold", "release", "release"])
+                self.workflows.change(action, self.chance.choice(self.workflow_ids))
 
     def change_rules(self):
         pick = self.chance.choice
@@ -138,13 +162,22 @@ class FaultSimulation:
         if machine.launchers:
             machine.stop_runner(self.chance.choice(list(machine.launchers.values())), "lost")
 
+    def deliver(self):
+        """Gives one part some of its inputs. If it does not sync its commit, its node sometimes loses power."""
+        part = self.chance.choice(list(self.cluster.parts.values()))
+        self.cluster.deliver(part.name, self.chance.choice([1, 2, None]))
+        if part.unsynced_inputs and self.chance.random() < 0.1:
+            self.cluster.lose_power(part.node)
+
     def take_random_actions(self):
         """Takes 500 actions, each chosen with the weight that stands beside it."""
         cluster, pick, parts = self.cluster, self.chance.choice, list(self.cluster.parts)
         liveness = [WorkerSilent, WorkerHeard, WorkerHeard, WorkerHeard]
         actions = {
             self.submit: 3,
+            self.submit_workflow: 0.6,
             self.change_job: 1.5,
+            self.change_workflow: 0.3,
             self.change_region: 0.7,
             self.change_rules: 0.7,
             self.change_source: 0.5,
@@ -153,11 +186,12 @@ class FaultSimulation:
             self.check_health: 0.5,
             self.lose_launcher: 0.5,
             lambda: cluster.tell("inventory", pick(liveness)(node=pick(["n1", "n2"]))): 0.7,
-            lambda: cluster.deliver(pick(parts), pick([1, 2, None])): 70,
+            self.deliver: 84,
             lambda: cluster.advance(pick([0.001, 0.02, 0.5]), settle=False): 15,
             lambda: cluster.advance(pick([0.05, 3])): 2,
             lambda: cluster.restart(pick(parts)): 2,
-            lambda: cluster.tell(pick(parts[3:]), Leave()): 0.1,
+            lambda: cluster.lose_power(pick(["n1", "n2"])): 0.2,
+            lambda: cluster.tell(pick(["worker:n1", "worker:n2"]), Leave()): 0.1,
         }
         self.submit()
         for action in self.chance.choices(list(actions), list(actions.values()), k=500):
@@ -178,6 +212,9 @@ class FaultSimulation:
             cluster.tell("inventory", WorkerHeard(node=node))
             cluster.advance(5)
         cluster.ask(BuildImage(image="d"))
+        for workflow in self.workflow_ids:
+            with suppress(Refused):
+                self.workflows.change("release", workflow)
         for _ in range(8):
             for device, region in self.regions():
                 for action, needed in (("unpin", region.pinned), ("resume", region.state == "drained")):
@@ -204,6 +241,21 @@ def check_image_builds(cluster, jobs):
     assert max(built.values(), default=1) == 1, "cached sources were built again"
 
 
+def check_workflows(simulation, jobs):
+    cluster = simulation.cluster
+    assert simulation.workflows.views.progress(simulation.workflow_ids).settled, "a workflow waits for ever"
+    finished = Counter(event.workflow for event in cluster.published(WorkflowFinished))
+    assert finished == dict.fromkeys(simulation.workflow_ids, 1), "a workflow has no one ending"
+    of_nodes = {job.id: job for job in jobs if job.name.startswith("flow")}
+    succeeded = Counter(job.name for job in of_nodes.values() if job.state == "succeeded")
+    assert max(succeeded.values(), default=1) == 1, "a node of a workflow succeeded twice"
+    succeeded_at = {job.name: job.attempts[-1].ended_at for job in of_nodes.values() if job.state == "succeeded"}
+    for run in (run for run in cluster.executions if run.job in of_nodes):
+        workflow, _, node = of_nodes[run.job].name.partition("-")
+        for parent in WORKFLOW_PARENTS[node]:
+            assert succeeded_at.get(f"{workflow}-{parent}", inf) <= run.start + 1e-6, "a node ran before its parent"
+
+
 def check_random_faults(seed, make_cluster=None):
     """Runs one simulation, and checks that every job ended exactly once and that nothing is left allocated."""
     simulation = FaultSimulation(seed, make_cluster or partial(UnreliableCluster, random.Random(f"bus {seed}")))
@@ -214,7 +266,8 @@ def check_random_faults(seed, make_cluster=None):
     jobs = cluster.views.page(ListJobs(limit=1000)).jobs
     unfinished = [(job.id, job.reason) for job in jobs if job.state in ("pending", "running", "held")]
     assert not unfinished, "a job waits for ever"
-    assert max(Counter((run.job, run.attempt) for run in cluster.executions).values(), default=1) == 1
+    starts = Counter((run.job, run.attempt) for run in cluster.executions)
+    assert max(starts.values(), default=1) == 1, "an attempt started twice"
     results = Counter(event.job for event in cluster.published(JobFinished) if event.indexes is None)
     assert max(results.values(), default=1) == 1, "a job has two results"
     recorded = {(job.id, attempt.number) for job in jobs for attempt in job.attempts}
@@ -224,6 +277,7 @@ def check_random_faults(seed, make_cluster=None):
             "a gang split"
         )
     check_image_builds(cluster, jobs)
+    check_workflows(simulation, jobs)
     assert not (raised := cluster.published(PluginRaised)), raised
     for device, region in simulation.regions():
         assert region.state in ("ready", "blank"), "a region stays out of service"

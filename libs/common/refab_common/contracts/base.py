@@ -81,6 +81,10 @@ Amount = Annotated[int | float, Field(ge=0, le=1_000_000), AfterValidator(_check
 """A number of CPUs or GPUs, which may be fractional down to a thousandth."""
 
 
+LEFT_OUT_IF_NONE = Field(exclude_if=lambda value: value is None)
+"""Marks an optional field that is not written while it is None, so that data without it stays exactly as it was."""
+
+
 class Model(BaseModel):
     """The base of all contracts.
 

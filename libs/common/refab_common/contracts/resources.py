@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from refab_common.contracts.base import Amount, Digest, Model, Name, Reason, Time
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Amount, Digest, Model, Name, Reason, Time
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.validation import FunctionCounts as FunctionCounts
@@ -163,6 +163,10 @@ class Node(Model):
     """What keeps a job from devices that it was not granted, such as `cgroup v2`. None if nothing does."""
     ends_at: Time | None = None
     """When the worker's wall time makes it interrupt the jobs that it still has."""
+    generation: Annotated[int | None, LEFT_OUT_IF_NONE] = None
+    """Rises each time the worker starts, since it may then offer other resources, labels or taints."""
+    boot: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """The kernel's boot id. A worker of the first release reports neither this nor a generation."""
 
 
 class RegionId(Model):
@@ -221,6 +225,13 @@ class Allocation(Model):
     """For how many seconds each of its jobs is expected to run."""
     local: bool = False
     """Set for light jobs on the submit side, whose CPUs and memory do not count against the node's."""
+    node_generation: Annotated[int | None, LEFT_OUT_IF_NONE] = None
+    """Set if the allocation is *early*: it gets jobs without waiting for its grant. It is the node's generation as the
+    scheduler knew it, and a worker that has another one returns the jobs."""
+
+    @property
+    def is_early(self) -> bool:
+        return self.node_generation is not None
 
     @property
     def regions(self) -> set[tuple[str, int]]:

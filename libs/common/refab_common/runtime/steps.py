@@ -33,6 +33,7 @@ class CommitBuilder:
     """Reads the committed records from the database."""
     replies: dict[str, Model | RefabError] = field(default_factory=dict)
     effects: list[object] = field(default_factory=list)
+    _steps_need_sync: list[bool] = field(default_factory=list)
 
     async def take(self, inputs: list[Input]) -> None:
         """Runs the core on the inputs, in as few steps as possible, and collects the results."""
@@ -72,6 +73,8 @@ class CommitBuilder:
         for table, rows in step.rows.items():
             self.commit.rows.setdefault(table, []).extend(map(stored_row, rows))
         self.effects += step.effects
+        self._steps_need_sync.append(step.needs_sync)
+        self.commit.needs_sync = any(self._steps_need_sync)
         self.replies |= step.replies
 
     async def _set_aside(self, given: Input, error: Exception) -> None:

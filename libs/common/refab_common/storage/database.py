@@ -4,9 +4,9 @@ import asyncio
 import os
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 from urllib.parse import urlencode
@@ -74,10 +74,11 @@ class Database(ABC):
         """
 
     @abstractmethod
-    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+    async def write(self, fence: Write, writes: Sequence[Write], sync: bool = True) -> bool:
         """Runs `fence` and then `writes` in one transaction. If the fence changes no row, it only returns False.
 
-        The *fence* is an UPDATE that matches a row only while this process is still the leader.
+        The *fence* is an UPDATE that matches a row only while this process is still the leader. Without `sync`, the
+        database may return before the transaction is on the disk. It then survives a crash, but not a power loss.
         """
 
     @abstractmethod
@@ -174,9 +175,9 @@ class Sqlite(Database):
             on_failure.pop_all()
         return connection
 
-    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+    async def write(self, fence: Write, writes: Sequence[Write], sync: bool = True) -> bool:
         try:
-            with self._driver as driver:
+            with nullcontext() if sync else self._without_sync(), self._driver as driver:
                 if not driver.execute(fence.sql, fence.rows[0]).rowcount:
                     return False
                 for sql, rows in writes:
@@ -184,6 +185,15 @@ class Sqlite(Database):
         except sqlite3.Error as error:
             raise self._failure(error) from error
         return True
+
+    @contextmanager
+    def _without_sync(self) -> Iterator[None]:
+        """With a write-ahead log, NORMAL can lose the latest commits in a power loss, but never damages the file."""
+        self._driver.execute("PRAGMA synchronous = NORMAL")
+        try:
+            yield
+        finally:
+            self._driver.execute("PRAGMA synchronous = FULL")
 
     def _failure(self, error: BaseException | None) -> RefabError:
         if isinstance(error, sqlite3.OperationalError):  # The file is locked or the disk is full, which may pass.
@@ -236,7 +246,7 @@ class Postgres(Database):
         async with self._one_reader:
             return await self.run(read)
 
-    async def write(self, fence: Write, writes: Sequence[Write]) -> bool:
+    async def write(self, fence: Write, writes: Sequence[Write], sync: bool = True) -> bool:
         def write(connection: Connection) -> bool:
             if not connection.exec_driver_sql(fence.sql, fence.rows[0]).rowcount:
                 return False

@@ -86,6 +86,8 @@ class Commit:
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     causes: dict[str, int] = field(default_factory=dict)
     packets: list[Packet] = field(default_factory=list)
+    needs_sync: bool = True
+    """Without a sync, a power loss can undo the commit, until a later one is synced. Such a commit has no events."""
 
     @property
     def event_packets(self) -> list[Packet]:
@@ -108,6 +110,7 @@ class Store:
         self.name = name
         self._epoch = 0
         self._leads_until = 0.0
+        self._has_unsynced_commit = False
         fenced = update(source).where(source.c.epoch == bindparam("own_epoch"))
         progress = ("last_number", "read_sequence", "read_id")
         self._store_progress_sql = database.compile(
@@ -179,9 +182,10 @@ class Store:
     async def give_up_lease(self) -> None:
         await self._write(self._give_up_sql, ())
 
-    async def _write(self, fence: str, values: tuple[object, ...], *writes: Write) -> None:
-        if not await self.database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows]):
+    async def _write(self, fence: str, values: tuple[object, ...], *writes: Write, sync: bool = True) -> None:
+        if not await self.database.write(Write(fence, [(*values, self._epoch)]), [w for w in writes if w.rows], sync):
             raise LeadershipLost(f"another {self.name} has taken over")
+        self._has_unsynced_commit = not sync
 
     async def load(self) -> Snapshot:
         snapshot: Snapshot = {}
@@ -203,7 +207,8 @@ class Store:
         if steps := [packet for packet in commit.packets if packet.holds_step_records]:
             row = (steps[-1].last, commit.at, "{}" if events else json.dumps(commit.causes), join_packets(steps))
             writes.append(Write(self._add_to_step_outbox, [row]))
-        await self._write(self._store_progress_sql, (commit.last_number, *commit.position), *writes)
+        progress = (commit.last_number, *commit.position)
+        await self._write(self._store_progress_sql, progress, *writes, sync=commit.needs_sync)
 
     async def outbox_after(self, number: int) -> list[OutboxRow]:
         """Returns the next commits whose events come after that number, oldest first."""
@@ -212,7 +217,12 @@ class Store:
         return [OutboxRow(json.loads(row.causes), split_packets(row.packets)) for row in rows]
 
     async def step_records(self, after: int, up_to: int) -> list[Packet]:
-        """Returns the next step records in that range of numbers, oldest first."""
+        """Returns the next step records in that range of numbers, oldest first.
+
+        It first makes sure that they are on the disk, or a power loss could give their numbers to other records.
+        """
+        if self._has_unsynced_commit:
+            await self.renew_lease()  # A synced write also syncs the commits before it.
         rows = await self.database.run(
             lambda connection: connection.scalars(_STEPS, {"after": after, "up_to": up_to}).all()
         )

@@ -1,19 +1,24 @@
 """The routes that describe the whole cluster and change its nodes."""
 
 import asyncio
+from contextlib import suppress
 
 from refab_common.contracts.api.replies import Nodes, Status
 from refab_common.contracts.api.watching import Overview
 from refab_common.contracts.health import Health
 from refab_common.contracts.requests.inventory import ChangeNode, NodeView
-from refab_common.contracts.requests.scheduler import CountJobs
+from refab_common.contracts.requests.scheduler import CountJobs, ExpectNodeChange
 from refab_common.contracts.watching import GetActivity
+from refab_common.errors import Unreachable
+from refab_gateway.backend import Backend
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries.cluster import all_nodes, pools_if_known
 from refab_gateway.queries.health import gather_health
 from refab_gateway.queries.overview import make_overview
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller
+
+TELL_SCHEDULER_SECONDS = 2.0
 
 group = RouteGroup("Cluster")
 
@@ -59,4 +64,16 @@ async def change_node(name: str, body: ChangeNodeInput, backend: CurrentBackend)
     A taint is text, or `{key, value, effect, after}`. `untaint` lists keys, and a label of null is removed.
     To cordon a node, add the taint `cordoned`. To drain it, add `draining:no-execute`.
     """
-    return await backend.ask(ChangeNode(**dict(body), node=name))
+    changed = await backend.ask(ChangeNode(**dict(body), node=name))
+    await tell_scheduler_of_change(backend, name)
+    return changed
+
+
+async def tell_scheduler_of_change(backend: Backend, node: str) -> None:
+    """Makes a change of a node apply to the very next job, even if the inventory's event is still on its way.
+
+    A scheduler that is down need not be told, because it waits for the inventory when it starts.
+    """
+    with suppress(Unreachable, TimeoutError):
+        async with asyncio.timeout(TELL_SCHEDULER_SECONDS):
+            await backend.ask(ExpectNodeChange(node=node), retry_timeout=0)

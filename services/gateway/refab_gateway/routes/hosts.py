@@ -27,6 +27,7 @@ from refab_gateway.auth.hosts import Enrolment, name_is_taken
 from refab_gateway.backend import Backend
 from refab_gateway.http.io import Unauthenticated
 from refab_gateway.http.routing import RouteGroup
+from refab_gateway.routes.cluster import tell_scheduler_of_change
 from refab_gateway.routes.parameters import CurrentBackend
 
 PILOT_GRACE_SECONDS = 3600.0
@@ -82,7 +83,9 @@ async def remove_node(name: str, backend: CurrentBackend) -> Done:
     if not await backend.hosts.is_enrolled("worker", name) and not await _is_in_inventory(backend, name):
         raise NotFound(f"there is no node {name}; `refab nodes` lists them")
     await backend.hosts.revoke("worker", name)  # This comes first, or the worker could register the node again.
-    return await backend.ask(RemoveNode(node=name))
+    done = await backend.ask(RemoveNode(node=name))
+    await tell_scheduler_of_change(backend, name)
+    return done
 
 
 @group.get("/observers", role="operator")

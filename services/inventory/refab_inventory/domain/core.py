@@ -36,8 +36,11 @@ class InventoryCore(Core):
     """The authority on nodes, allocations and region locks.
 
     The scheduler proposes allocations from a cache that may be out of date. This core checks each against the real
-    state and grants or refuses it, so that no resource is given out twice. `nodes` and `allocations` are stored, and
-    `node_infos` is derived from them. Only this class changes them, and each change to a node goes through `_publish`.
+    state and grants or refuses it, so that no resource is given out twice. An *early* allocation, which has only CPUs
+    and memory, is in use before its request arrives, and `_grant_early` records it.
+
+    `nodes` and `allocations` are stored, and `node_infos` is derived from them. Only this class changes them, and each
+    change to a node goes through `_publish`.
     """
 
     name = "inventory"
@@ -74,8 +77,8 @@ class InventoryCore(Core):
     @handles
     def allocations_adopted(self, event: events.AllocationsAdopted) -> None:
         for allocation in event.allocations:
-            if (node_info := self.node_infos.get(allocation.node)) and node_info.node.worker == allocation.worker:
-                node_info.add(self.allocations.put(allocation.id, allocation))
+            if self._has_its_worker(allocation):
+                self._record_in_use(allocation)
             else:
                 self.emit(events.AllocationReleased(allocation=allocation.id))
 
@@ -142,18 +145,50 @@ class InventoryCore(Core):
 
     @handles
     def allocation_requested(self, request: events.AllocationRequested) -> None:
-        """Grants all the allocations of the request, or refuses all of them if one does not fit."""
-        for position, allocation in enumerate(request.allocations):
+        if early := [allocation for allocation in request.allocations if allocation.is_early]:
+            self._grant_early(early)
+        if waiting := tuple(allocation for allocation in request.allocations if not allocation.is_early):
+            self._grant_all_or_none(waiting)
+
+    def _grant_early(self, allocations: list[Allocation]) -> None:
+        """Grants allocations whose jobs have already been sent, unless their worker has been replaced or removed.
+
+        Those jobs may be running, so their resources must count whatever has become of the node meanwhile. A worker
+        that is leaving, or that has restarted with other resources, returns the jobs itself.
+        """
+        granted = []
+        for allocation in allocations:
+            if not self._has_its_worker(allocation):
+                reason = Reason(code="node-not-ready", message=f"{allocation.node} is gone, or has a new worker")
+                self.emit(events.AllocationRefused(allocations=(allocation.id,), reason=reason))
+            else:
+                self._record_in_use(allocation)
+                granted.append(allocation)
+        if granted:
+            self.emit(events.AllocationGranted(allocations=tuple(granted)))
+
+    def _has_its_worker(self, allocation: Allocation) -> bool:
+        return allocation.node in self.nodes and self.nodes[allocation.node].worker == allocation.worker
+
+    def _record_in_use(self, allocation: Allocation) -> None:
+        if allocation.id in self.allocations:  # A request that was set aside can be both adopted and retried.
+            return
+        self.node_infos[allocation.node].add(self.allocations.put(allocation.id, allocation))
+        if allocation.is_early and self.nodes[allocation.node].state == "stopped":
+            self._set_state(allocation.node, "leaving")  # Its worker has yet to return the jobs and close it.
+
+    def _grant_all_or_none(self, allocations: tuple[Allocation, ...]) -> None:
+        for position, allocation in enumerate(allocations):
             if obstacle := self._obstacle(allocation):
-                for earlier in request.allocations[:position]:
+                for earlier in allocations[:position]:
                     self.node_infos[earlier.node].remove(earlier)
-                refused = tuple(allocation.id for allocation in request.allocations)
+                refused = tuple(allocation.id for allocation in allocations)
                 self.emit(events.AllocationRefused(allocations=refused, reason=obstacle))
                 return
             self.node_infos[allocation.node].add(allocation)
-        for allocation in request.allocations:
+        for allocation in allocations:
             self.allocations.put(allocation.id, allocation)
-        self.emit(events.AllocationGranted(allocations=request.allocations))
+        self.emit(events.AllocationGranted(allocations=allocations))
 
     def _obstacle(self, allocation: Allocation) -> Reason | None:
         """Why the allocation cannot be granted, or None if it can."""

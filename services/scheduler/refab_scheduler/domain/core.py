@@ -12,6 +12,7 @@ from refab_common.core import Core, Records, Restored, Tick, handles
 from refab_common.errors import RefabError, Refused
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.allocations.dispatch import Dispatcher
+from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
@@ -30,6 +31,7 @@ from refab_scheduler.domain.jobs.rescue import Rescues
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import ReservedIds, WorkflowJobs
 from refab_scheduler.domain.model.pending import PendingWork
+from refab_scheduler.domain.model.queues import LiveAllocation
 from refab_scheduler.domain.placement.cycle import CycleRunner
 from refab_scheduler.domain.placement.demand import DemandReporter
 from refab_scheduler.domain.placement.plugin_access import PluginCluster, PluginControls
@@ -130,6 +132,8 @@ class SchedulerCore(Core):
             self._pass.place()
             self._dispatcher.run()
             self._pass.announce()
+            for allocation in self.allocations.open_early():
+                self._taints.watch(allocation)
         self._workflows.report()
         self._image_builds.report()
 
@@ -153,6 +157,10 @@ class SchedulerCore(Core):
         for name in self._nodes.row:
             self._taints.watch_node(name)
         self.image_reads.repeat_unfinished()
+
+    @handles
+    def bus_disconnected(self, notice: BusDisconnected) -> None:
+        self.allocations.early.pause()
 
     @handles
     def image_file_read(self, notice: ImageFileRead) -> None:
@@ -251,6 +259,11 @@ class SchedulerCore(Core):
         self._apply_namespace(request.name)
         return Done()
 
+    @handles
+    def expect_node_change(self, request: requests.ExpectNodeChange) -> Done:
+        self.allocations.early.pause()
+        return Done()
+
     def _apply_namespace(self, name: str) -> None:
         """Its allocations were made under the old rules, so they take no more jobs."""
         self._pending.retry_all = True
@@ -312,7 +325,9 @@ class SchedulerCore(Core):
         self._taints.watch_node(node.name)
         for allocation in self.allocations.on(node.name):
             self.allocations.retire(allocation)
-        if node.state == "stopped" and not was_stopped:
+        # If an early allocation is still on its way, the inventory will wait for it and then stop the node again.
+        has_early_allocation = any(allocation.resources.is_early for allocation in self.allocations.on(node.name))
+        if node.state == "stopped" and not (was_stopped or has_early_allocation):
             # Everything that the worker reported came earlier in the stream, so it is committed with this.
             self.emit(events.WorkerDismissed(node=node.name, worker=node.worker))
 
@@ -329,16 +344,19 @@ class SchedulerCore(Core):
     @handles
     def allocation_granted(self, event: events.AllocationGranted) -> None:
         for granted in event.allocations:
-            allocation = self.allocations.by_id.get(granted.id)
-            if allocation and allocation.record.state == "proposed":
-                self.allocations.open(allocation)
+            if allocation := self.allocations.by_id.get(granted.id):
+                self.allocations.granted(allocation)
                 self._taints.watch(allocation)
 
     @handles
     def allocation_refused(self, event: events.AllocationRefused) -> None:
         for allocation in filter(None, map(self.allocations.by_id.get, event.allocations)):
-            self.allocations.remove(allocation)
-            if event.reason.code == "set-aside" and allocation.queue.waiting:
+            is_set_aside = event.reason.code == "set-aside"
+            if is_set_aside and allocation.resources.is_early:
+                self.allocations.keep_without_grant(allocation)
+                continue
+            self._remove_allocation(allocation)
+            if is_set_aside and allocation.queue.waiting:
                 # The inventory could not process the request. Asking again would fail again, so the job is held.
                 for job in self.store.take(allocation.queue, allocation.queue.shape.gang or 1)[1]:
                     job.move_to("unassigned")
@@ -348,10 +366,13 @@ class SchedulerCore(Core):
     @handles
     def allocation_released(self, event: events.AllocationReleased) -> None:
         if allocation := self.allocations.by_id.get(event.allocation):
-            for job in list(allocation.jobs.values()):
-                self._outcomes.lost(job, detail="its worker was replaced")
-            self.allocations.remove(allocation)
-            self._taints.timers.set(allocation.id, None)
+            self._remove_allocation(allocation)
+
+    def _remove_allocation(self, allocation: LiveAllocation) -> None:
+        for job in list(allocation.jobs.values()):
+            self._outcomes.lost(job, detail="its worker was replaced")
+        self.allocations.remove(allocation)
+        self._taints.timers.set(allocation.id, None)
 
     # From the accelerator
 
@@ -446,6 +467,8 @@ class SchedulerCore(Core):
     @handles
     def job_exited(self, event: events.JobExited) -> None:
         if job := self.allocations.reported_job(event.job, event.ticket, event.node):
+            if event.outcome == "lost":  # The node may have rebooted. Without a pause, the job could be lost again.
+                self.allocations.early.pause()
             self._outcomes.exited(job, event)
         else:
             self._recovery.take_exit(event)
@@ -460,6 +483,7 @@ class SchedulerCore(Core):
         for run in event.runs:
             if job := self.allocations.reported_job(run.job, run.ticket, event.node):
                 if event.unusable:
+                    self.allocations.early.pause()  # The worker is leaving, or knows something else about its node.
                     self._reservations.avoid(self.allocations.of(job).resources, UNUSABLE_REGION_SECONDS)
                 self._outcomes.returned(job, event.unusable)
 

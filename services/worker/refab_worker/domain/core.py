@@ -5,10 +5,10 @@ and its ticket. To *adopt* a runner is to reconnect to it after the worker has r
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refab_common.contracts import events
-from refab_common.contracts.base import Duration, Event, Model, WorkerEvent
+from refab_common.contracts.base import Duration, Event, Message, Model, WorkerEvent
 from refab_common.contracts.jobs import Run
 from refab_common.contracts.pools import WorkerDrainRequested
 from refab_common.contracts.resources import Allocation, Node
@@ -24,6 +24,8 @@ CUT_SHORT = ("time-limit", "memory-limit", "idle", "stopped", "interrupted", "lo
 They are looked for in the launcher's report too, because staging can report another outcome for a command that was
 killed. For example, the launcher's `stopped` can become `over-disk`, and its `time-limit` can become `undelivered`.
 """
+
+LOST_IN_REBOOT = "lost in a reboot"
 
 REPORT_ORDER: list[type] = [
     events.JobStarted,
@@ -106,6 +108,12 @@ class WorkerCore(Core):
 
     def is_restorable(self) -> bool:
         return not (self.is_leaving or self._node_report_due)
+
+    def can_take_again(self, message: Message) -> bool:
+        """An assignment that names a boot id is reported as lost after a reboot, and a close is simply repeated."""
+        if isinstance(message, events.JobsAssigned):
+            return message.boot is not None
+        return isinstance(message, events.AllocationCloseRequested)
 
     @property
     def node(self) -> Node:
@@ -219,7 +227,10 @@ class WorkerCore(Core):
             return
         allocation = event.allocation
         runs = tuple(run for batch in event.batches for run in batch.runs)
-        if self.is_leaving or not self._devices.can_serve(allocation) or self._would_share_whole_region(allocation):
+        if self._is_from_an_earlier_boot(event):
+            self._report_lost_in_reboot(runs)
+            return
+        if self.is_leaving or not self._can_serve(allocation):
             self._report(events.JobsReturned(node=event.node, runs=runs, unusable=True))
             return
         runner = self._runner_of.setdefault(allocation.id, f"{allocation.id}-{runs[0].ticket}")
@@ -229,8 +240,23 @@ class WorkerCore(Core):
         self._devices.hand_over(allocation)
         self._do(effects.Launch(runner, allocation, event.batches))
 
-    def _would_share_whole_region(self, allocation: Allocation) -> bool:
-        return bool(allocation.whole) and any(allocation.regions & other.regions for other in self._allocated())
+    def _is_from_an_earlier_boot(self, event: events.JobsAssigned) -> bool:
+        """Whether the jobs may have started already, and the unsynced record of that was lost with the power."""
+        return event.boot not in (None, self._devices.record.boot)
+
+    def _report_lost_in_reboot(self, runs: tuple[Run, ...]) -> None:
+        lost: dict[str, Any] = {"node": self.node.name, "at": self.now, "outcome": "lost", "detail": LOST_IN_REBOOT}
+        for run in runs:
+            self._report(events.JobExited(job=run.job, attempt=run.attempt, ticket=run.ticket, **lost))
+            self._do(effects.SealOutput(run.job, run.attempt))
+
+    def _can_serve(self, allocation: Allocation) -> bool:
+        if allocation.is_early:
+            # If the worker has restarted since the scheduler placed it, the node may no longer have room for it.
+            return allocation.node_generation == self.node.generation or allocation.id in self._runner_of
+        if allocation.whole and any(allocation.regions & other.regions for other in self._allocated()):
+            return False
+        return self._devices.can_serve(allocation)
 
     @handles
     def recall_requested(self, event: events.JobsRecallRequested) -> None:
@@ -287,7 +313,7 @@ class WorkerCore(Core):
                 self._command_exited(runner, _job_exited(record, exit))
         if not report.complete:  # Any job may have run, and the files of a staged one may lack their last blocks.
             for ticket in list(record.jobs):
-                lost = notices.Exit(ticket, self.now, "lost", detail="lost in a reboot")
+                lost = notices.Exit(ticket, self.now, "lost", detail=LOST_IN_REBOOT)
                 self._finish_job(runner, _job_exited(record, lost))
         if not (report.ended and self._try_to_end_runner(runner)):
             self._return_jobs(runner, list(report.returned))

@@ -105,6 +105,9 @@ class DeviceState:
             return {"generation": generation, "used_by": old.used_by}
 
         node = map_regions(notice.node, carried_over)
+        if node.boot:  # A notice in an export of the first release has none, and its node had no generation.
+            earlier = self.record.node.generation if self.is_probed else None
+            node = node.model_copy(update={"generation": (earlier or 0) + 1})
         self._records.put(ONLY_KEY, NodeRecord(node, notice.boot, self.record.spoiled if self.is_probed else []))
         present = {str(self._id((device.name, region.index))) for device, region in regions_of(node)}
         for key in [key for key in self.loads if key not in present]:

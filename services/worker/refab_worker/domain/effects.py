@@ -67,6 +67,14 @@ class ForgetRunner:
 
 
 @dataclass(slots=True)
+class SealOutput:
+    """Mark as complete whatever output an attempt left in the spool before the node rebooted."""
+
+    job: str
+    attempt: int
+
+
+@dataclass(slots=True)
 class CollectFiles:
     """Store and deliver the files of a staged attempt whose command has ended. Its stdout and stderr always are."""
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from refab_common.contracts.base import Event, Model, Reason, Time, WorkerEvent
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Event, Model, Reason, Time, WorkerEvent
 from refab_common.contracts.jobs import JobSpec, Program, Run, Shape, State, Stream
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, RegionId
@@ -32,7 +32,10 @@ class BuildRequested(Event, wire_type="build-requested"):
 
 
 class AllocationRequested(Event, wire_type="allocation-requested"):
-    """The scheduler asks the inventory for these allocations, which are granted all together or not at all."""
+    """The scheduler asks the inventory for these allocations, which are granted all together or not at all.
+
+    Those that have a `node_generation` are already in use, so the inventory decides on each of them by itself.
+    """
 
     allocations: tuple[Allocation, ...]
 
@@ -94,6 +97,11 @@ class JobsAssigned(WorkerEvent, wire_type="jobs-assigned"):
 
     allocation: Allocation
     batches: tuple[Batch, ...]
+    boot: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """The node's boot id, if the worker may start these jobs before its record of them is synced to disk.
+
+    A worker with another boot id may have started them and lost that record, so it reports them as lost.
+    """
 
 
 class JobsRecallRequested(WorkerEvent, wire_type="jobs-recall-requested"):

@@ -264,6 +264,13 @@ class RemoveNamespace(Command[Done], wire_type="remove-namespace"):
     name: str
 
 
+class ExpectNodeChange(Command[Done], wire_type="expect-node-change"):
+    """Says that the inventory has changed a node. New allocations wait for their grants until that is read."""
+
+    service = "scheduler"
+    node: str
+
+
 class PolicyView(Model):
     """The policy that the scheduler is running with."""
 

@@ -9,6 +9,7 @@ from refab_common.contracts import events
 from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
 from refab_common.contracts.resources import Allocation
 from refab_common.core import Core, Records
+from refab_scheduler.domain.allocations.early import EarlyAssignment, allows_fast_start
 from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.store import JobStore
@@ -22,8 +23,9 @@ class AllocationTable:
     """The owner of all allocations. Other parts read them freely, and call this class to change them.
 
     An allocation is proposed by the scheduling pass, opened when the inventory grants it, closed when it has no more
-    work, and removed when the inventory releases or refuses it. Each method keeps four things in step: the stored
-    record, the node cache, the queue's indexes of its allocations, and the pending work.
+    work, and removed when the inventory releases or refuses it. An *early* one is opened as soon as it is requested.
+    Each method keeps four things in step: the stored record, the node cache, the queue's indexes of its allocations,
+    and the pending work.
     """
 
     def __init__(self, core: Core, store: JobStore, queues: QueueTable, pending: PendingWork, plugins: Plugins) -> None:
@@ -33,12 +35,15 @@ class AllocationTable:
         self._pending = pending
         self._plugins = plugins
         self._records = Records(core, "slots", AllocationRecord)  # The stored kind keeps an older name.
+        self.early = EarlyAssignment(store)
 
     def reindex(self, nodes: NodeCache) -> None:
         self.nodes = nodes
         self.by_id: dict[str, LiveAllocation] = {}
         self.served_queues: dict[str, Queue] = {}
         """The queues that have allocations."""
+        self._early_proposals: list[LiveAllocation] = []
+        self.early.pause()
         for record in self._records.values():
             self._index(record)
         for job in sorted(self._store.records.values(), key=lambda job: job.ticket):
@@ -72,8 +77,40 @@ class AllocationTable:
         if resources.whole and queue.shape.functions:
             whole = resources.whole.model_copy(update={"functions": queue.shape.functions})
             resources = resources.model_copy(update={"whole": whole})
-        now = self._core.now
-        return self._index(self._records.put(resources.id, AllocationRecord(resources, since=now, proposed_at=now)))
+        if (generation := self.early.generation_for(queue.shape, node_info.node)) is not None:
+            resources = resources.model_copy(update={"node_generation": generation})
+        record = AllocationRecord(resources, since=self._core.now, proposed_at=self._core.now)
+        allocation = self._index(self._records.put(resources.id, record))
+        if resources.is_early:
+            self._early_proposals.append(allocation)
+        return allocation
+
+    def open_early(self) -> list[LiveAllocation]:
+        """Open the early allocations that have just been requested, and return them."""
+        requested = [allocation for allocation in self._early_proposals if allocation.id in self.by_id]
+        self._early_proposals = []
+        for allocation in requested:
+            self._open(allocation)
+        return requested
+
+    def granted(self, allocation: LiveAllocation) -> None:
+        self.early.note_grant(int(allocation.id[1:]))
+        if allocation.record.state == "proposed":
+            self._open(allocation)
+        else:
+            self._repeat_close(allocation)
+
+    def keep_without_grant(self, allocation: LiveAllocation) -> None:
+        """The inventory could not process the request for an early allocation, whose jobs may already be running."""
+        self.early.pause()
+        self.retire(allocation)
+        self._core.emit(events.AllocationsAdopted(allocations=(allocation.resources,)))
+        self._repeat_close(allocation)
+
+    def _repeat_close(self, allocation: LiveAllocation) -> None:
+        """An early allocation can close before the inventory knows it, and the inventory then ignores that report."""
+        if allocation.resources.is_early and allocation.record.state == "closing":
+            self._core.emit(events.AllocationCloseRequested(**address(allocation)))
 
     def adopt(self, resources: Allocation, jobs: dict[int, JobRecord], started: dict[int, float]) -> None:
         """After a restore, take over an allocation that a worker still has. Its jobs and their starts are by ticket."""
@@ -104,7 +141,7 @@ class AllocationTable:
         self._records.put(allocation.id, allocation.record)
         self._pending.allocations[allocation.id] = allocation
 
-    def open(self, allocation: LiveAllocation) -> None:
+    def _open(self, allocation: LiveAllocation) -> None:
         allocation.record.state = "open"
         self._save(allocation)
 
@@ -173,6 +210,7 @@ class AllocationTable:
         for submission, jobs in taken:
             # A batch has one program, and a templated spec has placeholders that make it differ from job to job.
             groups += [(submission, [job]) for job in jobs] if submission.spec.templated else [(submission, jobs)]
+        boot = self.nodes[resources.node].node.boot if allows_fast_start(allocation.queue.shape) else None
         batches: list[events.Batch] = []
         size = 0
         for submission, jobs in groups:
@@ -189,7 +227,7 @@ class AllocationTable:
             size += sum(len(name) + len(value) for name, value in submission.spec.variables.items())
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
             if size > MAX_COMMAND_BYTES // 8 or jobs is groups[-1][1]:
-                to: dict[str, Any] = {"node": resources.node, "worker": resources.worker}
+                to: dict[str, Any] = {"node": resources.node, "worker": resources.worker, "boot": boot}
                 self._core.emit(events.JobsAssigned(**to, allocation=resources, batches=tuple(batches)))
                 batches, size = [], 0
         self._records.put(allocation.id, allocation.record)
