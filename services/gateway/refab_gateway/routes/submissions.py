@@ -3,6 +3,7 @@
 import os
 from typing import Annotated
 
+from fastapi import Request
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from refab_common.contracts.api.replies import OwnFile, SubmittedJob
@@ -13,6 +14,7 @@ from refab_common.limits import LONGEST_WAIT_SECONDS, MOST_JOBS_IN_A_BATCH
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.filestore.environments import store_environment
+from refab_gateway.http.disconnects import ending_on_disconnect
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
@@ -73,14 +75,15 @@ class RunJobInput(SubmitJobInput):
 
 
 @group.post("/jobs/run", role="user")
-async def run(body: RunJobInput, backend: CurrentBackend, caller: CurrentCaller) -> SubmittedJob:
+async def run(body: RunJobInput, backend: CurrentBackend, caller: CurrentCaller, request: Request) -> SubmittedJob:
     """Submit a job or an array, and wait for it.
 
     The reply has the `job` as soon as it has ended or is held, or else as it is after `patience` seconds, which may be
     up to 50. To wait for longer, go on with `/jobs/wait`.
     """
     submitted = await submit(body, backend, caller)
-    job = await backend.ask(AwaitJob(job=submitted.id, patience=body.patience))
+    async with ending_on_disconnect(request):
+        job = await backend.ask(AwaitJob(job=submitted.id, patience=body.patience))
     return SubmittedJob(**dict(submitted), job=(await with_usage(backend, [job]))[0])
 
 
