@@ -81,9 +81,9 @@ def cluster_of(cluster_file: object) -> Iterator[Cluster]:
             run_refab(home, "down")
 
 
-def run_refab(home: Path, *arguments: str) -> None:
+def run_refab(home: Path, *arguments: str, variables: dict[str, str] | None = None) -> None:
     # Ctrl-C waits for it: half an `up` or `down` would leave processes behind.
-    env = os.environ | {"REFAB_HOME": str(home)}
+    env = os.environ | (variables or {}) | {"REFAB_HOME": str(home)}
     with subprocess.Popen(
         [REFAB, *arguments], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
     ) as process:

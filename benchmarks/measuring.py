@@ -1,9 +1,11 @@
 """Taking samples, and waiting with a limit."""
 
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 TIMEOUT = 120.0
@@ -32,6 +34,12 @@ def timed(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def run_ms(*command: str | Path, **variables: str) -> float:
+    # Output is captured because, without a pipe to wait on, a timeout is kept by coarse polling.
+    env = os.environ | variables
+    return 1000 * timed(lambda: subprocess.run(command, env=env, check=True, capture_output=True, timeout=60))
 
 
 def wait_until(condition: Callable[[], object], what: str, interval: float = 0.1) -> None:

@@ -1,14 +1,12 @@
 """What Refab costs when it has nothing to do."""
 
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from benchmarks.cluster import REFAB, Cluster, local_cluster
-from benchmarks.measuring import Options, in_turns, timed
+from benchmarks.measuring import Options, in_turns, run_ms
 from benchmarks.report import Figure, Target
 
 WINDOW_SECONDS = 10
@@ -23,7 +21,7 @@ def idle(options: Options) -> Iterator[Figure]:
         shares = [_cpu_percent(cluster) for _ in range(options.repeats)]
     yield Figure("idle cluster", shares, "% of a core", target=Target(3, at_least=False, on_ratio=False))
 
-    commands = {"help": partial(_run_ms, REFAB, "--help"), "bare": partial(_run_ms, sys.executable, "-c", "pass")}
+    commands = {"help": partial(run_ms, REFAB, "--help"), "bare": partial(run_ms, sys.executable, "-c", "pass")}
     in_turns(1, commands)  # Caches the bytecode.
     times = in_turns(options.repeats * STARTS_PER_REPEAT, commands)
     yield Figure("refab --help", times["help"], "ms", "python -c pass", times["bare"], Target(15, at_least=False))
@@ -37,8 +35,3 @@ def _cpu_percent(cluster: Cluster) -> float:
     before = used()
     time.sleep(WINDOW_SECONDS)
     return 100 * (used() - before) / WINDOW_SECONDS
-
-
-def _run_ms(*command: str | Path) -> float:
-    # Output is captured because, without a pipe to wait on, a timeout is kept by coarse polling.
-    return 1000 * timed(lambda: subprocess.run(command, check=True, capture_output=True, timeout=60))

@@ -17,7 +17,7 @@ REPOSITORY = Path(__file__).parents[2]
 def is_in_history() -> bool:
     """False in a shallow clone, in an unpacked archive, and on a machine without git."""
     try:
-        command = ["git", "-C", REPOSITORY, "cat-file", "-e", f"{COMMIT}^{{commit}}"]
+        command = ["git", "-C", str(REPOSITORY), "cat-file", "-e", f"{COMMIT}^{{commit}}"]
         return subprocess.run(command, capture_output=True).returncode == 0
     except FileNotFoundError:
         return False
