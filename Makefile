@@ -101,7 +101,7 @@ fmt: setup ## Fix what ruff can, and format
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-docs: setup ## Generate the manual's reference tables, and the stub of the client's keywords
+docs: setup ## Generate the manual's reference tables, the table of job flags, and the stub of the client's keywords
 	for script in tools/generate_docs/*.py; do $(BIN)/python $$script || exit 1; done
 
 interfaces: setup ## Record additions to the public interfaces

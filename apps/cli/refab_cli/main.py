@@ -1,8 +1,10 @@
 """The entry point of the `refab` command.
 
-It registers the commands, and turns errors into messages and exit statuses.
+It lists the modules of commands, and turns errors into messages and exit statuses.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -10,39 +12,26 @@ from typing import Annotated, TextIO
 
 import typer
 
-from refab_cli.commands import (
-    accounts,
-    cluster,
-    devices,
-    events,
-    images,
-    jobs,
-    namespaces,
-    nodes,
-    observers,
-    pools,
-    simulate,
-    submitting,
-    usage,
-    workflows,
-)
-from refab_cli.commands.operations import backup, deploy, serving
-from refab_cli.groups import SectionedGroup
+from refab_cli.groups import LazyGroup
 from refab_cli.output import notice
 from refab_common.errors import RefabError
 
+
+class _Commands(LazyGroup):
+    # The modules are imported in this order until the command is found, so the most frequent commands come first.
+    modules = (
+        "submitting operations.serving jobs cluster usage workflows nodes devices images events namespaces pools "
+        "accounts observers simulate operations.backup operations.deploy"
+    )
+
+
 app = typer.Typer(
-    cls=SectionedGroup,
+    cls=_Commands,
     rich_markup_mode=None,  # Importing Rich would double the time that help takes.
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-# An app without a name adds its commands at the top level. One with a name, such as `nodes`, is a group.
-_TOP_LEVEL = (accounts, backup, cluster, deploy, jobs, serving, simulate, submitting, usage)
-_GROUPS = (devices, events, images, namespaces, nodes, observers, pools, workflows)
-for module in (*_TOP_LEVEL, *_GROUPS):
-    app.add_typer(module.app)
 
 
 def _print_version(wanted: bool) -> None:
@@ -76,6 +65,9 @@ def _buffered(stream: TextIO) -> TextIO:
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Searching them, also at the exit, would only slow a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     sys.stdout, sys.stderr = _buffered(sys.stdout), _buffered(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
+SHOWN_WARNINGS = 100
 _FITTED_ROWS = 500  # A longer table is not fitted to the terminal, because Rich takes about a millisecond a row.
 _COLOURS = {
     "green": ("succeeded", "ready"),
@@ -43,6 +44,13 @@ def say(text: str = "") -> None:
 def notice(text: str) -> None:
     """Prints a remark on standard error, where it cannot spoil a result that is piped on."""
     print(escaped(text, keep="\n"), file=sys.stderr, flush=True)
+
+
+def print_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings[:SHOWN_WARNINGS]:
+        notice(f"warning: {warning}")
+    if len(warnings) > SHOWN_WARNINGS:
+        notice(f"warning: and {len(warnings) - SHOWN_WARNINGS} more, which --dry-run lists")
 
 
 def to_json(value: object) -> str:

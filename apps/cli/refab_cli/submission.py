@@ -6,7 +6,6 @@ list of workflow nodes that hold tasks.
 
 import os
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
@@ -15,8 +14,9 @@ from refab import Client, Terminal, Unreachable
 from refab.calls.usage import is_auto
 from refab.calls.workflows import check_complete, read_job_file
 from refab.submission import choose_image, choose_namespace, full_path, make_spec, names_a_file, working_folder
-from refab_cli.job_flags import GivenOptions
-from refab_cli.output import notice
+from refab_cli.job_file_detection import file_kind, may_be_program
+from refab_cli.job_flags import SANDBOX_OPTIONS, GivenOptions, parse_variables
+from refab_cli.output import notice, print_warnings
 from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Source, Task
@@ -27,18 +27,8 @@ from refab_common.validation import checked
 if TYPE_CHECKING:
     from refab_jobfiles.described import Described
 
-SHOWN_WARNINGS = 100
 _WORKFLOW_OPTIONS = {"name", "namespace", "env", "export"}
 """The job options that can also be given beside a workflow."""
-_SANDBOX_OPTIONS = {"sandbox", "disk", "input", "new_files", "checkpoint", "checkpoint_signal", "checkpoint_exit_code"}
-"""The job options that ask for a sandbox or imply one."""
-
-
-def parse_variables(words: list[str] | None, option: str) -> dict[str, str]:
-    for word in words or ():
-        if "=" not in word[1:] or word.startswith("="):
-            raise BadInput(f"{option} {word!r} does not set a variable; write NAME=VALUE")
-    return dict(word.split("=", 1) for word in words or ())
 
 
 def describe_job(
@@ -70,13 +60,6 @@ def describe_job(
     )
 
 
-def _print_warnings(warnings: Sequence[str]) -> None:
-    for warning in warnings[:SHOWN_WARNINGS]:
-        notice(f"warning: {warning}")
-    if len(warnings) > SHOWN_WARNINGS:
-        notice(f"warning: and {len(warnings) - SHOWN_WARNINGS} more, which --dry-run lists")
-
-
 def _connect(task: Task | None) -> Client:
     try:
         return Client()
@@ -92,45 +75,8 @@ def submit_job(task: Task, auto_memory: bool, id: str | None = None) -> tuple[Cl
     submitted = client.submit_spec(
         spec, image=task.image, namespace=task.namespace, env=task.env, export=task.export, id=id
     )
-    _print_warnings(submitted.warnings)
+    print_warnings(submitted.warnings)
     return client, submitted
-
-
-def _file_kind(path: Path) -> str | None:
-    """Returns the kind of job file that the content looks like, or None if it cannot be read as text."""
-    from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
-    from refab_jobfiles.reading import kind_of
-
-    try:
-        return kind_of(read_source(path, LARGEST_WORKFLOW))
-    except BadInput:
-        return None
-
-
-def _may_be_program(path: Path) -> bool:
-    if (kind := _file_kind(path)) != "submit":
-        return kind in (None, "yaml")
-    with path.open("rb") as file:  # A shell script's variables look like a submit file's keys.
-        return file.read(2) == b"#!"
-
-
-def starts_with_file(words: list[str], after_dashes: int | None) -> bool:
-    """Says whether the first word is a job file rather than a program.
-
-    `after_dashes` is the number of words after `--`, or None without one. Only a batch script takes arguments.
-    """
-    if after_dashes == len(words):
-        return False
-    if len(words) == 1 and after_dashes is None:
-        return True
-    kind = _file_kind(Path(words[0])) if os.path.isfile(words[0]) else None
-    if kind == "sbatch":
-        return True
-    if after_dashes is not None:
-        raise BadInput(f"{words[0]!r} comes before --, but is not an option; give either a file or -- and a command")
-    if kind and not (os.access(words[0], os.X_OK) or _may_be_program(Path(words[0]))):
-        raise BadInput(f"{words[0]} is a job file, and takes no arguments; set a macro with --var NAME=VALUE")
-    return False
 
 
 class JobFile:
@@ -144,7 +90,7 @@ class JobFile:
         macros = parse_variables(variables, "--var")
         self._source = checked(Source, path=os.path.abspath(self._path), folder=working_folder(), variables=macros)
         # As under HTCondor or Slurm, a sandbox gives back the files that the job makes without their being named.
-        kind = _file_kind(self._path) if _SANDBOX_OPTIONS.intersection(self._overriding()) else None
+        kind = file_kind(self._path) if SANDBOX_OPTIONS.intersection(self._overriding()) else None
         if kind == "sbatch":
             self._options.setdefault("new_files", "all")
         elif kind in ("dag", "submit"):
@@ -160,7 +106,7 @@ class JobFile:
         try:
             described = read_job_file(self._source, id, self._options.get("array"), every_node)
         except BadInput as error:
-            if self._path.suffix.lower() in (".yaml", ".yml") or not _may_be_program(self._path):
+            if self._path.suffix.lower() in (".yaml", ".yml") or not may_be_program(self._path):
                 raise
             raise BadInput(f"{error}\nTo run it as a command: refab submit -- {shlex.quote(str(self._path))}") from None
         if described.is_workflow:
@@ -190,7 +136,7 @@ class JobFile:
     def submit(self) -> tuple[Client, Submitted]:
         """Reads the file, and submits one job or array directly, and anything more as a workflow."""
         described = self.read()
-        _print_warnings(described.warnings)
+        print_warnings(described.warnings)
         check_complete(described)
         if not described.nodes:
             raise BadInput(f"{self._path} has no job to run")

@@ -57,7 +57,8 @@ def grace_of(cluster, id):
     return http(cluster, f"/jobs/{id}")["spec"]["grace_seconds"]
 
 
-def test_the_commands_take_it(cluster):
+def test_the_commands_take_it(cluster, source):
+    python(cluster, source / "tools/generate_docs/job_flags.py")
     assert grace_of(cluster, cluster.json("submit", "--grace", "1m", "--", "true")["id"]) == 60
     assert (
         grace_of(cluster, cluster.refab("run", "--grace", "2m", "--", "printenv", "REFAB_JOB_ID").stdout.strip()) == 120

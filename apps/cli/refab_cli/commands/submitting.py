@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from refab_cli.job_file_detection import starts_with_file
 from refab_cli.job_flags import GivenOptions, JobCommand
 from refab_cli.output import notice, print_result
-from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, option
+from refab_cli.parameters import JsonFlag, WaitFlag, argument, convert_without_pydantic, flag, option
 from refab_common.errors import BadInput
+from refab_common.job_options.value_types import is_auto
 
 app = typer.Typer()
 
@@ -18,6 +20,9 @@ class _SubmitCommand(JobCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["after_dashes"] = len(args) - args.index("--") - 1 if "--" in args else None
+        for parameter in self.get_params(ctx):
+            if kind := {"words": list[str], "var": list[str], "help": bool}.get(parameter.name or ""):
+                convert_without_pydantic(parameter, kind)
         return super().parse_args(ctx, args)
 
 
@@ -36,15 +41,22 @@ def submit(
     The file is a YAML job or workflow, an HTCondor submit file or DAG, or an #SBATCH script and its arguments.
     The job runs in this folder. Options override what a file says.
     """
-    from refab.calls.usage import is_auto
-    from refab_cli.following import check_succeeded, wait_with_bar
-    from refab_cli.submission import JobFile, describe_job, starts_with_file, submit_job
+    from refab_cli.plain_submission import is_plain, submit_plain
 
     options: GivenOptions = context.meta["job_options"]
-    has_auto_memory = is_auto(options.get("memory"))
-    file = JobFile(words, options, var, hold) if starts_with_file(words, context.meta["after_dashes"]) else None
-    if var and not file:
+    is_file = starts_with_file(words, context.meta["after_dashes"])
+    if var and not is_file:
         raise BadInput("--var sets a variable of a job file; for a command's environment, use --env")
+    if is_plain(options) and not (is_file or dry_run or wait):
+        reply = submit_plain(options, words, hold)
+        print_result(json, reply, reply["id"])
+        return
+
+    from refab_cli.following import check_succeeded, wait_with_bar
+    from refab_cli.submission import JobFile, describe_job, submit_job
+
+    has_auto_memory = is_auto(options.get("memory"))
+    file = JobFile(words, options, var, hold) if is_file else None
     if dry_run:
         from refab_cli.dry_run import print_dry_run
 
@@ -75,7 +87,6 @@ def run(
 
     The exit status is the job's. Ctrl-C cancels the job, or with --pty goes to it once it runs.
     """
-    from refab.calls.usage import is_auto
     from refab_cli.following import copy_output, follow_job
     from refab_cli.submission import describe_job, submit_job
     from refab_cli.terminal import describe_terminal, relay_terminal
