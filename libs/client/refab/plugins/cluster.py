@@ -183,6 +183,16 @@ class Cluster(Protocol):
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         """The blocked shapes that come before this shape in the scheduling order, in that order."""
 
+    def crowded_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+        """Those of `ahead_of` that have `suitable` nodes. It is quick however many other shapes are blocked."""
+
+    def due_in_namespace_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+        """Those of `ahead_of` that are in the shape's namespace, and that the end of other jobs could help.
+
+        They have `suitable` nodes, or a plugin has called `watch` for them. The list ends where `ahead_of` has its
+        first shape that is not due. It is quick however many other shapes are blocked.
+        """
+
     def waiting_owners(self) -> Collection[str]: ...
 
     def usual_runtime(self, shape: Shape) -> float | None:

@@ -11,8 +11,11 @@ from refab.plugins.cluster import Cluster, Column, Host, Mask, Placed, Rows, Sch
 from refab.plugins.values import Cycle, Ended, Preference, Rejection, Started, Submission, Wait
 from refab_common.contracts.base import UserModel
 
-API_VERSION = 2
-"""Version 2 added `NodeInfo`, the types for taints, and the helper functions and constants."""
+API_VERSION = 3
+"""Version 2 added `NodeInfo`, the types for taints, and the helper functions and constants.
+
+Version 3 added `Cycle.also_blocks`, `Cluster.crowded_ahead_of` and `Cluster.due_in_namespace_ahead_of`.
+"""
 
 
 class PluginOptions(UserModel):

@@ -1,6 +1,6 @@
 """The values that the scheduler passes to plugins, and those that plugins return."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
@@ -122,6 +122,12 @@ class Cycle:
     """The shortest time that `retry_in` was given."""
     watches: bool = False
     """Whether `watch` was called."""
+    also_blocks: Callable[[Shape], bool] | None = None
+    """A filter that stops this shape and calls `watch` may set this, to spare other shapes their cycles.
+
+    The function is asked about later shapes of the same namespace that the filter stopped before. True means that the
+    filter would still stop that shape, and also any like it with more CPUs or memory, until more jobs have ended.
+    """
 
     def at_most(self, allocations: int) -> None:
         """Limits the number of allocations on all nodes together, as a quota does."""

@@ -7,7 +7,7 @@ freed.
 """
 
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ FIRST_REVIEW_SECONDS = 60
 SHORTEST_GUESS_SECONDS = 10
 """A job without a time limit is guessed to run for at least these seconds."""
 REMEMBERED_RESERVATIONS = 256
+CANDIDATE_JOBS = 1000
+"""Only this many blocked jobs are considered for reservations."""
 RESERVED = "backfill/reserved"
 """The key in `cycle.data` of a function that lists the rows of the nodes that are reserved against the shape."""
 END_ORDER = attrgetter("is_newer", "at")
@@ -146,12 +148,12 @@ class Backfill(Plugin):
         found: list[Reservation] = []
         taken: list[int] = []
         tries = 2 * self.options.reservations
-        for blocked in self.cluster.ahead_of(cycle.shape):
+        for blocked in islice(self.cluster.crowded_ahead_of(cycle.shape), CANDIDATE_JOBS):
             if not blocked.due and blocked.shape.priority <= cycle.shape.priority:
                 break
             # A job that wants one function instance needs no reservation: the first in line gets the next free one.
             wants_one = blocked.code == "function-busy" and sum(blocked.shape.functions.values()) == 1
-            if blocked.suitable is None or (wants_one and not blocked.shape.gang):
+            if wants_one and not blocked.shape.gang:
                 continue
             if reservation := self._reserve(blocked, taken, keep=not cycle.explaining):
                 found.append(reservation)
@@ -258,7 +260,7 @@ class Backfill(Plugin):
         if (suitable := cycle.suitable) is None or not cycle.due or suitable.sum() > CANDIDATE_NODES:
             return None
         reservations = {one.job: one for one in self._reservations_ahead(cycle)}
-        for blocked in self.cluster.ahead_of(cycle.shape):
+        for blocked in self.cluster.crowded_ahead_of(cycle.shape):
             if blocked.job not in reservations and blocked.suitable is not None and (blocked.suitable & suitable).any():
                 return None
         taken = [row for one in reservations.values() for row in one.nodes_after_start]
@@ -276,7 +278,7 @@ class InOrder(Plugin):
     def _first(self, cycle: Cycle, among: Mask) -> tuple[str | None, Mask]:
         """The first blocked job that wants one of these nodes, and the nodes that no blocked job wants."""
         first = None
-        for blocked in self.cluster.ahead_of(cycle.shape):
+        for blocked in self.cluster.crowded_ahead_of(cycle.shape):
             if blocked.suitable is not None and (among & blocked.suitable).any():
                 first = first or blocked.job
                 among = among & ~blocked.suitable

@@ -76,7 +76,9 @@ class Quota(Plugin):
         left = self._limits(shape)
         for other, count in self.cluster.allocated():
             if other.namespace == shape.namespace:
-                left = {name: amount - count * _amounts(other)[name] for name, amount in left.items()}
+                used = _amounts(other)
+                for name in left:
+                    left[name] -= count * used[name]
         return left
 
     def _exceeded(self, shape: Shape, amounts: dict[str, int]) -> list[str]:
@@ -90,13 +92,11 @@ class Quota(Plugin):
 
         A job is *due* once it has waited long enough to have resources reserved for it.
         """
-        for blocked in self.cluster.ahead_of(shape):
+        for blocked in self.cluster.due_in_namespace_ahead_of(shape):
             other = blocked.shape
-            if not blocked.due:
-                break
             # `suitable` is set if some node would fit the other shape once jobs there had ended.
             crowded = blocked.suitable is not None or (blocked.code == self.code and not other.functions)
-            if crowded and other.namespace == shape.namespace and not self._exceeded(other, self._limits(other)):
+            if crowded and not self._exceeded(other, self._limits(other)):
                 for name in left:
                     left[name] -= _amounts(other)[name] * (other.gang or 1)
                 return blocked.job
@@ -133,6 +133,14 @@ class Quota(Plugin):
         cycle.at_most(min(amount // _amounts(shape)[name] for name, amount in left.items()))
         if cycle.allowed < cycle.wanted:
             cycle.watch()  # Any change in the cluster may free quota, so the shape is tried again after each.
+        if cycle.allowed < (shape.gang or 1):
+            cycle.also_blocks = lambda other: self._is_stopped_by(other, left)
+
+    def _is_stopped_by(self, shape: Shape, left: dict[str, int]) -> bool:
+        """Whether `filter` is sure to stop the shape while no more than `left` remains of the quotas."""
+        amounts = _amounts(shape)
+        is_short = any(amounts[name] for name in self._exceeded(shape, left))
+        return is_short and not (shape.functions and self._has_no_image(shape))
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"

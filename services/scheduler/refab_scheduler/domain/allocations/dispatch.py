@@ -12,7 +12,7 @@ from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
 from refab_scheduler.domain.model.pending import PendingWork
 from refab_scheduler.domain.model.queues import LiveAllocation, Queue
-from refab_scheduler.domain.queues.order import QueueOrder
+from refab_scheduler.domain.queues.order import LARGE_BACKLOG, QueueOrder
 from refab_scheduler.domain.settings import SchedulerSettings
 
 MAX_JOBS_PER_ALLOCATION = 10_000
@@ -245,7 +245,7 @@ class Dispatcher:
 
     def _rival(self, allocation: LiveAllocation) -> Queue | None:
         """The first blocked queue that would gain if the allocation closed."""
-        for rival in self._order.blocked:
+        for rival in islice(self._order.index.competing, LARGE_BACKLOG):
             if rival is not allocation.queue and rival.unplaced:
                 if rival.blocked_rank > self._order.rank(allocation.queue, -1):
                     break

@@ -119,6 +119,8 @@ class Queue:
     record: QueueRecord
 
     # The QueueTable keeps these.
+    number: int = 0
+    """Queues are numbered in the order of their making."""
     submissions: list[Submission] = field(default_factory=list)
     """Those with waiting jobs, oldest first."""
     waiting: int = 0
@@ -145,6 +147,8 @@ class Queue:
     """A cache of ranks, by submission."""
     blocked_rank: Rank = ()
     """The rank of its first job that found no place. It is empty while there is no such job."""
+    sort_key: tuple[Rank, int] = ((), 0)
+    """Its place among the blocked queues: `blocked_rank`, and a number that orders queues of equal rank."""
 
     # The SchedulingPass keeps these.
     unschedulable: bool = False

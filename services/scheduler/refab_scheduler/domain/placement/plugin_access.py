@@ -23,6 +23,7 @@ from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.cluster.region_reservations import RegionReservations
 from refab_scheduler.domain.model.jobs import Counters
+from refab_scheduler.domain.model.queues import Queue
 from refab_scheduler.domain.placement.cycle import CycleRunner
 from refab_scheduler.domain.placement.scheduling_pass import SchedulingPass
 from refab_scheduler.domain.queues.order import QueueOrder
@@ -70,13 +71,29 @@ class PluginCluster(NodeCache):
         return ((queue.shape, len(queue.allocations)) for queue in self._allocations.served_queues.values())
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
-        for queue in self._order.ahead_of(self._queues.by_id.get(shape.id)):
-            suitable = queue.obstacle.suitable
-            needs = self._catalogue.alternatives(queue.shape)[-1]
-            if suitable is not None and len(suitable) < len(self.hosts):
-                suitable = np.pad(suitable, (0, len(self.hosts) - len(suitable)))
-            # The last value is `due`. A job that is ranked at infinity can wait, so no nodes are reserved for it.
-            yield Blocked(queue.head()[0], needs, queue.obstacle.code, suitable, inf not in queue.blocked_rank)
+        return map(self._as_blocked, self._queues_ahead_of(shape, self._order.blocked))
+
+    def crowded_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+        return map(self._as_blocked, self._queues_ahead_of(shape, self._order.index.crowded))
+
+    def due_in_namespace_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+        index = self._order.index
+        first_not_due = next(self._queues_ahead_of(shape, index.not_due), None)
+        for queue in self._queues_ahead_of(shape, index.competing_in.get(shape.namespace, [])):
+            if first_not_due and queue.sort_key >= first_not_due.sort_key:
+                return
+            yield self._as_blocked(queue)
+
+    def _queues_ahead_of(self, shape: Shape, among: list[Queue]) -> Iterator[Queue]:
+        return self._order.ahead_of(self._queues.by_id.get(shape.id), among)
+
+    def _as_blocked(self, queue: Queue) -> Blocked:
+        suitable = queue.obstacle.suitable
+        needs = self._catalogue.alternatives(queue.shape)[-1]
+        if suitable is not None and len(suitable) < len(self.hosts):
+            suitable = np.pad(suitable, (0, len(self.hosts) - len(suitable)))
+        # The last value is `due`. A job that is ranked at infinity can wait, so no nodes are reserved for it.
+        return Blocked(queue.head()[0], needs, queue.obstacle.code, suitable, inf not in queue.blocked_rank)
 
     def waiting_owners(self) -> Collection[str]:
         return self._queues.waiting_owners.keys()

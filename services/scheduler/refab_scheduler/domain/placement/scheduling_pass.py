@@ -3,12 +3,12 @@
 import heapq
 from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
 
 from refab.plugins import Cycle, Rejection, Wait
 from refab_common.contracts import events
 from refab_common.contracts.jobs import Shape
 from refab_common.core import Core
-from refab_common.tree import NodeInfo
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.region_reservations import RegionReservation
@@ -17,6 +17,7 @@ from refab_scheduler.domain.model.pending import PendingWork
 from refab_scheduler.domain.model.queues import NO_OBSTACLE, LiveAllocation, Obstacle, Queue
 from refab_scheduler.domain.placement.cycle import Blocker, CycleRunner, Vetoed
 from refab_scheduler.domain.placement.demand import DemandReporter
+from refab_scheduler.domain.placement.retries import SEARCH_DEPTH, GroupSearch, Sweep
 from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.queues.table import QueueTable
 from refab_scheduler.domain.timers import Timers
@@ -26,6 +27,11 @@ ALLOCATIONS_PER_REQUEST = 200
 
 FEW_NODES = 8
 """If more nodes than this gained room, every queue is retried, instead of checking each node for each queue."""
+
+FEW_BLOCKED = 64
+"""Up to this many blocked queues are looked at one by one when room is freed. More are searched group by group."""
+
+BY_NUMBER = attrgetter("number")
 
 ALL_QUEUES = "*"
 """The key of the timer that retries every queue."""
@@ -56,6 +62,9 @@ class SchedulingPass:
     def __post_init__(self) -> None:
         self.clearing = {queue.id: queue for queue in self._queues.by_id.values() if queue.record.clearing}
         """The queues for which evictions are making room."""
+        self._prefetched_only: dict[str, Queue] = {}
+        """The unschedulable queues that are not blocked, because all their jobs are prefetched."""
+        self._sweep = Sweep(self._core, self._order, self._pending)
         self._is_placing = False
         self._proposed: dict[Queue, list[LiveAllocation]] = {}
         self._retry_timers = Timers()
@@ -65,17 +74,25 @@ class SchedulingPass:
                 self._permit_timers.set(allocation.queue.id, 0)
 
     def deadlines(self) -> tuple[float | None, ...]:
-        return self._retry_timers.next(), self._permit_timers.next()
+        return self._retry_timers.next(), self._permit_timers.next(), self._sweep.deadline
 
     def tick(self) -> None:
         for key in self._retry_timers.due(self._core.now):
             if key == ALL_QUEUES:
                 self._pending.retry_all = True
             elif queue := self._queues.by_id.get(key):
-                self._pending.retry(queue)
+                self._retry_on_timer(queue)
+        self._sweep.tick()
         for key in list(self._permit_timers.due(self._core.now)):
             if queue := self._queues.by_id.get(key):
                 self._ask_for_permits_again(queue)
+
+    def _retry_on_timer(self, queue: Queue) -> None:
+        """In a large backlog, the timers of the queues that are far from the front only bring about a sweep."""
+        if self._order.has_large_backlog and queue.blocked_rank > self._order.blocked[SEARCH_DEPTH].blocked_rank:
+            self._sweep.request()
+        else:
+            self._pending.retry(queue)
 
     def retry_all(self) -> None:
         if not self._is_placing:
@@ -91,54 +108,76 @@ class SchedulingPass:
                 pending.retry_watchers = True
         freed = [self._allocations.nodes[name] for name in pending.freed_nodes]
         pending.freed_nodes.clear()
-        retried_watchers = bool(freed) or pending.retry_watchers or pending.retry_all
-        queues = self._retry_unschedulable(freed) if retried_watchers else []
-        queues += [queue for queue in pending.queues.values() if not queue.unschedulable]
-        heap = [(self._order.next_rank(queue), queue.id, 0) for queue in queues if _wanted(queue)]
+        search = GroupSearch(self._order, pending, self._sweep, freed)
+        retries = bool(freed) or pending.retry_watchers or pending.retry_all
+        changed = pending.queues.copy()
+        pending.retry_all |= len(freed) > FEW_NODES and not self._order.has_large_backlog
+        retried, candidates = self._retry_unschedulable(search) if retries else ([], [])
+        candidates += [queue for queue in pending.queues.values() if not queue.unschedulable]
+        heap = [(self._order.next_rank(queue), queue.id, 0) for queue in candidates if _wanted(queue)]
         heapq.heapify(heap)
         self._is_placing = True
         while heap:
             _, key, placed = heapq.heappop(heap)
             queue = self._queues.by_id[key]
-            if queue.unschedulable and not _has_room(freed, queue):
-                continue  # The queues before it have taken what came free.
-            pending.add_queue(queue)
-            wanted = _wanted(queue)
-            if queue.unplaced and (heap or any(other is not queue for other in self._order.blocked)):
-                # Another queue may be next after any one submission. A queue that keeps winning takes larger steps.
-                wanted = min(wanted, max(queue.first_unplaced()[1], placed // 4))
-            wanted = queue.shape.gang or wanted
-            self._place_queue(queue, wanted)
-            if _wanted(queue) and not queue.unschedulable:
-                heapq.heappush(heap, (self._order.next_rank(queue), key, placed + wanted))
-            if self._order.update(queue) and not retried_watchers:
-                pending.retry_watchers = True
+            # The queues before it may have taken what came free.
+            if gets_cycle := not queue.unschedulable or search.could_start(queue, queue.shape):
+                if queue.unschedulable and search.is_retried_anyway(queue):
+                    retried.append(queue)
+                pending.add_queue(queue)
+                wanted = self._next_step(queue, placed, is_alone=not heap)
+                self._place_queue(queue, wanted, search)
+                if _wanted(queue) and not queue.unschedulable:
+                    heapq.heappush(heap, (self._order.next_rank(queue), key, placed + wanted))
+                if self._order.update(queue) and not retries:
+                    pending.retry_watchers = True
+            if search.has_offered(queue) and (after := search.next_queue(queue, gets_cycle and queue.unschedulable)):
+                heapq.heappush(heap, (after.blocked_rank, after.id, 0))
         self._is_placing = False
+        if retried:  # Events are published in this order, which must not depend on how the queues were found.
+            pending.queues = changed | {queue.id: queue for queue in sorted(retried, key=BY_NUMBER)} | pending.queues
         for queue in pending.queues.values():
             self._order.update(queue)
             self._end_used_reservations(queue)
 
-    def _retry_unschedulable(self, freed: list[NodeInfo]) -> list[Queue]:
-        """Retry some queues for certain. Returns others, which get a cycle only if the freed nodes still have room."""
-        retry_all = self._pending.retry_all or len(freed) > FEW_NODES
-        self._pending.retry_all = self._pending.retry_watchers = False
-        regions_changed = any(node_info.regions for node_info in freed)
+    def _next_step(self, queue: Queue, placed: int, is_alone: bool) -> int:
+        """How many allocations the queue may ask for in its turn, after it has had `placed` in this pass."""
+        wanted = _wanted(queue)
+        if queue.unplaced and (not is_alone or any(other is not queue for other in self._order.blocked)):
+            # Another queue may be next after any one submission. A queue that keeps winning takes larger steps.
+            wanted = min(wanted, max(queue.first_unplaced()[1], placed // 4))
+        return queue.shape.gang or wanted
+
+    def _retry_unschedulable(self, search: GroupSearch) -> tuple[list[Queue], list[Queue]]:
+        """Returns the queues that are now retried for certain, and others that get a cycle if they can still start."""
+        pending = self._pending
+        retry_all = pending.retry_all
+        pending.retry_all = pending.retry_watchers = False
+        uses_groups = not retry_all and len(self._order.blocked) > FEW_BLOCKED
+        queues = {*pending.queues.values(), *self.clearing.values(), *self._prefetched_only.values()}
+        if uses_groups:
+            # The dispatcher serves these in the order of their retries, so the search must not leave them out.
+            queues.update(filter(search.is_retried_anyway, (one.queue for one in pending.allocations.values())))
+        else:
+            queues.update(self._order.blocked)
+        retried = []
         candidates = []
-        for queue in [queue for queue in self._queues.by_id.values() if queue.unschedulable]:
-            # A load changes what stands in a job's way, even if the job cannot start yet.
-            reloaded = regions_changed and (queue.shape.functions or queue.shape.wants_whole_region)
-            if retry_all or reloaded or queue.obstacle.watches or queue.record.clearing:
-                self._pending.retry(queue)
-            elif freed and not queue.obstacle.lasting and _has_room(freed, queue):
+        for queue in sorted((queue for queue in queues if queue.unschedulable), key=BY_NUMBER):
+            if retry_all or queue.record.clearing or search.is_retried_anyway(queue):
+                pending.retry(queue)
+                retried.append(queue)
+            elif search.could_start(queue, queue.shape):
                 candidates.append(queue)
-        return candidates
+        if uses_groups:
+            candidates += search.first_queues()
+        return retried, candidates
 
     def new_cycle(self, queue: Queue, shape: Shape, wanted: int) -> Cycle:
         rank = queue.blocked_rank or self._order.next_rank(queue)
         job, since = queue.head() if queue.waiting else (None, self._core.now)
         return Cycle(shape, wanted, max(0, self._core.now - since), job, inf not in rank)
 
-    def _place_queue(self, queue: Queue, wanted: int) -> None:
+    def _place_queue(self, queue: Queue, wanted: int, search: GroupSearch) -> None:
         """Run a cycle for each alternative of the queue's shape, until `wanted` allocations are proposed."""
         queue.unschedulable = False
         failed = []
@@ -152,6 +191,7 @@ class SchedulingPass:
             failed.append(cycle)
             self._demand.note_failure(queue, cycle, failure)
         queue.unschedulable = True
+        search.note_failure(queue, cycle)
         if not any(one.record.evicted for node in queue.record.clearing for one in self._allocations.on(node)):
             self._stop_clearing(queue)  # The evictions are over, and did not make enough room.
         if queue.unplaced:
@@ -245,6 +285,10 @@ class SchedulingPass:
                 self._stop_clearing(queue)
             elif not queue.unschedulable:
                 self._pending.add_queue(queue)  # Its idle allocations were closed after it was placed.
+            if queue.unschedulable and not queue.blocked_rank:
+                self._prefetched_only[queue.id] = queue
+            else:
+                self._prefetched_only.pop(queue.id, None)
             self._queues.forget_if_unused(queue)
         for queue, proposed in self._proposed.items():
             size = queue.shape.gang or ALLOCATIONS_PER_REQUEST
@@ -269,8 +313,3 @@ def _note_veto(queue: Queue, cycle: Cycle, veto: Vetoed) -> Rejection:
     if cycle.retry_after is None:
         cycle.retry_in(min(60, max(1, cycle.waited)))
     return veto.rejection
-
-
-def _has_room(node_infos: list[NodeInfo], queue: Queue) -> bool:
-    """Whether one of the nodes has the free CPUs, memory and GPUs for a job of the queue. FPGAs are not checked."""
-    return any(node_info.lump_room(queue.shape) for node_info in node_infos)

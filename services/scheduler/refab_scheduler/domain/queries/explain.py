@@ -225,7 +225,7 @@ class Explainer:
     def _competitor(self, queue: Queue, cycle: Cycle | None) -> str | None:
         """The first job of a better rank that waits for the same nodes."""
         if cycle and (ours := cycle.suitable) is not None:
-            for rival in self._cluster.ahead_of(queue.shape):
+            for rival in self._cluster.crowded_ahead_of(queue.shape):
                 if rival.suitable is not None and (rival.suitable & ours).any():
                     return rival.job
         return None

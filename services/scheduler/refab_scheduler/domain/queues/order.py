@@ -1,10 +1,8 @@
 """The order in which queues are served. Ranks depend on the time, so they are computed on demand and cached briefly."""
 
-from bisect import insort
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
-from operator import attrgetter
 
 from refab.plugins import Waiting
 from refab_common.core import Core
@@ -12,14 +10,20 @@ from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.model.jobs import Submission
 from refab_scheduler.domain.model.pending import PendingWork
 from refab_scheduler.domain.model.queues import Queue, Rank
+from refab_scheduler.domain.queues.blocked import BlockedQueues
 from refab_scheduler.domain.queues.table import QueueTable
 
 FEW_QUEUES = 64
 """Up to this many queues are ranked anew at every step. More are ranked only once a second."""
 
+LARGE_BACKLOG = 1000
+"""With more blocked queues than this, the scheduler bounds its work even where that can delay a job.
+
+It then ranks only this many queues for each second that passes, so 20,000 are ranked anew every 20 seconds.
+"""
+
 LAST: Rank = (inf,) * 64
 """A rank that sorts after every other."""
-BY_RANK = attrgetter("blocked_rank")
 
 
 class QueueOrder:
@@ -34,28 +38,44 @@ class QueueOrder:
         self._queues = queues
         self._pending = pending
         self._plugins = plugins
-        self.blocked: list[Queue] = []
+        self.index = BlockedQueues()
+        self.blocked = self.index.all
         """The queues with jobs that found no place, best rank first."""
+        self._ranked: dict[str, Queue] = {}
+        """The queues that may have ranks in their caches."""
         self._ranked_at = -inf
         self._last_submission = 0
         self._resubmitted: Queue | None = None
         self._is_steady = all(plugins.profile.classes[name].steady for name in plugins.profile.points["order"])
         """If so, the plugins promise that a queue's rank changes only when the queue does."""
 
+    @property
+    def has_large_backlog(self) -> bool:
+        return len(self.blocked) > LARGE_BACKLOG
+
     def refresh(self, last_submission: int) -> None:
         """Forget the ranks that the passing of time, or a new submission, may have changed."""
         now = self._core.now
-        is_stale = now != self._ranked_at or last_submission != self._last_submission
-        if is_stale and (len(self._queues.by_id) <= FEW_QUEUES or abs(now - self._ranked_at) >= 1):
-            self._ranked_at = now
-            self._last_submission = last_submission
-            stale = self._pending.queues if self._is_steady else self._queues.by_id
-            for queue in stale.values():
-                queue.ranks.clear()
-            for queue in self.blocked:
-                if queue.id in stale and queue.unplaced:
-                    queue.blocked_rank = self.next_rank(queue)
-            self.blocked.sort(key=BY_RANK)
+        if now == self._ranked_at and last_submission == self._last_submission:
+            return
+        interval = 1 if self._is_steady else max(1, len(self.blocked) / LARGE_BACKLOG)
+        if len(self._queues.by_id) > FEW_QUEUES and abs(now - self._ranked_at) < interval:
+            return
+        self._ranked_at = now
+        self._last_submission = last_submission
+        stale = self._pending.queues if self._is_steady else self._ranked
+        self._ranked = {}
+        for queue in stale.values():
+            queue.ranks.clear()
+        changed = {}
+        for queue in stale.values() if self._is_steady else self.blocked:
+            if queue.blocked_rank and queue.unplaced and (rank := self.next_rank(queue)) != queue.blocked_rank:
+                changed[queue] = rank
+        if self._is_steady:
+            for queue, rank in changed.items():
+                self.index.update(queue, rank)
+        elif changed:
+            self.index.reorder(changed)
 
     def rank(self, queue: Queue, position: int = 0) -> Rank:
         """The rank of the submission at that position in the queue."""
@@ -64,6 +84,8 @@ class QueueOrder:
         submission = queue.submissions[position]
         if submission.id not in queue.ranks:
             queue.ranks[submission.id] = self._plugins.rank(_as_waiting(queue, submission))
+            if not self._is_steady:
+                self._ranked[queue.id] = queue
         return queue.ranks[submission.id]
 
     def next_rank(self, queue: Queue) -> Rank:
@@ -78,13 +100,7 @@ class QueueOrder:
         """Bring the queue's place in `blocked` up to date. Returns whether a job that was blocked no longer is."""
         before = queue.blocked_rank
         after = self.next_rank(queue) if queue.unplaced else ()
-        if after == before:
-            return False
-        if before:
-            self.blocked.remove(queue)
-        queue.blocked_rank = after
-        if after:
-            insort(self.blocked, queue, key=BY_RANK)
+        self.index.update(queue, after)
         return bool(before) and after[-1:] != before[-1:]  # A rank ends with the id of its submission.
 
     @contextmanager
@@ -96,13 +112,13 @@ class QueueOrder:
         finally:
             self._resubmitted = None
 
-    def ahead_of(self, queue: Queue | None) -> Iterator[Queue]:
-        """The blocked queues that come before this one, in order."""
+    def ahead_of(self, queue: Queue | None, among: list[Queue]) -> Iterator[Queue]:
+        """The queues that come before this one, in order. `among` is one of the lists of `index`."""
         if queue and queue is self._resubmitted:
-            yield from (one for one in self.blocked if one is not queue and one.shape.priority >= queue.shape.priority)
+            yield from (one for one in among if one is not queue and one.shape.priority >= queue.shape.priority)
             return
         rank = LAST if queue is None else queue.blocked_rank or self.next_rank(queue)
-        for other in self.blocked:
+        for other in among:
             if other.blocked_rank >= rank:
                 return
             if other.unplaced:

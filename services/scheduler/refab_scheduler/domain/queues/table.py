@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
+from itertools import count
 from operator import attrgetter
 
 from refab_common.contracts import events
@@ -21,12 +22,13 @@ class QueueTable:
         self._core = core
         self._pending = pending
         self._records = Records(core, "lines", QueueRecord)  # The stored kind keeps an older name.
+        self._numbers = count()
 
     def reindex(self, submissions: Collection[Submission]) -> None:
         # Oldest first. A shape's id hashes its owner too, so an order by id would change in a redacted export.
         by_age = [submission.shape for submission in submissions]
         by_age += sorted(self._records, key=lambda key: self._records[key].cause)
-        self.by_id = {key: Queue(key, self._records[key].shape, self._records[key]) for key in dict.fromkeys(by_age)}
+        self.by_id = {key: self._new_queue(key, self._records[key]) for key in dict.fromkeys(by_age)}
         self._pending.queues |= self.by_id
         self.waiting_owners: Counter[str] = Counter()
         """For each user, the number of queues in which they have waiting jobs."""
@@ -34,6 +36,9 @@ class QueueTable:
             for shape in submission.shapes:
                 self.by_id[shape].unfinished += 1
             self.count_by_shape(submission, submission.waiting, 1)
+
+    def _new_queue(self, key: str, record: QueueRecord) -> Queue:
+        return Queue(key, record.shape, record, next(self._numbers))
 
     def save(self, queue: Queue) -> None:
         self._records.put(queue.id, queue.record)
@@ -47,7 +52,7 @@ class QueueTable:
         """Count one more unfinished submission of the shape, and make its queue if there is none."""
         if shape.id not in self.by_id:
             record = self._records.put(shape.id, QueueRecord(shape, self._core.cause))
-            self.by_id[shape.id] = Queue(shape.id, shape, record)
+            self.by_id[shape.id] = self._new_queue(shape.id, record)
         self._count_unfinished(self.by_id[shape.id], 1)
 
     def leave(self, submission: Submission) -> None:
