@@ -27,6 +27,10 @@ from refab_common.errors import BadInput, NotFound, Refused
 
 NEVER = float("inf")
 
+MANY_DEMANDS = 1000
+DEMANDS_PER_SECOND = 5000
+"""A plan looks at every demand. After one for more than `MANY_DEMANDS`, a pause keeps planning to this rate."""
+
 
 class AcceleratorCore(Core):
     """The core of the accelerator service. It owns the images, the loads and the quarantine.
@@ -60,6 +64,7 @@ class AcceleratorCore(Core):
         for shape in sorted(self.demands, key=lambda shape: (self.demands[shape].oldest, self.demands[shape].job)):
             self.demands[shape] = self.demands.pop(shape)
         self._review_at = NEVER
+        self._paused_until = -NEVER
         self._needs_planning = True
 
     def resume_from_backup(self, restoration: Restoration) -> None:
@@ -90,10 +95,17 @@ class AcceleratorCore(Core):
             self._catalogue.reindex()
 
     def decide(self) -> None:
-        if self._needs_planning or self.out.records:  # `out.records` are the records that this step has changed.
-            self._needs_planning = False
-            self._image_builds.review(demand.needs for demand in self.demands.values())
-            self._review_at = min(self._loader.advance_loads(), self._plan(), self._quarantine.next_release())
+        if not (self._needs_planning or self.out.records):  # `out.records` are the records that this step has changed.
+            return
+        self._needs_planning = False
+        has_many_demands = len(self.demands) > MANY_DEMANDS
+        if has_many_demands and self.now < self._paused_until:
+            self._review_at = min(self._loader.advance_loads(), self._paused_until, self._quarantine.next_release())
+            return
+        self._image_builds.review(demand.needs for demand in self.demands.values())
+        self._review_at = min(self._loader.advance_loads(), self._plan(), self._quarantine.next_release())
+        if has_many_demands:
+            self._paused_until = self.now + len(self.demands) / DEMANDS_PER_SECOND
 
     def _plan(self) -> float:
         """Starts and cancels loads, and tells waiting jobs why they wait. Returns when to plan again at the latest."""

@@ -27,6 +27,9 @@ EARLY_DEATH_SECONDS = 60.0
 """A worker that dies within this time of joining has died early, which counts against its pool."""
 UNCOUNTED_OUTCOMES = ("interrupted", "lost", "stopped", "checkpointed")
 """An attempt with one of these outcomes counts as neither a success nor a failure in its pool's figures."""
+MANY_DEMANDS = 1000
+"""Sizing a pool looks at every demand. With more than this many, a pool that needed no change is not sized again until
+a second has passed for each `MANY_DEMANDS` of them."""
 
 
 class ProvisionerCore(Core):
@@ -50,6 +53,8 @@ class ProvisionerCore(Core):
     def reindex(self) -> None:
         self._deadlines: list[float] = []
         """The times at which the latest step asked to decide again."""
+        self._sizing_paused_until: dict[str, float] = {}
+        """By pool. See `MANY_DEMANDS`."""
 
     def resume_from_backup(self, restoration: Restoration) -> None:
         """Skips the pilot numbers that may have been used since the backup, so that no name is used twice.
@@ -127,6 +132,7 @@ class ProvisionerCore(Core):
                 self.emit(pools.PoolChanged(pool=view.name, state=state, reason=view.reason))
             if state == "removed":
                 self.pools.drop(view.name)
+                self._sizing_paused_until.pop(view.name, None)
 
     def _wind_down(self, pool: PoolRecord, pilots: list[Pilot]) -> None:
         """Cancels the pilots that have no worker. Drains the others' workers once the pool is removed or over."""
@@ -149,9 +155,7 @@ class ProvisionerCore(Core):
         if spec.workers:
             resize = sizing.Resize(room, spec.walltime if pool.ends_at is None else pool.ends_at - self.now, [])
         else:
-            demands = (demand for shape, demand in self._demands.items() if shape not in pool.declined)
-            start_timeout = self.settings.pilot_start_patience
-            resize = sizing.plan_resize(spec, demands, pilots, self.images.values(), self.now, start_timeout)
+            resize = self._size_by_demand(pool, pilots, room)
         # Only a pilot from which no worker has joined is cancelled, and none can join after that. Other pilots end when
         # their workers are idle.
         for pilot in resize.unneeded:
@@ -172,6 +176,24 @@ class ProvisionerCore(Core):
         self.pilots.put(name, Pilot(name, spec.name, nodes, resize.walltime, pool.failures, self.now))
         self.emit(pools.PilotRequested(pool=spec.name, pilot=name, workers=nodes, walltime=resize.walltime))
         self.out.effects.append(records.SubmitPilot(spec, name, nodes, resize.walltime))
+
+    def _size_by_demand(self, pool: PoolRecord, pilots: list[Pilot], room: int) -> sizing.Resize:
+        no_change = sizing.Resize(0, 0, [])
+        if room <= 0 and not any(pilot.expected_workers for pilot in pilots):
+            return no_change  # It can neither grow nor cancel a pilot.
+        name = pool.spec.name
+        has_many_demands = len(self._demands) > MANY_DEMANDS
+        if has_many_demands and self.now < self._sizing_paused_until.get(name, self.now):
+            self._deadlines.append(self._sizing_paused_until[name])
+            return no_change
+        demands = (demand for shape, demand in self._demands.items() if shape not in pool.declined)
+        start_timeout = self.settings.pilot_start_patience
+        resize = sizing.plan_resize(pool.spec, demands, pilots, self.images.values(), self.now, start_timeout)
+        if has_many_demands:
+            is_growing = min(resize.workers, room) > 0 and not (pool.site_error or pool.failures)
+            pause = self.settings.pilot_interval if is_growing else len(self._demands) / MANY_DEMANDS
+            self._sizing_paused_until[name] = self.now + pause
+        return resize
 
     def view(self, pool: PoolRecord) -> PoolView:
         return pool_view(pool, self.pilots_of(pool.spec.name), self.settings.pilot_tries)
