@@ -23,6 +23,7 @@ from benchmarks.workloads import (
     usage,
     workflows,
 )
+from benchmarks.workloads.growth import shapes
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -34,6 +35,8 @@ WORKLOADS = {
         short_jobs.cpu,
         scale.placement,
         scale.dispatcher,
+        shapes.shapes,
+        shapes.shape_kinds,
         million.million,
         browsing.browsing,
         idle.idle,
