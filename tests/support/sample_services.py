@@ -95,6 +95,16 @@ class Listening(Service):
         return Words(words=tuple(self.core.words.values()))
 
 
+class PausingListening(Listening):
+    """What is said is routine, and what is whispered is urgent."""
+
+    routine_events = (Said,)
+    has_work = False
+
+    def is_unused(self):
+        return not self.has_work
+
+
 class ListeningWorker(Listening):
     def make_reader(self, position, applied):
         return WorkerReader("n.1", position, applied, self.deliver)

@@ -8,6 +8,7 @@ from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.image_builds import CollectImageBuild
 from refab_accelerator.domain.settings import AcceleratorSettings
 from refab_common.bus.rpc import ask_until_answered
+from refab_common.contracts.events import AllocationGranted, AllocationRefused, AllocationReleased, AllocationRequested
 from refab_common.contracts.requests.accelerator import Files, FindUnusedFiles, Images, ListImages
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
@@ -17,6 +18,11 @@ from refab_common.settings import RuntimeSettings, from_environment
 
 class Accelerator(Service[AcceleratorCore]):
     """The accelerator's process. It answers queries about images, and collects the results of image builds."""
+
+    routine_events = (AllocationRequested, AllocationGranted, AllocationRefused, AllocationReleased)
+
+    def is_unused(self) -> bool:
+        return not self.core.has_regions
 
     @handles
     async def list_images(self, query: ListImages) -> Images:

@@ -50,6 +50,8 @@ class Provisioner(Service[ProvisionerCore]):
     To *withdraw* a pilot is to cancel it and remove its files.
     """
 
+    routine_events = (JobStarted, JobExited)
+
     def __init__(self, core: ProvisionerCore, runtime: RuntimeSettings, settings: SiteSettings) -> None:
         super().__init__(core, runtime)
         self._site_settings = settings
@@ -57,6 +59,9 @@ class Provisioner(Service[ProvisionerCore]):
         """A lock for each pool, so that no cancel or listing overtakes a submission."""
         self._withdrawing: set[str] = set()
         self._polled_pools: set[str] = set()
+
+    def is_unused(self) -> bool:
+        return not (self.core.pools or self.core.pilots)
 
     def deliver(self, subject: str, span: Span, data: bytes) -> None:
         """Drops the job events of workers that belong to no pool, before they are parsed."""

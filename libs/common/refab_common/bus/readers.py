@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from nats.aio.msg import Msg
-from nats.js import api
+from nats.js import JetStreamContext, api
 
 from refab_common.bus.streams import BUS_TIMEOUT, CONTROL_STREAM, Session
 from refab_common.bus.wire import Span, name_of
@@ -95,6 +95,18 @@ class StreamReader(Reader):
     async def run(self, session: Session, wait_for_room: Callable[[], Awaitable[Any]]) -> None:
         await self._check_position(session)
         info = await session.jetstream.stream_info(self._stream)
+        await self._subscribe(session, info, wait_for_room)
+        try:
+            while True:
+                await self._check_stream(session, info)
+                await asyncio.sleep(CHECK_SECONDS)
+        finally:
+            self.caught_up = False
+
+    async def _subscribe(
+        self, session: Session, info: api.StreamInfo, wait_for_room: Callable[[], Awaitable[Any]]
+    ) -> JetStreamContext.PushSubscription:
+        """Starts to read after the position. The reader has caught up once it has all messages that `info` counts."""
         end = info.state.last_seq if info.state.messages else 0
         self.caught_up = self.position.sequence >= end
 
@@ -107,7 +119,7 @@ class StreamReader(Reader):
         start = api.ConsumerConfig(
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=self.position.sequence + 1
         )
-        await session.jetstream.subscribe(
+        return await session.jetstream.subscribe(
             (info.config.subjects or [])[0],
             stream=self._stream,
             cb=receive,
@@ -115,12 +127,12 @@ class StreamReader(Reader):
             config=start,
             idle_heartbeat=session.timeout / 2,  # Without heartbeats, nats-py replaces the consumer.
         )
-        try:
-            while (await session.jetstream.stream_info(self._stream)).created == info.created:
-                await asyncio.sleep(CHECK_SECONDS)
+
+    async def _check_stream(self, session: Session, earlier: api.StreamInfo) -> api.StreamInfo:
+        """Returns the state of the stream, or raises if it is no longer the same stream."""
+        if (info := await session.jetstream.stream_info(self._stream)).created != earlier.created:
             raise ConnectionError("the stream was made anew")
-        finally:
-            self.caught_up = False
+        return info
 
 
 class WorkerReader(Reader):

@@ -21,6 +21,7 @@ from pydantic import ValidationError
 from sqlalchemy import MetaData
 
 from refab_common.batching import BURST_GAP_SECONDS
+from refab_common.bus.pausing_reader import PausingReader
 from refab_common.bus.publisher import Publisher
 from refab_common.bus.readers import Reader, StreamReader
 from refab_common.bus.responder import Answer, answering
@@ -99,6 +100,9 @@ class Service(Generic[AnyCore]):
     migrations: ClassVar[Sequence[Path]] = ()
     """The folders with the Alembic revisions of those tables."""
 
+    routine_events: ClassVar[Collection[type[Event]]] = ()
+    """The events that the core handles for every job, but may get a few seconds late while the service `is_unused`."""
+
     tasks: asyncio.TaskGroup
     """Owns the term's background work, so that a task that fails ends the term."""
     client: Client
@@ -143,7 +147,14 @@ class Service(Generic[AnyCore]):
         """Returns the background work that starts afresh with each connection to the bus."""
         return []
 
+    def is_unused(self) -> bool:
+        """Says whether the cluster lacks what this service manages, so that its `routine_events` can wait."""
+        return False
+
     def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
+        if self.routine_events:
+            urgent = self._handled_event_types - {kind.type for kind in self.routine_events}
+            return PausingReader(position, applied, self.deliver, urgent, self.is_unused)
         return StreamReader(self.stream, position, applied, self.deliver)
 
     def notify(self, *notices: Notice) -> None:

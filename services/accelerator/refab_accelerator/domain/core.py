@@ -77,6 +77,10 @@ class AcceleratorCore(Core):
         self._loader.forget_all()
         self._upcoming.forget_all()
 
+    @property
+    def has_regions(self) -> bool:
+        return any(self._fleet.regions.values())
+
     def next_deadline(self) -> float | None:
         deadline = min(self._review_at, self._catalogue.expires_at)
         return None if deadline == NEVER else deadline
