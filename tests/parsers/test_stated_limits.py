@@ -6,6 +6,7 @@ from pathlib import Path
 from refab_common import graphs, indexes, limits
 from refab_common.bus import wire
 from refab_common.contracts import files, jobs
+from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.text_files import source, yaml_syntax
 from refab_common.units import format_size
 from refab_gateway.filestore.file_ownership import LARGEST_LISTING
@@ -51,6 +52,7 @@ def test_the_table_is_true():
         "A request's line and headers": limits.LARGEST_HEAD,
         "A request's JSON": limits.LARGEST_BODY,
         "A job's command and variables": jobs.MAX_COMMAND_BYTES,
+        "A job's whole spec as JSON": MAX_SPEC_BYTES,
         "A job's list of inputs and outputs": files.MAX_LISTED_BYTES,
         "A value with its macros and variables filled in": budget.LONGEST_VALUE,
         "All text that one file's macros, variables and includes make": budget.LARGEST_EXPANSION,

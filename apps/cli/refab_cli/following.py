@@ -106,7 +106,7 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
         except RefabError:
             notice(f"refab: job {id} carries on; follow it with `refab logs -f {id}`")
             raise
-    job = client.job(id)
+    job = client.job(id, all_attempts=False)
     if job.state == "succeeded":
         return 0 if is_complete else 1
     for warning in job.warnings:
@@ -120,7 +120,7 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
 
 def _status_of_gang(client: Client, id: str) -> int | None:
     """Returns the status of the first member that failed. The others were evicted, or failed because of it."""
-    attempts = [member.attempts[-1] for member in client.jobs(id) if member.attempts]
+    attempts = [member.attempts[-1] for member in client.jobs(id, all_attempts=False) if member.attempts]
     failed = [attempt for attempt in attempts if attempt.exit_code and attempt.outcome != "evicted"]
     return min(failed, key=lambda attempt: attempt.ended_at or 0).exit_code if failed else None
 

@@ -56,7 +56,7 @@ def keep_showing(client: Client, seconds: float) -> None:
 
 def _screen(client: Client, rows: int) -> RenderableType:
     cluster = client.overview()
-    running = client.search(state="running", limit=min(rows, 100)).jobs
+    running = client.search(state="running", limit=min(rows, 100), all_attempts=False).jobs
     now = time.time()
     ended = [sum(counts) for counts in zip(cluster.throughput.succeeded, cluster.throughput.failed, strict=True)][-40:]
     curve = "".join(BAR_CHARACTERS[math.ceil(8 * count / max(1, *ended))] for count in ended)

@@ -12,6 +12,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from refab.calls.accounts import AccountCalls
+from refab.calls.attempts import LATEST_ATTEMPTS
 from refab.calls.hardware import HardwareCalls
 from refab.calls.hosts import HostCalls
 from refab.calls.namespaces import NamespaceCalls
@@ -105,7 +106,7 @@ class Client(
             for warning in reply.warnings:
                 log.warning("job %s: %s", id, warning)
             if reply.job.state not in ("pending", "running") and not reply.job.counts:
-                return reply.job
+                return self._with_all_attempts(reply.job)
             self.wait(id, timeout=_seconds_until(deadline))
             return self.job(id)
         except KeyboardInterrupt:
@@ -134,9 +135,12 @@ class Client(
             if progress.settled or until_change or time.monotonic() >= deadline:
                 return progress
 
-    def job(self, id: str) -> Job:
-        """Returns one job. For an array's id, the entry's `counts` gives the number of its jobs in each state."""
-        return self._call(Job, f"/jobs/{checked_id(id)}")
+    def job(self, id: str, *, all_attempts: bool = True) -> Job:
+        """Returns one job. For an array's id, the entry's `counts` gives the number of its jobs in each state.
+
+        Without `all_attempts`, it has only its latest ten attempts, which is quicker if it has had thousands.
+        """
+        return self._get_job(id, all_attempts)
 
     def jobs(
         self,
@@ -148,6 +152,7 @@ class Client(
         name: str | None = None,
         since: Moment | None = None,
         fold: bool = False,
+        all_attempts: bool = True,
     ) -> list[Job]:
         """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry."""
         filters = {
@@ -157,8 +162,11 @@ class Client(
             "name": name,
             "since": _seconds_since_1970(since),
         }
-        pages = self._pages(JobPage, "/jobs", **filters, namespace=namespace, fold=fold)
-        return [job for page in pages for job in page.jobs]
+        form = {"fold": fold, "compact": True, "max_attempts": LATEST_ATTEMPTS}
+        jobs = [
+            job for page in self._pages(JobPage, "/jobs", **filters, namespace=namespace, **form) for job in page.jobs
+        ]
+        return list(map(self._with_all_attempts, jobs)) if all_attempts else jobs
 
     def why(self, id: str) -> Explanation:
         """Says why a job waits, is held or has failed, and what would change that."""

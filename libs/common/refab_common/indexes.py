@@ -1,14 +1,24 @@
 """Sets of array indexes. They are kept as ranges, so that an array of a million jobs costs no more than one job."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
 from typing import Self
 
 from refab_common.errors import BadInput
 
 MAX_INDEX = 2**31 - 1
 MAX_RANGES = 10_000
+FEWEST_WITH_STEP = 10
+"""Fewer evenly spaced indexes than this are written one by one, and not as a range with a step."""
+
+Ranges = tuple[tuple[int, int], ...]
+
+_first = itemgetter(0)
+_last = itemgetter(1)
 
 _PART = re.compile(r"\s*([0-9]{1,10})(?:\s*-\s*([0-9]{1,10})(?::([0-9]{1,10}))?)?\s*")
 
@@ -17,7 +27,7 @@ _PART = re.compile(r"\s*([0-9]{1,10})(?:\s*-\s*([0-9]{1,10})(?::([0-9]{1,10}))?)
 class Indexes:
     """An immutable set of array indexes, with the usual set operators. Its text form is like `1,3,10-20`."""
 
-    ranges: tuple[tuple[int, int], ...] = ()
+    ranges: Ranges = ()
     """They are sorted, neither overlap nor touch, and include both ends."""
 
     @classmethod
@@ -36,6 +46,7 @@ class Indexes:
         return cls(((index, index),))
 
     @classmethod
+    @lru_cache(16)  # Each query about one job of an array needs the array's indexes.
     def parse(cls, text: str) -> Self:
         """Reads text such as `1-100`, `1,3,10-20` or `0-100:5`, where 5 is a step."""
         ranges: list[tuple[int, int]] = []
@@ -62,12 +73,14 @@ class Indexes:
         return self, type(self)()
 
     def __or__(self, other: Self) -> Self:
-        return self.of(self.ranges + other.ranges)
+        before, near, after = self._split_around(other)
+        return type(self)(before + self.of(near + other.ranges).ranges + after)
 
     def __sub__(self, other: Self) -> Self:
         kept = []
-        at = 0
-        for first, last in self.ranges:
+        before, near, after = self._split_around(other)
+        at = bisect_left(other.ranges, near[0][0], key=_last) if near else 0
+        for first, last in near:
             while at < len(other.ranges) and other.ranges[at][0] <= last:
                 cut_first, cut_last = other.ranges[at]
                 if first < cut_first:
@@ -78,13 +91,26 @@ class Indexes:
                 at += 1
             if first <= last:
                 kept.append((first, last))
-        return type(self)(tuple(kept))
+        return type(self)(before + tuple(kept) + after)
+
+    def _split_around(self, other: Self) -> tuple[Ranges, Ranges, Ranges]:
+        """The ranges before the other set, those that may touch it, and those after it.
+
+        An operator visits only the middle part, so moving one job is quick even among thousands of ranges.
+        """
+        if len(self.ranges) < 2 or not other:
+            return (), self.ranges, ()
+        start = bisect_left(self.ranges, other.ranges[0][0] - 1, key=_last)
+        end = bisect_right(self.ranges, other.ranges[-1][1] + 1, key=_first)
+        return self.ranges[:start], self.ranges[start:end], self.ranges[end:]
 
     def __and__(self, other: Self) -> Self:
-        return self - (self - other)
+        fewer, more = (self, other) if len(self.ranges) < len(other.ranges) else (other, self)
+        return fewer - (fewer - more)
 
     def __contains__(self, index: int) -> bool:
-        return any(first <= index <= last for first, last in self.ranges)
+        at = bisect_left(self.ranges, index, key=_last)
+        return at < len(self.ranges) and self.ranges[at][0] <= index
 
     def __iter__(self) -> Iterator[int]:
         for first, last in self.ranges:
@@ -98,3 +124,28 @@ class Indexes:
 
     def __str__(self) -> str:
         return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in self.ranges)
+
+    def text_with_steps(self) -> str:
+        """Like `str`, but writes a long run of evenly spaced indexes as one range, such as `0-4000:2`."""
+        parts = []
+        at = 0
+        while at < len(self.ranges):
+            run = self._evenly_spaced_from(at)
+            if len(run) >= FEWEST_WITH_STEP:
+                parts.append(f"{run[0]}-{run[-1]}:{run.step}")
+                at += len(run)
+            else:
+                parts.append(str(type(self)(self.ranges[at : at + 1])))
+                at += 1
+        return ",".join(parts)
+
+    def _evenly_spaced_from(self, at: int) -> range:
+        """The single indexes that follow each other at equal distances, from the range at that position on."""
+        if at + 1 == len(self.ranges):
+            return range(0)
+        start = following = self.ranges[at][0]
+        step = self.ranges[at + 1][0] - start
+        while at < len(self.ranges) and self.ranges[at] == (following, following):
+            following += step
+            at += 1
+        return range(start, following, step)

@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
+
+from sqlalchemy import Connection
 
 from refab_common.bus.rpc import ask
 from refab_common.bus.streams import Session
@@ -15,6 +17,8 @@ from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
+from refab_common.errors import RefabError
+from refab_common.job_size import fitted
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, SessionTask, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
@@ -27,11 +31,14 @@ from refab_scheduler.adapters.search import Search
 from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
-from refab_scheduler.domain.queries.pages import merge_pages
-from refab_scheduler.domain.queries.views import STATES, ArchiveViews, JobViews
+from refab_scheduler.domain.queries.views import STATES, ArchiveRead, ArchiveViews, JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 
 Result = TypeVar("Result")
+
+UNLOCKED_TRIES = 3
+FEW_JOBS = 5
+"""Reading this many rows by their keys takes less time than handing the read to another connection."""
 
 
 class Scheduler(Service[SchedulerCore]):
@@ -45,6 +52,27 @@ class Scheduler(Service[SchedulerCore]):
         return await self.database.run(
             lambda connection: answer(self.core.views(archive.SqlArchive(connection), self.clock.now()))
         )
+
+    async def _read(self, start: Callable[[JobViews], ArchiveRead[Result]]) -> Result:
+        """Runs the first half of a query under the commit lock, and its read of the archive while the core works on.
+
+        A rescue between the two halves takes jobs out of the archive, so that neither half may have seen them. The
+        query is then repeated. The last try keeps the lock, so that a stream of rescues cannot delay it for ever.
+        """
+        for _ in range(UNLOCKED_TRIES):
+            async with self.committed_state():
+                read = await self._view(start)
+                rescues = self.core.rescues.count
+            try:
+                result = await self.database.read(partial(_read_archive, read))
+            except RefabError:
+                if self.core.rescues.count == rescues:
+                    raise
+            else:
+                if self.core.rescues.count == rescues:
+                    return result
+        async with self.committed_state():
+            return await self.database.run(partial(_read_archive, await self._view(start)))
 
     @cached_property
     def _meter(self) -> ThroughputMeter:
@@ -78,14 +106,18 @@ class Scheduler(Service[SchedulerCore]):
     async def run_background_work(self) -> None:
         await keep_expiring(self.database, self.committed, from_environment(ExpirySettings))
 
-    @handles
+    @handles_unlocked
     async def find_expired_jobs(self, query: requests.FindExpiredJobs) -> requests.ExpiredJobs:
-        gone = await self._view(lambda views: views.expired_among(query.submissions))
+        gone = await self._read(lambda views: views.start_expired_among(query.submissions))
         return requests.ExpiredJobs(submissions=tuple(gone))
 
     @handles
     async def get_job(self, query: requests.GetJob) -> Job:
-        return await self._view(lambda views: views.job(query.job))
+        return fitted(await self._view(lambda views: views.latest(query.job)))
+
+    @handles_unlocked
+    async def list_attempts(self, query: requests.ListAttempts) -> requests.AttemptPage:
+        return await self._read(lambda views: views.start_attempt_page(query))
 
     @handles
     async def get_assigned_job(self, query: GetAssignedJob) -> Job:
@@ -93,41 +125,20 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles_unlocked
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:
-        pages = await self._read_pages(
-            lambda views: views.live_page(query), lambda stored: ArchiveViews(stored).finished_page(query)
-        )
-        return merge_pages(*pages, query.limit)
+        return await self._read(lambda views: views.start_page(query))
 
     @handles_unlocked
     async def search_jobs(self, query: SearchJobs) -> requests.JobPage:
-        async with self.committed_state():
-            search = Search(query, self.core.store)
-        pages = await self._read_pages(search.live_page, search.finished_page)
-        return merge_pages(*pages, query.limit, newest_first=True)
-
-    async def _read_pages(
-        self, live: Callable[[JobViews], Result], finished: Callable[[archive.SqlArchive], Result]
-    ) -> tuple[Result, Result]:
-        """Reads unfinished jobs under the commit lock, and then finished jobs outside it, while the core works on."""
-        async with self.committed_state():
-            live_page = await self._view(live)
-            reopened = self.core.store.reopened
-        finished_page = await self.database.read(lambda connection: finished(archive.SqlArchive(connection)))
-        if self.core.store.reopened == reopened:
-            return live_page, finished_page
-        # A rescue took a submission out of the archive meanwhile, so it may be on neither page. That is rare.
-        async with self.committed_state():
-            live_page = await self._view(live)
-            return live_page, await self.database.read(lambda connection: finished(archive.SqlArchive(connection)))
+        return await self._read(lambda views: Search(query, self.core.store).start(views))
 
     @handles
     async def get_activity(self, query: GetActivity) -> Activity:
         throughput = self._meter.throughput(time.time())
         return await self._view(lambda views: activity(views, self.core.queues.by_id.values(), query, throughput))
 
-    @handles
+    @handles_unlocked
     async def find_rescuable(self, query: requests.FindRescuable) -> requests.RescueJobs:
-        return await self._view(lambda views: views.rescuable(query))
+        return await self._read(lambda views: views.start_rescuable(query))
 
     @handles
     async def count_jobs(self, query: requests.CountJobs) -> requests.Counts:
@@ -135,7 +146,7 @@ class Scheduler(Service[SchedulerCore]):
 
     @handles
     async def explain_job(self, query: requests.ExplainJob) -> requests.Explanation:
-        return await self._view(lambda views: views.reasons.explain(views.job(query.job)))
+        return await self._view(lambda views: views.reasons.explain(views.latest(query.job)))
 
     @handles
     async def list_namespaces(self, query: requests.ListNamespaces) -> requests.Namespaces:
@@ -147,21 +158,24 @@ class Scheduler(Service[SchedulerCore]):
         store = self.core.store
         used = {one.spec.stored_inputs for one in store.submissions.values()}
         for job in store.records.values():
-            if job.attempts:
-                used |= {job.attempts[-1].outputs, job.checkpoint}
+            used |= {job.attempts[-1].outputs if job.attempts else None, job.checkpoint}
         return Files(digests=tuple(sorted(one for one in used if one and one > query.after)[:5000]))
 
     @handles
     async def get_policy(self, query: requests.GetPolicy) -> requests.PolicyView:
         return self.core.plugins.profile.view
 
-    @handles
+    @handles_unlocked
     async def await_jobs(self, query: requests.AwaitJobs) -> requests.Progress:
-        condition = waiting.all_settled(self.core.store, query.jobs)
-        commit = await self.until(condition, query.patience, waiting.submission_keys(query.jobs), query.until_change)
-        if commit and len(query.jobs) == 1 and (job := waiting.job_archived_by(commit, query.jobs[0])):
-            return requests.Progress(jobs=dict.fromkeys(STATES, 0) | {job.state: 1}, settled=True)
-        return await self._view(lambda views: views.progress(query.jobs))
+        async with self.committed_state():
+            condition = waiting.all_settled(self.core.store, query.jobs)
+            keys = waiting.submission_keys(query.jobs)
+            commit = await self.until(condition, query.patience, keys, query.until_change)
+            if commit and len(query.jobs) == 1 and (job := waiting.job_archived_by(commit, query.jobs[0])):
+                return requests.Progress(jobs=dict.fromkeys(STATES, 0) | {job.state: 1}, settled=True)
+            if len(query.jobs) <= FEW_JOBS:
+                return await self._view(lambda views: views.progress(query.jobs))
+        return await self._read(lambda views: views.start_progress(query.jobs))
 
     @handles
     async def await_job(self, query: requests.AwaitJob) -> Job:
@@ -169,7 +183,11 @@ class Scheduler(Service[SchedulerCore]):
         condition = waiting.settled_or_attempt_ended(self.core.store, query)
         commit = await self.until(condition, query.patience, waiting.submission_keys([query.job]))
         just_ended = waiting.job_archived_by(commit, query.job) if commit else None
-        return just_ended or await self._view(lambda views: views.job(query.job))
+        return fitted(just_ended or await self._view(lambda views: views.latest(query.job)))
+
+
+def _read_archive(read: ArchiveRead[Result], connection: Connection) -> Result:
+    return read(ArchiveViews(archive.SqlArchive(connection)))
 
 
 async def serve(stop: asyncio.Event) -> None:

@@ -6,7 +6,9 @@ import logging
 import secrets
 import time
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,10 +19,9 @@ from refab_common.contracts.base import Notice, Reply, Request
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.requests.scheduler import ReserveId
-from refab_common.core import handles
 from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Service
+from refab_common.runtime.service import Service, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_workflow import archive
@@ -51,6 +52,7 @@ class Workflows(Service[WorkflowCore]):
         self._readers = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(READERS))
         self._cached_archived: dict[str, WorkflowGraph] = {}
         """The workflow last read from the archive. It is cached because clients ask for a graph page by page."""
+        self._loading_archived = asyncio.Lock()
         self._environment: tuple[str | None, dict[str, str]] = (None, {})
         """The environment variables last fetched from the gateway, with their digest."""
 
@@ -58,18 +60,28 @@ class Workflows(Service[WorkflowCore]):
         """Returns the reader of events. It is the kind that workers use, which gets only the events addressed to it."""
         return WorkerReader(workflows.WORKFLOW_TARGET, position, applied, self.deliver)
 
-    async def _views(self, *ids: str) -> WorkflowViews:
-        """Views of the core's workflows, and of these ones even if they are archived."""
-        numbers = {parse_job_id(id)[0] for id in ids}
-        graphs = {key: self.core.graphs[key] for key in map(str, numbers) if key in self.core.graphs}
-        if others := numbers - set(map(int, graphs)):
-            for key in await self.database.run(partial(archive.present, ids=others)):
-                if key not in self._cached_archived:
-                    if not (records := await self.database.run(partial(archive.records_of, id=key))):
-                        continue
-                    self._cached_archived = {key: await asyncio.to_thread(archive.rebuilt, key, records)}
-                graphs |= self._cached_archived
-        return WorkflowViews(ChainMap(self.core.graphs, graphs), self.clock.now())
+    @asynccontextmanager
+    async def _views(self, *ids: str) -> AsyncIterator[WorkflowViews]:
+        """Holds the commit lock, and yields views of the core's workflows and of these ones wherever they are.
+
+        Archived ones are loaded before, without the lock. A graph stays usable if the core archives it meanwhile.
+        """
+        keys = {str(parse_job_id(id)[0]) for id in ids}
+        async with self.committed_state():
+            graphs = {key: self.core.graphs[key] for key in keys if key in self.core.graphs}
+        if others := keys - graphs.keys():
+            for key in await self.database.read(partial(archive.present, ids=set(map(int, others)))):
+                graphs |= await self._load_archived(key)
+        async with self.committed_state():
+            yield WorkflowViews(ChainMap(self.core.graphs, graphs), self.clock.now())
+
+    async def _load_archived(self, key: str) -> dict[str, WorkflowGraph]:
+        async with self._loading_archived:
+            if key not in self._cached_archived:
+                if not (records := await self.database.read(partial(archive.records_of, id=key))):
+                    return {}
+                self._cached_archived = {key: await asyncio.to_thread(archive.rebuilt, key, records)}
+            return self._cached_archived
 
     async def run_background_work(self) -> None:
         retention = self.core.settings.workflow_retention
@@ -78,34 +90,42 @@ class Workflows(Service[WorkflowCore]):
             await self.database.run(partial(archive.expire, before=time.time() - retention))
             self._cached_archived = {}
 
-    @handles
+    @handles_unlocked
     async def get_graph(self, query: workflows.GetGraph) -> workflows.Graph:
-        return (await self._views(query.id)).graph(query)
+        async with self._views(query.id) as views:
+            return views.graph(query)
 
-    @handles
+    @handles_unlocked
     async def list_workflows(self, query: workflows.ListWorkflows) -> workflows.Workflows:
-        archived = await self.database.run(partial(archive.summaries, after=query.after, limit=WORKFLOWS_PER_PAGE + 1))
-        return (await self._views()).workflows(query.after, archived)
+        async with self.committed_state():  # Taken first, so that one which is archived meanwhile is not missed.
+            graphs = dict(self.core.graphs)
+        archived = await self.database.read(partial(archive.summaries, after=query.after, limit=WORKFLOWS_PER_PAGE + 1))
+        async with self.committed_state():
+            return WorkflowViews(graphs, self.clock.now()).workflows(query.after, archived)
 
-    @handles
+    @handles_unlocked
     async def describe(self, query: workflows.Describe) -> workflows.Described:
-        return (await self._views(query.id)).describe(query.id)
+        async with self._views(query.id) as views:
+            return views.describe(query.id)
 
-    @handles
+    @handles_unlocked
     async def list_members(self, query: workflows.ListMembers) -> workflows.Members:
         def has_news(views: WorkflowViews, id: str) -> bool:
             return views.is_settled(id) or bool(views.members(query).jobs)
 
-        views = await self._views_after_wait([query.id], has_news, query.patience)
-        return views.members(query).model_copy(update={"settled": views.is_settled(query.id)})
+        async with self._views(query.id) as views:
+            views = await self._wait(views, [query.id], has_news, query.patience)
+            return views.members(query).model_copy(update={"settled": views.is_settled(query.id)})
 
-    @handles
+    @handles_unlocked
     async def await_workflows(self, query: workflows.AwaitWorkflows) -> workflows.WorkflowProgress:
-        views = await self._views_after_wait(query.ids, WorkflowViews.is_settled, query.patience, query.until_change)
-        return views.progress(query.ids)
+        async with self._views(*query.ids) as views:
+            views = await self._wait(views, query.ids, WorkflowViews.is_settled, query.patience, query.until_change)
+            return views.progress(query.ids)
 
-    async def _views_after_wait(
+    async def _wait(
         self,
+        views: WorkflowViews,
         ids: Sequence[str],
         is_ready: Callable[[WorkflowViews, str], bool],
         seconds: float,
@@ -115,11 +135,11 @@ class Workflows(Service[WorkflowCore]):
         workflow_of = {id: str(parse_job_id(id)[0]) for id in ids}
 
         def condition() -> bool:
-            views = WorkflowViews(self.core.graphs, self.clock.now())
-            return all(is_ready(views, id) for id, workflow in workflow_of.items() if workflow in self.core.graphs)
+            current = replace(views, now=self.clock.now())
+            return all(is_ready(current, id) for id, workflow in workflow_of.items() if workflow in self.core.graphs)
 
         await self.until(condition, seconds, set(workflow_of.values()), until_change)
-        return await self._views(*ids)
+        return replace(views, now=self.clock.now())
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:

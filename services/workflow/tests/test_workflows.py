@@ -7,7 +7,7 @@ import pytest
 from refab import BadInput, Refused, Workflow
 from refab_common.bus.wire import MAX_EVENT_BYTES
 from refab_common.contracts.events import JobSubmitted
-from refab_common.contracts.workflows import AddNodes, GetGraph, NodeJobChanged, StartWorkflow
+from refab_common.contracts.workflows import AddNodes, GetGraph, ListMembers, NodeJobChanged, Source, StartWorkflow
 from refab_common.graphs import in_parts
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour
@@ -91,6 +91,37 @@ def test_a_retry_repeats_every_step_and_the_post_step_decides(harness):
     assert (harness.spec("a (post)").local, harness.spec("a").variables["REFAB_RETRY"]) == (True, "2")
     harness.end("a (post)")
     assert harness.why().state == "succeeded"
+
+
+def test_a_node_with_many_tries_has_a_small_record_and_remembers_all_its_jobs(harness):
+    flow = Workflow()
+    flow.add("a", "job", pre="before", retries=249)
+    harness.start(flow)
+    for _ in range(250):
+        harness.end("a (pre)", code=1)
+    assert harness.why().state == "failed"
+
+    harness.cluster.restart("workflow")
+
+    core = harness.cluster.parts["workflow"].core
+    assert max(len(progress.jobs) for progress in core.kinds["progress"].values()) <= 101
+    members = harness.flows.views.members(ListMembers(id=harness.id, earlier=True, limit=1000))
+    assert members.jobs == tuple(event.job for event in harness.cluster.published(JobSubmitted))
+    assert len(members.jobs) == 250
+    harness.cluster.advance(31 * 86400)
+    assert not core.kinds["earlier-jobs"]
+
+
+def test_workflows_with_large_variables_do_not_break_the_list(harness):
+    for _ in range(4):
+        harness.start(diamond())
+    for graph, size in zip(harness.flows.views.graphs.values(), (600_000, 600_000, 999_900, 10), strict=True):
+        graph.workflow.source = Source(path="/w.yaml", folder="/", variables={"A": "x" * size})
+    pages = [harness.flows.views.workflows(0)]
+    while pages[-1].next:
+        pages.append(harness.flows.views.workflows(int(pages[-1].next)))
+    assert len({view.id for page in pages for view in page.workflows}) == 4
+    assert max(len(page.model_dump_json()) for page in pages) < MAX_EVENT_BYTES
 
 
 def test_a_plain_node_is_retried_as_attempts_of_one_job(harness):

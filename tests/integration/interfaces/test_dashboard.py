@@ -249,6 +249,18 @@ def test_a_job_shows_its_live_output_and_its_memory_against_its_request(page, lo
     expect(memory).to_contain_text("had a peak of at least")
 
 
+def test_a_job_shows_its_latest_attempts_and_links_to_the_others(page, local):
+    job = local.client.submit("false", retries=22).id
+    local.await_state(job, "failed")
+    visit(page, f"jobs/{job}")
+    numbers = section(page, "Status").locator("tbody tr > :first-child")
+
+    expect(numbers).to_have_text([str(number) for number in range(14, 24)])
+    for link, first in (("Earlier", 4), ("First", 1), ("Later", 11), ("Latest of 23 attempts", 14)):
+        page.get_by_role("link", name=link, exact=True).click()
+        expect(numbers).to_have_text([str(number) for number in range(first, first + 10)])
+
+
 def test_devices_show_images_instances_loads_and_runs(page, local, tmp_path):
     visit(page, "devices")
     region, timeline = section(page, "n1/fpga0/0"), section(page, "Timeline")
@@ -381,7 +393,7 @@ def test_the_openapi_document_describes_every_route_and_has_a_page(page, local):
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', text)) <= api["components"]["schemas"].keys()
 
     visit(page, "api")
-    page.get_by_text("Submit a job or an array").click()
+    page.get_by_text("Submit a job or an array", exact=True).click()
     page.get_by_text("JobSpecInput").click()
     expect(page.get_by_role("row", name="command required list of string", exact=True)).to_be_visible()
 

@@ -1,21 +1,23 @@
 """The scheduler's archive on both databases: its view of attempts, its checks, and reading it beside the core."""
 
 import asyncio
+import json
 import threading
 
 import pytest
 from sqlalchemy import insert, text
 from sqlalchemy.exc import IntegrityError
 
-from refab_common.contracts.requests.scheduler import FindRescuable, ListJobs
+from refab_common.contracts.requests.scheduler import AwaitJobs, FindExpiredJobs, FindRescuable, ListAttempts, ListJobs
 from refab_common.contracts.watching import SearchJobs
-from refab_common.core import stored_row
+from refab_common.core import handlers_of, stored_row
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
 from refab_common.storage.upgrade import run_migrations, stored_revisions
 from refab_ops.backup.database_loader import DatabaseLoader
 from refab_scheduler.adapters import archive, expiry
 from refab_scheduler.app import Scheduler
+from refab_scheduler.domain.jobs.archive import job_json
 
 FAILED_ON_N1 = "SELECT job, number, exit_code, reason FROM attempts WHERE node = 'n1' AND reason IS NOT NULL"
 
@@ -24,8 +26,8 @@ async def store_rows(database, cluster):
     """Writes the rows of the cluster's scheduler with the statement that a commit uses."""
 
     def write(connection):
-        for table in (archive.submissions, archive.jobs):
-            for row in map(stored_row, cluster.parts["scheduler"].rows[table.name]):
+        for table in archive.metadata.tables.values():
+            for row in map(stored_row, cluster.parts["scheduler"].rows.get(table.name, ())):
                 connection.exec_driver_sql(database.upsert(table), tuple(row[name] for name in table.c.keys()))  # noqa: SIM118
 
     await database.run(write)
@@ -84,6 +86,41 @@ def test_sql_finds_what_failed_on_a_node_through_an_upgrade_a_rescue_and_expiry(
     run_with_database(database_url, tmp_path, check)
 
 
+def test_earlier_attempts_are_in_the_view_and_in_pages_and_expire_with_their_job(history, database_url, tmp_path):
+    job = history.submit(runtime=1, exit_code=7, retries=24, require="node=n1")
+    history.advance(1000)
+    core = history.parts["scheduler"].core
+
+    async def check(database):
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
+        await store_rows(database, history)
+        in_view = await ask(database, f"SELECT number, ended_at FROM attempts WHERE job = '{job}'")
+        assert in_view == [(one.number, one.ended_at) for one in history.job(job).attempts]
+        assert len(in_view) == 25
+        assert await database.run(lambda one: core.views(archive.SqlArchive(one)).job(job)) == history.job(job)
+
+        await expiry.expire(database, asyncio.Lock(), expiry.ExpirySettings(job_retention=1), history.now + 2)
+        assert await ask(database, "SELECT number FROM earlier_attempts") == []
+
+    run_with_database(database_url, tmp_path, check)
+
+
+def test_the_upgrade_splits_a_long_record_without_losing_an_attempt(database_url, tmp_path):
+    attempts = [{"node": f"n{number}", "checkpoint": "c" * 64 if number == 7 else None} for number in range(1, 1001)]
+    body = json.dumps({"id": "1", "submission": 1, "index": 0, "attempts": attempts})
+
+    async def check(database):
+        await database.run(lambda connection: run_migrations(connection, Scheduler.migrations, ["scheduler_2"]))
+        await database.run(lambda connection: connection.execute(insert(archive.jobs).values((1, 0, "failed", body))))
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
+        assert await ask(database, "SELECT number, node FROM attempts") == [(at, f"n{at}") for at in range(1, 1001)]
+        ((stored,),) = await ask(database, "SELECT body FROM jobs")
+        record = job_json.validate_json(stored)
+        assert (len(record.attempts), record.attempt_count, record.checkpoint) == (10, 1000, "c" * 64)
+
+    run_with_database(database_url, tmp_path, check)
+
+
 def test_a_null_character_in_one_message_does_not_break_the_view(database_url, tmp_path):
     body = r'{"id":"1","attempts":[{"node":"n1","reason":{"code":"cannot-start","message":"a\u0000b\\u0000"}}]}'
 
@@ -127,12 +164,9 @@ def test_a_restore_can_replace_the_tables_under_the_view(history, database_url, 
     run_with_database(database_url, tmp_path, check)
 
 
-@pytest.mark.parametrize("query", [ListJobs(fold=True), SearchJobs()], ids=["list", "search"])
-@pytest.mark.parametrize("meanwhile", ["finish", "rescue"])
-def test_the_core_commits_while_a_page_is_read_and_each_job_is_listed_once(
-    history, tmp_path, monkeypatch, query, meanwhile
-):
-    history.submit(runtime=50)
+@pytest.fixture
+def answer_slowly(history, tmp_path, monkeypatch):
+    """Answers a query, and lets `meanwhile` change the cluster and commit while the query waits for the archive."""
     reading, go_on, init = threading.Event(), threading.Event(), archive.SqlArchive.__init__
 
     def pause_the_reader(stored, connection):
@@ -141,23 +175,78 @@ def test_the_core_commits_while_a_page_is_read_and_each_job_is_listed_once(
             go_on.wait()
         init(stored, connection)
 
-    async def check():
+    async def answer(query, meanwhile):
         service = Scheduler(history.parts["scheduler"].core, RuntimeSettings(data_dir=tmp_path))
         await service.database.migrate(Scheduler.migrations, Scheduler.archive_tables)
         await store_rows(service.database, history)
-        page = asyncio.create_task((service.list_jobs if isinstance(query, ListJobs) else service.search_jobs)(query))
+        reply = asyncio.create_task(handlers_of(service)[type(query)](query))
         try:
-            await asyncio.to_thread(reading.wait, 60)
-            assert not service.committed.locked()
-            if meanwhile == "finish":
-                history.advance(100)
-            else:
-                history.ask(history.views.rescuable(FindRescuable(job="2")))
-            await store_rows(service.database, history)
+            assert await asyncio.to_thread(reading.wait, 30)
+            async with asyncio.timeout(30), service.committed:
+                meanwhile()
+                await store_rows(service.database, history)
+            assert not reply.done()
         finally:
             go_on.set()
-        assert sorted(job.id for job in (await page).jobs) == ["1", "2", "3", "4"]
+        await asyncio.wait([reply])
         await service.database.close()
+        return reply.result()
 
     monkeypatch.setattr(archive.SqlArchive, "__init__", pause_the_reader)
-    asyncio.run(check())
+    return lambda query, meanwhile: asyncio.run(answer(query, meanwhile))
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        (ListJobs(fold=True), "1 2 3 4"),
+        (SearchJobs(), "4 3 2 1"),
+        (ListJobs(), "1 2 3.4 3.5 4.1 4.2 4.3"),
+        (ListJobs(job="4"), "4.1 4.2 4.3"),
+    ],
+    ids=["folded", "search", "all", "unfinished array"],
+)
+@pytest.mark.parametrize("change", ["finish", "rescue"])
+def test_the_core_commits_while_a_page_is_read_and_each_job_is_listed_once(
+    history, answer_slowly, query, expected, change
+):
+    history.submit(runtime=50, array="1-3")
+    history.finish("4.2", 1)
+
+    def meanwhile():
+        if change == "finish":
+            history.advance(1000)
+        else:
+            for job in ("2", "4"):
+                history.ask(history.views.rescuable(FindRescuable(job=job)))
+
+    assert [job.id for job in answer_slowly(query, meanwhile).jobs] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("query", "is_right"),
+    [
+        (FindRescuable(job="3"), lambda command: len(command.jobs) == 2),
+        (FindExpiredJobs(submissions=(1, 2, 3)), lambda reply: reply.submissions == ()),
+        (ListAttempts(job="2"), lambda page: len(page.attempts) == 2),
+        (AwaitJobs(jobs=("1", "2", "3.4", "3.5", "1", "2")), lambda reply: reply.jobs["failed"] == 3),
+    ],
+    ids=lambda value: getattr(value, "type", ""),
+)
+def test_the_core_commits_while_other_queries_read_the_archive(history, answer_slowly, query, is_right):
+    assert is_right(answer_slowly(query, history.submit))
+
+
+def test_a_rescued_job_is_listed_as_pending_once_and_with_its_present_reason(history, tmp_path):
+    history.change_node("n2", cordoned=True)
+    history.ask(history.views.rescuable(FindRescuable(job="3")))
+    core, query = history.parts["scheduler"].core, ListJobs(state="pending")
+
+    async def check(database):
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
+        await store_rows(database, history)
+        page = await database.run(lambda connection: core.views(archive.SqlArchive(connection)).page(query))
+        assert page == history.views.page(query)
+        assert [job.id for job in page.jobs] == ["3.4", "3.5"]
+
+    run_with_database(None, tmp_path, check)

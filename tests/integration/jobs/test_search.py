@@ -10,7 +10,7 @@ from refab_common.contracts.watching import SearchJobs
 from refab_common.storage.database import open_database
 from refab_scheduler.adapters import archive, search
 from refab_scheduler.app import Scheduler
-from refab_scheduler.domain.queries.pages import merge_pages
+from refab_scheduler.domain.queries.views import ArchiveViews
 
 NAMES = ("Align", "realign", "100%", "a_b", "axb", "Übung")
 
@@ -36,7 +36,7 @@ def with_archive(cluster, database_url, folder, check):
 
 def search_page(core, stored, query):
     one = search.Search(query, core.store)
-    return merge_pages(one.live_page(core.views(stored)), one.finished_page(stored), query.limit, newest_first=True)
+    return one.start(core.views(stored))(ArchiveViews(stored))
 
 
 def all_pages(ask):

@@ -80,7 +80,9 @@ def jobs(
 ) -> None:
     """List jobs, finished ones too."""
     fold = not (json or id)  # A folded list has one row for each array, and not one for each of its jobs.
-    found = refab.Client().jobs(id, state=state, user=user, namespace=namespace, name=name, since=since, fold=fold)
+    found = refab.Client().jobs(
+        id, state=state, user=user, namespace=namespace, name=name, since=since, fold=fold, all_attempts=json
+    )
     print_report(json, found, _print_jobs, if_empty="No jobs.")
 
 

@@ -57,7 +57,7 @@ def usage(
         _show_job(client, job, attempt, json)
     else:
         # With `fold`, an array is listed as one entry.
-        jobs = [job for job in client.jobs(id, fold=not id) if job.attempts]
+        jobs = [job for job in client.jobs(id, fold=not id, all_attempts=False) if job.attempts]
         _list_jobs(jobs if id else jobs[-LISTED_JOBS:], json)
         if job and not json and job.workflow != job.id:  # A workflow's jobs have names of their own.
             say()

@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
-from refab.connection import CALL_RETRY_TIMEOUT, Connection, checked_id
+from refab.calls.attempts import AttemptCalls
+from refab.connection import CALL_RETRY_TIMEOUT
 from refab.replies import StoredFile
 from refab_common.contracts.files import Listing
-from refab_common.contracts.jobs import Job, JobSpec
+from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
 from refab_common.system.listings import PathPlaceholders, StoredContent, Unpacking, explaining, find_inputs, pack
@@ -14,7 +15,7 @@ from refab_common.system.listings import PathPlaceholders, StoredContent, Unpack
 DIGESTS_PER_CALL = 1000
 
 
-class FileCalls(Connection):
+class FileCalls(AttemptCalls):
     """The part of `Client` that uploads a job's inputs and downloads its outputs."""
 
     def store_inputs(self, spec: JobSpec) -> JobSpec:
@@ -52,7 +53,7 @@ class FileCalls(Connection):
 
     def fetch(self, id: str, folder: str | os.PathLike[str] = ".", checkpoint: bool = False) -> list[str]:
         """Writes a job's stored outputs, or its last checkpoint, into a folder. Returns the files' paths in it."""
-        job = self._call(Job, f"/jobs/{checked_id(id)}")
+        job = self._get_job(id)
         stored = (attempt.checkpoint if checkpoint else attempt.outputs for attempt in reversed(job.attempts))
         if not (digest := next(filter(None, stored), None)):
             advice = "name one job of the array" if job.counts else f"it is {job.state}"

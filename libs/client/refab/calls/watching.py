@@ -1,6 +1,7 @@
 """Adds the client's methods that summarise the cluster and search for jobs."""
 
-from refab.connection import Connection, with_query
+from refab.calls.attempts import LATEST_ATTEMPTS, AttemptCalls
+from refab.connection import with_query
 from refab_common.contracts.api.watching import EventTypes, Overview
 from refab_common.contracts.health import Health
 from refab_common.contracts.requests.scheduler import JobPage
@@ -8,7 +9,7 @@ from refab_common.contracts.requests.scheduler import JobPage
 __all__ = ["EventTypes", "Overview", "WatchingCalls"]
 
 
-class WatchingCalls(Connection):
+class WatchingCalls(AttemptCalls):
     """The part of `Client` behind `refab top` and `refab doctor`."""
 
     def overview(self) -> Overview:
@@ -27,7 +28,10 @@ class WatchingCalls(Connection):
         namespace: str | None = None,
         before: str | None = None,
         limit: int = 50,
+        all_attempts: bool = True,
     ) -> JobPage:
         """Finds jobs and arrays with the text in their name, the newest first. Pass `next` as `before` for more."""
         filters = {"text": text, "state": state, "user": user, "namespace": namespace}
-        return self._call(JobPage, with_query("/search", **filters, before=before, limit=limit))
+        path = with_query("/search", **filters, before=before, limit=limit, max_attempts=LATEST_ATTEMPTS)
+        page = self._call(JobPage, path)
+        return JobPage(jobs=tuple(map(self._with_all_attempts, page.jobs)), next=page.next) if all_attempts else page

@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refab.connection import Connection, checked_id
+from refab.calls.attempts import AttemptCalls
+from refab.connection import checked_id
 from refab.submission import choose_namespace, make_environment, working_folder
 from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
-from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
 from refab_common.job_options.value_types import Word
@@ -49,7 +49,7 @@ def check_complete(described: "Described") -> None:
         raise BadInput("\n".join(missing[:10]) + more)
 
 
-class WorkflowCalls(Connection):
+class WorkflowCalls(AttemptCalls):
     """The part of `Client` that is about workflows."""
 
     def reserve_id(self, namespace: str | None = None) -> str:
@@ -124,7 +124,7 @@ class WorkflowCalls(Connection):
         A workflow that you submitted from a file is read again. For one built in Python, you can pass a corrected
         `workflow`.
         """
-        job = self._call(Job, f"/jobs/{checked_id(id)}")
+        job = self._get_job(id, all_attempts=False)
         if job.workflow != job.id.partition(".")[0]:
             warning = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
             return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})), warnings=(warning,))

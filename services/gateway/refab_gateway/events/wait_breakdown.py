@@ -22,6 +22,7 @@ from refab_gateway.backend import Backend
 from refab_gateway.events.job_filter import JobFilter
 from refab_gateway.events.messages import CLOCK_SKEW_SECONDS, MALFORMED, events_in
 from refab_gateway.events.reader import Sink, read_events, shortly_before
+from refab_gateway.queries.attempts import with_attempts
 from refab_gateway.queries.jobs import get_job
 
 READ_TIMEOUT = 10.0
@@ -54,6 +55,7 @@ class _Interval(NamedTuple):
 async def break_down_wait(backend: Backend, caller: Caller, id: str) -> Wait:
     job = await get_job(backend, id)
     caller.check_may_read(job)
+    job = await with_attempts(backend, job)
     if job.counts is not None:
         raise Refused(f"job {id} is an array; ask about one of its jobs")
     end = _last_start(job)

@@ -29,7 +29,7 @@ from refab_gateway.backend import Backend
 from refab_gateway.queries.usage import lacks_its_peak, with_peaks
 
 MONITOR_TIMEOUT = 1.0
-_FIELDS_FROM_NODES_JOB = ("attempts", "exit_code", "peak_memory_bytes", "spec", "namespace")
+_FIELDS_FROM_NODES_JOB = ("attempts", "earlier_attempts", "exit_code", "peak_memory_bytes", "spec", "namespace")
 """A workflow's node shows these fields of its `current` job, which is that of its present or last step."""
 
 
@@ -49,7 +49,8 @@ async def get_job(backend: Backend, id: str, retry_timeout: float = 2) -> Job:
         (latest,) = await with_usage(backend, [await backend.ask(GetJob(job=described.current))])
     except NotFound:  # A workflow can outlast the records of its jobs.
         return described.job
-    return described.job.model_copy(update={name: getattr(latest, name) for name in _FIELDS_FROM_NODES_JOB})
+    fields = {name: getattr(latest, name) for name in _FIELDS_FROM_NODES_JOB}
+    return described.job.model_copy(update=fields | {"current_job": latest.id})
 
 
 async def explain_job(backend: Backend, id: str) -> Explanation:

@@ -20,6 +20,7 @@ from refab_common.units import KIB
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.http.io import Write
+from refab_gateway.queries.attempts import attempts_from
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node, submissions_of
 
 POLL_SECONDS = 1.0
@@ -47,8 +48,8 @@ class LogQuery(Model):
 
 async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, write: Write) -> None:
     def check_attempt(job: Job) -> None:
-        if job.id == id and len(job.attempts) < (query.attempt or 0):
-            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {len(job.attempts)}")
+        if job.id == id and job.attempt_count < (query.attempt or 0):
+            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {job.attempt_count}")
 
     sender = _LogSender(backend, query, write)
     first, attempt, offset = (query.cursor or ":1:0").split(":")
@@ -90,7 +91,7 @@ async def _jobs_from(
         yield await backend.ask(GetJob(job=after))
     while True:
         # `tried` leaves out the jobs that no worker has had yet, and that so have no output.
-        page = await backend.ask(ListJobs(job=id, after=after, limit=100, tried=not follow))
+        page = await backend.ask(ListJobs(job=id, after=after, limit=100, tried=not follow, compact=True))
         for job in page.jobs:
             yield job
         if (after := page.next) is None:
@@ -116,9 +117,9 @@ class _LogSender:
 
     async def send(self, job: Job, position: tuple[int, int] | None) -> Job:
         """Sends from `position`, an attempt and an offset, or from where the query says. Gives the job as last seen."""
-        replaced = job.attempts[:-1] if job.spec.retry_output == "replace" else ()
+        replaced = max(0, job.attempt_count - 1) if job.spec.retry_output == "replace" else 0
         self._job = job.id
-        self._attempt, self._offset = position or (self._query.attempt or len(replaced) + 1, 0)
+        self._attempt, self._offset = position or (self._query.attempt or replaced + 1, 0)
         if self._query.tail is not None and not position:
             await self._seek_tail(job, self._query.tail)
         await self._send_ended_attempts(job)
@@ -160,6 +161,13 @@ class _LogSender:
     def _is_wanted(self, attempt: int) -> bool:
         return self._query.attempt in (None, attempt)
 
+    async def _wanted_attempts(self, job: Job) -> AsyncIterator[Attempt]:
+        """Yields the attempts from the position on, as long as the query asks for them."""
+        async for attempt in attempts_from(self._backend, job, self._attempt):
+            if not self._is_wanted(attempt.number):
+                return
+            yield attempt
+
     def _is_over(self, job: Job) -> bool:
         return job.state not in ("pending", "running") or not self._is_wanted(self._attempt)
 
@@ -169,7 +177,7 @@ class _LogSender:
     async def _seek_tail(self, job: Job, lines: int) -> None:
         """Moves the position to the start of the last lines, searching back through the attempts as far as a gap."""
         is_at_end = True
-        for attempt in reversed([one for one in job.attempts[self._attempt - 1 :] if self._is_wanted(one.number)]):
+        for attempt in reversed([one async for one in self._wanted_attempts(job)]):
             self._attempt = attempt.number
             self._offset = await self._await_length(self._length(attempt) or 0)
             while self._offset and lines:
@@ -248,8 +256,8 @@ class _LogSender:
 
     async def _send_ended_attempts(self, job: Job) -> None:
         """Sends the rest of every attempt that has ended, and moves the position past them."""
-        for attempt in job.attempts:
-            if attempt.number == self._attempt and attempt.outcome and self._is_wanted(attempt.number):
+        async for attempt in self._wanted_attempts(job):
+            if attempt.number == self._attempt and attempt.outcome:
                 await self._send_rest_of(attempt)
                 self._attempt, self._offset = attempt.number + 1, 0
 

@@ -23,7 +23,7 @@ def _completed(job: Job, peaks: dict[tuple[str, int], Peak]) -> Job:
     if job.state == "pending":
         return job.model_copy(update={"attempts": attempts})
     last = attempts[-1]
-    figures = {"peak_memory_bytes": last.peak_memory_bytes, "warnings": _warnings(job, last)}
+    figures = {"peak_memory_bytes": last.peak_memory_bytes, "warnings": job.warnings + _warnings(job, last)}
     return job.model_copy(update={"attempts": attempts, **figures})
 
 

@@ -6,10 +6,12 @@ from refab_common.contracts.api.replies import StoredFile
 from refab_common.contracts.base import Digest
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.transfers import FindMissingFiles
+from refab_common.errors import NotFound
 from refab_common.limits import LARGEST_IMAGE, LARGEST_JOB_FILE
 from refab_gateway.filestore.store import JOB_FILES
 from refab_gateway.http.io import BYTES, StreamedResponse, Write, read_body
 from refab_gateway.http.routing import RouteGroup
+from refab_gateway.queries.attempts import with_attempts
 from refab_gateway.queries.jobs import get_job
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
 
@@ -43,7 +45,10 @@ async def download_job_file(id: JobId, digest: str, backend: CurrentBackend, cal
     """
     job = await get_job(backend, id)
     caller.check_may_read(job)
-    await backend.file_ownership.check_made_by(job, digest)
+    try:
+        await backend.file_ownership.check_made_by(job, digest)
+    except NotFound:  # Most downloads are of the latest attempts' files, so the others are fetched only now.
+        await backend.file_ownership.check_made_by(await with_attempts(backend, job), digest)
     return await download(digest, backend)
 
 

@@ -3,24 +3,29 @@
 from functools import partial
 from typing import Annotated, Literal, get_args
 
-from fastapi import Body, Request, Response
-from pydantic import BeforeValidator
+from fastapi import Body, Query, Request, Response
+from pydantic import BeforeValidator, Field
 
+from refab_common.contracts import watching
 from refab_common.contracts.api.replies import Wait
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.scheduler import (
+    AttemptPage,
     AwaitJobs,
     Changed,
     ChangeJob,
+    CompactJobPage,
     Explanation,
     JobPage,
+    ListAttempts,
     ListJobs,
     Progress,
 )
-from refab_common.contracts.watching import SearchJobs
 from refab_common.errors import NotFound
+from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import visible_explanation, visible_jobs
+from refab_gateway.backend import Backend
 from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.events.wait_breakdown import break_down_wait
 from refab_gateway.http.disconnects import ending_on_disconnect
@@ -28,6 +33,7 @@ from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
 from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries import job_changes, jobs
+from refab_gateway.queries.attempts import MOST_ATTEMPTS, page_with_attempts, with_attempts
 from refab_gateway.queries.cluster import with_pools
 from refab_gateway.queries.logs import LogQuery, send_logs
 from refab_gateway.routes.parameters import (
@@ -40,9 +46,15 @@ from refab_gateway.routes.parameters import (
 group = RouteGroup("Jobs")
 
 
+class MaxAttemptsInput(RouteInput):
+    """How many of a job's latest attempts to include. The job's `earlier_attempts` says how many are left out."""
+
+    max_attempts: int = Field(default=MOST_ATTEMPTS, ge=1, le=MOST_ATTEMPTS)
+
+
 # `among` is only for the gateway, which uses it to list a workflow's jobs by their ids.
 @fields_of(ListJobs, without=("among",))
-class ListJobsInput(RouteInput):
+class ListJobsInput(MaxAttemptsInput):
     """Which jobs to list. With `fold`, an array is one entry."""
 
     ignored_keys = ()
@@ -50,14 +62,22 @@ class ListJobsInput(RouteInput):
     since: QueryTime | None = None
 
 
-@group.get("/jobs", role="viewer")
-async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, caller: CurrentCaller) -> JobPage:
+@group.get("/jobs", role="viewer", response_model=JobPage)
+async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, caller: CurrentCaller) -> Response:
     """List jobs, the oldest first.
 
-    Pass the reply's `next` as `after` until it is null.
+    Pass the reply's `next` as `after` until it is null. With `compact`, only the first job of each array on a page has
+    `spec.array`, which keeps the page small if that is a long list of indexes.
     """
     page = await jobs.list_jobs(backend, ListJobs(**dict(query)))
-    return JobPage(jobs=visible_jobs(caller, await jobs.with_usage(backend, page.jobs)), next=page.next)
+    page = await _as_shown(backend, caller, page, query.max_attempts)
+    kind = CompactJobPage if dict(query)["compact"] else JobPage
+    return Response(kind(jobs=page.jobs, next=page.next).model_dump_json(), media_type="application/json")
+
+
+@fields_of(watching.SearchJobs)
+class SearchJobs(MaxAttemptsInput):
+    """Which jobs and arrays to find."""
 
 
 @group.get("/search", role="viewer")
@@ -66,7 +86,12 @@ async def search(query: FromQuery[SearchJobs], backend: CurrentBackend, caller: 
 
     Pass the reply's `next` as `before` for more.
     """
-    page = await jobs.search_jobs(backend, query)
+    page = await jobs.search_jobs(backend, watching.SearchJobs(**dict(query)))
+    return await _as_shown(backend, caller, page, query.max_attempts)
+
+
+async def _as_shown(backend: Backend, caller: Caller, page: JobPage, max_attempts: int) -> JobPage:
+    page = await page_with_attempts(backend, page, max_attempts)
     return JobPage(jobs=visible_jobs(caller, await jobs.with_usage(backend, page.jobs)), next=page.next)
 
 
@@ -82,10 +107,40 @@ async def wait(query: AwaitJobs, backend: CurrentBackend, request: Request) -> P
 
 
 @group.get("/jobs/{id}", role="viewer")
-async def get_job(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Job:
-    """Describe one job, array or workflow."""
-    found = await jobs.with_usage(backend, [await jobs.get_job(backend, id)])
-    return visible_jobs(caller, found)[0]
+async def get_job(
+    id: JobId,
+    backend: CurrentBackend,
+    caller: CurrentCaller,
+    max_attempts: Annotated[int, Query(ge=1, le=MOST_ATTEMPTS)] = MOST_ATTEMPTS,
+) -> Job:
+    """Describe one job, array or workflow.
+
+    It has its latest `max_attempts` attempts, at most 5,000, and `earlier_attempts` counts those that are left out.
+    """
+    job = await with_attempts(backend, await jobs.get_job(backend, id), max_attempts)
+    return visible_jobs(caller, await jobs.with_usage(backend, [job]))[0]
+
+
+@fields_of(ListAttempts, without=("job",))
+class ListAttemptsInput(RouteInput):
+    """Which of a job's attempts to list."""
+
+
+@group.get("/jobs/{id}/attempts", role="viewer")
+async def list_attempts(
+    id: JobId, query: FromQuery[ListAttemptsInput], backend: CurrentBackend, caller: CurrentCaller
+) -> AttemptPage:
+    """List a job's attempts, the oldest first.
+
+    The page begins after the attempt with the number `after`. Pass the reply's `next` as `after` until it is null.
+    """
+    job = await jobs.get_job(backend, id)
+    if not job.attempt_count:
+        return AttemptPage(attempts=())
+    page = await backend.ask(ListAttempts(**dict(query), job=job.current_job or job.id))
+    job = job.model_copy(update={"id": job.current_job or job.id, "attempts": page.attempts})
+    (shown,) = visible_jobs(caller, await jobs.with_usage(backend, [job]))
+    return AttemptPage(attempts=shown.attempts, next=page.next)
 
 
 @group.get("/jobs/{id}/why", role="viewer")

@@ -19,6 +19,7 @@ from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries import job_changes
+from refab_gateway.queries.attempts import MOST_ATTEMPTS, with_attempts
 from refab_gateway.queries.jobs import with_usage
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
 
@@ -84,6 +85,7 @@ async def run(body: RunJobInput, backend: CurrentBackend, caller: CurrentCaller,
     submitted = await submit(body, backend, caller)
     async with ending_on_disconnect(request):
         job = await backend.ask(AwaitJob(job=submitted.id, patience=body.patience))
+    job = await with_attempts(backend, job, MOST_ATTEMPTS)
     return SubmittedJob(**dict(submitted), job=(await with_usage(backend, [job]))[0])
 
 

@@ -29,9 +29,9 @@ async def series(id: JobId, query: FromQuery[GetSeriesInput], backend: CurrentBa
     job = await get_job(backend, id)
     if job.counts:  # Only an array or a workflow has these counts of its jobs by state.
         raise BadInput(f"job {job.id} is an array; name one of its jobs, as {job.id}.INDEX")
-    attempt = query.attempt or max(1, len(job.attempts))
-    if attempt > len(job.attempts):
-        raise NotFound(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
+    attempt = query.attempt or max(1, job.attempt_count)
+    if attempt > job.attempt_count:
+        raise NotFound(f"job {job.id} has had {plural(job.attempt_count, 'attempt')}")
     job_of_node = (await backend.ask(Describe(id=job.id))).current if is_workflow_or_node(job) else None
     return await backend.ask(GetSeries(job=job_of_node or job.id, attempt=attempt))
 

@@ -2,9 +2,11 @@
 
 A job's `position` is its index in its array, and `body` is the whole record as JSON. A submission that is being rescued
 has the end time `REVIVED`, and its rescued jobs have the state `pending`, so that queries skip those rows.
+The table `earlier_attempts` has the attempts that no longer fit in a job's record, whether or not that job has ended.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from sqlalchemy import (
     BigInteger,
@@ -26,9 +28,9 @@ from sqlalchemy import (
 
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import ListJobs
-from refab_scheduler.adapters.archive_sql import create_view_and_checks
-from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, job_json, submission_json
-from refab_scheduler.domain.model.jobs import Submission
+from refab_scheduler.adapters.archive_sql import create_newest_view_and_checks
+from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, attempt_json, job_json, submission_json
+from refab_scheduler.domain.model.jobs import AttemptRecord, Submission
 
 metadata = MetaData()
 
@@ -58,9 +60,19 @@ jobs = Table(
     sqlite_with_rowid=False,
 )
 
+earlier_attempts = Table(
+    "earlier_attempts",
+    metadata,
+    Column("submission", BigInteger, primary_key=True, autoincrement=False),
+    Column("position", BigInteger, primary_key=True, autoincrement=False),
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("body", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 Index("submissions_searched", *(column for column in submissions.c if column.name != "body"))
 Index("jobs_by_state", jobs.c.submission, jobs.c.state, jobs.c.position)
-event.listen(metadata, "after_create", lambda _, connection, **options: create_view_and_checks(connection))
+event.listen(metadata, "after_create", lambda _, connection, **options: create_newest_view_and_checks(connection))
 
 EXPIRED = -1.0
 """The end time of a submission whose rows are being deleted."""
@@ -69,6 +81,9 @@ IDS_PER_QUERY = 10_000
 _is_finished = (submissions.c.ended_at != EXPIRED) & (submissions.c.ended_at != REVIVED)
 _bodies = select(submissions.c.body).where(_is_finished)
 _bodies_by_id = _bodies.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
+
+_totals = select(*submissions.c["id", "succeeded", "failed", "cancelled"]).where(_is_finished)
+_totals_by_id = _totals.where(submissions.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class SqlArchive:
@@ -90,11 +105,24 @@ class SqlArchive:
         return sorted(self.by_ids(self._connection.scalars(ids).all()), key=lambda submission: submission.id)
 
     def by_ids(self, ids: Sequence[int]) -> list[Submission]:
-        parts = (ids[start : start + IDS_PER_QUERY] for start in range(0, len(ids), IDS_PER_QUERY))
-        bodies = (body for part in parts for body in self._connection.scalars(_bodies_by_id, {"ids": part}))
-        return [submission_json.validate_json(body) for body in bodies]
+        return [submission_json.validate_json(row.body) for row in self._rows_by_id(_bodies_by_id, ids)]
+
+    def totals(self, ids: Sequence[int]) -> dict[int, tuple[int, int, int]]:
+        return {row.id: (row.succeeded, row.failed, row.cancelled) for row in self._rows_by_id(_totals_by_id, ids)}
+
+    def _rows_by_id(self, query: Select[Any], ids: Sequence[int]) -> Iterator[Any]:
+        for start in range(0, len(ids), IDS_PER_QUERY):
+            yield from self._connection.execute(query, {"ids": ids[start : start + IDS_PER_QUERY]})
+
+    def earlier_attempts(self, submission: int, position: int, numbers: range) -> list[AttemptRecord]:
+        columns = earlier_attempts.c
+        of_job = select(columns.body).where(columns.submission == submission, columns.position == position)
+        page = of_job.where(columns.number >= numbers.start, columns.number < numbers.stop).order_by(columns.number)
+        return [attempt_json.validate_json(body) for body in self._connection.scalars(page)]
 
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
+        if state == "pending":  # Such rows are those of rescued jobs, which the core has again.
+            return []
         key = (jobs.c.submission, jobs.c.position)
         found: list[ArchivedJob] = []
         later = [number for number in ids if number > after[0]]

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Select, delete, func, select, tuple_, update
 from refab_common.contracts.base import Duration, Model
 from refab_common.storage.database import Database
 from refab_common.units import plural
-from refab_scheduler.adapters.archive import EXPIRED, jobs, submissions
+from refab_scheduler.adapters.archive import EXPIRED, earlier_attempts, jobs, submissions
 
 ROWS_AT_ONCE = 5000
 """A longer transaction would hold up commits and the lease."""
@@ -90,9 +90,9 @@ def _mark_expired(connection: Connection, cutoff: float) -> list[int]:
 def _delete_marked(connection: Connection) -> bool:
     """Delete some rows of the submissions that are marked as expired. Returns True if there may be more."""
     marked = select(submissions.c.id).where(submissions.c.ended_at == EXPIRED)
-    key = (jobs.c.submission, jobs.c.position)
-    some = select(*key).where(jobs.c.submission.in_(marked)).limit(ROWS_AT_ONCE)
-    if connection.execute(delete(jobs).where(tuple_(*key).in_(some))).rowcount:
-        return True
+    for table in (earlier_attempts, jobs):
+        some = select(*table.primary_key).where(table.c.submission.in_(marked)).limit(ROWS_AT_ONCE)
+        if connection.execute(delete(table).where(tuple_(*table.primary_key).in_(some))).rowcount:
+            return True
     connection.execute(delete(submissions).where(submissions.c.ended_at == EXPIRED))
     return False

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.core import stored_row
-from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, job_json, submission_json
-from refab_scheduler.domain.model.jobs import Submission
+from refab_scheduler.domain.jobs.archive import REVIVED, ArchivedJob, attempt_json, job_json, submission_json
+from refab_scheduler.domain.model.jobs import AttemptRecord, Submission
 from refab_scheduler.domain.queries.views import ArchiveViews
 
 Record = TypeVar("Record")
@@ -31,6 +31,8 @@ class MemoryArchive:
         self._ids = sorted(self._submissions)
         latest = {(row["submission"], row["position"]): row for row in rows.get("jobs", [])}
         self._jobs = sorted((*at, row["state"], row) for at, row in latest.items() if row["state"] != "pending")
+        attempts = rows.get("earlier_attempts", [])
+        self._attempts = {(row["submission"], row["position"], row["number"]): row for row in attempts}
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
         later = (self.by_ids([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
@@ -46,6 +48,14 @@ class MemoryArchive:
         rows = (self._jobs[at] for at in range(start, end))
         found = islice((row for row in rows if row[0] in wanted and state in (None, row[2])), limit)
         return [ArchivedJob(number, index, final, _body(row, job_json)) for number, index, final, row in found]
+
+    def totals(self, ids: Sequence[int]) -> dict[int, tuple[int, int, int]]:
+        return {one.id: (one.succeeded, one.failed, one.cancelled) for one in self.by_ids(ids)}
+
+    def earlier_attempts(self, submission: int, position: int, numbers: range) -> list[AttemptRecord]:
+        """A replay lacks the attempts that had left their records before its first snapshot."""
+        rows = (self._attempts.get((submission, position, number)) for number in numbers)
+        return [_body(row, attempt_json) for row in rows if row]
 
 
 def _body(row: dict[str, Any], adapter: TypeAdapter[Record]) -> Record:

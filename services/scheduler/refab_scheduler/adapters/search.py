@@ -2,20 +2,21 @@
 
 import heapq
 from collections.abc import Iterable
+from typing import cast
 
 from refab_common.contracts.requests.scheduler import JobPage, ListJobs
 from refab_common.contracts.watching import SearchJobs
 from refab_scheduler.adapters.archive import SqlArchive
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import Submission
-from refab_scheduler.domain.queries.pages import fill_page
-from refab_scheduler.domain.queries.views import ArchiveViews, JobViews
+from refab_scheduler.domain.queries.pages import fill_page, merge_pages
+from refab_scheduler.domain.queries.views import ArchiveRead, ArchiveViews, JobViews
 
 IDS_PER_SEARCH = 50_000
 
 
 class Search:
-    """One search, which has a page of unfinished submissions and a page of finished ones for the caller to merge."""
+    """One search, which merges a page of unfinished submissions with a page of finished ones."""
 
     def __init__(self, query: SearchJobs, store: JobStore) -> None:
         self._query = query
@@ -25,14 +26,14 @@ class Search:
         last = store.last_id_up_to(min(query.before or 2**62, store.counters.submission + 1) - 1)
         self._ids = range(max(1, last + 1 - IDS_PER_SEARCH), last + 1)
 
-    def live_page(self, views: JobViews) -> JobPage:
-        """The page of the unfinished submissions."""
+    def start(self, views: JobViews) -> ArchiveRead[JobPage]:
         text = self._query.text.lower()
         named = (one for one in self._store.submissions.values() if one.id in self._ids and text in one.name.lower())
-        return self._page(views, (one for one in named if views.matches(one, self._filters)))
+        live = self._page(views, (one for one in named if views.matches(one, self._filters)))
+        return lambda archived: merge_pages(live, self._finished_page(archived), self._query.limit, newest_first=True)
 
-    def finished_page(self, archive: SqlArchive) -> JobPage:
-        return self._page(ArchiveViews(archive), archive.newest(self._filters, self._query.text, self._ids))
+    def _finished_page(self, views: ArchiveViews) -> JobPage:
+        return self._page(views, cast(SqlArchive, views.archive).newest(self._filters, self._query.text, self._ids))
 
     def _page(self, views: ArchiveViews, found: Iterable[Submission]) -> JobPage:
         newest = heapq.nlargest(self._filters.limit, found, key=lambda submission: submission.id)

@@ -4,6 +4,7 @@ from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts import events, image_builds, workflows
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.jobs import Shape
+from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.resources import Node
@@ -11,6 +12,8 @@ from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, Tick, handles
 from refab_common.errors import RefabError, Refused
 from refab_common.indexes import Indexes
+from refab_common.job_size import json_bytes
+from refab_common.limits import check_size
 from refab_scheduler.domain.allocations.dispatch import Dispatcher
 from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.allocations.table import AllocationTable
@@ -189,6 +192,7 @@ class SchedulerCore(Core):
     @handles
     def submit(self, request: requests.SubmitJob) -> requests.Submitted:
         if (accepted := self._keys.find(request)) is None:
+            check_size("the job's description", json_bytes(request.spec), MAX_SPEC_BYTES, "shorten its longest options")
             self.namespaces.check(request.namespace)
             self._dependencies.check(request.spec, request.ended)
             if request.id:
@@ -228,6 +232,9 @@ class SchedulerCore(Core):
             return requests.Rescued(jobs=0, is_stale=True)
         self.namespaces.check(submission.namespace)
         self._dependencies.check(submission.spec, request.ended)
+        if request.only_shortens:
+            self.rescues.shorten_records(request)
+            return requests.Rescued(jobs=0, is_stale=True)
         if count := self.rescues.apply(submission, request):
             self._dependencies.add_waiter(submission, request.ended)
         return requests.Rescued(jobs=count)

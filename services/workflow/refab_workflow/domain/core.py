@@ -104,7 +104,7 @@ class WorkflowCore(Core):
         """For each workflow that waits for a submit delay, when that delay ends."""
 
     def _add(self, workflow: Workflow) -> WorkflowRunner:
-        runner = self._runners[workflow.id] = WorkflowRunner(self, workflow, self.workflows, self._plans.progress)
+        runner = self._runners[workflow.id] = WorkflowRunner(self, workflow, self.workflows, self._plans)
         self.graphs[workflow.id] = runner.graph
         return runner
 

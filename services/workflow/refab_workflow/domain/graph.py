@@ -166,6 +166,12 @@ class WorkflowGraph:
             vertex.throttles = ()
             vertex.failed_ancestor = None
 
+    def job_batch_keys(self, vertex: Vertex) -> list[str]:
+        return [self.job_batch_key(vertex, batch) for batch in range(vertex.progress.job_batches)]
+
+    def job_batch_key(self, vertex: Vertex, batch: int) -> str:
+        return f"{self.key(vertex)} {batch}"
+
     def key(self, vertex: Vertex) -> str:
         return f"{self.workflow.id}.{vertex.number}"
 

@@ -33,6 +33,8 @@ class PlanStore:
         self._parts = Records(core, "parts", Part)
         self._plans = Records(core, "plans", Plan)
         self.progress = Records(core, "progress", Progress)
+        self.earlier_jobs = Records(core, "earlier-jobs", list[int])
+        """The ids of the jobs of a node's earlier tries in batches, so that its `Progress` stays small."""
 
     def reindex(self) -> None:
         self._keys: dict[str, set[str]] = {}
@@ -120,11 +122,15 @@ class PlanStore:
                 self._drop_plan(graph, vertex)
             if successor is None:
                 self.progress.drop(graph.key(vertex))
+                for key in graph.job_batch_keys(vertex):
+                    self.earlier_jobs.drop(key)
 
     def release_records(self, graph: WorkflowGraph) -> Iterator[tuple[str, str]]:
         """Forgets a workflow's drafts, and yields the kind and key of each record that the caller should drop."""
-        for key in map(graph.key, graph.vertices.values()):
+        for vertex in graph.vertices.values():
+            key = graph.key(vertex)
             yield "progress", key
+            yield from (("earlier-jobs", batch) for batch in graph.job_batch_keys(vertex))
             if plan := self._plans.get(key):
                 yield "plans", key
                 yield from (("parts", part) for part in sorted(self._keys.pop(plan.draft, ())))

@@ -74,6 +74,8 @@ class Progress:
     job_state: State | None = None
     """The state of the job of its current step."""
     jobs: list[int] = field(default_factory=list)
+    job_batches: int = 0
+    """How many records of the kind `earlier-jobs` hold the ids that came before those in `jobs`."""
     earlier: int = 0
     """How many of `jobs` belong to earlier tries."""
     exit_code: int | None = None

@@ -26,6 +26,7 @@ from refab_common.contracts.workflows import (
 from refab_common.core import Core, Records
 from refab_common.units import plural
 from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Vertex, WorkflowGraph
+from refab_workflow.domain.plans import PlanStore
 from refab_workflow.domain.records import Progress, Workflow
 from refab_workflow.domain.upcoming import UpcomingJobFinder
 
@@ -34,6 +35,7 @@ Ending = Literal["succeeded", "failed", "cancelled"]
 NODE_FAILED = "node-failed"
 NO_EXIT_CODE = -1
 TICKETS_PER_EVENT = 10_000
+JOBS_PER_BATCH = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +58,13 @@ class WorkflowRunner:
     failure the vertex may go through all of that again. Each step's job is requested from the scheduler with an event.
     """
 
-    def __init__(
-        self, core: Core, workflow: Workflow, workflows: Records[Workflow], progress: Records[Progress]
-    ) -> None:
+    def __init__(self, core: Core, workflow: Workflow, workflows: Records[Workflow], plans: PlanStore) -> None:
         self._core = core
         self.workflow = workflow
         self.graph = WorkflowGraph(workflow)
         self._workflows = workflows
-        self._progress = progress
+        self._progress = plans.progress
+        self._earlier_jobs = plans.earlier_jobs
         self._upcoming: UpcomingJobFinder | None = None
 
     def save(self) -> None:
@@ -94,7 +95,8 @@ class WorkflowRunner:
         graph = self.graph
         for vertex in graph.vertices.values():
             graph.count_usage(vertex, 1)
-            graph.jobs += [(job, vertex.number) for job in vertex.progress.jobs]
+            for jobs in (*(self._earlier_jobs[key] for key in graph.job_batch_keys(vertex)), vertex.progress.jobs):
+                graph.jobs += [(job, vertex.number) for job in jobs]
             if vertex.members and vertex.progress is not UNSTARTED:
                 self._recount_members(vertex)
         graph.jobs.sort()
@@ -297,6 +299,10 @@ class WorkflowRunner:
         with self._changing(vertex) as progress:
             progress.stage = "waiting"
             progress.retry = retry
+            if len(progress.jobs) > JOBS_PER_BATCH:  # The last id stays, because `REFAB_NODE_JOB` may need it.
+                self._earlier_jobs.put(self.graph.job_batch_key(vertex, progress.job_batches), progress.jobs[:-1])
+                progress.job_batches += 1
+                progress.jobs = progress.jobs[-1:]
             progress.earlier = len(progress.jobs)
             progress.exit_code = progress.reason = progress.aborted = progress.job_state = None
             progress.closing = False

@@ -27,6 +27,7 @@ from refab_common.contracts.workflows import (
     WorkflowView,
 )
 from refab_common.errors import NotFound
+from refab_common.job_size import LARGEST_JOB_BYTES, fitted, json_bytes
 from refab_common.units import format_duration, plural
 from refab_workflow.domain.graph import ENDED, JOB_STAGES, MOST_QUEUED, Throttle, Vertex, WorkflowGraph
 from refab_workflow.domain.runner import NODE_FAILED
@@ -178,25 +179,33 @@ class WorkflowViews:
     def workflows(self, after: int, archived: Sequence[WorkflowView] = ()) -> Workflows:
         """One page of workflows. `archived` has the archive's next ones after that id, more than a page if possible."""
         stored = {view.id: view for view in archived}
-        ids = sorted((id for id in (*self.graphs, *stored) if int(id) > after), key=int)
-        page = tuple(stored.get(id) or self.summary(self.graphs[id]) for id in ids[:WORKFLOWS_PER_PAGE])
-        return Workflows(workflows=page, next=page[-1].id if ids[WORKFLOWS_PER_PAGE:] else None)
+        ids = sorted((id for id in {*self.graphs, *stored} if int(id) > after), key=int)
+        page: list[WorkflowView] = []
+        size = 0
+        for id in ids[:WORKFLOWS_PER_PAGE]:
+            view = _fitted_workflow(stored.get(id) or self.summary(self.graphs[id]))
+            size += json_bytes(view)
+            if page and size > PACKED_BYTES:
+                break
+            page.append(view)
+        return Workflows(workflows=tuple(page), next=page[-1].id if ids[len(page) :] else None)
 
     def graph(self, query: GetGraph) -> Graph:
         """One page of the graph. The cursor is a node's number, and how many of its parents are listed already."""
         graph = self._graph(query.id)
         number, skipped = map(int, (query.after or "0:0").split(":"))
         nodes: list[GraphNode] = []
-        size = 0
+        workflow = None if query.after else self.workflow(graph)
+        size = json_bytes(workflow) if workflow else 0
         while number < graph.workflow.numbers and len(nodes) < query.limit and size < 2 * PACKED_BYTES:
             vertex = graph.vertices.get(number)
             end = skipped + PARENTS_PER_ENTRY
             if vertex:
                 nodes.append(self._node(graph, vertex, vertex.parents[skipped:end]))
-                size += len(nodes[-1].model_dump_json())
+                size += json_bytes(nodes[-1])
             number, skipped = (number, end) if vertex and vertex.parents[end:] else (number + 1, 0)
         after = f"{number}:{skipped}" if number < graph.workflow.numbers else None
-        return Graph(workflow=None if query.after else self.workflow(graph), nodes=tuple(nodes), next=after)
+        return Graph(workflow=workflow, nodes=tuple(nodes), next=after)
 
     def _node(self, graph: WorkflowGraph, vertex: Vertex, parents: Sequence[Vertex]) -> GraphNode:
         progress, link = vertex.progress, vertex.link
@@ -243,7 +252,7 @@ class WorkflowViews:
 
     def describe(self, id: str) -> Described:
         graph, vertex = self.find(id)
-        job = self._job(graph, vertex)
+        job = fitted(self._job(graph, vertex))
         progress = vertex.progress
         counts = ", ".join(f"{count} {state}" for state, count in (job.counts or {}).items() if count)
         reason = job.reason or Reason(code=job.state, message=counts or f"it {job.state}")
@@ -278,10 +287,11 @@ class WorkflowViews:
             vertex = graph.vertices.get(number)
             is_job = vertex and not vertex.members and vertex.link.kind != "noop" and not vertex.link.done
             if vertex and is_job and belongs(vertex) and len(vertex.progress.jobs) == vertex.progress.earlier:
-                unstarted.append(self._job(graph, vertex))
-                size += len(unstarted[-1].model_dump_json())
-                if len(unstarted) == query.limit or size > PACKED_BYTES:
+                unstarted_job = fitted(self._job(graph, vertex))
+                size += json_bytes(unstarted_job)
+                if len(unstarted) == query.limit or (unstarted and size > PACKED_BYTES):
                     return Members(jobs=(), unstarted=tuple(unstarted), more=True)
+                unstarted.append(unstarted_job)
         return Members(jobs=(), unstarted=tuple(unstarted))
 
     def is_settled(self, id: str) -> bool:
@@ -299,3 +309,8 @@ class WorkflowViews:
         each = [self.counts(*self.find(id)) for id in own]
         totals = {state: sum(counts[state] for counts in each) for state in STATES}
         return WorkflowProgress(jobs=totals, settled=all(map(self.is_settled, own)), others=tuple(others))
+
+
+def _fitted_workflow(view: WorkflowView) -> WorkflowView:
+    """Leaves out a source whose variables would fill a message. The workflow's graph still has it."""
+    return view if json_bytes(view) <= LARGEST_JOB_BYTES else view.model_copy(update={"source": None})

@@ -1,6 +1,7 @@
 """Describes a job as it is submitted, and the part of that description which its worker is sent."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -20,15 +21,20 @@ from refab_common.job_options.value_types import DURATION, FLAG, INDEX_RANGE, IN
 from refab_common.limits import check_count
 
 MAX_COMMAND_BYTES = 128 * 1024
+MAX_SPEC_BYTES = 800 * 1024
+"""The limit on a whole spec as JSON, which leaves room for the rest of any message that carries it."""
+LONGEST_COPIED_ARRAY = 64
+"""A worker is not sent the text of an array's indexes if it is longer than this."""
 MOST_KINDS = 256
 """How many different functions and attached resources one job may name."""
 
 
+@lru_cache(16)  # A list of an array's jobs repeats the text for each job.
 def _array(text: str) -> str:
     ranges, is_throttled, throttle = text.partition("%")
     if is_throttled and not re.fullmatch(r"\s*[0-9]{1,9}\s*", throttle):
         raise BadInput(f"{text!r} is not an array with a throttle; write it like 1-100%5, for five at once")
-    return str(Indexes.parse(ranges)) + (f"%{int(throttle)}" if int(throttle or 0) else "")
+    return Indexes.parse(ranges).text_with_steps() + (f"%{int(throttle)}" if int(throttle or 0) else "")
 
 
 def _conditions(given: object) -> object:
@@ -83,7 +89,7 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         "Run a job for each index, such as 1-100, 1,3,7 or 0-99:5. Add %4 to run four at a time.",
         default=None,
     )
-    """With `%5` at its end, at most five of its jobs are queued or running at once."""
+    """The indexes in ascending order. With `%5` at its end, at most five of its jobs are queued or running at once."""
     time_limit: float | None = option(
         DURATION, "End an attempt after this long, such as 90s or 1h30m.", keyword="time", default=None, gt=0, le=10**9
     )
@@ -144,6 +150,12 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     def throttle(self) -> int | None:
         """How many of an array's jobs may be queued or running at once, such as 5 for `1-100%5`."""
         return int(self.array.partition("%")[2]) if self.array and "%" in self.array else None
+
+    def for_worker(self, job: str) -> Self:
+        """Returns the spec to send with one job. A long list of indexes is replaced by that job's own index."""
+        if len(self.array or "") <= LONGEST_COPIED_ARRAY:
+            return self
+        return self.model_copy(update={"array": str(parse_job_id(job)[1])})
 
     def filled(self, job: str, attempt: int, node: str) -> Self:
         """Returns the spec with the placeholders in its command and variables filled in for one attempt."""
@@ -245,7 +257,7 @@ class Program(Model):
             time_limit=spec.time_limit,
             terminal=spec.terminal,
             variables=filled.variables | variables,
-            staged=spec if spec.is_staged else None,
+            staged=spec.for_worker(job) if spec.is_staged else None,
             streams=Streams.of(spec),
             overuse=unusual_overuse(spec),
             **others,

@@ -1,5 +1,7 @@
 """Describes what has become of a job since it was submitted: its state and its attempts."""
 
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -85,13 +87,40 @@ class Job(Model):
     exit_code: int | None
     peak_memory_bytes: int | None
     attempts: tuple[Attempt, ...]
+    earlier_attempts: int = 0
+    """How many attempts before those in `attempts` are left out. It is 0 if `attempts` is complete."""
     spec: JobSpec
     counts: dict[State, int] | None = None
     """If this stands for a whole array or workflow, the number of its jobs in each state."""
     workflow: str | None = None
     """The id of the workflow that this job belongs to or stands for."""
+    current_job: str | None = None
+    """If this stands for a workflow's node, the id of the job whose attempts it shows."""
     warnings: tuple[str, ...] = ()
-    """What the job's last attempt used beyond its request."""
+    """What the job's last attempt used beyond its request, and what this description had to leave out."""
+
+    @property
+    def attempt_count(self) -> int:
+        return self.earlier_attempts + len(self.attempts)
+
+    def is_in_array_of(self, other: "Job") -> bool:
+        """Whether both are jobs of one array. The nodes of a workflow have similar ids, but are not."""
+        number = self.id.partition(".")[0]
+        return number == other.id.partition(".")[0] and number != self.workflow
+
+    def with_latest(self, count: int) -> Self:
+        """Returns the job with at most `count` attempts, which must be at least 1."""
+        if len(self.attempts) <= count:
+            return self
+        return self.model_copy(
+            update={"attempts": self.attempts[-count:], "earlier_attempts": self.attempt_count - count}
+        )
+
+    def with_earlier(self, attempts: Iterable[Attempt]) -> Self:
+        """Returns the job with older attempts added, which must go on without a gap at least up to its own."""
+        added = tuple(takewhile(lambda attempt: attempt.number <= self.earlier_attempts, attempts))
+        changes = {"attempts": added + self.attempts, "earlier_attempts": self.earlier_attempts - len(added)}
+        return self.model_copy(update=changes)
 
     @model_validator(mode="after")
     def _says_why_it_waits(self) -> Self:

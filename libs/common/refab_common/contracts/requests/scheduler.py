@@ -1,11 +1,12 @@
 """The requests that the scheduler answers, which are about jobs, namespaces and the policy."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from refab_common.contracts.base import Command, Digest, Done, Model, Name, Query, Reason, Time
-from refab_common.contracts.jobs import Job, JobSpec, State
+from refab_common.contracts.jobs import Attempt, Job, JobSpec, State
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import RefabError
@@ -100,6 +101,10 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     after: tuple[str, ...]
     """The jobs that the submission waits for, as in `JobSpec.after`. `ended` has the final states of such jobs."""
     ended: dict[str, State] = Field(default_factory=dict)
+    only_shortens: bool = False
+    """A gang's records must all fit in one command. If they do not, commands of this kind first move the members'
+    attempts out of those records. They run nothing again, and their reply is `is_stale`.
+    """
 
 
 class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
@@ -130,14 +135,52 @@ class ChangeJob(Command[Changed], wire_type="change-job"):
 
 
 class GetJob(Query[Job], wire_type="get-job"):
+    """Describes one job. Like a list of jobs, it has only the latest attempts, and `ListAttempts` gives the others."""
+
     service = "scheduler"
     job: str
+
+
+class AttemptPage(Model):
+    attempts: tuple[Attempt, ...]
+    next: int | None = None
+    """Pass this as `after` to get the next page."""
+
+
+class ListAttempts(Query[AttemptPage], wire_type="list-attempts"):
+    """Lists a page of a job's attempts in the order of their numbers."""
+
+    service = "scheduler"
+    job: str
+    after: int = Field(default=0, ge=0, lt=2**31)
+    """Begins after the attempt with this number."""
+    limit: int = Field(default=200, ge=1, le=1000)
 
 
 class JobPage(Model):
     jobs: tuple[Job, ...]
     next: str | None = None
     """Pass this as `after` to get the next page. A page can be empty and still have a next one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_omitted_arrays(cls, page: Any) -> Any:
+        """Reads the JSON of a `CompactJobPage`. The jobs of an array then share one spec, which is validated once."""
+        jobs = page.get("jobs") if isinstance(page, dict) else None
+        for previous, job in pairwise(jobs if isinstance(jobs, list) else ()):
+            is_omitted = isinstance(job, dict) and isinstance(job.get("spec"), dict) and "array" not in job["spec"]
+            if is_omitted and job["id"].partition(".")[0] == previous["id"].partition(".")[0]:
+                job["spec"] = previous["spec"] = JobSpec.model_validate(previous["spec"], extra="ignore")
+        return page
+
+
+class CompactJobPage(JobPage):
+    """A page whose JSON gives `spec.array` only for the first job of each array, since that text can be very long."""
+
+    def model_dump_json(self, **options: Any) -> str:
+        pairs = enumerate(pairwise(self.jobs), 1)
+        repeated = {at: {"spec": {"array"}} for at, (previous, job) in pairs if job.is_in_array_of(previous)}
+        return super().model_dump_json(exclude={"jobs": repeated}, **options)
 
 
 class ListJobs(Query[JobPage], wire_type="list-jobs"):
@@ -157,6 +200,8 @@ class ListJobs(Query[JobPage], wire_type="list-jobs"):
     """Lists only the jobs and arrays with these ids."""
     after: str | None = None
     limit: int = Field(default=500, ge=1, le=1000)
+    compact: bool = False
+    """Asks for a `CompactJobPage`."""
 
 
 class Counts(Model):

@@ -5,10 +5,11 @@ import { valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
 import { clock, counted, duration, elapsed, moment, now, peakOf, plural, quoted, seconds, size } from "../format.js";
 import { badge, card, fields, jobLink, legend, link, note, table } from "../widgets.js";
-import { members } from "./jobs.js";
+import { members, pager } from "./jobs.js";
 import { output } from "./output.js";
 
 const MOST_EVENTS = 200;
+const ATTEMPTS_PER_PAGE = 10;
 const SECONDS_AFTER_END = 10;
 const ACTIONS = { Hold: ["pending", "running"], Release: ["held"], Cancel: ["pending", "running", "held"] };
 
@@ -36,11 +37,15 @@ export function job(scope, query, id) {
   }
 
   scope.repeat(async () => {
-    const [found, explanation] = await Promise.all([scope.get(path), scope.get(`${path}/why`)]);
+    const [found, explanation, older] = await Promise.all([
+      scope.get(path, { max_attempts: ATTEMPTS_PER_PAGE }),
+      scope.get(`${path}/why`),
+      query.attempts && scope.get(`${path}/attempts`, { after: query.attempts - 1, limit: ATTEMPTS_PER_PAGE }),
+    ]);
     me.user ??= (await scope.get("whoami")).user;
     if (!body.firstChild) layOut(found);
     const attempt = found.attempts.at(-1);
-    const draw = () => update(why, status(found, explanation, waited));
+    const draw = () => update(why, status(found, explanation, waited, older ? older.attempts : found.attempts));
     update(
       name,
       h("span", { class: "subject" }, found.name),
@@ -91,7 +96,7 @@ export function buttons(scope, { id, owner, state, counts, reason }, problem) {
 
 const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
 
-function status(found, why, waited) {
+function status(found, why, waited, attempts) {
   const lines = (texts) => (texts.length ? texts.map((text) => h("div", {}, text)) : null);
   return [
     h("p", { class: "verdict" }, why.message),
@@ -108,8 +113,8 @@ function status(found, why, waited) {
       Waited: waited && lines(waited.parts.map((part) => `${duration(part.seconds)}: ${part.detail}`)),
       Warnings: lines(found.warnings),
     }),
-    found.attempts.length > 0 &&
-      table(found.attempts, (attempt) => attempt.number, {
+    attempts.length > 0 &&
+      table(attempts, (attempt) => attempt.number, {
         Attempt: (attempt) => attempt.number,
         Node: (attempt) => attempt.node,
         "Time|number": elapsed,
@@ -117,7 +122,23 @@ function status(found, why, waited) {
         "Exit|number": (attempt) => attempt.exit_code,
         "Peak|number": peakOf,
       }),
+    attemptLinks(found, attempts),
   ];
+}
+
+/** Links to the other pages of attempts. The address's `attempts` is the number of the first one to show. */
+function attemptLinks(found, shown) {
+  const total = found.earlier_attempts + found.attempts.length;
+  if (shown.length === total) return null;
+  const first = shown[0]?.number ?? total + 1;
+  const next = first + shown.length;
+  const page = (attempts, text) => link(`jobs/${found.id}`, { attempts }, text);
+  return pager(
+    first > 1 && page(1, "First"),
+    first > 1 && page(Math.max(1, first - ATTEMPTS_PER_PAGE), "Earlier"),
+    next <= total && page(next, "Later"),
+    next <= total && page(null, `Latest of ${total} attempts`),
+  );
 }
 
 function request({ id, spec, owner, namespace, submitted_at, workflow }) {

@@ -22,7 +22,7 @@ export function jobs(scope, query) {
     const part = nextPart();
     const wanted = { text, state, user, namespace };
     part.repeat(async () => {
-      const page = await part.get("search", { ...wanted, before, limit: PAGE });
+      const page = await part.get("search", { ...wanted, before, limit: PAGE, max_attempts: 1 });
       update(
         list,
         ID.test(text) && note("Open job ", jobLink(text), "."),
@@ -45,7 +45,8 @@ export function members(scope, query, id) {
   const form = filters(query, [stateChoice(), start], ({ state, index, after }) => {
     const part = nextPart();
     part.repeat(async () => {
-      const page = await part.get("jobs", { job: id, state, after: after ?? (index && `${id}.${index}`), limit: PAGE });
+      const wanted = { job: id, state, after: after ?? (index && `${id}.${index}`) };
+      const page = await part.get("jobs", { ...wanted, limit: PAGE, max_attempts: 1, compact: true });
       update(
         list,
         jobTable(page.jobs),
@@ -59,7 +60,7 @@ export function members(scope, query, id) {
   return [form, list];
 }
 
-const pager = (...links) =>
+export const pager = (...links) =>
   links.some(Boolean) && h("nav", { class: "pager", "aria-label": "Paging" }, links.filter(Boolean));
 
 const detail = (job) =>

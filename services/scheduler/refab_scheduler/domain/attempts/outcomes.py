@@ -10,9 +10,11 @@ from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.usage import Resource, round_up
 from refab_common.core import Core
+from refab_common.job_size import shortened
 from refab_common.units import format_duration, format_size, plural
 from refab_scheduler.domain.allocations.table import AllocationTable, address
 from refab_scheduler.domain.framework import Plugins
+from refab_scheduler.domain.jobs.attempt_history import add_attempt
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord
 from refab_scheduler.domain.model.queues import LiveAllocation
@@ -57,8 +59,9 @@ class AttemptOutcomes:
     def started(self, job: JobRecord, event: events.JobStarted) -> None:
         allocation = self._allocations.start(job, event.at)
         self._started.append(Started(job.id, allocation.queue.shape, event.node))
-        if job.attempts and self._store.submission_of(job).spec.retry_output == "replace":
-            last = max((at for at, one in enumerate(job.attempts) if one.started_at is not None), default=0)
+        if job.attempt_count and self._store.submission_of(job).spec.retry_output == "replace":
+            numbered = enumerate(job.attempts, job.earlier_attempts + 1)
+            last = max((number for number, one in numbered if one.started_at is not None), default=1)
             self._store.discard_output(job, Reason(code="replaced", message="replaced by a later attempt"), last)
 
     def exited(self, job: JobRecord, event: events.JobExited) -> None:
@@ -142,7 +145,8 @@ class AttemptOutcomes:
             if results.problem and (earlier := attempt.reason):
                 attempt.reason = Reason(code=earlier.code, message=f"{earlier.message}; also, {results.problem}")
         job.eviction = job.suspension = None
-        job.attempts.append(attempt)
+        attempt.reason = shortened(attempt.reason)
+        add_attempt(self._core, job, attempt)
         shape = allocation.queue.shape
         outcome = attempt.outcome or "lost"
         self._ended.append(Ended(job.id, shape, attempt.node, outcome, attempt.exit_code, attempt.seconds))

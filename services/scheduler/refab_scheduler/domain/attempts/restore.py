@@ -9,8 +9,10 @@ from refab_common.contracts.resources import Node
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records
 from refab_common.indexes import Indexes
+from refab_common.job_size import shortened
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes, failure_reason
+from refab_scheduler.domain.jobs.attempt_history import add_attempt
 from refab_scheduler.domain.jobs.store import RESTORED, JobStore
 from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord, Submission
 
@@ -73,7 +75,7 @@ class BackupRecovery:
         active = [job for job in self._store.records.values() if job.is_active]
         for allocation in list(self._allocations.by_id.values()):
             for job in allocation.jobs.values():
-                job.attempts.append(self._placeholder(allocation.resources.node, job.started_at))
+                add_attempt(self._core, job, self._placeholder(allocation.resources.node, job.started_at))
             self._allocations.discard(allocation)
         for job in active:
             job.eviction = job.suspension = None
@@ -144,7 +146,7 @@ class BackupRecovery:
             if submission.spec.gang:
                 # Members that no worker has reported yet wait as if their attempts had ended.
                 for index in submission.held:
-                    self._pad_attempts(submission, index, len(job.attempts))
+                    self._pad_attempts(submission, index, job.attempt_count)
                 self._store.move(submission, submission.held, "held", "awaiting-gang")
             if job.state in ("held", "awaiting-gang"):
                 self._store.move(submission, Indexes.one(job.index), job.state, "assigned")
@@ -163,14 +165,16 @@ class BackupRecovery:
         submission, job = self._store.submissions.get(str(number)), self._store.records.get(job_id)
         if not (submission and ((index or 0) in submission.held or (job and job.state == "awaiting-gang"))):
             return None
-        attempts = job.attempts if job else []
-        is_unknown = attempt > len(attempts) or (0 < attempt == len(attempts) and attempts[-1].reason == RESTORED)
+        count = job.attempt_count if job else 0
+        ends_in_placeholder = job and job.attempts and job.attempts[-1].reason == RESTORED
+        is_unknown = attempt > count or (attempt == count and ends_in_placeholder)
         return self._pad_attempts(submission, index or 0, attempt) if is_unknown else None
 
     def _pad_attempts(self, submission: Submission, index: int, count: int) -> JobRecord:
         """Add placeholders until the job has `count` attempts."""
         job = self._store.record(submission, index, "held")
-        job.attempts += [self._placeholder() for _ in range(count - len(job.attempts))]
+        while job.attempt_count < count:
+            add_attempt(self._core, job, self._placeholder())
         self._store.save_job(job)
         return job
 
@@ -193,7 +197,7 @@ class BackupRecovery:
             return
         spec = self._store.submission_of(job).spec
         attempt = job.attempts[-1] = AttemptRecord.from_exit(event, job.attempts[-1].started_at)
-        attempt.reason = failure_reason(attempt, event.detail, spec.time_limit)
+        attempt.reason = shortened(failure_reason(attempt, event.detail, spec.time_limit))
         if job.state == "awaiting-gang":
             return
         if attempt.reason is None:

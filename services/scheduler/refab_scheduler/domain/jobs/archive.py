@@ -7,13 +7,14 @@ from pydantic import TypeAdapter
 
 from refab_common.contracts.jobs import State
 from refab_common.contracts.requests.scheduler import ListJobs
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord, Submission
 
 REVIVED = 2.0**62
 """The end time in the row of a submission that was rescued. The rows of its rescued jobs have the state `pending`."""
 
 submission_json = TypeAdapter(Submission)
 job_json = TypeAdapter(JobRecord)
+attempt_json = TypeAdapter(AttemptRecord)
 
 
 class ArchivedJob(NamedTuple):
@@ -33,3 +34,9 @@ class Archive(Protocol):
 
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
         """The finished jobs of the submissions, in order, from the one that follows `after` (submission, index)."""
+
+    def totals(self, ids: Sequence[int]) -> dict[int, tuple[int, int, int]]:
+        """For the submissions that `by_ids` would return: how many jobs succeeded, failed and were cancelled."""
+
+    def earlier_attempts(self, submission: int, position: int, numbers: range) -> list[AttemptRecord]:
+        """The attempts with these numbers, which must all have left the job's record. The job need not have ended."""

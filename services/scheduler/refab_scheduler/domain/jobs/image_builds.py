@@ -62,5 +62,5 @@ class ImageBuildJobs:
         for row in self._core.out.rows.get("jobs", ()):
             record: JobRecord = row["body"]
             if record.id == job and record.attempts:
-                return record.attempts[-1].view(len(record.attempts))
+                return record.attempts[-1].view(record.attempt_count)
         return None

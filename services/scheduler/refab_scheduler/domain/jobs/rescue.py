@@ -1,6 +1,7 @@
 """A rescue runs the failed and cancelled jobs of a submission again, under the same ids."""
 
 import heapq
+from dataclasses import replace
 from itertools import islice
 from typing import cast
 
@@ -10,7 +11,8 @@ from refab_common.contracts.requests.scheduler import FindRescuable, RescueJobs
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
-from refab_scheduler.domain.jobs.archive import Archive, job_json, submission_json
+from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob, job_json, submission_json
+from refab_scheduler.domain.jobs.attempt_history import archive_attempts
 from refab_scheduler.domain.jobs.dependencies import known_endings
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.job_states import FinalState
@@ -37,36 +39,26 @@ class Rescues:
         self._store = store
         self._rounds = Records(core, "rescues", tuple[int, float])
         """By submission, the number of its latest round and when that began."""
+        self.count = 0
+        """How many rescues this process has applied. A query compares it before and after it reads the archive."""
 
     def _round(self, number: int) -> int:
         return self._rounds.get(str(number), (0, 0))[0]
 
-    def make_command(
-        self, query: FindRescuable, submission: Submission, index: int | None, archive: Archive
-    ) -> RescueJobs:
+    def start_command(self, query: FindRescuable, submission: Submission, index: int | None) -> RescueJobs:
+        """Returns the part of the command that depends on the core's state. `with_archived_jobs` adds the rest."""
         if submission.workflow:
             raise Refused(f"job {query.job} belongs to a workflow; `refab rescue {submission.workflow}` runs it again")
         if submission.spec.terminal:
             raise Refused(f"job {query.job} ran on a terminal; start another with `refab run --pty`")
-        index = None if submission.spec.gang else index
-        after = (submission.id, query.after if index is None else index - 1)
-        rows = (archive.jobs([submission.id], after, state, JOBS_AT_ONCE) for state in _RESCUED)
-        jobs: list[tuple[State, str]] = []
-        size = 0
-        last = None
-        for row in islice(heapq.merge(*rows, key=lambda row: row.position), JOBS_AT_ONCE):
-            if index in (None, row.position) and (size < PACKED_BYTES or submission.spec.gang):
-                jobs.append((row.state, job_json.dump_json(row.record).decode()))
-                size += len(jobs[-1][1])
-                last = row.position
         is_live = str(submission.id) in self._store.submissions
         return RescueJobs(
             submission=submission.id,
             round=self._round(submission.id),
             body=None if is_live else submission_json.dump_json(submission).decode(),
-            index=index,
-            jobs=tuple(jobs),
-            last=last if index is None else None,
+            index=None if submission.spec.gang else index,
+            jobs=(),
+            last=None,
             after=submission.spec.after,
             ended=known_endings(submission),
         )
@@ -78,11 +70,18 @@ class Rescues:
             return None
         return live or submission_json.validate_json(command.body or "")
 
+    def shorten_records(self, command: RescueJobs) -> None:
+        for state, body in command.jobs:
+            job = job_json.validate_json(body)
+            archive_attempts(self._core, job, keep=0)
+            self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=job)
+
     def apply(self, submission: Submission, command: RescueJobs) -> int:
         """Returns how many jobs will run again."""
         dropped = submission.dropped if command.index is None else submission.dropped & Indexes.one(command.index)
         if not (dropped or command.jobs):
             return 0
+        self.count += 1
         for key in [key for key, (_, at) in self._rounds.items() if at < self._core.now - ROUND_SECONDS]:
             self._rounds.drop(key)
         self._rounds.put(str(submission.id), (command.round + 1, self._core.now))
@@ -97,7 +96,40 @@ class Rescues:
         jobs = []
         for state, body in command.jobs:
             ended = job_json.validate_json(body)
-            jobs.append(JobRecord(ended.id, submission.id, ended.index, ended.attempts, state=cast(FinalState, state)))
+            history = (ended.attempts, ended.earlier_attempts, ended.earlier_checkpoint)
+            jobs.append(JobRecord(ended.id, submission.id, ended.index, *history, state=cast(FinalState, state)))
             self._core.archive("jobs", submission=submission.id, position=ended.index, state="pending", body=body)
         self._store.revive(submission, dropped, jobs)
         return len(dropped) + len(jobs)
+
+
+def with_archived_jobs(command: RescueJobs, last_index: int, is_gang: bool, archive: Archive) -> RescueJobs:
+    """Adds the failed and cancelled jobs that follow `last_index`, as far as they fit in one message."""
+    index = command.index
+    after = (command.submission, last_index if index is None else index - 1)
+    rows = (archive.jobs([command.submission], after, state, JOBS_AT_ONCE) for state in _RESCUED)
+    merged = islice(heapq.merge(*rows, key=lambda row: row.position), JOBS_AT_ONCE)
+    found = [row for row in merged if index in (None, row.position)]
+    jobs = _as_many_as_fit(found)
+    if is_gang and len(jobs) < len(found):  # A gang's members must all be rescued by one command.
+        if to_shorten := _as_many_as_fit([row for row in found if row.record.attempts]):
+            return command.model_copy(update={"jobs": to_shorten, "only_shortens": True})
+        jobs = tuple((row.state, _as_json(replace(row.record, reason=None))) for row in found)
+    last = found[len(jobs) - 1].position if jobs and index is None else None
+    return command.model_copy(update={"jobs": jobs, "last": last})
+
+
+def _as_json(job: JobRecord) -> str:
+    return job_json.dump_json(job).decode()
+
+
+def _as_many_as_fit(rows: list[ArchivedJob]) -> tuple[tuple[State, str], ...]:
+    """The state and record of the first jobs, as far as they fit in one command."""
+    jobs: list[tuple[State, str]] = []
+    size = 0
+    for row in rows:
+        if size >= PACKED_BYTES:
+            break
+        jobs.append((row.state, _as_json(row.record)))
+        size += len(jobs[-1][1].encode())
+    return tuple(jobs)

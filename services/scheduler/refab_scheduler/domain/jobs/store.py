@@ -1,5 +1,6 @@
 """The store of unfinished jobs, which moves them from state to state. Where they run is decided elsewhere."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from refab_common.contracts import events
@@ -8,8 +9,9 @@ from refab_common.contracts.jobs import Shape, Stream, parse_job_id
 from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NoRecord, NotFound
-from refab_common.indexes import Indexes
+from refab_common.indexes import MAX_RANGES, Indexes
 from refab_scheduler.domain.jobs.archive import REVIVED
+from refab_scheduler.domain.jobs.attempt_history import ATTEMPTS_IN_RECORD, archive_attempts
 from refab_scheduler.domain.model.job_states import RANGE_STATES, TRANSITIONS, FinalState, IllegalTransition, JobState
 from refab_scheduler.domain.model.jobs import Counters, JobRecord, Submission
 from refab_scheduler.domain.model.queues import Queue
@@ -40,8 +42,6 @@ class JobStore:
         self._held_by_restore = Records(core, "in-doubt", Indexes)  # The stored kind keeps an older name.
         self._skipped_ids = Records(core, "skipped-ids", tuple[int, int])
         """For each restore, the last id before the gap that it left, and the first id after it."""
-        self.reopened = 0
-        """How many submissions have come back from the archive. A query that reads the archive compares it."""
 
     def reindex(self) -> None:
         self.counters = self._counters.get("all") or Counters()
@@ -201,7 +201,7 @@ class JobStore:
         for shape in submission.shapes:
             if of_shape := submission.with_shape(indexes, shape):
                 self._queues.note_cause(self._queues.by_id[shape])
-                self._core.emit(events.BuildRequested(shape=shape, job=_job_fields(submission, of_shape)["job"]))
+                self._core.emit(events.BuildRequested(shape=shape, job=_name_of(submission, of_shape)))
 
     def take(self, queue: Queue, count: int) -> tuple[Submission, list[JobRecord]]:
         """Take up to `count` jobs of the queue's oldest submission, for the caller to give to an allocation."""
@@ -231,7 +231,7 @@ class JobStore:
             self._announce_hold(submission, index, job.reason or submission.hold_reason)
         else:
             self.move(submission, index, job.state, "waiting")
-        if job.attempts or job.reason:
+        if job.attempt_count or job.reason:
             self.save_job(job)
         else:
             self._forget(job)
@@ -251,7 +251,8 @@ class JobStore:
             self._held_by_restore.put(key, self._held_by_restore.get(key, Indexes()) | held)
 
     def _announce_hold(self, submission: Submission, indexes: Indexes, reason: Reason) -> None:
-        self._core.emit(events.JobHeld(**_job_fields(submission, indexes), reason=reason))
+        for subject in _event_subjects(submission, indexes):
+            self._core.emit(events.JobHeld(**subject, reason=reason))
 
     def release(self, submission: Submission, indexes: Indexes) -> int:
         if released := submission.held & indexes:
@@ -259,7 +260,8 @@ class JobStore:
                 job.reason = None
                 job.losses = 0
                 self.save_job(job)
-            self._core.emit(events.JobReleased(**_job_fields(submission, released)))
+            for subject in _event_subjects(submission, released):
+                self._core.emit(events.JobReleased(**subject))
             self._enqueue_or_defer(submission, released, "held")
         return len(released)
 
@@ -273,8 +275,8 @@ class JobStore:
         recorded = self.records_among(submission, cancelled)
         if unrecorded := cancelled - Indexes.of((job.index, job.index) for job in recorded):
             submission.dropped |= unrecorded
-            subject = _job_fields(submission, unrecorded)
-            self._core.emit(events.JobFinished(**subject, state="cancelled", reason=submission.cancel_reason))
+            for subject in _event_subjects(submission, unrecorded):
+                self._core.emit(events.JobFinished(**subject, state="cancelled", reason=submission.cancel_reason))
             self._count_ended(submission, "cancelled", len(unrecorded))
         for job in recorded:
             self._archive_job(submission, job, "cancelled", submission.cancel_reason)
@@ -293,6 +295,8 @@ class JobStore:
         self._forget(job)
         if submission.resized:
             self._forget_resize(submission, job.index)
+        if len(job.attempts) > ATTEMPTS_IN_RECORD:  # The first release kept every attempt in the record.
+            archive_attempts(self._core, job, keep=ATTEMPTS_IN_RECORD)
         self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=job)
         exit_code = job.attempts[-1].exit_code if job.attempts else None
         self._core.emit(events.JobFinished(job=job.id, state=state, exit_code=exit_code, reason=reason))
@@ -300,11 +304,14 @@ class JobStore:
             self.discard_output(job, Reason(code="succeeded", message="deleted, because the job succeeded"))
         self._count_ended(submission, state, 1)
 
-    def discard_output(self, job: JobRecord, reason: Reason, first: int = 0) -> None:
-        """Have the output of the job's ended attempts deleted, from the attempt at index `first` on."""
-        for number, attempt in enumerate(job.attempts[first:], first + 1):
-            if attempt.stdout_bytes != 0 or attempt.stderr_bytes != 0:
-                lengths: dict[Stream, int | None] = {"stdout": attempt.stdout_bytes, "stderr": attempt.stderr_bytes}
+    def discard_output(self, job: JobRecord, reason: Reason, first: int = 1) -> None:
+        """Have the output of the job's ended attempts deleted, from the attempt with the number `first` on."""
+        for number in range(first, job.attempt_count + 1):
+            lengths: dict[Stream, int | None] = {"stdout": None, "stderr": None}  # Only the archive may know them.
+            if number > job.earlier_attempts:
+                attempt = job.attempts[number - job.earlier_attempts - 1]
+                lengths = {"stdout": attempt.stdout_bytes, "stderr": attempt.stderr_bytes}
+            if set(lengths.values()) != {0}:
                 self._core.emit(events.OutputDiscarded(job=job.id, attempt=number, lengths=lengths, reason=reason))
 
     def _forget(self, job: JobRecord) -> None:
@@ -336,7 +343,6 @@ class JobStore:
         submission.resized = {}
         self._add(submission, shape)
         self._archive_submission(submission, REVIVED)
-        self.reopened += 1
 
     def revive(self, submission: Submission, dropped: Indexes, jobs: list[JobRecord]) -> None:
         """Run ended jobs again: those in `dropped` have no records, and `jobs` come from the archive."""
@@ -382,8 +388,14 @@ def check_index(submission: Submission, index: int | None) -> None:
         raise NotFound(f"there is no job {submission.id}.{index}: job {submission.id} {what}")
 
 
-def _job_fields(submission: Submission, indexes: Indexes) -> dict[str, Any]:
-    """The fields with which an event names these jobs."""
-    if len(indexes) == 1:
-        return {"job": submission.job_id(indexes.ranges[0][0])}
-    return {"job": str(submission.id), "indexes": str(indexes)}
+def _name_of(submission: Submission, indexes: Indexes) -> str:
+    """The id of the job if it is only one, and else that of its array."""
+    first, last = indexes.ranges[0][0], indexes.ranges[-1][1]
+    return submission.job_id(first) if first == last else str(submission.id)
+
+
+def _event_subjects(submission: Submission, indexes: Indexes) -> Iterator[dict[str, Any]]:
+    """The fields with which events name these jobs. Jobs in very many separate ranges need several events."""
+    for start in range(0, len(indexes.ranges), MAX_RANGES):
+        part = Indexes(indexes.ranges[start : start + MAX_RANGES])
+        yield {"job": _name_of(submission, part), "indexes": str(part) if len(part) > 1 else None}

@@ -5,7 +5,7 @@ The names of the fields are their keys in the database. A field that was renamed
 `Sensitive` marks a field that a redacted export replaces or leaves out.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
@@ -125,7 +125,7 @@ class Submission:
         return Program.of(
             self.spec,
             first.id,
-            len(first.attempts) + 1,
+            first.attempt_count + 1,
             node,
             variables,
             environment=self.environment,
@@ -176,7 +176,10 @@ class AttemptRecord:
         return 0 if self.started_at is None or self.ended_at is None else max(0, self.ended_at - self.started_at)
 
     def view(self, number: int) -> Attempt:
-        return Attempt(number=number, **asdict(self))
+        return Attempt(number=number, **{name: getattr(self, name) for name in _ATTEMPT_FIELDS})
+
+
+_ATTEMPT_FIELDS = [one.name for one in fields(AttemptRecord)]
 
 
 @with_config(serialize_by_alias=True)
@@ -192,7 +195,11 @@ class JobRecord:
     submission: int
     index: int
     attempts: list[AttemptRecord] = field(default_factory=list)
-    """The attempts that have ended."""
+    """The latest attempts that have ended. `archive_attempts` moves older ones out of the record."""
+    earlier_attempts: int = 0
+    """How many attempts came before those in `attempts`."""
+    earlier_checkpoint: str | None = None
+    """The last checkpoint of those earlier attempts."""
     failures: int = 0
     """How many attempts count against its retries."""
     losses: int = 0
@@ -229,9 +236,14 @@ class JobRecord:
 
     @property
     def checkpoint(self) -> str | None:
-        return next((attempt.checkpoint for attempt in reversed(self.attempts) if attempt.checkpoint), None)
+        return next((one.checkpoint for one in reversed(self.attempts) if one.checkpoint), self.earlier_checkpoint)
+
+    @property
+    def attempt_count(self) -> int:
+        """How many attempts have ended."""
+        return self.earlier_attempts + len(self.attempts)
 
     @property
     def assignment(self) -> Run:
         """How its current attempt is named in messages to its worker."""
-        return Run(ticket=self.ticket, job=self.id, attempt=len(self.attempts) + 1)
+        return Run(ticket=self.ticket, job=self.id, attempt=self.attempt_count + 1)

@@ -2,36 +2,50 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import get_args
+from operator import attrgetter
+from typing import TypeVar, get_args
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import OfAttempt
-from refab_common.contracts.jobs import Job, State, job_id, parse_job_id
-from refab_common.contracts.requests.scheduler import Counts, FindRescuable, JobPage, ListJobs, Progress, RescueJobs
+from refab_common.contracts.jobs import Attempt, Job, State, parse_job_id
+from refab_common.contracts.requests.scheduler import (
+    AttemptPage,
+    Counts,
+    FindRescuable,
+    JobPage,
+    ListAttempts,
+    ListJobs,
+    Progress,
+    RescueJobs,
+)
 from refab_common.errors import NoRecord, Refused
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.allocations.table import AllocationTable
-from refab_scheduler.domain.jobs.archive import Archive
-from refab_scheduler.domain.jobs.rescue import Rescues
+from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob
+from refab_scheduler.domain.jobs.rescue import Rescues, with_archived_jobs
 from refab_scheduler.domain.jobs.store import JobStore, check_index
 from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord, Submission
 from refab_scheduler.domain.queries.explain import AWAITING_GANG, Explainer
-from refab_scheduler.domain.queries.pages import fill_page, merge_pages, position
+from refab_scheduler.domain.queries.pages import fill_attempt_page, fill_page, merge_pages, position
 
 STATES: tuple[State, ...] = get_args(State)
 """The three unfinished states come first, and then the three final ones."""
 ARRAY_STATES: tuple[State, ...] = ("running", "pending", "held", "failed", "cancelled", "succeeded")
 """An array is in the first of these states that any of its jobs is in."""
 
+Result = TypeVar("Result")
+ArchiveRead = Callable[["ArchiveViews"], Result]
+"""The second half of a query. It has copies of what it needs from the core, and so may run while the core works."""
+
 
 @dataclass(eq=False, repr=False)
 class ArchiveViews:
     """The views of finished submissions. They need only the archive, so they can be made while the core works."""
 
-    _archive: Archive
+    archive: Archive
 
     def _records(self, submission: Submission) -> Mapping[int, JobRecord]:
         """The records of its unfinished jobs, by index."""
@@ -39,7 +53,7 @@ class ArchiveViews:
 
     def _unarchived_job(self, submission: Submission, index: int) -> Job:
         """In a finished submission, only a job that was cancelled before any attempt has no row in the archive."""
-        return _job(submission, index, "cancelled", submission.cancel_reason, [])
+        return _job(submission, index, "cancelled", submission.cancel_reason)
 
     def job_of(self, submission: Submission, index: int | None = None) -> Job:
         if index is None and submission.spec.indexes:
@@ -47,16 +61,35 @@ class ArchiveViews:
         index = index or 0
         if index in self._unarchived(submission, None):
             return self._unarchived_job(submission, index)
-        row = self._archive.jobs([submission.id], (submission.id, index - 1), None, 1)[0]
+        row = self.archive.jobs([submission.id], (submission.id, index - 1), None, 1)[0]
         return finished_job(submission, row.state, row.record)
 
-    def finished_page(self, query: ListJobs) -> JobPage:
+    def finished_page(self, query: ListJobs, live_arrays: Sequence[Submission] = ()) -> JobPage:
+        """The archived jobs of finished submissions, and those of the given unfinished ones."""
         if query.job:
             number, index = parse_job_id(query.job)
-            return self._page(self._archive.by_ids([number] if index is None else []), query)
-        if query.among is not None:
-            return self._page(self._archive.by_ids(query.among), query)
-        return self._page(self._archive.submissions(query, _first_id(query)), query)
+            finished = self.archive.by_ids([number] if index is None else [])
+        elif query.among is not None:
+            finished = self.archive.by_ids(query.among)
+        else:
+            finished = self.archive.submissions(query, _first_id(query))
+        by_id = {submission.id: submission for submission in (*live_arrays, *finished)}
+        return self._page(self._matching(by_id.values(), query), query)
+
+    def earlier_attempts(self, job: Job, numbers: range) -> list[Attempt]:
+        """Those of the attempts with these numbers that the job's view lacks."""
+        number, index = parse_job_id(job.id)
+        numbers = range(numbers.start, min(numbers.stop, job.earlier_attempts + 1))
+        records = self.archive.earlier_attempts(number, index or 0, numbers) if numbers else []
+        # If the archive lacks some, as that of a replay can, they are the first ones.
+        return [record.view(at) for at, record in enumerate(records, numbers.stop - len(records))]
+
+    def with_all_attempts(self, job: Job) -> Job:
+        return (
+            job.with_earlier(self.earlier_attempts(job, range(1, job.attempt_count + 1)))
+            if job.earlier_attempts
+            else job
+        )
 
     def matches(self, submission: Submission, query: ListJobs) -> bool:
         is_owned = query.user in (None, submission.owner) and query.namespace in (None, submission.namespace)
@@ -67,14 +100,13 @@ class ArchiveViews:
 
     def _matching(self, submissions: Iterable[Submission], query: ListJobs) -> list[Submission]:
         first = _first_id(query)
-        in_order = sorted(submissions, key=lambda submission: submission.id)
-        return list(islice((one for one in in_order if one.id >= first and self.matches(one, query)), query.limit))
+        in_order = sorted((one for one in submissions if one.id >= first), key=attrgetter("id"))
+        return list(islice((one for one in in_order if self.matches(one, query)), query.limit))
 
-    def _page(self, candidates: Iterable[Submission], query: ListJobs) -> JobPage:
-        submissions = self._matching(candidates, query)
+    def _page(self, submissions: list[Submission], query: ListJobs) -> JobPage:
         may_be_more = len(submissions) == query.limit and not query.job
         jobs = islice(self._jobs_of(submissions, query), query.limit)
-        page = fill_page(jobs, query.limit, str(submissions[-1].id) if may_be_more else None)
+        page = fill_page(jobs, query.limit, str(submissions[-1].id) if may_be_more else None, query.compact)
         return page.model_copy(update={"next": page.jobs[-1].id}) if len(page.jobs) == query.limit else page
 
     def _jobs_of(self, submissions: list[Submission], query: ListJobs) -> Iterator[Job]:
@@ -84,7 +116,7 @@ class ArchiveViews:
         after = position(query.after or "0")
         folded = {submission.id for submission in submissions if query.fold and submission.spec.indexes}
         by_id = {submission.id: submission for submission in submissions}
-        archived = self._archive.jobs([key for key in by_id if key not in folded], after, query.state, query.limit)
+        archived = self._archived([key for key in by_id if key not in folded], after, query)
 
         def unarchived() -> Iterator[tuple[int, int, None, None]]:
             for submission in submissions:
@@ -96,9 +128,12 @@ class ArchiveViews:
 
         for number, index, state, record in heapq.merge(archived, unarchived(), key=lambda entry: entry[:2]):
             if state and record:
-                yield _job(by_id[number], index, state, record.reason, record.attempts)
+                yield _job(by_id[number], index, state, record.reason, record)
             else:
                 yield self._array(by_id[number]) if number in folded else self._unarchived_job(by_id[number], index)
+
+    def _archived(self, ids: list[int], after: tuple[int, int], query: ListJobs) -> list[ArchivedJob]:
+        return self.archive.jobs(ids, after, query.state, query.limit)
 
     def _unarchived(self, submission: Submission, state: State | None) -> Indexes:
         """The jobs that have no row in the archive and are in that state, or in any."""
@@ -123,11 +158,11 @@ class ArchiveViews:
             indexes = (state == "pending" and submission.waiting) or self._unarchived(submission, state)
             reason = self._unarchived_job(submission, next(iter(indexes))).reason
         elif state == "failed":
-            first = self._archive.jobs([submission.id], (0, 0), "failed", 1)[0].record
+            first = self.archive.jobs([submission.id], (0, 0), "failed", 1)[0].record
             cause = first.reason or Reason(code="failed", message="failed")
             message = f"{counts['failed']} of {submission.size} jobs failed; the first, {first.id}: {cause.message}"
             reason = cause if submission.spec.gang else Reason(code=cause.code, message=message)
-        return _job(submission, 0, state, reason, []).model_copy(update={"id": str(submission.id), "counts": counts})
+        return _job(submission, 0, state, reason).model_copy(update={"id": str(submission.id), "counts": counts})
 
     def counts(self, submission: Submission) -> dict[State, int]:
         running = sum(job.state == "running" for job in self._records(submission).values())
@@ -138,7 +173,11 @@ class ArchiveViews:
 
 @dataclass(eq=False, repr=False)
 class JobViews(ArchiveViews):
-    """The views of all jobs. They read the core's state, so they must be made and used between two steps."""
+    """The views of all jobs. They read the core's state, so they must be made and used between two steps.
+
+    A query that may read many archived rows has two halves. A method named `start_...` reads only the core's state, and
+    perhaps one row by its key. It returns an `ArchiveRead`, which the service runs outside the commit lock.
+    """
 
     _store: JobStore
     _allocations: AllocationTable
@@ -148,35 +187,49 @@ class JobViews(ArchiveViews):
     def _records(self, submission: Submission) -> Mapping[int, JobRecord]:
         return self._store.records_of.get(submission.id, {})
 
+    def _archived(self, ids: list[int], after: tuple[int, int], query: ListJobs) -> list[ArchivedJob]:
+        """A page of these views has only the jobs that the core holds. See `start_page`."""
+        return []
+
     def _unarchived_job(self, submission: Submission, index: int) -> Job:
         job = self._records(submission).get(index)
-        attempts = job.attempts if job else []
         if job and job.state == "running":
             resources = self._allocations.of(job).resources
             running = AttemptRecord(resources.node, job.started_at, requested_memory_bytes=resources.memory_bytes)
-            return _job(submission, index, "running", self.reasons.on_worker(job), [*attempts, running])
+            return _job(submission, index, "running", self.reasons.on_worker(job), job, running)
         if job and job.is_active:
             reason = self.reasons.on_worker(job) if job.state == "assigned" else AWAITING_GANG
-            return _job(submission, index, "pending", reason, attempts)
+            return _job(submission, index, "pending", reason, job)
         if index in submission.waiting:
-            return _job(submission, index, "pending", self.reasons.in_queue(submission, index), attempts)
+            return _job(submission, index, "pending", self.reasons.in_queue(submission, index), job)
         if index in submission.deferred:
-            return _job(submission, index, "pending", self.reasons.outside_queue(submission), attempts)
+            return _job(submission, index, "pending", self.reasons.outside_queue(submission), job)
         if index in submission.held:
             reason = (job and job.reason) or self._store.hold_reason(submission, index)
-            return _job(submission, index, "held", reason, attempts)
+            return _job(submission, index, "held", reason, job)
         return super()._unarchived_job(submission, index)
 
     def find(self, text: str) -> tuple[Submission, int | None]:
         submission, index = self._store.find(text)
-        submission = submission or next(iter(self._archive.by_ids([parse_job_id(text)[0]])), None)
+        submission = submission or next(iter(self.archive.by_ids([parse_job_id(text)[0]])), None)
         if submission is None:
             raise _expired(text)
         check_index(submission, index)
         return submission, index
 
     def job(self, text: str) -> Job:
+        """The job with all of its attempts, which may be too large for a message."""
+        return self.with_all_attempts(self.latest(text))
+
+    def latest(self, text: str) -> Job:
+        """The job with only the attempts that are in its record."""
         return self.job_of(*self.find(text))
+
+    def start_attempt_page(self, query: ListAttempts) -> ArchiveRead[AttemptPage]:
+        job = self.latest(query.job)
+        numbers = range(query.after + 1, query.after + 1 + query.limit)
+        in_record = [attempt for attempt in job.attempts if attempt.number in numbers]
+        return lambda views: fill_attempt_page(views.earlier_attempts(job, numbers) + in_record, job.attempt_count)
 
     def assigned(self, query: OfAttempt) -> Job:
         """The job, provided that the attempt is its current one and is on the node that asks."""
@@ -184,51 +237,113 @@ class JobViews(ArchiveViews):
         is_on_node = job and self._allocations.reported_job(job.id, job.ticket, query.node)
         if not (job and is_on_node and job.assignment.attempt == query.attempt):
             raise Refused(f"attempt {query.attempt} of job {query.job} is over, or is not on node {query.node}")
-        return self.job(query.job)
+        return self.latest(query.job).with_latest(1)
+
+    def _finish(self, read: ArchiveRead[Result]) -> Result:
+        return read(ArchiveViews(self.archive))
 
     def rescuable(self, query: FindRescuable) -> RescueJobs:
-        return self._rescues.make_command(query, *self.find(query.job), self._archive)
+        return self._finish(self.start_rescuable(query))
+
+    def start_rescuable(self, query: FindRescuable) -> ArchiveRead[RescueJobs]:
+        submission, index = self.find(query.job)
+        command = self._rescues.start_command(query, submission, index)
+        is_gang = bool(submission.spec.gang)
+        return lambda views: with_archived_jobs(command, query.after, is_gang, views.archive)
 
     def page(self, query: ListJobs) -> JobPage:
-        return merge_pages(self.live_page(query), self.finished_page(query), query.limit)
+        """A page whose jobs have all of their attempts, and which may therefore be too large for a message."""
+        page = self._finish(self.start_page(query))
+        return page.model_copy(update={"jobs": tuple(map(self.with_all_attempts, page.jobs))})
 
-    def live_page(self, query: ListJobs) -> JobPage:
-        """The part of a page that comes from unfinished submissions. It also answers a query for a single index."""
-        if not query.job:
-            live = self._store.submissions.values()
-            return self._page((one for one in live if query.among is None or one.id in query.among), query)
-        submission, index = self.find(query.job)
-        if index is None:
-            return self._page([submission] if submission.unfinished else [], query)
-        job = self.job_of(submission, index)
-        return JobPage(jobs=(job,) if self._matching([submission], query) and query.state in (None, job.state) else ())
+    def start_page(self, query: ListJobs) -> ArchiveRead[JobPage]:
+        live: Iterable[Submission | None] = self._store.submissions.values()
+        if query.job:
+            submission, index = self.find(query.job)
+            if index is not None:
+                job = self.job_of(submission, index)
+                is_wanted = self._matching([submission], query) and query.state in (None, job.state)
+                return lambda views: fill_page([job] if is_wanted else [], 1, None)
+            live = [submission] if submission.unfinished else []
+        elif query.among is not None:
+            live = (self._store.submissions.get(str(number)) for number in set(query.among))
+        matching = self._matching(filter(None, live), query)
+        page = self._page(matching, query)
+        arrays = [] if query.fold else [_archived_part(one) for one in matching if one.unfinished < one.size]
+        return lambda views: merge_pages(page, views.finished_page(query, arrays), query.limit)
 
     def totals(self) -> Counts:
         live = [self.counts(submission) for submission in self._store.submissions.values()]
         totals = {state: sum(counts[state] for counts in live) for state in STATES[:3]}
         return Counts(jobs=totals | {state: getattr(self._store.counters, state) for state in STATES[3:]})
 
-    def expired_among(self, numbers: Sequence[int]) -> set[int]:
+    def start_expired_among(self, numbers: Sequence[int]) -> ArchiveRead[set[int]]:
         ended = {n for n in numbers if n <= self._store.counters.submission and str(n) not in self._store.submissions}
-        return ended - {submission.id for submission in self._archive.by_ids(sorted(ended))}
+        return lambda views: ended - views.archive.totals(sorted(ended)).keys()
 
     def progress(self, ids: Sequence[str]) -> Progress:
+        return self._finish(self.start_progress(ids))
+
+    def start_progress(self, ids: Sequence[str]) -> ArchiveRead[Progress]:
         """Counts the jobs with these ids by state. A job that is named alone and with its array counts once."""
-        totals = Counter(dict.fromkeys(STATES, 0))
+        counts: Counter[State] = Counter()
         found = {parse_job_id(text): self._store.find(text)[0] for text in ids}
-        named_whole = {number: live for (number, index), live in found.items() if index is None}
-        ended = [number for number, live in named_whole.items() if live is None]
-        finished = self._archive.by_ids(ended)
-        if gone := set(ended) - {one.id for one in finished}:
-            raise _expired(str(min(gone)))
-        for submission in (*filter(None, named_whole.values()), *finished):
-            totals.update(self.counts(submission))
-        for number, index in found:
-            if number not in named_whole:
-                totals[self.job(job_id(number, index)).state] += 1
-            elif index is not None:
-                self.find(job_id(number, index))  # An index that the array does not have is an error here too.
-        return Progress(jobs=dict(totals), settled=not (totals["pending"] or totals["running"]))
+        ended: list[tuple[int, int | None]] = []
+        live_arrays: dict[int, Submission] = {}
+        for (number, index), live in found.items():
+            if live is None:
+                ended.append((number, index))
+            elif index is None:
+                counts.update(self.counts(live))
+            elif (number, None) in found:
+                continue
+            elif state := self._unfinished_state(live, index):
+                counts[state] += 1
+            else:
+                ended.append((number, index))
+                live_arrays[number] = replace(live)
+        return lambda views: _progress(counts, ended, live_arrays, views.archive)
+
+    def _unfinished_state(self, submission: Submission, index: int) -> State | None:
+        job = self._records(submission).get(index)
+        if index in submission.held:
+            return "held"
+        if job and job.state == "running":
+            return "running"
+        return "pending" if job or index in submission.waiting or index in submission.deferred else None
+
+
+def _progress(
+    known: Counter[State], ended: list[tuple[int, int | None]], live_arrays: dict[int, Submission], archive: Archive
+) -> Progress:
+    """Adds the jobs that have ended to the known counts. Some of those jobs may belong to unfinished arrays."""
+    counts = Counter({state: known[state] for state in STATES})
+    whole = {number for number, index in ended if index is None}
+    in_part = {number for number, index in ended if index is not None}
+    totals = archive.totals(sorted(whole))
+    arrays = live_arrays | {one.id: one for one in archive.by_ids(sorted(in_part - live_arrays.keys()))}
+    if gone := (whole - totals.keys()) | (in_part - arrays.keys()):
+        raise _expired(str(min(gone)))
+    for of_submission in totals.values():
+        counts.update(dict(zip(STATES[3:], of_submission, strict=True)))
+    for number, index in ended:
+        if index is not None:
+            check_index(arrays[number], index)
+            if number not in whole:
+                is_dropped = index in arrays[number].dropped
+                counts[
+                    "cancelled" if is_dropped else archive.jobs([number], (number, index - 1), None, 1)[0].state
+                ] += 1
+    return Progress(jobs=dict(counts), settled=not (counts["pending"] or counts["running"]))
+
+
+def _final_state(array: Submission, index: int, archive: Archive) -> State:
+    return "cancelled" if index in array.dropped else archive.jobs([array.id], (array.id, index - 1), None, 1)[0].state
+
+
+def _archived_part(array: Submission) -> Submission:
+    """A copy of an unfinished array that has only the jobs with a row in the archive."""
+    return replace(array, waiting=Indexes(), held=Indexes(), deferred=Indexes(), dropped=Indexes())
 
 
 def _first_id(query: ListJobs) -> int:
@@ -242,10 +357,19 @@ def _expired(text: str) -> NoRecord:
 
 
 def finished_job(submission: Submission, state: State, record: JobRecord) -> Job:
-    return _job(submission, record.index, state, record.reason, record.attempts)
+    return _job(submission, record.index, state, record.reason, record)
 
 
-def _job(submission: Submission, index: int, state: State, reason: Reason | None, attempts: list[AttemptRecord]) -> Job:
+def _job(
+    submission: Submission,
+    index: int,
+    state: State,
+    reason: Reason | None,
+    record: JobRecord | None = None,
+    running: AttemptRecord | None = None,
+) -> Job:
+    attempts = (record.attempts if record else []) + ([running] if running else [])
+    earlier = record.earlier_attempts if record else 0
     last = attempts[-1] if attempts and state != "pending" else AttemptRecord("")
     return Job(
         id=submission.job_id(index),
@@ -258,7 +382,8 @@ def _job(submission: Submission, index: int, state: State, reason: Reason | None
         reason=reason,
         exit_code=last.exit_code,
         peak_memory_bytes=last.peak_memory_bytes,
-        attempts=tuple(attempt.view(number) for number, attempt in enumerate(attempts, 1)),
+        attempts=tuple(attempt.view(number) for number, attempt in enumerate(attempts, earlier + 1)),
+        earlier_attempts=earlier,
         spec=submission.spec,
         workflow=submission.workflow,
     )
