@@ -71,7 +71,7 @@ backup: ## Back up the running Compose deployment to FILE
 	@test -n "$(FILE)" || { echo 'Name the file: make backup FILE=refab.backup' >&2; exit 2; }
 	@test ! -e "$(FILE)" || { echo "$(FILE) exists; name another file" >&2; exit 1; }
 	docker compose run --rm -T tools --version < /dev/null
-	umask 077 && docker compose run --rm -T tools backup - < /dev/null > "$(FILE).part" && gzip -t < "$(FILE).part" \
+	umask 077 && docker compose run --rm -T tools backup - $(ARGS) < /dev/null > "$(FILE).part" && gzip -t < "$(FILE).part" \
 		&& mv "$(FILE).part" "$(FILE)" || { rm -f "$(FILE).part"; exit 1; }
 
 # The .env and the PostgreSQL volume of the first release lack the gateway's password and database, so this adds them.

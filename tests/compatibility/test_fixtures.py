@@ -61,6 +61,7 @@ def test_a_stored_home_starts_tells_its_whole_history_and_goes_on(fixture, tmp_p
 def test_a_stored_backup_restores_to_the_home_that_it_was_taken_of(fixture, tmp_path):
     def content(home):
         files = {path.relative_to(home): path for path in home.rglob("*") if path.is_file() and path.name != "lock"}
+        files = {name: path for name, path in files.items() if not (name.match("marks.json") or name.match("marks/*"))}
         found = {name: path.read_bytes() for name, path in files.items() if not name.match("state.*")}
         for service in LEASED_SERVICES:
             with closing(sqlite3.connect(home / "data" / service / "state.sqlite")) as database:

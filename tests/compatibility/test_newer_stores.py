@@ -18,9 +18,9 @@ from sqlalchemy import MetaData, insert, inspect, select, text
 from refab_cli.commands.operations.backup import backup
 from refab_common.errors import RefabError
 from refab_common.runtime.service import Service
-from refab_common.settings import RuntimeSettings
 from refab_common.storage import formats, schema
 from refab_common.storage.database import open_database
+from refab_common.storage.marks import Mark, store_mark
 from refab_common.storage.store import Store
 from refab_common.storage.upgrade import stored_revisions
 from refab_gateway.storage import database as gateway_database
@@ -124,12 +124,13 @@ sys.exit("alembic" in sys.modules)
         ("""INSERT INTO records VALUES ('nodes', 'n1', '{"state": "asleep"}')""", "nodes/n1 .*a newer Refab", True),
     ],
 )
-def test_a_service_refuses_a_newer_database(database_url, tmp_path, change, said, lease_is_taken):
-    settings = RuntimeSettings(data_dir=tmp_path, database_url=database_url)
+def test_a_service_refuses_a_newer_database(nats_server, database_url, tmp_path, change, said, lease_is_taken):
+    settings = nats_server.settings(data_dir=tmp_path, database_url=database_url)
 
     async def work(database):
         await database.migrate((), MetaData())
         await database.run(lambda connection: connection.execute(text(change.replace(":", r"\:"))))
+        await database.run(lambda connection: store_mark(connection, Mark()))
         before = await database.run(everything)
         with pytest.raises((RefabError, ExceptionGroup)) as raised:
             await Inventory(InventoryCore(InventorySettings()), settings).run()
@@ -139,9 +140,9 @@ def test_a_service_refuses_a_newer_database(database_url, tmp_path, change, said
     asyncio.run(with_database(database_url, settings.folder_of("inventory"), "inventory", work))
 
 
-def test_a_standby_does_not_take_over_from_an_upgraded_leader(tmp_path, caplog, monkeypatch):
+def test_a_standby_does_not_take_over_from_an_upgraded_leader(nats_server, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("refab_common.storage.store.LEASE_SECONDS", 3600)
-    settings = RuntimeSettings(data_dir=tmp_path)
+    settings = nats_server.settings(data_dir=tmp_path)
     caplog.set_level("INFO")
 
     async def work(database):

@@ -186,13 +186,13 @@ def test_a_bus_without_streams_and_a_careless_database(cluster, nats_server, pos
             assert "none is ready" in found.warning("nodes")
 
 
-def test_an_expired_certificate(cluster, tmp_path):
+def test_an_expired_certificate(cluster, nats_server, tmp_path):
     authority, ago = trustme.CA(), datetime.now(UTC) - timedelta(days=1)
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     expired = authority.issue_cert("127.0.0.1", not_before=ago - timedelta(days=1), not_after=ago)
     expired.private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "server.pem")
     client, gateway = gateway_variables(tmp_path, "https")
-    with running("serve", "gateway", **gateway, **bus_variables(cluster), REFAB_TLS_CERT=both, REFAB_TLS_KEY=both):
+    with running("serve", "gateway", **gateway, **nats_server.variables(), REFAB_TLS_CERT=both, REFAB_TLS_KEY=both):
         awaited(cluster, "broken", "gateway", "certificate has expired", **client, REFAB_TLS_CA=str(ca))
 
 

@@ -62,6 +62,10 @@ class DatabaseAway(Unreachable):
         super().__init__(f"the database does not answer: {cause}")
 
 
+class StoreLost(RefabError):
+    """A service's database is missing, or is older than the rest of the cluster knows it to be."""
+
+
 class LeadershipLost(Exception):
     """Another process has become the service's leader."""
 

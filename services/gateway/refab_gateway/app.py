@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from refab_common.bus.long_operations import LongOperations
 from refab_common.bus.responder import Answer, answering
+from refab_common.bus.streams import MARKS_STREAM, keep_sessions
 from refab_common.compat import StrictTaskGroup
 from refab_common.contracts.image_builds import KeepBuiltImage
 from refab_common.contracts.image_files import AddStoredImage
@@ -42,6 +43,8 @@ from refab_gateway.storage.database import GatewayDatabase
 
 GRACE_SECONDS = 1.0
 """How long a gateway that is stopping waits for the requests that are under way."""
+STORE_CHECK_SECONDS = 2.0
+"""How long a starting gateway waits for the marks on the bus. It must serve `refab doctor` even without JetStream."""
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +72,7 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
         PrepareTask: lambda query: prepare_task(backend, query),
         AddStoredImage: lambda query: add_stored_image(backend, image_operations, query),
     }
-    async with aclosing(GatewayDatabase(runtime.database_url, folder)) as database:
+    async with aclosing(GatewayDatabase(runtime.database_url, folder, runtime)) as database:
         accounts = Accounts(database, settings.user, settings.unix_user, settings.token)
         await accounts.cache.check()  # This also prepares the database, unless it cannot be reached.
         async with answering(runtime, "gateway", answers) as bus, StrictTaskGroup() as tasks:
@@ -77,6 +80,9 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
             ownership = FileOwnership(folder, files)
             addresses = tuple(settings.bus_addresses.replace(",", " ").split())
             backend = Backend(bus, runtime, files, accounts, ownership, hosts, settings.own_images, addresses)
+            tasks.create_task(keep_sessions(runtime, "gateway", database.store_check.watch, streams=[MARKS_STREAM]))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(database.store_check.has_reported.wait(), STORE_CHECK_SECONDS)
             tasks.create_task(accounts.cache.keep_fresh())
             tasks.create_task(keep_health_file_fresh(runtime, lambda: bus.is_connected))
             tasks.create_task(hosts.watch(bus, backend.ask))

@@ -336,9 +336,9 @@ def test_export_that_is_cut_off_is_an_error(harness: GatewayHarness) -> None:
 
 
 def test_gateway_stops_although_a_sweep_drops_its_cancel(
-    harness: GatewayHarness, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    harness: GatewayHarness, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    own = {"REFAB_DATA_DIR": str(tmp_path), "REFAB_TOKEN": TOKEN, "REFAB_GATEWAY_PORT": str(free_port())}
+    own = {"REFAB_DATA_DIR": str(harness.folder), "REFAB_TOKEN": TOKEN, "REFAB_GATEWAY_PORT": str(free_port())}
     for name, value in (harness.bus.variables("gateway") | own).items():
         monkeypatch.setenv(name, value)
     stop, outlasted = asyncio.Event(), []

@@ -254,7 +254,7 @@ def test_users_move_from_old_files_to_postgres_to_sqlite_wherever_the_gateway_ke
 
     for path in (tmp_path / "c/data/gateway").glob("state.sqlite*"):
         path.unlink()
-    with pytest.raises(RefabError, match="the gateway's database was not found"):
+    with pytest.raises(RefabError, match="the gateway's database is missing or empty"):
         run(commands.backup, "three", "c", None)
     (tmp_path / "c/data/gateway/state.sqlite").write_bytes(b"not a database" * 1000)
     run(commands.restore, "two", "c", None, force=True)

@@ -31,6 +31,8 @@ class Manifest(Model):
     last_job: int
     revisions: dict[str, list[str]]
     """For each service, the migrations that its database had."""
+    without: tuple[str, ...] = ()
+    """The services whose databases were left out on purpose. After a restore they start afresh."""
 
 
 class Member(NamedTuple):

@@ -1,7 +1,7 @@
 """Writes a backup. The databases are copied before the files, so every file that they refer to is included."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -12,45 +12,53 @@ from typing import IO
 from pydantic_core import to_json
 
 from refab_common.errors import BadInput, RefabError
+from refab_common.runtime.store_check import REPORT_SECONDS
 from refab_common.storage import formats
+from refab_common.storage.marks import JOB_SERVICES, read_marks_files
 from refab_common.storage.upgrade import stored_revisions
 from refab_gateway.storage.json_import import emptied_files
 from refab_monitor.output import DROPPED, ROTATED, StreamFiles
 from refab_ops.backup.archive import ArchiveWriter, Manifest, writing
 from refab_ops.backup.installation import Installation, open_store
-from refab_ops.backup.snapshot import open_snapshots, unapplied_events
+from refab_ops.backup.lost_stores import lost_stores
+from refab_ops.backup.snapshot import DatabaseSnapshot, open_snapshots, unapplied_events
 from refab_ops.local_cluster.store_versions import check_folders
+from refab_ops.services import IDS_PER_SECOND, SERVICES
 
 PROCESS_FILES = ("lock", "plan.json", "supervisor.json", "parts.json", "nats.conf")
 """The files in a home's `local/` that describe the processes that run now. They are never backed up or replaced."""
 _TEMPORARY = ("drafts", "holdings", "draft", "*.draft", "*.lock", ".*")
 """Locks, files that are still being written, and `holdings`, the gateway's notes of who uploaded which file."""
-_LEFT_OUT = (*PROCESS_FILES, *_TEMPORARY, formats.FORMAT_FILE, "state.sqlite*")
+_LEFT_OUT = (*PROCESS_FILES, *_TEMPORARY, formats.FORMAT_FILE, formats.MARKS_FILE, "state.sqlite*")
 
 
-def create_backup(installation: Installation, file: IO[bytes]) -> Manifest:
+def create_backup(installation: Installation, file: IO[bytes], without: Collection[str] = ()) -> Manifest:
+    """`without` names the services whose databases are left out, so that they start afresh after a restore."""
+    left_out = _services_left_out(without)
+    services = [service for service in SERVICES if service not in left_out]
     data = installation.data
     home = installation.home
     check_folders(data, home)
+    if errors := lost_stores(installation, services):  # Such a backup could replace the last good one.
+        raise errors[0]
     gateway_folder = data / "gateway"
     # These files held the gateway's users and hosts, until it moved them to its database.
     imported = emptied_files(gateway_folder)
-    with open_snapshots(installation) as (taken_at, snapshots):
-        if "scheduler" not in snapshots:
+    with open_snapshots(installation, services) as (taken_at, snapshots):
+        if "scheduler" not in snapshots and "scheduler" in services:
             raise BadInput(
                 f"no cluster has kept its state in {installation}. A backup is taken where the services run: "
                 "set REFAB_HOME, or REFAB_DATA_DIR and REFAB_DATABASE_URL, as they have them"
             )
-        if imported and "gateway" not in snapshots:
-            raise BadInput("the gateway's database was not found; set REFAB_DATABASE_URL as the gateway has it")
-        _check_folders_are_mounted(installation, has_monitor="monitor" in snapshots)
+        _check_folders_are_mounted(installation, has_monitor="monitor" in snapshots, has_gateway="gateway" in services)
         manifest = Manifest(
             format=formats.BACKUP_FORMAT,
             release=version("refab"),
             taken_at=taken_at,
             folder_format=formats.FOLDER_FORMAT,
-            last_job=snapshots["scheduler"].records("counters").get("all", {}).get("submission", 0),
+            last_job=_last_job(snapshots.get("scheduler"), data),
             revisions={service: sorted(stored_revisions(one.connection)) for service, one in snapshots.items()},
+            without=left_out,
         )
         with writing(file, manifest) as writer:
             for service, snapshot in snapshots.items():
@@ -59,7 +67,10 @@ def create_backup(installation: Installation, file: IO[bytes]) -> Manifest:
                 for number, (table, rows) in enumerate(snapshot.rows()):
                     writer.add_bytes(f"databases/{service}/{table}/{number}.jsonl", b"\n".join(map(to_json, rows)))
                 snapshot.connection.rollback()
-            _add_folder(writer, "data/gateway", gateway_folder)
+            if "gateway" in services:
+                _add_folder(writer, "data/gateway", gateway_folder)
+            else:  # Its other files hold users and hosts, or say that a database does.
+                _add_folder(writer, "data/gateway/files", gateway_folder / "files")
             if emptied_files(gateway_folder) != imported:  # Its users would be in neither the snapshot nor the files.
                 raise RefabError("the gateway has just moved its users and hosts to its database; try again")
             if installation.file_store:
@@ -70,12 +81,29 @@ def create_backup(installation: Installation, file: IO[bytes]) -> Manifest:
     return manifest
 
 
-def _check_folders_are_mounted(installation: Installation, has_monitor: bool) -> None:
+def _services_left_out(without: Collection[str]) -> tuple[str, ...]:
+    if unknown := sorted(set(without) - set(SERVICES)):
+        raise BadInput(f"--without takes one of {', '.join(SERVICES)}, and not {unknown[0]!r}")
+    together = JOB_SERVICES if set(without) & set(JOB_SERVICES) else ()
+    return tuple(service for service in SERVICES if service in (*without, *together))
+
+
+def _last_job(scheduler: DatabaseSnapshot | None, data: Path) -> int:
+    """Without the scheduler's database, this is an upper bound from its marks and from the jobs' stored output."""
+    if scheduler:
+        return int(scheduler.records("counters").get("all", {}).get("submission", 0))
+    marked = [marks["scheduler"].last_job for marks in read_marks_files(data).values() if "scheduler" in marks]
+    with_output = [int(path.name) for path in data.glob("monitor/output/*/") if path.name.isdecimal()]
+    # A mark can wait for one interval before the scheduler reports it, and for another before it is in a file.
+    return max([*marked, *with_output], default=0) + int(2 * REPORT_SECONDS * IDS_PER_SECOND)
+
+
+def _check_folders_are_mounted(installation: Installation, has_monitor: bool, has_gateway: bool) -> None:
     """Otherwise the backup would silently lack a volume, and nobody would notice until it was needed."""
-    for service in ("gateway", "monitor") if has_monitor else ("gateway",):
-        if not formats.check_folder(folder := installation.data / service):
+    for service, is_wanted in (("gateway", has_gateway), ("monitor", has_monitor)):
+        if is_wanted and not formats.check_folder(folder := installation.data / service):
             raise BadInput(f"{folder} is not the {service}'s data folder; mount its volume there")
-    if not (installation.file_store or (installation.data / "gateway" / "files").is_dir()):
+    if has_gateway and not (installation.file_store or (installation.data / "gateway" / "files").is_dir()):
         raise BadInput("the gateway keeps its files elsewhere; set REFAB_FILE_STORE as it has it")
 
 

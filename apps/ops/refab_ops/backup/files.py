@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -19,10 +19,10 @@ from refab_ops.backup.installation import Installation
 from refab_ops.backup.restore import Restored, restore_backup
 
 
-def back_up_to(path: Path, installation: Installation, force: bool) -> Manifest:
+def back_up_to(path: Path, installation: Installation, force: bool, without: Collection[str] = ()) -> Manifest:
     with _output(path, force) as output:
         # PostgreSQL's driver is asynchronous. Inside `greenlet_spawn`, SQLAlchemy lets ordinary code use it.
-        return asyncio.run(greenlet_spawn(create_backup, installation, output))
+        return asyncio.run(greenlet_spawn(create_backup, installation, output, without))
 
 
 def restore_from(path: Path, installation: Installation, force: bool, next_id: int | None) -> Restored:

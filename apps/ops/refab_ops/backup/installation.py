@@ -36,16 +36,19 @@ class Installation:
     def from_environment(cls) -> "Installation":
         """It is a deployment if REFAB_DATA_DIR is set, and otherwise the local cluster in REFAB_HOME."""
         settings = from_environment(RuntimeSettings)
-        store = os.environ.get("REFAB_FILE_STORE") or None
         if settings.database_url and "{service}" not in settings.database_url:
             raise BadInput(
                 "REFAB_DATABASE_URL names one database, and each service has its own; put {service} in the name. "
                 "Under Compose, use `make backup` or `make restore`"
             )
         if os.environ.get("REFAB_DATA_DIR"):
-            return cls(settings, None, store)
-        home = HomePaths(refab_home())
-        return cls(settings.model_copy(update={"data_dir": home.data}), home, store)
+            return cls(settings, None, os.environ.get("REFAB_FILE_STORE") or None)
+        return cls.of_home(HomePaths(refab_home()))
+
+    @classmethod
+    def of_home(cls, home: HomePaths) -> "Installation":
+        settings = from_environment(RuntimeSettings).model_copy(update={"data_dir": home.data})
+        return cls(settings, home, os.environ.get("REFAB_FILE_STORE") or None)
 
     @property
     def data(self) -> Path:

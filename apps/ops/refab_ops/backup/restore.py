@@ -20,7 +20,7 @@ from refab_common.contracts.base import Model, Time
 from refab_common.contracts.events import LocalInput
 from refab_common.contracts.restoring import Restoration
 from refab_common.errors import BadInput, Refused, Unreachable
-from refab_common.storage import formats
+from refab_common.storage import formats, marks
 from refab_common.storage.database import open_database
 from refab_common.system.file_locks import locked
 from refab_common.system.folders import remove_tree
@@ -31,10 +31,7 @@ from refab_ops.backup.database_loader import DatabaseLoader
 from refab_ops.backup.installation import Installation, naming_failures, open_store
 from refab_ops.local_cluster.identity import ClusterIdentity
 from refab_ops.local_cluster.store_versions import revisions_of
-from refab_ops.services import LEASED_SERVICES, SERVICES
-
-IDS_PER_SECOND = 10_000
-"""More job ids than a scheduler can give out in a second. It bounds how many were used after the backup."""
+from refab_ops.services import IDS_PER_SECOND, LEASED_SERVICES, SERVICES
 
 STAGED = ".restoring"
 """The subfolder in which the backup's files wait for the swap."""
@@ -58,7 +55,7 @@ def restore_backup(
     installation: Installation, file: IO[bytes], label: str, force: bool, next_id: int | None
 ) -> Restored:
     manifest = archive.verify(file, label, _ALLOWED_MEMBERS)
-    if "scheduler" not in manifest.revisions:
+    if "scheduler" not in (*manifest.revisions, *manifest.without):
         raise BadInput(f"{label} has no scheduler's database, so `refab backup` did not write it")
     for service, revisions in manifest.revisions.items():
         formats.check_revisions(label, revisions, revisions_of(service) if service in SERVICES else ())
@@ -87,6 +84,7 @@ def restore_backup(
         after_known_ids = (last_known // IDS_PER_SECOND + 1) * IDS_PER_SECOND
         next_id = next_id or max(after_possible_ids, after_known_ids)
         staged.start_new_incarnations(Restoration(id=secrets.token_hex(4), seconds=seconds, next_job=next_id))
+        staged.void_earlier_marks(next_id)
         if bus:
             await_only(existing_state.delete_streams(bus))
         elif (installation.data / "nats").exists():
@@ -125,6 +123,7 @@ class _StagedRestore:
         self._folders = {f"data/{name}": installation.data / name for name in SERVICES}
         self._folders |= {"local": installation.home.local} if installation.home else {}
         self._unapplied: dict[str, tuple[LocalInput, ...]] = {}
+        self._marks: marks.Marks = {}
         self._attempts: dict[str, int] = {}
         """For each job that wrote output about when the backup was taken, the last attempt that did."""
         for folder in self._folders.values():
@@ -140,7 +139,8 @@ class _StagedRestore:
                 await_only(self._create_database(service))
                 engine = stack.enter_context(installation.engine(service, installation.data / service / STAGED))
                 connection = stack.enter_context(engine.connect())
-                self._loaders[service] = DatabaseLoader(service, connection, manifest.revisions.get(service, []))
+                revisions = manifest.revisions.get(service) or sorted(formats.newest(revisions_of(service)))
+                self._loaders[service] = DatabaseLoader(service, connection, revisions)
 
     async def _create_database(self, service: str) -> None:
         """The first transaction creates a missing PostgreSQL database, as it does for the service."""
@@ -198,6 +198,25 @@ class _StagedRestore:
             own = {"unapplied": self._unapplied.get(service, ()), "attempts": attempts}
             with naming_failures(service):
                 self._loaders[service].start_new_incarnation(restoration.model_copy(update=own))
+        if "scheduler" in self._manifest.without:
+            # Workers may still hold tickets of the lost scheduler. The new one skips all that any scheduler can have
+            # given out, just as it would if its backup had been taken in 1970.
+            since_1970 = restoration.model_copy(update={"seconds": time.time()})
+            with naming_failures("scheduler"):
+                self._loaders["scheduler"].start_new_incarnation(since_1970)
+
+    def void_earlier_marks(self, next_id: int) -> None:
+        """Notes the time of the restore in each database, so that its service does not take it for an old copy."""
+        restored_at = marks.time_after(marks.merged(*marks.read_marks_files(self._installation.data).values()))
+        for service, loader in self._loaders.items():
+            incarnation = "" if service in LEASED_SERVICES else secrets.token_hex(4)
+            last_job = next_id if service == "scheduler" else 0
+            self._marks[service] = marks.Mark(restored_at=restored_at, incarnation=incarnation, last_job=last_job)
+            with naming_failures(service):
+                marks.store_mark(loader.connection, self._marks[service])
+        # The first release's backup has the users in files, which the gateway imports into whichever database it has.
+        if "gateway" not in (*self._manifest.revisions, *self._manifest.without):
+            del self._marks["gateway"]
 
     def put_in_place(self) -> None:
         home = self._installation.home
@@ -217,6 +236,8 @@ class _StagedRestore:
                 (folder / entry).rename(folder / REPLACED / entry)
             for entry in set(os.listdir(folder / STAGED)) - kept:
                 (folder / STAGED / entry).rename(folder / entry)
+        for service in self._marks:
+            marks.write_marks_files(service, self._installation.data, self._marks)
         if home and own_id:  # `refab down` recognises the jobs that survive by the id that they were started with.
             ClusterIdentity.load(home).model_copy(update={"id": own_id}).save(home)
         os.sync()

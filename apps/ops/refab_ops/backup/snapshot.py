@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from refab_common.runtime.service import APPLIED, SENT
 from refab_common.storage import formats, schema
 from refab_common.storage.outbox import split_packets
 from refab_common.storage.upgrade import stored_revisions, versions
+from refab_gateway.storage.tables import has_state
 from refab_ops.backup.installation import Installation, naming_failures
 from refab_ops.local_cluster.store_versions import revisions_of
 from refab_ops.services import SERVICES
@@ -61,16 +62,18 @@ def read_records(connection: Connection, kind: str) -> dict[str, Any]:
 
 
 @contextmanager
-def open_snapshots(installation: Installation) -> Iterator[tuple[float, dict[str, DatabaseSnapshot]]]:
-    """Yields the instant, and a snapshot for each service that has ever run.
+def open_snapshots(
+    installation: Installation, services: Iterable[str] = SERVICES
+) -> Iterator[tuple[float, dict[str, DatabaseSnapshot]]]:
+    """Yields the instant, and a snapshot for each of the services that has ever run.
 
     Every commit of a leader changes its row in the table `source`. So while those rows are locked no leader commits,
     and read transactions that begin meanwhile all see the same instant.
     """
     with ExitStack() as stack:
         lockers, readers = {}, {}
-        for service in SERVICES:
-            if engine := _find_database(installation, service, stack):
+        for service in services:
+            if engine := find_database(installation, service, stack):
                 with naming_failures(service):
                     lockers[service] = stack.enter_context(engine.connect())
                     readers[service] = stack.enter_context(engine.connect())
@@ -85,11 +88,12 @@ def open_snapshots(installation: Installation) -> Iterator[tuple[float, dict[str
         yield taken_at, snapshots
 
 
-def _find_database(installation: Installation, service: str, stack: ExitStack) -> Engine | None:
+def find_database(installation: Installation, service: str, stack: ExitStack) -> Engine | None:
     """Returns None for a service that has never run."""
     places = [installation]
     if service == "gateway":  # A gateway that is not given REFAB_DATABASE_URL uses SQLite, whatever the others do.
         places.append(installation.on_sqlite())
+    unused = None
     for place in places:
         connection = stack.enter_context(place.connect_if_exists(service))
         if connection is None:
@@ -98,8 +102,10 @@ def _find_database(installation: Installation, service: str, stack: ExitStack) -
         with naming_failures(service), connection:
             if found := stored_revisions(connection):
                 formats.check_revisions(f"the {service}'s database", found, revisions_of(service))
-                return connection.engine
-    return None
+                if service != "gateway" or has_state(connection):
+                    return connection.engine
+                unused = unused or connection.engine  # A restore made it, and no gateway has started on it.
+    return unused
 
 
 def _begin(service: str, reader: Connection) -> DatabaseSnapshot | None:

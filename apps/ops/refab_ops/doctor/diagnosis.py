@@ -47,6 +47,10 @@ def diagnose(compose: Path | None) -> Report:
     listens_beyond_loopback = bool(processes) and listens_to_all(read_plan(home))
     findings = list(machine_checks.check_processes(processes)) if processes else []
     findings += check_gateway(Client, listens_beyond_loopback, log_advice)
+    # Services that run check their own databases, and the gateway passes on their refusals.
+    is_running = bool(processes) and all(one.state == "running" and not one.restarts for one in processes)
+    if not (why_remote() or is_running or any(finding.check == "stores" for finding in findings)):
+        findings += machine_checks.check_stores(home)
     findings += machine_checks.check_secrets(machine_checks.secrets_in(home))
     return url, findings
 

@@ -34,6 +34,12 @@ def broken(check: str, message: str, advice: str) -> Finding:
     return Finding(check=check, level="broken", message=message, advice=advice)
 
 
+def lost_store(error: str) -> Finding:
+    """The first line of the error is the cause, and any further lines are advice."""
+    message, *advice = error.splitlines()
+    return broken("stores", message.rstrip("."), " ".join(advice) or "put the database back, or restore a backup")
+
+
 def listed(names: Iterable[object]) -> str:
     """Names only the first few, because thousands of nodes can have the same fault."""
     words = [str(name) for name in names]

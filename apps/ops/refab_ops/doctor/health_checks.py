@@ -5,7 +5,7 @@ from collections import defaultdict
 from refab_common.contracts.health import Health, Vitals
 from refab_common.runtime.health import running_version
 from refab_common.units import GIB, MIB, format_size, plural
-from refab_ops.doctor.findings import Findings, WhereToLook, broken, check_expiry, listed, ok, warning
+from refab_ops.doctor.findings import Findings, WhereToLook, broken, check_expiry, listed, lost_store, ok, warning
 
 # A disk is low on space under LOW_BYTES, and also under LOW_SHARE of its size unless AMPLE_BYTES are free.
 FULL_BYTES = 64 * MIB
@@ -84,8 +84,11 @@ def _services(health: Health, log_advice: WhereToLook) -> Findings:
     services = {part.name: part.vitals for part in health.parts if _is_service(part.name)}
     # A deployment with no redundancy at all is a choice, and not a fault.
     expects_standbys = len(health.servers) > 1 or any(vitals and vitals.has_standby for vitals in services.values())
+    refusals = {part.name: part.refusal for part in health.parts if part.refusal}
     for name, vitals in services.items():
-        if not vitals:
+        if name in refusals:
+            yield lost_store(refusals[name])
+        elif not vitals:
             yield broken("services", f"the {name} does not answer", log_advice(name))
         elif expects_standbys and not vitals.has_standby:
             advice = f"start a second `refab serve {name}` with the same database and data folder"

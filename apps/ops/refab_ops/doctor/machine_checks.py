@@ -13,7 +13,7 @@ from refab.home import login_file
 from refab_common.errors import RefabError
 from refab_ops.compose import docker
 from refab_ops.compose.deployment import Deployment
-from refab_ops.doctor.findings import Findings, broken, check_expiry, listed, ok, warning
+from refab_ops.doctor.findings import Findings, broken, check_expiry, listed, lost_store, ok, warning
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.supervision.control import ProcessStatus
 
@@ -45,6 +45,15 @@ def _started_recently(pid: int | None) -> bool:
         return pid is None or time.time() - psutil.Process(pid).create_time() < STABLE_SECONDS
     except psutil.NoSuchProcess:
         return True
+
+
+def check_stores(home: HomePaths) -> Findings:
+    """Reads the databases of a local cluster, which shows a lost one even while no service runs."""
+    from refab_ops.backup.installation import Installation  # The drivers of the databases are slow to import.
+    from refab_ops.backup.lost_stores import find_lost_stores
+
+    for error in find_lost_stores(Installation.of_home(home)):
+        yield lost_store(str(error))
 
 
 def check_containers(deployment: Deployment) -> Findings:

@@ -115,7 +115,7 @@ class Publisher:
 
     async def _republish(self, session: Session) -> None:
         """Sends the part of the outbox that the stream does not have."""
-        span = await _last_span(session, self._source)
+        span = await last_span(session, self._source)
         if span and span.source != self._source:
             span = None  # It is from an earlier incarnation, whose numbers mean nothing to this one.
         if span and span.last > self._numbering.last:
@@ -134,7 +134,7 @@ class Publisher:
                 await self._send(session, packets)
 
 
-async def _last_span(session: Session, source: str) -> Span | None:
+async def last_span(session: Session, source: str) -> Span | None:
     """Returns the header of the last message that the service has on the stream, from any of its incarnations."""
     message = await session.message(CONTROL_STREAM, subject=f"{EVENTS}.*.{token(name_of(source))}.*")
     return Span.read(message.headers) if message else None
@@ -147,7 +147,7 @@ async def _await_cause(session: Session, source: str, number: int) -> float:
     """
     deadline = time.monotonic() + LOST_AFTER_SECONDS
     while time.monotonic() < deadline:
-        if (span := await _last_span(session, source)) and span.source != source:
+        if (span := await last_span(session, source)) and span.source != source:
             return float("inf")  # A new incarnation has replaced it, as happens after a restore.
         if span and span.last >= number:
             return span.last

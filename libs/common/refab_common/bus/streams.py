@@ -5,7 +5,7 @@ work on streams starts afresh in a new session, and begins by checking what the 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from nats.js.errors import NotFoundError
 from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.compat import StrictTaskGroup, cancellably
 from refab_common.settings import RuntimeSettings
-from refab_common.subjects import EVENTS, LIVE, OUTPUT, STEPS, USAGE
+from refab_common.subjects import EVENTS, LIVE, MARKS, OUTPUT, STEPS, USAGE
 from refab_common.system.retry import keep_trying
 from refab_common.units import GIB
 
@@ -27,7 +27,8 @@ CONTROL_STREAM = "REFAB_EVENTS"
 USAGE_STREAM = "REFAB_USAGE"
 STEP_STREAM = "REFAB_STEPS"
 OUTPUT_STREAM = "REFAB_OUTPUT"
-ALL_STREAMS = (CONTROL_STREAM, USAGE_STREAM, STEP_STREAM, OUTPUT_STREAM)
+MARKS_STREAM = "REFAB_MARKS"
+ALL_STREAMS = (CONTROL_STREAM, USAGE_STREAM, STEP_STREAM, OUTPUT_STREAM, MARKS_STREAM)
 
 BUS_TIMEOUT = 10.0
 CLUSTER_TIMEOUT = 3.0
@@ -65,6 +66,7 @@ def _streams(settings: RuntimeSettings) -> list[api.StreamConfig]:
         ),
         api.StreamConfig(name=USAGE_STREAM, subjects=[f"{USAGE}.>"], max_age=86400, max_bytes=GIB // 4),
         api.StreamConfig(name=STEP_STREAM, subjects=[f"{STEPS}.>"], max_age=settings.event_retention),
+        api.StreamConfig(name=MARKS_STREAM, subjects=[f"{MARKS}.*"], max_msgs_per_subject=1),
         # Workers keep output until the monitor has synced it, so the stream need not.
         api.StreamConfig(
             name=OUTPUT_STREAM, subjects=[f"{OUTPUT}.>"], max_age=120, max_bytes=GIB // 4, retention=queue
@@ -72,8 +74,8 @@ def _streams(settings: RuntimeSettings) -> list[api.StreamConfig]:
     ]
 
 
-async def _declare(jetstream: JetStreamContext, settings: RuntimeSettings) -> None:
-    for config in _streams(settings):
+async def _declare(jetstream: JetStreamContext, settings: RuntimeSettings, streams: Collection[str]) -> None:
+    for config in (one for one in _streams(settings) if one.name in streams):
         try:
             await jetstream.stream_info(config.name or "")
         except NotFoundError:
@@ -92,7 +94,9 @@ async def _await_streams(jetstream: JetStreamContext) -> None:
 
 
 @asynccontextmanager
-async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Session]:
+async def open_session(
+    settings: RuntimeSettings, name: str, streams: Collection[str] = ALL_STREAMS
+) -> AsyncIterator[Session]:
     """Connects, and makes sure that the streams exist.
 
     When the connection ends, the block is cancelled, and a bus error is raised within an exception group.
@@ -112,7 +116,10 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
             watcher = tasks.create_task(fail_once_closed())
             session = Session(client, is_clustered=len(settings.nats_urls) > 1)
             may_not_declare = name.startswith("worker:") and settings.nats_credentials
-            await (_await_streams(session.jetstream) if may_not_declare else _declare(session.jetstream, settings))
+            if may_not_declare:
+                await _await_streams(session.jetstream)
+            else:
+                await _declare(session.jetstream, settings, streams)
             yield session
             watcher.cancel()
     finally:
@@ -121,12 +128,15 @@ async def open_session(settings: RuntimeSettings, name: str) -> AsyncIterator[Se
 
 
 async def keep_sessions(
-    settings: RuntimeSettings, name: str, *session_tasks: Callable[[Session], Coroutine[Any, Any, None]]
+    settings: RuntimeSettings,
+    name: str,
+    *session_tasks: Callable[[Session], Coroutine[Any, Any, None]],
+    streams: Collection[str] = ALL_STREAMS,
 ) -> None:
     """Runs the tasks side by side in a session. When one fails with a bus error, all start again in a new one."""
 
     async def one_session() -> None:
-        async with open_session(settings, name) as session, StrictTaskGroup() as tasks:
+        async with open_session(settings, name, streams) as session, StrictTaskGroup() as tasks:
             for session_task in session_tasks:
                 tasks.create_task(session_task(session))
 

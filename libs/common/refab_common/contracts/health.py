@@ -44,6 +44,8 @@ class PartHealth(Model):
     """None if the service or worker does not answer."""
     skew_seconds: float = 0
     """Its clock is ahead of the gateway's by at least this much."""
+    refusal: str | None = None
+    """The error of a service that does not answer because it has found its database missing or out of date."""
 
 
 class BusServer(Model):

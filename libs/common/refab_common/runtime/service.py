@@ -34,7 +34,7 @@ from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSetAside, PublishStepRecords
 from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
-from refab_common.errors import DatabaseAway, LeadershipLost, RefabError, Unreachable
+from refab_common.errors import DatabaseAway, LeadershipLost, RefabError, StoreLost, Unreachable
 from refab_common.recording import Recorder
 from refab_common.runtime.clock import Clock
 from refab_common.runtime.database_health import database_vitals
@@ -42,9 +42,11 @@ from refab_common.runtime.health import keep_health_file_fresh, running_version,
 from refab_common.runtime.leadership import confirm_lease, keep_lease, wait_for_lease
 from refab_common.runtime.metrics import MetricCounters
 from refab_common.runtime.steps import CommitBuilder
+from refab_common.runtime.store_check import StoreCheck
 from refab_common.runtime.waiters import EVERY_COMMIT, Waiters
 from refab_common.settings import RuntimeSettings
 from refab_common.storage.database import open_database
+from refab_common.storage.marks import MARKED_SERVICES
 from refab_common.storage.store import Commit, Position, Store, Term
 
 AnyCore = TypeVar("AnyCore", bound=Core)
@@ -119,6 +121,7 @@ class Service(Generic[AnyCore]):
         self.waiters = Waiters(self.committed)
         self.ready = asyncio.Event()
         self._store = Store(self.database, self.name, self.archive_tables.tables)
+        self._store_check = StoreCheck(self.name, self.database, settings) if self.name in MARKED_SERVICES else None
         self._handled_event_types = {kind.type for kind in core.handlers if issubclass(kind, Event)}
         self._inbox: list[Input] = []
         self._waiting_commands: list[tuple[Input, asyncio.Future[Model | RefabError]]] = []
@@ -218,12 +221,16 @@ class Service(Generic[AnyCore]):
         """
         try:
             await self.database.migrate(self.migrations, self.archive_tables, self.core.kinds)
+            if self._store_check:
+                await self._store_check.verify_with_bus()
             term = await wait_for_lease(self._store, self.settings, self.migrations)
             try:
                 await self._lead(term)
             finally:
-                with suppress(DatabaseAway, LeadershipLost, TimeoutError):
+                with suppress(DatabaseAway, LeadershipLost, StoreLost, TimeoutError):
                     await asyncio.wait_for(self._store.give_up_lease(), 1)
+                    if self._store_check:
+                        await asyncio.wait_for(self._store_check.update_files(), 1)
         finally:
             await self.database.close()
 
@@ -259,6 +266,8 @@ class Service(Generic[AnyCore]):
                 self._step_publisher.run,
                 *self.session_tasks(),
             ]
+            if self._store_check:
+                session_tasks.append(self._store_check.watch)
             tasks.create_task(keep_sessions(self.settings, self.name, *session_tasks))
             async with answering(self.settings, self.name, self._answers(), as_leader=True) as self.client:
                 self.ready.set()

@@ -88,6 +88,10 @@ class Database(ABC):
     def insert(self, table: Table) -> Any:
         """Returns the dialect's own INSERT, which can say what happens on a conflict."""
 
+    def is_deleted(self) -> bool:
+        """Says whether the database's file was deleted while it was open."""
+        return False
+
     def compile(self, statement: Any, parameters: Sequence[str]) -> str:
         """Returns the statement's SQL, after checking that it takes exactly these parameters in this order."""
         compiled = statement.compile(dialect=self.engine.dialect)
@@ -194,6 +198,9 @@ class Sqlite(Database):
             yield
         finally:
             self._driver.execute("PRAGMA synchronous = FULL")
+
+    def is_deleted(self) -> bool:
+        return self._connection is not None and not os.path.exists(self.engine.url.database or "")
 
     def _failure(self, error: BaseException | None) -> RefabError:
         if isinstance(error, sqlite3.OperationalError):  # The file is locked or the disk is full, which may pass.

@@ -8,14 +8,16 @@ import json
 import socket
 import ssl
 import time
+from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
 from refab_common.bus.connection import BUS_ERRORS
-from refab_common.bus.streams import ALL_STREAMS
+from refab_common.bus.streams import ALL_STREAMS, Session
 from refab_common.contracts.health import BusServer, GetVitals, Health, PartHealth, StreamHealth
 from refab_common.errors import RefabError
 from refab_common.runtime.health import vitals_of
+from refab_common.runtime.store_check import read_report
 from refab_common.settings import RuntimeSettings
 from refab_gateway.backend import Backend
 from refab_gateway.queries.cluster import SERVICES, all_nodes, ask_each
@@ -50,10 +52,18 @@ async def _health_of(backend: Backend, name: str) -> PartHealth:
     try:
         vitals = await backend.ask(GetVitals(), service=name, retry_timeout=0)
     except RefabError:
-        return PartHealth(name=name)
+        return PartHealth(name=name, refusal=await _refusal_of(backend, name) if name in SERVICES else None)
     # The service read its clock between the request and the reply. Only a time outside that span shows skew.
     skew = vitals.clock - min(max(vitals.clock, asked), time.time())
     return PartHealth(name=name, vitals=vitals, skew_seconds=round(skew, 3))
+
+
+async def _refusal_of(backend: Backend, service: str) -> str | None:
+    if backend.bus.is_connected:
+        with suppress(*BUS_ERRORS):
+            report = await asyncio.wait_for(read_report(Session(backend.bus, is_clustered=False), service), 1)
+            return report.refusal if report else None
+    return None
 
 
 async def _stream_health(backend: Backend, name: str) -> StreamHealth:

@@ -22,6 +22,7 @@ from refab_common.contracts.base import Model
 from refab_common.errors import DatabaseAway, RefabError
 from refab_common.storage import formats
 from refab_common.storage.database import Database
+from refab_common.storage.marks import store_lost
 from refab_common.system.atomic_files import write_atomically
 from refab_common.system.file_locks import locked
 from refab_gateway.storage import tables
@@ -104,6 +105,13 @@ def emptied_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*.json") if path.read_bytes() == json.dumps(EMPTIED).encode()}
 
 
+def has_users_or_hosts(connection: Connection | None, folder: Path) -> bool:
+    """Says whether a gateway of any release has stored its state in this database, or in files that await import."""
+    if connection and tables.has_state(connection):
+        return True
+    return any((folder / name).exists() for name in {"accounts.json", "hosts.json"} - emptied_files(folder))
+
+
 async def _import_files(database: Database, models: dict[Path, type[_Content]]) -> None:
     contents = {path: _read(path, model) for path, model in models.items() if path.exists()}
     emptied = [path for path, content in contents.items() if content is None]
@@ -113,11 +121,8 @@ async def _import_files(database: Database, models: dict[Path, type[_Content]]) 
         database_is_new = connection.execute(first_state.on_conflict_do_nothing()).rowcount
         tables.lock_for_writing(connection)
         if emptied and database_is_new:
-            raise RefabError(
-                f"{emptied[0]} says that the users and hosts have moved to a database, but {database.name} is new; "
-                "check REFAB_DATABASE_URL, or restore a backup. To start without any, delete accounts.json and "
-                "hosts.json"
-            )
+            evidence = f"{emptied[0]} says that the users and hosts have moved to a database"
+            raise store_lost("gateway", f"is missing or empty: {evidence}, but {database.name} is new")
         for path, content in contents.items():
             if content is not None:
                 _insert_once(connection, database.name, path, content)

@@ -15,6 +15,8 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    inspect,
+    select,
     update,
 )
 
@@ -101,6 +103,11 @@ imported_files = Table(
     Column("name", Text, primary_key=True),
     Column("digest", Text, nullable=False),
 )
+
+
+def has_state(connection: Connection) -> bool:
+    """Says whether a gateway has ever started on this database."""
+    return inspect(connection).has_table(state.name) and connection.scalar(select(state.c.id)) is not None
 
 
 def lock_for_writing(connection: Connection) -> None:

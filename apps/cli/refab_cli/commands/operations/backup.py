@@ -18,9 +18,14 @@ app = typer.Typer()
 def backup(
     file: Annotated[Path, argument("FILE", "Write this file, or standard output for -.")],
     force: Annotated[bool, flag("--force", "Replace the file if it exists.")] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SERVICE", help="Leave out a lost database, so that it starts afresh after a restore."),
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Write all of a cluster's state to one file. The cluster may be running."""
+    from refab_common.storage.marks import contents_of
     from refab_ops.backup.files import back_up_to
     from refab_ops.backup.installation import Installation
 
@@ -30,7 +35,10 @@ def backup(
         raise BadInput("with -, the backup goes to standard output; redirect that, and leave out --json")
     if installation.home and os.environ.get("REFAB_URL"):
         notice(f"warning: REFAB_URL plays no part in a backup, which is of the cluster in {installation}")
-    manifest = back_up_to(file, installation, force)
+    manifest = back_up_to(file, installation, force, without or ())
+    if manifest.without:
+        lacking = "; ".join(dict.fromkeys(map(contents_of, manifest.without)))
+        notice(f"warning: this backup leaves out the {', '.join(manifest.without)}. Restoring it discards {lacking}")
     if json:
         print_json({"file": str(file.absolute()), "bytes": file.stat().st_size} | manifest.model_dump(mode="json"))
     else:
