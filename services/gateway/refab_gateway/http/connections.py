@@ -150,7 +150,8 @@ class ConnectionLimits:
         self._idle_by_address.setdefault(connection.address, {})[connection] = None
         self._idle_count += 1
         if self._idle_count > self._most_idle:
-            oldest = next(iter(max(self._idle_by_address.values(), key=len)))
+            of_fullest_address = max(self._idle_by_address.values(), key=len)
+            oldest = next(iter(of_fullest_address))
             self._warn("idle", f"over {self._most_idle} connections are idle; closing the oldest from {oldest.address}")
             self.note_closed(oldest)
             with suppress(OSError):
