@@ -13,6 +13,8 @@ from benchmarks.report import Figure, Target
 from tests.compatibility import released
 
 SUBMITS_PER_REPEAT = 7
+BASELINE_COMMIT = "2ce13e2"
+"""The target is half the time of this commit, which started each service as a new Python process."""
 
 
 def startup(options: Options) -> Iterator[Figure]:
@@ -39,17 +41,18 @@ def startup(options: Options) -> Iterator[Figure]:
 
 
 def _up(options: Options) -> Figure:
-    """Compares with the first release, which started each service as a new Python process."""
     with TemporaryDirectory(prefix="refab-bench-") as source:
         starts = {"now": partial(_up_ms, {})}
-        if released.is_in_history():
-            starts["released"] = partial(_up_ms, released.unpack(Path(source)))
+        if released.is_in_history(BASELINE_COMMIT):
+            starts["baseline"] = partial(_up_ms, released.unpack(Path(source), BASELINE_COMMIT))
         else:
-            note(f"  git's history lacks the commit {released.COMMIT}, so `refab up` is compared with nothing")
+            note(f"  git's history lacks the commit {BASELINE_COMMIT}, so `refab up` is compared with nothing")
         in_turns(1, starts)  # Caches the bytecode.
         times = in_turns(options.repeats, starts)
     target = Target(0.5, at_least=False)
-    return Figure("refab up --detach", times["now"], "ms", "the first release", times.get("released", ()), target)
+    return Figure(
+        "refab up --detach", times["now"], "ms", f"commit {BASELINE_COMMIT}", times.get("baseline", ()), target
+    )
 
 
 def _up_ms(variables: dict[str, str]) -> float:

@@ -21,9 +21,17 @@ from refab_ops.local_cluster.supervision.process_records import REFAB_COMMAND, P
 
 SHARED_MODULES = (
     "refab_cli.main",
+    "refab_common.contracts.image_builds",
+    "refab_common.contracts.pools",
+    "refab_common.contracts.requests.accelerator",
+    "refab_common.contracts.requests.monitor",
+    "refab_common.contracts.transfers",
+    "refab_common.contracts.workflows",
     "refab_common.runtime.process",
     "refab_common.runtime.service",
+    "anyio.streams.stapled",
     "sqlalchemy.dialects.sqlite",
+    "yaml",
 )
 """What most of the processes import. None may start a thread, keep a file open or read a setting as it is imported."""
 
