@@ -360,3 +360,11 @@ def test_an_orphan_is_waited_for_while_it_frees_its_memory(tmp_path):
         orphan.stdout.readline()
         end_orphans(str(tmp_path), {}, None)
         assert orphan.poll() == -signal.SIGKILL
+
+
+def test_a_process_that_is_reaped_while_its_threads_are_listed_uses_no_memory(monkeypatch):
+    with subprocess.Popen(["true"]) as child:
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        monkeypatch.setattr(processes, "descendants", lambda: [child.pid])
+        monkeypatch.setattr(os, "listdir", lambda folder: [])
+        assert [(process.pid, process.resident) for process in processes.read_descendants()] == [(child.pid, 0)]

@@ -111,7 +111,7 @@ def _number(text: bytes, label: bytes) -> int:
 def _status(pid: int) -> bytes:
     status = _read(f"/proc/{pid}/status")
     if b"\nVmSize:" not in status:  # Its main thread may have ended before the others.
-        with suppress(OSError):
+        with suppress(OSError, IndexError):  # The list of threads is empty if the process is reaped meanwhile.
             return _read(f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}/status")
     return status
 
