@@ -6,7 +6,6 @@ It uses `http.client` directly, because importing urllib3 would make every comma
 import base64
 import ipaddress
 import json
-import logging
 import os
 import time
 import weakref
@@ -30,8 +29,6 @@ RATE_LIMIT_SECONDS = 600.0
 """For how long in all it repeats a request that gets such replies."""
 
 Body = bytes | BinaryIO | None
-
-log = logging.getLogger(__name__)
 
 
 class Transport:
@@ -150,8 +147,10 @@ class Transport:
             pause = min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1
             with closing(connection):
                 if pause > 1 and not has_warned:
+                    import logging  # `refab submit` starts sooner without it.
+
                     has_warned = True
-                    log.warning("refab: waiting for the gateway: %s", self._refusal(response))
+                    logging.getLogger(__name__).warning("refab: waiting for the gateway: %s", self._refusal(response))
             time.sleep(pause)
 
     def _send(self, method: str, path: str, body: Body, patience: float) -> tuple[HTTPConnection, HTTPResponse]:
