@@ -23,7 +23,7 @@ from benchmarks.workloads import (
     usage,
     workflows,
 )
-from benchmarks.workloads.growth import shapes
+from benchmarks.workloads.growth import records, shapes
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -37,6 +37,9 @@ WORKLOADS = {
         scale.dispatcher,
         shapes.shapes,
         shapes.shape_kinds,
+        records.attempts,
+        records.array_list,
+        records.reading,
         million.million,
         browsing.browsing,
         idle.idle,
