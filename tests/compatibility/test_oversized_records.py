@@ -51,7 +51,7 @@ WHOLE = [(number, number) for number in range(1, COUNT + 1)]
 
 def test_every_user_can_list_and_the_client_has_all_attempts(local):
     jobs = {job.id: job for job in local.client.jobs()}
-    assert jobs.keys() == EXPECTED["told"]["jobs"].keys()
+    assert jobs.keys() >= EXPECTED["told"]["jobs"].keys()
     assert numbers(jobs[FAILED].attempts) == numbers(jobs[HELD].attempts) == WHOLE
     assert numbers(local.client.search(jobs[FAILED].name).jobs[0].attempts) == WHOLE
     assert jobs[FAILED].name in local.refab("jobs").stdout
@@ -73,7 +73,8 @@ def test_http_gives_the_latest_attempts_and_pages_of_all(local):
 
     first = get(local, "/jobs")
     rest = get(local, f"/jobs?after={first['next']}&max_attempts=1")
-    assert sorted(job["id"] for job in first["jobs"] + rest["jobs"]) == sorted(EXPECTED["told"]["jobs"])
+    listed = [job["id"] for job in first["jobs"] + rest["jobs"]]
+    assert listed == [job.id for job in local.client.jobs(all_attempts=False)]
 
 
 def test_the_output_of_an_early_attempt_is_still_there(local):
@@ -81,6 +82,17 @@ def test_the_output_of_an_early_attempt_is_still_there(local):
     assert len(both) == 12
     assert local.client.logs(FAILED, attempt=2) == both[6:]
     assert local.client.usage_series(FAILED, attempt=2).attempt == 2
+
+
+def test_a_new_job_with_more_attempts_than_its_record_keeps_is_whole_everywhere(local):
+    client = local.client
+    job = client.run("echo try $REFAB_ATTEMPT; false", retries=14, folder="/", timeout=60)
+    lines = [f"try {number}\n".encode() for number in range(1, 16)]
+
+    assert [one.number for one in job.attempts] == list(range(1, 16))
+    assert list(client.attempts(job.id, after=2)) == list(job.attempts[2:])
+    assert client.logs(job.id) == b"".join(client.stream_logs(job.id, follow=True)) == b"".join(lines)
+    assert client.logs(job.id, tail=13) == b"".join(lines[2:])
 
 
 def test_its_owner_can_cancel_the_job_and_rescue_it(local):
