@@ -71,6 +71,11 @@ def lose_power(cluster, target, chance):
                 file.unlink()
             copy.rename(data / "state.sqlite")
             cluster.dropped_commits.append(event)
+        if chance.random() < 0.8:
+            # A real reboot outlasts the lease. Waiting for it here would give the scheduler the time to declare the
+            # attempts lost, so that the worker's own guard against starting them again would never be needed.
+            with closing(sqlite3.connect(data / "state.sqlite")) as database, database:
+                database.execute("UPDATE source SET lease_until = 0")
         for journal in (data / "journals").iterdir():  # These are never synced either.
             os.truncate(journal, chance.randint(0, journal.stat().st_size))
 

@@ -50,6 +50,23 @@ def is_in_doubt(cluster, job):
     return (cluster.job(job).state, cluster.job(job).reason.code) == ("held", "restored")
 
 
+def test_a_job_that_started_before_its_grant_keeps_its_cpu_through_a_restore(cluster):
+    cluster.add_node("n1", cpus=1)
+    cluster.submit(runtime=1)
+    cluster.advance(2)
+    cluster.parts["inventory"].paused = True
+    job = cluster.submit()
+    assert cluster.running() == [job]
+    cluster.parts["inventory"].inbox.clear()  # A backup leaves out the events about allocations.
+
+    restore(cluster, back_up(cluster))
+    newer = cluster.submit()
+    assert (cluster.running(), cluster.nodes()[0].cpus.used) == ([job], 1)
+
+    cluster.finish(job)
+    assert cluster.running() == [newer]
+
+
 def test_a_job_is_held_until_its_worker_reports_and_then_carries_on(cluster):
     cluster.add_node("n1", cpus=1)
     job = cluster.submit()

@@ -167,6 +167,19 @@ def test_a_drain_moves_jobs_at_no_cost_and_a_cordon_leaves_them(local):
     succeeds(local, late)
 
 
+def test_the_gateway_tells_the_scheduler_of_each_change_of_a_node(local):
+    def times_told():
+        steps = [event["data"] for event in local.client.events() if event["type"] == "step-recorded"]
+        commands = [given for step in steps for given in step["inputs"] if isinstance(given, dict)]
+        return sum(command["type"] == "expect-node-change" for command in commands)
+
+    before = times_told()
+    local.refab("nodes", "cordon", "a")
+    local.refab("nodes", "uncordon", "a")
+    succeeds(local, local.client.submit(["true"]).id)  # Records of steps that change nothing wait for a commit.
+    assert times_told() == before + 2
+
+
 def test_operators_labels_and_taints_steer_jobs_and_outlast_a_worker(local):
     job = local.client.submit(["true"], require=["rack=7", "ssd"]).id
     local.refab("nodes", "taint", "b", "noisy")
