@@ -20,5 +20,14 @@ A launcher appends its reports to a file, its *journal*, and waits this long bef
 waits as long for other launchers before it reads the journals. An urgent report skips both waits.
 """
 
+BUSY_REPORT_INTERVAL_SECONDS = 0.06
+"""The least time between two reads of routine reports by a worker. Each read costs a commit in several services.
+
+It must stay well below half of REFAB_QUEUE_HORIZON, or launchers run out of jobs before the scheduler sends more.
+"""
+
+BUSY_LAUNCHER_DELAY_SECONDS = BUSY_REPORT_INTERVAL_SECONDS - LAUNCHER_REPORT_DELAY_SECONDS
+"""How long a launcher with queued jobs collects its reports. Its worker would not read them any sooner."""
+
 DEFAULT_LINGER_SECONDS = 0.05
 """How long the scheduler keeps an idle allocation for the next job of the same shape. REFAB_LINGER changes it."""

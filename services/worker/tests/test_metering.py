@@ -228,6 +228,14 @@ def test_the_monitor_is_spared_most_of_a_long_run_of_tiny_jobs(launcher):
     assert 200 < sum(sample.final for sample in launcher.samples) < 400
 
 
+@by_proc_only
+def test_tiny_jobs_far_into_an_array_are_thinned_out_sooner(launcher):
+    program = {"command": ["true"], "folder": "/", "unix_user": "root", "allow_root": True}
+    launcher.order("run", program, [[index, f"1.{index}", 1] for index in range(1000, 1100)])
+    finish(launcher, 1099)
+    assert 16 < sum(sample.final for sample in launcher.samples) < 100
+
+
 def test_a_peak_never_falls_and_each_figure_has_its_own_name(launcher):
     code = """
 reserved = mmap.mmap(-1, 2 << 30, flags=mmap.MAP_PRIVATE)

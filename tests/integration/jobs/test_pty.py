@@ -256,6 +256,5 @@ def test_output_and_keys_put_off_the_end_of_an_idle_job(tmp_path):
     terminal.type(0, b"x")
 
     assert at_first < after_output < attempt._idle_at
-    os.close(attempt.outputs[1].job_end)
     for output in attempt.outputs:
-        output.finish(at_end=True)
+        output.close()

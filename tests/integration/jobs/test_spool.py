@@ -38,8 +38,8 @@ class Route:
             self.spool.confirm([piece for piece, _ in pieces], self.files.store(pieces))
 
     def finish(self):
-        os.close(self.output.job_end)
-        self.output.finish(at_end=False)
+        self.output.drain()
+        self.output.close()
         self.ship()
         assert self.spool.is_empty()
         offset, parts = 0, []

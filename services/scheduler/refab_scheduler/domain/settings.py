@@ -18,7 +18,7 @@ class SchedulerSettings(Model):
     """How long a freshly loaded region is reserved for the shape that it was loaded for."""
     queue_horizon: Duration = 0.2
     """How many seconds of work an allocation prefetches."""
-    queue_depth: int = Field(default=128, ge=1, le=1000)
+    queue_depth: int = Field(default=256, ge=1, le=1000)
     """The most jobs that an allocation holds at once."""
     linger: Duration = DEFAULT_LINGER_SECONDS
     """How long an idle allocation that nobody else wants waits for its shape's next job."""

@@ -19,7 +19,8 @@ TINY_BYTES = 16 * MIB
 TINY_JOBS = 200
 TINY_SAMPLE_EVERY = 16
 """A job is tiny if it stays below 16 MiB and ends before its first sample. After a runner's first 200 tiny jobs, the
-monitor gets the usage of only every 16th."""
+monitor gets the usage of only every 16th. Jobs far into an array are thinned out after the first 16 already, because
+the array's earlier jobs have given the monitor its 200, and many runners may share that array."""
 
 
 @dataclass
@@ -111,7 +112,9 @@ class Journal:
         if job.sample or peak >= TINY_BYTES:
             return True
         self._tiny_jobs += 1
-        return self._tiny_jobs <= TINY_JOBS or self._tiny_jobs % TINY_SAMPLE_EVERY == 0
+        is_far_into_an_array = int(job.job.partition(".")[2] or 0) > TINY_JOBS
+        always_sampled = TINY_SAMPLE_EVERY if is_far_into_an_array else TINY_JOBS
+        return self._tiny_jobs <= always_sampled or self._tiny_jobs % TINY_SAMPLE_EVERY == 0
 
     def _sample(self, job: CurrentJob, at: float, peak: int, usage: dict[str, Any], **fields: Any) -> JobUsageSampled:
         return JobUsageSampled(

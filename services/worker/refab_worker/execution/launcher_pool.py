@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from refab_common.batching import LAUNCHER_REPORT_DELAY_SECONDS
+from refab_common.batching import BUSY_REPORT_INTERVAL_SECONDS, LAUNCHER_REPORT_DELAY_SECONDS
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.domain.notices import LauncherReported
@@ -54,6 +54,7 @@ class LauncherPool:
         self._idle: list[LauncherConnection] = []
         self._unread: dict[str, AllocationRunner] = {}
         """The runners whose journals have new lines. They are read together, so that their reports share a commit."""
+        self._next_read_at = 0.0
         self._failed: set[str] = set()
         """The names of the runners for which no launcher could be started."""
         self._closed = False
@@ -170,10 +171,12 @@ class LauncherPool:
             self._read_journal(runner)
         elif signs.READ_SOON in received:
             if not self._unread:
-                asyncio.get_running_loop().call_later(LAUNCHER_REPORT_DELAY_SECONDS, self._read_unread_journals)
+                delay = max(LAUNCHER_REPORT_DELAY_SECONDS, self._next_read_at - time.monotonic())
+                asyncio.get_running_loop().call_later(delay, self._read_unread_journals)
             self._unread[runner.name] = runner
 
     def _read_unread_journals(self) -> None:
+        self._next_read_at = time.monotonic() + BUSY_REPORT_INTERVAL_SECONDS
         while self._unread:
             self._read_journal(self._unread.pop(next(iter(self._unread))))
 

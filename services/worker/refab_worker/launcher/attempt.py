@@ -9,7 +9,7 @@ from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choo
 from refab_worker.launcher import processes
 from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.gauges import Gauge
-from refab_worker.launcher.limits import NEVER, Limits, LimitSettings
+from refab_worker.launcher.limits import NEVER, Limits
 from refab_worker.launcher.meter import Meter
 from refab_worker.launcher.output import Output, Terminal
 from refab_worker.launcher.program import CannotStart, FileActions, Program, Variables
@@ -39,12 +39,13 @@ class Attempt:
         stdout, stderr = f"{spool}/{job}-{number}.stdout", f"{spool}/{job}-{number}.stderr"
         self.terminal = Terminal(stdout, **program.terminal) if program.terminal else None
         self.outputs = [self.terminal or Output(stdout), Output(stderr)]
+        self._stderr_end = self.outputs[1].job_end
         self.outcome = "exited"
         self._status: int | None = None
         """The wait status of the main process, once it has ended."""
         self.began = time.monotonic()
         self.meter = Meter(gauge, self.began)
-        self.limits = Limits(self.began, LimitSettings(**(program.limits or {})))  # type: ignore[arg-type]
+        self.limits = Limits(self.began, program.limit_settings)
         self._measure_at = self.meter.measure_at
         self._time_limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
@@ -72,8 +73,11 @@ class Attempt:
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
                 self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)
                 variables[b"REFAB_SCRIPT_FOLDER"] = self._script_folder[0].encode()
-            # The launcher itself changes user, because a fork would cost more than all the rest of a short job.
-            with acting_as(user, to_spawn=True):
+            if user:
+                # The launcher itself changes user, because a fork would cost more than all the rest of a short job.
+                with acting_as(user, to_spawn=True):
+                    self.pid = program.spawn(variables, files)
+            else:
                 self.pid = program.spawn(variables, files)
             return self.pid
         except NoUnixUser as error:
@@ -81,9 +85,6 @@ class Attempt:
         finally:
             if stdin:
                 os.close(stdin)
-            for output in self.outputs:
-                if output is not self.terminal:
-                    os.close(output.job_end)
 
     def _redirect(self, streams: dict[str, object], node: str) -> int | None:
         """Opens the files that the user has named for the job's streams. Returns the descriptor of stdin, if any."""
@@ -94,7 +95,7 @@ class Attempt:
             files = UserFiles(streams, self._program.folder, self._job, self._number, node)
             stdout.user_file = files.output("stdout")
             if files.merges():
-                os.dup2(stdout.job_end, stderr.job_end, inheritable=False)  # One pipe keeps the order of their lines.
+                self._stderr_end = stdout.job_end  # One pipe keeps the order of their lines.
             else:
                 stderr.user_file = files.output("stderr")
             return files.stdin()
@@ -106,8 +107,8 @@ class Attempt:
             # Opened by name, since that is how the leader of a new session gets its controlling terminal.
             opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(self.terminal.job_end), os.O_RDWR, 0)
             return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
-        sources = (stdin, self.outputs[0].job_end, self.outputs[1].job_end)
-        return [(os.POSIX_SPAWN_DUP2, source, descriptor) for descriptor, source in enumerate(sources)]
+        duplicate = os.POSIX_SPAWN_DUP2
+        return [(duplicate, stdin, 0), (duplicate, self.outputs[0].job_end, 1), (duplicate, self._stderr_end, 2)]
 
     def stop(self, outcome: str, grace: float | None = None) -> None:
         """Begins to end the job. The first call sets the outcome, and a later one can only hasten the SIGKILL."""
@@ -202,10 +203,13 @@ class Attempt:
         self.limits.finish(self.meter, now)
         if self.outcome == "memory-limit" and code != -signal.SIGKILL:
             self.outcome = "exited"  # It ended by itself before the kill arrived.
-        lengths = (output.length for output in self.outputs)
+        stdout, stderr = self.outputs
         detail = "its launcher was terminated" if self.outcome == "lost" else "signal" if code < 0 else None
-        write_problems = [output.user_file.problem for output in self.outputs if output.user_file]
-        if any(write_problems) and self.outcome == "exited" and not code:
+        write_problem = (stdout.user_file and stdout.user_file.problem) or (
+            stderr.user_file and stderr.user_file.problem
+        )
+        if write_problem and self.outcome == "exited" and not code:
             self.outcome = "cannot-write"
-            detail = write_problems[0] or write_problems[-1]
-        return [self.outcome, code if code >= 0 else 128 - code, detail, self.meter.peak, *lengths, self.usage()]
+            detail = write_problem
+        exit_code = code if code >= 0 else 128 - code
+        return [self.outcome, exit_code, detail, self.meter.peak, stdout.length, stderr.length, self.usage()]

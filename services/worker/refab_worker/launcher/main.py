@@ -16,7 +16,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from refab_common.batching import LAUNCHER_REPORT_DELAY_SECONDS
+from refab_common.batching import BUSY_LAUNCHER_DELAY_SECONDS, LAUNCHER_REPORT_DELAY_SECONDS
 from refab_worker.launcher import processes, signs
 from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.cgroup_membership import CgroupMembership
@@ -27,6 +27,9 @@ from refab_worker.launcher.program import CannotStart, Program, Variables
 
 BACKLOG_BYTES = 1 << 16
 """With more keys than this waiting for a terminal, the worker is told to send no more."""
+
+LOW_WORK_SECONDS = 0.012
+"""With less work than this in its queue, the launcher reports at once, so that more arrives before it runs out."""
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -52,6 +55,7 @@ class Launcher:
         self._queue: deque[tuple[int, str, int, Program]] = deque()
         self._seen: set[int] = set()
         """The tickets that have been queued or returned. None of them is ever queued again."""
+        self._has_reported_low_work = False
         self._attempt: Attempt | None = None
         self._pipes: dict[int, Output] = {}
         self._ending = self._terminated = False
@@ -85,11 +89,10 @@ class Launcher:
             self._feed_terminal(output)
         elif output:
             first = not output.length
-            if not output.copy():
-                self._poll.unregister(descriptor)
-                del self._pipes[descriptor]
-            elif first:
-                self._write_journal("output")
+            with suppress(BlockingIOError):  # The job can read from its own pipe.
+                output.copy()
+                if first:
+                    self._write_journal("output")
         elif descriptor == self._signals:
             if signal.SIGTERM in os.read(descriptor, 4096):
                 self._terminated = True
@@ -105,7 +108,7 @@ class Launcher:
 
     def _advance(self, now: float) -> None:
         """Does whatever is due: enforces limits, starts the next job, ends the allocation, tells the worker."""
-        if attempt := self._attempt:
+        if (attempt := self._attempt) and now >= self._deadline():
             attempt.enforce(now)
             self._sample(attempt, now)
             if self._queue and now >= attempt.began + self._queue_timeout:
@@ -125,11 +128,16 @@ class Launcher:
                 self._worker.send(sign)
 
     def _write_journal(self, *entry: object) -> None:
+        self._write_line(encode(entry))
+
+    def _write_line(self, text: str) -> None:
+        """Appends an entry that is already JSON, which is ASCII. Formatting a simple one by hand is much faster."""
         if self._journal is not None:
-            line = encode(entry).encode() + b"\n"
-            if os.write(self._journal, line) < len(line):
+            if os.write(self._journal, f"{text}\n".encode()) <= len(text):
                 raise OSError("the journal's disk is full")
-            self._send_sign_at = min(self._send_sign_at, time.monotonic() + LAUNCHER_REPORT_DELAY_SECONDS)
+            if self._send_sign_at == NEVER:
+                delay = BUSY_LAUNCHER_DELAY_SECONDS if self._queue else LAUNCHER_REPORT_DELAY_SECONDS
+                self._send_sign_at = time.monotonic() + delay
 
     # Jobs
 
@@ -144,17 +152,17 @@ class Launcher:
             self._write_journal("suspended", attempt.ticket, limits.suspended, meter.peak)
 
     def _start(self, ticket: int, job: str, number: int, program: Program) -> None:
-        self._write_journal("intent", ticket, job, number, program.profile)
+        self._write_line(f'["intent",{ticket},{encode(job)},{number},{encode(program.profile)}]')
         attempt = Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
         at = time.time()
         try:
             pid = attempt.start(self._variables, self._null, self._sockets)
         except CannotStart as error:
             for output in attempt.outputs:
-                output.finish(at_end=True)
+                output.close()
             self._write_journal("exited", ticket, at, *error.args, None, 0, 0, None)
             return
-        self._write_journal("started", ticket, at, pid)
+        self._write_line(f'["started",{ticket},{at},{pid}]')
         if attempt.terminal:
             self._send_sign_at = 0  # Someone is waiting to type.
         self._attempt = attempt
@@ -163,15 +171,21 @@ class Launcher:
             self._poll.register(output.pipe, select.POLLIN)
 
     def _finish(self, attempt: Attempt) -> None:
+        readable = dict(self._poll.poll(0))
         for output in attempt.outputs:
-            if still_open := self._pipes.pop(output.pipe, None):
-                self._poll.unregister(output.pipe)
-            output.finish(at_end=not still_open)
+            del self._pipes[output.pipe]
+            self._poll.unregister(output.pipe)
+            if output.pipe in readable:
+                output.drain()
+            output.close()
         if attempt.terminal:
             self._send_sign(signs.TERMINAL_OUTPUT + signs.TERMINAL_READY)
         self._attempt = None
         result = attempt.result()
         self._write_journal("exited", attempt.ticket, time.time(), *result)
+        if not self._has_reported_low_work and len(self._queue) * (time.monotonic() - attempt.began) < LOW_WORK_SECONDS:
+            self._has_reported_low_work = True
+            self._send_sign_at = 0
 
     # Terminals
 
@@ -249,6 +263,7 @@ class Launcher:
         program = Program(**description)
         if self._journal is not None and not self._ending:
             self._queue += [(ticket, job, number, program) for ticket, job, number in jobs if ticket not in self._seen]
+            self._has_reported_low_work = False
             self._seen.update(ticket for ticket, *_ in jobs)
 
     def _order_recall(self, tickets: list[int], stop: bool, grace: float | None = None) -> None:

@@ -130,7 +130,7 @@ class Meter:
         """The fields of the contract's `Usage` that apply, and `recent`: the job's peak since the last call."""
         recent, self._recent_peak = self._recent_peak, 0
         usage = {"recent": recent, "method": self._gauge.method, "peak_at": self._peak_at}
-        usage["cpu_seconds"] = round(self.cpu_seconds, 4)
+        usage["cpu_seconds"] = round(self.cpu_seconds * 1e4) / 1e4  # Much faster than `round(x, 4)`.
         if self._upper_bound is None or self._upper_bound - self.certain_peak > max(16 * MIB, self.peak // 20):
             usage["peak_is_lower_bound"] = True
         if self._virtual is not None or self._cache is not None:

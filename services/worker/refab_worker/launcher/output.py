@@ -19,7 +19,8 @@ IUTF8 = 0o40000
 class Output:
     """One output stream of a job, which the launcher copies from a pipe to the spool and to the user's file.
 
-    The job does not get the spool's file itself, because a `> /dev/stdout` in the job would truncate it.
+    The job does not get the spool's file itself, because a `> /dev/stdout` in the job would truncate it. The
+    launcher keeps both ends of the pipe open. Otherwise the pipe's end would wake it just before the job's exit does.
     """
 
     _open = staticmethod(os.pipe)
@@ -41,17 +42,19 @@ class Output:
         with suppress(OSError):  # An id that this namespace lacks is reported by the change of user.
             os.fchown(self.job_end, user.uid, -1)
 
-    def copy(self) -> bool:
-        """Copies what the job has written, and returns False at the end of the stream.
+    def copy(self) -> None:
+        """Copies what the job has written, and raises BlockingIOError if there is nothing.
 
         While the spool is full it only pauses. The pipe then fills, which makes the job wait.
         """
         if self._spooled and not self._spooled.is_ready():
             time.sleep(PAUSE_SECONDS)
-            return True
-        return self._copy()
+        else:
+            self._copy()
 
-    def _copy(self) -> bool:
+    def _copy(self) -> None:
+        if not self.length:  # Not earlier, since many short jobs write nothing.
+            os.set_blocking(self.pipe, False)
         data = os.read(self.pipe, PIPE_BYTES if self.length else 4096)
         if data:
             self._spooled = self._spooled or SpooledStream(self._path)
@@ -63,17 +66,16 @@ class Output:
                 with suppress(OSError):  # A user may have only so much in pipes, and a terminal cannot be enlarged.
                     fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self.length += len(data)
-        return bool(data)
 
-    def finish(self, at_end: bool) -> None:
-        """Closes the stream. Unless the pipe was read to its end (`at_end`), what is left in it is copied first."""
-        if not at_end:
-            # A process outside the job may have been handed the pipe, so its end is not waited for.
-            os.set_blocking(self.pipe, False)
-            with suppress(BlockingIOError):
-                for _ in range(self.final_reads):
-                    self._copy()
+    def drain(self) -> None:
+        """Copies what an ended job has left in the pipe. A process outside the job may write on, so it is bounded."""
+        with suppress(BlockingIOError):
+            for _ in range(self.final_reads):
+                self._copy()
+
+    def close(self) -> None:
         os.close(self.pipe)
+        os.close(self.job_end)
         if self._spooled:
             self._spooled.close()
         if self.user_file:
@@ -119,11 +121,6 @@ class Terminal(Output):
         with suppress(BlockingIOError):
             self.backlog = self.backlog[os.write(self.pipe, self.backlog) :]
 
-    def copy(self) -> bool:
-        more = super().copy()
+    def copy(self) -> None:
+        super().copy()
         self._note_activity()
-        return more
-
-    def finish(self, at_end: bool) -> None:
-        super().finish(at_end)
-        os.close(self.job_end)

@@ -5,12 +5,17 @@ import json
 import os
 import shutil
 import signal
+from functools import cached_property
 from types import SimpleNamespace
 
 from refab_common.system.unix_users import UnixUser
+from refab_worker.launcher.limits import LimitSettings
 
-DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
-"""The launcher may ignore these signals, and a job must not inherit that."""
+DEFAULT_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
+"""The launcher may ignore some signals, and a job must not inherit that.
+
+Naming all of them is also faster, because the C library makes an extra system call for each one that is not named.
+"""
 
 Variables = dict[str, str | None]
 """Environment variables to set. None removes a variable that the job would inherit from its submitter."""
@@ -47,6 +52,10 @@ class Program(SimpleNamespace):
     allow_root: bool = False
     _variables: dict[bytes, bytes] | None = None
     _executable: str | None = None
+
+    @cached_property
+    def limit_settings(self) -> LimitSettings:
+        return LimitSettings(**(self.limits or {}))  # type: ignore[arg-type]
 
     def job_variables(self, allocation_variables: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
         if self._variables is None:
