@@ -1,14 +1,17 @@
 """With many distinct shapes waiting, the scheduler decides as it does with few, and does no more work for each job."""
 
 import random
+from collections import Counter
 from contextlib import suppress
 
 import pytest
 
+from refab_common.contracts.events import PluginRaised
 from refab_common.contracts.policy import Policy
 from refab_common.errors import Refused
 from refab_common.units import GIB, MIB
 from refab_scheduler.domain.placement import retries, scheduling_pass
+from refab_scheduler.domain.queries.explain import NOT_DUE
 from refab_scheduler.domain.queues import order
 from refab_simulator.cluster import MemoryCluster
 from support.counting import calls_made_by
@@ -176,3 +179,22 @@ def test_a_job_beyond_the_search_depth_still_starts_in_a_gap_that_only_it_fits()
     assert cluster.why("150").ahead == large
     cluster.advance(2)
     assert cluster.running() == [long, brief]
+
+
+def test_ranking_a_job_that_is_not_due_does_not_look_at_every_waiting_user():
+    class Owners(Counter):
+        def keys(self):
+            return self
+
+        def __iter__(self):
+            raise AssertionError("it went through all the users")
+
+    cluster = MemoryCluster(checked=False)
+    cluster.add_node("n1", cpus=1)
+    cluster.submit(1000)
+    cluster.advance(1001)  # After a run of this length, new jobs are not due for a while.
+    cluster.submit()
+    cluster.parts["scheduler"].core.queues.waiting_owners = Owners()
+    job = cluster.submit(owner="bob")
+    assert cluster.why(job).advice == NOT_DUE
+    assert not cluster.published(PluginRaised)

@@ -118,7 +118,8 @@ class FairShare(Plugin):
 
         Without this head start, all the due jobs of that other user would go first.
         """
-        if not (others := self._large_users.intersection(self.cluster.waiting_owners()) - {owner}):
+        waiting = self.cluster.waiting_owners()
+        if not (others := [user for user in self._large_users if user != owner and user in waiting]):
             return 0
         return max(0, max(map(self._use_of, others)) - self._use_of(owner))
 
