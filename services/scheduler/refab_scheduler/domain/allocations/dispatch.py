@@ -93,6 +93,8 @@ class Dispatcher:
 
     def _serve(self, queue: Queue, changed: list[LiveAllocation]) -> None:
         """Gives the queue's jobs to its idle allocations first, and then prefetches jobs on the busy ones."""
+        if not (changed or queue.allocations):
+            return
         for allocation in changed:
             if not self._is_usable(allocation):
                 self._allocations.recall(allocation.recallable())

@@ -6,6 +6,7 @@ The names of the fields are their keys in the database. A field that was renamed
 """
 
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
@@ -21,6 +22,12 @@ from refab_common.indexes import Indexes
 from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition, JobState
 
 RequestedAction = Literal["hold", "cancel"]
+
+
+@lru_cache(64)
+def _program_name(path: str) -> str:
+    """This is cached because parsing a path is slow, and most jobs run the same few programs."""
+    return PurePosixPath(path).name[:256]
 
 
 @dataclass(slots=True)
@@ -110,7 +117,7 @@ class Submission:
 
     @property
     def name(self) -> str:
-        return self.spec.name or PurePosixPath(self.spec.command[0]).name[:256]
+        return self.spec.name or _program_name(self.spec.command[0])
 
     @property
     def indexes(self) -> Indexes:

@@ -132,10 +132,11 @@ class CycleRunner:
         """Score the nodes that have room, and return one node for each of the next few allocations."""
         rows = (cycle.room > 0).nonzero()[0]
         count = min(cycle.wanted, cycle.allowed)
+        if len(rows) == 1:  # There is nothing to score.
+            return [self._allocations.nodes.hosts[rows[0]]] * min(int(cycle.room[rows[0]]), count)
         total = np.zeros(len(rows))  # Scores are subtracted, so that the best node sorts first.
         fills = True  # Whether every scorer would keep choosing a node until it is full.
-        scorers = self._plugins.at["score"] if len(rows) > 1 else []
-        for entry in scorers:
+        for entry in self._plugins.at["score"]:
             try:
                 if (scores := entry.plugin.score(cycle, rows)) is not None:
                     total = total - entry.weight * np.asarray(scores, float)

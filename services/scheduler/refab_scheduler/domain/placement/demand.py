@@ -61,6 +61,8 @@ class DemandReporter:
         cycle, rejection = self._failures.pop(queue.id, (None, None))
         record = queue.record
         waiting = queue.unplaced
+        if not (waiting or record.failure or record.demand or record.excluded or record.deferred):
+            return True  # Nothing has been announced that would now have to be withdrawn.
         kind = _failure_kind(queue)
         before = (record.failure, record.demand, record.excluded, record.deferred)
         needs = self._catalogue.alternatives(queue.shape)[-1]

@@ -103,6 +103,10 @@ class SchedulingPass:
     def place(self) -> None:
         """Propose allocations for the queues that have changed, and for those that freed room could help."""
         pending = self._pending
+        if self._has_nothing_to_place():
+            pending.freed_nodes.clear()
+            pending.retry_all = pending.retry_watchers = False
+            return
         for queue in pending.queues.values():
             if queue.blocked_rank and self._order.update(queue):
                 pending.retry_watchers = True
@@ -139,6 +143,14 @@ class SchedulingPass:
         for queue in pending.queues.values():
             self._order.update(queue)
             self._end_used_reservations(queue)
+
+    def _has_nothing_to_place(self) -> bool:
+        """This is so in most steps of a cluster with room to spare, where only a submission needs a cycle."""
+        if self._order.blocked or self._prefetched_only or self.clearing or self._allocations.nodes.reservations.by_key:
+            return False
+        return not any(
+            queue.unschedulable or queue.unplaced or _wanted(queue) for queue in self._pending.queues.values()
+        )
 
     def _next_step(self, queue: Queue, placed: int, is_alone: bool) -> int:
         """How many allocations the queue may ask for in its turn, after it has had `placed` in this pass."""
