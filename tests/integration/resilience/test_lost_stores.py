@@ -19,9 +19,8 @@ from refab_common.system.retry import leaves
 from refab_ops.backup.installation import Installation
 from refab_ops.backup.lost_stores import find_lost_stores
 from refab_ops.doctor.health_checks import check_health
-from refab_ops.local_cluster.home import HomePaths
+from refab_ops.doctor.unmarked_home import check_unmarked_home
 from refab_ops.local_cluster.ports import free_port
-from refab_ops.local_cluster.store_versions import check_home
 from refab_ops.services import SERVICES
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -224,12 +223,16 @@ def answers(client):
         return client.whoami()
 
 
+@pytest.mark.server
 def test_a_home_of_the_first_release_has_no_marks_and_its_databases_are_compared_with_each_other(tmp_path):
-    home = HomePaths(stored.unpack(stored.FOLDER / "format-1/home", tmp_path / "home"))
-    check_home(home)
-    Databases(home.data, None).delete("scheduler")
-    with pytest.raises(StoreLost, match=r"the scheduler's database is missing or empty, according to the \w+'s data"):
-        check_home(home)
+    home = stored.unpack(stored.FOLDER / "format-1/home", tmp_path / "home")
+    check_unmarked_home(home)
+    Databases(home / "data", None).delete("scheduler")
+    cluster = LocalCluster(home)
+    try:
+        assert "the scheduler's database is missing or empty, according to the" in refused_up(cluster)
+    finally:
+        cluster.refab("down")
 
 
 # Whole local clusters

@@ -41,9 +41,11 @@ def up(
     json: JsonFlag = False,
 ) -> None:
     """Start a local cluster, and restart any part that dies."""
+    from refab_ops.doctor.unmarked_home import check_unmarked_home
     from refab_ops.local_cluster import cluster as local
 
     home = refab_home()
+    check_unmarked_home(home)
 
     def on_ready(url: str) -> None:
         text = f"The cluster is ready at {url}. Stop it with {'`refab down`' if detach else 'Ctrl-C'}."

@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from refab_common.errors import StoreLost
 from refab_common.storage import formats
 from refab_ops.local_cluster.home import HomePaths
 
@@ -33,15 +32,3 @@ def check_home(home: HomePaths) -> None:
         with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:
             found = [name for (name,) in database.execute("SELECT version_num FROM alembic_version")]
             formats.check_revisions(path, found, revisions_of(path.parent.name.partition(".")[0]))
-    if any(home.data.glob("*/format")) and not (home.data / formats.MARKS_FOLDER).exists():
-        _check_unmarked_home(home)
-
-
-def _check_unmarked_home(home: HomePaths) -> None:
-    """An earlier release wrote no marks, so only a comparison of all its databases shows that one of them is lost."""
-    from refab_ops.backup.installation import Installation  # These are slow to import, and are needed only once.
-    from refab_ops.backup.lost_stores import find_lost_stores
-
-    for error in find_lost_stores(Installation.of_home(home)):
-        if isinstance(error, StoreLost):
-            raise error
