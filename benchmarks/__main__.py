@@ -23,7 +23,7 @@ from benchmarks.workloads import (
     usage,
     workflows,
 )
-from benchmarks.workloads.growth import records, shapes
+from benchmarks.workloads.growth import job_history, records, shapes
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -42,6 +42,7 @@ WORKLOADS = {
         records.reading,
         million.million,
         browsing.browsing,
+        job_history.story,
         idle.idle,
         startup.startup,
         usage.monitor,

@@ -27,6 +27,7 @@ from refab_gateway.application import make_api
 from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.backend import Backend
+from refab_gateway.events.index.indexer import keep_index_current
 from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.job_files import find_missing, receive_piece
 from refab_gateway.filestore.store import FileStore
@@ -40,6 +41,7 @@ from refab_gateway.job_file_cleanup import sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
 from refab_gateway.storage.database import GatewayDatabase
+from refab_gateway.storage.event_index import EventIndex
 
 GRACE_SECONDS = 1.0
 """How long a gateway that is stopping waits for the requests that are under way."""
@@ -79,13 +81,15 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
             hosts = Hosts(database, runtime, settings.nats_issuer)
             ownership = FileOwnership(folder, files)
             addresses = tuple(settings.bus_addresses.replace(",", " ").split())
-            backend = Backend(bus, runtime, files, accounts, ownership, hosts, settings.own_images, addresses)
+            index = EventIndex(folder)
+            backend = Backend(bus, runtime, files, accounts, ownership, hosts, index, settings.own_images, addresses)
             tasks.create_task(keep_sessions(runtime, "gateway", database.store_check.watch, streams=[MARKS_STREAM]))
             with suppress(TimeoutError):
                 await asyncio.wait_for(database.store_check.has_reported.wait(), STORE_CHECK_SECONDS)
             tasks.create_task(accounts.cache.keep_fresh())
             tasks.create_task(keep_health_file_fresh(runtime, lambda: bus.is_connected))
             tasks.create_task(hosts.watch(bus, backend.ask))
+            tasks.create_task(keep_index_current(index, runtime))
             tasks.create_task(sweep_files(backend, settings.file_sweep_interval))
             tasks.create_task(sweep_job_files(backend, settings.file_sweep_interval, settings.job_file_retention))
             await _serve_http(make_api(backend, settings, connections), settings, connections)

@@ -17,6 +17,7 @@ from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.store import FileStore
+from refab_gateway.storage.event_index import EventIndex
 
 IMAGE_CHECKS_AT_ONCE = 4
 
@@ -31,6 +32,7 @@ class Backend:
     accounts: Accounts
     file_ownership: FileOwnership
     hosts: Hosts
+    event_index: EventIndex
     allows_own_images: bool
     bus_addresses: tuple[str, ...] = ()
     """Where the workers that join find the bus."""

@@ -22,6 +22,8 @@ import os, sys, time
 def wait(event, args):
     if event == "open" and isinstance(args[0], str | os.PathLike) and os.path.basename(args[0]).startswith("slow"):
         folder, name = os.path.split(args[0])
+        if not os.path.exists(f"{folder}/flow.yaml"):  # It is the gateway's copy of an image file.
+            return
         open(f"{folder}/opening-{name}", "w").close()
         while not os.path.exists(f"{folder}/go"):
             time.sleep(0.05)
@@ -96,7 +98,8 @@ def test_one_users_slow_image_files_do_not_stop_anothers_job(live, other, tmp_pa
     slow = submit_workflow(live.client, tmp_path, nodes_that_load([f"slow{at}.bin" for at in range(READS_AT_ONCE)]))
     await_slow_reads(tmp_path, READS_AT_ONCE)
     assert_succeeds(other, submit_workflow(other, tmp_path, nodes_that_load(["quick.bin"])))
-    live.client.cancel(slow)
+    (tmp_path / "go").touch()
+    assert_succeeds(live.client, slow)
 
 
 def test_blocking_calls_in_a_service_do_not_wait_for_each_other():

@@ -27,8 +27,8 @@ from refab_ops.services import IDS_PER_SECOND, SERVICES
 
 PROCESS_FILES = ("lock", "plan.json", "supervisor.json", "parts.json", "nats.conf")
 """The files in a home's `local/` that describe the processes that run now. They are never backed up or replaced."""
-_TEMPORARY = ("drafts", "holdings", "draft", "*.draft", "*.lock", ".*")
-"""Locks, files that are still being written, and `holdings`, the gateway's notes of who uploaded which file."""
+_TEMPORARY = ("drafts", "holdings", "draft", "*.draft", "*.lock", "*.cache", "*.cache-journal", ".*")
+"""Locks, caches, files that are still being written, and `holdings`, the gateway's notes of who uploaded which file."""
 _LEFT_OUT = (*PROCESS_FILES, *_TEMPORARY, formats.FORMAT_FILE, formats.MARKS_FILE, "state.sqlite*")
 
 

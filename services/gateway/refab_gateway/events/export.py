@@ -14,16 +14,18 @@ from pydantic_core import to_json
 from refab_common.bus.wire import type_in
 from refab_common.contracts import events
 from refab_common.contracts.base import Model
-from refab_common.contracts.catalogue import event_types
+from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.errors import BadInput, Unreachable
 from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import FOR_OPERATORS, outline_of_event
 from refab_gateway.backend import Backend
 from refab_gateway.events.event_text import describe_event
+from refab_gateway.events.index.keys import MALFORMED_KEY, WantedKeys
 from refab_gateway.events.job_filter import JobFilter
 from refab_gateway.events.messages import MALFORMED, events_in
 from refab_gateway.events.node_filter import NodeFilter
-from refab_gateway.events.reader import QUIET_SECONDS, Sink, read_events, shortly_before
+from refab_gateway.events.reader import read_events, shortly_before
+from refab_gateway.events.stream_reader import QUIET_SECONDS, Sink
 from refab_gateway.http.inputs import QueryTime
 from refab_gateway.http.io import Write
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
@@ -57,6 +59,7 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
     shows_details = caller.is_operator
     places = filter(None, (query.node, query.device))
     filters: list[JobFilter | NodeFilter] = [NodeFilter(*place.split("/")) for place in places]
+    keys = None
     if query.job:
         # The job's filter has to see every event since the submission, even if the query begins later.
         since = job_name = None
@@ -66,12 +69,15 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
             since = shortly_before(job)
             # A workflow's events include those of its jobs, which may be in other namespaces.
             shows_details |= job.owner == caller.name if is_workflow_or_node(job) else caller.may_read(job)
-        filters.append(JobFilter(query.job, job_name))
+        # A node's filter also has to see the events of other jobs, so with one the index is of no use.
+        keys = None if filters else WantedKeys([MALFORMED_KEY])
+        filters.append(JobFilter(query.job, job_name, keys))
     output = _EventWriter(query, write, filters, shows_details, () if caller.is_operator else FOR_OPERATORS)
     if not (caller.is_operator or query.follow):
         output.notice("only an operator's export has every job's details, and the records that a replay needs")
     wants_steps = caller.is_operator and not filters and (not query.type or events.StepRecorded.type in query.type)
-    await read_events(backend, since, query.until, output, follow=query.follow, steps=wants_steps)
+    wants_usage = not query.type or any(map(is_sample, query.type))
+    await read_events(backend, since, query.until, output, query.follow, wants_usage, wants_steps, keys)
 
 
 @dataclass

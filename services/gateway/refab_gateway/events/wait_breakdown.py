@@ -19,9 +19,11 @@ from refab_common.contracts.jobs import Job
 from refab_common.errors import RefabError, Refused
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
+from refab_gateway.events.index.keys import WantedKeys, keys_to_find, region_key
 from refab_gateway.events.job_filter import JobFilter
 from refab_gateway.events.messages import CLOCK_SKEW_SECONDS, MALFORMED, events_in
-from refab_gateway.events.reader import Sink, read_events, shortly_before
+from refab_gateway.events.reader import read_events, shortly_before
+from refab_gateway.events.stream_reader import Sink
 from refab_gateway.queries.attempts import with_attempts
 from refab_gateway.queries.jobs import get_job
 
@@ -61,12 +63,19 @@ async def break_down_wait(backend: Backend, caller: Caller, id: str) -> Wait:
     end = _last_start(job)
     if end is None and job.state in ("pending", "held"):
         raise Refused(f"job {id} has not started yet; `refab why {id}` says what it waits for")
-    breakdown = _WaitBreakdown(job)
     try:
         async with asyncio.timeout(READ_TIMEOUT):
-            await read_events(backend, shortly_before(job), end and end + CLOCK_SKEW_SECONDS, breakdown, usage=False)
+            return await read_wait(backend, job, shortly_before(job), end and end + CLOCK_SKEW_SECONDS)
     except TimeoutError:
         raise RefabError(f"too much happened while job {id} waited; see `refab events story {id}`") from None
+
+
+async def read_wait(backend: Backend, job: Job, since: float | None, until: float | None) -> Wait:
+    """Reads the events that the bus stored between the two times."""
+    placements = _Placements(job)
+    await read_events(backend, since, until, placements, usage=False, keys=WantedKeys(keys_to_find(job.id)))
+    breakdown = _WaitBreakdown(job, placements)
+    await read_events(backend, since, until, breakdown, usage=False, keys=breakdown.keys)
     return breakdown.result()
 
 
@@ -74,12 +83,45 @@ def _last_start(job: Job) -> float | None:
     return next((attempt.started_at for attempt in reversed(job.attempts) if attempt.started_at), None)
 
 
-class _WaitBreakdown(Sink):
-    """The intervals of one job's wait. It must be given every event from before the submission, in order."""
+class _Placements(Sink):
+    """A first look at a job's own events, which says what else to read: some causes of a wait come before them.
+
+    For example, a region may have been loaded for another job before this one was assigned to it.
+    """
 
     def __init__(self, job: Job) -> None:
-        self._job = job
         self._filter = JobFilter(job.id)
+        self.allocations: set[str] = set()
+        self.keys: list[str] = []
+        """The keys in the index of the events about its shapes, its allocations and their regions."""
+
+    def add(self, message: Msg) -> None:
+        with suppress(*MALFORMED):
+            for event in filter(self._filter.includes, events_in(message)):
+                if event["type"] in ("job-submitted", "job-image-read"):
+                    self.keys.append(f"reason {event['data']['shape']}")
+                elif event["type"] == "jobs-assigned":
+                    allocation = event["data"]["allocation"]
+                    self.allocations.add(allocation["id"])
+                    self.keys += (f"request {allocation['id']}", f"assigned {allocation['id']}")
+                    for held in filter(None, (*allocation["instances"], allocation["whole"])):
+                        self.keys.append(region_key(allocation["node"], held["device"], held["region"]))
+
+
+class _WaitBreakdown(Sink):
+    """The intervals of one job's wait. It must be given the events with its `keys`, from before the submission on."""
+
+    def __init__(self, job: Job, placements: _Placements) -> None:
+        self._job = job
+        self._allocations = placements.allocations
+        nodes = {attempt.node for attempt in job.attempts}
+        self._needed_services = {*_NEEDED_BY_EVERY_JOB, *(f"worker:{node}" for node in nodes)}
+        if job.spec.functions or job.spec.image:
+            self._needed_services.add("accelerator")
+        self.keys = WantedKeys(placements.keys)
+        self.keys.add(*(f"restart {service}" for service in self._needed_services))
+        self.keys.add(*(f"unreachable {node}" for node in nodes))
+        self._filter = JobFilter(job.id, keys=self.keys)
         self._end = _last_start(job)
         """When the wait ended. For a job that never started, that is when it finished."""
         self._shape: str | None = None
@@ -91,7 +133,7 @@ class _WaitBreakdown(Sink):
         self._since: dict[object, float] = {}
         """For a region, when its load began. For an allocation, when it came free. For a service, its last event."""
         self._allocation_of: dict[str, str] = {}
-        """For each job of the same shape that is on a worker: the id of its allocation."""
+        """For this job and those ahead of it on a worker: the id of its allocation."""
         self._unblocked_at: float | None = None
         """Since when nothing has been in the way of the next request for an allocation."""
         self._exited_at = self._requeued_at = 0.0
@@ -122,17 +164,25 @@ class _WaitBreakdown(Sink):
             self._load_changed(kind, data, at)
         elif kind == "allocation-requested":
             self._requested([one["id"] for one in data["allocations"] if one["shape"] == self._shape], at)
-        elif kind == "jobs-assigned" and data["allocation"]["shape"] == self._shape:
-            allocation = data["allocation"]
-            self._allocation_of |= {run["job"]: allocation["id"] for batch in data["batches"] for run in batch["runs"]}
-            if is_mine:
-                self._assigned_allocation = allocation
+        elif kind == "jobs-assigned" and data["allocation"]["id"] in self._allocations:
+            self._assigned(data, is_mine)
         elif kind == "job-exited" and (allocation_id := self._allocation_of.pop(data["job"], None)):
             self._since[allocation_id] = _seconds(data["at"])
             if is_mine:
                 self._exited_at = self._since[allocation_id]
         elif is_mine:
             self._job_changed(kind, data, at)
+
+    def _assigned(self, data: dict[str, Any], is_mine: bool) -> None:
+        """Follows the jobs that are ahead of this one on an allocation, since it comes free when they have exited."""
+        allocation = data["allocation"]
+        if (key := f"assigned {allocation['id']}") in self.keys:
+            for job in (run["job"] for batch in data["batches"] for run in batch["runs"]):
+                self._allocation_of[job] = allocation["id"]
+                self.keys.add(*keys_to_find(job))
+        if is_mine:
+            self._assigned_allocation = allocation
+            self.keys.remove(key)
 
     def _requested(self, allocations: list[str], at: float) -> None:
         """A job's dispatch counts from when nothing was in its way any more. For a retry, that is its last exit."""
@@ -166,9 +216,7 @@ class _WaitBreakdown(Sink):
                 self._intervals += self._loads[node, held["device"], held["region"]][-1:]
 
     def _service_returned(self, service: str, start: float, end: float) -> None:
-        workers = [f"worker:{attempt.node}" for attempt in self._job.attempts]
-        needs_accelerator = self._job.spec.functions or self._job.spec.image
-        if service in (*_NEEDED_BY_EVERY_JOB, *workers) or (service == "accelerator" and needs_accelerator):
+        if service in self._needed_services:
             self._intervals.append(_Interval(SERVICE_DOWN, start, end, "outage", f"the {service} was down"))
 
     def _node_changed(self, node: dict[str, Any], at: float) -> None:
