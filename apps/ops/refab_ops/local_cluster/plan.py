@@ -55,7 +55,9 @@ def plan_processes(
     nats_config = secrets.server_config(f"{host}:{identity.nats_port}", home.data / "nats", tls=tls)
     write_atomically(home.nats_config, nats_config, sync=False)
     command = [str(nats_server), "--config", str(home.nats_config), "--log", str(home.log("nats"))]
-    plan = [ProcessSpec("nats", BUS, command, tls_variables)]
+    # NATS wakes its idle threads for every message, and they would take the CPUs from the services and the jobs.
+    threads = os.environ.get("GOMAXPROCS") or str(max(1, len(os.sched_getaffinity(0)) // 2))
+    plan = [ProcessSpec("nats", BUS, command, tls_variables | {"GOMAXPROCS": threads})]
     for name, variables in services.items():
         command = [*REFAB_COMMAND, "serve", name, *COHOSTED_SERVICES.get(name, ())]
         plan.append(ProcessSpec(name, SERVICES, command, common | secrets.variables() | variables))

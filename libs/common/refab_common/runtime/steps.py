@@ -93,6 +93,9 @@ class CommitBuilder:
 
 def _split_into_steps(inputs: list[Input]) -> Iterator[slice]:
     """Splits the inputs into steps. A step's record holds its commands in full, and has to fit in one message."""
+    if len(inputs) == 1:  # The usual case needs no measuring.
+        yield slice(0, 1)
+        return
     start = size = 0
     for at, given in enumerate(inputs):
         input_bytes = 0 if isinstance(given.body, Event) else len(given.body.model_dump_json())
