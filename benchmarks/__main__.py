@@ -23,7 +23,7 @@ from benchmarks.workloads import (
     usage,
     workflows,
 )
-from benchmarks.workloads.growth import job_history, records, shapes
+from benchmarks.workloads.growth import job_history, records, shapes, waiting_clients
 from refab_common.errors import RefabError
 
 WORKLOADS = {
@@ -44,6 +44,7 @@ WORKLOADS = {
         browsing.browsing,
         job_history.story,
         idle.idle,
+        waiting_clients.waiters,
         startup.startup,
         usage.monitor,
         usage.sampling,

@@ -19,7 +19,7 @@ from refab import Client, Workflow
 from refab_gateway.http.connections import raise_open_file_limit
 
 SMALL, LARGE = 200, 2000
-JOBS = 60
+JOBS = 100
 WORKFLOWS = 20
 
 
@@ -75,8 +75,8 @@ def _waiting_clients(cluster: Cluster, token: str, count: int, array: str, workf
 
 def _await_calm(gateway: psutil.Process) -> None:
     """Waits for a pause in the gateway's work, but not for long: work that goes on is what is to be measured."""
-    for _ in range(20):
-        if gateway.cpu_percent(interval=0.5) < 20:
+    for _ in range(40):
+        if gateway.cpu_percent(interval=0.5) < 10:
             return
 
 

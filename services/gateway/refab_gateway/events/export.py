@@ -20,6 +20,7 @@ from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import FOR_OPERATORS, outline_of_event
 from refab_gateway.backend import Backend
 from refab_gateway.events.event_text import describe_event
+from refab_gateway.events.followers import EVERY_MESSAGE_KEY, type_key
 from refab_gateway.events.index.keys import MALFORMED_KEY, WantedKeys
 from refab_gateway.events.job_filter import JobFilter
 from refab_gateway.events.messages import MALFORMED, events_in
@@ -77,7 +78,15 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
         output.notice("only an operator's export has every job's details, and the records that a replay needs")
     wants_steps = caller.is_operator and not filters and (not query.type or events.StepRecorded.type in query.type)
     wants_usage = not query.type or any(map(is_sample, query.type))
-    await read_events(backend, since, query.until, output, query.follow, wants_usage, wants_steps, keys)
+    followed_keys = None if wants_steps else keys or _keys_to_follow(query)
+    await read_events(backend, since, query.until, output, query.follow, wants_usage, wants_steps, keys, followed_keys)
+
+
+def _keys_to_follow(query: EventQuery) -> WantedKeys | None:
+    """Returns None if the client wants every event, which it then reads at its own pace."""
+    if query.node or query.device:
+        return WantedKeys([EVERY_MESSAGE_KEY])
+    return WantedKeys(map(type_key, query.type)) if query.type else None
 
 
 @dataclass

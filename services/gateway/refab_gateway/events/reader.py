@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
@@ -21,6 +21,7 @@ from refab_common.contracts.jobs import Job
 from refab_common.errors import Unreachable
 from refab_common.system.retry import leaves
 from refab_gateway.backend import Backend
+from refab_gateway.events.followers import shared_reader
 from refab_gateway.events.index.keys import WantedKeys
 from refab_gateway.events.index.reader import IndexedReader
 from refab_gateway.events.messages import CLOCK_SKEW_SECONDS, stored_at
@@ -42,15 +43,19 @@ async def read_events(
     usage: bool = True,
     steps: bool = False,
     keys: WantedKeys | None = None,
+    followed_keys: WantedKeys | None = None,
 ) -> None:
     """Gives the sink the stored messages and then, with `follow`, new ones.
 
     `usage` includes the usage stream, and `steps` the step stream. With `keys`, the control stream's messages that
-    have none of them may be left out.
+    have none of them may be left out. With `followed_keys`, the new messages come from the gateway's shared reader,
+    which leaves out those that have none of these keys, and has no step records.
     """
     backend.check_bus()
     if steps and not follow:
         await request_step_records(backend)
+    until = until or math.inf
+    following = ExitStack()
     try:
         async with open_session(backend.runtime, "gateway events") as session, AsyncExitStack() as opened:
             readers = [
@@ -66,19 +71,23 @@ async def read_events(
             for reader in all_readers:
                 await reader.open()
                 opened.push_async_callback(reader.close)
-            await _read_stored(readers, sink, until or math.inf, step_reader)
-            if follow and (until or math.inf) > time.time():
-                await sink.flush(always=True)
-                async with asyncio.TaskGroup() as tasks:
-                    followers = [tasks.create_task(cancellably(_read_new(reader, sink))) for reader in all_readers]
-                    if until:
-                        await asyncio.sleep(until - time.time())
-                        for follower in followers:
-                            follower.cancel()
+            await _read_stored(readers, sink, until, step_reader)
+            if not follow or until <= time.time():
+                return
+            await sink.flush(always=True)
+            if not followed_keys:
+                await _follow_alone(all_readers, sink, until)
+                return
+            shared = following.enter_context(shared_reader(backend.bus, backend.runtime))
+            await shared.catch_up(readers, sink, until)
+            follower = following.enter_context(shared.following(readers, sink, followed_keys))
+        await shared.keep_flushing(follower, until)
     except Exception as error:
         if all(isinstance(leaf, BUS_ERRORS) for leaf in leaves(error)):
             raise Unreachable("the events were cut off, because the bus (NATS) went away; ask again") from error
         raise
+    finally:
+        following.close()
 
 
 async def _read_stored(readers: list[StreamReader], sink: Sink, until: float, steps: "_StepReader | None") -> None:
@@ -150,6 +159,15 @@ def _add_all(messages: Iterable[Msg], sink: Sink) -> int:
         sink.add(message)
         count += 1
     return count
+
+
+async def _follow_alone(readers: list[StreamReader], sink: Sink, until: float) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        followers = [tasks.create_task(cancellably(_read_new(reader, sink))) for reader in readers]
+        if until < math.inf:
+            await asyncio.sleep(until - time.time())
+            for follower in followers:
+                follower.cancel()
 
 
 async def _read_new(reader: StreamReader, sink: Sink) -> None:

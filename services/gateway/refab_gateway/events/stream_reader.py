@@ -44,10 +44,10 @@ class StreamReader:
 
     def __init__(self, jetstream: JetStreamContext, stream: str, since: float | None) -> None:
         self._jetstream = jetstream
-        self._stream = stream
+        self.stream = stream
         self._since = since
-        self._after = 0
-        """The sequence number of the message before the first one to read."""
+        self.sequence = 0
+        """The sequence number of the message before the next one to fetch."""
         self._last_numbers: dict[str, int] = {}
         """By source: the number of the last event that was passed on."""
         self._delivered = 0
@@ -61,7 +61,7 @@ class StreamReader:
     def resume_after(self, sequence: int, last_numbers: dict[str, int]) -> None:
         """Makes `open` go on where another reader stopped, which had read the stream from its beginning."""
         self._since = None
-        self._after = sequence
+        self.sequence = sequence
         self._last_numbers = last_numbers
 
     async def open(self) -> None:
@@ -71,19 +71,19 @@ class StreamReader:
         if self._since:
             config.deliver_policy = api.DeliverPolicy.BY_START_TIME
             config.opt_start_time = datetime.fromtimestamp(self._since, UTC)
-        elif self._after:
+        elif self.sequence:
             config.deliver_policy = api.DeliverPolicy.BY_START_SEQUENCE
-            config.opt_start_seq = self._after + 1
+            config.opt_start_seq = self.sequence + 1
         # With a subject to filter by, NATS can count more pending messages than there are, and a fetch waits for them.
-        self._subscription = await self._jetstream.pull_subscribe("", stream=self._stream, config=config)
+        self._subscription = await self._jetstream.pull_subscribe("", stream=self.stream, config=config)
         info = await self._subscription.consumer_info()
         self._consumer = info.name
-        self._after = info.delivered.stream_seq if info.delivered else 0
+        self.sequence = info.delivered.stream_seq if info.delivered else 0
         self.stored = self._pending = info.num_pending or 0
 
     async def close(self) -> None:
         with suppress(*BUS_ERRORS):
-            await asyncio.wait_for(self._jetstream.delete_consumer(self._stream, self._consumer), 1)
+            await asyncio.wait_for(self._jetstream.delete_consumer(self.stream, self._consumer), 1)
 
     async def fetch(self) -> None:
         try:
@@ -101,6 +101,7 @@ class StreamReader:
             self._delivered += 1
             if message.metadata.sequence.consumer != self._delivered:
                 raise ConnectionError("a message was lost on the way")
+            self.sequence = message.metadata.sequence.stream
             self._pending = message.metadata.num_pending
             self.stored = min(max(0, self.stored - 1), self._pending)
             span = Span.read(message.headers)
@@ -112,6 +113,11 @@ class StreamReader:
     def is_behind(self) -> bool:
         """Whether the stream had further messages at the time of the last fetch."""
         return self._pending > 0
+
+    def learn_sources_from(self, other: "StreamReader") -> None:
+        """If a reader that began earlier is at the same message, this one need not trust the sources that it knows."""
+        if other.sequence == self.sequence:
+            self._last_numbers = other._last_numbers | self._last_numbers
 
     def add_fetched(self, sink: Sink) -> None:
         while self.fetched:

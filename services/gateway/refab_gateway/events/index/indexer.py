@@ -6,16 +6,12 @@ import sqlite3
 from contextlib import suppress
 from functools import partial
 
-from nats.aio.msg import Msg
-from pydantic_core import from_json
-
 from refab_common.bus.streams import CONTROL_STREAM, Session, keep_sessions
-from refab_common.bus.wire import Span, type_in
-from refab_common.contracts.events import StateRecorded, StepRecorded
+from refab_common.bus.wire import Span
 from refab_common.settings import RuntimeSettings
 from refab_common.system.retry import leaves
-from refab_gateway.events.index.keys import MALFORMED_KEY, keys_of_event
-from refab_gateway.events.messages import MALFORMED, stored_at
+from refab_gateway.events.index.keys import keys_of_message
+from refab_gateway.events.messages import stored_at
 from refab_gateway.events.stream_reader import StreamReader
 from refab_gateway.storage.event_index import BLOCK_MESSAGES, EventIndex, Position
 
@@ -76,18 +72,7 @@ async def _read_batch(reader: StreamReader) -> tuple[list[tuple[str, int]], Posi
             reached.stored_at = stored_at(message)
             if (span := Span.read(message.headers)) and span.is_on(message.subject):
                 reached.last_numbers[span.source] = span.last
-            entries += [(key, reached.sequence) for key in _keys_of(message)]
+            entries += [(key, reached.sequence) for key in keys_of_message(message)]
         if not reader.is_behind:
             break
     return entries, reached
-
-
-def _keys_of(message: Msg) -> set[str]:
-    keys: set[str] = set()
-    try:
-        if type_in(message.subject) not in (StepRecorded.type, StateRecorded.type):
-            for event in from_json(message.data):
-                keys.update(keys_of_event(event))
-    except MALFORMED:
-        keys.add(MALFORMED_KEY)
-    return keys

@@ -9,7 +9,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from refab_common.bus.wire import name_of
+from nats.aio.msg import Msg
+from pydantic_core import from_json
+
+from refab_common.bus.wire import name_of, type_in
+from refab_common.contracts.events import StateRecorded, StepRecorded
+from refab_gateway.events.messages import MALFORMED
 
 MALFORMED_KEY = "malformed"
 """The key of a message that cannot be read, and that could therefore be about any job."""
@@ -28,6 +33,17 @@ def _member_key(submission: str, index: str) -> str:
 
 def region_key(node: str, device: str, index: int) -> str:
     return f"region {node}/{device}/{index}"
+
+
+def keys_of_message(message: Msg) -> set[str]:
+    keys: set[str] = set()
+    try:
+        if type_in(message.subject) not in (StepRecorded.type, StateRecorded.type):
+            for event in from_json(message.data):
+                keys.update(keys_of_event(event))
+    except MALFORMED:
+        keys.add(MALFORMED_KEY)
+    return keys
 
 
 def keys_of_event(event: dict[str, Any]) -> Iterator[str]:
@@ -105,6 +121,9 @@ class WantedKeys:
 
     def __contains__(self, key: str) -> bool:
         return self._counts[key] > 0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(+self._counts)
 
     def add(self, *keys: str) -> None:
         self._new.update(key for key in keys if key not in self)

@@ -37,7 +37,7 @@ class IndexedReader(StreamReader):
         await super().open()  # This finds the first message after `since`.
         with suppress(sqlite3.Error, OSError):  # The indexer logs what is wrong with the file.
             self._covered = await self._index.position()
-        if self._covered and self._covered.sequence > self._after and await self._covered.is_on_bus(self._session):
+        if self._covered and self._covered.sequence > self.sequence and await self._covered.is_on_bus(self._session):
             await self.close()
         else:
             self._covered = None
@@ -46,7 +46,7 @@ class IndexedReader(StreamReader):
         if not self._covered:
             await super().fetch()
         elif sequence := await self._next_sequence(self._covered.sequence):
-            self._after = sequence
+            self.sequence = sequence
             await self._fetch_one(sequence)
         else:
             self.resume_after(self._covered.sequence, self._covered.last_numbers)
@@ -57,7 +57,7 @@ class IndexedReader(StreamReader):
         while True:
             if keys := (self._keys.take_new() - self._pages.keys()) | self._ended_pages:
                 self._ended_pages = set()
-                for key, page in (await self._index.find(keys, self._after, last)).items():
+                for key, page in (await self._index.find(keys, self.sequence, last)).items():
                     if page:
                         self._pages[key] = deque(page)
                         heapq.heappush(self._next, (page[0], key))
@@ -65,7 +65,7 @@ class IndexedReader(StreamReader):
                 return None
             sequence, key = heapq.heappop(self._next)
             self._advance(key)
-            if key in self._keys and sequence > self._after:
+            if key in self._keys and sequence > self.sequence:
                 return sequence
 
     def _advance(self, key: str) -> None:
