@@ -141,7 +141,7 @@ class SubmitCalls(FileCalls, UsageCalls):
         specs: list[JobSpec] = []
         for command in commands:
             try:
-                specs.append(make_spec(command=command, **options))
+                specs.append(make_spec(None, command, **options))
             except BadInput as error:
                 raise BadInput(f"commands[{len(specs)}]: {error}" if specs else error) from None
         return self._with_suggested_memory_for_all(specs) if has_auto_memory else specs
