@@ -131,7 +131,9 @@ class SubmitCalls(FileCalls, UsageCalls):
 
     def _make_specs(self, method: str, commands: Iterable[Command], given: Mapping[str, Any]) -> list[JobSpec]:
         # Some options are iterables, and every command needs all their values.
-        options = {keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in given.items()}
+        options: dict[str, Any] = {
+            keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in given.items()
+        }
         if unknown := options.keys() - _JOB_KEYWORDS:
             raise TypeError(f"Client.{method}() got an unexpected keyword argument {min(unknown)!r}")
         if has_auto_memory := is_auto(options.get("memory")):
