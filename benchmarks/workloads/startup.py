@@ -13,8 +13,6 @@ from benchmarks.report import Figure, Target
 from tests.compatibility import released
 
 SUBMITS_PER_REPEAT = 7
-BASELINE_COMMIT = "2ce13e2"
-"""The target is half the time of this commit, which started each service as a new Python process."""
 
 
 def startup(options: Options) -> Iterator[Figure]:
@@ -43,16 +41,14 @@ def startup(options: Options) -> Iterator[Figure]:
 def _up(options: Options) -> Figure:
     with TemporaryDirectory(prefix="refab-bench-") as source:
         starts = {"now": partial(_up_ms, {})}
-        if released.is_in_history(BASELINE_COMMIT):
-            starts["baseline"] = partial(_up_ms, released.unpack(Path(source), BASELINE_COMMIT))
+        if released.is_in_history():
+            starts["baseline"] = partial(_up_ms, released.unpack(Path(source)))
         else:
-            note(f"  git's history lacks the commit {BASELINE_COMMIT}, so `refab up` is compared with nothing")
+            note(f"  git's history lacks the release {released.COMMIT}, so `refab up` is compared with nothing")
         in_turns(1, starts)  # Caches the bytecode.
         times = in_turns(options.repeats, starts)
     target = Target(0.5, at_least=False)
-    return Figure(
-        "refab up --detach", times["now"], "ms", f"commit {BASELINE_COMMIT}", times.get("baseline", ()), target
-    )
+    return Figure("refab up --detach", times["now"], "ms", "the first release", times.get("baseline", ()), target)
 
 
 def _up_ms(variables: dict[str, str]) -> float:

@@ -14,18 +14,18 @@ COMMIT = "d77968f"
 REPOSITORY = Path(__file__).parents[2]
 
 
-def is_in_history(commit: str = COMMIT) -> bool:
+def is_in_history() -> bool:
     """False in a shallow clone, in an unpacked archive, and on a machine without git."""
     try:
-        command = ["git", "-C", str(REPOSITORY), "cat-file", "-e", f"{commit}^{{commit}}"]
+        command = ["git", "-C", str(REPOSITORY), "cat-file", "-e", f"{COMMIT}^{{commit}}"]
         return subprocess.run(command, capture_output=True).returncode == 0
     except FileNotFoundError:
         return False
 
 
-def unpack(folder: Path, commit: str = COMMIT) -> dict[str, str]:
+def unpack(folder: Path) -> dict[str, str]:
     """Returns the environment variables that make Python import the release instead of today's code."""
-    archive = subprocess.run(["git", "-C", REPOSITORY, "archive", commit], stdout=subprocess.PIPE, check=True)
+    archive = subprocess.run(["git", "-C", REPOSITORY, "archive", COMMIT], stdout=subprocess.PIPE, check=True)
     folder.mkdir(parents=True, exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     _write_metadata(folder)
