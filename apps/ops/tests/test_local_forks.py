@@ -62,7 +62,7 @@ def home(tmp_path):
 
 def start(home, *names):
     plan = [ProcessSpec(name, SERVICES, [*REFAB_COMMAND, name, "é" * 200], {f"SECRET_{name}": "1"}) for name in names]
-    control.start(home, ClusterIdentity.load(home).mark(home), plan)
+    control.start(home, ClusterIdentity.load(home).mark(home), lambda: plan)
     return plan
 
 

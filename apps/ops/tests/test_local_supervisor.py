@@ -24,6 +24,7 @@ from refab_ops.local_cluster.supervision.process_records import (
     WORKERS,
     ProcessRecord,
     ProcessSpec,
+    write_plan,
     write_records,
     write_supervisor,
 )
@@ -53,7 +54,7 @@ def shell(home: HomePaths, name: str, script: str, stage: int = SERVICES) -> Pro
 
 
 def start(home: HomePaths, *parts: ProcessSpec) -> subprocess.Popen[bytes]:
-    return control.start(home, ClusterIdentity.load(home).mark(home), list(parts))
+    return control.start(home, ClusterIdentity.load(home).mark(home), lambda: list(parts))
 
 
 def reached(home: HomePaths, name: str, state: str, restarts: int = 0) -> ProcessStatus:
@@ -184,12 +185,27 @@ def test_a_reused_pid_is_neither_shown_nor_signalled(home: HomePaths, bystander:
     assert bystander.poll() is None
 
 
+def test_a_supervisor_that_gets_no_plan_exits_without_running_the_previous_one(home: HomePaths) -> None:
+    write_plan(home, [shell(home, "previous", "sleep 600")])
+
+    def fail() -> list[ProcessSpec]:
+        raise OSError("the disk is full")
+
+    with pytest.raises(OSError, match="the disk is full"):
+        control.start(home, ClusterIdentity.load(home).mark(home), fail)
+
+    wait_until(lambda: not control.is_supervised(home), "the supervisor's exit")
+    assert [process.name for process in processes(home.root)] == ["supervisor"]
+    assert home.log("supervisor").read_text() == ""
+
+
 def test_a_home_that_never_ran_is_left_untouched(tmp_path: Path) -> None:
     assert (processes(tmp_path), down(tmp_path), list(tmp_path.iterdir())) == ([], False, [])
 
 
 @pytest.mark.parametrize(
-    ("module", "unwanted"), [("supervision.supervisor", "pydantic psutil"), ("cluster", "nats yaml refab")]
+    ("module", "unwanted"),
+    [("supervision.supervisor", "pydantic psutil"), ("cluster", "nats yaml refab"), ("startup", "nats yaml")],
 )
 def test_imports_stay_light(module: str, unwanted: str) -> None:
     code = f"import sys, refab_ops.local_cluster.{module}; print(*sys.modules)"

@@ -14,9 +14,8 @@ from refab_ops.doctor import machine_checks
 from refab_ops.doctor.findings import Finding
 from refab_ops.doctor.gateway_checks import check_gateway
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.plan import listens_to_all
 from refab_ops.local_cluster.supervision.control import describe
-from refab_ops.local_cluster.supervision.process_records import log_tail, read_plan
+from refab_ops.local_cluster.supervision.process_records import listens_to_all, log_tail, read_plan
 
 Report = tuple[str | None, list[Finding]]
 """The gateway's URL, if one is known, and the findings."""

@@ -68,10 +68,6 @@ def plan_processes(
     return plan
 
 
-def listens_to_all(plan: list[ProcessSpec]) -> bool:
-    return any(spec.variables.get("REFAB_GATEWAY_HOST") == "0.0.0.0" for spec in plan)
-
-
 def this_machine() -> str:
     """The host name, made into a valid name for a node."""
     return re.sub(r"[^A-Za-z0-9_.+-]", "_", socket.gethostname()).lstrip(".+-") or "localhost"

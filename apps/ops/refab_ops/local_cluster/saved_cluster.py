@@ -30,10 +30,6 @@ def read_checked(path: Path) -> ClusterConfig:
     return cluster
 
 
-def saved_text(home: HomePaths) -> str:
-    return home.cluster_file.read_text(encoding="utf-8") if home.cluster_file.exists() else "nodes: []\n"
-
-
 def copy_into(home: HomePaths, cluster: ClusterConfig) -> str:
     """Copies the images, and returns a cluster file that uses the copies. Equal clusters give equal text."""
     fields = cluster.model_dump(mode="json", exclude_defaults=True)

@@ -82,6 +82,7 @@ def run_process(*servers: Serve) -> None:
     # Imported modules are never garbage, and bursts of events would make the collector walk them over and over.
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
+    gc.enable()
     try:
         uvloop.run(serve_all())
     except ExceptionGroup as errors:

@@ -1,5 +1,6 @@
 """The commands that run services or a worker in this process."""
 
+import gc
 import time
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +22,7 @@ def serve(services: Annotated[list[str], argument("SERVICE", f"Choose from {', '
     for name in services:
         if name not in SERVICES:
             raise BadInput(f"there is no service {name!r}; use one of: {', '.join(SERVICES)}")
+    gc.disable()  # The imports make many objects and no garbage. `run_process` enables the collector again.
     from refab_common.runtime.process import run_process
 
     run_process(*[import_module(f"refab_{name}.app").serve for name in dict.fromkeys(services)])

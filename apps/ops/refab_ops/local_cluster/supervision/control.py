@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -31,6 +32,9 @@ from refab_ops.local_cluster.supervision.process_records import (
 State = Literal["running", "backing-off", "orphaned", "dead"]
 """An orphaned process still runs, but its supervisor is dead and would not restart it."""
 
+COMMAND_LINE_PADDING = " " * 512
+"""A fork writes its own command line over the supervisor's, so the supervisor's must be at least as long."""
+
 
 class ProcessStatus(BaseModel):
     """One line of `refab status`."""
@@ -43,21 +47,33 @@ class ProcessStatus(BaseModel):
     log: Path
 
 
-def start(home: HomePaths, mark: str, plan: list[ProcessSpec]) -> "subprocess.Popen[bytes]":
-    write_plan(home, plan)
+def start(home: HomePaths, mark: str, make_plan: Callable[[], list[ProcessSpec]]) -> "subprocess.Popen[bytes]":
+    """Starts the supervisor before it calls `make_plan`, because both spend their time importing modules.
+
+    A byte on the supervisor's standard input tells it that the plan is saved. If that input ends first, it exits.
+    """
+    reader, writer = os.pipe()
+    try:
+        supervisor = _spawn_supervisor(home, mark, stdin=reader)
+        write_plan(home, make_plan())
+        os.write(writer, b"\n")
+    finally:
+        os.close(reader)
+        os.close(writer)
+    return supervisor
+
+
+def _spawn_supervisor(home: HomePaths, mark: str, stdin: int) -> "subprocess.Popen[bytes]":
     home.process_records.unlink(missing_ok=True)
     # The user may have set these two to reach some other cluster.
     inherited = {name: value for name, value in os.environ.items() if name not in ("REFAB_URL", "REFAB_TOKEN")}
     command = [sys.executable, "-P", "-m", "refab_ops.local_cluster.supervision.supervisor", str(home.root)]
-    # A fork of the supervisor writes its own command line over this one, which must therefore be as long as any.
-    longest = max(_length(spec.command) for spec in plan)
-    padding = " " * (longest - _length(command))
     with home.log("supervisor").open("ab") as log:
         supervisor = subprocess.Popen(
-            [*command, padding],
+            [*command, COMMAND_LINE_PADDING],
             env=inherited | {MARK_VARIABLE: mark, "REFAB_HOME": str(home.root)},
             cwd="/",
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -65,10 +81,6 @@ def start(home: HomePaths, mark: str, plan: list[ProcessSpec]) -> "subprocess.Po
     write_supervisor(home, Pid.of(supervisor.pid))
     threading.Thread(target=supervisor.wait, daemon=True).start()  # Otherwise it would stay a zombie.
     return supervisor
-
-
-def _length(command: list[str]) -> int:
-    return len(os.fsencode(" ".join(command)))
 
 
 def is_supervised(home: HomePaths) -> bool:

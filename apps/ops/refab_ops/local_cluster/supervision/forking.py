@@ -19,8 +19,11 @@ from pathlib import Path
 
 from refab_ops.local_cluster.supervision.process_records import REFAB_COMMAND, ProcessSpec
 
+EARLY_MODULES = ("refab_cli.main", "pydantic.fields")
+"""What the supervisor imports while it waits for the plan. More would delay the start of NATS."""
+
 SHARED_MODULES = (
-    "refab_cli.main",
+    *EARLY_MODULES,
     "refab_common.contracts.image_builds",
     "refab_common.contracts.pools",
     "refab_common.contracts.requests.accelerator",
@@ -29,6 +32,7 @@ SHARED_MODULES = (
     "refab_common.contracts.workflows",
     "refab_common.runtime.process",
     "refab_common.runtime.service",
+    "anyio._backends._asyncio",
     "anyio.streams.stapled",
     "sqlalchemy.dialects.sqlite",
     "yaml",
@@ -72,15 +76,15 @@ class ForkedProcess:
 
 
 def can_fork(spec: ProcessSpec) -> bool:
-    return spec.command[: len(REFAB_COMMAND)] == REFAB_COMMAND and _import_shared_modules()
+    return spec.command[: len(REFAB_COMMAND)] == REFAB_COMMAND and import_for_forks(SHARED_MODULES)
 
 
 @cache
-def _import_shared_modules() -> bool:
+def import_for_forks(modules: tuple[str, ...]) -> bool:
     """Returns False if an import fails. Each process then starts by itself, and `refab up` shows its error."""
     gc.disable()
     try:
-        for name in SHARED_MODULES:
+        for name in modules:
             import_module(name)
     except Exception:
         log.exception("could not import the libraries that the services share")

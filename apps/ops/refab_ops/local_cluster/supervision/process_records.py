@@ -54,6 +54,10 @@ def read_plan(home: HomePaths) -> list[ProcessSpec]:
     return [ProcessSpec(**fields) for fields in json.loads(home.plan.read_text())]
 
 
+def listens_to_all(plan: list[ProcessSpec]) -> bool:
+    return any(spec.variables.get("REFAB_GATEWAY_HOST") == "0.0.0.0" for spec in plan)
+
+
 def write_records(home: HomePaths, records: Iterable[ProcessRecord]) -> None:
     write_atomically(home.process_records, json.dumps([record._asdict() for record in records]), sync=False)
 

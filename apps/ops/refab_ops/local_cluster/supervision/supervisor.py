@@ -1,7 +1,7 @@
 """The program that starts a local cluster's processes, restarts them when they die, and rotates their logs.
 
-It sleeps until a signal arrives, or a restart or a sweep of the logs is due. It starts NATS before it imports the
-services' libraries (see `forking.py`), so that the bus is ready when the services are.
+It sleeps until a signal arrives, or a restart or a sweep of the logs is due. It starts NATS before it imports most of
+the services' libraries (see `forking.py`), so that the bus is ready when the services are.
 """
 
 import logging
@@ -18,7 +18,14 @@ from refab_common.errors import BadInput
 from refab_common.system.retention import Retention
 from refab_common.system.service_log import start_logging
 from refab_ops.local_cluster.home import HomePaths
-from refab_ops.local_cluster.supervision.forking import ForkedProcess, InFork, can_fork, run_in_fork
+from refab_ops.local_cluster.supervision.forking import (
+    EARLY_MODULES,
+    ForkedProcess,
+    InFork,
+    can_fork,
+    import_for_forks,
+    run_in_fork,
+)
 from refab_ops.local_cluster.supervision.log_rotation import LogRotation
 from refab_ops.local_cluster.supervision.pids import Pid
 from refab_ops.local_cluster.supervision.process_records import (
@@ -179,6 +186,11 @@ def _sweep(rotation: LogRotation, children: list[SupervisedProcess]) -> None:
 
 def main() -> None:
     start_logging()
+    import_for_forks(EARLY_MODULES)
+    if not os.read(0, 1):  # `refab up` ended before it had saved the plan. See `control.start`.
+        return
+    with open(os.devnull) as empty:  # The cluster's processes inherit the standard input.
+        os.dup2(empty.fileno(), 0)
     try:
         supervise(HomePaths(Path(sys.argv[1])))
         return
