@@ -151,3 +151,18 @@ images: [{{name: filter, type: emu, file: "{image}"}}]
             assert client.wait(*six, timeout=60).jobs["succeeded"] == 6
             assert sorted(json.loads(client.logs(job))[0]["instance"] for job in six) == list(range(6))
         assert len(list(client.events(types=["reprogram-requested"]))) == 1
+
+
+def test_jobs_that_follow_each_other_on_one_allocation_each_get_their_own_variables(local, tmp_path):
+    """Each takes both CPUs, so one launcher runs them all, and may reuse the environment of the one before."""
+    gate = local.client.submit("until test -e go; do sleep 0.05; done", cpus=2, folder=tmp_path).id
+    cases = [("a", tmp_path), ("a", tmp_path), ("b", tmp_path), ("b", tmp_path.parent), ("a", tmp_path.parent)]
+    ids = [
+        local.client.submit(["printenv", "WORD", "PWD", "REFAB_JOB_ID"], cpus=2, env={"WORD": word}, folder=folder).id
+        for word, folder in cases
+    ]
+    (tmp_path / "go").touch()
+
+    assert local.client.wait(gate, *ids, timeout=60).jobs["succeeded"] == 6
+    expected = [f"{word}\n{folder}\n{id}\n" for (word, folder), id in zip(cases, ids, strict=True)]
+    assert [local.client.logs(id).decode() for id in ids] == expected

@@ -54,6 +54,13 @@ def test_each_command_becomes_a_job_with_the_shared_options(local):
     assert local.client.submit_many([]) == []
 
 
+def test_the_events_of_one_type_are_consecutive_so_that_they_share_a_message(local):
+    submitted = local.client.submit_many(["true"] * 3)
+    outputs(local.client, submitted)
+    events = local.client.events(types=["job-submitted", "build-requested"])
+    assert [event["type"] for event in events][-6:] == ["job-submitted"] * 3 + ["build-requested"] * 3
+
+
 def test_more_jobs_and_bytes_than_one_request_holds_keep_their_order(local):
     commands = [["echo", str(number), "x" * (100_000 if number < 90 else 1)] for number in range(1100)]
     submitted = local.client.submit_many(commands, hold=True, key="large")

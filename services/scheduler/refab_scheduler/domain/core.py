@@ -211,11 +211,14 @@ class SchedulerCore(Core):
     @handles
     def submit_batch(self, request: requests.SubmitBatch) -> requests.SubmittedBatch:
         accepted: list[requests.Submitted] = []
-        for submission in request.submissions:
-            try:
+        emitted, first = self.out.events, len(self.out.events)
+        try:
+            for submission in request.submissions:
                 accepted.append(self.submit(submission))
-            except RefabError as refusal:
-                return requests.SubmittedBatch.cut_short(accepted, refusal)
+        except RefabError as refusal:
+            return requests.SubmittedBatch.cut_short(accepted, refusal)
+        # Only consecutive events of one type share a message, so all the submissions are announced first.
+        emitted[first:] = sorted(emitted[first:], key=lambda one: not isinstance(one[0], events.JobSubmitted))
         return requests.SubmittedBatch(accepted=tuple(accepted))
 
     @handles

@@ -12,7 +12,7 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,11 @@ class LauncherConnection(asyncio.Protocol):
         self._closed = False
 
     def order(self, *order: object) -> None:
-        self._unsent += json.dumps(order).encode() + b"\n"
+        self.order_all([order])
+
+    def order_all(self, orders: Iterable[tuple[object, ...]]) -> None:
+        """Sends the orders in one write, since each write wakes the launcher."""
+        self._unsent += b"".join(json.dumps(order).encode() + b"\n" for order in orders)
         self._flush()
 
     def order_first(self, *order: object) -> None:

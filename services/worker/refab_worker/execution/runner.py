@@ -102,6 +102,7 @@ class AllocationRunner:
 
     def enqueue(self, batches: tuple[Batch, ...], allocation: Allocation) -> None:
         """Sends jobs to the launcher in order, each once its environment file is on this node."""
+        ready = []
         for batch in batches:
             if self._unsent:
                 self._unsent.append(batch)
@@ -109,17 +110,20 @@ class AllocationRunner:
                 self._unsent.append(batch)
                 self._context.start_task(self._send_when_fetched(allocation))
             else:
-                self._send(batch, allocation)
+                ready.append(batch)
+        self._send(ready, allocation)
 
     async def _send_when_fetched(self, allocation: Allocation) -> None:
         while self._unsent and not (self.ended or self.stopping):
             if environment := self._unsent[0].program.environment:
                 await self._context.files.try_fetch(environment)  # Without it, the launcher fails the job and says why.
-            self._send(self._unsent.pop(0), allocation)
+            self._send([self._unsent.pop(0)], allocation)
 
-    def _send(self, batch: Batch, allocation: Allocation) -> None:
-        if self.ended or self.stopping:
-            return
+    def _send(self, batches: list[Batch], allocation: Allocation) -> None:
+        if not (self.ended or self.stopping):
+            self.connection.order_all(self._run_order(batch, allocation) for batch in batches)
+
+    def _run_order(self, batch: Batch, allocation: Allocation) -> tuple[object, ...]:
         program = batch.program
         overuse = program.overuse.model_dump() if program.overuse else DEFAULT_OVERUSE
         description = program.model_dump(include=PROGRAM_FIELDS) | {
@@ -128,7 +132,7 @@ class AllocationRunner:
             "unix_user": program.unix_user,
             "allow_root": self._context.allow_root_jobs,
         }
-        self.connection.order("run", description, [(run.ticket, run.job, run.attempt) for run in batch.runs])
+        return "run", description, [(run.ticket, run.job, run.attempt) for run in batch.runs]
 
     def read_journal(self) -> None:
         """Reports the journal's new lines. If they include the runner's end, `ended` is set."""

@@ -57,6 +57,7 @@ class Launcher:
         """The tickets that have been queued or returned. None of them is ever queued again."""
         self._has_reported_low_work = False
         self._attempt: Attempt | None = None
+        self._last_program: Program | None = None
         self._pipes: dict[int, Output] = {}
         self._ending = self._terminated = False
         """Whether the allocation is to end, and whether the launcher itself has received SIGTERM."""
@@ -153,6 +154,9 @@ class Launcher:
 
     def _start(self, ticket: int, job: str, number: int, program: Program) -> None:
         self._write_line(f'["intent",{ticket},{encode(job)},{number},{encode(program.profile)}]')
+        if self._last_program:
+            program.reuse_variables_of(self._last_program)
+        self._last_program = program
         attempt = Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
         at = time.time()
         try:
@@ -298,7 +302,7 @@ class Launcher:
             self._poll.unregister(self._listener)
             self._listener.close()
             os.close(self._journal)
-        self._listener = self._journal = None
+        self._listener = self._journal = self._last_program = None
         self._ending = False
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 from functools import cached_property
+from operator import attrgetter
 from types import SimpleNamespace
 
 from refab_common.system.unix_users import UnixUser
@@ -21,6 +22,9 @@ Variables = dict[str, str | None]
 """Environment variables to set. None removes a variable that the job would inherit from its submitter."""
 
 FileActions = list[tuple[int | str, ...]]
+
+
+_what_sets_variables = attrgetter("environment", "variables", "folder", "terminal", "unix_user", "allow_root")
 
 
 class CannotStart(Exception):
@@ -56,6 +60,14 @@ class Program(SimpleNamespace):
     @cached_property
     def limit_settings(self) -> LimitSettings:
         return LimitSettings(**(self.limits or {}))  # type: ignore[arg-type]
+
+    def reuse_variables_of(self, previous: "Program") -> None:
+        """Takes over the environment that the allocation's previous program has built, if it would build the same.
+
+        That holds for the jobs that a loop submits, and building their environment is a large part of their cost.
+        """
+        if self._variables is None and _what_sets_variables(self) == _what_sets_variables(previous):
+            self._variables = previous._variables
 
     def job_variables(self, allocation_variables: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
         if self._variables is None:
