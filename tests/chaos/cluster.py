@@ -17,7 +17,7 @@ from chaos.proxy import Proxy
 from refab import Client
 from refab_common.bus.setup import make_secrets
 from refab_common.contracts.cluster import ImageConfig
-from refab_common.errors import Unreachable
+from refab_common.errors import FileStoreFull, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_common.system.sockets import remove_socket_folder
 from refab_ops.local_cluster.ports import free_port
@@ -191,10 +191,10 @@ class ChaosCluster(ExitStack):
             raise KeyboardInterrupt
 
     def wait(self, condition, what):
-        """Gives the condition's first truthy value. A cluster that does not answer is asked again."""
+        """Gives the condition's first truthy value. A cluster that is away or has no room for a file is asked again."""
         deadline = time.monotonic() + TIMEOUT
         while time.monotonic() < deadline:
-            with suppress(Unreachable):
+            with suppress(Unreachable, FileStoreFull):
                 if value := condition():
                     return value
             self.pause(0.1)

@@ -62,6 +62,12 @@ class DatabaseAway(Unreachable):
         super().__init__(f"the database does not answer: {cause}")
 
 
+class FileStoreFull(RefabError):
+    """The file store has no room for a file. The file may be sent again from its start."""
+
+    code = "file-store-full"
+
+
 class StoreLost(RefabError):
     """A service's database is missing, or is older than the rest of the cluster knows it to be."""
 
@@ -72,5 +78,5 @@ class LeadershipLost(Exception):
 
 def error_for(code: str, message: str) -> RefabError:
     """Rebuilds an error that arrived over the bus or over HTTP."""
-    kinds = {kind.code: kind for kind in (Refused, Forbidden, TooFast, NotFound, NoRecord, BadInput, Unreachable)}
-    return kinds.get(code, RefabError)(message)
+    kinds = (Refused, Forbidden, TooFast, NotFound, NoRecord, BadInput, Unreachable, FileStoreFull)
+    return {kind.code: kind for kind in kinds}.get(code, RefabError)(message)

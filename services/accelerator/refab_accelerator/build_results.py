@@ -12,6 +12,7 @@ from refab_common.contracts.image_builds import KeepBuiltImage
 from refab_common.contracts.jobs import Stream
 from refab_common.contracts.requests.monitor import MOST_OUTPUT_BYTES, ReadOutput
 from refab_common.errors import BadInput, NotFound, RefabError
+from refab_common.system.full_file_store import waiting_for_room
 
 LOG_TIMEOUT_SECONDS = 60
 """After this long without the job's log, the failure is reported without the tool's own words."""
@@ -35,10 +36,13 @@ async def collect(ask: Ask, effect: CollectImageBuild) -> ImageBuildCollected:
         return ImageBuildCollected(build=effect.build, error=error_lines(*logs))
     if not effect.attempt.outputs:
         return ImageBuildCollected(build=effect.build, error="the job stored no output")
+    query = KeepBuiltImage(image=effect.image, outputs=effect.attempt.outputs)
     image = None
     try:
-        while not image:  # The gateway replies without an image while it is still storing the file.
-            image = (await ask(KeepBuiltImage(image=effect.image, outputs=effect.attempt.outputs))).image
+        async for attempt in waiting_for_room():
+            with attempt:
+                while not image:  # The gateway replies without an image while it is still storing the file.
+                    image = (await ask(query)).image
     except (BadInput, NotFound) as error:
         return ImageBuildCollected(build=effect.build, error=str(error))
     except RefabError as error:

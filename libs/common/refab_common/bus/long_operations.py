@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
 from refab_common.contracts.transfers import OperationStatus
-from refab_common.errors import Unreachable
+from refab_common.errors import FileStoreFull, Unreachable
 
 REPLY_SECONDS = 2.0
 """How long a request waits for its work before the sender is told to ask again."""
@@ -41,7 +41,7 @@ class LongOperations:
         return task
 
     def _forget_later(self, key: Hashable) -> None:
-        if (task := self._tasks[key]).cancelled() or isinstance(task.exception(), Unreachable):
+        if (task := self._tasks[key]).cancelled() or isinstance(task.exception(), Unreachable | FileStoreFull):
             del self._tasks[key]
         else:
             asyncio.get_running_loop().call_later(REMEMBERED_SECONDS, self._tasks.pop, key)

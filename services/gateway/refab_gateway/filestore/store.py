@@ -7,6 +7,7 @@ A *sweep* is a periodic pass that removes the files that nothing needs any more.
 """
 
 import asyncio
+import errno
 import hashlib
 import os
 import re
@@ -25,7 +26,7 @@ from refab_common.contracts.api.replies import StoredFile
 from refab_common.contracts.files import Listing
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.contracts.transfers import WriteFile
-from refab_common.errors import BadInput, NotFound, RefabError
+from refab_common.errors import BadInput, FileStoreFull, NotFound, RefabError
 from refab_common.system.atomic_files import replace_durably
 
 CHUNK_BYTES = 512 * 1024
@@ -109,8 +110,9 @@ class FileStore:
     async def write_piece(self, piece: WriteFile) -> None:
         """Writes a piece of a file that a worker sends. After the last piece, the file is checked and stored."""
 
+        path = self._drafts / piece.upload
+
         def write() -> None:
-            path = self._drafts / piece.upload
             with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as draft:
                 draft.seek(piece.offset)
                 if piece.offset + draft.write(piece.data) < piece.size:
@@ -123,7 +125,12 @@ class FileStore:
             finally:
                 path.unlink(missing_ok=True)
 
-        await in_thread(write)
+        try:
+            await in_thread(write)
+        except FileStoreFull:
+            # The sender starts again with a new draft, and this one would keep the disk full.
+            await _unless_missing(path.unlink)
+            raise
 
     async def drop_stale_drafts(self) -> None:
         def drop() -> None:
@@ -245,4 +252,5 @@ def _explaining_failures() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RefabError(f"the file store failed ({error}); check its free space and permissions") from error
+        kind = FileStoreFull if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else RefabError
+        raise kind(f"the file store failed ({error}); check its free space and permissions") from error

@@ -106,7 +106,7 @@ class FilesCollected(Notice, wire_type="files-collected"):
     files_missing: bool = False
     """Whether a problem arose before the delivery began, such as an output that the job did not make."""
     unreachable: bool = False
-    """Whether staging gave up waiting for the submit side."""
+    """Whether staging gave up waiting for the submit side, or for room in the file store."""
     container_peak_bytes: int = 0
     """The peak memory of a container that ran where the launcher could not measure it."""
 

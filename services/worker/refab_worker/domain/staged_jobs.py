@@ -7,7 +7,8 @@ The staging code reports facts, and the rules here turn them into one outcome. T
 2. Staging broke down later: `undelivered`, or `lost` if its state file is gone. A running command is stopped first.
 3. The command was stopped because its sandbox grew too large: `over-disk`.
 4. The command was ended from outside or could not start: the launcher's outcome, such as `time-limit`.
-5. The job was stopped while its outputs waited for the submit side: `stopped`, or `interrupted` if not by a cancel.
+5. The job was stopped while its outputs waited for the submit side or for room in the file store: `stopped`, or
+   `interrupted` if not by a cancel.
 6. The command exited with its checkpoint exit code, and the checkpoint was stored: `checkpointed`.
 7. The command exited with 0, but its files have a problem: `missing-output` or `undelivered`.
 8. Otherwise `exited`. If the command failed, a problem with its files is reported beside the exit code.

@@ -17,8 +17,8 @@ from refab_common.contracts.files import STDIN, Results
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.contracts.streams import Streams, literal
 from refab_common.contracts.transfers import AwaitOutputs, DeliverOutputs, ReadCredentials, StoreInputs
-from refab_common.errors import BadInput, RefabError, Unreachable
-from refab_common.system.listings import Unpacking
+from refab_common.errors import BadInput, FileStoreFull, RefabError, Unreachable
+from refab_common.system.listings import Found, Unpacking
 from refab_common.system.unix_users import choose_user
 from refab_worker.domain.effects import CollectFiles
 from refab_worker.domain.notices import DiskExceeded, FilesCollected
@@ -53,7 +53,7 @@ class StagedAttempt:
         self.collection = asyncio.Future[CollectFiles]()
         """The core's request for the attempt's files, which comes when the command has ended."""
         self.is_stopping = False
-        """Once this is set, the attempt no longer waits for a submit side that is away."""
+        """Once this is set, the attempt no longer waits for a submit side that is away, or for a full file store."""
         self.container_peak = 0
 
     @property
@@ -155,7 +155,7 @@ class StagedAttempt:
             await self._deliver(outputs if self.spec.deliver else None, wait=wanted.outputs)
         except RefabError as error:
             problems.append(str(error))
-            unreachable = isinstance(error, Unreachable)
+            unreachable = isinstance(error, Unreachable) or (isinstance(error, FileStoreFull) and self.is_stopping)
         return FilesCollected(
             **self._notice_ids,
             at=time.time(),
@@ -164,6 +164,9 @@ class StagedAttempt:
             unreachable=unreachable,
             container_peak_bytes=self.container_peak,
         )
+
+    async def _store(self, found: Found, problems: list[str] | None = None) -> str:
+        return await self._transfer.store(found, self.state.user, problems, wait_for_room=lambda: not self.is_stopping)
 
     async def _store_checkpoint(self, problems: list[str]) -> str | None:
         """Stores all of the checkpoint's files, or none of them."""
@@ -176,11 +179,11 @@ class StagedAttempt:
         if problems or not found:
             problems[:] = [f"no checkpoint was kept, since {problems[0] if problems else 'it made no file'}"]
             return None
-        return await self._transfer.store(found.items(), self.state.user)
+        return await self._store(found.items())
 
     async def _store_outputs(self, problems: list[str]) -> str | None:
         found = await self._as_user(self._directory.outputs, self.spec, self.state.which, self.state.inputs, problems)
-        return await self._transfer.store(found.items(), self.state.user, problems) if found else None
+        return await self._store(found.items(), problems) if found else None
 
     async def _check_shared_outputs(self, succeeded: bool, problems: list[str]) -> None:
         """A job without a sandbox writes to a shared folder, where the submit side may see its outputs only later."""
@@ -194,7 +197,7 @@ class StagedAttempt:
     async def _deliver(self, outputs: str | None, wait: bool) -> None:
         """Has the submit side write the outputs, stdout and stderr. `wait` says whether to wait while it is away."""
         found = await self._as_user(self._directory.streams)
-        streams = await self._transfer.store(found.items(), self.state.user) if found else None
+        streams = await self._store(found.items()) if found else None
         if outputs or streams:
             query = DeliverOutputs(**self._which, outputs=outputs, streams=streams)
             try:

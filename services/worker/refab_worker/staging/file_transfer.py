@@ -13,6 +13,7 @@ from refab_common.contracts.base import Reply, Request
 from refab_common.contracts.files import Entry, Listing
 from refab_common.contracts.transfers import FindMissingFiles, OperationStatus, WriteFile
 from refab_common.errors import Unreachable
+from refab_common.system.full_file_store import waiting_for_room
 from refab_common.system.listings import Found, Unpacking, explaining, pack
 from refab_common.system.retry import keep_trying
 from refab_common.system.unix_users import UnixUser, acting_as, opener
@@ -96,10 +97,17 @@ class FileTransfer:
             async with self.borrow(entry.digest, entry.size) as path:
                 await in_thread(unpacking.add, entry, path)
 
-    async def store(self, found: Found, user: UnixUser | None, problems: list[str] | None = None) -> str:
+    async def store(
+        self,
+        found: Found,
+        user: UnixUser | None,
+        problems: list[str] | None = None,
+        wait_for_room: Callable[[], bool] = lambda: True,
+    ) -> str:
         """Uploads a tree and returns its listing's digest. The listing goes last, so every file in it exists.
 
-        `found` has pairs of a name in the tree and a path on this node.
+        `found` has pairs of a name in the tree and a path on this node. While the store is full, a file is sent again
+        until a timeout, or until `wait_for_room` returns False.
         """
         packed = await in_thread_as(user, pack, found, problems)
         digests = [*packed.files, packed.digest]
@@ -108,7 +116,7 @@ class FileTransfer:
             for digest in (await self.ask(query)).digests:
                 path = packed.files.get(digest)
                 with explaining("read"), _open(path, user) if path else BytesIO(packed.listing) as file:
-                    await self._send(digest, file)
+                    await waiting_for_room(wait_for_room)(self._send, digest, file)
         return packed.digest
 
     async def _send(self, digest: str, file: BinaryIO) -> None:
