@@ -36,13 +36,15 @@ def test_a_restore_voids_marks_from_a_clock_that_was_ahead():
 
 
 def test_a_restore_by_an_earlier_release_is_told_from_a_copy_that_was_taken_before_the_upgrade(tmp_path):
-    def passes(incarnation):
-        state = StoreState("scheduler", Mark(incarnation=incarnation, number=1))
+    def passes(incarnation, seconds_from_now=-60):
+        mark = Mark(incarnation=incarnation, number=1)
+        state = StoreState("scheduler", mark, last_used_at=time.time() + seconds_from_now)
         return state.is_from_earlier_release(tmp_path, {"the bus": {"scheduler": KNOWN}}, has_content=True)
 
     assert (passes("restored"), passes(KNOWN.incarnation)) == (True, False)
-    marks.write_marks_files("scheduler", tmp_path, {"scheduler": KNOWN})  # A restore would have removed its own file.
+    marks.write_marks_files("scheduler", tmp_path, {"scheduler": KNOWN})
     assert not passes("restored")
+    assert (passes("restored", seconds_from_now=60), passes(KNOWN.incarnation, seconds_from_now=60)) == (True, False)
 
 
 def test_a_file_that_a_power_cut_has_emptied_is_no_witness(tmp_path):

@@ -9,12 +9,15 @@ from importlib import import_module
 import asyncpg
 import pytest
 from compatibility import stored
-from sqlalchemy import make_url
+from sqlalchemy import delete, make_url, update
 
 from refab import Client, NotFound, RefabError
 from refab_common.bus.streams import open_session
 from refab_common.errors import StoreLost
 from refab_common.runtime import store_check
+from refab_common.storage.database import open_database
+from refab_common.storage.marks import MARK_RECORD
+from refab_common.storage.schema import records, source
 from refab_common.system.retry import leaves
 from refab_ops.backup.installation import Installation
 from refab_ops.backup.lost_stores import find_lost_stores
@@ -77,6 +80,7 @@ class Deployment:
     def __init__(self, bus, data, database_url, monkeypatch):
         self.bus = bus
         self.data = data
+        self.database_url = database_url
         self.databases = Databases(data, database_url)
         self.url = f"http://127.0.0.1:{(port := free_port())}"
         own = {"DATA_DIR": data, "DATABASE_URL": database_url or "", "TOKEN": TOKEN, "GATEWAY_PORT": port}
@@ -194,6 +198,26 @@ def test_another_service_remembers_what_the_bus_and_the_folder_have_lost(site, m
     site.databases.delete("scheduler")
     shutil.rmtree(site.data)
     assert "is missing or empty, according to the inventory's report on the bus" in site.refusal("scheduler")
+
+
+def test_a_service_whose_folder_outlived_going_back_a_release_starts_after_the_next_upgrade(site):
+    """Under Compose, a restore does not reach the provisioner's volume, so its file of marks stays."""
+
+    async def restore_and_run_as_a_release_without_marks():
+        database = open_database(site.database_url, "provisioner", site.data / "provisioner")
+
+        def transaction(connection):
+            connection.execute(delete(records).where(records.c.kind == MARK_RECORD))
+            connection.execute(update(source).values(incarnation="0badcafe", lease_until=-database.clock))
+
+        await database.run(transaction)
+        await database.close()
+
+    site.run("provisioner")
+    site.bus.wipe()
+    asyncio.run(restore_and_run_as_a_release_without_marks())
+    site.run("provisioner")
+    assert find_lost_stores(Installation.from_environment()) == []
 
 
 def test_a_database_that_is_deleted_under_its_service_ends_it_and_the_gateway_says_why(site, monkeypatch):

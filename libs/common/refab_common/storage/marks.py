@@ -99,6 +99,8 @@ class StoreState:
     mark: Mark
     is_marked: bool = False
     """False for a new database, and for one that only releases without marks have used."""
+    last_used_at: float = 0
+    """About when a leader last held the database's lease. The gateway has no lease."""
 
     @classmethod
     def read(cls, service: str, connection: Connection | None) -> "StoreState":
@@ -106,15 +108,17 @@ class StoreState:
             return cls(service, Mark())
         stored = connection.scalar(select(records.c.body).where(records.c.kind == MARK_RECORD))
         fields = json.loads(stored or "{}")
+        last_used_at = 0
         # Every commit already updates these rows, so the mark costs it nothing.
         if row := connection.execute(select(source).where(source.c.name == service)).first():
             fields |= {"incarnation": row.incarnation, "number": row.last_number}
+            last_used_at = abs(row.lease_until)  # It is negative once the lease has been given up.
             if inspect(connection).has_table(step_outbox.name):
                 fields["last_step"] = connection.scalar(select(func.max(step_outbox.c.last_number))) or 0
         if service == "scheduler":
             counters = connection.scalar(select(records.c.body).where(records.c.kind == "counters"))
             fields["last_job"] = json.loads(counters or "{}").get("submission", 0)
-        return cls(service, Mark.model_validate(fields), is_marked=stored is not None)
+        return cls(service, Mark.model_validate(fields), is_marked=stored is not None, last_used_at=last_used_at)
 
     def check_against_event(self, witness: str, event_source: str, number: int) -> None:
         """Raises StoreLost if the database lacks an event that the service has published under that source.
@@ -135,11 +139,15 @@ class StoreState:
     def is_from_earlier_release(self, data_dir: Path, witnesses: Mapping[str, Marks], has_content: bool) -> bool:
         """Says whether a release without marks made or restored the database, in which case no mark applies to it.
 
-        Such a release's restore gives the database a new incarnation and empties the service's folder. An old copy
-        from before the upgrade has no mark either, but the witnesses know its incarnation.
+        Such a release's restore gives the database a new incarnation. It also empties the service's folder, unless
+        that is on a volume that it cannot reach. An old copy from before the upgrade has no mark either, but the
+        witnesses know its incarnation, or the service has written its file of marks since the copy was last used.
         """
-        if self.is_marked or not has_content or (data_dir / self.service / MARKS_FILE).exists():
+        if self.is_marked or not has_content:
             return False
+        with suppress(FileNotFoundError):
+            if (data_dir / self.service / MARKS_FILE).stat().st_mtime > self.last_used_at:
+                return False
         known = {marks[self.service].incarnation for marks in witnesses.values() if self.service in marks}
         return self.mark.incarnation not in known
 
