@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 import shutil
 import sqlite3
 import subprocess
@@ -31,6 +32,7 @@ from refab_jobfiles.traces.detection import read_workload
 from refab_ops.local_cluster import cluster as local
 from refab_ops.local_cluster.store_versions import migrations_of
 from refab_ops.services import SERVICES
+from refab_replay.files import read_lines, sealed
 from refab_replay.testing import replayed
 from support.cluster import LocalCluster
 
@@ -205,6 +207,14 @@ def test_a_newer_home_is_not_backed_up_in_part(tmp_path, monkeypatch):
 @pytest.mark.parametrize("read", [replayed, read_workload])
 def test_a_newer_export_is_refused(tmp_path, read):
     text = gzip.decompress((FIXTURE / "events.jsonl.gz").read_bytes())
-    (export := tmp_path / "events.jsonl").write_bytes(text.replace(b',"time":', b',"format":2,"time":', 1))
-    with pytest.raises(RefabError, match=r"newer Refab \(its format is 2, and this release reads up to 1\)"):
+    (export := tmp_path / "events.jsonl").write_bytes(text.replace(b',"time":', b',"format":3,"time":', 1))
+    with pytest.raises(RefabError, match=r"newer Refab \(its format is 3, and this release reads up to 2\)"):
         read(export)
+
+
+def test_an_export_states_its_format_so_that_the_first_release_refuses_it(tmp_path):
+    """That release would skip every step record of format 2, and still call the export verified."""
+    events = [{"id": f"scheduler/a/{n}", "source": "scheduler/a", "type": "t", "time": "", "data": {}} for n in (1, 2)]
+    (export := tmp_path / "events.jsonl").write_bytes(b"".join(sealed(events)))
+    assert [json.loads(line).get("format") for line in export.read_bytes().splitlines()] == [2, None]
+    assert [line.event for line in read_lines(export)] == events

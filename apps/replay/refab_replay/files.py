@@ -1,7 +1,7 @@
 """Writes and reads export files, which have one CloudEvent on each line.
 
 Each line ends with a `seal`: a CRC-32 of all lines up to it, then `+` if more lines follow or `.` if it is the last. So
-a reader notices a file that was edited or cut off, and can name the line.
+a reader notices a file that was edited or cut off, and can name the line. The first line also has the `format`.
 """
 
 import re
@@ -13,7 +13,7 @@ from zlib import crc32
 
 from pydantic_core import from_json, to_json
 
-from refab_common.storage.formats import check_export
+from refab_common.storage.formats import EXPORT_FORMAT, check_export
 from refab_common.text_files.source import error_at, read_utf8
 from refab_common.units import GIB
 
@@ -45,9 +45,10 @@ class ExportLine:
 
     @property
     def event(self) -> CloudEvent:
-        """The parsed event, without its seal."""
+        """The parsed event, without its seal and the export's format."""
         if self._event is None:
             self._event = from_json(self.text[:-_SEAL_BYTES] + b"}")
+            self._event.pop("format", None)
         return self._event
 
     @property
@@ -67,7 +68,7 @@ def sealed(events: Iterable[CloudEvent]) -> Iterator[bytes]:
     for event in events:
         if before:
             yield before + f'{MORE}"}}\n'.encode()
-        body = to_json(event)[:-1]
+        body = to_json(event if before else event | {"format": EXPORT_FORMAT})[:-1]
         checksum = crc32(body, checksum)
         before = b'%b,"seal":"%08x' % (body, checksum)
     if before:
@@ -121,6 +122,7 @@ def _checked(path: Path, texts: Iterable[bytes], whole: bool, can_stop: bool) ->
                 raise error_at(path, number, "this line was edited, or lines before it were removed; export again")
             ended = str(seal).endswith(LAST)
         last_number = number
+        event.pop("format", None)
         yield ExportLine(number, text, event["id"], event["type"], event)
     if not last_number:
         raise error_at(path, 1, "there are no events; `refab events export` writes them")

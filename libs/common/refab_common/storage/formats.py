@@ -13,7 +13,8 @@ from refab_common.errors import RefabError
 
 FOLDER_FORMAT = 1
 """Covers a home, and the files in each data folder: the launchers' journals, the spool, output and the file store."""
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
+"""In format 1, step records were numbered among their service's events. Since format 2 they have their own numbers."""
 BACKUP_FORMAT = 2
 """In format 1, users, tokens and hosts were files of the gateway's folder. Since format 2 they are a database."""
 
