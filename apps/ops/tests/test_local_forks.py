@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -103,3 +105,33 @@ def test_a_broken_installation_is_reported_by_the_process_that_needs_it(home, pa
     start(home, "worker")
     assert "No module named 'a_missing_library'" in status(home, "worker", lambda one: one.last_error).last_error
     assert processes(home.root)[0].state == "running"
+
+
+INSPECT_IMPORTS = """
+import json, os
+from refab_ops.local_cluster.supervision.forking import LATE_MODULES, SHARED_MODULES, import_for_forks
+
+class RecordingEnvironment(dict):
+    def get(self, name, default=None):
+        read.append(name)
+        return super().get(name, default)
+
+    def __getitem__(self, name):
+        read.append(name)
+        return super().__getitem__(name)
+
+read = []
+os.environ = RecordingEnvironment(os.environ)
+descriptors = set(os.listdir("/proc/self/fd"))
+assert import_for_forks(SHARED_MODULES + LATE_MODULES)
+print(json.dumps({
+    "threads": len(os.listdir("/proc/self/task")),
+    "opened": sorted(set(os.listdir("/proc/self/fd")) - descriptors),
+    "settings": [name for name in read if name.startswith("REFAB_")],
+}))
+"""
+
+
+def test_the_modules_that_forks_share_start_no_thread_keep_no_file_open_and_read_no_setting():
+    found = json.loads(subprocess.check_output([sys.executable, "-c", INSPECT_IMPORTS]))
+    assert found == {"threads": 1, "opened": [], "settings": []}

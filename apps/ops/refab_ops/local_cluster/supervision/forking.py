@@ -39,6 +39,21 @@ SHARED_MODULES = (
 )
 """What most of the processes import. None may start a thread, keep a file open or read a setting as it is imported."""
 
+SLOWEST_PROCESS = "gateway"
+LATE_MODULES = (
+    "refab_accelerator.app",
+    "refab_inventory.app",
+    "refab_monitor.app",
+    "refab_ops.node.worker",
+    "refab_provisioner.app",
+    "refab_workflow.app",
+)
+"""What the supervisor imports after it has forked the slowest process, and before it forks the others.
+
+The gateway then has a CPU to itself for its own imports. On two CPUs, it would otherwise be ready long after the rest.
+The scheduler is left out because NumPy starts threads. The rules for SHARED_MODULES apply here too.
+"""
+
 log = logging.getLogger("refab.supervisor")
 
 
@@ -76,7 +91,9 @@ class ForkedProcess:
 
 
 def can_fork(spec: ProcessSpec) -> bool:
-    return spec.command[: len(REFAB_COMMAND)] == REFAB_COMMAND and import_for_forks(SHARED_MODULES)
+    if spec.command[: len(REFAB_COMMAND)] != REFAB_COMMAND:
+        return False
+    return import_for_forks(SHARED_MODULES) and (spec.name == SLOWEST_PROCESS or import_for_forks(LATE_MODULES))
 
 
 @cache

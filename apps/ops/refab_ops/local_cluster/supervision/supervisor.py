@@ -20,6 +20,7 @@ from refab_common.system.service_log import start_logging
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.supervision.forking import (
     EARLY_MODULES,
+    SLOWEST_PROCESS,
     ForkedProcess,
     InFork,
     can_fork,
@@ -136,6 +137,7 @@ def supervise(home: HomePaths) -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     children = [SupervisedProcess(spec, home.log(spec.name)) for spec in read_plan(home)]
+    start_order = sorted(children, key=lambda child: (child.record.stage != BUS, child.record.name != SLOWEST_PROCESS))
     saved: list[ProcessRecord] = []
     rules = _retention()
     rotation = LogRotation(home.logs, rules)
@@ -147,7 +149,7 @@ def supervise(home: HomePaths) -> None:
             for child in children:
                 child.reload_certificate_if_renewed()
             sweep_at = time.monotonic() + pause
-        for child in children:
+        for child in start_order:
             child.poll()
             # This is saved after every start, because it is how the orphans of a killed supervisor are found.
             if (records := [each.record for each in children]) != saved:
