@@ -8,6 +8,8 @@ from refab import Workflow
 from refab_common.contracts import events
 from refab_common.contracts.restoring import RESTORATION, Restoration
 from refab_common.errors import NoRecord
+from refab_scheduler.plugins.balance import Balance
+from refab_scheduler.plugins.ordering import FairShare
 from support.fixtures import fpga
 
 NEXT = 50_000
@@ -256,3 +258,19 @@ def test_a_workflow_misses_no_event_that_was_on_its_way_and_repeats_no_node_unas
     for _ in "bc":
         cluster.finish(cluster.running()[0])
     assert {node.state for node in cluster.workflows.nodes(workflow).values()} == {"succeeded"}
+
+
+def test_plugins_count_an_allocation_that_is_taken_over_after_a_restore(cluster):
+    cluster.add_node("n1")
+    job = cluster.submit(attach={"volume": 1})
+    restore(cluster, back_up(cluster))
+    plugins = {type(entry.plugin): entry.plugin for entry in cluster.parts["scheduler"].core.plugins.entries}
+
+    def counted():
+        (account,) = plugins[FairShare]._accounts.values()
+        return account.held[0], dict(plugins[Balance]._counts)
+
+    assert (cluster.job(job).state, *counted()) == ("running", 1000, {"volume": {0: 1}})
+    cluster.finish(job)
+    cluster.advance(10)
+    assert counted() == (0, {})

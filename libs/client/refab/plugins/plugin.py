@@ -59,7 +59,10 @@ class Plugin:
         self.setup()
 
     def setup(self) -> None:
-        """Builds whatever the plugin derives from its state and the cluster."""
+        """Builds whatever the plugin derives from its state and the cluster.
+
+        A plugin with `reserve` gets this call again when the scheduler has taken over allocations after a restore.
+        """
 
     def forget_node(self, name: str) -> None:
         """Drops what the plugin remembers of a node that was removed. Soon `cluster.host` will not know the name."""

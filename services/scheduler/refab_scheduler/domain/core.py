@@ -126,6 +126,7 @@ class SchedulerCore(Core):
     def decide(self) -> None:
         self._dependencies.enqueue_ready()
         self._nodes.refresh()
+        self.allocations.show_adopted_to_plugins()
         self._outcomes.notify(self.plugins)
         while self._removed_nodes:  # Last, since hearing of a node's jobs makes a plugin remember the node again.
             self.plugins.notify(self.plugins.entries, "forget_node", self._removed_nodes.pop())

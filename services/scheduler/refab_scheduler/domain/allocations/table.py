@@ -43,6 +43,7 @@ class AllocationTable:
         self.served_queues: dict[str, Queue] = {}
         """The queues that have allocations."""
         self._early_proposals: list[LiveAllocation] = []
+        self._has_adopted = False
         self.early.pause()
         for record in self._records.values():
             self._index(record)
@@ -124,6 +125,13 @@ class AllocationTable:
             if ticket in started:
                 self.start(job, started[ticket])
         self._change_jobs(allocation, joining=jobs.values())
+        self._has_adopted = True
+
+    def show_adopted_to_plugins(self) -> None:
+        """An adopted allocation has had no `reserve` but will get an `unreserve`, so those plugins must count again."""
+        if self._has_adopted:
+            self._has_adopted = False
+            self._plugins.notify(self._plugins.at["reserve"], "setup")
 
     def _index(self, record: AllocationRecord) -> LiveAllocation:
         queue = self._queues.by_id[record.allocation.shape]
