@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from compatibility import record_exports
 
+from refab import Workflow
 from refab_common.bus.streams import CONTROL_STREAM, open_session
 from refab_common.bus.wire import Numbering, type_in
 from refab_common.contracts import events
@@ -18,7 +19,9 @@ from refab_common.storage.outbox import Packet
 from refab_common.subjects import EVENTS, token
 from refab_gateway.events.index import indexer
 from refab_gateway.events.index.keys import WantedKeys
+from refab_gateway.events.index.reader import IndexedReader
 from refab_gateway.events.job_filter import JobFilter
+from refab_gateway.events.jobs_ahead import JobsAhead
 from refab_gateway.events.reader import read_events
 from refab_gateway.events.stream_reader import Sink
 from refab_gateway.events.wait_breakdown import read_wait
@@ -216,6 +219,69 @@ def test_the_entries_of_expired_messages_are_deleted(gateway):
         index = gateway.event_index
         await index.add(0, [("job 1", 99), ("job 1", 150)], event_index.Position(150, 1))
         await index.drop_before(120)
-        return await index.find(["job 1"], 0, 150)
+        return await index.find({"job 1": 1}, 150)
 
     assert asyncio.run(found_after_expiry()) == {"job 1": [150]}
+
+
+def waits_and_messages_read(gateway, cluster, ids, monkeypatch):
+    """Returns each job's wait, together with the number of messages that were fetched through the index for it."""
+    fetched, fetch_one = [], IndexedReader._fetch_one
+    monkeypatch.setattr(IndexedReader, "_fetch_one", lambda self, at: fetched.append(at) or fetch_one(self, at))
+
+    async def read():
+        await gateway.publish_history(history_of(cluster))
+        await gateway.update_index()
+        results = []
+        for id in ids:
+            fetched.clear()
+            results.append((await read_wait(gateway, cluster.job(id), None, None), len(fetched)))
+        return results
+
+    return asyncio.run(read())
+
+
+def test_a_wait_costs_the_same_however_many_jobs_ran_before_it_in_the_allocation(gateway, monkeypatch):
+    cluster = RecordedCluster()
+    cluster.add_node("n1", cpus=1)
+    jobs = [cluster.submit(0.3) for _ in range(100)]
+    cluster.advance(50)
+    assignments = [event["data"] for event in cluster.stream if event["type"] == "jobs-assigned"]
+    assert len({data["allocation"]["id"] for data in assignments}) == 1
+
+    (_, early_cost), (wait, late_cost) = waits_and_messages_read(gateway, cluster, [jobs[9], jobs[99]], monkeypatch)
+
+    assert late_cost <= 2 * early_cost
+    assert [(part.cause, round(part.seconds, 1)) for part in wait.parts] == [("jobs-ahead", 29.7)]
+
+
+def test_the_index_does_not_change_the_wait_of_a_workflows_node(gateway):
+    cluster = RecordedCluster()
+    cluster.add_node("n1", cpus=1)
+    flow = Workflow("one")
+    flow.add("only", ["only"])
+    cluster.parts["worker:n1"].paused = True
+    workflow = cluster.workflows.submit(flow.describe())
+    cluster.advance(1)
+    cluster.parts["worker:n1"].paused = False
+    cluster.settle()
+    node = cluster.job(cluster.running()[0]).model_copy(update={"id": f"{workflow}.0"})
+
+    async def read():
+        await gateway.publish_history(history_of(cluster))
+        await gateway.update_index()
+        return await read_wait(gateway, node, None, None)
+
+    assert [(part.cause, part.seconds) for part in asyncio.run(read()).parts] == [("dispatch", 1)]
+
+
+def test_only_the_exit_of_a_job_that_stayed_on_the_allocation_frees_it():
+    def last_exit(limit):
+        ahead = JobsAhead(WantedKeys(), {5}, limit)
+        runs = [{"job": str(ticket), "ticket": ticket} for ticket in range(1, 7)]
+        ahead.note_assignment({"allocation": {"id": "a1"}, "batches": [{"runs": runs}]})
+        ahead.note_exit(1, at=10)
+        ahead.note_exit(7, at=20)  # Jobs 2 to 4 were taken back, and this is one of them on another allocation.
+        return ahead.last_exit_before(5), ahead.needs_higher_limit
+
+    assert (last_exit(limit=3), last_exit(limit=4)) == ((None, True), (10, False))

@@ -5,6 +5,7 @@ each moment of the wait is then counted for the one with the lowest rank.
 """
 
 import asyncio
+import sqlite3
 from collections import defaultdict
 from contextlib import suppress
 from datetime import datetime
@@ -19,8 +20,9 @@ from refab_common.contracts.jobs import Job
 from refab_common.errors import RefabError, Refused
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
-from refab_gateway.events.index.keys import WantedKeys, keys_to_find, region_key
+from refab_gateway.events.index.keys import WantedKeys, region_key
 from refab_gateway.events.job_filter import JobFilter
+from refab_gateway.events.jobs_ahead import JobsAhead
 from refab_gateway.events.messages import CLOCK_SKEW_SECONDS, MALFORMED, events_in
 from refab_gateway.events.reader import read_events, shortly_before
 from refab_gateway.events.stream_reader import Sink
@@ -28,6 +30,8 @@ from refab_gateway.queries.attempts import with_attempts
 from refab_gateway.queries.jobs import get_job
 
 READ_TIMEOUT = 10.0
+JOBS_AHEAD_TO_FOLLOW = 4
+"""How many of the jobs before this one on its allocation are looked at first."""
 
 _NEEDED_BY_EVERY_JOB = ("scheduler", "inventory")
 # The cause to report for each code with which the scheduler or the accelerator service says why a job waits.
@@ -73,10 +77,18 @@ async def break_down_wait(backend: Backend, caller: Caller, id: str) -> Wait:
 async def read_wait(backend: Backend, job: Job, since: float | None, until: float | None) -> Wait:
     """Reads the events that the bus stored between the two times."""
     placements = _Placements(job)
-    await read_events(backend, since, until, placements, usage=False, keys=WantedKeys(keys_to_find(job.id)))
-    breakdown = _WaitBreakdown(job, placements)
-    await read_events(backend, since, until, breakdown, usage=False, keys=breakdown.keys)
-    return breakdown.result()
+    await read_events(backend, since, until, placements, usage=False, keys=placements.own_keys)
+    limit = JOBS_AHEAD_TO_FOLLOW
+    while True:
+        breakdown = _WaitBreakdown(job, placements, limit)
+        with suppress(sqlite3.Error, OSError):  # Without the index, every message is read.
+            for allocation, sequence in placements.allocations.items():
+                key = f"assigned {allocation}"
+                breakdown.keys.first_sequences[key] = await backend.event_index.count_back(key, sequence, limit)
+        await read_events(backend, since, until, breakdown, usage=False, keys=breakdown.keys)
+        if not breakdown.jobs_ahead.needs_higher_limit:
+            return breakdown.result()
+        limit *= 8
 
 
 def _last_start(job: Job) -> float | None:
@@ -90,8 +102,11 @@ class _Placements(Sink):
     """
 
     def __init__(self, job: Job) -> None:
-        self._filter = JobFilter(job.id)
-        self.allocations: set[str] = set()
+        self.own_keys = WantedKeys()
+        self._filter = JobFilter(job.id, keys=self.own_keys)
+        self.allocations: dict[str, int] = {}
+        """For each of its allocations, the sequence of the message that first assigned it there."""
+        self.started_tickets: set[int] = set()
         self.keys: list[str] = []
         """The keys in the index of the events about its shapes, its allocations and their regions."""
 
@@ -100,9 +115,11 @@ class _Placements(Sink):
             for event in filter(self._filter.includes, events_in(message)):
                 if event["type"] in ("job-submitted", "job-image-read"):
                     self.keys.append(f"reason {event['data']['shape']}")
+                elif event["type"] == "job-started":
+                    self.started_tickets.add(event["data"]["ticket"])
                 elif event["type"] == "jobs-assigned":
                     allocation = event["data"]["allocation"]
-                    self.allocations.add(allocation["id"])
+                    self.allocations.setdefault(allocation["id"], message.metadata.sequence.stream)
                     self.keys += (f"request {allocation['id']}", f"assigned {allocation['id']}")
                     for held in filter(None, (*allocation["instances"], allocation["whole"])):
                         self.keys.append(region_key(allocation["node"], held["device"], held["region"]))
@@ -111,7 +128,7 @@ class _Placements(Sink):
 class _WaitBreakdown(Sink):
     """The intervals of one job's wait. It must be given the events with its `keys`, from before the submission on."""
 
-    def __init__(self, job: Job, placements: _Placements) -> None:
+    def __init__(self, job: Job, placements: _Placements, jobs_to_follow: int) -> None:
         self._job = job
         self._allocations = placements.allocations
         nodes = {attempt.node for attempt in job.attempts}
@@ -122,6 +139,7 @@ class _WaitBreakdown(Sink):
         self.keys.add(*(f"restart {service}" for service in self._needed_services))
         self.keys.add(*(f"unreachable {node}" for node in nodes))
         self._filter = JobFilter(job.id, keys=self.keys)
+        self.jobs_ahead = JobsAhead(self.keys, placements.started_tickets, jobs_to_follow)
         self._end = _last_start(job)
         """When the wait ended. For a job that never started, that is when it finished."""
         self._shape: str | None = None
@@ -131,9 +149,7 @@ class _WaitBreakdown(Sink):
         self._loads: defaultdict[tuple[str, str, int], list[_Interval]] = defaultdict(list)
         """By region: the times during which an image was being loaded."""
         self._since: dict[object, float] = {}
-        """For a region, when its load began. For an allocation, when it came free. For a service, its last event."""
-        self._allocation_of: dict[str, str] = {}
-        """For this job and those ahead of it on a worker: the id of its allocation."""
+        """For a region, when its load began. For an allocation, when it was wanted. For a service, its last event."""
         self._unblocked_at: float | None = None
         """Since when nothing has been in the way of the next request for an allocation."""
         self._exited_at = self._requeued_at = 0.0
@@ -166,10 +182,10 @@ class _WaitBreakdown(Sink):
             self._requested([one["id"] for one in data["allocations"] if one["shape"] == self._shape], at)
         elif kind == "jobs-assigned" and data["allocation"]["id"] in self._allocations:
             self._assigned(data, is_mine)
-        elif kind == "job-exited" and (allocation_id := self._allocation_of.pop(data["job"], None)):
-            self._since[allocation_id] = _seconds(data["at"])
+        elif kind == "job-exited":
+            self.jobs_ahead.note_exit(data["ticket"], _seconds(data["at"]))
             if is_mine:
-                self._exited_at = self._since[allocation_id]
+                self._exited_at = _seconds(data["at"])
         elif is_mine:
             self._job_changed(kind, data, at)
 
@@ -177,9 +193,7 @@ class _WaitBreakdown(Sink):
         """Follows the jobs that are ahead of this one on an allocation, since it comes free when they have exited."""
         allocation = data["allocation"]
         if (key := f"assigned {allocation['id']}") in self.keys:
-            for job in (run["job"] for batch in data["batches"] for run in batch["runs"]):
-                self._allocation_of[job] = allocation["id"]
-                self.keys.add(*keys_to_find(job))
+            self.jobs_ahead.note_assignment(data)
         if is_mine:
             self._assigned_allocation = allocation
             self.keys.remove(key)
@@ -209,7 +223,7 @@ class _WaitBreakdown(Sink):
         elif kind == "job-started" and (allocation := self._assigned_allocation):
             start = _seconds(data["at"])
             node = allocation["node"]
-            free = self._since.get(allocation["id"], start)
+            free = self.jobs_ahead.last_exit_before(data["ticket"]) or self._since.get(allocation["id"], start)
             self._intervals.append(_Interval(DISPATCH, free, start, "dispatch", f"on its way to {node}"))
             # The allocation holds instances of an image's functions, or in `whole` a region to itself.
             for held in filter(None, (*allocation["instances"], allocation["whole"])):

@@ -6,7 +6,7 @@ message's *sequence* is its number in the stream.
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,18 +76,34 @@ class EventIndex:
 
         return await self._run(read)
 
-    async def find(self, keys: Iterable[str], after: int, last: int) -> dict[str, list[int]]:
-        """Returns the next sequences of each key, a page at most. Only an empty list means that there are no more."""
+    async def find(self, firsts: Mapping[str, int], last: int) -> dict[str, list[int]]:
+        """Returns a page of each key's sequences, from the given one on. Only an empty page means there are no more."""
 
-        def page(database: sqlite3.Connection, key: str) -> list[int]:
+        def page(database: sqlite3.Connection, key: str, first: int) -> list[int]:
             query = "SELECT sequence FROM entries WHERE block = ? AND key = ? AND sequence BETWEEN ? AND ?"
             query += " ORDER BY sequence LIMIT ?"
-            for block in range(after // BLOCK_MESSAGES, last // BLOCK_MESSAGES + 1):
-                if rows := database.execute(query, (block, key, after + 1, last, PAGE_MESSAGES)).fetchall():
+            for block in range(first // BLOCK_MESSAGES, last // BLOCK_MESSAGES + 1):
+                if rows := database.execute(query, (block, key, first, last, PAGE_MESSAGES)).fetchall():
                     return [sequence for (sequence,) in rows]
             return []
 
-        return await self._run(lambda database: {key: page(database, key) for key in keys})
+        return await self._run(lambda database: {key: page(database, key, first) for key, first in firsts.items()})
+
+    async def count_back(self, key: str, before: int, count: int) -> int:
+        """Returns the first sequence of the key's last `count` messages before `before`, or 0 if there are fewer."""
+
+        def read(database: sqlite3.Connection) -> int:
+            query = "SELECT sequence FROM entries WHERE block = ? AND key = ? AND sequence < ?"
+            query += " ORDER BY sequence DESC LIMIT ?"
+            (oldest_block,) = database.execute("SELECT coalesce(min(block), 0) FROM entries").fetchone()
+            found: list[int] = []
+            for block in range(before // BLOCK_MESSAGES, oldest_block - 1, -1):
+                found += (row[0] for row in database.execute(query, (block, key, before, count - len(found))))
+                if len(found) == count:
+                    return found[-1]
+            return 0
+
+        return await self._run(read)
 
     async def add(self, after: int, entries: list[tuple[str, int]], reached: Position) -> bool:
         """Adds the keys and sequences of the messages that follow `after`. Returns False if that would leave a gap.

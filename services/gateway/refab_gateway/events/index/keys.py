@@ -117,6 +117,8 @@ class WantedKeys:
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._counts: Counter[str] = Counter()
         self._new: set[str] = set()
+        self.first_sequences: dict[str, int] = {}
+        """For some keys, the sequence before which their messages are not needed."""
         self.add(*keys)
 
     def __contains__(self, key: str) -> bool:

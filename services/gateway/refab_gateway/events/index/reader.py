@@ -57,7 +57,8 @@ class IndexedReader(StreamReader):
         while True:
             if keys := (self._keys.take_new() - self._pages.keys()) | self._ended_pages:
                 self._ended_pages = set()
-                for key, page in (await self._index.find(keys, self.sequence, last)).items():
+                firsts = {key: max(self.sequence + 1, self._keys.first_sequences.get(key, 0)) for key in keys}
+                for key, page in (await self._index.find(firsts, last)).items():
                     if page:
                         self._pages[key] = deque(page)
                         heapq.heappush(self._next, (page[0], key))
