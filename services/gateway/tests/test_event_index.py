@@ -241,7 +241,7 @@ def waits_and_messages_read(gateway, cluster, ids, monkeypatch):
     return asyncio.run(read())
 
 
-def test_a_wait_costs_the_same_however_many_jobs_ran_before_it_in_the_allocation(gateway, monkeypatch):
+def test_a_wait_costs_the_same_however_many_jobs_share_the_allocation(gateway, monkeypatch):
     cluster = RecordedCluster()
     cluster.add_node("n1", cpus=1)
     jobs = [cluster.submit(0.3) for _ in range(100)]
@@ -251,7 +251,8 @@ def test_a_wait_costs_the_same_however_many_jobs_ran_before_it_in_the_allocation
 
     (_, early_cost), (wait, late_cost) = waits_and_messages_read(gateway, cluster, [jobs[9], jobs[99]], monkeypatch)
 
-    assert late_cost <= 2 * early_cost
+    # The early job waited while most of the others were submitted, and the late one while they ran.
+    assert max(early_cost, late_cost) <= 2 * min(early_cost, late_cost)
     assert [(part.cause, round(part.seconds, 1)) for part in wait.parts] == [("jobs-ahead", 29.7)]
 
 

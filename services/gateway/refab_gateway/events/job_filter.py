@@ -22,8 +22,15 @@ class JobFilter:
     It keeps `keys` up to date, so that it can be spared every event that has none of those keys in the index.
     """
 
-    def __init__(self, id: str, name: str | None = None, keys: WantedKeys | None = None) -> None:
-        """`name` is needed for a workflow's node, because the event of a node's end gives only its name."""
+    def __init__(
+        self, id: str, name: str | None = None, keys: WantedKeys | None = None, wants_whole_shape: bool = True
+    ) -> None:
+        """`name` is needed for a workflow's node, because the event of a node's end gives only its name.
+
+        Each submission of the same shape causes an event about that shape. Without `wants_whole_shape`, the keys of a
+        waiting job cover only the requests for allocations.
+        """
+        self._wants_whole_shape = wants_whole_shape
         self._name = name
         self._keys = keys or WantedKeys()
         self._keys_while_waiting: list[str] = []
@@ -65,7 +72,7 @@ class JobFilter:
             self._workflow_jobs.add(data["job"])
             self._keys.add(*keys_to_find(data["job"]))
             if self._ticket_prefix:
-                self._node_job_filters.append(JobFilter(data["job"], keys=self._keys))
+                self._node_job_filters.append(JobFilter(data["job"], None, self._keys, self._wants_whole_shape))
         if self._node_job_filters:
             verdicts = [one.includes(event) for one in self._node_job_filters]  # Each must see the event.
             return any(verdicts)
@@ -114,6 +121,8 @@ class JobFilter:
     def _set_waiting(self, waiting: Indexes) -> None:
         self._waiting = waiting
         keys = [f"shape {self._shape}", f"image {self._image}", *(f"function {name}" for name in self._functions)]
+        if not self._wants_whole_shape:
+            keys = [f"requested {self._shape}"]
         keys = keys if waiting else []
         self._keys.add(*keys)
         self._keys.remove(*self._keys_while_waiting)

@@ -103,7 +103,7 @@ class _Placements(Sink):
 
     def __init__(self, job: Job) -> None:
         self.own_keys = WantedKeys()
-        self._filter = JobFilter(job.id, keys=self.own_keys)
+        self._filter = JobFilter(job.id, keys=self.own_keys, wants_whole_shape=False)
         self.allocations: dict[str, int] = {}
         """For each of its allocations, the sequence of the message that first assigned it there."""
         self.started_tickets: set[int] = set()
@@ -138,7 +138,7 @@ class _WaitBreakdown(Sink):
         self.keys = WantedKeys(placements.keys)
         self.keys.add(*(f"restart {service}" for service in self._needed_services))
         self.keys.add(*(f"unreachable {node}" for node in nodes))
-        self._filter = JobFilter(job.id, keys=self.keys)
+        self._filter = JobFilter(job.id, keys=self.keys, wants_whole_shape=False)
         self.jobs_ahead = JobsAhead(self.keys, placements.started_tickets, jobs_to_follow)
         self._end = _last_start(job)
         """When the wait ended. For a job that never started, that is when it finished."""

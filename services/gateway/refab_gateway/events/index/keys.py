@@ -101,7 +101,7 @@ def _keys_of_allocations(kind: str, data: dict[str, Any]) -> Iterator[str]:
         for one in data["allocations"]:
             yield f"request {one if isinstance(one, str) else one['id']}"
             if kind == "allocation-requested":
-                yield f"shape {one['shape']}"
+                yield from (f"shape {one['shape']}", f"requested {one['shape']}")
     elif kind == "allocation-abandoned" or "region" in data:
         yield f"request {data['allocation']}"
     elif "runs" not in data and "job" not in data:
