@@ -11,6 +11,7 @@ from refab_common.compat import StrictTaskGroup, cancellably
 from refab_common.contracts.base import Reason
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Piece, Shipment
+from refab_common.runtime.waiters import Waiters
 from refab_common.subjects import OUTPUT
 from refab_common.system.retention import Retention
 from refab_monitor import output_manager
@@ -34,7 +35,7 @@ def test_a_consumer_that_outlives_its_messages_skips_no_new_one(nats_server, tmp
         return StreamFiles(OutputFiles(tmp_path, 100).path(job, 1, "stdout")).length
 
     async def serve(*jobs):
-        manager = output_manager.OutputManager(tmp_path, Retention(), 0, None)
+        manager = output_manager.OutputManager(tmp_path, Retention(), 0, Waiters(asyncio.Lock()))
         async with (
             asyncio.timeout(60),
             open_session(nats_server.settings(), "monitor") as session,
