@@ -1,19 +1,13 @@
 """The scheduler's core: it builds the parts, passes each input to them, and then runs the scheduling loop."""
 
-from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts import events, image_builds, workflows
 from refab_common.contracts.base import Done, Message, Reason
-from refab_common.contracts.jobs import Shape
-from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.resources import Node
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, Tick, handles
-from refab_common.errors import RefabError, Refused
-from refab_common.indexes import Indexes
-from refab_common.job_size import json_bytes
-from refab_common.limits import check_size
+from refab_common.errors import RefabError
 from refab_scheduler.domain.allocations.dispatch import Dispatcher
 from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.allocations.table import AllocationTable
@@ -25,9 +19,10 @@ from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.cluster.region_reservations import RegionReservations
 from refab_scheduler.domain.framework import PluginProfile, Plugins
+from refab_scheduler.domain.job_commands import JobCommands
 from refab_scheduler.domain.jobs.archive import Archive
 from refab_scheduler.domain.jobs.dependencies import Dependencies
-from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
+from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
 from refab_scheduler.domain.jobs.image_builds import ImageBuildJobs
 from refab_scheduler.domain.jobs.image_reads import ImageFileRead, ImageReads
 from refab_scheduler.domain.jobs.rescue import Rescues
@@ -51,13 +46,6 @@ UNUSABLE_REGION_SECONDS = 1.0
 
 The worker can know more than the services. After a restore, for example, it may be in a load that the backup lacks.
 """
-
-WHY_NOT_APPLICABLE = {
-    "cancel": "has already ended",
-    "hold": "is not waiting, and a hold only keeps jobs from starting; `refab cancel` ends a running one",
-    "release": "is not held or suspended",
-}
-"""For each action, what a user is told about a job to which it does not apply."""
 
 
 class SchedulerCore(Core):
@@ -93,6 +81,9 @@ class SchedulerCore(Core):
         self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes)
         self._actions = JobActions(self.store, self.allocations, self._outcomes)
         self._recovery = BackupRecovery(self, self.store, self.allocations, self._outcomes)
+        of_jobs = (self.store, self._keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
+        self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
+        self.add_handlers_of(self._job_commands)
 
     def reindex(self) -> None:
         store, queues, allocations, pending = self.store, self.queues, self.allocations, self._pending
@@ -108,6 +99,7 @@ class SchedulerCore(Core):
         for node in self._node_records.values():
             self._nodes.update(node)
         allocations.reindex(self._nodes)
+        self._job_commands.reindex(self._dependencies, self._nodes)
         demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
         self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
         self._dispatcher = Dispatcher(self, store, allocations, order, catalogue, pending, settings)
@@ -188,75 +180,7 @@ class SchedulerCore(Core):
         if job:
             self._outcomes.lost(job, Reason(code="set-aside", message=problem))
 
-    # From users
-
-    @handles
-    def submit(self, request: requests.SubmitJob) -> requests.Submitted:
-        if (accepted := self._keys.find(request)) is None:
-            check_size("the job's description", json_bytes(request.spec), MAX_SPEC_BYTES, "shorten its longest options")
-            self.namespaces.check(request.namespace)
-            self._dependencies.check(request.spec, request.ended)
-            if request.id:
-                self._reserved_ids.check(request.id, request.owner)
-            shape = Shape.of(request.spec, request.owner, request.namespace)
-            indexes = Indexes.parse(request.spec.indexes or "0")
-            self._nodes.refresh()
-            warnings = self.plugins.admit(PluginSubmission(request.spec, shape, len(indexes)))
-            submission = self.store.accept(request, shape, indexes)
-            accepted = self._keys.add(request, IdempotencyRecord(submission.id, submission.size, self.now, warnings))
-            self._reserved_ids.reservations.drop(str(submission.id))
-            if request.spec.after:
-                self._dependencies.add_waiter(submission, request.ended)
-        return requests.Submitted(id=str(accepted.submission), jobs=accepted.jobs, warnings=accepted.warnings)
-
-    @handles
-    def submit_batch(self, request: requests.SubmitBatch) -> requests.SubmittedBatch:
-        accepted: list[requests.Submitted] = []
-        emitted, first = self.out.events, len(self.out.events)
-        try:
-            for submission in request.submissions:
-                accepted.append(self.submit(submission))
-        except RefabError as refusal:
-            return requests.SubmittedBatch.cut_short(accepted, refusal)
-        # Only consecutive events of one type share a message, so all the submissions are announced first.
-        emitted[first:] = sorted(emitted[first:], key=lambda one: not isinstance(one[0], events.JobSubmitted))
-        return requests.SubmittedBatch(accepted=tuple(accepted))
-
-    @handles
-    def reserve_id(self, request: requests.ReserveId) -> requests.Reserved:
-        """Gives out an id ahead of its submission. With `claim`, it only checks that this id belongs to the user."""
-        self.namespaces.check(request.namespace)
-        if request.claim and self._workflows.running.get(request.claim) != request.owner:
-            self._reserved_ids.check(request.claim, request.owner)
-        return requests.Reserved(id=request.claim or self._reserved_ids.reserve(request.owner))
-
-    @handles
-    def rescue(self, request: requests.RescueJobs) -> requests.Rescued:
-        if (submission := self.rescues.submission_of(request)) is None:
-            return requests.Rescued(jobs=0, is_stale=True)
-        self.namespaces.check(submission.namespace)
-        self._dependencies.check(submission.spec, request.ended)
-        if request.only_shortens:
-            self.rescues.shorten_records(request)
-            return requests.Rescued(jobs=0, is_stale=True)
-        if count := self.rescues.apply(submission, request):
-            self._dependencies.add_waiter(submission, request.ended)
-        return requests.Rescued(jobs=count)
-
-    @handles
-    def change_job(self, request: requests.ChangeJob) -> requests.Changed:
-        if request.key and (accepted := self._keys.find(request)):
-            return requests.Changed(id=request.job, jobs=accepted.jobs)
-        submission, index = self.store.find(request.job)
-        if submission is None:
-            raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE['cancel']}")
-        indexes = submission.indexes if index is None or submission.spec.gang else Indexes.one(index)
-        count = self._actions.apply(request.action, submission, indexes, request.user)
-        if not count:
-            raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE[request.action]}")
-        if request.key:
-            self._keys.add(request, IdempotencyRecord(submission.id, count, self.now))
-        return requests.Changed(id=request.job, jobs=count)
+    # From operators. `JobCommands` takes the commands about jobs.
 
     @handles
     def set_namespace(self, request: requests.SetNamespace) -> Namespace:
@@ -301,7 +225,9 @@ class SchedulerCore(Core):
         """Submits the job of one step of a workflow. Such a step is called a node."""
         same = {name: getattr(event, name) for name in ("spec", "environment", "owner", "unix_user", "namespace", "id")}
         try:
-            submitted = self.submit(requests.SubmitJob(**same, key=f"node {event.workflow} {event.ticket}"))
+            submitted = self._job_commands.submit(
+                requests.SubmitJob(**same, key=f"node {event.workflow} {event.ticket}")
+            )
         except RefabError as refusal:
             self._workflows.refuse(event, Reason(code="refused", message=str(refusal)))
         else:
@@ -433,7 +359,7 @@ class SchedulerCore(Core):
     def image_build_requested(self, event: image_builds.ImageBuildRequested) -> None:
         same = {name: getattr(event, name) for name in ("spec", "owner", "unix_user", "namespace")}
         try:
-            submitted = self.submit(requests.SubmitJob(**same, key=f"image build {self.cause}"))
+            submitted = self._job_commands.submit(requests.SubmitJob(**same, key=f"image build {self.cause}"))
         except RefabError as refusal:
             self._image_builds.refuse(event.build, Reason(code="refused", message=str(refusal)))
         else:
