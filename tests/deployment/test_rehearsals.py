@@ -20,6 +20,7 @@ import asyncpg
 import pytest
 
 from refab import Client, OutputLost
+from refab_common.bus.streams import ALL_STREAMS
 from refab_common.contracts.cluster import ImageConfig
 from refab_ops.compose import certificates
 from refab_ops.services import LEASED_SERVICES, SERVICES
@@ -214,7 +215,7 @@ def test_standbys_with_tls_and_monitoring(new_project, wget):
         only_grafana = {"containers": "there is none for grafana"}
         found = wait_until(lambda: (one := diagnose(project)).troubles == only_grafana and one, "a sound cluster", 120)
         assert found.ok("services").count("with a standby") == len(LEASED_SERVICES)
-        assert found.ok("streams").count("3 replicas") == 3
+        assert found.ok("streams").count("3 replicas") == len(ALL_STREAMS)
         check_renewal(rehearsal)
 
         def last_took_the_lead(name):

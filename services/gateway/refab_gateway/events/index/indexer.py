@@ -6,6 +6,8 @@ import sqlite3
 from contextlib import suppress
 from functools import partial
 
+from nats.js.errors import NotFoundError
+
 from refab_common.bus.streams import CONTROL_STREAM, Session, keep_sessions
 from refab_common.bus.wire import Span
 from refab_common.settings import RuntimeSettings
@@ -27,7 +29,7 @@ async def keep_index_current(index: EventIndex, runtime: RuntimeSettings) -> Non
     """A fault of the index must not stop the gateway, which then only finds events more slowly."""
     while True:
         try:
-            await keep_sessions(runtime, "gateway event index", partial(_follow_stream, index))
+            await keep_sessions(runtime, "gateway event index", partial(_follow_stream, index), streams=())
         except Exception as error:
             cause = leaves(error)[0]
             log.warning("cannot keep the index of events in %s: %r", index.path, cause)
@@ -37,7 +39,17 @@ async def keep_index_current(index: EventIndex, runtime: RuntimeSettings) -> Non
             await asyncio.sleep(RETRY_SECONDS)
 
 
+async def _wait_for_stream(session: Session) -> None:
+    """The other services make the stream, because its retention and its replicas are their settings."""
+    while True:
+        with suppress(NotFoundError):
+            await session.jetstream.stream_info(CONTROL_STREAM)
+            return
+        await asyncio.sleep(INTERVAL_SECONDS)
+
+
 async def _follow_stream(index: EventIndex, session: Session) -> None:
+    await _wait_for_stream(session)
     position = await index.position()
     if position.sequence and not await position.is_on_bus(session):
         await index.clear()
