@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -11,10 +12,12 @@ from benchmarks.cluster import TRUE, Cluster, local_cluster
 from benchmarks.measuring import TIMEOUT, BenchmarkFailed, Options, in_turns, timed, wait_until
 from benchmarks.peers.runners import DASK, HUEY, HYPERQUEUE, PARSL, SPAWN_LOOP, TASKVINE, Peer, Runner, start_peers
 from benchmarks.report import Figure, Target
+from refab_ops.local_cluster.cluster import processes
 
 JOBS = 2000
 COMMANDS = 1000
 PROBES_PER_REPEAT = 10
+MINOR_PARTS = ("supervisor", "inventory", "monitor", "workflow")
 RIVALS = (PARSL, DASK, HYPERQUEUE)
 
 Way = Callable[[Cluster, int], None]
@@ -65,7 +68,9 @@ def cpu(options: Options) -> Iterator[Figure]:
     ways: dict[str, tuple[Way, int]] = {
         "alone": (_run_each, 200),
         "one call at a time": (_submit_each, COMMANDS),
+        "submit_many": (_submit_many, COMMANDS),
         "in an array": (Cluster.run, JOBS),
+        "held, so only accepted": (_submit_each_held, COMMANDS),
     }
     with local_cluster(cpus=2) as cluster:
         _run_each(cluster, 10)
@@ -75,13 +80,21 @@ def cpu(options: Options) -> Iterator[Figure]:
                 before = _cpu_seconds(cluster)
                 way(cluster, count)
                 wait_until(lambda: not cluster.client.nodes()[0].cpus.used, "the allocations to be released")
-                samples.append(1000 * (_cpu_seconds(cluster) - before) / count)
-            yield Figure(f"CPU time of a job, {name}", samples, "ms")
+                after = _cpu_seconds(cluster)
+                samples.append({part: 1000 * (after[part] - before[part]) / count for part in after})
+            yield Figure(f"CPU time of a job, {name}", [sum(sample.values()) for sample in samples], "ms")
+            yield from (Figure(f"  {part}", [sample[part] for sample in samples], "ms") for part in samples[0])
 
 
-def _cpu_seconds(cluster: Cluster) -> float:
-    # The first four are a process's own user and system time, and those of its ended children, such as the jobs.
-    return time.process_time() + sum(sum(process.cpu_times()[:4]) for process in cluster.all_processes())
+def _cpu_seconds(cluster: Cluster) -> defaultdict[str, float]:
+    """The CPU time that each part has used so far."""
+    names = {part.pid: part.name for part in processes(cluster.home)}
+    seconds = defaultdict(float, client=time.process_time())
+    for process in cluster.all_processes():
+        name = names.get(process.pid, "launchers and jobs")
+        # The first four are a process's own user and system time, and those of its ended children, such as the jobs.
+        seconds["other services" if name in MINOR_PARTS else name] += sum(process.cpu_times()[:4])
+    return seconds
 
 
 def _run_each(cluster: Cluster, count: int) -> None:
@@ -92,6 +105,11 @@ def _run_each(cluster: Cluster, count: int) -> None:
 
 def _submit_each(cluster: Cluster, count: int) -> None:
     cluster.await_success(count, *(cluster.client.submit([*TRUE, str(number)]).id for number in range(count)))
+
+
+def _submit_each_held(cluster: Cluster, count: int) -> None:
+    for number in range(count):
+        cluster.client.submit([*TRUE, str(number)], hold=True)
 
 
 def _submit_many(cluster: Cluster, count: int) -> None:
