@@ -369,7 +369,8 @@ class SchedulerCore(Core):
     def image_build_cancel_requested(self, event: image_builds.ImageBuildCancelRequested) -> None:
         job = self._image_builds.job_of(event.build)
         if job and job in self.store.submissions:
-            self.change_job(requests.ChangeJob(job=job, action="cancel", user="the accelerator, as not needed"))
+            cancel = requests.ChangeJob(job=job, action="cancel", user="the accelerator, as not needed")
+            self._job_commands.change_job(cancel)
 
     @handles
     def image_removed(self, event: events.ImageRemoved) -> None:
