@@ -22,9 +22,6 @@ from refab_common.limits import LARGEST_BODY, MOST_JOBS_IN_A_BATCH
 if TYPE_CHECKING:
     from refab.job_keywords import JobKeywords
 
-Command = str | Iterable[Word]
-"""A program and its arguments, or one string that runs in /bin/sh."""
-
 _JOB_KEYWORDS = {option.keyword for option in options_in("python")}
 
 
@@ -129,7 +126,9 @@ class SubmitCalls(FileCalls, UsageCalls):
             raise partly from error
         return submitted
 
-    def _make_specs(self, method: str, commands: Iterable[Command], given: Mapping[str, Any]) -> list[JobSpec]:
+    def _make_specs(
+        self, method: str, commands: Iterable[str | Iterable[Word]], given: Mapping[str, Any]
+    ) -> list[JobSpec]:
         # Some options are iterables, and every command needs all their values.
         options: dict[str, Any] = {
             keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in given.items()
