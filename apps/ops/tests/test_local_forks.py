@@ -9,8 +9,7 @@ import sys
 import psutil
 import pytest
 
-from refab_ops.local_cluster.cluster import down, processes
-from refab_ops.local_cluster.home import HomePaths
+from refab_ops.local_cluster.cluster import processes
 from refab_ops.local_cluster.identity import ClusterIdentity
 from refab_ops.local_cluster.supervision import control
 from refab_ops.local_cluster.supervision.process_records import REFAB_COMMAND, SERVICES, ProcessSpec
@@ -50,16 +49,6 @@ def package(tmp_path, monkeypatch):
     (package / "__main__.py").write_text(COMMAND)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     return package
-
-
-@pytest.fixture
-def home(tmp_path):
-    home = HomePaths(tmp_path / "home")
-    home.create()
-    home.lock.touch()
-    ClusterIdentity().save(home)
-    yield home
-    down(home.root)
 
 
 def start(home, *names):

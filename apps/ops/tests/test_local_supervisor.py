@@ -33,16 +33,6 @@ from support.waiting import wait_until
 
 
 @pytest.fixture
-def home(tmp_path: Path) -> Iterator[HomePaths]:
-    home = HomePaths(tmp_path / "a home")
-    home.create()
-    home.lock.touch()
-    ClusterIdentity().save(home)
-    yield home
-    down(home.root)
-
-
-@pytest.fixture
 def bystander() -> Iterator[subprocess.Popen[bytes]]:
     with subprocess.Popen(["sleep", "600"], env=os.environ | {MARK_VARIABLE: "another-cluster"}) as process:
         yield process
