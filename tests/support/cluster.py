@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import urllib.request
 from pathlib import Path
 
 from refab import Client
@@ -90,3 +91,10 @@ class LocalCluster:
     def logs(self):
         tails = ((log.name, log.read_text().splitlines()[-25:]) for log in sorted(self.home.glob("logs/*.log")))
         return "\n".join(f"{name}: {line}" for name, lines in tails for line in lines)
+
+
+def fetch(local, path, token=None):
+    headers = {"Authorization": f"Bearer {token or local.client.token}"}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(local.client.url + path, headers=headers)) as reply:
+        return reply.read().decode()

@@ -1,27 +1,16 @@
-"""All that watches a cluster: the dashboard in Chromium, the metrics, `refab top` and the OpenAPI document."""
+"""The dashboard in Chromium, with its page for the OpenAPI document."""
 
 import json
-import os
-import pty
 import re
-import select
-import signal
-import subprocess
-import sys
-import termios
-import urllib.request
-from pathlib import Path
 from urllib.error import HTTPError
 
 import pytest
 from playwright.sync_api import expect
-from prometheus_client.parser import text_string_to_metric_families
 
 from refab import BadInput, Workflow
 from refab_gateway.application import ROUTES
 from support.browser import chromium
-from support.cluster import LocalCluster
-from support.waiting import wait_until
+from support.cluster import LocalCluster, fetch
 
 CLUSTER = """
 nodes:
@@ -106,29 +95,6 @@ def section(page, name):
 
 def until_exists(gate):
     return f"until [ -e {gate} ]; do sleep 0.05; done"
-
-
-def fetch(local, path, token=None):
-    headers = {"Authorization": f"Bearer {token or local.client.token}"}
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(urllib.request.Request(local.client.url + path, headers=headers)) as reply:
-        return reply.read().decode()
-
-
-def full_samples(local, query="", away=()):
-    """A scrape leaves out a part that is slow to answer, so this waits for one that has all but those `away`."""
-
-    def if_full():
-        families = text_string_to_metric_families(fetch(local, f"/metrics{query}"))
-        samples = [sample for family in families for sample in family.samples]
-        down = {sample.labels["service"] for sample in samples if sample.name == "refab_up" and not sample.value}
-        return down <= set(away) and {"refab_jobs", "refab_nodes"} <= {sample.name for sample in samples} and samples
-
-    return wait_until(if_full, "a scrape that every service answers")
-
-
-def scrape(local, query="", away=()):
-    return {(one.name, *one.labels.values()): one.value for one in full_samples(local, query, away)}
 
 
 def test_the_page_shows_nothing_without_the_token(page, local):
@@ -396,67 +362,6 @@ def test_the_openapi_document_describes_every_route_and_has_a_page(page, local):
     page.get_by_text("Submit a job or an array", exact=True).click()
     page.get_by_text("JobSpecInput").click()
     expect(page.get_by_role("row", name="command required list of string", exact=True)).to_be_visible()
-
-
-def test_metrics_come_from_every_service_and_count_its_work(local, blocked):
-    before = scrape(local)
-    local.client.wait(local.client.submit(["true"], array="1-4").id)
-    after = scrape(local)
-
-    services = {"scheduler", "inventory", "accelerator", "monitor", "workflow", "gateway", "worker:n1"}
-    assert {key[1] for key, value in after.items() if key[0] == "refab_up" and value} >= services
-    assert all(after["refab_process_resident_memory_bytes", service] > 10**7 for service in services)
-    for key in (("refab_jobs_ended_total", "succeeded"), ("refab_events_published_total", "worker:n1", "job-exited")):
-        assert after[key] - before.get(key, 0) == 4
-    assert after["refab_blocked_jobs", "too-large"] == 7
-    assert after["refab_capacity", "cpus"] == 8
-    assert ("refab_up", "worker:n1") not in scrape(local, "?workers=false")
-
-
-def test_the_grafana_dashboard_uses_only_metrics_and_labels_that_exist(local, blocked):
-    labels = {sample.name: sample.labels.keys() for sample in full_samples(local)}
-    panels = json.loads((Path(__file__).parents[3] / "deploy/grafana-dashboard.json").read_text())["panels"]
-    assert panels
-    for target in (target for panel in panels for target in panel["targets"]):
-        used = re.findall(r"(?:by \(|\{)(\w+)", target["expr"] + target.get("legendFormat", ""))
-        for name in re.findall(r"refab_\w+", target["expr"]) or [None]:
-            assert labels[name] >= set(used)
-
-
-def test_top_follows_the_cluster_and_leaves_the_terminal_as_it_was(local):
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (40, 100))
-    modes, screen = termios.tcgetattr(theirs), bytearray()
-
-    def shows(text):
-        while select.select([ours], [], [], 0)[0]:
-            screen.extend(os.read(ours, 65536))
-        return text in screen
-
-    command = [sys.executable, "-m", "refab_cli", "top", "--interval", "200ms"]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=local.env | {"TERM": "xterm"}) as top:
-        try:
-            wait_until(lambda: shows(b"1 ready"), "the first screen")
-            job = local.client.submit(["sleep", "600"], name="[b]late").id
-            wait_until(lambda: shows(b"[b]late"), "the new job")
-            local.client.cancel(job)
-            os.write(ours, b"q")
-            wait_until(lambda: shows(b"\x1b[?1049l"), "the old screen")
-            assert top.wait() == 0
-        finally:
-            top.kill()
-    assert termios.tcgetattr(theirs) == modes
-    os.close(ours)
-    os.close(theirs)
-
-
-def test_a_service_that_is_away_is_down_in_the_metrics(local):
-    os.kill(monitor := local.pid("monitor"), signal.SIGSTOP)
-    try:
-        metrics = scrape(local, away=["monitor"])
-    finally:
-        os.kill(monitor, signal.SIGCONT)
-    assert (metrics["refab_up", "monitor"], metrics["refab_up", "scheduler"]) == (0, 1)
 
 
 def test_the_page_says_when_it_is_cut_off_and_goes_on_after_a_restart(page, local, tmp_path):
