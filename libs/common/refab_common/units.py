@@ -1,7 +1,9 @@
-"""Parses and formats sizes and durations in the way that people write them."""
+"""Parses and formats sizes, durations and times in the way that people write them."""
 
 import math
 import re
+import time
+from datetime import UTC, date, datetime, timedelta
 
 from refab_common.errors import BadInput
 
@@ -13,6 +15,9 @@ _BYTES = {"b": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _NUMBER_WITH_TIME_UNIT = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])")
+_TIME_OF_DAY = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
 def parse_size(value: str | float) -> int:
@@ -35,6 +40,58 @@ def parse_duration(value: str | float) -> float:
     if text and not _NUMBER_WITH_TIME_UNIT.sub("", text):
         return round(sum(float(number) * _SECONDS[unit] for number, unit in _NUMBER_WITH_TIME_UNIT.findall(text)), 6)
     raise BadInput(f"{value!r} is not a duration; write it like 200ms, 90s, 1h30m, 01:30:00 or 2-00:00:00")
+
+
+def parse_time(value: str | float | datetime | timedelta, now: float | None = None) -> float:
+    """Returns the seconds since 1970 for `2027-01-05T14:00:00Z`, `2027-01-05 14:00`, `14:00`, `+90s` or `now`.
+
+    A time without a zone is in this machine's zone, and `14:00` is the next time that the clock shows 14:00. So call
+    this on the user's machine, once, and send the result. A Python number is taken for seconds since 1970.
+    """
+    now = time.time() if now is None else now
+    text = str(value).strip().upper()
+    seconds: float | None
+    try:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            seconds = float(value)
+        elif isinstance(value, timedelta):
+            seconds = now + value.total_seconds()
+        elif isinstance(value, datetime):
+            seconds = value.timestamp()
+        elif text == "NOW":
+            seconds = now
+        elif text.startswith("+"):
+            seconds = now + parse_duration(text[1:])
+        elif clock := _TIME_OF_DAY.fullmatch(text):
+            today = date.fromtimestamp(now)
+            hour, minute, second = (int(part or 0) for part in clock.groups())
+            first = datetime(today.year, today.month, today.day, hour, minute, second)
+            later = (one for days in range(3) for one in _occurrences(first + timedelta(days)) if one >= now)
+            seconds = next(later)
+        elif _DATE.match(text):
+            moment = datetime.fromisoformat(text)
+            occurrences = [moment.timestamp()] if moment.tzinfo else _occurrences(moment)
+            seconds = occurrences[0] if occurrences else None
+        else:
+            raise ValueError(text)
+    except (ValueError, OverflowError, BadInput):
+        raise BadInput(f"{value!r} is not a time; write it like 14:00, +90s or 2027-01-05T14:00:00Z") from None
+    if seconds is None:
+        raise BadInput(f"{value!r} does not exist in your time zone, where the clocks go forward then; choose another")
+    if not 0 <= seconds < _LATEST_TIME:
+        raise BadInput(f"{value!r} is too far from now; give a time between the years 1970 and 9000")
+    return round(seconds, 6)
+
+
+def _occurrences(local: datetime) -> list[float]:
+    """When the local clock shows this time. Daylight saving makes a clock skip some times, and show others twice."""
+    candidates = {local.replace(fold=fold).timestamp() for fold in (0, 1)}
+    return sorted(one for one in candidates if datetime.fromtimestamp(one) == local)
+
+
+def format_time(seconds: float) -> str:
+    """Writes a time in UTC to the second, in a form that `parse_time` reads. A core's messages use it."""
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def format_size(size: int) -> str:
