@@ -17,6 +17,7 @@ from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
 from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodePage, NodeView
 from refab_common.contracts.requests.scheduler import ChangeJob, Explanation, SetNamespace, SubmitJob, Submitted
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
+from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes
@@ -145,8 +146,12 @@ class MemoryCluster(Bus):
         taints: Sequence[Taint | str] = (),
         ends_at: float | None = None,
         disk: str = "100G",
+        features: Sequence[str] | None = None,
     ) -> None:
-        """Starts a worker on a simulated machine. `gpus` is a count, or the model of each GPU."""
+        """Starts a worker on a simulated machine. `gpus` is a count, or the model of each GPU.
+
+        With `features=()`, the scheduler takes it for a worker of the first release.
+        """
         models = ["emulated"] * gpus if isinstance(gpus, int) else gpus
         node = Node(
             name=name,
@@ -159,6 +164,7 @@ class MemoryCluster(Bus):
             gpus=tuple(Gpu(name=f"gpu{at}", model=model, address=str(at)) for at, model in enumerate(models)),
             devices=tuple(map(self._device, devices)),
             ends_at=ends_at,
+            features=tuple(WORKER_FEATURES if features is None else features),
         )
         machine = self.machines[name] = SimulatedMachine(self, node, devices)
         self.add(f"worker:{name}", partial(WorkerCore, WorkerSettings()), node=name).perform = machine.perform

@@ -12,6 +12,7 @@ from refab_common.contracts.files import CONDA, SUBMIT_SIDE
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.matching import CORDONED, DRAINING, Taint, Toleration, tolerated_for
 from refab_common.contracts.resources import Allocation, Node
+from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.instances import shortfall
 from refab_common.tree import LOCAL_JOBS, WHOLE, NodeInfo, RegionKey, millis, regions_of
 from refab_common.units import format_duration, format_size, plural
@@ -24,6 +25,7 @@ __all__ = [
     "LOCAL_JOBS",
     "SUBMIT_SIDE",
     "WHOLE",
+    "WORKER_FEATURES",
     "Allocation",
     "Blocked",
     "Change",

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from refab_common.contracts.base import LEFT_OUT_IF_NONE, Amount, Digest, Model, Name, Reason, Time
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Amount, Digest, Model, Name, Reason, Time
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.validation import FunctionCounts as FunctionCounts
@@ -167,6 +167,8 @@ class Node(Model):
     """Rises each time the worker starts, since it may then offer other resources, labels or taints."""
     boot: Annotated[str | None, LEFT_OUT_IF_NONE] = None
     """The kernel's boot id. A worker of the first release reports neither this nor a generation."""
+    features: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
+    """Those of `WORKER_FEATURES` that the node's worker has."""
 
 
 class RegionId(Model):

@@ -16,12 +16,14 @@ from refab_scheduler.plugins import (
     resources,
     staging,
     walltime,
+    worker_features,
 )
 
 ESSENTIAL: dict[str, type[Plugin]] = {
     "node-ready": resources.NodeReady,
     "large-enough": resources.LargeEnough,
     "time-left": walltime.TimeLeft,
+    "worker-features": worker_features.WorkerFeatures,
     "gpu-model": resources.GpuModel,
     "image-usable": functions.ImageUsable,
     "region-of-type": functions.RegionOfType,

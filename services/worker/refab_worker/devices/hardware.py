@@ -9,6 +9,7 @@ from pathlib import Path
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
 from refab_common.contracts.resources import Device, Image, Node, Region
+from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.system.processes import LOCAL_CLUSTER_MARK
 from refab_common.tree import RegionKey, regions_of
 from refab_devices import nvidia
@@ -79,6 +80,7 @@ class Hardware:
             address=self.config.address or _own_address(),
             gpus=tuple(gpu.model_copy(update={"fault": faults.get(name)}) for name, gpu in self.gpus.items()),
             devices=tuple(devices),
+            features=tuple(WORKER_FEATURES),
         )
 
     def _read_or_preload(self, device: DeviceConfig, index: int, known: Image | None, may_load: bool) -> RegionContents:

@@ -5,10 +5,11 @@ import math
 from functools import cached_property, lru_cache
 from typing import Annotated, Any
 
-from refab_common.contracts.base import Model
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Model
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.spec import JobSpec
 from refab_common.contracts.sensitive import Sensitive
+from refab_common.contracts.worker_features import features_needed_by
 
 
 class Shape(Constraints, Resources):
@@ -32,6 +33,8 @@ class Shape(Constraints, Resources):
     uses_submit_side: bool = False
     tool: str | None = None
     """The selector for the nodes that can provide the job's conda environment or container."""
+    worker_features: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
+    """What the job needs of its worker that a worker of an earlier release may lack."""
 
     @staticmethod
     def of(spec: JobSpec, owner: str, namespace: str) -> "Shape":
@@ -39,6 +42,7 @@ class Shape(Constraints, Resources):
         fields["functions"] = tuple(sorted(spec.functions.items()))
         fields["attach"] = tuple(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
+        fields["worker_features"] = features_needed_by(spec)
         if spec.is_staged or spec.local:
             fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}
         make = _cached_shape.__wrapped__ if spec.image else _cached_shape  # An image cannot be hashed.

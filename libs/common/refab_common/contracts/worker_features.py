@@ -1,0 +1,36 @@
+"""What workers can do that those of an earlier release cannot.
+
+Nodes are upgraded last, and an older worker ignores the parts of a job that it does not know. So each worker reports
+its *features*, and a job that needs one waits for a node that has it. A feature's name never changes.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from refab_common.contracts.resources import Node
+from refab_common.errors import Refused
+
+if TYPE_CHECKING:
+    from refab_common.contracts.jobs.spec import JobSpec
+
+
+class WorkerFeature(NamedTuple):
+    ability: str
+    """Completes the sentence "The worker cannot ..."."""
+    is_needed_by: Callable[["JobSpec"], object] | None = None
+    """Says whether a job must wait for this feature. It is None if only commands to running jobs need it."""
+
+
+WORKER_FEATURES: dict[str, WorkerFeature] = {}
+"""All that a worker of this release reports."""
+
+
+def features_needed_by(spec: "JobSpec") -> tuple[str, ...]:
+    return tuple(name for name, one in WORKER_FEATURES.items() if one.is_needed_by and one.is_needed_by(spec))
+
+
+def check_feature(node: Node, name: str) -> None:
+    """Refuses a command to a running job if the worker on its node is too old to carry it out."""
+    if name not in node.features:
+        ability = WORKER_FEATURES[name].ability
+        raise Refused(f"the worker on {node.name} is of an earlier release and cannot {ability}; upgrade that worker")

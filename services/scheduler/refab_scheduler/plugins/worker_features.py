@@ -1,0 +1,22 @@
+"""A filter that keeps a job away from the workers that are too old to run it as it was submitted."""
+
+from refab.plugins import WORKER_FEATURES, Cycle, Mask, Plugin, Rejection
+
+
+class WorkerFeatures(Plugin):
+    """Rules out the nodes whose worker lacks a feature that the job needs."""
+
+    code = "worker-too-old"
+    stage = 18
+    lasting = True
+
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
+        if not (needed := set(cycle.shape.worker_features)):
+            return None
+        return self.cluster.each(among, lambda host: needed.issubset(host.node.features)) > 0
+
+    def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        node = self.cluster.hosts[among.argmax()].node
+        lacking = [WORKER_FEATURES[name].ability for name in cycle.shape.worker_features if name not in node.features]
+        message = f"needs a newer worker than the nodes that it could use have, since theirs cannot {lacking[0]}"
+        return Rejection(message, f"it starts once a worker, such as the one on {node.name}, has been upgraded")
