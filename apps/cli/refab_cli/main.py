@@ -21,7 +21,7 @@ class _Commands(LazyGroup):
     # The modules are imported in this order until the command is found, so the most frequent commands come first.
     modules = (
         "submitting operations.serving jobs cluster usage workflows nodes devices images events namespaces pools "
-        "accounts observers simulate operations.backup operations.deploy"
+        "accounts observers slurm simulate operations.backup operations.deploy"
     )
 
 

@@ -3,6 +3,7 @@
 Providers are found through the entry point group `refab.providers`.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from typing import ClassVar
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput, RefabError
 from refab_common.system.secret_variables import without_secrets
+from refab_common.system.slurm_programs import without_slurm_programs
 from refab_provisioner.domain.records import SiteState
 
 GROUP = "refab.providers"
@@ -99,13 +101,17 @@ def check_provider(provider: Provider) -> None:
         raise BadInput(f"the {pool.provider} provider asks for one node at a time; leave out --nodes-per-request")
     provider.check()
     for program in provider.programs:
-        if not shutil.which(program):
+        if not shutil.which(program, path=public_environment()["PATH"]):
             raise BadInput(f"{program} is not on the provisioner's PATH; run it where you can submit to the site")
 
 
 def public_environment() -> dict[str, str]:
-    """This process's environment without its secrets and the control plane's own settings."""
-    return {name: value for name, value in without_secrets().items() if not _CONTROL_PLANE_VARIABLES.fullmatch(name)}
+    """This process's environment without its secrets and the control plane's own settings.
+
+    Its PATH leaves out Refab's own `sbatch` and the rest, so that a pilot goes to the site's Slurm.
+    """
+    public = {name: value for name, value in without_secrets().items() if not _CONTROL_PLANE_VARIABLES.fullmatch(name)}
+    return public | {"PATH": without_slurm_programs(public.get("PATH", os.defpath))}
 
 
 def run(*command: str, stdin: str = "", variables: dict[str, str] | None = None) -> str:

@@ -45,8 +45,14 @@ _SRUN = (
 
 It is one line, so that the script's own lines keep their numbers in error messages.
 """
-_PRELUDE = 'unset REFAB_SCRIPT REFAB_SCRIPT_FOLDER; [ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
-"""Shell code that runs first. It hides Refab's own variables, and makes a sandbox the script's submit folder."""
+_PRELUDE = (
+    "PATH=${REFAB_SLURM_PATH:+$REFAB_SLURM_PATH:}$PATH; unset REFAB_SCRIPT REFAB_SCRIPT_FOLDER REFAB_SLURM_PATH; "
+    '[ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
+)
+"""Shell code that runs first, but after a login shell's profile, which may replace the PATH.
+
+It puts Slurm's commands on the PATH, hides Refab's own variables, and makes a sandbox the script's submit folder.
+"""
 _WRITE_SCRIPT_FILE = (
     'set -- "$REFAB_SCRIPT_FOLDER/slurm_script" "$@"; '
     'command -p mkdir -m 700 "$REFAB_SCRIPT_FOLDER" && printf %s "$REFAB_SCRIPT" > "$1" || exit 126; '
